@@ -1,0 +1,1 @@
+"""A tiny Llama that takes Megatron-Bridge's overrides and writes its logs."""

@@ -1,0 +1,71 @@
+"""Megatron's checkpoint folder. Bucket mounts cannot rename directories, so a file written last marks completion."""
+
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from pilothouse_pod.trainers.smoke.config import ConfigError
+
+TRACKER = "latest_checkpointed_iteration.txt"
+TRAIN_STATE = "train_state.pt"
+
+
+def _replace(path: Path, content: bytes) -> None:
+    partial = path.with_name(path.name + ".tmp")
+    partial.write_bytes(content)
+    partial.replace(path)
+
+
+@dataclass(frozen=True)
+class CheckpointFolder:
+    root: Path
+
+    def path(self, step: int) -> Path:
+        return self.root / f"iter_{step:07d}"
+
+    def latest(self) -> int | None:
+        """The step that the tracker names or, if that one is incomplete, the newest complete one before it."""
+        tracker = self.root / TRACKER
+        try:
+            step = int(tracker.read_text())
+        except FileNotFoundError:
+            return None
+        except (NotADirectoryError, ValueError):
+            raise ConfigError(
+                f"{tracker} is not a file with an iteration number; fix it or use another folder"
+            ) from None
+        # Asking by name first does not depend on a mount's cached listing.
+        return step if self._is_complete(step) else max(self._complete_before(step), default=None)
+
+    def clear(self, step: int) -> None:
+        if self.path(step).exists():
+            self._remove(step)
+        self.path(step).mkdir(parents=True)
+
+    def commit(self, step: int, train_state: bytes) -> None:
+        _replace(self.path(step) / TRAIN_STATE, train_state)
+        _replace(self.root / TRACKER, str(step).encode())
+
+    def prune(self, committed: int, keep: int) -> None:
+        """Keeps `keep` complete checkpoints, the new one included; -1 keeps everything."""
+        if keep == -1:
+            return
+        kept = [*self._complete_before(committed), committed][-keep:]
+        for step in self._steps():
+            if step < committed and step not in kept:
+                self._remove(step)
+
+    def _steps(self) -> list[int]:
+        return sorted(int(path.name[5:]) for path in self.root.iterdir() if re.fullmatch(r"iter_\d{7,}", path.name))
+
+    def _is_complete(self, step: int) -> bool:
+        return all((self.path(step) / name).is_file() for name in (TRAIN_STATE, ".metadata"))
+
+    def _complete_before(self, limit: int) -> list[int]:
+        return [step for step in self._steps() if step < limit and self._is_complete(step)]
+
+    def _remove(self, step: int) -> None:
+        # The marker goes first, so that a removal cut short leaves a folder that counts as incomplete.
+        (self.path(step) / TRAIN_STATE).unlink(missing_ok=True)
+        shutil.rmtree(self.path(step))

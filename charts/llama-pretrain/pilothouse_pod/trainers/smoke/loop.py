@@ -1,0 +1,61 @@
+"""When to log, save and stop."""
+
+import signal
+
+import torch
+
+from pilothouse_pod.trainers.smoke import checkpoints, logs
+from pilothouse_pod.trainers.smoke.trainer import Trainer
+
+
+def run(trainer: Trainer) -> None:
+    config, world = trainer.config, trainer.world
+    received: list[int] = []
+    if config.exit_signal_handler:
+        signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
+    if config.note is not None:
+        _announce(trainer, f"note: {config.note}")
+    if config.load and checkpoints.resume(trainer, config.load):
+        _announce(trainer, f"  successfully loaded checkpoint from {config.load} at iteration {trainer.step}")
+    elif config.pretrained:
+        checkpoints.load_base_weights(trainer, config.pretrained)
+        _announce(trainer, f"  successfully loaded checkpoint from {config.pretrained} at iteration 0")
+
+    while trainer.step < config.train_iters:
+        _log_step(trainer, trainer.train_step())
+        step = trainer.step
+        # The signal may reach one rank only, and all must stop after the same step.
+        signalled = config.exit_signal_handler and world.total(len(received))[0] > 0
+        leaving = signalled or _is_due(step, config.exit_interval)
+        if config.save and (leaving or step == config.train_iters or _is_due(step, config.save_interval)):
+            _announce(trainer, f"saving checkpoint at iteration {step:7d} to {config.save} in torch_dist format")
+            checkpoints.save(trainer, config.save)
+            _announce(trainer, f"  successfully saved checkpoint from iteration {step:7d} to {config.save}")
+        if leaving:
+            reason = "after receiving SIGTERM." if signalled else f"at iteration {step}"
+            _announce(trainer, f"[exiting program {reason}]")
+            return
+
+
+def _is_due(step: int, interval: int | None) -> bool:
+    return interval is not None and step % interval == 0
+
+
+def _announce(trainer: Trainer, line: str) -> None:
+    if trainer.world.rank == 0:
+        logs.say(line)
+
+
+def _log_step(trainer: Trainer, result: logs.StepResult) -> None:
+    world = trainer.world
+    _announce(trainer, logs.step_time_line(trainer.config, result, world.size))
+    if world.rank == world.size - 1:
+        logs.say(logs.iteration_line(trainer.config, result))
+    if world.device.type == "cuda" and result.step <= 2 and world.mesh.get_local_rank("dp") == 0:
+        stats = torch.cuda.memory_stats()
+        usage = "".join(
+            f" | mem-{prefix}{pool}-gigabytes: {stats[f'{pool}_bytes.all.{moment}'] / 1e9:.5g}"
+            for prefix, moment in (("", "current"), ("max-", "peak"))
+            for pool in ("allocated", "reserved")
+        )
+        logs.say(f"[Rank {world.rank}] (after {result.step} iterations) memory (GB){usage}")

@@ -1,0 +1,65 @@
+# Each target sets up what it needs, in .venv/ and .tools/bin/.
+PYTHON ?= python3
+CHART := charts/llama-pretrain
+PIP := .venv/bin/pip install --quiet --constraint constraints.txt
+export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
+.DEFAULT_GOAL := help
+.PHONY: help setup demo deploy test lint format generate bench clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  make %-9s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+.venv/.base: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	@touch $@
+
+.venv/.torch: .venv/.base
+	$(PIP) --editable '.[torch]'
+	@touch $@
+
+.venv/.dev: .venv/.torch
+	$(PIP) --editable '.[dev]'
+	@touch $@
+
+.tools/.complete: tools/install_tools.py | .venv/.base
+	.venv/bin/python tools/install_tools.py helm helm3 kube-apiserver etcd shellcheck
+	@touch $@
+
+setup: .venv/.dev .tools/.complete ## Install everything for development
+
+demo: .venv/.torch ## Train a tiny Llama on this machine through the chart, and print its report
+	.venv/bin/pilothouse run smoke --platform local
+
+# Make exports command-line variables, and the shell reads them from there so that their text stays text.
+deploy: .venv/.base ## Install a run: RECIPE=… QUEUE=… BUCKET=… [PLATFORM NAME NAMESPACE HF_SECRET DRY_RUN=1 ARGS]
+	@.venv/bin/pilothouse deploy $${RECIPE:+"$$RECIPE"} $${PLATFORM:+--platform "$$PLATFORM"} \
+		$(if $(filter command line,$(origin NAME)),--name "$$NAME") $${NAMESPACE:+--namespace "$$NAMESPACE"} \
+		$${QUEUE:+--queue "$$QUEUE"} $${BUCKET:+--bucket "$$BUCKET"} $${HF_SECRET:+--hf-token-secret "$$HF_SECRET"} \
+		$(if $(filter-out 0 false no,$(DRY_RUN)),--dry-run) $(ARGS)
+
+test: setup ## Run the tests
+	.venv/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: setup ## Run ruff, mypy, the import rules, shellcheck and helm lint
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+	.venv/bin/python tools/generate_values.py --check
+	.tools/bin/shellcheck $(CHART)/launcher.sh .ci/run
+	.tools/bin/helm lint --strict $(CHART)
+
+format: setup ## Format the Python code
+	.venv/bin/ruff check --fix-only .
+	.venv/bin/ruff format .
+
+generate: .venv/.base ## Rebuild values.schema.json and docs/values.md from values.yaml
+	.venv/bin/python tools/generate_values.py
+
+bench: setup ## Run the benchmarks; ARGS names some of them
+	.venv/bin/python benchmarks/run_all.py $(ARGS)
+
+clean: ## Remove the environment, the tools and build output
+	rm -rf .venv .tools dist .*_cache .hypothesis

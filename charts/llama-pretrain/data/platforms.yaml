@@ -1,0 +1,73 @@
+# Machine types. Sources: GoogleCloudPlatform/cluster-toolkit examples (labels, taints, networks),
+# NVIDIA/dgxc-benchmarking (memory, dense peak TFLOP/s), AI-Hypercomputer/gpu-recipes (H200 peaks, NUMA layout).
+#
+# gpu: the name under which NVIDIA files presets and published results.
+# nodesPerRack: nodes in one NVLink domain. networkModes: the first is the default.
+a3ultra:
+  aliases: [h200, h100, a3u, a3ultragpu8g]
+  gpu: h100
+  gpuName: H200
+  accelerator: nvidia-h200-141gb
+  arch: amd64
+  gpusPerNode: 8
+  memoryGb: 141
+  peakTflops: {bf16: 989, fp8: 1978}
+  ranksPerNumaNode: 4
+  nodesPerRack: 1
+  rdmaNics: 8
+  networkModes: [host, multinic, dra]
+  gibImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-gib/nccl-plugin-gib:v1.1.2
+  tunerConfig: /usr/local/gib/configs/tuner_config_a3u.txtpb
+a4:
+  aliases: [b200, a4highgpu8g]
+  gpu: b200
+  gpuName: B200
+  accelerator: nvidia-b200
+  arch: amd64
+  gpusPerNode: 8
+  memoryGb: 180
+  peakTflops: {bf16: 2250, fp8: 4500, fp4: 9000}
+  ranksPerNumaNode: 4
+  nodesPerRack: 1
+  rdmaNics: 8
+  networkModes: [host, multinic, dra]
+  gibImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-gib/nccl-plugin-gib:v1.1.2
+  tunerConfig: /usr/local/gib/configs/tuner_config_a4.txtpb
+a4x:
+  aliases: [gb200, a4xhighgpu4g]
+  gpu: gb200
+  gpuName: GB200
+  accelerator: nvidia-gb200
+  arch: arm64
+  gpusPerNode: 4
+  memoryGb: 186
+  peakTflops: {bf16: 2450, fp8: 4900, fp4: 9800}
+  ranksPerNumaNode: 2
+  nodesPerRack: 18
+  rdmaNics: 4
+  networkModes: [host, multinic, dra]
+  # The 26.06 image needs the NCCL 2.30 of this release; v1.1.0 brings 2.28.
+  gibImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-gib/nccl-plugin-gib-arm64:v1.1.2
+  tunerConfig: /usr/local/gib/configs/tuner_config_a4.txtpb
+a4x-max:
+  aliases: [gb300, a4xmaxgpu4gmetal]
+  gpu: gb300
+  gpuName: GB300
+  accelerator: nvidia-gb300
+  arch: arm64
+  gpusPerNode: 4
+  memoryGb: 279
+  peakTflops: {bf16: 2450, fp8: 4900, fp4: 14700}
+  ranksPerNumaNode: 2
+  nodesPerRack: 18
+  rdmaNics: 8
+  networkModes: [dra, host]
+  gibImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-gib/nccl-plugin-gib-arm64:v1.1.2
+# The workstation, for `pilothouse run`. A "GPU" is one rank, on a CPU unless real GPUs are visible.
+local:
+  aliases: [cpu]
+  gpu: h100
+  gpuName: local
+  gpusPerNode: 2
+  nodesPerRack: 1
+  networkModes: [none]

@@ -1,0 +1,1 @@
+"""The runtime inside each pod. Standard library only, apart from the trainers."""

@@ -1,0 +1,263 @@
+"""A run as the chart resolves it: the preset, the user's values and the overrides, combined.
+
+The chart writes this to run.json. Pods read it from their ConfigMap and store it in the artifacts; the workstation reads
+it from the rendered manifests. An empty string or a zero means "none".
+"""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Platform:
+    """A row of data/platforms.yaml."""
+
+    name: str
+    gpu: str
+    gpu_name: str
+    gpus_per_node: int
+    nodes_per_rack: int = 1
+    accelerator: str = ""
+    memory_gb: int = 0
+    peak_tflops: dict[str, float] = field(default_factory=dict)  # dense, by "bf16", "fp8" and "fp4"
+    ranks_per_numa_node: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """A row of data/models.yaml, with any overrides of its shape. The parameter counts ignore those overrides."""
+
+    name: str
+    family: str
+    layers: int
+    hidden: int
+    ffn: int
+    heads: int
+    vocab: int
+    total_params: int
+    active_params: int
+    kv_groups: int = 0  # 0 with multi-head latent attention (MLA)
+    head_dim: int = 0
+    gated_mlp: bool = True
+    tied_embeddings: bool = False
+    linear_biases: bool = False
+    experts: int = 0
+    topk: int = 0
+    expert_ffn: int = 0
+    shared_expert_ffn: int = 0
+    moe_layers: int = 0
+    q_lora_rank: int = 0
+    kv_lora_rank: int = 0
+    qk_nope_dim: int = 0
+    qk_rope_dim: int = 0
+    v_head_dim: int = 0
+    mtp_layers: int = 0
+    window: int = 0  # the sliding attention window of `window_layers` of the layers
+    window_layers: int = 0
+    linear_attention: bool = False  # most layers are Gated DeltaNet, which the fields above do not describe
+    extra_slots: int = 0  # the pipeline split counts the embedding and the loss as this many layers
+    layouts: dict[str, str] = field(default_factory=dict)  # layout strings by PP x VP
+    optimizer: str = "adam"
+    hub_repo: str = ""
+    max_positions: int = 0
+    rope_scaling: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preset:
+    """The row of data/presets-ENGINE.csv that the run starts from."""
+
+    variant: str
+    gpus: int
+    gbs: int
+    mbs: int
+    seq: int
+    tp: int
+    pp: int
+    cp: int
+    vp: int
+    ep: int
+    etp: int
+    fsdp: bool = False
+    graphs: str = ""
+    graph_scope: tuple[str, ...] = ()
+    recompute_layers: int = 0
+    recompute_modules: tuple[str, ...] = ()
+    offload_layers: int = 0
+    dispatcher: str = ""
+    a2a_overlap: bool = False
+    cutedsl: bool = False
+    user_buffers: bool = False
+    layout: str = ""
+    published: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    vp: int = 1  # 1: not interleaved
+    ep: int = 1
+    etp: int = 1
+    sequence: bool = False
+    stages: str = ""  # a Megatron pipeline layout string
+
+    def label(self) -> str:
+        sizes = {"TP": self.tp, "PP": self.pp, "CP": self.cp, "VP": self.vp, "EP": self.ep}
+        return " ".join(f"{name}{size}" for name, size in sizes.items() if size > 1 or name in ("TP", "PP"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    graphs: str = ""
+    graph_scope: tuple[str, ...] = ()
+    fsdp: bool = False
+    user_buffers: bool = False
+    recompute_layers: int = 0
+    recompute_modules: tuple[str, ...] = ()
+    offload_layers: int = 0
+    dispatcher: str = ""
+    a2a_overlap: bool = False
+    cutedsl: bool = False
+    deterministic: bool = False
+
+    @property
+    def full_iteration_graph(self) -> bool:
+        return self.graphs == "full_iteration" or "full_iteration" in self.graph_scope
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    paths: tuple[str, ...] = ()
+    index_folder: str = ""
+    tokenizer: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    folder: str = ""
+    interval: int = 0
+    keep: int = -1
+    reshardable: bool = False
+    load_from: str = ""
+    pretrained: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finetune:
+    folder: str = ""
+    source: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    nsys: bool = False
+    pytorch: bool = False
+    memory: bool = False
+    start_step: int = 5
+    end_step: int = 6
+    ranks: tuple[int, ...] = (0,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wandb:
+    project: str = ""
+    name: str = ""
+    entity: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Network:
+    mode: str = "none"
+    plugin_image: str = ""
+    tuner_config: str = ""  # empty: the plugin chooses
+    socket_interface: str = "lo"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Artifacts:
+    folder: str = ""  # in the pod
+    url: str = ""  # the same place as gs://..., if it is in a bucket
+    publish_every_s: int = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resilience:
+    watchdog: bool = True
+    dns_timeout_s: int = 900
+    startup_timeout_s: int = 2700
+    step_timeout_s: int = 300
+    save_timeout_s: int = 900
+    step_time_s: int = 60
+    shutdown_s: int = 20  # from SIGTERM until the trainer is killed
+    grace_s: int = 60
+    time_limit_s: int = 0
+    max_restarts: int = 0
+    max_attempts_without_progress: int = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """One replicated job: import, data, and then train, or workload alone."""
+
+    name: str
+    nodes: int
+    gpus_per_node: int
+    trains: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    name: str
+    namespace: str = "default"
+    version: str = ""  # the chart's
+    engine: str
+    mode: str = "benchmark"
+    task: str = "pretrain"
+    precision: str = ""
+    image: str = ""
+    entrypoint: str = ""
+    queue: str = ""
+    platform: Platform
+    model: Model | None = None  # the custom engine has one only if the user names it
+    preset: Preset | None = None  # bridge and nemo2 only
+    gpus: int
+    nodes: int
+    gpus_per_node: int
+    slice_size: int = 0
+    topology: dict[str, str] = field(default_factory=dict)  # Kueue's pod annotations
+    steps: int = 0
+    global_batch_size: int = 0
+    micro_batch_size: int = 0
+    sequence_length: int = 0
+    learning_rate: float | None = None
+    min_learning_rate: float | None = None
+    warmup_steps: int | None = None
+    layout: Layout = Layout()
+    tuning: Tuning = Tuning()
+    data: Data = Data()
+    checkpoint: Checkpoint = Checkpoint()
+    finetune: Finetune = Finetune()
+    profile: Profile = Profile()
+    tensorboard: bool = False
+    wandb: Wandb = Wandb()
+    dry_run: bool = False
+    network: Network = Network()
+    artifacts: Artifacts = Artifacts()
+    resilience: Resilience = Resilience()
+    check_hardware: bool = False
+    stages: tuple[Stage, ...] = ()
+    arguments: tuple[str, ...] = ()  # the launcher's, before ${NNODES} and the like are filled in
+    asked: tuple[str, ...] = ()  # settings under `training` that a value or an override gave, such as "parallelism.tp"
+    overridden: dict[str, str] = field(default_factory=dict)  # override key -> the setting that the chart took from it
+    user_env: tuple[str, ...] = ()  # names of the variables that the user set
+    notices: tuple[str, ...] = ()
+    problems: tuple[str, ...] = ()  # the chart's layout problems; empty unless checks.layout is false
+
+    @property
+    def dp(self) -> int:
+        return self.gpus // (self.layout.tp * self.layout.pp * self.layout.cp)
+
+    @property
+    def training_stage(self) -> Stage:
+        return self.stages[-1]

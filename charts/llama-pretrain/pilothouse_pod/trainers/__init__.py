@@ -1,0 +1,1 @@
+"""Programs that ranks run. Only these may import torch or NeMo."""

@@ -1,0 +1,47 @@
+{{/* The divisibility rules of Megatron Core, for plain Helm. `pilothouse plan` checks these and the rest. */}}
+{{- define "pilothouse.layoutChecks" -}}
+{{- if ne .run.engine "custom" -}}
+{{- $run := .run }}{{ $l := $run.layout }}{{ $m := $run.model -}}
+{{- $replica := mul $l.tp $l.pp $l.cp -}}
+{{- if mod $run.gpus $replica -}}
+  {{- include "pilothouse.problem" (list . "tp={} x pp={} x cp={} = {} does not divide workload.gpus={}; use {} GPUs, or change training.parallelism" $l.tp $l.pp $l.cp $replica $run.gpus (include "pilothouse.nearestMultiples" (list $run.gpus $replica))) -}}
+{{- else -}}
+  {{- $dp := div $run.gpus $replica -}}
+  {{- $interleaved := and (gt $l.vp 1) (gt $l.pp 1) -}}
+  {{- $step := mul $run.microBatchSize $dp (ternary $l.pp 1 $interleaved) -}}
+  {{- if mod $run.globalBatchSize $step -}}
+    {{- include "pilothouse.problem" (list . "the global batch size {} is not a multiple of micro batch {} x dp={}{} = {}; set training.globalBatchSize to {}" $run.globalBatchSize $run.microBatchSize $dp (ternary (print " x pp=" $l.pp " (for interleaving)") "" $interleaved) $step (include "pilothouse.nearestMultiples" (list $run.globalBatchSize $step))) -}}
+  {{- end -}}
+{{- end -}}
+
+{{- $experts := int $m.experts -}}
+{{- $group := mul $l.etp $l.ep $l.pp -}}
+{{- if and (not $experts) (gt $l.ep 1) -}}
+  {{- include "pilothouse.problem" (list . "ep={} needs experts, and {} has none; use training.parallelism.ep=1" $l.ep $m.name) -}}
+{{- else if and (mod $run.gpus $group) (or $experts (ne $l.etp $l.tp)) -}}
+  {{- include "pilothouse.problem" (list . "etp={} x ep={} x pp={} = {} does not divide workload.gpus={}; use {} GPUs, or change training.parallelism" $l.etp $l.ep $l.pp $group $run.gpus (include "pilothouse.nearestMultiples" (list $run.gpus $group))) -}}
+{{- end -}}
+{{- if and $experts (mod $experts $l.ep) -}}
+  {{- include "pilothouse.problem" (list . "ep={} does not divide the {} experts of {}; choose a divisor" $l.ep $experts $m.name) -}}
+{{- end -}}
+
+{{- $groups := int $m.kvGroups -}}
+{{- if mod (int $m.heads) $l.tp -}}
+  {{- include "pilothouse.problem" (list . "tp={} does not divide the {} attention heads of {}; choose a divisor" $l.tp $m.heads $m.name) -}}
+{{- else if and (mod $groups $l.tp) (or (ne $run.engine "bridge") (mod $l.tp $groups)) -}}
+  {{- include "pilothouse.problem" (list . "tp={} does not divide the {} key-value groups of {}; choose a divisor" $l.tp $groups $m.name) -}}
+{{- end -}}
+{{- if and (gt $l.cp 1) (mod $run.sequenceLength (mul 2 $l.cp)) -}}
+  {{- include "pilothouse.problem" (list . "2 x cp={} does not divide the sequence length {}; set training.sequenceLength to {}" $l.cp $run.sequenceLength (include "pilothouse.nearestMultiples" (list $run.sequenceLength (mul 2 $l.cp)))) -}}
+{{- end -}}
+
+{{- $slots := add (int $m.layers) (int $m.extraSlots) -}}
+{{- if and (gt $l.vp 1) (eq $l.pp 1) -}}
+  {{- include "pilothouse.problem" (list . "vp={} needs pp above 1; use training.parallelism.vp=1" $l.vp) -}}
+{{- else if and (not $l.stages) (mod $slots (mul $l.pp $l.vp)) -}}
+  {{- $advice := "choose sizes that do" -}}
+  {{- with $m.layouts }}{{ $advice = print "make pp x vp one of " (keys . | sortAlpha | join ", ") ", or give training.parallelism.layout" }}{{ end -}}
+  {{- include "pilothouse.problem" (list . "pp={} x vp={} does not divide the {} layers{} of {}; {}" $l.pp $l.vp $slots (empty $m.extraSlots | ternary "" " (embedding and loss included)") $m.name $advice) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}

@@ -1,0 +1,35 @@
+{{/* run.platform: the row of data/platforms.yaml. */}}
+{{- define "pilothouse.platform" -}}
+{{- $wanted := .values.platform | default "a4x" | include "pilothouse.bare" | trimPrefix "nvidia" -}}
+{{- $table := .root.Files.Get "data/platforms.yaml" | fromYaml -}}
+{{- range $name, $row := $table -}}
+  {{- if has $wanted (append $row.aliases (replace "-" "" $name)) -}}
+    {{- $_ := set $.run "platform" (set (omit $row "aliases") "name" $name) -}}
+  {{- end -}}
+{{- end -}}
+{{- if not .run.platform -}}
+  {{- include "pilothouse.refuse" (list . "platform={} is not supported; use one of {}" .values.platform (keys $table | sortAlpha | join ", ")) -}}
+{{- else if eq $wanted "h100" -}}
+  {{- include "pilothouse.notice" (list . "platform={} selects a3ultra, whose H200 GPUs run NVIDIA's h100 presets; A3 Mega and A3 High are not supported" .values.platform) -}}
+{{- end -}}
+{{- end -}}
+
+{{/* run.gpus, run.nodes and run.gpusPerNode. */}}
+{{- define "pilothouse.nodes" -}}
+{{- $platform := .run.platform -}}
+{{- $perNode := .values.workload.gpusPerNode | default $platform.gpusPerNode | int -}}
+{{- if and (ne $platform.name "local") (ne $perNode (int $platform.gpusPerNode)) -}}
+  {{- include "pilothouse.refuse" (list . "workload.gpusPerNode={}: a pod must take all {} GPUs of an {} node; leave it unset" $perNode $platform.gpusPerNode $platform.name) -}}
+{{- end -}}
+{{- $default := dig "preset" "gpus" 256 .run -}}
+{{- if or (eq .run.engine "smoke") (and (eq .run.engine "custom") (eq $platform.name "local")) }}{{ $default = mul 2 $perNode }}{{ end -}}
+{{- $gpus := .values.workload.gpus | default $default | int -}}
+{{- if and (gt $gpus $perNode) (mod $gpus $perNode) -}}
+  {{- include "pilothouse.problem" (list . "workload.gpus={} does not fill {}-GPU nodes; use {}" $gpus $perNode (include "pilothouse.nearestMultiples" (list $gpus $perNode))) -}}
+{{- end -}}
+{{- $nodes := div (add $gpus $perNode -1) $perNode -}}
+{{- if gt $nodes 100000 -}}
+  {{- include "pilothouse.refuse" (list . "workload.gpus={} needs more than the 100,000 pods that an indexed Job allows; use fewer" $gpus) -}}
+{{- end -}}
+{{- $_ := merge .run (dict "gpus" $gpus "nodes" $nodes "gpusPerNode" (min $gpus $perNode)) -}}
+{{- end -}}

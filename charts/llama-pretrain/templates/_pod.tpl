@@ -1,0 +1,144 @@
+{{/* The pod template of one stage. Takes (list ROOT STAGE). Only the training stage needs the GPU network. */}}
+{{- define "pilothouse.pod" -}}
+{{- $root := first . }}{{ $stage := last . -}}
+{{- $values := $root.Values }}{{ $workload := $values.workload -}}
+{{- $run := $values.resolved.run }}{{ $pod := $values.resolved.pod -}}
+{{- $hostNetwork := and $stage.trains (eq $run.network.mode "host") -}}
+{{- $plugin := and $stage.trains $run.network.pluginImage -}}
+{{- $buckets := false }}{{ range $pod.mounts }}{{ if .bucket }}{{ $buckets = true }}{{ end }}{{ end -}}
+{{- $claims := dict -}}
+{{- if and $stage.trains (gt (int $run.platform.nodesPerRack) 1) }}{{ $_ := set $claims "compute-domain-channel" (print $run.name "-channel") }}{{ end -}}
+{{- if and $stage.trains (eq $run.network.mode "dra") }}{{ $_ := set $claims "rdma" (print $run.name "-rdma") }}{{ end -}}
+metadata:
+  labels:
+    {{- include "pilothouse.labels" $root | nindent 4 }}
+  annotations:
+    kubectl.kubernetes.io/default-container: workload
+    {{- range $sidecar, $wanted := dict "gke-gcsfuse" $buckets "gke-parallelstore" $values.volumes.psVolumes }}{{ if $wanted }}
+    {{ $sidecar }}/volumes: "true"
+    {{- /* "0" lifts a limit. With the defaults the sidecar is killed or evicted during a large save. */}}
+    {{ $sidecar }}/cpu-limit: "0"
+    {{ $sidecar }}/memory-limit: "0"
+    {{ $sidecar }}/ephemeral-storage-limit: "0"
+    {{- end }}{{ end }}
+    {{- if $stage.trains }}
+    {{- with $run.topology }}{{ toYaml . | nindent 4 }}{{ end }}
+    {{- with $pod.interfaces }}
+    networking.gke.io/default-interface: eth0
+    networking.gke.io/interfaces: {{ toJson . | toJson }}
+    {{- end }}
+    {{- end }}
+spec:
+  restartPolicy: Never
+  terminationGracePeriodSeconds: {{ $run.resilience.graceS }}
+  enableServiceLinks: false
+  {{- if $hostNetwork }}
+  hostNetwork: true
+  dnsPolicy: ClusterFirstWithHostNet
+  {{- end }}
+  {{- if $values.network.hostIPC }}
+  hostIPC: true
+  {{- end }}
+  {{- range $field, $value := dict "serviceAccountName" $workload.serviceAccountName "priorityClassName" $workload.priorityClassName "nodeSelector" $pod.nodeSelector "affinity" $pod.affinity }}
+  {{- with $value }}{{ dict $field . | toYaml | nindent 2 }}{{ end }}
+  {{- end }}
+  {{- with include "pilothouse.words" $workload.imagePullSecrets | fromJsonArray }}
+  imagePullSecrets:
+    {{- range . }}
+    - name: {{ quote . }}
+    {{- end }}
+  {{- end }}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists}
+    - {key: cloud.google.com/impending-node-termination, operator: Exists}
+    {{- if eq (toString $run.platform.arch) "arm64" }}
+    - {key: kubernetes.io/arch, operator: Equal, value: arm64, effect: NoSchedule}
+    {{- end }}
+    {{- if $values.dwsSettings.maxRunDurationSeconds }}
+    - {key: cloud.google.com/gke-queued, operator: Exists}
+    {{- end }}
+    {{- with $values.tolerations }}{{ toYaml . | nindent 4 }}{{ end }}
+  {{- with $claims }}
+  resourceClaims:
+    {{- range $name, $template := . }}
+    - name: {{ $name }}
+      resourceClaimTemplateName: {{ quote $template }}
+    {{- end }}
+  {{- end }}
+  {{- if $plugin }}
+  initContainers:
+    - name: nccl-plugin-installer
+      image: {{ quote $plugin }}
+      command: [/bin/sh, -ec, "/scripts/container_entry.sh install --install-nccl; cp -R /var/lib/gib/. /target/gib"]
+      volumeMounts:
+        - {name: gib, mountPath: /target/gib}
+  {{- end }}
+  containers:
+    - name: workload
+      image: {{ quote $run.image }}
+      command: [python3, /workload/runtime/pilothouse_pod, supervise]
+      terminationMessagePolicy: FallbackToLogsOnError
+      env:
+        {{- include "pilothouse.env" . | trim | nindent 8 }}
+      {{- if $hostNetwork }}
+      {{- /* Declared so that the scheduler keeps two small runs off one node's port. */}}
+      ports:
+        - {name: rendezvous, containerPort: {{ $values.network.masterPort | default 6002 | int }}}
+      {{- end }}
+      {{- if and $stage.trains (ne $run.platform.name "local") }}
+      securityContext:
+        {{- if $pod.privileged }}
+        privileged: true
+        {{- else }}
+        capabilities: {add: [IPC_LOCK, SYS_NICE]}
+        {{- end }}
+      {{- end }}
+      {{- $resources := $workload.resources | default dict | deepCopy }}
+      {{- if and $stage.gpusPerNode (ne $run.platform.name "local") }}
+        {{- $_ := set $resources "limits" (set ($resources.limits | default dict) "nvidia.com/gpu" $stage.gpusPerNode) }}
+      {{- end }}
+      {{- range $name, $_ := $claims }}
+        {{- $_ := set $resources "claims" (append ($resources.claims | default list) (dict "name" $name)) }}
+      {{- end }}
+      resources:
+        {{- toYaml $resources | nindent 8 }}
+      volumeMounts:
+        - {name: runtime, mountPath: /workload/runtime}
+        - {name: run, mountPath: /workload/run}
+        - {name: launcher, mountPath: /workload/launcher}
+        - {name: scratch, mountPath: /workload/scratch}
+        - {name: shared-memory, mountPath: /dev/shm}
+        {{- if $plugin }}
+        {{- /* Anywhere else, NCCL falls back to TCP with only a warning. */}}
+        - {name: gib, mountPath: /usr/local/gib}
+        {{- end }}
+        {{- if $pod.configFiles }}
+        - {name: config, mountPath: {{ toJson $pod.configPath }}}
+        {{- end }}
+        {{- range $pod.mounts }}
+        - {name: {{ .name }}, mountPath: {{ toJson .path }}{{ if .readOnly }}, readOnly: true{{ end }}}
+        {{- end }}
+    {{- range $name, $image := dict "gke-gcsfuse-sidecar" (and $buckets $workload.gcsSidecarImage) "gke-parallelstore-sidecar" (and $values.volumes.psVolumes $workload.psSidecarImage) }}{{ if $image }}
+    - name: {{ $name }}
+      image: {{ quote $image }}
+    {{- end }}{{ end }}
+  volumes:
+    - name: runtime
+      configMap:
+        name: {{ $run.name }}-runtime
+        items:
+          {{- range $path, $_ := $root.Files.Glob "pilothouse_pod/**.py" }}
+          - {key: {{ replace "/" "." $path }}, path: {{ $path }}}
+          {{- end }}
+    - {name: run, configMap: {name: {{ $run.name }}-run}}
+    - {name: launcher, configMap: {name: {{ $run.name }}-launcher}}
+    - {name: scratch, emptyDir: {}}
+    - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: {{ $values.volumes.sharedMemorySize | default "250Gi" | quote }}}}
+    {{- if $plugin }}
+    - {name: gib, emptyDir: {}}
+    {{- end }}
+    {{- if $pod.configFiles }}
+    - {name: config, configMap: {name: {{ $run.name }}-config}}
+    {{- end }}
+    {{- with include "pilothouse.mountVolumes" (list $root $hostNetwork) }}{{ trim . | nindent 4 }}{{ end }}
+{{- end -}}

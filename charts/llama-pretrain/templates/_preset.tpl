@@ -1,0 +1,86 @@
+{{/* run.model, run.precision and run.preset. The custom engine has a model only if one is named, for reports. */}}
+{{- define "pilothouse.preset" -}}
+{{- $engine := .run.engine -}}
+{{- $defaults := get (dict "bridge" (list "llama31_405b" "fp8_mx") "nemo2" (list "llama31_405b" "bf16") "smoke" (list "tiny_llama" "fp32") "custom" (list "" "")) $engine -}}
+
+{{- with .settings.precision | default (last $defaults) -}}
+  {{- $names := dict "bf16" "bf16" "bfloat16" "bf16" "fp32" "fp32" "fp8mx" "fp8_mx" "mxfp8" "fp8_mx" "fp8cs" "fp8_cs" "fp8sc" "fp8_sc" "fp8ss" "fp8_sc" "fp8ds" "fp8_ds" "nvfp4" "nvfp4" "fp4" "nvfp4" -}}
+  {{- $_ := set $.run "precision" (get $names (include "pilothouse.bare" .)) -}}
+  {{- if not $.run.precision -}}
+    {{- include "pilothouse.refuse" (list $ "training.precision={} names no precision recipe; use bf16, fp8_mx, fp8_cs, fp8_sc, nvfp4, or fp8_ds on the nemo2 engine" .) -}}
+  {{- end -}}
+{{- end -}}
+
+{{- with .settings.model | default (first $defaults) -}}
+  {{- $table := $.root.Files.Get "data/models.yaml" | fromYaml -}}
+  {{- $wanted := include "pilothouse.bare" . -}}
+  {{- range $name, $row := $table -}}
+    {{- if eq $wanted (replace "_" "" $name) }}{{ $_ := set $.run "model" (set $row "name" $name) }}{{ end -}}
+  {{- end -}}
+  {{- if not $.run.model -}}
+    {{- include "pilothouse.refuse" (list $ "training.model={} is not a known model; use one of {}" . (keys $table | sortAlpha | join ", ")) -}}
+  {{- end -}}
+{{- end -}}
+
+{{- if .errors -}}
+{{- else if eq $engine "smoke" -}}
+  {{- if or (ne .run.model.name "tiny_llama") (not (has .run.precision (list "fp32" "bf16"))) -}}
+    {{- include "pilothouse.refuse" (list . "the smoke engine trains tiny_llama in fp32 or bf16, not {} in {}; unset training.model and training.precision" .run.model.name .run.precision) -}}
+  {{- end -}}
+{{- else if ne $engine "custom" -}}
+  {{- include "pilothouse.presetRow" . -}}
+{{- end -}}
+{{- end -}}
+
+{{- define "pilothouse.presetRow" -}}
+{{- $run := .run -}}
+{{- $table := .root.Files.Get (printf "data/presets-%s.csv" $run.engine) -}}
+{{- /* NeMo 2 has one preset for all its FP8 recipes. */ -}}
+{{- $precision := ternary "fp8" $run.precision (and (eq $run.engine "nemo2") (hasPrefix "fp8" $run.precision)) -}}
+{{- $rows := dict -}}
+{{- /* Splitting on the row's first cells is much quicker than a regular expression over the table. */ -}}
+{{- range splitList (printf "\n%s,%s,%s,%s," $run.model.name $run.task $run.platform.gpu $precision) $table | rest -}}
+  {{- $cells := (splitn "\n" 2 .)._0 | splitList "," -}}
+  {{- $_ := set $rows (first $cells) $cells -}}
+{{- end -}}
+{{- $cells := get $rows "v2" | default (get $rows "v1") | default (get $rows "") -}}
+{{- with .settings.variant }}{{ $cells = get $rows (include "pilothouse.text" . | lower) }}{{ end -}}
+{{- if $cells -}}
+  {{- $preset := dict -}}
+  {{- range $i, $column := slice ((splitn "\n" 2 $table)._0 | splitList ",") 4 -}}
+    {{- $cell := index $cells $i -}}
+    {{- if has $column (list "fsdp" "a2a_overlap" "cutedsl" "user_buffers" "published") }}{{ $cell = eq $cell "1" -}}
+    {{- else if has $column (list "graph_scope" "recompute_modules") }}{{ $cell = splitList ";" $cell | compact -}}
+    {{- else if not (has $column (list "variant" "graphs" "dispatcher" "layout")) }}{{ $cell = int $cell }}{{ end -}}
+    {{- $_ := set $preset $column $cell -}}
+  {{- end -}}
+  {{- $_ := set $run "preset" $preset -}}
+  {{- if not $preset.published -}}
+    {{- include "pilothouse.notice" (list . "NVIDIA has published no layout for {} {} on {} in {}; this one is adapted from the nearest and has not been run" $run.model.name $run.task $run.platform.gpuName $run.precision) -}}
+  {{- end -}}
+{{- else -}}
+  {{- include "pilothouse.refuse" (list . "the {} engine has no preset for {} {} on {} in {}{}. {}" $run.engine $run.model.name $run.task $run.platform.name $run.precision (ternary (print ", variant " .settings.variant) "" (hasKey .settings "variant")) (include "pilothouse.nearestPresets" (list . $table $precision))) -}}
+{{- end -}}
+{{- end -}}
+
+{{/* Takes (list CONTEXT TABLE PRECISION) and names the presets that need the fewest changes. */}}
+{{- define "pilothouse.nearestPresets" -}}
+{{- $ctx := index . 0 }}{{ $run := $ctx.run }}{{ $precision := index . 2 -}}
+{{- $platforms := dict -}}
+{{- range $name, $row := omit ($ctx.root.Files.Get "data/platforms.yaml" | fromYaml) "local" }}{{ $_ := set $platforms $row.gpu $name }}{{ end -}}
+{{- $byDistance := dict -}}
+{{- range regexFindAll (printf "(?m)^%s,.*" $run.model.name) (index . 1) -1 -}}
+  {{- $cells := splitList "," . }}{{ $changes := list -}}
+  {{- if ne (index $cells 1) $run.task }}{{ $changes = append $changes (print "training.task=" (index $cells 1)) }}{{ end -}}
+  {{- if ne (index $cells 2) $run.platform.gpu }}{{ $changes = append $changes (print "platform=" (get $platforms (index $cells 2))) }}{{ end -}}
+  {{- if ne (index $cells 3) $precision }}{{ $changes = append $changes (print "training.precision=" (regexReplaceAll "^fp8$" (index $cells 3) "fp8_cs")) }}{{ end -}}
+  {{- if and $ctx.settings.variant (ne (index $cells 4) (toString $ctx.settings.variant)) }}{{ $changes = append $changes (print "training.variant=" (index $cells 4 | default "null")) }}{{ end -}}
+  {{- $distance := len $changes | toString -}}
+  {{- $_ := set $byDistance $distance (append (get $byDistance $distance | default list) (join " with " $changes)) -}}
+{{- end -}}
+{{- if $byDistance -}}
+  The nearest that exist: {{ keys $byDistance | sortAlpha | first | get $byDistance | uniq | sortAlpha | reverse | join "; " -}}
+{{- else -}}
+  It has presets for {{ regexFindAll "(?m)^\\w+" (index . 1) -1 | rest | uniq | join ", " }}; try another training.engine
+{{- end -}}
+{{- end -}}

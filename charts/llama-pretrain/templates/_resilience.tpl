@@ -1,0 +1,30 @@
+{{/* run.resilience: deadlines, restarts, and how long a pod may take to stop. */}}
+{{- define "pilothouse.resilience" -}}
+{{- $run := .run }}{{ $given := .values.resilience }}{{ $workload := .values.workload -}}
+{{- $r := dict "maxAttemptsWithoutProgress" ($given.maxAttemptsWithoutProgress | default 3 | int) -}}
+{{- range $key := list "dnsTimeout" "startupTimeout" "stepTimeout" "saveTimeout" "stepTime" -}}
+  {{- with include "pilothouse.seconds" (list $ (print "resilience." $key) (get $given $key)) | int }}{{ $_ := set $r (print $key "S") . }}{{ end -}}
+{{- end -}}
+{{- $_ := set $r "watchdog" (ternary $given.watchdog (ne $run.engine "custom") (kindIs "bool" $given.watchdog)) -}}
+{{- $_ := set $r "timeLimitS" (include "pilothouse.seconds" (list . "workload.timeLimit" $workload.timeLimit) | int) -}}
+{{- $_ := set $r "maxRestarts" (include "pilothouse.text" $workload.max_workload_restarts | default (eq $run.mode "train" | ternary 10 0) | int) -}}
+
+{{- if not $r.stepTimeS -}}
+  {{- $seconds := eq $run.engine "custom" | ternary 60 5 -}}
+  {{- if and $run.preset $run.platform.peakTflops -}}
+    {{- /* 6 FLOPs per active parameter and token, at a share of the BF16 peak that is below every published run's. */ -}}
+    {{- $flops := mulf 6 $run.model.activeParams $run.globalBatchSize $run.sequenceLength -}}
+    {{- $rate := mulf $run.gpus $run.platform.peakTflops.bf16 1e12 (empty $run.model.experts | ternary 0.4 0.1) -}}
+    {{- $seconds = divf $flops $rate | ceil | int | max 1 -}}
+  {{- end -}}
+  {{- $_ := set $r "stepTimeS" $seconds -}}
+{{- end -}}
+
+{{- /* A signal that just misses the end of one step is acted on after the next. Then come the save and the last upload. */ -}}
+{{- $saves := or (eq $run.mode "train") (hasKey .settings "checkpoint.folder") (hasKey .settings "checkpoint.interval") -}}
+{{- $_ := set .pod "saves" $saves -}}
+{{- $_ := set $r "shutdownS" (ternary (add (mul 2 $r.stepTimeS) ($r.saveTimeoutS | default 900)) 20 $saves) -}}
+{{- $_ := set $r "graceS" (add $r.shutdownS 40) -}}
+{{- $_ := set $run "resilience" $r -}}
+{{- $_ := set $run "checkHardware" (and (ne $run.platform.name "local") (ne (toString .values.checks.hardware) "false")) -}}
+{{- end -}}

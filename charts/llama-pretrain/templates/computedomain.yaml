@@ -1,0 +1,14 @@
+{{- include "pilothouse.resolve" . -}}
+{{- $run := .Values.resolved.run -}}
+{{- /* Even one node needs its IMEX channel, or NCCL finds multi-node NVLink "available but not working". */ -}}
+{{- if gt (int $run.platform.nodesPerRack) 1 -}}
+apiVersion: resource.nvidia.com/v1beta1
+kind: ComputeDomain
+metadata:
+  {{- include "pilothouse.metadata" (list . "") | nindent 2 }}
+spec:
+  numNodes: {{ $run.nodes }}
+  channel:
+    resourceClaimTemplate:
+      name: {{ $run.name }}-channel
+{{- end }}

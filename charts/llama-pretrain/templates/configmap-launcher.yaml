@@ -1,0 +1,8 @@
+{{- include "pilothouse.resolve" . -}}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "pilothouse.metadata" (list . "-launcher") | nindent 2 }}
+immutable: true
+data:
+  {{- dict "launch-workload.sh" .Values.resolved.pod.launcher | toYaml | nindent 2 }}

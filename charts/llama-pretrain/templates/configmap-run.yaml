@@ -1,0 +1,10 @@
+{{- include "pilothouse.resolve" . -}}
+{{- /* All the ConfigMaps are immutable, so that an upgrade fails and cannot change a run under its pods. */ -}}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "pilothouse.metadata" (list . "-run") | nindent 2 }}
+immutable: true
+data:
+  run.json: |
+    {{- toPrettyJson .Values.resolved.run | nindent 4 }}

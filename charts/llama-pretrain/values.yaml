@@ -1,0 +1,301 @@
+# With no other values this is the headline run: Llama 3.1 405B in MXFP8 on 256 GB200 GPUs.
+#
+# The comment above a value describes it, and the <kind> after it gives its type. `make generate` builds
+# values.schema.json and docs/values.md from both.
+
+# Machine type: a4x, a4x-max, a4, a3ultra or local. GPU names such as GB200 work too.
+platform: a4x  # <text>
+# Kueue LocalQueue. Without one, pods are scheduled one by one and with no regard to racks.
+queue: null  # <dns-name>
+# Kueue WorkloadPriorityClass.
+priority: null  # <dns-name>
+
+# What to train. A null takes the value of NVIDIA's preset for (model, task, platform, precision, variant).
+training:
+  # bridge (Megatron-Bridge), nemo2, smoke (a tiny Llama in plain torch) or custom (workload_launcher alone).
+  engine: bridge  # <bridge|nemo2|smoke|custom>
+  # benchmark runs the preset as published. train adds NaN checks, real MoE routing, checkpoints and restarts.
+  mode: benchmark  # <benchmark|train>
+  # A name from data/models.yaml. Null: llama31_405b, or tiny_llama on the smoke engine.
+  model: null  # <text>
+  # pretrain, sft or lora.
+  task: pretrain  # <pretrain|sft|lora>
+  # bf16, fp8_cs, fp8_mx, fp8_sc, nvfp4, fp8_ds (nemo2) or fp32 (smoke). Null: fp8_mx; bf16 on nemo2; fp32 on smoke.
+  precision: null  # <text>
+  # The preset's variant. Null: v2, else v1, else the unnamed one.
+  variant: null  # <text>
+  # Another path for run_script.py, such as your own checkout on a mount.
+  entrypoint: null  # <path>
+  # Training steps. Null: 50, or 20 on the smoke engine.
+  steps: null  # <count>
+  # Sequences per step. Null: the preset's, scaled with workload.gpus.
+  globalBatchSize: null  # <count>
+  # Sequences per forward pass.
+  microBatchSize: null  # <count>
+  # Tokens per sequence, for the model and the data alike.
+  sequenceLength: null  # <count>
+  # Peak learning rate.
+  learningRate: null  # <number>
+  # Learning rate at the end of the decay.
+  minLearningRate: null  # <number>
+  # Steps of learning-rate warm-up. Null: 10 in a benchmark; in train mode 1% of the steps, at most 2000.
+  warmupSteps: null  # <whole>
+  # Parallel sizes. The data-parallel size is what remains of the GPUs.
+  parallelism:
+    # Tensor parallel size.
+    tp: null  # <count>
+    # Pipeline parallel size.
+    pp: null  # <count>
+    # Context parallel size.
+    cp: null  # <count>
+    # Virtual stages per pipeline rank; 1 turns interleaving off.
+    vp: null  # <count-or-none>
+    # Expert parallel size.
+    ep: null  # <count>
+    # Tensor parallel size inside experts.
+    etp: null  # <count>
+    # Sequence parallelism. Null: on when tp is above 1.
+    sequence: null  # <bool>
+    # A Megatron pipeline layout string, such as "Et*4|(t*4|)*14tmL".
+    layout: null  # <text>
+  # CUDA graphs: true, false, or an implementation (transformer_engine, local, full_iteration).
+  cudaGraphs: null  # <bool-or-text>
+  # What the graphs capture, such as [attn, mlp].
+  cudaGraphScope: null  # <words>
+  # Megatron FSDP. Turns the preset's CUDA graphs off.
+  fsdp: null  # <bool>
+  # NCCL user-buffer registration.
+  userBuffers: null  # <bool>
+  # Refused when true: SHARP needs InfiniBand switches, which GKE does not have.
+  sharp: null  # <bool>
+  # Activation recomputation: whole layers or named modules, not both.
+  recompute:
+    # Layers per stage to recompute in full; 0 turns the preset's off.
+    layers: null  # <whole>
+    # Modules to recompute in every layer, such as [mlp, core_attn]; [] turns the preset's off.
+    modules: null  # <words>
+  # Layers whose activations go to host memory; 0 turns the preset's off.
+  offloadLayers: null  # <whole>
+  # Mixture-of-experts communication.
+  moe:
+    # Token dispatcher.
+    dispatcher: null  # <alltoall|deepep|hybridep>
+    # Overlap the experts' all-to-all with computation.
+    overlap: null  # <bool>
+  # Bitwise repeatable kernels, at a cost in speed.
+  deterministic: null  # <bool>
+  # Have the trainer write its configuration to the artifacts and exit.
+  dryRun: null  # <bool>
+  # Pre-training data. With no paths the trainer makes up mock data.
+  data:
+    # Megatron .bin/.idx prefixes on a mount, each optionally preceded by a weight.
+    paths: null  # <list>
+    # Shared, writable folder for the dataset's index. Null: beside the checkpoints, else in the artifact folder.
+    indexFolder: null  # <path>
+    # Tokenizer: a folder or SentencePiece .model file on a mount, or a Hugging Face name.
+    tokenizer: null  # <text>
+    # Let train mode run on mock data.
+    allowMock: null  # <bool>
+  # Checkpoints. Saving is on in train mode, and whenever folder or interval is set.
+  checkpoint:
+    # Where to save and resume, on a bucket or PVC. Null: checkpoints/ in the artifact folder.
+    folder: null  # <path>
+    # Steps between saves. Null: about half an hour of steps, and at least ten saves in a run.
+    interval: null  # <count>
+    # How many of the newest checkpoints to keep, at least 2; -1 keeps all. Null: 3.
+    keep: null  # <integer>
+    # Save so that a run with another TP or PP can resume. Slower to write.
+    reshardable: null  # <bool>
+    # Another run's checkpoint folder to resume from, until folder holds a checkpoint of its own.
+    loadFrom: null  # <path>
+    # Weights to start from, without optimizer state. Replaces a fine-tune's import stage.
+    pretrained: null  # <path>
+  # The stages before SFT or LoRA.
+  finetune:
+    # Shared folder for the imported model and the prepared data. Null: workload.nemoHome, else finetune/ in the artifact folder.
+    folder: null  # <path>
+    # Hugging Face model to import. Null: the model's own.
+    source: null  # <text>
+    # Run the import stage. Null: yes, unless checkpoint.pretrained is set.
+    import: null  # <bool>
+    # Run the data stage. Null: yes.
+    prepareData: null  # <bool>
+  # Profiles, written to the artifacts.
+  profile:
+    # Nsight Systems.
+    nsys: null  # <bool>
+    # The PyTorch profiler.
+    pytorch: null  # <bool>
+    # A CUDA memory snapshot.
+    memory: null  # <bool>
+    # First profiled step. Null: 5.
+    startStep: null  # <whole>
+    # Step at which profiling ends. Null: one after startStep.
+    endStep: null  # <count>
+    # Ranks to profile. Null: [0].
+    ranks: null  # <words>
+  # Write TensorBoard events to the artifacts.
+  tensorboard: null  # <bool>
+  # Weights & Biases, on when project is set. The key comes from workload.wandbKeySecret.
+  wandb:
+    # Project.
+    project: null  # <text>
+    # Run name. Null: the release name and the layout.
+    name: null  # <text>
+    # Team or user.
+    entity: null  # <text>
+
+# The pods.
+workload:
+  # GPUs in all: whole nodes, or fewer than one node holds. Null: the preset's (256 for the headline run).
+  gpus: null  # <count>
+  # Ranks per pod. Only platform local can change it.
+  gpusPerNode: null  # <count>
+  # Training image. Null: nvcr.io/nvidia/nemo:26.06.01, or :25.09 on the nemo2 engine.
+  image: null  # <text>
+  # Names of Secrets for pulling the image.
+  imagePullSecrets: null  # <words>
+  # The launcher's first arguments, one word each.
+  defaultArguments: []  # <list>
+  # The launcher's further arguments, one word each; for the built-in engines, overrides such as optimizer.lr=1e-4.
+  arguments: []  # <list>
+  # Environment variables, which beat every other source. Entries with a null value are skipped.
+  envs: []  # <envs>
+  # Secret that holds a Hugging Face token, as NAME or NAME/KEY. The default key is "token".
+  hfTokenSecret: null  # <secret>
+  # A Hugging Face token, which the chart puts in a Secret. Helm keeps a copy, so prefer hfTokenSecret.
+  hfToken: null  # <text>
+  # Secret that holds a Weights & Biases key, as NAME or NAME/KEY.
+  wandbKeySecret: null  # <secret>
+  # A Weights & Biases key, kept like hfToken.
+  wandbKey: null  # <text>
+  # NEMO_HOME: a folder on a mount where NeMo keeps models and datasets.
+  nemoHome: null  # <path>
+  # End the run after this long: 4h, 1h30m, 04:00:00, 2-00:00:00, or seconds. Null: no limit.
+  timeLimit: null  # <duration>
+  # Restarts allowed after faults; evictions do not count. Null: 0 in a benchmark, 10 in train mode.
+  max_workload_restarts: null  # <whole>
+  # Kubernetes service account, whose identity reaches the buckets.
+  serviceAccountName: null  # <dns-name>
+  # The pods' PriorityClass.
+  priorityClassName: null  # <dns-name>
+  # Run the container privileged. Null: yes on the host network and on a4x-max.
+  privileged: null  # <bool>
+  # Further requests and limits. Kueue admits only resources that the ClusterQueue covers.
+  resources: null  # <object>
+  # Merged with the top-level nodeSelector.
+  nodeSelector: null  # <labels>
+  # File name for workload_config.
+  configFile: null  # <file-name>
+  # Folder for workload_config and run_script_config. Null: /workload/configs.
+  configPath: null  # <path>
+  # File name for run_script_config. Null: run_script.py.
+  runScript: null  # <file-name>
+  # Another image for the GCS FUSE sidecar.
+  gcsSidecarImage: null  # <text>
+  # Another image for the Parallelstore sidecar.
+  psSidecarImage: null  # <text>
+
+# A launcher script, given with --set-file. Null: the chart's launcher.sh.
+workload_launcher: null  # <text>
+# A file for your launcher, given with --set-file.
+workload_config: null  # <text>
+# A second such file.
+run_script_config: null  # <text>
+
+# Where logs and results go. A workload.envs entry named ARTIFACT_DIR does the same as folder.
+artifacts:
+  # BUCKET or gs://BUCKET/PREFIX. The chart mounts it and writes to PREFIX/RELEASE.
+  bucket: null  # <text>
+  # A folder on one of the mounts, instead of bucket.
+  folder: null  # <path>
+  # Time between uploads of a growing log. Null: 30s, or 1s on platform local.
+  publishEvery: null  # <duration>
+
+# Storage.
+volumes:
+  # Mount gcsMounts. When false each becomes an empty scratch folder.
+  gcsVolumes: true  # <bool>
+  # Buckets to mount: bucketName, mountPath, and optionally mountOptions, readOnly and volumeAttributes.
+  gcsMounts: []  # <gcs-mounts>
+  # On the host network, reach buckets as the pod's service account and not the node's. Needs GKE 1.33.3.
+  gcsPodIdentity: true  # <bool>
+  # Claims to mount: claimName, mountPath, and optionally readOnly.
+  pvcMounts: []  # <pvc-mounts>
+  # Further mounts in short form, SOURCE:PATH or SOURCE:PATH:ro. SOURCE is gs://BUCKET[/PREFIX], a PVC's name or a node's path.
+  mounts: null  # <list>
+  # Inject the Parallelstore sidecar.
+  psVolumes: false  # <bool>
+  # Where to mount the node's local SSD.
+  ssdMountPath: null  # <path>
+  # Size of /dev/shm.
+  sharedMemorySize: 250Gi  # <quantity>
+
+# GPU networking. The cluster decides which mode works.
+network:
+  # host, multinic (GKE's interface annotations) or dra (DRANET). Null: host, or dra on a4x-max.
+  mode: null  # <host|multinic|dra>
+  # The gpu-recipes switch: true is mode host; false is multinic, or dra on a4x-max.
+  hostNetwork: null  # <bool>
+  # Share the node's IPC namespace.
+  hostIPC: null  # <bool>
+  # In mode multinic, the networks of eth0, eth1 and so on. Null: default, gvnic-1 and rdma-N.
+  subnetworks: null  # <words>
+  # Image of the gIB NCCL plugin, or none for a training image that has it. Null: v1.1.2 for the platform.
+  gibVersion: null  # <text>
+  # Path of the NCCL tuner's config, or auto to leave it to the plugin. Null: the platform's.
+  ncclTunerConfig: null  # <text>
+  # NCCL variables. They beat the plugin's script and lose to workload.envs.
+  ncclSettings: []  # <envs>
+  # Interface for NCCL's and Gloo's sockets. Null: eth0, or lo on platform local.
+  socketInterface: null  # <text>
+  # Port of torchrun's rendezvous. The supervisors talk on the next one.
+  masterPort: 6002  # <port>
+  # The cluster's DNS suffix.
+  clusterDomain: cluster.local  # <dns-name>
+
+# Kueue's topology-aware scheduling.
+tasSettings:
+  # Kueue pod annotations. Null: one block if possible, and on A4X slices of up to 18 nodes, each in one rack.
+  topologyRequest: null  # <labels>
+# Queued flex-start capacity.
+dwsSettings:
+  # How long the provisioned nodes may run.
+  maxRunDurationSeconds: null  # <count>
+
+# Node labels to require, beside the platform's accelerator.
+nodeSelector: null  # <labels>
+# Run only in these node pools.
+targetNodepools: null  # <words>
+# Run only on these nodes.
+targetNodes: null  # <words>
+# Never run on these nodes.
+avoidNodes: null  # <words>
+# A Kubernetes affinity. The three lists above are added to each of its node terms.
+affinity: null  # <object>
+# Further tolerations.
+tolerations: null  # <objects>
+
+# Surviving faults.
+resilience:
+  # Restart a run whose steps have stopped. Null: on, except for the custom engine.
+  watchdog: null  # <bool>
+  # Time allowed for rank 0's name to resolve.
+  dnsTimeout: 15m  # <duration>
+  # Time allowed before the first step.
+  startupTimeout: 45m  # <duration>
+  # Least time allowed between steps. Slow steps get five times the longest recent one.
+  stepTimeout: 5m  # <duration>
+  # Time allowed for a save, and reserved for one on preemption. Slow saves get three times the longest seen.
+  saveTimeout: 15m  # <duration>
+  # Expected time of one step, for the grace period. Null: a cautious estimate from the model.
+  stepTime: null  # <duration>
+  # Stop once this many attempts in a row have failed without a new checkpoint.
+  maxAttemptsWithoutProgress: 3  # <count>
+
+# Checks that can be turned off.
+checks:
+  # Refuse a layout that does not divide the GPUs, the batch or the model.
+  layout: true  # <bool>
+  # In the pod, check the GPUs, the IMEX channel and the NCCL plugin before training.
+  hardware: true  # <bool>

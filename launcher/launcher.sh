@@ -1,0 +1,1 @@
+../charts/llama-pretrain/launcher.sh

@@ -1,0 +1,88 @@
+"""The `pilothouse` command. Only the module of the command that runs is imported, to keep start-up short."""
+
+import importlib
+import os
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from pilothouse import __version__
+from pilothouse.errors import PilothouseError
+
+# Panel -> command -> ("module:function" in this package, its line in --help).
+COMMANDS = {
+    "Prepare": {
+        "recipes": ("catalogue:recipes", "List the recipes."),
+        "plan": ("plan:plan", "Check layout, memory and placement, and suggest layouts that fit."),
+        "render": ("preview:render", "Print the manifests."),
+        "command": ("preview:command", "Print one rank's trainer command and environment."),
+        "doctor": ("doctor:doctor", "Check that the cluster can start a run."),
+    },
+    "Start": {
+        "run": ("run:run", "Run the rendered pods on this machine."),
+        "deploy": ("deploy:deploy", "Install a run on the cluster."),
+        "matrix": ("matrix:app", "Expand and run test matrices and sweeps."),
+    },
+    "Operate": {
+        "list": ("status:list_runs", "List the runs on the cluster."),
+        "status": ("status:status", "Say what a run is doing, or why it waits."),
+        "logs": ("logs:logs", "Show a run's output."),
+        "pause": ("control:pause", "Give a run's GPUs back, keeping the release."),
+        "resume": ("control:resume", "Queue a paused run again."),
+        "delete": ("control:delete", "Remove a release, keeping its artifacts."),
+    },
+    "Review": {
+        "report": ("report:report", "Say how fast a run went."),
+        "diagnose": ("diagnose:diagnose", "Say why a run died."),
+        "compare": ("compare:compare", "Put runs side by side."),
+        "artifacts": ("artifacts:artifacts", "List runs under a prefix, and fetch their files."),
+    },
+}
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"pilothouse {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run Megatron-Bridge and NeMo training on GKE. Exit status: 0 success, 1 the run or check failed, 2 bad input."""
+
+
+def build_app(wanted: str | None) -> typer.Typer:
+    """The application, with the command `wanted` loaded and the others only listed. None loads them all."""
+    settings = {"help_option_names": ["-h", "--help"]}
+    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, context_settings=settings, callback=_root)
+    for panel, commands in COMMANDS.items():
+        for name, (target, summary) in commands.items():
+            module, attribute = target.split(":")
+            if wanted not in (None, name):
+                app.command(name, help=summary, rich_help_panel=panel)(lambda: None)
+                continue
+            command = getattr(importlib.import_module(f"pilothouse.cli.{module}"), attribute)
+            if isinstance(command, typer.Typer):
+                app.add_typer(command, name=name, short_help=summary, rich_help_panel=panel)
+            else:
+                app.command(name, short_help=summary, rich_help_panel=panel)(command)
+    return app
+
+
+def main(argv: list[str] | None = None) -> NoReturn:
+    words = sys.argv[1:] if argv is None else argv
+    wanted = next((word for word in words if not word.startswith("-")), "")
+    if wanted:
+        from pilothouse.flags import complete_booleans
+
+        words = complete_booleans(words)
+    try:
+        build_app(None if "_PILOTHOUSE_COMPLETE" in os.environ else wanted)(args=words, prog_name="pilothouse")
+    except PilothouseError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    sys.exit(0)

@@ -1,0 +1,123 @@
+"""Options that several commands share."""
+
+import dataclasses
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pilothouse import flags
+from pilothouse.errors import InputError
+from pilothouse.recipes import DEFAULT_PLATFORM, all_recipes, request_for
+from pilothouse.request import Request, read_set_files, read_values_file
+
+Command = Callable[..., None]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone on stdout.")]
+Kubeconfig = Annotated[Path | None, typer.Option("--kubeconfig", help="Default: $KUBECONFIG, then ~/.kube/config.")]
+Context = Annotated[str | None, typer.Option("--kube-context", "--context", help="Default: the current context.")]
+Namespace = Annotated[
+    str | None, typer.Option("--namespace", "-n", envvar="PILOTHOUSE_NAMESPACE", help="Default: the context's.")
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", "--dryrun", "-d", help="Check and print, but start nothing.")]
+
+_RECIPE_HELP = "A recipe's name or a values file. Default: the headline run."
+_VALUES = "Values"
+
+
+def _recipe_names(incomplete: str) -> list[str]:
+    return sorted({recipe.name for recipe in all_recipes() if recipe.name.startswith(incomplete)})
+
+
+def _option(name: str, kind: Any, info: Any, default: Any = None) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info])
+
+
+def _parameters(recipe_option: bool) -> list[inspect.Parameter]:
+    def repeated(name: str, *names: str, metavar: str) -> inspect.Parameter:
+        info = typer.Option(*names, metavar=metavar, help="As in Helm.", rich_help_panel=_VALUES)
+        return _option(name, list[str] | None, info)
+
+    def from_flag(flag: flags.Flag, panel: str) -> inspect.Parameter:
+        text = flag.help or f"Sets {flag.key}."
+        info = typer.Option(*flag.names.split(), envvar=flag.env, help=text, rich_help_panel=panel, metavar="")
+        if flag.kind == "switch":
+            return _option(flag.parameter, bool, info, default=False)
+        return _option(flag.parameter, str | None, info)
+
+    if recipe_option:
+        recipe = typer.Option("--recipe", help="A recipe's name or a values file.", autocompletion=_recipe_names)
+    else:
+        recipe = typer.Argument(help=_RECIPE_HELP, autocompletion=_recipe_names, show_default=False)
+    platform_help = "a4x (the default), a4x-max, a4, a3ultra or local; or the GPU's name."
+    return [
+        _option("recipe", str | None, recipe),
+        _option("platform", str | None, typer.Option("--platform", "--gpu", "-g", help=platform_help)),
+        _option("name", str | None, typer.Option("--name", help="The release's name. Default: the recipe's.")),
+        inspect.Parameter("namespace", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Namespace),
+        repeated("files", "--values", "-f", metavar="FILE"),
+        repeated("sets", "--set", metavar="KEY=VALUE"),
+        repeated("set_strings", "--set-string", metavar="KEY=VALUE"),
+        repeated("set_files", "--set-file", metavar="KEY=PATH"),
+        *(from_flag(flag, _VALUES) for flag in flags.CLUSTER_FLAGS),
+        *(from_flag(flag, "NeMo's performance flags") for flag in flags.NEMO_FLAGS),
+    ]
+
+
+def takes_recipe(*, as_option: bool = False, prefer: str = DEFAULT_PLATFORM) -> Callable[[Command], Command]:
+    """Give a command RECIPE, Helm's value options and the flags of `flags.py`, in place of its `request` parameter.
+
+    A command that also declares `recipe` gets the word as typed, or None. With `as_option` it is `--recipe`.
+    """
+
+    def decorate(command: Command) -> Command:
+        own = inspect.signature(command).parameters
+        shared = _parameters(as_option)
+
+        @functools.wraps(command)
+        def wrapper(**given: Any) -> None:
+            taken = {parameter.name: given.pop(parameter.name) for parameter in shared}
+            extra = {"recipe": taken["recipe"]} if "recipe" in own else {}
+            command(request=_request(taken, prefer), **extra, **given)
+
+        kept = [p.replace(kind=p.KEYWORD_ONLY) for p in own.values() if p.name not in ("request", "recipe")]
+        wrapper.__signature__ = inspect.Signature([*kept, *shared])  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in [*kept, *shared]}
+        return wrapper
+
+    return decorate
+
+
+def _request(given: dict[str, Any], prefer: str) -> Request:
+    request = request_for(given["recipe"], given["platform"], prefer)
+    files = given["files"] or []
+    for path in files:
+        if path in ("sft", "lora") and not Path(path).exists():
+            raise InputError(f"-f is Helm's values file here; write --finetuning {path}")
+    request = dataclasses.replace(
+        request,
+        name=given["name"] or request.name,
+        namespace=given["namespace"] or None,
+        documents=(*request.documents, *map(read_values_file, files)),
+        sets=tuple(given["sets"] or ()),
+        set_strings=tuple(given["set_strings"] or ()),
+        set_files=tuple(pair for argument in given["set_files"] or () for pair in read_set_files(argument)),
+    )
+    if request.namespace and not re.fullmatch("[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", request.namespace):
+        raise InputError(f"namespace {request.namespace!r} is not a DNS label; use lower-case letters, digits and -")
+    used = {
+        flag: given[flag.parameter]
+        for flag in (*flags.CLUSTER_FLAGS, *flags.NEMO_FLAGS)
+        if given[flag.parameter] not in (None, False) and (given[flag.parameter] or flag.kind == "list")
+    }
+    for flag in used:
+        # A flag that may have come from the environment yields to --set; two typed settings must not disagree.
+        if not flag.env and any(f",{flag.key}=" in f",{item}" for item in (*request.sets, *request.set_strings)):
+            raise InputError(f"{flag.names.split()[0]} and --set {flag.key} set the same value; keep one")
+    values = flags.values_from(used)
+    if given["platform"]:
+        values["platform"] = given["platform"]
+    return request.with_values(values) if values else request

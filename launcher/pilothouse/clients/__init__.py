@@ -1,0 +1,1 @@
+"""Thin clients for Helm, Kubernetes and storage."""

@@ -1,0 +1,37 @@
+"""Fetching programs from conda-forge."""
+
+import asyncio
+import fcntl
+import shutil
+import tempfile
+from pathlib import Path
+
+from pilothouse.errors import PilothouseError
+
+
+def fetch(spec: str, prefix: Path, program: str) -> Path:
+    """Install the package `spec` in its own folder, unless that is done, and return the path of `program`."""
+    path = prefix / "bin" / program
+    done = prefix / ".complete"
+    if done.exists() and path.exists():
+        return path
+    try:
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        with (prefix.parent / ".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (done.exists() and path.exists()):
+                shutil.rmtree(prefix, ignore_errors=True)
+                asyncio.run(_install(spec, prefix))
+                done.touch()
+    except Exception as error:  # rattler's errors share no base class
+        reason = " ".join(str(error).split())
+        raise PilothouseError(f"could not fetch {spec} from conda-forge ({reason}); put {program} on PATH") from error
+    return path
+
+
+async def _install(spec: str, prefix: Path) -> None:
+    import rattler
+
+    records = await rattler.solve(["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect())
+    with tempfile.TemporaryDirectory(dir=prefix.parent) as cache:
+        await rattler.install(records, prefix, cache_dir=Path(cache), show_progress=False)

@@ -1,0 +1,145 @@
+"""Helm: finding it, rendering the chart, and installing and removing releases through pyhelm3."""
+
+import contextlib
+import functools
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pilothouse.clients import conda
+from pilothouse.clients.helm_errors import explain_refusal
+from pilothouse.errors import InputError, PilothouseError
+from pilothouse.paths import CHART, CHECKOUT
+from pilothouse.request import Request
+
+PACKAGE = "kubernetes-helm=4.2"
+OLDEST = (3, 14)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """Which cluster and namespace. None leaves the choice to $KUBECONFIG and its current context."""
+
+    kubeconfig: Path | None = None
+    context: str | None = None
+    namespace: str | None = None
+
+
+@functools.cache
+def executable() -> str:
+    """$PILOTHOUSE_HELM, else the Helm on PATH if it is new enough, else our own copy, fetched on first use."""
+    if chosen := os.environ.get("PILOTHOUSE_HELM"):
+        if not shutil.which(chosen):
+            raise InputError(f"PILOTHOUSE_HELM={chosen} is not a program; correct it or unset it")
+        return chosen
+    home = CHECKOUT / ".tools" if CHECKOUT else _cache_home() / "pilothouse"
+    found = shutil.which("helm")
+    if found and (Path(found).is_relative_to(home) or _version(found) >= OLDEST):
+        return found
+    return str(conda.fetch(PACKAGE, home / "helm", "helm"))
+
+
+def _cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+
+
+def _version(program: str) -> tuple[int, ...]:
+    try:
+        output = subprocess.run([program, "version", "--short"], capture_output=True, text=True, timeout=10).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ()
+    match = re.search(r"v(\d+)\.(\d+)", output)
+    return (int(match[1]), int(match[2])) if match else ()
+
+
+@contextlib.contextmanager
+def _values_arguments(request: Request) -> Iterator[list[str]]:
+    # Files in a private folder keep tokens off Helm's command line.
+    with tempfile.TemporaryDirectory(prefix="pilothouse-values-") as folder:
+
+        def file(name: str, text: str) -> Path:
+            path = Path(folder, name)
+            path.write_text(text, encoding="utf-8", errors="surrogateescape")
+            return path
+
+        yield [
+            *(f"--values={file(f'values-{i}.yaml', text)}" for i, text in enumerate(request.documents)),
+            *(f"--set={item}" for item in request.sets),
+            *(f"--set-string={item}" for item in request.set_strings),
+            *(f"--set-file={key}={file(f'file-{i}', text)}" for i, (key, text) in enumerate(request.set_files)),
+        ]
+
+
+def template(request: Request) -> str:
+    # Called directly: pyhelm3 returns parsed objects and not Helm's text, and importing it triples the time.
+    with _values_arguments(request) as values:
+        namespace = [f"--namespace={request.namespace}"] if request.namespace else []
+        command = [executable(), "template", *namespace, *values, "--", request.name, str(CHART)]
+        result = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL)
+    if result.returncode:
+        raise InputError(explain_refusal(result.stderr.decode(errors="replace")))
+    return result.stdout.decode(errors="replace")
+
+
+class HelmError(PilothouseError):
+    pass
+
+
+class NameInUse(InputError):
+    pass
+
+
+def _run(target: Target, *arguments: str) -> str:
+    import asyncio
+    import logging
+
+    import pyhelm3
+
+    logging.getLogger("pyhelm3").disabled = logging.getLogger("pyhelm3.command").disabled = True
+    # pyhelm3's Client takes no --set and upgrades a name in use, so we go through its Command.
+    command = pyhelm3.Command(executable=executable(), kubeconfig=target.kubeconfig, kubecontext=target.context)
+    namespace = [f"--namespace={target.namespace}"] if target.namespace else []
+    try:
+        return str(asyncio.run(command.run([*arguments, *namespace])).decode())
+    except pyhelm3.Error as error:
+        lines = [line for line in error.stderr.decode(errors="replace").splitlines() if not line.startswith("level=")]
+        raise HelmError("Helm: " + " ".join(" ".join(lines).split()).removeprefix("Error: ")) from error
+
+
+def install(request: Request, target: Target) -> None:
+    """Install a new release. Raises NameInUse for a name that is taken; after any other failure nothing is left."""
+    if exists(request.name, target):
+        raise _name_in_use(request.name)
+    try:
+        with _values_arguments(request) as values:
+            _run(target, "install", request.name, str(CHART), *values)
+    except (HelmError, KeyboardInterrupt) as error:
+        if re.search("cannot re-?use a name|release: already exists", str(error)):
+            raise _name_in_use(request.name) from error
+        with contextlib.suppress(HelmError):
+            uninstall(request.name, target)
+        raise
+
+
+def _name_in_use(name: str) -> NameInUse:
+    return NameInUse(f"the name {name} is in use; choose another with --name, or run `pilothouse delete {name}`")
+
+
+def exists(name: str, target: Target) -> bool:
+    try:
+        _run(target, "history", name, "--max=1")
+    except HelmError as error:
+        if "release: not found" in str(error):
+            return False
+        raise
+    return True
+
+
+def uninstall(name: str, target: Target) -> None:
+    """Remove a release, if there is one."""
+    _run(target, "uninstall", name, "--ignore-not-found")

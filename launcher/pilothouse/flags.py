@@ -1,0 +1,114 @@
+"""Flags that set values: ours, and those of NeMo's performance scripts with their short forms. One row each."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pilothouse.errors import InputError
+
+TRUE = ("true", "1", "t", "yes", "y", "on")
+FALSE = ("false", "0", "f", "no", "n", "off")
+FP8_RECIPES = {"ds": "fp8_ds", "cs": "fp8_cs", "mxfp8": "fp8_mx", "mx": "fp8_mx", "ss": "fp8_sc", "sc": "fp8_sc"}
+
+
+@dataclass(frozen=True)
+class Flag:
+    names: str
+    key: str  # the value that it sets
+    kind: str = "text"  # text, list (comma-separated), bool (takes a word) or switch (takes none)
+    env: str | None = None
+    help: str = ""
+
+    @property
+    def parameter(self) -> str:
+        return "flag_" + self.names.split()[0].strip("-").replace("-", "_")
+
+
+CLUSTER_FLAGS = (
+    Flag("--queue --account -a", "queue", env="PILOTHOUSE_QUEUE", help="Kueue LocalQueue."),
+    Flag("--bucket", "artifacts.bucket", env="PILOTHOUSE_BUCKET", help="For artifacts: NAME or gs://NAME/PREFIX."),
+    Flag(
+        "--hf-token-secret --hf-secret --token-secret",
+        "workload.hfTokenSecret",
+        env="PILOTHOUSE_HF_TOKEN_SECRET",
+        help="Secret with a Hugging Face token: NAME or NAME/KEY.",
+    ),
+    Flag("--service-account", "workload.serviceAccountName", env="PILOTHOUSE_SERVICE_ACCOUNT"),
+)
+NEMO_FLAGS = (
+    Flag("--num_gpus --gpus -ng", "workload.gpus"),
+    Flag("--gpus_per_node -gn", "workload.gpusPerNode"),
+    Flag("--compute_dtype -c", "training.precision", help="bf16, fp8 (with --fp8_recipe), or a name such as fp8_mx."),
+    Flag("--fp8_recipe", "training.precision", help="ds (the default; nemo2 only), cs, mxfp8 or ss."),
+    Flag("--tensor_parallel_size -tp", "training.parallelism.tp"),
+    Flag("--pipeline_parallel_size -pp", "training.parallelism.pp"),
+    Flag("--context_parallel_size -cp", "training.parallelism.cp"),
+    Flag("--virtual_pipeline_parallel_size -vp", "training.parallelism.vp"),
+    Flag("--expert_parallel_size -ep", "training.parallelism.ep"),
+    Flag("--expert_tensor_parallel_size -et", "training.parallelism.etp"),
+    Flag("--micro_batch_size -mb", "training.microBatchSize"),
+    Flag("--global_batch_size -gb", "training.globalBatchSize"),
+    Flag("--max_steps -ms", "training.steps"),
+    Flag("--finetuning", "training.task", help="sft or lora. NeMo's -f is Helm's values file here."),
+    Flag("--cuda_graphs -cg", "training.cudaGraphs", "bool"),
+    Flag("--use_mcore_fsdp -fsdp", "training.fsdp", "bool"),
+    Flag("--use_user_buffer_registration -ubr", "training.userBuffers", "bool"),
+    Flag("--use_sharp -sharp", "training.sharp", "bool", help="Refused: GKE has no SHARP."),
+    Flag("--recompute_layers -rl", "training.recompute.layers"),
+    Flag("--recompute_modules -rm", "training.recompute.modules", "list"),
+    Flag("--activation_offload_layers -ol", "training.offloadLayers"),
+    Flag("--enable_nsys -en", "training.profile.nsys", "switch"),
+    Flag("--enable_memory_profile -em", "training.profile.memory", "switch"),
+    Flag("--tensorboard -tb", "training.tensorboard", "switch"),
+    Flag("--wandb -wd", "training.wandb.project", "switch", help="Log to W&B; needs -wdp."),
+    Flag("--wandb_prj_name -wdp", "training.wandb.project"),
+    Flag("--wandb_job_name -wdj", "training.wandb.name"),
+    Flag("--wandb_key -wdk", "workload.wandbKey"),
+    Flag("--hf_token -hf", "workload.hfToken"),
+    Flag("--nemo_home -nh", "workload.nemoHome"),
+    Flag("--custom_mounts -cm", "volumes.mounts", "list"),
+    Flag("--log_dir -l", "artifacts.folder", help="A folder on a mount, or gs://BUCKET/PREFIX."),
+    Flag("--time_limit -t", "workload.timeLimit"),
+    Flag("--container_image -i", "workload.image"),
+    Flag("--partition -p", "targetNodepools", "list"),
+)
+
+
+def values_from(given: Mapping[Flag, str | bool]) -> dict[str, Any]:
+    """Dotted values keys for the flags that were given."""
+    named = {flag.names.split()[0]: text for flag, text in given.items()}
+    values = {flag.key: _value(flag, text) for flag, text in given.items() if flag.names.split()[0] != "--wandb"}
+    if "--wandb" in named and "--wandb_prj_name" not in named:
+        raise InputError("--wandb needs a project; add --wandb_prj_name NAME")
+    if str(named.get("--log_dir")).startswith("gs://"):
+        values["artifacts.bucket"] = values.pop("artifacts.folder")
+    dtype = str(named.get("--compute_dtype", "")).lower()
+    if "--fp8_recipe" in named or dtype == "fp8":
+        recipe = str(named.get("--fp8_recipe", "ds")).lower()
+        if dtype not in ("", "fp8"):
+            raise InputError(f"--fp8_recipe {recipe} needs --compute_dtype fp8, not {dtype}; drop one of them")
+        if recipe not in FP8_RECIPES:
+            raise InputError(f"--fp8_recipe {recipe} is unknown; use ds, cs, mxfp8 or ss")
+        values["training.precision"] = FP8_RECIPES[recipe]
+    return values
+
+
+def _value(flag: Flag, text: str | bool) -> Any:
+    if isinstance(text, bool):
+        return text
+    if flag.kind == "list":
+        return [item.strip() for item in text.split(",") if item.strip()]
+    if flag.kind == "bool":
+        if text.lower() not in TRUE + FALSE:
+            raise InputError(f"{flag.names.split()[0]} {text}: write true or false")
+        return text.lower() in TRUE
+    return text.strip()
+
+
+def complete_booleans(argv: list[str]) -> list[str]:
+    """Let `-fsdp` stand for `-fsdp true`, as NeMo's page shows some of these flags both ways."""
+    names = {name for flag in NEMO_FLAGS if flag.kind == "bool" for name in flag.names.split()}
+    words = []
+    for word, following in zip(argv, [*argv[1:], "-"], strict=False):
+        words += [word, "true"] if word in names and following.startswith("-") else [word]
+    return words

@@ -1,0 +1,9 @@
+"""Where the chart and the recipes are: inside the installed package, or in a checkout."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent
+CHECKOUT = None if (_PACKAGE / "chart").is_dir() else _PACKAGE.parents[1]
+CHART = CHECKOUT / "charts" / "llama-pretrain" if CHECKOUT else _PACKAGE / "chart"
+RECIPES = CHECKOUT / "recipes" if CHECKOUT else _PACKAGE / "recipe_files"
+DATA = CHART / "data"

@@ -1,0 +1,4 @@
+platform: a3ultra
+training:
+  model: llama3_8b
+  precision: fp8_cs

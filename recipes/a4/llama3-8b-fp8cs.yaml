@@ -1,0 +1,4 @@
+platform: a4
+training:
+  model: llama3_8b
+  precision: fp8_cs

@@ -1,0 +1,4 @@
+platform: a4
+training:
+  model: llama31_405b
+  precision: nvfp4

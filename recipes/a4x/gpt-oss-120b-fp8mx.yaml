@@ -1,0 +1,4 @@
+platform: a4x
+training:
+  model: gpt_oss_120b
+  precision: fp8_mx

@@ -1,0 +1,4 @@
+platform: a4x
+training:
+  model: llama3_70b
+  precision: nvfp4

@@ -1,0 +1,75 @@
+"""Where the stages before a fine-tune write, and the command that each one runs. Nothing here touches a disk."""
+
+import hashlib
+import json
+import posixpath
+from collections.abc import Sequence
+
+from pilothouse_pod.engines.command import Command, Site
+from pilothouse_pod.run import Model, Run
+
+_BRIDGE_SCRIPT = "/opt/Megatron-Bridge/scripts/performance/run_script.py"
+
+
+def weights_folder(run: Run) -> str:
+    """The weights that training starts from."""
+    if run.checkpoint.pretrained:
+        return run.checkpoint.pretrained
+    content = _smoke_shape(run) if run.engine == "smoke" else [run.finetune.source]
+    return _folder(run, "weights", _model(run).name, content)
+
+
+def data_folder(run: Run) -> str:
+    """The packed examples. The image counts because each release of the trainer splits and packs in its own way."""
+    content = [_model(run).vocab] if run.engine == "smoke" else [tokenizer(run), _padding(run), run.image]
+    return _folder(run, "data", f"{_model(run).name}-seq{run.sequence_length}", content)
+
+
+def tokenizer(run: Run) -> str:
+    """The tokenizer of the packed examples, which training must use too."""
+    return run.data.tokenizer or _model(run).hub_repo
+
+
+def output_folder(run: Run, stage: str) -> str:
+    return weights_folder(run) if stage == "import" else data_folder(run)
+
+
+def stage_command(run: Run, stage: str, overrides: Sequence[str], site: Site) -> Command:
+    script = f"{site.runtime}/trainers/{run.engine}/stages.py"
+    if run.engine == "smoke":
+        # The user's overrides are for the fine-tune. They must not change a base model that other runs share.
+        words = _smoke_shape(run) + ([f"model.seq_length={run.sequence_length}"] if stage == "data" else [])
+    elif stage == "import":
+        words = [f"--source={run.finetune.source}"]
+    else:
+        words = [f"--tokenizer={tokenizer(run)}", f"--length={run.sequence_length}", f"--padding={_padding(run)}"]
+        words.append(f"--scripts={posixpath.dirname(run.entrypoint or _BRIDGE_SCRIPT)}")
+    return Command(argv=(script, stage, output_folder(run, stage), *words))
+
+
+def _folder(run: Run, kind: str, label: str, content: Sequence[object]) -> str:
+    """Named for all that decides its content, so that runs share a folder exactly when they can."""
+    digest = hashlib.sha256(json.dumps(content).encode()).hexdigest()[:8]
+    return posixpath.join(run.finetune.folder, kind, f"{run.engine}-{label}-{digest}")
+
+
+def _model(run: Run) -> Model:
+    assert run.model, "only the custom engine has no model, and it has no stages"
+    return run.model
+
+
+def _padding(run: Run) -> int:
+    """Context parallelism cuts every example into 2 x CP equal parts."""
+    return 2 * run.layout.cp if run.layout.cp > 1 else 1
+
+
+def _smoke_shape(run: Run) -> list[str]:
+    model = _model(run)
+    return [
+        f"model.num_layers={model.layers}",
+        f"model.hidden_size={model.hidden}",
+        f"model.ffn_hidden_size={model.ffn}",
+        f"model.num_attention_heads={model.heads}",
+        f"model.num_query_groups={model.kv_groups}",
+        f"model.vocab_size={model.vocab}",
+    ]

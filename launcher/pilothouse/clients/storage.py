@@ -1,0 +1,236 @@
+"""One read-only interface over a local folder and a gs:// prefix. Paths are relative to it, with forward slashes."""
+
+import abc
+import contextlib
+import os
+import re
+import shutil
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from pilothouse.errors import InputError, PilothouseError
+
+PARALLEL = 16  # requests at once
+RETRY_S = 30.0  # how long a request that fails with 429, 5xx or a lost connection is tried again
+_TIMEOUT_S = (10, 60)  # to connect, and between bytes
+_BUCKET = re.compile(r"[a-z0-9][a-z0-9._-]{1,220}[a-z0-9]")
+
+
+class StorageError(PilothouseError):
+    """A bucket or a file could not be read."""
+
+
+class NotFoundError(StorageError):
+    """There is no such file."""
+
+
+@dataclass(frozen=True, order=True)
+class Entry:
+    path: str
+    size: int
+    modified_at: float = 0.0  # Unix time
+
+
+class Storage(abc.ABC):
+    location: str  # as the user would type it, with no slash at its end
+    remote: bool  # whether requests are worth making in parallel
+
+    def url(self, path: str) -> str:
+        return f"{self.location.rstrip('/')}/{path}" if path else self.location
+
+    @abc.abstractmethod
+    def walk(self, folder: str = "") -> list[Entry]:
+        """Every file under a folder, sorted. A folder that does not exist has none."""
+
+    @abc.abstractmethod
+    def children(self, folder: str = "") -> tuple[list[str], list[Entry]]:
+        """The paths of the folders, and the files, directly in a folder."""
+
+    @abc.abstractmethod
+    def read(self, path: str, start: int = 0, size: int | None = None) -> bytes:
+        """A file, or `size` bytes of it from `start`."""
+
+    @abc.abstractmethod
+    def copy(self, path: str, target: IO[bytes]) -> None:
+        """Write a file of any size to `target`."""
+
+    @abc.abstractmethod
+    def under(self, folder: str) -> "Storage":
+        """The same storage, seen from a folder in it."""
+
+
+def is_bucket(location: str) -> bool:
+    return location.strip().lower().startswith("gs://")
+
+
+def open_storage(location: str | Path) -> Storage:
+    text = str(location)
+    if is_bucket(text):
+        bucket, _, prefix = text.strip()[5:].partition("/")
+        if not _BUCKET.fullmatch(bucket):
+            raise InputError(f"{text} names no bucket; write gs://BUCKET/FOLDER, with the bucket in lower case")
+        return Bucket(_client().bucket(bucket), prefix.strip("/"))
+    if re.match(r"[A-Za-z][A-Za-z0-9+]*://", text):
+        raise InputError(f"{text} cannot be read; give a local path or gs://BUCKET/FOLDER")
+    path = os.path.expanduser(text)
+    if not os.path.isdir(path):
+        raise InputError(f"{text} is not a folder" if os.path.exists(path) else f"{text} does not exist")
+    return Folder(Path(path))
+
+
+class Folder(Storage):
+    remote = False
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.location = str(root)
+
+    def walk(self, folder: str = "") -> list[Entry]:
+        folders, files = self.children(folder)
+        inner = [entry for name in folders if not (self.root / name).is_symlink() for entry in self.walk(name)]
+        return sorted(files + inner)
+
+    def children(self, folder: str = "") -> tuple[list[str], list[Entry]]:
+        folders, files = [], []
+        with contextlib.suppress(NotFoundError), self._errors(folder):
+            for name in sorted(os.listdir(self.root / folder)):
+                path = f"{folder}/{name}" if folder else name
+                with contextlib.suppress(OSError):  # a dangling link, or a file that a running pod has just replaced
+                    info = os.stat(self.root / path)
+                    if stat.S_ISDIR(info.st_mode):
+                        folders.append(path)
+                    elif stat.S_ISREG(info.st_mode):
+                        files.append(Entry(path, info.st_size, info.st_mtime))
+        return folders, files
+
+    def read(self, path: str, start: int = 0, size: int | None = None) -> bytes:
+        with self._errors(path), (self.root / path).open("rb") as file:
+            file.seek(start)
+            return file.read(size)
+
+    def copy(self, path: str, target: IO[bytes]) -> None:
+        with self._errors(path):
+            source = (self.root / path).open("rb")
+        with source:
+            shutil.copyfileobj(source, target)
+
+    def under(self, folder: str) -> Storage:
+        return Folder(self.root / folder)
+
+    @contextlib.contextmanager
+    def _errors(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, NotADirectoryError) as error:
+            raise NotFoundError(f"{self.url(path)} does not exist") from error
+        except OSError as error:
+            raise StorageError(f"cannot read {self.url(path)}: {error.strerror}") from error
+
+
+class Bucket(Storage):
+    remote = True
+
+    def __init__(self, bucket: Any, prefix: str) -> None:
+        from google.cloud.storage.retry import DEFAULT_RETRY
+
+        self._bucket = bucket
+        self._prefix = f"{prefix}/" if prefix else ""
+        self._patience = {"retry": DEFAULT_RETRY.with_delay(initial=0.25).with_timeout(RETRY_S), "timeout": _TIMEOUT_S}
+        self.location = f"gs://{bucket.name}/{prefix}".rstrip("/")
+
+    def walk(self, folder: str = "") -> list[Entry]:
+        return self._list(folder, None)[1]
+
+    def children(self, folder: str = "") -> tuple[list[str], list[Entry]]:
+        return self._list(folder, "/")
+
+    def read(self, path: str, start: int = 0, size: int | None = None) -> bytes:
+        if size == 0:
+            return b""
+        part = {"start": start, "end": None if size is None else start + size - 1} if start or size else {}
+        with self._errors(path), contextlib.suppress(_google().RequestRangeNotSatisfiable):
+            return bytes(self._bucket.blob(self._prefix + path).download_as_bytes(**part, **self._patience))
+        return b""
+
+    def copy(self, path: str, target: IO[bytes]) -> None:
+        with self._errors(path):
+            self._bucket.blob(self._prefix + path).download_to_file(target, **self._patience)
+
+    def under(self, folder: str) -> Storage:
+        return Bucket(self._bucket, (self._prefix + folder).strip("/"))
+
+    def _list(self, folder: str, delimiter: str | None) -> tuple[list[str], list[Entry]]:
+        prefix, skip = self._prefix + (f"{folder}/" if folder else ""), len(self._prefix)
+        fields = "items(name,size,updated),prefixes,nextPageToken"
+        try:
+            with self._errors(folder):
+                blobs = self._bucket.list_blobs(prefix=prefix, delimiter=delimiter, fields=fields, **self._patience)
+                files = [
+                    Entry(blob.name[skip:], blob.size or 0, blob.updated.timestamp() if blob.updated else 0.0)
+                    for blob in blobs
+                    if not blob.name.endswith("/")  # GCS FUSE marks each folder with an empty object
+                ]
+        except NotFoundError as error:
+            name = self._bucket.name
+            raise InputError(f"there is no bucket gs://{name}; `gcloud storage ls` lists yours") from error
+        folders = {name[skip:].rstrip("/") for name in blobs.prefixes}
+        return sorted(folders - {folder}), sorted(files)
+
+    @contextlib.contextmanager
+    def _errors(self, path: str) -> Iterator[None]:
+        import requests
+        from google.auth.exceptions import GoogleAuthError
+        from google.cloud.storage.exceptions import DataCorruption
+
+        google, url = _google(), self.url(path)
+        try:
+            yield
+        except google.NotFound as error:
+            raise NotFoundError(f"{url} does not exist") from error
+        except google.Forbidden as error:
+            raise StorageError(
+                f"access to {url} was refused (403); ask for roles/storage.objectViewer on the bucket, "
+                "or sign in as another account with `gcloud auth application-default login`"
+            ) from error
+        except (google.Unauthorized, GoogleAuthError) as error:
+            raise StorageError(
+                f"your Google credentials were not accepted for {url}; run `gcloud auth application-default login`"
+            ) from error
+        except DataCorruption as error:
+            raise StorageError(f"{url} arrived damaged: its checksum does not match; try again") from error
+        except (google.GoogleAPIError, requests.RequestException) as error:
+            cause = getattr(error, "cause", None) or error
+            reason = f"HTTP {int(cause.code)}" if getattr(cause, "code", None) else type(cause).__name__
+            raise StorageError(f"cannot read {url} ({reason}); check the network and try again") from error
+
+
+def _google() -> Any:
+    from google.api_core import exceptions
+
+    return exceptions
+
+
+def _client() -> Any:
+    import google.auth
+    import requests
+    from google.auth.credentials import AnonymousCredentials
+    from google.auth.transport.requests import AuthorizedSession
+    from google.cloud.storage import Client
+
+    credentials: Any = AnonymousCredentials()
+    if not os.environ.get("STORAGE_EMULATOR_HOST"):
+        try:
+            credentials, _ = google.auth.default(scopes=["https://www.googleapis.com/auth/devstorage.read_only"])
+        except google.auth.exceptions.GoogleAuthError as error:
+            raise StorageError(
+                "found no Google credentials to read the bucket with; run `gcloud auth application-default login`, "
+                "or point GOOGLE_APPLICATION_CREDENTIALS at a valid key file"
+            ) from error
+    session = AuthorizedSession(credentials)
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=4 * PARALLEL))
+    # Reading needs no project, and a user's credentials often name none.
+    return Client(project=None, credentials=credentials, _http=session)

@@ -1,0 +1,143 @@
+"""Log files as people save them, read as a stream of plain UTF-8 lines in bounded memory."""
+
+import codecs
+import contextlib
+import os
+import re
+import sys
+import tempfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import IO
+
+from pilothouse.clients.storage import is_bucket, open_storage
+from pilothouse.errors import InputError
+from pilothouse_pod.steps import without_colour
+
+MAX_LINE_BYTES = 2**20  # the rest of a longer line is left out, with a warning
+BLOCK_BYTES = 2**18
+Warn = Callable[[str], object]
+
+_ARCHIVES = {b"PK\x03\x04": "zip", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY": "bzip2"}
+_CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def read_chunks(path: str | Path, warn: Warn) -> Iterator[bytes]:
+    """Runs of whole lines from a file, a gs:// object, or with "-" standard input.
+
+    Gzip is unpacked, UTF-16 becomes UTF-8, CR and CRLF become LF, and colour codes are dropped. Raises InputError if
+    nothing can be read. If only a part can, `warn` is told why.
+    """
+    name = "standard input" if str(path) == "-" else str(path)
+    try:
+        with _open(str(path)) as file:
+            yield from clean_chunks(iter(lambda: file.read(BLOCK_BYTES), b""), name, warn)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def read_lines(path: str | Path, warn: Warn) -> Iterator[str]:
+    for chunk in read_chunks(path, warn):
+        yield from chunk.decode(errors="replace").split("\n")[:-1]
+
+
+def clean_chunks(blocks: Iterable[bytes], name: str, warn: Warn) -> Iterator[bytes]:
+    """`read_chunks` for bytes from anywhere, in blocks of at most MAX_LINE_BYTES. Each chunk ends with a newline."""
+    head, rest = _peek(iter(blocks))
+    if head.startswith(b"\x1f\x8b"):
+        head, rest = _peek(_gunzip(rest, name, warn))
+    return map(without_colour, whole_lines(_as_utf8(head, rest, name), name, warn))
+
+
+def whole_lines(blocks: Iterable[bytes], name: str, warn: Warn) -> Iterator[bytes]:
+    """Cut blocks again at line ends, which all become LF."""
+    carry, after_cr, warned = b"", False, False
+    for block in blocks:
+        if not block:
+            continue
+        start, after_cr = after_cr and block.startswith(b"\n"), block.endswith(b"\r")
+        block = block[start:]
+        if b"\r" in block:  # a progress bar ends its lines with CR alone
+            block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        first, end = block.find(b"\n"), block.rfind(b"\n") + 1
+        carry += block[:first] if end else block
+        if len(carry) > MAX_LINE_BYTES:
+            carry = carry[:MAX_LINE_BYTES]
+            if not warned:
+                warn(f"{name} has a line longer than the limit of {MAX_LINE_BYTES:,} bytes; its rest is left out")
+            warned = True
+        if end:
+            yield b"".join((carry, memoryview(block)[first:end]))
+            carry = block[end:]
+    if carry:
+        yield carry + b"\n"
+
+
+def printable(text: str) -> str:
+    """Text from a log or an artifact, with nothing in it that a terminal would obey."""
+    return _CONTROL.sub(" ", text)
+
+
+@contextlib.contextmanager
+def _open(path: str) -> Iterator[IO[bytes]]:
+    if path == "-":
+        yield sys.stdin.buffer
+    elif is_bucket(path):
+        folder, _, name = path.strip().rpartition("/")
+        with tempfile.TemporaryFile() as copy:
+            open_storage(folder).copy(name, copy)
+            copy.seek(0)
+            yield copy
+    else:
+        with open(os.path.expanduser(path), "rb") as file:
+            yield file
+
+
+def _peek(blocks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
+    head = b""
+    while len(head) < 1024 and (block := next(blocks, None)) is not None:
+        head += block
+    return head[:1024], chain([head], blocks)
+
+
+def _gunzip(blocks: Iterator[bytes], name: str, warn: Warn) -> Iterator[bytes]:
+    # The gzip module drops what it has unpacked in a read that meets the damage, and needs a file.
+    unpacker = zlib.decompressobj(wbits=31)
+    try:
+        for block in blocks:
+            while block:
+                if unpacker.eof:  # `cat a.gz b.gz` is a valid file too
+                    unpacker = zlib.decompressobj(wbits=31)
+                yield unpacker.decompress(block, BLOCK_BYTES)
+                block = unpacker.unused_data if unpacker.eof else unpacker.unconsumed_tail
+        yield unpacker.flush()
+    except zlib.error:
+        warn(f"{name} is a damaged gzip file; only the part before the damage was read")
+        return
+    if not unpacker.eof:
+        warn(f"{name} is a gzip file that was cut short; only its first part was read")
+
+
+def _as_utf8(head: bytes, blocks: Iterator[bytes], name: str) -> Iterator[bytes]:
+    kind = next((kind for mark, kind in _ARCHIVES.items() if head.startswith(mark)), None)
+    if kind or head[257:262] == b"ustar":
+        raise InputError(f"{name} is a {kind or 'tar'} archive; unpack it first (only gzip is read as it is)")
+    if encoding := _wide_encoding(head):
+        return (text.encode() for text in codecs.iterdecode(blocks, encoding, errors="replace"))
+    # A log that was rotated under its writer starts with NULs, so those alone do not make a file binary.
+    if len(re.findall(rb"[\x01-\x06\x0e-\x1a]", head)) > max(1, len(head) // 32):
+        raise InputError(f"{name} is a binary file; give a text log, plain or gzipped")
+    return chain([next(blocks).removeprefix(codecs.BOM_UTF8)], blocks)
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) / 3 and min(even, odd) <= len(head) / 50:
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return None

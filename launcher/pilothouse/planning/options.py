@@ -1,0 +1,205 @@
+"""The trainer's options that the chart does not resolve: the recipe's own, changed by the overrides in the arguments.
+
+The defaults are what Megatron-Bridge v0.5.0's run_script.py builds for our presets, and what NeMo 2's performance
+helpers set.
+"""
+
+import functools
+import re
+from dataclasses import dataclass
+
+from pilothouse_pod.run import Model, Run
+
+# Both trainers use Megatron Core's names in sections of their own, so an override is known by its last word.
+_SWITCHES = (
+    "account_for_embedding_in_pipeline_split",
+    "account_for_loss_in_pipeline_split",
+    "activation_func_fp8_input_store",
+    "average_in_collective",
+    "calculate_per_token_loss",
+    "cpu_offloading",
+    "cross_entropy_loss_fusion",
+    "defer_embedding_wgrad_compute",
+    "enable_cuda_graph",
+    "fp4_param_gather",
+    "fp8_param_gather",
+    "grad_reduce_in_fp32",
+    "moe_grouped_gemm",
+    "overlap_moe_expert_parallel_comm",
+    "use_distributed_optimizer",
+    "use_megatron_fsdp",
+    "use_precision_aware_optimizer",
+    "use_torch_fsdp2",
+    "use_tp_pp_dp_mapping",
+)
+_COUNTS = (
+    "cpu_offloading_num_layers",
+    "microbatch_group_size_per_vp_stage",
+    "mtp_num_layers",
+    "num_distributed_optimizer_instances",
+    "num_layers_in_first_pipeline_stage",
+    "num_layers_in_last_pipeline_stage",
+    "recompute_num_layers",
+    "wgrad_deferral_limit",
+)
+_FLOAT = "(torch\\.)?(b?float(16|32)|bf16|fp(16|32)|uint8|fp8)"
+_FORMS = {
+    **dict.fromkeys(_SWITCHES, ("true|false", "true or false")),
+    **dict.fromkeys(_COUNTS, ("[0-9]{1,4}", "a whole number below 10000")),
+    **dict.fromkeys(("exp_avg_dtype", "exp_avg_sq_dtype"), (_FLOAT, "a dtype such as torch.bfloat16")),
+    **dict.fromkeys(("hidden_dropout",), (r"[0-9]*\.?[0-9]+(e-?[0-9]{1,2})?", "a number such as 0.1")),
+    "ckpt_format": (r"\w+", "a format such as torch_dist"),
+    "cross_entropy_fusion_impl": ("te|native", "te or native"),
+    "recompute_granularity": ("full|selective", "full, selective or null"),
+    "recompute_method": ("block|uniform", "block, uniform or null"),
+    "recompute_modules": (r"\[[\w,'\" ]*\]", "a list such as [mlp,core_attn]"),
+}
+
+
+@dataclass(frozen=True)
+class Overrides:
+    values: dict[str, str]  # by the key's last word, in lower case; a null is ""
+    malformed: tuple[str, ...]  # problems
+    unread: tuple[str, ...]  # warnings
+
+    def switch(self, name: str, default: bool) -> bool:
+        return self.values[name] == "true" if name in self.values else default
+
+    def count(self, name: str, default: int | None = None) -> int | None:
+        if name not in self.values:
+            return default
+        return int(self.values[name]) if self.values[name] else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    old_core: bool  # Megatron Core 0.14, under NeMo 2; otherwise 0.18
+    embedding_slot: bool  # the even split counts the embedding as a layer
+    loss_slot: bool
+    first_stage_layers: int | None
+    last_stage_layers: int | None
+    mtp_layers: int
+    microbatch_group: int  # microbatches that pass through one virtual stage before the next
+    pipeline_before_data: bool  # the rank order is TP, CP, PP, DP and not TP, CP, DP, PP
+    recompute: str  # "", "full" or "selective"
+    recompute_method: str
+    recompute_layers: int
+    recompute_modules: tuple[str, ...]
+    offload_layers: int
+    graphs: str  # "", "layers" or "iteration"
+    a2a_overlap: bool
+    grouped_gemm: bool
+    deferred_embedding_grads: int  # microbatches whose output-layer gradient waits for the pipeline's flush
+    fsdp: bool
+    torch_fsdp2: bool
+    distributed_optimizer: bool
+    optimizer_instances: int
+    precision_aware: bool
+    muon: bool
+    moment_bytes: int
+    grad_bytes: int
+    quantized_params: bool  # FP8 or FP4 weights replace the BF16 ones
+    fp8_activation_input: bool
+    dropout: bool
+    in_place_loss: bool  # Transformer Engine's cross-entropy, which overwrites the logits with their gradient
+
+
+def overrides_of(run: Run) -> Overrides:
+    return _read(run.arguments, tuple(run.overridden))
+
+
+@functools.lru_cache(maxsize=8)
+def _read(arguments: tuple[str, ...], absorbed: tuple[str, ...]) -> Overrides:
+    values, malformed, unread = {}, [], []
+    for word in arguments:
+        key, equals, text = word.partition("=")
+        name, text = key.rpartition(".")[2].strip(), text.strip().strip("'\"").lower()
+        if not equals or name not in _FORMS or key.strip("+~ ") in absorbed:
+            continue
+        pattern, rule = _FORMS[name]
+        if text in ("null", "none") or key.startswith("~"):
+            values[name] = ""
+        elif re.fullmatch(pattern, text):
+            values[name] = text
+        elif "${" in text:
+            unread.append(f"the override {word!r:.120} is filled in later, so the plan leaves it out")
+        else:
+            malformed.append(f"the override {word!r:.120} must be {rule}")
+    return Overrides(values, tuple(malformed), tuple(unread))
+
+
+def options_of(run: Run, model: Model) -> Options:
+    given, tuning = overrides_of(run), run.tuning
+    bridge, smoke = run.engine == "bridge", run.engine == "smoke"
+    lora = run.task == "lora"
+    fsdp = tuning.fsdp or given.switch("use_megatron_fsdp", False)
+    muon = model.optimizer == "muon" and not _asks_for_adam(run.arguments)
+    layers = given.count("recompute_num_layers", tuning.recompute_layers) or 0
+    modules = tuning.recompute_modules
+    if "recompute_modules" in given.values:
+        modules = tuple(re.findall(r"\w+", given.values["recompute_modules"]))
+    recompute = "full" if tuning.recompute_layers else "selective" if tuning.recompute_modules else ""
+    recompute = given.values.get("recompute_granularity", recompute)
+    offload = given.count("cpu_offloading_num_layers", tuning.offload_layers) or 0
+    graphs = "iteration" if tuning.full_iteration_graph else "layers" if tuning.graphs else ""
+    if "enable_cuda_graph" in given.values:
+        graphs = "layers" if given.switch("enable_cuda_graph", False) else ""
+    small_moments = bridge and model.family == "deepseek"
+    precision_aware = given.switch(
+        "use_precision_aware_optimizer", (run.precision == "bf16" or small_moments) and not (smoke or muon or lora)
+    )
+    moments = [
+        given.values.get(name, "bf16" if small_moments else "fp32") for name in ("exp_avg_dtype", "exp_avg_sq_dtype")
+    ]
+    gather = "fp4_param_gather" if run.precision == "nvfp4" else "fp8_param_gather"
+    return Options(
+        old_core=run.engine == "nemo2",
+        embedding_slot=given.switch("account_for_embedding_in_pipeline_split", model.extra_slots > 0),
+        loss_slot=given.switch("account_for_loss_in_pipeline_split", model.extra_slots > 1),
+        first_stage_layers=given.count("num_layers_in_first_pipeline_stage"),
+        last_stage_layers=given.count("num_layers_in_last_pipeline_stage"),
+        mtp_layers=given.count("mtp_num_layers", model.mtp_layers) or 0,
+        microbatch_group=given.count("microbatch_group_size_per_vp_stage") or run.layout.pp,
+        pipeline_before_data=given.switch("use_tp_pp_dp_mapping", False)
+        or (bridge and lora and run.layout.pp > 1 and not fsdp),
+        recompute=recompute,
+        recompute_method=given.values.get("recompute_method", "block" if tuning.recompute_layers else ""),
+        recompute_layers=layers,
+        recompute_modules=(modules or ("core_attn",)) if recompute == "selective" else (),
+        offload_layers=offload if given.switch("cpu_offloading", tuning.offload_layers > 0) else 0,
+        graphs=graphs,
+        a2a_overlap=given.switch("overlap_moe_expert_parallel_comm", tuning.a2a_overlap),
+        grouped_gemm=given.switch("moe_grouped_gemm", model.experts > 0),
+        deferred_embedding_grads=_deferred(run, model, given, fsdp),
+        fsdp=fsdp,
+        torch_fsdp2=given.switch("use_torch_fsdp2", False),
+        distributed_optimizer=fsdp or given.switch("use_distributed_optimizer", not smoke),
+        optimizer_instances=given.count("num_distributed_optimizer_instances", _instances(run, model)) or 1,
+        precision_aware=precision_aware,
+        muon=muon,
+        moment_bytes=sum(4 if "32" in name else 1 if "8" in name else 2 for name in moments) if precision_aware else 8,
+        grad_bytes=4 if given.switch("grad_reduce_in_fp32", smoke) else 2,
+        quantized_params=given.switch(gather, run.precision != "fp8_sc" and not muon),
+        fp8_activation_input=given.switch("activation_func_fp8_input_store", False),
+        dropout=float(given.values.get("hidden_dropout") or 0) > 0,
+        in_place_loss=given.switch("cross_entropy_loss_fusion", not (smoke or tuning.deterministic))
+        and given.values.get("cross_entropy_fusion_impl") != "native",
+    )
+
+
+def _asks_for_adam(arguments: tuple[str, ...]) -> bool:
+    return "--optimizer_type" in (text := " ".join(arguments)) and bool(re.search("--optimizer_type[ =]adam", text))
+
+
+def _deferred(run: Run, model: Model, given: Overrides, fsdp: bool) -> int:
+    tuned = (run.engine, model.name, run.task) == ("bridge", "llama3_70b", "sft") and run.layout.pp > 1 and not fsdp
+    if not given.switch("defer_embedding_wgrad_compute", tuned):
+        return 0
+    # A limit of 0 defers every microbatch.
+    return given.count("wgrad_deferral_limit", 22 if tuned else 0) or run.global_batch_size
+
+
+def _instances(run: Run, model: Model) -> int:
+    """NVIDIA's FSDP preset for 405B on GB200 keeps two copies of the shards, so that each stays within a rack."""
+    tuned = (run.engine, model.name, run.platform.gpu) == ("bridge", "llama31_405b", "gb200")
+    return 2 if tuned and run.preset and run.preset.fsdp else 1

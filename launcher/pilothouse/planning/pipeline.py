@@ -1,0 +1,166 @@
+"""How the layers fall on pipeline stages, and how many microbatches each stage holds at once."""
+
+import functools
+import itertools
+import operator
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pilothouse.planning.options import Options
+from pilothouse_pod.run import Layout, Model
+
+MAX_LAYERS = 10_000  # and the longest layout string, written out
+
+
+class SplitError(ValueError):
+    """The layers cannot be put on the stages. The message says why."""
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One virtual stage. Stage i runs on pipeline rank i % PP."""
+
+    dense: int
+    moe: int
+    mtp: int
+    embedding: bool
+    loss: bool
+
+
+@functools.lru_cache(maxsize=64)
+def parse_layout(text: str) -> tuple[str, ...]:
+    """The stages of a Megatron layout string, written out: "Et*2|tL" gives ("Ett", "tL")."""
+    too_long = SplitError(f"the pipeline layout is longer than {MAX_LAYERS} characters when written out")
+    if len(text) > MAX_LAYERS:
+        raise too_long
+    text = text.replace(",", "")
+    for pattern in (r"\(([^()]+)\)\*([0-9]{1,9})", r"(.)\*([0-9]{1,9})"):
+        if sum(len(part) * int(times) for part, times in re.findall(pattern, text)) > MAX_LAYERS:
+            raise too_long
+        text = re.sub(pattern, lambda match: match[1] * int(match[2]), text)
+    if stray := re.search("[^EtmL|]", text):
+        raise SplitError(f"the pipeline layout has {stray[0]!r}; it takes E, t, m, L, | and repeats such as (tt|)*3")
+    return tuple(text.split("|"))
+
+
+def write_layout(layers: int, mtp_layers: int, stages: int) -> str:
+    """A layout string that spreads the layers evenly, with the fewest beside the loss and the embedding."""
+    each, spare = divmod(layers, stages)
+    fuller = [*range(1, stages - 1), 0][:spare]
+    words = ["t" * min(n, 1) + f"*{n}" * (n > 1) for n in (each + (i in fuller) for i in range(stages))]
+    words[0], end = f"E{words[0]}", "m" * mtp_layers + "L"
+    runs = [(word, len(list(same))) for word, same in itertools.groupby(words[:-1])]
+    return "".join(f"({word}|)*{n}" if n > 1 else f"{word}|" for word, n in runs) + words[-1] + end
+
+
+def split(model: Model, layout: Layout, options: Options) -> tuple[str, ...]:
+    """Every virtual stage in order, in the letters of a layout string. Raises SplitError."""
+    if max(model.layers, layout.pp * layout.vp) > MAX_LAYERS:
+        raise SplitError(f"the plan handles at most {MAX_LAYERS} layers and as many pipeline stages")
+    if layout.stages:
+        return _checked_layout(model, layout, options)
+    if options.first_stage_layers is None and options.last_stage_layers is None:
+        counts = _even_counts(model, layout, options)
+    else:
+        counts = _uneven_counts(model, layout, options)
+    stages = ["t" * count for count in counts]
+    stages[0] = "E" + stages[0]
+    stages[-1] += "m" * options.mtp_layers + "L"
+    return tuple(stages)
+
+
+def _even_counts(model: Model, layout: Layout, options: Options) -> list[int]:
+    slots, stages = model.layers + options.embedding_slot + options.loss_slot, layout.pp * layout.vp
+    if slots % stages:
+        counted = [name for name, on in (("embedding", options.embedding_slot), ("loss", options.loss_slot)) if on]
+        included = f" ({' and '.join(counted)} included)" if counted else ""
+        raise SplitError(
+            f"pp={layout.pp} x vp={layout.vp} does not divide the {slots} layers{included} of {model.name}"
+        )
+    counts = [slots // stages] * stages
+    counts[0] -= options.embedding_slot
+    counts[-1] -= options.loss_slot
+    return counts
+
+
+def _uneven_counts(model: Model, layout: Layout, options: Options) -> list[int]:
+    first, last = ([] if n is None else [n] for n in (options.first_stage_layers, options.last_stage_layers))
+    if 0 in first + last:
+        raise SplitError("the first or last pipeline stage is given 0 layers, and needs at least 1")
+    layers, ranks = model.layers - sum(first + last), layout.pp - len(first + last)
+    if min(layers, ranks) < 0 or bool(layers) != bool(ranks) or (ranks and layers % ranks):
+        raise SplitError(
+            f"the sizes of the first and last pipeline stages leave {layers} of the {model.layers} layers for "
+            f"{ranks} of the pp={layout.pp} stages, which is no even split"
+        )
+    per_rank = first + [layers // max(ranks, 1)] * ranks + last
+    if uneven := [count for count in per_rank if count % layout.vp]:
+        raise SplitError(f"vp={layout.vp} does not divide a pipeline stage of {uneven[0]} layers")
+    return [count // layout.vp for count in per_rank] * layout.vp
+
+
+def _checked_layout(model: Model, layout: Layout, options: Options) -> tuple[str, ...]:
+    stages = parse_layout(layout.stages)
+    flat, faults = "".join(stages), []
+    if len(stages) != layout.pp * layout.vp:
+        faults.append(f"has {len(stages)} stages and not pp={layout.pp} x vp={layout.vp} = {layout.pp * layout.vp}")
+    if not flat.startswith("E") or flat.count("E") > 1:
+        faults.append("needs one E, at the start")
+    if not flat.endswith("L") or flat.count("L") > 1:
+        faults.append("needs one L, at the end")
+    if flat.count("t") != model.layers:
+        faults.append(f"has {flat.count('t')} decoder layers (t) and not the {model.layers} of {model.name}")
+    if flat.count("m") != options.mtp_layers:
+        faults.append(f"has {flat.count('m')} MTP layers (m) and not {options.mtp_layers}")
+    with_mtp = [index for index, stage in enumerate(stages) if "m" in stage]
+    if with_mtp and (len(with_mtp) > 1 or with_mtp[0] < len(stages) - layout.pp or "t" in flat.partition("m")[2]):
+        faults.append("needs its MTP layers (m) after the decoder layers, together in a rank's last virtual stage")
+    if faults:
+        raise SplitError("the pipeline layout " + ", and ".join(faults))
+    return stages
+
+
+def chunks_of(model: Model, stages: tuple[str, ...], dense_layers: int) -> tuple[Chunk, ...]:
+    # Llama 4 alternates dense and MoE layers; the others put their dense layers first.
+    return _chunks(stages, dense_layers, model.family == "llama4" and 0 < dense_layers < model.layers)
+
+
+@functools.lru_cache(maxsize=256)
+def _chunks(stages: tuple[str, ...], dense_layers: int, alternating: bool) -> tuple[Chunk, ...]:
+    chunks, start = [], 0
+    for stage in stages:
+        end = start + stage.count("t")
+        dense = (end + 1) // 2 - (start + 1) // 2 if alternating else max(0, min(end, dense_layers) - start)
+        chunks.append(Chunk(dense, end - start - dense, stage.count("m"), "E" in stage, "L" in stage))
+        start = end
+    return tuple(chunks)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """Megatron's one-forward-one-backward schedule, from pipeline_parallel/schedules.py."""
+
+    pp: int
+    vp: int
+    microbatches: int
+    group: int
+    a2a_overlap: bool = False
+
+    def in_flight(self, rank: int) -> int:
+        """The most forward passes of a virtual stage that wait for their backward pass."""
+        after = self.pp - rank - 1
+        warm_up = after if self.vp == 1 else 2 * after + (self.vp - 1) * self.group + self.a2a_overlap
+        return min(warm_up + 1, self.microbatches * self.vp)
+
+    def peak(self, rank: int, sizes: Sequence[float]) -> float:
+        """The most that a rank holds, where one pass through its virtual stage i leaves `sizes[i]`."""
+        held = self.in_flight(rank)
+        if self.vp == 1:
+            return held * sizes[0]
+        # The steady state repeats with each group, so one group past the warm-up shows all of it.
+        count = min(self.microbatches, (held // (self.vp * self.group) + 2) * self.group)
+        groups = [min(self.group, count - start) for start in range(0, count, self.group)]
+        taken = itertools.accumulate(size for n in groups for size in sizes for _ in range(n))
+        freed = itertools.accumulate((size for n in groups for size in sizes[::-1] for _ in range(n)), initial=0.0)
+        return float(max(map(operator.sub, itertools.islice(taken, held - 1, None), freed)))

@@ -1,0 +1,112 @@
+"""The plan of a run: every rule that it breaks, its memory and its placement."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pilothouse.planning.feature_rules import feature_problems
+from pilothouse.planning.memory import DOES_NOT_FIT, GIB, TIGHT, Memory, peak_memory
+from pilothouse.planning.options import overrides_of
+from pilothouse.planning.placement import Placement, place, placement_warnings
+from pilothouse.planning.size_rules import breaches, explain
+from pilothouse.rendering import Rendered, render
+from pilothouse.request import Request
+from pilothouse_pod.run import Run
+
+# The chart's wording of the rules that size_rules.py checks too. Any other problem of the chart's is kept.
+_CHART_LAYERS = r"pp=\d+ x vp=\d+ does not divide "
+_CHECKED_HERE = re.compile(
+    rf"workload\.gpus=\d+ does not fill |e?tp=\d+ (x|does not divide) |the global batch size \d+ is not "
+    rf"|[ev]p=\d+ (needs|does not divide) |2 x cp=\d+ does not |{_CHART_LAYERS}"
+)
+# Memory can still be worked out when only these are broken.
+_BESIDE_MEMORY = {"nodes", "batch", "nvlink", "context", "sequence"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    run: Run
+    env: Mapping[str, str]
+    layout_problems: tuple[str, ...]  # those that --force cannot override
+    warnings: tuple[str, ...]
+    placement: Placement
+    memory: Memory | None
+    memory_note: str  # why there is no estimate, or no verdict
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        if not self.memory or self.memory.verdict != DOES_NOT_FIT:
+            return self.layout_problems
+        return (
+            *self.layout_problems,
+            f"the run does not fit in memory: {_need(self.run, self.memory)}; use more GPUs or more recomputation, or "
+            "choose a layout from `pilothouse plan --suggest`",
+        )
+
+    @property
+    def valid(self) -> bool:
+        return not self.problems
+
+
+def plan_for(request: Request) -> Plan:
+    """Raises InputError if the chart refuses the values for a reason other than their layout."""
+    rendered = render(request.with_set("checks.layout=false"))
+    return make_plan(rendered.run, user_env(rendered))
+
+
+def user_env(rendered: Rendered) -> dict[str, str]:
+    """The variables that the user set to a literal value. The run holds only their names."""
+    names = rendered.run.user_env
+    if not names:
+        return {}
+    entries = [entry for container in rendered.pod["spec"]["containers"] for entry in container.get("env", [])]
+    return {entry["name"]: entry["value"] for entry in entries if entry["name"] in names and "value" in entry}
+
+
+def make_plan(run: Run, env: Mapping[str, str] | None = None) -> Plan:
+    """Without `env`, from `user_env`, the two rules about environment variables are not checked."""
+    env = env or {}
+    found = list(breaches(run))
+    broken = {breach.rule for breach in found}
+    problems = [explain(run, breach) for breach in found]
+    problems += feature_problems(run, env)
+    problems += [problem for problem in run.problems if not _CHECKED_HERE.match(problem)]
+
+    placement = place(run)
+    warnings = [*placement_warnings(run, placement), *(overrides_of(run).unread if run.preset else ())]
+    if not broken and any(_CHECKED_HERE.match(problem) for problem in run.problems):
+        warnings.append(
+            "the chart's own layout check does not read these overrides and refuses the run; add "
+            "--set checks.layout=false"
+        )
+
+    note = why_no_memory(run) or ("the sizes must divide first" if broken - _BESIDE_MEMORY else "")
+    memory = peak_memory(run, run.model) if run.model and not note else None
+    if memory and not memory.verdict:
+        note = f"platform {run.platform.name} has no GPU whose memory is known"
+    elif memory and memory.verdict == TIGHT:
+        warnings.append(f"memory is tight: {_need(run, memory)}; try a few steps before a long run")
+    elif run.model and run.model.linear_attention and run.engine != "custom":
+        warnings.append(f"memory is not checked: {note}")
+    return Plan(
+        run=run,
+        env=env,
+        layout_problems=tuple(dict.fromkeys(problems)),
+        warnings=tuple(warnings),
+        placement=placement,
+        memory=memory,
+        memory_note=note,
+    )
+
+
+def why_no_memory(run: Run) -> str:
+    if run.engine == "custom" or not run.model:
+        return "the custom engine's model and layout are unknown"
+    return f"the linear attention of {run.model.name} is not modelled" if run.model.linear_attention else ""
+
+
+def _need(run: Run, memory: Memory) -> str:
+    return (
+        f"pipeline rank {memory.pipeline_rank} needs an estimated {memory.peak_bytes / GIB:,.0f} GiB, and one "
+        f"{run.platform.gpu_name} has {memory.usable_bytes / GIB:.0f} GiB to give"
+    )

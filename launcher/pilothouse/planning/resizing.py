@@ -1,0 +1,74 @@
+"""The run that the chart would resolve after a change of sizes, worked out without Helm."""
+
+import dataclasses
+
+from pilothouse.planning.placement import derived_slice_size
+from pilothouse_pod.run import Layout, Run
+
+# Our short names -> settings under `training`.
+SETTINGS = {
+    **{name: f"parallelism.{name}" for name in ("tp", "pp", "cp", "vp", "ep", "etp")},
+    "mbs": "microBatchSize",
+    "gbs": "globalBatchSize",
+    "seq": "sequenceLength",
+}
+
+
+def value_key(name: str) -> str:
+    return "workload.gpus" if name == "gpus" else f"training.{SETTINGS[name]}"
+
+
+def size_of(run: Run, name: str) -> int:
+    sizes = {"gpus": run.gpus, "mbs": run.micro_batch_size, "gbs": run.global_batch_size, "seq": run.sequence_length}
+    return sizes[name] if name in sizes else int(getattr(run.layout, name))
+
+
+def resized(run: Run, **sizes: int) -> Run:
+    """Takes `gpus` and the keys of SETTINGS. What the user did not set follows, as in _training.tpl."""
+    gpus, gbs = sizes.get("gpus", run.gpus), run.global_batch_size
+    mbs = sizes.get("mbs", run.micro_batch_size)
+    if "globalBatchSize" not in run.asked and run.preset and gpus != run.gpus:
+        gbs = max(1, run.preset.gbs * gpus // run.preset.gpus)
+    elif "globalBatchSize" not in run.asked and run.engine == "smoke":
+        gbs = -(-16 // (mbs * gpus)) * mbs * gpus
+    per_node = node_size(run)
+    new = dataclasses.replace(
+        run,
+        gpus=gpus,
+        nodes=-(-gpus // per_node),
+        gpus_per_node=min(gpus, per_node),
+        global_batch_size=sizes.get("gbs", gbs),
+        micro_batch_size=mbs,
+        sequence_length=sizes.get("seq", run.sequence_length),
+        layout=_layout(run, sizes),
+        problems=(),
+    )
+    if run.slice_size and run.slice_size == derived_slice_size(run) and derived_slice_size(new) != run.slice_size:
+        return dataclasses.replace(new, slice_size=derived_slice_size(new))
+    return new
+
+
+def node_size(run: Run) -> int:
+    """Ranks on a full node. Only platform local lets the user choose."""
+    return run.gpus_per_node if run.nodes > 1 else max(run.gpus_per_node, run.platform.gpus_per_node)
+
+
+def _layout(run: Run, sizes: dict[str, int]) -> Layout:
+    old, preset = run.layout, run.preset
+    tp, pp = sizes.get("tp", old.tp), sizes.get("pp", old.pp)
+    vp = sizes.get("vp", old.vp if pp > 1 or "parallelism.vp" in run.asked else 1)
+    etp_is_set = "parallelism.etp" in run.asked or bool(preset and preset.etp)
+    stages = old.stages
+    if "parallelism.layout" not in run.asked and pp * vp != old.pp * old.vp:
+        own = preset.layout if preset and pp * vp == preset.pp * max(preset.vp, 1) else ""
+        stages = own or (run.model.layouts.get(str(pp * vp), "") if run.model else "")
+    return Layout(
+        tp=tp,
+        pp=pp,
+        cp=sizes.get("cp", old.cp),
+        vp=vp,
+        ep=sizes.get("ep", old.ep),
+        etp=sizes.get("etp", old.etp if etp_is_set else tp),
+        sequence=old.sequence if "parallelism.sequence" in run.asked else tp > 1,
+        stages=stages,
+    )

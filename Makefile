@@ -27,7 +27,14 @@ help: ## List the targets
 	.venv/bin/python tools/install_tools.py helm helm3 kube-apiserver etcd shellcheck
 	@touch $@
 
-setup: .venv/.dev .tools/.complete ## Install everything for development
+# The training libraries of the images that we support. Tests read their source.
+WHEELS := megatron-bridge==0.5.0 megatron-core==0.18.0 nemo_toolkit==2.5.3
+.tools/wheels/.complete: Makefile | .venv/.base
+	.venv/bin/pip download --quiet --no-deps --only-binary :all: --python-version 3.12 \
+		--platform manylinux_2_28_x86_64 --dest $(@D) $(WHEELS)
+	@touch $@
+
+setup: .venv/.dev .tools/.complete .tools/wheels/.complete ## Install everything for development
 
 demo: .venv/.torch ## Train a tiny Llama on this machine through the chart, and print its report
 	.venv/bin/pilothouse run smoke --platform local

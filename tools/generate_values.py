@@ -48,7 +48,11 @@ KINDS: dict[str, tuple[Schema, str]] = {
     "integer": (whole(-1, "^(-1|[1-9][0-9]{0,8})$"), "a whole number, or -1"),
     "port": (whole(1024, "^[1-9][0-9]{3,4}$", 65534), "a port from 1024 to 65534"),
     "number": (
-        {"type": ["number", "string", "null"], "minimum": 0, "pattern": r"^([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"},
+        {
+            "type": ["number", "string", "null"],
+            "minimum": 0,
+            "pattern": r"^([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$",
+        },
         "a number from 0",
     ),
     "duration": ({"type": ["integer", "string", "null"]}, "a duration"),

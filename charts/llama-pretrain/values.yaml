@@ -5,6 +5,8 @@
 
 # Machine type: a4x, a4x-max, a4, a3ultra or local. GPU names such as GB200 work too.
 platform: a4x  # <text>
+# Set by `pilothouse run`: the pods are processes on one machine, with its disks and no network plugin.
+embedded: null  # <bool>
 # Kueue LocalQueue. Without one, pods are scheduled one by one and with no regard to racks.
 queue: null  # <dns-name>
 # Kueue WorkloadPriorityClass.

@@ -36,12 +36,14 @@ class Rendered:
         """The training stage's pod template."""
         return dict(self.jobset["spec"]["replicatedJobs"][-1]["template"]["spec"]["template"])
 
+    def source(self, template: str) -> str:
+        """The text that one template gave."""
+        documents = re.split(r"(?m)^---\n", self.text)
+        return next(text for text in documents if text.partition("\n")[0].endswith(f"/templates/{template}"))
+
     @functools.cached_property
     def run(self) -> Run:
-        for document in re.split(r"(?m)^---\n", self.text):
-            if document.split("\n", 1)[0].endswith("/configmap-run.yaml"):
-                return run_of(yaml.load(document, _LOADER))
-        raise AssertionError("the chart always renders the run's ConfigMap")
+        return run_of(yaml.load(self.source("configmap-run.yaml"), _LOADER))
 
 
 def run_of(config_map: dict[str, Any]) -> Run:

@@ -56,8 +56,12 @@ def open_crd(kind, api_version, plural, scope):
 def definition(kind):
     """Upstream's CRD where PILOTHOUSE_TEST_DATA has it, else an open one."""
     api_version, plural, scope = CUSTOM_KINDS[kind]
-    path = Path(os.environ.get("PILOTHOUSE_TEST_DATA", "/nonexistent"), "crds", f"{api_version.split('/')[0]}_{plural}.yaml")
-    return yaml.load(path.read_text(), yaml.CSafeLoader) if path.exists() else open_crd(kind, api_version, plural, scope)
+    path = Path(
+        os.environ.get("PILOTHOUSE_TEST_DATA", "/nonexistent"), "crds", f"{api_version.split('/')[0]}_{plural}.yaml"
+    )
+    return (
+        yaml.load(path.read_text(), yaml.CSafeLoader) if path.exists() else open_crd(kind, api_version, plural, scope)
+    )
 
 
 class ApiServer:

@@ -219,6 +219,7 @@ class Run:
     entrypoint: str = ""
     queue: str = ""
     platform: Platform
+    embedded: bool = False  # the pods are processes on one machine, whatever the platform says
     model: Model | None = None  # the custom engine has one only if the user names it
     preset: Preset | None = None  # bridge and nemo2 only
     gpus: int
@@ -245,12 +246,14 @@ class Run:
     network: Network = Network()
     artifacts: Artifacts = Artifacts()
     resilience: Resilience = Resilience()
+    check_layout: bool = True
     check_hardware: bool = False
     stages: tuple[Stage, ...] = ()
     arguments: tuple[str, ...] = ()  # the launcher's, before ${NNODES} and the like are filled in
     asked: tuple[str, ...] = ()  # settings under `training` that a value or an override gave, such as "parallelism.tp"
     overridden: dict[str, str] = field(default_factory=dict)  # override key -> the setting that the chart took from it
     user_env: tuple[str, ...] = ()  # names of the variables that the user set
+    secret_env: tuple[str, ...] = ()  # those of them that come from a Secret
     notices: tuple[str, ...] = ()
     problems: tuple[str, ...] = ()  # the chart's layout problems; empty unless checks.layout is false
 

@@ -40,9 +40,12 @@
     {{- $order = append $order $name -}}
   {{- end -}}
 {{- end -}}
-{{- if and .run.wandb.project (not (or $entries.WANDB_API_KEY $entries.WANDB_MODE (eq .run.platform.name "local"))) -}}
+{{- if and .run.wandb.project (not (or $entries.WANDB_API_KEY $entries.WANDB_MODE .run.embedded)) -}}
   {{- include "pilothouse.refuse" (list . "training.wandb.project is set and there is no key; name a Secret in workload.wandbKeySecret") -}}
 {{- end -}}
+{{- $secrets := list -}}
+{{- range $name, $entry := $entries }}{{ if dig "valueFrom" "secretKeyRef" nil $entry }}{{ $secrets = append $secrets $name }}{{ end }}{{ end -}}
+{{- $_ := set .run "secretEnv" $secrets -}}
 {{- $_ := set .pod "env" $entries -}}
 {{- $_ := set .run "userEnv" $order -}}
 {{- end -}}
@@ -72,7 +75,7 @@
   "PILOTHOUSE_LAUNCHER" "/workload/launcher/launch-workload.sh"
   "PILOTHOUSE_SCRATCH_DIR" "/workload/scratch"
   "PILOTHOUSE_TERMINATION_LOG" "/dev/termination-log" -}}
-{{- if and $stage.trains (ne $run.platform.name "local") -}}
+{{- if and $stage.trains (not $run.embedded) -}}
   {{- $_ := set $fixed "NCCL_PLUGIN_PATH" "/usr/local/gib/lib64:/usr/local/nvidia/lib64" -}}
   {{- $_ := set $fixed "NCCL_INIT_SCRIPT" "/usr/local/gib/scripts/set_nccl_env.sh" -}}
 {{- end -}}

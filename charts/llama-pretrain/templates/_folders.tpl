@@ -12,7 +12,7 @@
 {{- if $position -}}
   {{- $mount := index $ctx.pod.mounts (int $position) -}}
   {{- if and (or $mount.bucket $mount.claim) (not $mount.readOnly) }}{{ $_ := set $mount "written" true }}true{{ end -}}
-{{- else if and (last .) (eq $ctx.run.platform.name "local") -}}
+{{- else if and (last .) $ctx.run.embedded -}}
   true
 {{- end -}}
 {{- end -}}
@@ -49,7 +49,7 @@
     {{- if $mount.bucket }}{{ $url = print "gs://" (printf "%s/%s/%s" $mount.bucket $mount.prefix (clean $folder | trimPrefix $mount.path) | clean) }}{{ end -}}
   {{- end -}}
 {{- end -}}
-{{- $every := include "pilothouse.seconds" (list . "artifacts.publishEvery" $artifacts.publishEvery) | int | default (eq $run.platform.name "local" | ternary 1 30) -}}
+{{- $every := include "pilothouse.seconds" (list . "artifacts.publishEvery" $artifacts.publishEvery) | int | default (ternary 1 30 $run.embedded) -}}
 {{- $_ := set $run "artifacts" (dict "folder" $folder "url" $url "publishEveryS" $every) -}}
 {{- end -}}
 
@@ -60,6 +60,9 @@
 
 {{- define "pilothouse.checkpointFolder" -}}
 {{- $run := .run }}{{ $s := .settings -}}
+{{- range $key := list "checkpoint.folder" "checkpoint.loadFrom" "checkpoint.pretrained" -}}
+  {{- with get $s $key }}{{ $_ := set $s $key (replace "${ARTIFACT_DIR}" $run.artifacts.folder . | replace "${JOB_IDENTIFIER}" $run.name) }}{{ end -}}
+{{- end -}}
 {{- $checkpoint := dict "loadFrom" (get $s "checkpoint.loadFrom") "pretrained" (get $s "checkpoint.pretrained") -}}
 {{- if .pod.saves -}}
   {{- $folder := get $s "checkpoint.folder" | default (include "pilothouse.inArtifacts" (list . "checkpoints")) -}}
@@ -84,7 +87,7 @@
 {{/* Takes (list CONTEXT KEY PATH). An input may be baked into the user's own image, but not into NVIDIA's. */}}
 {{- define "pilothouse.needsMount" -}}
 {{- $ctx := first . -}}
-{{- if and (last .) (ne $ctx.run.platform.name "local") (not (include "pilothouse.mountOf" (list $ctx (last .)))) -}}
+{{- if and (last .) (not $ctx.run.embedded) (not (include "pilothouse.mountOf" (list $ctx (last .)))) -}}
   {{- $severity := hasPrefix "nvcr.io/nvidia/" $ctx.run.image | ternary "pilothouse.refuse" "pilothouse.notice" -}}
   {{- include $severity (list $ctx "training.{} names {}, which is on no mount; add it to volumes.gcsMounts or volumes.pvcMounts" (index . 1) (last .)) -}}
 {{- end -}}

@@ -45,9 +45,9 @@
 {{- end -}}
 {{- $_ := set .run "network" (dict
   "mode" $mode
-  "pluginImage" (ternary "" $plugin (or $local (eq $plugin "none")))
+  "pluginImage" (ternary "" $plugin (or .run.embedded (eq $plugin "none")))
   "tunerConfig" (ternary "" $tuner (eq $tuner "auto"))
-  "socketInterface" ($network.socketInterface | default (ternary "lo" "eth0" $local) | toString)) -}}
+  "socketInterface" ($network.socketInterface | default (ternary "lo" "eth0" .run.embedded) | toString)) -}}
 {{- $privileged := .values.workload.privileged -}}
 {{- $_ := set .pod "privileged" (ternary $privileged (or (eq $mode "host") (eq $platform.name "a4x-max")) (kindIs "bool" $privileged)) -}}
 {{- end -}}

@@ -4,7 +4,7 @@
 {{- $_ := set $run "queue" ($values.queue | default "") -}}
 {{- if and $values.priority (not $run.queue) -}}
   {{- include "pilothouse.refuse" (list . "priority={} is a Kueue setting and there is no queue; set queue, or use workload.priorityClassName" $values.priority) -}}
-{{- else if and (not $run.queue) (gt (int $run.nodes) 1) (ne $run.platform.name "local") -}}
+{{- else if and (not $run.queue) (gt (int $run.nodes) 1) (not $run.embedded) -}}
   {{- include "pilothouse.notice" (list . "there is no queue, so pods are scheduled one by one and topology requests are ignored; set queue (--queue)") -}}
 {{- end -}}
 {{- if and $values.dwsSettings.maxRunDurationSeconds (gt (int $run.platform.nodesPerRack) 1) -}}

@@ -7,6 +7,7 @@
     {{- $_ := set $.run "platform" (set (omit $row "aliases") "name" $name) -}}
   {{- end -}}
 {{- end -}}
+{{- $_ := set .run "embedded" (or (eq (dig "platform" "name" "" .run) "local") (not (empty .values.embedded))) -}}
 {{- if not .run.platform -}}
   {{- include "pilothouse.refuse" (list . "platform={} is not supported; use one of {}" .values.platform (keys $table | sortAlpha | join ", ")) -}}
 {{- else if eq $wanted "h100" -}}

@@ -26,5 +26,5 @@
 {{- $_ := set $r "shutdownS" (ternary (add (mul 2 $r.stepTimeS) ($r.saveTimeoutS | default 900)) 20 $saves) -}}
 {{- $_ := set $r "graceS" (add $r.shutdownS 40) -}}
 {{- $_ := set $run "resilience" $r -}}
-{{- $_ := set $run "checkHardware" (and (ne $run.platform.name "local") (ne (toString .values.checks.hardware) "false")) -}}
+{{- $_ := set $run "checkHardware" (and (not $run.embedded) (ne (toString .values.checks.hardware) "false")) -}}
 {{- end -}}

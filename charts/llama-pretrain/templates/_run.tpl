@@ -22,7 +22,9 @@ Each step takes the same context and adds to it:
   {{- range list "nodes" "training" "tuning" "layoutChecks" "network" "environment" "mounts" "resilience" "folders" "stages" "placement" "files" "legacy" -}}
     {{- include (print "pilothouse." .) $ctx -}}
   {{- end -}}
-  {{- include "pilothouse.failOn" (concat $ctx.errors (ternary $ctx.run.problems list (ne (toString .Values.checks.layout) "false"))) -}}
+  {{- if eq $ctx.run.engine "nemo2" }}{{ include "pilothouse.nemo2" $ctx }}{{ end -}}
+  {{- $_ := set $ctx.run "checkLayout" (ne (toString .Values.checks.layout) "false") -}}
+  {{- include "pilothouse.failOn" (concat $ctx.errors (ternary $ctx.run.problems list $ctx.run.checkLayout)) -}}
   {{- $_ := set .Values "resolved" (pick $ctx "run" "pod") -}}
 {{- end -}}
 {{- end -}}

@@ -85,7 +85,7 @@
   {{- $value = eq (lower $text) "true" -}}
   {{- if not (has (lower $text) (list "true" "false")) }}{{ $rule = "true or false" }}{{ end -}}
 {{- else if has $setting (list "checkpoint.folder" "checkpoint.loadFrom" "checkpoint.pretrained") -}}
-  {{- if not (hasPrefix "/" $text) }}{{ $rule = "an absolute path" }}{{ end -}}
+  {{- if not (or (hasPrefix "/" $text) (hasPrefix "${ARTIFACT_DIR}" $text)) }}{{ $rule = "an absolute path" }}{{ end -}}
 {{- else if not (has $setting (list "parallelism.layout" "cudaGraphs" "cudaGraphScope" "recompute.modules" "moe.dispatcher")) -}}
   {{- $value = int $text -}}
   {{- $least := get (dict "recompute.layers" "|0" "offloadLayers" "|0" "checkpoint.keep" "|-1") $setting -}}

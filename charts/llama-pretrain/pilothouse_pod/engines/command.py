@@ -1,6 +1,7 @@
 """What an engine takes and gives."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,3 +19,4 @@ class Command:
     argv: tuple[str, ...]  # a Python script and its arguments
     env: dict[str, str | None] = field(default_factory=dict)  # the engine's tuning; None means "must be unset"
     hub_repos: tuple[str, ...] = ()  # Hugging Face repositories whose config and tokenizer each node needs first
+    hub_configs: dict[str, dict[str, Any]] = field(default_factory=dict)  # config.json files that need no download

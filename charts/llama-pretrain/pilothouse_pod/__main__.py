@@ -1,0 +1,33 @@
+"""The pod's entry points: `supervise` is the container's command, and it starts `rank` or `stage` OVERRIDES…"""
+
+import os
+import sys
+
+if not __package__:
+    # Run as a folder, which puts that folder on the path in place of the one that holds the package.
+    sys.path[0] = os.path.dirname(os.path.abspath(sys.path[0]))
+
+from pilothouse_pod.pod import Pod
+
+
+def main(role: str = "", *overrides: str) -> int:
+    if role not in ("supervise", "rank", "stage") or "PILOTHOUSE_RUN_FILE" not in os.environ:
+        print("This runs inside a pod of the chart; `pilothouse run` starts one on this machine.", file=sys.stderr)
+        return 2
+    pod = Pod.from_env(os.environ)
+    if role == "rank":
+        from pilothouse_pod.rank import become_trainer
+
+        return become_trainer(pod, overrides)
+    if role == "stage":
+        from pilothouse_pod.stages import run_stage
+
+        return run_stage(pod.run, pod.stage.name, overrides, pod.site())
+    from pilothouse_pod.supervisor import Supervisor
+
+    # A thread may be stuck for good on a dead mount, and a normal exit could wait for it.
+    os._exit(Supervisor(pod).supervise())
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

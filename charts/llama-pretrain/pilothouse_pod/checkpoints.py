@@ -1,0 +1,101 @@
+"""Getting a checkpoint folder ready for a resume, and noticing when restarts bring no progress.
+
+Megatron writes iter_NNNNNNN/, then train_state.pt inside it, then the tracker files that name the step to load.
+"""
+
+import os
+import re
+import shutil
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+TRACKER = "latest_checkpointed_iteration.txt"
+BRIDGE_TRACKER = "latest_train_state.pt"  # a copy of train_state.pt, which Megatron-Bridge reads first
+ATTEMPTS = ".attempts"
+_OURS = (ATTEMPTS, "data-index")
+
+
+def _iterations(folder: Path) -> dict[int, Path]:
+    return {int(path.name[5:]): path for path in folder.glob("iter_*") if re.fullmatch(r"iter_\d+", path.name)}
+
+
+def _complete(iteration: Path) -> bool:
+    # A torch file is a zip archive, whose index comes last.
+    return (iteration / ".metadata").exists() and zipfile.is_zipfile(iteration / "train_state.pt")
+
+
+def _tracked(folder: Path) -> int | None:
+    try:
+        return int((folder / TRACKER).read_text())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def has_checkpoint(folder: Path) -> bool:
+    """Also true for NeMo 2, which marks an unfinished checkpoint with a file beside it."""
+    finished = (path for path in folder.glob("**/*step=*") if not Path(f"{path}-unfinished").exists() and path.is_dir())
+    return _tracked(folder) is not None or (not _iterations(folder) and any(finished))
+
+
+def repair(folder: Path) -> Iterator[str]:
+    """Point the trackers at a complete checkpoint and delete newer, half-written ones. Yields what it did.
+
+    Left in place, a half-written folder would count towards "keep the newest K" and push out a good one.
+    """
+    iterations = _iterations(folder)
+    tracked = _tracked(folder)
+    if tracked in iterations and not (iterations[tracked] / "train_state.pt").exists():
+        if not any((path / "train_state.pt").exists() for path in iterations.values()):
+            return  # written by Megatron-LM or another trainer, whose marks of completion we do not know
+    complete = [step for step, path in iterations.items() if _complete(path)]
+    chosen = tracked if tracked in complete else max(complete, default=None)
+    if chosen is None and (folder / TRACKER).exists():
+        raise ValueError(f"{folder / TRACKER} names no complete checkpoint, and there is no other in that folder")
+    for step, path in sorted(iterations.items()):
+        if step not in complete and step > (chosen or -1):
+            shutil.rmtree(path)
+            yield f"removed {path}, which was cut off while it was being saved"
+    if chosen is None:
+        return
+    if tracked != chosen:
+        _replace(folder / TRACKER, str(chosen).encode())
+        yield f"pointed {TRACKER} at step {chosen}, the newest complete checkpoint"
+    state = (iterations[chosen] / "train_state.pt").read_bytes()
+    if (folder / BRIDGE_TRACKER).exists() and (folder / BRIDGE_TRACKER).read_bytes() != state:
+        _replace(folder / BRIDGE_TRACKER, state)
+    yield f"resuming from step {chosen} in {folder}"
+
+
+def _replace(path: Path, content: bytes) -> None:
+    temporary = path.with_name(f".{path.name}.new")
+    temporary.write_bytes(content)
+    os.replace(temporary, path)
+
+
+def _progress(folder: Path) -> str:
+    """A word that changes with each new checkpoint: the step, or in another trainer's layout the newest file's time."""
+    if (step := _tracked(folder)) is not None or _iterations(folder):
+        return str(step or 0)
+    entries = [path for path in folder.iterdir() if path.name not in _OURS]
+    files = [path for entry in entries for path in (entry, *entry.rglob("*")) if path.is_file()]
+    return str(max((path.stat().st_mtime_ns for path in files), default=0))
+
+
+def count_attempt(folder: Path, release: str, attempt: str) -> tuple[int, Path]:
+    """Leave a mark for this attempt. Returns how many of the release's began from the same checkpoint, and the mark.
+
+    An attempt that is interrupted, and so is not to blame, removes its mark.
+    """
+    marks = folder / ATTEMPTS
+    marks.mkdir(parents=True, exist_ok=True)
+    prefix = f"{release}.{_progress(folder)}."
+    earlier = 0
+    for mark in marks.iterdir():
+        if mark.name.startswith(prefix):
+            earlier += 1
+        else:
+            mark.unlink()
+    mark = marks / f"{prefix}{attempt}"
+    mark.touch()
+    return earlier, mark

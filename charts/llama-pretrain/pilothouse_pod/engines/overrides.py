@@ -1,0 +1,46 @@
+"""Override words: `key=value`, as Hydra reads them."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+LAUNCHER_VARIABLES = (
+    "NNODES",
+    "GPUS_PER_NODE",
+    "WORLD_SIZE",
+    "JOB_COMPLETION_INDEX",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "JOB_IDENTIFIER",
+    "ARTIFACT_DIR",
+)
+_VARIABLE = re.compile(r"\$\{(" + "|".join(LAUNCHER_VARIABLES) + r")\}")
+_PLAIN = re.compile(r"[A-Za-z_/][-\w./]*", re.ASCII)
+
+
+def fill_variables(words: Iterable[str], env: Mapping[str, str]) -> tuple[str, ...]:
+    """Replace ${NNODES} and the other launcher variables. Everything else stays as it was written."""
+    return tuple(_VARIABLE.sub(lambda match: env.get(match[1], ""), word) for word in words)
+
+
+def assignments(words: Iterable[str]) -> dict[str, str]:
+    """The value of each key; a later word wins."""
+    pairs = (word.partition("=") for word in words if "=" in word and not word.startswith("-"))
+    return {key.strip("+~ "): value for key, _, value in pairs}
+
+
+def hydra_word(key: str, value: object) -> str:
+    return f"{key}={_hydra_value(value)}"
+
+
+def _hydra_value(value: object) -> str:
+    if value is None:
+        return "null"
+    if isinstance(value, bool | int | float):
+        return str(value).lower()
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_hydra_value, value))}]"
+    text = str(value)
+    if _PLAIN.fullmatch(text) and text.lower() not in ("true", "false", "null", "inf", "nan"):
+        return text
+    # Quoted for Hydra's grammar, with ${ escaped so that OmegaConf does not interpolate it.
+    return "'" + re.sub(r"(\\*)('|\$\{|\Z)", lambda m: m[1] * 2 + ("\\" + m[2] if m[2] else ""), text) + "'"

@@ -1,0 +1,61 @@
+"""This pod: its place in the run and its folders, as the chart's variables give them."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pilothouse_pod import checkpoints, jsonform
+from pilothouse_pod.engines.command import Site
+from pilothouse_pod.run import Run, Stage
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pod:
+    run: Run
+    stage: Stage
+    index: int
+    name: str
+    node: str
+    uid: str
+    job_uid: str
+    jobset_uid: str
+    restart_attempt: int
+    runtime: Path
+    scratch: Path
+
+    @classmethod
+    def from_env(cls, env: Mapping[str, str]) -> "Pod":
+        run = jsonform.load(Run, json.loads(Path(env["PILOTHOUSE_RUN_FILE"]).read_bytes()))
+        return cls(
+            run=run,
+            stage=next(stage for stage in run.stages if stage.name == env["PILOTHOUSE_STAGE"]),
+            index=int(env.get("JOB_COMPLETION_INDEX") or 0),
+            name=env.get("PILOTHOUSE_POD_NAME", ""),
+            node=env.get("NODE_NAME", ""),
+            uid=env.get("PILOTHOUSE_POD_UID") or os.urandom(4).hex(),
+            job_uid=env.get("PILOTHOUSE_JOB_UID") or "unknown",
+            jobset_uid=env.get("JOB_UUID", ""),
+            restart_attempt=int(env.get("PILOTHOUSE_RESTART_ATTEMPT") or 0),
+            runtime=Path(env["PILOTHOUSE_RUNTIME"]),
+            scratch=Path(env["PILOTHOUSE_SCRATCH_DIR"]),
+        )
+
+    @property
+    def output(self) -> Path:
+        return self.scratch / "output"
+
+    @property
+    def is_last(self) -> bool:
+        return self.index == self.stage.nodes - 1
+
+    def site(self, *, look_for_checkpoint: bool = True) -> Site:
+        run, bootstraps = self.run, False
+        if run.engine == "bridge":
+            from pilothouse_pod.engines.bridge import bootstrap_script
+
+            bootstraps = os.path.exists(bootstrap_script(run))
+        folder, other = run.checkpoint.folder, run.checkpoint.load_from
+        resumes = not other or bool(folder and look_for_checkpoint and checkpoints.has_checkpoint(Path(folder)))
+        return Site(runtime=str(self.runtime), output=str(self.output), bridge_bootstraps=bootstraps, resumes=resumes)

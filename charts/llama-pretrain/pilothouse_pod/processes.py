@@ -1,0 +1,69 @@
+"""The launcher's process tree. torchrun puts each rank in a session of its own, so a process group does not cover it."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Iterable, Mapping, Sequence
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Launcher:
+    def __init__(self, argv: Sequence[str], env: Mapping[str, str]) -> None:
+        # Orphans become our children and stay findable. In a container we are process 1, where that is so anyway.
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        self.output, write_end = os.pipe()
+        try:
+            self._process = subprocess.Popen(
+                argv, env=env, stdin=subprocess.DEVNULL, stdout=write_end, stderr=write_end, start_new_session=True
+            )
+        finally:
+            os.close(write_end)
+
+    def poll(self) -> int | None:
+        """Reap every child that has ended. Returns the launcher's exit code, as a shell would give it."""
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self._process.pid:
+                    self._process.returncode = os.waitstatus_to_exitcode(ended[1])
+        code = self._process.returncode
+        return code if code is None or code >= 0 else 128 - code
+
+    def signal_group(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, number)
+
+    def kill_all(self) -> None:
+        """A process stuck in the GPU driver cannot be killed, so give up on it after a few seconds."""
+        self.signal_group(signal.SIGKILL)
+        deadline = time.monotonic() + 5
+        while (alive := descendants()) and time.monotonic() < deadline:
+            kill(alive)
+            time.sleep(0.02)
+        self.poll()
+
+
+def kill(pids: Iterable[int]) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def descendants() -> set[int]:
+    """The live processes below this one."""
+    children: dict[int, list[int]] = {}
+    dead = set()
+    for name in filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ()):
+        with contextlib.suppress(OSError, ValueError), open(f"/proc/{name}/stat", "rb") as file:
+            state, parent = file.read().rpartition(b")")[2].split()[:2]
+            children.setdefault(int(parent), []).append(int(name))
+            if state == b"Z":
+                dead.add(int(name))
+    found = list(children.get(os.getpid(), ()))
+    for pid in found:
+        found += children.get(pid, ())
+    return set(found) - dead

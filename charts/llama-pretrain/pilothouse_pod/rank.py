@@ -1,0 +1,59 @@
+"""One rank's start: bind it to its NUMA node, wrap it in a profiler if asked, and become the trainer."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from pilothouse_pod import exit_codes
+from pilothouse_pod.engines import trainer_command
+from pilothouse_pod.pod import Pod
+from pilothouse_pod.run import Run
+
+
+def numa_binding(run: Run, local_rank: int) -> list[str]:
+    if not run.platform.ranks_per_numa_node:
+        return []
+    node = local_rank // run.platform.ranks_per_numa_node
+    return ["numactl", f"--cpunodebind={node}", f"--membind={node}"]
+
+
+def profiler(run: Run, rank: int, output: str) -> list[str]:
+    if not (run.profile.nsys and rank in run.profile.ranks):
+        return []
+    return [
+        "nsys",
+        "profile",
+        "--sample=none",
+        "--trace=nvtx,cuda",
+        "--capture-range=cudaProfilerApi",
+        "--capture-range-end=stop",
+        "--discard-environment=true",  # or the report would hold the tokens
+        "--force-overwrite=true",
+        f"--output={output}/nsys-rank-{rank}",
+    ]
+
+
+def become_trainer(pod: Pod, overrides: Sequence[str]) -> int:
+    """Returns only if the trainer cannot be started."""
+    run, site = pod.run, pod.site()
+    argv = trainer_command(run, overrides, site).argv
+    wrapper = profiler(run, int(os.environ.get("RANK", 0)), site.output)
+    if not argv:
+        return _refuse("the custom engine has no trainer for `rank` to start; use another training.engine")
+    if not os.path.exists(argv[0]):
+        return _refuse(f"there is no {argv[0]} in this image; check workload.image and training.entrypoint")
+    if wrapper and not shutil.which(wrapper[0]):
+        return _refuse("training.profile.nsys is set, and this image has no nsys")
+    binding = numa_binding(run, int(os.environ.get("LOCAL_RANK", 0)))
+    if binding and not (shutil.which(binding[0]) and subprocess.run([*binding, "true"]).returncode == 0):
+        print(f"[pilothouse] warning: `{' '.join(binding)}` does not work here, so this rank is not bound", flush=True)
+        binding = []
+    words = [*binding, *wrapper, sys.executable, *argv]
+    os.execvp(words[0], words)
+
+
+def _refuse(reason: str) -> int:
+    print(f"pilothouse: invalid configuration: {reason}", file=sys.stderr)
+    return exit_codes.FATAL

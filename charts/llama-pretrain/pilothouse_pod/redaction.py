@@ -1,0 +1,70 @@
+"""Keeping secrets out of logs and artifacts."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+MASK = "[redacted]"
+# TOKENIZERS_PARALLELISM and NUM_OF_TOKENS_PER_CHUNK are no secrets, nor is an override such as moe_token_dispatcher_type.
+_SECRET_NAME = re.compile(
+    r"(^|[-_.])(secrets?|passw(or)?d|passphrase|authorization|(api|access|private)[-_]?key)($|[-_.])"
+    r"|(?<!eos_)(?<!bos_)(?<!pad_)(?<!eod_)(?<!per_)token\d*$|(^|[-_.])token_\d+$|password$|secret$"
+    r"|(^|[-_.])(key|pass|pat|auth|credentials?|dsn)$",
+    re.IGNORECASE,
+)
+_HF_TOKEN = re.compile(rb"hf_[A-Za-z0-9]{30,}")
+_URL_PASSWORD = re.compile(rb"(://[^/\s:@]{0,256}:)[^/\s@]{1,512}@")
+_SHORTEST = 6  # masking every "1" or "true" in a log would ruin it
+
+
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
+class Redactor:
+    """Masks the values of secret variables and arguments wherever they appear, and anything shaped like a token."""
+
+    def __init__(self, env: Mapping[str, str], arguments: Iterable[str] = (), secret_names: Collection[str] = ()):
+        self._names = set(secret_names)
+        # A variable such as GOOGLE_APPLICATION_CREDENTIALS holds a path, which is no secret.
+        values = [value for name, value in env.items() if self._hides(name, value)]
+        previous = ""
+        for word in arguments:
+            name, equals, value = word.partition("=")
+            if equals and is_secret_name(name):
+                values.append(value.strip("'\""))
+            elif previous.startswith("-") and "=" not in previous and is_secret_name(previous):
+                values.append(word)
+            previous = word
+        lines = {line.strip() for value in values for line in value.splitlines()}
+        self._secrets = sorted((_bytes(line) for line in lines if len(line) >= _SHORTEST), key=len, reverse=True)
+
+    def _hides(self, name: str, value: str) -> bool:
+        return bool(value) and (name in self._names or (is_secret_name(name) and not re.fullmatch(r"/.*\.\w+", value)))
+
+    def data(self, data: bytes) -> bytes:
+        for secret in self._secrets:
+            data = data.replace(secret, MASK.encode())
+        if b"hf_" in data:
+            data = _HF_TOKEN.sub(MASK.encode(), data)
+        if b"@" in data:
+            data = _URL_PASSWORD.sub(rb"\1" + MASK.encode() + b"@", data)
+        return data
+
+    def text(self, text: str) -> str:
+        return self.data(_bytes(text)).decode(errors="replace")
+
+    def env(self, env: Mapping[str, str]) -> dict[str, str]:
+        return {name: MASK if self._hides(name, value) else self.text(value) for name, value in sorted(env.items())}
+
+    def tree(self, value: Any) -> Any:
+        """The same JSON-like value with its text masked."""
+        if isinstance(value, dict):
+            return {key: self.tree(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.tree(item) for item in value]
+        return self.text(value) if isinstance(value, str) else value
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")

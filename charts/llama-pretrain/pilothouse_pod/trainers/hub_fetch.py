@@ -1,0 +1,23 @@
+"""Download a repository's config and tokenizer, and no weights, into the hub cache. hub.py reads the exit code."""
+
+import sys
+
+SMALL_FILES = ["*.json", "*.py", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+
+
+def main(repo: str) -> int:
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError:
+        return 4
+    try:
+        snapshot_download(repo, allow_patterns=SMALL_FILES, ignore_patterns=["*/*"])
+    except Exception as error:  # the client's errors differ between the images' versions
+        print(f"{type(error).__name__}: {' '.join(str(error).split())}"[:400])
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        return 3 if status in (401, 403, 404) or type(error).__name__ == "HFValidationError" else 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))

@@ -1,0 +1,58 @@
+"""What each recipe resolves to."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from pilothouse.clients import helm
+from pilothouse.published import published_for
+from pilothouse.recipes import Recipe, request_for
+from pilothouse.rendering import render
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    name: str
+    platform: str
+    engine: str
+    model: str | None
+    task: str
+    precision: str
+    gpus: int
+    global_batch_size: int
+    layout: dict[str, int]
+    layout_label: str
+    published_tokens_per_s_per_gpu: float | None
+    published_tflops_per_gpu: float | None
+    published_container: str | None
+    published_differences: list[str]  # settings of the published run that are not this recipe's
+
+
+def describe(recipes: list[Recipe]) -> list[Entry]:
+    """Through the chart, so that the list cannot drift from what a recipe really runs."""
+    helm.executable()  # fetched once, before the threads need it
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(_entry, recipes))
+
+
+@functools.cache
+def _entry(recipe: Recipe) -> Entry:
+    run = render(request_for(recipe.name, recipe.platform)).run
+    published = published_for(run)
+    row = published.row if published else None
+    return Entry(
+        name=recipe.name,
+        platform=recipe.platform,
+        engine=run.engine,
+        model=run.model.name if run.model else None,
+        task=run.task,
+        precision=run.precision,
+        gpus=run.gpus,
+        global_batch_size=run.global_batch_size,
+        layout={size: getattr(run.layout, size) for size in ("tp", "pp", "cp", "vp", "ep")} | {"dp": run.dp},
+        layout_label=run.layout.label() + " FSDP" * run.tuning.fsdp,
+        published_tokens_per_s_per_gpu=row.tokens_per_s_per_gpu if row else None,
+        published_tflops_per_gpu=row.tflops_per_gpu if row else None,
+        published_container=row.container if row else None,
+        published_differences=[str(d) for d in published.differences if d.setting != "container"] if published else [],
+    )

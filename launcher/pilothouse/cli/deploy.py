@@ -1,0 +1,76 @@
+"""`pilothouse deploy`."""
+
+import contextlib
+import shlex
+import sys
+from typing import Annotated
+
+import typer
+
+from pilothouse import deploy as deployment
+from pilothouse.cli.doctor import print_findings
+from pilothouse.cli.options import AsJson, Context, DryRun, Kubeconfig, takes_recipe
+from pilothouse.cli.output import print_json, print_notices, say
+from pilothouse.clients.helm import Target
+from pilothouse.request import Request
+from pilothouse_pod.run import Run
+
+
+@takes_recipe()
+def deploy(
+    request: Request,
+    wait: Annotated[bool, typer.Option("--wait", help="Follow the run to its end, and exit with its result.")] = False,
+    skip_checks: Annotated[bool, typer.Option("--skip-checks", help="Do not run the doctor's checks.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Install even if the plan says it does not fit.")] = False,
+    dry_run: DryRun = False,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    as_json: AsJson = False,
+) -> None:
+    """Plan the run, check the cluster, and install a new release.
+
+    --dry-run plans and prints the JobSet, and needs no cluster; `pilothouse doctor` is the dry run against one.
+    """
+    if dry_run:
+        rendered, warnings = deployment.check_plan(request, force)
+        print_notices((*rendered.run.notices, *warnings))
+        if as_json:
+            print_json(_described(rendered.run) | {"installed": False})
+        else:
+            print(rendered.source("jobset.yaml"), end="")
+        say(f"Dry run: {_summary(rendered.run)}. Nothing was installed.")
+        return
+
+    done = deployment.deploy(
+        request,
+        Target(kubeconfig=kubeconfig, context=context),
+        checks=not skip_checks,
+        force=force,
+        on_findings=lambda findings: print_findings([finding for finding in findings if finding.level != "ok"]),
+    )
+    run = done.rendered.run
+    print_notices((*run.notices, *done.warnings))
+    where = ["-n", run.namespace]
+    where += ["--kubeconfig", str(kubeconfig)] * bool(kubeconfig) + ["--context", str(context)] * bool(context)
+    steps = [["status", run.name, "--watch", *where], ["logs", run.name, "-f", *where]]
+    steps += [["report", run.artifacts.url]] * bool(run.artifacts.url)
+    message = f"Installed {_summary(run)}. Next:" + "".join(f"\n  pilothouse {shlex.join(step)}" for step in steps)
+    (say if as_json else print)(message)
+    if as_json:
+        print_json(_described(run) | {"installed": True})
+    if wait:
+        from pilothouse.cli.status import follow
+
+        with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+            succeeded = follow(done.cluster, run.name)
+        raise typer.Exit(0 if succeeded else 1)
+
+
+def _summary(run: Run) -> str:
+    queue = f", queue {run.queue}" if run.queue else ""
+    return f"{run.name} in namespace {run.namespace}: {run.gpus} GPUs on {run.nodes} {run.platform.name} nodes{queue}"
+
+
+def _described(run: Run) -> dict[str, object]:
+    fields = {name: getattr(run, name) for name in ("name", "namespace", "gpus", "nodes", "queue")}
+    return fields | {"artifacts": run.artifacts.url or run.artifacts.folder or None}

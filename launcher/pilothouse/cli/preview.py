@@ -1,0 +1,46 @@
+"""`pilothouse render` and `pilothouse command`. Both accept --dry-run, which is all they ever do."""
+
+import dataclasses
+import shlex
+
+from pilothouse import rendering
+from pilothouse.cli.options import AsJson, DryRun, takes_recipe
+from pilothouse.cli.output import print_json, print_notices
+from pilothouse.rank_preview import preview
+from pilothouse.request import Request
+
+
+@takes_recipe()
+def render(request: Request, dry_run: DryRun = False, as_json: AsJson = False) -> None:
+    """Print the manifests, as `helm template` would."""
+    rendered = rendering.render(request)
+    print_notices(rendered.run.notices)
+    if as_json:
+        print_json(rendered.objects)
+    else:
+        print(rendered.text, end="")
+
+
+@takes_recipe()
+def command(request: Request, dry_run: DryRun = False, as_json: AsJson = False) -> None:
+    """Print rank 0's trainer command and environment, with secrets masked."""
+    print_command(rendering.render(request), as_json)
+
+
+def print_command(rendered: rendering.Rendered, as_json: bool) -> None:
+    rank = preview(rendered)
+    print_notices(rendered.run.notices)
+    if as_json:
+        print_json(dataclasses.asdict(rank) | {"notices": rendered.run.notices})
+        return
+    for name, value in rank.env.items():
+        print(f"export {name}={shlex.quote(value)}")
+    if rank.unset:
+        print("unset", *rank.unset)
+    lines = [shlex.join([*rank.wrapper, "bash" if rendered.run.engine == "custom" else "python3", rank.argv[0]])]
+    for word in rank.argv[1:]:
+        if word.startswith("--") or "=" in word or len(lines) == 1:
+            lines.append(shlex.quote(word))
+        else:
+            lines[-1] += f" {shlex.quote(word)}"
+    print(" \\\n  ".join(lines))

@@ -1,0 +1,114 @@
+"""`pilothouse run`."""
+
+import signal
+import sys
+import time
+from collections import deque
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from pilothouse.cli.options import AsJson, DryRun, takes_recipe
+from pilothouse.cli.output import console, print_json, print_notices, say
+from pilothouse.cli.preview import print_command
+from pilothouse.local.pods import LocalPod
+from pilothouse.local.runner import Watcher, local_request, run_locally
+from pilothouse.rendering import Rendered, render
+from pilothouse.request import Request
+from pilothouse_pod.steps import Step, read_events
+
+
+class _Progress(Watcher):
+    """A bar on a terminal, and a line per step elsewhere."""
+
+    def __init__(self, verbose: bool) -> None:
+        self.verbose = verbose
+        self.tails: dict[str, deque[str]] = {}
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+        )
+        self.bar = Progress(*columns, console=console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+        self.task = self.bar.add_task("rendering", total=None)
+
+    def rendered(self, rendered: Rendered) -> None:
+        self.verbose = self.verbose or rendered.run.engine == "custom"
+        print_notices(rendered.run.notices)
+
+    def started(self, stage: str, attempt: int, pods: list[LocalPod]) -> None:
+        self.tails = {}
+        say(f"Attempt {attempt + 1}, stage {stage}: started {len(pods)} pod{'s' * (len(pods) > 1)}.")
+        self.bar.update(self.task, description="starting")
+
+    def output(self, pod: LocalPod, lines: bytes) -> None:
+        shown = (lines if self.verbose else lines[-4096:]).decode(errors="replace").splitlines()
+        self.tails.setdefault(pod.name, deque(maxlen=15)).extend(line for line in shown if "[pilothouse]" not in line)
+        for line in shown:
+            if self.verbose or line.startswith(("[pilothouse] warning", "[pilothouse] resuming")):
+                say(f"pod {pod.index}| {line}")
+        for step in read_events(lines):
+            if isinstance(step, Step) and step.number is not None:
+                loss = "" if step.loss is None else f"loss {step.loss:.4f}"
+                self.bar.update(self.task, description=loss, completed=step.number, total=step.total)
+                if self.bar.disable and not self.verbose:
+                    say(f"step {step.number}/{step.total}  {loss}")
+
+    def event(self, text: str) -> None:
+        say(text)
+
+
+@takes_recipe(prefer="local")
+def run(
+    request: Request,
+    out: Annotated[Path | None, typer.Option(help="The artifact folder. Default: a new one under runs/.")] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show every pod's output.")] = False,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Render the chart and run each pod's own command as a process on this machine, then print the report.
+
+    Restarts follow the rendered failure policy. Ctrl-C stops the pods as a preemption would; a second one kills them.
+    """
+    out = (out or Path("runs", f"{request.name}-{time.strftime('%Y%m%d-%H%M%S')}")).expanduser()
+    if dry_run:
+        print_command(render(local_request(request, out.resolve())), as_json)
+        return
+    watcher = _Progress(verbose)
+    stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    previous = [signal.signal(number, signal.default_int_handler) for number in stops]
+    try:
+        with watcher.bar:
+            outcome = run_locally(request, out, watcher)
+    except KeyboardInterrupt:
+        say(f"Interrupted. What was done is in {out}.")
+        raise typer.Exit(130) from None
+    finally:
+        for number, handler in zip(stops, previous, strict=True):
+            signal.signal(number, handler)
+    if not outcome.succeeded:
+        for name, tail in watcher.tails.items():
+            if name in outcome.reason and "(launcher_failed)" in outcome.reason and tail and not watcher.verbose:
+                say(f"The last lines of {name}:\n  " + "\n  ".join(tail))
+        say(outcome.reason)
+    _print_report(out, as_json)
+    raise typer.Exit(0 if outcome.succeeded else 1)
+
+
+def _print_report(out: Path, as_json: bool) -> None:
+    from pilothouse.cli.report import print_report
+    from pilothouse.errors import PilothouseError
+    from pilothouse.report.build import report_for
+
+    try:
+        report = report_for(str(out))
+    except PilothouseError as error:  # a failed artifact folder does not change the run's result
+        say(f"There is no report: {error}")
+        return
+    if as_json:
+        print_json(report.to_json())
+    else:
+        print_report(report)

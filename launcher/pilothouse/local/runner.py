@@ -1,0 +1,177 @@
+"""`pilothouse run`: the rendered JobSet's stages, attempts and restarts, with local processes for pods."""
+
+import contextlib
+import dataclasses
+import random
+import shutil
+import socket
+import sys
+import tempfile
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+from pilothouse.errors import InputError
+from pilothouse.local import container
+from pilothouse.local.pods import LocalPod
+from pilothouse.local.policy import JobFailure, Spec, job_failure, jobset_action
+from pilothouse.rendering import Rendered, render
+from pilothouse.request import Request
+
+MAX_PODS = 64
+MAX_RANKS = 32  # each imports torch, at about 300 MB
+DEFAULT_PORT = "6002"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    succeeded: bool
+    reason: str
+    restarts: int = 0
+
+
+class Watcher:
+    """Override what you want to see. `output` is called from other threads."""
+
+    def rendered(self, rendered: Rendered) -> None: ...
+
+    def started(self, stage: str, attempt: int, pods: list[LocalPod]) -> None: ...
+
+    def output(self, pod: LocalPod, lines: bytes) -> None: ...
+
+    def event(self, text: str) -> None: ...
+
+
+def local_request(request: Request, out: Path) -> Request:
+    own = Request(name=request.name).with_values({"embedded": True, "artifacts.folder": str(out)})
+    return dataclasses.replace(request, documents=(*request.documents, *own.documents))
+
+
+def run_locally(request: Request, out: Path, watcher: Watcher | None = None) -> Outcome:
+    """Run to the end, with `out` as the artifact folder. On KeyboardInterrupt the pods are stopped before it escapes."""
+    out, watcher = out.expanduser().resolve(), watcher or Watcher()
+    rendered = render(local_request(request, out))
+    _check(rendered, out)
+    watcher.rendered(rendered)
+    policy, jobset_uid = rendered.jobset["spec"]["failurePolicy"], str(uuid.uuid4())
+    restarts = counted = 0
+    while True:
+        ended = None
+        for job in rendered.jobset["spec"]["replicatedJobs"]:  # each depends on the one before
+            with tempfile.TemporaryDirectory(prefix="pilothouse-pods-", ignore_cleanup_errors=True) as folder:
+                ended = _Job(rendered, job, jobset_uid, restarts, watcher).run(Path(folder), out)
+            if ended:
+                break
+        if not ended:
+            return Outcome(succeeded=True, reason="Succeeded.", restarts=restarts)
+        failure, message = ended
+        action = jobset_action(policy, failure)
+        if action == "FailJobSet" or (action == "RestartJobSet" and counted >= policy["maxRestarts"]):
+            return Outcome(succeeded=False, reason=message, restarts=restarts)
+        restarts += 1
+        counted += action == "RestartJobSet"
+        cost = f"restart {counted} of {policy['maxRestarts']}" if action == "RestartJobSet" else "not counted"
+        watcher.event(f"{message}\nRestarting ({cost}).")
+
+
+def _check(rendered: Rendered, out: Path) -> None:
+    run = rendered.run
+    if run.nodes > MAX_PODS or (run.gpus > MAX_RANKS and run.engine != "custom"):
+        raise InputError(
+            f"{run.gpus} ranks in {run.nodes} pods are too many for one machine, where the limit is {MAX_RANKS} ranks; "
+            "lower workload.gpus, try `pilothouse run smoke`, or use `pilothouse deploy`"
+        )
+    if run.artifacts.folder != str(out):
+        raise InputError(f"artifacts.folder={run.artifacts.folder} contradicts --out {out}; use --out alone")
+    has_torchrun = shutil.which("torchrun") or Path(sys.executable).with_name("torchrun").exists()
+    if run.engine != "custom" and not has_torchrun and "PATH" not in run.user_env:
+        raise InputError("a local run needs torch; install this package with its torch extra, or run `make demo`")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the artifact folder {out}: {error.strerror}; choose another --out") from error
+
+
+class _Job:
+    def __init__(self, rendered: Rendered, job: Spec, jobset_uid: str, attempt: int, watcher: Watcher) -> None:
+        self.rendered, self.name, self.spec = rendered, job["name"], job["template"]["spec"]
+        self.attempt, self.watcher = attempt, watcher
+        self.labels = {
+            "jobset.sigs.k8s.io/jobset-uid": jobset_uid,
+            "jobset.sigs.k8s.io/restart-attempt": str(attempt),
+            "batch.kubernetes.io/controller-uid": str(uuid.uuid4()),
+        }
+        self.pods: list[LocalPod] = []
+
+    def run(self, folder: Path, out: Path) -> tuple[JobFailure, str] | None:
+        """Returns how the Job failed, with the message of the pod that failed first."""
+        deadline = time.monotonic() + self.spec.get("activeDeadlineSeconds", float("inf"))
+        port = _free_port_pair()
+        try:
+            for index in range(self.spec["completions"]):
+                self.pods.append(self._start(index, port, folder / str(index), out))
+            for pod in self.pods:  # no threads before the last fork
+                pod.follow()
+            self.watcher.started(self.name, self.attempt, self.pods)
+            while True:
+                codes = [pod.poll() for pod in self.pods]
+                for pod, code in zip(self.pods, codes, strict=True):
+                    if code:
+                        failure = job_failure(self.spec, pod.name, code)
+                        return failure, pod.message or f"{failure.message}."
+                if None not in codes:
+                    return None
+                if time.monotonic() > deadline:
+                    return JobFailure("DeadlineExceeded", ""), "The time limit (workload.timeLimit) ran out."
+                time.sleep(0.05)
+        finally:
+            self._delete_pods()
+
+    def _start(self, index: int, port: int, folder: Path, out: Path) -> LocalPod:
+        run, uid = self.rendered.run, str(uuid.uuid4())
+        name = f"{run.name}-{self.name}-0-{index}-{uid[:5]}"
+        fields = {f"metadata.labels['{label}']": value for label, value in self.labels.items()} | {
+            "metadata.annotations['batch.kubernetes.io/job-completion-index']": str(index),
+            "metadata.name": name,
+            "metadata.namespace": run.namespace,
+            "metadata.uid": uid,
+            "spec.nodeName": f"local-{index}",
+            "status.podIP": "127.0.0.1",
+            "status.hostIP": "127.0.0.1",
+        }
+        built = container.build(self.rendered, self.spec["template"], fields, folder, out)
+        # What the cluster's DNS and the pod's own network would provide.
+        built.env.update(MASTER_ADDR="127.0.0.1", RANK_0_FQDN="127.0.0.1")
+        if built.env["MASTER_PORT"] == DEFAULT_PORT:
+            built.env["MASTER_PORT"] = str(port)
+        try:
+            return LocalPod(name, index, built, self.watcher.output)
+        except OSError as error:
+            raise InputError(
+                f"cannot start {built.command[0]}: {error.strerror}; check PATH in workload.envs"
+            ) from error
+
+    def _delete_pods(self) -> None:
+        """SIGTERM, then SIGKILL once the grace period is over, or at a second Ctrl-C."""
+        try:
+            running = [pod for pod in self.pods if pod.poll() is None]
+            for pod in running:
+                pod.terminate()
+            deadline = time.monotonic() + self.spec["template"]["spec"]["terminationGracePeriodSeconds"]
+            while [pod for pod in running if pod.poll() is None] and time.monotonic() < deadline:
+                time.sleep(0.02)
+        finally:
+            for pod in self.pods:
+                if pod.exit_code is None:
+                    pod.kill()
+
+
+def _free_port_pair() -> int:
+    """Below the ephemeral range, so that no outgoing connection takes one before torchrun listens."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 27_000, 2)
+        with contextlib.suppress(OSError), socket.socket() as first, socket.socket() as second:
+            first.bind(("127.0.0.1", port))
+            second.bind(("127.0.0.1", port + 1))
+            return port

@@ -22,6 +22,7 @@ class Group:
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
+    gpus: int
     nodes: int
     gpus_per_node: int
     slice_size: int  # nodes that Kueue keeps in one rack; 0 if nothing does
@@ -32,6 +33,9 @@ class Placement:
 
     def group(self, name: str) -> Group | None:
         return next((group for group in self.groups if group.name == name), None)
+
+    def leaves_nvlink(self, size: int, stride: int) -> bool:
+        return crosses(size, stride, self.nvlink_gpus, self.gpus)
 
 
 def derived_slice_size(run: Run) -> int:
@@ -66,6 +70,7 @@ def place(run: Run) -> Placement:
         if size > 1
     )
     return Placement(
+        gpus=run.gpus,
         nodes=run.nodes,
         gpus_per_node=run.gpus_per_node,
         slice_size=together,

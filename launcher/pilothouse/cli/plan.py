@@ -1,0 +1,71 @@
+"""`pilothouse plan`."""
+
+from typing import Annotated
+
+import typer
+
+from pilothouse.cli import output
+from pilothouse.cli.options import AsJson, takes_recipe
+from pilothouse.errors import InputError
+from pilothouse.planning import wording
+from pilothouse.planning.outlook import Outlook, outlook_for, to_json
+from pilothouse.planning.plan import plan_for
+from pilothouse.planning.throughput import parse_tokens
+from pilothouse.request import Request
+
+_DEFAULT_TOP = 5
+
+
+@takes_recipe()
+def plan(
+    request: Request,
+    suggest: Annotated[bool, typer.Option("--suggest", help="List valid layouts that fit, best first.")] = False,
+    top: Annotated[
+        int | None, typer.Option("--top", min=1, max=100, help=f"How many to list. Default: {_DEFAULT_TOP}.")
+    ] = None,
+    tokens: Annotated[
+        str | None, typer.Option("--tokens", help="Add the time to train on this many, such as 15T or 500B.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check a run's layout, memory and placement without a cluster, and suggest layouts that fit.
+
+    Exits 1 if the plan is not valid; with --suggest, if there is no layout to suggest.
+    """
+    if top and not suggest:
+        raise InputError(f"--top {top} counts suggestions; add --suggest")
+    count = None if tokens is None else parse_tokens(tokens)
+    outlook = outlook_for(plan_for(request), tokens=count, suggestions=(top or _DEFAULT_TOP) if suggest else 0)
+    output.print_notices(outlook.plan.run.notices)
+    if as_json:
+        output.print_json(to_json(outlook))
+    else:
+        _print_plan(outlook)
+        _print_suggestions(outlook)
+    if not (outlook.suggestions if suggest else outlook.plan.valid):
+        raise typer.Exit(1)
+
+
+def _print_plan(outlook: Outlook) -> None:
+    for title, line in wording.summary_rows(outlook):
+        print(f"{title:<11}{line}")
+    print()
+    for warning in outlook.plan.warnings:
+        print(f"warning: {warning}")
+    for problem in outlook.plan.problems:
+        print(f"problem: {problem}")
+    print("The plan is valid." if outlook.plan.valid else "The plan is not valid.")
+
+
+def _print_suggestions(outlook: Outlook) -> None:
+    if outlook.suggestions_note:
+        print(f"\nNo suggestions: {outlook.suggestions_note}.")
+    if not outlook.suggestions:
+        return
+    caption, header, rows = wording.suggestion_table(outlook)
+    print(f"\n{caption}")
+    output.print_table(header, rows)
+    print()
+    # Not in the table, which would fold them and so spoil a paste.
+    for number, (suggestion, _) in enumerate(outlook.suggestions, 1):
+        print(f"{number}: {' '.join(f'--set {item}' for item in suggestion.sets)}")

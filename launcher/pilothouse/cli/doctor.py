@@ -1,0 +1,53 @@
+"""`pilothouse doctor`."""
+
+import dataclasses
+import sys
+from collections.abc import Iterable
+from typing import TextIO
+
+import typer
+
+from pilothouse.cli.options import AsJson, Context, Kubeconfig, takes_recipe
+from pilothouse.cli.output import print_json, print_notices
+from pilothouse.clients.helm import Target
+from pilothouse.clients.kube import connect
+from pilothouse.errors import InputError
+from pilothouse.logfiles import printable
+from pilothouse.operate.doctor import examine
+from pilothouse.operate.findings import Finding, counted
+from pilothouse.rendering import render
+from pilothouse.request import Request
+
+
+def print_findings(findings: Iterable[Finding], file: TextIO | None = None) -> None:
+    """Each finding on a line, with its fix below. The default is stderr."""
+    for finding in findings:
+        print(printable(f"{finding.level:<8} {finding.check}: {finding.message}"), file=file or sys.stderr)
+        if finding.fix:
+            print(printable(f"{'':<8} fix: {finding.fix}"), file=file or sys.stderr)
+
+
+@takes_recipe()
+def doctor(request: Request, kubeconfig: Kubeconfig = None, context: Context = None, as_json: AsJson = False) -> None:
+    """Check that the cluster can start a run, and give a fix for each finding. It changes nothing.
+
+    Exits 1 on an error, which can never work as asked. A warning means that the run would wait.
+    """
+    rendered = render(request)
+    if rendered.run.platform.name == "local":
+        raise InputError("platform local needs no cluster; use `pilothouse run`, or choose another --platform")
+    cluster = connect(Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace))
+    if rendered.run.namespace != cluster.namespace:
+        rendered = render(dataclasses.replace(request, namespace=cluster.namespace))
+    print_notices(rendered.run.notices)
+    findings = examine(cluster, rendered)
+    levels = [finding.level for finding in findings]
+    if as_json:
+        where = {"context": cluster.context, "namespace": cluster.namespace}
+        print_json({"ok": "error" not in levels, **where, "findings": list(map(dataclasses.asdict, findings))})
+    else:
+        print_findings(findings, sys.stdout)
+        errors, warnings = counted(levels.count("error"), "error"), counted(levels.count("warning"), "warning")
+        print(f"\n{errors}, {warnings}, {levels.count('unknown')} unknown.")
+    if "error" in levels:
+        raise typer.Exit(1)

@@ -1,0 +1,63 @@
+"""`pilothouse logs`."""
+
+import os
+import re
+from typing import Annotated
+
+import typer
+
+from pilothouse.cli.options import Context, Kubeconfig, Namespace
+from pilothouse.cli.output import say
+from pilothouse.clients.helm import Target
+from pilothouse.clients.kube import connect
+from pilothouse.errors import InputError
+from pilothouse.logfiles import printable
+from pilothouse.operate.live_logs import release_lines
+from pilothouse.operate.snapshot import NoSuchRun
+from pilothouse.operate.stored_logs import Wanted, folder_lines
+from pilothouse.runfolder import PODS, RunFolder
+from pilothouse_pod.steps import without_colour
+
+_NODE_HELP = "A node's index from 0, or the name of a node or pod. Default: the pod that prints the loss."
+
+
+def logs(
+    source: Annotated[str, typer.Argument(metavar="RUN", help="A release, a run folder or a gs:// prefix.")],
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on, across restarts, to the run's end.")] = False,
+    node: Annotated[str, typer.Option("--node", "--pod", help=_NODE_HELP, show_default=False)] = "",
+    stage: Annotated[
+        str, typer.Option(help="import, data or train. Default: the current one.", show_default=False)
+    ] = "",
+    attempt: Annotated[
+        int | None, typer.Option(min=1, help="An earlier attempt, from 1, out of the artifacts.")
+    ] = None,
+    tail: Annotated[int | None, typer.Option(min=0, max=10**9, help="Only this many of the last lines.")] = None,
+    timestamps: Annotated[bool, typer.Option("--timestamps", help="Put its time before each line.")] = False,
+    namespace: Namespace = None,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Show one pod's output. Once the pod is gone, it comes from the bucket."""
+    if node and not re.fullmatch("[a-z0-9][-a-z0-9.]{0,252}", node, re.IGNORECASE):
+        raise InputError(f"--node {node!r} is neither an index nor a name; give one such as 0, or a node's name")
+    wanted = Wanted(node=node, stage=stage, attempt=attempt, tail=tail, follow=follow)
+    if _is_folder(source):
+        lines = folder_lines(RunFolder.open(source), wanted, _note)
+    else:
+        cluster = connect(Target(kubeconfig=kubeconfig, context=context, namespace=namespace))
+        try:
+            lines = release_lines(cluster, source, wanted, _note)
+        except NoSuchRun as error:
+            raise InputError(f"{error}. For a deleted run, give its folder, such as gs://BUCKET/NAME") from error
+    for time, text in lines:
+        plain = printable(without_colour(text.encode()).decode())
+        print(f"{time} {plain}" if timestamps and time else plain, flush=follow)
+
+
+def _is_folder(source: str) -> bool:
+    """A release has no slash or dot in its name. A folder of the same name counts only if it holds a run."""
+    return bool(re.search(r"[/.~]", source)) or os.path.isdir(os.path.join(source, PODS))
+
+
+def _note(text: str) -> None:
+    say(printable(f"pilothouse: {text}"))

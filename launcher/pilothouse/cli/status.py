@@ -1,0 +1,172 @@
+"""`pilothouse list` and `pilothouse status`."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from datetime import datetime
+from typing import Annotated, Any
+
+import typer
+
+from pilothouse.cli.options import AsJson, Context, Kubeconfig, Namespace
+from pilothouse.cli.output import print_json, print_table, say
+from pilothouse.clients.helm import Target
+from pilothouse.clients.kube import ALL_NAMESPACES, Cluster, connect
+from pilothouse.logfiles import printable
+from pilothouse.operate.findings import counted
+from pilothouse.operate.progress import Progress
+from pilothouse.operate.snapshot import read_all, read_snapshot
+from pilothouse.operate.state import State, explain
+from pilothouse.operate.watching import look, watch
+from pilothouse_pod.figures import figure
+
+RunName = Annotated[str, typer.Argument(metavar="NAME", help="A release, as `pilothouse list` shows it.")]
+_WAITING = {True: "waiting will help", False: "waiting will not help"}
+
+
+def list_runs(
+    everywhere: Annotated[bool, typer.Option("--all-namespaces", "-A", help="List every namespace's runs.")] = False,
+    namespace: Namespace = None,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the runs on the cluster, oldest first."""
+    cluster = connect(Target(kubeconfig=kubeconfig, context=context, namespace=namespace))
+    states = [explain(snapshot) for snapshot in read_all(cluster, ALL_NAMESPACES if everywhere else None)]
+    if as_json:
+        print_json([_state_json(state) for state in states])
+    elif not states:
+        say("No runs in any namespace." if everywhere else f"No runs in namespace {cluster.namespace}.")
+    else:
+        first = 0 if everywhere else 1
+        header = ("NAMESPACE", "NAME", "PHASE", "GPUS", "QUEUE", "RESTARTS", "AGE", "STATE")
+        rows = [
+            (s.namespace, s.name, s.phase, s.gpus, s.queue, s.restarts, _age(s), printable(s.sentence)) for s in states
+        ]
+        print_table(header[first:], [row[first:] for row in rows])
+
+
+def status(
+    name: RunName,
+    watching: Annotated[bool, typer.Option("--watch", "-w", help="Print each change until the run ends.")] = False,
+    namespace: Namespace = None,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say what a run is doing, or why it waits. Exits 1 if the run has failed."""
+    cluster = connect(Target(kubeconfig=kubeconfig, context=context, namespace=namespace))
+    if watching:
+        state, progress = _follow(cluster, name, say if as_json else lambda line: print(line, flush=True))
+    else:
+        state, progress = look(cluster, read_snapshot(cluster, name))
+    if as_json:
+        print_json(_state_json(state) | dataclasses.asdict(progress))
+    elif not watching:
+        print(printable(f"{state.name}: {state.sentence}"))
+        for title, text in _details(state, progress):
+            print(printable(f"  {title:<10} {text}"))
+    if state.phase == "failed" or (watching and not state.succeeded):
+        raise typer.Exit(1)
+
+
+def follow(cluster: Cluster, name: str) -> bool:
+    """Print changes to stderr until the run ends, and return whether it succeeded."""
+    return _follow(cluster, name, say)[0].succeeded
+
+
+def _follow(cluster: Cluster, name: str, write: Callable[[str], None]) -> tuple[State, Progress]:
+    def tell(text: str) -> None:
+        write(printable(f"{time.strftime('%H:%M:%S')} {text}"))
+
+    sentence, step = "", None
+    for state, progress in watch(cluster, name, say):
+        if progress.step not in (None, step):
+            step = progress.step
+            line = "; ".join(filter(None, (_step(progress), _speed(progress), _time_left(progress))))
+        else:
+            line = ""
+        if line and state.finished:
+            tell(line)
+        if state.sentence != sentence:
+            sentence = state.sentence
+            tell(f"{name}: {sentence}")
+            if next_step := _next(state):
+                write(printable(f"{'':<8} {next_step}"))
+        if line and not state.finished:
+            tell(line)
+    if not state.finished:
+        state = dataclasses.replace(state, phase="deleting", sentence="Deleted before it ended.", waiting_helps=None)
+        tell(f"{name}: {state.sentence}")
+    return state, progress
+
+
+def _state_json(state: State) -> dict[str, Any]:
+    return dataclasses.asdict(state) | {"finished": state.finished, "succeeded": state.succeeded}
+
+
+def _details(state: State, progress: Progress) -> list[tuple[str, str]]:
+    size = f"{counted(state.gpus, 'GPU')} on {counted(state.nodes, 'node')}"
+    restarts = f"{state.restarts} ({state.restarts_counted} of the {state.max_restarts} allowed for faults)"
+    rows = [
+        ("Next", _next(state)),
+        ("Size", size + (f", queue {state.queue}" if state.queue else "") + f", created {_age(state)} ago"),
+        ("Stages", ", ".join(state.stages) if len(state.stages) > 1 else ""),
+        ("Restarts", restarts + (f", and {counted(state.preemptions, 'preemption')}" if state.preemptions else "")),
+        ("Progress", _step(progress) or _no_step(state, progress)),
+        ("Speed", _speed(progress)),
+        ("Time left", _time_left(progress).removesuffix(" left")),
+        ("Artifacts", state.artifacts),
+        ("Unknown", f"you may not read {', '.join(state.hidden)}" if state.hidden else ""),
+    ]
+    return [(title, text) for title, text in rows if text]
+
+
+def _next(state: State) -> str:
+    waits = state.waiting_helps is not None and state.phase != "paused"
+    return "; ".join(filter(None, (_WAITING[bool(state.waiting_helps)] if waits else "", state.advice)))
+
+
+def _step(progress: Progress) -> str:
+    if progress.step is None:
+        return ""
+    total = f" of {progress.total_steps}" if progress.total_steps else ""
+    return f"step {progress.step}{total}" + ("" if progress.loss is None else f", loss {_loss(progress.loss)}")
+
+
+def _loss(loss: float | str) -> str:
+    return loss if isinstance(loss, str) else figure(loss)
+
+
+def _no_step(state: State, progress: Progress) -> str:
+    if progress.log_problem:
+        return f"unknown, as the log cannot be read: {progress.log_problem}"
+    return "no step in the recent log" if state.phase == "running" and state.stage == state.stages[-1] else ""
+
+
+def _speed(progress: Progress) -> str:
+    rates = (
+        (progress.step_time_s, "s/step"),
+        (progress.tokens_per_s_per_gpu, "tokens/s/GPU"),
+        (progress.tflops_per_gpu, "TFLOP/s/GPU"),
+    )
+    parts = [f"{figure(value)} {unit}" for value, unit in rates if value]
+    return ", ".join([*parts, f"{progress.mfu:.1%} MFU"] if progress.mfu else parts)
+
+
+def _time_left(progress: Progress) -> str:
+    return f"about {_duration(progress.time_left_s)} left" if progress.time_left_s else ""
+
+
+def _age(state: State) -> str:
+    return _duration(time.time() - datetime.fromisoformat(state.created_at).timestamp())
+
+
+def _duration(seconds: float) -> str:
+    minutes, hours, days = (int(seconds // unit) for unit in (60, 3600, 86400))
+    if days > 0:
+        return f"{days}d{hours % 24}h"
+    if hours > 0:
+        return f"{hours}h{minutes % 60:02}m"
+    return f"{minutes}m" if minutes > 0 else f"{max(seconds, 0):.0f}s"

@@ -1,0 +1,100 @@
+"""Choosing the cluster and the user from kubeconfig files, by kubectl's rules.
+
+The `kubernetes` package lets the last file's current-context win, where kubectl and Helm take the first. We would then
+check one cluster and install on another, so the files are merged here and the package gets a single context.
+"""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pilothouse.clients.helm import Target
+from pilothouse.errors import InputError, PilothouseError
+from pilothouse.textfiles import parse_yaml, read_text
+
+MAX_BYTES = 16 * 2**20
+_GET_ONE = "run `gcloud container clusters get-credentials CLUSTER`, or pass --kubeconfig"
+_PATH_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chosen:
+    context: str
+    namespace: str
+    cluster: dict[str, Any]
+    user: dict[str, Any]
+
+    def as_kubeconfig(self) -> dict[str, Any]:
+        return {
+            "current-context": self.context,
+            "contexts": [{"name": self.context, "context": {"cluster": "cluster", "user": "user"}}],
+            "clusters": [{"name": "cluster", "cluster": self.cluster}],
+            "users": [{"name": "user", "user": self.user}],
+        }
+
+
+def choose(target: Target) -> Chosen:
+    files = [(path, _read(path)) for path in _paths(target)]
+    source = ", ".join(str(path) for path, _ in files)
+    contexts, clusters, users = (_section(files, word) for word in ("context", "cluster", "user"))
+    name = target.context or next((str(c["current-context"]) for _, c in files if c.get("current-context")), "")
+    if not contexts:
+        raise PilothouseError(f"the kubeconfig {source} names no cluster; {_GET_ONE}")
+    if name not in contexts:
+        problem = f"no context {name!r}" if name else "no current context"
+        raise InputError(f"the kubeconfig {source} has {problem}; pass --context with one of {', '.join(contexts)}")
+    context = contexts[name]
+    cluster, user = clusters.get(str(context.get("cluster")), {}), users.get(str(context.get("user")), {})
+    server = cluster.get("server")
+    if not server or not isinstance(server, str):
+        raise InputError(f"context {name!r} in {source} has no server; {_GET_ONE}")
+    if isinstance(user.get("auth-provider"), dict) and user["auth-provider"].get("name") == "gcp":
+        raise InputError(
+            f"context {name!r} uses the gcp auth provider, which Helm no longer has; "
+            f"install gke-gcloud-auth-plugin, then {_GET_ONE}"
+        )
+    return Chosen(
+        context=name,
+        namespace=target.namespace or str(context.get("namespace") or "default"),
+        cluster={**cluster, "server": server if "://" in server else f"https://{server}"},
+        user=user,
+    )
+
+
+def _paths(target: Target) -> list[Path]:
+    if target.kubeconfig:
+        return [target.kubeconfig.expanduser()]
+    listed = os.environ.get("KUBECONFIG") or "~/.kube/config"
+    paths = [os.path.expanduser(path) for path in listed.split(os.pathsep) if path]
+    found = [Path(path) for path in paths if os.path.exists(path)]
+    if not found:
+        raise PilothouseError(f"no kubeconfig at {listed}; {_GET_ONE}")
+    return found
+
+
+def _read(path: Path) -> dict[str, Any]:
+    config = parse_yaml(read_text(path, MAX_BYTES), str(path)) or {}
+    if not isinstance(config, dict):
+        raise InputError(f"{path} is not a kubeconfig; {_GET_ONE}")
+    return config
+
+
+def _section(files: list[tuple[Path, dict[str, Any]]], word: str) -> dict[str, dict[str, Any]]:
+    """Entries by name. The first file to use a name wins, and paths are relative to that file."""
+    merged: dict[str, dict[str, Any]] = {}
+    for path, config in files:
+        entries = config.get(f"{word}s") or []
+        if not isinstance(entries, list) or not all(
+            isinstance(entry, dict) and isinstance(entry.get(word) or {}, dict) for entry in entries
+        ):
+            raise InputError(f"{path} is not a kubeconfig: `{word}s` must be a list of `name` and `{word}`; {_GET_ONE}")
+        for entry in entries:
+            body = {key: value for key, value in (entry.get(word) or {}).items() if value not in (None, "")}
+            for key in body.keys() & _PATH_KEYS:
+                body[key] = str(path.absolute().parent / str(body[key]))
+            plugin = body.get("exec")
+            if isinstance(plugin, dict) and os.sep in str(plugin.get("command")):
+                body["exec"] = {**plugin, "command": str(path.absolute().parent / str(plugin["command"]))}
+            merged.setdefault(str(entry.get("name")), body)
+    return merged

@@ -1,0 +1,25 @@
+"""What a check of the cluster found."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+ADMIN_PAGE = "docs/admin.md"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """An error can never work as asked. A warning costs only waiting. Unknown is what the user may not read."""
+
+    check: str
+    level: Literal["ok", "warning", "unknown", "error"]
+    message: str
+    fix: str = ""
+
+
+def unknown(check: str, what: str) -> Finding:
+    fix = f"nothing, if you trust the cluster; the reader role in {ADMIN_PAGE} lets you see it"
+    return Finding(check, "unknown", f"you may not read {what}", fix)
+
+
+def counted(number: float, noun: str) -> str:
+    return f"{number:,.15g} {noun}{'' if number == 1 else 's'}"

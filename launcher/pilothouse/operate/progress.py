@@ -1,0 +1,65 @@
+"""How far a run has come, from the end of the log of the pod that prints its steps."""
+
+import math
+from dataclasses import dataclass
+
+from pilothouse.clients.kube import ApiError, Cluster, Unreachable
+from pilothouse.clients.kube_kinds import dig, name_of
+from pilothouse.operate.pods import main_container
+from pilothouse.operate.snapshot import Snapshot
+from pilothouse_pod import figures
+from pilothouse_pod.run import Run
+from pilothouse_pod.steps import Step, read_events
+
+TAIL_LINES = 2000
+RECENT_STEPS = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """Each figure is None where something that it needs is unknown."""
+
+    step: int | None = None
+    total_steps: int | None = None
+    loss: float | str | None = None  # text for nan and inf, which JSON does not have
+    step_time_s: float | None = None
+    tokens_per_s_per_gpu: float | None = None
+    tflops_per_gpu: float | None = None
+    mfu: float | None = None
+    time_left_s: float | None = None
+    log_problem: str = ""  # why the log could not be read
+
+
+def progress_in(log: bytes, run: Run | None, running: bool = True) -> Progress:
+    steps = [event for event in read_events(log) if isinstance(event, Step) and event.number is not None]
+    if not steps:
+        return Progress(total_steps=(run.steps or None) if run else None)
+    number = steps[-1].number or 0
+    # NeMo prints a step on several lines, each with some of its fields.
+    total = (run and run.steps) or next((step.total for step in reversed(steps) if step.total), None)
+    loss = next((step.loss for step in reversed(steps) if step.loss is not None), None)
+    batch = next((step.batch for step in reversed(steps) if step.batch), None)
+    times = list({step.number: step.seconds for step in steps if step.seconds}.values())
+    speed = figures.speed(run, times[figures.warm_up(len(times)) :][-RECENT_STEPS:], batch)
+    return Progress(
+        step=number,
+        total_steps=total,
+        loss=loss if loss is None or math.isfinite(loss) else str(loss),
+        step_time_s=speed.step_time_s,
+        tokens_per_s_per_gpu=speed.tokens_per_s_per_gpu,
+        tflops_per_gpu=speed.tflops_per_gpu,
+        mfu=speed.mfu,
+        time_left_s=max(total - number, 0) * speed.step_time_s if running and total and speed.step_time_s else None,
+    )
+
+
+def read_progress(cluster: Cluster, snapshot: Snapshot, running: bool) -> Progress:
+    """One request at most. A log that cannot be read is no error, as the state is still worth showing."""
+    pod, last_stage = snapshot.printer, snapshot.jobset["spec"]["replicatedJobs"][-1]["name"]
+    if not pod or snapshot.stage.name != last_stage or dig(pod, "status", "phase") == "Pending":
+        return progress_in(b"", snapshot.run)
+    try:
+        lines = list(cluster.log(name_of(pod), main_container(pod), tail=TAIL_LINES))
+    except (ApiError, Unreachable) as error:
+        return Progress(log_problem=str(error))
+    return progress_in(b"\n".join([*lines, b""]), snapshot.run, running)

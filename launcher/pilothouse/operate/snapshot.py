@@ -1,0 +1,194 @@
+"""Reading a run's objects, in a number of requests that does not depend on its size."""
+
+import re
+from dataclasses import dataclass, field
+
+from pilothouse.clients import kube_kinds as kinds
+from pilothouse.clients.kube import Cluster, Forbidden, NotServed, unless_forbidden
+from pilothouse.clients.kube_kinds import Kind, Object, condition, dig, label, name_of
+from pilothouse.errors import InputError
+from pilothouse.operate.needs import PodSet, pod_sets
+from pilothouse.rendering import run_of
+from pilothouse_pod.run import Run
+
+OURS = "app.kubernetes.io/part-of=pilothouse"
+JOBSET_NAME = "jobset.sigs.k8s.io/jobset-name"
+STAGE = "jobset.sigs.k8s.io/replicatedjob-name"
+ATTEMPT = "jobset.sigs.k8s.io/restart-attempt"
+INDEX = "batch.kubernetes.io/job-completion-index"
+QUEUE = "kueue.x-k8s.io/queue-name"
+JOB_UID = "kueue.x-k8s.io/job-uid"
+
+
+class NoSuchRun(InputError):
+    def __init__(self, name: str, namespace: str) -> None:
+        super().__init__(f"there is no run {name!r} in namespace {namespace}; `pilothouse list` shows the runs")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    jobset: Object
+    workload: Object | None = None
+    jobs: list[Object] = field(default_factory=list)
+    pods: list[Object] = field(default_factory=list)  # at least the pending and failed ones, and the printer
+    events: list[Object] = field(default_factory=list)  # warnings
+    queue_exists: bool | None = None  # None: not looked up
+    run: Run | None = None
+    hidden: tuple[str, ...] = ()  # kinds that the user may not read
+
+    @property
+    def name(self) -> str:
+        return name_of(self.jobset)
+
+    @property
+    def stage(self) -> PodSet:
+        return current_stage(self.jobset)
+
+    @property
+    def printer(self) -> Object | None:
+        """The pod of the current stage that prints the loss."""
+        wanted = (self.stage.name, str(printer_index(self.run, self.stage.count)))
+        return newest([pod for pod in self.pods if (label(pod, STAGE), label(pod, INDEX)) == wanted])
+
+
+def stage_status(jobset: Object, stage: str) -> Object:
+    return next((s for s in dig(jobset, "status", "replicatedJobsStatus", default=[]) if s["name"] == stage), {})
+
+
+def current_stage(jobset: Object) -> PodSet:
+    """The first stage that has not succeeded, or else the last."""
+    stages = pod_sets(jobset)
+    if is_finished(jobset) and not is_failed(jobset):
+        return stages[-1]
+    return next((stage for stage in stages if not stage_status(jobset, stage.name).get("succeeded")), stages[-1])
+
+
+def is_failed(jobset: Object) -> bool:
+    return dig(jobset, "status", "terminalState") == "Failed" or bool(condition(jobset, "Failed"))
+
+
+def is_finished(jobset: Object) -> bool:
+    return bool(dig(jobset, "status", "terminalState") or condition(jobset, "Completed") or is_failed(jobset))
+
+
+def printer_index(run: Run | None, pods: int) -> int:
+    """Megatron prints steps on its last rank, and Lightning on its first."""
+    return 0 if run and run.engine == "nemo2" else pods - 1
+
+
+def newest(objects: list[Object]) -> Object | None:
+    return max(objects, key=lambda o: (o["metadata"]["creationTimestamp"], label(o, ATTEMPT).zfill(9)), default=None)
+
+
+def belongs_to(jobset: Object, child: Object) -> bool:
+    """False for what an earlier release of the same name has left behind."""
+    return label(child, "jobset.sigs.k8s.io/jobset-uid") in ("", jobset["metadata"]["uid"])
+
+
+def artifacts_of(jobset: Object) -> str:
+    return str(dig(jobset, "metadata", "annotations", "pilothouse/artifacts", default=""))
+
+
+def is_name(text: str) -> bool:
+    return bool(re.fullmatch("[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", text))
+
+
+def read_jobset(cluster: Cluster, name: str) -> Object:
+    jobset = cluster.get(kinds.JOBSET, name) if is_name(name) else None
+    if not jobset:
+        raise NoSuchRun(name, cluster.namespace)
+    return jobset
+
+
+def read_run(cluster: Cluster, name: str) -> Run | None:
+    """None for a JobSet that is not ours."""
+    try:
+        config_map = cluster.get(kinds.CONFIG_MAP, f"{name}-run")
+        return run_of(config_map) if config_map else None
+    except (Forbidden, KeyError, ValueError):
+        return None
+
+
+def read_workload(cluster: Cluster, jobset: Object) -> Object | None:
+    return newest(cluster.items(kinds.WORKLOAD, labels=f"{JOB_UID}={jobset['metadata']['uid']}"))
+
+
+class _Lister:
+    """Lists what it may, and remembers what it may not."""
+
+    def __init__(self, cluster: Cluster, namespace: str | None = None) -> None:
+        self.cluster, self.namespace = cluster, namespace
+        self.hidden: list[str] = []
+
+    def __call__(self, kind: Kind, labels: str = "", fields: str = "", paged: bool = False) -> list[Object]:
+        try:
+            return self.cluster.items(kind, labels=labels, fields=fields, namespace=self.namespace, paged=paged)
+        except Forbidden:
+            self.hidden.append(kind.plural)
+        except NotServed:
+            pass
+        return []
+
+
+# Healthy pods are the bulk of a large run, and their Job has already counted them.
+_UNWELL = "status.phase!=Running,status.phase!=Succeeded"
+
+
+def read_snapshot(cluster: Cluster, name: str) -> Snapshot:
+    """Raises NoSuchRun."""
+    jobset, run = read_jobset(cluster, name), read_run(cluster, name)
+    stage, mine, listed = current_stage(jobset), f"{JOBSET_NAME}={name}", _Lister(cluster)
+    workload = newest(listed(kinds.WORKLOAD, f"{JOB_UID}={jobset['metadata']['uid']}"))
+    jobs, pods = listed(kinds.JOB, mine), listed(kinds.POD, mine, _UNWELL)
+    printers = listed(kinds.POD, f"{mine},{STAGE}={stage.name},{INDEX}={printer_index(run, stage.count)}")
+    queue_exists, events = None, []
+    if not is_finished(jobset):
+        events = listed(kinds.EVENT, fields="type=Warning")
+        # The Workload's own message can outlive its cause and hide a mistyped queue.
+        if label(jobset, QUEUE) and not condition(workload, "QuotaReserved"):
+            queue_exists = unless_forbidden(lambda: bool(cluster.get(kinds.LOCAL_QUEUE, label(jobset, QUEUE))), None)
+    return Snapshot(
+        jobset=jobset,
+        workload=workload,
+        jobs=[job for job in jobs if belongs_to(jobset, job)],
+        pods=list({name_of(pod): pod for pod in pods + printers if belongs_to(jobset, pod)}.values()),
+        events=events,
+        queue_exists=queue_exists,
+        run=run,
+        hidden=tuple(dict.fromkeys(listed.hidden)),
+    )
+
+
+def read_all(cluster: Cluster, namespace: str | None = None) -> list[Snapshot]:
+    """Every run of ours, oldest first, without the resolved run or the printer."""
+    jobsets = cluster.items(kinds.JOBSET, labels=OURS, namespace=namespace)
+    if not jobsets:
+        return []
+    listed = _Lister(cluster, namespace)
+    workloads = _grouped(listed(kinds.WORKLOAD, JOB_UID, paged=True), JOB_UID)
+    jobs = _grouped(listed(kinds.JOB, JOBSET_NAME, paged=True), JOBSET_NAME)
+    pods = _grouped(listed(kinds.POD, JOBSET_NAME, _UNWELL, paged=True), JOBSET_NAME)
+    events = listed(kinds.EVENT, fields="type=Warning", paged=True)
+    queues = {(queue["metadata"]["namespace"], name_of(queue)) for queue in listed(kinds.LOCAL_QUEUE, paged=True)}
+    snapshots = []
+    for jobset in sorted(jobsets, key=lambda item: item["metadata"]["creationTimestamp"]):
+        home, name = jobset["metadata"]["namespace"], name_of(jobset)
+        snapshots.append(
+            Snapshot(
+                jobset=jobset,
+                workload=newest(workloads.get((home, jobset["metadata"]["uid"]), [])),
+                jobs=[job for job in jobs.get((home, name), []) if belongs_to(jobset, job)],
+                pods=[pod for pod in pods.get((home, name), []) if belongs_to(jobset, pod)],
+                events=events,
+                queue_exists=None if "localqueues" in listed.hidden else (home, label(jobset, QUEUE)) in queues,
+                hidden=tuple(listed.hidden),
+            )
+        )
+    return snapshots
+
+
+def _grouped(objects: list[Object], key: str) -> dict[tuple[str, str], list[Object]]:
+    groups: dict[tuple[str, str], list[Object]] = {}
+    for item in objects:
+        groups.setdefault((item["metadata"]["namespace"], label(item, key)), []).append(item)
+    return groups

@@ -1,0 +1,195 @@
+"""`pilothouse matrix`."""
+
+import contextlib
+import functools
+import inspect
+import re
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pilothouse import flags
+from pilothouse.cli.options import AsJson, Command, Context, Kubeconfig, Namespace, takes_recipe
+from pilothouse.cli.output import print_json, print_notices, say
+from pilothouse.clients.helm import Target
+from pilothouse.errors import InputError
+from pilothouse.matrix.case_request import release_of
+from pilothouse.matrix.cases import load_matrix
+from pilothouse.matrix.criteria import criteria_of
+from pilothouse.matrix.preparation import file_notices, plan_cases, prepare_cases
+from pilothouse.request import Request
+
+DEFAULT_MAX_PARALLEL = 4
+app = typer.Typer(no_args_is_help=True, help="Expand and run test matrices and sweeps: a `spec` with `products`.")
+
+File = Annotated[Path, typer.Argument(help="The matrix file.", show_default=False)]
+Filters = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--filter", "-k", metavar="NAME|KEY=VALUE", help="A name, a part of one, a glob, or KEY=VALUE[,VALUE]."
+    ),
+]
+Out = Annotated[Path | None, typer.Option(help="The folder for results and progress. Default: runs/matrix-NAME.")]
+
+
+def _takes_values(command: Command) -> Command:
+    """The value options of `takes_recipe`, for all cases. Each case names its own recipe, release and layout."""
+    full = takes_recipe(as_option=True)(command)
+    parameters = inspect.signature(full).parameters
+    hidden = {name: parameters[name].default for name in ("recipe", "name", *(f.parameter for f in flags.NEMO_FLAGS))}
+
+    @functools.wraps(full)
+    def wrapper(**given: Any) -> None:
+        full(**hidden, **given)
+
+    kept = [parameter for name, parameter in parameters.items() if name not in hidden]
+    wrapper.__signature__ = inspect.Signature(kept)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in kept}
+    return wrapper
+
+
+@app.command()
+@_takes_values
+def expand(
+    request: Request,
+    file: File,
+    filters: Filters = None,
+    scripts: Annotated[bool, typer.Option("--scripts", help="Also print each case's script or values.")] = False,
+    plan: Annotated[bool, typer.Option(help="Plan each recipe case, and list invalid layouts as skipped.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """List a matrix's cases, in order. Needs no cluster."""
+    from pilothouse.matrix.results import printable, shown_values
+
+    matrix = load_matrix(file, filters or ())
+    planned = plan_cases(matrix, [case for case in matrix.cases if case.recipe and plan], request)
+    skipped = {case.name: case.skipped for case in planned if case.skipped}
+    listed: list[dict[str, Any]] = []
+    for case in matrix.cases:
+        try:
+            checks = criteria_of(case, matrix.path.parent).names
+        except InputError as error:
+            raise matrix.error(case, str(error)) from error
+        entry = {"name": case.name, "release": release_of(matrix.path.stem, case.name), "script": case.script}
+        values = shown_values(case, [key for key in case.values if key != "script"]) if as_json or scripts else {}
+        listed.append(
+            {**entry, "recipe": case.recipe, "values": values, "checks": checks, "skipped": skipped.get(case.name)}
+        )
+    if as_json:
+        print_json(listed)
+        return
+    for entry in listed:
+        title = entry["name"] + (f"  skipped: {entry['skipped']}" if entry["skipped"] else "")
+        body = entry["script"] or "\n".join(f"{key}: {value}" for key, value in entry["values"].items())
+        print(printable(f"# {title}\n{body}\n" if scripts else title))
+    say(f"{len(listed)} case{'s' * (len(listed) > 1)}" + (f", {len(skipped)} skipped" if skipped else ""))
+
+
+@app.command()
+@_takes_values
+def run(
+    request: Request,
+    file: File,
+    filters: Filters = None,
+    local: Annotated[bool, typer.Option("--local", help="Run on this machine, one case at a time.")] = False,
+    out: Out = None,
+    max_parallel: Annotated[
+        int | None,
+        typer.Option("--max-parallel", "-j", min=1, help=f"Releases at once. Default: {DEFAULT_MAX_PARALLEL}."),
+    ] = None,
+    record: Annotated[bool, typer.Option("--record", help="Write the golden files instead of checking them.")] = False,
+    retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Run the cases that failed again.")] = False,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Run every chosen case again.")] = False,
+    skip_checks: Annotated[bool, typer.Option("--skip-checks", help="Install without the doctor's checks.")] = False,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a matrix's cases, check them and rank them. After an interruption, the same command continues.
+
+    Writes results.json, junit.xml and index.html to --out. Exits 1 if any case fails.
+    """
+    from pilothouse.cli import matrix_output
+    from pilothouse.matrix import results
+    from pilothouse.matrix.records import open_ledger
+    from pilothouse.matrix.references import References
+    from pilothouse.matrix.scheduler import Policy, Scheduler, live_releases
+    from pilothouse.matrix.sites import ClusterSite, LocalSite, Site
+
+    if local and (max_parallel or 1) > 1:
+        raise InputError(f"--max-parallel {max_parallel} is for the cluster; --local runs one case at a time")
+    matrix = load_matrix(file, filters or ())
+    name, out = matrix.path.stem, _out_folder(out, matrix.path)
+    cases = prepare_cases(matrix, request, local)
+    notices = dict.fromkeys(notice for case in cases if not case.skipped for notice in case.notices)
+    print_notices(map(results.printable, (*file_notices(matrix), *notices)))
+    warn = functools.cache(lambda text: say(f"warning: {results.printable(text)}"))
+    target = Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace)
+    site: Site = LocalSite(out) if local else ClusterSite(target, not skip_checks, warn)
+    policy = Policy(
+        max_parallel=1 if local else max_parallel or DEFAULT_MAX_PARALLEL, fresh=fresh, retry_failed=retry_failed
+    )
+    with open_ledger(out, name) as ledger:
+        scheduler = Scheduler(cases, ledger, site, References(out, record), policy)
+        interrupted = False
+        try:
+            with _stoppable():
+                scheduler.take_over(matrix.all_names)
+                if scheduler.reused:
+                    say(f"Keeping the runs of {scheduler.reused} finished cases in {out}; --fresh repeats them.")
+                with matrix_output.live_table(scheduler.results) as changed:
+                    scheduler.run(changed)
+        except KeyboardInterrupt:
+            interrupted = True
+        finally:
+            final = list(scheduler.results.values())
+            matrix_output.write_results(out, name, final)
+            if left := [run.release for run in live_releases(ledger)]:
+                say(f"Still on the cluster: {', '.join(left)}. `pilothouse matrix stop` removes them.")
+    matrix_output.print_results(final, out, as_json)
+    if interrupted:
+        say(f"Interrupted. Run the same command{' without --fresh' * fresh} to continue.")
+    raise typer.Exit(130 if interrupted else 0 if results.succeeded(final) else 1)
+
+
+@app.command()
+def stop(
+    file: File, out: Out = None, kubeconfig: Kubeconfig = None, context: Context = None, namespace: Namespace = None
+) -> None:
+    """Remove the releases that an interrupted `matrix run` left. Finished runs and all artifacts are kept."""
+    from pilothouse.matrix.records import open_ledger
+    from pilothouse.matrix.scheduler import live_releases, remove_releases, require_same_cluster
+    from pilothouse.matrix.sites import ClusterSite
+
+    out = _out_folder(out, file)
+    if not (out / "cases").is_dir():
+        raise InputError(f"{out} holds no matrix run; give the --out that `matrix run` had")
+    with open_ledger(out, file.stem) as ledger:
+        if not live_releases(ledger):
+            say("The matrix has no release on the cluster.")
+            return
+        site = ClusterSite(Target(kubeconfig=kubeconfig, context=context, namespace=namespace))
+        require_same_cluster(ledger, site)
+        for record in list(ledger.records.values()):
+            for release in remove_releases(ledger, site, record):
+                say(f"Removed {release}.")
+
+
+def _out_folder(out: Path | None, file: Path) -> Path:
+    return (out or Path("runs", "matrix-" + re.sub(r"[^\w.-]+", "-", file.stem))).expanduser().resolve()
+
+
+@contextlib.contextmanager
+def _stoppable() -> Iterator[None]:
+    """CI's SIGTERM and a closed terminal are treated like Ctrl-C. Under nohup, the latter stays ignored."""
+    hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    stops = (signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else []))
+    previous = [signal.signal(number, signal.default_int_handler) for number in stops]
+    try:
+        yield
+    finally:
+        for number, handler in zip(stops, previous, strict=True):
+            signal.signal(number, handler)

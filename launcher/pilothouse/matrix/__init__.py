@@ -1,0 +1,1 @@
+"""Test matrices and sweeps, in Megatron-LM's format of a `spec` with `products`."""

@@ -1,0 +1,133 @@
+"""A case's result, from its criteria and the record of its runs."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pilothouse.matrix import checks
+from pilothouse.matrix.checks import Verdict, no_data
+from pilothouse.matrix.criteria import Tolerance
+from pilothouse.matrix.phases import FULL, HALF, RESHARD, RESUME, phases_of
+from pilothouse.matrix.preparation import Prepared
+from pilothouse.matrix.records import FAILED, STARTED, SUCCEEDED, CaseRecord, Measurement, RunRecord
+from pilothouse.matrix.references import NoData, References
+
+PASSED, ERROR, SKIPPED, PENDING = "passed", "error", "skipped", "pending"
+STATUSES = (PASSED, FAILED, ERROR, PENDING, SKIPPED)
+_RUN_NAMES = {FULL: "the run", HALF: "the first half", RESUME: "the resumed run", RESHARD: "the resharded run"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """An error is a case that could not start, or whose release vanished. Unlike a failure, the next `matrix run` tries it again."""
+
+    prepared: Prepared
+    status: str
+    reason: str = ""
+    verdicts: tuple[Verdict, ...] = ()
+    runs: tuple[RunRecord, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.prepared.name
+
+    @property
+    def completed(self) -> bool:
+        return any(run.phase == FULL and run.state == SUCCEEDED for run in self.runs)
+
+    @property
+    def figures(self) -> Measurement:
+        """Those of the uninterrupted run."""
+        return next((run.measurement for run in self.runs if run.phase == FULL), None) or Measurement()
+
+
+def next_phase(prepared: Prepared, record: CaseRecord) -> str | None:
+    """The run that is going or comes next. None once all have succeeded, or one has failed."""
+    for phase in phases_of(prepared.criteria):
+        run = record.run(phase)
+        if not run or run.state == STARTED:
+            return phase
+        if run.state == FAILED:
+            break
+    return None
+
+
+def before_running(prepared: Prepared, references: References) -> Result | None:
+    """The result of a case that need not run: an invalid layout, or a check with nothing to compare with."""
+    if prepared.skipped:
+        return Result(prepared=prepared, status=SKIPPED, reason=prepared.skipped)
+    criteria, verdicts = prepared.criteria, []
+    try:
+        if criteria.golden and references.records(criteria.golden, prepared.name):
+            references.require_replaceable(criteria.golden)
+        elif criteria.golden and (last := max(references.golden(criteria.golden))) > prepared.run.steps > 0:
+            raise NoData(
+                f"the golden file goes on to step {last} and the run has {prepared.run.steps}; set training.steps"
+            )
+    except NoData as error:
+        verdicts.append(no_data("golden", str(error)))
+    try:
+        if criteria.baseline:
+            references.baseline(criteria.baseline, prepared.name, prepared.run)
+    except NoData as error:
+        verdicts.append(no_data("throughput", str(error)))
+    reason = f"not run; {_failures(verdicts)}"
+    return Result(prepared=prepared, status=FAILED, reason=reason, verdicts=tuple(verdicts)) if verdicts else None
+
+
+def judge(prepared: Prepared, record: CaseRecord, references: References) -> Result:
+    """For a case whose runs have ended. With --record, this is where its golden file is written."""
+    names = prepared.criteria.names
+    if failed := next((run for run in record.runs if run.state == FAILED), None):
+        what = f"{_RUN_NAMES[failed.phase]} failed"
+        verdicts = tuple(no_data(name, what) for name in names)
+        return Result(
+            prepared=prepared, status=FAILED, reason=f"{what}: {failed.reason}", verdicts=verdicts, runs=record.runs
+        )
+    unread = next((f"{_RUN_NAMES[run.phase]} cannot be read: {run.unread}" for run in record.runs if run.unread), "")
+    verdicts = (
+        tuple(no_data(name, unread) for name in names) if unread else tuple(_verdicts(prepared, record, references))
+    )
+    failures = _failures(list(verdicts))
+    status = FAILED if failures else PASSED
+    return Result(prepared=prepared, status=status, reason=failures or unread, verdicts=verdicts, runs=record.runs)
+
+
+def _failures(verdicts: list[Verdict]) -> str:
+    return "; ".join(f"{verdict.check}: {verdict.detail}" for verdict in verdicts if not verdict.passed)
+
+
+def _verdicts(prepared: Prepared, record: CaseRecord, references: References) -> Iterator[Verdict]:
+    criteria, run = prepared.criteria, prepared.run
+    measured = {run.phase: run.measurement or Measurement() for run in record.runs}
+    full = measured[FULL].losses
+    # A script is taken to be deterministic unless it says otherwise, as upstream.
+    repeats = (run.tuning.deterministic or run.engine in ("smoke", "custom")) and not criteria.nondeterministic
+
+    def tolerance(otherwise: Tolerance, exact: bool = repeats) -> Tolerance:
+        return criteria.tolerance or (checks.EXACT if exact else otherwise)
+
+    if criteria.golden and references.records(criteria.golden, prepared.name):
+        if problem := _unfit_to_record(full, run.steps):
+            yield no_data("golden", f"{problem}, so nothing was recorded")
+        else:
+            references.record(criteria.golden, prepared.name, full)
+            yield Verdict("golden", True, f"recorded {len(full)} losses in {criteria.golden}")
+    elif criteria.golden:
+        yield checks.check_golden(full, references.golden(criteria.golden), tolerance(checks.GOLDEN_TOLERANCE))
+    for phase in (RESUME, RESHARD):
+        if phase in phases_of(criteria):
+            # Another layout adds up in another order, so a reshard is never exact by default.
+            allowed = tolerance(checks.RESTART_TOLERANCE, repeats and phase == RESUME)
+            yield checks.check_restart(phase, full, measured[HALF].losses, measured[phase].losses, run.steps, allowed)
+    if criteria.baseline:
+        baseline = references.baseline(criteria.baseline, prepared.name, run)
+        yield checks.check_throughput(measured[FULL], baseline, criteria.floor)
+
+
+def _unfit_to_record(losses: dict[int, float], steps: int) -> str:
+    if not losses:
+        return "the run logged no loss"
+    if broken := [step for step, loss in losses.items() if not math.isfinite(loss)]:
+        return f"the loss of step {min(broken)} is not finite"
+    return f"the losses end at step {max(losses)} of {steps}" if max(losses) < steps else ""

@@ -1,0 +1,151 @@
+"""The results of a matrix: their order, a table's cells, results.json and JUnit XML.
+
+results.json is stored data, which later releases read as a baseline.
+"""
+
+import dataclasses
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+from xml.etree import ElementTree
+
+from pilothouse import __version__
+from pilothouse.matrix.cases import Case
+from pilothouse.matrix.judging import ERROR, PASSED, PENDING, SKIPPED, STATUSES, Result
+from pilothouse.matrix.records import FAILED, FORMAT
+from pilothouse_pod.figures import figure
+from pilothouse_pod.redaction import Redactor
+
+HEADER = ("Rank", "Case", "Result", "Layout", "GPUs", "Tokens/s/GPU", "TFLOP/s/GPU", "MFU", "Step (s)", "Checks")
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+_JUNIT_TAGS = {FAILED: "failure", ERROR: "error", PENDING: "error", SKIPPED: "skipped"}
+
+
+def ranked(results: Iterable[Result]) -> list[tuple[int | None, Result]]:
+    """Fastest first. Only a case that passed has a rank: a fast run with the wrong losses must not lead the table."""
+
+    def order(result: Result) -> tuple[int, float, float]:
+        figures = result.figures
+        return STATUSES.index(result.status), -(figures.tokens_per_s_per_gpu or 0), figures.step_time_s or float("inf")
+
+    return [
+        (place if result.status == PASSED and result.figures.step_time_s else None, result)
+        for place, result in enumerate(sorted(results, key=order), 1)
+    ]
+
+
+def cells(rank: int | None, result: Result) -> list[str]:
+    """A row under HEADER."""
+    run, figures = result.prepared.run, result.figures
+    tokens, tflops, seconds = (
+        "" if value is None else figure(value)
+        for value in (figures.tokens_per_s_per_gpu, figures.tflops_per_gpu, figures.step_time_s)
+    )
+    checks = ", ".join(f"{verdict.check} {'ok' if verdict.passed else 'FAILED'}" for verdict in result.verdicts)
+    mfu = "" if figures.mfu is None else f"{figures.mfu:.1%}"
+    return [
+        str(rank or ""),
+        result.name,
+        result.status,
+        layout_of(result),
+        str(run.gpus),
+        tokens,
+        tflops,
+        mfu,
+        seconds,
+        checks,
+    ]
+
+
+def layout_of(result: Result) -> str:
+    run = result.prepared.run
+    return "" if run.engine == "custom" else run.layout.label()
+
+
+def tally(results: Iterable[Result]) -> str:
+    counts = Counter(result.status for result in results)
+    return ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status])
+
+
+def succeeded(results: Sequence[Result]) -> bool:
+    """A matrix whose every case was skipped has shown nothing."""
+    return {result.status for result in results} - {SKIPPED} == {PASSED}
+
+
+def printable(text: str) -> str:
+    """A trainer's words, safe for a terminal and legal in XML."""
+    return _UNPRINTABLE.sub("\ufffd", text)
+
+
+def shown_values(case: Case, keys: Iterable[str]) -> dict[str, Any]:
+    """Values for a file or a terminal, with tokens masked."""
+    named = {key: value for key, value in case.values.items() if isinstance(value, str)}
+    words = []
+    for value in case.values.values():
+        for item in value if isinstance(value, list) else ():
+            if isinstance(item, dict) and "name" in item:
+                named[str(item["name"])] = str(item.get("value") or "")
+            words.append(str(item))
+    redactor = Redactor(named, words, secret_names=("workload.hfToken", "workload.wandbKey"))
+    return {key: redactor.tree(case.values[key]) for key in keys if key in case.values}
+
+
+def cases_json(results: Iterable[Result]) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": result.name,
+            "status": result.status,
+            "reason": result.reason,
+            "rank": rank,
+            "completed": result.completed,
+            "values": shown_values(result.prepared.case, result.prepared.case.swept),
+            "layout": layout_of(result),
+            "gpus": result.prepared.run.gpus,
+            **dataclasses.asdict(result.figures),
+            "checks": [dataclasses.asdict(verdict) for verdict in result.verdicts],
+            "runs": [
+                {
+                    key: getattr(run, key)
+                    for key in ("phase", "release", "state", "artifacts", "started_at", "finished_at")
+                }
+                for run in result.runs
+            ],
+        }
+        for rank, result in ranked(results)
+    ]
+
+
+def results_json(matrix: str, results: Sequence[Result]) -> str:
+    data = {"format": FORMAT, "matrix": matrix, "version": __version__, "passed": succeeded(results)}
+    return json.dumps({**data, "cases": cases_json(results)}, indent=1, allow_nan=False) + "\n"
+
+
+def junit_xml(matrix: str, results: Sequence[Result]) -> str:
+    """In the file's order. A case that was interrupted is an error, so that CI never takes half a matrix as a pass."""
+    tags = Counter(_JUNIT_TAGS.get(result.status) for result in results)
+    seconds = [sum(run.finished_at - run.started_at for run in result.runs if run.finished_at) for result in results]
+    totals = {
+        "name": printable(matrix),
+        "tests": str(len(results)),
+        "failures": str(tags["failure"]),
+        "errors": str(tags["error"]),
+        "skipped": str(tags["skipped"]),
+        "time": f"{sum(seconds):.3f}",
+    }
+    root = ElementTree.Element("testsuites", totals)
+    suite = ElementTree.SubElement(root, "testsuite", totals)
+    for result, time_s in zip(results, seconds, strict=True):
+        case = ElementTree.SubElement(
+            suite, "testcase", classname=totals["name"], name=result.name, time=f"{time_s:.3f}"
+        )
+        if result.status in _JUNIT_TAGS:
+            reason = printable(f"not finished: {result.reason}" if result.status == PENDING else result.reason)
+            ElementTree.SubElement(case, _JUNIT_TAGS[result.status], message=reason.split("\n")[0]).text = reason
+        lines = [f"{verdict.check}: {verdict.detail}" for verdict in result.verdicts]
+        lines += [f"{run.phase}: {run.artifacts}" for run in result.runs if run.artifacts]
+        if lines:
+            ElementTree.SubElement(case, "system-out").text = printable("\n".join(lines))
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"

@@ -43,7 +43,7 @@ def run_stage(run: Run, name: str, overrides: Sequence[str], site: Site) -> int:
 
 
 def missing_input(run: Run) -> str:
-    """Why a fine-tune whose stages were turned off cannot start, if it cannot. Training is offline and fetches nothing."""
+    """What a stage that is turned off should have left, if it is absent. Training is offline and cannot fetch it."""
     if run.task == "pretrain" or run.engine == "custom" or run.dry_run:
         return ""
     if run.checkpoint.pretrained and not os.path.isdir(run.checkpoint.pretrained):

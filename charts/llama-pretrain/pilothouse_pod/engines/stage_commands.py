@@ -3,12 +3,15 @@
 import hashlib
 import json
 import posixpath
+import re
 from collections.abc import Sequence
 
+from pilothouse_pod.engines import trainer_command
 from pilothouse_pod.engines.command import Command, Site
 from pilothouse_pod.run import Model, Run
 
 _BRIDGE_SCRIPT = "/opt/Megatron-Bridge/scripts/performance/run_script.py"
+_SHAPES_THE_DATA = re.compile(r"\+*data\.(seed|tokenizer|dataset_kwargs|packed_sequence_specs)\b")  # nemo2's overrides
 
 
 def weights_folder(run: Run) -> str:
@@ -21,7 +24,9 @@ def weights_folder(run: Run) -> str:
 
 def data_folder(run: Run) -> str:
     """The packed examples. The image counts because each release of the trainer splits and packs in its own way."""
-    content = [_model(run).vocab] if run.engine == "smoke" else [tokenizer(run), _padding(run), run.image]
+    content = [tokenizer(run), _padding(run), run.image, *filter(_SHAPES_THE_DATA.match, run.arguments)]
+    if run.engine == "smoke":
+        content = [_model(run).vocab]
     return _folder(run, "data", f"{_model(run).name}-seq{run.sequence_length}", content)
 
 
@@ -35,6 +40,10 @@ def output_folder(run: Run, stage: str) -> str:
 
 
 def stage_command(run: Run, stage: str, overrides: Sequence[str], site: Site) -> Command:
+    if run.engine == "nemo2":
+        # A stage builds the very recipe that will train, so a mistyped override fails before the import and not after.
+        script, *words = trainer_command(run, overrides, site).argv
+        return Command(argv=(script, f"--stage={stage}", f"--source={run.finetune.source}", *words))
     script = f"{site.runtime}/trainers/{run.engine}/stages.py"
     if run.engine == "smoke":
         # The user's overrides are for the fine-tune. They must not change a base model that other runs share.

@@ -1,0 +1,222 @@
+"""The nemo2 engine. Every choice is made here, as a setting on a stock recipe; trainers/nemo2 only applies them."""
+
+from collections.abc import Sequence
+
+from pilothouse_pod.engines import schedule, stage_commands
+from pilothouse_pod.engines.command import Command, Site
+from pilothouse_pod.engines.nemo2_models import OVERLAP, SOURCES, model_settings, tuning_env
+from pilothouse_pod.run import Model, Run
+from pilothouse_pod.trainers.nemo2.words import Part, Settings, key_of, under, word
+
+_CALLBACKS, _CONFIG, _STRATEGY = "trainer.callbacks", "model.config", "trainer.strategy"
+_PLUGINS = {
+    "bf16": "bf16_mixed",
+    "fp8_ds": "bf16_with_fp8_mixed",
+    "fp8_cs": "bf16_with_fp8_current_scaling_mixed",
+    "fp8_mx": "bf16_with_mxfp8_mixed",
+    "fp8_sc": "bf16_with_fp8_subchannel_scaling_mixed",
+}
+
+
+def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
+    model = run.model
+    assert model
+    source = SOURCES[model.name]
+    own_tokenizer = run.data.tokenizer or run.task != "pretrain" or not source.mock_vocab
+    tokenizer = stage_commands.tokenizer(run) if own_tokenizer else ""
+    settings = _layout(run) | _precision(run) | _data(run, tokenizer, source.mock_vocab) | _schedule(run)
+    settings |= model_settings(run, model) | _experts(run, model) | _tuning(run) | _checkpoints(run)
+    settings |= _outputs(run, site, source.flops)
+
+    flags = [f"--recipe={source.recipe}", f"--task={run.task}", f"--output={site.output}"]
+    flags += [f"--resume={folder}" for folder in (run.checkpoint.folder, run.checkpoint.load_from) if folder]
+    flags += [f"--trace-rank={rank}" for rank in run.profile.ranks if run.profile.pytorch]
+    flags += ["--dry-run"] if run.dry_run else []
+    # What the chart has read from an override is in the settings already, in the form that NeMo needs.
+    taken = {key for key, setting in run.overridden.items() if not setting.startswith("model.")}
+    words = [*(word(*item) for item in settings.items()), *(text for text in overrides if key_of(text) not in taken)]
+    return Command(
+        argv=(f"{site.runtime}/trainers/nemo2/train.py", *flags, *words),
+        env=tuning_env(run, model),
+        hub_repos=(tokenizer,) if tokenizer and not tokenizer.startswith("/") else (),
+    )
+
+
+def _layout(run: Run) -> Settings:
+    layout = run.layout
+    settings = under("trainer", num_nodes=run.nodes, devices=run.gpus_per_node) | under(
+        _STRATEGY,
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        context_parallel_size=layout.cp,
+        virtual_pipeline_model_parallel_size=layout.vp if layout.vp > 1 else None,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=layout.etp,
+        sequence_parallel=layout.sequence,
+    )
+    assert run.model
+    if layout.stages or run.model.layouts:  # a layout string excludes the recipe's own ways to split unevenly
+        settings |= under(
+            _STRATEGY,
+            pipeline_model_parallel_layout=layout.stages or None,
+            account_for_embedding_in_pipeline_split=False,
+            account_for_loss_in_pipeline_split=False,
+            num_layers_in_first_pipeline_stage=None,
+            num_layers_in_last_pipeline_stage=None,
+        )
+    return settings
+
+
+def _precision(run: Run) -> Settings:
+    settings: Settings = {"trainer.plugins": Part(_PLUGINS[run.precision])}
+    settings["trainer.plugins.grad_reduce_in_fp32"] = False
+    if run.precision == "bf16":
+        settings["optim.config.use_precision_aware_optimizer"] = True
+    elif run.precision == "fp8_cs" and run.mode == "benchmark":
+        settings["trainer.plugins.first_last_layers_bf16"] = False
+    elif run.precision == "fp8_mx":  # its gather borrows the gradient buffer, so it cannot overlap
+        settings[f"{OVERLAP}.overlap_param_gather"] = False
+    return settings
+
+
+def _data(run: Run, tokenizer: str, mock_vocab: int) -> Settings:
+    settings: Settings
+    if run.task != "pretrain":
+        settings = {"tokenizer": "data", "data.dataset_root": stage_commands.data_folder(run)} | under(
+            "data.packed_sequence_specs",
+            packed_sequence_size=run.sequence_length,
+            pad_cu_seqlens=bool(run.tuning.graphs),
+        )
+    elif run.data.paths:
+        settings = {"data": Part("PreTrainingDataModule")}
+        settings |= under(
+            "data", paths=list(run.data.paths), index_mapping_dir=run.data.index_folder, split="99990,8,2"
+        )
+    else:
+        settings = {"data.num_train_samples": run.steps * run.global_batch_size}
+    settings |= under("data", global_batch_size=run.global_batch_size, micro_batch_size=run.micro_batch_size)
+    settings |= {"data.seq_length": run.sequence_length, "model.config.seq_length": run.sequence_length}
+
+    if tokenizer.endswith(".model"):
+        part, arguments = "get_nmt_tokenizer", {"library": "sentencepiece", "tokenizer_model": tokenizer}
+    elif tokenizer:
+        part, arguments = "AutoTokenizer", {"pretrained_model_name": tokenizer}
+    else:
+        part, arguments = "get_nmt_tokenizer", {"library": "null", "model_name": "NullTokenizer"}
+    settings |= {"data.tokenizer": Part(part)} | under("data.tokenizer", **arguments)
+    if not tokenizer:
+        settings["data.tokenizer.vocab_size"] = mock_vocab
+    return settings
+
+
+def _schedule(run: Run) -> Settings:
+    settings = under("trainer", max_steps=run.steps, val_check_interval=run.steps, limit_val_batches=0)
+    settings["optim.lr_scheduler.warmup_steps"] = schedule.warmup_steps(run)
+    if run.learning_rate is not None:
+        settings["optim.config.lr"] = run.learning_rate
+        if run.task == "pretrain":  # the recipe's floor is a tenth of its own rate, and could be above this one
+            settings["optim.lr_scheduler.min_lr"] = run.learning_rate / 10
+    if run.min_learning_rate is not None:
+        settings["optim.lr_scheduler.min_lr"] = run.min_learning_rate
+    return settings | {f"{_STRATEGY}.ddp.check_for_nan_in_grad": run.mode == "train"}
+
+
+def _experts(run: Run, model: Model) -> Settings:
+    """Benchmarks even out the experts' load: by dropping tokens, or by random routing where DeepEP cannot drop."""
+    deepep, benchmark = run.tuning.dispatcher == "deepep", run.mode == "benchmark"
+    settings: Settings = {}
+    if deepep or model.family == "deepseek":
+        settings = {f"{_CALLBACKS}.DeepEPCallback": False} | under(
+            _CONFIG,
+            moe_token_dispatcher_type="flex" if deepep else "alltoall",
+            moe_enable_deepep=deepep,
+            moe_shared_expert_overlap=not deepep,
+        )
+    if deepep and benchmark and run.task == "pretrain":
+        settings[f"{_CONFIG}.moe_router_force_load_balancing"] = True
+    if model.experts and (deepep or not benchmark or model.family in ("deepseek", "qwen")):
+        settings[f"{_CALLBACKS}.MegatronTokenDropCallback"] = benchmark and not deepep
+    return settings
+
+
+def _tuning(run: Run) -> Settings:
+    tuning, layout = run.tuning, run.layout
+    layers, modules = tuning.recompute_layers, tuning.recompute_modules
+    settings = under(_STRATEGY, use_te_rng_tracker=bool(tuning.graphs)) | under(
+        _CONFIG,
+        cross_entropy_fusion_impl="te",
+        enable_cuda_graph=bool(tuning.graphs),
+        recompute_granularity="full" if layers else "selective" if modules else None,
+        recompute_method="block" if layers else None,
+        recompute_num_layers=layers or None,
+        recompute_modules=list(modules) or None,
+    )
+    settings[f"{_STRATEGY}.ddp.nccl_ub"] = tuning.user_buffers
+    # NeMo warns that checkpoints may not work with this overlap.
+    early_gather = run.dp > 1 and layout.vp > 1 and not (run.checkpoint.folder or tuning.full_iteration_graph)
+    settings[f"{OVERLAP}.overlap_param_gather_with_optimizer_step"] = early_gather
+    if tuning.full_iteration_graph:
+        settings |= under(_CONFIG, cuda_graph_scope="full_iteration", batch_p2p_sync=False)
+        settings[f"{OVERLAP}.batch_p2p_comm"] = False
+    if tuning.offload_layers:
+        settings |= under(_CONFIG, cpu_offloading=True, cpu_offloading_weights=False)
+        settings[f"{_CONFIG}.cpu_offloading_num_layers"] = tuning.offload_layers
+    if tuning.fsdp:
+        settings |= under(_CONFIG, init_model_with_meta_device=True, gradient_accumulation_fusion=False)
+        settings[f"{_STRATEGY}.fsdp"] = "megatron"
+        settings[f"{_STRATEGY}.ddp.data_parallel_sharding_strategy"] = "optim_grads_params"
+    if tuning.fsdp or layout.pp == 1:
+        settings[f"{OVERLAP}.defer_embedding_wgrad_compute"] = False
+    if tuning.deterministic:
+        settings |= under(_CONFIG, deterministic_mode=True, cross_entropy_loss_fusion=False)
+        settings |= {"trainer.deterministic": True, f"{OVERLAP}.tp_comm_overlap": False}
+    return settings
+
+
+def _checkpoints(run: Run) -> Settings:
+    checkpoint = run.checkpoint
+    settings: Settings = {"resume": Part("AutoResume"), "trainer.enable_checkpointing": bool(checkpoint.folder)}
+    if weights := checkpoint.pretrained if run.task == "pretrain" else stage_commands.weights_folder(run):
+        settings["resume.restore_config"] = Part("RestoreConfig")
+        settings |= under("resume.restore_config", path=weights, load_artifacts=False)
+    if not checkpoint.folder:
+        return settings | {"log.ckpt": None}
+    settings |= under(
+        _STRATEGY, ckpt_async_save=False, ckpt_parallel_save_optim=True
+    )  # the latter makes it reshardable
+    # The best k by step are the newest k. A "last" copy would double every save.
+    return (settings | {"log.ckpt": Part("ModelCheckpoint")}) | under(
+        "log.ckpt",
+        dirpath=checkpoint.folder,
+        filename="{step}",
+        monitor="step",
+        mode="max",
+        save_top_k=checkpoint.keep,
+        save_last=False,
+        every_n_train_steps=checkpoint.interval,
+        save_optim_on_train_end=True,
+    )
+
+
+def _outputs(run: Run, site: Site, architecture: str) -> Settings:
+    name, profile = schedule.experiment_name(run), run.profile
+    settings = under("trainer", logger=False, log_every_n_steps=1) | under(
+        "log", name=name, log_dir=f"{site.output}/nemo", log_global_rank_0_only=True, update_logger_directory=False
+    )
+    settings["log.tensorboard"] = Part("TensorBoardLogger") if run.tensorboard else None
+    if run.tensorboard:
+        settings |= under("log.tensorboard", save_dir=f"{site.output}/tensorboard", name=name)
+    if run.wandb.project:
+        settings["log.wandb"] = Part("WandbLogger")
+        settings |= under("log.wandb", project=run.wandb.project, name=name, entity=run.wandb.entity or None)
+    if run.task == "pretrain":  # NeMo cannot count the FLOPs of packed examples or adapters
+        settings[f"{_CALLBACKS}.FLOPsMeasurementCallback.model_name"] = architecture
+    window, ranks = {"start_step": profile.start_step, "end_step": profile.end_step}, list(profile.ranks)
+    if profile.nsys:
+        settings |= under(f"{_CALLBACKS}.NsysCallback", **window, ranks=ranks)
+    if profile.pytorch:
+        steps = profile.end_step - profile.start_step
+        settings |= under(f"{_CALLBACKS}.PytorchProfilerCallback", **window, active_steps=steps, trace_dir=site.output)
+    if profile.memory:
+        settings |= under(f"{_CALLBACKS}.MemoryProfileCallback", dir=f"{site.output}/memory", ranks=ranks)
+    return settings

@@ -1,0 +1,1 @@
+"""The stages before a Megatron-Bridge fine-tune. Training itself is the image's run_script.py."""

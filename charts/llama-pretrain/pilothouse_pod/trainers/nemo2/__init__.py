@@ -1,0 +1,1 @@
+"""Our entry file over the recipes of nemo_toolkit 2.5."""

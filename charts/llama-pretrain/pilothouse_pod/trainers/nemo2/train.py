@@ -1,0 +1,87 @@
+"""The script that torchrun starts for each rank, and that a stage runs alone: `train.py FLAGS key=value ...`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from pilothouse_pod.trainers.nemo2.folder import newest_checkpoint
+from pilothouse_pod.trainers.nemo2.words import ConfigError, parse
+
+
+def read_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--recipe", required=True, help="a module of nemo.collections.llm.recipes")
+    parser.add_argument("--task", required=True, choices=("pretrain", "sft", "lora"))
+    parser.add_argument("--output", required=True, type=Path)
+    parser.add_argument("--stage", default="train", choices=("import", "data", "train"))
+    parser.add_argument("--source", help="the Hugging Face model to import")
+    parser.add_argument("--resume", action="append", default=[], help="this run's checkpoints, then another run's")
+    parser.add_argument("--trace-rank", action="append", default=[], help="a rank that runs the PyTorch profiler")
+    parser.add_argument("--dry-run", action="store_true")
+    parser.add_argument("words", nargs="*")
+    return parser.parse_args(argv)
+
+
+def build_recipe(arguments: argparse.Namespace) -> Any:
+    settings = [parse(text) for text in arguments.words]
+    if os.environ.get("RANK", "0") not in arguments.trace_rank:  # NeMo's callback would trace every rank
+        settings.append(("trainer.callbacks.PytorchProfilerCallback", False))
+    checkpoint = next(filter(None, map(newest_checkpoint, arguments.resume)), None)
+    if checkpoint:
+        settings.append(("resume.resume_from_path", str(checkpoint)))
+    elif len(arguments.resume) > 1:
+        raise ConfigError(f"training.checkpoint.loadFrom={arguments.resume[1]} holds no finished NeMo checkpoint")
+    if not (find_spec("nemo") and find_spec("nemo.collections.llm")):
+        raise ConfigError("this image has no NeMo 2 LLM collection; use nvcr.io/nvidia/nemo:25.09 or the bridge engine")
+
+    from pilothouse_pod.trainers.nemo2.recipe import apply, stock_recipe
+
+    recipe = stock_recipe(arguments.recipe, arguments.task)
+    apply(recipe, settings)
+    return recipe
+
+
+def _run(recipe: Any, arguments: argparse.Namespace) -> None:
+    import fiddle
+    from fiddle.printing import as_str_flattened
+    from nemo.collections.llm import import_ckpt
+
+    from pilothouse_pod.trainers.nemo2.saving import Saving
+
+    if arguments.stage == "import":
+        folder = Path(recipe.resume.restore_config.path)
+        import_ckpt(model=fiddle.build(recipe.model), source=f"hf://{arguments.source}", output_path=folder)
+        return
+    if arguments.stage == "data":
+        os.makedirs(recipe.data.dataset_root, exist_ok=True)
+        fiddle.build(recipe.data).prepare_data()
+        return
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    if os.environ.get("RANK", "0") == "0":
+        (arguments.output / "config.txt").write_text(as_str_flattened(recipe, include_types=False) + "\n")
+        print(f"nemo2: run {recipe.log.name}; its configuration is in config.txt", flush=True)
+    if not arguments.dry_run:
+        train = fiddle.build(recipe)
+        if recipe.log.ckpt:
+            # Added after the build, so that checkpoints do not record a class that only our pods can import.
+            train.keywords["trainer"].callbacks.append(Saving(recipe.log.ckpt.every_n_train_steps))
+        train()
+
+
+def main(argv: Sequence[str]) -> int:
+    arguments = read_arguments(argv)
+    try:
+        recipe = build_recipe(arguments)
+    except ConfigError as error:
+        print(f"pilothouse: invalid configuration: {error}", flush=True)
+        return 2
+    _run(recipe, arguments)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

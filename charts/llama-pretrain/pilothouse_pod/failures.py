@@ -35,12 +35,18 @@ _OTHER_ERROR = re.compile(
     r"|(?:FATAL|CRITICAL|ERROR|[Ee]rror|fatal)\b[: ]|\[(?:NeMo E|ERROR)\b"
 )
 _MERE_NOTE = re.compile(r"\w*Warning: |\bWARNING\b|\b(?:INFO|DEBUG)\b|^\[NeMo [WI] |^\[?[WI]\d{3,4} |^[Ww]arning\b")
-_HANDLED = re.compile(r"Exception ignored |--- Logging error|\w*Warning: |\bWARNING\b|^\[NeMo W |^W\d{4} .*\] (?!Send)")
+# The line before a traceback that was only logged. Any other warning may just happen to precede a crash.
+_HANDLED = re.compile(
+    r"Exception ignored |--- Logging error|(?:Warning: |\bWARNING\b|^\[NeMo W ).*"
+    r"(?i:fail|error|exception|unable|could not|cannot|ignor|falling|retry|skip|optional|:$)"
+)
 _TORCHRUN_WRAPPER = re.compile(r"ChildFailedError|CalledProcessError: .*torchrun")
 _CLOSING = re.compile(r"Sending process (\d+) closing signal")
 _SUMMARY_RANK = re.compile(r"\s+rank\s+: (\d{1,7}) \(local_rank")
 _RANK_EXIT = re.compile(r"(?:\s+exitcode\s+: |.*failed \(exitcode: )(-?\d{1,3})\b.*\(pid: (\d+)\)")
 _CRASH_CODES = (-4, -7, -8, -11)
+_LAST_WORDS_LINES = 50  # how far above torchrun's report a rank's own complaint may be
+_LOWER_CASE = bytes(range(256)).lower()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,8 +93,9 @@ class FailureScanner:
         self._ending_at: float | None = None
         self._previous = b""
 
-    def feed(self, chunk: bytes, at: float) -> None:
-        """Take whole lines, printed at Unix time `at`."""
+    def feed(self, chunk: bytes, at: float, first_line: int | None = None) -> None:
+        """Take whole lines, printed at Unix time `at`. `first_line` numbers them, if they do not follow the last."""
+        self._line = self._line if first_line is None else first_line - 1
         self._now = max(self._now, at)
         lines_after = self._line + chunk.count(b"\n")
         # A mistake here must not take down the supervisor, and with it a healthy run.
@@ -99,18 +106,21 @@ class FailureScanner:
 
     def verdict(self, now: float | None = None) -> Failure | None:
         """The first real failure, else an echo. Pass `now` if the pod may have run on in silence."""
-        suspect = self.culprit(now)
-        return suspect.failure if suspect else None
+        suspects = self.suspects(now)
+        return suspects[0].failure if suspects else None
 
-    def culprit(self, now: float | None = None) -> Suspect | None:
-        """The verdict, with its line number."""
+    def suspects(self, now: float | None = None) -> list[Suspect]:
+        """All that may have stopped the pod, the most telling first."""
         end = self._ending_at if self._ending_at is not None else max(self._now, now or 0.0)
         printed = [suspect for suspect in self._suspects if not _outlived(suspect, end)]
-        exits = [report for report in self._exits.values() if not _explained(report, printed)]
-        return min(printed + exits, key=lambda suspect: (standing(suspect), suspect.line), default=None)
+        exits = [_with_last_words(ended, printed) for ended in self._exits.values() if not _explained(ended, printed)]
+        return sorted(printed + exits, key=lambda suspect: (standing(suspect), suspect.line))
 
     def _scan(self, chunk: bytes, at: float) -> None:
-        starts = iter(_lines_holding(chunk.lower(), self._triggers))
+        # Ordinary output is a few lines repeated with other numbers, so look at each of them only once.
+        distinct = b"\n".join(set(chunk.translate(_LOWER_CASE, b"0123456789").split(b"\n")))
+        present = [word for word in self._triggers if word in distinct]
+        starts = iter(_lines_holding(chunk.lower(), present) if present else ())
         position = 0
         while position < len(chunk):
             start = position if self._follow else next((s for s in starts if s >= position), -1)
@@ -170,9 +180,10 @@ class FailureScanner:
         signature = next((entry for pattern, entry in self._table if pattern.search(message)), None)
         if signature and signature.kind in (FATAL, FAULT) and not raised and _is_note(message, signature):
             return
-        if not (signature or raised or _OTHER_ERROR.match(message)) or handled:
-            state.link = "" if raised else state.link
+        if not (signature or raised or _OTHER_ERROR.match(message)):
             return
+        if handled:
+            signature, raised, state.link = None, False, ""
         if rank is not None:
             self._suspects = [suspect for suspect in self._suspects if suspect.certain or not suspect.start_up]
         elif named := _NAMED_RANK.search(message):
@@ -242,12 +253,20 @@ def _rank_exit(code: int, message: str, at: float, rank: int | None) -> Failure:
 def _explained(report: Suspect, printed: Sequence[Suspect]) -> bool:
     """Whether the rank had said why it ends. Ranks often abort or crash on their way out, but never kill themselves."""
     rank = report.failure.rank
-    said = [s.failure for s in printed if not s.start_up or s.failure.kind != ECHO if s.failure.cause != "terminated"]
+    said = [s.failure for s in printed if not s.weak and s.failure.cause not in ("terminated", "dns_not_resolved")]
     if report.exit_code == -9:
         return False
     if report.exit_code in _CRASH_CODES:
         return any(s.certain and s.failure.rank == rank for s in printed)
     return any(rank is None or failure.rank in (rank, None) for failure in said)
+
+
+def _with_last_words(report: Suspect, printed: Sequence[Suspect]) -> Suspect:
+    """A rank that exits without a traceback has often printed a line that calls itself an error."""
+    said = [suspect for suspect in printed if suspect.weak and 0 < report.line - suspect.line <= _LAST_WORDS_LINES]
+    if not said or report.failure.kind != UNKNOWN:
+        return report
+    return replace(report, line=said[-1].line, failure=replace(report.failure, evidence=said[-1].failure.evidence))
 
 
 def _outlived(suspect: Suspect, now: float) -> bool:
@@ -266,7 +285,8 @@ def _supersedes(new: Suspect, earlier: Suspect, link: str) -> bool:
 
 def _is_note(message: str, signature: Signature) -> bool:
     """Whether a warning or a log of progress merely holds the signature's words. c10d logs its waiting as INFO."""
-    return not signature.start_up and "NCCL WARN" not in message and bool(_MERE_NOTE.search(message))
+    exempt = signature.start_up or signature in signatures.IN_CLUSTER or "NCCL WARN" in message
+    return not exempt and bool(_MERE_NOTE.search(message))
 
 
 def _split(raw: bytes) -> tuple[int | None, str]:

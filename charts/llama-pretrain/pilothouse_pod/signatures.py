@@ -13,15 +13,15 @@ from pilothouse_pod.artifact_format import ECHO, FATAL, FAULT
 
 WARNING = "warning"  # a kind that no Failure has: the run goes on, but its owner should know
 
-# Only lines that hold one of these, in any case, are matched at all; that keeps ordinary output cheap.
+# Only lines that hold one of these, in any case, are matched at all; that keeps ordinary output cheap. No digits.
 TRIGGERS = (
     "error", "exception", "traceback", "fail", "nccl warn", "signal", "killed", "xid", "timeout", "timed out",
     "invalid configuration", "exitcode", "local_rank: ", "using network", "mismatch", "libcuda", "no such file",
     "is not ", "but not ", "no socket", "no module", "too many", "by peer", "could not ", "no nccl_", "is_available",
 )  # fmt: skip
 CLUSTER_TRIGGERS = (
-    "not ready", "allocated", "schedulinggated", "too long", "63 char", "clusterqueue", "exceeds", "pullbackoff",
-    "errimage", "invalidimage", "not found", "low on",
+    "not ready", "allocated", "schedulinggated", "too long", "no more than", "clusterqueue", "exceeds", "pullbackoff",
+    "errimage", "invalidimage", "not found", "low on", "find key",
 )  # fmt: skip
 
 
@@ -159,8 +159,8 @@ IN_LOGS = (
               "NVIDIA-NeMo/Run#292", start_up=True),
     Signature("mount_lost", FAULT, r"^(?!.*(?:[Ss]ocket|gloo|c10d|NCCL)).*Transport endpoint is not connected",
               "A bucket mount died, usually because its gcsfuse sidecar ran out of memory.",
-              "Read the log of the gke-gcsfuse-sidecar container, and lift its limits with the pod annotation "
-              'gke-gcsfuse/memory-limit: "0".', "GoogleCloudPlatform/gcs-fuse-csi-driver#50"),
+              "Read the log of the gke-gcsfuse-sidecar container. It should have no memory limit (the chart sets "
+              'gke-gcsfuse/memory-limit: "0"); check that no LimitRange adds one.', "GoogleCloudPlatform/gcs-fuse-csi-driver#50"),
     Signature("too_many_open_files", FAULT, r"Too many open files",
               "A process ran out of file descriptors or, inside a bucket mount, renamed a folder of too many objects.",
               "For a path in a mount, use a hierarchical bucket or raise rename-dir-limit in the mount options.",
@@ -274,15 +274,16 @@ IN_CLUSTER = (
     Signature("ephemeral_storage_full", FAULT,
               r"ephemeral local storage usage exceeds the total limit|low on resource: ephemeral-storage",
               "The pod was evicted for using too much local disk, often for files that gcsfuse was staging.",
-              'Lift the limit with the pod annotation gke-gcsfuse/ephemeral-storage-limit: "0", or write less locally.',
+              'The sidecar should have no limit (the chart sets gke-gcsfuse/ephemeral-storage-limit: "0"); check that no '
+              "LimitRange adds one, and that the node's disk has room.",
               "substratusai/runbooks#92"),
     Signature("container_out_of_memory", FAULT, r"\bOOMKilled\b|low on resource: memory",
               "The kernel or the kubelet stopped the container for using too much host memory.",
               "Use fewer data loader workers or less CPU offloading; files in /dev/shm count too.", "kubelet"),
     Signature("image_not_pulled", FAULT, r"\b(?:ErrImagePull|ImagePullBackOff|InvalidImageName|Failed to pull image)\b",
               "An image cannot be pulled.",
-              "Check its name (workload.image, network.gibVersion), that it is built for the node's CPU, and that the "
-              "nodes may read the registry.", "kubelet", start_up=True),
+              "Check its name (workload.image, network.gibVersion), that it is built for the node's CPU, and "
+              "workload.imagePullSecrets.", "kubelet", start_up=True),
     Signature("secret_missing", FATAL, r'secret "[^"]+" not found|couldn\'t find key \S+ in Secret',
               "A Secret that the pod needs is missing, or lacks the key.",
               "Create it in the release's namespace; the pod then starts by itself.", "kubelet", start_up=True),

@@ -1,0 +1,81 @@
+"""`pilothouse diagnose`."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from pilothouse.cli.options import AsJson, Context, Kubeconfig, Namespace
+from pilothouse.cli.output import print_json, say
+from pilothouse.clients.helm import Target
+from pilothouse.diagnosis.diagnose import diagnose as find_cause
+from pilothouse.logfiles import printable
+
+_PATH_HELP = "A release, a run folder, a gs:// prefix, a folder of plain logs, one log, or - for standard input."
+_HEADINGS = {"failed": "Failed", "interrupted": "Stopped", "waiting": "Cannot start"}
+_EARLIER_SHOWN = 10
+
+
+def diagnose(
+    path: Annotated[str, typer.Argument(metavar="PATH", help=_PATH_HELP, show_default=False)],
+    attempt: Annotated[int | None, typer.Option(help="Examine this attempt, from 1. Default: the last.")] = None,
+    release: Annotated[
+        bool, typer.Option("--release", help="PATH is a release, even if a folder has its name.")
+    ] = False,
+    namespace: Namespace = None,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    as_json: AsJson = False,
+) -> None:
+    """Name the first real failure among the pods that only echo it, its cause, and what to do.
+
+    Exits with 0 whenever it could read PATH, whether or not it found a failure.
+    """
+    target = Target(kubeconfig=kubeconfig, context=context, namespace=namespace)
+    result = find_cause(path, target, attempt=attempt, release=release).to_json()
+    for note in result["notes"]:
+        say(f"notice: {printable(note)}")
+    if as_json:
+        print_json(result)
+    else:
+        print("\n".join(map(printable, _lines(result))))
+
+
+def _lines(result: dict[str, Any]) -> Iterator[str]:
+    if result["cause"]:
+        stage = f" in stage {result['stage']}" if result["stage"] not in (None, "workload") else ""
+        yield f"{_HEADINGS[result['status']]}{stage} ({result['cause']}): {result['summary']}"
+        yield from _details(result, _others(result))
+    else:
+        yield result["summary"]
+    for warning in result["warnings"]:
+        yield ""
+        yield f"Warning ({warning['cause']}): {warning['summary']}"
+        yield from _details(warning)
+    if earlier := result["earlier"]:
+        yield ""
+        yield "Earlier failures" + (f" (the last {_EARLIER_SHOWN}):" if len(earlier) > _EARLIER_SHOWN else ":")
+        for failure in earlier[-_EARLIER_SHOWN:]:
+            yield f"  {failure['cause']}: {_where(failure) or failure['source']}"
+
+
+def _details(finding: dict[str, Any], others: str = "") -> Iterator[str]:
+    file, line = finding["file"], finding["line"]
+    rows = {
+        "Where": _where(finding),
+        "Log": f"{file}:{line}" if file and line else file or (line and f"line {line}"),
+        "Evidence": finding["evidence"],
+        "Others": others,
+        "Advice": finding["advice"],
+    }
+    yield from (f"  {title:<9} {text}" for title, text in rows.items() if text)
+
+
+def _where(finding: dict[str, Any]) -> str:
+    parts = [f"{key} {finding[key]}" for key in ("attempt", "pod", "node", "rank") if finding[key] is not None]
+    return ", ".join(parts + ([f"at {finding['time']}"] if finding["time"] else []))
+
+
+def _others(result: dict[str, Any]) -> str:
+    counts = {"with the same error": result["alike"], "with only echoes of a failure elsewhere": result["echoes"]}
+    return "; ".join(f"{count} of {result['logs']} logs {what}" for what, count in counts.items() if count)

@@ -1,0 +1,1 @@
+"""Why a run died: from a release, an artifact folder or plain logs."""

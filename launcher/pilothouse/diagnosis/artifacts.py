@@ -1,0 +1,133 @@
+"""Diagnosing an artifact folder: one attempt in depth, and the verdicts of those before it."""
+
+from collections import Counter
+from dataclasses import replace
+
+from pilothouse.clients.storage import StorageError
+from pilothouse.diagnosis.blame import judge
+from pilothouse.diagnosis.reading import Log, LogReader
+from pilothouse.diagnosis.result import Diagnosis, Finding
+from pilothouse.errors import InputError
+from pilothouse.runfolder import RunFolder
+from pilothouse_pod.artifact_format import ECHO, EXIT_FILE, FATAL, FAULT, Failure, StartId
+from pilothouse_pod.signatures import WARNING
+from pilothouse_pod.steps import without_colour
+
+# NCCL chooses its network in the first segment, and a failure is in the last ones, however long the run was.
+TAIL_SEGMENTS = 2
+MAX_SEGMENT_BYTES = 32 * 2**20  # pods write 4 MiB
+_VERDICT_COPIES = 3  # all pods of an attempt store the same verdict
+Attempt = list[StartId]
+
+
+def attempts_of(folder: RunFolder) -> list[Attempt]:
+    """Those of every stage, oldest first."""
+    return sorted((attempt for stage in folder.stages for attempt in folder.attempts(stage)), key=min)
+
+
+def diagnose_folder(folder: RunFolder, attempts: list[Attempt], number: int | None = None) -> Diagnosis:
+    """The last of the attempts, or the one with that number. Each stage counts its own, from 1."""
+    if number is not None:
+        stage = attempts[-1][0].stage
+        own = [attempt for attempt in attempts if attempt[0].stage == stage]
+        if not 1 <= number <= len(own):
+            raise InputError(f"--attempt {number} does not exist: stage {stage} has attempts 1 to {len(own)}")
+        attempts = attempts[: attempts.index(own[number - 1]) + 1]
+    counts: Counter[str] = Counter()
+    numbers = []
+    for attempt in attempts:
+        counts[attempt[0].stage] += 1
+        numbers.append(counts[attempt[0].stage])
+    diagnosis = _examine(folder, attempts[-1], numbers[-1])
+    verdicts = folder.map(lambda attempt: _verdict_of(folder, attempt), attempts[:-1])
+    earlier = tuple(
+        Finding(failure=verdict, stage=attempt[0].stage, attempt=count)
+        for attempt, count, verdict in zip(attempts, numbers, verdicts, strict=False)
+        if verdict
+    )
+    repeated = _repeat_offenders([*earlier, *filter(None, [diagnosis.finding])])
+    return replace(diagnosis, earlier=earlier, warnings=(*diagnosis.warnings, *repeated)).noting(*folder.warnings)
+
+
+def _examine(folder: RunFolder, attempt: Attempt, number: int) -> Diagnosis:
+    stage = attempt[0].stage
+    exits = [ended for ended in folder.map(folder.exit, attempt) if ended]
+    logs = folder.map(lambda start: _read(folder, start), attempt)
+    diagnosis = judge(logs, [ended.failure for ended in exits if ended.failure])
+    record = next(filter(None, map(folder.start, attempt)), None)
+    stages = record.run.stages if record else ()
+    if finding := diagnosis.finding:
+        expected = next((planned.nodes for planned in stages if planned.name == stage), 0)
+        if finding.failure.kind == ECHO and diagnosis.status == "failed" and len(attempt) < expected:
+            finding = Finding(failure=_never_started(attempt, expected, finding.failure))
+        return replace(diagnosis, finding=replace(finding, stage=stage, attempt=number))
+    if diagnosis.status == "succeeded" and stages and stages[-1].name != stage:
+        return replace(diagnosis, status="unfinished", summary=f"Stage {stage} succeeded; the next has not started.")
+    if diagnosis.status == "unfinished" and not exits:
+        hint = "It is still running, or all its pods were killed outright."
+        return replace(diagnosis, summary=f"{diagnosis.summary} {hint}")
+    return diagnosis
+
+
+def _read(folder: RunFolder, start: StartId) -> Log:
+    record, ended = folder.start(start), folder.exit(start)
+    pod = record.pod if record else f"{start.stage}-{start.index}"
+    reader = LogReader(Log(source=pod, pod=pod, node=record.node if record else "", stage=start.stage))
+    segments = folder.segments(start)
+    for position, entry in enumerate(segments):
+        if 0 < position < len(segments) - TAIL_SEGMENTS:
+            reader.skip()
+            continue
+        url = folder.storage.url(entry.path)
+        reader.begin_file(url)
+        try:
+            data = without_colour(folder.storage.read(entry.path, 0, min(entry.size, MAX_SEGMENT_BYTES)))
+        except StorageError as error:
+            folder.warnings.append(str(error))
+            continue
+        if entry.size > MAX_SEGMENT_BYTES:
+            folder.warnings.append(f"{url} passes the limit of {MAX_SEGMENT_BYTES:,} bytes; its rest is left out")
+        reader.feed(data if data.endswith(b"\n") else data + b"\n")
+    log = reader.close()
+    if ended:
+        log.exit_code, log.verdict = ended.code, None
+    return log
+
+
+def _verdict_of(folder: RunFolder, attempt: Attempt) -> Failure | None:
+    stored = [start for start in attempt if EXIT_FILE in folder.files(start)][:_VERDICT_COPIES]
+    failures = [ended.failure for start in stored if (ended := folder.exit(start)) and ended.failure]
+    return min(failures, key=lambda failure: failure.kind == ECHO, default=None)
+
+
+def _never_started(attempt: Attempt, expected: int, echo: Failure) -> Failure:
+    present = {start.index for start in attempt}
+    first = next(index for index in range(expected) if index not in present)
+    return Failure(
+        cause="pod_never_started",
+        kind=FAULT,
+        summary=f"{expected - len(present)} of {expected} pods left no trace, the first being index {first}; "
+        "the others gave up waiting.",
+        evidence=echo.evidence,
+        advice="While the pods exist, `pilothouse status` says what holds one back: an image, a mount or a claim.",
+        at=echo.at,
+    )
+
+
+def _repeat_offenders(findings: list[Finding]) -> list[Finding]:
+    """Nodes blamed for several attempts. The first pod reports a hang wherever it is, so hangs do not count."""
+    blamed = [f.failure for f in findings if f.failure.kind not in (FATAL, ECHO) and f.failure.cause != "hang"]
+    nodes = Counter(failure.node for failure in blamed if failure.node)
+    return [
+        Finding(
+            failure=Failure(
+                cause="node_fails_repeatedly",
+                kind=WARNING,
+                summary=f"{count} attempts failed first on node {node}.",
+                advice="Exclude it: --set 'avoidNodes={{node}}'.",
+                node=node,
+            )
+        )
+        for node, count in nodes.most_common()
+        if count > 1
+    ]

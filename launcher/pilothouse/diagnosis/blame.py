@@ -1,0 +1,223 @@
+"""Among the logs of one attempt, find the failure that the others echo."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+
+from pilothouse.diagnosis.messages import INTERRUPTED
+from pilothouse.diagnosis.reading import Log
+from pilothouse.diagnosis.result import Diagnosis, Finding
+from pilothouse.diagnosis.times import any_time
+from pilothouse_pod import exit_codes
+from pilothouse_pod.artifact_format import ECHO, FATAL, FAULT, KINDS, UNKNOWN, Failure
+from pilothouse_pod.failures import MAX_EVIDENCE_CHARS, OUTLIVED_S, Suspect, standing
+from pilothouse_pod.signatures import WARNING
+
+SAME_MOMENT_S = 2  # nodes' clocks and pipes differ by about this much
+REPORTED_LATE_S = 35  # torchrun names a killed rank only after it has closed the others
+# Verdicts that say what happened but not why. An error in a log tells more.
+_VAGUE = ("peer_lost", "hang", "launcher_failed")
+_STOPPED = ("terminated", "shutdown_cut_short")
+_SILENT = Failure(
+    cause="silent_pod",
+    kind=FAULT,
+    summary="The other pods lost a peer, and this one's log stops without an error: it was killed, hung or cut off.",
+    advice="Look at the node's events and kernel log. If it happens there again: --set 'avoidNodes={{node}}'.",
+)
+_MASKED = Failure(
+    cause="failure_masked",
+    kind=WARNING,
+    summary="The launcher printed `Training completed` despite the failure, so its Job may show as succeeded.",
+    advice="Start the launcher with `set -euo pipefail`, and end it with `exec torchrun`.",
+)
+
+
+@dataclass(frozen=True)
+class _Case:
+    """A log's most telling suspect."""
+
+    log: Log
+    suspect: Suspect
+    at: float  # 0: not known
+
+    @property
+    def failure(self) -> Failure:
+        return self.suspect.failure
+
+    @property
+    def finding(self) -> Finding:
+        return self.log.finding(replace(self.failure, at=self.at), self.suspect.line)
+
+
+def judge(logs: Sequence[Log], verdicts: Sequence[Failure] = ()) -> Diagnosis:
+    """`verdicts` are those that supervisors left outside the logs."""
+    year = next((log.year for log in logs if log.year), datetime.now(UTC).year)
+    cases, earlier = _cases(logs, year)
+    verdict = min(
+        (*verdicts, *(log.verdict for log in logs if log.verdict)),
+        key=lambda failure: (_order_of(failure.kind), failure.cause in _VAGUE, failure.at or float("inf")),
+        default=None,
+    )
+    known = Diagnosis(status="unfinished", logs=len(logs), warnings=_warnings(logs), earlier=earlier)
+    codes = {log.exit_code for log in logs}
+    if not verdict and codes == {0}:
+        return replace(known, status="succeeded", summary=_progress(logs, "The run succeeded"))
+    if not verdict and exit_codes.INTERRUPTED in codes and codes <= {exit_codes.INTERRUPTED, 0, None}:
+        return replace(known, status="interrupted", finding=Finding(failure=INTERRUPTED))
+    finding = _blame(logs, cases, verdict)
+    if not finding:
+        if any(log.finished for log in logs):
+            return replace(known, status="succeeded", summary=_progress(logs, "The run finished"))
+        return replace(known, summary=_progress(logs, "No failure was found, and no end"))
+    others = [case for case in cases if case.log.source != finding.source]
+    masked = [case.log.finding(_MASKED, None) for case in cases if case.log.claims_success][:1]
+    return replace(
+        known,
+        status="interrupted" if finding.failure.cause in _STOPPED else "failed",
+        finding=finding,
+        echoes=sum(case.failure.kind == ECHO for case in others),
+        alike=sum(case.failure.kind != ECHO and _gist(case.failure) == _gist(finding.failure) for case in others),
+        warnings=(*known.warnings, *masked),
+    )
+
+
+def _cases(logs: Sequence[Log], year: int) -> tuple[list[_Case], tuple[Finding, ...]]:
+    """Each log's case, and the crashes that training resumed after. Pods that print no steps go by those that do."""
+    stepped = any(log.step for log in logs)
+    finished = any(log.finished for log in logs)
+    last_step_at = max((any_time(log.step_line, year) or 0 for log in logs), default=0)
+    harmless = {_shape(s.failure.evidence) for log in logs for s in log.outlived if not _is_crash(s)}
+    cases, earlier = [], []
+    for log in logs:
+        crashes, live = [suspect for suspect in log.outlived if _is_crash(suspect)], []
+        for suspect in log.suspects:
+            at = _time_of(suspect, log, year)
+            if at and last_step_at > at + OUTLIVED_S:
+                crashes += [suspect] * _is_crash(suspect)
+            elif _is_crash(suspect) or not (
+                (finished and (suspect.weak or not (log.step or log.ending_line)))
+                or (stepped and not log.step and (suspect.start_up or _shape(suspect.failure.evidence) in harmless))
+            ):
+                live.append(_Case(log, suspect, at))
+        cases += live[:1]
+        real = [suspect for suspect in crashes if suspect.failure.kind != ECHO]
+        earlier += [log.finding(suspect.failure, suspect.line) for suspect in real[:1]]
+    return cases, tuple({_gist(finding.failure): finding for finding in reversed(earlier)}.values())
+
+
+def _blame(logs: Sequence[Log], cases: Sequence[_Case], verdict: Failure | None) -> Finding | None:
+    first = _first([case for case in cases if standing(case.suspect) <= 1])
+    if verdict and verdict.kind != ECHO:
+        firm = verdict.kind in (FATAL, FAULT) and verdict.cause not in _VAGUE
+        sure = first and (_is_crash(first.suspect) or first.failure.kind != UNKNOWN or verdict.kind == UNKNOWN)
+        if firm or not sure:
+            return _locate(verdict, logs)
+    if first:
+        return first.finding
+    echoes = [case for case in cases if case.failure.kind == ECHO]
+    if not echoes:
+        return _locate(verdict, logs) if verdict else next((c.finding for c in cases if _is_last_word(c)), None)
+    lost_peer = [case for case in echoes if case.failure.cause not in _STOPPED]
+    odd = _odd_one_out(logs, cases, lost_peer) if lost_peer else None
+    return odd or min(lost_peer or echoes, key=lambda case: case.at or float("inf")).finding
+
+
+def _first(real: Sequence[_Case]) -> _Case | None:
+    if not real:
+        return None
+    if not all(case.at for case in real):
+        # Without times, an error that few pods have is more likely the cause than one that most have.
+        counts = Counter(_gist(case.failure) for case in real)
+        return min(
+            real, key=lambda case: (standing(case.suspect), counts[_gist(case.failure)], case.at or float("inf"))
+        )
+    start = min(case.at for case in real)
+    tied = [case for case in real if case.at <= start + (REPORTED_LATE_S if _was_killed(case) else SAME_MOMENT_S)]
+    return min(tied, key=lambda case: (standing(case.suspect), case.at))
+
+
+def _odd_one_out(logs: Sequence[Log], cases: Sequence[_Case], echoes: Sequence[_Case]) -> Finding | None:
+    """The pod that does not complain of a lost peer, when nearly all do."""
+    families = {_family(case.log) for case in echoes}
+    echoing = {case.log.source for case in echoes}
+    quiet = [log for log in logs if log.source not in echoing and _family(log) in families]
+    if not quiet or len(quiet) > max(1, len(echoes) // 3):
+        return None
+    own = {case.log.source: case for case in cases}
+    log = min(quiet, key=lambda log: log.source not in own)
+    if log.source in own:
+        return own[log.source].finding
+    more = f" So do {len(quiet) - 1} more." if len(quiet) > 1 else ""
+    failure = replace(_SILENT, summary=_SILENT.summary + more, evidence=log.last_line.strip()[:MAX_EVIDENCE_CHARS])
+    return log.finding(failure, log.lines)
+
+
+def _locate(verdict: Failure, logs: Sequence[Log]) -> Finding:
+    """A supervisor's verdict, with the line that it quotes if that is in the logs."""
+    named = [log for log in logs if verdict.pod and verdict.pod in log.source + log.pod]
+    for log in sorted(named, key=lambda log: log.pod != verdict.pod) or logs:
+        quoted = [suspect for suspect in log.suspects if suspect.failure.evidence == verdict.evidence]
+        if suspect := min(quoted, key=lambda suspect: suspect.failure.rank != verdict.rank, default=None):
+            found = log.finding(verdict, suspect.line)
+            return replace(found, failure=replace(verdict, at=verdict.at or suspect.failure.at))
+    return replace(named[0].finding(verdict, None), failure=verdict) if named else Finding(failure=verdict)
+
+
+def _warnings(logs: Sequence[Log]) -> tuple[Finding, ...]:
+    seen: dict[str, list[Finding]] = {}
+    for log in logs:
+        for warning in log.warnings:
+            seen.setdefault(warning.failure.cause, []).append(log.finding(warning.failure, warning.line))
+    return tuple(
+        replace(first, failure=replace(first.failure, summary=first.failure.summary + _share(len(rest) + 1, len(logs))))
+        for first, *rest in seen.values()
+    )
+
+
+def _share(count: int, total: int) -> str:
+    return f" Seen in {count} of {total} logs." if total > 1 else ""
+
+
+def _progress(logs: Sequence[Log], opening: str) -> str:
+    steps = [log.step for log in logs if log.step and log.step.number is not None]
+    last = max(steps, key=lambda step: step.number or 0, default=None)
+    if not last:
+        return f"{opening}."
+    return f"{opening}; its last step is {last.number}" + (f" of {last.total}." if last.total else ".")
+
+
+def _time_of(suspect: Suspect, log: Log, year: int) -> float:
+    """A traceback has no time of its own, but torchrun's reaction follows at once."""
+    return suspect.failure.at or any_time(suspect.failure.evidence, year) or any_time(log.ending_line, year) or 0.0
+
+
+def _is_crash(suspect: Suspect) -> bool:
+    return suspect.certain or bool(suspect.exit_code)
+
+
+def _was_killed(case: _Case) -> bool:
+    return case.suspect.exit_code < 0
+
+
+def _is_last_word(case: _Case) -> bool:
+    """A line that calls itself an error proves nothing, unless the log ends there."""
+    return case.log.lines - case.suspect.line <= 3
+
+
+def _order_of(kind: str) -> int:
+    return KINDS.index(kind if kind in KINDS else UNKNOWN)  # a later release may add kinds
+
+
+def _shape(text: str) -> str:
+    return re.sub(r"\d+", "0", text)
+
+
+def _gist(failure: Failure) -> str:
+    return _shape(failure.evidence) if failure.kind == UNKNOWN else failure.cause
+
+
+def _family(log: Log) -> str:
+    """What the logs of one run's pods have in common, unlike other files in their folder."""
+    return _shape(re.sub(r"(?<=\d)-[a-z0-9]{5}\b", "", log.source))

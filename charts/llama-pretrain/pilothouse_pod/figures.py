@@ -64,6 +64,7 @@ def speed_rows(figures: Speed) -> list[tuple[str, str]]:
 def describe(run: Run) -> str:
     """What was trained, and on what, in one line."""
     what = f"{run.model.name} {run.task} {run.precision}".strip() if run.model else f"{run.engine} engine"
-    where = f"{run.gpus} {run.platform.gpu_name} GPU" if run.platform.accelerator else f"{run.gpus} local rank"
+    local = run.embedded or not run.platform.accelerator
+    where = f"{run.gpus} local rank" if local else f"{run.gpus} {run.platform.gpu_name} GPU"
     layout = f", {run.layout.label()}" if run.model else ""
     return f"{what} on {where}{'' if run.gpus == 1 else 's'}{layout}"

@@ -1,0 +1,104 @@
+"""`pilothouse report`."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pilothouse.cli.options import AsJson, takes_recipe
+from pilothouse.cli.output import print_json, print_table, say
+from pilothouse.errors import InputError
+from pilothouse.logfiles import printable
+from pilothouse.report import wording
+from pilothouse.report.acceptance import accept, parse_ratio
+from pilothouse.report.build import described_run, report_for
+from pilothouse.report.model import Report
+from pilothouse.report.spreadsheet import STEP_COLUMNS, csv_text, step_rows
+from pilothouse.request import Request
+from pilothouse_pod.run import Run
+
+AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV alone on stdout.")]
+_ATTEMPTS_SHOWN = 20
+_OWN = ("path", "paths", "html", "min_ratio", "as_json", "as_csv", "namespace")
+
+
+@takes_recipe(as_option=True)
+def report(
+    context: typer.Context,
+    request: Request,
+    path: Annotated[str, typer.Argument(help="A run folder, a gs:// prefix, a log, or - for standard input.")],
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")] = None,
+    min_ratio: Annotated[
+        str | None, typer.Option(metavar="0.95", help="Exit 1 below this share of NVIDIA's tokens/s/GPU.")
+    ] = None,
+    as_json: AsJson = False,
+    as_csv: AsCsv = False,
+) -> None:
+    """Say how fast a run went, against NVIDIA's published figure, and where its time was lost.
+
+    A run folder knows its own settings. For any other training log, name them with --recipe and --set.
+    """
+    check_one_format(as_json, as_csv)
+    floor = None if min_ratio is None else parse_ratio(min_ratio)
+    if html and os.path.exists(html) and os.path.exists(path) and os.path.samefile(html, path):
+        raise InputError(f"--html {html} would overwrite what is being read; name another file")
+    result = report_for(path, given_run(context, request), with_pods=html is not None)
+    acceptance = None if floor is None else accept(result, floor)
+    if as_json:
+        print_json(result.to_json() | ({"acceptance": dataclasses.asdict(acceptance)} if acceptance else {}))
+    elif as_csv:
+        sys.stdout.write(csv_text(STEP_COLUMNS, step_rows(result)))
+    else:
+        print_report(result)
+    if as_json or as_csv:
+        print_warnings(result.warnings)
+    if html:
+        from pilothouse.report.html import write_page
+        from pilothouse.report.page import report_page
+
+        write_page(html, report_page(result, acceptance))
+        say(f"Wrote {html}.")
+    if acceptance:
+        sys.stdout.flush()
+        say(acceptance.reason)
+        raise typer.Exit(0 if acceptance.passed else 1)
+
+
+def print_report(report: Report) -> None:
+    for line in (wording.verdict(report), wording.subject(report), *wording.alerts(report)):
+        print(printable(line))
+    attempts = wording.attempt_rows(report)
+    print_rows(("Stage", "Lasted", "Outcome"), wording.stage_rows(report))
+    print_rows(("Figure", "Value"), wording.figure_rows(report))
+    if len(attempts) > 1:
+        print_rows(wording.ATTEMPT_HEADER, attempts[-_ATTEMPTS_SHOWN:])
+    if report.steps:
+        print_rows(("Wall time", "Spent", "Share"), wording.goodput_rows(report))
+    print_warnings(report.warnings)
+
+
+def print_rows(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    if rows:
+        print()
+        print_table([*map(printable, header)], ([*map(printable, row)] for row in rows))
+
+
+def print_warnings(warnings: Iterable[str]) -> None:
+    sys.stdout.flush()
+    for warning in warnings:
+        say(f"warning: {printable(warning)}")
+
+
+def check_one_format(as_json: bool, as_csv: bool) -> None:
+    if as_json and as_csv:
+        raise InputError("--json and --csv both print on stdout; keep one")
+
+
+def given_run(context: typer.Context, request: Request) -> Run | None:
+    """The run that --recipe and the value options describe, if any was typed. The environment's do not count."""
+    sources = (context.get_parameter_source(name) for name in context.params if name not in _OWN)
+    return described_run(request) if any(source and source.name == "COMMANDLINE" for source in sources) else None

@@ -1,0 +1,133 @@
+"""From a location to a report."""
+
+import dataclasses
+import os
+import re
+import time
+
+from pilothouse.clients.storage import Storage, is_bucket, open_storage
+from pilothouse.errors import InputError
+from pilothouse.published import published_for
+from pilothouse.rendering import render
+from pilothouse.report.from_folder import read_folder
+from pilothouse.report.from_log import read_logs
+from pilothouse.report.goodput import goodput_of, kept_steps
+from pilothouse.report.history import History
+from pilothouse.report.model import Report
+from pilothouse.report.settings import speed_settings
+from pilothouse.report.steady import Steady, steady_state
+from pilothouse.report.trace import Steps
+from pilothouse.request import Request
+from pilothouse.runfolder import RunFolder
+from pilothouse_pod.figures import Speed, speed
+from pilothouse_pod.run import Run
+
+_LOG_NAME = re.compile(r".*(\.(log|txt|out|err)|dllogger\.json)(\.\d+)?(\.gz)?", re.IGNORECASE)
+
+
+def report_for(location: str, run: Run | None = None, *, with_pods: bool = False) -> Report:
+    """The report on a run folder, a log, or a folder of one run's logs; local or gs://. "-" is standard input.
+
+    `run` says what a plain log is a log of; for a run folder it stands in for the recorded settings. `with_pods` also
+    reads every pod's name and node.
+    """
+    return summarise(_read(str(location), run, with_pods), run)
+
+
+def described_run(request: Request) -> Run:
+    """The run that a request describes, though it may lack what only a deployment needs."""
+    request = request.with_set("checks.layout=false")
+    try:
+        return render(request).run
+    except InputError as refusal:
+        try:
+            return render(request.with_set("artifacts.bucket=unused", "training.data.allowMock=true")).run
+        except InputError:
+            raise refusal from None
+
+
+def summarise(history: History, given: Run | None = None) -> Report:
+    attempts, kept = history.attempts, kept_steps(history.attempts)
+    steps = Steps()
+    for attempt, count in zip(attempts, kept, strict=True):
+        steps.extend(attempt.steps[:count])
+    warnings = list(history.warnings)
+    run, steady = _measure(history, kept, warnings)
+    run = given or run
+    if run and history.batch and history.batch != run.global_batch_size and (given or not run.global_batch_size):
+        if run.global_batch_size:
+            used = f"the log's global batch size, {history.batch}, is used in place of {run.global_batch_size}"
+            warnings.append(f"{used}; if the GPU count differs too, add --set workload.gpus=N")
+        run = dataclasses.replace(run, global_batch_size=history.batch)
+    figures = speed(run, [steady.median_s]) if steady else Speed()
+    warnings += _caveats(run, figures, bool(steps))
+    return Report(
+        history=history,
+        run=run,
+        steps=steps,
+        steady=steady,
+        speed=figures,
+        published=published_for(run) if run else None,
+        goodput=goodput_of(attempts),
+        warnings=tuple(warnings),
+    )
+
+
+def _measure(history: History, kept: list[int], warnings: list[str]) -> tuple[Run | None, Steady | None]:
+    """A resumed run may have other settings. The figures are those of the newest settings that got past warm-up."""
+    shapes = [speed_settings(attempt.run) if attempt.run else {} for attempt in history.attempts]
+    tried: list[dict[str, str]] = []
+    for attempt, shape in zip(reversed(history.attempts), reversed(shapes), strict=True):
+        if shape in tried:
+            continue
+        tried.append(shape)
+        chosen = [index for index, other in enumerate(shapes) if other == shape]
+        series = [history.attempts[index].steps for index in chosen]
+        # Steps that were repeated count only until their repetition has got past its own warm-up.
+        steady = steady_state(series, [kept[index] for index in chosen]) or steady_state(series, [*map(len, series)])
+        if steady:
+            if len(chosen) < len(shapes):
+                numbers = ", ".join(str(index + 1) for index in chosen)
+                warnings.append(f"the settings changed between attempts; the figures are those of attempt {numbers}")
+            return attempt.run or history.run, steady
+    return history.run, None
+
+
+def _caveats(run: Run | None, figures: Speed, has_steps: bool) -> list[str]:
+    if figures.step_time_s is None:
+        return ["no timed step lies past warm-up, so there are no speed figures"] if has_steps else []
+    if figures.tokens_per_s_per_gpu is None:
+        return ["throughput needs the batch size, the sequence length and the GPU count; give them with --recipe"]
+    caveats = []
+    if figures.mfu and figures.mfu > 1:
+        caveats.append("the figures exceed the GPU's peak, so the settings cannot be those of this log")
+    if run and run.embedded and figures.mfu:
+        caveats.append(f"the pods ran on one machine, and the peak and published figures are {run.platform.gpu_name}'s")
+    return caveats
+
+
+def _read(location: str, run: Run | None, with_pods: bool) -> History:
+    path = os.path.expanduser(location)
+    if location == "-" or (os.path.exists(path) and not os.path.isdir(path)):
+        return read_logs(location, [location], run)
+    storage = open_storage(location)
+    folder = RunFolder(storage)
+    if folder.starts:
+        return read_folder(folder, time.time(), with_pods=with_pods)
+    folders, files = storage.children()
+    if is_bucket(location) and not folders and not files:
+        if _is_object(storage):
+            return read_logs(storage.location, [storage.location], run)
+        raise InputError(f"there is nothing at {storage.location}; a run writes there once its first pod has started")
+    logs = [storage.url(entry.path) for entry in files if _LOG_NAME.fullmatch(entry.path)]
+    if logs and (history := read_logs(storage.location, logs, run)).attempts:
+        return history
+    raise InputError(
+        f"{storage.location} holds no run (pods/) and no log with training steps; "
+        "`pilothouse artifacts` lists the runs under a folder"
+    )
+
+
+def _is_object(storage: Storage) -> bool:
+    parent, _, name = storage.location.rpartition("/")
+    return parent != "gs:/" and any(entry.path == name for entry in open_storage(parent).children()[1])

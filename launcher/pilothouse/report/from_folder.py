@@ -1,0 +1,195 @@
+"""A run's history from its artifact folder. Of each attempt only the first and the last pod's logs are read."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from pilothouse.report.endings import SILENT_S, ending_of, first_start, status_of
+from pilothouse.report.history import FAILED, RUNNING, SUCCEEDED, Attempt, History, Pod, Stage
+from pilothouse.report.trace import Steps, Trace
+from pilothouse.runfolder import RunFolder, line_time
+from pilothouse_pod.artifact_format import Start, StartId
+from pilothouse_pod.run import Run
+from pilothouse_pod.steps import locate_events
+
+BEFORE_TRAINING = ("import", "data")
+_Pods = list[StartId]
+
+
+@dataclass(frozen=True)
+class _Read:
+    attempt: Attempt
+    traces: list[Trace]
+
+
+def read_folder(folder: RunFolder, now: float, *, with_pods: bool = False) -> History:
+    groups = all_attempts(folder)
+    starts = folder.map(lambda pods: first_start(folder, pods), groups)
+    releases = _releases(groups, starts)
+
+    def read(release: list[_Pods]) -> list[_Read]:
+        training = [pods for pods in release if pods[0].stage not in BEFORE_TRAINING]
+        return folder.map(lambda pods: _read_attempt(folder, pods, pods is groups[-1], with_pods), training)
+
+    newest = releases.pop()
+    start = next(filter(None, (first_start(folder, pods) for pods in reversed(newest))), None)
+    run = start.run if start else None
+    reads = later = read(newest)
+    later_run = run
+    while releases and _may_resume(later_run, [each.attempt for each in later]):
+        earlier = read(releases[-1])
+        if not _continues(later_run, [each.attempt for each in later], [each.attempt for each in earlier]):
+            break
+        releases.pop()
+        reads = earlier + reads
+        # A release that never reached a step says nothing of where it would have begun.
+        later = earlier if any(each.attempt.steps for each in earlier) else earlier + later
+        later_run = next((each.attempt.run for each in later if each.attempt.run), later_run)
+
+    trains = groups[-1][0].stage not in BEFORE_TRAINING
+    ending = ending_of(folder, groups[-1], newest=True)
+    status = status_of(ending, trains=trains, now=now)
+    alive_at = reads[-1].attempt.ended_at if trains else max(ending.at, _last_line_at(folder, groups[-1][0]))
+    traces = [trace for each in reads for trace in each.traces]
+    stages = _stages(folder, newest, run)
+    warnings = []
+    if releases:
+        warnings.append(f"this folder also holds {len(releases)} earlier run(s), which this one did not resume")
+    if start is None:
+        warnings.append("no start.json can be read, so the run's settings are unknown; give them with --recipe")
+    return History(
+        location=folder.location,
+        run=run,
+        status=status,
+        failure=ending.failure,
+        attempts=tuple(each.attempt for each in reads),
+        stages=stages,
+        total_steps=(run and run.steps) or next((trace.total for trace in reversed(traces) if trace.total), None),
+        batch=next((trace.batch for trace in reversed(traces) if trace.batch), None),
+        allocated_bytes=max((trace.allocated_bytes for trace in traces), default=0),
+        reserved_bytes=max((trace.reserved_bytes for trace in traces), default=0),
+        silent_s=now - alive_at if status == RUNNING and now - alive_at > SILENT_S else None,
+        env={name: start.env[name] for name in start.run.user_env if name in start.env} if start else {},
+        versions=start.versions if start else {},
+        warnings=(*warnings, *folder.warnings),
+    )
+
+
+def all_attempts(folder: RunFolder) -> list[_Pods]:
+    """The attempts of all stages, oldest first."""
+    return sorted((pods for stage in folder.stages for pods in folder.attempts(stage)), key=min)
+
+
+def _releases(groups: list[_Pods], starts: list[Start | None]) -> list[list[_Pods]]:
+    """Split the attempts by release, the one that started an attempt most recently last."""
+    releases: dict[str, list[_Pods]] = {}
+    uid = next((start.jobset_uid for start in starts if start), "")
+    for pods, start in zip(groups, starts, strict=True):
+        uid = start.jobset_uid if start else uid
+        releases[uid] = [*releases.pop(uid, []), pods]
+    return list(releases.values())
+
+
+def _resumed_from(attempts: list[Attempt]) -> int | None:
+    """The step from which a release began; None if it has not yet shown that."""
+    return next((attempt.resumed_from for attempt in attempts if attempt.steps or attempt.resumed_from), None)
+
+
+def _may_resume(run: Run | None, attempts: list[Attempt]) -> bool:
+    step = _resumed_from(attempts)
+    return bool(run and run.checkpoint.load_from) if step is None else step > 0
+
+
+def _continues(run: Run | None, later: list[Attempt], earlier: list[Attempt]) -> bool:
+    before = next((attempt.run for attempt in reversed(earlier) if attempt.run), None)
+    if run is None or before is None:
+        return True
+    step = _resumed_from(later)
+    saved = {number for attempt in earlier for number in attempt.saved}
+    same_folder = run.checkpoint.load_from in ("", before.checkpoint.folder)
+    if (run.model and run.model.name, run.task) != (before.model and before.model.name, before.task):
+        return False
+    if step is None:
+        return same_folder and bool(saved or _resumed_from(earlier))
+    return same_folder or step in saved  # the folder may have been moved in between
+
+
+def _read_attempt(folder: RunFolder, pods: _Pods, newest: bool, with_pods: bool) -> _Read:
+    start = first_start(folder, pods)
+    ending = ending_of(folder, pods, newest=newest)
+    logs = folder.map(lambda pod: _read_log(folder, pod), sorted({pods[0], pods[-1]}, key=lambda pod: pod.index))
+    traces = [trace for trace, _ in logs]
+    first = traces[0]
+    # Megatron prints steps on the last rank, and NeMo on the first.
+    steps = max(reversed(traces), key=lambda trace: len(trace.steps)).steps
+    loaded = first.loads[-1][1] if first.loads else None
+    resumed_from = max(0, steps.numbers[0] - steps.stride) if loaded is None and steps else loaded or 0
+    if ending.outcome != RUNNING or not steps:
+        _add_unpublished(steps, first.unnumbered, resumed_from)
+    ended_at = max(ending.at, *(at for _, at in logs))
+    first.end_save(ended_at)
+    attempt = Attempt(
+        ending=ending,
+        steps=steps,
+        run=start.run if start else None,
+        started_at=min(pods).started_at,
+        ended_at=ended_at,
+        resumed_from=resumed_from,
+        saves=tuple(first.saves),
+        saved=frozenset(first.saved),
+        pods=tuple(folder.map(lambda pod: _pod(folder, pod), pods)) if with_pods else (),
+    )
+    return _Read(attempt, traces)
+
+
+def _add_unpublished(steps: Steps, rank_zero: Steps, resumed_from: int) -> None:
+    """A last pod that was killed outright takes its newest lines with it. Rank 0 timed those steps too."""
+    stride = steps.stride
+    number = steps.numbers[-1] if steps else resumed_from
+    for index in range(max(0, number - resumed_from + stride - 1) // stride, len(rank_zero)):
+        number += stride
+        steps.append(number, rank_zero.seconds[index], None, rank_zero.ended_at[index])
+
+
+def _read_log(folder: RunFolder, pod: StartId) -> tuple[Trace, float]:
+    """The pod's trace, and the time of its last line."""
+    trace, at = Trace(), pod.started_at
+    for chunk in folder.log_chunks(pod):
+        for offset, event in locate_events(chunk):
+            at = line_time(chunk, offset) or at
+            trace.add(event, at)
+        at = line_time(chunk, len(chunk) - 1) or at
+    return trace, at
+
+
+def _last_line_at(folder: RunFolder, pod: StartId) -> float:
+    return max((at for at, _ in folder.log_lines(pod, tail_bytes=4096)), default=pod.started_at)
+
+
+def _pod(folder: RunFolder, pod: StartId) -> Pod:
+    start, ended = folder.start(pod), folder.exit(pod)
+    name, node = (start.pod, start.node) if start else ("", "")
+    return Pod(index=pod.index, name=name, node=node, outcome=ended.outcome if ended else "")
+
+
+def _stages(folder: RunFolder, release: list[_Pods], run: Run | None) -> tuple[Stage, ...]:
+    planned = {stage.name for stage in run.stages} if run else set()
+    stages = []
+    for name in BEFORE_TRAINING:
+        tries = [_stage(folder, pods, pods is release[-1]) for pods in release if pods[0].stage == name]
+        if tries:
+            # After a restart of the whole JobSet, a stage that this run completed skips itself.
+            worked = [stage for stage in tries if stage.outcome == SUCCEEDED]
+            stages.append(worked[-1] if worked and tries[-1].outcome == "skipped" else tries[-1])
+        elif name in planned or (run and run.task != "pretrain" and run.engine != "custom"):
+            stages.append(Stage(name=name, outcome="not started" if name in planned else "turned off"))
+    return tuple(stages)
+
+
+def _stage(folder: RunFolder, pods: _Pods, newest: bool) -> Stage:
+    pod, ending = pods[0], ending_of(folder, pods, newest=newest)
+    seconds = max(0.0, ending.at - pod.started_at) if ending.at else None
+    stage = Stage(name=pod.stage, outcome=ending.outcome, seconds=seconds, failure=ending.failure)
+    if ending.outcome in (FAILED, RUNNING):
+        return stage
+    skipped = any(f"stage {pod.stage} is skipped" in line for _, line in folder.log_lines(pod, tail_bytes=8192))
+    return dataclasses.replace(stage, outcome="skipped") if skipped else stage

@@ -1,0 +1,69 @@
+"""What happened in a run, whichever kind of source it was read from."""
+
+from dataclasses import dataclass, field
+
+from pilothouse.report.trace import Steps
+from pilothouse_pod.artifact_format import Failure
+from pilothouse_pod.run import Run
+
+SUCCEEDED, FAILED, INTERRUPTED, RUNNING = "succeeded", "failed", "interrupted", "running"
+LOST = "lost"  # an attempt that another followed, and of which no pod recorded the end
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ending:
+    outcome: str
+    failure: Failure | None = None
+    will_restart: bool = False
+    at: float = 0.0  # Unix time; 0 if no pod has ended
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pod:
+    index: int
+    name: str
+    node: str
+    outcome: str  # empty without an exit.json
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """One start of all the training pods. A plain log has no clock, so its times are 0."""
+
+    ending: Ending
+    steps: Steps
+    run: Run | None = None
+    started_at: float = 0.0
+    ended_at: float = 0.0  # or the last sign of life
+    resumed_from: int = 0
+    saves: tuple[tuple[float, float], ...] = ()
+    saved: frozenset[int] = frozenset()
+    pods: tuple[Pod, ...] = ()  # read only on request
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """A stage before training."""
+
+    name: str
+    outcome: str  # as an attempt's, or "skipped", "turned off" or "not started"
+    seconds: float | None = None
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class History:
+    location: str
+    run: Run | None
+    status: str
+    failure: Failure | None = None
+    attempts: tuple[Attempt, ...] = ()
+    stages: tuple[Stage, ...] = ()
+    total_steps: int | None = None
+    batch: int | None = None  # as logged
+    allocated_bytes: int = 0
+    reserved_bytes: int = 0
+    silent_s: float | None = None  # set if a running run has written nothing for long
+    env: dict[str, str] = field(default_factory=dict)  # the variables that the user set
+    versions: dict[str, str] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()

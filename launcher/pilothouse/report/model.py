@@ -1,0 +1,132 @@
+"""The report, and its JSON form."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from pilothouse.published import Published
+from pilothouse.report.goodput import Goodput, kept_steps
+from pilothouse.report.history import Attempt, History
+from pilothouse.report.settings import settings
+from pilothouse.report.steady import Steady
+from pilothouse.report.trace import Steps
+from pilothouse_pod.artifact_format import Failure, timestamp
+from pilothouse_pod.figures import Speed
+from pilothouse_pod.run import Run
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    history: History
+    run: Run | None  # the settings that the figures were computed for
+    steps: Steps  # each step once: of a repeated step, its last time
+    steady: Steady | None
+    speed: Speed
+    published: Published | None
+    goodput: Goodput | None
+    warnings: tuple[str, ...]
+
+    @property
+    def status(self) -> str:
+        """succeeded, failed, interrupted or running."""
+        return self.history.status
+
+    @property
+    def name(self) -> str:
+        return self.run.name if self.run else self.history.location
+
+    @property
+    def ratio(self) -> float | None:
+        """Tokens/s/GPU over NVIDIA's."""
+        rate = self.speed.tokens_per_s_per_gpu
+        comparable = self.published and self.published.same_model
+        return rate / self.published.row.tokens_per_s_per_gpu if rate and self.published and comparable else None
+
+    @property
+    def loss(self) -> dict[int, float]:
+        """By step; NaN where it was not finite."""
+        logged = ((number, self.steps.loss(index)) for index, number in enumerate(self.steps.numbers))
+        return {number: loss for number, loss in logged if loss is not None}
+
+    @property
+    def final_loss(self) -> float | None:
+        losses = map(self.steps.loss, reversed(range(len(self.steps))))
+        return next((loss for loss in losses if loss is not None), None)
+
+    @property
+    def time_to_first_step_s(self) -> float | None:
+        """From the start of the pods to the end of the first step, in the first attempt that had one."""
+        first = next((attempt for attempt in self.history.attempts if attempt.steps and attempt.started_at), None)
+        return max(0.0, first.steps.ended_at[0] - first.started_at) if first else None
+
+    @property
+    def settings(self) -> dict[str, str]:
+        ours = {f"env.{name}": value for name, value in self.history.env.items()}
+        return settings(self.run) | ours if self.run else {}
+
+    def to_json(self) -> dict[str, Any]:
+        history = self.history
+        attempts = zip(history.attempts, kept_steps(history.attempts), strict=True)
+        return {
+            "location": history.location,
+            "name": self.name,
+            "status": self.status,
+            "failure": _failure(history.failure),
+            "silent_s": history.silent_s,
+            "last_step": self.steps.numbers[-1] if self.steps else None,
+            "total_steps": history.total_steps,
+            **dataclasses.asdict(self.speed),
+            "steady": self._steady(),
+            "published": self._published(),
+            "peak_memory_bytes": history.allocated_bytes or None,
+            "peak_reserved_bytes": history.reserved_bytes or None,
+            "time_to_first_step_s": self.time_to_first_step_s,
+            "final_loss": finite(self.final_loss),
+            "goodput": self.goodput.to_json() if self.goodput else None,
+            "stages": [{**dataclasses.asdict(stage), "failure": _failure(stage.failure)} for stage in history.stages],
+            "attempts": [_attempt(number, *pair) for number, pair in enumerate(attempts, 1)],
+            "settings": self.settings,
+            "versions": history.versions,
+            "warnings": list(self.warnings),
+            "loss": {str(number): finite(loss) for number, loss in self.loss.items()},
+        }
+
+    def _steady(self) -> dict[str, Any] | None:
+        if self.steady is None:
+            return None
+        return vars(self.steady) | {"outliers": {str(step): time for step, time in self.steady.outliers.items()}}
+
+    def _published(self) -> dict[str, Any] | None:
+        if self.published is None:
+            return None
+        return {
+            "ratio": self.ratio,
+            "same_container": self.published.same_container,
+            "differences": [dataclasses.asdict(difference) for difference in self.published.differences],
+            **dataclasses.asdict(self.published.row),
+        }
+
+
+def finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
+
+
+def _failure(failure: Failure | None) -> dict[str, Any] | None:
+    return dataclasses.asdict(failure) if failure else None
+
+
+def _attempt(number: int, attempt: Attempt, kept: int) -> dict[str, Any]:
+    numbers = attempt.steps.numbers
+    return {
+        "number": number,
+        "outcome": attempt.ending.outcome,
+        "failure": _failure(attempt.ending.failure),
+        "started_at": timestamp(attempt.started_at) if attempt.started_at else None,
+        "seconds": attempt.ended_at - attempt.started_at if attempt.started_at else None,
+        "resumed_from": attempt.resumed_from or None,
+        "first_step": numbers[0] if numbers else None,
+        "last_step": numbers[-1] if numbers else None,
+        "repeated_steps": (len(numbers) - kept) * attempt.steps.stride,
+        "checkpoints": sorted(attempt.saved),
+    }

@@ -1,0 +1,48 @@
+"""CSV that a spreadsheet opens safely."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator, Sequence
+
+from pilothouse.logfiles import printable
+from pilothouse.report.goodput import kept_steps
+from pilothouse.report.model import Report
+from pilothouse.report.settings import speed_settings
+from pilothouse_pod.artifact_format import timestamp
+from pilothouse_pod.figures import Speed, speed
+
+STEP_COLUMNS = (
+    *("step", "attempt", "repeated_later", "ended_at", "step_time_s", "loss"),
+    *("tokens_per_s_per_gpu", "tflops_per_gpu"),
+)
+
+
+def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_cell, header))
+    writer.writerows(map(_cell, row) for row in rows)
+    return text.getvalue()
+
+
+def step_rows(report: Report) -> Iterator[tuple[object, ...]]:
+    """Every step of every attempt, under STEP_COLUMNS."""
+    attempts = report.history.attempts
+    resized = len({str(speed_settings(attempt.run)) for attempt in attempts if attempt.run}) > 1
+    for number, (attempt, kept) in enumerate(zip(attempts, kept_steps(attempts), strict=True), 1):
+        steps = attempt.steps
+        in_one_second = speed(attempt.run if resized else report.run, [1.0]) if steps else Speed()
+        work = (in_one_second.tokens_per_s_per_gpu, in_one_second.tflops_per_gpu)
+        for index, (step, seconds, at) in enumerate(zip(steps.numbers, steps.seconds, steps.ended_at, strict=True)):
+            rates = (amount / seconds if amount and seconds else None for amount in work)
+            ended_at = timestamp(at) if at else None
+            yield step, number, int(index >= kept), ended_at, seconds or None, steps.loss(index), *rates
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, float):
+        return f"{value:.9g}".replace("nan", "NaN")
+    if isinstance(value, str):
+        # A spreadsheet runs a cell that begins like a formula.
+        return ("'" if value.lstrip().startswith(("=", "+", "-", "@")) else "") + printable(value)
+    return value

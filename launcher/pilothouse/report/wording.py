@@ -1,0 +1,168 @@
+"""The report in words and rows. The terminal and the page both show these."""
+
+import math
+from datetime import UTC, datetime
+
+from pilothouse.report.goodput import PARTS, kept_steps
+from pilothouse.report.history import FAILED, INTERRUPTED, RUNNING, SUCCEEDED
+from pilothouse.report.model import Report
+from pilothouse_pod.artifact_format import Failure
+from pilothouse_pod.figures import describe, figure, speed_rows
+
+Rows = list[tuple[str, ...]]
+ATTEMPT_HEADER = ("Attempt", "Started (UTC)", "Lasted", "Steps", "Repeated later", "Outcome")
+_OUTLIERS_NAMED = 5
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    for unit, size, smaller, its_size in (("d", 86400, "h", 3600), ("h", 3600, "min", 60), ("min", 60, "s", 1)):
+        if seconds >= 2 * size:
+            whole, rest = divmod(round(seconds / its_size), size // its_size)
+            return f"{whole} {unit} {rest} {smaller}"
+    return "unknown"
+
+
+def clock(at: float) -> str:
+    return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M:%S}" if at else ""
+
+
+def verdict(report: Report) -> str:
+    """One sentence: how the run ended, how far it got and how fast it went."""
+    history = report.history
+    stage = next((stage for stage in history.stages if stage.outcome in (FAILED, RUNNING, INTERRUPTED)), None)
+    if stage:
+        progress = f"in stage {stage.name}"
+    elif report.steps:
+        of = f" of {history.total_steps:,}" if history.total_steps else ""
+        progress = f"at step {report.steps.numbers[-1]:,}{of}"
+    else:
+        progress = "with no training step logged" if report.status == SUCCEEDED else "before any training step"
+    text = f"{report.status.capitalize()} {progress}"
+    if len(history.attempts) > 1:
+        text += f", in {len(history.attempts)} attempts"
+    if rate := report.speed.tokens_per_s_per_gpu:
+        text += f": {figure(rate)} tokens/s/GPU"
+    elif report.speed.step_time_s:
+        text += f": {figure(report.speed.step_time_s)} s a step"
+    return text + (f", {report.ratio:.1%} of NVIDIA's published figure." if report.ratio else ".")
+
+
+def subject(report: Report) -> str:
+    return f"{report.name}: {describe(report.run)}" if report.run else report.name
+
+
+def alerts(report: Report) -> list[str]:
+    """What the reader must know beside the verdict."""
+    history, lines = report.history, []
+    if history.silent_s:
+        lines.append(
+            f"Nothing has been written for {duration(history.silent_s)}. The pods may have been killed outright or be "
+            "waiting for their turn; `pilothouse status` asks the cluster."
+        )
+    if history.failure:
+        again = "The last attempt failed, and a restart is due. " if report.status == RUNNING else ""
+        lines += [again + _cause(history.failure), *filter(None, (history.failure.evidence, history.failure.advice))]
+    bad = [number for number, loss in zip(report.steps.numbers, report.steps.losses, strict=True) if math.isnan(loss)]
+    if bad:
+        lines.append(f"The loss was NaN or infinite in {len(bad):,} step(s), first at step {bad[0]:,}.")
+    return lines
+
+
+def figure_rows(report: Report) -> Rows:
+    rows: Rows = [*speed_rows(report.speed), *_steady_rows(report), *_published_rows(report)]
+    history = report.history
+    if history.allocated_bytes:
+        reserved = f", {history.reserved_bytes / 1e9:.1f} GB reserved" if history.reserved_bytes else ""
+        rows.append(("Peak memory", f"{history.allocated_bytes / 1e9:.1f} GB allocated{reserved}"))
+    if report.final_loss is not None:
+        first = next(loss for loss in map(report.steps.loss, range(len(report.steps))) if loss is not None)
+        rows.append(("Loss", f"{loss_text(first)} at first, {loss_text(report.final_loss)} at last"))
+    if report.time_to_first_step_s is not None:
+        rows.append(("Start to first step", duration(report.time_to_first_step_s)))
+    if report.goodput and report.steps:
+        rows.append(("Goodput", f"{report.goodput.fraction:.1%} of {duration(report.goodput.wall_s)}"))
+    return rows
+
+
+def loss_text(loss: float) -> str:
+    return "NaN" if math.isnan(loss) else f"{loss:.6g}"
+
+
+def goodput_rows(report: Report) -> Rows:
+    goodput = report.goodput
+    if goodput is None:
+        return []
+    seconds = {title: goodput.seconds(part) for part, title in PARTS.items()}
+    return [(title, duration(value), f"{value / goodput.wall_s:.1%}") for title, value in seconds.items()]
+
+
+def attempt_rows(report: Report) -> Rows:
+    rows: Rows = []
+    attempts = report.history.attempts
+    for number, (attempt, kept) in enumerate(zip(attempts, kept_steps(attempts), strict=True), 1):
+        numbers, ending = attempt.steps.numbers, attempt.ending
+        rows.append(
+            (
+                str(number),
+                clock(attempt.started_at),
+                duration(attempt.ended_at - attempt.started_at) if attempt.started_at else "",
+                f"{numbers[0]:,} to {numbers[-1]:,}" if numbers else "none",
+                f"{(len(numbers) - kept) * attempt.steps.stride:,}",
+                ending.outcome + (f": {_cause(ending.failure)}" if ending.failure else ""),
+            )
+        )
+    return rows
+
+
+def stage_rows(report: Report) -> Rows:
+    return [
+        (
+            stage.name,
+            "" if stage.seconds is None else duration(stage.seconds),
+            stage.outcome + (f": {_cause(stage.failure)}" if stage.failure else ""),
+        )
+        for stage in report.history.stages
+    ]
+
+
+def _cause(failure: Failure) -> str:
+    places = (("pod", failure.pod), ("node", failure.node), ("rank", failure.rank))
+    where = [f"{kind} {name}" for kind, name in places if name not in ("", None)]
+    return f"{failure.summary} ({', '.join([failure.cause, *where])})"
+
+
+def _steady_rows(report: Report) -> Rows:
+    steady = report.steady
+    if steady is None:
+        return []
+    window = f"steps {steady.first:,} to {steady.last:,}: the median of {steady.steps:,}"
+    spread = f"{figure(steady.p5_s)} to {figure(steady.p95_s)} s (5th to 95th percentile)"
+    worst = sorted(steady.outliers.items(), key=lambda item: -abs(item[1] - steady.median_s))[:_OUTLIERS_NAMED]
+    named = ", ".join(f"step {number:,} ({figure(seconds)} s)" for number, seconds in sorted(worst))
+    more = len(steady.outliers) - len(worst)
+    return [
+        ("Window", f"{window}, with {steady.warm_up_steps:,} left out as warm-up"),
+        ("Spread", f"{spread}, mean {figure(steady.mean_s)} s"),
+        ("Outliers", (named or "none") + (f" and {more:,} more" if more else "")),
+    ]
+
+
+def _published_rows(report: Report) -> Rows:
+    published, run = report.published, report.run
+    if not run or not report.speed.tokens_per_s_per_gpu:
+        return []
+    if published is None:
+        return [("Published", "none for this model, system and precision")] if run.preset else []
+    row = published.row
+    rows: Rows = [("Published", f"{figure(row.tokens_per_s_per_gpu)} tokens/s/GPU on {published.label()}")]
+    notes = [row.note] if row.note else []
+    if run.platform.gpu_name != row.gpu.upper():
+        notes.append(f"this run is on {run.platform.gpu_name}, and NVIDIA's nearest figure is for {row.gpu.upper()}")
+    return [
+        *rows,
+        ("Ratio", f"{report.ratio:.3f}" if report.ratio else "none, as the model's shape was changed"),
+        ("Differs in", "; ".join(map(str, published.differences)) or "nothing that NVIDIA lists"),
+        *(("Note", note) for note in notes),
+    ]

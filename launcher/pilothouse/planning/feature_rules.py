@@ -87,6 +87,8 @@ def _recompute(run: Run, model: Model, options: Options) -> Iterator[str]:
 def _offload(run: Run, model: Model, options: Options) -> Iterator[str]:
     layers = options.offload_layers
     if not layers:
+        if overrides_of(run).switch("cpu_offloading", False):
+            yield "cpu_offloading=true needs a number of layers; remove it, and set training.offloadLayers"
         return
     off = "training.offloadLayers=0"
     if run.layout.pp > 1:

@@ -47,7 +47,7 @@ _FORMS = {
     **dict.fromkeys(_SWITCHES, ("true|false", "true or false")),
     **dict.fromkeys(_COUNTS, ("[0-9]{1,4}", "a whole number below 10000")),
     **dict.fromkeys(("exp_avg_dtype", "exp_avg_sq_dtype"), (_FLOAT, "a dtype such as torch.bfloat16")),
-    **dict.fromkeys(("hidden_dropout",), (r"[0-9]*\.?[0-9]+(e-?[0-9]{1,2})?", "a number such as 0.1")),
+    "hidden_dropout": (r"[0-9]{0,9}\.?[0-9]{1,20}(e-?[0-9]{1,2})?", "a number such as 0.1"),
     "ckpt_format": (r"\w+", "a format such as torch_dist"),
     "cross_entropy_fusion_impl": ("te|native", "te or native"),
     "recompute_granularity": ("full|selective", "full, selective or null"),
@@ -152,10 +152,12 @@ def options_of(run: Run, model: Model) -> Options:
         given.values.get(name, "bf16" if small_moments else "fp32") for name in ("exp_avg_dtype", "exp_avg_sq_dtype")
     ]
     gather = "fp4_param_gather" if run.precision == "nvfp4" else "fp8_param_gather"
+    # The nemo2 engine turns the recipe's way of splitting off when there is a layout string.
+    slots = 0 if run.engine == "nemo2" and run.layout.stages else model.extra_slots
     return Options(
         old_core=run.engine == "nemo2",
-        embedding_slot=given.switch("account_for_embedding_in_pipeline_split", model.extra_slots > 0),
-        loss_slot=given.switch("account_for_loss_in_pipeline_split", model.extra_slots > 1),
+        embedding_slot=given.switch("account_for_embedding_in_pipeline_split", slots > 0),
+        loss_slot=given.switch("account_for_loss_in_pipeline_split", slots > 1),
         first_stage_layers=given.count("num_layers_in_first_pipeline_stage"),
         last_stage_layers=given.count("num_layers_in_last_pipeline_stage"),
         mtp_layers=given.count("mtp_num_layers", model.mtp_layers) or 0,
@@ -188,7 +190,7 @@ def options_of(run: Run, model: Model) -> Options:
 
 
 def _asks_for_adam(arguments: tuple[str, ...]) -> bool:
-    return "--optimizer_type" in (text := " ".join(arguments)) and bool(re.search("--optimizer_type[ =]adam", text))
+    return bool(re.search("--optimizer_type[ =]adam", " ".join(arguments)))
 
 
 def _deferred(run: Run, model: Model, given: Overrides, fsdp: bool) -> int:

@@ -13,11 +13,11 @@ from pilothouse.rendering import Rendered, render
 from pilothouse.request import Request
 from pilothouse_pod.run import Run
 
-# The chart's wording of the rules that size_rules.py checks too. Any other problem of the chart's is kept.
+# The chart's wording of the rules that are checked here too. Any other problem of the chart's is kept.
 _CHART_LAYERS = r"pp=\d+ x vp=\d+ does not divide "
 _CHECKED_HERE = re.compile(
     rf"workload\.gpus=\d+ does not fill |e?tp=\d+ (x|does not divide) |the global batch size \d+ is not "
-    rf"|[ev]p=\d+ (needs|does not divide) |2 x cp=\d+ does not |{_CHART_LAYERS}"
+    rf"|[ev]p=\d+ (needs|does not divide) |2 x cp=\d+ does not |packed examples need |{_CHART_LAYERS}"
 )
 # Memory can still be worked out when only these are broken.
 _BESIDE_MEMORY = {"nodes", "batch", "nvlink", "context", "sequence"}
@@ -74,7 +74,7 @@ def make_plan(run: Run, env: Mapping[str, str] | None = None) -> Plan:
 
     placement = place(run)
     warnings = [*placement_warnings(run, placement), *(overrides_of(run).unread if run.preset else ())]
-    if not broken and any(_CHECKED_HERE.match(problem) for problem in run.problems):
+    if not broken and any(re.match(_CHART_LAYERS, problem) for problem in run.problems):
         warnings.append(
             "the chart's own layout check does not read these overrides and refuses the run; add "
             "--set checks.layout=false"

@@ -53,6 +53,21 @@ def node_size(run: Run) -> int:
     return run.gpus_per_node if run.nodes > 1 else max(run.gpus_per_node, run.platform.gpus_per_node)
 
 
+def default_stages(run: Run, count: int) -> str:
+    """The layout string for this many virtual stages when the user gives none; empty for an even split."""
+    model, preset = run.model, run.preset
+    if not model or not preset:
+        return ""
+    own = preset.layout if count == preset.pp * max(preset.vp, 1) else ""
+    stages = own or model.layouts.get(str(count), "")
+    return stages if model.mtp_layers else stages.replace("m", "")
+
+
+def allows_cp(run: Run) -> bool:
+    """The chart refuses context parallelism on the smoke engine, and in a NeMo 2 fine-tune."""
+    return run.engine == "bridge" or (run.engine == "nemo2" and run.task == "pretrain")
+
+
 def _layout(run: Run, sizes: dict[str, int]) -> Layout:
     old, preset = run.layout, run.preset
     tp, pp = sizes.get("tp", old.tp), sizes.get("pp", old.pp)
@@ -60,8 +75,7 @@ def _layout(run: Run, sizes: dict[str, int]) -> Layout:
     etp_is_set = "parallelism.etp" in run.asked or bool(preset and preset.etp)
     stages = old.stages
     if "parallelism.layout" not in run.asked and pp * vp != old.pp * old.vp:
-        own = preset.layout if preset and pp * vp == preset.pp * max(preset.vp, 1) else ""
-        stages = own or (run.model.layouts.get(str(pp * vp), "") if run.model else "")
+        stages = default_stages(run, pp * vp)
     return Layout(
         tp=tp,
         pp=pp,

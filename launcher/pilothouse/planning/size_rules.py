@@ -8,7 +8,7 @@ from pilothouse.planning import pipeline
 from pilothouse.planning.arithmetic import divisors, either, nearest_multiples
 from pilothouse.planning.options import Options, options_of
 from pilothouse.planning.placement import experts_span_racks, place
-from pilothouse.planning.resizing import SETTINGS, node_size, resized, size_of, value_key
+from pilothouse.planning.resizing import SETTINGS, allows_cp, node_size, resized, size_of, value_key
 from pilothouse_pod.run import Model, Run
 
 _MAX_TRIED = 256  # no parallel size that we propose is larger
@@ -162,6 +162,10 @@ def _tries(run: Run, name: str) -> Iterable[int]:
     if name == "seq":
         step = layout.cp * math.lcm(2 if layout.cp > 1 else 1, layout.tp if layout.sequence else 1)
         return nearest_multiples(run.sequence_length, step)
+    if (name == "cp" and not allows_cp(run)) or (name == "vp" and run.engine == "smoke"):
+        return [1]
+    if name == "mbs" and run.task != "pretrain" and run.preset:
+        return [1]
     if name == "vp":
         return range(1, min(model.layers + 2 if model else 1, _MAX_TRIED) + 1)
     whole = run.global_batch_size if name == "mbs" else run.gpus

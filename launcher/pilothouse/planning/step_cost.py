@@ -73,9 +73,11 @@ class _Links:
             speed = min(speed, self._network * self._members_on_nvlink(size, stride))
         return payload * (size - 1) / size / speed
 
-    def all_to_all_s(self, size: int, payload: float) -> float:
-        near = self._members_on_nvlink(size, 1)
-        return payload * ((near - 1) / self._nvlink + (size - near) / self._network) / size
+    def all_to_all_s(self, size: int, payload: float, copies: int, *, once_per_domain: bool) -> float:
+        """Each token goes to `copies` ranks. DeepEP and HybridEP send it once to a domain, and spread it there."""
+        domains = size / self._members_on_nvlink(size, 1)
+        remote = (domains - 1) * (1 - (1 - 1 / domains) ** copies if once_per_domain else copies / domains)
+        return payload * (copies * (size - 1) / size / self._nvlink + remote / self._network)
 
     def send_s(self, name: str, payload: float) -> float:
         group = self._placement.group(name)
@@ -119,7 +121,8 @@ def _microbatch_exchange_s(run: Run, model: Model, options: Options, links: _Lin
         model.qk_nope_dim + model.qk_rope_dim + model.v_head_dim
     )
     cp = 3 * (layout.cp - 1) * (links.send_s("CP", tokens * kv * 2 / layout.tp) + _HOP_S)
-    ep = 4 * links.all_to_all_s(layout.ep * layout.etp, hidden / layout.tp * model.topk * layout.etp)
+    group, copies = layout.ep * layout.etp, model.topk * layout.etp
+    ep = 4 * links.all_to_all_s(group, hidden / layout.tp, copies, once_per_domain=bool(run.tuning.dispatcher))
     ep *= (_EXPOSED if options.a2a_overlap else 1) * min(model.moe_layers, model.layers) / layout.pp
     pp = 2 * layout.vp * (links.send_s("PP", hidden / layout.tp) + _HOP_S) if layout.pp > 1 else 0
     # Megatron overlaps the pipeline's transfers with computation only in the interleaved schedule.

@@ -12,7 +12,7 @@ from pilothouse.planning.arithmetic import divisors, nearest_multiples
 from pilothouse.planning.feature_rules import feature_problems
 from pilothouse.planning.memory import Memory, peak_memory
 from pilothouse.planning.options import options_of
-from pilothouse.planning.resizing import SETTINGS, node_size, resized, size_of, value_key
+from pilothouse.planning.resizing import SETTINGS, allows_cp, default_stages, node_size, resized, size_of, value_key
 from pilothouse.planning.size_rules import breaches
 from pilothouse.planning.step_cost import step_cost
 from pilothouse_pod.run import Model, Run
@@ -84,12 +84,9 @@ def _pinned(run: Run, setting: str) -> bool:
 def _without_own_choices(run: Run) -> Run:
     """The run as it would be with the values that follow from the sizes set to null."""
     freed = {name for name in _FOLLOWERS if name in run.asked and not _pinned(run, name)}
-    model, preset, layout = run.model, run.preset, run.layout
-    assert model
+    preset, layout = run.preset, run.layout
     if "parallelism.layout" in freed:
-        count = layout.pp * layout.vp
-        own = preset.layout if preset and count == preset.pp * max(preset.vp, 1) else ""
-        layout = dataclasses.replace(layout, stages=own or model.layouts.get(str(count), ""))
+        layout = dataclasses.replace(layout, stages=default_stages(run, layout.pp * layout.vp))
     if "parallelism.etp" in freed:
         layout = dataclasses.replace(layout, etp=(preset.etp if preset else 0) or layout.tp)
     return dataclasses.replace(run, layout=layout, asked=tuple(name for name in run.asked if name not in freed))
@@ -105,7 +102,7 @@ def _sizes(run: Run, model: Model) -> Iterator[dict[str, int]]:
 
     factors = divisors(run.gpus)
     deepest = 1 if options.fsdp or options.offload_layers else min(model.layers, pipeline.MAX_LAYERS)
-    widest_cp = 1 if smoke else max(run.sequence_length // _MIN_TOKENS_PER_CP_RANK, 1)
+    widest_cp = max(run.sequence_length // _MIN_TOKENS_PER_CP_RANK, 1) if allows_cp(run) else 1
     slots = model.layers + options.embedding_slot + options.loss_slot
     stage_counts = {*divisors(slots), *map(int, model.layouts), run.layout.pp * run.layout.vp}
     if options.first_stage_layers or options.last_stage_layers:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pilothouse import published
 from pilothouse.errors import InputError
 from pilothouse.planning import pipeline
-from pilothouse.planning.resizing import resized
+from pilothouse.planning.resizing import default_stages, resized
 from pilothouse.planning.step_cost import step_cost
 from pilothouse.published import Row
 from pilothouse_pod.flops import flops_per_token
@@ -113,9 +113,9 @@ def as_published(run: Run, row: Row) -> Run:
     sizes = {name: getattr(row, name) for name in ("gpus", "gbs", "mbs", "seq", "tp", "pp", "cp", "vp", "ep")}
     new = resized(dataclasses.replace(run, tuning=tuning, arguments=(), asked=()), etp=preset.etp or row.tp, **sizes)
     count = row.pp * row.vp
-    stages = preset.layout if count == preset.pp * max(preset.vp, 1) else ""
+    stages = default_stages(run, count)
     if not stages and (model.layers + model.extra_slots) % count:
-        stages = model.layouts.get(str(count)) or pipeline.write_layout(model.layers, model.mtp_layers, count)
+        stages = pipeline.write_layout(model.layers, model.mtp_layers, count)
     return dataclasses.replace(new, layout=dataclasses.replace(new.layout, stages=stages))
 
 

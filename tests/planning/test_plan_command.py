@@ -1,0 +1,93 @@
+import shlex
+
+import pytest
+
+from support.commands import cli
+
+
+def test_json_of_the_headline_run():
+    result = cli("plan", "--json", "--tokens", "15T")
+    plan = result.json
+    assert (result.code, plan["valid"], plan["problems"]) == (0, True, [])
+    assert [plan["layout"][name] for name in ("tp", "pp", "cp", "vp", "ep", "dp")] == [4, 16, 1, 8, 1, 4]
+    assert plan["memory"]["peak_bytes"] == sum(plan["memory"]["parts_bytes"].values())
+    assert plan["estimate"]["train_time_s"] == pytest.approx(15e12 / (783 * 256))
+    assert plan["estimate"]["gpu_hours"] == pytest.approx(15e12 / 783 / 3600)
+
+
+def test_the_table_shows_memory_placement_and_a_labelled_estimate():
+    out = cli("plan", "--tokens", "1e12").out
+    for words in ("TP4 PP16 VP8 DP4", "[####", "activations", "4 slices of 16", "8 nodes idle", "across racks: PP16"):
+        assert words in out
+    assert "estimated 783 tokens/s/GPU" in out
+    assert "57.7 days and 354,761 GPU-hours" in out
+
+
+@pytest.mark.parametrize("gpus", [100, 130])
+def test_an_impossible_gpu_count_is_an_invalid_plan_and_not_bad_input(gpus):
+    result = cli("plan", "llama31-405b-fp8mx", "--gpus", gpus, "--json")
+    assert (result.code, result.json["valid"]) == (1, False)
+    assert all("128" in problem for problem in result.json["problems"])
+    assert (result.json["layout"]["dp"], result.json["memory"]["peak_bytes"]) == (None, None)
+
+
+def test_printed_flags_can_be_pasted_and_an_invalid_plan_still_gets_them():
+    result = cli("plan", "--gpus", 64, "--suggest", "--top", 2, "--tokens", "500B")
+    assert result.code == 0
+    assert "The plan is not valid." in result.out
+    assert "GPU-hours" in result.out
+    flags = [shlex.split(line)[1:] for line in result.out.splitlines() if line[1:].startswith(": --set")]
+    assert len(flags) == 2
+    for own in ([], ["--gpus", 64]):
+        pasted = cli("plan", *own, *flags[0], "--json")
+        assert (pasted.code, pasted.json["gpus"]) == (0, 64)
+
+
+def test_suggestions_in_json_are_best_first():
+    found = cli("plan", "--gpus", 4096, "--suggest", "--json").json["suggestions"]
+    rates = [one["estimate"]["tokens_per_s_per_gpu"] for one in found]
+    assert len(rates) == 5
+    assert rates == sorted(rates, reverse=True)
+
+
+def test_with_nothing_to_suggest_it_fails_and_names_a_gpu_count_that_works():
+    result = cli("plan", "--gpus", 130, "--suggest")
+    assert result.code == 1
+    assert "try --gpus 128" in result.out
+
+
+def test_platform_local_has_no_memory_verdict():
+    result = cli("plan", "llama3-70b-bf16", "--platform", "local", "--json")
+    assert (result.code, result.json["memory"]["verdict"]) == (0, None)
+
+
+def test_smoke_on_gpus_fits():
+    result = cli("plan", "smoke")
+    assert result.code == 0
+    assert "0%, fits" in result.out
+
+
+def test_the_custom_engine_has_only_to_fill_its_nodes():
+    custom = ("plan", "--set", "training.engine=custom", "--set", "workload_launcher=train", "--gpus")
+    valid = cli(*custom, 100, "--json")
+    assert (valid.code, valid.json["layout"]["tp"], valid.json["placement"]["slice_size"]) == (0, None, 5)
+    invalid = cli(*custom, 130, "--suggest")
+    assert invalid.code == 1
+    assert "set workload.gpus to 128 or 132" in invalid.out
+    assert "nothing to suggest" in invalid.out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--tokens", "lots"], "write 15T"),
+        (["--top", "3"], "add --suggest"),
+        (["--gpus", "0"], "gpus"),
+        (["--set", "training.parallelism.tpp=2"], "tpp"),
+        (["no-such-recipe"], "no recipe"),
+    ],
+)
+def test_bad_input_exits_2_with_nothing_on_stdout(words, message):
+    result = cli("plan", "--json", *words)
+    assert (result.code, result.out) == (2, "")
+    assert message in result.err

@@ -1,0 +1,144 @@
+import dataclasses
+import runpy
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from planning_runs import plan, run
+
+from pilothouse.planning import layers
+from pilothouse.planning.memory import GIB, Estimator, Memory, peak_memory
+from pilothouse.planning.resizing import resized
+from pilothouse.tables import yaml_table
+from pilothouse_pod import jsonform
+from pilothouse_pod.run import Layout, Model, Tuning
+from support import ROOT
+
+ACCURACY = runpy.run_path(str(ROOT / "tools/plan_accuracy.py"))
+PARAMS_8B = 8_030_261_248
+
+
+def memory(recipe="8b", overrides="", tuning=None, sizes=None, **fields):
+    base = resized(run(recipe), **(sizes or {}))
+    changed = dataclasses.replace(base, arguments=tuple(overrides.split()), tuning=Tuning(**tuning or {}), **fields)
+    return peak_memory(changed, changed.model)
+
+
+def test_every_measured_run_is_within_15_percent():
+    errors = [case.error for case in ACCURACY["memory_cases"]()]
+    assert len(errors) == 8
+    assert max(map(abs, errors)) <= 0.15
+
+
+def test_the_accuracy_page_is_up_to_date():
+    assert ACCURACY["PAGE"].read_text() == ACCURACY["page"](), "run python tools/plan_accuracy.py"
+
+
+def test_no_layout_anchors_its_own_estimate():
+    layout = ACCURACY["_layout"]
+    cases = ACCURACY["speed_cases"]()
+    assert cases
+    assert all(layout(case.row) != layout(case.anchor) for case in cases)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, row in yaml_table("models.yaml").items() if "linearAttention" not in row]
+)
+def test_layer_parameters_add_up_to_the_model(name):
+    model = jsonform.load(Model, {**yaml_table("models.yaml")[name], "name": name})
+    whole = dataclasses.replace(run("8b"), layout=Layout())
+    each, dense = layers.parameters(whole, model), layers.dense_layers(whole, model)
+    total = model.layers * each.attention + dense * each.mlp + (model.layers - dense) * (each.shared + each.experts)
+    total += each.embedding * (1 if model.tied_embeddings else 2)
+    assert total == pytest.approx(model.total_params, rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "tuning", "bytes_each"),
+    [
+        ("", {}, (2, 2, 10 / 8)),
+        ("optimizer.use_precision_aware_optimizer=false", {}, (2, 2, 12 / 8)),
+        ("optimizer.exp_avg_dtype=torch.bfloat16", {}, (2, 2, 8 / 8)),
+        ("optimizer.use_distributed_optimizer=false ddp.use_distributed_optimizer=false", {}, (2, 2, 10)),
+        ("mixed_precision.grad_reduce_in_fp32=true", {}, (2, 4, 10 / 8)),
+        ("", {"fsdp": True}, (2 / 8, 2 / 8, 10 / 8)),
+    ],
+)
+def test_bytes_of_state_for_each_parameter_on_8_gpus(overrides, tuning, bytes_each):
+    found = memory("8b", overrides, tuning)
+    state = [size / PARAMS_8B for size in (found.weights, found.gradients, found.optimizer)]
+    assert state == pytest.approx(bytes_each, rel=0.001)
+
+
+def test_a_bf16_layer_keeps_the_tensors_counted_by_hand():
+    # Two norms' inputs and outputs, Q, K, V and the attention's output, both halves of the gate, and its product.
+    elements = 4 * 4096 + (4096 + 2 * 1024) + 4096 + 3 * 14336
+    assert memory("8b").activations == 32 * (8192 // 2) * 2 * elements
+
+
+def test_lower_precision_needs_less():
+    found = [memory("70b", precision=name) for name in ("bf16", "fp8_cs", "nvfp4")]
+    assert found[0].activations > found[1].activations > found[2].activations
+    assert found[0].weights > 1.7 * found[1].weights
+
+
+def test_interleaving_holds_more_activations_and_the_same_state():
+    plain, interleaved = memory("70b", sizes={"vp": 1}), memory("70b")
+    assert interleaved.activations / plain.activations == pytest.approx(1 + 3 / 20)
+    assert interleaved.weights == plain.weights
+
+
+def test_recomputation_and_offload_free_their_layers():
+    layer, hidden = memory("8b").activations / 32, 4096 * 4096 * 2
+    assert memory("8b", tuning={"recompute_layers": 8}).activations == 24 * layer + 8 * hidden
+    assert memory("8b", "model.recompute_method=uniform", {"recompute_layers": 1}).activations == 32 * hidden
+    assert memory("8b", tuning={"offload_layers": 9}).activations == 24 * layer
+
+
+@pytest.mark.parametrize("module", ["core_attn", "moe_act", "layernorm", "mla_up_proj", "mlp", "moe", "shared_experts"])
+def test_each_recomputed_module_saves_activations(module):
+    assert memory("deepseek", tuning={"recompute_modules": (module,)}).activations < memory("deepseek").activations
+
+
+def test_lora_has_next_to_no_gradients_or_optimizer():
+    full, lora = memory("8b"), memory("8b", task="lora")
+    assert lora.weights == full.weights
+    assert lora.gradients + lora.optimizer < 0.01 * full.gradients
+    assert lora.activations < full.activations
+
+
+def test_expert_parallelism_divides_weights_but_not_the_optimizer():
+    narrow, wide = memory("oss", sizes={"ep": 8}), memory("oss", sizes={"ep": 64})
+    assert narrow.weights > 4 * wide.weights
+    assert narrow.optimizer == pytest.approx(wide.optimizer)
+
+
+@given(st.sampled_from([1, 2, 4, 8]), st.sampled_from([(1, 1), (2, 1), (4, 2), (8, 4), (16, 2)]), st.integers(1, 4))
+def test_the_peak_is_that_of_the_worst_rank_and_more_gpus_never_raise_it(tp, pipeline, mbs):
+    pp, vp = pipeline
+    fewer = resized(run("405b"), tp=tp, pp=pp, vp=vp, mbs=mbs, gbs=2048 * mbs, gpus=128)
+    more = resized(fewer, gpus=256, gbs=4096 * mbs)
+    peak = peak_memory(fewer, fewer.model)
+    assert peak.peak_bytes == sum(peak.parts.values())
+    assert peak.peak_bytes == max(Estimator(fewer, fewer.model).on_rank(rank).peak_bytes for rank in range(pp))
+    assert peak_memory(more, more.model).peak_bytes < peak.peak_bytes
+
+
+@pytest.mark.parametrize(("gib", "verdict"), [(89, "fits"), (91, "tight"), (109, "tight"), (111, "does not fit")])
+def test_verdicts_on_100_usable_gib(gib, verdict):
+    parts = dict.fromkeys(("gradients", "optimizer", "activations", "logits", "overhead"), 0)
+    assert Memory(pipeline_rank=0, weights=gib * GIB, capacity_bytes=104 * GIB, **parts).verdict == verdict
+
+
+def test_only_does_not_fit_makes_a_plan_invalid_and_it_is_no_layout_problem():
+    tight, over = plan("405b"), plan("405b", "gpus=64")
+    assert (tight.memory.verdict, tight.valid) == ("tight", True)
+    assert "memory is tight" in tight.warnings[0]
+    assert (over.valid, over.layout_problems) == (False, ())
+    assert "does not fit in memory" in over.problems[0]
+
+
+def test_linear_attention_is_valid_and_says_that_memory_is_unknown():
+    found = plan("oss", "model=qwen3_next_80b_a3b")
+    assert (found.valid, found.memory) == (True, None)
+    assert "linear attention" in found.warnings[0]

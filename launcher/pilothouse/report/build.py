@@ -4,6 +4,8 @@ import dataclasses
 import os
 import re
 import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from pilothouse.clients.storage import Storage, is_bucket, open_storage
 from pilothouse.errors import InputError
@@ -34,6 +36,13 @@ def report_for(location: str, run: Run | None = None, *, with_pods: bool = False
     return summarise(_read(str(location), run, with_pods), run)
 
 
+def reports_for(locations: Sequence[str], run: Run | None = None) -> list[Report]:
+    """Several reports, read in parallel. Here `run` describes only the plain logs."""
+    with ThreadPoolExecutor(4) as pool:
+        histories = list(pool.map(lambda location: _read(location, run, False), locations))
+    return [summarise(history, run if history.run in (None, run) else None) for history in histories]
+
+
 def described_run(request: Request) -> Run:
     """The run that a request describes, though it may lack what only a deployment needs."""
     request = request.with_set("checks.layout=false")
@@ -52,7 +61,7 @@ def summarise(history: History, given: Run | None = None) -> Report:
     for attempt, count in zip(attempts, kept, strict=True):
         steps.extend(attempt.steps[:count])
     warnings = list(history.warnings)
-    run, steady = _measure(history, kept, warnings)
+    run, steady, measured_from = _measure(history, kept, warnings)
     run = given or run
     if run and history.batch and history.batch != run.global_batch_size and (given or not run.global_batch_size):
         if run.global_batch_size:
@@ -66,6 +75,7 @@ def summarise(history: History, given: Run | None = None) -> Report:
         run=run,
         steps=steps,
         steady=steady,
+        measured_from=measured_from,
         speed=figures,
         published=published_for(run) if run else None,
         goodput=goodput_of(attempts),
@@ -73,7 +83,7 @@ def summarise(history: History, given: Run | None = None) -> Report:
     )
 
 
-def _measure(history: History, kept: list[int], warnings: list[str]) -> tuple[Run | None, Steady | None]:
+def _measure(history: History, kept: list[int], warnings: list[str]) -> tuple[Run | None, Steady | None, int]:
     """A resumed run may have other settings. The figures are those of the newest settings that got past warm-up."""
     shapes = [speed_settings(attempt.run) if attempt.run else {} for attempt in history.attempts]
     tried: list[dict[str, str]] = []
@@ -89,8 +99,8 @@ def _measure(history: History, kept: list[int], warnings: list[str]) -> tuple[Ru
             if len(chosen) < len(shapes):
                 numbers = ", ".join(str(index + 1) for index in chosen)
                 warnings.append(f"the settings changed between attempts; the figures are those of attempt {numbers}")
-            return attempt.run or history.run, steady
-    return history.run, None
+            return attempt.run or history.run, steady, min(steps.numbers[0] for steps in series if steps)
+    return history.run, None, 0
 
 
 def _caveats(run: Run | None, figures: Speed, has_steps: bool) -> list[str]:

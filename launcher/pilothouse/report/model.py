@@ -22,6 +22,7 @@ class Report:
     run: Run | None  # the settings that the figures were computed for
     steps: Steps  # each step once: of a repeated step, its last time
     steady: Steady | None
+    measured_from: int  # the first step under those settings
     speed: Speed
     published: Published | None
     goodput: Goodput | None

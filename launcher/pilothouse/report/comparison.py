@@ -1,0 +1,67 @@
+"""Runs side by side: their figures, and only the settings in which they differ."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pilothouse.report.model import Report
+from pilothouse.report.wording import duration, loss_text
+from pilothouse_pod.figures import figure
+
+UNSET = "-"
+
+
+@dataclass(frozen=True)
+class Measure:
+    key: str
+    title: str
+    text: Callable[[Any], str]
+    values: list[Any]
+
+
+def measures(reports: Sequence[Report]) -> list[Measure]:
+    """Those that at least one run has. Speed is set against the first run's."""
+    share = "{:.1%}".format
+    base = reports[0].speed.tokens_per_s_per_gpu
+    readers: list[tuple[str, str, Callable[[Any], str], Callable[[Report], Any]]] = [
+        ("status", "Status", str, lambda r: r.status),
+        ("last_step", "Last step", "{:,}".format, lambda r: r.steps.numbers[-1] if r.steps else None),
+        ("attempts", "Attempts", str, lambda r: len(r.history.attempts)),
+        ("step_time_s", "Step time (s)", figure, lambda r: r.speed.step_time_s),
+        ("tokens_per_s_per_gpu", "Tokens/s/GPU", figure, lambda r: r.speed.tokens_per_s_per_gpu),
+        ("ratio_to_first", "Against the first", "{:.3f}".format, lambda r: _over(r.speed.tokens_per_s_per_gpu, base)),
+        ("published_ratio", "Against published", "{:.3f}".format, lambda r: r.ratio),
+        ("tflops_per_gpu", "TFLOP/s/GPU", figure, lambda r: r.speed.tflops_per_gpu),
+        ("mfu", "MFU", share, lambda r: r.speed.mfu),
+        (
+            "peak_memory_bytes",
+            "Peak memory",
+            lambda b: f"{b / 1e9:.1f} GB",
+            lambda r: r.history.allocated_bytes or None,
+        ),
+        ("final_loss", "Final loss", loss_text, lambda r: r.final_loss),
+        ("time_to_first_step_s", "Start to first step", duration, lambda r: r.time_to_first_step_s),
+        ("goodput", "Goodput", share, lambda r: r.goodput.fraction if r.goodput and r.steps else None),
+    ]
+    found = [Measure(key, title, text, [*map(read, reports)]) for key, title, text, read in readers]
+    return [measure for measure in found if any(value is not None for value in measure.values)]
+
+
+def differing_settings(reports: Sequence[Report]) -> dict[str, list[str | None]]:
+    """Setting -> its value in each run, None where unset. A log with no known settings makes none differ."""
+    tables = [report.settings for report in reports]
+    names = dict.fromkeys(name for table in tables for name in table)
+    differing = (name for name in names if len({table.get(name) for table in tables if table}) > 1)
+    return {name: [table.get(name) for table in tables] for name in differing}
+
+
+def labels(reports: Sequence[Report]) -> list[str]:
+    """Each run's location, without the folders that all of them share."""
+    locations = [report.history.location for report in reports]
+    shared = os.path.commonprefix(locations).rfind("/") + 1
+    return [location[shared:] for location in locations]
+
+
+def _over(value: float | None, base: float | None) -> float | None:
+    return value / base if value and base else None

@@ -1,0 +1,114 @@
+"""Finding the runs under a prefix, and their files, without listing their checkpoints."""
+
+import fnmatch
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from pilothouse.clients.storage import PARALLEL, Entry, Storage
+from pilothouse.errors import PilothouseError
+from pilothouse.report.endings import ending_of, first_start, status_of
+from pilothouse.report.from_folder import BEFORE_TRAINING, all_attempts
+from pilothouse.runfolder import PODS, RunFolder
+from pilothouse_pod.artifact_format import timestamp
+from pilothouse_pod.figures import describe
+
+MAX_DEPTH = 4  # how many folders down a run may lie
+MAX_FOLDERS = 5000  # how many are looked into
+_NO_RUNS_INSIDE = ("checkpoints", "finetune", "data-index", "iter_*", ".*")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listed:
+    location: str
+    status: str  # as in a report, or "unreadable"
+    name: str = ""
+    description: str = ""
+    attempts: int = 0
+    started_at: str = ""  # of its newest attempt
+    files: int = 0  # under pods/
+    bytes: int = 0
+
+
+def find_runs(storage: Storage, warnings: list[str]) -> list[str]:
+    """The folders that have a pods/ folder; [""] if the storage itself is a run."""
+    runs: list[str] = []
+    level, budget = [""], MAX_FOLDERS
+
+    def inside(folder: str) -> list[str]:
+        try:
+            return storage.children(folder)[0]
+        except PilothouseError as error:
+            if not folder:
+                raise
+            warnings.append(str(error))
+            return []
+
+    with ThreadPoolExecutor(PARALLEL) as pool:
+        for _ in range(MAX_DEPTH + 1):
+            if len(level) > budget:
+                warnings.append(f"the search stopped after {MAX_FOLDERS:,} folders; give a longer prefix")
+                level = level[:budget]
+            budget -= len(level)
+            deeper = []
+            for folder, children in zip(level, pool.map(inside, level), strict=True):
+                if PODS in map(_name, children):
+                    runs.append(folder)
+                else:
+                    deeper += [child for child in children if not _matches(child, _NO_RUNS_INSIDE)]
+            level = deeper
+    return sorted(runs)
+
+
+def list_runs(storage: Storage, folders: Sequence[str], warnings: list[str]) -> list[Listed]:
+    """Newest first. No log is read."""
+
+    def listed(folder: str) -> Listed | None:
+        try:
+            return _listed(RunFolder(storage.under(folder)), warnings)
+        except PilothouseError as error:
+            warnings.append(str(error))
+            return Listed(location=storage.url(folder), status="unreadable")
+
+    with ThreadPoolExecutor(PARALLEL) as pool:
+        return sorted(filter(None, pool.map(listed, folders)), key=lambda run: run.started_at, reverse=True)
+
+
+def files_of(storage: Storage, runs: Sequence[str], *, everything: bool, only: Sequence[str]) -> list[Entry]:
+    """The runs' summaries and pods/, or with `everything` all that is under the prefix."""
+
+    def records(run: str) -> list[Entry]:
+        return storage.children(run)[1] + storage.walk(f"{run}/{PODS}".lstrip("/"))
+
+    with ThreadPoolExecutor(PARALLEL) as pool:
+        entries = storage.walk() if everything else [entry for found in pool.map(records, runs) for entry in found]
+    return [entry for entry in entries if not only or _matches(entry.path, only)]
+
+
+def _listed(folder: RunFolder, warnings: list[str]) -> Listed | None:
+    groups = all_attempts(folder)
+    if not groups:
+        return None
+    newest = groups[-1]
+    start, ending = first_start(folder, newest), ending_of(folder, newest, newest=True)
+    sizes = [entry.size for pod in folder.starts for entry in folder.files(pod).values()]
+    warnings += folder.warnings
+    return Listed(
+        location=folder.location,
+        status=status_of(ending, trains=newest[0].stage not in BEFORE_TRAINING, now=time.time()),
+        name=start.run.name if start else "",
+        description=describe(start.run) if start else "",
+        attempts=sum(pods[0].stage not in BEFORE_TRAINING for pods in groups),
+        started_at=timestamp(min(newest).started_at),
+        files=len(sizes),
+        bytes=sum(sizes),
+    )
+
+
+def _name(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def _matches(path: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatchcase(text, pattern) for pattern in patterns for text in (path, _name(path)))

@@ -1,0 +1,136 @@
+# ruff: noqa: E501
+import tracemalloc
+
+import pytest
+from diagnosis_logs import (
+    BANNER,
+    GLOO,
+    HARMLESS,
+    NO_MODULE,
+    OOM,
+    T0,
+    chained,
+    scanned,
+    torchrun_failed,
+    traceback,
+    watchdog,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pilothouse_pod.artifact_format import ECHO, FATAL, FAULT, UNKNOWN
+from pilothouse_pod.failures import FailureScanner, located
+from support.commands import chart
+
+VERDICTS = {
+    "oom": (traceback(OOM, 5) + torchrun_failed(5, 1), "gpu_out_of_memory", FATAL, 5),
+    "after an echo": (traceback(GLOO, 4) + traceback(OOM, 5), "gpu_out_of_memory", FATAL, 5),
+    "unrecognised": (traceback(GLOO, 4) + traceback("KeyError: 'x'", 5) + torchrun_failed(4, 1), "unrecognised", UNKNOWN, 5),
+    "oddly named": (traceback("data.BadShard: 7", 5), "unrecognised", UNKNOWN, 5),
+    "killed": (traceback(GLOO, 4) + torchrun_failed(5, -9), "rank_killed", FAULT, 5),
+    "killed, not listed first": (traceback(GLOO, 4) + torchrun_failed(4, 1) + "  exitcode  : -9 (pid: 92)\n", "rank_killed", FAULT, None),
+    "segfault": (torchrun_failed(5, -11), "rank_crashed", FAULT, 5),
+    "segfault on the way out": (traceback(GLOO, 5) + torchrun_failed(5, -11), "peer_connection_lost", ECHO, 5),
+    "abort after a timeout": (watchdog(5) + torchrun_failed(5, -6), "collective_timeout", ECHO, 5),
+    "sibling killed by torchrun": (traceback(GLOO, 5) + torchrun_failed(5, 1, sibling_code=-9), "peer_connection_lost", ECHO, 5),
+    "silent exit": (traceback(GLOO, 4) + torchrun_failed(5, 7), "unrecognised", UNKNOWN, 5),
+    "straight after a warning": (BANNER + traceback(NO_MODULE) + torchrun_failed(0, 1), "missing_module", FATAL, None),
+    "import with a fallback": (chained(NO_MODULE, "context", "KeyError: 'x'"), "unrecognised", UNKNOWN, 0),
+    "wrapped import": (chained(NO_MODULE, "cause", "ValueError: no recipe"), "missing_module", FATAL, 0),
+    "wrapped echo": (chained(GLOO, "cause", "RuntimeError: save failed"), "peer_connection_lost", ECHO, 0),
+    "echo during clean-up": (chained("KeyError: 'x'", "context", GLOO), "unrecognised", UNKNOWN, 0),
+    "error during clean-up": (chained(OOM, "context", "KeyError: 'x'"), "gpu_out_of_memory", FATAL, 0),
+    "cause on a later line": (traceback("AssertionError: \n  world size (8) is not divisible by total_model_size", 1), "bad_layout", FATAL, 1),
+    "coloured, after a progress bar": (f"12%|#\r\x1b[31m{OOM}\x1b[0m\r\n", "gpu_out_of_memory", FATAL, None),
+    "srun and --tee": (f" 3: [default1]:[rank13]: {OOM}\n", "gpu_out_of_memory", FATAL, 13),
+    "printed import error, then a peer dies": (traceback(NO_MODULE) + traceback(GLOO, 2), "peer_connection_lost", ECHO, 2),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", VERDICTS)
+@pytest.mark.parametrize("by_line", [False, True])
+def test_verdict(name, by_line):
+    text, *expected = VERDICTS[name]
+    verdict = scanned(*([line + "\n" for line in text.split("\n")] if by_line else [text])).verdict()
+    assert [verdict.cause, verdict.kind, verdict.rank] == expected
+
+
+def test_interleaved_tracebacks_keep_their_ranks():
+    pairs = zip(traceback(GLOO, 4).splitlines(True), traceback("data.BadShard: 7", 5).splitlines(True), strict=True)
+    verdict = scanned("".join(a + b for a, b in pairs)).verdict()
+    assert (verdict.evidence, verdict.rank) == ("data.BadShard: 7", 5)
+
+
+def test_a_rank_that_exits_without_a_traceback_is_quoted():
+    assert (
+        scanned("ERROR: shard 7 is corrupt\n" + torchrun_failed(5, 3)).verdict().evidence == "ERROR: shard 7 is corrupt"
+    )
+
+
+def test_harmless_start_up_lines_do_not_hide_an_echo():
+    assert scanned(HARMLESS, traceback(GLOO, 3)).verdict().cause == "peer_connection_lost"
+
+
+def test_an_error_before_a_step_is_forgotten():
+    scanner = scanned(traceback(OOM, 1))
+    scanner.progressed()
+    assert scanner.verdict() is None
+
+
+def test_an_error_that_a_pod_without_steps_outlived_is_forgotten():
+    scanner = scanned(traceback(OOM))
+    assert scanner.verdict(now=T0 + 5).kind == FATAL
+    assert scanner.verdict(now=T0 + 600) is None
+    scanner.feed(traceback(GLOO).encode(), T0 + 600)
+    assert scanner.verdict().kind == ECHO
+
+
+def test_the_same_error_counts_again_when_it_returns():
+    scanner = scanned(traceback(OOM))
+    scanner.feed(traceback(OOM).encode(), T0 + 600)
+    assert scanner.verdict().at == T0 + 600
+
+
+def test_an_uncaught_error_stands_while_its_rank_hangs_on_the_way_out():
+    scanner = scanned(traceback(OOM, 1))
+    scanner.feed(watchdog(2).encode(), T0 + 600)
+    assert scanner.verdict().cause == "gpu_out_of_memory"
+
+
+def test_an_error_stands_while_torchrun_waits_for_the_other_ranks():
+    assert scanned(traceback(OOM) + torchrun_failed(1, 1)).verdict(now=T0 + 600).cause == "gpu_out_of_memory"
+
+
+def test_pods_ignore_what_only_kubernetes_would_say():
+    assert scanned("prompt: resource cpu unavailable in ClusterQueue is an error\n").verdict() is None
+
+
+def test_the_advice_is_a_value_that_keeps_the_run_off_the_node():
+    failure = located(scanned("RuntimeError: CUDA error: uncorrectable ECC error\n").verdict(), "pod-7", "gke-a4x-7")
+    setting = failure.advice.split("--set '")[1].split("'")[0]
+    pod = chart(setting).jobset["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]
+    assert (failure.pod, failure.node) == ("pod-7", "gke-a4x-7")
+    assert "'NotIn', 'values': ['gke-a4x-7']" in str(pod["affinity"])
+
+
+def test_memory_is_bounded_in_a_flood_of_errors():
+    scanner = FailureScanner()
+    tracemalloc.start()
+    for rank in range(1500):
+        scanner.feed(f"[rank{rank}]: KeyError: {'x' * 500}\n  exitcode  : 1 (pid: {rank})\n".encode(), T0)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 2**20
+    assert scanner.verdict().rank == 0
+
+
+PIECES = sorted({line + "\n" for text, *_ in VERDICTS.values() for line in text.split("\n")})
+
+
+@given(st.lists(st.sampled_from(PIECES).map(str.encode) | st.binary(max_size=20).map(lambda data: data + b"\n")))
+def test_the_verdict_does_not_depend_on_how_output_is_cut(lines):
+    whole, cut = FailureScanner(), FailureScanner()
+    whole._scan(b"".join(lines), T0)  # feed() would hide an exception
+    for line in lines:
+        cut.feed(line, T0)
+    assert whole.suspects(T0) == cut.suspects(T0)

@@ -62,8 +62,9 @@ format: setup ## Format the Python code
 	.venv/bin/ruff check --fix-only .
 	.venv/bin/ruff format .
 
-generate: .venv/.base ## Rebuild values.schema.json and docs/values.md from values.yaml
+generate: .venv/.base ## Rebuild values.schema.json and the generated docs pages
 	.venv/bin/python tools/generate_values.py
+	.venv/bin/python tools/plan_accuracy.py
 
 bench: setup ## Run the benchmarks; ARGS names some of them
 	.venv/bin/python benchmarks/run_all.py $(ARGS)

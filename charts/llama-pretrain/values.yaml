@@ -116,12 +116,14 @@ training:
   finetune:
     # Shared folder for the imported model and the prepared data. Null: workload.nemoHome, else finetune/ in the artifact folder.
     folder: null  # <path>
-    # Hugging Face model to import. Null: the model's own.
+    # Hugging Face model to import, or its folder on a mount. Null: the model's own.
     source: null  # <text>
     # Run the import stage. Null: yes, unless checkpoint.pretrained is set.
     import: null  # <bool>
     # Run the data stage. Null: yes.
     prepareData: null  # <bool>
+    # Run the training stage. False prepares the model and the data on one GPU, without holding the rest. Null: yes.
+    train: null  # <bool>
   # Profiles, written to the artifacts.
   profile:
     # Nsight Systems.

@@ -1,13 +1,16 @@
 """What each recipe resolves to."""
 
+import dataclasses
 import functools
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from pilothouse.clients import helm
-from pilothouse.published import published_for
+from pilothouse.published import Published, published_for
 from pilothouse.recipes import Recipe, request_for
 from pilothouse.rendering import render
+from pilothouse_pod.run import Run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +41,7 @@ def describe(recipes: list[Recipe]) -> list[Entry]:
 @functools.cache
 def _entry(recipe: Recipe) -> Entry:
     run = render(request_for(recipe.name, recipe.platform)).run
-    published = published_for(run)
+    published = _closest_row(run)
     row = published.row if published else None
     return Entry(
         name=recipe.name,
@@ -54,5 +57,16 @@ def _entry(recipe: Recipe) -> Entry:
         published_tokens_per_s_per_gpu=row.tokens_per_s_per_gpu if row else None,
         published_tflops_per_gpu=row.tflops_per_gpu if row else None,
         published_container=row.container if row else None,
-        published_differences=[str(d) for d in published.differences if d.setting != "container"] if published else [],
+        published_differences=_differences(published),
     )
+
+
+def _closest_row(run: Run) -> Published | None:
+    """The image's own row, unless that is for other settings and the release that it patches has the recipe's."""
+    release = re.sub(r"(:\d\d\.\d\d)\.\d+$", r"\1", run.image)
+    rows = (published_for(dataclasses.replace(run, image=image)) for image in (run.image, release))
+    return min(rows, key=lambda row: len(_differences(row)))
+
+
+def _differences(published: Published | None) -> list[str]:
+    return [str(item) for item in published.differences if item.setting != "container"] if published else []

@@ -45,7 +45,7 @@ def deploy(
     force: bool = False,
     on_findings: Callable[[list[Finding]], None] = lambda findings: None,
 ) -> Deployment:
-    """Install a new release. `checks` are the doctor's, with its server-side dry run; `force` overrides the memory verdict."""
+    """Install a new release. `checks` are the doctor's, and `force` overrides the plan's memory verdict."""
     rendered, warnings = check_plan(request, force)
     cluster = kube.connect(dataclasses.replace(target, namespace=request.namespace or target.namespace))
     target = dataclasses.replace(target, namespace=cluster.namespace)

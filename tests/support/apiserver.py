@@ -65,7 +65,7 @@ def definition(kind):
 
 
 class ApiServer:
-    """`kubeconfig` is the administrator's. `kubeconfig_for("viewer")` is a user with no rights until a test binds some."""
+    """`kubeconfig` is the administrator's. `kubeconfig_for("viewer")` has no rights until a test binds some."""
 
     def __init__(self, folder, kinds=tuple(CUSTOM_KINDS)):
         self.folder, self.kinds = Path(folder), kinds

@@ -57,8 +57,8 @@ bridge:
     '^model\.config\.': that is a NeMo 2 key; write model. in place of model.config.
     '^(trainer|data|optim|log|resume|exp_manager)\.': that is a NeMo 2 key; Megatron-Bridge's sections are train, model, optimizer, scheduler, logger and checkpoint
   sections: [checkpoint, comm_overlap, dataset, ddp, dist, env_vars, ft, inprocess_restart, logger, mixed_precision, model,
-             nvrx_straggler, optimizer, peft, profiling, rerun_state_machine, rng, scheduler, straggler, tensor_inspect,
-             tokenizer, train, validation]
+             nvrx_straggler, optimizer, optimizer_config_override_provider, peft, profiling, rerun_state_machine, rng,
+             scheduler, straggler, tensor_inspect, tokenizer, train, validation]
   # run_script.py flags that work and have no value of ours.
   passedFlags: --use_tokendrop --first_k_dense_replace --optimizer_type
   # What to use instead -> flags that are inert, or that would change the run behind the checks' back.
@@ -145,5 +145,33 @@ nemo2:
     data.micro_batch_size: microBatchSize
     data.seq_length: sequenceLength
     model.config.num_layers: model.layers
+    model.config.seq_length: sequenceLength
+    trainer.strategy.pipeline_model_parallel_layout: parallelism.layout
+    trainer.strategy.ddp.nccl_ub: userBuffers
+    model.config.enable_cuda_graph: cudaGraphs
+    model.config.recompute_num_layers: recompute.layers
+    model.config.recompute_modules: recompute.modules
+    model.config.cpu_offloading_num_layers: offloadLayers
+    log.ckpt.dirpath: checkpoint.folder
+    log.ckpt.every_n_train_steps: checkpoint.interval
+    log.ckpt.save_top_k: checkpoint.keep
+    resume.resume_from_directory: checkpoint.loadFrom
+    resume.restore_config.path: checkpoint.pretrained
+    model.config.hidden_size: model.hidden
+    model.config.ffn_hidden_size: model.ffn
+    model.config.num_attention_heads: model.heads
+    model.config.num_query_groups: model.kvGroups
+    model.config.kv_channels: model.headDim
+    model.config.num_moe_experts: model.experts
+    model.config.moe_router_topk: model.topk
+    model.config.moe_ffn_hidden_size: model.expertFfn
   refuses:
+    '^trainer\.(num_nodes|devices)$': the pods decide it; use workload.gpus
+    '^trainer\.strategy\.fsdp$': use training.fsdp, which also changes the checks and the environment
+    '^trainer\.strategy\.ckpt_async_save$': saves are synchronous, so that one on SIGTERM is whole when the trainer exits
+    '^model\.config\.(\w+_parallel_size|sequence_parallel|pipeline_model_parallel_layout)$': NeMo copies it from trainer.strategy; write trainer.strategy. in place of model.config.
+    '^model\.config\.(fp8\w*|bf16|fp16|params_dtype)$': NeMo copies it from trainer.plugins; use training.precision, or write trainer.plugins. in place of model.config.
+    '^model\.config\.tp_comm_overlap$': a callback overwrites it; use trainer.callbacks.MegatronCommOverlapCallback.tp_comm_overlap
+    '^data\.(dataset_root|paths)$': use training.finetune.folder or training.data.paths
+    '^model\.(\w+_parallel_size|seq_length|num_layers|hidden_size)$': that is a Megatron-Bridge key; NeMo 2 has trainer.strategy and model.config
     '^train\.': that is a Megatron-Bridge key; NeMo 2 has trainer.max_steps, data.global_batch_size and data.micro_batch_size

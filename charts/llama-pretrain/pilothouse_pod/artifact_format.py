@@ -105,7 +105,7 @@ class StartId:
 
 
 def attempts(starts: Iterable[StartId]) -> list[list[StartId]]:
-    """Group the starts of one stage, oldest attempt first. A restart brings a new Job; a preemption repeats an index."""
+    """Group one stage's starts, oldest attempt first. A restart brings a new Job; a preemption repeats an index."""
     groups: list[dict[int, StartId]] = []
     newest: dict[str, dict[int, StartId]] = {}
     for start in sorted(set(starts)):

@@ -45,9 +45,8 @@ def repair(folder: Path) -> Iterator[str]:
     """
     iterations = _iterations(folder)
     tracked = _tracked(folder)
-    if tracked in iterations and not (iterations[tracked] / "train_state.pt").exists():
-        if not any((path / "train_state.pt").exists() for path in iterations.values()):
-            return  # written by Megatron-LM or another trainer, whose marks of completion we do not know
+    if tracked in iterations and not any((path / "train_state.pt").exists() for path in iterations.values()):
+        return  # written by Megatron-LM or another trainer, whose marks of completion we do not know
     complete = [step for step, path in iterations.items() if _complete(path)]
     chosen = tracked if tracked in complete else max(complete, default=None)
     if chosen is None and (folder / TRACKER).exists():

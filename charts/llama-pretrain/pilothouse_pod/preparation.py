@@ -64,7 +64,7 @@ class Preparation:
                 kind=FAULT,
                 summary=f"The checkpoint folder {folder} cannot be written.",
                 evidence=str(error),
-                advice="Give workload.serviceAccountName the role roles/storage.objectUser on the bucket, or free space.",
+                advice="Give workload.serviceAccountName roles/storage.objectUser on the bucket, or free space.",
             )
         if run.mode == "train" and earlier >= run.resilience.max_attempts_without_progress:
             return Failure(
@@ -93,7 +93,7 @@ def wait_for_name(
                     kind=FAULT,
                     summary=f"Rank 0's name {name} did not resolve in {timeout_s:g} s.",
                     evidence=str(error),
-                    advice="See whether pod 0 has started, check network.clusterDomain, or raise resilience.dnsTimeout.",
+                    advice="See if pod 0 has started, check network.clusterDomain, or raise resilience.dnsTimeout.",
                 )
         if not waiting:
             say(f"waiting up to {timeout_s:g} s for rank 0's name {name}")

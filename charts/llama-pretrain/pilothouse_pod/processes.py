@@ -1,4 +1,4 @@
-"""The launcher's process tree. torchrun puts each rank in a session of its own, so a process group does not cover it."""
+"""The launcher's process tree. torchrun puts each rank in a session of its own, so no process group covers it."""
 
 import contextlib
 import ctypes

@@ -74,6 +74,8 @@ class Publisher:
         self.error = error
 
     def _put_start(self, last: bool) -> None:
+        if not self._folder.exists():  # not yet, or not any more
+            self._done.clear()
         if not self._done:
             name, content = next(iter(self._records().items()))
             self._put(self._folder / name, content, [content])

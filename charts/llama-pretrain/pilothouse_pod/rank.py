@@ -51,7 +51,7 @@ def become_trainer(pod: Pod, overrides: Sequence[str]) -> int:
         print(f"[pilothouse] warning: `{' '.join(binding)}` does not work here, so this rank is not bound", flush=True)
         binding = []
     words = [*binding, *wrapper, sys.executable, *argv]
-    os.execvp(words[0], words)
+    return os.execvp(words[0], words)
 
 
 def _refuse(reason: str) -> int:

@@ -1,5 +1,6 @@
 """What a pod stores about itself besides its log: start.json, the summary and exit.json."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -68,7 +69,8 @@ def _versions() -> dict[str, str]:
 
     versions = {"python": platform.python_version(), "kernel": platform.release()}
     for package in _PACKAGES:
-        versions |= {package: found.version for found in list(metadata.distributions(name=package))[:1]}
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
     versions |= {
         name.lower().removesuffix("_version"): os.environ[name] for name in _IMAGE_VARIABLES if name in os.environ
     }

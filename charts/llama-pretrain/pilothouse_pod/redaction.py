@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 MASK = "[redacted]"
-# TOKENIZERS_PARALLELISM and NUM_OF_TOKENS_PER_CHUNK are no secrets, nor is an override such as moe_token_dispatcher_type.
+# TOKENIZERS_PARALLELISM and NUM_OF_TOKENS_PER_CHUNK are no secrets, nor is moe_token_dispatcher_type.
 _SECRET_NAME = re.compile(
     r"(^|[-_.])(secrets?|passw(or)?d|passphrase|authorization|(api|access|private)[-_]?key)($|[-_.])"
     r"|(?<!eos_)(?<!bos_)(?<!pad_)(?<!eod_)(?<!per_)token\d*$|(^|[-_.])token_\d+$|password$|secret$"

@@ -1,7 +1,7 @@
 """A run as the chart resolves it: the preset, the user's values and the overrides, combined.
 
-The chart writes this to run.json. Pods read it from their ConfigMap and store it in the artifacts; the workstation reads
-it from the rendered manifests. An empty string or a zero means "none".
+The chart writes this to run.json. Pods read it from their ConfigMap and store it in the artifacts; the workstation
+reads it from the rendered manifests. An empty string or a zero means "none".
 """
 
 from dataclasses import dataclass, field

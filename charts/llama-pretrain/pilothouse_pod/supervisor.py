@@ -21,21 +21,20 @@ from pilothouse_pod.engines import trainer_command
 from pilothouse_pod.engines.command import Command
 from pilothouse_pod.engines.overrides import fill_variables
 from pilothouse_pod.environment import launcher_env
-from pilothouse_pod.failures import FailureScanner, located
+from pilothouse_pod.failures import located
+from pilothouse_pod.observer import Observation, Observer
 from pilothouse_pod.pod import Pod
 from pilothouse_pod.pod_log import PodLog
 from pilothouse_pod.preparation import Preparation
 from pilothouse_pod.publisher import Publisher
 from pilothouse_pod.records import Records
 from pilothouse_pod.redaction import Redactor
-from pilothouse_pod.steps import CheckpointEvent, Step, read_events
 from pilothouse_pod.watchdog import Watchdog
 
 SIBLING_GRACE_S = 1  # for the ranks that torchrun is closing because one of them died
 ECHO_GRACE_S = 5  # a peer saw only an echo: time for our own torchrun to say whether the cause is here
 ECHO_WAIT_S = 15  # we saw only an echo: time for a peer to name the cause
 SETTLE_S = 0.5  # for the other pods' verdicts to arrive
-_CLOSING = re.compile(rb"Sending process (\d+) closing signal")
 _NEVER = float("inf")
 
 
@@ -53,7 +52,7 @@ class Supervisor:
         self.events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.peers = peers.Peers(pod.job_uid, pod.name, pod.node, lambda message: self._post(self._heard, message))
         self.verdicts = verdict.Verdicts()
-        self.scanner, self.scanning = FailureScanner(), True
+        self.observer = Observer(self.records)
         self.watchdog = Watchdog(pod.run, time.monotonic())
         self.launcher: processes.Launcher | None = None
         self.stop_by = _NEVER  # when the launcher's time to stop runs out
@@ -162,7 +161,7 @@ class Supervisor:
         reader.join(10)
         self._pump(0)
         if code and not self.verdicts.interrupted:
-            failure = self.scanner.verdict() or verdict.unexplained(code)
+            failure = self.observer.scanner.verdict(now=time.time()) or verdict.unexplained(code)
             if code == exit_codes.FATAL:  # a launcher's way to say that a restart cannot help
                 failure = dataclasses.replace(failure, kind=FATAL)
             self._fail(failure, code)
@@ -184,8 +183,8 @@ class Supervisor:
         return bool(verdicts.explained_at) or echoed or now > self.stop_by
 
     def _abort(self, launcher: processes.Launcher) -> None:
-        self.scanning = False  # what follows is our own doing
-        own = self.scanner.verdict()
+        self.observer.scanning = False
+        own = self.observer.scanner.verdict(now=time.time())
         if own and own.kind in (FATAL, FAULT) and not self.verdicts.interrupted:
             self._fail(own, None)
         if self.verdicts.hung:
@@ -245,44 +244,21 @@ class Supervisor:
     def _read(self, pipe: int) -> None:
         for chunk in self.log.follow(pipe):
             try:
-                self._examine(chunk)
+                if seen := self.observer.examine(chunk):
+                    self._post(self._observed, seen)
             except Exception as error:  # if this thread ended, the trainer would block on a full pipe
                 self.log.say(f"warning: could not examine part of the output: {error!r}")
 
-    def _examine(self, chunk: bytes) -> None:
-        at = time.time()
-        notes: dict[tuple[str, bool], tuple[str, int | None, int | None]] = {}  # the newest of each kind, in order
-        for event in read_events(chunk):
-            self.records.add(event, at)
-            if isinstance(event, Step):
-                note = ("step", event.number, event.total)
-            elif isinstance(event, CheckpointEvent):
-                note = (event.kind, event.step, None)
-            else:
-                continue
-            notes.pop(key := (note[0], note[1] is None), None)
-            notes[key] = note
-        if not notes and b"Evaluating iter" in chunk:
-            notes["alive", True] = ("alive", None, None)
-        for note in notes.values():
-            self._post(self._progressed, *note)
+    def _observed(self, seen: Observation) -> None:
+        now = time.monotonic()
+        for note in seen.notes:
+            self.watchdog.note(now, *note)
             self.peers.send(peers.PROGRESS, note=note)
-        if self.scanning:
-            if any(kind == "step" for kind, _ in notes):
-                self.scanner.progressed()
-            self.scanner.feed(chunk, at)
-        if b"closing signal" in chunk:
-            self._post(self._closing, {int(pid) for pid in _CLOSING.findall(chunk)})
-        if b"exiting program after receiving SIGTERM" in chunk:  # a rank was signalled directly, and will exit 0
-            self._post(self._interrupted, False)
-
-    def _progressed(self, kind: str, step: int | None, total: int | None) -> None:
-        self.watchdog.note(time.monotonic(), kind, step, total)
-
-    def _closing(self, pids: set[int]) -> None:
-        if self.stop_by == _NEVER:
-            self.closing |= pids
-            self.close_by = min(self.close_by, time.monotonic() + SIBLING_GRACE_S)
+        if seen.left_on_signal:  # a rank may have been signalled directly
+            self._interrupted(forward=False)
+        if seen.closing and self.stop_by == _NEVER:
+            self.closing |= seen.closing
+            self.close_by = min(self.close_by, now + SIBLING_GRACE_S)
 
     def _signalled(self, number: int) -> None:
         if number in (signal.SIGUSR1, signal.SIGUSR2):
@@ -290,7 +266,7 @@ class Supervisor:
                 self.launcher.signal_group(number)
         else:
             self.log.say(f"received {signal.Signals(number).name}")
-            self._interrupted(True)
+            self._interrupted(forward=True)
 
     def _interrupted(self, forward: bool, tell_peers: bool = True) -> None:
         if self.stop_by < _NEVER:
@@ -318,7 +294,7 @@ class Supervisor:
     def _heard(self, message: peers.Message) -> None:
         kind, now = message["type"], time.monotonic()
         if kind == peers.PROGRESS:
-            self._progressed(*message["note"])
+            self.watchdog.note(now, *message["note"])
         elif kind == "failed":
             self.verdicts.add(jsonform.load(Failure, message["failure"]), message["code"], now)
         elif kind == peers.LOST:
@@ -326,7 +302,7 @@ class Supervisor:
         elif kind == "stopping":
             if self.stop_by == _NEVER:
                 self.log.say(f"pod {message['pod']} was told to stop")
-            self._interrupted(True, tell_peers=False)
+            self._interrupted(forward=True, tell_peers=False)
         elif kind == peers.GOODBYE and self.stop_by < _NEVER and self.run.engine != "custom":
             # Our trainers' ranks leave together. If that pod's are gone, ours have saved or never will.
             self.stop_by = min(self.stop_by, now + 20)

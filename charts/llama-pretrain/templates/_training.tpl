@@ -90,7 +90,7 @@
 {{/* Settings that this engine would not read. */}}
 {{- define "pilothouse.unsupported" -}}
 {{- $reads := get (dict
-  "smoke" "^(model(\\..*)?|precision|entrypoint|steps|.*BatchSize|sequenceLength|.*earningRate|warmupSteps|parallelism\\.[tp]p|data\\.allowMock|checkpoint\\..*|finetune\\.(folder|import|prepareData))$"
+  "smoke" "^(model(\\..*)?|precision|entrypoint|steps|.*BatchSize|sequenceLength|.*earningRate|warmupSteps|parallelism\\.[tp]p|data\\.allowMock|checkpoint\\..*|finetune\\.(folder|import|prepareData|train))$"
   "custom" "^(model|precision|steps|globalBatchSize|sequenceLength|checkpoint\\.folder)$") .run.engine -}}
 {{- range $key, $value := .settings -}}
   {{- $off := or (not $value) (and (hasPrefix "parallelism." $key) (has (toString $value) (list "1" "None" "none"))) -}}

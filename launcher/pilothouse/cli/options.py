@@ -113,11 +113,12 @@ def _request(given: dict[str, Any], prefer: str) -> Request:
         for flag in (*flags.CLUSTER_FLAGS, *flags.NEMO_FLAGS)
         if given[flag.parameter] not in (None, False) and (given[flag.parameter] or flag.kind == "list")
     }
+    values = flags.values_from(used)
+    assigned = dict(item.partition("=")[::2] for item in ",".join((*request.sets, *request.set_strings)).split(","))
     for flag in used:
         # A flag that may have come from the environment yields to --set; two typed settings must not disagree.
-        if not flag.env and any(f",{flag.key}=" in f",{item}" for item in (*request.sets, *request.set_strings)):
-            raise InputError(f"{flag.names.split()[0]} and --set {flag.key} set the same value; keep one")
-    values = flags.values_from(used)
+        if not flag.env and flag.key in assigned and assigned[flag.key].lower() != str(values.get(flag.key)).lower():
+            raise InputError(f"{flag.names.split()[0]} and --set {flag.key} give different values; keep one")
     if given["platform"]:
         values["platform"] = given["platform"]
     return request.with_values(values) if values else request

@@ -46,7 +46,7 @@ def _suggestion(key: str) -> str:
 
     known = list(_titles())
     wanted = re.sub(r"\[\d+\]", "[]", key)
-    close = [name for name in known if leaf(name) == leaf(key)] or difflib.get_close_matches(wanted, known, n=1)
+    close = [name for name in known if leaf(name) == leaf(key)] or difflib.get_close_matches(wanted, known, 1, 0.8)
     return f"did you mean {' or '.join(close[:3])}?" if close else "docs/values.md lists them"
 
 

@@ -49,7 +49,7 @@ def local_request(request: Request, out: Path) -> Request:
 
 
 def run_locally(request: Request, out: Path, watcher: Watcher | None = None) -> Outcome:
-    """Run to the end, with `out` as the artifact folder. On KeyboardInterrupt the pods are stopped before it escapes."""
+    """Run to the end, with `out` as the artifact folder. A KeyboardInterrupt stops the pods, then escapes."""
     out, watcher = out.expanduser().resolve(), watcher or Watcher()
     rendered = render(local_request(request, out))
     _check(rendered, out)

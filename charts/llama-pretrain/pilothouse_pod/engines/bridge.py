@@ -87,6 +87,10 @@ def _layout(arguments: Arguments, run: Run, preset: Preset) -> None:
         arguments.flag("--pipeline_model_parallel_layout", layout.stages)
     elif preset.layout:
         arguments.set({"model.pipeline_model_parallel_layout": None})
+    if run.task == "sft" and layout.pp == 1 < preset.pp:  # the preset defers it, which needs a pipeline
+        arguments.set({"comm_overlap.defer_embedding_wgrad_compute": False})
+    if run.task != "pretrain" and layout.cp > 1:
+        arguments.set({"model.calculate_per_token_loss": True, "ddp.average_in_collective": False})
     arguments.flag_for("train.global_batch_size", "--global_batch_size", run.global_batch_size)
     arguments.flag_for("train.micro_batch_size", "--micro_batch_size", run.micro_batch_size)
 
@@ -95,11 +99,18 @@ def _tuning(arguments: Arguments, run: Run, preset: Preset) -> None:
     tuning, asked = run.tuning, run.asked
     arguments.set({"train.manual_gc": True, "train.manual_gc_interval": 100})
     if tuning.graphs != preset.graphs.replace("none", "") or {"cudaGraphs", "cudaGraphScope"} & set(asked):
-        arguments.flag("--cuda_graph_impl", tuning.graphs or "none")
+        if tuning.graphs == "full_iteration":  # which the flag does not accept
+            trackers = {"rng.te_rng_tracker": True, "model.use_te_rng_tracker": True}
+            arguments.set({"model.cuda_graph_impl": tuning.graphs, **trackers})
+        else:
+            arguments.flag("--cuda_graph_impl", tuning.graphs or "none")
         if tuning.graph_scope:
             arguments.flag("--cuda_graph_scope", ",".join(tuning.graph_scope))
         elif tuning.graphs:
             arguments.set({"model.cuda_graph_scope": []})
+        if preset.graphs == "full_iteration" and not tuning.full_iteration_graph:
+            # These give the experts the fixed shapes that the graph needs. Real routing would overflow them.
+            arguments.set({"model.moe_expert_rank_capacity_factor": None, "model.moe_paged_stash": False})
     if tuning.fsdp and not preset.fsdp:
         effects = {
             "ddp.data_parallel_sharding_strategy": "optim_grads_params",
@@ -109,6 +120,7 @@ def _tuning(arguments: Arguments, run: Run, preset: Preset) -> None:
             "model.gradient_accumulation_fusion": True,
             "optimizer.use_precision_aware_optimizer": False,
             "comm_overlap.defer_embedding_wgrad_compute": False,
+            "checkpoint.load": None,
         }
         arguments.set({"ddp.use_megatron_fsdp": True})
         arguments.flag_or_set("--use_megatron_fsdp", "true", effects)

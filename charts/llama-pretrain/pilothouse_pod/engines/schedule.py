@@ -23,5 +23,5 @@ def load_folder(run: Run, site: Site) -> str:
 
 def experiment_name(run: Run) -> str:
     layout = run.layout
-    sizes = f"tp{layout.tp}_pp{layout.pp}_cp{layout.cp}_vp{layout.vp}_ep{layout.ep}"
+    sizes = f"tp{layout.tp}_pp{layout.pp}_cp{layout.cp}_vp{layout.vp}_ep{layout.ep}_etp{layout.etp}"
     return run.wandb.name or f"{run.name}_{run.nodes}nodes_{sizes}_{run.micro_batch_size}mbs_{run.global_batch_size}gbs"

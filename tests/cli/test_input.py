@@ -1,0 +1,199 @@
+"""Recipes, flags and values files, as people type and save them."""
+
+import codecs
+import contextlib
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pilothouse import flags
+from pilothouse.errors import InputError
+from pilothouse.rendering import Rendered
+from pilothouse.textfiles import parse_yaml
+from support.commands import chart, cli
+
+VALUES = "# größe\ntraining:\n  model: llama3_70b\n  steps: 7\n"
+
+
+def rendered(*argv):
+    result = cli("render", *argv)
+    assert result.code == 0, result.err
+    return Rendered(result.out)
+
+
+def error(*argv):
+    result = cli(*argv)
+    assert (result.code, result.out) == (2, "")
+    return result.err
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        VALUES.encode(),
+        VALUES.encode("utf-8-sig"),
+        VALUES.replace("\n", "\r\n").encode("utf-16"),
+        codecs.BOM_UTF16_BE + VALUES.encode("utf-16-be"),
+        VALUES.replace("\n", "\r").encode(),
+        VALUES.replace(": 7", ':\t"7"  ').encode(),
+        b'{"training": {"model": "llama3_70b", "steps": 7}}',
+    ],
+)
+def test_a_values_file_reads_the_same_however_it_was_saved(tmp_path, content):
+    path = tmp_path / "My Run, v2.yaml"
+    path.write_bytes(content)
+    run = rendered(path).run
+    assert (run.name, run.model.name, run.steps) == ("my-run-v2", "llama3_70b", 7)
+
+
+BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
+    f"{new}: &{new} [{', '.join([f'*{old}'] * 9)}]\n" for old, new in zip("abcdefghi", "bcdefghij", strict=True)
+)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"training:\n\tsteps: 7\n", "line 2, is indented with a tab"),
+        (VALUES.encode("cp1252"), "line 1, is not UTF-8"),
+        (b"a\0b", "is binary"),
+        (b"training: {steps: 7", "is not valid YAML"),
+        (b"- a\n", "a values file is a map"),
+        (b"queue: a\n---\nqueue: b\n", "single document"),
+        (b"training: {steps: 1}\ntraining: {mode: train}\n", "line 2, repeats the key 'training'"),
+        (b"a: &a [*a]", "inside its own anchor"),
+        (b"a: " + b"[" * 33 + b"]" * 33, "deeper than the limit of 32"),
+        (b"a: " + b"[" * 100_000, "nest"),
+        (BOMB.encode(), "passes the limit of 100,000 items"),
+        (b"#" * (2**20 + 1), "larger than the limit"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_values_file_is_refused_with_its_cause(tmp_path, content, message):
+    (tmp_path / "values.yaml").write_bytes(content)
+    assert message in error("render", "-f", tmp_path / "values.yaml")
+
+
+@given(
+    st.lists(st.sampled_from([*"a1:-[]{},&*!|>'\"#?\n\t %", "2024-13-45", "!!int", "!!set", "<<", "é"]), max_size=20)
+)
+def test_any_text_parses_or_gives_an_input_error(pieces):
+    with contextlib.suppress(InputError):
+        assert parse_yaml("".join(pieces), "file") is None or pieces
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        ("render llama31-405b-fp8m", "did you mean llama31-405b-fp8mx"),
+        ("render lama3-70b-bf16", "did you mean llama3-70b-bf16"),
+        ("render kimi-k2-fp8mx", "use --platform a4x-max"),
+        ("render missing.yaml", "cannot read missing.yaml"),
+        ("render --platform tpu", "use one of"),
+        ("render -n Team_A", "not a DNS label"),
+        ("render --set novalue", "has no value"),
+        ("render --set-file workload_launcher", "write KEY=PATH"),
+        ("render -f lora", "write --finetuning lora"),
+        ("render -tp 2 --set training.parallelism.tp=4", "keep one"),
+        ("render -tp two", "training.parallelism.tp takes a whole number"),
+        ("render -cg maybe", "write true or false"),
+        ("render -c bf16 --fp8_recipe cs", "needs --compute_dtype fp8"),
+        ("render -c fp8", "training.precision=fp8_mx"),
+        ("render -wd", "needs a project"),
+        ("render -sharp", "SHARP does not exist on GKE"),
+        ("run llama31-405b-fp8mx", "too many for one machine"),
+    ],
+)
+def test_bad_arguments_are_refused_with_a_way_out(argv, message):
+    assert message in error(*argv.split())
+
+
+def test_helms_options_keep_helms_meaning(tmp_path):
+    (tmp_path / "a.yaml").write_text("training: {steps: 1}\nworkload: {envs: [{name: A, value: a}]}")
+    (tmp_path / "b.yaml").write_text("training: {steps: 2}")
+    (tmp_path / "my launcher.sh").write_text("echo mine\n")
+    result = rendered(
+        *("-f", tmp_path / "a.yaml", "-f", tmp_path / "b.yaml"),
+        *("--set", r"workload.envs[0].value=x\,y,queue=q", "--set-string", "workload.arguments[0]=a.b=007"),
+        *("--set-file", f"workload_launcher={tmp_path}/my launcher.sh"),
+    )
+    assert (result.run.steps, result.run.queue, result.run.arguments) == (2, "q", ("a.b=007",))
+    assert {"name": "A", "value": "x,y"} in result.pod["spec"]["containers"][0]["env"]
+    assert "echo mine" in result.source("configmap-launcher.yaml")
+
+
+@pytest.mark.parametrize(
+    ("words", "sets"),
+    [
+        ("-tp 2 -gb 512 -c fp8 --fp8_recipe mxfp8", "training.parallelism.tp=2 training.globalBatchSize=512"),
+        (
+            "-pp 2 -vp 1 -cp 2 -mb 2",
+            "training.parallelism.pp=2 training.parallelism.vp=1 training.parallelism.cp=2 training.microBatchSize=2",
+        ),
+        (
+            "-g gb300 -ng 128 -gn 4 -c bf16 -ms 9",
+            "platform=a4x-max workload.gpus=128 training.precision=bf16 training.steps=9",
+        ),
+        (
+            "-cg yes -ubr -rm mlp,core_attn",
+            "training.cudaGraphs=true training.userBuffers=true training.recompute.modules={mlp,core_attn}",
+        ),
+        (
+            "-fsdp 1 -cg f -rl 2 -ol 0",
+            "training.fsdp=true training.cudaGraphs=false training.recompute.layers=2 training.offloadLayers=0",
+        ),
+        ("-en -em -tb -d", "training.profile.nsys=true training.profile.memory=true training.tensorboard=true"),
+        ("-wd -wdk k -wdp p -wdj j", "workload.wandbKey=k training.wandb.project=p training.wandb.name=j"),
+        (
+            "-hf t -nh /n -i img:1 -t 00:30:00",
+            "workload.hfToken=t workload.nemoHome=/n workload.image=img:1 workload.timeLimit=30m",
+        ),
+        (
+            "-cm pvc:/a,/b -l /a/logs -a q -p pool",
+            "volumes.mounts={pvc:/a,/b} artifacts.folder=/a/logs queue=q targetNodepools=pool",
+        ),
+        ("-l gs://logs/x --finetuning lora", "artifacts.bucket=logs/x training.task=lora"),
+    ],
+)
+def test_nemos_flags_set_values(words, sets):
+    assert rendered("llama3-70b-fp8mx", *words.split()).text == chart(*sets.split(), recipe="llama3-70b-fp8mx").text
+
+
+def test_every_flag_of_nemos_page_is_accepted(upstream):
+    page = (upstream / "background/nemo-performance-options.txt").read_text()
+    documented = {name for line in re.findall(r"(?m)^  - (-\S+):", page) for name in line.split("/")}
+    ours = {name for flag in flags.NEMO_FLAGS for name in flag.names.split()}
+    assert len(documented) > 50
+    assert documented - ours == {"-f", "-d", "--dryrun", "-g", "--gpu"}  # Helm's, and those of options.py
+
+
+def test_cluster_settings_come_from_the_environment_unless_given(monkeypatch):
+    for name, value in {"QUEUE": "q", "BUCKET": "gs://logs/a", "NAMESPACE": "ns", "HF_TOKEN_SECRET": "hf"}.items():
+        monkeypatch.setenv(f"PILOTHOUSE_{name}", value)
+    run = rendered("--name", "x", "--set", "queue=other").run
+    assert (run.queue, run.artifacts.url, run.namespace, run.secret_env) == (
+        "other",
+        "gs://logs/a/x",
+        "ns",
+        ("HF_TOKEN",),
+    )
+
+
+def test_command_masks_secrets_and_quotes_for_the_shell():
+    arguments = ("--set", "workload.arguments[0]=logger.x=$(id) y", "-hf", "open-sesame")
+    data = cli("command", *arguments, "--json").json
+    assert (data["argv"][-1], data["env"]["HF_TOKEN"]) == ("logger.x=$(id) y", "[redacted]")
+    text = cli("command", *arguments).out
+    assert "'logger.x=$(id) y'" in text
+    assert "open-sesame" not in text
+
+
+def test_recipes_shows_gpus_layout_and_published_throughput():
+    entries = {entry["name"]: entry for entry in cli("recipes", "deepseek", "--platform", "GB300", "--json").json}
+    assert {name: entry["published_tokens_per_s_per_gpu"] for name, entry in entries.items()} == {
+        "deepseek-v3-fp8mx": 6304,
+        "deepseek-v3-fp8mx-gbs15360": 6422,
+    }
+    assert re.search(r"llama31-405b-fp8mx +a4x +256 +TP4 PP16 VP8 +1536 +783 ", cli("recipes", "405b-fp8mx").out)

@@ -1,0 +1,86 @@
+"""Real faults aimed at a local smoke run, for the tests and the soak."""
+
+import contextlib
+import re
+import signal
+import time
+
+import psutil
+
+from pilothouse.recipes import request_for
+from support.launchers import Recorder
+
+_STEP = re.compile(rb"iteration +(\d+)/ *\d+ \|")
+_SAVING = re.compile(rb"saving checkpoint at iteration +(\d+)")
+# Fault -> the cause that every surviving pod must agree on; None where the attempt counts as interrupted.
+CAUSES = {
+    "kill-rank": "rank_killed",
+    "kill-pod": "peer_lost",
+    "kill-in-save": "rank_killed",
+    "freeze-rank": "hang",
+    "sigterm-all": None,
+    "evict-one": None,
+}
+
+
+def survivable(steps, checkpoints, **values):
+    """A train-mode smoke run that is slow enough to aim at."""
+    return request_for("smoke", "local").with_values(
+        {
+            "training.mode": "train",
+            "training.steps": steps,
+            "training.parallelism.pp": 2,
+            "training.checkpoint.folder": str(checkpoints),
+            "training.checkpoint.interval": 2,
+            "workload.arguments": ["train.step_delay_s=0.3", "checkpoint.save_delay_s=0.4"],
+            "workload.max_workload_restarts": 100,
+            "resilience.stepTimeout": 8,
+            **values,
+        }
+    )
+
+
+def ranks(pod):
+    found = []
+    for process in pod.members():
+        with contextlib.suppress(psutil.Error):
+            if "LOCAL_RANK" in process.environ():
+                found.append(process)
+    return sorted(found, key=lambda process: process.pid)
+
+
+class Saboteur(Recorder):
+    """Applies one (fault, pod index, local rank) per attempt, once that attempt has saved a checkpoint of its own."""
+
+    def __init__(self, faults):
+        super().__init__()
+        self.faults, self.current, self.struck = list(faults), [], []
+
+    def started(self, stage, attempt, pods):
+        super().started(stage, attempt, pods)
+        self.current, self.saved, self.armed = pods, False, bool(self.faults)
+
+    def output(self, pod, lines):
+        super().output(pod, lines)
+        if pod not in self.current or not self.armed:
+            return
+        if self.saved and (_SAVING if self.faults[0][0] == "kill-in-save" else _STEP).search(lines):
+            self.armed = False
+            self._strike(*self.faults.pop(0))
+        self.saved = self.saved or b"successfully saved" in lines
+
+    def _strike(self, fault, index, local_rank):
+        pod = self.current[index]
+        if fault == "sigterm-all":
+            for each in self.current:
+                each.terminate()
+        elif fault == "evict-one":
+            pod.terminate()
+        elif fault == "kill-pod":
+            pod.process.kill()
+        else:
+            rank = ranks(pod)[local_rank]
+            if fault == "kill-in-save":
+                time.sleep(0.2)
+            rank.send_signal(signal.SIGSTOP if fault == "freeze-rank" else signal.SIGKILL)
+        self.struck.append((fault, time.monotonic(), self.current))

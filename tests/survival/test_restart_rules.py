@@ -1,0 +1,106 @@
+"""Restart by cause, with scripts for launchers."""
+
+import pytest
+
+from pilothouse.local.policy import job_failure, jobset_action
+from pilothouse_pod import exit_codes
+from support.commands import chart
+from support.launchers import Recorder, run_script
+
+TRAIN = {"training.mode": "train"}
+OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
+ECHO = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [127.0.0.1]:1234"
+
+
+@pytest.mark.parametrize(
+    ("code", "action"),
+    [
+        (exit_codes.FATAL, "FailJobSet"),
+        (exit_codes.INTERRUPTED, "RestartJobSetAndIgnoreMaxRestarts"),
+        (exit_codes.FAULT, "RestartJobSet"),
+        (137, "RestartJobSet"),
+    ],
+)
+def test_the_rendered_policy_acts_on_the_supervisors_codes(code, action):
+    spec = chart().jobset["spec"]
+    failure = job_failure(spec["replicatedJobs"][0]["template"]["spec"], "default/pod", code)
+    assert jobset_action(spec["failurePolicy"], failure) == action
+
+
+def test_an_echo_does_not_outrace_the_fatal_error_behind_it(tmp_path):
+    script = f'if ((JOB_COMPLETION_INDEX == 1)); then sleep 2; echo "{OOM}"; else echo "{ECHO}"; fi; exit 1'
+    run = run_script(script, tmp_path, TRAIN, pods=3)
+    assert (run.outcome.succeeded, run.outcome.restarts, run.exit_codes) == (False, 0, [42, 42, 42])
+    assert "CUDA out of memory" in run.outcome.reason
+
+
+def test_an_unknown_fault_restarts_up_to_the_limit(tmp_path):
+    run = run_script("exit 3", tmp_path, {"workload.max_workload_restarts": 2})
+    assert (run.outcome.succeeded, run.outcome.restarts, len(run.attempts)) == (False, 2, 3)
+
+
+def test_a_launcher_can_say_that_a_restart_cannot_help(tmp_path):
+    assert run_script("exit 42", tmp_path, TRAIN, pods=1).exit_codes == [42]
+
+
+def test_a_launcher_that_dies_of_its_own_sigterm_does_not_restart_for_free(tmp_path):
+    assert run_script("kill -TERM $$", tmp_path, pods=1).exit_codes == [1]
+
+
+def test_a_run_that_keeps_dying_with_no_new_checkpoint_stops_and_says_so(tmp_path):
+    run = run_script("exit 3", tmp_path, TRAIN, pods=1)
+    assert run.exit_codes == [3, 3, 3, 42]
+    assert "3 attempts in a row failed with no new checkpoint" in run.outcome.reason
+
+
+def test_a_run_that_saves_between_its_failures_goes_on(tmp_path):
+    script = 'touch "$PILOTHOUSE_CHECKPOINT_DIR/$PILOTHOUSE_RESTART_ATTEMPT"; ((PILOTHOUSE_RESTART_ATTEMPT == 5))'
+    run = run_script(script, tmp_path, TRAIN, pods=1)
+    assert (run.outcome.succeeded, run.outcome.restarts) == (True, 5)
+
+
+class Evictor(Recorder):
+    def output(self, pod, lines):
+        super().output(pod, lines)
+        if b"evict me" in lines:
+            pod.terminate()
+
+
+def test_an_eviction_reaches_every_launcher_and_costs_no_restart(tmp_path):
+    script = """
+    ((PILOTHOUSE_RESTART_ATTEMPT)) && exit 0
+    # The shell dies at once, as one without `exec` does, while its child takes its time to save.
+    (trap 'sleep 1; echo saved; exit 0' TERM; sleep 1; ((JOB_COMPLETION_INDEX)) && echo "evict me"; sleep 100 & wait)
+    """
+    run = run_script(script, tmp_path, watcher=Evictor())
+    assert (run.outcome.succeeded, run.exit_codes) == (True, [143, 143, 0, 0])
+    assert all("saved" in run.log(index, attempt=0) for index in (0, 1))
+
+
+def test_a_pod_does_not_sit_out_its_grace_period_for_a_dead_peer(tmp_path):
+    script = "trap '' TERM; ((JOB_COMPLETION_INDEX)) && sleep 1 && exit 3; sleep 1000"
+    run = run_script(script, tmp_path, {**TRAIN, "workload.max_workload_restarts": 0})
+    assert run.exit_codes == [3, 3]
+    assert run.leftovers == []
+
+
+def test_silence_on_a_middle_pod_is_no_hang_and_silence_on_all_is(tmp_path):
+    script = "((JOB_COMPLETION_INDEX == 2)) && for i in $(seq 20); do step $i; sleep 0.3; done; sleep 1000"
+    run = run_script(script, tmp_path, {"resilience.watchdog": True, "resilience.stepTimeout": 3}, pods=3)
+    assert "Training hung" in run.outcome.reason
+    assert "after step 20" in run.outcome.reason
+
+
+def test_the_time_limit_ends_a_run_without_a_restart(tmp_path):
+    run = run_script("sleep 1000", tmp_path, {**TRAIN, "workload.timeLimit": "2s"})
+    assert (run.outcome.succeeded, run.outcome.restarts, run.leftovers) == (False, 0, [])
+    assert "time limit" in run.outcome.reason
+
+
+@pytest.mark.parametrize(("sets", "step_s"), [((), 62.53), (("resilience.stepTime=10m",), 600)])
+def test_the_grace_period_covers_a_step_and_a_save(sets, step_s):
+    rendered = chart("training.mode=train", "training.data.allowMock=true", "artifacts.bucket=logs", *sets)
+    limits = rendered.run.resilience
+    grace = rendered.pod["spec"]["terminationGracePeriodSeconds"]
+    assert 2 * step_s + limits.save_timeout_s <= limits.shutdown_s < grace
+    assert rendered.jobset["spec"]["failurePolicy"]["maxRestarts"] > 0

@@ -76,6 +76,12 @@ _REASONS: tuple[tuple[str, bool | None, str, str], ...] = (
         "check --platform, --queue, nodeSelector and tolerations, and deploy again",
     ),
     (
+        r"pod set (\S+): no TAS flavor assigned",
+        False,
+        "stage {0} requests no resource that leads to a flavor with a topology",
+        "have it request a resource that the ClusterQueue covers, and deploy again",
+    ),
+    (
         r"DeviceClass (\S+) is not mapped",
         False,
         "Kueue's configuration does not map the device class {0}",
@@ -97,7 +103,7 @@ def explain_waiting(snapshot: Snapshot) -> Verdict:
     queue, workload = label(snapshot.jobset, QUEUE), snapshot.workload
     message = dig(condition(workload, "QuotaReserved", "False"), "message", default="")
     # A message about quota or nodes proves that the queue was there; one about a claim does not.
-    judged = "couldn't assign flavors" in message or condition(workload, "QuotaReserved") or _eviction(workload)
+    judged = "assign flavors" in message or condition(workload, "QuotaReserved") or _eviction(workload)
     if (snapshot.queue_exists is False and not judged) or re.search(r"LocalQueue \S+ doesn't exist", message):
         advice = "have it created, or delete the run and deploy with a --queue that `kubectl get localqueues` lists"
         return Verdict("blocked", f"Cannot be admitted: LocalQueue {queue} does not exist.", advice, False)

@@ -152,7 +152,7 @@ class _Visit:
         return [
             queue_checks.check_open(queue, self.local_queue, self.namespace_labels),
             *queue_checks.check_quota(queue, demands, kueue),
-            *queue_checks.check_topology(queue, self.trainers),
+            *(finding for pods in self.all_pods for finding in queue_checks.check_topology(queue, pods)),
         ]
 
     def _without_local_queue(self) -> list[Finding]:

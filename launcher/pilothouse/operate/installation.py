@@ -50,6 +50,12 @@ class KueueSetup:
             return self.version >= (0, 18)
         return True if self.mappings else None
 
+    @property
+    def refuses_devices(self) -> bool:
+        """With its DRA integration turned off, Kueue 0.18 and later admit no pod that has a claim."""
+        off = self.gates.get("KueueDRAIntegration") is False
+        return off and self.gates.get("KueueDRARejectWorkloadsWhenDRADisabled", True)
+
     def ignores(self, resource: str) -> bool:
         """Whether a ClusterQueue need not cover the resource."""
         prefixes = tuple(map(str, dig(self.config, "resources", "excludeResourcePrefixes", default=[])))

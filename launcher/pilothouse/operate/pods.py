@@ -11,6 +11,7 @@ from pilothouse.operate.verdicts import clause
 from pilothouse_pod import exit_codes
 
 _IMAGE_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+_VERDICT = re.compile(r"Failed \(\w+\): (.+)\nWhere: (.+)")  # pilothouse_pod.verdict.describe
 _ADVICE = {
     "image": "check the image's name and workload.imagePullSecrets, then delete the run and deploy again",
     "mount": f"check that the bucket or PVC exists and that the pods' service account may use it; see {ADMIN_PAGE}",
@@ -92,11 +93,11 @@ def _obstacle(pod: Object, events: list[Object]) -> Obstacle | None:
             return Obstacle("image", f"cannot pull the image {status.get('image')}", detail, None if passing else False)
         if waiting.get("reason") in ("CreateContainerConfigError", "CreateContainerError"):
             return Obstacle("config", "cannot create a container", waiting.get("message", ""))
-    if not dig(pod, "spec", "nodeName") and not dig(pod, "spec", "schedulingGates"):
-        unplaced = dig(condition(pod, "PodScheduled", "False"), "message")
-        if unplaced:
-            kind = "claim" if re.search("(?i)resourceclaim|cannot allocate all claims", unplaced) else "schedule"
-            return Obstacle(kind, "cannot be scheduled", unplaced, None)
+    unplaced = condition(pod, "PodScheduled", "False") or {}
+    # SchedulingGated is Kueue at work, and the condition stays for a moment after the gate has gone.
+    if unplaced.get("message") and unplaced.get("reason") != "SchedulingGated":
+        about_claim = re.search("(?i)resourceclaim|cannot allocate all claims", unplaced["message"])
+        return Obstacle("claim" if about_claim else "schedule", "cannot be scheduled", unplaced["message"], None)
     # Once the kubelet has made the sandbox, earlier warnings about mounts and claims are history.
     begun = any(dig(s, "state", "running") or dig(s, "state", "terminated") for s in _statuses(pod))
     past_sandbox = begun or condition(pod, "PodReadyToStartContainers")
@@ -139,6 +140,8 @@ def why_failed(failed: list[Object]) -> str:
     text = f"pod {place_of(pod)} exited with code {end['exitCode']}"
     if end.get("reason") == "OOMKilled":
         return f"{text}, out of host memory"
-    lines = [line for line in end.get("message", "").splitlines() if line.strip()]
-    # The supervisor writes a few lines, the cause first. Anything longer is a log's end, with the cause last.
-    return f"{text}: {clause(lines[0] if len(lines) <= 8 else lines[-1])}" if lines else text
+    message = end.get("message", "").strip()
+    if verdict := _VERDICT.match(message):  # all pods share it, so it may be about another pod
+        return f"{clause(verdict[1])} ({clause(verdict[2])})"
+    # Without a message of its own, a container gets the end of its log.
+    return f"{text}: {clause(message.splitlines()[-1])}" if message else text

@@ -42,6 +42,9 @@ class Queue:
 
 def check_mappings(classes: list[str], kueue: KueueSetup) -> list[Finding]:
     def check(name: str) -> Finding:
+        if kueue.refuses_devices:
+            message = f"Kueue's KueueDRAIntegration gate is off, so it never admits a run that claims {name}"
+            return Finding("device-mapping", "error", message, f"turn the gate on, and {_MAP_FIX}")
         if kueue.counts_devices is False:
             return Finding("device-mapping", "ok", f"this Kueue does not count claims of {name}")
         if name in kueue.mappings:
@@ -156,6 +159,11 @@ def _reserved(queue: Queue, flavor: str, resource: str) -> float:
 def check_topology(queue: Queue, pods: PodSet) -> list[Finding]:
     """Kueue gives a pod set that asks for a topology only a flavor that has all its levels."""
     problems = []
+    # Where every flavor has a topology Kueue places every pod set, and finds no flavor for one that requests nothing.
+    flavors = [queue.flavors.get(flavor["name"]) for group in queue.groups for flavor in group["flavors"]]
+    if flavors and all(dig(flavor, "spec", "topologyName") for flavor in flavors) and not pods.requests():
+        message = f"stage {pods.name} requests no resource, so ClusterQueue {queue.name} will not admit the run"
+        return [Finding("topology", "warning", message, "request a resource that it covers, in workload.resources")]
     for flavor in queue.flavors_for(pods) if pods.levels else []:
         topology = dig(flavor, "spec", "topologyName")
         if not topology:

@@ -193,7 +193,7 @@ def _admitted(snapshot: Snapshot) -> Verdict:
             f"the slice size {size} does not divide them."
         )
         return Verdict("stuck", sentence, "delete the run, and deploy with a podset-slice-size that does", False)
-    waits = f"; Kueue has yet to place {len(gated)}" if gated else "; the rest are pulling images or mounting volumes"
+    waits = f"; Kueue has yet to place {len(gated)}" if gated else "; the rest are being set up"
     counts = f"{ready} of {counted(stage.count, 'pod')} running{waits if pending else ''}"
     if restarts:
         return Verdict("restarting", f"Restart {restarts}{where}: {counts}.", "", True)

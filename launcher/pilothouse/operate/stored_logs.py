@@ -63,6 +63,8 @@ def folder_lines(folder: RunFolder, wanted: Wanted, note: Note) -> Iterator[Line
             end = folder.exit(start)
             last = end and (wanted.attempt or (wanted.stage and end.outcome == "succeeded"))
             if not wanted.follow or last or _has_ended(folder, start):
+                if wanted.follow and end and end.outcome == "interrupted":
+                    note("the pod was interrupted, and the folder cannot tell whether the run will start again")
                 return
         time.sleep(LOOK_EVERY_S[folder.storage.remote])
         folder = RunFolder(folder.storage)

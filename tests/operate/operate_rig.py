@@ -1,0 +1,245 @@
+"""Stand-ins for what the test API server lacks: the controllers' writes, and the kubelet's logs."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import http.client
+import json
+import ssl
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlsplit
+
+from pilothouse.operate.access_checks import jobs_of
+from pilothouse.recipes import request_for
+from pilothouse.rendering import render
+from support.apiserver import KUEUE
+from support.commands import cli
+
+NOW = "2026-01-01T00:00:00Z"
+JOBSET = "jobset.sigs.k8s.io/"
+
+
+def conditions(**states):
+    """Type=(status, reason, message), with the last two optional."""
+    rows = ((kind, *state, "Set", "")[:4] for kind, state in states.items())
+    return [
+        {"type": kind, "status": str(status), "reason": reason, "message": message, "lastTransitionTime": NOW}
+        for kind, status, reason, message in rows
+    ]
+
+
+def step_line(step, seconds=62.53, loss=2.5, total=50):
+    return (
+        f" [2026-01-01 00:00:00] iteration {step:8}/{total:8} | consumed samples: {step * 1536} | "
+        f"elapsed time per iteration (ms): {seconds * 1000:.1f} | global batch size: 1536 | lm loss: {loss:.6E} |"
+    )
+
+
+@functools.cache
+def rendered(*sets, recipe=None):
+    return render(dataclasses.replace(request_for(recipe, None), name="x").with_set(*sets))
+
+
+class Proxy(ThreadingHTTPServer):
+    """Passes requests on to the API server and records them. It answers for the kubelet from `logs`.
+
+    `intercept(path, query)` may return a status and a body to answer with instead.
+    """
+
+    daemon_threads = True
+
+    def __init__(self, api):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(api.folder / "tls.crt", api.folder / "tls.key")
+        self.socket = context.wrap_socket(self.socket, server_side=True)
+        self.api, self.requests, self.logs = api, [], {}
+        self.intercept = lambda path, query: None
+        self.kubeconfig = api.kubeconfig_for("admin", f"https://127.0.0.1:{self.server_port}")
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def write(self, pod, *lines, container="workload", second=0):
+        log = self.logs.setdefault((pod, container), [])
+        log += [f"2026-01-01T00:00:{second:02}.{len(log) + i:09}Z {line}" for i, line in enumerate(lines)]
+
+    def answer(self, path, query):
+        if answer := self.intercept(path, query):
+            return answer
+        if not path.endswith("/log") or (key := (path.split("/")[-2], query["container"])) not in self.logs:
+            return None
+        lines = [line for line in self.logs[key] if line[:19] >= query.get("sinceTime", "")[:19]]
+        lines = lines[max(0, len(lines) - int(query.get("tailLines", len(lines)))) :]
+        return 200, "".join(f"{line}\n" for line in lines).encode(errors="surrogateescape")
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle_request(self):
+        url, proxy = urlsplit(self.path), self.server
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        proxy.requests.append(self.path)
+        status, data = proxy.answer(url.path, dict(parse_qsl(url.query))) or self.forward(body)
+        data = data if isinstance(data, bytes) else json.dumps(data).encode() + b"\n"
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    do_GET = do_POST = do_PATCH = handle_request
+
+    def forward(self, body):
+        api = self.server.api
+        with contextlib.closing(http.client.HTTPSConnection(urlsplit(api.url).netloc, context=api.tls)) as upstream:
+            upstream.request(self.command, self.path, body, dict(self.headers))
+            response = upstream.getresponse()
+            return response.status, response.read()
+
+    def log_message(self, *_):
+        pass
+
+
+class FakeRun:
+    """The chart's objects for a release `x`, and whatever the controllers would add to them."""
+
+    def __init__(self, api, namespace, manifests, kueue=KUEUE, create=True):
+        self.api, self.namespace, self.kueue, self.restarts = api, namespace, kueue, 0
+        self.kubeconfig = api.kubeconfig
+        if create:
+            for document in (*manifests.of_kind("ConfigMap"), manifests.jobset):
+                if document["metadata"]["name"] in ("x", "x-run"):
+                    self.create(document)
+        self.jobset = api.items("jobset.x-k8s.io/v1alpha2", "JobSet", namespace)[0]
+        self.uid = self.jobset["metadata"]["uid"]
+        self.jobs = {job["metadata"]["name"].split("-")[1]: job for job in jobs_of(manifests.jobset)}
+        self.workload = None
+
+    def cli(self, *words):
+        return cli(*words, "-n", self.namespace, "--kubeconfig", self.kubeconfig)
+
+    def status(self):
+        return self.cli("status", "x", "--json").json
+
+    def create(self, document, status=None):
+        made = self.api.create({**document, "metadata": {**document["metadata"], "namespace": self.namespace}})
+        return self.patch(made, status=status) if status else made
+
+    def path(self, document):
+        return (
+            f"{self.api.path(document['apiVersion'], document['kind'], self.namespace)}/{document['metadata']['name']}"
+        )
+
+    def read(self, document):
+        return self.api.call("GET", self.path(document))
+
+    def patch(self, document, **change):
+        return self.api.call("PATCH", self.path(document) + ("/status" if "status" in change else ""), change)
+
+    def remove(self, document):
+        self.api.call("DELETE", self.path(document) + "?gracePeriodSeconds=0&propagationPolicy=Background")
+
+    def queue(self, **states):
+        if not self.workload:
+            template = {"spec": {"containers": [{"name": "workload", "image": "image"}]}}
+            metadata = {"name": "jobset-x-1a2b3", "labels": {"kueue.x-k8s.io/job-uid": self.uid}}
+            spec = {"queueName": "a4x", "podSets": [{"name": "workload", "count": 1, "template": template}]}
+            self.workload = self.create(
+                {"apiVersion": self.kueue, "kind": "Workload", "metadata": metadata, "spec": spec}
+            )
+        self.patch(self.workload, status={"conditions": conditions(**states)})
+
+    def admit(self):
+        self.queue(QuotaReserved=[True], Admitted=[True])
+
+    def stages(self, **counts):
+        """stage="ready", "succeeded" and so on."""
+        zero = dict.fromkeys(("active", "failed", "ready", "succeeded", "suspended"), 0)
+        statuses = [{"name": name, **zero, field: 1} for name, field in counts.items()]
+        self.patch(self.jobset, status={"restarts": self.restarts, "replicatedJobsStatus": statuses})
+
+    def end(self, state="Completed", reason="AllJobsCompleted"):
+        self.patch(self.jobset, status={"terminalState": state, "conditions": conditions(**{state: [True, reason]})})
+
+    def labels(self, stage):
+        own = {
+            "jobset-name": "x",
+            "jobset-uid": self.uid,
+            "replicatedjob-name": stage,
+            "restart-attempt": self.restarts,
+        }
+        return {JOBSET + key: str(value) for key, value in own.items()}
+
+    def job(self, ready, stage="workload"):
+        job = self.jobs[stage]
+        status = {"active": job["spec"]["parallelism"], "ready": ready, "startTime": NOW}
+        return self.create({**job, "metadata": {**job["metadata"], "labels": self.labels(stage)}}, status)
+
+    def pod(self, index, phase="Running", stage="workload", state=None, init=None, **status):
+        template = copy.deepcopy(self.jobs[stage]["spec"]["template"])
+        labels = self.labels(stage) | {"batch.kubernetes.io/job-completion-index": str(index)}
+        metadata = {**template["metadata"], "name": f"x-{stage}-0-{index}-r{self.restarts}", "labels": labels}
+        spec = {**template["spec"], "nodeName": f"node-{index}"}
+        usual = {"running": {}} if phase == "Running" else {"waiting": {"reason": "PodInitializing"}}
+        for field, name, its in (
+            ("container", "workload", state or usual),
+            ("initContainer", "nccl-plugin-installer", init),
+        ):
+            if its:
+                entry = {"name": name, "image": f"{name}:1", "imageID": "", "ready": False, "restartCount": 0}
+                status[f"{field}Statuses"] = [entry | {"state": its}]
+        return self.create(
+            {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}, status | {"phase": phase}
+        )
+
+    def warn(self, about, reason, message):
+        involved = {"kind": about["kind"], **{key: about["metadata"][key] for key in ("name", "namespace", "uid")}}
+        event = {"involvedObject": involved, "type": "Warning", "reason": reason, "message": message}
+        self.create({"apiVersion": "v1", "kind": "Event", "metadata": {"generateName": "event-"}, **event})
+
+    def as_viewer(self, *rules):
+        """Go on as a user who may only get and list these (group, resource) pairs."""
+        api = "rbac.authorization.k8s.io"
+        allowed = [{"apiGroups": [group], "resources": [name], "verbs": ["get", "list"]} for group, name in rules]
+        self.create({"apiVersion": f"{api}/v1", "kind": "Role", "metadata": {"name": "r"}, "rules": allowed})
+        binding = {
+            "roleRef": {"apiGroup": api, "kind": "Role", "name": "r"},
+            "subjects": [{"kind": "User", "name": "viewer"}],
+        }
+        self.create({"apiVersion": f"{api}/v1", "kind": "RoleBinding", "metadata": {"name": "r"}, **binding})
+        wait_for_access(self.api, namespace=self.namespace, group=rules[0][0], resource=rules[0][1])
+        self.kubeconfig = self.api.kubeconfig_for("viewer")
+
+
+def wait_for_access(api, **attributes):
+    """The authoriser learns of a new binding a moment after it is stored."""
+    review = {"spec": {"user": "viewer", "resourceAttributes": {"verb": "get", **attributes}}}
+    while not api.call("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", review)["status"]["allowed"]:
+        time.sleep(0.02)
+
+
+def script(proxy, *acts):
+    """Play one act each time the command opens a watch, and then wake the command. Returns the acts not yet played."""
+    left = list(acts)
+
+    def intercept(path, query):
+        if "watch" not in query:
+            return None
+        if not left:
+            return 401, {"message": "the script has ended"}
+        left.pop(0)()
+        return 200, {"type": "MODIFIED", "object": {"metadata": {"resourceVersion": "new"}}}
+
+    proxy.intercept = intercept
+    return left

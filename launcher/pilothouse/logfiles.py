@@ -105,17 +105,21 @@ def _peek(blocks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
 def _gunzip(blocks: Iterator[bytes], name: str, warn: Warn) -> Iterator[bytes]:
     # The gzip module drops what it has unpacked in a read that meets the damage, and needs a file.
     unpacker = zlib.decompressobj(wbits=31)
-    try:
-        for block in blocks:
-            while block:
-                if unpacker.eof:  # `cat a.gz b.gz` is a valid file too
-                    unpacker = zlib.decompressobj(wbits=31)
+    for block in blocks:
+        while block:
+            if unpacker.eof:  # `cat a.gz b.gz` is a valid file too
+                unpacker = zlib.decompressobj(wbits=31)
+            before = unpacker.copy()
+            try:
                 yield unpacker.decompress(block, BLOCK_BYTES)
-                block = unpacker.unused_data if unpacker.eof else unpacker.unconsumed_tail
+            except zlib.error:
+                with contextlib.suppress(zlib.error):
+                    yield from (before.decompress(block[at : at + 1]) for at in range(len(block)))
+                warn(f"{name} is a damaged gzip file; only the part before the damage was read")
+                return
+            block = unpacker.unused_data if unpacker.eof else unpacker.unconsumed_tail
+    with contextlib.suppress(zlib.error):
         yield unpacker.flush()
-    except zlib.error:
-        warn(f"{name} is a damaged gzip file; only the part before the damage was read")
-        return
     if not unpacker.eof:
         warn(f"{name} is a gzip file that was cut short; only its first part was read")
 

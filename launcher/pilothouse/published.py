@@ -119,10 +119,10 @@ def published_for(run: Run) -> Published | None:
 
 
 def _differences(run: Run, row: Row) -> list[Difference]:
-    layout = run.layout
+    layout, container = run.layout, container_of(run.image) or run.image
     pairs = [
         ("GPU", run.platform.gpu_name, row.gpu.upper()),
-        ("container", container_of(run.image) or run.image, row.container),
+        ("container", row.container if _version(container) == _version(row.container) else container, row.container),
         ("engine", run.engine, "bridge"),
         ("GPUs", run.gpus, row.gpus),
         ("global batch size", run.global_batch_size, row.gbs),

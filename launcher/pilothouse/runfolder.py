@@ -24,6 +24,7 @@ PODS = "pods"
 MAX_RECORD_BYTES = 4 * 2**20  # start.json and exit.json
 _REMOTE_BLOCK_BYTES = 8 * 2**20
 _READ_AHEAD = 4
+_FAR_FUTURE = 1e11
 _TIME_BYTES = len("2026-01-01T00:00:00.000Z ")
 
 
@@ -91,12 +92,14 @@ class RunFolder:
         skip = max(0, sum(entry.size for entry in segments) - tail_bytes) if tail_bytes is not None else 0
         block = _REMOTE_BLOCK_BYTES if self.storage.remote else BLOCK_BYTES
         parts: list[tuple[Entry, int, int]] = []
+        partial = False
         for entry in segments:
             # One byte early, so that dropping the first, partial line never drops a whole one.
             offsets = range(max(0, skip - 1), entry.size, block) if skip < entry.size else ()
+            partial = partial or 0 < skip < entry.size
             parts += [(entry, offset, min(block, entry.size - offset)) for offset in offsets]
             skip = max(0, skip - entry.size)
-        carry, partial = b"", bool(parts and parts[0][1])
+        carry = b""
         for (entry, offset, size), data in zip(parts, self._read_ahead(parts), strict=True):
             if data is None:
                 carry, partial = b"", offset + size < entry.size
@@ -161,7 +164,10 @@ class RunFolder:
                     f"{self.location} has artifact format {version}, and this release reads up to {FORMAT}; "
                     "upgrade Pilothouse"
                 )
-            return jsonform.load(kind, data)
+            record = jsonform.load(kind, data)
+            if not all(0 <= getattr(record, name, 0) < _FAR_FUTURE for name in ("started_at", "finished_at")):
+                raise ValueError("its time is no date")
+            return record
         except StorageError as error:
             self._warn(str(error))
         except (ValueError, RecursionError) as error:

@@ -4,8 +4,8 @@ No pattern is anchored: kubectl and torchrun put prefixes on lines, and ranks th
 Digits are bounded, so that int() and float() cannot fail on what a pattern took.
 """
 
-import heapq
 import math
+import operator
 import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -45,9 +45,15 @@ def _field(name: bytes) -> Callable[[bytes, int, int], "re.Match[bytes] | None"]
 
 
 _HEAD = re.compile(rb"iteration\s{1,16}(\d{1,12})/\s{0,16}(\d{1,12})\s{1,4}\|")
-_ELAPSED_MS = _field(rb"per iteration \(ms\)")
-_LM_LOSS = _field(rb" lm[ _]loss")
-_BATCH = _field(rb"global[ _]batch[ _]size")
+# Megatron's fields come in one order, and each ends with a bar, so a line that was cut short gives no wrong number.
+_OTHER_FIELDS = rb"(?:[^|\n]{0,200}\|){0,8}?\s{0,4}"
+_MEGATRON = re.compile(
+    _HEAD.pattern
+    + (_OTHER_FIELDS + rb"elapsed time per iteration \(ms\):\s{0,16}(\d{1,12}(?:\.\d{1,9})?)\s{0,4}\|")
+    + (rb"(?:" + _OTHER_FIELDS + rb"global batch size:\s{0,16}(\d{1,12})\s{0,4}\|)?")
+    + (rb"(?:" + _OTHER_FIELDS + rb"(?:lm loss:\s{0,16}" + _NUMBER + rb"\s{0,4}\||(loss scale)))?")
+)
+_BATCH = _field(rb"global_batch_size")
 _TIMING = _field(rb"train_step_timing in s")
 _TRAIN_LOSS = _field(rb"reduced_train_loss")
 _GLOBAL_STEP = _field(rb"global_step")
@@ -70,7 +76,7 @@ def read_events(chunk: bytes) -> Iterator[Event]:
 
 def locate_events(chunk: bytes) -> _Found:
     """Each event with its offset in a chunk that has no colour codes. Three plain searches skip all other text."""
-    return heapq.merge(_iterations(chunk), _step_times(chunk), _dllogger(chunk), key=lambda found: found[0])
+    return iter(sorted([*_iterations(chunk), *_step_times(chunk), *_dllogger(chunk)], key=operator.itemgetter(0)))
 
 
 def without_colour(chunk: bytes) -> bytes:
@@ -81,13 +87,11 @@ def _iterations(chunk: bytes) -> _Found:
     at = chunk.find(b"iteration")
     while at >= 0:
         resume = at + 9
-        if head := _HEAD.match(chunk, at):
-            end = _end(chunk, head.end(), _HEAD)
-            if elapsed := _ELAPSED_MS(chunk, at, end):
-                yield at, _megatron_step(chunk, head, float(elapsed[1]) / 1000, end)
-                resume = elapsed.end()
-            else:
-                yield from _nemo_step(chunk, at, end, head)
+        if line := _MEGATRON.match(chunk, at):
+            yield at, _megatron_step(line)
+            resume = line.end()
+        elif head := _HEAD.match(chunk, at):
+            yield from _nemo_step(chunk, at, _end(chunk, head.end(), _HEAD), head)
         elif units := _MEMORY.get(chunk[at : at + 23]):
             yield from _memory(chunk, at, _end(chunk, resume, _HEAD), *units)
         elif step := _CHECKPOINT_STEP.match(chunk, at):
@@ -97,12 +101,12 @@ def _iterations(chunk: bytes) -> _Found:
         at = chunk.find(b"iteration", resume)
 
 
-def _megatron_step(chunk: bytes, head: "re.Match[bytes]", seconds: float, end: int) -> Step:
-    start = head.end()
-    loss = _value(_LM_LOSS(chunk, start, end))
-    if loss is None and chunk.find(b"| loss scale", start, end) >= 0 and b"loss:" not in chunk[start:end]:
+def _megatron_step(line: "re.Match[bytes]") -> Step:
+    number, total, elapsed_ms, batch, loss_text, past_the_loss = line.groups()
+    loss = float(loss_text) if loss_text else None
+    if past_the_loss and b" loss:" not in line[0]:
         loss = math.nan  # Megatron prints a loss only if it is above zero, which NaN is not.
-    return Step(int(head[1]), int(head[2]), _duration(seconds), loss, _whole(_BATCH(chunk, start, end)))
+    return Step(int(number), int(total), float(elapsed_ms + b"e-3") or None, loss, int(batch) if batch else None)
 
 
 def _nemo_step(chunk: bytes, at: int, end: int, head: "re.Match[bytes] | None") -> _Found:

@@ -14,7 +14,7 @@ from pilothouse.rendering import render
 from pilothouse.report.from_folder import read_folder
 from pilothouse.report.from_log import read_logs
 from pilothouse.report.goodput import goodput_of, kept_steps
-from pilothouse.report.history import History
+from pilothouse.report.history import Attempt, History
 from pilothouse.report.model import Report
 from pilothouse.report.settings import speed_settings
 from pilothouse.report.steady import Steady, steady_state
@@ -61,13 +61,14 @@ def summarise(history: History, given: Run | None = None) -> Report:
     for attempt, count in zip(attempts, kept, strict=True):
         steps.extend(attempt.steps[:count])
     warnings = list(history.warnings)
-    run, steady, measured_from = _measure(history, kept, warnings)
-    run = given or run
-    if run and history.batch and history.batch != run.global_batch_size and (given or not run.global_batch_size):
+    steady, measured = _measure(attempts, kept, warnings)
+    run = given or (measured[-1].run if measured else None) or history.run
+    batch = next((attempt.batch for attempt in reversed(measured) if attempt.batch), None)
+    if run and batch and batch != run.global_batch_size:
         if run.global_batch_size:
-            used = f"the log's global batch size, {history.batch}, is used in place of {run.global_batch_size}"
+            used = f"the log's global batch size, {batch}, is used in place of {run.global_batch_size}"
             warnings.append(f"{used}; if the GPU count differs too, add --set workload.gpus=N")
-        run = dataclasses.replace(run, global_batch_size=history.batch)
+        run = dataclasses.replace(run, global_batch_size=batch)
     figures = speed(run, [steady.median_s]) if steady else Speed()
     warnings += _caveats(run, figures, bool(steps))
     return Report(
@@ -75,7 +76,7 @@ def summarise(history: History, given: Run | None = None) -> Report:
         run=run,
         steps=steps,
         steady=steady,
-        measured_from=measured_from,
+        measured_from=min((attempt.steps.numbers[0] for attempt in measured if attempt.steps), default=0),
         speed=figures,
         published=published_for(run) if run else None,
         goodput=goodput_of(attempts),
@@ -83,24 +84,26 @@ def summarise(history: History, given: Run | None = None) -> Report:
     )
 
 
-def _measure(history: History, kept: list[int], warnings: list[str]) -> tuple[Run | None, Steady | None, int]:
+def _measure(attempts: Sequence[Attempt], kept: list[int], warnings: list[str]) -> tuple[Steady | None, list[Attempt]]:
     """A resumed run may have other settings. The figures are those of the newest settings that got past warm-up."""
-    shapes = [speed_settings(attempt.run) if attempt.run else {} for attempt in history.attempts]
-    tried: list[dict[str, str]] = []
-    for attempt, shape in zip(reversed(history.attempts), reversed(shapes), strict=True):
-        if shape in tried:
-            continue
-        tried.append(shape)
-        chosen = [index for index, other in enumerate(shapes) if other == shape]
-        series = [history.attempts[index].steps for index in chosen]
+    by_settings: dict[str, list[int]] = {}
+    run, key = None, ""
+    for index, attempt in enumerate(attempts):
+        if attempt.run is not run:  # a plain log's attempts, which may be many, all share one
+            run = attempt.run
+            key = str(speed_settings(run)) if run else key
+        by_settings[key] = by_settings.pop(key, [])
+        by_settings[key].append(index)
+    for chosen in reversed(by_settings.values()):
+        series = [attempts[index].steps for index in chosen]
         # Steps that were repeated count only until their repetition has got past its own warm-up.
         steady = steady_state(series, [kept[index] for index in chosen]) or steady_state(series, [*map(len, series)])
         if steady:
-            if len(chosen) < len(shapes):
+            if len(by_settings) > 1:
                 numbers = ", ".join(str(index + 1) for index in chosen)
                 warnings.append(f"the settings changed between attempts; the figures are those of attempt {numbers}")
-            return attempt.run or history.run, steady, min(steps.numbers[0] for steps in series if steps)
-    return history.run, None, 0
+            return steady, [attempts[index] for index in chosen]
+    return None, []
 
 
 def _caveats(run: Run | None, figures: Speed, has_steps: bool) -> list[str]:

@@ -75,8 +75,8 @@ def thin(points: Sequence[Point]) -> Iterator[Point]:
 
 def ticks(low: float, high: float) -> list[float]:
     """Round values that enclose the range."""
-    if high - low <= 1e-6 * abs(high):
-        margin = abs(high) / 10 or 1
+    if high - low <= 1e-6 * abs(high) + 1e-200:
+        margin = abs(high) / 10 if abs(high) > 1e-100 else 1
         low, high = low - margin, high + margin
     rough = (high - low) / 5
     unit = 10.0 ** math.floor(math.log10(rough))

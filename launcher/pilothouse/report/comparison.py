@@ -1,6 +1,5 @@
 """Runs side by side: their figures, and only the settings in which they differ."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -58,9 +57,11 @@ def differing_settings(reports: Sequence[Report]) -> dict[str, list[str | None]]
 
 def labels(reports: Sequence[Report]) -> list[str]:
     """Each run's location, without the folders that all of them share."""
-    locations = [report.history.location for report in reports]
-    shared = os.path.commonprefix(locations).rfind("/") + 1
-    return [location[shared:] for location in locations]
+    paths = [report.history.location.split("/") for report in reports]
+    shared = 0
+    while all(len(path) > shared + 1 and path[shared] == paths[0][shared] for path in paths):
+        shared += 1
+    return ["/".join(path[shared:]) for path in paths]
 
 
 def _over(value: float | None, base: float | None) -> float | None:

@@ -42,6 +42,7 @@ def read_logs(location: str, paths: Sequence[str], run: Run | None) -> History:
             ending=ending if steps is parts[-1] else Ending(outcome=LOST),
             steps=steps,
             run=run,
+            batch=trace.batch,
             resumed_from=max(0, steps.numbers[0] - steps.stride),
         )
         for steps in parts
@@ -53,7 +54,6 @@ def read_logs(location: str, paths: Sequence[str], run: Run | None) -> History:
         failure=ending.failure,
         attempts=tuple(attempts),
         total_steps=total,
-        batch=trace.batch,
         allocated_bytes=max((log[0].allocated_bytes for log in logs), default=0),
         reserved_bytes=max((log[0].reserved_bytes for log in logs), default=0),
         warnings=tuple(warnings),

@@ -36,6 +36,7 @@ class Attempt:
     started_at: float = 0.0
     ended_at: float = 0.0  # or the last sign of life
     resumed_from: int = 0
+    batch: int | None = None  # the global batch size, as logged
     saves: tuple[tuple[float, float], ...] = ()
     saved: frozenset[int] = frozenset()
     pods: tuple[Pod, ...] = ()  # read only on request
@@ -60,7 +61,6 @@ class History:
     attempts: tuple[Attempt, ...] = ()
     stages: tuple[Stage, ...] = ()
     total_steps: int | None = None
-    batch: int | None = None  # as logged
     allocated_bytes: int = 0
     reserved_bytes: int = 0
     silent_s: float | None = None  # set if a running run has written nothing for long

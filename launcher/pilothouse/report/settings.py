@@ -24,6 +24,7 @@ def speed_settings(run: Run) -> dict[str, str]:
         "microBatchSize": run.micro_batch_size,
         "sequenceLength": run.sequence_length,
         **_group("parallelism", run.layout),
+        "parallelism.etp": run.layout.etp if run.model and run.model.experts else None,
         **_group("tuning", run.tuning),
         **_group("network", run.network),
     }

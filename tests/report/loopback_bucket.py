@@ -1,0 +1,83 @@
+"""A local folder served as the bucket `runs`, with what the emulator lacks: paging, faults and a record of requests."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+PAGE_SIZE = 7
+
+
+class LoopbackBucket(ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def __init__(self, root):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.root = root
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.faults = {}  # a part of an object's name, or "list" -> the statuses to answer with, one a request
+        self.extra = {}  # objects whose names no file could have -> content
+        self.downloads, self.listings = [], []
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def sizes(self):
+        files = {str(p.relative_to(self.root)): p.stat().st_size for p in self.root.rglob("*") if p.is_file()}
+        return files | {name: len(content) for name, content in self.extra.items()}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        url = urlsplit(self.path)
+        bucket, _, rest = url.path.partition("/b/")[2].partition("/")
+        name = "list" if rest == "o" else unquote(rest[2:])
+        fault = next((codes for part, codes in self.server.faults.items() if part in name and codes), None)
+        if fault or bucket != "runs" or not rest:
+            status = fault.pop(0) if fault else 404
+            self._send(status, json.dumps({"error": {"code": status, "message": "no"}}).encode())
+        elif rest == "o":
+            self._list(dict(parse_qsl(url.query)))
+        else:
+            self._download(name)
+
+    def _list(self, query):
+        prefix, start = query.get("prefix", ""), int(query.get("pageToken", 0))
+        self.server.listings.append(query)
+        found = {}
+        for name, size in self.server.sizes().items():
+            if name.startswith(prefix):
+                head, slash, _ = name[len(prefix) :].partition("/")
+                found |= {f"{prefix}{head}/": None} if slash and "delimiter" in query else {name: size}
+        page = sorted(found.items())[start : start + PAGE_SIZE]
+        updated = "2026-01-02T03:04:05.678Z"
+        body = {
+            "items": [{"name": name, "size": str(size), "updated": updated} for name, size in page if size is not None],
+            "prefixes": [name for name, size in page if size is None],
+            **({"nextPageToken": str(start + PAGE_SIZE)} if start + PAGE_SIZE < len(found) else {}),
+        }
+        self._send(200, json.dumps(body).encode())
+
+    def _download(self, name):
+        self.server.downloads.append(name)
+        data = self.server.extra.get(name) or (self.server.root / name).read_bytes()
+        if "Range" not in self.headers:
+            return self._send(200, data)
+        first, last = self.headers["Range"].removeprefix("bytes=").split("-")
+        part = data[int(first) : int(last) + 1 if last else None]
+        return self._send(206, part, {"Content-Range": f"bytes {first}-{int(first) + len(part) - 1}/{len(data)}"})
+
+    def _send(self, status, body, headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass

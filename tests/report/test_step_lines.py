@@ -1,0 +1,92 @@
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from made_runs import bridge_line, dllogger_line, memory_line, nemo_line, step_time_line
+
+from pilothouse_pod.steps import CheckpointEvent, Memory, Step, read_events
+
+MEGATRON_LM = (
+    " [2025-03-04 05:06:07] iteration       20/     100 | consumed samples:         5120 | elapsed time per iteration"
+    " (ms): 1234.5 | throughput per GPU (TFLOP/s/GPU): 410.2 | learning rate: 1.0E-04 | global batch size:   256 |"
+    " lm loss: 7.250000E+00 | load_balancing_loss: 1.1E+00 | loss scale: 1.0 | grad norm: 2.0 |"
+)
+LINES = {
+    bridge_line(5): [Step(5, 50, 62.53, 3.0, 1536)],
+    MEGATRON_LM: [Step(20, 100, 1.2345, 7.25, 256)],
+    step_time_line(0.58): [Step(None, None, 0.58)],
+    nemo_line(5): [Step(5, 50, 62.53, 3.0, 1536)],
+    "Training epoch 2, iteration 3/9 | train_step_timing in s: 1.249e+03 | global_step: 23 | reduced_train_loss: 2 |"
+    " max_memory_reserved: 2000 | max_memory_allocated: 1000": [Step(24, None, 1249.0, 2.0), Memory(1000, 2000)],
+    dllogger_line(5): [Step(5, None, 62.53, 3.0)],
+    "DLL 2025-02-10 17:58:51.7 - 4 reduced_train_loss : 3.0  global_step : 4.0  train_step_timing in s : 9.5": [
+        Step(5, None, 9.5, 3.0)
+    ],
+    "saving checkpoint at iteration      10 to /c in torch_dist format": [CheckpointEvent("saving", 10)],
+    "  successfully saved checkpoint from iteration      10 to /c [ t 1/4, p 1/2 ]": [CheckpointEvent("saved", 10)],
+    "  successfully loaded checkpoint from /a b [ t 0/4, p 0/2 ] at iteration 10": [CheckpointEvent("loaded", 10)],
+    memory_line(3, 150.5): [Memory(150_500_000_000, 160_500_000_000)],
+    "[Rank 0] (after 1 iterations) memory (MB) | allocated: 1.0 | max allocated: 2.0 | reserved: 3.0 |"
+    " max reserved: 4.0": [Memory(2 * 2**20, 4 * 2**20)],
+    " loading distributed checkpoint from /c at iteration 10": [],
+    " validation loss at iteration 10 | lm loss value: 7.1E+00 | lm loss PPL: 1.2E+03 |": [],
+    "Validation: iteration 1/2": [],
+    'DLLL {"type": "LOG", "step": "PARAMETER", "data": {"cfg/trainer/max_steps": 50}}': [],
+    "[NeMo I perf_metrics_utils:42] train_step_timing in s: [7.13, 7.12]": [],
+}
+
+
+def events(text):
+    return list(read_events(text.encode() + b"\n"))
+
+
+@pytest.mark.parametrize(
+    "prefix", ["", "[pod/run-0-63-x/workload] 2026-01-02T03:04:05.123456789Z ", "[default3]:", " 63: "]
+)
+def test_every_format_is_read_in_order_under_any_prefix(prefix):
+    for line, expected in LINES.items():
+        assert events(prefix + line) == expected, line
+    assert events("\n".join(prefix + line for line in LINES)) == [each for found in LINES.values() for each in found]
+
+
+def test_colour_codes_inside_a_line_are_ignored():
+    coloured = bridge_line(5).replace("iteration", "\x1b[01;31m\x1b[Kiteration\x1b[m\x1b[K").replace(": ", ": \x1b[1m")
+    assert events(coloured) == events(bridge_line(5))
+
+
+def test_ranks_glued_on_one_line_keep_their_own_fields():
+    glued = step_time_line(1) + bridge_line(4, loss="vanished") + bridge_line(5) + memory_line(0, 9)
+    timed, vanished, whole, memory = events(glued)
+    assert (timed.seconds, whole.loss, memory.allocated_bytes) == (1.0, 3.0, 9e9)
+    assert math.isnan(vanished.loss)
+
+
+def test_a_vanished_loss_is_nan_also_beside_the_auxiliary_losses_of_an_moe():
+    assert math.isnan(events(MEGATRON_LM.replace(" lm loss: 7.250000E+00 |", ""))[0].loss)
+
+
+def test_a_line_that_was_cut_short_gives_no_wrong_number():
+    line = bridge_line(1, seconds=1234.5, loss=12.5)
+    whole = events(line)[0]
+    for length in range(len(line)):
+        for step in events(line[:length]):
+            assert all(field in (None, true) for field, true in zip(step, whole, strict=True)), line[:length]
+
+
+FRAGMENTS = [word for line in LINES for word in (line, *line.split("|"))] + [
+    "\n",
+    "|",
+    "nan",
+    "-inf",
+    "9" * 5000,
+    "1e99",
+]
+
+
+@given(st.lists(st.one_of(st.sampled_from(FRAGMENTS).map(str.encode), st.binary(max_size=4)), max_size=20))
+def test_any_bytes_give_only_sound_steps(pieces):
+    for event in read_events(b"".join(pieces)):
+        if isinstance(event, Step):
+            assert event.seconds is None or 0 < event.seconds < math.inf
+            assert event.number is None or 0 <= event.number < 2**63

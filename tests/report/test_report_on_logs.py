@@ -1,6 +1,7 @@
 import csv
 import gzip
 import io
+import math
 import subprocess
 import sys
 
@@ -77,6 +78,22 @@ def test_steps_repeated_after_a_restart_count_once(log):
     assert [(each["last_step"], each["repeated_steps"]) for each in data["attempts"]] == [(45, 25), (50, 0)]
     assert data["loss"] == {str(step): loss_at(step) for step in range(1, 51)}
     assert (data["steady"]["steps"], data["steady"]["max_s"]) == (30, 62.53)
+
+
+ODD_LINES = [
+    *(bridge_line(30), bridge_line(3), bridge_line(31, loss="vanished"), bridge_line(31, loss=math.inf)),
+    *(bridge_line(31)[:120], memory_line(0, 9), nemo_line(31), step_time_line(1), "RuntimeError: no"),
+    "  successfully loaded checkpoint from /c at iteration 30",
+]
+
+
+@pytest.mark.parametrize("odd", ODD_LINES, ids=range(len(ODD_LINES)))
+def test_a_dense_log_reads_the_same_in_bulk_as_line_by_line(log, monkeypatch, odd):
+    path = log(headline_log(range(1, 31)) + odd + "\n" + headline_log(range(32, 49)))
+    monkeypatch.setattr("pilothouse.logfiles.BLOCK_BYTES", 3000)
+    in_bulk = facts(path)
+    monkeypatch.setattr("pilothouse.report.from_log._DENSE_STEPS", math.inf)
+    assert facts(path) == in_bulk
 
 
 def test_spread_and_outliers_are_given_and_do_not_move_the_median(log):

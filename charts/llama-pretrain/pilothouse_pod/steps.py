@@ -47,7 +47,7 @@ def _field(name: bytes) -> Callable[[bytes, int, int], "re.Match[bytes] | None"]
 _HEAD = re.compile(rb"iteration\s{1,16}(\d{1,12})/\s{0,16}(\d{1,12})\s{1,4}\|")
 # Megatron's fields come in one order, and each ends with a bar, so a line that was cut short gives no wrong number.
 _OTHER_FIELDS = rb"(?:[^|\n]{0,200}\|){0,8}?\s{0,4}"
-_MEGATRON = re.compile(
+MEGATRON_STEP = re.compile(
     _HEAD.pattern
     + (_OTHER_FIELDS + rb"elapsed time per iteration \(ms\):\s{0,16}(\d{1,12}(?:\.\d{1,9})?)\s{0,4}\|")
     + (rb"(?:" + _OTHER_FIELDS + rb"global batch size:\s{0,16}(\d{1,12})\s{0,4}\|)?")
@@ -87,7 +87,7 @@ def _iterations(chunk: bytes) -> _Found:
     at = chunk.find(b"iteration")
     while at >= 0:
         resume = at + 9
-        if line := _MEGATRON.match(chunk, at):
+        if line := MEGATRON_STEP.match(chunk, at):
             yield at, _megatron_step(line)
             resume = line.end()
         elif head := _HEAD.match(chunk, at):

@@ -1,6 +1,8 @@
 """A run's history from training logs that we did not write. They have no exit record, and no clock that we trust."""
 
 import itertools
+import math
+from array import array
 from collections.abc import Iterable, Sequence
 
 from pilothouse.errors import InputError
@@ -8,9 +10,10 @@ from pilothouse.logfiles import read_chunks
 from pilothouse.report.history import FAILED, INTERRUPTED, LOST, RUNNING, SUCCEEDED, Attempt, Ending, History
 from pilothouse.report.trace import Steps, Trace
 from pilothouse_pod.run import Run
-from pilothouse_pod.steps import Step, locate_events
+from pilothouse_pod.steps import MEGATRON_STEP, Step, locate_events
 
 _TAIL_BYTES = 2**18
+_SAMPLE_BYTES, _DENSE_STEPS = 2**14, 4
 
 
 def read_logs(location: str, paths: Sequence[str], run: Run | None) -> History:
@@ -65,12 +68,38 @@ def _read(chunks: Iterable[bytes]) -> tuple[Trace, bytes]:
     trace, before, tail = Trace(), b"", b""
     for chunk in chunks:
         last_step = -1
-        for offset, event in locate_events(chunk):
-            trace.add(event)
-            if type(event) is Step:
-                last_step = offset
+        if _add_in_bulk(trace, chunk):
+            last_step = chunk.rfind(b"iteration")
+        else:
+            for offset, event in locate_events(chunk):
+                trace.add(event)
+                if type(event) is Step:
+                    last_step = offset
         before, tail = (tail, chunk) if last_step < 0 else (b"", chunk[last_step:])
     return trace, (before + tail)[-_TAIL_BYTES:]
+
+
+def _add_in_bulk(trace: Trace, chunk: bytes) -> bool:
+    """Take a chunk that is dense with plain Megatron steps a column at a time, which is several times faster.
+
+    Returns False, having added nothing, if anything in it needs a closer look.
+    """
+    if chunk.count(b"per iteration", 0, _SAMPLE_BYTES) < _DENSE_STEPS:
+        return False
+    rows = MEGATRON_STEP.findall(chunk)
+    # A step's line says "iteration" four times. A checkpoint, a memory report or a NeMo step would add to that.
+    if chunk.count(b"iteration") != 4 * len(rows):
+        return False
+    number_texts, totals, elapsed_ms, batches, loss_texts, _ = zip(*rows, strict=True)
+    if not all(loss_texts) or not batches[-1]:
+        return False
+    numbers, losses = array("q", map(int, number_texts)), array("d", map(float, loss_texts))
+    if not math.isfinite(sum(losses)) or len({*numbers, *trace.steps.numbers[-1:]}) != len(rows) + bool(trace.steps):
+        return False
+    seconds = array("d", map(float, (b"e-3 ".join(elapsed_ms) + b"e-3").split()))
+    trace.steps.extend(Steps(numbers, seconds, losses, array("d", bytes(8 * len(rows)))))
+    trace.total, trace.batch = int(totals[-1]) or trace.total, int(batches[-1]) or trace.batch
+    return True
 
 
 def _split(trace: Trace) -> list[Steps]:

@@ -19,7 +19,8 @@ from pilothouse.errors import InputError
 from pilothouse.matrix.case_request import release_of
 from pilothouse.matrix.cases import load_matrix
 from pilothouse.matrix.criteria import criteria_of
-from pilothouse.matrix.preparation import file_notices, plan_cases, prepare_cases
+from pilothouse.matrix.preparation import case_notices, file_notices, plan_cases, prepare_cases
+from pilothouse.operate.findings import counted
 from pilothouse.request import Request
 
 DEFAULT_MAX_PARALLEL = 4
@@ -73,7 +74,11 @@ def expand(
             checks = criteria_of(case, matrix.path.parent).names
         except InputError as error:
             raise matrix.error(case, str(error)) from error
-        entry = {"name": case.name, "release": release_of(matrix.path.stem, case.name), "script": case.script}
+        entry: dict[str, Any] = {
+            "name": case.name,
+            "release": release_of(matrix.path.stem, case.name),
+            "script": case.script,
+        }
         values = shown_values(case, [key for key in case.values if key != "script"]) if as_json or scripts else {}
         listed.append(
             {**entry, "recipe": case.recipe, "values": values, "checks": checks, "skipped": skipped.get(case.name)}
@@ -85,7 +90,7 @@ def expand(
         title = entry["name"] + (f"  skipped: {entry['skipped']}" if entry["skipped"] else "")
         body = entry["script"] or "\n".join(f"{key}: {value}" for key, value in entry["values"].items())
         print(printable(f"# {title}\n{body}\n" if scripts else title))
-    say(f"{len(listed)} case{'s' * (len(listed) > 1)}" + (f", {len(skipped)} skipped" if skipped else ""))
+    say(counted(len(listed), "case") + (f", {len(skipped)} skipped" if skipped else ""))
 
 
 @app.command()
@@ -124,8 +129,7 @@ def run(
     matrix = load_matrix(file, filters or ())
     name, out = matrix.path.stem, _out_folder(out, matrix.path)
     cases = prepare_cases(matrix, request, local)
-    notices = dict.fromkeys(notice for case in cases if not case.skipped for notice in case.notices)
-    print_notices(map(results.printable, (*file_notices(matrix), *notices)))
+    print_notices(map(results.printable, (*file_notices(matrix), *case_notices(cases))))
     warn = functools.cache(lambda text: say(f"warning: {results.printable(text)}"))
     target = Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace)
     site: Site = LocalSite(out) if local else ClusterSite(target, not skip_checks, warn)
@@ -138,8 +142,12 @@ def run(
         try:
             with _stoppable():
                 scheduler.take_over(matrix.all_names)
+                if scheduler.redefined:
+                    say(
+                        f"Changed since the last command, so its runs no longer count: {counted(scheduler.redefined, 'case')}."
+                    )
                 if scheduler.reused:
-                    say(f"Keeping the runs of {scheduler.reused} finished cases in {out}; --fresh repeats them.")
+                    say(f"Already finished in {out}: {counted(scheduler.reused, 'case')}. --fresh runs them again.")
                 with matrix_output.live_table(scheduler.results) as changed:
                     scheduler.run(changed)
         except KeyboardInterrupt:

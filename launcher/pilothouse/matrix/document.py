@@ -112,7 +112,7 @@ class Document:
 
     def line(self, place: Place, line_in_value: int = 0) -> int:
         """The line of the deepest part of `place` that the file spells out."""
-        node = yaml.compose(self._text, _LOADER)
+        node: Any = yaml.compose(self._text, _LOADER)
         line = node.start_mark.line
         for part in place:
             if isinstance(node, yaml.SequenceNode) and isinstance(part, int):

@@ -41,7 +41,7 @@ def _arithmetic(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], An
 
 
 _PLAIN = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Is, ast.IsNot, ast.In, ast.NotIn, ast.Not, ast.USub)
-_OPERATORS = {
+_OPERATORS: dict[type, Any] = {
     **{kind: simpleeval.DEFAULT_OPERATORS[kind] for kind in _PLAIN},
     ast.Add: _arithmetic(operator.add),
     ast.Sub: _arithmetic(operator.sub),
@@ -117,9 +117,10 @@ def _parse_expression(source: str, line: int, keys: set[str]) -> ast.expr:
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise TemplateError(f"{_quote(source)} is not an expression; {_FORMS}; {_BRACES}", line) from error
     try:
-        return _checked(tree, keys, 0)
+        checked: ast.expr = _checked(tree, keys, 0)
     except ValueError as error:
         raise TemplateError(f"{_quote(source)} is refused: {error}; {_FORMS}", line) from error
+    return checked
 
 
 def _checked(node: Any, keys: set[str], depth: int) -> Any:
@@ -137,7 +138,7 @@ def _checked(node: Any, keys: set[str], depth: int) -> Any:
             return node
         case ast.Call():
             raise ValueError("str(VALUE) is the only call")
-    if not isinstance(node, _NODES):
+    if type(node) not in _NODES:
         raise ValueError(f"{type(node).__name__} is not allowed")
     for name, child in ast.iter_fields(node):
         if isinstance(child, list):
@@ -150,7 +151,8 @@ def _checked(node: Any, keys: set[str], depth: int) -> Any:
 def _dotted_key(node: ast.expr) -> str:
     parts: list[str] = []
     while isinstance(node, ast.Attribute) and not node.attr.startswith("_"):
-        node, parts = node.value, [node.attr, *parts]
+        parts.insert(0, node.attr)
+        node = node.value
     if not isinstance(node, ast.Name) or (parts and not is_setting(node.id)):
         raise ValueError("a dot is allowed only in a key such as training.steps")
     return ".".join([node.id, *parts])

@@ -19,7 +19,7 @@ _RUN_NAMES = {FULL: "the run", HALF: "the first half", RESUME: "the resumed run"
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """An error is a case that could not start, or whose release vanished. Unlike a failure, the next `matrix run` tries it again."""
+    """An error is a case that could not start, or whose release vanished. The next command tries it again."""
 
     prepared: Prepared
     status: str
@@ -80,11 +80,15 @@ def judge(prepared: Prepared, record: CaseRecord, references: References) -> Res
     names = prepared.criteria.names
     if failed := next((run for run in record.runs if run.state == FAILED), None):
         what = f"{_RUN_NAMES[failed.phase]} failed"
-        verdicts = tuple(no_data(name, what) for name in names)
-        return Result(
-            prepared=prepared, status=FAILED, reason=f"{what}: {failed.reason}", verdicts=verdicts, runs=record.runs
+        # The cluster's own sentence begins "Failed, on an error that...".
+        reason = (
+            what + failed.reason.removeprefix("Failed")
+            if failed.reason.startswith("Failed")
+            else f"{what}: {failed.reason}"
         )
-    unread = next((f"{_RUN_NAMES[run.phase]} cannot be read: {run.unread}" for run in record.runs if run.unread), "")
+        verdicts = tuple(no_data(name, what) for name in names)
+        return Result(prepared=prepared, status=FAILED, reason=reason, verdicts=verdicts, runs=record.runs)
+    unread = next((f"{_RUN_NAMES[run.phase]} has no figures: {run.unread}" for run in record.runs if run.unread), "")
     verdicts = (
         tuple(no_data(name, unread) for name in names) if unread else tuple(_verdicts(prepared, record, references))
     )

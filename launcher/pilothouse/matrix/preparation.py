@@ -159,3 +159,15 @@ def file_notices(matrix: Matrix) -> Iterator[str]:
     ):
         if any(case.values.get(key) and key not in case.referenced for case in matrix.cases):
             yield f"`{key}` {advice}"
+
+
+def case_notices(cases: Sequence[Prepared]) -> Iterator[str]:
+    """Each notice once, with the cases that it is about unless it is about all."""
+    runnable = [case for case in cases if not case.skipped]
+    about: dict[str, list[str]] = {}
+    for case in runnable:
+        for notice in dict.fromkeys(case.notices):
+            about.setdefault(notice, []).append(case.name)
+    for notice, names in about.items():
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        yield notice if len(names) == len(runnable) else f"{names[0]}{others}: {notice}"

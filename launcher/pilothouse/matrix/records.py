@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import fcntl
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -96,14 +97,24 @@ class Ledger:
         write_file(self._folder / f"{record.release}.json", jsonform.dump(record).decode())
         self.records[record.name] = record
 
+    def redefine(self, blank: CaseRecord) -> None:
+        """Set a case's runs aside, and bring back any of its new definition. A forgotten option then loses nothing."""
+
+        def aside(record: CaseRecord) -> Path:
+            return self._folder / "earlier" / record.fingerprint[:16] / f"{record.release}.json"
+
+        if (old := self.records[blank.name]).runs:
+            write_file(aside(old), jsonform.dump(old).decode())
+        self.save(_read(aside(blank)) if aside(blank).exists() else blank)
+
 
 def _read(path: Path) -> CaseRecord:
     try:
         data = read_json(path, MAX_RECORD_BYTES)
         require_format(data, path)
         record = jsonform.load(CaseRecord, data)
-        if record.release != path.stem:
-            raise ValueError("its name is not that of its release")
+        if record.release != path.stem or not re.fullmatch("[0-9a-f]*", record.fingerprint):
+            raise ValueError("its release or its fingerprint is wrong")
         for run in record.runs:
             if run.measurement:
                 sum(run.measurement.losses.values())  # raises on a step or a loss that is no number

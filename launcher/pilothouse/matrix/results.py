@@ -11,15 +11,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 from xml.etree import ElementTree
 
-from pilothouse import __version__
+from pilothouse import __version__, logfiles
 from pilothouse.matrix.cases import Case
 from pilothouse.matrix.judging import ERROR, PASSED, PENDING, SKIPPED, STATUSES, Result
 from pilothouse.matrix.records import FAILED, FORMAT
 from pilothouse_pod.figures import figure
 from pilothouse_pod.redaction import Redactor
 
-HEADER = ("Rank", "Case", "Result", "Layout", "GPUs", "Tokens/s/GPU", "TFLOP/s/GPU", "MFU", "Step (s)", "Checks")
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+_HEADER = ("Rank", "Case", "Result", "Layout", "GPUs", "Tokens/s/GPU", "TFLOP/s/GPU", "MFU", "Step (s)", "Checks")
 _JUNIT_TAGS = {FAILED: "failure", ERROR: "error", PENDING: "error", SKIPPED: "skipped"}
 
 
@@ -36,8 +35,14 @@ def ranked(results: Iterable[Result]) -> list[tuple[int | None, Result]]:
     ]
 
 
-def cells(rank: int | None, result: Result) -> list[str]:
-    """A row under HEADER."""
+def table(results: Iterable[Result]) -> tuple[list[str], list[list[str]]]:
+    """The header and the ranked rows, without the columns that no case fills."""
+    rows = [_cells(rank, result) for rank, result in ranked(results)]
+    used = [column for column in range(len(_HEADER)) if any(row[column] for row in rows)]
+    return [_HEADER[column] for column in used], [[row[column] for column in used] for row in rows]
+
+
+def _cells(rank: int | None, result: Result) -> list[str]:
     run, figures = result.prepared.run, result.figures
     tokens, tflops, seconds = (
         "" if value is None else figure(value)
@@ -76,7 +81,7 @@ def succeeded(results: Sequence[Result]) -> bool:
 
 def printable(text: str) -> str:
     """A trainer's words, safe for a terminal and legal in XML."""
-    return _UNPRINTABLE.sub("\ufffd", text)
+    return re.sub("[\ufffe\uffff]", " ", "\n".join(map(logfiles.printable, text.split("\n"))))
 
 
 def shown_values(case: Case, keys: Iterable[str]) -> dict[str, Any]:

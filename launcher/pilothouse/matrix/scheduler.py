@@ -68,7 +68,7 @@ class Scheduler:
         self._cases, self._ledger, self._site = cases, ledger, site
         self._references, self._policy = references, policy
         self._changed: Callable[[Result], None] = lambda result: None
-        self.reused = 0
+        self.reused = self.redefined = 0
         self.results = {
             case.name: before_running(case, references) or Result(prepared=case, status=PENDING, reason=WAITING)
             for case in cases
@@ -83,8 +83,12 @@ class Scheduler:
         for case in self._cases:
             if case.name not in self._ledger.records:
                 continue
-            record = self._ledger.records[case.name]
-            if self._policy.fresh or record.fingerprint != case.fingerprint:
+            if self._record(case).fingerprint != case.fingerprint:
+                self.redefined += bool(self._record(case).runs)
+                remove_releases(self._ledger, self._site, self._record(case))
+                self._ledger.redefine(_blank(case))
+            record = self._record(case)
+            if self._policy.fresh:
                 self._forget(case)
             elif self.results[case.name].status == PENDING and not next_phase(case, record):
                 for run in record.runs:
@@ -113,7 +117,7 @@ class Scheduler:
             moved = [self._advance(case) for case in active]
             active = [case for case in active if self.results[case.name].status == PENDING]
             if not any(moved):
-                time.sleep(self._site.poll_s)
+                self._site.wait()
 
     def _adopt(self, case: Prepared) -> None:
         """An install that was cut short may have left half a release, which is cleared for a new start."""

@@ -17,11 +17,11 @@ from pilothouse.matrix.records import RunRecord
 from pilothouse.operate.findings import Finding
 from pilothouse.operate.snapshot import artifacts_of, read_jobset
 from pilothouse.operate.state import NoSuchRun, state_of
+from pilothouse.operate.watching import Outage
 from pilothouse.request import Request
 from pilothouse_pod.steps import Step, read_events
 
-POLL_S = 10.0
-OUTAGE_S = 900.0  # longer than the upgrade of a zonal cluster's control plane
+POLL_S = 5.0
 Say = Callable[[str], None]
 
 
@@ -34,7 +34,6 @@ class Progress:
 
 class Site(Protocol):
     cluster: str  # CONTEXT/NAMESPACE; empty on this machine
-    poll_s: float
 
     def root(self, planned: str) -> str:
         """The folder for all runs' artifacts, as the pods see it."""
@@ -48,6 +47,8 @@ class Site(Protocol):
 
     def remove(self, record: RunRecord) -> None: ...
 
+    def wait(self) -> None: ...
+
 
 class ClusterSite:
     def __init__(self, target: helm.Target, checks: bool = True, warn: Say = lambda text: None) -> None:
@@ -55,10 +56,8 @@ class ClusterSite:
         # Pinned, so that `kubectl config use-context` in another terminal cannot move half of a sweep.
         self._target = dataclasses.replace(target, context=self._api.context, namespace=self._api.namespace)
         self._checks, self._warn = checks, warn
-        self._answered_at = time.monotonic()
-        self.namespace = self._api.namespace
+        self._outage = Outage(warn)
         self.cluster = f"{self._api.context}/{self._api.namespace}"
-        self.poll_s = POLL_S
 
     def root(self, planned: str) -> str:
         return planned
@@ -79,15 +78,15 @@ class ClusterSite:
                 self._warn(finding.message)
 
     def progress(self, record: RunRecord) -> Progress | None:
-        try:
-            state = state_of(self._api, record.release)
-        except NoSuchRun:
-            return None
-        except kube.Unreachable as error:
-            if time.monotonic() - self._answered_at > OUTAGE_S:
-                raise
-            return Progress(text=f"waiting for the cluster: {error}")
-        self._answered_at = time.monotonic()
+        while True:
+            try:
+                state = state_of(self._api, record.release)
+                break
+            except NoSuchRun:
+                return None
+            except (kube.ApiError, kube.Unreachable) as error:
+                self._outage.wait(error)
+        self._outage.over()
         if state.artifacts != record.artifacts:
             return None
         advice = f" Advice: {state.advice}." if state.advice and state.waiting_helps is False else ""
@@ -100,12 +99,14 @@ class ClusterSite:
                 return
         helm.uninstall(record.release, self._target)
 
+    def wait(self) -> None:
+        time.sleep(POLL_S)
+
 
 class LocalSite:
     """`start` returns when the run has ended. Runs that shared the cores would spoil each other's throughput."""
 
     cluster = ""
-    poll_s = 0.0
 
     def __init__(self, out: Path) -> None:
         self._folder = out / "runs"
@@ -126,6 +127,9 @@ class LocalSite:
 
     def remove(self, record: RunRecord) -> None:
         """Its pods ended with the run."""
+
+    def wait(self) -> None:
+        """Nothing runs between calls."""
 
 
 class _Steps(Watcher):

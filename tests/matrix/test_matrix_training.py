@@ -1,0 +1,73 @@
+"""The shipped local matrix under real torchrun, and the same checks on runs that are made to go wrong."""
+
+import pytest
+from matrix_files import by_name, write_matrix
+
+from pilothouse.paths import CHART
+from support import ROOT
+from support.commands import cli
+
+pytestmark = pytest.mark.timeout(900)
+SHIPPED = ROOT / "matrices/local-smoke.yaml"
+PLAIN, RESUME, RESHARD = "smoke_tp1_pp1", "smoke_tp1_pp1_resume", "smoke_tp2_pp2_reshard_tp1_pp4"
+SMOKE = {"recipe": "smoke", "workload.gpus": 1, "training.steps": 8, "training.globalBatchSize": 16}
+
+
+def verdicts(case):
+    return {check["check"]: (check["passed"], check["detail"]) for check in case["checks"]}
+
+
+def test_the_shipped_matrix_passes_and_its_checks_fail_a_wrong_run(tmp_path):
+    out = tmp_path / "good, with spaces"
+    result = cli("matrix", "run", SHIPPED, "--local", "--out", out, "--json", "-k", PLAIN, "-k", RESUME, "-k", RESHARD)
+    cases = by_name(result)
+    assert result.code == 0, [case["reason"] for case in cases.values()]
+    assert verdicts(cases[RESUME]) == {"resume": (True, "4 losses of steps 5 to 8 match exactly")}
+    assert {name: passed for name, (passed, _) in verdicts(cases[RESHARD]).items()} == {"golden": True, "reshard": True}
+    layouts = [cli("report", run["artifacts"]).out for run in cases[RESHARD]["runs"]]
+    assert ["TP2 PP2" in text for text in layouts] == [True, True, False] and "TP1 PP4" in layouts[2]
+    rates = [case["tokens_per_s_per_gpu"] for case in result.json]
+    assert rates == sorted(rates, reverse=True) and [case["rank"] for case in result.json] == [1, 2, 3]
+
+    # Another seed, and steps that sleep for longer than the good run's took.
+    wrong = {
+        **SMOKE,
+        "name": PLAIN,
+        "workload.arguments": ["rng.seed=7", f"train.step_delay_s={2 * cases[PLAIN]['step_time_s'] + 0.1:.2f}"],
+        "check": {"golden": str(ROOT / "matrices/golden/local-smoke.json"), "tolerance": 0.001},
+        "check.throughput": str(out),
+    }
+    result = cli("matrix", "run", write_matrix(tmp_path, wrong), "--local", "--out", tmp_path / "wrong", "--json")
+    found = verdicts(result.json[0])
+    assert result.code == 1 and result.json[0]["completed"]
+    assert not found["golden"][0] and "do not match within 0.001" in found["golden"][1]
+    assert not found["throughput"][0] and "of the stored run" in found["throughput"][1]
+
+
+def test_a_restart_that_ignores_the_checkpoint_or_drifts_from_it_fails(tmp_path):
+    # The resumed run finds no checkpoint, and so repeats every loss. The resharded one loads it and reads other data.
+    sabotage = """
+        half=$(echo "$ARTIFACT_DIR"/../../*-half/*)
+        case "$JOB_IDENTIFIER" in
+          *-resume) mv "$half/checkpoints" "$half/hidden"; mkdir "$half/checkpoints" ;;
+          *-reshard) cp -r "$half"/hidden/* "$half/checkpoints"; set -- "$@" rng.seed=7 ;;
+        esac
+    """
+    launcher = tmp_path / "launcher.sh"
+    launcher.write_text(sabotage + (CHART / "launcher.sh").read_text())
+    path = write_matrix(tmp_path, {**SMOKE, "ckpt_resume": 1, "check.reshard": {"gpus": 2, "pp": 2}})
+    result = cli(
+        "matrix",
+        "run",
+        path,
+        "--local",
+        "--out",
+        tmp_path / "out",
+        "--json",
+        "--set-file",
+        f"workload_launcher={launcher}",
+    )
+    found = verdicts(result.json[0])
+    assert result.code == 1 and [run["state"] for run in result.json[0]["runs"]] == ["succeeded"] * 4, result.out
+    assert not found["resume"][0] and "began at step 1, not 5" in found["resume"][1]
+    assert not found["reshard"][0] and "do not match within 0.5%" in found["reshard"][1]

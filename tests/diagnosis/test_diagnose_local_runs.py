@@ -54,6 +54,13 @@ def test_the_pods_plain_output_gives_the_same_answer(failure, tmp_path, supervis
     assert evidence in result["evidence"]
 
 
+def test_a_launcher_that_just_exits_is_quoted_by_its_last_words(tmp_path):
+    finished = run_script("echo starting; echo no shard 7; exit 3", tmp_path / "out", pods=1)
+    result = cli("diagnose", finished.out, "--json").json
+    assert (result["cause"], result["evidence"]) == ("launcher_failed", "no shard 7")
+    assert Path(result["file"]).read_text().splitlines()[result["line"] - 1].endswith("no shard 7")
+
+
 def test_a_setting_that_the_trainer_refuses_is_fatal(tmp_path):
     values = {"workload.gpus": 1, "workload.arguments": ["train.step_delay_s=soon"]}
     finished = run_request(request_for("smoke", "local").with_values(values), tmp_path / "out")

@@ -37,6 +37,8 @@ VERDICTS = {
     "straight after a warning": (BANNER + traceback(NO_MODULE) + torchrun_failed(0, 1), "missing_module", FATAL, None),
     "import with a fallback": (chained(NO_MODULE, "context", "KeyError: 'x'"), "unrecognised", UNKNOWN, 0),
     "wrapped import": (chained(NO_MODULE, "cause", "ValueError: no recipe"), "missing_module", FATAL, 0),
+    "refused token, wrapped as a cache miss": (chained("x.GatedRepoError: 403", "cause", "x.LocalEntryNotFoundError: y"), "hub_token_refused", FATAL, 0),
+    "rate limit, wrapped as a cache miss": (chained("x.HfHubHTTPError: 429 Too Many Requests", "cause", "x.LocalEntryNotFoundError: y"), "hub_rate_limited", FAULT, 0),
     "wrapped echo": (chained(GLOO, "cause", "RuntimeError: save failed"), "peer_connection_lost", ECHO, 0),
     "echo during clean-up": (chained("KeyError: 'x'", "context", GLOO), "unrecognised", UNKNOWN, 0),
     "error during clean-up": (chained(OOM, "context", "KeyError: 'x'"), "gpu_out_of_memory", FATAL, 0),

@@ -1,6 +1,7 @@
 """Find, in one pod's output, the failure that stopped it."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -73,8 +74,7 @@ class FailureScanner:
     """Reads a log as it grows. `time_of` gives a stored line's own time; `cluster` adds Kubernetes' messages."""
 
     def __init__(self, *, cluster: bool = False, time_of: Callable[[str], float | None] | None = None) -> None:
-        table = signatures.SIGNATURES if cluster else signatures.IN_LOGS
-        self._table = [(re.compile(signature.pattern), signature) for signature in table]
+        self._cluster = cluster
         self._triggers = [word.encode() for word in signatures.TRIGGERS + signatures.CLUSTER_TRIGGERS * cluster]
         self._time_of = time_of
         self._line = 0
@@ -177,7 +177,7 @@ class FailureScanner:
             self._follow = self._follow if any(other.open for other in self._tracebacks.values()) else 3
         if _TORCHRUN_WRAPPER.search(message) or _RANK_EXIT.match(message):
             return
-        signature = next((entry for pattern, entry in self._table if pattern.search(message)), None)
+        signature = _match(message, self._cluster)
         if signature and signature.kind in (FATAL, FAULT) and not raised and _is_note(message, signature):
             return
         if not (signature or raised or _OTHER_ERROR.match(message)):
@@ -239,6 +239,12 @@ def located(failure: Failure, pod: str, node: str) -> Failure:
     return replace(failure, pod=pod, node=node, advice=failure.advice.replace("{node}", node or "NODE"))
 
 
+@functools.lru_cache(maxsize=128)  # a warning that floods the log is matched once
+def _match(message: str, cluster: bool) -> Signature | None:
+    table = signatures.SIGNATURES if cluster else signatures.IN_LOGS
+    return next((signature for signature in table if signature.matches(message)), None)
+
+
 def _rank_exit(code: int, message: str, at: float, rank: int | None) -> Failure:
     if code == -9:
         return failure_of(signatures.KILLED, message, at, rank)
@@ -280,7 +286,9 @@ def _supersedes(new: Suspect, earlier: Suspect, link: str) -> bool:
         return True
     if earlier.failure.kind == UNKNOWN:
         return new.failure.kind != ECHO or link == "cause"
-    return standing(new) == 0 and (earlier.failure.kind == ECHO or new.failure.kind != earlier.failure.kind)
+    if earlier.failure.kind == FATAL:  # a fault while it was being handled might not come again
+        return new.failure.kind == FAULT and link == "context"
+    return earlier.failure.kind == ECHO and standing(new) == 0
 
 
 def _is_note(message: str, signature: Signature) -> bool:

@@ -44,7 +44,8 @@ def check_hardware(run: Run, env: Mapping[str, str], *, devices: Path = Path("/d
         except (OSError, ValueError, subprocess.SubprocessError):
             continue
         if failure:
-            return replace(failure, at=time.time())
+            advice = f"{failure.advice} If this check is mistaken, --set checks.hardware=false."
+            return replace(failure, advice=advice, at=time.time())
     return None
 
 

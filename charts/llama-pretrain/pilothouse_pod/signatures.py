@@ -181,7 +181,7 @@ IN_LOGS = (
               "Give a token (workload.hfTokenSecret), or keep the files on a volume and set HF_HOME and HF_HUB_OFFLINE=1 "
               "in workload.envs.", "NVIDIA-NeMo/Megatron-Bridge#2086"),
     Signature("hub_unreachable", FAULT, _RAISED + r".*(?:couldn't connect to|Max retries exceeded).*huggingface\.co"
-              r"|^[\w.]*Error: HTTPSConnectionPool\(host='huggingface\.co'",
+              r"|^[\w.]*Error: HTTPSConnectionPool\(host='huggingface\.co'|^[\w.]*LocalEntryNotFoundError",
               "Hugging Face cannot be reached, and the files are not cached.",
               "Give the nodes a route out, or keep the files on a volume and set HF_HOME in workload.envs.", "transformers"),
     KILLED,

@@ -12,7 +12,7 @@ from pilothouse.diagnosis.result import Diagnosis, Finding
 from pilothouse.diagnosis.times import any_time
 from pilothouse_pod import exit_codes
 from pilothouse_pod.artifact_format import ECHO, FATAL, FAULT, KINDS, UNKNOWN, Failure
-from pilothouse_pod.failures import MAX_EVIDENCE_CHARS, OUTLIVED_S, Suspect, standing
+from pilothouse_pod.failures import OUTLIVED_S, Suspect, standing
 from pilothouse_pod.signatures import WARNING
 
 SAME_MOMENT_S = 2  # nodes' clocks and pipes differ by about this much
@@ -89,6 +89,14 @@ def _cases(logs: Sequence[Log], year: int) -> tuple[list[_Case], tuple[Finding, 
     finished = any(log.finished for log in logs)
     last_step_at = max((any_time(log.step_line, year) or 0 for log in logs), default=0)
     harmless = {_shape(s.failure.evidence) for log in logs for s in log.outlived if not _is_crash(s)}
+
+    def is_harmless(suspect: Suspect, log: Log) -> bool:
+        if finished and (suspect.weak or not (log.step or log.ending_line)):
+            return True
+        # Without times: what the stepping pods outlived, or what belongs to a start-up that they got past.
+        passing = suspect.start_up and (suspect.failure.kind == ECHO or not log.ending_line)
+        return stepped and not log.step and (passing or _shape(suspect.failure.evidence) in harmless)
+
     cases, earlier = [], []
     for log in logs:
         crashes, live = [suspect for suspect in log.outlived if _is_crash(suspect)], []
@@ -96,10 +104,7 @@ def _cases(logs: Sequence[Log], year: int) -> tuple[list[_Case], tuple[Finding, 
             at = _time_of(suspect, log, year)
             if at and last_step_at > at + OUTLIVED_S:
                 crashes += [suspect] * _is_crash(suspect)
-            elif _is_crash(suspect) or not (
-                (finished and (suspect.weak or not (log.step or log.ending_line)))
-                or (stepped and not log.step and (suspect.start_up or _shape(suspect.failure.evidence) in harmless))
-            ):
+            elif _is_crash(suspect) or not is_harmless(suspect, log):
                 live.append(_Case(log, suspect, at))
         cases += live[:1]
         real = [suspect for suspect in crashes if suspect.failure.kind != ECHO]
@@ -150,19 +155,25 @@ def _odd_one_out(logs: Sequence[Log], cases: Sequence[_Case], echoes: Sequence[_
     if log.source in own:
         return own[log.source].finding
     more = f" So do {len(quiet) - 1} more." if len(quiet) > 1 else ""
-    failure = replace(_SILENT, summary=_SILENT.summary + more, evidence=log.last_line.strip()[:MAX_EVIDENCE_CHARS])
-    return log.finding(failure, log.lines)
+    line, text = log.last_output
+    return log.finding(replace(_SILENT, summary=_SILENT.summary + more, evidence=text), line)
 
 
 def _locate(verdict: Failure, logs: Sequence[Log]) -> Finding:
     """A supervisor's verdict, with the line that it quotes if that is in the logs."""
-    named = [log for log in logs if verdict.pod and verdict.pod in log.source + log.pod]
-    for log in sorted(named, key=lambda log: log.pod != verdict.pod) or logs:
+    nameless = [log for log in logs if not log.pod]
+    named = [log for log in logs if verdict.pod and log.pod == verdict.pod]
+    named = named or [log for log in nameless if verdict.node and log.node == verdict.node]
+    for log in named or nameless:
         quoted = [suspect for suspect in log.suspects if suspect.failure.evidence == verdict.evidence]
         if suspect := min(quoted, key=lambda suspect: suspect.failure.rank != verdict.rank, default=None):
             found = log.finding(verdict, suspect.line)
             return replace(found, failure=replace(verdict, at=verdict.at or suspect.failure.at))
-    return replace(named[0].finding(verdict, None), failure=verdict) if named else Finding(failure=verdict)
+    if not named:
+        return Finding(failure=verdict)
+    # A verdict with no line of its own is best told by the pod's last words.
+    line, text = (0, verdict.evidence) if verdict.evidence else named[0].last_output
+    return replace(named[0].finding(verdict, line), failure=replace(verdict, evidence=text))
 
 
 def _warnings(logs: Sequence[Log]) -> tuple[Finding, ...]:

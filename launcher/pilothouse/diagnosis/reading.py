@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 
 from pilothouse.diagnosis.messages import read_verdict
 from pilothouse.diagnosis.result import Finding
-from pilothouse.diagnosis.times import leading_time
+from pilothouse.diagnosis.times import leading_time, without_time
 from pilothouse_pod import exit_codes
 from pilothouse_pod.artifact_format import Failure
-from pilothouse_pod.failures import MAX_LINE_BYTES, FailureScanner, Suspect, standing
+from pilothouse_pod.failures import MAX_EVIDENCE_CHARS, MAX_LINE_BYTES, FailureScanner, Suspect, standing
 from pilothouse_pod.steps import Step, locate_events
 
 MAX_OUTLIVED = 1000
@@ -23,7 +23,7 @@ _SAMPLE_BYTES = 2**14
 _STRAGGLERS = 2  # the lines that Megatron-Bridge prints for one step
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class Log:
     source: str
     pod: str = ""
@@ -38,6 +38,7 @@ class Log:
     step_line: str = ""
     last_line: str = ""
     lines: int = 0
+    last_output: tuple[int, str] = (0, "")  # the number and text of the last line that is not the supervisor's
     ending_line: str = ""  # where torchrun began to close its ranks
     year: int | None = None
     verdict: Failure | None = None  # the supervisor's, which may blame another pod
@@ -131,6 +132,10 @@ class LogReader:
         log.lines += chunk.count(b"\n")
         text = chunk.rstrip()
         log.last_line = _line_at(text, len(text)) if text else log.last_line
+        for back, line in enumerate(reversed(chunk[-_SAMPLE_BYTES:].split(b"\n")[:-1])):
+            if _OWN not in line and (output := without_time(line.decode(errors="replace")).strip()):
+                log.last_output = (log.lines - back, output[:MAX_EVIDENCE_CHARS])
+                break
         log.claims_success = log.claims_success or b"Training completed" in chunk
         if not log.ending_line:
             found = [at for word in (b"closing signal", b"failed (exitcode") if (at := chunk.find(word)) >= 0]

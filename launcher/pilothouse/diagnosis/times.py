@@ -16,6 +16,10 @@ def leading_time(line: str) -> float | None:
     return _parse(match[1], match[2]) if match else None
 
 
+def without_time(line: str) -> str:
+    return _LEADING.sub("", line, count=1).removeprefix("]") if _LEADING.match(line) else line
+
+
 def any_time(line: str, year: int) -> float | None:
     """The first time near the start of the line, whoever wrote it."""
     if match := _ANYWHERE.search(line, 0, _REACH):

@@ -81,6 +81,12 @@ def test_the_layout_string_that_is_proposed_works():
     assert plan_for(request("deepseek", "vp=8").with_set(proposed)).layout_problems == ()
 
 
+def test_absurd_sizes_are_problems_like_any_other():
+    problems = plan("405b", "tp=999999999 pp=999999998 cp=77777777").problems
+    assert "no single size mends that" in problems[0]
+    assert "at most 10000 layers" in problems[-1]
+
+
 def test_every_problem_is_reported_at_once():
     problems = plan("70b", "gpus=100 tp=3 vp=3 offloadLayers=4").problems
     for problem, words in zip(problems, ("workload.gpus=100", "heads", "80 layers", "offloading"), strict=True):

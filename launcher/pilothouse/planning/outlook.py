@@ -49,7 +49,7 @@ def _why_none(plan: Plan) -> str:
     if "globalBatchSize" in run.asked:
         ways.append(f"change the global batch size of {run.global_batch_size}, which suggestions keep")
     way = ", or ".join(ways) or "mend the problems that are not about sizes, or use many more GPUs"
-    return f"no layout on {run.gpus} GPUs is valid and fits; {way}"
+    return f"no layout for workload.gpus={run.gpus} is valid and fits; {way}"
 
 
 def to_json(outlook: Outlook) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from pilothouse.planning.arithmetic import divisors
 from pilothouse.planning.options import options_of
 from pilothouse_pod.run import Run
 
@@ -42,7 +41,7 @@ def derived_slice_size(run: Run) -> int:
     """The largest slice that fits a rack and divides the pods, if possible without cutting a group that uses NVLink."""
     layout = run.layout
     group = layout.ep * layout.etp if layout.ep > 1 else layout.tp * layout.cp
-    sizes = [size for size in divisors(run.nodes) if size <= run.platform.nodes_per_rack]
+    sizes = [size for size in range(1, run.platform.nodes_per_rack + 1) if run.nodes % size == 0]
     return max([size for size in sizes if size * run.gpus_per_node % group == 0] or sizes)
 
 

@@ -11,6 +11,7 @@ from pilothouse.planning.placement import experts_span_racks, place
 from pilothouse.planning.resizing import SETTINGS, allows_cp, node_size, resized, size_of, value_key
 from pilothouse_pod.run import Model, Run
 
+_MAX_NODES = 100_000  # of an indexed Job
 _MAX_TRIED = 256  # no parallel size that we propose is larger
 
 
@@ -154,7 +155,8 @@ def _tries(run: Run, name: str) -> Iterable[int]:
         step = math.lcm(replica, layout.etp * layout.ep * layout.pp if model and model.experts else layout.etp)
         whole = math.lcm(step, node_size(run))
         near = run.gpus // whole
-        return [*range(step, node_size(run), step), *(whole * n for n in range(max(1, near - 16), near + 17))]
+        most = min(near + 16, _MAX_NODES * node_size(run) // whole)
+        return [*range(step, node_size(run), step), *(whole * n for n in range(max(1, near - 16), most + 1))]
     if name == "gbs":
         step = run.micro_batch_size * run.dp
         steps = (step, step * layout.pp)

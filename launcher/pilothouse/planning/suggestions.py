@@ -12,12 +12,15 @@ from pilothouse.planning.arithmetic import divisors, nearest_multiples
 from pilothouse.planning.feature_rules import feature_problems
 from pilothouse.planning.memory import Memory, peak_memory
 from pilothouse.planning.options import options_of
+from pilothouse.planning.placement import experts_need_nvlink
 from pilothouse.planning.resizing import SETTINGS, allows_cp, default_stages, node_size, resized, size_of, value_key
 from pilothouse.planning.size_rules import breaches
 from pilothouse.planning.step_cost import step_cost
 from pilothouse_pod.run import Model, Run
 
 _MAX_TP = 8
+_MAX_PP = 64
+_MAX_VP = 32
 _MICRO_BATCHES = (1, 2, 4, 8)
 _MIN_TOKENS_PER_CP_RANK = 2048
 _MAX_BATCH_CHANGE = 1.25
@@ -101,7 +104,7 @@ def _sizes(run: Run, model: Model) -> Iterator[dict[str, int]]:
         return [size_of(run, name)] if _pinned(run, SETTINGS[name]) or model.linear_attention else free
 
     factors = divisors(run.gpus)
-    deepest = 1 if options.fsdp or options.offload_layers else min(model.layers, pipeline.MAX_LAYERS)
+    deepest = 1 if options.fsdp or options.offload_layers else min(model.layers, _MAX_PP)
     widest_cp = max(run.sequence_length // _MIN_TOKENS_PER_CP_RANK, 1) if allows_cp(run) else 1
     slots = model.layers + options.embedding_slot + options.loss_slot
     stage_counts = {*divisors(slots), *map(int, model.layouts), run.layout.pp * run.layout.vp}
@@ -115,10 +118,12 @@ def _sizes(run: Run, model: Model) -> Iterator[dict[str, int]]:
         dp, spare = divmod(run.gpus, tp * pp * cp)
         if spare:
             continue
-        interleaved = sorted(count // pp for count in stage_counts if count % pp == 0)
+        interleaved = sorted(count // pp for count in stage_counts if count % pp == 0 and count <= pp * _MAX_VP)
+        # Halving both an even CP and an even micro batch keeps each rank's tokens, and saves traffic.
+        batches_help = run.task == "pretrain" and (cp % 2 or _pinned(run, SETTINGS["cp"]))
         for vp, mbs in itertools.product(
             choices("vp", [n for n in interleaved if n == 1 or (pp > 1 and not smoke)]),
-            choices("mbs", list(_MICRO_BATCHES) if run.task == "pretrain" else [1]),
+            choices("mbs", list(_MICRO_BATCHES) if batches_help else [1]),
         ):
             if gbs := _batch(run, mbs * dp * (pp if vp > 1 else 1)):
                 for ep in choices("ep", _expert_sizes(run, model, pp)):
@@ -126,7 +131,9 @@ def _sizes(run: Run, model: Model) -> Iterator[dict[str, int]]:
 
 
 def _expert_sizes(run: Run, model: Model, pp: int) -> list[int]:
-    return [n for n in divisors(model.experts or 1) if run.gpus % (n * pp) == 0]
+    rack = run.platform.nodes_per_rack * run.gpus_per_node
+    most = rack if experts_need_nvlink(run) else run.gpus
+    return [n for n in divisors(model.experts or 1) if n <= most and run.gpus % (n * pp) == 0]
 
 
 def _batch(run: Run, step: int) -> int | None:
@@ -160,10 +167,13 @@ def _leaner(run: Run, model: Model, env: Mapping[str, str]) -> Run | None:
             plain = dataclasses.replace(plain, graphs="", graph_scope=())
         return dataclasses.replace(run, tuning=dataclasses.replace(plain, recompute_layers=count))
 
-    index = bisect.bisect_left(counts, True, key=lambda count: _fits(peak_memory(saving_on(count), model)))
-    if index == len(counts) or any(feature_problems(leaner := saving_on(counts[index]), env)):
+    def enough(count: int) -> bool:
+        return _fits(peak_memory(saving_on(count), model))
+
+    if not counts or not enough(counts[-1]):
         return None
-    return leaner
+    leaner = saving_on(counts[bisect.bisect_left(counts, True, hi=len(counts) - 1, key=enough)])
+    return None if any(feature_problems(leaner, env)) else leaner
 
 
 def _sets(run: Run, option: Run) -> tuple[str, ...]:

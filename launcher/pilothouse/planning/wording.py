@@ -26,14 +26,15 @@ def summary_rows(outlook: Outlook) -> list[tuple[str, str]]:
 
 
 def _run(run: Run) -> str:
-    what = " ".join(filter(None, (run.model and run.model.name, run.task, run.precision and f"in {run.precision}")))
+    what = f"{run.model.name} {run.task}" if run.model else "your launcher"
+    what += f" in {run.precision}" if run.precision else ""
     unit = "rank" if run.platform.name == "local" else f"{run.platform.gpu_name} GPU"
     return f"{what} on {_count(run.gpus, unit)} ({run.platform.name}), {run.engine} engine"
 
 
 def _layout(run: Run) -> str:
     dp, microbatches = data_parallel_size(run), microbatch_count(run)
-    sizes = " ".join(filter(None, (run.layout.label(), dp and f"DP{dp}", _savings(run))))
+    sizes = " ".join(filter(None, (run.layout.label(), f"DP{dp}" if dp else "", _savings(run))))
     each = f"{_count(microbatches, 'microbatch', 'microbatches')} of" if microbatches else "micro batch"
     return f"{sizes}; batch {run.global_batch_size} x {run.sequence_length} tokens, {each} {run.micro_batch_size}"
 

@@ -139,7 +139,7 @@ def schema(values: list[Value]) -> str:
     root["properties"]["global"] = {"description": "Set by Helm when this is a subchart.", "type": "object"}
     for name, keys in yaml.safe_load((CHART / "data" / "legacy.yaml").read_text()).items():
         for key, advice in keys.items():
-            root["properties"][name]["properties"][key] = {"description": f"No effect: {advice}."}
+            (root["properties"][name] if name else root)["properties"][key] = {"description": f"No effect: {advice}."}
     return json.dumps(root, indent=1) + "\n"
 
 

@@ -280,6 +280,8 @@ affinity: null  # <object>
 # Further tolerations.
 tolerations: null  # <objects>
 
+# Time from SIGTERM to SIGKILL. Null: 60, or with checkpoints enough for two steps and a save.
+terminationGracePeriodSeconds: null  # <count>
 # Surviving faults.
 resilience:
   # Restart a run whose steps have stopped. Null: on, except for the custom engine.
@@ -303,3 +305,5 @@ checks:
   layout: true  # <bool>
   # In the pod, check the GPUs, the IMEX channel and the NCCL plugin before training.
   hardware: true  # <bool>
+  # Fail a pod whose launcher exits 0 although torchrun reported a failure and no step followed.
+  maskedFailure: true  # <bool>

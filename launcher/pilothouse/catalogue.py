@@ -1,15 +1,12 @@
 """What each recipe resolves to."""
 
 import dataclasses
-import functools
 import re
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from pilothouse.clients import helm
 from pilothouse.published import Published, published_for
-from pilothouse.recipes import Recipe, request_for
-from pilothouse.rendering import render
+from pilothouse.recipes import Recipe
+from pilothouse.rendering import resolve_many
 from pilothouse_pod.run import Run
 
 
@@ -33,14 +30,10 @@ class Entry:
 
 def describe(recipes: list[Recipe]) -> list[Entry]:
     """Through the chart, so that the list cannot drift from what a recipe really runs."""
-    helm.executable()  # fetched once, before the threads need it
-    with ThreadPoolExecutor(8) as pool:
-        return list(pool.map(_entry, recipes))
+    return list(map(_entry, recipes, resolve_many([recipe.path.read_text() for recipe in recipes])))
 
 
-@functools.cache
-def _entry(recipe: Recipe) -> Entry:
-    run = render(request_for(recipe.name, recipe.platform)).run
+def _entry(recipe: Recipe, run: Run) -> Entry:
     published = _closest_row(run)
     row = published.row if published else None
     return Entry(

@@ -3,17 +3,29 @@
 import functools
 import json
 import re
+import shutil
+import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from pilothouse.clients import helm
+from pilothouse.paths import CHART
 from pilothouse.request import Request
 from pilothouse_pod import jsonform
 from pilothouse_pod.run import Run
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_RESOLVE_MANY = """runs:
+{{- range .Values.documents }}
+  {{- $values := mergeOverwrite (omit $.Values "documents" | deepCopy) (fromYaml .) }}
+  {{- include "pilothouse.resolve" (dict "Values" $values "Release" $.Release "Chart" $.Chart "Files" $.Files) }}
+  - {{ toJson $values.resolved.run }}
+{{- end }}
+"""
 
 
 @dataclass(frozen=True)
@@ -54,3 +66,15 @@ def run_of(config_map: dict[str, Any]) -> Run:
 def render(request: Request) -> Rendered:
     """Raises InputError with the chart's own message if it refuses the values."""
     return Rendered(helm.template(request))
+
+
+def resolve_many(documents: Sequence[str]) -> list[Run]:
+    """The run of each values file, from one call of Helm: the chart's own steps, with no manifests around them."""
+    with tempfile.TemporaryDirectory(prefix="pilothouse-chart-") as folder:
+        chart = Path(folder, CHART.name)
+        skipped = shutil.ignore_patterns("pilothouse_pod", "values.schema.json", "templates")
+        shutil.copytree(CHART, chart, ignore=skipped)
+        shutil.copytree(CHART / "templates", chart / "templates", ignore=shutil.ignore_patterns("[!_]*"))
+        (chart / "templates/runs.yaml").write_text(_RESOLVE_MANY)
+        text = helm.template(Request(name="run").with_values({"documents": list(documents)}), chart)
+    return [jsonform.load(Run, run) for run in yaml.load(text, _LOADER)["runs"]]

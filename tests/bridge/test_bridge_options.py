@@ -5,9 +5,12 @@ import functools
 import json
 import os
 import shlex
+import subprocess
+import sys
 
 import pytest
 
+from pilothouse.paths import CHART
 from pilothouse.rank_preview import preview
 from pilothouse.tables import yaml_table
 from pilothouse_pod.engines import trainer_command
@@ -238,3 +241,21 @@ def test_every_override_key_that_we_emit_or_read_exists_in_the_wheels():
     assert [key for key in keys if key.split(".")[1] not in sections[key.split(".")[0]]] == []
     assert "made_up" not in sections["model"]
     assert sections.keys() <= set(rules["sections"])
+
+
+def test_bridge_0_5_hears_of_sigterm_although_it_never_installs_its_handler():
+    bridge = wheel("megatron-bridge", "0.5.0")
+    assert ".__enter__()" not in bridge.read("megatron/bridge/training/state.py").decode()
+    source = ast.parse(bridge.read("megatron/bridge/training/utils/sig_utils.py"))
+    handler = next(node for node in source.body if getattr(node, "name", "") == "DistributedSignalHandler")
+    program = f"""from __future__ import annotations
+import os, signal, sys
+{ast.unparse(handler)}
+sys.modules["megatron.bridge.training.utils.sig_utils"] = sys.modules[__name__]
+handler = DistributedSignalHandler()
+print(handler._signal_received)
+os.kill(os.getpid(), signal.SIGTERM)
+print(handler._signal_received)
+"""
+    env = {"PYTHONPATH": str(CHART / "pilothouse_pod/startup"), "PILOTHOUSE_TELL_BRIDGE_OF_SIGTERM": "1"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=env, text=True).split() == ["False", "True"]

@@ -33,7 +33,7 @@ def test_their_values_files_render_with_their_readme_flags(upstream, apiserver, 
         assert rendered.run.artifacts.url == ("gs://logs/run" if theirs["volumes"]["gcsVolumes"] else "")
 
 
-@pytest.mark.parametrize("key", ["workload.arguments[]", "workload.step_count", "network.pluginVersion"])
+@pytest.mark.parametrize("key", ["workload.arguments[]", "workload.step_count", "network.pluginVersion", "gcsVolumes"])
 def test_a_key_with_no_effect_gets_a_notice_only_when_it_is_set(key):
     assert any(notice.startswith(f"{key} has no effect here") for notice in chart(values={key: "x"}).run.notices)
     assert chart(values={key: None}).run.notices == chart().run.notices
@@ -60,3 +60,9 @@ def test_their_launchers_find_their_variables_and_files(tmp_path):
     assert run.outcome.succeeded
     assert "first file\nsecond file\n" in run.log()
     assert "/launch-workload.sh\n" in run.log()
+
+
+@pytest.mark.parametrize(("after", "succeeded"), [("echo Training completed", False), ("sleep 0.5; step 1", True)])
+def test_a_launcher_that_hides_torchruns_failure_does_not_succeed(tmp_path, after, succeeded):
+    script = f"torchrun --master-addr $MASTER_ADDR --master-port $MASTER_PORT --no-python false\n{after}"
+    assert run_script(script, tmp_path, pods=1).outcome.succeeded == succeeded

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from pilothouse import flags
 from pilothouse.errors import InputError
+from pilothouse.recipes import all_recipes
 from pilothouse.rendering import Rendered
 from pilothouse.textfiles import parse_yaml
 from support.commands import chart, cli
@@ -197,3 +198,15 @@ def test_recipes_shows_gpus_layout_and_published_throughput():
         "deepseek-v3-fp8mx-gbs15360": 6422,
     }
     assert re.search(r"llama31-405b-fp8mx +a4x +256 +TP4 PP16 VP8 +1536 +783 ", cli("recipes", "405b-fp8mx").out)
+
+
+def test_the_list_of_recipes_agrees_with_their_renders():
+    entries = cli("recipes", "--json").json
+    assert len(entries) == len(all_recipes())
+    for entry in entries[::9]:
+        run = chart(recipe=entry["name"], platform=entry["platform"]).run
+        assert (entry["gpus"], entry["global_batch_size"], entry["layout"]["dp"]) == (
+            run.gpus,
+            run.global_batch_size,
+            run.dp,
+        )

@@ -104,3 +104,9 @@ def test_the_grace_period_covers_a_step_and_a_save(sets, step_s):
     grace = rendered.pod["spec"]["terminationGracePeriodSeconds"]
     assert 2 * step_s + limits.save_timeout_s <= limits.shutdown_s < grace
     assert rendered.jobset["spec"]["failurePolicy"]["maxRestarts"] > 0
+
+
+def test_a_grace_period_that_the_user_sets_stands_and_bounds_the_shutdown():
+    rendered = chart("terminationGracePeriodSeconds=30", "training.checkpoint.interval=5", "artifacts.bucket=logs")
+    assert (rendered.pod["spec"]["terminationGracePeriodSeconds"], rendered.run.resilience.shutdown_s) == (30, 15)
+    assert "may cut off the save" in rendered.run.notices[0]

@@ -1,5 +1,8 @@
 # Keys of AI-Hypercomputer/gpu-recipes values files that have no effect here. The schema lets them through,
 # and one that is set gets a notice with this advice. The brackets are part of the key in those files.
+# "" is the top level.
+"":
+  gcsVolumes: list the buckets in volumes.gcsMounts
 workload:
   arguments[]: write workload.arguments, without the brackets
   defaultArguments[]: write workload.defaultArguments, without the brackets

@@ -33,7 +33,7 @@ def _convert(kind: Any, value: Any) -> Any:
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         return load(kind, value)
     expected = {tuple: (list, tuple), float: (int, float)}.get(origin or kind, origin or kind)
-    if not isinstance(value, expected):
+    if not issubclass(type(value), expected):
         raise TypeError(f"{value!r:.60} is not {kind}")
     if origin is tuple:
         return tuple(_convert(typing.get_args(kind)[0], item) for item in value)

@@ -26,6 +26,7 @@ class Observer:
     def __init__(self, records: Records) -> None:
         self.scanner = FailureScanner()
         self.scanning = True  # until the supervisor ends the launcher, after which errors are its own doing
+        self.torchrun_failed = False  # and no step has come since
         self._records = records
 
     def examine(self, chunk: bytes) -> Observation:
@@ -41,9 +42,11 @@ class Observer:
                 continue
             notes.pop(key := (note[0], note[1] is None), None)
             notes[key] = note
+        if any(kind == "step" for kind, _ in notes):
+            self.torchrun_failed = False
+            self.scanner.progressed()
+        self.torchrun_failed |= b".errors.ChildFailedError" in chunk
         if self.scanning:
-            if any(kind == "step" for kind, _ in notes):
-                self.scanner.progressed()
             self.scanner.feed(chunk, at)
         if not notes and b"Evaluating iter" in chunk:
             notes["alive", True] = ("alive", None, None)

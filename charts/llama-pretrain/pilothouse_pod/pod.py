@@ -47,6 +47,11 @@ class Pod:
         return self.scratch / "output"
 
     @property
+    def rank_pids(self) -> Path:
+        """Each rank leaves an empty file here, named for its process."""
+        return self.scratch / "ranks"
+
+    @property
     def is_last(self) -> bool:
         return self.index == self.stage.nodes - 1
 

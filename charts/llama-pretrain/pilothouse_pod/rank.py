@@ -50,6 +50,10 @@ def become_trainer(pod: Pod, overrides: Sequence[str]) -> int:
     if binding and not (shutil.which(binding[0]) and subprocess.run([*binding, "true"]).returncode == 0):
         print(f"[pilothouse] warning: `{' '.join(binding)}` does not work here, so this rank is not bound", flush=True)
         binding = []
+    if run.engine == "bridge" and run.checkpoint.folder and not site.bridge_bootstraps:
+        os.environ["PILOTHOUSE_TELL_BRIDGE_OF_SIGTERM"] = "1"  # read by startup/sitecustomize.py
+    pod.rank_pids.mkdir(exist_ok=True)
+    (pod.rank_pids / str(os.getpid())).touch()
     words = [*binding, *wrapper, sys.executable, *argv]
     return os.execvp(words[0], words)
 

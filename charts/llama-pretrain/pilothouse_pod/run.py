@@ -247,6 +247,7 @@ class Run:
     artifacts: Artifacts = Artifacts()
     resilience: Resilience = Resilience()
     check_layout: bool = True
+    check_masked_failure: bool = True
     check_hardware: bool = False
     stages: tuple[Stage, ...] = ()
     arguments: tuple[str, ...] = ()  # the launcher's, before ${NNODES} and the like are filled in

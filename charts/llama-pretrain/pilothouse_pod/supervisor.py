@@ -56,6 +56,7 @@ class Supervisor:
         self.watchdog = Watchdog(pod.run, time.monotonic())
         self.launcher: processes.Launcher | None = None
         self.stop_by = _NEVER  # when the launcher's time to stop runs out
+        self.launcher_signalled = False
         self.closing: set[int] = set()  # ranks that torchrun is closing
         self.close_by = _NEVER
 
@@ -151,7 +152,7 @@ class Supervisor:
         while True:
             self._pump(0.1 if min(self.stop_by, self.close_by) < _NEVER or self.verdicts.failures else 0.5)
             # A launcher that is a plain shell script dies of SIGTERM at once, while its children are still saving.
-            if (code := launcher.poll()) is not None and not (self.stop_by < _NEVER and processes.descendants()):
+            if (code := launcher.poll()) is not None and not (self.launcher_signalled and processes.descendants()):
                 reader.join(0.5)
                 break
             if self._must_end():
@@ -160,7 +161,9 @@ class Supervisor:
         launcher.kill_all()
         reader.join(10)
         self._pump(0)
-        if code and not self.verdicts.interrupted:
+        if masked := code == 0 and self.observer.torchrun_failed and self.run.check_masked_failure:
+            self.log.say("the launcher exited 0 after torchrun had failed; checks.maskedFailure=false allows that")
+        if code is not None and (code or masked) and not self.verdicts.interrupted:
             failure = self.observer.scanner.verdict(now=time.time()) or verdict.unexplained(code)
             if code == exit_codes.FATAL:  # a launcher's way to say that a restart cannot help
                 failure = dataclasses.replace(failure, kind=FATAL)
@@ -256,7 +259,7 @@ class Supervisor:
             self.peers.send(peers.PROGRESS, note=note)
         if seen.left_on_signal:  # a rank may have been signalled directly
             self._interrupted(forward=False)
-        if seen.closing and self.stop_by == _NEVER:
+        if seen.closing and not self.launcher_signalled:
             self.closing |= seen.closing
             self.close_by = min(self.close_by, now + SIBLING_GRACE_S)
 
@@ -278,8 +281,16 @@ class Supervisor:
         idle = not self.watchdog.stepped and (self.peers.connected or self.pod.index == 0)
         allowed = 3 if idle and self.run.engine != "custom" else self.run.resilience.shutdown_s
         self.stop_by = time.monotonic() + allowed
-        if self.launcher and forward:
+        if not (self.launcher and forward):
+            return
+        ranks = {int(path.name) for path in self.pod.rank_pids.glob("*")} & processes.descendants()
+        if ranks and self.run.checkpoint.folder and not idle:
+            # torchrun would signal their helpers too, a checkpoint writer among them, and an older one gives only 30 s.
+            self.log.say(f"passing SIGTERM to the ranks, which have {allowed} s to save and stop")
+            processes.kill(ranks, signal.SIGTERM)
+        else:
             self.log.say(f"passing SIGTERM to the launcher, which has {allowed} s to stop")
+            self.launcher_signalled = True
             self.launcher.signal_group(signal.SIGTERM)
 
     def _fail(self, failure: Failure, launcher_code: int | None) -> None:

@@ -39,7 +39,9 @@
 {{- define "pilothouse.legacy" -}}
 {{- range $section, $keys := .root.Files.Get "data/legacy.yaml" | fromYaml -}}
   {{- range $key, $advice := $keys -}}
-    {{- if get (get $.values $section) $key }}{{ include "pilothouse.notice" (list $ "{}.{} has no effect here: {}" $section $key $advice) }}{{ end -}}
+    {{- if get (empty $section | ternary $.values (get $.values $section)) $key -}}
+      {{- include "pilothouse.notice" (list $ "{} has no effect here: {}" (print $section "." $key | trimPrefix ".") $advice) -}}
+    {{- end -}}
   {{- end -}}
 {{- end -}}
 {{- end -}}

@@ -25,6 +25,13 @@
 {{- $_ := set .pod "saves" $saves -}}
 {{- $_ := set $r "shutdownS" (ternary (add (mul 2 $r.stepTimeS) ($r.saveTimeoutS | default 900)) 20 $saves) -}}
 {{- $_ := set $r "graceS" (add $r.shutdownS 40) -}}
+{{- with .values.terminationGracePeriodSeconds -}}
+  {{- if and $saves (lt (int .) (int $r.graceS)) -}}
+    {{- include "pilothouse.notice" (list $ "terminationGracePeriodSeconds={} may cut off the save on preemption, for which {} s are estimated" . $r.graceS) -}}
+  {{- end -}}
+  {{- $_ := set $r "graceS" (int .) }}{{ $_ := set $r "shutdownS" (max (sub (int .) 40) (div (int .) 2) 1) -}}
+{{- end -}}
 {{- $_ := set $run "resilience" $r -}}
+{{- $_ := set $run "checkMaskedFailure" (ne (toString .values.checks.maskedFailure) "false") -}}
 {{- $_ := set $run "checkHardware" (and (not $run.embedded) (ne (toString .values.checks.hardware) "false")) -}}
 {{- end -}}

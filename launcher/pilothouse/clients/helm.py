@@ -75,11 +75,11 @@ def _values_arguments(request: Request) -> Iterator[list[str]]:
         ]
 
 
-def template(request: Request) -> str:
+def template(request: Request, chart: Path = CHART) -> str:
     # Called directly: pyhelm3 returns parsed objects and not Helm's text, and importing it triples the time.
     with _values_arguments(request) as values:
         namespace = [f"--namespace={request.namespace}"] if request.namespace else []
-        command = [executable(), "template", *namespace, *values, "--", request.name, str(CHART)]
+        command = [executable(), "template", *namespace, *values, "--", request.name, str(chart)]
         result = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL)
     if result.returncode:
         raise InputError(explain_refusal(result.stderr.decode(errors="replace")))

@@ -156,7 +156,9 @@ def _recompute(arguments: Arguments, run: Run, preset: Preset) -> None:
             arguments.set({"model.recompute_method": None, "model.recompute_num_layers": None})
         if not modules:
             arguments.set({"model.recompute_modules": []})
-        granularity = {"model.recompute_granularity": "full" if layers else "selective" if modules else None}
+        granularity: dict[str, object] = {
+            "model.recompute_granularity": "full" if layers else "selective" if modules else None
+        }
         if layers:
             effects = {**granularity, "model.recompute_method": "block", "model.recompute_num_layers": layers}
             arguments.flag_or_set("--recompute_num_layers", layers, effects)

@@ -48,7 +48,7 @@ def clean_chunks(blocks: Iterable[bytes], name: str, warn: Warn) -> Iterator[byt
     head, rest = _peek(iter(blocks))
     if head.startswith(b"\x1f\x8b"):
         head, rest = _peek(_gunzip(rest, name, warn))
-    return map(without_colour, whole_lines(_as_utf8(head, rest, name), name, warn))
+    return map(_plain, whole_lines(_as_utf8(head, rest, name), name, warn))
 
 
 def whole_lines(blocks: Iterable[bytes], name: str, warn: Warn) -> Iterator[bytes]:
@@ -78,6 +78,11 @@ def whole_lines(blocks: Iterable[bytes], name: str, warn: Warn) -> Iterator[byte
 def printable(text: str) -> str:
     """Text from a log or an artifact, with nothing in it that a terminal would obey."""
     return _CONTROL.sub(" ", text)
+
+
+def _plain(chunk: bytes) -> bytes:
+    # A log that was copied from a web page has no-break spaces.
+    return without_colour(chunk.replace(b"\xc2\xa0", b" ") if b"\xc2" in chunk else chunk)
 
 
 @contextlib.contextmanager

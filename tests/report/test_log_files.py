@@ -24,6 +24,7 @@ FORMS = {
     "utf-16 with no mark": TEXT.encode("utf-16-le"),
     "utf-32": TEXT.encode("utf-32"),
     "colour": TEXT.replace("line", "\x1b[1;32mline\x1b[0m").encode(),
+    "from a web page": TEXT.replace(" ", "\N{NO-BREAK SPACE}").encode(),
     "gzip": gzip.compress(TEXT.encode()),
     "gzip of utf-16": gzip.compress(TEXT.encode("utf-16")),
     "two gzips": gzip.compress(TEXT.encode()[:1000]) + gzip.compress(TEXT.encode()[1000:]),

@@ -52,7 +52,7 @@ def test_goodput_splits_the_wall_time(tmp_path):
     ]
     assert (data["status"], data["failure"], len(data["loss"])) == ("succeeded", None, 50)
     text = cli("report", tmp_path).out
-    assert "failed: A GPU failed. (gpu_fault, pod p-7, node node-7)" in text
+    assert "failed: gpu_fault, pod p-7, node node-7" in text
     assert "34.6%" in text
 
 

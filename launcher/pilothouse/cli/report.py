@@ -71,7 +71,7 @@ def report(
 def print_report(report: Report) -> None:
     for line in (wording.verdict(report), wording.subject(report), *wording.alerts(report)):
         print(printable(line))
-    attempts = wording.attempt_rows(report)
+    attempts = wording.attempt_rows(report, brief=True)
     print_rows(("Stage", "Lasted", "Outcome"), wording.stage_rows(report))
     print_rows(("Figure", "Value"), wording.figure_rows(report))
     if len(attempts) > 1:

@@ -40,7 +40,7 @@ def reports_for(locations: Sequence[str], run: Run | None = None) -> list[Report
     """Several reports, read in parallel. Here `run` describes only the plain logs."""
     with ThreadPoolExecutor(4) as pool:
         histories = list(pool.map(lambda location: _read(location, run, False), locations))
-    return [summarise(history, run if history.run in (None, run) else None) for history in histories]
+    return [summarise(history, run if history.plain else None) for history in histories]
 
 
 def described_run(request: Request) -> Run:

@@ -120,8 +120,9 @@ def _read_attempt(folder: RunFolder, pods: _Pods, newest: bool, with_pods: bool)
     first = traces[0]
     # Megatron prints steps on the last rank, and NeMo on the first.
     steps = max(reversed(traces), key=lambda trace: len(trace.steps)).steps
-    loaded = first.loads[-1][1] if first.loads else None
-    resumed_from = max(0, steps.numbers[0] - steps.stride) if loaded is None and steps else loaded or 0
+    resumed_from = first.loads[-1][1] if first.loads else 0
+    if steps and not (first.loads and resumed_from < steps.numbers[0]):  # no load was logged, or one of weights alone
+        resumed_from = max(0, steps.numbers[0] - steps.stride)
     if ending.outcome != RUNNING or not steps:
         _add_unpublished(steps, first.unnumbered, resumed_from)
     ended_at = max(ending.at, *(at for _, at in logs))

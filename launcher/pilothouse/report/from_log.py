@@ -38,7 +38,10 @@ def read_logs(location: str, paths: Sequence[str], run: Run | None) -> History:
     total = trace.total or (run.steps if run else 0) or None
     last = parts[-1].numbers[-1] if parts else 0
     ending = Ending(outcome=SUCCEEDED) if total and last >= total else _ending(tail)
-    if ending.outcome == RUNNING:
+    if not parts:
+        known = "Megatron-Bridge, Megatron-LM, NeMo 2 or DLLogger"
+        warnings.append(f"no step of {known} is in this log; only a run's first and last pods print steps")
+    elif ending.outcome == RUNNING:
         warnings.append("the log ends before the last step and names no error; the run may or may not be going on")
     attempts = [
         Attempt(
@@ -54,6 +57,7 @@ def read_logs(location: str, paths: Sequence[str], run: Run | None) -> History:
         location="standard input" if location == "-" else location,
         run=run,
         status=ending.outcome,
+        plain=True,
         failure=ending.failure,
         attempts=tuple(attempts),
         total_steps=total,

@@ -57,6 +57,7 @@ class History:
     location: str
     run: Run | None
     status: str
+    plain: bool = False  # read from logs that we did not write
     failure: Failure | None = None
     attempts: tuple[Attempt, ...] = ()
     stages: tuple[Stage, ...] = ()

@@ -39,7 +39,8 @@ def verdict(report: Report) -> str:
         progress = f"at step {report.steps.numbers[-1]:,}{of}"
     else:
         progress = "with no training step logged" if report.status == SUCCEEDED else "before any training step"
-    text = f"{report.status.capitalize()} {progress}"
+    unknown = history.plain and report.status == RUNNING
+    text = f"{'The log ends' if unknown else report.status.capitalize()} {progress}"
     if len(history.attempts) > 1:
         text += f", in {len(history.attempts)} attempts"
     if rate := report.speed.tokens_per_s_per_gpu:
@@ -98,7 +99,7 @@ def goodput_rows(report: Report) -> Rows:
     return [(title, duration(value), f"{value / goodput.wall_s:.1%}") for title, value in seconds.items()]
 
 
-def attempt_rows(report: Report) -> Rows:
+def attempt_rows(report: Report, *, brief: bool = False) -> Rows:
     rows: Rows = []
     attempts = report.history.attempts
     for number, (attempt, kept) in enumerate(zip(attempts, kept_steps(attempts), strict=True), 1):
@@ -110,7 +111,7 @@ def attempt_rows(report: Report) -> Rows:
                 duration(attempt.ended_at - attempt.started_at) if attempt.started_at else "",
                 f"{numbers[0]:,} to {numbers[-1]:,}" if numbers else "none",
                 f"{(len(numbers) - kept) * attempt.steps.stride:,}",
-                ending.outcome + (f": {_cause(ending.failure)}" if ending.failure else ""),
+                ending.outcome + (f": {_cause(ending.failure, brief)}" if ending.failure else ""),
             )
         )
     return rows
@@ -127,10 +128,11 @@ def stage_rows(report: Report) -> Rows:
     ]
 
 
-def _cause(failure: Failure) -> str:
+def _cause(failure: Failure, brief: bool = False) -> str:
     places = (("pod", failure.pod), ("node", failure.node), ("rank", failure.rank))
     where = [f"{kind} {name}" for kind, name in places if name not in ("", None)]
-    return f"{failure.summary} ({', '.join([failure.cause, *where])})"
+    named = ", ".join([failure.cause, *where])
+    return named if brief else f"{failure.summary} ({named})"
 
 
 def _steady_rows(report: Report) -> Rows:

@@ -14,7 +14,7 @@ def feature_problems(run: Run, env: Mapping[str, str]) -> Iterator[str]:
         return
     options = options_of(run, run.model)
     yield from overrides_of(run).malformed
-    for rules in (_parallelism, _finetuning, _recompute, _offload, _graphs, _moe, _fsdp):
+    for rules in (_parallelism, _finetuning, _recompute, _offload, _graphs, _moe, _fsdp, _bridge_recipes):
         yield from rules(run, run.model, options)
     yield from _environment(run, options, env)
 
@@ -176,6 +176,25 @@ def _fsdp(run: Run, model: Model, options: Options) -> Iterator[str]:
         yield "Torch FSDP2 excludes Megatron FSDP; remove the use_torch_fsdp2 override"
     elif options.torch_fsdp2 and (layout.pp > 1 or layout.ep > 1):
         yield f"Torch FSDP2 needs pp=1 and ep=1, not pp={layout.pp} and ep={layout.ep}; set both to 1, or remove it"
+
+
+def _bridge_recipes(run: Run, model: Model, options: Options) -> Iterator[str]:
+    """What Megatron-Bridge v0.5.0 builds into some presets beyond the columns of our table."""
+    preset = run.preset
+    if run.engine != "bridge" or not preset:
+        return
+    oss_on_gb200 = (model.name, run.platform.gpu) == ("gpt_oss_120b", "gb200")
+    always_recomputes = model.family == "deepseek" or oss_on_gb200
+    turned_off = any(name.startswith("recompute.") for name in run.asked)
+    if options.offload_layers and always_recomputes and not (options.recompute or turned_off):
+        yield "offloading activations excludes recomputation, which this preset leaves on; add training.recompute.layers=0"
+    if options.offload_layers and model.experts and preset.graphs == "full_iteration" and options.graphs == "iteration":
+        yield f"offloading activations excludes the paged stash of this preset's CUDA graph; {_NO_GRAPHS}"
+    no_section = (model.name, run.task) == ("llama3_8b", "sft") or (
+        model.family == "gpt_oss" and not (oss_on_gb200 or preset.a2a_overlap)
+    )
+    if no_section and (words := [word for word in run.arguments if word.startswith("comm_overlap.")]):
+        yield f"this preset has no comm_overlap section, so Hydra rejects {words[0]!r:.120}; remove the override"
 
 
 def _environment(run: Run, options: Options, env: Mapping[str, str]) -> Iterator[str]:

@@ -3,3 +3,5 @@ platform: local
 training:
   engine: smoke
   task: sft
+artifacts:
+  folder: /artifacts  # `pilothouse run` puts --out here

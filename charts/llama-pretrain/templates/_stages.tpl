@@ -69,7 +69,7 @@
 {{- else -}}
   {{- $_ := set $run "stages" $stages -}}
   {{- if and $imports $trains $run.preset .values.queue -}}
-    {{- include "pilothouse.notice" (list . "Kueue admits all stages at once, so the run needs {} GPUs and {} of them wait for the import; to avoid that, deploy first with training.finetune.train=false, then with training.checkpoint.pretrained" (add1 $run.gpus) $run.gpus) -}}
+    {{- include "pilothouse.notice" (list . "Kueue reserves all {} GPUs while the import runs on one, and by default evicts a run that is not training after 30 minutes; docs/finetune.md shows how to import first, alone" (add1 $run.gpus)) -}}
   {{- end -}}
 {{- end -}}
 {{- end -}}

@@ -10,7 +10,6 @@ from pilothouse_pod.trainers.nemo2.words import Part, Settings, key_of, under, w
 
 _CALLBACKS, _CONFIG, _STRATEGY = "trainer.callbacks", "model.config", "trainer.strategy"
 _PLUGINS = {
-    "bf16": "bf16_mixed",
     "fp8_ds": "bf16_with_fp8_mixed",
     "fp8_cs": "bf16_with_fp8_current_scaling_mixed",
     "fp8_mx": "bf16_with_mxfp8_mixed",
@@ -24,8 +23,8 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
     source = SOURCES[model.name]
     own_tokenizer = run.data.tokenizer or run.task != "pretrain" or not source.mock_vocab
     tokenizer = stage_commands.tokenizer(run) if own_tokenizer else ""
-    settings = _layout(run) | _precision(run) | _data(run, tokenizer, source.mock_vocab) | _schedule(run)
-    settings |= model_settings(run, model) | _experts(run, model) | _tuning(run) | _checkpoints(run)
+    settings = _layout(run, model) | _precision(run) | _data(run, tokenizer, source.mock_vocab) | _schedule(run)
+    settings |= model_settings(run, model) | _experts(run, model) | _tuning(run, model) | _checkpoints(run)
     settings |= _outputs(run, site, source.flops)
 
     flags = [f"--recipe={source.recipe}", f"--task={run.task}", f"--output={site.output}"]
@@ -42,7 +41,7 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
     )
 
 
-def _layout(run: Run) -> Settings:
+def _layout(run: Run, model: Model) -> Settings:
     layout = run.layout
     settings = under("trainer", num_nodes=run.nodes, devices=run.gpus_per_node) | under(
         _STRATEGY,
@@ -54,8 +53,7 @@ def _layout(run: Run) -> Settings:
         expert_tensor_parallel_size=layout.etp,
         sequence_parallel=layout.sequence,
     )
-    assert run.model
-    if layout.stages or run.model.layouts:  # a layout string excludes the recipe's own ways to split unevenly
+    if layout.stages or model.layouts:  # a layout string excludes the recipe's own ways to split unevenly
         settings |= under(
             _STRATEGY,
             pipeline_model_parallel_layout=layout.stages or None,
@@ -68,7 +66,7 @@ def _layout(run: Run) -> Settings:
 
 
 def _precision(run: Run) -> Settings:
-    settings: Settings = {"trainer.plugins": Part(_PLUGINS[run.precision])}
+    settings: Settings = {"trainer.plugins": Part(_PLUGINS[run.precision])} if run.precision != "bf16" else {}
     settings["trainer.plugins.grad_reduce_in_fp32"] = False
     if run.precision == "bf16":
         settings["optim.config.use_precision_aware_optimizer"] = True
@@ -139,7 +137,7 @@ def _experts(run: Run, model: Model) -> Settings:
     return settings
 
 
-def _tuning(run: Run) -> Settings:
+def _tuning(run: Run, model: Model) -> Settings:
     tuning, layout = run.tuning, run.layout
     layers, modules = tuning.recompute_layers, tuning.recompute_modules
     settings = under(_STRATEGY, use_te_rng_tracker=bool(tuning.graphs)) | under(
@@ -152,9 +150,10 @@ def _tuning(run: Run) -> Settings:
         recompute_modules=list(modules) or None,
     )
     settings[f"{_STRATEGY}.ddp.nccl_ub"] = tuning.user_buffers
-    # NeMo warns that checkpoints may not work with this overlap.
-    early_gather = run.dp > 1 and layout.vp > 1 and not (run.checkpoint.folder or tuning.full_iteration_graph)
-    settings[f"{OVERLAP}.overlap_param_gather_with_optimizer_step"] = early_gather
+    # NeMo warns that checkpoints may not work with this overlap, and NVIDIA pre-trains DeepSeek and Qwen without it.
+    excluded = run.checkpoint.folder or tuning.full_iteration_graph or run.precision == "fp8_mx"
+    excluded = excluded or (model.family in ("deepseek", "qwen") and run.task == "pretrain")
+    settings[f"{OVERLAP}.overlap_param_gather_with_optimizer_step"] = run.dp > 1 and layout.vp > 1 and not excluded
     if tuning.full_iteration_graph:
         settings |= under(_CONFIG, cuda_graph_scope="full_iteration", batch_p2p_sync=False)
         settings[f"{OVERLAP}.batch_p2p_comm"] = False

@@ -64,12 +64,16 @@ def _run(recipe: Any, arguments: argparse.Namespace) -> None:
     if os.environ.get("RANK", "0") == "0":
         (arguments.output / "config.txt").write_text(as_str_flattened(recipe, include_types=False) + "\n")
         print(f"nemo2: run {recipe.log.name}; its configuration is in config.txt", flush=True)
-    if not arguments.dry_run:
-        train = fiddle.build(recipe)
-        if recipe.log.ckpt:
-            # Added after the build, so that checkpoints do not record a class that only our pods can import.
-            train.keywords["trainer"].callbacks.append(Saving(recipe.log.ckpt.every_n_train_steps))
-        train()
+    if arguments.dry_run:
+        return
+    callbacks = []
+    if saver := recipe.log.ckpt:
+        callbacks.append(Saving(saver.every_n_train_steps))
+        saver.every_n_train_steps = 0  # or it would save each of those steps a second time
+    train = fiddle.build(recipe)
+    # Added after the build, so that checkpoints do not record a class that only our pods can import.
+    train.keywords["trainer"].callbacks.extend(callbacks)
+    train()
 
 
 def main(argv: Sequence[str]) -> int:

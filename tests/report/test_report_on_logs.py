@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import gzip
 import io
 import math
@@ -180,6 +181,11 @@ def test_a_ratio_that_cannot_be_judged_is_not_accepted(log, text, sets, reason):
     verdict = accept(report_for(str(log(text)), run_of(*sets)), 0.01)
     assert not verdict.passed
     assert reason in verdict.reason
+
+
+def test_a_secret_among_a_recipes_arguments_is_masked(log):
+    run = dataclasses.replace(run_of(), arguments=("--wandb_key", "not-a-real-key", "a.b=1"))
+    assert facts(log(headline_log()), run)["settings"]["arguments"] == "--wandb_key [redacted] a.b=1"
 
 
 def test_bad_input_is_named(log, tmp_path):

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from pilothouse_pod.redaction import Redactor
 from pilothouse_pod.run import Run
 
 _SHAPE = ("layers", "hidden", "ffn", "heads", "vocab", "experts", "topk")
@@ -46,7 +47,7 @@ def settings(run: Run) -> dict[str, str]:
         "checkpoint.reshardable": run.checkpoint.reshardable,
         "profile": profilers,
         "sliceSize": run.slice_size,
-        "arguments": run.arguments,
+        "arguments": Redactor({}, run.arguments).tree(run.arguments),  # a run from --recipe is not yet masked
     }
     return speed_settings(run) | _as_text(values)
 

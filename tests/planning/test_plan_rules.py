@@ -155,6 +155,8 @@ FIRST, LAST = "model.num_layers_in_first_pipeline_stage", "model.num_layers_in_l
         ("oss", {"a2a_overlap": True}, "model.mtp_num_layers=2", "at most one MTP layer"),
         ("oss", {"dispatcher": "deepep"}, "", "no DeepEP for GB200"),
         ("8b", {}, "comm_overlap.defer_embedding_wgrad_compute=true", "need pp above 1"),
+        ("70b", {}, "comm_overlap.defer_embedding_wgrad_compute=true", "need a limit"),
+        ("70b", {}, "comm_overlap.defer_embedding_wgrad_compute=true comm_overlap.wgrad_deferral_limit=8", None),
         ("8b", {"fsdp": True}, "dist.use_tp_pp_dp_mapping=true", "default rank order"),
         ("8b", {"fsdp": True}, "dist.use_torch_fsdp2=true", "excludes Megatron FSDP"),
         ("70b", {}, "dist.use_torch_fsdp2=True", "needs pp=1 and ep=1"),

@@ -187,9 +187,13 @@ def _bridge_recipes(run: Run, model: Model, options: Options) -> Iterator[str]:
     always_recomputes = model.family == "deepseek" or oss_on_gb200
     turned_off = any(name.startswith("recompute.") for name in run.asked)
     if options.offload_layers and always_recomputes and not (options.recompute or turned_off):
-        yield "offloading activations excludes recomputation, which this preset leaves on; add training.recompute.layers=0"
+        yield "offloading activations excludes the preset's recomputation; add training.recompute.layers=0"
     if options.offload_layers and model.experts and preset.graphs == "full_iteration" and options.graphs == "iteration":
         yield f"offloading activations excludes the paged stash of this preset's CUDA graph; {_NO_GRAPHS}"
+    given = overrides_of(run)
+    has_limit = (model.name, run.task) == ("llama3_70b", "sft") or given.count("wgrad_deferral_limit") is not None
+    if options.deferred_embedding_grads and run.layout.pp > 1 and not has_limit:
+        yield "deferred embedding gradients need a limit; add comm_overlap.wgrad_deferral_limit=N, or 0 for none"
     no_section = (model.name, run.task) == ("llama3_8b", "sft") or (
         model.family == "gpt_oss" and not (oss_on_gb200 or preset.a2a_overlap)
     )

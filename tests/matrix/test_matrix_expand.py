@@ -96,10 +96,12 @@ def test_a_filter_that_matches_nothing_is_refused(plain, text, message):
         ("{none or vp == 2}{not on and 1}", "TrueFalse"),
         ("{vp * 4 // 3 - 1} {{x}} {'}'}", "1 {x} }"),
         ("{training.parallelism.pp + 1}", "9"),
+        ("{100 if quoted else 50} {quoted + 1} {'_' + quoted} {quoted == '0'} {quoted != 0}", "50 1 _0 True False"),
+        ("{1\xa0if on else 2}", "1"),
     ],
 )
 def test_expressions(template, expected):
-    values = {"vp": 2, "none": None, "on": True, "training.parallelism.pp": 8}
+    values = {"vp": 2, "none": None, "on": True, "quoted": "0", "training.parallelism.pp": 8}
     assert parse_template(template).text(values.__getitem__) == expected
 
 

@@ -46,15 +46,15 @@ def test_the_shipped_matrix_passes_and_its_checks_fail_a_wrong_run(tmp_path):
 
 def test_a_restart_that_ignores_the_checkpoint_or_drifts_from_it_fails(tmp_path):
     # The resumed run finds no checkpoint, and so repeats every loss. The resharded one loads it and reads other data.
-    sabotage = """
-        half=$(echo "$ARTIFACT_DIR"/../../*-half/*)
-        case "$JOB_IDENTIFIER" in
-          *-resume) mv "$half/checkpoints" "$half/hidden"; mkdir "$half/checkpoints" ;;
-          *-reshard) cp -r "$half"/hidden/* "$half/checkpoints"; set -- "$@" rng.seed=7 ;;
-        esac
-    """
     launcher = tmp_path / "launcher.sh"
-    launcher.write_text(sabotage + (CHART / "launcher.sh").read_text())
+    launcher.write_text(f"""
+        saved=$(echo "$ARTIFACT_DIR"/../../*-half/*/checkpoints)
+        case "$JOB_IDENTIFIER" in
+          *-resume) mv "$saved" "$saved.hidden"; trap 'mv "$saved.hidden" "$saved"' EXIT ;;
+          *-reshard) set -- "$@" rng.seed=7 ;;
+        esac
+        bash '{CHART}/launcher.sh' "$@"
+    """)
     path = write_matrix(tmp_path, {**SMOKE, "ckpt_resume": 1, "check.reshard": {"gpus": 2, "pp": 2}})
     result = cli(
         "matrix",

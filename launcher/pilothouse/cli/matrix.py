@@ -143,9 +143,7 @@ def run(
             with _stoppable():
                 scheduler.take_over(matrix.all_names)
                 if scheduler.redefined:
-                    say(
-                        f"Changed since the last command, so its runs no longer count: {counted(scheduler.redefined, 'case')}."
-                    )
+                    say(f"Changed since their last run: {counted(scheduler.redefined, 'case')}.")
                 if scheduler.reused:
                     say(f"Already finished in {out}: {counted(scheduler.reused, 'case')}. --fresh runs them again.")
                 with matrix_output.live_table(scheduler.results) as changed:

@@ -25,10 +25,22 @@ _FORMS = "use keys, literals, + - * //, comparisons, and, or, not, `a if c else 
 _BRACES = "for a literal brace write it twice, as in ${{HOME}}"
 
 
+class _Quoted(int):
+    """A whole number in quotes. It counts as the number, so that "0" is false, and still joins and equals text."""
+
+    def __eq__(self, other: object) -> bool:
+        return other == str(self) if isinstance(other, str) else other == int(self)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = int.__hash__
+
+
 def _arithmetic(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def apply(left: Any, right: Any) -> Any:
-        if operation is operator.add and isinstance(left, str) and isinstance(right, str):
-            return simpleeval.safe_add(left, right)
+        if operation is operator.add and {type(left), type(right)} in ({str}, {str, _Quoted}):
+            return simpleeval.safe_add(str(left), str(right))
         if not (isinstance(left, int | float) and isinstance(right, int | float)):
             raise TypeError(
                 f"{left!r:.40} and {right!r:.40} are not two numbers; to join them as text, use + and str()"
@@ -74,7 +86,8 @@ class Template:
     def value(self, lookup: Callable[[str], Any]) -> Any:
         """Like `text`, but a template that is one field alone keeps the field's type."""
         if len(self.pieces) == 1 and isinstance(self.pieces[0], _Field):
-            return _evaluate(self.pieces[0], _evaluator(lookup))
+            value = _evaluate(self.pieces[0], _evaluator(lookup))
+            return str(value) if isinstance(value, _Quoted) else value
         return self.text(lookup)
 
     def text(self, lookup: Callable[[str], Any]) -> str:
@@ -113,7 +126,7 @@ def _parse_expression(source: str, line: int, keys: set[str]) -> ast.expr:
         raise TemplateError(f"{_quote(source)} passes the limit of {MAX_EXPRESSION_CHARACTERS:,} characters", line)
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(source.strip().replace("\n", " "), mode="eval").body
+            tree = ast.parse(source.strip().replace("\n", " ").replace("\xa0", " "), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise TemplateError(f"{_quote(source)} is not an expression; {_FORMS}; {_BRACES}", line) from error
     try:
@@ -165,9 +178,10 @@ class _UnknownKey(Exception):
 def _evaluator(lookup: Callable[[str], Any]) -> Any:
     def name(node: ast.Name) -> Any:
         try:
-            return lookup(node.id)
+            value = lookup(node.id)
         except KeyError:
             raise _UnknownKey(f"the case has no key {node.id}; give it a default in spec, or {_BRACES}") from None
+        return _Quoted(value) if isinstance(value, str) and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", value) else value
 
     return simpleeval.SimpleEval(operators=_OPERATORS, functions={"str": str}, names=name, allowed_attrs={})
 

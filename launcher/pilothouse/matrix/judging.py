@@ -1,12 +1,11 @@
 """A case's result, from its criteria and the record of its runs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pilothouse.matrix import checks
 from pilothouse.matrix.checks import Verdict, no_data
-from pilothouse.matrix.criteria import Tolerance
 from pilothouse.matrix.phases import FULL, HALF, RESHARD, RESUME, phases_of
 from pilothouse.matrix.preparation import Prepared
 from pilothouse.matrix.records import FAILED, STARTED, SUCCEEDED, CaseRecord, Measurement, RunRecord
@@ -77,56 +76,57 @@ def before_running(prepared: Prepared, references: References) -> Result | None:
 
 def judge(prepared: Prepared, record: CaseRecord, references: References) -> Result:
     """For a case whose runs have ended. With --record, this is where its golden file is written."""
-    names = prepared.criteria.names
-    if failed := next((run for run in record.runs if run.state == FAILED), None):
-        what = f"{_RUN_NAMES[failed.phase]} failed"
-        # The cluster's own sentence begins "Failed, on an error that...".
-        reason = (
-            what + failed.reason.removeprefix("Failed")
-            if failed.reason.startswith("Failed")
-            else f"{what}: {failed.reason}"
-        )
-        verdicts = tuple(no_data(name, what) for name in names)
-        return Result(prepared=prepared, status=FAILED, reason=reason, verdicts=verdicts, runs=record.runs)
-    unread = next((f"{_RUN_NAMES[run.phase]} has no figures: {run.unread}" for run in record.runs if run.unread), "")
-    verdicts = (
-        tuple(no_data(name, unread) for name in names) if unread else tuple(_verdicts(prepared, record, references))
+    verdicts = tuple(_verdict(check, prepared, record, references) for check in prepared.criteria.names)
+    failed = next((run for run in record.runs if run.state == FAILED), None)
+    failures = _failures(verdicts)
+    if failed:
+        # A run's own sentence usually begins "Failed, on an error that...".
+        how = failed.reason.removeprefix("Failed") if failed.reason.startswith("Failed") else f": {failed.reason}"
+        failures = f"{_RUN_NAMES[failed.phase]} failed{how}"
+    reason = failures or _lacking(record, [FULL])
+    return Result(
+        prepared=prepared, status=FAILED if failures else PASSED, reason=reason, verdicts=verdicts, runs=record.runs
     )
-    failures = _failures(list(verdicts))
-    status = FAILED if failures else PASSED
-    return Result(prepared=prepared, status=status, reason=failures or unread, verdicts=verdicts, runs=record.runs)
 
 
-def _failures(verdicts: list[Verdict]) -> str:
+def _failures(verdicts: Iterable[Verdict]) -> str:
     return "; ".join(f"{verdict.check}: {verdict.detail}" for verdict in verdicts if not verdict.passed)
 
 
-def _verdicts(prepared: Prepared, record: CaseRecord, references: References) -> Iterator[Verdict]:
+def _lacking(record: CaseRecord, phases: list[str]) -> str:
+    """Why one of these runs has nothing to check, if so."""
+    for phase in phases:
+        run = record.run(phase)
+        if not run or run.state != SUCCEEDED:
+            return f"{_RUN_NAMES[phase]} {'failed' if run else 'was not started'}"
+        if run.unread:
+            return f"{_RUN_NAMES[phase]} has no figures: {run.unread}"
+    return ""
+
+
+def _verdict(check: str, prepared: Prepared, record: CaseRecord, references: References) -> Verdict:
     criteria, run = prepared.criteria, prepared.run
+    if why := _lacking(record, [FULL, HALF, check] if check in (RESUME, RESHARD) else [FULL]):
+        return no_data(check, why)
     measured = {run.phase: run.measurement or Measurement() for run in record.runs}
     full = measured[FULL].losses
-    # A script is taken to be deterministic unless it says otherwise, as upstream.
-    repeats = (run.tuning.deterministic or run.engine in ("smoke", "custom")) and not criteria.nondeterministic
-
-    def tolerance(otherwise: Tolerance, exact: bool = repeats) -> Tolerance:
-        return criteria.tolerance or (checks.EXACT if exact else otherwise)
-
-    if criteria.golden and references.records(criteria.golden, prepared.name):
-        if problem := _unfit_to_record(full, run.steps):
-            yield no_data("golden", f"{problem}, so nothing was recorded")
-        else:
-            references.record(criteria.golden, prepared.name, full)
-            yield Verdict("golden", True, f"recorded {len(full)} losses in {criteria.golden}")
-    elif criteria.golden:
-        yield checks.check_golden(full, references.golden(criteria.golden), tolerance(checks.GOLDEN_TOLERANCE))
-    for phase in (RESUME, RESHARD):
-        if phase in phases_of(criteria):
-            # Another layout adds up in another order, so a reshard is never exact by default.
-            allowed = tolerance(checks.RESTART_TOLERANCE, repeats and phase == RESUME)
-            yield checks.check_restart(phase, full, measured[HALF].losses, measured[phase].losses, run.steps, allowed)
-    if criteria.baseline:
+    # A script is taken to be deterministic unless it says otherwise, as upstream. Another layout adds in another order.
+    repeats = run.tuning.deterministic or run.engine in ("smoke", "custom")
+    exact = repeats and not criteria.nondeterministic and check != RESHARD
+    usual = checks.GOLDEN_TOLERANCE if check == "golden" else checks.RESTART_TOLERANCE
+    tolerance = criteria.tolerance or (checks.EXACT if exact else usual)
+    if check in (RESUME, RESHARD):
+        return checks.check_restart(check, full, measured[HALF].losses, measured[check].losses, run.steps, tolerance)
+    if check == "throughput":
         baseline = references.baseline(criteria.baseline, prepared.name, run)
-        yield checks.check_throughput(measured[FULL], baseline, criteria.floor)
+        return checks.check_throughput(measured[FULL], baseline, criteria.floor)
+    assert criteria.golden
+    if not references.records(criteria.golden, prepared.name):
+        return checks.check_golden(full, references.golden(criteria.golden), tolerance)
+    if problem := _unfit_to_record(full, run.steps):
+        return no_data(check, f"{problem}, so nothing was recorded")
+    references.record(criteria.golden, prepared.name, full)
+    return Verdict(check, True, f"recorded {len(full)} losses in {criteria.golden}")
 
 
 def _unfit_to_record(losses: dict[int, float], steps: int) -> str:

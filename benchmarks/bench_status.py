@@ -37,7 +37,7 @@ def measure() -> list[Figure]:
 
 
 def _compare(phase: str, runs: list[Any], proxy: Any, at_most: float) -> list[Figure]:
-    command = [Path(sys.executable).with_name("pilothouse"), "status", "x", "--kubeconfig", proxy.kubeconfig]
+    command = [str(Path(sys.executable).with_name("pilothouse")), "status", "x", f"--kubeconfig={proxy.kubeconfig}"]
     actions = [program([*command, "-n", run.namespace]) for run in runs]
     requests = []
     for run, action in zip(runs, actions, strict=True):

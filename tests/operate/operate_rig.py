@@ -236,8 +236,9 @@ def script(proxy, *acts):
     def intercept(path, query):
         if "watch" not in query:
             return None
-        if not left:
-            return 401, {"message": "the script has ended"}
+        if not left:  # the command should have ended; make it fail now and not at the test's timeout
+            proxy.intercept = lambda path, query: (401, {})
+            return 401, {}
         left.pop(0)()
         return 200, {"type": "MODIFIED", "object": {"metadata": {"resourceVersion": "new"}}}
 

@@ -312,6 +312,8 @@ def test_a_closed_queue_is_a_warning(options, words):
 def test_a_stage_that_requests_nothing_is_not_admitted_by_topology():
     idle = needs.PodSet(name="data", count=1, template={"spec": {"containers": [{"name": "workload"}]}})
     assert "stage data requests no resource" in queue_checks.check_topology(queue(), idle)[0].message
+    idle.spec["containers"][0]["resources"] = {"limits": {needs.GPU: 0}}
+    assert queue_checks.check_topology(queue(), idle) == []
 
 
 def test_unusable_nodes_are_counted_by_cause():

@@ -83,10 +83,14 @@ def test_a_kubeconfig_saved_on_windows_works(apiserver, tmp_path, encode):
     assert kube.connect(Target(kubeconfig=tmp_path / "my config")).version_of(JOBSET) == "v1alpha2"
 
 
-KEYS = st.sampled_from(["current-context", "contexts", "clusters", "users", "name", "context", "cluster", "user", "server", "exec", "command"])
+KEYS = st.sampled_from([*config(""), "name", "context", "cluster", "user", "server", "exec", "command"])
 
 
-@given(st.recursive(st.none() | st.integers() | KEYS, lambda t: st.lists(t, max_size=2) | st.dictionaries(KEYS, t)))
+@given(
+    st.recursive(
+        st.none() | st.integers() | KEYS, lambda t: st.lists(t, max_size=2) | st.dictionaries(KEYS, t, max_size=3)
+    )
+)
 def test_any_shape_of_kubeconfig_is_read_or_refused(tmp_path_factory, tree):
     good = config("https://127.0.0.1:1")
     path = save(tmp_path_factory.getbasetemp() / "fuzzed-kubeconfig", good | tree if isinstance(tree, dict) else tree)
@@ -103,10 +107,10 @@ def test_a_closed_port_is_one_line(tmp_path):
 
 
 def test_a_silent_cluster_is_given_up_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(kube, "CONNECT_S", 0.2)
+    monkeypatch.setattr(kube, "CONNECT_S", 0.5)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         path = save(tmp_path / "config", config(f"http://127.0.0.1:{silent.getsockname()[1]}"))
-        assert "no answer in 0.2 s" in one_line_error("status", "x", "--kubeconfig", path)
+        assert "no answer in 0." in one_line_error("status", "x", "--kubeconfig", path)
 
 
 def with_user(apiserver, tmp_path, user):

@@ -151,6 +151,13 @@ def test_a_pod_that_kueue_has_just_released_is_not_called_unschedulable(reason, 
     assert words in explain(snapshot).sentence
 
 
+def test_a_missing_pvc_will_not_pass():
+    snapshot = captured("slice-not-dividing")
+    message = '0/4 nodes are available: persistentvolumeclaim "shared" not found. not found'
+    snapshot.pods[0]["status"]["conditions"] = conditions(PodScheduled=[False, "Unschedulable", message])
+    assert_state(explain(snapshot), "stuck", False, "cannot mount a volume")
+
+
 def test_an_old_attempts_job_means_a_restart_is_under_way():
     snapshot = captured("restarted")
     snapshot.jobset["status"]["restarts"] = 2

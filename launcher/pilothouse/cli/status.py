@@ -142,7 +142,8 @@ def _loss(loss: float | str) -> str:
 def _no_step(state: State, progress: Progress) -> str:
     if progress.log_problem:
         return f"unknown, as the log cannot be read: {progress.log_problem}"
-    return "no step in the recent log" if state.phase == "running" and state.stage == state.stages[-1] else ""
+    trains = state.stage not in ("import", "data")
+    return "no step in the recent log" if state.phase == "running" and trains else ""
 
 
 def _speed(progress: Progress) -> str:

@@ -49,8 +49,11 @@ class NotServed(PilothouseError):
 def connect(target: Target) -> "Cluster":
     """Raises PilothouseError, on one line, if there is no kubeconfig or the cluster does not answer."""
     chosen = kube_config.choose(target)
-    import kubernetes  # noqa: F401  (here, so that a slow import does not count as a slow cluster)
+    started = time.monotonic()
+    import kubernetes  # noqa: F401
 
+    # On a busy machine the import takes seconds. It comes out of the budget, but the cluster keeps most of it.
+    patience_s = max(CONNECT_S - (time.monotonic() - started), 0.6 * CONNECT_S)
     outcome: Future[Cluster] = Future()
 
     def work() -> None:
@@ -62,10 +65,10 @@ def connect(target: Target) -> "Cluster":
     # Neither name resolution nor a credential plugin obeys a socket timeout. A daemon thread can be left behind.
     threading.Thread(target=work, daemon=True).start()
     try:
-        return outcome.result(CONNECT_S)
+        return outcome.result(patience_s)
     except TimeoutError:
         plugin = dig(chosen.user, "exec", "command")
-        reason = f"no answer in {CONNECT_S:g} s" + (f", from it or from {plugin}" if plugin else "")
+        reason = f"no answer in {patience_s:.1f} s" + (f", from it or from {plugin}" if plugin else "")
         raise _unreachable(chosen, reason) from None
 
 

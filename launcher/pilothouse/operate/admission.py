@@ -118,7 +118,10 @@ def explain_waiting(snapshot: Snapshot) -> Verdict:
     if dig(condition(workload, "Evicted"), "reason") == "PodsReadyTimeout" and "PodsReady timeout" in message:
         again = dig(workload, "status", "requeueState", "requeueAt", default="a later time")
         sentence = f"Evicted because its pods were not all ready in time; Kueue queues it again at {again}."
-        return Verdict("queued", sentence, "waiting helps only if the delay was passing; watch the next start", None)
+        advice = "waiting helps only if the delay was passing; watch the next start"
+        if len(snapshot.jobset["spec"]["replicatedJobs"]) > 1:
+            advice = "that timeout also covers the stages before training; run a long import alone (docs/finetune.md)"
+        return Verdict("queued", sentence, advice, None)
     opening = _eviction(workload)
     for pattern, helps, reason, advice in _REASONS:
         if match := re.search(pattern, message):

@@ -34,13 +34,13 @@ class PodSet:
         return [level for level in map(self.topology, keys) if level]
 
     def requests(self) -> dict[str, float]:
-        """Of one pod. A limit stands for a request that is left out."""
+        """Of one pod. A limit stands for a request that is left out. Zeros stay, as Kueue picks a flavor by them."""
         total: dict[str, float] = {}
         for container in self.spec["containers"]:
             resources = container.get("resources") or {}
             for name, text in {**(resources.get("limits") or {}), **(resources.get("requests") or {})}.items():
                 total[name] = total.get(name, 0) + quantity(text)
-        return {name: amount for name, amount in total.items() if amount}
+        return total
 
 
 def quantity(text: object) -> float:

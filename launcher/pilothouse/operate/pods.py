@@ -96,6 +96,8 @@ def _obstacle(pod: Object, events: list[Object]) -> Obstacle | None:
     unplaced = condition(pod, "PodScheduled", "False") or {}
     # SchedulingGated is Kueue at work, and the condition stays for a moment after the gate has gone.
     if unplaced.get("message") and unplaced.get("reason") != "SchedulingGated":
+        if re.search(r"persistentvolumeclaim \S+ not found", unplaced["message"]):
+            return Obstacle("mount", "cannot mount a volume", unplaced["message"])
         about_claim = re.search("(?i)resourceclaim|cannot allocate all claims", unplaced["message"])
         return Obstacle("claim" if about_claim else "schedule", "cannot be scheduled", unplaced["message"], None)
     # Once the kubelet has made the sandbox, earlier warnings about mounts and claims are history.

@@ -65,7 +65,7 @@ def demand(pods: PodSet, devices: Counter[str], kueue: KueueSetup) -> dict[str, 
     for name, count in devices.items():
         if name in kueue.mappings and kueue.counts_devices:
             each[kueue.mappings[name]] = each.get(kueue.mappings[name], 0) + count
-    return {resource: amount * pods.count for resource, amount in each.items()}
+    return {resource: amount * pods.count for resource, amount in each.items() if amount}
 
 
 def check_open(queue: Queue, local_queue: Object, namespace_labels: dict[str, str] | None) -> Finding:

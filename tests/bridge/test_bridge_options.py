@@ -11,7 +11,10 @@ import sys
 import pytest
 
 from pilothouse.paths import CHART
+from pilothouse.planning.override_keys import bridge_keys
+from pilothouse.planning.plan import plan_for
 from pilothouse.rank_preview import preview
+from pilothouse.recipes import request_for
 from pilothouse.tables import yaml_table
 from pilothouse_pod.engines import trainer_command
 from pilothouse_pod.engines.command import Site
@@ -259,3 +262,25 @@ print(handler._signal_received)
 """
     env = {"PYTHONPATH": str(CHART / "pilothouse_pod/startup"), "PILOTHOUSE_TELL_BRIDGE_OF_SIGTERM": "1"}
     assert subprocess.check_output([sys.executable, "-c", program], env=env, text=True).split() == ["False", "True"]
+
+
+@pytest.mark.parametrize(
+    ("override", "sets", "message"),
+    [
+        ("train.global_batch_sise=8", "", "no setting train.global_batch_sise; did you mean train.global_batch_size?"),
+        ("train.weight_decay=0.1", "", "did you mean optimizer.weight_decay?"),
+        ("optimizer.weight_decay=0.1", "", None),
+        ("+model.new=1", "", None),
+        ("model.new=1", "workload.image=nvcr.io/nvidia/nemo:26.08", None),
+    ],
+)
+def test_a_mistyped_key_makes_the_plan_invalid_where_the_keys_are_known(override, sets, message):
+    request = request_for(None).with_values({"workload.arguments": [override]}).with_set(*sets.split())
+    problems = plan_for(request).problems
+    assert message in problems[0] if message else not problems
+
+
+def test_the_table_of_keys_has_every_key_that_we_emit():
+    keys = {key for case in CASES for key in assignments(argv_of(*case[:2]))}
+    known = {f"{section}.{name}" for section, names in bridge_keys().items() for name in names}
+    assert {key for key in keys - known if not key.startswith("dataset.")} == set()

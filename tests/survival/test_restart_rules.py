@@ -110,3 +110,10 @@ def test_a_grace_period_that_the_user_sets_stands_and_bounds_the_shutdown():
     rendered = chart("terminationGracePeriodSeconds=30", "training.checkpoint.interval=5", "artifacts.bucket=logs")
     assert (rendered.pod["spec"]["terminationGracePeriodSeconds"], rendered.run.resilience.shutdown_s) == (30, 15)
     assert "may cut off the save" in rendered.run.notices[0]
+
+
+@pytest.mark.parametrize(("load", "succeeded"), [("checkpoints", True), ("mistyped", False)])
+def test_a_folder_to_load_must_hold_a_checkpoint_unless_it_is_the_runs_own(tmp_path, load, succeeded):
+    arguments = [f"checkpoint.save={tmp_path}/checkpoints", f"checkpoint.load={tmp_path}/{load}"]
+    run = run_script("true", tmp_path, {"training.engine": "smoke", "workload.arguments": arguments}, pods=1)
+    assert (run.outcome.succeeded, "There is no checkpoint in" in run.outcome.reason) == (succeeded, not succeeded)

@@ -33,9 +33,11 @@ def _tracked(folder: Path) -> int | None:
 
 
 def has_checkpoint(folder: Path) -> bool:
-    """Also true for NeMo 2, which marks an unfinished checkpoint with a file beside it."""
-    finished = (path for path in folder.glob("**/*step=*") if not Path(f"{path}-unfinished").exists() and path.is_dir())
-    return _tracked(folder) is not None or (not _iterations(folder) and any(finished))
+    """Whether the folder holds a checkpoint, or is one. NeMo 2 marks an unfinished one with a file beside it."""
+    if (folder / TRACKER).exists() or (folder / ".metadata").exists():
+        return True
+    nemo = (path for pattern in ("*step=*", "*/*step=*") for path in folder.glob(pattern))
+    return any(path.is_dir() and not Path(f"{path}-unfinished").exists() for path in (folder / "weights", *nemo))
 
 
 def repair(folder: Path) -> Iterator[str]:

@@ -16,6 +16,8 @@ from typing import Any
 Message = dict[str, Any]
 LOST = "lost"  # a peer's connection ended with no goodbye; holds its `pod` and `node`
 GOODBYE = "goodbye"
+STOPPING = "stopping"
+FAILED = "failed"
 PROGRESS = "progress"  # the one kind that a late peer need not hear
 _MAX_MESSAGE_BYTES = 64 * 2**10
 
@@ -24,24 +26,26 @@ class _Connection:
     def __init__(self, link: socket.socket) -> None:
         self.peer: Message = {}
         self._link = link
-        self._outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # A node that loses power closes nothing. Notice it in two minutes, which outlasts a passing network fault.
         link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in (("KEEPIDLE", 30), ("KEEPINTVL", 15), ("KEEPCNT", 6), ("USER_TIMEOUT", 120_000)):
             with contextlib.suppress(AttributeError, OSError):
                 link.setsockopt(socket.IPPROTO_TCP, getattr(socket, f"TCP_{name}"), value)
-        self.writer = threading.Thread(target=self._write, daemon=True)  # a frozen peer must not block the others
-        self.writer.start()
+        threading.Thread(target=self._write, daemon=True).start()  # a frozen peer must not block the others
 
-    def send(self, message: Message | None) -> None:
-        """None closes the connection after what was sent before."""
-        self._outbox.put(message)
+    def send(self, *messages: Message) -> None:
+        """In one write, so that a process which exits meanwhile sends all of them or none."""
+        self._outbox.put(b"".join(json.dumps(message).encode() + b"\n" for message in messages))
+
+    def close(self) -> None:
+        self._outbox.put(b"")
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):
-            while (message := self._outbox.get()) is not None:
-                self._link.sendall(json.dumps(message).encode() + b"\n")
+            while data := self._outbox.get():
+                self._link.sendall(data)
             self._link.shutdown(socket.SHUT_WR)
 
     def messages(self, token: str) -> Iterator[Message]:
@@ -65,11 +69,12 @@ class Peers:
         self._token, self._me, self._deliver = token, {"pod": pod, "node": node}, deliver
         self._lock = threading.Lock()
         self._connections: list[_Connection] = []
-        self._history: list[Message] = []
+        self._history: list[Message] = []  # for peers that come late
+        self._stopping = self._left = False
 
     @property
     def connected(self) -> bool:
-        return bool(self._connections)
+        return any(connection.peer for connection in self._connections)
 
     def host(self, address: str, port: int) -> None:
         dual = not address and socket.has_dualstack_ipv6()
@@ -100,33 +105,39 @@ class Peers:
 
     def _serve(self, link: socket.socket, calling: bool) -> bool:
         """Read one connection to its end. Returns whether it was a peer's."""
-        connection, hello = _Connection(link), {"token": self._token, **self._me}
+        connection, said_goodbye = _Connection(link), False
         if calling:
-            connection.send(hello)
-        left = False
+            self._greet(connection)
         for message in connection.messages(self._token):
-            if message.get("type") == "hello":
-                with self._lock:
-                    for earlier in self._history if calling else [hello, *self._history]:
-                        connection.send(earlier)
-                    self._connections.append(connection)
-            else:
-                left = left or (message.get("type") == GOODBYE and message.get("pod") == connection.peer["pod"])
+            if message.get("type") != "hello":
+                said_goodbye |= message.get("type") == GOODBYE and message.get("pod") == connection.peer["pod"]
                 self._hear(message, connection)
+            elif not calling:
+                self._greet(connection)
         with self._lock:
             self._connections = [other for other in self._connections if other is not connection]
-        connection.send(None)
-        if connection.peer and not left:
+        connection.close()
+        if connection.peer and not (said_goodbye or self._left):
             self._hear({"type": LOST, **connection.peer}, connection)
         return bool(connection.peer)
 
+    def _greet(self, connection: _Connection) -> None:
+        with self._lock:
+            connection.send({"token": self._token, **self._me}, *self._history)
+            self._connections.append(connection)
+            if self._left:
+                connection.close()
+
     def _hear(self, message: Message, source: _Connection) -> None:
-        self._relay(message, source)
+        # A goodbye matters to others only while the run is stopping. Always relayed, N pods would cost N x N messages.
+        if message.get("type") != GOODBYE or self._stopping:
+            self._relay(message, source)
         self._deliver(message)
 
     def _relay(self, message: Message, source: _Connection | None) -> None:
         with self._lock:
-            if message.get("type") not in (PROGRESS, GOODBYE):
+            self._stopping |= message.get("type") == STOPPING
+            if message.get("type") != PROGRESS:
                 self._history.append(message)
             for connection in self._connections:
                 if connection is not source:
@@ -138,8 +149,10 @@ class Peers:
     def leave(self) -> None:
         """Say goodbye, and wait for the peers to hang up: closing with unread data would reset the connection."""
         self.send(GOODBYE)
-        for connection in list(self._connections):
-            connection.send(None)
-        deadline = time.monotonic() + 1
+        with self._lock:
+            self._left = True
+            for connection in self._connections:
+                connection.close()
+        deadline = time.monotonic() + 3
         while self._connections and time.monotonic() < deadline:
             time.sleep(0.01)

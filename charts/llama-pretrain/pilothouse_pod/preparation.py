@@ -36,11 +36,15 @@ class Preparation:
         run = self._pod.run
         missing = [f"{path}.idx" for path in run.data.paths if path[0] == "/" and not Path(f"{path}.idx").exists()]
         folder, other = run.checkpoint.folder, run.checkpoint.load_from
+        if run.engine == "custom":
+            return None
         if reason := missing_input(run):
             summary = f"{reason}."
-        elif missing and run.engine != "custom" and not run.dry_run:
+        elif missing and not run.dry_run:
             summary = f"There is no {missing[0]}; correct training.data.paths."
-        elif other and not any(checkpoints.has_checkpoint(Path(path)) for path in (other, folder) if path):
+        elif other not in ("", folder) and not any(
+            checkpoints.has_checkpoint(Path(path)) for path in (other, folder) if path
+        ):
             summary = f"There is no checkpoint in {other}; correct training.checkpoint.loadFrom."
         else:
             return None

@@ -14,6 +14,7 @@ _SECRET_NAME = re.compile(
 )
 _HF_TOKEN = re.compile(rb"hf_[A-Za-z0-9]{30,}")
 _URL_PASSWORD = re.compile(rb"(://[^/\s:@]{0,256}:)[^/\s@]{1,512}@")
+_HARMLESS = re.compile(r"/.*\.\w+")  # GOOGLE_APPLICATION_CREDENTIALS and the like hold a file's path
 _SHORTEST = 6  # masking every "1" or "true" in a log would ruin it
 
 
@@ -26,7 +27,6 @@ class Redactor:
 
     def __init__(self, env: Mapping[str, str], arguments: Iterable[str] = (), secret_names: Collection[str] = ()):
         self._names = set(secret_names)
-        # A variable such as GOOGLE_APPLICATION_CREDENTIALS holds a path, which is no secret.
         values = [value for name, value in env.items() if self._hides(name, value)]
         previous = ""
         for word in arguments:
@@ -40,7 +40,7 @@ class Redactor:
         self._secrets = sorted((_bytes(line) for line in lines if len(line) >= _SHORTEST), key=len, reverse=True)
 
     def _hides(self, name: str, value: str) -> bool:
-        return bool(value) and (name in self._names or (is_secret_name(name) and not re.fullmatch(r"/.*\.\w+", value)))
+        return bool(value) and (name in self._names or (is_secret_name(name) and not _HARMLESS.fullmatch(value)))
 
     def data(self, data: bytes) -> bytes:
         for secret in self._secrets:

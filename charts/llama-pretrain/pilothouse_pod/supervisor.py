@@ -276,7 +276,7 @@ class Supervisor:
             return
         self.verdicts.interrupt()
         if tell_peers and self.verdicts.interrupted:
-            self.peers.send("stopping")
+            self.peers.send(peers.STOPPING)
         # Before the first step there is nothing to save. A middle pod that is cut off cannot know, and so waits.
         idle = not self.watchdog.stepped and (self.peers.connected or self.pod.index == 0)
         allowed = 3 if idle and self.run.engine != "custom" else self.run.resilience.shutdown_s
@@ -300,17 +300,17 @@ class Supervisor:
         self.verdicts.add(failure, code, time.monotonic())
         # With one cause known, thousands of pods need not each tell all the others about its echo.
         if failure.kind != ECHO or len(self.verdicts.failures) == 1:
-            self.peers.send("failed", failure=self.log.redactor.tree(dataclasses.asdict(failure)), code=code)
+            self.peers.send(peers.FAILED, failure=self.log.redactor.tree(dataclasses.asdict(failure)), code=code)
 
     def _heard(self, message: peers.Message) -> None:
         kind, now = message["type"], time.monotonic()
         if kind == peers.PROGRESS:
             self.watchdog.note(now, *message["note"])
-        elif kind == "failed":
+        elif kind == peers.FAILED:
             self.verdicts.add(jsonform.load(Failure, message["failure"]), message["code"], now)
         elif kind == peers.LOST:
             self.verdicts.add(verdict.peer_lost(message["pod"], message["node"]), exit_codes.FAULT, now)
-        elif kind == "stopping":
+        elif kind == peers.STOPPING:
             if self.stop_by == _NEVER:
                 self.log.say(f"pod {message['pod']} was told to stop")
             self._interrupted(forward=True, tell_peers=False)

@@ -94,7 +94,8 @@ spec:
         {{- end }}
       {{- end }}
       {{- $resources := $workload.resources | default dict | deepCopy }}
-      {{- if and $stage.gpusPerNode (ne $run.platform.name "local") }}
+      {{- /* Even 0 counts: Kueue gives no flavor to, and so never admits, a pod set that names no covered resource. */}}
+      {{- if ne $run.platform.name "local" }}
         {{- $_ := set $resources "limits" (set ($resources.limits | default dict) "nvidia.com/gpu" $stage.gpusPerNode) }}
       {{- end }}
       {{- range $name, $_ := $claims }}

@@ -1,17 +1,15 @@
 """`pilothouse matrix`."""
 
-import contextlib
 import functools
 import inspect
 import re
-import signal
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from pilothouse import flags
+from pilothouse.cli.interrupts import stoppable
 from pilothouse.cli.options import AsJson, Command, Context, Kubeconfig, Namespace, takes_recipe
 from pilothouse.cli.output import print_json, print_notices, say
 from pilothouse.clients.helm import Target
@@ -140,7 +138,7 @@ def run(
         scheduler = Scheduler(cases, ledger, site, References(out, record), policy)
         interrupted = False
         try:
-            with _stoppable():
+            with stoppable():
                 scheduler.take_over(matrix.all_names)
                 if scheduler.redefined:
                     say(f"Changed since their last run: {counted(scheduler.redefined, 'case')}.")
@@ -186,16 +184,3 @@ def stop(
 
 def _out_folder(out: Path | None, file: Path) -> Path:
     return (out or Path("runs", "matrix-" + re.sub(r"[^\w.-]+", "-", file.stem))).expanduser().resolve()
-
-
-@contextlib.contextmanager
-def _stoppable() -> Iterator[None]:
-    """CI's SIGTERM and a closed terminal are treated like Ctrl-C. Under nohup, the latter stays ignored."""
-    hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
-    stops = (signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else []))
-    previous = [signal.signal(number, signal.default_int_handler) for number in stops]
-    try:
-        yield
-    finally:
-        for number, handler in zip(stops, previous, strict=True):
-            signal.signal(number, handler)

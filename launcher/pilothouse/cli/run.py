@@ -1,6 +1,5 @@
 """`pilothouse run`."""
 
-import signal
 import sys
 import time
 from collections import deque
@@ -10,6 +9,7 @@ from typing import Annotated
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from pilothouse.cli.interrupts import stoppable
 from pilothouse.cli.options import AsJson, DryRun, takes_recipe
 from pilothouse.cli.output import console, print_json, print_notices, say
 from pilothouse.cli.preview import print_command
@@ -78,17 +78,12 @@ def run(
         print_command(render(local_request(request, out.resolve())), as_json)
         return
     watcher = _Progress(verbose)
-    stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    previous = [signal.signal(number, signal.default_int_handler) for number in stops]
     try:
-        with watcher.bar:
+        with stoppable(), watcher.bar:
             outcome = run_locally(request, out, watcher)
     except KeyboardInterrupt:
         say(f"Interrupted. What was done is in {out}.")
         raise typer.Exit(130) from None
-    finally:
-        for number, handler in zip(stops, previous, strict=True):
-            signal.signal(number, handler)
     if not outcome.succeeded:
         for name, tail in watcher.tails.items():
             if name in outcome.reason and "(launcher_failed)" in outcome.reason and tail and not watcher.verbose:

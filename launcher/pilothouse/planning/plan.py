@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pilothouse.planning.feature_rules import feature_problems
 from pilothouse.planning.memory import DOES_NOT_FIT, GIB, TIGHT, Memory, peak_memory
 from pilothouse.planning.options import overrides_of
+from pilothouse.planning.override_keys import unknown_keys
 from pilothouse.planning.placement import Placement, place, placement_warnings
 from pilothouse.planning.size_rules import breaches, explain
 from pilothouse.rendering import Rendered, render
@@ -69,7 +70,7 @@ def make_plan(run: Run, env: Mapping[str, str] | None = None) -> Plan:
     found = list(breaches(run))
     broken = {breach.rule for breach in found}
     problems = [explain(run, breach) for breach in found]
-    problems += feature_problems(run, env)
+    problems += [*feature_problems(run, env), *unknown_keys(run)]
     problems += [problem for problem in run.problems if not _CHECKED_HERE.match(problem)]
 
     placement = place(run)
@@ -84,7 +85,7 @@ def make_plan(run: Run, env: Mapping[str, str] | None = None) -> Plan:
     memory = peak_memory(run, run.model) if run.model and not note else None
     if memory and not memory.verdict:
         note = f"platform {run.platform.name} has no GPU whose memory is known"
-    elif memory and memory.verdict == TIGHT:
+    elif memory and memory.verdict == TIGHT and not _is_nvidias_own(run):
         warnings.append(f"memory is tight: {_need(run, memory)}; try a few steps before a long run")
     elif run.model and run.model.linear_attention and run.engine != "custom":
         warnings.append(f"memory is not checked: {note}")
@@ -96,6 +97,14 @@ def make_plan(run: Run, env: Mapping[str, str] | None = None) -> Plan:
         placement=placement,
         memory=memory,
         memory_note=note,
+    )
+
+
+def _is_nvidias_own(run: Run) -> bool:
+    """NVIDIA has run such a preset as it stands, which says more than our estimate."""
+    unchanged = set(run.asked) <= {"model", "precision", "variant", "steps"} and not run.arguments
+    return bool(
+        run.preset and run.preset.published and run.gpus == run.preset.gpus and unchanged and run.mode != "train"
     )
 
 

@@ -108,7 +108,14 @@ def _tuning(arguments: Arguments, run: Run, preset: Preset) -> None:
             arguments.flag("--cuda_graph_scope", ",".join(tuning.graph_scope))
         elif tuning.graphs:
             arguments.set({"model.cuda_graph_scope": []})
-        if preset.graphs == "full_iteration" and not tuning.full_iteration_graph:
+        if run.model and run.model.name == "gpt_oss_20b":  # its presets use this newer name for the scope
+            arguments.set({"model.cuda_graph_modules": []})
+        if (
+            run.model
+            and run.model.experts
+            and "full_iteration" in (preset.graphs, *preset.graph_scope)
+            and not tuning.full_iteration_graph
+        ):
             # These give the experts the fixed shapes that the graph needs. Real routing would overflow them.
             arguments.set({"model.moe_expert_rank_capacity_factor": None, "model.moe_paged_stash": False})
     if tuning.fsdp and not preset.fsdp:

@@ -4,12 +4,17 @@ Source: scripts/performance/utils/executors.py and perf_plugins.py. Its two NCCL
 InfiniBand clusters, and are left to the network plugin.
 """
 
+from dataclasses import replace
+
 from pilothouse_pod.run import Model, Run
 
 
 def tuning_env(run: Run, model: Model) -> dict[str, str | None]:
     """None marks a variable that must be unset, even if the image sets it."""
     layout, tuning = run.layout, run.tuning
+    if model.name == "gpt_oss_20b":  # its recipe code sets these two, where NVIDIA's launcher does not look
+        tuning = tuning if "moe.dispatcher" in run.asked else replace(tuning, dispatcher="")
+        tuning = tuning if "cudaGraphs" in run.asked else replace(tuning, graphs="", graph_scope=())
     flex = bool(tuning.dispatcher)
     margin = "20" if flex else "16"
     cudnn_norm = "1" if _uses_cudnn_norm(run, model) else None

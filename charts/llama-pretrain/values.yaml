@@ -305,5 +305,5 @@ checks:
   layout: true  # <bool>
   # In the pod, check the GPUs, the IMEX channel and the NCCL plugin before training.
   hardware: true  # <bool>
-  # Fail a pod whose launcher exits 0 although torchrun reported a failure and no step followed.
+  # Fail a pod whose launcher exits 0 although torchrun or a rank crashed and no step followed.
   maskedFailure: true  # <bool>

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pilothouse.clients import helm, kube
+from pilothouse.clients.kube_kinds import POD, dig
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.operate.doctor import examine
 from pilothouse.operate.findings import Finding
+from pilothouse.operate.snapshot import JOBSET_NAME
 from pilothouse.planning.plan import make_plan, user_env
 from pilothouse.rendering import Rendered, render
 from pilothouse.request import Request
@@ -23,6 +25,10 @@ class Deployment:
 def check_plan(request: Request, force: bool = False) -> tuple[Rendered, tuple[str, ...]]:
     """Render and plan, with no cluster. Returns the plan's warnings, and raises InputError on an invalid plan."""
     rendered = render(request)
+    if rendered.run.embedded:
+        raise InputError(
+            "platform local and embedded=true are for this machine; use `pilothouse run`, or a GPU platform"
+        )
     plan = make_plan(rendered.run, user_env(rendered))
     # With checks.layout=false the user has taken the layout on themselves.
     blocking = [problem for problem in plan.problems if (problem in plan.layout_problems and rendered.run.check_layout)]
@@ -52,10 +58,6 @@ def deploy(
     if rendered.run.namespace != cluster.namespace:
         request = dataclasses.replace(request, namespace=cluster.namespace)
         rendered = render(request)
-    if rendered.run.embedded:
-        raise InputError(
-            "platform local and embedded=true are for this machine; use `pilothouse run`, or a GPU platform"
-        )
     if checks:
         findings = examine(cluster, rendered)
         on_findings(findings)
@@ -64,5 +66,15 @@ def deploy(
             raise PilothouseError(
                 f"nothing was installed, because the run could never start: {listed} (--skip-checks installs anyway)"
             )
+    if (stopping := _live_pods(cluster, request.name)) and not helm.exists(request.name, target):
+        raise PilothouseError(
+            f"{stopping} pods of an earlier {request.name} are still stopping, and may be saving to the checkpoint "
+            "folder that this run would resume from; try again when they are gone"
+        )
     helm.install(request, target)
     return Deployment(rendered=rendered, cluster=cluster, warnings=warnings)
+
+
+def _live_pods(cluster: kube.Cluster, name: str) -> int:
+    pods = kube.unless_forbidden(lambda: cluster.items(POD, labels=f"{JOBSET_NAME}={name}"), [])
+    return sum(dig(pod, "status", "phase") in ("Pending", "Running") for pod in pods)

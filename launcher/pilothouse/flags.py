@@ -80,7 +80,13 @@ def values_from(given: Mapping[Flag, str | bool]) -> dict[str, Any]:
     values = {flag.key: _value(flag, text) for flag, text in given.items() if flag.names.split()[0] != "--wandb"}
     if "--wandb" in named and "--wandb_prj_name" not in named:
         raise InputError("--wandb needs a project; add --wandb_prj_name NAME")
+    if (limit := str(named.get("--time_limit"))).isdecimal():
+        raise InputError(
+            f"--time_limit {limit} is minutes to Slurm and seconds to Kubernetes; write {limit}m or {limit}s"
+        )
     if str(named.get("--log_dir")).startswith("gs://"):
+        if "--bucket" in named:
+            raise InputError("--bucket and --log_dir both name a bucket; keep one")
         values["artifacts.bucket"] = values.pop("artifacts.folder")
     dtype = str(named.get("--compute_dtype", "")).lower()
     if "--fp8_recipe" in named or dtype == "fp8":
@@ -105,10 +111,14 @@ def _value(flag: Flag, text: str | bool) -> Any:
     return text.strip()
 
 
-def complete_booleans(argv: list[str]) -> list[str]:
-    """Let `-fsdp` stand for `-fsdp true`, as NeMo's page shows some of these flags both ways."""
-    names = {name for flag in NEMO_FLAGS if flag.kind == "bool" for name in flag.names.split()}
+def spell_out(argv: list[str]) -> list[str]:
+    """Let `-fsdp` stand for `-fsdp true`, and `-pp8` for `-pp 8`, which the parser would read as `-p p8`."""
+    kinds = {name: flag.kind for flag in NEMO_FLAGS for name in flag.names.split()}
     words = []
     for word, following in zip(argv, [*argv[1:], "-"], strict=False):
-        words += [word, "true"] if word in names and following.startswith("-") else [word]
+        name = word.rstrip("0123456789")
+        if name != word and name in kinds:
+            words += [name, word.removeprefix(name)]
+        else:
+            words += [word, "true"] if kinds.get(word) == "bool" and following.startswith("-") else [word]
     return words

@@ -9,6 +9,7 @@ from pilothouse.errors import InputError
 from pilothouse.paths import RECIPES
 from pilothouse.request import Request, read_values_file
 from pilothouse.tables import platform_name
+from pilothouse.textfiles import parse_yaml
 
 DEFAULT_PLATFORM = "a4x"
 HEADLINE = "llama31-405b-fp8mx"
@@ -33,14 +34,23 @@ def request_for(recipe: str | None, platform: str | None = None, prefer: str = D
     platform = platform_name(platform) if platform else None
     if recipe is None:
         request = Request(name=HEADLINE)
-    elif recipe == "-" or "/" in recipe or recipe.lower().endswith((".yaml", ".yml", ".json")):
-        request = Request(name=release_name(Path(recipe).stem), documents=(read_values_file(recipe),))
+    elif is_file(recipe):
+        text = read_values_file(recipe)
+        if not parse_yaml(text, recipe):
+            raise InputError(f"{recipe} holds no values; for the default run, name the recipe {HEADLINE}")
+        request = Request(name=release_name(Path(recipe).stem), documents=(text,))
     else:
         # Platform local runs the H100 presets, which are filed under a3ultra.
         places = [platform] if platform else [prefer, DEFAULT_PLATFORM]
         found = _find(recipe, [*places, "a3ultra"] if "local" in places else places)
         request = Request(name=found.name, documents=(found.path.read_text(),))
     return request.with_values({"platform": platform}) if platform else request
+
+
+def is_file(recipe: str | None) -> bool:
+    return recipe is not None and (
+        recipe == "-" or "/" in recipe or recipe.lower().endswith((".yaml", ".yml", ".json"))
+    )
 
 
 def release_name(text: str) -> str:

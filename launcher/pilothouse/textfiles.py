@@ -54,9 +54,9 @@ def parse_yaml(text: str, source: str) -> Any:
         marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark and mark.line < len(lines)]
         for number in marks:
             indent = lines[number][: len(lines[number]) - len(lines[number].lstrip())]
-            if indent.strip(" "):
-                what = "a tab" if "\t" in indent else "a non-breaking space"
-                raise InputError(f"{source}, line {number + 1}, is indented with {what}; YAML needs spaces") from error
+            if "\t" in indent or "\xa0" in lines[number]:
+                what = "is indented with a tab" if "\t" in indent else "has a non-breaking space"
+                raise InputError(f"{source}, line {number + 1}, {what}; YAML needs plain spaces") from error
         where = f", line {marks[0] + 1}," if marks else ""
         raise InputError(f"{source}{where} is not valid YAML: {error.context or ''} {error.problem}") from error
     except (yaml.YAMLError, ValueError, TypeError, AttributeError, LookupError) as error:

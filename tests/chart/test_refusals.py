@@ -73,6 +73,12 @@ TRAIN = "training.mode=train training.data.allowMock=true"
         ("training.checkpoint.loadFrom=/old", "which is on no mount"),
         ("training.data.paths={/data/x}", "which is on no mount"),
         ("training.mode=train artifacts.bucket=logs", "would learn from mock data"),
+        ("training.data.paths={0.5}", "weights and no path"),
+        ("training.learningRate=1e-5 training.minLearningRate=1e-3", "is above training.learningRate"),
+        (r"workload.resources.requests.nvidia\.com/gpu=2", "use workload.gpus"),
+        ("training.data.tokenizer=a/b workload.arguments={tokenizer.vocab_size=1}", "keep one of the two"),
+        ("artifacts.bucket=logs workload.arguments[0]=checkpoint.save=/artifacts/${NNODES}", "write the rest out"),
+        (f"{TRAIN} artifacts.bucket=logs workload.arguments={{checkpoint.load=null}}", "would begin at step 0"),
         (TRAIN, "needs durable checkpoint storage"),
         (f"{TRAIN} volumes.ssdMountPath=/ssd training.checkpoint.folder=/ssd/c", "/ssd/c is on no writable"),
         (f"{TRAIN} volumes.mounts={{pvc:/c:ro}} training.checkpoint.folder=/c", "/c is on no writable"),
@@ -107,3 +113,15 @@ def test_all_problems_come_at_once():
 
 def test_the_layout_checks_can_be_turned_off():
     assert "does not fill" in chart("workload.gpus=130", "checks.layout=false").run.problems[0]
+
+
+@pytest.mark.parametrize(
+    ("setting", "notice"),
+    [
+        ("network.gibVersion=v1.1.0", "older NCCL"),
+        ("workload.image=nvcr.io/nvidia/nemo:25.09", "may reject them"),
+        ("training.entrypoint=/mine/run_script.py", "must be in the image"),
+    ],
+)
+def test_what_may_not_work_gets_a_notice(setting, notice):
+    assert notice in " ".join(chart(setting).run.notices)

@@ -94,3 +94,12 @@ def test_an_upgrade_cannot_change_a_run_under_its_pods(deploy, apiserver, namesp
     command = ["helm", "upgrade", "smoke", ROOT / "charts/llama-pretrain", "--reuse-values", "--set=training.steps=3"]
     result = subprocess.run([*command, "-n", namespace, "--kubeconfig", apiserver.kubeconfig], capture_output=True)
     assert b"immutable" in result.stderr
+
+
+def test_it_does_not_start_beside_the_pods_of_a_deleted_release(deploy, apiserver, namespace):
+    metadata = {"name": "old", "labels": {"jobset.sigs.k8s.io/jobset-name": "smoke"}}
+    spec = {"containers": [{"name": "workload", "image": "nemo"}]}
+    apiserver.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}, namespace)
+    result = deploy("smoke")
+    assert (result.code, contents(apiserver, namespace)) == (1, {})
+    assert "still stopping" in result.err

@@ -61,6 +61,9 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
         (VALUES.encode("cp1252"), "line 1, is not UTF-8"),
         (b"a\0b", "is binary"),
         (b"training: {steps: 7", "is not valid YAML"),
+        (b"training:\n  steps: 0100\n", "line 2: YAML would not keep 0100"),
+        (b"workload:\n  envs:\n    - name: A\n      value: 1.10\n", "would not keep 1.10"),
+        (b"workload:\n  envs:\n    - {name: A, value: off}\n", "would not keep off"),
         (b"- a\n", "a values file is a map"),
         (b"queue: a\n---\nqueue: b\n", "single document"),
         (b"training: {steps: 1}\ntraining: {mode: train}\n", "line 2, repeats the key 'training'"),
@@ -102,6 +105,11 @@ def test_any_text_parses_or_gives_an_input_error(pieces):
         ("render -cg maybe", "write true or false"),
         ("render -c bf16 --fp8_recipe cs", "needs --compute_dtype fp8"),
         ("render -c fp8", "training.precision=fp8_mx"),
+        ("render -t 30", "write 30m or 30s"),
+        ("render --bucket one -l gs://two", "keep one"),
+        ("render /dev/null", "holds no values"),
+        ("render --set-file workload_launcher=/dev/null", "is empty"),
+        ("deploy smoke --platform local --dry-run", "use `pilothouse run`"),
         ("render -wd", "needs a project"),
         ("render -sharp", "SHARP does not exist on GKE"),
         ("run llama31-405b-fp8mx", "too many for one machine"),
@@ -130,7 +138,7 @@ def test_helms_options_keep_helms_meaning(tmp_path):
     [
         ("-tp 2 -gb 512 -c fp8 --fp8_recipe mxfp8", "training.parallelism.tp=2 training.globalBatchSize=512"),
         (
-            "-pp 2 -vp 1 -cp 2 -mb 2",
+            "-pp2 -vp 1 -cp=2 -mb 2",
             "training.parallelism.pp=2 training.parallelism.vp=1 training.parallelism.cp=2 training.microBatchSize=2",
         ),
         (
@@ -180,6 +188,15 @@ def test_cluster_settings_come_from_the_environment_unless_given(monkeypatch):
         "ns",
         ("HF_TOKEN",),
     )
+
+
+def test_the_users_file_beats_the_environment_unless_it_leaves_the_value_null(monkeypatch, tmp_path):
+    monkeypatch.setenv("PILOTHOUSE_QUEUE", "shell")
+    monkeypatch.setenv("PILOTHOUSE_BUCKET", "shell")
+    (tmp_path / "x.yaml").write_text("queue: null\nartifacts: {bucket: mine}")
+    for words in ([tmp_path / "x.yaml"], ["smoke", "--name", "x", "-f", tmp_path / "x.yaml"]):
+        run = rendered(*words).run
+        assert (run.queue, run.artifacts.url) == ("shell", "gs://mine/x")
 
 
 def test_command_masks_secrets_and_quotes_for_the_shell():

@@ -134,7 +134,7 @@ def test_only_does_not_fit_makes_a_plan_invalid_and_it_is_no_layout_problem():
     tight, over = plan("405b"), plan("405b", "gpus=64")
     assert (tight.memory.verdict, tight.valid) == ("tight", True)
     assert not tight.warnings  # NVIDIA has run this very preset
-    assert "memory is tight" in plan("405b", "gpus=512").warnings[0]
+    assert "memory is tight" in plan("405b", "gpus=256 tp=4").warnings[0]
     assert (over.valid, over.layout_problems) == (False, ())
     assert "does not fit in memory" in over.problems[0]
 

@@ -51,7 +51,9 @@ def test_waiting_for_rank_0_succeeds_late_or_gives_up():
     assert wait_for_name("rank0", 0.05, print, never).cause == "dns_timeout"
 
 
-@pytest.mark.parametrize("name", ["HF_TOKEN", "WANDB_API_KEY", "AWS_SECRET_ACCESS_KEY", "PGPASSWORD", "--wandb_key"])
+@pytest.mark.parametrize(
+    "name", ["HF_TOKEN", "WANDB_API_KEY", "AWS_SECRET_ACCESS_KEY", "PGPASSWORD", "GITHUB_TOKEN_RO", "--wandb_key"]
+)
 def test_secret_names(name):
     assert is_secret_name(name)
 
@@ -66,6 +68,11 @@ def test_names_that_only_look_secret(name):
 
 def test_a_variable_from_a_secret_is_masked_whatever_its_name():
     assert Redactor({"ODD": "line one\nline two"}, (), ["ODD"]).text("x line two y") == "x [redacted] y"
+
+
+def test_a_secret_is_masked_as_json_and_when_it_looks_like_a_path():
+    env = {"A_PASSWORD": 'pass"word', "A_SECRET": "/fake9.abc", "GOOGLE_APPLICATION_CREDENTIALS": "/key.json"}
+    assert Redactor(env).text(r"pass\"word /fake9.abc /key.json") == "[redacted] [redacted] /key.json"
 
 
 def test_a_secret_across_the_cut_of_an_overlong_line_is_masked(tmp_path, monkeypatch, capfd):
@@ -135,6 +142,7 @@ def save(folder, step, complete=True):
 def test_repair_finds_the_newest_complete_checkpoint(tmp_path, tracker):
     for step in (10, 20, 30):
         save(tmp_path, step, complete=step < 30)
+    (tmp_path / checkpoints.ATTEMPTS).mkdir()
     (tmp_path / checkpoints.TRACKER).write_text(tracker)
     (tmp_path / checkpoints.BRIDGE_TRACKER).write_text("torn")
     list(checkpoints.repair(tmp_path))
@@ -142,7 +150,7 @@ def test_repair_finds_the_newest_complete_checkpoint(tmp_path, tracker):
     assert (tmp_path / checkpoints.BRIDGE_TRACKER).read_bytes() == (
         tmp_path / "iter_0000020/train_state.pt"
     ).read_bytes()
-    assert sorted(path.name for path in tmp_path.glob("iter_*")) == ["iter_0000010", "iter_0000020"]
+    assert [int(path.name[5:]) for path in sorted(tmp_path.glob("iter_*"))] == [10, 20] + [30] * (tracker == "30")
 
 
 def test_repair_leaves_another_trainers_checkpoints_alone(tmp_path):
@@ -150,6 +158,23 @@ def test_repair_leaves_another_trainers_checkpoints_alone(tmp_path):
     (tmp_path / checkpoints.TRACKER).write_text("10")
     assert list(checkpoints.repair(tmp_path)) == []
     assert (tmp_path / "iter_0000010").exists()
+
+
+def test_repair_deletes_nothing_on_a_read_error_or_in_a_folder_that_is_not_ours(tmp_path):
+    save(tmp_path, 10, complete=False)
+    (tmp_path / "iter_0000010/.metadata").touch()
+    with pytest.raises(ValueError, match="another trainer's checkpoint"):
+        list(checkpoints.repair(tmp_path))
+    (tmp_path / checkpoints.ATTEMPTS).mkdir()
+    (tmp_path / "iter_0000010/train_state.pt").mkdir()  # reading it fails, as on a mount that is in trouble
+    with pytest.raises(OSError, match="train_state"):
+        list(checkpoints.repair(tmp_path))
+    assert (tmp_path / "iter_0000010/__0_0.distcp").exists()
+
+
+def test_the_watchdog_allows_for_steps_that_are_not_logged():
+    run = chart("workload.arguments={logger.log_interval=50}").run
+    assert not Watchdog(run, now=0).overdue(2700 + 50 * 62.53)
 
 
 def test_repair_refuses_to_start_afresh_when_the_checkpoints_are_gone(tmp_path):

@@ -19,6 +19,7 @@ def talkative(tmp_path_factory):
     python3 -c 'import json, os, sys; print("SEEN", json.dumps([sys.argv[1:], dict(os.environ)]))' "$@"
     echo "leak $HF_TOKEN $DB_PASSWORD https://me:sw0rdfish@example.com" >&2
     echo "token: $HF_TOKEN" > "$PILOTHOUSE_OUTPUT_DIR/config.yaml"
+    echo "$DB_PASSWORD" > "$PILOTHOUSE_OUTPUT_DIR/odd.LOG.1"
     [[ $HF_TOKEN == hf_Zq* ]] && echo "the token arrived"
     setsid sleep 1000 &
     printf 'no newline'

@@ -117,3 +117,19 @@ def test_a_folder_to_load_must_hold_a_checkpoint_unless_it_is_the_runs_own(tmp_p
     arguments = [f"checkpoint.save={tmp_path}/checkpoints", f"checkpoint.load={tmp_path}/{load}"]
     run = run_script("true", tmp_path, {"training.engine": "smoke", "workload.arguments": arguments}, pods=1)
     assert (run.outcome.succeeded, "There is no checkpoint in" in run.outcome.reason) == (succeeded, not succeeded)
+
+
+def test_an_error_that_a_pod_outlives_does_not_make_a_peers_fault_fatal(tmp_path):
+    handled = "echo \"ModuleNotFoundError: No module named 'apex'\"; sleep 1000"
+    run = run_script(f"if ((JOB_COMPLETION_INDEX)); then sleep 1; exit 3; fi; {handled}", tmp_path)
+    assert run.exit_codes == [3, 3]
+
+
+@pytest.mark.parametrize("crash", [f"[rank0]: {OOM}", "torchrun: error: unrecognized arguments: --bogus"])
+def test_a_crash_is_no_success_even_if_the_launcher_exits_0(tmp_path, crash):
+    assert not run_script(f'step 3; sleep 0.3; echo "{crash}"', tmp_path, pods=1).outcome.succeeded
+
+
+def test_numbered_folders_count_as_progress_without_a_tracker(tmp_path):
+    script = 'mkdir "$PILOTHOUSE_CHECKPOINT_DIR/iter_1$PILOTHOUSE_RESTART_ATTEMPT"; ((PILOTHOUSE_RESTART_ATTEMPT == 5))'
+    assert run_script(script, tmp_path, TRAIN, pods=1).outcome.succeeded

@@ -17,6 +17,7 @@ bridge:
     model.seq_length: sequenceLength
     dataset.sequence_length: sequenceLength
     train.train_iters: steps
+    logger.log_interval: logInterval
     train.global_batch_size: globalBatchSize
     train.micro_batch_size: microBatchSize
     model.cuda_graph_impl: cudaGraphs

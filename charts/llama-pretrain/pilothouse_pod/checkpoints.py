@@ -3,6 +3,7 @@
 Megatron writes iter_NNNNNNN/, then train_state.pt inside it, then the tracker files that name the step to load.
 """
 
+import io
 import os
 import re
 import shutil
@@ -21,8 +22,13 @@ def _iterations(folder: Path) -> dict[int, Path]:
 
 
 def _complete(iteration: Path) -> bool:
-    # A torch file is a zip archive, whose index comes last.
-    return (iteration / ".metadata").exists() and zipfile.is_zipfile(iteration / "train_state.pt")
+    """A read error is raised and not taken for damage, since damaged checkpoints get deleted."""
+    try:
+        (iteration / ".metadata").stat()
+        state = (iteration / "train_state.pt").read_bytes()
+    except FileNotFoundError:
+        return False
+    return zipfile.is_zipfile(io.BytesIO(state))  # a torch file is a zip archive, whose index comes last
 
 
 def _tracked(folder: Path) -> int | None:
@@ -53,8 +59,12 @@ def repair(folder: Path) -> Iterator[str]:
     chosen = tracked if tracked in complete else max(complete, default=None)
     if chosen is None and (folder / TRACKER).exists():
         raise ValueError(f"{folder / TRACKER} names no complete checkpoint, and there is no other in that folder")
+    ours = (folder / ATTEMPTS).exists()
+    whole = [path for path in iterations.values() if (path / ".metadata").exists() or any(path.glob("mp_rank_*"))]
+    if chosen is None and whole and not ours:
+        raise ValueError(f"{whole[0]} looks like another trainer's checkpoint, and there is no {TRACKER} beside it")
     for step, path in sorted(iterations.items()):
-        if step not in complete and step > (chosen or -1):
+        if ours and step not in (*complete, tracked) and step > (chosen or -1):
             shutil.rmtree(path)
             yield f"removed {path}, which was cut off while it was being saved"
     if chosen is None:
@@ -76,10 +86,14 @@ def _replace(path: Path, content: bytes) -> None:
 
 def _progress(folder: Path) -> str:
     """A word that changes with each new checkpoint: the step, or in another trainer's layout the newest file's time."""
-    if (step := _tracked(folder)) is not None or _iterations(folder):
-        return str(step or 0)
+    if (step := _tracked(folder)) is not None:
+        return str(step)
+    if iterations := _iterations(folder):
+        return str(max(iterations))
     entries = [path for path in folder.iterdir() if path.name not in _OURS]
-    files = [path for entry in entries for path in (entry, *entry.rglob("*")) if path.is_file()]
+    files = [
+        path for entry in entries for path in (entry, *entry.rglob("*")) if path.is_file() and path.suffix != ".log"
+    ]
     return str(max((path.stat().st_mtime_ns for path in files), default=0))
 
 

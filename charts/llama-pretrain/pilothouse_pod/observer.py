@@ -4,11 +4,13 @@ import re
 import time
 from dataclasses import dataclass
 
+from pilothouse_pod.artifact_format import FATAL, FAULT, Failure
 from pilothouse_pod.failures import FailureScanner
 from pilothouse_pod.records import Records
 from pilothouse_pod.steps import CheckpointEvent, Step, read_events
 
 Note = tuple[str, int | None, int | None]  # kind, step and total, as `Watchdog.note` takes them
+_TORCHRUN_FAILED = (b".errors.ChildFailedError", b'torch/distributed/run.py", line', b"torchrun: error: ")
 _CLOSING = re.compile(rb"Sending process (\d+) closing signal")
 
 
@@ -45,7 +47,7 @@ class Observer:
         if any(kind == "step" for kind, _ in notes):
             self.torchrun_failed = False
             self.scanner.progressed()
-        self.torchrun_failed |= b".errors.ChildFailedError" in chunk
+        self.torchrun_failed |= any(mark in chunk for mark in _TORCHRUN_FAILED)
         if self.scanning:
             self.scanner.feed(chunk, at)
         if not notes and b"Evaluating iter" in chunk:
@@ -55,3 +57,19 @@ class Observer:
             closing=frozenset(map(int, _CLOSING.findall(chunk))),
             left_on_signal=b"exiting program after receiving SIGTERM" in chunk,
         )
+
+    def failure(self, *, still_running: bool = False) -> Failure | None:
+        """What the output says went wrong. A process that is still running may have handled a fatal-looking error."""
+        for suspect in self.scanner.suspects(time.time()):
+            if (
+                not still_running
+                or suspect.failure.kind == FAULT
+                or (suspect.failure.kind == FATAL and suspect.certain)
+            ):
+                return suspect.failure
+        return None
+
+    def crashed(self, finished: bool) -> bool:
+        """Whether training died, whatever the launcher's exit code says."""
+        uncaught = any(suspect.certain for suspect in self.scanner.suspects(time.time()))
+        return self.torchrun_failed or (uncaught and not finished)

@@ -60,7 +60,9 @@ class Preparation:
                     self._say(note)
             earlier, self.attempt_mark = checkpoints.count_attempt(folder, pod.jobset_uid, pod.uid)
         except ValueError as error:
-            advice = "Restore the checkpoint, or start afresh with another training.checkpoint.folder."
+            advice = (
+                "Restore the checkpoint or its tracker file, or start afresh with another training.checkpoint.folder."
+            )
             return Failure(cause="checkpoint_damaged", kind=FATAL, summary=f"{error}.", advice=advice)
         except OSError as error:
             return Failure(

@@ -16,7 +16,6 @@ from pilothouse_pod.pod_log import PodLog
 STALL_S = 30  # at exit, give up after this long without a byte written
 _SMALL_BYTES = 16 * 2**20
 _BLOCK_BYTES = 2**20
-_TEXT = (".csv", ".err", ".json", ".log", ".md", ".out", ".txt", ".yaml", ".yml", ".env", ".sh", "")
 
 
 class Publisher:
@@ -93,21 +92,28 @@ class Publisher:
             self._log.published(number, size)
 
     def _put_files(self, last: bool) -> None:
+        errors = []
         for path in sorted(self._output.rglob("*")):
-            with contextlib.suppress(FileNotFoundError):  # the trainer removed it meanwhile
+            try:
                 if path.is_symlink() or not path.is_file():
                     continue
                 status = path.stat()
                 version = (status.st_size, status.st_mtime_ns)
                 settled, self._seen[path] = self._seen.get(path) == version, version
                 if last or settled or status.st_size < _SMALL_BYTES:
-                    blocks = self._masked(path) if path.suffix in _TEXT else _blocks(path, status.st_size)
-                    self._put(self._folder / FILES_FOLDER / path.relative_to(self._output), version, blocks)
+                    self._put(self._folder / FILES_FOLDER / path.relative_to(self._output), version, self._masked(path))
+            except OSError as error:  # one file must not hold back the rest
+                errors += [error] if path.exists() else []
+        if errors:
+            raise errors[0]
 
     def _masked(self, path: Path) -> Iterator[bytes]:
+        """Text with its secrets masked. Masking would corrupt a binary file, so that stays as it is."""
         with path.open("rb") as file:
+            binary = b"\0" in file.read(8192)
+            file.seek(0)
             while block := file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES):
-                yield self._log.redactor.data(block)
+                yield block if binary else self._log.redactor.data(block)
 
     def _put(self, destination: Path, version: object, blocks: Iterable[bytes]) -> None:
         if self._done.get(destination) == version:

@@ -1,5 +1,6 @@
 """Keeping secrets out of logs and artifacts."""
 
+import json
 import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -14,12 +15,12 @@ _SECRET_NAME = re.compile(
 )
 _HF_TOKEN = re.compile(rb"hf_[A-Za-z0-9]{30,}")
 _URL_PASSWORD = re.compile(rb"(://[^/\s:@]{0,256}:)[^/\s@]{1,512}@")
-_HARMLESS = re.compile(r"/.*\.\w+")  # GOOGLE_APPLICATION_CREDENTIALS and the like hold a file's path
+_SECRET_VARIABLE = re.compile(r"(^|_)TOKEN_(?!(PATH|FILE|DIR|URL|ID|COUNT|LIMIT|TYPE)$)[A-Z0-9_]+$")
 _SHORTEST = 6  # masking every "1" or "true" in a log would ruin it
 
 
 def is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name))
+    return bool(_SECRET_NAME.search(name) or _SECRET_VARIABLE.search(name))
 
 
 class Redactor:
@@ -37,10 +38,13 @@ class Redactor:
                 values.append(word)
             previous = word
         lines = {line.strip() for value in values for line in value.splitlines()}
+        lines |= {json.dumps(line)[1:-1] for line in lines}
         self._secrets = sorted((_bytes(line) for line in lines if len(line) >= _SHORTEST), key=len, reverse=True)
 
     def _hides(self, name: str, value: str) -> bool:
-        return bool(value) and (name in self._names or (is_secret_name(name) and not _HARMLESS.fullmatch(value)))
+        # GOOGLE_APPLICATION_CREDENTIALS and the like hold the path of a secret, which is none itself.
+        path = value.startswith("/") and name.upper().endswith(("_CREDENTIALS", "_FILE", "_PATH", "_DIR"))
+        return bool(value) and (name in self._names or (is_secret_name(name) and not path))
 
     def data(self, data: bytes) -> bytes:
         for secret in self._secrets:

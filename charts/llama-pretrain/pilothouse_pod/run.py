@@ -228,6 +228,7 @@ class Run:
     slice_size: int = 0
     topology: dict[str, str] = field(default_factory=dict)  # Kueue's pod annotations
     steps: int = 0
+    log_interval: int = 1  # steps between step lines
     global_batch_size: int = 0
     micro_batch_size: int = 0
     sequence_length: int = 0

@@ -154,6 +154,8 @@ class Supervisor:
             # A launcher that is a plain shell script dies of SIGTERM at once, while its children are still saving.
             if (code := launcher.poll()) is not None and not (self.launcher_signalled and processes.descendants()):
                 reader.join(0.5)
+                if code == 0 and (left := processes.descendants()):
+                    self.log.say(f"warning: ending {len(left)} processes that the launcher left in the background")
                 break
             if self._must_end():
                 self._abort(launcher)
@@ -161,10 +163,10 @@ class Supervisor:
         launcher.kill_all()
         reader.join(10)
         self._pump(0)
-        if masked := code == 0 and self.observer.torchrun_failed and self.run.check_masked_failure:
-            self.log.say("the launcher exited 0 after torchrun had failed; checks.maskedFailure=false allows that")
+        if masked := code == 0 and self.run.check_masked_failure and self.observer.crashed(self.watchdog.finished):
+            self.log.say("the launcher exited 0 after training had crashed; checks.maskedFailure=false allows that")
         if code is not None and (code or masked) and not self.verdicts.interrupted:
-            failure = self.observer.scanner.verdict(now=time.time()) or verdict.unexplained(code)
+            failure = self.observer.failure() or verdict.unexplained(code)
             if code == exit_codes.FATAL:  # a launcher's way to say that a restart cannot help
                 failure = dataclasses.replace(failure, kind=FATAL)
             self._fail(failure, code)
@@ -187,8 +189,7 @@ class Supervisor:
 
     def _abort(self, launcher: processes.Launcher) -> None:
         self.observer.scanning = False
-        own = self.observer.scanner.verdict(now=time.time())
-        if own and own.kind in (FATAL, FAULT) and not self.verdicts.interrupted:
+        if (own := self.observer.failure(still_running=True)) and not self.verdicts.interrupted:
             self._fail(own, None)
         if self.verdicts.hung:
             with contextlib.suppress(OSError):
@@ -278,7 +279,9 @@ class Supervisor:
         if tell_peers and self.verdicts.interrupted:
             self.peers.send(peers.STOPPING)
         # Before the first step there is nothing to save. A middle pod that is cut off cannot know, and so waits.
-        idle = not self.watchdog.stepped and (self.peers.connected or self.pod.index == 0)
+        idle = not (self.watchdog.stepped or self.run.log_interval > 1) and (
+            self.peers.connected or self.pod.index == 0
+        )
         allowed = 3 if idle and self.run.engine != "custom" else self.run.resilience.shutdown_s
         self.stop_by = time.monotonic() + allowed
         if not (self.launcher and forward):

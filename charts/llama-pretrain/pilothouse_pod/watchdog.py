@@ -41,13 +41,15 @@ class Watchdog:
 
     def allowance(self) -> tuple[float, str]:
         limits, interval = self._run.resilience, self._run.checkpoint.interval
+        unlogged = 2 * (self._run.log_interval - 1) * limits.step_time_s
         if not self.stepped:
-            return limits.startup_timeout_s, "start-up (resilience.startupTimeout)"
+            return limits.startup_timeout_s + unlogged, "start-up (resilience.startupTimeout)"
         # Two pods print each step. Until a whole gap has been seen, it is known only to be shorter than start-up was.
         observed = max(STEP_FACTOR * max(self._gaps, default=0), self._first_gap if len(self._gaps) < 3 else 0)
-        step = max(limits.step_timeout_s, observed)
-        # Only Megatron-Bridge and the smoke trainer are known to announce a save.
-        due = self._run.engine in ("nemo2", "custom") and interval and (self.last_step or 1) % interval == 0
+        step = max(limits.step_timeout_s + unlogged, observed)
+        # Our own trainers announce a save. Of the user's, we know only the interval that they gave.
+        silent = self._run.engine == "custom" and "checkpoint.interval" in self._run.asked
+        due = silent and (self.last_step or 1) % interval == 0
         if self._saving is not None or self.finished or due:
             save = max(limits.save_timeout_s, SAVE_FACTOR * self._longest_save)
             return step + save, "a save (resilience.saveTimeout)"

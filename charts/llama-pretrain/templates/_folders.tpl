@@ -62,6 +62,12 @@
 {{- $run := .run }}{{ $s := .settings -}}
 {{- range $key := list "checkpoint.folder" "checkpoint.loadFrom" "checkpoint.pretrained" -}}
   {{- with get $s $key }}{{ $_ := set $s $key (replace "${ARTIFACT_DIR}" $run.artifacts.folder . | replace "${JOB_IDENTIFIER}" $run.name) }}{{ end -}}
+  {{- if get $s $key | contains "${" -}}
+    {{- include "pilothouse.refuse" (list $ "training.{}={} can hold only ${ARTIFACT_DIR} and ${JOB_IDENTIFIER}; write the rest out" $key (get $s $key)) -}}
+  {{- end -}}
+{{- end -}}
+{{- if and (eq $run.mode "train") (hasKey $s "checkpoint.loadFrom") (not (get $s "checkpoint.loadFrom")) -}}
+  {{- include "pilothouse.refuse" (list . "with loading turned off, every restart would begin at step 0; remove that override, and start afresh with another training.checkpoint.folder") -}}
 {{- end -}}
 {{- $checkpoint := dict "loadFrom" (get $s "checkpoint.loadFrom") "pretrained" (get $s "checkpoint.pretrained") -}}
 {{- if .pod.saves -}}
@@ -104,6 +110,15 @@
     {{- include "pilothouse.refuse" (list $ "training.data.paths has \"{}\"; each entry is an absolute path on a mount, or a weight" $word) -}}
   {{- end -}}
   {{- $_ := set $data "paths" (append $data.paths $word) -}}
+{{- end -}}
+{{- if and $data.paths (not (join " " $data.paths | contains "/")) -}}
+  {{- include "pilothouse.refuse" (list . "training.data.paths has weights and no path; write [WEIGHT, /PATH, ...]") -}}
+{{- end -}}
+{{- if and $data.tokenizer (eq $run.engine "bridge") (join "\n" $run.arguments | regexMatch "(?m)^\\+*tokenizer\\.") -}}
+  {{- include "pilothouse.refuse" (list . "training.data.tokenizer replaces the whole tokenizer section, so tokenizer.* overrides would not take effect; keep one of the two") -}}
+{{- end -}}
+{{- if and (hasPrefix "/" $run.entrypoint) (not $run.embedded) (not (regexMatch "^/(opt|workload)/" $run.entrypoint)) (not (include "pilothouse.mountOf" (list . $run.entrypoint))) -}}
+  {{- include "pilothouse.notice" (list . "training.entrypoint={} is on no mount, so it must be in the image" $run.entrypoint) -}}
 {{- end -}}
 {{- if hasPrefix "/" $data.tokenizer }}{{ include "pilothouse.needsMount" (list . "data.tokenizer" $data.tokenizer) }}{{ end -}}
 {{- if not $run.preset -}}

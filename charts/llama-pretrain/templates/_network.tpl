@@ -39,6 +39,9 @@
 {{- if and (contains "/gpudirect-gib/" $plugin) (ne (contains "arm64" $plugin) (eq (toString $platform.arch) "arm64")) (not $local) -}}
   {{- include "pilothouse.refuse" (list . "network.gibVersion={} is built for another CPU than {}'s {}; check platform, or use {}" $plugin $platform.name $platform.arch $platform.gibImage) -}}
 {{- end -}}
+{{- if and (ge .pod.nemoRelease "26.06") (regexMatch "/gpudirect-gib/.*:v1\\.(0\\.[0-9]+|1\\.[01])$" $plugin) -}}
+  {{- include "pilothouse.notice" (list . "{} brings an older NCCL than {} is reported to need; unset network.gibVersion to get v1.1.2" $plugin .run.image) -}}
+{{- end -}}
 {{- $tuner := include "pilothouse.text" $network.ncclTunerConfig | default $platform.tunerConfig | default "auto" -}}
 {{- if not (or (eq $tuner "auto") (hasPrefix "/" $tuner)) -}}
   {{- include "pilothouse.refuse" (list . "network.ncclTunerConfig={} must be an absolute path or auto" $tuner) -}}

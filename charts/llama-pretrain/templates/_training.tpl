@@ -4,6 +4,15 @@
 {{- $images := dict "nemo2" "25.09" -}}
 {{- $_ := set $run "image" (include "pilothouse.text" .values.workload.image | trim | default (print "nvcr.io/nvidia/nemo:" (get $images $run.engine | default .root.Chart.AppVersion))) -}}
 {{- if regexMatch "\\s" $run.image }}{{ include "pilothouse.refuse" (list . "workload.image=\"{}\" has a space in it; write REGISTRY/NAME:TAG" $run.image) }}{{ end -}}
+{{- $_ := set .pod "nemoRelease" (regexFind "/nvidia/nemo:[0-9]{2}\\.[0-9]{2}" $run.image | trimPrefix "/nvidia/nemo:") -}}
+{{- if and (eq $run.engine "bridge") .pod.nemoRelease (lt .pod.nemoRelease "26.06") (not (or $s.entrypoint .values.workload_launcher)) -}}
+  {{- include "pilothouse.notice" (list . "the presets and flags are those of the 26.06 image, and run_script.py in {} may reject them; use 26.06 or later, or training.engine=nemo2 for 25.09" $run.image) -}}
+{{- end -}}
+{{- range $kind := list "limits" "requests" -}}
+  {{- if dig $kind "nvidia.com/gpu" nil ($.values.workload.resources | default dict) -}}
+    {{- include "pilothouse.refuse" (list $ "workload.resources.{} sets nvidia.com/gpu, which the chart derives; use workload.gpus" $kind) -}}
+  {{- end -}}
+{{- end -}}
 {{- include "pilothouse.unsupported" . -}}
 
 {{- $preset := $run.preset | default (dict "tp" 1 "pp" 1 "cp" 1 "ep" 1 "vp" 0 "etp" 0) -}}
@@ -19,10 +28,14 @@
   {{- end -}}
 {{- end -}}
 {{- $_ := set $run "steps" ($s.steps | default (get (dict "smoke" 20 "custom" 0) $run.engine | toString | default 50) | int) -}}
+{{- $_ := set $run "logInterval" ($s.logInterval | default 1) -}}
 {{- $_ := set $run "globalBatchSize" ($s.globalBatchSize | default $gbs | int) -}}
 {{- $_ := set $run "microBatchSize" ($s.microBatchSize | default $preset.mbs | int) -}}
 {{- $_ := set $run "sequenceLength" ($s.sequenceLength | default $preset.seq | int) -}}
 {{- range $key := list "learningRate" "minLearningRate" }}{{ if hasKey $s $key }}{{ $_ := set $run $key (get $s $key | float64) }}{{ end }}{{ end -}}
+{{- if and (hasKey $run "learningRate") (gt (float64 $run.minLearningRate) (float64 $run.learningRate)) -}}
+  {{- include "pilothouse.refuse" (list . "training.minLearningRate={} is above training.learningRate={}; lower it" $run.minLearningRate $run.learningRate) -}}
+{{- end -}}
 {{- if hasKey $s "warmupSteps" -}}
   {{- $_ := set $run "warmupSteps" (int $s.warmupSteps) -}}
   {{- if and $run.steps (ge $run.warmupSteps $run.steps) -}}
@@ -91,7 +104,7 @@
 {{- define "pilothouse.unsupported" -}}
 {{- $reads := get (dict
   "smoke" "^(model(\\..*)?|precision|entrypoint|steps|.*BatchSize|sequenceLength|.*earningRate|warmupSteps|parallelism\\.[tp]p|data\\.allowMock|checkpoint\\..*|finetune\\.(folder|import|prepareData|train))$"
-  "custom" "^(model|precision|steps|globalBatchSize|sequenceLength|checkpoint\\.folder)$") .run.engine -}}
+  "custom" "^(model|precision|steps|globalBatchSize|sequenceLength|checkpoint\\.(folder|interval))$") .run.engine -}}
 {{- range $key, $value := .settings -}}
   {{- $off := or (not $value) (and (hasPrefix "parallelism." $key) (has (toString $value) (list "1" "None" "none"))) -}}
   {{- if or $off (regexMatch $reads $key) -}}

@@ -77,9 +77,9 @@ def main(argv: list[str] | None = None) -> NoReturn:
     words = sys.argv[1:] if argv is None else argv
     wanted = next((word for word in words if not word.startswith("-")), "")
     if wanted:
-        from pilothouse.flags import complete_booleans
+        from pilothouse.flags import spell_out
 
-        words = complete_booleans(words)
+        words = spell_out(words)
     try:
         build_app(None if "_PILOTHOUSE_COMPLETE" in os.environ else wanted)(args=words, prog_name="pilothouse")
     except PilothouseError as error:

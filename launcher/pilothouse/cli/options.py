@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -12,8 +13,8 @@ import typer
 
 from pilothouse import flags
 from pilothouse.errors import InputError
-from pilothouse.recipes import DEFAULT_PLATFORM, all_recipes, request_for
-from pilothouse.request import Request, read_set_files, read_values_file
+from pilothouse.recipes import DEFAULT_PLATFORM, all_recipes, is_file, request_for
+from pilothouse.request import Request, read_set_files, read_values_file, sets
 
 Command = Callable[..., None]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone on stdout.")]
@@ -113,6 +114,10 @@ def _request(given: dict[str, Any], prefer: str) -> Request:
         for flag in (*flags.CLUSTER_FLAGS, *flags.NEMO_FLAGS)
         if given[flag.parameter] not in (None, False) and (given[flag.parameter] or flag.kind == "list")
     }
+    theirs = request.documents if is_file(given["recipe"]) else request.documents[len(request.documents) - len(files) :]
+    for flag in flags.CLUSTER_FLAGS:  # a variable of the shell is only a default, which the user's own files beat
+        if flag.env and used.get(flag) == os.environ.get(flag.env, "") and any(sets(text, flag.key) for text in theirs):
+            del used[flag]
     values = flags.values_from(used)
     assigned = dict(item.partition("=")[::2] for item in ",".join((*request.sets, *request.set_strings)).split(","))
     for flag in used:

@@ -1,4 +1,4 @@
-"""Override keys that Megatron-Bridge does not have. It would reject them too, but only once the run holds its GPUs."""
+"""Overrides that Megatron-Bridge would reject, but only once the run holds its GPUs."""
 
 import difflib
 import re
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pilothouse.textfiles import parse_yaml
+from pilothouse_pod.engines.overrides import assignments
 from pilothouse_pod.run import Run
 
 
@@ -14,9 +15,28 @@ def bridge_keys() -> dict[str, list[str]]:
     return {section: names.split() for section, names in parse_yaml(path.read_text(), path.name).items()}
 
 
-def unknown_keys(run: Run) -> Iterator[str]:
+def rejected_overrides(run: Run) -> Iterator[str]:
+    if run.engine != "bridge" or run.entrypoint:
+        return
+    given = assignments(run.arguments)
+    for key, value in given.items():
+        if value.startswith(("'", '"', "${")):
+            continue
+        if re.search(r"\s[\w.+]+=", value):
+            yield f"the argument for {key} holds a second override; make each its own entry of workload.arguments"
+        elif re.search(r"[()]", value) and not re.fullmatch(r"\w+\(.*\)", value):
+            yield f"Hydra cannot read the parentheses in the value of {key}; quote it: {key}='VALUE'"
+        elif key in ("optimizer.lr", "optimizer.min_lr") and not re.fullmatch(r"[\d.]+([eE][-+]?\d+)?|null", value):
+            yield f"{key}={value} is not a number; write one such as 3e-4"
+    warmup, decay = given.get("scheduler.lr_warmup_iters", ""), given.get("scheduler.lr_decay_iters", str(run.steps))
+    if warmup.isdecimal() and decay.isdecimal() and int(warmup) >= int(decay):
+        yield f"scheduler.lr_warmup_iters={warmup} must be below the {decay} steps of the schedule; lower it"
+    yield from _unknown_keys(run)
+
+
+def _unknown_keys(run: Run) -> Iterator[str]:
     """Only for the stock 26.06 image, and the model families that the table was read from."""
-    stock = run.engine == "bridge" and not run.entrypoint and re.search(r"/nvidia/nemo:26\.06(\.\d+)?$", run.image)
+    stock = re.search(r"/nvidia/nemo:26\.06(\.\d+)?$", run.image)
     if not (stock and run.arguments and run.model) or run.model.family == "kimi" or run.model.linear_attention:
         return
     known = bridge_keys()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pilothouse.planning.feature_rules import feature_problems
 from pilothouse.planning.memory import DOES_NOT_FIT, GIB, TIGHT, Memory, peak_memory
 from pilothouse.planning.options import overrides_of
-from pilothouse.planning.override_keys import unknown_keys
+from pilothouse.planning.override_keys import rejected_overrides
 from pilothouse.planning.placement import Placement, place, placement_warnings
 from pilothouse.planning.size_rules import breaches, explain
 from pilothouse.rendering import Rendered, render
@@ -70,7 +70,7 @@ def make_plan(run: Run, env: Mapping[str, str] | None = None) -> Plan:
     found = list(breaches(run))
     broken = {breach.rule for breach in found}
     problems = [explain(run, breach) for breach in found]
-    problems += [*feature_problems(run, env), *unknown_keys(run)]
+    problems += [*feature_problems(run, env), *rejected_overrides(run)]
     problems += [problem for problem in run.problems if not _CHECKED_HERE.match(problem)]
 
     placement = place(run)

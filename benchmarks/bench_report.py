@@ -1,7 +1,6 @@
 """`pilothouse report` on large logs, beside `grep -c` on the same file."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -38,10 +37,13 @@ def report_argv(log: Path) -> list[str]:
 
 
 def peak_mb(log: Path) -> float:
-    process = subprocess.Popen(report_argv(log), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return usage.ru_maxrss / (10**6 if sys.platform == "darwin" else 10**6 / 1024)
+    """Through a small process in between, because a child's peak starts from the size of its parent."""
+    between = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, capture_output=True); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    peak = int(subprocess.check_output([sys.executable, "-c", between, *report_argv(log)]))
+    return peak / (10**6 if sys.platform == "darwin" else 10**6 / 1024)
 
 
 def beside_grep(name: str, log: Path, steps: int, at_most: float | None) -> tuple[Figure, float]:

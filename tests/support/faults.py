@@ -4,6 +4,7 @@ import contextlib
 import re
 import signal
 import time
+from pathlib import Path
 
 import psutil
 
@@ -11,7 +12,7 @@ from pilothouse.recipes import request_for
 from support.launchers import Recorder
 
 _STEP = re.compile(rb"iteration +(\d+)/ *\d+ \|")
-_SAVING = re.compile(rb"saving checkpoint at iteration +(\d+)")
+_SAVING = re.compile(rb"saving checkpoint at iteration +(\d+) to (.*) in torch_dist")
 # Fault -> the cause that every surviving pod must agree on; None where the attempt counts as interrupted.
 CAUSES = {
     "kill-rank": "rank_killed",
@@ -32,7 +33,7 @@ def survivable(steps, checkpoints, **values):
             "training.parallelism.pp": 2,
             "training.checkpoint.folder": str(checkpoints),
             "training.checkpoint.interval": 2,
-            "workload.arguments": ["train.step_delay_s=0.3", "checkpoint.save_delay_s=0.4"],
+            "workload.arguments": ["train.step_delay_s=0.3", "checkpoint.save_delay_s=0.7"],
             "workload.max_workload_restarts": 100,
             "resilience.stepTimeout": 8,
             **values,
@@ -64,8 +65,12 @@ class Saboteur(Recorder):
         super().output(pod, lines)
         if pod not in self.current or not self.armed:
             return
-        if self.saved and (_SAVING if self.faults[0][0] == "kill-in-save" else _STEP).search(lines):
+        if self.saved and (match := (_SAVING if self.faults[0][0] == "kill-in-save" else _STEP).search(lines)):
             self.armed = False
+            if match.re is _SAVING:  # strike once there is something half-written
+                folder, deadline = Path(match[2].decode(), f"iter_{int(match[1]):07}"), time.monotonic() + 30
+                while not any(folder.glob("*.distcp")) and time.monotonic() < deadline:
+                    time.sleep(0.01)
             self._strike(*self.faults.pop(0))
         self.saved = self.saved or b"successfully saved" in lines
 
@@ -79,8 +84,5 @@ class Saboteur(Recorder):
         elif fault == "kill-pod":
             pod.process.kill()
         else:
-            rank = ranks(pod)[local_rank]
-            if fault == "kill-in-save":
-                time.sleep(0.2)
-            rank.send_signal(signal.SIGSTOP if fault == "freeze-rank" else signal.SIGKILL)
+            ranks(pod)[local_rank].send_signal(signal.SIGSTOP if fault == "freeze-rank" else signal.SIGKILL)
         self.struck.append((fault, time.monotonic(), self.current))

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 
 import pytest
@@ -26,7 +27,9 @@ def contents(apiserver, namespace):
 def make(*variables):
     # The environment is in use, so make must not reinstall it.
     command = ["make", "--no-print-directory", "--assume-old=.venv/.base", "deploy", *variables]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    # Nor may it inherit the variables of the make that runs the tests, such as ARGS.
+    env = {name: value for name, value in os.environ.items() if name not in ("MAKEFLAGS", "ARGS")}
+    return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
 
 
 def test_make_deploy_installs_the_headline_run(apiserver, namespace, monkeypatch):

@@ -232,7 +232,7 @@ def test_a_cluster_from_bare_to_kueue_v1beta1(tmp_path):
         for kind, (version, plural, scope) in CUSTOM_KINDS.items():
             old.call("POST", CRDS, open_crd(kind, version.replace(KUEUE, beta1), plural, scope))
         for version, plural, _ in CUSTOM_KINDS.values():
-            old.wait_for(f"/apis/{version.replace(KUEUE, beta1)}/{plural}")
+            old.wait_for_kind(version.replace(KUEUE, beta1), plural)
         waiting = (
             "warning queue",
             "unknown device-mapping",

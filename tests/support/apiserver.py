@@ -23,6 +23,7 @@ from support import ROOT
 from support.commands import free_port
 
 CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+AGGREGATED_DISCOVERY = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList"
 KUEUE = "kueue.x-k8s.io/v1beta2"
 CUSTOM_KINDS = {
     "JobSet": ("jobset.x-k8s.io/v1alpha2", "jobsets", "Namespaced"),
@@ -128,7 +129,7 @@ class ApiServer:
         for kind in self.kinds:
             self.call("POST", CRDS, definition(kind))
         for kind in self.kinds:
-            self.wait_for("/apis/{}/{}".format(*CUSTOM_KINDS[kind]))
+            self.wait_for_kind(*CUSTOM_KINDS[kind][:2])
         self.kubeconfig = self.kubeconfig_for("admin")
 
     def _spawn(self, program, *arguments):
@@ -165,19 +166,26 @@ class ApiServer:
         path.write_text(json.dumps(config))
         return path
 
-    def wait_for(self, path):
-        deadline = time.monotonic() + 120
-        while True:
+    def wait_for(self, path, containing="", accept="*/*"):
+        deadline, error = time.monotonic() + 120, None
+        while time.monotonic() < deadline and all(process.poll() is None for process in self.processes):
             try:
-                return self.call("GET", path)
-            except (OSError, ApiError) as error:
-                if time.monotonic() > deadline or any(process.poll() is not None for process in self.processes):
-                    raise RuntimeError((self.folder / "kube-apiserver.log").read_text()[-2000:]) from error
-                time.sleep(0.1)
+                if containing in str(self.call("GET", path, accept=accept)):
+                    return
+            except (OSError, ApiError) as caught:
+                error = caught
+            time.sleep(0.1)
+        raise RuntimeError(f"no {path}: {(self.folder / 'kube-apiserver.log').read_text()[-2000:]}") from error
 
-    def call(self, method, path, body=None):
+    def wait_for_kind(self, api_version, plural):
+        """A new kind is served before discovery lists it, and clients read discovery in two forms."""
+        self.wait_for(f"/apis/{api_version}/{plural}")
+        self.wait_for(f"/apis/{api_version}", repr(plural))
+        self.wait_for("/apis", repr(plural), accept=AGGREGATED_DISCOVERY)
+
+    def call(self, method, path, body=None, accept="*/*"):
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        headers = {"Authorization": f"Bearer {self.tokens['admin']}", "Content-Type": content_type}
+        headers = {"Authorization": f"Bearer {self.tokens['admin']}", "Content-Type": content_type, "Accept": accept}
         data = None if body is None else json.dumps(body, default=str).encode()
         request = urllib.request.Request(self.url + path, data, headers, method=method)
         try:

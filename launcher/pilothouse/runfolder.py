@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from pilothouse.clients.storage import PARALLEL, Entry, Storage, StorageError, open_storage
 from pilothouse.errors import InputError
 from pilothouse.logfiles import BLOCK_BYTES, MAX_LINE_BYTES
-from pilothouse_pod import artifact_format, jsonform
+from pilothouse_pod import artifact_format, exit_codes, jsonform
 from pilothouse_pod.artifact_format import EXIT_FILE, FORMAT, LINE_TIME, LOG_FILE, START_FILE, Exit, Start, StartId
 from pilothouse_pod.steps import without_colour
 
@@ -72,6 +72,28 @@ class RunFolder:
     def exit(self, start: StartId) -> Exit | None:
         """None while the pod runs, or if it was killed outright."""
         return self._record(Exit, start, EXIT_FILE)
+
+    def will_restart(self, start: StartId) -> bool:
+        """Whether a failed start's JobSet has a restart left.
+
+        A pod is told how many restarts there were, but not how many of them were free, so its own "no" may be wrong.
+        """
+        ended, began = self.exit(start), self.start(start)
+        if not ended or ended.will_restart or not began or ended.outcome != "failed" or ended.code == exit_codes.FATAL:
+            return bool(ended and ended.will_restart)
+        attempts = (pods for stage in self.stages for pods in self.attempts(stage))
+        witnesses = [pod for pods in attempts for pod in (pods[0], pods[-1]) if pod < start]
+        interrupted = [
+            pod
+            for pod, end in zip(witnesses, self.map(self.exit, witnesses), strict=True)
+            if end and end.outcome == "interrupted"
+        ]
+        free = {
+            record.restart_attempt
+            for record in self.map(self.start, interrupted)
+            if record and record.jobset_uid == began.jobset_uid and record.restart_attempt < began.restart_attempt
+        }
+        return bool(free) and began.restart_attempt - len(free) < began.run.resilience.max_restarts
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Apply a function that reads from the folder, in parallel where that helps: `map(folder.exit, starts)`."""

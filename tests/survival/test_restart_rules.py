@@ -1,8 +1,13 @@
 """Restart by cause, with scripts for launchers."""
 
+import shutil
+
 import pytest
 
 from pilothouse.local.policy import job_failure, jobset_action
+from pilothouse.operate import stored_logs
+from pilothouse.report.build import report_for
+from pilothouse.runfolder import RunFolder
 from pilothouse_pod import exit_codes
 from support.commands import chart
 from support.launchers import Recorder, run_script
@@ -75,6 +80,17 @@ def test_an_eviction_reaches_every_launcher_and_costs_no_restart(tmp_path):
     run = run_script(script, tmp_path, watcher=Evictor())
     assert (run.outcome.succeeded, run.exit_codes) == (True, [143, 143, 0, 0])
     assert all("saved" in run.log(index, attempt=0) for index in (0, 1))
+
+
+def test_free_restarts_do_not_make_a_failure_read_as_the_end(tmp_path):
+    script = '((PILOTHOUSE_RESTART_ATTEMPT)) && exit 3; sleep 0.5; echo "evict me"; sleep 100 & wait'
+    run = run_script(script, tmp_path, {**TRAIN, "workload.max_workload_restarts": 1}, pods=1, watcher=Evictor())
+    assert run.exit_codes == [143, 3, 3]
+    root = next(tmp_path.rglob("pods")).parent
+    assert report_for(str(root)).to_json()["status"] == "failed"
+    shutil.rmtree(root / RunFolder.open(root).starts[-1].folder)  # the folder as it was before the last restart
+    assert report_for(str(root)).to_json()["status"] == "running"
+    assert not stored_logs._has_ended(RunFolder.open(root))
 
 
 def test_a_pod_does_not_sit_out_its_grace_period_for_a_dead_peer(tmp_path):

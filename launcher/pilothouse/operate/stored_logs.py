@@ -95,7 +95,7 @@ def _has_ended(folder: RunFolder, shown: StartId | None = None) -> bool:
             return False
         witness = next(start for start, end in zip(newest, exits, strict=True) if end)
     end, record = folder.exit(witness), folder.start(witness)
-    if end is None or end.will_restart:
+    if end is None or folder.will_restart(witness):
         return False
     return end.outcome != "succeeded" or not record or witness.stage == record.run.training_stage.name
 

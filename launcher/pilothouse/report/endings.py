@@ -1,5 +1,6 @@
 """How an attempt ended, from the exit records of as few of its pods as will tell."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 
@@ -27,6 +28,9 @@ def ending_of(folder: RunFolder, pods: Sequence[StartId], *, newest: bool) -> En
         ending = judge(exits, expected, newest=newest)
         if ending.outcome == INTERRUPTED or (ending.failure and ending.failure.kind != ECHO):
             break
+    if newest and ending.outcome == FAILED and not ending.will_restart:
+        witness = next((pod for pod in asked if (end := folder.exit(pod)) and end.failure == ending.failure), None)
+        return dataclasses.replace(ending, will_restart=bool(witness and folder.will_restart(witness)))
     return ending
 
 

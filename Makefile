@@ -47,7 +47,7 @@ deploy: .venv/.base ## Install a run: RECIPE=… QUEUE=… BUCKET=… [PLATFORM 
 		$(if $(filter-out 0 false no,$(DRY_RUN)),--dry-run) $(ARGS)
 
 test: setup ## Run the tests
-	.venv/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: setup ## Run ruff, mypy, the import rules, shellcheck and helm lint
 	.venv/bin/ruff check .

@@ -25,6 +25,13 @@ os.environ.update(
     PATH=os.pathsep.join([str(ROOT / ".tools/bin"), os.environ["PATH"]]),
 )
 
+# These files take a minute or more. One that started last would leave the other worker idle.
+LONG = ("test_real_faults", "test_matrix_training", "test_smoke_training", "test_matrix_cluster")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in LONG)
+
 
 @pytest.fixture(scope="session")
 def upstream():

@@ -1,5 +1,6 @@
 """The script that torchrun starts for each rank: `train.py [key=value ...]`."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -10,11 +11,14 @@ from pilothouse_pod.trainers.smoke.logs import refuse
 
 
 def _train(config: Config, dataset: Dataset) -> None:
-    # torch takes seconds to import, so bad input is refused first.
+    # torch takes seconds to import, so bad input is refused first. Collecting garbage meanwhile adds a third.
+    gc.disable()
     from pilothouse_pod.trainers.smoke import loop
     from pilothouse_pod.trainers.smoke.trainer import Trainer
     from pilothouse_pod.trainers.smoke.world import join
 
+    gc.freeze()
+    gc.enable()
     world = join(config, alone="WORLD_SIZE" not in os.environ)
     loop.run(Trainer(config, world, dataset))
     world.barrier()

@@ -11,7 +11,14 @@ from pilothouse.request import Request
 from pilothouse_pod.artifact_format import LINE_TIME, StartId, attempts
 
 STEP = " [2026-01-01 00:00:00] iteration $1/ 100 | elapsed time per iteration (ms): 100.0 | lm loss: 2.0E+00 |"
-PRELUDE = f'step() {{ echo "{STEP}"; }}\n'
+PRELUDE = f"""step() {{ echo "{STEP}"; }}
+# Waits for every pod's launcher, as torchrun does. A pod that hears of a failure sooner never starts its own.
+meet() {{
+  local mark="$ARTIFACT_DIR/.met-$PILOTHOUSE_RESTART_ATTEMPT"
+  touch "$mark-$JOB_COMPLETION_INDEX"
+  for i in $(seq 0 $((NNODES - 1))); do until [[ -e "$mark-$i" ]]; do sleep 0.02; done; done
+}}
+"""
 
 
 class Recorder(Watcher):

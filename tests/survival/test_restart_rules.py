@@ -33,7 +33,7 @@ def test_the_rendered_policy_acts_on_the_supervisors_codes(code, action):
 
 
 def test_an_echo_does_not_outrace_the_fatal_error_behind_it(tmp_path):
-    script = f'if ((JOB_COMPLETION_INDEX == 1)); then sleep 2; echo "{OOM}"; else echo "{ECHO}"; fi; exit 1'
+    script = f'meet; if ((JOB_COMPLETION_INDEX == 1)); then sleep 2; echo "{OOM}"; else echo "{ECHO}"; fi; exit 1'
     run = run_script(script, tmp_path, TRAIN, pods=3)
     assert (run.outcome.succeeded, run.outcome.restarts, run.exit_codes) == (False, 0, [42, 42, 42])
     assert "CUDA out of memory" in run.outcome.reason
@@ -75,7 +75,7 @@ def test_an_eviction_reaches_every_launcher_and_costs_no_restart(tmp_path):
     script = """
     ((PILOTHOUSE_RESTART_ATTEMPT)) && exit 0
     # The shell dies at once, as one without `exec` does, while its child takes its time to save.
-    (trap 'sleep 1; echo saved; exit 0' TERM; sleep 1; ((JOB_COMPLETION_INDEX)) && echo "evict me"; sleep 100 & wait)
+    (trap 'sleep 1; echo saved; exit 0' TERM; meet; ((JOB_COMPLETION_INDEX)) && echo "evict me"; sleep 100 & wait)
     """
     run = run_script(script, tmp_path, watcher=Evictor())
     assert (run.outcome.succeeded, run.exit_codes) == (True, [143, 143, 0, 0])

@@ -79,8 +79,15 @@ class RunFolder:
         A pod is told how many restarts there were, but not how many of them were free, so its own "no" may be wrong.
         """
         ended, began = self.exit(start), self.start(start)
-        if not ended or ended.will_restart or not began or ended.outcome != "failed" or ended.code == exit_codes.FATAL:
-            return bool(ended and ended.will_restart)
+        if ended and ended.will_restart:
+            return True
+        if not ended or not began or ended.outcome != "failed" or ended.code == exit_codes.FATAL:
+            return False
+        free = self._free_restarts(start, began)
+        return free > 0 and began.restart_attempt - free < began.run.resilience.max_restarts
+
+    def _free_restarts(self, start: StartId, began: Start) -> int:
+        """How many earlier attempts of the same JobSet were interrupted, which costs no restart."""
         attempts = (pods for stage in self.stages for pods in self.attempts(stage))
         witnesses = [pod for pods in attempts for pod in (pods[0], pods[-1]) if pod < start]
         interrupted = [
@@ -93,7 +100,7 @@ class RunFolder:
             for record in self.map(self.start, interrupted)
             if record and record.jobset_uid == began.jobset_uid and record.restart_attempt < began.restart_attempt
         }
-        return bool(free) and began.restart_attempt - len(free) < began.run.resilience.max_restarts
+        return len(free)
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Apply a function that reads from the folder, in parallel where that helps: `map(folder.exit, starts)`."""

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from pilothouse.recipes import request_for
+from pilothouse_pod.trainers.smoke.folder import CheckpointFolder
 from support.launchers import Recorder
 
 _STEP = re.compile(rb"iteration +(\d+)/ *\d+ \|")
@@ -50,6 +51,12 @@ def ranks(pod):
     return sorted(found, key=lambda process: process.pid)
 
 
+def _wait_until_half_written(folder):
+    deadline = time.monotonic() + 30
+    while not any(folder.glob("*.distcp")) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
 class Saboteur(Recorder):
     """Applies one (fault, pod index, local rank) per attempt, once that attempt has saved a checkpoint of its own."""
 
@@ -67,10 +74,8 @@ class Saboteur(Recorder):
             return
         if self.saved and (match := (_SAVING if self.faults[0][0] == "kill-in-save" else _STEP).search(lines)):
             self.armed = False
-            if match.re is _SAVING:  # strike once there is something half-written
-                folder, deadline = Path(match[2].decode(), f"iter_{int(match[1]):07}"), time.monotonic() + 30
-                while not any(folder.glob("*.distcp")) and time.monotonic() < deadline:
-                    time.sleep(0.01)
+            if match.re is _SAVING:
+                _wait_until_half_written(CheckpointFolder(Path(match[2].decode())).path(int(match[1])))
             self._strike(*self.faults.pop(0))
         self.saved = self.saved or b"successfully saved" in lines
 

@@ -86,7 +86,7 @@ def test_free_restarts_do_not_make_a_failure_read_as_the_end(tmp_path):
     script = '((PILOTHOUSE_RESTART_ATTEMPT)) && exit 3; sleep 0.5; echo "evict me"; sleep 100 & wait'
     run = run_script(script, tmp_path, {**TRAIN, "workload.max_workload_restarts": 1}, pods=1, watcher=Evictor())
     assert run.exit_codes == [143, 3, 3]
-    root = next(tmp_path.rglob("pods")).parent
+    root = run.out
     assert report_for(str(root)).to_json()["status"] == "failed"
     shutil.rmtree(root / RunFolder.open(root).starts[-1].folder)  # the folder as it was before the last restart
     assert report_for(str(root)).to_json()["status"] == "running"

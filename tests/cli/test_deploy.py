@@ -1,3 +1,4 @@
+import base64
 import json
 import os
 import subprocess
@@ -30,6 +31,14 @@ def make(*variables):
     # Nor may it inherit the variables of the make that runs the tests, such as ARGS.
     env = {name: value for name, value in os.environ.items() if name not in ("MAKEFLAGS", "ARGS")}
     return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+
+
+def test_a_release_stays_clear_of_the_api_servers_size_limits(apiserver, namespace, deploy):
+    assert deploy("llama3-70b-lora", "--queue", "q", "--bucket", "logs", "--skip-checks").code == 0
+    objects = [*apiserver.items(*JOBSET, namespace), *apiserver.items("v1", "ConfigMap", namespace)]
+    assert max(len(json.dumps(item)) for item in objects) < 240 * 1024  # an annotation holds 256 KiB
+    (release,) = apiserver.items("v1", "Secret", namespace)
+    assert len(base64.b64decode(release["data"]["release"])) < 800 * 1024  # a Secret holds 1 MiB
 
 
 def test_make_deploy_installs_the_headline_run(apiserver, namespace, monkeypatch):

@@ -22,8 +22,7 @@ from support.commands import chart
 RUNTIME = sorted((CHART / "pilothouse_pod").rglob("*.py"))
 
 
-def test_the_runtime_is_small_and_needs_only_python_3_10():
-    assert sum(path.stat().st_size for path in RUNTIME) < 300 * 1024
+def test_the_runtime_needs_only_python_3_10():
     for path in RUNTIME:
         tree = ast.parse(path.read_text(), feature_version=(3, 10))
         modules = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
@@ -32,9 +31,12 @@ def test_the_runtime_is_small_and_needs_only_python_3_10():
         assert "trainers" in path.parts or not foreign, path
 
 
-def test_the_config_map_holds_the_runtime_exactly():
-    data = next(c["data"] for c in chart().of_kind("ConfigMap") if c["metadata"]["name"].endswith("-runtime"))
-    assert data == {str(path.relative_to(CHART)).replace("/", "."): path.read_text() for path in RUNTIME}
+def test_the_config_maps_hold_the_runtime_exactly():
+    rendered = chart()
+    maps = {document["metadata"]["name"]: document["data"] for document in rendered.of_kind("ConfigMap")}
+    sources = [source["configMap"] for source in rendered.pod["spec"]["volumes"][0]["projected"]["sources"]]
+    mounted = {item["path"]: maps[source["name"]][item["key"]] for source in sources for item in source["items"]}
+    assert mounted == {str(path.relative_to(CHART)): path.read_text() for path in RUNTIME}
 
 
 def test_waiting_for_rank_0_succeeds_late_or_gives_up():

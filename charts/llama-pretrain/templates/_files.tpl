@@ -45,3 +45,13 @@
   {{- end -}}
 {{- end -}}
 {{- end -}}
+
+{{/* The runtime's files as JSON, by the suffix of their ConfigMap's name: -runtime, or -runtime-FOLDER. */}}
+{{- define "pilothouse.runtimeFiles" -}}
+{{- $groups := dict -}}
+{{- range $path, $_ := .Files.Glob "pilothouse_pod/**.py" -}}
+  {{- $suffix := concat (list "-runtime") (dir $path | splitList "/" | rest | first | list | compact) | join "-" -}}
+  {{- $_ := set $groups $suffix (append (get $groups $suffix | default list) $path) -}}
+{{- end -}}
+{{- toJson $groups -}}
+{{- end -}}

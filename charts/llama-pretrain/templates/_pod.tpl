@@ -125,11 +125,15 @@ spec:
     {{- end }}{{ end }}
   volumes:
     - name: runtime
-      configMap:
-        name: {{ $run.name }}-runtime
-        items:
-          {{- range $path, $_ := $root.Files.Glob "pilothouse_pod/**.py" }}
-          - {key: {{ replace "/" "." $path }}, path: {{ $path }}}
+      projected:
+        sources:
+          {{- range $suffix, $paths := include "pilothouse.runtimeFiles" $root | fromJson }}
+          - configMap:
+              name: {{ $run.name }}{{ $suffix }}
+              items:
+                {{- range $paths }}
+                - {key: {{ replace "/" "." . }}, path: {{ . }}}
+                {{- end }}
           {{- end }}
     - {name: run, configMap: {name: {{ $run.name }}-run}}
     - {name: launcher, configMap: {name: {{ $run.name }}-launcher}}

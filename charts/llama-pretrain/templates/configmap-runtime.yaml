@@ -1,10 +1,14 @@
+{{- /* One for each folder: a client-side apply copies an object into an annotation, which holds 256 KiB. */ -}}
+{{- range $suffix, $paths := include "pilothouse.runtimeFiles" . | fromJson }}
+---
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "pilothouse.metadata" (list . "-runtime") | nindent 2 }}
+  {{- include "pilothouse.metadata" (list $ $suffix) | nindent 2 }}
 immutable: true
 data:
-  {{- range $path, $_ := .Files.Glob "pilothouse_pod/**.py" }}
-  {{ replace "/" "." $path }}: |
-    {{- $.Files.Get $path | nindent 4 }}
+  {{- range $paths }}
+  {{ replace "/" "." . }}: |
+    {{- $.Files.Get . | nindent 4 }}
   {{- end }}
+{{- end }}

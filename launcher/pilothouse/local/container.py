@@ -39,7 +39,8 @@ def build(rendered: Rendered, template: Spec, fields: Mapping[str, str], folder:
 
     config_maps = {document["metadata"]["name"]: document["data"] for document in rendered.of_kind("ConfigMap")}
     for path, volume in mounts.items():
-        if source := volume.get("configMap"):
+        sources = volume["projected"]["sources"] if "projected" in volume else [volume]
+        for source in (each["configMap"] for each in sources if "configMap" in each):
             data = config_maps[source["name"]]
             for item in source.get("items") or [{"key": key, "path": key} for key in data]:
                 text = data[item["key"]]

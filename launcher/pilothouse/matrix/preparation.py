@@ -138,10 +138,10 @@ def _definition(rendered: Rendered) -> Iterator[object]:
         if suffix == "-run":
             run = json.loads(document["data"]["run.json"])
             yield {key: value for key, value in run.items() if key not in ("queue", "notices", "version", "namespace")}
-        elif suffix != "-runtime":
+        elif not suffix.startswith("-runtime"):
             yield document.get("data")
     pod = rendered.pod["spec"]
-    yield [volume for volume in pod["volumes"] if "configMap" not in volume]
+    yield [volume for volume in pod["volumes"] if not volume.keys() & {"configMap", "projected"}]
     yield [pod.get(key) for key in ("nodeSelector", "affinity", "hostNetwork", "hostIPC")]
     for container in pod["containers"]:
         yield [container.get("volumeMounts"), container.get("resources")]

@@ -28,10 +28,21 @@ help: ## List the targets
 	@touch $@
 
 # The training libraries of the images that we support. Tests read their source.
-WHEELS := megatron-bridge==0.5.0 megatron-core==0.18.0 nemo_toolkit==2.5.3
+WHEELS := megatron-bridge==0.5.1 megatron-core==0.18.2 nemo_toolkit==2.5.3
 .tools/wheels/.complete: Makefile | .venv/.base
 	.venv/bin/pip download --quiet --no-deps --only-binary :all: --python-version 3.12 \
 		--platform manylinux_2_28_x86_64 --dest $(@D) $(WHEELS)
+	@touch $@
+
+# The real Megatron-Bridge, which tests put on PYTHONPATH, and the model that they train with it.
+.tools/bridge/.complete: tests/bridge/requirements.txt | .venv/.base
+	rm -rf $(@D)
+	.venv/bin/pip install --quiet --no-deps --ignore-requires-python --target $(@D) --requirement $<
+	@touch $@
+
+.tools/smollm2/.complete: | .venv/.dev
+	.venv/bin/python -c 'import huggingface_hub as hub; hub.snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", \
+		local_dir="$(@D)", allow_patterns=["config.json", "tokenizer*.json", "model.safetensors"])'
 	@touch $@
 
 setup: .venv/.dev .tools/.complete .tools/wheels/.complete ## Install everything for development
@@ -46,7 +57,7 @@ deploy: .venv/.base ## Install a run: RECIPE=… QUEUE=… BUCKET=… [PLATFORM 
 		$${QUEUE:+--queue "$$QUEUE"} $${BUCKET:+--bucket "$$BUCKET"} $${HF_SECRET:+--hf-token-secret "$$HF_SECRET"} \
 		$(if $(filter-out 0 false no,$(DRY_RUN)),--dry-run) $(ARGS)
 
-test: setup ## Run the tests
+test: setup .tools/bridge/.complete .tools/smollm2/.complete ## Run the tests
 	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: setup ## Run ruff, mypy, the import rules, shellcheck and helm lint

@@ -28,6 +28,10 @@ training:
   variant: null  # <text>
   # Another path for run_script.py, such as your own checkout on a mount.
   entrypoint: null  # <path>
+  # Where Megatron-Bridge's configuration starts: script (NVIDIA's run_script.py) or library (its defaults). Null: script.
+  configSource: null  # <script|library>
+  # preset keeps the numerics that NVIDIA tuned for speed; safe takes the library's, such as FP32 gradients. Null: preset.
+  numerics: null  # <preset|safe>
   # Training steps. Null: 50, or 20 on the smoke engine.
   steps: null  # <count>
   # Sequences per step. Null: the preset's, scaled with workload.gpus.
@@ -38,7 +42,7 @@ training:
   sequenceLength: null  # <count>
   # Peak learning rate.
   learningRate: null  # <number>
-  # Learning rate at the end of the decay.
+  # Learning rate at the end of the decay. Null: the preset's, or in pre-training a tenth of a learningRate that you set.
   minLearningRate: null  # <number>
   # Steps of learning-rate warm-up. Null: 10 in a benchmark; in train mode 1% of the steps, at most 2000.
   warmupSteps: null  # <whole>
@@ -98,6 +102,14 @@ training:
     tokenizer: null  # <text>
     # Let train mode run on mock data.
     allowMock: null  # <bool>
+  # The loss on held-out data. On in train mode with real data, and whenever one of these is set.
+  validation:
+    # Steps between validations; 0 turns them off. Null: a tenth of the steps, at most 1000.
+    interval: null  # <whole>
+    # Global batches in each validation. Null: one for every 50 steps of the interval, from 1 to 10.
+    batches: null  # <whole>
+    # Megatron .bin/.idx prefixes to validate on, written like data.paths. Null: the last 0.1% of each of data.paths.
+    paths: null  # <list>
   # Checkpoints. Saving is on in train mode, and whenever folder or interval is set.
   checkpoint:
     # Where to save and resume, on a bucket or PVC. Null: checkpoints/ in the artifact folder.
@@ -116,7 +128,7 @@ training:
   finetune:
     # Shared folder for the imported model and the prepared data. Null: workload.nemoHome, else finetune/ in the artifact folder.
     folder: null  # <path>
-    # Hugging Face model to import, or its folder on a mount. Null: the model's own.
+    # Hugging Face model of the same architecture to import, or its folder on a mount. Null: the model's own.
     source: null  # <text>
     # Run the import stage. Null: yes, unless checkpoint.pretrained is set.
     import: null  # <bool>
@@ -305,5 +317,9 @@ checks:
   layout: true  # <bool>
   # In the pod, check the GPUs, the IMEX channel and the NCCL plugin before training.
   hardware: true  # <bool>
-  # Fail a pod whose launcher exits 0 although torchrun or a rank crashed and no step followed.
+  # Fail a pod whose launcher exits 0, or does not exit, although torchrun or a rank crashed and no step followed.
   maskedFailure: true  # <bool>
+  # Stop a Megatron-Bridge run whose final configuration has lost a setting of yours, or does not match its weights.
+  settings: true  # <bool>
+  # Fail a run that the trainer ends before its last step, as train.exit_interval does.
+  earlyStop: true  # <bool>

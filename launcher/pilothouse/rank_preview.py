@@ -1,7 +1,7 @@
 """One rank's command and environment, as far as they can be known outside the pod."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pilothouse.rendering import Rendered
@@ -23,6 +23,7 @@ class RankPreview:
     unset: list[str]
     wrapper: list[str]  # numactl and nsys, which come before the Python interpreter
     launcher_env: dict[str, str]
+    final_settings: list[str] = field(default_factory=list)  # what our entry sets once the script has built its own
 
 
 def preview(rendered: Rendered) -> RankPreview:
@@ -42,11 +43,14 @@ def preview(rendered: Rendered) -> RankPreview:
         unset=sorted(name for name, value in env.items() if value is None),
         wrapper=[*rank.numa_binding(run, 0), *rank.profiler(run, 0, site.output)] if command.argv else [],
         launcher_env={name: container[name] for name in LAUNCHER_VARIABLES},
+        final_settings=list(command.entry.settings) if command.entry else [],
     )
 
 
 def _bootstraps(run: Run) -> bool:
     """The pod looks for bootstrap.py. From here, the image's tag is the best guess, unless the script is at hand."""
+    if run.config_source != "script":
+        return False
     if run.entrypoint and Path(run.entrypoint).exists():
         return Path(bootstrap_script(run)).exists()
     tag = re.search(r":(\d\d)\.(\d\d)[^/]*$", run.image)

@@ -215,7 +215,7 @@ def test_every_flag_that_we_emit_exists_and_every_other_is_accounted_for(upstrea
 def config_fields():
     """Section of Bridge's ConfigContainer -> its fields, read from the classes' source."""
     fields, bases, annotations = {}, {}, {}
-    for archive in (wheel("megatron-bridge", "0.5.0"), wheel("megatron-core", "0.18.0")):
+    for archive in (wheel("megatron-bridge", "0.5.1"), wheel("megatron-core", "0.18.2")):
         for name in archive.namelist():
             if name.endswith(("config.py", "comm_overlap.py", "gpt_provider.py")) and "/models/" not in name[22:]:
                 tree = ast.parse(archive.read(name))

@@ -16,7 +16,12 @@ bridge:
     model.pipeline_model_parallel_layout: parallelism.layout
     model.seq_length: sequenceLength
     dataset.sequence_length: sequenceLength
+    dataset.seq_length: sequenceLength
     train.train_iters: steps
+    train.eval_interval: validation.interval
+    train.eval_iters: validation.batches
+    validation.eval_interval: validation.interval
+    validation.eval_iters: validation.batches
     logger.log_interval: logInterval
     train.global_batch_size: globalBatchSize
     train.micro_batch_size: microBatchSize
@@ -48,10 +53,11 @@ bridge:
   allows: [dataset.num_workers, dataset.pin_memory, dataset.persistent_workers]
   refuses:
     '^dataset\.': run_script.py rebuilds the dataset and would drop it; use training.data or training.sequenceLength
+    '^(train\.train|scheduler\.lr_\w+)_samples$': it counts samples, which conflicts with training.steps; divide it by the global batch size, and set training.steps, training.warmupSteps or scheduler.lr_decay_iters
     '^trainer\.max_steps$': that is a NeMo 2 key; use train.train_iters or training.steps
     '^trainer\.(num_nodes|devices)$': that is a NeMo 2 key; use workload.gpus
     '^trainer\.strategy\.': that is a NeMo 2 key; write model. in place of trainer.strategy., or use training.parallelism
-    '^trainer\.(val_check_interval|limit_val_batches)$': that is a NeMo 2 key; use validation.eval_interval and validation.eval_iters
+    '^trainer\.(val_check_interval|limit_val_batches)$': that is a NeMo 2 key; use training.validation
     '^data\.global_batch_size$': that is a NeMo 2 key; use train.global_batch_size or training.globalBatchSize
     '^data\.micro_batch_size$': that is a NeMo 2 key; use train.micro_batch_size or training.microBatchSize
     '^data\.seq_length$': that is a NeMo 2 key; use model.seq_length or training.sequenceLength
@@ -105,7 +111,7 @@ bridge:
     the override model.num_layers=N: --num_layers
     the override model.hidden_size=N: --hidden_size
     the override model.num_moe_experts=N: --num_moe_experts
-    the override dist.distributed_timeout_minutes=N: --distributed_timeout_minutes
+    resilience.startupTimeout: --distributed_timeout_minutes
     the override logger.save_config_filepath=PATH: --save_config_filepath
   inertFlags: --domain --use_recipes --detach --max_retries --dataset_name --packed_sequence --head_only
     --diffusion_dataset_path -a --account -p --partition -cm --custom_mounts -cs --custom_srun_args -cb
@@ -129,7 +135,7 @@ smoke:
          model.num_query_groups, model.pipeline_model_parallel_size, model.seq_length, model.tensor_model_parallel_size,
          model.vocab_size, optimizer.lr, optimizer.min_lr, rng.seed, scheduler.lr_decay_iters, scheduler.lr_warmup_iters,
          train.exit_interval, train.exit_signal_handler, train.global_batch_size, train.micro_batch_size,
-         train.step_delay_s, train.task, train.train_iters]
+         train.step_delay_s, train.task, train.train_iters, validation.eval_interval, validation.eval_iters]
 
 nemo2:
   sets:

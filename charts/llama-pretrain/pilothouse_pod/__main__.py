@@ -1,4 +1,7 @@
-"""The pod's entry points: `supervise` is the container's command, and it starts `rank` or `stage` OVERRIDES…"""
+"""The pod's entry points: `supervise` is the container's command, and it starts `rank` or `stage` OVERRIDES…
+
+A rank of the bridge engine goes on as `entry`.
+"""
 
 import os
 import sys
@@ -11,7 +14,7 @@ from pilothouse_pod.pod import Pod
 
 
 def main(role: str = "", *overrides: str) -> int:
-    if role not in ("supervise", "rank", "stage") or "PILOTHOUSE_RUN_FILE" not in os.environ:
+    if role not in ("supervise", "rank", "entry", "stage") or "PILOTHOUSE_RUN_FILE" not in os.environ:
         print("This runs inside a pod of the chart; `pilothouse run` starts one on this machine.", file=sys.stderr)
         return 2
     pod = Pod.from_env(os.environ)
@@ -19,6 +22,11 @@ def main(role: str = "", *overrides: str) -> int:
         from pilothouse_pod.rank import become_trainer
 
         return become_trainer(pod, overrides)
+    if role == "entry":
+        from pilothouse_pod.engines import trainer_command
+        from pilothouse_pod.trainers.bridge.entry import enter
+
+        return enter(pod.run, trainer_command(pod.run, overrides, pod.site()), overrides)
     if role == "stage":
         from pilothouse_pod.stages import run_stage
 

@@ -34,8 +34,22 @@ def _complete(iteration: Path) -> bool:
 def _tracked(folder: Path) -> int | None:
     try:
         return int((folder / TRACKER).read_text())
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
+
+
+def newest(folder: Path) -> Path:
+    """The checkpoint that Megatron loads from a folder, which may itself be one."""
+    step = _tracked(folder)
+    return folder if step is None else folder / f"iter_{step:07}"
+
+
+def resume_step(folder: Path) -> int | None:
+    """The step that a resume starts from. `repair` does not change it, so every pod gets the same answer."""
+    tracked, iterations = _tracked(folder), _iterations(folder)
+    if tracked in iterations and _complete(iterations[tracked]):
+        return tracked
+    return max((step for step, path in iterations.items() if _complete(path)), default=None)
 
 
 def has_checkpoint(folder: Path) -> bool:
@@ -56,7 +70,7 @@ def repair(folder: Path) -> Iterator[str]:
     if tracked in iterations and not any((path / "train_state.pt").exists() for path in iterations.values()):
         return  # written by Megatron-LM or another trainer, whose marks of completion we do not know
     complete = [step for step, path in iterations.items() if _complete(path)]
-    chosen = tracked if tracked in complete else max(complete, default=None)
+    chosen = resume_step(folder)
     if chosen is None and (folder / TRACKER).exists():
         raise ValueError(f"{folder / TRACKER} names no complete checkpoint, and there is no other in that folder")
     ours = (folder / ATTEMPTS).exists()

@@ -45,7 +45,7 @@ def launcher_env(
             say(f"{TUNER}={env.get(TUNER, '(unset)')}")
 
     # Search paths are extended, not replaced: without these entries nothing would start.
-    hooks = [str(pod.runtime / "startup")] if run.resilience.watchdog or run.engine == "bridge" else []
+    hooks = [str(pod.runtime / "startup")] if run.resilience.watchdog or run.engine != "custom" else []
     _extend(env, "PYTHONPATH", first=hooks, last=[str(pod.runtime.parent)])
     if not run.embedded:
         plugin = [PLUGIN_LIBRARIES] if run.network.plugin_image else []

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pilothouse_pod import checkpoints, jsonform
+from pilothouse_pod.corpus import Corpus
 from pilothouse_pod.engines.command import Site
 from pilothouse_pod.run import Run, Stage
 
@@ -52,15 +53,27 @@ class Pod:
         return self.scratch / "ranks"
 
     @property
+    def corpora_file(self) -> Path:
+        """The sizes of the run's data files, which the supervisor reads once for all its ranks."""
+        return self.scratch / "corpora.json"
+
+    @property
     def is_last(self) -> bool:
         return self.index == self.stage.nodes - 1
 
     def site(self, *, look_for_checkpoint: bool = True) -> Site:
         run, bootstraps = self.run, False
-        if run.engine == "bridge":
+        if run.engine == "bridge" and run.config_source == "script":
             from pilothouse_pod.engines.bridge import bootstrap_script
 
             bootstraps = os.path.exists(bootstrap_script(run))
         folder, other = run.checkpoint.folder, run.checkpoint.load_from
         resumes = not other or bool(folder and look_for_checkpoint and checkpoints.has_checkpoint(Path(folder)))
-        return Site(runtime=str(self.runtime), output=str(self.output), bridge_bootstraps=bootstraps, resumes=resumes)
+        sizes = json.loads(self.corpora_file.read_bytes()) if self.corpora_file.exists() else {}
+        return Site(
+            runtime=str(self.runtime),
+            output=str(self.output),
+            bridge_bootstraps=bootstraps,
+            resumes=resumes,
+            corpora={prefix: Corpus(**size) for prefix, size in sizes.items()},
+        )

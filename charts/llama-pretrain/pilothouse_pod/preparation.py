@@ -1,54 +1,67 @@
 """What a pod does before it starts the launcher. Each part may block, so the supervisor runs this in a thread."""
 
+import contextlib
 import socket
 import time
 from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
 
 from pilothouse_pod import checkpoints, hub
 from pilothouse_pod.artifact_format import FATAL, FAULT, Failure
-from pilothouse_pod.engines.command import Command
+from pilothouse_pod.engines.bridge import KNOWN_RELEASES
+from pilothouse_pod.engines.command import Command, Site
+from pilothouse_pod.engines.schedule import load_folder
+from pilothouse_pod.inputs import check_weights, measure_data
 from pilothouse_pod.pod import Pod
 from pilothouse_pod.preflight import check_hardware
-from pilothouse_pod.stages import missing_input
+from pilothouse_pod.trainers.nemo2.folder import steps_done
 
 
 class Preparation:
     def __init__(self, pod: Pod, command: Command, env: dict[str, str], say: Callable[[str], None]) -> None:
         self.env = dict(env)  # the launcher's, once `run` has returned
         self.attempt_mark: Path | None = None
+        self.finished = False  # an earlier attempt saved the last step
         self._pod, self._command, self._say = pod, command, say
 
     def run(self) -> Failure | None:
-        pod = self._pod
-        if not pod.stage.trains:
+        pod, run = self._pod, self._pod.run
+        if run.engine == "bridge" and pod.index == 0:
+            self._check_release()
+        if not pod.stage.trains or self._is_finished():
             return None
         return (
-            (check_hardware(pod.run, self.env) if pod.run.check_hardware else None)
-            or (self._inputs() if pod.index == 0 else None)
-            or (self._checkpoints() if pod.index == 0 and pod.run.checkpoint.folder else None)
-            or hub.prepare(self._command, self.env, pod.run.user_env, pod.scratch / "hub", self._say)
-            or wait_for_name(self.env["MASTER_ADDR"], pod.run.resilience.dns_timeout_s, self._say)
+            (check_hardware(run, self.env) if run.check_hardware else None)
+            or (check_weights(run) if pod.index == 0 and run.engine != "custom" else None)
+            or (measure_data(pod, self._say) if run.preset else None)
+            or (self._checkpoints() if pod.index == 0 and run.checkpoint.folder else None)
+            or hub.prepare(self._command, self.env, run.user_env, pod.scratch / "hub", self._say)
+            or wait_for_name(self.env["MASTER_ADDR"], run.resilience.dns_timeout_s, self._say)
         )
 
-    def _inputs(self) -> Failure | None:
-        """Megatron would start from random weights, or die only after every rank has loaded the model."""
-        run = self._pod.run
-        missing = [f"{path}.idx" for path in run.data.paths if path[0] == "/" and not Path(f"{path}.idx").exists()]
-        folder, other = run.checkpoint.folder, run.checkpoint.load_from
-        if run.engine == "custom":
-            return None
-        if reason := missing_input(run):
-            summary = f"{reason}."
-        elif missing and not run.dry_run:
-            summary = f"There is no {missing[0]}; correct training.data.paths."
-        elif other not in ("", folder) and not any(
-            checkpoints.has_checkpoint(Path(path)) for path in (other, folder) if path
-        ):
-            summary = f"There is no checkpoint in {other}; correct training.checkpoint.loadFrom."
-        else:
-            return None
-        return Failure(cause="missing_input", kind=FATAL, summary=summary)
+    def _check_release(self) -> None:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            release = metadata.version("megatron-bridge")
+            if release.partition("+")[0] not in KNOWN_RELEASES:
+                self._say(
+                    f"warning: this image has megatron-bridge {release}, which Pilothouse does not know; it knows "
+                    f"{', '.join(KNOWN_RELEASES)}. Settings may be rejected, so try a few steps before a long run"
+                )
+
+    def _is_finished(self) -> bool:
+        """Megatron would load the model only to find no samples left, and fail."""
+        run, step = self._pod.run, None
+        folder = run.checkpoint.folder
+        if run.engine == "custom" or run.dry_run or not folder or load_folder(run, Site()) != folder:
+            return False
+        with contextlib.suppress(OSError):  # which pod 0 goes on to report
+            step = steps_done(folder) if run.engine == "nemo2" else checkpoints.resume_step(Path(folder))
+        self.finished = step is not None and step >= run.steps
+        if self.finished:
+            self._say(f"all {run.steps} steps are done: found a finished checkpoint from {folder} at iteration {step}")
+            self._say("to train on, raise training.steps; to start afresh, choose another training.checkpoint.folder")
+        return self.finished
 
     def _checkpoints(self) -> Failure | None:
         """Pod 0 alone does this. No rank starts before it is done, because torchrun waits for every node."""

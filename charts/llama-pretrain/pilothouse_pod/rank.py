@@ -6,8 +6,8 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from pilothouse_pod import exit_codes
 from pilothouse_pod.engines import trainer_command
+from pilothouse_pod.exit_codes import refuse
 from pilothouse_pod.pod import Pod
 from pilothouse_pod.run import Run
 
@@ -38,26 +38,21 @@ def profiler(run: Run, rank: int, output: str) -> list[str]:
 def become_trainer(pod: Pod, overrides: Sequence[str]) -> int:
     """Returns only if the trainer cannot be started."""
     run, site = pod.run, pod.site()
-    argv = trainer_command(run, overrides, site).argv
+    command = trainer_command(run, overrides, site)
+    argv = command.argv
     wrapper = profiler(run, int(os.environ.get("RANK", 0)), site.output)
     if not argv:
-        return _refuse("the custom engine has no trainer for `rank` to start; use another training.engine")
+        return refuse("the custom engine has no trainer for `rank` to start; use another training.engine")
     if not os.path.exists(argv[0]):
-        return _refuse(f"there is no {argv[0]} in this image; check workload.image and training.entrypoint")
+        other = ", or set training.configSource=library" if command.entry else ""
+        return refuse(f"there is no {argv[0]} in this image; check workload.image and training.entrypoint{other}")
     if wrapper and not shutil.which(wrapper[0]):
-        return _refuse("training.profile.nsys is set, and this image has no nsys")
+        return refuse("training.profile.nsys is set, and this image has no nsys")
     binding = numa_binding(run, int(os.environ.get("LOCAL_RANK", 0)))
     if binding and not (shutil.which(binding[0]) and subprocess.run([*binding, "true"]).returncode == 0):
         print(f"[pilothouse] warning: `{' '.join(binding)}` does not work here, so this rank is not bound", flush=True)
         binding = []
-    if run.engine == "bridge" and run.checkpoint.folder and not site.bridge_bootstraps:
-        os.environ["PILOTHOUSE_TELL_BRIDGE_OF_SIGTERM"] = "1"  # read by startup/sitecustomize.py
     pod.rank_pids.mkdir(exist_ok=True)
     (pod.rank_pids / str(os.getpid())).touch()
-    words = [*binding, *wrapper, sys.executable, *argv]
+    words = [*binding, *wrapper, sys.executable, *((str(pod.runtime), "entry", *overrides) if command.entry else argv)]
     return os.execvp(words[0], words)
-
-
-def _refuse(reason: str) -> int:
-    print(f"pilothouse: invalid configuration: {reason}", file=sys.stderr)
-    return exit_codes.FATAL

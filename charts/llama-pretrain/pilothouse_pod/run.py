@@ -120,6 +120,7 @@ class Tuning:
     a2a_overlap: bool = False
     cutedsl: bool = False
     deterministic: bool = False
+    safe_numerics: bool = False
 
     @property
     def full_iteration_graph(self) -> bool:
@@ -131,6 +132,13 @@ class Data:
     paths: tuple[str, ...] = ()
     index_folder: str = ""
     tokenizer: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Validation:
+    interval: int = 0
+    batches: int = 0
+    paths: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -217,6 +225,7 @@ class Run:
     precision: str = ""
     image: str = ""
     entrypoint: str = ""
+    config_source: str = "script"
     queue: str = ""
     platform: Platform
     embedded: bool = False  # the pods are processes on one machine, whatever the platform says
@@ -238,6 +247,7 @@ class Run:
     layout: Layout = Layout()
     tuning: Tuning = Tuning()
     data: Data = Data()
+    validation: Validation = Validation()
     checkpoint: Checkpoint = Checkpoint()
     finetune: Finetune = Finetune()
     profile: Profile = Profile()
@@ -250,6 +260,8 @@ class Run:
     check_layout: bool = True
     check_masked_failure: bool = True
     check_hardware: bool = False
+    check_settings: bool = True
+    check_early_stop: bool = True
     stages: tuple[Stage, ...] = ()
     arguments: tuple[str, ...] = ()  # the launcher's, before ${NNODES} and the like are filled in
     asked: tuple[str, ...] = ()  # settings under `training` that a value or an override gave, such as "parallelism.tp"

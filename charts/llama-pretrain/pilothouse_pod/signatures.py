@@ -75,7 +75,8 @@ IN_LOGS = (
               r"|^AssertionError: \d+ is not divisible by \d+$|^\s*world size \(\d+\) is not divisible by total_model_size",
               "The parallel layout does not divide the model, the batch or the GPUs.",
               "`pilothouse plan RECIPE` names the rule and layouts that fit; set them in training.parallelism.", "Megatron-Core"),
-    Signature("missing_preset", FATAL, r"^ValueError: Failed to get (?:config from module_name|recipe builder)",
+    Signature("missing_preset", FATAL,
+              r"^ValueError: (?:Failed to get (?:config from module_name|recipe builder)|No flat perf recipe found)",
               "The image has no preset for this model, GPU and precision.",
               "Use the workload.image that the recipe names, or another training.variant.", "Megatron-Bridge"),
     Signature("missing_entry_point", FATAL, r"^\S*python[\d.]*: can't open file .*\[Errno 2\]",
@@ -91,7 +92,7 @@ IN_LOGS = (
               r"|^Cuda failure (?:2 )?'out of memory'",
               "A GPU ran out of memory.",
               "Lower training.microBatchSize, raise training.parallelism.tp, pp or cp, or recompute activations; "
-              "`pilothouse plan RECIPE` estimates the peak.", "NVIDIA-NeMo/Megatron-Bridge#3500"),
+              "`pilothouse plan RECIPE` estimates the peak. Loading a checkpoint can need more than training did.", "NVIDIA-NeMo/Megatron-Bridge#3500"),
     Signature("hub_token_refused", FATAL,
               r"^[\w.]*(?:GatedRepoError|LocalTokenNotFoundError)(?::|$)|^OSError: You are trying to access a gated repo"
               r"|^[\w.]*(?:HfHubHTTP|RepositoryNotFound)Error: .{0,80}\b40[13] (?:Client Error|Unauthorized|Forbidden)"

@@ -1,4 +1,4 @@
-"""Steps, checkpoints and memory in the output of Megatron-Bridge, Megatron-LM, NeMo 2 and DLLogger.
+"""Steps, validations, checkpoints and memory in the output of Megatron-Bridge, Megatron-LM, NeMo 2 and DLLogger.
 
 No pattern is anchored: kubectl and torchrun put prefixes on lines, and ranks that share a pipe glue theirs together.
 Digits are bounded, so that int() and float() cannot fail on what a pattern took.
@@ -20,8 +20,13 @@ class Step(NamedTuple):
 
 
 class CheckpointEvent(NamedTuple):
-    kind: str  # saving, saved or loaded
+    kind: str  # saving, saved, loaded, or finished when a pod finds that nothing is left to train
     step: int | None
+
+
+class ValidationLoss(NamedTuple):
+    step: int
+    loss: float
 
 
 class Memory(NamedTuple):
@@ -31,7 +36,7 @@ class Memory(NamedTuple):
     reserved_bytes: int | None
 
 
-Event = Step | CheckpointEvent | Memory
+Event = Step | CheckpointEvent | ValidationLoss | Memory
 _Found = Iterator[tuple[int, Event]]
 
 COLOUR = re.compile(rb"\x1b\[[0-9;?]{0,32}[A-Za-z]")
@@ -60,8 +65,14 @@ _GLOBAL_STEP = _field(rb"global_step")
 _DLL_STEP = _field(rb'"step')
 _DLL_HEAD = re.compile(rb"DLLL ?\{|DLL \d{4}-")
 _STEP_TIME = re.compile(rb"Step Time ?: ?(\d{1,9}\.\d{1,9}) ?s")
-_CHECKPOINT = re.compile(rb"(saving|saved|loaded) (?:local )?checkpoint (?:at|from) (?:[^\n]*? at )?$")
+_CHECKPOINT = re.compile(rb"(saving|saved|loaded|finished) (?:local )?checkpoint (?:at|from) (?:[^\n]*? at )?$")
 _CHECKPOINT_STEP = re.compile(rb"iteration {1,16}(\d{1,12})(?![\d/])")
+_VALIDATION = re.compile(
+    rb"(?<=validation loss at )iteration (\d{1,12})(?: on validation set)? \|"
+    + _OTHER_FIELDS
+    + rb"lm loss value: "
+    + _NUMBER
+)
 _MEMORY = {  # what follows "(after N " -> bytes in its unit, and its two fields
     b"iterations) memory (GB)": (10**9, _field(b"max-allocated-gigabytes"), _field(b"max-reserved-gigabytes")),
     b"iterations) memory (MB)": (2**20, _field(b"max allocated"), _field(b"max reserved")),
@@ -94,6 +105,8 @@ def _iterations(chunk: bytes) -> _Found:
             yield from _nemo_step(chunk, at, _end(chunk, head.end(), _HEAD), head)
         elif units := _MEMORY.get(chunk[at : at + 23]):
             yield from _memory(chunk, at, _end(chunk, resume, _HEAD), *units)
+        elif validation := _VALIDATION.match(chunk, at):
+            yield at, ValidationLoss(int(validation[1]), float(validation[2]))
         elif step := _CHECKPOINT_STEP.match(chunk, at):
             found = _CHECKPOINT.search(chunk, max(chunk.rfind(b"\n", max(0, at - 1024), at), at - 1024, 0), at)
             if found:

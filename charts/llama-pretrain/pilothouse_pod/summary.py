@@ -9,7 +9,7 @@ from typing import Any
 
 from pilothouse_pod import figures
 from pilothouse_pod.artifact_format import FORMAT, Exit, Start, timestamp
-from pilothouse_pod.steps import CheckpointEvent, Event, Memory, Step
+from pilothouse_pod.steps import CheckpointEvent, Event, Memory, Step, ValidationLoss
 
 WINDOW_STEPS = 1000  # a long run's figures are those of its newest steps
 _LOSS_ROWS = 20
@@ -27,12 +27,15 @@ class Summary:
         self._first_at = self._last_at = 0.0
         self._peak_bytes = 0
         self._saved: int | None = None
+        self._validated: deque[ValidationLoss] = deque(maxlen=_LOSS_ROWS)
 
     def add(self, event: Event, at: float) -> None:
         if isinstance(event, Memory):
             self._peak_bytes = max(self._peak_bytes, event.allocated_bytes)
         elif isinstance(event, CheckpointEvent):
             self._saved = event.step if event.kind == "saved" else self._saved
+        elif isinstance(event, ValidationLoss):
+            self._validated.append(event)
         elif event.number is not None and not (self._recent and self._recent[-1].number == event.number):
             if self._count % self._stride == 0:
                 self._samples.append(event)
@@ -71,6 +74,7 @@ class Summary:
             "time_to_first_step_s": round(self._first_at - self._start.started_at, 3),
             "last_checkpoint": self._saved,
             "loss": {step: loss if math.isfinite(loss) else None for step, loss in losses.items()},
+            "validation_loss": {step: loss if math.isfinite(loss) else None for step, loss in self._validated},
         }
         text = _markdown(data, speed).encode(errors="replace")
         return {"summary.json": json.dumps(data, indent=1).encode() + b"\n", "summary.md": text}
@@ -95,9 +99,9 @@ def _markdown(data: dict[str, Any], speed: figures.Speed) -> str:
         lines += [f"    {' '.join(failure[key].split())}" for key in ("summary", "evidence", "advice") if failure[key]]
         lines.append("")
     lines += [*_table([("Figure", "This attempt"), *(row for row in rows if row[1])]), ""]
-    if data["loss"]:
-        losses = [(str(step), "NaN" if loss is None else f"{loss:.6g}") for step, loss in data["loss"].items()]
-        lines += [*_table([("Step", "Loss"), *losses]), ""]
+    for key, title in (("loss", "Loss"), ("validation_loss", "Validation loss")):
+        if losses := [(str(step), "NaN" if loss is None else f"{loss:.6g}") for step, loss in data[key].items()]:
+            lines += [*_table([("Step", title), *losses]), ""]
     return "\n".join([*lines, "`pilothouse report` on this run's folder adds all attempts and NVIDIA's figure.", ""])
 
 

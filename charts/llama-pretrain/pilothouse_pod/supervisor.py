@@ -32,6 +32,7 @@ from pilothouse_pod.redaction import Redactor
 from pilothouse_pod.watchdog import Watchdog
 
 SIBLING_GRACE_S = 1  # for the ranks that torchrun is closing because one of them died
+CRASH_GRACE_S = 4  # for a rank to exit after an uncaught error, and for torchrun to say so
 ECHO_GRACE_S = 5  # a peer saw only an echo: time for our own torchrun to say whether the cause is here
 ECHO_WAIT_S = 15  # we saw only an echo: time for a peer to name the cause
 SETTLE_S = 0.5  # for the other pods' verdicts to arrive
@@ -59,6 +60,7 @@ class Supervisor:
         self.launcher_signalled = False
         self.closing: set[int] = set()  # ranks that torchrun is closing
         self.close_by = _NEVER
+        self.crashed_by = _NEVER  # when a rank that raised should be gone
 
     def supervise(self) -> int:
         pod, run = self.pod, self.run
@@ -81,8 +83,8 @@ class Supervisor:
         publisher = self._publisher()
 
         code = None
-        if self._prepare(preparation):
-            if run.checkpoint.load_from and pod.stage.trains:
+        if self._prepare(preparation) and not preparation.finished:
+            if pod.stage.trains:  # now that the checkpoints and the data have been looked at
                 command = trainer_command(run, self.arguments, pod.site())
             self.records.describe(argv, command.argv, preparation.env)
             code = self._train(argv, preparation.env)
@@ -150,7 +152,9 @@ class Supervisor:
         self.watchdog.note(time.monotonic(), "alive")
         reader = self._in_thread(lambda: self._read(launcher.output))
         while True:
-            self._pump(0.1 if min(self.stop_by, self.close_by) < _NEVER or self.verdicts.failures else 0.5)
+            self._pump(
+                0.1 if min(self.stop_by, self.close_by, self.crashed_by) < _NEVER or self.verdicts.failures else 0.5
+            )
             # A launcher that is a plain shell script dies of SIGTERM at once, while its children are still saving.
             if (code := launcher.poll()) is not None and not (self.launcher_signalled and processes.descendants()):
                 reader.join(0.5)
@@ -170,6 +174,9 @@ class Supervisor:
             if code == exit_codes.FATAL:  # a launcher's way to say that a restart cannot help
                 failure = dataclasses.replace(failure, kind=FATAL)
             self._fail(failure, code)
+        early = self.run.check_early_stop and self.watchdog.stopped and not self.watchdog.finished
+        if early and code == 0 and not (self.verdicts.failures or self.verdicts.interrupted):
+            self._fail(verdict.stopped_early(self.watchdog.last_step, self.run.steps), code)
         return code
 
     def _must_end(self) -> bool:
@@ -178,6 +185,12 @@ class Supervisor:
             # With a save-on-SIGTERM handler they would wait for the dead rank until torchrun's long timeout.
             processes.kill(self.closing & processes.descendants())
             self.closing, self.close_by = set(), _NEVER
+        if now > self.crashed_by:
+            self.log.say(
+                "a rank raised an error, and the launcher has not ended; checks.maskedFailure=false allows that"
+            )
+            self._fail(self.observer.failure() or verdict.unexplained(exit_codes.FAULT), None)
+            return True
         # Only the first pod sees saves. The last keeps watch too, a little later, in case the first is frozen whole.
         watches = self.pod.index == 0 or (self.pod.is_last and self.peers.connected)
         if watches and self.pod.stage.trains and self.run.resilience.watchdog and self.stop_by == _NEVER:
@@ -258,6 +271,10 @@ class Supervisor:
         for note in seen.notes:
             self.watchdog.note(now, *note)
             self.peers.send(peers.PROGRESS, note=note)
+        if seen.carries_on and self.run.engine == "custom":  # the user's script may try again, or tidy up
+            self.crashed_by = _NEVER
+        elif seen.rank_crashed and self.run.check_masked_failure:
+            self.crashed_by = min(self.crashed_by, now + CRASH_GRACE_S)
         if seen.left_on_signal:  # a rank may have been signalled directly
             self._interrupted(forward=False)
         if seen.closing and not self.launcher_signalled:

@@ -16,6 +16,16 @@ def hang(evidence: str) -> Failure:
     return Failure(cause=HANG, kind=FAULT, summary="Training hung.", evidence=evidence, advice=advice)
 
 
+def stopped_early(step: int | None, steps: int) -> Failure:
+    where = f" after step {step}" + (f" of {steps}" if steps else "") if step else ""
+    return Failure(
+        cause="stopped_early",
+        kind=FATAL,  # a restart would carry on, which is not what the limit was set for
+        summary=f"The trainer stopped{where}, before its last, as train.exit_interval or a time limit told it to.",
+        advice="Deploy again with the same checkpoint folder to go on. checks.earlyStop=false calls this success.",
+    )
+
+
 def peer_lost(pod: str, node: str) -> Failure:
     return Failure(
         cause="peer_lost",

@@ -13,26 +13,37 @@ class Watchdog:
         self.stepped = False
         self.last_step: int | None = None
         self.finished = False
+        self.stopped = False  # the trainer has said that it leaves of its own accord
         self._run = run
         self._last_at = now
         self._gaps: deque[float] = deque(maxlen=40)
         self._first_gap = 0.0
         self._saving: int | None = None  # the step being saved
+        self._saved: int | None = None  # until the next step, as Megatron deletes an old checkpoint after it says so
         self._longest_save = 0.0
+        self._validated = 0
 
     def note(self, now: float, kind: str, step: int | None = None, total: int | None = None) -> None:
-        """`kind` is step, saving, saved, loaded, or alive for any other sign of work."""
+        """`kind` is step, saving, saved, loaded, validated, stopped, or alive for any other sign of work."""
         gap, self._last_at = now - self._last_at, now
         if kind == "saving":
             self._saving = step or self.last_step or 0
         elif kind == "saved":
-            self._saving, self._longest_save = None, max(self._longest_save, gap)
+            self._saving, self._saved, self._longest_save = None, step or 0, max(self._longest_save, gap)
+            self.finished |= step == self._run.steps
+        elif kind == "validated":
+            self._validated = step or 0
+        elif kind == "stopped":
+            self.stopped = True
+            self.finished |= step == self._run.steps
         elif kind == "step":
             if not self.stepped:
                 self._first_gap = gap
             elif self._saving is None:
                 self._gaps.append(gap)
             self.stepped = True
+            if step is None or step > (self._saved or 0):
+                self._saved = None
             if step is not None:
                 self.last_step, self.finished = step, step == total
                 # The last pod's line for the step that is being saved can arrive after the first pod began to save.
@@ -47,13 +58,25 @@ class Watchdog:
         # Two pods print each step. Until a whole gap has been seen, it is known only to be shorter than start-up was.
         observed = max(STEP_FACTOR * max(self._gaps, default=0), self._first_gap if len(self._gaps) < 3 else 0)
         step = max(limits.step_timeout_s + unlogged, observed)
+        what = "a step (resilience.stepTimeout)"
+        if self._validating():
+            # Megatron is silent meanwhile. A batch with no backward pass takes less than a step.
+            step += self._run.validation.batches * max(self._gaps, default=limits.step_time_s)
+            what = "a validation (resilience.stepTimeout, and a step's time for each batch)"
         # Our own trainers announce a save. Of the user's, we know only the interval that they gave.
         silent = self._run.engine == "custom" and "checkpoint.interval" in self._run.asked
         due = silent and (self.last_step or 1) % interval == 0
-        if self._saving is not None or self.finished or due:
+        if self._saving is not None or self._saved is not None or self.finished or due:
             save = max(limits.save_timeout_s, SAVE_FACTOR * self._longest_save)
             return step + save, "a save (resilience.saveTimeout)"
-        return step, "a step (resilience.stepTimeout)"
+        return step, what
+
+    def _validating(self) -> bool:
+        """Whether one may be due before the next step line. A pod that sees no step numbers cannot rule it out."""
+        interval, step = self._run.validation.interval, self.last_step
+        if not interval or step is None or self.finished:
+            return bool(interval)
+        return (step + self._run.log_interval - 1) // interval * interval >= max(step, self._validated + 1)
 
     def overdue(self, now: float, extra_s: float = 0) -> str | None:
         allowed, what = self.allowance()

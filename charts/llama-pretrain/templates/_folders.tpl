@@ -1,8 +1,7 @@
-{{/* run.artifacts, run.checkpoint and run.data: where things are read and written, and whether that place lasts. */}}
+{{/* run.artifacts and run.checkpoint: where things are read and written, and whether that place lasts. */}}
 {{- define "pilothouse.folders" -}}
 {{- include "pilothouse.artifactFolder" . -}}
 {{- include "pilothouse.checkpointFolder" . -}}
-{{- include "pilothouse.data" . -}}
 {{- end -}}
 
 {{/* Takes (list CONTEXT PATH). Gives "true" if all pods can write PATH and it outlives them, and marks its mount. */}}
@@ -97,46 +96,4 @@
   {{- $severity := hasPrefix "nvcr.io/nvidia/" $ctx.run.image | ternary "pilothouse.refuse" "pilothouse.notice" -}}
   {{- include $severity (list $ctx "training.{} names {}, which is on no mount; add it to volumes.gcsMounts or volumes.pvcMounts" (index . 1) (last .)) -}}
 {{- end -}}
-{{- end -}}
-
-{{- define "pilothouse.data" -}}
-{{- $run := .run }}{{ $s := .settings -}}
-{{- $data := dict "paths" list "tokenizer" (get $s "data.tokenizer" | toString) "indexFolder" (get $s "data.indexFolder") -}}
-{{- range get $s "data.paths" | default list -}}
-  {{- $word := regexReplaceAll "\\.(bin|idx)$" (include "pilothouse.text" .) "" -}}
-  {{- if hasPrefix "/" $word -}}
-    {{- include "pilothouse.needsMount" (list $ "data.paths" $word) -}}
-  {{- else if not (regexMatch "^[0-9]*\\.?[0-9]+$" $word) -}}
-    {{- include "pilothouse.refuse" (list $ "training.data.paths has \"{}\"; each entry is an absolute path on a mount, or a weight" $word) -}}
-  {{- end -}}
-  {{- $_ := set $data "paths" (append $data.paths $word) -}}
-{{- end -}}
-{{- if and $data.paths (not (join " " $data.paths | contains "/")) -}}
-  {{- include "pilothouse.refuse" (list . "training.data.paths has weights and no path; write [WEIGHT, /PATH, ...]") -}}
-{{- end -}}
-{{- if and $data.tokenizer (eq $run.engine "bridge") (join "\n" $run.arguments | regexMatch "(?m)^\\+*tokenizer\\.") -}}
-  {{- include "pilothouse.refuse" (list . "training.data.tokenizer replaces the whole tokenizer section, so tokenizer.* overrides would not take effect; keep one of the two") -}}
-{{- end -}}
-{{- if and (hasPrefix "/" $run.entrypoint) (not $run.embedded) (not (regexMatch "^/(opt|workload)/" $run.entrypoint)) (not (include "pilothouse.mountOf" (list . $run.entrypoint))) -}}
-  {{- include "pilothouse.notice" (list . "training.entrypoint={} is on no mount, so it must be in the image" $run.entrypoint) -}}
-{{- end -}}
-{{- if hasPrefix "/" $data.tokenizer }}{{ include "pilothouse.needsMount" (list . "data.tokenizer" $data.tokenizer) }}{{ end -}}
-{{- if not $run.preset -}}
-{{- else if and $data.paths (ne $run.task "pretrain") -}}
-  {{- include "pilothouse.refuse" (list . "training.data.paths is for pre-training; training.task={} uses SQuAD" $run.task) -}}
-{{- else if $data.paths -}}
-  {{- $beside := empty $run.checkpoint.folder | ternary (include "pilothouse.inArtifacts" (list . "data-index")) (print $run.checkpoint.folder "/data-index") -}}
-  {{- $_ := set $data "indexFolder" ($data.indexFolder | default $beside) -}}
-  {{- if not (include "pilothouse.durable" (list . $data.indexFolder)) -}}
-    {{- include "pilothouse.refuse" (list . "rank 0 builds the dataset's index and all ranks read it; put training.data.indexFolder on a writable bucket or PVC mount") -}}
-  {{- end -}}
-  {{- if not $data.tokenizer -}}
-    {{- include "pilothouse.notice" (list . "training.data.tokenizer is not set, so the preset's is used, which for most models is a placeholder") -}}
-  {{- end -}}
-{{- else if $data.indexFolder -}}
-  {{- include "pilothouse.refuse" (list . "training.data.indexFolder is set without training.data.paths; set both or neither") -}}
-{{- else if and (eq $run.mode "train") (eq $run.task "pretrain") (not (get $s "data.allowMock")) -}}
-  {{- include "pilothouse.refuse" (list . "training.mode=train would learn from mock data; set training.data.paths, or training.data.allowMock=true for a rehearsal") -}}
-{{- end -}}
-{{- $_ := set $run "data" $data -}}
 {{- end -}}

@@ -51,10 +51,11 @@
     {{- $cell := index $cells $i -}}
     {{- if has $column (list "fsdp" "a2a_overlap" "cutedsl" "user_buffers" "published") }}{{ $cell = eq $cell "1" -}}
     {{- else if has $column (list "graph_scope" "recompute_modules") }}{{ $cell = splitList ";" $cell | compact -}}
-    {{- else if not (has $column (list "variant" "graphs" "dispatcher" "layout")) }}{{ $cell = int $cell }}{{ end -}}
+    {{- else if not (has $column (list "variant" "graphs" "dispatcher" "layout" "gone_in")) }}{{ $cell = int $cell }}{{ end -}}
     {{- $_ := set $preset $column $cell -}}
   {{- end -}}
-  {{- $_ := set $run "preset" $preset -}}
+  {{- $_ := set $run "preset" (omit $preset "gone_in") -}}
+  {{- $_ := set .pod "presetGoneIn" $preset.gone_in -}}
   {{- if not $preset.published -}}
     {{- include "pilothouse.notice" (list . "NVIDIA has published no layout for {} {} on {} in {}; this one is adapted from the nearest and has not been run" $run.model.name $run.task $run.platform.gpuName $run.precision) -}}
   {{- end -}}

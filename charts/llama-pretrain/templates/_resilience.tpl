@@ -20,10 +20,12 @@
   {{- $_ := set $r "stepTimeS" $seconds -}}
 {{- end -}}
 
-{{- /* A signal that just misses the end of one step is acted on after the next. Then come the save and the last upload. */ -}}
+{{- /* A signal that just misses the end of one step is acted on after the next, and after a validation that is due, whose
+batches take under half a step each. Then come the save and the last upload. */ -}}
+{{- $validating := dig "validation" "batches" 0 $run | mul $r.stepTimeS | add1 -}}
 {{- $saves := or (eq $run.mode "train") (hasKey .settings "checkpoint.folder") (hasKey .settings "checkpoint.interval") -}}
 {{- $_ := set .pod "saves" $saves -}}
-{{- $_ := set $r "shutdownS" (ternary (add (mul 2 $r.stepTimeS) ($r.saveTimeoutS | default 900)) 20 $saves) -}}
+{{- $_ := set $r "shutdownS" (ternary (add (mul 2 $r.stepTimeS) (div $validating 2) ($r.saveTimeoutS | default 900)) 20 $saves) -}}
 {{- $_ := set $r "graceS" (add $r.shutdownS 40) -}}
 {{- with .values.terminationGracePeriodSeconds -}}
   {{- if and $saves (lt (int .) (int $r.graceS)) -}}
@@ -33,5 +35,8 @@
 {{- end -}}
 {{- $_ := set $run "resilience" $r -}}
 {{- $_ := set $run "checkMaskedFailure" (ne (toString .values.checks.maskedFailure) "false") -}}
+{{- range $check, $field := dict "settings" "checkSettings" "earlyStop" "checkEarlyStop" -}}
+  {{- if eq (get $.values.checks $check | toString) "false" }}{{ $_ := set $run $field false }}{{ end -}}
+{{- end -}}
 {{- $_ := set $run "checkHardware" (and (not $run.embedded) (ne (toString .values.checks.hardware) "false")) -}}
 {{- end -}}

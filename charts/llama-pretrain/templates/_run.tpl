@@ -2,7 +2,8 @@
 Resolves the values into `.Values.resolved`, once per render, and fails with every mistake it finds.
 
 Each step takes the same context and adds to it:
-  run       what pods and the `pilothouse` command read; `Run` in pilothouse_pod/run.py describes it
+  run       what pods and the `pilothouse` command read; `Run` in pilothouse_pod/run.py describes it.
+            A matrix knows a finished case by this, so a new field is left out while it has its default
   pod       what only the pod template needs
   settings  the user's training settings by dotted key, overrides included
   errors    mistakes that no render survives; layout problems are in run.problems
@@ -19,10 +20,10 @@ Each step takes the same context and adds to it:
     {{- include (print "pilothouse." .) $ctx -}}
     {{- include "pilothouse.failOn" $ctx.errors -}}
   {{- end -}}
-  {{- range list "nodes" "training" "tuning" "layoutChecks" "network" "environment" "mounts" "resilience" "folders" "stages" "placement" "files" "legacy" -}}
+  {{- range list "nodes" "training" "tuning" "layoutChecks" "network" "environment" "mounts" "validation" "resilience" "folders" "data" "stages" "placement" "files" "legacy" -}}
     {{- include (print "pilothouse." .) $ctx -}}
   {{- end -}}
-  {{- if eq $ctx.run.engine "nemo2" }}{{ include "pilothouse.nemo2" $ctx }}{{ end -}}
+  {{- if has $ctx.run.engine (list "bridge" "nemo2") }}{{ include (print "pilothouse." $ctx.run.engine) $ctx }}{{ end -}}
   {{- $_ := set $ctx.run "checkLayout" (ne (toString .Values.checks.layout) "false") -}}
   {{- include "pilothouse.failOn" (concat $ctx.errors (ternary $ctx.run.problems list $ctx.run.checkLayout)) -}}
   {{- $_ := set .Values "resolved" (pick $ctx "run" "pod") -}}

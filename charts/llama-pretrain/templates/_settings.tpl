@@ -88,7 +88,7 @@
   {{- if not (or (hasPrefix "/" $text) (hasPrefix "${ARTIFACT_DIR}" $text)) }}{{ $rule = "an absolute path" }}{{ end -}}
 {{- else if not (has $setting (list "parallelism.layout" "cudaGraphs" "cudaGraphScope" "recompute.modules" "moe.dispatcher")) -}}
   {{- $value = int $text -}}
-  {{- $least := get (dict "recompute.layers" "|0" "offloadLayers" "|0" "checkpoint.keep" "|-1") $setting -}}
+  {{- $least := get (dict "recompute.layers" "|0" "offloadLayers" "|0" "validation.interval" "|0" "validation.batches" "|0" "checkpoint.keep" "|-1") $setting -}}
   {{- if not (regexMatch (print "^([1-9][0-9]{0,8}" $least ")$") $text) }}{{ $rule = "a plain whole number above 0, which the chart checks before any GPU is taken" }}{{ end -}}
 {{- end -}}
 {{- if $rule -}}

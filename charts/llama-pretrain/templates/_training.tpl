@@ -5,9 +5,6 @@
 {{- $_ := set $run "image" (include "pilothouse.text" .values.workload.image | trim | default (print "nvcr.io/nvidia/nemo:" (get $images $run.engine | default .root.Chart.AppVersion))) -}}
 {{- if regexMatch "\\s" $run.image }}{{ include "pilothouse.refuse" (list . "workload.image=\"{}\" has a space in it; write REGISTRY/NAME:TAG" $run.image) }}{{ end -}}
 {{- $_ := set .pod "nemoRelease" (regexFind "/nvidia/nemo:[0-9]{2}\\.[0-9]{2}" $run.image | trimPrefix "/nvidia/nemo:") -}}
-{{- if and (eq $run.engine "bridge") .pod.nemoRelease (lt .pod.nemoRelease "26.06") (not (or $s.entrypoint .values.workload_launcher)) -}}
-  {{- include "pilothouse.notice" (list . "the presets and flags are those of the 26.06 image, and run_script.py in {} may reject them; use 26.06 or later, or training.engine=nemo2 for 25.09" $run.image) -}}
-{{- end -}}
 {{- range $kind := list "limits" "requests" -}}
   {{- if dig $kind "nvidia.com/gpu" nil ($.values.workload.resources | default dict) -}}
     {{- include "pilothouse.refuse" (list $ "workload.resources.{} sets nvidia.com/gpu, which the chart derives; use workload.gpus" $kind) -}}
@@ -103,7 +100,7 @@
 {{/* Settings that this engine would not read. */}}
 {{- define "pilothouse.unsupported" -}}
 {{- $reads := get (dict
-  "smoke" "^(model(\\..*)?|precision|entrypoint|steps|.*BatchSize|sequenceLength|.*earningRate|warmupSteps|parallelism\\.[tp]p|data\\.allowMock|checkpoint\\..*|finetune\\.(folder|import|prepareData|train))$"
+  "smoke" "^(model(\\..*)?|precision|entrypoint|steps|.*BatchSize|sequenceLength|.*earningRate|warmupSteps|parallelism\\.[tp]p|data\\.allowMock|validation\\.(interval|batches)|checkpoint\\..*|finetune\\.(folder|import|prepareData|train))$"
   "custom" "^(model|precision|steps|globalBatchSize|sequenceLength|checkpoint\\.(folder|interval))$") .run.engine -}}
 {{- range $key, $value := .settings -}}
   {{- $off := or (not $value) (and (hasPrefix "parallelism." $key) (has (toString $value) (list "1" "None" "none"))) -}}

@@ -11,6 +11,7 @@
   {{- $_ := set $t "offloadLayers" (dig "offloadLayers" $preset.offload_layers $s | int) -}}
   {{- $_ := set $t "dispatcher" (dig "moe.dispatcher" $preset.dispatcher $s | replace "alltoall" "") -}}
   {{- $_ := set $t "a2aOverlap" (dig "moe.overlap" $preset.a2a_overlap $s) -}}
+  {{- if eq (toString $s.numerics) "safe" }}{{ $_ := set $t "safeNumerics" true }}{{ end -}}
   {{- $_ := set $run "tuning" $t -}}
   {{- if and (or $t.dispatcher $t.a2aOverlap) (not $run.model.experts) -}}
     {{- include "pilothouse.refuse" (list $ "training.moe is set, but {} has no experts; unset it" $run.model.name) -}}
@@ -27,7 +28,6 @@
   {{- include "pilothouse.choices" (list $ "training.recompute.modules" $modules "core_attn, moe_act, layernorm, mla_up_proj, mlp, moe, shared_experts") -}}
 
   {{- include "pilothouse.graphs" $ -}}
-  {{- if eq $run.engine "bridge" }}{{ include "pilothouse.forcedByBridge" $ }}{{ end -}}
 {{- end -}}
 {{- end -}}
 
@@ -63,32 +63,6 @@
 {{- end -}}
 {{- $_ := set $t "graphs" $graphs -}}
 {{- $_ := set $t "graphScope" (empty $graphs | ternary list $scope) -}}
-{{- end -}}
-
-{{/* Settings that run_script.py (v0.5.0, utils/overrides.py) puts back after it has applied the overrides. */}}
-{{- define "pilothouse.forcedByBridge" -}}
-{{- $run := .run }}{{ $l := $run.layout -}}
-{{- $adam := not $run.model.optimizer -}}
-{{- $forced := dict -}}
-{{- if and $adam (eq $run.precision "bf16") -}}
-  {{- $_ := set $forced "optimizer.use_precision_aware_optimizer=false" "run_script.py always turns it on for bf16 with Adam" -}}
-{{- end -}}
-{{- if and $adam (gt $l.vp 1) (gt (int $run.gpus) (int (mul $l.tp $l.pp $l.cp))) (not (has $run.precision (list "fp8_mx" "nvfp4"))) -}}
-  {{- range list "optimizer" "comm_overlap" -}}
-    {{- $_ := set $forced (print . ".overlap_param_gather_with_optimizer_step=false") "run_script.py always turns it on when DP, PP and VP are all above 1" -}}
-  {{- end -}}
-{{- end -}}
-{{- if or (eq $run.tuning.graphs "full_iteration") (has "full_iteration" $run.tuning.graphScope) -}}
-  {{- $_ := set $forced "rerun_state_machine.check_for_nan_in_loss=true" "run_script.py turns it off under a CUDA graph of the whole iteration; set training.cudaGraphs=false" -}}
-{{- end -}}
-{{- range $word := $run.arguments -}}
-  {{- with get $forced (trimAll "+" $word | lower) -}}
-    {{- include "pilothouse.refuse" (list $ "the override {} would not take effect: {}" $word .) -}}
-  {{- end -}}
-{{- end -}}
-{{- if and $run.preset.fsdp (not $run.tuning.fsdp) -}}
-  {{- include "pilothouse.refuse" (list . "this preset is built on FSDP, which run_script.py cannot switch off; choose another training.variant or training.precision") -}}
-{{- end -}}
 {{- end -}}
 
 {{/* Takes (list CONTEXT KEY WORDS CHOICES). */}}

@@ -37,6 +37,8 @@ def print_command(rendered: rendering.Rendered, as_json: bool) -> None:
         print(f"export {name}={shlex.quote(value)}")
     if rank.unset:
         print("unset", *rank.unset)
+    if rank.final_settings:
+        print("# In the pod, these are set last:", *(word.replace("\n", " ") for word in rank.final_settings))
     lines = [shlex.join([*rank.wrapper, "bash" if rendered.run.engine == "custom" else "python3", rank.argv[0]])]
     for word in rank.argv[1:]:
         if word.startswith("--") or "=" in word or len(lines) == 1:

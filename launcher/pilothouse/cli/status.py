@@ -132,7 +132,10 @@ def _step(progress: Progress) -> str:
     if progress.step is None:
         return ""
     total = f" of {progress.total_steps}" if progress.total_steps else ""
-    return f"step {progress.step}{total}" + ("" if progress.loss is None else f", loss {_loss(progress.loss)}")
+    text = f"step {progress.step}{total}" + ("" if progress.loss is None else f", loss {_loss(progress.loss)}")
+    if progress.validation_loss is not None:
+        text += f", validation loss {_loss(progress.validation_loss)} at step {progress.validation_step}"
+    return text
 
 
 def _loss(loss: float | str) -> str:

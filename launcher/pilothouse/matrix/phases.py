@@ -97,6 +97,8 @@ class Launcher:
                 f"workload.arguments[{len(run.arguments)}]={arguments[-1]}",
                 f"training.checkpoint.interval={run.steps // 2}",
             )
+        if phase == HALF or run.engine == "custom":  # Megatron-LM's test scripts end by --exit-interval too
+            request = request.with_set("checks.earlyStop=false")
         if phase in (HALF, RESUME, RESHARD) and self.criteria.reshard and (phase == HALF or run.checkpoint.folder):
             request = request.with_set("training.checkpoint.reshardable=true")
         if phase == RESHARD:

@@ -9,9 +9,9 @@ from pilothouse.operate.pods import main_container
 from pilothouse.operate.snapshot import Snapshot
 from pilothouse_pod import figures
 from pilothouse_pod.run import Run
-from pilothouse_pod.steps import Step, read_events
+from pilothouse_pod.steps import Step, ValidationLoss, read_events
 
-TAIL_LINES = 2000
+TAIL_LINES = 4000  # at up to three lines a step, this reaches back over the longest default validation interval
 RECENT_STEPS = 20
 
 
@@ -22,6 +22,8 @@ class Progress:
     step: int | None = None
     total_steps: int | None = None
     loss: float | str | None = None  # text for nan and inf, which JSON does not have
+    validation_loss: float | str | None = None  # the newest in the end of the log
+    validation_step: int | None = None
     step_time_s: float | None = None
     tokens_per_s_per_gpu: float | None = None
     tflops_per_gpu: float | None = None
@@ -31,7 +33,9 @@ class Progress:
 
 
 def progress_in(log: bytes, run: Run | None, running: bool = True) -> Progress:
-    steps = [event for event in read_events(log) if isinstance(event, Step) and event.number is not None]
+    events = list(read_events(log))
+    validated = next((event for event in reversed(events) if isinstance(event, ValidationLoss)), None)
+    steps = [event for event in events if isinstance(event, Step) and event.number is not None]
     if not steps:
         return Progress(total_steps=(run.steps or None) if run else None)
     number = steps[-1].number or 0
@@ -44,13 +48,19 @@ def progress_in(log: bytes, run: Run | None, running: bool = True) -> Progress:
     return Progress(
         step=number,
         total_steps=total,
-        loss=loss if loss is None or math.isfinite(loss) else str(loss),
+        loss=_for_json(loss),
+        validation_loss=_for_json(validated.loss) if validated else None,
+        validation_step=validated.step if validated else None,
         step_time_s=speed.step_time_s,
         tokens_per_s_per_gpu=speed.tokens_per_s_per_gpu,
         tflops_per_gpu=speed.tflops_per_gpu,
         mfu=speed.mfu,
         time_left_s=max(total - number, 0) * speed.step_time_s if running and total and speed.step_time_s else None,
     )
+
+
+def _for_json(loss: float | None) -> float | str | None:
+    return loss if loss is None or math.isfinite(loss) else str(loss)
 
 
 def read_progress(cluster: Cluster, snapshot: Snapshot, running: bool) -> Progress:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from pilothouse.planning.options import Options, options_of, overrides_of
+from pilothouse_pod.engines.bridge_tuning import is_always_selective
 from pilothouse_pod.run import Model, Run
 
 _NO_GRAPHS = "set training.cudaGraphs=false"
@@ -184,9 +185,8 @@ def _bridge_recipes(run: Run, model: Model, options: Options) -> Iterator[str]:
     if run.engine != "bridge" or not preset:
         return
     oss_on_gb200 = (model.name, run.platform.gpu) == ("gpt_oss_120b", "gb200")
-    always_recomputes = model.family == "deepseek" or oss_on_gb200
     turned_off = any(name.startswith("recompute.") for name in run.asked)
-    if options.offload_layers and always_recomputes and not (options.recompute or turned_off):
+    if options.offload_layers and is_always_selective(run) and not (options.recompute or turned_off):
         yield "offloading activations excludes the preset's recomputation; add training.recompute.layers=0"
     if options.offload_layers and model.experts and preset.graphs == "full_iteration" and options.graphs == "iteration":
         yield f"offloading activations excludes the paged stash of this preset's CUDA graph; {_NO_GRAPHS}"
@@ -197,7 +197,11 @@ def _bridge_recipes(run: Run, model: Model, options: Options) -> Iterator[str]:
     no_section = (model.name, run.task) == ("llama3_8b", "sft") or (
         model.family == "gpt_oss" and not (oss_on_gb200 or preset.a2a_overlap)
     )
-    if no_section and (words := [word for word in run.arguments if word.startswith("comm_overlap.")]):
+    if (
+        no_section
+        and run.config_source == "script"
+        and (words := [word for word in run.arguments if word.startswith("comm_overlap.")])
+    ):
         yield f"this preset has no comm_overlap section, so Hydra rejects {words[0]!r:.120}; remove the override"
 
 

@@ -1,6 +1,6 @@
 """Peak memory of one GPU, on the pipeline rank that needs the most. docs/plan.md derives it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pilothouse.planning import layers, pipeline
 from pilothouse.planning.options import Options, options_of
@@ -86,6 +86,10 @@ class Estimator:
         self._dense, self._moe = (
             self._activations.layer(moe=moe, recomputed=options.recompute_modules) for moe in (False, True)
         )
+        # What a layer that stays in BF16 keeps beyond a quantized one.
+        moe, in_bf16 = bool(model.experts), layers.Activations(replace(run, precision="bf16"), model, options)
+        plain = in_bf16.layer(moe=moe, recomputed=options.recompute_modules)
+        self._plain_excess = plain - (self._moe if moe else self._dense)
 
     def on_rank(self, rank: int) -> Memory:
         chunks, options = self.chunks[rank :: self._run.layout.pp], self._options
@@ -114,7 +118,9 @@ class Estimator:
     def _kept(self, chunk: pipeline.Chunk) -> float:
         """Activations that one microbatch leaves in one virtual stage."""
         options, count, hidden = self._options, chunk.dense + chunk.moe, self._activations.hidden
-        each = (chunk.dense * self._dense + chunk.moe * self._moe) / max(count, 1)
+        each = (chunk.dense * self._dense + chunk.moe * self._moe + self._ends(chunk) * self._plain_excess) / max(
+            count, 1
+        )
         # An MTP layer is a layer whose input is made of two normed hidden states.
         mtp = chunk.mtp * ((self._moe if self._model.experts else self._dense) + 4 * hidden)
         if options.recompute == "full" and options.recompute_method == "uniform":
@@ -125,6 +131,10 @@ class Estimator:
             return recomputed * hidden + (count - recomputed) * each + mtp
         # One offloaded layer is always on its way.
         return (count - max(0, min(options.offload_layers, count) - 1)) * each + mtp
+
+    def _ends(self, chunk: pipeline.Chunk) -> int:
+        """How many of its layers stay in BF16."""
+        return min(chunk.embedding + chunk.loss, chunk.dense + chunk.moe) * self._options.plain_ends
 
     def _state(self, chunks: tuple[pipeline.Chunk, ...]) -> _State:
         run, model, options, each = self._run, self._model, self._options, self._parameters
@@ -143,6 +153,8 @@ class Estimator:
         expert_copies = max(1, run.gpus // (run.layout.etp * run.layout.ep * run.layout.pp))
         plain = 4 if run.precision == "fp32" else 2
         weight = _weight_bytes(run, options)
+        ends = sum(map(self._ends, chunks)) / max(dense + moe, 1)
+        weight += ends * (plain - weight)
         sharded_weights = options.fsdp or options.torch_fsdp2
         if sharded_weights:
             weights = (linear * weight + tables * plain) / copies + experts * weight / expert_copies

@@ -1,6 +1,6 @@
 """The trainer's options that the chart does not resolve: the recipe's own, changed by the overrides in the arguments.
 
-The defaults are what Megatron-Bridge v0.5.0's run_script.py builds for our presets, and what NeMo 2's performance
+The defaults are what Megatron-Bridge v0.5.1's run_script.py builds for our presets, and what NeMo 2's performance
 helpers set.
 """
 
@@ -21,6 +21,7 @@ _SWITCHES = (
     "cross_entropy_loss_fusion",
     "defer_embedding_wgrad_compute",
     "enable_cuda_graph",
+    "first_last_layers_bf16",
     "fp4_param_gather",
     "fp8_param_gather",
     "grad_reduce_in_fp32",
@@ -99,6 +100,7 @@ class Options:
     moment_bytes: int
     grad_bytes: int
     quantized_params: bool  # FP8 or FP4 weights replace the BF16 ones
+    plain_ends: bool  # the first and the last layer stay in BF16
     fp8_activation_input: bool
     dropout: bool
     in_place_loss: bool  # Transformer Engine's cross-entropy, which overwrites the logits with their gradient
@@ -144,9 +146,12 @@ def options_of(run: Run, model: Model) -> Options:
     graphs = "iteration" if tuning.full_iteration_graph else "layers" if tuning.graphs else ""
     if "enable_cuda_graph" in given.values:
         graphs = "layers" if given.switch("enable_cuda_graph", False) else ""
-    small_moments = bridge and model.family == "deepseek"
+    scripted = bridge and run.config_source == "script"  # the library's defaults have none of the presets' own code
+    tuned_adam = (run.precision == "bf16" or model.family == "deepseek") and scripted
+    small_moments = scripted and model.family == "deepseek" and not tuning.safe_numerics
     precision_aware = given.switch(
-        "use_precision_aware_optimizer", (run.precision == "bf16" or small_moments) and not (smoke or muon or lora)
+        "use_precision_aware_optimizer",
+        (tuned_adam if bridge else run.precision == "bf16") and not (smoke or muon or lora),
     )
     moments = [
         given.values.get(name, "bf16" if small_moments else "fp32") for name in ("exp_avg_dtype", "exp_avg_sq_dtype")
@@ -163,7 +168,7 @@ def options_of(run: Run, model: Model) -> Options:
         mtp_layers=given.count("mtp_num_layers", model.mtp_layers) or 0,
         microbatch_group=given.count("microbatch_group_size_per_vp_stage") or run.layout.pp,
         pipeline_before_data=given.switch("use_tp_pp_dp_mapping", False)
-        or (bridge and lora and run.layout.pp > 1 and not fsdp),
+        or (scripted and lora and run.layout.pp > 1 and not fsdp),
         recompute=recompute,
         recompute_method=given.values.get("recompute_method", "block" if tuning.recompute_layers else ""),
         recompute_layers=layers,
@@ -180,8 +185,10 @@ def options_of(run: Run, model: Model) -> Options:
         precision_aware=precision_aware,
         muon=muon,
         moment_bytes=sum(4 if "32" in name else 1 if "8" in name else 2 for name in moments) if precision_aware else 8,
-        grad_bytes=4 if given.switch("grad_reduce_in_fp32", smoke) else 2,
+        grad_bytes=4 if given.switch("grad_reduce_in_fp32", smoke or tuning.safe_numerics) else 2,
         quantized_params=given.switch(gather, run.precision != "fp8_sc" and not muon),
+        plain_ends=run.precision == "fp8_cs"
+        and given.switch("first_last_layers_bf16", tuning.safe_numerics or (not bridge and run.mode == "train")),
         fp8_activation_input=given.switch("activation_func_fp8_input_store", False),
         dropout=float(given.values.get("hidden_dropout") or 0) > 0,
         in_place_loss=given.switch("cross_entropy_loss_fusion", not (smoke or tuning.deterministic))
@@ -195,6 +202,7 @@ def _asks_for_adam(arguments: tuple[str, ...]) -> bool:
 
 def _deferred(run: Run, model: Model, given: Overrides, fsdp: bool) -> int:
     tuned = (run.engine, model.name, run.task) == ("bridge", "llama3_70b", "sft") and run.layout.pp > 1 and not fsdp
+    tuned = tuned and run.config_source == "script"
     if not given.switch("defer_embedding_wgrad_compute", tuned):
         return 0
     # A limit of 0 defers every microbatch.
@@ -204,4 +212,4 @@ def _deferred(run: Run, model: Model, given: Overrides, fsdp: bool) -> int:
 def _instances(run: Run, model: Model) -> int:
     """NVIDIA's FSDP preset for 405B on GB200 keeps two copies of the shards, so that each stays within a rack."""
     tuned = (run.engine, model.name, run.platform.gpu) == ("bridge", "llama31_405b", "gb200")
-    return 2 if tuned and run.preset and run.preset.fsdp else 1
+    return 2 if tuned and run.preset and run.preset.fsdp and run.config_source == "script" else 1

@@ -28,16 +28,17 @@ def rejected_overrides(run: Run) -> Iterator[str]:
             yield f"Hydra cannot read the parentheses in the value of {key}; quote it: {key}='VALUE'"
         elif key in ("optimizer.lr", "optimizer.min_lr") and not re.fullmatch(r"[\d.]+([eE][-+]?\d+)?|null", value):
             yield f"{key}={value} is not a number; write one such as 3e-4"
-    warmup, decay = given.get("scheduler.lr_warmup_iters", ""), given.get("scheduler.lr_decay_iters", str(run.steps))
-    if warmup.isdecimal() and decay.isdecimal() and int(warmup) >= int(decay):
-        yield f"scheduler.lr_warmup_iters={warmup} must be below the {decay} steps of the schedule; lower it"
     yield from _unknown_keys(run)
 
 
 def _unknown_keys(run: Run) -> Iterator[str]:
     """Only for the stock 26.06 image, and the model families that the table was read from."""
     stock = re.search(r"/nvidia/nemo:26\.06(\.\d+)?$", run.image)
-    if not (stock and run.arguments and run.model) or run.model.family == "kimi" or run.model.linear_attention:
+    if (
+        not (stock and run.config_source == "script" and run.arguments and run.model)
+        or run.model.family == "kimi"
+        or run.model.linear_attention
+    ):
         return
     known = bridge_keys()
     for word in run.arguments:
@@ -47,4 +48,4 @@ def _unknown_keys(run: Run) -> Iterator[str]:
             close = [f"{other}.{name}" for other, names in known.items() if name in names]
             close = close or [f"{section}.{near}" for near in difflib.get_close_matches(name, known[section], 1)]
             advice = f"did you mean {' or '.join(close)}?" if close else "remove it"
-            yield f"Megatron-Bridge v0.5.0 has no setting {section}.{name}; {advice}"
+            yield f"Megatron-Bridge v0.5 has no setting {section}.{name}; {advice}"

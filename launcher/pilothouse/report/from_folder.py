@@ -137,6 +137,7 @@ def _read_attempt(folder: RunFolder, pods: _Pods, newest: bool, with_pods: bool)
         batch=traces[-1].batch or first.batch,
         saves=tuple(first.saves),
         saved=frozenset(first.saved),
+        validation_loss=first.validation_loss | traces[-1].validation_loss,
         pods=tuple(folder.map(lambda pod: _pod(folder, pod), pods)) if with_pods else (),
     )
     return _Read(attempt, traces)

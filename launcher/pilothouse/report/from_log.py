@@ -50,6 +50,7 @@ def read_logs(location: str, paths: Sequence[str], run: Run | None) -> History:
             run=run,
             batch=trace.batch,
             resumed_from=max(0, steps.numbers[0] - steps.stride),
+            validation_loss=trace.validation_loss if steps is parts[-1] else {},  # already the newest of each step
         )
         for steps in parts
     ]

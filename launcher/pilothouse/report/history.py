@@ -39,6 +39,7 @@ class Attempt:
     batch: int | None = None  # the global batch size, as logged
     saves: tuple[tuple[float, float], ...] = ()
     saved: frozenset[int] = frozenset()
+    validation_loss: dict[int, float] = field(default_factory=dict)  # by step
     pods: tuple[Pod, ...] = ()  # read only on request
 
 

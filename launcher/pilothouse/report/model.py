@@ -51,6 +51,15 @@ class Report:
         return {number: loss for number, loss in logged if loss is not None}
 
     @property
+    def validation_loss(self) -> dict[int, float]:
+        """By step, without what a later attempt went back over."""
+        losses: dict[int, float] = {}
+        for attempt in self.history.attempts:
+            redone_from = attempt.steps.numbers[0] if attempt.steps else math.inf
+            losses = {step: loss for step, loss in losses.items() if step < redone_from} | attempt.validation_loss
+        return dict(sorted(losses.items()))
+
+    @property
     def final_loss(self) -> float | None:
         losses = map(self.steps.loss, reversed(range(len(self.steps))))
         return next((loss for loss in losses if loss is not None), None)
@@ -91,6 +100,7 @@ class Report:
             "versions": history.versions,
             "warnings": list(self.warnings),
             "loss": {str(number): finite(loss) for number, loss in self.loss.items()},
+            "validation_loss": {str(number): finite(loss) for number, loss in self.validation_loss.items()},
         }
 
     def _steady(self) -> dict[str, Any] | None:

@@ -79,6 +79,7 @@ def _plots(report: Report) -> Markup:
         throughput = html.plot("Tokens/s/GPU", rates, reference=rate_line, marks=marks, from_zero=True)
     return html.side_by_side(
         html.plot("Loss", list(report.loss.items()), marks=marks),
+        html.plot("Validation loss", list(report.validation_loss.items()), marks=marks),
         html.plot("Step time (s)", times, reference=time_line, marks=marks, from_zero=True),
         throughput,
     )

@@ -43,6 +43,8 @@ def settings(run: Run) -> dict[str, str]:
         "warmupSteps": run.warmup_steps,
         "data.paths": run.data.paths,
         "data.tokenizer": run.data.tokenizer,
+        **_group("validation", run.validation),
+        "configSource": run.config_source if run.config_source != "script" else None,
         "checkpoint.interval": run.checkpoint.interval,
         "checkpoint.reshardable": run.checkpoint.reshardable,
         "profile": profilers,

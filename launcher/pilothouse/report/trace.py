@@ -4,7 +4,7 @@ import math
 from array import array
 from dataclasses import dataclass, field
 
-from pilothouse_pod.steps import CheckpointEvent, Event, Memory, Step
+from pilothouse_pod.steps import CheckpointEvent, Event, Memory, Step, ValidationLoss
 
 _NO_LOSS = -math.inf  # not logged, as against NaN, which the trainer computed
 
@@ -53,6 +53,7 @@ class Trace:
     loads: list[tuple[int, int]] = field(default_factory=list)  # how many numbered steps came before, and its step
     saves: list[tuple[float, float]] = field(default_factory=list)  # from when to when training stood still
     saved: set[int] = field(default_factory=set)
+    validation_loss: dict[int, float] = field(default_factory=dict)
     total: int | None = None
     batch: int | None = None
     allocated_bytes: int = 0
@@ -68,6 +69,8 @@ class Trace:
         elif isinstance(event, Memory):
             self.allocated_bytes = max(self.allocated_bytes, event.allocated_bytes)
             self.reserved_bytes = max(self.reserved_bytes, event.reserved_bytes or 0)
+        elif isinstance(event, ValidationLoss):
+            self.validation_loss[event.step] = event.loss
         else:
             self._checkpoint(event, at)
 

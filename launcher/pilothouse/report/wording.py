@@ -80,6 +80,10 @@ def figure_rows(report: Report) -> Rows:
     if report.final_loss is not None:
         first = next(loss for loss in map(report.steps.loss, range(len(report.steps))) if loss is not None)
         rows.append(("Loss", f"{loss_text(first)} at first, {loss_text(report.final_loss)} at last"))
+    if losses := report.validation_loss:
+        last, best = max(losses), min(losses, key=lambda step: (math.isnan(losses[step]), losses[step], -step))
+        lowest = f"; lowest {loss_text(losses[best])} at step {best:,}" if best != last else ""
+        rows.append(("Validation loss", f"{loss_text(losses[last])} at step {last:,}{lowest}"))
     if report.time_to_first_step_s is not None:
         rows.append(("Start to first step", duration(report.time_to_first_step_s)))
     if report.goodput and report.steps:

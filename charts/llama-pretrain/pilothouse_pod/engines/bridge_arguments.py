@@ -1,38 +1,92 @@
-"""A run_script.py command line in which the user's overrides win.
+"""A Megatron-Bridge command line in which the user's overrides win, and what its final configuration must hold.
 
-The script applies its preset, then the overrides, then the flags, so a flag of ours would undo an override silently.
+run_script.py applies its preset, then the overrides, then the flags, so a flag of ours would undo an override silently.
+The library way has no such flags, and gets their effects as overrides. `by` names the setting under `training` that a
+word stands for: if the user gave that setting, losing the word stops the run.
 """
 
 from collections.abc import Mapping, Sequence
 
+from pilothouse_pod.engines.command import Expectation
 from pilothouse_pod.engines.overrides import assignments, hydra_word
+from pilothouse_pod.run import Run
+
+_SENT_ON_REQUEST = ("mode", "checkpoint.", "data.", "validation.")
 
 
 class Arguments:
-    def __init__(self, overrides: Sequence[str]) -> None:
-        self._user = tuple(overrides)
+    def __init__(self, run: Run, overrides: Sequence[str]) -> None:
+        self.scripted = run.config_source == "script"
         self.given = assignments(overrides)
+        # Words for our entry to apply once the configuration is built. Hydra is never shown the adapter.
+        self.late = {key: f"{key}={value}" for key, value in self.given.items() if key.startswith("peft.")}
+        self._run, self._user = run, tuple(overrides)
         self._flags: list[str] = []
-        self._settings: dict[str, object] = {}
+        self._settings: dict[str, str] = {}
+        self._expected: dict[str, tuple[str, str]] = {}  # key -> its word and `by`
 
     def flag(self, name: str, *values: object) -> None:
+        """A flag that run_script.py and our library.py both take."""
         self._flags += [name, *map(str, values)]
 
-    def flag_for(self, key: str, name: str, value: object) -> None:
+    def flag_with(self, effects: Mapping[str, object], name: str, *values: object, by: str = "") -> None:
+        """A flag of run_script.py alone. The first of its effects is its purpose."""
+        if self.scripted:
+            self.flag(name, *values)
+        else:
+            self._settings |= _words(effects)
+        self._expect(dict([next(iter(effects.items()))]), by)
+
+    def flag_for(self, key: str, name: str, value: object, by: str = "") -> None:
         """A flag that does the same as the override `key`, and so takes its value if the user gave one."""
-        self.flag(name, self.given[key].strip("'\"") if key in self.given else value)
+        if key in self.given:
+            text = self.given[key].strip("'\"")
+            value = int(text) if text.removeprefix("-").isdecimal() else text
+        self.flag_with({key: value}, name, value, by=by)
 
-    def set(self, settings: Mapping[str, object]) -> None:
-        """Overrides of ours. The user's own replace them."""
-        self._settings.update(settings)
-
-    def flag_or_set(self, name: str, value: object, effects: Mapping[str, object]) -> None:
+    def flag_or_set(self, name: str, value: object, effects: Mapping[str, object], by: str = "") -> None:
         """A flag with several effects. If the user overrides any of them, the others are spelt out instead."""
         if self.given.keys() & effects.keys():
-            self.set(effects)
+            self._settings |= _words(effects)
+            self._expect(dict([next(iter(effects.items()))]), by)
         else:
-            self.flag(name, value)
+            self.flag_with(effects, name, value, by=by)
+
+    def set(self, settings: Mapping[str, object], by: str = "") -> None:
+        """Overrides of ours. The user's own replace them."""
+        self._settings |= _words(settings)
+        self._expect(settings, by)
+
+    def set_late(self, settings: Mapping[str, object]) -> None:
+        """What the script would undo, or reject because its preset lacks the section."""
+        self.late |= {
+            key: f"{key}={self.given[key]}" if key in self.given else word for key, word in _words(settings).items()
+        }
 
     def words(self) -> tuple[str, ...]:
-        ours = (hydra_word(key, value) for key, value in self._settings.items() if key not in self.given)
-        return (*self._flags, *ours, *self._user)
+        user = self._user if self.scripted else self._unread()
+        user = tuple(word for word in user if not word.lstrip("+ ").startswith("peft."))
+        given = assignments(user)
+        return (*self._flags, *(word for key, word in self._settings.items() if key not in given), *user)
+
+    def expectations(self) -> tuple[Expectation, ...]:
+        words = (word for word in self._unread() if "=" in word and not word.startswith("-"))
+        user = {next(iter(assignments([word]))): Expectation(word, "workload.arguments") for word in words}
+        ours = {
+            key: Expectation(word, f"training.{by}" if by in self._run.asked or by.startswith(_SENT_ON_REQUEST) else "")
+            for key, (word, by) in self._expected.items()
+        }
+        return tuple((ours | user).values())
+
+    def _expect(self, settings: Mapping[str, object], by: str) -> None:
+        self._expected |= {key: (word, by) for key, word in _words(settings).items()}
+
+    def _unread(self) -> tuple[str, ...]:
+        """The user's words, less those that the chart has read and that we now send in the trainer's own form."""
+        sent = {by for _, by in self._expected.values()}
+        read = {key for key, setting in self._run.overridden.items() if setting in sent}
+        return tuple(word for word in self._user if not read & assignments([word]).keys())
+
+
+def _words(settings: Mapping[str, object]) -> dict[str, str]:
+    return {key: hydra_word(key, value) for key, value in settings.items()}

@@ -1,4 +1,4 @@
-"""The environment that NVIDIA's Slurm launcher gives Megatron-Bridge v0.5.0, derived from the effective run.
+"""The environment that NVIDIA's Slurm launcher gives Megatron-Bridge v0.5, derived from the effective run.
 
 Source: scripts/performance/utils/executors.py and perf_plugins.py. Its two NCCL_NET_GDR_* values are tuning for
 InfiniBand clusters, and are left to the network plugin.
@@ -34,11 +34,7 @@ def tuning_env(run: Run, model: Model) -> dict[str, str | None]:
     if layout.pp > 1 and (large_llama or (model.family == "llama" and run.task == "sft")):
         env["NCCL_P2P_NET_CHUNKSIZE"] = "2097152"
     if tuning.dispatcher == "hybridep":
-        domain = run.platform.nodes_per_rack * 4 if run.platform.nodes_per_rack > 1 else 8
-        env["NVLINK_DOMAIN_SIZE"] = str(domain)
-        env["USE_MNNVL"] = str(int(domain > 8))
-        env["NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"] = str(min(layout.ep, domain))
-        env["NUM_OF_TOKENS_PER_CHUNK_COMBINE_API"] = "128"
+        env |= domain_env(run) | {"NUM_OF_TOKENS_PER_CHUNK_COMBINE_API": "128"}
     if tuning.full_iteration_graph:
         env["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True,graph_capture_record_stream_reuse:True"
         env["TORCH_NCCL_AVOID_RECORD_STREAMS"] = "0"
@@ -57,6 +53,18 @@ def tuning_env(run: Run, model: Model) -> dict[str, str | None]:
     if tuning.deterministic:
         env |= {"NCCL_ALGO": "Ring", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
     return env
+
+
+def domain_env(run: Run) -> dict[str, str | None]:
+    """What HybridEP must know about NVLink. v0.6.0 sets it only where its own preset uses that dispatcher."""
+    if run.tuning.dispatcher != "hybridep":
+        return {}
+    domain = run.platform.nodes_per_rack * 4 if run.platform.nodes_per_rack > 1 else 8
+    return {
+        "NVLINK_DOMAIN_SIZE": str(domain),
+        "USE_MNNVL": str(int(domain > 8)),
+        "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN": str(min(run.layout.ep, domain)),
+    }
 
 
 def _max_connections(run: Run) -> int:

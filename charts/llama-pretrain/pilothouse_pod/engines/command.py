@@ -1,7 +1,9 @@
 """What an engine takes and gives."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+from pilothouse_pod.corpus import Corpus
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,11 +14,27 @@ class Site:
     output: str = "/workload/scratch/output"  # local to the pod; the supervisor copies it to the artifacts
     bridge_bootstraps: bool = False  # Megatron-Bridge v0.6.0 or later, which starts from bootstrap.py
     resumes: bool = True  # checkpoint.folder holds a checkpoint, or there is no other to load
+    corpora: dict[str, Corpus] = field(default_factory=dict)  # the run's .bin/.idx files, by prefix
+
+
+class Expectation(NamedTuple):
+    word: str  # an override, which the trainer's final configuration should agree with
+    asked_in: str  # the user's value that it stands for; empty if it is only our own choice
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """What trainers/bridge/entry.py does to the configuration that the script builds."""
+
+    settings: tuple[str, ...] = ()  # overrides that the script would undo or reject
+    validation_paths: tuple[str, ...] = ()
+    expected: tuple[Expectation, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Command:
     argv: tuple[str, ...]  # a Python script and its arguments
     env: dict[str, str | None] = field(default_factory=dict)  # the engine's tuning; None means "must be unset"
-    hub_repos: tuple[str, ...] = ()  # Hugging Face repositories whose config and tokenizer each node needs first
+    hub_repos: tuple[str, ...] = ()  # Hugging Face repositories (NAME or NAME@COMMIT) whose small files each node needs
     hub_configs: dict[str, dict[str, Any]] = field(default_factory=dict)  # config.json files that need no download
+    entry: Entry | None = None  # set if the script runs inside our entry

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from pilothouse_pod.engines import schedule, stage_commands
+from pilothouse_pod.engines.blend import Blend, blend_of
 from pilothouse_pod.engines.command import Command, Site
 from pilothouse_pod.engines.nemo2_models import OVERLAP, SOURCES, model_settings, tuning_env
+from pilothouse_pod.engines.overrides import assignments
 from pilothouse_pod.run import Model, Run
 from pilothouse_pod.trainers.nemo2.words import Part, Settings, key_of, under, word
 
@@ -23,7 +25,9 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
     source = SOURCES[model.name]
     own_tokenizer = run.data.tokenizer or run.task != "pretrain" or not source.mock_vocab
     tokenizer = stage_commands.tokenizer(run) if own_tokenizer else ""
-    settings = _layout(run, model) | _precision(run) | _data(run, tokenizer, source.mock_vocab) | _schedule(run)
+    blend = blend_of(run, site.corpora)
+    settings = _layout(run, model) | _precision(run) | _data(run, blend, tokenizer, source.mock_vocab)
+    settings |= _schedule(run, blend, assignments(overrides).get("optim.config.lr"))
     settings |= model_settings(run, model) | _experts(run, model) | _tuning(run, model) | _checkpoints(run)
     settings |= _outputs(run, site, source.flops)
 
@@ -34,9 +38,12 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
     # What the chart has read from an override is in the settings already, in the form that NeMo needs.
     taken = {key for key, setting in run.overridden.items() if not setting.startswith("model.")}
     words = [*(word(*item) for item in settings.items()), *(text for text in overrides if key_of(text) not in taken)]
+    env = tuning_env(run, model)
+    if minutes := schedule.timeout_minutes(run):
+        env["TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC"] = str(60 * minutes)  # which NeMo takes for its collectives' timeout
     return Command(
         argv=(f"{site.runtime}/trainers/nemo2/train.py", *flags, *words),
-        env=tuning_env(run, model),
+        env=env,
         hub_repos=(tokenizer,) if tokenizer and not tokenizer.startswith("/") else (),
     )
 
@@ -67,17 +74,17 @@ def _layout(run: Run, model: Model) -> Settings:
 
 def _precision(run: Run) -> Settings:
     settings: Settings = {"trainer.plugins": Part(_PLUGINS[run.precision])} if run.precision != "bf16" else {}
-    settings["trainer.plugins.grad_reduce_in_fp32"] = False
+    settings["trainer.plugins.grad_reduce_in_fp32"] = run.tuning.safe_numerics
     if run.precision == "bf16":
         settings["optim.config.use_precision_aware_optimizer"] = True
-    elif run.precision == "fp8_cs" and run.mode == "benchmark":
+    elif run.precision == "fp8_cs" and run.mode == "benchmark" and not run.tuning.safe_numerics:
         settings["trainer.plugins.first_last_layers_bf16"] = False
     elif run.precision == "fp8_mx":  # its gather borrows the gradient buffer, so it cannot overlap
         settings[f"{OVERLAP}.overlap_param_gather"] = False
     return settings
 
 
-def _data(run: Run, tokenizer: str, mock_vocab: int) -> Settings:
+def _data(run: Run, blend: Blend, tokenizer: str, mock_vocab: int) -> Settings:
     settings: Settings
     if run.task != "pretrain":
         settings = {"tokenizer": "data", "data.dataset_root": stage_commands.data_folder(run)} | under(
@@ -87,8 +94,12 @@ def _data(run: Run, tokenizer: str, mock_vocab: int) -> Settings:
         )
     elif run.data.paths:
         settings = {"data": Part("PreTrainingDataModule")}
+        paths, held_out = list(blend.paths), list(blend.validation_paths)
         settings |= under(
-            "data", paths=list(run.data.paths), index_mapping_dir=run.data.index_folder, split="99990,8,2"
+            "data",
+            paths={"train": paths, "validation": held_out, "test": held_out} if held_out else paths,
+            index_mapping_dir=run.data.index_folder,
+            split=None if held_out else blend.split or "99990,8,2",
         )
     else:
         settings = {"data.num_train_samples": run.steps * run.global_batch_size}
@@ -107,15 +118,22 @@ def _data(run: Run, tokenizer: str, mock_vocab: int) -> Settings:
     return settings
 
 
-def _schedule(run: Run) -> Settings:
+def _schedule(run: Run, blend: Blend, overridden_rate: str | None) -> Settings:
     settings = under("trainer", max_steps=run.steps, val_check_interval=run.steps, limit_val_batches=0)
+    if blend.validates:
+        interval, batches = min(run.validation.interval, run.steps), run.validation.batches
+        # Counted in steps of the run, and not of one pass over the data.
+        settings |= under(
+            "trainer", val_check_interval=interval, check_val_every_n_epoch=None, limit_val_batches=batches
+        )
+        settings["trainer.num_sanity_val_steps"] = 0
+        if run.task == "pretrain" and not run.data.paths:
+            settings["data.num_val_samples"] = (run.steps // interval + 1) * batches * run.global_batch_size
     settings["optim.lr_scheduler.warmup_steps"] = schedule.warmup_steps(run)
     if run.learning_rate is not None:
         settings["optim.config.lr"] = run.learning_rate
-        if run.task == "pretrain":  # the recipe's floor is a tenth of its own rate, and could be above this one
-            settings["optim.lr_scheduler.min_lr"] = run.learning_rate / 10
-    if run.min_learning_rate is not None:
-        settings["optim.lr_scheduler.min_lr"] = run.min_learning_rate
+    if (floor := schedule.min_learning_rate(run, overridden_rate)) is not None:
+        settings["optim.lr_scheduler.min_lr"] = floor
     return settings | {f"{_STRATEGY}.ddp.check_for_nan_in_grad": run.mode == "train"}
 
 

@@ -1,7 +1,10 @@
-"""What every engine derives alike: the learning-rate schedule, the folder to load, and a name for the run."""
+"""What every engine derives alike: the learning-rate schedule, timeouts, the folder to load, and a name for the run."""
+
+import contextlib
+import math
 
 from pilothouse_pod.engines.command import Site
-from pilothouse_pod.run import Run
+from pilothouse_pod.run import Resilience, Run
 
 
 def warmup_steps(run: Run) -> int:
@@ -11,6 +14,28 @@ def warmup_steps(run: Run) -> int:
     if run.mode == "train":
         return min(max(run.steps // 100, 1), 2000, run.steps - 1)
     return min(10, run.steps // 5)
+
+
+def min_learning_rate(run: Run, overridden_rate: str | None) -> float | None:
+    """None keeps the recipe's. In pre-training that is a tenth of the recipe's own rate, and may exceed the user's."""
+    rate = run.learning_rate
+    with contextlib.suppress(ValueError):
+        rate = float(overridden_rate or "")
+    if run.min_learning_rate is None and rate is not None and run.task == "pretrain":
+        return rate / 10
+    return run.min_learning_rate
+
+
+def timeout_minutes(run: Run) -> int | None:
+    """For collectives, in which ranks wait while one builds the data's index or saves. The watchdog must act first.
+
+    None keeps the trainer's own, for a benchmark that does neither and changes no limit.
+    """
+    limits, usual = run.resilience, Resilience()
+    waits = [(each.startup_timeout_s, each.step_timeout_s + each.save_timeout_s) for each in (limits, usual)]
+    if waits[0] == waits[1] and not (run.checkpoint.folder or run.data.paths):
+        return None
+    return math.ceil(max(waits[0]) / 60) + 1
 
 
 def load_folder(run: Run, site: Site) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pilothouse_pod.engines.command import Command, Site
 from pilothouse_pod.engines.overrides import assignments
-from pilothouse_pod.engines.schedule import load_folder
+from pilothouse_pod.engines.schedule import load_folder, timeout_minutes
 from pilothouse_pod.engines.stage_commands import data_folder, weights_folder
 from pilothouse_pod.run import Run
 
@@ -23,6 +23,9 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
         "optimizer.min_lr": run.min_learning_rate,
         "scheduler.lr_warmup_iters": run.warmup_steps,
         "checkpoint.pretrained_checkpoint": weights_folder(run) if tunes else checkpoint.pretrained or None,
+        "validation.eval_interval": run.validation.interval or None,
+        "validation.eval_iters": run.validation.batches or None,
+        "dist.distributed_timeout_minutes": timeout_minutes(run),
     }
     if tunes:
         settings |= {"train.task": run.task, "dataset.root": data_folder(run)}

@@ -7,7 +7,9 @@ import re
 from collections.abc import Sequence
 
 from pilothouse_pod.engines import trainer_command
+from pilothouse_pod.engines.bridge_models import llama_config
 from pilothouse_pod.engines.command import Command, Site
+from pilothouse_pod.engines.overrides import assignments
 from pilothouse_pod.run import Model, Run
 
 _BRIDGE_SCRIPT = "/opt/Megatron-Bridge/scripts/performance/run_script.py"
@@ -25,6 +27,8 @@ def weights_folder(run: Run) -> str:
 def data_folder(run: Run) -> str:
     """The packed examples. The image counts because each release of the trainer splits and packs in its own way."""
     content = [tokenizer(run), _padding(run), run.image, *filter(_SHAPES_THE_DATA.match, run.arguments)]
+    if run.config_source != "script":  # which holds out other examples
+        content.append(run.config_source)
     if run.engine == "smoke":
         content = [_model(run).vocab]
     return _folder(run, "data", f"{_model(run).name}-seq{run.sequence_length}", content)
@@ -50,9 +54,12 @@ def stage_command(run: Run, stage: str, overrides: Sequence[str], site: Site) ->
         words = _smoke_shape(run) + ([f"model.seq_length={run.sequence_length}"] if stage == "data" else [])
     elif stage == "import":
         words = [f"--source={run.finetune.source}"]
+        if run.check_settings and run.finetune.source != _model(run).hub_repo:
+            words += [f"--like={json.dumps(llama_config(_model(run)))}", f"--given={','.join(assignments(overrides))}"]
     else:
         words = [f"--tokenizer={tokenizer(run)}", f"--length={run.sequence_length}", f"--padding={_padding(run)}"]
-        words.append(f"--scripts={posixpath.dirname(run.entrypoint or _BRIDGE_SCRIPT)}")
+        if run.config_source == "script":
+            words.append(f"--scripts={posixpath.dirname(run.entrypoint or _BRIDGE_SCRIPT)}")
     return Command(argv=(script, stage, output_folder(run, stage), *words))
 
 

@@ -1,4 +1,4 @@
-"""Signal handlers for a rank. Python imports this at start-up, through PYTHONPATH."""
+"""What the supervisor needs of a rank. Python imports this at start-up, through PYTHONPATH."""
 
 import os
 import sys
@@ -15,20 +15,16 @@ def _dump_stacks_on_request() -> None:
         faulthandler.register(signal.SIGURG, descriptor, all_threads=True)
 
 
-def _tell_bridge_of_sigterm() -> None:
-    """Megatron-Bridge v0.5.0 asks its handler after each step whether SIGTERM came, but never installs that handler.
+def _announce_uncaught_errors() -> None:
+    """torch marks them only once the process group is up. A rank leads its session, and its helpers do not."""
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.getsid(0) == os.getpid():
+        report = sys.excepthook
 
-    So train.exit_signal_handler alone saves nothing. This can go once v0.6.0, which installs it, is our oldest.
-    """
-    import signal
+        def announce(*error: object) -> None:
+            report(*error)  # type: ignore[arg-type]
+            print("[pilothouse] nothing caught that error", file=sys.stderr, flush=True)
 
-    def received(number: int, _: object) -> None:
-        if module := sys.modules.get("megatron.bridge.training.utils.sig_utils"):
-            module.DistributedSignalHandler._signal_received = property(lambda _: True, lambda *_: None)
-        else:
-            sys.exit(128 + number)
-
-    signal.signal(signal.SIGTERM, received)
+        sys.excepthook = announce
 
 
 def _run_the_one_this_hides() -> None:
@@ -44,7 +40,6 @@ def _run_the_one_this_hides() -> None:
 
 try:
     _dump_stacks_on_request()
-    if os.environ.pop("PILOTHOUSE_TELL_BRIDGE_OF_SIGTERM", None):
-        _tell_bridge_of_sigterm()
+    _announce_uncaught_errors()
 finally:
     _run_the_one_this_hides()

@@ -10,8 +10,9 @@ def main(repo: str) -> int:
         from huggingface_hub import snapshot_download
     except ImportError:
         return 4
+    name, _, revision = repo.partition("@")
     try:
-        snapshot_download(repo, allow_patterns=SMALL_FILES, ignore_patterns=["*/*"])
+        snapshot_download(name, revision=revision or None, allow_patterns=SMALL_FILES, ignore_patterns=["*/*"])
     except Exception as error:  # the client's errors differ between the images' versions
         print(f"{type(error).__name__}: {' '.join(str(error).split())}"[:400])
         status = getattr(getattr(error, "response", None), "status_code", None)

@@ -12,3 +12,9 @@ def newest_checkpoint(folder: str) -> Path | None:
         if step and (path / "weights").is_dir() and not Path(f"{path}-unfinished").exists():
             steps[path] = int(step[1])
     return max(sorted(steps), key=steps.__getitem__, default=None)
+
+
+def steps_done(folder: str) -> int | None:
+    """NeMo counts from 0, so the checkpoint after 100 steps is step=99."""
+    checkpoint = newest_checkpoint(folder)
+    return int(re.findall(r"step=(\d+)", checkpoint.name)[0]) + 1 if checkpoint else None

@@ -1,6 +1,7 @@
 """The script that torchrun starts for each rank, and that a stage runs alone: `train.py FLAGS key=value ...`."""
 
 import argparse
+import functools
 import os
 import sys
 from collections.abc import Sequence
@@ -51,6 +52,7 @@ def _run(recipe: Any, arguments: argparse.Namespace) -> None:
     from nemo.collections.llm import import_ckpt
 
     from pilothouse_pod.trainers.nemo2.saving import Saving
+    from pilothouse_pod.trainers.nemo2.validating import Validating
 
     if arguments.stage == "import":
         folder = Path(recipe.resume.restore_config.path)
@@ -66,14 +68,28 @@ def _run(recipe: Any, arguments: argparse.Namespace) -> None:
         print(f"nemo2: run {recipe.log.name}; its configuration is in config.txt", flush=True)
     if arguments.dry_run:
         return
-    callbacks = []
+    _lengthen_group_timeouts()
+    callbacks = [Validating()]
     if saver := recipe.log.ckpt:
         callbacks.append(Saving(saver.every_n_train_steps))
         saver.every_n_train_steps = 0  # or it would save each of those steps a second time
     train = fiddle.build(recipe)
     # Added after the build, so that checkpoints do not record a class that only our pods can import.
-    train.keywords["trainer"].callbacks.extend(callbacks)
+    trainer = train.keywords["trainer"]
+    trainer.callbacks.extend(callbacks)
     train()
+    if trainer.global_step < trainer.max_steps and trainer.is_global_zero:  # as after trainer.max_time
+        print(f"[exiting program at iteration {trainer.global_step}]", flush=True)
+
+
+def _lengthen_group_timeouts() -> None:
+    """NeMo 2.5 gives this timeout to the group of all ranks only, and leaves the others at Megatron's 30 minutes."""
+    from megatron.core import parallel_state
+
+    if seconds := os.environ.get("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC"):
+        minutes = max(30, int(seconds) // 60)
+        initialize = parallel_state.initialize_model_parallel
+        parallel_state.initialize_model_parallel = functools.partial(initialize, distributed_timeout_minutes=minutes)
 
 
 def main(argv: Sequence[str]) -> int:

@@ -52,6 +52,8 @@ class Config:
     exit_interval: int | None = _key("train.exit_interval", _COUNT)
     task: str = _key("train.task", _choice("pretrain", "sft", "lora"), "pretrain")
     step_delay_s: float = _key("train.step_delay_s", _AMOUNT, 0.0)
+    eval_interval: int = _key("validation.eval_interval", _WHOLE, 0)
+    eval_iters: int = _key("validation.eval_iters", _WHOLE, 0)
     precision: str = _key("mixed_precision", _choice("fp32", "bf16"), "fp32")
     lr: float = _key("optimizer.lr", _AMOUNT, 5e-3)
     min_lr: float = _key("optimizer.min_lr", _AMOUNT, 0.0)

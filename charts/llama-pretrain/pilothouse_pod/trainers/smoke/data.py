@@ -44,6 +44,15 @@ def _example(config: Config, index: int) -> Sample:
     return [*question, _SEPARATOR, *answer], [*[IGNORED] * len(question), *answer, _END]
 
 
+def held_out_sample(config: Config, batch: int, index: int) -> Sample:
+    """Drawn apart from every training sample, and the same at each validation."""
+    if config.task == "pretrain":
+        return _pretraining_sample(config, -batch, index)
+    inputs, targets = _example(config, _EXAMPLES + batch * config.global_batch + index)
+    padding = config.seq_length - len(inputs)
+    return inputs + [_PAD] * padding, targets + [IGNORED] * padding
+
+
 def write_packed(config: Config, folder: Path) -> str:
     """Packs first-fit, and returns a summary."""
     rows: list[Sample] = []

@@ -52,3 +52,8 @@ def iteration_line(config: Config, result: StepResult) -> str:
         f"number of nan iterations: {is_nan:3d}",
     ]
     return "".join(f" {part} |" for part in parts)
+
+
+def validation_line(step: int, loss: float) -> str:
+    perplexity = math.exp(min(20, loss))
+    return f" validation loss at iteration {step} | lm loss value: {loss:.6E} | lm loss PPL: {perplexity:.6E} | "

@@ -1,4 +1,4 @@
-"""When to log, save and stop."""
+"""When to log, validate, save and stop."""
 
 import signal
 
@@ -24,6 +24,14 @@ def run(trainer: Trainer) -> None:
     while trainer.step < config.train_iters:
         _log_step(trainer, trainer.train_step())
         step = trainer.step
+        if (
+            config.eval_interval
+            and config.eval_iters
+            and (step == config.train_iters or step % config.eval_interval == 0)
+        ):
+            line = logs.validation_line(step, trainer.validation_loss())
+            if world.rank == world.size - 1:
+                logs.say(line)
         # The signal may reach one rank only, and all must stop after the same step.
         signalled = config.exit_signal_handler and world.total(len(received))[0] > 0
         leaving = signalled or _is_due(step, config.exit_interval)

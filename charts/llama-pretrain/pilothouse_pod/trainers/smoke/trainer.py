@@ -2,13 +2,15 @@
 
 import math
 import time
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from pilothouse_pod.trainers.smoke.config import Config
-from pilothouse_pod.trainers.smoke.data import IGNORED, Dataset
+from pilothouse_pod.trainers.smoke.data import IGNORED, Dataset, held_out_sample
 from pilothouse_pod.trainers.smoke.logs import StepResult
 from pilothouse_pod.trainers.smoke.parallel import build_model, build_schedule
 from pilothouse_pod.trainers.smoke.world import World
@@ -64,7 +66,7 @@ class Trainer:
         config, started = self.config, time.perf_counter()
         time.sleep(config.step_delay_s)
         self.step += 1
-        loss, tokens = self._forward_backward()
+        loss, tokens = self._pass(self._schedule.step, self._dataset, self.step)
         gradients = [weight.grad for weight in self._trained.values() if weight.grad is not None]
         squares = sum(self._share_of_squared_norm(gradient) for gradient in gradients)
         loss, tokens, squares = self.world.total(loss, tokens, squares)
@@ -81,14 +83,21 @@ class Trainer:
         time_s = time.perf_counter() - started
         return StepResult(step=self.step, time_s=time_s, lr=lr, loss=loss / tokens, grad_norm=grad_norm)
 
-    def _forward_backward(self) -> tuple[float, float]:
+    def validation_loss(self) -> float:
+        held_out = partial(held_out_sample, self.config)
+        with torch.no_grad():
+            batches = [self._pass(self._schedule.eval, held_out, 1 + n) for n in range(self.config.eval_iters)]
+        loss, tokens = self.world.total(*map(sum, zip(*batches, strict=True)))
+        return loss / tokens
+
+    def _pass(self, through: Callable[..., object], dataset: Dataset, batch: int) -> tuple[float, float]:
         """Returns the replica's summed loss and token count on one of its ranks, and zeros on the rest."""
         place = self.world.mesh.get_local_rank
         indices = range(place("dp"), self.config.global_batch, self._dp)
-        samples = torch.tensor([self._dataset(self.step, index) for index in indices], device=self.world.device)
+        samples = torch.tensor([dataset(batch, index) for index in indices], device=self.world.device)
         inputs, targets = samples.transpose(0, 1).contiguous()
         losses: list[Tensor] = []
-        self._schedule.step(*([inputs] if place("pp") == 0 else []), target=targets, losses=losses)
+        through(*([inputs] if place("pp") == 0 else []), target=targets, losses=losses)
         if not losses or place("tp") > 0:
             return 0, 0
         return sum(loss.item() for loss in losses), int((targets != IGNORED).sum())

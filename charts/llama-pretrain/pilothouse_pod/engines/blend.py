@@ -1,0 +1,73 @@
+"""Which data Megatron Core trains and validates on, for both of NVIDIA's trainers.
+
+It holds out a share of each file's documents, and loops for ever if that rounds to none. It repeats a single file or a
+weighted blend for as long as the run needs, but passes only once over a blend without weights.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pilothouse_pod.corpus import Corpus, prefixes
+from pilothouse_pod.run import Run
+
+MIN_DOCUMENTS = 10  # with fewer in a file, over a tenth of all the data would be held out
+_TRAINING_PARTS = {"bridge": 9999, "nemo2": 99990}  # each trainer's own, so validation changes no training sample
+_HELD_OUT_PARTS = 10
+_MARGIN = 10  # the held-out documents may be this much shorter than the average
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blend:
+    paths: tuple[str, ...]
+    validation_paths: tuple[str, ...] = ()
+    split: str = ""  # parts for training, validation and testing; empty for the trainer's own
+    validates: bool = False
+    note: str = ""  # what the user would not expect
+
+
+def blend_of(run: Run, corpora: Mapping[str, Corpus]) -> Blend:
+    """`corpora` is empty outside a pod, where the files are taken to be large."""
+    paths, validation = run.data.paths, run.validation
+    validates = bool(validation.interval)
+    if not (corpora and paths):
+        split = (
+            f"{_TRAINING_PARTS[run.engine]},{_HELD_OUT_PARTS},0" if paths and validates and not validation.paths else ""
+        )
+        return Blend(paths=paths, validation_paths=validation.paths, split=split, validates=validates)
+
+    sizes = [corpora[prefix] for prefix in prefixes(paths)]
+    tokens, step_tokens = sum(size.tokens for size in sizes), run.global_batch_size * run.sequence_length
+    runs_out = run.steps * step_tokens > 0.99 * tokens - len(sizes) * run.sequence_length
+    split = note = ""
+    if validates and not validation.paths:
+        smallest = min(prefixes(paths), key=lambda prefix: corpora[prefix].documents)
+        documents, training = corpora[smallest].documents, _TRAINING_PARTS[run.engine]
+        if documents < MIN_DOCUMENTS:
+            validates, note = False, f"{smallest} has {documents} documents, too few to hold any out for validation"
+        else:
+            held_out = max(_HELD_OUT_PARTS, math.ceil(training / (documents - 1)))
+            split, share = f"{training},{held_out},0", held_out / (training + held_out)
+            if held_out > _HELD_OUT_PARTS:
+                note = (
+                    f"{smallest} has only {documents} documents, so {share:.2%} of each file is held out for validation"
+                )
+            runs_out |= run.steps * step_tokens > 0.99 * tokens * (1 - share)
+            runs_out |= share * tokens < _MARGIN * step_tokens * validation.batches * (
+                run.steps // validation.interval + 1
+            )
+            runs_out |= share * min(size.tokens for size in sizes) < _MARGIN * run.sequence_length
+    return Blend(
+        paths=_weighted(paths, corpora) if runs_out else paths,
+        validation_paths=_weighted(validation.paths, corpora),
+        split=split,
+        validates=validates,
+        note=note,
+    )
+
+
+def _weighted(blend: tuple[str, ...], corpora: Mapping[str, Corpus]) -> tuple[str, ...]:
+    """By size, which is the mix that Megatron gives a blend without weights, in another order."""
+    if len(blend) < 2 or not blend[0].startswith("/"):
+        return blend
+    return tuple(word for prefix in blend for word in (str(corpora[prefix].tokens), prefix))

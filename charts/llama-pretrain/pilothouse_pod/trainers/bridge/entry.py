@@ -1,0 +1,110 @@
+"""Our entry around Megatron-Bridge. It runs the script unchanged, and steps in where the configuration is finalised.
+
+There it applies what no override can express, lets Bridge validate, and compares the result with what was asked for.
+It imports nothing of Bridge's before the script has, because a script may first set up paths and variables.
+"""
+
+import contextlib
+import importlib.abc
+import importlib.util
+import os
+import runpy
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from pilothouse_pod.engines.command import Command, Entry
+from pilothouse_pod.engines.overrides import assignments
+from pilothouse_pod.exit_codes import refuse
+from pilothouse_pod.run import Run
+from pilothouse_pod.trainers.bridge import architecture, repairs, settings
+
+_BOOTSTRAPPED = "PILOTHOUSE_BOOTSTRAPPED_SCRIPT"
+
+
+def enter(run: Run, command: Command, overrides: Sequence[str]) -> int:
+    entry, (script, *words) = command.entry, command.argv
+    assert entry
+    script = os.environ.pop(_BOOTSTRAPPED, script)
+    name = os.path.basename(script)
+    if name == "bootstrap.py":
+        _come_back_after_exec()
+    if name in ("bootstrap.py", "run_script.py"):  # their dry run would end before the configuration is final
+        words = [word for word in words if word != "--dryrun"]
+    _when_imported("megatron.bridge.training.pretrain", lambda module: step_in(module, run, entry, overrides))
+    sys.argv = [script, *words]
+    sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
+    runpy.run_path(script, run_name="__main__")
+    return 0
+
+
+def step_in(pretraining: ModuleType, run: Run, entry: Entry, overrides: Sequence[str]) -> None:
+    if not (finalise := getattr(pretraining, "runtime_config_update", None)):
+        repairs.warn("this Megatron-Bridge has no runtime_config_update, so its configuration is not mended or checked")
+        return
+
+    def finalise_ours(config: Any) -> None:
+        settings.apply(config, entry.settings)
+        repairs.repair(config, entry.validation_paths)
+        comparison = settings.Comparison(config, entry.expected)
+        with _without_weights(config) if run.dry_run else contextlib.nullcontext():
+            finalise(config)
+        undone, doubts = comparison.differences()
+        undone += architecture.checkpoint_differences(config, assignments(overrides))
+        for text in doubts if run.check_settings else (*undone, *doubts):
+            repairs.warn(text)
+        if undone and run.check_settings:
+            sys.exit(refuse(f"{'; '.join(undone)}. Set checks.settings=false to train regardless"))
+        if config.optimizer.min_lr is not None and config.optimizer.min_lr > config.optimizer.lr:
+            rates = f"{config.optimizer.min_lr} is above the peak of {config.optimizer.lr}"
+            sys.exit(refuse(f"the final learning rate {rates}; lower training.minLearningRate"))
+        if run.dry_run:
+            config.to_yaml(config.logger.save_config_filepath)
+            config.print_yaml()
+            sys.exit(0)
+
+    vars(pretraining)["runtime_config_update"] = finalise_ours
+
+
+@contextlib.contextmanager
+def _without_weights(config: Any) -> Iterator[None]:
+    """Validation wants the folder to exist, and a dry run imports nothing."""
+    folder = config.checkpoint.pretrained_checkpoint
+    config.checkpoint.pretrained_checkpoint = folder and "/"
+    yield
+    config.checkpoint.pretrained_checkpoint = folder
+
+
+def _come_back_after_exec() -> None:
+    """bootstrap.py sets the preset's environment and then becomes run_script.py, which must run inside us too."""
+    execute = os.execvpe
+
+    def as_entry(file: str, arguments: Sequence[str], env: dict[str, str]) -> None:
+        execute(file, [file, *sys.orig_argv[1:]], env | {_BOOTSTRAPPED: arguments[1]})
+
+    vars(os)["execvpe"] = as_entry
+
+
+def _when_imported(name: str, then: Callable[[ModuleType], None]) -> None:
+    class Finder(importlib.abc.MetaPathFinder):
+        def find_spec(self, wanted: str, *_: object) -> ModuleSpec | None:
+            if wanted != name:
+                return None
+            sys.meta_path.remove(self)
+            spec = importlib.util.find_spec(name)
+            if spec and spec.loader:
+                execute = spec.loader.exec_module
+
+                def execute_and_tell(module: ModuleType) -> None:
+                    execute(module)
+                    then(module)
+
+                vars(spec.loader)["exec_module"] = execute_and_tell
+            return spec
+
+    if name in sys.modules:
+        then(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, Finder())

@@ -1,0 +1,57 @@
+"""What a real run needs of Megatron-Bridge, and that differs between its releases or has no setting."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from pilothouse_pod.trainers.bridge import squad
+
+
+def warn(text: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(f"[pilothouse] warning: {text}", flush=True)
+
+
+def repair(config: Any, validation_paths: Sequence[str]) -> None:
+    dataset = config.dataset
+    if validation_paths:
+        from megatron.core.datasets.utils import get_blend_from_list
+
+        dataset.blend_per_split = [dataset.blend, get_blend_from_list(list(validation_paths)), None]
+        dataset.blend = dataset.split = None
+    if config.train.eval_iters and squad.packing(dataset):
+        squad.hold_out(dataset)
+        _skip_validation_if_short()
+    if config.train.exit_signal_handler:
+        _listen_for_sigterm()
+
+
+def _listen_for_sigterm() -> None:
+    """v0.5 asks its handler after each step whether SIGTERM came, but never installs it. v0.6.0 does."""
+    from megatron.bridge.training.state import GlobalState
+
+    create = GlobalState._set_signal_handler
+
+    def create_and_install(state: Any) -> None:
+        create(state)
+        if (handler := state._signal_handler) and handler.original_handler is None:
+            handler.__enter__()
+
+    GlobalState._set_signal_handler = create_and_install
+
+
+def _skip_validation_if_short() -> None:
+    """With fewer packs than replicas, the sampler divides by zero at the first validation."""
+    from megatron.bridge.data import loaders
+
+    build = loaders.build_train_valid_test_datasets
+
+    def build_and_count(cfg: Any, *arguments: Any, **keywords: Any) -> Any:
+        datasets = build(cfg, *arguments, **keywords)
+        packs, needed = len(datasets[1] or ()), cfg.data_parallel_size * cfg.validation.eval_micro_batch_size
+        if packs < needed:
+            warn(f"validation is off: the held-out examples fill {packs} sequences, and the replicas need {needed}")
+            cfg.validation.eval_iters = 0
+        return datasets
+
+    loaders.build_train_valid_test_datasets = build_and_count

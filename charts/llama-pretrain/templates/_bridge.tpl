@@ -1,0 +1,67 @@
+{{/* What Megatron-Bridge cannot apply, and run.configSource. */}}
+{{- define "pilothouse.bridge" -}}
+{{- $run := .run }}{{ $s := .settings -}}
+{{- $given := dict -}}
+{{- range $run.arguments -}}
+  {{- $parts := splitn "=" 2 . }}{{ $_ := set $given (trimAll "+ " $parts._0) ($parts._1 | default "" | trim | lower) -}}
+{{- end -}}
+{{- if eq (toString $s.configSource) "library" -}}
+  {{- include "pilothouse.bridgeLibrary" . -}}
+{{- else -}}
+  {{- include "pilothouse.bridgeScript" (list . $given) -}}
+{{- end -}}
+
+{{- $warmup := get $given "scheduler.lr_warmup_iters" }}{{ $decay := get $given "scheduler.lr_decay_iters" | default (toString $run.steps) -}}
+{{- if and (regexMatch "^[0-9]+ [0-9]+$" (print $warmup " " $decay)) (ge (float64 $warmup) (float64 $decay)) -}}
+  {{- include "pilothouse.problem" (list . "scheduler.lr_warmup_iters={} must be below the {} steps of the schedule; lower it" $warmup $decay) -}}
+{{- end -}}
+{{- if and (get $given "scheduler.lr_warmup_fraction" | float64) (or $run.warmupSteps (float64 $warmup)) -}}
+  {{- include "pilothouse.refuse" (list . "scheduler.lr_warmup_fraction conflicts with a warm-up in steps; keep one of the two") -}}
+{{- end -}}
+
+{{- /* The pod looks into any other checkpoint, which an FSDP run may have written. */ -}}
+{{- $pretrained := $run.checkpoint.pretrained -}}
+{{- if and $run.tuning.fsdp (or (contains "/weights/bridge-" $pretrained) (and (ne $run.task "pretrain") (not $pretrained))) -}}
+  {{- include "pilothouse.refuse" (list . "FSDP loads only its own fsdp_dtensor checkpoints, and an import is torch_dist; {}" (ternary "choose a preset without FSDP, with another training.precision or training.variant" "unset training.fsdp" $run.preset.fsdp)) -}}
+{{- end -}}
+{{- end -}}
+
+{{/* Takes (list CONTEXT OVERRIDES). */}}
+{{- define "pilothouse.bridgeScript" -}}
+{{- $ctx := first . }}{{ $given := last . }}{{ $run := $ctx.run }}{{ $release := $ctx.pod.nemoRelease -}}
+{{- if and $release (not (or $run.entrypoint $ctx.values.workload_launcher)) -}}
+  {{- if lt $release "26.06" -}}
+    {{- include "pilothouse.notice" (list $ctx "the presets and flags are those of the 26.06 image, and run_script.py in {} may reject them; use 26.06 or later, or training.engine=nemo2 for 25.09" $run.image) -}}
+  {{- else if and $ctx.pod.presetGoneIn (ge $release $ctx.pod.presetGoneIn) -}}
+    {{- include "pilothouse.refuse" (list $ctx "{} has no preset {} for {} in {}: NVIDIA dropped it in {}; use the 26.06.01 image, or another training.variant or training.precision with training.globalBatchSize={}" $run.image $run.preset.variant $run.model.name $run.precision $ctx.pod.presetGoneIn $run.globalBatchSize) -}}
+  {{- end -}}
+{{- end -}}
+
+{{- /* What utils/overrides.py puts back after it has applied the overrides. */ -}}
+{{- if and (not $run.model.optimizer) (eq $run.precision "bf16") (eq (get $given "optimizer.use_precision_aware_optimizer") "false") -}}
+  {{- include "pilothouse.refuse" (list $ctx "the override optimizer.use_precision_aware_optimizer=false would not take effect: run_script.py always turns it on for bf16 with Adam; use training.configSource=library") -}}
+{{- end -}}
+{{- if and (or (eq $run.tuning.graphs "full_iteration") (has "full_iteration" $run.tuning.graphScope)) (eq (get $given "rerun_state_machine.check_for_nan_in_loss") "true") -}}
+  {{- include "pilothouse.refuse" (list $ctx "the override rerun_state_machine.check_for_nan_in_loss=true would not take effect: run_script.py turns it off under a CUDA graph of the whole iteration; set training.cudaGraphs=false") -}}
+{{- end -}}
+{{- if and $run.preset.fsdp (not $run.tuning.fsdp) -}}
+  {{- include "pilothouse.refuse" (list $ctx "this preset is built on FSDP, which run_script.py cannot switch off; choose another training.variant or training.precision") -}}
+{{- end -}}
+{{- end -}}
+
+{{- define "pilothouse.bridgeLibrary" -}}
+{{- $run := .run -}}
+{{- $_ := set $run "configSource" "library" -}}
+{{- if $run.entrypoint -}}
+  {{- include "pilothouse.refuse" (list . "training.configSource=library runs no script, and training.entrypoint names one; unset one of the two") -}}
+{{- end -}}
+{{- range $run.arguments -}}
+  {{- if hasPrefix "--" . }}{{ include "pilothouse.refuse" (list $ "workload.arguments has {}, a flag of run_script.py; with training.configSource=library write overrides as key=value" .) }}{{ end -}}
+{{- end -}}
+{{- if $run.model.optimizer -}}
+  {{- include "pilothouse.refuse" (list . "{} trains with {}, which only run_script.py sets up; unset training.configSource" $run.model.name $run.model.optimizer) -}}
+{{- end -}}
+{{- if eq $run.mode "benchmark" -}}
+  {{- include "pilothouse.notice" (list . "training.configSource=library keeps the preset's layout but not all of NVIDIA's tuning, so expect less than the published speed") -}}
+{{- end -}}
+{{- end -}}

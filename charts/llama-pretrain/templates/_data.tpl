@@ -1,0 +1,79 @@
+{{/* run.data: what pre-training reads. */}}
+{{- define "pilothouse.data" -}}
+{{- $run := .run }}{{ $s := .settings -}}
+{{- $data := dict "paths" (include "pilothouse.blend" (list . "data.paths") | fromJsonArray) "tokenizer" (get $s "data.tokenizer" | toString) "indexFolder" (get $s "data.indexFolder") -}}
+{{- if and $data.tokenizer (eq $run.engine "bridge") (join "\n" $run.arguments | regexMatch "(?m)^\\+*tokenizer\\.") -}}
+  {{- include "pilothouse.refuse" (list . "training.data.tokenizer replaces the whole tokenizer section, so tokenizer.* overrides would not take effect; keep one of the two") -}}
+{{- end -}}
+{{- if and (hasPrefix "/" $run.entrypoint) (not $run.embedded) (not (regexMatch "^/(opt|workload)/" $run.entrypoint)) (not (include "pilothouse.mountOf" (list . $run.entrypoint))) -}}
+  {{- include "pilothouse.notice" (list . "training.entrypoint={} is on no mount, so it must be in the image" $run.entrypoint) -}}
+{{- end -}}
+{{- if hasPrefix "/" $data.tokenizer }}{{ include "pilothouse.needsMount" (list . "data.tokenizer" $data.tokenizer) }}{{ end -}}
+{{- if not $run.preset -}}
+{{- else if and $data.paths (ne $run.task "pretrain") -}}
+  {{- include "pilothouse.refuse" (list . "training.data.paths is for pre-training; training.task={} uses SQuAD" $run.task) -}}
+{{- else if $data.paths -}}
+  {{- $beside := empty $run.checkpoint.folder | ternary (include "pilothouse.inArtifacts" (list . "data-index")) (print $run.checkpoint.folder "/data-index") -}}
+  {{- $_ := set $data "indexFolder" ($data.indexFolder | default $beside) -}}
+  {{- if not (include "pilothouse.durable" (list . $data.indexFolder)) -}}
+    {{- include "pilothouse.refuse" (list . "rank 0 builds the dataset's index and all ranks read it; put training.data.indexFolder on a writable bucket or PVC mount") -}}
+  {{- end -}}
+  {{- if not $data.tokenizer -}}
+    {{- include "pilothouse.notice" (list . "training.data.tokenizer is not set, so the preset's is used, which for most models is a placeholder") -}}
+  {{- end -}}
+{{- else if $data.indexFolder -}}
+  {{- include "pilothouse.refuse" (list . "training.data.indexFolder is set without training.data.paths; set both or neither") -}}
+{{- else if and (eq $run.mode "train") (eq $run.task "pretrain") (not (get $s "data.allowMock")) -}}
+  {{- include "pilothouse.refuse" (list . "training.mode=train would learn from mock data; set training.data.paths, or training.data.allowMock=true for a rehearsal") -}}
+{{- end -}}
+{{- $_ := set $run "data" $data -}}
+{{- end -}}
+
+{{/* run.validation, which is absent when it is off. */}}
+{{- define "pilothouse.validation" -}}
+{{- $run := .run }}{{ $s := .settings -}}
+{{- $paths := include "pilothouse.blend" (list . "validation.paths") | fromJsonArray -}}
+{{- $interval := dig "validation.interval" (div $run.steps 10 | min 1000 | max 1) $s | int -}}
+{{- $batches := dig "validation.batches" (div $interval 50 | min 10 | max 1) $s | int -}}
+{{- $asked := or $paths (hasKey $s "validation.interval") (hasKey $s "validation.batches") -}}
+{{- $real := or (get $s "data.paths") (ne $run.task "pretrain") -}}
+{{- if eq $run.engine "custom" -}}
+{{- else if and $paths (not (and $interval $batches)) -}}
+  {{- include "pilothouse.refuse" (list . "training.validation.paths is set, and an interval or batches of 0 turns validation off; unset one of them") -}}
+{{- else if and $paths $run.preset (not (get $s "data.paths")) -}}
+  {{- include "pilothouse.refuse" (list . "training.validation.paths goes with training.data.paths; mock data and SQuAD have a held-out part of their own, so unset it") -}}
+{{- else if and $interval $batches (or $asked (and $real (eq $run.mode "train"))) -}}
+  {{- $_ := set $run "validation" (dict "interval" $interval "batches" $batches "paths" $paths) -}}
+{{- end -}}
+{{- end -}}
+
+{{/* Takes (list CONTEXT KEY) and gives that setting as Megatron reads it, in JSON: prefixes, each after its weight or none. */}}
+{{- define "pilothouse.blend" -}}
+{{- $ctx := first . }}{{ $key := last . -}}
+{{- $words := list }}{{ $order := "" -}}
+{{- range get $ctx.settings $key | default list -}}
+  {{- $text := include "pilothouse.text" . -}}
+  {{- $word := regexReplaceAll "\\.(bin|idx)$" $text "" -}}
+  {{- $words = append $words $word -}}
+  {{- if hasPrefix "/" $word -}}
+    {{- $order = print $order "p" -}}
+    {{- $other := and (eq $word $text) (regexMatch "(?i)\\.(jsonl?|ndjson|parquet|arrow|txt|[ct]sv|npy|gz|zstd?|xz|bz2|zip|tar)$" $word) -}}
+    {{- $folder := hasSuffix "/" $word }}{{ range $ctx.pod.mounts }}{{ $folder = or $folder (eq .path $text) }}{{ end -}}
+    {{- if or $other $folder (regexMatch "[*?]" $word) -}}
+      {{- include "pilothouse.refuse" (list $ctx "training.{} has {}, which is {} and not the prefix of a .bin and .idx pair; tokenise the text with Megatron-LM's tools/preprocess_data.py, and name each pair, such as /data/c4_text_document" $key $text (ternary "another kind of file" (ternary "a folder" "a pattern" $folder) $other)) -}}
+    {{- end -}}
+    {{- include "pilothouse.needsMount" (list $ctx $key $word) -}}
+  {{- else if and (regexMatch "^[0-9]*\\.?[0-9]+$" $word) (float64 $word) -}}
+    {{- $order = print $order "w" -}}
+  {{- else -}}
+    {{- include "pilothouse.refuse" (list $ctx "training.{} has \"{}\"; each entry is an absolute path on a mount, or a weight above 0" $key $text) -}}
+  {{- end -}}
+{{- end -}}
+{{- if ne (len $order) (len $words) -}}
+{{- else if regexMatch "^w+$" $order -}}
+  {{- include "pilothouse.refuse" (list $ctx "training.{} has weights and no path; write [WEIGHT, /PATH, ...]" $key) -}}
+{{- else if not (regexMatch "^(p*|(wp)+)$" $order) -}}
+  {{- include "pilothouse.refuse" (list $ctx "training.{}=[{}] has its weights out of order; put one weight before each path, as in [0.7, /data/a, 0.3, /data/b], or give none" $key (join ", " $words | abbrev 200)) -}}
+{{- end -}}
+{{- toJson $words -}}
+{{- end -}}

@@ -1,0 +1,192 @@
+"""The real Megatron-Bridge trains a real model, cut to two layers, through the chart, the supervisor and torchrun."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from real_bridge import SCRIPT, installed, python_path
+
+from pilothouse.report.build import report_for
+from pilothouse.request import Request
+from support.launchers import Recorder, run_request
+
+pytestmark = pytest.mark.timeout(900)
+SMOLLM2 = {
+    "num_layers": 2,
+    "hidden_size": 576,
+    "ffn_hidden_size": 1536,
+    "num_attention_heads": 9,
+    "num_query_groups": 3,
+    "kv_channels": 64,
+    "vocab_size": 49152,
+    "rotary_base": 100000,
+    "share_embeddings_and_output_weights": "true",
+}
+FINE_TUNE_STEPS, PRE_TRAINING_STEPS = 8, 8
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bridge")
+    program = [sys.executable, Path(__file__).with_name("make_fixtures.py"), installed("smollm2"), folder, "2"]
+    subprocess.run(program, env=os.environ | {"PYTHONPATH": python_path()}, check=True)
+    return folder
+
+
+def train(files, name, training, *overrides, gpus=1, watcher=None, without=()):
+    """Llama 3 70B has presets for all three tasks. Overrides give it SmolLM2's shape."""
+    shape = [f"model.{key}={value}" for key, value in SMOLLM2.items() if key not in without]
+    env = {"PYTHONPATH": python_path(), "PILOTHOUSE_TEST_FIXTURES": str(files), "OMP_NUM_THREADS": "1"}
+    common = {
+        "mode": "train",
+        "model": "llama3_70b",
+        "precision": "bf16",
+        "parallelism": {"tp": 1, "pp": 1, "cp": 1},
+        "globalBatchSize": gpus,
+        "sequenceLength": 64,
+        **({"entrypoint": SCRIPT} if SCRIPT else {"configSource": "library"}),
+    }
+    values = {
+        "platform": "a3ultra",
+        "training": common | training,
+        "workload.gpus": gpus,
+        "workload.arguments": [*shape, "dataset.num_workers=1", *overrides],
+        "workload.envs": [{"name": name, "value": value} for name, value in env.items()],
+        "workload.max_workload_restarts": 0,
+    }
+    return run_request(Request(name="real").with_values(values), files / name, watcher)
+
+
+def fine_tune(files, task, rate, name=None, **options):
+    training = {
+        "task": task,
+        "steps": FINE_TUNE_STEPS,
+        "learningRate": rate,
+        "recompute": {"layers": 0},
+        "finetune": {"source": str(files / "model"), "folder": str(files / (name or "shared"))},
+        "checkpoint": {"interval": FINE_TUNE_STEPS},
+        "validation": {"interval": 4},
+    }
+    return train(files, name or task, training, **options)
+
+
+def pre_training(files, **training):
+    return {
+        "steps": PRE_TRAINING_STEPS,
+        "data": {"paths": [str(files / "boats"), str(files / "barges.bin")], "tokenizer": str(files / "model")},
+        "checkpoint": {"interval": 100},
+        "validation": {"interval": 4},
+        **training,
+    }
+
+
+def final_config(run):
+    return yaml.safe_load((run.attempts[-1][0] / "files/config.yaml").read_text())
+
+
+@pytest.fixture(scope="module")
+def sft(files):
+    return fine_tune(files, "sft", 1e-3)
+
+
+@pytest.fixture(scope="module")
+def lora(files, sft):
+    return fine_tune(files, "lora", 5e-3)
+
+
+@pytest.mark.parametrize("task", ["sft", "lora"])
+def test_a_fine_tune_learns_past_the_end_of_its_data(request, files, task):
+    run = request.getfixturevalue(task)
+    assert run.outcome.succeeded, run.console()
+    examples = next(files.glob("shared/data/*/training.jsonl")).read_text().splitlines()
+    assert len(examples) < FINE_TUNE_STEPS * 2  # two fill a sequence
+    report = report_for(str(run.out))
+    assert list(report.loss) == list(range(1, FINE_TUNE_STEPS + 1))
+    assert list(report.validation_loss) == [4, 8]
+    assert report.validation_loss[8] < report.validation_loss[4] < report.loss[1]
+    assert (run.out / "checkpoints/latest_checkpointed_iteration.txt").read_text() == str(FINE_TUNE_STEPS)
+
+
+def test_sft_and_lora_share_one_import_and_start_from_its_weights(sft, lora):
+    first, second = (report_for(str(run.out)) for run in (sft, lora))
+    assert [stage.outcome for stage in first.history.stages] == ["succeeded", "succeeded"]
+    assert [stage.outcome for stage in second.history.stages] == ["skipped", "skipped"]
+    assert second.loss[1] == pytest.approx(first.loss[1], rel=1e-3)
+
+
+def test_a_source_of_another_architecture_is_refused_before_it_is_imported(files):
+    run = fine_tune(files, "sft", 1e-3, name="other-rope", without=["rotary_base"])
+    assert run.exit_codes == [42]
+    assert re.search(r"another architecture .* model\.rotary_base=100000, against 500000", run.outcome.reason)
+    assert not list(files.glob("other-rope/weights/*/iter_*"))
+
+
+class Evicts(Recorder):
+    done = False
+
+    def output(self, pod, lines):
+        super().output(pod, lines)
+        if re.search(rb"iteration +2/", lines) and not self.done:
+            self.done = True
+            pod.terminate()
+
+
+@pytest.fixture(scope="module")
+def evicted(files):
+    run = train(files, "evicted", pre_training(files, learningRate=2e-5, numerics="safe"), gpus=2, watcher=Evicts())
+    assert run.outcome.succeeded, run.console()
+    return run
+
+
+def test_sigterm_saves_and_the_restart_resumes_from_that_step(evicted):
+    assert evicted.exit_codes == [143, 0]
+    report = report_for(str(evicted.out))
+    first, second = report.history.attempts
+    assert first.saved == {first.steps.numbers[-1]} == {second.resumed_from}
+    assert list(report.loss) == list(range(1, PRE_TRAINING_STEPS + 1))
+    assert not evicted.leftovers
+
+
+def test_pre_training_validates_and_outlasts_a_small_blend_without_weights(evicted, files):
+    tokens = sum((files / f"{name}.bin").stat().st_size // 2 for name in ("boats", "barges"))
+    assert tokens < PRE_TRAINING_STEPS * 2 * 64
+    losses = report_for(str(evicted.out)).to_json()["validation_loss"]
+    assert list(losses) == ["4", "8"]
+    assert losses["8"] < losses["4"]
+    assert "boats has only 12 documents, so 8.33% of each file is held out" in evicted.log()
+
+
+def test_the_trainer_got_our_timeout_floor_and_numerics(evicted):
+    config = final_config(evicted)
+    assert config["dist"]["distributed_timeout_minutes"] == 46
+    assert config["optimizer"]["min_lr"] == pytest.approx(2e-6)
+    assert config["ddp"]["grad_reduce_in_fp32"]
+    assert "] warning: " not in re.sub(".*(numactl|tuner|held out).*", "", evicted.log())
+
+
+def test_starting_a_finished_run_again_succeeds_at_once(evicted, files):
+    again = train(files, "evicted", pre_training(files, learningRate=2e-5), gpus=2)
+    assert (again.outcome.succeeded, again.record("exit.json")["launcher_code"]) == (True, None)
+    report = report_for(str(again.out))
+    assert (report.status, report.steps.numbers[-1]) == ("succeeded", PRE_TRAINING_STEPS)
+
+
+def test_a_rank_that_raises_exits_by_itself_with_loader_workers_on(files):
+    training = pre_training(files, learningRate=1e30, validation={"interval": 1, "paths": [str(files / "ferries")]})
+    run = train(files, "diverged", training)
+    ended = run.record("exit.json")
+    assert (ended["failure"]["cause"], ended["launcher_code"]) == ("loss_not_finite", 1), run.console()
+    assert 1 in report_for(str(run.out)).validation_loss
+    assert final_config(run)["dataset"]["blend_per_split"][1][0] == [str(files / "ferries")]
+    assert not run.leftovers
+
+
+def test_a_setting_that_bridge_undoes_stops_the_run_and_is_named(files):
+    run = train(files, "undone", pre_training(files), "model.tp_comm_overlap=true")
+    assert run.exit_codes == [42]
+    assert "model.tp_comm_overlap=true (from workload.arguments) was changed to false" in run.outcome.reason
+    assert "checks.settings=false" in run.outcome.reason

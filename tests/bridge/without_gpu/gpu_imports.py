@@ -1,0 +1,72 @@
+"""Lets Megatron-Bridge be imported without its GPU-only packages.
+
+A missing package becomes an inert stand-in only where Megatron imports it unguarded, so its own fallbacks still work.
+"""
+
+import abc
+import ast
+import builtins
+import functools
+import gc
+import importlib
+import sys
+import typing
+import warnings
+from pathlib import Path
+
+import typing_extensions
+
+
+class _Anything(abc.ABCMeta):
+    def __getattr__(cls, name):
+        if name == "__version__":
+            return "0.0.0"
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _Anything(name, (_Inert,), {})
+
+    def __getitem__(cls, _):
+        return cls
+
+
+class _Inert(metaclass=_Anything):
+    def __init__(self, *_, **__):
+        pass
+
+    def __call__(self, *arguments, **_):  # as a decorator it changes nothing
+        return arguments[0] if arguments else self
+
+
+@functools.cache
+def _guarded_lines(path):
+    tries = [
+        node for node in ast.walk(ast.parse(Path(path).read_bytes())) if isinstance(node, ast.Try) and node.handlers
+    ]
+    return {line for node in tries for line in range(node.body[0].lineno, node.body[-1].end_lineno + 1)}
+
+
+def install(module="megatron.bridge.training.pretrain"):
+    gc.disable()  # it would add a third to the seconds that importing takes
+    import torch  # noqa: F401  (before imports are intercepted)
+
+    warnings.filterwarnings("ignore")
+    vars(typing).setdefault("override", typing_extensions.override)  # new in Python 3.12
+    real_import = builtins.__import__
+
+    def forgiving_import(name, globals=None, locals=None, fromlist=(), level=0):
+        try:
+            return real_import(name, globals, locals, fromlist, level)
+        except ModuleNotFoundError as error:
+            caller = sys._getframe(1)
+            path = caller.f_code.co_filename
+            package = "megatron.energon" if name.startswith("megatron.energon") else name.partition(".")[0]
+            upstream = caller.f_code.co_name == "<module>" and ("/megatron/" in path or "/scripts/performance/" in path)
+            missing = not level and package != "megatron" and (error.name or "").startswith(package)
+            if not (upstream and missing) or caller.f_lineno in _guarded_lines(path):
+                raise
+            return _Anything(package, (_Inert,), {})
+
+    builtins.__import__ = forgiving_import
+    importlib.import_module(module)
+    gc.freeze()
+    gc.enable()

@@ -26,7 +26,7 @@ os.environ.update(
 )
 
 # These files take a minute or more. One that started last would leave the other worker idle.
-LONG = ("test_real_faults", "test_matrix_training", "test_smoke_training", "test_matrix_cluster")
+LONG = ("test_real_training", "test_real_faults", "test_matrix_training", "test_smoke_training", "test_matrix_cluster")
 
 
 def pytest_collection_modifyitems(items):

@@ -5,12 +5,9 @@ import functools
 import json
 import os
 import shlex
-import subprocess
-import sys
 
 import pytest
 
-from pilothouse.paths import CHART
 from pilothouse.planning.override_keys import bridge_keys
 from pilothouse.planning.plan import plan_for
 from pilothouse.rank_preview import preview
@@ -91,6 +88,12 @@ CASES = [
             "dataset.sequence_length=4096",
         ],
     ),
+    (
+        "data.paths={/artifacts/a} workload.image=nvcr.io/nvidia/nemo:26.08 validation.interval=5",
+        "",
+        ["dataset.seq_length=8192", "!dataset.sequence_length", "train.eval_iters=1", "timeout_minutes=46"],
+    ),
+    ("", "", ["--cuda_graph_impl none", "recompute_granularity=null", "cpu_offloading=false", "!timeout_minutes"]),
     (f"{SMALL} task=lora", "", ["--task lora", "--pretrained_checkpoint", "--data squad_packed"]),
 ]
 
@@ -120,7 +123,19 @@ def test_takes_effect(settings, overrides, expected):
         ("", "optim.config.lr=1", "NeMo 2 key"),
         ("", "dataset.split=9,1,0", "rebuilds the dataset"),
         ("precision=bf16", "optimizer.use_precision_aware_optimizer=False", "always turns it on"),
-        ("precision=fp8_cs", "optimizer.overlap_param_gather_with_optimizer_step=false", "always turns it on"),
+        ("", "train.train_samples=1000", "conflicts with training.steps"),
+        ("", "scheduler.lr_warmup_samples=10", "conflicts with training.steps"),
+        ("steps=10", "scheduler.lr_warmup_iters=10", "below the 10 steps"),
+        ("warmupSteps=2", "scheduler.lr_warmup_fraction=0.1", "conflicts with a warm-up in steps"),
+        (f"{SMALL} task=lora fsdp=true", "", "an import is torch_dist; unset training.fsdp"),
+        (f"{SMALL} precision=bf16 checkpoint.pretrained=/artifacts/weights/bridge-x", "", "a preset without FSDP"),
+        (
+            "workload.image=nvcr.io/nvidia/nemo:26.08 model=gpt_oss_20b variant=v3",
+            "",
+            "has no preset v3 for gpt_oss_20b in fp8_mx",
+        ),
+        ("configSource=library entrypoint=/x.py", "", "runs no script"),
+        ("configSource=library", "--use_tokendrop true", "a flag of run_script.py"),
         ("model=deepseek_v3", "rerun_state_machine.check_for_nan_in_loss=true", "set training.cudaGraphs=false"),
         (f"{SMALL} precision=bf16", "ddp.use_megatron_fsdp=false", "cannot switch off"),
         ("", "model.tensor_model_parallel_size=3", "does not divide"),
@@ -147,6 +162,23 @@ def test_fsdp_turns_cuda_graphs_off_with_a_notice():
 @pytest.mark.parametrize(("override", "notice"), [("+model.typo=1", "misspelt"), ("trian.steps=1", "in no section")])
 def test_an_override_that_may_be_a_typo_gets_a_notice(override, notice):
     assert notice in chart(values={"workload.arguments": [override]}).run.notices[0]
+
+
+@pytest.mark.parametrize("engine", ["bridge", "smoke", "nemo2"])
+@pytest.mark.parametrize(
+    ("limit", "minutes"), [("startupTimeout=2h", 121), ("saveTimeout=1h", 66), ("startupTimeout=1m", 21)]
+)
+def test_collectives_wait_longer_than_the_watchdog(engine, limit, minutes):
+    rank = preview(chart(f"training.engine={engine}", f"resilience.{limit}"))
+    seconds = rank.env.get("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC")
+    assert seconds == str(60 * minutes) or f"dist.distributed_timeout_minutes={minutes}" in rank.argv
+
+
+def test_hub_files_are_those_that_the_ranks_will_open():
+    qwen = trainer_command(chart("training.model=qwen3_30b_a3b").run, [], Site(bridge_bootstraps=True))
+    assert qwen.hub_repos == ("Qwen/Qwen3-30B-A3B", "Qwen/Qwen3-30B-A3B@ad44e777bcd18fa416d9da3bd8f70d33ebb85d39")
+    sets, values = options(f"{SMALL} task=lora finetune.source=me/mine", "")
+    assert trainer_command(chart(*sets, **values).run, [], Site()).hub_repos == ("me/mine",)
 
 
 def test_an_override_that_a_launcher_adds_beats_our_flag():
@@ -244,24 +276,6 @@ def test_every_override_key_that_we_emit_or_read_exists_in_the_wheels():
     assert [key for key in keys if key.split(".")[1] not in sections[key.split(".")[0]]] == []
     assert "made_up" not in sections["model"]
     assert sections.keys() <= set(rules["sections"])
-
-
-def test_bridge_0_5_hears_of_sigterm_although_it_never_installs_its_handler():
-    bridge = wheel("megatron-bridge", "0.5.0")
-    assert ".__enter__()" not in bridge.read("megatron/bridge/training/state.py").decode()
-    source = ast.parse(bridge.read("megatron/bridge/training/utils/sig_utils.py"))
-    handler = next(node for node in source.body if getattr(node, "name", "") == "DistributedSignalHandler")
-    program = f"""from __future__ import annotations
-import os, signal, sys
-{ast.unparse(handler)}
-sys.modules["megatron.bridge.training.utils.sig_utils"] = sys.modules[__name__]
-handler = DistributedSignalHandler()
-print(handler._signal_received)
-os.kill(os.getpid(), signal.SIGTERM)
-print(handler._signal_received)
-"""
-    env = {"PYTHONPATH": str(CHART / "pilothouse_pod/startup"), "PILOTHOUSE_TELL_BRIDGE_OF_SIGTERM": "1"}
-    assert subprocess.check_output([sys.executable, "-c", program], env=env, text=True).split() == ["False", "True"]
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,11 @@ OPTIONS = {  # settings under `training`, overrides, and what the final configur
         [],
         {"ddp.grad_reduce_in_fp32": True, "model.first_last_layers_bf16": True, "model.num_layers_at_end_in_bf16": 1},
     ),
+    "safe FSDP": (
+        LLAMA | {"fsdp": True, "parallelism": {"pp": 1}, "numerics": "safe"},
+        [],
+        {"ddp.grad_reduce_in_fp32": True, "ddp.megatron_fsdp_main_grads_dtype": "torch.float32"},
+    ),
     "safe DeepSeek": (
         TRAIN | DATA | {"model": "deepseek_v3", "numerics": "safe"},
         [],

@@ -20,6 +20,8 @@ DENSE = "model=llama3_70b fsdp=false parallelism.tp=2 parallelism.pp=4 paralleli
 OPTIONS = {  # settings under `training`, on a4x unless they begin with another platform
     "train": f"{DENSE} mode=train steps=1000 data.paths={{0.7,/shared/a,0.3,/shared/b}} data.tokenizer=/shared/t.model "
     "learningRate=1e-5 checkpoint.interval=100 checkpoint.keep=4 checkpoint.pretrained=/shared/base",
+    "validation": f"{DENSE} data.paths={{/shared/a}} validation.paths={{/shared/v}} validation.interval=10 "
+    "numerics=safe",
     "train-moe": "model=llama4_scout_e16 mode=train data.allowMock=true precision=fp8_cs",
     "train-lora": "model=llama4_maverick_e128 task=lora mode=train precision=fp8_ds",
     "mxfp8": "model=llama3_8b precision=fp8_mx",

@@ -23,6 +23,12 @@ EFFECTS = {
         "resume.restore_config.path": "/shared/base",
         f"{OVERLAP}.overlap_param_gather_with_optimizer_step": False,
     },
+    "validation": {
+        "data.paths": {"train": ["/shared/a"], "validation": ["/shared/v"], "test": ["/shared/v"]},
+        "trainer.val_check_interval": 10,
+        "trainer.limit_val_batches": 1,
+        "trainer.plugins.grad_reduce_in_fp32": True,
+    },
     "train-moe": {DROP: False},
     "train-lora": {"optim.config.use_precision_aware_optimizer": False, "trainer.plugins.fp8_param_gather": False},
     "mxfp8": {"trainer.plugins": Part("bf16_with_mxfp8_mixed"), f"{OVERLAP}.overlap_param_gather": False},

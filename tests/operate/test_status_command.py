@@ -49,6 +49,13 @@ def test_a_running_run_shows_its_step_speed_and_time_left(run, proxy):
         assert words in result.out
 
 
+def test_the_newest_validation_loss_is_shown(run, proxy):
+    train(run, proxy)
+    proxy.write("x-workload-0-63-r0", step_line(20), " validation loss at iteration 20 | lm loss value: 2.625E+00 |")
+    assert (run.status()["validation_step"], run.status()["validation_loss"]) == (20, 2.625)
+    assert "validation loss 2.625 at step 20" in run.cli("status", "x").out
+
+
 def test_one_step_gives_no_speed_and_nan_stays_json():
     progress = progress_in(step_line(1, loss=math.nan).encode() + b"\n", rendered(*HEADLINE).run)
     assert (progress.step, progress.loss, progress.step_time_s, progress.time_left_s) == (1, "nan", None, None)

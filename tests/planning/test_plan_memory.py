@@ -24,6 +24,16 @@ def memory(recipe="8b", overrides="", tuning=None, sizes=None, **fields):
     return peak_memory(changed, changed.model)
 
 
+def test_safe_numerics_cost_fp32_gradients_and_two_layers_in_bf16():
+    fast, safe = (
+        plan("8b", f"precision=fp8_cs recompute.layers=0 numerics={kind}").memory for kind in ("preset", "safe")
+    )
+    assert safe.gradients == 2 * fast.gradients
+    assert 1 < safe.activations / fast.activations < 1 + 2 / 32
+    fast, safe = (plan("deepseek", f"numerics={kind}").memory for kind in ("preset", "safe"))
+    assert safe.optimizer / fast.optimizer == pytest.approx(12 / 8, rel=0.05)
+
+
 def test_every_measured_run_is_within_15_percent():
     errors = [case.error for case in ACCURACY["memory_cases"]()]
     assert len(errors) == 8

@@ -50,6 +50,19 @@ def test_every_format_is_read_in_order_under_any_prefix(prefix):
     assert events("\n".join(prefix + line for line in LINES)) == [each for found in LINES.values() for each in found]
 
 
+@pytest.mark.parametrize(
+    ("line", "losses"),
+    [
+        (" validation loss at iteration 10 | lm loss value: 7.1E+00 | lm loss PPL: 1.2E+03 | ", [(10, 7.1)]),
+        (" validation loss at iteration 9 on validation set | aux value: 1E-02 | lm loss value: 2E+00 |", [(9, 2.0)]),
+        (" validation loss at iteration 10 on test set | lm loss value: 7.1E+00 |", []),
+        (" validation loss at iteration 10 | lm loss PPL: 1.2E+03 |", []),
+    ],
+)
+def test_validation_losses_are_read_on_request(line, losses):
+    assert list(read_events(f"[default3]:{line}\n".encode(), validation=True)) == losses
+
+
 def test_colour_codes_inside_a_line_are_ignored():
     coloured = bridge_line(5).replace("iteration", "\x1b[01;31m\x1b[Kiteration\x1b[m\x1b[K").replace(": ", ": \x1b[1m")
     assert events(coloured) == events(bridge_line(5))

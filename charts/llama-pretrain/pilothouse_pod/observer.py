@@ -42,7 +42,7 @@ class Observer:
         at = time.time()
         notes: dict[tuple[str, bool], Note] = {}
         last_step, chunk = -1, without_colour(chunk)
-        for offset, event in locate_events(chunk):
+        for offset, event in locate_events(chunk, validation=True):
             self._records.add(event, at)
             if isinstance(event, Step):
                 note: Note = ("step", event.number, event.total)

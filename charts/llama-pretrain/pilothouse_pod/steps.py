@@ -80,21 +80,22 @@ _MEMORY = {  # what follows "(after N " -> bytes in its unit, and its two fields
 _NEMO_MEMORY = (1, _field(b"max_memory_allocated"), _field(b"max_memory_reserved"))
 
 
-def read_events(chunk: bytes) -> Iterator[Event]:
-    """The events in whole lines of a log, in order. Never raises."""
-    return (event for _, event in locate_events(without_colour(chunk)))
+def read_events(chunk: bytes, *, validation: bool = False) -> Iterator[Event]:
+    """The events in whole lines of a log, in order; validation losses only on request. Never raises."""
+    return (event for _, event in locate_events(without_colour(chunk), validation=validation))
 
 
-def locate_events(chunk: bytes) -> _Found:
+def locate_events(chunk: bytes, *, validation: bool = False) -> _Found:
     """Each event with its offset in a chunk that has no colour codes. Three plain searches skip all other text."""
-    return iter(sorted([*_iterations(chunk), *_step_times(chunk), *_dllogger(chunk)], key=operator.itemgetter(0)))
+    found = [*_iterations(chunk, validation), *_step_times(chunk), *_dllogger(chunk)]
+    return iter(sorted(found, key=operator.itemgetter(0)))
 
 
 def without_colour(chunk: bytes) -> bytes:
     return COLOUR.sub(b"", chunk) if b"\x1b" in chunk else chunk
 
 
-def _iterations(chunk: bytes) -> _Found:
+def _iterations(chunk: bytes, validation: bool) -> _Found:
     at = chunk.find(b"iteration")
     while at >= 0:
         resume = at + 9
@@ -105,8 +106,8 @@ def _iterations(chunk: bytes) -> _Found:
             yield from _nemo_step(chunk, at, _end(chunk, head.end(), _HEAD), head)
         elif units := _MEMORY.get(chunk[at : at + 23]):
             yield from _memory(chunk, at, _end(chunk, resume, _HEAD), *units)
-        elif validation := _VALIDATION.match(chunk, at):
-            yield at, ValidationLoss(int(validation[1]), float(validation[2]))
+        elif validation and (result := _VALIDATION.match(chunk, at)):
+            yield at, ValidationLoss(int(result[1]), float(result[2]))
         elif step := _CHECKPOINT_STEP.match(chunk, at):
             found = _CHECKPOINT.search(chunk, max(chunk.rfind(b"\n", max(0, at - 1024), at), at - 1024, 0), at)
             if found:

@@ -32,7 +32,7 @@ from pilothouse_pod.redaction import Redactor
 from pilothouse_pod.watchdog import Watchdog
 
 SIBLING_GRACE_S = 1  # for the ranks that torchrun is closing because one of them died
-CRASH_GRACE_S = 4  # for a rank to exit after an uncaught error, and for torchrun to say so
+CRASH_GRACE_S = 6  # for a rank to exit after an uncaught error, and for torchrun to say so
 ECHO_GRACE_S = 5  # a peer saw only an echo: time for our own torchrun to say whether the cause is here
 ECHO_WAIT_S = 15  # we saw only an echo: time for a peer to name the cause
 SETTLE_S = 0.5  # for the other pods' verdicts to arrive

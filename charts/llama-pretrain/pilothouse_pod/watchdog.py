@@ -6,6 +6,7 @@ from pilothouse_pod.run import Run
 
 STEP_FACTOR = 5
 SAVE_FACTOR = 3
+_PRUNE_AFTER_SAVING = ("bridge", "custom")  # Megatron says "saved", and then deletes the oldest checkpoint
 
 
 class Watchdog:
@@ -19,7 +20,7 @@ class Watchdog:
         self._gaps: deque[float] = deque(maxlen=40)
         self._first_gap = 0.0
         self._saving: int | None = None  # the step being saved
-        self._saved: int | None = None  # until the next step, as Megatron deletes an old checkpoint after it says so
+        self._pruning: int | None = None  # the step just saved, until the next one
         self._longest_save = 0.0
         self._validated = 0
 
@@ -29,7 +30,8 @@ class Watchdog:
         if kind == "saving":
             self._saving = step or self.last_step or 0
         elif kind == "saved":
-            self._saving, self._saved, self._longest_save = None, step or 0, max(self._longest_save, gap)
+            self._saving, self._longest_save = None, max(self._longest_save, gap)
+            self._pruning = (step or 0) if self._run.engine in _PRUNE_AFTER_SAVING else None
             self.finished |= step == self._run.steps
         elif kind == "validated":
             self._validated = step or 0
@@ -42,8 +44,8 @@ class Watchdog:
             elif self._saving is None:
                 self._gaps.append(gap)
             self.stepped = True
-            if step is None or step > (self._saved or 0):
-                self._saved = None
+            if step is None or step > (self._pruning or 0):
+                self._pruning = None
             if step is not None:
                 self.last_step, self.finished = step, step == total
                 # The last pod's line for the step that is being saved can arrive after the first pod began to save.
@@ -66,7 +68,7 @@ class Watchdog:
         # Our own trainers announce a save. Of the user's, we know only the interval that they gave.
         silent = self._run.engine == "custom" and "checkpoint.interval" in self._run.asked
         due = silent and (self.last_step or 1) % interval == 0
-        if self._saving is not None or self._saved is not None or self.finished or due:
+        if self._saving is not None or self._pruning is not None or self.finished or due:
             save = max(limits.save_timeout_s, SAVE_FACTOR * self._longest_save)
             return step + save, "a save (resilience.saveTimeout)"
         return step, what

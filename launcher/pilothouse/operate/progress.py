@@ -33,7 +33,7 @@ class Progress:
 
 
 def progress_in(log: bytes, run: Run | None, running: bool = True) -> Progress:
-    events = list(read_events(log))
+    events = list(read_events(log, validation=True))
     validated = next((event for event in reversed(events) if isinstance(event, ValidationLoss)), None)
     steps = [event for event in events if isinstance(event, Step) and event.number is not None]
     if not steps:

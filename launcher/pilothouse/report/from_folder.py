@@ -156,7 +156,7 @@ def _read_log(folder: RunFolder, pod: StartId) -> tuple[Trace, float]:
     """The pod's trace, and the time of its last line."""
     trace, at = Trace(), pod.started_at
     for chunk in folder.log_chunks(pod):
-        for offset, event in locate_events(chunk):
+        for offset, event in locate_events(chunk, validation=True):
             at = line_time(chunk, offset) or at
             trace.add(event, at)
         at = line_time(chunk, len(chunk) - 1) or at

@@ -76,7 +76,7 @@ def _read(chunks: Iterable[bytes]) -> tuple[Trace, bytes]:
         if _add_in_bulk(trace, chunk):
             last_step = chunk.rfind(b"iteration")
         else:
-            for offset, event in locate_events(chunk):
+            for offset, event in locate_events(chunk, validation=True):
                 trace.add(event)
                 if type(event) is Step:
                     last_step = offset

@@ -24,6 +24,11 @@ def repair(config: Any, validation_paths: Sequence[str]) -> None:
         _skip_validation_if_short()
     if config.train.exit_signal_handler:
         _listen_for_sigterm()
+    if config.ddp.use_megatron_fsdp and getattr(config.mixed_precision, "grad_reduce_in_fp32", False):
+        import torch
+
+        # Without this, 0.8.0 goes back to bf16. An override of it would stay text, as the field starts as null.
+        config.ddp.megatron_fsdp_main_grads_dtype = torch.float32
 
 
 def _listen_for_sigterm() -> None:

@@ -84,7 +84,7 @@ def _run(recipe: Any, arguments: argparse.Namespace) -> None:
 
 def _lengthen_group_timeouts() -> None:
     """NeMo 2.5 gives this timeout to the group of all ranks only, and leaves the others at Megatron's 30 minutes."""
-    from megatron.core import parallel_state
+    import megatron.core.parallel_state as parallel_state
 
     if seconds := os.environ.get("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC"):
         minutes = max(30, int(seconds) // 60)

@@ -1,4 +1,4 @@
-"""Prints validation in Megatron's words, which the watchdog and the report read. NeMo gives it only to its loggers."""
+"""NeMo gives the validation loss only to its loggers. This prints it as Megatron does, for the watchdog and reports."""
 
 from typing import Any
 
@@ -6,10 +6,6 @@ from lightning.pytorch.callbacks import Callback
 
 
 class Validating(Callback):  # type: ignore[misc]
-    def on_validation_batch_end(self, trainer: Any, _module: Any, _out: Any, _batch: Any, index: int, *_: Any) -> None:
-        if trainer.is_global_zero:
-            print(f"Evaluating iter {index + 1}", flush=True)
-
     def on_validation_end(self, trainer: Any, _module: Any) -> None:
         loss = trainer.callback_metrics.get("val_loss")  # on every rank, as reading it may reduce it
         if loss is not None and trainer.is_global_zero and not trainer.sanity_checking:

@@ -16,8 +16,11 @@ import pytest
 from matrix_files import by_name, golden_text, refused, step_line, write_matrix
 
 from pilothouse.errors import InputError
+from pilothouse.matrix.cases import load_matrix
+from pilothouse.matrix.preparation import prepare_cases
 from pilothouse.matrix.records import Ledger, open_ledger
 from pilothouse.matrix.references import References
+from pilothouse.request import Request
 from support.commands import cli
 
 FORMAT_1 = Path(__file__).parent / "results_format_1"
@@ -206,6 +209,15 @@ def test_format_1_is_still_read(tmp_path):
     assert record.run("full").state == "succeeded" and record.run("full").measurement.losses == LOSSES
     baseline = References(tmp_path, record=False).baseline(str(FORMAT_1), "a", None)
     assert (baseline.figures.tokens_per_s_per_gpu, baseline.figures.step_time_s) == (320, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "at_6b8234c"), [("llama31-405b-fp8mx", "64dd142fb37af5fb"), ("smoke", "a510197a934411e5")]
+)
+def test_a_case_that_an_earlier_release_finished_is_not_run_again(tmp_path, recipe, at_6b8234c):
+    matrix = load_matrix(write_matrix(tmp_path, {"name": "a", "recipe": recipe}))
+    (case,) = prepare_cases(matrix, Request(name="m"), local=False)
+    assert case.fingerprint[:16] == at_6b8234c
 
 
 @pytest.mark.parametrize(

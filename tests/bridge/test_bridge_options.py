@@ -126,6 +126,7 @@ def test_takes_effect(settings, overrides, expected):
         ("", "train.train_samples=1000", "conflicts with training.steps"),
         ("", "scheduler.lr_warmup_samples=10", "conflicts with training.steps"),
         ("steps=10", "scheduler.lr_warmup_iters=10", "below the 10 steps"),
+        ("warmupSteps=8", "scheduler.lr_decay_iters=5", "training.warmupSteps=8 must be below the 5 steps"),
         ("warmupSteps=2", "scheduler.lr_warmup_fraction=0.1", "conflicts with a warm-up in steps"),
         (f"{SMALL} task=lora fsdp=true", "", "an import is torch_dist; unset training.fsdp"),
         (f"{SMALL} precision=bf16 checkpoint.pretrained=/artifacts/weights/bridge-x", "", "a preset without FSDP"),

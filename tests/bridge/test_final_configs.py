@@ -42,6 +42,7 @@ OPTIONS = {  # settings under `training`, overrides, and what the final configur
     "no virtual stages": ({"precision": "bf16", "parallelism": {"vp": 1}}, [], {GATHER: False}),
     "no gather in the step": ({"precision": "bf16"}, [f"{GATHER}=false"], {GATHER: False}),
     "a warm-up fraction": (LLAMA, ["scheduler.lr_warmup_fraction=0.1"], {"scheduler.lr_warmup_steps": 5 * 256}),
+    "a short decay": (LLAMA, ["scheduler.lr_decay_iters=5"], {"scheduler.lr_warmup_iters": 1}),
     "an adapter's rank": (LLAMA | {"task": "lora"}, ["peft.dim=64"], {"peft.dim": 64}),
     "a longer fine-tune": (LLAMA | {"task": "sft", "steps": 1000}, [], {"dataset.dataloader_type": "cyclic"}),
     "graphs by override": (

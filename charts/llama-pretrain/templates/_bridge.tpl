@@ -11,9 +11,12 @@
   {{- include "pilothouse.bridgeScript" (list . $given) -}}
 {{- end -}}
 
-{{- $warmup := get $given "scheduler.lr_warmup_iters" }}{{ $decay := get $given "scheduler.lr_decay_iters" | default (toString $run.steps) -}}
+{{- $warmup := get $given "scheduler.lr_warmup_iters" }}{{ $name := "scheduler.lr_warmup_iters" -}}
+{{- $decay := get $given "scheduler.lr_decay_iters" -}}
+{{- if and $decay (not $warmup) }}{{ $warmup = toString $run.warmupSteps }}{{ $name = "training.warmupSteps" }}{{ end -}}
+{{- $decay = $decay | default (toString $run.steps) -}}
 {{- if and (regexMatch "^[0-9]+ [0-9]+$" (print $warmup " " $decay)) (ge (float64 $warmup) (float64 $decay)) -}}
-  {{- include "pilothouse.problem" (list . "scheduler.lr_warmup_iters={} must be below the {} steps of the schedule; lower it" $warmup $decay) -}}
+  {{- include "pilothouse.problem" (list . "{}={} must be below the {} steps of the schedule; lower it" $name $warmup $decay) -}}
 {{- end -}}
 {{- if and (get $given "scheduler.lr_warmup_fraction" | float64) (or $run.warmupSteps (float64 $warmup)) -}}
   {{- include "pilothouse.refuse" (list . "scheduler.lr_warmup_fraction conflicts with a warm-up in steps; keep one of the two") -}}

@@ -1,5 +1,6 @@
 """The bridge engine: Megatron-Bridge, from NVIDIA's scripts/performance/run_script.py or from the library alone."""
 
+import dataclasses
 import posixpath
 from collections.abc import Sequence
 
@@ -130,10 +131,14 @@ def _layout(arguments: Arguments, run: Run, preset: Preset) -> None:
 def _schedule(arguments: Arguments, run: Run) -> None:
     arguments.flag_for("train.train_iters", "--max_steps", run.steps, "steps")
     trains, by_fraction = run.mode == "train", arguments.given.get("scheduler.lr_warmup_fraction", "null") != "null"
+    decay = arguments.given.get("scheduler.lr_decay_iters", "")
+    length = min(int(decay), run.steps) if decay.isdecimal() else run.steps  # which the warm-up must stay below
     # --max_steps leaves the decay at the preset's 50 steps.
-    if run.steps != PRESET_STEPS or trains or run.warmup_steps is not None or by_fraction or not arguments.scripted:
+    as_preset = run.steps == length == PRESET_STEPS and run.warmup_steps is None and arguments.scripted
+    if trains or by_fraction or not as_preset:
         arguments.set({"scheduler.lr_decay_iters": run.steps}, "steps")
-        arguments.set({"scheduler.lr_warmup_iters": 0 if by_fraction else schedule.warmup_steps(run)}, "warmupSteps")
+        warmup = 0 if by_fraction else schedule.warmup_steps(dataclasses.replace(run, steps=length))
+        arguments.set({"scheduler.lr_warmup_iters": warmup}, "warmupSteps")
     if run.learning_rate is not None:
         arguments.set({"optimizer.lr": run.learning_rate}, "learningRate")
     if (floor := schedule.min_learning_rate(run, arguments.given.get("optimizer.lr"))) is not None:

@@ -48,6 +48,11 @@ def test_a_prefix_that_looks_like_a_file_can_be_named_by_its_bin():
     assert run.data.paths == ("2", "/data/c4.json", "0.5", "/data/b")
 
 
+def test_a_pair_that_is_named_by_both_its_files_counts_once():
+    run = chart(values=TRAIN | {"training.data.paths": ["/data/a.bin", "/data/a.idx", "/data/b.idx"]}).run
+    assert run.data.paths == ("/data/a", "/data/b")
+
+
 @pytest.mark.parametrize(
     ("values", "expected"),
     [

@@ -51,8 +51,11 @@
 {{- define "pilothouse.blend" -}}
 {{- $ctx := first . }}{{ $key := last . -}}
 {{- $words := list }}{{ $order := "" -}}
-{{- range get $ctx.settings $key | default list -}}
+{{- $entries := get $ctx.settings $key | default list -}}
+{{- range $entries -}}
   {{- $text := include "pilothouse.text" . -}}
+  {{- /* A folder's listing names both files of a pair. */ -}}
+  {{- if and (hasSuffix ".idx" $text) (has (print (trimSuffix ".idx" $text) ".bin") $entries) }}{{ continue }}{{ end -}}
   {{- $word := regexReplaceAll "\\.(bin|idx)$" $text "" -}}
   {{- $words = append $words $word -}}
   {{- if hasPrefix "/" $word -}}

@@ -57,6 +57,8 @@ def _cuda():
     cuda.set_rng_state = random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
     torch.Tensor.type = lambda t, *a, **k: type_of(t, *a, **k) if a or k else "torch.cuda." + type_of(t).split(".")[-1]
+    matmul = torch.matmul  # in bf16 it is many times slower on a CPU without AVX-512
+    torch.matmul = torch.Tensor.matmul = lambda left, right: matmul(left.float(), right.float()).to(left.dtype)
     barrier, initialise = distributed.barrier, distributed.init_process_group
     distributed.barrier = lambda group=None, **_: barrier(group)
     distributed.init_process_group = lambda backend=None, device_id=None, **rest: initialise("gloo", **rest)

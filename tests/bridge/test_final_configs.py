@@ -51,6 +51,16 @@ OPTIONS = {  # settings under `training`, overrides, and what the final configur
         {"model.cuda_graph_impl": "transformer_engine"},
     ),
     "a whole graph": (LLAMA | {"cudaGraphs": "local"}, [], {"model.cuda_graph_impl": "full_iteration"}),
+    "a whole graph of fused experts": (
+        {"model": "qwen3_30b_a3b", "precision": "fp8_mx"},
+        [],
+        {"model.moe_paged_stash": True, "model.offload_modules": []},
+    ),
+    "a whole graph of other experts": (
+        {"model": "qwen3_30b_a3b", "precision": "bf16", "cudaGraphs": "full_iteration"},
+        [],
+        {"model.moe_paged_stash": False, "model.moe_expert_rank_capacity_factor": None},
+    ),
     "FSDP that saves": (
         LLAMA | TRAIN | DATA | {"fsdp": True, "parallelism": {"pp": 1}},
         [],

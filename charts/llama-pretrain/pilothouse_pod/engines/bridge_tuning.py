@@ -53,9 +53,12 @@ def _graphs(arguments: Arguments, run: Run, model: Model, preset: Preset, site: 
         arguments.set({"model.cuda_graph_modules": []})
     if model.experts:
         # These give the experts the fixed shapes that the graph needs. Real routing would overflow them.
-        fixed = tuning.full_iteration_graph
+        # Megatron Core allows them only with fused experts and HybridEP.
+        fixed = tuning.full_iteration_graph and tuning.cutedsl and tuning.dispatcher == "hybridep"
         shapes = {"model.moe_expert_rank_capacity_factor": 1.5 if fixed else None, "model.moe_paged_stash": fixed}
         arguments.set(shapes, "mode" if run.mode == "train" else "")
+        if fixed:  # the stash cannot take the null that Qwen's recipes leave here
+            arguments.set({"model.offload_modules": []})
 
 
 def _sharding(arguments: Arguments, run: Run, preset: Preset) -> None:

@@ -45,7 +45,7 @@ def newest(folder: Path) -> Path:
 
 
 def resume_step(folder: Path) -> int | None:
-    """The step that a resume starts from. `repair` does not change it, so every pod gets the same answer."""
+    """The step that `repair` chooses, before or after it has run. Every pod asks, so it reads as little as it can."""
     tracked, iterations = _tracked(folder), _iterations(folder)
     if tracked in iterations and _complete(iterations[tracked]):
         return tracked
@@ -70,7 +70,7 @@ def repair(folder: Path) -> Iterator[str]:
     if tracked in iterations and not any((path / "train_state.pt").exists() for path in iterations.values()):
         return  # written by Megatron-LM or another trainer, whose marks of completion we do not know
     complete = [step for step, path in iterations.items() if _complete(path)]
-    chosen = resume_step(folder)
+    chosen = tracked if tracked in complete else max(complete, default=None)
     if chosen is None and (folder / TRACKER).exists():
         raise ValueError(f"{folder / TRACKER} names no complete checkpoint, and there is no other in that folder")
     ours = (folder / ATTEMPTS).exists()

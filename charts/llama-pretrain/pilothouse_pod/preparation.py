@@ -4,18 +4,19 @@ import contextlib
 import socket
 import time
 from collections.abc import Callable
-from importlib import metadata
 from pathlib import Path
 
 from pilothouse_pod import checkpoints, hub
 from pilothouse_pod.artifact_format import FATAL, FAULT, Failure
-from pilothouse_pod.engines.bridge import KNOWN_RELEASES
 from pilothouse_pod.engines.command import Command, Site
 from pilothouse_pod.engines.schedule import load_folder
 from pilothouse_pod.inputs import check_weights, measure_data
 from pilothouse_pod.pod import Pod
 from pilothouse_pod.preflight import check_hardware
+from pilothouse_pod.records import installed_version
 from pilothouse_pod.trainers.nemo2.folder import steps_done
+
+KNOWN_RELEASES = ("0.5.0", "0.5.1", "0.6.0", "0.6.2", "0.8.0")  # docs/testing.md says what has run on each
 
 
 class Preparation:
@@ -41,13 +42,12 @@ class Preparation:
         )
 
     def _check_release(self) -> None:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            release = metadata.version("megatron-bridge")
-            if release.partition("+")[0] not in KNOWN_RELEASES:
-                self._say(
-                    f"warning: this image has megatron-bridge {release}, which Pilothouse does not know; it knows "
-                    f"{', '.join(KNOWN_RELEASES)}. Settings may be rejected, so try a few steps before a long run"
-                )
+        release = installed_version("megatron-bridge")
+        if release and release.partition("+")[0] not in KNOWN_RELEASES:
+            self._say(
+                f"warning: this image has megatron-bridge {release}, which Pilothouse does not know; it knows "
+                f"{', '.join(KNOWN_RELEASES)}. Settings may be rejected, so try a few steps before a long run"
+            )
 
     def _is_finished(self) -> bool:
         """Megatron would load the model only to find no samples left, and fail."""

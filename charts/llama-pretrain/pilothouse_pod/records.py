@@ -64,13 +64,18 @@ class Records:
 
 
 @functools.cache
-def _versions() -> dict[str, str]:
+def installed_version(package: str) -> str | None:
     from importlib import metadata
 
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version(), "kernel": platform.release()}
-    for package in _PACKAGES:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
+    versions |= {package: version for package in _PACKAGES if (version := installed_version(package))}
     versions |= {
         name.lower().removesuffix("_version"): os.environ[name] for name in _IMAGE_VARIABLES if name in os.environ
     }

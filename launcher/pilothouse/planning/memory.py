@@ -86,10 +86,11 @@ class Estimator:
         self._dense, self._moe = (
             self._activations.layer(moe=moe, recomputed=options.recompute_modules) for moe in (False, True)
         )
-        # What a layer that stays in BF16 keeps beyond a quantized one.
-        moe, in_bf16 = bool(model.experts), layers.Activations(replace(run, precision="bf16"), model, options)
-        plain = in_bf16.layer(moe=moe, recomputed=options.recompute_modules)
-        self._plain_excess = plain - (self._moe if moe else self._dense)
+        self._plain_excess = 0.0  # what a layer that stays in BF16 keeps beyond a quantized one
+        if options.plain_ends:
+            moe, in_bf16 = bool(model.experts), layers.Activations(replace(run, precision="bf16"), model, options)
+            plain = in_bf16.layer(moe=moe, recomputed=options.recompute_modules)
+            self._plain_excess = plain - (self._moe if moe else self._dense)
 
     def on_rank(self, rank: int) -> Memory:
         chunks, options = self.chunks[rank :: self._run.layout.pp], self._options

@@ -16,7 +16,6 @@ from pilothouse_pod.run import Model, Preset, Run
 
 SCRIPT = "/opt/Megatron-Bridge/scripts/performance/run_script.py"
 PRESET_STEPS = 50
-KNOWN_RELEASES = ("0.5.0", "0.5.1", "0.6.0", "0.6.2", "0.8.0")  # docs/testing.md says what has run on each
 
 
 def bootstrap_script(run: Run) -> str:

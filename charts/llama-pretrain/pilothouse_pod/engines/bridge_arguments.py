@@ -35,7 +35,7 @@ class Arguments:
             self.flag(name, *values)
         else:
             self._settings |= _words(effects)
-        self._expect(dict([next(iter(effects.items()))]), by)
+        self._expect(_purpose(effects), by)
 
     def flag_for(self, key: str, name: str, value: object, by: str = "") -> None:
         """A flag that does the same as the override `key`, and so takes its value if the user gave one."""
@@ -48,7 +48,7 @@ class Arguments:
         """A flag with several effects. If the user overrides any of them, the others are spelt out instead."""
         if self.given.keys() & effects.keys():
             self._settings |= _words(effects)
-            self._expect(dict([next(iter(effects.items()))]), by)
+            self._expect(_purpose(effects), by)
         else:
             self.flag_with(effects, name, value, by=by)
 
@@ -86,6 +86,10 @@ class Arguments:
         sent = {by for _, by in self._expected.values()}
         read = {key for key, setting in self._run.overridden.items() if setting in sent}
         return tuple(word for word in self._user if not read & assignments([word]).keys())
+
+
+def _purpose(effects: Mapping[str, object]) -> dict[str, object]:
+    return dict([next(iter(effects.items()))])
 
 
 def _words(settings: Mapping[str, object]) -> dict[str, str]:

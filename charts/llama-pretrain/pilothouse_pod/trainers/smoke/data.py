@@ -48,7 +48,10 @@ def held_out_sample(config: Config, batch: int, index: int) -> Sample:
     """Drawn apart from every training sample, and the same at each validation."""
     if config.task == "pretrain":
         return _pretraining_sample(config, -batch, index)
-    inputs, targets = _example(config, _EXAMPLES + batch * config.global_batch + index)
+    return _padded(config, *_example(config, _EXAMPLES + batch * config.global_batch + index))
+
+
+def _padded(config: Config, inputs: list[int], targets: list[int]) -> Sample:
     padding = config.seq_length - len(inputs)
     return inputs + [_PAD] * padding, targets + [IGNORED] * padding
 
@@ -64,10 +67,7 @@ def write_packed(config: Config, folder: Path) -> str:
         else:
             row[0].extend(inputs)
             row[1].extend(targets)
-    for inputs, targets in rows:
-        padding = config.seq_length - len(inputs)
-        inputs.extend([_PAD] * padding)
-        targets.extend([IGNORED] * padding)
+    rows = [_padded(config, *row) for row in rows]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / PACKED_FILE).write_text(json.dumps({"made_for": _settings(config), "rows": rows}))
     return f"packed {_EXAMPLES} examples into {len(rows)} sequences of {config.seq_length} tokens"

@@ -23,19 +23,15 @@ def run(trainer: Trainer) -> None:
 
     while trainer.step < config.train_iters:
         _log_step(trainer, trainer.train_step())
-        step = trainer.step
-        if (
-            config.eval_interval
-            and config.eval_iters
-            and (step == config.train_iters or step % config.eval_interval == 0)
-        ):
+        step, last = trainer.step, trainer.step == config.train_iters
+        if config.eval_interval and config.eval_iters and (last or _is_due(step, config.eval_interval)):
             line = logs.validation_line(step, trainer.validation_loss())
             if world.rank == world.size - 1:
                 logs.say(line)
         # The signal may reach one rank only, and all must stop after the same step.
         signalled = config.exit_signal_handler and world.total(len(received))[0] > 0
         leaving = signalled or _is_due(step, config.exit_interval)
-        if config.save and (leaving or step == config.train_iters or _is_due(step, config.save_interval)):
+        if config.save and (leaving or last or _is_due(step, config.save_interval)):
             _announce(trainer, f"saving checkpoint at iteration {step:7d} to {config.save} in torch_dist format")
             checkpoints.save(trainer, config.save)
             _announce(trainer, f"  successfully saved checkpoint from iteration {step:7d} to {config.save}")

@@ -14,8 +14,8 @@ from pilothouse.clients import helm
 from pilothouse.local import container
 from pilothouse.local.runner import local_request
 from pilothouse.paths import CHART
-from pilothouse.recipes import request_for
-from pilothouse.rendering import render
+from pilothouse.values.recipes import request_for
+from pilothouse.values.rendering import render
 
 ONE_COMMAND = "import typer\napp = typer.Typer()\n@app.command()\ndef hello(name: str): ...\napp()\n"
 NOISE = 1.1  # two timings of one command differ by less than this

@@ -14,11 +14,11 @@ from harness import Figure
 from pilothouse.local.pods import LocalPod
 from pilothouse.local.runner import Watcher, local_request, run_locally
 from pilothouse.paths import CHART
-from pilothouse.recipes import request_for
-from pilothouse.rendering import render
+from pilothouse.values.recipes import request_for
+from pilothouse.values.rendering import render
 from pilothouse_pod.engines import trainer_command
 from pilothouse_pod.engines.command import Site
-from pilothouse_pod.steps import Step, read_events
+from pilothouse_pod.logs.steps import Step, read_events
 from support.commands import free_port
 
 ROUNDS = 7

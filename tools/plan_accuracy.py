@@ -13,15 +13,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pilothouse import published
-from pilothouse.planning import throughput
-from pilothouse.planning.memory import Estimator, peak_memory
+from pilothouse.clients.request import Request
+from pilothouse.planning.cost import published, throughput
+from pilothouse.planning.cost.memory import Estimator, peak_memory
+from pilothouse.planning.cost.published import Row
 from pilothouse.planning.resizing import resized
-from pilothouse.published import Row
-from pilothouse.rendering import render
-from pilothouse.request import Request
-from pilothouse.tables import csv_table
-from pilothouse_pod.run import Run, Tuning
+from pilothouse.values.rendering import render
+from pilothouse.values.tables import csv_table
+from pilothouse_pod.formats.run import Run, Tuning
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs/plan-accuracy.md"
@@ -78,7 +77,7 @@ includes the change in the software, which no layout model can see and which is 
 
 {speed_table}
 
-The source of each run is in `charts/llama-pretrain/data/published.csv`.
+The source of each run is in `launcher/pilothouse/data/published.csv`.
 """
 
 

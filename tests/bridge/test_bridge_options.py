@@ -8,11 +8,11 @@ import shlex
 
 import pytest
 
-from pilothouse.planning.override_keys import bridge_keys
 from pilothouse.planning.plan import plan_for
-from pilothouse.rank_preview import preview
-from pilothouse.recipes import request_for
-from pilothouse.tables import yaml_table
+from pilothouse.planning.rules.override_keys import bridge_keys
+from pilothouse.values.rank_preview import preview
+from pilothouse.values.recipes import request_for
+from pilothouse.values.tables import yaml_table
 from pilothouse_pod.engines import trainer_command
 from pilothouse_pod.engines.command import Site
 from pilothouse_pod.engines.overrides import assignments, hydra_word

@@ -16,7 +16,7 @@ import yaml
 from real_bridge import CHECKOUT, SCRIPT, python_path
 
 from pilothouse.paths import CHART
-from pilothouse.rendering import resolve_many
+from pilothouse.values.rendering import resolve_many
 from pilothouse_pod.engines import trainer_command
 from pilothouse_pod.engines.bridge_models import PINNED_REVISIONS, llama_config
 from pilothouse_pod.engines.command import Command, Site

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from pilothouse.rank_preview import preview
+from pilothouse.values.rank_preview import preview
 from support.commands import chart
 from support.presets import PRESETS, rendered_preset
 

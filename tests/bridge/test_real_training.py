@@ -10,8 +10,8 @@ import pytest
 import yaml
 from real_bridge import SCRIPT, installed, python_path
 
+from pilothouse.clients.request import Request
 from pilothouse.report.build import report_for
-from pilothouse.request import Request
 from support.launchers import Recorder, run_request
 
 pytestmark = pytest.mark.timeout(900)

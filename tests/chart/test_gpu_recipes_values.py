@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from pilothouse.rendering import Rendered
+from pilothouse.values.rendering import Rendered
 from support.commands import chart, cli
 from support.launchers import run_script
 

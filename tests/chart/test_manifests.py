@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 from pilothouse.paths import CHART
-from pilothouse.recipes import all_recipes, request_for
-from pilothouse.rendering import Rendered, render
+from pilothouse.values.recipes import all_recipes, request_for
+from pilothouse.values.rendering import Rendered, render
 from support.apiserver import ApiError
 from support.commands import chart
 

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pilothouse import flags
 from pilothouse.errors import InputError
-from pilothouse.recipes import all_recipes
-from pilothouse.rendering import Rendered
-from pilothouse.textfiles import parse_yaml
+from pilothouse.files.yaml_files import parse_yaml
+from pilothouse.values import flags
+from pilothouse.values.recipes import all_recipes
+from pilothouse.values.rendering import Rendered
 from support.commands import chart, cli
 
 VALUES = "# größe\ntraining:\n  model: llama3_70b\n  steps: 7\n"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pilothouse.recipes import request_for
+from pilothouse.values.recipes import request_for
 from support.commands import cli
 from support.launchers import run_request, run_script
 

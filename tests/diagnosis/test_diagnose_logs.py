@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from pilothouse.diagnosis import plain_logs
 from pilothouse.diagnosis.blame import judge
-from pilothouse.diagnosis.reading import Log, read_log
+from pilothouse.diagnosis.pod_logs import Log, read_log
 from support.commands import cli
 
 ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"

@@ -9,11 +9,11 @@ import pytest
 from diagnosis_folders import emulated_bucket, failed, write_start
 from diagnosis_logs import GLOO, OOM, pod_name, scanned, stamped, step, traceback
 
-from pilothouse.diagnosis import objects
-from pilothouse.recipes import request_for
-from pilothouse.rendering import render
-from pilothouse_pod import verdict
-from pilothouse_pod.failures import located
+from pilothouse.diagnosis import cluster_objects
+from pilothouse.values.recipes import request_for
+from pilothouse.values.rendering import render
+from pilothouse_pod.logs.failures import located
+from pilothouse_pod.supervisor import verdict
 from support.commands import cli
 
 NODE = "diagnosis-node"
@@ -216,7 +216,7 @@ def test_a_node_that_is_joining_its_compute_domain_is_a_cause_only_if_it_lasts(r
     release.warn(release.pod(0, "Pending"), "FailedPrepareDynamicResources", "current node not ready in ComputeDomain")
     result = release.diagnosed()
     assert (result["cause"], result["warnings"][0]["cause"]) == (None, "compute_domain_not_ready")
-    monkeypatch.setattr(objects, "PATIENCE_S", -60)
+    monkeypatch.setattr(cluster_objects, "PATIENCE_S", -60)
     result = release.diagnosed()
     assert result["cause"] == "compute_domain_not_ready"
     assert f"avoidNodes={{{NODE}}}" in result["advice"]

@@ -18,8 +18,8 @@ from diagnosis_logs import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pilothouse_pod.artifact_format import ECHO, FATAL, FAULT, UNKNOWN
-from pilothouse_pod.failures import FailureScanner, located
+from pilothouse_pod.formats.artifact_format import ECHO, FATAL, FAULT, UNKNOWN
+from pilothouse_pod.logs.failures import FailureScanner, located
 from support.commands import chart
 
 VERDICTS = {

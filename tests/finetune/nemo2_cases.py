@@ -5,7 +5,7 @@ from functools import cache
 
 from pilothouse_pod.engines import trainer_command
 from pilothouse_pod.engines.command import Site
-from pilothouse_pod.trainers.nemo2.words import parse
+from pilothouse_pod.engines.nemo2_words import parse
 from support import ROOT
 from support.commands import chart
 

@@ -7,7 +7,7 @@ import pytest
 from nemo2_cases import OPTIONS, PRESETS, nemo2_run, preset_run, settings_of
 
 from pilothouse_pod.engines.nemo2_models import SOURCES
-from pilothouse_pod.trainers.nemo2.words import Part
+from pilothouse_pod.engines.nemo2_words import Part
 from support import ROOT
 from support.wheels import wheel
 

@@ -3,10 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nemo2_cases import OPTIONS, PRESETS, command_of, nemo2_run, nvidia_rows, sets, settings_of
 
+from pilothouse_pod.checkpoints.nemo import newest_checkpoint
 from pilothouse_pod.engines.nemo2_models import OVERLAP, SOURCES
+from pilothouse_pod.engines.nemo2_words import ConfigError, Part, parse, word
 from pilothouse_pod.trainers.nemo2 import train
-from pilothouse_pod.trainers.nemo2.folder import newest_checkpoint
-from pilothouse_pod.trainers.nemo2.words import ConfigError, Part, parse, word
 from support.commands import chart, refusal
 
 DROP = "trainer.callbacks.MegatronTokenDropCallback"

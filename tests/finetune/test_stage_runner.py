@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from pilothouse_pod import stages
 from pilothouse_pod.engines.command import Site
 from pilothouse_pod.engines.stage_commands import data_folder, weights_folder
-from pilothouse_pod.run import Finetune
+from pilothouse_pod.formats.run import Finetune
+from pilothouse_pod.node import stages
 from support.commands import chart
 
 WRITES = "out.mkdir(); (out / 'weights').write_text('whole')"

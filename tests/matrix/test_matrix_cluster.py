@@ -15,12 +15,13 @@ from google.cloud import storage
 from matrix_files import by_name, refused, step_line, write_matrix
 
 from pilothouse.clients import helm
+from pilothouse.clients.request import Target
 from pilothouse.matrix.case_request import release_of
-from pilothouse.matrix.sites import ClusterSite
-from pilothouse.recipes import request_for
-from pilothouse.rendering import run_of
-from pilothouse_pod import jsonform
-from pilothouse_pod.artifact_format import Exit, Start, StartId, timestamp
+from pilothouse.matrix.venues import ClusterVenue
+from pilothouse.values.recipes import request_for
+from pilothouse.values.rendering import run_of
+from pilothouse_pod.formats import jsonform
+from pilothouse_pod.formats.artifact_format import Exit, Start, StartId, timestamp
 from support.commands import cli, free_port
 
 JOBSETS = ("jobset.x-k8s.io/v1alpha2", "JobSet")
@@ -33,7 +34,7 @@ class Cluster:
     def __init__(self, apiserver, namespace, folder):
         self.api, self.namespace, self.out = apiserver, namespace, folder / "out"
         self.options = ["--kubeconfig", apiserver.kubeconfig, "-n", namespace, "--out", self.out]
-        self.target = helm.Target(kubeconfig=apiserver.kubeconfig, namespace=namespace)
+        self.target = Target(kubeconfig=apiserver.kubeconfig, namespace=namespace)
         self.on_wait = lambda names: self.end(names[0])
         self.uids, self.most = set(), 0
 
@@ -66,7 +67,7 @@ class Cluster:
 @pytest.fixture
 def cluster(apiserver, namespace, tmp_path, monkeypatch):
     made = Cluster(apiserver, namespace, tmp_path)
-    monkeypatch.setattr(ClusterSite, "wait", lambda site: made.wait())
+    monkeypatch.setattr(ClusterVenue, "wait", lambda site: made.wait())
     return made
 
 

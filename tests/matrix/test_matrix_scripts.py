@@ -15,12 +15,12 @@ from xml.etree import ElementTree
 import pytest
 from matrix_files import by_name, golden_text, refused, step_line, write_matrix
 
+from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
 from pilothouse.matrix.cases import load_matrix
 from pilothouse.matrix.preparation import prepare_cases
 from pilothouse.matrix.records import Ledger, open_ledger
 from pilothouse.matrix.references import References
-from pilothouse.request import Request
 from support.commands import cli
 
 FORMAT_1 = Path(__file__).parent / "results_format_1"

@@ -12,9 +12,9 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
-from pilothouse.operate.access_checks import jobs_of
-from pilothouse.recipes import request_for
-from pilothouse.rendering import render
+from pilothouse.operate.doctor.access_checks import jobs_of
+from pilothouse.values.recipes import request_for
+from pilothouse.values.rendering import render
 from support.apiserver import KUEUE
 from support.commands import cli
 

@@ -5,7 +5,7 @@ import pytest
 from operate_rig import FakeRun, rendered
 
 from pilothouse.clients import helm
-from pilothouse.request import Request
+from pilothouse.clients.request import Request, Target
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def test_what_cannot_be_paused_says_why(queued):
 @pytest.fixture
 def installed(apiserver, namespace):
     request = Request(name="x", sets=("queue=a4x", "artifacts.bucket=logs"))
-    helm.install(request, helm.Target(kubeconfig=apiserver.kubeconfig, namespace=namespace))
+    helm.install(request, Target(kubeconfig=apiserver.kubeconfig, namespace=namespace))
     return FakeRun(apiserver, namespace, rendered(*request.sets), create=False)
 
 

@@ -9,11 +9,12 @@ import pytest
 import yaml
 from operate_rig import FakeRun, conditions, rendered, wait_for_access
 
-from pilothouse.clients.helm import Target
 from pilothouse.clients.kube import connect
-from pilothouse.operate import installation, needs, node_checks, queue_checks
-from pilothouse.operate.doctor import GCS_DRIVER, examine
-from pilothouse.rendering import Rendered
+from pilothouse.clients.request import Target
+from pilothouse.operate import requirements
+from pilothouse.operate.doctor import installation, node_checks, queue_checks
+from pilothouse.operate.doctor.examination import GCS_DRIVER, examine
+from pilothouse.values.rendering import Rendered
 from support import ROOT
 from support.apiserver import CRDS, CUSTOM_KINDS, KUEUE, ApiServer, open_crd
 from support.commands import cli
@@ -39,7 +40,11 @@ def node(number, rack_size=18):
     }
     labels = {GOOGLE + key: str(value) for key, value in labels.items()} | {"kubernetes.io/hostname": name}
     taints = [{"key": "kubernetes.io/arch", "value": "arm64", "effect": "NoSchedule"}]
-    status = {"allocatable": {needs.GPU: "4"}, "capacity": {needs.GPU: "4"}, "conditions": conditions(Ready=[True])}
+    status = {
+        "allocatable": {requirements.GPU: "4"},
+        "capacity": {requirements.GPU: "4"},
+        "conditions": conditions(Ready=[True]),
+    }
     metadata = {"name": name, "labels": labels}
     return {"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": {"taints": taints}, "status": status}
 
@@ -57,7 +62,7 @@ def kueue_config(config):
 
 
 DRIVER = manifest("storage.k8s.io/v1", "CSIDriver", GCS_DRIVER, spec={})
-CHANNEL = manifest("resource.k8s.io/v1", "DeviceClass", needs.CHANNEL_CLASS, spec={})
+CHANNEL = manifest("resource.k8s.io/v1", "DeviceClass", requirements.CHANNEL_CLASS, spec={})
 
 
 @pytest.fixture(scope="module")
@@ -250,7 +255,7 @@ def test_a_cluster_from_bare_to_kueue_v1beta1(tmp_path):
 
 
 def trainers(*sets):
-    return needs.pod_sets(rendered(*HEADLINE, *sets).jobset)[-1]
+    return requirements.pod_sets(rendered(*HEADLINE, *sets).jobset)[-1]
 
 
 def queue(spec=None, gpu_quota=None, status=None):
@@ -261,7 +266,7 @@ def queue(spec=None, gpu_quota=None, status=None):
     return queue_checks.Queue(cluster_queue=cluster_queue, flavors=flavors, topologies=topologies)
 
 
-RESERVED = {"flavorsReservation": [{"name": "a4x", "resources": [{"name": needs.GPU, "total": "64"}]}]}
+RESERVED = {"flavorsReservation": [{"name": "a4x", "resources": [{"name": requirements.GPU, "total": "64"}]}]}
 
 
 @pytest.mark.parametrize(
@@ -275,7 +280,7 @@ RESERVED = {"flavorsReservation": [{"name": "a4x", "resources": [{"name": needs.
     ],
 )
 def test_quota_counts_stages_use_and_borrowing(options, amounts, level, words):
-    demands = [(trainers(), {needs.GPU: amount}) for amount in amounts]
+    demands = [(trainers(), {requirements.GPU: amount}) for amount in amounts]
     (finding,) = queue_checks.check_quota(queue(**options), demands, installation.KueueSetup())
     assert finding.level == level and words in finding.message
 
@@ -310,9 +315,9 @@ def test_a_closed_queue_is_a_warning(options, words):
 
 
 def test_a_stage_that_requests_nothing_is_not_admitted_by_topology():
-    idle = needs.PodSet(name="data", count=1, template={"spec": {"containers": [{"name": "workload"}]}})
+    idle = requirements.PodSet(name="data", count=1, template={"spec": {"containers": [{"name": "workload"}]}})
     assert "stage data requests no resource" in queue_checks.check_topology(queue(), idle)[0].message
-    idle.spec["containers"][0]["resources"] = {"limits": {needs.GPU: 0}}
+    idle.spec["containers"][0]["resources"] = {"limits": {requirements.GPU: 0}}
     assert queue_checks.check_topology(queue(), idle) == []
 
 
@@ -320,7 +325,7 @@ def test_unusable_nodes_are_counted_by_cause():
     nodes = list(map(node, range(66)))
     nodes[0]["status"]["conditions"] = conditions(Ready=["Unknown"])
     nodes[1]["spec"]["unschedulable"] = True
-    nodes[2]["status"]["allocatable"] = {needs.GPU: "3"}
+    nodes[2]["status"]["allocatable"] = {requirements.GPU: "3"}
     for tainted in nodes[3:5]:
         tainted["spec"]["taints"] = [{"key": "repair", "effect": "NoExecute"}]
     (finding,) = node_checks.check_nodes(trainers(), nodes, [])

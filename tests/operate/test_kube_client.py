@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from operate_rig import FakeRun, Proxy, rendered
 
 from pilothouse.clients import kube, kube_config
-from pilothouse.clients.helm import Target
 from pilothouse.clients.kube_kinds import CONFIG_MAP, JOBSET, name_of
+from pilothouse.clients.request import Target
 from pilothouse.errors import PilothouseError
 from support.commands import cli, free_port
 

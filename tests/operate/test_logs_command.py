@@ -10,8 +10,8 @@ from operate_rig import FakeRun, Proxy, rendered, script
 
 from pilothouse.operate import stored_logs
 from pilothouse.operate.live_logs import Cursor
-from pilothouse_pod import jsonform
-from pilothouse_pod.artifact_format import Exit, Start, StartId, timestamp
+from pilothouse_pod.formats import jsonform
+from pilothouse_pod.formats.artifact_format import Exit, Start, StartId, timestamp
 from support.commands import cli, free_port
 
 HEADLINE = ("queue=a4x", "artifacts.bucket=logs")

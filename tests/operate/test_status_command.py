@@ -5,11 +5,11 @@ from operate_rig import FakeRun, Proxy, conditions, rendered, script, step_line
 
 from pilothouse.cli.status import follow
 from pilothouse.clients import kube
-from pilothouse.clients.helm import Target
+from pilothouse.clients.request import Target
 from pilothouse.operate import watching
 from pilothouse.operate.progress import progress_in
-from pilothouse_pod import verdict
-from pilothouse_pod.artifact_format import Exit, Failure
+from pilothouse_pod.formats.artifact_format import Exit, Failure
+from pilothouse_pod.supervisor import verdict
 from support.commands import cli
 
 HEADLINE = ("queue=a4x", "artifacts.bucket=logs")

@@ -3,7 +3,7 @@
 import functools
 
 from pilothouse.planning.plan import plan_for
-from pilothouse.recipes import request_for
+from pilothouse.values.recipes import request_for
 
 RECIPES = {
     "405b": ("llama31-405b-fp8mx", "a4x"),  # 256 GPUs, TP4 PP16 VP8, GBS 1536

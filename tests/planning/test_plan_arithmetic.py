@@ -10,12 +10,12 @@ from planning_runs import run
 from pilothouse.errors import InputError
 from pilothouse.planning import pipeline
 from pilothouse.planning.arithmetic import divisors, nearest_multiples
+from pilothouse.planning.cost.throughput import MAX_TOKENS, parse_tokens
 from pilothouse.planning.options import options_of
 from pilothouse.planning.placement import crosses
 from pilothouse.planning.plan import make_plan
 from pilothouse.planning.resizing import resized
-from pilothouse.planning.throughput import MAX_TOKENS, parse_tokens
-from pilothouse_pod.run import Layout
+from pilothouse_pod.formats.run import Layout
 
 small = st.integers(1, 8)
 

@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from planning_runs import plan, run
 
-from pilothouse.planning import layers
-from pilothouse.planning.memory import GIB, Estimator, Memory, peak_memory
+from pilothouse.planning.cost import layers
+from pilothouse.planning.cost.memory import GIB, Estimator, Memory, peak_memory
 from pilothouse.planning.resizing import resized
-from pilothouse.tables import yaml_table
-from pilothouse_pod import jsonform
-from pilothouse_pod.run import Layout, Model, Tuning
+from pilothouse.values.tables import yaml_table
+from pilothouse_pod.formats import jsonform
+from pilothouse_pod.formats.run import Layout, Model, Tuning
 from support import ROOT
 
 ACCURACY = runpy.run_path(str(ROOT / "tools/plan_accuracy.py"))

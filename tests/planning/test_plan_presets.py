@@ -1,10 +1,10 @@
 import pytest
 
-from pilothouse.planning.memory import DOES_NOT_FIT, GIB, MARGIN, RESERVED_BYTES
+from pilothouse.clients.request import Request
+from pilothouse.planning.cost.memory import DOES_NOT_FIT, GIB, MARGIN, RESERVED_BYTES
 from pilothouse.planning.placement import derived_slice_size
 from pilothouse.planning.plan import plan_for
-from pilothouse.request import Request
-from pilothouse.tables import csv_table
+from pilothouse.values.tables import csv_table
 
 H100_BYTES = 80 * GIB
 

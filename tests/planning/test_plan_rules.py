@@ -6,8 +6,8 @@ from planning_runs import plan, request, run
 
 from pilothouse.errors import InputError
 from pilothouse.planning.plan import make_plan, plan_for
-from pilothouse.rendering import render
-from pilothouse_pod.run import Tuning
+from pilothouse.values.rendering import render
+from pilothouse_pod.formats.run import Tuning
 
 # Rules that the chart and the planner both check: the recipe, the change, and what both must say. None: it is valid.
 SHARED_CASES = [

@@ -3,11 +3,11 @@ import dataclasses
 import pytest
 from planning_runs import plan, request, run
 
-from pilothouse.planning.outlook import outlook_for
+from pilothouse.planning.cost.step_cost import step_cost
+from pilothouse.planning.forecast import outlook_for
 from pilothouse.planning.plan import plan_for
 from pilothouse.planning.resizing import resized
-from pilothouse.planning.step_cost import step_cost
-from pilothouse.planning.suggestions import MAX_SHARE, suggest
+from pilothouse.planning.search.suggestions import MAX_SHARE, suggest
 
 
 def effect(one):

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from pilothouse.errors import InputError
 from pilothouse.planning.plan import plan_for
-from pilothouse.recipes import request_for
-from pilothouse_pod.corpus import Corpus
+from pilothouse.values.recipes import request_for
 from pilothouse_pod.engines.blend import blend_of
-from pilothouse_pod.run import Validation
+from pilothouse_pod.formats.corpus import Corpus
+from pilothouse_pod.formats.run import Validation
 from support.commands import chart, refusal
 from support.launchers import run_script
 

@@ -8,9 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import try_to_load_from_cache
 
-from pilothouse_pod import hub
 from pilothouse_pod.engines import trainer_command
 from pilothouse_pod.engines.command import Site
+from pilothouse_pod.node import hub
 from support.commands import chart
 
 FILES = {"config.json": b"{}", "tokenizer.json": b"[]", "model.safetensors": b"weights"}

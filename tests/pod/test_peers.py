@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from pilothouse_pod.peers import FAILED, GOODBYE, LOST, Peers
+from pilothouse_pod.supervisor.peers import FAILED, GOODBYE, LOST, Peers
 from support.commands import free_port
 
 

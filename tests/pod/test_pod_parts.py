@@ -9,14 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pilothouse.paths import CHART
-from pilothouse_pod import checkpoints, jsonform, pod_log
-from pilothouse_pod.artifact_format import StartId, attempts
-from pilothouse_pod.pod_log import PodLog
-from pilothouse_pod.preparation import wait_for_name
-from pilothouse_pod.publisher import Publisher
-from pilothouse_pod.redaction import Redactor, is_secret_name
-from pilothouse_pod.run import Run
-from pilothouse_pod.watchdog import Watchdog
+from pilothouse_pod.artifacts import pod_log
+from pilothouse_pod.artifacts.pod_log import PodLog
+from pilothouse_pod.artifacts.publisher import Publisher
+from pilothouse_pod.checkpoints import megatron
+from pilothouse_pod.checks.preparation import wait_for_name
+from pilothouse_pod.formats import jsonform
+from pilothouse_pod.formats.artifact_format import StartId, attempts
+from pilothouse_pod.formats.redaction import Redactor, is_secret_name
+from pilothouse_pod.formats.run import Run
+from pilothouse_pod.monitors.watchdog import Watchdog
 from support.commands import chart
 
 RUNTIME = sorted((CHART / "pilothouse_pod").rglob("*.py"))
@@ -144,21 +146,19 @@ def save(folder, step, complete=True):
 def test_repair_finds_the_newest_complete_checkpoint(tmp_path, tracker):
     for step in (10, 20, 30):
         save(tmp_path, step, complete=step < 30)
-    (tmp_path / checkpoints.ATTEMPTS).mkdir()
-    (tmp_path / checkpoints.TRACKER).write_text(tracker)
-    (tmp_path / checkpoints.BRIDGE_TRACKER).write_text("torn")
-    list(checkpoints.repair(tmp_path))
-    assert (tmp_path / checkpoints.TRACKER).read_text() == "20"
-    assert (tmp_path / checkpoints.BRIDGE_TRACKER).read_bytes() == (
-        tmp_path / "iter_0000020/train_state.pt"
-    ).read_bytes()
+    (tmp_path / megatron.ATTEMPTS).mkdir()
+    (tmp_path / megatron.TRACKER).write_text(tracker)
+    (tmp_path / megatron.BRIDGE_TRACKER).write_text("torn")
+    list(megatron.repair(tmp_path))
+    assert (tmp_path / megatron.TRACKER).read_text() == "20"
+    assert (tmp_path / megatron.BRIDGE_TRACKER).read_bytes() == (tmp_path / "iter_0000020/train_state.pt").read_bytes()
     assert [int(path.name[5:]) for path in sorted(tmp_path.glob("iter_*"))] == [10, 20] + [30] * (tracker == "30")
 
 
 def test_repair_leaves_another_trainers_checkpoints_alone(tmp_path):
     save(tmp_path, 10, complete=False)
-    (tmp_path / checkpoints.TRACKER).write_text("10")
-    assert list(checkpoints.repair(tmp_path)) == []
+    (tmp_path / megatron.TRACKER).write_text("10")
+    assert list(megatron.repair(tmp_path)) == []
     assert (tmp_path / "iter_0000010").exists()
 
 
@@ -166,11 +166,11 @@ def test_repair_deletes_nothing_on_a_read_error_or_in_a_folder_that_is_not_ours(
     save(tmp_path, 10, complete=False)
     (tmp_path / "iter_0000010/.metadata").touch()
     with pytest.raises(ValueError, match="another trainer's checkpoint"):
-        list(checkpoints.repair(tmp_path))
-    (tmp_path / checkpoints.ATTEMPTS).mkdir()
+        list(megatron.repair(tmp_path))
+    (tmp_path / megatron.ATTEMPTS).mkdir()
     (tmp_path / "iter_0000010/train_state.pt").mkdir()  # reading it fails, as on a mount that is in trouble
     with pytest.raises(OSError, match="train_state"):
-        list(checkpoints.repair(tmp_path))
+        list(megatron.repair(tmp_path))
     assert (tmp_path / "iter_0000010/__0_0.distcp").exists()
 
 
@@ -180,9 +180,9 @@ def test_the_watchdog_allows_for_steps_that_are_not_logged():
 
 
 def test_repair_refuses_to_start_afresh_when_the_checkpoints_are_gone(tmp_path):
-    (tmp_path / checkpoints.TRACKER).write_text("10")
+    (tmp_path / megatron.TRACKER).write_text("10")
     with pytest.raises(ValueError, match="names no complete checkpoint"):
-        list(checkpoints.repair(tmp_path))
+        list(megatron.repair(tmp_path))
 
 
 def test_the_watchdog_allows_for_start_up_slow_steps_and_saves():

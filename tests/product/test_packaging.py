@@ -14,7 +14,7 @@ import yaml
 
 import pilothouse
 from pilothouse.paths import CHART
-from pilothouse.recipes import all_recipes
+from pilothouse.values.recipes import all_recipes
 from support import ROOT
 
 # Offline: the build tools and the dependencies come from the test environment.
@@ -45,7 +45,7 @@ def wheel(tmp_path_factory):
 
 def test_the_wheel_holds_both_packages_the_chart_and_the_recipes(wheel):
     names = zipfile.ZipFile(wheel).namelist()
-    assert {"pilothouse_pod/supervisor.py", "pilothouse/chart/.helmignore", "pilothouse/chart/launcher.sh"} <= set(
+    assert {"pilothouse_pod/supervisor/loop.py", "pilothouse/chart/.helmignore", "pilothouse/chart/launcher.sh"} <= set(
         names
     )
     assert sum("/recipe_files/" in name for name in names) == len(all_recipes())

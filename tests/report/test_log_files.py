@@ -9,8 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pilothouse.artifacts.logs import read_lines
 from pilothouse.errors import InputError
-from pilothouse.logfiles import MAX_LINE_BYTES, clean_chunks, printable, read_lines
+from pilothouse.files.logs import MAX_LINE_BYTES, clean_chunks
+from pilothouse.files.text import printable
 
 TEXT = "".join(f"line {number} é\n" for number in range(300))
 FORMS = {

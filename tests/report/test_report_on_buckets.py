@@ -65,7 +65,7 @@ def test_a_report_on_64_pods_takes_two_logs_one_start_and_the_exit_records(bucke
 
 def test_a_large_segment_is_read_in_ranges(bucket, monkeypatch):
     whole = cli("report", "gs://runs/team/good run", "--json").json
-    monkeypatch.setattr("pilothouse.runfolder._REMOTE_BLOCK_BYTES", 4000)
+    monkeypatch.setattr("pilothouse.artifacts.runfolder._REMOTE_BLOCK_BYTES", 4000)
     assert cli("report", "gs://runs/team/good run", "--json").json == whole
 
 

@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from made_runs import CRASH, ECHO, T0, exit_of, loss_at, run_of, two_pods, write_attempt, write_pod
 
+from pilothouse.artifacts.runfolder import RunFolder
 from pilothouse.report.build import report_for
 from pilothouse.report.goodput import PARTS, goodput_of
 from pilothouse.report.history import Attempt, Ending
 from pilothouse.report.trace import Steps
-from pilothouse.runfolder import RunFolder
-from pilothouse_pod import jsonform
-from pilothouse_pod.run import Checkpoint, Stage
+from pilothouse_pod.formats import jsonform
+from pilothouse_pod.formats.run import Checkpoint, Stage
 from support.commands import cli
 
 

@@ -91,7 +91,7 @@ ODD_LINES = [
 @pytest.mark.parametrize("odd", ODD_LINES, ids=range(len(ODD_LINES)))
 def test_a_dense_log_reads_the_same_in_bulk_as_line_by_line(log, monkeypatch, odd):
     path = log(headline_log(range(1, 31)) + odd + "\n" + headline_log(range(32, 49)))
-    monkeypatch.setattr("pilothouse.logfiles.BLOCK_BYTES", 3000)
+    monkeypatch.setattr("pilothouse.artifacts.logs.BLOCK_BYTES", 3000)
     in_bulk = facts(path)
     monkeypatch.setattr("pilothouse.report.from_log._DENSE_STEPS", math.inf)
     assert facts(path) == in_bulk

@@ -10,8 +10,8 @@ import pytest
 
 from pilothouse.cli.main import main
 from pilothouse.errors import InputError
-from pilothouse.recipes import request_for
-from pilothouse.rendering import render
+from pilothouse.values.recipes import request_for
+from pilothouse.values.rendering import render
 
 
 @dataclass

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from pilothouse.recipes import request_for
+from pilothouse.values.recipes import request_for
 from pilothouse_pod.trainers.smoke.folder import CheckpointFolder
 from support.launchers import Recorder
 

@@ -2,7 +2,7 @@
 
 import functools
 
-from pilothouse.tables import csv_table, yaml_table
+from pilothouse.values.tables import csv_table, yaml_table
 from support.commands import chart
 
 PLATFORMS = {row["gpu"]: name for name, row in yaml_table("platforms.yaml").items() if name != "local"}

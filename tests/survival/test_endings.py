@@ -3,10 +3,10 @@
 import pytest
 
 from pilothouse.operate.progress import progress_in
-from pilothouse.recipes import request_for
 from pilothouse.report import wording
 from pilothouse.report.build import report_for
-from pilothouse_pod import checkpoints
+from pilothouse.values.recipes import request_for
+from pilothouse_pod.checkpoints import megatron
 from support.launchers import run_request, run_script
 
 BRIDGE = {"engine": "bridge", "model": "llama3_8b", "precision": "bf16"}
@@ -86,7 +86,7 @@ def test_every_pod_of_a_finished_run_succeeds_without_starting_its_ranks(validat
 def test_a_last_checkpoint_that_was_cut_off_does_not_finish_a_run(validated):
     folder = validated[1].out / "checkpoints"
     (folder / "iter_0000007/train_state.pt").write_bytes(b"cut")
-    assert checkpoints.resume_step(folder) == 6
+    assert megatron.resume_step(folder) == 6
 
 
 @pytest.mark.parametrize(("release", "warned"), [("0.5.1+fcbb603", False), ("0.9.0", True)])

@@ -4,11 +4,11 @@ import shutil
 
 import pytest
 
+from pilothouse.artifacts.runfolder import RunFolder
 from pilothouse.local.policy import job_failure, jobset_action
 from pilothouse.operate import stored_logs
 from pilothouse.report.build import report_for
-from pilothouse.runfolder import RunFolder
-from pilothouse_pod import exit_codes
+from pilothouse_pod.formats import exit_codes
 from support.commands import chart
 from support.launchers import Recorder, run_script
 

@@ -1,4 +1,4 @@
-# Model architectures. The fields are described on `Model` in pilothouse_pod/run.py; an absent one takes the
+# Model architectures. The fields are described on `Model` in pilothouse_pod/formats/run.py; an absent one takes the
 # default given there. Parameter counts are computed from the other fields and leave out biases and
 # multi-token-prediction layers. `layouts` are Megatron-Bridge v0.5.0's pipeline splits, by PP x VP.
 

@@ -10,7 +10,7 @@ if not __package__:
     # Run as a folder, which puts that folder on the path in place of the one that holds the package.
     sys.path[0] = os.path.dirname(os.path.abspath(sys.path[0]))
 
-from pilothouse_pod.pod import Pod
+from pilothouse_pod.node.pod import Pod
 
 
 def main(role: str = "", *overrides: str) -> int:
@@ -19,7 +19,7 @@ def main(role: str = "", *overrides: str) -> int:
         return 2
     pod = Pod.from_env(os.environ)
     if role == "rank":
-        from pilothouse_pod.rank import become_trainer
+        from pilothouse_pod.node.rank import become_trainer
 
         return become_trainer(pod, overrides)
     if role == "entry":
@@ -28,10 +28,10 @@ def main(role: str = "", *overrides: str) -> int:
 
         return enter(pod.run, trainer_command(pod.run, overrides, pod.site()), overrides)
     if role == "stage":
-        from pilothouse_pod.stages import run_stage
+        from pilothouse_pod.node.stages import run_stage
 
         return run_stage(pod.run, pod.stage.name, overrides, pod.site())
-    from pilothouse_pod.supervisor import Supervisor
+    from pilothouse_pod.supervisor.loop import Supervisor
 
     # A thread may be stuck for good on a dead mount, and a normal exit could wait for it.
     os._exit(Supervisor(pod).supervise())

@@ -11,13 +11,13 @@ import typer
 from rich.filesize import decimal
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
+from pilothouse.artifacts.fetching import fetch
 from pilothouse.cli.options import AsJson
 from pilothouse.cli.output import console, print_json, print_table, say
 from pilothouse.clients.storage import Entry, Storage, open_storage
 from pilothouse.errors import InputError
-from pilothouse.logfiles import printable
+from pilothouse.files.text import printable
 from pilothouse.report import inventory
-from pilothouse.report.fetching import fetch
 
 _ONLY = "Only files whose path or name matches, such as '*.nsys-rep'. May be repeated."
 

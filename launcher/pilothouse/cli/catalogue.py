@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from pilothouse.catalogue import Entry, describe
 from pilothouse.cli.options import AsJson
 from pilothouse.cli.output import print_json, print_table
 from pilothouse.errors import InputError
-from pilothouse.recipes import all_recipes
-from pilothouse.tables import platform_name
+from pilothouse.planning.catalogue import Entry, describe
+from pilothouse.values.recipes import all_recipes
+from pilothouse.values.tables import platform_name
 
 
 def recipes(

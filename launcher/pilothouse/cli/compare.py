@@ -8,12 +8,12 @@ import typer
 from pilothouse.cli.options import AsJson, takes_recipe
 from pilothouse.cli.output import print_json
 from pilothouse.cli.report import AsCsv, check_one_format, given_run, print_rows, print_warnings
+from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
 from pilothouse.report.build import reports_for
 from pilothouse.report.comparison import UNSET, differing_settings, labels, measures
 from pilothouse.report.model import finite
 from pilothouse.report.spreadsheet import csv_text
-from pilothouse.request import Request
 
 
 @takes_recipe(as_option=True)

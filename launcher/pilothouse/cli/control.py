@@ -8,10 +8,10 @@ import typer
 from pilothouse.cli.options import Context, Kubeconfig, Namespace
 from pilothouse.cli.output import print_notices
 from pilothouse.cli.status import RunName
-from pilothouse.clients.helm import Target
 from pilothouse.clients.kube import connect
+from pilothouse.clients.request import Target
 from pilothouse.errors import PilothouseError
-from pilothouse.logfiles import printable
+from pilothouse.files.text import printable
 from pilothouse.operate import control
 from pilothouse.operate.findings import counted
 from pilothouse.operate.snapshot import read_run

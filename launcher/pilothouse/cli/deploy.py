@@ -7,13 +7,12 @@ from typing import Annotated
 
 import typer
 
-from pilothouse import deploy as deployment
 from pilothouse.cli.doctor import print_findings
 from pilothouse.cli.options import AsJson, Context, DryRun, Kubeconfig, takes_recipe
 from pilothouse.cli.output import print_json, print_notices, say
-from pilothouse.clients.helm import Target
-from pilothouse.request import Request
-from pilothouse_pod.run import Run
+from pilothouse.clients.request import Request, Target
+from pilothouse.operate import deploy as deployment
+from pilothouse_pod.formats.run import Run
 
 
 @takes_recipe()

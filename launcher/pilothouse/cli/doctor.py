@@ -9,14 +9,13 @@ import typer
 
 from pilothouse.cli.options import AsJson, Context, Kubeconfig, takes_recipe
 from pilothouse.cli.output import print_json, print_notices
-from pilothouse.clients.helm import Target
 from pilothouse.clients.kube import connect
+from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError
-from pilothouse.logfiles import printable
-from pilothouse.operate.doctor import examine
+from pilothouse.files.text import printable
+from pilothouse.operate.doctor.examination import examine
 from pilothouse.operate.findings import Finding, counted
-from pilothouse.rendering import render
-from pilothouse.request import Request
+from pilothouse.values.rendering import render
 
 
 def print_findings(findings: Iterable[Finding], file: TextIO | None = None) -> None:

@@ -77,7 +77,7 @@ def main(argv: list[str] | None = None) -> NoReturn:
     words = sys.argv[1:] if argv is None else argv
     wanted = next((word for word in words if not word.startswith("-")), "")
     if wanted:
-        from pilothouse.flags import spell_out
+        from pilothouse.values.flags import spell_out
 
         words = spell_out(words)
     try:

@@ -8,18 +8,17 @@ from typing import Annotated, Any
 
 import typer
 
-from pilothouse import flags
 from pilothouse.cli.interrupts import stoppable
 from pilothouse.cli.options import AsJson, Command, Context, Kubeconfig, Namespace, takes_recipe
 from pilothouse.cli.output import print_json, print_notices, say
-from pilothouse.clients.helm import Target
+from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError
 from pilothouse.matrix.case_request import release_of
 from pilothouse.matrix.cases import load_matrix
 from pilothouse.matrix.criteria import criteria_of
 from pilothouse.matrix.preparation import case_notices, file_notices, plan_cases, prepare_cases
 from pilothouse.operate.findings import counted
-from pilothouse.request import Request
+from pilothouse.values import flags
 
 DEFAULT_MAX_PARALLEL = 4
 app = typer.Typer(no_args_is_help=True, help="Expand and run test matrices and sweeps: a `spec` with `products`.")
@@ -120,7 +119,7 @@ def run(
     from pilothouse.matrix.records import open_ledger
     from pilothouse.matrix.references import References
     from pilothouse.matrix.scheduler import Policy, Scheduler, live_releases
-    from pilothouse.matrix.sites import ClusterSite, LocalSite, Site
+    from pilothouse.matrix.venues import ClusterVenue, LocalVenue, Venue
 
     if local and (max_parallel or 1) > 1:
         raise InputError(f"--max-parallel {max_parallel} is for the cluster; --local runs one case at a time")
@@ -130,7 +129,7 @@ def run(
     print_notices(map(results.printable, (*file_notices(matrix), *case_notices(cases))))
     warn = functools.cache(lambda text: say(f"warning: {results.printable(text)}"))
     target = Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace)
-    site: Site = LocalSite(out) if local else ClusterSite(target, not skip_checks, warn)
+    site: Venue = LocalVenue(out) if local else ClusterVenue(target, not skip_checks, warn)
     policy = Policy(
         max_parallel=1 if local else max_parallel or DEFAULT_MAX_PARALLEL, fresh=fresh, retry_failed=retry_failed
     )
@@ -166,7 +165,7 @@ def stop(
     """Remove the releases that an interrupted `matrix run` left. Finished runs and all artifacts are kept."""
     from pilothouse.matrix.records import open_ledger
     from pilothouse.matrix.scheduler import live_releases, remove_releases, require_same_cluster
-    from pilothouse.matrix.sites import ClusterSite
+    from pilothouse.matrix.venues import ClusterVenue
 
     out = _out_folder(out, file)
     if not (out / "cases").is_dir():
@@ -175,7 +174,7 @@ def stop(
         if not live_releases(ledger):
             say("The matrix has no release on the cluster.")
             return
-        site = ClusterSite(Target(kubeconfig=kubeconfig, context=context, namespace=namespace))
+        site = ClusterVenue(Target(kubeconfig=kubeconfig, context=context, namespace=namespace))
         require_same_cluster(ledger, site)
         for record in list(ledger.records.values()):
             for release in remove_releases(ledger, site, record):

@@ -10,12 +10,12 @@ from rich.live import Live
 from rich.table import Table
 
 from pilothouse.cli.output import console, print_json, print_table, say
+from pilothouse.files.json_files import write_file
 from pilothouse.matrix import results
-from pilothouse.matrix.jsonfiles import write_file
 from pilothouse.matrix.judging import PENDING, SKIPPED, Result
 from pilothouse.matrix.page import page_html
 from pilothouse.matrix.scheduler import WAITING
-from pilothouse_pod.figures import figure
+from pilothouse_pod.speed.figures import figure
 
 _COLOURS = {"passed": "green", "failed": "red", "error": "red", "skipped": "dim"}
 

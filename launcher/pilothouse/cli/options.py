@@ -11,10 +11,11 @@ from typing import Annotated, Any
 
 import typer
 
-from pilothouse import flags
+from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
-from pilothouse.recipes import DEFAULT_PLATFORM, all_recipes, is_file, request_for
-from pilothouse.request import Request, read_set_files, read_values_file, sets
+from pilothouse.values import flags
+from pilothouse.values.inputs import read_set_files, read_values_file, sets
+from pilothouse.values.recipes import DEFAULT_PLATFORM, all_recipes, is_file, request_for
 
 Command = Callable[..., None]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone on stdout.")]

@@ -6,12 +6,12 @@ import typer
 
 from pilothouse.cli import output
 from pilothouse.cli.options import AsJson, takes_recipe
+from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
 from pilothouse.planning import wording
-from pilothouse.planning.outlook import Outlook, outlook_for, to_json
+from pilothouse.planning.cost.throughput import parse_tokens
+from pilothouse.planning.forecast import Outlook, outlook_for, to_json
 from pilothouse.planning.plan import plan_for
-from pilothouse.planning.throughput import parse_tokens
-from pilothouse.request import Request
 
 _DEFAULT_TOP = 5
 

@@ -3,11 +3,11 @@
 import dataclasses
 import shlex
 
-from pilothouse import rendering
 from pilothouse.cli.options import AsJson, DryRun, takes_recipe
 from pilothouse.cli.output import print_json, print_notices
-from pilothouse.rank_preview import preview
-from pilothouse.request import Request
+from pilothouse.clients.request import Request
+from pilothouse.values import rendering
+from pilothouse.values.rank_preview import preview
 
 
 @takes_recipe()

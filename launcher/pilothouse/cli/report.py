@@ -11,15 +11,15 @@ import typer
 
 from pilothouse.cli.options import AsJson, takes_recipe
 from pilothouse.cli.output import print_json, print_table, say
+from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
-from pilothouse.logfiles import printable
+from pilothouse.files.text import printable
 from pilothouse.report import wording
 from pilothouse.report.acceptance import accept, parse_ratio
 from pilothouse.report.build import described_run, report_for
 from pilothouse.report.model import Report
 from pilothouse.report.spreadsheet import STEP_COLUMNS, csv_text, step_rows
-from pilothouse.request import Request
-from pilothouse_pod.run import Run
+from pilothouse_pod.formats.run import Run
 
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV alone on stdout.")]
 _ATTEMPTS_SHOWN = 20

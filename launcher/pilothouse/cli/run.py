@@ -13,11 +13,11 @@ from pilothouse.cli.interrupts import stoppable
 from pilothouse.cli.options import AsJson, DryRun, takes_recipe
 from pilothouse.cli.output import console, print_json, print_notices, say
 from pilothouse.cli.preview import print_command
+from pilothouse.clients.request import Request
 from pilothouse.local.pods import LocalPod
 from pilothouse.local.runner import Watcher, local_request, run_locally
-from pilothouse.rendering import Rendered, render
-from pilothouse.request import Request
-from pilothouse_pod.steps import Step, read_events
+from pilothouse.values.rendering import Rendered, render
+from pilothouse_pod.logs.steps import Step, read_events
 
 
 class _Progress(Watcher):

@@ -8,26 +8,16 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from pilothouse.clients import conda
 from pilothouse.clients.helm_errors import explain_refusal
+from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.paths import CHART, CHECKOUT
-from pilothouse.request import Request
 
 PACKAGE = "kubernetes-helm=4.2"
 OLDEST = (3, 14)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Target:
-    """Which cluster and namespace. None leaves the choice to $KUBECONFIG and its current context."""
-
-    kubeconfig: Path | None = None
-    context: str | None = None
-    namespace: str | None = None
 
 
 @functools.cache

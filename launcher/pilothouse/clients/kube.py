@@ -15,8 +15,8 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from pilothouse.clients import kube_config
-from pilothouse.clients.helm import Target
 from pilothouse.clients.kube_kinds import ACCESS_REVIEW, POD, Kind, Object, dig, name_of
+from pilothouse.clients.request import Target
 from pilothouse.errors import InputError, PilothouseError
 
 CONNECT_S = 7.0  # for credentials and the first answer; with start-up, an error comes within 10 s

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pilothouse.clients.helm import Target
+from pilothouse.clients.request import Target
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.textfiles import parse_yaml, read_text
+from pilothouse.files.text import read_text
+from pilothouse.files.yaml_files import parse_yaml
 
 MAX_BYTES = 16 * 2**20
 _GET_ONE = "run `gcloud container clusters get-credentials CLUSTER`, or pass --kubeconfig"

@@ -3,15 +3,15 @@
 from collections import Counter
 from dataclasses import replace
 
+from pilothouse.artifacts.runfolder import RunFolder
 from pilothouse.clients.storage import StorageError
 from pilothouse.diagnosis.blame import judge
-from pilothouse.diagnosis.reading import Log, LogReader
+from pilothouse.diagnosis.pod_logs import Log, LogReader
 from pilothouse.diagnosis.result import Diagnosis, Finding
 from pilothouse.errors import InputError
-from pilothouse.runfolder import RunFolder
-from pilothouse_pod.artifact_format import ECHO, EXIT_FILE, FATAL, FAULT, Failure, StartId
-from pilothouse_pod.signatures import WARNING
-from pilothouse_pod.steps import without_colour
+from pilothouse_pod.formats.artifact_format import ECHO, EXIT_FILE, FATAL, FAULT, Failure, StartId
+from pilothouse_pod.logs.signatures import WARNING
+from pilothouse_pod.logs.steps import without_colour
 
 # NCCL chooses its network in the first segment, and a failure is in the last ones, however long the run was.
 TAIL_SEGMENTS = 2

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from pilothouse.diagnosis.messages import INTERRUPTED
-from pilothouse.diagnosis.reading import Log
+from pilothouse.diagnosis.pod_logs import Log
 from pilothouse.diagnosis.result import Diagnosis, Finding
 from pilothouse.diagnosis.times import any_time
-from pilothouse_pod import exit_codes
-from pilothouse_pod.artifact_format import ECHO, FATAL, FAULT, KINDS, UNKNOWN, Failure
-from pilothouse_pod.failures import OUTLIVED_S, Suspect, standing
-from pilothouse_pod.signatures import WARNING
+from pilothouse_pod.formats import exit_codes
+from pilothouse_pod.formats.artifact_format import ECHO, FATAL, FAULT, KINDS, UNKNOWN, Failure
+from pilothouse_pod.logs.failures import OUTLIVED_S, Suspect, standing
+from pilothouse_pod.logs.signatures import WARNING
 
 SAME_MOMENT_S = 2  # nodes' clocks and pipes differ by about this much
 REPORTED_LATE_S = 35  # torchrun names a killed rank only after it has closed the others

@@ -3,13 +3,13 @@
 import os
 import re
 
-from pilothouse.clients.helm import Target
+from pilothouse.artifacts.runfolder import RunFolder
+from pilothouse.clients.request import Target
 from pilothouse.clients.storage import NotFoundError, is_bucket, open_storage
 from pilothouse.diagnosis.artifacts import attempts_of, diagnose_folder
 from pilothouse.diagnosis.plain_logs import diagnose_file, diagnose_files, find_logs
 from pilothouse.diagnosis.result import Diagnosis
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.runfolder import RunFolder
 
 _RELEASE = re.compile("[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 

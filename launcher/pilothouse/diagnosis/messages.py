@@ -2,9 +2,9 @@
 
 import re
 
-from pilothouse_pod import signatures
-from pilothouse_pod.artifact_format import ECHO, FATAL, FAULT, UNKNOWN, Failure
-from pilothouse_pod.failures import MAX_LINE_BYTES, UNRECOGNISED, failure_of
+from pilothouse_pod.formats.artifact_format import ECHO, FATAL, FAULT, UNKNOWN, Failure
+from pilothouse_pod.logs import signatures
+from pilothouse_pod.logs.failures import MAX_LINE_BYTES, UNRECOGNISED, failure_of
 
 _VERDICT = re.compile(r"^Failed \((\w+)\): (.*)$", re.MULTILINE)
 _WHERE = re.compile(r"^Where: pod (\S*), node ([^\s,]*)(?:, rank (\d{1,7}))?", re.MULTILINE)

@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+from pilothouse.artifacts.logs import read_chunks
 from pilothouse.clients.storage import PARALLEL, Storage
 from pilothouse.diagnosis.blame import judge
-from pilothouse.diagnosis.reading import Log, LogReader
+from pilothouse.diagnosis.pod_logs import Log, LogReader
 from pilothouse.diagnosis.result import Diagnosis, in_natural_order
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.logfiles import Warn, read_chunks
+from pilothouse.files.logs import Warn
 
 MAX_LOGS = 10_000
 MAX_FOLDERS = 5_000

@@ -6,22 +6,22 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from pilothouse.artifacts.runfolder import RunFolder
 from pilothouse.clients.kube import Cluster
 from pilothouse.clients.kube_kinds import Object, dig, label, name_of
 from pilothouse.clients.storage import PARALLEL, is_bucket
-from pilothouse.diagnosis import objects
+from pilothouse.diagnosis import cluster_objects
 from pilothouse.diagnosis.artifacts import attempts_of, diagnose_folder
 from pilothouse.diagnosis.blame import judge
-from pilothouse.diagnosis.reading import Log, read_log
+from pilothouse.diagnosis.pod_logs import Log, read_log
 from pilothouse.diagnosis.result import Diagnosis, Finding, Status, in_natural_order
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.operate.snapshot import STAGE, Snapshot, read_snapshot
 from pilothouse.operate.state import State, explain
-from pilothouse.runfolder import RunFolder
-from pilothouse_pod import exit_codes
-from pilothouse_pod.artifact_format import ECHO, FATAL, UNKNOWN, Failure
-from pilothouse_pod.signatures import WARNING
-from pilothouse_pod.steps import without_colour
+from pilothouse_pod.formats import exit_codes
+from pilothouse_pod.formats.artifact_format import ECHO, FATAL, UNKNOWN, Failure
+from pilothouse_pod.logs.signatures import WARNING
+from pilothouse_pod.logs.steps import without_colour
 
 LOG_LINES = 5000  # from the end of a failed pod's log, or the start of a running one's
 _STOPPED = ("interrupted", "terminated")
@@ -39,7 +39,7 @@ def diagnose_release(cluster: Cluster, name: str, attempt: int | None = None) ->
             reason = notes[-1] if notes else "it has stored none in a bucket"
             raise InputError(f"--attempt needs the artifacts of {name}, and {reason}; give their folder instead")
         return stored.noting(*notes)
-    if state.phase == "failed" or (state.phase == "restarting" and objects.in_phase(snapshot, "Failed")):
+    if state.phase == "failed" or (state.phase == "restarting" and cluster_objects.in_phase(snapshot, "Failed")):
         diagnosis = _after_failure(cluster, snapshot, state, stored, notes)
     else:
         diagnosis = _while_alive(cluster, snapshot, state, stored, notes)
@@ -49,22 +49,24 @@ def diagnose_release(cluster: Cluster, name: str, attempt: int | None = None) ->
 def _after_failure(
     cluster: Cluster, snapshot: Snapshot, state: State, stored: Diagnosis | None, notes: list[str]
 ) -> Diagnosis:
-    failed = sorted(objects.in_phase(snapshot, "Failed"), key=lambda pod: in_natural_order(name_of(pod)))
-    verdicts = list(filter(None, map(objects.stored_verdict, failed)))
+    failed = sorted(cluster_objects.in_phase(snapshot, "Failed"), key=lambda pod: in_natural_order(name_of(pod)))
+    verdicts = list(filter(None, map(cluster_objects.stored_verdict, failed)))
     live = judge(_logs(cluster, failed, notes, tail=True), verdicts)
     best = _better(live, stored)
     finding = best.finding
-    unstarted = [pod for pod in failed if objects.ended_container(pod)[0] != "workload"]
+    unstarted = [pod for pod in failed if cluster_objects.ended_container(pod)[0] != "workload"]
     if "time limit" in state.sentence:
         finding = _from_state(state)
     elif unstarted and not _explains(live.finding):
-        finding = objects.bare_exit(unstarted) or finding
+        finding = cluster_objects.bare_exit(unstarted) or finding
     elif not _explains(finding):
-        finding = objects.killed_by_kubernetes(failed) or finding
+        finding = cluster_objects.killed_by_kubernetes(failed) or finding
     elif finding and finding.failure.cause == "rank_killed":
-        finding = objects.killed_by_kubernetes([p for p in failed if name_of(p) == finding.failure.pod]) or finding
+        finding = (
+            cluster_objects.killed_by_kubernetes([p for p in failed if name_of(p) == finding.failure.pod]) or finding
+        )
     if not finding or finding.failure.cause in _STOPPED:
-        finding = objects.bare_exit(failed) or (_from_state(state) if state.phase == "failed" else finding)
+        finding = cluster_objects.bare_exit(failed) or (_from_state(state) if state.phase == "failed" else finding)
     if not finding:
         return replace(best, status="unfinished", summary=state.sentence)
     return replace(
@@ -90,7 +92,7 @@ def _while_alive(
         warnings=seen.warnings,
         earlier=earlier,
     )
-    if found := objects.start_obstacle(snapshot, state, time.time()):
+    if found := cluster_objects.start_obstacle(snapshot, state, time.time()):
         finding, lasting = found
         if lasting:
             return replace(diagnosis, finding=finding)
@@ -143,7 +145,7 @@ def _logs(cluster: Cluster, pods: Sequence[Object], notes: list[str], *, tail: b
     errors: list[str] = []
 
     def read(pod: Object) -> Log:
-        name, (container, ended) = name_of(pod), objects.ended_container(pod)
+        name, (container, ended) = name_of(pod), cluster_objects.ended_container(pod)
         log = Log(source=name, pod=name, node=dig(pod, "spec", "nodeName", default=""), stage=label(pod, STAGE))
         try:
             # Once a batch of requests has failed, the rest would only wait for the same timeout.
@@ -154,7 +156,7 @@ def _logs(cluster: Cluster, pods: Sequence[Object], notes: list[str], *, tail: b
             lines = []
         log.numbered = bool(lines) and (not tail or len(lines) < LOG_LINES)
         # Where the supervisor wrote no message, the kubelet keeps the end of the log.
-        lines = lines or ([] if objects.stored_verdict(pod) else ended.get("message", "").encode().splitlines())
+        lines = lines or ([] if cluster_objects.stored_verdict(pod) else ended.get("message", "").encode().splitlines())
         read_log(log, [without_colour(b"".join(line + b"\n" for line in lines))])
         if ended.get("exitCode") == exit_codes.INTERRUPTED:
             log.exit_code = exit_codes.INTERRUPTED

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from pilothouse_pod.artifact_format import Failure, timestamp
-from pilothouse_pod.redaction import Redactor
+from pilothouse_pod.formats.artifact_format import Failure, timestamp
+from pilothouse_pod.formats.redaction import Redactor
 
 # "unfinished": no failure and no end, as with a run that is still going. "waiting": it has yet to start.
 Status = Literal["failed", "interrupted", "succeeded", "unfinished", "waiting"]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pilothouse.rendering import Rendered
+from pilothouse.values.rendering import Rendered
 
 Spec = dict[str, Any]
 # The pod's identity must come from the manifests, even when this process is itself a rank or a pod.

@@ -12,12 +12,12 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
 from pilothouse.local import container
 from pilothouse.local.pods import LocalPod
 from pilothouse.local.policy import JobFailure, Spec, job_failure, jobset_action
-from pilothouse.rendering import Rendered, render
-from pilothouse.request import Request
+from pilothouse.values.rendering import Rendered, render
 
 MAX_PODS = 64
 MAX_RANKS = 32  # each imports torch, at about 300 MB

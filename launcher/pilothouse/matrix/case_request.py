@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
+from pilothouse.files.yaml_files import parse_yaml
 from pilothouse.matrix.cases import Case, Matrix
 from pilothouse.matrix.criteria import NONDETERMINISTIC, UPSTREAM_KEYS, whole
 from pilothouse.matrix.keys import LABELS, SIZE_KEYS, flatten, is_check, is_setting, setting_names
-from pilothouse.recipes import DEFAULT_PLATFORM, release_name, request_for
-from pilothouse.request import Request
-from pilothouse.tables import platform_name
-from pilothouse.textfiles import parse_yaml
+from pilothouse.values.recipes import DEFAULT_PLATFORM, release_name, request_for
+from pilothouse.values.tables import platform_name
 
 MAX_RELEASE_CHARACTERS = 40  # leaves room in a pod's name for the stage and a five-digit index
 _DIGEST_CHARACTERS = 10

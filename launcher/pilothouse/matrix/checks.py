@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pilothouse.matrix.criteria import Tolerance
 from pilothouse.matrix.golden import DECIMALS
 from pilothouse.matrix.records import Measurement
-from pilothouse_pod.figures import figure
+from pilothouse_pod.speed.figures import figure
 
 Losses = Mapping[int, float]
 EXACT = Tolerance()

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from pilothouse.errors import InputError
-from pilothouse.flags import FALSE, TRUE
 from pilothouse.matrix.cases import Case
 from pilothouse.matrix.keys import RESHARD_SIZES, is_check, setting_names
+from pilothouse.values.flags import FALSE, TRUE
 
 PUBLISHED = "published"
 DEFAULT_FLOOR = 0.95

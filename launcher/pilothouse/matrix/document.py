@@ -11,8 +11,9 @@ from typing import Any
 import yaml
 
 from pilothouse.errors import InputError
+from pilothouse.files.text import read_text
+from pilothouse.files.yaml_files import parse_yaml
 from pilothouse.matrix.keys import flatten, is_data_mounts
-from pilothouse.textfiles import parse_yaml, read_text
 
 MAX_CASES = 10_000
 MAX_KEYS = 200

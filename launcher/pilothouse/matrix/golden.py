@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pilothouse.errors import InputError
-from pilothouse.matrix.jsonfiles import read_json, write_file
+from pilothouse.files.json_files import read_json, write_file
 
 SERIES = "lm loss"
 DECIMALS = 5

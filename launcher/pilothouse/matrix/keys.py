@@ -4,8 +4,8 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from pilothouse.files.yaml_files import parse_yaml
 from pilothouse.paths import CHART
-from pilothouse.textfiles import parse_yaml
 
 CHECK = "check"
 RESHARD_SIZES = ("tp", "pp", "cp", "vp", "ep", "etp", "gpus")

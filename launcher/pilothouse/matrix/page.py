@@ -11,7 +11,7 @@ from pilothouse.matrix.judging import ERROR, PASSED, PENDING, Result
 from pilothouse.matrix.phases import RESHARD, RESUME
 from pilothouse.matrix.records import FAILED
 from pilothouse.report import html
-from pilothouse_pod.figures import Speed, describe, speed_rows
+from pilothouse_pod.speed.figures import Speed, describe, speed_rows
 
 MAX_PLOTS = 24
 

@@ -4,10 +4,10 @@ import dataclasses
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
 from pilothouse.matrix.criteria import Criteria
-from pilothouse.request import Request
-from pilothouse_pod.run import Run
+from pilothouse_pod.formats.run import Run
 
 FULL, HALF, RESUME, RESHARD = "full", "half", "resume", "reshard"
 

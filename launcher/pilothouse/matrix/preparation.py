@@ -9,15 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
 from pilothouse.matrix.case_request import nodes_of, release_of, request_of
 from pilothouse.matrix.cases import Case, Matrix
 from pilothouse.matrix.criteria import Criteria, criteria_of
 from pilothouse.matrix.phases import FULL, HALF, Launcher, phases_of, require_resharded, require_restartable, resharded
 from pilothouse.planning.plan import make_plan, plan_for, user_env
-from pilothouse.rendering import Rendered, render
-from pilothouse.request import Request
-from pilothouse_pod.run import Run
+from pilothouse.values.rendering import Rendered, render
+from pilothouse_pod.formats.run import Run
 
 _STAND_IN = "/matrix"  # for the folder of a local run, which is no part of a case's definition
 

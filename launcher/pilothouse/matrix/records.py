@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from pilothouse.errors import InputError
-from pilothouse.matrix.jsonfiles import read_json, write_file
-from pilothouse_pod import jsonform
+from pilothouse.files.json_files import read_json, write_file
+from pilothouse_pod.formats import jsonform
 
 FORMAT = 1
 MAX_RECORD_BYTES = 256 * 2**20

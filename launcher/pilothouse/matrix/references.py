@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from pilothouse.errors import InputError
+from pilothouse.files.json_files import read_json
 from pilothouse.matrix.checks import Baseline
 from pilothouse.matrix.criteria import PUBLISHED
 from pilothouse.matrix.golden import read_golden, write_golden
-from pilothouse.matrix.jsonfiles import read_json
 from pilothouse.matrix.records import MAX_RECORD_BYTES, Measurement, require_format
-from pilothouse.published import published_for
-from pilothouse_pod.run import Run
+from pilothouse.planning.cost.published import published_for
+from pilothouse_pod.formats.run import Run
 
 
 class NoData(Exception):

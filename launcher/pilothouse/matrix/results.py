@@ -11,12 +11,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 from xml.etree import ElementTree
 
-from pilothouse import __version__, logfiles
+from pilothouse import __version__
+from pilothouse.files.text import printable as printable_line
 from pilothouse.matrix.cases import Case
 from pilothouse.matrix.judging import ERROR, PASSED, PENDING, SKIPPED, STATUSES, Result
 from pilothouse.matrix.records import FAILED, FORMAT
-from pilothouse_pod.figures import figure
-from pilothouse_pod.redaction import Redactor
+from pilothouse_pod.formats.redaction import Redactor
+from pilothouse_pod.speed.figures import figure
 
 _HEADER = ("Rank", "Case", "Result", "Layout", "GPUs", "Tokens/s/GPU", "TFLOP/s/GPU", "MFU", "Step (s)", "Checks")
 _JUNIT_TAGS = {FAILED: "failure", ERROR: "error", PENDING: "error", SKIPPED: "skipped"}
@@ -81,7 +82,7 @@ def succeeded(results: Sequence[Result]) -> bool:
 
 def printable(text: str) -> str:
     """A trainer's words, safe for a terminal and legal in XML."""
-    return re.sub("[\ufffe\uffff]", " ", "\n".join(map(logfiles.printable, text.split("\n"))))
+    return re.sub("[\ufffe\uffff]", " ", "\n".join(map(printable_line, text.split("\n"))))
 
 
 def shown_values(case: Case, keys: Iterable[str]) -> dict[str, Any]:

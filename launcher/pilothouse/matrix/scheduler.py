@@ -18,8 +18,8 @@ from pilothouse.matrix.phases import HALF, phases_of
 from pilothouse.matrix.preparation import Prepared
 from pilothouse.matrix.records import FAILED, STARTED, SUCCEEDED, CaseRecord, Ledger, RunRecord
 from pilothouse.matrix.references import References, measure
-from pilothouse.matrix.sites import Progress, Site
-from pilothouse.rendering import render
+from pilothouse.matrix.venues import Progress, Venue
+from pilothouse.values.rendering import render
 
 WAITING = "not started"
 _NO_BUCKET = "its artifacts are in no bucket"
@@ -32,7 +32,7 @@ class Policy:
     retry_failed: bool = False
 
 
-def remove_releases(ledger: Ledger, site: Site, record: CaseRecord) -> list[str]:
+def remove_releases(ledger: Ledger, site: Venue, record: CaseRecord) -> list[str]:
     """Remove a case's releases and forget those of its runs that had not ended. Returns the releases' names."""
     removed = []
     for run in record.runs:
@@ -49,7 +49,7 @@ def live_releases(ledger: Ledger) -> list[RunRecord]:
     return [run for record in ledger.records.values() for run in record.runs if run.cluster]
 
 
-def require_same_cluster(ledger: Ledger, site: Site) -> None:
+def require_same_cluster(ledger: Ledger, site: Venue) -> None:
     for run in live_releases(ledger):
         if run.cluster != site.cluster:
             context, _, namespace = run.cluster.rpartition("/")
@@ -61,7 +61,7 @@ def require_same_cluster(ledger: Ledger, site: Site) -> None:
 
 class Scheduler:
     def __init__(
-        self, cases: Sequence[Prepared], ledger: Ledger, site: Site, references: References, policy: Policy
+        self, cases: Sequence[Prepared], ledger: Ledger, site: Venue, references: References, policy: Policy
     ) -> None:
         """Reads every golden file and baseline, and changes nothing yet."""
         require_same_cluster(ledger, site)

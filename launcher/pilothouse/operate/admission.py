@@ -4,8 +4,8 @@ import re
 
 from pilothouse.clients.kube_kinds import Object, condition, dig, label
 from pilothouse.operate.findings import ADMIN_PAGE
+from pilothouse.operate.headlines import Headline, clause
 from pilothouse.operate.snapshot import QUEUE, Snapshot
-from pilothouse.operate.verdicts import Verdict, clause
 
 _ADMIN = f"have an administrator follow {ADMIN_PAGE}"
 _DOCTOR = "`pilothouse doctor` with the run's recipe compares it with the nodes"
@@ -98,7 +98,7 @@ _REASONS: tuple[tuple[str, bool | None, str, str], ...] = (
 )
 
 
-def explain_waiting(snapshot: Snapshot) -> Verdict:
+def explain_waiting(snapshot: Snapshot) -> Headline:
     """For a queued run that is neither admitted nor paused."""
     queue, workload = label(snapshot.jobset, QUEUE), snapshot.workload
     message = dig(condition(workload, "QuotaReserved", "False"), "message", default="")
@@ -106,13 +106,13 @@ def explain_waiting(snapshot: Snapshot) -> Verdict:
     judged = "assign flavors" in message or condition(workload, "QuotaReserved") or _eviction(workload)
     if (snapshot.queue_exists is False and not judged) or re.search(r"LocalQueue \S+ doesn't exist", message):
         advice = "have it created, or delete the run and deploy with a --queue that `kubectl get localqueues` lists"
-        return Verdict("blocked", f"Cannot be admitted: LocalQueue {queue} does not exist.", advice, False)
+        return Headline("blocked", f"Cannot be admitted: LocalQueue {queue} does not exist.", advice, False)
     if not workload:
         return _without_workload(snapshot)
     if condition(workload, "QuotaReserved"):
         checks = [c for c in dig(workload, "status", "admissionChecks", default=[]) if c.get("state") != "Ready"]
         detail = "; ".join(f"{c['name']} is {c.get('state')} {clause(c.get('message'))}".strip() for c in checks)
-        return Verdict(
+        return Headline(
             "queued", f"Has quota, and waits for {detail and 'admission checks: '}{detail or 'nodes'}.", "", True
         )
     if dig(condition(workload, "Evicted"), "reason") == "PodsReadyTimeout" and "PodsReady timeout" in message:
@@ -121,20 +121,20 @@ def explain_waiting(snapshot: Snapshot) -> Verdict:
         advice = "waiting helps only if the delay was passing; watch the next start"
         if len(snapshot.jobset["spec"]["replicatedJobs"]) > 1:
             advice = "that timeout also covers the stages before training; run a long import alone (docs/finetune.md)"
-        return Verdict("queued", sentence, advice, None)
+        return Headline("queued", sentence, advice, None)
     opening = _eviction(workload)
     for pattern, helps, reason, advice in _REASONS:
         if match := re.search(pattern, message):
             text = clause(reason.format(*match.groups(default="")).replace(", on top of 0 for earlier stages", ""))
             if helps is False:
-                return Verdict("blocked", f"Cannot be admitted: {text}.", advice, False)
-            return Verdict("queued", f"{opening or 'Waiting'} in queue {queue}: {text}.", advice, helps)
+                return Headline("blocked", f"Cannot be admitted: {text}.", advice, False)
+            return Headline("queued", f"{opening or 'Waiting'} in queue {queue}: {text}.", advice, helps)
     if dig(condition(workload, "QuotaReserved", "False"), "reason") == "Inadmissible":
-        return Verdict("blocked", f"Cannot be admitted: {clause(message)}.", _ADMIN, False)
+        return Headline("blocked", f"Cannot be admitted: {clause(message)}.", _ADMIN, False)
     # Just after an eviction or a resume, the message is still that of the eviction.
     if not message or message == dig(condition(workload, "Evicted"), "message"):
-        return Verdict("queued", f"{opening or 'Waiting'} in queue {queue} for its turn.", "", True)
-    return Verdict("queued", f"{opening or 'Waiting'} in queue {queue}: {clause(message)}.")
+        return Headline("queued", f"{opening or 'Waiting'} in queue {queue} for its turn.", "", True)
+    return Headline("queued", f"{opening or 'Waiting'} in queue {queue}: {clause(message)}.")
 
 
 def _eviction(workload: Object | None) -> str:
@@ -144,11 +144,11 @@ def _eviction(workload: Object | None) -> str:
     return "" if reason.startswith("Deactivated") else f"Evicted ({reason}), and waiting again"
 
 
-def _without_workload(snapshot: Snapshot) -> Verdict:
+def _without_workload(snapshot: Snapshot) -> Headline:
     queue = label(snapshot.jobset, QUEUE)
     if "workloads" in snapshot.hidden:
-        return Verdict("queued", f"Waiting in queue {queue}; you may not read the Workload that says why.")
+        return Headline("queued", f"Waiting in queue {queue}; you may not read the Workload that says why.")
     priority = label(snapshot.jobset, "kueue.x-k8s.io/priority-class")
     doubt = f" and that WorkloadPriorityClass {priority} exists" if priority else ""
     advice = f"if this lasts, check that Kueue runs with its JobSet integration on{doubt}"
-    return Verdict("queued", f"Waiting in queue {queue}: Kueue has not made its Workload yet.", advice)
+    return Headline("queued", f"Waiting in queue {queue}: Kueue has not made its Workload yet.", advice)

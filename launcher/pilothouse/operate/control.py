@@ -8,6 +8,7 @@ from pilothouse.clients import helm
 from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube import Cluster
 from pilothouse.clients.kube_kinds import dig, label, name_of
+from pilothouse.clients.request import Target
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.operate.findings import counted
 from pilothouse.operate.snapshot import (
@@ -51,7 +52,7 @@ def set_paused(cluster: Cluster, name: str, paused: bool) -> bool:
 @dataclass(frozen=True, kw_only=True)
 class Release:
     name: str
-    target: helm.Target
+    target: Target
     state: State | None  # None if its JobSet is gone, or was never made
 
     @property
@@ -59,7 +60,7 @@ class Release:
         return self.state is not None and self.state.phase in HOLDS_NODES
 
 
-def find_release(cluster: Cluster, name: str, target: helm.Target) -> Release:
+def find_release(cluster: Cluster, name: str, target: Target) -> Release:
     """Refuses a release of any other chart, so that a slip of the name cannot remove someone's database."""
     target = dataclasses.replace(target, namespace=cluster.namespace)
     if not is_name(name):

@@ -4,16 +4,16 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
+from pilothouse.artifacts.runfolder import RunFolder
 from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube import ApiError, Cluster, Unreachable
 from pilothouse.clients.kube_kinds import Object, condition, dig, label, name_of
 from pilothouse.errors import PilothouseError
 from pilothouse.operate import pods, snapshot
-from pilothouse.operate.needs import PodSet, pod_sets
+from pilothouse.operate.requirements import PodSet, pod_sets
 from pilothouse.operate.state import explain
 from pilothouse.operate.stored_logs import Line, NoLog, Note, Wanted, check_index, check_stage, folder_lines
 from pilothouse.operate.watching import Outage
-from pilothouse.runfolder import RunFolder
 
 LOOK_EVERY_S = 2
 _SECOND_LINES = 5000  # more than a trainer prints in a second

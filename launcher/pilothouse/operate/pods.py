@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from pilothouse.clients.kube_kinds import Object, condition, dig, name_of
 from pilothouse.operate.findings import ADMIN_PAGE
-from pilothouse.operate.verdicts import clause
-from pilothouse_pod import exit_codes
+from pilothouse.operate.headlines import clause
+from pilothouse_pod.formats import exit_codes
 
 _IMAGE_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
-_VERDICT = re.compile(r"Failed \(\w+\): (.+)\nWhere: (.+)")  # pilothouse_pod.verdict.describe
+_VERDICT = re.compile(r"Failed \(\w+\): (.+)\nWhere: (.+)")  # pilothouse_pod.supervisor.verdict.describe
 _ADVICE = {
     "image": "check the image's name and workload.imagePullSecrets, then delete the run and deploy again",
     "mount": f"check that the bucket or PVC exists and that the pods' service account may use it; see {ADMIN_PAGE}",

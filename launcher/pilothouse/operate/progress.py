@@ -7,9 +7,9 @@ from pilothouse.clients.kube import ApiError, Cluster, Unreachable
 from pilothouse.clients.kube_kinds import dig, name_of
 from pilothouse.operate.pods import main_container
 from pilothouse.operate.snapshot import Snapshot
-from pilothouse_pod import figures
-from pilothouse_pod.run import Run
-from pilothouse_pod.steps import Step, ValidationLoss, read_events
+from pilothouse_pod.formats.run import Run
+from pilothouse_pod.logs.steps import Step, ValidationLoss, read_events
+from pilothouse_pod.speed import figures
 
 TAIL_LINES = 4000  # at up to three lines a step, this reaches back over the longest default validation interval
 RECENT_STEPS = 20

@@ -7,9 +7,9 @@ from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube import Cluster, Forbidden, NotServed, unless_forbidden
 from pilothouse.clients.kube_kinds import Kind, Object, condition, dig, label, name_of
 from pilothouse.errors import InputError
-from pilothouse.operate.needs import PodSet, pod_sets
-from pilothouse.rendering import run_of
-from pilothouse_pod.run import Run
+from pilothouse.operate.requirements import PodSet, pod_sets
+from pilothouse.values.rendering import run_of
+from pilothouse_pod.formats.run import Run
 
 OURS = "app.kubernetes.io/part-of=pilothouse"
 JOBSET_NAME = "jobset.sigs.k8s.io/jobset-name"

@@ -7,7 +7,8 @@ from pilothouse.clients.kube_kinds import Object, condition, dig, label
 from pilothouse.operate import pods
 from pilothouse.operate.admission import explain_waiting
 from pilothouse.operate.findings import counted
-from pilothouse.operate.needs import GPU, pod_sets, quantity
+from pilothouse.operate.headlines import Headline, Phase, clause
+from pilothouse.operate.requirements import GPU, pod_sets, quantity
 from pilothouse.operate.snapshot import (
     ATTEMPT,
     QUEUE,
@@ -21,7 +22,6 @@ from pilothouse.operate.snapshot import (
     read_snapshot,
     stage_status,
 )
-from pilothouse.operate.verdicts import Phase, Verdict, clause
 
 __all__ = ["NoSuchRun", "State", "explain", "state_of"]
 
@@ -87,14 +87,14 @@ def explain(snapshot: Snapshot) -> State:
     )
 
 
-def _verdict(snapshot: Snapshot) -> Verdict:
+def _verdict(snapshot: Snapshot) -> Headline:
     jobset, workload = snapshot.jobset, snapshot.workload
     if is_failed(jobset):
         return _failure(snapshot)
     if is_finished(jobset):
-        return Verdict("succeeded", "Completed successfully.", _review("report", snapshot))
+        return Headline("succeeded", "Completed successfully.", _review("report", snapshot))
     if dig(jobset, "metadata", "deletionTimestamp"):
-        return Verdict("deleting", "Being deleted; its pods are stopping.")
+        return Headline("deleting", "Being deleted; its pods are stopping.")
     suspended, queued = dig(jobset, "spec", "suspend"), label(jobset, QUEUE)
     if dig(workload, "spec", "active") is False or (suspended and not queued):
         return _pause(snapshot)
@@ -122,11 +122,13 @@ def _in_phase(snapshot: Snapshot, phase: str) -> list[Object]:
     return [pod for pod in current if dig(pod, "status", "phase") == phase]
 
 
-def _failure(snapshot: Snapshot) -> Verdict:
+def _failure(snapshot: Snapshot) -> Headline:
     ended = condition(snapshot.jobset, "Failed") or {}
     job_failure = next(filter(None, (condition(job, "Failed") for job in snapshot.jobs)), {})
     if job_failure.get("reason") == "DeadlineExceeded":
-        return Verdict("failed", f"Failed{_in_stage(snapshot)}: it reached its time limit.", "raise workload.timeLimit")
+        return Headline(
+            "failed", f"Failed{_in_stage(snapshot)}: it reached its time limit.", "raise workload.timeLimit"
+        )
     restarts = dig(snapshot.jobset, "status", "restarts", default=0)
     how = f" after {counted(restarts, 'restart')}" if restarts else ""
     if ended.get("reason") == "ReachedMaxRestarts":
@@ -136,30 +138,30 @@ def _failure(snapshot: Snapshot) -> Verdict:
     failed = [pod for pod in snapshot.pods if dig(pod, "status", "phase") == "Failed"]
     cause = pods.why_failed(failed) or clause(job_failure.get("message") or ended.get("message"))
     sentence = f"Failed{_in_stage(snapshot)}{how}{cause and ': '}{cause}."
-    return Verdict(
+    return Headline(
         "failed", sentence, f"pilothouse diagnose {snapshot.name} -n {dig(snapshot.jobset, 'metadata', 'namespace')}"
     )
 
 
-def _pause(snapshot: Snapshot) -> Verdict:
+def _pause(snapshot: Snapshot) -> Headline:
     resume = f"pilothouse resume {snapshot.name} -n {dig(snapshot.jobset, 'metadata', 'namespace')}"
     evicted = condition(snapshot.workload, "Evicted") or condition(snapshot.workload, "DeactivationTarget") or {}
     said = f"{evicted.get('reason')} {evicted.get('message')}"
     if "MaximumExecutionTimeExceeded" in said or "maximum execution time" in said:
         # Kueue ends a run at its time limit by deactivating it, and the JobSet never gets a terminal state.
-        return Verdict(
+        return Headline(
             "failed", "Stopped by Kueue: it reached its time limit.", f"raise workload.timeLimit, or {resume}"
         )
     if "due to" in said and evicted.get("reason", "").startswith("Deactivated"):
-        return Verdict(
+        return Headline(
             "blocked", f"Deactivated by Kueue: {clause(evicted['message'])}.", f"cure that, then {resume}", False
         )
     if any(dig(job, "status", key) for job in snapshot.jobs for key in ("active", "terminating")):
-        return Verdict("paused", "Paused; its pods are still stopping.", resume, False)
-    return Verdict("paused", "Paused (deactivated); it holds no GPUs until it is resumed.", resume, False)
+        return Headline("paused", "Paused; its pods are still stopping.", resume, False)
+    return Headline("paused", "Paused (deactivated); it holds no GPUs until it is resumed.", resume, False)
 
 
-def _admitted(snapshot: Snapshot) -> Verdict:
+def _admitted(snapshot: Snapshot) -> Headline:
     jobset, stage, where = snapshot.jobset, snapshot.stage, _in_stage(snapshot)
     events = pods.events_by_object(snapshot.events)
     job = newest([job for job in snapshot.jobs if label(job, STAGE) == stage.name])
@@ -168,23 +170,23 @@ def _admitted(snapshot: Snapshot) -> Verdict:
     failed = [pod for pod in failed if not dig(pod, "metadata", "deletionTimestamp")]  # else stopped by an eviction
     if failed or condition(job, "Failed") or condition(job, "FailureTarget"):
         cause = pods.why_failed(failed) or "a pod failed"
-        return Verdict("restarting", f"Stopping its pods{where}, to restart if its failure policy allows: {cause}.")
+        return Headline("restarting", f"Stopping its pods{where}, to restart if its failure policy allows: {cause}.")
     if job and label(job, ATTEMPT) not in ("", str(restarts)):
-        return Verdict("restarting", f"Restart {restarts}: the last attempt's pods are stopping.", "", True)
+        return Headline("restarting", f"Restart {restarts}: the last attempt's pods are stopping.", "", True)
     ready = dig(job, "status", "ready", default=0) + dig(job, "status", "succeeded", default=0)
     all_ready = ready >= stage.count or stage_status(jobset, stage.name).get("ready")
     if not pending and (all_ready or (not ready and dig(snapshot.printer, "status", "phase") == "Running")):
         again = f", after {counted(restarts, 'restart')}" if restarts else ""
-        return Verdict("running", f"Running{where} on {counted(stage.count, 'node')}{again}.")
+        return Headline("running", f"Running{where} on {counted(stage.count, 'node')}{again}.")
     if refusal := _creation_refusal(snapshot, job, events):
         advice = "correct the cause; if it is in the run's values, delete the run and deploy again"
-        return Verdict("stuck", f"Holds its quota, but {refusal}.", advice, False)
+        return Headline("stuck", f"Holds its quota, but {refusal}.", advice, False)
     if found := pods.commonest_obstacle(pending, events):
         obstacle, held = found
         who = f"{len(held)} of {counted(stage.count, 'pod')} ({'such as ' * (len(held) > 1)}{pods.place_of(held[0])})"
         sentence = f"{who} {obstacle.what}{where}: {clause(obstacle.detail)}."
         lasting = obstacle.waiting_helps is False
-        return Verdict("stuck" if lasting else "starting", sentence, obstacle.advice, obstacle.waiting_helps)
+        return Headline("stuck" if lasting else "starting", sentence, obstacle.advice, obstacle.waiting_helps)
     gated = [pod for pod in pending if dig(pod, "spec", "schedulingGates")]
     size = int(quantity(stage.topology("slice-size")))
     if gated and size and stage.count % size:
@@ -192,12 +194,12 @@ def _admitted(snapshot: Snapshot) -> Verdict:
             f"Kueue will never place {counted(stage.count % size, 'pod')} of {stage.count}: "
             f"the slice size {size} does not divide them."
         )
-        return Verdict("stuck", sentence, "delete the run, and deploy with a podset-slice-size that does", False)
+        return Headline("stuck", sentence, "delete the run, and deploy with a podset-slice-size that does", False)
     waits = f"; Kueue has yet to place {len(gated)}" if gated else "; the rest are being set up"
     counts = f"{ready} of {counted(stage.count, 'pod')} running{waits if pending else ''}"
     if restarts:
-        return Verdict("restarting", f"Restart {restarts}{where}: {counts}.", "", True)
-    return Verdict("starting", f"Starting{where}: {counts}.", "", True)
+        return Headline("restarting", f"Restart {restarts}{where}: {counts}.", "", True)
+    return Headline("starting", f"Starting{where}: {counts}.", "", True)
 
 
 def _creation_refusal(snapshot: Snapshot, job: Object | None, events: dict[str, list[Object]]) -> str:

@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from pilothouse.artifacts.runfolder import RunFolder
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.operate.snapshot import printer_index
-from pilothouse.runfolder import RunFolder
-from pilothouse_pod.artifact_format import StartId, timestamp
+from pilothouse_pod.formats.artifact_format import StartId, timestamp
 
 Note = Callable[[str], None]
 Line = tuple[str, str]  # its time, and its text

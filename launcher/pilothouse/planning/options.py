@@ -8,7 +8,7 @@ import functools
 import re
 from dataclasses import dataclass
 
-from pilothouse_pod.run import Model, Run
+from pilothouse_pod.formats.run import Model, Run
 
 # Both trainers use Megatron Core's names in sections of their own, so an override is known by its last word.
 _SWITCHES = (

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pilothouse.planning.options import options_of
-from pilothouse_pod.run import Run
+from pilothouse_pod.formats.run import Run
 
 _PREFIX = "kueue.x-k8s.io/podset-"
 

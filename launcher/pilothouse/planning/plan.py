@@ -4,15 +4,15 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pilothouse.planning.feature_rules import feature_problems
-from pilothouse.planning.memory import DOES_NOT_FIT, GIB, TIGHT, Memory, peak_memory
+from pilothouse.clients.request import Request
+from pilothouse.planning.cost.memory import DOES_NOT_FIT, GIB, TIGHT, Memory, peak_memory
 from pilothouse.planning.options import overrides_of
-from pilothouse.planning.override_keys import rejected_overrides
 from pilothouse.planning.placement import Placement, place, placement_warnings
-from pilothouse.planning.size_rules import breaches, explain
-from pilothouse.rendering import Rendered, render
-from pilothouse.request import Request
-from pilothouse_pod.run import Run
+from pilothouse.planning.rules.feature_rules import feature_problems
+from pilothouse.planning.rules.override_keys import rejected_overrides
+from pilothouse.planning.rules.size_rules import breaches, explain
+from pilothouse.values.rendering import Rendered, render
+from pilothouse_pod.formats.run import Run
 
 # The chart's wording of the rules that are checked here too. Any other problem of the chart's is kept.
 _CHART_LAYERS = r"pp=\d+ x vp=\d+ does not divide "

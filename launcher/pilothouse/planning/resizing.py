@@ -3,7 +3,7 @@
 import dataclasses
 
 from pilothouse.planning.placement import derived_slice_size
-from pilothouse_pod.run import Layout, Run
+from pilothouse_pod.formats.run import Layout, Run
 
 # Our short names -> settings under `training`.
 SETTINGS = {

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from pilothouse.planning.memory import GIB, Memory
-from pilothouse.planning.outlook import Outlook, data_parallel_size, microbatch_count
+from pilothouse.planning.cost.memory import GIB, Memory
+from pilothouse.planning.cost.published import Row
+from pilothouse.planning.cost.throughput import Estimate
+from pilothouse.planning.forecast import Outlook, data_parallel_size, microbatch_count
 from pilothouse.planning.placement import Group, Placement
-from pilothouse.planning.throughput import Estimate
-from pilothouse.published import Row
-from pilothouse_pod.run import Run
+from pilothouse_pod.formats.run import Run
 
 _BAR_WIDTH = 40
 

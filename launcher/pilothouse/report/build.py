@@ -7,10 +7,11 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from pilothouse.artifacts.runfolder import RunFolder
+from pilothouse.clients.request import Request
 from pilothouse.clients.storage import Storage, is_bucket, open_storage
 from pilothouse.errors import InputError
-from pilothouse.published import published_for
-from pilothouse.rendering import render
+from pilothouse.planning.cost.published import published_for
 from pilothouse.report.from_folder import read_folder
 from pilothouse.report.from_log import read_logs
 from pilothouse.report.goodput import goodput_of, kept_steps
@@ -19,10 +20,9 @@ from pilothouse.report.model import Report
 from pilothouse.report.settings import speed_settings
 from pilothouse.report.steady import Steady, steady_state
 from pilothouse.report.trace import Steps
-from pilothouse.request import Request
-from pilothouse.runfolder import RunFolder
-from pilothouse_pod.figures import Speed, speed
-from pilothouse_pod.run import Run
+from pilothouse.values.rendering import render
+from pilothouse_pod.formats.run import Run
+from pilothouse_pod.speed.figures import Speed, speed
 
 _LOG_NAME = re.compile(r".*(\.(log|txt|out|err)|dllogger\.json)(\.\d+)?(\.gz)?", re.IGNORECASE)
 

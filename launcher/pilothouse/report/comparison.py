@@ -6,7 +6,7 @@ from typing import Any
 
 from pilothouse.report.model import Report
 from pilothouse.report.wording import duration, loss_text
-from pilothouse_pod.figures import figure
+from pilothouse_pod.speed.figures import figure
 
 UNSET = "-"
 

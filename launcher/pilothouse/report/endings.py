@@ -4,10 +4,10 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
+from pilothouse.artifacts.runfolder import RunFolder
 from pilothouse.report.history import FAILED, INTERRUPTED, LOST, RUNNING, SUCCEEDED, Ending
-from pilothouse.runfolder import RunFolder
-from pilothouse_pod import exit_codes
-from pilothouse_pod.artifact_format import ECHO, EXIT_FILE, KINDS, Exit, Start, StartId
+from pilothouse_pod.formats import exit_codes
+from pilothouse_pod.formats.artifact_format import ECHO, EXIT_FILE, KINDS, Exit, Start, StartId
 
 SILENT_S = 900  # a run that has written nothing for this long may be gone
 _LAST_WORDS = re.compile(r"\[pilothouse\] exiting with code (\d{1,3})$")

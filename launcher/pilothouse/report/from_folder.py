@@ -3,13 +3,13 @@
 import dataclasses
 from dataclasses import dataclass
 
+from pilothouse.artifacts.runfolder import RunFolder, line_time
 from pilothouse.report.endings import SILENT_S, ending_of, first_start, status_of
 from pilothouse.report.history import FAILED, RUNNING, SUCCEEDED, Attempt, History, Pod, Stage
 from pilothouse.report.trace import Steps, Trace
-from pilothouse.runfolder import RunFolder, line_time
-from pilothouse_pod.artifact_format import Start, StartId
-from pilothouse_pod.run import Run
-from pilothouse_pod.steps import locate_events
+from pilothouse_pod.formats.artifact_format import Start, StartId
+from pilothouse_pod.formats.run import Run
+from pilothouse_pod.logs.steps import locate_events
 
 BEFORE_TRAINING = ("import", "data")
 _Pods = list[StartId]

@@ -5,12 +5,12 @@ import math
 from array import array
 from collections.abc import Iterable, Sequence
 
+from pilothouse.artifacts.logs import read_chunks
 from pilothouse.errors import InputError
-from pilothouse.logfiles import read_chunks
 from pilothouse.report.history import FAILED, INTERRUPTED, LOST, RUNNING, SUCCEEDED, Attempt, Ending, History
 from pilothouse.report.trace import Steps, Trace
-from pilothouse_pod.run import Run
-from pilothouse_pod.steps import MEGATRON_STEP, Step, locate_events
+from pilothouse_pod.formats.run import Run
+from pilothouse_pod.logs.steps import MEGATRON_STEP, Step, locate_events
 
 _TAIL_BYTES = 2**18
 _SAMPLE_BYTES, _DENSE_STEPS = 2**14, 4
@@ -120,7 +120,7 @@ def _split(trace: Trace) -> list[Steps]:
 
 
 def _ending(tail: bytes) -> Ending:
-    from pilothouse_pod.failures import FailureScanner
+    from pilothouse_pod.logs.failures import FailureScanner
 
     if b"exiting program after receiving SIGTERM" in tail:
         return Ending(outcome=INTERRUPTED)

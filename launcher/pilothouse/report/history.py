@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from pilothouse.report.trace import Steps
-from pilothouse_pod.artifact_format import Failure
-from pilothouse_pod.run import Run
+from pilothouse_pod.formats.artifact_format import Failure
+from pilothouse_pod.formats.run import Run
 
 SUCCEEDED, FAILED, INTERRUPTED, RUNNING = "succeeded", "failed", "interrupted", "running"
 LOST = "lost"  # an attempt that another followed, and of which no pod recorded the end

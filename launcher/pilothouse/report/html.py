@@ -10,7 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from pilothouse.errors import InputError
-from pilothouse.logfiles import printable
+from pilothouse.files.text import printable
 from pilothouse.report.charts import layout_chart
 
 

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from pilothouse.artifacts.runfolder import PODS, RunFolder
 from pilothouse.clients.storage import PARALLEL, Entry, Storage
 from pilothouse.errors import PilothouseError
 from pilothouse.report.endings import ending_of, first_start, status_of
 from pilothouse.report.from_folder import BEFORE_TRAINING, all_attempts
-from pilothouse.runfolder import PODS, RunFolder
-from pilothouse_pod.artifact_format import timestamp
-from pilothouse_pod.figures import describe
+from pilothouse_pod.formats.artifact_format import timestamp
+from pilothouse_pod.speed.figures import describe
 
 MAX_DEPTH = 4  # how many folders down a run may lie
 MAX_FOLDERS = 5000  # how many are looked into

@@ -5,15 +5,15 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from pilothouse.published import Published
+from pilothouse.planning.cost.published import Published
 from pilothouse.report.goodput import Goodput, kept_steps
 from pilothouse.report.history import Attempt, History
 from pilothouse.report.settings import settings
 from pilothouse.report.steady import Steady
 from pilothouse.report.trace import Steps
-from pilothouse_pod.artifact_format import Failure, timestamp
-from pilothouse_pod.figures import Speed
-from pilothouse_pod.run import Run
+from pilothouse_pod.formats.artifact_format import Failure, timestamp
+from pilothouse_pod.formats.run import Run
+from pilothouse_pod.speed.figures import Speed
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from pilothouse.report.acceptance import Acceptance
 from pilothouse.report.goodput import PARTS, Goodput
 from pilothouse.report.history import FAILED, INTERRUPTED, SUCCEEDED
 from pilothouse.report.model import Report
-from pilothouse_pod.figures import figure, speed_rows
+from pilothouse_pod.speed.figures import figure, speed_rows
 
 _TONES = {SUCCEEDED: "good", FAILED: "bad", INTERRUPTED: "warn"}
 _LANES = 12  # with more attempts than this, the timeline is one lane

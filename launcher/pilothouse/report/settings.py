@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from pilothouse_pod.redaction import Redactor
-from pilothouse_pod.run import Run
+from pilothouse_pod.formats.redaction import Redactor
+from pilothouse_pod.formats.run import Run
 
 _SHAPE = ("layers", "hidden", "ffn", "heads", "vocab", "experts", "topk")
 

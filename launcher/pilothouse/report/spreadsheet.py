@@ -4,12 +4,12 @@ import csv
 import io
 from collections.abc import Iterable, Iterator, Sequence
 
-from pilothouse.logfiles import printable
+from pilothouse.files.text import printable
 from pilothouse.report.goodput import kept_steps
 from pilothouse.report.model import Report
 from pilothouse.report.settings import speed_settings
-from pilothouse_pod.artifact_format import timestamp
-from pilothouse_pod.figures import Speed, speed
+from pilothouse_pod.formats.artifact_format import timestamp
+from pilothouse_pod.speed.figures import Speed, speed
 
 STEP_COLUMNS = (
     *("step", "attempt", "repeated_later", "ended_at", "step_time_s", "loss"),

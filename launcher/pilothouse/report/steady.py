@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pilothouse.report.trace import Steps
-from pilothouse_pod.figures import warm_up
+from pilothouse_pod.speed.figures import warm_up
 
 OUTLIER_MARGIN = 0.1  # an outlier lies this far from the median, and also far outside the usual scatter
 _OUTLIER_DEVIATIONS = 7.5  # median absolute deviations: five standard deviations of a normal distribution

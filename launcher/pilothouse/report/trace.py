@@ -4,7 +4,7 @@ import math
 from array import array
 from dataclasses import dataclass, field
 
-from pilothouse_pod.steps import CheckpointEvent, Event, Memory, Step, ValidationLoss
+from pilothouse_pod.logs.steps import CheckpointEvent, Event, Memory, Step, ValidationLoss
 
 _NO_LOSS = -math.inf  # not logged, as against NaN, which the trainer computed
 

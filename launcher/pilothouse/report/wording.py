@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 from pilothouse.report.goodput import PARTS, kept_steps
 from pilothouse.report.history import FAILED, INTERRUPTED, RUNNING, SUCCEEDED
 from pilothouse.report.model import Report
-from pilothouse_pod.artifact_format import Failure
-from pilothouse_pod.figures import describe, figure, speed_rows
+from pilothouse_pod.formats.artifact_format import Failure
+from pilothouse_pod.speed.figures import describe, figure, speed_rows
 
 Rows = list[tuple[str, ...]]
 ATTEMPT_HEADER = ("Attempt", "Started (UTC)", "Lasted", "Steps", "Repeated later", "Outcome")

@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Sequence
 
 from pilothouse_pod.engines.command import Command, Site
-from pilothouse_pod.run import Run
+from pilothouse_pod.formats.run import Run
 
 
 def trainer_command(run: Run, overrides: Sequence[str], site: Site) -> Command:

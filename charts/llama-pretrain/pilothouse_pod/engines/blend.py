@@ -8,8 +8,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pilothouse_pod.corpus import Corpus, prefixes
-from pilothouse_pod.run import Run
+from pilothouse_pod.formats.corpus import Corpus, prefixes
+from pilothouse_pod.formats.run import Run
 
 MIN_DOCUMENTS = 10  # with fewer in a file, over a tenth of all the data would be held out
 _TRAINING_PARTS = {"bridge": 9999, "nemo2": 99990}  # each trainer's own, so validation changes no training sample

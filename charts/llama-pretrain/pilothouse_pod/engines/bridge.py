@@ -12,7 +12,7 @@ from pilothouse_pod.engines.bridge_models import PINNED_REVISIONS, llama_config
 from pilothouse_pod.engines.bridge_tuning import add_tuning
 from pilothouse_pod.engines.command import Command, Entry, Site
 from pilothouse_pod.engines.stage_commands import data_folder, weights_folder
-from pilothouse_pod.run import Model, Preset, Run
+from pilothouse_pod.formats.run import Model, Preset, Run
 
 SCRIPT = "/opt/Megatron-Bridge/scripts/performance/run_script.py"
 PRESET_STEPS = 50

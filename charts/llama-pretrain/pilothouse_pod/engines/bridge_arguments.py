@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from pilothouse_pod.engines.command import Expectation
 from pilothouse_pod.engines.overrides import assignments, hydra_word
-from pilothouse_pod.run import Run
+from pilothouse_pod.formats.run import Run
 
 _SENT_ON_REQUEST = ("mode", "checkpoint.", "data.", "validation.")
 

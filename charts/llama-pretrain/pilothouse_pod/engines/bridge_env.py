@@ -6,7 +6,7 @@ InfiniBand clusters, and are left to the network plugin.
 
 from dataclasses import replace
 
-from pilothouse_pod.run import Model, Run
+from pilothouse_pod.formats.run import Model, Run
 
 
 def tuning_env(run: Run, model: Model) -> dict[str, str | None]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pilothouse_pod.run import Model
+from pilothouse_pod.formats.run import Model
 
 # From v0.6.0 the recipe asks for this commit and not for main. Source: recipes/qwen/h100/qwen3_moe.py
 PINNED_REVISIONS = {"Qwen/Qwen3-30B-A3B": "ad44e777bcd18fa416d9da3bd8f70d33ebb85d39"}

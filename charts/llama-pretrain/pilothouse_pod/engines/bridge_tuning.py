@@ -5,7 +5,7 @@ The tuning is always sent in full: the checks were made on our table, and a pres
 
 from pilothouse_pod.engines.bridge_arguments import Arguments
 from pilothouse_pod.engines.command import Site
-from pilothouse_pod.run import Model, Preset, Run
+from pilothouse_pod.formats.run import Model, Preset, Run
 
 _GATHER_IN_STEP = [f"{section}.overlap_param_gather_with_optimizer_step" for section in ("optimizer", "comm_overlap")]
 

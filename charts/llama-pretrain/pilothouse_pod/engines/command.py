@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pilothouse_pod.corpus import Corpus
+from pilothouse_pod.formats.corpus import Corpus
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,9 +6,9 @@ from pilothouse_pod.engines import schedule, stage_commands
 from pilothouse_pod.engines.blend import Blend, blend_of
 from pilothouse_pod.engines.command import Command, Site
 from pilothouse_pod.engines.nemo2_models import OVERLAP, SOURCES, model_settings, tuning_env
+from pilothouse_pod.engines.nemo2_words import Part, Settings, key_of, under, word
 from pilothouse_pod.engines.overrides import assignments
-from pilothouse_pod.run import Model, Run
-from pilothouse_pod.trainers.nemo2.words import Part, Settings, key_of, under, word
+from pilothouse_pod.formats.run import Model, Run
 
 _CALLBACKS, _CONFIG, _STRATEGY = "trainer.callbacks", "model.config", "trainer.strategy"
 _PLUGINS = {

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from pilothouse_pod.run import Model, Run
-from pilothouse_pod.trainers.nemo2.words import Part, Settings, under
+from pilothouse_pod.engines.nemo2_words import Part, Settings, under
+from pilothouse_pod.formats.run import Model, Run
 
 OVERLAP = "trainer.callbacks.MegatronCommOverlapCallback"
 

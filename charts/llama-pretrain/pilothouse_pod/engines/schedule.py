@@ -4,7 +4,7 @@ import contextlib
 import math
 
 from pilothouse_pod.engines.command import Site
-from pilothouse_pod.run import Resilience, Run
+from pilothouse_pod.formats.run import Resilience, Run
 
 
 def warmup_steps(run: Run) -> int:

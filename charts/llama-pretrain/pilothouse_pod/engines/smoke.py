@@ -6,7 +6,7 @@ from pilothouse_pod.engines.command import Command, Site
 from pilothouse_pod.engines.overrides import assignments
 from pilothouse_pod.engines.schedule import load_folder, timeout_minutes
 from pilothouse_pod.engines.stage_commands import data_folder, weights_folder
-from pilothouse_pod.run import Run
+from pilothouse_pod.formats.run import Run
 
 
 def command(run: Run, overrides: Sequence[str], site: Site) -> Command:

@@ -10,7 +10,7 @@ from pilothouse_pod.engines import trainer_command
 from pilothouse_pod.engines.bridge_models import llama_config
 from pilothouse_pod.engines.command import Command, Site
 from pilothouse_pod.engines.overrides import assignments
-from pilothouse_pod.run import Model, Run
+from pilothouse_pod.formats.run import Model, Run
 
 _BRIDGE_SCRIPT = "/opt/Megatron-Bridge/scripts/performance/run_script.py"
 _SHAPES_THE_DATA = re.compile(r"\+*data\.(seed|tokenizer|dataset_kwargs|packed_sequence_specs)\b")  # nemo2's overrides

@@ -38,7 +38,7 @@ def checkpoint_differences(config: Any, given: Collection[str]) -> list[str]:
     """Nothing for a checkpoint that does not say what it holds."""
     import yaml
 
-    from pilothouse_pod.checkpoints import newest
+    from pilothouse_pod.checkpoints.megatron import newest
 
     folder = config.checkpoint.pretrained_checkpoint
     if not folder or not (recorded := newest(Path(folder)) / "run_config.yaml").is_file():

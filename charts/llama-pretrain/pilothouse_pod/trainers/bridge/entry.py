@@ -17,8 +17,8 @@ from typing import Any
 
 from pilothouse_pod.engines.command import Command, Entry
 from pilothouse_pod.engines.overrides import assignments
-from pilothouse_pod.exit_codes import refuse
-from pilothouse_pod.run import Run
+from pilothouse_pod.formats.exit_codes import refuse
+from pilothouse_pod.formats.run import Run
 from pilothouse_pod.trainers.bridge import architecture, repairs, settings
 
 _BOOTSTRAPPED = "PILOTHOUSE_BOOTSTRAPPED_SCRIPT"

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pilothouse_pod.exit_codes import refuse
+from pilothouse_pod.formats.exit_codes import refuse
 from pilothouse_pod.trainers.bridge import architecture, squad
 
 

@@ -12,7 +12,7 @@ import nemo_run
 import torch
 from fiddle.experimental.dataclasses import convert_dataclasses_to_configs
 
-from pilothouse_pod.trainers.nemo2.words import ConfigError, Part
+from pilothouse_pod.engines.nemo2_words import ConfigError, Part
 
 _DDP = Part("DistributedDataParallelConfig")
 

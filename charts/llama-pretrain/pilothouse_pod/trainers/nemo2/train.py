@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from pilothouse_pod.trainers.nemo2.folder import newest_checkpoint
-from pilothouse_pod.trainers.nemo2.words import ConfigError, parse
+from pilothouse_pod.checkpoints.nemo import newest_checkpoint
+from pilothouse_pod.engines.nemo2_words import ConfigError, parse
 
 
 def read_arguments(argv: Sequence[str]) -> argparse.Namespace:

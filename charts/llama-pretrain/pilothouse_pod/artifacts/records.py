@@ -1,0 +1,84 @@
+"""What a pod stores about itself besides its log: start.json, the summary and exit.json."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import platform
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pilothouse_pod.artifacts.summary import Summary
+from pilothouse_pod.formats.artifact_format import EXIT_FILE, START_FILE, Exit, Start
+from pilothouse_pod.formats.redaction import Redactor
+from pilothouse_pod.node.pod import Pod
+
+_PACKAGES = ("torch", "megatron-bridge", "megatron-core", "nemo-toolkit", "transformer-engine", "transformers")
+_IMAGE_VARIABLES = ("CUDA_VERSION", "CUDNN_VERSION", "NCCL_VERSION", "NVIDIA_PYTORCH_VERSION")
+
+
+class Records:
+    """The supervisor's threads add to it, and the publisher's reads it."""
+
+    def __init__(self, pod: Pod, redactor: Redactor, started_at: float) -> None:
+        self.exit: Exit | None = None
+        self._redactor = redactor
+        self._lock = threading.Lock()
+        self._start = Start(
+            pod=pod.name,
+            node=pod.node,
+            stage=pod.stage.name,
+            index=pod.index,
+            restart_attempt=pod.restart_attempt,
+            jobset_uid=pod.jobset_uid,
+            started_at=started_at,
+            run=pod.run,
+        )
+        self._summary = Summary(self._start)
+
+    def describe(self, launcher: Sequence[str], trainer: Sequence[str], env: Mapping[str, str]) -> None:
+        # On a workstation the shell's own variables are the user's business, and are left out unless we changed them.
+        inherited = os.environ.get("PILOTHOUSE_INHERITED", "").split()
+        private = {"PILOTHOUSE_INHERITED", *(name for name in inherited if env.get(name) == os.environ.get(name))}
+        kept = self._redactor.env({name: value for name, value in env.items() if name not in private})
+        self._start = dataclasses.replace(self._start, launcher=tuple(launcher), trainer=tuple(trainer), env=kept)
+
+    def add(self, event: Any, at: float) -> None:
+        with self._lock:
+            self._summary.add(event, at)
+
+    def files(self) -> dict[str, bytes]:
+        """start.json first and exit.json last."""
+        ended = self.exit
+        with self._lock:
+            summary = self._summary.files(ended)
+        start = dataclasses.replace(self._start, versions={"pilothouse": self._start.run.version, **_versions()})
+        files = {START_FILE: self._json(start), **{name: self._redactor.data(data) for name, data in summary.items()}}
+        return files | ({EXIT_FILE: self._json(ended)} if ended else {})
+
+    def _json(self, record: Start | Exit) -> bytes:
+        return json.dumps(self._redactor.tree(dataclasses.asdict(record)), indent=1).encode() + b"\n"
+
+
+@functools.cache
+def installed_version(package: str) -> str | None:
+    from importlib import metadata
+
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "kernel": platform.release()}
+    versions |= {package: version for package in _PACKAGES if (version := installed_version(package))}
+    versions |= {
+        name.lower().removesuffix("_version"): os.environ[name] for name in _IMAGE_VARIABLES if name in os.environ
+    }
+    if (driver := Path("/sys/module/nvidia/version")).exists():
+        versions["driver"] = driver.read_text().strip()
+    return versions

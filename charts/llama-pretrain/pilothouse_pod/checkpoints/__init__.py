@@ -1,0 +1,5 @@
+"""The trainers' checkpoint folders."""
+
+from pilothouse_pod.moved import names_of
+
+globals()["__getattr__"] = names_of(__name__)

@@ -1,0 +1,1 @@
+"""What a pod checks and readies before an attempt."""

@@ -1,0 +1,1 @@
+"""Reading a trainer's output: steps, and failures."""

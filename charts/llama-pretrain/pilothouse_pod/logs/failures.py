@@ -1,0 +1,326 @@
+"""Find, in one pod's output, the failure that stopped it."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from pilothouse_pod.formats.artifact_format import ECHO, FATAL, FAULT, UNKNOWN, Failure
+from pilothouse_pod.logs import signatures
+from pilothouse_pod.logs.signatures import WARNING, Signature
+
+# An uncaught error ends torchrun within seconds, so one that the pod outlives by a minute was handled. This matters on
+# the pods that print no steps. A fault may instead show only when a collective times out, which can take half an hour.
+OUTLIVED_S = 60
+FAULT_OUTLIVED_S = 3600
+MAX_LINE_BYTES = 4000
+MAX_EVIDENCE_CHARS = 600
+MAX_SUSPECTS = 200
+MAX_TRACEBACK_LINES = 2000
+
+UNRECOGNISED = "unrecognised"
+_UNRECOGNISED_ADVICE = "Read the log above this line. If only one node shows it, try --set 'avoidNodes={{node}}'."
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+# What kubectl, a container runtime, our own log, srun and torchrun's --tee put before a line.
+_PREFIX = re.compile(
+    r"(?:\[pod/\S+\] |\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.,]*(?:Z|[+-]\d\d:?\d\d)?\]?[ \t](?:std(?:out|err) [FP] )?"
+    r"| {0,4}\d{1,5}: |\[[a-z_]+\d+\]:(?=\[rank)|\[default\d+\]:)*"
+)
+_RANK = re.compile(r"\[rank(\d{1,7})\]: ?")
+_NAMED_RANK = re.compile(r"\b[Rr]ank (\d{1,7})\]")
+_EXCEPTION = re.compile(r"(?:\w+\.)*\w*(?:Error|Exception)(?:: |:?$)")
+_LAST_LINE = re.compile(r"(?:[\w<>]+\.)*[A-Z]\w*[a-z]\w*(?:: |:?$)")  # an exception of any name
+_OTHER_ERROR = re.compile(
+    r"Fatal Python error: |\s*what\(\): |\S+: line \d+: .*(?:command not found|No such file|Permission denied)|E: \w"
+    r"|(?:FATAL|CRITICAL|ERROR|[Ee]rror|fatal)\b[: ]|\[(?:NeMo E|ERROR)\b"
+)
+_MERE_NOTE = re.compile(r"\w*Warning: |\bWARNING\b|\b(?:INFO|DEBUG)\b|^\[NeMo [WI] |^\[?[WI]\d{3,4} |^[Ww]arning\b")
+# The line before a traceback that was only logged. Any other warning may just happen to precede a crash.
+_HANDLED = re.compile(
+    r"Exception ignored |--- Logging error|(?:Warning: |\bWARNING\b|^\[NeMo W ).*"
+    r"(?i:fail|error|exception|unable|could not|cannot|ignor|falling|retry|skip|optional|:$)"
+)
+_TORCHRUN_WRAPPER = re.compile(r"ChildFailedError|CalledProcessError: .*torchrun")
+_CLOSING = re.compile(r"Sending process (\d+) closing signal")
+_SUMMARY_RANK = re.compile(r"\s+rank\s+: (\d{1,7}) \(local_rank")
+_RANK_EXIT = re.compile(r"(?:\s+exitcode\s+: |.*failed \(exitcode: )(-?\d{1,3})\b.*\(pid: (\d+)\)")
+_CRASH_CODES = (-4, -7, -8, -11)
+_LAST_WORDS_LINES = 50  # how far above torchrun's report a rank's own complaint may be
+_LOWER_CASE = bytes(range(256)).lower()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suspect:
+    failure: Failure
+    line: int  # counted from 1
+    certain: bool = False  # the process cannot have outlived it
+    start_up: bool = False
+    weak: bool = False  # a line that merely calls itself an error
+    exit_code: int = 0  # set if this is torchrun's report of a rank's end
+
+
+@dataclass
+class _Traceback:
+    """Where one rank is in printing an exception."""
+
+    open: bool = False
+    handled: bool = False
+    link: str = ""  # "cause" or "context", if the exception being printed is chained to `raised`
+    raised: Suspect | None = None
+
+
+class FailureScanner:
+    """Reads a log as it grows. `time_of` gives a stored line's own time; `cluster` adds Kubernetes' messages."""
+
+    def __init__(self, *, cluster: bool = False, time_of: Callable[[str], float | None] | None = None) -> None:
+        self._cluster = cluster
+        self._triggers = [word.encode() for word in signatures.TRIGGERS + signatures.CLUSTER_TRIGGERS * cluster]
+        self._time_of = time_of
+        self._line = 0
+        self._now = 0.0
+        self.warnings: dict[str, Suspect] = {}
+        self.progressed()
+
+    def progressed(self) -> None:
+        """A training step was seen, so nothing before it stopped training."""
+        self._suspects: list[Suspect] = []
+        self._exits: dict[str, Suspect] = {}  # by process id
+        self._closed: set[str] = set()  # processes that torchrun itself ended
+        self._tracebacks: dict[int | None, _Traceback] = {}
+        self._follow = 0  # how many more lines to read even if they hold no trigger
+        self._summary_rank: int | None = None
+        self._ending_at: float | None = None
+        self._previous = b""
+
+    def feed(self, chunk: bytes, at: float, first_line: int | None = None) -> None:
+        """Take whole lines, printed at Unix time `at`. `first_line` numbers them, if they do not follow the last."""
+        self._line = self._line if first_line is None else first_line - 1
+        self._now = max(self._now, at)
+        lines_after = self._line + chunk.count(b"\n")
+        # A mistake here must not take down the supervisor, and with it a healthy run.
+        with contextlib.suppress(Exception):
+            self._scan(chunk, at)
+        self._line = lines_after
+        self._previous = _line_before(chunk, len(chunk))
+
+    def verdict(self, now: float | None = None) -> Failure | None:
+        """The first real failure, else an echo. Pass `now` if the pod may have run on in silence."""
+        suspects = self.suspects(now)
+        return suspects[0].failure if suspects else None
+
+    def suspects(self, now: float | None = None) -> list[Suspect]:
+        """All that may have stopped the pod, the most telling first."""
+        end = self._ending_at if self._ending_at is not None else max(self._now, now or 0.0)
+        printed = [suspect for suspect in self._suspects if not _outlived(suspect, end)]
+        exits = [_with_last_words(ended, printed) for ended in self._exits.values() if not _explained(ended, printed)]
+        return sorted(printed + exits, key=lambda suspect: (standing(suspect), suspect.line))
+
+    def _scan(self, chunk: bytes, at: float) -> None:
+        # Ordinary output is a few lines repeated with other numbers, so look at each of them only once.
+        distinct = b"\n".join(set(chunk.translate(_LOWER_CASE, b"0123456789").split(b"\n")))
+        present = [word for word in self._triggers if word in distinct]
+        starts = iter(_lines_holding(chunk.lower(), present) if present else ())
+        position = 0
+        while position < len(chunk):
+            start = position if self._follow else next((s for s in starts if s >= position), -1)
+            if start < 0:
+                return
+            self._line += chunk.count(b"\n", position, start) + 1
+            position = chunk.find(b"\n", start) + 1 or len(chunk)
+            self._follow = max(self._follow - 1, 0)
+            before = _line_before(chunk, start) if start else self._previous
+            self._read(chunk[start : min(position, start + MAX_LINE_BYTES)], before, at)
+
+    def _read(self, raw: bytes, before: bytes, at: float) -> None:
+        rank, message = _split(raw)
+        if not message or message.startswith("[pilothouse] "):
+            return
+        if len(self._tracebacks) > MAX_SUSPECTS:
+            self._tracebacks.clear()
+        state = self._tracebacks.setdefault(rank, _Traceback())
+        if message.startswith("Traceback (most recent call last)"):
+            if not state.link:
+                # torch adds the rank only to exceptions that nobody caught.
+                state.handled = rank is None and bool(_HANDLED.search(_split(before)[1]))
+            state.open, self._follow = True, MAX_TRACEBACK_LINES
+        elif message.startswith(("During handling of the above exception", "The above exception was the direct cause")):
+            state.link = "context" if message.startswith("During") else "cause"
+        elif not (state.open and self._follow and message.startswith("  ")):  # not a frame or its source
+            at = (self._time_of and self._time_of(raw.decode(errors="replace"))) or at
+            self._read_torchrun(message, at)
+            self._read_message(message, rank, state, at)
+
+    def _read_torchrun(self, message: str, at: float) -> None:
+        if match := _SUMMARY_RANK.match(message):
+            self._summary_rank = int(match[1])
+        elif match := _CLOSING.search(message):
+            self._ending_at = self._ending_at or at
+            if len(self._closed) < MAX_SUSPECTS:
+                self._closed.add(match[1])
+        elif match := _RANK_EXIT.match(message):
+            self._ending_at = self._ending_at or at
+            code, pid = int(match[1]), match[2]
+            rank, self._summary_rank = self._summary_rank, None
+            if earlier := self._exits.get(pid):
+                self._exits[pid] = replace(earlier, failure=replace(earlier.failure, rank=rank))
+            elif pid not in self._closed and len(self._exits) < MAX_SUSPECTS:
+                self._exits[pid] = Suspect(failure=_rank_exit(code, message, at, rank), line=self._line, exit_code=code)
+
+    def _read_message(self, message: str, rank: int | None, state: _Traceback, at: float) -> None:
+        raised = bool(_EXCEPTION.match(message) or (state.open and _LAST_LINE.match(message)))
+        uncaught = raised and rank is not None
+        handled = raised and state.open and state.handled
+        if raised:
+            state.open = False
+            # The message may go on for a few lines.
+            self._follow = self._follow if any(other.open for other in self._tracebacks.values()) else 3
+        if _TORCHRUN_WRAPPER.search(message) or _RANK_EXIT.match(message):
+            return
+        signature = _match(message, self._cluster)
+        if signature and signature.kind in (FATAL, FAULT) and not raised and _is_note(message, signature):
+            return
+        if not (signature or raised or _OTHER_ERROR.match(message)):
+            return
+        if handled:
+            signature, raised, state.link = None, False, ""
+        if rank is not None:
+            self._suspects = [suspect for suspect in self._suspects if suspect.certain or not suspect.start_up]
+        elif named := _NAMED_RANK.search(message):
+            rank = int(named[1])
+        suspect = Suspect(
+            failure=failure_of(signature, message, at, rank),
+            line=self._line,
+            certain=uncaught or bool(signature and signature.final),
+            start_up=bool(signature and signature.start_up),
+            weak=not (signature or raised),
+        )
+        if suspect.failure.kind == WARNING:
+            self.warnings.setdefault(suspect.failure.cause, suspect)
+            return
+        if raised:
+            link, state.link = state.link, ""
+            if link and state.raised:
+                if not _supersedes(suspect, state.raised, link):
+                    return
+                self._suspects = [other for other in self._suspects if other is not state.raised]
+            state.raised = suspect
+        self._add(suspect)
+
+    def _add(self, new: Suspect) -> None:
+        if self._ending_at is None:
+            self._suspects = [suspect for suspect in self._suspects if not _outlived(suspect, new.failure.at)]
+        alike = [s for s in self._suspects if (s.failure.cause, s.weak) == (new.failure.cause, new.weak)]
+        same_rank = [suspect for suspect in alike if suspect.failure.rank == new.failure.rank]
+        # The first is the one to quote; the newest stands in once the first has been outlived.
+        if len(same_rank) > 1 or len(alike) >= MAX_SUSPECTS:
+            newest = (same_rank[1:] or alike)[-1]
+            self._suspects = [suspect for suspect in self._suspects if suspect is not newest]
+        self._suspects.append(new)
+
+
+def standing(suspect: Suspect) -> int:
+    """Lower is more telling: recognised, unrecognised, an echo, and last a line that only calls itself an error."""
+    return 3 if suspect.weak else {UNKNOWN: 1, ECHO: 2}.get(suspect.failure.kind, 0)
+
+
+def failure_of(signature: Signature | None, evidence: str, at: float = 0.0, rank: int | None = None) -> Failure:
+    """The failure that a signature describes, or with None an unrecognised one."""
+    cause, kind, summary, advice = (
+        (signature.cause, signature.kind, signature.summary, signature.advice)
+        if signature
+        else (UNRECOGNISED, UNKNOWN, "An unrecognised error stopped the run.", _UNRECOGNISED_ADVICE)
+    )
+    quoted = evidence.strip()[:MAX_EVIDENCE_CHARS]
+    return Failure(cause=cause, kind=kind, summary=summary, evidence=quoted, advice=advice, at=at, rank=rank)
+
+
+def located(failure: Failure, pod: str, node: str) -> Failure:
+    return replace(failure, pod=pod, node=node, advice=failure.advice.replace("{node}", node or "NODE"))
+
+
+@functools.lru_cache(maxsize=128)  # a warning that floods the log is matched once
+def _match(message: str, cluster: bool) -> Signature | None:
+    table = signatures.SIGNATURES if cluster else signatures.IN_LOGS
+    return next((signature for signature in table if signature.matches(message)), None)
+
+
+def _rank_exit(code: int, message: str, at: float, rank: int | None) -> Failure:
+    if code == -9:
+        return failure_of(signatures.KILLED, message, at, rank)
+    if code in _CRASH_CODES:
+        return failure_of(signatures.CRASHED, message, at, rank)
+    if code in (-15, -2, 143):
+        return failure_of(signatures.named("terminated"), message, at, rank)
+    ending = f"exited with code {code}" if code > 0 else f"was ended by signal {-code}"
+    return replace(failure_of(None, message, at, rank), summary=f"A rank {ending}, for an unrecognised reason.")
+
+
+def _explained(report: Suspect, printed: Sequence[Suspect]) -> bool:
+    """Whether the rank had said why it ends. Ranks often abort or crash on their way out, but never kill themselves."""
+    rank = report.failure.rank
+    said = [s.failure for s in printed if not s.weak and s.failure.cause not in ("terminated", "dns_not_resolved")]
+    if report.exit_code == -9:
+        return False
+    if report.exit_code in _CRASH_CODES:
+        return any(s.certain and s.failure.rank == rank for s in printed)
+    return any(rank is None or failure.rank in (rank, None) for failure in said)
+
+
+def _with_last_words(report: Suspect, printed: Sequence[Suspect]) -> Suspect:
+    """A rank that exits without a traceback has often printed a line that calls itself an error."""
+    said = [suspect for suspect in printed if suspect.weak and 0 < report.line - suspect.line <= _LAST_WORDS_LINES]
+    if not said or report.failure.kind != UNKNOWN:
+        return report
+    return replace(report, line=said[-1].line, failure=replace(report.failure, evidence=said[-1].failure.evidence))
+
+
+def _outlived(suspect: Suspect, now: float) -> bool:
+    limit = OUTLIVED_S if suspect.failure.kind in (FATAL, UNKNOWN) else FAULT_OUTLIVED_S
+    return not suspect.certain and suspect.failure.at > 0 and now - suspect.failure.at > limit
+
+
+def _supersedes(new: Suspect, earlier: Suspect, link: str) -> bool:
+    """Of two chained exceptions, whether the later one is the better account."""
+    if earlier.start_up and link == "context":  # an import that had a fallback
+        return True
+    if earlier.failure.kind == UNKNOWN:
+        return new.failure.kind != ECHO or link == "cause"
+    if earlier.failure.kind == FATAL:  # a fault while it was being handled might not come again
+        return new.failure.kind == FAULT and link == "context"
+    return earlier.failure.kind == ECHO and standing(new) == 0
+
+
+def _is_note(message: str, signature: Signature) -> bool:
+    """Whether a warning or a log of progress merely holds the signature's words. c10d logs its waiting as INFO."""
+    exempt = signature.start_up or signature in signatures.IN_CLUSTER or "NCCL WARN" in message
+    return not exempt and bool(_MERE_NOTE.search(message))
+
+
+def _split(raw: bytes) -> tuple[int | None, str]:
+    """A line's rank, if torch marked it, and its text without prefixes."""
+    text = _COLOUR.sub("", raw.decode(errors="replace")).rstrip()
+    prefix = _PREFIX.match(text)
+    # A progress bar leaves its last state before a carriage return.
+    text = text[prefix.end() if prefix else 0 :].rpartition("\r")[2]
+    rank = None if text.startswith("[pilothouse] ") else _RANK.search(text, 0, 200)
+    if not rank or _MERE_NOTE.search(text, 0, rank.start()):
+        return None, text
+    return int(rank[1]), text[rank.end() :]
+
+
+def _line_before(chunk: bytes, start: int) -> bytes:
+    floor = max(start - MAX_LINE_BYTES, 0)
+    return chunk[max(chunk.rfind(b"\n", floor, max(start - 1, 0)) + 1, floor) : start]
+
+
+def _lines_holding(text: bytes, words: Sequence[bytes]) -> list[int]:
+    """Where the lines that hold any of the words start. bytes.find is many times faster than a regular expression."""
+    starts = set()
+    for word in words:
+        found = text.find(word)
+        while found >= 0:
+            starts.add(text.rfind(b"\n", 0, found) + 1)
+            end = text.find(b"\n", found)
+            found = text.find(word, end) if end >= 0 else -1
+    return sorted(starts)

@@ -1,0 +1,91 @@
+"""What the supervisor learns from the launcher's output."""
+
+import re
+import time
+from dataclasses import dataclass
+
+from pilothouse_pod.artifacts.records import Records
+from pilothouse_pod.formats.artifact_format import FATAL, FAULT, Failure
+from pilothouse_pod.logs.failures import FailureScanner
+from pilothouse_pod.logs.steps import CheckpointEvent, Step, ValidationLoss, locate_events, without_colour
+
+Note = tuple[str, int | None, int | None]  # kind, step and total, as `Watchdog.note` takes them
+_TORCHRUN_FAILED = (b".errors.ChildFailedError", b'torch/distributed/run.py", line', b"torchrun: error: ")
+_CLOSING = re.compile(rb"Sending process (\d+) closing signal")
+_RANK_ENDED = b"failed (exitcode: "
+# torch's own mark on an exception that nobody caught has a space after it, and a prefix from `torchrun --tee` has none.
+_UNCAUGHT = re.compile(rb"\[rank\d+\]: (?:Traceback \(most recent|[\w.]*(?:Error|Exception)\b)")
+_UNCAUGHT_EARLY = b"[pilothouse] nothing caught that error"  # from startup/sitecustomize.py
+_EARLY_STOP = re.compile(rb"xiting program (?:at iteration (\d{1,12})|after [\d.e-]+ minutes|due to straggler)")
+
+
+@dataclass(frozen=True)
+class Observation:
+    notes: tuple[Note, ...]  # the newest of each kind, in order
+    closing: frozenset[int]  # ranks that torchrun is closing
+    left_on_signal: bool  # the trainer saved and is leaving early, with exit code 0
+    rank_crashed: bool = False  # of an uncaught error, after which it may yet fail to exit
+    carries_on: bool = False  # after any such error, torchrun has seen the rank end or a step was made
+
+    def __bool__(self) -> bool:
+        return bool(self.notes or self.closing or self.left_on_signal or self.rank_crashed or self.carries_on)
+
+
+class Observer:
+    def __init__(self, records: Records) -> None:
+        self.scanner = FailureScanner()
+        self.scanning = True  # until the supervisor ends the launcher, after which errors are its own doing
+        self.torchrun_failed = False  # and no step has come since
+        self._records = records
+
+    def examine(self, chunk: bytes) -> Observation:
+        at = time.time()
+        notes: dict[tuple[str, bool], Note] = {}
+        last_step, chunk = -1, without_colour(chunk)
+        for offset, event in locate_events(chunk, validation=True):
+            self._records.add(event, at)
+            if isinstance(event, Step):
+                note: Note = ("step", event.number, event.total)
+                last_step = offset
+            elif isinstance(event, CheckpointEvent):
+                note = (event.kind, event.step, None)
+            elif isinstance(event, ValidationLoss):
+                note = ("validated", event.step, None)
+            else:
+                continue
+            notes.pop(key := (note[0], note[1] is None), None)
+            notes[key] = note
+        if any(kind == "step" for kind, _ in notes):
+            self.torchrun_failed = False
+            self.scanner.progressed()
+        self.torchrun_failed |= any(mark in chunk for mark in _TORCHRUN_FAILED)
+        if self.scanning:
+            self.scanner.feed(chunk, at)
+        if not notes and b"Evaluating iter" in chunk:
+            notes["alive", True] = ("alive", None, None)
+        if stop := _EARLY_STOP.search(chunk):
+            notes["stopped", True] = ("stopped", int(stop[1]) if stop[1] else None, None)
+        crash = max([chunk.rfind(_UNCAUGHT_EARLY), *(match.start() for match in _UNCAUGHT.finditer(chunk))])
+        return Observation(
+            notes=tuple(notes.values()),
+            closing=frozenset(map(int, _CLOSING.findall(chunk))),
+            left_on_signal=b"exiting program after receiving SIGTERM" in chunk,
+            rank_crashed=crash >= 0,
+            carries_on=max(chunk.rfind(_RANK_ENDED), last_step) > crash,
+        )
+
+    def failure(self, *, still_running: bool = False) -> Failure | None:
+        """What the output says went wrong. A process that is still running may have handled a fatal-looking error."""
+        for suspect in self.scanner.suspects(time.time()):
+            if (
+                not still_running
+                or suspect.failure.kind == FAULT
+                or (suspect.failure.kind == FATAL and suspect.certain)
+            ):
+                return suspect.failure
+        return None
+
+    def crashed(self, finished: bool) -> bool:
+        """Whether training died, whatever the launcher's exit code says."""
+        uncaught = any(suspect.certain for suspect in self.scanner.suspects(time.time()))
+        return self.torchrun_failed or (uncaught and not finished)

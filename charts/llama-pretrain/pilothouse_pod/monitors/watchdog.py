@@ -1,0 +1,88 @@
+"""Deciding when a run has hung, from the steps and saves that any pod has seen. Times are monotonic seconds."""
+
+from collections import deque
+
+from pilothouse_pod.formats.run import Run
+
+STEP_FACTOR = 5
+SAVE_FACTOR = 3
+_PRUNE_AFTER_SAVING = ("bridge", "custom")  # Megatron says "saved", and then deletes the oldest checkpoint
+
+
+class Watchdog:
+    def __init__(self, run: Run, now: float) -> None:
+        self.stepped = False
+        self.last_step: int | None = None
+        self.finished = False
+        self.stopped = False  # the trainer has said that it leaves of its own accord
+        self._run = run
+        self._last_at = now
+        self._gaps: deque[float] = deque(maxlen=40)
+        self._first_gap = 0.0
+        self._saving: int | None = None  # the step being saved
+        self._pruning: int | None = None  # the step just saved, until the next one
+        self._longest_save = 0.0
+        self._validated = 0
+
+    def note(self, now: float, kind: str, step: int | None = None, total: int | None = None) -> None:
+        """`kind` is step, saving, saved, loaded, validated, stopped, or alive for any other sign of work."""
+        gap, self._last_at = now - self._last_at, now
+        if kind == "saving":
+            self._saving = step or self.last_step or 0
+        elif kind == "saved":
+            self._saving, self._longest_save = None, max(self._longest_save, gap)
+            self._pruning = (step or 0) if self._run.engine in _PRUNE_AFTER_SAVING else None
+            self.finished |= step == self._run.steps
+        elif kind == "validated":
+            self._validated = step or 0
+        elif kind == "stopped":
+            self.stopped = True
+            self.finished |= step == self._run.steps
+        elif kind == "step":
+            if not self.stepped:
+                self._first_gap = gap
+            elif self._saving is None:
+                self._gaps.append(gap)
+            self.stepped = True
+            if step is None or step > (self._pruning or 0):
+                self._pruning = None
+            if step is not None:
+                self.last_step, self.finished = step, step == total
+                # The last pod's line for the step that is being saved can arrive after the first pod began to save.
+                if self._saving is not None and step > self._saving:
+                    self._saving = None
+
+    def allowance(self) -> tuple[float, str]:
+        limits, interval = self._run.resilience, self._run.checkpoint.interval
+        unlogged = 2 * (self._run.log_interval - 1) * limits.step_time_s
+        if not self.stepped:
+            return limits.startup_timeout_s + unlogged, "start-up (resilience.startupTimeout)"
+        # Two pods print each step. Until a whole gap has been seen, it is known only to be shorter than start-up was.
+        observed = max(STEP_FACTOR * max(self._gaps, default=0), self._first_gap if len(self._gaps) < 3 else 0)
+        step = max(limits.step_timeout_s + unlogged, observed)
+        what = "a step (resilience.stepTimeout)"
+        if self._validating():
+            # Megatron is silent meanwhile. A batch with no backward pass takes less than a step.
+            step += self._run.validation.batches * max(self._gaps, default=limits.step_time_s)
+            what = "a validation (resilience.stepTimeout, and a step's time for each batch)"
+        # Our own trainers announce a save. Of the user's, we know only the interval that they gave.
+        silent = self._run.engine == "custom" and "checkpoint.interval" in self._run.asked
+        due = silent and (self.last_step or 1) % interval == 0
+        if self._saving is not None or self._pruning is not None or self.finished or due:
+            save = max(limits.save_timeout_s, SAVE_FACTOR * self._longest_save)
+            return step + save, "a save (resilience.saveTimeout)"
+        return step, what
+
+    def _validating(self) -> bool:
+        """Whether one may be due before the next step line. A pod that sees no step numbers cannot rule it out."""
+        interval, step = self._run.validation.interval, self.last_step
+        if not interval or step is None or self.finished:
+            return bool(interval)
+        return (step + self._run.log_interval - 1) // interval * interval >= max(step, self._validated + 1)
+
+    def overdue(self, now: float, extra_s: float = 0) -> str | None:
+        allowed, what = self.allowance()
+        if now - self._last_at <= allowed + extra_s:
+            return None
+        after = "" if self.last_step is None else f" after step {self.last_step}"
+        return f"no progress for {now - self._last_at:.0f} s{after}; {allowed:.0f} s are allowed for {what}"

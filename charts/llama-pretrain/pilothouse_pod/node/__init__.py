@@ -1,0 +1,1 @@
+"""This pod: its processes, environment, ranks and stages."""

@@ -1,0 +1,80 @@
+"""This pod: its place in the run and its folders, as the chart's variables give them."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pilothouse_pod.checkpoints import megatron
+from pilothouse_pod.engines.command import Site
+from pilothouse_pod.formats import jsonform
+from pilothouse_pod.formats.corpus import Corpus
+from pilothouse_pod.formats.run import Run, Stage
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pod:
+    run: Run
+    stage: Stage
+    index: int
+    name: str
+    node: str
+    uid: str
+    job_uid: str
+    jobset_uid: str
+    restart_attempt: int
+    runtime: Path
+    scratch: Path
+
+    @classmethod
+    def from_env(cls, env: Mapping[str, str]) -> "Pod":
+        run = jsonform.load(Run, json.loads(Path(env["PILOTHOUSE_RUN_FILE"]).read_bytes()))
+        return cls(
+            run=run,
+            stage=next(stage for stage in run.stages if stage.name == env["PILOTHOUSE_STAGE"]),
+            index=int(env.get("JOB_COMPLETION_INDEX") or 0),
+            name=env.get("PILOTHOUSE_POD_NAME", ""),
+            node=env.get("NODE_NAME", ""),
+            uid=env.get("PILOTHOUSE_POD_UID") or os.urandom(4).hex(),
+            job_uid=env.get("PILOTHOUSE_JOB_UID") or "unknown",
+            jobset_uid=env.get("JOB_UUID", ""),
+            restart_attempt=int(env.get("PILOTHOUSE_RESTART_ATTEMPT") or 0),
+            runtime=Path(env["PILOTHOUSE_RUNTIME"]),
+            scratch=Path(env["PILOTHOUSE_SCRATCH_DIR"]),
+        )
+
+    @property
+    def output(self) -> Path:
+        return self.scratch / "output"
+
+    @property
+    def rank_pids(self) -> Path:
+        """Each rank leaves an empty file here, named for its process."""
+        return self.scratch / "ranks"
+
+    @property
+    def corpora_file(self) -> Path:
+        """The sizes of the run's data files, which the supervisor reads once for all its ranks."""
+        return self.scratch / "corpora.json"
+
+    @property
+    def is_last(self) -> bool:
+        return self.index == self.stage.nodes - 1
+
+    def site(self, *, look_for_checkpoint: bool = True) -> Site:
+        run, bootstraps = self.run, False
+        if run.engine == "bridge" and run.config_source == "script":
+            from pilothouse_pod.engines.bridge import bootstrap_script
+
+            bootstraps = os.path.exists(bootstrap_script(run))
+        folder, other = run.checkpoint.folder, run.checkpoint.load_from
+        resumes = not other or bool(folder and look_for_checkpoint and megatron.has_checkpoint(Path(folder)))
+        sizes = json.loads(self.corpora_file.read_bytes()) if self.corpora_file.exists() else {}
+        return Site(
+            runtime=str(self.runtime),
+            output=str(self.output),
+            bridge_bootstraps=bootstraps,
+            resumes=resumes,
+            corpora={prefix: Corpus(**size) for prefix, size in sizes.items()},
+        )

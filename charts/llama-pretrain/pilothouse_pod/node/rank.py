@@ -1,0 +1,35 @@
+"""One rank's start: bind it to its NUMA node, wrap it in a profiler if asked, and become the trainer."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from pilothouse_pod.engines import trainer_command
+from pilothouse_pod.engines.wrappers import numa_binding, profiler
+from pilothouse_pod.formats.exit_codes import refuse
+from pilothouse_pod.node.pod import Pod
+
+
+def become_trainer(pod: Pod, overrides: Sequence[str]) -> int:
+    """Returns only if the trainer cannot be started."""
+    run, site = pod.run, pod.site()
+    command = trainer_command(run, overrides, site)
+    argv = command.argv
+    wrapper = profiler(run, int(os.environ.get("RANK", 0)), site.output)
+    if not argv:
+        return refuse("the custom engine has no trainer for `rank` to start; use another training.engine")
+    if not os.path.exists(argv[0]):
+        other = ", or set training.configSource=library" if command.entry else ""
+        return refuse(f"there is no {argv[0]} in this image; check workload.image and training.entrypoint{other}")
+    if wrapper and not shutil.which(wrapper[0]):
+        return refuse("training.profile.nsys is set, and this image has no nsys")
+    binding = numa_binding(run, int(os.environ.get("LOCAL_RANK", 0)))
+    if binding and not (shutil.which(binding[0]) and subprocess.run([*binding, "true"]).returncode == 0):
+        print(f"[pilothouse] warning: `{' '.join(binding)}` does not work here, so this rank is not bound", flush=True)
+        binding = []
+    pod.rank_pids.mkdir(exist_ok=True)
+    (pod.rank_pids / str(os.getpid())).touch()
+    words = [*binding, *wrapper, sys.executable, *((str(pod.runtime), "entry", *overrides) if command.entry else argv)]
+    return os.execvp(words[0], words)

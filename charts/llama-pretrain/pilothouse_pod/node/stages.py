@@ -1,0 +1,142 @@
+"""Runs a stage before a fine-tune. Its output counts only once the marker, which is written last, is in it."""
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from pilothouse_pod.engines.command import Site
+from pilothouse_pod.engines.stage_commands import data_folder, output_folder, stage_command
+from pilothouse_pod.formats import exit_codes
+from pilothouse_pod.formats.run import Run
+
+MARKER = "pilothouse-complete.txt"
+INVALID = 2
+BEAT_S = 10.0
+SILENT_BEATS = 18  # three minutes, which outlasts a bucket mount's default metadata cache
+_LASTING = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOSPC, errno.EDQUOT)
+
+
+def run_stage(run: Run, name: str, overrides: Sequence[str], site: Site) -> int:
+    output = Path(output_folder(run, name))
+    claim = _Claim(output.with_name(output.name + ".claim"), f"{run.namespace}/{run.name} {run.artifacts.folder}")
+    try:
+        if not claim.take(unless=(output / MARKER).is_file):
+            _say(f"stage {name} is skipped: {output} is complete")
+            return 0
+        try:
+            return _produce(run, name, stage_command(run, name, overrides, site).argv, claim)
+        finally:
+            claim.drop()
+    except OSError as error:
+        if error.errno not in _LASTING:
+            _say(f"stage {name} failed: {error}")
+            return exit_codes.FAULT
+        _say(f"invalid configuration: stage {name} cannot write {output} ({error}); check training.finetune.folder")
+        return INVALID
+
+
+def missing_input(run: Run) -> str:
+    """What a stage that is turned off should have left, if it is absent. Training is offline and cannot fetch it."""
+    if run.task == "pretrain" or run.engine == "custom" or run.dry_run:
+        return ""
+    if run.checkpoint.pretrained and not os.path.isdir(run.checkpoint.pretrained):
+        return (
+            f"training.checkpoint.pretrained={run.checkpoint.pretrained} is not a folder; fix it, or unset it to import"
+        )
+    if all(stage.name != "data" for stage in run.stages) and not Path(data_folder(run), MARKER).is_file():
+        return f"{data_folder(run)} holds no prepared data; leave training.finetune.prepareData on"
+    return ""
+
+
+def _produce(run: Run, name: str, argv: Sequence[str], claim: "_Claim") -> int:
+    output = Path(output_folder(run, name))
+    if output.exists():
+        _say(f"stage {name} starts over: {output} was left half-written")
+        shutil.rmtree(output)
+    # A model's download would overflow the node's disk. Beside the output it also survives for the next attempt.
+    download = output.with_name(output.name + ".download")
+    env = dict(os.environ)
+    if name == "import" and not {"HF_HOME", "HF_HUB_CACHE"} & set(run.user_env):
+        env["HF_HUB_CACHE"] = str(download)
+
+    _say(f"stage {name} writes {output}")
+    code = _wait(subprocess.Popen([sys.executable, *argv], env=env), claim)
+    if code:
+        _say(f"stage {name} failed with exit code {code}")
+        return code
+    if not output.is_dir() or not any(output.iterdir()):
+        _say(f"stage {name} failed: its program ended well but wrote nothing to {output}")
+        return exit_codes.FAULT
+    (output / MARKER).write_text(f"Written by stage {name} of {run.name}. Delete this file to have it redone.\n")
+    shutil.rmtree(download, ignore_errors=True)
+    _say(f"stage {name} is complete")
+    return 0
+
+
+def _wait(child: "subprocess.Popen[bytes]", claim: "_Claim") -> int:
+    previous = signal.signal(signal.SIGTERM, lambda *_: child.terminate())
+    try:
+        while child.poll() is None:
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(BEAT_S)
+            with suppress(OSError):  # hours of work are not given up for one lost beat
+                claim.renew()
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        child.kill()
+    return child.returncode if child.returncode >= 0 else 128 - child.returncode
+
+
+class _Claim:
+    """Keeps one run from clearing what another is still writing. Bucket mounts have no locks, so the holder beats."""
+
+    def __init__(self, path: Path, owner: str) -> None:
+        self._path, self._owner = path, owner
+
+    def take(self, unless: Callable[[], bool]) -> bool:
+        """Waits for the claim. False if the work is done by then."""
+        seen, silent = None, 0
+        while not unless():
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError), self._path.open("x") as file:
+                file.write(f"{self._owner}\n")
+            text = self._read()
+            holder = text.partition("\n")[0]
+            if holder == self._owner:  # also left by an earlier attempt, which JobSet has ended before this one
+                if not unless():
+                    return True
+                self.drop()
+            elif text == seen and silent >= SILENT_BEATS:
+                _say(f"taking over from {holder.strip()}, which has stopped")
+                self.renew()
+                time.sleep(BEAT_S)  # of several that take over at once, the last to write wins
+            else:
+                if seen is None:
+                    _say(f"waiting for {holder.strip()}, which is writing the same folder")
+                seen, silent = text, silent + 1 if text == seen else 0
+                time.sleep(BEAT_S)
+        return False
+
+    def renew(self) -> None:
+        self._path.write_text(f"{self._owner}\n{time.time()}\n")
+
+    def drop(self) -> None:
+        with suppress(OSError):
+            self._path.unlink()
+
+    def _read(self) -> str:
+        try:
+            return self._path.read_text(errors="replace")
+        except FileNotFoundError:
+            return ""
+
+
+def _say(text: str) -> None:
+    print(f"pilothouse: {text}", flush=True)

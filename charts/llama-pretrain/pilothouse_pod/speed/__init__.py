@@ -1,0 +1,1 @@
+"""FLOPs, and the figures that follow from step times."""

@@ -1,0 +1,97 @@
+"""How an attempt ends: what the pods have told each other, and the one exit code that follows from it."""
+
+import dataclasses
+import time
+from dataclasses import dataclass, field
+
+from pilothouse_pod.formats import exit_codes
+from pilothouse_pod.formats.artifact_format import ECHO, FATAL, FAULT, KINDS, UNKNOWN, Exit, Failure
+from pilothouse_pod.node.pod import Pod
+
+HANG = "hang"
+
+
+def hang(evidence: str) -> Failure:
+    advice = "Compare the ranks' stacks in each pod's files/stacks/ folder; the rank that differs is the one to blame."
+    return Failure(cause=HANG, kind=FAULT, summary="Training hung.", evidence=evidence, advice=advice)
+
+
+def stopped_early(step: int | None, steps: int) -> Failure:
+    where = f" after step {step}" + (f" of {steps}" if steps else "") if step else ""
+    return Failure(
+        cause="stopped_early",
+        kind=FATAL,  # a restart would carry on, which is not what the limit was set for
+        summary=f"The trainer stopped{where}, before its last, as train.exit_interval or a time limit told it to.",
+        advice="Deploy again with the same checkpoint folder to go on. checks.earlyStop=false calls this success.",
+    )
+
+
+def peer_lost(pod: str, node: str) -> Failure:
+    return Failure(
+        cause="peer_lost",
+        kind=FAULT,
+        summary=f"Pod {pod} vanished without a word: it was killed, or its node or network failed.",
+        advice=f"Look at the events of node {node}. If it fails again, add it to avoidNodes.",
+        at=time.time(),
+        pod=pod,
+        node=node,
+    )
+
+
+def unexplained(code: int) -> Failure:
+    summary = f"The launcher exited with code {code}, and its output names no error."
+    return Failure(cause="launcher_failed", kind=UNKNOWN, summary=summary, advice="Read the end of this pod's log.")
+
+
+def exit_code(failure: Failure, launcher_code: int | None) -> int:
+    """The launcher's own code, unless the failure policy would read something into it."""
+    if failure.kind == FATAL:
+        return exit_codes.FATAL
+    reserved = (None, 0, exit_codes.FATAL, exit_codes.INTERRUPTED)
+    return exit_codes.FAULT if launcher_code in reserved else launcher_code or exit_codes.FAULT
+
+
+@dataclass
+class Verdicts:
+    failures: list[tuple[Failure, int]] = field(default_factory=list)  # each with its exit code
+    failed_at: float = 0.0  # monotonic
+    explained_at: float = 0.0  # when the first that is no mere echo came
+    interrupted: bool = False  # a pod was told to stop before any had failed
+
+    def add(self, failure: Failure, code: int, now: float) -> None:
+        self.failures.append((failure, code))
+        self.failed_at = self.failed_at or now
+        if failure.kind != ECHO:
+            self.explained_at = self.explained_at or now
+
+    def interrupt(self) -> None:
+        self.interrupted = self.interrupted or not self.explained_at
+
+    @property
+    def hung(self) -> bool:
+        return any(failure.cause == HANG for failure, _ in self.failures)
+
+    def exit(self, pod: Pod, launcher_code: int | None, finished: bool) -> Exit:
+        """`finished`: the last step was seen, so an interruption came too late to matter."""
+        ended = Exit(outcome="succeeded", code=0, launcher_code=launcher_code, finished_at=time.time())
+        best = min(self.failures, key=lambda entry: (KINDS.index(entry[0].kind), entry[0].at), default=None)
+        if best and (best[0].kind == FATAL or not self.interrupted):
+            failure, code = best
+            restarts = code != exit_codes.FATAL and pod.restart_attempt < pod.run.resilience.max_restarts
+            return dataclasses.replace(ended, outcome="failed", code=code, failure=failure, will_restart=restarts)
+        # A trainer that saved and left on SIGTERM exits 0, which the Job would take for the end of training.
+        if self.interrupted and not (finished and launcher_code == 0):
+            return dataclasses.replace(ended, outcome="interrupted", code=exit_codes.INTERRUPTED)
+        return ended
+
+
+def describe(ended: Exit) -> str:
+    """For the log and the termination message."""
+    if not (failure := ended.failure):
+        return "Interrupted: a pod was told to stop." if ended.outcome == "interrupted" else "Succeeded."
+    rank = "" if failure.rank is None else f", rank {failure.rank}"
+    lines = [f"Failed ({failure.cause}): {failure.summary}", f"Where: pod {failure.pod}, node {failure.node}{rank}"]
+    lines += [
+        f"{title}: {text}" for title, text in (("Evidence", failure.evidence), ("Advice", failure.advice)) if text
+    ]
+    return "\n".join(lines)

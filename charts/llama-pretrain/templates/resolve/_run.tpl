@@ -1,0 +1,72 @@
+{{/*
+Resolves the values into `.Values.resolved`, once per render, and fails with every mistake it finds.
+
+Each step takes the same context and adds to it:
+  run       what pods and the `pilothouse` command read; `Run` in pilothouse_pod/formats/run.py describes it.
+            A matrix knows a finished case by this, so a new field is left out while it has its default
+  pod       what only the pod template needs
+  settings  the user's training settings by dotted key, overrides included
+  errors    mistakes that no render survives; layout problems are in run.problems
+*/}}
+{{- define "pilothouse.resolve" -}}
+{{- if not .Values.resolved -}}
+  {{- $ctx := dict "root" $ "values" .Values "errors" list "pod" dict "settings" dict -}}
+  {{- $_ := set $ctx "run" (dict "name" .Release.Name "namespace" .Release.Namespace "version" .Chart.Version "notices" list "problems" list) -}}
+  {{- /* Helm deletes a key that is set to null, even a whole section. */ -}}
+  {{- range list "training" "workload" "artifacts" "volumes" "network" "tasSettings" "dwsSettings" "resilience" "checks" -}}
+    {{- $_ := set $.Values . (get $.Values . | default dict) -}}
+  {{- end -}}
+  {{- range list "platform" "settings" "preset" -}}
+    {{- include (print "pilothouse." .) $ctx -}}
+    {{- include "pilothouse.failOn" $ctx.errors -}}
+  {{- end -}}
+  {{- range list "nodes" "training" "tuning" "layoutChecks" "network" "environment" "mounts" "validation" "resilience" "folders" "data" "stages" "placement" "files" "legacy" -}}
+    {{- include (print "pilothouse." .) $ctx -}}
+  {{- end -}}
+  {{- if has $ctx.run.engine (list "bridge" "nemo2") }}{{ include (print "pilothouse." $ctx.run.engine) $ctx }}{{ end -}}
+  {{- $_ := set $ctx.run "checkLayout" (ne (toString .Values.checks.layout) "false") -}}
+  {{- include "pilothouse.failOn" (concat $ctx.errors (ternary $ctx.run.problems list $ctx.run.checkLayout)) -}}
+  {{- $_ := set .Values "resolved" (pick $ctx "run" "pod") -}}
+{{- end -}}
+{{- end -}}
+
+{{- define "pilothouse.failOn" -}}
+{{- if . }}{{ fail (print "\n- " (join "\n- " (uniq .))) }}{{ end -}}
+{{- end -}}
+
+{{/* These three take (list CONTEXT FORMAT ARGUMENT...). */}}
+{{- define "pilothouse.refuse" -}}
+{{- $ctx := first . }}{{ $_ := set $ctx "errors" (append $ctx.errors (include "pilothouse.format" (rest .))) -}}
+{{- end -}}
+
+{{- define "pilothouse.problem" -}}
+{{- $run := (first .).run }}{{ $_ := set $run "problems" (append $run.problems (include "pilothouse.format" (rest .))) -}}
+{{- end -}}
+
+{{- define "pilothouse.notice" -}}
+{{- $run := (first .).run }}{{ $_ := set $run "notices" (append $run.notices (include "pilothouse.format" (rest .))) -}}
+{{- end -}}
+
+{{/* Puts each argument in place of the next {}. */}}
+{{- define "pilothouse.format" -}}
+{{- $arguments := rest . -}}
+{{- range $i, $part := splitList "{}" (first .) -}}
+  {{- $part }}{{ if lt $i (len $arguments) }}{{ include "pilothouse.text" (index $arguments $i) }}{{ end -}}
+{{- end -}}
+{{- end -}}
+
+{{- define "pilothouse.labels" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/part-of: pilothouse
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end -}}
+
+{{/* Takes (list ROOT NAME_SUFFIX). */}}
+{{- define "pilothouse.metadata" -}}
+{{- $root := first . -}}
+name: {{ print $root.Release.Name (last .) | quote }}
+namespace: {{ $root.Release.Namespace | quote }}
+labels:
+  {{- include "pilothouse.labels" $root | nindent 2 }}
+{{- end -}}

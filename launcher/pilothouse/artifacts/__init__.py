@@ -1,0 +1,1 @@
+"""Reading and fetching what a run has stored."""

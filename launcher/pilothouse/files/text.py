@@ -1,0 +1,45 @@
+"""Text files as people really save them, and text that is safe to show."""
+
+import codecs
+import re
+import sys
+from pathlib import Path
+
+from pilothouse.errors import InputError
+
+MAX_FILE_BYTES = 2**20
+_CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: str | Path, limit: int = MAX_FILE_BYTES) -> str:
+    """The file's text with plain newlines and no byte-order mark. "-" is standard input."""
+    try:
+        if str(path) == "-":
+            data = sys.stdin.buffer.read(limit + 1)
+        else:
+            with Path(path).expanduser().open("rb") as file:
+                data = file.read(limit + 1)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+    if len(data) > limit:
+        raise InputError(f"{path} is larger than the limit of {limit:,} bytes; shorten it, or put it on a mount")
+    encoding = next((name for mark, name in _BOMS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}, is not UTF-8 text; save the file as UTF-8") from error
+    if "\0" in text:
+        raise InputError(f"{path} is binary, or UTF-16 with no byte-order mark; save it as UTF-8 text")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def printable(text: str) -> str:
+    """Text from a log or an artifact, with nothing in it that a terminal would obey."""
+    return _CONTROL.sub(" ", text)

@@ -1,0 +1,75 @@
+"""YAML that users hand us, within limits."""
+
+from typing import Any
+
+import yaml
+
+from pilothouse.errors import InputError
+
+MAX_DEPTH = 32
+MAX_NODES = 100_000  # after aliases are expanded
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    """One YAML document. Refuses deep nesting, alias bombs and repeated keys before it builds anything."""
+    try:
+        _check_shape(text, source)
+        return yaml.load(text, _LOADER)
+    except yaml.MarkedYAMLError as error:
+        lines = text.split("\n")
+        marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark and mark.line < len(lines)]
+        for number in marks:
+            indent = lines[number][: len(lines[number]) - len(lines[number].lstrip())]
+            if "\t" in indent or "\xa0" in lines[number]:
+                what = "is indented with a tab" if "\t" in indent else "has a non-breaking space"
+                raise InputError(f"{source}, line {number + 1}, {what}; YAML needs plain spaces") from error
+        where = f", line {marks[0] + 1}," if marks else ""
+        raise InputError(f"{source}{where} is not valid YAML: {error.context or ''} {error.problem}") from error
+    except (yaml.YAMLError, ValueError, TypeError, AttributeError, LookupError) as error:
+        # The constructors of dates and tagged scalars raise plain errors.
+        raise InputError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from error
+
+
+class _Collection:
+    def __init__(self, event: yaml.CollectionStartEvent, nodes_before: int) -> None:
+        self.anchor = event.anchor
+        self.nodes_before = nodes_before
+        self.keys: set[str] | None = set() if isinstance(event, yaml.MappingStartEvent) else None
+        self.children = 0
+        self.height = 1
+
+
+def _check_shape(text: str, source: str) -> None:
+    stack: list[_Collection] = []
+    anchors: dict[str | None, tuple[int, int]] = {}  # name -> nodes and height
+    nodes = 0
+    for event in yaml.parse(text, _LOADER):
+        where = f"{source}, line {event.start_mark.line + 1 if event.start_mark else 1},"
+        if isinstance(event, yaml.CollectionEndEvent):
+            done = stack.pop()
+            anchors[done.anchor] = (nodes - done.nodes_before, done.height)
+            if stack:
+                stack[-1].height = max(stack[-1].height, done.height + 1)
+        if not isinstance(event, yaml.NodeEvent):
+            continue
+        size, height = 1, 0
+        if isinstance(event, yaml.AliasEvent):
+            if any(parent.anchor == event.anchor for parent in stack):
+                raise InputError(f"{where} has the alias *{event.anchor} inside its own anchor; remove it")
+            size, height = anchors.get(event.anchor, (1, 0))
+        if stack:
+            parent = stack[-1]
+            if parent.keys is not None and parent.children % 2 == 0 and isinstance(event, yaml.ScalarEvent):
+                if event.value in parent.keys and event.value != "<<":
+                    raise InputError(f"{where} repeats the key {event.value!r}, which would drop the first; merge them")
+                parent.keys.add(event.value)
+            parent.children += 1
+            parent.height = max(parent.height, height + 1)
+        if isinstance(event, yaml.CollectionStartEvent):
+            stack.append(_Collection(event, nodes))
+        nodes += size
+        if len(stack) + height > MAX_DEPTH:
+            raise InputError(f"{where} is nested deeper than the limit of {MAX_DEPTH} levels; flatten it")
+        if nodes > MAX_NODES:
+            raise InputError(f"{where} passes the limit of {MAX_NODES:,} items, aliases expanded; shorten it")

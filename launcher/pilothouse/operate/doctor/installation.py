@@ -1,0 +1,108 @@
+"""The JobSet and Kueue controllers: their versions and Kueue's configuration, as far as the user may read them."""
+
+import re
+from dataclasses import dataclass, field
+
+from pilothouse.clients.kube import ALL_NAMESPACES, Cluster, Forbidden, unless_forbidden
+from pilothouse.clients.kube_kinds import CONFIG_MAP, DEPLOYMENT, Object, condition, dig
+from pilothouse.errors import InputError
+from pilothouse.files.yaml_files import parse_yaml
+from pilothouse.operate.findings import ADMIN_PAGE, Finding
+
+KUEUE_CONFIG = "kueue-manager-config"
+# Product -> the oldest release that has what the chart asks of it, and what that is.
+OLDEST = {
+    "JobSet": ((0, 10), "failure rules that match exit codes"),
+    "Kueue": ((0, 13), "placement of slices in racks"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Controller:
+    product: str
+    version: tuple[int, ...] = ()  # empty if it could not be read
+    deployment: Object | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class KueueSetup:
+    version: tuple[int, ...] = ()
+    config: Object | None = None  # None if it could not be found or read
+    forbidden: bool = False
+    gates: dict[str, bool] = field(default_factory=dict)
+
+    def resources(self, key: str) -> list[Object]:
+        return [entry for entry in dig(self.config, "resources", key, default=[]) if isinstance(entry, dict)]
+
+    @property
+    def mappings(self) -> dict[str, str]:
+        """Device class -> the resource that it counts as."""
+        entries = self.resources("deviceClassMappings")
+        return {name: str(entry.get("name")) for entry in entries for name in entry.get("deviceClassNames") or []}
+
+    @property
+    def counts_devices(self) -> bool | None:
+        """Whether a pod's device claims must be mapped. None if that depends on a version that is not known."""
+        gate = self.gates.get("KueueDRAIntegration", self.gates.get("DynamicResourceAllocation"))
+        if gate is not None:
+            return gate
+        if self.version:
+            return self.version >= (0, 18)
+        return True if self.mappings else None
+
+    @property
+    def refuses_devices(self) -> bool:
+        """With its DRA integration turned off, Kueue 0.18 and later admit no pod that has a claim."""
+        off = self.gates.get("KueueDRAIntegration") is False
+        return off and self.gates.get("KueueDRARejectWorkloadsWhenDRADisabled", True)
+
+    def ignores(self, resource: str) -> bool:
+        """Whether a ClusterQueue need not cover the resource."""
+        prefixes = tuple(map(str, dig(self.config, "resources", "excludeResourcePrefixes", default=[])))
+        replaced = [t.get("input") for t in self.resources("transformations") if t.get("strategy") == "Replace"]
+        return resource.startswith(prefixes) or resource in replaced
+
+
+def find_controller(cluster: Cluster, product: str) -> Controller:
+    name, home = f"{product.lower()}-controller-manager", f"{product.lower()}-system"
+    deployment = unless_forbidden(lambda: cluster.get(DEPLOYMENT, name, home), None)
+    if not deployment:
+        labels = f"app.kubernetes.io/name={product.lower()},control-plane=controller-manager"
+        elsewhere = unless_forbidden(lambda: cluster.items(DEPLOYMENT, labels=labels, namespace=ALL_NAMESPACES), [])
+        deployment = next(iter(elsewhere), None)
+    images = [c.get("image", "") for c in _containers(deployment) if product.lower() in c.get("image", "")]
+    match = re.search(r":v?(\d+)\.(\d+)\.(\d+)", " ".join(images))
+    return Controller(product=product, version=tuple(map(int, match.groups())) if match else (), deployment=deployment)
+
+
+def _containers(deployment: Object | None) -> list[Object]:
+    return list(dig(deployment, "spec", "template", "spec", "containers", default=[]))
+
+
+def read_kueue_setup(cluster: Cluster, kueue: Controller) -> KueueSetup:
+    volumes = dig(kueue.deployment, "spec", "template", "spec", "volumes", default=[])
+    name = next((volume["configMap"]["name"] for volume in volumes if "configMap" in volume), KUEUE_CONFIG)
+    home = dig(kueue.deployment, "metadata", "namespace", default="kueue-system")
+    try:
+        text = dig(cluster.get(CONFIG_MAP, name, home), "data", "controller_manager_config.yaml")
+        config = None if text is None else parse_yaml(text, name) or {}
+    except (Forbidden, InputError) as error:
+        return KueueSetup(version=kueue.version, forbidden=isinstance(error, Forbidden))
+    arguments = " ".join(word for container in _containers(kueue.deployment) for word in container.get("args") or [])
+    gates = {gate: value == "true" for gate, value in re.findall(r"(\w+)=(true|false)", arguments)}
+    return KueueSetup(version=kueue.version, config=config, gates=gates | dig(config, "featureGates", default={}))
+
+
+def check_controller(controller: Controller, api: str) -> Finding:
+    product, check = controller.product, controller.product.lower()
+    oldest, feature = OLDEST[product]
+    version = ".".join(map(str, controller.version))
+    if controller.version and controller.version < oldest:
+        fix = f"upgrade {product} to {oldest[0]}.{oldest[1]} or later; see {ADMIN_PAGE}"
+        return Finding(check, "warning", f"{product} {version} has no {feature}", fix)
+    if condition(controller.deployment, "Available", "False"):
+        fix = f"kubectl describe deployment -n {dig(controller.deployment, 'metadata', 'namespace')}"
+        return Finding(check, "warning", f"{product}'s controller is not running, so nothing will start", fix)
+    if not version:
+        return Finding(check, "ok", f"{api} is served; the controller's version could not be read")
+    return Finding(check, "ok", f"{product} {version} serves {api}")

@@ -1,0 +1,51 @@
+"""Overrides that Megatron-Bridge would reject, but only once the run holds its GPUs."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from pilothouse.files.yaml_files import parse_yaml
+from pilothouse_pod.engines.overrides import assignments
+from pilothouse_pod.formats.run import Run
+
+
+def bridge_keys() -> dict[str, list[str]]:
+    path = Path(__file__).with_name("bridge_keys.yaml")
+    return {section: names.split() for section, names in parse_yaml(path.read_text(), path.name).items()}
+
+
+def rejected_overrides(run: Run) -> Iterator[str]:
+    if run.engine != "bridge" or run.entrypoint:
+        return
+    given = assignments(run.arguments)
+    for key, value in given.items():
+        if value.startswith(("'", '"', "${")):
+            continue
+        if re.search(r"\s[\w.+]+=", value):
+            yield f"the argument for {key} holds a second override; make each its own entry of workload.arguments"
+        elif re.search(r"[()]", value) and not re.fullmatch(r"\w+\(.*\)", value):
+            yield f"Hydra cannot read the parentheses in the value of {key}; quote it: {key}='VALUE'"
+        elif key in ("optimizer.lr", "optimizer.min_lr") and not re.fullmatch(r"[\d.]+([eE][-+]?\d+)?|null", value):
+            yield f"{key}={value} is not a number; write one such as 3e-4"
+    yield from _unknown_keys(run)
+
+
+def _unknown_keys(run: Run) -> Iterator[str]:
+    """Only for the stock 26.06 image, and the model families that the table was read from."""
+    stock = re.search(r"/nvidia/nemo:26\.06(\.\d+)?$", run.image)
+    if (
+        not (stock and run.config_source == "script" and run.arguments and run.model)
+        or run.model.family == "kimi"
+        or run.model.linear_attention
+    ):
+        return
+    known = bridge_keys()
+    for word in run.arguments:
+        # A key with + in front is meant to be new.
+        if (match := re.match(r"(\w+)\.(\w+)[=.]", word)) and match[2] not in known.get(match[1], [match[2]]):
+            section, name = match.groups()
+            close = [f"{other}.{name}" for other, names in known.items() if name in names]
+            close = close or [f"{section}.{near}" for near in difflib.get_close_matches(name, known[section], 1)]
+            advice = f"did you mean {' or '.join(close)}?" if close else "remove it"
+            yield f"Megatron-Bridge v0.5 has no setting {section}.{name}; {advice}"

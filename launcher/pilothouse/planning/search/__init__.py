@@ -1,0 +1,1 @@
+"""Finding layouts."""

@@ -1,0 +1,1 @@
+"""From a recipe, flags and --set to a rendered run."""

@@ -1,0 +1,77 @@
+"""Finding recipes: short values files, filed by platform."""
+
+import difflib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from pilothouse.clients.request import Request
+from pilothouse.errors import InputError
+from pilothouse.files.yaml_files import parse_yaml
+from pilothouse.paths import RECIPES
+from pilothouse.values.inputs import read_values_file
+from pilothouse.values.tables import platform_name
+
+DEFAULT_PLATFORM = "a4x"
+HEADLINE = "llama31-405b-fp8mx"
+
+
+@dataclass(frozen=True, order=True)
+class Recipe:
+    platform: str
+    name: str
+    path: Path
+
+
+def all_recipes() -> list[Recipe]:
+    return sorted(Recipe(path.parent.name, path.stem, path) for path in RECIPES.glob("*/*.yaml"))
+
+
+def request_for(recipe: str | None, platform: str | None = None, prefer: str = DEFAULT_PLATFORM) -> Request:
+    """A request for a recipe's name, a values file, or with None the chart's defaults.
+
+    With no platform, a name is looked up on `prefer` and then on the default platform.
+    """
+    platform = platform_name(platform) if platform else None
+    if recipe is None:
+        request = Request(name=HEADLINE)
+    elif is_file(recipe):
+        text = read_values_file(recipe)
+        if not parse_yaml(text, recipe):
+            raise InputError(f"{recipe} holds no values; for the default run, name the recipe {HEADLINE}")
+        request = Request(name=release_name(Path(recipe).stem), documents=(text,))
+    else:
+        # Platform local runs the H100 presets, which are filed under a3ultra.
+        places = [platform] if platform else [prefer, DEFAULT_PLATFORM]
+        found = _find(recipe, [*places, "a3ultra"] if "local" in places else places)
+        request = Request(name=found.name, documents=(found.path.read_text(),))
+    return request.with_values({"platform": platform}) if platform else request
+
+
+def is_file(recipe: str | None) -> bool:
+    return recipe is not None and (
+        recipe == "-" or "/" in recipe or recipe.lower().endswith((".yaml", ".yml", ".json"))
+    )
+
+
+def release_name(text: str) -> str:
+    name = re.sub("[^a-z0-9]+", "-", text.lower()).strip("-")
+    return (name if name[:1].isalpha() else f"run-{name}")[:40].rstrip("-")
+
+
+def _find(name: str, platforms: list[str]) -> Recipe:
+    def bare(text: str) -> str:
+        return re.sub("[^a-z0-9]", "", text.lower()).replace("mxfp8", "fp8mx")
+
+    recipes = all_recipes()
+    named = {recipe.platform: recipe for recipe in recipes if bare(recipe.name) == bare(name)}
+    for platform in platforms:
+        if platform in named:
+            return named[platform]
+    if named:
+        raise InputError(f"there is no recipe {name} for {platforms[0]}; use --platform {' or '.join(named)}")
+    names = sorted({recipe.name for recipe in recipes if recipe.platform in platforms})
+    close = [known for known in names if bare(name) and bare(name) in bare(known)][:4]
+    close = close or difflib.get_close_matches(name.lower(), names, n=3, cutoff=0.5)
+    hint = f"did you mean {' or '.join(close)}? " if close else ""
+    raise InputError(f"there is no recipe {name} for {platforms[0]}; {hint}`pilothouse recipes` lists them all")

@@ -1,0 +1,80 @@
+"""Rendering a request with Helm, and reading the result."""
+
+import functools
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pilothouse.clients import helm
+from pilothouse.clients.request import Request
+from pilothouse.paths import CHART
+from pilothouse_pod.formats import jsonform
+from pilothouse_pod.formats.run import Run
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_RESOLVE_MANY = """runs:
+{{- range .Values.documents }}
+  {{- $values := mergeOverwrite (omit $.Values "documents" | deepCopy) (fromYaml .) }}
+  {{- include "pilothouse.resolve" (dict "Values" $values "Release" $.Release "Chart" $.Chart "Files" $.Files) }}
+  - {{ toJson $values.resolved.run }}
+{{- end }}
+"""
+
+
+@dataclass(frozen=True)
+class Rendered:
+    text: str
+
+    @functools.cached_property
+    def objects(self) -> list[dict[str, Any]]:
+        return [document for document in yaml.load_all(self.text, _LOADER) if document]
+
+    def of_kind(self, kind: str) -> list[dict[str, Any]]:
+        return [document for document in self.objects if document["kind"] == kind]
+
+    @property
+    def jobset(self) -> dict[str, Any]:
+        return self.of_kind("JobSet")[0]
+
+    @property
+    def pod(self) -> dict[str, Any]:
+        """The training stage's pod template."""
+        return dict(self.jobset["spec"]["replicatedJobs"][-1]["template"]["spec"]["template"])
+
+    def source(self, template: str) -> str:
+        """The text that one template gave."""
+        documents = re.split(r"(?m)^---\n", self.text)
+        return next(text for text in documents if text.partition("\n")[0].endswith(f"/templates/{template}"))
+
+    @functools.cached_property
+    def run(self) -> Run:
+        return run_of(yaml.load(self.source("configmap-run.yaml"), _LOADER))
+
+
+def run_of(config_map: dict[str, Any]) -> Run:
+    """The run in a release's `NAME-run` ConfigMap."""
+    return jsonform.load(Run, json.loads(config_map["data"]["run.json"]))
+
+
+def render(request: Request) -> Rendered:
+    """Raises InputError with the chart's own message if it refuses the values."""
+    return Rendered(helm.template(request))
+
+
+def resolve_many(documents: Sequence[str]) -> list[Run]:
+    """The run of each values file, from one call of Helm: the chart's own steps, with no manifests around them."""
+    with tempfile.TemporaryDirectory(prefix="pilothouse-chart-") as folder:
+        chart = Path(folder, CHART.name)
+        skipped = shutil.ignore_patterns("pilothouse_pod", "values.schema.json", "templates")
+        shutil.copytree(CHART, chart, ignore=skipped)
+        shutil.copytree(CHART / "templates", chart / "templates", ignore=shutil.ignore_patterns("[!_]*"))
+        (chart / "templates/runs.yaml").write_text(_RESOLVE_MANY)
+        text = helm.template(Request(name="run").with_values({"documents": list(documents)}), chart)
+    return [jsonform.load(Run, run) for run in yaml.load(text, _LOADER)["runs"]]

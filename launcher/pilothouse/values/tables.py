@@ -1,0 +1,31 @@
+"""The data tables, for the workstation."""
+
+import csv
+import functools
+import re
+from typing import Any
+
+from pilothouse.errors import InputError
+from pilothouse.files.yaml_files import parse_yaml
+from pilothouse.paths import DATA, LAUNCHER_DATA
+
+
+@functools.cache
+def yaml_table(name: str) -> dict[str, Any]:
+    return dict(parse_yaml((DATA / name).read_text(), name))
+
+
+@functools.cache
+def csv_table(name: str) -> tuple[dict[str, str], ...]:
+    with (LAUNCHER_DATA / name if name == "published.csv" else DATA / name).open(newline="") as file:
+        return tuple(csv.DictReader(file))
+
+
+def platform_name(text: str) -> str:
+    """The table's name for a platform as the user typed it: A4X, gb200, a4x_max."""
+    wanted = re.sub("[^a-z0-9]", "", text.lower()).removeprefix("nvidia")
+    platforms = yaml_table("platforms.yaml")
+    for name, row in platforms.items():
+        if wanted in (name.replace("-", ""), *row["aliases"]):
+            return name
+    raise InputError(f"platform {text!r} is not supported; use one of {', '.join(platforms)}")

@@ -2,11 +2,15 @@
 # NVIDIA/dgxc-benchmarking (memory, dense peak TFLOP/s), AI-Hypercomputer/gpu-recipes (H200 peaks, NUMA layout).
 #
 # gpu: the name under which NVIDIA files presets and published results.
+# linkGbPerS: gigabytes a second for one GPU in one direction, from the data sheets: NVLink, and its share of the NICs.
+# privileged: pods need it in every network mode.
 # nodesPerRack: nodes in one NVLink domain. networkModes: the first is the default.
 a3ultra:
   aliases: [h200, h100, a3u, a3ultragpu8g]
   gpu: h100
   gpuName: H200
+  generation: hopper
+  linkGbPerS: {nvlink: 450, rdma: 50}
   accelerator: nvidia-h200-141gb
   arch: amd64
   gpusPerNode: 8
@@ -22,6 +26,8 @@ a4:
   aliases: [b200, a4highgpu8g]
   gpu: b200
   gpuName: B200
+  generation: blackwell
+  linkGbPerS: {nvlink: 900, rdma: 50}
   accelerator: nvidia-b200
   arch: amd64
   gpusPerNode: 8
@@ -37,6 +43,8 @@ a4x:
   aliases: [gb200, a4xhighgpu4g]
   gpu: gb200
   gpuName: GB200
+  generation: blackwell
+  linkGbPerS: {nvlink: 900, rdma: 50}
   accelerator: nvidia-gb200
   arch: arm64
   gpusPerNode: 4
@@ -53,6 +61,8 @@ a4x-max:
   aliases: [gb300, a4xmaxgpu4gmetal]
   gpu: gb300
   gpuName: GB300
+  generation: blackwell
+  linkGbPerS: {nvlink: 900, rdma: 100}
   accelerator: nvidia-gb300
   arch: arm64
   gpusPerNode: 4
@@ -62,12 +72,16 @@ a4x-max:
   nodesPerRack: 18
   rdmaNics: 8
   networkModes: [dra, host]
+  privileged: true
   gibImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-gib/nccl-plugin-gib-arm64:v1.1.2
 # The workstation, for `pilothouse run`. A "GPU" is one rank, on a CPU unless real GPUs are visible.
+# It is planned as an H100.
 local:
   aliases: [cpu]
   gpu: h100
   gpuName: local
+  generation: hopper
+  linkGbPerS: {nvlink: 450, rdma: 50}
   gpusPerNode: 2
   nodesPerRack: 1
   networkModes: [none]

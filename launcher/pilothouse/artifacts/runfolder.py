@@ -3,6 +3,7 @@
 A file that cannot be read adds a line to `warnings`, and the rest is still read.
 """
 
+import functools
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -90,10 +91,11 @@ class RunFolder:
         ended, began = self.exit(start), self.start(start)
         if ended and ended.will_restart:
             return True
-        if not ended or not began or ended.outcome != "failed" or ended.code == exit_codes.FATAL:
+        if not ended or not began or ended.outcome != "failed":
             return False
-        free = self._free_restarts(start, began)
-        return free > 0 and began.restart_attempt - free < began.run.resilience.max_restarts
+        allows = functools.partial(exit_codes.restarts, ended.code, max_restarts=began.run.resilience.max_restarts)
+        # Counting the free ones takes a read for each attempt, so first see whether it can matter.
+        return allows(0) and (free := self._free_restarts(start, began)) > 0 and allows(began.restart_attempt - free)
 
     def _free_restarts(self, start: StartId, began: Start) -> int:
         """How many earlier attempts of the same JobSet were interrupted, which costs no restart."""

@@ -16,6 +16,7 @@ from pilothouse.operate import control
 from pilothouse.operate.findings import counted
 from pilothouse.operate.snapshot import read_run
 from pilothouse.operate.state import State
+from pilothouse_pod.engines.record import engine_of
 
 Wait = Annotated[bool, typer.Option("--wait", help="Return only once the pods have stopped.")]
 Timeout = Annotated[int, typer.Option("--timeout", min=0, metavar="SECONDS", help="The longest that --wait waits.")]
@@ -33,7 +34,7 @@ def pause(
     cluster = connect(Target(kubeconfig=kubeconfig, context=context, namespace=namespace))
     changed = control.set_paused(cluster, name, True)
     run = read_run(cluster, name)
-    if changed and run and run.engine != "custom" and not run.checkpoint.folder:
+    if changed and run and engine_of(run).built_in and not run.checkpoint.folder:
         print_notices([f"{name} saves no checkpoints, so it will start again from its first step"])
     if wait:
         control.wait_until_stopped(cluster, name, timeout)

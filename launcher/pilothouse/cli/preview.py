@@ -8,6 +8,7 @@ from pilothouse.cli.output import print_json, print_notices
 from pilothouse.clients.request import Request
 from pilothouse.values import rendering
 from pilothouse.values.rank_preview import preview
+from pilothouse_pod.engines.record import engine_of
 
 
 @takes_recipe()
@@ -39,7 +40,7 @@ def print_command(rendered: rendering.Rendered, as_json: bool) -> None:
         print("unset", *rank.unset)
     if rank.final_settings:
         print("# In the pod, these are set last:", *(word.replace("\n", " ") for word in rank.final_settings))
-    lines = [shlex.join([*rank.wrapper, "bash" if rendered.run.engine == "custom" else "python3", rank.argv[0]])]
+    lines = [shlex.join([*rank.wrapper, "python3" if engine_of(rendered.run).built_in else "bash", rank.argv[0]])]
     for word in rank.argv[1:]:
         if word.startswith("--") or "=" in word or len(lines) == 1:
             lines.append(shlex.quote(word))

@@ -17,6 +17,7 @@ from pilothouse.clients.request import Request
 from pilothouse.local.pods import LocalPod
 from pilothouse.local.runner import Watcher, local_request, run_locally
 from pilothouse.values.rendering import Rendered, render
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.logs.steps import Step, read_events
 
 
@@ -36,7 +37,7 @@ class _Progress(Watcher):
         self.task = self.bar.add_task("rendering", total=None)
 
     def rendered(self, rendered: Rendered) -> None:
-        self.verbose = self.verbose or rendered.run.engine == "custom"
+        self.verbose = self.verbose or not engine_of(rendered.run).built_in
         print_notices(rendered.run.notices)
 
     def started(self, stage: str, attempt: int, pods: list[LocalPod]) -> None:

@@ -18,6 +18,7 @@ from pilothouse.local import container
 from pilothouse.local.pods import LocalPod
 from pilothouse.local.policy import JobFailure, Spec, job_failure, jobset_action
 from pilothouse.values.rendering import Rendered, render
+from pilothouse_pod.engines.record import engine_of
 
 MAX_PODS = 64
 MAX_RANKS = 32  # each imports torch, at about 300 MB
@@ -77,7 +78,7 @@ def run_locally(request: Request, out: Path, watcher: Watcher | None = None) -> 
 
 def _check(rendered: Rendered, out: Path) -> None:
     run = rendered.run
-    if run.nodes > MAX_PODS or (run.gpus > MAX_RANKS and run.engine != "custom"):
+    if run.nodes > MAX_PODS or (run.gpus > MAX_RANKS and engine_of(run).built_in):
         raise InputError(
             f"{run.gpus} ranks in {run.nodes} pods are too many for one machine, where the limit is {MAX_RANKS} ranks; "
             "lower workload.gpus, try `pilothouse run smoke`, or use `pilothouse deploy`"
@@ -85,7 +86,7 @@ def _check(rendered: Rendered, out: Path) -> None:
     if run.artifacts.folder != str(out):
         raise InputError(f"artifacts.folder={run.artifacts.folder} contradicts --out {out}; use --out alone")
     has_torchrun = shutil.which("torchrun") or Path(sys.executable).with_name("torchrun").exists()
-    if run.engine != "custom" and not has_torchrun and "PATH" not in run.user_env:
+    if engine_of(run).built_in and not has_torchrun and "PATH" not in run.user_env:
         raise InputError("a local run needs torch; install this package with its torch extra, or run `make demo`")
     try:
         out.mkdir(parents=True, exist_ok=True)

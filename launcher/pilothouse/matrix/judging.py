@@ -10,6 +10,7 @@ from pilothouse.matrix.phases import FULL, HALF, RESHARD, RESUME, phases_of
 from pilothouse.matrix.preparation import Prepared
 from pilothouse.matrix.records import FAILED, STARTED, SUCCEEDED, CaseRecord, Measurement, RunRecord
 from pilothouse.matrix.references import NoData, References
+from pilothouse_pod.engines.record import engine_of
 
 PASSED, ERROR, SKIPPED, PENDING = "passed", "error", "skipped", "pending"
 STATUSES = (PASSED, FAILED, ERROR, PENDING, SKIPPED)
@@ -111,7 +112,7 @@ def _verdict(check: str, prepared: Prepared, record: CaseRecord, references: Ref
     measured = {run.phase: run.measurement or Measurement() for run in record.runs}
     full = measured[FULL].losses
     # A script is taken to be deterministic unless it says otherwise, as upstream. Another layout adds in another order.
-    repeats = run.tuning.deterministic or run.engine in ("smoke", "custom")
+    repeats = run.tuning.deterministic or not engine_of(run).megatron
     exact = repeats and not criteria.nondeterministic and check != RESHARD
     usual = checks.GOLDEN_TOLERANCE if check == "golden" else checks.RESTART_TOLERANCE
     tolerance = criteria.tolerance or (checks.EXACT if exact else usual)

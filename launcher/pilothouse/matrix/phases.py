@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
 from pilothouse.matrix.criteria import Criteria
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Run
 
 FULL, HALF, RESUME, RESHARD = "full", "half", "resume", "reshard"
@@ -25,7 +26,7 @@ def resharded(request: Request, run: Run, sizes: dict[str, int]) -> Request:
 
 
 def require_restartable(run: Run) -> None:
-    if run.engine not in ("bridge", "smoke"):
+    if engine_of(run).checkpoints != "megatron":
         raise InputError(
             f"the {run.engine} engine cannot be stopped at a midpoint; resume and reshard need bridge or smoke"
         )
@@ -97,7 +98,7 @@ class Launcher:
                 f"workload.arguments[{len(run.arguments)}]={arguments[-1]}",
                 f"training.checkpoint.interval={run.steps // 2}",
             )
-        if phase == HALF or run.engine == "custom":  # Megatron-LM's test scripts end by --exit-interval too
+        if phase == HALF or not engine_of(run).built_in:  # Megatron-LM's test scripts end by --exit-interval too
             request = request.with_set("checks.earlyStop=false")
         if phase in (HALF, RESUME, RESHARD) and self.criteria.reshard and (phase == HALF or run.checkpoint.folder):
             request = request.with_set("training.checkpoint.reshardable=true")

@@ -131,13 +131,19 @@ def _with_runs(prepared: Prepared, base: Rendered, local: bool) -> Prepared:
     return dataclasses.replace(prepared, fingerprint=digest, notices=notices)
 
 
+# Fields of run.json that only repeat what others say. With them, results that are stored would count as changed.
+_IMPLIED = ("generation", "privileged", "problemRules", "sliceSizeGiven")
+
+
 def _definition(rendered: Rendered) -> Iterator[object]:
     """All that can change a result. A queue, a token, a comment or an upgrade of our supervisor cannot."""
     for document in rendered.of_kind("ConfigMap"):
         suffix = document["metadata"]["name"].removeprefix(rendered.run.name)
         if suffix == "-run":
             run = json.loads(document["data"]["run.json"])
-            yield {key: value for key, value in run.items() if key not in ("queue", "notices", "version", "namespace")}
+            run["platform"] = {key: value for key, value in run["platform"].items() if key not in _IMPLIED}
+            ignored = ("queue", "notices", "version", "namespace", *_IMPLIED)
+            yield {key: value for key, value in run.items() if key not in ignored}
         elif not suffix.startswith("-runtime"):
             yield document.get("data")
     pod = rendered.pod["spec"]

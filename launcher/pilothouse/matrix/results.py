@@ -16,6 +16,7 @@ from pilothouse.files.text import printable as printable_line
 from pilothouse.matrix.cases import Case
 from pilothouse.matrix.judging import ERROR, PASSED, PENDING, SKIPPED, STATUSES, Result
 from pilothouse.matrix.records import FAILED, FORMAT
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.redaction import Redactor
 from pilothouse_pod.speed.figures import figure
 
@@ -67,7 +68,7 @@ def _cells(rank: int | None, result: Result) -> list[str]:
 
 def layout_of(result: Result) -> str:
     run = result.prepared.run
-    return "" if run.engine == "custom" else run.layout.label()
+    return run.layout.label() if engine_of(run).built_in else ""
 
 
 def tally(results: Iterable[Result]) -> str:

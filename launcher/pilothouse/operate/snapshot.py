@@ -9,6 +9,7 @@ from pilothouse.clients.kube_kinds import Kind, Object, condition, dig, label, n
 from pilothouse.errors import InputError
 from pilothouse.operate.requirements import PodSet, pod_sets
 from pilothouse.values.rendering import run_of
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Run
 
 OURS = "app.kubernetes.io/part-of=pilothouse"
@@ -73,7 +74,7 @@ def is_finished(jobset: Object) -> bool:
 
 def printer_index(run: Run | None, pods: int) -> int:
     """Megatron prints steps on its last rank, and Lightning on its first."""
-    return 0 if run and run.engine == "nemo2" else pods - 1
+    return 0 if run and engine_of(run).prints_on_first_pod else pods - 1
 
 
 def newest(objects: list[Object]) -> Object | None:

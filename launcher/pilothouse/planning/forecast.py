@@ -10,6 +10,7 @@ from pilothouse.planning.cost.memory import Memory
 from pilothouse.planning.cost.throughput import Estimate
 from pilothouse.planning.plan import Plan
 from pilothouse.planning.search.suggestions import Suggestion, nearby_gpu_counts, suggest
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Run
 
 
@@ -42,7 +43,7 @@ def outlook_for(plan: Plan, *, tokens: int | None = None, suggestions: int = 0) 
 
 def _why_none(plan: Plan) -> str:
     run = plan.run
-    if run.engine == "custom":
+    if not engine_of(run).built_in:
         return "the custom engine's model and layout are unknown, so there is nothing to suggest"
     counts = nearby_gpu_counts(run, plan.env)
     ways = [f"try --gpus {either(counts)}"] if counts else []
@@ -92,7 +93,7 @@ def to_json(outlook: Outlook) -> dict[str, Any]:
 def data_parallel_size(run: Run) -> int | None:
     """None where the layout is unknown or does not divide the GPUs."""
     layout = run.layout
-    return None if run.engine == "custom" or run.gpus % (layout.tp * layout.pp * layout.cp) else run.dp
+    return None if not engine_of(run).built_in or run.gpus % (layout.tp * layout.pp * layout.cp) else run.dp
 
 
 def microbatch_count(run: Run) -> int | None:
@@ -103,7 +104,7 @@ def microbatch_count(run: Run) -> int | None:
 
 
 def _sizes(run: Run) -> dict[str, Any]:
-    known = run.engine != "custom"
+    known = engine_of(run).built_in
     layout = {name: getattr(run.layout, name) if known else None for name in ("tp", "pp", "cp", "vp", "ep", "etp")}
     return {
         "layout": {**layout, "dp": data_parallel_size(run), "stages": run.layout.stages or None},

@@ -8,6 +8,7 @@ import functools
 import re
 from dataclasses import dataclass
 
+from pilothouse_pod.engines.record import engine_of, starts_from_script
 from pilothouse_pod.formats.run import Model, Run
 
 # Both trainers use Megatron Core's names in sections of their own, so an override is known by its last word.
@@ -132,7 +133,8 @@ def _read(arguments: tuple[str, ...], absorbed: tuple[str, ...]) -> Overrides:
 
 def options_of(run: Run, model: Model) -> Options:
     given, tuning = overrides_of(run), run.tuning
-    bridge, smoke = run.engine == "bridge", run.engine == "smoke"
+    engine = engine_of(run)
+    bridge, smoke = engine.has_script, engine.synthetic
     lora = run.task == "lora"
     fsdp = tuning.fsdp or given.switch("use_megatron_fsdp", False)
     muon = model.optimizer == "muon" and not _asks_for_adam(run.arguments)
@@ -146,7 +148,7 @@ def options_of(run: Run, model: Model) -> Options:
     graphs = "iteration" if tuning.full_iteration_graph else "layers" if tuning.graphs else ""
     if "enable_cuda_graph" in given.values:
         graphs = "layers" if given.switch("enable_cuda_graph", False) else ""
-    scripted = bridge and run.config_source == "script"  # the library's defaults have none of the presets' own code
+    scripted = starts_from_script(run)  # the library's defaults have none of the presets' own code
     tuned_adam = (run.precision == "bf16" or model.family == "deepseek") and scripted
     small_moments = scripted and model.family == "deepseek" and not tuning.safe_numerics
     precision_aware = given.switch(
@@ -158,9 +160,9 @@ def options_of(run: Run, model: Model) -> Options:
     ]
     gather = "fp4_param_gather" if run.precision == "nvfp4" else "fp8_param_gather"
     # The nemo2 engine turns the recipe's way of splitting off when there is a layout string.
-    slots = 0 if run.engine == "nemo2" and run.layout.stages else model.extra_slots
+    slots = 0 if engine.old_core and run.layout.stages else model.extra_slots
     return Options(
-        old_core=run.engine == "nemo2",
+        old_core=engine.old_core,
         embedding_slot=given.switch("account_for_embedding_in_pipeline_split", slots > 0),
         loss_slot=given.switch("account_for_loss_in_pipeline_split", slots > 1),
         first_stage_layers=given.count("num_layers_in_first_pipeline_stage"),
@@ -201,8 +203,8 @@ def _asks_for_adam(arguments: tuple[str, ...]) -> bool:
 
 
 def _deferred(run: Run, model: Model, given: Overrides, fsdp: bool) -> int:
-    tuned = (run.engine, model.name, run.task) == ("bridge", "llama3_70b", "sft") and run.layout.pp > 1 and not fsdp
-    tuned = tuned and run.config_source == "script"
+    tuned = (model.name, run.task) == ("llama3_70b", "sft") and run.layout.pp > 1 and not fsdp
+    tuned = tuned and starts_from_script(run)
     if not given.switch("defer_embedding_wgrad_compute", tuned):
         return 0
     # A limit of 0 defers every microbatch.
@@ -211,5 +213,5 @@ def _deferred(run: Run, model: Model, given: Overrides, fsdp: bool) -> int:
 
 def _instances(run: Run, model: Model) -> int:
     """NVIDIA's FSDP preset for 405B on GB200 keeps two copies of the shards, so that each stays within a rack."""
-    tuned = (run.engine, model.name, run.platform.gpu) == ("bridge", "llama31_405b", "gb200")
-    return 2 if tuned and run.preset and run.preset.fsdp and run.config_source == "script" else 1
+    tuned = (model.name, run.platform.gpu) == ("llama31_405b", "gb200")
+    return 2 if tuned and run.preset and run.preset.fsdp and starts_from_script(run) else 1

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from pilothouse.planning.options import options_of
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Run
 
 _PREFIX = "kueue.x-k8s.io/podset-"
@@ -93,7 +94,7 @@ def _nodes_kept_together(run: Run) -> int:
 def _groups(run: Run) -> list[tuple[str, int, int]]:
     """Name, size and stride. Megatron numbers ranks by TP, CP, DP, PP, and for experts by ETP, EP, DP, PP."""
     layout = run.layout
-    if run.engine == "custom" or not run.model or run.gpus % (layout.tp * layout.cp * layout.pp):
+    if not engine_of(run).built_in or not run.model or run.gpus % (layout.tp * layout.cp * layout.pp):
         return []
     inner = layout.tp * layout.cp
     swapped = options_of(run, run.model).pipeline_before_data

@@ -1,8 +1,8 @@
 """The plan of a run: every rule that it breaks, its memory and its placement."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from pilothouse.clients.request import Request
 from pilothouse.planning.cost.memory import DOES_NOT_FIT, GIB, TIGHT, Memory, peak_memory
@@ -12,14 +12,12 @@ from pilothouse.planning.rules.feature_rules import feature_problems
 from pilothouse.planning.rules.override_keys import rejected_overrides
 from pilothouse.planning.rules.size_rules import breaches, explain
 from pilothouse.values.rendering import Rendered, render
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Run
 
-# The chart's wording of the rules that are checked here too. Any other problem of the chart's is kept.
-_CHART_LAYERS = r"pp=\d+ x vp=\d+ does not divide "
-_CHECKED_HERE = re.compile(
-    rf"workload\.gpus=\d+ does not fill |e?tp=\d+ (x|does not divide) |the global batch size \d+ is not "
-    rf"|[ev]p=\d+ (needs|does not divide) |2 x cp=\d+ does not |packed examples need |{_CHART_LAYERS}"
-)
+# Rules of the chart's that are checked here too, with better ways out.
+_CHECKED_HERE = {"nodes", "replica", "batch", "dense", "expert group", "experts", "heads", "groups", "context"}
+_CHECKED_HERE |= {"interleaving", "layers", "packed"}
 # Memory can still be worked out when only these are broken.
 _BESIDE_MEMORY = {"nodes", "batch", "nvlink", "context", "sequence"}
 
@@ -71,15 +69,12 @@ def make_plan(run: Run, env: Mapping[str, str] | None = None) -> Plan:
     broken = {breach.rule for breach in found}
     problems = [explain(run, breach) for breach in found]
     problems += [*feature_problems(run, env), *rejected_overrides(run)]
-    problems += [problem for problem in run.problems if not _CHECKED_HERE.match(problem)]
+    # If nothing was found here, all of the chart's stand, so that no plan is valid which Helm refuses.
+    repeated = _CHECKED_HERE if problems else set()
+    problems += [text for text, rule in zip_longest(run.problems, run.problem_rules) if text and rule not in repeated]
 
     placement = place(run)
     warnings = [*placement_warnings(run, placement), *(overrides_of(run).unread if run.preset else ())]
-    if not broken and any(re.match(_CHART_LAYERS, problem) for problem in run.problems):
-        warnings.append(
-            "the chart's own layout check does not read these overrides and refuses the run; add "
-            "--set checks.layout=false"
-        )
 
     note = why_no_memory(run) or ("the sizes must divide first" if broken - _BESIDE_MEMORY else "")
     memory = peak_memory(run, run.model) if run.model and not note else None
@@ -87,7 +82,7 @@ def make_plan(run: Run, env: Mapping[str, str] | None = None) -> Plan:
         note = f"platform {run.platform.name} has no GPU whose memory is known"
     elif memory and memory.verdict == TIGHT and not _is_nvidias_own(run):
         warnings.append(f"memory is tight: {_need(run, memory)}; try a few steps before a long run")
-    elif run.model and run.model.linear_attention and run.engine != "custom":
+    elif run.model and run.model.linear_attention and engine_of(run).built_in:
         warnings.append(f"memory is not checked: {note}")
     return Plan(
         run=run,
@@ -109,7 +104,7 @@ def _is_nvidias_own(run: Run) -> bool:
 
 
 def why_no_memory(run: Run) -> str:
-    if run.engine == "custom" or not run.model:
+    if not engine_of(run).built_in or not run.model:
         return "the custom engine's model and layout are unknown"
     return f"the linear attention of {run.model.name} is not modelled" if run.model.linear_attention else ""
 

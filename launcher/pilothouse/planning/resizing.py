@@ -3,6 +3,7 @@
 import dataclasses
 
 from pilothouse.planning.placement import derived_slice_size
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Layout, Run
 
 # Our short names -> settings under `training`.
@@ -24,12 +25,12 @@ def size_of(run: Run, name: str) -> int:
 
 
 def resized(run: Run, **sizes: int) -> Run:
-    """Takes `gpus` and the keys of SETTINGS. What the user did not set follows, as in _training.tpl."""
+    """Takes `gpus` and the keys of SETTINGS. What the user did not set follows, as in the chart."""
     gpus, gbs = sizes.get("gpus", run.gpus), run.global_batch_size
     mbs = sizes.get("mbs", run.micro_batch_size)
     if "globalBatchSize" not in run.asked and run.preset and gpus != run.gpus:
         gbs = max(1, run.preset.gbs * gpus // run.preset.gpus)
-    elif "globalBatchSize" not in run.asked and run.engine == "smoke":
+    elif "globalBatchSize" not in run.asked and engine_of(run).synthetic:
         gbs = -(-16 // (mbs * gpus)) * mbs * gpus
     per_node = node_size(run)
     new = dataclasses.replace(
@@ -43,7 +44,7 @@ def resized(run: Run, **sizes: int) -> Run:
         layout=_layout(run, sizes),
         problems=(),
     )
-    if run.slice_size and run.slice_size == derived_slice_size(run) and derived_slice_size(new) != run.slice_size:
+    if run.slice_size and not run.slice_size_given and derived_slice_size(new) != run.slice_size:
         return dataclasses.replace(new, slice_size=derived_slice_size(new))
     return new
 
@@ -64,14 +65,15 @@ def default_stages(run: Run, count: int) -> str:
 
 
 def allows_cp(run: Run) -> bool:
-    """The chart refuses context parallelism on the smoke engine, and in a NeMo 2 fine-tune."""
-    return run.engine == "bridge" or (run.engine == "nemo2" and run.task == "pretrain")
+    return run.task in engine_of(run).context_parallel_tasks
 
 
 def _layout(run: Run, sizes: dict[str, int]) -> Layout:
     old, preset = run.layout, run.preset
     tp, pp = sizes.get("tp", old.tp), sizes.get("pp", old.pp)
-    vp = sizes.get("vp", old.vp if pp > 1 or "parallelism.vp" in run.asked else 1)
+    vp = sizes.get("vp", old.vp)
+    if "vp" not in sizes and "parallelism.vp" not in run.asked and (pp > 1) != (old.pp > 1):
+        vp = max(preset.vp, 1) if preset and pp > 1 else 1
     etp_is_set = "parallelism.etp" in run.asked or bool(preset and preset.etp)
     stages = old.stages
     if "parallelism.layout" not in run.asked and pp * vp != old.pp * old.vp:

@@ -7,6 +7,7 @@ from pilothouse.planning.cost.published import Row
 from pilothouse.planning.cost.throughput import Estimate
 from pilothouse.planning.forecast import Outlook, data_parallel_size, microbatch_count
 from pilothouse.planning.placement import Group, Placement
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Run
 
 _BAR_WIDTH = 40
@@ -17,7 +18,7 @@ def summary_rows(outlook: Outlook) -> list[tuple[str, str]]:
     plan, run = outlook.plan, outlook.plan.run
     sections = {
         "Run": [_run(run)],
-        "Layout": [] if run.engine == "custom" else [_layout(run)],
+        "Layout": [_layout(run)] if engine_of(run).built_in else [],
         "Memory": list(_memory(run, plan.memory, plan.memory_note)),
         "Placement": list(_placement(run, plan.placement)),
         "Speed": list(_speed(outlook)),

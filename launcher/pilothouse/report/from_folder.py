@@ -7,6 +7,7 @@ from pilothouse.artifacts.runfolder import RunFolder, line_time
 from pilothouse.report.endings import SILENT_S, ending_of, first_start, status_of
 from pilothouse.report.history import FAILED, RUNNING, SUCCEEDED, Attempt, History, Pod, Stage
 from pilothouse.report.trace import Steps, Trace
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.artifact_format import Start, StartId
 from pilothouse_pod.formats.run import Run
 from pilothouse_pod.logs.steps import locate_events
@@ -182,7 +183,7 @@ def _stages(folder: RunFolder, release: list[_Pods], run: Run | None) -> tuple[S
             # After a restart of the whole JobSet, a stage that this run completed skips itself.
             worked = [stage for stage in tries if stage.outcome == SUCCEEDED]
             stages.append(worked[-1] if worked and tries[-1].outcome == "skipped" else tries[-1])
-        elif name in planned or (run and run.task != "pretrain" and run.engine != "custom"):
+        elif name in planned or (run and run.task != "pretrain" and engine_of(run).built_in):
             stages.append(Stage(name=name, outcome="not started" if name in planned else "turned off"))
     return tuple(stages)
 

@@ -21,6 +21,12 @@ def csv_table(name: str) -> tuple[dict[str, str], ...]:
         return tuple(csv.DictReader(file))
 
 
+def link_speeds(platform: str) -> tuple[float, float]:
+    """Bytes a second for one GPU in one direction, over NVLink and over RDMA."""
+    links = yaml_table("platforms.yaml")[platform]["linkGbPerS"]
+    return links["nvlink"] * 1e9, links["rdma"] * 1e9
+
+
 def platform_name(text: str) -> str:
     """The table's name for a platform as the user typed it: A4X, gb200, a4x_max."""
     wanted = re.sub("[^a-z0-9]", "", text.lower()).removeprefix("nvidia")

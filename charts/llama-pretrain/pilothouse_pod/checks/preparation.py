@@ -13,6 +13,7 @@ from pilothouse_pod.checkpoints.nemo import steps_done
 from pilothouse_pod.checks.hardware import check_hardware
 from pilothouse_pod.checks.inputs import check_weights, measure_data
 from pilothouse_pod.engines.command import Command, Site
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.engines.schedule import load_folder
 from pilothouse_pod.formats.artifact_format import FATAL, FAULT, Failure
 from pilothouse_pod.node import hub
@@ -36,7 +37,7 @@ class Preparation:
             return None
         return (
             (check_hardware(run, self.env) if run.check_hardware else None)
-            or (check_weights(run) if pod.index == 0 and run.engine != "custom" else None)
+            or (check_weights(run) if pod.index == 0 and engine_of(run).built_in else None)
             or (measure_data(pod, self._say) if run.preset else None)
             or (self._checkpoints() if pod.index == 0 and run.checkpoint.folder else None)
             or hub.prepare(self._command, self.env, run.user_env, pod.scratch / "hub", self._say)
@@ -55,7 +56,7 @@ class Preparation:
         """Megatron would load the model only to find no samples left, and fail."""
         run, step = self._pod.run, None
         folder = run.checkpoint.folder
-        if run.engine == "custom" or run.dry_run or not folder or load_folder(run, Site()) != folder:
+        if not engine_of(run).built_in or run.dry_run or not folder or load_folder(run, Site()) != folder:
             return False
         with contextlib.suppress(OSError):  # which pod 0 goes on to report
             step = steps_done(folder) if run.engine == "nemo2" else megatron.resume_step(Path(folder))

@@ -8,11 +8,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.corpus import Corpus, prefixes
 from pilothouse_pod.formats.run import Run
 
 MIN_DOCUMENTS = 10  # with fewer in a file, over a tenth of all the data would be held out
-_TRAINING_PARTS = {"bridge": 9999, "nemo2": 99990}  # each trainer's own, so validation changes no training sample
 _HELD_OUT_PARTS = 10
 _MARGIN = 10  # the held-out documents may be this much shorter than the average
 
@@ -32,7 +32,9 @@ def blend_of(run: Run, corpora: Mapping[str, Corpus]) -> Blend:
     validates = bool(validation.interval)
     if not (corpora and paths):
         split = (
-            f"{_TRAINING_PARTS[run.engine]},{_HELD_OUT_PARTS},0" if paths and validates and not validation.paths else ""
+            f"{engine_of(run).training_parts},{_HELD_OUT_PARTS},0"
+            if paths and validates and not validation.paths
+            else ""
         )
         return Blend(paths=paths, validation_paths=validation.paths, split=split, validates=validates)
 
@@ -42,7 +44,7 @@ def blend_of(run: Run, corpora: Mapping[str, Corpus]) -> Blend:
     split = note = ""
     if validates and not validation.paths:
         smallest = min(prefixes(paths), key=lambda prefix: corpora[prefix].documents)
-        documents, training = corpora[smallest].documents, _TRAINING_PARTS[run.engine]
+        documents, training = corpora[smallest].documents, engine_of(run).training_parts
         if documents < MIN_DOCUMENTS:
             validates, note = False, f"{smallest} has {documents} documents, too few to hold any out for validation"
         else:

@@ -1,6 +1,7 @@
 """The bridge engine: Megatron-Bridge, from NVIDIA's scripts/performance/run_script.py or from the library alone."""
 
 import dataclasses
+import json
 import posixpath
 from collections.abc import Sequence
 
@@ -11,7 +12,8 @@ from pilothouse_pod.engines.bridge_env import domain_env, tuning_env
 from pilothouse_pod.engines.bridge_models import PINNED_REVISIONS, llama_config
 from pilothouse_pod.engines.bridge_tuning import add_tuning
 from pilothouse_pod.engines.command import Command, Entry, Site
-from pilothouse_pod.engines.stage_commands import data_folder, weights_folder
+from pilothouse_pod.engines.overrides import assignments
+from pilothouse_pod.engines.stage_commands import data_folder, output_folder, padding, tokenizer, weights_folder
 from pilothouse_pod.formats.run import Model, Preset, Run
 
 SCRIPT = "/opt/Megatron-Bridge/scripts/performance/run_script.py"
@@ -47,8 +49,8 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
     if site.bridge_bootstraps and script.endswith("/run_script.py"):
         script = bootstrap_script(run)
 
-    tokenizer = run.data.tokenizer or (model.hub_repo if run.task != "pretrain" else "")
-    repos = [tokenizer] if tokenizer and not tokenizer.startswith("/") else []
+    named = run.data.tokenizer if run.task == "pretrain" else tokenizer(run)
+    repos = [named] if named and not named.startswith("/") else []
     # Apart from the tokenizer, a Llama recipe reads only config.json from its gated repository, which we can write.
     known = model.family == "llama" and model.hub_repo not in repos
     if site.bridge_bootstraps and model.hub_repo in PINNED_REVISIONS:
@@ -64,6 +66,19 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
             expected=arguments.expectations(),
         ),
     )
+
+
+def stage_argv(run: Run, stage: str, overrides: Sequence[str], site: Site) -> tuple[str, ...]:
+    assert run.model
+    if stage == "import":
+        words = [f"--source={run.finetune.source}"]
+        if run.check_settings and run.finetune.source != run.model.hub_repo:
+            words += [f"--like={json.dumps(llama_config(run.model))}", f"--given={','.join(assignments(overrides))}"]
+    else:
+        words = [f"--tokenizer={tokenizer(run)}", f"--length={run.sequence_length}", f"--padding={padding(run)}"]
+        if run.config_source == "script":
+            words.append(f"--scripts={posixpath.dirname(run.entrypoint or SCRIPT)}")
+    return (f"{site.runtime}/trainers/bridge/stages.py", stage, output_folder(run, stage), *words)
 
 
 def _choose_preset(arguments: Arguments, run: Run, model: Model, preset: Preset, site: Site) -> None:

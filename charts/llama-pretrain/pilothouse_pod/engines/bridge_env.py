@@ -59,7 +59,7 @@ def domain_env(run: Run) -> dict[str, str | None]:
     """What HybridEP must know about NVLink. v0.6.0 sets it only where its own preset uses that dispatcher."""
     if run.tuning.dispatcher != "hybridep":
         return {}
-    domain = run.platform.nodes_per_rack * 4 if run.platform.nodes_per_rack > 1 else 8
+    domain = max(run.platform.nodes_per_rack * run.platform.gpus_per_node, 8)
     return {
         "NVLINK_DOMAIN_SIZE": str(domain),
         "USE_MNNVL": str(int(domain > 8)),
@@ -68,7 +68,7 @@ def domain_env(run: Run) -> dict[str, str | None]:
 
 
 def _max_connections(run: Run) -> int:
-    if run.platform.gpu != "h100":
+    if not run.platform.is_hopper:
         return 32
     # One connection keeps kernels in program order, which TP and CP overlap need on Hopper. FSDP rejects it.
     if (run.layout.tp > 1 or run.layout.cp > 1) and not (run.tuning.a2a_overlap or run.tuning.fsdp):
@@ -77,7 +77,7 @@ def _max_connections(run: Run) -> int:
 
 
 def _is_hopper_8b_fp8(run: Run, model: Model) -> bool:
-    return (run.platform.gpu, model.name, run.task, run.precision) == ("h100", "llama3_8b", "pretrain", "fp8_cs")
+    return run.platform.is_hopper and (model.name, run.task, run.precision) == ("llama3_8b", "pretrain", "fp8_cs")
 
 
 def _uses_cudnn_norm(run: Run, model: Model) -> bool:
@@ -90,5 +90,5 @@ def _uses_cudnn_norm(run: Run, model: Model) -> bool:
         "kimi_k2": ("fp8_mx",),
         "gpt_oss_20b": (run.precision,),
     }
-    grace_blackwell = run.platform.gpu in ("gb200", "gb300")
-    return grace_blackwell and run.task == "pretrain" and run.precision in precisions.get(model.name, ())
+    rack_scale = run.platform.nodes_per_rack > 1
+    return rack_scale and run.task == "pretrain" and run.precision in precisions.get(model.name, ())

@@ -48,6 +48,12 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
     )
 
 
+def stage_argv(run: Run, stage: str, overrides: Sequence[str], site: Site) -> tuple[str, ...]:
+    """A stage builds the very recipe that will train, so a mistyped override fails before the import and not after."""
+    script, *words = command(run, overrides, site).argv
+    return (script, f"--stage={stage}", f"--source={run.finetune.source}", *words)
+
+
 def _layout(run: Run, model: Model) -> Settings:
     layout = run.layout
     settings = under("trainer", num_nodes=run.nodes, devices=run.gpus_per_node) | under(

@@ -58,7 +58,7 @@ def model_settings(run: Run, model: Model) -> Settings:
 
 def _pretraining(run: Run, model: Model) -> Settings:
     settings: Settings = {}
-    hopper, kind = run.platform.gpu == "h100", "bf16" if run.precision == "bf16" else "fp8"
+    hopper, kind = run.platform.is_hopper, "bf16" if run.precision == "bf16" else "fp8"
     if overlap := _PRETRAINING_OVERLAPS.get(model.name, ("", ""))[not hopper]:
         settings[f"{OVERLAP}.tp_comm_overlap_cfg"] = Part(f"userbuffers_{kind}_{overlap}")
     if model.name == "llama31_405b" and hopper:
@@ -108,7 +108,7 @@ def tuning_env(run: Run, model: Model) -> dict[str, str | None]:
     expandable = not (fixed_segments or tuning.graphs or tuning.user_buffers)
     env["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True" if expandable else None
     if layout.tp > 1 or layout.cp > 1:
-        env["CUDA_DEVICE_MAX_CONNECTIONS"] = "1" if gpu == "h100" and not tuning.fsdp else "32"
+        env["CUDA_DEVICE_MAX_CONNECTIONS"] = "1" if run.platform.is_hopper and not tuning.fsdp else "32"
     if layout.pp > 1:
         env["NCCL_P2P_NET_CHUNKSIZE"] = "2097152"
     if tuning.user_buffers:

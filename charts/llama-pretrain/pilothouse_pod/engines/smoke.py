@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pilothouse_pod.engines.command import Command, Site
 from pilothouse_pod.engines.overrides import assignments
 from pilothouse_pod.engines.schedule import load_folder, timeout_minutes
-from pilothouse_pod.engines.stage_commands import data_folder, weights_folder
+from pilothouse_pod.engines.stage_commands import data_folder, output_folder, shape_words, weights_folder
 from pilothouse_pod.formats.run import Run
 
 
@@ -41,3 +41,9 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
     # Last, so that a restart prefers the run's own checkpoint to the one that an override started it from.
     load = [f"checkpoint.load={folder}"] if (folder := load_folder(run, site)) else []
     return Command(argv=(run.entrypoint or f"{site.runtime}/trainers/smoke/train.py", *ours, *overrides, *load))
+
+
+def stage_argv(run: Run, stage: str, overrides: Sequence[str], site: Site) -> tuple[str, ...]:
+    """The user's overrides are for the fine-tune. They must not change a base model that other runs share."""
+    words = shape_words(run) + ([f"model.seq_length={run.sequence_length}"] if stage == "data" else [])
+    return (f"{site.runtime}/trainers/smoke/stages.py", stage, output_folder(run, stage), *words)

@@ -6,13 +6,10 @@ import posixpath
 import re
 from collections.abc import Sequence
 
-from pilothouse_pod.engines import trainer_command
-from pilothouse_pod.engines.bridge_models import llama_config
 from pilothouse_pod.engines.command import Command, Site
-from pilothouse_pod.engines.overrides import assignments
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Model, Run
 
-_BRIDGE_SCRIPT = "/opt/Megatron-Bridge/scripts/performance/run_script.py"
 _SHAPES_THE_DATA = re.compile(r"\+*data\.(seed|tokenizer|dataset_kwargs|packed_sequence_specs)\b")  # nemo2's overrides
 
 
@@ -20,16 +17,16 @@ def weights_folder(run: Run) -> str:
     """The weights that training starts from."""
     if run.checkpoint.pretrained:
         return run.checkpoint.pretrained
-    content = _smoke_shape(run) if run.engine == "smoke" else [run.finetune.source]
+    content = shape_words(run) if engine_of(run).synthetic else [run.finetune.source]
     return _folder(run, "weights", _model(run).name, content)
 
 
 def data_folder(run: Run) -> str:
     """The packed examples. The image counts because each release of the trainer splits and packs in its own way."""
-    content = [tokenizer(run), _padding(run), run.image, *filter(_SHAPES_THE_DATA.match, run.arguments)]
+    content = [tokenizer(run), padding(run), run.image, *filter(_SHAPES_THE_DATA.match, run.arguments)]
     if run.config_source != "script":  # which holds out other examples
         content.append(run.config_source)
-    if run.engine == "smoke":
+    if engine_of(run).synthetic:
         content = [_model(run).vocab]
     return _folder(run, "data", f"{_model(run).name}-seq{run.sequence_length}", content)
 
@@ -44,23 +41,7 @@ def output_folder(run: Run, stage: str) -> str:
 
 
 def stage_command(run: Run, stage: str, overrides: Sequence[str], site: Site) -> Command:
-    if run.engine == "nemo2":
-        # A stage builds the very recipe that will train, so a mistyped override fails before the import and not after.
-        script, *words = trainer_command(run, overrides, site).argv
-        return Command(argv=(script, f"--stage={stage}", f"--source={run.finetune.source}", *words))
-    script = f"{site.runtime}/trainers/{run.engine}/stages.py"
-    if run.engine == "smoke":
-        # The user's overrides are for the fine-tune. They must not change a base model that other runs share.
-        words = _smoke_shape(run) + ([f"model.seq_length={run.sequence_length}"] if stage == "data" else [])
-    elif stage == "import":
-        words = [f"--source={run.finetune.source}"]
-        if run.check_settings and run.finetune.source != _model(run).hub_repo:
-            words += [f"--like={json.dumps(llama_config(_model(run)))}", f"--given={','.join(assignments(overrides))}"]
-    else:
-        words = [f"--tokenizer={tokenizer(run)}", f"--length={run.sequence_length}", f"--padding={_padding(run)}"]
-        if run.config_source == "script":
-            words.append(f"--scripts={posixpath.dirname(run.entrypoint or _BRIDGE_SCRIPT)}")
-    return Command(argv=(script, stage, output_folder(run, stage), *words))
+    return Command(argv=engine_of(run).commands.stage_argv(run, stage, overrides, site))
 
 
 def _folder(run: Run, kind: str, label: str, content: Sequence[object]) -> str:
@@ -74,12 +55,12 @@ def _model(run: Run) -> Model:
     return run.model
 
 
-def _padding(run: Run) -> int:
+def padding(run: Run) -> int:
     """Context parallelism cuts every example into 2 x CP equal parts."""
     return 2 * run.layout.cp if run.layout.cp > 1 else 1
 
 
-def _smoke_shape(run: Run) -> list[str]:
+def shape_words(run: Run) -> list[str]:
     model = _model(run)
     return [
         f"model.num_layers={model.layers}",

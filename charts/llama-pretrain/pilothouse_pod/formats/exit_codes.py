@@ -7,6 +7,11 @@ FATAL = 42  # a restart cannot help: fail the JobSet at once
 INTERRUPTED = 143  # stopped from outside: restart, and do not count it
 
 
+def restarts(code: int, counted: int, max_restarts: int) -> bool:
+    """The failure policy: whether another attempt follows this exit, after `counted` restarts for faults."""
+    return code == INTERRUPTED or (code not in (0, FATAL) and counted < max_restarts)
+
+
 def refuse(reason: str) -> int:
     """Prints the line by which the supervisor knows a bad configuration, and returns the code to exit with."""
     sys.stderr.write(f"pilothouse: invalid configuration: {reason}\n")

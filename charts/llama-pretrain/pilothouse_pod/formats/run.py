@@ -20,6 +20,12 @@ class Platform:
     memory_gb: int = 0
     peak_tflops: dict[str, float] = field(default_factory=dict)  # dense, by "bf16", "fp8" and "fp4"
     ranks_per_numa_node: int = 0
+    generation: str = ""
+
+    @property
+    def is_hopper(self) -> bool:
+        """A stored run may be from before `generation`, when one name of presets stood for Hopper."""
+        return self.generation == "hopper" if self.generation else self.gpu == "h100"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -235,6 +241,7 @@ class Run:
     nodes: int
     gpus_per_node: int
     slice_size: int = 0
+    slice_size_given: bool = False  # by the user, so that it does not follow the number of nodes
     topology: dict[str, str] = field(default_factory=dict)  # Kueue's pod annotations
     steps: int = 0
     log_interval: int = 1  # steps between step lines
@@ -270,6 +277,7 @@ class Run:
     secret_env: tuple[str, ...] = ()  # those of them that come from a Secret
     notices: tuple[str, ...] = ()
     problems: tuple[str, ...] = ()  # the chart's layout problems; empty unless checks.layout is false
+    problem_rules: tuple[str, ...] = ()  # the id of the rule that each of them breaks
 
     @property
     def dp(self) -> int:

@@ -2,11 +2,11 @@
 
 from collections import deque
 
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Run
 
 STEP_FACTOR = 5
 SAVE_FACTOR = 3
-_PRUNE_AFTER_SAVING = ("bridge", "custom")  # Megatron says "saved", and then deletes the oldest checkpoint
 
 
 class Watchdog:
@@ -31,7 +31,7 @@ class Watchdog:
             self._saving = step or self.last_step or 0
         elif kind == "saved":
             self._saving, self._longest_save = None, max(self._longest_save, gap)
-            self._pruning = (step or 0) if self._run.engine in _PRUNE_AFTER_SAVING else None
+            self._pruning = (step or 0) if engine_of(self._run).prunes_after_saving else None
             self.finished |= step == self._run.steps
         elif kind == "validated":
             self._validated = step or 0
@@ -66,7 +66,7 @@ class Watchdog:
             step += self._run.validation.batches * max(self._gaps, default=limits.step_time_s)
             what = "a validation (resilience.stepTimeout, and a step's time for each batch)"
         # Our own trainers announce a save. Of the user's, we know only the interval that they gave.
-        silent = self._run.engine == "custom" and "checkpoint.interval" in self._run.asked
+        silent = not engine_of(self._run).built_in and "checkpoint.interval" in self._run.asked
         due = silent and (self.last_step or 1) % interval == 0
         if self._saving is not None or self._pruning is not None or self.finished or due:
             save = max(limits.save_timeout_s, SAVE_FACTOR * self._longest_save)

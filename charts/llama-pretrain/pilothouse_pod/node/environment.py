@@ -9,6 +9,7 @@ import subprocess
 import time
 from collections.abc import Callable, Mapping
 
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.engines.wrappers import TUNER, platform_env
 from pilothouse_pod.formats.run import Run
 from pilothouse_pod.node import stacks
@@ -39,7 +40,7 @@ def launcher_env(
             say(f"{TUNER}={env.get(TUNER, '(unset)')}")
 
     # Search paths are extended, not replaced: without these entries nothing would start.
-    hooks = [str(pod.runtime / "startup")] if run.resilience.watchdog or run.engine != "custom" else []
+    hooks = [str(pod.runtime / "startup")] if run.resilience.watchdog or engine_of(run).built_in else []
     _extend(env, "PYTHONPATH", first=hooks, last=[str(pod.runtime.parent)])
     if not run.embedded:
         plugin = [PLUGIN_LIBRARIES] if run.network.plugin_image else []
@@ -59,7 +60,7 @@ def _defaults(pod: Pod) -> dict[str, str]:
     }
     if not run.embedded:
         env["TRITON_LIBCUDA_PATH"] = DRIVER_LIBRARIES
-    if run.engine != "custom":
+    if engine_of(run).built_in:
         # torchrun's default for --rdzv-conf. The slowest node may still be pulling the image.
         env["PET_RDZV_CONF"] = f"timeout={run.resilience.startup_timeout_s}"
     if run.resilience.watchdog:

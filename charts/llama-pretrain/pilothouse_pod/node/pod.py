@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pilothouse_pod.checkpoints import megatron
 from pilothouse_pod.engines.command import Site
+from pilothouse_pod.engines.record import starts_from_script
 from pilothouse_pod.formats import jsonform
 from pilothouse_pod.formats.corpus import Corpus
 from pilothouse_pod.formats.run import Run, Stage
@@ -64,7 +65,7 @@ class Pod:
 
     def site(self, *, look_for_checkpoint: bool = True) -> Site:
         run, bootstraps = self.run, False
-        if run.engine == "bridge" and run.config_source == "script":
+        if starts_from_script(run):
             from pilothouse_pod.engines.bridge import bootstrap_script
 
             bootstraps = os.path.exists(bootstrap_script(run))

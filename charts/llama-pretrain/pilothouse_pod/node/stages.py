@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pilothouse_pod.engines.command import Site
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.engines.stage_commands import data_folder, output_folder, stage_command
 from pilothouse_pod.formats import exit_codes
 from pilothouse_pod.formats.run import Run
@@ -44,7 +45,7 @@ def run_stage(run: Run, name: str, overrides: Sequence[str], site: Site) -> int:
 
 def missing_input(run: Run) -> str:
     """What a stage that is turned off should have left, if it is absent. Training is offline and cannot fetch it."""
-    if run.task == "pretrain" or run.engine == "custom" or run.dry_run:
+    if run.task == "pretrain" or not engine_of(run).built_in or run.dry_run:
         return ""
     if run.checkpoint.pretrained and not os.path.isdir(run.checkpoint.pretrained):
         return (

@@ -22,6 +22,7 @@ from pilothouse_pod.checks.preparation import Preparation
 from pilothouse_pod.engines import trainer_command
 from pilothouse_pod.engines.command import Command
 from pilothouse_pod.engines.overrides import fill_variables
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats import exit_codes, jsonform
 from pilothouse_pod.formats.artifact_format import ECHO, FATAL, FAULT, Exit, Failure, StartId
 from pilothouse_pod.formats.redaction import Redactor
@@ -211,7 +212,7 @@ class Supervisor:
                 count = stacks.collect(self.pod.scratch, self.pod.output, processes.descendants())
                 self.log.say(f"kept the Python stacks of {count} ranks in files/stacks/")
         self.log.say("ending the launcher: " + ("the run has failed" if self.verdicts.failures else "its time is up"))
-        if self.run.engine == "custom":  # the user's script may have a trap
+        if not engine_of(self.run).built_in:  # the user's script may have a trap
             launcher.signal_group(signal.SIGTERM)
             deadline = time.monotonic() + 2
             while processes.descendants() and time.monotonic() < deadline:
@@ -273,7 +274,7 @@ class Supervisor:
         for note in seen.notes:
             self.watchdog.note(now, *note)
             self.peers.send(peers.PROGRESS, note=note)
-        if seen.carries_on and self.run.engine == "custom":  # the user's script may try again, or tidy up
+        if seen.carries_on and not engine_of(self.run).built_in:  # the user's script may try again, or tidy up
             self.crashed_by = _NEVER
         elif seen.rank_crashed and self.run.check_masked_failure:
             self.crashed_by = min(self.crashed_by, now + CRASH_GRACE_S)
@@ -301,7 +302,7 @@ class Supervisor:
         idle = not (self.watchdog.stepped or self.run.log_interval > 1) and (
             self.peers.connected or self.pod.index == 0
         )
-        allowed = 3 if idle and self.run.engine != "custom" else self.run.resilience.shutdown_s
+        allowed = 3 if idle and engine_of(self.run).built_in else self.run.resilience.shutdown_s
         self.stop_by = time.monotonic() + allowed
         if not (self.launcher and forward):
             return
@@ -336,7 +337,7 @@ class Supervisor:
             if self.stop_by == _NEVER:
                 self.log.say(f"pod {message['pod']} was told to stop")
             self._interrupted(forward=True, tell_peers=False)
-        elif kind == peers.GOODBYE and self.stop_by < _NEVER and self.run.engine != "custom":
+        elif kind == peers.GOODBYE and self.stop_by < _NEVER and engine_of(self.run).built_in:
             # Our trainers' ranks leave together. If that pod's are gone, ours have saved or never will.
             self.stop_by = min(self.stop_by, now + 20)
 

@@ -77,7 +77,7 @@ class Verdicts:
         best = min(self.failures, key=lambda entry: (KINDS.index(entry[0].kind), entry[0].at), default=None)
         if best and (best[0].kind == FATAL or not self.interrupted):
             failure, code = best
-            restarts = code != exit_codes.FATAL and pod.restart_attempt < pod.run.resilience.max_restarts
+            restarts = exit_codes.restarts(code, pod.restart_attempt, pod.run.resilience.max_restarts)
             return dataclasses.replace(ended, outcome="failed", code=code, failure=failure, will_restart=restarts)
         # A trainer that saved and left on SIGTERM exits 0, which the Job would take for the end of training.
         if self.interrupted and not (finished and launcher_code == 0):

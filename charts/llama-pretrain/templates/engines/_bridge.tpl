@@ -16,7 +16,7 @@
 {{- if and $decay (not $warmup) }}{{ $warmup = toString $run.warmupSteps }}{{ $name = "training.warmupSteps" }}{{ end -}}
 {{- $decay = $decay | default (toString $run.steps) -}}
 {{- if and (regexMatch "^[0-9]+ [0-9]+$" (print $warmup " " $decay)) (ge (float64 $warmup) (float64 $decay)) -}}
-  {{- include "pilothouse.problem" (list . "{}={} must be below the {} steps of the schedule; lower it" $name $warmup $decay) -}}
+  {{- include "pilothouse.problem" (list . "warm-up" "{}={} must be below the {} steps of the schedule; lower it" $name $warmup $decay) -}}
 {{- end -}}
 {{- if and (get $given "scheduler.lr_warmup_fraction" | float64) (or $run.warmupSteps (float64 $warmup)) -}}
   {{- include "pilothouse.refuse" (list . "scheduler.lr_warmup_fraction conflicts with a warm-up in steps; keep one of the two") -}}

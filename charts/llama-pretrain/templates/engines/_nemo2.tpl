@@ -11,7 +11,7 @@
 {{- if $t.a2aOverlap }}{{ $_ := set $reasons "training.moe.overlap" "NeMo 2 has no schedule for it; unset it, or use the bridge engine" }}{{ end -}}
 {{- if eq $t.dispatcher "hybridep" -}}
   {{- $_ := set $reasons "training.moe.dispatcher=hybridep" "Megatron Core 0.14 has only alltoall and deepep" -}}
-{{- else if and $t.dispatcher (ne $run.platform.gpu "h100") -}}
+{{- else if and $t.dispatcher (ne $run.platform.generation "hopper") -}}
   {{- $_ := set $reasons "training.moe.dispatcher=deepep" "NeMo 2.5 supports DeepEP on Hopper, not on Blackwell; use alltoall" -}}
 {{- end -}}
 {{- if and $tunes (gt $run.layout.cp 1) -}}
@@ -46,7 +46,7 @@
 {{- if and (eq $run.model.family "llama4") (ne $run.task "pretrain") (has $run.precision (list "fp8_cs" "fp8_mx" "fp8_sc")) -}}
   {{- include "pilothouse.notice" (list . "NVIDIA's script fine-tunes Llama 4 with delayed scaling whatever FP8 recipe is asked for, so {} becomes fp8_ds" $run.precision) -}}
   {{- $_ := set $run "precision" "fp8_ds" -}}
-{{- else if and (eq $run.precision "fp8_mx") (eq $run.platform.gpu "h100") -}}
+{{- else if and (eq $run.precision "fp8_mx") (eq $run.platform.generation "hopper") -}}
   {{- include "pilothouse.refuse" (list . "fp8_mx needs Blackwell GPUs, and {} has {}; use fp8_cs, fp8_ds or fp8_sc" $run.platform.name $run.platform.gpuName) -}}
 {{- end -}}
 {{- end -}}

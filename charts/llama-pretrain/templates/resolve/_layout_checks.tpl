@@ -4,44 +4,53 @@
 {{- $run := .run }}{{ $l := $run.layout }}{{ $m := $run.model -}}
 {{- $replica := mul $l.tp $l.pp $l.cp -}}
 {{- if mod $run.gpus $replica -}}
-  {{- include "pilothouse.problem" (list . "tp={} x pp={} x cp={} = {} does not divide workload.gpus={}; use {} GPUs, or change training.parallelism" $l.tp $l.pp $l.cp $replica $run.gpus (include "pilothouse.nearestMultiples" (list $run.gpus $replica))) -}}
+  {{- include "pilothouse.problem" (list . "replica" "tp={} x pp={} x cp={} = {} does not divide workload.gpus={}; use {} GPUs, or change training.parallelism" $l.tp $l.pp $l.cp $replica $run.gpus (include "pilothouse.nearestMultiples" (list $run.gpus $replica))) -}}
 {{- else -}}
   {{- $dp := div $run.gpus $replica -}}
   {{- $interleaved := and (gt $l.vp 1) (gt $l.pp 1) -}}
   {{- $step := mul $run.microBatchSize $dp (ternary $l.pp 1 $interleaved) -}}
   {{- if mod $run.globalBatchSize $step -}}
-    {{- include "pilothouse.problem" (list . "the global batch size {} is not a multiple of micro batch {} x dp={}{} = {}; set training.globalBatchSize to {}" $run.globalBatchSize $run.microBatchSize $dp (ternary (print " x pp=" $l.pp " (for interleaving)") "" $interleaved) $step (include "pilothouse.nearestMultiples" (list $run.globalBatchSize $step))) -}}
+    {{- include "pilothouse.problem" (list . "batch" "the global batch size {} is not a multiple of micro batch {} x dp={}{} = {}; set training.globalBatchSize to {}" $run.globalBatchSize $run.microBatchSize $dp (ternary (print " x pp=" $l.pp " (for interleaving)") "" $interleaved) $step (include "pilothouse.nearestMultiples" (list $run.globalBatchSize $step))) -}}
   {{- end -}}
 {{- end -}}
 
 {{- $experts := int $m.experts -}}
 {{- $group := mul $l.etp $l.ep $l.pp -}}
 {{- if and (not $experts) (gt $l.ep 1) -}}
-  {{- include "pilothouse.problem" (list . "ep={} needs experts, and {} has none; use training.parallelism.ep=1" $l.ep $m.name) -}}
+  {{- include "pilothouse.problem" (list . "dense" "ep={} needs experts, and {} has none; use training.parallelism.ep=1" $l.ep $m.name) -}}
 {{- else if and (mod $run.gpus $group) (or $experts (ne $l.etp $l.tp)) -}}
-  {{- include "pilothouse.problem" (list . "etp={} x ep={} x pp={} = {} does not divide workload.gpus={}; use {} GPUs, or change training.parallelism" $l.etp $l.ep $l.pp $group $run.gpus (include "pilothouse.nearestMultiples" (list $run.gpus $group))) -}}
+  {{- include "pilothouse.problem" (list . "expert group" "etp={} x ep={} x pp={} = {} does not divide workload.gpus={}; use {} GPUs, or change training.parallelism" $l.etp $l.ep $l.pp $group $run.gpus (include "pilothouse.nearestMultiples" (list $run.gpus $group))) -}}
 {{- end -}}
 {{- if and $experts (mod $experts $l.ep) -}}
-  {{- include "pilothouse.problem" (list . "ep={} does not divide the {} experts of {}; choose a divisor" $l.ep $experts $m.name) -}}
+  {{- include "pilothouse.problem" (list . "experts" "ep={} does not divide the {} experts of {}; choose a divisor" $l.ep $experts $m.name) -}}
 {{- end -}}
 
 {{- $groups := int $m.kvGroups -}}
 {{- if mod (int $m.heads) $l.tp -}}
-  {{- include "pilothouse.problem" (list . "tp={} does not divide the {} attention heads of {}; choose a divisor" $l.tp $m.heads $m.name) -}}
+  {{- include "pilothouse.problem" (list . "heads" "tp={} does not divide the {} attention heads of {}; choose a divisor" $l.tp $m.heads $m.name) -}}
 {{- else if and (mod $groups $l.tp) (or (ne $run.engine "bridge") (mod $l.tp $groups)) -}}
-  {{- include "pilothouse.problem" (list . "tp={} does not divide the {} key-value groups of {}; choose a divisor" $l.tp $groups $m.name) -}}
+  {{- include "pilothouse.problem" (list . "groups" "tp={} does not divide the {} key-value groups of {}; choose a divisor" $l.tp $groups $m.name) -}}
 {{- end -}}
 {{- if and (gt $l.cp 1) (mod $run.sequenceLength (mul 2 $l.cp)) -}}
-  {{- include "pilothouse.problem" (list . "2 x cp={} does not divide the sequence length {}; set training.sequenceLength to {}" $l.cp $run.sequenceLength (include "pilothouse.nearestMultiples" (list $run.sequenceLength (mul 2 $l.cp)))) -}}
+  {{- include "pilothouse.problem" (list . "context" "2 x cp={} does not divide the sequence length {}; set training.sequenceLength to {}" $l.cp $run.sequenceLength (include "pilothouse.nearestMultiples" (list $run.sequenceLength (mul 2 $l.cp)))) -}}
 {{- end -}}
 
-{{- $slots := add (int $m.layers) (int $m.extraSlots) -}}
+{{- /* Overrides may count the embedding and the loss as layers, or size the end stages, which only `plan` follows. */ -}}
+{{- $ends := dict "embedding" (gt (int $m.extraSlots) 0) "loss" (gt (int $m.extraSlots) 1) }}{{ $uneven := false -}}
+{{- range $word := $run.arguments -}}
+  {{- range $end := list "embedding" "loss" -}}
+    {{- if regexMatch (print "\\.account_for_" $end "_in_pipeline_split *=") $word }}{{ $_ := set $ends $end (regexMatch "(?i)=\\W*true" $word) }}{{ end -}}
+  {{- end -}}
+  {{- if regexMatch "\\.num_layers_in_(first|last)_pipeline_stage *=\\W*[0-9]" $word }}{{ $uneven = true }}{{ end -}}
+{{- end -}}
+{{- $extra := values $ends | compact | len -}}
+{{- $slots := add (int $m.layers) $extra -}}
 {{- if and (gt $l.vp 1) (eq $l.pp 1) -}}
-  {{- include "pilothouse.problem" (list . "vp={} needs pp above 1; use training.parallelism.vp=1" $l.vp) -}}
-{{- else if and (not $l.stages) (mod $slots (mul $l.pp $l.vp)) -}}
+  {{- include "pilothouse.problem" (list . "interleaving" "vp={} needs pp above 1; use training.parallelism.vp=1" $l.vp) -}}
+{{- else if and (not (or $l.stages $uneven)) (mod $slots (mul $l.pp $l.vp)) -}}
   {{- $advice := "choose sizes that do" -}}
   {{- with $m.layouts }}{{ $advice = print "make pp x vp one of " (keys . | sortAlpha | join ", ") ", or give training.parallelism.layout" }}{{ end -}}
-  {{- include "pilothouse.problem" (list . "pp={} x vp={} does not divide the {} layers{} of {}; {}" $l.pp $l.vp $slots (empty $m.extraSlots | ternary "" " (embedding and loss included)") $m.name $advice) -}}
+  {{- include "pilothouse.problem" (list . "layers" "pp={} x vp={} does not divide the {} layers{} of {}; {}" $l.pp $l.vp $slots (index (list "" " (one end included)" " (embedding and loss included)") $extra) $m.name $advice) -}}
 {{- end -}}
 {{- end -}}
 {{- end -}}

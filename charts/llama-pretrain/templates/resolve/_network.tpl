@@ -52,5 +52,5 @@
   "tunerConfig" (ternary "" $tuner (eq $tuner "auto"))
   "socketInterface" ($network.socketInterface | default (ternary "lo" "eth0" .run.embedded) | toString)) -}}
 {{- $privileged := .values.workload.privileged -}}
-{{- $_ := set .pod "privileged" (ternary $privileged (or (eq $mode "host") (eq $platform.name "a4x-max")) (kindIs "bool" $privileged)) -}}
+{{- $_ := set .pod "privileged" (ternary $privileged (or (eq $mode "host") (not (empty $platform.privileged))) (kindIs "bool" $privileged)) -}}
 {{- end -}}

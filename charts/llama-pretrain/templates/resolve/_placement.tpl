@@ -72,18 +72,19 @@
       {{- if not (mod (mul . $run.gpusPerNode) $group) }}{{ $whole = append $whole . }}{{ end -}}
     {{- end -}}
   {{- end -}}
+  {{- if hasKey $request $sizeKey }}{{ $_ := set $run "sliceSizeGiven" true }}{{ end -}}
   {{- $text := get $request $sizeKey | default ($whole | default $sizes | last | toString) -}}
   {{- $level := get $request $levelKey | default "cloud.google.com/gce-topology-subblock" -}}
   {{- $size = atoi $text -}}
   {{- if or (lt $size 1) (mod $nodes (max $size 1)) -}}
-    {{- include "pilothouse.problem" (list . "the slice size {} does not divide the {} pods, and Kueue would leave the rest waiting for ever; set {} to one of {}, or leave it out" $text $nodes $sizeKey (join ", " $sizes)) -}}
+    {{- include "pilothouse.problem" (list . "slice" "the slice size {} does not divide the {} pods, and Kueue would leave the rest waiting for ever; set {} to one of {}, or leave it out" $text $nodes $sizeKey (join ", " $sizes)) -}}
   {{- else if and (gt $rack 1) (gt $size $rack) (hasSuffix "subblock" $level) -}}
-    {{- include "pilothouse.problem" (list . "the slice size {} is more than the {} nodes of a rack; set {} to one of {}, or leave it out" $size $rack $sizeKey (join ", " $sizes)) -}}
+    {{- include "pilothouse.problem" (list . "slice in rack" "the slice size {} is more than the {} nodes of a rack; set {} to one of {}, or leave it out" $size $rack $sizeKey (join ", " $sizes)) -}}
   {{- end -}}
   {{- $_ := set $request $sizeKey (toString $size) }}{{ $_ := set $request $levelKey $level -}}
 {{- end -}}
 {{- if and (gt $rack 1) (gt $nodes $rack) (get $request (print $prefix "required-topology") | hasSuffix "subblock") -}}
-  {{- include "pilothouse.problem" (list . "{} pods cannot all be in one subblock, which is a rack of {} nodes; require cloud.google.com/gce-topology-block in tasSettings.topologyRequest" $nodes $rack) -}}
+  {{- include "pilothouse.problem" (list . "subblock" "{} pods cannot all be in one subblock, which is a rack of {} nodes; require cloud.google.com/gce-topology-block in tasSettings.topologyRequest" $nodes $rack) -}}
 {{- end -}}
 {{- $_ := set $run "sliceSize" $size -}}
 {{- $_ := set $run "topology" $request -}}

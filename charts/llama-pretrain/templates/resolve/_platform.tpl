@@ -4,7 +4,7 @@
 {{- $table := .root.Files.Get "data/platforms.yaml" | fromYaml -}}
 {{- range $name, $row := $table -}}
   {{- if has $wanted (append $row.aliases (replace "-" "" $name)) -}}
-    {{- $_ := set $.run "platform" (set (omit $row "aliases") "name" $name) -}}
+    {{- $_ := set $.run "platform" (set (omit $row "aliases" "linkGbPerS") "name" $name) -}}
   {{- end -}}
 {{- end -}}
 {{- $_ := set .run "embedded" (or (eq (dig "platform" "name" "" .run) "local") (not (empty .values.embedded))) -}}
@@ -22,11 +22,16 @@
 {{- if and (ne $platform.name "local") (ne $perNode (int $platform.gpusPerNode)) -}}
   {{- include "pilothouse.refuse" (list . "workload.gpusPerNode={}: a pod must take all {} GPUs of an {} node; leave it unset" $perNode $platform.gpusPerNode $platform.name) -}}
 {{- end -}}
+{{- range $kind := list "limits" "requests" -}}
+  {{- if dig $kind "nvidia.com/gpu" nil ($.values.workload.resources | default dict) -}}
+    {{- include "pilothouse.refuse" (list $ "workload.resources.{} sets nvidia.com/gpu, which the chart derives; use workload.gpus" $kind) -}}
+  {{- end -}}
+{{- end -}}
 {{- $default := dig "preset" "gpus" 256 .run -}}
 {{- if or (eq .run.engine "smoke") (and (eq .run.engine "custom") (eq $platform.name "local")) }}{{ $default = mul 2 $perNode }}{{ end -}}
 {{- $gpus := .values.workload.gpus | default $default | int -}}
 {{- if and (gt $gpus $perNode) (mod $gpus $perNode) -}}
-  {{- include "pilothouse.problem" (list . "workload.gpus={} does not fill {}-GPU nodes; use {}" $gpus $perNode (include "pilothouse.nearestMultiples" (list $gpus $perNode))) -}}
+  {{- include "pilothouse.problem" (list . "nodes" "workload.gpus={} does not fill {}-GPU nodes; use {}" $gpus $perNode (include "pilothouse.nearestMultiples" (list $gpus $perNode))) -}}
 {{- end -}}
 {{- $nodes := div (add $gpus $perNode -1) $perNode -}}
 {{- if gt $nodes 100000 -}}

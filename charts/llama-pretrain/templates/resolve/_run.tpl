@@ -20,7 +20,7 @@ Each step takes the same context and adds to it:
     {{- include (print "pilothouse." .) $ctx -}}
     {{- include "pilothouse.failOn" $ctx.errors -}}
   {{- end -}}
-  {{- range list "nodes" "training" "tuning" "layoutChecks" "network" "environment" "mounts" "validation" "resilience" "folders" "data" "stages" "placement" "files" "legacy" -}}
+  {{- range list "nodes" "image" "unsupported" "training" "outputs" "tuning" "layoutChecks" "network" "environment" "mounts" "validation" "resilience" "folders" "data" "stages" "placement" "files" "legacy" -}}
     {{- include (print "pilothouse." .) $ctx -}}
   {{- end -}}
   {{- if has $ctx.run.engine (list "bridge" "nemo2") }}{{ include (print "pilothouse." $ctx.run.engine) $ctx }}{{ end -}}
@@ -34,17 +34,19 @@ Each step takes the same context and adds to it:
 {{- if . }}{{ fail (print "\n- " (join "\n- " (uniq .))) }}{{ end -}}
 {{- end -}}
 
-{{/* These three take (list CONTEXT FORMAT ARGUMENT...). */}}
+{{/* These two take (list CONTEXT FORMAT ARGUMENT...). */}}
 {{- define "pilothouse.refuse" -}}
 {{- $ctx := first . }}{{ $_ := set $ctx "errors" (append $ctx.errors (include "pilothouse.format" (rest .))) -}}
 {{- end -}}
 
-{{- define "pilothouse.problem" -}}
-{{- $run := (first .).run }}{{ $_ := set $run "problems" (append $run.problems (include "pilothouse.format" (rest .))) -}}
-{{- end -}}
-
 {{- define "pilothouse.notice" -}}
 {{- $run := (first .).run }}{{ $_ := set $run "notices" (append $run.notices (include "pilothouse.format" (rest .))) -}}
+{{- end -}}
+
+{{/* Takes (list CONTEXT RULE FORMAT ARGUMENT...). `plan` has a rule of the same id for those that it checks too. */}}
+{{- define "pilothouse.problem" -}}
+{{- $run := (first .).run }}{{ $_ := set $run "problems" (append $run.problems (include "pilothouse.format" (slice . 2))) -}}
+{{- $_ := set $run "problemRules" (append ($run.problemRules | default list) (index . 1)) -}}
 {{- end -}}
 
 {{/* Puts each argument in place of the next {}. */}}
@@ -53,20 +55,4 @@ Each step takes the same context and adds to it:
 {{- range $i, $part := splitList "{}" (first .) -}}
   {{- $part }}{{ if lt $i (len $arguments) }}{{ include "pilothouse.text" (index $arguments $i) }}{{ end -}}
 {{- end -}}
-{{- end -}}
-
-{{- define "pilothouse.labels" -}}
-app.kubernetes.io/name: {{ .Chart.Name }}
-app.kubernetes.io/instance: {{ .Release.Name | quote }}
-app.kubernetes.io/part-of: pilothouse
-app.kubernetes.io/managed-by: {{ .Release.Service }}
-{{- end -}}
-
-{{/* Takes (list ROOT NAME_SUFFIX). */}}
-{{- define "pilothouse.metadata" -}}
-{{- $root := first . -}}
-name: {{ print $root.Release.Name (last .) | quote }}
-namespace: {{ $root.Release.Namespace | quote }}
-labels:
-  {{- include "pilothouse.labels" $root | nindent 2 }}
 {{- end -}}

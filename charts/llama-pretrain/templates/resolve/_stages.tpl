@@ -49,7 +49,7 @@
   {{- include "pilothouse.refuse" (list . "training.data.tokenizer={} is a SentencePiece file, and a fine-tune packs with a Hugging Face tokenizer; give its folder or name" $run.data.tokenizer) -}}
 {{- end -}}
 {{- if and $run.preset (gt $run.microBatchSize 1) -}}
-  {{- include "pilothouse.problem" (list . "packed examples need a micro batch of 1, not {}; raise training.sequenceLength instead" $run.microBatchSize) -}}
+  {{- include "pilothouse.problem" (list . "packed" "packed examples need a micro batch of 1, not {}; raise training.sequenceLength instead" $run.microBatchSize) -}}
 {{- end -}}
 
 {{- $imports := dig "finetune.import" (not $pretrained) $s -}}

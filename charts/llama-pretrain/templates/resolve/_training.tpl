@@ -1,17 +1,6 @@
-{{/* The effective layout, batch and outputs: the user's settings over the preset's. */}}
+{{/* The effective layout, batch and schedule: the user's settings over the preset's. */}}
 {{- define "pilothouse.training" -}}
 {{- $run := .run }}{{ $s := .settings -}}
-{{- $images := dict "nemo2" "25.09" -}}
-{{- $_ := set $run "image" (include "pilothouse.text" .values.workload.image | trim | default (print "nvcr.io/nvidia/nemo:" (get $images $run.engine | default .root.Chart.AppVersion))) -}}
-{{- if regexMatch "\\s" $run.image }}{{ include "pilothouse.refuse" (list . "workload.image=\"{}\" has a space in it; write REGISTRY/NAME:TAG" $run.image) }}{{ end -}}
-{{- $_ := set .pod "nemoRelease" (regexFind "/nvidia/nemo:[0-9]{2}\\.[0-9]{2}" $run.image | trimPrefix "/nvidia/nemo:") -}}
-{{- range $kind := list "limits" "requests" -}}
-  {{- if dig $kind "nvidia.com/gpu" nil ($.values.workload.resources | default dict) -}}
-    {{- include "pilothouse.refuse" (list $ "workload.resources.{} sets nvidia.com/gpu, which the chart derives; use workload.gpus" $kind) -}}
-  {{- end -}}
-{{- end -}}
-{{- include "pilothouse.unsupported" . -}}
-
 {{- $preset := $run.preset | default (dict "tp" 1 "pp" 1 "cp" 1 "ep" 1 "vp" 0 "etp" 0) -}}
 {{- $gbs := 0 -}}
 {{- if eq $run.engine "smoke" -}}
@@ -62,56 +51,4 @@
 
 {{- $_ := set $run "entrypoint" ($s.entrypoint | default "") -}}
 {{- $_ := set $run "dryRun" ($s.dryRun | default false) -}}
-{{- include "pilothouse.outputs" . -}}
-{{- end -}}
-
-{{/* run.profile, run.tensorboard and run.wandb. */}}
-{{- define "pilothouse.outputs" -}}
-{{- $run := .run }}{{ $s := .settings -}}
-{{- $profile := dict "startStep" (dig "profile.startStep" 5 $s | int) "ranks" list -}}
-{{- $_ := set $profile "endStep" (dig "profile.endStep" (add1 $profile.startStep) $s | int) -}}
-{{- range $kind := list "nsys" "pytorch" "memory" }}{{ $_ := set $profile $kind (dig (print "profile." $kind) false $s) }}{{ end -}}
-{{- range dig "profile.ranks" "0" $s | include "pilothouse.words" | fromJsonArray -}}
-  {{- if or (not (regexMatch "^(0|[1-9][0-9]*)$" .)) (ge (int .) (int $run.gpus)) -}}
-    {{- include "pilothouse.refuse" (list $ "training.profile.ranks has {}; ranks run from 0 to {}" . (sub $run.gpus 1)) -}}
-  {{- end -}}
-  {{- $_ := set $profile "ranks" (append $profile.ranks (int .)) -}}
-{{- end -}}
-{{- if not (or $profile.nsys $profile.pytorch $profile.memory) -}}
-  {{- range $key := pick $s "profile.startStep" "profile.endStep" "profile.ranks" | keys | sortAlpha -}}
-    {{- include "pilothouse.refuse" (list $ "training.{} is set but no profiler is on; set training.profile.nsys, .pytorch or .memory" $key) -}}
-  {{- end -}}
-{{- else if and $profile.nsys $profile.pytorch -}}
-  {{- include "pilothouse.refuse" (list . "training.profile.nsys and training.profile.pytorch cannot run together; choose one") -}}
-{{- else if and $run.steps (or (ge $profile.startStep $profile.endStep) (gt $profile.endStep $run.steps)) -}}
-  {{- include "pilothouse.refuse" (list . "the profile from step {} to step {} does not fit in {} steps; change training.profile.startStep, .endStep or training.steps" $profile.startStep $profile.endStep $run.steps) -}}
-{{- end -}}
-{{- $_ := set $run "profile" $profile -}}
-{{- $_ := set $run "tensorboard" ($s.tensorboard | default false) -}}
-
-{{- $wandb := dict -}}
-{{- range $key := list "project" "name" "entity" }}{{ $_ := set $wandb $key (get $s (print "wandb." $key) | include "pilothouse.text") }}{{ end -}}
-{{- if and (or $wandb.name $wandb.entity) (not $wandb.project) -}}
-  {{- include "pilothouse.refuse" (list . "training.wandb has no project, so nothing would be logged; set training.wandb.project") -}}
-{{- end -}}
-{{- $_ := set $run "wandb" $wandb -}}
-{{- end -}}
-
-{{/* Settings that this engine would not read. */}}
-{{- define "pilothouse.unsupported" -}}
-{{- $reads := get (dict
-  "smoke" "^(model(\\..*)?|precision|entrypoint|steps|.*BatchSize|sequenceLength|.*earningRate|warmupSteps|parallelism\\.[tp]p|data\\.allowMock|validation\\.(interval|batches)|checkpoint\\..*|finetune\\.(folder|import|prepareData|train))$"
-  "custom" "^(model|precision|steps|globalBatchSize|sequenceLength|checkpoint\\.(folder|interval))$") .run.engine -}}
-{{- range $key, $value := .settings -}}
-  {{- $off := or (not $value) (and (hasPrefix "parallelism." $key) (has (toString $value) (list "1" "None" "none"))) -}}
-  {{- if or $off (regexMatch $reads $key) -}}
-  {{- else if eq $.run.engine "custom" -}}
-    {{- include "pilothouse.notice" (list $ "training.{} has no effect on the custom engine; pass it to your launcher in workload.arguments" $key) -}}
-  {{- else -}}
-    {{- include "pilothouse.refuse" (list $ "the smoke engine does not support training.{}; unset it, or use the bridge engine" $key) -}}
-  {{- end -}}
-{{- end -}}
-{{- if and (eq .run.engine "custom") (not .values.workload_launcher) -}}
-  {{- include "pilothouse.refuse" (list . "training.engine=custom runs your launcher alone, and none was given; add --set-file workload_launcher=FILE") -}}
-{{- end -}}
 {{- end -}}

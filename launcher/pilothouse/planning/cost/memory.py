@@ -188,7 +188,7 @@ def _weight_bytes(run: Run, options: Options) -> float:
     # The backward pass reads a weight by columns. That takes a second copy, unless the whole tensor has one scale
     # and the GPU can transpose FP8 as it reads, which Hopper cannot. FSDP makes Hopper's copy afresh each time.
     one_scale = run.precision in ("fp8_cs", "fp8_ds")
-    copies = 1 if one_scale and (run.platform.gpu != "h100" or options.fsdp) else 2
+    copies = 1 if one_scale and (not run.platform.is_hopper or options.fsdp) else 2
     return copies * operand + (0 if options.quantized_params else 2)
 
 

@@ -10,11 +10,10 @@ from pilothouse.planning import pipeline
 from pilothouse.planning.cost import layers
 from pilothouse.planning.options import Options, options_of
 from pilothouse.planning.placement import Placement, place
+from pilothouse.values.tables import link_speeds
 from pilothouse_pod.formats.run import Model, Run
 from pilothouse_pod.speed.flops import flops_per_token
 
-# Bytes a second for one GPU in one direction, from the data sheets: NVLink, and its share of the node's RDMA NICs.
-_LINKS = {"h100": (450e9, 50e9), "b200": (900e9, 50e9), "gb200": (900e9, 50e9), "gb300": (900e9, 100e9)}
 # Sustained FLOP/s as a multiple of the BF16 peak. Attention and the norms do not speed up with the products.
 _SUSTAINED = {"fp32": 0.1, "bf16": 0.7, "nvfp4": 1.5}
 _SUSTAINED_FP8 = 1.0
@@ -61,7 +60,7 @@ def step_cost(run: Run, model: Model) -> StepCost:
 
 class _Links:
     def __init__(self, run: Run, placement: Placement) -> None:
-        self._nvlink, self._network = _LINKS[run.platform.gpu]
+        self._nvlink, self._network = link_speeds(run.platform.name)
         self._placement = placement
 
     def _members_on_nvlink(self, size: int, stride: int) -> int:

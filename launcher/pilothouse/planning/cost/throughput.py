@@ -12,6 +12,7 @@ from pilothouse.planning.cost import published
 from pilothouse.planning.cost.published import Row
 from pilothouse.planning.cost.step_cost import step_cost
 from pilothouse.planning.resizing import default_stages, resized
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Run
 from pilothouse_pod.speed.flops import flops_per_token
 
@@ -49,7 +50,7 @@ def parse_tokens(text: str) -> int:
 
 def near_rows(run: Run) -> tuple[list[Row], str]:
     """The published runs that can anchor an estimate, or why there are none."""
-    if run.engine != "bridge" or not run.model:
+    if not engine_of(run).has_script or not run.model:
         return [], f"the published runs are Megatron-Bridge's, and this is the {run.engine} engine"
     if not run.platform.accelerator:
         return [], f"nothing is published for platform {run.platform.name}"

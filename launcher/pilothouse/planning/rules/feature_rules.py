@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from pilothouse.planning.options import Options, options_of, overrides_of
 from pilothouse_pod.engines.bridge_tuning import is_always_selective
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Model, Run
 
 _NO_GRAPHS = "set training.cudaGraphs=false"
@@ -11,7 +12,7 @@ _NO_GRAPHS = "set training.cudaGraphs=false"
 
 def feature_problems(run: Run, env: Mapping[str, str]) -> Iterator[str]:
     """`env` holds the variables that the user set."""
-    if run.engine not in ("bridge", "nemo2") or not run.model:
+    if not engine_of(run).megatron or not run.model:
         return
     options = options_of(run, run.model)
     yield from overrides_of(run).malformed
@@ -182,7 +183,7 @@ def _fsdp(run: Run, model: Model, options: Options) -> Iterator[str]:
 def _bridge_recipes(run: Run, model: Model, options: Options) -> Iterator[str]:
     """What Megatron-Bridge v0.5.0 builds into some presets beyond the columns of our table."""
     preset = run.preset
-    if run.engine != "bridge" or not preset:
+    if not engine_of(run).has_script or not preset:
         return
     oss_on_gb200 = (model.name, run.platform.gpu) == ("gpt_oss_120b", "gb200")
     turned_off = any(name.startswith("recompute.") for name in run.asked)

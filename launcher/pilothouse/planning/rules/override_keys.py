@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pilothouse.files.yaml_files import parse_yaml
 from pilothouse_pod.engines.overrides import assignments
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Run
 
 
@@ -16,7 +17,7 @@ def bridge_keys() -> dict[str, list[str]]:
 
 
 def rejected_overrides(run: Run) -> Iterator[str]:
-    if run.engine != "bridge" or run.entrypoint:
+    if not engine_of(run).has_script or run.entrypoint:
         return
     given = assignments(run.arguments)
     for key, value in given.items():

@@ -9,6 +9,7 @@ from pilothouse.planning.arithmetic import divisors, either, nearest_multiples
 from pilothouse.planning.options import Options, options_of
 from pilothouse.planning.placement import experts_span_racks, place
 from pilothouse.planning.resizing import SETTINGS, allows_cp, node_size, resized, size_of, value_key
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Model, Run
 
 _MAX_NODES = 100_000  # of an indexed Job
@@ -27,7 +28,7 @@ def breaches(run: Run) -> Iterator[Breach]:
     """Every rule that the run breaks. The custom engine has only to fill its nodes."""
     if run.nodes > 1 and run.gpus % run.gpus_per_node:
         yield Breach("nodes", f"workload.gpus={run.gpus} does not fill {run.gpus_per_node}-GPU nodes", ("gpus",))
-    if run.engine != "custom" and run.model:
+    if engine_of(run).built_in and run.model:
         options = options_of(run, run.model)
         for rules in (_world, _attention, _experts, _pipeline):
             yield from rules(run, run.model, options)
@@ -58,10 +59,11 @@ def _world(run: Run, model: Model, options: Options) -> Iterator[Breach]:
 
 def _attention(run: Run, model: Model, options: Options) -> Iterator[Breach]:
     tp, cp, seq, groups = run.layout.tp, run.layout.cp, run.sequence_length, model.kv_groups
+    beyond = engine_of(run).tp_beyond_kv_groups
     if model.heads % tp:
         yield Breach("heads", f"tp={tp} does not divide the {model.heads} attention heads of {model.name}", ("tp",))
-    elif groups % tp and (run.engine != "bridge" or tp % groups):
-        verb = "is neither a divisor nor a multiple of" if run.engine == "bridge" else "does not divide"
+    elif groups % tp and (not beyond or tp % groups):
+        verb = "is neither a divisor nor a multiple of" if beyond else "does not divide"
         yield Breach("groups", f"tp={tp} {verb} the {groups} key-value groups of {model.name}", ("tp",))
     elif model.ffn % tp:
         yield Breach("ffn", f"tp={tp} does not divide the MLP width {model.ffn} of {model.name}", ("tp",))
@@ -70,7 +72,7 @@ def _attention(run: Run, model: Model, options: Options) -> Iterator[Breach]:
         yield Breach("shape", text, otherwise=f"set model.num_query_groups to {_around(groups, divisors(model.heads))}")
     if cp > 1 and seq % (2 * cp):
         yield Breach("context", f"2 x cp={cp} does not divide the sequence length {seq}", ("seq", "cp"))
-    elif run.layout.sequence and run.engine != "smoke" and seq // cp % tp and not model.heads % tp:
+    elif run.layout.sequence and engine_of(run).megatron and seq // cp % tp and not model.heads % tp:
         text = f"with sequence parallelism, tp={tp} must divide the {seq // cp} tokens that a rank holds of a sequence"
         yield Breach("sequence", text, ("seq", "tp"))
 
@@ -164,7 +166,7 @@ def _tries(run: Run, name: str) -> Iterable[int]:
     if name == "seq":
         step = layout.cp * math.lcm(2 if layout.cp > 1 else 1, layout.tp if layout.sequence else 1)
         return nearest_multiples(run.sequence_length, step)
-    if (name == "cp" and not allows_cp(run)) or (name == "vp" and run.engine == "smoke"):
+    if (name == "cp" and not allows_cp(run)) or (name == "vp" and not engine_of(run).megatron):
         return [1]
     if name == "mbs" and run.task != "pretrain" and run.preset:
         return [1]

@@ -16,6 +16,7 @@ from pilothouse.planning.placement import experts_need_nvlink
 from pilothouse.planning.resizing import SETTINGS, allows_cp, default_stages, node_size, resized, size_of, value_key
 from pilothouse.planning.rules.feature_rules import feature_problems
 from pilothouse.planning.rules.size_rules import breaches
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Model, Run
 
 _MAX_TP = 8
@@ -40,7 +41,7 @@ class Suggestion:
 def suggest(run: Run, env: Mapping[str, str], limit: int) -> list[Suggestion]:
     """Of layouts that differ only in VP and micro batch, the best is listed."""
     model = run.model
-    if run.engine == "custom" or not model:
+    if not engine_of(run).built_in or not model:
         return []
     # Memory costs the most to work out, so it is checked only as layouts come to the front.
     order = itertools.count()
@@ -97,7 +98,7 @@ def _without_own_choices(run: Run) -> Run:
 
 def _sizes(run: Run, model: Model) -> Iterator[dict[str, int]]:
     """Combinations worth checking. The rules have the last word."""
-    options, smoke = options_of(run, model), run.engine == "smoke"
+    options, interleaves = options_of(run, model), engine_of(run).megatron
 
     def choices(name: str, free: list[int]) -> list[int]:
         # Without a memory model, the sizes that the run has are the only ones that we can stand behind.
@@ -122,7 +123,7 @@ def _sizes(run: Run, model: Model) -> Iterator[dict[str, int]]:
         # Halving both an even CP and an even micro batch keeps each rank's tokens, and saves traffic.
         batches_help = run.task == "pretrain" and (cp % 2 or _pinned(run, SETTINGS["cp"]))
         for vp, mbs in itertools.product(
-            choices("vp", [n for n in interleaved if n == 1 or (pp > 1 and not smoke)]),
+            choices("vp", [n for n in interleaved if n == 1 or (pp > 1 and interleaves)]),
             choices("mbs", list(_MICRO_BATCHES) if batches_help else [1]),
         ):
             if gbs := _batch(run, mbs * dp * (pp if vp > 1 else 1)):
@@ -151,7 +152,7 @@ def _leaner(run: Run, model: Model, env: Mapping[str, str]) -> Run | None:
     """The run with the least further offload or recomputation that makes it fit."""
     tuning = run.tuning
     saving = ("recompute.layers", "recompute.modules", "offloadLayers", "cudaGraphs", "cudaGraphScope", "moe.overlap")
-    if run.engine == "smoke" or any(_pinned(run, setting) for setting in saving):
+    if not engine_of(run).megatron or any(_pinned(run, setting) for setting in saving):
         return None
     if tuning.offload_layers:
         counts = range(tuning.offload_layers + 1, model.layers)
@@ -163,7 +164,7 @@ def _leaner(run: Run, model: Model, env: Mapping[str, str]) -> Run | None:
         if tuning.offload_layers:
             return dataclasses.replace(run, tuning=dataclasses.replace(tuning, offload_layers=count))
         plain = dataclasses.replace(tuning, recompute_modules=(), a2a_overlap=False)
-        if run.engine != "bridge" or not tuning.full_iteration_graph:
+        if engine_of(run).old_core or not tuning.full_iteration_graph:
             plain = dataclasses.replace(plain, graphs="", graph_scope=())
         return dataclasses.replace(run, tuning=dataclasses.replace(plain, recompute_layers=count))
 
@@ -179,7 +180,7 @@ def _leaner(run: Run, model: Model, env: Mapping[str, str]) -> Run | None:
 def _sets(run: Run, option: Run) -> tuple[str, ...]:
     """Every size that was chosen is spelt out, so that the flags mean the same after any of the user's."""
     names = ["gpus", "tp", "pp"]
-    names += [] if run.engine == "smoke" else ["cp", "vp"]
+    names += ["cp", "vp"] if engine_of(run).megatron else []
     names += ["ep"] if option.layout.ep > 1 or run.layout.ep > 1 else []
     names += ["mbs", "gbs"]
     values: dict[str, object] = {

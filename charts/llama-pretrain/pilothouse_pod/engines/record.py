@@ -1,0 +1,79 @@
+"""What differs between engines. Code asks for a trait, and never for an engine's name."""
+
+import importlib
+import typing
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from pilothouse_pod.engines.command import Command, Site
+from pilothouse_pod.formats.run import Run
+
+
+class Commands(Protocol):
+    """The module beside this one that has an engine's name. `overrides` are the launcher's arguments."""
+
+    def command(self, run: Run, overrides: Sequence[str], site: Site) -> Command: ...
+
+    def stage_argv(self, run: Run, stage: str, overrides: Sequence[str], site: Site) -> tuple[str, ...]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    name: str
+    built_in: bool = True  # we start the trainer, and so know its layout and habits; else the user's launcher does
+    megatron: bool = False  # it trains with Megatron Core, whose features and rules then apply
+    old_core: bool = False  # Megatron Core 0.14, and not 0.18 or later
+    has_script: bool = False  # it can start from Megatron-Bridge's run_script.py, whose results NVIDIA publishes
+    synthetic: bool = False  # it makes up its own base model and data
+    context_parallel_tasks: tuple[str, ...] = ()
+    tp_beyond_kv_groups: bool = False  # TP may be a multiple of the key-value groups
+    training_parts: int = 0  # the trainer's own, in its split of the data, so that validation changes no sample
+    checkpoints: str = ""  # the module of checkpoints/ that knows its folders
+    prunes_after_saving: bool = False  # it may say "saved", and only then delete the oldest checkpoint
+    prints_on_first_pod: bool = False  # and not on the last
+    package: str = ""
+    known_releases: tuple[str, ...] = ()  # of the package; docs/testing.md says what has run on each
+
+    @property
+    def commands(self) -> Commands:
+        return typing.cast(Commands, importlib.import_module(f"{__package__}.{self.name}"))
+
+
+ENGINES = (
+    Engine(
+        name="bridge",
+        megatron=True,
+        has_script=True,
+        context_parallel_tasks=("pretrain", "sft", "lora"),
+        tp_beyond_kv_groups=True,
+        training_parts=9999,
+        checkpoints="megatron",
+        prunes_after_saving=True,
+        package="megatron-bridge",
+        known_releases=("0.5.0", "0.5.1", "0.6.0", "0.6.2", "0.8.0"),
+    ),
+    Engine(
+        name="nemo2",
+        megatron=True,
+        old_core=True,
+        context_parallel_tasks=("pretrain",),
+        training_parts=99990,
+        checkpoints="nemo",
+        prints_on_first_pod=True,
+    ),
+    Engine(name="smoke", synthetic=True, checkpoints="megatron"),
+    Engine(name="custom", built_in=False, prunes_after_saving=True),
+)
+
+
+def engine_of(run: Run) -> Engine:
+    """A stored run may name an engine of a later release, which is as unknown to us as the user's own."""
+    return _BY_NAME.get(run.engine, _BY_NAME["custom"])
+
+
+def starts_from_script(run: Run) -> bool:
+    return engine_of(run).has_script and run.config_source == "script"
+
+
+_BY_NAME = {engine.name: engine for engine in ENGINES}

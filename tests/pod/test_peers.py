@@ -5,7 +5,8 @@ import socket
 
 import pytest
 
-from pilothouse_pod.supervisor.peers import FAILED, GOODBYE, LOST, Peers
+from pilothouse_pod.supervisor.messages import FAILED, GOODBYE, LOST
+from pilothouse_pod.supervisor.peers import Peers
 from support.commands import free_port
 
 

@@ -13,7 +13,7 @@ from pilothouse_pod.artifacts import pod_log
 from pilothouse_pod.artifacts.pod_log import PodLog
 from pilothouse_pod.artifacts.publisher import Publisher
 from pilothouse_pod.checkpoints import megatron
-from pilothouse_pod.checks.preparation import wait_for_name
+from pilothouse_pod.checks.network import wait_for_name
 from pilothouse_pod.formats import jsonform
 from pilothouse_pod.formats.artifact_format import StartId, attempts
 from pilothouse_pod.formats.redaction import Redactor, is_secret_name

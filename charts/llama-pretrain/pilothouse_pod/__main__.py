@@ -33,7 +33,7 @@ def main(role: str = "", *overrides: str) -> int:
         return run_stage(pod.run, pod.stage.name, overrides, pod.site())
     from pilothouse_pod.supervisor.loop import Supervisor
 
-    # A thread may be stuck for good on a dead mount, and a normal exit could wait for it.
+    # A normal exit would wait for a thread that is resolving a name.
     os._exit(Supervisor(pod).supervise())
 
 

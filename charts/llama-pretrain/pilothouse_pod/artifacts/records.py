@@ -14,6 +14,7 @@ from typing import Any
 from pilothouse_pod.artifacts.summary import Summary
 from pilothouse_pod.formats.artifact_format import EXIT_FILE, START_FILE, Exit, Start
 from pilothouse_pod.formats.redaction import Redactor
+from pilothouse_pod.logs.steps import Step
 from pilothouse_pod.node.pod import Pod
 
 _PACKAGES = ("torch", "megatron-bridge", "megatron-core", "nemo-toolkit", "transformer-engine", "transformers")
@@ -25,6 +26,7 @@ class Records:
 
     def __init__(self, pod: Pod, redactor: Redactor, started_at: float) -> None:
         self.exit: Exit | None = None
+        self.has_steps = False
         self._redactor = redactor
         self._lock = threading.Lock()
         self._start = Start(
@@ -39,16 +41,25 @@ class Records:
         )
         self._summary = Summary(self._start)
 
-    def describe(self, launcher: Sequence[str], trainer: Sequence[str], env: Mapping[str, str]) -> None:
+    def describe(
+        self,
+        launcher: Sequence[str],
+        trainer: Sequence[str],
+        env: Mapping[str, str],
+        checks: Mapping[str, dict[str, float]] | None = None,
+    ) -> None:
         # On a workstation the shell's own variables are the user's business, and are left out unless we changed them.
         inherited = os.environ.get("PILOTHOUSE_INHERITED", "").split()
         private = {"PILOTHOUSE_INHERITED", *(name for name in inherited if env.get(name) == os.environ.get(name))}
         kept = self._redactor.env({name: value for name, value in env.items() if name not in private})
-        self._start = dataclasses.replace(self._start, launcher=tuple(launcher), trainer=tuple(trainer), env=kept)
+        self._start = dataclasses.replace(
+            self._start, launcher=tuple(launcher), trainer=tuple(trainer), env=kept, checks=dict(checks or {})
+        )
 
     def add(self, event: Any, at: float) -> None:
         with self._lock:
             self._summary.add(event, at)
+        self.has_steps |= isinstance(event, Step)
 
     def files(self) -> dict[str, bytes]:
         """start.json first and exit.json last."""

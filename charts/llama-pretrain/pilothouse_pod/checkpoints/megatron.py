@@ -4,12 +4,13 @@ Megatron writes iter_NNNNNNN/, then train_state.pt inside it, then the tracker f
 """
 
 import io
-import os
 import re
 import shutil
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+
+from pilothouse_pod.formats.whole_file import write_whole
 
 TRACKER = "latest_checkpointed_iteration.txt"
 BRIDGE_TRACKER = "latest_train_state.pt"  # a copy of train_state.pt, which Megatron-Bridge reads first
@@ -41,6 +42,10 @@ def newest(folder: Path) -> Path:
     """The checkpoint that Megatron loads from a folder, which may itself be one."""
     step = tracked_step(folder)
     return folder if step is None else folder / f"iter_{step:07}"
+
+
+def steps_done(folder: str) -> int | None:
+    return resume_step(Path(folder))
 
 
 def resume_step(folder: Path) -> int | None:
@@ -83,15 +88,9 @@ def repair(folder: Path) -> Iterator[str]:
     if chosen is None:
         return
     if tracked != chosen:
-        _replace(folder / TRACKER, str(chosen).encode())
+        write_whole(folder / TRACKER, str(chosen).encode())
         yield f"pointed {TRACKER} at step {chosen}, the newest complete checkpoint"
     state = (iterations[chosen] / "train_state.pt").read_bytes()
     if (folder / BRIDGE_TRACKER).exists() and (folder / BRIDGE_TRACKER).read_bytes() != state:
-        _replace(folder / BRIDGE_TRACKER, state)
+        write_whole(folder / BRIDGE_TRACKER, state)
     yield f"resuming from step {chosen} in {folder}"
-
-
-def _replace(path: Path, content: bytes) -> None:
-    temporary = path.with_name(f".{path.name}.new")
-    temporary.write_bytes(content)
-    os.replace(temporary, path)

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from pilothouse_pod.checks.check import Attempt, Result
 from pilothouse_pod.formats.artifact_format import FAULT, Failure
 from pilothouse_pod.formats.run import Run
 from pilothouse_pod.logs import signatures
@@ -32,6 +33,11 @@ os._exit(0)
 """
 # torch loads these from its own folders before NCCL opens the plugin.
 _BROUGHT_BY_TORCH = re.compile(r"undefined symbol|^lib(?:cudart|nccl)\.so")
+
+
+def hardware(attempt: Attempt) -> Result | None:
+    run = attempt.pod.run
+    return Result(check_hardware(run, attempt.env)) if run.check_hardware else None
 
 
 def check_hardware(run: Run, env: Mapping[str, str], *, devices: Path = Path("/dev")) -> Failure | None:

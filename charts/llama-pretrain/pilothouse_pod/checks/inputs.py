@@ -7,12 +7,23 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pilothouse_pod.checkpoints import megatron
+from pilothouse_pod.checks.check import Attempt, Result
 from pilothouse_pod.engines.blend import MIN_DOCUMENTS, blend_of
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.artifact_format import FATAL, FAULT, Failure
 from pilothouse_pod.formats.corpus import prefixes, read_corpus
 from pilothouse_pod.formats.run import Run
 from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.node.stages import missing_input
+
+
+def weights(attempt: Attempt) -> Result | None:
+    pod = attempt.pod
+    return Result(check_weights(pod.run)) if pod.index == 0 and engine_of(pod.run).built_in else None
+
+
+def data(attempt: Attempt) -> Result | None:
+    return Result(measure_data(attempt.pod, attempt.say)) if attempt.pod.run.preset else None
 
 
 def check_weights(run: Run) -> Failure | None:

@@ -64,6 +64,7 @@ class Start:
     trainer: tuple[str, ...] = ()  # script and arguments; empty on the custom engine
     env: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
+    checks: dict[str, dict[str, float]] = field(default_factory=dict)  # what each check before the launch measured
 
 
 @dataclass(frozen=True, kw_only=True)

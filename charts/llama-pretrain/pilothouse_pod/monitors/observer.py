@@ -8,8 +8,8 @@ from pilothouse_pod.artifacts.records import Records
 from pilothouse_pod.formats.artifact_format import FATAL, FAULT, Failure
 from pilothouse_pod.logs.failures import FailureScanner
 from pilothouse_pod.logs.steps import CheckpointEvent, Step, ValidationLoss, locate_events, without_colour
+from pilothouse_pod.monitors.progress import Note
 
-Note = tuple[str, int | None, int | None]  # kind, step and total, as `Watchdog.note` takes them
 _TORCHRUN_FAILED = (b".errors.ChildFailedError", b'torch/distributed/run.py", line', b"torchrun: error: ")
 _CLOSING = re.compile(rb"Sending process (\d+) closing signal")
 _RANK_ENDED = b"failed (exitcode: "
@@ -21,14 +21,23 @@ _EARLY_STOP = re.compile(rb"xiting program (?:at iteration (\d{1,12})|after [\d.
 
 @dataclass(frozen=True)
 class Observation:
-    notes: tuple[Note, ...]  # the newest of each kind, in order
-    closing: frozenset[int]  # ranks that torchrun is closing
-    left_on_signal: bool  # the trainer saved and is leaving early, with exit code 0
+    notes: tuple[Note, ...] = ()  # the newest of each kind, in order
+    closing: frozenset[int] = frozenset()  # ranks that torchrun is closing
+    left_on_signal: bool = False  # the trainer saved and is leaving early, with exit code 0
     rank_crashed: bool = False  # of an uncaught error, after which it may yet fail to exit
     carries_on: bool = False  # after any such error, torchrun has seen the rank end or a step was made
 
     def __bool__(self) -> bool:
         return bool(self.notes or self.closing or self.left_on_signal or self.rank_crashed or self.carries_on)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Testimony:
+    """What the output says went wrong."""
+
+    failure: Failure | None = None  # if the launcher ended of itself
+    while_running: Failure | None = None  # if not, when it may have handled a fatal-looking error
+    crashed: bool = False  # whatever its exit code says
 
 
 class Observer:
@@ -74,8 +83,12 @@ class Observer:
             carries_on=max(chunk.rfind(_RANK_ENDED), last_step) > crash,
         )
 
+    def testimony(self, finished: bool) -> Testimony:
+        return Testimony(
+            failure=self.failure(), while_running=self.failure(still_running=True), crashed=self.crashed(finished)
+        )
+
     def failure(self, *, still_running: bool = False) -> Failure | None:
-        """What the output says went wrong. A process that is still running may have handled a fatal-looking error."""
         for suspect in self.scanner.suspects(time.time()):
             if (
                 not still_running
@@ -86,6 +99,5 @@ class Observer:
         return None
 
     def crashed(self, finished: bool) -> bool:
-        """Whether training died, whatever the launcher's exit code says."""
         uncaught = any(suspect.certain for suspect in self.scanner.suspects(time.time()))
         return self.torchrun_failed or (uncaught and not finished)

@@ -1,21 +1,22 @@
 """Deciding when a run has hung, from the steps and saves that any pod has seen. Times are monotonic seconds."""
 
 from collections import deque
+from collections.abc import Iterator
 
 from pilothouse_pod.engines.record import engine_of
+from pilothouse_pod.formats.artifact_format import FAULT, Failure
 from pilothouse_pod.formats.run import Run
+from pilothouse_pod.monitors.progress import Progress
+from pilothouse_pod.node.pod import Pod
 
+HANG = "hang"
 STEP_FACTOR = 5
 SAVE_FACTOR = 3
 
 
-class Watchdog:
+class Watchdog(Progress):
     def __init__(self, run: Run, now: float) -> None:
-        self.stepped = False
-        self.last_step: int | None = None
-        self.finished = False
-        self.stopped = False  # the trainer has said that it leaves of its own accord
-        self._run = run
+        super().__init__(run)
         self._last_at = now
         self._gaps: deque[float] = deque(maxlen=40)
         self._first_gap = 0.0
@@ -25,32 +26,25 @@ class Watchdog:
         self._validated = 0
 
     def note(self, now: float, kind: str, step: int | None = None, total: int | None = None) -> None:
-        """`kind` is step, saving, saved, loaded, validated, stopped, or alive for any other sign of work."""
         gap, self._last_at = now - self._last_at, now
         if kind == "saving":
             self._saving = step or self.last_step or 0
         elif kind == "saved":
             self._saving, self._longest_save = None, max(self._longest_save, gap)
             self._pruning = (step or 0) if engine_of(self._run).prunes_after_saving else None
-            self.finished |= step == self._run.steps
         elif kind == "validated":
             self._validated = step or 0
-        elif kind == "stopped":
-            self.stopped = True
-            self.finished |= step == self._run.steps
         elif kind == "step":
             if not self.stepped:
                 self._first_gap = gap
             elif self._saving is None:
                 self._gaps.append(gap)
-            self.stepped = True
             if step is None or step > (self._pruning or 0):
                 self._pruning = None
-            if step is not None:
-                self.last_step, self.finished = step, step == total
-                # The last pod's line for the step that is being saved can arrive after the first pod began to save.
-                if self._saving is not None and step > self._saving:
-                    self._saving = None
+            # The last pod's line for the step that is being saved can arrive after the first pod began to save.
+            if step is not None and self._saving is not None and step > self._saving:
+                self._saving = None
+        super().note(now, kind, step, total)
 
     def allowance(self) -> tuple[float, str]:
         limits, interval = self._run.resilience, self._run.checkpoint.interval
@@ -86,3 +80,21 @@ class Watchdog:
             return None
         after = "" if self.last_step is None else f" after step {self.last_step}"
         return f"no progress for {now - self._last_at:.0f} s{after}; {allowed:.0f} s are allowed for {what}"
+
+
+class HangMonitor(Watchdog):
+    def __init__(self, pod: Pod, now: float) -> None:
+        super().__init__(pod.run, now)
+        self._pod = pod
+
+    def findings(self, now: float, connected: bool) -> Iterator[Failure]:
+        pod = self._pod
+        # Only the first pod sees saves. The last keeps watch too, a little later, in case the first is frozen whole.
+        watches = pod.run.resilience.watchdog and pod.stage.trains and (pod.index == 0 or (pod.is_last and connected))
+        if watches and (evidence := self.overdue(now, extra_s=10 if pod.index else 0)):
+            yield hang(evidence)
+
+
+def hang(evidence: str) -> Failure:
+    advice = "Compare the ranks' stacks in each pod's files/stacks/ folder; the rank that differs is the one to blame."
+    return Failure(cause=HANG, kind=FAULT, summary="Training hung.", evidence=evidence, advice=advice)

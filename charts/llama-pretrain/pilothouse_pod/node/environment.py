@@ -60,6 +60,8 @@ def _defaults(pod: Pod) -> dict[str, str]:
     }
     if not run.embedded:
         env["TRITON_LIBCUDA_PATH"] = DRIVER_LIBRARIES
+    else:
+        env["PET_LOG_DIR"] = str(pod.scratch / "torchrun")  # or each attempt leaves a folder in this machine's TMPDIR
     if engine_of(run).built_in:
         # torchrun's default for --rdzv-conf. The slowest node may still be pulling the image.
         env["PET_RDZV_CONF"] = f"timeout={run.resilience.startup_timeout_s}"

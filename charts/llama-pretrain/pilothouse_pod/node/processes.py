@@ -5,10 +5,13 @@ import ctypes
 import os
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
 _PR_SET_CHILD_SUBREAPER = 36
+_aside: set[int] = set()  # our own helpers, which are no part of that tree
+_aside_lock = threading.Lock()
 
 
 class Launcher:
@@ -37,8 +40,13 @@ class Launcher:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, number)
 
-    def kill_all(self) -> None:
+    def kill_all(self, warning_s: float = 0) -> None:
         """A process stuck in the GPU driver cannot be killed, so give up on it after a few seconds."""
+        if warning_s:
+            self.signal_group(signal.SIGTERM)
+            deadline = time.monotonic() + warning_s
+            while descendants() and time.monotonic() < deadline:
+                time.sleep(0.05)
         self.signal_group(signal.SIGKILL)
         deadline = time.monotonic() + 5
         while (alive := descendants()) and time.monotonic() < deadline:
@@ -53,17 +61,31 @@ def kill(pids: Iterable[int], number: int = signal.SIGKILL) -> None:
             os.kill(pid, number)
 
 
+def fork_aside() -> int:
+    with _aside_lock:
+        _aside.add(pid := os.fork())
+    return pid
+
+
+def reap_aside(pid: int) -> None:
+    with contextlib.suppress(ChildProcessError):  # `Launcher.poll` reaps any child
+        os.waitpid(pid, 0)
+    with _aside_lock:
+        _aside.discard(pid)
+
+
 def descendants() -> set[int]:
     """The live processes below this one."""
     children: dict[int, list[int]] = {}
     dead = set()
-    for name in filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ()):
-        with contextlib.suppress(OSError, ValueError), open(f"/proc/{name}/stat", "rb") as file:
-            state, parent = file.read().rpartition(b")")[2].split()[:2]
-            children.setdefault(int(parent), []).append(int(name))
-            if state == b"Z":
-                dead.add(int(name))
-    found = list(children.get(os.getpid(), ()))
+    with _aside_lock:
+        for name in filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ()):
+            with contextlib.suppress(OSError, ValueError), open(f"/proc/{name}/stat", "rb") as file:
+                state, parent = file.read().rpartition(b")")[2].split()[:2]
+                children.setdefault(int(parent), []).append(int(name))
+                if state == b"Z":
+                    dead.add(int(name))
+        found = [pid for pid in children.get(os.getpid(), ()) if pid not in _aside]
     for pid in found:
         found += children.get(pid, ())
     return set(found) - dead

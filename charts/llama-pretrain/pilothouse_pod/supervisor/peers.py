@@ -1,158 +1,225 @@
-"""The line between a run's supervisors: JSON messages, relayed by pod 0 to everyone else.
+"""The line between a run's supervisors: one JSON message a line, relayed by pod 0, all in one thread.
 
 It lets all pods stop at once and exit with one verdict, so it does not matter whose exit the Job controller sees first.
 Training never depends on it: with no connection, each supervisor decides alone.
 """
 
+import asyncio
 import contextlib
 import json
-import queue
+import resource
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Hashable
 from typing import Any
 
-Message = dict[str, Any]
-LOST = "lost"  # a peer's connection ended with no goodbye; holds its `pod` and `node`
-GOODBYE = "goodbye"
-STOPPING = "stopping"
-FAILED = "failed"
-PROGRESS = "progress"  # the one kind that a late peer need not hear
+from pilothouse_pod.supervisor.messages import GOODBYE, LOST
+from pilothouse_pod.supervisor.relay import Message, Relay
+
+HELLO_S = 10
+LEAVE_S = 3.5  # outlasts the time for which pod 0 collects reports
+MAX_STRANGERS = 256  # connections that have not yet given the token
 _MAX_MESSAGE_BYTES = 64 * 2**10
+_WANTED_FILES = 65_536
+_SPARE_FILES = 64  # for the rest of the supervisor
 
-
-class _Connection:
-    def __init__(self, link: socket.socket) -> None:
-        self.peer: Message = {}
-        self._link = link
-        self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # A node that loses power closes nothing. Notice it in two minutes, which outlasts a passing network fault.
-        link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name, value in (("KEEPIDLE", 30), ("KEEPINTVL", 15), ("KEEPCNT", 6), ("USER_TIMEOUT", 120_000)):
-            with contextlib.suppress(AttributeError, OSError):
-                link.setsockopt(socket.IPPROTO_TCP, getattr(socket, f"TCP_{name}"), value)
-        threading.Thread(target=self._write, daemon=True).start()  # a frozen peer must not block the others
-
-    def send(self, *messages: Message) -> None:
-        """In one write, so that a process which exits meanwhile sends all of them or none."""
-        self._outbox.put(b"".join(json.dumps(message).encode() + b"\n" for message in messages))
-
-    def close(self) -> None:
-        self._outbox.put(b"")
-
-    def _write(self) -> None:
-        with contextlib.suppress(OSError):
-            while data := self._outbox.get():
-                self._link.sendall(data)
-            self._link.shutdown(socket.SHUT_WR)
-
-    def messages(self, token: str) -> Iterator[Message]:
-        """Ends at once unless the first message proves that the peer belongs to this attempt of this run."""
-        with (
-            contextlib.suppress(OSError, ValueError, AttributeError, RecursionError),
-            self._link.makefile("rb") as file,
-        ):
-            self._link.settimeout(10)
-            hello = json.loads(file.readline(_MAX_MESSAGE_BYTES))
-            if hello.get("token") == token:
-                self._link.settimeout(None)
-                self.peer = {"pod": hello.get("pod"), "node": hello.get("node")}
-                yield {"type": "hello"}
-                while line := file.readline(_MAX_MESSAGE_BYTES):
-                    yield dict(json.loads(line))
+_Link = asyncio.StreamWriter
 
 
 class Peers:
     def __init__(self, token: str, pod: str, node: str, deliver: Callable[[Message], None]) -> None:
+        """`deliver` is called in the line's thread."""
         self._token, self._me, self._deliver = token, {"pod": pod, "node": node}, deliver
-        self._lock = threading.Lock()
-        self._connections: list[_Connection] = []
-        self._history: list[Message] = []  # for peers that come late
-        self._stopping = self._left = False
+        self._loop = asyncio.new_event_loop()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._relay = Relay()
+        self._links: set[_Link] = set()  # those that we have greeted
+        self._peers: set[_Link] = set()  # those that have greeted us, and may say more
+        self._strangers: dict[asyncio.Task[Any], None] = {}  # oldest first
+        self._unsent: dict[Hashable, tuple[bytes, _Link | None]] = {}
+        self._hosting = self._started = self._left = False
 
     @property
     def connected(self) -> bool:
-        return any(connection.peer for connection in self._connections)
+        return bool(self._peers)
 
-    def host(self, address: str, port: int) -> None:
+    def host(self, address: str, port: int) -> int:
+        """Returns how many pods the limit on open files has room for."""
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < _WANTED_FILES:
+            with contextlib.suppress(ValueError, OSError):
+                wanted = _WANTED_FILES if hard < 0 else min(hard, _WANTED_FILES)
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                soft = wanted
+        room = max(0, (_WANTED_FILES if soft < 0 else soft) - _SPARE_FILES)
         dual = not address and socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if dual else socket.AF_INET
         server = socket.create_server((address, port), family=family, dualstack_ipv6=dual, backlog=4096)
-
-        def accept() -> None:
-            while True:
-                try:
-                    link = server.accept()[0]
-                except OSError:
-                    time.sleep(1)
-                else:
-                    threading.Thread(target=self._serve, args=(link, False), daemon=True).start()
-
-        threading.Thread(target=accept, daemon=True).start()
+        server.setblocking(False)
+        self._hosting = True
+        self._start(self._accept(server, room))
+        return room
 
     def join(self, host: str, port: int) -> None:
-        def connect() -> None:
-            wait = 0.05
-            while True:
-                with contextlib.suppress(OSError, UnicodeError):
-                    if self._serve(socket.create_connection((host, port), timeout=5), True):
-                        return
-                time.sleep(wait := min(wait * 1.5, 2))
-
-        threading.Thread(target=connect, daemon=True).start()
-
-    def _serve(self, link: socket.socket, calling: bool) -> bool:
-        """Read one connection to its end. Returns whether it was a peer's."""
-        connection, said_goodbye = _Connection(link), False
-        if calling:
-            self._greet(connection)
-        for message in connection.messages(self._token):
-            if message.get("type") != "hello":
-                said_goodbye |= message.get("type") == GOODBYE and message.get("pod") == connection.peer["pod"]
-                self._hear(message, connection)
-            elif not calling:
-                self._greet(connection)
-        with self._lock:
-            self._connections = [other for other in self._connections if other is not connection]
-        connection.close()
-        if connection.peer and not (said_goodbye or self._left):
-            self._hear({"type": LOST, **connection.peer}, connection)
-        return bool(connection.peer)
-
-    def _greet(self, connection: _Connection) -> None:
-        with self._lock:
-            connection.send({"token": self._token, **self._me}, *self._history)
-            self._connections.append(connection)
-            if self._left:
-                connection.close()
-
-    def _hear(self, message: Message, source: _Connection) -> None:
-        # A goodbye matters to others only while the run is stopping. Always relayed, N pods would cost N x N messages.
-        if message.get("type") != GOODBYE or self._stopping:
-            self._relay(message, source)
-        self._deliver(message)
-
-    def _relay(self, message: Message, source: _Connection | None) -> None:
-        with self._lock:
-            self._stopping |= message.get("type") == STOPPING
-            if message.get("type") != PROGRESS:
-                self._history.append(message)
-            for connection in self._connections:
-                if connection is not source:
-                    connection.send(message)
+        self._start(self._call(host, port))
 
     def send(self, kind: str, **content: Any) -> None:
-        self._relay({"type": kind, **self._me, **content}, None)
+        if self._started:
+            self._loop.call_soon_threadsafe(self._pass_on, {"type": kind, **self._me, **content}, None)
 
     def leave(self) -> None:
         """Say goodbye, and wait for the peers to hang up: closing with unread data would reset the connection."""
-        self.send(GOODBYE)
-        with self._lock:
+        if self._started:
+            asyncio.run_coroutine_threadsafe(self._leave(), self._loop).result()
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        self._started = True
+        self._spawn(work)
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    def _spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
+        self._tasks.add(task := self._loop.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    # Connections.
+
+    async def _accept(self, server: socket.socket, room: int) -> None:
+        while True:
+            await asyncio.sleep(0)  # under a flood, accepting would never yield
+            try:
+                caller = (await self._loop.sock_accept(server))[0]
+            except OSError:
+                await asyncio.sleep(0.1)
+                continue
+            if self._strangers and len(self._strangers) >= min(MAX_STRANGERS, room - len(self._links)):
+                self._dismiss(next(iter(self._strangers)))  # a true peer will call again
+            if len(self._links) >= room:
+                caller.close()
+                continue
+            task = self._spawn(self._answer(caller))
+            self._strangers[task] = None
+            self._loop.call_later(HELLO_S, self._dismiss, task)
+
+    def _dismiss(self, task: "asyncio.Task[Any]") -> None:
+        if task in self._strangers:
+            del self._strangers[task]
+            task.cancel()
+
+    async def _answer(self, caller: socket.socket) -> None:
+        try:
+            with contextlib.suppress(OSError):
+                await self._serve(*await asyncio.open_connection(sock=caller, limit=_MAX_MESSAGE_BYTES))
+        finally:
+            self._admit()
+
+    def _admit(self) -> None:
+        if task := asyncio.current_task():
+            self._strangers.pop(task, None)
+
+    async def _call(self, host: str, port: int) -> None:
+        wait = 0.05
+        while True:
+            with contextlib.suppress(OSError, UnicodeError, asyncio.TimeoutError):
+                opening = asyncio.open_connection(host, port, limit=_MAX_MESSAGE_BYTES)
+                if await self._serve(*await asyncio.wait_for(opening, 15)):
+                    return
+            await asyncio.sleep(wait := min(wait * 1.5, 2))
+
+    async def _serve(self, reader: asyncio.StreamReader, link: _Link) -> bool:
+        """Read one connection to its end. Returns whether it was a peer's."""
+        said_goodbye = False
+        try:
+            _keep_alive(link.get_extra_info("socket"))
+            if not self._hosting:
+                self._greet(link)  # with no time limit from here on: pod 0 would take our hanging up for a death
+            hello = await _read(reader)
+            if not hello or hello.get("token") != self._token:
+                return False
+            self._admit()
+            self._peers.add(link)
+            if self._hosting:
+                self._greet(link)
+            peer = {"pod": str(hello.get("pod")), "node": str(hello.get("node"))}
+            while (message := await _read(reader)) is not None:
+                if isinstance(message.get("type"), str):
+                    said_goodbye |= message["type"] == GOODBYE and message.get("pod") == peer["pod"]
+                    self._hear(message, link)
+            if not (said_goodbye or self._left):
+                self._hear({"type": LOST, **peer, "at": time.time()}, link)
+            return True
+        finally:
+            self._peers.discard(link)
+            # A pod that leaves a failed run listens until we leave too, in case the cause is yet to come.
+            if not (said_goodbye and self._hosting and self._relay.has_failed and not self._left):
+                self._links.discard(link)
+                link.close()
+
+    def _greet(self, link: _Link) -> None:
+        """In one write, so that a process which exits meanwhile sends all of it or none."""
+        goodbye = [{"type": GOODBYE, **self._me}] * self._left
+        link.write(b"".join(map(_line, [{"token": self._token, **self._me}, *self._relay.history, *goodbye])))
+        self._links.add(link)
+        if self._left:
+            link.write_eof()
+
+    async def _leave(self) -> None:
+        if not self._left:
+            self._unsent[GOODBYE, "ours"] = _line({"type": GOODBYE, **self._me}), None
+            self._flush()
             self._left = True
-            for connection in self._connections:
-                connection.close()
-        deadline = time.monotonic() + 3
-        while self._connections and time.monotonic() < deadline:
-            time.sleep(0.01)
+            for link in self._links:
+                with contextlib.suppress(OSError):
+                    link.write_eof()
+        deadline = time.monotonic() + LEAVE_S
+        while (self._peers if self._hosting else self._links) and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+
+    # Messages.
+
+    def _hear(self, message: Message, source: _Link) -> None:
+        if self._hosting:
+            self._pass_on(message, source)
+        self._deliver(message)
+
+    def _pass_on(self, message: Message, source: _Link | None) -> None:
+        """All that arrives in one turn of the loop goes out in one write to each pod."""
+        topic = self._relay.topic_of_news(message, time.monotonic())
+        if topic is not None:
+            if not self._unsent:
+                self._loop.call_soon(self._flush)
+            self._unsent.pop(topic, None)
+            self._unsent[topic] = _line(message), source
+
+    def _flush(self) -> None:
+        unsent, self._unsent = list(self._unsent.values()), {}
+        for_all, sources = b"".join(line for line, _ in unsent), {source for _, source in unsent}
+        for link in self._links if unsent and not self._left else ():
+            if not link.is_closing():
+                link.write(b"".join(line for line, by in unsent if by is not link) if link in sources else for_all)
+
+
+async def _read(reader: asyncio.StreamReader) -> Message | None:
+    """None at the end, and an empty message for a line that is too long or no JSON object."""
+    try:
+        line = await reader.readline()
+        message = json.loads(line) if line else None
+    except OSError:
+        return None
+    except (ValueError, RecursionError):
+        return {}
+    return message if isinstance(message, dict) or not line else {}
+
+
+def _line(message: Message) -> bytes:
+    return json.dumps(message).encode() + b"\n"
+
+
+def _keep_alive(link: socket.socket) -> None:
+    """A node that loses power closes nothing. Notice it in two minutes, which outlasts a passing network fault."""
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    options = {"NODELAY": 1, "KEEPIDLE": 30, "KEEPINTVL": 15, "KEEPCNT": 6, "USER_TIMEOUT": 120_000}
+    for name, value in options.items():
+        with contextlib.suppress(AttributeError, OSError):
+            link.setsockopt(socket.IPPROTO_TCP, getattr(socket, f"TCP_{name}"), value)

@@ -6,14 +6,8 @@ from dataclasses import dataclass, field
 
 from pilothouse_pod.formats import exit_codes
 from pilothouse_pod.formats.artifact_format import ECHO, FATAL, FAULT, KINDS, UNKNOWN, Exit, Failure
+from pilothouse_pod.monitors.watchdog import HANG
 from pilothouse_pod.node.pod import Pod
-
-HANG = "hang"
-
-
-def hang(evidence: str) -> Failure:
-    advice = "Compare the ranks' stacks in each pod's files/stacks/ folder; the rank that differs is the one to blame."
-    return Failure(cause=HANG, kind=FAULT, summary="Training hung.", evidence=evidence, advice=advice)
 
 
 def stopped_early(step: int | None, steps: int) -> Failure:
@@ -26,13 +20,31 @@ def stopped_early(step: int | None, steps: int) -> Failure:
     )
 
 
-def peer_lost(pod: str, node: str) -> Failure:
+def preparation_hung(busy_with: str, allowed_s: float) -> Failure:
+    return Failure(
+        cause="preparation_hung",
+        kind=FAULT,
+        summary="Start-up hung before the launcher was started, most likely on a mount that does not answer.",
+        evidence=f"the {busy_with} step did not end in {allowed_s:g} s",
+        advice="Read the log of the pod's gke-gcsfuse-sidecar. If it is only slow, raise resilience.startupTimeout.",
+    )
+
+
+def preparation_failed(error: str) -> Failure:
+    return Failure(cause="preparation_failed", kind=FAULT, summary="Start-up failed.", evidence=error)
+
+
+def launcher_missing(error: str) -> Failure:
+    return Failure(cause="launcher_missing", kind=FATAL, summary="The launcher could not be started.", evidence=error)
+
+
+def peer_lost(pod: str, node: str, at: float = 0.0) -> Failure:
     return Failure(
         cause="peer_lost",
         kind=FAULT,
         summary=f"Pod {pod} vanished without a word: it was killed, or its node or network failed.",
         advice=f"Look at the events of node {node}. If it fails again, add it to avoidNodes.",
-        at=time.time(),
+        at=at or time.time(),
         pod=pod,
         node=node,
     )
@@ -51,16 +63,22 @@ def exit_code(failure: Failure, launcher_code: int | None) -> int:
     return exit_codes.FAULT if launcher_code in reserved else launcher_code or exit_codes.FAULT
 
 
+def standing(failure: Failure) -> tuple[int, float]:
+    """The lowest is the run's verdict."""
+    return KINDS.index(failure.kind), failure.at
+
+
 @dataclass
 class Verdicts:
     failures: list[tuple[Failure, int]] = field(default_factory=list)  # each with its exit code
     failed_at: float = 0.0  # monotonic
     explained_at: float = 0.0  # when the first that is no mere echo came
+    latest_at: float = 0.0
     interrupted: bool = False  # a pod was told to stop before any had failed
 
     def add(self, failure: Failure, code: int, now: float) -> None:
         self.failures.append((failure, code))
-        self.failed_at = self.failed_at or now
+        self.failed_at, self.latest_at = self.failed_at or now, now
         if failure.kind != ECHO:
             self.explained_at = self.explained_at or now
 
@@ -71,10 +89,10 @@ class Verdicts:
     def hung(self) -> bool:
         return any(failure.cause == HANG for failure, _ in self.failures)
 
-    def exit(self, pod: Pod, launcher_code: int | None, finished: bool) -> Exit:
+    def exit(self, pod: Pod, launcher_code: int | None, finished: bool, at: float = 0.0) -> Exit:
         """`finished`: the last step was seen, so an interruption came too late to matter."""
-        ended = Exit(outcome="succeeded", code=0, launcher_code=launcher_code, finished_at=time.time())
-        best = min(self.failures, key=lambda entry: (KINDS.index(entry[0].kind), entry[0].at), default=None)
+        ended = Exit(outcome="succeeded", code=0, launcher_code=launcher_code, finished_at=at or time.time())
+        best = min(self.failures, key=lambda entry: standing(entry[0]), default=None)
         if best and (best[0].kind == FATAL or not self.interrupted):
             failure, code = best
             restarts = exit_codes.restarts(code, pod.restart_attempt, pod.run.resilience.max_restarts)

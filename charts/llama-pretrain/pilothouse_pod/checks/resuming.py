@@ -1,0 +1,68 @@
+"""The run's checkpoint folder: whether anything is left to train, and whether another attempt can help."""
+
+import contextlib
+from pathlib import Path
+
+from pilothouse_pod.checkpoints import megatron, nemo
+from pilothouse_pod.checkpoints.attempts import count_attempt
+from pilothouse_pod.checks.check import Attempt, Result
+from pilothouse_pod.engines.command import Site
+from pilothouse_pod.engines.record import engine_of
+from pilothouse_pod.engines.schedule import load_folder
+from pilothouse_pod.formats.artifact_format import FATAL, FAULT, Failure
+
+_STEPS_DONE = {"megatron": megatron.steps_done, "nemo": nemo.steps_done}
+
+
+def steps_left(attempt: Attempt) -> Result | None:
+    """With none left, Megatron would load the model only to find no samples, and fail."""
+    run, step = attempt.pod.run, None
+    folder, steps_done = run.checkpoint.folder, _STEPS_DONE.get(engine_of(run).checkpoints)
+    if not steps_done or run.dry_run or not folder or load_folder(run, Site()) != folder:
+        return None
+    with contextlib.suppress(OSError):  # which pod 0 goes on to report
+        step = steps_done(folder)
+    attempt.finished = step is not None and step >= run.steps
+    if attempt.finished:
+        attempt.say(f"all {run.steps} steps are done: found a finished checkpoint from {folder} at iteration {step}")
+        attempt.say("to train on, raise training.steps; to start afresh, choose another training.checkpoint.folder")
+    return Result(measurements={"steps_done": step or 0})
+
+
+def checkpoint_folder(attempt: Attempt) -> Result | None:
+    """Pod 0 alone does this. No rank starts before it is done, because torchrun waits for every node."""
+    pod, run = attempt.pod, attempt.pod.run
+    if pod.index or not run.checkpoint.folder:
+        return None
+    folder = Path(run.checkpoint.folder)
+    try:
+        for note in megatron.repair(folder) if engine_of(run).checkpoints == "megatron" else ():
+            attempt.say(note)
+        earlier, attempt.attempt_mark = count_attempt(folder, pod.jobset_uid, pod.uid)
+    except ValueError as error:
+        advice = "Restore the checkpoint or its tracker file, or start afresh with another training.checkpoint.folder."
+        return Result(Failure(cause="checkpoint_damaged", kind=FATAL, summary=f"{error}.", advice=advice))
+    except OSError as error:
+        return Result(_unwritable(folder, error))
+    gives_up = run.mode == "train" and earlier >= run.resilience.max_attempts_without_progress
+    return Result(_no_progress(earlier) if gives_up else None, {"attempts_without_progress": earlier})
+
+
+def _unwritable(folder: Path, error: OSError) -> Failure:
+    return Failure(
+        cause="checkpoint_folder_unwritable",
+        kind=FAULT,
+        summary=f"The checkpoint folder {folder} cannot be written.",
+        evidence=str(error),
+        advice="Give workload.serviceAccountName roles/storage.objectUser on the bucket, or free space.",
+    )
+
+
+def _no_progress(attempts: int) -> Failure:
+    return Failure(
+        cause="no_progress",
+        kind=FATAL,
+        summary=f"Giving up: {attempts} attempts in a row failed with no new checkpoint.",
+        advice="`pilothouse diagnose` shows why they failed. Mend that, and deploy again with the same folder; "
+        "or raise resilience.maxAttemptsWithoutProgress.",
+    )

@@ -1,0 +1,291 @@
+"""The supervisor's decisions: events in, actions out. It reads no clock and touches nothing."""
+
+import dataclasses
+import enum
+import math
+import signal
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from pilothouse_pod.engines.record import engine_of
+from pilothouse_pod.formats import exit_codes
+from pilothouse_pod.formats.artifact_format import ECHO, FATAL, Exit, Failure
+from pilothouse_pod.logs.failures import located
+from pilothouse_pod.monitors import MONITORS, Monitor
+from pilothouse_pod.monitors.observer import Observation, Testimony
+from pilothouse_pod.monitors.progress import Note, Progress
+from pilothouse_pod.node.pod import Pod
+from pilothouse_pod.supervisor import events, messages, verdict
+from pilothouse_pod.supervisor.events import Action, Say, Send, Signal
+
+SIBLING_GRACE_S = 1  # for the ranks that torchrun is closing because one of them died
+CRASH_GRACE_S = 6  # for a rank to exit after an uncaught error, and for torchrun to say so
+ECHO_GRACE_S = 5  # a peer saw only an echo: time for our own torchrun to say whether the cause is here
+ECHO_WAIT_S = 15  # we saw only an echo: time for a peer to name the cause
+SETTLE_S = 0.5  # of silence, after which no more verdicts are expected
+SETTLE_LIMIT_S = 3
+IDLE_STOP_S = 3  # for a trainer of ours that has nothing to save
+STRAGGLER_S = 20  # for our ranks to stop, once another pod's have
+
+
+class Phase(enum.Enum):
+    PREPARING = "the checks run"
+    TRAINING = "the launcher runs"
+    STOPPING = "the launcher has time to save and stop"
+    ENDING = "its processes are killed and its output is judged"
+    SETTLING = "other pods may yet name the cause"
+    LEAVING = "goodbyes are said"
+    DONE = "the exit is known"
+
+
+TRANSITIONS = {
+    Phase.PREPARING: (Phase.TRAINING, Phase.SETTLING),
+    Phase.TRAINING: (Phase.STOPPING, Phase.ENDING, Phase.SETTLING),
+    Phase.STOPPING: (Phase.ENDING, Phase.SETTLING),
+    Phase.ENDING: (Phase.SETTLING,),
+    Phase.SETTLING: (Phase.LEAVING,),
+    Phase.LEAVING: (Phase.DONE,),
+}
+RUNNING = (Phase.TRAINING, Phase.STOPPING)
+Actions = Iterator[Action]
+
+
+class Machine:
+    def __init__(
+        self, pod: Pod, now: events.Now, monitors: Sequence[Callable[[Pod, float], Monitor]] = MONITORS
+    ) -> None:
+        self.phase = Phase.PREPARING
+        self.progress = Progress(pod.run)
+        self.exit: Exit | None = None
+        self._pod, self._run, self._now = pod, pod.run, now
+        self._built_in = engine_of(pod.run).built_in
+        self._monitors = [make(pod, now.monotonic) for make in monitors]
+        self._verdicts = verdict.Verdicts()
+        self._check = events.Checking("environment", pod.run.resilience.startup_timeout_s)
+        self._deadline = now.monotonic + self._check.allowed_s  # of the check, and later of the stop
+        self._told_to_stop = self._launcher_signalled = False
+        self._code: int | None = None  # the launcher's
+        self._closing: frozenset[int] = frozenset()  # ranks that torchrun is closing
+        self._close_by = self._crashed_by = math.inf  # when those, and a rank that raised, should be gone
+
+    @property
+    def tick_s(self) -> float:
+        """How soon it wants the next tick."""
+        calm = self.phase is Phase.TRAINING and min(self._close_by, self._crashed_by) == math.inf
+        return 0.5 if (calm or self.phase is Phase.PREPARING) and not self._verdicts.failures else 0.05
+
+    def handle(self, event: events.Event, now: events.Now) -> list[Action]:
+        self._now = now
+        # After its goodbye a pod takes only a better account of a failure that it already knows.
+        revises = isinstance(event, messages.Failed | messages.Lost) and self._verdicts.failures
+        if self.phase is Phase.DONE or (self.phase is Phase.LEAVING and not (revises or event == events.Left())):
+            return []
+        return list(self._react(event))
+
+    def _enter(self, phase: Phase) -> None:
+        assert phase in TRANSITIONS[self.phase], (self.phase, phase)
+        self.phase = phase
+
+    def _react(self, event: events.Event) -> Actions:
+        now, phase = self._now, self.phase
+        match event:
+            case events.Tick():
+                yield from self._tick()
+            case events.Checking() if phase is Phase.PREPARING:
+                self._check, self._deadline = event, now.monotonic + event.allowed_s
+            case events.Prepared(failure, finished) if phase is Phase.PREPARING:
+                yield from self._prepared(failure, finished)
+            case events.NotLaunched(error):
+                yield from self._fail(verdict.launcher_missing(error))
+                self._enter(Phase.SETTLING)
+            case Observation():
+                yield from self._observed(event)
+            case events.Signalled(number) if number in (signal.SIGUSR1, signal.SIGUSR2):
+                yield from [Signal(number)] if phase in RUNNING else ()
+            case events.Signalled(number):
+                yield Say(f"received {signal.Signals(number).name}")
+                yield from self._stop()
+            case events.Ranks(pids) if phase is Phase.STOPPING:
+                yield from self._pass_sigterm(pids)
+            case events.Exited(code, left) if phase in RUNNING:
+                yield from self._exited(code, left)
+            case Testimony() if phase is Phase.ENDING:
+                yield from self._abort(event)
+            case events.Ended(testimony):
+                yield from self._judge(testimony)
+                self._enter(Phase.SETTLING)
+            case events.Left():
+                self.exit = self._verdicts.exit(self._pod, self._code, self.progress.finished, now.unix)
+                self._enter(Phase.DONE)
+            case messages.Progressed(note):
+                yield from self._note(note)
+            case messages.Failed(failure, code):
+                self._verdicts.add(failure, code, now.monotonic)
+            case messages.Lost(pod, node, at):
+                self._verdicts.add(verdict.peer_lost(pod, node, at or now.unix), exit_codes.FAULT, now.monotonic)
+            case messages.Stopping(pod) if not self._told_to_stop:
+                yield Say(f"pod {pod} was told to stop")
+                yield from self._stop(tell_peers=False)
+            case messages.Goodbye() if phase is Phase.STOPPING and self._built_in:
+                # Our trainers' ranks leave together. If that pod's are gone, ours have saved or never will.
+                self._deadline = min(self._deadline, now.monotonic + STRAGGLER_S)
+
+    # Time.
+
+    def _tick(self) -> Actions:
+        now, verdicts = self._now.monotonic, self._verdicts
+        if self.phase is Phase.PREPARING:
+            if verdicts.failures or verdicts.interrupted:
+                self._enter(Phase.SETTLING)
+            elif now > self._deadline:
+                yield from self._prepared(verdict.preparation_hung(self._check.name, self._check.allowed_s))
+        elif self.phase in RUNNING:
+            yield from self._watch()
+        if self.phase is Phase.SETTLING and now >= self._settled_at():
+            self._enter(Phase.LEAVING)
+            yield events.Leave()
+
+    def _watch(self) -> Actions:
+        now, verdicts = self._now.monotonic, self._verdicts
+        if now > self._close_by:
+            # With a save-on-SIGTERM handler they would wait for the dead rank until torchrun's long timeout.
+            yield Signal(signal.SIGKILL, self._closing)
+            self._closing, self._close_by = frozenset(), math.inf
+        crashed = now > self._crashed_by
+        if self.phase is Phase.TRAINING and not crashed:
+            yield from self._ask_monitors(lambda monitor: monitor.findings(now, self._now.connected))
+        echoed = verdicts.failures and now > verdicts.failed_at + ECHO_GRACE_S
+        if crashed or verdicts.explained_at or echoed or now > self._deadline:
+            self._crashed_by = self._crashed_by if crashed else math.inf
+            self._enter(Phase.ENDING)
+            yield events.Testify()
+
+    def _settled_at(self) -> float:
+        """Do not exit ahead of the pod that knows the cause: the Job acts on the first exit that it sees."""
+        verdicts = self._verdicts
+        if not verdicts.failures or verdicts.interrupted or self._pod.stage.nodes == 1:
+            return 0
+        if not verdicts.explained_at:
+            return verdicts.failed_at + ECHO_WAIT_S
+        return min(verdicts.latest_at + SETTLE_S, verdicts.explained_at + SETTLE_LIMIT_S) if self._now.connected else 0
+
+    # From the checks to the launcher's end.
+
+    def _prepared(self, failure: Failure | None, finished: bool = False) -> Actions:
+        if failure:
+            yield from self._fail(failure)
+        if finished or self._verdicts.failures or self._verdicts.interrupted:
+            self._enter(Phase.SETTLING)
+            return
+        self._enter(Phase.TRAINING)
+        self._deadline = math.inf
+        yield from self._note(("alive", None, None))
+        yield from (events.Launch(), events.Publish())
+
+    def _observed(self, seen: Observation) -> Actions:
+        now = self._now.monotonic
+        for note in seen.notes:
+            yield from self._note(note)
+            yield Send(messages.Progressed(note))
+        if seen.left_on_signal:  # a rank may have been signalled directly
+            yield from self._stop(forward=False)
+        if self.phase not in RUNNING:
+            return
+        if seen.carries_on and not self._built_in:  # the user's script may try again, or tidy up
+            self._crashed_by = math.inf
+        elif seen.rank_crashed and self._run.check_masked_failure:
+            self._crashed_by = min(self._crashed_by, now + CRASH_GRACE_S)
+        if seen.closing and not self._launcher_signalled:
+            self._closing |= seen.closing
+            self._close_by = min(self._close_by, now + SIBLING_GRACE_S)
+
+    def _note(self, note: Note) -> Actions:
+        self.progress.note(self._now.monotonic, *note)
+        yield from self._ask_monitors(lambda monitor: monitor.note(self._now.monotonic, *note))
+
+    def _ask_monitors(self, ask: Callable[[Monitor], Iterable[Failure | str] | None]) -> Actions:
+        for monitor in list(self._monitors):
+            try:
+                findings = list(ask(monitor) or ())
+            except Exception as error:
+                self._monitors.remove(monitor)
+                findings = [f"{type(monitor).__name__} no longer watches this attempt: {error!r}"]
+            for finding in findings:
+                if isinstance(finding, str):
+                    yield Say(f"warning: {finding}")
+                elif not self._verdicts.failures:
+                    yield from self._fail(finding)
+
+    def _stop(self, *, forward: bool = True, tell_peers: bool = True) -> Actions:
+        if self._told_to_stop:
+            return
+        self._told_to_stop = True
+        self._verdicts.interrupt()
+        if tell_peers and self._verdicts.interrupted:
+            yield Send(messages.Stopping(self._pod.name))
+        if self.phase is Phase.TRAINING:
+            self._enter(Phase.STOPPING)
+            self._deadline = self._now.monotonic + self._time_to_stop()
+            yield from [events.FindRanks()] * forward
+            yield events.Publish()
+
+    def _is_idle(self) -> bool:
+        """Before the first step there is nothing to save. A middle pod that is cut off cannot know, and so waits."""
+        knows = self._now.connected or self._pod.index == 0
+        return knows and not (self.progress.stepped or self._run.log_interval > 1)
+
+    def _time_to_stop(self) -> float:
+        return IDLE_STOP_S if self._is_idle() and self._built_in else self._run.resilience.shutdown_s
+
+    def _pass_sigterm(self, ranks: frozenset[int]) -> Actions:
+        allowed = round(self._deadline - self._now.monotonic)
+        if ranks and self._run.checkpoint.folder and not self._is_idle():
+            # torchrun would signal their helpers too, a checkpoint writer among them, and an older one gives only 30 s.
+            yield Say(f"passing SIGTERM to the ranks, which have {allowed} s to save and stop")
+            yield Signal(signal.SIGTERM, ranks)
+        else:
+            self._launcher_signalled = True
+            yield Say(f"passing SIGTERM to the launcher, which has {allowed} s to stop")
+            yield Signal(signal.SIGTERM)
+
+    def _exited(self, code: int, left: int) -> Actions:
+        self._code = code
+        if self._launcher_signalled and left:
+            return  # a plain shell script dies of SIGTERM at once, while its children are still saving
+        if code == 0 and left:
+            yield Say(f"warning: ending {left} processes that the launcher left in the background")
+        self._enter(Phase.ENDING)
+        yield events.End()
+
+    def _abort(self, testimony: Testimony) -> Actions:
+        verdicts = self._verdicts
+        if self._crashed_by < math.inf:
+            yield Say("a rank raised an error, and the launcher has not ended; checks.maskedFailure=false allows that")
+            yield from self._fail(testimony.failure or verdict.unexplained(exit_codes.FAULT))
+        if testimony.while_running and not verdicts.interrupted:
+            yield from self._fail(testimony.while_running)
+        yield Say("ending the launcher: " + ("the run has failed" if verdicts.failures else "its time is up"))
+        yield events.Publish()
+        yield events.End(keep_stacks=verdicts.hung, warning_s=0 if self._built_in else 2)  # a script may have a trap
+
+    def _judge(self, testimony: Testimony) -> Actions:
+        run, code, verdicts = self._run, self._code, self._verdicts
+        if masked := code == 0 and run.check_masked_failure and testimony.crashed:
+            yield Say("the launcher exited 0 after training had crashed; checks.maskedFailure=false allows that")
+        if code is not None and (code or masked) and not verdicts.interrupted:
+            failure = testimony.failure or verdict.unexplained(code)
+            if code == exit_codes.FATAL:  # a launcher's way to say that a restart cannot help
+                failure = dataclasses.replace(failure, kind=FATAL)
+            yield from self._fail(failure, code)
+        early = run.check_early_stop and self.progress.stopped and not self.progress.finished
+        if early and code == 0 and not (verdicts.failures or verdicts.interrupted):
+            yield from self._fail(verdict.stopped_early(self.progress.last_step, run.steps), code)
+
+    def _fail(self, failure: Failure, launcher_code: int | None = None) -> Actions:
+        failure = dataclasses.replace(failure, at=failure.at or self._now.unix, evidence=failure.evidence[:1000])
+        failure = located(failure, self._pod.name, self._pod.node)
+        code = verdict.exit_code(failure, launcher_code)
+        self._verdicts.add(failure, code, self._now.monotonic)
+        # With one cause known, thousands of pods need not each report its echo.
+        if failure.kind != ECHO or len(self._verdicts.failures) == 1:
+            yield Send(messages.Failed(failure, code))
+        yield events.Publish()

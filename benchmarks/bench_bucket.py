@@ -1,7 +1,7 @@
 """What publishing asks of a bucket, through the real gcsfuse, at the default period of 30 s.
 
-It needs a mount with the chart's options in PILOTHOUSE_BENCH_MOUNT, and in PILOTHOUSE_BENCH_REQUESTS a file to which the
-bucket's server adds a line for each request.
+It needs a mount with the chart's options in PILOTHOUSE_BENCH_MOUNT, and in PILOTHOUSE_BENCH_REQUESTS a file to which
+the bucket's server adds a line for each request.
 """
 
 import os

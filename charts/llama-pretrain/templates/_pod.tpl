@@ -79,7 +79,7 @@ spec:
       command: [python3, /workload/runtime/pilothouse_pod, supervise]
       terminationMessagePolicy: FallbackToLogsOnError
       env:
-        {{- include "pilothouse.env" . | trim | nindent 8 }}
+        {{- include "pilothouse.env" . | include "pilothouse.escaped" | trim | nindent 8 }}
       {{- if $hostNetwork }}
       {{- /* Declared so that the scheduler keeps two small runs off one node's port. */}}
       ports:

@@ -6,5 +6,5 @@ metadata:
   {{- include "pilothouse.metadata" (list . "-config") | nindent 2 }}
 immutable: true
 data:
-  {{- toYaml .Values.resolved.pod.configFiles | nindent 2 }}
+  {{- include "pilothouse.configMapData" .Values.resolved.pod.configFiles | nindent 2 }}
 {{- end }}

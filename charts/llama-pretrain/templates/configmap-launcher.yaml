@@ -5,4 +5,4 @@ metadata:
   {{- include "pilothouse.metadata" (list . "-launcher") | nindent 2 }}
 immutable: true
 data:
-  {{- dict "launch-workload.sh" .Values.resolved.pod.launcher | toYaml | nindent 2 }}
+  {{- dict "launch-workload.sh" .Values.resolved.pod.launcher | include "pilothouse.configMapData" | nindent 2 }}

@@ -7,4 +7,4 @@ metadata:
 immutable: true
 data:
   run.json: |
-    {{- toPrettyJson .Values.resolved.run | nindent 4 }}
+    {{- toPrettyJson .Values.resolved.run | include "pilothouse.escaped" | nindent 4 }}

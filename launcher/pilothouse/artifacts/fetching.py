@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pilothouse.clients.storage import PARALLEL, Entry, Storage, StorageError
 from pilothouse.errors import InputError
+from pilothouse_pod.formats.whole_file import replacing
 
 _MTIME_SLACK_S = 0.01
 
@@ -61,12 +62,8 @@ def _fetch_one(storage: Storage, entry: Entry, target: Path) -> bool:
         if have.st_size == entry.size and abs(have.st_mtime - entry.modified_at) < _MTIME_SLACK_S:
             return False
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.part")
-    try:
+    with replacing(path, f".{uuid.uuid4().hex}.part") as partial:
         with partial.open("wb") as file:
             storage.copy(entry.path, file)
         os.utime(partial, (entry.modified_at, entry.modified_at))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
     return True

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -44,4 +45,6 @@ def _open(path: str) -> Iterator[IO[bytes]]:
             yield copy
     else:
         with open(os.path.expanduser(path), "rb") as file:
+            if stat.S_ISCHR(os.fstat(file.fileno()).st_mode) and not file.isatty() and path != os.devnull:
+                raise InputError(f"{path} is a device, which has no end; give a log file, or - for standard input")
             yield file

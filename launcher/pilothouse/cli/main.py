@@ -1,6 +1,8 @@
 """The `pilothouse` command. Only the module of the command that runs is imported, to keep start-up short."""
 
+import errno
 import importlib
+import io
 import os
 import sys
 from typing import Annotated, NoReturn
@@ -81,8 +83,18 @@ def main(argv: list[str] | None = None) -> NoReturn:
 
         words = spell_out(words)
     try:
-        build_app(None if "_PILOTHOUSE_COMPLETE" in os.environ else wanted)(args=words, prog_name="pilothouse")
+        try:
+            build_app(None if "_PILOTHOUSE_COMPLETE" in os.environ else wanted)(args=words, prog_name="pilothouse")
+        finally:
+            sys.stdout.flush()
     except PilothouseError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE):
+            raise
+        if error.errno != errno.EPIPE:
+            print(f"error: cannot write {error.filename or 'the output'}: {error.strerror}", file=sys.stderr)
+        sys.stdout = io.StringIO()  # or Python would try the rest again on its way out
+        sys.exit(1)
     sys.exit(0)

@@ -1,5 +1,6 @@
 """`pilothouse report`."""
 
+import contextlib
 import dataclasses
 import os
 import sys
@@ -10,7 +11,7 @@ from typing import Annotated
 import typer
 
 from pilothouse.cli.options import AsJson, takes_recipe
-from pilothouse.cli.output import print_json, print_table, say
+from pilothouse.cli.output import busy, print_json, print_table, say
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
 from pilothouse.files.text import printable
@@ -46,7 +47,9 @@ def report(
     floor = None if min_ratio is None else parse_ratio(min_ratio)
     if html and os.path.exists(html) and os.path.exists(path) and os.path.samefile(html, path):
         raise InputError(f"--html {html} would overwrite what is being read; name another file")
-    result = report_for(path, given_run(context, request), with_pods=html is not None)
+    # The page lists every pod of every attempt, which in a bucket takes two requests each.
+    with busy("reading every pod's records") if html else contextlib.nullcontext():
+        result = report_for(path, given_run(context, request), with_pods=html is not None)
     acceptance = None if floor is None else accept(result, floor)
     if as_json:
         print_json(result.to_json() | ({"acceptance": dataclasses.asdict(acceptance)} if acceptance else {}))

@@ -1,5 +1,6 @@
 """`pilothouse run`."""
 
+import dataclasses
 import sys
 import time
 from collections import deque
@@ -90,11 +91,11 @@ def run(
             if name in outcome.reason and "(launcher_failed)" in outcome.reason and tail and not watcher.verbose:
                 say(f"The last lines of {name}:\n  " + "\n  ".join(tail))
         say(outcome.reason)
-    _print_report(out, as_json)
+    _print_report(out, outcome.succeeded, as_json)
     raise typer.Exit(0 if outcome.succeeded else 1)
 
 
-def _print_report(out: Path, as_json: bool) -> None:
+def _print_report(out: Path, succeeded: bool, as_json: bool) -> None:
     from pilothouse.cli.report import print_report
     from pilothouse.errors import PilothouseError
     from pilothouse.report.build import report_for
@@ -104,6 +105,9 @@ def _print_report(out: Path, as_json: bool) -> None:
     except PilothouseError as error:  # a failed artifact folder does not change the run's result
         say(f"There is no report: {error}")
         return
+    if report.status == "running":  # the pods could not store how they ended
+        history = dataclasses.replace(report.history, status="succeeded" if succeeded else "failed")
+        report = dataclasses.replace(report, history=history)
     if as_json:
         print_json(report.to_json())
     else:

@@ -18,6 +18,7 @@ from pilothouse.operate.progress import Progress
 from pilothouse.operate.snapshot import read_all, read_snapshot
 from pilothouse.operate.state import State, explain
 from pilothouse.operate.watching import look, watch
+from pilothouse_pod.formats.wording import duration
 from pilothouse_pod.speed.figures import figure
 
 RunName = Annotated[str, typer.Argument(metavar="NAME", help="A release, as `pilothouse list` shows it.")]
@@ -160,17 +161,8 @@ def _speed(progress: Progress) -> str:
 
 
 def _time_left(progress: Progress) -> str:
-    return f"about {_duration(progress.time_left_s)} left" if progress.time_left_s else ""
+    return f"about {duration(progress.time_left_s, brief=True)} left" if progress.time_left_s else ""
 
 
 def _age(state: State) -> str:
-    return _duration(time.time() - datetime.fromisoformat(state.created_at).timestamp())
-
-
-def _duration(seconds: float) -> str:
-    minutes, hours, days = (int(seconds // unit) for unit in (60, 3600, 86400))
-    if days > 0:
-        return f"{days}d{hours % 24}h"
-    if hours > 0:
-        return f"{hours}h{minutes % 60:02}m"
-    return f"{minutes}m" if minutes > 0 else f"{max(seconds, 0):.0f}s"
+    return duration(time.time() - datetime.fromisoformat(state.created_at).timestamp(), brief=True)

@@ -1,7 +1,6 @@
 """Fetching programs from conda-forge."""
 
 import asyncio
-import fcntl
 import shutil
 import tempfile
 from pathlib import Path
@@ -15,10 +14,11 @@ def fetch(spec: str, prefix: Path, program: str) -> Path:
     done = prefix / ".complete"
     if done.exists() and path.exists():
         return path
+    import filelock
+
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
-        with (prefix.parent / ".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with filelock.FileLock(prefix.parent / ".lock"):
             if not (done.exists() and path.exists()):
                 shutil.rmtree(prefix, ignore_errors=True)
                 asyncio.run(_install(spec, prefix))

@@ -10,6 +10,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import platformdirs
+
 from pilothouse.clients import conda
 from pilothouse.clients.helm_errors import explain_refusal
 from pilothouse.clients.request import Request, Target
@@ -27,15 +29,11 @@ def executable() -> str:
         if not shutil.which(chosen):
             raise InputError(f"PILOTHOUSE_HELM={chosen} is not a program; correct it or unset it")
         return chosen
-    home = CHECKOUT / ".tools" if CHECKOUT else _cache_home() / "pilothouse"
+    home = CHECKOUT / ".tools" if CHECKOUT else platformdirs.user_cache_path("pilothouse")
     found = shutil.which("helm")
     if found and (Path(found).is_relative_to(home) or _version(found) >= OLDEST):
         return found
     return str(conda.fetch(PACKAGE, home / "helm", "helm"))
-
-
-def _cache_home() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 
 
 def _version(program: str) -> tuple[int, ...]:

@@ -1,6 +1,5 @@
 """Helm's refusals, reworded to name the value, the rule and a way out."""
 
-import difflib
 import functools
 import json
 import re
@@ -8,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pilothouse.paths import CHART
+from pilothouse_pod.formats.wording import did_you_mean
 
 # Helm 4 writes "- at '/a/b': PROBLEM" and Helm 3.15 "- a.b: PROBLEM".
 _SCHEMA_LINE = re.compile(r"^- (?:at '(?P<pointer>[^']*)'|(?P<dotted>\S+)): (?P<problem>.*)$", re.MULTILINE)
@@ -41,13 +41,7 @@ def _schema_problems(match: re.Match[str]) -> Iterator[str]:
 
 
 def _suggestion(key: str) -> str:
-    def leaf(text: str) -> str:
-        return re.sub("[-_]", "", text.rsplit(".", 1)[-1].lower())
-
-    known = list(_titles())
-    wanted = re.sub(r"\[\d+\]", "[]", key)
-    close = [name for name in known if leaf(name) == leaf(key)] or difflib.get_close_matches(wanted, known, 1, 0.8)
-    return f"did you mean {' or '.join(close[:3])}?" if close else "docs/values.md lists them"
+    return did_you_mean(re.sub(r"\[\d+\]", "[]", key), _titles()) or "docs/values.md lists them"
 
 
 @functools.cache

@@ -2,10 +2,15 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+
+def _escaped(character: re.Match[str]) -> str:
+    return f"\\u{ord(character[0]):04x}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +33,9 @@ class Request:
             for parent in parents:
                 node = node.setdefault(parent, {})
             node[leaf] = value
-        return dataclasses.replace(self, documents=(*self.documents, json.dumps(tree, ensure_ascii=False)))
+        # Helm reads this as YAML, which takes neither these characters as they are, nor the escapes of an emoji.
+        text = re.sub("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]", _escaped, json.dumps(tree, ensure_ascii=False))
+        return dataclasses.replace(self, documents=(*self.documents, text))
 
     def with_set(self, *assignments: str) -> "Request":
         return dataclasses.replace(self, sets=(*self.sets, *assignments))

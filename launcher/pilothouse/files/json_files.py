@@ -7,6 +7,7 @@ from typing import Any
 
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.files.text import read_text
+from pilothouse_pod.formats.whole_file import replacing
 
 MAX_JSON_BYTES = 16 * 2**20  # upstream's largest golden file has 3 MB
 
@@ -31,13 +32,11 @@ def read_json(path: Path, limit: int = MAX_JSON_BYTES) -> Any:
 
 
 def write_file(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("w", encoding="utf-8", errors="replace") as file:
+        with replacing(path) as partial, partial.open("w", encoding="utf-8", errors="replace") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
     except OSError as error:
         raise PilothouseError(f"cannot write {path}: {error.strerror}") from error

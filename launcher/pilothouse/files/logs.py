@@ -1,11 +1,14 @@
 """Log files as people save them, read as a stream of plain UTF-8 lines in bounded memory."""
 
 import codecs
-import contextlib
+import gzip
+import io
+import json
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
+from typing import Any
 
 from pilothouse.errors import InputError
 from pilothouse_pod.logs.steps import without_colour
@@ -22,7 +25,16 @@ def clean_chunks(blocks: Iterable[bytes], name: str, warn: Warn) -> Iterator[byt
     head, rest = _peek(iter(blocks))
     if head.startswith(b"\x1f\x8b"):
         head, rest = _peek(_gunzip(rest, name, warn))
-    return map(_plain, whole_lines(_as_utf8(head, rest, name), name, warn))
+    kind = next((kind for mark, kind in _ARCHIVES.items() if head.startswith(mark)), None)
+    if kind or head[257:262] == b"ustar":
+        raise InputError(f"{name} is a {kind or 'tar'} archive; unpack it first (only gzip is read as it is)")
+    if head.startswith(bytes(4)):  # the hole that a log begins with once it has been rotated under its writer
+        head, rest = _peek(_after_hole(rest))
+    texts = codecs.iterdecode(rest, json.detect_encoding(head), errors="replace")
+    head, rest = _peek(text.encode() for text in texts)
+    if len(re.findall(rb"[\x01-\x06\x0e-\x1a]", head)) > max(1, len(head) // 32):
+        raise InputError(f"{name} is a binary file; give a text log, plain or gzipped")
+    return map(_plain, whole_lines(rest, name, warn))
 
 
 def whole_lines(blocks: Iterable[bytes], name: str, warn: Warn) -> Iterator[bytes]:
@@ -61,46 +73,30 @@ def _peek(blocks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
     return head[:1024], chain([head], blocks)
 
 
+def _after_hole(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    yield next(filter(None, (block.lstrip(b"\0") for block in blocks)), b"")
+    yield from blocks
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks, self._block = filter(None, blocks), io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not (count := self._block.readinto(buffer)):
+            self._block = io.BytesIO(next(self._blocks, b""))
+        return count or self._block.readinto(buffer)
+
+
 def _gunzip(blocks: Iterator[bytes], name: str, warn: Warn) -> Iterator[bytes]:
-    # The gzip module drops what it has unpacked in a read that meets the damage, and needs a file.
-    unpacker = zlib.decompressobj(wbits=31)
-    for block in blocks:
-        while block:
-            if unpacker.eof:  # `cat a.gz b.gz` is a valid file too
-                unpacker = zlib.decompressobj(wbits=31)
-            before = unpacker.copy()
-            try:
-                yield unpacker.decompress(block, BLOCK_BYTES)
-            except zlib.error:
-                with contextlib.suppress(zlib.error):
-                    yield from (before.decompress(block[at : at + 1]) for at in range(len(block)))
-                warn(f"{name} is a damaged gzip file; only the part before the damage was read")
-                return
-            block = unpacker.unused_data if unpacker.eof else unpacker.unconsumed_tail
-    with contextlib.suppress(zlib.error):
-        yield unpacker.flush()
-    if not unpacker.eof:
+    try:
+        with gzip.GzipFile(fileobj=io.BufferedReader(_Stream(blocks))) as file:
+            # `read` would drop all that it had unpacked when it met the damage.
+            yield from iter(lambda: file.read1(BLOCK_BYTES), b"")
+    except EOFError:
         warn(f"{name} is a gzip file that was cut short; only its first part was read")
-
-
-def _as_utf8(head: bytes, blocks: Iterator[bytes], name: str) -> Iterator[bytes]:
-    kind = next((kind for mark, kind in _ARCHIVES.items() if head.startswith(mark)), None)
-    if kind or head[257:262] == b"ustar":
-        raise InputError(f"{name} is a {kind or 'tar'} archive; unpack it first (only gzip is read as it is)")
-    if encoding := _wide_encoding(head):
-        return (text.encode() for text in codecs.iterdecode(blocks, encoding, errors="replace"))
-    # A log that was rotated under its writer starts with NULs, so those alone do not make a file binary.
-    if len(re.findall(rb"[\x01-\x06\x0e-\x1a]", head)) > max(1, len(head) // 32):
-        raise InputError(f"{name} is a binary file; give a text log, plain or gzipped")
-    return chain([next(blocks).removeprefix(codecs.BOM_UTF8)], blocks)
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 3 and min(even, odd) <= len(head) / 50:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
+    except (gzip.BadGzipFile, zlib.error):
+        warn(f"{name} is a damaged gzip file; only the part before the damage was read")

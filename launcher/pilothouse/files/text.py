@@ -1,6 +1,6 @@
 """Text files as people really save them, and text that is safe to show."""
 
-import codecs
+import json
 import re
 import sys
 from pathlib import Path
@@ -9,12 +9,6 @@ from pilothouse.errors import InputError
 
 MAX_FILE_BYTES = 2**20
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_text(path: str | Path, limit: int = MAX_FILE_BYTES) -> str:
@@ -29,14 +23,13 @@ def read_text(path: str | Path, limit: int = MAX_FILE_BYTES) -> str:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
     if len(data) > limit:
         raise InputError(f"{path} is larger than the limit of {limit:,} bytes; shorten it, or put it on a mount")
-    encoding = next((name for mark, name in _BOMS if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))  # one of the UTF family, by its first bytes
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}, is not UTF-8 text; save the file as UTF-8") from error
     if "\0" in text:
-        raise InputError(f"{path} is binary, or UTF-16 with no byte-order mark; save it as UTF-8 text")
+        raise InputError(f"{path} is binary; save it as UTF-8 text")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -1,5 +1,6 @@
 """YAML that users hand us, within limits."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
@@ -8,6 +9,7 @@ from pilothouse.errors import InputError
 
 MAX_DEPTH = 32
 MAX_NODES = 100_000  # after aliases are expanded
+MAX_CHARACTERS = 4 * 2**20  # likewise
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -32,9 +34,9 @@ def parse_yaml(text: str, source: str) -> Any:
 
 
 class _Collection:
-    def __init__(self, event: yaml.CollectionStartEvent, nodes_before: int) -> None:
+    def __init__(self, event: yaml.CollectionStartEvent, nodes_before: int, characters_before: int) -> None:
         self.anchor = event.anchor
-        self.nodes_before = nodes_before
+        self.nodes_before, self.characters_before = nodes_before, characters_before
         self.keys: set[str] | None = set() if isinstance(event, yaml.MappingStartEvent) else None
         self.children = 0
         self.height = 1
@@ -42,22 +44,24 @@ class _Collection:
 
 def _check_shape(text: str, source: str) -> None:
     stack: list[_Collection] = []
-    anchors: dict[str | None, tuple[int, int]] = {}  # name -> nodes and height
-    nodes = 0
+    anchors: dict[str | None, tuple[int, int, int]] = {}  # name -> nodes, height and characters
+    nodes = characters = 0
     for event in yaml.parse(text, _LOADER):
         where = f"{source}, line {event.start_mark.line + 1 if event.start_mark else 1},"
         if isinstance(event, yaml.CollectionEndEvent):
             done = stack.pop()
-            anchors[done.anchor] = (nodes - done.nodes_before, done.height)
+            anchors[done.anchor] = (nodes - done.nodes_before, done.height, characters - done.characters_before)
             if stack:
                 stack[-1].height = max(stack[-1].height, done.height + 1)
         if not isinstance(event, yaml.NodeEvent):
             continue
-        size, height = 1, 0
-        if isinstance(event, yaml.AliasEvent):
+        size, height, length = 1, 0, 0
+        if isinstance(event, yaml.ScalarEvent):
+            size, height, length = anchors[event.anchor] = 1, 0, len(event.value)
+        elif isinstance(event, yaml.AliasEvent):
             if any(parent.anchor == event.anchor for parent in stack):
                 raise InputError(f"{where} has the alias *{event.anchor} inside its own anchor; remove it")
-            size, height = anchors.get(event.anchor, (1, 0))
+            size, height, length = anchors.get(event.anchor, (1, 0, 0))
         if stack:
             parent = stack[-1]
             if parent.keys is not None and parent.children % 2 == 0 and isinstance(event, yaml.ScalarEvent):
@@ -67,9 +71,31 @@ def _check_shape(text: str, source: str) -> None:
             parent.children += 1
             parent.height = max(parent.height, height + 1)
         if isinstance(event, yaml.CollectionStartEvent):
-            stack.append(_Collection(event, nodes))
-        nodes += size
+            stack.append(_Collection(event, nodes, characters))
+        nodes, characters = nodes + size, characters + length
         if len(stack) + height > MAX_DEPTH:
             raise InputError(f"{where} is nested deeper than the limit of {MAX_DEPTH} levels; flatten it")
         if nodes > MAX_NODES:
             raise InputError(f"{where} passes the limit of {MAX_NODES:,} items, aliases expanded; shorten it")
+        if characters > MAX_CHARACTERS:
+            raise InputError(f"{where} passes the limit of {MAX_CHARACTERS:,} characters, aliases expanded; shorten it")
+
+
+def plain_scalars(text: str) -> Iterator[tuple[str, str, int]]:
+    """Each unquoted scalar of a document that `parse_yaml` has accepted, between its nearest key and its line."""
+
+    class Marking(_LOADER):  # type: ignore[misc, valid-type]
+        def resolve(self, kind: type, value: str, implicit: tuple[bool, bool]) -> str:
+            return "plain" if kind is yaml.ScalarNode and implicit[0] else "other"
+
+    def walk(node: yaml.Node | None, key: str) -> Iterator[tuple[str, str, int]]:
+        if isinstance(node, yaml.MappingNode):
+            for name, child in node.value:
+                yield from walk(child, str(name.value))
+        elif isinstance(node, yaml.SequenceNode):
+            for child in node.value:
+                yield from walk(child, f"{key}[]")
+        elif node and node.tag == "plain":
+            yield key, node.value, node.start_mark.line + 1
+
+    return walk(yaml.compose(text, Marking), "")

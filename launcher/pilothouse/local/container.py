@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pilothouse.local.modelled import refuse_unmodelled
 from pilothouse.values.rendering import Rendered
 
 Spec = dict[str, Any]
@@ -29,6 +30,7 @@ class Container:
 def build(rendered: Rendered, template: Spec, fields: Mapping[str, str], folder: Path, out: Path) -> Container:
     """`fields` holds the downward API's values by field path. Buckets and claims become folders in `out`/volumes."""
     spec = template["spec"]
+    refuse_unmodelled(spec)
     container = spec["containers"][0]
     volumes = {volume["name"]: volume for volume in spec["volumes"]}
     mounts = {m["mountPath"]: volumes[m["name"]] for m in container["volumeMounts"] if m["mountPath"] != "/dev/shm"}

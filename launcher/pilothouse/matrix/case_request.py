@@ -1,7 +1,6 @@
 """From a case to the request that runs it."""
 
 import dataclasses
-import difflib
 import hashlib
 import re
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from pilothouse.matrix.criteria import NONDETERMINISTIC, UPSTREAM_KEYS, whole
 from pilothouse.matrix.keys import LABELS, SIZE_KEYS, flatten, is_check, is_setting, setting_names
 from pilothouse.values.recipes import DEFAULT_PLATFORM, release_name, request_for
 from pilothouse.values.tables import platform_name
+from pilothouse_pod.formats.wording import did_you_mean
 
 MAX_RELEASE_CHARACTERS = 40  # leaves room in a pod's name for the stage and a five-digit index
 _DIGEST_CHARACTERS = 10
@@ -100,7 +100,5 @@ def _refuse_dropped(case: Case, values: dict[str, Any], typed: dict[str, Any]) -
     used = {"recipe", "script", NONDETERMINISTIC, *SIZE_KEYS, *LABELS, *UPSTREAM_KEYS, *case.referenced}
     for key in case.values:
         if not is_setting(key) and key not in used:
-            known = setting_names()
-            close = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, n=1)
-            hint = f"did you mean {close[0]}?" if close else f"mention it as {{{key}}}, or remove it"
+            hint = did_you_mean(key, setting_names()) or f"mention it as {{{key}}}, or remove it"
             raise InputError(f"{key} is no value of the chart and no template uses it, so it has no effect; {hint}")

@@ -1,6 +1,5 @@
 """Expanding a matrix into its cases, and choosing among them."""
 
-import difflib
 import fnmatch
 import json
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ from pilothouse.errors import InputError
 from pilothouse.matrix.document import Document, Row
 from pilothouse.matrix.expressions import TemplateError, parse_template
 from pilothouse.matrix.keys import is_template
+from pilothouse_pod.formats.wording import did_you_mean
 
 MAX_EXPANDED_CHARACTERS = 100_000_000
 MAX_NAME_CHARACTERS = 250
@@ -182,9 +182,7 @@ def _select(cases: list[Case], filters: Sequence[str]) -> list[Case]:
     for key, _, text in (text.partition("=") for text in filters if text not in patterns):
         key, keys = key.strip(), {key for case in cases for key in case.values}
         if key not in keys:
-            close = [known for known in sorted(keys) if known.endswith(f".{key}")]
-            hint = " or ".join(close or difflib.get_close_matches(key, keys))
-            raise InputError(f"no case has the key {key}; " + (f"did you mean {hint}?" if hint else "check --filter"))
+            raise InputError(f"no case has the key {key}; {did_you_mean(key, sorted(keys)) or 'check --filter'}")
         words = {word.strip().lower() for word in (text, *text.split(","))}
         chosen = [case for case in chosen if words & _spellings(case.values.get(key))]
     if not chosen:

@@ -1,6 +1,5 @@
 """A case's `check.*` keys: what it must show to pass."""
 
-import difflib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from pilothouse.errors import InputError
 from pilothouse.matrix.cases import Case
 from pilothouse.matrix.keys import RESHARD_SIZES, is_check, setting_names
 from pilothouse.values.flags import FALSE, TRUE
+from pilothouse_pod.formats.wording import did_you_mean
 
 PUBLISHED = "published"
 DEFAULT_FLOOR = 0.95
@@ -96,10 +96,7 @@ def _refuse_unknown(given: Mapping[str, Any]) -> None:
                 f"check.reshard={value!r:.40} names no layout; write the new sizes, as in {{tp: 1, pp: 4}}"
             )
         if key not in (*known, "check.reshard"):
-            close = difflib.get_close_matches(key, known, n=1, cutoff=0.75)
-            raise InputError(
-                f"{key} is not a check; " + (f"did you mean {close[0]}?" if close else f"use {', '.join(known)}")
-            )
+            raise InputError(f"{key} is not a check; " + (did_you_mean(key, known) or f"use {', '.join(known)}"))
 
 
 def _path(folder: Path, text: str) -> Path:

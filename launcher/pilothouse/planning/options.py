@@ -8,6 +8,7 @@ import functools
 import re
 from dataclasses import dataclass
 
+from pilothouse_pod.engines.overrides import read_override
 from pilothouse_pod.engines.record import engine_of, starts_from_script
 from pilothouse_pod.formats.run import Model, Run
 
@@ -115,12 +116,12 @@ def overrides_of(run: Run) -> Overrides:
 def _read(arguments: tuple[str, ...], absorbed: tuple[str, ...]) -> Overrides:
     values, malformed, unread = {}, [], []
     for word in arguments:
-        key, equals, text = word.partition("=")
+        key, text, deletes = read_override(word) or ("", "", False)
         name, text = key.rpartition(".")[2].strip(), text.strip().strip("'\"").lower()
-        if not equals or name not in _FORMS or key.strip("+~ ") in absorbed:
+        if name not in _FORMS or key in absorbed:
             continue
         pattern, rule = _FORMS[name]
-        if text in ("null", "none") or key.startswith("~"):
+        if text in ("null", "none") or deletes:
             values[name] = ""
         elif re.fullmatch(pattern, text):
             values[name] = text

@@ -7,21 +7,12 @@ from pilothouse.report.goodput import PARTS, kept_steps
 from pilothouse.report.history import FAILED, INTERRUPTED, RUNNING, SUCCEEDED
 from pilothouse.report.model import Report
 from pilothouse_pod.formats.artifact_format import Failure
+from pilothouse_pod.formats.wording import duration as duration
 from pilothouse_pod.speed.figures import describe, figure, speed_rows
 
 Rows = list[tuple[str, ...]]
 ATTEMPT_HEADER = ("Attempt", "Started (UTC)", "Lasted", "Steps", "Repeated later", "Outcome")
 _OUTLIERS_NAMED = 5
-
-
-def duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.1f} s"
-    for unit, size, smaller, its_size in (("d", 86400, "h", 3600), ("h", 3600, "min", 60), ("min", 60, "s", 1)):
-        if seconds >= 2 * size:
-            whole, rest = divmod(round(seconds / its_size), size // its_size)
-            return f"{whole} {unit} {rest} {smaller}"
-    return "unknown"
 
 
 def clock(at: float) -> str:

@@ -1,16 +1,30 @@
 """The files that a user gives values in."""
 
+import math
 import re
+from decimal import Decimal
 from pathlib import Path
 
 from pilothouse.errors import InputError
 from pilothouse.files.text import read_text
-from pilothouse.files.yaml_files import parse_yaml
+from pilothouse.files.yaml_files import parse_yaml, plain_scalars
 
-# 0100 is octal, and as a variable's value 1.10 would become 1.1 and off would become false.
-_CHANGED_BY_YAML = re.compile(
-    r"^[- ]*(?:\w+: +(0\d+)|(?:\{name: \w+, )?value: +(\d+\.\d+0|(?i:on|off|yes|no))\}?) *(?:#.*)?$"
-)
+_TEXT_KEYS = ("value", "arguments[]", "defaultArguments[]")  # what the chart passes on as text
+_SWITCH = re.compile("[yYnN]|[Yy]es|YES|[Nn]o|NO|[Oo]n|ON|[Oo]ff|OFF|True|TRUE|False|FALSE")
+_WHOLE = re.compile(r"[-+]?0(x[0-9a-f]{1,16}|o[0-7]{1,21}|b[01]{1,64}|[0-7]{1,21})", re.IGNORECASE)
+_DECIMAL = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)(e[-+]?[0-9]+)?", re.IGNORECASE)
+
+
+def changed_by_helm(word: str) -> bool:
+    """Whether an unquoted word comes out of Helm as another. It reads YAML 1.1, and holds every number as a float."""
+    digits = word[:1] + word[1:].replace("_", "")
+    if _SWITCH.fullmatch(word) or _WHOLE.fullmatch(digits):
+        return True
+    if not _DECIMAL.fullmatch(digits) or math.isinf(number := float(digits)):
+        return False
+    if number == 0 or 1e-6 <= abs(number) < 1e21:
+        return word != f"{Decimal(repr(number)).normalize():f}"
+    return word != repr(number).replace("e-0", "e-")
 
 
 def read_values_file(path: str | Path) -> str:
@@ -19,11 +33,11 @@ def read_values_file(path: str | Path) -> str:
     values = parse_yaml(text, str(path))
     if values is not None and not isinstance(values, dict):
         raise InputError(f"{path} holds a {type(values).__name__}; a values file is a map of `key: value` lines")
-    for number, line in enumerate(text.split("\n"), 1):
-        if match := _CHANGED_BY_YAML.search(line):
-            word = match[1] or match[2]
+    for key, word, line in plain_scalars(text):
+        octal = not key.endswith("[]") and re.fullmatch(r"0\d+", word)
+        if octal or (key in _TEXT_KEYS and changed_by_helm(word)):
             raise InputError(
-                f"{path}, line {number}: YAML would not keep {word} as it is; quote it, or write it plainly"
+                f"{path}, line {line}: YAML would not keep {word:.60} as it is; quote it, or write it plainly"
             )
     return text
 

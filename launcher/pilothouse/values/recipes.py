@@ -1,6 +1,5 @@
 """Finding recipes: short values files, filed by platform."""
 
-import difflib
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from pilothouse.files.yaml_files import parse_yaml
 from pilothouse.paths import RECIPES
 from pilothouse.values.inputs import read_values_file
 from pilothouse.values.tables import platform_name
+from pilothouse_pod.formats.wording import did_you_mean
 
 DEFAULT_PLATFORM = "a4x"
 HEADLINE = "llama31-405b-fp8mx"
@@ -72,6 +72,6 @@ def _find(name: str, platforms: list[str]) -> Recipe:
         raise InputError(f"there is no recipe {name} for {platforms[0]}; use --platform {' or '.join(named)}")
     names = sorted({recipe.name for recipe in recipes if recipe.platform in platforms})
     close = [known for known in names if bare(name) and bare(name) in bare(known)][:4]
-    close = close or difflib.get_close_matches(name.lower(), names, n=3, cutoff=0.5)
-    hint = f"did you mean {' or '.join(close)}? " if close else ""
+    hint = f"did you mean {' or '.join(close)}?" if close else did_you_mean(name.lower(), names)
+    hint += " " * bool(hint)
     raise InputError(f"there is no recipe {name} for {platforms[0]}; {hint}`pilothouse recipes` lists them all")

@@ -23,7 +23,7 @@ _RESOLVE_MANY = """runs:
 {{- range .Values.documents }}
   {{- $values := mergeOverwrite (omit $.Values "documents" | deepCopy) (fromYaml .) }}
   {{- include "pilothouse.resolve" (dict "Values" $values "Release" $.Release "Chart" $.Chart "Files" $.Files) }}
-  - {{ toJson $values.resolved.run }}
+  - {{ toJson $values.resolved.run | include "pilothouse.escaped" }}
 {{- end }}
 """
 

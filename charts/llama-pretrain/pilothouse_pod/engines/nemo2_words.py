@@ -4,6 +4,8 @@ import ast
 import re
 from dataclasses import dataclass
 
+from pilothouse_pod.engines.overrides import read_override
+
 Settings = dict[str, object]
 
 _RECIPES, _LIGHTNING = "nemo.collections.llm.recipes", "nemo.lightning"
@@ -58,13 +60,14 @@ def word(key: str, value: object) -> str:
 
 
 def key_of(text: str) -> str:
-    return text.partition("=")[0].strip("+ ")
+    return override.key if (override := read_override(text)) else text.strip("+ ")
 
 
 def parse(text: str) -> tuple[str, object]:
-    if not re.match(r"[+ ]*[A-Za-z_]\w*(\.\w+|\[\d+\])* *=", text):
+    override = read_override(text)
+    if not override or override.deletes or not re.fullmatch(r"[A-Za-z_]\w*(\.\w+|\[\d+\])*", override.key):
         raise ConfigError(f"{text!r} is not an override; write key=value, such as optim.config.lr=1e-4")
-    return key_of(text), _value(text.partition("=")[2])
+    return override.key, _value(override.text)
 
 
 def _value(text: str) -> object:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 LAUNCHER_VARIABLES = (
     "NNODES",
@@ -22,10 +23,22 @@ def fill_variables(words: Iterable[str], env: Mapping[str, str]) -> tuple[str, .
     return tuple(_VARIABLE.sub(lambda match: env.get(match[1], ""), word) for word in words)
 
 
+class Override(NamedTuple):
+    key: str
+    text: str
+    deletes: bool  # written as ~key=value
+
+
+def read_override(word: str) -> Override | None:
+    """None for a word with no `=`. A leading + or ++ only tells Hydra that the key may be new."""
+    key, equals, text = word.partition("=")
+    return Override(key.strip("+~ "), text, key.startswith("~")) if equals else None
+
+
 def assignments(words: Iterable[str]) -> dict[str, str]:
     """The value of each key; a later word wins."""
-    pairs = (word.partition("=") for word in words if "=" in word and not word.startswith("-"))
-    return {key.strip("+~ "): value for key, _, value in pairs}
+    found = (read_override(word) for word in words if not word.startswith("-"))
+    return {override.key: override.text for override in found if override}
 
 
 def hydra_word(key: str, value: object) -> str:

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
+from urllib import parse
 
 MASK = "[redacted]"
 # TOKENIZERS_PARALLELISM and NUM_OF_TOKENS_PER_CHUNK are no secrets, nor is moe_token_dispatcher_type.
@@ -38,8 +39,8 @@ class Redactor:
                 values.append(word)
             previous = word
         lines = {line.strip() for value in values for line in value.splitlines()}
-        lines |= {json.dumps(line)[1:-1] for line in lines}
-        self._secrets = sorted((_bytes(line) for line in lines if len(line) >= _SHORTEST), key=len, reverse=True)
+        forms = {_bytes(form) for line in lines if len(line) >= _SHORTEST for form in _spellings(line)}
+        self._secrets = sorted(forms, key=len, reverse=True)
 
     def _hides(self, name: str, value: str) -> bool:
         # GOOGLE_APPLICATION_CREDENTIALS and the like hold the path of a secret, which is none itself.
@@ -68,6 +69,21 @@ class Redactor:
         if isinstance(value, list | tuple):
             return [self.tree(item) for item in value]
         return self.text(value) if isinstance(value, str) else value
+
+
+def _spellings(secret: str) -> Iterator[str]:
+    """How programs print a text, without the quotes around it."""
+    yield from (secret, json.dumps(secret)[1:-1], json.dumps(secret, ensure_ascii=False)[1:-1])
+    # Python escapes a single quote only if the whole string has both kinds, of which the secret may be a part.
+    for literal in (repr(f"'\"{secret}")[4:-1], repr(b"'\"" + _bytes(secret))[5:-1]):
+        yield from (literal, literal.replace("\\'", "'"))
+    for quote in ("'\\''", "'\"'\"'", "''"):  # bash's `set -x`, shlex and YAML
+        yield secret.replace("'", quote)
+    for special in (r'["\\$`]', r"""[][ '"\\|&;()<>!{}*?^$`,]"""):  # `export -p` and `printf %q`
+        yield re.sub(special, r"\\\g<0>", secret)
+    for safe in ("", "/", "!*'()"):  # the last is JavaScript's
+        for encoded in (parse.quote(_bytes(secret), safe), parse.quote_plus(_bytes(secret), safe)):
+            yield from (encoded, re.sub("%..", lambda code: code[0].lower(), encoded))
 
 
 def _bytes(text: str) -> bytes:

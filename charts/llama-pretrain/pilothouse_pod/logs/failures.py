@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pilothouse_pod.formats.artifact_format import ECHO, FATAL, FAULT, UNKNOWN, Failure
 from pilothouse_pod.logs import signatures
 from pilothouse_pod.logs.signatures import WARNING, Signature
+from pilothouse_pod.logs.steps import without_colour
 
 # An uncaught error ends torchrun within seconds, so one that the pod outlives by a minute was handled. This matters on
 # the pods that print no steps. A fault may instead show only when a collective times out, which can take half an hour.
@@ -21,7 +22,6 @@ MAX_TRACEBACK_LINES = 2000
 
 UNRECOGNISED = "unrecognised"
 _UNRECOGNISED_ADVICE = "Read the log above this line. If only one node shows it, try --set 'avoidNodes={{node}}'."
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 # What kubectl, a container runtime, our own log, srun and torchrun's --tee put before a line.
 _PREFIX = re.compile(
     r"(?:\[pod/\S+\] |\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.,]*(?:Z|[+-]\d\d:?\d\d)?\]?[ \t](?:std(?:out|err) [FP] )?"
@@ -299,7 +299,7 @@ def _is_note(message: str, signature: Signature) -> bool:
 
 def _split(raw: bytes) -> tuple[int | None, str]:
     """A line's rank, if torch marked it, and its text without prefixes."""
-    text = _COLOUR.sub("", raw.decode(errors="replace")).rstrip()
+    text = without_colour(raw).decode(errors="replace").rstrip()
     prefix = _PREFIX.match(text)
     # A progress bar leaves its last state before a carriage return.
     text = text[prefix.end() if prefix else 0 :].rpartition("\r")[2]

@@ -19,7 +19,7 @@ from pilothouse_pod.supervisor.relay import Message, Relay
 
 HELLO_S = 10
 LEAVE_S = 3.5  # outlasts the time for which pod 0 collects reports
-MAX_STRANGERS = 256  # connections that have not yet given the token
+MAX_STRANGERS = 4096  # connections that have not yet given the token
 _MAX_MESSAGE_BYTES = 64 * 2**10
 _WANTED_FILES = 65_536
 _SPARE_FILES = 64  # for the rest of the supervisor

@@ -19,6 +19,7 @@
     {{- else if and $entry.value $entry.valueFrom -}}
       {{- include "pilothouse.refuse" (list $ "{} has both value and valueFrom for {}; keep one" (first $source) $name) -}}
     {{- else -}}
+      {{- include "pilothouse.exactNumber" (list $ (print "the value of " $name) $entry.value) -}}
       {{- $_ := set $entries $name (empty $entry.valueFrom | ternary (dict "value" (include "pilothouse.text" $entry.value)) (pick $entry "valueFrom")) -}}
       {{- $order = append (without $order $name) $name -}}
     {{- end -}}

@@ -43,3 +43,11 @@
 {{- $step := last . }}{{ $below := mul (div (first .) $step) $step -}}
 {{- if $below }}{{ $below }} or {{ end }}{{ add $below $step -}}
 {{- end -}}
+
+{{/* Takes (list CONTEXT WHERE VALUE). Helm holds a values file's numbers as floats, so a long one has lost digits. */}}
+{{- define "pilothouse.exactNumber" -}}
+{{- $value := last . -}}
+{{- if and (kindIs "float64" $value) (gt (maxf $value (mulf $value -1)) 9007199254740992.0) -}}
+  {{- include "pilothouse.refuse" (list (first .) "YAML has read {} as the number {}, and has not kept it as it was written; quote it" (index . 1) $value) -}}
+{{- end -}}
+{{- end -}}

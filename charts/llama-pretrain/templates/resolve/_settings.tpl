@@ -11,6 +11,7 @@
 
 {{- $arguments := list -}}
 {{- range concat (.values.workload.defaultArguments | default list) (.values.workload.arguments | default list) -}}
+  {{- include "pilothouse.exactNumber" (list $ "one of workload.arguments" .) -}}
   {{- if not (kindIs "invalid" .) }}{{ $arguments = append $arguments (include "pilothouse.text" .) }}{{ end -}}
 {{- end -}}
 {{- $_ := set .run "arguments" $arguments -}}

@@ -1,6 +1,5 @@
 """Overrides that Megatron-Bridge would reject, but only once the run holds its GPUs."""
 
-import difflib
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +8,7 @@ from pilothouse.files.yaml_files import parse_yaml
 from pilothouse_pod.engines.overrides import assignments
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Run
+from pilothouse_pod.formats.wording import did_you_mean
 
 
 def bridge_keys() -> dict[str, list[str]]:
@@ -46,7 +46,8 @@ def _unknown_keys(run: Run) -> Iterator[str]:
         # A key with + in front is meant to be new.
         if (match := re.match(r"(\w+)\.(\w+)[=.]", word)) and match[2] not in known.get(match[1], [match[2]]):
             section, name = match.groups()
-            close = [f"{other}.{name}" for other, names in known.items() if name in names]
-            close = close or [f"{section}.{near}" for near in difflib.get_close_matches(name, known[section], 1)]
-            advice = f"did you mean {' or '.join(close)}?" if close else "remove it"
+            keys = (
+                f"{other}.{key}" for other, names in known.items() for key in names if other == section or key == name
+            )
+            advice = did_you_mean(f"{section}.{name}", keys) or "remove it"
             yield f"Megatron-Bridge v0.5 has no setting {section}.{name}; {advice}"

@@ -1,6 +1,5 @@
 """Builds a stock NeMo recipe and applies words to it. `trainer.callbacks.NAME` is the callback of that class."""
 
-import difflib
 import importlib
 import inspect
 import re
@@ -13,6 +12,7 @@ import torch
 from fiddle.experimental.dataclasses import convert_dataclasses_to_configs
 
 from pilothouse_pod.engines.nemo2_words import ConfigError, Part
+from pilothouse_pod.formats.wording import did_you_mean
 
 _DDP = Part("DistributedDataParallelConfig")
 
@@ -97,5 +97,4 @@ def _check_field(target: Any, name: str) -> None:
         if all(item.kind != item.VAR_KEYWORD for item in parameters):
             break
     if name not in fields and target.__name__ != "WandbLogger":  # which hands the rest to wandb.init
-        hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, fields, 1))
-        raise ConfigError(f"{target.__name__} has no field {name}{hint}")
+        raise ConfigError(f"{target.__name__} has no field {name}; {did_you_mean(name, fields)}".removesuffix("; "))

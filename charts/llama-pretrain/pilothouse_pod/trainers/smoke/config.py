@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from pilothouse_pod.engines.overrides import read_override
+
 
 class ConfigError(ValueError):
     """Input that no restart can fix."""
@@ -137,8 +139,8 @@ def _value(key: str, text: str) -> object:
 def parse(argv: Sequence[str]) -> Config:
     texts = {}
     for word in argv:
-        key, equals, text = word.removeprefix("+").removeprefix("+").partition("=")
-        if not equals:
+        key, text, deletes = read_override(word) or ("", "", True)
+        if deletes:
             raise ConfigError(f"{word!r} is not an override; write key=value")
         if key not in KEYS:
             raise ConfigError(f"{key!r} is not a key of the smoke trainer; use one of {', '.join(sorted(KEYS))}")

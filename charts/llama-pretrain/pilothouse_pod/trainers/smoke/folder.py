@@ -5,16 +5,11 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from pilothouse_pod.formats.whole_file import write_whole
 from pilothouse_pod.trainers.smoke.config import ConfigError
 
 TRACKER = "latest_checkpointed_iteration.txt"
 TRAIN_STATE = "train_state.pt"
-
-
-def _replace(path: Path, content: bytes) -> None:
-    partial = path.with_name(path.name + ".tmp")
-    partial.write_bytes(content)
-    partial.replace(path)
 
 
 @dataclass(frozen=True)
@@ -44,8 +39,8 @@ class CheckpointFolder:
         self.path(step).mkdir(parents=True)
 
     def commit(self, step: int, train_state: bytes) -> None:
-        _replace(self.path(step) / TRAIN_STATE, train_state)
-        _replace(self.root / TRACKER, str(step).encode())
+        write_whole(self.path(step) / TRAIN_STATE, train_state)
+        write_whole(self.root / TRACKER, str(step).encode())
 
     def prune(self, committed: int, keep: int) -> None:
         """Keeps `keep` complete checkpoints, the new one included; -1 keeps everything."""

@@ -1,0 +1,30 @@
+"""Words for people that the pod and the workstation both need."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A question that names the same last word elsewhere among dotted keys, or else the nearest. Empty if none is."""
+
+    def leaf(key: str) -> str:
+        return re.sub("[-_]", "", key.rpartition(".")[2].lower())
+
+    names = list(known)
+    close = [name for name in names if leaf(name) == leaf(word)]
+    # A long shared prefix would make any two keys look alike.
+    near = difflib.get_close_matches(word, names, 1)
+    close = close or [name for name in near if difflib.get_close_matches(leaf(word), [leaf(name)])]
+    return f"did you mean {' or '.join(close[:3])}?" if close else ""
+
+
+def duration(seconds: float, *, brief: bool = False) -> str:
+    """In its two largest units. `brief` writes it as kubectl writes an age."""
+    for unit, size, smaller, its_size in (("d", 86400, "h", 3600), ("h", 3600, "min", 60), ("min", 60, "s", 1)):
+        if seconds >= (size if brief else 2 * size):
+            whole, rest = divmod((int if brief else round)(seconds / its_size), size // its_size)
+            if not brief:
+                return f"{whole} {unit} {rest} {smaller}"
+            return f"{whole}{unit[0]}" + {"d": f"{rest}h", "h": f"{rest:02}m"}.get(unit, "")
+    return f"{max(seconds, 0):.0f}s" if brief else f"{seconds:.1f} s" if seconds < 120 else "unknown"

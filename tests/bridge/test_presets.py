@@ -5,7 +5,7 @@ import pytest
 
 from pilothouse.values.rank_preview import preview
 from support.commands import chart
-from support.presets import PRESETS, rendered_preset
+from support.presets import PRESETS, preset_preview
 
 NOT_COMPARED = (
     "NCCL_NET_GDR_",
@@ -29,7 +29,7 @@ RETUNED = {
 
 def test_every_preset_is_reachable_through_values_and_gives_its_layout():
     for key, row in PRESETS.items():
-        argv = preview(rendered_preset(key)).argv
+        argv = preset_preview(key).argv
         assert {column: argv[argv.index(f"--{flag}") + 1] for flag, column in SIZES.items()}.items() <= row.items(), key
         assert argv[argv.index("--virtual_pipeline_model_parallel_size") + 1] == (row["vp"] or "None"), key
 
@@ -54,7 +54,7 @@ def test_the_environment_of_every_preset_is_nvidias(upstream):
 
     expected = json.loads((upstream / "data/env_by_preset.json").read_text())
     for key in PRESETS.keys() - RETUNED:
-        env = preview(rendered_preset(key)).env
+        env = preset_preview(key).env
         assert compared(env) == compared(expected[key]), key
         assert not any(name.startswith("NCCL_NET_GDR_") for name in env)
 

@@ -125,7 +125,7 @@ def test_null_or_disabled_bucket_mounts_are_skipped(apiserver, volumes):
     apiserver.validate(rendered)
 
 
-def test_a_pod_clones_installs_and_patches_nothing():
+def test_a_pod_runs_the_images_own_script_and_its_commands_install_nothing():
     rendered = chart()
     assert not re.search(r"git clone|pip3? install|apt(-get)? install|sed -i", rendered.text)
     assert preview(rendered).argv[0] == "/opt/Megatron-Bridge/scripts/performance/run_script.py"

@@ -3,16 +3,21 @@
 import codecs
 import contextlib
 import re
+import subprocess
+import sys
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
-from pilothouse.files.yaml_files import parse_yaml
+from pilothouse.files.yaml_files import parse_yaml, plain_scalars
 from pilothouse.values import flags
+from pilothouse.values.inputs import changed_by_helm
 from pilothouse.values.recipes import all_recipes
-from pilothouse.values.rendering import Rendered
+from pilothouse.values.rendering import Rendered, render
 from support.commands import chart, cli
 
 VALUES = "# größe\ntraining:\n  model: llama3_70b\n  steps: 7\n"
@@ -37,6 +42,7 @@ def error(*argv):
         VALUES.encode("utf-8-sig"),
         VALUES.replace("\n", "\r\n").encode("utf-16"),
         codecs.BOM_UTF16_BE + VALUES.encode("utf-16-be"),
+        VALUES.encode("utf-16-le"),
         VALUES.replace("\n", "\r").encode(),
         VALUES.replace(": 7", ':\t"7"  ').encode(),
         b'{"training": {"model": "llama3_70b", "steps": 7}}',
@@ -64,6 +70,9 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
         (b"training:\n  steps: 0100\n", "line 2: YAML would not keep 0100"),
         (b"workload:\n  envs:\n    - name: A\n      value: 1.10\n", "would not keep 1.10"),
         (b"workload:\n  envs:\n    - {name: A, value: off}\n", "would not keep off"),
+        (b"workload:\n  envs: [{value: 1234e56, name: SHA}]\n", "line 2: YAML would not keep 1234e56"),
+        (b"a: &a 1e3\nworkload: {arguments: [--steps, *a]}\n", "would not keep 1e3"),
+        (f"a: &a {'x' * 500_000}\nb: [{'*a,' * 20_000}]".encode(), "characters, aliases expanded"),
         (b"- a\n", "a values file is a map"),
         (b"queue: a\n---\nqueue: b\n", "single document"),
         (b"training: {steps: 1}\ntraining: {mode: train}\n", "line 2, repeats the key 'training'"),
@@ -83,9 +92,48 @@ def test_a_bad_values_file_is_refused_with_its_cause(tmp_path, content, message)
 @given(
     st.lists(st.sampled_from([*"a1:-[]{},&*!|>'\"#?\n\t %", "2024-13-45", "!!int", "!!set", "<<", "é"]), max_size=20)
 )
-def test_any_text_parses_or_gives_an_input_error(pieces):
+def test_any_text_parses_as_yaml_does_or_gives_an_input_error(pieces):
+    text = "".join(pieces)
     with contextlib.suppress(InputError):
-        assert parse_yaml("".join(pieces), "file") is None or pieces
+        assert parse_yaml(text, "file") == yaml.load(text, yaml.CSafeLoader)
+        assert all(word in " ".join(text.split()) for _, value, _ in plain_scalars(text) for word in value.split())
+
+
+WORDS = """1e3 1e-4 1e-7 1.5e-9 1E-7 12e34567 1.10 1.0 1. .5 0.5 -0.25 0 -0 +1 007 089 0x1F 0o17 0b11 1_000 _1 1:30 1.2.3
+2097152 0.000001 0.0000001 3.14159265358979323846 y N on Off yEs True true FALSE 2026-01-02 8d3e5f7 0xZZ""".split()  # noqa: SIM905
+
+
+def test_we_refuse_exactly_the_words_that_helm_would_change():
+    run = render(Request(name="x", documents=(f"workload: {{arguments: [{', '.join(WORDS)}]}}",))).run
+    changed = [word for word, arrived in zip(WORDS, run.arguments, strict=True) if word != arrived]
+    assert list(filter(changed_by_helm, WORDS)) == changed
+
+
+@pytest.mark.parametrize("values", ["arguments: [1234e56]", "envs: [{name: A, value: 12345678901234567890}]"])
+def test_helm_alone_refuses_a_number_that_has_lost_digits(values):
+    with pytest.raises(InputError, match="quote it"):
+        render(Request(name="x", documents=(f"workload: {{{values}}}",)))
+
+
+def test_quoted_and_tagged_words_and_a_scripts_lines_are_kept(tmp_path):
+    text = "workload: {arguments: ['1e3', !!str 1.10]}\nworkload_launcher: |\n  value: off\n  mode: 0755\n"
+    (tmp_path / "values.yaml").write_text(text)
+    assert rendered("-f", tmp_path / "values.yaml").run.arguments == ("1e3", "1.10")
+
+
+def test_characters_that_yaml_dislikes_arrive_as_they_are():
+    text = "a\x7f\x85\x9f\u2028\ufeff\uffff\U0001f680\\b"
+    values = {"workload.arguments": [text], "workload.envs": [{"name": "A", "value": text}]}
+    result = chart(values=values | {"workload_launcher": f"echo {text}\n"})
+    assert result.run.arguments == (text,)
+    assert {"name": "A", "value": text} in result.pod["spec"]["containers"][0]["env"]
+    assert text in yaml.safe_load(result.source("configmap-launcher.yaml"))["data"]["launch-workload.sh"]
+
+
+def test_a_full_disk_under_the_output_is_one_line():
+    with open("/dev/full", "w") as full:
+        result = subprocess.run([sys.executable, "-m", "pilothouse", "--version"], stdout=full, stderr=subprocess.PIPE)
+    assert (result.returncode, result.stderr) == (1, b"error: cannot write the output: No space left on device\n")
 
 
 @pytest.mark.parametrize(
@@ -107,6 +155,7 @@ def test_any_text_parses_or_gives_an_input_error(pieces):
         ("render -c fp8", "training.precision=fp8_mx"),
         ("render -t 30", "write 30m or 30s"),
         ("render --bucket one -l gs://two", "keep one"),
+        ("report /dev/zero", "is a device"),
         ("render /dev/null", "holds no values"),
         ("render --set-file workload_launcher=/dev/null", "is empty"),
         ("deploy smoke --platform local --dry-run", "use `pilothouse run`"),

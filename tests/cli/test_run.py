@@ -72,3 +72,16 @@ def test_an_out_that_is_a_file_is_refused(tmp_path):
     result = cli("run", "smoke", "--out", tmp_path / "file")
     assert (result.code, (tmp_path / "file").read_text()) == (2, "mine")
     assert "choose another --out" in result.err
+
+
+def test_a_run_whose_pod_could_not_store_its_end_is_not_called_running(tmp_path):
+    script = 'until compgen -G "$ARTIFACT_DIR/pods/*/*/log-*"; do sleep 0.1; done; kill -KILL $PPID'
+    (tmp_path / "launcher.sh").write_text(script)
+    options = [
+        "--set",
+        "training.engine=custom,workload.gpus=1",
+        "--set-file",
+        f"workload_launcher={tmp_path}/launcher.sh",
+    ]
+    result = cli("run", "smoke", *options, "--out", tmp_path / "out", "--json")
+    assert (result.code, result.json["status"]) == (1, "failed")

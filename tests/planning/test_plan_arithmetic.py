@@ -102,13 +102,21 @@ def test_any_layout_string_is_read_or_refused(text):
 
 
 @given(st.sampled_from(["70b", "deepseek", "oss", "smoke"]), st.integers(1, 600), small, small, small, small, small)
-def test_any_sizes_give_a_plan_and_a_valid_one_divides(recipe, gpus, tp, pp, cp, vp, ep):
-    changed = resized(run(recipe), gpus=gpus, tp=tp, pp=pp, cp=cp, vp=vp, ep=ep)
-    found = make_plan(changed)
-    assert all("; " in problem for problem in found.problems)  # each has a way out
-    if found.valid:
-        assert changed.dp * tp * pp * cp == gpus
-        assert changed.global_batch_size % (changed.dp * changed.micro_batch_size) == 0
+def test_any_sizes_give_a_plan_whose_problems_have_a_way_out(recipe, gpus, tp, pp, cp, vp, ep):
+    found = make_plan(resized(run(recipe), gpus=gpus, tp=tp, pp=pp, cp=cp, vp=vp, ep=ep))
+    assert all("; " in problem for problem in found.problems)
+    assert gpus % (tp * pp * cp) == 0 or not found.valid
+
+
+def test_sizes_are_valid_exactly_when_they_divide():
+    """Llama 3 70B has 80 layers and 8 key-value groups. The batch is 256."""
+    verdicts = []
+    for tp, pp, vp, dp in itertools.product((2, 3, 4), (2, 3, 4, 8), (1, 2, 5), (4, 6, 8)):
+        changed = resized(run("70b"), gpus=tp * pp * dp, tp=tp, pp=pp, vp=vp, gbs=256)
+        divides = 8 % tp == 0 and 80 % (pp * vp) == 0 and 256 % (dp * (pp if vp > 1 else 1)) == 0
+        assert (not make_plan(changed).layout_problems) == divides, (tp, pp, vp, dp)
+        verdicts.append(divides)
+    assert verdicts.count(True) > 25
 
 
 NAMES = ["mtp_num_layers", "num_layers_in_last_pipeline_stage", "hidden_dropout", "recompute_method", "exp_avg_dtype"]

@@ -6,7 +6,6 @@ import pytest
 
 from pilothouse.artifacts.runfolder import RunFolder
 from pilothouse.local.policy import job_failure, jobset_action
-from pilothouse.operate import stored_logs
 from pilothouse.report.build import report_for
 from pilothouse_pod.formats import exit_codes
 from support.commands import chart
@@ -30,6 +29,8 @@ def test_the_rendered_policy_acts_on_the_supervisors_codes(code, action):
     spec = chart().jobset["spec"]
     failure = job_failure(spec["replicatedJobs"][0]["template"]["spec"], "default/pod", code)
     assert jobset_action(spec["failurePolicy"], failure) == action
+    assert exit_codes.restarts(code, 0, 1) == (action != "FailJobSet")
+    assert exit_codes.restarts(code, 1, 1) == (action == "RestartJobSetAndIgnoreMaxRestarts")
 
 
 def test_an_echo_does_not_outrace_the_fatal_error_behind_it(tmp_path):
@@ -90,7 +91,8 @@ def test_free_restarts_do_not_make_a_failure_read_as_the_end(tmp_path):
     assert report_for(str(root)).to_json()["status"] == "failed"
     shutil.rmtree(root / RunFolder.open(root).starts[-1].folder)  # the folder as it was before the last restart
     assert report_for(str(root)).to_json()["status"] == "running"
-    assert not stored_logs._has_ended(RunFolder.open(root))
+    folder = RunFolder.open(root)
+    assert folder.will_restart(folder.starts[-1])
 
 
 def test_a_pod_does_not_sit_out_its_grace_period_for_a_dead_peer(tmp_path):

@@ -1,6 +1,7 @@
 """One rank's command and environment, as far as they can be known outside the pod."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,9 +27,12 @@ class RankPreview:
 
 def preview(rendered: Rendered) -> RankPreview:
     """For rank 0, with secrets masked."""
-    run = rendered.run
     entries = rendered.pod["spec"]["containers"][0]["env"]
-    container = {entry["name"]: entry.get("value", MASK) for entry in entries} | {"JOB_COMPLETION_INDEX": "0"}
+    container = {entry["name"]: entry.get("value", MASK) for entry in entries}
+    return preview_of(rendered.run, container | {"JOB_COMPLETION_INDEX": "0"})
+
+
+def preview_of(run: Run, container: Mapping[str, str]) -> RankPreview:
     arguments = fill_variables(run.arguments, container)
     site = Site(bridge_bootstraps=_bootstraps(run), resumes=not run.checkpoint.load_from)
     command = trainer_command(run, arguments, site)

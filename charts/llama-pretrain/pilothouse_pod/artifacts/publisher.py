@@ -33,7 +33,7 @@ class Publisher:
         self._seen: dict[Path, object] = {}
         self._held_back: Counter[Path] = Counter()  # for how many rounds
         self._errand: Errand[News] | None = None
-        self._closing = False
+        self._closing = self._given_up = False
         self._active_at = time.monotonic()
 
     def start(self, every_s: float, followed: Callable[[], bool] = lambda: True) -> None:
@@ -50,6 +50,7 @@ class Publisher:
             self._thread.join(0.5)
         if self._thread.is_alive():
             self.error = f"no answer for {STALL_S} s"
+            self._given_up = True
             if self._errand:
                 self._errand.abandon()
 
@@ -69,11 +70,12 @@ class Publisher:
     def _publish(self, last: bool) -> None:
         errors: list[str] = []
         try:
-            if self._round(last, errors):
+            if not self._given_up and self._round(last, errors):
                 self._round(last, errors)
         except Exception as problem:  # whatever it is, training goes on
             errors.append(str(problem) or repr(problem))
-        self._report(errors[0] if errors else "")
+        if not self._given_up:
+            self._report(errors[0] if errors else "")
 
     def _report(self, error: str) -> None:
         if error and not self.error:

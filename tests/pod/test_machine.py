@@ -1,0 +1,213 @@
+"""The supervisor's races, on a fake clock. A story is a list of events, between numbers of seconds that pass."""
+
+import signal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pilothouse_pod.formats.artifact_format import Failure
+from pilothouse_pod.monitors import MONITORS, observer
+from pilothouse_pod.monitors.observer import Observation
+from pilothouse_pod.supervisor import events
+from pilothouse_pod.supervisor.events import Checking, Exited, Prepared, Say, Send, Signal, Signalled
+from pilothouse_pod.supervisor.machine import Machine, Phase
+from pilothouse_pod.supervisor.messages import Failed, Goodbye, Lost, Progressed, Stopping
+from support.pods import pod_of
+
+START = 1000.0
+OOM, NIC, ODD, ECHO = (
+    Failure(cause=cause, kind=kind, summary="", at=START)
+    for cause, kind in (("oom", "fatal"), ("nic", "fault"), ("odd", "unknown"), ("echo", "echo"))
+)
+READY, TERM = Prepared(), Signalled(signal.SIGTERM)
+STEP, LAST_STEP = (Observation(notes=(("step", number, 100),)) for number in (1, 100))
+RAISED, CLOSING = Observation(rank_crashed=True), Observation(closing=frozenset([8]))
+RANKS = frozenset([7, 8])
+
+
+def printed(failure, certain=True, crashed=False):
+    return observer.Testimony(failure=failure, while_running=failure if certain else None, crashed=crashed)
+
+
+class Stage:
+    """Stands in for the loop: it answers at once, and ticks ten times a second."""
+
+    def __init__(self, story, connected=True, monitors=MONITORS, **pod):
+        self.tenths, self.connected, self.actions = 0, connected, []
+        self.testimony = observer.Testimony()
+        self.machine = Machine(pod_of(**pod), self.now(), monitors)
+        for item in story:
+            if isinstance(item, int | float):
+                self.wait(item)
+            elif isinstance(item, observer.Testimony):
+                self.testimony = item
+            else:
+                self.tell(item)
+
+    def now(self):
+        return events.Now(START + self.tenths / 10, START + self.tenths / 10, self.connected)
+
+    def tell(self, event):
+        answers = {
+            events.FindRanks: events.Ranks(RANKS),
+            events.Testify: self.testimony,
+            events.End: events.Ended(self.testimony),
+            events.Leave: events.Left(),
+        }
+        actions = self.machine.handle(event, self.now())
+        self.actions += actions
+        for action in actions:
+            if type(action) in answers:
+                self.tell(answers[type(action)])
+
+    def wait(self, seconds):
+        for _ in range(round(10 * seconds)):
+            if not self.machine.exit:
+                self.tenths += 1
+                self.tell(events.Tick())
+
+    def ending(self):
+        self.wait(1000)
+        ended = self.machine.exit
+        return ended.code, ended.failure and ended.failure.cause, pytest.approx(ended.finished_at - START, abs=0.25)
+
+
+# Name -> the story, the pod, and its exit code, cause and time.
+STORIES = {
+    "success": ([READY, LAST_STEP, 9, Exited(0)], {}, (0, None, 9)),
+    "nothing left to train": ([Prepared(finished=True)], {}, (0, None, 0)),
+    "a check fails": ([Prepared(NIC)], {}, (1, "nic", 0.5)),
+    "each check has its own time": ([90, Checking("dns", 50)], {}, (1, "preparation_hung", 140.5)),
+    "a peer fails during the checks": ([5, Failed(OOM, 42), READY], {}, (42, "oom", 5.5)),
+    "evicted during the checks": ([5, TERM, READY], {}, (143, None, 5)),
+    "no launcher": ([READY, events.NotLaunched("x")], {}, (42, "launcher_missing", 0.5)),
+    "an unexplained exit keeps its code": ([READY, Exited(7)], {}, (7, "launcher_failed", 0.5)),
+    "a launcher's own 143 is no eviction": ([READY, Exited(143)], {}, (1, "launcher_failed", 0.5)),
+    "a lone pod waits for nobody": ([READY, printed(ECHO), Exited(1)], {"nodes": 1}, (1, "echo", 0)),
+    "an echo waits for its cause": ([READY, printed(ECHO), Exited(1), 14, Failed(OOM, 42)], {}, (42, "oom", 14.5)),
+    "but not for ever": ([READY, printed(ECHO), Exited(1)], {}, (1, "echo", 15)),
+    "a peer's echo leaves us time to die": ([READY, Failed(ECHO, 1), 4, printed(ODD), Exited(3)], {}, (3, "odd", 4.5)),
+    "an eviction explains an echo": ([READY, printed(ECHO), Exited(1), 2, Stopping("b")], {}, (143, None, 2)),
+    "an eviction excuses no fault": ([READY, Failed(NIC, 1), TERM], {}, (1, "nic", 0.5)),
+    "a fault after an eviction is its doing": ([READY, STEP, TERM, 1, Lost("b")], {}, (143, None, 1)),
+    "a fatal error outranks an eviction": ([READY, STEP, TERM, 1, Failed(OOM, 42)], {}, (42, "oom", 1)),
+    "a save and exit 0 is no success": ([READY, STEP, TERM, 40, Exited(0)], {}, (143, None, 40)),
+    "unless it was the last step": ([READY, LAST_STEP, TERM, 4, Exited(0)], {}, (0, None, 4)),
+    "a rank was signalled directly": ([READY, Observation(left_on_signal=True), Exited(0)], {}, (143, None, 0)),
+    "the time to save runs out": ([READY, STEP, TERM, 30, TERM], {}, (143, None, 60)),
+    "nothing to save yet": ([READY, TERM], {}, (143, None, 3)),
+    "a pod that is cut off cannot know that": ([READY, TERM], {"index": 1, "connected": False}, (143, None, 60)),
+    "another pod's ranks have saved": ([READY, STEP, TERM, 5, Goodbye("b")], {}, (143, None, 25)),
+    "a shell's children outlive it": (
+        [READY, TERM, Exited(143, 2), 2, Exited(143)],
+        {"engine": "custom"},
+        (143, None, 2),
+    ),
+    "reports keep coming": ([READY, *[Failed(NIC, 1), 0.4] * 3, Failed(OOM, 42)], {}, (42, "oom", 1.7)),
+    "and never stop": ([READY, *[Failed(NIC, 1), 0.4] * 20], {}, (1, "nic", 3)),
+    "our log holds the cause of a peer's fault": ([READY, printed(OOM), Failed(NIC, 1)], {}, (42, "oom", 0.5)),
+    "or an error that was handled": ([READY, printed(OOM, certain=False), Failed(NIC, 1)], {}, (1, "nic", 0.5)),
+    "a rank raises and never exits": ([READY, printed(ODD, certain=False), RAISED], {}, (1, "odd", 6.5)),
+    "a script recovers from that": (
+        [READY, RAISED, 5, Observation(carries_on=True), 20, Exited(0)],
+        {"engine": "custom"},
+        (0, None, 25),
+    ),
+    "exit 0 hides a crash": ([READY, printed(OOM, crashed=True), Exited(0)], {}, (42, "oom", 0.5)),
+    "an early stop": ([READY, Progressed(("stopped", 4, None)), Exited(0)], {}, (42, "stopped_early", 0.5)),
+    "start-up is timed from the launch": ([50, READY], {}, (1, "hang", 150.5)),
+    "the last pod watches later": ([READY, STEP], {"index": 2}, (1, "hang", 40.5)),
+    "a middle pod does not watch": ([READY, STEP, 500, Exited(0)], {"index": 1}, (0, None, 500)),
+    "an exit beats a deadline of the same tick": ([READY, STEP, 30, Exited(0)], {}, (0, None, 30)),
+}
+
+
+@pytest.mark.parametrize("name", STORIES)
+def test_how_a_story_ends(name):
+    story, pod, expected = STORIES[name]
+    assert Stage(story, **pod).ending() == expected
+
+
+@pytest.mark.parametrize(
+    ("story", "signals"),
+    [
+        ([READY, STEP, TERM, TERM], [Signal(signal.SIGTERM, RANKS)]),
+        ([READY, Stopping("b")], [Signal(signal.SIGTERM)]),
+        ([READY, CLOSING, 0.9], []),
+        ([READY, CLOSING, 5], [Signal(signal.SIGKILL, frozenset([8]))]),
+        ([READY, TERM, CLOSING, 2], [Signal(signal.SIGTERM)]),
+        ([Signalled(signal.SIGUSR1), READY, Signalled(signal.SIGUSR2)], [Signal(signal.SIGUSR2)]),
+    ],
+)
+def test_who_is_signalled(story, signals):
+    assert [action for action in Stage(story).actions if isinstance(action, Signal)] == signals
+
+
+@pytest.mark.parametrize(
+    ("story", "sent"),
+    [
+        ([READY, TERM], [Stopping]),
+        ([READY, Stopping("b"), TERM], []),
+        ([READY, STEP, printed(ECHO), Exited(1)], [Progressed, Failed]),
+        ([READY, Failed(ECHO, 1), printed(ECHO), Exited(1)], []),
+    ],
+)
+def test_what_peers_are_told(story, sent):
+    assert [type(action.message) for action in Stage(story).actions if isinstance(action, Send)] == sent
+
+
+@pytest.mark.parametrize("event", [Exited(1), Failed(NIC, 1), TERM])
+def test_a_pod_publishes_as_soon_as_the_attempt_is_over(event):
+    stage = Stage([READY, STEP], index=1)
+    stage.actions.clear()
+    stage.tell(event)
+    stage.wait(0.1)
+    assert events.Publish() in stage.actions and not stage.machine.exit
+
+
+def test_stacks_are_kept_for_a_hang_alone():
+    assert events.End(keep_stacks=True) in Stage([READY, 101]).actions
+    assert events.End(keep_stacks=False) in Stage([READY, Failed(NIC, 1), 1]).actions
+
+
+@pytest.mark.parametrize(("launcher_code", "code"), [(1, 42), (0, 0)])
+def test_a_cause_that_comes_after_the_goodbye_revises_a_failure_but_not_a_success(launcher_code, code):
+    stage = Stage([READY, Exited(launcher_code)])
+    stage.tenths += 10
+    for event in (events.Tick(), Failed(OOM, 42), events.Left()):
+        stage.machine.handle(event, stage.now())
+    assert stage.machine.exit.code == code
+
+
+class Fussy:
+    def __init__(self, pod, now):
+        self.steps = []
+
+    def note(self, now, kind, step, total):
+        self.steps += [1 / (100 - step)] if step else []
+
+    def findings(self, now, connected):
+        return ["a step was made"] * len(self.steps)
+
+
+def test_a_monitor_may_warn_and_one_that_raises_is_dropped():
+    stage = Stage([READY, STEP, 0.1, LAST_STEP, 5, Exited(0)], monitors=[Fussy])
+    first, second = (action.text for action in stage.actions if isinstance(action, Say))
+    assert first == "warning: a step was made"
+    assert second.startswith("warning: Fussy no longer watches this attempt: ZeroDivisionError")
+    assert stage.ending() == (0, None, 5)
+
+
+HAPPENINGS = [
+    item for story, _, _ in STORIES.values() for item in story if not isinstance(item, int | events.NotLaunched)
+]
+
+
+@given(st.lists(st.sampled_from(HAPPENINGS), max_size=12))
+def test_any_order_of_events_ends_in_one_exit_with_the_launcher_ended(story):
+    stage = Stage([*story, 0.1, TERM, 61])
+    kinds = [type(action) for action in stage.actions]
+    assert stage.machine.phase is Phase.DONE
+    assert kinds.count(events.Launch) == kinds.count(events.End) <= kinds.count(events.Leave) == 1
+    assert (stage.machine.exit.code == 0) == (stage.machine.exit.outcome == "succeeded")

@@ -1,0 +1,60 @@
+"""The runtime as the chart ships it."""
+
+import ast
+import copy
+import re
+import sys
+
+import pytest
+
+from pilothouse.errors import InputError
+from pilothouse.local.modelled import refuse_unmodelled
+from pilothouse.paths import CHART
+from support.commands import chart
+
+RUNTIME = sorted((CHART / "pilothouse_pod").rglob("*.py"))
+
+
+def test_the_runtime_needs_only_python_3_10():
+    for path in RUNTIME:
+        tree = ast.parse(path.read_text(), feature_version=(3, 10))
+        modules = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
+        modules += [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+        foreign = {module.split(".")[0] for module in modules} - sys.stdlib_module_names - {"pilothouse_pod"}
+        assert "trainers" in path.parts or not foreign, path
+
+
+def test_the_config_maps_hold_the_runtime_exactly():
+    rendered = chart()
+    maps = {document["metadata"]["name"]: document["data"] for document in rendered.of_kind("ConfigMap")}
+    sources = [source["configMap"] for source in rendered.pod["spec"]["volumes"][0]["projected"]["sources"]]
+    mounted = {item["path"]: maps[source["name"]][item["key"]] for source in sources for item in source["items"]}
+    assert mounted == {str(path.relative_to(CHART)): path.read_text() for path in RUNTIME}
+
+
+def test_each_folder_has_a_config_map_of_its_own():
+    sources = [source["configMap"] for source in chart().pod["spec"]["volumes"][0]["projected"]["sources"]]
+    folders = [
+        {item["path"].split("/")[1] for item in source["items"] if item["path"].count("/") > 1} for source in sources
+    ]
+    assert max(map(len, folders)) == 1
+    assert set().union(*folders) == {path.parent.name for path in (CHART / "pilothouse_pod").glob("*/*.py")}
+
+
+@pytest.mark.parametrize(
+    ("field", "change"),
+    [
+        ("initContainers", lambda spec: spec.update(initContainers=[{"name": "fetch"}])),
+        ("containers[exporter]", lambda spec: spec["containers"].append({"name": "exporter"})),
+        ("containers[0].args", lambda spec: spec["containers"][0].update(args=["x"])),
+        ("volumeMounts[runtime].subPath", lambda spec: spec["containers"][0]["volumeMounts"][0].update(subPath="x")),
+        ("volumes[keys].secret", lambda spec: spec["volumes"].append({"name": "keys", "secret": {}})),
+        ("projected.downwardAPI", lambda spec: spec["volumes"][0]["projected"]["sources"].append({"downwardAPI": {}})),
+    ],
+)
+def test_a_local_run_refuses_a_pod_field_that_it_does_not_model(field, change):
+    spec = copy.deepcopy(chart("embedded=true", "artifacts.bucket=logs", "workload.gcsSidecarImage=x").pod["spec"])
+    refuse_unmodelled(spec)
+    change(spec)
+    with pytest.raises(InputError, match=re.escape(field)):
+        refuse_unmodelled(spec)

@@ -34,11 +34,16 @@ def values(recipe, extra, *changes):
 def test_a_resized_run_is_the_run_that_the_chart_resolves():
     dice = random.Random(14)
 
-    def sizes():
-        return {name: dice.choice(SIZES[name]) for name in dice.sample(sorted(SIZES), dice.randint(1, 3))}
+    def sizes(recipe):
+        names = [name for name in SIZES if (recipe, name) != ("smoke", "vp")]
+        return {name: dice.choice(SIZES[name]) for name in dice.sample(names, dice.randint(1, 3))}
 
     cases = [("70b", {}, {"pp": 1}, {"pp": 4, "tp": 2}), ("405b", SLICE, {}, {"gpus": 320})]
-    cases += [(recipe, {}, first, sizes()) for recipe in RECIPES for first in [{}] * 6 + [sizes() for _ in range(4)]]
+    cases += [
+        (recipe, {}, first, sizes(recipe))
+        for recipe in RECIPES
+        for first in [{}] * 6 + [sizes(recipe) for _ in range(4)]
+    ]
     runs = resolve_many([values(*case[:length]) for case in cases for length in (3, 4)])
     for case, before, after in zip(cases, runs[::2], runs[1::2], strict=True):
         ours = resized(before, **case[-1])

@@ -18,7 +18,7 @@ _DECIMAL = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)(e[-+]?[0-9]+)?", re.IG
 def changed_by_helm(word: str) -> bool:
     """Whether an unquoted word comes out of Helm as another. It reads YAML 1.1, and holds every number as a float."""
     digits = word[:1] + word[1:].replace("_", "")
-    if _SWITCH.fullmatch(word) or _WHOLE.fullmatch(digits):
+    if _SWITCH.fullmatch(word) or _WHOLE.fullmatch(digits) or word == "-0":
         return True
     if not _DECIMAL.fullmatch(digits) or math.isinf(number := float(digits)):
         return False

@@ -74,7 +74,7 @@ def resolve_many(documents: Sequence[str]) -> list[Run]:
         chart = Path(folder, CHART.name)
         skipped = shutil.ignore_patterns("pilothouse_pod", "values.schema.json", "templates")
         shutil.copytree(CHART, chart, ignore=skipped)
-        shutil.copytree(CHART / "templates", chart / "templates", ignore=shutil.ignore_patterns("[!_]*"))
+        shutil.copytree(CHART / "templates", chart / "templates", ignore=shutil.ignore_patterns("*.yaml", "*.txt"))
         (chart / "templates/runs.yaml").write_text(_RESOLVE_MANY)
         text = helm.template(Request(name="run").with_values({"documents": list(documents)}), chart)
     return [jsonform.load(Run, run) for run in yaml.load(text, _LOADER)["runs"]]

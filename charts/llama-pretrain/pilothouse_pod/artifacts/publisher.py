@@ -55,6 +55,7 @@ class Publisher:
                 self._errand.abandon()
 
     def _loop(self, every_s: float, followed: Callable[[], bool]) -> None:
+        self._log.segment_closed.wait(min(every_s, 2))  # a quick start then costs one round, at the launch
         while True:
             self._log.segment_closed.clear()
             last = self._closing

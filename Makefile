@@ -4,10 +4,10 @@ CHART := charts/llama-pretrain
 PIP := .venv/bin/pip install --quiet --constraint constraints.txt
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 .DEFAULT_GOAL := help
-.PHONY: help setup demo deploy test lint format generate bench clean
+.PHONY: help setup demo deploy test test-quick lint format generate bench clean
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  make %-9s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 .venv/.base: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
@@ -59,6 +59,9 @@ deploy: .venv/.base ## Install a run: RECIPE=… QUEUE=… BUCKET=… [PLATFORM 
 
 test: setup .tools/bridge/.complete .tools/smollm2/.complete ## Run the tests
 	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-quick: setup ## Run the tests that need no pods, torch or API server, in under 2 minutes
+	.venv/bin/pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
 
 lint: setup ## Run ruff, mypy, the import rules, shellcheck and helm lint
 	.venv/bin/ruff check .

@@ -27,10 +27,30 @@ os.environ.update(
 
 # These files take a minute or more. One that started last would leave the other worker idle.
 LONG = ("test_real_training", "test_real_faults", "test_matrix_training", "test_smoke_training", "test_matrix_cluster")
+# `make test-quick` leaves out these files, the tests that need the API server, and single ones that are marked slow.
+SLOW = {
+    *LONG,
+    # They run torch.
+    *("test_diagnose_local_runs", "test_final_configs", "test_finetune_locally", "test_nemo2_for_real"),
+    *("test_endings", "test_real_artifacts", "test_run"),
+    # They run pods.
+    *("test_matrix_scripts", "test_restart_rules", "test_supervisor"),
+    # They render, build or parse a great deal.
+    *("test_bridge_options", "test_finetune_names_in_wheels", "test_gpu_recipes_values", "test_packaging"),
+}
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Some of them import torch, which takes seconds."""
+    return (config.option.markexpr == "not slow" and collection_path.stem in SLOW) or None
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem not in LONG)
+    for item in items:
+        if item.path.stem in SLOW or "apiserver" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ from diagnosis_logs import GLOO, HARMLESS, OOM, T0, pod_name, scanned, step, tra
 from pilothouse_pod.formats.artifact_format import Exit
 from pilothouse_pod.formats.run import Stage
 from pilothouse_pod.logs.failures import located
-from pilothouse_pod.supervisor import verdict
+from pilothouse_pod.monitors.watchdog import hang
 from support.commands import chart, cli
 
 SUCCEEDED = Exit(outcome="succeeded", code=0, finished_at=T0)
@@ -67,7 +67,7 @@ def test_a_recovered_run_has_no_cause_but_lists_its_failures_and_a_bad_node(tmp_
 
 @pytest.mark.parametrize(("printed", "cause"), [("", "hang"), (traceback("KeyError: 'x'", 3), "unrecognised")])
 def test_a_hang_stands_unless_a_rank_had_crashed(tmp_path, run, printed, cause):
-    ended = failed(located(verdict.hang("no step for 300 s"), pod_name(0), "node-0"))
+    ended = failed(located(hang("no step for 300 s"), pod_name(0), "node-0"))
     write_start(tmp_path, run, 0, [HARMLESS], ended)
     write_start(tmp_path, run, 1, [step(1) + printed], ended)
     assert diagnosed(tmp_path)["cause"] == cause

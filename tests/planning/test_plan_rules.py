@@ -192,10 +192,10 @@ def test_core_0_14_allows_no_graphs_with_recomputation_or_offload(tuning):
     assert "no CUDA graphs in Megatron Core 0.14" in problem
 
 
-def test_a_split_that_only_the_chart_refuses_is_valid_with_a_way_round():
-    found = plan("70b", f"gpus=48 pp=6 vp=1 @{FIRST}=12 @{LAST}=12")
-    assert found.valid
-    assert any("checks.layout=false" in warning for warning in found.warnings)
+@pytest.mark.parametrize(("last", "valid"), [(12, True), (13, False)])
+def test_the_chart_leaves_an_uneven_split_to_the_plan(last, valid):
+    found = plan("70b", f"gpus=48 pp=6 vp=1 @{FIRST}=12 @{LAST}={last}")
+    assert (found.valid, found.run.problems) == (valid, ())
 
 
 def test_an_override_that_is_filled_in_later_is_named_as_unchecked():

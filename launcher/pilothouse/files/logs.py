@@ -32,7 +32,7 @@ def clean_chunks(blocks: Iterable[bytes], name: str, warn: Warn) -> Iterator[byt
         head, rest = _peek(_after_hole(rest))
     texts = codecs.iterdecode(rest, json.detect_encoding(head), errors="replace")
     head, rest = _peek(text.encode() for text in texts)
-    if len(re.findall(rb"[\x01-\x06\x0e-\x1a]", head)) > max(1, len(head) // 32):
+    if _is_binary(head):
         raise InputError(f"{name} is a binary file; give a text log, plain or gzipped")
     return map(_plain, whole_lines(rest, name, warn))
 
@@ -71,6 +71,12 @@ def _peek(blocks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
     while len(head) < 1024 and (block := next(blocks, None)) is not None:
         head += block
     return head[:1024], chain([head], blocks)
+
+
+def _is_binary(head: bytes) -> bool:
+    """Full of control characters, or with hardly any ASCII, which every log has in its times and numbers."""
+    control, plain = (len(re.findall(kind, head)) for kind in (rb"[\x01-\x06\x0e-\x1a]", rb"[\n -~]"))
+    return control > max(1, len(head) // 32) or plain < len(head) // 256
 
 
 def _after_hole(blocks: Iterator[bytes]) -> Iterator[bytes]:

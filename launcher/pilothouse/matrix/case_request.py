@@ -100,5 +100,5 @@ def _refuse_dropped(case: Case, values: dict[str, Any], typed: dict[str, Any]) -
     used = {"recipe", "script", NONDETERMINISTIC, *SIZE_KEYS, *LABELS, *UPSTREAM_KEYS, *case.referenced}
     for key in case.values:
         if not is_setting(key) and key not in used:
-            hint = did_you_mean(key, setting_names()) or f"mention it as {{{key}}}, or remove it"
+            hint = did_you_mean(key, setting_names(), most=1) or f"mention it as {{{key}}}, or remove it"
             raise InputError(f"{key} is no value of the chart and no template uses it, so it has no effect; {hint}")

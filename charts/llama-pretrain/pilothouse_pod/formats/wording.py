@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 
-def did_you_mean(word: str, known: Iterable[str]) -> str:
+def did_you_mean(word: str, known: Iterable[str], most: int = 3) -> str:
     """A question that names the same last word elsewhere among dotted keys, or else the nearest. Empty if none is."""
 
     def leaf(key: str) -> str:
@@ -16,7 +16,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     # A long shared prefix would make any two keys look alike.
     near = difflib.get_close_matches(word, names, 1)
     close = close or [name for name in near if difflib.get_close_matches(leaf(word), [leaf(name)])]
-    return f"did you mean {' or '.join(close[:3])}?" if close else ""
+    return f"did you mean {' or '.join(close[:most])}?" if close else ""
 
 
 def duration(seconds: float, *, brief: bool = False) -> str:

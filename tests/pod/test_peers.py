@@ -160,3 +160,12 @@ ANY = st.recursive(st.none() | st.integers() | st.floats() | st.text(max_size=3)
 def test_a_message_with_any_field_changed_is_dropped_or_keeps_its_type(sound, data):
     changed = sound | {data.draw(st.sampled_from(sorted(sound))): data.draw(ANY)}
     assert type(messages.parse(changed)) in (type(None), type(messages.parse(sound)))
+
+
+def test_a_better_failure_does_not_let_a_stop_overtake_the_first(port):
+    Member("first", port)
+    with greeted(port, "a") as talker, greeted(port, "b") as listener, listener.makefile() as file:
+        talker.sendall(
+            b"".join(line("a", **each) for each in (failed("unknown", 1), {"type": "stopping"}, failed("fault", 2)))
+        )
+        assert [json.loads(file.readline())["type"] for _ in range(2)] == [FAILED, "stopping"]

@@ -2,11 +2,12 @@
 
 import os
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
-from pilothouse_pod.artifacts import pod_log
+from pilothouse_pod.artifacts import pod_log, uploads
 from pilothouse_pod.artifacts import publisher as publishing
 from pilothouse_pod.artifacts.pod_log import PodLog
 from pilothouse_pod.artifacts.publisher import Publisher
@@ -50,7 +51,7 @@ class Rig:
         self.output.mkdir()
         self.looks = self.errands = 0
         self.publisher = Publisher(root / "out", start, self.log, self.output, self.records)
-        monkeypatch.setattr(publishing, "Errand", self.errand)
+        monkeypatch.setattr(uploads, "Errand", self.errand)
 
     def records(self):
         self.looks += 1
@@ -142,3 +143,49 @@ def test_an_errand_that_raises_or_dies_says_so_after_what_it_told(work, error):
     heard = []
     assert Errand(lambda tell: (tell("first"), work()), heard.append, heard.append).wait(60)
     assert heard[0] == "first" and error in heard[1]
+
+
+def test_a_file_that_grows_faster_than_it_waits_is_still_published(rig, monkeypatch):
+    monkeypatch.setattr(publishing, "_BYTES_A_ROUND", 10)
+
+    def growing():
+        with (rig.output / "events").open("ab") as file:
+            file.write(bytes(20))
+        return rig.records()
+
+    rig.publisher = Publisher(rig.folder, StartId(0.0, "a", 0, "b", "c"), rig.log, rig.output, growing)
+    rig.publisher.start(0.001)
+    until(lambda: list(rig.folder.glob("pods/*/*/files/events")))
+    assert not rig.publisher.error
+
+
+def test_the_log_does_not_wait_for_a_file_that_is_stuck_and_that_file_is_tried_again(rig, monkeypatch):
+    (rig.folder / "files").mkdir(parents=True)
+    os.mkfifo(rig.folder / "files/.pod.part")
+    (rig.output / "profile").write_text("x")
+    rig.publisher.start(0.001)
+    until(lambda: rig.errands == 2)
+    rig.log.say("still here")
+    until((rig.folder / "log-000000.txt").exists)
+    assert not (rig.folder / "files/profile").exists()
+    with monkeypatch.context() as patch:
+        patch.setattr(uploads, "STALL_S", 1)
+        until(lambda: "no answer" in rig.publisher.error)
+        (rig.folder / "files/.pod.part").unlink()
+        until((rig.folder / "files/profile").exists)
+
+
+@pytest.mark.parametrize("broken", [(Rig, "records"), (Path, "lstat"), (Path, "rglob")])
+def test_a_part_that_cannot_be_listed_does_not_cost_the_log(tmp_path, monkeypatch, capfd, broken):
+    def refuse(*_):
+        raise PermissionError("not for you")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(*broken, refuse)
+        rig = Rig(tmp_path, monkeypatch)
+        (rig.output / "file").touch()
+        rig.log.say("last words")
+        rig.publisher.start(3600)
+        rig.publisher.close()
+    assert "last words" in (rig.folder / "log-000000.txt").read_text()
+    assert rig.publisher.error == "not for you"

@@ -102,7 +102,7 @@ class Options:
     moment_bytes: int
     grad_bytes: int
     quantized_params: bool  # FP8 or FP4 weights replace the BF16 ones
-    plain_ends: bool  # the first and the last layer stay in BF16
+    plain_ends: bool = False  # the first and the last layer stay in BF16
     fp8_activation_input: bool
     dropout: bool
     in_place_loss: bool  # Transformer Engine's cross-entropy, which overwrites the logits with their gradient

@@ -1,20 +1,17 @@
 """What a pod copies to the artifact folder, and when. A slow, failing or frozen bucket holds nothing up."""
 
-import contextlib
 import functools
+import stat
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from pilothouse_pod.artifacts.pod_log import PodLog
-from pilothouse_pod.artifacts.uploads import News, SourceGone, Upload, upload
+from pilothouse_pod.artifacts.uploads import Batch, SourceGone, Upload
 from pilothouse_pod.formats.artifact_format import EXIT_FILE, FILES_FOLDER, StartId, log_file
-from pilothouse_pod.node.errand import Errand
 
 STALL_S = 30  # at exit, give up after this long without a byte written
-ROUND_STALL_S = 600  # before that, give up only the round; closing a large file may take minutes
 SELDOM = 8  # a pod that nobody follows publishes once in this many periods
 _BYTES_A_ROUND = 16 * 2**20  # of a file that keeps changing, on average
 _BLOCK_BYTES = 2**20
@@ -31,10 +28,11 @@ class Publisher:
         self._log, self._output, self._records = log, output.absolute(), records
         self._done: dict[Path, object] = {}  # destination -> the version that is there
         self._seen: dict[Path, object] = {}
-        self._held_back: Counter[Path] = Counter()  # for how many rounds
-        self._errand: Errand[News] | None = None
+        self._rounds_to_wait: dict[Path, int] = {}
+        # The trainer's files may be huge, so they go in a batch of their own, and the log does not wait for it.
+        self._main = self._files = self._batch([])
+        self._file_errors: list[str] = []
         self._closing = self._given_up = False
-        self._active_at = time.monotonic()
 
     def start(self, every_s: float, followed: Callable[[], bool] = lambda: True) -> None:
         self._thread = threading.Thread(target=self._loop, args=(every_s, followed), daemon=True)
@@ -44,15 +42,15 @@ class Publisher:
         self._log.segment_closed.set()
 
     def close(self) -> None:
-        self._closing, self._active_at = True, time.monotonic()
+        self._closing, began = True, time.monotonic()
         self.wake()
-        while self._thread.is_alive() and time.monotonic() - self._active_at < STALL_S:
-            self._thread.join(0.5)
-        if self._thread.is_alive():
-            self.error = f"no answer for {STALL_S} s"
-            self._given_up = True
-            if self._errand:
-                self._errand.abandon()
+        while self._thread.is_alive():
+            if time.monotonic() - max(began, self._main.active_at, self._files.active_at) > STALL_S:
+                self._given_up, self.error = True, f"no answer for {STALL_S} s"
+                for batch in (self._main, self._files):
+                    batch.abandon(self.error)
+                return
+            self._thread.join(min(STALL_S, 0.5))
 
     def _loop(self, every_s: float, followed: Callable[[], bool]) -> None:
         self._log.segment_closed.wait(min(every_s, 2))  # a quick start then costs one round, at the launch
@@ -61,7 +59,7 @@ class Publisher:
             last = self._closing
             self._publish(last)
             if last:
-                if self.error:
+                if self.error or self._main.folder_was_gone:
                     self._publish(last)
                 return
             for _ in range(SELDOM):
@@ -70,79 +68,91 @@ class Publisher:
 
     def _publish(self, last: bool) -> None:
         errors: list[str] = []
+
+        def gather(uploads: Iterator[Upload]) -> list[Upload]:
+            try:
+                return list(uploads)
+            except Exception as problem:  # the other parts can still go
+                errors.append(str(problem) or repr(problem))
+                return []
+
+        segments = self._log.segments()
+        records = gather(self._record_uploads(last))
+        # start.json goes first, so that the start is known, and exit.json only after all that it vouches for.
+        first, rest = [*records[:1], *self._log_uploads(segments)], records[1:]
         try:
-            if not self._given_up and self._round(last, errors):
-                self._round(last, errors)
+            if last:
+                if not self._files.wait(0):
+                    self._send(first, errors)
+                    self._finish(self._files)
+                self._file_errors = []
+                self._send([*first, *gather(self._file_uploads(last, errors)), *rest], errors)
+            else:
+                self._send([*first, *rest], errors)
+                if self._files.wait(0):
+                    self._file_errors = self._files.errors
+                    self._files = self._batch(gather(self._file_uploads(last, errors)))
+                errors += self._files.errors or self._file_errors
+            for number, size in segments.items():
+                if self._done.get(Path(log_file(number))) == size:
+                    self._log.published(number, size)
         except Exception as problem:  # whatever it is, training goes on
             errors.append(str(problem) or repr(problem))
-        if not self._given_up:
-            self._report(errors[0] if errors else "")
+        self._report(errors)
+        if self._main.folder_was_gone:
+            self.wake()
 
-    def _report(self, error: str) -> None:
+    def _batch(self, uploads: list[Upload]) -> Batch:
+        return Batch(self._folder, self._temporary, uploads, self._done)
+
+    def _send(self, uploads: list[Upload], errors: list[str]) -> None:
+        if not self._given_up:
+            self._main = self._batch(uploads)
+            self._finish(self._main)
+            errors += self._main.errors
+
+    def _finish(self, batch: Batch) -> None:
+        while not batch.wait(10):
+            self._report(batch.errors or [self.error])
+
+    def _report(self, errors: list[str]) -> None:
+        error = errors[0] if errors else ""
+        if self._given_up:
+            return
         if error and not self.error:
             self._log.say(f"warning: cannot write to the artifact folder {self._root}, and will keep trying: {error}")
         elif self.error and not error:
             self._log.say(f"the artifact folder {self._root} can be written again")
         self.error = error
 
-    def _round(self, last: bool, errors: list[str]) -> bool:
-        """Returns whether the folder had vanished. With nothing new it does not touch the mount."""
-        segments = self._log.segments()
-        uploads = [each for each in self._files(segments, last) if self._done.get(each.destination) != each.version]
-        vanished = False
+    def _record_uploads(self, last: bool) -> Iterator[Upload]:
+        for name, content in self._records().items():
+            if last or name != EXIT_FILE:
+                for destination in [Path(name), *[self._root / name] * name.startswith("summary.")]:
+                    yield Upload(destination, content, functools.partial(list, [content]))
 
-        def hear(news: News) -> None:
-            nonlocal vanished
-            self._active_at = time.monotonic()
-            errors.extend(filter(None, [news.error]))
-            if news.made_folder:
-                vanished, self._done = bool(self._done), {}
-            if news.done is not None:
-                self._done[uploads[news.done].destination] = uploads[news.done].version
-
-        if uploads:
-            began, work = time.monotonic(), functools.partial(upload, self._folder, self._temporary, uploads)
-            self._errand = Errand(work, hear, errors.append)
-            while not self._errand.wait(ROUND_STALL_S / 10):  # one that cannot die is waited for, so none pile up
-                if time.monotonic() - max(began, self._active_at) > ROUND_STALL_S:
-                    errors[:] = [f"no answer for {ROUND_STALL_S} s"]
-                    self._report(errors[0])
-                    self._errand.abandon()
-        for number, size in segments.items():
-            if self._done.get(Path(log_file(number))) == size:
-                self._log.published(number, size)
-        return vanished
-
-    def _files(self, segments: dict[int, int], last: bool) -> Iterator[Upload]:
-        """start.json first, so that the start is known, and exit.json only after all that it vouches for."""
+    def _log_uploads(self, segments: dict[int, int]) -> Iterator[Upload]:
         assert self._log.spool
-        start, *records = (
-            Upload(destination, content, functools.partial(list, [content]))
-            for name, content in self._records().items()
-            for destination in [Path(name), *[self._root / name] * name.startswith("summary.")]
-            if last or name != EXIT_FILE
-        )
-        yield start
         for number, size in sorted(segments.items()):
             name = log_file(number)
             yield Upload(Path(name), size, functools.partial(_blocks, self._log.spool.absolute() / name, size))
-        for path in sorted(self._output.rglob("*")):
-            with contextlib.suppress(FileNotFoundError):
-                if not path.is_symlink() and path.is_file():
-                    yield from self._output_file(path, last)
-        yield from records
 
-    def _output_file(self, path: Path, last: bool) -> Iterator[Upload]:
-        """Each upload is of the whole file, so the larger one that keeps changing is, the longer it waits."""
-        status = path.stat()
-        version = (status.st_size, status.st_mtime_ns)
-        settled, self._seen[path] = self._seen.get(path) == version, version
-        if last or settled or self._held_back[path] >= status.st_size // _BYTES_A_ROUND:
-            del self._held_back[path]
-            destination = FILES_FOLDER / path.relative_to(self._output)
-            yield Upload(destination, version, functools.partial(self._masked, path, status.st_size))
-        else:
-            self._held_back[path] += 1
+    def _file_uploads(self, last: bool, errors: list[str]) -> Iterator[Upload]:
+        for path in sorted(self._output.rglob("*")):
+            try:
+                status = path.lstat()
+            except OSError as error:
+                errors += [] if isinstance(error, FileNotFoundError) else [str(error)]
+                continue
+            version = (status.st_size, status.st_mtime_ns)
+            settled, self._seen[path] = self._seen.get(path) == version, version
+            # Each upload is of the whole file, so the larger one that keeps changing is, the longer it waits.
+            rounds = self._rounds_to_wait.pop(path, status.st_size // _BYTES_A_ROUND)
+            if rounds and not (last or settled):
+                self._rounds_to_wait[path] = rounds - 1
+            elif stat.S_ISREG(status.st_mode):
+                destination = FILES_FOLDER / path.relative_to(self._output)
+                yield Upload(destination, version, functools.partial(self._masked, path, status.st_size))
 
     def _masked(self, path: Path, size: int) -> Iterator[bytes]:
         """Text with its secrets masked. Masking would corrupt a binary file, so that stays as it is."""

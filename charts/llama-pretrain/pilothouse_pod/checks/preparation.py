@@ -12,6 +12,7 @@ from pilothouse_pod.engines import trainer_command
 from pilothouse_pod.engines.command import Command
 from pilothouse_pod.formats.artifact_format import Failure
 from pilothouse_pod.node.environment import launcher_env
+from pilothouse_pod.node.hub import LONGEST_FETCH_S
 from pilothouse_pod.node.pod import Pod
 
 # In order, by the name under which start.json holds their measurements. Stages that do not train get only the first.
@@ -68,9 +69,11 @@ def prepare(pod: Pod, arguments: Sequence[str], tell: Callable[[Readiness | str]
         return trainer_command(run, arguments, pod.site(look_for_checkpoint=look_for_checkpoint))
 
     def state(busy_with: str) -> Readiness:
+        repos = len(first.hub_repos) + len(first.hub_configs)
+        own_limits = {"dns": limits.dns_timeout_s, "hub": repos * LONGEST_FETCH_S}  # which name the cause better
         return Readiness(
             busy_with=busy_with,
-            allowed_s=limits.startup_timeout_s + (limits.dns_timeout_s if busy_with == "dns" else 0),
+            allowed_s=limits.startup_timeout_s + own_limits.get(busy_with, 0),
             trainer=preparation.command.argv,
             env=preparation.env,
             measurements=preparation.measurements,

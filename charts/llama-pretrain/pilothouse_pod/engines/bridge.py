@@ -28,7 +28,7 @@ def bootstrap_script(run: Run) -> str:
 def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
     model, preset = run.model, run.preset
     assert model and preset
-    arguments, blend = Arguments(run, overrides), blend_of(run, site.corpora)
+    arguments, blend = Arguments(overrides, run), blend_of(run, site.corpora)
     if arguments.scripted:
         script = run.entrypoint or SCRIPT
         _choose_preset(arguments, run, model, preset, site)

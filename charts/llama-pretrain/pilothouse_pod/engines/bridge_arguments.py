@@ -15,12 +15,13 @@ _SENT_ON_REQUEST = ("mode", "checkpoint.", "data.", "validation.")
 
 
 class Arguments:
-    def __init__(self, run: Run, overrides: Sequence[str]) -> None:
-        self.scripted = run.config_source == "script"
+    def __init__(self, overrides: Sequence[str], run: Run | None = None) -> None:
+        self.scripted = not run or run.config_source == "script"
         self.given = assignments(overrides)
         # Words for our entry to apply once the configuration is built. Hydra is never shown the adapter.
         self.late = {key: f"{key}={value}" for key, value in self.given.items() if key.startswith("peft.")}
-        self._run, self._user = run, tuple(overrides)
+        self._user = tuple(overrides)
+        self._asked, self._overridden = (run.asked, run.overridden) if run else ((), {})
         self._flags: list[str] = []
         self._settings: dict[str, str] = {}
         self._expected: dict[str, tuple[str, str]] = {}  # key -> its word and `by`
@@ -73,7 +74,7 @@ class Arguments:
         words = (word for word in self._unread() if "=" in word and not word.startswith("-"))
         user = {next(iter(assignments([word]))): Expectation(word, "workload.arguments") for word in words}
         ours = {
-            key: Expectation(word, f"training.{by}" if by in self._run.asked or by.startswith(_SENT_ON_REQUEST) else "")
+            key: Expectation(word, f"training.{by}" if by in self._asked or by.startswith(_SENT_ON_REQUEST) else "")
             for key, (word, by) in self._expected.items()
         }
         return tuple((ours | user).values())
@@ -84,7 +85,7 @@ class Arguments:
     def _unread(self) -> tuple[str, ...]:
         """The user's words, less those that the chart has read and that we now send in the trainer's own form."""
         sent = {by for _, by in self._expected.values()}
-        read = {key for key, setting in self._run.overridden.items() if setting in sent}
+        read = {key for key, setting in self._overridden.items() if setting in sent}
         return tuple(word for word in self._user if not read & assignments([word]).keys())
 
 

@@ -14,6 +14,8 @@ from pilothouse_pod.engines.wrappers import OFFLINE
 from pilothouse_pod.formats.artifact_format import FATAL, FAULT, Failure
 
 RETRY_WAITS_S = (2, 10, 30, 60, 120)
+_TRY_S = 600
+LONGEST_FETCH_S = (len(RETRY_WAITS_S) + 1) * _TRY_S + 1.5 * sum(RETRY_WAITS_S)
 _REFUSED, _NO_CLIENT = 3, 4  # exit codes of trainers/hub_fetch.py
 
 
@@ -76,7 +78,9 @@ def _fetch(repo: str, env: dict[str, str], say: Callable[[str], None]) -> tuple[
     say(f"fetching the config and tokenizer of {repo}")
     for wait in (*RETRY_WAITS_S, None):
         try:
-            result = subprocess.run(program, env=online, capture_output=True, text=True, errors="replace", timeout=600)
+            result = subprocess.run(
+                program, env=online, capture_output=True, text=True, errors="replace", timeout=_TRY_S
+            )
             code, message = result.returncode, (result.stdout or result.stderr).strip()[-500:]
         except subprocess.TimeoutExpired:
             code, message = 1, "no answer in 10 minutes"

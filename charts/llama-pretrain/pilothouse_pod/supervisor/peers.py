@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any
 
-from pilothouse_pod.supervisor.messages import GOODBYE, LOST
+from pilothouse_pod.supervisor.messages import GOODBYE, LOST, PROGRESS
 from pilothouse_pod.supervisor.relay import Message, Relay
 
 HELLO_S = 10
@@ -189,7 +189,8 @@ class Peers:
         if topic is not None:
             if not self._unsent:
                 self._loop.call_soon(self._flush)
-            self._unsent.pop(topic, None)
+            if message["type"] == PROGRESS:  # a failure keeps its place, ahead of a stop that came after it
+                self._unsent.pop(topic, None)
             self._unsent[topic] = _line(message), source
 
     def _flush(self) -> None:

@@ -65,6 +65,7 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
     [
         (b"training:\n\tsteps: 7\n", "line 2, is indented with a tab"),
         (VALUES.encode("cp1252"), "line 1, is not UTF-8"),
+        ("training:\n  model:\xa0x\n  steps: 7\n".encode(), "line 2, has a non-breaking space"),
         (b"a\0b", "is binary"),
         (b"training: {steps: 7", "is not valid YAML"),
         (b"training:\n  steps: 0100\n", "line 2: YAML would not keep 0100"),
@@ -99,7 +100,8 @@ def test_any_text_parses_as_yaml_does_or_gives_an_input_error(pieces):
         assert all(word in " ".join(text.split()) for _, value, _ in plain_scalars(text) for word in value.split())
 
 
-WORDS = """1e3 1e-4 1e-7 1.5e-9 1E-7 12e34567 1.10 1.0 1. .5 0.5 -0.25 0 -0 +1 007 089 0x1F 0o17 0b11 1_000 _1 1:30 1.2.3
+WORDS = """1e3 1e-4 1e-7 1.5e-9 1E-7 12e34567 1.10 1.0 1. .5 0.5 -0.25 0 -0 +1 007 089 0x1F 0o17 0b11 1_000 _1 1:30
+1.2.3 0xZZ
 2097152 0.000001 0.0000001 3.14159265358979323846 y N on Off yEs True true FALSE 2026-01-02 8d3e5f7 0xZZ""".split()  # noqa: SIM905
 
 

@@ -21,7 +21,7 @@ def parse_yaml(text: str, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         lines = text.split("\n")
         marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark and mark.line < len(lines)]
-        for number in marks:
+        for number in [*marks, *(mark - 1 for mark in marks if mark)]:  # a glued key shows only on the next line
             indent = lines[number][: len(lines[number]) - len(lines[number].lstrip())]
             if "\t" in indent or "\xa0" in lines[number]:
                 what = "is indented with a tab" if "\t" in indent else "has a non-breaking space"

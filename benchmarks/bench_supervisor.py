@@ -47,12 +47,13 @@ class _Timer(Watcher):
         self.log += lines
         if _step_times(lines):
             tasks = Path(f"/proc/{pod.process.pid}/task").glob("*/schedstat")
-            self.cpu.append(sum(int(task.read_text().split()[0]) for task in tasks) / 1e9)
+            errands = sum(psutil.Process(pod.process.pid).cpu_times()[2:4])  # the only children that end meanwhile
+            self.cpu.append(sum(int(task.read_text().split()[0]) for task in tasks) / 1e9 + errands)
 
 
 def _step_time(folder: Path) -> list[Figure]:
     """One rank, so that the second core is not contended, with steps of about half a second."""
-    values = {"workload.gpus": 1, "training.steps": STEPS, "training.globalBatchSize": 128}
+    values = {"workload.gpus": 1, "training.steps": STEPS, "training.globalBatchSize": 128, "artifacts.publishEvery": 5}
     request = request_for("smoke", "local").with_values(values)
     site = Site(runtime=str(CHART / "pilothouse_pod"))
     argv = trainer_command(render(local_request(request, folder)).run, [], site).argv
@@ -82,7 +83,7 @@ def _step_time(folder: Path) -> list[Figure]:
             100 * statistics.median(shares),
             "% of the step",
             1,
-            "publishing every second",
+            "with its errands, publishing every 5 s",
         ),
     ]
 

@@ -106,7 +106,7 @@ def test_a_large_file_that_changes_in_every_round_is_published_less_often(rig, m
 
     rig.publisher = Publisher(rig.folder, StartId(0.0, "a", 0, "b", "c"), rig.log, rig.output, growing)
     rig.publisher.start(0.001)
-    until(lambda: rig.looks > 12)
+    until(lambda: rig.looks > 12 and list(rig.folder.glob("pods/*/*/files/events")))
     assert [path.stat().st_size > 3000 for path in rig.folder.glob("pods/*/*/files/events")] == [True]
     assert rig.errands <= 1 + rig.looks / 4
 

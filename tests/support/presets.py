@@ -20,7 +20,7 @@ PRESETS = presets_of("bridge")
 
 
 @functools.cache
-def preset_runs(engine="bridge"):
+def preset_runs(engine):
     def values(row):
         chosen = {f"training.{name}": row[name] or None for name in ("model", "task", "precision", "variant")}
         chosen |= {"training.precision": "fp8_cs"} if row["precision"] == "fp8" else {}
@@ -32,4 +32,4 @@ def preset_runs(engine="bridge"):
 
 
 def preset_preview(key):
-    return preview_of(preset_runs()[key], dict.fromkeys(LAUNCHER_VARIABLES, "0"))
+    return preview_of(preset_runs("bridge")[key], dict.fromkeys(LAUNCHER_VARIABLES, "0"))

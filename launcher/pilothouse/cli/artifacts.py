@@ -2,18 +2,17 @@
 
 import dataclasses
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.filesize import decimal
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
+from rich.progress import BarColumn, DownloadColumn, TimeRemainingColumn, TransferSpeedColumn
 
 from pilothouse.artifacts.fetching import fetch
 from pilothouse.cli.options import AsJson
-from pilothouse.cli.output import console, print_json, print_table, say
+from pilothouse.cli.output import print_json, print_table, progress_bar, say
 from pilothouse.clients.storage import Entry, Storage, open_storage
 from pilothouse.errors import InputError
 from pilothouse.files.text import printable
@@ -71,7 +70,7 @@ def _print_runs(storage: Storage, runs: Sequence[inventory.Listed], as_json: boo
 
 def _fetch(storage: Storage, entries: Sequence[Entry], target: Path, as_json: bool) -> None:
     columns = (BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
-    with Progress(*columns, console=console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+    with progress_bar(*columns) as bar:
         task = bar.add_task("", total=sum(entry.size for entry in entries))
         result = fetch(storage, entries, target, lambda size: bar.advance(task, size))
     if as_json:

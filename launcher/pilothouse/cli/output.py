@@ -4,10 +4,13 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.table import Table
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, ProgressColumn
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -15,12 +18,18 @@ def console(*, stderr: bool = False) -> Console:
     return Console(file=stream, markup=False, highlight=False, emoji=False, width=None if stream.isatty() else 200)
 
 
+def progress_bar(*columns: "str | ProgressColumn") -> "Progress":
+    """It shows only on a terminal, and leaves nothing behind."""
+    from rich.progress import Progress
+
+    return Progress(*columns, console=console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+
+
 def busy(text: str) -> AbstractContextManager[object]:
     """A context that shows on a terminal for how long something has been going on."""
-    from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+    from rich.progress import SpinnerColumn, TimeElapsedColumn
 
-    columns = (SpinnerColumn(), text, TimeElapsedColumn())
-    bar = Progress(*columns, console=console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    bar = progress_bar(SpinnerColumn(), text, TimeElapsedColumn())
     bar.add_task(text, total=None)
     return bar
 

@@ -1,18 +1,17 @@
 """`pilothouse run`."""
 
 import dataclasses
-import sys
 import time
 from collections import deque
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeElapsedColumn
 
 from pilothouse.cli.interrupts import stoppable
 from pilothouse.cli.options import AsJson, DryRun, takes_recipe
-from pilothouse.cli.output import console, print_json, print_notices, say
+from pilothouse.cli.output import print_json, print_notices, progress_bar, say
 from pilothouse.cli.preview import print_command
 from pilothouse.clients.request import Request
 from pilothouse.local.pods import LocalPod
@@ -34,7 +33,7 @@ class _Progress(Watcher):
             MofNCompleteColumn(),
             TimeElapsedColumn(),
         )
-        self.bar = Progress(*columns, console=console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+        self.bar = progress_bar(*columns)
         self.task = self.bar.add_task("rendering", total=None)
 
     def rendered(self, rendered: Rendered) -> None:

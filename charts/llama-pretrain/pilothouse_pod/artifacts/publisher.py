@@ -1,6 +1,5 @@
 """What a pod copies to the artifact folder, and when. A slow, failing or frozen bucket holds nothing up."""
 
-import functools
 import stat
 import threading
 import time
@@ -85,7 +84,6 @@ class Publisher:
                 if not self._files.wait(0):
                     self._send(first, errors)
                     self._finish(self._files)
-                self._file_errors = []
                 self._send([*first, *gather(self._file_uploads(last, errors)), *rest], errors)
             else:
                 self._send([*first, *rest], errors)
@@ -128,14 +126,15 @@ class Publisher:
     def _record_uploads(self, last: bool) -> Iterator[Upload]:
         for name, content in self._records().items():
             if last or name != EXIT_FILE:
-                for destination in [Path(name), *[self._root / name] * name.startswith("summary.")]:
-                    yield Upload(destination, content, functools.partial(list, [content]))
+                yield Upload(Path(name), content, [content])
+            if name.startswith("summary."):
+                yield Upload(self._root / name, content, [content])
 
     def _log_uploads(self, segments: dict[int, int]) -> Iterator[Upload]:
         assert self._log.spool
         for number, size in sorted(segments.items()):
             name = log_file(number)
-            yield Upload(Path(name), size, functools.partial(_blocks, self._log.spool.absolute() / name, size))
+            yield Upload(Path(name), size, _blocks(self._log.spool.absolute() / name, size))
 
     def _file_uploads(self, last: bool, errors: list[str]) -> Iterator[Upload]:
         for path in sorted(self._output.rglob("*")):
@@ -152,7 +151,7 @@ class Publisher:
                 self._rounds_to_wait[path] = rounds - 1
             elif stat.S_ISREG(status.st_mode):
                 destination = FILES_FOLDER / path.relative_to(self._output)
-                yield Upload(destination, version, functools.partial(self._masked, path, status.st_size))
+                yield Upload(destination, version, self._masked(path, status.st_size))
 
     def _masked(self, path: Path, size: int) -> Iterator[bytes]:
         """Text with its secrets masked. Masking would corrupt a binary file, so that stays as it is."""

@@ -21,7 +21,7 @@ STALL_S = 600  # without a byte written, and a second more for each MiB of a fil
 class Upload:
     destination: Path  # absolute, or relative to the start's folder
     version: object
-    blocks: Callable[[], Iterable[bytes]]
+    blocks: Iterable[bytes]  # read only in the errand's fork, so a generator can serve more than one batch
 
 
 class SourceGone(Exception):
@@ -86,8 +86,9 @@ def _write(folder: Path, temporary_name: str, uploads: Sequence[Upload], tell: C
                 made.add(each.destination.parent)
             with replacing(each.destination, temporary_name) as temporary, temporary.open("wb") as file:
                 written = 0
-                for block in each.blocks():
-                    tell(_News(written=(written := written + file.write(block))))
+                for block in each.blocks:
+                    written += file.write(block)
+                    tell(_News(written=written))
         except SourceGone:
             continue
         except OSError as error:  # one file must not hold back the rest

@@ -49,7 +49,7 @@ class Preparation(Attempt):
 class Readiness:
     """How far the preparation has come."""
 
-    busy_with: str = "environment"  # empty once it is over
+    busy_with: str = ""  # empty once it is over
     allowed_s: float = 0  # for that
     trainer: tuple[str, ...] = ()
     env: dict[str, str] = field(default_factory=dict)

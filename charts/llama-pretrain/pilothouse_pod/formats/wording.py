@@ -13,9 +13,9 @@ def did_you_mean(word: str, known: Iterable[str], most: int = 3) -> str:
 
     names = list(known)
     close = [name for name in names if leaf(name) == leaf(word)]
-    # A long shared prefix would make any two keys look alike.
-    near = difflib.get_close_matches(word, names, 1)
-    close = close or [name for name in near if difflib.get_close_matches(leaf(word), [leaf(name)])]
+    if not close:  # a long shared prefix would make any two keys look alike, so the last words must be near too
+        near = difflib.get_close_matches(word, names, 1)
+        close = [name for name in near if difflib.get_close_matches(leaf(word), [leaf(name)])]
     return f"did you mean {' or '.join(close[:most])}?" if close else ""
 
 

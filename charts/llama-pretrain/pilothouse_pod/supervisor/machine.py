@@ -225,7 +225,8 @@ class Machine:
         if self.phase is Phase.TRAINING:
             self._enter(Phase.STOPPING)
             self._deadline = self._now.monotonic + self._time_to_stop()
-            yield from [events.FindRanks()] * forward
+            if forward:
+                yield events.FindRanks()
             yield events.Publish()
 
     def _is_idle(self) -> bool:

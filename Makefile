@@ -70,7 +70,7 @@ lint: setup ## Run ruff, mypy, the import rules, shellcheck and helm lint
 	.venv/bin/lint-imports
 	.venv/bin/python tools/generate_values.py --check
 	.tools/bin/shellcheck $(CHART)/launcher.sh .ci/run
-	.tools/bin/helm lint --strict $(CHART)
+	.tools/bin/helm lint --strict $(CHART) charts/keeper
 
 format: setup ## Format the Python code
 	.venv/bin/ruff check --fix-only .

@@ -1,0 +1,58 @@
+"""The API server, as a pod reaches it with its service account."""
+
+import json
+import ssl
+import urllib.request
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from pilothouse_keeper.objects import Kind, Object
+from pilothouse_keeper.repairs import Write
+
+READ_S = 30
+WATCH_S = 60  # a connection that has died in silence is noticed after this and READ_S
+# The bulk of a pod and of a node, which no decision reads. It is dropped while parsing, to keep memory small.
+_BULK = ("managedFields", "volumes", "volumeMounts", "env", "images", "podSets")
+
+
+class Api:
+    """Its methods raise OSError, of which urllib's HTTPError is one."""
+
+    def __init__(self, server: str, account: Path) -> None:
+        self._server, self._token = server, account / "token"
+        https = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=account / "ca.crt"))
+        self._opener = urllib.request.build_opener(https, urllib.request.ProxyHandler({}))
+
+    def read(self, kind: Kind, version: str, query: Object) -> Object:
+        """A list across namespaces, in one request however long it is."""
+        with self._open("GET", kind.path(version), query) as response:
+            return dict(json.load(response, object_hook=_slim))
+
+    def watch(self, kind: Kind, version: str, query: Object) -> Iterator[Object]:
+        query = {**query, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": WATCH_S}
+        with self._open("GET", kind.path(version), query, timeout_s=WATCH_S + READ_S) as response:
+            for line in response:
+                yield json.loads(line, object_hook=_slim)
+
+    def send(self, write: Write) -> None:
+        path = write.kind.path(write.kind.versions[0], write.namespace, write.name, write.subresource)
+        self._open(write.method, path, {}, write.body).close()
+
+    def _open(self, method: str, path: list[str], query: Object, body: Any = None, timeout_s: int = READ_S) -> Any:
+        headers = {
+            "Authorization": f"Bearer {self._token.read_text().strip()}",  # the kubelet renews it
+            "Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json",
+            "User-Agent": "pilothouse-keeper",
+        }
+        url = "/".join([self._server, *(quote(part, safe="") for part in path)]) + f"?{urlencode(query)}"
+        data = None if body is None else json.dumps(body).encode()
+        return self._opener.open(urllib.request.Request(url, data, headers, method=method), timeout=timeout_s)
+
+
+def _slim(part: Object) -> Object:
+    for key in _BULK:
+        if isinstance(part.get(key), list):
+            del part[key]
+    return part

@@ -1,0 +1,88 @@
+"""Kubernetes objects as plain JSON, and the kinds that the keeper uses."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+Object = dict[str, Any]
+
+OURS = "app.kubernetes.io/part-of=pilothouse"
+JOBSET_NAME = "jobset.sigs.k8s.io/jobset-name"
+JOBSET_UID = "jobset.sigs.k8s.io/jobset-uid"
+ATTEMPT = "jobset.sigs.k8s.io/restart-attempt"
+INDEX = "batch.kubernetes.io/job-completion-index"
+JOB_UID = "kueue.x-k8s.io/job-uid"
+HOSTNAME = "kubernetes.io/hostname"
+GPU = "nvidia.com/gpu"
+ALIVE = "status.phase!=Succeeded,status.phase!=Failed"
+
+
+@dataclass(frozen=True)
+class Kind:
+    plural: str
+    group: str = ""
+    versions: tuple[str, ...] = ("v1",)  # those that we can read, best first
+    namespaced: bool = True
+
+    def path(self, version: str, namespace: str = "", *rest: str) -> list[str]:
+        """The parts of a URL's path. With no namespace, it spans them all."""
+        parts = ["apis", self.group, version] if self.group else ["api", version]
+        parts += ["namespaces", namespace] if self.namespaced and namespace else []
+        return [*parts, self.plural, *filter(None, rest)]
+
+
+POD = Kind("pods")
+EVENT = Kind("events")
+NODE = Kind("nodes", namespaced=False)
+WORKLOAD = Kind("workloads", "kueue.x-k8s.io", ("v1beta2", "v1beta1"))
+
+
+def dig(tree: Any, *keys: str, default: Any = None) -> Any:
+    """tree[key][key]..., or `default` where one is absent or null."""
+    for key in keys:
+        tree = tree.get(key) if isinstance(tree, dict) else None
+    return default if tree is None else tree
+
+
+def name_of(document: Object) -> str:
+    return str(document["metadata"]["name"])
+
+
+def label(document: Object | None, key: str) -> str:
+    return str(dig(document, "metadata", "labels", key, default=""))
+
+
+def annotation(document: Object | None, key: str) -> str:
+    return str(dig(document, "metadata", "annotations", key, default=""))
+
+
+def condition(document: Object | None, name: str, status: str = "True") -> Object | None:
+    """The condition of that type, if it has that status."""
+    conditions = dig(document, "status", "conditions", default=[])
+    return next((c for c in conditions if c.get("type") == name and c.get("status") == status), None)
+
+
+def whole(text: object) -> int:
+    """A count in a label, an annotation or a GPU quantity. Anything else is 0."""
+    return int(str(text)) if str(text).isdecimal() and len(str(text)) < 19 else 0
+
+
+def unix(stamp: str | None) -> float:
+    return datetime.fromisoformat(stamp).timestamp() if stamp else 0.0
+
+
+def stamp(at: float) -> str:
+    return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def node_of(pod: Object) -> str:
+    """Where it runs, or else where Kueue has pinned it."""
+    return str(dig(pod, "spec", "nodeName") or dig(pod, "spec", "nodeSelector", HOSTNAME, default=""))
+
+
+def has_ended(pod: Object) -> bool:
+    return dig(pod, "status", "phase") in ("Succeeded", "Failed")
+
+
+def gpus_of(pod: Object) -> int:
+    return sum(whole(dig(container, "resources", "limits", GPU)) for container in pod["spec"]["containers"])

@@ -1,0 +1,72 @@
+"""What we store on a node: one taint and two annotations. The keeper has no other memory."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pilothouse_keeper.evidence import Sighting
+from pilothouse_keeper.objects import Object, annotation, dig
+
+TAINT = {"key": "pilothouse/quarantined", "effect": "NoSchedule"}
+QUARANTINE = "pilothouse/quarantine"
+FAILURES = "pilothouse/failures"
+KEEPER = "keeper"
+_FAILURES_KEPT = 5
+T = TypeVar("T", "Quarantine", Sighting)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quarantine:
+    """It outlasts the taint, so that evidence which someone has overruled does not count again."""
+
+    cause: str
+    reason: str
+    by: str  # KEEPER, or the command that did it
+    run: str = ""  # the JobSet's UID
+    at: float  # Unix time, of the release once there has been one
+
+
+def is_quarantined(node: Object) -> bool:
+    return any(taint["key"] == TAINT["key"] for taint in dig(node, "spec", "taints", default=[]))
+
+
+def quarantine_of(node: Object) -> Quarantine | None:
+    return _load(Quarantine, _parsed(node, QUARANTINE))
+
+
+def failures_of(node: Object) -> list[Sighting]:
+    stored = _parsed(node, FAILURES)
+    return [found for data in (stored if isinstance(stored, list) else ()) if (found := _load(Sighting, data))]
+
+
+def with_quarantine(node: Object, record: Quarantine | None, *, tainted: bool) -> Object:
+    """A merge patch. It replaces the list of taints, and so holds only for the version of the node that was read."""
+    taints = [taint for taint in dig(node, "spec", "taints", default=[]) if taint["key"] != TAINT["key"]]
+    text = json.dumps(dataclasses.asdict(record)) if record else None
+    return _patch(node, QUARANTINE, text) | {"spec": {"taints": taints + [TAINT] * tainted}}
+
+
+def with_failure(node: Object, failure: Sighting) -> Object:
+    kept = sorted([*failures_of(node), failure], key=lambda seen: seen.at)[-_FAILURES_KEPT:]
+    return _patch(node, FAILURES, json.dumps(list(map(dataclasses.asdict, kept))))
+
+
+def _patch(node: Object, key: str, text: str | None) -> Object:
+    return {"metadata": {"resourceVersion": node["metadata"]["resourceVersion"], "annotations": {key: text}}}
+
+
+def _parsed(node: Object, key: str) -> Any:
+    try:
+        return json.loads(annotation(node, key) or "null")
+    except (ValueError, RecursionError):
+        return None
+
+
+def _load(kind: type[T], data: Any) -> T | None:
+    """None for what someone has edited out of shape. A later release's fields are passed over."""
+    try:
+        types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(kind)}
+        return kind(**{name: types[name](data[name]) for name in types if name in data})
+    except (TypeError, ValueError, OverflowError):
+        return None

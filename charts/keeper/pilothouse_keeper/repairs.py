@@ -1,0 +1,106 @@
+"""What can be done about a node, as the requests that do it and the Events that tell of it."""
+
+import hashlib
+from dataclasses import dataclass, replace
+
+from pilothouse_keeper import records
+from pilothouse_keeper.evidence import Sighting
+from pilothouse_keeper.objects import EVENT, NODE, POD, Kind, Object, dig, has_ended, name_of, stamp
+from pilothouse_keeper.runs import Run
+
+COMPONENT = "pilothouse-keeper"
+FREED = "FreedByPilothouse"
+
+
+@dataclass(frozen=True)
+class Write:
+    method: str  # a PATCH is a merge patch
+    kind: Kind
+    body: Object
+    namespace: str = ""
+    name: str = ""
+    subresource: str = ""
+
+
+@dataclass(frozen=True)
+class Repair:
+    """With no writes, it explains why nothing is done."""
+
+    reason: str  # the Event's
+    message: str
+    node: Object
+    run: Run | None = None
+    writes: tuple[Write, ...] = ()
+    counts_on: tuple[str, ...] = ()  # nodes that it takes to be free
+
+    @property
+    def key(self) -> str:
+        said = (self.reason, self.message, name_of(self.node), self.run and self.run.uid)
+        return hashlib.sha256(repr(said).encode()).hexdigest()[:16]
+
+    def rehearsed(self) -> "Repair":
+        return replace(self, reason="DryRun", message=f"Dry run, so not done: {self.message}", writes=())
+
+    def events(self, now: float, component: str = COMPONENT) -> list[Write]:
+        """On the node, and on the run. Their names follow from their words, so an explanation is stored only once."""
+        subjects = [
+            {"apiVersion": "v1", "kind": "Node", "name": name_of(self.node), "uid": dig(self.node, "metadata", "uid")}
+        ]
+        if run := self.run:
+            jobset = {"apiVersion": "jobset.x-k8s.io/v1alpha2", "kind": "JobSet"}
+            subjects.append({**jobset, "namespace": run.namespace, "name": run.name, "uid": run.uid})
+        suffix = self.key + (f".{now:.0f}" if self.writes else "")
+        event = {"type": "Warning", "reason": self.reason, "message": self.message[:1024], "count": 1}
+        event |= {"source": {"component": component}, "firstTimestamp": stamp(now), "lastTimestamp": stamp(now)}
+        return [
+            Write(
+                "POST",
+                EVENT,
+                {"metadata": {"name": f"{subject['name'][:200]}.{suffix}"}, "involvedObject": subject, **event},
+                subject.get("namespace", "default"),
+            )
+            for subject in subjects
+        ]
+
+
+def quarantine(node: Object, record: records.Quarantine, run: Run | None = None, outlook: str = "") -> Repair:
+    message = f"Quarantined node {name_of(node)}. {record.reason} {outlook}".strip()
+    return Repair("Quarantined", message, node, run, _patch(node, records.with_quarantine(node, record, tainted=True)))
+
+
+def release(node: Object, why: str, record: records.Quarantine | None, run: Run | None = None) -> Repair:
+    """`record` stays on the node."""
+    change = records.with_quarantine(node, record, tainted=False)
+    return Repair("Released", f"Released node {name_of(node)}. {why}", node, run, _patch(node, change))
+
+
+def note_failure(node: Object, run: Run, seen: Sighting) -> Repair:
+    message = f"Run {run.name} failed first on node {seen.node} ({seen.cause} in pod {seen.pod}: {seen.evidence})."
+    return Repair("FailedFirst", message, node, run, _patch(node, records.with_failure(node, seen)))
+
+
+def free(pod: Object, node: Object, run: Run, why: str, now: float) -> Repair:
+    """A forced deletion alone leaves the pod to its Job's finalizer, which waits for it to have ended."""
+    metadata, message = pod["metadata"], f"Freed pod {name_of(pod)}, which could not end. {why}"
+    others = [entry for entry in dig(pod, "status", "conditions", default=[]) if entry["type"] != "DisruptionTarget"]
+    disrupted = {"type": "DisruptionTarget", "status": "True", "reason": FREED, "lastTransitionTime": stamp(now)}
+    status = {"phase": "Failed", "reason": FREED, "message": message, "conditions": [*others, disrupted]}
+    fail = {"metadata": {"resourceVersion": metadata["resourceVersion"]}, "status": status}
+    force = {"gracePeriodSeconds": 0, "preconditions": {"uid": metadata["uid"]}}
+    where = (run.namespace, name_of(pod))
+    writes = (Write("PATCH", POD, fail, *where, "status"), Write("DELETE", POD, force, *where))
+    return Repair("PodFreed", message, node, run, writes[has_ended(pod) :])
+
+
+def evict(pod: Object, node: Object, run: Run, outlook: str) -> Repair:
+    """Every pod of the run then saves and stops, and the restart is not counted."""
+    options = {"preconditions": {"uid": pod["metadata"]["uid"]}}
+    body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name_of(pod)}, "deleteOptions": options}
+    message = f"Evicted pod {name_of(pod)} from the quarantined node {name_of(node)}, to save and move. {outlook}"
+    return Repair(
+        "PodEvicted", message, node, run, (Write("POST", POD, body, run.namespace, name_of(pod), "eviction"),)
+    )
+
+
+def _patch(node: Object, change: Object) -> tuple[Write]:
+    return (Write("PATCH", NODE, change, name=name_of(node)),)

@@ -1,0 +1,112 @@
+"""The cluster as the keeper sees it, and the runs in it."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from pilothouse_keeper.evidence import Sighting
+from pilothouse_keeper.objects import (
+    ATTEMPT,
+    GPU,
+    HOSTNAME,
+    INDEX,
+    JOB_UID,
+    JOBSET_NAME,
+    JOBSET_UID,
+    OURS,
+    Object,
+    condition,
+    dig,
+    gpus_of,
+    has_ended,
+    label,
+    node_of,
+    whole,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    namespace: str
+    name: str
+    uid: str  # its JobSet's
+    pods: list[Object] = field(default_factory=list)
+    gone: list[Object] = field(default_factory=list)  # pods that were deleted lately
+    workload: Object | None = None
+
+    @functools.cached_property
+    def sample(self) -> Object:
+        """One of its newest pods, which shows what a node must offer."""
+        return max(self.pods or self.gone, key=lambda pod: (pod["metadata"]["creationTimestamp"], attempt_of(pod)))
+
+    @functools.cached_property
+    def assigned(self) -> frozenset[str]:
+        """The nodes to which Kueue pins its pods, through every restart."""
+        return frozenset(assigned_nodes(self.workload))
+
+    @functools.cached_property
+    def nodes(self) -> frozenset[str]:
+        """Those that it holds, or will take again in a moment."""
+        if self.workload and not is_admitted(self.workload):
+            return frozenset()
+        return self.assigned or frozenset(filter(None, map(node_of, self.pods + self.gone)))
+
+    @functools.cached_property
+    def size(self) -> int:
+        return max(len(self.assigned), len({label(pod, INDEX) for pod in self.pods + self.gone}))
+
+
+@dataclass(frozen=True, kw_only=True)
+class View:
+    nodes: dict[str, Object]
+    pods: Sequence[Object]
+    gone: Sequence[Object] = ()
+    workloads: Sequence[Object] = ()  # everybody's
+    visitors: Sequence[Object] = ()  # anybody's pods, on the nodes that looked free
+    told: Sequence[Sighting] = ()  # what `heal` has learnt of pods that are long gone
+
+    @functools.cached_property
+    def runs(self) -> list[Run]:
+        """Pilothouse's alone, whatever else was read."""
+        workloads = {label(workload, JOB_UID): workload for workload in self.workloads}
+        key, value = OURS.split("=")
+        runs: dict[tuple[str, str, str], Run] = {}
+        for pods, is_gone in ((self.pods, False), (self.gone, True)):
+            for pod in pods:
+                home, name, uid = pod["metadata"]["namespace"], label(pod, JOBSET_NAME), label(pod, JOBSET_UID)
+                if name and label(pod, key) == value:
+                    if not (run := runs.get((home, name, uid))):
+                        workload = workloads.get(uid) if uid else None
+                        run = runs[home, name, uid] = Run(namespace=home, name=name, uid=uid, workload=workload)
+                    (run.gone if is_gone else run.pods).append(pod)
+        return list(runs.values())
+
+    @functools.cached_property
+    def taken(self) -> frozenset[str]:
+        """Nodes whose GPUs are in use or promised, wholly or in part."""
+        used = [node_of(pod) for pod in (*self.pods, *self.visitors) if not has_ended(pod) and gpus_of(pod)]
+        return frozenset(
+            [*used, *(node for workload in self.workloads for node in assigned_nodes(workload, with_gpus=True))]
+        )
+
+
+def attempt_of(pod: Object) -> int:
+    return whole(label(pod, ATTEMPT))
+
+
+def is_admitted(workload: Object | None) -> bool:
+    over = condition(workload, "Evicted") or condition(workload, "Finished")
+    return bool(dig(workload, "status", "admission")) and not over
+
+
+def assigned_nodes(workload: Object | None, with_gpus: bool = False) -> Iterator[str]:
+    for pods in dig(workload, "status", "admission", "podSetAssignments", default=[]) if is_admitted(workload) else ():
+        placed = pods.get("topologyAssignment") or {}
+        idle = with_gpus and not whole(dig(pods, "resourceUsage", GPU))
+        if idle or placed.get("levels", [])[-1:] != [HOSTNAME]:
+            continue
+        yield from (domain["values"][-1] for domain in placed.get("domains", []))  # v1beta1
+        for piece in placed.get("slices", []):  # v1beta2, which factors out what the names share
+            names = piece["valuesPerLevel"][-1]
+            each = names.get("individual") or {"roots": [names.get("universal", "")]}
+            yield from (each.get("prefix", "") + root + each.get("suffix", "") for root in each["roots"])

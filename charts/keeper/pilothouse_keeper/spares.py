@@ -1,0 +1,74 @@
+"""What Kueue will do with a run that loses a node. It follows Kueue 0.19: pkg/controller/tas/node_controller.go, and
+`findReplacementAssignment` in pkg/cache/scheduler/tas_flavor_snapshot.go.
+"""
+
+import enum
+from collections import Counter
+from dataclasses import dataclass
+
+from pilothouse_keeper import fit
+from pilothouse_keeper.evidence import gke_mark
+from pilothouse_keeper.objects import GPU, HOSTNAME, Object, annotation, dig, gpus_of, label, whole
+from pilothouse_keeper.runs import Run, View
+
+_TOPOLOGY = "kueue.x-k8s.io/podset-"
+
+
+class Fate(enum.IntEnum):
+    """From the cheapest to the dearest."""
+
+    SWAP = 0  # it keeps its admission, and goes on at once
+    REQUEUE = 1  # it is evicted, and the free nodes can hold it again
+    WAIT = 2  # it is evicted, and waits for a node
+
+
+@dataclass(frozen=True)
+class Outlook:
+    fate: Fate
+    words: str
+    counts_on: tuple[str, ...] = ()  # free nodes
+    also_lost: tuple[str, ...] = ()  # other nodes of the run that Kueue cannot use
+
+
+def outlook(view: View, run: Run, name: str, now: float) -> Outlook:
+    if name not in run.nodes:
+        return Outlook(Fate.SWAP, f"Run {run.name} no longer depends on it.")
+    pod, tolerations = run.sample, dig(run.sample, "spec", "tolerations", default=[])
+    usable = {other: node for other, node in view.nodes.items() if other != name and _takes(node, pod, now)}
+    free = sorted(usable.keys() - view.taken - run.nodes)
+    if not run.assigned:  # the scheduler places its pods afresh at each restart
+        if free:
+            return Outlook(Fate.SWAP, f"Run {run.name} has a spare.", (free[0],))
+        return Outlook(Fate.WAIT, f"Run {run.name} has no spare, so it would wait for a node.")
+
+    size = max(whole(annotation(pod, _TOPOLOGY + "slice-size")), 1)
+    whole_run = annotation(pod, _TOPOLOGY + "required-topology")
+    rack = annotation(pod, _TOPOLOGY + "slice-required-topology")
+    level = rack if rack and size > 1 else whole_run if run.size > 1 else ""
+    spares = [other for other in free if label(usable[other], level) == label(view.nodes.get(name), level)]
+    outages = {other: fit.outage(view.nodes.get(other, {}), tolerations) for other in sorted(run.nodes - {name})}
+    lost = tuple(other for other, outage in outages.items() if outage)
+    if spares and not lost:
+        return Outlook(Fate.SWAP, f"Run {run.name} has a spare, and keeps its admission.", (spares[0],))
+
+    why = f"Run {run.name} has no spare" + " in that rack" * bool(level)
+    if spares:
+        why = f"Run {run.name} cannot swap two nodes at once, and {lost[0]} is {outages[lost[0]]}"
+    racks = Counter((label(usable[n], whole_run), label(usable[n], rack)) for n in usable.keys() & {*free, *run.nodes})
+    room: Counter[str] = Counter()
+    for (domain, _), count in racks.items():
+        room[domain] += count // size * size
+    if max(room.values(), default=0) >= run.size:
+        words = f"{why}: without this node Kueue evicts it, and the free nodes can hold it again."
+        return Outlook(Fate.REQUEUE, words, tuple(free), lost)
+    return Outlook(Fate.WAIT, f"{why}: without this node Kueue evicts it, and it waits for a node.", (), lost)
+
+
+def _takes(node: Object, pod: Object, now: float) -> bool:
+    spec = pod["spec"]
+    return (
+        all(label(node, key) == value for key, value in spec.get("nodeSelector", {}).items() if key != HOSTNAME)
+        and whole(dig(node, "status", "allocatable", GPU)) >= gpus_of(pod)
+        and fit.suits_affinity(node, spec)
+        and not (fit.outage(node, spec.get("tolerations", [])) or gke_mark(node, now))
+    )

@@ -1,0 +1,146 @@
+"""Which nodes the evidence blames, and which it clears."""
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pilothouse_keeper import records
+from pilothouse_keeper.evidence import HARDWARE, Sighting, gke_mark, sighting
+from pilothouse_keeper.objects import GPU, condition, dig, gpus_of, has_ended, node_of, unix, whole
+from pilothouse_keeper.runs import Run, View, attempt_of
+
+FRESH_S = 3600  # after which a failure is no longer a reason to act
+SETTLE_S = 5  # for the other pods of an attempt to end, and say whether they failed alike
+MANY = 4  # nodes that fail alike, or else half of a run's
+SOON_S = 1800  # an attempt that fails within this time is taken to have saved nothing
+UNSCHEDULABLE_S = 300  # outlasts a restart of the GPU device plugin
+
+
+class Ground(enum.Enum):
+    CRIPPLED = "the run cannot train on it"
+    HARDWARE = "its hardware failed once"
+    REPEATED = "it was the first to fail twice in a row"
+    MARKED = "GKE has marked it"
+    ALIKE = "many nodes failed alike, so it is not to blame"
+    FOLLOWED = "the failure followed the run from a quarantined node, so neither is to blame"
+
+
+@dataclass(frozen=True)
+class Suspect:
+    node: str
+    run: Run
+    ground: Ground
+    cause: str
+    account: str  # a sentence
+    others: tuple[str, ...] = ()  # the nodes that the failure has followed the run from
+
+
+def unrecorded(view: View, run: Run, now: float) -> list[Sighting]:
+    """Settled failures that are in no node's annotation yet. When many fail alike, none is worth storing."""
+    fresh = _fresh(view, run, now)
+    return [
+        seen
+        for seen in fresh
+        if not _is_common(seen, fresh, run)
+        and all(seen.pod != stored.pod for stored in records.failures_of(view.nodes[seen.node]))
+    ]
+
+
+def suspects(view: View, run: Run, now: float) -> Iterator[Suspect]:
+    stored = [seen for node in view.nodes.values() for seen in records.failures_of(node) if seen.run == run.uid]
+    told = [seen for seen in view.told if seen.run == run.uid]
+    known = {(seen.node, seen.attempt): seen for seen in (*told, *stored, *_fresh(view, run, now))}
+    history = [seen for seen in known.values() if _counts(view, seen)]
+    said: set[tuple[str, int]] = set()
+    for last in {seen.node: seen for seen in sorted(history, key=lambda seen: seen.attempt)}.values():
+        if now - last.at < FRESH_S and (last.cause, last.attempt) not in said:
+            if (suspect := _judge(view, run, last, history, now)) and suspect.ground is Ground.ALIKE:
+                said.add((last.cause, last.attempt))
+            yield from [suspect] if suspect else ()
+    yield from _short_of_gpus(view, run, now)
+    for name in sorted({node_of(pod) for pod in run.pods if not has_ended(pod)} & view.nodes.keys()):
+        node = view.nodes[name]
+        mark, before = gke_mark(node, now), records.quarantine_of(node)
+        if mark and not records.is_quarantined(node) and not (before and before.cause == mark[0]):
+            yield Suspect(name, run, Ground.MARKED, mark[0], f"GKE has marked it ({mark[0]}): {mark[1]}.")
+
+
+def _fresh(view: View, run: Run, now: float) -> list[Sighting]:
+    living = {attempt_of(pod) for pod in run.pods if not has_ended(pod)}
+    return [
+        seen
+        for seen in filter(None, map(sighting, run.pods + run.gone))
+        if _counts(view, seen) and now - seen.at < FRESH_S and (seen.attempt not in living or now - seen.at > SETTLE_S)
+    ]
+
+
+def _counts(view: View, seen: Sighting) -> bool:
+    """Not if the node is gone or newer than the failure, nor if a quarantine has dealt with it."""
+    if not (node := view.nodes.get(seen.node)) or records.is_quarantined(node):
+        return False
+    before = records.quarantine_of(node)
+    return seen.at >= unix(node["metadata"].get("creationTimestamp")) and not (before and seen.at <= before.at)
+
+
+def _is_common(seen: Sighting, others: list[Sighting], run: Run) -> bool:
+    return _are_many(_failed_alike(seen, others), run)
+
+
+def _are_many(nodes: int, run: Run) -> bool:
+    return nodes >= max(2, min(MANY, run.size / 2))
+
+
+def _failed_alike(seen: Sighting, others: list[Sighting]) -> int:
+    """How many nodes did, its own included, counted up to MANY."""
+    nodes = {seen.node}
+    for other in others:
+        if (other.cause, other.attempt) == (seen.cause, seen.attempt):
+            nodes.add(other.node)
+        if len(nodes) >= MANY:
+            break
+    return max(len(nodes), 1 + seen.alike)
+
+
+def _judge(view: View, run: Run, last: Sighting, history: list[Sighting], now: float) -> Suspect | None:
+    def found(ground: Ground, account: str, others: tuple[str, ...] = ()) -> Suspect:
+        return Suspect(last.node, run, ground, last.cause, account, others)
+
+    what = f"{last.cause} in run {run.name}, pod {last.pod}" + (f": {last.evidence}" if last.evidence else "")
+    if _is_common(last, history, run):
+        return found(Ground.ALIKE, f"Several nodes failed alike, which points to none of them ({what}).")
+    before = [seen for seen in history if (seen.node, seen.attempt) == (last.node, last.attempt - 1)]
+    again = bool(before) and not _is_common(before[0], history, run)
+    hardware = last.cause in HARDWARE
+    if not hardware and (not again or any(_failed_alike(seen, history) > 1 for seen in (last, *before))):
+        return None
+    # A node that was cleared of a failure goes on speaking for the others, or each would be taken in its turn.
+    predecessors = tuple(
+        name
+        for name, node in view.nodes.items()
+        if name != last.node
+        and (record := records.quarantine_of(node))
+        and (record.run, record.cause) == (run.uid, last.cause)
+        and (now - record.at < FRESH_S or not (hardware or records.is_quarantined(node)))
+    )
+    if len(predecessors) >= (MANY - 1 if hardware else 1):
+        account = f"The failure has followed the run here from {', '.join(predecessors)} ({what})."
+        return found(Ground.ALIKE, account) if hardware else found(Ground.FOLLOWED, account, predecessors)
+    if not hardware:
+        return found(Ground.REPEATED, f"It was the first to fail twice in a row ({what}).")
+    if again and last.lasted_s < SOON_S:
+        return found(Ground.CRIPPLED, f"Its hardware failed again, soon after the restart ({what}).")
+    return found(Ground.HARDWARE, f"Its hardware failed ({what}).")
+
+
+def _short_of_gpus(view: View, run: Run, now: float) -> Iterator[Suspect]:
+    """A Ready node that offers too few GPUs holds up the pod that is pinned to it, and Kueue does not replace it."""
+    short = {}
+    for pod in run.pods:
+        unplaced, node = condition(pod, "PodScheduled", "False"), view.nodes.get(node_of(pod))
+        if unplaced and node and condition(node, "Ready") and not (has_ended(pod) or records.is_quarantined(node)):
+            offered, before = whole(dig(node, "status", "allocatable", GPU)), records.quarantine_of(node)
+            since = max(unix(unplaced.get("lastTransitionTime")), before.at if before else 0)
+            if offered < gpus_of(pod) and now - since > UNSCHEDULABLE_S:
+                short[node_of(pod)] = f"It offers {offered} of the {gpus_of(pod)} GPUs that run {run.name} waits for."
+    if not _are_many(len(short), run):
+        yield from (Suspect(name, run, Ground.CRIPPLED, "gpus_missing", account) for name, account in short.items())

@@ -56,7 +56,7 @@ def test_a_recovered_run_has_no_cause_but_lists_its_failures_and_a_bad_node(tmp_
     result = diagnosed(tmp_path)
     assert (result["status"], result["cause"]) == ("succeeded", None)
     assert [(old["attempt"], old["cause"]) for old in result["earlier"]] == [(1, "gpu_fault"), (2, "gpu_fault")]
-    assert "avoidNodes={node-1}" in result["warnings"][0]["advice"]
+    assert "nodes quarantine node-1`" in result["warnings"][0]["advice"]
     assert "gpu_fault: attempt 2, pod" in cli("diagnose", tmp_path).out
     second = diagnosed(tmp_path, "--attempt", 2)
     assert (second["cause"], second["attempt"], len(second["earlier"])) == ("gpu_fault", 2, 1)

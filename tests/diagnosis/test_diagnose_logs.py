@@ -63,7 +63,7 @@ def test_the_text_names_the_place_and_the_value_that_excludes_the_node(tmp_path)
     assert out.startswith("Failed (gpu_fault): A GPU failed.\n")
     assert f"pod {pod_name(37)}, node gke-a4x-37, rank 149" in out
     assert "63 of 64 logs with only echoes" in out
-    assert "--set 'avoidNodes={gke-a4x-37}'" in out
+    assert "`pilothouse nodes quarantine gke-a4x-37`" in out
 
 
 @pytest.mark.parametrize("timed", [True, False])

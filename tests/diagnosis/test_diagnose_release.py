@@ -219,7 +219,7 @@ def test_a_node_that_is_joining_its_compute_domain_is_a_cause_only_if_it_lasts(r
     monkeypatch.setattr(cluster_objects, "PATIENCE_S", -60)
     result = release.diagnosed()
     assert result["cause"] == "compute_domain_not_ready"
-    assert f"avoidNodes={{{NODE}}}" in result["advice"]
+    assert f"nodes quarantine {NODE}`" in result["advice"]
 
 
 def test_pods_that_the_slice_size_leaves_over(release):

@@ -14,6 +14,8 @@ metadata:
     {{- include "pilothouse.labels" $root | nindent 4 }}
   annotations:
     kubectl.kubernetes.io/default-container: workload
+    {{- /* With its FailureRecoveryPolicy gate on, Kueue frees a pod on a dead node. The keeper does so sooner. */}}
+    kueue.x-k8s.io/safe-to-forcefully-delete: "true"
     {{- range $sidecar, $wanted := dict "gke-gcsfuse" $buckets "gke-parallelstore" $values.volumes.psVolumes }}{{ if $wanted }}
     {{ $sidecar }}/volumes: "true"
     {{- /* "0" lifts a limit. With the defaults the sidecar is killed or evicted during a large save. */}}
@@ -50,7 +52,6 @@ spec:
   {{- end }}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists}
-    - {key: cloud.google.com/impending-node-termination, operator: Exists}
     {{- if eq (toString $run.platform.arch) "arm64" }}
     - {key: kubernetes.io/arch, operator: Equal, value: arm64, effect: NoSchedule}
     {{- end }}

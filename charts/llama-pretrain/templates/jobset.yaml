@@ -35,7 +35,7 @@ spec:
       - name: interrupted
         action: RestartJobSetAndIgnoreMaxRestarts
         onJobFailureReasons: [PodFailurePolicy]
-        onJobFailureMessagePatterns: [DisruptionTarget, 'exit code 143\b']
+        onJobFailureMessagePatterns: [DisruptionTarget, TerminatedByKueue, 'exit code 143\b']
       - name: timeLimit
         action: FailJobSet
         onJobFailureReasons: [DeadlineExceeded]
@@ -59,7 +59,7 @@ spec:
           podFailurePolicy:
             rules:
               - action: FailJob
-                onPodConditions: [{type: DisruptionTarget, status: "True"}]
+                onPodConditions: [{type: DisruptionTarget, status: "True"}, {type: TerminatedByKueue, status: "True"}]
               - action: FailJob
                 onExitCodes: {containerName: workload, operator: In, values: [42, 143]}
           template:

@@ -10,7 +10,7 @@ from pilothouse.diagnosis.pod_logs import Log, LogReader
 from pilothouse.diagnosis.result import Diagnosis, Finding
 from pilothouse.errors import InputError
 from pilothouse_pod.formats.artifact_format import ECHO, EXIT_FILE, FATAL, FAULT, Failure, StartId
-from pilothouse_pod.logs.signatures import WARNING
+from pilothouse_pod.logs.signatures import QUARANTINE, WARNING
 from pilothouse_pod.logs.steps import without_colour
 
 # NCCL chooses its network in the first segment, and a failure is in the last ones, however long the run was.
@@ -124,7 +124,7 @@ def _repeat_offenders(findings: list[Finding]) -> list[Finding]:
                 cause="node_fails_repeatedly",
                 kind=WARNING,
                 summary=f"{count} attempts failed first on node {node}.",
-                advice="Exclude it: --set 'avoidNodes={{node}}'.",
+                advice=f"Take it out: {QUARANTINE}.",
                 node=node,
             )
         )

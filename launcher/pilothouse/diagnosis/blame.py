@@ -13,7 +13,7 @@ from pilothouse.diagnosis.times import any_time
 from pilothouse_pod.formats import exit_codes
 from pilothouse_pod.formats.artifact_format import ECHO, FATAL, FAULT, KINDS, UNKNOWN, Failure
 from pilothouse_pod.logs.failures import OUTLIVED_S, Suspect, standing
-from pilothouse_pod.logs.signatures import WARNING
+from pilothouse_pod.logs.signatures import QUARANTINE, WARNING
 
 SAME_MOMENT_S = 2  # nodes' clocks and pipes differ by about this much
 REPORTED_LATE_S = 35  # torchrun names a killed rank only after it has closed the others
@@ -24,7 +24,7 @@ _SILENT = Failure(
     cause="silent_pod",
     kind=FAULT,
     summary="The other pods lost a peer, and this one's log stops without an error: it was killed, hung or cut off.",
-    advice="Look at the node's events and kernel log. If it happens there again: --set 'avoidNodes={{node}}'.",
+    advice=f"Look at the node's events and kernel log. If it happens there again: {QUARANTINE}.",
 )
 _MASKED = Failure(
     cause="failure_masked",

@@ -27,7 +27,7 @@ class Records:
     def __init__(self, pod: Pod, redactor: Redactor, started_at: float) -> None:
         self.exit: Exit | None = None
         self.has_steps = False
-        self._redactor = redactor
+        self._pod, self._redactor = pod, redactor
         self._lock = threading.Lock()
         self._start = Start(
             pod=pod.name,
@@ -66,7 +66,10 @@ class Records:
         ended = self.exit
         with self._lock:
             summary = self._summary.files(ended)
-        start = dataclasses.replace(self._start, versions={"pilothouse": self._start.run.version, **_versions()})
+        versions = {"pilothouse": self._start.run.version, **_versions()}
+        start = dataclasses.replace(
+            self._start, versions=versions, nodes=() if self._pod.index else tuple(self._pod.nodes())
+        )
         files = {START_FILE: self._json(start), **{name: self._redactor.data(data) for name, data in summary.items()}}
         return files | ({EXIT_FILE: self._json(ended)} if ended else {})
 

@@ -1,10 +1,18 @@
-"""Noticing when restarts bring no progress, by a mark for each attempt in the checkpoint folder."""
+"""What a release's attempts leave for each other, in the checkpoint folder's .attempts/. Pod 0 alone writes there.
 
+RELEASE.PROGRESS.POD    a mark for each attempt since the last checkpoint; once it has failed, it lists its nodes
+RELEASE.failures        the nodes on which the last few failed first
+RELEASE.holder          the restart number and the pod of the attempt that may write checkpoints
+"""
+
+from collections.abc import Iterable
 from pathlib import Path
 
 from pilothouse_pod.checkpoints.megatron import ATTEMPTS, iterations_in, tracked_step
+from pilothouse_pod.formats.whole_file import write_whole
 
 _OURS = (ATTEMPTS, "data-index")
+_FAILURES_KEPT = 3
 
 
 def _progress(folder: Path) -> str:
@@ -32,8 +40,45 @@ def count_attempt(folder: Path, release: str, attempt: str) -> tuple[int, Path]:
     for mark in marks.iterdir():
         if mark.name.startswith(prefix):
             earlier += 1
-        else:
+        elif mark.name not in (f"{release}.failures", f"{release}.holder"):
             mark.unlink()
     mark = marks / f"{prefix}{attempt}"
     mark.touch()
     return earlier, mark
+
+
+def earlier_nodes(mark: Path) -> list[set[str]]:
+    """Of each other attempt from the same checkpoint. One whose pod 0 vanished lists that pod's node at most."""
+    prefix = mark.name.rpartition(".")[0] + "."
+    others = [other for other in mark.parent.iterdir() if other.name.startswith(prefix) and other != mark]
+    return [set(_read(other).split()) for other in others]
+
+
+def list_nodes(mark: Path, nodes: Iterable[str]) -> None:
+    mark.write_text("".join(f"{node}\n" for node in nodes))
+
+
+def failures(folder: Path, release: str) -> list[str]:
+    return _read(folder / ATTEMPTS / f"{release}.failures").splitlines()
+
+
+def add_failure(folder: Path, release: str, line: str) -> None:
+    kept = [*failures(folder, release), line][-_FAILURES_KEPT:]
+    write_whole(folder / ATTEMPTS / f"{release}.failures", "\n".join(kept).encode())
+
+
+def holder(folder: Path, release: str) -> tuple[int, str] | None:
+    """Its pod is empty once it has let go."""
+    restart, _, pod = _read(folder / ATTEMPTS / f"{release}.holder").partition(" ")
+    return (int(restart), pod) if restart.isdecimal() else None
+
+
+def hold(folder: Path, release: str, restart: int, pod: str) -> None:
+    write_whole(folder / ATTEMPTS / f"{release}.holder", f"{restart} {pod}".encode())
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except (FileNotFoundError, NotADirectoryError):
+        return ""

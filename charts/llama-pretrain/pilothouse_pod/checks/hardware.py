@@ -69,7 +69,7 @@ def _check_gpus(run: Run, env: Mapping[str, str], devices: Path) -> Failure | No
         kind=FAULT,
         summary=f"The pod has {found} of the {run.gpus_per_node} GPUs that it needs.",
         evidence=f"{devices} holds {found} GPU devices (nvidia0, nvidia1, ...)",
-        advice="Report the node for repair, and exclude it: --set 'avoidNodes={{node}}'.",
+        advice=signatures.REPORT_NODE,
     )
 
 

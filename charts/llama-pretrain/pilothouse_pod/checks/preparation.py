@@ -59,8 +59,11 @@ class Readiness:
     failure: Failure | None = None
 
 
-def prepare(pod: Pod, arguments: Sequence[str], tell: Callable[[Readiness | str], None]) -> None:
-    """An errand. It tells lines for the log, and its state before each part, since any of them may never return."""
+def prepare(pod: Pod, arguments: Sequence[str], tell: Callable[[Readiness | str], None]) -> bool:
+    """An errand. It tells lines for the log, and its state before each part, since any of them may never return.
+
+    Returns whether this pod holds the checkpoint folder.
+    """
     run, limits = pod.run, pod.run.resilience
 
     def command(look_for_checkpoint: bool) -> Command:
@@ -88,3 +91,4 @@ def prepare(pod: Pod, arguments: Sequence[str], tell: Callable[[Readiness | str]
         tell(state("command"))
         preparation.command = command(look_for_checkpoint=True)  # now that the checkpoints and the data are known
     tell(replace(state(""), failure=failure))
+    return preparation.attempt_mark is not None

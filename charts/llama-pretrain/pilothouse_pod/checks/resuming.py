@@ -1,15 +1,18 @@
 """The run's checkpoint folder: whether anything is left to train, and whether another attempt can help."""
 
 import contextlib
+import time
 from pathlib import Path
 
-from pilothouse_pod.checkpoints import megatron, nemo
-from pilothouse_pod.checkpoints.attempts import count_attempt
+from pilothouse_pod.checkpoints import attempts, megatron, nemo
+from pilothouse_pod.checks import holding
 from pilothouse_pod.checks.check import Attempt, Result
 from pilothouse_pod.engines.command import Site
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.engines.schedule import load_folder
+from pilothouse_pod.formats import blame
 from pilothouse_pod.formats.artifact_format import FATAL, FAULT, Failure
+from pilothouse_pod.node.pod import Pod
 
 _STEPS_DONE = {"megatron": megatron.steps_done, "nemo": nemo.steps_done}
 
@@ -36,16 +39,39 @@ def checkpoint_folder(attempt: Attempt) -> Result | None:
         return None
     folder = Path(run.checkpoint.folder)
     try:
+        holding.take_over(attempt)
         for note in megatron.repair(folder) if engine_of(run).checkpoints == "megatron" else ():
             attempt.say(note)
-        earlier, attempt.attempt_mark = count_attempt(folder, pod.jobset_uid, pod.uid)
+        earlier, attempt.attempt_mark = attempts.count_attempt(folder, pod.jobset_uid, pod.uid)
+        attempts.list_nodes(attempt.attempt_mark, [pod.node])
+        attempts.hold(folder, pod.jobset_uid, pod.restart_attempt, pod.uid)
+        if failures := "; ".join(attempts.failures(folder, pod.jobset_uid)):
+            attempt.say(blame.OPENING + failures)
+        if run.mode == "train" and earlier >= run.resilience.max_attempts_without_progress:
+            earlier = _on_these_nodes(pod, attempts.earlier_nodes(attempt.attempt_mark))
     except ValueError as error:
         advice = "Restore the checkpoint or its tracker file, or start afresh with another training.checkpoint.folder."
         return Result(Failure(cause="checkpoint_damaged", kind=FATAL, summary=f"{error}.", advice=advice))
     except OSError as error:
         return Result(_unwritable(folder, error))
     gives_up = run.mode == "train" and earlier >= run.resilience.max_attempts_without_progress
-    return Result(_no_progress(earlier) if gives_up else None, {"attempts_without_progress": earlier})
+    return Result(_no_progress(earlier, failures) if gives_up else None, {"attempts_without_progress": earlier})
+
+
+def _on_these_nodes(pod: Pod, earlier: list[set[str]]) -> int:
+    """Attempts on a node that has been swapped out since do not count. Nor do they while that is in doubt."""
+    limits = pod.run.resilience
+    deadline = time.monotonic() + limits.startup_timeout_s / 2  # a spare may have to pull the image
+    while True:
+        joined = pod.nodes()
+        count = sum(nodes.issubset(joined) for nodes in earlier)
+        if (
+            count >= limits.max_attempts_without_progress
+            or len(joined) >= pod.stage.nodes
+            or time.monotonic() > deadline
+        ):
+            return count
+        time.sleep(0.1)
 
 
 def _unwritable(folder: Path, error: OSError) -> Failure:
@@ -58,11 +84,12 @@ def _unwritable(folder: Path, error: OSError) -> Failure:
     )
 
 
-def _no_progress(attempts: int) -> Failure:
+def _no_progress(count: int, failures: str) -> Failure:
     return Failure(
         cause="no_progress",
         kind=FATAL,
-        summary=f"Giving up: {attempts} attempts in a row failed with no new checkpoint.",
+        summary=f"Giving up: {count} attempts in a row failed with no new checkpoint.",
+        evidence=failures and blame.OPENING + failures,
         advice="`pilothouse diagnose` shows why they failed. Mend that, and deploy again with the same folder; "
         "or raise resilience.maxAttemptsWithoutProgress.",
     )

@@ -65,6 +65,7 @@ class Start:
     env: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     checks: dict[str, dict[str, float]] = field(default_factory=dict)  # what each check before the launch measured
+    nodes: tuple[str, ...] = ()  # on pod 0: the node of each pod that has joined it, and its own
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +75,7 @@ class Exit:
     launcher_code: int | None = None
     finished_at: float
     failure: Failure | None = None  # the verdict that all pods share; its `pod` may be another one
+    alike: tuple[str, ...] = ()  # up to three other nodes that failed for the same cause
     will_restart: bool = False  # whether the failure policy allows another attempt, as far as the pod can tell
 
 

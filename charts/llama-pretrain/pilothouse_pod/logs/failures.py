@@ -21,7 +21,7 @@ MAX_SUSPECTS = 200
 MAX_TRACEBACK_LINES = 2000
 
 UNRECOGNISED = "unrecognised"
-_UNRECOGNISED_ADVICE = "Read the log above this line. If only one node shows it, try --set 'avoidNodes={{node}}'."
+_UNRECOGNISED_ADVICE = f"Read the log above this line. If only one node shows it, try {signatures.QUARANTINE}."
 # What kubectl, a container runtime, our own log, srun and torchrun's --tee put before a line.
 _PREFIX = re.compile(
     r"(?:\[pod/\S+\] |\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.,]*(?:Z|[+-]\d\d:?\d\d)?\]?[ \t](?:std(?:out|err) [FP] )?"

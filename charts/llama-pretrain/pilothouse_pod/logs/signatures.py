@@ -40,7 +40,9 @@ class Signature:
         return re.search(self.pattern, message) is not None
 
 
-_AVOID = "If it happens there again, keep the run off that node: --set 'avoidNodes={{node}}'."
+QUARANTINE = "`pilothouse nodes quarantine {node}`"
+REPORT_NODE = f"Unless the keeper has, take the node out with {QUARANTINE}, which also says how to report it to Google."
+_AVOID = f"If it happens there again, take that node out: {QUARANTINE}."
 _PEER = "Look at the pod that stopped first, or whose log ends without an error: `pilothouse diagnose` compares them."
 _SETTING = "Correct the setting that the line names; `pilothouse command RECIPE` prints what the trainer is given."
 _RAISED = r"^[\w.]*(?:Error|Exception): "
@@ -130,7 +132,7 @@ IN_LOGS = (
               "Find the first Xid in the node's kernel log.", "NVIDIA/open-gpu-kernel-modules#1150"),
     Signature("nvlink_fault", FAULT,
               r"NVRM: Xid \(PCI:[^)]*\): (?:74|14[4-9]|150)\b|uncorrectable NVLink error|NVLINK_UNCORRECTABLE",
-              "An NVLink failed.", "Report the node for repair, and exclude it: --set 'avoidNodes={{node}}'.",
+              "An NVLink failed.", REPORT_NODE,
               "NVIDIA/open-gpu-kernel-modules#1150"),
     Signature("gpu_contained_error", FAULT,
               r"CUDA_ERROR_CONTAINED|cudaErrorContained|Invalid access of peer GPU memory over nvlink",
@@ -139,7 +141,7 @@ IN_LOGS = (
     Signature("gpu_fault", FAULT,
               r"NVRM: Xid \(PCI:[^)]*\): (?:48|64|79|9[45]|119|120|140)\b|uncorrectable ECC error|fallen off the bus"
               r"|CUDA-capable device\(s\) is/are busy or unavailable",
-              "A GPU failed.", "Report the node for repair, and exclude it: --set 'avoidNodes={{node}}'.", "NVIDIA driver"),
+              "A GPU failed.", REPORT_NODE, "NVIDIA driver"),
     Signature("cuda_launch_failure", FAULT, r"(?:Cuda failure (?:\d+ )?'|CUDA error: )unspecified launch failure",
               "A GPU kernel was aborted. On A4X this is seen when two jobs' IMEX domains share a rack.",
               "Check whether another job runs in the rack, and that each has a ComputeDomain of its own. " + _AVOID,
@@ -254,11 +256,11 @@ IN_CLUSTER = (
               "kubernetes-sigs/kueue#15277", start_up=True),
     Signature("imex_channel_held", FAULT, r"already allocated by claim",
               "The node's IMEX channel is still held for a pod that is gone.",
-              "Have the DRA driver's pod on that node restarted, or exclude it: --set 'avoidNodes={{node}}'.",
+              f"Have the DRA driver's pod on that node restarted, or take the node out: {QUARANTINE}.",
               "kubernetes-sigs/dra-driver-nvidia-gpu#1162"),
     Signature("compute_domain_not_ready", FAULT, r"current node not ready in ComputeDomain",
               "The node has not joined the run's ComputeDomain. That is normal for a minute or two.",
-              "If it lasts, exclude the node: --set 'avoidNodes={{node}}'.",
+              f"If it lasts, take the node out: {QUARANTINE}.",
               "kubernetes-sigs/dra-driver-nvidia-gpu#1162", start_up=True),
     Signature("dra_driver_missing", FAULT, r"DRA driver \S+ is not registered|Failed to prepare dynamic resources",
               "The node's DRA driver did not prepare the pod's devices.",

@@ -60,6 +60,15 @@ class Pod:
         return self.scratch / "corpora.json"
 
     @property
+    def joined_file(self) -> Path:
+        """On pod 0, a line for each other pod that has joined, with its node. Errands can learn it no other way."""
+        return self.scratch / "joined"
+
+    def nodes(self) -> list[str]:
+        """Of this pod and those."""
+        return [self.node, *(self.joined_file.read_text().splitlines() if self.joined_file.exists() else ())]
+
+    @property
     def is_last(self) -> bool:
         return self.index == self.stage.nodes - 1
 

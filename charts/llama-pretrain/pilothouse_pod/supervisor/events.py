@@ -37,6 +37,11 @@ class Prepared:
 
 
 @dataclass(frozen=True)
+class Displaced:
+    """A later attempt holds the checkpoint folder."""
+
+
+@dataclass(frozen=True)
 class NotLaunched:
     error: str
 
@@ -64,9 +69,9 @@ class Left:
     pass
 
 
-Event = (
-    Tick | Signalled | Checking | Prepared | NotLaunched | Ranks | Exited | Ended | Left | Observation | Testimony
-) | PeerMessage
+Event = (Tick | Signalled | Checking | Prepared | Displaced | NotLaunched | Ranks | Exited | Ended | Left) | (
+    Observation | Testimony | PeerMessage
+)
 
 
 @dataclass(frozen=True)

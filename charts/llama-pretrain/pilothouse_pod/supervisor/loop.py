@@ -5,7 +5,6 @@ Threads and signal handlers only post events. The main thread gives them to the 
 
 import contextlib
 import dataclasses
-import functools
 import os
 import queue
 import re
@@ -13,11 +12,13 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from pilothouse_pod.artifacts.pod_log import PodLog
 from pilothouse_pod.artifacts.publisher import Publisher
 from pilothouse_pod.artifacts.records import Records
+from pilothouse_pod.checks import holding
 from pilothouse_pod.checks.preparation import Readiness, prepare
 from pilothouse_pod.engines.overrides import fill_variables
 from pilothouse_pod.formats.artifact_format import Exit, StartId
@@ -46,7 +47,9 @@ class Supervisor:
         self.records = Records(pod, redactor, self.started_at)
         self.observer = Observer(self.records)
         self.events: queue.SimpleQueue[events.Event | None] = queue.SimpleQueue()  # None only wakes the loop
-        self.peers = Peers(pod.job_uid, pod.name, pod.node, lambda data: self.events.put(messages.parse(data)))
+        self.peers = Peers(
+            pod.job_uid, pod.name, pod.node, lambda data: self.events.put(messages.parse(data)), self._met
+        )
         self.machine = Machine(pod, self._now())
         self.readiness = Readiness()
         self.publisher: Publisher | None = None
@@ -65,7 +68,7 @@ class Supervisor:
             self.log.say(f"notice: {notice}")
         # Before any thread starts, so that the fork can use whatever it likes.
         preparation = Errand(
-            functools.partial(prepare, pod, self.arguments),
+            self._prepare_and_hold,
             self._preparing,
             lambda error: self.events.put(events.Prepared(verdict.preparation_failed(error))),
         )
@@ -149,11 +152,22 @@ class Supervisor:
             return ["bash", os.environ["PILOTHOUSE_LAUNCHER"], *self.arguments]
         return [sys.executable, str(self.pod.runtime), "stage", *self.arguments]
 
-    # What the threads do.
+    # What the errand and the threads do.
 
-    def _preparing(self, told: Readiness | str) -> None:
+    def _prepare_and_hold(self, tell: Callable[[Readiness | events.Displaced | str], None]) -> None:
+        if prepare(self.pod, self.arguments, tell) and holding.wait_until_displaced(self.pod):
+            tell(events.Displaced())
+
+    def _met(self, node: str) -> None:
+        with contextlib.suppress(OSError, UnicodeError), self.pod.joined_file.open("a") as file:
+            file.write(" ".join(node.split()) + "\n")
+
+    def _preparing(self, told: Readiness | events.Displaced | str) -> None:
         if isinstance(told, str):
             self.log.say(told)
+            return
+        if isinstance(told, events.Displaced):
+            self.events.put(told)
             return
         self.readiness = told
         self.records.describe(self._argv(), told.trainer, told.env, told.measurements)
@@ -204,11 +218,11 @@ class Supervisor:
         self.log.say(f"{message}\nexiting with code {ended.code}")
         self._leave_message(message)  # now, in case the bucket uses up the grace period
         self.records.exit = ended
-        if (mark := self.readiness.attempt_mark) and ended.outcome != "failed":
+        if mark := self.readiness.attempt_mark:
             with contextlib.suppress(OSError):
-                removal: Errand[None] = Errand(lambda _: mark.unlink())
-                removal.wait(UNMARK_S)
-                removal.abandon()
+                letting_go: Errand[None] = Errand(lambda _: holding.let_go(self.pod, mark, ended))
+                letting_go.wait(UNMARK_S)
+                letting_go.abandon()
         if self.publisher:
             self.publisher.close()
             if self.publisher.error:

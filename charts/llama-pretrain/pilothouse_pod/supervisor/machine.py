@@ -94,6 +94,8 @@ class Machine:
                 self._check, self._deadline = event, now.monotonic + event.allowed_s
             case events.Prepared(failure, finished) if phase is Phase.PREPARING:
                 yield from self._prepared(failure, finished)
+            case events.Displaced() if phase in RUNNING:
+                yield from self._fail(verdict.displaced())
             case events.NotLaunched(error):
                 yield from self._fail(verdict.launcher_missing(error))
                 self._enter(Phase.SETTLING)
@@ -264,9 +266,13 @@ class Machine:
             yield from self._fail(testimony.failure or verdict.unexplained(exit_codes.FAULT))
         if testimony.while_running and not verdicts.interrupted:
             yield from self._fail(testimony.while_running)
+        elif self._crashed_by == math.inf and testimony.failure and verdicts.have_seen(testimony.failure):
+            yield from self._fail(testimony.failure)  # so that the node which reported it first is not blamed
         yield Say("ending the launcher: " + ("the run has failed" if verdicts.failures else "its time is up"))
         yield events.Publish()
-        yield events.End(keep_stacks=verdicts.hung, warning_s=0 if self._built_in else 2)  # a script may have a trap
+        # A script may have a trap. But that may save, and the folder may no longer be ours.
+        at_once = self._built_in or verdicts.include(verdict.DISPLACED)
+        yield events.End(keep_stacks=verdicts.hung, warning_s=0 if at_once else 2)
 
     def _judge(self, testimony: Testimony) -> Actions:
         run, code, verdicts = self._run, self._code, self._verdicts

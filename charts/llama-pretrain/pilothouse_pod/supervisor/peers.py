@@ -18,6 +18,7 @@ from pilothouse_pod.supervisor.messages import GOODBYE, LOST, PROGRESS
 from pilothouse_pod.supervisor.relay import Message, Relay
 
 HELLO_S = 10
+SILENT_S = 40  # about as long as Kubernetes waits for a node
 LEAVE_S = 3.5  # outlasts the time for which pod 0 collects reports
 MAX_STRANGERS = 4096  # connections that have not yet given the token
 _MAX_MESSAGE_BYTES = 64 * 2**10
@@ -28,8 +29,16 @@ _Link = asyncio.StreamWriter
 
 
 class Peers:
-    def __init__(self, token: str, pod: str, node: str, deliver: Callable[[Message], None]) -> None:
-        """`deliver` is called in the line's thread."""
+    def __init__(
+        self,
+        token: str,
+        pod: str,
+        node: str,
+        deliver: Callable[[Message], None],
+        met: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        """`deliver` is called in the line's thread, and so is `met`, on pod 0, with the node of each pod that joins."""
+        self._met = met
         self._token, self._me, self._deliver = token, {"pod": pod, "node": node}, deliver
         self._loop = asyncio.new_event_loop()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -139,9 +148,10 @@ class Peers:
                 return False
             self._admit()
             self._peers.add(link)
+            peer = {"pod": str(hello.get("pod")), "node": str(hello.get("node"))}
             if self._hosting:
                 self._greet(link)
-            peer = {"pod": str(hello.get("pod")), "node": str(hello.get("node"))}
+                self._met(peer["node"])
             while (message := await _read(reader)) is not None:
                 if isinstance(message.get("type"), str):
                     said_goodbye |= message["type"] == GOODBYE and message.get("pod") == peer["pod"]
@@ -218,9 +228,9 @@ def _line(message: Message) -> bytes:
 
 
 def _keep_alive(link: socket.socket) -> None:
-    """A node that loses power closes nothing. Notice it in two minutes, which outlasts a passing network fault."""
+    """A node that is cut off closes nothing. Both sides must end their ranks before the keeper frees its pod."""
     link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    options = {"NODELAY": 1, "KEEPIDLE": 30, "KEEPINTVL": 15, "KEEPCNT": 6, "USER_TIMEOUT": 120_000}
+    options = {"NODELAY": 1, "KEEPIDLE": 10, "KEEPINTVL": 5, "KEEPCNT": 6, "USER_TIMEOUT": SILENT_S * 1000}
     for name, value in options.items():
         with contextlib.suppress(AttributeError, OSError):
             link.setsockopt(socket.IPPROTO_TCP, getattr(socket, f"TCP_{name}"), value)

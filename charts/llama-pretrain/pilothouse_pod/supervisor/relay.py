@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
-from pilothouse_pod.formats.artifact_format import KINDS
+from pilothouse_pod.formats.artifact_format import ECHO, KINDS, Failure
 from pilothouse_pod.supervisor import messages, verdict
 
 Message = dict[str, Any]
@@ -14,6 +14,7 @@ _LAST = (len(KINDS), 0.0)
 class Relay:
     def __init__(self) -> None:
         self._best: dict[str, tuple[tuple[int, float], Message]] = {}
+        self._alike: dict[str, set[str]] = {}  # nodes, by cause
         self._notes: set[Hashable] = set()
         self._notes_since = 0.0
 
@@ -38,13 +39,25 @@ class Relay:
                 return None if repeated else (note[0], note[1] is None)
             case messages.Failed(failure):
                 standing = verdict.standing(failure)
+                if failure.kind != ECHO and self._is_among_the_first(failure):
+                    self._improves(topic, standing, message)
+                    return topic, failure.cause, failure.node
             case messages.Lost(pod, node, at):
                 topic, standing = messages.FAILED, verdict.standing(verdict.peer_lost(pod, node, at))
             case messages.Goodbye() if messages.STOPPING not in self._best:
                 return None  # it tells the others something only while they are saving
             case None if topic != messages.FAILED:
                 return None
-        if topic in self._best and standing >= self._best[topic][0]:
-            return None
-        self._best[topic] = standing, message
-        return str(topic)
+        return str(topic) if self._improves(topic, standing, message) else None
+
+    def _improves(self, topic: str, standing: tuple[int, float], message: Message) -> bool:
+        if better := topic not in self._best or standing < self._best[topic][0]:
+            self._best[topic] = standing, message
+        return better
+
+    def _is_among_the_first(self, failure: Failure) -> bool:
+        """A few nodes that fail alike are enough to show that none of them is to blame."""
+        nodes = self._alike.setdefault(failure.cause, set())
+        if new := failure.node not in nodes and len(nodes) <= verdict.ALIKE_NAMED:
+            nodes.add(failure.node)
+        return new

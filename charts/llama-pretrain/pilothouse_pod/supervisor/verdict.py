@@ -1,6 +1,7 @@
 """How an attempt ends: what the pods have told each other, and the one exit code that follows from it."""
 
 import dataclasses
+import re
 import time
 from dataclasses import dataclass, field
 
@@ -8,6 +9,9 @@ from pilothouse_pod.formats import exit_codes
 from pilothouse_pod.formats.artifact_format import ECHO, FATAL, FAULT, KINDS, UNKNOWN, Exit, Failure
 from pilothouse_pod.monitors.watchdog import HANG
 from pilothouse_pod.node.pod import Pod
+
+ALIKE_NAMED = 3
+DISPLACED = "displaced"
 
 
 def stopped_early(step: int | None, steps: int) -> Failure:
@@ -43,11 +47,16 @@ def peer_lost(pod: str, node: str, at: float = 0.0) -> Failure:
         cause="peer_lost",
         kind=FAULT,
         summary=f"Pod {pod} vanished without a word: it was killed, or its node or network failed.",
-        advice=f"Look at the events of node {node}. If it fails again, add it to avoidNodes.",
+        advice=f"Look at the events of node {node}. If it fails again: `pilothouse nodes quarantine {node}`.",
         at=at or time.time(),
         pod=pod,
         node=node,
     )
+
+
+def displaced() -> Failure:
+    summary = "A later attempt has taken over the checkpoint folder, so this pod was given up while it was cut off."
+    return Failure(cause=DISPLACED, kind=FAULT, summary=summary)
 
 
 def unexplained(code: int) -> Failure:
@@ -87,7 +96,15 @@ class Verdicts:
 
     @property
     def hung(self) -> bool:
-        return any(failure.cause == HANG for failure, _ in self.failures)
+        return self.include(HANG)
+
+    def include(self, cause: str) -> bool:
+        return any(failure.cause == cause for failure, _ in self.failures)
+
+    def have_seen(self, own: Failure) -> bool:
+        """Whether another pod has reported the same error, but for its numbers."""
+        shapes = {(failure.cause, re.sub(r"\d+", "", failure.evidence)) for failure, _ in self.failures}
+        return (own.cause, re.sub(r"\d+", "", own.evidence)) in shapes
 
     def exit(self, pod: Pod, launcher_code: int | None, finished: bool, at: float = 0.0) -> Exit:
         """`finished`: the last step was seen, so an interruption came too late to matter."""
@@ -96,7 +113,11 @@ class Verdicts:
         if best and (best[0].kind == FATAL or not self.interrupted):
             failure, code = best
             restarts = exit_codes.restarts(code, pod.restart_attempt, pod.run.resilience.max_restarts)
-            return dataclasses.replace(ended, outcome="failed", code=code, failure=failure, will_restart=restarts)
+            nodes = {other.node for other, _ in self.failures if other.cause == failure.cause and other.kind != ECHO}
+            alike = tuple(sorted(nodes - {failure.node})[:ALIKE_NAMED])
+            return dataclasses.replace(
+                ended, outcome="failed", code=code, failure=failure, alike=alike, will_restart=restarts
+            )
         # A trainer that saved and left on SIGTERM exits 0, which the Job would take for the end of training.
         if self.interrupted and not (finished and launcher_code == 0):
             return dataclasses.replace(ended, outcome="interrupted", code=exit_codes.INTERRUPTED)
@@ -104,12 +125,11 @@ class Verdicts:
 
 
 def describe(ended: Exit) -> str:
-    """For the log and the termination message."""
+    """For the log and the termination message, which the keeper reads: keep the form of its lines."""
     if not (failure := ended.failure):
         return "Interrupted: a pod was told to stop." if ended.outcome == "interrupted" else "Succeeded."
     rank = "" if failure.rank is None else f", rank {failure.rank}"
     lines = [f"Failed ({failure.cause}): {failure.summary}", f"Where: pod {failure.pod}, node {failure.node}{rank}"]
-    lines += [
-        f"{title}: {text}" for title, text in (("Evidence", failure.evidence), ("Advice", failure.advice)) if text
-    ]
+    details = {"Alike": ", ".join(ended.alike), "Evidence": failure.evidence, "Advice": failure.advice}
+    lines += [f"{title}: {text}" for title, text in details.items() if text]
     return "\n".join(lines)

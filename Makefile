@@ -4,10 +4,10 @@ CHART := charts/llama-pretrain
 PIP := .venv/bin/pip install --quiet --constraint constraints.txt
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 .DEFAULT_GOAL := help
-.PHONY: help setup demo deploy test test-quick lint format generate bench clean
+.PHONY: help setup demo deploy test test-quick e2e lint format generate bench clean
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 .venv/.base: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
@@ -62,6 +62,15 @@ test: setup .tools/bridge/.complete .tools/smollm2/.complete ## Run the tests
 
 test-quick: setup ## Run the tests that need no pods, torch or API server, in under 2 minutes
 	.venv/bin/pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
+
+# It breaks nodes, so a KUBECONFIG that is merely in the environment will not do.
+e2e: setup ## Break nodes under smoke runs: KUBECONFIG=… FAULTS=SCRIPT QUEUE=… BUCKET=… [PLATFORM NAMESPACE DEPLOY ARGS]
+	@test "$(origin KUBECONFIG)" = "command line" -a -f "$$KUBECONFIG" -a -x "$$FAULTS" -a -n "$$QUEUE" -a -n "$$BUCKET" || \
+		{ echo "make e2e needs KUBECONFIG=FILE FAULTS=EXECUTABLE QUEUE=… BUCKET=…; see docs/testing.md" >&2; exit 2; }
+	PILOTHOUSE_TEST_KUBECONFIG="$$(realpath "$$KUBECONFIG")" PILOTHOUSE_TEST_FAULTS="$$(realpath "$$FAULTS")" \
+		PILOTHOUSE_TEST_NAMESPACE="$$NAMESPACE" \
+		PILOTHOUSE_TEST_DEPLOY="--platform $${PLATFORM:-a4x} --queue $$QUEUE --bucket $$BUCKET $$DEPLOY" \
+		.venv/bin/pytest tests/e2e --verbose --capture=tee-sys $(ARGS)
 
 lint: setup ## Run ruff, mypy, the import rules, shellcheck and helm lint
 	.venv/bin/ruff check .

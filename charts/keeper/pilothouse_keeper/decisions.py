@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from pilothouse_keeper import fit, records, repairs
-from pilothouse_keeper.evidence import CRITICAL_XID, MAINTENANCE, gke_mark
+from pilothouse_keeper.evidence import gke_mark
 from pilothouse_keeper.objects import Object, condition, dig, has_ended, name_of, unix
 from pilothouse_keeper.repairs import Repair
 from pilothouse_keeper.runs import Run, View
@@ -140,7 +140,7 @@ def _moves(view: View, run: Run, now: float) -> Iterator[Repair]:
         expected, stays = outlook(view, run, name, now), f"Left run {run.name} on the quarantined node {name}."
         if fit.tolerates(pod["spec"].get("tolerations", []), records.TAINT):
             yield Repair("NotMoved", f"{stays} It tolerates the taint, and so would come back.", node, run)
-        elif expected.fate > (Fate.SWAP if record and record.cause in (MAINTENANCE, CRITICAL_XID) else Fate.REQUEUE):
+        elif expected.fate > (Fate.SWAP if record and record.lapses else Fate.REQUEUE):
             yield Repair("NotMoved", f"{stays} {expected.words} Staying loses less.", node, run, (), expected.counts_on)
         else:
             yield replace(repairs.evict(pod, node, run, expected.words), counts_on=expected.counts_on)
@@ -149,10 +149,5 @@ def _moves(view: View, run: Run, now: float) -> Iterator[Repair]:
 def _recovered(view: View, now: float) -> Iterator[Repair]:
     for node in view.nodes.values():
         record = records.quarantine_of(node)
-        if (
-            record
-            and record.cause in (MAINTENANCE, CRITICAL_XID)
-            and condition(node, "Ready")
-            and not gke_mark(node, now)
-        ):
+        if record and record.lapses and condition(node, "Ready") and not gke_mark(node, now):
             yield repairs.release(node, f"GKE no longer marks it ({record.cause}).", None)

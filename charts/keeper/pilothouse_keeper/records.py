@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from pilothouse_keeper.evidence import Sighting
+from pilothouse_keeper.evidence import CRITICAL_XID, MAINTENANCE, Sighting
 from pilothouse_keeper.objects import Object, annotation, dig
 
 TAINT = {"key": "pilothouse/quarantined", "effect": "NoSchedule"}
@@ -25,6 +25,11 @@ class Quarantine:
     by: str  # KEEPER, or the command that did it
     run: str = ""  # the JobSet's UID
     at: float  # Unix time, of the release once there has been one
+
+    @property
+    def lapses(self) -> bool:
+        """With GKE's mark."""
+        return self.cause in (MAINTENANCE, CRITICAL_XID)
 
 
 def is_quarantined(node: Object) -> bool:
@@ -67,6 +72,7 @@ def _load(kind: type[T], data: Any) -> T | None:
     """None for what someone has edited out of shape. A later release's fields are passed over."""
     try:
         types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(kind)}
-        return kind(**{name: types[name](data[name]) for name in types if name in data})
+        record = kind(**{name: types[name](data[name]) for name in types if name in data})
+        return record if 0 <= record.at < 1e11 else None
     except (TypeError, ValueError, OverflowError):
         return None

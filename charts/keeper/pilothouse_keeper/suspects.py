@@ -51,9 +51,10 @@ def suspects(view: View, run: Run, now: float) -> Iterator[Suspect]:
     told = [seen for seen in view.told if seen.run == run.uid]
     known = {(seen.node, seen.attempt): seen for seen in (*told, *stored, *_fresh(view, run, now))}
     history = [seen for seen in known.values() if _counts(view, seen)]
+    ended = all(map(has_ended, run.pods))  # `heal` may come to it the next morning
     said: set[tuple[str, int]] = set()
     for last in {seen.node: seen for seen in sorted(history, key=lambda seen: seen.attempt)}.values():
-        if now - last.at < FRESH_S and (last.cause, last.attempt) not in said:
+        if (now - last.at < FRESH_S or (told and ended)) and (last.cause, last.attempt) not in said:
             if (suspect := _judge(view, run, last, history, now)) and suspect.ground is Ground.ALIKE:
                 said.add((last.cause, last.attempt))
             yield from [suspect] if suspect else ()
@@ -105,7 +106,7 @@ def _judge(view: View, run: Run, last: Sighting, history: list[Sighting], now: f
     def found(ground: Ground, account: str, others: tuple[str, ...] = ()) -> Suspect:
         return Suspect(last.node, run, ground, last.cause, account, others)
 
-    what = f"{last.cause} in run {run.name}, pod {last.pod}" + (f": {last.evidence}" if last.evidence else "")
+    what = f"{last.cause} in run {run.name}" + (f", pod {last.pod}: {last.evidence}" if last.evidence else "")
     if _is_common(last, history, run):
         return found(Ground.ALIKE, f"Several nodes failed alike, which points to none of them ({what}).")
     before = [seen for seen in history if (seen.node, seen.attempt) == (last.node, last.attempt - 1)]

@@ -33,6 +33,8 @@ COMMANDS = {
         "pause": ("control:pause", "Give a run's GPUs back, keeping the release."),
         "resume": ("control:resume", "Queue a paused run again."),
         "delete": ("control:delete", "Remove a release, keeping its artifacts."),
+        "heal": ("nodes:heal", "Get a run off a dead or bad node."),
+        "nodes": ("nodes:nodes", "List, quarantine and release nodes."),
     },
     "Review": {
         "report": ("report:report", "Say how fast a run went."),

@@ -81,7 +81,7 @@ def _follow(cluster: Cluster, name: str, write: Callable[[str], None]) -> tuple[
     def tell(text: str) -> None:
         write(printable(f"{time.strftime('%H:%M:%S')} {text}"))
 
-    sentence, step = "", None
+    sentence, repair, step = "", "", None
     for state, progress in watch(cluster, name, say):
         if progress.step not in (None, step):
             step = progress.step
@@ -90,6 +90,8 @@ def _follow(cluster: Cluster, name: str, write: Callable[[str], None]) -> tuple[
             line = ""
         if line and state.finished:
             tell(line)
+        if state.last_repair not in ("", repair):
+            tell(repair := state.last_repair)
         if state.sentence != sentence:
             sentence = state.sentence
             tell(f"{name}: {sentence}")
@@ -115,6 +117,7 @@ def _details(state: State, progress: Progress) -> list[tuple[str, str]]:
         ("Size", size + (f", queue {state.queue}" if state.queue else "") + f", created {_age(state)} ago"),
         ("Stages", ", ".join(state.stages) if len(state.stages) > 1 else ""),
         ("Restarts", restarts + (f", and {counted(state.preemptions, 'preemption')}" if state.preemptions else "")),
+        ("Repair", state.last_repair),
         ("Progress", _step(progress) or _no_step(state, progress)),
         ("Speed", _speed(progress)),
         ("Time left", _time_left(progress).removesuffix(" left")),

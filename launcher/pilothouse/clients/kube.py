@@ -18,6 +18,7 @@ from pilothouse.clients import kube_config
 from pilothouse.clients.kube_kinds import ACCESS_REVIEW, POD, Kind, Object, dig, name_of
 from pilothouse.clients.request import Target
 from pilothouse.errors import InputError, PilothouseError
+from pilothouse_keeper.repairs import Write
 
 CONNECT_S = 7.0  # for credentials and the first answer; with start-up, an error comes within 10 s
 READ_S = 30.0
@@ -163,6 +164,11 @@ class Cluster:
     def patch(self, kind: Kind, name: str, change: Object) -> None:
         self._json("PATCH", self._path(kind, None, name), body=change)
 
+    def send(self, write: Write) -> None:
+        self._json(
+            write.method, self._path(write.kind, write.namespace, write.name, write.subresource), body=write.body
+        )
+
     def allows(self, verb: str, kind: Kind, subresource: str = "") -> bool:
         attributes = {"verb": verb, "group": kind.group, "resource": kind.plural, "subresource": subresource}
         review = {"spec": {"resourceAttributes": {**attributes, "namespace": self.namespace}}}
@@ -189,16 +195,13 @@ class Cluster:
         """A container's lines, each after the kubelet's time and a space."""
         query = {"container": container, "timestamps": "true", "tailLines": tail, "sinceTime": since}
         query["follow"] = "true" if follow else None
-        return self._lines(self._path(POD, None, pod) + "/log", query, QUIET_LOG_S if follow else CONNECT_S)
+        return self._lines(self._path(POD, None, pod, "log"), query, QUIET_LOG_S if follow else CONNECT_S)
 
-    def _path(self, kind: Kind, namespace: str | None = None, name: str = "") -> str:
+    def _path(self, kind: Kind, namespace: str | None = None, name: str = "", subresource: str = "") -> str:
         version = self.version_of(kind)
         if not version:
             raise NotServed(kind)
-        namespace = self.namespace if namespace is None else namespace
-        parts = ["apis", kind.group, version] if kind.group else ["api", version]
-        parts += ["namespaces", namespace] if kind.namespaced and namespace else []
-        parts += [kind.plural, name] if name else [kind.plural]
+        parts = kind.path(version, self.namespace if namespace is None else namespace, name, subresource)
         return "/" + "/".join(quote(part, safe="") for part in parts)
 
     def _json(self, method: str, path: str, query: Object | None = None, body: Object | None = None) -> Object:

@@ -9,6 +9,7 @@ from pilothouse.operate.snapshot import QUEUE, Snapshot
 
 _ADMIN = f"have an administrator follow {ADMIN_PAGE}"
 _DOCTOR = "`pilothouse doctor` with the run's recipe compares it with the nodes"
+_NO_SPARE = "it goes on by itself when a node returns, is added or is released; `pilothouse nodes` shows which are out"
 # Pattern, whether waiting helps, the reason, and the advice. Kueue lists a reason for each flavor, and one flavor is
 # enough, so the reasons that pass with time come first.
 _REASONS: tuple[tuple[str, bool | None, str, str], ...] = (
@@ -123,9 +124,12 @@ def explain_waiting(snapshot: Snapshot) -> Headline:
             advice = "that timeout also covers the stages before training; run a long import alone (docs/finetune.md)"
         return Headline("queued", sentence, advice, None)
     opening = _eviction(workload)
+    lost_node = dig(condition(workload, "Evicted"), "reason") == "NodeFailures"
     for pattern, helps, reason, advice in _REASONS:
         if match := re.search(pattern, message):
             text = clause(reason.format(*match.groups(default="")).replace(", on top of 0 for earlier stages", ""))
+            if lost_node and "topology" in message:  # whatever else it says of the nodes that are left
+                return Headline("queued", f"{opening} in queue {queue}: {text}.", _NO_SPARE, None)
             if helps is False:
                 return Headline("blocked", f"Cannot be admitted: {text}.", advice, False)
             return Headline("queued", f"{opening or 'Waiting'} in queue {queue}: {text}.", advice, helps)
@@ -139,6 +143,10 @@ def explain_waiting(snapshot: Snapshot) -> Headline:
 
 def _eviction(workload: Object | None) -> str:
     reason = dig(condition(workload, "Evicted"), "reason", default="Deactivated")
+    if reason == "NodeFailures":
+        said = clause(dig(condition(workload, "Evicted"), "message"))
+        nodes = re.search(r"(?:node\(s\)|including): ([\w.,\- ]+)", said)
+        return f"Evicted, with no spare to swap for {f'node {nodes[1]}' if nodes else 'a lost node'}, and waiting again"
     if reason == "Preempted":
         return "Preempted by another workload, and waiting again"
     return "" if reason.startswith("Deactivated") else f"Evicted ({reason}), and waiting again"

@@ -22,6 +22,7 @@ from pilothouse.operate.snapshot import (
     read_workload,
 )
 from pilothouse.operate.state import State, state_of
+from pilothouse_keeper.objects import ALIVE
 
 HOLDS_NODES = ("starting", "stuck", "running", "restarting")
 _LOOK_EVERY_S = 1.0
@@ -95,8 +96,7 @@ def remove(release: Release) -> None:
 def wait_until_stopped(cluster: Cluster, name: str, timeout_s: float) -> None:
     """Pods outlive a pause or a deletion by their grace period, in which they may save a checkpoint."""
     deadline = time.monotonic() + timeout_s
-    alive = "status.phase!=Succeeded,status.phase!=Failed"
-    while left := cluster.items(kinds.POD, labels=f"{JOBSET_NAME}={name}", fields=alive):
+    while left := cluster.items(kinds.POD, labels=f"{JOBSET_NAME}={name}", fields=ALIVE):
         if time.monotonic() >= deadline:
             raise PilothouseError(f"{name} still has {counted(len(left), 'pod')} after {timeout_s:g} s")
         time.sleep(_LOOK_EVERY_S + len(left) / 100)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from pilothouse.clients.kube_kinds import Object, dig, name_of
+from pilothouse_keeper.objects import GPU as GPU
 
-GPU = "nvidia.com/gpu"
 CHANNEL_CLASS = "compute-domain-default-channel.nvidia.com"
 _TOPOLOGY = "kueue.x-k8s.io/podset-"
 

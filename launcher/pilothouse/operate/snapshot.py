@@ -9,16 +9,17 @@ from pilothouse.clients.kube_kinds import Kind, Object, condition, dig, label, n
 from pilothouse.errors import InputError
 from pilothouse.operate.requirements import PodSet, pod_sets
 from pilothouse.values.rendering import run_of
+from pilothouse_keeper.objects import ATTEMPT as ATTEMPT
+from pilothouse_keeper.objects import INDEX as INDEX
+from pilothouse_keeper.objects import JOB_UID as JOB_UID
+from pilothouse_keeper.objects import JOBSET_NAME as JOBSET_NAME
+from pilothouse_keeper.objects import JOBSET_UID
+from pilothouse_keeper.objects import OURS as OURS
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Run
 
-OURS = "app.kubernetes.io/part-of=pilothouse"
-JOBSET_NAME = "jobset.sigs.k8s.io/jobset-name"
 STAGE = "jobset.sigs.k8s.io/replicatedjob-name"
-ATTEMPT = "jobset.sigs.k8s.io/restart-attempt"
-INDEX = "batch.kubernetes.io/job-completion-index"
 QUEUE = "kueue.x-k8s.io/queue-name"
-JOB_UID = "kueue.x-k8s.io/job-uid"
 
 
 class NoSuchRun(InputError):
@@ -31,7 +32,7 @@ class Snapshot:
     jobset: Object
     workload: Object | None = None
     jobs: list[Object] = field(default_factory=list)
-    pods: list[Object] = field(default_factory=list)  # at least the pending and failed ones, and the printer
+    pods: list[Object] = field(default_factory=list)  # at least the pending, failed and lingering ones, and the printer
     events: list[Object] = field(default_factory=list)  # warnings
     queue_exists: bool | None = None  # None: not looked up
     run: Run | None = None
@@ -83,7 +84,7 @@ def newest(objects: list[Object]) -> Object | None:
 
 def belongs_to(jobset: Object, child: Object) -> bool:
     """False for what an earlier release of the same name has left behind."""
-    return label(child, "jobset.sigs.k8s.io/jobset-uid") in ("", jobset["metadata"]["uid"])
+    return label(child, JOBSET_UID) in ("", jobset["metadata"]["uid"])
 
 
 def artifacts_of(jobset: Object) -> str:
@@ -133,6 +134,19 @@ class _Lister:
 
 # Healthy pods are the bulk of a large run, and their Job has already counted them.
 _UNWELL = "status.phase!=Running,status.phase!=Succeeded"
+_RUNNING = "status.phase=Running"
+
+
+def _may_linger(job: Object) -> bool:
+    """Whether a pod that counts as running may be on a dead node."""
+    status = job.get("status") or {}
+    short = status.get("active", 0) > status.get("ready", 0) > 0
+    return bool(
+        short
+        or status.get("terminating")
+        or condition(job, "FailureTarget")
+        or dig(job, "metadata", "deletionTimestamp")
+    )
 
 
 def read_snapshot(cluster: Cluster, name: str) -> Snapshot:
@@ -141,6 +155,8 @@ def read_snapshot(cluster: Cluster, name: str) -> Snapshot:
     stage, mine, listed = current_stage(jobset), f"{JOBSET_NAME}={name}", _Lister(cluster)
     workload = newest(listed(kinds.WORKLOAD, f"{JOB_UID}={jobset['metadata']['uid']}"))
     jobs, pods = listed(kinds.JOB, mine), listed(kinds.POD, mine, _UNWELL)
+    if any(map(_may_linger, jobs)):
+        pods += listed(kinds.POD, mine, _RUNNING)
     printers = listed(kinds.POD, f"{mine},{STAGE}={stage.name},{INDEX}={printer_index(run, stage.count)}")
     queue_exists, events = None, []
     if not is_finished(jobset):
@@ -168,7 +184,10 @@ def read_all(cluster: Cluster, namespace: str | None = None) -> list[Snapshot]:
     listed = _Lister(cluster, namespace)
     workloads = _grouped(listed(kinds.WORKLOAD, JOB_UID, paged=True), JOB_UID)
     jobs = _grouped(listed(kinds.JOB, JOBSET_NAME, paged=True), JOBSET_NAME)
-    pods = _grouped(listed(kinds.POD, JOBSET_NAME, _UNWELL, paged=True), JOBSET_NAME)
+    found = listed(kinds.POD, JOBSET_NAME, _UNWELL, paged=True)
+    if doubtful := sorted({name for (_, name), own in jobs.items() if any(map(_may_linger, own))}):
+        found += listed(kinds.POD, f"{JOBSET_NAME} in ({','.join(doubtful)})", _RUNNING, paged=True)
+    pods = _grouped(found, JOBSET_NAME)
     events = listed(kinds.EVENT, fields="type=Warning", paged=True)
     queues = {(queue["metadata"]["namespace"], name_of(queue)) for queue in listed(kinds.LOCAL_QUEUE, paged=True)}
     snapshots = []

@@ -1,10 +1,11 @@
 """A run's state, decided from a snapshot of its objects."""
 
+import time
 from dataclasses import dataclass
 
 from pilothouse.clients.kube import Cluster
 from pilothouse.clients.kube_kinds import Object, condition, dig, label
-from pilothouse.operate import pods
+from pilothouse.operate import node_trouble, pods
 from pilothouse.operate.admission import explain_waiting
 from pilothouse.operate.findings import counted
 from pilothouse.operate.headlines import Headline, Phase, clause
@@ -46,6 +47,8 @@ class State:
     created_at: str = ""
     artifacts: str = ""
     hidden: tuple[str, ...] = ()  # kinds that the user may not read
+    bad_node: str = ""  # one that looks faulty and is not quarantined; only `status` looks for it
+    last_repair: str = ""  # what the keeper or `heal` last said about the run, within the hour
 
     @property
     def finished(self) -> bool:
@@ -84,6 +87,7 @@ def explain(snapshot: Snapshot) -> State:
         created_at=jobset["metadata"]["creationTimestamp"],
         artifacts=artifacts_of(jobset),
         hidden=snapshot.hidden,
+        last_repair=next((str(event.get("message")) for event in node_trouble.repairs_told(snapshot)), ""),
     )
 
 
@@ -95,6 +99,8 @@ def _verdict(snapshot: Snapshot) -> Headline:
         return Headline("succeeded", "Completed successfully.", _review("report", snapshot))
     if dig(jobset, "metadata", "deletionTimestamp"):
         return Headline("deleting", "Being deleted; its pods are stopping.")
+    if stuck := node_trouble.stuck_pods(snapshot, time.time()):
+        return stuck
     suspended, queued = dig(jobset, "spec", "suspend"), label(jobset, QUEUE)
     if dig(workload, "spec", "active") is False or (suspended and not queued):
         return _pause(snapshot)

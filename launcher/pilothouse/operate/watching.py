@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from pilothouse.clients.kube import ApiError, Cluster, Unreachable
 from pilothouse.clients.kube_kinds import JOBSET
+from pilothouse.operate.node_trouble import bad_node
 from pilothouse.operate.progress import Progress, read_progress
 from pilothouse.operate.snapshot import NoSuchRun, Snapshot, read_snapshot
 from pilothouse.operate.state import State, explain
@@ -38,6 +40,12 @@ class Outage:
 
 def look(cluster: Cluster, snapshot: Snapshot) -> tuple[State, Progress]:
     state = explain(snapshot)
+    if state.phase in ("starting", "running", "restarting", "failed") and (
+        found := bad_node(cluster, snapshot, time.time())
+    ):
+        state = replace(
+            state, bad_node=found[0], advice="; ".join(filter(None, (found[1], state.advice))), waiting_helps=None
+        )
     return state, read_progress(cluster, snapshot, running=state.phase == "running")
 
 

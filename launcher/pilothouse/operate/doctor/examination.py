@@ -36,6 +36,7 @@ def examine(cluster: Cluster, rendered: Rendered) -> list[Finding]:
         lambda: _guarded("queue", f"LocalQueue {visit.queue_name}", visit.check_queue),
         visit.check_mappings,
         lambda: _guarded("nodes", "the nodes", visit.check_nodes),
+        lambda: _guarded("keeper", "the keeper's Deployment", visit.check_keeper) if visit.unattended else [],
         visit.check_drivers,
         visit.check_references,
         lambda: access_checks.dry_run(cluster, rendered),
@@ -61,6 +62,7 @@ class _Visit:
         self.classes = sorted({name for pods in self.all_pods for name in requirements.devices(pods, rendered.objects)})
         self.queue_name = label(rendered.jobset, "kueue.x-k8s.io/queue-name")
         self.has_kueue = bool(cluster.version_of(kinds.LOCAL_QUEUE))
+        self.unattended = rendered.run.mode == "train"
         self.namespace_labels: dict[str, str] | None = None
 
     @functools.cached_property
@@ -177,8 +179,11 @@ class _Visit:
         queue = unless_forbidden(lambda: self.queue, None)
         flavors = queue.flavors_for(self.trainers) if queue else []
         tolerations = [toleration for f in flavors for toleration in dig(f, "spec", "tolerations", default=[])]
-        findings = node_checks.check_nodes(self.trainers, self.nodes, tolerations)
+        findings = node_checks.check_nodes(self.trainers, self.nodes, tolerations, needs_spare=self.unattended)
         return findings if self.queue_name else findings[:1]  # only Kueue places pods by rack
+
+    def check_keeper(self) -> list[Finding]:
+        return [installation.check_keeper(installation.find_keeper(self.cluster), self.cluster.namespace)]
 
     def check_drivers(self) -> list[Finding]:
         drivers = sorted({source["driver"] for source in requirements.volumes(self.all_pods, "csi")})

@@ -1,4 +1,4 @@
-"""The JobSet and Kueue controllers: their versions and Kueue's configuration, as far as the user may read them."""
+"""JobSet, Kueue and the keeper: their versions and configuration, as far as the user may read them."""
 
 import re
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ from pilothouse.clients.kube_kinds import CONFIG_MAP, DEPLOYMENT, Object, condit
 from pilothouse.errors import InputError
 from pilothouse.files.yaml_files import parse_yaml
 from pilothouse.operate.findings import ADMIN_PAGE, Finding
+from pilothouse_keeper.repairs import COMPONENT
 
 KUEUE_CONFIG = "kueue-manager-config"
 # Product -> the oldest release that has what the chart asks of it, and what that is.
@@ -106,3 +107,34 @@ def check_controller(controller: Controller, api: str) -> Finding:
     if not version:
         return Finding(check, "ok", f"{api} is served; the controller's version could not be read")
     return Finding(check, "ok", f"{product} {version} serves {api}")
+
+
+def find_keeper(cluster: Cluster) -> Object | None:
+    """Raises Forbidden if the user may look for it nowhere."""
+    try:  # a Role that names the Deployment allows this list too
+        return next(
+            iter(cluster.items(DEPLOYMENT, fields=f"metadata.name={COMPONENT}", namespace=ALL_NAMESPACES)), None
+        )
+    except Forbidden:
+        return cluster.get(DEPLOYMENT, COMPONENT, "pilothouse")
+
+
+def check_keeper(keeper: Object | None, namespace: str) -> Finding:
+    def warning(what: str, fix: str) -> Finding:
+        return Finding("keeper", "warning", f"{what}, so a dead or bad node will stop the run until someone acts", fix)
+
+    if not keeper:
+        return warning(
+            "the cluster has no keeper", "helm install keeper charts/keeper -n pilothouse --create-namespace"
+        )
+    flags = [word for container in _containers(keeper) for word in container.get("args") or []]
+    namespaces = [word.partition("=")[2] for word in flags if word.startswith("--namespace=")]
+    if namespace not in (namespaces or [namespace]):
+        return warning(
+            f"the keeper does not look after namespace {namespace}", "have it added to the keeper's `namespaces`"
+        )
+    if "--dry-run" in flags:
+        return warning("the keeper is in a dry run", "have it upgraded with --set dryRun=false")
+    if not dig(keeper, "status", "availableReplicas"):
+        return warning("the keeper is not running", f"kubectl describe pods -n {keeper['metadata']['namespace']}")
+    return Finding("keeper", "ok", f"the keeper looks after namespace {namespace}")

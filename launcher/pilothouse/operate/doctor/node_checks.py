@@ -2,14 +2,18 @@
 
 from collections import Counter
 
-from pilothouse.clients.kube_kinds import Object, condition, dig, label, name_of
+from pilothouse.clients.kube_kinds import Object, dig, label
 from pilothouse.operate.findings import Finding, counted
 from pilothouse.operate.requirements import PodSet, quantity
+from pilothouse_keeper.fit import matches as matches
+from pilothouse_keeper.fit import outage, suits_affinity
+from pilothouse_keeper.records import TAINT
 
 _FIXES = {
     "not ready": "repair the nodes that are not ready",
     "cordoned": "uncordon nodes",
     "excluded": "widen targetNodes, targetNodepools, avoidNodes or affinity",
+    "quarantined": "release nodes that are sound again (`pilothouse nodes`)",
     "tainted": "add the taint to `tolerations`",
     "short": "check the GPU driver and device plugin, and workload.resources",
 }
@@ -19,7 +23,9 @@ def selector_of(pods: PodSet) -> str:
     return ",".join(f"{key}={value}" for key, value in dig(pods.spec, "nodeSelector", default={}).items())
 
 
-def check_nodes(pods: PodSet, nodes: list[Object], flavor_tolerations: list[Object]) -> list[Finding]:
+def check_nodes(
+    pods: PodSet, nodes: list[Object], flavor_tolerations: list[Object], *, needs_spare: bool = False
+) -> list[Finding]:
     """`nodes` are those that match the pods' selector. Nothing here is an error, as nodes come and go."""
     if not nodes:
         fix = "nothing, if the node pool scales from zero; otherwise create it, or check --platform and nodeSelector"
@@ -34,52 +40,20 @@ def check_nodes(pods: PodSet, nodes: list[Object], flavor_tolerations: list[Obje
         fixes = [fix for word, fix in _FIXES.items() if any(reason.startswith(word) for reason in reasons)]
         fix = "; or ".join([*fixes, "add nodes", "lower workload.gpus"])
         return [Finding("nodes", "warning", summary + (f" ({detail})" if detail else ""), fix)]
-    return [Finding("nodes", "ok", summary), *_check_racks(pods, usable)]
+    racks = _check_racks(pods, usable)
+    fits = all(finding.level == "ok" for finding in racks)
+    return [Finding("nodes", "ok", summary), *racks, *([_check_spares(pods, usable)] if needs_spare and fits else [])]
 
 
 def _obstacle(node: Object, pods: PodSet, tolerations: list[Object]) -> str:
-    if not condition(node, "Ready"):
-        return "not ready"
-    if dig(node, "spec", "unschedulable"):
-        return "cordoned"
-    required = dig(pods.spec, "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution", default={})
-    terms = required.get("nodeSelectorTerms")
-    if terms and not any(_term_matches(term, node) for term in terms):
+    if reason := outage(node, tolerations):
+        return "quarantined" if reason.endswith(TAINT["key"]) else reason
+    if not suits_affinity(node, pods.spec):
         return "excluded by the run's affinity"
-    for taint in dig(node, "spec", "taints", default=[]):
-        if taint["effect"] != "PreferNoSchedule" and not any(_tolerates(t, taint) for t in tolerations):
-            return f"tainted {taint['key']}"
     for resource, amount in pods.requests().items():
         if quantity(dig(node, "status", "allocatable", resource, default=0)) < amount:
             return f"short of {resource}"
     return ""
-
-
-def _tolerates(toleration: Object, taint: Object) -> bool:
-    if any(toleration.get(field) and toleration[field] != taint[field] for field in ("key", "effect")):
-        return False
-    return toleration.get("operator") == "Exists" or toleration.get("value", "") == taint.get("value", "")
-
-
-def _term_matches(term: Object, node: Object) -> bool:
-    return matches(term.get("matchExpressions") or [], dig(node, "metadata", "labels", default={})) and matches(
-        term.get("matchFields") or [], {"metadata.name": name_of(node)}
-    )
-
-
-def matches(expressions: list[Object], labels: dict[str, str]) -> bool:
-    """Whether the labels meet every expression of a selector."""
-
-    def meets(expression: Object) -> bool:
-        value, wanted = labels.get(expression.get("key", "")), expression.get("values") or []
-        operator = expression.get("operator", "")
-        if operator in ("Gt", "Lt"):
-            difference = quantity(value) - quantity(wanted[0]) if value and wanted else 0
-            return difference > 0 if operator == "Gt" else difference < 0
-        results = {"In": value in wanted, "NotIn": value not in wanted, "Exists": value is not None}
-        return results.get(operator, value is None)
-
-    return all(map(meets, expressions))
 
 
 def _check_racks(pods: PodSet, nodes: list[Object]) -> list[Finding]:
@@ -112,3 +86,19 @@ def _check_racks(pods: PodSet, nodes: list[Object]) -> list[Finding]:
         if fitting:
             fix += f", or set kueue.x-k8s.io/podset-slice-size to {fitting} in tasSettings.topologyRequest"
     return [Finding("racks", "ok", message) if fit * unit >= pods.count else Finding("racks", "warning", message, fix)]
+
+
+def _check_spares(pods: PodSet, nodes: list[Object]) -> Finding:
+    """Kueue replaces a node only from its own rack, and prefers the racks that a run fills best."""
+    size = int(quantity(pods.topology("slice-size")))
+    level = pods.topology("slice-required-topology") if size > 1 else pods.topology("required-topology")
+    unit = size if size > 1 else pods.count if level else 1
+    racks = Counter(label(node, level) for node in nodes)
+    full = sorted(rack for rack, count in racks.items() if count <= pods.count and not count % unit)
+    if not full:
+        return Finding(
+            "spares", "ok", "there is a spare node" + " in each rack" * bool(level) + ", unless other runs take it"
+        )
+    where = f" in {counted(len(full), 'rack')} ({', '.join(full[:4])}{', ...' * (len(full) > 4)})" if level else ""
+    message = f"the run may leave no spare node{where}, so one fault there would evict it until a node is back"
+    return Finding("spares", "warning", message, "repair or add nodes, or use fewer of each rack; see docs/keeper.md")

@@ -69,9 +69,7 @@ def test_a_run_leaves_a_killed_node(undisturbed_loss, site, tmp_path, index):
     node, killed_at = run.until_saved()[index], time.time()
     not_ready_at = site.break_node("kill", node)
     running_at = run.until_running_without(node)
-    print(
-        f"pod {index}'s node: NotReady after {not_ready_at - killed_at:.0f} s, running {running_at - not_ready_at:.0f} s later"
-    )
+    print(f"killed: NotReady after {not_ready_at - killed_at:.0f} s, running {running_at - not_ready_at:.0f} s later")
     assert running_at - not_ready_at <= ON_THE_SPARE_S
     assert run.final_loss() == undisturbed_loss
     assert "PodFreed" in run.events()

@@ -200,6 +200,24 @@ def test_an_unmapped_device_class_is_an_error_from_kueue_0_18(api):
         assert_only(problems(api), "error device-mapping: .*gate is off")
 
 
+def test_a_training_run_wants_a_keeper_and_a_spare_in_each_rack(api):
+    train = ("training.mode=train", "training.steps=100")
+    assert_only(problems(api, *train), "warning keeper: the cluster has no keeper.*helm install keeper")
+    keeper = controller("keeper", "1")
+    keeper["metadata"] = {"name": "pilothouse-keeper", "namespace": "default"}
+    made = api.create(keeper)
+    path = f"{api.path('apps/v1', 'Deployment')}/pilothouse-keeper"
+    assert_only(problems(api, *train), "warning keeper: the keeper is not running")
+    api.call(
+        "PATCH", f"{path}/status", {"status": dict.fromkeys(("replicas", "readyReplicas", "availableReplicas"), 1)}
+    )
+    assert problems(api, *train) == []
+    assert_only(problems(api, *train, "avoidNodes={node-18,node-19}"), r"warning spares: .* in 1 rack \(1\)")
+    for flag, said in (("--dry-run", "in a dry run"), ("--namespace=other", "not look after namespace training")):
+        made["spec"]["template"]["spec"]["containers"][0]["args"] = [flag]
+        assert said in installation.check_keeper(made, "training").message
+
+
 def test_an_old_jobset_is_named(api):
     with replaced(api, controller("jobset", "0.12.0"), controller("jobset", "0.9.1")):
         assert_only(problems(api), "warning jobset: JobSet 0.9.1 .*0.10 or later")
@@ -221,6 +239,9 @@ def test_the_pages_roles_suffice_and_what_is_hidden_is_unknown(api, monkeypatch)
     assert_only(problems(api, user="viewer"), *(f"unknown {check}" for check in hidden))
     bind("ClusterRoleBinding", resource="nodes")
     assert problems(api, user="viewer") == []
+    assert not [
+        text for text in problems(api, "training.mode=train", "training.steps=100", user="viewer") if "unknown" in text
+    ]
     options = ("--kubeconfig", api.kubeconfig_for("viewer"), "-n", "training")
     assert cli("deploy", "--name", "x", "--queue", "a4x", "--bucket", "logs", *options).code == 0
     FakeRun(api, "training", rendered(*HEADLINE), create=False).admit()

@@ -8,13 +8,14 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
-from operate_rig import FakeRun, Proxy, rendered
+from operate_rig import FakeRun, rendered
 
 from pilothouse.clients import kube, kube_config
 from pilothouse.clients.kube_kinds import CONFIG_MAP, JOBSET, name_of
 from pilothouse.clients.request import Target
 from pilothouse.errors import PilothouseError
 from support.commands import cli, free_port
+from support.proxy import Proxy
 
 
 def config(server, context="one", namespace=None, user=None):

@@ -6,13 +6,14 @@ from google.auth.credentials import AnonymousCredentials
 from google.cloud import storage
 from hypothesis import given
 from hypothesis import strategies as st
-from operate_rig import FakeRun, Proxy, rendered, script
+from operate_rig import FakeRun, rendered, script
 
 from pilothouse.operate import stored_logs
 from pilothouse.operate.live_logs import Cursor
 from pilothouse_pod.formats import jsonform
 from pilothouse_pod.formats.artifact_format import Exit, Start, StartId, timestamp
 from support.commands import cli, free_port
+from support.proxy import Proxy
 
 HEADLINE = ("queue=a4x", "artifacts.bucket=logs")
 FAILED = {"terminated": {"exitCode": 1}}

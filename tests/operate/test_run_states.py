@@ -162,3 +162,12 @@ def test_an_old_attempts_job_means_a_restart_is_under_way():
     snapshot = captured("restarted")
     snapshot.jobset["status"]["restarts"] = 2
     assert_state(explain(snapshot), "restarting", True, "Restart 2")
+
+
+def test_a_run_that_lost_a_node_and_has_no_spare_says_which_and_what_brings_it_back():
+    snapshot = captured("pending-topology")
+    said = "Workload was evicted as there was no replacement for unhealthy node(s): gke-7"
+    snapshot.workload["status"]["conditions"] += conditions(Evicted=[True, "NodeFailures", said])
+    state = explain(snapshot)
+    assert_state(state, "queued", None, "Evicted, with no spare to swap for node gke-7, and waiting again in queue")
+    assert "when a node returns" in state.advice

@@ -1,7 +1,7 @@
 import math
 
 import pytest
-from operate_rig import FakeRun, Proxy, conditions, rendered, script, step_line
+from operate_rig import FakeRun, conditions, rendered, script, step_line
 
 from pilothouse.cli.status import follow
 from pilothouse.clients import kube
@@ -11,6 +11,7 @@ from pilothouse.operate.progress import progress_in
 from pilothouse_pod.formats.artifact_format import Exit, Failure
 from pilothouse_pod.supervisor import verdict
 from support.commands import cli
+from support.proxy import Proxy
 
 HEADLINE = ("queue=a4x", "artifacts.bucket=logs")
 IN_USE = "couldn't assign flavors to pod set workload: insufficient unused quota for nvidia.com/gpu in flavor a4x, 32 more needed"  # noqa: E501

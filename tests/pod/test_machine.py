@@ -1,5 +1,6 @@
 """The supervisor's races, on a fake clock. A story is a list of events, between numbers of seconds that pass."""
 
+import dataclasses
 import signal
 
 import pytest
@@ -104,6 +105,7 @@ STORIES = {
         {"engine": "custom"},
         (143, None, 2),
     ),
+    "displaced in mid-save": ([READY, STEP, TERM, 5, events.Displaced()], {}, (143, None, 5)),
     "reports keep coming": ([READY, *[Failed(NIC, 1), 0.4] * 3, Failed(OOM, 42)], {}, (42, "oom", 1.7)),
     "and never stop": ([READY, *[Failed(NIC, 1), 0.4] * 20], {}, (1, "nic", 3)),
     "our log holds the cause of a peer's fault": ([READY, printed(OOM), Failed(NIC, 1)], {}, (42, "oom", 0.5)),
@@ -211,3 +213,11 @@ def test_any_order_of_events_ends_in_one_exit_with_the_launcher_ended(story):
     assert stage.machine.phase is Phase.DONE
     assert kinds.count(events.Launch) == kinds.count(events.End) <= kinds.count(events.Leave) == 1
     assert (stage.machine.exit.code == 0) == (stage.machine.exit.outcome == "succeeded")
+
+
+def test_a_pod_with_the_same_error_says_so_and_the_verdict_names_the_nodes_that_failed_alike():
+    theirs = dataclasses.replace(ODD, evidence="ValueError: rank 9", node="node-2", at=START - 1)
+    for evidence, alike in (("ValueError: rank 10", ("node-0",)), ("KeyError: handled", ())):
+        ours = printed(dataclasses.replace(ODD, evidence=evidence), certain=False)
+        stage = Stage([READY, ours, Failed(theirs, 1), 10])
+        assert (stage.machine.exit.failure.node, stage.machine.exit.alike) == ("node-2", alike)

@@ -169,3 +169,11 @@ def test_a_better_failure_does_not_let_a_stop_overtake_the_first(port):
             b"".join(line("a", **each) for each in (failed("unknown", 1), {"type": "stopping"}, failed("fault", 2)))
         )
         assert [json.loads(file.readline())["type"] for _ in range(2)] == [FAILED, "stopping"]
+
+
+def test_a_few_nodes_that_fail_alike_are_passed_on_though_they_are_no_better():
+    relay, reports = Relay(), [failed("fault", at) for at in range(1, 7)]
+    for number, report in enumerate(reports):
+        report["failure"]["node"] = f"node-{number}"
+    assert [relay.topic_of_news(report, 5) is not None for report in reports] == [True] * 4 + [False] * 2
+    assert relay.history == reports[:1]

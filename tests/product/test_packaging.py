@@ -48,6 +48,7 @@ def test_the_wheel_holds_both_packages_the_chart_and_the_recipes(wheel):
     assert {"pilothouse_pod/supervisor/loop.py", "pilothouse/chart/.helmignore", "pilothouse/chart/launcher.sh"} <= set(
         names
     )
+    assert "pilothouse_keeper/decisions.py" in names
     assert sum("/recipe_files/" in name for name in names) == len(all_recipes())
     assert not any("__pycache__" in name for name in names)
 
@@ -95,7 +96,9 @@ def test_the_packaged_chart_is_clean_and_installs_by_itself(apiserver, namespace
 def test_the_chart_and_the_command_have_one_version():
     version = yaml.safe_load((CHART / "Chart.yaml").read_text())["version"]
     assert sh(sys.executable, "-m", "pilothouse", "--version") == f"pilothouse {version}\n"
-    assert pilothouse.__version__ == version
+    assert (
+        pilothouse.__version__ == version == yaml.safe_load((ROOT / "charts/keeper/Chart.yaml").read_text())["version"]
+    )
 
 
 def test_help_imports_no_heavy_client():

@@ -5,8 +5,9 @@ import shutil
 import pytest
 
 from pilothouse.artifacts.runfolder import RunFolder
-from pilothouse.local.policy import job_failure, jobset_action
+from pilothouse.local.policy import JobFailure, job_failure, jobset_action
 from pilothouse.report.build import report_for
+from pilothouse_keeper.fit import tolerates
 from pilothouse_pod.formats import exit_codes
 from support.commands import chart
 from support.launchers import Recorder, run_script
@@ -151,3 +152,17 @@ def test_a_crash_is_no_success_even_if_the_launcher_exits_0(tmp_path, crash):
 def test_numbered_folders_count_as_progress_without_a_tracker(tmp_path):
     script = 'mkdir "$PILOTHOUSE_CHECKPOINT_DIR/iter_1$PILOTHOUSE_RESTART_ATTEMPT"; ((PILOTHOUSE_RESTART_ATTEMPT == 5))'
     assert run_script(script, tmp_path, TRAIN, pods=1).outcome.succeeded
+
+
+@pytest.mark.parametrize("condition", ["DisruptionTarget", "TerminatedByKueue"])
+def test_a_pod_that_kubernetes_or_kueue_ended_costs_no_restart(condition):
+    spec = chart().jobset["spec"]
+    job = spec["replicatedJobs"][0]["template"]["spec"]
+    assert {"type": condition, "status": "True"} in job["podFailurePolicy"]["rules"][0]["onPodConditions"]
+    said = f"Pod default/pod has condition {condition} matching FailJob rule at index 0"
+    assert (
+        jobset_action(spec["failurePolicy"], JobFailure("PodFailurePolicy", said))
+        == "RestartJobSetAndIgnoreMaxRestarts"
+    )
+    maintenance = {"key": "cloud.google.com/impending-node-termination", "effect": "NoSchedule"}
+    assert not tolerates(job["template"]["spec"]["tolerations"], maintenance)

@@ -3,19 +3,21 @@
 Each repair follows from the objects alone, so one that is cut short is taken up again. Do the first, then decide anew.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from pilothouse_keeper import fit, records, repairs
 from pilothouse_keeper.evidence import gke_mark
-from pilothouse_keeper.objects import Object, condition, dig, has_ended, name_of, unix
+from pilothouse_keeper.objects import Object, condition, dig, has_ended, name_of, not_ready_since, unix
 from pilothouse_keeper.repairs import Repair
 from pilothouse_keeper.runs import Run, View
 from pilothouse_keeper.spares import Fate, Outlook, outlook
 from pilothouse_keeper.suspects import Ground, Suspect, suspects, unrecorded
 
 OVERDUE_S = 120  # after a pod's grace period, by when a working kubelet has ended it
+EXPLAINED = 4  # nodes of one run that are left in use with an Event each
 SWAP_S = 30  # for Kueue to replace one node, before a second is taken
 MASS_OUTAGE = 0.55  # the share of nodes from which Kubernetes, too, doubts its own view and holds back evictions
 # The worst that is done to a run on each ground. A run that can still train is never made to wait for a node.
@@ -39,8 +41,10 @@ class Settings:
 def decide(view: View, settings: Settings, now: float) -> Iterator[Repair]:
     runs = [run for run in view.runs if run.namespace in (settings.namespaces or [run.namespace])]
     for run in runs:  # first, because this races with the restart
+        explained = itertools.count(1)
         for suspect in suspects(view, run, now):
-            yield from _about(suspect, view, settings, now)
+            found = _about(suspect, view, settings, now)
+            yield from (repair for repair in found if repair.writes or next(explained) <= EXPLAINED)
     for run in runs:
         yield from (repairs.note_failure(view.nodes[seen.node], run, seen) for seen in unrecorded(view, run, now))
         yield from _stuck_pods(view, run, settings, now)
@@ -105,27 +109,24 @@ def _is_swapping(view: View, expected: Outlook, now: float) -> bool:
 
 
 def _stuck_pods(view: View, run: Run, settings: Settings, now: float) -> Iterator[Repair]:
+    doubted = []
     for pod in run.pods:
         metadata, node = pod["metadata"], view.nodes.get(dig(pod, "spec", "nodeName", default=""))
-        half_freed = dig(pod, "status", "reason") == repairs.FREED and not metadata.get("deletionTimestamp")
+        deleted_at = unix(metadata.get("deletionTimestamp"))  # the end of its grace period
+        half_freed = dig(pod, "status", "reason") == repairs.FREED and not deleted_at
         if not node or (has_ended(pod) and not (half_freed or metadata.get("deletionGracePeriodSeconds"))):
             continue
         name, down_at = name_of(node), not_ready_since(node)
-        if half_freed or (down_at and now - down_at >= settings.dead_after_s):
-            down = sum(bool(not_ready_since(other)) for other in view.nodes.values())
-            if down > max(2, MASS_OUTAGE * len(view.nodes)) and not (half_freed or metadata.get("deletionTimestamp")):
-                words = "Most nodes are not ready, which points to the control plane or its network."
-                yield Repair("NotFreed", f"Left the pods of run {run.name} alone. {words}", node, run)
-                return
-            yield repairs.free(pod, node, run, f"Node {name} is not ready. {outlook(view, run, name, now).words}", now)
-        elif 0 < unix(metadata.get("deletionTimestamp")) < now - OVERDUE_S:
+        dead = down_at and now - down_at >= settings.dead_after_s
+        if dead and not (half_freed or deleted_at) and view.down > max(2, MASS_OUTAGE * len(view.nodes)):
+            doubted.append(node)
+        elif dead or half_freed:
+            yield repairs.free(pod, node, run, f"Node {name} is not ready.", now)
+        elif 0 < deleted_at < now - OVERDUE_S:
             yield repairs.free(pod, node, run, f"Node {name} has not ended it, and its grace period is over.", now)
-
-
-def not_ready_since(node: Object) -> float:
-    """0 for a node that is ready."""
-    down = condition(node, "Ready", "Unknown") or condition(node, "Ready", "False")
-    return unix(down.get("lastTransitionTime") or node["metadata"]["creationTimestamp"]) if down else 0.0
+    for node in doubted[:1]:
+        words = "Most nodes are not ready, which points to the control plane or its network."
+        yield Repair("NotFreed", f"Left the pods of run {run.name} alone. {words}", node, run)
 
 
 def _moves(view: View, run: Run, now: float) -> Iterator[Repair]:

@@ -75,6 +75,12 @@ def stamp(at: float) -> str:
     return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
+def not_ready_since(node: Object) -> float:
+    """0 for a node that is ready."""
+    down = condition(node, "Ready", "Unknown") or condition(node, "Ready", "False")
+    return unix(down.get("lastTransitionTime") or node["metadata"]["creationTimestamp"]) if down else 0.0
+
+
 def node_of(pod: Object) -> str:
     """Where it runs, or else where Kueue has pinned it."""
     return str(dig(pod, "spec", "nodeName") or dig(pod, "spec", "nodeSelector", HOSTNAME, default=""))

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from pilothouse_keeper import records
 from pilothouse_keeper.evidence import Sighting
 from pilothouse_keeper.objects import (
     ATTEMPT,
@@ -21,11 +22,12 @@ from pilothouse_keeper.objects import (
     has_ended,
     label,
     node_of,
+    not_ready_since,
     whole,
 )
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Run:
     namespace: str
     name: str
@@ -56,7 +58,7 @@ class Run:
         return max(len(self.assigned), len({label(pod, INDEX) for pod in self.pods + self.gone}))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class View:
     nodes: dict[str, Object]
     pods: Sequence[Object]
@@ -80,6 +82,15 @@ class View:
                         run = runs[home, name, uid] = Run(namespace=home, name=name, uid=uid, workload=workload)
                     (run.gone if is_gone else run.pods).append(pod)
         return list(runs.values())
+
+    @functools.cached_property
+    def failures(self) -> list[Sighting]:
+        """Those that the nodes have stored."""
+        return [seen for node in self.nodes.values() for seen in records.failures_of(node)]
+
+    @functools.cached_property
+    def down(self) -> int:
+        return sum(bool(not_ready_since(node)) for node in self.nodes.values())
 
     @functools.cached_property
     def taken(self) -> frozenset[str]:

@@ -3,6 +3,7 @@
 """
 
 import enum
+import functools
 from collections import Counter
 from dataclasses import dataclass
 
@@ -33,35 +34,42 @@ class Outlook:
 def outlook(view: View, run: Run, name: str, now: float) -> Outlook:
     if name not in run.nodes:
         return Outlook(Fate.SWAP, f"Run {run.name} no longer depends on it.")
-    pod, tolerations = run.sample, dig(run.sample, "spec", "tolerations", default=[])
-    usable = {other: node for other, node in view.nodes.items() if other != name and _takes(node, pod, now)}
-    free = sorted(usable.keys() - view.taken - run.nodes)
+    usable, free, outages = _survey(view, run, now)
     if not run.assigned:  # the scheduler places its pods afresh at each restart
         if free:
-            return Outlook(Fate.SWAP, f"Run {run.name} has a spare.", (free[0],))
+            return Outlook(Fate.SWAP, f"Run {run.name} has a spare.", free[:1])
         return Outlook(Fate.WAIT, f"Run {run.name} has no spare, so it would wait for a node.")
 
-    size = max(whole(annotation(pod, _TOPOLOGY + "slice-size")), 1)
-    whole_run = annotation(pod, _TOPOLOGY + "required-topology")
-    rack = annotation(pod, _TOPOLOGY + "slice-required-topology")
+    size = max(whole(annotation(run.sample, _TOPOLOGY + "slice-size")), 1)
+    whole_run = annotation(run.sample, _TOPOLOGY + "required-topology")
+    rack = annotation(run.sample, _TOPOLOGY + "slice-required-topology")
     level = rack if rack and size > 1 else whole_run if run.size > 1 else ""
-    spares = [other for other in free if label(usable[other], level) == label(view.nodes.get(name), level)]
-    outages = {other: fit.outage(view.nodes.get(other, {}), tolerations) for other in sorted(run.nodes - {name})}
-    lost = tuple(other for other, outage in outages.items() if outage)
-    if spares and not lost:
-        return Outlook(Fate.SWAP, f"Run {run.name} has a spare, and keeps its admission.", (spares[0],))
+    spare = next((other for other in free if label(view.nodes[other], level) == label(view.nodes.get(name), level)), "")
+    lost = tuple(other for other in outages if other != name)
+    if spare and not lost:
+        return Outlook(Fate.SWAP, f"Run {run.name} has a spare, and keeps its admission.", (spare,))
 
     why = f"Run {run.name} has no spare" + " in that rack" * bool(level)
-    if spares:
+    if spare:
         why = f"Run {run.name} cannot swap two nodes at once, and {lost[0]} is {outages[lost[0]]}"
-    racks = Counter((label(usable[n], whole_run), label(usable[n], rack)) for n in usable.keys() & {*free, *run.nodes})
+    left = [view.nodes[other] for other in usable if other != name] if len(usable) >= run.size else []
     room: Counter[str] = Counter()
-    for (domain, _), count in racks.items():
+    for (domain, _), count in Counter((label(node, whole_run), label(node, rack)) for node in left).items():
         room[domain] += count // size * size
     if max(room.values(), default=0) >= run.size:
         words = f"{why}: without this node Kueue evicts it, and the free nodes can hold it again."
-        return Outlook(Fate.REQUEUE, words, tuple(free), lost)
+        return Outlook(Fate.REQUEUE, words, free, lost)
     return Outlook(Fate.WAIT, f"{why}: without this node Kueue evicts it, and it waits for a node.", (), lost)
+
+
+@functools.lru_cache(maxsize=1)  # maintenance may mark every node of a run at once
+def _survey(view: View, run: Run, now: float) -> tuple[list[str], tuple[str, ...], dict[str, str]]:
+    """The nodes that it could use, its own among them; the others of those; and why Kueue cannot use some of its own."""
+    tolerations = dig(run.sample, "spec", "tolerations", default=[])
+    unclaimed = sorted(view.nodes.keys() - (view.taken - run.nodes))
+    usable = [name for name in unclaimed if _takes(view.nodes[name], run.sample, now)]
+    outages = {name: why for name in sorted(run.nodes) if (why := fit.outage(view.nodes.get(name, {}), tolerations))}
+    return usable, tuple(name for name in usable if name not in run.nodes), outages
 
 
 def _takes(node: Object, pod: Object, now: float) -> bool:

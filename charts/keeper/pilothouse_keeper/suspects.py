@@ -47,7 +47,7 @@ def unrecorded(view: View, run: Run, now: float) -> list[Sighting]:
 
 
 def suspects(view: View, run: Run, now: float) -> Iterator[Suspect]:
-    stored = [seen for node in view.nodes.values() for seen in records.failures_of(node) if seen.run == run.uid]
+    stored = [seen for seen in view.failures if seen.run == run.uid]
     told = [seen for seen in view.told if seen.run == run.uid]
     known = {(seen.node, seen.attempt): seen for seen in (*told, *stored, *_fresh(view, run, now))}
     history = [seen for seen in known.values() if _counts(view, seen)]

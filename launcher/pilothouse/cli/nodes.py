@@ -15,8 +15,7 @@ from pilothouse.errors import InputError
 from pilothouse.files.text import printable
 from pilothouse.operate import nodes as work
 from pilothouse_keeper import evidence, records
-from pilothouse_keeper.decisions import not_ready_since
-from pilothouse_keeper.objects import GPU, stamp, whole
+from pilothouse_keeper.objects import GPU, not_ready_since, stamp, whole
 
 _USAGE = "write `pilothouse nodes`, `pilothouse nodes quarantine NODE` or `pilothouse nodes release NODE`"
 _XID_CAUSES = ("gpu_fault", "gpu_contained_error", "nvlink_fault", evidence.CRITICAL_XID)

@@ -79,6 +79,7 @@ def print_report(report: Report) -> None:
     print_rows(("Figure", "Value"), wording.figure_rows(report))
     if len(attempts) > 1:
         print_rows(wording.ATTEMPT_HEADER, attempts[-_ATTEMPTS_SHOWN:])
+    print_rows(wording.EVENT_HEADER, wording.event_rows(report)[-_ATTEMPTS_SHOWN:])
     if report.steps:
         print_rows(("Wall time", "Spent", "Share"), wording.goodput_rows(report))
     print_warnings(report.warnings)

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from pilothouse.artifacts.runfolder import RunFolder
+from pilothouse.artifacts.swaps import Swap, swaps
 from pilothouse.clients.storage import StorageError
 from pilothouse.diagnosis.blame import judge
 from pilothouse.diagnosis.pod_logs import Log, LogReader
@@ -45,8 +46,22 @@ def diagnose_folder(folder: RunFolder, attempts: list[Attempt], number: int | No
         for attempt, count, verdict in zip(attempts, numbers, verdicts, strict=False)
         if verdict
     )
-    repeated = _repeat_offenders([*earlier, *filter(None, [diagnosis.finding])])
-    return replace(diagnosis, earlier=earlier, warnings=(*diagnosis.warnings, *repeated)).noting(*folder.warnings)
+    swapped = swaps(folder, attempts, [*verdicts, None])
+    gone = {node for swap in swapped for node in swap.left}
+    findings = [finding for finding in earlier if finding.failure.node not in gone]
+    repeated = _repeat_offenders([*findings, *filter(None, [diagnosis.finding])])
+    left = [_node_left(swap, attempts[swap.attempt][0].stage, numbers[swap.attempt]) for swap in swapped]
+    warnings = (*diagnosis.warnings, *repeated, *left)
+    return replace(diagnosis, earlier=earlier, warnings=warnings).noting(*folder.warnings)
+
+
+def _node_left(swap: Swap, stage: str, attempt: int) -> Finding:
+    blamed = swap.failure or Failure(cause="", kind="", summary="", node=swap.left[0])
+    advice = "`pilothouse nodes` shows whether it is quarantined, and how to report it."
+    failure = Failure(
+        cause="node_left", kind=WARNING, summary=swap.words, evidence=blamed.evidence, advice=advice, node=blamed.node
+    )
+    return Finding(failure=failure, stage=stage, attempt=attempt)
 
 
 def _examine(folder: RunFolder, attempt: Attempt, number: int) -> Diagnosis:

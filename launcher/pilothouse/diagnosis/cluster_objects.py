@@ -7,7 +7,7 @@ from pilothouse.clients.kube_kinds import Object, condition, dig, label, name_of
 from pilothouse.diagnosis.messages import read_verdict, recognise
 from pilothouse.diagnosis.result import Finding
 from pilothouse.diagnosis.times import leading_time
-from pilothouse.operate import pods
+from pilothouse.operate import node_trouble, pods
 from pilothouse.operate.snapshot import STAGE, Snapshot
 from pilothouse.operate.state import State
 from pilothouse_pod.formats import exit_codes
@@ -16,6 +16,7 @@ from pilothouse_pod.logs import signatures
 from pilothouse_pod.logs.failures import failure_of, located
 
 PATIENCE_S = 300  # mounts and device claims often fail a few times before they work
+_REPAIRS_SHOWN = 5
 
 
 def in_phase(snapshot: Snapshot, phase: str) -> list[Object]:
@@ -40,6 +41,14 @@ def start_obstacle(snapshot: Snapshot, state: State, now: float) -> tuple[Findin
     if gated and not recognised:
         return _at_pod(failure_of(signatures.named("pods_gated"), f"SchedulingGated. {state.sentence}"), gated[0]), True
     return Finding(failure=recognised or fallback, source=state.name, stage=state.stage), True
+
+
+def repairs(snapshot: Snapshot) -> list[Finding]:
+    """The latest that the keeper or `heal` has said, oldest first. It knows of marks and outages that no log shows."""
+    return [
+        Finding(failure=Failure(cause="node_repair", kind=signatures.WARNING, summary=str(event.get("message"))))
+        for event in reversed(node_trouble.repairs_told(snapshot)[:_REPAIRS_SHOWN])
+    ]
 
 
 def _complaints(snapshot: Snapshot) -> Iterator[str]:

@@ -43,6 +43,7 @@ def diagnose_release(cluster: Cluster, name: str, attempt: int | None = None) ->
         diagnosis = _after_failure(cluster, snapshot, state, stored, notes)
     else:
         diagnosis = _while_alive(cluster, snapshot, state, stored, notes)
+    diagnosis = replace(diagnosis, warnings=(*diagnosis.warnings, *cluster_objects.repairs(snapshot)))
     return diagnosis.noting(*(stored.notes if stored else ()), *sorted(notes))
 
 

@@ -9,13 +9,12 @@ from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube import ALL_NAMESPACES, ApiError, Cluster, Forbidden, NotServed, unless_forbidden
 from pilothouse.clients.kube_kinds import Kind, Object, dig, label, name_of
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.operate.findings import ADMIN_PAGE
 from pilothouse.operate.node_trouble import COMMAND, read_failures
 from pilothouse.operate.snapshot import JOBSET_NAME, OURS, belongs_to, is_finished, read_snapshot
 from pilothouse_keeper import records, repairs
-from pilothouse_keeper.decisions import Settings, decide_with_spares, not_ready_since
+from pilothouse_keeper.decisions import Settings, decide_with_spares
 from pilothouse_keeper.evidence import gke_mark, one_line
-from pilothouse_keeper.objects import ALIVE, has_ended, node_of, unix
+from pilothouse_keeper.objects import ALIVE, has_ended, node_of, not_ready_since, unix
 from pilothouse_keeper.repairs import Repair
 from pilothouse_keeper.runs import View
 from pilothouse_keeper.spares import Fate, outlook
@@ -30,7 +29,9 @@ def _rights() -> Iterator[None]:
     try:
         yield
     except Forbidden as error:
-        raise PilothouseError(f"{error}; this needs the pilothouse-operator role of {ADMIN_PAGE}") from error
+        raise PilothouseError(
+            f"{error}; this needs the pilothouse-operator role of docs/keeper.md, beside pilothouse-user"
+        ) from error
 
 
 def read_nodes(cluster: Cluster) -> dict[str, Object]:

@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from pilothouse.artifacts.runfolder import RunFolder, line_time
+from pilothouse.artifacts.swaps import swaps
 from pilothouse.report.endings import SILENT_S, ending_of, first_start, status_of
 from pilothouse.report.history import FAILED, RUNNING, SUCCEEDED, Attempt, History, Pod, Stage
 from pilothouse.report.trace import Steps, Trace
@@ -20,6 +21,7 @@ _Pods = list[StartId]
 class _Read:
     attempt: Attempt
     traces: list[Trace]
+    pods: _Pods
 
 
 def read_folder(folder: RunFolder, now: float, *, with_pods: bool = False) -> History:
@@ -64,6 +66,7 @@ def read_folder(folder: RunFolder, now: float, *, with_pods: bool = False) -> Hi
         failure=ending.failure,
         attempts=tuple(each.attempt for each in reads),
         stages=stages,
+        swaps=tuple(swaps(folder, [each.pods for each in reads], [each.attempt.ending.failure for each in reads])),
         total_steps=(run and run.steps) or next((trace.total for trace in reversed(traces) if trace.total), None),
         allocated_bytes=max((trace.allocated_bytes for trace in traces), default=0),
         reserved_bytes=max((trace.reserved_bytes for trace in traces), default=0),
@@ -141,7 +144,7 @@ def _read_attempt(folder: RunFolder, pods: _Pods, newest: bool, with_pods: bool)
         validation_loss=first.validation_loss | traces[-1].validation_loss,
         pods=tuple(folder.map(lambda pod: _pod(folder, pod), pods)) if with_pods else (),
     )
-    return _Read(attempt, traces)
+    return _Read(attempt, traces, pods)
 
 
 def _add_unpublished(steps: Steps, rank_zero: Steps, resumed_from: int) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from pilothouse.artifacts.swaps import Swap
 from pilothouse.report.trace import Steps
 from pilothouse_pod.formats.artifact_format import Failure
 from pilothouse_pod.formats.run import Run
@@ -62,6 +63,7 @@ class History:
     failure: Failure | None = None
     attempts: tuple[Attempt, ...] = ()
     stages: tuple[Stage, ...] = ()
+    swaps: tuple[Swap, ...] = ()
     total_steps: int | None = None
     allocated_bytes: int = 0
     reserved_bytes: int = 0

@@ -75,6 +75,23 @@ class Report:
         ours = {f"env.{name}": value for name, value in self.history.env.items()}
         return settings(self.run) | ours if self.run else {}
 
+    @property
+    def events(self) -> list[dict[str, Any]]:
+        """Each with its kind, the last step before it, and a text."""
+        attempts = self.history.attempts
+        return [
+            {
+                "kind": "node_swap",
+                "step": next((each.steps.numbers[-1] for each in reversed(attempts[: swap.attempt]) if each.steps), 0),
+                "text": swap.words,
+                "attempt": swap.attempt + 1,
+                "left": list(swap.left),
+                "joined": list(swap.joined),
+                "cause": swap.failure.cause if swap.failure else None,
+            }
+            for swap in self.history.swaps
+        ]
+
     def to_json(self) -> dict[str, Any]:
         history = self.history
         attempts = zip(history.attempts, kept_steps(history.attempts), strict=True)
@@ -96,6 +113,7 @@ class Report:
             "goodput": self.goodput.to_json() if self.goodput else None,
             "stages": [{**dataclasses.asdict(stage), "failure": _failure(stage.failure)} for stage in history.stages],
             "attempts": [_attempt(number, *pair) for number, pair in enumerate(attempts, 1)],
+            "events": self.events,
             "settings": self.settings,
             "versions": history.versions,
             "warnings": list(self.warnings),

@@ -44,6 +44,7 @@ def report_page(report: Report, acceptance: Acceptance | None = None) -> str:
             ("Training", _plots(report)),
             ("Stages before training", html.table(("Stage", "Lasted", "Outcome"), wording.stage_rows(report))),
             ("Attempts", (_timeline(report.goodput) if report.goodput else Markup()) + attempts),
+            ("Events", html.table(wording.EVENT_HEADER, wording.event_rows(report))),
             ("Figures", html.table(("Figure", "Value"), wording.figure_rows(report))),
             ("Configuration", html.table(("Setting", "Value"), (report.settings | versions).items())),
             ("Pods and nodes", html.table(("Attempt", "Index", "Pod", "Node", "Outcome"), pods)),

@@ -12,6 +12,7 @@ from pilothouse_pod.speed.figures import describe, figure, speed_rows
 
 Rows = list[tuple[str, ...]]
 ATTEMPT_HEADER = ("Attempt", "Started (UTC)", "Lasted", "Steps", "Repeated later", "Outcome")
+EVENT_HEADER = ("After step", "Event")
 _OUTLIERS_NAMED = 5
 
 
@@ -110,6 +111,10 @@ def attempt_rows(report: Report, *, brief: bool = False) -> Rows:
             )
         )
     return rows
+
+
+def event_rows(report: Report) -> Rows:
+    return [(f"{event['step']:,}", event["text"]) for event in report.events]
 
 
 def stage_rows(report: Report) -> Rows:

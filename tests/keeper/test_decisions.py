@@ -1,0 +1,399 @@
+"""The keeper's decisions, on objects in memory. Node a2 is in rack a."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pilothouse_keeper import evidence, records
+from pilothouse_keeper.decisions import Settings, decide_with_spares
+from pilothouse_keeper.objects import GPU, NODE, has_ended, name_of, stamp, unix
+from pilothouse_keeper.runs import View, assigned_nodes
+from pilothouse_pod.formats import exit_codes
+from pilothouse_pod.logs import signatures
+from support import racks
+
+GKE = "cloud.google.com/"
+NOW = unix("2026-06-01T00:00:00Z")
+
+
+def merge(target, patch):
+    for key, value in patch.items():
+        if value is None:
+            target.pop(key, None)
+        elif isinstance(value, dict):
+            merge(target.setdefault(key, {}), value)
+        else:
+            target[key] = value
+
+
+class World:
+    def __init__(self, nodes="a0 a1 a2", on="a0 a1", queued=True, **pods):
+        self.nodes = {name: racks.node(name) for name in nodes.split()}
+        self.now, self.attempt, self.queued, self.options = NOW, -1, queued, pods
+        self.pods, self.gone, self.others, self.other_workloads, self.said = [], [], [], [], []
+        self.start(on)
+
+    def start(self, on=""):
+        """The next attempt."""
+        self.on, self.attempt, self.now = on.split() or self.on, self.attempt + 1, self.now + 60
+        self.pods = [
+            racks.pod(name, i, self.now, attempt=self.attempt, **self.options) for i, name in enumerate(self.on)
+        ]
+        self.workloads = [racks.workload(self.on)] * self.queued
+        return self
+
+    def fail(self, cause, *blamed, after_s=60, **ending):
+        """Each blamed node's pod blames itself, and the others the first of them."""
+        self.now += after_s
+        for pod, name in zip(self.pods, self.on, strict=True):
+            pod["status"] = racks.failed(self.now, cause, name if name in blamed else blamed[0], **ending)
+        return self
+
+    def change(self, name, **patch):
+        merge(self.nodes[name], patch)
+        return self
+
+    def kill(self, *names, ago_s=20):
+        for name in names:
+            self.change(name, status=racks.ready("Unknown", stamp(self.now - ago_s)))
+        return self
+
+    def decide(self, **settings):
+        view = View(nodes=self.nodes, pods=self.pods, gone=self.gone, workloads=self.workloads + self.other_workloads)
+        return decide_with_spares(view, Settings(**settings), self.now, self.pods_on)
+
+    def pods_on(self, name):
+        return [pod for pod in self.others if pod["spec"]["nodeName"] == name]
+
+    def settle(self, **settings):
+        """What it does, and then what it explains. It must come to rest."""
+        done = []
+        while first := next((repair for repair in self.decide(**settings) if repair.writes), None):
+            done.append(first)
+            assert len(done) < 50
+            for write in first.writes:
+                self.apply(write)
+        self.said = [repair for repair in done + self.decide(**settings) if repair.reason != "FailedFirst"]
+        return [f"{repair.reason} {name_of(repair.node)}" for repair in self.said]
+
+    def apply(self, write):
+        if write.kind == NODE:
+            return merge(self.nodes[write.name], write.body)
+        pod = next(pod for pod in self.pods if name_of(pod) == write.name)
+        if write.method == "DELETE":
+            return self.pods.remove(pod)
+        deleted = {"metadata": {"deletionTimestamp": stamp(self.now + 900), "deletionGracePeriodSeconds": 900}}
+        return merge(pod, deleted if write.subresource == "eviction" else write.body)
+
+    @property
+    def quarantined(self):
+        return [name for name, node in self.nodes.items() if records.is_quarantined(node)]
+
+
+# Dead nodes.
+
+
+@pytest.mark.parametrize(("ago_s", "done"), [(19, []), (20, ["PodFreed a1"])])
+def test_a_pod_on_a_dead_node_is_freed_once_it_has_had_time_to_stop_by_itself(ago_s, done):
+    world = World().kill("a1", ago_s=ago_s)
+    assert world.settle() == done
+    assert (len(world.pods), world.quarantined) == (2 - len(done), [])
+
+
+def test_a_freed_pod_fails_as_disrupted_before_it_is_deleted_and_a_half_done_repair_is_finished():
+    world = World().kill("a1")
+    (repair,) = world.decide()
+    world.apply(repair.writes[0])
+    assert world.pods[1]["status"]["conditions"][0].items() >= {"type": "DisruptionTarget", "status": "True"}.items()
+    world.change("a1", status=racks.ready())
+    assert [write.method for repair in world.decide() for write in repair.writes] == ["DELETE"]
+
+
+def test_a_pod_that_was_deleted_by_force_is_still_made_to_end():
+    world = World().kill("a1")
+    world.pods[1]["metadata"] |= {"deletionTimestamp": stamp(world.now), "deletionGracePeriodSeconds": 0}
+    assert world.decide()[0].writes[0].body["status"]["phase"] == "Failed"
+
+
+@pytest.mark.parametrize(("overdue_s", "done"), [(-600, []), (100, []), (130, ["PodFreed a1"])])
+def test_a_pod_on_a_ready_node_keeps_its_whole_grace_period(overdue_s, done):
+    world = World()
+    world.pods[1]["metadata"] |= {"deletionTimestamp": stamp(world.now - overdue_s), "deletionGracePeriodSeconds": 900}
+    assert world.settle() == done
+
+
+def test_when_most_nodes_fall_silent_only_pods_that_are_being_deleted_are_freed():
+    world = World("a0 a1 a2 a3").kill("a0", "a1", "a2")
+    assert world.settle() == ["NotFreed a0"]
+    world.pods[1]["metadata"] |= {"deletionTimestamp": stamp(world.now + 900), "deletionGracePeriodSeconds": 900}
+    assert world.settle() == ["PodFreed a1", "NotFreed a0"]
+
+
+def test_it_touches_only_our_pods_in_its_namespaces():
+    assert World().kill("a1").settle(namespaces=("elsewhere",)) == []
+    assert World().fail("gpu_fault", "a1").settle(namespaces=("elsewhere",)) == []
+    world = World().fail("gpu_fault", "a0").kill("a1")
+    world.pods[1]["status"] = {"phase": "Running"}
+    for pod in world.pods:
+        pod["metadata"]["labels"]["app.kubernetes.io/part-of"] = "something"
+    assert world.settle() == []
+
+
+# Bad nodes.
+
+
+@pytest.mark.parametrize("cause", evidence.HARDWARE)
+def test_hardware_evidence_quarantines_the_node_at_once_and_stays_on_it(cause):
+    world = World().fail(cause, "a1", evidence="Xid 79\x1b[31m")
+    assert world.settle() == ["Quarantined a1"]
+    assert [taint["key"] for taint in world.nodes["a1"]["spec"]["taints"]] == [GPU, "pilothouse/quarantined"]
+    record = records.quarantine_of(world.nodes["a1"])
+    assert (record.cause, record.reason.endswith("Xid 79 [31m).")) == (cause, True)
+    assert world.nodes["a1"]["metadata"]["labels"] == racks.node("a1")["metadata"]["labels"]
+
+
+def test_the_causes_and_codes_are_the_pod_runtimes():
+    kinds = {signature.cause: signature.kind for signature in signatures.IN_LOGS}
+    own = {"gpus_missing", "unrecognised", "launcher_failed", "peer_lost", evidence.POD_FAILED}
+    assert {kinds[cause] for cause in {*evidence.HARDWARE, *evidence.TELLING_IF_REPEATED} - own} == {"fault"}
+    for code in (exit_codes.FATAL, exit_codes.INTERRUPTED):
+        assert World().fail("gpu_fault", "a1", code=code).settle() == []
+
+
+BLAMELESS = [s.cause for s in signatures.IN_LOGS if s.kind != "fault"] + [
+    *("mount_lost", "storage_full", "storage_error", "checkpoint_folder_unwritable", "preparation_hung"),
+    *("hang", "dns_timeout", "hub_unreachable", "displaced", "from_a_later_release"),
+]
+
+
+@pytest.mark.parametrize("cause", BLAMELESS)
+def test_fatal_errors_echoes_and_storage_faults_never_count(cause):
+    world = World()
+    for _ in range(3):
+        assert world.fail(cause, "a1").settle() == []
+        world.start()
+
+
+def test_a_pods_word_counts_only_against_its_own_node():
+    assert World().fail("gpu_fault", "a2").settle() == []
+    world = World().fail("gpu_fault", "a1")
+    del world.pods[1]
+    assert world.settle() == []
+
+
+@pytest.mark.parametrize("ending", [{"cause": "rank_crashed"}, {"cause": "", "code": 137}])
+def test_the_first_to_fail_twice_in_a_row_is_quarantined_though_the_first_pod_is_gone(ending):
+    world = World()
+    for done in ([], ["Quarantined a1"]):
+        world.start().fail("peer_lost", "a1").pods[1]["status"] = racks.failed(world.now, on="a1", **ending)
+        assert world.settle() == done
+
+
+def test_failures_that_are_not_in_a_row_do_not_add_up():
+    world = World()
+    for node in ("a1", "a0", "a1", "a0"):
+        assert world.start().fail("rank_crashed", node).settle() == []
+
+
+def test_a_pod_that_was_killed_for_being_deleted_says_nothing():
+    world = World()
+    for _ in range(2):
+        world.start().pods[1]["status"] = racks.failed(world.now + 30, code=137)
+        world.pods[1]["metadata"] |= {"deletionTimestamp": stamp(world.now), "deletionGracePeriodSeconds": 0}
+        world.now += 60
+        assert world.settle() == []
+
+
+@pytest.mark.parametrize("cause", ["gpu_fault", "host_out_of_memory"])
+@pytest.mark.parametrize("ending", [{"blamed": ["a0", "a1"]}, {"blamed": ["a1"], "alike": ["a0"]}])
+def test_nodes_that_fail_alike_are_left_alone(cause, ending):
+    world = World()
+    for _ in range(3):
+        world.start().fail(cause, *ending["blamed"], alike=ending.get("alike", ()))
+        assert [said.split()[0] for said in world.settle()] == ["NotQuarantined"]
+
+
+def test_it_waits_a_moment_for_the_other_pods_words():
+    world = World().fail("gpu_fault", "a1")
+    world.pods[0]["status"] = {"phase": "Running"}
+    assert world.settle() == []
+    world.now += 6
+    assert world.settle() == ["Quarantined a1"]
+
+
+def test_a_failure_that_follows_the_run_clears_the_node_and_takes_no_other():
+    world = World("a0 a1 a2 a3")
+    for on, done in (("a1", []), ("a1", ["Quarantined a1"]), ("a2", []), ("a2", ["Released a1", "NotQuarantined a2"])):
+        assert world.start(f"a0 {on}").fail("unrecognised", on).settle() == done
+    assert world.start().fail("unrecognised", "a2", after_s=9000).settle() == ["NotQuarantined a2"]
+
+
+def test_a_restart_that_won_the_race_is_mended():
+    world = World().fail("gpu_fault", "a1")
+    world.gone = world.pods
+    assert world.start().settle() == ["Quarantined a1", "PodEvicted a1"]
+
+
+def test_a_pod_that_tolerates_the_taint_is_not_evicted_for_ever():
+    world = World().change("a1", spec={"taints": [records.TAINT]})
+    world.pods[1]["spec"]["tolerations"] = [{"operator": "Exists"}]
+    assert world.settle() == ["NotMoved a1"]
+
+
+def test_evidence_that_is_old_or_overruled_does_not_count():
+    world = World().fail("gpu_fault", "a1")
+    assert world.settle() == ["Quarantined a1"]
+    assert world.change("a1", spec={"taints": racks.node("a1")["spec"]["taints"]}).settle() == []
+    assert world.start().fail("gpu_fault", "a1").settle() == ["Quarantined a1"]
+    old = World().fail("gpu_fault", "a1")
+    old.now += 3600
+    assert old.settle() == []
+
+
+@pytest.mark.parametrize(("cap", "quarantined"), [(None, 2), (0, 0), (3, 3)])
+def test_the_cap_holds_across_runs(cap, quarantined):
+    world = World(" ".join(f"a{i}" for i in range(10)))
+    world.pods = [racks.pod(f"a{i}", 0, world.now, run=f"r{i}") for i in range(5)]
+    for pod in world.pods:
+        pod["status"] = racks.failed(world.now, "gpu_fault", pod["spec"]["nodeName"])
+    world.settle(max_quarantined=cap)
+    assert len(world.quarantined) == quarantined
+    assert "raise maxQuarantined" in world.said[-1].message
+
+
+def test_a_node_that_offers_too_few_gpus_for_its_pinned_pod_is_quarantined():
+    world = World().change("a1", status={"allocatable": {GPU: "3"}})
+    del world.pods[1]["spec"]["nodeName"]
+    unplaced = {"type": "PodScheduled", "status": "False", "lastTransitionTime": stamp(world.now)}
+    world.pods[1]["status"] = {"phase": "Pending", "conditions": [unplaced]}
+    assert world.settle() == []
+    world.now += 301
+    assert world.settle() == ["Quarantined a1"]
+
+
+# What a taint costs.
+
+
+def held_by_a_workload(world):
+    world.other_workloads = [racks.workload(["a2"], run="other")]
+
+
+def held_by_a_pod(world):
+    world.others = [racks.pod("a2", 0, NOW, run="other")]
+
+
+NO_SPARE = {
+    "another rack's": lambda world: world.change("a2", metadata={"labels": {racks.RACK: "b"}}),
+    "another Workload's": held_by_a_workload,
+    "somebody's pod's": held_by_a_pod,
+    "dead": lambda world: world.kill("a2"),
+    "cordoned": lambda world: world.change("a2", spec={"unschedulable": True}),
+    "tainted": lambda world: world.change("a2", spec={"taints": [{"key": "k", "effect": "NoSchedule"}]}),
+    "short of GPUs": lambda world: world.change("a2", status={"allocatable": {GPU: "3"}}),
+    "of another type": lambda world: world.change("a2", metadata={"labels": {"accelerator": "h200"}}),
+    "marked": lambda world: world.change("a2", metadata={"labels": {GKE + "perform-maintenance": "true"}}),
+}
+
+
+@pytest.mark.parametrize("case", NO_SPARE)
+def test_with_no_spare_a_node_gets_a_second_chance_and_no_third(case):
+    world = World()
+    NO_SPARE[case](world)
+    assert world.fail("gpu_fault", "a1").settle() == ["NotQuarantined a1"]
+    assert "no spare in that rack: without this node Kueue evicts it" in world.said[0].message
+    assert world.start().fail("gpu_fault", "a1").settle() == ["Quarantined a1"]
+    assert "it would fail for good" in world.said[0].message
+
+
+def test_with_no_spare_a_run_that_makes_progress_or_may_itself_be_at_fault_is_not_made_to_wait():
+    slow, odd = World("a0 a1"), World("a0 a1")
+    for _ in range(3):
+        slow.start().fail("gpu_fault", "a1", after_s=7200).settle()
+        odd.start().fail("unrecognised", "a1").settle()
+    assert (slow.quarantined, odd.quarantined) == ([], [])
+    odd.workloads[0]["status"]["conditions"] = [{"type": "Finished", "status": "True"}]
+    assert odd.settle() == ["Quarantined a1"]
+
+
+def test_a_run_that_fits_in_another_rack_is_requeued_for_a_fault_but_not_for_maintenance():
+    world = World("a0 a1 b0 b1").fail("gpu_fault", "a1")
+    assert world.settle() == ["Quarantined a1"]
+    assert "Kueue evicts it, and the free nodes can hold it again" in world.said[0].message
+    marked = World("a0 a1 b0 b1").change("a1", metadata={"labels": {GKE + "perform-maintenance": "true"}})
+    assert marked.settle() == ["NotQuarantined a1"]
+
+
+def test_a_cordoned_node_of_the_run_turns_a_swap_into_an_eviction():
+    world = World().change("a0", spec={"unschedulable": True}).fail("gpu_fault", "a1")
+    assert world.settle() == ["NotQuarantined a1"]
+    assert "cannot swap two nodes at once, and a0 is cordoned" in world.said[0].message
+
+
+def test_two_bad_nodes_are_swapped_in_turn():
+    world = World("a0 a1 a2 a3 a4 a5 a6 a7", "a0 a1 a2 a3 a4 a5", slice_size=6).fail("gpu_fault", "a1", "a2")
+    assert world.settle() == ["Quarantined a1"]
+    world.workloads = [racks.workload(["a0", "a6", "a2", "a3", "a4", "a5"])]
+    assert world.settle() == ["Quarantined a2"]
+    assert "keeps its admission" in world.said[0].message
+
+
+@pytest.mark.parametrize(("nodes", "done"), [("a0 a1 b0", "Quarantined a1"), ("a0 a1", "NotQuarantined a1")])
+def test_a_run_without_kueue_needs_only_a_free_node(nodes, done):
+    assert World(nodes, queued=False).fail("gpu_fault", "a1").settle() == [done]
+
+
+@pytest.mark.parametrize(
+    "placed",
+    [
+        {"domains": [{"values": ["gke-n0-x"], "count": 1}, {"values": ["gke-n1-x"], "count": 1}]},
+        {"slices": [{"valuesPerLevel": [{"individual": {"prefix": "gke-n", "suffix": "-x", "roots": ["0", "1"]}}]}]},
+        {"slices": [{"valuesPerLevel": [{"universal": name}]} for name in ("gke-n0-x", "gke-n1-x")]},
+    ],
+)
+def test_both_versions_of_kueues_assignment_are_read(placed):
+    pods = {"topologyAssignment": {"levels": ["kubernetes.io/hostname"], **placed}}
+    assert list(assigned_nodes({"status": {"admission": {"podSetAssignments": [pods]}}})) == ["gke-n0-x", "gke-n1-x"]
+
+
+# GKE's marks.
+
+MARKS = [
+    {"spec": {"taints": [{"key": GKE + "impending-node-termination", "effect": "NoSchedule"}]}},
+    {"spec": {"taints": [{"key": GKE + "maintenance-window-started", "effect": "PreferNoSchedule"}]}},
+    {"metadata": {"labels": {GKE + "active-node-maintenance": "ONGOING"}}},
+    {"metadata": {"labels": {GKE + "scheduled-maintenance-time": str(int(NOW) + 1800)}}},
+    {"status": {"conditions": [*racks.ready()["conditions"], {"type": "XidCriticalError", "status": "True"}]}},
+]
+
+
+@pytest.mark.parametrize("mark", MARKS)
+def test_a_run_moves_off_a_marked_node_if_it_can_and_the_node_comes_back_with_its_mark_gone(mark):
+    assert World("a0 a1").change("a1", **mark).settle() == ["NotQuarantined a1"]
+    world = World().change("a1", **mark)
+    assert world.settle() == ["Quarantined a1", "PodEvicted a1"]
+    clean = racks.node("a1")
+    clean["metadata"]["annotations"] = world.nodes["a1"]["metadata"]["annotations"]
+    clean["spec"]["taints"].append(records.TAINT)
+    world.nodes["a1"] = clean
+    assert world.start("a0 a2").settle() == ["Released a1"]
+    assert (clean["spec"], clean["metadata"]["annotations"]) == (racks.node("a1")["spec"], {})
+
+
+@pytest.mark.parametrize("due", [str(int(NOW) + 7200), str(int(NOW) - 10**6), "soon", "9" * 60])
+def test_maintenance_that_is_far_off_moves_nothing(due):
+    assert World().change("a1", metadata={"labels": {GKE + "scheduled-maintenance-time": due}}).settle() == []
+
+
+JSON = st.recursive(
+    st.none() | st.floats() | st.text(max_size=5), lambda inner: st.lists(inner, max_size=2), max_leaves=4
+)
+RECORDS = st.dictionaries(st.sampled_from(["node", "run", "attempt", "pod", "cause", "reason", "by", "at"]), JSON)
+
+
+@given(st.text() | (JSON | RECORDS | st.lists(RECORDS)).map(json.dumps))
+def test_annotations_that_someone_has_edited_do_not_stop_a_repair(text):
+    world = World().change("a2", metadata={"annotations": {records.QUARANTINE: text, records.FAILURES: text}})
+    assert world.fail("gpu_fault", "a1").settle() == ["Quarantined a1"]
+    assert all(map(has_ended, world.pods))

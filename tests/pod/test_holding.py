@@ -1,0 +1,93 @@
+"""What attempts leave for each other in the checkpoint folder: the hold on it, and the failures so far."""
+
+import dataclasses
+import threading
+
+import pytest
+
+from pilothouse_pod.checks import holding, resuming
+from pilothouse_pod.checks.check import Attempt
+from pilothouse_pod.engines.command import Command
+from pilothouse_pod.formats import blame
+from pilothouse_pod.formats.artifact_format import Exit, Failure
+from pilothouse_pod.formats.run import Checkpoint
+from support.launchers import run_script
+from support.pods import pod_of
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Starts pod 0 of the next attempt, with its peers on those nodes."""
+    monkeypatch.setattr(holding, "LOOK_EVERY_S", 0.01)
+    monkeypatch.setattr(holding, "_TO_STOP_S", 0)
+    started = []
+
+    def start(*peers, **fields):
+        pod, number = pod_of(nodes=3, mode="train"), len(started)
+        run = dataclasses.replace(pod.run, checkpoint=Checkpoint(folder=str(tmp_path / "checkpoints")))
+        fields = {"uid": f"u{number}", "restart_attempt": number, "scratch": tmp_path / str(number), **fields}
+        pod = dataclasses.replace(pod, run=run, **fields)
+        pod.scratch.mkdir()
+        pod.joined_file.write_text("".join(f"{node}\n" for node in peers))
+        said = []
+        attempt = Attempt(pod, Command(argv=()), said.append, {})
+        attempt.said, attempt.failure = said, resuming.checkpoint_folder(attempt).failure
+        started.append(attempt)
+        return attempt
+
+    return start
+
+
+def fail(attempt, node, alike=()):
+    failure = Failure(cause="gpu_fault", kind="fault", summary="", node=node)
+    holding.let_go(
+        attempt.pod, attempt.attempt_mark, Exit(outcome="failed", code=1, finished_at=0, failure=failure, alike=alike)
+    )
+
+
+@pytest.mark.parametrize(("peers", "cause"), [(("b", "a"), "no_progress"), (("a", "spare"), None)])
+def test_attempts_on_a_node_that_was_swapped_out_do_not_count(start, peers, cause):
+    for _ in range(3):
+        fail(start("a", "b"), "b")
+    last = start(*peers)
+    assert (last.failure and last.failure.cause) == cause
+    assert blame.entries(last.said[-1]) == [(restart, "b", "gpu_fault") for restart in range(3)]
+    assert not cause or last.failure.evidence == last.said[-1]
+
+
+def test_nor_do_those_whose_pod_0_vanished_with_its_node(start):
+    for _ in range(3):
+        start("a", "b")
+    assert start("a", "b", node="spare").failure is None
+
+
+def test_a_failure_on_several_nodes_names_none(start):
+    fail(start("a", "b"), "b", alike=("a",))
+    assert start("a", "b").said == []
+
+
+@pytest.mark.parametrize("restart", [0, 1])
+def test_a_pod_that_was_given_up_learns_of_it_and_then_leaves_the_folder_alone(start, restart):
+    old, displaced = start("a", "b"), []
+    watcher = threading.Thread(target=lambda: displaced.append(holding.wait_until_displaced(old.pod)), daemon=True)
+    watcher.start()
+    watcher.join(0.1)
+    assert not displaced
+    new = start("a", "b", restart_attempt=restart)
+    watcher.join(10)
+    assert (displaced, "gets a moment to stop" in new.said[0]) == ([True], True)
+    fail(old, "b")
+    fail(new, "a")
+    assert blame.entries(start("a", "b").said[0]) == [(restart, "a", "gpu_fault")]
+
+
+@pytest.mark.slow
+def test_a_displaced_launcher_is_killed_with_no_chance_to_save(tmp_path):
+    script = """
+    trap 'touch "$ARTIFACT_DIR/saved"' TERM
+    echo -n '1 another' >"$PILOTHOUSE_CHECKPOINT_DIR/.attempts/$JOB_UUID.holder"
+    sleep 100 & wait"""
+    values = {"training.mode": "train", "workload.max_workload_restarts": 0}
+    run = run_script(script, tmp_path, values, pods=1)
+    assert (run.record("exit.json")["failure"]["cause"], run.leftovers) == ("displaced", [])
+    assert not (tmp_path / "saved").exists()

@@ -63,13 +63,15 @@ def _patch(node: Object, key: str, text: str | None) -> Object:
 
 def _parsed(node: Object, key: str) -> Any:
     try:
-        return json.loads(annotation(node, key) or "null")
+        return json.loads(text) if (text := annotation(node, key)) else None
     except (ValueError, RecursionError):
         return None
 
 
 def _load(kind: type[T], data: Any) -> T | None:
     """None for what someone has edited out of shape. A later release's fields are passed over."""
+    if not isinstance(data, dict):
+        return None
     try:
         types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(kind)}
         record = kind(**{name: types[name](data[name]) for name in types if name in data})

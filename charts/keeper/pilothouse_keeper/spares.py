@@ -64,7 +64,7 @@ def outlook(view: View, run: Run, name: str, now: float) -> Outlook:
 
 @functools.lru_cache(maxsize=1)  # maintenance may mark every node of a run at once
 def _survey(view: View, run: Run, now: float) -> tuple[list[str], tuple[str, ...], dict[str, str]]:
-    """The nodes that it could use, its own among them; the others of those; and why Kueue cannot use some of its own."""
+    """The nodes that it could use, its own included; the free ones; and why Kueue cannot use some of its own."""
     tolerations = dig(run.sample, "spec", "tolerations", default=[])
     unclaimed = sorted(view.nodes.keys() - (view.taken - run.nodes))
     usable = [name for name in unclaimed if _takes(view.nodes[name], run.sample, now)]

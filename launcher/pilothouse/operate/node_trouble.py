@@ -32,7 +32,8 @@ def stuck_pods(snapshot: Snapshot, now: float) -> Headline | None:
     """A Job fails, and so restarts, only once all its pods have ended."""
     alive = [pod for pod in snapshot.pods if not has_ended(pod) and dig(pod, "spec", "nodeName")]
     # When a node falls silent, Kubernetes changes the one condition and leaves the kubelet's others as they were.
-    silent = [pod for pod in alive if condition(pod, "Ready", "False") and condition(pod, "ContainersReady")]
+    ungated = [pod for pod in alive if not pod["spec"].get("readinessGates")]
+    silent = [pod for pod in ungated if condition(pod, "Ready", "False") and condition(pod, "ContainersReady")]
     overdue = [pod for pod in alive if 0 < unix(pod["metadata"].get("deletionTimestamp")) < now - OVERDUE_S]
     if not (stuck := silent or overdue):
         return None

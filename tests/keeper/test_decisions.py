@@ -226,8 +226,32 @@ def test_it_waits_a_moment_for_the_other_pods_words():
 def test_a_failure_that_follows_the_run_clears_the_node_and_takes_no_other():
     world = World("a0 a1 a2 a3")
     for on, done in (("a1", []), ("a1", ["Quarantined a1"]), ("a2", []), ("a2", ["Released a1", "NotQuarantined a2"])):
-        assert world.start(f"a0 {on}").fail("unrecognised", on).settle() == done
+        assert world.start(f"a0 {on}").fail("unrecognised", on, after_s=2400).settle() == done
     assert world.start().fail("unrecognised", "a2", after_s=9000).settle() == ["NotQuarantined a2"]
+
+
+def test_a_second_bad_node_under_another_pod_does_not_clear_the_first():
+    world = World("a0 a1 a2 a3")
+    for on, bad in (("a1", "a1"), ("a1", "a1"), ("a2", "a0"), ("a2", "a0")):
+        world.start(f"a0 {on}").fail("rank_crashed", bad).settle()
+    assert world.quarantined == ["a0", "a1"]
+
+
+def test_what_may_be_a_bug_in_the_run_costs_no_node_for_long():
+    alone, pair = World(on="a0", slice_size=1), World()
+    for world in (alone, pair) * 2:
+        world.start().fail("unrecognised", "a0").settle()
+    assert (alone.quarantined, pair.quarantined) == ([], ["a0"])
+    pair.now += 86401
+    assert pair.settle() == ["Released a0"]
+
+
+def test_more_failures_than_a_node_stores_come_to_rest():
+    world = World("a0 a1")
+    for _ in range(8):
+        world.gone += world.pods
+        world.start().fail("unrecognised", "a1").settle()
+    assert [seen.attempt for seen in records.failures_of(world.nodes["a1"])] == [4, 5, 6, 7, 8]
 
 
 def test_a_restart_that_won_the_race_is_mended():
@@ -314,7 +338,8 @@ def test_with_no_spare_a_run_that_makes_progress_or_may_itself_be_at_fault_is_no
         odd.start().fail("unrecognised", "a1").settle()
     assert (slow.quarantined, odd.quarantined) == ([], [])
     odd.workloads[0]["status"]["conditions"] = [{"type": "Finished", "status": "True"}]
-    assert odd.settle() == ["Quarantined a1"]
+    slow.workloads[0]["status"]["conditions"] = [{"type": "Finished", "status": "True"}]
+    assert (slow.settle(), odd.settle()) == (["Quarantined a1"], [])
 
 
 def test_a_run_that_fits_in_another_rack_is_requeued_for_a_fault_but_not_for_maintenance():
@@ -329,6 +354,15 @@ def test_a_cordoned_node_of_the_run_turns_a_swap_into_an_eviction():
     world = World().change("a0", spec={"unschedulable": True}).fail("gpu_fault", "a1")
     assert world.settle() == ["NotQuarantined a1"]
     assert "cannot swap two nodes at once, and a0 is cordoned" in world.said[0].message
+
+
+def test_one_spare_is_not_promised_to_two_runs():
+    world = World("a0 a1 a2 a3 a4")
+    world.pods += [racks.pod(name, index, world.now, run="y") for index, name in enumerate(["a2", "a3"])]
+    world.other_workloads = [racks.workload(["a2", "a3"], run="y")]
+    for name in ("a1", "a3"):
+        world.change(name, metadata={"labels": {GKE + "perform-maintenance": "true"}})
+    assert world.settle() == ["Quarantined a1", "PodEvicted a1", "NotQuarantined a3"]
 
 
 def test_two_bad_nodes_are_swapped_in_turn():

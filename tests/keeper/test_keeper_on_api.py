@@ -255,7 +255,8 @@ def test_status_and_heal_learn_of_a_bad_node_from_pod_0_after_the_restart(rack):
     jobset = rack.api.items("jobset.x-k8s.io/v1alpha2", "JobSet", rack.namespace)[0]
     rack.set_status(jobset, {"restarts": 2, "restartsCountTowardsMax": 2})
     with Proxy(rack.api) as proxy:
-        told = "; ".join(blame.entry(restart, "k1", "rank_crashed") for restart in (0, 1))
+        told = "; ".join(str(blame.Entry(restart, "k1", "rank_crashed", time.time(), 9)) for restart in (0, 1))
+        told += f"; {blame.Entry(1, 'k2', 'gpu_fault', time.time(), 9)}"  # which the run does not hold
         proxy.write(rack.pods[0]["metadata"]["name"], f"[pilothouse] {blame.OPENING}{told}")
         where = ("-n", rack.namespace, "--kubeconfig", proxy.kubeconfig)
         state = cli("status", "x", "--json", *where).json
@@ -265,6 +266,7 @@ def test_status_and_heal_learn_of_a_bad_node_from_pod_0_after_the_restart(rack):
         )
         (row,) = cli("heal", "x", "--json", *where).json
         assert [repair["action"] for repair in row["repairs"]] == ["Quarantined", "PodEvicted"]
+        cli("nodes", "release", "k1", *where)
         assert cli("status", "x", "--json", *where).json["bad_node"] == ""
 
 

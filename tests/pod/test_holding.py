@@ -51,7 +51,9 @@ def test_attempts_on_a_node_that_was_swapped_out_do_not_count(start, peers, caus
         fail(start("a", "b"), "b")
     last = start(*peers)
     assert (last.failure and last.failure.cause) == cause
-    assert blame.entries(last.said[-1]) == [(restart, "b", "gpu_fault") for restart in range(3)]
+    assert [entry[:3] for entry in blame.entries(last.said[-1])] == [
+        (restart, "b", "gpu_fault") for restart in range(3)
+    ]
     assert not cause or last.failure.evidence == last.said[-1]
 
 
@@ -75,17 +77,37 @@ def test_a_pod_that_was_given_up_learns_of_it_and_then_leaves_the_folder_alone(s
     assert not displaced
     new = start("a", "b", restart_attempt=restart)
     watcher.join(10)
-    assert (displaced, "gets a moment to stop" in new.said[0]) == ([True], True)
+    assert (displaced[0].cause, "gets a moment to stop" in new.said[0]) == ("displaced", True)
     fail(old, "b")
     fail(new, "a")
-    assert blame.entries(start("a", "b").said[0]) == [(restart, "a", "gpu_fault")]
+    assert [entry[:2] for entry in blame.entries(start("a", "b").said[0])] == [(restart, "a")]
+
+
+@pytest.mark.parametrize(("later", "kind"), [({}, "fault"), ({"jobset_uid": "next", "restart_attempt": 0}, "fatal")])
+def test_it_is_displaced_by_an_attempt_that_has_ended_since_and_by_another_release(start, later, kind):
+    old = start("a", "b", restart_attempt=1)
+    fail(start("a", "b", **{"restart_attempt": 2, **later}), "a")
+    assert holding.wait_until_displaced(old.pod).kind == kind
+
+
+def test_a_late_write_of_an_earlier_release_displaces_nobody(start):
+    old, new = start("a", "b", restart_attempt=5), start("a", "b", jobset_uid="next", restart_attempt=0)
+    holding.hold(old.pod, ended=True)
+    assert holding.take_over(new) is None
+
+
+def test_a_pod_0_that_wakes_late_leaves_the_live_attempts_save_alone(start, tmp_path):
+    start("a", "b", restart_attempt=2)
+    (saving := tmp_path / "checkpoints/iter_0000100").mkdir()
+    assert start("a", "b", restart_attempt=1).failure.cause == "displaced"
+    assert saving.exists()
 
 
 @pytest.mark.slow
 def test_a_displaced_launcher_is_killed_with_no_chance_to_save(tmp_path):
     script = """
     trap 'touch "$ARTIFACT_DIR/saved"' TERM
-    echo -n '1 another' >"$PILOTHOUSE_CHECKPOINT_DIR/.attempts/$JOB_UUID.holder"
+    sed -i 's/"pod": "/&another/' "$PILOTHOUSE_CHECKPOINT_DIR/.attempts/holder"
     sleep 100 & wait"""
     values = {"training.mode": "train", "workload.max_workload_restarts": 0}
     run = run_script(script, tmp_path, values, pods=1)

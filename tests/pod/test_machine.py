@@ -105,7 +105,7 @@ STORIES = {
         {"engine": "custom"},
         (143, None, 2),
     ),
-    "displaced in mid-save": ([READY, STEP, TERM, 5, events.Displaced()], {}, (143, None, 5)),
+    "displaced in mid-save": ([READY, STEP, TERM, 5, events.Displaced(NIC)], {}, (143, None, 5)),
     "reports keep coming": ([READY, *[Failed(NIC, 1), 0.4] * 3, Failed(OOM, 42)], {}, (42, "oom", 1.7)),
     "and never stop": ([READY, *[Failed(NIC, 1), 0.4] * 20], {}, (1, "nic", 3)),
     "our log holds the cause of a peer's fault": ([READY, printed(OOM), Failed(NIC, 1)], {}, (42, "oom", 0.5)),

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from pilothouse_keeper import fit, records, repairs
-from pilothouse_keeper.evidence import gke_mark
+from pilothouse_keeper.evidence import VAGUE, gke_mark
 from pilothouse_keeper.objects import Object, condition, dig, has_ended, name_of, not_ready_since, unix
 from pilothouse_keeper.repairs import Repair
 from pilothouse_keeper.runs import Run, View
@@ -18,6 +18,7 @@ from pilothouse_keeper.suspects import Ground, Suspect, suspects, unrecorded
 
 OVERDUE_S = 120  # after a pod's grace period, by when a working kubelet has ended it
 EXPLAINED = 4  # nodes of one run that are left in use with an Event each
+PROBATION_S = 86400  # or scripts with a bug would in time use up the spares
 SWAP_S = 30  # for Kueue to replace one node, before a second is taken
 MASS_OUTAGE = 0.55  # the share of nodes from which Kubernetes, too, doubts its own view and holds back evictions
 # The worst that is done to a run on each ground. A run that can still train is never made to wait for a node.
@@ -46,9 +47,10 @@ def decide(view: View, settings: Settings, now: float) -> Iterator[Repair]:
             found = _about(suspect, view, settings, now)
             yield from (repair for repair in found if repair.writes or next(explained) <= EXPLAINED)
     for run in runs:
-        yield from (repairs.note_failure(view.nodes[seen.node], run, seen) for seen in unrecorded(view, run, now))
         yield from _stuck_pods(view, run, settings, now)
         yield from _moves(view, run, now)
+    for run in runs:
+        yield from (repairs.note_failure(view.nodes[seen.node], run, seen) for seen in unrecorded(view, run, now))
     yield from _recovered(view, now)
 
 
@@ -91,6 +93,8 @@ def _about(suspect: Suspect, view: View, settings: Settings, now: float) -> Iter
         yield kept(f"The cap of {cap:g} quarantined nodes is reached: release one, or raise maxQuarantined.")
     else:
         record = records.Quarantine(cause=suspect.cause, reason=suspect.account, by=settings.by, run=run.uid, at=now)
+        if suspect.last:
+            record = replace(record, attempt=suspect.last.attempt, index=suspect.last.index)
         words = worst.words + " Staying, it would fail for good." * (worst.fate is Fate.WAIT)
         yield replace(repairs.quarantine(node, record, run, words), counts_on=worst.counts_on)
 
@@ -149,6 +153,10 @@ def _moves(view: View, run: Run, now: float) -> Iterator[Repair]:
 
 def _recovered(view: View, now: float) -> Iterator[Repair]:
     for node in view.nodes.values():
-        record = records.quarantine_of(node)
-        if record and record.lapses and condition(node, "Ready") and not gke_mark(node, now):
+        if not (record := records.quarantine_of(node)) or not condition(node, "Ready"):
+            continue
+        unproven = record.cause in VAGUE and record.by == records.KEEPER and records.is_quarantined(node)
+        if record.lapses and not gke_mark(node, now):
             yield repairs.release(node, f"GKE no longer marks it ({record.cause}).", None)
+        elif unproven and now - record.at > PROBATION_S:
+            yield repairs.release(node, f"A day has passed, and {record.cause} may have been the run's doing.", None)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from pilothouse_keeper.objects import (
     ATTEMPT,
+    INDEX,
     JOBSET_UID,
     Object,
     condition,
@@ -20,9 +21,10 @@ from pilothouse_keeper.objects import (
 # so a keeper that is older than a run errs on the side of doing nothing.
 HARDWARE = ("gpu_fault", "gpu_contained_error", "nvlink_fault", "rdma_fault", "gpus_missing", "imex_channel_missing")
 POD_FAILED = "pod_failed"  # with no verdict: it was killed outright, or never started
+VAGUE = ("unrecognised", "launcher_failed", "loss_not_finite")  # as likely the run's own doing
 TELLING_IF_REPEATED = (
-    *("cuda_unavailable", "cuda_launch_failure", "nccl_plugin_missing", "loss_not_finite", "port_in_use"),
-    *("rank_killed", "rank_crashed", "host_out_of_memory", "unrecognised", "launcher_failed", "peer_lost", POD_FAILED),
+    *("cuda_unavailable", "cuda_launch_failure", "nccl_plugin_missing", "port_in_use", *VAGUE),
+    *("rank_killed", "rank_crashed", "host_out_of_memory", "peer_lost", POD_FAILED),
 )
 MAINTENANCE, CRITICAL_XID = "maintenance", "critical_xid"
 MAINTENANCE_LEAD_S = 3600  # how long before a scheduled maintenance a run moves
@@ -43,6 +45,7 @@ class Sighting:
     run: str  # the JobSet's UID
     attempt: int
     pod: str
+    index: int = -1  # the pod's
     cause: str
     evidence: str = ""
     at: float  # Unix time
@@ -75,7 +78,7 @@ def sighting(pod: Object) -> Sighting | None:
         return None
     run, attempt = label(pod, JOBSET_UID), whole(label(pod, ATTEMPT))
     found = {"node": node, "run": run, "pod": name_of(pod), "cause": cause, "evidence": one_line(evidence)}
-    return Sighting(**found, attempt=attempt, at=at, lasted_s=at - created, alike=alike)
+    return Sighting(**found, attempt=attempt, index=whole(label(pod, INDEX)), at=at, lasted_s=at - created, alike=alike)
 
 
 def _was_stopped(pod: Object, ended_at: float) -> bool:

@@ -98,13 +98,13 @@ class Keeper:
                 self._resting[key] = now + (0.1 if conflict else RETRY_S)
                 log.log(logging.DEBUG if conflict else logging.WARNING, "not done (%s): %s", refusal, repair.message)
                 return False
-        self._resting[key] = now + (RETRY_S if repair.writes else REPEAT_S)
         log.info("%s: %s", repair.reason, repair.message)
         for event in repair.events(now):
             if refusal := self._send(event, passing=(409,)):
                 log.warning("could not record an Event in namespace %s: %s", event.namespace, refusal)
         if repair.writes:
             self._await(repair.writes[0], view)
+        self._resting[key] = time.time() + (RETRY_S if repair.writes else REPEAT_S)
         return bool(repair.writes)
 
     def _send(self, write: Write, passing: tuple[int, ...]) -> str:

@@ -24,6 +24,8 @@ class Quarantine:
     reason: str
     by: str  # KEEPER, or the command that did it
     run: str = ""  # the JobSet's UID
+    attempt: int = 0  # of the failure, and its pod's index
+    index: int = -1
     at: float  # Unix time, of the release once there has been one
 
     @property
@@ -50,6 +52,12 @@ def with_quarantine(node: Object, record: Quarantine | None, *, tainted: bool) -
     taints = [taint for taint in dig(node, "spec", "taints", default=[]) if taint["key"] != TAINT["key"]]
     text = json.dumps(dataclasses.asdict(record)) if record else None
     return _patch(node, QUARANTINE, text) | {"spec": {"taints": taints + [TAINT] * tainted}}
+
+
+def would_store(node: Object, failure: Sighting) -> bool:
+    stored = failures_of(node)
+    has_room = len(stored) < _FAILURES_KEPT or failure.at > sorted(seen.at for seen in stored)[-_FAILURES_KEPT]
+    return has_room and all(seen.pod != failure.pod for seen in stored)
 
 
 def with_failure(node: Object, failure: Sighting) -> Object:

@@ -21,6 +21,7 @@ from pilothouse_keeper.objects import (
     gpus_of,
     has_ended,
     label,
+    name_of,
     node_of,
     not_ready_since,
     whole,
@@ -99,6 +100,12 @@ class View:
         return frozenset(
             [*used, *(node for workload in self.workloads for node in assigned_nodes(workload, with_gpus=True))]
         )
+
+    @functools.cached_property
+    def owed(self) -> list[str]:
+        """Those of them that are out, and for which Kueue will soon take a spare."""
+        held = (self.nodes[name] for name in self.taken & self.nodes.keys())
+        return [name_of(node) for node in held if records.is_quarantined(node) or not_ready_since(node)]
 
 
 def attempt_of(pod: Object) -> int:

@@ -7,7 +7,7 @@ import functools
 from collections import Counter
 from dataclasses import dataclass
 
-from pilothouse_keeper import fit
+from pilothouse_keeper import fit, records
 from pilothouse_keeper.evidence import gke_mark
 from pilothouse_keeper.objects import GPU, HOSTNAME, Object, annotation, dig, gpus_of, label, whole
 from pilothouse_keeper.runs import Run, View
@@ -44,15 +44,23 @@ def outlook(view: View, run: Run, name: str, now: float) -> Outlook:
     whole_run = annotation(run.sample, _TOPOLOGY + "required-topology")
     rack = annotation(run.sample, _TOPOLOGY + "slice-required-topology")
     level = rack if rack and size > 1 else whole_run if run.size > 1 else ""
-    spare = next((other for other in free if label(view.nodes[other], level) == label(view.nodes.get(name), level)), "")
+    here = view.nodes.get(name, {})
+    spares = [other for other in free if label(view.nodes[other], level) == label(here, level)]
+    # Other runs' nodes that are out are owed a spare first. Among quarantined ones, the names give an order.
+    ahead = [
+        other for other in view.owed if other not in run.nodes and (other < name or not records.is_quarantined(here))
+    ]
+    owed = sum(label(view.nodes[other], level) == label(here, level) for other in ahead)
+    spare = len(spares) > owed
     lost = tuple(other for other in outages if other != name)
     if spare and not lost:
-        return Outlook(Fate.SWAP, f"Run {run.name} has a spare, and keeps its admission.", (spare,))
+        return Outlook(Fate.SWAP, f"Run {run.name} has a spare, and keeps its admission.", tuple(spares[: owed + 1]))
 
     why = f"Run {run.name} has no spare" + " in that rack" * bool(level)
     if spare:
         why = f"Run {run.name} cannot swap two nodes at once, and {lost[0]} is {outages[lost[0]]}"
-    left = [view.nodes[other] for other in usable if other != name] if len(usable) >= run.size else []
+    gone = {name, *spares[:owed]}
+    left = [view.nodes[other] for other in usable if other not in gone] if len(usable) >= run.size else []
     room: Counter[str] = Counter()
     for (domain, _), count in Counter((label(node, whole_run), label(node, rack)) for node in left).items():
         room[domain] += count // size * size

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pilothouse_keeper import records
-from pilothouse_keeper.evidence import HARDWARE, Sighting, gke_mark, sighting
-from pilothouse_keeper.objects import GPU, condition, dig, gpus_of, has_ended, node_of, unix, whole
+from pilothouse_keeper.evidence import HARDWARE, VAGUE, Sighting, gke_mark, sighting
+from pilothouse_keeper.objects import GPU, Object, condition, dig, gpus_of, has_ended, node_of, unix, whole
 from pilothouse_keeper.runs import Run, View, attempt_of
 
 FRESH_S = 3600  # after which a failure is no longer a reason to act
 SETTLE_S = 5  # for the other pods of an attempt to end, and say whether they failed alike
 MANY = 4  # nodes that fail alike, or else half of a run's
+FOLLOWS_WITHIN = 4  # attempts: two failures, and the free restarts that a swap may take
 SOON_S = 1800  # an attempt that fails within this time is taken to have saved nothing
 UNSCHEDULABLE_S = 300  # outlasts a restart of the GPU device plugin
 
@@ -32,6 +33,7 @@ class Suspect:
     ground: Ground
     cause: str
     account: str  # a sentence
+    last: Sighting | None = None
     others: tuple[str, ...] = ()  # the nodes that the failure has followed the run from
 
 
@@ -39,10 +41,7 @@ def unrecorded(view: View, run: Run, now: float) -> list[Sighting]:
     """Settled failures that are in no node's annotation yet. When many fail alike, none is worth storing."""
     fresh = _fresh(view, run, now)
     return [
-        seen
-        for seen in fresh
-        if not _is_common(seen, fresh, run)
-        and all(seen.pod != stored.pod for stored in records.failures_of(view.nodes[seen.node]))
+        seen for seen in fresh if not _is_common(seen, fresh, run) and records.would_store(view.nodes[seen.node], seen)
     ]
 
 
@@ -104,7 +103,7 @@ def _failed_alike(seen: Sighting, others: list[Sighting]) -> int:
 
 def _judge(view: View, run: Run, last: Sighting, history: list[Sighting], now: float) -> Suspect | None:
     def found(ground: Ground, account: str, others: tuple[str, ...] = ()) -> Suspect:
-        return Suspect(last.node, run, ground, last.cause, account, others)
+        return Suspect(last.node, run, ground, last.cause, account, last, others)
 
     what = f"{last.cause} in run {run.name}" + (f", pod {last.pod}: {last.evidence}" if last.evidence else "")
     if _is_common(last, history, run):
@@ -114,15 +113,11 @@ def _judge(view: View, run: Run, last: Sighting, history: list[Sighting], now: f
     hardware = last.cause in HARDWARE
     if not hardware and (not again or any(_failed_alike(seen, history) > 1 for seen in (last, *before))):
         return None
-    # A node that was cleared of a failure goes on speaking for the others, or each would be taken in its turn.
-    predecessors = tuple(
-        name
-        for name, node in view.nodes.items()
-        if name != last.node
-        and (record := records.quarantine_of(node))
-        and (record.run, record.cause) == (run.uid, last.cause)
-        and (now - record.at < FRESH_S or not (hardware or records.is_quarantined(node)))
-    )
+    if last.cause in VAGUE and run.size < 2:  # no other node shows that the run itself is sound
+        return None
+    if not hardware and condition(run.workload, "Finished") and not view.told:  # no restart would test the guess
+        return None
+    predecessors = tuple(name for name, node in view.nodes.items() if name != last.node and _preceded(node, last, now))
     if len(predecessors) >= (MANY - 1 if hardware else 1):
         account = f"The failure has followed the run here from {', '.join(predecessors)} ({what})."
         return found(Ground.ALIKE, account) if hardware else found(Ground.FOLLOWED, account, predecessors)
@@ -131,6 +126,18 @@ def _judge(view: View, run: Run, last: Sighting, history: list[Sighting], now: f
     if again and last.lasted_s < SOON_S:
         return found(Ground.CRIPPLED, f"Its hardware failed again, soon after the restart ({what}).")
     return found(Ground.HARDWARE, f"Its hardware failed ({what}).")
+
+
+def _preceded(node: Object, seen: Sighting, now: float) -> bool:
+    """Whether this is the failure that the node was quarantined for."""
+    record = records.quarantine_of(node)
+    if not record or (record.run, record.cause) != (seen.run, seen.cause):
+        return False
+    if seen.cause in HARDWARE:
+        return now - record.at < FRESH_S
+    # A node that was cleared goes on speaking for that pod's next ones, or each would be taken in its turn.
+    recent = seen.attempt - record.attempt <= FOLLOWS_WITHIN or not records.is_quarantined(node)
+    return record.index == seen.index and recent
 
 
 def _short_of_gpus(view: View, run: Run, now: float) -> Iterator[Suspect]:

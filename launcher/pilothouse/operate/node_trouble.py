@@ -16,7 +16,7 @@ from pilothouse_keeper.decisions import OVERDUE_S
 from pilothouse_keeper.evidence import Sighting
 from pilothouse_keeper.objects import has_ended, unix
 from pilothouse_keeper.repairs import COMPONENT
-from pilothouse_keeper.runs import assigned_nodes, attempt_of
+from pilothouse_keeper.runs import assigned_nodes
 from pilothouse_keeper.suspects import FRESH_S
 from pilothouse_pod.formats import blame
 
@@ -51,27 +51,24 @@ def repairs_told(snapshot: Snapshot) -> list[Object]:
 
 
 def read_failures(cluster: Cluster, snapshot: Snapshot, now: float) -> list[Sighting]:
-    """Those of the last attempts that name a node, oldest first. A restart deletes the pods, so pod 0 retells them."""
+    """The last few that name a node, oldest first. A restart deletes the pods, so pod 0 retells them."""
     failed = [pod for pod in snapshot.pods if dig(pod, "status", "phase") == "Failed"]
-    teller, text = _first_pods_account(cluster, snapshot, failed, now)
-    told = []
-    if teller:
-        run, at = snapshot.jobset["metadata"]["uid"], unix(teller["metadata"]["creationTimestamp"])
-        told = [
-            Sighting(node=node, run=run, attempt=restart, pod="", cause=cause, at=at)
-            for restart, node, cause in blame.entries(text)
-            if restart >= attempt_of(teller) - 2 and cause in evidence.HARDWARE + evidence.TELLING_IF_REPEATED
-        ]
+    # Pod 0 speaks of other nodes here, so only of those that Kueue has given the run, even if it has ended.
+    held = set(assigned_nodes({"status": {"admission": dig(snapshot.workload, "status", "admission")}}))
+    run = snapshot.jobset["metadata"]["uid"]
+    told = [
+        Sighting(node=node, run=run, attempt=restart, pod="", cause=cause, at=at, lasted_s=lasted_s)
+        for restart, node, cause, at, lasted_s in blame.entries(_first_pods_account(cluster, snapshot, failed, now))
+        if node in (held or [node]) and cause in evidence.HARDWARE + evidence.TELLING_IF_REPEATED
+    ]
     return told + list(filter(None, map(evidence.sighting, failed)))
 
 
-def _first_pods_account(
-    cluster: Cluster, snapshot: Snapshot, failed: list[Object], now: float
-) -> tuple[Object | None, str]:
+def _first_pods_account(cluster: Cluster, snapshot: Snapshot, failed: list[Object], now: float) -> str:
     for pod in failed:  # a run that gives up has it in every pod's last words
         for status in dig(pod, "status", "containerStatuses", default=[]):
             if blame.OPENING in (message := dig(status, "state", "terminated", "message", default="")):
-                return pod, message
+                return str(message)
     if dig(snapshot.jobset, "status", "restartsCountTowardsMax"):
         with contextlib.suppress(PilothouseError):
             found = cluster.items(
@@ -81,8 +78,8 @@ def _first_pods_account(
             if first and (has_ended(first) or now - unix(first["metadata"]["creationTimestamp"]) < FRESH_S):
                 head = itertools.islice(cluster.log(name_of(first), pods.main_container(first)), _HEAD_LINES)
                 lines = (line.decode(errors="replace") for line in head)
-                return first, next((line for line in lines if f"[pilothouse] {blame.OPENING}" in line), "")
-    return None, ""
+                return next((line for line in lines if f"[pilothouse] {blame.OPENING}" in line), "")
+    return ""
 
 
 def bad_node(cluster: Cluster, snapshot: Snapshot, now: float) -> tuple[str, str] | None:
@@ -93,12 +90,13 @@ def bad_node(cluster: Cluster, snapshot: Snapshot, now: float) -> tuple[str, str
     last = failures[-1]
     alike = last.alike or any(seen.attempt == last.attempt and seen.node != last.node for seen in failures)
     again = any((seen.node, seen.attempt) == (last.node, last.attempt - 1) for seen in failures)
-    if alike or not (again or last.cause in evidence.HARDWARE):
+    stale = now - last.at > FRESH_S and not is_finished(snapshot.jobset)
+    if alike or stale or not (again or last.cause in evidence.HARDWARE):
         return None
-    node = unless_forbidden(lambda: cluster.get(kinds.NODE, last.node), None)
-    held = set(assigned_nodes(snapshot.workload))
-    if (node and records.is_quarantined(node)) or (held and last.node not in held):
+    node = unless_forbidden(lambda: cluster.get(kinds.NODE, last.node), None) or {}
+    overruled = records.quarantine_of(node)
+    if records.is_quarantined(node) or (overruled and last.at <= overruled.at):
         return None
-    then = ", so that you can deploy again" if is_finished(snapshot.jobset) else " and moves the run to a spare"
+    then = ", so that you can deploy again" if is_finished(snapshot.jobset) else " and moves the run, if there is room"
     what = f"node {last.node} failed first{' twice in a row' * again} ({last.cause})"
     return last.node, f"{what}; `{heal_command(snapshot)}` quarantines it{then}"

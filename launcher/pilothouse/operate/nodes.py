@@ -14,7 +14,7 @@ from pilothouse.operate.snapshot import JOBSET_NAME, OURS, belongs_to, is_finish
 from pilothouse_keeper import records, repairs
 from pilothouse_keeper.decisions import Settings, decide_with_spares
 from pilothouse_keeper.evidence import gke_mark, one_line
-from pilothouse_keeper.objects import ALIVE, has_ended, node_of, not_ready_since, unix
+from pilothouse_keeper.objects import ALIVE, JOBSET_UID, has_ended, node_of, not_ready_since, unix
 from pilothouse_keeper.repairs import Repair
 from pilothouse_keeper.runs import View
 from pilothouse_keeper.spares import Fate, outlook
@@ -104,12 +104,15 @@ def release(cluster: Cluster, name: str) -> tuple[Object, bool]:
 
 def effects_on_runs(cluster: Cluster, name: str) -> list[str]:
     """Of a quarantine, on the runs that the user can see there."""
-    pods, nodes = _anywhere(cluster, kinds.POD, OURS, f"spec.nodeName={name},{ALIVE}"), {}
-    if pods:
-        nodes = {name_of(node): node for node in unless_forbidden(lambda: cluster.items(kinds.NODE), [])}
-    view = View(nodes=nodes, pods=pods, workloads=_anywhere(cluster, kinds.WORKLOAD) if pods else [])
+    there = {label(pod, JOBSET_UID) for pod in _anywhere(cluster, kinds.POD, OURS, f"spec.nodeName={name},{ALIVE}")}
+    if not there:
+        return []
+    nodes = {name_of(node): node for node in unless_forbidden(lambda: cluster.items(kinds.NODE), [])}
+    view = View(
+        nodes=nodes, pods=_anywhere(cluster, kinds.POD, OURS, ALIVE), workloads=_anywhere(cluster, kinds.WORKLOAD)
+    )
     notices = []
-    for run in view.runs if nodes else ():
+    for run in [run for run in view.runs if nodes and run.uid in there]:
         expected, heal = outlook(view, run, name, time.time()), f"`pilothouse heal {run.name} -n {run.namespace}`"
         moves = (
             f"the keeper or {heal} moves it" if expected.fate < Fate.WAIT else "it stays there until its next restart"

@@ -2,17 +2,30 @@
 
 RELEASE.PROGRESS.POD    a mark for each attempt since the last checkpoint; once it has failed, it lists its nodes
 RELEASE.failures        the nodes on which the last few failed first
-RELEASE.holder          the restart number and the pod of the attempt that may write checkpoints
+holder                  the attempt, of any release, that last had the right to write checkpoints
 """
 
+import json
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from pilothouse_pod.checkpoints.megatron import ATTEMPTS, iterations_in, tracked_step
-from pilothouse_pod.formats.whole_file import write_whole
+from pilothouse_pod.formats import jsonform
+from pilothouse_pod.formats.whole_file import replacing, write_whole
 
 _OURS = (ATTEMPTS, "data-index")
 _FAILURES_KEPT = 3
+HOLDER = "holder"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Holder:
+    release: str
+    restart: int
+    pod: str
+    started_at: float  # Unix time
+    ended: bool = False
 
 
 def _progress(folder: Path) -> str:
@@ -40,7 +53,7 @@ def count_attempt(folder: Path, release: str, attempt: str) -> tuple[int, Path]:
     for mark in marks.iterdir():
         if mark.name.startswith(prefix):
             earlier += 1
-        elif mark.name not in (f"{release}.failures", f"{release}.holder"):
+        elif mark.name not in (f"{release}.failures", HOLDER):
             mark.unlink()
     mark = marks / f"{prefix}{attempt}"
     mark.touch()
@@ -67,14 +80,16 @@ def add_failure(folder: Path, release: str, line: str) -> None:
     write_whole(folder / ATTEMPTS / f"{release}.failures", "\n".join(kept).encode())
 
 
-def holder(folder: Path, release: str) -> tuple[int, str] | None:
-    """Its pod is empty once it has let go."""
-    restart, _, pod = _read(folder / ATTEMPTS / f"{release}.holder").partition(" ")
-    return (int(restart), pod) if restart.isdecimal() else None
+def holder(folder: Path) -> Holder | None:
+    try:
+        return jsonform.load(Holder, json.loads(_read(folder / ATTEMPTS / HOLDER)))
+    except ValueError:
+        return None
 
 
-def hold(folder: Path, release: str, restart: int, pod: str) -> None:
-    write_whole(folder / ATTEMPTS / f"{release}.holder", f"{restart} {pod}".encode())
+def hold(folder: Path, by: Holder) -> None:
+    with replacing(folder / ATTEMPTS / HOLDER, f".{by.pod}.part") as temporary:
+        temporary.write_bytes(jsonform.dump(by))
 
 
 def _read(path: Path) -> str:

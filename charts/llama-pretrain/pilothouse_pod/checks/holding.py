@@ -4,57 +4,87 @@ A pod whose node is cut off may run on after the JobSet has restarted. With peer
 a run of one pod, and pods that are cut off together.
 """
 
-import contextlib
 import os
 import time
 from pathlib import Path
 
 from pilothouse_pod.checkpoints import attempts
+from pilothouse_pod.checkpoints.attempts import Holder
 from pilothouse_pod.checks.check import Attempt
 from pilothouse_pod.formats import blame
-from pilothouse_pod.formats.artifact_format import ECHO, FATAL, Exit
+from pilothouse_pod.formats.artifact_format import ECHO, FATAL, FAULT, Exit, Failure
 from pilothouse_pod.node.pod import Pod
 
+DISPLACED = "displaced"
 LOOK_EVERY_S = 5
 _TO_STOP_S = 2
 
 
-def take_over(attempt: Attempt) -> None:
+def hold(pod: Pod, *, ended: bool = False) -> None:
+    who = Holder(
+        release=pod.jobset_uid, restart=pod.restart_attempt, pod=pod.uid, started_at=pod.started_at, ended=ended
+    )
+    attempts.hold(_folder(pod), who)
+
+
+def take_over(attempt: Attempt) -> Failure | None:
     """Leaves a folder with no holder alone, since it is not yet known to be ours."""
-    pod, folder = attempt.pod, Path(attempt.pod.run.checkpoint.folder)
-    if before := attempts.holder(folder, pod.jobset_uid):
-        attempts.hold(folder, pod.jobset_uid, pod.restart_attempt, pod.uid)
-        if before[1]:
-            attempt.say("the last attempt's pod 0 vanished; in case it was only cut off, it gets a moment to stop")
-            time.sleep(LOOK_EVERY_S + _TO_STOP_S)
+    pod = attempt.pod
+    if not (before := attempts.holder(_folder(pod))):
+        return None
+    if failure := _displacement(pod):  # this pod was cut off before it came this far
+        return failure
+    hold(pod)
+    if not before.ended:
+        attempt.say("the last attempt's pod 0 has not let go of the checkpoint folder; it gets a moment to stop")
+        time.sleep(LOOK_EVERY_S + _TO_STOP_S)
+    return _displacement(pod)
 
 
-def wait_until_displaced(pod: Pod) -> bool:
-    """For an errand. False if the supervisor has gone first."""
+def wait_until_displaced(pod: Pod) -> Failure | None:
+    """For an errand. None if the supervisor has gone first."""
     supervisor = os.getppid()
     while os.getppid() == supervisor:
         try:
-            held = attempts.holder(Path(pod.run.checkpoint.folder), pod.jobset_uid)
+            if failure := _displacement(pod):
+                return failure
         except OSError:  # when the mount is back, so are the trainer's writes
             time.sleep(1)
-            continue
-        # After a preemption the restart number repeats.
-        if held and held[0] >= pod.restart_attempt and held[1] not in ("", pod.uid):
-            return True
-        time.sleep(LOOK_EVERY_S)
-    return False
+        else:
+            time.sleep(LOOK_EVERY_S)
+    return None
+
+
+def _displacement(pod: Pod) -> Failure | None:
+    held = attempts.holder(_folder(pod))
+    if not held or held.pod == pod.uid:
+        return None
+    # The restart number repeats after a preemption. An earlier holder's write that lands late displaces nobody.
+    same = held.release == pod.jobset_uid
+    if (held.restart * same, held.started_at) < (pod.restart_attempt * same, pod.started_at):
+        return None
+    if not same:  # with restarts, two live releases would displace each other in turn
+        summary = f"Another release has taken over the checkpoint folder {_folder(pod)}."
+        return Failure(cause=DISPLACED, kind=FATAL, summary=summary, advice="Give each run a folder of its own.")
+    summary = "A later attempt has taken over the checkpoint folder, so this pod was given up while it was cut off."
+    return Failure(cause=DISPLACED, kind=FAULT, summary=summary)
 
 
 def let_go(pod: Pod, mark: Path, ended: Exit) -> None:
     """An attempt that did not fail takes its mark with it."""
-    folder, failure = Path(pod.run.checkpoint.folder), ended.failure
-    if attempts.holder(folder, pod.jobset_uid) != (pod.restart_attempt, pod.uid):
+    if _displacement(pod):
         return
-    if not failure:
-        with contextlib.suppress(FileNotFoundError):
-            mark.unlink()
+    if not (failure := ended.failure):
+        mark.unlink(missing_ok=True)
     else:
         attempts.list_nodes(mark, pod.nodes())
         if failure.kind not in (FATAL, ECHO) and failure.node and not ended.alike:
-            attempts.add_failure(folder, pod.jobset_uid, blame.entry(pod.restart_attempt, failure.node, failure.cause))
-    attempts.hold(folder, pod.jobset_uid, pod.restart_attempt, "")
+            entry = blame.Entry(
+                pod.restart_attempt, failure.node, failure.cause, ended.finished_at, ended.finished_at - pod.started_at
+            )
+            attempts.add_failure(_folder(pod), pod.jobset_uid, str(entry))
+    hold(pod, ended=True)
+
+
+def _folder(pod: Pod) -> Path:
+    return Path(pod.run.checkpoint.folder)

@@ -39,12 +39,13 @@ def checkpoint_folder(attempt: Attempt) -> Result | None:
         return None
     folder = Path(run.checkpoint.folder)
     try:
-        holding.take_over(attempt)
+        if displaced := holding.take_over(attempt):
+            return Result(displaced)
         for note in megatron.repair(folder) if engine_of(run).checkpoints == "megatron" else ():
             attempt.say(note)
         earlier, attempt.attempt_mark = attempts.count_attempt(folder, pod.jobset_uid, pod.uid)
         attempts.list_nodes(attempt.attempt_mark, [pod.node])
-        attempts.hold(folder, pod.jobset_uid, pod.restart_attempt, pod.uid)
+        holding.hold(pod)
         if failures := "; ".join(attempts.failures(folder, pod.jobset_uid)):
             attempt.say(blame.OPENING + failures)
         if run.mode == "train" and earlier >= run.resilience.max_attempts_without_progress:

@@ -2,8 +2,9 @@
 
 import json
 import os
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pilothouse_pod.checkpoints import megatron
@@ -27,6 +28,7 @@ class Pod:
     restart_attempt: int
     runtime: Path
     scratch: Path
+    started_at: float = field(default_factory=time.time, compare=False)  # this process
 
     @classmethod
     def from_env(cls, env: Mapping[str, str]) -> "Pod":

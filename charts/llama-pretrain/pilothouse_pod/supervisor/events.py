@@ -40,6 +40,8 @@ class Prepared:
 class Displaced:
     """A later attempt holds the checkpoint folder."""
 
+    failure: Failure
+
 
 @dataclass(frozen=True)
 class NotLaunched:

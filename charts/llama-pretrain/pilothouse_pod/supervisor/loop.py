@@ -37,7 +37,7 @@ UNMARK_S = 10
 class Supervisor:
     def __init__(self, pod: Pod) -> None:
         self.pod, self.run = pod, pod.run
-        self.started_at = time.time()
+        self.started_at = pod.started_at
         self.arguments = fill_variables(pod.run.arguments, os.environ)
         self.artifacts = os.environ.get("ARTIFACT_DIR", "")
         if not os.path.isabs(self.artifacts) or os.path.normpath(self.artifacts) in ("/", "//"):
@@ -155,8 +155,8 @@ class Supervisor:
     # What the errand and the threads do.
 
     def _prepare_and_hold(self, tell: Callable[[Readiness | events.Displaced | str], None]) -> None:
-        if prepare(self.pod, self.arguments, tell) and holding.wait_until_displaced(self.pod):
-            tell(events.Displaced())
+        if prepare(self.pod, self.arguments, tell) and (failure := holding.wait_until_displaced(self.pod)):
+            tell(events.Displaced(failure))
 
     def _met(self, node: str) -> None:
         with contextlib.suppress(OSError, UnicodeError), self.pod.joined_file.open("a") as file:

@@ -6,6 +6,7 @@ import math
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from pilothouse_pod.checks.holding import DISPLACED
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats import exit_codes
 from pilothouse_pod.formats.artifact_format import ECHO, FATAL, Exit, Failure
@@ -94,8 +95,8 @@ class Machine:
                 self._check, self._deadline = event, now.monotonic + event.allowed_s
             case events.Prepared(failure, finished) if phase is Phase.PREPARING:
                 yield from self._prepared(failure, finished)
-            case events.Displaced() if phase in RUNNING:
-                yield from self._fail(verdict.displaced())
+            case events.Displaced(failure) if phase in RUNNING:
+                yield from self._fail(failure)
             case events.NotLaunched(error):
                 yield from self._fail(verdict.launcher_missing(error))
                 self._enter(Phase.SETTLING)
@@ -271,7 +272,7 @@ class Machine:
         yield Say("ending the launcher: " + ("the run has failed" if verdicts.failures else "its time is up"))
         yield events.Publish()
         # A script may have a trap. But that may save, and the folder may no longer be ours.
-        at_once = self._built_in or verdicts.include(verdict.DISPLACED)
+        at_once = self._built_in or verdicts.include(DISPLACED)
         yield events.End(keep_stacks=verdicts.hung, warning_s=0 if at_once else 2)
 
     def _judge(self, testimony: Testimony) -> Actions:

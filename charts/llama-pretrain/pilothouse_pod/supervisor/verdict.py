@@ -11,7 +11,6 @@ from pilothouse_pod.monitors.watchdog import HANG
 from pilothouse_pod.node.pod import Pod
 
 ALIKE_NAMED = 3
-DISPLACED = "displaced"
 
 
 def stopped_early(step: int | None, steps: int) -> Failure:
@@ -52,11 +51,6 @@ def peer_lost(pod: str, node: str, at: float = 0.0) -> Failure:
         pod=pod,
         node=node,
     )
-
-
-def displaced() -> Failure:
-    summary = "A later attempt has taken over the checkpoint folder, so this pod was given up while it was cut off."
-    return Failure(cause=DISPLACED, kind=FAULT, summary=summary)
 
 
 def unexplained(code: int) -> Failure:

@@ -1,5 +1,6 @@
 """`report` and `diagnose` on a run whose nodes changed."""
 
+import dataclasses
 import json
 
 import pytest
@@ -33,6 +34,13 @@ def test_both_say_which_node_left_and_why(tmp_path, ending, why):
     assert why in cli("report", tmp_path).out
     (warning,) = cli("diagnose", tmp_path, "--json").json["warnings"]
     assert (warning["cause"], warning["node"], warning["summary"]) == ("node_left", "node-1", event["text"])
+
+
+def test_the_blame_outlasts_a_restart_that_returned_to_the_node(tmp_path):
+    write_attempt(tmp_path, two_pods(), [1], "failed", failure=dataclasses.replace(FAULT, at=T0 + 110))
+    write_attempt(tmp_path, two_pods(), [], "interrupted", at=T0 + 200)
+    rewrite(write_attempt(tmp_path, two_pods(), [1], at=T0 + 400)[1], node="spare")
+    assert [(e["attempt"], e["cause"]) for e in cli("report", tmp_path, "--json").json["events"]] == [(3, "gpu_fault")]
 
 
 def test_a_large_run_goes_by_pod_0s_list_and_no_node_has_left_until_that_is_whole(tmp_path):

@@ -8,6 +8,7 @@ from pilothouse_pod.formats.artifact_format import ECHO, Failure, StartId
 
 ASK_EACH_POD = 16  # the largest attempt whose pods' records are all read, if pod 0 has no list of them
 _NAMED = 4
+_BLAME_S = 3600  # a restart may return to the node before it is moved
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +40,8 @@ def swaps(folder: RunFolder, attempts: Sequence[Sequence[StartId]], verdicts: Se
             if left := sorted(held - nodes):
                 failure = max((blamed[node] for node in left if node in blamed), key=lambda f: f.at, default=None)
                 found.append(Swap(attempt=index, left=tuple(left), joined=tuple(sorted(nodes - held)), failure=failure))
-            held, blamed = set(nodes), {}
+            held, began = set(nodes), min(attempts[index]).started_at
+            blamed = {node: failure for node, failure in blamed.items() if began - failure.at < _BLAME_S}
         elif not held:
             held = set(nodes)
         # The first pod reports a hang wherever it is.

@@ -154,3 +154,19 @@ def test_a_run_saves_and_moves_ahead_of_maintenance(undisturbed_loss, site, tmp_
     assert run.status()["restarts_counted"] == 0
     mark(None)
     until(lambda: node not in site.quarantined(), "the release", 60)
+
+
+def test_a_run_leaves_a_node_that_another_pod_of_its_namespace_is_on(undisturbed_loss, site, tmp_path):
+    run = Run(site, "shared", tmp_path)
+    node = run.until_saved()[1]
+    idle = {"name": "idle", "image": "python:3.12-slim", "command": ["sleep", "3600"]}
+    spec = {"nodeName": node, "containers": [idle], "tolerations": [{"operator": "Exists"}]}
+    site.cluster.send(Write("POST", kinds.POD, {"metadata": {"name": run.name}, "spec": spec}, NAMESPACE))
+    site.undo.append(
+        lambda: site.cluster.send(Write("DELETE", kinds.POD, {"gracePeriodSeconds": 0}, NAMESPACE, run.name))
+    )
+    site.cli("nodes", "quarantine", node, "--reason", f"run {run.name}")
+    quarantined_at = time.time()
+    print(f"a shared node: running {run.until_running_without(node) - quarantined_at:.0f} s after the quarantine")
+    assert run.final_loss() == undisturbed_loss
+    assert run.status()["restarts_counted"] == 0

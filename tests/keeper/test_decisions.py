@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from pilothouse_keeper import evidence, records
 from pilothouse_keeper.decisions import Settings, decide_with_spares
-from pilothouse_keeper.objects import GPU, NODE, has_ended, name_of, stamp, unix
+from pilothouse_keeper.objects import GPU, NODE, WORKLOAD, has_ended, name_of, stamp, unix
 from pilothouse_keeper.runs import View, assigned_nodes
 from pilothouse_pod.formats import exit_codes
 from pilothouse_pod.logs import signatures
@@ -81,6 +81,8 @@ class World:
     def apply(self, write):
         if write.kind == NODE:
             return merge(self.nodes[write.name], write.body)
+        if write.kind == WORKLOAD:
+            return merge(self.workloads[0], write.body)
         pod = next(pod for pod in self.pods if name_of(pod) == write.name)
         if write.method == "DELETE":
             return self.pods.remove(pod)
@@ -431,3 +433,41 @@ def test_annotations_that_someone_has_edited_do_not_stop_a_repair(text):
     world = World().change("a2", metadata={"annotations": {records.QUARANTINE: text, records.FAILURES: text}})
     assert world.fail("gpu_fault", "a1").settle() == ["Quarantined a1"]
     assert all(map(has_ended, world.pods))
+
+
+# A swap that Kueue does not make.
+
+
+def unswapped():
+    world = World().kill("a1")
+    world.pods[1]["spec"]["nodeName"], world.pods[1]["status"] = None, racks.refused()
+    return world
+
+
+def test_a_run_that_kueue_keeps_on_a_node_that_is_out_is_queued_again_even_once_its_pods_are_gone():
+    world = unswapped()
+    (workload,) = world.workloads
+    assert (world.settle(), workload["spec"]["active"]) == (["AdmissionGivenUp a1"], False)
+    world.pods, workload["status"] = [], {}
+    assert world.settle(namespaces=("other",)) == []
+    assert (world.settle(), workload["spec"]["active"]) == (["Requeued a1"], True)
+    assert workload["metadata"]["annotations"] == {}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"status": {"unhealthyNodes": [{"name": "a1"}]}},  # Kueue is at it
+        {"status": racks.workload(["a0", "a2"])["status"]},  # it has done it
+        {"spec": {"active": False}},  # the user has paused the run
+        {"spec": {"active": False}, "status": {"admission": None}},
+    ],
+)
+def test_but_not_one_that_kueue_or_its_user_has_in_hand(change):
+    world = unswapped()
+    merge(world.workloads[0], change)
+    assert world.settle() == []
+
+
+def test_nor_one_whose_node_is_back():
+    assert unswapped().change("a1", status=racks.ready()).settle() == []

@@ -160,6 +160,16 @@ def test_the_keeper_repairs_under_its_own_rights_and_through_its_own_death_and_a
     assert not rack.read(rack.pods[0])
     assert rack.read(outsider)["status"]["phase"] == "Running"
     assert "following nodes again" in keeper.log()
+
+    # Kueue does not swap the quarantined node out.
+    for pod in rack.pods:
+        rack.remove(pod)
+    waiting = racks.pod("k1", 1, time.time(), uid=rack.uid, attempt=2)
+    rack.create({**waiting, "spec": waiting["spec"] | {"nodeName": None}, "status": racks.refused()})
+    until(lambda: rack.read(rack.workload)["spec"].get("active") is False)
+    evicted = {"type": "Evicted", "status": "True", "reason": "Deactivated", "message": ""}
+    rack.set_status(rack.workload, {"conditions": [evicted | {"lastTransitionTime": stamp(time.time())}]})
+    until(lambda: rack.read(rack.workload)["spec"]["active"])
     assert "forbidden" not in keeper.log().lower()
     rack.remove(outsider)
 
@@ -196,7 +206,8 @@ def test_the_chart_grants_little_and_runs_restricted(helm):
         for resource in rule["resources"]
     }
     on_pods = {("team", "delete", "pods"), ("team", "patch", "pods/status"), ("team", "create", "pods/eviction")}
-    assert writes == {(None, "patch", "nodes"), ("default", "create", "events"), ("team", "create", "events"), *on_pods}
+    on_runs = {("team", "patch", "workloads"), ("team", "create", "events"), *on_pods}
+    assert writes == {(None, "patch", "nodes"), ("default", "create", "events"), *on_runs}
     pod = next(document for document in objects if document["kind"] == "Deployment")["spec"]["template"]["spec"]
     assert pod["securityContext"]["runAsNonRoot"]
     assert pod["containers"][0]["securityContext"]["readOnlyRootFilesystem"]

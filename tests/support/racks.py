@@ -66,6 +66,11 @@ def failed(at, cause="", on="", code=1, alike=(), evidence="the line"):
     return {"phase": "Failed", "containerStatuses": [container]}
 
 
+def refused():
+    """The status of a pod that waited for a node which Kueue holds to be out."""
+    return {"phase": "Failed", "conditions": [{"type": "TerminatedByKueue", "status": "True"}]}
+
+
 def workload(nodes, run="x", uid="", namespace="team"):
     names = {
         "domainCount": len(nodes),

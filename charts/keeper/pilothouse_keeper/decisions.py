@@ -10,9 +10,20 @@ from dataclasses import dataclass, replace
 
 from pilothouse_keeper import fit, records, repairs
 from pilothouse_keeper.evidence import VAGUE, gke_mark
-from pilothouse_keeper.objects import Object, condition, dig, has_ended, name_of, not_ready_since, unix
+from pilothouse_keeper.objects import (
+    JOB_UID,
+    Object,
+    annotation,
+    condition,
+    dig,
+    has_ended,
+    label,
+    name_of,
+    not_ready_since,
+    unix,
+)
 from pilothouse_keeper.repairs import Repair
-from pilothouse_keeper.runs import Run, View
+from pilothouse_keeper.runs import Run, View, is_admitted, unswapped_node
 from pilothouse_keeper.spares import Fate, Outlook, outlook
 from pilothouse_keeper.suspects import Ground, Suspect, suspects, unrecorded
 
@@ -49,6 +60,10 @@ def decide(view: View, settings: Settings, now: float) -> Iterator[Repair]:
     for run in runs:
         yield from _stuck_pods(view, run, settings, now)
         yield from _moves(view, run, now)
+        node = view.nodes.get(unswapped_node([*run.pods, *filter(has_ended, run.gone)], run.workload))
+        if run.workload and node and fit.outage(node, dig(run.sample, "spec", "tolerations", default=[])):
+            yield repairs.give_up_admission(run.workload, node, run)
+    yield from _paused_by_us(view, settings)
     for run in runs:
         yield from (repairs.note_failure(view.nodes[seen.node], run, seen) for seen in unrecorded(view, run, now))
     yield from _recovered(view, now)
@@ -149,6 +164,17 @@ def _moves(view: View, run: Run, now: float) -> Iterator[Repair]:
             yield Repair("NotMoved", f"{stays} {expected.words} Staying loses less.", node, run, (), expected.counts_on)
         else:
             yield replace(repairs.evict(pod, node, run, expected.words), counts_on=expected.counts_on)
+
+
+def _paused_by_us(view: View, settings: Settings) -> Iterator[Repair]:
+    """Such a run may have no pod left to know it by."""
+    for workload in view.workloads:
+        metadata, name = workload["metadata"], annotation(workload, repairs.REQUEUING)
+        home = metadata["namespace"]
+        if name and home in (settings.namespaces or [home]) and not is_admitted(workload):
+            owner = (metadata.get("ownerReferences") or [metadata])[0]
+            run = Run(namespace=home, name=owner["name"], uid=label(workload, JOB_UID))
+            yield repairs.requeue(workload, view.nodes.get(name, {"metadata": {"name": name}}), run)
 
 
 def _recovered(view: View, now: float) -> Iterator[Repair]:

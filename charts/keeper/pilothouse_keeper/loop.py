@@ -121,7 +121,7 @@ class Keeper:
 
     def _await(self, write: Write, view: View) -> None:
         """The next decision must see this one's effect, or it could pass the cap."""
-        seen = {id(document) for document in (*view.nodes.values(), *view.pods)}
+        seen = {id(document) for document in (*view.nodes.values(), *view.pods, *view.workloads)}
         mirror = self._mirrors[write.kind]
         with self._changed:
             self._changed.wait_for(lambda: id(mirror.objects.get((write.namespace, write.name))) not in seen, RETRY_S)

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 from pilothouse_keeper import records
 from pilothouse_keeper.evidence import Sighting
-from pilothouse_keeper.objects import EVENT, NODE, POD, Kind, Object, dig, has_ended, name_of, stamp
+from pilothouse_keeper.objects import EVENT, NODE, POD, WORKLOAD, Kind, Object, dig, has_ended, name_of, stamp
 from pilothouse_keeper.runs import Run
 
 COMPONENT = "pilothouse-keeper"
 FREED = "FreedByPilothouse"
+REQUEUING = "pilothouse/requeuing"  # on a Workload that we have paused for a moment: the node that it is to leave
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,25 @@ def evict(pod: Object, node: Object, run: Run, outlook: str) -> Repair:
     return Repair(
         "PodEvicted", message, node, run, (Write("POST", POD, body, run.namespace, name_of(pod), "eviction"),)
     )
+
+
+def give_up_admission(workload: Object, node: Object, run: Run) -> Repair:
+    message = f"Paused run {run.name} to queue it again. Kueue does not swap node {name_of(node)} out, most likely"
+    why = "because another pod of the namespace is on it."
+    return Repair("AdmissionGivenUp", f"{message} {why}", node, run, _set_active(workload, name_of(node)))
+
+
+def requeue(workload: Object, node: Object, run: Run) -> Repair:
+    message = f"Queued run {run.name} again, to be placed without node {name_of(node)}."
+    return Repair("Requeued", message, node, run, _set_active(workload, None))
+
+
+def _set_active(workload: Object, unless_leaving: str | None) -> tuple[Write]:
+    """It is refused if the Workload has changed, as when Kueue has acted after all."""
+    metadata = workload["metadata"]
+    marked = {"resourceVersion": metadata["resourceVersion"], "annotations": {REQUEUING: unless_leaving}}
+    change = {"metadata": marked, "spec": {"active": not unless_leaving}}
+    return (Write("PATCH", WORKLOAD, change, metadata["namespace"], name_of(workload)),)
 
 
 def _patch(node: Object, change: Object) -> tuple[Write]:

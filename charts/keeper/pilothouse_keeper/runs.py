@@ -117,6 +117,19 @@ def is_admitted(workload: Object | None) -> bool:
     return bool(dig(workload, "status", "admission")) and not over
 
 
+def unswapped_node(pods: Sequence[Object], workload: Object | None) -> str:
+    """A node to which Kueue pins the run while it ends each pod that waits for it, so that the run restarts for ever.
+
+    Kueue 0.19.2 takes any live pod of the namespace on that node for the run's own (`hasProgressingPods`). Otherwise it
+    lists the node as unhealthy before it ends such a pod.
+    """
+    refused = {node_of(pod) for pod in pods if condition(pod, "TerminatedByKueue")}
+    if not refused or dig(workload, "status", "unhealthyNodes") or not dig(workload, "spec", "active", default=True):
+        return ""
+    in_use = {dig(pod, "spec", "nodeName") for pod in pods if not has_ended(pod)}
+    return min(refused.intersection(assigned_nodes(workload)) - in_use, default="")
+
+
 def assigned_nodes(workload: Object | None, with_gpus: bool = False) -> Iterator[str]:
     for pods in dig(workload, "status", "admission", "podSetAssignments", default=[]) if is_admitted(workload) else ():
         placed = pods.get("topologyAssignment") or {}

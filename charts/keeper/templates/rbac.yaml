@@ -17,6 +17,7 @@
 - {apiGroups: [""], resources: [pods], verbs: [delete]}
 - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
 - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+- {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [patch]}
 {{- end }}
 {{- end -}}
 

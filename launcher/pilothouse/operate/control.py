@@ -22,7 +22,8 @@ from pilothouse.operate.snapshot import (
     read_workload,
 )
 from pilothouse.operate.state import State, state_of
-from pilothouse_keeper.objects import ALIVE
+from pilothouse_keeper.objects import ALIVE, annotation
+from pilothouse_keeper.repairs import REQUEUING
 
 HOLDS_NODES = ("starting", "stuck", "running", "restarting")
 _LOOK_EVERY_S = 1.0
@@ -44,9 +45,10 @@ def set_paused(cluster: Cluster, name: str, paused: bool) -> bool:
         raise PilothouseError(
             f"cannot {verb} {name}: Kueue has made no Workload for it; see `pilothouse status {name}`"
         )
-    if dig(workload, "spec", "active", default=True) != paused:
+    if dig(workload, "spec", "active", default=True) != paused and not annotation(workload, REQUEUING):
         return False
-    cluster.patch(kinds.WORKLOAD, name_of(workload), {"spec": {"active": not paused}})
+    change = {"metadata": {"annotations": {REQUEUING: None}}, "spec": {"active": not paused}}
+    cluster.patch(kinds.WORKLOAD, name_of(workload), change)
     return True
 
 

@@ -16,7 +16,7 @@ from pilothouse_keeper.decisions import OVERDUE_S
 from pilothouse_keeper.evidence import Sighting
 from pilothouse_keeper.objects import has_ended, unix
 from pilothouse_keeper.repairs import COMPONENT
-from pilothouse_keeper.runs import assigned_nodes
+from pilothouse_keeper.runs import assigned_nodes, unswapped_node
 from pilothouse_keeper.suspects import FRESH_S
 from pilothouse_pod.formats import blame
 
@@ -30,6 +30,11 @@ def heal_command(snapshot: Snapshot) -> str:
 
 def stuck_pods(snapshot: Snapshot, now: float) -> Headline | None:
     """A Job fails, and so restarts, only once all its pods have ended."""
+    if node := unswapped_node(snapshot.pods, snapshot.workload):
+        sentence = f"Kueue keeps the run on node {node}, which is out, so it restarts again and again."
+        return Headline(
+            "stuck", sentence, f"the keeper queues it again; with no keeper, `{heal_command(snapshot)}` does"
+        )
     alive = [pod for pod in snapshot.pods if not has_ended(pod) and dig(pod, "spec", "nodeName")]
     # When a node falls silent, Kubernetes changes the one condition and leaves the kubelet's others as they were.
     ungated = [pod for pod in alive if not pod["spec"].get("readinessGates")]

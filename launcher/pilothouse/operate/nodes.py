@@ -16,7 +16,7 @@ from pilothouse_keeper.decisions import Settings, decide_with_spares
 from pilothouse_keeper.evidence import gke_mark, one_line
 from pilothouse_keeper.objects import ALIVE, JOBSET_UID, has_ended, node_of, not_ready_since, unix
 from pilothouse_keeper.repairs import Repair
-from pilothouse_keeper.runs import View
+from pilothouse_keeper.runs import View, assigned_nodes
 from pilothouse_keeper.spares import Fate, outlook
 from pilothouse_pod.formats.wording import did_you_mean
 
@@ -124,17 +124,18 @@ def effects_on_runs(cluster: Cluster, name: str) -> list[str]:
 def heal(cluster: Cluster, name: str, dry_run: bool, waiting: Callable[[str], None]) -> Iterator[Repair]:
     """What it has done, as it goes, and last why it leaves the rest."""
     settings, done, conflicts = Settings(max_quarantined=math.inf, by=COMMAND), set(), 0
-    patience = time.monotonic() + RESTART_S
+    last, patience = "", time.monotonic() + RESTART_S
     while True:
         now = time.time()
         view, restarting = _read_run(cluster, name, now)
         found = decide_with_spares(
             view, settings, now, lambda node: _anywhere(cluster, kinds.POD, "", f"spec.nodeName={node},{ALIVE}")
         )
-        found = [repair for repair in found if repair.run and repair.reason != "FailedFirst" and repair.key not in done]
+        found = [repair for repair in found if _is_about(repair, cluster.namespace, name) and repair.key not in done]
         if first := None if dry_run else next((repair for repair in found if repair.writes), None):
             if _perform(cluster, first):
                 done.add(first.key)
+                last, patience = first.reason, time.monotonic() + RESTART_S
                 yield first
             elif (conflicts := conflicts + 1) > _TRIES:
                 raise PilothouseError(f"node {name_of(first.node)} or its pod kept changing; try again")
@@ -145,11 +146,17 @@ def heal(cluster: Cluster, name: str, dry_run: bool, waiting: Callable[[str], No
         ) > 0 and time.monotonic() < patience:
             waiting(f"a node has only just fallen silent; its pod gets {left_s:.0f} s more to stop by itself")
             time.sleep(min(left_s, settings.dead_after_s) + 0.1)
-        elif not (found or done) and restarting and time.monotonic() < patience:
+        elif ((restarting and not (found or done)) or last == "AdmissionGivenUp") and time.monotonic() < patience:
             time.sleep(1)
         else:
             yield from (repair.rehearsed() if repair.writes else repair for repair in found)
             return
+
+
+def _is_about(repair: Repair, namespace: str, name: str) -> bool:
+    return bool(repair.run and (repair.run.namespace, repair.run.name) == (namespace, name)) and (
+        repair.reason != "FailedFirst"
+    )
 
 
 def _read_run(cluster: Cluster, name: str, now: float) -> tuple[View, bool]:
@@ -166,4 +173,5 @@ def _read_run(cluster: Cluster, name: str, now: float) -> tuple[View, bool]:
     view = View(nodes=read_nodes(cluster), pods=pods, workloads=_anywhere(cluster, kinds.WORKLOAD), told=told)
     at_work = not (is_finished(snapshot.jobset) or dig(snapshot.jobset, "spec", "suspend"))
     young = all(has_ended(pod) or now - unix(pod["metadata"]["creationTimestamp"]) < RESTART_S for pod in pods)
-    return view, bool(at_work and young and not told and dig(snapshot.jobset, "status", "restartsCountTowardsMax"))
+    untold = not told and dig(snapshot.jobset, "status", "restartsCountTowardsMax")
+    return view, bool(at_work and young and (untold or set(assigned_nodes(snapshot.workload)) & set(view.owed)))

@@ -1,6 +1,7 @@
 """The user's .bin/.idx files: what the chart refuses, what the pod checks, and what Megatron is told to read."""
 
 import dataclasses
+import itertools
 import struct
 
 import pytest
@@ -107,6 +108,15 @@ def test_every_file_keeps_documents_for_both_training_and_validation(run, docume
     if blend.validates:
         training, held_out, _ = map(int, blend.split.split(","))
         assert 0.89 * documents < round(documents * training / (training + held_out)) < documents  # as Megatron rounds
+
+
+@given(st.integers(1, 9000))
+def test_with_validation_off_no_part_of_a_file_is_left_empty_for_megatron_to_loop_on(run, documents):
+    unvalidated = dataclasses.replace(run, validation=Validation())
+    split = blend_of(unvalidated, {"/data/a": LARGE, "/data/b": Corpus(documents, 1000 * documents)}).split
+    parts = [part for part in map(int, (split or "9999,8,2").split(",")) if part]
+    assert len({0, *(round(documents * end / sum(parts)) for end in itertools.accumulate(parts))}) == len(parts) + 1
+    assert not split or documents < 5000
 
 
 def index(documents):

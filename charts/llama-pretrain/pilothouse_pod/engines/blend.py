@@ -59,6 +59,8 @@ def blend_of(run: Run, corpora: Mapping[str, Corpus]) -> Blend:
                 run.steps // validation.interval + 1
             )
             runs_out |= share * min(size.tokens for size in sizes) < _MARGIN * run.sequence_length
+    if not validates and any(_holds_out_none(run, size.documents) for size in sizes):
+        split = f"{engine_of(run).training_parts},0,0"
     return Blend(
         paths=_weighted(paths, corpora) if runs_out else paths,
         validation_paths=_weighted(validation.paths, corpora),
@@ -66,6 +68,12 @@ def blend_of(run: Run, corpora: Mapping[str, Corpus]) -> Blend:
         validates=validates,
         note=note,
     )
+
+
+def _holds_out_none(run: Run, documents: int) -> bool:
+    """The trainer builds its own split's 8 parts for validation and 2 for testing even if it uses neither."""
+    training = engine_of(run).training_parts
+    return len({round(documents * end / (training + 10)) for end in (training, training + 8, training + 10)}) < 3
 
 
 def _weighted(blend: tuple[str, ...], corpora: Mapping[str, Corpus]) -> tuple[str, ...]:

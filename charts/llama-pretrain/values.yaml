@@ -11,6 +11,8 @@ embedded: null  # <bool>
 queue: null  # <dns-name>
 # Kueue WorkloadPriorityClass.
 priority: null  # <dns-name>
+# Whose run this is. Only the same owner goes on in its checkpoint folder. Null: the namespace stands for the owner.
+owner: null  # <text>
 
 # What to train. A null takes the value of NVIDIA's preset for (model, task, platform, precision, variant).
 training:
@@ -114,13 +116,25 @@ training:
   checkpoint:
     # Where to save and resume, on a bucket or PVC. Null: checkpoints/ in the artifact folder.
     folder: null  # <path>
-    # Steps between saves. Null: about half an hour of steps, and at least ten saves in a run.
+    # Steps between saves. Null: the interval that loses least to saves and faults, and at least ten saves in a run.
     interval: null  # <count>
-    # How many of the newest checkpoints to keep, at least 2; -1 keeps all. Null: 3.
+    # How many of the newest checkpoints to keep, at least 2; -1 keeps all. Null: 3, and in a long run a few from the last day.
     keep: null  # <integer>
+    # Also keep the first checkpoint at or after each multiple of this many steps.
+    keepEvery: null  # <count>
+    # Write in the background. Null: on in train mode, for Megatron-Bridge in bf16 without FSDP and for the smoke engine.
+    async: null  # <bool>
+    # Go back to this step, once, and set newer checkpoints aside. While folder is empty, the step of loadFrom to load.
+    step: null  # <count>
+    # Change it to go back to the same step again. `pilothouse rollback` sets it.
+    rollbackId: null  # <text>
+    # Steps whose batches are passed over, such as "1200-1260 1300".
+    skipSteps: null  # <words>
+    # Go on in a folder that holds another owner's checkpoints.
+    takeOver: null  # <bool>
     # Save so that a run with another TP or PP can resume. Slower to write.
     reshardable: null  # <bool>
-    # Another run's checkpoint folder to resume from, until folder holds a checkpoint of its own.
+    # Another run's checkpoint folder, or one iter_N in it, to resume from, until folder holds a checkpoint of its own.
     loadFrom: null  # <path>
     # Weights to start from, without optimizer state. Replaces a fine-tune's import stage.
     pretrained: null  # <path>
@@ -307,10 +321,14 @@ resilience:
   stepTimeout: 5m  # <duration>
   # Time allowed for a save, and reserved for one on preemption. Slow saves get three times the longest seen.
   saveTimeout: 15m  # <duration>
-  # Expected time of one step, for the grace period. Null: a cautious estimate from the model.
+  # Expected time of one step, for the grace period and the interval between saves. Null: estimated from the model.
   stepTime: null  # <duration>
   # Stop once this many attempts in a row have failed without a new checkpoint.
   maxAttemptsWithoutProgress: 3  # <count>
+  # alert records a loss spike. rollback also goes back from one that lasts, and skips its batches if it comes again. Null: alert.
+  onLossSpike: null  # <alert|rollback>
+  # The most rollbacks in one release. Each takes one of workload.max_workload_restarts. Null: 6.
+  maxRollbacks: null  # <count>
 
 # Checks that can be turned off.
 checks:

@@ -12,6 +12,7 @@ from real_bridge import SCRIPT, installed, python_path
 
 from pilothouse.clients.request import Request
 from pilothouse.report.build import report_for
+from support.commands import cli
 from support.launchers import Recorder, run_request
 
 pytestmark = pytest.mark.timeout(900)
@@ -68,7 +69,7 @@ def fine_tune(files, task, rate, name=None, **options):
         "learningRate": rate,
         "recompute": {"layers": 0},
         "finetune": {"source": str(files / "model"), "folder": str(files / (name or "shared"))},
-        "checkpoint": {"interval": FINE_TUNE_STEPS},
+        "checkpoint": {"interval": FINE_TUNE_STEPS, "async": False, "skipSteps": "1 3"},
         "validation": {"interval": 4},
     }
     return train(files, name or task, training, **options)
@@ -105,9 +106,9 @@ def test_a_fine_tune_learns_past_the_end_of_its_data(request, files, task):
     examples = next(files.glob("shared/data/*/training.jsonl")).read_text().splitlines()
     assert len(examples) < FINE_TUNE_STEPS * 2  # two fill a sequence
     report = report_for(str(run.out))
-    assert list(report.loss) == list(range(1, FINE_TUNE_STEPS + 1))
+    assert list(report.loss) == [2, *range(4, FINE_TUNE_STEPS + 1)]
     assert list(report.validation_loss) == [4, 8]
-    assert report.validation_loss[8] < report.validation_loss[4] < report.loss[1]
+    assert report.validation_loss[8] < report.validation_loss[4] < report.loss[2]
     assert (run.out / "checkpoints/latest_checkpointed_iteration.txt").read_text() == str(FINE_TUNE_STEPS)
 
 
@@ -115,7 +116,7 @@ def test_sft_and_lora_share_one_import_and_start_from_its_weights(sft, lora):
     first, second = (report_for(str(run.out)) for run in (sft, lora))
     assert [stage.outcome for stage in first.history.stages] == ["succeeded", "succeeded"]
     assert [stage.outcome for stage in second.history.stages] == ["skipped", "skipped"]
-    assert second.loss[1] == pytest.approx(first.loss[1], rel=1e-3)
+    assert second.loss[2] == pytest.approx(first.loss[2], rel=1e-3)
 
 
 def test_a_source_of_another_architecture_is_refused_before_it_is_imported(files):
@@ -148,6 +149,8 @@ def test_sigterm_saves_and_the_restart_resumes_from_that_step(evicted):
     first, second = report.history.attempts
     assert first.saved == {first.steps.numbers[-1]} == {second.resumed_from}
     assert list(report.loss) == list(range(1, PRE_TRAINING_STEPS + 1))
+    assert "scheduled an async checkpoint save" in evicted.log(attempt=0)
+    assert [each["recorded"] for each in cli("checkpoints", evicted.out, "--json").json] == [True, True]
     assert not evicted.leftovers
 
 
@@ -177,7 +180,7 @@ def test_starting_a_finished_run_again_succeeds_at_once(evicted, files):
 
 def test_a_rank_that_raises_exits_by_itself_with_loader_workers_on(files):
     training = pre_training(files, learningRate=1e30, validation={"interval": 1, "paths": [str(files / "ferries")]})
-    run = train(files, "diverged", training)
+    run = train(files, "diverged", training, "checkpoint.async_save=false")
     ended = run.record("exit.json")
     assert (ended["failure"]["cause"], ended["launcher_code"]) == ("loss_not_finite", 1), run.console()
     assert 1 in report_for(str(run.out)).validation_loss

@@ -1,11 +1,14 @@
 import io
 import subprocess
+from unittest import mock
 
 import pytest
 from operate_rig import FakeRun, rendered
 
 from pilothouse.clients import helm
 from pilothouse.clients.request import Request, Target
+from pilothouse.clients.storage import open_storage
+from support.shelves import Trained
 
 
 @pytest.fixture
@@ -96,3 +99,71 @@ def test_delete_leaves_other_releases_alone(queued, tmp_path):
     assert "helm uninstall db" in queued.cli("delete", "db", "--yes").err
     assert "not installed with Helm" in queued.cli("delete", "x", "--yes").err
     assert remains(queued) == before
+
+
+@pytest.fixture
+def training(apiserver, namespace, tmp_path, monkeypatch):
+    """A running release whose bucket is a local folder, with checkpoints 10 and 20."""
+    sets = ("queue=a4x", "artifacts.bucket=logs", "training.mode=train", "training.data.allowMock=true")
+    request = Request(name="x", sets=(*sets, "training.checkpoint.skipSteps=3", "workload.hfToken=hf_secret"))
+    helm.install(request, Target(kubeconfig=apiserver.kubeconfig, namespace=namespace))
+    monkeypatch.setattr("pilothouse.artifacts.checkpoints.open_storage", lambda url: open_storage(tmp_path))
+    run = FakeRun(apiserver, namespace, rendered(*sets), create=False)
+    run.trained = Trained(tmp_path / "checkpoints").save(10, 20)
+    run.admit()
+    run.stages(workload="ready")
+    return run
+
+
+def test_delete_keeps_the_compute_domain_until_the_pods_have_saved(training):
+    pod, before = training.pod(0), remains(training)
+    late = training.cli("delete", "x", "--yes", "--timeout", 0)
+    assert (late.code, remains(training)) == (1, before) and "It is paused, and nothing is removed" in late.err
+    assert training.read(training.workload)["spec"]["active"] is False
+    assert training.cli("delete", "x", "--timeout", 0).code == 1
+    training.remove(pod)
+    assert (training.cli("delete", "x").code, remains(training)) == (0, [])
+
+
+def test_delete_now_does_not_wait(training):
+    training.pod(0)
+    assert (training.cli("delete", "x", "--yes", "--now").code, remains(training)) == (0, [])
+
+
+def test_rollback_refuses_before_it_stops_anything_and_then_keeps_all_other_values(training):
+    assert [each["step"] for each in training.cli("checkpoints", "x", "--json").json] == [10, 20]
+    for words, message in (
+        (("--step", 15), "The steps that it has are 10, 20."),
+        (("--step", 10, "--skip", "14-12"), 'has "14-12"'),
+        (("--step", 10, "--skip", "8-9"), "lies before step 11"),
+    ):
+        refused = training.cli("rollback", "x", *words)
+        assert (refused.code, message in refused.err) == (2, True), refused.err
+    assert training.cli("rollback", "x", "--step", 10, "--dry-run").code == 0
+    assert training.read(training.workload)["spec"]["active"] is True
+    target = Target(kubeconfig=training.kubeconfig, namespace=training.namespace)
+    before = helm.values_of("x", target)
+    assert (
+        "go back to step 10, skipping steps 3, 12-14"
+        in training.cli("rollback", "x", "--step", 10, "--skip", "12-14").out
+    )
+    after = helm.values_of("x", target)
+    assert after["training"].pop("checkpoint") == {"step": 10, "skipSteps": ["3", "12-14"], "rollbackId": mock.ANY}
+    del before["training"]["checkpoint"]
+    assert after == before and training.read(training.jobset)["metadata"]["uid"] != training.uid
+
+
+def test_a_step_that_is_pruned_while_the_run_stops_leaves_the_run_as_it_was(training, monkeypatch):
+    monkeypatch.setattr("pilothouse.operate.control.wait_until_stopped", lambda *_: training.trained.save(30))
+    assert "are 20, 30" in training.cli("rollback", "x", "--step", 10).err
+    assert training.read(training.workload)["spec"]["active"] is True
+
+
+def test_if_the_new_release_fails_to_install_its_values_are_kept(training, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with mock.patch.object(helm, "install", side_effect=helm.HelmError("refused")):
+        failed = training.cli("rollback", "x", "--step", 10)
+    (kept,) = tmp_path.glob("x-*.yaml")
+    assert f"pilothouse deploy {kept} --name x" in failed.err and "hf_secret" not in failed.err
+    assert kept.stat().st_mode & 0o077 == 0
+    assert training.cli("deploy", kept, "--name", "x", "--skip-checks").code == 0

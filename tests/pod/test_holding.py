@@ -90,6 +90,17 @@ def test_it_is_displaced_by_an_attempt_that_has_ended_since_and_by_another_relea
     assert holding.wait_until_displaced(old.pod).kind == kind
 
 
+def test_a_second_live_run_is_refused_and_the_first_goes_on(start):
+    first, displaced = start("a", "b"), []
+    watcher = threading.Thread(target=lambda: displaced.append(holding.wait_until_displaced(first.pod)), daemon=True)
+    watcher.start()
+    second = start("c", "d", jobset_uid="second", restart_attempt=0)
+    assert (second.failure.cause, second.failure.kind, second.attempt_mark) == ("folder_in_use", "fatal", None)
+    assert not displaced
+    start("a", "b", restart_attempt=1)
+    watcher.join(10)
+
+
 def test_a_late_write_of_an_earlier_release_displaces_nobody(start):
     old, new = start("a", "b", restart_attempt=5), start("a", "b", jobset_uid="next", restart_attempt=0)
     holding.hold(old.pod, ended=True)

@@ -2,8 +2,9 @@
 
 import pytest
 
-from pilothouse_pod.monitors.watchdog import Watchdog
+from pilothouse_pod.monitors.watchdog import HangMonitor, Watchdog
 from support.commands import chart
+from support.pods import pod_of
 
 
 def test_the_watchdog_allows_for_steps_that_are_not_logged():
@@ -23,8 +24,6 @@ def test_the_watchdog_allows_for_start_up_slow_steps_and_saves():
     watchdog.note(1500, "step", 5, 50)  # the last pod's line, a moment late
     assert not watchdog.overdue(1500 + 1300)
     watchdog.note(2700, "saved", 5)
-    watchdog.note(2700, "step", 5, 50)
-    assert not watchdog.overdue(2700 + 510)  # Megatron is deleting the oldest checkpoint
     watchdog.note(2800, "step", 6, 50)
     assert "a step" in watchdog.overdue(2800 + 510)
     watchdog.note(2800, "saving", 6)
@@ -42,3 +41,23 @@ def test_the_watchdog_allows_for_a_validation_only_while_one_is_due(log_interval
     assert "a validation" in watchdog.overdue(10_000)
     watchdog.note(300, "validated", 20)
     assert "a step" in watchdog.overdue(300 + 400)
+
+
+def test_a_background_save_counts_once_it_is_final_and_one_that_is_late_is_only_a_warning():
+    monitor = HangMonitor(pod_of(), now=0)
+    for step in range(1, 6):
+        monitor.note(step, "step", step, 100)
+    for kind in ("saving", "scheduled"):
+        monitor.note(5, kind, 5)
+    for step in range(6, 99):
+        monitor.note(10 * step, "step", step, 100)
+    assert "a save" in monitor.allowance()[1]
+    assert [list(monitor.findings(990, True)) for _ in range(2)] == [
+        ["the background save of step 5 is not final after 900 s"],
+        [],
+    ]
+    monitor.note(990, "saving", 98)
+    monitor.note(991, "saved", 5)
+    assert "a save" in monitor.allowance()[1]
+    monitor.note(992, "saved", 98)
+    assert "a step" in monitor.allowance()[1]

@@ -5,7 +5,7 @@ import time
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from made_runs import CRASH, ECHO, T0, exit_of, loss_at, run_of, two_pods, write_attempt, write_pod
+from made_runs import CRASH, ECHO, T0, bridge_line, exit_of, loss_at, run_of, two_pods, write_attempt, write_pod
 
 from pilothouse.artifacts.runfolder import RunFolder
 from pilothouse.report.build import report_for
@@ -245,3 +245,19 @@ def test_a_log_is_read_across_segments_and_from_any_point_of_its_tail(tmp_path):
     folder = RunFolder.open(tmp_path)
     assert list(folder.log_lines(folder.starts[0])) == expected[:2] + expected[4:]
     assert "lacks some of its log segments" in folder.warnings[0]
+
+
+def test_a_background_save_costs_its_stall_and_the_wait_for_the_last(tmp_path):
+    run = run_of("workload.gpus=4", "artifacts.bucket=b", "training.checkpoint.interval=2", recipe="llama3-8b-bf16")
+    lines, now = [], T0
+    for step in range(1, 7):
+        lines.append((now := now + 10, bridge_line(step, 6, 10, batch=run.global_batch_size)))
+        if step % 2 == 0:
+            lines.append((now, f"saving checkpoint at iteration {step} to /c in torch_dist format"))
+            lines.append((now := now + 2, f"  scheduled an async checkpoint save at iteration {step} to /c"))
+            lines.append((now + 15, f"  successfully saved checkpoint from iteration {step} to /c"))
+    write_pod(tmp_path, run, 0, T0, sorted(lines, key=lambda line: line[0]), exit_of("succeeded", now + 15), job="j")
+    report = report_for(str(tmp_path)).to_json()
+    assert (report["goodput"]["saving_s"], report["goodput"]["useful_s"]) == (3 * 2 + 15, 60)
+    best = round((2 * 2 * 86400 / 0.0038) ** 0.5 / 10)
+    assert report["saving"] == {"saves": 3, "stall_s": 2, "interval": 2, "best_interval": best}

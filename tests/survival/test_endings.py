@@ -1,12 +1,15 @@
 """Ends that the launcher's exit code does not show: a rank that never exits, an early stop, and nothing left to do."""
 
+import dataclasses
+
 import pytest
 
 from pilothouse.operate.progress import progress_in
 from pilothouse.report import wording
 from pilothouse.report.build import report_for
 from pilothouse.values.recipes import request_for
-from pilothouse_pod.checkpoints import megatron
+from pilothouse_pod.checkpoints.beginning import finished_step
+from pilothouse_pod.checkpoints.shelf import Shelf
 from support.launchers import run_request, run_script
 
 BRIDGE = {"engine": "bridge", "model": "llama3_8b", "precision": "bf16"}
@@ -84,9 +87,11 @@ def test_every_pod_of_a_finished_run_succeeds_without_starting_its_ranks(validat
 
 
 def test_a_last_checkpoint_that_was_cut_off_does_not_finish_a_run(validated):
-    folder = validated[1].out / "checkpoints"
-    (folder / "iter_0000007/train_state.pt").write_bytes(b"cut")
-    assert megatron.resume_step(folder) == 6
+    shelf, run = Shelf(validated[1].out / "checkpoints"), report_for(str(validated[1].out)).run
+    run = dataclasses.replace(run, checkpoint=dataclasses.replace(run.checkpoint, folder=str(shelf.folder)))
+    assert finished_step(shelf, shelf.ledger(), run) == 7
+    (shelf.folder / "iter_0000007/train_state.pt").write_bytes(b"cut")
+    assert finished_step(shelf, shelf.ledger(), run) is None
 
 
 @pytest.mark.parametrize(("release", "warned"), [("0.5.1+fcbb603", False), ("0.9.0", True)])

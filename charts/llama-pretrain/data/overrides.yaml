@@ -39,6 +39,7 @@ bridge:
     checkpoint.load: checkpoint.loadFrom
     checkpoint.save_interval: checkpoint.interval
     checkpoint.most_recent_k: checkpoint.keep
+    checkpoint.async_save: checkpoint.async
     checkpoint.pretrained_checkpoint: checkpoint.pretrained
     model.num_layers: model.layers
     model.hidden_size: model.hidden
@@ -129,7 +130,7 @@ bridge:
 
 smoke:
   sets: *bridge_sets
-  only: [checkpoint.load, checkpoint.most_recent_k, checkpoint.pretrained_checkpoint, checkpoint.save,
+  only: [checkpoint.async_save, checkpoint.load, checkpoint.most_recent_k, checkpoint.pretrained_checkpoint, checkpoint.save,
          checkpoint.save_delay_s, checkpoint.save_interval, dataset.root, dist.distributed_timeout_minutes, logger.note,
          mixed_precision, model.ffn_hidden_size, model.hidden_size, model.num_attention_heads, model.num_layers,
          model.num_query_groups, model.pipeline_model_parallel_size, model.seq_length, model.tensor_model_parallel_size,

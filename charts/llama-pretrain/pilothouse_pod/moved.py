@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# Old module -> the modules that hold its names now, and OLD=NEW for a name that changed.
+# Old module -> the modules that hold its names now (with pod: in the pod's package), and OLD=NEW for a changed name.
 MOVED = {
     "pilothouse": {
         "catalogue": "planning.catalogue",
@@ -41,6 +41,7 @@ MOVED = {
         "recipes": "values.recipes",
         "rendering": "values.rendering",
         "report.fetching": "artifacts.fetching",
+        "report.settings": "pod:formats.settings",
         "request": "values.inputs clients.request",
         "runfolder": "artifacts.runfolder",
         "tables": "values.tables",
@@ -48,7 +49,7 @@ MOVED = {
     },
     "pilothouse_pod": {
         "artifact_format": "formats.artifact_format",
-        "checkpoints": "checkpoints.megatron checkpoints.attempts",
+        "checkpoints": "checkpoints.megatron checkpoints.attempts checkpoints.resume formats.checkpoint_files",
         "environment": "node.environment",
         "exit_codes": "formats.exit_codes",
         "failures": "logs.failures",
@@ -84,7 +85,8 @@ MOVED = {
 
 def _homes(old: str) -> list[str]:
     package, _, name = old.partition(".")
-    return [f"{package}.{word}" for word in MOVED.get(package, {}).get(name, "").split() if "=" not in word]
+    words = (word for word in MOVED.get(package, {}).get(name, "").split() if "=" not in word)
+    return [word.replace("pod:", "pilothouse_pod.") if ":" in word else f"{package}.{word}" for word in words]
 
 
 def names_of(old: str) -> Callable[[str], Any]:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from pilothouse.cli.options import Context, Kubeconfig, Namespace
-from pilothouse.cli.output import print_notices
+from pilothouse.cli.output import print_notices, say
 from pilothouse.cli.status import RunName
 from pilothouse.clients.kube import connect
 from pilothouse.clients.request import Target
@@ -19,7 +19,9 @@ from pilothouse.operate.state import State
 from pilothouse_pod.engines.record import engine_of
 
 Wait = Annotated[bool, typer.Option("--wait", help="Return only once the pods have stopped.")]
-Timeout = Annotated[int, typer.Option("--timeout", min=0, metavar="SECONDS", help="The longest that --wait waits.")]
+Timeout = Annotated[
+    int, typer.Option("--timeout", min=0, metavar="SECONDS", help="The longest wait for the pods to stop.")
+]
 
 
 def pause(
@@ -51,6 +53,7 @@ def resume(name: RunName, namespace: Namespace = None, kubeconfig: Kubeconfig = 
 def delete(
     name: RunName,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="End a running job without asking.")] = False,
+    now: Annotated[bool, typer.Option("--now", help="On A4X, do not let the pods save first.")] = False,
     wait: Wait = False,
     timeout: Timeout = 1800,
     namespace: Namespace = None,
@@ -63,6 +66,8 @@ def delete(
     release = control.find_release(cluster, name, target)
     if release.state and release.holds_nodes and not yes:
         _confirm(release.state)
+    if not now and control.loses_nvlink_on_removal(cluster, release):
+        control.stop(cluster, release, timeout, say)
     control.remove(release)
     if wait:
         control.wait_until_stopped(cluster, name, timeout)

@@ -33,6 +33,8 @@ COMMANDS = {
         "pause": ("control:pause", "Give a run's GPUs back, keeping the release."),
         "resume": ("control:resume", "Queue a paused run again."),
         "delete": ("control:delete", "Remove a release, keeping its artifacts."),
+        "checkpoints": ("checkpoints:checkpoints", "List a run's checkpoints."),
+        "rollback": ("checkpoints:rollback", "Take a run back to an earlier checkpoint."),
         "heal": ("nodes:heal", "Get a run off a dead or bad node."),
         "nodes": ("nodes:nodes", "List, quarantine and release nodes."),
     },

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import re
 import shutil
@@ -9,6 +10,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
@@ -126,6 +128,11 @@ def exists(name: str, target: Target) -> bool:
             return False
         raise
     return True
+
+
+def values_of(name: str, target: Target) -> dict[str, Any]:
+    """What the user gave when the release was installed."""
+    return json.loads(_run(target, "get", "values", name, "--output=json")) or {}
 
 
 def uninstall(name: str, target: Target) -> None:

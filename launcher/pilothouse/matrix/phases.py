@@ -8,6 +8,7 @@ from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
 from pilothouse.matrix.criteria import Criteria
 from pilothouse_pod.engines.record import engine_of
+from pilothouse_pod.formats.checkpoint_files import MEGATRON
 from pilothouse_pod.formats.run import Run
 
 FULL, HALF, RESUME, RESHARD = "full", "half", "resume", "reshard"
@@ -26,7 +27,7 @@ def resharded(request: Request, run: Run, sizes: dict[str, int]) -> Request:
 
 
 def require_restartable(run: Run) -> None:
-    if engine_of(run).checkpoints != "megatron":
+    if engine_of(run).checkpoints is not MEGATRON:
         raise InputError(
             f"the {run.engine} engine cannot be stopped at a midpoint; resume and reshard need bridge or smoke"
         )

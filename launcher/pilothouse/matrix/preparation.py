@@ -132,7 +132,7 @@ def _with_runs(prepared: Prepared, base: Rendered, local: bool) -> Prepared:
 
 
 # Fields of run.json that only repeat what others say. With them, results that are stored would count as changed.
-_IMPLIED = ("generation", "privileged", "problemRules", "sliceSizeGiven")
+_IMPLIED = ("generation", "privileged", "problemRules", "sliceSizeGiven", "cost", "historyEvery", "url")
 
 
 def _definition(rendered: Rendered) -> Iterator[object]:
@@ -142,7 +142,11 @@ def _definition(rendered: Rendered) -> Iterator[object]:
         if suffix == "-run":
             run = json.loads(document["data"]["run.json"])
             run["platform"] = {key: value for key, value in run["platform"].items() if key not in _IMPLIED}
-            ignored = ("queue", "notices", "version", "namespace", *_IMPLIED)
+            unasked = () if "checkpoint.async" in run["asked"] else ("asyncSave",)
+            run["checkpoint"] = {
+                key: value for key, value in run["checkpoint"].items() if key not in _IMPLIED + unasked
+            }
+            ignored = ("queue", "notices", "version", "namespace", "owner", *_IMPLIED)
             yield {key: value for key, value in run.items() if key not in ignored}
         elif not suffix.startswith("-runtime"):
             yield document.get("data")

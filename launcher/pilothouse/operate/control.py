@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from pilothouse.clients import helm
@@ -19,6 +20,7 @@ from pilothouse.operate.snapshot import (
     is_finished,
     is_name,
     read_jobset,
+    read_run,
     read_workload,
 )
 from pilothouse.operate.state import State, state_of
@@ -88,6 +90,32 @@ def find_release(cluster: Cluster, name: str, target: Target) -> Release:
 
 def _served(cluster: Cluster) -> list[str]:
     return [kind.plural for kind in (kinds.COMPUTE_DOMAIN, kinds.CLAIM_TEMPLATE) if cluster.version_of(kind)]
+
+
+def loses_nvlink_on_removal(cluster: Cluster, release: Release) -> bool:
+    """Removing its ComputeDomain ends NVLink between nodes at once, and a last save would need that."""
+    run = read_run(cluster, release.name)
+    mine = f"{OURS},app.kubernetes.io/instance={release.name}"
+    saves = run and run.checkpoint.folder and cluster.version_of(kinds.COMPUTE_DOMAIN)
+    return bool(saves and cluster.items(kinds.COMPUTE_DOMAIN, labels=mine))
+
+
+def stop(cluster: Cluster, release: Release, timeout_s: float, say: Callable[[str], None]) -> bool:
+    """Lets the pods save, and waits until they are gone. Returns whether it paused the run."""
+    name, paused = release.name, False
+    jobset = cluster.get(kinds.JOBSET, name)
+    if jobset and not is_finished(jobset) and (not label(jobset, QUEUE) or read_workload(cluster, jobset)):
+        paused = set_paused(cluster, name, True)
+    if release.holds_nodes:
+        say(f"Stopping {name}, and waiting while it saves.")
+    try:
+        wait_until_stopped(cluster, name, timeout_s)
+    except (PilothouseError, KeyboardInterrupt) as error:
+        way_on = f"run this command again, or `pilothouse resume {name}`"
+        raise PilothouseError(
+            f"{str(error) or 'interrupted'}. It is paused, and nothing is removed; {way_on}"
+        ) from error
+    return paused
 
 
 def remove(release: Release) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from pilothouse.planning.arithmetic import either
 from pilothouse.planning.cost import throughput
+from pilothouse.planning.cost.checkpoints import Checkpoints, checkpoints_of
 from pilothouse.planning.cost.memory import Memory
 from pilothouse.planning.cost.throughput import Estimate
 from pilothouse.planning.plan import Plan
@@ -22,6 +23,10 @@ class Outlook:
     estimate_note: str  # why there is none
     suggestions: tuple[tuple[Suggestion, Estimate | None], ...] | None  # None: not asked for
     suggestions_note: str  # why there are none
+
+    @property
+    def checkpoints(self) -> Checkpoints | None:
+        return checkpoints_of(self.plan.run, self.estimate.step_time_s if self.estimate else None)
 
 
 def outlook_for(plan: Plan, *, tokens: int | None = None, suggestions: int = 0) -> Outlook:
@@ -70,6 +75,7 @@ def to_json(outlook: Outlook) -> dict[str, Any]:
         **_sizes(run),
         "memory": {**_memory(plan.memory), "note": plan.memory_note or None},
         "placement": dataclasses.asdict(plan.placement),
+        "checkpoints": dataclasses.asdict(outlook.checkpoints) if outlook.checkpoints else None,
         "tokens": tokens,
         "estimate": _estimate(outlook.estimate, tokens),
         "estimate_note": outlook.estimate_note or None,

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from rich.filesize import decimal
+
 from pilothouse.planning.cost.memory import GIB, Memory
 from pilothouse.planning.cost.published import Row
 from pilothouse.planning.cost.throughput import Estimate
@@ -9,6 +11,7 @@ from pilothouse.planning.forecast import Outlook, data_parallel_size, microbatch
 from pilothouse.planning.placement import Group, Placement
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Run
+from pilothouse_pod.formats.wording import duration
 
 _BAR_WIDTH = 40
 
@@ -22,6 +25,7 @@ def summary_rows(outlook: Outlook) -> list[tuple[str, str]]:
         "Memory": list(_memory(run, plan.memory, plan.memory_note)),
         "Placement": list(_placement(run, plan.placement)),
         "Speed": list(_speed(outlook)),
+        "Saves": list(_saves(outlook)),
     }
     return [("" if i else title, line) for title, lines in sections.items() for i, line in enumerate(lines)]
 
@@ -121,6 +125,21 @@ def _speed(outlook: Outlook) -> Iterator[str]:
     if tokens:
         time, hours = _training(estimate, tokens)
         yield f"{tokens:.3g} tokens: an estimated {time} and {hours} GPU-hours, without saves or restarts"
+
+
+def _saves(outlook: Outlook) -> Iterator[str]:
+    if not (saves := outlook.checkpoints):
+        return
+    how = "in the background" if saves.background else "blocking"
+    yield f"an estimated {decimal(saves.bytes)} every {saves.interval:,} steps ({duration(saves.interval_s)}), {how}"
+    yield f"at most {saves.held:,} held: {decimal(saves.held_bytes)}"
+    yield (
+        f"expected goodput {saves.goodput:.1%}, assuming a stall of {saves.stall_s:.0f} s, "
+        f"{saves.faults_per_month:.2g} faults a month, and {saves.restart_s / 60:.0f} min for a restart"
+    )
+    run = outlook.plan.run
+    if not saves.background and "checkpoint.async" not in run.asked and not engine_of(run).old_core:
+        yield "training.checkpoint.async=true would raise that; it is untried with FP8 or FSDP, so test a resume first"
 
 
 def _anchor(row: Row) -> str:

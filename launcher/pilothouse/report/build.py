@@ -17,11 +17,11 @@ from pilothouse.report.from_log import read_logs
 from pilothouse.report.goodput import goodput_of, kept_steps
 from pilothouse.report.history import Attempt, History
 from pilothouse.report.model import Report
-from pilothouse.report.settings import speed_settings
 from pilothouse.report.steady import Steady, steady_state
 from pilothouse.report.trace import Steps
 from pilothouse.values.rendering import render
 from pilothouse_pod.formats.run import Run
+from pilothouse_pod.formats.settings import speed_settings
 from pilothouse_pod.speed.figures import Speed, speed
 
 _LOG_NAME = re.compile(r".*(\.(log|txt|out|err)|dllogger\.json)(\.\d+)?(\.gz)?", re.IGNORECASE)

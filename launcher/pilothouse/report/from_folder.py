@@ -10,6 +10,7 @@ from pilothouse.report.history import FAILED, RUNNING, SUCCEEDED, Attempt, Histo
 from pilothouse.report.trace import Steps, Trace
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.artifact_format import Start, StartId
+from pilothouse_pod.formats.incidents import incidents_in
 from pilothouse_pod.formats.run import Run
 from pilothouse_pod.logs.steps import locate_events
 
@@ -130,7 +131,7 @@ def _read_attempt(folder: RunFolder, pods: _Pods, newest: bool, with_pods: bool)
     if ending.outcome != RUNNING or not steps:
         _add_unpublished(steps, first.unnumbered, resumed_from)
     ended_at = max(ending.at, *(at for _, at in logs))
-    first.end_save(ended_at)
+    first.end(ended_at)
     attempt = Attempt(
         ending=ending,
         steps=steps,
@@ -142,6 +143,7 @@ def _read_attempt(folder: RunFolder, pods: _Pods, newest: bool, with_pods: bool)
         saves=tuple(first.saves),
         saved=frozenset(first.saved),
         validation_loss=first.validation_loss | traces[-1].validation_loss,
+        incidents=tuple(first.incidents),
         pods=tuple(folder.map(lambda pod: _pod(folder, pod), pods)) if with_pods else (),
     )
     return _Read(attempt, traces, pods)
@@ -163,6 +165,7 @@ def _read_log(folder: RunFolder, pod: StartId) -> tuple[Trace, float]:
         for offset, event in locate_events(chunk, validation=True):
             at = line_time(chunk, offset) or at
             trace.add(event, at)
+        trace.incidents += incidents_in(chunk)
         at = line_time(chunk, len(chunk) - 1) or at
     return trace, at
 

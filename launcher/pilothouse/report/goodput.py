@@ -50,8 +50,7 @@ def kept_steps(attempts: Sequence[Attempt]) -> list[int]:
     kept, redone_from = [], math.inf
     for attempt in reversed(attempts):
         kept.append(bisect.bisect_left(attempt.steps.numbers, redone_from))
-        if attempt.steps:
-            redone_from = min(redone_from, attempt.steps.numbers[0])
+        redone_from = min(redone_from, attempt.redoes_from)
     return kept[::-1]
 
 

@@ -1,10 +1,12 @@
 """What happened in a run, whichever kind of source it was read from."""
 
+import math
 from dataclasses import dataclass, field
 
 from pilothouse.artifacts.swaps import Swap
 from pilothouse.report.trace import Steps
 from pilothouse_pod.formats.artifact_format import Failure
+from pilothouse_pod.formats.incidents import Incident
 from pilothouse_pod.formats.run import Run
 
 SUCCEEDED, FAILED, INTERRUPTED, RUNNING = "succeeded", "failed", "interrupted", "running"
@@ -41,7 +43,14 @@ class Attempt:
     saves: tuple[tuple[float, float], ...] = ()
     saved: frozenset[int] = frozenset()
     validation_loss: dict[int, float] = field(default_factory=dict)  # by step
+    incidents: tuple[Incident, ...] = ()
     pods: tuple[Pod, ...] = ()  # read only on request
+
+    @property
+    def redoes_from(self) -> float:
+        """The first step of earlier attempts that this one replaces, or skips."""
+        first = self.steps.numbers[0] if self.steps else math.inf
+        return min(first, self.resumed_from + 1) if self.steps and self.resumed_from else first
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,18 +2,28 @@
 
 import dataclasses
 import math
+import statistics
 from dataclasses import dataclass
 from typing import Any
 
 from pilothouse.planning.cost.published import Published
 from pilothouse.report.goodput import Goodput, kept_steps
 from pilothouse.report.history import Attempt, History
-from pilothouse.report.settings import settings
 from pilothouse.report.steady import Steady
 from pilothouse.report.trace import Steps
 from pilothouse_pod.formats.artifact_format import Failure, timestamp
 from pilothouse_pod.formats.run import Run
+from pilothouse_pod.formats.settings import settings
 from pilothouse_pod.speed.figures import Speed
+from pilothouse_pod.speed.saving import best_interval_s
+
+
+@dataclass(frozen=True, kw_only=True)
+class Saving:
+    saves: int
+    stall_s: float  # their median
+    interval: int  # steps
+    best_interval: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,8 +65,8 @@ class Report:
         """By step, without what a later attempt went back over."""
         losses: dict[int, float] = {}
         for attempt in self.history.attempts:
-            redone_from = attempt.steps.numbers[0] if attempt.steps else math.inf
-            losses = {step: loss for step, loss in losses.items() if step < redone_from} | attempt.validation_loss
+            losses = {step: loss for step, loss in losses.items() if step < attempt.redoes_from}
+            losses |= attempt.validation_loss
         return dict(sorted(losses.items()))
 
     @property
@@ -77,9 +87,9 @@ class Report:
 
     @property
     def events(self) -> list[dict[str, Any]]:
-        """Each with its kind, the last step before it, and a text."""
+        """Each with its kind, its step or the last before it, a text, and its attempt."""
         attempts = self.history.attempts
-        return [
+        swaps: list[dict[str, Any]] = [
             {
                 "kind": "node_swap",
                 "step": next((each.steps.numbers[-1] for each in reversed(attempts[: swap.attempt]) if each.steps), 0),
@@ -91,6 +101,20 @@ class Report:
             }
             for swap in self.history.swaps
         ]
+        told = [{**each._asdict(), "attempt": n} for n, attempt in enumerate(attempts, 1) for each in attempt.incidents]
+        return sorted(swaps + told, key=lambda event: event["attempt"])
+
+    @property
+    def saving(self) -> Saving | None:
+        """Under the newest settings that saved. None without a clock."""
+        saved = [each for each in self.history.attempts if each.saves and each.run]
+        if not (saved and (run := saved[-1].run) and self.speed.step_time_s):
+            return None
+        alike = (each for each in saved if each.run and each.run.checkpoint.async_save == run.checkpoint.async_save)
+        stalls = [end - start for each in alike for start, end in each.saves]
+        stall_s = statistics.median(stalls)
+        best = max(1, round(best_interval_s(stall_s, run.nodes) / self.speed.step_time_s))
+        return Saving(saves=len(stalls), stall_s=stall_s, interval=run.checkpoint.interval, best_interval=best)
 
     def to_json(self) -> dict[str, Any]:
         history = self.history
@@ -111,6 +135,7 @@ class Report:
             "time_to_first_step_s": self.time_to_first_step_s,
             "final_loss": finite(self.final_loss),
             "goodput": self.goodput.to_json() if self.goodput else None,
+            "saving": dataclasses.asdict(saving) if (saving := self.saving) else None,
             "stages": [{**dataclasses.asdict(stage), "failure": _failure(stage.failure)} for stage in history.stages],
             "attempts": [_attempt(number, *pair) for number, pair in enumerate(attempts, 1)],
             "events": self.events,

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pilothouse.files.text import printable
 from pilothouse.report.goodput import kept_steps
 from pilothouse.report.model import Report
-from pilothouse.report.settings import speed_settings
 from pilothouse_pod.formats.artifact_format import timestamp
+from pilothouse_pod.formats.settings import speed_settings
 from pilothouse_pod.speed.figures import Speed, speed
 
 STEP_COLUMNS = (

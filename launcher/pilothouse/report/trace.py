@@ -1,9 +1,11 @@
 """What one log says about training, kept in arrays, as a long run has millions of steps."""
 
+import itertools
 import math
 from array import array
 from dataclasses import dataclass, field
 
+from pilothouse_pod.formats.incidents import Incident
 from pilothouse_pod.logs.steps import CheckpointEvent, Event, Memory, Step, ValidationLoss
 
 _NO_LOSS = -math.inf  # not logged, as against NaN, which the trainer computed
@@ -42,8 +44,8 @@ class Steps:
 
     @property
     def stride(self) -> int:
-        """The trainer's log interval."""
-        return max(1, self.numbers[-1] - self.numbers[-2]) if len(self) > 1 else 1
+        """The trainer's log interval. A wider gap is one of skipped steps."""
+        return max(1, min((b - a for a, b in itertools.pairwise(self.numbers[-4:])), default=1))
 
 
 @dataclass
@@ -54,17 +56,21 @@ class Trace:
     saves: list[tuple[float, float]] = field(default_factory=list)  # from when to when training stood still
     saved: set[int] = field(default_factory=set)
     validation_loss: dict[int, float] = field(default_factory=dict)
+    incidents: list[Incident] = field(default_factory=list)
     total: int | None = None
     batch: int | None = None
     allocated_bytes: int = 0
     reserved_bytes: int = 0
     _counted: int = 0
     _saving_since: float = 0.0
+    _saving: int = 0  # the step
+    _waited_until: float = 0.0  # for a background save after which no step has come
 
     def add(self, event: Event, at: float = 0.0) -> None:
         if isinstance(event, Step):
-            if self._saving_since:  # an asynchronous save holds training up only until the next step begins
+            if self._saving_since:  # whatever the log says, a save holds training up only until the next step begins
                 self.end_save(at - (event.seconds or 0))
+            self._saving = self._waited_until = 0
             self._step(event, at)
         elif isinstance(event, Memory):
             self.allocated_bytes = max(self.allocated_bytes, event.allocated_bytes)
@@ -78,6 +84,11 @@ class Trace:
         if self._saving_since and at > self._saving_since:
             self.saves.append((self._saving_since, at))
         self._saving_since = 0.0
+
+    def end(self, at: float) -> None:
+        if self._waited_until and self.saves and not self._saving_since:
+            self.saves[-1] = (self.saves[-1][0], self._waited_until)
+        self.end_save(at)
 
     def _step(self, step: Step, at: float) -> None:
         number, total, seconds, loss, batch = step
@@ -96,9 +107,13 @@ class Trace:
 
     def _checkpoint(self, event: CheckpointEvent, at: float) -> None:
         if event.kind == "saving":
-            self._saving_since = self._saving_since or at
-        elif event.kind == "saved":
+            self._saving_since, self._saving = self._saving_since or at, event.step or 0
+        elif event.kind == "scheduled":
             self.end_save(at)
+        elif event.kind == "saved":
+            if event.step == self._saving:  # and not the one before
+                self.end_save(at)
+                self._waited_until = at
             self.saved.add(event.step or 0)
         else:
             self._counted = event.step or 0

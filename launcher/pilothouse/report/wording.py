@@ -7,12 +7,13 @@ from pilothouse.report.goodput import PARTS, kept_steps
 from pilothouse.report.history import FAILED, INTERRUPTED, RUNNING, SUCCEEDED
 from pilothouse.report.model import Report
 from pilothouse_pod.formats.artifact_format import Failure
+from pilothouse_pod.formats.incidents import HARDWARE_SUSPECT
 from pilothouse_pod.formats.wording import duration as duration
 from pilothouse_pod.speed.figures import describe, figure, speed_rows
 
 Rows = list[tuple[str, ...]]
 ATTEMPT_HEADER = ("Attempt", "Started (UTC)", "Lasted", "Steps", "Repeated later", "Outcome")
-EVENT_HEADER = ("After step", "Event")
+EVENT_HEADER = ("Step", "Event")
 _OUTLIERS_NAMED = 5
 
 
@@ -60,6 +61,8 @@ def alerts(report: Report) -> list[str]:
     bad = [number for number, loss in zip(report.steps.numbers, report.steps.losses, strict=True) if math.isnan(loss)]
     if bad:
         lines.append(f"The loss was NaN or infinite in {len(bad):,} step(s), first at step {bad[0]:,}.")
+    suspects = (event["text"] for event in report.events if event["kind"] == HARDWARE_SUSPECT)
+    lines += [f"{text[:1].upper()}{text[1:]}." for text in dict.fromkeys(suspects)]
     return lines
 
 
@@ -80,6 +83,10 @@ def figure_rows(report: Report) -> Rows:
         rows.append(("Start to first step", duration(report.time_to_first_step_s)))
     if report.goodput and report.steps:
         rows.append(("Goodput", f"{report.goodput.fraction:.1%} of {duration(report.goodput.wall_s)}"))
+    if saving := report.saving:
+        rows.append(("Stall for a save", f"{figure(saving.stall_s)} s, the median of {saving.saves:,}"))
+        interval = f"{saving.best_interval:,} steps, at published fault rates; this run's is {saving.interval:,}"
+        rows.append(("Best interval", interval))
     return rows
 
 

@@ -3,20 +3,25 @@
 RELEASE.PROGRESS.POD    a mark for each attempt since the last checkpoint; once it has failed, it lists its nodes
 RELEASE.failures        the nodes on which the last few failed first
 holder                  the attempt, of any release, that last had the right to write checkpoints
+beat                    changes every few seconds while that attempt lives
 """
 
 import json
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from pilothouse_pod.checkpoints.megatron import ATTEMPTS, iterations_in, tracked_step
-from pilothouse_pod.formats import jsonform
+from pilothouse_pod.checkpoints.shelf import Shelf
+from pilothouse_pod.formats import jsonform, ledger
+from pilothouse_pod.formats.checkpoint_files import SET_ASIDE
 from pilothouse_pod.formats.whole_file import replacing, write_whole
 
-_OURS = (ATTEMPTS, "data-index")
+ATTEMPTS = ".attempts"
+_OURS = (ATTEMPTS, ledger.FOLDER, SET_ASIDE, "data-index")
 _FAILURES_KEPT = 3
 HOLDER = "holder"
+BEAT = "beat"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,13 +33,18 @@ class Holder:
     ended: bool = False
 
 
+def contents(folder: Path) -> list[Path]:
+    """What a trainer has put there."""
+    return [path for path in folder.iterdir() if path.name not in _OURS]
+
+
 def _progress(folder: Path) -> str:
     """A word that changes with each new checkpoint: the step, or in another trainer's layout the newest file's time."""
-    if (step := tracked_step(folder)) is not None:
+    if (step := Shelf(folder).tracked()) is not None:
         return str(step)
-    if iterations := iterations_in(folder):
-        return str(max(iterations))
-    entries = [path for path in folder.iterdir() if path.name not in _OURS]
+    if stored := Shelf(folder).stored():
+        return str(stored[-1].step)
+    entries = contents(folder)
     files = [
         path for entry in entries for path in (entry, *entry.rglob("*")) if path.is_file() and path.suffix != ".log"
     ]
@@ -46,15 +56,14 @@ def count_attempt(folder: Path, release: str, attempt: str) -> tuple[int, Path]:
 
     An attempt that is interrupted, and so is not to blame, removes its mark.
     """
-    marks = folder / ATTEMPTS
-    marks.mkdir(parents=True, exist_ok=True)
+    marks = Shelf(folder).own_folder(ATTEMPTS)
     prefix = f"{release}.{_progress(folder)}."
     earlier = 0
     for mark in marks.iterdir():
         if mark.name.startswith(prefix):
             earlier += 1
-        elif mark.name not in (f"{release}.failures", HOLDER):
-            mark.unlink()
+        elif mark.name not in (f"{release}.failures", HOLDER, BEAT):
+            mark.unlink(missing_ok=True)
     mark = marks / f"{prefix}{attempt}"
     mark.touch()
     return earlier, mark
@@ -88,8 +97,16 @@ def holder(folder: Path) -> Holder | None:
 
 
 def hold(folder: Path, by: Holder) -> None:
-    with replacing(folder / ATTEMPTS / HOLDER, f".{by.pod}.part") as temporary:
+    with replacing(Shelf(folder).own_folder(ATTEMPTS) / HOLDER, f".{by.pod}.part") as temporary:
         temporary.write_bytes(jsonform.dump(by))
+
+
+def beat(folder: Path) -> None:
+    (folder / ATTEMPTS / BEAT).write_text(str(time.time()))
+
+
+def last_beat(folder: Path) -> str:
+    return _read(folder / ATTEMPTS / BEAT)
 
 
 def _read(path: Path) -> str:

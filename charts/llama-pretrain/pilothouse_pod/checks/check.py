@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from pilothouse_pod.checkpoints.beginning import Beginning
 from pilothouse_pod.engines.command import Command
 from pilothouse_pod.formats.artifact_format import Failure
 from pilothouse_pod.node.pod import Pod
@@ -12,7 +13,7 @@ from pilothouse_pod.node.pod import Pod
 
 @dataclass
 class Attempt:
-    """What the checks are given. They may change the last three."""
+    """What the checks are given. They may change the last four."""
 
     pod: Pod
     command: Command
@@ -20,6 +21,7 @@ class Attempt:
     env: dict[str, str]  # the launcher's
     attempt_mark: Path | None = None  # counts this attempt against the run, until it is removed
     finished: bool = False  # an earlier attempt saved the last step, so nothing is launched
+    beginning: Beginning = field(default_factory=Beginning)
 
 
 @dataclass(frozen=True)

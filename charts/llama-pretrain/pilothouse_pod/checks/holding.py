@@ -1,14 +1,16 @@
-"""Pod 0's hold on the checkpoint folder, which keeps an attempt that was given up from writing over the next one's.
+"""Pod 0's hold on the checkpoint folder: it refuses a second live run, and stops an attempt that was given up.
 
 A pod whose node is cut off may run on after the JobSet has restarted. With peers it misses them, and stops. This covers
 a run of one pod, and pods that are cut off together.
 """
 
+import contextlib
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-from pilothouse_pod.checkpoints import attempts
+from pilothouse_pod.checkpoints import attempts, beginning, journal, rollbacks, tending
 from pilothouse_pod.checkpoints.attempts import Holder
 from pilothouse_pod.checks.check import Attempt
 from pilothouse_pod.formats import blame
@@ -18,6 +20,7 @@ from pilothouse_pod.node.pod import Pod
 DISPLACED = "displaced"
 LOOK_EVERY_S = 5
 _TO_STOP_S = 2
+_TEND_EVERY_S = 0.25
 
 
 def hold(pod: Pod, *, ended: bool = False) -> None:
@@ -32,6 +35,8 @@ def take_over(attempt: Attempt) -> Failure | None:
     pod = attempt.pod
     if not (before := attempts.holder(_folder(pod))):
         return None
+    if before.release != pod.jobset_uid:
+        return None if before.ended else _other_live_run(attempt)
     if failure := _displacement(pod):  # this pod was cut off before it came this far
         return failure
     hold(pod)
@@ -41,6 +46,41 @@ def take_over(attempt: Attempt) -> Failure | None:
     return _displacement(pod)
 
 
+def _other_live_run(attempt: Attempt) -> Failure | None:
+    attempt.say("another release has not let go of the checkpoint folder; looking whether it still runs")
+    folder = _folder(attempt.pod)
+    before, deadline = attempts.last_beat(folder), time.monotonic() + 2 * LOOK_EVERY_S
+    while time.monotonic() < deadline:
+        time.sleep(0.5)
+        if attempts.last_beat(folder) != before:
+            other = beginning.shelf_of(attempt.pod.run).ledger()
+            summary = f"The run {other.name}, in namespace {other.namespace}, is using the checkpoint folder {folder}."
+            advice = "Give this run a folder of its own, or wait until that one's pods have stopped."
+            return Failure(cause="folder_in_use", kind=FATAL, summary=summary, advice=advice)
+    return None
+
+
+def tend(pod: Pod, say: Callable[[str], None]) -> None:
+    """For a thread of the errand that waits below. What fails here is tried again, and never stops training."""
+    warned = False
+    while True:
+        time.sleep(_TEND_EVERY_S)
+        try:
+            if any(pod.journal.glob("*")) and not _displacement(pod):
+                _catch_up(pod, say)
+        except (OSError, ValueError) as error:
+            if not warned:
+                say(f"warning: cannot tend the checkpoint folder, so none is pruned for now: {error}")
+            warned = True
+            time.sleep(LOOK_EVERY_S)
+
+
+def _catch_up(pod: Pod, say: Callable[[str], None], *, may_prune: bool = True) -> None:
+    shelf = beginning.shelf_of(pod.run)
+    for line in tending.catch_up(shelf, pod.run, journal.waiting(pod.journal), may_prune=may_prune):
+        say(line)
+
+
 def wait_until_displaced(pod: Pod) -> Failure | None:
     """For an errand. None if the supervisor has gone first."""
     supervisor = os.getppid()
@@ -48,6 +88,7 @@ def wait_until_displaced(pod: Pod) -> Failure | None:
         try:
             if failure := _displacement(pod):
                 return failure
+            attempts.beat(_folder(pod))
         except OSError:  # when the mount is back, so are the trainer's writes
             time.sleep(1)
         else:
@@ -70,11 +111,13 @@ def _displacement(pod: Pod) -> Failure | None:
     return Failure(cause=DISPLACED, kind=FAULT, summary=summary)
 
 
-def let_go(pod: Pod, mark: Path, ended: Exit) -> None:
-    """An attempt that did not fail takes its mark with it."""
+def let_go(pod: Pod, mark: Path, ended: Exit, say: Callable[[str], None] = lambda _: None) -> None:
+    """An attempt that did not fail takes its mark with it, and so does one that a rollback follows."""
     if _displacement(pod):
         return
-    if not (failure := ended.failure):
+    with contextlib.suppress(OSError):  # a full disk must not keep the mark
+        _catch_up(pod, say, may_prune=ended.outcome == "succeeded")
+    if not (failure := ended.failure) or rollbacks.pending(beginning.shelf_of(pod.run).ledger(), pod.run):
         mark.unlink(missing_ok=True)
     else:
         attempts.list_nodes(mark, pod.nodes())

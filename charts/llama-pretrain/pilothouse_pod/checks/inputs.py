@@ -2,15 +2,20 @@
 
 import dataclasses
 import json
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from pilothouse_pod.checkpoints import megatron
+from pilothouse_pod.checkpoints import megatron, nemo
+from pilothouse_pod.checkpoints.beginning import shelf_of
+from pilothouse_pod.checkpoints.resume import no_such_step
+from pilothouse_pod.checkpoints.shelf import Shelf, Stored
 from pilothouse_pod.checks.check import Attempt, Result
 from pilothouse_pod.engines.blend import MIN_DOCUMENTS, blend_of
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.artifact_format import FATAL, FAULT, Failure
+from pilothouse_pod.formats.checkpoint_files import TRACKER, Condition
 from pilothouse_pod.formats.corpus import prefixes, read_corpus
 from pilothouse_pod.formats.run import Run
 from pilothouse_pod.node.pod import Pod
@@ -30,12 +35,29 @@ def check_weights(run: Run) -> Failure | None:
     folder, other, pretrained = run.checkpoint.folder, run.checkpoint.load_from, run.checkpoint.pretrained
     if reason := missing_input(run):
         return _unusable(f"{reason}.")
-    if other not in ("", folder) and not any(megatron.has_checkpoint(Path(p)) for p in (other, folder) if p):
-        return _unusable(f"There is no checkpoint in {other}; correct training.checkpoint.loadFrom.")
+    needed = other not in ("", folder) and not (folder and megatron.has_checkpoint(Path(folder)))
+    if needed and (problem := _cannot_load(run)):
+        return _unusable(f"{problem} Correct training.checkpoint.loadFrom.")
     # Megatron tells its own format from FSDP's by this file.
     if run.tuning.fsdp and pretrained and (megatron.newest(Path(pretrained)) / "metadata.json").exists():
         return _unusable(f"FSDP cannot load {pretrained}, which no FSDP run wrote; choose a preset without FSDP.")
     return None
+
+
+def _cannot_load(run: Run) -> str:
+    shelf = shelf_of(run, run.checkpoint.load_from)
+    convention, path = shelf.convention, shelf.folder
+    if run.checkpoint.step:
+        return no_such_step(shelf, run.checkpoint.step, foreign=True)
+    if (step := convention.step_of(path.name)) is not None:
+        return no_such_step(Shelf(path.parent, convention), step, foreign=True)
+    if convention.tracked and (step := shelf.tracked()) is not None:
+        return no_such_step(shelf, step, foreign=True)
+    if path.is_dir() and convention.is_in(os.listdir(path)):  # under another name
+        condition, flaw = Stored(0, path, convention).finding
+        return f"{path} cannot be loaded: {flaw}." if condition is Condition.DAMAGED else ""
+    found = (path / TRACKER).exists() if convention.tracked else nemo.newest_checkpoint(str(path))
+    return "" if found else f"There is no checkpoint in {path}."
 
 
 def measure_data(pod: Pod, say: Callable[[str], None]) -> Failure | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from pilothouse_pod.checkpoints.beginning import Beginning
 from pilothouse_pod.checks import hardware, inputs, network, release, resuming
 from pilothouse_pod.checks.check import Attempt, Check
 from pilothouse_pod.engines import trainer_command
@@ -18,6 +19,7 @@ from pilothouse_pod.node.pod import Pod
 # In order, by the name under which start.json holds their measurements. Stages that do not train get only the first.
 CHECKS: dict[str, Check] = {
     "release": release.known_release,
+    "owner": resuming.owner,
     "steps_left": resuming.steps_left,
     "hardware": hardware.hardware,
     "weights": inputs.weights,
@@ -33,10 +35,10 @@ class Preparation(Attempt):
         super().__init__(pod, command, say, dict(env))
         self.measurements: dict[str, dict[str, float]] = {}
 
-    def run(self, beginning: Callable[[str], None] = lambda _: None) -> Failure | None:
-        """The first failure. `beginning` is given each check's name."""
+    def run(self, announce: Callable[[str], None] = lambda _: None) -> Failure | None:
+        """The first failure. `announce` is given each check's name."""
         for name, check in list(CHECKS.items())[: None if self.pod.stage.trains else 1]:
-            beginning(name)
+            announce(name)
             began = time.monotonic()
             if result := check(self):
                 self.measurements[name] = {"seconds": round(time.monotonic() - began, 3), **result.measurements}
@@ -56,6 +58,7 @@ class Readiness:
     measurements: dict[str, dict[str, float]] = field(default_factory=dict)
     attempt_mark: Path | None = None
     finished: bool = False
+    beginning: Beginning = field(default_factory=Beginning)
     failure: Failure | None = None
 
 
@@ -82,6 +85,7 @@ def prepare(pod: Pod, arguments: Sequence[str], tell: Callable[[Readiness | str]
             measurements=preparation.measurements,
             attempt_mark=preparation.attempt_mark,
             finished=preparation.finished,
+            beginning=preparation.beginning,
         )
 
     first = command(look_for_checkpoint=False)

@@ -1,48 +1,62 @@
-"""The run's checkpoint folder: whether anything is left to train, and whether another attempt can help."""
+"""The run's checkpoint folder: whose it is, whether anything is left to train, and whether another attempt can help."""
 
 import contextlib
 import time
 from pathlib import Path
 
-from pilothouse_pod.checkpoints import attempts, megatron, nemo
+from pilothouse_pod.checkpoints import attempts, beginning
 from pilothouse_pod.checks import holding
 from pilothouse_pod.checks.check import Attempt, Result
-from pilothouse_pod.engines.command import Site
 from pilothouse_pod.engines.record import engine_of
-from pilothouse_pod.engines.schedule import load_folder
 from pilothouse_pod.formats import blame
 from pilothouse_pod.formats.artifact_format import FATAL, FAULT, Failure
 from pilothouse_pod.node.pod import Pod
 
-_STEPS_DONE = {"megatron": megatron.steps_done, "nemo": nemo.steps_done}
+
+def owner(attempt: Attempt) -> Result | None:
+    """Every pod asks, or the others might call another owner's finished run a success."""
+    run = attempt.pod.run
+    if not run.checkpoint.folder or run.checkpoint.take_over or run.dry_run:
+        return None
+    with contextlib.suppress(OSError, ValueError):  # which pod 0 goes on to report
+        ledger = (shelf := beginning.shelf_of(run)).ledger()
+        same = ledger.owner == run.owner if ledger.owner else ledger.namespace in ("", run.namespace)
+        if not same and attempts.contents(shelf.folder):
+            whose = f"owner {ledger.owner}" if ledger.owner else f"namespace {ledger.namespace}"
+            summary = f"{shelf.folder} holds the checkpoints of the run {ledger.name}, of {whose}."
+            advice = (
+                "Give this run another name or folder; training.checkpoint.loadFrom starts it from those. "
+                "To go on in that folder, and prune it, set training.checkpoint.takeOver=true."
+            )
+            return Result(Failure(cause="another_owner", kind=FATAL, summary=summary, advice=advice))
+    return None
 
 
 def steps_left(attempt: Attempt) -> Result | None:
     """With none left, Megatron would load the model only to find no samples, and fail."""
     run, step = attempt.pod.run, None
-    folder, steps_done = run.checkpoint.folder, _STEPS_DONE.get(engine_of(run).checkpoints)
-    if not steps_done or run.dry_run or not folder or load_folder(run, Site()) != folder:
+    if not engine_of(run).checkpoints or run.dry_run or not (folder := run.checkpoint.folder):
         return None
-    with contextlib.suppress(OSError):  # which pod 0 goes on to report
-        step = steps_done(folder)
-    attempt.finished = step is not None and step >= run.steps
-    if attempt.finished:
+    with contextlib.suppress(OSError, ValueError):  # as above
+        shelf = beginning.shelf_of(run)
+        step = beginning.finished_step(shelf, shelf.ledger().seen_by(attempt.pod.jobset_uid), run)
+    if step is not None:
+        attempt.finished = True
         attempt.say(f"all {run.steps} steps are done: found a finished checkpoint from {folder} at iteration {step}")
         attempt.say("to train on, raise training.steps; to start afresh, choose another training.checkpoint.folder")
-    return Result(measurements={"steps_done": step or 0})
+    return Result()
 
 
 def checkpoint_folder(attempt: Attempt) -> Result | None:
     """Pod 0 alone does this. No rank starts before it is done, because torchrun waits for every node."""
     pod, run = attempt.pod, attempt.pod.run
-    if pod.index or not run.checkpoint.folder:
+    if pod.index or not run.checkpoint.folder or run.dry_run:
         return None
     folder = Path(run.checkpoint.folder)
     try:
         if displaced := holding.take_over(attempt):
             return Result(displaced)
-        for note in megatron.repair(folder) if engine_of(run).checkpoints == "megatron" else ():
-            attempt.say(note)
+        attempt.beginning = beginning.begin(beginning.shelf_of(run), run, pod.jobset_uid, attempt.say)
         earlier, attempt.attempt_mark = attempts.count_attempt(folder, pod.jobset_uid, pod.uid)
         attempts.list_nodes(attempt.attempt_mark, [pod.node])
         holding.hold(pod)
@@ -50,13 +64,17 @@ def checkpoint_folder(attempt: Attempt) -> Result | None:
             attempt.say(blame.OPENING + failures)
         if run.mode == "train" and earlier >= run.resilience.max_attempts_without_progress:
             earlier = _on_these_nodes(pod, attempts.earlier_nodes(attempt.attempt_mark))
+    except beginning.NoSuchStepError as error:
+        advice = "Choose another training.checkpoint.step. Nothing was changed."
+        return Result(Failure(cause="missing_input", kind=FATAL, summary=str(error), advice=advice))
     except ValueError as error:
         advice = "Restore the checkpoint or its tracker file, or start afresh with another training.checkpoint.folder."
         return Result(Failure(cause="checkpoint_damaged", kind=FATAL, summary=f"{error}.", advice=advice))
     except OSError as error:
         return Result(_unwritable(folder, error))
     gives_up = run.mode == "train" and earlier >= run.resilience.max_attempts_without_progress
-    return Result(_no_progress(earlier, failures) if gives_up else None, {"attempts_without_progress": earlier})
+    measured: dict[str, float] = {"steps_done": attempt.beginning.step, "attempts_without_progress": earlier}
+    return Result(_no_progress(earlier, failures) if gives_up else None, measured)
 
 
 def _on_these_nodes(pod: Pod, earlier: list[set[str]]) -> int:

@@ -64,6 +64,7 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
             settings=tuple(arguments.late.values()),
             validation_paths=blend.validation_paths,
             expected=arguments.expectations(),
+            skipped=schedule.skipped_steps(run, site),
         ),
     )
 
@@ -170,7 +171,10 @@ def _checkpoints(arguments: Arguments, run: Run, site: Site) -> None:
         # Either of these two flags alone resets what the other stands for.
         arguments.flag_with({"checkpoint.save": folder}, "--save_dir", folder, by="checkpoint.folder")
         arguments.flag_for("checkpoint.save_interval", "--save_interval", checkpoint.interval, "checkpoint.interval")
-        arguments.flag_for("checkpoint.most_recent_k", "--most_recent_k", checkpoint.keep, "checkpoint.keep")
+        # Pod 0 prunes. Bridge would delete any iter_ folder at any depth, and before a background save is final.
+        arguments.flag_with({"checkpoint.most_recent_k": -1}, "--most_recent_k", -1, by="checkpoint.keep")
+        if run.mode == "train" or "checkpoint.async" in run.asked:
+            arguments.set({"checkpoint.async_save": checkpoint.async_save and not site.blocking}, "checkpoint.async")
         # Not exit_signal_handler_for_dataloader: a crashed rank would wait for ever for workers that ignore SIGTERM.
         arguments.set({"train.exit_signal_handler": True}, "checkpoint.folder")
     if load := schedule.load_folder(run, site):

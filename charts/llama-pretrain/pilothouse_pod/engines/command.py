@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pilothouse_pod.formats.corpus import Corpus
+from pilothouse_pod.formats.run import Span
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +16,8 @@ class Site:
     bridge_bootstraps: bool = False  # Megatron-Bridge v0.6.0 or later, which starts from bootstrap.py
     resumes: bool = True  # checkpoint.folder holds a checkpoint, or there is no other to load
     corpora: dict[str, Corpus] = field(default_factory=dict)  # the run's .bin/.idx files, by prefix
+    skipped: tuple[Span, ...] = ()  # by rollbacks
+    blocking: bool = False  # background saves were given up
 
 
 class Expectation(NamedTuple):
@@ -29,6 +32,7 @@ class Entry:
     settings: tuple[str, ...] = ()  # overrides that the script would undo or reject
     validation_paths: tuple[str, ...] = ()
     expected: tuple[Expectation, ...] = ()
+    skipped: tuple[Span, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,7 +32,7 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
     settings |= _outputs(run, site, source.flops)
 
     flags = [f"--recipe={source.recipe}", f"--task={run.task}", f"--output={site.output}"]
-    flags += [f"--resume={folder}" for folder in (run.checkpoint.folder, run.checkpoint.load_from) if folder]
+    flags += [f"--resume={folder}" for folder in (run.checkpoint.folder, schedule.other_checkpoint(run)) if folder]
     flags += [f"--trace-rank={rank}" for rank in run.profile.ranks if run.profile.pytorch]
     flags += ["--dry-run"] if run.dry_run else []
     # What the chart has read from an override is in the settings already, in the form that NeMo needs.
@@ -207,14 +207,14 @@ def _checkpoints(run: Run) -> Settings:
     settings |= under(
         _STRATEGY, ckpt_async_save=False, ckpt_parallel_save_optim=True
     )  # the latter makes it reshardable
-    # The best k by step are the newest k. A "last" copy would double every save.
+    # Pod 0 prunes. A "last" copy would double every save.
     return (settings | {"log.ckpt": Part("ModelCheckpoint")}) | under(
         "log.ckpt",
         dirpath=checkpoint.folder,
         filename="{step}",
         monitor="step",
         mode="max",
-        save_top_k=checkpoint.keep,
+        save_top_k=-1,
         save_last=False,
         every_n_train_steps=checkpoint.interval,
         save_optim_on_train_end=True,

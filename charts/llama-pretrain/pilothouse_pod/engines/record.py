@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from pilothouse_pod.engines.command import Command, Site
+from pilothouse_pod.formats.checkpoint_files import MEGATRON, NEMO, Convention
 from pilothouse_pod.formats.run import Run
 
 
@@ -29,7 +30,7 @@ class Engine:
     context_parallel_tasks: tuple[str, ...] = ()
     tp_beyond_kv_groups: bool = False  # TP may be a multiple of the key-value groups
     training_parts: int = 0  # the trainer's own, in its split of the data, so that validation changes no sample
-    checkpoints: str = ""  # the module of checkpoints/ that knows its folders
+    checkpoints: Convention | None = None  # how it lays out its folder, which we then verify and prune
     prunes_after_saving: bool = False  # it may say "saved", and only then delete the oldest checkpoint
     prints_on_first_pod: bool = False  # and not on the last
     package: str = ""
@@ -48,8 +49,7 @@ ENGINES = (
         context_parallel_tasks=("pretrain", "sft", "lora"),
         tp_beyond_kv_groups=True,
         training_parts=9999,
-        checkpoints="megatron",
-        prunes_after_saving=True,
+        checkpoints=MEGATRON,
         package="megatron-bridge",
         known_releases=("0.5.0", "0.5.1", "0.6.0", "0.6.2", "0.8.0"),
     ),
@@ -59,10 +59,10 @@ ENGINES = (
         old_core=True,
         context_parallel_tasks=("pretrain",),
         training_parts=99990,
-        checkpoints="nemo",
+        checkpoints=NEMO,
         prints_on_first_pod=True,
     ),
-    Engine(name="smoke", synthetic=True, checkpoints="megatron"),
+    Engine(name="smoke", synthetic=True, checkpoints=MEGATRON),
     Engine(name="custom", built_in=False, prunes_after_saving=True),
 )
 
@@ -70,6 +70,10 @@ ENGINES = (
 def engine_of(run: Run) -> Engine:
     """A stored run may name an engine of a later release, which is as unknown to us as the user's own."""
     return _BY_NAME.get(run.engine, _BY_NAME["custom"])
+
+
+def convention_of(run: Run) -> Convention:
+    return engine_of(run).checkpoints or MEGATRON
 
 
 def starts_from_script(run: Run) -> bool:

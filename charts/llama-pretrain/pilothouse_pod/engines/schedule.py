@@ -4,7 +4,8 @@ import contextlib
 import math
 
 from pilothouse_pod.engines.command import Site
-from pilothouse_pod.formats.run import Resilience, Run
+from pilothouse_pod.engines.record import convention_of
+from pilothouse_pod.formats.run import Resilience, Run, Span
 
 
 def warmup_steps(run: Run) -> int:
@@ -42,8 +43,17 @@ def load_folder(run: Run, site: Site) -> str:
     """A run resumes from its own checkpoints as soon as it has one."""
     checkpoint = run.checkpoint
     if "checkpoint.loadFrom" in run.asked and not (checkpoint.load_from and checkpoint.folder and site.resumes):
-        return checkpoint.load_from
+        return other_checkpoint(run)
     return checkpoint.folder
+
+
+def other_checkpoint(run: Run) -> str:
+    other, step = run.checkpoint.load_from, run.checkpoint.step
+    return f"{other}/{convention_of(run).name_of(step)}" if other and step else other
+
+
+def skipped_steps(run: Run, site: Site) -> tuple[Span, ...]:
+    return tuple(sorted({*run.checkpoint.skip_steps, *site.skipped}))
 
 
 def experiment_name(run: Run) -> str:

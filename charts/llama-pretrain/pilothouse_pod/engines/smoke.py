@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pilothouse_pod.engines.command import Command, Site
 from pilothouse_pod.engines.overrides import assignments
-from pilothouse_pod.engines.schedule import load_folder, timeout_minutes
+from pilothouse_pod.engines.schedule import load_folder, skipped_steps, timeout_minutes
 from pilothouse_pod.engines.stage_commands import data_folder, output_folder, shape_words, weights_folder
 from pilothouse_pod.formats.run import Run
 
@@ -26,6 +26,7 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
         "validation.eval_interval": run.validation.interval or None,
         "validation.eval_iters": run.validation.batches or None,
         "dist.distributed_timeout_minutes": timeout_minutes(run),
+        "train.skip_steps": ",".join(map(str, skipped_steps(run, site))) or None,
     }
     if tunes:
         settings |= {"train.task": run.task, "dataset.root": data_folder(run)}
@@ -33,14 +34,16 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
         settings |= {
             "checkpoint.save": checkpoint.folder,
             "checkpoint.save_interval": checkpoint.interval,
-            "checkpoint.most_recent_k": checkpoint.keep,
+            "checkpoint.async_save": "true" if checkpoint.async_save and not site.blocking else None,
             "train.exit_signal_handler": "true",
         }
     given = assignments(overrides)
     ours = [f"{key}={value}" for key, value in settings.items() if value is not None and key not in given]
     # Last, so that a restart prefers the run's own checkpoint to the one that an override started it from.
     load = [f"checkpoint.load={folder}"] if (folder := load_folder(run, site)) else []
-    return Command(argv=(run.entrypoint or f"{site.runtime}/trainers/smoke/train.py", *ours, *overrides, *load))
+    unpruned = ["checkpoint.most_recent_k=-1"] * ("checkpoint.most_recent_k" in given)  # pod 0 does that
+    script = run.entrypoint or f"{site.runtime}/trainers/smoke/train.py"
+    return Command(argv=(script, *ours, *overrides, *unpruned, *load))
 
 
 def stage_argv(run: Run, stage: str, overrides: Sequence[str], site: Site) -> tuple[str, ...]:

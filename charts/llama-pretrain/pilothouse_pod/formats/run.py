@@ -147,14 +147,52 @@ class Validation:
     paths: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True, order=True)
+class Span:
+    """Steps, both ends included."""
+
+    first: int
+    last: int
+
+    def __str__(self) -> str:
+        return f"{self.first}-{self.last}" if self.first < self.last else str(self.first)
+
+    @property
+    def words(self) -> str:
+        return f"step{'s' * (self.first < self.last)} {self}"
+
+    @property
+    def steps(self) -> range:
+        return range(self.first, self.last + 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaveCost:
+    """The chart's estimate, from which the default interval follows."""
+
+    bytes: int = 0
+    step_s: float = 0.0
+    stall_s: float = 0.0  # for which training stands still
+    background_s: float = 0.0  # from then until it is final
+
+
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
     folder: str = ""
+    url: str = ""  # the same place as gs://..., if it is in a bucket
     interval: int = 0
     keep: int = -1
+    keep_every: int = 0
+    history_every: int = 0  # of the last few stretches of this many steps, the first checkpoint is kept too
+    async_save: bool = False
     reshardable: bool = False
     load_from: str = ""
     pretrained: str = ""
+    step: int = 0
+    rollback_id: str = ""
+    skip_steps: tuple[Span, ...] = ()
+    take_over: bool = False
+    cost: SaveCost = SaveCost()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -208,6 +246,7 @@ class Resilience:
     time_limit_s: int = 0
     max_restarts: int = 0
     max_attempts_without_progress: int = 3
+    max_rollbacks: int = 0  # 0: a loss spike is only recorded
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -224,6 +263,7 @@ class Stage:
 class Run:
     name: str
     namespace: str = "default"
+    owner: str = ""
     version: str = ""  # the chart's
     engine: str
     mode: str = "benchmark"

@@ -172,6 +172,17 @@ IN_LOGS = (
               "/dev/shm is full.", "Raise volumes.sharedMemorySize.", "PyTorch, NCCL"),
     Signature("storage_full", FAULT, r"Error.*(?:No space left on device|Disk quota exceeded)",
               "A volume is full.", "Free or enlarge it, or keep fewer checkpoints (training.checkpoint.keep).", "Linux"),
+    Signature("checkpoint_write_failed", FAULT,
+              _RAISED + r".*(?:PytorchStreamWriter failed writing|inline_container\.cc:\d+\] \. unexpected pos)",
+              "A checkpoint could not be written, most often because its volume is full.",
+              "Free or enlarge the volume, or keep fewer checkpoints (training.checkpoint.keep). A bucket mount stages "
+              "each file on the node's disk first.", "PyTorch"),
+    Signature("checkpoint_unreadable", FAULT,
+              _RAISED + r".*(?:PytorchStreamReader failed|[Ii]nvalid magic number|pickle data was truncated|invalid load key)"
+              r"|^[\w.]*UnpicklingError: (?:Weights only load failed\. In PyTorch|Unsupported operand)|^EOFError: Ran out of input",
+              "A file of the checkpoint is damaged.",
+              "The run's own checkpoint is set aside, and a restart loads the one before. `pilothouse checkpoints` lists them.",
+              "PyTorch"),
     Signature("storage_error", FAULT, r"Error.*(?:Stale file handle|Input/output error|Read-only file system)",
               "A volume refused a read or a write.",
               "For a bucket, check that the pod's service account has roles/storage.objectUser, and that no other run "

@@ -20,7 +20,7 @@ class Step(NamedTuple):
 
 
 class CheckpointEvent(NamedTuple):
-    kind: str  # saving, saved, loaded, or finished when a pod finds that nothing is left to train
+    kind: str  # saving, scheduled (it goes on in the background), saved, loaded, or finished (nothing is left to train)
     step: int | None
 
 
@@ -65,7 +65,10 @@ _GLOBAL_STEP = _field(rb"global_step")
 _DLL_STEP = _field(rb'"step')
 _DLL_HEAD = re.compile(rb"DLLL ?\{|DLL \d{4}-")
 _STEP_TIME = re.compile(rb"Step Time ?: ?(\d{1,9}\.\d{1,9}) ?s")
-_CHECKPOINT = re.compile(rb"(saving|saved|loaded|finished) (?:local )?checkpoint (?:at|from) (?:[^\n]*? at )?$")
+_GRAD_NORM = _field(rb"grad[ _]norm")
+_CHECKPOINT = re.compile(
+    rb"(saving|scheduled|saved|loaded|finished) (?:local |an async )?checkpoint (?:save )?(?:at|from) (?:[^\n]*? at )?$"
+)
 _CHECKPOINT_STEP = re.compile(rb"iteration {1,16}(\d{1,12})(?![\d/])")
 _VALIDATION = re.compile(
     rb"(?<=validation loss at )iteration (\d{1,12})(?: on validation set)? \|"
@@ -89,6 +92,11 @@ def locate_events(chunk: bytes, *, validation: bool = False) -> _Found:
     """Each event with its offset in a chunk that has no colour codes. Three plain searches skip all other text."""
     found = [*_iterations(chunk, validation), *_step_times(chunk), *_dllogger(chunk)]
     return iter(sorted(found, key=operator.itemgetter(0)))
+
+
+def grad_norm_of(chunk: bytes, offset: int) -> float | None:
+    """Of the step at that offset."""
+    return _value(_GRAD_NORM(chunk, offset, _end(chunk, offset + 1, _HEAD)))
 
 
 def without_colour(chunk: bytes) -> bytes:

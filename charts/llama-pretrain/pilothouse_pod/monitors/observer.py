@@ -1,13 +1,16 @@
 """What the supervisor learns from the launcher's output."""
 
+import math
 import re
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pilothouse_pod.artifacts.records import Records
 from pilothouse_pod.formats.artifact_format import FATAL, FAULT, Failure
+from pilothouse_pod.formats.ledger import Reading
 from pilothouse_pod.logs.failures import FailureScanner
-from pilothouse_pod.logs.steps import CheckpointEvent, Step, ValidationLoss, locate_events, without_colour
+from pilothouse_pod.logs.steps import CheckpointEvent, Step, ValidationLoss, grad_norm_of, locate_events, without_colour
 from pilothouse_pod.monitors.progress import Note
 
 _TORCHRUN_FAILED = (b".errors.ChildFailedError", b'torch/distributed/run.py", line', b"torchrun: error: ")
@@ -26,9 +29,10 @@ class Observation:
     left_on_signal: bool = False  # the trainer saved and is leaving early, with exit code 0
     rank_crashed: bool = False  # of an uncaught error, after which it may yet fail to exit
     carries_on: bool = False  # after any such error, torchrun has seen the rank end or a step was made
+    news: tuple[Reading | CheckpointEvent, ...] = ()  # all of them
 
     def __bool__(self) -> bool:
-        return bool(self.notes or self.closing or self.left_on_signal or self.rank_crashed or self.carries_on)
+        return self != Observation()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,14 +54,17 @@ class Observer:
     def examine(self, chunk: bytes) -> Observation:
         at = time.time()
         notes: dict[tuple[str, bool], Note] = {}
+        news: list[Reading | CheckpointEvent] = []
         last_step, chunk = -1, without_colour(chunk)
         for offset, event in locate_events(chunk, validation=True):
             self._records.add(event, at)
             if isinstance(event, Step):
                 note: Note = ("step", event.number, event.total)
                 last_step = offset
+                news += _reading(event, grad_norm_of(chunk, offset))
             elif isinstance(event, CheckpointEvent):
                 note = (event.kind, event.step, None)
+                news.append(event)
             elif isinstance(event, ValidationLoss):
                 note = ("validated", event.step, None)
             else:
@@ -81,6 +88,7 @@ class Observer:
             left_on_signal=b"exiting program after receiving SIGTERM" in chunk,
             rank_crashed=crash >= 0,
             carries_on=max(chunk.rfind(_RANK_ENDED), last_step) > crash,
+            news=tuple(news),
         )
 
     def testimony(self, finished: bool) -> Testimony:
@@ -101,3 +109,13 @@ class Observer:
     def crashed(self, finished: bool) -> bool:
         uncaught = any(suspect.certain for suspect in self.scanner.suspects(time.time()))
         return self.torchrun_failed or (uncaught and not finished)
+
+
+def _reading(step: Step, grad_norm: float | None) -> Iterator[Reading]:
+    """Megatron leaves out a loss of 0 as it does a NaN, and then only the gradient norm tells them apart."""
+    norm = grad_norm if grad_norm is not None and math.isfinite(grad_norm) else None
+    if step.number is not None and step.loss is not None:
+        if math.isfinite(step.loss):
+            yield Reading(step.number, step.loss, norm or 0.0)
+        elif norm is None:
+            yield Reading(step.number)

@@ -2,7 +2,7 @@
 
 from pilothouse_pod.formats.run import Run
 
-# Kind, step and total. The kind is step, saving, saved, loaded, validated, stopped, or alive for any other work.
+# Kind, step and total. The kind is step, a CheckpointEvent's, validated, stopped, or alive for any other work.
 Note = tuple[str, int | None, int | None]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.artifact_format import FAULT, Failure
 from pilothouse_pod.formats.run import Run
+from pilothouse_pod.monitors.monitor import Monitor
 from pilothouse_pod.monitors.progress import Progress
 from pilothouse_pod.node.pod import Pod
 
@@ -22,15 +23,21 @@ class Watchdog(Progress):
         self._first_gap = 0.0
         self._saving: int | None = None  # the step being saved
         self._pruning: int | None = None  # the step just saved, until the next one
-        self._longest_save = 0.0
+        self._scheduled = self._saved = 0  # the newest steps whose saves went into the background, and became final
+        self._scheduled_at = self._longest_save = 0.0
         self._validated = 0
 
     def note(self, now: float, kind: str, step: int | None = None, total: int | None = None) -> None:
         gap, self._last_at = now - self._last_at, now
         if kind == "saving":
             self._saving = step or self.last_step or 0
+        elif kind == "scheduled":
+            self._scheduled, self._scheduled_at = step or 0, now
         elif kind == "saved":
-            self._saving, self._longest_save = None, max(self._longest_save, gap)
+            took = now - self._scheduled_at if step == self._scheduled else gap
+            self._saved, self._longest_save = step or 0, max(self._longest_save, took)
+            if not step or step >= (self._saving or 0):  # else it is the one before, for which this one has waited
+                self._saving = None
             self._pruning = (step or 0) if engine_of(self._run).prunes_after_saving else None
         elif kind == "validated":
             self._validated = step or 0
@@ -62,10 +69,18 @@ class Watchdog(Progress):
         # Our own trainers announce a save. Of the user's, we know only the interval that they gave.
         silent = not engine_of(self._run).built_in and "checkpoint.interval" in self._run.asked
         due = silent and (self.last_step or 1) % interval == 0
-        if self._saving is not None or self._pruning is not None or self.finished or due:
-            save = max(limits.save_timeout_s, SAVE_FACTOR * self._longest_save)
-            return step + save, "a save (resilience.saveTimeout)"
+        # Any step may have to wait while a background save is made final.
+        if self._saving is not None or self._pruning is not None or self.finished or due or self._in_background:
+            return step + self._save_allowance, "a save (resilience.saveTimeout)"
         return step, what
+
+    @property
+    def _in_background(self) -> bool:
+        return self._scheduled > self._saved
+
+    @property
+    def _save_allowance(self) -> float:
+        return max(self._run.resilience.save_timeout_s, SAVE_FACTOR * self._longest_save)
 
     def _validating(self) -> bool:
         """Whether one may be due before the next step line. A pod that sees no step numbers cannot rule it out."""
@@ -82,17 +97,21 @@ class Watchdog(Progress):
         return f"no progress for {now - self._last_at:.0f} s{after}; {allowed:.0f} s are allowed for {what}"
 
 
-class HangMonitor(Watchdog):
+class HangMonitor(Watchdog, Monitor):
     def __init__(self, pod: Pod, now: float) -> None:
         super().__init__(pod.run, now)
-        self._pod = pod
+        self._pod, self._warned_of = pod, 0
 
-    def findings(self, now: float, connected: bool) -> Iterator[Failure]:
+    def findings(self, now: float, connected: bool) -> Iterator[Failure | str]:
         pod = self._pod
         # Only the first pod sees saves. The last keeps watch too, a little later, in case the first is frozen whole.
         watches = pod.run.resilience.watchdog and pod.stage.trains and (pod.index == 0 or (pod.is_last and connected))
         if watches and (evidence := self.overdue(now, extra_s=10 if pod.index else 0)):
             yield hang(evidence)
+        late = self._in_background and now - self._scheduled_at > self._save_allowance
+        if late and pod.index == 0 and self._warned_of != self._scheduled:
+            self._warned_of = self._scheduled  # the next save waits for this one, and is then a hang
+            yield f"the background save of step {self._scheduled} is not final after {self._save_allowance:.0f} s"
 
 
 def hang(evidence: str) -> Failure:

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pilothouse_pod.checkpoints import megatron
+from pilothouse_pod.checkpoints.shelf import Shelf
 from pilothouse_pod.engines.command import Site
 from pilothouse_pod.engines.record import starts_from_script
 from pilothouse_pod.formats import jsonform
 from pilothouse_pod.formats.corpus import Corpus
+from pilothouse_pod.formats.ledger import Ledger
 from pilothouse_pod.formats.run import Run, Stage
 
 
@@ -66,6 +68,10 @@ class Pod:
         """On pod 0, a line for each other pod that has joined, with its node. Errands can learn it no other way."""
         return self.scratch / "joined"
 
+    @property
+    def journal(self) -> Path:
+        return self.scratch / "journal"
+
     def nodes(self) -> list[str]:
         """Of this pod and those."""
         return [self.node, *(self.joined_file.read_text().splitlines() if self.joined_file.exists() else ())]
@@ -82,6 +88,8 @@ class Pod:
             bootstraps = os.path.exists(bootstrap_script(run))
         folder, other = run.checkpoint.folder, run.checkpoint.load_from
         resumes = not other or bool(folder and look_for_checkpoint and megatron.has_checkpoint(Path(folder)))
+        # What is taken from it was written as an earlier attempt ended, so all ranks find the same.
+        ledger = Shelf(Path(folder)).ledger().seen_by(self.jobset_uid) if folder and look_for_checkpoint else Ledger()
         sizes = json.loads(self.corpora_file.read_bytes()) if self.corpora_file.exists() else {}
         return Site(
             runtime=str(self.runtime),
@@ -89,4 +97,6 @@ class Pod:
             bridge_bootstraps=bootstraps,
             resumes=resumes,
             corpora={prefix: Corpus(**size) for prefix, size in sizes.items()},
+            skipped=ledger.skipped,
+            blocking=ledger.blocking,
         )

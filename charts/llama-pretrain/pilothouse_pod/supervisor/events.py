@@ -1,7 +1,9 @@
 """What the state machine is told, and what it asks the loop to do. It also takes peers' messages and observations."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from pilothouse_pod.checkpoints.beginning import Beginning
+from pilothouse_pod.checkpoints.journal import Entry
 from pilothouse_pod.formats.artifact_format import Failure
 from pilothouse_pod.monitors.observer import Observation, Testimony
 from pilothouse_pod.supervisor.messages import PeerMessage
@@ -34,6 +36,7 @@ class Checking:
 class Prepared:
     failure: Failure | None = None
     finished: bool = False  # nothing is left to train
+    beginning: Beginning = field(default_factory=Beginning)
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,11 @@ class Send:
 
 
 @dataclass(frozen=True)
+class Journal:
+    entry: Entry
+
+
+@dataclass(frozen=True)
 class Publish:
     pass
 
@@ -125,4 +133,4 @@ class Leave:
     """Say goodbye to the peers. Answered by `Left`."""
 
 
-Action = Say | Send | Publish | Launch | FindRanks | Signal | Testify | End | Leave
+Action = Say | Send | Journal | Publish | Launch | FindRanks | Signal | Testify | End | Leave

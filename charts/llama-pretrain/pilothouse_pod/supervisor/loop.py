@@ -18,6 +18,7 @@ from pathlib import Path
 from pilothouse_pod.artifacts.pod_log import PodLog
 from pilothouse_pod.artifacts.publisher import Publisher
 from pilothouse_pod.artifacts.records import Records
+from pilothouse_pod.checkpoints import journal
 from pilothouse_pod.checks import holding
 from pilothouse_pod.checks.preparation import Readiness, prepare
 from pilothouse_pod.engines.overrides import fill_variables
@@ -32,6 +33,7 @@ from pilothouse_pod.supervisor.machine import RUNNING, Machine
 from pilothouse_pod.supervisor.peers import Peers
 
 UNMARK_S = 10
+LAST_PRUNING_S = 120
 
 
 class Supervisor:
@@ -113,6 +115,9 @@ class Supervisor:
                 self.peers.send(
                     messages.TYPES[type(message)], **self.log.redactor.tree(content) if private else content
                 )
+            case events.Journal(entry):
+                with contextlib.suppress(OSError):  # that save is then never pruned
+                    journal.add(self.pod.journal, entry)
             case events.Publish() if self.publisher:
                 self.publisher.wake()
             case events.Launch():
@@ -155,8 +160,10 @@ class Supervisor:
     # What the errand and the threads do.
 
     def _prepare_and_hold(self, tell: Callable[[Readiness | events.Displaced | str], None]) -> None:
-        if prepare(self.pod, self.arguments, tell) and (failure := holding.wait_until_displaced(self.pod)):
-            tell(events.Displaced(failure))
+        if prepare(self.pod, self.arguments, tell):
+            threading.Thread(target=holding.tend, args=(self.pod, tell), daemon=True).start()
+            if failure := holding.wait_until_displaced(self.pod):
+                tell(events.Displaced(failure))
 
     def _met(self, node: str) -> None:
         with contextlib.suppress(OSError, UnicodeError), self.pod.joined_file.open("a") as file:
@@ -172,7 +179,7 @@ class Supervisor:
         self.readiness = told
         self.records.describe(self._argv(), told.trainer, told.env, told.measurements)
         busy = events.Checking(told.busy_with, told.allowed_s)
-        self.events.put(busy if told.busy_with else events.Prepared(told.failure, told.finished))
+        self.events.put(busy if told.busy_with else events.Prepared(told.failure, told.finished, told.beginning))
 
     def _read(self) -> None:
         assert self.launcher
@@ -220,8 +227,8 @@ class Supervisor:
         self.records.exit = ended
         if mark := self.readiness.attempt_mark:
             with contextlib.suppress(OSError):
-                letting_go: Errand[None] = Errand(lambda _: holding.let_go(self.pod, mark, ended))
-                letting_go.wait(UNMARK_S)
+                letting_go = Errand[str](lambda say: holding.let_go(self.pod, mark, ended, say), self.log.say)
+                letting_go.wait(LAST_PRUNING_S if ended.outcome == "succeeded" else UNMARK_S)
                 letting_go.abandon()
         if self.publisher:
             self.publisher.close()

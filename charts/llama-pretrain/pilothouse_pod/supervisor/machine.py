@@ -3,15 +3,20 @@
 import dataclasses
 import enum
 import math
+import operator
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from pilothouse_pod.checkpoints.journal import Entry
 from pilothouse_pod.checks.holding import DISPLACED
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats import exit_codes
 from pilothouse_pod.formats.artifact_format import ECHO, FATAL, Exit, Failure
+from pilothouse_pod.formats.incidents import Incident
+from pilothouse_pod.formats.ledger import Reading
 from pilothouse_pod.logs.failures import located
-from pilothouse_pod.monitors import MONITORS, Monitor
+from pilothouse_pod.monitors import MONITORS
+from pilothouse_pod.monitors.monitor import Finding, Monitor, News
 from pilothouse_pod.monitors.observer import Observation, Testimony
 from pilothouse_pod.monitors.progress import Note, Progress
 from pilothouse_pod.node.pod import Pod
@@ -26,6 +31,7 @@ SETTLE_S = 0.5  # of silence, after which no more verdicts are expected
 SETTLE_LIMIT_S = 3
 IDLE_STOP_S = 3  # for a trainer of ours that has nothing to save
 STRAGGLER_S = 20  # for our ranks to stop, once another pod's have
+MAX_READINGS = 500  # that fit in a message
 
 
 class Phase(enum.Enum):
@@ -93,7 +99,8 @@ class Machine:
                 yield from self._tick()
             case events.Checking() if phase is Phase.PREPARING:
                 self._check, self._deadline = event, now.monotonic + event.allowed_s
-            case events.Prepared(failure, finished) if phase is Phase.PREPARING:
+            case events.Prepared(failure, finished, beginning) if phase is Phase.PREPARING:
+                yield from self._tell([beginning])
                 yield from self._prepared(failure, finished)
             case events.Displaced(failure) if phase in RUNNING:
                 yield from self._fail(failure)
@@ -118,9 +125,12 @@ class Machine:
                 self._enter(Phase.SETTLING)
             case events.Left():
                 self.exit = self._verdicts.exit(self._pod, self._code, self.progress.finished, now.unix)
+                yield from self._tell([self.exit])
                 self._enter(Phase.DONE)
             case messages.Progressed(note):
                 yield from self._note(note)
+            case messages.Measured(readings):
+                yield from self._tell(readings)
             case messages.Failed(failure, code):
                 self._verdicts.add(failure, code, now.monotonic)
             case messages.Lost(pod, node, at):
@@ -189,6 +199,10 @@ class Machine:
         for note in seen.notes:
             yield from self._note(note)
             yield Send(messages.Progressed(note))
+        yield from self._tell(seen.news)
+        readings = tuple(each for each in seen.news if isinstance(each, Reading))[-MAX_READINGS:]
+        if readings and self._pod.index and self._pod.is_last:
+            yield Send(messages.Measured(readings))
         if seen.left_on_signal:  # a rank may have been signalled directly
             yield from self._stop(forward=False)
         if self.phase not in RUNNING:
@@ -205,7 +219,11 @@ class Machine:
         self.progress.note(self._now.monotonic, *note)
         yield from self._ask_monitors(lambda monitor: monitor.note(self._now.monotonic, *note))
 
-    def _ask_monitors(self, ask: Callable[[Monitor], Iterable[Failure | str] | None]) -> Actions:
+    def _tell(self, news: Iterable[News]) -> Actions:
+        for each in news if self._pod.index == 0 else ():
+            yield from self._ask_monitors(operator.methodcaller("hear", each))
+
+    def _ask_monitors(self, ask: Callable[[Monitor], Iterable[Finding] | None]) -> Actions:
         for monitor in list(self._monitors):
             try:
                 findings = list(ask(monitor) or ())
@@ -215,6 +233,10 @@ class Machine:
             for finding in findings:
                 if isinstance(finding, str):
                     yield Say(f"warning: {finding}")
+                elif isinstance(finding, Incident):
+                    yield Say(str(finding))
+                elif isinstance(finding, Entry):
+                    yield events.Journal(finding)
                 elif not self._verdicts.failures:
                     yield from self._fail(finding)
 

@@ -6,16 +6,25 @@ from typing import Any
 
 from pilothouse_pod.formats import jsonform
 from pilothouse_pod.formats.artifact_format import KINDS, Failure
+from pilothouse_pod.formats.ledger import Reading
 from pilothouse_pod.monitors.progress import Note
 from pilothouse_pod.supervisor.verdict import exit_code
 
 PROGRESS, FAILED, LOST, STOPPING, GOODBYE = "progress", "failed", "lost", "stopping", "goodbye"
+MEASURED = "measured"
 _FAR_FUTURE = 1e11
 
 
 @dataclass(frozen=True)
 class Progressed:
     note: Note
+
+
+@dataclass(frozen=True)
+class Measured:
+    """From the last pod, which sees the loss, to pod 0 alone."""
+
+    readings: tuple[Reading, ...]
 
 
 @dataclass(frozen=True)
@@ -43,8 +52,15 @@ class Goodbye:
     pod: str
 
 
-PeerMessage = Progressed | Failed | Lost | Stopping | Goodbye
-TYPES: dict[type, str] = {Progressed: PROGRESS, Failed: FAILED, Lost: LOST, Stopping: STOPPING, Goodbye: GOODBYE}
+PeerMessage = Progressed | Measured | Failed | Lost | Stopping | Goodbye
+TYPES: dict[type, str] = {
+    Progressed: PROGRESS,
+    Measured: MEASURED,
+    Failed: FAILED,
+    Lost: LOST,
+    Stopping: STOPPING,
+    Goodbye: GOODBYE,
+}
 _CLASSES = {name: kind for kind, name in TYPES.items()}
 
 

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any
 
-from pilothouse_pod.supervisor.messages import GOODBYE, LOST, PROGRESS
+from pilothouse_pod.supervisor.messages import GOODBYE, LOST, MEASURED, PROGRESS
 from pilothouse_pod.supervisor.relay import Message, Relay
 
 HELLO_S = 10
@@ -189,7 +189,7 @@ class Peers:
     # Messages.
 
     def _hear(self, message: Message, source: _Link) -> None:
-        if self._hosting:
+        if self._hosting and message["type"] != MEASURED:
             self._pass_on(message, source)
         self._deliver(message)
 

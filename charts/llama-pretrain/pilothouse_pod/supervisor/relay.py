@@ -37,6 +37,8 @@ class Relay:
                 repeated = note in self._notes
                 self._notes.add(note)
                 return None if repeated else (note[0], note[1] is None)
+            case messages.Measured(readings):
+                return topic, readings
             case messages.Failed(failure):
                 standing = verdict.standing(failure)
                 if failure.kind != ECHO and self._is_among_the_first(failure):

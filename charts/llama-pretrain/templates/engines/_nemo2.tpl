@@ -8,6 +8,8 @@
 {{- $reasons := dict -}}
 {{- if $s.entrypoint }}{{ $_ := set $reasons "training.entrypoint" "it names Megatron-Bridge's run_script.py; unset it, or bring your own script with training.engine=custom" }}{{ end -}}
 {{- if $s.configSource }}{{ $_ := set $reasons "training.configSource" "it always starts from NeMo's own recipe; unset it" }}{{ end -}}
+{{- if get $s "checkpoint.async" }}{{ $_ := set $reasons "training.checkpoint.async" "its saves always block; unset it, or use the bridge engine" }}{{ end -}}
+{{- if $run.checkpoint.skipSteps }}{{ $_ := set $reasons "training.checkpoint.skipSteps" "NeMo 2 cannot pass over a batch; unset it, or use the bridge engine" }}{{ end -}}
 {{- if $t.a2aOverlap }}{{ $_ := set $reasons "training.moe.overlap" "NeMo 2 has no schedule for it; unset it, or use the bridge engine" }}{{ end -}}
 {{- if eq $t.dispatcher "hybridep" -}}
   {{- $_ := set $reasons "training.moe.dispatcher=hybridep" "Megatron Core 0.14 has only alltoall and deepep" -}}

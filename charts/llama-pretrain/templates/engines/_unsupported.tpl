@@ -2,7 +2,7 @@
 {{- define "pilothouse.unsupported" -}}
 {{- $reads := get (dict
   "smoke" "^(model(\\..*)?|precision|entrypoint|steps|.*BatchSize|sequenceLength|.*earningRate|warmupSteps|parallelism\\.[tp]p|data\\.allowMock|validation\\.(interval|batches)|checkpoint\\..*|finetune\\.(folder|import|prepareData|train))$"
-  "custom" "^(model|precision|steps|globalBatchSize|sequenceLength|checkpoint\\.(folder|interval))$") .run.engine -}}
+  "custom" "^(model|precision|steps|globalBatchSize|sequenceLength|checkpoint\\.(folder|interval|takeOver))$") .run.engine -}}
 {{- range $key, $value := .settings -}}
   {{- $off := or (not $value) (and (hasPrefix "parallelism." $key) (has (toString $value) (list "1" "None" "none"))) -}}
   {{- if or $off (regexMatch $reads $key) -}}

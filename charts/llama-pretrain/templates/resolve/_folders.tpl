@@ -1,8 +1,4 @@
-{{/* run.artifacts and run.checkpoint: where things are read and written, and whether that place lasts. */}}
-{{- define "pilothouse.folders" -}}
-{{- include "pilothouse.artifactFolder" . -}}
-{{- include "pilothouse.checkpointFolder" . -}}
-{{- end -}}
+{{/* run.artifacts: where things are read and written, and whether that place lasts. */}}
 
 {{/* Takes (list CONTEXT PATH). Gives "true" if all pods can write PATH and it outlives them, and marks its mount. */}}
 {{- define "pilothouse.durable" -}}
@@ -13,6 +9,14 @@
   {{- if and (or $mount.bucket $mount.claim) (not $mount.readOnly) }}{{ $_ := set $mount "written" true }}true{{ end -}}
 {{- else if and (last .) $ctx.run.embedded -}}
   true
+{{- end -}}
+{{- end -}}
+
+{{/* Takes (list CONTEXT PATH) and gives the same place as gs://..., or nothing if it is in no bucket. */}}
+{{- define "pilothouse.url" -}}
+{{- with include "pilothouse.mountOf" . -}}
+  {{- $mount := index (first $).pod.mounts (int .) -}}
+  {{- if $mount.bucket }}gs://{{ printf "%s/%s/%s" $mount.bucket $mount.prefix (last $ | clean | trimPrefix $mount.path) | clean }}{{ end -}}
 {{- end -}}
 {{- end -}}
 
@@ -43,10 +47,7 @@
 {{- else if not (include "pilothouse.durable" (list . $folder)) -}}
   {{- include "pilothouse.notice" (list . "the artifact folder {} is on no writable bucket or PVC, so it is lost with the pod" $folder) -}}
 {{- else -}}
-  {{- with include "pilothouse.mountOf" (list . $folder) -}}
-    {{- $mount := index $.pod.mounts (int .) -}}
-    {{- if $mount.bucket }}{{ $url = print "gs://" (printf "%s/%s/%s" $mount.bucket $mount.prefix (clean $folder | trimPrefix $mount.path) | clean) }}{{ end -}}
-  {{- end -}}
+  {{- $url = include "pilothouse.url" (list . $folder) -}}
 {{- end -}}
 {{- $every := include "pilothouse.seconds" (list . "artifacts.publishEvery" $artifacts.publishEvery) | int | default (ternary 1 30 $run.embedded) -}}
 {{- $_ := set $run "artifacts" (dict "folder" $folder "url" $url "publishEveryS" $every) -}}
@@ -55,38 +56,6 @@
 {{/* Takes (list CONTEXT NAME) and gives that folder inside the artifact folder, or nothing without one. */}}
 {{- define "pilothouse.inArtifacts" -}}
 {{- with (first .).run.artifacts.folder }}{{ print . "/" (last $) | clean }}{{ end -}}
-{{- end -}}
-
-{{- define "pilothouse.checkpointFolder" -}}
-{{- $run := .run }}{{ $s := .settings -}}
-{{- range $key := list "checkpoint.folder" "checkpoint.loadFrom" "checkpoint.pretrained" -}}
-  {{- with get $s $key }}{{ $_ := set $s $key (replace "${ARTIFACT_DIR}" $run.artifacts.folder . | replace "${JOB_IDENTIFIER}" $run.name) }}{{ end -}}
-  {{- if get $s $key | contains "${" -}}
-    {{- include "pilothouse.refuse" (list $ "training.{}={} can hold only ${ARTIFACT_DIR} and ${JOB_IDENTIFIER}; write the rest out" $key (get $s $key)) -}}
-  {{- end -}}
-{{- end -}}
-{{- if and (eq $run.mode "train") (hasKey $s "checkpoint.loadFrom") (not (get $s "checkpoint.loadFrom")) -}}
-  {{- include "pilothouse.refuse" (list . "with loading turned off, every restart would begin at step 0; remove that override, and start afresh with another training.checkpoint.folder") -}}
-{{- end -}}
-{{- $checkpoint := dict "loadFrom" (get $s "checkpoint.loadFrom") "pretrained" (get $s "checkpoint.pretrained") -}}
-{{- if .pod.saves -}}
-  {{- $folder := get $s "checkpoint.folder" | default (include "pilothouse.inArtifacts" (list . "checkpoints")) -}}
-  {{- if not (include "pilothouse.durable" (list . $folder)) -}}
-    {{- include "pilothouse.refuse" (list . "{} needs durable checkpoint storage, and {}; set artifacts.bucket (--bucket), or put training.checkpoint.folder on a bucket or PVC mount" (eq $run.mode "train" | ternary "training.mode=train" "saving") (empty $folder | ternary "there is no folder for it" (print $folder " is on no writable bucket or PVC"))) -}}
-  {{- end -}}
-  {{- $interval := min (div 1800 $run.resilience.stepTimeS) (div $run.steps 10) | max 1 -}}
-  {{- $keep := dig "checkpoint.keep" 3 $s | int -}}
-  {{- if has $keep (list 0 1) -}}
-    {{- include "pilothouse.refuse" (list . "training.checkpoint.keep={} could delete the last good checkpoint while the next is being written; keep at least 2, or -1 for all" $keep) -}}
-  {{- end -}}
-  {{- $_ := merge $checkpoint (dict "folder" $folder "interval" (dig "checkpoint.interval" $interval $s | int) "keep" $keep "reshardable" (dig "checkpoint.reshardable" false $s)) -}}
-{{- else -}}
-  {{- range $key := list "checkpoint.keep" "checkpoint.reshardable" -}}
-    {{- if get $s $key }}{{ include "pilothouse.refuse" (list $ "training.{} is set but nothing is saved; set training.checkpoint.interval or training.mode=train" $key) }}{{ end -}}
-  {{- end -}}
-{{- end -}}
-{{- range $key := list "checkpoint.loadFrom" "checkpoint.pretrained" }}{{ include "pilothouse.needsMount" (list $ $key (get $s $key)) }}{{ end -}}
-{{- $_ := set $run "checkpoint" $checkpoint -}}
 {{- end -}}
 
 {{/* Takes (list CONTEXT KEY PATH). An input may be baked into the user's own image, but not into NVIDIA's. */}}

@@ -9,6 +9,7 @@
 {{- $_ := set $r "timeLimitS" (include "pilothouse.seconds" (list . "workload.timeLimit" $workload.timeLimit) | int) -}}
 {{- $_ := set $r "maxRestarts" (include "pilothouse.text" $workload.max_workload_restarts | default (eq $run.mode "train" | ternary 10 0) | int) -}}
 
+{{- $_ := set .pod "likelyStepS" $r.stepTimeS -}}
 {{- if not $r.stepTimeS -}}
   {{- $seconds := eq $run.engine "custom" | ternary 60 5 -}}
   {{- if and $run.preset $run.platform.peakTflops -}}
@@ -16,7 +17,11 @@
     {{- $flops := mulf 6 $run.model.activeParams $run.globalBatchSize $run.sequenceLength -}}
     {{- $rate := mulf $run.gpus $run.platform.peakTflops.bf16 1e12 (empty $run.model.experts | ternary 0.4 0.1) -}}
     {{- $seconds = divf $flops $rate | ceil | int | max 1 -}}
+    {{- /* The interval between saves needs the usual share: the median of NVIDIA's published runs. */ -}}
+    {{- $shares := empty $run.model.experts | ternary (dict "bf1" 0.55 "fp8" 0.8 "nvf" 1.17) (dict "bf1" 0.22 "fp8" 0.33 "nvf" 0.33) -}}
+    {{- $_ := set .pod "likelyStepS" (divf $flops $run.gpus $run.platform.peakTflops.bf16 1e12 (get $shares (trunc 3 $run.precision) | default $shares.bf1) | maxf 0.01) -}}
   {{- end -}}
+  {{- $_ := set .pod "likelyStepS" (.pod.likelyStepS | default $seconds) -}}
   {{- $_ := set $r "stepTimeS" $seconds -}}
 {{- end -}}
 

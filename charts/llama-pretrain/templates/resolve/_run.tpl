@@ -20,7 +20,7 @@ Each step takes the same context and adds to it:
     {{- include (print "pilothouse." .) $ctx -}}
     {{- include "pilothouse.failOn" $ctx.errors -}}
   {{- end -}}
-  {{- range list "nodes" "image" "unsupported" "training" "outputs" "tuning" "layoutChecks" "network" "environment" "mounts" "validation" "resilience" "folders" "data" "stages" "placement" "files" "legacy" -}}
+  {{- range list "nodes" "image" "unsupported" "training" "outputs" "tuning" "layoutChecks" "network" "environment" "mounts" "validation" "resilience" "artifactFolder" "checkpoints" "data" "stages" "placement" "files" "legacy" -}}
     {{- include (print "pilothouse." .) $ctx -}}
   {{- end -}}
   {{- if has $ctx.run.engine (list "bridge" "nemo2") }}{{ include (print "pilothouse." $ctx.run.engine) $ctx }}{{ end -}}

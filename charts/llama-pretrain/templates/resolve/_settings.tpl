@@ -82,7 +82,7 @@
 {{- if and $null (hasKey $off $setting) -}}
   {{- $value = get $off $setting -}}
   {{- if and (eq $text "None") (eq $ctx.run.engine "bridge") }}{{ $rule = "null, because Hydra reads None as text" }}{{ end -}}
-{{- else if has $setting (list "parallelism.sequence" "fsdp" "userBuffers" "sharp" "moe.overlap") -}}
+{{- else if has $setting (list "parallelism.sequence" "fsdp" "userBuffers" "sharp" "moe.overlap" "checkpoint.async") -}}
   {{- $value = eq (lower $text) "true" -}}
   {{- if not (has (lower $text) (list "true" "false")) }}{{ $rule = "true or false" }}{{ end -}}
 {{- else if has $setting (list "checkpoint.folder" "checkpoint.loadFrom" "checkpoint.pretrained") -}}

@@ -48,6 +48,7 @@ def step_in(pretraining: ModuleType, run: Run, entry: Entry, overrides: Sequence
     def finalise_ours(config: Any) -> None:
         settings.apply(config, entry.settings)
         repairs.repair(config, entry.validation_paths)
+        repairs.skip(config, pretraining, entry.skipped)
         comparison = settings.Comparison(config, entry.expected)
         with _without_weights(config) if run.dry_run else contextlib.nullcontext():
             finalise(config)

@@ -1,9 +1,12 @@
 """What a real run needs of Megatron-Bridge, and that differs between its releases or has no setting."""
 
+import inspect
 import os
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
+from pilothouse_pod.formats.run import Span
 from pilothouse_pod.trainers.bridge import squad
 
 
@@ -24,11 +27,45 @@ def repair(config: Any, validation_paths: Sequence[str]) -> None:
         _skip_validation_if_short()
     if config.train.exit_signal_handler:
         _listen_for_sigterm()
+    nvrx = getattr(config.checkpoint, "async_strategy", "") == "nvrx"
+    if config.checkpoint.async_save and nvrx and not _has_nvrx():
+        config.checkpoint.async_strategy = "mcore"  # the documented fallback raises instead
     if config.ddp.use_megatron_fsdp and getattr(config.mixed_precision, "grad_reduce_in_fp32", False):
         import torch
 
         # Without this, 0.8.0 goes back to bf16. An override of it would stay text, as the field starts as null.
         config.ddp.megatron_fsdp_main_grads_dtype = torch.float32
+
+
+def skip(config: Any, pretraining: ModuleType, spans: Sequence[Span]) -> None:
+    """Bridge turns on the gathering of parameters at the end of its first step, and never if it skips that one.
+
+    So steps at the start are skipped before its loop begins.
+    """
+    steps = {*(config.train.iterations_to_skip or ()), *(step for span in spans for step in span.steps)}
+    if not steps:
+        return
+    from megatron.bridge.training.train import _should_skip_and_handle_iteration as skipped
+
+    config.train.iterations_to_skip, train = sorted(steps), pretraining.train
+
+    def skip_and_train(*arguments: Any, **keywords: Any) -> Any:
+        given = inspect.signature(train).bind(*arguments, **keywords).arguments
+        while skipped(given["global_state"], given["train_data_iterator"], given["pg_collection"]):
+            pass
+        return train(*arguments, **keywords)
+
+    vars(pretraining)["train"] = skip_and_train
+
+
+def _has_nvrx() -> bool:
+    from megatron.core.dist_checkpointing.strategies.torch import get_async_strategy
+
+    try:
+        get_async_strategy("nvrx")
+    except ImportError:
+        return False
+    return True
 
 
 def _listen_for_sigterm() -> None:

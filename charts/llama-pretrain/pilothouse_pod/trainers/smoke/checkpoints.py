@@ -3,12 +3,16 @@
 import io
 import pickle
 import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict_loader import load as load_shards
+from torch.distributed.checkpoint.state_dict_saver import async_save
 from torch.distributed.checkpoint.state_dict_saver import save as save_shards
 
 from pilothouse_pod.trainers.smoke.config import Config, ConfigError
@@ -20,28 +24,69 @@ FORMAT_VERSION = 1
 
 
 def save(trainer: Trainer, root: str) -> None:
-    config, world, folder = trainer.config, trainer.world, CheckpointFolder(Path(root))
-    world.ask_first_rank(lambda: folder.clear(trainer.step))
+    folder = _cleared(trainer, root)
     save_shards(trainer.weights() | trainer.optimizer_state(), checkpoint_id=folder.path(trainer.step))
+    _commit(trainer, folder, trainer.step, trainer.world.barrier)
+
+
+class BackgroundSaves:
+    """One at a time. Training stands still only while the state is copied."""
+
+    def __init__(self, trainer: Trainer, root: str) -> None:
+        self._trainer, self._root = trainer, root
+        # Collectives of two threads must not share a group.
+        self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(minutes=trainer.config.timeout_minutes))
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+
+    def begin(self, on_copied: Callable[[], None], on_final: Callable[[], None]) -> None:
+        self.check(wait=True)
+        trainer, step, folder = self._trainer, self._trainer.step, _cleared(self._trainer, self._root)
+        state: Any = trainer.weights() | trainer.optimizer_state()
+        written: Any = async_save(state, checkpoint_id=folder.path(step), process_group=self._group)
+        on_copied()
+
+        def finish() -> None:
+            written.result()
+            _commit(trainer, folder, step, lambda: dist.barrier(self._group))
+            on_final()
+
+        self._pending = self._thread.submit(finish)
+
+    def check(self, *, wait: bool = False) -> None:
+        """Raises what the save raised."""
+        if self._pending and (wait or self._pending.done()):
+            self._pending.result()
+
+
+def _cleared(trainer: Trainer, root: str) -> CheckpointFolder:
+    folder = CheckpointFolder(Path(root))
+    trainer.world.ask_first_rank(lambda: folder.clear(trainer.step))
+    return folder
+
+
+def _commit(trainer: Trainer, folder: CheckpointFolder, step: int, barrier: Callable[[], object]) -> None:
+    config = trainer.config
     time.sleep(config.save_delay_s)
     # A rank that dies before this point leaves the save uncommitted.
-    world.barrier()
-    if world.rank == 0:
-        state = {"format_version": FORMAT_VERSION, "step": trainer.step, "task": config.task, "shape": config.shape}
+    barrier()
+    if trainer.world.rank == 0:
         buffer = io.BytesIO()
-        torch.save(state, buffer)
-        folder.commit(trainer.step, buffer.getvalue())
-        folder.prune(trainer.step, config.most_recent_k)
-    world.barrier()
+        torch.save({"format_version": FORMAT_VERSION, "step": step, "task": config.task, "shape": config.shape}, buffer)
+        folder.commit(step, buffer.getvalue())
+        folder.prune(step, config.most_recent_k)
+    barrier()
 
 
 def resume(trainer: Trainer, root: str) -> bool:
     state = _latest_state(trainer, root)
     if state is None:
+        if root != trainer.config.save:
+            raise ConfigError(f"checkpoint.load={root} holds no checkpoint; name another, or unset it")
         return False
     if state["task"] != trainer.config.task:
         raise ConfigError(f"{root} holds train.task={state['task']}, not {trainer.config.task}; load another folder")
-    _load(trainer.weights() | trainer.optimizer_state(), root, state["step"])
+    load_shards(trainer.weights() | trainer.optimizer_state(), checkpoint_id=state["path"])
     trainer.step = state["step"]
     return True
 
@@ -50,11 +95,8 @@ def load_base_weights(trainer: Trainer, root: str) -> None:
     state = _latest_state(trainer, root)
     if state is None or state["task"] == "lora":
         raise ConfigError(f"checkpoint.pretrained_checkpoint={root} holds no base model; run the import stage first")
-    _load({name: weight for name, weight in trainer.weights().items() if not is_adapter(name)}, root, state["step"])
-
-
-def _load(tensors: dict[str, Tensor], root: str, step: int) -> None:
-    load_shards(tensors, checkpoint_id=CheckpointFolder(Path(root)).path(step))
+    weights = {name: weight for name, weight in trainer.weights().items() if not is_adapter(name)}
+    load_shards(weights, checkpoint_id=state["path"])
 
 
 def _latest_state(trainer: Trainer, root: str) -> dict[str, Any] | None:
@@ -63,10 +105,12 @@ def _latest_state(trainer: Trainer, root: str) -> dict[str, Any] | None:
 
 
 def read_state(config: Config, folder: CheckpointFolder) -> dict[str, Any] | None:
-    step = folder.latest()
-    if step is None:
-        return None
-    path = folder.path(step)
+    """Of the folder's newest checkpoint, or of the folder if it is one, with its path."""
+    path = folder.root
+    if not (path / TRAIN_STATE).exists():
+        if (step := folder.latest()) is None:
+            return None
+        path = folder.path(step)
     try:
         state: dict[str, Any] = torch.load(path / TRAIN_STATE, weights_only=True)
         version = state["format_version"]
@@ -79,4 +123,4 @@ def read_state(config: Config, folder: CheckpointFolder) -> dict[str, Any] | Non
     for key, size in state["shape"].items():
         if size != config.shape[key]:
             raise ConfigError(f"{path} holds {key}={size}, not {config.shape[key]}; match it or use another folder")
-    return state
+    return state | {"path": path}

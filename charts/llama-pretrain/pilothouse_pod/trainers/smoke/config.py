@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from pilothouse_pod.engines.overrides import read_override
+from pilothouse_pod.formats.run import Span
 
 
 class ConfigError(ValueError):
@@ -29,6 +30,10 @@ _KEEP = _Kind("a whole number of 1 or more, or -1 to keep all", int, lambda valu
 _AMOUNT = _Kind("a number of 0 or more", float, lambda value: 0 <= value < math.inf)
 _POSITIVE = _Kind("a number above 0", float, lambda value: 0 < value < math.inf)
 _FLAG = _Kind("true or false", lambda text: bool(("false", "true").index(text.lower())))
+_SPANS = _Kind(
+    "steps such as 5-9,12",
+    lambda text: tuple(Span(int(part.partition("-")[0]), int(part.rpartition("-")[2])) for part in text.split(",")),
+)
 _PATH = _Kind("a path", str, bool)
 
 
@@ -54,6 +59,7 @@ class Config:
     exit_interval: int | None = _key("train.exit_interval", _COUNT)
     task: str = _key("train.task", _choice("pretrain", "sft", "lora"), "pretrain")
     step_delay_s: float = _key("train.step_delay_s", _AMOUNT, 0.0)
+    skip_steps: tuple[Span, ...] = _key("train.skip_steps", _SPANS, ())
     eval_interval: int = _key("validation.eval_interval", _WHOLE, 0)
     eval_iters: int = _key("validation.eval_iters", _WHOLE, 0)
     precision: str = _key("mixed_precision", _choice("fp32", "bf16"), "fp32")
@@ -66,6 +72,7 @@ class Config:
     load: str | None = _key("checkpoint.load", _PATH)
     save_interval: int | None = _key("checkpoint.save_interval", _COUNT)
     most_recent_k: int = _key("checkpoint.most_recent_k", _KEEP, -1)
+    async_save: bool = _key("checkpoint.async_save", _FLAG, False)
     pretrained: str | None = _key("checkpoint.pretrained_checkpoint", _PATH)
     save_delay_s: float = _key("checkpoint.save_delay_s", _AMOUNT, 0.0)
     dataset_root: str | None = _key("dataset.root", _PATH)

@@ -1,15 +1,17 @@
 """Megatron's checkpoint folder. Bucket mounts cannot rename directories, so a file written last marks completion."""
 
+import os
 import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from pilothouse_pod.checkpoints.shelf import Shelf
+from pilothouse_pod.formats.checkpoint_files import METADATA
+from pilothouse_pod.formats.checkpoint_files import TRACKER as TRACKER
+from pilothouse_pod.formats.checkpoint_files import TRAIN_STATE as TRAIN_STATE
 from pilothouse_pod.formats.whole_file import write_whole
 from pilothouse_pod.trainers.smoke.config import ConfigError
-
-TRACKER = "latest_checkpointed_iteration.txt"
-TRAIN_STATE = "train_state.pt"
 
 
 @dataclass(frozen=True)
@@ -34,33 +36,29 @@ class CheckpointFolder:
         return step if self._is_complete(step) else max(self._complete_before(step), default=None)
 
     def clear(self, step: int) -> None:
-        if self.path(step).exists():
-            self._remove(step)
-        self.path(step).mkdir(parents=True)
+        if os.path.lexists(self.path(step)):
+            shelf = Shelf(self.root)
+            shelf.set_aside(shelf.at(step), "replaced", "it stood where this step was about to be saved")
 
     def commit(self, step: int, train_state: bytes) -> None:
         write_whole(self.path(step) / TRAIN_STATE, train_state)
         write_whole(self.root / TRACKER, str(step).encode())
 
     def prune(self, committed: int, keep: int) -> None:
-        """Keeps `keep` complete checkpoints, the new one included; -1 keeps everything."""
+        """Keeps `keep` complete checkpoints, the new one included; -1 keeps everything. In a pod, pod 0 prunes."""
         if keep == -1:
             return
-        kept = [*self._complete_before(committed), committed][-keep:]
-        for step in self._steps():
-            if step < committed and step not in kept:
-                self._remove(step)
+        for step in [*self._complete_before(committed), committed][:-keep]:
+            if not self.path(step).is_symlink():
+                # The marker goes first, so that a removal cut short leaves a folder that counts as incomplete.
+                (self.path(step) / TRAIN_STATE).unlink()
+                shutil.rmtree(self.path(step))
 
     def _steps(self) -> list[int]:
         return sorted(int(path.name[5:]) for path in self.root.iterdir() if re.fullmatch(r"iter_\d{7,}", path.name))
 
     def _is_complete(self, step: int) -> bool:
-        return all((self.path(step) / name).is_file() for name in (TRAIN_STATE, ".metadata"))
+        return all((self.path(step) / name).is_file() for name in (TRAIN_STATE, METADATA))
 
     def _complete_before(self, limit: int) -> list[int]:
         return [step for step in self._steps() if step < limit and self._is_complete(step)]
-
-    def _remove(self, step: int) -> None:
-        # The marker goes first, so that a removal cut short leaves a folder that counts as incomplete.
-        (self.path(step) / TRAIN_STATE).unlink(missing_ok=True)
-        shutil.rmtree(self.path(step))

@@ -1,5 +1,6 @@
 """When to log, validate, save and stop."""
 
+import functools
 import signal
 
 import torch
@@ -21,7 +22,11 @@ def run(trainer: Trainer) -> None:
         checkpoints.load_base_weights(trainer, config.pretrained)
         _announce(trainer, f"  successfully loaded checkpoint from {config.pretrained} at iteration 0")
 
+    background = checkpoints.BackgroundSaves(trainer, config.save) if config.save and config.async_save else None
     while trainer.step < config.train_iters:
+        if any(trainer.step + 1 in span.steps for span in config.skip_steps):
+            trainer.step += 1
+            continue
         _log_step(trainer, trainer.train_step())
         step, last = trainer.step, trainer.step == config.train_iters
         if config.eval_interval and config.eval_iters and (last or _is_due(step, config.eval_interval)):
@@ -32,13 +37,24 @@ def run(trainer: Trainer) -> None:
         signalled = config.exit_signal_handler and world.total(len(received))[0] > 0
         leaving = signalled or _is_due(step, config.exit_interval)
         if config.save and (leaving or last or _is_due(step, config.save_interval)):
-            _announce(trainer, f"saving checkpoint at iteration {step:7d} to {config.save} in torch_dist format")
-            checkpoints.save(trainer, config.save)
-            _announce(trainer, f"  successfully saved checkpoint from iteration {step:7d} to {config.save}")
+            _save(trainer, config.save, background)
+        if background:
+            background.check(wait=leaving or last)
         if leaving:
             reason = "after receiving SIGTERM." if signalled else f"at iteration {step}"
             _announce(trainer, f"[exiting program {reason}]")
             return
+
+
+def _save(trainer: Trainer, root: str, background: checkpoints.BackgroundSaves | None) -> None:
+    where = f"iteration {trainer.step:7d} to {root}"
+    saved = functools.partial(_announce, trainer, f"  successfully saved checkpoint from {where}")
+    _announce(trainer, f"saving checkpoint at {where} in torch_dist format")
+    if background:
+        background.begin(lambda: _announce(trainer, f"  scheduled an async checkpoint save at {where}"), saved)
+    else:
+        checkpoints.save(trainer, root)
+        saved()
 
 
 def _is_due(step: int, interval: int | None) -> bool:

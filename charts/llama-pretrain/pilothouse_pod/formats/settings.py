@@ -46,6 +46,8 @@ def settings(run: Run) -> dict[str, str]:
         **_group("validation", run.validation),
         "configSource": run.config_source if run.config_source != "script" else None,
         "checkpoint.interval": run.checkpoint.interval,
+        "checkpoint.async": run.checkpoint.async_save,
+        "checkpoint.skipSteps": [*map(str, run.checkpoint.skip_steps)],
         "checkpoint.reshardable": run.checkpoint.reshardable,
         "profile": profilers,
         "sliceSize": run.slice_size,

@@ -1,0 +1,52 @@
+"""Sealing a save once it is final, and deleting the sealed ones that nothing spares. The trainers delete none."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from pilothouse_pod.checkpoints.shelf import Shelf, Stored
+from pilothouse_pod.formats.ledger import Save
+from pilothouse_pod.formats.run import Run
+from pilothouse_pod.speed.saving import HISTORY_KEPT
+
+
+def seal(shelf: Shelf, stored: Stored, run: Run) -> str:
+    """Returns what is wrong with it, if anything.
+
+    A milestone is the first checkpoint at or after a multiple, on which there may be no save. It stays one.
+    """
+    save, every = shelf.save(stored.step), run.checkpoint.keep_every
+    if save and not save.sizes and stored.sound and not stored.path.is_symlink():
+        before = max((each.step for each in shelf.stored() if each.step < save.step), default=0)
+        since = before or max(save.step - run.checkpoint.interval, 0)  # the run may have begun in another folder
+        milestone = bool(every) and save.step // every > since // every
+        shelf.write(replace(save, sizes=stored.sizes, digest=stored.digest(), milestone=milestone, first=not before))
+    return stored.finding[1]
+
+
+def spared(saves: Sequence[Save], run: Run) -> set[int]:
+    """Of the sealed saves, oldest first."""
+    wanted, steps = run.checkpoint, [save.step for save in saves]
+    kept = set(steps[-wanted.keep :] if wanted.keep > 0 else steps)
+    kept |= {save.step for save in saves if save.milestone or (wanted.keep_every and not save.step % wanted.keep_every)}
+    if wanted.history_every:
+        firsts = {step // wanted.history_every: step for step in reversed(steps)}
+        kept.update(sorted(firsts.values())[-HISTORY_KEPT:])
+    if run.resilience.max_rollbacks and saves:  # the one that a spike which has begun would go back to
+        calm = saves[-1].calm[-1].step if saves[-1].calm else 0
+        kept.add(max((step for step in steps if step < calm), default=steps[0]))
+    return kept
+
+
+def prune(shelf: Shelf, run: Run) -> Iterator[str]:
+    """Yields what it left."""
+    present = {each.step for each in shelf.stored()}
+    saves = [save for save in shelf.saves() if save.sizes and save.step in present]
+    intact = (save.step for save in reversed(saves) if save.sizes.items() <= shelf.at(save.step).sizes.items())
+    kept = spared(saves, run) | set(itertools.islice(intact, max(run.checkpoint.keep, 0)))
+    for save in saves:
+        if save.step not in kept:
+            path = shelf.at(save.step).path
+            deleted = shelf.delete(save)
+            if path.exists():
+                yield f"left {'what was added to ' * deleted}{path}: this run did not write it"

@@ -1,0 +1,130 @@
+"""Whether a checkpoint is whole, from the names and sizes of its files and from the few that are small.
+
+torch's .metadata says where in which shard each tensor lies, so a short or missing shard shows without being read.
+"""
+
+import enum
+import io
+import json
+import pickle
+import pickletools
+import re
+import zipfile
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+TRACKER = "latest_checkpointed_iteration.txt"
+BRIDGE_TRACKER = "latest_train_state.pt"  # a copy of train_state.pt, which Megatron-Bridge reads first
+TRAIN_STATE = "train_state.pt"
+METADATA = ".metadata"
+SET_ASIDE = "set-aside"
+WHY_ASIDE = "why-set-aside.txt"
+MAX_INDEX_BYTES = 2**30  # a larger .metadata is taken on trust
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convention:
+    """How a trainer names and finishes its checkpoints."""
+
+    pattern: str
+    template: str
+    behind: int = 0  # the number in the name is this much less than the steps done
+    inner: str = ""  # where in it torch's files are
+    last_file: str = ""  # written once all shards are
+    unfinished: str = ""  # the suffix of a file that stands beside it until they are
+    tracked: bool = False  # tracker files name the one to load
+
+    def step_of(self, name: str) -> int | None:
+        match = re.fullmatch(self.pattern, name)
+        return int(match[1]) + self.behind if match else None
+
+    def is_in(self, names: Collection[str]) -> bool:
+        """Whether a folder with these entries is a checkpoint of this trainer's."""
+        return self.inner.rstrip("/") in names if self.inner else METADATA in names
+
+    def name_of(self, step: int) -> str:
+        return self.template.format(step - self.behind)
+
+
+MEGATRON = Convention(pattern=r"iter_(\d{7}|[1-9]\d{7,11})", template="iter_{:07}", last_file=TRAIN_STATE, tracked=True)
+NEMO = Convention(
+    pattern=r".*step=(\d{1,12}).*(?<!-unfinished)",
+    template="step={}",
+    behind=1,
+    inner="weights/",
+    unfinished="-unfinished",
+)
+
+
+class Condition(enum.Enum):
+    SOUND = "complete"
+    UNFINISHED = "unfinished"  # or written by a trainer that marks completion in another way
+    DAMAGED = "damaged"
+
+
+def steps_it_has(steps: Collection[int]) -> str:
+    return f"The steps that it has are {', '.join(map(str, steps))}." if steps else "It holds no complete checkpoint."
+
+
+def examine(
+    convention: Convention, sizes: Mapping[str, int], read: Callable[[str], bytes], marked_unfinished: bool = False
+) -> tuple[Condition, str]:
+    """Also what is wrong. An error from `read` is raised, and not taken for damage."""
+    if marked_unfinished or not sizes or (convention.last_file and convention.last_file not in sizes):
+        return Condition.UNFINISHED, "it has no mark of a finished save"
+    flaw = _flaw(convention, sizes, read)
+    return (Condition.DAMAGED if flaw else Condition.SOUND), flaw
+
+
+def _flaw(convention: Convention, sizes: Mapping[str, int], read: Callable[[str], bytes]) -> str:
+    index, described = convention.inner + METADATA, convention.inner + "metadata.json"
+    needed = [index]
+    if convention.last_file and described in sizes:  # Megatron-Bridge writes this one after its trackers
+        needed.append("run_config.yaml")
+    for name in needed:
+        if not sizes.get(name):
+            return f"{name} is {'empty' if name in sizes else 'missing'}"
+    # A torch file is a zip archive, whose index comes last.
+    if convention.last_file and not zipfile.is_zipfile(io.BytesIO(read(convention.last_file))):
+        return f"{convention.last_file} is cut short or garbled"
+    try:
+        name = described
+        json.loads(read(name) if name in sizes else "0")
+        name = index
+        shards = _shard_lengths(read(name)) if sizes[name] <= MAX_INDEX_BYTES else {}
+    except ValueError:
+        return f"{name} is cut short or garbled"
+    for shard, length in sorted(shards.items()):
+        if (size := sizes.get(name := convention.inner + shard)) is None:
+            return f"{name} is missing"
+        if size < length:
+            return f"{name} has {size:,} of its {length:,} bytes"
+    return ""
+
+
+def _shard_lengths(index: bytes) -> dict[str, int]:
+    """Nothing that the pickle names is imported or run. It raises ValueError only for what is no pickle at all."""
+    lengths: dict[str, int] = {}
+
+    class Inert:
+        __slots__ = ()
+
+        def __new__(cls, *_: object) -> "Inert":
+            return object.__new__(cls)
+
+        def __setstate__(self, state: Any) -> None:
+            if isinstance(state, dict) and isinstance(shard := state.get("relative_path"), str):
+                lengths[shard] = max(lengths.get(shard, 0), state["offset"] + state["length"])
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> type:
+            return Inert
+
+    try:
+        Reader(io.BytesIO(index)).load()
+    except Exception:  # damage, or a later torch's form that the stand-in class cannot take
+        for _ in pickletools.genops(index):
+            pass
+        return {}
+    return lengths

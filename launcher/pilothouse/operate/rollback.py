@@ -1,0 +1,80 @@
+"""Taking a release back to an earlier checkpoint."""
+
+import tempfile
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pilothouse.artifacts.checkpoints import folder_of, list_checkpoints
+from pilothouse.clients import helm
+from pilothouse.clients.kube import Cluster
+from pilothouse.clients.request import Request, Target
+from pilothouse.errors import InputError, PilothouseError
+from pilothouse.operate import control
+from pilothouse.operate.snapshot import read_run
+from pilothouse.values.rendering import render
+from pilothouse_pod.engines.record import engine_of
+from pilothouse_pod.formats.checkpoint_files import steps_it_has
+from pilothouse_pod.formats.run import Run
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    release: control.Release
+    new: Request
+    before: Run
+    run: Run
+    unverified: str  # why the checkpoints could not be listed
+
+
+def prepare(cluster: Cluster, name: str, target: Target, step: int, skip: Sequence[str]) -> Change:
+    """Refuses all that it can, and changes nothing."""
+    release = control.find_release(cluster, name, target)
+    values = helm.values_of(name, release.target)
+    before = read_run(cluster, name) or render(_request(release, values)).run
+    if not (engine_of(before).checkpoints and before.checkpoint.folder):
+        raise InputError(f"{name} saves no checkpoints that Pilothouse knows, so there is none to go back to")
+    unverified = _verify(before, step)
+    spans = [*map(str, before.checkpoint.skip_steps), *skip]
+    wanted = {"step": step, "rollbackId": f"r{uuid.uuid4().hex[:8]}"} | ({"skipSteps": spans} if spans else {})
+    training = values["training"] = values.get("training") or {}
+    training["checkpoint"] = (training.get("checkpoint") or {}) | wanted
+    new = _request(release, values)
+    return Change(release=release, new=new, before=before, run=render(new).run, unverified=unverified)
+
+
+def _request(release: control.Release, values: dict[str, Any]) -> Request:
+    return Request(name=release.name, namespace=release.target.namespace).with_values(values)
+
+
+def _verify(run: Run, step: int) -> str:
+    try:
+        storage = folder_of(run)
+        steps = [each.step for each in list_checkpoints(storage) if each.complete]
+    except PilothouseError as error:
+        return str(error)
+    if step not in steps:
+        raise InputError(f"{storage.location} has no complete checkpoint of step {step}. {steps_it_has(steps)}")
+    return ""
+
+
+def carry_out(cluster: Cluster, change: Change, timeout_s: float, say: Callable[[str], None]) -> None:
+    name, target = change.release.name, change.release.target
+    paused = control.stop(cluster, change.release, timeout_s, say)
+    try:
+        _verify(change.before, change.run.checkpoint.step)  # a save may have pushed it out meanwhile
+    except InputError:
+        if paused:
+            control.set_paused(cluster, name, False)
+        raise
+    control.remove(change.release)
+    try:
+        helm.install(change.new, target)
+    except (PilothouseError, KeyboardInterrupt) as error:
+        with tempfile.NamedTemporaryFile(
+            "w", encoding="utf-8", prefix=f"{name}-", suffix=".yaml", delete=False
+        ) as file:
+            file.write(change.new.documents[0])  # readable by this user alone, as it may hold tokens
+        again = f"pilothouse deploy {file.name} --name {name} -n {cluster.namespace}"
+        raise PilothouseError(f"{name} was removed, and not installed again ({error!s:.500}); run `{again}`") from error

@@ -1,0 +1,84 @@
+"""The chart's part, and what `plan` says of it."""
+
+import pytest
+
+from pilothouse_pod.engines import trainer_command
+from pilothouse_pod.engines.command import Site
+from pilothouse_pod.formats.run import Span
+from pilothouse_pod.speed.saving import best_interval_s
+from support.commands import chart, cli, refusal
+
+TRAIN = ("training.mode=train", "training.data.allowMock=true", "artifacts.bucket=logs", "training.steps=100000")
+NEMO = "training.engine=nemo2,training.model=llama3_8b,workload.gpus=8"
+
+
+@pytest.mark.parametrize(
+    ("recipe", "sets", "background"),
+    [
+        ("llama31-405b-fp8mx", (), False),
+        ("llama31-405b-fp8mx", ("training.checkpoint.async=true",), True),
+        ("deepseek-v3-fp8mx", (), False),
+        ("llama3-70b-bf16", (), True),
+        ("llama3-70b-bf16", ("workload.arguments={checkpoint.async_save=false}",), False),
+    ],
+)
+def test_the_interval_is_youngs_in_the_time_that_steps_really_take(recipe, sets, background):
+    run = chart(*TRAIN, *sets, recipe=recipe).run
+    plan = cli("plan", recipe, "--json", *(word for item in (*TRAIN, *sets) for word in ("--set", item))).json
+    saves, best_s = plan["checkpoints"], min(best_interval_s(run.checkpoint.cost.stall_s, run.nodes), 4 * 3600)
+    assert run.checkpoint.interval * run.checkpoint.cost.step_s == pytest.approx(best_s, rel=0.02)
+    assert saves["interval_s"] == pytest.approx(best_s, rel=0.3)
+    assert (saves["background"], saves["held"]) == (background, 7)
+    assert (saves["goodput"] > 0.99) == (background or run.nodes < 32)
+    assert saves["bytes"] == 14 * run.model.total_params
+    assert 7.5 < run.checkpoint.history_every * run.checkpoint.cost.step_s / 3600 < 8.5
+
+
+def test_plan_gives_the_storage_and_the_goodput_with_its_assumptions():
+    out = cli("plan", "--set", ",".join(TRAIN), "--set", "training.checkpoint.keepEvery=10000").out
+    assert "an estimated 5.7 TB every" in out and "at most 17 held: 96.6 TB" in out
+    assert "assuming a stall of 99 s, 7.3 faults a month, and 10 min for a restart" in out
+    assert "Saves" not in cli("plan").out
+
+
+@pytest.mark.parametrize("given", ["12-15, 20", "12 - 15 20", "12\u201315;20", ["12-15", 20]])
+def test_steps_to_skip_as_people_write_them(given):
+    run = chart(*TRAIN, values={"training.checkpoint.skipSteps": given}).run
+    assert run.checkpoint.skip_steps == (Span(12, 15), Span(20, 20))
+
+
+def test_the_trainer_prunes_nothing_and_gets_what_the_folder_has_learnt():
+    run = chart(*TRAIN, "workload.arguments={checkpoint.most_recent_k=5}", recipe="llama3-8b-bf16").run
+    assert (run.checkpoint.keep, run.checkpoint.history_every) == (5, 0)
+    command = trainer_command(run, run.arguments, Site(skipped=(Span(3, 4),), blocking=True))
+    assert command.argv[command.argv.index("--most_recent_k") + 1] == "-1"
+    assert ("checkpoint.async_save=false" in command.argv, command.entry.skipped) == (True, (Span(3, 4),))
+
+
+def test_loading_one_of_the_runs_own_checkpoints_is_going_back():
+    run = chart(
+        *TRAIN, values={"training.checkpoint.loadFrom": "/artifacts/llama31-405b-fp8mx/checkpoints/iter_0000080/"}
+    ).run
+    assert (run.checkpoint.step, run.checkpoint.load_from) == (80, run.checkpoint.folder)
+
+
+@pytest.mark.parametrize(
+    ("sets", "message"),
+    [
+        ("training.checkpoint.skipSteps=9-3", 'has "9-3"; write steps from 1 on'),
+        ("training.checkpoint.skipSteps=0-3", 'has "0-3"'),
+        ("training.checkpoint.skipSteps=soon", 'has "soon"'),
+        ("training.checkpoint.skipSteps=99999-100000", "must end before the last step"),
+        ("training.steps=900000,training.checkpoint.skipSteps=1-200000", "the limit is 100000"),
+        ("training.checkpoint.step=100000", "leaves nothing to train"),
+        ("training.mode=benchmark,training.checkpoint.step=5", "has no folder to load from"),
+        ("training.mode=benchmark,training.checkpoint.keepEvery=5", "nothing is saved"),
+        ("resilience.onLossSpike=rollback,workload.max_workload_restarts=0", "needs checkpoints and restarts"),
+        ("resilience.maxRollbacks=2", "a spike is only recorded"),
+        (f"{NEMO},training.precision=bf16,training.checkpoint.async=true", "its saves always block"),
+        (f"{NEMO},training.precision=bf16,training.checkpoint.skipSteps=5", "cannot pass over a batch"),
+        (f"{NEMO},training.precision=bf16,resilience.onLossSpike=rollback", "which the nemo2 engine cannot"),
+    ],
+)
+def test_refusals(sets, message):
+    assert message in refusal(*TRAIN, sets)

@@ -1,0 +1,125 @@
+"""What pod 0 makes of losses and saves."""
+
+import math
+import random
+
+import pytest
+
+from pilothouse_pod.artifacts.records import Records
+from pilothouse_pod.checkpoints.beginning import Beginning
+from pilothouse_pod.checkpoints.journal import Entry
+from pilothouse_pod.formats.artifact_format import Exit, Failure
+from pilothouse_pod.formats.incidents import Incident
+from pilothouse_pod.formats.ledger import Reading, Rollback
+from pilothouse_pod.formats.redaction import Redactor
+from pilothouse_pod.formats.run import Span
+from pilothouse_pod.logs.steps import CheckpointEvent
+from pilothouse_pod.monitors.observer import Observer
+from pilothouse_pod.monitors.saves import SaveMonitor
+from pilothouse_pod.monitors.spikes import SpikeMonitor
+from support.pods import pod_of
+
+
+def failed(cause, node=""):
+    return Exit(
+        outcome="failed", code=1, finished_at=0, failure=Failure(cause=cause, kind="fault", summary="", node=node)
+    )
+
+
+def heard(news, kind=SpikeMonitor):
+    monitor = kind(pod_of(), 0)
+    return [finding for each in news for finding in monitor.hear(each)]
+
+
+def kinds(findings):
+    return [f"{type(each).__name__} {each.cause if isinstance(each, Failure) else each.kind}" for each in findings]
+
+
+def curve(steps, spikes=(), loss=3.0, grad_norm=9.0):
+    calm = (Reading(step, 2 + 0.01 * (step % 3), 1.0) for step in steps)
+    return [Reading(each.step, loss, grad_norm) if each.step in spikes else each for each in calm]
+
+
+HEALTHY = {
+    "warm-up": lambda step, rng: (
+        2 + 10 * math.exp(-step / 50) + rng.gauss(0, 0.02),
+        30 / step**0.5 * rng.uniform(1, 2),
+    ),
+    "a rise while the rate warms up": lambda step, rng: (
+        1.5 + min(step, 200) / 400 + rng.gauss(0, 0.01),
+        1 + step / 99,
+    ),
+    "a fine-tune with small batches": lambda step, rng: (rng.lognormvariate(0, 0.3), rng.lognormvariate(0, 0.3)),
+    "harder data": lambda step, rng: (
+        2 + 0.8 * (step > 500) + rng.gauss(0, 0.02),
+        rng.uniform(0.3, 0.4) * (1 + (step > 500)),
+    ),
+    "easier data": lambda step, rng: (2 - 1.2 * (step > 500) + rng.gauss(0, 0.02), rng.uniform(0.3, 0.4)),
+    "jolts of the gradient alone": lambda step, rng: (2 + rng.gauss(0, 0.02), 20 if rng.random() < 0.02 else 0.3),
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_run_raises_no_alarm(name):
+    rng = random.Random(0)
+    assert heard(Reading(step, *HEALTHY[name](step, rng)) for step in range(1, 3000)) == []
+
+
+@pytest.mark.parametrize(
+    ("readings", "rollbacks", "expected"),
+    [
+        (curve(range(1, 99), [40, 41]), 1, ["Incident loss_spike"]),
+        (curve(range(1, 99), range(40, 99)), 0, ["Incident loss_spike"] * 2),
+        (curve(range(1, 99), range(40, 99)), 1, ["Incident loss_spike", "Failure loss_spike"]),
+        (curve(range(1, 99), range(40, 99), loss=5, grad_norm=0), 1, ["Incident loss_spike", "Failure loss_spike"]),
+        (curve(range(1, 99), range(40, 99), loss=None), 0, ["Incident loss_spike"]),
+        (curve(range(1, 99), [3], loss=None), 1, ["Incident loss_spike", "Failure loss_spike"]),
+    ],
+)
+def test_a_spike_is_recorded_and_one_that_lasts_may_end_the_attempt(readings, rollbacks, expected):
+    assert kinds(heard([Beginning(rollbacks_left=rollbacks), *readings])) == expected
+
+
+def test_the_suspect_steps_begin_at_the_jolt_before_the_loss_rose():
+    readings = [*curve(range(1, 38)), Reading(38, 2.0, 50), Reading(39, 2.0, 1), *curve(range(40, 60), range(99), 3, 1)]
+    assert heard([Beginning(rollbacks_left=1), *readings, failed("loss_spike")])[-1].suspect == Span(38, 49)
+
+
+def test_a_restart_in_mid_spike_knows_what_was_usual():
+    (*_, saved) = heard([*curve(range(1, 45), range(40, 99)), CheckpointEvent("saving", 44)])
+    news = [Beginning(44, saved.calm, 1), *curve(range(45, 99), range(99)), failed("loss_spike")]
+    assert heard(news)[-1].suspect == Span(40, 54)
+
+
+def test_the_trainers_own_nan_check_leads_to_a_rollback_too():
+    found = heard([Beginning(rollbacks_left=1), *curve(range(1, 8)), failed("loss_not_finite", "n3")])
+    assert (found[0][:2], found[1]) == (("loss_spike", 8), Entry("suspect", suspect=Span(8, 8), node="n3"))
+
+
+@pytest.mark.parametrize(("spikes", "suspected"), [([], True), ([41], False)])
+def test_hardware_is_suspect_if_a_replay_is_calm(spikes, suspected):
+    replay = Rollback(suspect=Span(40, 49), node="n3")
+    found = heard([Beginning(10, (), 1, replay), *curve(range(11, 99), spikes)])
+    texts = [each.text for each in found if isinstance(each, Incident) and each.kind == "hardware_suspect"]
+    assert [text.endswith("first on node n3") for text in texts] == [True] * suspected
+
+
+@pytest.mark.parametrize(
+    ("fields", "readings"),
+    [
+        ("lm loss: 2.5E+00 | loss scale: 1.0 | grad norm: 0.750 |", [Reading(7, 2.5, 0.75)]),
+        ("loss scale: 1.0 | grad norm: nan |", [Reading(7)]),
+        ("loss scale: 1.0 | grad norm: 0.000 |", []),  # a batch with no tokens that carry loss
+        ("lm loss: 2.5E+00 | loss scale: 64.0 | grad norm: inf |", [Reading(7, 2.5)]),
+    ],
+)
+def test_readings_come_from_step_lines(fields, readings):
+    line = f" iteration 7/ 9 | elapsed time per iteration (ms): 1.0 | {fields}\ngrad norm: 5\n"
+    assert list(Observer(Records(pod_of(), Redactor({}, ()), 0)).examine(line.encode()).news) == readings
+
+
+@pytest.mark.parametrize(("loaded", "entries"), [([], ["unreadable"]), ([CheckpointEvent("loaded", 5)], ["loaded"])])
+def test_only_an_error_before_the_load_ended_is_held_against_the_checkpoint(loaded, entries):
+    found = heard([Beginning(5), *loaded, failed("checkpoint_unreadable")], SaveMonitor)
+    assert [entry.kind for entry in found] == entries
+    assert heard([Beginning(5), failed("gpu_out_of_memory")], SaveMonitor) == []

@@ -1,0 +1,198 @@
+"""What is deleted, and above all what is not."""
+
+import collections
+import contextlib
+import dataclasses
+import os
+import random
+import shutil
+from unittest import mock
+
+import pytest
+
+from pilothouse_pod.checkpoints.journal import Entry
+from pilothouse_pod.formats.checkpoint_files import NEMO
+from pilothouse_pod.formats.ledger import Reading
+from pilothouse_pod.formats.run import Span
+from support.shelves import Trained, contents, files_of, write
+
+
+@pytest.mark.parametrize(
+    ("wanted", "saves", "left"),
+    [
+        ({}, range(10, 101, 10), [90, 100]),
+        ({"keep": -1}, range(10, 41, 10), [10, 20, 30, 40]),
+        ({"keep_every": 30}, range(10, 101, 10), [30, 60, 90, 100]),
+        ({"keep_every": 25}, range(10, 101, 10), [30, 50, 80, 90, 100]),
+        ({"keep_every": 100}, range(510, 551, 10), [540, 550]),
+        ({"history_every": 50}, range(10, 241, 10), [100, 150, 200, 230, 240]),
+    ],
+)
+def test_what_is_kept(tmp_path, wanted, saves, left):
+    assert Trained(tmp_path, **wanted).save(*saves).steps == left
+
+
+def test_a_milestone_outlives_the_setting(tmp_path):
+    Trained(tmp_path, keep_every=20).save(10, 20, 30)
+    assert Trained(tmp_path).save(40, 50).steps == [20, 40, 50]
+
+
+def test_a_save_in_the_background_pushes_out_none_until_it_is_final(tmp_path):
+    trained = Trained(tmp_path).save(10, 20).save(30, files=7)
+    trained.tell(Entry("prune"))
+    assert trained.steps == [10, 20, 30]
+    trained.tell(Entry("saved", 30), Entry("prune"))
+    assert (trained.steps, trained.said) == ([10, 20, 30], [mock.ANY])
+    assert "the save of step 30 does not count, as run_config.yaml is missing" in trained.said[0]
+
+
+def test_the_checkpoint_before_a_spike_is_held_while_the_spike_lasts(tmp_path):
+    trained = Trained(tmp_path, max_rollbacks=1)
+    for step in range(10, 61, 10):
+        trained.save(step, files=8).tell(Entry("calm", step, calm=(Reading(min(step, 25), 2.0),)))
+        trained.tell(Entry("saved", step), Entry("prune"))
+    assert trained.steps == [20, 50, 60]
+
+
+def test_checkpoints_from_before_there_were_records_resume_and_stay(tmp_path):
+    write(files_of(tmp_path, 10))
+    trained = Trained(tmp_path)
+    assert trained.begin().step == 10
+    assert trained.save(20, 30, 40).steps == [10, 30, 40]
+
+
+def test_nothing_is_changed_through_a_link(tmp_path):
+    other = Trained(tmp_path / "other").save(10, 20).folder
+    trained, before = Trained(tmp_path / "ours").save(5, 6), contents(other)
+    shutil.rmtree(trained.folder / "iter_0000005")
+    for step, target in ((5, 10), (10, 10), (20, 20)):
+        (trained.folder / f"iter_{step:07}").symlink_to(other / f"iter_{target:07}")
+    (trained.folder / "iter_0000006/more").symlink_to(other)
+    for tracker in trained.folder.glob("latest_*"):
+        tracker.unlink()
+        tracker.symlink_to(other / tracker.name)
+    assert trained.begin(step=10).step == 10
+    trained.save(20, 30, 40)
+    assert contents(other) == before
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def killed_after(count):
+    """Of so many changes to the folder."""
+    left = iter(range(count))
+
+    def counted(function):
+        def call(*arguments, **keywords):
+            if next(left, None) is None:
+                raise Killed
+            return function(*arguments, **keywords)
+
+        return call
+
+    changes = {name: counted(getattr(os, name)) for name in ("unlink", "rename", "replace", "rmdir")}
+    with mock.patch.multiple(os, **changes), contextlib.suppress(Killed):
+        yield
+
+
+class Month:
+    """Saves, kills, rollbacks and a user's files in any order, against a plain account of what must survive."""
+
+    EVERY = 40
+
+    def __init__(self, folder, rng):
+        self.trained, self.rng = Trained(folder, max_rollbacks=99, keep_every=self.EVERY), rng
+        self.step, self.final, self.precious, self.reached = 0, {}, {}, collections.Counter()
+        self.trained.begin()
+
+    def mortal(self):
+        return killed_after(self.rng.choice([self.rng.randrange(12), 10**6]))
+
+    def save(self):
+        step, trained = self.step + 10, self.trained
+        if (trained.folder / f"iter_{step:07}").exists():  # a user's, which the trainer would write into
+            return self.restart()
+        trained.save(step, files=8)
+        self.step, self.final[step] = step, (trained.folder / f"iter_{step:07}/.metadata").read_bytes()
+        with self.mortal():
+            trained.tell(Entry("calm", step, calm=(Reading(step, 2.0),)), Entry("saved", step), Entry("prune"))
+            return None
+        self.reached["killed while pruning"] += 1
+        return self.restart()
+
+    def cut_save(self):
+        if not (self.trained.folder / f"iter_{self.step + 10:07}").exists():
+            self.trained.save(self.step + 10, files=self.rng.randrange(8 if self.final else 5))
+        self.restart()
+
+    def restart(self, **wanted):
+        with self.mortal():
+            self.trained.begin(**wanted)
+        self.step = self.trained.begin().step
+
+    def go_back(self):
+        if steps := [each.step for each in self.trained.shelf.stored() if each.sound and each.step in self.final]:
+            step = self.rng.choice(steps)
+            self.restart(step=step, rollback_id=str(self.rng.random()))
+            assert self.step == step
+            self.left_behind()
+
+    def spike(self):
+        self.trained.tell(Entry("suspect", suspect=Span(self.step + self.rng.choice([0, 5]) or 1, self.step + 9)))
+        self.restart()
+        self.left_behind()
+
+    def left_behind(self):
+        for step in [step for step in self.final if step > self.step]:
+            if step == max(self.final) or not step % self.EVERY:
+                self.precious[self.final[step]] = "a checkpoint that was set aside"
+            del self.final[step]
+            self.reached["went back"] += 1
+
+    def meddle(self):
+        step = self.step + self.rng.choice([-20, -10, -5, 0, 5, 10])
+        if self.final and step > 0:
+            path = self.trained.folder / f"iter_{step:07}" / self.rng.choice(["notes.txt", "mp_rank_00/model.pt"])
+            if not path.exists():
+                write([(path, content := self.rng.randbytes(16))])
+                self.precious[content] = "a user's file"
+
+    def check(self):
+        assert self.step == max(self.final, default=0)
+        for step, index in self.final.items():
+            if step == self.step or not step % self.EVERY:
+                stored = self.trained.shelf.at(step)
+                assert stored.sound and (stored.path / ".metadata").read_bytes() == index
+                self.reached["newest" if step == self.step else "milestone"] += 1
+
+
+def test_the_newest_checkpoint_all_milestones_and_foreign_files_always_survive(tmp_path):
+    reached = collections.Counter()
+    for seed in range(25):
+        month = Month(tmp_path / str(seed), rng := random.Random(seed))
+        acts = [month.save] * 8 + [month.cut_save, month.restart, month.go_back, month.spike, month.meddle]
+        for _ in range(40):
+            rng.choice(acts)()
+            month.check()
+        there = set(contents(month.trained.folder).values())
+        assert [what for content, what in month.precious.items() if content not in there] == []
+        reached += month.reached + collections.Counter(month.precious.values())
+        reached["pruned"] += len(set(month.final) - set(month.trained.steps))
+    assert len(reached) == 7 and min(reached.values()) >= 20, reached
+
+
+def test_nemos_checkpoints_are_verified_and_pruned_too(tmp_path):
+    trained = Trained(tmp_path)
+    trained.run = dataclasses.replace(trained.run, engine="nemo2")
+    trained.shelf = dataclasses.replace(trained.shelf, convention=NEMO)
+    for step in (10, 20, 30, 40):
+        trained.tell(Entry("saving", step))
+        write((tmp_path / f"step={step - 1}/weights" / path.name, data) for path, data in files_of(tmp_path, step)[:4])
+        trained.tell(*[Entry("saved", step), Entry("prune")] * (step < 40))
+    (tmp_path / "step=39-unfinished").touch()
+    (tmp_path / "step=29/weights/__0_0.distcp").write_text("")
+    assert trained.begin().step == 20
+    assert (trained.steps, trained.aside) == ([20], ["step-30-damaged", "step-40-unfinished"])

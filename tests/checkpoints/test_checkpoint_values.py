@@ -55,6 +55,12 @@ def test_the_trainer_prunes_nothing_and_gets_what_the_folder_has_learnt():
     assert ("checkpoint.async_save=false" in command.argv, command.entry.skipped) == (True, (Span(3, 4),))
 
 
+def test_bridges_own_way_to_go_back_does_so_once():
+    run = chart(*TRAIN, "workload.arguments={checkpoint.ckpt_step=80}").run
+    command = trainer_command(run, run.arguments, Site())
+    assert (run.checkpoint.step, "ckpt_step" in str(command)) == (80, False)
+
+
 def test_loading_one_of_the_runs_own_checkpoints_is_going_back():
     run = chart(
         *TRAIN, values={"training.checkpoint.loadFrom": "/artifacts/llama31-405b-fp8mx/checkpoints/iter_0000080/"}

@@ -98,6 +98,21 @@ def killed_after(count):
         yield
 
 
+@pytest.mark.parametrize("changes", range(14))
+def test_a_move_that_was_cut_short_ends_in_one_place(tmp_path, changes):
+    trained = Trained(tmp_path).save(10, 20)
+    before = contents(tmp_path / "iter_0000020")
+    with killed_after(changes):
+        trained.begin(step=10)
+    trained.begin()
+    assert trained.aside == ["step-20-later"] and "damaged" not in str(trained.said)
+    assert before.items() < contents(tmp_path / "set-aside/step-20-later").items()
+
+
+def test_the_save_just_made_stays_even_if_the_trainer_went_back_by_itself(tmp_path):
+    assert Trained(tmp_path).save(80, 90, 20).steps == [20, 80, 90]
+
+
 class Month:
     """Saves, kills, rollbacks and a user's files in any order, against a plain account of what must survive."""
 

@@ -33,7 +33,7 @@ def spoilt(tmp_path_factory):
 
 
 def test_a_corruption_is_replayed_and_a_bad_batch_is_skipped(spoilt):
-    _, report = spoilt
+    run, report = spoilt
     told = [(event["attempt"], event["kind"], event["step"]) for event in report.events]
     assert told == [
         (1, "loss_spike", 27),
@@ -45,6 +45,7 @@ def test_a_corruption_is_replayed_and_a_bad_batch_is_skipped(spoilt):
     assert list(report.loss) == [*range(1, 55), *range(66, 91)]
     assert max(loss for step, loss in report.loss.items() if step > 20) < report.loss[10]
     assert any("hardware is suspect" in line for line in wording.alerts(report))
+    assert "quarantine" not in cli("diagnose", run.out).out
 
 
 def test_the_milestones_and_the_newest_are_listed_and_the_rest_is_pruned(spoilt):

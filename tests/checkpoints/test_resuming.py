@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from pilothouse_pod.checkpoints import resume
-from pilothouse_pod.checkpoints.beginning import NoSuchStepError, finished_step
+from pilothouse_pod.checkpoints.beginning import NoSuchStepError, begin, finished_step
 from pilothouse_pod.checkpoints.journal import Entry
 from pilothouse_pod.checks import inputs, resuming
 from pilothouse_pod.checks.check import Attempt
@@ -88,19 +88,68 @@ def test_two_failed_loads_in_a_row_are_passed_over_and_a_third_is_not(trained):
     assert trained.save(20).begin().step == 20
 
 
-@pytest.mark.parametrize("loss", ["damaged", "unreadable", "gone"])
+@pytest.mark.parametrize("loss", ["damaged", "gone"])
 def test_the_run_never_starts_afresh_for_want_of_a_sound_checkpoint(tmp_path, loss):
     trained = Trained(tmp_path)
     trained.begin()
     trained.save(10)
-    if loss == "unreadable":
-        trained.tell(Entry("unreadable", 10))
-    else:
-        shutil.rmtree(tmp_path / "iter_0000010") if loss == "gone" else (tmp_path / "iter_0000010/.metadata").unlink()
+    shutil.rmtree(tmp_path / "iter_0000010") if loss == "gone" else (tmp_path / "iter_0000010/.metadata").unlink()
     before = contents(tmp_path)
     with pytest.raises(ValueError, match=r"no checkpoint before it|names no complete checkpoint"):
         trained.begin()
     assert contents(tmp_path) == before
+
+
+def test_the_only_checkpoint_is_tried_again_after_a_failed_load(tmp_path):
+    trained = Trained(tmp_path).save(10)
+    trained.begin()
+    trained.tell(Entry("unreadable", 10))
+    assert (trained.begin().step, trained.aside) == (10, [])
+
+
+def test_a_reader_that_is_at_fault_costs_no_more_checkpoints_in_the_next_release(trained):
+    for failed in (30, 20):
+        trained.tell(Entry("unreadable", failed))
+    trained.begin()
+    trained.save(20).begin("next")
+    trained.tell(Entry("unreadable", 20))
+    assert trained.begin("next").step == 20
+
+
+@pytest.mark.parametrize("files", range(1, 8))
+def test_a_first_save_that_was_cut_off_anywhere_is_no_reason_to_stop(tmp_path, files):
+    assert Trained(tmp_path).save(10, files=files).begin().step == 0
+    assert not list(tmp_path.glob("latest_*"))
+
+
+def test_a_folder_that_was_emptied_starts_afresh_with_a_warning(trained):
+    for path in trained.folder.glob("[!.]*"):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    assert (trained.begin().step, "step 30 is gone" in trained.said[-1]) == (0, True)
+
+
+def test_a_garbled_record_does_not_send_the_run_back_again(trained):
+    trained.begin(step=10)
+    (trained.save(20).folder / ".pilothouse/run.json").write_text("")
+    assert (trained.begin().step, "is garbled" in trained.said[0]) == (20, True)
+
+
+def test_a_benchmark_that_loads_nothing_sets_its_own_aside_and_is_refused_a_training_runs(trained):
+    benchmark = dataclasses.replace(trained.run, asked=("checkpoint.loadFrom",))
+    trained.run = dataclasses.replace(trained.run, mode="train")
+    trained.begin()
+    with pytest.raises(ValueError, match="would write over"):
+        begin(trained.shelf, benchmark, "two", print)
+    trained.run = dataclasses.replace(trained.run, mode="benchmark")
+    trained.begin()
+    assert (begin(trained.shelf, benchmark, "two", print).step, len(trained.aside)) == (0, 3)
+
+
+def test_a_branch_never_goes_back_to_a_source_that_may_have_changed(tmp_path):
+    trained = Trained(tmp_path, max_rollbacks=1, load_from="/other").save(10)
+    trained.begin()
+    trained.tell(Entry("suspect", suspect=Span(5, 15)))
+    assert trained.begin().step == 10
 
 
 def test_a_read_error_is_not_taken_for_damage(trained, monkeypatch):

@@ -40,6 +40,7 @@ bridge:
     checkpoint.save_interval: checkpoint.interval
     checkpoint.most_recent_k: checkpoint.keep
     checkpoint.async_save: checkpoint.async
+    checkpoint.ckpt_step: checkpoint.step
     checkpoint.pretrained_checkpoint: checkpoint.pretrained
     model.num_layers: model.layers
     model.hidden_size: model.hidden

@@ -129,9 +129,16 @@ def _never_started(attempt: Attempt, expected: int, echo: Failure) -> Failure:
     )
 
 
+# The first pod reports the first two wherever it is, and the rest are the storage's.
+_NO_NODES = (
+    *("hang", "loss_spike", "storage_full", "storage_error"),
+    *("checkpoint_unreadable", "checkpoint_write_failed", "checkpoint_folder_unwritable"),
+)
+
+
 def _repeat_offenders(findings: list[Finding]) -> list[Finding]:
-    """Nodes blamed for several attempts. The first pod reports a hang wherever it is, so hangs do not count."""
-    blamed = [f.failure for f in findings if f.failure.kind not in (FATAL, ECHO) and f.failure.cause != "hang"]
+    """Nodes blamed for several attempts."""
+    blamed = [f.failure for f in findings if f.failure.kind not in (FATAL, ECHO) and f.failure.cause not in _NO_NODES]
     nodes = Counter(failure.node for failure in blamed if failure.node)
     return [
         Finding(

@@ -45,7 +45,11 @@ def begin(shelf: Shelf, run: Run, release: str, say: Callable[[str], None]) -> B
     """Readies the folder, and records whose it is. Cut short, it can be done again."""
     ledger, step, save = shelf.ledger().seen_by(release), 0, None
     changes = _changes(ledger.settings, now := settings(run))
+    if shelf.ledger_is_garbled():
+        say(f"warning: the run's record in {shelf.folder} is garbled, so training.checkpoint.step is taken as met")
+        ledger = replace(ledger, went_back=(_request(run, ledger),))
     if engine_of(run).checkpoints:
+        shelf.finish_moves()
         choice, reason, ledger = _choose(shelf, ledger, run, say)
         for line in resume.clear(shelf, choice, reason):
             say(line)
@@ -80,10 +84,12 @@ def _choose(shelf: Shelf, ledger: Ledger, run: Run, say: Callable[[str], None]) 
         say(f"training.checkpoint.step={wanted.step} was met before, so the run goes on; to go back again, set "
             "training.checkpoint.rollbackId to something new, or use `pilothouse rollback`")  # fmt: skip
     if not _loads(run):
+        if shelf.stored() and ledger.settings.get("mode") == "train":
+            raise ValueError(f"Loading is turned off, so this run would write over {ledger.name}'s in {shelf.folder}")
         return resume.choose(shelf, -1), "loading is turned off, so the run starts afresh", ledger
     if not (rollback := rollbacks.pending(ledger, run)):
         return resume.choose(shelf, unreadable=ledger.unreadable), "", ledger
-    choice, suspect = _before(shelf, rollback), rollback.suspect
+    choice, suspect = _before(shelf, rollback, run), rollback.suspect
     where = f"step {choice.chosen.step}" if choice.chosen else "where the run began"
     plan = f"skip {suspect.words}, as the spike came again" if rollback.skips else f"replay {suspect.words}"
     count = f"rollback {len(ledger.rollbacks)} of at most {run.resilience.max_rollbacks}"
@@ -92,10 +98,14 @@ def _choose(shelf: Shelf, ledger: Ledger, run: Run, say: Callable[[str], None]) 
     return choice, f"it may hold the loss spike of {suspect.words}", ledger
 
 
-def _before(shelf: Shelf, rollback: Rollback) -> resume.Choice:
-    """With none before the spike, the oldest there is. Only a run that still has its first starts afresh."""
+def _before(shelf: Shelf, rollback: Rollback, run: Run) -> resume.Choice:
+    """With none before the spike, the oldest there is.
+
+    A run that still has its first starts afresh instead, unless it began in another folder, which may have changed.
+    """
     choice = resume.choose(shelf, rollbacks.latest_clean_step(rollback))
-    if choice.chosen or any(save.first for save in shelf.saves()):
+    branched = run.checkpoint.load_from not in ("", run.checkpoint.folder)
+    if choice.chosen or (not branched and any(save.first for save in shelf.saves())):
         return choice
     oldest = next((each.step for each in choice.later if each.sound), None)
     return resume.choose(shelf, oldest)

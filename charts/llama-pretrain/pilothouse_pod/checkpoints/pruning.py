@@ -43,7 +43,7 @@ def prune(shelf: Shelf, run: Run) -> Iterator[str]:
     present = {each.step for each in shelf.stored()}
     saves = [save for save in shelf.saves() if save.sizes and save.step in present]
     intact = (save.step for save in reversed(saves) if save.sizes.items() <= shelf.at(save.step).sizes.items())
-    kept = spared(saves, run) | set(itertools.islice(intact, max(run.checkpoint.keep, 0)))
+    kept = {*spared(saves, run), *itertools.islice(intact, max(run.checkpoint.keep, 0)), shelf.tracked()}
     for save in saves:
         if save.step not in kept:
             path = shelf.at(save.step).path

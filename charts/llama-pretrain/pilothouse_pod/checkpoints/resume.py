@@ -30,8 +30,10 @@ def choose(shelf: Shelf, at_most: int | None = None, unreadable: Collection[int]
         chosen: Stored | None = named
     else:
         chosen = next(filter(usable, reversed(stored)), None)
+    if not chosen and unreadable:  # with nothing to fall back on, it is worth another try
+        return choose(shelf, at_most)
     if not chosen and at_most is None:
-        _refuse_a_fresh_start(shelf, stored, unreadable)
+        _refuse_a_fresh_start(shelf, stored)
     return Choice(chosen, stored[stored.index(chosen) + 1 :] if chosen else stored, unreadable)
 
 
@@ -47,15 +49,17 @@ def _is_another_trainers(shelf: Shelf, named: Stored, stored: list[Stored]) -> b
     return not beside_ours
 
 
-def _refuse_a_fresh_start(shelf: Shelf, stored: list[Stored], unreadable: Collection[int]) -> None:
+def _refuse_a_fresh_start(shelf: Shelf, stored: list[Stored]) -> None:
     trackers = [
         name for name in (TRACKER, BRIDGE_TRACKER) if shelf.convention.tracked and (shelf.folder / name).exists()
     ]
+    if len(stored) == 1 and shelf.saves() == [save := shelf.save(stored[0].step)] and save and not save.sizes:
+        return  # the first save, cut off, perhaps after it wrote the trackers
     for each in reversed(stored):
         save = shelf.save(each.step)
         if (save and not save.sizes and not trackers) or (shelf.convention.unfinished and each.marker.exists()):
-            continue  # the first save, cut off
-        if each.step in unreadable or each.finding[0] is Condition.DAMAGED or (save and save.sizes):
+            continue
+        if each.finding[0] is Condition.DAMAGED or (save and save.sizes):
             raise ValueError(f"{each.path} is damaged ({_flaw(each)}), and there is no checkpoint before it")
         if each.looks_whole and not trackers:
             raise ValueError(
@@ -92,6 +96,8 @@ def clear(shelf: Shelf, choice: Choice, reason: str = "") -> Iterator[str]:
             yield f"{'warning: ' * (why != reason)}moved {each.path.name} to {place}: {why}"
     for save in shelf.saves():
         if not os.path.lexists(shelf.at(save.step).path):
+            if save.sizes and not chosen:
+                yield f"warning: the checkpoint of step {save.step} is gone, and the run starts afresh"
             shelf.forget(save.step)
     if chosen:
         yield f"resuming from step {chosen.step} in {shelf.folder}"

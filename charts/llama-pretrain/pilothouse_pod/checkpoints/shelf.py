@@ -31,6 +31,7 @@ from pilothouse_pod.formats.ledger import Ledger, Save
 from pilothouse_pod.formats.whole_file import write_whole
 
 T = TypeVar("T")
+_MOVING = f"{WHY_ASIDE}.part"
 # What torch and Megatron write before .metadata. Without that file, none of it can be loaded.
 _SCRAP = re.compile(r"(?:.*/)?(?:\w*__\d+_\d+\.distcp|common\.pt|\.metadata\.tmp)")
 
@@ -127,6 +128,9 @@ class Shelf:
             raise ValueError(f"{self.folder} has records of format {found.format}; upgrade Pilothouse")
         return found
 
+    def ledger_is_garbled(self) -> bool:
+        return ledger.LEDGER_FILE in _names(self.folder / ledger.FOLDER) and not self._read(Ledger, ledger.LEDGER_FILE)
+
     def write(self, record: Ledger | Save) -> None:
         name = ledger.save_file(record.step) if isinstance(record, Save) else ledger.LEDGER_FILE
         write_whole(self.own_folder(ledger.FOLDER) / name, jsonform.dump(record))
@@ -184,13 +188,24 @@ class Shelf:
         first = self.own_folder(SET_ASIDE) / f"step-{stored.step}-{label}"
         places = itertools.chain([first], (first.with_name(f"{first.name}-{n}") for n in itertools.count(2)))
         place = next(path for path in places if not (path.is_symlink() or (path / WHY_ASIDE).exists()))
-        whole = stored.path.is_symlink() or not stored.path.is_dir()
         place.mkdir(exist_ok=True)
-        (place / WHY_ASIDE).with_suffix(".part").write_text(f"This was {stored.path}: {why}.\n")
-        _move(stored.path, place / stored.path.name if whole else place)
-        (place / WHY_ASIDE).with_suffix(".part").rename(place / WHY_ASIDE)
-        self._vacated(stored)
+        (place / _MOVING).write_text(f"This was {stored.path}: {why}.\n")
+        self._move_to(place, stored)
         return place
+
+    def finish_moves(self) -> None:
+        """Or the rest of a checkpoint would be taken for a damaged one, and go elsewhere."""
+        for name in _names(self.folder / SET_ASIDE):
+            step, place = re.match(r"step-(\d{1,12})-", name), self.folder / SET_ASIDE / name
+            if step and (place / _MOVING).exists() and not place.is_symlink():
+                self._move_to(self.own_folder(SET_ASIDE) / name, self.at(int(step[1])))
+
+    def _move_to(self, place: Path, stored: Stored) -> None:
+        if os.path.lexists(stored.path):
+            whole = stored.path.is_symlink() or not stored.path.is_dir()
+            _move(stored.path, place / stored.path.name if whole else place)
+        self._vacated(stored)
+        (place / _MOVING).rename(place / WHY_ASIDE)
 
     def _vacated(self, stored: Stored) -> None:
         if self.convention.unfinished:

@@ -28,6 +28,8 @@ def bootstrap_script(run: Run) -> str:
 def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
     model, preset = run.model, run.preset
     assert model and preset
+    # The chart has read this one. Bridge would go back to that step at every restart.
+    overrides = [word for word in overrides if "checkpoint.ckpt_step" not in assignments([word])]
     arguments, blend = Arguments(overrides, run), blend_of(run, site.corpora)
     if arguments.scripted:
         script = run.entrypoint or SCRIPT

@@ -79,7 +79,7 @@ def examine(
 
 def _flaw(convention: Convention, sizes: Mapping[str, int], read: Callable[[str], bytes]) -> str:
     index, described = convention.inner + METADATA, convention.inner + "metadata.json"
-    needed = [index]
+    needed = [index, *{convention.inner + "common.pt"} & sizes.keys()]
     if convention.last_file and described in sizes:  # Megatron-Bridge writes this one after its trackers
         needed.append("run_config.yaml")
     for name in needed:

@@ -65,8 +65,8 @@ class Ledger:
         return self.cut_saves >= 2
 
     def seen_by(self, release: str) -> "Ledger":
-        """A new release starts afresh, but for a rollback that is still to be made."""
+        """A new release starts afresh, but for a rollback that is still to be made, and the count of failed loads."""
         if release == self.release:
             return self
         pending = tuple(each for each in self.rollbacks if not each.done)
-        return replace(self, release=release, rollbacks=pending, unreadable=(), cut_saves=0)
+        return replace(self, release=release, rollbacks=pending, unreadable=(-1,) * len(self.unreadable), cut_saves=0)

@@ -179,7 +179,7 @@ IN_LOGS = (
               "each file on the node's disk first.", "PyTorch"),
     Signature("checkpoint_unreadable", FAULT,
               _RAISED + r".*(?:PytorchStreamReader failed|[Ii]nvalid magic number|pickle data was truncated|invalid load key)"
-              r"|^[\w.]*UnpicklingError: (?:Weights only load failed\. In PyTorch|Unsupported operand)|^EOFError: Ran out of input",
+              r"|^[\w.]*UnpicklingError: (?:Weights only load failed\. In PyTorch|Unsupported operand)",
               "A file of the checkpoint is damaged.",
               "The run's own checkpoint is set aside, and a restart loads the one before. `pilothouse checkpoints` lists them.",
               "PyTorch"),

@@ -77,7 +77,7 @@
 {{- $ctx := index . 0 }}{{ $key := index . 1 }}{{ $setting := index . 2 -}}
 {{- $text := index . 3 | trim | trimAll "'\"" -}}
 {{- $null := has (lower $text) (list "null" "none") -}}
-{{- $off := dict "parallelism.vp" 1 "recompute.layers" 0 "offloadLayers" 0 "recompute.modules" list "cudaGraphScope" list "cudaGraphs" "none" "moe.dispatcher" "alltoall" "parallelism.etp" 0 "parallelism.layout" "" "checkpoint.loadFrom" "" "checkpoint.pretrained" "" -}}
+{{- $off := dict "parallelism.vp" 1 "recompute.layers" 0 "offloadLayers" 0 "recompute.modules" list "cudaGraphScope" list "cudaGraphs" "none" "moe.dispatcher" "alltoall" "parallelism.etp" 0 "parallelism.layout" "" "checkpoint.loadFrom" "" "checkpoint.pretrained" "" "checkpoint.step" 0 -}}
 {{- $value := $text }}{{ $rule := "" -}}
 {{- if and $null (hasKey $off $setting) -}}
   {{- $value = get $off $setting -}}

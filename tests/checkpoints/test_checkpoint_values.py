@@ -18,8 +18,8 @@ NEMO = "training.engine=nemo2,training.model=llama3_8b,workload.gpus=8"
         ("llama31-405b-fp8mx", (), False),
         ("llama31-405b-fp8mx", ("training.checkpoint.async=true",), True),
         ("deepseek-v3-fp8mx", (), False),
-        ("llama3-70b-bf16", (), True),
-        ("llama3-70b-bf16", ("workload.arguments={checkpoint.async_save=false}",), False),
+        ("gpt-oss-120b-bf16", (), True),
+        ("gpt-oss-120b-bf16", ("workload.arguments={checkpoint.async_save=false}",), False),
     ],
 )
 def test_the_interval_is_youngs_in_the_time_that_steps_really_take(recipe, sets, background):
@@ -29,7 +29,7 @@ def test_the_interval_is_youngs_in_the_time_that_steps_really_take(recipe, sets,
     assert run.checkpoint.interval * run.checkpoint.cost.step_s == pytest.approx(best_s, rel=0.02)
     assert saves["interval_s"] == pytest.approx(best_s, rel=0.3)
     assert (saves["background"], saves["held"]) == (background, 7)
-    assert (saves["goodput"] > 0.99) == (background or run.nodes < 32)
+    assert (saves["goodput"] > 0.99) == background
     assert saves["bytes"] == 14 * run.model.total_params
     assert 7.5 < run.checkpoint.history_every * run.checkpoint.cost.step_s / 3600 < 8.5
 

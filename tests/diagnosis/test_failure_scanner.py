@@ -20,7 +20,6 @@ from hypothesis import strategies as st
 
 from pilothouse_pod.formats.artifact_format import ECHO, FATAL, FAULT, UNKNOWN
 from pilothouse_pod.logs.failures import FailureScanner, located
-from support.commands import chart
 
 VERDICTS = {
     "oom": (traceback(OOM, 5) + torchrun_failed(5, 1), "gpu_out_of_memory", FATAL, 5),
@@ -107,12 +106,10 @@ def test_pods_ignore_what_only_kubernetes_would_say():
     assert scanned("prompt: resource cpu unavailable in ClusterQueue is an error\n").verdict() is None
 
 
-def test_the_advice_is_a_value_that_keeps_the_run_off_the_node():
+def test_the_advice_is_a_command_that_takes_the_node_out():
     failure = located(scanned("RuntimeError: CUDA error: uncorrectable ECC error\n").verdict(), "pod-7", "gke-a4x-7")
-    setting = failure.advice.split("--set '")[1].split("'")[0]
-    pod = chart(setting).jobset["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]
     assert (failure.pod, failure.node) == ("pod-7", "gke-a4x-7")
-    assert "'NotIn', 'values': ['gke-a4x-7']" in str(pod["affinity"])
+    assert "`pilothouse nodes quarantine gke-a4x-7`" in failure.advice
 
 
 def test_memory_is_bounded_in_a_flood_of_errors():

@@ -58,6 +58,8 @@ mount_lost | tee: /gcs/log.txt: Transport endpoint is not connected
 too_many_open_files | mv: cannot move '/gcs/a' to '/gcs/b': Too many open files
 shared_memory_full | ERROR: Unexpected bus error encountered in worker. This might be caused by insufficient shared memory (shm).
 storage_full | OSError: [Errno 28] No space left on device
+checkpoint_write_failed | RuntimeError: [enforce fail at inline_container.cc:664] . unexpected pos 2048 vs 1942
+checkpoint_unreadable | RuntimeError: PytorchStreamReader failed reading zip archive: failed finding central directory
 storage_error | OSError: [Errno 116] Stale file handle
 host_out_of_memory | MemoryError
 hub_rate_limited | huggingface_hub.errors.HfHubHTTPError: 429 Client Error: Too Many Requests for url: https://huggingface.co/x

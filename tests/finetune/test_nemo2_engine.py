@@ -19,7 +19,7 @@ EFFECTS = {
         "trainer.strategy.ddp.check_for_nan_in_grad": True,
         "log.ckpt.dirpath": "/shared/run/checkpoints",
         "log.ckpt.every_n_train_steps": 100,
-        "log.ckpt.save_top_k": 4,
+        "log.ckpt.save_top_k": -1,
         "resume.restore_config.path": "/shared/base",
         f"{OVERLAP}.overlap_param_gather_with_optimizer_step": False,
     },

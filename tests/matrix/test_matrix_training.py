@@ -45,12 +45,12 @@ def test_the_shipped_matrix_passes_and_its_checks_fail_a_wrong_run(tmp_path):
 
 
 def test_a_restart_that_ignores_the_checkpoint_or_drifts_from_it_fails(tmp_path):
-    # The resumed run finds no checkpoint, and so repeats every loss. The resharded one loads it and reads other data.
+    # The resumed run forgets to load, and so repeats every loss. The resharded one loads it and reads other data.
     launcher = tmp_path / "launcher.sh"
     launcher.write_text(f"""
-        saved=$(echo "$ARTIFACT_DIR"/../../*-half/*/checkpoints)
         case "$JOB_IDENTIFIER" in
-          *-resume) mv "$saved" "$saved.hidden"; trap 'mv "$saved.hidden" "$saved"' EXIT ;;
+          *-resume) sed 's/"checkpoint.loadFrom"/""/' "$PILOTHOUSE_RUN_FILE" >'{tmp_path}/run.json'
+                    export PILOTHOUSE_RUN_FILE='{tmp_path}/run.json' ;;
           *-reshard) set -- "$@" rng.seed=7 ;;
         esac
         bash '{CHART}/launcher.sh' "$@"

@@ -201,7 +201,7 @@ def test_an_unmapped_device_class_is_an_error_from_kueue_0_18(api):
 
 
 def test_a_training_run_wants_a_keeper_and_a_spare_in_each_rack(api):
-    train = ("training.mode=train", "training.steps=100")
+    train = ("training.mode=train", "training.data.allowMock=true")
     assert_only(problems(api, *train), "warning keeper: the cluster has no keeper.*helm install keeper")
     keeper = controller("keeper", "1")
     keeper["metadata"] = {"name": "pilothouse-keeper", "namespace": "default"}
@@ -240,7 +240,9 @@ def test_the_pages_roles_suffice_and_what_is_hidden_is_unknown(api, monkeypatch)
     bind("ClusterRoleBinding", resource="nodes")
     assert problems(api, user="viewer") == []
     assert not [
-        text for text in problems(api, "training.mode=train", "training.steps=100", user="viewer") if "unknown" in text
+        text
+        for text in problems(api, "training.mode=train", "training.data.allowMock=true", user="viewer")
+        if "unknown" in text
     ]
     options = ("--kubeconfig", api.kubeconfig_for("viewer"), "-n", "training")
     assert cli("deploy", "--name", "x", "--queue", "a4x", "--bucket", "logs", *options).code == 0

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pilothouse_pod.formats.artifact_format import Failure
-from pilothouse_pod.monitors import MONITORS, observer
+from pilothouse_pod.monitors import MONITORS, Monitor, observer
 from pilothouse_pod.monitors.observer import Observation
 from pilothouse_pod.supervisor import events
 from pilothouse_pod.supervisor.events import Checking, Exited, Prepared, Say, Send, Signal, Signalled
@@ -182,7 +182,7 @@ def test_a_cause_that_comes_after_the_goodbye_revises_a_failure_but_not_a_succes
     assert stage.machine.exit.code == code
 
 
-class Fussy:
+class Fussy(Monitor):
     def __init__(self, pod, now):
         self.steps = []
 

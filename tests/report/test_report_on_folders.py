@@ -248,7 +248,7 @@ def test_a_log_is_read_across_segments_and_from_any_point_of_its_tail(tmp_path):
 
 
 def test_a_background_save_costs_its_stall_and_the_wait_for_the_last(tmp_path):
-    run = run_of("workload.gpus=4", "artifacts.bucket=b", "training.checkpoint.interval=2", recipe="llama3-8b-bf16")
+    run = run_of("workload.gpus=4", "artifacts.bucket=logs", "training.checkpoint.interval=2", recipe="llama3-8b-bf16")
     lines, now = [], T0
     for step in range(1, 7):
         lines.append((now := now + 10, bridge_line(step, 6, 10, batch=run.global_batch_size)))

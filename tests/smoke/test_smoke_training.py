@@ -133,7 +133,7 @@ def test_resume_is_exact_and_passes_over_a_half_written_checkpoint(undisturbed: 
     log = run(*torchrun(4), *TP2_PP2, f"checkpoint.load={cut_off}", *saving)
     assert f"  successfully loaded checkpoint from {cut_off} at iteration 4" in log
     assert losses(log) == {step: loss for step, loss in losses(undisturbed).items() if step > 4}
-    assert sorted(path.name for path in cut_off.iterdir()) == ["iter_0000008", "iter_0000010", TRACKER]
+    assert sorted(path.name for path in cut_off.iterdir()) == ["iter_0000008", "iter_0000010", TRACKER, "set-aside"]
     assert not (cut_off / "iter_0000008/__9_0.distcp").exists()
 
 

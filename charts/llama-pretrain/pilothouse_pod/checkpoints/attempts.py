@@ -7,6 +7,7 @@ beat                    changes every few seconds while that attempt lives
 """
 
 import json
+import re
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -42,9 +43,9 @@ def _progress(folder: Path) -> str:
     """A word that changes with each new checkpoint: the step, or in another trainer's layout the newest file's time."""
     if (step := Shelf(folder).tracked()) is not None:
         return str(step)
-    if stored := Shelf(folder).stored():
-        return str(stored[-1].step)
     entries = contents(folder)
+    if steps := [int(path.name[5:]) for path in entries if re.fullmatch(r"iter_\d+", path.name)]:
+        return str(max(steps))
     files = [
         path for entry in entries for path in (entry, *entry.rglob("*")) if path.is_file() and path.suffix != ".log"
     ]

@@ -69,14 +69,9 @@ class Watchdog(Progress):
         # Our own trainers announce a save. Of the user's, we know only the interval that they gave.
         silent = not engine_of(self._run).built_in and "checkpoint.interval" in self._run.asked
         due = silent and (self.last_step or 1) % interval == 0
-        # Any step may have to wait while a background save is made final.
-        if self._saving is not None or self._pruning is not None or self.finished or due or self._in_background:
+        if self._saving is not None or self._pruning is not None or self.finished or due:
             return step + self._save_allowance, "a save (resilience.saveTimeout)"
         return step, what
-
-    @property
-    def _in_background(self) -> bool:
-        return self._scheduled > self._saved
 
     @property
     def _save_allowance(self) -> float:
@@ -108,7 +103,7 @@ class HangMonitor(Watchdog, Monitor):
         watches = pod.run.resilience.watchdog and pod.stage.trains and (pod.index == 0 or (pod.is_last and connected))
         if watches and (evidence := self.overdue(now, extra_s=10 if pod.index else 0)):
             yield hang(evidence)
-        late = self._in_background and now - self._scheduled_at > self._save_allowance
+        late = self._scheduled > self._saved and now - self._scheduled_at > self._save_allowance
         if late and pod.index == 0 and self._warned_of != self._scheduled:
             self._warned_of = self._scheduled  # the next save waits for this one, and is then a hang
             yield f"the background save of step {self._scheduled} is not final after {self._save_allowance:.0f} s"

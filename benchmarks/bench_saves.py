@@ -22,17 +22,13 @@ def measure() -> list[Figure]:
     if "PILOTHOUSE_BENCH_MOUNT" not in os.environ:
         print("skipping the saves benchmark: benchmarks/bench_saves.py says what it needs", file=sys.stderr)
         return []
-    rounds = [[_stall_and_cost(background) for background in (False, True)] for _ in range(2)]
-    figures = []
-    for index, (name, target) in enumerate((("Stall for a background save", 0.2), ("With the slower steps", None))):
-        blocking, background = (statistics.fmean(each[index] for each in side) for side in zip(*rounds, strict=True))
-        detail = f"{background:.2f} s against {blocking:.2f} s for a blocking save"
-        figures.append(Figure(name, background / blocking, "x", target, detail))
-    return figures
+    rounds = [[_stall_s(background) for background in (False, True)] for _ in range(2)]
+    blocking, background = map(statistics.fmean, zip(*rounds, strict=True))
+    detail = f"{background:.2f} s against {blocking:.2f} s for a blocking save"
+    return [Figure("Stall for a background save", background / blocking, "x", 0.2, detail)]
 
 
-def _stall_and_cost(background: bool) -> tuple[float, float]:
-    """Of one save. Its cost includes what the steps beside it took above the usual."""
+def _stall_s(background: bool) -> float:
     with (
         tempfile.TemporaryDirectory() as out,
         tempfile.TemporaryDirectory(dir=os.environ["PILOTHOUSE_BENCH_MOUNT"]) as folder,
@@ -44,5 +40,4 @@ def _stall_and_cost(background: bool) -> tuple[float, float]:
         assert run.outcome.succeeded, run.outcome.reason
         report = report_for(out)
     assert report.saving
-    usual = statistics.median(report.steps.seconds[2:12])  # before the first save
-    return report.saving.stall_s, report.saving.stall_s + sum(each - usual for each in report.steps.seconds[12:]) / 3
+    return report.saving.stall_s

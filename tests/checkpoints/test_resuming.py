@@ -4,6 +4,7 @@ import dataclasses
 import os
 import pickle
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -314,3 +315,12 @@ def test_what_is_to_be_loaded_is_there_or_the_run_is_refused(trained, tmp_path, 
     else:
         assert (failure, branch.begin().step) == (None, 0)
         assert load_folder(run, Site(resumes=False)) == f"{trained.folder}{loads}"
+
+
+def test_records_of_format_1_are_read(tmp_path):
+    """Never regenerate these."""
+    shutil.copytree(Path(__file__).with_name("records_format_1"), tmp_path / ".pilothouse")
+    shelf = Trained(tmp_path).shelf
+    ledger, (save,) = shelf.ledger(), shelf.saves()
+    assert (ledger.owner, ledger.skipped, ledger.went_back) == ("a", (Span(55, 65),), ("80 83-84 rd6556e32",))
+    assert (save.step, save.milestone, save.calm[-1].step, "weights/.metadata" in save.sizes) == (4, True, 4, True)

@@ -49,9 +49,9 @@ def test_a_background_save_counts_once_it_is_final_and_one_that_is_late_is_only_
         monitor.note(step, "step", step, 100)
     for kind in ("saving", "scheduled"):
         monitor.note(5, kind, 5)
+    assert "a step" in monitor.allowance()[1]
     for step in range(6, 99):
         monitor.note(10 * step, "step", step, 100)
-    assert "a step" in monitor.allowance()[1]
     assert [list(monitor.findings(990, True)) for _ in range(2)] == [
         ["the background save of step 5 is not final after 900 s"],
         [],

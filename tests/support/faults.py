@@ -37,6 +37,7 @@ def survivable(steps, checkpoints, **values):
             "workload.arguments": ["train.step_delay_s=0.3", "checkpoint.save_delay_s=0.7"],
             "workload.max_workload_restarts": 100,
             "resilience.stepTimeout": 8,
+            "resilience.saveTimeout": 10,  # a freeze may land in a save
             **values,
         }
     )

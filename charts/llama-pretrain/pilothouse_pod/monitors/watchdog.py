@@ -32,7 +32,7 @@ class Watchdog(Progress):
         if kind == "saving":
             self._saving = step or self.last_step or 0
         elif kind == "scheduled":
-            self._scheduled, self._scheduled_at = step or 0, now
+            self._saving, self._scheduled, self._scheduled_at = None, step or 0, now
         elif kind == "saved":
             took = now - self._scheduled_at if step == self._scheduled else gap
             self._saved, self._longest_save = step or 0, max(self._longest_save, took)
@@ -69,7 +69,8 @@ class Watchdog(Progress):
         # Our own trainers announce a save. Of the user's, we know only the interval that they gave.
         silent = not engine_of(self._run).built_in and "checkpoint.interval" in self._run.asked
         due = silent and (self.last_step or 1) % interval == 0
-        if self._saving is not None or self._pruning is not None or self.finished or due:
+        leaving = self.finished or self.stopped  # the trainer then waits for its last save
+        if self._saving is not None or self._pruning is not None or leaving or due:
             return step + self._save_allowance, "a save (resilience.saveTimeout)"
         return step, what
 

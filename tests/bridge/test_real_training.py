@@ -69,7 +69,7 @@ def fine_tune(files, task, rate, name=None, **options):
         "learningRate": rate,
         "recompute": {"layers": 0},
         "finetune": {"source": str(files / "model"), "folder": str(files / (name or "shared"))},
-        "checkpoint": {"interval": FINE_TUNE_STEPS, "async": False, "skipSteps": "1 3"},
+        "checkpoint": {"interval": FINE_TUNE_STEPS, "async": False},
         "validation": {"interval": 4},
     }
     return train(files, name or task, training, **options)
@@ -106,9 +106,9 @@ def test_a_fine_tune_learns_past_the_end_of_its_data(request, files, task):
     examples = next(files.glob("shared/data/*/training.jsonl")).read_text().splitlines()
     assert len(examples) < FINE_TUNE_STEPS * 2  # two fill a sequence
     report = report_for(str(run.out))
-    assert list(report.loss) == [2, *range(4, FINE_TUNE_STEPS + 1)]
+    assert list(report.loss) == list(range(1, FINE_TUNE_STEPS + 1))
     assert list(report.validation_loss) == [4, 8]
-    assert report.validation_loss[8] < report.validation_loss[4] < report.loss[2]
+    assert report.validation_loss[8] < report.validation_loss[4] < report.loss[1]
     assert (run.out / "checkpoints/latest_checkpointed_iteration.txt").read_text() == str(FINE_TUNE_STEPS)
 
 
@@ -116,7 +116,7 @@ def test_sft_and_lora_share_one_import_and_start_from_its_weights(sft, lora):
     first, second = (report_for(str(run.out)) for run in (sft, lora))
     assert [stage.outcome for stage in first.history.stages] == ["succeeded", "succeeded"]
     assert [stage.outcome for stage in second.history.stages] == ["skipped", "skipped"]
-    assert second.loss[2] == pytest.approx(first.loss[2], rel=1e-3)
+    assert second.loss[1] == pytest.approx(first.loss[1], rel=1e-3)
 
 
 def test_a_source_of_another_architecture_is_refused_before_it_is_imported(files):
@@ -180,10 +180,12 @@ def test_starting_a_finished_run_again_succeeds_at_once(evicted, files):
 
 def test_a_rank_that_raises_exits_by_itself_with_loader_workers_on(files):
     training = pre_training(files, learningRate=1e30, validation={"interval": 1, "paths": [str(files / "ferries")]})
-    run = train(files, "diverged", training, "checkpoint.async_save=false")
+    run = train(files, "diverged", training | {"checkpoint": {"interval": 100, "async": False, "skipSteps": "1-2"}})
     ended = run.record("exit.json")
     assert (ended["failure"]["cause"], ended["launcher_code"]) == ("loss_not_finite", 1), run.console()
-    assert 1 in report_for(str(run.out)).validation_loss
+    report = report_for(str(run.out))
+    assert (min(report.loss), min(report.validation_loss)) == (3, 3)
+    assert (report.events[-1]["kind"], report.events[-1]["step"]) == ("loss_spike", max(report.loss) + 1)
     assert final_config(run)["dataset"]["blend_per_split"][1][0] == [str(files / "ferries")]
     assert not run.leftovers
 

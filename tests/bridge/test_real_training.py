@@ -1,4 +1,4 @@
-"""The real Megatron-Bridge trains a real model, cut to two layers, through the chart, the supervisor and torchrun."""
+"""The real Megatron-Bridge trains a real model, cut down, through the chart, the supervisor and torchrun."""
 
 import os
 import re
@@ -23,7 +23,7 @@ SMOLLM2 = {
     "num_attention_heads": 9,
     "num_query_groups": 3,
     "kv_channels": 64,
-    "vocab_size": 49152,
+    "vocab_size": 4096,
     "rotary_base": 100000,
     "share_embeddings_and_output_weights": "true",
 }
@@ -33,7 +33,8 @@ FINE_TUNE_STEPS, PRE_TRAINING_STEPS = 8, 8
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bridge")
-    program = [sys.executable, Path(__file__).with_name("make_fixtures.py"), installed("smollm2"), folder, "2"]
+    cut = [str(SMOLLM2[key]) for key in ("num_layers", "vocab_size")]
+    program = [sys.executable, Path(__file__).with_name("make_fixtures.py"), installed("smollm2"), folder, *cut]
     subprocess.run(program, env=os.environ | {"PYTHONPATH": python_path()}, check=True)
     return folder
 

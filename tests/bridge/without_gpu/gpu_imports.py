@@ -4,15 +4,13 @@ A missing package becomes an inert stand-in only where Megatron imports it ungua
 """
 
 import abc
-import ast
 import builtins
-import functools
+import dis
 import gc
 import importlib
 import sys
 import typing
 import warnings
-from pathlib import Path
 
 import typing_extensions
 
@@ -37,12 +35,10 @@ class _Inert(metaclass=_Anything):
         return arguments[0] if arguments else self
 
 
-@functools.cache
-def _guarded_lines(path):
-    tries = [
-        node for node in ast.walk(ast.parse(Path(path).read_bytes())) if isinstance(node, ast.Try) and node.handlers
-    ]
-    return {line for node in tries for line in range(node.body[0].lineno, node.body[-1].end_lineno + 1)}
+def _in_try(frame):
+    """The table's entries with `lasti` are for `with` blocks and for the handlers themselves."""
+    entries = dis.Bytecode(frame.f_code).exception_entries
+    return any(entry.start <= frame.f_lasti < entry.end and not entry.lasti for entry in entries)
 
 
 def install(module="megatron.bridge.training.pretrain"):
@@ -62,7 +58,7 @@ def install(module="megatron.bridge.training.pretrain"):
             package = "megatron.energon" if name.startswith("megatron.energon") else name.partition(".")[0]
             upstream = caller.f_code.co_name == "<module>" and ("/megatron/" in path or "/scripts/performance/" in path)
             missing = not level and package != "megatron" and (error.name or "").startswith(package)
-            if not (upstream and missing) or caller.f_lineno in _guarded_lines(path):
+            if not (upstream and missing) or _in_try(caller):
                 raise
             return _Anything(package, (_Inert,), {})
 

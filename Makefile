@@ -19,9 +19,9 @@ help: ## List the targets
 	$(PIP) --editable '.[torch]'
 	@touch $@
 
-.venv/.dev: .venv/.torch
-	$(PIP) --editable '.[dev]'
-	@touch $@
+.venv/.dev: .venv/.base
+	$(PIP) --editable '.[torch,dev]'
+	@touch .venv/.torch $@
 
 .tools/.complete: tools/install_tools.py | .venv/.base
 	.venv/bin/python tools/install_tools.py helm helm3 kube-apiserver etcd shellcheck

@@ -21,6 +21,7 @@ os.environ.update(
     GOOGLE_APPLICATION_CREDENTIALS="/nonexistent/credentials.json",
     NO_GCE_CHECK="true",
     HF_ENDPOINT="http://127.0.0.1:9",
+    GOGC="400",  # Helm spends a fifth of each render collecting garbage otherwise
     NO_PROXY="127.0.0.1,localhost",
     PATH=os.pathsep.join([str(ROOT / ".tools/bin"), os.environ["PATH"]]),
 )

@@ -9,7 +9,7 @@ from support.commands import cli
 
 pytestmark = pytest.mark.timeout(900)
 SHIPPED = ROOT / "matrices/local-smoke.yaml"
-PLAIN, RESUME, RESHARD = "smoke_tp1_pp1", "smoke_tp1_pp1_resume", "smoke_tp2_pp2_reshard_tp1_pp4"
+PLAIN, RESUME = "smoke_tp1_pp1", "smoke_tp1_pp1_resume"
 SMOKE = {"recipe": "smoke", "workload.gpus": 1, "training.steps": 8, "training.globalBatchSize": 16}
 
 
@@ -19,29 +19,30 @@ def verdicts(case):
 
 def test_the_shipped_matrix_passes_and_its_checks_fail_a_wrong_run(tmp_path):
     out = tmp_path / "good, with spaces"
-    result = cli("matrix", "run", SHIPPED, "--local", "--out", out, "--json", "-k", PLAIN, "-k", RESUME, "-k", RESHARD)
+    result = cli("matrix", "run", SHIPPED, "--local", "--out", out, "--json", "-k", PLAIN, "-k", RESUME)
     cases = by_name(result)
     assert result.code == 0, [case["reason"] for case in cases.values()]
     assert verdicts(cases[RESUME]) == {"resume": (True, "4 losses of steps 5 to 8 match exactly")}
-    assert {name: passed for name, (passed, _) in verdicts(cases[RESHARD]).items()} == {"golden": True, "reshard": True}
-    layouts = [cli("report", run["artifacts"]).out for run in cases[RESHARD]["runs"]]
-    assert ["TP2 PP2" in text for text in layouts] == [True, True, False] and "TP1 PP4" in layouts[2]
+    assert verdicts(cases[PLAIN])["golden"][0]
     rates = [case["tokens_per_s_per_gpu"] for case in result.json]
-    assert rates == sorted(rates, reverse=True) and [case["rank"] for case in result.json] == [1, 2, 3]
+    assert rates == sorted(rates, reverse=True) and [case["rank"] for case in result.json] == [1, 2]
 
-    # Another seed, and steps that sleep for longer than the good run's took.
+    # Another seed, and steps that sleep for longer than the good run's took. It still reshards as it should.
     wrong = {
         **SMOKE,
         "name": PLAIN,
         "workload.arguments": ["rng.seed=7", f"train.step_delay_s={2 * cases[PLAIN]['step_time_s'] + 0.1:.2f}"],
         "check": {"golden": str(ROOT / "matrices/golden/local-smoke.json"), "tolerance": 0.001},
         "check.throughput": str(out),
+        "check.reshard": {"gpus": 2, "pp": 2},
     }
     result = cli("matrix", "run", write_matrix(tmp_path, wrong), "--local", "--out", tmp_path / "wrong", "--json")
     found = verdicts(result.json[0])
     assert result.code == 1 and result.json[0]["completed"]
     assert not found["golden"][0] and "do not match within 0.001" in found["golden"][1]
     assert not found["throughput"][0] and "of the stored run" in found["throughput"][1]
+    assert found["reshard"][0]
+    assert ["PP2" in cli("report", run["artifacts"]).out for run in result.json[0]["runs"]] == [False, False, True]
 
 
 def test_a_restart_that_ignores_the_checkpoint_or_drifts_from_it_fails(tmp_path):

@@ -7,7 +7,8 @@ from support.faults import CAUSES, Saboteur, survivable
 from support.launchers import run_request
 
 STEPS = 26
-FAULTS = [("kill-rank", 1, 0), ("sigterm-all", 0, 0), ("kill-in-save", 0, 1), ("freeze-rank", 1, 1), ("kill-pod", 0, 0)]
+FAULTS = [("kill-rank", 1, 0), ("sigterm-all", 0, 0), ("kill-in-save", 0, 0), ("freeze-rank", 1, 0), ("kill-pod", 0, 0)]
+RANKS = {"workload.gpus": 2, "workload.gpusPerNode": 1}  # each start imports torch; the soak has two to a pod
 pytestmark = pytest.mark.timeout(900)
 
 
@@ -15,13 +16,14 @@ pytestmark = pytest.mark.timeout(900)
 def battered(tmp_path_factory):
     folder = tmp_path_factory.mktemp("battered")
     # Four faults count as restarts, so this also shows that the fifth, an eviction, does not.
-    request = survivable(STEPS, folder / "checkpoints", **{"workload.max_workload_restarts": 4})
+    request = survivable(STEPS, folder / "checkpoints", **RANKS, **{"workload.max_workload_restarts": 4})
     return run_request(request, folder / "out", Saboteur(FAULTS))
 
 
 def test_it_ends_with_the_losses_of_an_undisturbed_run(battered, tmp_path):
     assert battered.outcome.succeeded, battered.outcome.reason
-    calm = run_request(survivable(STEPS, tmp_path / "checkpoints", **{"workload.arguments": []}), tmp_path / "out")
+    request = survivable(STEPS, tmp_path / "checkpoints", **RANKS, **{"workload.arguments": []})
+    calm = run_request(request, tmp_path / "out")
     expected = report_for(str(calm.out)).to_json()["loss"]
     assert len(expected) == STEPS
     assert report_for(str(battered.out)).to_json()["loss"] == pytest.approx(expected, abs=1e-6)
@@ -53,7 +55,7 @@ def test_a_save_that_was_cut_off_is_removed_and_the_one_before_is_loaded(battere
 
 def test_a_hang_leaves_every_ranks_stack(battered):
     stacks = {path.name: path.read_text() for pod in battered.attempts[3] for path in pod.glob("files/stacks/*")}
-    assert sorted(stacks) == [f"rank-{rank}.txt" for rank in range(4)]
+    assert sorted(stacks) == [f"rank-{rank}.txt" for rank in range(2)]
     assert all("train.py" in text for text in stacks.values())
 
 

@@ -30,6 +30,12 @@ def install():
     _optimizer()
 
 
+def install_for_writer():
+    """A process that writes checkpoints needs no model, and so not the seconds that importing Bridge takes."""
+    gpu_imports.install("megatron.core")
+    _cuda()
+
+
 def _cuda():
     import torch
     from megatron.core.tensor_parallel import random

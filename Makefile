@@ -60,7 +60,7 @@ deploy: .venv/.base ## Install a run: RECIPE=… QUEUE=… BUCKET=… [PLATFORM 
 test: setup .tools/bridge/.complete .tools/smollm2/.complete ## Run the tests
 	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-test-quick: setup ## Run the tests that need no pods, torch or API server, in under 2 minutes
+test-quick: setup ## Run the tests that need no pods, torch or API server, in about 2 minutes
 	.venv/bin/pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
 
 # It breaks nodes, so a KUBECONFIG that is merely in the environment will not do.

@@ -13,10 +13,10 @@ from pilothouse.clients.request import Target
 from pilothouse.errors import PilothouseError
 from pilothouse.files.text import printable
 from pilothouse.operate import control
-from pilothouse.operate.findings import counted
 from pilothouse.operate.snapshot import read_run
 from pilothouse.operate.state import State
 from pilothouse_pod.engines.record import engine_of
+from pilothouse_pod.formats.wording import counted
 
 Wait = Annotated[bool, typer.Option("--wait", help="Return only once the pods have stopped.")]
 Timeout = Annotated[

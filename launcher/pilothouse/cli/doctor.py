@@ -14,8 +14,9 @@ from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError
 from pilothouse.files.text import printable
 from pilothouse.operate.doctor.examination import examine
-from pilothouse.operate.findings import Finding, counted
+from pilothouse.operate.findings import Finding
 from pilothouse.values.rendering import render
+from pilothouse_pod.formats.wording import counted
 
 
 def print_findings(findings: Iterable[Finding], file: TextIO | None = None) -> None:

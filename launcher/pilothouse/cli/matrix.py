@@ -17,8 +17,8 @@ from pilothouse.matrix.case_request import release_of
 from pilothouse.matrix.cases import load_matrix
 from pilothouse.matrix.criteria import criteria_of
 from pilothouse.matrix.preparation import case_notices, file_notices, plan_cases, prepare_cases
-from pilothouse.operate.findings import counted
 from pilothouse.values import flags
+from pilothouse_pod.formats.wording import counted
 
 DEFAULT_MAX_PARALLEL = 4
 app = typer.Typer(no_args_is_help=True, help="Expand and run test matrices and sweeps: a `spec` with `products`.")

@@ -13,12 +13,11 @@ from pilothouse.cli.output import print_json, print_table, say
 from pilothouse.clients.kube import ALL_NAMESPACES, Cluster, connect
 from pilothouse.clients.request import Target
 from pilothouse.files.text import printable
-from pilothouse.operate.findings import counted
 from pilothouse.operate.progress import Progress
 from pilothouse.operate.snapshot import read_all, read_snapshot
 from pilothouse.operate.state import State, explain
 from pilothouse.operate.watching import look, watch
-from pilothouse_pod.formats.wording import duration
+from pilothouse_pod.formats.wording import counted, duration
 from pilothouse_pod.speed.figures import figure
 
 RunName = Annotated[str, typer.Argument(metavar="NAME", help="A release, as `pilothouse list` shows it.")]

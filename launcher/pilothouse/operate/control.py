@@ -11,7 +11,6 @@ from pilothouse.clients.kube import Cluster
 from pilothouse.clients.kube_kinds import dig, label, name_of
 from pilothouse.clients.request import Target
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.operate.findings import counted
 from pilothouse.operate.snapshot import (
     JOBSET_NAME,
     OURS,
@@ -26,6 +25,7 @@ from pilothouse.operate.snapshot import (
 from pilothouse.operate.state import State, state_of
 from pilothouse_keeper.objects import ALIVE, annotation
 from pilothouse_keeper.repairs import REQUEUING
+from pilothouse_pod.formats.wording import counted
 
 HOLDS_NODES = ("starting", "stuck", "running", "restarting")
 _LOOK_EVERY_S = 1.0

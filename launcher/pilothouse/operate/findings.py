@@ -19,7 +19,3 @@ class Finding:
 def unknown(check: str, what: str) -> Finding:
     fix = f"nothing, if you trust the cluster; the reader role in {ADMIN_PAGE} lets you see it"
     return Finding(check, "unknown", f"you may not read {what}", fix)
-
-
-def counted(number: float, noun: str) -> str:
-    return f"{number:,.15g} {noun}{'' if number == 1 else 's'}"

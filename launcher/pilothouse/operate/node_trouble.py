@@ -8,7 +8,6 @@ from pilothouse.clients.kube import Cluster, unless_forbidden
 from pilothouse.clients.kube_kinds import Object, condition, dig, name_of
 from pilothouse.errors import PilothouseError
 from pilothouse.operate import pods
-from pilothouse.operate.findings import counted
 from pilothouse.operate.headlines import Headline
 from pilothouse.operate.snapshot import INDEX, JOBSET_NAME, STAGE, Snapshot, belongs_to, is_finished, newest
 from pilothouse_keeper import evidence, records
@@ -19,6 +18,7 @@ from pilothouse_keeper.repairs import COMPONENT
 from pilothouse_keeper.runs import assigned_nodes, unswapped_node
 from pilothouse_keeper.suspects import FRESH_S
 from pilothouse_pod.formats import blame
+from pilothouse_pod.formats.wording import counted
 
 COMMAND = "pilothouse"  # the source of the Events of `heal` and `nodes`
 _HEAD_LINES = 100  # of pod 0's log, among which it tells of earlier failures

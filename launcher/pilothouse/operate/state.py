@@ -7,7 +7,6 @@ from pilothouse.clients.kube import Cluster
 from pilothouse.clients.kube_kinds import Object, condition, dig, label
 from pilothouse.operate import node_trouble, pods
 from pilothouse.operate.admission import explain_waiting
-from pilothouse.operate.findings import counted
 from pilothouse.operate.headlines import Headline, Phase, clause
 from pilothouse.operate.requirements import GPU, pod_sets, quantity
 from pilothouse.operate.snapshot import (
@@ -23,6 +22,7 @@ from pilothouse.operate.snapshot import (
     read_snapshot,
     stage_status,
 )
+from pilothouse_pod.formats.wording import counted
 
 __all__ = ["NoSuchRun", "State", "explain", "state_of"]
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pilothouse_pod.formats.corpus import Corpus
+from pilothouse_pod.formats.prepared import Prepared
 from pilothouse_pod.formats.run import Span
 
 
@@ -13,11 +14,14 @@ class Site:
 
     runtime: str = "/workload/runtime/pilothouse_pod"
     output: str = "/workload/scratch/output"  # local to the pod; the supervisor copies it to the artifacts
+    model: str = "/workload/run"  # holds the config.json of training.modelConfig
     bridge_bootstraps: bool = False  # Megatron-Bridge v0.6.0 or later, which starts from bootstrap.py
     resumes: bool = True  # checkpoint.folder holds a checkpoint, or there is no other to load
     corpora: dict[str, Corpus] = field(default_factory=dict)  # the run's .bin/.idx files, by prefix
     skipped: tuple[Span, ...] = ()  # by rollbacks
     blocking: bool = False  # background saves were given up
+    prepared: Prepared | None = None  # what the data stage made of the user's files
+    exported: str = ""  # the checkpoint that the export stage reads
 
 
 class Expectation(NamedTuple):
@@ -31,6 +35,7 @@ class Entry:
 
     settings: tuple[str, ...] = ()  # overrides that the script would undo or reject
     validation_paths: tuple[str, ...] = ()
+    packs: str = ""  # the user's examples, which replace SQuAD
     expected: tuple[Expectation, ...] = ()
     skipped: tuple[Span, ...] = ()
 

@@ -33,6 +33,7 @@ class Engine:
     checkpoints: Convention | None = None  # how it lays out its folder, which we then verify and prune
     prunes_after_saving: bool = False  # it may say "saved", and only then delete the oldest checkpoint
     prints_on_first_pod: bool = False  # and not on the last
+    packs_in_numpy: bool = False  # it reads packed examples from .npy files, and not from Parquet
     package: str = ""
     known_releases: tuple[str, ...] = ()  # of the package; docs/testing.md says what has run on each
 
@@ -61,6 +62,7 @@ ENGINES = (
         training_parts=99990,
         checkpoints=NEMO,
         prints_on_first_pod=True,
+        packs_in_numpy=True,
     ),
     Engine(name="smoke", synthetic=True, checkpoints=MEGATRON),
     Engine(name="custom", built_in=False, prunes_after_saving=True),

@@ -17,6 +17,11 @@ def warmup_steps(run: Run) -> int:
     return min(10, run.steps // 5)
 
 
+def final_decay_steps(run: Run) -> int:
+    """Of the wsd schedule, which holds the peak until then and falls linearly."""
+    return max(run.steps // 10, 1)
+
+
 def min_learning_rate(run: Run, overridden_rate: str | None) -> float | None:
     """None keeps the recipe's. In pre-training that is a tenth of the recipe's own rate, and may exceed the user's."""
     rate = run.learning_rate

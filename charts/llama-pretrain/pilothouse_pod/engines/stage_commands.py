@@ -1,5 +1,6 @@
-"""Where the stages before a fine-tune write, and the command that each one runs. Nothing here touches a disk."""
+"""Where the stages around training write, and the command that each one runs. Nothing here touches a disk."""
 
+import dataclasses
 import hashlib
 import json
 import posixpath
@@ -14,16 +15,25 @@ _SHAPES_THE_DATA = re.compile(r"\+*data\.(seed|tokenizer|dataset_kwargs|packed_s
 
 
 def weights_folder(run: Run) -> str:
-    """The weights that training starts from."""
-    if run.checkpoint.pretrained:
+    """The weights that training starts from; empty if it starts from random ones."""
+    if run.checkpoint.pretrained or (run.task == "pretrain" and not run.finetune.source):
         return run.checkpoint.pretrained
-    content = shape_words(run) if engine_of(run).synthetic else [run.finetune.source]
-    return _folder(run, "weights", _model(run).name, content)
+    made_up = engine_of(run).synthetic and not run.finetune.source
+    return _folder(run, "weights", _model(run).name, shape_words(run) if made_up else [run.finetune.source])
 
 
 def data_folder(run: Run) -> str:
-    """The packed examples. The image counts because each release of the trainer splits and packs in its own way."""
-    content = [tokenizer(run), padding(run), run.image, *filter(_SHAPES_THE_DATA.match, run.arguments)]
+    """For the user's files, it holds a folder for each version of them.
+
+    For SQuAD the image counts, because each release of the trainer splits and packs in its own way.
+    """
+    data, content = run.data, list[object]()
+    if data.raw:
+        return _folder(run, "data", "raw", [data.raw, tokenizer(run), data.text_field, _model(run).vocab])
+    if data.chat:
+        content += [data.chat, tokenizer(run), _model(run).vocab, padding(run), data.held_out, run.seed]
+        return _folder(run, "data", f"chat-seq{run.sequence_length}", content)
+    content += [tokenizer(run), padding(run), run.image, *filter(_SHAPES_THE_DATA.match, run.arguments)]
     if run.config_source != "script":  # which holds out other examples
         content.append(run.config_source)
     if engine_of(run).synthetic:
@@ -31,17 +41,33 @@ def data_folder(run: Run) -> str:
     return _folder(run, "data", f"{_model(run).name}-seq{run.sequence_length}", content)
 
 
+def export_draft(run: Run) -> str:
+    """Where the export is written, before it is moved into place."""
+    return f"{run.export.folder}.part"
+
+
 def tokenizer(run: Run) -> str:
-    """The tokenizer of the packed examples, which training must use too."""
+    """The tokenizer of the prepared data, which training must use too."""
     return run.data.tokenizer or _model(run).hub_repo
 
 
+def with_own_data(run: Run, site: Site) -> Run:
+    """The run, reading what the data stage made of the user's files. A preview gets a stand-in for their digest."""
+    folder = site.prepared.folder if site.prepared else f"{data_folder(run)}/DIGEST" if run.data.own else ""
+    if run.data.raw:
+        paths = site.prepared.blend() if site.prepared else (f"{folder}/part-0-00000",)
+        return dataclasses.replace(run, data=dataclasses.replace(run.data, paths=paths))
+    return dataclasses.replace(run, data=dataclasses.replace(run.data, packs=folder)) if run.data.chat else run
+
+
 def output_folder(run: Run, stage: str) -> str:
-    return weights_folder(run) if stage == "import" else data_folder(run)
+    return {"import": weights_folder, "data": data_folder, "export": export_draft}[stage](run)
 
 
 def stage_command(run: Run, stage: str, overrides: Sequence[str], site: Site) -> Command:
-    return Command(argv=engine_of(run).commands.stage_argv(run, stage, overrides, site))
+    if stage == "data" and run.data.own:  # the same for every engine, and it reads the run itself
+        return Command(argv=(f"{site.runtime}/trainers/data/stage.py",))
+    return Command(argv=engine_of(run).commands.stage_argv(with_own_data(run, site), stage, overrides, site))
 
 
 def _folder(run: Run, kind: str, label: str, content: Sequence[object]) -> str:

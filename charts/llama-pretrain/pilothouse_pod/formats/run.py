@@ -30,7 +30,7 @@ class Platform:
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """A row of data/models.yaml, with any overrides of its shape. The parameter counts ignore those overrides."""
+    """A row of data/models.yaml, or what a config.json says. Overrides change its shape, but not the counts."""
 
     name: str
     family: str
@@ -66,6 +66,13 @@ class Model:
     hub_repo: str = ""
     max_positions: int = 0
     rope_scaling: int = 0
+    config: str = ""  # the text of the user's config.json, from which the trainer builds it
+    unsized: bool = False  # of a family that data/families.yaml lacks, so the shape is a guess and the counts are 0
+
+    @property
+    def modelled(self) -> bool:
+        """Whether its FLOPs and memory follow from these fields."""
+        return not (self.linear_attention or self.unsized)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +102,7 @@ class Preset:
     user_buffers: bool = False
     layout: str = ""
     published: bool = True
+    borrowed_from: str = ""  # there is no preset for this run, and this one, without its layout, is the nearest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +146,16 @@ class Data:
     paths: tuple[str, ...] = ()
     index_folder: str = ""
     tokenizer: str = ""
+    raw: tuple[str, ...] = ()  # files, folders and patterns, each after its weight or none
+    chat: tuple[str, ...] = ()
+    text_field: str = "text"
+    held_out: float = 0.05  # the share of `chat`
+    max_bad_records: int = 0
+    packs: str = ""  # where the data stage packed `chat`. Only a pod knows, and `with_own_data` fills it in
+
+    @property
+    def own(self) -> tuple[str, ...]:
+        return self.raw or self.chat
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -197,8 +215,17 @@ class Checkpoint:
 
 @dataclass(frozen=True, kw_only=True)
 class Finetune:
+    """What the stages before training share, in any task."""
+
     folder: str = ""
-    source: str = ""
+    source: str = ""  # the Hugging Face weights to import
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    folder: str = ""
+    merge: bool = False
+    step: int = 0  # 0: the newest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -251,12 +278,13 @@ class Resilience:
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """One replicated job: import, data, and then train, or workload alone."""
+    """One replicated job: import, data, then train or workload, then export."""
 
     name: str
     nodes: int
     gpus_per_node: int
     trains: bool = False
+    waits: bool = False  # its pod starts beside training's, and waits for the last checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -284,6 +312,10 @@ class Run:
     slice_size_given: bool = False  # by the user, so that it does not follow the number of nodes
     topology: dict[str, str] = field(default_factory=dict)  # Kueue's pod annotations
     steps: int = 0
+    tokens: int = 0  # if the user gave these in place of steps
+    seed: int | None = None
+    schedule: str = ""
+    trust_remote_code: bool = False
     log_interval: int = 1  # steps between step lines
     global_batch_size: int = 0
     micro_batch_size: int = 0
@@ -297,6 +329,7 @@ class Run:
     validation: Validation = Validation()
     checkpoint: Checkpoint = Checkpoint()
     finetune: Finetune = Finetune()
+    export: Export = Export()
     profile: Profile = Profile()
     tensorboard: bool = False
     wandb: Wandb = Wandb()
@@ -325,4 +358,5 @@ class Run:
 
     @property
     def training_stage(self) -> Stage:
-        return self.stages[-1]
+        """Or the last stage, in a release that does not train."""
+        return next((stage for stage in self.stages if stage.trains), self.stages[-1])

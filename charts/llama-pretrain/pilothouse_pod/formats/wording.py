@@ -28,3 +28,7 @@ def duration(seconds: float, *, brief: bool = False) -> str:
                 return f"{whole} {unit} {rest} {smaller}"
             return f"{whole}{unit[0]}" + {"d": f"{rest}h", "h": f"{rest:02}m"}.get(unit, "")
     return f"{max(seconds, 0):.0f}s" if brief else f"{seconds:.1f} s" if seconds < 120 else "unknown"
+
+
+def counted(number: float, noun: str) -> str:
+    return f"{number:,.15g} {noun}{'' if number == 1 else 's'}"

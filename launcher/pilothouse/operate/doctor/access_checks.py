@@ -3,8 +3,9 @@
 from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube import ApiError, Cluster, Forbidden, NotServed
 from pilothouse.clients.kube_kinds import Kind, Object, kind_of, name_of
-from pilothouse.operate.findings import ADMIN_PAGE, Finding, counted
+from pilothouse.operate.findings import ADMIN_PAGE, Finding
 from pilothouse.values.rendering import Rendered
+from pilothouse_pod.formats.wording import counted
 
 _FIX = f"have an administrator bind the pilothouse-user role of {ADMIN_PAGE} to you"
 # Verb, kind, subresource, and the command that needs it.

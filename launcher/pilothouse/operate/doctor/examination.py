@@ -9,8 +9,9 @@ from pilothouse.clients.kube import ApiError, Cluster, Forbidden, unless_forbidd
 from pilothouse.clients.kube_kinds import Kind, Object, dig, label, name_of
 from pilothouse.operate import requirements
 from pilothouse.operate.doctor import access_checks, installation, node_checks, queue_checks
-from pilothouse.operate.findings import ADMIN_PAGE, Finding, counted, unknown
+from pilothouse.operate.findings import ADMIN_PAGE, Finding, unknown
 from pilothouse.values.rendering import Rendered
+from pilothouse_pod.formats.wording import counted
 
 __all__ = ["Finding", "examine"]
 

@@ -3,11 +3,12 @@
 from collections import Counter
 
 from pilothouse.clients.kube_kinds import Object, dig, label
-from pilothouse.operate.findings import Finding, counted
+from pilothouse.operate.findings import Finding
 from pilothouse.operate.requirements import PodSet, quantity
 from pilothouse_keeper.fit import matches as matches
 from pilothouse_keeper.fit import outage, suits_affinity
 from pilothouse_keeper.records import TAINT
+from pilothouse_pod.formats.wording import counted
 
 _FIXES = {
     "not ready": "repair the nodes that are not ready",

@@ -7,6 +7,8 @@
 platform: a4x  # <text>
 # Set by `pilothouse run`: the pods are processes on one machine, with its disks and no network plugin.
 embedded: null  # <bool>
+# Set by the command: where relative paths start, on platform local and in `pilothouse run`.
+workingFolder: null  # <path>
 # Kueue LocalQueue. Without one, pods are scheduled one by one and with no regard to racks.
 queue: null  # <dns-name>
 # Kueue WorkloadPriorityClass.
@@ -22,20 +24,32 @@ training:
   mode: benchmark  # <benchmark|train>
   # A name from data/models.yaml. Null: llama31_405b, or tiny_llama on the smoke engine.
   model: null  # <text>
+  # The text of a Hugging Face config.json, given with --set-file. It replaces model.
+  modelConfig: null  # <text>
+  # Hugging Face weights to start from, in any task: a Hub name, or a folder on a mount. Null: none, or in a fine-tune the model's own.
+  weights: null  # <text>
+  # Run the Python code that comes with a Hugging Face model or tokenizer.
+  trustRemoteCode: null  # <bool>
   # pretrain, sft or lora.
   task: pretrain  # <pretrain|sft|lora>
-  # bf16, fp8_cs, fp8_mx, fp8_sc, nvfp4, fp8_ds (nemo2) or fp32 (smoke). Null: fp8_mx; bf16 on nemo2; fp32 on smoke.
+  # bf16, fp8_cs, fp8_mx, fp8_sc, nvfp4, fp8_ds (nemo2) or fp32 (smoke). Null: fp8_mx; bf16 on nemo2 or with modelConfig; fp32 on smoke.
   precision: null  # <text>
   # The preset's variant. Null: v2, else v1, else the unnamed one.
   variant: null  # <text>
   # Another path for run_script.py, such as your own checkout on a mount.
   entrypoint: null  # <path>
-  # Where Megatron-Bridge's configuration starts: script (NVIDIA's run_script.py) or library (its defaults). Null: script.
+  # Where Megatron-Bridge's configuration starts: script (NVIDIA's run_script.py) or library (its defaults). Null: script, if there is a preset.
   configSource: null  # <script|library>
   # preset keeps the numerics that NVIDIA tuned for speed; safe takes the library's, such as FP32 gradients. Null: preset.
   numerics: null  # <preset|safe>
   # Training steps. Null: 50, or 20 on the smoke engine.
   steps: null  # <count>
+  # Tokens to train on, such as 500M or 2T, in place of steps.
+  tokens: null  # <text>
+  # Seed of the first weights, dropout and the data's order. Null: the trainer's.
+  seed: null  # <whole>
+  # The learning rate after the warm-up. wsd holds the peak, and falls over the last tenth of the steps. Null: cosine; constant on smoke.
+  schedule: null  # <cosine|linear|wsd|constant>
   # Sequences per step. Null: the preset's, scaled with workload.gpus.
   globalBatchSize: null  # <count>
   # Sequences per forward pass.
@@ -94,13 +108,25 @@ training:
   deterministic: null  # <bool>
   # Have the trainer write its configuration to the artifacts and exit.
   dryRun: null  # <bool>
-  # Pre-training data. With no paths the trainer makes up mock data.
+  # What to train on. With none, pre-training makes up mock data, and a fine-tune takes SQuAD.
   data:
+    # Text to tokenise for pre-training: JSONL, Parquet or text files, folders or patterns, each optionally after a weight.
+    raw: null  # <list>
+    # Conversations or prompt/completion pairs for sft and lora: JSONL or Parquet files, folders or patterns.
+    chat: null  # <list>
+    # The field of raw's records that holds the text. Null: text.
+    textField: null  # <text>
+    # The share of chat to validate on, and not train on. Null: 0.05.
+    heldOut: null  # <number>
+    # Leave out up to this many bad records of raw or chat, and name them. Null: the first one ends the run.
+    maxBadRecords: null  # <whole>
+    # Pods that tokenise raw. Null: 1.
+    pods: null  # <count>
     # Megatron .bin/.idx prefixes on a mount, each optionally preceded by a weight.
     paths: null  # <list>
     # Shared, writable folder for the dataset's index. Null: beside the checkpoints, else in the artifact folder.
     indexFolder: null  # <path>
-    # Tokenizer: a folder or SentencePiece .model file on a mount, or a Hugging Face name.
+    # Tokenizer: a folder or SentencePiece .model file on a mount, or a Hugging Face name. Null: that of the weights.
     tokenizer: null  # <text>
     # Let train mode run on mock data.
     allowMock: null  # <bool>
@@ -138,11 +164,11 @@ training:
     loadFrom: null  # <path>
     # Weights to start from, without optimizer state. Replaces a fine-tune's import stage.
     pretrained: null  # <path>
-  # The stages before SFT or LoRA.
+  # The stages before training: those of SFT and LoRA, and of pre-training with weights or data.raw.
   finetune:
-    # Shared folder for the imported model and the prepared data. Null: workload.nemoHome, else finetune/ in the artifact folder.
+    # Shared folder for the imported model and the prepared data. Null: workload.nemoHome, else finetune/ (pre-training: prepared/) in the artifact folder.
     folder: null  # <path>
-    # Hugging Face model of the same architecture to import, or its folder on a mount. Null: the model's own.
+    # The same as training.weights, for fine-tunes.
     source: null  # <text>
     # Run the import stage. Null: yes, unless checkpoint.pretrained is set.
     import: null  # <bool>
@@ -150,6 +176,18 @@ training:
     prepareData: null  # <bool>
     # Run the training stage. False prepares the model and the data on one GPU, without holding the rest. Null: yes.
     train: null  # <bool>
+    # Leave out the import and data stages, because they have run. `pilothouse deploy --prepare` sets it.
+    prepared: null  # <bool>
+  # A Hugging Face model from the last checkpoint, in a stage after training.
+  export:
+    # Run that stage. Null: whenever folder or merge is set.
+    enabled: null  # <bool>
+    # Where to write, on a bucket or PVC. Null: export/ in the artifact folder.
+    folder: null  # <text>
+    # After LoRA, write a whole model and not an adapter.
+    merge: null  # <bool>
+    # Another checkpoint than the last; 0 is the weights that the run started from. `pilothouse export --step` sets it.
+    step: null  # <whole>
   # Profiles, written to the artifacts.
   profile:
     # Nsight Systems.

@@ -28,9 +28,20 @@ def main(role: str = "", *overrides: str) -> int:
 
         return enter(pod.run, trainer_command(pod.run, overrides, pod.site()), overrides)
     if role == "stage":
+        from pilothouse_pod.node.export import run_export
         from pilothouse_pod.node.stages import run_stage
 
-        return run_stage(pod.run, pod.stage.name, overrides, pod.site())
+        name = pod.stage.name
+        return (
+            run_export(pod.run, overrides, pod.site())
+            if name == "export"
+            else run_stage(pod.run, name, overrides, pod.site())
+        )
+    if pod.stage.waits:
+        from pilothouse_pod.node.export import wait_for_training
+
+        wait_for_training(pod)
+        pod = Pod.from_env(os.environ)  # which starts its clock
     from pilothouse_pod.supervisor.loop import Supervisor
 
     # A normal exit would wait for a thread that is resolving a name.

@@ -45,7 +45,7 @@ spec:
       replicas: 1
       {{- if $i }}
       dependsOn:
-        - {name: {{ (index $run.stages (sub $i 1)).name }}, status: Complete}
+        - {name: {{ (index $run.stages (sub $i 1)).name }}, status: {{ empty $stage.waits | ternary "Complete" "Ready" }}}
       {{- end }}
       template:
         spec:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from pilothouse_pod.formats.wording import counted as counted
+
 ADMIN_PAGE = "docs/admin.md"
 
 

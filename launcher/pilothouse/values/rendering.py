@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -46,7 +47,8 @@ class Rendered:
     @property
     def pod(self) -> dict[str, Any]:
         """The training stage's pod template."""
-        return dict(self.jobset["spec"]["replicatedJobs"][-1]["template"]["spec"]["template"])
+        job = self.jobset["spec"]["replicatedJobs"][self.run.stages.index(self.run.training_stage)]
+        return dict(job["template"]["spec"]["template"])
 
     def source(self, template: str) -> str:
         """The text that one template gave."""
@@ -65,7 +67,7 @@ def run_of(config_map: dict[str, Any]) -> Run:
 
 def render(request: Request) -> Rendered:
     """Raises InputError with the chart's own message if it refuses the values."""
-    return Rendered(helm.template(request))
+    return Rendered(helm.template(request.with_values({"workingFolder": os.getcwd()})))
 
 
 def resolve_many(documents: Sequence[str]) -> list[Run]:

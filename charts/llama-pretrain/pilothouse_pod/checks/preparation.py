@@ -11,12 +11,13 @@ from pilothouse_pod.checks import hardware, inputs, network, release, resuming
 from pilothouse_pod.checks.check import Attempt, Check
 from pilothouse_pod.engines import trainer_command
 from pilothouse_pod.engines.command import Command
+from pilothouse_pod.engines.stage_commands import stage_files
 from pilothouse_pod.formats.artifact_format import Failure
 from pilothouse_pod.node.environment import launcher_env
 from pilothouse_pod.node.hub import LONGEST_FETCH_S
 from pilothouse_pod.node.pod import Pod
 
-# In order, by the name under which start.json holds their measurements. Stages that do not train get only the first.
+# In order, by the name under which start.json holds their measurements.
 CHECKS: dict[str, Check] = {
     "release": release.known_release,
     "owner": resuming.owner,
@@ -28,6 +29,7 @@ CHECKS: dict[str, Check] = {
     "hub": network.hub_files,
     "dns": network.first_pods_name,
 }
+_BESIDE_TRAINING = ("release", "hub")  # all that the other stages get
 
 
 class Preparation(Attempt):
@@ -37,7 +39,9 @@ class Preparation(Attempt):
 
     def run(self, announce: Callable[[str], None] = lambda _: None) -> Failure | None:
         """The first failure. `announce` is given each check's name."""
-        for name, check in list(CHECKS.items())[: None if self.pod.stage.trains else 1]:
+        for name, check in CHECKS.items():
+            if not (self.pod.stage.trains or name in _BESIDE_TRAINING):
+                continue
             announce(name)
             began = time.monotonic()
             if result := check(self):
@@ -71,7 +75,7 @@ def prepare(pod: Pod, arguments: Sequence[str], tell: Callable[[Readiness | str]
 
     def command(look_for_checkpoint: bool) -> Command:
         if not pod.stage.trains:
-            return Command(argv=())
+            return stage_files(run, pod.stage.name, pod.site(look_for_checkpoint=False))
         return trainer_command(run, arguments, pod.site(look_for_checkpoint=look_for_checkpoint))
 
     def state(busy_with: str) -> Readiness:

@@ -70,6 +70,28 @@ def blend_of(run: Run, corpora: Mapping[str, Corpus]) -> Blend:
     )
 
 
+def epochs_of(run: Run, corpora: Mapping[str, Corpus]) -> dict[str, float]:
+    """How often the run passes over each of `data.paths`."""
+    names = prefixes(run.data.paths)
+    weights = [float(word) for word in run.data.paths if word not in names] or [corpora[name].tokens for name in names]
+    tokens = run.steps * run.global_batch_size * run.sequence_length
+    return {
+        name: tokens * weight / sum(weights) / corpora[name].tokens for name, weight in zip(names, weights, strict=True)
+    }
+
+
+def repeats(run: Run, epochs: Mapping[str, float]) -> list[str]:
+    """A warning for the data that repeats most, if any does."""
+    repeated = sorted((name for name in epochs if epochs[name] > 1.005), key=epochs.__getitem__)
+    if not repeated:
+        return []
+    others = f", and over {len(repeated) - 1} more sources more than once" * (len(repeated) > 1)
+    way_out = f"lower training.{'tokens' if run.tokens else 'steps'}, or add data, if that is not meant"
+    return [
+        f"the data repeats: the run passes over {repeated[-1]} {epochs[repeated[-1]]:,.2f} times{others}; {way_out}"
+    ]
+
+
 def _holds_out_none(run: Run, documents: int) -> bool:
     """The trainer builds its own split's 8 parts for validation and 2 for testing even if it uses neither."""
     training = engine_of(run).training_parts

@@ -70,6 +70,18 @@ def stage_command(run: Run, stage: str, overrides: Sequence[str], site: Site) ->
     return Command(argv=engine_of(run).commands.stage_argv(with_own_data(run, site), stage, overrides, site))
 
 
+def stage_files(run: Run, stage: str, site: Site) -> Command:
+    """The Hugging Face repositories whose small files a stage's pod fetches first, with retries and a clear refusal."""
+    names = {"import": [run.finetune.source], "data": [tokenizer(run)] * bool(run.data.own)}.get(stage)
+    training = Command(argv=())
+    if names is None:
+        training = engine_of(run).commands.command(with_own_data(run, site), (), site)
+        names = [*training.hub_repos, run.data.tokenizer, run.finetune.source]
+    repos = tuple(dict.fromkeys(name for name in names if name and not name.startswith("/")))
+    configs = {repo: config for repo, config in training.hub_configs.items() if repo not in repos}
+    return Command(argv=(), hub_repos=repos, hub_configs=configs)
+
+
 def _folder(run: Run, kind: str, label: str, content: Sequence[object]) -> str:
     """Named for all that decides its content, so that runs share a folder exactly when they can."""
     digest = hashlib.sha256(json.dumps(content).encode()).hexdigest()[:8]

@@ -1,9 +1,14 @@
-"""The size of a Megatron .bin/.idx pair, from the index's header. The format is Megatron Core's indexed_dataset.py."""
+"""A Megatron .bin/.idx pair: its size, and its index. The format is Megatron Core's indexed_dataset.py.
 
+Its own builder is not used, as importing Megatron Core needs Python 3.12 and, in NVIDIA's images, Transformer Engine.
+"""
+
+import array
+import itertools
 import os
 import struct
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 _HEADER = struct.Struct("<9sQBQ")  # a mark, the version, the tokens' type and the number of documents
 _MARK = b"MMIDIDX\x00\x00"
@@ -14,6 +19,7 @@ _TOKEN_BYTES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 6: 8, 7: 4, 8: 2}
 class Corpus:
     documents: int
     tokens: int
+    token_bytes: int = field(default=0, compare=False)
 
 
 def prefixes(blend: Iterable[str]) -> list[str]:
@@ -30,4 +36,13 @@ def read_corpus(prefix: str) -> Corpus:
     tokens = os.path.getsize(f"{prefix}.bin") // _TOKEN_BYTES[kind]
     if not (documents and tokens):
         raise ValueError(f"{prefix}.bin holds no tokens")
-    return Corpus(documents, tokens)
+    return Corpus(documents, tokens, _TOKEN_BYTES[kind])
+
+
+def index_of(lengths: "array.array[int]", token_bytes: int) -> bytes:
+    """For documents of these lengths, in tokens of uint16 or int32."""
+    count = len(lengths)
+    offsets = itertools.accumulate((length * token_bytes for length in lengths), initial=0)
+    header = _HEADER.pack(_MARK, 1, {2: 8, 4: 4}[token_bytes], count) + struct.pack("<Q", count + 1)
+    tables = (lengths, array.array("q", itertools.islice(offsets, count)), array.array("q", range(count + 1)))
+    return header + b"".join(table.tobytes() for table in tables)

@@ -46,7 +46,7 @@ class Tally:
 
     def lose(self, fate: str, where: str) -> None:
         self.lost[fate] = self.lost.get(fate, 0) + 1
-        self.notes += (f"{where}: {fate}",) * (len(self.notes) < MAX_NOTES)
+        self.notes += (f"{fate}: {where}",) * (len(self.notes) < MAX_NOTES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +91,7 @@ class Prepared:
             size = f"{counted(records, 'record')}, {sum(part.tokens for part in parts):,} tokens"
             packed = f" ({answers:,} in answers) in {counted(self.packs('training'), 'sequence')}" * bool(answers)
             lines.append(f"{name}: {size}{packed}; the run makes {epochs:.3g} epochs")
-        lines += [f"held out: {counted(part.records, 'record')}" for part in self.parts if part.name == "validation"]
+        lines += [f"{counted(part.records, 'record')} held out" for part in self.parts if part.name == "validation"]
         fates = sorted({fate for part in self.parts for fate in part.lost})
         lines += [f"{counted(sum(part.lost.get(f, 0) for part in self.parts), 'record')} {f}" for f in fates]
         return lines

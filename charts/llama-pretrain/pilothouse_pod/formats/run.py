@@ -4,7 +4,11 @@ The chart writes this to run.json. Pods read it from their ConfigMap and store i
 reads it from the rendered manifests. An empty string or a zero means "none".
 """
 
+import json
 from dataclasses import dataclass, field
+from pathlib import Path
+
+from pilothouse_pod.formats import jsonform
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -225,7 +229,7 @@ class Finetune:
 class Export:
     folder: str = ""
     merge: bool = False
-    step: int = 0  # 0: the newest
+    step: int | None = None  # None: the newest; 0: the weights that the run started from
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -360,3 +364,7 @@ class Run:
     def training_stage(self) -> Stage:
         """Or the last stage, in a release that does not train."""
         return next((stage for stage in self.stages if stage.trains), self.stages[-1])
+
+
+def read_run(file: str) -> Run:
+    return jsonform.load(Run, json.loads(Path(file).read_bytes()))

@@ -14,7 +14,8 @@ from pilothouse_pod.engines.record import starts_from_script
 from pilothouse_pod.formats import jsonform
 from pilothouse_pod.formats.corpus import Corpus
 from pilothouse_pod.formats.ledger import Ledger
-from pilothouse_pod.formats.run import Run, Stage
+from pilothouse_pod.formats.prepared import Prepared
+from pilothouse_pod.formats.run import Run, Stage, read_run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,11 +31,12 @@ class Pod:
     restart_attempt: int
     runtime: Path
     scratch: Path
+    run_folder: str = Site.model
     started_at: float = field(default_factory=time.time, compare=False)  # this process
 
     @classmethod
     def from_env(cls, env: Mapping[str, str]) -> "Pod":
-        run = jsonform.load(Run, json.loads(Path(env["PILOTHOUSE_RUN_FILE"]).read_bytes()))
+        run = read_run(env["PILOTHOUSE_RUN_FILE"])
         return cls(
             run=run,
             stage=next(stage for stage in run.stages if stage.name == env["PILOTHOUSE_STAGE"]),
@@ -47,6 +49,7 @@ class Pod:
             restart_attempt=int(env.get("PILOTHOUSE_RESTART_ATTEMPT") or 0),
             runtime=Path(env["PILOTHOUSE_RUNTIME"]),
             scratch=Path(env["PILOTHOUSE_SCRATCH_DIR"]),
+            run_folder=os.path.dirname(env["PILOTHOUSE_RUN_FILE"]),
         )
 
     @property
@@ -62,6 +65,11 @@ class Pod:
     def corpora_file(self) -> Path:
         """The sizes of the run's data files, which the supervisor reads once for all its ranks."""
         return self.scratch / "corpora.json"
+
+    @property
+    def prepared_file(self) -> Path:
+        """The same for what the data stage made."""
+        return self.scratch / "prepared.json"
 
     @property
     def joined_file(self) -> Path:
@@ -91,7 +99,10 @@ class Pod:
         # What is taken from it was written as an earlier attempt ended, so all ranks find the same.
         ledger = Shelf(Path(folder)).ledger().seen_by(self.jobset_uid) if folder and look_for_checkpoint else Ledger()
         sizes = json.loads(self.corpora_file.read_bytes()) if self.corpora_file.exists() else {}
+        made = json.loads(self.prepared_file.read_bytes()) if self.prepared_file.exists() else None
         return Site(
+            model=self.run_folder,
+            prepared=made and jsonform.load(Prepared, made),
             runtime=str(self.runtime),
             output=str(self.output),
             bridge_bootstraps=bootstraps,

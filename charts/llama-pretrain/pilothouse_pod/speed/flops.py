@@ -11,7 +11,7 @@ _VOCAB_DIVISOR = 128
 def flops_per_token(run: Run) -> float | None:
     """None if the run names no model or sequence length, or the model has layers that we cannot count."""
     model, length = run.model, run.sequence_length
-    if model is None or model.linear_attention or length <= 0:
+    if model is None or not model.modelled or length <= 0:
         return None
     multiple = _VOCAB_DIVISOR * max(run.layout.tp, 1)
     logits = model.hidden * -(-model.vocab // multiple) * multiple

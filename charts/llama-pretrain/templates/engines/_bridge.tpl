@@ -5,7 +5,9 @@
 {{- range $run.arguments -}}
   {{- $parts := splitn "=" 2 . }}{{ $_ := set $given (trimAll "+ " $parts._0) ($parts._1 | default "" | trim | lower) -}}
 {{- end -}}
-{{- if eq (toString $s.configSource) "library" -}}
+{{- if and $run.preset.borrowed_from (or $run.entrypoint (eq (toString $s.configSource) "script")) -}}
+  {{- include "pilothouse.refuse" (list . "run_script.py runs only NVIDIA's presets, and there is none for {} {} in {}; unset training.configSource and training.entrypoint" $run.model.name $run.task $run.precision) -}}
+{{- else if or $run.preset.borrowed_from (eq (toString $s.configSource) "library") -}}
   {{- include "pilothouse.bridgeLibrary" . -}}
 {{- else -}}
   {{- include "pilothouse.bridgeScript" (list . $given) -}}
@@ -24,7 +26,7 @@
 
 {{- /* The pod looks into any other checkpoint, which an FSDP run may have written. */ -}}
 {{- $pretrained := $run.checkpoint.pretrained -}}
-{{- if and $run.tuning.fsdp (or (contains "/weights/bridge-" $pretrained) (and (ne $run.task "pretrain") (not $pretrained))) -}}
+{{- if and $run.tuning.fsdp (or (contains "/weights/bridge-" $pretrained) (and (or (ne $run.task "pretrain") (dig "finetune" "source" "" $run)) (not $pretrained))) -}}
   {{- include "pilothouse.refuse" (list . "FSDP loads only its own fsdp_dtensor checkpoints, and an import is torch_dist; {}" (ternary "choose a preset without FSDP, with another training.precision or training.variant" "unset training.fsdp" $run.preset.fsdp)) -}}
 {{- end -}}
 {{- end -}}
@@ -64,7 +66,7 @@
 {{- if $run.model.optimizer -}}
   {{- include "pilothouse.refuse" (list . "{} trains with {}, which only run_script.py sets up; unset training.configSource" $run.model.name $run.model.optimizer) -}}
 {{- end -}}
-{{- if eq $run.mode "benchmark" -}}
+{{- if and (eq $run.mode "benchmark") (not $run.preset.borrowed_from) -}}
   {{- include "pilothouse.notice" (list . "training.configSource=library keeps the preset's layout but not all of NVIDIA's tuning, so expect less than the published speed") -}}
 {{- end -}}
 {{- end -}}

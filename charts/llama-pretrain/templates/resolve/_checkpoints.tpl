@@ -43,7 +43,7 @@
 {{- $async := and (ne $run.engine "custom") (dig "checkpoint.async" (and $safe (eq $run.mode "train")) $s) -}}
 {{- if $async }}{{ $_ := set $checkpoint "asyncSave" true }}{{ end -}}
 {{- $seconds := 1800.0 -}}
-{{- if ne $run.engine "custom" -}}
+{{- if and (ne $run.engine "custom") (not $run.model.unsized) -}}
   {{- /* bf16 weights, and fp32 copies with Adam's two moments. An adapter has about a thousandth of the parameters. */ -}}
   {{- $bytes := mulf $run.model.totalParams (eq $run.task "lora" | ternary 0.014 14) | ceil -}}
   {{- $writing := divf $bytes $run.nodes 1e9 | addf 10 -}}
@@ -55,7 +55,9 @@
   {{- $seconds = minf 14400 (maxf $seconds (ternary (mulf 2 $writing) 0 $async)) -}}
 {{- end -}}
 {{- $step := .pod.likelyStepS -}}
-{{- $interval := dig "checkpoint.interval" (min (round (divf $seconds $step) 0 | int) (div $run.steps 10) | max 1) $s | int -}}
+{{- /* A rehearsal of a few steps would write gigabytes at each of them. */ -}}
+{{- $most := div $run.steps 10 | max (and (eq $run.engine "smoke") (not (empty (dig "model" "config" "" $run))) | ternary (min 50 $run.steps) 1) -}}
+{{- $interval := dig "checkpoint.interval" (min (round (divf $seconds $step) 0 | int) $most | max 1) $s | int -}}
 {{- $_ := set $checkpoint "interval" $interval -}}
 {{- with get $s "checkpoint.keepEvery" }}{{ $_ := set $checkpoint "keepEvery" (int .) }}{{ end -}}
 {{- $night := divf 28800 $step | ceil | int -}}

@@ -66,3 +66,9 @@
   {{- include $severity (list $ctx "training.{} names {}, which is on no mount; add it to volumes.gcsMounts or volumes.pvcMounts" (index . 1) (last .)) -}}
 {{- end -}}
 {{- end -}}
+
+{{/* Takes (list CONTEXT PATH). On the user's own machine, a relative path starts from where they ran the command. */}}
+{{- define "pilothouse.local" -}}
+{{- $ctx := first . }}{{ $path := include "pilothouse.text" (last .) }}{{ $here := $ctx.values.workingFolder -}}
+{{- if and $path $here $ctx.run.embedded (not (regexMatch "^(/|[a-z0-9]+://)" $path)) }}{{ clean (print $here "/" $path) }}{{ else }}{{ $path }}{{ end -}}
+{{- end -}}

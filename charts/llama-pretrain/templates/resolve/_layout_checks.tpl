@@ -14,9 +14,9 @@
   {{- end -}}
 {{- end -}}
 
-{{- $experts := int $m.experts -}}
+{{- $experts := int $m.experts }}{{ $sized := not $m.unsized -}}
 {{- $group := mul $l.etp $l.ep $l.pp -}}
-{{- if and (not $experts) (gt $l.ep 1) -}}
+{{- if and $sized (not $experts) (gt $l.ep 1) -}}
   {{- include "pilothouse.problem" (list . "dense" "ep={} needs experts, and {} has none; use training.parallelism.ep=1" $l.ep $m.name) -}}
 {{- else if and (mod $run.gpus $group) (or $experts (ne $l.etp $l.tp)) -}}
   {{- include "pilothouse.problem" (list . "expert group" "etp={} x ep={} x pp={} = {} does not divide workload.gpus={}; use {} GPUs, or change training.parallelism" $l.etp $l.ep $l.pp $group $run.gpus (include "pilothouse.nearestMultiples" (list $run.gpus $group))) -}}
@@ -28,8 +28,13 @@
 {{- $groups := int $m.kvGroups -}}
 {{- if mod (int $m.heads) $l.tp -}}
   {{- include "pilothouse.problem" (list . "heads" "tp={} does not divide the {} attention heads of {}; choose a divisor" $l.tp $m.heads $m.name) -}}
-{{- else if and (mod $groups $l.tp) (or (ne $run.engine "bridge") (mod $l.tp $groups)) -}}
+{{- else if and $sized (mod $groups $l.tp) (or (ne $run.engine "bridge") (mod $l.tp $groups)) -}}
   {{- include "pilothouse.problem" (list . "groups" "tp={} does not divide the {} key-value groups of {}; choose a divisor" $l.tp $groups $m.name) -}}
+{{- end -}}
+{{- if and $m.config $run.preset (mod (int $m.vocab) $l.tp) -}}
+  {{- include "pilothouse.problem" (list . "vocabulary" "tp={} does not divide the vocabulary of {}, which has {} tokens; choose a divisor" $l.tp $m.name $m.vocab) -}}
+{{- else if and $m.tiedEmbeddings (eq $run.engine "smoke") (gt $l.pp 1) -}}
+  {{- include "pilothouse.problem" (list . "tied" "the smoke engine cannot split the tied embeddings of {} over pp={}; use training.parallelism.pp=1" $m.name $l.pp) -}}
 {{- end -}}
 {{- if and (gt $l.cp 1) (mod $run.sequenceLength (mul 2 $l.cp)) -}}
   {{- include "pilothouse.problem" (list . "context" "2 x cp={} does not divide the sequence length {}; set training.sequenceLength to {}" $l.cp $run.sequenceLength (include "pilothouse.nearestMultiples" (list $run.sequenceLength (mul 2 $l.cp)))) -}}

@@ -2,6 +2,7 @@
 {{- define "pilothouse.preset" -}}
 {{- $engine := .run.engine -}}
 {{- $defaults := get (dict "bridge" (list "llama31_405b" "fp8_mx") "nemo2" (list "llama31_405b" "bf16") "smoke" (list "tiny_llama" "fp32") "custom" (list "" "")) $engine -}}
+{{- if and .settings.modelConfig (eq $engine "bridge") }}{{ $defaults = list "" "bf16" }}{{ end -}}
 
 {{- with .settings.precision | default (last $defaults) -}}
   {{- $names := dict "bf16" "bf16" "bfloat16" "bf16" "fp32" "fp32" "fp8mx" "fp8_mx" "mxfp8" "fp8_mx" "fp8cs" "fp8_cs" "fp8sc" "fp8_sc" "fp8ss" "fp8_sc" "fp8ds" "fp8_ds" "nvfp4" "nvfp4" "fp4" "nvfp4" -}}
@@ -11,21 +12,31 @@
   {{- end -}}
 {{- end -}}
 
-{{- with .settings.model | default (first $defaults) -}}
+{{- if and .settings.modelConfig (eq $engine "nemo2") -}}
+  {{- include "pilothouse.refuse" (list . "the nemo2 engine builds only its own recipes, and not training.modelConfig; use the bridge engine, or training.model") -}}
+{{- else if .settings.modelConfig -}}
+  {{- include "pilothouse.ownModel" . -}}
+{{- else if and .settings.weights (not .settings.model) (ne $engine "custom") -}}
+  {{- include "pilothouse.refuse" (list . "training.weights={} does not say which model to build; add --set-file training.modelConfig=config.json, or use the command's --model" .settings.weights) -}}
+{{- end -}}
+{{- with empty .settings.modelConfig | ternary (.settings.model | default (first $defaults)) "" -}}
   {{- $table := $.root.Files.Get "data/models.yaml" | fromYaml -}}
   {{- $wanted := include "pilothouse.bare" . -}}
   {{- range $name, $row := $table -}}
     {{- if eq $wanted (replace "_" "" $name) }}{{ $_ := set $.run "model" (set $row "name" $name) }}{{ end -}}
   {{- end -}}
   {{- if not $.run.model -}}
-    {{- include "pilothouse.refuse" (list $ "training.model={} is not a known model; use one of {}" . (keys $table | sortAlpha | join ", ")) -}}
+    {{- include "pilothouse.refuse" (list $ "training.model={} is not a known model; use one of {}, or give its config.json in training.modelConfig (the command's --model does that)" . (keys $table | sortAlpha | join ", ")) -}}
   {{- end -}}
 {{- end -}}
 
 {{- if .errors -}}
 {{- else if eq $engine "smoke" -}}
-  {{- if or (ne .run.model.name "tiny_llama") (not (has .run.precision (list "fp32" "bf16"))) -}}
-    {{- include "pilothouse.refuse" (list . "the smoke engine trains tiny_llama in fp32 or bf16, not {} in {}; unset training.model and training.precision" .run.model.name .run.precision) -}}
+  {{- $m := .run.model -}}
+  {{- if and $m.config (or (ne $m.family "llama") $m.unsized (gt (int64 $m.totalParams) 2000000000)) -}}
+    {{- include "pilothouse.refuse" (list . "the smoke engine trains Llama-architecture models of up to 2 billion parameters, and not {}; rehearse with a smaller one, such as HuggingFaceTB/SmolLM2-135M-Instruct" $m.name) -}}
+  {{- else if not (and (or $m.config (eq $m.name "tiny_llama")) (has .run.precision (list "fp32" "bf16"))) -}}
+    {{- include "pilothouse.refuse" (list . "the smoke engine trains tiny_llama or a training.modelConfig in fp32 or bf16, not {} in {}; unset training.model and training.precision" .run.model.name .run.precision) -}}
   {{- end -}}
 {{- else if ne $engine "custom" -}}
   {{- include "pilothouse.presetRow" . -}}
@@ -46,21 +57,31 @@
 {{- $cells := get $rows "v2" | default (get $rows "v1") | default (get $rows "") -}}
 {{- with .settings.variant }}{{ $cells = get $rows (include "pilothouse.text" . | lower) }}{{ end -}}
 {{- if $cells -}}
-  {{- $preset := dict -}}
-  {{- range $i, $column := slice ((splitn "\n" 2 $table)._0 | splitList ",") 4 -}}
-    {{- $cell := index $cells $i -}}
-    {{- if has $column (list "fsdp" "a2a_overlap" "cutedsl" "user_buffers" "published") }}{{ $cell = eq $cell "1" -}}
-    {{- else if has $column (list "graph_scope" "recompute_modules") }}{{ $cell = splitList ";" $cell | compact -}}
-    {{- else if not (has $column (list "variant" "graphs" "dispatcher" "layout" "gone_in")) }}{{ $cell = int $cell }}{{ end -}}
-    {{- $_ := set $preset $column $cell -}}
-  {{- end -}}
+  {{- $preset := dict }}{{ include "pilothouse.presetCells" (list $table $cells $preset) -}}
   {{- $_ := set $run "preset" (omit $preset "gone_in") -}}
   {{- $_ := set .pod "presetGoneIn" $preset.gone_in -}}
   {{- if not $preset.published -}}
     {{- include "pilothouse.notice" (list . "NVIDIA has published no layout for {} {} on {} in {}; this one is adapted from the nearest and has not been run" $run.model.name $run.task $run.platform.gpuName $run.precision) -}}
   {{- end -}}
 {{- else -}}
+  {{- include "pilothouse.borrowPreset" (list . $table $precision) -}}
+{{- end -}}
+{{- if $run.preset -}}
+{{- else if $run.model.config -}}
+  {{- include "pilothouse.refuse" (list . "{}" (empty .settings.variant | ternary (printf "%s GPUs do not train in %s; set training.precision to bf16 or fp8_cs" $run.platform.gpuName $run.precision) "training.variant names one of NVIDIA's presets, and training.modelConfig has none; unset it")) -}}
+{{- else -}}
   {{- include "pilothouse.refuse" (list . "the {} engine has no preset for {} {} on {} in {}{}. {}" $run.engine $run.model.name $run.task $run.platform.name $run.precision (ternary (print ", variant " .settings.variant) "" (hasKey .settings "variant")) (include "pilothouse.nearestPresets" (list . $table $precision))) -}}
+{{- end -}}
+{{- end -}}
+
+{{/* Takes (list TABLE CELLS PRESET), and puts a row's cells from the variant on into PRESET. */}}
+{{- define "pilothouse.presetCells" -}}
+{{- range $i, $column := slice ((splitn "\n" 2 (first .))._0 | splitList ",") 4 -}}
+  {{- $cell := index $ 1 $i -}}
+  {{- if has $column (list "fsdp" "a2a_overlap" "cutedsl" "user_buffers" "published") }}{{ $cell = eq $cell "1" -}}
+  {{- else if has $column (list "graph_scope" "recompute_modules") }}{{ $cell = splitList ";" $cell | compact -}}
+  {{- else if not (has $column (list "variant" "graphs" "dispatcher" "layout" "gone_in")) }}{{ $cell = int $cell }}{{ end -}}
+  {{- $_ := set (last $) $column $cell -}}
 {{- end -}}
 {{- end -}}
 

@@ -11,8 +11,9 @@
 
 {{- $_ := set .pod "likelyStepS" $r.stepTimeS -}}
 {{- if not $r.stepTimeS -}}
-  {{- $seconds := eq $run.engine "custom" | ternary 60 5 -}}
-  {{- if and $run.preset $run.platform.peakTflops -}}
+  {{- $unknown := or (eq $run.engine "custom") (dig "model" "unsized" false $run) -}}
+  {{- $seconds := ternary 60 5 $unknown -}}
+  {{- if and $run.preset $run.platform.peakTflops (not $unknown) -}}
     {{- /* 6 FLOPs per active parameter and token, at a share of the BF16 peak that is below every published run's. */ -}}
     {{- $flops := mulf 6 $run.model.activeParams $run.globalBatchSize $run.sequenceLength -}}
     {{- $rate := mulf $run.gpus $run.platform.peakTflops.bf16 1e12 (empty $run.model.experts | ternary 0.4 0.1) -}}

@@ -1,0 +1,142 @@
+"""Packing conversations into sequences, in the Parquet form that Megatron-Bridge trains from."""
+
+import bisect
+import contextlib
+import functools
+import hashlib
+import itertools
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import numpy
+import pyarrow
+import pyarrow.parquet
+
+from pilothouse_pod.engines.record import engine_of
+from pilothouse_pod.engines.stage_commands import padding
+from pilothouse_pod.formats.prepared import PACKING, Tally, packs_file
+from pilothouse_pod.inputs import records
+from pilothouse_pod.inputs.conversations import conversation_of
+from pilothouse_pod.inputs.files import Piece
+from pilothouse_pod.trainers.data.job import Job
+from pilothouse_pod.trainers.data.masks import Example, Marked, Masker
+
+SPLITS = ("training", "validation")
+_WINDOW_TOKENS = 2**22  # examples are packed with others from a stretch of this size
+_BATCH = 256
+_ROWS_PER_GROUP = 8  # the trainer reads a whole group for each row
+_NUMBERS = pyarrow.list_(pyarrow.int32())
+_SCHEMA = pyarrow.schema({"input_ids": _NUMBERS, "loss_mask": pyarrow.list_(pyarrow.bool_()), "seq_start_id": _NUMBERS})
+
+
+def pack(job: Job, tokenizer: Any) -> list[Tally]:
+    run, tallies = job.run, [Tally(name=split) for split in SPLITS]
+    order, below = Random(run.seed or 0), None
+    limits = {"max_samples_per_bin": 1, "dataset_max_seqlen": 0, "min_packed_seqlen": run.sequence_length}
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def writer(split: str) -> Any:
+            path = stack.enter_context(job.writing(Path(packs_file("", split)).name))
+            return stack.enter_context(pyarrow.parquet.ParquetWriter(path, _SCHEMA))
+
+        for window in _windows(_examples(job, tokenizer, tallies[0])):
+            below = _threshold([draw for draw, _ in window], run.data.held_out) if below is None else below
+            for tally, held_out in zip(tallies, (False, True), strict=True):
+                examples = [example for draw, example in window if (draw < below) == held_out]
+                order.shuffle(examples)
+                packs = fill(examples, run.sequence_length)
+                order.shuffle(packs)
+                _count(tally, limits, packs)
+                if packs:
+                    table = pyarrow.Table.from_pylist([_row(each) for each in packs], _SCHEMA)
+                    writer(tally.name).write_table(table, _ROWS_PER_GROUP)
+    job.write(PACKING, json.dumps([limits]).encode())
+    return tallies
+
+
+def fill(examples: Sequence[Example], length: int) -> list[list[Example]]:
+    """Longest first, each into the fullest pack with room. An example's last token is only a label, and takes none."""
+    packs: list[list[Example]] = []
+    rooms: list[tuple[int, int]] = []
+    for example in sorted(examples, key=lambda each: -len(each.tokens)):
+        size = len(example.tokens) - 1
+        if (best := bisect.bisect_left(rooms, (size, 0))) == len(rooms):
+            rooms.append((length, len(packs)))
+            packs.append([])
+        room, index = rooms.pop(best)
+        packs[index].append(example)
+        bisect.insort(rooms, (room - size, index))
+    return packs
+
+
+def convert_for_trainer(job: Job) -> None:
+    for split in SPLITS if engine_of(job.run).packs_in_numpy else ():
+        source, target = (packs_file(str(job.folder), split, numpy=each) for each in (False, True))
+        if os.path.exists(source) and not os.path.exists(target):
+            with job.writing(Path(target).name) as path, path.open("wb") as file:
+                numpy.save(file, pyarrow.parquet.read_table(source).to_pylist())
+
+
+def _examples(job: Job, tokenizer: Any, tally: Tally) -> Iterator[tuple[float, Example]]:
+    """Each with a draw from 0 to 1 that its text decides, so that its copies are held out or trained on together."""
+    masker, length, multiple = Masker(tokenizer), job.run.sequence_length, padding(job.run)
+
+    def mark(record: Any) -> Marked:
+        return masker.mark(conversation_of(record))
+
+    for file in dict.fromkeys(file for source in job.sources for file in source.files):
+        found = records.read(piece := Piece(file, 0, file.size), mark, functools.partial(job.bad, tally))
+        while batch := list(itertools.islice(found, _BATCH)):
+            for (number, _), (tokens, scored) in zip(batch, masker.encode([each for _, each in batch]), strict=True):
+                kept = scored[: length + 1]
+                if not any(kept[1:]):
+                    why = f"no answer in the first {length} tokens" if any(scored[1:]) else "no answer"
+                    tally.lose(f"left out for having {why}", records.where(piece, number))
+                    continue
+                if any(scored[length + 1 :]):
+                    tally.lose(f"cut to {length} tokens", records.where(piece, number))
+                end = len(kept) - kept[::-1].index(True)  # what follows the last answer teaches nothing
+                more = -(end - 1) % multiple
+                draw = int.from_bytes(hashlib.sha256(str(tokens).encode()).digest()[:6], "big") / 2**48
+                yield draw, Example(tokens[:end] + [tokenizer.eos_token_id] * more, kept[:end] + [False] * more)
+
+
+def _windows(examples: Iterator[tuple[float, Example]]) -> Iterator[list[tuple[float, Example]]]:
+    window, size = [], 0
+    for drawn in examples:
+        window.append(drawn)
+        if (size := size + len(drawn[1].tokens)) > _WINDOW_TOKENS:
+            yield window
+            window, size = [], 0
+    yield window
+
+
+def _threshold(draws: list[float], share: float) -> float:
+    """From the first window, so that a small file gives that very share, and at least one example."""
+    distinct = sorted(set(draws))
+    return distinct[max(1, round(share * len(distinct)))] if share and len(distinct) > 2 else 0
+
+
+def _row(examples: list[Example]) -> dict[str, Any]:
+    return {
+        "input_ids": [token for example in examples for token in example.tokens],
+        "loss_mask": [each for example in examples for each in (*example.scored[1:], False)],  # by the next token
+        "seq_start_id": [0, *itertools.accumulate(len(example.tokens) for example in examples[:-1])],
+    }
+
+
+def _count(tally: Tally, limits: dict[str, int], packs: list[list[Example]]) -> None:
+    for examples in packs:
+        sizes = [len(example.tokens) - 1 for example in examples]
+        tally.packs += 1
+        tally.records += len(examples)
+        tally.tokens += sum(sizes)
+        tally.answer_tokens += sum(sum(example.scored[1:]) for example in examples)
+        limits["max_samples_per_bin"] = max(limits["max_samples_per_bin"], len(sizes))
+        limits["dataset_max_seqlen"] = max(limits["dataset_max_seqlen"], *sizes)
+        limits["min_packed_seqlen"] = min(limits["min_packed_seqlen"], sum(sizes))

@@ -1,0 +1,102 @@
+"""The program of the data stage. Each file is written whole, so a restart or a second run takes up where it finds them."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from pilothouse_pod.engines.stage_commands import data_folder, tokenizer
+from pilothouse_pod.formats import jsonform, prepared
+from pilothouse_pod.formats.exit_codes import refuse
+from pilothouse_pod.formats.prepared import Prepared
+from pilothouse_pod.formats.run import Run, read_run
+from pilothouse_pod.formats.stage_lines import say, say_made, say_skipped
+from pilothouse_pod.formats.wording import counted
+from pilothouse_pod.inputs.files import DataError, digest, find_sources, folder_digest
+from pilothouse_pod.trainers.data import chat, raw
+from pilothouse_pod.trainers.data.job import BAD, Job
+
+
+def load_tokenizer(run: Run) -> Any:
+    os.environ["TOKENIZERS_PARALLELISM"] = "true"
+    from transformers import AutoTokenizer
+
+    name, vocab = tokenizer(run), run.model.vocab if run.model else 0
+    way_out = "set training.data.tokenizer to the model's own, or training.trustRemoteCode if it has code"
+    try:
+        loaded: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=run.trust_remote_code)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DataError(f"{name} holds no tokenizer ({' '.join(str(error).split()):.200}); {way_out}") from None
+    # Given a folder with a config and nothing else, transformers makes up a tokenizer of a few special tokens.
+    if not loaded.is_fast or loaded.eos_token_id is None or len(loaded) <= len(loaded.all_special_ids):
+        raise DataError(f"{name} needs a tokenizer.json and an end-of-text token; {way_out}")
+    if vocab and len(loaded) > vocab:
+        raise DataError(f"{name} has {len(loaded):,} tokens, and the model only {vocab:,}; use its own tokenizer")
+    return loaded
+
+
+def prepare(run: Run, jobset_uid: str, index: int = 0, pods: int = 1) -> Prepared | None:
+    """None on every pod but the first, which alone sees it to the end."""
+    spec = Path(data_folder(run))
+    if done := prepared.named_in(prepared.pin_file(spec, jobset_uid)):
+        say_skipped("data", done.folder)
+        return None if index else done
+    sources = find_sources(run.data.own, (run.finetune.folder, run.artifacts.folder))
+    files = [file for source in sources for file in source.files]
+    weights = tuple(source.weight for source in sources if source.weight)
+    folder = spec / digest(files, folder_digest(tokenizer(run)), pods)
+    job = Job(run=run, folder=folder, sources=sources, index=index, pods=pods)
+    if others := [path for source in sources for path in source.passed_over]:
+        say(f"passing over {counted(len(others), 'file')} of other kinds: {', '.join(others[:5])}")
+    if done := prepared.read(folder):
+        say_skipped("data", folder)
+    else:
+        say(f"stage data writes {folder}, from {counted(len(files), 'file')}")
+        folder.mkdir(parents=True, exist_ok=True)
+        parts = (raw.tokenise if run.data.raw else chat.pack)(job, load_tokenizer(run))
+        if index:
+            return None
+        done = Prepared(folder=str(folder), sources=tuple(s.name for s in sources), weights=weights, parts=tuple(parts))
+        _check(run, done)
+        job.write(prepared.RECORD, jsonform.dump(done))
+        say("stage data is complete")
+    if index:
+        return None
+    if run.data.chat:
+        chat.convert_for_trainer(job)
+    for pointer in (prepared.pin_file(spec, jobset_uid), spec / prepared.NEWEST):
+        job.write(f"../{pointer.name}", folder.name.encode())
+    return done
+
+
+def _check(run: Run, done: Prepared) -> None:
+    notes = [note for part in done.parts for note in part.notes]
+    if (bad := sum(part.lost.get(BAD, 0) for part in done.parts)) > run.data.max_bad_records:
+        raise DataError(f"{bad:,} records are bad, as {notes[0]}; mend them, or raise training.data.maxBadRecords")
+    if run.data.chat and not done.packs("training"):
+        why = f" ({notes[0]})" if notes else ""
+        raise DataError(f"no example is left to train on{why}; check training.data.chat and training.sequenceLength")
+    for n, name in enumerate(done.sources if run.data.raw else ()):
+        if done.tokens_of(n) <= run.sequence_length:
+            tokens = counted(done.tokens_of(n), "token")
+            raise DataError(f"{name} has {tokens}, too few for a sequence of {run.sequence_length}; give it more text")
+
+
+def main() -> int:
+    env = os.environ
+    run = read_run(env["PILOTHOUSE_RUN_FILE"])
+    try:
+        done = prepare(run, env["JOB_UUID"], int(env["JOB_COMPLETION_INDEX"]), int(env["NNODES"]))
+    except DataError as error:
+        return refuse(str(error))
+    if done:
+        for note in [note for part in done.parts for note in part.notes][: prepared.MAX_NOTES]:
+            say(note)
+        for line in done.describe(run.steps * run.global_batch_size, run.sequence_length):
+            say_made(line)
+        Path(env["PILOTHOUSE_OUTPUT_DIR"], prepared.RECORD).write_bytes(jsonform.dump(done))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

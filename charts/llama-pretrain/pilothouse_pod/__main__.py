@@ -31,12 +31,8 @@ def main(role: str = "", *overrides: str) -> int:
         from pilothouse_pod.node.export import run_export
         from pilothouse_pod.node.stages import run_stage
 
-        name = pod.stage.name
-        return (
-            run_export(pod.run, overrides, pod.site())
-            if name == "export"
-            else run_stage(pod.run, name, overrides, pod.site())
-        )
+        name, site = pod.stage.name, pod.site()
+        return run_export(pod.run, overrides, site) if name == "export" else run_stage(pod.run, name, overrides, site)
     if pod.stage.waits:
         from pilothouse_pod.node.export import wait_for_training
 

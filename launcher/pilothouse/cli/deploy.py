@@ -10,6 +10,7 @@ import typer
 from pilothouse.cli.doctor import print_findings
 from pilothouse.cli.options import AsJson, Context, DryRun, Kubeconfig, takes_recipe
 from pilothouse.cli.output import print_json, print_notices, say
+from pilothouse.clients.kube import Cluster
 from pilothouse.clients.request import Request, Target
 from pilothouse.operate import deploy as deployment
 from pilothouse_pod.formats.run import Run
@@ -21,6 +22,10 @@ def deploy(
     wait: Annotated[bool, typer.Option("--wait", help="Follow the run to its end, and exit with its result.")] = False,
     skip_checks: Annotated[bool, typer.Option("--skip-checks", help="Do not run the doctor's checks.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Install even if the plan says it does not fit.")] = False,
+    prepare: Annotated[
+        bool,
+        typer.Option("--prepare", help="Run the import and data stages to their end, and only then queue the run."),
+    ] = False,
     dry_run: DryRun = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -31,6 +36,7 @@ def deploy(
     --dry-run plans and prints the JobSet, and needs no cluster; `pilothouse doctor` is the dry run against one.
     """
     if dry_run:
+        request = request.with_set("training.finetune.prepared=true") if prepare else request
         rendered, warnings = deployment.check_plan(request, force)
         print_notices((*rendered.run.notices, *warnings))
         if as_json:
@@ -40,12 +46,19 @@ def deploy(
         say(f"Dry run: {_summary(rendered.run)}. Nothing was installed.")
         return
 
+    from pilothouse.cli.status import follow
+
+    def follow_stage(cluster: Cluster, name: str) -> bool:
+        say(f"Preparing, as {name}. If you interrupt this, it goes on, and the same command takes it up again.")
+        return follow(cluster, name)
+
     done = deployment.deploy(
         request,
         Target(kubeconfig=kubeconfig, context=context),
         checks=not skip_checks,
         force=force,
         on_findings=lambda findings: print_findings([finding for finding in findings if finding.level != "ok"]),
+        prepare_first=follow_stage if prepare else None,
     )
     run = done.rendered.run
     print_notices((*run.notices, *done.warnings))
@@ -58,8 +71,6 @@ def deploy(
     if as_json:
         print_json(_described(run) | {"installed": True})
     if wait:
-        from pilothouse.cli.status import follow
-
         with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
             succeeded = follow(done.cluster, run.name)
         raise typer.Exit(0 if succeeded else 1)

@@ -42,6 +42,7 @@ COMMANDS = {
         "report": ("report:report", "Say how fast a run went."),
         "diagnose": ("diagnose:diagnose", "Say why a run died."),
         "compare": ("compare:compare", "Put runs side by side."),
+        "export": ("export:export", "Write a checkpoint as a Hugging Face model."),
         "artifacts": ("artifacts:artifacts", "List runs under a prefix, and fetch their files."),
     },
 }

@@ -15,6 +15,7 @@ from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
 from pilothouse.values import flags
 from pilothouse.values.inputs import read_set_files, read_values_file, sets
+from pilothouse.values.models import with_model
 from pilothouse.values.recipes import DEFAULT_PLATFORM, all_recipes, is_file, request_for
 
 Command = Callable[..., None]
@@ -27,6 +28,7 @@ Namespace = Annotated[
 DryRun = Annotated[bool, typer.Option("--dry-run", "--dryrun", "-d", help="Check and print, but start nothing.")]
 
 _RECIPE_HELP = "A recipe's name or a values file. Default: the headline run."
+_MODEL_HELP = "A catalogue name, a Hugging Face name, a model's folder, or a config.json."
 _VALUES = "Values"
 
 
@@ -58,6 +60,7 @@ def _parameters(recipe_option: bool) -> list[inspect.Parameter]:
     return [
         _option("recipe", str | None, recipe),
         _option("platform", str | None, typer.Option("--platform", "--gpu", "-g", help=platform_help)),
+        _option("model", str | None, typer.Option("--model", help=_MODEL_HELP)),
         _option("name", str | None, typer.Option("--name", help="The release's name. Default: the recipe's.")),
         inspect.Parameter("namespace", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Namespace),
         repeated("files", "--values", "-f", metavar="FILE"),
@@ -83,7 +86,20 @@ def takes_recipe(*, as_option: bool = False, prefer: str = DEFAULT_PLATFORM) -> 
         def wrapper(**given: Any) -> None:
             taken = {parameter.name: given.pop(parameter.name) for parameter in shared}
             extra = {"recipe": taken["recipe"]} if "recipe" in own else {}
-            command(request=_request(taken, prefer), **extra, **given)
+            request = _request(taken, prefer)
+            try:
+                command(request=request, **extra, **given)
+            except InputError as error:  # every command renders before it does anything else
+                from pilothouse.cli.output import print_notices
+                from pilothouse.local.runner import local_request
+                from pilothouse.planning.choosing import asks_for_layout, layout_for
+
+                if not asks_for_layout(error):
+                    raise
+                out = (given.get("out") or Path("runs")) if prefer == "local" else None
+                sets, notice = layout_for(local_request(request, out.expanduser().resolve()) if out else request)
+                print_notices([notice])
+                command(request=request.with_set(sets), **extra, **given)
 
         kept = [p.replace(kind=p.KEYWORD_ONLY) for p in own.values() if p.name not in ("request", "recipe")]
         wrapper.__signature__ = inspect.Signature([*kept, *shared])  # type: ignore[attr-defined]
@@ -127,4 +143,5 @@ def _request(given: dict[str, Any], prefer: str) -> Request:
             raise InputError(f"{flag.names.split()[0]} and --set {flag.key} give different values; keep one")
     if given["platform"]:
         values["platform"] = given["platform"]
-    return request.with_values(values) if values else request
+    request = request.with_values(values) if values else request
+    return request if given["model"] is None else with_model(request, given["model"])

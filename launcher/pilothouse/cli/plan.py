@@ -8,10 +8,11 @@ from pilothouse.cli import output
 from pilothouse.cli.options import AsJson, takes_recipe
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
+from pilothouse.files.text import printable
 from pilothouse.planning import wording
 from pilothouse.planning.cost.throughput import parse_tokens
 from pilothouse.planning.forecast import Outlook, outlook_for, to_json
-from pilothouse.planning.plan import plan_for
+from pilothouse.planning.plan import plan_for, with_data
 
 _DEFAULT_TOP = 5
 
@@ -35,7 +36,9 @@ def plan(
     if top and not suggest:
         raise InputError(f"--top {top} counts suggestions; add --suggest")
     count = None if tokens is None else parse_tokens(tokens)
-    outlook = outlook_for(plan_for(request), tokens=count, suggestions=(top or _DEFAULT_TOP) if suggest else 0)
+    planned = with_data(plan_for(request))
+    count = count or planned.run.tokens or None
+    outlook = outlook_for(planned, tokens=count, suggestions=(top or _DEFAULT_TOP) if suggest else 0)
     output.print_notices(outlook.plan.run.notices)
     if as_json:
         output.print_json(to_json(outlook))
@@ -48,12 +51,12 @@ def plan(
 
 def _print_plan(outlook: Outlook) -> None:
     for title, line in wording.summary_rows(outlook):
-        print(f"{title:<11}{line}")
+        print(printable(f"{title:<11}{line}"))
     print()
     for warning in outlook.plan.warnings:
-        print(f"warning: {warning}")
+        print(printable(f"warning: {warning}"))
     for problem in outlook.plan.problems:
-        print(f"problem: {problem}")
+        print(printable(f"problem: {problem}"))
     print("The plan is valid." if outlook.plan.valid else "The plan is not valid.")
 
 

@@ -20,6 +20,8 @@ from pilothouse.values.rendering import Rendered, render
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.logs.steps import Step, read_events
 
+_WORTH_SHOWING = ("[pilothouse] warning", "[pilothouse] resuming", "pilothouse: warning", "pilothouse: result")
+
 
 class _Progress(Watcher):
     """A bar on a terminal, and a line per step elsewhere."""
@@ -49,7 +51,7 @@ class _Progress(Watcher):
         shown = (lines if self.verbose else lines[-4096:]).decode(errors="replace").splitlines()
         self.tails.setdefault(pod.name, deque(maxlen=15)).extend(line for line in shown if "[pilothouse]" not in line)
         for line in shown:
-            if self.verbose or line.startswith(("[pilothouse] warning", "[pilothouse] resuming")):
+            if self.verbose or line.startswith(_WORTH_SHOWING):
                 say(f"pod {pod.index}| {line}")
         for step in read_events(lines):
             if isinstance(step, Step) and step.number is not None:

@@ -148,7 +148,7 @@ def _loss(loss: float | str) -> str:
 def _no_step(state: State, progress: Progress) -> str:
     if progress.log_problem:
         return f"unknown, as the log cannot be read: {progress.log_problem}"
-    trains = state.stage not in ("import", "data")
+    trains = state.stage not in BESIDE_TRAINING
     return "no step in the recent log" if state.phase == "running" and trains else ""
 
 

@@ -103,8 +103,7 @@ def _run(target: Target, *arguments: str) -> str:
 
 def install(request: Request, target: Target) -> None:
     """Install a new release. Raises NameInUse for a name that is taken; after any other failure nothing is left."""
-    if exists(request.name, target):
-        raise _name_in_use(request.name)
+    refuse_if_taken(request.name, target)
     try:
         with _values_arguments(request) as values:
             _run(target, "install", request.name, str(CHART), *values)
@@ -114,6 +113,11 @@ def install(request: Request, target: Target) -> None:
         with contextlib.suppress(HelmError):
             uninstall(request.name, target)
         raise
+
+
+def refuse_if_taken(name: str, target: Target) -> None:
+    if exists(name, target):
+        raise _name_in_use(name)
 
 
 def _name_in_use(name: str) -> NameInUse:

@@ -121,7 +121,9 @@ def explain_waiting(snapshot: Snapshot) -> Headline:
         sentence = f"Evicted because its pods were not all ready in time; Kueue queues it again at {again}."
         advice = "waiting helps only if the delay was passing; watch the next start"
         if len(snapshot.jobset["spec"]["replicatedJobs"]) > 1:
-            advice = "that timeout also covers the stages before training; run a long import alone (docs/finetune.md)"
+            advice = (
+                "that timeout also covers the stages before training; `pilothouse deploy --prepare` runs them first"
+            )
         return Headline("queued", sentence, advice, None)
     opening = _eviction(workload)
     lost_node = dig(condition(workload, "Evicted"), "reason") == "NodeFailures"

@@ -5,14 +5,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pilothouse.clients import helm, kube
-from pilothouse.clients.kube_kinds import POD, dig
+from pilothouse.clients.kube_kinds import JOBSET, POD, dig
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.operate.doctor.examination import examine
 from pilothouse.operate.findings import Finding
-from pilothouse.operate.snapshot import JOBSET_NAME
+from pilothouse.operate.snapshot import JOBSET_NAME, is_finished, read_run
 from pilothouse.planning.plan import make_plan, user_env
+from pilothouse.values.alone import preparation_request
 from pilothouse.values.rendering import Rendered, render
+from pilothouse_pod.formats.run import BEFORE_TRAINING
+
+Follow = Callable[[kube.Cluster, str], bool]  # waits for a release's end, and says whether it succeeded
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,8 +54,13 @@ def deploy(
     checks: bool = True,
     force: bool = False,
     on_findings: Callable[[list[Finding]], None] = lambda findings: None,
+    prepare_first: Follow | None = None,
 ) -> Deployment:
-    """Install a new release. `checks` are the doctor's, and `force` overrides the plan's memory verdict."""
+    """Install a new release. `checks` are the doctor's, and `force` overrides the plan's memory verdict.
+
+    With `prepare_first`, each stage before training runs as a release of its own, which that function follows.
+    """
+    whole, request = request, request.with_set("training.finetune.prepared=true") if prepare_first else request
     rendered, warnings = check_plan(request, force)
     cluster = kube.connect(dataclasses.replace(target, namespace=request.namespace or target.namespace))
     target = dataclasses.replace(target, namespace=cluster.namespace)
@@ -71,8 +80,37 @@ def deploy(
             f"{stopping} pods of an earlier {request.name} are still stopping, and may be saving to the checkpoint "
             "folder that this run would resume from; try again when they are gone"
         )
+    if prepare_first:
+        helm.refuse_if_taken(request.name, target)
+        run = render(whole := dataclasses.replace(whole, namespace=cluster.namespace)).run
+        # One at a time, since Kueue takes a JobSet for ready only in its last stage.
+        for stage in (stage.name for stage in run.stages if stage.name in BEFORE_TRAINING):
+            alone = preparation_request(whole, run, stage)
+            finish_stage(install_stage(alone, target), alone.name, target, prepare_first)
     helm.install(request, target)
     return Deployment(rendered=rendered, cluster=cluster, warnings=warnings)
+
+
+def install_stage(request: Request, target: Target) -> kube.Cluster:
+    """A release of one stage. It replaces an earlier one that has ended, and one that is doing the same work stays."""
+    cluster = kube.connect(target)
+    request = dataclasses.replace(request, namespace=cluster.namespace)
+    target = dataclasses.replace(target, namespace=cluster.namespace)
+    earlier, jobset = read_run(cluster, request.name), cluster.get(JOBSET, request.name)
+    if earlier and jobset and not earlier.training_stage.trains:
+        if is_finished(jobset):
+            helm.uninstall(request.name, target)
+        elif earlier == render(request).run:
+            return cluster
+    helm.install(request, target)
+    return cluster
+
+
+def finish_stage(cluster: kube.Cluster, name: str, target: Target, follow: Follow) -> None:
+    """Removes the release once it has succeeded."""
+    if not follow(cluster, name):
+        raise PilothouseError(f"{name} did not succeed; `pilothouse diagnose {name}` says why. Then run this again")
+    helm.uninstall(name, dataclasses.replace(target, namespace=cluster.namespace))
 
 
 def _live_pods(cluster: kube.Cluster, name: str) -> int:

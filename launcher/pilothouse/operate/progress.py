@@ -7,7 +7,7 @@ from pilothouse.clients.kube import ApiError, Cluster, Unreachable
 from pilothouse.clients.kube_kinds import dig, name_of
 from pilothouse.operate.pods import main_container
 from pilothouse.operate.snapshot import Snapshot
-from pilothouse_pod.formats.run import Run
+from pilothouse_pod.formats.run import BESIDE_TRAINING, Run
 from pilothouse_pod.logs.steps import Step, ValidationLoss, read_events
 from pilothouse_pod.speed import figures
 
@@ -65,8 +65,8 @@ def _for_json(loss: float | None) -> float | str | None:
 
 def read_progress(cluster: Cluster, snapshot: Snapshot, running: bool) -> Progress:
     """One request at most. A log that cannot be read is no error, as the state is still worth showing."""
-    pod, last_stage = snapshot.printer, snapshot.jobset["spec"]["replicatedJobs"][-1]["name"]
-    if not pod or snapshot.stage.name != last_stage or dig(pod, "status", "phase") == "Pending":
+    pod = snapshot.printer
+    if not pod or snapshot.stage.name in BESIDE_TRAINING or dig(pod, "status", "phase") == "Pending":
         return progress_in(b"", snapshot.run)
     try:
         lines = list(cluster.log(name_of(pod), main_container(pod), tail=TAIL_LINES))

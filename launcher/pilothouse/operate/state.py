@@ -22,6 +22,7 @@ from pilothouse.operate.snapshot import (
     read_snapshot,
     stage_status,
 )
+from pilothouse_pod.formats.run import BESIDE_TRAINING
 from pilothouse_pod.formats.wording import counted
 
 __all__ = ["NoSuchRun", "State", "explain", "state_of"]
@@ -67,6 +68,7 @@ def state_of(cluster: Cluster, name: str) -> State:
 def explain(snapshot: Snapshot) -> State:
     jobset, verdict = snapshot.jobset, _verdict(snapshot)
     stages = pod_sets(jobset)
+    largest = next((stage for stage in stages if stage.name not in BESIDE_TRAINING), stages[-1])
     evictions = dig(snapshot.workload, "status", "schedulingStats", "evictions", default=[])
     return State(
         name=snapshot.name,
@@ -82,8 +84,8 @@ def explain(snapshot: Snapshot) -> State:
         max_restarts=dig(jobset, "spec", "failurePolicy", "maxRestarts", default=0),
         preemptions=sum(entry["count"] for entry in evictions if entry["reason"] == "Preempted"),
         queue=label(jobset, QUEUE),
-        gpus=int(stages[-1].requests().get(GPU, 0)) * stages[-1].count,
-        nodes=stages[-1].count,
+        gpus=int(largest.requests().get(GPU, 0)) * largest.count,
+        nodes=largest.count,
         created_at=jobset["metadata"]["creationTimestamp"],
         artifacts=artifacts_of(jobset),
         hidden=snapshot.hidden,

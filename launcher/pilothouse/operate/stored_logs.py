@@ -97,7 +97,7 @@ def _has_ended(folder: RunFolder, shown: StartId | None = None) -> bool:
     end, record = folder.exit(witness), folder.start(witness)
     if end is None or folder.will_restart(witness):
         return False
-    return end.outcome != "succeeded" or not record or witness.stage == record.run.training_stage.name
+    return end.outcome != "succeeded" or not record or witness.stage == record.run.stages[-1].name
 
 
 def _choose(folder: RunFolder, wanted: Wanted, note: Note) -> StartId:

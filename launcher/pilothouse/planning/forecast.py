@@ -50,6 +50,8 @@ def _why_none(plan: Plan) -> str:
     run = plan.run
     if not engine_of(run).built_in:
         return "the custom engine's model and layout are unknown, so there is nothing to suggest"
+    if run.model and run.model.unsized:
+        return f"we cannot size a model of type {run.model.family}"
     counts = nearby_gpu_counts(run, plan.env)
     ways = [f"try --gpus {either(counts)}"] if counts else []
     if "globalBatchSize" in run.asked:
@@ -67,6 +69,10 @@ def to_json(outlook: Outlook) -> dict[str, Any]:
         "notices": list(run.notices),
         "engine": run.engine,
         "model": run.model.name if run.model else None,
+        "parameters": (run.model and run.model.total_params) or None,
+        "active_parameters": (run.model and run.model.active_params) or None,
+        "steps": run.steps or None,
+        "data": list(plan.data),
         "task": run.task,
         "precision": run.precision or None,
         "platform": run.platform.name,

@@ -1,11 +1,12 @@
 """The plan of a run: every rule that it breaks, its memory and its placement."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from pilothouse.clients.request import Request
 from pilothouse.planning.cost.memory import DOES_NOT_FIT, GIB, TIGHT, Memory, peak_memory
+from pilothouse.planning.data_sample import sample_of
 from pilothouse.planning.options import overrides_of
 from pilothouse.planning.placement import Placement, place, placement_warnings
 from pilothouse.planning.rules.feature_rules import feature_problems
@@ -17,7 +18,7 @@ from pilothouse_pod.formats.run import Run
 
 # Rules of the chart's that are checked here too, with better ways out.
 _CHECKED_HERE = {"nodes", "replica", "batch", "dense", "expert group", "experts", "heads", "groups", "context"}
-_CHECKED_HERE |= {"interleaving", "layers", "packed"}
+_CHECKED_HERE |= {"interleaving", "layers", "packed", "vocabulary"}
 # Memory can still be worked out when only these are broken.
 _BESIDE_MEMORY = {"nodes", "batch", "nvlink", "context", "sequence"}
 
@@ -31,6 +32,7 @@ class Plan:
     placement: Placement
     memory: Memory | None
     memory_note: str  # why there is no estimate, or no verdict
+    data: tuple[str, ...] = ()  # what a sample of the user's files showed
 
     @property
     def problems(self) -> tuple[str, ...]:
@@ -51,6 +53,13 @@ def plan_for(request: Request) -> Plan:
     """Raises InputError if the chart refuses the values for a reason other than their layout."""
     rendered = render(request.with_set("checks.layout=false"))
     return make_plan(rendered.run, user_env(rendered))
+
+
+def with_data(plan: Plan) -> Plan:
+    """After a look at the user's files."""
+    sample = sample_of(plan.run)
+    problems, warnings = (*plan.layout_problems, *sample.problems), (*plan.warnings, *sample.warnings)
+    return replace(plan, layout_problems=problems, warnings=warnings, data=tuple(sample.lines))
 
 
 def user_env(rendered: Rendered) -> dict[str, str]:
@@ -82,7 +91,7 @@ def make_plan(run: Run, env: Mapping[str, str] | None = None) -> Plan:
         note = f"platform {run.platform.name} has no GPU whose memory is known"
     elif memory and memory.verdict == TIGHT and not _is_nvidias_own(run):
         warnings.append(f"memory is tight: {_need(run, memory)}; try a few steps before a long run")
-    elif run.model and run.model.linear_attention and engine_of(run).built_in:
+    elif run.model and not run.model.modelled and engine_of(run).built_in:
         warnings.append(f"memory is not checked: {note}")
     return Plan(
         run=run,
@@ -106,6 +115,8 @@ def _is_nvidias_own(run: Run) -> bool:
 def why_no_memory(run: Run) -> str:
     if not engine_of(run).built_in or not run.model:
         return "the custom engine's model and layout are unknown"
+    if run.model.unsized:
+        return f"we cannot size a model of type {run.model.family}"
     return f"the linear attention of {run.model.name} is not modelled" if run.model.linear_attention else ""
 
 

@@ -31,7 +31,7 @@ def resized(run: Run, **sizes: int) -> Run:
     if "globalBatchSize" not in run.asked and run.preset and gpus != run.gpus:
         gbs = max(1, run.preset.gbs * gpus // run.preset.gpus)
     elif "globalBatchSize" not in run.asked and engine_of(run).synthetic:
-        gbs = -(-16 // (mbs * gpus)) * mbs * gpus
+        gbs = -(-(2 if run.model and run.model.config else 16) // (mbs * gpus)) * mbs * gpus
     per_node = node_size(run)
     new = dataclasses.replace(
         run,

@@ -21,6 +21,8 @@ def summary_rows(outlook: Outlook) -> list[tuple[str, str]]:
     plan, run = outlook.plan, outlook.plan.run
     sections = {
         "Run": [_run(run)],
+        "Model": list(_model(run)),
+        "Data": [*plan.data, *[f"{run.tokens:,} tokens take {_count(run.steps, 'step')}"] * bool(run.tokens)],
         "Layout": [_layout(run)] if engine_of(run).built_in else [],
         "Memory": list(_memory(run, plan.memory, plan.memory_note)),
         "Placement": list(_placement(run, plan.placement)),
@@ -35,6 +37,13 @@ def _run(run: Run) -> str:
     what += f" in {run.precision}" if run.precision else ""
     unit = "rank" if run.platform.name == "local" else f"{run.platform.gpu_name} GPU"
     return f"{what} on {_count(run.gpus, unit)} ({run.platform.name}), {run.engine} engine"
+
+
+def _model(run: Run) -> Iterator[str]:
+    if (model := run.model) and model.total_params:
+        active = f", {model.active_params:,} active for each token" * (model.active_params < model.total_params)
+        changed = any(setting.startswith("model.") for setting in run.overridden.values())
+        yield f"{model.total_params:,} parameters{active}{', before the overrides of its shape' * changed}"
 
 
 def _layout(run: Run) -> str:

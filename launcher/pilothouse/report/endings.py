@@ -48,7 +48,7 @@ def judge(exits: Sequence[Exit], expected: int, *, newest: bool) -> Ending:
 
 
 def status_of(ending: Ending, *, trains: bool, now: float) -> str:
-    """The run's status, from its newest attempt of any stage."""
+    """The run's status, from its newest attempt of any stage. `trains` is whether no other stage follows that."""
     if ending.outcome == SUCCEEDED and not trains:
         return RUNNING
     return RUNNING if ending.will_restart and now - ending.at < SILENT_S else ending.outcome

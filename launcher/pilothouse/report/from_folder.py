@@ -11,10 +11,11 @@ from pilothouse.report.trace import Steps, Trace
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.artifact_format import Start, StartId
 from pilothouse_pod.formats.incidents import incidents_in
-from pilothouse_pod.formats.run import Run
+from pilothouse_pod.formats.run import BEFORE_TRAINING as BEFORE_TRAINING
+from pilothouse_pod.formats.run import BESIDE_TRAINING, Run
+from pilothouse_pod.formats.stage_lines import MADE
 from pilothouse_pod.logs.steps import locate_events
 
-BEFORE_TRAINING = ("import", "data")
 _Pods = list[StartId]
 
 
@@ -31,7 +32,7 @@ def read_folder(folder: RunFolder, now: float, *, with_pods: bool = False) -> Hi
     releases = _releases(groups, starts)
 
     def read(release: list[_Pods]) -> list[_Read]:
-        training = [pods for pods in release if pods[0].stage not in BEFORE_TRAINING]
+        training = [pods for pods in release if pods[0].stage not in BESIDE_TRAINING]
         return folder.map(lambda pods: _read_attempt(folder, pods, pods is groups[-1], with_pods), training)
 
     newest = releases.pop()
@@ -49,9 +50,10 @@ def read_folder(folder: RunFolder, now: float, *, with_pods: bool = False) -> Hi
         later = earlier if any(each.attempt.steps for each in earlier) else earlier + later
         later_run = next((each.attempt.run for each in later if each.attempt.run), later_run)
 
-    trains = groups[-1][0].stage not in BEFORE_TRAINING
+    trains = groups[-1][0].stage not in BESIDE_TRAINING
+    last = groups[-1][0].stage == run.stages[-1].name if run and run.stages else trains
     ending = ending_of(folder, groups[-1], newest=True)
-    status = status_of(ending, trains=trains, now=now)
+    status = status_of(ending, trains=last, now=now)
     alive_at = reads[-1].attempt.ended_at if trains else max(ending.at, _last_line_at(folder, groups[-1][0]))
     traces = [trace for each in reads for trace in each.traces]
     stages = _stages(folder, newest, run)
@@ -86,10 +88,12 @@ def all_attempts(folder: RunFolder) -> list[_Pods]:
 def _releases(groups: list[_Pods], starts: list[Start | None]) -> list[list[_Pods]]:
     """Split the attempts by release, the one that started an attempt most recently last."""
     releases: dict[str, list[_Pods]] = {}
-    uid = next((start.jobset_uid for start in starts if start), "")
+    uid, alone = next((start.jobset_uid for start in starts if start), ""), list[str]()
     for pods, start in zip(groups, starts, strict=True):
         uid = start.jobset_uid if start else uid
-        releases[uid] = [*releases.pop(uid, []), pods]
+        # A stage that ran as a release of its own belongs to the release after it.
+        releases[uid] = [*(each for other in dict.fromkeys([*alone, uid]) for each in releases.pop(other, [])), pods]
+        alone = [uid] if start and start.run.stages and not start.run.training_stage.trains else []
     return list(releases.values())
 
 
@@ -183,13 +187,13 @@ def _pod(folder: RunFolder, pod: StartId) -> Pod:
 def _stages(folder: RunFolder, release: list[_Pods], run: Run | None) -> tuple[Stage, ...]:
     planned = {stage.name for stage in run.stages} if run else set()
     stages = []
-    for name in BEFORE_TRAINING:
+    for name in BESIDE_TRAINING:
         tries = [_stage(folder, pods, pods is release[-1]) for pods in release if pods[0].stage == name]
         if tries:
             # After a restart of the whole JobSet, a stage that this run completed skips itself.
             worked = [stage for stage in tries if stage.outcome == SUCCEEDED]
             stages.append(worked[-1] if worked and tries[-1].outcome == "skipped" else tries[-1])
-        elif name in planned or (run and run.task != "pretrain" and engine_of(run).built_in):
+        elif name in planned or (name != "export" and run and run.task != "pretrain" and engine_of(run).built_in):
             stages.append(Stage(name=name, outcome="not started" if name in planned else "turned off"))
     return tuple(stages)
 
@@ -200,5 +204,7 @@ def _stage(folder: RunFolder, pods: _Pods, newest: bool) -> Stage:
     stage = Stage(name=pod.stage, outcome=ending.outcome, seconds=seconds, failure=ending.failure)
     if ending.outcome in (FAILED, RUNNING):
         return stage
-    skipped = any(f"stage {pod.stage} is skipped" in line for _, line in folder.log_lines(pod, tail_bytes=8192))
-    return dataclasses.replace(stage, outcome="skipped") if skipped else stage
+    lines = [line for _, line in folder.log_lines(pod, tail_bytes=32768)]
+    skipped = any(f"stage {pod.stage} is skipped" in line for line in lines)
+    results = tuple(found[1] for line in lines if (found := MADE.match(line)))
+    return dataclasses.replace(stage, outcome="skipped" if skipped else stage.outcome, results=results)

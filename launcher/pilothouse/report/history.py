@@ -55,12 +55,13 @@ class Attempt:
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """A stage before training."""
+    """A stage before or after training."""
 
     name: str
     outcome: str  # as an attempt's, or "skipped", "turned off" or "not started"
     seconds: float | None = None
     failure: Failure | None = None
+    results: tuple[str, ...] = ()  # what it said that it made
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -129,7 +129,8 @@ def stage_rows(report: Report) -> Rows:
         (
             stage.name,
             "" if stage.seconds is None else duration(stage.seconds),
-            stage.outcome + (f": {_cause(stage.failure)}" if stage.failure else ""),
+            stage.outcome
+            + (f": {_cause(stage.failure)}" if stage.failure else "".join(f"; {r}" for r in stage.results)),
         )
         for stage in report.history.stages
     ]

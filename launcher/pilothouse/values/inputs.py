@@ -4,7 +4,9 @@ import math
 import re
 from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
+from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
 from pilothouse.files.text import read_text
 from pilothouse.files.yaml_files import parse_yaml, plain_scalars
@@ -44,10 +46,22 @@ def read_values_file(path: str | Path) -> str:
 
 def sets(document: str, key: str) -> bool:
     """Whether a values file gives a dotted key a value."""
-    node = parse_yaml(document, "values")
-    for part in key.split("."):
-        node = node.get(part) if isinstance(node, dict) else None
-    return bool(node)
+    return bool(value_of(Request(name="", documents=(document,)), key))
+
+
+def value_of(request: Request, key: str) -> Any:
+    """What the user gave a dotted key, or None. A list from --set stays text, and a null in a file unsets it."""
+    value = None
+    for document in request.documents:
+        node = parse_yaml(document, "values") or {}
+        for part in key.split("."):
+            node = node.get(part, ...) if isinstance(node, dict) else node and ...
+        value = value if node is ... else node
+    for item in ",".join((*request.sets, *request.set_strings)).split(","):
+        name, equals, text = item.partition("=")
+        if equals and name.partition("[")[0] == key:
+            value = None if text == "null" else text
+    return value
 
 
 def read_set_files(argument: str) -> list[tuple[str, str]]:

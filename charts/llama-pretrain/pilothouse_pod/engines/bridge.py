@@ -9,7 +9,7 @@ from pilothouse_pod.engines import schedule
 from pilothouse_pod.engines.blend import Blend, blend_of
 from pilothouse_pod.engines.bridge_arguments import Arguments
 from pilothouse_pod.engines.bridge_env import domain_env, tuning_env
-from pilothouse_pod.engines.bridge_models import PINNED_REVISIONS, llama_config
+from pilothouse_pod.engines.bridge_models import PINNED_REVISIONS, llama_config, lora_targets
 from pilothouse_pod.engines.bridge_tuning import add_tuning
 from pilothouse_pod.engines.command import Command, Entry, Site
 from pilothouse_pod.engines.overrides import assignments
@@ -36,7 +36,7 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
         _choose_preset(arguments, run, model, preset, site)
     else:
         script = f"{site.runtime}/trainers/bridge/library.py"
-        _choose_defaults(arguments, run, model)
+        _choose_defaults(arguments, run, model, preset, site)
     _layout(arguments, run, preset)
     add_tuning(arguments, run, model, preset, site)
     _schedule(arguments, run)
@@ -52,19 +52,20 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
         script = bootstrap_script(run)
 
     named = run.data.tokenizer if run.task == "pretrain" else tokenizer(run)
-    repos = [named] if named and not named.startswith("/") else []
+    repos = [name for name in dict.fromkeys([named, _code(run)]) if name and not name.startswith("/")]
     # Apart from the tokenizer, a Llama recipe reads only config.json from its gated repository, which we can write.
-    known = model.family == "llama" and model.hub_repo not in repos
+    known = model.family == "llama" and model.hub_repo not in ("", *repos)
     if site.bridge_bootstraps and model.hub_repo in PINNED_REVISIONS:
         repos.append(f"{model.hub_repo}@{PINNED_REVISIONS[model.hub_repo]}")
     return Command(
         argv=(script, *arguments.words()),
         env=env,
-        hub_repos=tuple(repos if known else dict.fromkeys([model.hub_repo, *repos])),
+        hub_repos=tuple(repos if known else dict.fromkeys(filter(None, [model.hub_repo, *repos]))),
         hub_configs={model.hub_repo: llama_config(model)} if known else {},
         entry=Entry(
             settings=tuple(arguments.late.values()),
             validation_paths=blend.validation_paths,
+            packs=run.data.packs,
             expected=arguments.expectations(),
             skipped=schedule.skipped_steps(run, site),
         ),
@@ -72,16 +73,27 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
 
 
 def stage_argv(run: Run, stage: str, overrides: Sequence[str], site: Site) -> tuple[str, ...]:
-    assert run.model
+    model, source = run.model, run.finetune.source
+    assert model
     if stage == "import":
-        words = [f"--source={run.finetune.source}"]
-        if run.check_settings and run.finetune.source != run.model.hub_repo:
-            words += [f"--like={json.dumps(llama_config(run.model))}", f"--given={','.join(assignments(overrides))}"]
+        words = [f"--source={source}"]
+        if run.check_settings and source != model.hub_repo and (model.config or model.family == "llama"):
+            like = json.dumps(json.loads(model.config) if model.config else llama_config(model))
+            words += [f"--like={like}", f"--given={','.join(assignments(overrides))}"]
+    elif stage == "export":
+        words = [f"--checkpoint={site.exported}", f"--model={site.model if model.config else source or model.hub_repo}"]
+        words += [f"--base={weights_folder(run)}", f"--source={source}", *["--merge"] * run.export.merge]
     else:
         words = [f"--tokenizer={tokenizer(run)}", f"--length={run.sequence_length}", f"--padding={padding(run)}"]
         if run.config_source == "script":
             words.append(f"--scripts={posixpath.dirname(run.entrypoint or SCRIPT)}")
+    words += [f"--code={_code(run)}"] * run.trust_remote_code
     return (f"{site.runtime}/trainers/bridge/stages.py", stage, output_folder(run, stage), *words)
+
+
+def _code(run: Run) -> str:
+    """The repository whose Python the user trusts."""
+    return (run.finetune.source or tokenizer(run)) if run.trust_remote_code else ""
 
 
 def _choose_preset(arguments: Arguments, run: Run, model: Model, preset: Preset, site: Site) -> None:
@@ -97,9 +109,11 @@ def _choose_preset(arguments: Arguments, run: Run, model: Model, preset: Preset,
     arguments.flag("--gpus_per_node", run.gpus_per_node)
 
 
-def _choose_defaults(arguments: Arguments, run: Run, model: Model) -> None:
+def _choose_defaults(arguments: Arguments, run: Run, model: Model, preset: Preset, site: Site) -> None:
     """What the presets' own code sets, and `plan` therefore counts on."""
-    arguments.flag("--model", model.hub_repo)
+    arguments.flag("--model", site.model if model.config else model.hub_repo)
+    if run.trust_remote_code:
+        arguments.flag("--code", _code(run))
     arguments.flag("--task", run.task)
     arguments.flag("--compute_dtype", run.precision)
     arguments.set({"logger.log_interval": run.log_interval}, "logInterval")
@@ -108,7 +122,8 @@ def _choose_defaults(arguments: Arguments, run: Run, model: Model) -> None:
     if model.experts:
         arguments.set({"model.moe_router_force_load_balancing": True})
     if run.task == "lora":
-        arguments.set_late({"peft.target_modules": ["linear_qkv"], "peft.dim": 16})
+        targets = lora_targets(model) if preset.borrowed_from else ["linear_qkv"]
+        arguments.set_late({"peft.target_modules": targets, "peft.dim": 16})
 
 
 def _layout(arguments: Arguments, run: Run, preset: Preset) -> None:
@@ -156,6 +171,16 @@ def _schedule(arguments: Arguments, run: Run) -> None:
         arguments.set({"scheduler.lr_decay_iters": run.steps}, "steps")
         warmup = 0 if by_fraction else schedule.warmup_steps(dataclasses.replace(run, steps=length))
         arguments.set({"scheduler.lr_warmup_iters": warmup}, "warmupSteps")
+    if run.schedule:
+        style: dict[str, object] = {"scheduler.lr_decay_style": run.schedule.replace("wsd", "WSD")}
+        if run.schedule == "wsd":
+            style["scheduler.lr_wsd_decay_style"] = "linear"
+            style["scheduler.lr_wsd_decay_iters"] = schedule.final_decay_steps(run)
+        arguments.set(style, "schedule")
+    if run.seed is not None:
+        arguments.set({"rng.seed": run.seed}, "seed")
+        if run.task == "pretrain":
+            arguments.set_late({"dataset.random_seed": run.seed})
     if run.learning_rate is not None:
         arguments.set({"optimizer.lr": run.learning_rate}, "learningRate")
     if (floor := schedule.min_learning_rate(run, arguments.given.get("optimizer.lr"))) is not None:
@@ -181,7 +206,7 @@ def _checkpoints(arguments: Arguments, run: Run, site: Site) -> None:
         arguments.set({"train.exit_signal_handler": True}, "checkpoint.folder")
     if load := schedule.load_folder(run, site):
         arguments.flag_with({"checkpoint.load": load}, "--load_dir", load, by="checkpoint.loadFrom")
-    if pretrained := checkpoint.pretrained if run.task == "pretrain" else weights_folder(run):
+    if pretrained := weights_folder(run):
         effect = {"checkpoint.pretrained_checkpoint": pretrained}
         arguments.flag_with(effect, "--pretrained_checkpoint", pretrained, by="checkpoint.pretrained")
     if run.tuning.fsdp and (folder or load or pretrained):
@@ -195,10 +220,10 @@ def _data(arguments: Arguments, run: Run, preset: Preset, blend: Blend, site: Si
     data = run.data
     if run.task != "pretrain":
         arguments.flag("--data", "squad_packed")
-        arguments.flag("--dataset_root", data_folder(run))
+        arguments.flag("--dataset_root", data.packs or data_folder(run))
         # NVIDIA's loader passes over the examples once, which is enough for its benchmark and no more.
         longer = run.steps * run.global_batch_size > PRESET_STEPS * preset.gbs or run.sequence_length != preset.seq
-        if run.mode == "train" or longer or not arguments.scripted:
+        if run.mode == "train" or longer or data.packs or not arguments.scripted:
             arguments.set_late({"dataset.dataloader_type": "cyclic"})
     elif data.paths:
         arguments.flag("--data", "rp2")
@@ -209,6 +234,8 @@ def _data(arguments: Arguments, run: Run, preset: Preset, blend: Blend, site: Si
         kind = "SentencePieceTokenizer" if data.tokenizer.endswith(".model") else "HuggingFaceTokenizer"
         for name, value in (("tokenizer_type", kind), ("tokenizer_model", data.tokenizer)):
             arguments.flag_with({f"tokenizer.{name}": value}, f"--{name}", value, by="data.tokenizer")
+    if run.trust_remote_code:
+        arguments.set_late({"tokenizer.trust_remote_code": True})
     if "sequenceLength" in run.asked or data.paths or not arguments.scripted:
         # --seq_length would change the data and not the model. The other datasets follow the model's length.
         arguments.set({"model.seq_length": run.sequence_length}, "sequenceLength")

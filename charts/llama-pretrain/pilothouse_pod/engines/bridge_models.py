@@ -8,6 +8,13 @@ from pilothouse_pod.formats.run import Model
 PINNED_REVISIONS = {"Qwen/Qwen3-30B-A3B": "ad44e777bcd18fa416d9da3bd8f70d33ebb85d39"}
 
 
+def lora_targets(model: Model) -> list[str]:
+    """Every linear layer, except in a model with experts, where it is those of attention."""
+    queries = ["linear_q_down_proj", "linear_q_up_proj"] if model.q_lora_rank else ["linear_q_proj"]
+    inputs = [*queries, "linear_kv_down_proj", "linear_kv_up_proj"] if model.kv_lora_rank else ["linear_qkv"]
+    return [*inputs, "linear_proj", *(() if model.experts else ("linear_fc1", "linear_fc2"))]
+
+
 def llama_config(model: Model) -> dict[str, Any]:
     config: dict[str, Any] = {
         "architectures": ["LlamaForCausalLM"],

@@ -1,10 +1,11 @@
-"""The smoke engine: a tiny Llama in plain torch."""
+"""The smoke engine: a small Llama in plain torch."""
 
+import json
 from collections.abc import Sequence
 
 from pilothouse_pod.engines.command import Command, Site
 from pilothouse_pod.engines.overrides import assignments
-from pilothouse_pod.engines.schedule import load_folder, skipped_steps, timeout_minutes
+from pilothouse_pod.engines.schedule import final_decay_steps, load_folder, skipped_steps, timeout_minutes
 from pilothouse_pod.engines.stage_commands import data_folder, output_folder, shape_words, weights_folder
 from pilothouse_pod.formats.run import Run
 
@@ -19,17 +20,26 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
         "train.global_batch_size": run.global_batch_size,
         "train.micro_batch_size": run.micro_batch_size,
         "mixed_precision": run.precision,
-        "optimizer.lr": run.learning_rate,
+        "optimizer.lr": _learning_rate(run),
         "optimizer.min_lr": run.min_learning_rate,
         "scheduler.lr_warmup_iters": run.warmup_steps,
-        "checkpoint.pretrained_checkpoint": weights_folder(run) if tunes else checkpoint.pretrained or None,
+        "checkpoint.pretrained_checkpoint": weights_folder(run) or None,
+        "rng.seed": run.seed,
+        "dataset.blend": json.dumps(run.data.paths) if run.data.paths else None,
         "validation.eval_interval": run.validation.interval or None,
         "validation.eval_iters": run.validation.batches or None,
         "dist.distributed_timeout_minutes": timeout_minutes(run),
         "train.skip_steps": ",".join(map(str, skipped_steps(run, site))) or None,
     }
     if tunes:
-        settings |= {"train.task": run.task, "dataset.root": data_folder(run)}
+        settings["train.task"] = run.task
+        settings |= {"dataset.packs": run.data.packs} if run.data.packs else {"dataset.root": data_folder(run)}
+    if run.schedule not in ("", "constant"):
+        settings |= {
+            "scheduler.lr_decay_style": run.schedule.replace("wsd", "WSD"),
+            "scheduler.lr_decay_iters": run.steps,
+        }
+        settings["scheduler.lr_wsd_decay_iters"] = final_decay_steps(run) if run.schedule == "wsd" else None
     if checkpoint.folder:
         settings |= {
             "checkpoint.save": checkpoint.folder,
@@ -43,10 +53,29 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
     load = [f"checkpoint.load={folder}"] if (folder := load_folder(run, site)) else []
     unpruned = ["checkpoint.most_recent_k=-1"] * ("checkpoint.most_recent_k" in given)  # pod 0 does that
     script = run.entrypoint or f"{site.runtime}/trainers/smoke/train.py"
-    return Command(argv=(script, *ours, *overrides, *unpruned, *load))
+    return Command(argv=(script, *_own_model(run, site), *ours, *overrides, *unpruned, *load))
 
 
 def stage_argv(run: Run, stage: str, overrides: Sequence[str], site: Site) -> tuple[str, ...]:
     """The user's overrides are for the fine-tune. They must not change a base model that other runs share."""
-    words = shape_words(run) + ([f"model.seq_length={run.sequence_length}"] if stage == "data" else [])
+    words = _own_model(run, site) or shape_words(run)
+    if stage == "data":
+        words.append(f"model.seq_length={run.sequence_length}")
+    elif run.finetune.source:
+        words.append(f"--source={run.finetune.source}")
+    if stage == "export":
+        words += [f"--checkpoint={site.exported}", *["--adapter"] * (run.task == "lora" and not run.export.merge)]
     return (f"{site.runtime}/trainers/smoke/stages.py", stage, output_folder(run, stage), *words)
+
+
+def _own_model(run: Run, site: Site) -> list[str]:
+    if not (run.model and run.model.config):
+        return []
+    return [*shape_words(run), f"model.kv_channels={run.model.head_dim}", f"model.hf_config={site.model}/config.json"]
+
+
+def _learning_rate(run: Run) -> float | None:
+    """The trainer's own suits the tiny model, and would wreck a real one."""
+    if run.learning_rate is None and run.model and run.model.config:
+        return 1e-3 if run.task == "lora" or not weights_folder(run) else 5e-5
+    return run.learning_rate

@@ -10,6 +10,9 @@ from pathlib import Path
 
 from pilothouse_pod.formats import jsonform
 
+BEFORE_TRAINING = ("import", "data")
+BESIDE_TRAINING = (*BEFORE_TRAINING, "export")  # the stages that do not train
+
 
 @dataclass(frozen=True, kw_only=True)
 class Platform:

@@ -1,5 +1,6 @@
 """Which files a list of paths, folders and patterns stands for, and how they divide into parts."""
 
+import errno
 import glob
 import hashlib
 import json
@@ -72,7 +73,9 @@ def _source(name: str, weight: float | None, ours: Collection[str]) -> Source:
         raise DataError(f"there is no {name}; correct the path")
     try:
         files = [File.at(path) for path in sorted({path for match in matches for path in _below(match, ours)})]
-    except (FileNotFoundError, PermissionError) as error:
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.EACCES, errno.ELOOP):
+            raise  # the mount's fault
         raise DataError(f"cannot read {error.filename}: {error.strerror}; mend it, or leave it out") from None
     if not any(file.kind for file in files):
         raise DataError(f"{name} has no data that we read; name its files {_WHAT_IS_READ}")

@@ -92,9 +92,7 @@ def _lines(piece: Piece) -> Iterator[tuple[int, bytes]]:
     with io.BufferedReader(pyarrow.input_stream(file.path, compression=file.codec), 2**20) as stream:
         head = stream.peek(64)[:64]
         if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head:
-            raise DataError(
-                f"{file.path} is UTF-16 or binary; save it as UTF-8, and end a compressed file in .gz or .zst"
-            )
+            raise DataError(f"{file.path} is UTF-16 or binary; save it as UTF-8, or if compressed name it .gz or .zst")
         if file.kind == "jsonl" and head.lstrip(_BLANK).startswith(b"["):
             raise DataError(f"{file.path} is a JSON array; write one record a line, as `jq -c '.[]'` does")
         position = piece.start

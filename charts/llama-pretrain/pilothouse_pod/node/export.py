@@ -15,6 +15,7 @@ from pilothouse_pod.checkpoints import beginning, megatron, resume
 from pilothouse_pod.engines.command import Site
 from pilothouse_pod.engines.stage_commands import export_draft, stage_command, tokenizer, weights_folder
 from pilothouse_pod.formats import exit_codes
+from pilothouse_pod.formats.checkpoint_files import METADATA
 from pilothouse_pod.formats.run import Run
 from pilothouse_pod.formats.stage_lines import say, say_made, say_skipped
 from pilothouse_pod.node.pod import Pod
@@ -92,7 +93,8 @@ def _choose(run: Run) -> tuple[int, Path, str]:
     found = [each for each in shelf.stored() if each.step == step or not step]
     if not (chosen := next((each for each in reversed(found) if step or each.sound), None)):
         raise _Refused(f"{shelf.folder} holds no complete checkpoint to export; wait for the run's first save")
-    return chosen.step, chosen.path, chosen.digest()
+    index = chosen.path / chosen.convention.inner / METADATA
+    return chosen.step, chosen.path, f"{chosen.digest()[:16]}-{index.stat().st_mtime_ns}"
 
 
 def _record_in(folder: Path) -> dict[str, object] | None:

@@ -31,7 +31,7 @@ def write_model(folder: Path, config: dict[str, Any], weights: Iterable[tuple[st
 
     shards: list[list[str]] = []
     pending: dict[str, Any] = {}
-    size = total = parameters = 0
+    size = total = 0
     dtype = ""
 
     def flush() -> None:
@@ -44,7 +44,7 @@ def write_model(folder: Path, config: dict[str, Any], weights: Iterable[tuple[st
             flush()
             size = 0
         pending[name] = tensor.detach().cpu().contiguous().clone()  # a view would share its storage with another
-        size, total, parameters = size + tensor.nbytes, total + tensor.nbytes, parameters + tensor.numel()
+        size, total = size + tensor.nbytes, total + tensor.nbytes
         dtype = dtype or str(tensor.dtype).removeprefix("torch.")
     flush()
     count = len(shards)

@@ -38,7 +38,7 @@ def _unknown_keys(run: Run) -> Iterator[str]:
     if (
         not (stock and run.config_source == "script" and run.arguments and run.model)
         or run.model.family == "kimi"
-        or run.model.linear_attention
+        or not run.model.modelled
     ):
         return
     known = bridge_keys()

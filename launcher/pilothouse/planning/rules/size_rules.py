@@ -30,7 +30,7 @@ def breaches(run: Run) -> Iterator[Breach]:
         yield Breach("nodes", f"workload.gpus={run.gpus} does not fill {run.gpus_per_node}-GPU nodes", ("gpus",))
     if engine_of(run).built_in and run.model:
         options = options_of(run, run.model)
-        for rules in (_world, _attention, _experts, _pipeline):
+        for rules in (_world,) if run.model.unsized else (_world, _attention, _experts, _pipeline):
             yield from rules(run, run.model, options)
 
 
@@ -67,6 +67,8 @@ def _attention(run: Run, model: Model, options: Options) -> Iterator[Breach]:
         yield Breach("groups", f"tp={tp} {verb} the {groups} key-value groups of {model.name}", ("tp",))
     elif model.ffn % tp:
         yield Breach("ffn", f"tp={tp} does not divide the MLP width {model.ffn} of {model.name}", ("tp",))
+    elif model.config and run.preset and model.vocab % tp:  # Megatron-Bridge pads only a vocabulary that it derives
+        yield Breach("vocabulary", f"tp={tp} does not divide the {model.vocab} tokens of {model.name}", ("tp",))
     if groups and model.heads % groups:
         text = f"the {groups} key-value groups do not divide the {model.heads} attention heads"
         yield Breach("shape", text, otherwise=f"set model.num_query_groups to {_around(groups, divisors(model.heads))}")

@@ -41,7 +41,7 @@ class Suggestion:
 def suggest(run: Run, env: Mapping[str, str], limit: int) -> list[Suggestion]:
     """Of layouts that differ only in VP and micro batch, the best is listed."""
     model = run.model
-    if not engine_of(run).built_in or not model:
+    if not engine_of(run).built_in or not model or model.unsized:
         return []
     # Memory costs the most to work out, so it is checked only as layouts come to the front.
     order = itertools.count()
@@ -53,7 +53,7 @@ def suggest(run: Run, env: Mapping[str, str], limit: int) -> list[Suggestion]:
         kind = (option.layout.tp, option.layout.pp, option.layout.cp, option.layout.ep)
         if kind in found:
             continue
-        memory = None if model.linear_attention else peak_memory(option, model)
+        memory = peak_memory(option, model) if model.modelled else None
         if memory is None or _fits(memory):
             found[kind] = Suggestion(run=option, memory=memory, rate=-rate, sets=_sets(run, option))
         elif memory.peak_bytes - memory.activations <= memory.usable_bytes and (leaner := _leaner(option, model, env)):
@@ -102,10 +102,11 @@ def _sizes(run: Run, model: Model) -> Iterator[dict[str, int]]:
 
     def choices(name: str, free: list[int]) -> list[int]:
         # Without a memory model, the sizes that the run has are the only ones that we can stand behind.
-        return [size_of(run, name)] if _pinned(run, SETTINGS[name]) or model.linear_attention else free
+        return [size_of(run, name)] if _pinned(run, SETTINGS[name]) or not model.modelled else free
 
     factors = divisors(run.gpus)
-    deepest = 1 if options.fsdp or options.offload_layers else min(model.layers, _MAX_PP)
+    flat = options.fsdp or options.offload_layers or (model.tied_embeddings and not interleaves)
+    deepest = 1 if flat else min(model.layers, _MAX_PP)
     widest_cp = max(run.sequence_length // _MIN_TOKENS_PER_CP_RANK, 1) if allows_cp(run) else 1
     slots = model.layers + options.embedding_slot + options.loss_slot
     stage_counts = {*divisors(slots), *map(int, model.layouts), run.layout.pp * run.layout.vp}

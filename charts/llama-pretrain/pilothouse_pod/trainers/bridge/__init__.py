@@ -1,1 +1,1 @@
-"""The stages before a Megatron-Bridge fine-tune. Training itself is the image's run_script.py."""
+"""What runs beside Megatron-Bridge: our entry around its scripts, and the stages before and after training."""

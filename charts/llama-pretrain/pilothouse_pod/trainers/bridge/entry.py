@@ -19,7 +19,7 @@ from pilothouse_pod.engines.command import Command, Entry
 from pilothouse_pod.engines.overrides import assignments
 from pilothouse_pod.formats.exit_codes import refuse
 from pilothouse_pod.formats.run import Run
-from pilothouse_pod.trainers.bridge import architecture, repairs, settings
+from pilothouse_pod.trainers.bridge import architecture, packs, repairs, settings
 
 _BOOTSTRAPPED = "PILOTHOUSE_BOOTSTRAPPED_SCRIPT"
 
@@ -46,6 +46,8 @@ def step_in(pretraining: ModuleType, run: Run, entry: Entry, overrides: Sequence
         return
 
     def finalise_ours(config: Any) -> None:
+        if entry.packs:
+            packs.replace_dataset(config, entry.packs)
         settings.apply(config, entry.settings)
         repairs.repair(config, entry.validation_paths)
         repairs.skip(config, pretraining, entry.skipped)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pilothouse_pod.trainers.bridge import squad
+from pilothouse_pod.trainers.bridge.model import open_bridge, provider_of
 
 _DEFAULTS = {"pretrain": "_pretrain_common", "sft": "_sft_common", "lora": "_peft_common"}
 _PRECISIONS = {
@@ -18,13 +19,12 @@ _PRECISIONS = {
 
 
 def _starting_config(arguments: argparse.Namespace) -> Any:
-    from megatron.bridge import AutoBridge
     from megatron.bridge.recipes import common
     from megatron.bridge.training.comm_overlap import CommOverlapConfig
     from megatron.bridge.training.mixed_precision import get_mixed_precision_config
 
     config = getattr(common, _DEFAULTS[arguments.task])()
-    config.model = AutoBridge.from_hf_pretrained(arguments.model).to_megatron_provider(load_weights=False)
+    config.model = provider_of(open_bridge(arguments.model, arguments.code))
     config.model.should_pad_vocab, config.model.cross_entropy_fusion_impl = True, "te"
     config.mixed_precision = get_mixed_precision_config(_PRECISIONS[arguments.compute_dtype])
     config.comm_overlap = CommOverlapConfig(tp_comm_overlap=False)
@@ -55,6 +55,7 @@ def _add_data(config: Any, arguments: argparse.Namespace) -> None:
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--model", required=True, help="a Hugging Face name or folder; only its config is read")
+    parser.add_argument("--code", help="the name or folder whose Python may run")
     parser.add_argument("--task", required=True, choices=_DEFAULTS)
     parser.add_argument("--compute_dtype", required=True, choices=_PRECISIONS)
     parser.add_argument("--deterministic", action="store_true")

@@ -1,4 +1,4 @@
-"""The stages before a fine-tune: `stages.py import|data OUT_DIR FLAGS`, as engines/stage_commands.py writes them."""
+"""The stages around training: `stages.py import|data|export OUT_DIR FLAGS`, as engines/bridge.py writes them."""
 
 import argparse
 import os
@@ -11,6 +11,7 @@ from typing import Any
 
 from pilothouse_pod.formats.exit_codes import refuse
 from pilothouse_pod.trainers.bridge import architecture, squad
+from pilothouse_pod.trainers.bridge.model import open_bridge, provider_of
 
 
 def _import(arguments: argparse.Namespace) -> int:
@@ -18,17 +19,26 @@ def _import(arguments: argparse.Namespace) -> int:
     from megatron.bridge import AutoBridge
 
     def fields(source: str) -> dict[str, Any]:
-        model = AutoBridge.from_hf_pretrained(source).to_megatron_provider(load_weights=False)
-        return architecture.fields_of(model, "vocab_size")
+        return architecture.fields_of(provider_of(open_bridge(source, arguments.code)), "vocab_size")
 
+    theirs = fields(arguments.source)
     if arguments.like:  # before the weights are downloaded
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(arguments.like)
             ours = fields(folder)
-        source, given = f"training.finetune.source={arguments.source}", arguments.given.split(",")
-        for difference in architecture.differences(source, fields(arguments.source), ours, given):
+        source, given = arguments.source, arguments.given.split(",")
+        for difference in architecture.differences(source, theirs, ours, given):
             return refuse(difference)
-    AutoBridge.import_ckpt(arguments.source, arguments.folder, torch_dtype=torch.bfloat16)
+    trusted = {"trust_remote_code": True} if arguments.code is not None else {}
+    AutoBridge.import_ckpt(arguments.source, arguments.folder, torch_dtype=torch.bfloat16, **trusted)
+    return 0
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    from pilothouse_pod.trainers.bridge.export import export
+
+    given = {name: getattr(arguments, name) for name in ("model", "base", "merge", "code")}
+    export(Path(arguments.checkpoint), Path(arguments.folder), name=arguments.source, **given)
     return 0
 
 
@@ -52,20 +62,23 @@ def _pack(arguments: argparse.Namespace) -> int:
         config = squad.from_library(arguments.folder, arguments.length, arguments.padding)
     squad.hold_out(config)
     tokenizer = TokenizerConfig(tokenizer_type="HuggingFaceTokenizer", tokenizer_model=arguments.tokenizer)
+    tokenizer.trust_remote_code = arguments.code is not None
     get_dataset_provider(config)([0, 0, 0], config, tokenizer=build_tokenizer(tokenizer))
     return 0
 
 
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser()
-    parser.add_argument("stage", choices=("import", "data"))
+    parser.add_argument("stage", choices=("import", "data", "export"))
     parser.add_argument("folder")
     parser.add_argument("--like", help="the config.json of the model that will train")
     parser.add_argument("--given", default="", help="the keys that the user overrides")
-    for flag, kind in (("source", str), ("tokenizer", str), ("length", int), ("padding", int), ("scripts", str)):
-        parser.add_argument(f"--{flag}", type=kind)
+    parser.add_argument("--code", help="the name or folder whose Python may run")
+    parser.add_argument("--merge", action="store_true")
+    for flag in ("source", "tokenizer", "length", "padding", "scripts", "checkpoint", "model", "base"):
+        parser.add_argument(f"--{flag}", type=int if flag in ("length", "padding") else str)
     arguments = parser.parse_args(argv)
-    return _import(arguments) if arguments.stage == "import" else _pack(arguments)
+    return {"import": _import, "data": _pack, "export": _export}[arguments.stage](arguments)
 
 
 if __name__ == "__main__":

@@ -82,9 +82,13 @@ class Masker:
         except BadRecord:
             before = found = after = ""
         if found and text.endswith(after):
-            start, end = len(os.path.commonprefix([before, text])), len(text) - len(after)
+            start, end = len(_shared(before, text)), len(text) - len(after)
             start = min(start, len(prompt)) if n and text.startswith(prompt) else start
             return start, ending.end() if (ending := self._ending.match(text, end)) else end
         if n and text.startswith(prompt):  # a call of a tool, which its result refers to
-            return len(prompt), len(os.path.commonprefix([through, text]).rstrip())
+            return len(prompt), len(_shared(through, text).rstrip())
         raise BadRecord(f"has an answer, message {n + 1}, that cannot be found in what the chat template writes")
+
+
+def _shared(one: str, other: str) -> str:
+    return os.path.commonprefix([one, other])  # noqa: RUF071

@@ -1,4 +1,4 @@
-"""The program of the data stage. Each file is written whole, so a restart or a second run takes up where it finds them."""
+"""The program of the data stage. Each file is written whole, so a restart or another run goes on from them."""
 
 import os
 import sys

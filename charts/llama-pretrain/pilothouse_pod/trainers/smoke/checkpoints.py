@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.state_dict_loader import load as load_shards
 from torch.distributed.checkpoint.state_dict_saver import async_save
 from torch.distributed.checkpoint.state_dict_saver import save as save_shards
@@ -23,9 +24,10 @@ from pilothouse_pod.trainers.smoke.trainer import Trainer
 FORMAT_VERSION = 1
 
 
-def save(trainer: Trainer, root: str) -> None:
+def save(trainer: Trainer, root: str, *, optimizer: bool = True) -> None:
     folder = _cleared(trainer, root)
-    save_shards(trainer.weights() | trainer.optimizer_state(), checkpoint_id=folder.path(trainer.step))
+    state = trainer.weights() | (trainer.optimizer_state() if optimizer else {})
+    save_shards(state, checkpoint_id=folder.path(trainer.step))
     _commit(trainer, folder, trainer.step, trainer.world.barrier)
 
 
@@ -97,6 +99,15 @@ def load_base_weights(trainer: Trainer, root: str) -> None:
         raise ConfigError(f"checkpoint.pretrained_checkpoint={root} holds no base model; run the import stage first")
     weights = {name: weight for name, weight in trainer.weights().items() if not is_adapter(name)}
     load_shards(weights, checkpoint_id=state["path"])
+
+
+def read_weights(config: Config, path: str) -> dict[str, torch.Tensor]:
+    """Whole, and with any adapter, whatever layout wrote them."""
+    read_state(config, CheckpointFolder(Path(path)))
+    stored: Any = FileSystemReader(path).read_metadata().state_dict_metadata
+    weights = {name: torch.empty(each.size) for name, each in stored.items() if name.startswith("model.")}
+    load_shards(weights, checkpoint_id=path, no_dist=True)
+    return weights
 
 
 def _latest_state(trainer: Trainer, root: str) -> dict[str, Any] | None:

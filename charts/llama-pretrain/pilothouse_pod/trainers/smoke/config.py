@@ -1,8 +1,11 @@
 """Megatron-Bridge-style `key=value` overrides, parsed and checked without importing torch."""
 
+import functools
+import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 from pilothouse_pod.engines.overrides import read_override
@@ -49,6 +52,8 @@ class Config:
     heads: int = _key("model.num_attention_heads", _COUNT, 8)
     groups: int = _key("model.num_query_groups", _COUNT, 4)
     vocab: int = _key("model.vocab_size", _COUNT, 256)
+    kv_channels: int | None = _key("model.kv_channels", _COUNT)
+    hf_config: str | None = _key("model.hf_config", _PATH)  # a config.json, for all of the model but its shape
     seq_length: int = _key("model.seq_length", _COUNT, 32)
     tp: int = _key("model.tensor_model_parallel_size", _COUNT, 1)
     pp: int = _key("model.pipeline_model_parallel_size", _COUNT, 1)
@@ -67,6 +72,8 @@ class Config:
     min_lr: float = _key("optimizer.min_lr", _AMOUNT, 0.0)
     warmup_iters: int = _key("scheduler.lr_warmup_iters", _WHOLE, 2)
     decay_iters: int | None = _key("scheduler.lr_decay_iters", _COUNT)
+    decay_style: str = _key("scheduler.lr_decay_style", _choice("cosine", "linear", "WSD"), "cosine")
+    wsd_decay_iters: int | None = _key("scheduler.lr_wsd_decay_iters", _COUNT)
     seed: int = _key("rng.seed", _WHOLE, 1234)
     save: str | None = _key("checkpoint.save", _PATH)
     load: str | None = _key("checkpoint.load", _PATH)
@@ -76,12 +83,16 @@ class Config:
     pretrained: str | None = _key("checkpoint.pretrained_checkpoint", _PATH)
     save_delay_s: float = _key("checkpoint.save_delay_s", _AMOUNT, 0.0)
     dataset_root: str | None = _key("dataset.root", _PATH)
+    packs: str | None = _key("dataset.packs", _PATH)
+    blend: str | None = _key(
+        "dataset.blend", _Kind("a JSON list", str, lambda text: isinstance(json.loads(text), list))
+    )
     timeout_minutes: float = _key("dist.distributed_timeout_minutes", _POSITIVE, 10.0)
     note: str | None = _key("logger.note", _Kind("text", str))
 
     def __post_init__(self) -> None:
         for whole, part in (
-            ("hidden", "heads"),
+            *[("hidden", "heads")] * (not self.kv_channels),
             ("heads", "groups"),
             ("groups", "tp"),
             ("ffn", "tp"),
@@ -97,7 +108,7 @@ class Config:
                 raise ConfigError(f"{self._word(name)} is too small for the generated data; use 16 or more")
         if self.min_lr > self.lr:
             raise ConfigError(f"{self._word('min_lr')} must not exceed {self._word('lr')}; lower it")
-        if self.task != "pretrain" and not (self.pretrained and self.dataset_root):
+        if self.task != "pretrain" and not (self.pretrained and (self.dataset_root or self.packs)):
             raise ConfigError(f"{self._word('task')} needs checkpoint.pretrained_checkpoint and dataset.root; set both")
         if self.task == "pretrain" and self.dataset_root:
             raise ConfigError(f"{self._word('dataset_root')} is only read by sft and lora; set train.task or unset it")
@@ -107,7 +118,19 @@ class Config:
 
     @property
     def head_size(self) -> int:
-        return self.hidden // self.heads
+        return self.kv_channels or self.hidden // self.heads
+
+    @functools.cached_property
+    def described(self) -> dict[str, Any]:
+        return dict(json.loads(Path(self.hf_config).read_bytes())) if self.hf_config else {}
+
+    @property
+    def tied(self) -> bool:
+        return bool(self.described.get("tie_word_embeddings"))
+
+    @property
+    def epsilon(self) -> float:
+        return float(self.described.get("rms_norm_eps", 1e-6 if self.hf_config else 1e-5))
 
     @property
     def shape(self) -> dict[str, int]:

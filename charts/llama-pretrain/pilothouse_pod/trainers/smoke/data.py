@@ -13,7 +13,7 @@ PACKED_FILE = "packed.json"
 _EXAMPLES = 1024
 _PAD, _SEPARATOR, _END, _FIRST_WORD = range(4)
 
-Sample = tuple[list[int], list[int]]  # inputs, and the token that should follow each
+Sample = tuple[list[int], ...]  # inputs, the token that should follow each, and in the user's packs whose example it is
 Dataset = Callable[[int, int], Sample]  # (step, index in the global batch)
 
 

@@ -1,4 +1,4 @@
-"""The stages before a fine-tune, each one plain process: `stages.py import|data OUT_DIR [key=value ...]`."""
+"""The stages around training, each one plain process: `stages.py import|data|export OUT_DIR [FLAGS] [key=value ...]`."""
 
 import sys
 from collections.abc import Sequence
@@ -17,25 +17,46 @@ _ALONE = (
 )
 
 
-def _import(config: Config, out_dir: str) -> str:
-    """Stands in for converting a published model. It prints no iteration lines, which would pass for the run's own."""
-    from pilothouse_pod.trainers.smoke import checkpoints
+def _import(config: Config, out_dir: str, source: str) -> str:
+    """With no source it makes a base model. It prints no iteration lines, which would pass for the run's own."""
+    from pilothouse_pod.trainers.smoke import checkpoints, hf_model
     from pilothouse_pod.trainers.smoke.trainer import Trainer
     from pilothouse_pod.trainers.smoke.world import join
 
     trainer = Trainer(config, join(config, alone=True), open_dataset(config))
+    if source:
+        hf_model.load(config, source, trainer.weights())
+        checkpoints.save(trainer, out_dir, optimizer=False)
+        return f"imported {sum(weight.numel() for weight in trainer.weights().values()):,} parameters of {source}"
     losses = [trainer.train_step().loss for _ in range(config.train_iters)]
     checkpoints.save(trainer, out_dir)
     return f"pre-trained a base model for {trainer.step} steps (loss {losses[0]:.3f} to {losses[-1]:.3f})"
 
 
+def _export(config: Config, out_dir: str, flags: dict[str, str]) -> str:
+    from pilothouse_pod.trainers.smoke import checkpoints, hf_model
+
+    weights = checkpoints.read_weights(config, flags["--checkpoint"])
+    if "--adapter" in flags:
+        hf_model.write_adapter(config, weights, Path(out_dir), flags.get("--source", ""))
+    else:
+        hf_model.write_model(config, weights, Path(out_dir))
+    return f"converted {len(weights)} tensors"
+
+
 def main(argv: Sequence[str]) -> int:
     try:
-        if len(argv) < 2 or argv[0] not in ("import", "data"):
-            raise ConfigError(f"{' '.join(argv)!r} names no stage and folder; use import|data OUT_DIR [key=value ...]")
-        stage, out_dir, *overrides = argv
-        config = parse([*overrides, *_ALONE])
-        summary = _import(config, out_dir) if stage == "import" else write_packed(config, Path(out_dir))
+        if len(argv) < 2 or argv[0] not in ("import", "data", "export"):
+            raise ConfigError(f"{' '.join(argv)!r} names no stage and folder; use import|data|export OUT_DIR")
+        stage, out_dir, *words = argv
+        flags = dict(word.partition("=")[::2] for word in words if word.startswith("--"))
+        config = parse([*(word for word in words if not word.startswith("--")), *_ALONE])
+        if stage == "data":
+            summary = write_packed(config, Path(out_dir))
+        elif stage == "import":
+            summary = _import(config, out_dir, flags.get("--source", ""))
+        else:
+            summary = _export(config, out_dir, flags)
     except ConfigError as error:
         return refuse(error)
     say(f"{summary} in {out_dir}")

@@ -1,16 +1,28 @@
 """The script that torchrun starts for each rank: `train.py [key=value ...]`."""
 
+import dataclasses
 import gc
 import os
 import sys
 from collections.abc import Sequence
 
+from pilothouse_pod.trainers.smoke import own_data
 from pilothouse_pod.trainers.smoke.config import Config, ConfigError, parse
 from pilothouse_pod.trainers.smoke.data import Dataset, open_dataset
-from pilothouse_pod.trainers.smoke.logs import refuse
+from pilothouse_pod.trainers.smoke.logs import refuse, say
 
 
-def _train(config: Config, dataset: Dataset) -> None:
+def _datasets(config: Config) -> tuple[Dataset, Dataset | None]:
+    """To train on, and the user's own to validate on."""
+    if not (config.packs or config.blend):
+        return open_dataset(config), None
+    opener = own_data.open_packs if config.packs else own_data.open_blend
+    if not (dataset := opener(config, held_out=False)):
+        raise ConfigError(f"dataset.packs={config.packs} holds no examples; run the data stage")
+    return dataset, opener(config, held_out=True)
+
+
+def _train(config: Config, dataset: Dataset, held_out: Dataset | None) -> None:
     # torch takes seconds to import, so bad input is refused first. Collecting garbage meanwhile adds a third.
     gc.disable()
     from pilothouse_pod.trainers.smoke import loop
@@ -20,7 +32,11 @@ def _train(config: Config, dataset: Dataset) -> None:
     gc.freeze()
     gc.enable()
     world = join(config, alone="WORLD_SIZE" not in os.environ)
-    loop.run(Trainer(config, world, dataset))
+    if (config.packs or config.blend) and config.eval_iters and not held_out:
+        config = dataclasses.replace(config, eval_iters=0)
+        if world.rank == 0:
+            say("[pilothouse] warning: validation is off, as none of the data is held out")
+    loop.run(Trainer(config, world, dataset, held_out))
     world.barrier()
 
 
@@ -28,7 +44,7 @@ def main(argv: Sequence[str]) -> int:
     try:
         config = parse(argv)
         config.data_parallel_size(int(os.environ.get("WORLD_SIZE", "1")))
-        _train(config, open_dataset(config))
+        _train(config, *_datasets(config))
     except ConfigError as error:
         return refuse(error)
     return 0

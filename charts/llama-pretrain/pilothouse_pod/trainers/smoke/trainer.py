@@ -25,16 +25,19 @@ def learning_rate(config: Config, step: int) -> float:
         return config.lr
     if step >= config.decay_iters:
         return config.min_lr
-    progress = (step - config.warmup_iters) / (config.decay_iters - config.warmup_iters)
-    return config.min_lr + (config.lr - config.min_lr) * (1 + math.cos(math.pi * progress)) / 2
+    falling = config.wsd_decay_iters if config.decay_style == "WSD" else None
+    left = min(1.0, (config.decay_iters - step) / (falling or config.decay_iters - config.warmup_iters))
+    if config.decay_style == "cosine":
+        left = (1 + math.cos(math.pi * (step - config.warmup_iters) / (config.decay_iters - config.warmup_iters))) / 2
+    return config.min_lr + (config.lr - config.min_lr) * left
 
 
 class Trainer:
-    def __init__(self, config: Config, world: World, dataset: Dataset) -> None:
+    def __init__(self, config: Config, world: World, dataset: Dataset, held_out: Dataset | None = None) -> None:
         self.config = config
         self.world = world
         self.step = 0
-        self._dataset = dataset
+        self._dataset, self._held_out = dataset, held_out or partial(held_out_sample, config)
         self._dp = config.data_parallel_size(world.size)
         model = build_model(config, world)
         self._schedule = build_schedule(config, world, model)
@@ -84,9 +87,8 @@ class Trainer:
         return StepResult(step=self.step, time_s=time_s, lr=lr, loss=loss / tokens, grad_norm=grad_norm)
 
     def validation_loss(self) -> float:
-        held_out = partial(held_out_sample, self.config)
         with torch.no_grad():
-            batches = [self._pass(self._schedule.eval, held_out, 1 + n) for n in range(self.config.eval_iters)]
+            batches = [self._pass(self._schedule.eval, self._held_out, 1 + n) for n in range(self.config.eval_iters)]
         loss, tokens = self.world.total(*map(sum, zip(*batches, strict=True)))
         return loss / tokens
 
@@ -95,9 +97,10 @@ class Trainer:
         place = self.world.mesh.get_local_rank
         indices = range(place("dp"), self.config.global_batch, self._dp)
         samples = torch.tensor([dataset(batch, index) for index in indices], device=self.world.device)
-        inputs, targets = samples.transpose(0, 1).contiguous()
+        inputs, targets, *examples = samples.transpose(0, 1).contiguous()
         losses: list[Tensor] = []
-        through(*([inputs] if place("pp") == 0 else []), target=targets, losses=losses)
+        packed = {"examples": examples[0]} if examples else {}
+        through(*([inputs] if place("pp") == 0 else []), target=targets, losses=losses, **packed)
         if not losses or place("tp") > 0:
             return 0, 0
         return sum(loss.item() for loss in losses), int((targets != IGNORED).sum())

@@ -49,7 +49,10 @@ class World:
 def join(config: Config, *, alone: bool) -> World:
     """Joins the ranks that torchrun started, or forms a group of one on a CPU."""
     # Ranks share cores, and the order of a sum must not depend on how many there are.
-    torch.set_num_threads(1)
+    # A real model, alone on the machine, takes them all.
+    torch.set_num_threads(
+        len(os.sched_getaffinity(0)) if config.hf_config and os.environ.get("WORLD_SIZE", "1") == "1" else 1
+    )
     timeout = timedelta(minutes=config.timeout_minutes)
     device = torch.device("cpu")
     if alone:

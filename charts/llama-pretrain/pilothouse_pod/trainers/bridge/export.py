@@ -1,0 +1,77 @@
+"""A checkpoint of Megatron-Bridge's as a Hugging Face model or a PEFT adapter, on one process.
+
+AutoBridge's own export_ckpt and export_adapter_ckpt need the source's weights, which pre-training does not have and a
+fine-tune would download again. These are their steps, from the checkpoints alone.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pilothouse_pod.checkpoints.megatron import newest
+from pilothouse_pod.formats.stage_lines import say
+from pilothouse_pod.trainers import hf_folder
+from pilothouse_pod.trainers.bridge import architecture
+from pilothouse_pod.trainers.bridge.model import open_bridge, provider_of
+
+# What a checkpoint records of its run, and one process cannot or need not do.
+_ALONE = dict.fromkeys(
+    (
+        *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split", "cpu_offloading"),
+        *("tp_comm_overlap", "defer_embedding_wgrad_compute", "overlap_p2p_comm", "fp4_param"),
+    ),
+    False,
+)
+
+
+def export(checkpoint: Path, folder: Path, *, model: str, base: str, name: str, merge: bool, code: str | None) -> None:
+    """`model` has the config. For an adapter, `base` holds the imported weights, and `name` says whose they are."""
+    from megatron.bridge.training.model_load_save import temporary_distributed_context
+
+    recorded = yaml.safe_load((checkpoint / "run_config.yaml").read_bytes())
+    config = _as_trained(model, recorded["model"], code)
+    with tempfile.TemporaryDirectory() as described, temporary_distributed_context("gloo"):
+        hf_folder.write_json(Path(described, "config.json"), config)
+        opened = open_bridge(described, code)
+        bridge = type(opened).from_hf_config(opened.hf_pretrained.config)
+        bridge.trust_remote_code = code is not None
+        adapter = recorded.get("peft")
+        chunks = bridge.load_megatron_model(newest(Path(base)) if adapter else checkpoint, mp_overrides=_ALONE)
+        lora = adapter and _add_adapter(chunks, adapter, checkpoint)
+        if lora and not merge:
+            bridge.save_hf_adapter(chunks, folder, lora, base_model_name_or_path=name, show_progress=False)
+        else:
+            weights = bridge.export_hf_weights(chunks, cpu=True, show_progress=False)
+            hf_folder.write_model(folder, config, ((each[0], each[1]) for each in weights))
+
+
+def _as_trained(model: str, trained: dict[str, Any], code: str | None) -> dict[str, Any]:
+    """The config, with what overrides changed in the model."""
+    config: dict[str, Any] = json.loads((hf_folder.folder_of(model) / "config.json").read_bytes())
+    bridge = open_bridge(model, code)
+    for field, value in architecture.fields_of(provider_of(bridge), "vocab_size").items():
+        if trained.get(field) in (None, value) or (field == "rope_scaling_factor" and not trained.get("rope_scaling")):
+            continue
+        keys = [theirs for theirs, ours in bridge._model_bridge.CONFIG_MAPPING if ours == field]
+        if not keys:
+            say(f"warning: the run had model.{field}={trained[field]}, which config.json does not say; edit it")
+        for key in keys[:1] if not config.keys() & keys else config.keys() & keys:
+            (config.get("rope_parameters", config) if key == "rope_theta" else config)[key] = trained[field]
+    if 0 < config.get("max_position_embeddings", 0) < trained["seq_length"] and not config.get("rope_scaling"):
+        config["max_position_embeddings"] = trained["seq_length"]
+    return config
+
+
+def _add_adapter(chunks: list[Any], settings: dict[str, Any], checkpoint: Path) -> Any:
+    from megatron.bridge.peft.lora import LoRA
+    from megatron.core import dist_checkpointing
+
+    shaping = ("target_modules", "exclude_modules", "dim", "alpha", "normalize_moe_lora", "share_expert_adapters")
+    lora = LoRA(**{key: settings[key] for key in shaping if key in settings})
+    (model,) = chunks[:] = lora(chunks, training=False)
+    wanted = {key: part for key, part in model.sharded_state_dict().items() if lora.adapter_key_filter(key)}
+    model.load_state_dict(dist_checkpointing.load({"model": wanted}, str(checkpoint))["model"], strict=False)
+    return lora

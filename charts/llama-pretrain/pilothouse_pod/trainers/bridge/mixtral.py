@@ -1,0 +1,51 @@
+"""Tells AutoBridge about Mixtral, which no release up to 0.8.0 has a bridge for. It can go once the images have one."""
+
+import functools
+from typing import Any
+
+_OURS, _THEIRS = "decoder.layers.*", "model.layers.*"
+_SAME = {
+    "embedding.word_embeddings.weight": "model.embed_tokens.weight",
+    "output_layer.weight": "lm_head.weight",
+    "decoder.final_layernorm.weight": "model.norm.weight",
+    f"{_OURS}.self_attention.linear_qkv.layer_norm_weight": f"{_THEIRS}.input_layernorm.weight",
+    f"{_OURS}.self_attention.linear_proj.weight": f"{_THEIRS}.self_attn.o_proj.weight",
+    f"{_OURS}.pre_mlp_layernorm.weight": f"{_THEIRS}.post_attention_layernorm.weight",
+    f"{_OURS}.mlp.router.weight": f"{_THEIRS}.block_sparse_moe.gate.weight",
+}
+
+
+@functools.cache
+def register() -> None:
+    from megatron.bridge import AutoBridge
+    from megatron.bridge.models.conversion.mapping_registry import MegatronMappingRegistry
+    from megatron.bridge.models.conversion.model_bridge import MegatronModelBridge
+    from megatron.bridge.models.conversion.param_mapping import AutoMapping, GatedMLPMapping, QKVMapping
+    from megatron.core.models.gpt.gpt_model import GPTModel
+    from transformers import MixtralForCausalLM
+
+    if "MixtralForCausalLM" in AutoBridge.list_supported_models():
+        return
+
+    class MixtralBridge(MegatronModelBridge):  # type: ignore[misc]
+        def provider_bridge(self, source: Any) -> Any:
+            provider, window = super().provider_bridge(source), source.config.sliding_window
+            provider.normalization, provider.gated_linear_unit = "RMSNorm", True
+            provider.add_bias_linear, provider.hidden_dropout = False, 0.0
+            provider.moe_router_load_balancing_type, provider.moe_router_pre_softmax = "aux_loss", False
+            provider.moe_grouped_gemm, provider.moe_token_dispatcher_type = True, "alltoall"
+            provider.window_size = (window - 1, 0) if window else None
+            return provider
+
+        def mapping_registry(self) -> Any:
+            attention = {part: f"{_THEIRS}.self_attn.{part}_proj.weight" for part in "qkv"}
+            gate, down, up = (f"{_THEIRS}.block_sparse_moe.experts.*.w{n}.weight" for n in (1, 2, 3))
+            mappings = [AutoMapping(megatron_param=ours, hf_param=theirs) for ours, theirs in _SAME.items()]
+            mappings.append(QKVMapping(f"{_OURS}.self_attention.linear_qkv.weight", **attention))
+            # Grouped experts number their weights, and others their modules.
+            for form in ("linear_fc{}.weight*", "local_experts.*.linear_fc{}.weight"):
+                first, second = (f"{_OURS}.mlp.experts.{form.format(n)}" for n in (1, 2))
+                mappings += [GatedMLPMapping(first, gate=gate, up=up), AutoMapping(second, down)]
+            return MegatronMappingRegistry(*mappings)
+
+    MegatronModelBridge.register_bridge(source=MixtralForCausalLM, target=GPTModel, model_type="mixtral")(MixtralBridge)

@@ -1,5 +1,6 @@
 """The nemo2 engine. Every choice is made here, as a setting on a stock recipe; trainers/nemo2 only applies them."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from pilothouse_pod.engines import schedule, stage_commands
@@ -8,6 +9,7 @@ from pilothouse_pod.engines.command import Command, Site
 from pilothouse_pod.engines.nemo2_models import OVERLAP, SOURCES, model_settings, tuning_env
 from pilothouse_pod.engines.nemo2_words import Part, Settings, key_of, under, word
 from pilothouse_pod.engines.overrides import assignments
+from pilothouse_pod.formats.prepared import PACKING, packs_file
 from pilothouse_pod.formats.run import Model, Run
 
 _CALLBACKS, _CONFIG, _STRATEGY = "trainer.callbacks", "model.config", "trainer.strategy"
@@ -17,23 +19,34 @@ _PLUGINS = {
     "fp8_mx": "bf16_with_mxfp8_mixed",
     "fp8_sc": "bf16_with_fp8_subchannel_scaling_mixed",
 }
+_SCHEDULERS = {
+    "constant": "WarmupPolicyScheduler",
+    "linear": "WarmupAnnealingScheduler",
+    "wsd": "WarmupHoldAnnealScheduler",
+}
 
 
 def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
     model = run.model
     assert model
     source = SOURCES[model.name]
-    own_tokenizer = run.data.tokenizer or run.task != "pretrain" or not source.mock_vocab
-    tokenizer = stage_commands.tokenizer(run) if own_tokenizer else ""
+    own_tokenizer = run.data.tokenizer or run.data.raw or run.finetune.source or run.task != "pretrain"
+    tokenizer = stage_commands.tokenizer(run) if own_tokenizer or not source.mock_vocab else ""
     blend = blend_of(run, site.corpora)
-    settings = _layout(run, model) | _precision(run) | _data(run, blend, tokenizer, source.mock_vocab)
-    settings |= _schedule(run, blend, assignments(overrides).get("optim.config.lr"))
+    held_out = bool(site.prepared.packs("validation") if site.prepared else run.data.held_out)
+    if run.data.packs and not held_out:
+        blend = dataclasses.replace(blend, validates=False)
+    settings = _layout(run, model) | _precision(run) | _data(run, blend, held_out)
+    settings |= _tokenizer(run, tokenizer, source.mock_vocab)
+    settings |= _schedule(run, blend) | _rate(run, assignments(overrides).get("optim.config.lr"))
     settings |= model_settings(run, model) | _experts(run, model) | _tuning(run, model) | _checkpoints(run)
     settings |= _outputs(run, site, source.flops)
 
-    flags = [f"--recipe={source.recipe}", f"--task={run.task}", f"--output={site.output}"]
+    flags = [f"--recipe={source.recipe_for(run.task)}", f"--task={run.task}", f"--output={site.output}"]
     flags += [f"--resume={folder}" for folder in (run.checkpoint.folder, schedule.other_checkpoint(run)) if folder]
     flags += [f"--trace-rank={rank}" for rank in run.profile.ranks if run.profile.pytorch]
+    flags += [f"--seed={run.seed}"] if run.seed is not None else []
+    flags += ["--trust-remote-code"] if run.trust_remote_code else []
     flags += ["--dry-run"] if run.dry_run else []
     # What the chart has read from an override is in the settings already, in the form that NeMo needs.
     taken = {key for key, setting in run.overridden.items() if not setting.startswith("model.")}
@@ -50,8 +63,21 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
 
 def stage_argv(run: Run, stage: str, overrides: Sequence[str], site: Site) -> tuple[str, ...]:
     """A stage builds the very recipe that will train, so a mistyped override fails before the import and not after."""
-    script, *words = command(run, overrides, site).argv
+    if stage == "export":
+        return _export_argv(run, site)
+    # Runs with different seeds share one packing of SQuAD.
+    script, *words = command(dataclasses.replace(run, seed=None), overrides, site).argv
     return (script, f"--stage={stage}", f"--source={run.finetune.source}", *words)
+
+
+def _export_argv(run: Run, site: Site) -> tuple[str, ...]:
+    """It needs no recipe, as a checkpoint describes its model."""
+    assert run.model
+    flags = [f"--checkpoint={site.exported}", f"--output={stage_commands.export_draft(run)}"]
+    flags += [f"--base={stage_commands.weights_folder(run)}", f"--source={run.finetune.source or run.model.hub_repo}"]
+    flags += ["--merge"] if run.export.merge else []
+    flags += ["--trust-remote-code"] if run.trust_remote_code else []
+    return (f"{site.runtime}/trainers/nemo2/export.py", *flags)
 
 
 def _layout(run: Run, model: Model) -> Settings:
@@ -90,9 +116,11 @@ def _precision(run: Run) -> Settings:
     return settings
 
 
-def _data(run: Run, blend: Blend, tokenizer: str, mock_vocab: int) -> Settings:
+def _data(run: Run, blend: Blend, packs_held_out: bool) -> Settings:
     settings: Settings
-    if run.task != "pretrain":
+    if run.data.packs:
+        settings = _packs(run, packs_held_out)
+    elif run.task != "pretrain":
         settings = {"tokenizer": "data", "data.dataset_root": stage_commands.data_folder(run)} | under(
             "data.packed_sequence_specs",
             packed_sequence_size=run.sequence_length,
@@ -110,21 +138,42 @@ def _data(run: Run, blend: Blend, tokenizer: str, mock_vocab: int) -> Settings:
     else:
         settings = {"data.num_train_samples": run.steps * run.global_batch_size}
     settings |= under("data", global_batch_size=run.global_batch_size, micro_batch_size=run.micro_batch_size)
-    settings |= {"data.seq_length": run.sequence_length, "model.config.seq_length": run.sequence_length}
+    if run.seed is not None and (run.data.paths or run.task != "pretrain"):  # mock data takes none
+        settings["data.seed"] = run.seed
+    return settings | {"data.seq_length": run.sequence_length, "model.config.seq_length": run.sequence_length}
 
+
+def _packs(run: Run, held_out: bool) -> Settings:
+    folder = run.data.packs
+    settings: Settings = {"tokenizer": "data", "data": Part("FineTuningDataModule")}
+    settings |= under("data", dataset_root=folder, dataset_kwargs={"pad_to_max_length": True})
+    return (settings | {"data.packed_sequence_specs": Part("PackedSequenceSpecs")}) | under(
+        "data.packed_sequence_specs",
+        packed_sequence_size=run.sequence_length,
+        pad_cu_seqlens=bool(run.tuning.graphs),
+        packed_train_data_path=packs_file(folder, "training", numpy=True),
+        # NeMo insists on this file even if it never validates.
+        packed_val_data_path=packs_file(folder, "validation" if held_out else "training", numpy=True),
+        packed_metadata_path=f"{folder}/{PACKING}",
+    )
+
+
+def _tokenizer(run: Run, tokenizer: str, mock_vocab: int) -> Settings:
     if tokenizer.endswith(".model"):
         part, arguments = "get_nmt_tokenizer", {"library": "sentencepiece", "tokenizer_model": tokenizer}
     elif tokenizer:
         part, arguments = "AutoTokenizer", {"pretrained_model_name": tokenizer}
     else:
         part, arguments = "get_nmt_tokenizer", {"library": "null", "model_name": "NullTokenizer"}
-    settings |= {"data.tokenizer": Part(part)} | under("data.tokenizer", **arguments)
+    settings = {"data.tokenizer": Part(part)} | under("data.tokenizer", **arguments)
+    if run.trust_remote_code:
+        settings["data.tokenizer.trust_remote_code"] = True
     if not tokenizer:
         settings["data.tokenizer.vocab_size"] = mock_vocab
     return settings
 
 
-def _schedule(run: Run, blend: Blend, overridden_rate: str | None) -> Settings:
+def _schedule(run: Run, blend: Blend) -> Settings:
     settings = under("trainer", max_steps=run.steps, val_check_interval=run.steps, limit_val_batches=0)
     if blend.validates:
         interval, batches = min(run.validation.interval, run.steps), run.validation.batches
@@ -135,12 +184,26 @@ def _schedule(run: Run, blend: Blend, overridden_rate: str | None) -> Settings:
         settings["trainer.num_sanity_val_steps"] = 0
         if run.task == "pretrain" and not run.data.paths:
             settings["data.num_val_samples"] = (run.steps // interval + 1) * batches * run.global_batch_size
-    settings["optim.lr_scheduler.warmup_steps"] = schedule.warmup_steps(run)
+    return settings | {f"{_STRATEGY}.ddp.check_for_nan_in_grad": run.mode == "train"}
+
+
+def _rate(run: Run, overridden_rate: str | None) -> Settings:
+    """Every recipe's own scheduler is the cosine."""
+    warmup = schedule.warmup_steps(run)
+    settings: Settings = {"optim.lr_scheduler": Part(_SCHEDULERS[run.schedule])} if run.schedule in _SCHEDULERS else {}
+    if run.schedule == "wsd":  # it takes shares of the run, and rounds the steps down
+        hold = max(run.steps - warmup - schedule.final_decay_steps(run), 0)
+        shares = {"warmup_ratio": (warmup + 0.5) / run.steps, "hold_ratio": (hold + 0.5) / run.steps}
+        settings |= under("optim.lr_scheduler", **shares)
+    else:
+        settings["optim.lr_scheduler.warmup_steps"] = warmup
+    if run.schedule == "cosine":  # some recipes reach the floor early
+        settings["optim.lr_scheduler.constant_steps"] = 0
     if run.learning_rate is not None:
         settings["optim.config.lr"] = run.learning_rate
     if (floor := schedule.min_learning_rate(run, overridden_rate)) is not None:
         settings["optim.lr_scheduler.min_lr"] = floor
-    return settings | {f"{_STRATEGY}.ddp.check_for_nan_in_grad": run.mode == "train"}
+    return settings
 
 
 def _experts(run: Run, model: Model) -> Settings:
@@ -199,7 +262,7 @@ def _tuning(run: Run, model: Model) -> Settings:
 def _checkpoints(run: Run) -> Settings:
     checkpoint = run.checkpoint
     settings: Settings = {"resume": Part("AutoResume"), "trainer.enable_checkpointing": bool(checkpoint.folder)}
-    if weights := checkpoint.pretrained if run.task == "pretrain" else stage_commands.weights_folder(run):
+    if weights := stage_commands.weights_folder(run):
         settings["resume.restore_config"] = Part("RestoreConfig")
         settings |= under("resume.restore_config", path=weights, load_artifacts=False)
     if not checkpoint.folder:

@@ -12,6 +12,10 @@ class Source(NamedTuple):
     recipe: str  # a module of nemo.collections.llm.recipes
     flops: str  # FLOPsMeasurementCallback's name for the architecture
     mock_vocab: int  # 0: the recipe keeps the model's own tokenizer
+    tuning_recipe: str = ""  # if `recipe` only pre-trains
+
+    def recipe_for(self, task: str) -> str:
+        return self.recipe if task == "pretrain" else self.tuning_recipe or self.recipe
 
 
 SOURCES = {
@@ -22,7 +26,7 @@ SOURCES = {
     "llama3_8b": Source("llama3_8b", "llama3", 128256),
     "llama4_maverick_e128": Source("llama4_e128", "llama4", 200000),
     "llama4_scout_e16": Source("llama4_e16", "llama4", 200000),
-    "mixtral_8x22b": Source("mixtral_8x22b_64k", "mixtral", 32000),
+    "mixtral_8x22b": Source("mixtral_8x22b_64k", "mixtral", 32000, "mixtral_8x22b"),
     "mixtral_8x7b": Source("mixtral_8x7b", "mixtral", 32000),
     "nemotron4_340b": Source("nemotron4_340b", "nemotron4", 256000),
     "qwen3_235b_a22b": Source("qwen3_235b_a22b", "qwen3", 0),
@@ -47,7 +51,7 @@ _FP8_LORA_OVERLAPS = {  # by model and TP
 
 def model_settings(run: Run, model: Model) -> Settings:
     settings: Settings = {f"model.config.{name}_fusion": True for name in _FUSIONS.get(model.family, "").split()}
-    if model.family == "qwen":
+    if model.family == "qwen" and run.task == "pretrain":
         settings[f"{OVERLAP}.tp_comm_overlap"] = True
     elif model.family == "deepseek":
         settings["trainer.callbacks.MegatronEnableExperimentalCallback"] = True

@@ -14,29 +14,36 @@ from fiddle.experimental.dataclasses import convert_dataclasses_to_configs
 from pilothouse_pod.engines.nemo2_words import ConfigError, Part
 from pilothouse_pod.formats.wording import did_you_mean
 
-_DDP = Part("DistributedDataParallelConfig")
+_DDP, _PACKING = Part("DistributedDataParallelConfig"), Part("PackedSequenceSpecs")
+_ENOUGH_NODES = 12  # some recipes assert it, for a layout that we replace
 
 
 def stock_recipe(name: str, task: str) -> Any:
     module = importlib.import_module(f"nemo.collections.llm.recipes.{name}")
-    if task != "pretrain":
-        scheme = "lora" if task == "lora" else "none"
-        recipe = module.finetune_recipe(peft_scheme=scheme, packed_sequence=True, performance_mode=True)
-    elif name.startswith("qwen3"):  # these have no performance mode
-        recipe = module.pretrain_recipe()
+    factory = module.pretrain_recipe if task == "pretrain" else module.finetune_recipe
+    fast = {"performance_mode": True} if "performance_mode" in inspect.signature(factory).parameters else {}
+    if task == "pretrain":
+        recipe = factory(**fast)
     else:
-        recipe = module.pretrain_recipe(performance_mode=True)
+        scheme = "lora" if task == "lora" else "none"
+        recipe = factory(peft_scheme=scheme, packed_sequence=True, num_nodes=_ENOUGH_NODES, **fast)
+        if not isinstance(recipe.data.packed_sequence_specs, fiddle.Buildable):  # as those with no performance mode
+            recipe.data.packed_sequence_specs = _configure(_PACKING)
+            recipe.data.dataset_kwargs = {"pad_to_max_length": True}
     if not isinstance(recipe.trainer.strategy.ddp, fiddle.Buildable):  # "megatron", which stands for the defaults
         recipe.trainer.strategy.ddp = _configure(_DDP)
     return recipe
 
 
 def apply(recipe: Any, settings: Iterable[tuple[str, object]]) -> None:
+    floor = recipe.optim.lr_scheduler.min_lr
     for key, value in settings:
         try:
             _assign(recipe, re.findall(r"\w+", key), _configure(value))
         except ConfigError as error:
             raise ConfigError(f"the override {key} would not take effect: {error}") from None
+        if key == "optim.lr_scheduler" and isinstance(value, Part):  # another curve, between the same rates
+            recipe.optim.lr_scheduler.min_lr = floor
     for callback in _named(recipe.trainer.callbacks, "FLOPsMeasurementCallback"):
         callback.model_config, callback.data_config = recipe.model.config, recipe.data
 

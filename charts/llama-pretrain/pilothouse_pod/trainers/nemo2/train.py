@@ -11,6 +11,8 @@ from typing import Any
 
 from pilothouse_pod.checkpoints.nemo import newest_checkpoint
 from pilothouse_pod.engines.nemo2_words import ConfigError, parse
+from pilothouse_pod.formats.exit_codes import refuse
+from pilothouse_pod.trainers.nemo2.trust import remote_code
 
 
 def read_arguments(argv: Sequence[str]) -> argparse.Namespace:
@@ -22,6 +24,8 @@ def read_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--source", help="the Hugging Face model to import")
     parser.add_argument("--resume", action="append", default=[], help="this run's checkpoints, then another run's")
     parser.add_argument("--trace-rank", action="append", default=[], help="a rank that runs the PyTorch profiler")
+    parser.add_argument("--seed", type=int, help="of the weights and of dropout")
+    parser.add_argument("--trust-remote-code", action="store_true")
     parser.add_argument("--dry-run", action="store_true")
     parser.add_argument("words", nargs="*")
     return parser.parse_args(argv)
@@ -49,14 +53,13 @@ def build_recipe(arguments: argparse.Namespace) -> Any:
 def _run(recipe: Any, arguments: argparse.Namespace) -> None:
     import fiddle
     from fiddle.printing import as_str_flattened
-    from nemo.collections.llm import import_ckpt
 
+    from pilothouse_pod.trainers.nemo2.importing import import_weights
     from pilothouse_pod.trainers.nemo2.saving import Saving
     from pilothouse_pod.trainers.nemo2.validating import Validating
 
     if arguments.stage == "import":
-        folder = Path(recipe.resume.restore_config.path)
-        import_ckpt(model=fiddle.build(recipe.model), source=f"hf://{arguments.source}", output_path=folder)
+        import_weights(fiddle.build(recipe.model), arguments.source, Path(recipe.resume.restore_config.path))
         return
     if arguments.stage == "data":
         os.makedirs(recipe.data.dataset_root, exist_ok=True)
@@ -69,6 +72,8 @@ def _run(recipe: Any, arguments: argparse.Namespace) -> None:
     if arguments.dry_run:
         return
     _lengthen_group_timeouts()
+    if arguments.seed is not None:
+        _seed(arguments.seed)
     callbacks = [Validating()]
     if saver := recipe.log.ckpt:
         callbacks.append(Saving(saver.every_n_train_steps))
@@ -92,14 +97,21 @@ def _lengthen_group_timeouts() -> None:
         parallel_state.initialize_model_parallel = functools.partial(initialize, distributed_timeout_minutes=minutes)
 
 
+def _seed(seed: int) -> None:
+    """NeMo 2.5 has no setting for it, and seeds every generator with this function's default."""
+    from nemo.lightning import _strategy_lib
+
+    _strategy_lib.init_parallel_ranks = functools.partial(_strategy_lib.init_parallel_ranks, seed=seed)
+
+
 def main(argv: Sequence[str]) -> int:
     arguments = read_arguments(argv)
     try:
         recipe = build_recipe(arguments)
+        with remote_code(allowed=arguments.trust_remote_code):
+            _run(recipe, arguments)
     except ConfigError as error:
-        print(f"pilothouse: invalid configuration: {error}", flush=True)
-        return 2
-    _run(recipe, arguments)
+        return refuse(str(error))
     return 0
 
 

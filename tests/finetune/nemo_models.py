@@ -47,7 +47,12 @@ MODELS = {
 }
 
 
-def make(name, folder, chat):
+def make(parent, chat):
+    for name in MODELS:
+        _make(name, Path(parent, name), chat)
+
+
+def _make(name, folder, chat):
     """Random weights, the norms' too, so that a tensor which is lost or swapped changes the logits."""
     torch.manual_seed(0)
     model = MODELS[name]()

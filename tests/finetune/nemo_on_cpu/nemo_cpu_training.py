@@ -42,7 +42,7 @@ def _cuda():
         __init__ = nothing
 
         def __getattr__(self, _):
-            return nothing
+            return lambda *_, **__: self
 
     class OnCpu(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, _types, args=(), kwargs=None):
@@ -70,12 +70,13 @@ def _layers():
     import nemo_cpu_layers as layers
     from megatron.core.models.gpt import gpt_layer_specs
     from megatron.core.transformer import TransformerConfig, transformer_block
+    from megatron.core.transformer.moe import moe_utils
     from nemo.collections.llm.gpt.model import base
-    from nemo.collections.llm.peft import lora
+    from nemo.collections.llm.peft import lora, utils
 
-    gpt_layer_specs.TESpecProvider = layers.Layers
+    gpt_layer_specs.TESpecProvider, moe_utils.te_general_gemm = layers.Layers, None
     gpt_layer_specs.TENorm = transformer_block.LayerNormImpl = layers.Norm
-    base.HAVE_TE, lora.te = True, type("te", (), {"Linear": None})
+    base.HAVE_TE, utils.HAVE_TE, lora.te = True, False, type("te", (), {"Linear": None})
     check, attributes = TransformerConfig.__post_init__, lora.get_adapter_attributes_from_linear
 
     def check_unfused(config):

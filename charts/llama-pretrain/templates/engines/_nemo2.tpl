@@ -28,6 +28,13 @@
 {{- if and $tunes (eq $run.model.family "deepseek") (not (or (get $s "finetune.source") $run.checkpoint.pretrained)) -}}
   {{- include "pilothouse.notice" (list . "{} holds FP8 weights, which NeMo's importer cannot read; set training.finetune.source to a BF16 copy" $run.finetune.source) -}}
 {{- end -}}
+{{- if and $tunes (eq $run.model.family "gpt3") -}}
+  {{- $_ := set $reasons (printf "training.task=%s to %s" $run.task $run.model.name) "NeMo has only a pre-training recipe for it; choose another model" -}}
+{{- else if and $run.finetune.source (eq $run.model.family "gpt3") -}}
+  {{- $_ := set $reasons (print "training.weights to " $run.model.name) "NeMo has no importer for it; give a NeMo checkpoint in training.checkpoint.pretrained" -}}
+{{- end -}}
+{{- if and (hasKey $run "seed") (eq (int $run.seed) 0) }}{{ $_ := set $reasons "training.seed=0" "NeMo takes only a seed above 0" }}{{ end -}}
+{{- if $run.export }}{{ include "pilothouse.nemo2Export" (list $run $reasons) }}{{ end -}}
 {{- range $what, $why := $reasons }}{{ include "pilothouse.refuse" (list $ "the nemo2 engine cannot apply {}: {}" $what $why) }}{{ end -}}
 
 {{- /* NeMo's fine-tuning recipes leave out the multi-token-prediction layer. */ -}}
@@ -64,6 +71,21 @@
   {{- else -}}
     {{- $_ := set $t "graphs" "" }}{{ $_ := set $t "graphScope" list -}}
     {{- include "pilothouse.notice" (list . "{}, so the preset's CUDA graphs are turned off" $why) -}}
+  {{- end -}}
+{{- end -}}
+{{- end -}}
+
+{{/* Adds to the reasons. NeMo's exporter for DeepSeek builds the model from the Hub's code, and not from the checkpoint. */}}
+{{- define "pilothouse.nemo2Export" -}}
+{{- $run := first . }}{{ $reasons := last . }}{{ $family := $run.model.family -}}
+{{- if not (has $family (list "llama" "llama4" "mixtral" "qwen")) -}}
+  {{- $_ := set $reasons (print "an export to " $run.model.name) "it exports Llama 3 and 4, Mixtral and Qwen 3; turn training.export off" -}}
+{{- else if and (eq $run.task "lora") (not $run.export.merge) (not (hasPrefix "llama" $family)) -}}
+  {{- $_ := set $reasons (print "the export of an adapter to " $run.model.name) "NeMo 2.5 writes PEFT adapters only for Llama; set training.export.merge=true" -}}
+{{- end -}}
+{{- range $run.arguments -}}
+  {{- if and $run.model.experts (regexMatch "^[+ ]*peft\\.target_modules\\b.*linear_fc" .) -}}
+    {{- $_ := set $reasons (print "an export with " .) "NeMo 2.5 can neither export nor merge adapters on experts; keep to linear_qkv and linear_proj" -}}
   {{- end -}}
 {{- end -}}
 {{- end -}}

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shutil
 import sys
 from collections.abc import Sequence
@@ -24,28 +25,33 @@ def read_arguments(argv: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def is_adapter(checkpoint: Path) -> bool:
-    """Refuses what cannot be exported, before the minute that loading NeMo takes."""
+def adapted_weights(arguments: argparse.Namespace) -> str:
+    """Empty unless the checkpoint is an adapter. Refuses what cannot be exported, before NeMo is loaded."""
+    checkpoint = arguments.checkpoint
     if not (checkpoint / "context/io.json").is_file() or not (checkpoint / "weights").is_dir():
         raise ConfigError(f"{checkpoint} is not a NeMo checkpoint, which holds the folders context and weights")
     record = checkpoint / "weights/adapter_metadata.json"
-    if record.is_file() and not Path(base := json.loads(record.read_text())["model_ckpt_path"]).is_dir():
-        raise ConfigError(f"{checkpoint} is an adapter for {base}, which is gone; import those weights again")
-    return record.is_file()
+    if not record.is_file():
+        return ""
+    recorded = str(json.loads(record.read_text())["model_ckpt_path"])
+    found = next(filter(os.path.isdir, (recorded, arguments.base)), "")  # the run's folder may have moved since
+    if arguments.merge and not found:
+        raise ConfigError(f"{checkpoint} is an adapter for {recorded}, which is gone; import those weights again")
+    return found or recorded
 
 
-def _export(arguments: argparse.Namespace, adapter: bool) -> None:
+def _export(arguments: argparse.Namespace, adapted: str) -> None:
     from pilothouse_pod.trainers.nemo2 import exporting
 
     output = arguments.output
-    if adapter and not arguments.merge:
+    if adapted and not arguments.merge:
         exporting.convert(arguments.checkpoint, "hf-peft", output)
         _amend(output / "adapter_config.json", base_model_name_or_path=arguments.source, task_type="CAUSAL_LM")
         (output / "README.md").unlink(missing_ok=True)  # an empty form, which names the wrong base
         return
-    if adapter:
+    if adapted:
         merged = output / "merged"  # too large for the pod's own disk
-        exporting.merge(arguments.checkpoint, merged)
+        exporting.merge(arguments.checkpoint, adapted, merged)
         exporting.convert(merged, "hf", output)
         shutil.rmtree(merged)
     else:
@@ -61,11 +67,11 @@ def _amend(file: Path, **fields: Any) -> None:
 def main(argv: Sequence[str]) -> int:
     arguments = read_arguments(argv)
     try:
-        adapter = is_adapter(arguments.checkpoint)
+        adapted = adapted_weights(arguments)
         # NeMo saves a tokenizer too, which must not replace the one with the chat template that the data was made with.
         given = {file: file.read_bytes() for file in arguments.output.iterdir() if file.is_file()}
         with remote_code(allowed=arguments.trust_remote_code):
-            _export(arguments, adapter)
+            _export(arguments, adapted)
     except ConfigError as error:
         return refuse(str(error))
     for file, content in given.items():

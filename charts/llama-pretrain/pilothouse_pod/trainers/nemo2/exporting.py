@@ -9,7 +9,7 @@ from unittest import mock
 
 from nemo.collections.llm.peft import merge_lora
 from nemo.export.utils.model_loader import TarFileSystemReader
-from nemo.lightning import _strategy_lib
+from nemo.lightning import RestoreConfig, _strategy_lib
 from nemo.lightning.io.api import load_connector_from_trainer_ckpt, load_context
 
 # A checkpoint records how it trained. NeMo resets the layout for one process, but not these, which that layout forbids.
@@ -34,8 +34,9 @@ def convert(checkpoint: Path, target: str, output: Path) -> None:
         type(kind.__name__, (kind,), mended)(checkpoint).apply(output)
 
 
-def merge(checkpoint: Path, output: Path) -> None:
-    with _untuned():
+def merge(checkpoint: Path, base: str, output: Path) -> None:
+    restore = RestoreConfig(path=base, load_model_state=True, load_optim_state=False)
+    with _untuned(), mock.patch("nemo.collections.llm.peft.api.RestoreConfig", return_value=restore):
         merge_lora(str(checkpoint), str(output))
 
 

@@ -17,6 +17,7 @@ PRESETS = {
 }
 
 DENSE = "model=llama3_70b fsdp=false parallelism.tp=2 parallelism.pp=4 parallelism.vp=5 recompute.layers=0"
+LAYOUT = "parallelism.tp=2 parallelism.pp=2"
 OPTIONS = {  # settings under `training`, on a4x unless they begin with another platform
     "train": f"{DENSE} mode=train steps=1000 data.paths={{0.7,/shared/a,0.3,/shared/b}} data.tokenizer=/shared/t.model "
     "learningRate=1e-5 checkpoint.interval=100 checkpoint.keep=4 checkpoint.pretrained=/shared/base",
@@ -36,6 +37,10 @@ OPTIONS = {  # settings under `training`, on a4x unless they begin with another 
     "deterministic": "model=gpt3_175b deterministic=true",
     "outputs": "model=llama3_8b tensorboard=true wandb.project=123 wandb.entity=team profile.nsys=true "
     "profile.memory=true profile.ranks={0,3} profile.startStep=7",
+    "chat": "model=llama3_8b task=sft mode=train steps=100 data.chat={/shared/c.jsonl} schedule=wsd seed=7 "
+    "trustRemoteCode=true validation.interval=10 validation.batches=1",
+    "raw": f"{DENSE} mode=train weights=org/model data.raw={{/shared/r.jsonl}} schedule=linear",
+    "constant": "model=llama3_8b schedule=constant seed=7",
     "trace": "model=llama3_8b profile.pytorch=true profile.endStep=8",
 }
 

@@ -26,7 +26,9 @@ def _llama4(**text):
     text |= SHAPE | {"intermediate_size": 96, "intermediate_size_mlp": 128, "num_local_experts": 2}
     vision = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision |= {"image_size": 28, "vision_output_dim": 32, "projector_input_dim": 32, "projector_output_dim": 32}
-    return transformers.Llama4ForConditionalGeneration(transformers.Llama4Config(text_config=text, vision_config=vision))
+    return transformers.Llama4ForConditionalGeneration(
+        transformers.Llama4Config(text_config=text, vision_config=vision)
+    )
 
 
 def _plain(config, **more):

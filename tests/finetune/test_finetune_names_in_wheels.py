@@ -113,7 +113,9 @@ def test_each_stock_recipe_takes_the_keywords_we_call_it_with(model, task):
         assert keywords(module, "finetune_recipe") >= {"peft_scheme", "packed_sequence", "performance_mode"}
 
 
-@pytest.mark.parametrize("path", ["nemo2/train.py", "nemo2/saving.py", "bridge/stages.py"])
+@pytest.mark.parametrize(
+    "path", [*(f"nemo2/{name}.py" for name in ("train", "saving", "importing", "exporting")), "bridge/stages.py"]
+)
 def test_what_the_entry_files_import_and_call_exists(path):
     nodes = list(ast.walk(ast.parse((TRAINERS / path).read_text())))
     imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith(tuple(WHEELS))]

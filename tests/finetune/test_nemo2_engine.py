@@ -1,15 +1,20 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from nemo2_cases import OPTIONS, PRESETS, command_of, nemo2_run, nvidia_rows, sets, settings_of
+from nemo2_cases import LAYOUT, OPTIONS, PRESETS, command_of, nemo2_run, nvidia_rows, sets, settings_of
 
 from pilothouse_pod.checkpoints.nemo import newest_checkpoint
+from pilothouse_pod.engines.command import Site
 from pilothouse_pod.engines.nemo2_models import OVERLAP, SOURCES
 from pilothouse_pod.engines.nemo2_words import ConfigError, Part, parse, word
-from pilothouse_pod.trainers.nemo2 import train
+from pilothouse_pod.engines.stage_commands import stage_command, weights_folder
+from pilothouse_pod.formats.exit_codes import FATAL
+from pilothouse_pod.formats.prepared import Prepared, Tally
+from pilothouse_pod.trainers.nemo2 import export, train
 from support.commands import chart, refusal
 
 DROP = "trainer.callbacks.MegatronTokenDropCallback"
+EXPORT = "mode=train data.allowMock=true export.enabled=true"
 EFFECTS = {
     "train": {
         "data": Part("PreTrainingDataModule"),
@@ -51,6 +56,19 @@ EFFECTS = {
         "trainer.callbacks.NsysCallback.start_step": 7,
         "trainer.callbacks.MemoryProfileCallback.ranks": [0, 3],
     },
+    "chat": {
+        "data": Part("FineTuningDataModule"),
+        "data.seed": 7,
+        "optim.lr_scheduler": Part("WarmupHoldAnnealScheduler"),
+        "optim.lr_scheduler.hold_ratio": 0.895,
+        "data.tokenizer.trust_remote_code": True,
+    },
+    "raw": {
+        "data": Part("PreTrainingDataModule"),
+        "data.tokenizer.pretrained_model_name": "org/model",
+        "optim.lr_scheduler": Part("WarmupAnnealingScheduler"),
+    },
+    "constant": {"optim.lr_scheduler": Part("WarmupPolicyScheduler"), "data.seed": None},
     "trace": {"trainer.callbacks.PytorchProfilerCallback.active_steps": 3},
 }
 
@@ -118,6 +136,12 @@ def test_only_a_run_with_a_real_tokenizer_calls_the_hub():
         ("a3ultra precision=fp8_mx", None, "needs Blackwell"),
         ("cudaGraphs=transformer_engine", None, "captures whole layers"),
         ("cudaGraphs=true recompute.layers=2", None, "no CUDA graphs with recomputation"),
+        ("seed=0", None, "only a seed above 0"),
+        (f"model=gpt3_175b task=sft {LAYOUT} data.tokenizer=org/t", None, "only a pre-training recipe"),
+        ("model=gpt3_175b weights=org/model", None, "no importer"),
+        (f"model=nemotron4_340b {EXPORT} fsdp=false", None, "it exports Llama 3 and 4"),
+        (f"model=mixtral_8x7b task=lora {LAYOUT} {EXPORT}", None, "set training.export.merge=true"),
+        (f"model=llama4_maverick_e128 task=lora {EXPORT}", "peft.target_modules=[linear_fc1]", "adapters on experts"),
         ("steps=50", "optimizer.lr=1", "the key starts with"),
         ("steps=50", "peft.dim=4", "set training.task=lora"),
     ],
@@ -139,6 +163,31 @@ def test_values_read_as_people_write_them(text, value):
     assert parse(f"+peft.x={text}") == ("peft.x", value)
 
 
+@pytest.mark.parametrize(("packs", "file", "batches"), [(0, "training", 0), (64, "validation", 1)])
+def test_chat_is_validated_only_if_some_was_held_out(packs, file, batches):
+    site = Site(prepared=Prepared(folder="/shared/packs", parts=(Tally(name="validation", packs=packs),)))
+    words = command_of(nemo2_run(OPTIONS["chat"]), site).argv
+    assert f"data.packed_sequence_specs.packed_val_data_path=/shared/packs/{file}.npy" in words
+    assert f"trainer.limit_val_batches={batches}" in words
+
+
+def test_continued_pre_training_starts_from_the_import():
+    run = nemo2_run(OPTIONS["raw"])
+    assert settings_of(run)["resume.restore_config.path"] == weights_folder(run) != ""
+
+
+def test_an_export_refuses_what_is_no_checkpoint_and_a_merge_whose_base_is_gone(tmp_path, capsys):
+    run = nemo2_run(f"model=llama4_maverick_e128 task=lora {EXPORT} export.merge=true")
+    words = stage_command(run, "export", (), Site(exported=str(tmp_path))).argv[1:]
+    assert export.main(words) == FATAL
+    assert "is not a NeMo checkpoint" in capsys.readouterr().err
+    for name, text in (("context/io.json", "{}"), ("weights/adapter_metadata.json", '{"model_ckpt_path": "/gone"}')):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(text)
+    assert export.main(words) == FATAL
+    assert "an adapter for /gone, which is gone" in capsys.readouterr().err
+
+
 def test_only_known_parts_can_be_named():
     with pytest.raises(ConfigError, match="not a part"):
         _ = Part("Unheard").module
@@ -158,7 +207,7 @@ def test_resuming_takes_the_highest_finished_step(tmp_path):
     [(["oops"], "not an override"), (["--resume=/a", "--resume=/b"], "/b holds no finished"), ([], "no NeMo 2")],
 )
 def test_the_entry_file_refuses_what_a_restart_cannot_fix(words, message, tmp_path, capsys):
-    assert train.main(["--recipe=llama3_8b", "--task=pretrain", f"--output={tmp_path}", *words]) == 2
-    said = capsys.readouterr().out
+    assert train.main(["--recipe=llama3_8b", "--task=pretrain", f"--output={tmp_path}", *words]) == FATAL
+    said = capsys.readouterr().err
     assert said.startswith("pilothouse: invalid configuration: ")
     assert message in said

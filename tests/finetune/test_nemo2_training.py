@@ -134,7 +134,8 @@ def test_scout_goes_on_pre_training_on_raw_text(bench):
 
 
 @pytest.mark.parametrize(
-    ("model", "task", "merge"), [("llama3_8b", "lora", False), ("mixtral_8x7b", "sft", False), ("qwen3_30b_a3b", "lora", True)]
+    ("model", "task", "merge"),
+    [("llama3_8b", "lora", False), ("mixtral_8x7b", "sft", False), ("qwen3_30b_a3b", "lora", True)],
 )
 def test_the_other_families_export_a_better_model(bench, model, task, merge):
     bench.train(f"{model}-{task}", model, bench.tuning(task) | {"export": {"merge": merge}, "schedule": "constant"})

@@ -9,9 +9,12 @@ from unittest import mock
 
 from nemo.collections.llm.peft import merge_lora
 from nemo.export.utils.model_loader import TarFileSystemReader
-from nemo.lightning import RestoreConfig, _strategy_lib
+from nemo.lightning import RestoreConfig, _strategy_lib, io
 from nemo.lightning.io.api import load_connector_from_trainer_ckpt, load_context
 
+from pilothouse_pod.engines.nemo2_words import ConfigError
+
+_DENSE_DOWN = "decoder.layers.*.mlp.linear_fc2.weight"
 # A checkpoint records how it trained. NeMo resets the layout for one process, but not these, which that layout forbids.
 _UNTUNED = {
     **dict.fromkeys(("tp_comm_overlap", "defer_embedding_wgrad_compute", "overlap_p2p_comm", "fp8_param"), False),
@@ -30,7 +33,7 @@ def convert(checkpoint: Path, target: str, output: Path) -> None:
     if kind.__name__ == "HFMixtralExporter":  # it builds an fp32 model, and then asserts that the weights are fp32
         dtype = load_context(checkpoint, subpath="model.config").params_dtype
         mended["init"] = lambda self, init=kind.init: init(self).to(dtype)
-    with _untuned(), _without_optimizer():
+    with _untuned(), _without_optimizer(), _every_weight():
         type(kind.__name__, (kind,), mended)(checkpoint).apply(output)
 
 
@@ -55,6 +58,26 @@ def inherit(base: Path, output: Path) -> dict[str, Any]:
 def _with_whole_config(load: Any) -> Any:
     """Llama 4's exporter reads model.yaml, which lacks what the config derives, such as the size of a head."""
     return lambda self, path: (load(self, path)[0], load_context(path, subpath="model.config"))
+
+
+@contextmanager
+def _every_weight() -> Iterator[None]:
+    """NeMo passes over a name that matches nothing, and then saves uninitialised memory for that weight."""
+    transform = io.apply_transforms
+
+    def transform_all(source: Any, target: Any, mapping: dict[str, str], **rest: Any) -> Any:
+        if _DENSE_DOWN in mapping and target.config.model_type == "llama4_text":  # it has Llama 3's name there
+            mapping = mapping | {_DENSE_DOWN: "model.layers.*.feed_forward.down_proj.weight"}
+        empty = {name: weight.data_ptr() for name, weight in target.named_parameters() if weight.requires_grad}
+        target = transform(source, target, mapping=mapping, **rest)
+        if left := [name for name, weight in target.named_parameters() if weight.data_ptr() == empty.get(name)]:
+            raise ConfigError(
+                f"NeMo's exporter fills nothing into {', '.join(left[:3])}, so it cannot export this model"
+            )
+        return target
+
+    with mock.patch.object(io, "apply_transforms", transform_all):
+        yield
 
 
 @contextmanager

@@ -14,9 +14,19 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 SHAPE = {
-    **{"num_hidden_layers": 4, "hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16},
-    **{"vocab_size": VOCAB, "rms_norm_eps": 1e-5, "max_position_embeddings": 16384, "initializer_range": 0.1},
-    **{"bos_token_id": 0, "eos_token_id": [1, 2], "pad_token_id": 3, "tie_word_embeddings": False},
+    "num_hidden_layers": 4,
+    "hidden_size": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "vocab_size": VOCAB,
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 16384,
+    "initializer_range": 0.1,
+    "bos_token_id": 0,
+    "eos_token_id": [1, 2],
+    "pad_token_id": 3,
+    "tie_word_embeddings": False,
 }
 
 
@@ -43,7 +53,10 @@ MODELS = {
     "mixtral_8x7b": lambda: _plain(transformers.MixtralConfig, num_local_experts=2),
     "qwen3_30b_a3b": lambda: _plain(
         transformers.Qwen3MoeConfig,
-        **{"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "norm_topk_prob": True},
+        num_experts=2,
+        num_experts_per_tok=2,
+        moe_intermediate_size=96,
+        norm_topk_prob=True,
         rope_theta=1e6,
     ),
 }

@@ -17,6 +17,7 @@ from pilothouse.operate.progress import Progress
 from pilothouse.operate.snapshot import read_all, read_snapshot
 from pilothouse.operate.state import State, explain
 from pilothouse.operate.watching import look, watch
+from pilothouse_pod.formats.run import BESIDE_TRAINING
 from pilothouse_pod.formats.wording import counted, duration
 from pilothouse_pod.speed.figures import figure
 

@@ -53,7 +53,10 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
     load = [f"checkpoint.load={folder}"] if (folder := load_folder(run, site)) else []
     unpruned = ["checkpoint.most_recent_k=-1"] * ("checkpoint.most_recent_k" in given)  # pod 0 does that
     script = run.entrypoint or f"{site.runtime}/trainers/smoke/train.py"
-    return Command(argv=(script, *_own_model(run, site), *ours, *overrides, *unpruned, *load))
+    own = _own_model(run, site)
+    # A real model takes every core. Threads that spin while they wait are many times slower once one core is busy.
+    env: dict[str, str | None] = {"OMP_WAIT_POLICY": "PASSIVE"} if own else {}
+    return Command(argv=(script, *own, *ours, *overrides, *unpruned, *load), env=env)
 
 
 def stage_argv(run: Run, stage: str, overrides: Sequence[str], site: Site) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Imports Hugging Face weights. Training builds the recipe's model and takes only the tensors, so the two must agree."""
+"""Imports Hugging Face weights. Training builds the recipe's model and takes only the tensors, so they must agree."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""NeMo 2.5 passes trust_remote_code=True to transformers in its importers, its exporters and its checkpoints' loader."""
+"""NeMo 2.5 passes trust_remote_code=True to transformers in its importers, exporters and checkpoint loader."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

@@ -1,4 +1,4 @@
-"""The user's data, as the data stage left it. A sample depends only on the seed, the step and its place in the batch."""
+"""The user's data, as the data stage left it. A sample depends only on the seed, the step and its index."""
 
 import bisect
 import functools

@@ -1,4 +1,4 @@
-"""The stages around training, each one plain process: `stages.py import|data|export OUT_DIR [FLAGS] [key=value ...]`."""
+"""The stages around training, one process each: `stages.py import|data|export OUT_DIR [FLAGS] [key=value ...]`."""
 
 import sys
 from collections.abc import Sequence

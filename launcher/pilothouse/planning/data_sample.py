@@ -2,7 +2,6 @@
 
 import contextlib
 import glob
-import itertools
 import os
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,10 +11,11 @@ from pilothouse_pod.formats.corpus import prefixes, read_corpus
 from pilothouse_pod.formats.run import Run
 from pilothouse_pod.formats.wording import counted
 from pilothouse_pod.inputs import records
-from pilothouse_pod.inputs.conversations import conversation_of
+from pilothouse_pod.inputs.conversations import FIELDS, conversation_of
 from pilothouse_pod.inputs.files import DataError, File, Piece, Source, find_sources
 
 FILES, RECORDS = 8, 500  # of each source, and of each of those files
+_CHARACTERS = 2**22  # and of those records, which may be whole books
 _CHARACTERS_PER_TOKEN = 4  # about right for English
 
 
@@ -36,7 +36,7 @@ def sample_of(run: Run) -> Sample:
         sample.lines.append("not checked, as this machine does not have the files")
     elif names:
         try:
-            sources = find_sources(run.data.own, (run.finetune.folder, run.artifacts.folder))
+            sources = find_sources(run)
             _warn_of_repeats(run, sample, sources, [_look_at(run, sample, source) for source in sources])
         except (DataError, OSError) as error:
             sample.problems.append(str(error))
@@ -57,12 +57,15 @@ def _look_at(run: Run, sample: Sample, source: Source) -> float:
     def note(where: str, why: str) -> None:
         bad.append(f"{where}, {why}")
         if len(bad) > run.data.max_bad_records:
-            raise DataError(f"{bad[-1]}. Mend it, or raise training.data.maxBadRecords to leave it out")
+            raise records.too_many_bad(bad[-1], run.data.max_bad_records)
 
     for file in source.files[:: -(-len(source.files) // FILES)]:
-        found = records.read(Piece(file, 0, file.size), size_of, note, [run.data.text_field] * bool(run.data.raw))
-        sizes = [size for _, size in itertools.islice(found, RECORDS)]
-        count, characters, whole = count + len(sizes), characters + sum(sizes), whole and len(sizes) < RECORDS
+        columns, most = [run.data.text_field] if run.data.raw else FIELDS, (count + RECORDS, characters + _CHARACTERS)
+        for _, size in records.read(Piece(file, 0, file.size), size_of, note, columns):
+            if count == most[0] or characters >= most[1]:
+                whole = False
+                break
+            count, characters = count + 1, characters + size
     files = f"{counted(len(source.files), 'file')} of {sum(file.size for file in source.files):,} bytes"
     sample.lines.append(f"{source.name}: {files}; {'all' if whole else 'a sample of'} {counted(count, 'record')} read")
     sample.warnings += [f"a bad record will be left out: {text}" for text in bad[:3]]

@@ -19,7 +19,7 @@ from pilothouse_pod.formats.wording import counted
 RECORD = "prepared.json"
 NEWEST = "newest.txt"
 PACKING = "packing.json"
-MAX_NOTES = 20
+MAX_NOTES = 20  # for each fate, so that many empty records do not hide a bad one
 
 
 def packs_file(folder: str, split: str, *, numpy: bool = False) -> str:
@@ -46,7 +46,7 @@ class Tally:
 
     def lose(self, fate: str, where: str) -> None:
         self.lost[fate] = self.lost.get(fate, 0) + 1
-        self.notes += (f"{fate}: {where}",) * (len(self.notes) < MAX_NOTES)
+        self.notes += (f"{fate}: {where}",) * (self.lost[fate] <= MAX_NOTES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +62,18 @@ class Prepared:
 
     def tokens_of(self, source: int) -> int:
         return sum(part.tokens for part in self.parts if part.source == source)
+
+    def notes(self, fate: str = "") -> list[str]:
+        """The first records that met this fate, or each fate."""
+        if not fate:
+            return [note for each in self._fates() for note in self.notes(each)]
+        return [note for part in self.parts for note in part.notes if note.startswith(f"{fate}: ")][:MAX_NOTES]
+
+    def lost(self, fate: str) -> int:
+        return sum(part.lost.get(fate, 0) for part in self.parts)
+
+    def _fates(self) -> list[str]:
+        return sorted({fate for part in self.parts for fate in part.lost})
 
     def shares(self) -> list[float]:
         weights = self.weights or [self.tokens_of(source) for source in range(len(self.sources))]
@@ -90,11 +102,9 @@ class Prepared:
             records, answers = sum(part.records for part in parts), sum(part.answer_tokens for part in parts)
             size = f"{counted(records, 'record')}, {sum(part.tokens for part in parts):,} tokens"
             packed = f" ({answers:,} in answers) in {counted(self.packs('training'), 'sequence')}" * bool(answers)
-            lines.append(f"{name}: {size}{packed}; the run makes {epochs:.3g} epochs")
+            lines.append(f"{name}: {size}{packed}; the run makes {counted(float(f'{epochs:.3g}'), 'epoch')}")
         lines += [f"{counted(part.records, 'record')} held out" for part in self.parts if part.name == "validation"]
-        fates = sorted({fate for part in self.parts for fate in part.lost})
-        lines += [f"{counted(sum(part.lost.get(f, 0) for part in self.parts), 'record')} {f}" for f in fates]
-        return lines
+        return lines + [f"{counted(self.lost(fate), 'record')} {fate}" for fate in self._fates()]
 
 
 def read(folder: Path) -> Prepared | None:

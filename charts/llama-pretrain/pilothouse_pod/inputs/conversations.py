@@ -7,6 +7,7 @@ from typing import Any
 
 from pilothouse_pod.inputs.records import BadRecord
 
+FIELDS = ("messages", "conversations", "prompt", "completion", "system", "tools")
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     "human": "user",
@@ -23,13 +24,17 @@ class Conversation:
     tools: list[Any] | None = None
     plain: bool = False  # a prompt and a completion as strings, which need no template
 
+    def calls(self) -> list[dict[str, Any]]:
+        """The name and arguments of each tool that is called."""
+        calls = (call for message in self.messages for call in message.get("tool_calls", ()) if isinstance(call, dict))
+        return [function for call in calls if isinstance(function := call.get("function", call), dict)]
+
 
 def conversation_of(record: Any) -> Conversation:
-    # In Parquet, a field that any record has is null in all the others.
     fields = {key: value for key, value in record.items() if value is not None} if isinstance(record, dict) else {}
     plain, unscored = False, 0
     if "messages" in fields or "conversations" in fields:
-        turns = _listed(fields.get("messages", fields.get("conversations")))
+        turns = _listed(_unquoted(fields.get("messages", fields.get("conversations"))))
     elif "prompt" in fields and "completion" in fields:
         prompt, completion = fields["prompt"], fields["completion"]
         plain = isinstance(prompt, str) and isinstance(completion, str)
@@ -39,7 +44,8 @@ def conversation_of(record: Any) -> Conversation:
     else:
         found = f"; it has {', '.join(fields):.100}" * bool(fields)
         raise BadRecord(f"needs messages, conversations, or prompt and completion{found}")
-    messages = [_message(turn) for turn in turns]
+    if not (messages := [_message(turn) for turn in turns]):
+        raise BadRecord("has no messages")
     scored = [n >= unscored and turn.get("weight") != 0 for n, turn in enumerate(turns)]
     if fields.get("system") and not (messages and messages[0]["role"] == "system"):
         messages, scored = [_message({"role": "system", "content": fields["system"]}), *messages], [False, *scored]
@@ -65,7 +71,7 @@ def _unquoted(value: Any) -> Any:
 def _message(turn: Any) -> dict[str, Any]:
     if not isinstance(turn, dict):
         raise BadRecord(f"has {turn!r:.40} where a message should be")
-    message = {key: value for key, value in turn.items() if value is not None and key != "weight"}
+    message = {key: value for key, value in turn.items() if value not in (None, []) and key != "weight"}
     name, content = message.pop("from", message.get("role")), message.pop("value", message.get("content"))
     if not (role := _ROLES.get(str(name).strip().lower())):
         raise BadRecord(f"has the role {name!r:.40}; use system, user, assistant or tool")

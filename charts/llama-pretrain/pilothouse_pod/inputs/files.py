@@ -5,8 +5,10 @@ import glob
 import hashlib
 import json
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+
+from pilothouse_pod.formats.run import Run
 
 KINDS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
@@ -14,7 +16,6 @@ KINDS = {
     **dict.fromkeys((".txt", ".text"), "text"),
 }
 CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-_WHAT_IS_READ = ".jsonl, .json or .txt, each plain or with .gz or .zst, or .parquet"
 
 
 class DataError(ValueError):
@@ -60,35 +61,49 @@ class Piece:
     end: int
 
 
-def find_sources(words: Sequence[str], ours: Collection[str] = ()) -> list[Source]:
-    """`words` are absolute paths, each after its weight or none. Nothing is taken from the folders in `ours`."""
-    weights: Sequence[float | None] = [float(word) for word in words if not word.startswith("/")]
-    names = [word for word in words if word.startswith("/")]
-    return [_source(name, weight, ours) for name, weight in zip(names, weights or [None] * len(names), strict=True)]
+def find_sources(run: Run) -> list[Source]:
+    weights: Sequence[float | None] = [float(word) for word in run.data.own if not word.startswith("/")]
+    names = [word for word in run.data.own if word.startswith("/")]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise DataError(f"training.data.{'raw' if run.data.raw else 'chat'} names {twice[0]} twice; list it once")
+    return [_source(run, name, weight) for name, weight in zip(names, weights or [None] * len(names), strict=True)]
 
 
-def _source(name: str, weight: float | None, ours: Collection[str]) -> Source:
+def _source(run: Run, name: str, weight: float | None) -> Source:
     matches = [name] if os.path.exists(name) else glob.glob(name, recursive=True)
     if not matches:
         raise DataError(f"there is no {name}; correct the path")
+    ours = tuple(prefix for prefix in _outputs(run) if not f"{name}/".startswith(prefix))
     try:
         files = [File.at(path) for path in sorted({path for match in matches for path in _below(match, ours)})]
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.EACCES, errno.ELOOP):
             raise  # the mount's fault
         raise DataError(f"cannot read {error.filename}: {error.strerror}; mend it, or leave it out") from None
-    if not any(file.kind for file in files):
-        raise DataError(f"{name} has no data that we read; name its files {_WHAT_IS_READ}")
-    others = tuple(file.path for file in files if not file.kind)
-    return Source(name, weight, tuple(file for file in files if file.kind), others)
+    unread = (None,) if run.data.raw else (None, "text")
+    if not (read := tuple(file for file in files if file.kind not in unread)):
+        endings = ".jsonl, .json or .txt" if run.data.raw else ".jsonl or .json"
+        raise DataError(
+            f"{name} has no data that we read; name its files {endings}, each plain or with .gz or .zst, or .parquet"
+        )
+    return Source(name, weight, read, tuple(file.path for file in files if file.kind in unread))
 
 
-def _below(path: str, ours: Collection[str]) -> Iterator[str]:
+def _outputs(run: Run) -> list[str]:
+    """How the paths begin that runs write. They may lie among the data, and hold JSON, text and Parquet too."""
+    folders = (run.finetune.folder, run.artifacts.folder, run.checkpoint.folder, run.export.folder)
+    stages = [f"{run.finetune.folder.rstrip('/')}/{kind}/{run.engine}-" for kind in ("data", "weights")]
+    return [*(f"{folder.rstrip('/')}/" for folder in (*folders, run.data.index_folder) if folder), *stages]
+
+
+def _below(path: str, ours: tuple[str, ...]) -> Iterator[str]:
+    if f"{path}/".startswith(ours):
+        return
     if not os.path.isdir(path):
         yield path
-    elif path.rstrip("/") not in ours:
-        for name in os.listdir(path):
-            yield from () if name.startswith(".") else _below(os.path.join(path, name), ours)
+        return
+    for name in os.listdir(path):
+        yield from () if name.startswith(".") else _below(os.path.join(path, name), ours)
 
 
 def digest(files: Iterable[File], *more: object) -> str:
@@ -115,4 +130,11 @@ def divide(files: Sequence[File], count: int) -> list[list[Piece]]:
         for start, end in zip(cuts, [*cuts[1:], file.size], strict=True):
             parts.setdefault(min((before + start) // size, count - 1), []).append(Piece(file, start, end))
         before += file.size
-    return list(parts.values())
+    joined: list[list[Piece]] = []
+    for pieces in parts.values():
+        # Megatron holds out a share of each part's documents, which a scrap of a few would decide for them all.
+        if joined and sum(piece.end - piece.start for piece in pieces) < size / 4:
+            joined[-1] += pieces
+        else:
+            joined.append(pieces)
+    return joined

@@ -1,11 +1,12 @@
 """Streaming the records of a file. pyarrow decompresses, and reads Parquet."""
 
 import codecs
-import functools
+import contextlib
 import io
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from pilothouse_pod.inputs.files import DataError, Piece
@@ -15,6 +16,13 @@ MAX_LINE_BYTES = 64 * 2**20
 LONG_TEXT_BYTES = 2**16  # a text file is one document, and past this it is cut at a blank line
 _LONGEST_TEXT_BYTES = 2**20  # and past this at any line
 _BLANK = codecs.BOM_UTF8 + b" \t\r\n"
+_NOT_TEXT = {
+    (b"\x1f\x8b",): "is compressed; end its name with .gz",
+    (b"\x28\xb5\x2f\xfd",): "is compressed; end its name with .zst",
+    (b"PAR1\x15",): "is Parquet; end its name with .parquet",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "is UTF-16; save it as UTF-8",
+}
+_MIDWAY = re.compile(r"(/.*?), line (\d+) after byte (\d+)")
 
 
 class BadRecord(ValueError):
@@ -36,32 +44,61 @@ def read(
         for number, value in _documents(found) if file.kind == "text" else found:
             try:
                 if file.kind == "text":
-                    value = value.decode("utf-8-sig").replace("\r\n", "\n")
+                    value = value.decode().removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
                 elif file.kind == "jsonl":
-                    if not value[:64].strip(_BLANK) and not value.strip(_BLANK):
+                    if not value.lstrip(_BLANK):
                         continue
                     value = _parse(value)
+                else:
+                    value = {column: _without_nulls(each) for column, each in value.items()}
                 record = convert(value)
             except BadRecord as error:
                 bad(where(piece, number), str(error))
-            except UnicodeError:
-                bad(where(piece, number), "is not UTF-8 text; save the file as UTF-8")
+            except RecursionError:
+                bad(where(piece, number), "is nested too deeply")
+            except UnicodeDecodeError as error:
+                line = number + error.object.count(b"\n", 0, error.start)
+                bad(where(piece, line), "is not UTF-8 text; save the file as UTF-8")
+            except UnicodeEncodeError as error:
+                bad(where(piece, number), f"has {error.object[error.start]!a}, which is half of a surrogate pair")
             else:
                 yield number, record
-    except (OSError, pyarrow.ArrowException) as error:
+    except DataError:
+        raise
+    except (OSError, ValueError, pyarrow.ArrowException) as error:
         if getattr(error, "errno", None) and not isinstance(error, PermissionError):
             raise  # the mount's fault, and not the file's
         raise DataError(f"{file.path} cannot be read as {file.codec or file.kind}: {error}; replace it") from None
 
 
-def where(piece: Piece, number: int, *, exactly: bool = True) -> str:
-    """To be exact about a piece from the middle of a file, all that comes before it must be read."""
-    path = piece.file.path
+def where(piece: Piece, number: int) -> str:
+    """In a piece from the middle of a file, lines count from the piece's start until `by_line` has been at them."""
     if piece.file.kind == "parquet":
-        return f"{path}, row {number}"
-    if piece.start and not exactly:
-        return f"{path}, line {number} after byte {piece.start}"
-    return f"{path}, line {number + _lines_before(piece)}"
+        return f"{piece.file.path}, row {number}"
+    return f"{piece.file.path}, line {number}" + f" after byte {piece.start}" * bool(piece.start)
+
+
+def by_line(texts: Iterable[str]) -> list[str]:
+    """With each place from `where` counted from its file's start. That reads the file again, so it is done once."""
+    found = [(text, _MIDWAY.search(text)) for text in texts]
+    before: dict[tuple[str, int], int] = {}
+    for path, places in itertools.groupby(sorted({(m[1], int(m[3])) for _, m in found if m}), lambda place: place[0]):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            lines = 1  # the one that runs into the piece, or ends just before it
+            for _, start in places:
+                while block := file.read(min(2**24, start - 1 - file.tell())):
+                    lines += block.count(b"\n")
+                before[path, start] = lines
+    return [
+        text.replace(m[0], f"{m[1]}, line {int(m[2]) + lines}", 1)
+        if m and (lines := before.get((m[1], int(m[3])), 0))
+        else text
+        for text, m in found
+    ]
+
+
+def too_many_bad(which: str, allowed: int) -> DataError:
+    return DataError(f"{which}. Mend it, or leave it out by raising training.data.maxBadRecords, which is {allowed}")
 
 
 def text_of(record: Any, field: str) -> str:
@@ -75,14 +112,16 @@ def text_of(record: Any, field: str) -> str:
 
 
 def _parse(line: bytes) -> Any:
+    text = line.decode().removeprefix("\ufeff")
     try:
-        return json.loads(line.decode("utf-8-sig"))
-    except RecursionError:
-        raise BadRecord("is nested too deeply") from None
-    except UnicodeError:
-        raise
+        return json.loads(text)
     except ValueError as error:
-        raise BadRecord(f"is not one JSON value ({getattr(error, 'msg', error)}); write one record a line") from None
+        why = (
+            f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
+            if isinstance(error, json.JSONDecodeError)
+            else f"{error!s:.60}"
+        )
+        raise BadRecord(f"is not one JSON value ({why}); write one record a line") from None
 
 
 def _lines(piece: Piece) -> Iterator[tuple[int, bytes]]:
@@ -91,8 +130,11 @@ def _lines(piece: Piece) -> Iterator[tuple[int, bytes]]:
     file = piece.file
     with io.BufferedReader(pyarrow.input_stream(file.path, compression=file.codec), 2**20) as stream:
         head = stream.peek(64)[:64]
-        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head:
-            raise DataError(f"{file.path} is UTF-16 or binary; save it as UTF-8, or if compressed name it .gz or .zst")
+        for marks, what in _NOT_TEXT.items():
+            if head.startswith(marks):
+                raise DataError(f"{file.path} {what}")
+        if b"\0" in head:
+            raise DataError(f"{file.path} is UTF-16 or binary; save it as UTF-8")
         if file.kind == "jsonl" and head.lstrip(_BLANK).startswith(b"["):
             raise DataError(f"{file.path} is a JSON array; write one record a line, as `jq -c '.[]'` does")
         position = piece.start
@@ -103,7 +145,9 @@ def _lines(piece: Piece) -> Iterator[tuple[int, bytes]]:
             if not (line := stream.readline(MAX_LINE_BYTES + 1)) or (position >= piece.end and not file.codec):
                 return
             if len(line) > MAX_LINE_BYTES:
-                raise DataError(f"{where(piece, number)}, is longer than the limit of 64 MiB; split it")
+                raise DataError(
+                    f"{where(piece, number)}, is longer than the limit of {MAX_LINE_BYTES / 2**20:g} MiB; split it"
+                )
             position += len(line)
             yield number, line
 
@@ -130,10 +174,8 @@ def _rows(piece: Piece, columns: Sequence[str]) -> Iterator[tuple[int, Any]]:
         yield from enumerate((row for batch in batches for row in batch.to_pylist()), before + 1)
 
 
-@functools.lru_cache(maxsize=4)
-def _lines_before(piece: Piece) -> int:
-    if not piece.start:
-        return 0
-    with open(piece.file.path, "rb") as file:
-        sizes = (min(2**24, piece.start - 1 - done) for done in range(0, piece.start - 1, 2**24))
-        return 1 + sum(file.read(size).count(b"\n") for size in sizes)
+def _without_nulls(value: Any) -> Any:
+    """In Parquet, a field that any record has is null in all the others, and a chat template would write it out."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value

@@ -20,7 +20,7 @@ from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.engines.stage_commands import padding
 from pilothouse_pod.formats.prepared import PACKING, Tally, packs_file
 from pilothouse_pod.inputs import records
-from pilothouse_pod.inputs.conversations import conversation_of
+from pilothouse_pod.inputs.conversations import FIELDS, conversation_of
 from pilothouse_pod.inputs.files import Piece
 from pilothouse_pod.trainers.data.job import Job
 from pilothouse_pod.trainers.data.masks import Example, Marked, Masker
@@ -45,7 +45,7 @@ def pack(job: Job, tokenizer: Any) -> list[Tally]:
             return stack.enter_context(pyarrow.parquet.ParquetWriter(path, _SCHEMA))
 
         for window in _windows(_examples(job, tokenizer, tallies[0])):
-            below = _threshold([draw for draw, _ in window], run.data.held_out) if below is None else below
+            below = _threshold(window, run.data.held_out) if below is None else below
             for tally, held_out in zip(tallies, (False, True), strict=True):
                 examples = [example for draw, example in window if (draw < below) == held_out]
                 order.shuffle(examples)
@@ -90,7 +90,7 @@ def _examples(job: Job, tokenizer: Any, tally: Tally) -> Iterator[tuple[float, E
         return masker.mark(conversation_of(record))
 
     for file in dict.fromkeys(file for source in job.sources for file in source.files):
-        found = records.read(piece := Piece(file, 0, file.size), mark, functools.partial(job.bad, tally))
+        found = records.read(piece := Piece(file, 0, file.size), mark, functools.partial(job.bad, tally), FIELDS)
         while batch := list(itertools.islice(found, _BATCH)):
             for (number, _), (tokens, scored) in zip(batch, masker.encode([each for _, each in batch]), strict=True):
                 kept = scored[: length + 1]
@@ -116,9 +116,11 @@ def _windows(examples: Iterator[tuple[float, Example]]) -> Iterator[list[tuple[f
     yield window
 
 
-def _threshold(draws: list[float], share: float) -> float:
-    """From the first window, so that a small file gives that very share, and at least one example."""
-    distinct = sorted(set(draws))
+def _threshold(first: list[tuple[float, Example]], share: float) -> float:
+    """Data that fits in one window gives that very share, and at least one example. More comes close by chance."""
+    if sum(len(example.tokens) for _, example in first) > _WINDOW_TOKENS:
+        return share
+    distinct = sorted({draw for draw, _ in first})
     return distinct[max(1, round(share * len(distinct)))] if share and len(distinct) > 2 else 0
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from pilothouse_pod.formats.prepared import Tally
 from pilothouse_pod.formats.run import Run
 from pilothouse_pod.formats.whole_file import replacing
-from pilothouse_pod.inputs.files import DataError, Source
+from pilothouse_pod.inputs.files import Source
+from pilothouse_pod.inputs.records import too_many_bad
 
 BAD = "left out as bad"
 
@@ -31,5 +32,5 @@ class Job:
 
     def bad(self, tally: Tally, where: str, why: str) -> None:
         if tally.lost.get(BAD, 0) >= (allowed := self.run.data.max_bad_records):
-            raise DataError(f"{where}, {why}. Mend it, or raise training.data.maxBadRecords={allowed} to leave it out")
+            raise too_many_bad(f"{where}, {why}", allowed)
         tally.lose(BAD, f"{where}, {why}")

@@ -5,6 +5,9 @@ models have them, so here the answers are found by rendering the conversation wi
 """
 
 import bisect
+import contextlib
+import copy
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -39,8 +42,13 @@ class Masker:
     def mark(self, conversation: Conversation) -> Marked:
         tokenizer, messages = self._tokenizer, conversation.messages
         if tokenizer.chat_template:
-            text = self._render(conversation, messages)
-            return Marked(text, [self._span(conversation, text, n) for n in conversation.answers])
+            try:
+                return self._mark_rendered(conversation)
+            except BadRecord:
+                with contextlib.suppress(BadRecord):
+                    if conversation.calls():
+                        return self._mark_rendered(_with_quoted_arguments(conversation))
+                raise
         if not conversation.plain:
             raise DataError(
                 f"{tokenizer.name_or_path} has no chat template; set training.data.tokenizer to that of the model's "
@@ -61,6 +69,12 @@ class Masker:
                 scored[first:last] = [True] * (last - first)
             examples.append(Example(tokens, scored))
         return examples
+
+    def _mark_rendered(self, conversation: Conversation) -> Marked:
+        text = self._render(conversation, conversation.messages)
+        if names := [name for call in conversation.calls() if (name := str(call.get("name", ""))) not in text]:
+            raise BadRecord(f"calls the tool {names[0]:.40}, which the chat template leaves out")
+        return Marked(text, [self._span(conversation, text, n) for n in conversation.answers])
 
     def _render(self, conversation: Conversation, messages: list[dict[str, Any]], *, prompting: bool = False) -> str:
         try:
@@ -88,6 +102,14 @@ class Masker:
         if n and text.startswith(prompt):  # a call of a tool, which its result refers to
             return len(prompt), len(_shared(through, text).rstrip())
         raise BadRecord(f"has an answer, message {n + 1}, that cannot be found in what the chat template writes")
+
+
+def _with_quoted_arguments(conversation: Conversation) -> Conversation:
+    """Most templates take a call's arguments as an object, and DeepSeek V3's as JSON text."""
+    other = copy.deepcopy(conversation)
+    for call in other.calls():
+        call["arguments"] = json.dumps(call.get("arguments", {}), ensure_ascii=False, default=str)
+    return other
 
 
 def _shared(one: str, other: str) -> str:

@@ -16,8 +16,9 @@ import numpy
 from pilothouse_pod.formats import corpus, jsonform
 from pilothouse_pod.formats.prepared import Tally
 from pilothouse_pod.formats.stage_lines import say
+from pilothouse_pod.formats.wording import counted
 from pilothouse_pod.inputs import records
-from pilothouse_pod.inputs.files import Piece, divide
+from pilothouse_pod.inputs.files import Piece, Source, divide
 from pilothouse_pod.trainers.data.job import Job
 
 PART_BYTES = 2**28  # of input: the most that a restart loses for each worker
@@ -32,22 +33,22 @@ class Part(NamedTuple):
     pieces: list[Piece]
 
 
-def parts_of(job: Job) -> list[Part]:
-    total = sum(file.size for source in job.sources for file in source.files)
-    size = max(min(PART_BYTES, total / job.pods), total / MAX_PARTS, 1)
+def parts_of(sources: list[Source], pods: int) -> list[Part]:
+    total = sum(file.size for source in sources for file in source.files)
+    size = max(min(PART_BYTES, total / pods), total / MAX_PARTS, 1)
     return [
         Part(f"part-{s}-{n:05}", s, pieces)
-        for s, source in enumerate(job.sources)
+        for s, source in enumerate(sources)
         for n, pieces in enumerate(divide(source.files, round(sum(file.size for file in source.files) / size) or 1))
     ]
 
 
 def tokenise(job: Job, tokenizer: Any, cores: int = 0) -> list[Tally]:
-    parts = parts_of(job)
+    parts = parts_of(job.sources, job.pods)
     mine = parts[job.index :: job.pods]
     if not job.index:  # which then makes whatever the others have not yet, and so need not wait for any of them
         mine += [part for n, part in enumerate(parts) if n % job.pods][::-1]
-    cores = cores or len(os.sched_getaffinity(0))
+    cores = cores or _cores()
     workers = max(1, min(len(mine), cores // _THREADS_PER_WORKER))
     os.environ["RAYON_NUM_THREADS"] = str(-(-cores // workers))
     backend = tokenizer.backend_tokenizer
@@ -58,6 +59,10 @@ def tokenise(job: Job, tokenizer: Any, cores: int = 0) -> list[Tally]:
         return sorted(map(make, mine), key=lambda tally: tally.name)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         return sorted(pool.map(make, mine), key=lambda tally: tally.name)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1  # macOS has none
 
 
 def _make(job: Job, backend: Any, end: int, part: Part) -> Tally:
@@ -73,7 +78,8 @@ def _make(job: Job, backend: Any, end: int, part: Part) -> Tally:
     job.write(f"{part.name}.idx", corpus.index_of(lengths, kind.itemsize))
     tally.records, tally.tokens = len(lengths), sum(lengths)
     job.write(record.name, jsonform.dump(tally))
-    say(f"{part.name}: {tally.records:,} records and {tally.tokens:,} tokens in {time.monotonic() - began:.0f} s")
+    size = f"{counted(tally.records, 'record')} and {counted(tally.tokens, 'token')}"
+    say(f"{part.name}: {size} in {time.monotonic() - began:.0f} s")
     return tally
 
 
@@ -84,7 +90,7 @@ def _batches(job: Job, part: Part, tally: Tally) -> Iterator[list[str]]:
     for piece in part.pieces:
         for number, text in records.read(piece, text_of, bad, [field]):
             if not text or text.isspace():
-                tally.lose("left out as empty", records.where(piece, number, exactly=False))
+                tally.lose("left out as empty", records.where(piece, number))
                 continue
             batch.append(text)
             if (size := size + len(text)) > most:

@@ -1,5 +1,7 @@
 """The program of the data stage. Each file is written whole, so a restart or another run goes on from them."""
 
+import dataclasses
+import errno
 import os
 import sys
 from pathlib import Path
@@ -7,14 +9,17 @@ from typing import Any
 
 from pilothouse_pod.engines.stage_commands import data_folder, tokenizer
 from pilothouse_pod.formats import jsonform, prepared
-from pilothouse_pod.formats.exit_codes import refuse
+from pilothouse_pod.formats.exit_codes import FAULT, refuse
 from pilothouse_pod.formats.prepared import Prepared
 from pilothouse_pod.formats.run import Run, read_run
 from pilothouse_pod.formats.stage_lines import say, say_made, say_skipped
 from pilothouse_pod.formats.wording import counted
 from pilothouse_pod.inputs.files import DataError, digest, find_sources, folder_digest
+from pilothouse_pod.inputs.records import by_line, too_many_bad
 from pilothouse_pod.trainers.data import chat, raw
 from pilothouse_pod.trainers.data.job import BAD, Job
+
+_LASTING = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOSPC, errno.EDQUOT)
 
 
 def load_tokenizer(run: Run) -> Any:
@@ -25,7 +30,9 @@ def load_tokenizer(run: Run) -> Any:
     way_out = "set training.data.tokenizer to the model's own, or training.trustRemoteCode if it has code"
     try:
         loaded: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=run.trust_remote_code)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except Exception as error:  # tokenizers raises this very class
+        if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT, errno.EACCES):
+            raise  # the mount's fault
         raise DataError(f"{name} holds no tokenizer ({' '.join(str(error).split()):.200}); {way_out}") from None
     # Given a folder with a config and nothing else, transformers makes up a tokenizer of a few special tokens.
     if not loaded.is_fast or loaded.eos_token_id is None or len(loaded) <= len(loaded.all_special_ids):
@@ -41,14 +48,16 @@ def prepare(run: Run, jobset_uid: str, index: int = 0, pods: int = 1) -> Prepare
     if done := prepared.named_in(prepared.pin_file(spec, jobset_uid)):
         say_skipped("data", done.folder)
         return None if index else done
-    sources = find_sources(run.data.own, (run.finetune.folder, run.artifacts.folder))
+    sources = find_sources(run)
     files = [file for source in sources for file in source.files]
     weights = tuple(source.weight for source in sources if source.weight)
-    folder = spec / digest(files, folder_digest(tokenizer(run)), pods)
+    cuts = [(p.pieces[0].file.path, p.pieces[0].start) for p in raw.parts_of(sources, pods)] if run.data.raw else []
+    folder = spec / digest(files, folder_digest(tokenizer(run)), cuts)
     job = Job(run=run, folder=folder, sources=sources, index=index, pods=pods)
     if others := [path for source in sources for path in source.passed_over]:
         say(f"passing over {counted(len(others), 'file')} of other kinds: {', '.join(others[:5])}")
     if done := prepared.read(folder):
+        _check(run, done)  # the run that made it may have allowed more
         say_skipped("data", folder)
     else:
         say(f"stage data writes {folder}, from {counted(len(files), 'file')}")
@@ -57,6 +66,7 @@ def prepare(run: Run, jobset_uid: str, index: int = 0, pods: int = 1) -> Prepare
         if index:
             return None
         done = Prepared(folder=str(folder), sources=tuple(s.name for s in sources), weights=weights, parts=tuple(parts))
+        done = _with_line_numbers(done)
         _check(run, done)
         job.write(prepared.RECORD, jsonform.dump(done))
         say("stage data is complete")
@@ -69,12 +79,18 @@ def prepare(run: Run, jobset_uid: str, index: int = 0, pods: int = 1) -> Prepare
     return done
 
 
+def _with_line_numbers(done: Prepared) -> Prepared:
+    exact = dict(zip(done.notes(), by_line(done.notes()), strict=True))
+    parts = (dataclasses.replace(part, notes=tuple(exact.get(n, n) for n in part.notes)) for part in done.parts)
+    return dataclasses.replace(done, parts=tuple(parts))
+
+
 def _check(run: Run, done: Prepared) -> None:
-    notes = [note for part in done.parts for note in part.notes]
-    if (bad := sum(part.lost.get(BAD, 0) for part in done.parts)) > run.data.max_bad_records:
-        raise DataError(f"{bad:,} records are bad, as {notes[0]}; mend them, or raise training.data.maxBadRecords")
+    if (bad := done.lost(BAD)) > (allowed := run.data.max_bad_records):
+        first = done.notes(BAD)[0].removeprefix(f"{BAD}: ")
+        raise too_many_bad(f"{first}; in all {counted(bad, 'record')} cannot be read", allowed)
     if run.data.chat and not done.packs("training"):
-        why = f" ({notes[0]})" if notes else ""
+        why = f" ({done.notes()[0]})" if done.notes() else ""
         raise DataError(f"no example is left to train on{why}; check training.data.chat and training.sequenceLength")
     for n, name in enumerate(done.sources if run.data.raw else ()):
         if done.tokens_of(n) <= run.sequence_length:
@@ -88,9 +104,14 @@ def main() -> int:
     try:
         done = prepare(run, env["JOB_UUID"], int(env["JOB_COMPLETION_INDEX"]), int(env["NNODES"]))
     except DataError as error:
-        return refuse(str(error))
+        return refuse(*by_line([str(error)]))
+    except OSError as error:
+        if error.errno in _LASTING:
+            return refuse(f"stage data cannot write {data_folder(run)} ({error}); check training.finetune.folder")
+        say(f"stage data failed: {error}")
+        return FAULT
     if done:
-        for note in [note for part in done.parts for note in part.notes][: prepared.MAX_NOTES]:
+        for note in done.notes():
             say(note)
         for line in done.describe(run.steps * run.global_batch_size, run.sequence_length):
             say_made(line)

@@ -1,0 +1,280 @@
+"""Which files a run reads, and the records in them."""
+
+import gzip
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from data_samples import BOM, jsonl, run_of, sentences, turns, write, zstd
+
+from pilothouse_pod.formats.run import Artifacts
+from pilothouse_pod.inputs import records
+from pilothouse_pod.inputs.conversations import FIELDS, conversation_of
+from pilothouse_pod.inputs.files import DataError, File, divide, find_sources
+
+TEXTS = sentences(40)
+CLEAN = jsonl(TEXTS)
+
+
+def read(path, parts=1, convert=lambda record: records.text_of(record, "text"), columns=("text",)):
+    """The good records, and what is said of the bad ones."""
+    good, bad = [], []
+    for piece in (piece for part in divide([File.at(str(path))], parts) for piece in part):
+        found = records.read(piece, convert, lambda where, why: bad.append(f"{where}, {why}"), columns)
+        good += [record for _, record in found]
+    return good, records.by_line(bad)
+
+
+@pytest.fixture
+def tree(tmp_path):
+    for name in ("b.jsonl", "a.TXT", "deep/er/c.json.gz", "deep/d[1].parquet", "README.md", ".cache/e.jsonl"):
+        write(tmp_path / "in" / name, b"x")
+    return tmp_path / "in"
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "others"),
+    [
+        ("b.jsonl", ["b.jsonl"], []),
+        ("deep/d[1].parquet", ["deep/d[1].parquet"], []),
+        ("", ["a.TXT", "b.jsonl", "deep/d[1].parquet", "deep/er/c.json.gz"], ["README.md"]),
+        ("**", ["a.TXT", "b.jsonl", "deep/d[1].parquet", "deep/er/c.json.gz"], ["README.md"]),
+        ("**/*.json*", ["b.jsonl", "deep/er/c.json.gz"], []),
+        ("d*/e?", ["deep/er/c.json.gz"], []),
+    ],
+)
+def test_a_source_is_a_file_a_folder_or_a_pattern(tree, name, files, others):
+    (source,) = find_sources(run_of("/out", raw=[f"{tree}/{name}"]))
+    assert [file.path for file in source.files] == [f"{tree}/{file}" for file in files]
+    assert list(source.passed_over) == [f"{tree}/{file}" for file in others]
+
+
+def test_chat_passes_over_text_files(tree):
+    (source,) = find_sources(run_of("/out", chat=[tree]))
+    assert source.passed_over == (f"{tree}/README.md", f"{tree}/a.TXT")
+
+
+@pytest.mark.parametrize("shared", ["", "prepared"])
+@pytest.mark.parametrize("name", ["", "data", "**/*.json*"])
+def test_what_runs_write_among_the_data_is_not_data(tmp_path, name, shared):
+    mine = write(tmp_path / "data/mine.jsonl", b"x")
+    write(tmp_path / shared / "data/smoke-raw-0123abcd/0123/prepared.json", b"x")
+    write(tmp_path / shared / "weights/smoke-tiny-0123abcd/config.json", b"x")
+    write(tmp_path / "runs/metrics.jsonl", b"x")
+    run = run_of(tmp_path / shared, raw=[tmp_path / name], artifacts=Artifacts(folder=f"{tmp_path}/runs"))
+    assert [file.path for file in find_sources(run)[0].files] == [str(mine)]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["gone.jsonl"], "there is no .*/gone.jsonl"),
+        (["*.zst"], r"there is no .*/\*.zst"),
+        (["README.md"], "README.md has no data that we read; name its files .jsonl"),
+        (["b.jsonl", "a.TXT", "b.jsonl"], "training.data.raw names .*/b.jsonl twice"),
+        (["deep"], "cannot read .*/deep/link.jsonl: No such file"),
+    ],
+)
+def test_a_source_that_cannot_be_read_is_refused(tree, names, message):
+    (tree / "deep/link.jsonl").symlink_to("nowhere")
+    with pytest.raises(DataError, match=message):
+        find_sources(run_of("/out", raw=[tree / name for name in names]))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "count", "parts"),
+    [
+        ({"a.jsonl": 90}, 3, [30, 30, 30]),
+        ({"a.jsonl": 50, "b.parquet": 50, "c.jsonl": 0}, 4, [25, 25, 25, 25]),
+        ({"a.jsonl.gz": 60, "b.txt": 30}, 9, [60, 30]),
+        ({"a.jsonl.gz": 1000, "scrap.jsonl.gz": 3}, 2, [1003]),
+    ],
+)
+def test_parts_are_as_even_as_the_files_allow(sizes, count, parts):
+    divided = divide([File(name, size, 0) for name, size in sizes.items()], count)
+    assert [sum(piece.end - piece.start for piece in part) for part in divided] == parts
+
+
+SAVED = {
+    "plain.jsonl": TEXTS,
+    "a.jsonl.gz": TEXTS,
+    "a.json.zst": TEXTS,
+    "a.parquet": [{"id": n, "text": text} for n, text in enumerate(TEXTS)],
+    "joined.jsonl.gz": gzip.compress(CLEAN[:999]) + gzip.compress(CLEAN[999:]),
+    "joined.jsonl.zst": zstd(CLEAN[:999]) + zstd(CLEAN[999:]),
+    "bom.jsonl": BOM + CLEAN,
+    "bom-in-each-joined-file.jsonl": BOM + jsonl(TEXTS[:9]) + BOM + jsonl(TEXTS[9:]),
+    "crlf.jsonl": CLEAN.replace(b"\n", b"\r\n"),
+    "blank-lines.jsonl": BOM + b"\r\n" + CLEAN.replace(b"\n", b"\n\n \t\r\n"),
+    "no-last-newline.jsonl": CLEAN.rstrip(),
+    "indented.jsonl": b"  " + CLEAN.replace(b"\n", b" \n\t"),
+    "unescaped.jsonl": jsonl(json.dumps({"text": text}, ensure_ascii=False).encode() for text in TEXTS),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_each_record_is_read_once_however_the_file_is_saved_and_divided(tmp_path, name):
+    path = write(tmp_path / name, SAVED[name])
+    for parts in (1, 3, 50):
+        assert read(path, parts) == (TEXTS, [])
+
+
+def test_a_part_may_begin_at_any_byte(tmp_path):
+    path = write(tmp_path / "a.jsonl", ["a", b"", b"?", "é", b"?"])
+    good, bad = read(path, parts=path.stat().st_size)
+    assert good == ["a", "é"]
+    assert [text.split(", ")[1] for text in bad] == ["line 3", "line 5"]
+
+
+@pytest.mark.parametrize("ending", [b"\n", b"\r\n", b"\r"])
+@pytest.mark.parametrize("mark", [b"", BOM])
+def test_a_short_text_file_is_one_document(tmp_path, mark, ending):
+    path = write(tmp_path / "a.txt", mark + "Café\n\nopen\n".encode().replace(b"\n", ending))
+    assert read(path) == (["Café\n\nopen\n"], [])
+
+
+@pytest.mark.parametrize(("ending", "size"), [("\n\n", 2**16), ("\n", 2**20)])
+def test_a_long_text_file_is_cut_between_paragraphs_or_else_lines(tmp_path, ending, size):
+    line = "x" * 998 + ending
+    text = line * (size // 400)
+    documents, _ = read(write(tmp_path / "a.txt.gz", gzip.compress(text.encode(), 1)))
+    assert "".join(documents) == text
+    assert [len(each) for each in documents[:-1]] == [(size // len(line) + 1) * len(line)] * 2
+
+
+def test_a_bad_byte_in_a_text_file_is_named_by_its_own_line(tmp_path):
+    path = write(tmp_path / "a.txt", BOM + "one\ntwo\né\n".encode("cp1252"))
+    assert read(path) == ([], [f"{path}, line 3, is not UTF-8 text; save the file as UTF-8"])
+
+
+@pytest.mark.parametrize(
+    ("line", "why"),
+    [
+        (b'{"text": "a" "b"}', "is not one JSON value (Expecting ',' delimiter at column 14)"),
+        (b'{"text": "a\tb"}', "is not one JSON value (Invalid control character at column 12)"),
+        (b'{"text": "a"}{"text": "b"}', "is not one JSON value (Extra data at column 14); write one record a line"),
+        (b'{"id": 1, "body": "a"}', "has no 'text', only id, body; set training.data.textField"),
+        (b'{"text": null}', "has no text in 'text'"),
+        (b'{"text": 7}', "has no text in 'text'"),
+        (b"[1]", "has no text in 'text'"),
+        (b'{"text": "caf\xe9"}', "is not UTF-8 text"),
+        (rb'{"text": "\ud83d"}', r"has '\ud83d', which is half of a surrogate pair"),
+        pytest.param(b'{"text": ' + b"9" * 5000 + b"}", "is not one JSON value (Exceeds the limit", id="long number"),
+        pytest.param(b"[" * 200_000, "is nested too deeply", id="deep"),
+    ],
+)
+def test_a_bad_record_is_named_by_file_and_line(tmp_path, line, why):
+    path = write(tmp_path / "a.jsonl", [*TEXTS[:30], b"", line, *TEXTS[30:]])
+    for parts in (1, 7):
+        good, (bad,) = read(path, parts)
+        assert good == TEXTS
+        assert bad.startswith(f"{path}, line 32, {why}")
+
+
+def test_a_bad_parquet_record_is_named_by_its_row(tmp_path):
+    path = write(tmp_path / "a.parquet", [*TEXTS[:30], {"text": None}, *TEXTS[30:]])
+    assert read(path, 4) == (TEXTS, [f"{path}, row 31, has no text in 'text'"])
+
+
+def test_no_depth_of_nesting_escapes_as_a_traceback(tmp_path):
+    head = json.dumps({"messages": turns("a", "b")})[:-1].encode()
+    lines = [head + b', "tools": ' + b"[" * depth + b"]" * depth + b"}" for depth in (*range(800, 1000), 200_000)]
+    good, bad = read(write(tmp_path / "a.jsonl", lines), convert=conversation_of)
+    assert len(good) + len(bad) == len(lines)
+    assert {text.split(", ")[2] for text in bad} == {"is nested too deeply"}
+
+
+def test_a_line_past_the_limit_is_refused_before_it_fills_the_memory(tmp_path):
+    path = write(tmp_path / "a.jsonl.zst", zstd(b'"a"\n' + b"x" * (records.MAX_LINE_BYTES + 1)))
+    with pytest.raises(DataError, match="line 2, is longer than the limit of 64 MiB; split it"):
+        read(path)
+
+
+DAMAGED = {
+    "array.json": (json.dumps([{"text": "a"}], indent=1).encode(), "is a JSON array; write one record a line"),
+    "utf-16.jsonl": (CLEAN.decode().encode("utf-16"), "is UTF-16; save it as UTF-8"),
+    "utf-16.txt": ("plain".encode("utf-16-le"), "is UTF-16 or binary"),
+    "gzip.jsonl": (gzip.compress(CLEAN), "is compressed; end its name with .gz"),
+    "zstd.txt": (zstd(CLEAN), "is compressed; end its name with .zst"),
+    "plain.jsonl.gz": (CLEAN, "cannot be read as gzip"),
+    "cut.jsonl.gz": (gzip.compress(CLEAN)[:-30], "cannot be read as gzip"),
+    "cut.jsonl.zst": (zstd(CLEAN)[:-30], "cannot be read as zstd"),
+    "json.parquet": (CLEAN, "cannot be read as parquet"),
+    "empty.parquet": (b"", "cannot be read as parquet"),
+}
+
+
+@pytest.mark.parametrize("name", DAMAGED)
+def test_a_damaged_or_misnamed_file_is_refused(tmp_path, name):
+    content, message = DAMAGED[name]
+    with pytest.raises(DataError, match=f"{name} {message}"):
+        read(write(tmp_path / name, content))
+
+
+def test_parquet_text_that_is_not_utf8_is_refused(tmp_path):
+    column = pyarrow.array([b"caf\xe9"]).view(pyarrow.string())
+    pyarrow.parquet.write_table(pyarrow.table({"text": column}), tmp_path / "a.parquet")
+    with pytest.raises(DataError, match=r"a\.parquet cannot be read as parquet: 'utf-8' codec"):
+        read(tmp_path / "a.parquet")
+
+
+def test_parquet_chat_gains_no_fields_from_other_records(tmp_path):
+    def calling(**arguments):
+        call = {"function": {"name": "find", "arguments": arguments}}
+        return {"messages": [*turns("Where?"), {"role": "assistant", "tool_calls": [call]}]}
+
+    chat = [calling(ship="Ada"), calling(port="Cork"), {"prompt": "a", "completion": "b"}]
+    from_parquet, from_json = (
+        read(write(tmp_path / name, chat), convert=conversation_of, columns=FIELDS) for name in ("a.parquet", "a.jsonl")
+    )
+    assert from_parquet == from_json
+    assert from_parquet[0][1].calls() == [{"name": "find", "arguments": {"port": "Cork"}}]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": turns("Q", "A"), "id": 7},
+        {"messages": json.dumps(turns("Q", "A"))},
+        {"messages": turns([{"type": "text", "text": "Q"}], "A")},
+        {"messages": [{"role": "User ", "content": "Q"}, {"role": "assistant", "content": "A", "tool_calls": []}]},
+        {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
+        {"prompt": "Q", "completion": "A"},
+        {"prompt": turns("Q"), "completion": turns("Q", "A")[1:]},
+    ],
+)
+def test_each_form_of_chat_gives_the_same_messages(record):
+    conversation = conversation_of(record)
+    assert (conversation.messages, conversation.answers) == (turns("Q", "A"), [1])
+
+
+@pytest.mark.parametrize(
+    ("record", "answers"),
+    [
+        ({"messages": turns("a", "b", "c", "d")}, [1, 3]),
+        ({"system": "Be brief.", "messages": turns("a", "b", "c", "d")}, [2, 4]),
+        ({"prompt": turns("a", "b", "c"), "completion": "d"}, [3]),
+        ({"messages": [turn | {"weight": int(n > 1)} for n, turn in enumerate(turns("a", "b", "c", "d"))]}, [3]),
+    ],
+)
+def test_the_answers_are_the_assistants_turns_outside_the_prompt(record, answers):
+    assert conversation_of(record).answers == answers
+
+
+@pytest.mark.parametrize(
+    ("record", "why"),
+    [
+        ({"instruction": "a", "output": "b"}, "or prompt and completion; it has instruction, output"),
+        ({"messages": []}, "has no messages"),
+        ({"messages": "hello"}, "has 'hello' where a list should be"),
+        ({"messages": ["hello"]}, "has 'hello' where a message should be"),
+        ({"messages": [{"role": "narrator", "content": "a"}]}, "has the role 'narrator'; use system, user"),
+        ({"messages": turns("a", None)}, "has None as what the assistant says"),
+        ({"messages": turns([{"type": "image"}], "b")}, "as what the user says; it must be text"),
+        ({"prompt": "a", "completion": 4}, "has 4 where a list should be"),
+    ],
+)
+def test_a_record_that_is_no_conversation_is_bad(record, why):
+    with pytest.raises(records.BadRecord, match=why):
+        conversation_of(record)

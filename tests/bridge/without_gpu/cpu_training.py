@@ -4,6 +4,7 @@ It trains in bf16 only, with no FSDP or CUDA graphs, and a resume is not bit-exa
 """
 
 import contextlib
+import functools
 import importlib
 import os
 import sys
@@ -14,6 +15,7 @@ import gpu_imports
 FUSIONS = (
     *("apply_rope_fusion", "cross_entropy_loss_fusion", "masked_softmax_fusion", "bias_activation_fusion"),
     *("bias_dropout_fusion", "persist_layer_norm", "gradient_accumulation_fusion"),
+    *("moe_permute_fusion", "moe_shared_expert_overlap"),
 )
 
 
@@ -43,8 +45,8 @@ def _cuda():
     class Stream:
         __init__ = nothing
 
-        def __getattr__(self, _):
-            return nothing
+        def __getattr__(self, name):
+            return Stream if name == "record_event" else nothing
 
     class OnCpu(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, _types, args=(), kwargs=None):
@@ -54,7 +56,10 @@ def _cuda():
 
     OnCpu().__enter__()
     cuda, distributed, type_of = torch.cuda, torch.distributed, torch.Tensor.type
-    cuda.is_available = lambda: sys._getframe(1).f_code.co_name == "initialize_megatron"  # which asserts it
+    # The first asserts it, and the second only then seeds the generator that a new adapter draws from.
+    cuda.is_available = lambda: (
+        sys._getframe(1).f_code.co_name in ("initialize_megatron", "temporary_distributed_context")
+    )
     cuda.current_device, cuda.device_count, cuda.memory_stats = lambda: torch.device("cpu"), lambda: 1, lambda *_: {}
     cuda.synchronize = cuda.set_device = cuda.empty_cache = nothing
     cuda.Stream = cuda.Event = cuda.current_stream = cuda.default_stream = Stream
@@ -92,30 +97,56 @@ def _absent_packages():
 def _model():
     import torch
     from megatron.bridge.models import gpt_provider
+    from megatron.bridge.models.mla_provider import MLAModelProvider
+    from megatron.core.models.gpt import gpt_layer_specs as specs
     from megatron.core.transformer.dot_product_attention import DotProductAttention
+    from torch.nn import functional
 
-    def attend(_self, query, key, value, _mask, packed_seq_params=None, **_):
+    def attend(self, query, key, value, _mask, packed_seq_params=None, **_):
         """Only Transformer Engine takes packed examples. Here each attends to itself, causally."""
         allowed = torch.ones(len(query), len(query), dtype=torch.bool).tril()
+        if window := self.scale_mask_softmax.window_size:
+            allowed = allowed.triu(-window[0])
         if packed := packed_seq_params:
             query, key, value = (part.unsqueeze(1) for part in (query, key, value))
             ends = packed.cu_seqlens_q if packed.cu_seqlens_q_padded is None else packed.cu_seqlens_q_padded
             example = torch.bucketize(torch.arange(len(query)), ends.long(), right=True)
             allowed &= example[:, None] == example[None, :]
-        parts = (part.permute(1, 2, 0, 3).float() for part in (query, key, value))
-        out = torch.nn.functional.scaled_dot_product_attention(*parts, attn_mask=allowed, enable_gqa=True)
-        out = out.permute(2, 0, 1, 3).to(query.dtype)
+        dtype, mask = query.dtype, allowed
+        query, key, value = (part.permute(1, 2, 0, 3).float() for part in (query, key, value))
+        if (sinks := self.softmax_offset) is not None:  # one more position, with that score and no value
+            key, value = (functional.pad(part, (0, 0, 0, 1)) for part in (key, value))
+            scores = torch.where(allowed, 0.0, -torch.inf).expand(len(sinks), -1, -1)
+            mask = torch.cat([scores, sinks.float()[:, None, None].expand(-1, len(allowed), 1)], dim=-1)
+        out = functional.scaled_dot_product_attention(
+            query, key, value, mask, scale=self.softmax_scale, enable_gqa=True
+        )
+        out = out.permute(2, 0, 1, 3).to(dtype)
         return out.squeeze(1) if packed else out.flatten(2)
 
-    finalize = gpt_provider.GPTModelProvider.finalize
+    create = DotProductAttention.__init__
 
-    def finalize_unfused(model):
-        model.transformer_layer_spec, model.transformer_impl = gpt_provider.local_layer_spec, "local"
-        model.use_cpu_initialization = True
-        vars(model).update(dict.fromkeys(FUSIONS, False))
-        finalize(model)
+    def create_for_any_width(self, *arguments, k_channels=None, v_channels=None, **keywords):
+        create(self, *arguments, **keywords)
 
-    DotProductAttention.forward, gpt_provider.GPTModelProvider.finalize = attend, finalize_unfused
+    def unfused(finalize):
+        def finalize_unfused(model):
+            model.transformer_layer_spec, model.transformer_impl = gpt_provider.local_layer_spec, "local"
+            if model.multi_latent_attention:
+                model.transformer_layer_spec = functools.partial(
+                    specs.get_gpt_decoder_block_spec, use_transformer_engine=False, normalization=model.normalization
+                )
+            model.use_cpu_initialization = True
+            vars(model).update(dict.fromkeys(FUSIONS, False))
+            finalize(model)
+
+        return finalize_unfused
+
+    DotProductAttention.__init__, DotProductAttention.forward = create_for_any_width, attend
+    for provider in (gpt_provider.GPTModelProvider, MLAModelProvider):
+        provider.finalize = unfused(provider.finalize)
+    prediction = specs.get_gpt_mtp_block_spec
+    specs.get_gpt_mtp_block_spec = lambda model, spec, use_transformer_engine, **k: prediction(model, spec, False, **k)
 
 
 def _optimizer():

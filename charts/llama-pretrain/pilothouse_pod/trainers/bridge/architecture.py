@@ -8,12 +8,15 @@ FIELDS = (
     *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups", "kv_channels"),
     *("normalization", "layernorm_epsilon", "qk_layernorm", "gated_linear_unit", "add_bias_linear", "add_qkv_bias"),
     *("position_embedding_type", "rotary_base", "rope_scaling", "rope_scaling_factor"),
-    *("share_embeddings_and_output_weights", "num_moe_experts"),
+    *("share_embeddings_and_output_weights", "num_moe_experts", "moe_router_topk", "window_size"),
+    *("seq_len_interpolation_factor", "yarn_rotary_scaling_factor", "rotary_scaling_factor"),
 )
 
 
 def fields_of(model: Any, *more: str) -> dict[str, Any]:
-    return {name: getattr(model, name) for name in (*FIELDS, *more) if hasattr(model, name)}
+    """As a checkpoint's run_config.yaml has them, which knows no tuples."""
+    values = {name: getattr(model, name) for name in (*FIELDS, *more) if hasattr(model, name)}
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
 def differences(weights: str, theirs: Mapping[str, Any], ours: Mapping[str, Any], given: Collection[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Tells AutoBridge about Mixtral, which no release up to 0.8.0 has a bridge for. It can go once the images have one."""
+"""Tells AutoBridge about Mixtral, which v0.5.1 and v0.6.0 have no bridge for. It can go once the images have one."""
 
 import functools
 from typing import Any
@@ -31,7 +31,8 @@ def register() -> None:
         def provider_bridge(self, source: Any) -> Any:
             provider, window = super().provider_bridge(source), source.config.sliding_window
             provider.normalization, provider.gated_linear_unit = "RMSNorm", True
-            provider.add_bias_linear, provider.hidden_dropout = False, 0.0
+            provider.add_bias_linear, provider.add_qkv_bias, provider.hidden_dropout = False, False, 0.0
+            provider.moe_input_jitter_eps = source.config.router_jitter_noise or None
             provider.moe_router_load_balancing_type, provider.moe_router_pre_softmax = "aux_loss", False
             provider.moe_grouped_gemm, provider.moe_token_dispatcher_type = True, "alltoall"
             provider.window_size = (window - 1, 0) if window else None

@@ -11,13 +11,10 @@ from typing import Any
 
 from pilothouse_pod.formats.exit_codes import refuse
 from pilothouse_pod.trainers.bridge import architecture, squad
-from pilothouse_pod.trainers.bridge.model import open_bridge, provider_of
+from pilothouse_pod.trainers.bridge.model import import_weights, open_bridge, provider_of
 
 
 def _import(arguments: argparse.Namespace) -> int:
-    import torch
-    from megatron.bridge import AutoBridge
-
     def fields(source: str) -> dict[str, Any]:
         return architecture.fields_of(provider_of(open_bridge(source, arguments.code)), "vocab_size")
 
@@ -29,8 +26,7 @@ def _import(arguments: argparse.Namespace) -> int:
         source, given = arguments.source, arguments.given.split(",")
         for difference in architecture.differences(source, theirs, ours, given):
             return refuse(difference)
-    trusted = {"trust_remote_code": True} if arguments.code is not None else {}
-    AutoBridge.import_ckpt(arguments.source, arguments.folder, torch_dtype=torch.bfloat16, **trusted)
+    import_weights(arguments.source, arguments.folder, arguments.code)
     return 0
 
 

@@ -70,6 +70,9 @@ def run_export(run: Run, overrides: Sequence[str], site: Site) -> int:
         return exit_codes.FAULT
     (draft / RECORD).write_text(json.dumps(record, indent=1) + "\n")
     size = sum(path.stat().st_size for path in draft.iterdir())
+    for path in draft.glob("*.safetensors"):  # which the library makes private, and a server runs as another user
+        with contextlib.suppress(OSError):
+            shutil.copymode(draft / RECORD, path)
     if before and _is_whole(folder):
         names = (f"{folder}-step-{before.get('step')}{'~' * n}" for n in range(1000))
         _move(folder, aside := Path(next(name for name in names if not os.path.exists(name))))

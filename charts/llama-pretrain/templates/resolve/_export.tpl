@@ -10,7 +10,8 @@
   {{- $taken := list $run.artifacts.folder $run.checkpoint.folder (dig "finetune" "folder" "" $run) -}}
   {{- range .pod.mounts }}{{ $taken = append $taken .path }}{{ end -}}
   {{- if not $run.checkpoint.folder -}}
-    {{- include "pilothouse.refuse" (list . "an export reads the last checkpoint, and this run saves none; set training.mode=train") -}}
+    {{- /* Train mode has asked for that folder already. */ -}}
+    {{- if ne $run.mode "train" }}{{ include "pilothouse.refuse" (list . "an export reads the last checkpoint, and this run saves none; set training.mode=train") }}{{ end -}}
   {{- else if not (and (hasPrefix "/" $folder) (include "pilothouse.durable" (list . $folder))) -}}
     {{- include "pilothouse.refuse" (list . "the export needs durable storage, and {}; put training.export.folder on a writable bucket or PVC mount, or set artifacts.bucket" (empty $folder | ternary "there is no folder for it" (print $folder " is on none"))) -}}
   {{- else if has $run.export.folder $taken -}}

@@ -33,12 +33,13 @@ SLOW = {
     *LONG,
     # They run torch.
     *("test_diagnose_local_runs", "test_final_configs", "test_finetune_locally", "test_nemo2_for_real"),
-    *("test_endings", "test_real_artifacts", "test_real_checkpoints", "test_run"),
+    *("test_endings", "test_real_artifacts", "test_real_checkpoints", "test_rehearsal", "test_run"),
     # They run pods or servers.
     *("test_doctor_command", "test_hub", "test_matrix_scripts", "test_restart_rules", "test_supervisor"),
     # They render, build or parse a great deal.
     *("test_bridge_options", "test_finetune_names_in_wheels", "test_gpu_recipes_values", "test_packaging"),
-    *("test_data_blend", "test_headline_run", "test_plan_suggestions", "test_stages_in_chart"),
+    *("test_data_blend", "test_headline_run", "test_own_work_in_chart", "test_plan_suggestions"),
+    "test_stages_in_chart",
 }
 
 

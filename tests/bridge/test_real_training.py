@@ -1,5 +1,6 @@
 """The real Megatron-Bridge trains a real model, cut down, through the chart, the supervisor and torchrun."""
 
+import json
 import os
 import re
 import subprocess
@@ -7,13 +8,16 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
-from real_bridge import SCRIPT, installed, python_path
+from real_bridge import SCRIPT, python_path
 
 from pilothouse.clients.request import Request
 from pilothouse.report.build import report_for
+from pilothouse.values.models import with_model
 from support.commands import cli
 from support.launchers import Recorder, run_request
+from support.small_model import SEEN, Loaded, harbour_text, write_model, write_text
 
 pytestmark = pytest.mark.timeout(900)
 SMOLLM2 = {
@@ -33,15 +37,16 @@ FINE_TUNE_STEPS, PRE_TRAINING_STEPS = 8, 8
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bridge")
-    cut = [str(SMOLLM2[key]) for key in ("num_layers", "vocab_size")]
-    program = [sys.executable, Path(__file__).with_name("make_fixtures.py"), installed("smollm2"), folder, *cut]
+    write_model(folder / "model")
+    (folder / "chat.jsonl").write_text(SEEN)
+    program = [sys.executable, Path(__file__).with_name("make_fixtures.py"), folder]
     subprocess.run(program, env=os.environ | {"PYTHONPATH": python_path()}, check=True)
     return folder
 
 
-def train(files, name, training, *overrides, gpus=1, watcher=None, without=()):
-    """Llama 3 70B has presets for all three tasks. Overrides give it SmolLM2's shape."""
-    shape = [f"model.{key}={value}" for key, value in SMOLLM2.items() if key not in without]
+def train(files, name, training, *overrides, gpus=1, watcher=None, without=(), model=None):
+    """With no `model`, Llama 3 70B, which has presets for all three tasks. Overrides give it SmolLM2's shape."""
+    shape = [f"model.{key}={value}" for key, value in SMOLLM2.items() if key not in without and not model]
     env = {"PYTHONPATH": python_path(), "PILOTHOUSE_TEST_FIXTURES": str(files), "OMP_NUM_THREADS": "1"}
     common = {
         "mode": "train",
@@ -50,7 +55,7 @@ def train(files, name, training, *overrides, gpus=1, watcher=None, without=()):
         "parallelism": {"tp": 1, "pp": 1, "cp": 1},
         "globalBatchSize": gpus,
         "sequenceLength": 64,
-        **({"entrypoint": SCRIPT} if SCRIPT else {"configSource": "library"}),
+        **({} if model else {"entrypoint": SCRIPT} if SCRIPT else {"configSource": "library"}),
     }
     values = {
         "platform": "a3ultra",
@@ -60,20 +65,33 @@ def train(files, name, training, *overrides, gpus=1, watcher=None, without=()):
         "workload.envs": [{"name": name, "value": value} for name, value in env.items()],
         "workload.max_workload_restarts": 0,
     }
-    return run_request(Request(name="real").with_values(values), files / name, watcher)
+    request = Request(name="real").with_values(values)
+    return run_request(with_model(request, str(model)) if model else request, files / name, watcher)
 
 
-def fine_tune(files, task, rate, name=None, **options):
+def fine_tune(files, task, rate, name=None, data=None, **options):
     training = {
         "task": task,
         "steps": FINE_TUNE_STEPS,
         "learningRate": rate,
         "recompute": {"layers": 0},
-        "finetune": {"source": str(files / "model"), "folder": str(files / (name or "shared"))},
+        "weights": str(files / "model"),
+        "data": data or {},
+        "finetune": {"folder": str(files / (name or "shared"))},
         "checkpoint": {"interval": FINE_TUNE_STEPS, "async": False},
         "validation": {"interval": 4},
+        "export": {"enabled": True},
     }
+    if data:
+        training["sequenceLength"] = 192
     return train(files, name or task, training, **options)
+
+
+def tuned(files, task, rate, **options):
+    """NVIDIA's script takes only models of the catalogue."""
+    run = fine_tune(files, task, rate, model=None if SCRIPT else files / "model", **options)
+    assert run.outcome.succeeded, run.console()
+    return run
 
 
 def pre_training(files, **training):
@@ -91,33 +109,83 @@ def final_config(run):
 
 
 @pytest.fixture(scope="module")
+def original(files):
+    return Loaded(files / "model")
+
+
+@pytest.fixture(scope="module")
 def sft(files):
-    return fine_tune(files, "sft", 1e-3)
+    return tuned(files, "sft", 1e-3, data={"chat": [str(files / "chat.jsonl")]})
 
 
 @pytest.fixture(scope="module")
 def lora(files, sft):
-    return fine_tune(files, "lora", 5e-3)
+    return tuned(files, "lora", 5e-3)
 
 
 @pytest.mark.parametrize("task", ["sft", "lora"])
-def test_a_fine_tune_learns_past_the_end_of_its_data(request, files, task):
+def test_a_fine_tune_learns_and_validates(request, task):
     run = request.getfixturevalue(task)
-    assert run.outcome.succeeded, run.console()
-    examples = next(files.glob("shared/data/*/training.jsonl")).read_text().splitlines()
-    assert len(examples) < FINE_TUNE_STEPS * 2  # two fill a sequence
     report = report_for(str(run.out))
     assert list(report.loss) == list(range(1, FINE_TUNE_STEPS + 1))
     assert list(report.validation_loss) == [4, 8]
     assert report.validation_loss[8] < report.validation_loss[4] < report.loss[1]
-    assert (run.out / "checkpoints/latest_checkpointed_iteration.txt").read_text() == str(FINE_TUNE_STEPS)
 
 
-def test_sft_and_lora_share_one_import_and_start_from_its_weights(sft, lora):
+def test_import_then_export_gives_the_original_s_logits(sft, original):
+    result = cli("export", sft.out, "--step", 0)
+    assert result.code == 0, result.err
+    assert torch.equal(Loaded(sft.out / "export-step-0").logits(), original.logits())
+
+
+def test_megatron_scores_our_packs_as_transformers_scores_their_examples(sft, original):
+    """Which holds only if it has the model's RoPE and tied head, and takes our masks as we meant them."""
+    everything = original.chat_loss([json.loads(line)["messages"] for line in SEEN.splitlines()])
+    assert report_for(str(sft.out)).loss[1] == pytest.approx(everything, rel=0.15)
+
+
+def test_after_sft_on_chat_the_export_is_better_on_unseen_examples(sft, original):
+    assert Loaded(sft.out / "export").chat_loss() < 0.7 * original.chat_loss()
+
+
+def test_after_lora_past_the_end_of_squad_the_adapter_is_better_on_unseen_examples(lora, files, original):
+    examples = next(files.glob("shared/data/*/training.jsonl")).read_text().splitlines()
+    assert len(examples) < FINE_TUNE_STEPS * 2  # two fill a sequence
+    prompts = {n: f"Context: Boat {n} has {n + 7} crates. Question: How many? Answer:" for n in range(30, 36)}
+    unseen = [(prompt, f"{prompt} {n + 7} crates") for n, prompt in prompts.items()]
+    assert (lora.out / "export/adapter_config.json").exists()
+    assert Loaded(lora.out / "export").loss(unseen) < 0.8 * original.loss(unseen)
+
+
+@pytest.mark.skipif(not SCRIPT, reason="set PILOTHOUSE_TEST_BRIDGE_SRC")
+def test_a_merged_export_is_the_adapter_on_its_base(lora):
+    result = cli("export", lora.out, "--merge", "--out", lora.out / "merged")
+    assert result.code == 0, result.err
+    merged, adapted = (Loaded(lora.out / name).logits() for name in ("merged", "export"))
+    assert (merged - adapted).norm() < 0.03 * adapted.norm()
+
+
+def test_sft_and_lora_share_one_import(sft, lora):
     first, second = (report_for(str(run.out)) for run in (sft, lora))
-    assert [stage.outcome for stage in first.history.stages] == ["succeeded", "succeeded"]
-    assert [stage.outcome for stage in second.history.stages] == ["skipped", "skipped"]
-    assert second.loss[1] == pytest.approx(first.loss[1], rel=1e-3)
+    assert [stage.outcome for stage in first.history.stages] == ["succeeded"] * 3
+    assert [stage.outcome for stage in second.history.stages] == ["skipped", "succeeded", "succeeded"]
+
+
+def test_a_config_and_raw_text_pre_train_to_a_model(files):
+    config = json.loads((files / "model/config.json").read_text())
+    config |= {"hidden_size": 192, "intermediate_size": 256, "num_attention_heads": 6, "tie_word_embeddings": False}
+    (files / "new.json").write_text(json.dumps(config))
+    data = {"raw": [str(write_text(files / "text.jsonl"))], "tokenizer": str(files / "model")}
+    training = {"tokens": "1K", "learningRate": 3e-3, "schedule": "wsd", "seed": 7, "data": data}
+    training |= {"validation": {"interval": 0}, "checkpoint": {"interval": 100, "async": False}}
+    run = train(files, "new", training | {"export": {"enabled": True}}, model=files / "new.json")
+    assert run.outcome.succeeded, run.console()
+    report = report_for(str(run.out))
+    assert max(report.loss) == 16  # of 64 tokens
+    trained = yaml.safe_load(next(run.out.glob("pods/workload-*/*/files/config.yaml")).read_text())
+    assert (trained["rng"]["seed"], trained["scheduler"]["lr_decay_style"]) == (7, "WSD")
+    loss = Loaded(run.out / "export").loss(("", text) for text in harbour_text(range(500, 510)))
+    assert loss < 0.6 * report.loss[1]
 
 
 def test_a_source_of_another_architecture_is_refused_before_it_is_imported(files):

@@ -137,7 +137,7 @@ def test_only_a_run_with_a_real_tokenizer_calls_the_hub():
         ("cudaGraphs=transformer_engine", None, "captures whole layers"),
         ("cudaGraphs=true recompute.layers=2", None, "no CUDA graphs with recomputation"),
         ("seed=0", None, "only a seed above 0"),
-        (f"model=gpt3_175b task=sft {LAYOUT} data.tokenizer=org/t", None, "only a pre-training recipe"),
+        (f"model=gpt3_175b task=sft {LAYOUT} data.tokenizer=org/t", None, "training.task=pretrain"),
         ("model=gpt3_175b weights=org/model", None, "no importer"),
         (f"model=nemotron4_340b {EXPORT} fsdp=false", None, "it exports Llama 3 and 4"),
         (f"model=mixtral_8x7b task=lora {LAYOUT} {EXPORT}", None, "set training.export.merge=true"),

@@ -19,7 +19,7 @@ WRITES = "out.mkdir(); (out / 'weights').write_text('whole')"
 
 @pytest.fixture(scope="module")
 def rendered():
-    return chart("training.finetune.folder=/x", recipe="smoke-finetune", platform="local").run
+    return chart("training.task=sft", "artifacts.bucket=logs", recipe="smoke").run
 
 
 @pytest.fixture

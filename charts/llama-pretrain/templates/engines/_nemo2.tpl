@@ -28,9 +28,7 @@
 {{- if and $tunes (eq $run.model.family "deepseek") (not (or (get $s "finetune.source") $run.checkpoint.pretrained)) -}}
   {{- include "pilothouse.notice" (list . "{} holds FP8 weights, which NeMo's importer cannot read; set training.finetune.source to a BF16 copy" $run.finetune.source) -}}
 {{- end -}}
-{{- if and $tunes (eq $run.model.family "gpt3") -}}
-  {{- $_ := set $reasons (printf "training.task=%s to %s" $run.task $run.model.name) "NeMo has only a pre-training recipe for it; choose another model" -}}
-{{- else if and $run.finetune.source (eq $run.model.family "gpt3") -}}
+{{- if and $s.weights (eq $run.model.family "gpt3") -}}
   {{- $_ := set $reasons (print "training.weights to " $run.model.name) "NeMo has no importer for it; give a NeMo checkpoint in training.checkpoint.pretrained" -}}
 {{- end -}}
 {{- if and (hasKey $run "seed") (eq (int $run.seed) 0) }}{{ $_ := set $reasons "training.seed=0" "NeMo takes only a seed above 0" }}{{ end -}}

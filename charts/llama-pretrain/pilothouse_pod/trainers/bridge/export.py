@@ -67,11 +67,12 @@ def _as_trained(model: str, trained: dict[str, Any], code: str | None) -> dict[s
 
 def _add_adapter(chunks: list[Any], settings: dict[str, Any], checkpoint: Path) -> Any:
     from megatron.bridge.peft.lora import LoRA
+    from megatron.bridge.training.checkpointing import apply_peft_adapter_filter_to_state_dict
     from megatron.core import dist_checkpointing
 
     shaping = ("target_modules", "exclude_modules", "dim", "alpha", "normalize_moe_lora", "share_expert_adapters")
     lora = LoRA(**{key: settings[key] for key in shaping if key in settings})
     (model,) = chunks[:] = lora(chunks, training=False)
-    wanted = {key: part for key, part in model.sharded_state_dict().items() if lora.adapter_key_filter(key)}
-    model.load_state_dict(dist_checkpointing.load({"model": wanted}, str(checkpoint))["model"], strict=False)
+    wanted = apply_peft_adapter_filter_to_state_dict({"model": model.sharded_state_dict()}, lora)
+    model.load_state_dict(dist_checkpointing.load(wanted, str(checkpoint))["model"], strict=False)
     return lora

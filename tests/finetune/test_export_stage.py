@@ -1,0 +1,117 @@
+"""`run_export` around a real child process, whose program each test writes."""
+
+import dataclasses
+import errno
+import functools
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from pilothouse_pod.engines.command import Site
+from pilothouse_pod.formats.run import Export
+from pilothouse_pod.node.export import RECORD, run_export
+from support.commands import chart
+from support.shelves import Trained, contents
+
+WRITES = "(out / 'model.safetensors').write_text(step); (out / 'config.json').write_text('{}')"
+
+
+@functools.cache
+def smoke():
+    return chart(recipe="smoke").run
+
+
+class Rig:
+    def __init__(self, root):
+        self.root, self.folder = root, root / "the model"
+        self.trained = Trained(root / "checkpoints", keep=5)
+        self.trained.begin()
+
+    def export(self, program=WRITES, **wanted):
+        script = self.root / "trainers/smoke/stages.py"
+        script.parent.mkdir(parents=True, exist_ok=True)
+        step = "[word for word in sys.argv if word.startswith('--checkpoint')][0][-2:]"
+        script.write_text(f"import os, pathlib, sys\nout, step = pathlib.Path(sys.argv[2]), {step}\n{program}\n")
+        export = Export(folder=str(self.folder), **wanted)
+        run = dataclasses.replace(smoke(), checkpoint=self.trained.run.checkpoint, export=export)
+        return run_export(run, (), Site(runtime=str(self.root)))
+
+    def step(self, suffix=""):
+        return int(Path(f"{self.folder}{suffix}/model.safetensors").read_text())
+
+
+@pytest.fixture(params=["renames folders", "a flat bucket"])
+def rig(request, tmp_path, monkeypatch):
+    rename = Path.rename
+
+    def files_only(path, target):
+        if path.is_dir():
+            raise OSError(errno.EMFILE, "Too many open files")  # as gcsfuse answers
+        return rename(path, target)
+
+    made = Rig(tmp_path)
+    made.trained.save(10, 20)
+    if request.param == "a flat bucket":
+        monkeypatch.setattr(Path, "rename", files_only)
+    return made
+
+
+def test_it_takes_the_newest_complete_checkpoint_or_the_one_asked_for(rig):
+    rig.trained.save(30, files=2)
+    assert (rig.export(), rig.step()) == (0, 20)
+    assert (rig.export(step=10), rig.step()) == (0, 10)
+    assert rig.export(step=30) == 42
+
+
+@pytest.mark.parametrize("program", [f"{WRITES}; os.kill(os.getpid(), 9)", "pass"], ids=["killed", "writes nothing"])
+def test_a_failure_leaves_no_model_or_the_earlier_one(rig, program):
+    assert rig.export(program) != 0
+    assert not rig.folder.exists()
+    assert rig.export() == 0
+    before = contents(rig.folder)
+    rig.trained.save(30)
+    assert rig.export(program) != 0
+    assert contents(rig.folder) == before
+
+
+def test_it_is_done_once_and_a_later_one_keeps_the_earlier(rig):
+    assert (rig.export(), rig.export("sys.exit(9)")) == (0, 0)
+    rig.trained.save(30)
+    assert (rig.export(), rig.step(), rig.step("-step-20")) == (0, 30, 20)
+    assert sorted(path.name for path in rig.root.glob("the model*")) == ["the model", "the model-step-20"]
+
+
+@pytest.mark.parametrize("moves", range(3))
+def test_a_move_that_is_cut_short_does_not_load_and_is_redone(rig, monkeypatch, moves):
+    rename, left = Path.rename, iter(range(moves))
+
+    def dies(path, target):
+        if path.is_file() and next(left, None) is None:
+            raise KeyboardInterrupt
+        return rename(path, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "rename", dies)
+        try:
+            rig.export()
+        except KeyboardInterrupt:
+            assert not (rig.folder / "config.json").exists()
+    assert (rig.export(), rig.step()) == (0, 20)
+    assert set(contents(rig.folder)) == {RECORD, "config.json", "model.safetensors"}
+
+
+def test_a_folder_of_the_users_is_refused_and_untouched(rig, capsys):
+    rig.folder.mkdir()
+    (rig.folder / "notes.txt").write_text("mine")
+    assert rig.export() == 42
+    assert contents(rig.folder) == {"notes.txt": b"mine"}
+    assert "choose another training.export.folder" in "".join(capsys.readouterr())
+
+
+def test_an_export_of_format_1_is_known_and_kept(rig):
+    shutil.copytree(Path(__file__).with_name("export_format_1"), rig.folder)
+    (rig.folder / "model.safetensors").write_text("12")
+    assert (rig.export(), rig.step(), rig.step("-step-12")) == (0, 20, 12)
+    assert json.loads((rig.folder / RECORD).read_text())["step"] == 20

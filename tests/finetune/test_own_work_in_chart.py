@@ -1,0 +1,86 @@
+"""The stages, schedule and export of a user's own run, as the chart resolves them."""
+
+import pytest
+
+from pilothouse_pod.engines import trainer_command
+from pilothouse_pod.engines.command import Site
+from support.commands import chart, refusal
+
+NEW, MORE, TUNE = "own-pretrain", "own-continue", "own-finetune"
+
+
+def waits(rendered):
+    jobs = rendered.jobset["spec"]["replicatedJobs"]
+    return {job["name"]: [tuple(each.values()) for each in job.get("dependsOn", [])] for job in jobs}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "order"),
+    [
+        (NEW, ["data", "workload", "export"]),
+        (MORE, ["import", "data", "workload", "export"]),
+        (TUNE, ["import", "data", "train", "export"]),
+    ],
+)
+def test_each_journey_has_its_stages_in_order(recipe, order):
+    assert waits(chart(recipe=recipe)) == dict(
+        zip(order, [[], *([(each, "Complete")] for each in order)], strict=False)
+    )
+
+
+def test_in_a_queue_the_export_starts_beside_training_so_that_kueue_takes_the_run_for_ready():
+    rendered = chart("queue=a4x,training.data.pods=3", recipe=NEW)
+    assert waits(rendered)["export"] == [("workload", "Ready")]
+    sizes = [(stage.nodes, stage.gpus_per_node, stage.waits) for stage in rendered.run.stages]
+    assert sizes == [(3, 0, False), (2, 4, False), (1, 1, True)]
+    assert any("--prepare" in notice for notice in rendered.run.notices)
+
+
+def test_a_prepared_run_reads_what_its_stages_wrote_alone():
+    whole, prepared = (chart(*sets, recipe=MORE).run for sets in ((), ("training.finetune.prepared=true",)))
+    assert [stage.name for stage in prepared.stages] == ["workload", "export"]
+    assert trainer_command(prepared, (), Site()) == trainer_command(whole, (), Site())
+
+
+@pytest.mark.parametrize(
+    ("tokens", "steps"), [("2T", 1_907_349), ("1.5b", 1431), ("1048576", 1), ("1048577", 2), ("3e9", 2862), (3e9, 2862)]
+)
+def test_tokens_become_enough_steps(tokens, steps):
+    assert chart(recipe=NEW, values={"training.tokens": tokens}).run.steps == steps
+
+
+@pytest.mark.parametrize(
+    ("sets", "words"),
+    [
+        ("training.schedule=linear", {"scheduler.lr_decay_style=linear"}),
+        ("training.schedule=wsd", {"scheduler.lr_decay_style=WSD", "scheduler.lr_wsd_decay_iters=953"}),
+        ("training.seed=0", {"rng.seed=0"}),
+    ],
+)
+def test_the_schedule_and_the_seed_reach_the_trainer(sets, words):
+    assert words <= set(trainer_command(chart(sets, recipe=NEW).run, (), Site()).argv)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "sets", "message"),
+    [
+        (NEW, "training.tokens=lots", "training.tokens=lots"),
+        (NEW, "training.tokens=0", "training.tokens=0"),
+        (NEW, "training.steps=10", "training.tokens"),
+        (NEW, "training.data.chat={/shared/c.jsonl}", "training.task"),
+        (TUNE, "training.data.raw={/shared/t}", "training.data.chat"),
+        (NEW, "training.data.paths={/shared/p}", "keep one"),
+        (NEW, "training.data.raw={text.jsonl}", "absolute path on a mount"),
+        (NEW, "training.data.raw={/elsewhere}", "on no mount"),
+        (NEW, "training.data.heldOut=0.1", "goes with training.data.chat"),
+        (TUNE, "training.data.heldOut=5", "write 0.05 for 5%"),
+        (TUNE, "training.data.chat={2,/shared/a}", "takes no weights"),
+        (NEW, "training.export.merge=true", "is for an adapter"),
+        (NEW, "training.export.folder=/tmp/model", "durable storage"),
+        (NEW, "training.export.folder=/shared", "holds other things"),
+        (NEW, "training.fsdp=true", "FSDP"),
+        ("llama3-8b-bf16", "training.export.enabled=true,artifacts.bucket=logs", "saves none"),
+    ],
+)
+def test_what_cannot_work_is_refused(recipe, sets, message):
+    assert message in refusal(sets, recipe=recipe)

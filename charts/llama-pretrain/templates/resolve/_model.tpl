@@ -2,13 +2,15 @@
 {{- define "pilothouse.ownModel" -}}
 {{- $text := include "pilothouse.text" .settings.modelConfig | trimPrefix "\ufeff" | replace "\r\n" "\n" | trim -}}
 {{- $config := dict -}}
+{{- /* Python writes these in JSON, and Go does not read them. */ -}}
+{{- $strict := regexReplaceAll `([:,\[]\s*)(-?Infinity|NaN)(\s*[,\]}])` $text "${1}null${3}" -}}
 {{- if gt (len $text) 100000 -}}
   {{- include "pilothouse.refuse" (list . "training.modelConfig has {} bytes, and the limit is 100,000; give the model's config.json" (len $text)) -}}
 {{- else if contains "\x00" $text -}}
   {{- include "pilothouse.refuse" (list . "training.modelConfig is binary or UTF-16; save config.json as UTF-8 text") -}}
 {{- else if not (hasPrefix "{" $text) -}}
   {{- include "pilothouse.refuse" (list . "training.modelConfig={} is not the text of a config.json; use --set-file training.modelConfig=config.json, or the command's --model" (abbrev 60 $text)) -}}
-{{- else if ($config = fromJson $text).Error -}}
+{{- else if ($config = fromJson $strict).Error -}}
   {{- include "pilothouse.refuse" (list . "training.modelConfig is not valid JSON: {}" $config.Error) -}}
 {{- else if not (and (regexMatch "^[-\\w]{1,40}$" (toString $config.model_type)) $config.model_type) -}}
   {{- include "pilothouse.refuse" (list . "training.modelConfig has no model_type; give the config.json of a Hugging Face model, and not of its tokenizer or adapter") -}}
@@ -21,7 +23,9 @@
   {{- include "pilothouse.ownShape" (list . $config $row) -}}
   {{- if .errors -}}
   {{- else if $row -}}
-    {{- include "pilothouse.ownFeatures" (list . $config $row) -}}
+    {{- if ne .run.engine "custom" -}}
+      {{- range list "Features" "Rope" "Routing" }}{{ include (print "pilothouse.own" .) (list $ $config $row) }}{{ end -}}
+    {{- end -}}
     {{- include "pilothouse.ownParameters" (list . $config.model_type $row) -}}
   {{- else -}}
     {{- $_ := merge .run.model (dict "name" (print $config.model_type "-own") "unsized" true "totalParams" 0 "activeParams" 0) -}}
@@ -41,8 +45,13 @@
   {{- $most := ternary 4096 100000000 (hasSuffix "ayers" $field) -}}
   {{- $whole := and (kindIs "float64" (get $config $key)) (regexMatch "^[0-9]{1,9}$" $json) (le (int $json) $most) -}}
   {{- $_ := set $m $field (ternary (int $json) 0 $whole) -}}
-  {{- if and $row (or (and $json (not $whole)) (and $must (not (get $m $field)))) -}}
-    {{- include "pilothouse.refuse" (list $ctx "training.modelConfig needs {} as a whole number from 1 to {}, and has {}" $key $most (get $config $key | toJson | replace "\"\"" "none" | abbrev 40)) -}}
+  {{- $least := has $field (list "sharedExperts" "denseLayers" "mtpLayers") | ternary 0 1 -}}
+  {{- $nullable := or (has $field (list "kvGroups" "qLoraRank" "mtpLayers")) (and (eq $field "window") (ne (toString $row.windows) "alternate")) -}}
+  {{- $must = or $must (and (hasKey ($row.defaults | default dict) $key) (not $nullable)) -}}
+  {{- /* Go reads 4096.0 as 4096, and transformers refuses it. */ -}}
+  {{- $fraction := regexFind (printf `"%s"\s*:\s*[0-9]+[.eE][-+0-9eE]*` $key) $m.config | splitList ":" | last | trim -}}
+  {{- if and $row (or $json $must) (or $fraction (not $whole) (lt (int $json) $least)) -}}
+    {{- include "pilothouse.refuse" (list $ctx "training.modelConfig needs {} as a whole number from {} to {}, and has {}" $key $least $most ($fraction | default (get $config $key | toJson | replace "\"\"" "none") | abbrev 40)) -}}
   {{- end -}}
 {{- end -}}
 {{- $latent := gt $m.kvLoraRank 0 -}}
@@ -57,29 +66,85 @@
 {{- if not (and $m.window $m.windowLayers) }}{{ $_ := set $m "window" 0 }}{{ $_ := set $m "windowLayers" 0 }}{{ end -}}
 {{- $_ := merge $m (dict "tiedEmbeddings" (eq (toJson $config.tie_word_embeddings) "true") "linearBiases" (not (empty $row.linearBiases))) -}}
 {{- $_ := unset $m "sharedExperts" }}{{ $_ := unset $m "denseLayers" -}}
-{{- if and $row $m.kvGroups (mod $m.heads $m.kvGroups) -}}
+{{- if or (not $row) $ctx.errors -}}
+{{- else if not (has (include "pilothouse.text" $config.tie_word_embeddings | empty | ternary "false" (toJson $config.tie_word_embeddings)) (list "true" "false")) -}}
+  {{- include "pilothouse.refuse" (list $ctx "training.modelConfig needs tie_word_embeddings as true or false without quotes, and has {}" (toJson $config.tie_word_embeddings | abbrev 40)) -}}
+{{- else if and (not (or $latent $config.head_dim)) (mod $m.hidden $m.heads) -}}
+  {{- include "pilothouse.refuse" (list $ctx "training.modelConfig has hidden_size={}, which its {} attention heads do not divide; change either" $m.hidden $m.heads) -}}
+{{- else if and $m.kvGroups (mod $m.heads $m.kvGroups) -}}
   {{- include "pilothouse.refuse" (list $ctx "training.modelConfig has {} attention heads, which num_key_value_heads={} does not divide; change either" $m.heads $m.kvGroups) -}}
-{{- else if and $row $m.experts (or (not $m.topk) (gt $m.topk $m.experts)) -}}
+{{- else if and $m.experts (gt $m.topk $m.experts) -}}
   {{- include "pilothouse.refuse" (list $ctx "training.modelConfig has num_experts_per_tok={}; it must be from 1 to its {} experts" $m.topk $m.experts) -}}
 {{- end -}}
 {{- end -}}
 
 {{- define "pilothouse.ownFeatures" -}}
+{{- $ctx := first . }}{{ $config := index . 1 }}{{ $row := last . }}{{ $m := $ctx.run.model -}}
+{{- $class := print $row.class "ForCausalLM" }}{{ $own := $row.defaults | default dict -}}
+{{- if ne (first $config.architectures) $class -}}
+  {{- include "pilothouse.refuse" (list $ctx "training.modelConfig has model_type={}, whose class is {}, and its architectures name {}; make them agree" $config.model_type $class (first $config.architectures | abbrev 60)) -}}
+{{- end -}}
+{{- range $key, $only := merge (dict "hidden_act" "silu" "partial_rotary_factor" 1) ($row.needs | default dict) -}}
+  {{- if and (include "pilothouse.text" (get $config $key)) (ne (get $config $key | toJson) (toJson $only)) -}}
+    {{- include "pilothouse.refuse" (list $ctx "training.modelConfig has {}={}, and the trainer builds a {} only with {}; change it, or bring your own trainer with training.engine=custom" $key (get $config $key | toJson | abbrev 40) $config.model_type (toJson $only)) -}}
+  {{- end -}}
+{{- end -}}
+{{- /* Bridge reads these in any family, and so would build what transformers cannot load. */ -}}
+{{- range $key := splitList " " "num_local_experts n_routed_experts num_experts moe_intermediate_size n_shared_experts first_k_dense_replace n_group q_lora_rank kv_lora_rank num_nextn_predict_layers use_qk_norm" -}}
+  {{- if and (get $config $key) (not (hasKey $own (regexReplaceAll "^(num_local|n_routed)_" $key "num_"))) -}}
+    {{- include "pilothouse.refuse" (list $ctx "training.modelConfig has {}={}, which is no setting of a {}; remove it, or correct model_type" $key (get $config $key | toJson | abbrev 40) $config.model_type) -}}
+  {{- end -}}
+{{- end -}}
+{{- with $config.layer_types -}}
+  {{- $built := list }}{{ $alternate := eq (toString $row.windows) "alternate" -}}
+  {{- range until (int $m.layers) }}{{ $built = append $built (and $alternate (not (mod . 2)) | ternary "sliding_attention" "full_attention") }}{{ end -}}
+  {{- if or (eq (toString $row.windows) "all") (ne (toJson .) (toJson $built)) -}}
+    {{- include "pilothouse.refuse" (list $ctx "training.modelConfig has layer_types that the trainer would ignore: the {} layers of a {} {}; remove the key" $m.layers $config.model_type (ternary "alternate, from a sliding one" "are all alike" $alternate)) -}}
+  {{- end -}}
+{{- end -}}
+{{- end -}}
+
+{{- define "pilothouse.ownRope" -}}
 {{- $ctx := first . }}{{ $config := index . 1 }}{{ $row := last . -}}
-{{- if ne $ctx.run.engine "custom" -}}
-  {{- range $key, $only := merge (dict "hidden_act" "silu") ($row.needs | default dict) -}}
-    {{- if and (include "pilothouse.text" (get $config $key)) (ne (get $config $key | toJson) (toJson $only)) -}}
-      {{- include "pilothouse.refuse" (list $ctx "training.modelConfig has {}={}, and the trainer builds a {} only with {}; change it, or bring your own trainer with training.engine=custom" $key (get $config $key | toJson | abbrev 40) $config.model_type $only) -}}
+{{- $given := $config.rope_scaling | default $config.rope_parameters | default dict -}}
+{{- $rope := kindIs "map" $given | ternary $given dict -}}
+{{- $kind := $rope.rope_type | default $rope.type | default "default" | toString -}}
+{{- if or (not (kindIs "map" $given)) (and $rope.factor (not (or $rope.rope_type $rope.type))) -}}
+  {{- include "pilothouse.refuse" (list $ctx "training.modelConfig has the RoPE scaling {}, which names no kind; write it as {\"rope_type\": \"linear\", \"factor\": 4.0}" (toJson $given | abbrev 60)) -}}
+{{- else if not (or (eq $kind "default") (has $kind $row.rope)) -}}
+  {{- include "pilothouse.refuse" (list $ctx "training.modelConfig scales RoPE by {}, which the trainer cannot build in a {}; use {}, or none" (abbrev 40 $kind) $config.model_type (join ", " $row.rope)) -}}
+{{- else if and (ne $kind "default") (not (and (kindIs "float64" $rope.factor) (ge (float64 $rope.factor) 1.0))) -}}
+  {{- include "pilothouse.refuse" (list $ctx "training.modelConfig scales RoPE by {} with factor={}; give a number of 1 or more" $kind (toJson $rope.factor | abbrev 40)) -}}
+{{- else -}}
+  {{- $fixed := dict "partial_rotary_factor" 1 -}}
+  {{- if ne $ctx.run.engine "bridge" -}}
+  {{- else if eq $kind "llama3" -}}
+    {{- $_ := merge $fixed (dict "low_freq_factor" 1 "high_freq_factor" 4 "original_max_position_embeddings" 8192) -}}
+    {{- /* transformers needs all three, so one that is absent is wrong too. */ -}}
+    {{- range keys (omit $fixed "partial_rotary_factor") }}{{ if not (hasKey $rope .) }}{{ $_ := set $rope . nil }}{{ end }}{{ end -}}
+  {{- else if eq $kind "yarn" -}}
+    {{- if $rope.attention_factor }}{{ $_ := set $fixed "attention_factor" nil }}{{ end -}}
+    {{- if $ctx.run.model.kvLoraRank }}{{ $_ := set $fixed "truncate" true }}{{ end -}}
+  {{- end -}}
+  {{- range $key, $only := $fixed -}}
+    {{- if and (hasKey $rope $key) (ne (get $rope $key | toJson) (toJson $only)) -}}
+      {{- include "pilothouse.refuse" (list $ctx "training.modelConfig has {}={} in its RoPE settings, and the trainer builds a {} only with {}; change it, or bring your own trainer with training.engine=custom" $key (get $rope $key | toJson | abbrev 40) $config.model_type (toJson $only)) -}}
     {{- end -}}
   {{- end -}}
-  {{- $rope := $config.rope_scaling | default $config.rope_parameters -}}
-  {{- $rope = kindIs "map" $rope | ternary $rope dict -}}
-  {{- $kind := $rope.rope_type | default $rope.type | default "default" | toString -}}
-  {{- if not (or (eq $kind "default") (has $kind $row.rope)) -}}
-    {{- include "pilothouse.refuse" (list $ctx "training.modelConfig scales RoPE by {}, which the trainer would ignore in a {}; use {}, or none" (abbrev 40 $kind) $config.model_type (join ", " $row.rope)) -}}
-  {{- else if and (eq $kind "llama3") (eq $ctx.run.engine "bridge") (ne (list $rope.low_freq_factor $rope.high_freq_factor $rope.original_max_position_embeddings | toJson) "[1,4,8192]") -}}
-    {{- include "pilothouse.refuse" (list $ctx "Megatron builds llama3 RoPE scaling only with low_freq_factor=1, high_freq_factor=4 and original_max_position_embeddings=8192; correct training.modelConfig") -}}
-  {{- end -}}
+{{- end -}}
+{{- end -}}
+
+{{- define "pilothouse.ownRouting" -}}
+{{- $ctx := first . }}{{ $config := index . 1 }}{{ $m := $ctx.run.model -}}
+{{- $groups := int $config.n_group }}{{ $chosen := int $config.topk_group -}}
+{{- if not $m.experts -}}
+{{- else if and (eq $m.topk 1) (ne (toJson $config.norm_topk_prob) "false") -}}
+  {{- include "pilothouse.refuse" (list $ctx "training.modelConfig has num_experts_per_tok=1, and with a weight that is always 1 the router cannot learn; use 2 or more") -}}
+{{- else if not $m.kvLoraRank -}}
+{{- else if or (lt $chosen 1) (gt $chosen $groups) (mod $m.experts $groups) -}}
+  {{- include "pilothouse.refuse" (list $ctx "training.modelConfig has n_group={} and topk_group={}; the first must divide its {} experts, and the second be from 1 to the first" $groups $chosen $m.experts) -}}
+{{- else if and (lt $chosen $groups) (ne (div $m.topk $chosen) 2) -}}
+  {{- include "pilothouse.refuse" (list $ctx "training.modelConfig has num_experts_per_tok={} and topk_group={}; Megatron ranks the groups as transformers does only if the first is twice the second, so change either, or set topk_group to n_group" $m.topk $chosen) -}}
 {{- end -}}
 {{- end -}}
 
@@ -109,6 +174,9 @@
 {{- $_ := set $m "name" (printf "%s-%d%s" (index . 1) (round (divf $m.totalParams (ternary 1e9 1e6 $billions)) 0 | int) (ternary "b" "m" $billions)) -}}
 {{- /* These numbers of layers split over a pipeline only in the way that NVIDIA splits them. */ -}}
 {{- range $known := $ctx.root.Files.Get "data/models.yaml" | fromYaml -}}
-  {{- if and (eq $known.family $m.family) (eq (int $known.layers) $m.layers) (eq (int $known.mtpLayers) $m.mtpLayers) }}{{ $_ := merge $m (pick $known "layouts" "extraSlots") }}{{ end -}}
+  {{- if and (eq $known.family $m.family) (eq (int $known.layers) $m.layers) (ge (int $known.mtpLayers) $m.mtpLayers) -}}
+    {{- $_ := merge $m (pick $known "layouts" "extraSlots") -}}
+    {{- if not $m.mtpLayers }}{{ range $count, $split := $known.layouts }}{{ $_ := set $m.layouts $count (replace "m" "" $split) }}{{ end }}{{ end -}}
+  {{- end -}}
 {{- end -}}
 {{- end -}}

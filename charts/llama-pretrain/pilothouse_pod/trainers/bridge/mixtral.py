@@ -32,7 +32,6 @@ def register() -> None:
             provider, window = super().provider_bridge(source), source.config.sliding_window
             provider.normalization, provider.gated_linear_unit = "RMSNorm", True
             provider.add_bias_linear, provider.add_qkv_bias, provider.hidden_dropout = False, False, 0.0
-            provider.moe_input_jitter_eps = source.config.router_jitter_noise or None
             provider.moe_router_load_balancing_type, provider.moe_router_pre_softmax = "aux_loss", False
             provider.moe_grouped_gemm, provider.moe_token_dispatcher_type = True, "alltoall"
             provider.window_size = (window - 1, 0) if window else None

@@ -10,6 +10,8 @@ from pilothouse_pod.formats.exit_codes import refuse
 from pilothouse_pod.trainers.hf_folder import folder_of
 
 _PLAIN_ATTENTION = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss")
+# The bridges of the other families would take the stored numbers without their scales.
+_UNQUANTISED = {"deepseek_v3": "fp8", "gpt_oss": "mxfp4"}
 
 
 def open_bridge(source: str, code: str | None = None) -> Any:
@@ -25,10 +27,25 @@ def open_bridge(source: str, code: str | None = None) -> Any:
             shutil.copyfile(path, Path(folder, path.name))
         source = folder
     try:
-        return AutoBridge.from_hf_pretrained(source, trust_remote_code=code is not None)
-    except ValueError as error:
+        return AutoBridge.from_hf_pretrained(source, trust_remote_code=code is not None, **_built_in_class(source))
+    except (OSError, ValueError) as error:
+        why = " ".join(str(error.__cause__ or error).strip("✗ \n").split("\n\n")[0].split())
         way_out = "try a newer workload.image" + ", or training.trustRemoteCode if it has code" * (code is None)
-        sys.exit(refuse(f"Megatron-Bridge cannot build {source} ({' '.join(str(error).split()):.300}); {way_out}"))
+        sys.exit(refuse(f"Megatron-Bridge cannot build {source} ({why:.300}); {way_out}"))
+
+
+def _built_in_class(source: str) -> dict[str, Any]:
+    """Bridge does not know LlamaForCausalLM and its like if auto_map names a copy of one, so that entry is left out."""
+    from transformers import PretrainedConfig
+
+    config, _ = PretrainedConfig.get_config_dict(source)
+    classes = dict(config.get("auto_map") or {})
+    named = str(classes.pop("AutoModelForCausalLM", "")).rpartition(".")[2]
+    return (
+        {"auto_map": classes}
+        if config.get("model_type") in _PLAIN_ATTENTION and [named] == config.get("architectures")
+        else {}
+    )
 
 
 def provider_of(bridge: Any) -> Any:
@@ -55,7 +72,7 @@ def provider_of(bridge: Any) -> Any:
 
 
 def _set_rope(provider: Any, rope: dict[str, Any]) -> None:
-    """Bridge ignores linear scaling, gives every GPT-OSS the published YaRN, and lacks transformers' defaults for it."""
+    """Bridge ignores linear scaling, gives every GPT-OSS the same YaRN, and lacks transformers' defaults for it."""
     kind = rope.get("rope_type", rope.get("type"))
     provider.position_embedding_type = "yarn" if kind == "yarn" else "rope"
     provider.seq_len_interpolation_factor = rope["factor"] if kind == "linear" else None
@@ -73,6 +90,13 @@ def _set_rope(provider: Any, rope: dict[str, Any]) -> None:
 def import_weights(source: str, folder: str, code: str | None) -> None:
     """AutoBridge.import_ckpt, with our provider. It also would save a weight that the source lacks, unfilled."""
     bridge = open_bridge(source, None if code is None else source)
+    config = bridge.hf_pretrained.config
+    method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    if config.model_type in (*_PLAIN_ATTENTION, "deepseek_v3") and method not in (
+        None,
+        _UNQUANTISED.get(config.model_type),
+    ):
+        sys.exit(refuse(f"{source} is quantised by {method}, which the import cannot undo; use the original weights"))
 
     def fill(chunks: list[Any]) -> list[Any]:
         try:
@@ -83,7 +107,7 @@ def import_weights(source: str, folder: str, code: str | None) -> None:
             sys.exit(refuse(f"{source} has no .safetensors files; load it in transformers, and save it again"))
         if absent := [task.mapping.hf_param for task in tasks if task and task.megatron_module is None]:
             first = absent[0] if isinstance(absent[0], str) else " or ".join(absent[0].values())
-            way_out = "set num_nextn_predict_layers to 0" if provider.mtp_num_layers else "give the whole model"
+            way_out = "give the whole model" + ", or set num_nextn_predict_layers to 0" * bool(provider.mtp_num_layers)
             sys.exit(refuse(f"{source} lacks {len(absent)} of the weights in its config, such as {first}; {way_out}"))
         bridge.load_hf_weights(chunks)
         return chunks

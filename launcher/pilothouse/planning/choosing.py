@@ -1,13 +1,19 @@
 """Choosing a layout for a run that has no preset, and was given none."""
 
+import dataclasses
+from collections.abc import Mapping
+
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
+from pilothouse.planning.cost.memory import MARGIN
 from pilothouse.planning.plan import plan_for, why_no_memory
 from pilothouse.planning.resizing import resized
-from pilothouse.planning.search.suggestions import suggest
+from pilothouse.planning.search.suggestions import Suggestion, suggest
 from pilothouse.values.inputs import value_of
+from pilothouse_pod.formats.run import Run
 
 _MOST_GPUS = 4096
+_PROBE = "parallelism.tp"  # given a value, so that the chart resolves the run
 
 
 def asks_for_layout(error: InputError) -> bool:
@@ -16,19 +22,33 @@ def asks_for_layout(error: InputError) -> bool:
 
 
 def layout_for(request: Request) -> tuple[str, str]:
-    """The --set of the best that fits, and a notice. The GPUs double until one does, unless the user gave their number."""
-    plan = plan_for(request.with_set("training.parallelism.tp=1"))
+    """The --set of the best that fits, and a notice. The GPUs double until one does, unless the user counted them."""
+    plan = plan_for(request.with_set(f"training.{_PROBE}=1"))
     run = plan.run
     if why := why_no_memory(run):
         raise InputError(
             f"no layout can be chosen, as {why}; set training.parallelism.tp and .pp, with .ep for experts"
         )
+    run = _pinned(run)
     given, gpus = value_of(request, "workload.gpus"), run.gpus
-    while not (found := suggest(resized(run, gpus=gpus), plan.env, 1)) and gpus < _MOST_GPUS:
+    while not (found := _best(resized(run, gpus=gpus), plan.env)) and gpus < _MOST_GPUS:
         gpus *= 2
     if not found or (given and gpus != run.gpus):
-        way_out = f"use --gpus {gpus}" if found else "shorten training.sequenceLength, or change the batch"
+        way_out = f"use --gpus {gpus}" if found else "shorten training.sequenceLength, or leave the batch sizes to us"
         others = "".join(f"\n- {problem}" for problem in plan.layout_problems)
         raise InputError(f"no layout for workload.gpus={run.gpus} is valid and fits; {way_out}{others}")
     sets = ",".join(found[0].sets)
     return sets, f"chose {found[0].run.layout.label()} on {gpus} GPUs; with Helm, add --set {sets}"
+
+
+def _best(run: Run, env: Mapping[str, str]) -> list[Suggestion]:
+    """Nobody has run this layout, so one that the estimate cannot vouch for is the last resort."""
+    return suggest(run, env, 1, share=1 - MARGIN) or suggest(run, env, 1)
+
+
+def _pinned(run: Run) -> Run:
+    """The search leaves alone what an override sets, and here it must also keep the user's values."""
+    # Recomputation may need these off, so they rule it out only if they are on.
+    on = {"cudaGraphs": run.tuning.graphs, "cudaGraphScope": run.tuning.graphs, "moe.overlap": run.tuning.a2a_overlap}
+    kept = {key: key for key in run.asked if key != _PROBE and on.get(key, True)}
+    return dataclasses.replace(run, overridden={**run.overridden, **kept})

@@ -44,6 +44,8 @@ def _model(run: Run) -> Iterator[str]:
         active = f", {model.active_params:,} active for each token" * (model.active_params < model.total_params)
         changed = any(setting.startswith("model.") for setting in run.overridden.values())
         yield f"{model.total_params:,} parameters{active}{', before the overrides of its shape' * changed}"
+        if model.mtp_layers:
+            yield "multi-token prediction is trained too, and is not in this count"
 
 
 def _layout(run: Run) -> str:

@@ -77,6 +77,9 @@ def _attention(run: Run, model: Model, options: Options) -> Iterator[Breach]:
     elif run.layout.sequence and engine_of(run).megatron and seq // cp % tp and not model.heads % tp:
         text = f"with sequence parallelism, tp={tp} must divide the {seq // cp} tokens that a rank holds of a sequence"
         yield Breach("sequence", text, ("seq", "tp"))
+    if cp > 1 and model.window and run.config_source == "library" and groups % (tp * cp):
+        text = f"with a sliding window, tp={tp} x cp={cp} must divide the {groups} key-value groups of {model.name}"
+        yield Breach("window", text, ("cp", "tp"))
 
 
 def _experts(run: Run, model: Model, options: Options) -> Iterator[Breach]:

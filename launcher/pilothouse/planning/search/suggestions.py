@@ -38,8 +38,8 @@ class Suggestion:
     sets: tuple[str, ...]  # KEY=VALUE, to follow the user's own
 
 
-def suggest(run: Run, env: Mapping[str, str], limit: int) -> list[Suggestion]:
-    """Of layouts that differ only in VP and micro batch, the best is listed."""
+def suggest(run: Run, env: Mapping[str, str], limit: int, share: float = MAX_SHARE) -> list[Suggestion]:
+    """Of layouts that differ only in VP and micro batch, the best is listed. They use up to `share` of the memory."""
     model = run.model
     if not engine_of(run).built_in or not model or model.unsized:
         return []
@@ -54,9 +54,11 @@ def suggest(run: Run, env: Mapping[str, str], limit: int) -> list[Suggestion]:
         if kind in found:
             continue
         memory = peak_memory(option, model) if model.modelled else None
-        if memory is None or _fits(memory):
+        if memory is None or _fits(memory, share):
             found[kind] = Suggestion(run=option, memory=memory, rate=-rate, sets=_sets(run, option))
-        elif memory.peak_bytes - memory.activations <= memory.usable_bytes and (leaner := _leaner(option, model, env)):
+        elif memory.peak_bytes - memory.activations <= memory.usable_bytes and (
+            leaner := _leaner(option, model, env, share)
+        ):
             heapq.heappush(queue, (-step_cost(leaner, model).rate, next(order), leaner))
     return list(found.values())
 
@@ -68,8 +70,8 @@ def nearby_gpu_counts(run: Run, env: Mapping[str, str]) -> list[int]:
     return list(itertools.islice((gpus for gpus in counts if suggest(resized(run, gpus=gpus), env, 1)), 2))
 
 
-def _fits(memory: Memory) -> bool:
-    return not memory.capacity_bytes or memory.share <= MAX_SHARE
+def _fits(memory: Memory, share: float) -> bool:
+    return not memory.capacity_bytes or memory.share <= share
 
 
 def _valid_layouts(run: Run, model: Model, env: Mapping[str, str]) -> Iterator[Run]:
@@ -149,7 +151,7 @@ def _batch(run: Run, step: int) -> int | None:
     return near if max(near, gbs) <= _MAX_BATCH_CHANGE * min(near, gbs) else None
 
 
-def _leaner(run: Run, model: Model, env: Mapping[str, str]) -> Run | None:
+def _leaner(run: Run, model: Model, env: Mapping[str, str], share: float) -> Run | None:
     """The run with the least further offload or recomputation that makes it fit."""
     tuning = run.tuning
     saving = ("recompute.layers", "recompute.modules", "offloadLayers", "cudaGraphs", "cudaGraphScope", "moe.overlap")
@@ -170,7 +172,7 @@ def _leaner(run: Run, model: Model, env: Mapping[str, str]) -> Run | None:
         return dataclasses.replace(run, tuning=dataclasses.replace(plain, recompute_layers=count))
 
     def enough(count: int) -> bool:
-        return _fits(peak_memory(saving_on(count), model))
+        return _fits(peak_memory(saving_on(count), model), share)
 
     if not counts or not enough(counts[-1]):
         return None

@@ -1,5 +1,7 @@
 """`--model`: a catalogue name, a Hub name, a folder or a config.json, as values."""
 
+import dataclasses
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -12,25 +14,41 @@ from pilothouse.values.inputs import value_of
 from pilothouse.values.tables import yaml_table
 from pilothouse_pod.formats.wording import did_you_mean
 
+_WEIGHTS = ("weights", "finetune.source")
+
 
 def with_model(request: Request, model: str) -> Request:
     """Weights and a tokenizer come with a Hub name or a folder, where the run needs them and names none."""
     model = re.sub(r"^(hf://|https://huggingface\.co/)", "", model.strip())
-    if not Path(model).expanduser().exists() and (name := _in_catalogue(model)):
-        return request.with_values({"training.model": name, "training.modelConfig": None})
+    typed = dataclasses.replace(request, documents=())
+    if "training.modelConfig" in dict(request.set_files) or _has(typed, "model", "modelConfig"):
+        raise InputError(f"--model {model:.100} and --set or --set-file both name the model; keep one")
+    # A file's weights are those of the file's model, so they go when it does.
+    replaces = _has(request, "model", "modelConfig") and _has(request, *_WEIGHTS) and not _has(typed, *_WEIGHTS)
+    values: dict[str, Any]
+    if not os.path.exists(os.path.expanduser(model)) and (name := _in_catalogue(model)):
+        values = {"training.model": name, "training.modelConfig": None}
+        if replaces and _in_catalogue(str(value_of(request, "training.model"))) != name:
+            values |= _weights(yaml_table("models.yaml")[name].get("hubRepo"))
+        return request.with_values(values)
+
     config, source = _find(model, value_of(request, "workload.hfToken"))
-    values: dict[str, Any] = {"training.modelConfig": config}
-
-    def has(*keys: str) -> bool:
-        return any(value_of(request, f"training.{key}") for key in keys)
-
+    values = {"training.modelConfig": config}
     tunes = value_of(request, "training.task") in ("sft", "lora")
-    if source and not has("weights", "finetune.source"):
-        if tunes and not has("checkpoint.pretrained"):
-            values["training.weights"] = source
-        elif (tunes or has("data.raw", "data.paths")) and not has("data.tokenizer"):
+    if source and (replaces or not _has(request, *_WEIGHTS)):
+        if replaces or (tunes and not _has(request, "checkpoint.pretrained")):
+            values |= _weights(source)
+        elif (tunes or _has(request, "data.raw", "data.paths")) and not _has(request, "data.tokenizer"):
             values["training.data.tokenizer"] = source
     return request.with_values(values)
+
+
+def _has(request: Request, *keys: str) -> bool:
+    return any(value_of(request, f"training.{key}") for key in keys)
+
+
+def _weights(source: str | None) -> dict[str, Any]:
+    return {"training.weights": source, "training.finetune.source": None}
 
 
 def _in_catalogue(model: str) -> str | None:
@@ -40,12 +58,12 @@ def _in_catalogue(model: str) -> str | None:
 
 def _find(model: str, token: Any) -> tuple[str, str]:
     """The config's text, and the name or folder that has the rest; empty for a config alone."""
-    path = Path(model).expanduser()
-    if model and path.is_dir():
+    path = Path(os.path.expanduser(model))  # pathlib's own raise for an unknown user, or a name that is too long
+    if model and os.path.isdir(path):
         if not (path / "config.json").exists() and (path / "adapter_config.json").exists():
             raise InputError(f"--model {model} is an adapter; name a whole model, such as `export --merge` writes")
         return read_text(path / "config.json"), str(path.absolute())
-    if path.is_file() or model == "-" or model.lower().endswith(".json"):
+    if os.path.isfile(path) or model == "-" or model.lower().endswith(".json"):
         whole = path.name == "config.json" and any(path.parent.glob("*.safetensors"))
         return read_text(model), str(path.parent.absolute()) if whole else ""
     if re.fullmatch(r"\w[-\w.]*/\w[-\w.]*", name := model.removesuffix("/")):

@@ -99,6 +99,7 @@ def _model():
     from megatron.bridge.models import gpt_provider
     from megatron.bridge.models.mla_provider import MLAModelProvider
     from megatron.core.models.gpt import gpt_layer_specs as specs
+    from megatron.core.tensor_parallel import layers
     from megatron.core.transformer.dot_product_attention import DotProductAttention
     from torch.nn import functional
 
@@ -145,6 +146,9 @@ def _model():
     DotProductAttention.__init__, DotProductAttention.forward = create_for_any_width, attend
     for provider in (gpt_provider.GPTModelProvider, MLAModelProvider):
         provider.finalize = unfused(provider.finalize)
+    # An expert that is not grouped adds its bias in place, which autograd forbids on the result of this function.
+    reduce = layers.reduce_from_tensor_model_parallel_region
+    layers.reduce_from_tensor_model_parallel_region = lambda *a, **k: reduce(*a, **k).clone()
     prediction = specs.get_gpt_mtp_block_spec
     specs.get_gpt_mtp_block_spec = lambda model, spec, use_transformer_engine, **k: prediction(model, spec, False, **k)
 

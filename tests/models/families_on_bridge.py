@@ -1,0 +1,115 @@
+"""`families_on_bridge.py FOLDER` runs beside Megatron-Bridge, on each FOLDER/NAME/case.json, and writes result.json.
+
+For each it makes a model with transformers, imports it, runs the model that the trainer would build, and exports it.
+"""
+
+import argparse
+import contextlib
+import copy
+import io
+import json
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import cpu_training
+
+cpu_training.install()
+
+import torch  # noqa: E402
+import transformers  # noqa: E402
+from megatron.bridge.peft.lora import LoRA  # noqa: E402
+from megatron.bridge.training.model_load_save import build_and_load_model, temporary_distributed_context  # noqa: E402
+from megatron.bridge.training.utils.omegaconf_utils import process_config_with_overrides  # noqa: E402
+from safetensors.torch import load_file  # noqa: E402
+
+from pilothouse_pod.trainers.bridge import library, stages  # noqa: E402
+from pilothouse_pod.trainers.bridge.model import open_bridge  # noqa: E402
+
+TOKENS = torch.randint(256, (1, 48), generator=torch.Generator().manual_seed(0))
+CODE = """open({mark!r}, "w").close()
+from transformers import LlamaConfig, LlamaForCausalLM
+class OwnConfig(LlamaConfig): pass
+"""
+time.sleep = lambda _: None  # Bridge tries a config that it refuses four times
+
+
+def make(folder, case):
+    """Every weight is random and large, norms and biases too, so that a wrong one shows in the logits."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(case["config"]))
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for name, weight in model.state_dict().items():
+        weight.normal_(mean=float("norm" in name), std=0.15)
+    model.save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(case["config"] | case.get("claims", {})))
+    (folder / "own.py").write_text(CODE.format(mark=str(folder.with_name("code-ran"))))
+    if case.get("pickled"):
+        (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+
+
+def logits_of(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        trust_remote_code=False,
+    )
+    return model(TOKENS).logits
+
+
+def trainer_of(source, checkpoint, code):
+    """As library.py builds it, but in fp32, where two implementations agree closely."""
+    arguments = argparse.Namespace(task="sft", model=str(source), code=code, compute_dtype="bf16")
+    provider = process_config_with_overrides(library._starting_config(arguments), cli_overrides=["rng.seed=1"]).model
+    provider.bf16, provider.params_dtype, provider.should_pad_vocab = False, torch.float32, False
+    return build_and_load_model(str(checkpoint), provider, use_cpu_init=True)[0].eval()
+
+
+def mapped(source, code, name):
+    return open_bridge(str(source), code)._model_bridge.mapping_registry().megatron_to_hf_lookup(name).hf_param
+
+
+def examine(folder, case):
+    source, imported, exported = folder / "source", folder / "imported", folder / "exported"
+    make(source, case)
+    code = str(source) if case.get("trusted") else None
+    flags = [f"--source={source}", *[f"--code={code}"] * bool(code)]
+    like = json.dumps(case["config"] | case.get("claims", {}) | case.get("trains", {}))
+    with temporary_distributed_context("gloo"):  # the stage would leave its own open, as its process ends there
+        if status := stages.main(["import", str(imported), *flags, f"--like={like}"]):
+            sys.exit(status)
+    checkpoint, wanted = imported / "iter_0000000", logits_of(source)
+    with temporary_distributed_context("gloo"):
+        model = trainer_of(source, checkpoint, code)
+        logits = model(TOKENS, torch.arange(TOKENS.numel())[None], None)
+        result = {"parameters": sum(weight.numel() for weight in model.parameters())}
+        result["settings"] = {name: getattr(model.config, name) for name in case.get("settings", ())}
+        LoRA(target_modules=case["targets"], dim=4)([model], training=False)
+        adapted = {name.split(".")[-2] for name, _ in model.named_modules() if name.endswith(".adapter")}
+    exported.mkdir()
+    stages.main(["export", str(exported), f"--checkpoint={checkpoint}", f"--model={source}", *flags])
+    result["mapped"] = [mapped(source, code, name) for name in case.get("names", ())]
+    before, after = (load_file(each / "model.safetensors") for each in (source, exported))
+    before = {name: weight for name, weight in before.items() if weight.numel()}
+    return result | {
+        "trainer_error": ((logits - wanted).abs().max() / wanted.abs().max()).item(),
+        "adapted": sorted(adapted),
+        "changed_weights": [name for name in before if name not in after or not torch.equal(before[name], after[name])],
+        "export_error": (logits_of(exported) - wanted).abs().max().item(),
+    }
+
+
+for path in sorted(Path(sys.argv[1]).glob("*/case.json")):
+    said = io.StringIO()
+    try:
+        with torch.no_grad(), contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
+            outcome = examine(path.parent, json.loads(path.read_text()))
+    except SystemExit as stop:
+        outcome = {"exit": stop.code, "said": said.getvalue()}
+    except Exception:
+        outcome = {"crash": traceback.format_exc()}
+    outcome["code_ran"] = path.with_name("code-ran").exists()
+    path.with_name("result.json").write_text(json.dumps(outcome))

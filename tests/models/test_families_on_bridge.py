@@ -1,0 +1,131 @@
+"""Each family on the real Megatron-Bridge, against transformers. One process does all, as importing Bridge is slow.
+
+By default each family and each kind of RoPE scaling runs once. PILOTHOUSE_TEST_FAMILIES=1 runs every pair.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from model_configs import LINEAR, LLAMA3, YARN, tiny
+
+from pilothouse.values.rendering import resolve_many
+from pilothouse.values.tables import yaml_table
+from pilothouse_pod.engines.bridge_models import lora_targets
+from support import ROOT
+
+pytestmark = pytest.mark.slow
+ROPES = {"default": None, "llama3": LLAMA3, "linear": LINEAR, "yarn": YARN}
+DEEPSEEK_YARN = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32, "beta_slow": 1}
+CODE = {"auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.LlamaForCausalLM"}}
+# What the weights are called with Transformer Engine, which groups the experts and takes a norm into the next layer.
+FUSED_NAMES = {
+    "decoder.layers.1.self_attention.linear_qkv.layer_norm_weight": "model.layers.1.input_layernorm.weight",
+    "decoder.layers.1.mlp.experts.linear_fc2.weight3": "model.layers.1.block_sparse_moe.experts.3.w2.weight",
+    "decoder.layers.1.mlp.experts.linear_fc1.weight3": {
+        "gate": "model.layers.1.block_sparse_moe.experts.3.w1.weight",
+        "up": "model.layers.1.block_sparse_moe.experts.3.w3.weight",
+    },
+}
+BUILT = {
+    "llama": {"config": tiny("llama", rope_scaling=LLAMA3, tie_word_embeddings=True, rope_theta=5e5), "claims": CODE},
+    "trusted": {"config": tiny("llama", torch_dtype="float16"), "claims": CODE, "trusted": True},
+    "mistral": {
+        "config": tiny("mistral", rope_scaling=LINEAR, attention_dropout=0.1),
+        "settings": {"attention_dropout": 0.1, "cp_comm_type": "a2a"},
+    },
+    "mixtral": {"config": tiny("mixtral", sliding_window=8, head_dim=None), "names": list(FUSED_NAMES)},
+    "qwen2": {"config": tiny("qwen2", rope_scaling=YARN)},
+    "qwen3": {"config": tiny("qwen3", tie_word_embeddings=True)},
+    "qwen3_moe": {"config": tiny("qwen3_moe", router_aux_loss_coef=0.01), "settings": {"moe_aux_loss_coeff": 0.01}},
+    "deepseek_v3": {"config": tiny("deepseek_v3", rope_scaling=DEEPSEEK_YARN)},
+    "gpt_oss": {"config": tiny("gpt_oss", rope_scaling=YARN | {"truncate": False}, intermediate_size=64)},
+}
+if os.environ.get("PILOTHOUSE_TEST_FAMILIES"):
+    for family, row in yaml_table("families.yaml").items():
+        for rope in ("default", *row["rope"]):
+            BUILT[f"{family}-{rope}"] = {"config": tiny(family, rope_parameters=ROPES[rope] or {"rope_type": rope})}
+    BUILT |= {
+        "llama-yarn-scaled": {"config": tiny("llama", rope_scaling=YARN | {"mscale": 0.7, "mscale_all_dim": 1.3})},
+        "qwen3_moe-normalised": {"config": tiny("qwen3_moe", norm_topk_prob=True, tie_word_embeddings=True)},
+        "qwen3_moe-one": {"config": tiny("qwen3_moe", num_experts_per_tok=1)},
+        "deepseek_v3-plain": {"config": tiny("deepseek_v3", q_lora_rank=None, n_group=1, topk_group=1)},
+        "deepseek_v3-unshared": {"config": tiny("deepseek_v3", n_shared_experts=0, first_k_dense_replace=0)},
+        "gpt_oss-published": {"config": tiny("gpt_oss")},
+    }
+REFUSED = {
+    "absent-weights": (
+        {"claims": {"num_hidden_layers": 3}},
+        "lacks 6 of the weights in its config, such as model.layers.2",
+    ),
+    "pickled": ({"pickled": True}, "has no .safetensors files"),
+    "quantised": ({"claims": {"quantization_config": {"quant_method": "fp8"}}}, "is quantised by fp8"),
+    "other-rope": (
+        {"claims": {"rope_scaling": LINEAR}, "trains": {"rope_scaling": LINEAR | {"factor": 2.0}}},
+        "factor=4.0",
+    ),
+    "untrusted": ({"claims": CODE | {"model_type": "own"}}, "or training.trustRemoteCode if it has code"),
+}
+
+
+@pytest.fixture(scope="module")
+def models():
+    training = [{"modelConfig": json.dumps(case["config"]), "parallelism": {"tp": 1}} for case in BUILT.values()]
+    runs = resolve_many([json.dumps({"training": each}) for each in training])
+    return {name: run.model for name, run in zip(BUILT, runs, strict=True)}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory, models):
+    if not (ROOT / ".tools/bridge/.complete").exists():
+        pytest.fail(".tools/bridge is missing; `make test` installs it")
+    folder = tmp_path_factory.mktemp("families")
+    cases = {name: case | {"targets": lora_targets(models[name])} for name, case in BUILT.items()}
+    cases |= {name: case | {"config": tiny("llama")} for name, (case, _) in REFUSED.items()}
+    for name, case in cases.items():
+        (folder / name).mkdir()
+        (folder / name / "case.json").write_text(json.dumps(case))
+    path = os.pathsep.join(str(ROOT / each) for each in ("tests/bridge/without_gpu", ".tools/bridge"))
+    env = {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    env |= dict.fromkeys(("HF_HOME", "MEGATRON_CONFIG_LOCK_DIR"), str(folder))
+    program = [sys.executable, Path(__file__).with_name("families_on_bridge.py"), folder]
+    subprocess.run(program, env=os.environ | env, stdin=subprocess.DEVNULL, check=True)
+    return {name: json.loads((folder / name / "result.json").read_text()) for name in cases}
+
+
+@pytest.fixture(params=BUILT)
+def name(request, results):
+    result = results[request.param]
+    assert "parameters" in result, result.get("crash") or result["said"]
+    return request.param
+
+
+def test_the_trainer_builds_the_model_that_transformers_does(name, results, models):
+    assert results[name]["trainer_error"] < 1e-5
+    assert results[name]["parameters"] == models[name].total_params
+    assert results[name]["settings"] == BUILT[name].get("settings", {})
+
+
+def test_import_then_export_gives_the_original(name, results):
+    assert (results[name]["changed_weights"], results[name]["export_error"]) == ([], 0)
+
+
+def test_every_lora_target_is_a_layer(name, results, models):
+    assert results[name]["adapted"] == sorted(lora_targets(models[name]))
+
+
+def test_mixtrals_weights_are_found_under_the_names_that_they_have_on_a_gpu(results):
+    assert results["mixtral"]["mapped"] == list(FUSED_NAMES.values())
+
+
+def test_remote_code_runs_only_if_it_is_trusted(results):
+    assert [name for name, result in results.items() if result["code_ran"]] == ["trusted"]
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_weights_that_would_give_another_model_are_refused(results, case):
+    assert results[case].get("exit") == 42, results[case]
+    assert REFUSED[case][1] in results[case]["said"]

@@ -1,0 +1,136 @@
+"""What the chart makes of a config.json, with the command and with plain Helm."""
+
+import json
+import subprocess
+
+import pytest
+from model_configs import LINEAR, LLAMA3, REAL, UNSIZED, YARN, tiny, written
+
+from pilothouse.paths import CHART
+from pilothouse.values.rendering import Rendered
+from support.commands import chart, cli, refusal
+
+LAYOUT = "training.parallelism.tp=1"
+
+
+def given(config):
+    return {"training.modelConfig": config if isinstance(config, str) else json.dumps(config)}
+
+
+def helm(path, *sets):
+    words = ["helm", "template", "own", CHART, "--set-file", f"training.modelConfig={path}"]
+    return subprocess.run([*words, *(f"--set={each}" for each in sets)], capture_output=True, text=True)
+
+
+def without(config, *keys):
+    return {key: value for key, value in config.items() if key not in keys}
+
+
+def test_plain_helm_asks_for_a_layout_and_takes_the_one_that_the_command_names(tmp_path):
+    path = written(tmp_path, REAL["Mixtral-8x22B"])
+    asked = helm(path)
+    assert asked.returncode == 1
+    assert "this run needs a layout" in asked.stderr
+
+    planned = cli("plan", "--model", path, "--json")
+    rendered = Rendered(helm(path, planned.err.partition("with Helm, add --set ")[2].split()[0]).stdout)
+    run = rendered.run
+    assert (run.gpus, run.layout.ep, run.config_source) == (planned.json["gpus"], 8, "library")
+    assert run.model.total_params == planned.json["parameters"]
+    (holder,) = (each for each in rendered.of_kind("ConfigMap") if "config.json" in each["data"])
+    assert json.loads(holder["data"]["config.json"]) == REAL["Mixtral-8x22B"]
+
+
+def test_a_config_saved_on_windows_reads_the_same_in_helm(tmp_path):
+    clean = written(tmp_path, REAL["Qwen3-32B"])
+    (tmp_path / "windows.json").write_bytes(clean.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    first, second = (Rendered(helm(path, LAYOUT).stdout).run.model for path in (clean, tmp_path / "windows.json"))
+    assert first == second
+
+
+REFUSED = {
+    "a path": ("config.json", "is not the text of a config.json; use --set-file"),
+    "too long": (tiny("llama", notes="x" * 100_000), "the limit is 100,000"),
+    "binary": ('{\0"\0a', "binary or UTF-16"),
+    "a trailing comma": ('{"model_type": "llama",}', "is not valid JSON"),
+    "no type": (without(tiny("llama"), "model_type"), "has no model_type"),
+    "an encoder": (tiny("llama", architectures=["BertModel"]), "only text decoders"),
+    "another class": (tiny("llama", architectures=["Qwen2ForCausalLM"]), "whose class is LlamaForCausalLM"),
+    "a size absent": (without(tiny("llama"), "hidden_size"), "needs hidden_size as a whole number"),
+    "a size as text": (
+        tiny("llama", vocab_size="256"),
+        'needs vocab_size as a whole number from 1 to 100000000, and has "',
+    ),
+    "a size with a point": (tiny("llama", hidden_size=64.0), "and has 64.0"),
+    "no groups": (tiny("llama", num_key_value_heads=0), "needs num_key_value_heads as a whole number from 1"),
+    "no window": (tiny("gpt_oss", sliding_window=None), "needs sliding_window as a whole number"),
+    "a switch as text": (tiny("llama", tie_word_embeddings="true"), "true or false without quotes"),
+    "uneven heads": (tiny("llama", hidden_size=66), "hidden_size=66, which its 4 attention heads do not divide"),
+    "uneven groups": (tiny("llama", num_key_value_heads=3), "num_key_value_heads=3 does not divide"),
+    "too large": (tiny("llama", hidden_size=10**8, intermediate_size=10**8), "over 100 trillion"),
+    "an activation": (tiny("llama", hidden_act="gelu"), 'hidden_act="gelu", and the trainer builds a llama only with'),
+    "a bias": (tiny("qwen3", attention_bias=True), "attention_bias=true"),
+    "a window": (tiny("qwen2", use_sliding_window=True), "use_sliding_window=true"),
+    "dense layers": (tiny("qwen3_moe", mlp_only_layers=[0]), "mlp_only_layers=[0]"),
+    "jitter": (tiny("mixtral", router_jitter_noise=0.01), "router_jitter_noise=0.01"),
+    "plain weights": (tiny("deepseek_v3", norm_topk_prob=False), "norm_topk_prob=false"),
+    "experts in a dense family": (tiny("llama", num_local_experts=4), "no setting of a llama"),
+    "other layers": (tiny("gpt_oss", layer_types=["full_attention"] * 2), "alternate, from a sliding one"),
+    "mixed layers": (tiny("mistral", layer_types=["full_attention", "sliding_attention"]), "are all alike"),
+    "too few experts": (tiny("mixtral", num_experts_per_tok=5), "from 1 to its 4 experts"),
+    "one expert a token": (tiny("mixtral", num_experts_per_tok=1), "the router cannot learn"),
+    "uneven expert groups": (tiny("deepseek_v3", n_group=3), "the first must divide its 8 experts"),
+    "other group scores": (tiny("deepseek_v3", num_experts_per_tok=2), "only if the first is twice the second"),
+    "rope as a word": (tiny("llama", rope_scaling="yarn"), "names no kind"),
+    "rope of no kind": (tiny("llama", rope_scaling={"factor": 2}), "names no kind"),
+    "dynamic rope": (tiny("llama", rope_scaling={"type": "dynamic", "factor": 2}), "use llama3, linear, yarn, or none"),
+    "yarn in mistral": (tiny("mistral", rope_scaling=YARN), "scales RoPE by yarn"),
+    "llama3 in qwen": (tiny("qwen3", rope_parameters=LLAMA3), "scales RoPE by llama3"),
+    "linear in deepseek": (tiny("deepseek_v3", rope_scaling=LINEAR), "scales RoPE by linear"),
+    "no factor": (tiny("llama", rope_scaling={"type": "linear"}), "factor=null; give a number"),
+    "other llama3": (tiny("llama", rope_scaling=LLAMA3 | {"high_freq_factor": 2}), "high_freq_factor=2"),
+    "half a llama3": (tiny("llama", rope_scaling=without(LLAMA3, "low_freq_factor")), "low_freq_factor=null"),
+    "yarn's own scale": (tiny("qwen2", rope_scaling=YARN | {"attention_factor": 1.5}), "attention_factor=1.5"),
+    "unrounded yarn": (tiny("deepseek_v3", rope_scaling=YARN | {"truncate": False}), "truncate=false"),
+    "partial rope": (tiny("qwen2", rope_parameters={"partial_rotary_factor": 0.5}), "partial_rotary_factor=0.5"),
+}
+
+
+@pytest.mark.parametrize(("config", "words"), REFUSED.values(), ids=REFUSED)
+def test_a_config_that_the_trainer_would_not_follow_is_refused(config, words):
+    assert words in refusal(LAYOUT, values=given(config))
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("training.engine=nemo2", "the nemo2 engine builds only its own recipes"),
+        ("training.variant=v1", "training.modelConfig has none; unset it"),
+        ("training.configSource=script", "run_script.py runs only NVIDIA's presets"),
+        ("platform=a3ultra,training.precision=nvfp4", "do not train in nvfp4"),
+        ("training.task=sft,artifacts.bucket=runs,training.data.tokenizer=a/b", "needs weights to start from"),
+    ],
+)
+def test_a_setting_that_does_not_go_with_a_config_is_refused(setting, words):
+    assert words in refusal(LAYOUT, setting, values=given(tiny("llama")))
+
+
+def test_the_custom_engine_takes_what_our_trainer_would_not_build():
+    config = REAL["Llama-3.1-8B"] | {"hidden_act": "gelu", "rope_scaling": {"type": "dynamic"}}
+    values = given(config) | {"workload_launcher": "true", "workload.gpus": 4}
+    assert chart("training.engine=custom", values=values).run.model.total_params == 8_030_261_248
+
+
+def test_an_unsized_family_runs_with_a_given_layout_and_no_estimate(tmp_path):
+    path = written(tmp_path, UNSIZED | {"time_step_limit": [0.0, float("inf")]})
+    refused = cli("plan", "--model", path)
+    assert (refused.code, "we cannot size a model of type gemma2; set training.parallelism" in refused.err) == (2, True)
+    plan = cli("plan", "--model", path, "--set", "training.parallelism.tp=2", "--json").json
+    assert (plan["valid"], plan["parameters"], plan["estimate"]) == (True, None, None)
+    assert plan["memory"]["note"] == "we cannot size a model of type gemma2"
+
+
+def test_deepseek_without_its_prediction_layer_still_splits_over_a_pipeline():
+    config = without(REAL["DeepSeek-V3"], "num_nextn_predict_layers")
+    run = chart("training.parallelism.pp=4,training.parallelism.ep=64", values=given(config)).run
+    assert run.layout.stages == "Et*16|t*16|t*16|t*13L"

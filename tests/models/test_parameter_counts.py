@@ -1,0 +1,55 @@
+"""`plan`'s count of parameters, against transformers and the Hub."""
+
+import copy
+import json
+
+import pytest
+from model_configs import REAL, written
+
+from pilothouse.values.rendering import resolve_many
+from pilothouse.values.tables import yaml_table
+from support.commands import cli
+
+pytestmark = pytest.mark.slow
+# safetensors.total in the Hub's API, as other projects quote it.
+HUB = {"Qwen2.5-72B": 72_706_203_648, "Qwen3-32B": 32_762_123_264, "Qwen3-235B": 235_093_634_560}
+HUB |= {"GPT-OSS-120B": 116_829_156_672}
+_SIZES = ("architectures", "model_type", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
+# With the five sizes alone, the rest is left to each family's defaults.
+BARE = {
+    f"bare {config['model_type']}": {key: config[key] for key in _SIZES} | {"num_hidden_layers": 4}
+    for config in REAL.values()
+}
+CONFIGS = REAL | BARE
+
+
+@pytest.fixture(scope="module")
+def models():
+    training = [{"modelConfig": json.dumps(config), "parallelism": {"tp": 1}} for config in CONFIGS.values()]
+    runs = resolve_many([json.dumps({"training": each, "checks": {"layout": False}}) for each in training])
+    return {name: run.model for name, run in zip(CONFIGS, runs, strict=True)}
+
+
+def test_every_family_is_counted():
+    assert {config["model_type"] for config in REAL.values()} == set(yaml_table("families.yaml"))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_count_is_that_of_transformers(models, name):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(CONFIGS[name])))
+    assert models[name].total_params == model.num_parameters()
+
+
+@pytest.mark.parametrize("name", HUB)
+def test_the_count_is_that_of_the_hub(models, name):
+    assert models[name].total_params == HUB[name]
+
+
+def test_plan_prints_the_count_and_what_it_leaves_out(tmp_path):
+    text = cli("plan", "--model", written(tmp_path, REAL["DeepSeek-V3"])).out
+    assert "671,026,404,352 parameters, 37,552,282,624 active for each token" in text
+    assert "multi-token prediction is trained too, and is not in this count" in text

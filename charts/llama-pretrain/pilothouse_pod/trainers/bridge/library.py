@@ -30,9 +30,7 @@ def _starting_config(arguments: argparse.Namespace) -> Any:
     config.comm_overlap = CommOverlapConfig(tp_comm_overlap=False)
     config.ddp.use_distributed_optimizer = config.optimizer.use_distributed_optimizer = True
     config.checkpoint.save = config.checkpoint.load = config.logger.tensorboard_dir = None
-    if (
-        arguments.task == "lora"
-    ):  # DeepSeek's routers move their biases outside the optimizer, and no adapter holds them
+    if arguments.task == "lora":  # DeepSeek's routers would move their biases, which no adapter holds
         config.model.moe_router_bias_update_rate = 0.0
     if arguments.task == "pretrain":  # mock data needs no tokenizer
         config.tokenizer.tokenizer_type, config.tokenizer.vocab_size = "NullTokenizer", config.model.vocab_size

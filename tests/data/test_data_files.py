@@ -120,6 +120,13 @@ def test_each_record_is_read_once_however_the_file_is_saved_and_divided(tmp_path
         assert read(path, parts) == (TEXTS, [])
 
 
+@pytest.mark.parametrize("text", ["a\xa0b", "it’s", " a \n\n", "👩\u200d💻", "\x1b[32ma", "a\u2028b\x85c", "a\ufeffb"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
+def test_the_text_itself_is_never_tidied(tmp_path, name, text):
+    content = text if name == "a.txt" else json.dumps({"text": text}, ensure_ascii=False)
+    assert read(write(tmp_path / name, content.encode())) == ([text], [])
+
+
 def test_a_part_may_begin_at_any_byte(tmp_path):
     path = write(tmp_path / "a.jsonl", ["a", b"", b"?", "é", b"?"])
     good, bad = read(path, parts=path.stat().st_size)
@@ -151,9 +158,13 @@ def test_a_bad_byte_in_a_text_file_is_named_by_its_own_line(tmp_path):
 @pytest.mark.parametrize(
     ("line", "why"),
     [
-        (b'{"text": "a" "b"}', "is not one JSON value (Expecting ',' delimiter at column 14)"),
-        (b'{"text": "a\tb"}', "is not one JSON value (Invalid control character at column 12)"),
-        (b'{"text": "a"}{"text": "b"}', "is not one JSON value (Extra data at column 14); write one record a line"),
+        (b'{"text": "a" "b"}', "is not one JSON value (Expecting ',' delimiter at column 14, "),
+        (b'{"text": "a"', "is not one JSON value (Expecting ',' delimiter at its end); write one record a line"),
+        (b"```json", "is not one JSON value (Expecting value at column 1, '```json')"),
+        (b"// exported", "is not one JSON value (Expecting value at column 1, '// exported')"),
+        (b'{"text": "a"}\r{"text": "b"}', "ends in CR alone; save the file with LF or CRLF line endings"),
+        (b'{"text": "a\tb"}', "is not one JSON value (Invalid control character at column 12, "),
+        (b'{"text": "a"}{"text": "b"}', "is not one JSON value (Extra data at column 14, "),
         (b'{"id": 1, "body": "a"}', "has no 'text', only id, body; set training.data.textField"),
         (b'{"text": null}', "has no text in 'text'"),
         (b'{"text": 7}', "has no text in 'text'"),
@@ -270,7 +281,7 @@ def test_the_answers_are_the_assistants_turns_outside_the_prompt(record, answers
         ({"messages": "hello"}, "has 'hello' where a list should be"),
         ({"messages": ["hello"]}, "has 'hello' where a message should be"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, "has the role 'narrator'; use system, user"),
-        ({"messages": turns("a", None)}, "has None as what the assistant says"),
+        ({"messages": turns("a", None)}, "has no content in the assistant's message"),
         ({"messages": turns([{"type": "image"}], "b")}, "as what the user says; it must be text"),
         ({"prompt": "a", "completion": 4}, "has 4 where a list should be"),
     ],

@@ -211,6 +211,11 @@ def test_allowed_bad_records_are_left_out_and_named(stage, tokenizer, flawed):
     assert "result: 2 records left out as bad\npilothouse: result: 25 records left out as empty" in result.out
 
 
+def test_a_note_may_quote_what_cannot_be_printed(stage, tmp_path):
+    result = stage(raw=[write(tmp_path / "a.jsonl", [{"\ud83d": 1}, *TEXTS])], max_bad_records=1)
+    assert r"line 1, has no 'text', only \ud83d;" in result.out
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [({}, "in all 2 records cannot be read"), ({"max_bad_records": 2, "sequence_length": 9999}, "too few for a seq")],

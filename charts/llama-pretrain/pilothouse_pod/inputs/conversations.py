@@ -81,6 +81,8 @@ def _message(turn: Any) -> dict[str, Any]:
         content = content or ""
         if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
             function["arguments"] = _unquoted(function.get("arguments", {}))
+    if content is None:
+        raise BadRecord(f"has no content in the {role}'s message")
     if not isinstance(content, str):
         raise BadRecord(f"has {content!r:.40} as what the {role} says; it must be text")
     return message | {"role": role, "content": content}

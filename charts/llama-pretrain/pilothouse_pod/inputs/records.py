@@ -40,8 +40,10 @@ def read(
 
     file = piece.file
     try:
-        found = _rows(piece, columns) if file.kind == "parquet" else _lines(piece)
-        for number, value in _documents(found) if file.kind == "text" else found:
+        found: Iterator[tuple[int, Any]] = _rows(piece, columns) if file.kind == "parquet" else _lines(piece)
+        if file.kind == "text":
+            found = _documents(found)
+        for number, value in found:
             try:
                 if file.kind == "text":
                     value = value.decode().removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
@@ -115,13 +117,14 @@ def _parse(line: bytes) -> Any:
     text = line.decode().removeprefix("\ufeff")
     try:
         return json.loads(text)
-    except ValueError as error:
-        why = (
-            f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
-            if isinstance(error, json.JSONDecodeError)
-            else f"{error!s:.60}"
-        )
-        raise BadRecord(f"is not one JSON value ({why}); write one record a line") from None
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data" and text[: error.pos].endswith("\r"):
+            raise BadRecord("ends in CR alone; save the file with LF or CRLF line endings") from None
+        found = text[error.pos : error.pos + 20].rstrip()
+        why = error.msg.removesuffix(" at") + (f" at column {error.pos + 1}, {found!r}" if found else " at its end")
+    except ValueError as error:  # a number of thousands of digits
+        why = f"{error!s:.60}"
+    raise BadRecord(f"is not one JSON value ({why}); write one record a line")
 
 
 def _lines(piece: Piece) -> Iterator[tuple[int, bytes]]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import io
 import os
 import sys
 from pathlib import Path
@@ -100,6 +101,8 @@ def _check(run: Run, done: Prepared) -> None:
 
 def main() -> int:
     env = os.environ
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the notes quote bad records
     run = read_run(env["PILOTHOUSE_RUN_FILE"])
     try:
         done = prepare(run, env["JOB_UUID"], int(env["JOB_COMPLETION_INDEX"]), int(env["NNODES"]))

@@ -34,7 +34,7 @@ def _experts(key, count, chosen, ffn=None):
 
 _LATENT = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 _DEEPSEEK = {**_experts("n_routed_experts", 256, 8, 2048), **_LATENT, "n_shared_experts": 1, "first_k_dense_replace": 3}
-_QWEN3_MOE = {**_experts("num_experts", 128, 8, 1536), "head_dim": 128, "norm_topk_prob": True}
+_QWEN3_MOE = {**_experts("num_experts", 128, 8, 1536), "head_dim": 128, "norm_topk_prob": True, "use_qk_norm": True}
 _GPT_OSS = {**_experts("num_local_experts", 128, 4), "head_dim": 64, "sliding_window": 128}
 REAL = {
     "SmolLM2-135M": config("llama", 30, 576, 1536, 9, 3, 49152, 8192, tie_word_embeddings=True),

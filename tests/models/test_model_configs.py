@@ -53,6 +53,8 @@ REFUSED = {
     "too long": (tiny("llama", notes="x" * 100_000), "the limit is 100,000"),
     "binary": ('{\0"\0a', "binary or UTF-16"),
     "a trailing comma": ('{"model_type": "llama",}', "is not valid JSON"),
+    "a code fence": ("```json\n{}\n```", "is not a JSON object: it starts with ```json"),
+    "a base as text": (tiny("llama", rope_theta="1e6"), 'needs rope_theta as a number above 0, and has "1e6"'),
     "no type": (without(tiny("llama"), "model_type"), "has no model_type"),
     "an encoder": (tiny("llama", architectures=["BertModel"]), "only text decoders"),
     "another class": (tiny("llama", architectures=["Qwen2ForCausalLM"]), "whose class is LlamaForCausalLM"),

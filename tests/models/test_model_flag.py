@@ -108,12 +108,14 @@ def test_weights_and_tokenizer_follow_the_model(tmp_path, model, in_file, typed,
         (["~nobody-here/model"], "is no file or folder"),
         (["absent.json"], "cannot read absent.json"),
         (["."], "config.json: No such file"),
+        (["empty.json"], "is empty"),
         (["adapter"], "is an adapter"),
         (["llama3_8b", "--set", "training.model=llama3_70b"], "both name the model"),
         (["llama3_8b", "--set-file", "training.modelConfig=folder/config.json"], "both name the model"),
     ],
 )
 def test_a_model_that_cannot_be_read_is_refused(tmp_path, words, message):
+    (tmp_path / "empty.json").touch()
     (tmp_path / "adapter").mkdir()
     (tmp_path / "adapter/adapter_config.json").write_text("{}")
     refused = cli("plan", "--model", *words)

@@ -23,11 +23,15 @@ BARE = {
 CONFIGS = REAL | BARE
 
 
+def resolved(texts):
+    training = [{"modelConfig": text, "parallelism": {"tp": 1}} for text in texts]
+    runs = resolve_many([json.dumps({"training": each, "checks": {"layout": False}}) for each in training])
+    return [run.model for run in runs]
+
+
 @pytest.fixture(scope="module")
 def models():
-    training = [{"modelConfig": json.dumps(config), "parallelism": {"tp": 1}} for config in CONFIGS.values()]
-    runs = resolve_many([json.dumps({"training": each, "checks": {"layout": False}}) for each in training])
-    return {name: run.model for name, run in zip(CONFIGS, runs, strict=True)}
+    return dict(zip(CONFIGS, resolved(map(json.dumps, CONFIGS.values())), strict=True))
 
 
 def test_every_family_is_counted():
@@ -42,6 +46,14 @@ def test_the_count_is_that_of_transformers(models, name):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(CONFIGS[name])))
     assert models[name].total_params == model.num_parameters()
+
+
+def test_a_config_that_transformers_has_saved_again_counts_the_same(models):
+    """It spells out every default, and renames some keys."""
+    from transformers import AutoConfig
+
+    saved = resolved(AutoConfig.for_model(**copy.deepcopy(config)).to_json_string() for config in REAL.values())
+    assert [model.total_params for model in saved] == [models[name].total_params for name in REAL]
 
 
 @pytest.mark.parametrize("name", HUB)

@@ -33,6 +33,8 @@ def with_model(request: Request, model: str) -> Request:
         return request.with_values(values)
 
     config, source = _find(model, value_of(request, "workload.hfToken"))
+    if not config.strip():  # the chart would take it for unset, and train its default model
+        raise InputError(f"the config of --model {model} is empty; download or write it again")
     values = {"training.modelConfig": config}
     tunes = value_of(request, "training.task") in ("sft", "lora")
     if source and (replaces or not _has(request, *_WEIGHTS)):

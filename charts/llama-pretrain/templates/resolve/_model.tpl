@@ -8,6 +8,8 @@
   {{- include "pilothouse.refuse" (list . "training.modelConfig has {} bytes, and the limit is 100,000; give the model's config.json" (len $text)) -}}
 {{- else if contains "\x00" $text -}}
   {{- include "pilothouse.refuse" (list . "training.modelConfig is binary or UTF-16; save config.json as UTF-8 text") -}}
+{{- else if and (contains "{" $text) (not (hasPrefix "{" $text)) -}}
+  {{- include "pilothouse.refuse" (list . "training.modelConfig is not a JSON object: it starts with {}; remove what stands around the braces" ((splitn "\n" 2 $text)._0 | abbrev 40)) -}}
 {{- else if not (hasPrefix "{" $text) -}}
   {{- include "pilothouse.refuse" (list . "training.modelConfig={} is not the text of a config.json; use --set-file training.modelConfig=config.json, or the command's --model" (abbrev 60 $text)) -}}
 {{- else if ($config = fromJson $strict).Error -}}
@@ -80,13 +82,18 @@
 
 {{- define "pilothouse.ownFeatures" -}}
 {{- $ctx := first . }}{{ $config := index . 1 }}{{ $row := last . }}{{ $m := $ctx.run.model -}}
-{{- $class := print $row.class "ForCausalLM" }}{{ $own := $row.defaults | default dict -}}
+{{- $class := print $row.class "ForCausalLM" }}{{ $own := merge (ternary (dict "use_qk_norm" true) dict (not (empty $row.qkNorm))) ($row.defaults | default dict) -}}
 {{- if ne (first $config.architectures) $class -}}
   {{- include "pilothouse.refuse" (list $ctx "training.modelConfig has model_type={}, whose class is {}, and its architectures name {}; make them agree" $config.model_type $class (first $config.architectures | abbrev 60)) -}}
 {{- end -}}
 {{- range $key, $only := merge (dict "hidden_act" "silu" "partial_rotary_factor" 1) ($row.needs | default dict) -}}
   {{- if and (include "pilothouse.text" (get $config $key)) (ne (get $config $key | toJson) (toJson $only)) -}}
     {{- include "pilothouse.refuse" (list $ctx "training.modelConfig has {}={}, and the trainer builds a {} only with {}; change it, or bring your own trainer with training.engine=custom" $key (get $config $key | toJson | abbrev 40) $config.model_type (toJson $only)) -}}
+  {{- end -}}
+{{- end -}}
+{{- range $key := list "rope_theta" "rms_norm_eps" -}}
+  {{- if and (hasKey $config $key) (not (and (kindIs "float64" (get $config $key)) (gt (get $config $key | float64) 0.0))) -}}
+    {{- include "pilothouse.refuse" (list $ctx "training.modelConfig needs {} as a number above 0, and has {}" $key (get $config $key | toJson | abbrev 40)) -}}
   {{- end -}}
 {{- end -}}
 {{- /* Bridge reads these in any family, and so would build what transformers cannot load. */ -}}

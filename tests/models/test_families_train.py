@@ -21,10 +21,6 @@ pytestmark = [
     pytest.mark.skipif(not os.environ.get("PILOTHOUSE_TEST_FAMILIES"), reason="slow: set PILOTHOUSE_TEST_FAMILIES=1"),
 ]
 STEPS = 10
-UNSIZED_GLM = tiny(
-    "llama", model_type="glm4_moe", architectures=["Glm4MoeForCausalLM"], head_dim=16, n_routed_experts=4
-)
-UNSIZED_GLM |= {"num_experts_per_tok": 2, "moe_intermediate_size": 48, "first_k_dense_replace": 0}
 
 
 @pytest.fixture(scope="module")
@@ -99,9 +95,8 @@ def test_a_fine_tune_gives_an_export_that_is_better_on_unseen_chat(tmp_path, tok
         (tiny("mixtral"), {"ep": 2}),
         (tiny("deepseek_v3", num_nextn_predict_layers=1), {"pp": 2, "layout": "Et|tmL"}),
         (tiny("gpt_oss"), {"ep": 2}),
-        (UNSIZED_GLM, {"tp": 1}),
     ],
-    ids=lambda value: value.get("model_type", ""),
+    ids=["mixtral", "deepseek_v3", "gpt_oss"],
 )
 def test_a_config_and_raw_text_pre_train_on_two_ranks(tmp_path, monkeypatch, tokenizer, config, parallelism):
     # transformers passes over DeepSeek's prediction layer, but only as layer 61.
@@ -113,3 +108,14 @@ def test_a_config_and_raw_text_pre_train_on_two_ranks(tmp_path, monkeypatch, tok
     run = train(tmp_path, path, training, gpus=2)
     first = report_for(str(run.out)).loss[1]
     assert Loaded(run.out / "export").loss(("", text) for text in harbour_text(range(300, 305))) < 0.7 * first
+
+
+def test_a_family_that_we_cannot_size_trains(tmp_path, tokenizer):
+    """With no export, as its bridge knows only the grouped experts of Transformer Engine."""
+    glm = {"model_type": "glm4_moe", "architectures": ["Glm4MoeForCausalLM"], "first_k_dense_replace": 0}
+    path = written(tmp_path / "model", tiny("qwen3_moe", vocab_size=TOKENS, head_dim=16, n_routed_experts=4) | glm)
+    data = {"raw": [str(write_text(tmp_path / "text.jsonl"))], "tokenizer": str(tokenizer)}
+    training = {"learningRate": 0.01, "sequenceLength": 64, "data": data, "export": {"enabled": False}}
+    report = report_for(str(train(tmp_path, path, training).out))
+    assert report.loss[STEPS] < 0.7 * report.loss[1]
+    assert report.to_json()["tflops_per_gpu"] is None

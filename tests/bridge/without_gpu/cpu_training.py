@@ -70,6 +70,16 @@ def _cuda():
     torch.Tensor.type = lambda t, *a, **k: type_of(t, *a, **k) if a or k else "torch.cuda." + type_of(t).split(".")[-1]
     matmul = torch.matmul  # in bf16 it is many times slower on a CPU without AVX-512
     torch.matmul = torch.Tensor.matmul = lambda left, right: matmul(left.float(), right.float()).to(left.dtype)
+    exchange = distributed.all_to_all_single
+
+    def exchange_by_lists(output, tensor, output_split_sizes=None, input_split_sizes=None, **rest):
+        """Megatron turns the sizes into arrays only as it takes them off a GPU."""
+        sizes = (
+            each if each is None else [int(size) for size in each] for each in (output_split_sizes, input_split_sizes)
+        )
+        return exchange(output, tensor, *sizes, **rest)
+
+    distributed.all_to_all_single = exchange_by_lists
     barrier, initialise = distributed.barrier, distributed.init_process_group
     distributed.barrier = lambda group=None, **_: barrier(group)
     distributed.init_process_group = lambda backend=None, device_id=None, **rest: initialise("gloo", **rest)

@@ -48,6 +48,7 @@ class Bench:
         env = {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "NEMO_HOME": str(self.folder / "home")}
         common = {"engine": "nemo2", "model": model, "mode": "train", "precision": "bf16", "steps": STEPS}
         common |= {"globalBatchSize": 2, "microBatchSize": 1, "sequenceLength": 256, "fsdp": False}
+        common |= {"cudaGraphs": False}
         common |= {"parallelism": dict.fromkeys(("tp", "pp", "cp", "ep", "etp"), 1), "weights": self.source(model)}
         common |= {"finetune": {"folder": str(self.folder / "shared")}, "export": {"enabled": True}}
         values = {

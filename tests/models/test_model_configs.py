@@ -50,6 +50,7 @@ def test_a_config_saved_on_windows_reads_the_same_in_helm(tmp_path):
 
 REFUSED = {
     "a path": ("config.json", "is not the text of a config.json; use --set-file"),
+    "an empty file": ("", "training.modelConfig is empty"),
     "too long": (tiny("llama", notes="x" * 100_000), "the limit is 100,000"),
     "binary": ('{\0"\0a', "binary or UTF-16"),
     "a trailing comma": ('{"model_type": "llama",}', "is not valid JSON"),

@@ -61,6 +61,11 @@ def test_the_count_is_that_of_the_hub(models, name):
     assert models[name].total_params == HUB[name]
 
 
+def test_the_catalogue_counts_gpt_oss_as_its_config_does(models):
+    (name,) = (name for name in HUB if "oss-120b" in name)
+    assert yaml_table("models.yaml")["gpt_oss_120b"]["totalParams"] == models[name].total_params
+
+
 def test_plan_prints_the_count_and_what_it_leaves_out(tmp_path):
     text = cli("plan", "--model", written(tmp_path, REAL["DeepSeek-V3"])).out
     assert "671,026,404,352 parameters, 37,552,282,624 active for each token" in text

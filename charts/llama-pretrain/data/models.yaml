@@ -1,6 +1,6 @@
 # Model architectures. The fields are described on `Model` in pilothouse_pod/formats/run.py; an absent one takes the
-# default given there. Parameter counts are computed from the other fields and leave out biases and
-# multi-token-prediction layers. `layouts` are Megatron-Bridge v0.5.0's pipeline splits, by PP x VP.
+# default given there. Parameter counts are computed from the other fields and leave out multi-token-prediction layers,
+# and all biases but GPT-OSS's. `layouts` are Megatron-Bridge v0.5.0's pipeline splits, by PP x VP.
 
 # Source: NeMo 2.5.3 nemo/collections/llm/gpt/model/deepseek.py
 deepseek_v3: {
@@ -21,14 +21,14 @@ gpt3_175b: {
 gpt_oss_120b: {
   layers: 36, hidden: 2880, ffn: 2880, heads: 64, kvGroups: 8, headDim: 64, vocab: 201088,
   experts: 128, topk: 4, expertFfn: 2880, moeLayers: 36,
-  totalParams: 116789048640, activeParams: 5710443840,
+  totalParams: 116829156672, activeParams: 5711982912,
   family: gpt_oss, hubRepo: openai/gpt-oss-120b, linearBiases: true, window: 128, windowLayers: 18}
 
 # Source: Megatron-Bridge v0.5.0 recipes/gpt_oss/gpt_oss.py
 gpt_oss_20b: {
   layers: 24, hidden: 2880, ffn: 2880, heads: 64, kvGroups: 8, headDim: 64, vocab: 201088,
   experts: 32, topk: 4, expertFfn: 2880, moeLayers: 24,
-  totalParams: 20907927360, activeParams: 4186416960,
+  totalParams: 20914757184, activeParams: 4187440704,
   family: gpt_oss, hubRepo: openai/gpt-oss-20b, linearBiases: true, window: 128, windowLayers: 12}
 
 # Source: Megatron-Bridge v0.3.0 models/kimi/kimi_provider.py

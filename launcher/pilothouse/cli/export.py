@@ -55,7 +55,7 @@ def export(
     _check_step(trained, step)
     logs = Path(trained.artifacts.folder, alone.EXPORT_LOGS)
     planned = render(local_request(request, logs) if trained.embedded else request).run
-    folder, done = _as_seen_here(planned.export.folder, trained), False
+    folder, done = trained.artifacts.locate(planned.export.folder), False
     if dry_run:
         say(printable(f"Dry run: {name} would write {folder}. Nothing was started."))
     elif trained.embedded:
@@ -111,8 +111,3 @@ def _check_step(run: Run, step: int | None) -> None:
     if step != 0 and (step not in steps if step else not steps):
         which = f" of step {step}" if step else ""
         raise InputError(f"{run.name} has no complete checkpoint{which}. {steps_it_has(steps)}")
-
-
-def _as_seen_here(path: str, run: Run) -> str:
-    inside = run.artifacts.url and path.startswith(f"{run.artifacts.folder}/")
-    return run.artifacts.url + path.removeprefix(run.artifacts.folder) if inside else path

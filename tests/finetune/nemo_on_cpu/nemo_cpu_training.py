@@ -66,16 +66,21 @@ def _cuda():
     torch.matmul = torch.Tensor.matmul = lambda left, right: matmul(left.float(), right.float()).to(left.dtype)
 
 
+def _as_if_from_gpu(tensor, as_numpy=False, **_):
+    return tensor.numpy() if as_numpy and hasattr(tensor, "numpy") else tensor
+
+
 def _layers():
     import nemo_cpu_layers as layers
     from megatron.core.models.gpt import gpt_layer_specs
     from megatron.core.transformer import TransformerConfig, transformer_block
-    from megatron.core.transformer.moe import moe_utils
+    from megatron.core.transformer.moe import moe_utils, token_dispatcher
     from nemo.collections.llm.gpt.model import base
     from nemo.collections.llm.peft import lora, utils
 
     gpt_layer_specs.TESpecProvider, moe_utils.te_general_gemm = layers.Layers, None
     gpt_layer_specs.TENorm = transformer_block.LayerNormImpl = layers.Norm
+    token_dispatcher.maybe_move_tensor_to_cpu = _as_if_from_gpu
     base.HAVE_TE, utils.HAVE_TE, lora.te = True, False, type("te", (), {"Linear": None})
     check, attributes = TransformerConfig.__post_init__, lora.get_adapter_attributes_from_linear
 
@@ -93,9 +98,13 @@ def _layers():
 def _trainer():
     from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
     from megatron.core.datasets import utils
+    from nemo.collections.llm.modelopt.distill import utils as distilling
     from nemo.lightning import nemo_logger
     from nemo.lightning.io import pl
+    from nemo.lightning.pytorch.callbacks import ProgressPrinter
 
+    distilling.DistillationModel = ()
+    ProgressPrinter.log_megatron_timers = nothing  # rank 0 alone gathers an empty tensor, which puts gloo out of step
     pl._fix_tensors_device = lambda checkpoint: checkpoint
     nemo_logger.lcp = type("absent", (), {"LocalCheckpointCallback": ()})  # of nvidia_resiliency_ext
     _AcceleratorConnector._choose_gpu_accelerator_backend = staticmethod(lambda: "cpu")

@@ -1,10 +1,13 @@
 """Exit codes that the JobSet's failure policy acts on (templates/jobset.yaml). Any other non-zero code is a fault."""
 
+import errno
 import sys
 
 FAULT = 1  # restart, up to workload.max_workload_restarts
 FATAL = 42  # a restart cannot help: fail the JobSet at once
 INTERRUPTED = 143  # stopped from outside: restart, and do not count it
+# Failures to write that a restart cannot mend. Any other may be the mount's.
+LASTING_ERRNOS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOSPC, errno.EDQUOT)
 
 
 def restarts(code: int, counted: int, max_restarts: int) -> bool:

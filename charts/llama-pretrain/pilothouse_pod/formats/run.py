@@ -266,6 +266,10 @@ class Artifacts:
     url: str = ""  # the same place as gs://..., if it is in a bucket
     publish_every_s: int = 30
 
+    def locate(self, path: str) -> str:
+        """A pod's path as a person would find it: as gs://..., if it is in this folder and that is in a bucket."""
+        return self.url + path.removeprefix(self.folder) if self.url and path.startswith(f"{self.folder}/") else path
+
 
 @dataclass(frozen=True, kw_only=True)
 class Resilience:

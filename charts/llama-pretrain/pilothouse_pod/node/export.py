@@ -80,7 +80,7 @@ def run_export(run: Run, overrides: Sequence[str], site: Site) -> int:
     shutil.rmtree(folder, ignore_errors=True)
     _move(draft, folder)
     kind = "an adapter" if (folder / _CONFIGS[1]).exists() else "a model"
-    say_made(f"{kind} of step {step}, {size / 1e9:.3g} GB, in {folder}")
+    say_made(f"{kind} of step {step}, {size / 1e9:.3g} GB, in {run.artifacts.locate(str(folder))}")
     return 0
 
 

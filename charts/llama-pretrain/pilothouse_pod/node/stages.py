@@ -1,6 +1,5 @@
 """Runs a stage before training. An import, or SQuAD's packs, count only once the marker, written last, is there."""
 
-import errno
 import os
 import shutil
 import signal
@@ -25,7 +24,6 @@ INVALID = 2
 BEAT_S = 10.0
 SILENT_BEATS = 18  # three minutes, which outlasts a bucket mount's default metadata cache
 _SOURCE_WAS = "The source's files had the digest "
-_LASTING = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOSPC, errno.EDQUOT)
 
 
 def run_stage(run: Run, name: str, overrides: Sequence[str], site: Site) -> int:
@@ -45,7 +43,7 @@ def run_stage(run: Run, name: str, overrides: Sequence[str], site: Site) -> int:
         finally:
             claim.drop()
     except OSError as error:
-        if error.errno not in _LASTING:
+        if error.errno not in exit_codes.LASTING_ERRNOS:
             say(f"stage {name} failed: {error}")
             return exit_codes.FAULT
         say(f"invalid configuration: stage {name} cannot write {output} ({error}); check training.finetune.folder")

@@ -56,8 +56,9 @@ def write_model(folder: Path, config: dict[str, Any], weights: Iterable[tuple[st
     if count > 1:
         places = {weight: name for name, shard in zip(names, shards, strict=True) for weight in shard}
         write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places})
-    # The source may have been quantised, and these weights are not.
-    plain = {key: value for key, value in config.items() if key not in ("quantization_config", "_name_or_path")}
+    # The source may have been quantised, and these weights are not. Its code is here only if it was trusted.
+    stale = {"quantization_config", "_name_or_path", *["auto_map"] * (not any(folder.glob("*.py")))}
+    plain = {key: value for key, value in config.items() if key not in stale}
     write_json(folder / "config.json", plain | dict.fromkeys({"torch_dtype", *{"dtype"} & plain.keys()}, dtype))
 
 

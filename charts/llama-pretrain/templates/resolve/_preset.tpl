@@ -12,7 +12,9 @@
   {{- end -}}
 {{- end -}}
 
-{{- if and .settings.modelConfig (eq $engine "nemo2") -}}
+{{- if and (kindIs "string" .values.training.modelConfig) (not .settings.modelConfig) -}}
+  {{- include "pilothouse.refuse" (list . "training.modelConfig is empty; give the model's config.json with --set-file, or null for none") -}}
+{{- else if and .settings.modelConfig (eq $engine "nemo2") -}}
   {{- include "pilothouse.refuse" (list . "the nemo2 engine builds only its own recipes, and not training.modelConfig; use the bridge engine, or training.model") -}}
 {{- else if .settings.modelConfig -}}
   {{- include "pilothouse.ownModel" . -}}

@@ -17,19 +17,10 @@ from pilothouse_pod.trainers import hf_folder
 from pilothouse_pod.trainers.bridge import architecture
 from pilothouse_pod.trainers.bridge.model import open_bridge, provider_of
 
-# What a checkpoint records of its run, and one process cannot or need not do.
-_ALONE = dict.fromkeys(
-    (
-        *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split", "cpu_offloading"),
-        *("tp_comm_overlap", "defer_embedding_wgrad_compute", "overlap_p2p_comm", "fp4_param"),
-    ),
-    False,
-)
-
 
 def export(checkpoint: Path, folder: Path, *, model: str, base: str, name: str, merge: bool, code: str | None) -> None:
     """`model` has the config. For an adapter, `base` holds the imported weights, and `name` says whose they are."""
-    from megatron.bridge.training.model_load_save import temporary_distributed_context
+    from megatron.bridge.training.model_load_save import build_and_load_model, temporary_distributed_context
 
     recorded = yaml.safe_load((checkpoint / "run_config.yaml").read_bytes())
     config = _as_trained(model, recorded["model"], code)
@@ -38,8 +29,10 @@ def export(checkpoint: Path, folder: Path, *, model: str, base: str, name: str, 
         opened = open_bridge(described, code)
         bridge = type(opened).from_hf_config(opened.hf_pretrained.config)
         bridge.trust_remote_code = code is not None
-        adapter = recorded.get("peft")
-        chunks = bridge.load_megatron_model(newest(Path(base)) if adapter else checkpoint, mp_overrides=_ALONE)
+        # Not the model that the checkpoint records: one process cannot follow its pipeline, graphs or precision.
+        provider, adapter = provider_of(opened), recorded.get("peft")
+        provider.perform_initialization = False
+        chunks = build_and_load_model(str(newest(Path(base)) if adapter else checkpoint), provider, use_cpu_init=True)
         lora = adapter and _add_adapter(chunks, adapter, checkpoint)
         if lora and not merge:
             bridge.save_hf_adapter(chunks, folder, lora, base_model_name_or_path=name, show_progress=False)
@@ -52,7 +45,10 @@ def _as_trained(model: str, trained: dict[str, Any], code: str | None) -> dict[s
     """The config, with what overrides changed in the model."""
     config: dict[str, Any] = json.loads((hf_folder.folder_of(model) / "config.json").read_bytes())
     bridge = open_bridge(model, code)
-    for field, value in architecture.fields_of(provider_of(bridge), "vocab_size").items():
+    fields = architecture.fields_of(provider_of(bridge), "vocab_size", "moe_ffn_hidden_size")
+    if config.get("num_nextn_predict_layers"):
+        config["num_nextn_predict_layers"] = trained.get("mtp_num_layers") or 0
+    for field, value in fields.items():
         if trained.get(field) in (None, value) or (field == "rope_scaling_factor" and not trained.get("rope_scaling")):
             continue
         keys = [theirs for theirs, ours in bridge._model_bridge.CONFIG_MAPPING if ours == field]

@@ -10,7 +10,7 @@ from typing import Any
 
 from pilothouse_pod.engines.stage_commands import data_folder, tokenizer
 from pilothouse_pod.formats import jsonform, prepared
-from pilothouse_pod.formats.exit_codes import FAULT, refuse
+from pilothouse_pod.formats.exit_codes import FAULT, LASTING_ERRNOS, refuse
 from pilothouse_pod.formats.prepared import Prepared
 from pilothouse_pod.formats.run import Run, read_run
 from pilothouse_pod.formats.stage_lines import say, say_made, say_skipped
@@ -19,8 +19,6 @@ from pilothouse_pod.inputs.files import DataError, digest, find_sources, folder_
 from pilothouse_pod.inputs.records import by_line, too_many_bad
 from pilothouse_pod.trainers.data import chat, raw
 from pilothouse_pod.trainers.data.job import BAD, Job
-
-_LASTING = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOSPC, errno.EDQUOT)
 
 
 def load_tokenizer(run: Run) -> Any:
@@ -109,7 +107,7 @@ def main() -> int:
     except DataError as error:
         return refuse(*by_line([str(error)]))
     except OSError as error:
-        if error.errno in _LASTING:
+        if error.errno in LASTING_ERRNOS:
             return refuse(f"stage data cannot write {data_folder(run)} ({error}); check training.finetune.folder")
         say(f"stage data failed: {error}")
         return FAULT

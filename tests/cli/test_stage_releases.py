@@ -1,11 +1,19 @@
 """`deploy --prepare` and `export NAME` on a real API server. It runs no controllers, so the tests end the JobSets."""
 
+from pathlib import Path
+
 import pytest
+from gcp_storage_emulator.server import create_server
+from google.auth.credentials import AnonymousCredentials
+from google.cloud import storage
 
 from pilothouse.cli import status
 from pilothouse.values.rendering import run_of
 from pilothouse_pod.engines.stage_commands import data_folder, weights_folder
-from support.commands import cli
+from pilothouse_pod.formats import jsonform
+from pilothouse_pod.formats.artifact_format import Start, StartId
+from support.commands import chart, cli, free_port
+from support.shelves import files_of
 
 JOBSETS = ("jobset.x-k8s.io/v1alpha2", "JobSet")
 DEPLOY = ("deploy", "own-finetune", "--name", "mine", "--queue", "q", "--bucket", "logs", "--skip-checks")
@@ -74,3 +82,23 @@ def test_a_run_that_saves_nothing_has_nothing_to_export(cluster):
     assert cluster.cli("deploy", "smoke").code == 0
     result = cluster.cli("export", "smoke")
     assert (result.code, "nothing to export" in result.err) == (2, True)
+
+
+def test_a_run_whose_release_is_gone_is_exported_from_its_folder_in_the_bucket(cluster, monkeypatch):
+    sets = "training.mode=train,training.data.raw={/text},volumes.mounts={gs://text:/text:ro},queue=q"
+    run = chart(sets, "artifacts.bucket=gs://runs/team", recipe="llama3-8b-bf16").run
+    start = Start(pod="pod", node="node", stage="workload", index=0, started_at=1.0, run=run)
+    files = [(f"{StartId(1.0, 'workload', 0, 'a', 'b').folder}/start.json", jsonform.dump(start))]
+    port = free_port()
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
+    with create_server("127.0.0.1", port, in_memory=True, default_bucket="runs"):
+        bucket = storage.Client(project="test", credentials=AnonymousCredentials()).bucket("runs")
+        for path, content in (*files, *files_of(Path("checkpoints"), 40)):
+            bucket.blob(f"team/{run.name}/{path}").upload_from_string(content)
+        refused = cluster.cli("export", run.artifacts.url, "--step", 30)
+        result = cluster.cli("export", run.artifacts.url, "--json")
+    assert (refused.code, "40" in refused.err) == (2, True)
+    assert result.json["folder"] == f"{run.artifacts.url}/export", result.err
+    (export,) = cluster.runs().values()
+    assert (export.checkpoint.url, export.model, export.queue) == (run.checkpoint.url, run.model, "q")
+    assert (export.data.tokenizer, stages(cluster.runs())) == (run.data.tokenizer, {export.name: ["export"]})

@@ -42,7 +42,7 @@ def _llama4(**text):
 
 
 def _plain(config, **more):
-    return transformers.AutoModelForCausalLM.from_config(config(**SHAPE, intermediate_size=128, **more))
+    return transformers.AutoModelForCausalLM.from_config(config(**SHAPE | more, intermediate_size=128))
 
 
 _SCALING = {"rope_type": "llama3", "low_freq_factor": 1.0, "original_max_position_embeddings": 8192}
@@ -53,9 +53,10 @@ MODELS = {
     "mixtral_8x7b": lambda: _plain(transformers.MixtralConfig, num_local_experts=2),
     "qwen3_30b_a3b": lambda: _plain(
         transformers.Qwen3MoeConfig,
-        num_experts=2,
-        num_experts_per_tok=2,
-        moe_intermediate_size=96,
+        num_experts=128,  # NeMo's importer assumes these three
+        num_experts_per_tok=8,
+        head_dim=128,
+        moe_intermediate_size=16,
         norm_topk_prob=True,
         rope_theta=1e6,
     ),

@@ -27,7 +27,7 @@ SHAPES = {  # of the models in nemo_models.py
     MAVERICK: EXPERTS | {"moe_shared_expert_intermediate_size": 96, "moe_layer_freq": [0, 1, 0, 1]},
     SCOUT: EXPERTS | {"moe_shared_expert_intermediate_size": 96},
     "mixtral_8x7b": {"num_moe_experts": 2},
-    "qwen3_30b_a3b": EXPERTS | {"kv_channels": 16, "moe_router_topk": 2},
+    "qwen3_30b_a3b": {"moe_ffn_hidden_size": 16, "vocab_size": 512},
 }
 
 

@@ -95,14 +95,15 @@ def test_a_fine_tune_gives_an_export_that_is_better_on_unseen_chat(tmp_path, tok
         (tiny("mixtral"), {"ep": 2}),
         (tiny("deepseek_v3", num_nextn_predict_layers=1), {"pp": 2, "layout": "Et|tmL"}),
         (tiny("gpt_oss"), {"ep": 2}),
+        (tiny("llama"), {"tp": 2, "sequence": False}),
     ],
-    ids=["mixtral", "deepseek_v3", "gpt_oss"],
+    ids=["mixtral", "deepseek_v3", "gpt_oss", "llama"],
 )
 def test_a_config_and_raw_text_pre_train_on_two_ranks(tmp_path, monkeypatch, tokenizer, config, parallelism):
     # transformers passes over DeepSeek's prediction layer, but only as layer 61.
     ignored = "transformers.DeepseekV3PreTrainedModel._keys_to_ignore_on_load_unexpected"
     monkeypatch.setattr(ignored, [r"model\.layers\.2\."])
-    path = written(tmp_path / "model", config | {"vocab_size": TOKENS})
+    path = written(tmp_path / "model", config | {"vocab_size": TOKENS + 3})  # which the trainer pads
     data = {"raw": [str(write_text(tmp_path / "text.jsonl"))], "tokenizer": str(tokenizer)}
     training = {"learningRate": 0.01, "sequenceLength": 64, "data": data, "parallelism": parallelism}
     run = train(tmp_path, path, training, gpus=2)

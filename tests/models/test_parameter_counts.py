@@ -62,8 +62,7 @@ def test_the_count_is_that_of_the_hub(models, name):
 
 
 def test_the_catalogue_counts_gpt_oss_as_its_config_does(models):
-    (name,) = (name for name in HUB if "oss-120b" in name)
-    assert yaml_table("models.yaml")["gpt_oss_120b"]["totalParams"] == models[name].total_params
+    assert yaml_table("models.yaml")["gpt_oss_120b"]["totalParams"] == models["GPT-OSS-120B"].total_params
 
 
 def test_plan_prints_the_count_and_what_it_leaves_out(tmp_path):

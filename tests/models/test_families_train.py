@@ -103,7 +103,7 @@ def test_a_config_and_raw_text_pre_train_on_two_ranks(tmp_path, monkeypatch, tok
     # transformers passes over DeepSeek's prediction layer, but only as layer 61.
     ignored = "transformers.DeepseekV3PreTrainedModel._keys_to_ignore_on_load_unexpected"
     monkeypatch.setattr(ignored, [r"model\.layers\.2\."])
-    path = written(tmp_path / "model", config | {"vocab_size": TOKENS + 3})  # which the trainer pads
+    path = written(tmp_path / "model", config | {"vocab_size": TOKENS + 4})  # more than the tokenizer has
     data = {"raw": [str(write_text(tmp_path / "text.jsonl"))], "tokenizer": str(tokenizer)}
     training = {"learningRate": 0.01, "sequenceLength": 64, "data": data, "parallelism": parallelism}
     run = train(tmp_path, path, training, gpus=2)

@@ -13,6 +13,6 @@ def config_of(name: str, token: str | None = None) -> str:
         status = getattr(getattr(error, "response", None), "status_code", None)
         why = f"answered {status}" if status else f"cannot be reached ({type(error).__name__})"
         raise InputError(
-            f"--model {name} is no folder here, and Hugging Face {why}; check the name, set HF_TOKEN for a gated model, "
-            "or give its config.json"
+            f"--model {name} is no folder here, and Hugging Face {why}; check the name, set HF_TOKEN for a gated "
+            "model, or give its config.json"
         ) from error

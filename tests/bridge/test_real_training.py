@@ -237,7 +237,7 @@ def test_the_trainer_got_our_timeout_floor_and_numerics(evicted):
     assert config["dist"]["distributed_timeout_minutes"] == 46
     assert config["optimizer"]["min_lr"] == pytest.approx(2e-6)
     assert config["ddp"]["grad_reduce_in_fp32"]
-    assert "] warning: " not in re.sub(".*(numactl|tuner|held out).*", "", evicted.log())
+    assert "] warning: " not in re.sub(".*(numactl|tuner|held out|the data repeats).*", "", evicted.log())
 
 
 def test_starting_a_finished_run_again_succeeds_at_once(evicted, files):

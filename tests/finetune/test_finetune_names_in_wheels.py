@@ -25,6 +25,7 @@ OWNERS = {  # the classes behind the parts of a stock recipe
         ("megatron.core.transformer.transformer_config", "TransformerConfig"),
         ("megatron.core.model_parallel_config", "ModelParallelConfig"),
     ],
+    "optim": [("nemo.lightning.pytorch.optim.megatron", "MegatronOptimizerModule")],
     "optim.config": [("megatron.core.optimizer.optimizer_config", "OptimizerConfig")],
     "optim.lr_scheduler": [("nemo.lightning.pytorch.optim.lr_scheduler", "CosineAnnealingScheduler")],
     "trainer.plugins": [("nemo.lightning", "MegatronMixedPrecision")],

@@ -26,7 +26,7 @@ LARGE = Corpus(documents=10**9, tokens=10**12)
 @pytest.mark.parametrize(
     ("paths", "message"),
     [
-        (["/data/c4.jsonl"], "another kind of file and not the prefix of a .bin and .idx pair; tokenise"),
+        (["/data/c4.jsonl"], "another kind of file and not the prefix of a .bin and .idx pair; give text"),
         (["/data/c4.json.GZ"], "another kind of file"),
         (["/data/c4/"], "a folder"),
         (["/data"], "a folder"),

@@ -85,7 +85,7 @@ def repeats(run: Run, epochs: Mapping[str, float]) -> list[str]:
     repeated = sorted((name for name in epochs if epochs[name] > 1.005), key=epochs.__getitem__)
     if not repeated:
         return []
-    others = f", and over {len(repeated) - 1} more sources more than once" * (len(repeated) > 1)
+    others = f", and over {len(repeated)} sources in all more than once" * (len(repeated) > 1)
     way_out = f"lower training.{'tokens' if run.tokens else 'steps'}, or add data, if that is not meant"
     return [
         f"the data repeats: the run passes over {repeated[-1]} {epochs[repeated[-1]]:,.2f} times{others}; {way_out}"

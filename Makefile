@@ -51,11 +51,11 @@ demo: .venv/.torch ## Train a tiny Llama on this machine through the chart, and 
 	.venv/bin/pilothouse run smoke --platform local
 
 # Make exports command-line variables, and the shell reads them from there so that their text stays text.
-deploy: .venv/.base ## Install a run: RECIPE=… QUEUE=… BUCKET=… [PLATFORM NAME NAMESPACE HF_SECRET DRY_RUN=1 ARGS]
+deploy: .venv/.base ## Install a run: RECIPE=… QUEUE=… BUCKET=… [PLATFORM NAME NAMESPACE SERVICE_ACCOUNT HF_SECRET DRY_RUN=1 ARGS]
 	@.venv/bin/pilothouse deploy $${RECIPE:+"$$RECIPE"} $${PLATFORM:+--platform "$$PLATFORM"} \
 		$(if $(filter command line,$(origin NAME)),--name "$$NAME") $${NAMESPACE:+--namespace "$$NAMESPACE"} \
 		$${QUEUE:+--queue "$$QUEUE"} $${BUCKET:+--bucket "$$BUCKET"} $${HF_SECRET:+--hf-token-secret "$$HF_SECRET"} \
-		$(if $(filter-out 0 false no,$(DRY_RUN)),--dry-run) $(ARGS)
+		$${SERVICE_ACCOUNT:+--service-account "$$SERVICE_ACCOUNT"} $(if $(filter-out 0 false no,$(DRY_RUN)),--dry-run) $(ARGS)
 
 test: setup .tools/bridge/.complete .tools/smollm2/.complete ## Run the tests
 	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)

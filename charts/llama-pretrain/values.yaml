@@ -3,7 +3,7 @@
 # The comment above a value describes it, and the <kind> after it gives its type. `make generate` builds
 # values.schema.json and docs/values.md from both.
 
-# Machine type: a4x, a4x-max, a4, a3ultra or local. GPU names such as GB200 work too.
+# Machine type: a4x, a4x-max, a4, a3ultra, a3mega or local. GPU names such as GB200 work too.
 platform: a4x  # <text>
 # Set by `pilothouse run`: the pods are processes on one machine, with its disks and no network plugin.
 embedded: null  # <bool>
@@ -289,6 +289,8 @@ volumes:
   gcsMounts: []  # <gcs-mounts>
   # On the host network, reach buckets as the pod's service account and not the node's. Needs GKE 1.33.3.
   gcsPodIdentity: true  # <bool>
+  # Attributes for every bucket's volume, such as skipCSIBucketAccessCheck. A mount's volumeAttributes beat them.
+  gcsAttributes: null  # <labels>
   # Claims to mount: claimName, mountPath, and optionally readOnly.
   pvcMounts: []  # <pvc-mounts>
   # Further mounts in short form, SOURCE:PATH or SOURCE:PATH:ro. SOURCE is gs://BUCKET[/PREFIX], a PVC's name or a node's path.
@@ -302,16 +304,24 @@ volumes:
 
 # GPU networking. The cluster decides which mode works.
 network:
-  # host, multinic (GKE's interface annotations) or dra (DRANET). Null: host, or dra on a4x-max.
+  # host, multinic (GKE's interface annotations) or dra (DRANET). Null: host; dra on a4x-max; multinic on a3mega; none of them for part of a node.
   mode: null  # <host|multinic|dra>
   # The gpu-recipes switch: true is mode host; false is multinic, or dra on a4x-max.
   hostNetwork: null  # <bool>
   # Share the node's IPC namespace.
   hostIPC: null  # <bool>
-  # In mode multinic, the networks of eth0, eth1 and so on. Null: default, gvnic-1 and rdma-N.
+  # In mode multinic, the networks of eth0, eth1 and so on. Null: default, gvnic-1 and rdma-N; on a3mega, default and vpc1 to vpc8.
   subnetworks: null  # <words>
   # Image of the gIB NCCL plugin, or none for a training image that has it. Null: v1.1.2 for the platform.
   gibVersion: null  # <text>
+  # On a3mega, image or version of the TCPXO plugin, or none for the one that Google's DaemonSet put on the node. Null: v1.0.15.
+  pluginVersion: null  # <text>
+  # On a3mega, image or version of the TCPXO daemon that goes with it. Null: v1.0.21.
+  daemonVersion: null  # <text>
+  # On a3mega, which NCCL an older TCPXO plugin installs, such as 221.
+  ncclBuildType: null  # <count>
+  # Whose NCCL library trains. Null: the plugin's; on a3mega the image's, if that needs a newer one.
+  nccl: null  # <plugin|image>
   # Path of the NCCL tuner's config, or auto to leave it to the plugin. Null: the platform's.
   ncclTunerConfig: null  # <text>
   # NCCL variables. They beat the plugin's script and lose to workload.envs.
@@ -322,14 +332,30 @@ network:
   masterPort: 6002  # <port>
   # The cluster's DNS suffix.
   clusterDomain: cluster.local  # <dns-name>
+  # The pods' dnsConfig, for a cluster whose DNS does not answer the host network.
+  dnsConfig:
+    # Addresses to ask in place of the cluster's, such as that of the Service kube-dns-upstream.
+    nameservers: null  # <words>
+    # Search domains. Null: the cluster's three.
+    searches: null  # <words>
+    # Resolver options, each with a name and perhaps a value. Null: ndots 5.
+    options: null  # <objects>
 
 # Kueue's topology-aware scheduling.
 tasSettings:
   # Kueue pod annotations. Null: one block if possible, and on A4X slices of up to 18 nodes, each in one rack.
   topologyRequest: null  # <labels>
+# Which kind of nodes to run on.
+capacity:
+  # reservation, spot or flex-start. Null: reservation if one is named, else any node.
+  type: null  # <reservation|spot|flex-start>
+  # The reservation's name, without its project or block.
+  reservation: null  # <text>
+  # The flex-start node pool's --max-run-duration. The run saves before it ends. Null: dwsSettings', else 7 days.
+  lease: null  # <duration>
 # Queued flex-start capacity.
 dwsSettings:
-  # How long the provisioned nodes may run.
+  # The lease to ask for.
   maxRunDurationSeconds: null  # <count>
 
 # Node labels to require, beside the platform's accelerator.
@@ -372,6 +398,8 @@ resilience:
 checks:
   # Refuse a layout that does not divide the GPUs, the batch or the model.
   layout: true  # <bool>
+  # Stop a first attempt that is not allowed to write to the artifact folder.
+  artifacts: true  # <bool>
   # In the pod, check the GPUs, the IMEX channel and the NCCL plugin before training.
   hardware: true  # <bool>
   # Fail a pod whose launcher exits 0, or does not exit, although torchrun or a rank crashed and no step followed.

@@ -1,4 +1,4 @@
-# Two nodes train a tiny Llama over NCCL, to prove the image, network, queue and bucket.
+# Two nodes train a tiny Llama over NCCL, to prove the image, NVLink, RDMA, the queue and the bucket.
 platform: a4x-max
 training:
   engine: smoke

@@ -34,6 +34,9 @@ hub_token_refused | huggingface_hub.errors.GatedRepoError: 403 Client Error.
 hub_token_refused | OSError: You are trying to access a gated repo.
 hub_token_refused | huggingface_hub.errors.HfHubHTTPError: 401 Client Error: Unauthorized for url: https://huggingface.co/api
 nccl_plugin_missing | n:1:2 [0] net.cc:579 NCCL WARN Error: network gIB not found.
+nccl_plugin_missing | n:1:2 [0] plugin/net.cc:389 NCCL WARN Failed to initialize any NET plugin
+tcpxo_daemon_down | n:1:2 [0] NCCL WARN Timeout: RxDM not ready on node-1 after 30 seconds: UNAVAILABLE
+network_unproven | smoke: the network check failed: NCCL used Socket
 nccl_setting_refused | n:1:2 [0] shim.cc:101 NCCL WARN NCCL/NET (shim) mismatch enforced: NCCL_P2P_NVL_CHUNKSIZE=1 (expected 524288)
 nccl_tuner_unset | NCCL WARN No NCCL_TUNER_CONFIG_PATH provided. Please populate it
 cuda_unavailable | /usr/bin/ld: cannot find -l:libcuda.so.1

@@ -92,3 +92,10 @@ def has_ended(pod: Object) -> bool:
 
 def gpus_of(pod: Object) -> int:
     return sum(whole(dig(container, "resources", "limits", GPU)) for container in pod["spec"]["containers"])
+
+
+def failing_sidecar(pod: Object) -> Object | None:
+    """The status of a sidecar that has twice failed to start. The kubelet tries for ever, and the pod never fails."""
+    statuses = dig(pod, "status", "initContainerStatuses", default=[])
+    waiting = dig(pod, "status", "phase") == "Pending" and not pod["metadata"].get("deletionTimestamp")
+    return next((s for s in statuses if waiting and s.get("restartCount", 0) >= 2 and not s.get("started")), None)

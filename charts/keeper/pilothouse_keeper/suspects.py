@@ -6,7 +6,18 @@ from dataclasses import dataclass
 
 from pilothouse_keeper import records
 from pilothouse_keeper.evidence import HARDWARE, VAGUE, Sighting, gke_mark, sighting
-from pilothouse_keeper.objects import GPU, Object, condition, dig, gpus_of, has_ended, node_of, unix, whole
+from pilothouse_keeper.objects import (
+    GPU,
+    Object,
+    condition,
+    dig,
+    failing_sidecar,
+    gpus_of,
+    has_ended,
+    node_of,
+    unix,
+    whole,
+)
 from pilothouse_keeper.runs import Run, View, attempt_of
 
 FRESH_S = 3600  # after which a failure is no longer a reason to act
@@ -58,6 +69,7 @@ def suspects(view: View, run: Run, now: float) -> Iterator[Suspect]:
                 said.add((last.cause, last.attempt))
             yield from [suspect] if suspect else ()
     yield from _short_of_gpus(view, run, now)
+    yield from _without_sidecar(view, run)
     for name in sorted({node_of(pod) for pod in run.pods if not has_ended(pod)} & view.nodes.keys()):
         node = view.nodes[name]
         mark, before = gke_mark(node, now), records.quarantine_of(node)
@@ -152,3 +164,17 @@ def _short_of_gpus(view: View, run: Run, now: float) -> Iterator[Suspect]:
                 short[node_of(pod)] = f"It offers {offered} of the {gpus_of(pod)} GPUs that run {run.name} waits for."
     if not _are_many(len(short), run):
         yield from (Suspect(name, run, Ground.CRIPPLED, "gpus_missing", account) for name, account in short.items())
+
+
+def _without_sidecar(view: View, run: Run) -> Iterator[Suspect]:
+    """TCPXO's daemon does not start on a bad host. If it starts on few, the cluster or the values are at fault."""
+    down = {node_of(pod): (pod, status) for pod in run.pods if (status := failing_sidecar(pod))}
+    running = sum(dig(pod, "status", "phase") == "Running" for pod in run.pods)
+    if 2 * running < run.size or _are_many(len(down), run):
+        return
+    for name in sorted(down.keys() & view.nodes.keys()):
+        (pod, status), before = down[name], records.quarantine_of(view.nodes[name])
+        dealt_with = before and unix(pod["metadata"]["creationTimestamp"]) <= before.at
+        if not (dealt_with or records.is_quarantined(view.nodes[name])):
+            account = f"The sidecar {status['name']} of run {run.name} starts on other nodes, and not on it."
+            yield Suspect(name, run, Ground.CRIPPLED, "sidecar_down", account)

@@ -3,6 +3,7 @@
 # "" is the top level.
 "":
   gcsVolumes: list the buckets in volumes.gcsMounts
+  gcsDownload: mount the bucket with volumes.gcsMounts, and read or copy from there in your launcher
 workload:
   arguments[]: write workload.arguments, without the brackets
   defaultArguments[]: write workload.defaultArguments, without the brackets
@@ -24,6 +25,3 @@ workload:
   enableNemoDebug: set the variables you need in workload.envs
 network:
   subnetworks[]: write network.subnetworks, without the brackets
-  pluginVersion: it is for TCPXO on A3 Mega; these platforms use network.gibVersion
-  daemonVersion: it is for TCPXO on A3 Mega; these platforms use network.gibVersion
-  ncclBuildType: it is for TCPXO on A3 Mega; these platforms use network.gibVersion

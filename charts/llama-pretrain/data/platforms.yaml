@@ -5,6 +5,26 @@
 # linkGbPerS: gigabytes a second for one GPU in one direction, from the data sheets: NVLink, and its share of the NICs.
 # privileged: pods need it in every network mode.
 # nodesPerRack: nodes in one NVLink domain. networkModes: the first is the default.
+# plugin: a record of plugins.yaml. capacityTypes: those of capacity.yaml that Google offers.
+a3mega:
+  aliases: [a3m, a3megagpu8g, h100mega, h100mega80gb]
+  gpu: h100
+  gpuName: H100
+  generation: hopper
+  linkGbPerS: {nvlink: 450, rdma: 25}
+  accelerator: nvidia-h100-mega-80gb
+  arch: amd64
+  gpusPerNode: 8
+  memoryGb: 80
+  peakTflops: {bf16: 989, fp8: 1979}
+  ranksPerNumaNode: 4
+  nodesPerRack: 1
+  rdmaNics: 8
+  # Google's guides create the networks. Cluster Toolkit's GKE 1.32 is too old to write a bucket from the host network.
+  networkModes: [multinic, host]
+  capacityTypes: [reservation, spot, flex-start]
+  plugin: tcpxo
+  pluginImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-tcpxo/nccl-plugin-gpudirecttcpx-dev:v1.0.15
 a3ultra:
   aliases: [h200, h100, a3u, a3ultragpu8g]
   gpu: h100
@@ -20,7 +40,9 @@ a3ultra:
   nodesPerRack: 1
   rdmaNics: 8
   networkModes: [host, multinic, dra]
-  gibImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-gib/nccl-plugin-gib:v1.1.2
+  capacityTypes: [reservation, spot, flex-start]
+  plugin: gib
+  pluginImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-gib/nccl-plugin-gib:v1.1.2
   tunerConfig: /usr/local/gib/configs/tuner_config_a3u.txtpb
 a4:
   aliases: [b200, a4highgpu8g]
@@ -37,7 +59,9 @@ a4:
   nodesPerRack: 1
   rdmaNics: 8
   networkModes: [host, multinic, dra]
-  gibImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-gib/nccl-plugin-gib:v1.1.2
+  capacityTypes: [reservation, spot, flex-start]
+  plugin: gib
+  pluginImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-gib/nccl-plugin-gib:v1.1.2
   tunerConfig: /usr/local/gib/configs/tuner_config_a4.txtpb
 a4x:
   aliases: [gb200, a4xhighgpu4g]
@@ -54,8 +78,12 @@ a4x:
   nodesPerRack: 18
   rdmaNics: 4
   networkModes: [host, multinic, dra]
+  capacityTypes: [reservation]
+  # Google's published 405B run set these after the plugin's script.
+  tuningOverScript: [NCCL_GRAPH_REGISTER, NCCL_NVLS_ENABLE, NCCL_P2P_NET_CHUNKSIZE]
+  plugin: gib
   # The 26.06 image needs the NCCL 2.30 of this release; v1.1.0 brings 2.28.
-  gibImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-gib/nccl-plugin-gib-arm64:v1.1.2
+  pluginImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-gib/nccl-plugin-gib-arm64:v1.1.2
   tunerConfig: /usr/local/gib/configs/tuner_config_a4.txtpb
 a4x-max:
   aliases: [gb300, a4xmaxgpu4gmetal]
@@ -73,7 +101,9 @@ a4x-max:
   rdmaNics: 8
   networkModes: [dra, host]
   privileged: true
-  gibImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-gib/nccl-plugin-gib-arm64:v1.1.2
+  capacityTypes: [reservation]
+  plugin: gib
+  pluginImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-gib/nccl-plugin-gib-arm64:v1.1.2
 # The workstation, for `pilothouse run`. A "GPU" is one rank, on a CPU unless real GPUs are visible.
 # It is planned as an H100.
 local:

@@ -4,10 +4,12 @@
 {{- $values := $root.Values }}{{ $workload := $values.workload -}}
 {{- $run := $values.resolved.run }}{{ $pod := $values.resolved.pod -}}
 {{- $hostNetwork := and $stage.trains (eq $run.network.mode "host") -}}
-{{- $plugin := and $stage.trains $run.network.pluginImage -}}
-{{- $buckets := false }}{{ range $pod.mounts }}{{ if .bucket }}{{ $buckets = true }}{{ end }}{{ end -}}
+{{- $plugin := and $stage.trains $pod.plugin.used | empty | ternary dict $pod.plugin -}}
+{{- $installs := and $plugin $run.network.pluginImage -}}
+{{- /* A claim may be for a bucket, as Cluster Toolkit's are, and then needs the sidecar too. */ -}}
+{{- $buckets := false }}{{ range $pod.mounts }}{{ if or .bucket (and .claim (ne (toString $values.volumes.gcsVolumes) "false")) }}{{ $buckets = true }}{{ end }}{{ end -}}
 {{- $claims := dict -}}
-{{- if and $stage.trains (gt (int $run.platform.nodesPerRack) 1) }}{{ $_ := set $claims "compute-domain-channel" (print $run.name "-channel") }}{{ end -}}
+{{- if and $stage.trains $pod.computeDomain }}{{ $_ := set $claims "compute-domain-channel" (print $run.name "-channel") }}{{ end -}}
 {{- if and $stage.trains (eq $run.network.mode "dra") }}{{ $_ := set $claims "rdma" (print $run.name "-rdma") }}{{ end -}}
 metadata:
   labels:
@@ -30,18 +32,26 @@ metadata:
     networking.gke.io/interfaces: {{ toJson . | toJson }}
     {{- end }}
     {{- end }}
+    {{- if and $plugin.daemon (not $pod.privileged) }}
+    devices.gke.io/container.{{ $plugin.daemon.name }}: |
+      {{- range $plugin.daemonDevices }}
+      - path: /dev/{{ . }}
+      {{- end }}
+    {{- end }}
 spec:
   restartPolicy: Never
   terminationGracePeriodSeconds: {{ $run.resilience.graceS }}
   enableServiceLinks: false
   {{- if $hostNetwork }}
   hostNetwork: true
-  dnsPolicy: ClusterFirstWithHostNet
+  {{- end }}
+  {{- if or $hostNetwork $pod.dnsConfig.nameservers }}
+  dnsPolicy: {{ empty $pod.dnsConfig.nameservers | ternary "ClusterFirstWithHostNet" "None" }}
   {{- end }}
   {{- if $values.network.hostIPC }}
   hostIPC: true
   {{- end }}
-  {{- range $field, $value := dict "serviceAccountName" $workload.serviceAccountName "priorityClassName" $workload.priorityClassName "nodeSelector" $pod.nodeSelector "affinity" $pod.affinity }}
+  {{- range $field, $value := dict "serviceAccountName" $workload.serviceAccountName "priorityClassName" $workload.priorityClassName "nodeSelector" $pod.nodeSelector "affinity" $pod.affinity "dnsConfig" $pod.dnsConfig }}
   {{- with $value }}{{ dict $field . | toYaml | nindent 2 }}{{ end }}
   {{- end }}
   {{- with include "pilothouse.words" $workload.imagePullSecrets | fromJsonArray }}
@@ -55,8 +65,8 @@ spec:
     {{- if eq (toString $run.platform.arch) "arm64" }}
     - {key: kubernetes.io/arch, operator: Equal, value: arm64, effect: NoSchedule}
     {{- end }}
-    {{- if $values.dwsSettings.maxRunDurationSeconds }}
-    - {key: cloud.google.com/gke-queued, operator: Exists}
+    {{- range $pod.capacity.taints }}
+    - {key: {{ . }}, operator: Exists}
     {{- end }}
     {{- with $values.tolerations }}{{ toYaml . | nindent 4 }}{{ end }}
   {{- with $claims }}
@@ -66,13 +76,16 @@ spec:
       resourceClaimTemplateName: {{ quote $template }}
     {{- end }}
   {{- end }}
-  {{- if $plugin }}
+  {{- if or $installs $plugin.daemon }}
   initContainers:
+    {{- if $installs }}
     - name: nccl-plugin-installer
-      image: {{ quote $plugin }}
-      command: [/bin/sh, -ec, "/scripts/container_entry.sh install --install-nccl; cp -R /var/lib/gib/. /target/gib"]
+      image: {{ quote $run.network.pluginImage }}
+      command: [/bin/sh, -ec, "{{ $plugin.install }}; cp -R {{ $plugin.installed }}/. /target/{{ $plugin.volume }}"]
       volumeMounts:
-        - {name: gib, mountPath: /target/gib}
+        - {name: {{ $plugin.volume }}, mountPath: /target/{{ $plugin.volume }}}
+    {{- end }}
+    {{- with $plugin.daemon }}{{ list . | toYaml | nindent 4 }}{{ end }}
   {{- end }}
   containers:
     - name: workload
@@ -82,7 +95,7 @@ spec:
       env:
         {{- include "pilothouse.env" . | include "pilothouse.escaped" | trim | nindent 8 }}
       {{- if $hostNetwork }}
-      {{- /* Declared so that the scheduler keeps two small runs off one node's port. */}}
+      {{- /* Declared so that a second run on the node waits, and does not join this one's rendezvous. */}}
       ports:
         - {name: rendezvous, containerPort: {{ $values.network.masterPort | default 6002 | int }}}
       {{- end }}
@@ -110,10 +123,10 @@ spec:
         - {name: launcher, mountPath: /workload/launcher}
         - {name: scratch, mountPath: /workload/scratch}
         - {name: shared-memory, mountPath: /dev/shm}
-        {{- if $plugin }}
-        {{- /* Anywhere else, NCCL falls back to TCP with only a warning. */}}
-        - {name: gib, mountPath: /usr/local/gib}
+        {{- if $installs }}
+        - {name: {{ $plugin.volume }}, mountPath: {{ $plugin.folder }}}
         {{- end }}
+        {{- with $plugin.volumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
         {{- if $pod.configFiles }}
         - {name: config, mountPath: {{ toJson $pod.configPath }}}
         {{- end }}
@@ -140,8 +153,11 @@ spec:
     - {name: launcher, configMap: {name: {{ $run.name }}-launcher}}
     - {name: scratch, emptyDir: {}}
     - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: {{ $values.volumes.sharedMemorySize | default "250Gi" | quote }}}}
-    {{- if $plugin }}
-    - {name: gib, emptyDir: {}}
+    {{- if $installs }}
+    - {name: {{ $plugin.volume }}, emptyDir: {}}
+    {{- end }}
+    {{- range $name, $path := $plugin.hostPaths }}
+    - {name: {{ $name }}, hostPath: {path: {{ $path }}}}
     {{- end }}
     {{- if $pod.configFiles }}
     - {name: config, configMap: {name: {{ $run.name }}-config}}

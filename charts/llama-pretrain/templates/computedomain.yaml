@@ -1,7 +1,7 @@
 {{- include "pilothouse.resolve" . -}}
 {{- $run := .Values.resolved.run -}}
 {{- /* Even one node needs its IMEX channel, or NCCL finds multi-node NVLink "available but not working". */ -}}
-{{- if gt (int $run.platform.nodesPerRack) 1 -}}
+{{- if .Values.resolved.pod.computeDomain -}}
 apiVersion: resource.nvidia.com/v1beta1
 kind: ComputeDomain
 metadata:

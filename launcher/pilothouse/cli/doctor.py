@@ -31,7 +31,7 @@ def print_findings(findings: Iterable[Finding], file: TextIO | None = None) -> N
 def doctor(request: Request, kubeconfig: Kubeconfig = None, context: Context = None, as_json: AsJson = False) -> None:
     """Check that the cluster can start a run, and give a fix for each finding. It changes nothing.
 
-    Exits 1 on an error, which can never work as asked. A warning means that the run would wait.
+    Exits 1 on an error, which can never work as asked. A warning may cost waiting, money or the run.
     """
     rendered = render(request)
     if rendered.run.platform.name == "local":

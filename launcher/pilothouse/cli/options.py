@@ -56,7 +56,7 @@ def _parameters(recipe_option: bool) -> list[inspect.Parameter]:
         recipe = typer.Option("--recipe", help="A recipe's name or a values file.", autocompletion=_recipe_names)
     else:
         recipe = typer.Argument(help=_RECIPE_HELP, autocompletion=_recipe_names, show_default=False)
-    platform_help = "a4x (the default), a4x-max, a4, a3ultra or local; or the GPU's name."
+    platform_help = "a4x (the default), a4x-max, a4, a3ultra, a3mega or local; or the GPU's name."
     return [
         _option("recipe", str | None, recipe),
         _option("platform", str | None, typer.Option("--platform", "--gpu", "-g", help=platform_help)),

@@ -7,6 +7,7 @@ resources, and are slow to import and to build.
 import contextlib
 import json
 import logging
+import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -78,6 +79,15 @@ def _unreachable(chosen: kube_config.Chosen, reason: str) -> Unreachable:
     return Unreachable(f"cannot reach the cluster at {server} (context {chosen.context}): {reason}")
 
 
+def _as_strict_as_kubectl() -> ssl.SSLContext:
+    """From Python 3.13 urllib3 insists on certificate extensions that older GKE clusters lack (urllib3#3614)."""
+    from urllib3.util import create_urllib3_context
+
+    context = create_urllib3_context()
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
+
+
 def _one_line(text: object) -> str:
     return " ".join(str(text).split())
 
@@ -118,6 +128,8 @@ class Cluster:
             with _plugin_errors(self.context):
                 config.load_kube_config_from_dict(chosen.as_kubeconfig(), client_configuration=self._configuration)
             self._pool = RESTClientObject(self._configuration).pool_manager
+            if self._configuration.verify_ssl and self._configuration.ssl_ca_cert:
+                self._pool.connection_pool_kw["ssl_context"] = _as_strict_as_kubectl()
         except (config.ConfigException, OSError, ValueError, TypeError, AttributeError) as error:
             raise InputError(f"context {self.context} of the kubeconfig cannot be used: {_one_line(error)}") from error
         groups = self._json("GET", "/apis").get("groups", [])

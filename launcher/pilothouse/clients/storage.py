@@ -72,7 +72,7 @@ def open_storage(location: str | Path) -> Storage:
         bucket, _, prefix = text.strip()[5:].partition("/")
         if not _BUCKET.fullmatch(bucket):
             raise InputError(f"{text} names no bucket; write gs://BUCKET/FOLDER, with the bucket in lower case")
-        return Bucket(_client().bucket(bucket), prefix.strip("/"))
+        return Bucket(client().bucket(bucket), prefix.strip("/"))
     if re.match(r"[A-Za-z][A-Za-z0-9+]*://", text):
         raise InputError(f"{text} cannot be read; give a local path or gs://BUCKET/FOLDER")
     path = os.path.expanduser(text)
@@ -213,7 +213,7 @@ def _google() -> Any:
     return exceptions
 
 
-def _client() -> Any:
+def client(scope: str = "read_only") -> Any:
     import google.auth
     import requests
     from google.auth.credentials import AnonymousCredentials
@@ -223,7 +223,7 @@ def _client() -> Any:
     credentials: Any = AnonymousCredentials()
     if not os.environ.get("STORAGE_EMULATOR_HOST"):
         try:
-            credentials, _ = google.auth.default(scopes=["https://www.googleapis.com/auth/devstorage.read_only"])
+            credentials, _ = google.auth.default(scopes=[f"https://www.googleapis.com/auth/devstorage.{scope}"])
         except google.auth.exceptions.GoogleAuthError as error:
             raise StorageError(
                 "found no Google credentials to read the bucket with; run `gcloud auth application-default login`, "

@@ -132,7 +132,10 @@ def _with_runs(prepared: Prepared, base: Rendered, local: bool) -> Prepared:
 
 
 # Fields of run.json that only repeat what others say. With them, results that are stored would count as changed.
-_IMPLIED = ("generation", "privileged", "problemRules", "sliceSizeGiven", "cost", "historyEvery", "url")
+_IMPLIED = (
+    *("generation", "privileged", "problemRules", "sliceSizeGiven", "cost", "historyEvery", "url"),
+    *("plugin", "tuningOverScript"),
+)
 
 
 def _definition(rendered: Rendered) -> Iterator[object]:
@@ -141,7 +144,10 @@ def _definition(rendered: Rendered) -> Iterator[object]:
         suffix = document["metadata"]["name"].removeprefix(rendered.run.name)
         if suffix == "-run":
             run = json.loads(document["data"]["run.json"])
-            run["platform"] = {key: value for key, value in run["platform"].items() if key not in _IMPLIED}
+            for part in ("platform", "network"):
+                run[part] = {key: value for key, value in run[part].items() if key not in _IMPLIED}
+            if "pluginImage" in run["platform"]:  # by the name that stored results know
+                run["platform"]["gibImage"] = run["platform"].pop("pluginImage")
             unasked = () if "checkpoint.async" in run["asked"] else ("asyncSave",)
             run["checkpoint"] = {
                 key: value for key, value in run["checkpoint"].items() if key not in _IMPLIED + unasked

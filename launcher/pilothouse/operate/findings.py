@@ -10,7 +10,7 @@ ADMIN_PAGE = "docs/admin.md"
 
 @dataclass(frozen=True)
 class Finding:
-    """An error can never work as asked. A warning costs only waiting. Unknown is what the user may not read."""
+    """An error can never work as asked. A warning may come to nothing. Unknown is what the user may not read."""
 
     check: str
     level: Literal["ok", "warning", "unknown", "error"]

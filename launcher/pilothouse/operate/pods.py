@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pilothouse.clients.kube_kinds import Object, condition, dig, name_of
 from pilothouse.operate.findings import ADMIN_PAGE
 from pilothouse.operate.headlines import clause
+from pilothouse_keeper.objects import failing_sidecar
 from pilothouse_pod.formats import exit_codes
 
 _IMAGE_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
@@ -18,6 +19,7 @@ _ADVICE = {
     "claim": "check the DRA driver's pods on that node, and that no other ComputeDomain holds it",
     "config": "create the missing Secret or key, and the pods start by themselves",
     "sandbox": "check that network.mode and network.subnetworks suit the cluster",
+    "sidecar": f"on a few nodes, `pilothouse nodes quarantine NODE`; on all, check their set-up against {ADMIN_PAGE}",
     "schedule": "`pilothouse doctor` with the run's recipe compares it with the nodes",
 }
 # The kubelet's event reason -> the kind of obstacle, and our words for it.
@@ -93,6 +95,10 @@ def _obstacle(pod: Object, events: list[Object]) -> Obstacle | None:
             return Obstacle("image", f"cannot pull the image {status.get('image')}", detail, None if passing else False)
         if waiting.get("reason") in ("CreateContainerConfigError", "CreateContainerError"):
             return Obstacle("config", "cannot create a container", waiting.get("message", ""))
+    if sidecar := failing_sidecar(pod):
+        log = f"kubectl logs {name_of(pod)} -c {sidecar['name']} -n {dig(pod, 'metadata', 'namespace')} --previous"
+        detail = f"it has been restarted {sidecar['restartCount']} times, and `{log}` says why"
+        return Obstacle("sidecar", f"cannot start the sidecar {sidecar['name']}", detail, None)
     unplaced = condition(pod, "PodScheduled", "False") or {}
     # SchedulingGated is Kueue at work, and the condition stays for a moment after the gate has gone.
     if unplaced.get("message") and unplaced.get("reason") != "SchedulingGated":

@@ -113,7 +113,8 @@ class Report:
         alike = (each for each in saved if each.run and each.run.checkpoint.async_save == run.checkpoint.async_save)
         stalls = [end - start for each in alike for start, end in each.saves]
         stall_s = statistics.median(stalls)
-        best = max(1, round(best_interval_s(stall_s, run.nodes) / self.speed.step_time_s))
+        best_s = best_interval_s(stall_s, run.nodes, run.capacity.preemptions_per_node_day)
+        best = max(1, round(best_s / self.speed.step_time_s))
         return Saving(saves=len(stalls), stall_s=stall_s, interval=run.checkpoint.interval, best_interval=best)
 
     def to_json(self) -> dict[str, Any]:

@@ -82,8 +82,9 @@ def _check_imex_channel(run: Run, env: Mapping[str, str], devices: Path) -> Fail
 
 
 def _check_plugin(run: Run, env: Mapping[str, str], devices: Path) -> Failure | None:
-    # A user who picks another network or plugin does not need this one.
-    if not run.network.plugin_image or env.get("NCCL_NET", "gIB").lower() != "gib" or env.get("NCCL_NET_PLUGIN"):
+    # Whoever picks another network or plugin does not need this one: the user or its script, as the image's is dropped.
+    name = run.network.plugin.name
+    if not run.network.plugin_image or env.get("NCCL_NET", name).lower() != name.lower() or env.get("NCCL_NET_PLUGIN"):
         return None
     child = subprocess.run(
         [sys.executable, "-I", "-S", "-c", _LOAD, PLUGIN],
@@ -96,7 +97,7 @@ def _check_plugin(run: Run, env: Mapping[str, str], devices: Path) -> Failure | 
     error = child.stdout.decode(errors="replace").strip()
     if child.returncode != _LOADER_REFUSED or _BROUGHT_BY_TORCH.search(error):
         return None
-    # A release that names its library otherwise is only known to be broken if NCCL is told to insist on gIB.
+    # A release that names its library otherwise is only known to be broken if NCCL is told to insist on it.
     if error.startswith(f"{PLUGIN}: cannot open") and ("NCCL_NET" not in env or _has_other_plugin(env)):
         return None
     evidence = f"{error} (LD_LIBRARY_PATH={env.get('LD_LIBRARY_PATH', '')})"

@@ -36,7 +36,8 @@ def wait_for_name(
                     kind=FAULT,
                     summary=f"Rank 0's name {name} did not resolve in {timeout_s:g} s.",
                     evidence=str(error),
-                    advice="See if pod 0 has started, check network.clusterDomain, or raise resilience.dnsTimeout.",
+                    advice="See if pod 0 has started, or raise resilience.dnsTimeout. If no name resolves, check "
+                    "network.clusterDomain; `pilothouse doctor` says whether the cluster needs network.dnsConfig.",
                 )
         if not waiting:
             say(f"waiting up to {timeout_s:g} s for rank 0's name {name}")

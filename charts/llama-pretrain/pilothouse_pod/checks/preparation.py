@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pilothouse_pod.checkpoints.beginning import Beginning
-from pilothouse_pod.checks import hardware, inputs, network, release, resuming
+from pilothouse_pod.checks import artifact_folder, hardware, inputs, network, release, resuming
 from pilothouse_pod.checks.check import Attempt, Check
 from pilothouse_pod.engines import trainer_command
 from pilothouse_pod.engines.command import Command
@@ -20,6 +20,7 @@ from pilothouse_pod.node.pod import Pod
 # In order, by the name under which start.json holds their measurements.
 CHECKS: dict[str, Check] = {
     "release": release.known_release,
+    "artifact_folder": artifact_folder.artifact_folder,
     "owner": resuming.owner,
     "steps_left": resuming.steps_left,
     "hardware": hardware.hardware,
@@ -29,7 +30,7 @@ CHECKS: dict[str, Check] = {
     "hub": network.hub_files,
     "dns": network.first_pods_name,
 }
-_BESIDE_TRAINING = ("release", "hub")  # all that the other stages get
+_BESIDE_TRAINING = ("release", "artifact_folder", "hub")  # all that the other stages get
 
 
 class Preparation(Attempt):

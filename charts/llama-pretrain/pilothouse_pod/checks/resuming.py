@@ -99,7 +99,7 @@ def _unwritable(folder: Path, error: OSError) -> Failure:
         kind=FAULT,
         summary=f"The checkpoint folder {folder} cannot be written.",
         evidence=str(error),
-        advice="Give workload.serviceAccountName roles/storage.objectUser on the bucket, or free space.",
+        advice="Free space, or give the pods roles/storage.objectUser on the bucket, as `pilothouse doctor` prints it.",
     )
 
 

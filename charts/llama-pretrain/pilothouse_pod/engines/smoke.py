@@ -31,6 +31,9 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
         "dist.distributed_timeout_minutes": timeout_minutes(run),
         "train.skip_steps": ",".join(map(str, skipped_steps(run, site))) or None,
     }
+    if run.nodes > 1 and run.mode == "benchmark" and not (run.embedded or _own_model(run, site)):
+        settings["dist.prove_nvlink"] = "true" if run.platform.nodes_per_rack > 1 else None
+        settings["dist.prove_network"] = run.network.plugin.name
     if tunes:
         settings["train.task"] = run.task
         settings |= {"dataset.packs": run.data.packs} if run.data.packs else {"dataset.root": data_folder(run)}

@@ -3,6 +3,8 @@
 from pilothouse_pod.formats.run import Run
 
 TUNER = "NCCL_TUNER_CONFIG_PATH"
+# For a pod with neither the NICs nor an IMEX channel. NCCL would look for both, and the node may offer it a plugin.
+NO_NETWORK = {"NCCL_NET_PLUGIN": "none", "NCCL_MNNVL_ENABLE": "0"}
 OFFLINE = {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_OFFLINE": "1"}
 
 

@@ -28,6 +28,7 @@ class Platform:
     peak_tflops: dict[str, float] = field(default_factory=dict)  # dense, by "bf16", "fp8" and "fp4"
     ranks_per_numa_node: int = 0
     generation: str = ""
+    tuning_over_script: tuple[str, ...] = ()  # variables of NVIDIA's tuning that beat the network plugin's script
 
     @property
     def is_hopper(self) -> bool:
@@ -253,11 +254,31 @@ class Wandb:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Plugin:
+    """From a record of data/plugins.yaml. A stored run that names none had gIB."""
+
+    name: str = "gIB"
+    value: str = "gibVersion"  # the key under `network` that names its image
+    libraries: str = "/usr/local/gib/lib64"
+    settings: dict[str, str] = field(default_factory=dict)
+    oldest_driver: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Network:
     mode: str = "none"
-    plugin_image: str = ""
+    plugin: Plugin = field(default_factory=Plugin)
+    plugin_image: str = ""  # empty: the pod installs no plugin
+    image_nccl: bool = False  # the training image's NCCL is used, and not the plugin's
     tuner_config: str = ""  # empty: the plugin chooses
     socket_interface: str = "lo"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capacity:
+    type: str = ""
+    preemptions_per_node_day: float = 0.0
+    stop_at_uptime_s: int = 0  # when a node has been up this long its lease is nearly over
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -346,10 +367,12 @@ class Run:
     wandb: Wandb = Wandb()
     dry_run: bool = False
     network: Network = Network()
+    capacity: Capacity = Capacity()
     artifacts: Artifacts = Artifacts()
     resilience: Resilience = Resilience()
     check_layout: bool = True
     check_masked_failure: bool = True
+    check_artifacts: bool = True
     check_hardware: bool = False
     check_settings: bool = True
     check_early_stop: bool = True

@@ -88,7 +88,7 @@ IN_LOGS = (
               "Use a workload.image that has it; pods install nothing.", "CPython", start_up=True),
     Signature("nccl_too_old", FATAL, r"^(?:Import|OS)Error: .*undefined symbol: nccl",
               "The image needs a newer NCCL than the network plugin brings.",
-              "Raise network.gibVersion; the 26.06 image needs v1.1.2.", "gIB release notes", start_up=True),
+              "Raise network.gibVersion to v1.1.2 for the 26.06 image, or set network.nccl=image.", "gIB release notes", start_up=True),
     Signature("gpu_out_of_memory", FATAL,
               r"^(?:torch\.(?:cuda\.)?)?(?:OutOfMemory|Runtime|Accelerator)Error: CUDA (?:error: )?out of memory"
               r"|^Cuda failure (?:2 )?'out of memory'",
@@ -104,12 +104,19 @@ IN_LOGS = (
               "huggingface_hub, transformers"),
 
     # The NCCL plugin and the driver
-    Signature("nccl_plugin_missing", FAULT, r"network gIB not found",
-              "NCCL was told to use gIB, and the plugin did not load.",
-              "Check that network.gibVersion suits the platform, and that LD_LIBRARY_PATH keeps /usr/local/gib/lib64 and "
-              "/usr/local/nvidia/lib64.", "AI-Hypercomputer/gpu-recipes#5"),
+    Signature("nccl_plugin_missing", FAULT, r"network (?:gIB|FasTrak) not found|Failed to initialize any NET plugin",
+              "NCCL was told to use the network plugin, and it did not load.",
+              "Check that network.gibVersion or .pluginVersion suits the platform, that NCCL_NET_PLUGIN names no other, and "
+              "that LD_LIBRARY_PATH keeps the folders of NCCL_PLUGIN_PATH.", "AI-Hypercomputer/gpu-recipes#5, NCCL"),
+    Signature("tcpxo_daemon_down", FAULT, r"Timeout: RxDM not ready on",
+              "The TCPXO plugin cannot reach its daemon.",
+              "Read the log of the pod's container tcpxo-daemon, and check that network.pluginVersion and .daemonVersion are "
+              "a pair. " + _AVOID, "google/nccl-plugin-gpudirect-tcpxo"),
+    Signature("network_unproven", FAULT, r"^smoke: the \w+ check failed: NCCL used Socket",
+              "NCCL fell back to TCP sockets, which are many times slower between nodes.",
+              "Check network.mode, and the plugin's version: the pod needs the node's GPU NICs.", "the smoke engine"),
     Signature("nccl_setting_refused", FAULT, r"NCCL/NET \(shim\).*mismatch enforced",
-              "An NCCL variable differs from the value that the gIB plugin enforces.",
+              "An NCCL variable differs from the value that the network plugin enforces.",
               "Remove that variable from network.ncclSettings and workload.envs.", "NVIDIA/aicr#422"),
     Signature("nccl_tuner_unset", FAULT, r"No NCCL_TUNER_CONFIG_PATH provided",
               "The gIB tuner was given no configuration file.",
@@ -239,14 +246,14 @@ IN_LOGS = (
 
     # The run goes on
     Signature("socket_fallback", WARNING, r"NCCL INFO Using network Socket\b",
-              "NCCL fell back from gIB to TCP sockets, which are many times slower between nodes.",
-              "Check network.gibVersion and network.mode: the plugin must be in /usr/local/gib, and the pod needs its RDMA "
-              "interfaces.", "Google's NCCL log guide"),
+              "NCCL fell back from its plugin to TCP sockets, which are many times slower between nodes.",
+              "Check network.gibVersion or .pluginVersion, and network.mode: the plugin must be in NCCL_PLUGIN_PATH, and the "
+              "pod needs the node's GPU NICs.", "Google's NCCL log guide"),
     Signature("gib_not_used", WARNING, r"NCCL INFO Using network IB\b",
               "NCCL uses its own RDMA transport, not gIB.",
               "Check network.gibVersion, and that LD_LIBRARY_PATH keeps /usr/local/gib/lib64.", "Google's NCCL log guide"),
     Signature("nccl_setting_differs", WARNING, r"mismatch recommended",
-              "An NCCL variable differs from the value that the gIB plugin recommends.",
+              "An NCCL variable differs from the value that the network plugin recommends.",
               "Unless you meant it, remove it from network.ncclSettings and workload.envs.", "NVIDIA/aicr#422"),
 )
 
@@ -279,8 +286,8 @@ IN_CLUSTER = (
               "kubernetes-sigs/dra-driver-nvidia-gpu#814", start_up=True),
     Signature("mount_refused", FATAL, r"MountVolume\.SetUp failed.*code = (?:Unauthenticated|PermissionDenied)",
               "The bucket did not accept the pod's identity.",
-              "Set workload.serviceAccountName to an account with roles/storage.objectUser on the bucket. A pod on the "
-              "host's network acts as its node unless the mount sets hostNetworkPodKSA.",
+              "`pilothouse doctor` with the run's values prints the grant of roles/storage.objectUser that "
+              "workload.serviceAccountName needs.",
               "GoogleCloudPlatform/gcs-fuse-csi-driver#56", start_up=True),
     Signature("mount_failed", FAULT, r"MountVolume\.\w+ failed|Unable to attach or mount volumes",
               "A volume does not mount.", "Check the bucket or claim that the line names; `pilothouse doctor` checks the "

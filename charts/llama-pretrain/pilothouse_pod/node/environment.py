@@ -1,52 +1,77 @@
 """The launcher's environment.
 
-Weakest first: the image's, the engine's tuning, the network plugin's script, our platform settings, and the user's
-(network.ncclSettings, then workload.envs, which the chart has already merged).
+Weakest first: the image's, the engine's tuning, the network plugin's settings and script, our platform settings with
+the tuning that the platform keeps, and the user's (network.ncclSettings, then workload.envs, merged by the chart).
 """
 
+import glob
 import os
 import subprocess
 import time
 from collections.abc import Callable, Mapping
 
 from pilothouse_pod.engines.record import engine_of
-from pilothouse_pod.engines.wrappers import TUNER, platform_env
-from pilothouse_pod.formats.run import Run
+from pilothouse_pod.engines.wrappers import NO_NETWORK, TUNER, platform_env
+from pilothouse_pod.formats.run import Plugin, Run
 from pilothouse_pod.node import stacks
 from pilothouse_pod.node.pod import Pod
 
 DRIVER_LIBRARIES = "/usr/local/nvidia/lib64"  # where GKE mounts the driver; the image does not search it
-PLUGIN_LIBRARIES = "/usr/local/gib/lib64"
+PLUGIN_LIBRARIES = Plugin.libraries
+IMAGE_NCCL = "/usr/lib/*-linux-gnu/libnccl.so.2"
+_PLUGIN_CHOICES = ("NCCL_NET", "NCCL_NET_PLUGIN", "NCCL_TUNER_PLUGIN")  # NeMo 26.08 sets the second, for Spectrum-X
 
 
 def launcher_env(
     pod: Pod, container: Mapping[str, str], tuning: Mapping[str, str | None], say: Callable[[str], None]
 ) -> dict[str, str]:
-    run = pod.run
+    run, network = pod.run, pod.run.network
     user = {name: container[name] for name in run.user_env if name in container}
-    layers: dict[str, str | None] = {**_defaults(pod), **container, **tuning, **user}
+    networked = pod.stage.trains and network.mode != "none"
+    layers: dict[str, str | None] = {**_defaults(pod), **container}
+    for name in _PLUGIN_CHOICES if networked and network.plugin_image else ():
+        if name not in user and (value := layers.pop(name, None)):
+            say(f"the image's {name}={value} is dropped, as it would displace {network.plugin.name}")
+    layers |= {**tuning, **(network.plugin.settings if networked else {} if run.embedded else NO_NETWORK), **user}
     env = {name: value for name, value in layers.items() if value is not None}
     if pod.stage.trains:
-        before = env
-        env = _after_plugin_script(env, run, say)
-        for name, value in user.items():
-            if env.get(name) != before[name]:
+        kept = {name: value for name in run.platform.tuning_over_script if (value := tuning.get(name))} | user
+        before, env = env, _after_plugin_script(env, run, say)
+        for name, value in sorted(before.items()):
+            if name in kept and env.get(name) != value:
                 say(f"{name}={value} replaces the network plugin's {env.get(name)}")
+            elif env.get(name) != value and not env.get(name, "").endswith(f":{value}"):  # a path is only extended
+                say(f"the network plugin's {name}={env.get(name, '(unset)')} replaces {value}")
         settings = platform_env(run)
         if TUNER in settings and not os.path.exists(settings[TUNER]):
             say(f"warning: there is no {settings.pop(TUNER)}, so the network plugin's choice of tuner config stands")
-        env |= settings | user
-        if not run.embedded or TUNER in env:
+        env |= settings | kept
+        if (networked and not run.embedded) or TUNER in env:
             say(f"{TUNER}={env.get(TUNER, '(unset)')}")
 
     # Search paths are extended, not replaced: without these entries nothing would start.
     hooks = [str(pod.runtime / "startup")] if run.resilience.watchdog or engine_of(run).built_in else []
     _extend(env, "PYTHONPATH", first=hooks, last=[str(pod.runtime.parent)])
     if not run.embedded:
-        plugin = [PLUGIN_LIBRARIES] if run.network.plugin_image else []
-        _extend(env, "LD_LIBRARY_PATH", first=plugin, last=[DRIVER_LIBRARIES])
+        nccl = _image_nccl(pod, say) if network.image_nccl or not networked else []
+        plugin = [network.plugin.libraries] if networked and network.plugin_image else []
+        _extend(env, "LD_LIBRARY_PATH", first=[*nccl, *plugin], last=[DRIVER_LIBRARIES])
         _extend(env, "LIBRARY_PATH", first=[], last=[DRIVER_LIBRARIES])  # Triton links against libcuda
     return env
+
+
+def _image_nccl(pod: Pod, say: Callable[[str], None]) -> list[str]:
+    """A folder with the image's NCCL alone. Google's DaemonSet may have put an older one beside the driver."""
+    if not (found := sorted(glob.glob(IMAGE_NCCL))):
+        if pod.stage.trains and pod.run.network.image_nccl:
+            say(f"warning: the image has no {IMAGE_NCCL}, so the network plugin's NCCL may be used")
+        return []
+    link = pod.scratch / "nccl" / os.path.basename(found[0])
+    link.parent.mkdir(exist_ok=True)
+    link.unlink(missing_ok=True)
+    link.symlink_to(found[0])
+    say(f"NCCL is the image's {os.path.realpath(link)}")
+    return [str(link.parent)]
 
 
 def _defaults(pod: Pod) -> dict[str, str]:

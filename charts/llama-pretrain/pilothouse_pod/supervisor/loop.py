@@ -25,7 +25,7 @@ from pilothouse_pod.engines.overrides import fill_variables
 from pilothouse_pod.formats.artifact_format import Exit, StartId
 from pilothouse_pod.formats.redaction import Redactor
 from pilothouse_pod.monitors.observer import Observer
-from pilothouse_pod.node import processes, stacks
+from pilothouse_pod.node import lease, processes, stacks
 from pilothouse_pod.node.errand import Errand
 from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.supervisor import events, messages, verdict
@@ -64,6 +64,7 @@ class Supervisor:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, lambda received, _: self.events.put(events.Signalled(received)))
         signal.signal(signal.SIGCHLD, lambda *_: self.events.put(None))
+        signal.signal(signal.SIGPROF, signal.SIG_IGN)  # for the ranks to inherit, as in Google's pods for TCPXO
         pod.output.mkdir(parents=True, exist_ok=True)
         self.log.say(f"pod {pod.index + 1} of {pod.stage.nodes} in stage {pod.stage.name}, on node {pod.node}")
         for notice in self.run.notices if pod.index == 0 else ():
@@ -76,6 +77,8 @@ class Supervisor:
         )
         self._connect()
         self._start_publisher()
+        if pod.stage.trains:
+            lease.watch(self.run, self.log.say, lambda: self.events.put(events.Signalled(signal.SIGTERM)))
 
         exited = False
         while not self.machine.exit:

@@ -42,7 +42,8 @@
 {{- $safe := or (eq $run.engine "smoke") (and (eq $run.engine "bridge") (eq $run.precision "bf16") (not $run.tuning.fsdp)) -}}
 {{- $async := and (ne $run.engine "custom") (dig "checkpoint.async" (and $safe (eq $run.mode "train")) $s) -}}
 {{- if $async }}{{ $_ := set $checkpoint "asyncSave" true }}{{ end -}}
-{{- $seconds := 1800.0 -}}
+{{- $rate := dig "capacity" "preemptionsPerNodeDay" 0 $run | addf 0.0038 -}}
+{{- $seconds := gt $rate 0.0038 | ternary 600.0 1800.0 -}}
 {{- if and (ne $run.engine "custom") (not $run.model.unsized) -}}
   {{- /* bf16 weights, and fp32 copies with Adam's two moments. An adapter has about a thousandth of the parameters. */ -}}
   {{- $bytes := mulf $run.model.totalParams (eq $run.task "lora" | ternary 0.014 14) | ceil -}}
@@ -50,7 +51,7 @@
   {{- $stall := ternary (divf $bytes $run.gpus 1e10 | addf 5) $writing $async -}}
   {{- $_ := set $checkpoint "cost" (dict "bytes" (int64 $bytes) "stepS" (round .pod.likelyStepS 2) "stallS" (round $stall 1) "backgroundS" (ternary (round $writing 1) 0 $async)) -}}
   {{- /* Newton's square root. */ -}}
-  {{- $square := divf (mulf 2 $stall 86400) 0.0038 $run.nodes -}}
+  {{- $square := divf (mulf 2 $stall 86400) $rate $run.nodes -}}
   {{- range until 10 }}{{ $seconds = divf (addf $seconds (divf $square $seconds)) 2 }}{{ end -}}
   {{- $seconds = minf 14400 (maxf $seconds (ternary (mulf 2 $writing) 0 $async)) -}}
 {{- end -}}
@@ -59,6 +60,10 @@
 {{- $most := div $run.steps 10 | max (and (eq $run.engine "smoke") (not (empty (dig "model" "config" "" $run))) | ternary (min 50 $run.steps) 1) -}}
 {{- $interval := dig "checkpoint.interval" (min (round (divf $seconds $step) 0 | int) $most | max 1) $s | int -}}
 {{- $_ := set $checkpoint "interval" $interval -}}
+{{- $week := min (div $run.steps $interval) (divf 604800 $step $interval | int) | mulf (dig "cost" "bytes" 0 $checkpoint) -}}
+{{- if and $checkpoint.url (gt (int $checkpoint.keep) 0) (gt $week 1e14) -}}
+  {{- include "pilothouse.notice" (list . "a week's checkpoints come to {} TB, and a bucket bills deleted ones for 7 days unless soft delete is off; `pilothouse doctor` looks" (divf $week 1e12 | int)) -}}
+{{- end -}}
 {{- with get $s "checkpoint.keepEvery" }}{{ $_ := set $checkpoint "keepEvery" (int .) }}{{ end -}}
 {{- $night := divf 28800 $step | ceil | int -}}
 {{- if and (ne $run.engine "custom") (not (hasKey $s "checkpoint.keep")) (gt (int $run.steps) $night) -}}

@@ -67,7 +67,7 @@
 {{- $fixed := dict
   "NNODES" $stage.nodes "GPUS_PER_NODE" $stage.gpusPerNode "WORLD_SIZE" (mul $stage.nodes $stage.gpusPerNode)
   "MASTER_ADDR" $first "MASTER_PORT" ($root.Values.network.masterPort | default 6002 | int)
-  "JOB_IDENTIFIER" $run.name "JOBSET_NAME" $run.name "JOB_ORCHESTRATOR" "gke"
+  "JOB_IDENTIFIER" $run.name "JOBSET_NAME" $run.name "REPLICATED_JOB_NAME" $stage.name "JOB_ORCHESTRATOR" "gke"
   "RANK_0_FQDN" $first "HOSTNAME_PREFIX" (printf "%s-%s-" $run.name $stage.name) "DOMAIN_NAME" $domain
   "ARTIFACT_DIR" (replace "$" "$$" $run.artifacts.folder)
   "PILOTHOUSE_STAGE" $stage.name
@@ -77,9 +77,11 @@
   "PILOTHOUSE_SCRATCH_DIR" "/workload/scratch"
   "PILOTHOUSE_TERMINATION_LOG" "/dev/termination-log" -}}
 {{- if and $stage.trains (not $run.embedded) -}}
-  {{- $_ := set $fixed "NCCL_PLUGIN_PATH" "/usr/local/gib/lib64:/usr/local/nvidia/lib64" -}}
-  {{- $_ := set $fixed "NCCL_INIT_SCRIPT" "/usr/local/gib/scripts/set_nccl_env.sh" -}}
+  {{- $plugin := $root.Values.resolved.pod.plugin -}}
+  {{- $_ := set $fixed "NCCL_PLUGIN_PATH" (list (print $plugin.folder "/lib64") "/usr/local/nvidia/lib64" | uniq | join ":") -}}
+  {{- range $name, $value := merge (dict "NCCL_INIT_SCRIPT" $plugin.script) ($plugin.env | default dict) }}{{ $_ := set $fixed $name (replace "{}" $plugin.folder $value) }}{{ end -}}
 {{- end -}}
+{{- with $root.Values.volumes.ssdMountPath }}{{ $_ := set $fixed "SSD_MOUNT_PATH" (replace "$" "$$" .) }}{{ end -}}
 {{- range $name, $path := $fields }}{{ if not (hasKey $user $name) }}
 - name: {{ $name }}
   valueFrom: {fieldRef: {fieldPath: {{ quote $path }}}}

@@ -51,7 +51,8 @@
 {{- end -}}
 
 {{- $taken := dict -}}
-{{- range list "/" "/dev/shm" "/usr/local/gib" "/workload/launcher" "/workload/run" "/workload/runtime" "/workload/scratch" }}{{ $_ := set $taken . "the chart" }}{{ end -}}
+{{- range list "/" "/dev/shm" .pod.plugin.folder "/workload/launcher" "/workload/run" "/workload/runtime" "/workload/scratch" }}{{ $_ := set $taken . "the chart" }}{{ end -}}
+{{- range .pod.plugin.volumeMounts }}{{ $_ := set $taken .mountPath "the chart" }}{{ end -}}
 {{- if or .values.workload.configFile .values.workload_config .values.run_script_config -}}
   {{- $_ := set .pod "configPath" (.values.workload.configPath | default "/workload/configs" | clean) -}}
   {{- with get $taken .pod.configPath }}{{ include "pilothouse.refuse" (list $ "workload.configPath={} is already used by {}; choose another path" $.pod.configPath .) }}{{ end -}}
@@ -67,6 +68,9 @@
   {{- $_ := set $taken $mount.path $mount.key -}}
 {{- end -}}
 {{- $_ := set .pod "mounts" $mounts -}}
+{{- if and .pod.bucketFolder (not (or .run.embedded .values.workload.serviceAccountName)) -}}
+  {{- include "pilothouse.notice" (list . "the pods write as the service account default of namespace {}, which needs a grant on the bucket; `pilothouse doctor` prints it" .run.namespace) -}}
+{{- end -}}
 {{- end -}}
 
 {{/* Takes (list CONTEXT KEY TEXT) and gives {"bucket", "prefix"} as JSON. */}}
@@ -105,8 +109,13 @@
     {{- if not (contains (trimSuffix "0" .) (join "," $mount.options)) }}{{ $options = append $options . }}{{ end }}
   {{- end }}
   {{- $attributes := dict "bucketName" $mount.bucket "mountOptions" (join "," $options) }}
-  {{- if and $hostNetwork (ne (toString $root.Values.volumes.gcsPodIdentity) "false") }}{{ $_ := set $attributes "hostNetworkPodKSA" "true" }}{{ end }}
-  {{- range $key, $value := $mount.attributes }}{{ $_ := set $attributes $key (include "pilothouse.text" $value) }}{{ end }}
+  {{- $asNode := eq (toString $root.Values.volumes.gcsPodIdentity) "false" }}
+  {{- if and $hostNetwork (not $asNode) }}{{ $_ := set $attributes "hostNetworkPodKSA" "true" }}{{ end }}
+  {{- /* The driver checks a bucket as the pod, whoever then uses it, and each check spends the project's quota of tokens. */}}
+  {{- if or (and $hostNetwork $asNode) (gt (int $root.Values.resolved.run.nodes) 256) }}{{ $_ := set $attributes "skipCSIBucketAccessCheck" "true" }}{{ end }}
+  {{- range list $root.Values.volumes.gcsAttributes $mount.attributes }}
+    {{- range $key, $value := . }}{{ $_ := set $attributes $key (include "pilothouse.text" $value) }}{{ end }}
+  {{- end }}
   csi:
     driver: gcsfuse.csi.storage.gke.io
     readOnly: {{ not (empty $mount.readOnly) }}

@@ -1,8 +1,10 @@
-{{/* run.network, and the pod's interfaces and privileges. */}}
+{{/* run.network, and the pod's interfaces, DNS and privileges. */}}
 {{- define "pilothouse.network" -}}
 {{- $platform := .run.platform }}{{ $network := .values.network -}}
 {{- $local := eq $platform.name "local" -}}
 {{- $modes := $platform.networkModes -}}
+{{- $plugin := get (.root.Files.Get "data/plugins.yaml" | fromYaml) (.platform.plugin | default "gib") -}}
+{{- $_ := set .pod "plugin" $plugin -}}
 {{- $subnetworks := include "pilothouse.words" $network.subnetworks | fromJsonArray -}}
 {{- $mode := first $modes -}}
 {{- if $network.mode -}}
@@ -19,11 +21,19 @@
 {{- if not (has $mode $modes) -}}
   {{- include "pilothouse.refuse" (list . "network.mode={} does not exist on {}; use {}" $mode $platform.name (join " or " $modes | replace "none" "null")) -}}
 {{- end -}}
+{{- if and (lt (int .run.gpus) (int $platform.gpusPerNode)) (not .run.embedded) -}}
+  {{- /* Kueue may give two such runs one node. It counts neither host ports nor NICs, and a privileged pod sees every GPU. */ -}}
+  {{- if or $network.mode (kindIs "bool" $network.hostNetwork) $subnetworks (get $network (first $plugin.values)) (eq (toString .values.volumes.gcsPodIdentity) "false") -}}
+    {{- include "pilothouse.notice" (list . "a run of {} GPUs needs no GPU network, and in mode {} it cannot share its node with another; take all {} GPUs, or leave the network's values unset" .run.gpus $mode $platform.gpusPerNode) -}}
+  {{- else -}}
+    {{- $mode = "none" -}}
+  {{- end -}}
+{{- end -}}
 
 {{- if eq $mode "multinic" -}}
   {{- if not $subnetworks -}}
-    {{- $subnetworks = list "default" "gvnic-1" -}}
-    {{- range until (int $platform.rdmaNics) }}{{ $subnetworks = append $subnetworks (print "rdma-" .) }}{{ end -}}
+    {{- $subnetworks = $plugin.networks.first -}}
+    {{- range until (int $platform.rdmaNics) }}{{ $subnetworks = append $subnetworks (print $plugin.networks.prefix (add . $plugin.networks.from)) }}{{ end -}}
   {{- end -}}
   {{- $interfaces := list -}}
   {{- range $i, $name := $subnetworks }}{{ $interfaces = append $interfaces (dict "interfaceName" (print "eth" $i) "network" $name) }}{{ end -}}
@@ -32,25 +42,41 @@
   {{- include "pilothouse.notice" (list . "network.subnetworks has no effect in network mode {}; it is for mode multinic" $mode) -}}
 {{- end -}}
 
-{{- $plugin := include "pilothouse.text" $network.gibVersion | default $platform.gibImage | default "none" -}}
-{{- if regexMatch "^v?[0-9]+(\\.[0-9]+)+$" $plugin -}}
-  {{- $plugin = print (splitList ":" (toString $platform.gibImage) | first) ":v" (trimPrefix "v" $plugin) -}}
-{{- end -}}
-{{- if and (contains "/gpudirect-gib/" $plugin) (ne (contains "arm64" $plugin) (eq (toString $platform.arch) "arm64")) (not $local) -}}
-  {{- include "pilothouse.refuse" (list . "network.gibVersion={} is built for another CPU than {}'s {}; check platform, or use {}" $plugin $platform.name $platform.arch $platform.gibImage) -}}
-{{- end -}}
-{{- if and (ge .pod.nemoRelease "26.06") (regexMatch "/gpudirect-gib/.*:v1\\.(0\\.[0-9]+|1\\.[01])$" $plugin) -}}
-  {{- include "pilothouse.notice" (list . "{} brings an older NCCL than {} is reported to need; unset network.gibVersion to get v1.1.2" $plugin .run.image) -}}
-{{- end -}}
 {{- $tuner := include "pilothouse.text" $network.ncclTunerConfig | default $platform.tunerConfig | default "auto" -}}
 {{- if not (or (eq $tuner "auto") (hasPrefix "/" $tuner)) -}}
   {{- include "pilothouse.refuse" (list . "network.ncclTunerConfig={} must be an absolute path or auto" $tuner) -}}
 {{- end -}}
 {{- $_ := set .run "network" (dict
   "mode" $mode
-  "pluginImage" (ternary "" $plugin (or .run.embedded (eq $plugin "none")))
-  "tunerConfig" (ternary "" $tuner (eq $tuner "auto"))
+  "tunerConfig" (ternary "" $tuner (or (eq $tuner "auto") (and (eq $mode "none") (not $network.ncclTunerConfig))))
   "socketInterface" ($network.socketInterface | default (ternary "lo" "eth0" .run.embedded) | toString)) -}}
 {{- $privileged := .values.workload.privileged -}}
-{{- $_ := set .pod "privileged" (ternary $privileged (or (eq $mode "host") (not (empty $platform.privileged))) (kindIs "bool" $privileged)) -}}
+{{- $_ := set .pod "privileged" (ternary $privileged (or (eq $mode "host") (and (ne $mode "none") (not (empty $platform.privileged)))) (kindIs "bool" $privileged)) -}}
+{{- $_ := set .pod "computeDomain" (and (gt (int $platform.nodesPerRack) 1) (ne $mode "none")) -}}
+{{- include "pilothouse.dns" . -}}
+{{- end -}}
+
+{{- define "pilothouse.dns" -}}
+{{- $given := .values.network.dnsConfig | default dict }}{{ $config := dict -}}
+{{- range $key := list "nameservers" "searches" -}}
+  {{- with get $given $key | include "pilothouse.words" | fromJsonArray }}{{ $_ := set $config $key . }}{{ end -}}
+{{- end -}}
+{{- range $given.options -}}
+  {{- $option := pick . "name" }}{{ with include "pilothouse.text" .value }}{{ $_ := set $option "value" . }}{{ end -}}
+  {{- $_ := set $config "options" (append ($config.options | default list) $option) -}}
+{{- end -}}
+{{- range $config.nameservers -}}
+  {{- if or (gt (len $config.nameservers) 3) (not (regexMatch "^(((25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])\\.){3}(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])|[0-9a-fA-F]*:[0-9a-fA-F:.]+)$" .)) -}}
+    {{- include "pilothouse.refuse" (list $ "network.dnsConfig.nameservers={} must be one to three IP addresses; `kubectl get service -n kube-system kube-dns-upstream` shows the usual one" (join "," $config.nameservers)) -}}
+  {{- end -}}
+{{- end -}}
+{{- if $config.nameservers -}}
+  {{- /* The pod then gets nothing from the cluster, so these are what Kubernetes would have given it. */ -}}
+  {{- $domain := .values.network.clusterDomain | default "cluster.local" -}}
+  {{- $_ := merge $config (dict "searches" (list (print .run.namespace ".svc." $domain) (print "svc." $domain) $domain) "options" (list (dict "name" "ndots" "value" "5"))) -}}
+{{- end -}}
+{{- $_ := set .pod "dnsConfig" $config -}}
+{{- if gt (int .run.nodes) 1000 -}}
+  {{- include "pilothouse.notice" (list . "before GKE 1.36 kube-dns knows only 1,000 of the run's {} pods, and rank 0 may be missing; use Cloud DNS for GKE, or 1.36" .run.nodes) -}}
+{{- end -}}
 {{- end -}}

@@ -7,15 +7,19 @@
 {{- else if and (not $run.queue) (gt (int $run.nodes) 1) (not $run.embedded) -}}
   {{- include "pilothouse.notice" (list . "there is no queue, so pods are scheduled one by one and topology requests are ignored; set queue (--queue)") -}}
 {{- end -}}
-{{- if and $values.dwsSettings.maxRunDurationSeconds (gt (int $run.platform.nodesPerRack) 1) -}}
-  {{- include "pilothouse.notice" (list . "dwsSettings asks for flex-start capacity, which Google does not offer for {}" $run.platform.name) -}}
+{{- $withGpus := list }}{{ range $run.stages }}{{ if .gpusPerNode }}{{ $withGpus = append $withGpus .name }}{{ end }}{{ end -}}
+{{- if and $values.dwsSettings.maxRunDurationSeconds (gt (len $withGpus) 1) -}}
+  {{- include "pilothouse.notice" (list . "queued flex-start is reported to take one set of GPU pods, and this run has {}; use `pilothouse deploy --prepare`, and `pilothouse export` afterwards" (join ", " $withGpus)) -}}
 {{- end -}}
 {{- include "pilothouse.topology" . -}}
 
-{{- $selector := dict -}}
+{{- $selector := deepCopy .pod.capacity.selector -}}
 {{- with $run.platform.accelerator }}{{ $_ := set $selector "cloud.google.com/gke-accelerator" . }}{{ end -}}
 {{- range list $values.nodeSelector $values.workload.nodeSelector -}}
   {{- range $label, $value := . }}{{ with include "pilothouse.text" $value }}{{ $_ := set $selector $label . }}{{ end }}{{ end -}}
+{{- end -}}
+{{- range $label, $value := .pod.capacity.selector -}}
+  {{- if ne (get $selector $label) $value }}{{ include "pilothouse.refuse" (list $ "nodeSelector sets {} to {}, and capacity sets it to {}; keep one" $label (get $selector $label) $value) }}{{ end -}}
 {{- end -}}
 {{- $_ := set .pod "nodeSelector" $selector -}}
 
@@ -56,7 +60,8 @@
 {{- $scopes := pick $request (print $prefix "required-topology") (print $prefix "preferred-topology") (print $prefix "unconstrained-topology") -}}
 {{- if gt (len $scopes) 1 -}}
   {{- include "pilothouse.refuse" (list . "tasSettings.topologyRequest has {}; Kueue takes only one, so set the others to null" (keys $scopes | sortAlpha | join " and ")) -}}
-{{- else if and (not $scopes) (ne $run.platform.name "local") -}}
+{{- else if and (not $scopes) (ne $run.platform.name "local") (ne (dig "capacity" "type" "" $run) "flex-start") -}}
+  {{- /* Flex-start nodes come after admission, so Google's queues for them have no topology, and refuse a request for one. */ -}}
   {{- $_ := set $request (print $prefix "preferred-topology") (gt $rack 1 | ternary "cloud.google.com/gce-topology-block" "kubernetes.io/hostname") -}}
 {{- end -}}
 

@@ -4,14 +4,15 @@
 {{- $table := .root.Files.Get "data/platforms.yaml" | fromYaml -}}
 {{- range $name, $row := $table -}}
   {{- if has $wanted (append $row.aliases (replace "-" "" $name)) -}}
-    {{- $_ := set $.run "platform" (set (omit $row "aliases" "linkGbPerS") "name" $name) -}}
+    {{- $_ := set $ "platform" $row -}}
+    {{- $_ := set $.run "platform" (set (omit $row "aliases" "linkGbPerS" "capacityTypes" "plugin") "name" $name) -}}
   {{- end -}}
 {{- end -}}
 {{- $_ := set .run "embedded" (or (eq (dig "platform" "name" "" .run) "local") (not (empty .values.embedded))) -}}
 {{- if not .run.platform -}}
   {{- include "pilothouse.refuse" (list . "platform={} is not supported; use one of {}" .values.platform (keys $table | sortAlpha | join ", ")) -}}
 {{- else if eq $wanted "h100" -}}
-  {{- include "pilothouse.notice" (list . "platform={} selects a3ultra, whose H200 GPUs run NVIDIA's h100 presets; A3 Mega and A3 High are not supported" .values.platform) -}}
+  {{- include "pilothouse.notice" (list . "platform={} selects a3ultra, whose H200 GPUs run NVIDIA's h100 presets; for the H100s of A3 Mega, use platform=a3mega" .values.platform) -}}
 {{- end -}}
 {{- end -}}
 

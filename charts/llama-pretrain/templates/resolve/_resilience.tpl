@@ -41,7 +41,7 @@ batches take under half a step each. Then come the save and the last upload. */ 
 {{- end -}}
 {{- $_ := set $run "resilience" $r -}}
 {{- $_ := set $run "checkMaskedFailure" (ne (toString .values.checks.maskedFailure) "false") -}}
-{{- range $check, $field := dict "settings" "checkSettings" "earlyStop" "checkEarlyStop" -}}
+{{- range $check, $field := dict "artifacts" "checkArtifacts" "settings" "checkSettings" "earlyStop" "checkEarlyStop" -}}
   {{- if eq (get $.values.checks $check | toString) "false" }}{{ $_ := set $run $field false }}{{ end -}}
 {{- end -}}
 {{- $_ := set $run "checkHardware" (and (not $run.embedded) (ne (toString .values.checks.hardware) "false")) -}}

@@ -4,6 +4,7 @@ Resolves the values into `.Values.resolved`, once per render, and fails with eve
 Each step takes the same context and adds to it:
   run       what pods and the `pilothouse` command read; `Run` in pilothouse_pod/formats/run.py describes it.
             A matrix knows a finished case by this, so a new field is left out while it has its default
+  platform  the whole row of data/platforms.yaml
   pod       what only the pod template needs
   settings  the user's training settings by dotted key, overrides included
   errors    mistakes that no render survives; layout problems are in run.problems
@@ -13,14 +14,14 @@ Each step takes the same context and adds to it:
   {{- $ctx := dict "root" $ "values" .Values "errors" list "pod" dict "settings" dict -}}
   {{- $_ := set $ctx "run" (dict "name" .Release.Name "namespace" .Release.Namespace "version" .Chart.Version "notices" list "problems" list) -}}
   {{- /* Helm deletes a key that is set to null, even a whole section. */ -}}
-  {{- range list "training" "workload" "artifacts" "volumes" "network" "tasSettings" "dwsSettings" "resilience" "checks" -}}
+  {{- range list "training" "workload" "artifacts" "volumes" "network" "tasSettings" "dwsSettings" "capacity" "resilience" "checks" -}}
     {{- $_ := set $.Values . (get $.Values . | default dict) -}}
   {{- end -}}
   {{- range list "platform" "settings" "preset" -}}
     {{- include (print "pilothouse." .) $ctx -}}
     {{- include "pilothouse.failOn" $ctx.errors -}}
   {{- end -}}
-  {{- range list "nodes" "image" "unsupported" "training" "outputs" "tuning" "layoutChecks" "network" "environment" "mounts" "validation" "resilience" "artifactFolder" "checkpoints" "data" "stages" "placement" "files" "legacy" -}}
+  {{- range list "nodes" "image" "unsupported" "training" "outputs" "tuning" "layoutChecks" "network" "plugin" "environment" "mounts" "validation" "resilience" "capacity" "artifactFolder" "checkpoints" "data" "stages" "placement" "files" "legacy" -}}
     {{- include (print "pilothouse." .) $ctx -}}
   {{- end -}}
   {{- if has $ctx.run.engine (list "bridge" "nemo2") }}{{ include (print "pilothouse." $ctx.run.engine) $ctx }}{{ end -}}

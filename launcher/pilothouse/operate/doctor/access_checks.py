@@ -1,9 +1,11 @@
 """Whether the API server would take the release from this user: permissions, and a dry run."""
 
+from collections.abc import Callable
+
 from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube import ApiError, Cluster, Forbidden, NotServed
 from pilothouse.clients.kube_kinds import Kind, Object, kind_of, name_of
-from pilothouse.operate.findings import ADMIN_PAGE, Finding
+from pilothouse.operate.findings import ADMIN_PAGE, Finding, unknown
 from pilothouse.values.rendering import Rendered
 from pilothouse_pod.formats.wording import counted
 
@@ -19,6 +21,13 @@ _TO_OPERATE = (
     ("patch", kinds.WORKLOAD, "", "pause"),
     ("delete", kinds.JOBSET, "", "delete"),
 )
+
+
+def guarded(check: str, what: str, look: Callable[[], list[Finding]]) -> list[Finding]:
+    try:
+        return look()
+    except Forbidden:
+        return [unknown(check, what)]
 
 
 def check_permissions(cluster: Cluster, rendered: Rendered) -> list[Finding]:

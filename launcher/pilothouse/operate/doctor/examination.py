@@ -1,21 +1,22 @@
 """Checking a cluster against a rendered run. This module reads; the *_checks modules beside it decide."""
 
 import functools
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from pilothouse.clients import kube_kinds as kinds
+from pilothouse.clients.bucket_policy import read_policies
 from pilothouse.clients.kube import ApiError, Cluster, Forbidden, unless_forbidden
 from pilothouse.clients.kube_kinds import Kind, Object, dig, label, name_of
 from pilothouse.operate import requirements
-from pilothouse.operate.doctor import access_checks, installation, node_checks, queue_checks
+from pilothouse.operate.doctor import access_checks, bucket_checks, installation, node_checks, queue_checks, trap_checks
+from pilothouse.operate.doctor.access_checks import guarded
+from pilothouse.operate.doctor.bucket_checks import GCS_DRIVER as GCS_DRIVER
+from pilothouse.operate.doctor.references import References
 from pilothouse.operate.findings import ADMIN_PAGE, Finding, unknown
 from pilothouse.values.rendering import Rendered
-from pilothouse_pod.formats.wording import counted
 
 __all__ = ["Finding", "examine"]
 
-GCS_DRIVER = "gcsfuse.csi.storage.gke.io"
 _DRIVER_FIXES = {
     GCS_DRIVER: "gcloud container clusters update CLUSTER --update-addons GcsFuseCsiDriver=ENABLED",
     requirements.CHANNEL_CLASS: f"install NVIDIA's DRA driver for GPUs; see {ADMIN_PAGE}",
@@ -27,30 +28,26 @@ _READERS = 4  # the kubernetes package keeps at least this many connections
 def examine(cluster: Cluster, rendered: Rendered) -> list[Finding]:
     """Every finding, the good ones too. It changes nothing on the cluster."""
     visit = _Visit(cluster, rendered)
-    namespace = _guarded("namespace", f"namespace {cluster.namespace}", visit.check_namespace)
+    namespace = guarded("namespace", f"namespace {cluster.namespace}", visit.check_namespace)
     if namespace[0].level == "error":  # every check of what is in it would only say so again
         return [*visit.check_apis(), *namespace]
     checks = (
         visit.check_apis,
         lambda: namespace,
         lambda: access_checks.check_permissions(cluster, rendered),
-        lambda: _guarded("queue", f"LocalQueue {visit.queue_name}", visit.check_queue),
+        lambda: guarded("queue", f"LocalQueue {visit.queue_name}", visit.check_queue),
         visit.check_mappings,
-        lambda: _guarded("nodes", "the nodes", visit.check_nodes),
-        lambda: _guarded("keeper", "the keeper's Deployment", visit.check_keeper) if visit.unattended else [],
+        lambda: guarded("nodes", "the nodes", visit.check_nodes),
+        lambda: guarded("keeper", "the keeper's Deployment", visit.check_keeper) if visit.unattended else [],
         visit.check_drivers,
-        visit.check_references,
+        lambda: guarded("dra-driver", "the version of NVIDIA's DRA driver", visit.check_dra_driver),
+        visit.check_traps,
+        visit.check_buckets,
+        References(cluster, rendered, visit.trainers).check,
         lambda: access_checks.dry_run(cluster, rendered),
     )
     with ThreadPoolExecutor(_READERS) as pool:
         return [finding for findings in pool.map(lambda check: check(), checks) for finding in findings]
-
-
-def _guarded(check: str, what: str, look: Callable[[], list[Finding]]) -> list[Finding]:
-    try:
-        return look()
-    except Forbidden:
-        return [unknown(check, what)]
 
 
 class _Visit:
@@ -59,7 +56,7 @@ class _Visit:
     def __init__(self, cluster: Cluster, rendered: Rendered) -> None:
         self.cluster, self.rendered = cluster, rendered
         self.all_pods = requirements.pod_sets(rendered.jobset)
-        self.trainers = self.all_pods[-1]
+        self.trainers = next(pods for pods in self.all_pods if pods.name == rendered.run.training_stage.name)
         self.classes = sorted({name for pods in self.all_pods for name in requirements.devices(pods, rendered.objects)})
         self.queue_name = label(rendered.jobset, "kueue.x-k8s.io/queue-name")
         self.has_kueue = bool(cluster.version_of(kinds.LOCAL_QUEUE))
@@ -205,66 +202,42 @@ class _Visit:
         nodes, fix = unless_forbidden(lambda: self.nodes, []), _DRIVER_FIXES.get(name, "install it")
         return Finding(check, "error" if nodes else "warning", f"{title} is not installed", fix)
 
-    def check_references(self) -> list[Finding]:
-        """Objects that the pods name and the release does not bring."""
-        spec, within = self.trainers.spec, f"-n {self.cluster.namespace}"
-        secrets = requirements.references(self.all_pods, "secretKeyRef")
-        findings = []
-        for entry in spec.get("imagePullSecrets") or []:
-            fix = f"kubectl create secret docker-registry {entry['name']} {within} --docker-server=..."
-            findings += self._check_object("Secret", kinds.SECRET, entry["name"], fix)
-        for noun, kind, verb, named in (
-            ("Secret", kinds.SECRET, "secret generic", secrets),
-            ("ConfigMap", kinds.CONFIG_MAP, "configmap", requirements.references(self.all_pods, "configMapKeyRef")),
-        ):
-            for name in sorted(named.keys() - set(map(name_of, self.rendered.of_kind(noun)))):
-                files = " ".join(f"--from-file={key}=FILE" for key in sorted(named[name]))
-                fix = f"kubectl create {verb} {name} {within} {files}"
-                findings += self._check_object(noun, kind, name, fix, functools.partial(_check_keys, named[name]))
-        for name in sorted(
-            {source["claimName"] for source in requirements.volumes(self.all_pods, "persistentVolumeClaim")}
-        ):
-            fix = "create the claim, or correct its name under `volumes`"
-            findings += self._check_object("PVC", kinds.PVC, name, fix, self._check_claim)
-        if name := spec.get("serviceAccountName", ""):
-            fix = f"kubectl create serviceaccount {name} {within}, and give it the bucket as in {ADMIN_PAGE}"
-            findings += self._check_object("service account", kinds.SERVICE_ACCOUNT, name, fix)
-        if name := spec.get("priorityClassName", ""):
-            fix = "set workload.priorityClassName to one that `kubectl get priorityclasses` lists"
-            findings += self._check_object("priority class", kinds.PRIORITY_CLASS, name, fix)
-        if self.has_kueue and (name := label(self.rendered.jobset, "kueue.x-k8s.io/priority-class")):
-            fix = "set priority to one that `kubectl get workloadpriorityclasses` lists"
-            findings += self._check_object("workload priority class", kinds.WORKLOAD_PRIORITY, name, fix)
-        return findings
+    def check_traps(self) -> list[Finding]:
+        run, pods, nodes = self.rendered.run, self.trainers, unless_forbidden(lambda: self.nodes, [])
+        service = unless_forbidden(lambda: self.cluster.get(kinds.SERVICE, "kube-dns-upstream", "kube-system"), None)
+        return [
+            *trap_checks.check_node_replacement(self.kueue.version if self.queue_name else (), run),
+            *trap_checks.check_dns_cache(pods, nodes, dig(service, "spec", "clusterIP", default="")),
+            *trap_checks.check_dns_size(pods, nodes),
+            *trap_checks.check_gpu_driver(run, nodes),
+            *trap_checks.check_pod_identity(pods, nodes),
+        ]
 
-    def _check_object(
-        self, noun: str, kind: Kind, name: str, fix: str, closer: Callable[[Object], Finding | None] = lambda _: None
-    ) -> list[Finding]:
-        check = noun.lower().replace(" ", "-")
+    def check_dra_driver(self) -> list[Finding]:
+        if requirements.CHANNEL_CLASS not in self.classes:
+            return []
+        return trap_checks.check_dra_driver(installation.find_dra_driver(self.cluster), self.rendered.run)
 
-        def look() -> list[Finding]:
-            if found := self.cluster.get(kind, name):
-                return [closer(found) or Finding(check, "ok", f"{noun} {name} exists")]
-            where = f" in namespace {self.cluster.namespace}" if kind.namespaced else ""
-            return [Finding(check, "error", f"{noun} {name} does not exist{where}", fix)]
+    def check_buckets(self) -> list[Finding]:
+        cluster, run = self.cluster, self.rendered.run
+        claims = {source["claimName"] for source in requirements.volumes(self.all_pods, "persistentVolumeClaim")}
+        claimed = {name: unless_forbidden(functools.partial(self._behind, name), {}) for name in claims}
+        if not (uses := [use for pods in self.all_pods for use in bucket_checks.uses(run, pods, claimed)]):
+            return []
+        name = self.trainers.spec.get("serviceAccountName", "default")
+        found = unless_forbidden(lambda: cluster.get(kinds.SERVICE_ACCOUNT, name), None)
+        account = bucket_checks.Account(
+            namespace=cluster.namespace,
+            name=name,
+            project=bucket_checks.project_of(cluster.context, unless_forbidden(lambda: self.nodes, [])),
+            linked=dig(found, "metadata", "annotations", bucket_checks.LINK, default=""),
+        )
+        policies = read_policies(use.bucket for use in uses)
+        findings = [bucket_checks.check_grant(use, account, policies[use.bucket]) for use in uses]
+        for use in uses:
+            findings += bucket_checks.check_deleted(run, use.bucket, policies[use.bucket]) if use.checkpoints else []
+        return list(dict.fromkeys(findings))
 
-        return _guarded(check, f"{noun} {name}", look)
-
-    def _check_claim(self, claim: Object) -> Finding | None:
-        modes = dig(claim, "spec", "accessModes", default=[])
-        if self.trainers.count > 1 and not any(mode.endswith("Many") for mode in modes):
-            message = f"PVC {name_of(claim)} mounts on one node, and the run has {counted(self.trainers.count, 'node')}"
-            return Finding("pvc", "warning", message, "use a ReadWriteMany claim, or a bucket")
-        if (phase := dig(claim, "status", "phase")) != "Bound":
-            fix = f"nothing, if it binds on first use; otherwise see `kubectl describe pvc {name_of(claim)}`"
-            return Finding("pvc", "warning", f"PVC {name_of(claim)} is {phase}, not Bound", fix)
-        return None
-
-
-def _check_keys(keys: set[str], found: Object) -> Finding | None:
-    present = [*(found.get("data") or {}), *(found.get("binaryData") or {})]
-    if missing := sorted(keys.difference(present)):
-        has = ", ".join(present) or "none"
-        message = f"{found['kind']} {name_of(found)} has no key {', '.join(missing)}; its keys: {has}"
-        return Finding(found["kind"].lower(), "error", message, "add the key, or name one that it has, as NAME/KEY")
-    return None
+    def _behind(self, claim: str) -> Object:
+        volume = dig(self.cluster.get(kinds.PVC, claim), "spec", "volumeName")
+        return dict(dig(volume and self.cluster.get(kinds.VOLUME, volume), "spec", "csi", default={}))

@@ -1,4 +1,4 @@
-"""JobSet, Kueue and the keeper: their versions and configuration, as far as the user may read them."""
+"""JobSet, Kueue, the DRA driver and the keeper: their versions and configuration, as far as the user may read them."""
 
 import re
 from dataclasses import dataclass, field
@@ -11,6 +11,7 @@ from pilothouse.operate.findings import ADMIN_PAGE, Finding
 from pilothouse_keeper.repairs import COMPONENT
 
 KUEUE_CONFIG = "kueue-manager-config"
+DRA_CONTROLLERS = ("nvidia-dra-driver-gpu-controller", "dra-driver-nvidia-gpu-controller")  # renamed in 0.4
 # Product -> the oldest release that has what the chart asks of it, and what that is.
 OLDEST = {
     "JobSet": ((0, 10), "failure rules that match exit codes"),
@@ -71,9 +72,23 @@ def find_controller(cluster: Cluster, product: str) -> Controller:
         labels = f"app.kubernetes.io/name={product.lower()},control-plane=controller-manager"
         elsewhere = unless_forbidden(lambda: cluster.items(DEPLOYMENT, labels=labels, namespace=ALL_NAMESPACES), [])
         deployment = next(iter(elsewhere), None)
-    images = [c.get("image", "") for c in _containers(deployment) if product.lower() in c.get("image", "")]
+    return Controller(product=product, version=_version(deployment, product.lower()), deployment=deployment)
+
+
+def find_dra_driver(cluster: Cluster) -> tuple[int, ...]:
+    """Its version, or nothing. A Role that names the Deployments allows these lists."""
+    for name in DRA_CONTROLLERS:
+        found = cluster.items(DEPLOYMENT, fields=f"metadata.name={name}", namespace=ALL_NAMESPACES)
+        if version := _version(next(iter(found), None), ""):
+            return version
+    return ()
+
+
+def _version(deployment: Object | None, word: str) -> tuple[int, ...]:
+    """From the tag of the first image that has the word in its name."""
+    images = [c.get("image", "") for c in _containers(deployment) if word in c.get("image", "")]
     match = re.search(r":v?(\d+)\.(\d+)\.(\d+)", " ".join(images))
-    return Controller(product=product, version=tuple(map(int, match.groups())) if match else (), deployment=deployment)
+    return tuple(map(int, match.groups())) if match else ()
 
 
 def _containers(deployment: Object | None) -> list[Object]:

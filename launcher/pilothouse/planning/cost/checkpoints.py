@@ -30,6 +30,7 @@ def checkpoints_of(run: Run, step_time_s: float | None) -> Checkpoints | None:
     history = saving.HISTORY_KEPT if wanted.history_every else 0
     held = min(saves, wanted.keep + 1 + milestones + history) if wanted.keep > 0 else saves
     interval_s = wanted.interval * (step_time_s or cost.step_s)
+    preemptions = run.capacity.preemptions_per_node_day
     return Checkpoints(
         bytes=cost.bytes,
         held=held,
@@ -39,7 +40,7 @@ def checkpoints_of(run: Run, step_time_s: float | None) -> Checkpoints | None:
         interval_s=round(interval_s, 1),
         stall_s=cost.stall_s,
         background_s=cost.background_s,
-        faults_per_month=round(30 * 86400 / saving.seconds_between_faults(run.nodes), 2),
+        faults_per_month=round(30 * 86400 / saving.seconds_between_faults(run.nodes, preemptions), 2),
         restart_s=saving.RESTART_S,
-        goodput=round(saving.expected_goodput(interval_s, cost.stall_s, cost.background_s, run.nodes), 4),
+        goodput=round(saving.expected_goodput(interval_s, cost.stall_s, cost.background_s, run.nodes, preemptions), 4),
     )

@@ -67,6 +67,8 @@ class Config:
     skip_steps: tuple[Span, ...] = _key("train.skip_steps", _SPANS, ())
     eval_interval: int = _key("validation.eval_interval", _WHOLE, 0)
     eval_iters: int = _key("validation.eval_iters", _WHOLE, 0)
+    prove_nvlink: bool = _key("dist.prove_nvlink", _FLAG, False)
+    prove_network: str | None = _key("dist.prove_network", _Kind("a network plugin's name", str, bool))
     precision: str = _key("mixed_precision", _choice("fp32", "bf16"), "fp32")
     lr: float = _key("optimizer.lr", _AMOUNT, 5e-3)
     min_lr: float = _key("optimizer.min_lr", _AMOUNT, 0.0)

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from pilothouse_pod.trainers.smoke import own_data
+from pilothouse_pod.trainers.smoke import fabric, own_data
 from pilothouse_pod.trainers.smoke.config import Config, ConfigError, parse
 from pilothouse_pod.trainers.smoke.data import Dataset, open_dataset
 from pilothouse_pod.trainers.smoke.logs import refuse, say
@@ -20,6 +20,19 @@ def _datasets(config: Config) -> tuple[Dataset, Dataset | None]:
     if not (dataset := opener(config, held_out=False)):
         raise ConfigError(f"dataset.packs={config.packs} holds no examples; run the data stage")
     return dataset, opener(config, held_out=True)
+
+
+def _prove_fabric(config: Config) -> bool:
+    ways = [*["NVLink"] * config.prove_nvlink, *["network"] * bool(config.prove_network)]
+    for way in ways if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else ():
+        proof, output = fabric.prove(way, config.prove_network or "")
+        if proof.failed:
+            say("\n".join([*output.splitlines()[-40:], f"smoke: the {way} check failed: {proof.text}"]))
+            return False
+        if os.environ["RANK"] == "0":
+            verdict = f"the {way} between nodes works" if proof.proven else f"warning: the {way} is not proven"
+            say(f"[pilothouse] {verdict}: {proof.text}")
+    return True
 
 
 def _train(config: Config, dataset: Dataset, held_out: Dataset | None) -> None:
@@ -44,6 +57,8 @@ def main(argv: Sequence[str]) -> int:
     try:
         config = parse(argv)
         config.data_parallel_size(int(os.environ.get("WORLD_SIZE", "1")))
+        if not _prove_fabric(config):
+            return 1
         _train(config, *_datasets(config))
     except ConfigError as error:
         return refuse(error)

@@ -1,0 +1,28 @@
+"""Saving before a flex-start node's lease ends. GKE deletes the node then, and promises no time for a save.
+
+A pod cannot read its node's object, so the lease is counted from when the node's kernel started.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+
+from pilothouse_pod.formats.run import Run
+
+
+def seconds_until_stop(run: Run, uptime_s: float) -> float | None:
+    """None for an attempt that begins after that time. It trains on, in case the lease is longer than we think."""
+    left_s = run.capacity.stop_at_uptime_s - uptime_s
+    return left_s if left_s > 0 else None
+
+
+def watch(run: Run, say: Callable[[str], None], stop: Callable[[], None]) -> None:
+    def ring() -> None:
+        say("the node's lease is nearly over, so the run stops to save")
+        stop()
+
+    if left_s := seconds_until_stop(run, time.clock_gettime(time.CLOCK_BOOTTIME)):
+        say(f"the run will stop to save in {left_s / 3600:.1f} h, before the node's lease ends")
+        timer = threading.Timer(left_s, ring)
+        timer.daemon = True
+        timer.start()

@@ -1,0 +1,4 @@
+platform: a3mega
+training:
+  model: llama31_405b
+  precision: fp8_cs

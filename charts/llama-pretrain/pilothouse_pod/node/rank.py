@@ -27,7 +27,8 @@ def become_trainer(pod: Pod, overrides: Sequence[str]) -> int:
         return refuse("training.profile.nsys is set, and this image has no nsys")
     binding = numa_binding(run, int(os.environ.get("LOCAL_RANK", 0)))
     if binding and not (shutil.which(binding[0]) and subprocess.run([*binding, "true"]).returncode == 0):
-        print(f"[pilothouse] warning: `{' '.join(binding)}` does not work here, so this rank is not bound", flush=True)
+        warning = f"[pilothouse] warning: `{' '.join(binding)}` does not work here, so this rank is not bound\n"
+        print(warning, end="", flush=True)  # in one write, as the ranks share a pipe
         binding = []
     pod.rank_pids.mkdir(exist_ok=True)
     (pod.rank_pids / str(os.getpid())).touch()

@@ -6,6 +6,7 @@ training:
   weights: meta-llama/Meta-Llama-3-8B
   precision: bf16
   numerics: safe
+  parallelism: {tp: 2, cp: 1}  # the preset's layout leaves an 80 GB GPU no room for safe numerics
   tokens: 1B
   learningRate: 2.0e-5
   data: {raw: [/shared/text]}

@@ -299,6 +299,17 @@ def test_a_node_that_offers_too_few_gpus_for_its_pinned_pod_is_quarantined():
     assert world.settle() == ["Quarantined a1"]
 
 
+@pytest.mark.parametrize(
+    ("down", "restarts", "done"), [([1], 2, ["a1"]), ([1], 1, []), ([0, 1, 2], 2, []), ([0, 1, 2, 3], 9, [])]
+)
+def test_a_sidecar_that_starts_on_most_nodes_tells_against_the_others(down, restarts, done):
+    world = World("a0 a1 a2 a3 a4 a5", on="a0 a1 a2 a3")
+    for index in down:
+        world.pods[index]["status"] = racks.without_sidecar(restarts)
+    world.settle()
+    assert world.quarantined == done
+
+
 # What a taint costs.
 
 

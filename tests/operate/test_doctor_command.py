@@ -18,12 +18,17 @@ from pilothouse.values.rendering import Rendered
 from support import ROOT
 from support.apiserver import CRDS, CUSTOM_KINDS, KUEUE, ApiServer, open_crd
 from support.commands import cli
+from support.loopback_bucket import LoopbackBucket
 
-HEADLINE = ("queue=a4x", "artifacts.bucket=logs")
-BLOCKS = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/admin.md").read_text(), re.DOTALL)
+HEADLINE = ("queue=a4x", "artifacts.bucket=runs")
+TRAIN = ("training.mode=train", "training.data.allowMock=true")
+PAGE = (ROOT / "docs/admin.md").read_text()
+BLOCKS = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
 DOCUMENTS = [document for block in BLOCKS for document in yaml.safe_load_all(block)]
 MANIFESTS = {document["kind"]: document for document in DOCUMENTS if "kind" in document}
 KUEUE_CONFIG = next(document for document in DOCUMENTS if "kind" not in document)
+TEAM_QUEUE = MANIFESTS["LocalQueue"] | {"metadata": {"name": "a4x", "namespace": "training"}}
+POOL = "iam.googleapis.com/projects/7/locations/global/workloadIdentityPools/proj.svc.id.goog"
 GOOGLE = "cloud.google.com/"
 
 
@@ -49,16 +54,20 @@ def node(number, rack_size=18):
     return {"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": {"taints": taints}, "status": status}
 
 
-def controller(product, version):
+def controller(product, version, name=""):
     labels = {"control-plane": "controller-manager"}
     pod = {"containers": [{"name": "manager", "image": f"example.com/{product}:v{version}"}]}
     spec = {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}
-    return manifest("apps/v1", "Deployment", f"{product}-controller-manager", f"{product}-system", spec=spec)
+    return manifest("apps/v1", "Deployment", name or f"{product}-controller-manager", f"{product}-system", spec=spec)
 
 
 def kueue_config(config):
     data = {"controller_manager_config.yaml": yaml.safe_dump(config)}
     return manifest("v1", "ConfigMap", "kueue-manager-config", "kueue-system", data=data)
+
+
+def dra_driver(version):
+    return controller("dra", version, installation.DRA_CONTROLLERS[0])
 
 
 DRIVER = manifest("storage.k8s.io/v1", "CSIDriver", GCS_DRIVER, spec={})
@@ -70,7 +79,9 @@ def api(tmp_path_factory):
     with ApiServer(tmp_path_factory.mktemp("doctor")) as server:
         for document in (
             *MANIFESTS.values(),
-            *(manifest("v1", "Namespace", f"{product}-system") for product in ("kueue", "jobset")),
+            TEAM_QUEUE,
+            *(manifest("v1", "Namespace", f"{product}-system") for product in ("kueue", "jobset", "dra")),
+            dra_driver("25.8.0"),
             controller("kueue", "0.19.2"),
             controller("jobset", "0.12.0"),
             kueue_config(KUEUE_CONFIG),
@@ -81,6 +92,15 @@ def api(tmp_path_factory):
             *map(node, range(72)),
         ):
             server.create(document)
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def bucket(tmp_path, monkeypatch):
+    with LoopbackBucket(tmp_path) as server:
+        server.settings = {"name": "runs", "softDeletePolicy": {"retentionDurationSeconds": "0"}}
+        server.grants = {"roles/storage.objectUser": [f"principalSet://{POOL}/*"]}
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
         yield server
 
 
@@ -114,7 +134,7 @@ def assert_only(found, *patterns):
 
 
 def test_the_administrators_page_gives_a_clean_bill(api):
-    options = ("--kubeconfig", api.kubeconfig, "-n", "training", "--queue", "a4x", "--bucket", "logs")
+    options = ("--kubeconfig", api.kubeconfig, "-n", "training", "--queue", "a4x", "--bucket", "runs")
     result = cli(
         "doctor", *options, "--service-account", "trainer", "--hf-token-secret", "hf", "--set", "priority=high"
     )
@@ -162,6 +182,31 @@ def test_each_mistake_gets_its_finding_and_no_other(api, setting, patterns):
     assert_only(problems(api, setting), *patterns)
 
 
+def test_the_pages_grant_is_the_one_that_the_readmes_command_needs(api, bucket):
+    bucket.grants = {}
+    assert_only(problems(api, namespace="default"), "warning bucket: gs://runs does not let .*/ns/default/sa/default$")
+    role, member = re.search(r"binding gs://BUCKET --role (\S+) --member \\\s+(\S+)", PAGE).groups()
+    bucket.grants = {role: [member]}
+    assert problems(api, namespace="default") == []
+
+
+def test_what_is_read_of_a_bucket_and_what_is_not(api, bucket):
+    assert_only(problems(api, "artifacts.bucket=other"), "warning bucket: there is no bucket gs://other")
+    bucket.settings["softDeletePolicy"]["retentionDurationSeconds"], bucket.faults = "604800", {"iam": [403]}
+    found = [text for text in problems(api, *TRAIN) if "keeper" not in text]
+    assert_only(found, r"unknown bucket: .*cannot be read \(HTTP 403\).* => gcloud", "warning soft-delete: .*7 days")
+
+
+def test_cluster_toolkits_dra_driver_is_named(api):
+    with replaced(api, dra_driver("25.8.0"), dra_driver("25.3.0")):
+        assert_only(problems(api), "warning dra-driver: .*25.3.0 never forgets a node")
+
+
+def test_the_nodes_are_counted_for_the_trainers_and_not_for_a_later_stage(api):
+    sets = (*TRAIN, "training.export.enabled=true", "workload.gpus=512", "workload.hfTokenSecret=hf")
+    assert [text for text in problems(api, *sets) if re.match("warning nodes: 72 .*needs 128", text)]
+
+
 def test_a_missing_namespace_is_said_once(api):
     assert_only(problems(api, namespace="nope"), "error namespace: .*kubectl create namespace nope")
 
@@ -174,7 +219,7 @@ def test_a_bad_pod_template_fails_the_dry_run_though_its_jobset_passes(api):
 def test_a_name_in_use_a_local_claim_and_pod_security_stop_nothing(api):
     namespace = api.new_namespace()
     run = FakeRun(api, namespace, rendered(*HEADLINE))
-    run.create(MANIFESTS["LocalQueue"])
+    run.create(TEAM_QUEUE)
     spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
     run.create(manifest("v1", "PersistentVolumeClaim", "data", spec=spec))
     labels = {"pod-security.kubernetes.io/enforce": "baseline"}
@@ -201,18 +246,17 @@ def test_an_unmapped_device_class_is_an_error_from_kueue_0_18(api):
 
 
 def test_a_training_run_wants_a_keeper_and_a_spare_in_each_rack(api):
-    train = ("training.mode=train", "training.data.allowMock=true")
-    assert_only(problems(api, *train), "warning keeper: the cluster has no keeper.*helm install keeper")
+    assert_only(problems(api, *TRAIN), "warning keeper: the cluster has no keeper.*helm install keeper")
     keeper = controller("keeper", "1")
     keeper["metadata"] = {"name": "pilothouse-keeper", "namespace": "default"}
     made = api.create(keeper)
     path = f"{api.path('apps/v1', 'Deployment')}/pilothouse-keeper"
-    assert_only(problems(api, *train), "warning keeper: the keeper is not running")
+    assert_only(problems(api, *TRAIN), "warning keeper: the keeper is not running")
     api.call(
         "PATCH", f"{path}/status", {"status": dict.fromkeys(("replicas", "readyReplicas", "availableReplicas"), 1)}
     )
-    assert problems(api, *train) == []
-    assert_only(problems(api, *train, "avoidNodes={node-18,node-19}"), r"warning spares: .* in 1 rack \(1\)")
+    assert problems(api, *TRAIN) == []
+    assert_only(problems(api, *TRAIN, "avoidNodes={node-18,node-19}"), r"warning spares: .* in 1 rack \(1\)")
     for flag, said in (("--dry-run", "in a dry run"), ("--namespace=other", "not look after namespace training")):
         made["spec"]["template"]["spec"]["containers"][0]["args"] = [flag]
         assert said in installation.check_keeper(made, "training").message
@@ -235,17 +279,13 @@ def test_the_pages_roles_suffice_and_what_is_hidden_is_unknown(api, monkeypatch)
         wait_for_access(api, **access)
 
     bind("RoleBinding", namespace="training", resource="pods")
-    hidden = ("namespace", "quota", "device-mapping", "nodes", "csi-driver", "device-class")
+    hidden = ("namespace", "quota", "device-mapping", "nodes", "csi-driver", "device-class", "dra-driver")
     assert_only(problems(api, user="viewer"), *(f"unknown {check}" for check in hidden))
     bind("ClusterRoleBinding", resource="nodes")
     assert problems(api, user="viewer") == []
-    assert not [
-        text
-        for text in problems(api, "training.mode=train", "training.data.allowMock=true", user="viewer")
-        if "unknown" in text
-    ]
+    assert not [text for text in problems(api, *TRAIN, user="viewer") if "unknown" in text]
     options = ("--kubeconfig", api.kubeconfig_for("viewer"), "-n", "training")
-    assert cli("deploy", "--name", "x", "--queue", "a4x", "--bucket", "logs", *options).code == 0
+    assert cli("deploy", "--name", "x", "--queue", "a4x", "--bucket", "runs", *options).code == 0
     FakeRun(api, "training", rendered(*HEADLINE), create=False).admit()
     assert cli("status", "x", "--json", *options).json["hidden"] == []
     assert [cli(command, "x", *options).code for command in ("pause", "delete")] == [0, 0]

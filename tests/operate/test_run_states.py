@@ -11,6 +11,7 @@ from operate_rig import conditions
 
 from pilothouse.operate.snapshot import Snapshot
 from pilothouse.operate.state import explain
+from support import racks
 
 CAPTURED = json.loads(Path(__file__).with_name("captured_states.json").read_text())
 EXPECTED = {
@@ -149,6 +150,13 @@ def test_a_pod_that_kueue_has_just_released_is_not_called_unschedulable(reason, 
     snapshot.pods[0]["spec"] = {}
     snapshot.pods[0]["status"]["conditions"] = conditions(PodScheduled=[False, reason, "no"])
     assert words in explain(snapshot).sentence
+
+
+def test_a_sidecar_that_does_not_start_is_named():
+    snapshot = captured("slice-not-dividing")
+    snapshot.pods[0]["spec"] = {}
+    snapshot.pods[0]["status"] = racks.without_sidecar(3)
+    assert_state(explain(snapshot), "stuck", None, "cannot start the sidecar tcpxo-daemon")
 
 
 def test_a_missing_pvc_will_not_pass():

@@ -1,13 +1,16 @@
 """The checks before an attempt, and their order."""
 
+import errno
 import os
 import socket
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from pilothouse_pod.checkpoints import megatron
-from pilothouse_pod.checks import preparation
-from pilothouse_pod.checks.check import Result
+from pilothouse_pod.checks import artifact_folder, preparation
+from pilothouse_pod.checks.check import Attempt, Result
 from pilothouse_pod.checks.network import wait_for_name
 from pilothouse_pod.engines.command import Command
 from pilothouse_pod.formats.artifact_format import FAULT, Failure
@@ -53,3 +56,33 @@ def test_a_checkpoint_folder_that_never_answers_ends_every_pod(tmp_path):
     assert (run.exit_codes, run.leftovers) == ([1, 1], [])
     assert "the checkpoint_folder step did not end in 2 s" in run.outcome.reason
     assert run.record("start.json", 1)["checks"]["dns"]["seconds"] >= 0
+
+
+def check_artifacts(folder, pod=None, say=print):
+    attempt = Attempt(pod or pod_of(), Command(argv=()), say, {"ARTIFACT_DIR": str(folder)})
+    return artifact_folder.artifact_folder(attempt)
+
+
+def test_the_artifact_folder_is_tried_and_left_clean(tmp_path):
+    assert check_artifacts(tmp_path / "run") == Result() and os.listdir(tmp_path / "run") == []
+    assert check_artifacts("") is None
+
+
+@pytest.mark.parametrize(("code", "stops"), [("EACCES", True), ("EROFS", True), ("EIO", False), ("ENOTCONN", False)])
+def test_a_refusal_stops_the_first_attempt_and_an_outage_stops_none(tmp_path, monkeypatch, code, stops):
+    def fail(*_):
+        raise OSError(getattr(errno, code), code)
+
+    monkeypatch.setattr(Path, "write_bytes", fail)
+    failure = check_artifacts(tmp_path).failure
+    assert (failure and (failure.cause, failure.kind)) == (("artifact_folder_unwritable", "fatal") if stops else None)
+    assert check_artifacts(tmp_path, replace(pod_of(), restart_attempt=1)) is None
+    assert check_artifacts(tmp_path, pod_of(check_artifacts=False)) is None
+
+
+def test_a_frozen_artifact_folder_only_warns(tmp_path, monkeypatch):
+    os.mkfifo(tmp_path / ".check-u")
+    monkeypatch.setattr(artifact_folder, "PATIENCE_S", 0.05)
+    said = []
+    assert check_artifacts(tmp_path, say=said.append) == Result() and "has not answered" in said[0]
+    (tmp_path / ".check-u").read_bytes()  # lets the writer go

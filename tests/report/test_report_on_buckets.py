@@ -6,11 +6,11 @@ import pytest
 from gcp_storage_emulator.server import create_server
 from google.auth.credentials import AnonymousCredentials
 from google.cloud.storage import Client
-from loopback_bucket import LoopbackBucket
 from made_runs import CRASH, T0, headline_log, run_of, two_pods, write_attempt
 
 from pilothouse.clients import storage
 from support.commands import cli, free_port
+from support.loopback_bucket import LoopbackBucket
 
 
 def contents(root):
@@ -53,7 +53,7 @@ def test_the_emulators_bucket_reads_like_the_local_folder(runs, tmp_path, monkey
 
 
 def test_a_report_on_64_pods_takes_two_logs_one_start_and_the_exit_records(bucket, monkeypatch):
-    monkeypatch.setattr("loopback_bucket.PAGE_SIZE", 70)
+    monkeypatch.setattr("support.loopback_bucket.PAGE_SIZE", 70)
     pods = write_attempt(bucket.root / "big", run_of(), range(1, 51), seconds=62.53)
     bucket.extra = {"big/checkpoints/iter_0000020/0.distcp": b"weights", "big/pods/": b""}
     assert cli("report", "gs://runs/big", "--min-ratio", "0.95").code == 0

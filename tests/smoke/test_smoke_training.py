@@ -137,6 +137,12 @@ def test_resume_is_exact_and_passes_over_a_half_written_checkpoint(undisturbed: 
     assert not (cut_off / "iter_0000008/__9_0.distcp").exists()
 
 
+def test_the_network_check_reduces_before_training_and_proves_nothing_without_gpus() -> None:
+    log = run(*torchrun(2), "dist.prove_network=gIB", "train.train_iters=2")
+    assert "the network check proved nothing: there are no GPUs, so gloo reduced 0.5 MiB" in log
+    assert list(losses(log)) == [1, 2]
+
+
 def test_resume_under_another_layout_until_the_exit_interval(undisturbed: str, cut_off: Path) -> None:
     folders = (f"checkpoint.load={cut_off}", f"checkpoint.save={cut_off}")
     log = run(*torchrun(4), "model.pipeline_model_parallel_size=4", *folders, "train.exit_interval=9")

@@ -71,6 +71,12 @@ def refused():
     return {"phase": "Failed", "conditions": [{"type": "TerminatedByKueue", "status": "True"}]}
 
 
+def without_sidecar(restarts):
+    """The status of a pod whose daemon never passes its start-up probe."""
+    sidecar = {"name": "tcpxo-daemon", "restartCount": restarts, "started": False, "state": {"running": {}}}
+    return {"phase": "Pending", "initContainerStatuses": [sidecar]}
+
+
 def workload(nodes, run="x", uid="", namespace="team"):
     names = {
         "domainCount": len(nodes),

@@ -9,6 +9,7 @@
 # settings: variables that beat NVIDIA's tuning, and lose to the script.
 # oldNccl: the images whose NCCL is older than the 2.30 that NeMo 26.06 needs.
 # takesOtherNccl: its makers allow another NCCL than its own, so the training image's is then used.
+# noRdma: only NCCL can use the NICs.
 gib:
   name: gIB
   values: [gibVersion]
@@ -37,6 +38,7 @@ tcpxo:
   settings: {NCCL_NVLS_ENABLE: "1"}
   oldNccl: /gpudirect-tcpxo/.*:v1\.0\.([0-9]|1[0-5])$
   takesOtherNccl: true
+  noRdma: true
   # Mounts of the trainer's container.
   volumeMounts: [{name: aperture-devices, mountPath: /dev/aperture_devices}]
   hostPaths: {aperture-devices: /dev/aperture_devices, libraries: /home/kubernetes/bin/nvidia, proc-sys: /proc/sys, sys: /sys}

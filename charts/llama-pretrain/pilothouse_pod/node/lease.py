@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 from pilothouse_pod.formats.run import Run
+from pilothouse_pod.formats.wording import duration
 
 
 def seconds_until_stop(run: Run, uptime_s: float) -> float | None:
@@ -22,7 +23,7 @@ def watch(run: Run, say: Callable[[str], None], stop: Callable[[], None]) -> Non
         stop()
 
     if left_s := seconds_until_stop(run, time.clock_gettime(time.CLOCK_BOOTTIME)):
-        say(f"the run will stop to save in {left_s / 3600:.1f} h, before the node's lease ends")
+        say(f"the run will stop to save in {duration(left_s)}, before the node's lease ends")
         timer = threading.Timer(left_s, ring)
         timer.daemon = True
         timer.start()

@@ -5,7 +5,7 @@
 {{- range .root.Files.Get "data/plugins.yaml" | fromYaml -}}
   {{- range .values -}}
     {{- if and (get $network .) (not (has . $plugin.values)) -}}
-      {{- include "pilothouse.notice" (list $ "network.{} has no effect on {}, whose plugin is chosen with network.{}; check platform" . $platform.name $key) -}}
+      {{- include "pilothouse.notice" (list $ "network.{} has no effect here: the plugin of {} is chosen with network.{}" . $platform.name $key) -}}
     {{- end -}}
   {{- end -}}
 {{- end -}}
@@ -35,6 +35,11 @@
 {{- $nccl := $network.nccl | default (and $tooOld $flexible | ternary "image" "plugin") -}}
 {{- if and $tooOld (eq $nccl "plugin") -}}
   {{- include "pilothouse.notice" (list . "{} brings an older NCCL than {} is reported to need; {}" $image $run.image (print "unset network." (ternary "nccl" $key $flexible))) -}}
+{{- end -}}
+
+{{- $dispatcher := dig "tuning" "dispatcher" "" $run -}}
+{{- if and $plugin.noRdma $dispatcher (gt (int $run.layout.ep) (int $platform.gpusPerNode)) -}}
+  {{- include "pilothouse.notice" (list . "the {} dispatcher needs RDMA between the nodes of EP{}, and {} has none; set training.moe.dispatcher=alltoall" $dispatcher $run.layout.ep $platform.name) -}}
 {{- end -}}
 
 {{- $used := and (not $run.embedded) (ne $run.network.mode "none") -}}

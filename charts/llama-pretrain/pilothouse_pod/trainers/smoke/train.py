@@ -30,7 +30,7 @@ def _prove_fabric(config: Config) -> bool:
             say("\n".join([*output.splitlines()[-40:], f"smoke: the {way} check failed: {proof.text}"]))
             return False
         if os.environ["RANK"] == "0":
-            verdict = f"the {way} between nodes works" if proof.proven else f"warning: the {way} is not proven"
+            verdict = f"the {way} check passed" if proof.proven else f"warning: the {way} check proved nothing"
             say(f"[pilothouse] {verdict}: {proof.text}")
     return True
 

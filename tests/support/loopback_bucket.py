@@ -15,8 +15,9 @@ class LoopbackBucket(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.root = root
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.faults = {}  # a part of an object's name, or "list" -> the statuses to answer with, one a request
+        self.faults = {}  # a part of an object's name, "list" or "iam" -> the statuses to answer with, one a request
         self.extra = {}  # objects whose names no file could have -> content
+        self.settings, self.grants = None, {}  # the bucket's own resource, and role -> members
         self.downloads, self.listings = [], []
 
     def __enter__(self):
@@ -36,11 +37,14 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         url = urlsplit(self.path)
         bucket, _, rest = url.path.partition("/b/")[2].partition("/")
-        name = "list" if rest == "o" else unquote(rest[2:])
+        name = {"o": "list", "iam": "iam"}.get(rest) or unquote(rest[2:])
         fault = next((codes for part, codes in self.server.faults.items() if part in name and codes), None)
-        if fault or bucket != "runs" or not rest:
+        if fault or bucket != "runs" or not (rest or self.server.settings):
             status = fault.pop(0) if fault else 404
             self._send(status, json.dumps({"error": {"code": status, "message": "no"}}).encode())
+        elif rest in ("", "iam"):
+            bindings = [{"role": role, "members": members} for role, members in self.server.grants.items()]
+            self._send(200, json.dumps({"bindings": bindings} if rest else self.server.settings).encode())
         elif rest == "o":
             self._list(dict(parse_qsl(url.query)))
         else:

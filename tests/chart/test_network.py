@@ -70,6 +70,17 @@ def test_an_older_pair_with_its_build_type_or_the_nodes_own_plugin():
     assert env_of(spec["containers"][0])["NCCL_LIB_DIR"] == "/usr/local/nvidia/lib64"
 
 
+@pytest.mark.parametrize(
+    ("version", "probed"), [("v1.0.8", False), ("v1.0.09", False), ("v1.0.10", False), ("v1.0.11", True)]
+)
+def test_a_daemon_too_old_to_answer_the_probe_is_waited_for(version, probed):
+    spec = mega("network.pluginVersion=v1.0.9-1", f"network.daemonVersion={version}").pod["spec"]
+    installer, daemon = spec["initContainers"]
+    assert installer["image"] == f"{TCPXO}nccl-plugin-gpudirecttcpx-dev:v1.0.9-1"
+    assert ("/run/health-check" in daemon["startupProbe"]["exec"]["command"]) == probed
+    assert daemon["startupProbe"].get("initialDelaySeconds") == (None if probed else 30)
+
+
 def test_an_image_that_needs_a_newer_nccl_than_the_plugins_uses_its_own():
     assert mega().run.network.image_nccl and not chart().run.network.image_nccl
     forced = mega("network.nccl=plugin").run

@@ -36,7 +36,7 @@ tcpxo:
   networks: {first: [default], prefix: vpc, from: 1}
   # Google qualifies v1.0.15 with this, and the plugin's checker may insist on it.
   settings: {NCCL_NVLS_ENABLE: "1"}
-  oldNccl: /gpudirect-tcpxo/.*:v1\.0\.([0-9]|1[0-5])$
+  oldNccl: /gpudirect-tcpxo/.*:v1\.0\.([0-9]|1[0-5])(-[0-9]+)?$
   takesOtherNccl: true
   noRdma: true
   # Mounts of the trainer's container.
@@ -62,4 +62,8 @@ tcpxo:
       - {name: libraries, mountPath: /usr/local/nvidia}
       - {name: sys, mountPath: /hostsysfs}
       - {name: proc-sys, mountPath: /hostprocsysfs}
+  # Before v1.0.11 it writes no such file, says the release note. Google's recipes still name those, so they get a wait.
+  oldDaemon:
+    images: :v1\.0\.(0?[0-9]|10)([-_].*)?$
+    startupProbe: {exec: {command: ["true"]}, initialDelaySeconds: 30}
   daemonDevices: [nvidia0, nvidia1, nvidia2, nvidia3, nvidia4, nvidia5, nvidia6, nvidia7, nvidiactl, nvidia-uvm, dmabuf_import_helper]

@@ -22,6 +22,7 @@
     {{- include "pilothouse.refuse" (list $ "network.daemonVersion=none leaves out a daemon that the plugin cannot work without; name its image, or unset it") -}}
   {{- end -}}
   {{- $_ := set . "image" $daemon -}}
+  {{- if regexMatch $plugin.oldDaemon.images $daemon }}{{ $_ := set . "startupProbe" $plugin.oldDaemon.startupProbe }}{{ end -}}
   {{- if $.pod.privileged }}{{ $_ := set .securityContext "privileged" true }}{{ end -}}
 {{- end -}}
 {{- if and $network.ncclBuildType (has "ncclBuildType" $plugin.values) -}}
@@ -58,7 +59,7 @@
 {{/* Takes (list IMAGE GIVEN). GIVEN is another image, a version of this one, or nothing. */}}
 {{- define "pilothouse.versionOf" -}}
 {{- $given := include "pilothouse.text" (last .) | trim -}}
-{{- if regexMatch "^v?[0-9]+(\\.[0-9]+)+(_[0-9]+)?$" $given -}}
+{{- if regexMatch "^v?[0-9]+(\\.[0-9]+)+([-_][0-9]+)?$" $given -}}
   {{- splitList ":" (first .) | first }}:v{{ trimPrefix "v" $given -}}
 {{- else -}}
   {{- $given | default (first .) -}}

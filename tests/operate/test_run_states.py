@@ -156,7 +156,7 @@ def test_a_sidecar_that_does_not_start_is_named():
     snapshot = captured("slice-not-dividing")
     snapshot.pods[0]["spec"] = {}
     snapshot.pods[0]["status"] = racks.without_sidecar(3)
-    assert_state(explain(snapshot), "stuck", None, "cannot start the sidecar tcpxo-daemon")
+    assert_state(explain(snapshot), "starting", None, "cannot start the sidecar tcpxo-daemon")
 
 
 def test_a_missing_pvc_will_not_pass():

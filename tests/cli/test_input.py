@@ -132,6 +132,12 @@ def test_characters_that_yaml_dislikes_arrive_as_they_are():
     assert text in yaml.safe_load(result.source("configmap-launcher.yaml"))["data"]["launch-workload.sh"]
 
 
+def test_a_manifest_is_utf_8_in_any_locale(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    argv = [sys.executable, "-m", "pilothouse", "render", "--set=workload.envs[0].name=A,workload.envs[0].value=é"]
+    assert "é".encode() in subprocess.run(argv, capture_output=True, check=True).stdout
+
+
 def test_a_full_disk_under_the_output_is_one_line():
     with open("/dev/full", "w") as full:
         result = subprocess.run([sys.executable, "-m", "pilothouse", "--version"], stdout=full, stderr=subprocess.PIPE)

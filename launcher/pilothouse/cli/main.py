@@ -81,6 +81,8 @@ def build_app(wanted: str | None) -> typer.Typer:
 
 
 def main(argv: list[str] | None = None) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # manifests and JSON are UTF-8 in any locale
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     words = sys.argv[1:] if argv is None else argv
     wanted = next((word for word in words if not word.startswith("-")), "")
     if wanted:

@@ -90,7 +90,8 @@ def test_it_is_displaced_by_an_attempt_that_has_ended_since_and_by_another_relea
     assert holding.wait_until_displaced(old.pod).kind == kind
 
 
-def test_a_second_live_run_is_refused_and_the_first_goes_on(start):
+def test_a_second_live_run_is_refused_and_the_first_goes_on(start, monkeypatch):
+    monkeypatch.setattr(holding, "LOOK_EVERY_S", 1)  # time for several looks: one may catch the beat half written
     first, displaced = start("a", "b"), []
     watcher = threading.Thread(target=lambda: displaced.append(holding.wait_until_displaced(first.pod)), daemon=True)
     watcher.start()

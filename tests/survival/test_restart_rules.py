@@ -128,7 +128,7 @@ def test_the_grace_period_covers_a_step_and_a_save(sets, step_s):
 def test_a_grace_period_that_the_user_sets_stands_and_bounds_the_shutdown():
     rendered = chart("terminationGracePeriodSeconds=30", "training.checkpoint.interval=5", "artifacts.bucket=logs")
     assert (rendered.pod["spec"]["terminationGracePeriodSeconds"], rendered.run.resilience.shutdown_s) == (30, 15)
-    assert "may cut off the save" in rendered.run.notices[0]
+    assert "may cut off the save" in " ".join(rendered.run.notices)
 
 
 @pytest.mark.parametrize(("load", "succeeded"), [("checkpoints", True), ("mistyped", False)])

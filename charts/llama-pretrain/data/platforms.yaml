@@ -5,7 +5,8 @@
 # linkGbPerS: gigabytes a second for one GPU in one direction, from the data sheets: NVLink, and its share of the NICs.
 # privileged: pods need it in every network mode.
 # nodesPerRack: nodes in one NVLink domain. networkModes: the first is the default.
-# plugin: a record of plugins.yaml. capacityTypes: those of capacity.yaml that Google offers.
+# plugin: a record of plugins.yaml, whose image is gibImage or tcpxoImage.
+# capacityTypes: those of capacity.yaml that Google offers.
 a3mega:
   aliases: [a3m, a3megagpu8g, h100mega, h100mega80gb]
   gpu: h100
@@ -24,7 +25,7 @@ a3mega:
   networkModes: [multinic, host]
   capacityTypes: [reservation, spot, flex-start]
   plugin: tcpxo
-  pluginImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-tcpxo/nccl-plugin-gpudirecttcpx-dev:v1.0.15
+  tcpxoImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-tcpxo/nccl-plugin-gpudirecttcpx-dev:v1.0.15
 a3ultra:
   aliases: [h200, h100, a3u, a3ultragpu8g]
   gpu: h100
@@ -42,7 +43,7 @@ a3ultra:
   networkModes: [host, multinic, dra]
   capacityTypes: [reservation, spot, flex-start]
   plugin: gib
-  pluginImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-gib/nccl-plugin-gib:v1.1.2
+  gibImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-gib/nccl-plugin-gib:v1.1.2
   tunerConfig: /usr/local/gib/configs/tuner_config_a3u.txtpb
 a4:
   aliases: [b200, a4highgpu8g]
@@ -61,7 +62,7 @@ a4:
   networkModes: [host, multinic, dra]
   capacityTypes: [reservation, spot, flex-start]
   plugin: gib
-  pluginImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-gib/nccl-plugin-gib:v1.1.2
+  gibImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-gib/nccl-plugin-gib:v1.1.2
   tunerConfig: /usr/local/gib/configs/tuner_config_a4.txtpb
 a4x:
   aliases: [gb200, a4xhighgpu4g]
@@ -83,7 +84,7 @@ a4x:
   tuningOverScript: [NCCL_GRAPH_REGISTER, NCCL_NVLS_ENABLE, NCCL_P2P_NET_CHUNKSIZE]
   plugin: gib
   # The 26.06 image needs the NCCL 2.30 of this release; v1.1.0 brings 2.28.
-  pluginImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-gib/nccl-plugin-gib-arm64:v1.1.2
+  gibImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-gib/nccl-plugin-gib-arm64:v1.1.2
   tunerConfig: /usr/local/gib/configs/tuner_config_a4.txtpb
 a4x-max:
   aliases: [gb300, a4xmaxgpu4gmetal]
@@ -103,7 +104,7 @@ a4x-max:
   privileged: true
   capacityTypes: [reservation]
   plugin: gib
-  pluginImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-gib/nccl-plugin-gib-arm64:v1.1.2
+  gibImage: us-docker.pkg.dev/gce-ai-infra/gpudirect-gib/nccl-plugin-gib-arm64:v1.1.2
 # The workstation, for `pilothouse run`. A "GPU" is one rank, on a CPU unless real GPUs are visible.
 # It is planned as an H100.
 local:

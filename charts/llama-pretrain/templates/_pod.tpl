@@ -4,7 +4,7 @@
 {{- $values := $root.Values }}{{ $workload := $values.workload -}}
 {{- $run := $values.resolved.run }}{{ $pod := $values.resolved.pod -}}
 {{- $hostNetwork := and $stage.trains (eq $run.network.mode "host") -}}
-{{- $plugin := and $stage.trains $pod.plugin.used | empty | ternary dict $pod.plugin -}}
+{{- $plugin := and $stage.trains $run.network.plugin | empty | ternary dict $pod.plugin -}}
 {{- $installs := and $plugin $run.network.pluginImage -}}
 {{- /* A claim may be for a bucket, as Cluster Toolkit's are, and then needs the sidecar too. */ -}}
 {{- $buckets := false }}{{ range $pod.mounts }}{{ if or .bucket (and .claim (ne (toString $values.volumes.gcsVolumes) "false")) }}{{ $buckets = true }}{{ end }}{{ end -}}

@@ -146,8 +146,6 @@ def _definition(rendered: Rendered) -> Iterator[object]:
             run = json.loads(document["data"]["run.json"])
             for part in ("platform", "network"):
                 run[part] = {key: value for key, value in run[part].items() if key not in _IMPLIED}
-            if "pluginImage" in run["platform"]:  # by the name that stored results know
-                run["platform"]["gibImage"] = run["platform"].pop("pluginImage")
             unasked = () if "checkpoint.async" in run["asked"] else ("asyncSave",)
             run["checkpoint"] = {
                 key: value for key, value in run["checkpoint"].items() if key not in _IMPLIED + unasked

@@ -42,8 +42,8 @@
 {{- $safe := or (eq $run.engine "smoke") (and (eq $run.engine "bridge") (eq $run.precision "bf16") (not $run.tuning.fsdp)) -}}
 {{- $async := and (ne $run.engine "custom") (dig "checkpoint.async" (and $safe (eq $run.mode "train")) $s) -}}
 {{- if $async }}{{ $_ := set $checkpoint "asyncSave" true }}{{ end -}}
-{{- $rate := dig "capacity" "preemptionsPerNodeDay" 0 $run | addf 0.0038 -}}
-{{- $seconds := gt $rate 0.0038 | ternary 600.0 1800.0 -}}
+{{- $preemptions := dig "capacity" "preemptionsPerNodeDay" 0 $run -}}
+{{- $seconds := empty $preemptions | ternary 1800.0 600.0 -}}
 {{- if and (ne $run.engine "custom") (not $run.model.unsized) -}}
   {{- /* bf16 weights, and fp32 copies with Adam's two moments. An adapter has about a thousandth of the parameters. */ -}}
   {{- $bytes := mulf $run.model.totalParams (eq $run.task "lora" | ternary 0.014 14) | ceil -}}
@@ -51,7 +51,7 @@
   {{- $stall := ternary (divf $bytes $run.gpus 1e10 | addf 5) $writing $async -}}
   {{- $_ := set $checkpoint "cost" (dict "bytes" (int64 $bytes) "stepS" (round .pod.likelyStepS 2) "stallS" (round $stall 1) "backgroundS" (ternary (round $writing 1) 0 $async)) -}}
   {{- /* Newton's square root. */ -}}
-  {{- $square := divf (mulf 2 $stall 86400) $rate $run.nodes -}}
+  {{- $square := divf (mulf 2 $stall 86400) (addf 0.0038 $preemptions) $run.nodes -}}
   {{- range until 10 }}{{ $seconds = divf (addf $seconds (divf $square $seconds)) 2 }}{{ end -}}
   {{- $seconds = minf 14400 (maxf $seconds (ternary (mulf 2 $writing) 0 $async)) -}}
 {{- end -}}

@@ -1,7 +1,7 @@
 {{/* The network plugin's part of run.network. It fills in pod.plugin, the platform's record of data/plugins.yaml. */}}
 {{- define "pilothouse.plugin" -}}
 {{- $run := .run }}{{ $platform := $run.platform }}{{ $network := .values.network }}{{ $plugin := .pod.plugin -}}
-{{- $key := first $plugin.values -}}
+{{- $key := first $plugin.values }}{{ $default := get $platform (print .platform.plugin "Image") -}}
 {{- range .root.Files.Get "data/plugins.yaml" | fromYaml -}}
   {{- range .values -}}
     {{- if and (get $network .) (not (has . $plugin.values)) -}}
@@ -10,13 +10,13 @@
   {{- end -}}
 {{- end -}}
 
-{{- $image := include "pilothouse.versionOf" (list ($platform.pluginImage | default "none") (get $network $key)) -}}
+{{- $image := include "pilothouse.versionOf" (list ($default | default "none") (get $network $key)) -}}
 {{- if and (contains "/gpudirect-" $image) $platform.arch (ne (contains "arm64" $image) (eq (toString $platform.arch) "arm64")) -}}
-  {{- include "pilothouse.refuse" (list . "network.{}={} is built for another CPU than {}'s {}; check platform, or use {}" $key $image $platform.name $platform.arch $platform.pluginImage) -}}
+  {{- include "pilothouse.refuse" (list . "network.{}={} is built for another CPU than {}'s {}; check platform, or use {}" $key $image $platform.name $platform.arch $default) -}}
 {{- end -}}
 {{- with $plugin.daemon -}}
   {{- $daemon := include "pilothouse.versionOf" (list .image $network.daemonVersion) -}}
-  {{- if and (ne $image "none") (ne (empty (get $network $key)) (empty $network.daemonVersion)) (or (ne $image $platform.pluginImage) (ne $daemon .image)) -}}
+  {{- if and (ne $image "none") (ne (empty (get $network $key)) (empty $network.daemonVersion)) (or (ne $image $default) (ne $daemon .image)) -}}
     {{- include "pilothouse.refuse" (list $ "the plugin {} is not known to work with the daemon {}; Google releases them in pairs, so set both network.{} and network.daemonVersion" $image $daemon $key) -}}
   {{- else if eq $daemon "none" -}}
     {{- include "pilothouse.refuse" (list $ "network.daemonVersion=none leaves out a daemon that the plugin cannot work without; name its image, or unset it") -}}
@@ -32,7 +32,7 @@
 {{- /* An image of the user's own that has Megatron-Bridge is most likely built on one of these. */ -}}
 {{- $flexible := not (empty $plugin.takesOtherNccl) -}}
 {{- $recent := or (ge .pod.nemoRelease "26.06") (and $flexible (not .pod.nemoRelease) (has $run.engine (list "bridge" "smoke"))) -}}
-{{- $tooOld := and $recent (regexMatch $plugin.oldNccl (eq $image "none" | ternary (toString $platform.pluginImage) $image)) -}}
+{{- $tooOld := and $recent (regexMatch $plugin.oldNccl (eq $image "none" | ternary $default $image)) -}}
 {{- $nccl := $network.nccl | default (and $tooOld $flexible | ternary "image" "plugin") -}}
 {{- if and $tooOld (eq $nccl "plugin") -}}
   {{- include "pilothouse.notice" (list . "{} brings an older NCCL than {} is reported to need; {}" $image $run.image (print "unset network." (ternary "nccl" $key $flexible))) -}}
@@ -45,7 +45,6 @@
 
 {{- $used := and (not $run.embedded) (ne $run.network.mode "none") -}}
 {{- if and $used (eq $image "none") }}{{ $_ := set $plugin "folder" $plugin.preinstalled }}{{ end -}}
-{{- $_ := set $plugin "used" $used -}}
 {{- $_ := set $run.network "pluginImage" (and $used (ne $image "none") | ternary $image "") -}}
 {{- if $used -}}
   {{- $record := dict "name" $plugin.name "value" $key "libraries" (print $plugin.folder "/lib64") "settings" ($plugin.settings | default dict) -}}

@@ -88,10 +88,14 @@ def _fresh(view: View, run: Run, now: float) -> list[Sighting]:
 
 def _counts(view: View, seen: Sighting) -> bool:
     """Not if the node is gone or newer than the failure, nor if a quarantine has dealt with it."""
-    if not (node := view.nodes.get(seen.node)) or records.is_quarantined(node):
+    if not (node := view.nodes.get(seen.node)) or _dealt_with(node, seen.at):
         return False
-    before = records.quarantine_of(node)
-    return seen.at >= unix(node["metadata"].get("creationTimestamp")) and not (before and seen.at <= before.at)
+    return seen.at >= unix(node["metadata"].get("creationTimestamp"))
+
+
+def _dealt_with(node: Object, at: float) -> bool:
+    """Whether the node is in quarantine, or has been put there since then."""
+    return records.is_quarantined(node) or bool((before := records.quarantine_of(node)) and at <= before.at)
 
 
 def _is_common(seen: Sighting, others: list[Sighting], run: Run) -> bool:
@@ -173,8 +177,7 @@ def _without_sidecar(view: View, run: Run) -> Iterator[Suspect]:
     if 2 * running < run.size or _are_many(len(down), run):
         return
     for name in sorted(down.keys() & view.nodes.keys()):
-        (pod, status), before = down[name], records.quarantine_of(view.nodes[name])
-        dealt_with = before and unix(pod["metadata"]["creationTimestamp"]) <= before.at
-        if not (dealt_with or records.is_quarantined(view.nodes[name])):
+        pod, status = down[name]
+        if not _dealt_with(view.nodes[name], unix(pod["metadata"]["creationTimestamp"])):
             account = f"The sidecar {status['name']} of run {run.name} starts on other nodes, and not on it."
             yield Suspect(name, run, Ground.CRIPPLED, "sidecar_down", account)

@@ -90,3 +90,7 @@ def references(all_pods: list[PodSet], field: str) -> dict[str, set[str]]:
 def volumes(all_pods: list[PodSet], source: str) -> Iterator[Any]:
     """The settings of each volume with that source, such as `csi`."""
     return (volume[source] for pods in all_pods for volume in pods.spec.get("volumes") or [] if source in volume)
+
+
+def claim_names(all_pods: list[PodSet]) -> list[str]:
+    return sorted({source["claimName"] for source in volumes(all_pods, "persistentVolumeClaim")})

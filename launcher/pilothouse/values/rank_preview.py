@@ -10,7 +10,7 @@ from pilothouse_pod.engines import trainer_command
 from pilothouse_pod.engines.bridge import bootstrap_script
 from pilothouse_pod.engines.command import Site
 from pilothouse_pod.engines.overrides import LAUNCHER_VARIABLES, fill_variables
-from pilothouse_pod.engines.wrappers import NO_NETWORK, OFFLINE, numa_binding, platform_env, profiler
+from pilothouse_pod.engines.wrappers import OFFLINE, network_env, numa_binding, platform_env, profiler
 from pilothouse_pod.formats.redaction import MASK, Redactor
 from pilothouse_pod.formats.run import Run
 
@@ -37,9 +37,8 @@ def preview_of(run: Run, container: Mapping[str, str]) -> RankPreview:
     site = Site(bridge_bootstraps=_bootstraps(run), resumes=not run.checkpoint.load_from)
     command = trainer_command(run, arguments, site)
     offline = OFFLINE if command.hub_repos or command.hub_configs else {}
-    network = NO_NETWORK if run.network.mode == "none" and not run.embedded else run.network.plugin.settings
     user = {name: container[name] for name in run.user_env}
-    env = {**command.env, **offline, **network, **platform_env(run), **user}
+    env = {**command.env, **offline, **network_env(run), **platform_env(run), **user}
     redactor = Redactor(container, arguments)
     return RankPreview(
         argv=redactor.tree(command.argv or [container["PILOTHOUSE_LAUNCHER"], *arguments]),

@@ -4,7 +4,7 @@ from pilothouse_pod.formats.run import Run
 
 TUNER = "NCCL_TUNER_CONFIG_PATH"
 # For a pod with neither the NICs nor an IMEX channel. NCCL would look for both, and the node may offer it a plugin.
-NO_NETWORK = {"NCCL_NET_PLUGIN": "none", "NCCL_MNNVL_ENABLE": "0"}
+_NO_NETWORK = {"NCCL_NET_PLUGIN": "none", "NCCL_MNNVL_ENABLE": "0"}
 OFFLINE = {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_OFFLINE": "1"}
 
 
@@ -12,6 +12,13 @@ def platform_env(run: Run) -> dict[str, str]:
     interface = run.network.socket_interface
     tuner = {TUNER: run.network.tuner_config} if run.network.tuner_config else {}
     return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface, **tuner}
+
+
+def network_env(run: Run, *, trains: bool = True) -> dict[str, str]:
+    """Unlike the platform's variables, these lose to the plugin's script."""
+    if run.embedded:
+        return {}
+    return run.network.plugin.settings if trains and run.network.mode != "none" else _NO_NETWORK
 
 
 def numa_binding(run: Run, local_rank: int) -> list[str]:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from pilothouse_pod.engines.record import engine_of
-from pilothouse_pod.engines.wrappers import NO_NETWORK, TUNER, platform_env
+from pilothouse_pod.engines.wrappers import TUNER, network_env, platform_env
 from pilothouse_pod.formats.run import Plugin, Run
 from pilothouse_pod.node import stacks
 from pilothouse_pod.node.pod import Pod
@@ -32,7 +32,7 @@ def launcher_env(
     for name in _PLUGIN_CHOICES if networked and network.plugin_image else ():
         if name not in user and (value := layers.pop(name, None)):
             say(f"the image's {name}={value} is dropped, as it would displace {network.plugin.name}")
-    layers |= {**tuning, **(network.plugin.settings if networked else {} if run.embedded else NO_NETWORK), **user}
+    layers |= {**tuning, **network_env(run, trains=pod.stage.trains), **user}
     env = {name: value for name, value in layers.items() if value is not None}
     if pod.stage.trains:
         kept = {name: value for name in run.platform.tuning_over_script if (value := tuning.get(name))} | user

@@ -220,7 +220,7 @@ class _Visit:
 
     def check_buckets(self) -> list[Finding]:
         cluster, run = self.cluster, self.rendered.run
-        claims = {source["claimName"] for source in requirements.volumes(self.all_pods, "persistentVolumeClaim")}
+        claims = requirements.claim_names(self.all_pods)
         claimed = {name: unless_forbidden(functools.partial(self._behind, name), {}) for name in claims}
         if not (uses := [use for pods in self.all_pods for use in bucket_checks.uses(run, pods, claimed)]):
             return []

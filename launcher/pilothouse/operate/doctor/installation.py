@@ -91,6 +91,10 @@ def _version(deployment: Object | None, word: str) -> tuple[int, ...]:
     return tuple(map(int, match.groups())) if match else ()
 
 
+def dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
+
+
 def _containers(deployment: Object | None) -> list[Object]:
     return list(dig(deployment, "spec", "template", "spec", "containers", default=[]))
 
@@ -112,7 +116,7 @@ def read_kueue_setup(cluster: Cluster, kueue: Controller) -> KueueSetup:
 def check_controller(controller: Controller, api: str) -> Finding:
     product, check = controller.product, controller.product.lower()
     oldest, feature = OLDEST[product]
-    version = ".".join(map(str, controller.version))
+    version = dotted(controller.version)
     if controller.version and controller.version < oldest:
         fix = f"upgrade {product} to {oldest[0]}.{oldest[1]} or later; see {ADMIN_PAGE}"
         return Finding(check, "warning", f"{product} {version} has no {feature}", fix)

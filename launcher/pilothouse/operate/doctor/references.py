@@ -34,9 +34,7 @@ class References:
                 files = " ".join(f"--from-file={key}=FILE" for key in sorted(named[name]))
                 fix = f"kubectl create {verb} {name} {within} {files}"
                 findings += self._check_object(noun, kind, name, fix, functools.partial(_check_keys, named[name]))
-        for name in sorted(
-            {source["claimName"] for source in requirements.volumes(self.all_pods, "persistentVolumeClaim")}
-        ):
+        for name in requirements.claim_names(self.all_pods):
             fix = "create the claim, or correct its name under `volumes`"
             findings += self._check_object("PVC", kinds.PVC, name, fix, self._check_claim)
         if name := spec.get("serviceAccountName", ""):

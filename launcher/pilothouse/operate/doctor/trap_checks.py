@@ -4,6 +4,7 @@ import re
 from collections import Counter
 
 from pilothouse.clients.kube_kinds import Object, dig, label
+from pilothouse.operate.doctor.installation import dotted
 from pilothouse.operate.findings import ADMIN_PAGE, Finding
 from pilothouse.operate.requirements import PodSet
 from pilothouse_pod.formats.run import Run
@@ -19,10 +20,6 @@ def _numbers(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d{1,9}", text)))
 
 
-def _dotted(version: tuple[int, ...]) -> str:
-    return ".".join(map(str, version))
-
-
 def _oldest_gke(nodes: list[Object]) -> str:
     versions = (dig(node, "status", "nodeInfo", "kubeletVersion", default="") for node in nodes)
     return min((version for version in versions if "-gke." in version), key=_numbers, default="")
@@ -32,9 +29,9 @@ def check_dra_driver(version: tuple[int, ...], run: Run) -> list[Finding]:
     if not version:
         return []
     if not (25, 0) <= version < (25, 8):  # 25.12 was followed by 0.4
-        return [Finding("dra-driver", "ok", f"NVIDIA's DRA driver {_dotted(version)} lets a run change nodes")]
+        return [Finding("dra-driver", "ok", f"NVIDIA's DRA driver {dotted(version)} lets a run change nodes")]
     message = (
-        f"NVIDIA's DRA driver {_dotted(version)} never forgets a node, so once the run is given another it has no "
+        f"NVIDIA's DRA driver {dotted(version)} never forgets a node, so once the run is given another it has no "
         "NVLink between nodes"
     )
     fix = f"upgrade it to 25.8.0 or later; see {ADMIN_PAGE}"
@@ -45,7 +42,7 @@ def check_node_replacement(kueue: tuple[int, ...], run: Run) -> list[Finding]:
     if not (kueue and kueue < (0, 17) and run.mode == "train"):
         return []
     message = (
-        f"Kueue {_dotted(kueue)} does not replace a tainted or cordoned node, so every restart returns to a bad one"
+        f"Kueue {dotted(kueue)} does not replace a tainted or cordoned node, so every restart returns to a bad one"
     )
     return [Finding("node-replacement", "warning", message, f"upgrade Kueue to 0.17 or later; see {ADMIN_PAGE}")]
 

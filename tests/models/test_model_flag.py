@@ -1,8 +1,7 @@
 """`--model`, with the real huggingface_hub client against a loopback hub."""
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 from model_configs import REAL, written
@@ -11,6 +10,7 @@ from pilothouse.clients.request import Request
 from pilothouse.values.inputs import value_of
 from pilothouse.values.models import with_model
 from support.commands import cli
+from support.serving import LoopbackServer
 
 CONFIG = REAL["Mistral-7B"]
 
@@ -38,8 +38,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(monkeypatch, tmp_path):
     from huggingface_hub import constants
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with LoopbackServer(Hub) as server:
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
@@ -48,7 +47,6 @@ def hub(monkeypatch, tmp_path):
         written(tmp_path / "folder", CONFIG)
         written(tmp_path / "whole", CONFIG).with_name("model.safetensors").touch()
         yield
-        server.shutdown()
 
 
 @pytest.mark.parametrize("model", ["folder", "folder/config.json", "harbour/open"])

@@ -2,8 +2,7 @@
 
 import json
 import os
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 from huggingface_hub import try_to_load_from_cache
@@ -12,6 +11,7 @@ from pilothouse_pod.engines import trainer_command
 from pilothouse_pod.engines.command import Site
 from pilothouse_pod.node import hub
 from support.commands import chart
+from support.serving import LoopbackServer
 
 FILES = {"config.json": b"{}", "tokenizer.json": b"[]", "model.safetensors": b"weights"}
 COMMIT = "a" * 40
@@ -45,11 +45,9 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+    with LoopbackServer(Hub) as server:
         server.paths, server.errors = [], []
-        threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
-        server.shutdown()
 
 
 @pytest.fixture

@@ -1,32 +1,25 @@
 """A local folder served as the bucket `runs`, with what the emulator lacks: paging, faults and a record of requests."""
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qsl, unquote, urlsplit
+
+from support.serving import LoopbackServer
 
 PAGE_SIZE = 7
 
 
-class LoopbackBucket(ThreadingHTTPServer):
+class LoopbackBucket(LoopbackServer):
     request_queue_size = 128
 
     def __init__(self, root):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(_Handler)
         self.root = root
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.faults = {}  # a part of an object's name, "list" or "iam" -> the statuses to answer with, one a request
         self.extra = {}  # objects whose names no file could have -> content
         self.settings, self.grants = None, {}  # the bucket's own resource, and role -> members
         self.downloads, self.listings = [], []
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
     def sizes(self):
         files = {str(p.relative_to(self.root)): p.stat().st_size for p in self.root.rglob("*") if p.is_file()}

@@ -4,12 +4,13 @@ import contextlib
 import http.client
 import json
 import ssl
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qsl, urlsplit
 
+from support.serving import LoopbackServer
 
-class Proxy(ThreadingHTTPServer):
+
+class Proxy(LoopbackServer):
     """Passes requests on to the API server and records them. It answers for the kubelet from `logs`.
 
     `intercept(path, query)` may return a status and a body to answer with instead.
@@ -18,21 +19,13 @@ class Proxy(ThreadingHTTPServer):
     daemon_threads = True
 
     def __init__(self, api):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(_Handler)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(api.folder / "tls.crt", api.folder / "tls.key")
         self.socket = context.wrap_socket(self.socket, server_side=True)
         self.api, self.requests, self.logs = api, [], {}
         self.intercept = lambda path, query: None
         self.kubeconfig = api.kubeconfig_for("admin", f"https://127.0.0.1:{self.server_port}")
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
     def write(self, pod, *lines, container="workload", second=0):
         log = self.logs.setdefault((pod, container), [])

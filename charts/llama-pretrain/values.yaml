@@ -18,8 +18,8 @@ owner: null  # <text>
 
 # What to train. A null takes the value of NVIDIA's preset for (model, task, platform, precision, variant).
 training:
-  # bridge (Megatron-Bridge), nemo2, smoke (a tiny Llama in plain torch) or custom (workload_launcher alone).
-  engine: bridge  # <bridge|nemo2|smoke|custom>
+  # bridge (Megatron-Bridge), nemo2, smoke (a tiny Llama in plain torch), custom (workload_launcher alone) or probe (tests the nodes).
+  engine: bridge  # <bridge|nemo2|smoke|custom|probe>
   # benchmark runs the preset as published. train adds NaN checks, real MoE routing, checkpoints and restarts.
   mode: benchmark  # <benchmark|train>
   # A name from data/models.yaml. Null: llama31_405b, or tiny_llama on the smoke engine.
@@ -393,6 +393,8 @@ resilience:
   onLossSpike: null  # <alert|rollback>
   # The most rollbacks in one release. Each takes one of workload.max_workload_restarts. Null: 6.
   maxRollbacks: null  # <count>
+  # Have NVIDIA's resiliency extension time each GPU's kernels and name the slow ones, this often. Megatron-Bridge only. Null: off.
+  stragglerReport: null  # <duration>
 
 # Checks that can be turned off.
 checks:
@@ -402,9 +404,20 @@ checks:
   artifacts: true  # <bool>
   # In the pod, check the GPUs, the IMEX channel and the NCCL plugin before training.
   hardware: true  # <bool>
+  # Measure the GPUs and links before each attempt, and leave a bad node. Null: on in train mode, on a cluster.
+  probe: null  # <bool>
   # Fail a pod whose launcher exits 0, or does not exit, although torchrun or a rank crashed and no step followed.
   maskedFailure: true  # <bool>
   # Stop a Megatron-Bridge run whose final configuration has lost a setting of yours, or does not match its weights.
   settings: true  # <bool>
   # Fail a run that the trainer ends before its last step, as train.exit_interval does.
   earlyStop: true  # <bool>
+
+# The probe of checks.probe, and of the probe engine.
+probe:
+  # Time allowed for one round of a test, and twice that for a second. Null: 60s.
+  timeout: null  # <duration>
+  # On the probe engine, also keep every GPU at full load for this long.
+  burnIn: null  # <duration>
+  # Each node's rack, by its name. `pilothouse accept` sets it. Null: the NVLink domain that nvidia-smi shows.
+  racks: null  # <labels>

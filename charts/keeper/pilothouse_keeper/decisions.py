@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from pilothouse_keeper import fit, records, repairs
-from pilothouse_keeper.evidence import VAGUE, gke_mark
+from pilothouse_keeper.evidence import SLOW, VAGUE, gke_mark
 from pilothouse_keeper.objects import (
     JOB_UID,
     Object,
@@ -30,6 +30,7 @@ from pilothouse_keeper.suspects import Ground, Suspect, suspects, unrecorded
 OVERDUE_S = 120  # after a pod's grace period, by when a working kubelet has ended it
 EXPLAINED = 4  # nodes of one run that are left in use with an Event each
 PROBATION_S = 86400  # or scripts with a bug would in time use up the spares
+STRANDED_S = 60  # for Kueue to admit an evicted run again, before it gets back a slow node
 SWAP_S = 30  # for Kueue to replace one node, before a second is taken
 MASS_OUTAGE = 0.55  # the share of nodes from which Kubernetes, too, doubts its own view and holds back evictions
 # The worst that is done to a run on each ground. A run that can still train is never made to wait for a node.
@@ -37,6 +38,7 @@ WORTH = {
     Ground.CRIPPLED: Fate.WAIT,
     Ground.HARDWARE: Fate.REQUEUE,
     Ground.REPEATED: Fate.REQUEUE,
+    Ground.SLOW: Fate.SWAP,
     Ground.MARKED: Fate.SWAP,
 }
 
@@ -160,7 +162,7 @@ def _moves(view: View, run: Run, now: float) -> Iterator[Repair]:
         expected, stays = outlook(view, run, name, now), f"Left run {run.name} on the quarantined node {name}."
         if fit.tolerates(pod["spec"].get("tolerations", []), records.TAINT):
             yield Repair("NotMoved", f"{stays} It tolerates the taint, and so would come back.", node, run)
-        elif expected.fate > (Fate.SWAP if record and record.lapses else Fate.REQUEUE):
+        elif expected.fate > (Fate.SWAP if record and (record.lapses or record.cause == SLOW) else Fate.REQUEUE):
             yield Repair("NotMoved", f"{stays} {expected.words} Staying loses less.", node, run, (), expected.counts_on)
         else:
             yield replace(repairs.evict(pod, node, run, expected.words), counts_on=expected.counts_on)
@@ -186,3 +188,15 @@ def _recovered(view: View, now: float) -> Iterator[Repair]:
             yield repairs.release(node, f"GKE no longer marks it ({record.cause}).", None)
         elif unproven and now - record.at > PROBATION_S:
             yield repairs.release(node, f"A day has passed, and {record.cause} may have been the run's doing.", None)
+        elif record.cause == SLOW and records.is_quarantined(node) and _is_stranded(view, record.run, now):
+            why = "Its run waits for a node, and a slow one is better than none."
+            yield repairs.release(node, why, replace(record, at=now))
+
+
+def _is_stranded(view: View, uid: str, now: float) -> bool:
+    """Whether that run has lost its admission for want of a node."""
+    for workload in (each for each in view.workloads if uid and label(each, JOB_UID) == uid):
+        evicted, waits = condition(workload, "Evicted") or {}, condition(workload, "QuotaReserved", "False")
+        if waits and evicted.get("reason") == "NodeFailures" and dig(workload, "spec", "active", default=True):
+            return now - unix(waits.get("lastTransitionTime")) > STRANDED_S
+    return False

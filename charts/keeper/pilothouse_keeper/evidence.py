@@ -19,7 +19,11 @@ from pilothouse_keeper.objects import (
 
 # Causes are the pod runtime's (logs/signatures.py, checks/). One that is in neither list never counts against a node,
 # so a keeper that is older than a run errs on the side of doing nothing.
-HARDWARE = ("gpu_fault", "gpu_contained_error", "nvlink_fault", "rdma_fault", "gpus_missing", "imex_channel_missing")
+SLOW = "node_slow"  # by the probe, which then takes a restart that is not counted
+HARDWARE = (
+    *("gpu_fault", "gpu_contained_error", "nvlink_fault", "rdma_fault", "gpus_missing", "imex_channel_missing"),
+    *("probe_failed", SLOW),
+)
 POD_FAILED = "pod_failed"  # with no verdict: it was killed outright, or never started
 VAGUE = ("unrecognised", "launcher_failed", "loss_not_finite")  # as likely the run's own doing
 TELLING_IF_REPEATED = (
@@ -61,9 +65,9 @@ def sighting(pod: Object) -> Sighting | None:
     containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
     states = [dig(container, "state", "terminated", default={}) for container in reversed(containers)]
     ended: Object = next((state for state in states if state.get("exitCode")), {})
-    if ended.get("exitCode") in _NOT_A_FAULT:
-        return None
     created, message, alike = unix(pod["metadata"]["creationTimestamp"]), ended.get("message", ""), 0
+    if ended.get("exitCode") in _NOT_A_FAULT and not message.startswith(f"Failed ({SLOW})"):
+        return None
     at = max(created, unix(ended.get("finishedAt")))
     if verdict := _VERDICT.match(message):
         if verdict[3] != node:

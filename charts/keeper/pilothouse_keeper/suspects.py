@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pilothouse_keeper import records
-from pilothouse_keeper.evidence import HARDWARE, VAGUE, Sighting, gke_mark, sighting
+from pilothouse_keeper.evidence import HARDWARE, SLOW, VAGUE, Sighting, gke_mark, sighting
 from pilothouse_keeper.objects import (
     GPU,
     Object,
@@ -32,6 +32,7 @@ class Ground(enum.Enum):
     CRIPPLED = "the run cannot train on it"
     HARDWARE = "its hardware failed once"
     REPEATED = "it was the first to fail twice in a row"
+    SLOW = "the probe found it slow"
     MARKED = "GKE has marked it"
     ALIKE = "many nodes failed alike, so it is not to blame"
     FOLLOWED = "the failure followed the run from a quarantined node, so neither is to blame"
@@ -125,6 +126,7 @@ def _judge(view: View, run: Run, last: Sighting, history: list[Sighting], now: f
     if _is_common(last, history, run):
         return found(Ground.ALIKE, f"Several nodes failed alike, which points to none of them ({what}).")
     before = [seen for seen in history if (seen.node, seen.attempt) == (last.node, last.attempt - 1)]
+    before = [seen for seen in before if seen.cause != SLOW]
     again = bool(before) and not _is_common(before[0], history, run)
     hardware = last.cause in HARDWARE
     if not hardware and (not again or any(_failed_alike(seen, history) > 1 for seen in (last, *before))):
@@ -139,6 +141,8 @@ def _judge(view: View, run: Run, last: Sighting, history: list[Sighting], now: f
         return found(Ground.ALIKE, account) if hardware else found(Ground.FOLLOWED, account, predecessors)
     if not hardware:
         return found(Ground.REPEATED, f"It was the first to fail twice in a row ({what}).")
+    if last.cause == SLOW:
+        return found(Ground.SLOW, f"It is slow ({what}).")
     if again and last.lasted_s < SOON_S:
         return found(Ground.CRIPPLED, f"Its hardware failed again, soon after the restart ({what}).")
     return found(Ground.HARDWARE, f"Its hardware failed ({what}).")

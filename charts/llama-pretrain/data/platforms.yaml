@@ -6,6 +6,8 @@
 # privileged: pods need it in every network mode.
 # nodesPerRack: nodes in one NVLink domain. networkModes: the first is the default.
 # plugin: a record of plugins.yaml, whose image is gibImage or tcpxoImage.
+# passMarkGbPerS: the least bus bandwidth of an all-gather on two nodes, with NVLink between them off. From
+#   GoogleCloudPlatform/cluster-health-scanner, deploy/helm/health_checks/nccl_healthcheck/.
 # capacityTypes: those of capacity.yaml that Google offers.
 a3mega:
   aliases: [a3m, a3megagpu8g, h100mega, h100mega80gb]
@@ -13,6 +15,7 @@ a3mega:
   gpuName: H100
   generation: hopper
   linkGbPerS: {nvlink: 450, rdma: 25}
+  passMarkGbPerS: 150
   accelerator: nvidia-h100-mega-80gb
   arch: amd64
   gpusPerNode: 8
@@ -32,6 +35,7 @@ a3ultra:
   gpuName: H200
   generation: hopper
   linkGbPerS: {nvlink: 450, rdma: 50}
+  passMarkGbPerS: 250
   accelerator: nvidia-h200-141gb
   arch: amd64
   gpusPerNode: 8
@@ -51,6 +55,7 @@ a4:
   gpuName: B200
   generation: blackwell
   linkGbPerS: {nvlink: 900, rdma: 50}
+  passMarkGbPerS: 250
   accelerator: nvidia-b200
   arch: amd64
   gpusPerNode: 8
@@ -70,6 +75,7 @@ a4x:
   gpuName: GB200
   generation: blackwell
   linkGbPerS: {nvlink: 900, rdma: 50}
+  passMarkGbPerS: 160
   accelerator: nvidia-gb200
   arch: arm64
   gpusPerNode: 4

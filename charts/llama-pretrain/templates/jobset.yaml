@@ -52,7 +52,8 @@ spec:
           completionMode: Indexed
           parallelism: {{ $stage.nodes }}
           completions: {{ $stage.nodes }}
-          backoffLimit: 0
+          {{- /* The probe goes on when one of its pods fails. */}}
+          {{ eq $run.engine "probe" | ternary "backoffLimitPerIndex" "backoffLimit" }}: 0
           {{- with $run.resilience.timeLimitS }}
           activeDeadlineSeconds: {{ . }}
           {{- end }}

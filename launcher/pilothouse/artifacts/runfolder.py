@@ -104,7 +104,7 @@ class RunFolder:
         interrupted = [
             pod
             for pod, end in zip(witnesses, self.map(self.exit, witnesses), strict=True)
-            if end and end.outcome == "interrupted"
+            if end and end.code == exit_codes.INTERRUPTED
         ]
         free = {
             record.restart_attempt

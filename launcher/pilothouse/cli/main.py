@@ -20,6 +20,7 @@ COMMANDS = {
         "render": ("preview:render", "Print the manifests."),
         "command": ("preview:command", "Print one rank's trainer command and environment."),
         "doctor": ("doctor:doctor", "Check that the cluster can start a run."),
+        "accept": ("accept:accept", "Test every node of a queue, and name the slow or faulty ones."),
     },
     "Start": {
         "run": ("run:run", "Run the rendered pods on this machine."),

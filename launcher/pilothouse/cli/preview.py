@@ -6,6 +6,7 @@ import shlex
 from pilothouse.cli.options import AsJson, DryRun, takes_recipe
 from pilothouse.cli.output import print_json, print_notices
 from pilothouse.clients.request import Request
+from pilothouse.errors import InputError
 from pilothouse.values import rendering
 from pilothouse.values.rank_preview import preview
 from pilothouse_pod.engines.record import engine_of
@@ -29,6 +30,8 @@ def command(request: Request, dry_run: DryRun = False, as_json: AsJson = False) 
 
 
 def print_command(rendered: rendering.Rendered, as_json: bool) -> None:
+    if engine_of(rendered.run).only_probes:
+        raise InputError("the probe engine starts no trainer, so it has no command; `pilothouse render` shows its pods")
     rank = preview(rendered)
     print_notices(rendered.run.notices)
     if as_json:

@@ -119,6 +119,7 @@ def _details(state: State, progress: Progress) -> list[tuple[str, str]]:
         ("Restarts", restarts + (f", and {counted(state.preemptions, 'preemption')}" if state.preemptions else "")),
         ("Repair", state.last_repair),
         ("Progress", _step(progress) or _no_step(state, progress)),
+        ("Last step", "" if progress.last_step_age_s is None else f"{duration(progress.last_step_age_s)} ago"),
         ("Speed", _speed(progress)),
         ("Time left", _time_left(progress).removesuffix(" left")),
         ("Artifacts", state.artifacts),

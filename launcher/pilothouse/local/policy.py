@@ -13,8 +13,8 @@ class JobFailure:
     message: str
 
 
-def job_failure(job: Spec, pod: str, exit_code: int) -> JobFailure:
-    """With backoffLimit 0 any failed pod fails its Job; the pod failure policy decides only the reason."""
+def job_failure(job: Spec, pod: str, exit_code: int, others_run: bool = False) -> JobFailure | None:
+    """With backoffLimit 0 any failed pod fails its Job. With a limit for each index, only a rule does so at once."""
     for number, rule in enumerate(job["podFailurePolicy"]["rules"]):
         if exit_code in rule.get("onExitCodes", {}).get("values", ()):
             where = f"Container {rule['onExitCodes']['containerName']} for pod {pod}"
@@ -22,6 +22,8 @@ def job_failure(job: Spec, pod: str, exit_code: int) -> JobFailure:
                 "PodFailurePolicy",
                 f"{where} failed with exit code {exit_code} matching {rule['action']} rule at index {number}",
             )
+    if others_run and "backoffLimitPerIndex" in job:
+        return None
     return JobFailure("BackoffLimitExceeded", f"Pod {pod} failed with exit code {exit_code}")
 
 

@@ -78,7 +78,7 @@ def run_locally(request: Request, out: Path, watcher: Watcher | None = None) -> 
 
 def _check(rendered: Rendered, out: Path) -> None:
     run = rendered.run
-    if run.nodes > MAX_PODS or (run.gpus > MAX_RANKS and engine_of(run).built_in):
+    if run.nodes > MAX_PODS or (run.gpus > MAX_RANKS and (engine_of(run).built_in or run.probe.enabled)):
         raise InputError(
             f"{run.gpus} ranks in {run.nodes} pods are too many for one machine, where the limit is {MAX_RANKS} ranks; "
             "lower workload.gpus, try `pilothouse run smoke`, or use `pilothouse deploy`"
@@ -118,8 +118,7 @@ class _Job:
             while True:
                 codes = [pod.poll() for pod in self.pods]
                 for pod, code in zip(self.pods, codes, strict=True):
-                    if code:
-                        failure = job_failure(self.spec, pod.name, code)
+                    if code and (failure := job_failure(self.spec, pod.name, code, None in codes)):
                         return failure, pod.message or f"{failure.message}."
                 if None not in codes:
                     return None

@@ -150,7 +150,7 @@ def _definition(rendered: Rendered) -> Iterator[object]:
             run["checkpoint"] = {
                 key: value for key, value in run["checkpoint"].items() if key not in _IMPLIED + unasked
             }
-            ignored = ("queue", "notices", "version", "namespace", "owner", *_IMPLIED)
+            ignored = ("queue", "notices", "version", "namespace", "owner", "probe", *_IMPLIED)
             yield {key: value for key, value in run.items() if key not in ignored}
         elif not suffix.startswith("-runtime"):
             yield document.get("data")

@@ -74,7 +74,8 @@ def _first_pods_account(cluster: Cluster, snapshot: Snapshot, failed: list[Objec
         for status in dig(pod, "status", "containerStatuses", default=[]):
             if blame.OPENING in (message := dig(status, "state", "terminated", "message", default="")):
                 return str(message)
-    if dig(snapshot.jobset, "status", "restartsCountTowardsMax"):
+    probes = bool(snapshot.run and snapshot.run.probe.enabled)  # a restart for a slow node is not counted
+    if dig(snapshot.jobset, "status", "restarts" if probes else "restartsCountTowardsMax"):
         with contextlib.suppress(PilothouseError):
             found = cluster.items(
                 kinds.POD, labels=f"{JOBSET_NAME}={snapshot.name},{STAGE}={snapshot.stage.name},{INDEX}=0"

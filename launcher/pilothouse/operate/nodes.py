@@ -39,7 +39,7 @@ def read_nodes(cluster: Cluster) -> dict[str, Object]:
         return {name_of(node): node for node in cluster.items(kinds.NODE)}
 
 
-def _anywhere(cluster: Cluster, kind: Kind, labels: str = "", fields: str = "") -> list[Object]:
+def anywhere(cluster: Cluster, kind: Kind, labels: str = "", fields: str = "") -> list[Object]:
     """In every namespace, or else in the user's own."""
     with contextlib.suppress(Forbidden, NotServed):
         return cluster.items(kind, labels=labels, fields=fields, namespace=ALL_NAMESPACES)
@@ -104,12 +104,12 @@ def release(cluster: Cluster, name: str) -> tuple[Object, bool]:
 
 def effects_on_runs(cluster: Cluster, name: str) -> list[str]:
     """Of a quarantine, on the runs that the user can see there."""
-    there = {label(pod, JOBSET_UID) for pod in _anywhere(cluster, kinds.POD, OURS, f"spec.nodeName={name},{ALIVE}")}
+    there = {label(pod, JOBSET_UID) for pod in anywhere(cluster, kinds.POD, OURS, f"spec.nodeName={name},{ALIVE}")}
     if not there:
         return []
     nodes = {name_of(node): node for node in unless_forbidden(lambda: cluster.items(kinds.NODE), [])}
     view = View(
-        nodes=nodes, pods=_anywhere(cluster, kinds.POD, OURS, ALIVE), workloads=_anywhere(cluster, kinds.WORKLOAD)
+        nodes=nodes, pods=anywhere(cluster, kinds.POD, OURS, ALIVE), workloads=anywhere(cluster, kinds.WORKLOAD)
     )
     notices = []
     for run in [run for run in view.runs if nodes and run.uid in there]:
@@ -129,7 +129,7 @@ def heal(cluster: Cluster, name: str, dry_run: bool, waiting: Callable[[str], No
         now = time.time()
         view, restarting = _read_run(cluster, name, now)
         found = decide_with_spares(
-            view, settings, now, lambda node: _anywhere(cluster, kinds.POD, "", f"spec.nodeName={node},{ALIVE}")
+            view, settings, now, lambda node: anywhere(cluster, kinds.POD, "", f"spec.nodeName={node},{ALIVE}")
         )
         found = [repair for repair in found if _is_about(repair, cluster.namespace, name) and repair.key not in done]
         if first := None if dry_run else next((repair for repair in found if repair.writes), None):
@@ -170,7 +170,7 @@ def _read_run(cluster: Cluster, name: str, now: float) -> tuple[View, bool]:
             pod for pod in cluster.items(kinds.POD, labels=f"{JOBSET_NAME}={name}") if belongs_to(snapshot.jobset, pod)
         ]
     told = read_failures(cluster, snapshot, now)
-    view = View(nodes=read_nodes(cluster), pods=pods, workloads=_anywhere(cluster, kinds.WORKLOAD), told=told)
+    view = View(nodes=read_nodes(cluster), pods=pods, workloads=anywhere(cluster, kinds.WORKLOAD), told=told)
     at_work = not (is_finished(snapshot.jobset) or dig(snapshot.jobset, "spec", "suspend"))
     young = all(has_ended(pod) or now - unix(pod["metadata"]["creationTimestamp"]) < RESTART_S for pod in pods)
     untold = not told and dig(snapshot.jobset, "status", "restartsCountTowardsMax")

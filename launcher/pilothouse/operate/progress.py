@@ -1,14 +1,17 @@
 """How far a run has come, from the end of the log of the pod that prints its steps."""
 
+import contextlib
 import math
+import time
 from dataclasses import dataclass
+from datetime import datetime
 
 from pilothouse.clients.kube import ApiError, Cluster, Unreachable
 from pilothouse.clients.kube_kinds import dig, name_of
 from pilothouse.operate.pods import main_container
 from pilothouse.operate.snapshot import Snapshot
 from pilothouse_pod.formats.run import BESIDE_TRAINING, Run
-from pilothouse_pod.logs.steps import Step, ValidationLoss, read_events
+from pilothouse_pod.logs.steps import Step, ValidationLoss, locate_events, without_colour
 from pilothouse_pod.speed import figures
 
 TAIL_LINES = 4000  # at up to three lines a step, this reaches back over the longest default validation interval
@@ -29,16 +32,19 @@ class Progress:
     tflops_per_gpu: float | None = None
     mfu: float | None = None
     time_left_s: float | None = None
+    last_step_age_s: float | None = None  # while it runs, by the node's clock and ours
     log_problem: str = ""  # why the log could not be read
 
 
 def progress_in(log: bytes, run: Run | None, running: bool = True) -> Progress:
-    events = list(read_events(log, validation=True))
+    located = list(locate_events(log := without_colour(log), validation=True))
+    events = [event for _, event in located]
     validated = next((event for event in reversed(events) if isinstance(event, ValidationLoss)), None)
     steps = [event for event in events if isinstance(event, Step) and event.number is not None]
     if not steps:
         return Progress(total_steps=(run.steps or None) if run else None)
     number = steps[-1].number or 0
+    at = _line_time(log, next(offset for offset, event in reversed(located) if event is steps[-1]))
     # NeMo prints a step on several lines, each with some of its fields.
     total = (run and run.steps) or next((step.total for step in reversed(steps) if step.total), None)
     loss = next((step.loss for step in reversed(steps) if step.loss is not None), None)
@@ -56,7 +62,16 @@ def progress_in(log: bytes, run: Run | None, running: bool = True) -> Progress:
         tflops_per_gpu=speed.tflops_per_gpu,
         mfu=speed.mfu,
         time_left_s=max(total - number, 0) * speed.step_time_s if running and total and speed.step_time_s else None,
+        last_step_age_s=max(0.0, round(time.time() - at, 1)) if running and at else None,
     )
+
+
+def _line_time(log: bytes, offset: int) -> float | None:
+    """The kubelet's."""
+    stamp = log[log.rfind(b"\n", 0, offset) + 1 : offset].partition(b" ")[0]
+    with contextlib.suppress(ValueError):
+        return datetime.fromisoformat(stamp.decode()).timestamp()
+    return None
 
 
 def _for_json(loss: float | None) -> float | str | None:

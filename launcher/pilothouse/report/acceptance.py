@@ -34,6 +34,11 @@ def accept(report: Report, min_ratio: float) -> Acceptance:
     so_far = " so far" if report.status == RUNNING else ""
     if ratio < min_ratio:
         return Acceptance(min_ratio, False, f"Not accepted: the ratio{so_far}, {ratio:.4f}, is below {min_ratio:g}.")
+    if (sustained := report.sustained_ratio or ratio) < min_ratio:
+        both = (
+            f"the ratio{so_far} is {ratio:.4f} at the median step, but sustained over all steps it is {sustained:.4f}"
+        )
+        return Acceptance(min_ratio, False, f"Not accepted: {both}, which is below {min_ratio:g}.")
     return Acceptance(min_ratio, True, f"Accepted: the ratio{so_far}, {ratio:.4f}, is at least {min_ratio:g}.")
 
 

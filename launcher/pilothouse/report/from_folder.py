@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from pilothouse.artifacts.runfolder import RunFolder, line_time
+from pilothouse.artifacts.surveys import read_survey
 from pilothouse.artifacts.swaps import swaps
 from pilothouse.report.endings import SILENT_S, ending_of, first_start, status_of
 from pilothouse.report.history import FAILED, RUNNING, SUCCEEDED, Attempt, History, Pod, Stage
@@ -14,6 +15,7 @@ from pilothouse_pod.formats.incidents import incidents_in
 from pilothouse_pod.formats.run import BEFORE_TRAINING as BEFORE_TRAINING
 from pilothouse_pod.formats.run import BESIDE_TRAINING, Run
 from pilothouse_pod.formats.stage_lines import MADE
+from pilothouse_pod.health.judging import judge
 from pilothouse_pod.logs.steps import locate_events
 
 _Pods = list[StartId]
@@ -57,6 +59,7 @@ def read_folder(folder: RunFolder, now: float, *, with_pods: bool = False) -> Hi
     alive_at = reads[-1].attempt.ended_at if trains else max(ending.at, _last_line_at(folder, groups[-1][0]))
     traces = [trace for each in reads for trace in each.traces]
     stages = _stages(folder, newest, run)
+    survey = read_survey(folder, reads[-1].pods[0]) if reads else None
     warnings = []
     if releases:
         warnings.append(f"this folder also holds {len(releases)} earlier run(s), which this one did not resume")
@@ -76,6 +79,7 @@ def read_folder(folder: RunFolder, now: float, *, with_pods: bool = False) -> Hi
         silent_s=now - alive_at if status == RUNNING and now - alive_at > SILENT_S else None,
         env={name: start.env[name] for name in start.run.user_env if name in start.env} if start else {},
         versions=start.versions if start else {},
+        probe=judge(survey) if survey else None,
         warnings=(*warnings, *folder.warnings),
     )
 

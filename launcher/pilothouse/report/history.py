@@ -8,6 +8,7 @@ from pilothouse.report.trace import Steps
 from pilothouse_pod.formats.artifact_format import Failure
 from pilothouse_pod.formats.incidents import Incident
 from pilothouse_pod.formats.run import Run
+from pilothouse_pod.health.judging import Judgement
 
 SUCCEEDED, FAILED, INTERRUPTED, RUNNING = "succeeded", "failed", "interrupted", "running"
 LOST = "lost"  # an attempt that another followed, and of which no pod recorded the end
@@ -80,4 +81,5 @@ class History:
     silent_s: float | None = None  # set if a running run has written nothing for long
     env: dict[str, str] = field(default_factory=dict)  # the variables that the user set
     versions: dict[str, str] = field(default_factory=dict)
+    probe: Judgement | None = None  # before the newest attempt
     warnings: tuple[str, ...] = ()

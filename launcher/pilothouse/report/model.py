@@ -55,6 +55,11 @@ class Report:
         return rate / self.published.row.tokens_per_s_per_gpu if rate and self.published and comparable else None
 
     @property
+    def sustained_ratio(self) -> float | None:
+        """The same at the mean step time, which counts the slow steps that a median hides."""
+        return self.ratio * self.steady.median_s / self.steady.mean_s if self.ratio and self.steady else None
+
+    @property
     def loss(self) -> dict[int, float]:
         """By step; NaN where it was not finite."""
         logged = ((number, self.steps.loss(index)) for index, number in enumerate(self.steps.numbers))
@@ -140,6 +145,7 @@ class Report:
             "stages": [{**dataclasses.asdict(stage), "failure": _failure(stage.failure)} for stage in history.stages],
             "attempts": [_attempt(number, *pair) for number, pair in enumerate(attempts, 1)],
             "events": self.events,
+            "probe": dataclasses.asdict(history.probe) if history.probe else None,
             "settings": self.settings,
             "versions": history.versions,
             "warnings": list(self.warnings),
@@ -157,6 +163,7 @@ class Report:
             return None
         return {
             "ratio": self.ratio,
+            "sustained_ratio": self.sustained_ratio,
             "same_container": self.published.same_container,
             "differences": [dataclasses.asdict(difference) for difference in self.published.differences],
             **dataclasses.asdict(self.published.row),

@@ -9,6 +9,7 @@ from pilothouse.report.acceptance import Acceptance
 from pilothouse.report.goodput import PARTS, Goodput
 from pilothouse.report.history import FAILED, INTERRUPTED, SUCCEEDED
 from pilothouse.report.model import Report
+from pilothouse_pod.health import wording as health
 from pilothouse_pod.speed.figures import figure, speed_rows
 
 _TONES = {SUCCEEDED: "good", FAILED: "bad", INTERRUPTED: "warn"}
@@ -29,6 +30,7 @@ def report_page(report: Report, acceptance: Acceptance | None = None) -> str:
         for number, attempt in enumerate(history.attempts, 1)
         for pod in attempt.pods
     ]
+    probed = health.table(history.probe) if history.probe and history.probe.typical else [()]
     return html.page(
         title=f"{report.name}: {report.status}",
         verdict=wording.verdict(report),
@@ -46,6 +48,7 @@ def report_page(report: Report, acceptance: Acceptance | None = None) -> str:
             ("Attempts", (_timeline(report.goodput) if report.goodput else Markup()) + attempts),
             ("Events", html.table(wording.EVENT_HEADER, wording.event_rows(report))),
             ("Figures", html.table(("Figure", "Value"), wording.figure_rows(report))),
+            ("The probe's figures", html.table(probed[0], probed[1:])),
             ("Configuration", html.table(("Setting", "Value"), (report.settings | versions).items())),
             ("Pods and nodes", html.table(("Attempt", "Index", "Pod", "Node", "Outcome"), pods)),
         ],

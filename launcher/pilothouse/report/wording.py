@@ -6,9 +6,11 @@ from datetime import UTC, datetime
 from pilothouse.report.goodput import PARTS, kept_steps
 from pilothouse.report.history import FAILED, INTERRUPTED, RUNNING, SUCCEEDED
 from pilothouse.report.model import Report
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.artifact_format import Failure
 from pilothouse_pod.formats.incidents import HARDWARE_SUSPECT
 from pilothouse_pod.formats.wording import duration as duration
+from pilothouse_pod.health import wording as health
 from pilothouse_pod.speed.figures import describe, figure, speed_rows
 
 Rows = list[tuple[str, ...]]
@@ -24,6 +26,8 @@ def clock(at: float) -> str:
 def verdict(report: Report) -> str:
     """One sentence: how the run ended, how far it got and how fast it went."""
     history = report.history
+    if history.probe and report.run and engine_of(report.run).only_probes:
+        return f"{report.status.capitalize()}: {health.tally(history.probe)}."
     stage = next((stage for stage in history.stages if stage.outcome in (FAILED, RUNNING, INTERRUPTED)), None)
     if stage:
         progress = f"in stage {stage.name}"
@@ -79,6 +83,8 @@ def figure_rows(report: Report) -> Rows:
         last, best = max(losses), min(losses, key=lambda step: (math.isnan(losses[step]), losses[step], -step))
         lowest = f"; lowest {loss_text(losses[best])} at step {best:,}" if best != last else ""
         rows.append(("Validation loss", f"{loss_text(losses[last])} at step {last:,}{lowest}"))
+    if history.probe:
+        rows.append(("Probe", health.tally(history.probe) + ", on CPUs" * (not history.probe.on_gpus)))
     if report.time_to_first_step_s is not None:
         rows.append(("Start to first step", duration(report.time_to_first_step_s)))
     if report.goodput and report.steps:
@@ -173,6 +179,7 @@ def _published_rows(report: Report) -> Rows:
     return [
         *rows,
         ("Ratio", f"{report.ratio:.3f}" if report.ratio else "none, as the model's shape was changed"),
+        *([("Sustained ratio", f"{report.sustained_ratio:.3f}, at the mean step time")] if report.ratio else []),
         ("Differs in", "; ".join(map(str, published.differences)) or "nothing that NVIDIA lists"),
         *(("Note", note) for note in notes),
     ]

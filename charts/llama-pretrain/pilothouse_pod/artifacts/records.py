@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from pilothouse_pod.artifacts.summary import Summary
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.artifact_format import EXIT_FILE, START_FILE, Exit, Start
 from pilothouse_pod.formats.redaction import Redactor
+from pilothouse_pod.formats.survey import SURVEY_PAGE
 from pilothouse_pod.logs.steps import Step
 from pilothouse_pod.node.pod import Pod
 
@@ -66,9 +68,11 @@ class Records:
         ended = self.exit
         with self._lock:
             summary = self._summary.files(ended)
-        versions = {"pilothouse": self._start.run.version, **_versions()}
+        if engine_of(self._pod.run).only_probes and (page := self._pod.output / SURVEY_PAGE).exists():
+            summary = {"summary.md": page.read_bytes()}
+        known = {"pilothouse": self._start.run.version, **versions()}
         start = dataclasses.replace(
-            self._start, versions=versions, nodes=() if self._pod.index else tuple(self._pod.nodes())
+            self._start, versions=known, nodes=() if self._pod.index else tuple(self._pod.nodes())
         )
         files = {START_FILE: self._json(start), **{name: self._redactor.data(data) for name, data in summary.items()}}
         return files | ({EXIT_FILE: self._json(ended)} if ended else {})
@@ -87,12 +91,12 @@ def installed_version(package: str) -> str | None:
 
 
 @functools.cache
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version(), "kernel": platform.release()}
-    versions |= {package: version for package in _PACKAGES if (version := installed_version(package))}
-    versions |= {
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), "kernel": platform.release()}
+    found |= {package: version for package in _PACKAGES if (version := installed_version(package))}
+    found |= {
         name.lower().removesuffix("_version"): os.environ[name] for name in _IMAGE_VARIABLES if name in os.environ
     }
     if (driver := Path("/sys/module/nvidia/version")).exists():
-        versions["driver"] = driver.read_text().strip()
-    return versions
+        found["driver"] = driver.read_text().strip()
+    return found

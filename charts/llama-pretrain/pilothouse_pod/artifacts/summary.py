@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 from pilothouse_pod.formats.artifact_format import FORMAT, Exit, Start, timestamp
@@ -98,18 +99,18 @@ def _markdown(data: dict[str, Any], speed: figures.Speed) -> str:
     if failure := data["failure"]:
         lines += [f"    {' '.join(failure[key].split())}" for key in ("summary", "evidence", "advice") if failure[key]]
         lines.append("")
-    lines += [*_table([("Figure", "This attempt"), *(row for row in rows if row[1])]), ""]
+    lines += [*markdown_table([("Figure", "This attempt"), *(row for row in rows if row[1])]), ""]
     for key, title in (("loss", "Loss"), ("validation_loss", "Validation loss")):
         if losses := [(str(step), "NaN" if loss is None else f"{loss:.6g}") for step, loss in data[key].items()]:
-            lines += [*_table([("Step", title), *losses]), ""]
+            lines += [*markdown_table([("Step", title), *losses]), ""]
     return "\n".join([*lines, "`pilothouse report` on this run's folder adds all attempts and NVIDIA's figure.", ""])
 
 
-def _table(rows: list[tuple[str, Any]]) -> list[str]:
+def markdown_table(rows: Sequence[Sequence[str]]) -> list[str]:
     """Padded, as the Cloud console shows Markdown as plain text."""
-    left, right = (max(len(row[column]) for row in rows) for column in (0, 1))
-    lines = [f"| {name:{left}} | {value:{right}} |" for name, value in rows]
-    return [lines[0], f"|{'-' * (left + 2)}|{'-' * (right + 2)}|", *lines[1:]]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
+    return [lines[0], "".join(f"|{'-' * (width + 2)}" for width in widths) + "|", *lines[1:]]
 
 
 def _code(text: str) -> str:

@@ -26,6 +26,7 @@ class Beginning:
     calm: tuple[Reading, ...] = ()
     rollbacks_left: int = 0
     replay: Rollback | None = None  # the last rollback, if its steps lie ahead and are not skipped
+    step_s: float = 0.0  # the usual time of a step in earlier attempts
 
 
 def shelf_of(run: Run, folder: str = "") -> Shelf:
@@ -66,7 +67,8 @@ def begin(shelf: Shelf, run: Run, release: str, say: Callable[[str], None]) -> B
     shelf.write(replace(ledger, name=run.name, namespace=run.namespace, owner=run.owner, settings=now))
     last = ledger.rollbacks[-1] if ledger.rollbacks else None
     replay = last if last and not last.skips and step < last.suspect.first else None
-    return Beginning(step, save.calm if save else (), run.resilience.max_rollbacks - len(ledger.rollbacks), replay)
+    rollbacks_left = run.resilience.max_rollbacks - len(ledger.rollbacks)
+    return Beginning(step, save.calm if save else (), rollbacks_left, replay, ledger.step_s)
 
 
 def _choose(shelf: Shelf, ledger: Ledger, run: Run, say: Callable[[str], None]) -> tuple[resume.Choice, str, Ledger]:

@@ -1,4 +1,4 @@
-"""What pod 0's monitors see of saves and spikes, for the errand that tends the checkpoint folder.
+"""What pod 0's monitors see of saves, spikes and the pace, for the errand that tends the checkpoint folder.
 
 Each entry is a file in the pod's scratch folder until it has been acted on, so a later errand takes up what is left.
 """
@@ -22,6 +22,7 @@ class Entry:
     calm: tuple[Reading, ...] = ()
     suspect: Span | None = None
     node: str = ""
+    seconds: float = 0.0
 
 
 def add(folder: Path, entry: Entry) -> None:

@@ -35,6 +35,8 @@ def catch_up(shelf: Shelf, run: Run, entries: Iterable[Entry], *, may_prune: boo
                 ledger = replace(ledger, unreadable=(*ledger.unreadable, entry.step))
             case "cut_off":
                 ledger = replace(ledger, cut_saves=ledger.cut_saves + 1)
+            case "pace":
+                ledger = replace(ledger, step_s=entry.seconds)
             case "suspect" if entry.suspect:
                 ledger = rollbacks.ordered(ledger, run, entry.suspect, entry.node)
         if ledger != before:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pilothouse_pod.checks.check import Attempt, Result
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.artifact_format import FAULT, Failure
 from pilothouse_pod.formats.run import Run
 from pilothouse_pod.logs import signatures
@@ -37,7 +38,8 @@ _BROUGHT_BY_TORCH = re.compile(r"undefined symbol|^lib(?:cudart|nccl)\.so")
 
 def hardware(attempt: Attempt) -> Result | None:
     run = attempt.pod.run
-    return Result(check_hardware(run, attempt.env)) if run.check_hardware else None
+    checks = run.check_hardware and not engine_of(run).only_probes  # where a fault is the node's result
+    return Result(check_hardware(run, attempt.env)) if checks else None
 
 
 def check_hardware(run: Run, env: Mapping[str, str], *, devices: Path = Path("/dev")) -> Failure | None:
@@ -55,6 +57,10 @@ def check_hardware(run: Run, env: Mapping[str, str], *, devices: Path = Path("/d
     return None
 
 
+def has_driver(devices: Path = Path("/dev")) -> bool:
+    return (devices / "nvidiactl").exists()
+
+
 def _gpu_count(devices: Path) -> int:
     return sum(bool(re.fullmatch(r"nvidia\d+", path.name)) for path in devices.iterdir())
 
@@ -62,7 +68,7 @@ def _gpu_count(devices: Path) -> int:
 def _check_gpus(run: Run, env: Mapping[str, str], devices: Path) -> Failure | None:
     found = _gpu_count(devices)
     # With no trace of the driver, GPUs may be exposed in a way unknown here; CUDA will say so if they are not.
-    if found >= run.gpus_per_node or not (found or (devices / "nvidiactl").exists()):
+    if found >= run.gpus_per_node or not (found or has_driver(devices)):
         return None
     return Failure(
         cause="gpus_missing",

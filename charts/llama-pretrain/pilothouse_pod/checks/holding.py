@@ -15,6 +15,7 @@ from pilothouse_pod.checkpoints.attempts import Holder
 from pilothouse_pod.checks.check import Attempt
 from pilothouse_pod.formats import blame
 from pilothouse_pod.formats.artifact_format import ECHO, FATAL, FAULT, Exit, Failure
+from pilothouse_pod.formats.survey import NODE_SLOW
 from pilothouse_pod.node.pod import Pod
 
 DISPLACED = "displaced"
@@ -112,12 +113,13 @@ def _displacement(pod: Pod) -> Failure | None:
 
 
 def let_go(pod: Pod, mark: Path, ended: Exit, say: Callable[[str], None] = lambda _: None) -> None:
-    """An attempt that did not fail takes its mark with it, and so does one that a rollback follows."""
+    """An attempt that did not fail takes its mark with it, and so does one that a rollback or a move follows."""
     if _displacement(pod):
         return
     with contextlib.suppress(OSError):  # a full disk must not keep the mark
         _catch_up(pod, say, may_prune=ended.outcome == "succeeded")
-    if not (failure := ended.failure) or rollbacks.pending(beginning.shelf_of(pod.run).ledger(), pod.run):
+    failure = ended.failure
+    if not failure or failure.cause == NODE_SLOW or rollbacks.pending(beginning.shelf_of(pod.run).ledger(), pod.run):
         mark.unlink(missing_ok=True)
     else:
         attempts.list_nodes(mark, pod.nodes())

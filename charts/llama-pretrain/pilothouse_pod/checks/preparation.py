@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pilothouse_pod.checkpoints.beginning import Beginning
-from pilothouse_pod.checks import artifact_folder, hardware, inputs, network, release, resuming
+from pilothouse_pod.checks import artifact_folder, hardware, inputs, network, probe, release, resuming
 from pilothouse_pod.checks.check import Attempt, Check
+from pilothouse_pod.checks.probe.leader import longest_s
 from pilothouse_pod.engines import trainer_command
 from pilothouse_pod.engines.command import Command
 from pilothouse_pod.engines.stage_commands import stage_files
@@ -29,6 +30,7 @@ CHECKS: dict[str, Check] = {
     "checkpoint_folder": resuming.checkpoint_folder,
     "hub": network.hub_files,
     "dns": network.first_pods_name,
+    "probe": probe.probe,
 }
 _BESIDE_TRAINING = ("release", "artifact_folder", "hub")  # all that the other stages get
 
@@ -81,7 +83,8 @@ def prepare(pod: Pod, arguments: Sequence[str], tell: Callable[[Readiness | str]
 
     def state(busy_with: str) -> Readiness:
         repos = len(first.hub_repos) + len(first.hub_configs)
-        own_limits = {"dns": limits.dns_timeout_s, "hub": repos * LONGEST_FETCH_S}  # which name the cause better
+        # These have limits of their own, which name the cause better.
+        own_limits = {"dns": limits.dns_timeout_s, "hub": repos * LONGEST_FETCH_S, "probe": longest_s(run)}
         return Readiness(
             busy_with=busy_with,
             allowed_s=limits.startup_timeout_s + own_limits.get(busy_with, 0),

@@ -18,8 +18,9 @@ class Arguments:
     def __init__(self, overrides: Sequence[str], run: Run | None = None) -> None:
         self.scripted = not run or run.config_source == "script"
         self.given = assignments(overrides)
-        # Words for our entry to apply once the configuration is built. Hydra is never shown the adapter.
-        self.late = {key: f"{key}={value}" for key, value in self.given.items() if key.startswith("peft.")}
+        # Words for our entry to apply once the configuration is built, in sections that Hydra is never shown.
+        self._hidden = ("peft.", *["nvrx_straggler."] * bool(run and run.resilience.straggler_report_s))
+        self.late = {key: f"{key}={value}" for key, value in self.given.items() if key.startswith(self._hidden)}
         self._user = tuple(overrides)
         self._asked, self._overridden = (run.asked, run.overridden) if run else ((), {})
         self._flags: list[str] = []
@@ -66,7 +67,7 @@ class Arguments:
 
     def words(self) -> tuple[str, ...]:
         user = self._user if self.scripted else self._unread()
-        user = tuple(word for word in user if not word.lstrip("+ ").startswith("peft."))
+        user = tuple(word for word in user if not word.lstrip("+ ").startswith(self._hidden))
         given = assignments(user)
         return (*self._flags, *(word for key, word in self._settings.items() if key not in given), *user)
 

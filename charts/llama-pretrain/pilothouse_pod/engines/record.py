@@ -23,6 +23,7 @@ class Commands(Protocol):
 class Engine:
     name: str
     built_in: bool = True  # we start the trainer, and so know its layout and habits; else the user's launcher does
+    only_probes: bool = False  # the probe is all its work, and nothing is launched
     megatron: bool = False  # it trains with Megatron Core, whose features and rules then apply
     old_core: bool = False  # Megatron Core 0.14, and not 0.18 or later
     has_script: bool = False  # it can start from Megatron-Bridge's run_script.py, whose results NVIDIA publishes
@@ -66,6 +67,7 @@ ENGINES = (
     ),
     Engine(name="smoke", synthetic=True, checkpoints=MEGATRON),
     Engine(name="custom", built_in=False, prunes_after_saving=True),
+    Engine(name="probe", built_in=False, only_probes=True),
 )
 
 

@@ -58,6 +58,7 @@ class Ledger:
     rollbacks: tuple[Rollback, ...] = ()
     unreadable: tuple[int, ...] = ()  # checkpoints that failed to load, since the last one that did
     cut_saves: int = 0  # attempts in a row that failed during a background save
+    step_s: float = 0.0  # the usual time of a step
 
     @property
     def blocking(self) -> bool:
@@ -69,4 +70,5 @@ class Ledger:
         if release == self.release:
             return self
         pending = tuple(each for each in self.rollbacks if not each.done)
-        return replace(self, release=release, rollbacks=pending, unreadable=(-1,) * len(self.unreadable), cut_saves=0)
+        unreadable = (-1,) * len(self.unreadable)
+        return replace(self, release=release, rollbacks=pending, unreadable=unreadable, cut_saves=0, step_s=0.0)

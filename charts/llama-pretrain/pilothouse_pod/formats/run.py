@@ -306,6 +306,16 @@ class Resilience:
     max_restarts: int = 0
     max_attempts_without_progress: int = 3
     max_rollbacks: int = 0  # 0: a loss spike is only recorded
+    straggler_report_s: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    enabled: bool = False
+    timeout_s: int = 60  # for one round of a test
+    burn_in_s: int = 0
+    pass_mark: float = 0.0
+    racks: dict[str, str] = field(default_factory=dict)  # by node
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -370,6 +380,7 @@ class Run:
     capacity: Capacity = Capacity()
     artifacts: Artifacts = Artifacts()
     resilience: Resilience = Resilience()
+    probe: Probe = Probe()
     check_layout: bool = True
     check_masked_failure: bool = True
     check_artifacts: bool = True

@@ -236,6 +236,8 @@ def failure_of(signature: Signature | None, evidence: str, at: float = 0.0, rank
 
 
 def located(failure: Failure, pod: str, node: str) -> Failure:
+    """Unless it names its place already, as the probe's does."""
+    pod, node = (failure.pod, failure.node) if failure.node else (pod, node)
     return replace(failure, pod=pod, node=node, advice=failure.advice.replace("{node}", node or "NODE"))
 
 

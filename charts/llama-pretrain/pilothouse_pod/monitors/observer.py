@@ -11,6 +11,7 @@ from pilothouse_pod.formats.artifact_format import FATAL, FAULT, Failure
 from pilothouse_pod.formats.ledger import Reading
 from pilothouse_pod.logs.failures import FailureScanner
 from pilothouse_pod.logs.steps import CheckpointEvent, Step, ValidationLoss, grad_norm_of, locate_events, without_colour
+from pilothouse_pod.logs.stragglers import Stragglers, stragglers_in
 from pilothouse_pod.monitors.progress import Note
 
 _TORCHRUN_FAILED = (b".errors.ChildFailedError", b'torch/distributed/run.py", line', b"torchrun: error: ")
@@ -29,7 +30,7 @@ class Observation:
     left_on_signal: bool = False  # the trainer saved and is leaving early, with exit code 0
     rank_crashed: bool = False  # of an uncaught error, after which it may yet fail to exit
     carries_on: bool = False  # after any such error, torchrun has seen the rank end or a step was made
-    news: tuple[Reading | CheckpointEvent, ...] = ()  # all of them
+    news: tuple[Reading | CheckpointEvent | Stragglers, ...] = ()  # all of them
 
     def __bool__(self) -> bool:
         return self != Observation()
@@ -88,7 +89,7 @@ class Observer:
             left_on_signal=b"exiting program after receiving SIGTERM" in chunk,
             rank_crashed=crash >= 0,
             carries_on=max(chunk.rfind(_RANK_ENDED), last_step) > crash,
-            news=tuple(news),
+            news=(*news, *stragglers_in(chunk)),
         )
 
     def testimony(self, finished: bool) -> Testimony:

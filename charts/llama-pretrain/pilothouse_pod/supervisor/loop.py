@@ -22,6 +22,7 @@ from pilothouse_pod.checkpoints import journal
 from pilothouse_pod.checks import holding
 from pilothouse_pod.checks.preparation import Readiness, prepare
 from pilothouse_pod.engines.overrides import fill_variables
+from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.artifact_format import Exit, StartId
 from pilothouse_pod.formats.redaction import Redactor
 from pilothouse_pod.monitors.observer import Observer
@@ -75,7 +76,8 @@ class Supervisor:
             self._preparing,
             lambda error: self.events.put(events.Prepared(verdict.preparation_failed(error))),
         )
-        self._connect()
+        if not engine_of(self.run).only_probes:  # where the loss of a pod is a result, and ends no other
+            self._connect()
         self._start_publisher()
         if pod.stage.trains:
             lease.watch(self.run, self.log.say, lambda: self.events.put(events.Signalled(signal.SIGTERM)))

@@ -7,13 +7,13 @@ Training never depends on it: with no connection, each supervisor decides alone.
 import asyncio
 import contextlib
 import json
-import resource
 import socket
 import threading
 import time
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any
 
+from pilothouse_pod.node import sockets
 from pilothouse_pod.supervisor.messages import GOODBYE, LOST, MEASURED, PROGRESS
 from pilothouse_pod.supervisor.relay import Message, Relay
 
@@ -22,7 +22,6 @@ SILENT_S = 40  # about as long as Kubernetes waits for a node
 LEAVE_S = 3.5  # outlasts the time for which pod 0 collects reports
 MAX_STRANGERS = 4096  # connections that have not yet given the token
 _MAX_MESSAGE_BYTES = 64 * 2**10
-_WANTED_FILES = 65_536
 _SPARE_FILES = 64  # for the rest of the supervisor
 
 _Link = asyncio.StreamWriter
@@ -55,16 +54,8 @@ class Peers:
 
     def host(self, address: str, port: int) -> int:
         """Returns how many pods the limit on open files has room for."""
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= soft < _WANTED_FILES:
-            with contextlib.suppress(ValueError, OSError):
-                wanted = _WANTED_FILES if hard < 0 else min(hard, _WANTED_FILES)
-                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-                soft = wanted
-        room = max(0, (_WANTED_FILES if soft < 0 else soft) - _SPARE_FILES)
-        dual = not address and socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if dual else socket.AF_INET
-        server = socket.create_server((address, port), family=family, dualstack_ipv6=dual, backlog=4096)
+        room = max(0, sockets.allow_many() - _SPARE_FILES)
+        server = sockets.listen(address, port)
         server.setblocking(False)
         self._hosting = True
         self._start(self._accept(server, room))

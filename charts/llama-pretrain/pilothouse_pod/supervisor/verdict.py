@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from pilothouse_pod.formats import exit_codes
 from pilothouse_pod.formats.artifact_format import ECHO, FATAL, FAULT, KINDS, UNKNOWN, Exit, Failure
+from pilothouse_pod.formats.survey import NODE_SLOW
 from pilothouse_pod.monitors.watchdog import HANG
 from pilothouse_pod.node.pod import Pod
 
@@ -62,6 +63,8 @@ def exit_code(failure: Failure, launcher_code: int | None) -> int:
     """The launcher's own code, unless the failure policy would read something into it."""
     if failure.kind == FATAL:
         return exit_codes.FATAL
+    if failure.cause == NODE_SLOW:  # slowness must not use up the restarts
+        return exit_codes.INTERRUPTED
     reserved = (None, 0, exit_codes.FATAL, exit_codes.INTERRUPTED)
     return exit_codes.FAULT if launcher_code in reserved else launcher_code or exit_codes.FAULT
 

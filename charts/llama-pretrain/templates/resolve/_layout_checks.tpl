@@ -1,6 +1,6 @@
 {{/* The divisibility rules of Megatron Core, for plain Helm. `pilothouse plan` checks these and the rest. */}}
 {{- define "pilothouse.layoutChecks" -}}
-{{- if ne .run.engine "custom" -}}
+{{- if not (has .run.engine (list "custom" "probe")) -}}
 {{- $run := .run }}{{ $l := $run.layout }}{{ $m := $run.model -}}
 {{- $replica := mul $l.tp $l.pp $l.cp -}}
 {{- if mod $run.gpus $replica -}}

@@ -66,7 +66,7 @@
 {{- end -}}
 
 {{- $size := 0 -}}
-{{- if or (hasKey $request $sizeKey) (hasKey $request $levelKey) (and (gt $rack 1) (not $scopes)) -}}
+{{- if or (hasKey $request $sizeKey) (hasKey $request $levelKey) (and (gt $rack 1) (not $scopes) (ne $run.engine "probe")) -}}
   {{- /* The largest slice that fits a rack and divides the pods, if possible without cutting a group that talks over NVLink. */ -}}
   {{- $l := $run.layout -}}
   {{- $group := gt $l.ep 1 | ternary (mul $l.ep $l.etp) (mul $l.tp $l.cp) -}}

@@ -5,7 +5,7 @@
 {{- range $name, $row := $table -}}
   {{- if has $wanted (append $row.aliases (replace "-" "" $name)) -}}
     {{- $_ := set $ "platform" $row -}}
-    {{- $_ := set $.run "platform" (set (omit $row "aliases" "linkGbPerS" "capacityTypes" "plugin") "name" $name) -}}
+    {{- $_ := set $.run "platform" (set (omit $row "aliases" "linkGbPerS" "passMarkGbPerS" "capacityTypes" "plugin") "name" $name) -}}
   {{- end -}}
 {{- end -}}
 {{- $_ := set .run "embedded" (or (eq (dig "platform" "name" "" .run) "local") (not (empty .values.embedded))) -}}
@@ -29,7 +29,7 @@
   {{- end -}}
 {{- end -}}
 {{- $default := dig "preset" "gpus" 256 .run -}}
-{{- if or (eq .run.engine "smoke") (and (eq .run.engine "custom") (eq $platform.name "local")) }}{{ $default = mul 2 $perNode }}{{ end -}}
+{{- if or (has .run.engine (list "smoke" "probe")) (and (eq .run.engine "custom") (eq $platform.name "local")) }}{{ $default = mul 2 $perNode }}{{ end -}}
 {{- $gpus := .values.workload.gpus | default $default | int -}}
 {{- if and (gt $gpus $perNode) (mod $gpus $perNode) -}}
   {{- include "pilothouse.problem" (list . "nodes" "workload.gpus={} does not fill {}-GPU nodes; use {}" $gpus $perNode (include "pilothouse.nearestMultiples" (list $gpus $perNode))) -}}

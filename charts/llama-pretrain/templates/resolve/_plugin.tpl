@@ -31,7 +31,7 @@
 
 {{- /* An image of the user's own that has Megatron-Bridge is most likely built on one of these. */ -}}
 {{- $flexible := not (empty $plugin.takesOtherNccl) -}}
-{{- $recent := or (ge .pod.nemoRelease "26.06") (and $flexible (not .pod.nemoRelease) (has $run.engine (list "bridge" "smoke"))) -}}
+{{- $recent := or (ge .pod.nemoRelease "26.06") (and $flexible (not .pod.nemoRelease) (has $run.engine (list "bridge" "smoke" "probe"))) -}}
 {{- $tooOld := and $recent (regexMatch $plugin.oldNccl (eq $image "none" | ternary $default $image)) -}}
 {{- $nccl := $network.nccl | default (and $tooOld $flexible | ternary "image" "plugin") -}}
 {{- if and $tooOld (eq $nccl "plugin") -}}

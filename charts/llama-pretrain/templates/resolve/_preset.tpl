@@ -1,7 +1,7 @@
 {{/* run.model, run.precision and run.preset. The custom engine has a model only if one is named, for reports. */}}
 {{- define "pilothouse.preset" -}}
 {{- $engine := .run.engine -}}
-{{- $defaults := get (dict "bridge" (list "llama31_405b" "fp8_mx") "nemo2" (list "llama31_405b" "bf16") "smoke" (list "tiny_llama" "fp32") "custom" (list "" "")) $engine -}}
+{{- $defaults := get (dict "bridge" (list "llama31_405b" "fp8_mx") "nemo2" (list "llama31_405b" "bf16") "smoke" (list "tiny_llama" "fp32") "custom" (list "" "") "probe" (list "" "")) $engine -}}
 {{- if and .settings.modelConfig (eq $engine "bridge") }}{{ $defaults = list "" "bf16" }}{{ end -}}
 
 {{- with .settings.precision | default (last $defaults) -}}
@@ -40,7 +40,7 @@
   {{- else if not (and (or $m.config (eq $m.name "tiny_llama")) (has .run.precision (list "fp32" "bf16"))) -}}
     {{- include "pilothouse.refuse" (list . "the smoke engine trains tiny_llama or a training.modelConfig in fp32 or bf16, not {} in {}; unset training.model and training.precision" .run.model.name .run.precision) -}}
   {{- end -}}
-{{- else if ne $engine "custom" -}}
+{{- else if has $engine (list "bridge" "nemo2") -}}
   {{- include "pilothouse.presetRow" . -}}
 {{- end -}}
 {{- end -}}

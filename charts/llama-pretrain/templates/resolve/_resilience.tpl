@@ -9,6 +9,15 @@
 {{- $_ := set $r "timeLimitS" (include "pilothouse.seconds" (list . "workload.timeLimit" $workload.timeLimit) | int) -}}
 {{- $_ := set $r "maxRestarts" (include "pilothouse.text" $workload.max_workload_restarts | default (eq $run.mode "train" | ternary 10 0) | int) -}}
 
+{{- with include "pilothouse.seconds" (list . "resilience.stragglerReport" $given.stragglerReport) | int -}}
+  {{- $_ := set $r "stragglerReportS" . -}}
+  {{- if ne $run.engine "bridge" -}}
+    {{- include "pilothouse.refuse" (list $ "resilience.stragglerReport is a feature of Megatron-Bridge, and the engine is {}; unset it" $run.engine) -}}
+  {{- else if or $run.profile.nsys $run.profile.pytorch -}}
+    {{- include "pilothouse.refuse" (list $ "resilience.stragglerReport and training.profile both need CUPTI, which serves one at a time; unset one") -}}
+  {{- end -}}
+{{- end -}}
+
 {{- $_ := set .pod "likelyStepS" $r.stepTimeS -}}
 {{- if not $r.stepTimeS -}}
   {{- $unknown := or (eq $run.engine "custom") (dig "model" "unsized" false $run) -}}

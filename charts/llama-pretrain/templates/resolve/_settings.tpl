@@ -14,6 +14,7 @@
   {{- include "pilothouse.exactNumber" (list $ "one of workload.arguments" .) -}}
   {{- if not (kindIs "invalid" .) }}{{ $arguments = append $arguments (include "pilothouse.text" .) }}{{ end -}}
 {{- end -}}
+{{- if eq .run.engine "probe" }}{{ include "pilothouse.nothingToTrain" (list . $arguments) }}{{ $arguments = list }}{{ end -}}
 {{- $_ := set .run "arguments" $arguments -}}
 {{- $_ := set .run "overridden" dict -}}
 {{- if and $arguments (ne .run.engine "custom") -}}

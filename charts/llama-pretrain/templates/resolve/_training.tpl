@@ -14,7 +14,7 @@
     {{- include "pilothouse.notice" (list . "the global batch size is rescaled from {} on {} GPUs to {} on {}; set training.globalBatchSize to choose it" $preset.gbs $preset.gpus $gbs $run.gpus) -}}
   {{- end -}}
 {{- end -}}
-{{- $_ := set $run "steps" ($s.steps | default (get (dict "smoke" 20 "custom" 0) $run.engine | toString | default 50) | int) -}}
+{{- $_ := set $run "steps" ($s.steps | default (get (dict "smoke" 20 "custom" 0 "probe" 0) $run.engine | toString | default 50) | int) -}}
 {{- $_ := set $run "logInterval" ($s.logInterval | default 1) -}}
 {{- $_ := set $run "globalBatchSize" ($s.globalBatchSize | default $gbs | int) -}}
 {{- $_ := set $run "microBatchSize" ($s.microBatchSize | default $preset.mbs | int) -}}

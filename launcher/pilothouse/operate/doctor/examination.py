@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.bucket_policy import read_policies
 from pilothouse.clients.kube import ApiError, Cluster, Forbidden, unless_forbidden
-from pilothouse.clients.kube_kinds import Kind, Object, dig, label, name_of
+from pilothouse.clients.kube_kinds import Kind, Object, dig, label
 from pilothouse.operate import requirements
 from pilothouse.operate.doctor import access_checks, bucket_checks, installation, node_checks, queue_checks, trap_checks
 from pilothouse.operate.doctor.access_checks import guarded
@@ -86,15 +86,7 @@ class _Visit:
 
     @functools.cached_property
     def queue(self) -> queue_checks.Queue | None:
-        name = dig(self.local_queue, "spec", "clusterQueue")
-        cluster_queue = self.cluster.get(kinds.CLUSTER_QUEUE, name) if name else None
-        if not cluster_queue:
-            return None
-        flavors, topologies = self._by_name(kinds.FLAVOR), self._by_name(kinds.TOPOLOGY)
-        return queue_checks.Queue(cluster_queue=cluster_queue, flavors=flavors, topologies=topologies)
-
-    def _by_name(self, kind: Kind) -> dict[str, Object]:
-        return {name_of(item): item for item in unless_forbidden(lambda: self.cluster.items(kind), [])}
+        return queue_checks.read_queue(self.cluster, self.local_queue)
 
     def check_apis(self) -> list[Finding]:
         claims = kinds.CLAIM_TEMPLATE if self.rendered.of_kind("ResourceClaimTemplate") else kinds.DEVICE_CLASS
@@ -159,7 +151,7 @@ class _Visit:
         ]
 
     def _without_local_queue(self) -> list[Finding]:
-        others = ", ".join(self._by_name(kinds.LOCAL_QUEUE))
+        others = ", ".join(queue_checks.by_name(self.cluster, kinds.LOCAL_QUEUE))
         if not self.queue_name:
             message = "the run names no queue, so it takes GPUs outside Kueue's quota and placement"
             return [Finding("queue", "warning", message, f"pass --queue with one of {others}")] if others else []

@@ -32,7 +32,7 @@ def check_nodes(
         fix = "nothing, if the node pool scales from zero; otherwise create it, or check --platform and nodeSelector"
         return [Finding("nodes", "warning", f"no node matches {selector_of(pods)}, so the run will wait", fix)]
     tolerations = [*(pods.spec.get("tolerations") or []), *flavor_tolerations]
-    obstacles = [_obstacle(node, pods, tolerations) for node in nodes]
+    obstacles = [obstacle_of(node, pods, tolerations) for node in nodes]
     usable = [node for node, obstacle in zip(nodes, obstacles, strict=True) if not obstacle]
     summary = f"{len(usable)} of {counted(len(nodes), 'matching node')} can take a pod, and the run needs {pods.count}"
     if len(usable) < pods.count:
@@ -46,7 +46,7 @@ def check_nodes(
     return [Finding("nodes", "ok", summary), *racks, *([_check_spares(pods, usable)] if needs_spare and fits else [])]
 
 
-def _obstacle(node: Object, pods: PodSet, tolerations: list[Object]) -> str:
+def obstacle_of(node: Object, pods: PodSet, tolerations: list[Object]) -> str:
     if reason := outage(node, tolerations):
         return "quarantined" if reason.endswith(TAINT["key"]) else reason
     if not suits_affinity(node, pods.spec):

@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from pilothouse.clients import kube_kinds as kinds
+from pilothouse.clients.kube import Cluster, unless_forbidden
 from pilothouse.clients.kube_kinds import Object, condition, dig, name_of
 from pilothouse.operate.doctor.installation import KueueSetup
 from pilothouse.operate.doctor.node_checks import matches
@@ -38,6 +40,18 @@ class Queue:
         groups = [group for group in self.groups if pods.requests().keys() & set(group["coveredResources"])]
         names = [flavor["name"] for group in groups for flavor in group["flavors"]]
         return [self.flavors[name] for name in names if name in self.flavors and self.suits(name, pods)]
+
+
+def read_queue(cluster: Cluster, local_queue: Object | None) -> Queue | None:
+    name = dig(local_queue, "spec", "clusterQueue")
+    if not (cluster_queue := cluster.get(kinds.CLUSTER_QUEUE, name) if name else None):
+        return None
+    flavors, topologies = (by_name(cluster, kind) for kind in (kinds.FLAVOR, kinds.TOPOLOGY))
+    return Queue(cluster_queue=cluster_queue, flavors=flavors, topologies=topologies)
+
+
+def by_name(cluster: Cluster, kind: kinds.Kind) -> dict[str, Object]:
+    return {name_of(item): item for item in unless_forbidden(lambda: cluster.items(kind), [])}
 
 
 def check_mappings(classes: list[str], kueue: KueueSetup) -> list[Finding]:
@@ -141,6 +155,16 @@ def _check_amount(queue: Queue, group: Object, resource: str, asked: list[tuple[
         message = f"{summary} with {max(0, *free.values()):,.15g} free, so the run may wait"
         return Finding("quota", "warning", message, "nothing: it starts when other runs end")
     return Finding("quota", "ok", summary)
+
+
+def room_for(queue: Queue, flavor: str, each: dict[str, float]) -> float:
+    """How many pods with that demand the flavor's free quota holds. A queue with none of its own may borrow."""
+    counts = [float("inf")]
+    for entry in (entry for group in queue.groups for entry in group["flavors"] if entry["name"] == flavor):
+        for quota in (quota for quota in entry["resources"] if quota["name"] in each):
+            free = (quantity(quota["nominalQuota"]) or _borrowable(quota)) - _reserved(queue, flavor, quota["name"])
+            counts.append(max(free, 0) / each[quota["name"]])
+    return min(counts)
 
 
 def _borrowable(quota: Object) -> float:

@@ -48,6 +48,8 @@ def step_in(pretraining: ModuleType, run: Run, entry: Entry, overrides: Sequence
     def finalise_ours(config: Any) -> None:
         if entry.packs:
             packs.replace_dataset(config, entry.packs)
+        if run.resilience.straggler_report_s:
+            repairs.report_stragglers(config, run.resilience.straggler_report_s)
         settings.apply(config, entry.settings)
         repairs.repair(config, entry.validation_paths)
         repairs.skip(config, pretraining, entry.skipped)

@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from pilothouse_pod.formats.run import Span
+from pilothouse_pod.health.standing import GPU_FLOOR
 from pilothouse_pod.trainers.bridge import squad
 
 
@@ -56,6 +57,22 @@ def skip(config: Any, pretraining: ModuleType, spans: Sequence[Span]) -> None:
         return train(*arguments, **keywords)
 
     vars(pretraining)["train"] = skip_and_train
+
+
+def report_stragglers(config: Any, every_s: int) -> None:
+    """The section starts as null, and with one that is set Bridge raises if NVRx does not import."""
+    from megatron.bridge.training import config as sections
+    from megatron.bridge.training import nvrx_straggler
+
+    if not nvrx_straggler.HAVE_NVRX:
+        warn("resilience.stragglerReport is off, as this image's nvidia-resiliency-ext does not import")
+        return
+    config.nvrx_straggler = sections.NVRxStragglerDetectionConfig(
+        enabled=True,
+        report_time_interval=every_s,
+        gpu_relative_perf_threshold=GPU_FLOOR,  # its own 0.7 would miss a GPU that is 20% slow
+        gpu_individual_perf_threshold=GPU_FLOOR,
+    )
 
 
 def _has_nvrx() -> bool:

@@ -1,0 +1,68 @@
+"""Records stalls and slowdowns, and the GPUs that NVRx calls slow. It ends nothing."""
+
+from collections.abc import Iterator
+
+from pilothouse_pod.checkpoints.beginning import Beginning
+from pilothouse_pod.checkpoints.journal import Entry
+from pilothouse_pod.engines.record import engine_of
+from pilothouse_pod.formats.artifact_format import Exit
+from pilothouse_pod.formats.incidents import STRAGGLER, Incident
+from pilothouse_pod.logs.stragglers import Stragglers
+from pilothouse_pod.monitors.monitor import Finding, Monitor, News
+from pilothouse_pod.node.pod import Pod
+from pilothouse_pod.speed.pace import Pace
+
+_NAMED = 8
+
+
+class PaceMonitor(Monitor):
+    """It goes by when step lines arrive, since the trainers' own timers leave out some of the time between steps."""
+
+    def __init__(self, pod: Pod, now: float) -> None:
+        self._pod, self._pace, self._stored_s = pod, Pace(), 0.0
+        self._step, self._at = 0, now
+        self._other_work = True  # since the last step
+        self._in_background = 0  # the step whose save is being written
+        self._found: list[Finding] = []
+        self._stragglers: dict[str, Stragglers] = {}
+
+    def note(self, now: float, kind: str, step: int | None, total: int | None) -> None:
+        if self._pod.index:
+            return
+        if kind != "step":
+            self._other_work = True
+            if kind == "scheduled" or (kind == "saved" and (step or 0) >= self._in_background):
+                self._in_background = (step or 0) * (kind == "scheduled")
+        elif step is not None and step != self._step:
+            if step > self._step and now > self._at and not (self._other_work or self._is_silent_work(step)):
+                found = self._pace.add(now - self._at, step - self._step, burdened=bool(self._in_background))
+                self._found += [Incident(found[0], step, found[1])] if found else []
+            self._step, self._at, self._other_work = step, now, False
+
+    def _is_silent_work(self, step: int) -> bool:
+        """Whether the gap before that step may hold a save, a validation or a profile that no line announces."""
+        run, profile = self._pod.run, self._pod.run.profile
+        saves = 0 if engine_of(run).built_in else run.checkpoint.interval * ("checkpoint.interval" in run.asked)
+        if any(every and (step - 1) // every * every >= self._step for every in (saves, run.validation.interval)):
+            return True
+        profiled = profile.nsys or profile.pytorch or profile.memory
+        return profiled and profile.start_step <= step and self._step <= profile.end_step + 1
+
+    def hear(self, news: News) -> Iterator[Finding]:
+        if isinstance(news, Exit):
+            yield from self._found
+        elif isinstance(news, Beginning):
+            self._pace, self._stored_s = Pace(news.step_s), news.step_s
+        elif isinstance(news, Stragglers) and news != self._stragglers.get(news.against):
+            self._stragglers[news.against] = news
+            each = self._pod.stage.gpus_per_node
+            named = ", ".join(f"rank {rank} (pod {rank // each}, host {host})" for rank, host in news.ranks[:_NAMED])
+            more = f" and {len(news.ranks) - _NAMED} more" * (len(news.ranks) > _NAMED)
+            yield Incident(STRAGGLER, self._step, f"NVRx finds these GPUs slower than {news.against}: {named}{more}")
+
+    def findings(self, now: float, connected: bool) -> Iterator[Finding]:
+        found, self._found = self._found, []
+        yield from found
+        if self._pace.baseline_s != self._stored_s and self._pod.run.checkpoint.folder:
+            self._stored_s = self._pace.baseline_s
+            yield Entry("pace", seconds=self._stored_s)

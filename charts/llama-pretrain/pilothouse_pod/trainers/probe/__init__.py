@@ -1,0 +1,1 @@
+"""The probe's work on a node's GPUs."""

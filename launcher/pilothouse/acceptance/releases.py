@@ -1,0 +1,86 @@
+"""A release that lasts only as long as one step of an acceptance."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from pilothouse.clients import helm
+from pilothouse.clients import kube_kinds as kinds
+from pilothouse.clients.kube import ApiError, Cluster, Unreachable
+from pilothouse.clients.kube_kinds import Object, dig, name_of
+from pilothouse.clients.request import Request, Target
+from pilothouse.errors import PilothouseError
+from pilothouse.operate.control import wait_until_stopped
+from pilothouse.operate.snapshot import JOBSET_NAME, Snapshot, read_snapshot
+from pilothouse.operate.watching import Outage
+from pilothouse_keeper import repairs
+from pilothouse_keeper.objects import ALIVE
+from pilothouse_keeper.runs import Run
+
+Say = Callable[[str], None]
+GRACE_S = 10  # nothing is saved
+LOOK_EVERY_S = 2.0
+_STOP_S = 45.0
+
+
+@contextlib.contextmanager
+def installed(cluster: Cluster, request: Request, target: Target, say: Say) -> Iterator[None]:
+    """However it is left, the release and its pods are gone afterwards."""
+    helm.refuse_if_taken(request.name, target)
+    try:
+        helm.install(request.with_set(f"terminationGracePeriodSeconds={GRACE_S}"), target)
+        yield
+    finally:
+        with _deaf():
+            say(f"removing {request.name}")
+            _remove(cluster, request.name, target, say)
+
+
+def snapshots(cluster: Cluster, name: str, say: Say) -> Iterator[Snapshot]:
+    outage = Outage(say)
+    while True:
+        try:
+            snapshot = read_snapshot(cluster, name)
+        except (ApiError, Unreachable) as error:
+            outage.wait(error)
+            continue
+        outage.over()
+        yield snapshot
+        time.sleep(LOOK_EVERY_S + snapshot.stage.count / 200)
+
+
+@contextlib.contextmanager
+def _deaf() -> Iterator[None]:
+    """To a second Ctrl-C."""
+    stops = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = [signal.signal(number, signal.SIG_IGN) for number in stops]
+    try:
+        yield
+    finally:
+        for number, handler in zip(stops, before, strict=True):
+            signal.signal(number, handler)
+
+
+def _remove(cluster: Cluster, name: str, target: Target, say: Say) -> None:
+    try:
+        helm.uninstall(name, target)
+        with contextlib.suppress(PilothouseError):
+            wait_until_stopped(cluster, name, _STOP_S)
+        for pod in cluster.items(kinds.POD, labels=f"{JOBSET_NAME}={name}", fields=ALIVE):
+            _free(cluster, pod, name)
+    except PilothouseError as error:
+        say(f"warning: {name} or its pods may be left, as {error}; `pilothouse delete {name}` removes it")
+
+
+def _free(cluster: Cluster, pod: Object, name: str) -> None:
+    """A pod on a dead node never ends by itself."""
+    node = {"metadata": {"name": dig(pod, "spec", "nodeName", default="")}}
+    run = Run(namespace=cluster.namespace, name=name, uid="")
+    for write in repairs.free(pod, node, run, f"Node {name_of(node)} has not ended it.", time.time()).writes:
+        try:
+            cluster.send(write)
+        except ApiError as error:
+            if error.status != 404:
+                raise

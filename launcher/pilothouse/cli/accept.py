@@ -1,0 +1,114 @@
+"""`pilothouse accept`."""
+
+import dataclasses
+import os
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pilothouse.acceptance.outcome import Outcome
+from pilothouse.acceptance.page import acceptance_page
+from pilothouse.acceptance.procedure import Procedure
+from pilothouse.cli.interrupts import stoppable
+from pilothouse.cli.options import AsJson, Context, Kubeconfig, takes_recipe
+from pilothouse.cli.output import print_json, say
+from pilothouse.cli.report import print_rows
+from pilothouse.clients.kube_kinds import NODE
+from pilothouse.clients.request import Request, Target
+from pilothouse.errors import InputError, PilothouseError
+from pilothouse.files.text import printable
+from pilothouse.operate import nodes
+from pilothouse.report.acceptance import parse_ratio
+from pilothouse.report.html import write_page
+from pilothouse_pod.health import wording
+from pilothouse_pod.health.judging import FAIL, UNTESTED
+
+_ROWS_SHOWN = 40
+
+
+@takes_recipe(as_option=True)
+def accept(
+    command: typer.Context,
+    request: Request,
+    recipe: str | None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="The page. Default: accept-TIME.html.")] = None,
+    burn_in: Annotated[str | None, typer.Option(metavar="30m", help="Also keep every GPU at full load.")] = None,
+    min_ratio: Annotated[
+        str | None, typer.Option(metavar="0.95", help="The share of NVIDIA's figure that --recipe must reach.")
+    ] = None,
+    quarantine: Annotated[bool, typer.Option("--quarantine", help="Quarantine the nodes that fail.")] = False,
+    read_from: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Read the results from the folder where the bucket is mounted.")
+    ] = None,
+    skip_checks: Annotated[bool, typer.Option("--skip-checks", help="Do not run the doctor's checks.")] = False,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    as_json: AsJson = False,
+) -> None:
+    """Test every node of a queue, spares included, and write one page on it. Exits 1 unless all pass.
+
+    With --recipe it then runs that benchmark on the nodes that passed. Ctrl-C leaves nothing in the cluster.
+    """
+    if min_ratio is not None and not recipe:
+        raise InputError("--min-ratio judges a benchmark; add --recipe NAME, or leave it out")
+    floor = parse_ratio(min_ratio or "0.95")
+    name = command.params["name"] or time.strftime("accept-%Y%m%d-%H%M%S", time.gmtime())
+    request = dataclasses.replace(request, name=name)
+    request = request.with_values({"probe.burnIn": burn_in}) if burn_in is not None else request
+    page = _writable(html or Path(f"{name}.html"))
+    procedure = Procedure(request, Target(kubeconfig=kubeconfig, context=context), read_from, _tell)
+    if recipe:
+        procedure.check_benchmark()
+    if quarantine and not procedure.cluster.allows("patch", NODE):
+        raise PilothouseError("--quarantine needs the pilothouse-operator role of docs/keeper.md; nothing was tested")
+    if not skip_checks:
+        procedure.check_cluster()
+    outcome, interrupted = procedure.outcome, False
+    try:
+        with stoppable():
+            procedure.probe_all()
+            if recipe:
+                procedure.run_benchmark(recipe, floor)
+            for node in outcome.judged().of(FAIL) if quarantine else ():
+                nodes.quarantine(procedure.cluster, node.name, f"It failed {name}. {node.evidence}.")
+                outcome.quarantined.append(node.name)
+    except KeyboardInterrupt:
+        interrupted = outcome.unfinished = True
+        say("Interrupted.")
+    except PilothouseError as error:  # what was measured until then is worth keeping
+        outcome.unfinished = True
+        say(f"error: {error}")
+    if outcome.surveys or not interrupted:
+        _print(outcome, as_json)
+        write_page(page, acceptance_page(outcome))
+        say(f"Wrote {page}.")
+    raise typer.Exit(130 if interrupted else 0 if outcome.accepted(outcome.judged()) else 1)
+
+
+def _tell(text: str) -> None:
+    say(printable(f"{time.strftime('%H:%M:%S')} {text}"))
+
+
+def _writable(path: Path) -> Path:
+    path = path.expanduser()
+    nearest = next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
+    if (nearest == path) == nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"cannot write {path}; give --html a file in a folder that you can write")
+    return path
+
+
+def _print(outcome: Outcome, as_json: bool) -> None:
+    if as_json:
+        print_json(outcome.to_json())
+        return
+    judgement, benchmark = outcome.judged(), outcome.benchmark
+    lines = [outcome.sentence(judgement), *wording.remarks(judgement)]
+    lines += [f"{benchmark.recipe}: {benchmark.reason}"] if benchmark else []
+    others = [*judgement.of(FAIL), *judgement.of(UNTESTED)[:_ROWS_SHOWN]]
+    lines += [f"{node.name}: {node.verdict}. {node.evidence}." for node in others]
+    lines += [f"Quarantined {', '.join(outcome.quarantined)}."] * bool(outcome.quarantined)
+    print("\n".join(map(printable, lines)))
+    header, *rows = wording.table(judgement)
+    print_rows(header, rows[:_ROWS_SHOWN] if judgement.typical else [])

@@ -1,0 +1,6 @@
+# The probe, on four pods of two ranks on this machine.
+platform: local
+training:
+  engine: probe
+workload:
+  gpus: 8

@@ -16,6 +16,8 @@ def batches(todo: Sequence[Candidate], room: int, sound: Sequence[Candidate] = (
         return [[node] for node in todo] * room
     if not sound and len(todo) <= room:
         return [list(todo)] * bool(todo)
+    if not sound and len(todo) == 3:  # only all three pairs show which is slow
+        return [list(pair) for pair in itertools.combinations(todo, 2)]
     couples = _across_racks(list(_couples(todo, sound)))
     count = math.ceil(len(couples) / (room // 2))
     size = math.ceil(len(couples) / count) if count else 1

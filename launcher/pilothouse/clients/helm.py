@@ -8,7 +8,7 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -95,10 +95,25 @@ def _run(target: Target, *arguments: str) -> str:
     command = pyhelm3.Command(executable=executable(), kubeconfig=target.kubeconfig, kubecontext=target.context)
     namespace = [f"--namespace={target.namespace}"] if target.namespace else []
     try:
-        return str(asyncio.run(command.run([*arguments, *namespace])).decode())
+        return str(_to_its_end(lambda: asyncio.run(command.run([*arguments, *namespace]))).decode())
     except pyhelm3.Error as error:
         lines = [line for line in error.stderr.decode(errors="replace").splitlines() if not line.startswith("level=")]
         raise HelmError("Helm: " + " ".join(" ".join(lines).split()).removeprefix("Error: ")) from error
+
+
+def _to_its_end(work: Callable[[], Any]) -> Any:
+    """An interrupt is raised afterwards. A Helm that was left running would go on installing what we then remove."""
+    from concurrent.futures import ThreadPoolExecutor, wait
+
+    future, interrupted = ThreadPoolExecutor(1).submit(work), False
+    while not future.done():
+        try:
+            wait([future])
+        except KeyboardInterrupt:
+            interrupted = True
+    if interrupted:
+        raise KeyboardInterrupt
+    return future.result()
 
 
 def install(request: Request, target: Target) -> None:

@@ -9,7 +9,7 @@ from pilothouse_pod.speed.figures import figure
 
 # The share of the typical figure below which a trial is slow. On GPUs it lies between a node that is 20% slow, which
 # should be found, and a scatter of 4%, which should not. On CPUs the ranks take turns on the cores.
-GPU_FLOOR, CPU_FLOOR = 0.87, 0.25
+GPU_FLOOR, CPU_FLOOR = 0.87, 0.33
 FIGURES = {
     "matmul": ("Matmul", "TFLOP/s"),
     "memory": ("Memory", "GB/s"),

@@ -6,7 +6,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -84,10 +83,11 @@ class Bench:
         for rank, part in enumerate(whole.view(size, count)):
             if not bool((part == rank + 1).all()):
                 raise ValueError(f"the data of rank {rank} arrived changed")
-        seconds: float = statistics.median(self._slowest(times[1:]))
+        times = self._slowest(times[1:])
+        seconds = statistics.median(times) if self._on_gpu else min(times)  # where ranks also wait for a core
         return whole.nbytes * (size - 1) / size / seconds / 1e9
 
-    def _slowest(self, times: list[float]) -> Any:
+    def _slowest(self, times: list[float]) -> list[float]:
         """Also a barrier."""
         tensor = torch.tensor(times, device=self._device)
         dist.all_reduce(tensor, op=dist.ReduceOp.MAX)

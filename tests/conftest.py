@@ -34,6 +34,7 @@ SLOW = {
     # They run torch.
     *("test_diagnose_local_runs", "test_final_configs", "test_finetune_locally", "test_nemo2_for_real"),
     *("test_endings", "test_real_artifacts", "test_real_checkpoints", "test_rehearsal", "test_run"),
+    "test_real_probe",
     # They run pods or servers.
     *("test_doctor_command", "test_hub", "test_matrix_scripts", "test_restart_rules", "test_supervisor"),
     # They render, build or parse a great deal.

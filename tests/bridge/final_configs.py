@@ -23,7 +23,7 @@ gpu_imports.install()
 import torch  # noqa: E402
 from megatron.bridge.models.gpt_provider import GPTModelProvider  # noqa: E402
 from megatron.bridge.training import config as configuration  # noqa: E402
-from megatron.bridge.training import pretrain  # noqa: E402
+from megatron.bridge.training import nvrx_straggler, pretrain  # noqa: E402
 from megatron.bridge.training.utils import checkpoint_utils  # noqa: E402
 from megatron.core import utils  # noqa: E402
 from megatron.core.models.common.embeddings import rope_utils  # noqa: E402
@@ -90,5 +90,8 @@ pretend_to_be_the_image()
 pretrain._pretrain = stop_before_training
 source, target = map(Path, sys.argv[1:])
 cases = pickle.loads(source.read_bytes())
-results = {name: resolve(*case) for name, case in cases.items()}
+results = {}
+for name, case in cases.items():
+    nvrx_straggler.HAVE_NVRX = name == "stragglers"  # its detector needs a GPU, but its settings do not
+    results[name] = resolve(*case)
 target.write_text(json.dumps(results, default=lambda value: str(value).partition(" at 0x")[0]))

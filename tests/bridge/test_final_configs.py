@@ -183,6 +183,8 @@ def final(tmp_path_factory):
         values[name] = {"training": training, "workload": {"arguments": overrides}}
     values["unchecked"] = values["overwritten"] | {"checks": {"settings": False}}
     values["dry run"] = {"training": LLAMA | TRAIN | {"task": "lora", "dryRun": True}}
+    values["no NVRx"] = {"training": LLAMA, "resilience": {"stragglerReport": "5m"}}
+    values["stragglers"] = values["no NVRx"] | {"workload": {"arguments": ["nvrx_straggler.profiling_interval=9"]}}
     start = {"entrypoint": SCRIPT} if CHECKOUT else {"configSource": "library"}
     documents = [
         json.dumps(each | {"training": each["training"] | start, "artifacts": {"bucket": "logs"}})
@@ -267,3 +269,11 @@ def test_a_dry_run_writes_the_final_configuration(final):
     assert final["dry run"]["error"] == "SystemExit(0)"
     assert final["written"]["dataset"]["dataloader_type"] == "cyclic"
     assert "/weights/bridge-" in final["written"]["checkpoint"]["pretrained_checkpoint"]
+
+
+def test_the_straggler_report_takes_overrides_never_stops_the_run_and_is_off_without_nvrx(final):
+    config = config_of(final["stragglers"])
+    names = ("enabled", "report_time_interval", "profiling_interval", "stop_if_detected")
+    assert [config[f"nvrx_straggler.{name}"] for name in names] == [True, 300, 9, False]
+    without = final["no NVRx"]
+    assert without["config"]["nvrx_straggler"] is None and "stragglerReport is off" in without["said"][0]

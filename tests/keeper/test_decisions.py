@@ -10,7 +10,7 @@ from pilothouse_keeper import evidence, records
 from pilothouse_keeper.decisions import Settings, decide_with_spares
 from pilothouse_keeper.objects import GPU, NODE, WORKLOAD, has_ended, name_of, stamp, unix
 from pilothouse_keeper.runs import View, assigned_nodes
-from pilothouse_pod.formats import exit_codes
+from pilothouse_pod.formats import exit_codes, survey
 from pilothouse_pod.logs import signatures
 from support import racks
 
@@ -159,9 +159,40 @@ def test_hardware_evidence_quarantines_the_node_at_once_and_stays_on_it(cause):
 def test_the_causes_and_codes_are_the_pod_runtimes():
     kinds = {signature.cause: signature.kind for signature in signatures.IN_LOGS}
     own = {"gpus_missing", "unrecognised", "launcher_failed", "peer_lost", evidence.POD_FAILED}
+    own |= {survey.PROBE_FAILED, survey.NODE_SLOW}
+    assert own & set(evidence.HARDWARE) == {"gpus_missing", survey.PROBE_FAILED, survey.NODE_SLOW}
     assert {kinds[cause] for cause in {*evidence.HARDWARE, *evidence.TELLING_IF_REPEATED} - own} == {"fault"}
     for code in (exit_codes.FATAL, exit_codes.INTERRUPTED):
         assert World().fail("gpu_fault", "a1", code=code).settle() == []
+
+
+@pytest.mark.parametrize(
+    ("nodes", "done"),
+    [("a0 a1 a2", "Quarantined a1"), ("a0 a1", "NotQuarantined a1"), ("a0 a1 b0 b1", "NotQuarantined a1")],
+)
+def test_a_slow_node_is_left_only_for_a_spare_in_its_rack_however_often_it_is_slow(nodes, done):
+    world = World(nodes).fail(survey.NODE_SLOW, "a1", code=exit_codes.INTERRUPTED)
+    assert world.settle() == [done]
+    if not world.quarantined:
+        assert world.start().fail(survey.NODE_SLOW, "a1", code=exit_codes.INTERRUPTED).settle() == [done]
+
+
+@pytest.mark.parametrize(
+    ("cause", "reason", "waited_s", "released"),
+    [
+        (survey.NODE_SLOW, "NodeFailures", 61, True),
+        (survey.NODE_SLOW, "NodeFailures", 30, False),
+        (survey.NODE_SLOW, "Preempted", 61, False),
+        (survey.PROBE_FAILED, "NodeFailures", 61, False),
+    ],
+)
+def test_a_run_that_waits_for_a_node_gets_its_slow_one_back(cause, reason, waited_s, released):
+    world = World().fail(cause, "a1")
+    world.settle()
+    states = [{"type": "Evicted", "status": "True", "reason": reason}, {"type": "QuotaReserved", "status": "False"}]
+    world.workloads[0]["status"] = {"conditions": [each | {"lastTransitionTime": stamp(world.now)} for each in states]}
+    world.pods, world.now = [], world.now + waited_s
+    assert world.settle() == ["Released a1"] * released
 
 
 BLAMELESS = [s.cause for s in signatures.IN_LOGS if s.kind != "fault"] + [

@@ -62,6 +62,14 @@ def test_one_step_gives_no_speed_and_nan_stays_json():
     assert (progress.step, progress.loss, progress.step_time_s, progress.time_left_s) == (1, "nan", None, None)
 
 
+@pytest.mark.parametrize(("running", "age_s"), [(True, 90.0), (False, None)])
+def test_the_age_of_the_last_step_is_that_of_its_line(monkeypatch, running, age_s):
+    lines = [("00:01:00.000000001", step_line(1)), ("00:02:00.000000001", step_line(2)), ("00:03:00.5", "a warning")]
+    monkeypatch.setattr("time.time", lambda: 210.0)
+    log = "".join(f"1970-01-01T{at}Z {text}\n" for at, text in lines).encode()
+    assert progress_in(log, rendered(*HEADLINE).run, running).last_step_age_s == age_s
+
+
 def test_the_requests_do_not_grow_with_the_pods(run, proxy, monkeypatch):
     monkeypatch.setattr(kube, "PAGE", 2)
     run.admit()

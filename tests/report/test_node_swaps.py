@@ -4,10 +4,10 @@ import dataclasses
 import json
 
 import pytest
-from made_runs import T0, run_of, two_pods, write_attempt
 
 from pilothouse_pod.formats.artifact_format import Failure
 from support.commands import cli
+from support.made_runs import T0, run_of, two_pods, write_attempt
 
 FAULT = Failure(cause="gpu_fault", kind="fault", summary="A GPU failed.", evidence="Xid 79", pod="p", node="node-1")
 

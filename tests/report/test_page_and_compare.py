@@ -6,10 +6,10 @@ from html.parser import HTMLParser
 
 from hypothesis import given
 from hypothesis import strategies as st
-from made_runs import CRASH, HEADLINE, T0, headline_log, run_of, two_pods, write_attempt
 
 from pilothouse.report.charts import MAX_POINTS, Chart, layout_chart, thin
 from support.commands import cli
+from support.made_runs import CRASH, HEADLINE, T0, headline_log, run_of, two_pods, write_attempt
 
 MARKUP = "<script>alert(1)</script><img src=x> [bold]{{ 7*7 }}"
 

@@ -6,11 +6,11 @@ import pytest
 from gcp_storage_emulator.server import create_server
 from google.auth.credentials import AnonymousCredentials
 from google.cloud.storage import Client
-from made_runs import CRASH, T0, headline_log, run_of, two_pods, write_attempt
 
 from pilothouse.clients import storage
 from support.commands import cli, free_port
 from support.loopback_bucket import LoopbackBucket
+from support.made_runs import CRASH, T0, headline_log, run_of, two_pods, write_attempt
 
 
 def contents(root):

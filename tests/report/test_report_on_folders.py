@@ -5,7 +5,6 @@ import time
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from made_runs import CRASH, ECHO, T0, bridge_line, exit_of, loss_at, run_of, two_pods, write_attempt, write_pod
 
 from pilothouse.artifacts.runfolder import RunFolder
 from pilothouse.report.build import report_for
@@ -15,6 +14,7 @@ from pilothouse.report.trace import Steps
 from pilothouse_pod.formats import jsonform
 from pilothouse_pod.formats.run import Checkpoint, Stage
 from support.commands import cli
+from support.made_runs import CRASH, ECHO, T0, bridge_line, exit_of, loss_at, run_of, two_pods, write_attempt, write_pod
 
 
 def facts(root):

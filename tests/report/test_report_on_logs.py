@@ -7,7 +7,11 @@ import subprocess
 import sys
 
 import pytest
-from made_runs import (
+
+from pilothouse.report.acceptance import accept
+from pilothouse.report.build import report_for
+from support.commands import cli
+from support.made_runs import (
     HEADLINE,
     bridge_line,
     dllogger_line,
@@ -18,10 +22,6 @@ from made_runs import (
     run_of,
     step_time_line,
 )
-
-from pilothouse.report.acceptance import accept
-from pilothouse.report.build import report_for
-from support.commands import cli
 
 
 @pytest.fixture
@@ -163,6 +163,14 @@ def test_a_fine_tunes_log_needs_no_storage_settings(log):
 @pytest.mark.parametrize(("floor", "code"), [("0.95", 0), ("95%", 0), ("1.01", 1), ("95", 2), ("nan", 2), ("fast", 2)])
 def test_min_ratio_sets_the_exit_status(log, floor, code):
     assert cli("report", log(headline_log()), "--recipe", HEADLINE, "--min-ratio", floor).code == code
+
+
+def test_a_run_whose_last_steps_are_slow_is_not_accepted_for_its_median(log):
+    text = headline_log(line=lambda step, seconds: bridge_line(step, seconds=seconds * (1.31 if step > 35 else 1)))
+    result = cli("report", log(text), "--recipe", HEADLINE, "--min-ratio", "0.95", "--json")
+    published = result.json["published"]
+    assert result.code == 1 and "sustained" in result.err and published["ratio"] > 0.99
+    assert published["sustained_ratio"] == pytest.approx(published["ratio"] * 40 / (25 + 15 * 1.31))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import math
 import tracemalloc
 
 import pytest
-from made_runs import CRASH, T0, exit_of, run_of
 
 from pilothouse.planning.cost.published import container_of, published_for
 from pilothouse_pod.artifacts.summary import Summary
@@ -14,6 +13,7 @@ from pilothouse_pod.formats.artifact_format import Start
 from pilothouse_pod.logs.steps import CheckpointEvent, Memory, Step
 from pilothouse_pod.speed.figures import Speed, speed
 from pilothouse_pod.speed.flops import flops_per_token
+from support.made_runs import CRASH, T0, exit_of, run_of
 
 # Computed by Megatron-Bridge v0.5.0's own training/utils/flop_utils.py.
 UPSTREAM_FLOPS = {

@@ -3,9 +3,9 @@ import math
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from made_runs import bridge_line, dllogger_line, memory_line, nemo_line, step_time_line
 
 from pilothouse_pod.logs.steps import CheckpointEvent, Memory, Step, read_events
+from support.made_runs import bridge_line, dllogger_line, memory_line, nemo_line, step_time_line
 
 MEGATRON_LM = (
     " [2025-03-04 05:06:07] iteration       20/     100 | consumed samples:         5120 | elapsed time per iteration"

@@ -5,7 +5,7 @@ import re
 import time
 from dataclasses import dataclass, field
 
-from pilothouse.acceptance.releases import Say, snapshots
+from pilothouse.acceptance.releases import HOPELESS_S, Say, snapshots
 from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube import ApiError, Cluster, Unreachable
 from pilothouse.clients.kube_kinds import Object, condition, dig, label, name_of
@@ -16,7 +16,6 @@ from pilothouse_keeper.objects import has_ended, node_of
 from pilothouse_pod.formats import exit_codes
 from pilothouse_pod.formats.run import Run
 
-HOPELESS_S = 30  # for which Kubernetes must say that waiting will not help
 _TOLD = re.compile(rb"\[pilothouse\] probe: ([^\n]*(?:round|joined|at most)[^\n]*)")
 
 
@@ -25,7 +24,8 @@ class End:
     first_pod: str = ""  # the UID of pod 0, if it ended by itself
     why: str = ""  # what to say if there are no results
     silent: str = ""  # pod 0's node, if the others ran and it did not answer
-    waiting: dict[str, str] = field(default_factory=dict)  # why a node's pod has not started
+    vanished: bool = False  # that pod had started
+    waiting: dict[str, str] = field(default_factory=dict)  # why a node's pod has not started, or has failed
     began: bool = False  # any pod did
 
 
@@ -43,8 +43,8 @@ def follow(cluster: Cluster, run: Run, say: Say) -> End:
             sentence, news_at = state.sentence, now
             say(sentence)
         running = any(dig(job, "status", "ready") for job in snapshot.jobs)
-        began = began or running or bool(told)
         waiting, code = _waiting(snapshot), _exit_code(first)
+        began = began or running or bool(told) or code is not None
         if first and code in (0, exit_codes.FATAL, exit_codes.FAULT):
             why = pods.why_failed([first] * bool(code))
             return End(first_pod=first["metadata"]["uid"], why=why, waiting=waiting, began=True)
@@ -58,7 +58,8 @@ def follow(cluster: Cluster, run: Run, say: Say) -> End:
         evicted = began and condition(snapshot.workload, "Evicted")
         if lost or others_gave_up or evicted or state.finished or now - news_at > patience_s:
             silent = node_of(first) if first and began and not evicted and (lost or running or others_gave_up) else ""
-            return End(why=state.sentence.rstrip("."), silent=silent, waiting=waiting, began=began)
+            vanished = bool(silent) and dig(first, "status", "phase") != "Pending"
+            return End(why=state.sentence.rstrip("."), silent=silent, vanished=vanished, waiting=waiting, began=began)
     raise AssertionError("snapshots has no end")
 
 

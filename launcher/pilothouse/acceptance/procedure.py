@@ -4,11 +4,11 @@ import dataclasses
 import time
 from pathlib import Path
 
-from pilothouse.acceptance import probing
+from pilothouse.acceptance import benchmark, probing
 from pilothouse.acceptance.batches import Batch, batches
 from pilothouse.acceptance.candidates import read_pool
 from pilothouse.acceptance.outcome import Benchmark, Outcome
-from pilothouse.acceptance.releases import Say, installed, snapshots
+from pilothouse.acceptance.releases import Say, installed
 from pilothouse.acceptance.results import Results
 from pilothouse.artifacts.runfolder import RunFolder
 from pilothouse.artifacts.surveys import read_survey
@@ -18,11 +18,10 @@ from pilothouse.errors import InputError, PilothouseError
 from pilothouse.operate.deploy import check_plan
 from pilothouse.operate.doctor.examination import examine
 from pilothouse.operate.nodes import read_nodes
-from pilothouse.operate.watching import look
 from pilothouse.planning.cost.published import published_for
 from pilothouse.report.acceptance import accept
 from pilothouse.report.build import report_for
-from pilothouse.values.rendering import Rendered, render
+from pilothouse.values.rendering import render
 from pilothouse_keeper.objects import not_ready_since
 from pilothouse_pod.formats.run import Run
 from pilothouse_pod.formats.survey import Survey
@@ -39,13 +38,13 @@ class Procedure:
         """`request.name` begins the name of each release. Nothing is installed yet."""
         self._say, self._releases = say, 0
         probe = request.with_set("training.engine=probe", "workload.max_workload_restarts=0", "workload.gpus=1")
-        run = render(probe).run
+        run = render(dataclasses.replace(probe, name=f"{request.name}-benchmark")).run  # the longest name
         if run.embedded:
             raise InputError("accept tests a cluster's nodes; for this machine, use `pilothouse run probe`")
         self._results = Results(run, mount)
         self.cluster = kube.connect(dataclasses.replace(target, namespace=request.namespace))
         self._target = dataclasses.replace(target, context=self.cluster.context, namespace=self.cluster.namespace)
-        self._request = dataclasses.replace(request, namespace=self.cluster.namespace)
+        self._benchmark = dataclasses.replace(request, namespace=self.cluster.namespace).with_set("probe.burnIn=null")
         sets = [f"workload.timeLimit={run.resilience.startup_timeout_s + run.probe.burn_in_s + _PROBE_S}"]
         sets += ["tasSettings.topologyRequest=null"] * any(key in run.topology for key in _FOR_ALL)
         self._probe = dataclasses.replace(probe, namespace=self.cluster.namespace).with_set(*sets)
@@ -61,7 +60,7 @@ class Procedure:
             raise PilothouseError("nothing was tested, as the probe could never start (--skip-checks tries anyway)")
 
     def check_benchmark(self) -> None:
-        run = check_plan(self._request.with_set("probe.burnIn=null"))[0].run
+        run = check_plan(self._benchmark)[0].run
         if run.mode != "benchmark" or not (published := published_for(run)) or not published.same_model:
             raise InputError(
                 "--recipe must be a benchmark for which NVIDIA has published a figure; `pilothouse recipes` lists "
@@ -89,15 +88,11 @@ class Procedure:
                     if batch := [node for node in batch if node.name not in gone]:
                         left |= self._probe_batch(batch)
 
-    def _on(self, request: Request, suffix: str, nodes: list[str]) -> Request:
-        chosen = (*request.set_files, ("targetNodes", " ".join(nodes)))  # too long for a command line
-        return dataclasses.replace(request, name=f"{request.name}-{suffix}", set_files=chosen)
-
     def _probe_batch(self, batch: Batch) -> set[str]:
         """Returns the nodes that are not worth another try."""
         outcome, names = self.outcome, [node.name for node in batch]
         self._releases += 1
-        request = self._on(self._probe, str(self._releases), names)
+        request = _on(self._probe, str(self._releases), names)
         request = request.with_set(f"workload.gpus={len(batch) * outcome.run.gpus_per_node}")
         if outcome.run.platform.nodes_per_rack > 1 and all(node.rack for node in batch):
             request = request.with_values({"probe.racks": {node.name: node.rack for node in batch}})
@@ -113,8 +108,8 @@ class Procedure:
         nodes = read_nodes(self.cluster) if absent else {}
         down = {name for name in absent if name not in nodes or not_ready_since(nodes[name])}
         outcome.lost |= dict.fromkeys(down, "It went down during the probe")
-        if end.silent and end.silent not in down | end.waiting.keys() and len(batch) > 1:
-            outcome.lost[end.silent] = "Its pod, which led the probe, stopped answering"
+        if end.vanished and end.silent not in down:
+            outcome.lost[end.silent] = end.waiting.get(end.silent, "Its pod, which led the probe, stopped answering")
         for name in absent:
             general = "Its pod never joined the probe" if survey else f"The probe gave no results: {trouble or end.why}"
             outcome.skipped[name] = end.waiting.get(name, general) if survey or name == end.silent else general
@@ -134,43 +129,21 @@ class Procedure:
 
     def run_benchmark(self, recipe: str, min_ratio: float) -> None:
         sound = [node.name for node in self.outcome.judged().of(PASS)]
-        request = self._request.with_set("probe.burnIn=null")
-        needed = render(request).run.nodes
+        needed = render(self._benchmark).run.nodes
         if len(sound) < needed:
-            why = f"it needs {counted(needed, 'node')}, and {len(sound)} passed"
-        else:
-            rendered = render(request := self._on(request, "benchmark", sound))
-            why = self._obstacle(rendered) or self._train(request, rendered.run)
-        if why:
-            self.outcome.benchmark = Benchmark(recipe=recipe, reason=f"Not run to its end: {why}.")
+            why = f"Not run: it needs {counted(needed, 'node')}, and {len(sound)} passed."
+            self.outcome.benchmark = Benchmark(recipe=recipe, reason=why)
             return
-        self.outcome.artifacts.append(rendered.run.artifacts.url)
+        request = _on(self._benchmark, "benchmark", sound)
         try:
-            report = report_for(self._results.of(rendered.run))
+            run = benchmark.train(self.cluster, request, self._target, self._say)
+            self.outcome.artifacts.append(run.artifacts.url)
+            judged = accept(report := report_for(self._results.of(run)), min_ratio)
+            self.outcome.benchmark = Benchmark(recipe=recipe, passed=judged.passed, reason=judged.reason, report=report)
         except PilothouseError as error:
-            self.outcome.benchmark = Benchmark(recipe=recipe, reason=f"Its results cannot be read: {error}.")
-            return
-        judged = accept(report, min_ratio)
-        self.outcome.benchmark = Benchmark(recipe=recipe, passed=judged.passed, reason=judged.reason, report=report)
+            self.outcome.benchmark = Benchmark(recipe=recipe, reason=f"It gave no result: {error}.")
 
-    def _obstacle(self, rendered: Rendered) -> str:
-        findings = examine(self.cluster, rendered)
-        stops = (each for each in findings if each.level == "error" or (each.check, each.level) == ("racks", "warning"))
-        return "; ".join(finding.message for finding in stops)
 
-    def _train(self, request: Request, run: Run) -> str:
-        """Why it was given up, if so."""
-        said, stepped_at = "", time.monotonic()
-        with installed(self.cluster, request, self._target, self._say):
-            for snapshot in snapshots(self.cluster, run.name, self._say):
-                state, progress = look(self.cluster, snapshot)
-                news = state.sentence + f" Step {progress.step} of {progress.total_steps}." * bool(progress.step)
-                if news != said:
-                    said, stepped_at = news, time.monotonic()
-                    self._say(f"{run.name}: {news}")
-                if state.finished:
-                    break
-                patience_s = probing.HOPELESS_S if state.waiting_helps is False else run.resilience.startup_timeout_s
-                if time.monotonic() - stepped_at > patience_s:
-                    return state.sentence.rstrip(".")
-        return ""
+def _on(request: Request, suffix: str, nodes: list[str]) -> Request:
+    chosen = (*request.set_files, ("targetNodes", " ".join(nodes)))  # too long for a command line
+    return dataclasses.replace(request, name=f"{request.name}-{suffix}", set_files=chosen)

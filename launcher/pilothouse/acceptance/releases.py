@@ -21,6 +21,7 @@ from pilothouse_keeper.runs import Run
 
 Say = Callable[[str], None]
 GRACE_S = 10  # nothing is saved
+HOPELESS_S = 30  # for which Kubernetes must say that waiting will not help
 LOOK_EVERY_S = 2.0
 _STOP_S = 45.0
 

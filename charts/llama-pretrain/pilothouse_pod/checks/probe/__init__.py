@@ -22,14 +22,13 @@ def probe(attempt: Attempt) -> Result | None:
     figures: dict[str, float] = {}
     try:
         if attempt.pod.index:
-            agent.take_part(attempt, figures)
-            return Result(None, figures)
+            return Result(agent.take_part(attempt, figures), figures)
         leader = Leader(attempt)
         own = threading.Thread(target=_take_part_quietly, args=(attempt, figures), daemon=True)
         own.start()
-        survey = leader.lead()
+        failure = leader.lead(lambda survey: outcome.conclude(attempt, survey))
         own.join(agent.SLACK_S)
-        return Result(outcome.conclude(attempt, survey), figures)
+        return Result(failure, figures)
     except Exception as error:  # whatever it is, training may work
         why = str(error) if isinstance(error, OSError) else repr(error)
         if alone:

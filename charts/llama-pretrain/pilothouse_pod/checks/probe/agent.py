@@ -16,6 +16,8 @@ from pilothouse_pod.artifacts.records import versions
 from pilothouse_pod.checks import hardware
 from pilothouse_pod.checks.check import Attempt
 from pilothouse_pod.engines.record import engine_of
+from pilothouse_pod.formats import jsonform
+from pilothouse_pod.formats.artifact_format import Failure
 from pilothouse_pod.formats.run import Run
 from pilothouse_pod.formats.survey import Node
 from pilothouse_pod.node import processes, sockets
@@ -31,8 +33,8 @@ def joining_s(run: Run) -> float:
     return run.resilience.startup_timeout_s / 2
 
 
-def take_part(attempt: Attempt, figures: dict[str, float]) -> None:
-    """Adds this node's figures as they come. Raises OSError if the leader is not there, or falls silent."""
+def take_part(attempt: Attempt, figures: dict[str, float]) -> Failure | None:
+    """Adds this node's figures as they come, and returns the leader's verdict. Raises OSError if that does not come."""
     pod, run, env = attempt.pod, attempt.pod.run, attempt.env
     with sockets.listen("127.0.0.1" * run.embedded, 0) as listener, _Ranks(attempt, listener) as ranks:
         # In a run that trains, the hardware check has had its turn already.
@@ -43,15 +45,15 @@ def take_part(attempt: Attempt, figures: dict[str, float]) -> None:
             address = {"host": link.getsockname()[0], "port": listener.getsockname()[1]}
             link.sendall(line({"token": pod.job_uid, "index": pod.index, "node": dataclasses.asdict(node), **address}))
             link.settimeout(joining_s(run) + SLACK_S)
-            while (text := lines.readline()) != b"{}\n":
-                if not text.endswith(b"\n"):
-                    raise OSError("pod 0 hung up")
-                task = json.loads(text)
+            while (text := lines.readline()).endswith(b"\n"):
+                if "failure" in (task := json.loads(text)):
+                    return jsonform.load(Failure, task["failure"]) if task["failure"] else None
                 link.settimeout(task["allowed_s"] + 4 * SLACK_S + run.probe.timeout_s)
                 if task["nodes"]:
                     answer = ranks.ask(text, task["allowed_s"] + SLACK_S)
                     figures |= answer.get("figures", {})
                     link.sendall(line(answer))
+    raise OSError("pod 0 hung up")
 
 
 def line(content: dict[str, Any]) -> bytes:

@@ -6,12 +6,14 @@ import dataclasses
 import json
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from pilothouse_pod.checks.check import Attempt
 from pilothouse_pod.checks.probe.agent import IMPORT_FACTOR, SLACK_S, joining_s, line
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats import jsonform
+from pilothouse_pod.formats.artifact_format import Failure
 from pilothouse_pod.formats.probe_task import Task
 from pilothouse_pod.formats.run import Run
 from pilothouse_pod.formats.survey import BURN_IN, NETWORK, NODE, NVLINK, Node, Survey, Trial
@@ -55,19 +57,23 @@ class Leader:
         address = attempt.env["MASTER_ADDR"] if self._run.embedded else ""
         self._server = sockets.listen(address, int(attempt.env["MASTER_PORT"]))
 
-    def lead(self) -> Survey:
-        return asyncio.run(self._lead())
+    def lead(self, conclude: Callable[[Survey], Failure | None]) -> Failure | None:
+        return asyncio.run(self._lead(conclude))
 
-    async def _lead(self) -> Survey:
+    async def _lead(self, conclude: Callable[[Survey], Failure | None]) -> Failure | None:
+        failure = None
         server = await asyncio.start_server(self._greet, sock=self._server, backlog=4096)
         try:
             with contextlib.closing(server):  # torchrun needs the port next
                 await self._wait_for_all()
             self._joining = False
             await self._run_tests()
+            failure = conclude(self._survey())
         finally:
-            await asyncio.gather(*map(self._dismiss, self._members.values()))
-        return self._survey()
+            # No pod may launch into a failed attempt. In a probe by itself, one that failed first would end pod 0.
+            last = line({"failure": dataclasses.asdict(failure) if failure and not self._alone else None})
+            await asyncio.gather(*(self._dismiss(member, last) for member in self._members.values()))
+        return failure
 
     async def _run_tests(self) -> None:
         for test in tests_of(self._run):
@@ -150,9 +156,9 @@ class Leader:
         member.node = replace(member.node, fault=f"{fault}, in the {task.test.replace('_', '-')} test")
         return Trial(test=task.test, nodes=task.nodes, error=member.node.fault)
 
-    async def _dismiss(self, member: _Member) -> None:
+    async def _dismiss(self, member: _Member, last: bytes) -> None:
         """The agent hangs up first, or the port would be in TIME_WAIT for a launcher that binds it plainly."""
         with contextlib.suppress(OSError, asyncio.TimeoutError):
-            member.writer.write(line({}))
+            member.writer.write(last)
             await asyncio.wait_for(member.reader.read(), 1 if member.node.fault else SLACK_S)
         member.writer.close()

@@ -1,0 +1,27 @@
+"""Spoils the probe's matmul on the local nodes that $FAULTS names, as NODE=FAULT words."""
+
+import os
+import signal
+import sys
+import time
+
+fault = dict(word.split("=") for word in os.environ["FAULTS"].split()).get(os.environ.get("NODE_NAME"))
+if fault and "pilothouse_pod.trainers.probe.ranks" in sys.orig_argv:
+    if fault == "no-torch":
+        sys.modules["torch"] = None
+    else:
+        import torch
+
+        matmul = torch.matmul
+
+        def spoilt(left, right):
+            if fault == "frozen":
+                os.kill(os.getpid(), signal.SIGSTOP)
+            if fault == "crashed":
+                os.kill(os.getpid(), signal.SIGSEGV)
+            time.sleep(0.005 * (fault == "slow"))
+            product = matmul(left, right)
+            product.view(torch.int32)[3, 5] ^= fault == "wrong"  # its lowest bit
+            return product
+
+        torch.matmul = spoilt

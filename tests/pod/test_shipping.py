@@ -25,12 +25,14 @@ def test_the_runtime_needs_only_python_3_10():
         assert "trainers" in path.parts or not foreign, path
 
 
-def test_the_config_maps_hold_the_runtime_exactly():
-    rendered = chart()
+@pytest.mark.parametrize(("sets", "unused"), [((), {"nemo2", "smoke"}), (("workload_launcher=exit",), set())])
+def test_the_config_maps_hold_the_runtime_exactly_but_for_trainers_that_nothing_can_start(sets, unused):
+    rendered = chart(*sets)
     maps = {document["metadata"]["name"]: document["data"] for document in rendered.of_kind("ConfigMap")}
     sources = [source["configMap"] for source in rendered.pod["spec"]["volumes"][0]["projected"]["sources"]]
     mounted = {item["path"]: maps[source["name"]][item["key"]] for source in sources for item in source["items"]}
-    assert mounted == {str(path.relative_to(CHART)): path.read_text() for path in RUNTIME}
+    used = (path for path in RUNTIME if path.parent.name not in unused)
+    assert mounted == {str(path.relative_to(CHART)): path.read_text() for path in used}
 
 
 def test_each_folder_has_a_config_map_of_its_own():

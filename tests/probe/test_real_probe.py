@@ -69,9 +69,9 @@ def train(tmp_path, text, **values):
 def test_a_node_that_crashes_ends_the_attempt_and_its_own_pod_names_it(tmp_path):
     done = train(tmp_path, "local-1=crashed", **{"workload.max_workload_restarts": 0})
     assert done.exit_codes == [exit_codes.FAULT] * 2
-    own = done.watcher.pods[1]
-    assert own.message.startswith("Failed (probe_failed)") and f"pod {own.name}, node local-1\n" in own.message
-    assert "died with status -11" in own.message
+    failure = done.record("exit.json", 1)["failure"]
+    assert (failure["cause"], failure["pod"], failure["node"]) == ("probe_failed", done.watcher.pods[1].name, "local-1")
+    assert "died with status -11" in failure["evidence"] and "iteration" not in done.log(1)
 
 
 def test_a_slow_node_costs_one_uncounted_restart_and_then_the_run_goes_on_with_it(tmp_path):

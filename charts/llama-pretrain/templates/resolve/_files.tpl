@@ -46,10 +46,13 @@
 {{- end -}}
 {{- end -}}
 
-{{/* The runtime's files as JSON, by the suffix of their ConfigMap's name: -runtime, or -runtime-FOLDER. */}}
+{{/* The runtime's files as JSON, by the suffix of their ConfigMap's name: -runtime, or -runtime-FOLDER.
+Other engines' trainers are left out, to keep Helm's Secret small, unless the user's launcher may start one. */}}
 {{- define "pilothouse.runtimeFiles" -}}
 {{- $groups := dict -}}
+{{- $unused := without (list "bridge" "nemo2" "smoke") (dig "engine" "" (.Values.training | default dict) | default "bridge") | join "|" -}}
 {{- range $path, $_ := .Files.Glob "pilothouse_pod/**.py" -}}
+  {{- if and (not $.Values.workload_launcher) (regexMatch (printf "/trainers/(%s)/" $unused) $path) }}{{ continue }}{{ end -}}
   {{- $suffix := concat (list "-runtime") (dir $path | splitList "/" | rest | first | list | compact) | join "-" -}}
   {{- $_ := set $groups $suffix (append (get $groups $suffix | default list) $path) -}}
 {{- end -}}

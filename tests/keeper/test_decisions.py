@@ -177,6 +177,13 @@ def test_a_slow_node_is_left_only_for_a_spare_in_its_rack_however_often_it_is_sl
         assert world.start().fail(survey.NODE_SLOW, "a1", code=exit_codes.INTERRUPTED).settle() == [done]
 
 
+@pytest.mark.parametrize("paused", [True, False])
+def test_a_slow_node_stays_when_its_run_is_paused_or_deleted(paused):
+    world = World().fail(survey.NODE_SLOW, "a1", code=exit_codes.INTERRUPTED)
+    world.pods, world.gone, world.workloads = [], world.pods, [world.workloads[0] | {"status": {}}] * paused
+    assert world.settle() == []
+
+
 @pytest.mark.parametrize(
     ("cause", "reason", "waited_s", "released"),
     [

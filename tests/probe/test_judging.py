@@ -84,6 +84,12 @@ def test_verdicts(size, faults, expected, words):
     assert words in " ".join([*judgement.problems, *(node.evidence for node in judgement.nodes)])
 
 
+@pytest.mark.parametrize("racks", ["aab", "abb", "aabbb", "abbbb"])
+def test_no_pair_tries_nvlink_across_racks(racks):
+    trials = simulate({f"{rack}{index}": rack for index, rack in enumerate(racks)}).trials
+    assert {each.nodes[0][0] == each.nodes[1][0] for each in trials if each.test == NVLINK} == {True}
+
+
 def test_a_test_that_fails_everywhere_is_not_tried_again():
     rounds = []
     simulate(in_racks(8), {name: {NETWORK: "it hung"} for name in in_racks(8)}, rounds=rounds)

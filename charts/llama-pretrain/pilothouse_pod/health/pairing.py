@@ -19,7 +19,7 @@ def next_groups(survey: Survey, test: str, rounds_done: int) -> list[Group]:
     now = standing(survey, test)
     if rounds_done >= {BURN_IN: 1}.get(test, ROUNDS if test in PAIRED else 2):
         return []
-    if test in PAIRED and len(nodes) == 3 and len(domains(nodes, test)) == 1:
+    if test in PAIRED and len(nodes) == 3 and [*map(len, domains(nodes, test))] == [3]:
         # Any two pairs share a node, so only all three show which is slow.
         return [(nodes[rounds_done].name, nodes[(rounds_done + 1) % 3].name)]
     if now.doubted and not now.passed and len(now.doubted) + 1 >= len(nodes):

@@ -8,10 +8,10 @@ import dataclasses
 import json
 import multiprocessing
 import os
-import signal
 import sys
 import time
 import traceback
+from collections.abc import Iterable
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ from pilothouse_pod.formats.survey import BURN_IN, NETWORK, NODE, PAIRED, Gpu, T
 from pilothouse_pod.trainers.probe.measures import Bench
 
 _DRIVER = "/dev/nvidiactl"
+_LEAVING_S = 4  # twice this is within the agent's slack
 
 
 class Place(NamedTuple):
@@ -67,7 +68,9 @@ def _rank(task: Task, place: Place, local_rank: int, answer: Connection) -> None
     except Exception as error:
         traceback.print_exc()
         answer.send(" ".join(f"{type(error).__name__}: {error}".split())[:400])
-    signal.pause()
+        return
+    if dist.is_initialized():  # NCCL's multicast groups and imported memory are best given back in order
+        dist.destroy_process_group()
 
 
 def _gather(task: Task, ranks: dict[Connection, Any]) -> Trial:
@@ -94,38 +97,36 @@ def _gather(task: Task, ranks: dict[Connection, Any]) -> Trial:
     return Trial(test=task.test, nodes=task.nodes, figures=figures, gpus=gpus)
 
 
-def _start(task: Task, place: Place) -> dict[Connection, Any]:
+def run_task(task: Task, place: Place) -> Trial:
     context, ranks = multiprocessing.get_context("fork"), {}
     for local_rank in range(place.ranks):
         ours, theirs = context.Pipe(duplex=False)
         ranks[ours] = context.Process(target=_rank, args=(task, place, local_rank, theirs))
         ranks[ours].start()
         theirs.close()
-    return ranks
-
-
-def _end(ranks: dict[Connection, Any]) -> None:
+    trial = _gather(task, ranks)
+    _join(ranks.values(), 0 if trial.error else _LEAVING_S)
     for rank in ranks.values():
         rank.kill()
-    deadline = time.monotonic() + 5
-    for rank in ranks.values():
-        rank.join(max(0, deadline - time.monotonic()))  # for its GPU's memory
+    _join(ranks.values(), _LEAVING_S)  # for their GPUs' memory
+    return trial
+
+
+def _join(ranks: Iterable[Any], timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s
+    for rank in ranks:
+        rank.join(max(0, deadline - time.monotonic()))
 
 
 def main(place: Place) -> None:
-    """Ranks that succeed live until the next task, since their partners may still be reading from them."""
-    ranks: dict[Connection, Any] = {}
     with os.fdopen(os.dup(1), "w", buffering=1) as answers:
         os.dup2(2, 1)  # NCCL logs to standard output
         answers.write("{}\n")
         for line in sys.stdin:
-            _end(ranks)
-            task = jsonform.load(Task, json.loads(line))
-            trial = _gather(task, ranks := _start(task, place))
-            _end(ranks if trial.error else {})
+            trial = run_task(jsonform.load(Task, json.loads(line)), place)
             answers.write(json.dumps(dataclasses.asdict(trial)) + "\n")
-    _end(ranks)
 
 
 if __name__ == "__main__":
     main(Place(*map(int, sys.argv[1:])))
+    os._exit(0)  # torch's teardown would only delay the launch

@@ -47,6 +47,7 @@ def _device(place: Place, local_rank: int) -> torch.device:
 def _measure(task: Task, place: Place, local_rank: int) -> tuple[Gpu | None, dict[str, float]]:
     if task.test == NETWORK:
         os.environ["NCCL_MNNVL_ENABLE"] = "0"  # NVLink would hide a bad NIC
+    os.environ.pop("TORCH_NCCL_DEBUG_INFO_PIPE_FILE", None)  # or a hang in training would find our dead pipes
     torch.set_num_threads(1)
     bench = Bench(device := _device(place, local_rank))
     gpu = None if task.test in PAIRED else bench.gpu(task.seconds)

@@ -138,3 +138,10 @@ def test_a_survey_of_format_1_is_judged_as_it_was():
     stored = json.loads(Path(__file__).with_name("survey_format_1.json").read_text())
     judgement = judge(jsonform.load(Survey, stored))
     assert [node.name for node in judgement.of("fail")] == ["real-2"] and len(judgement.of("pass")) == 3
+
+
+def test_the_evidence_names_the_slow_gpu():
+    gpus = tuple(Gpu(name="GB200", figures={"matmul": speed}) for speed in (100, 100, 70, 100))
+    survey = alone(BURN_IN, *[(gpus[0], speed) for speed in (100, 100, 70)])
+    survey = replace(survey, trials=(*survey.trials[:2], replace(survey.trials[2], gpus=gpus)))
+    assert judge(survey).nodes[2].evidence == "Sustained matmul in TFLOP/s: 70 on GPU 2, where 100 is typical"

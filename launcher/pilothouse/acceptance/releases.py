@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -14,6 +13,7 @@ from pilothouse.clients.request import Request, Target
 from pilothouse.errors import PilothouseError
 from pilothouse.operate.control import wait_until_stopped
 from pilothouse.operate.snapshot import JOBSET_NAME, Snapshot, read_snapshot
+from pilothouse.operate.stopping import stops_handled_by
 from pilothouse.operate.watching import Outage
 from pilothouse_keeper import repairs
 from pilothouse_keeper.objects import ALIVE
@@ -34,7 +34,7 @@ def installed(cluster: Cluster, request: Request, target: Target, say: Say) -> I
         helm.install(request.with_set(f"terminationGracePeriodSeconds={GRACE_S}"), target)
         yield
     finally:
-        with _deaf():
+        with stops_handled_by(signal.SIG_IGN):  # a second Ctrl-C
             say(f"removing {request.name}")
             _remove(cluster, request.name, target, say)
 
@@ -50,18 +50,6 @@ def snapshots(cluster: Cluster, name: str, say: Say) -> Iterator[Snapshot]:
         outage.over()
         yield snapshot
         time.sleep(LOOK_EVERY_S + snapshot.stage.count / 200)
-
-
-@contextlib.contextmanager
-def _deaf() -> Iterator[None]:
-    """To a second Ctrl-C."""
-    stops = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = [signal.signal(number, signal.SIG_IGN) for number in stops]
-    try:
-        yield
-    finally:
-        for number, handler in zip(stops, before, strict=True):
-            signal.signal(number, handler)
 
 
 def _remove(cluster: Cluster, name: str, target: Target, say: Say) -> None:

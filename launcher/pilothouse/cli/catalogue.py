@@ -34,5 +34,5 @@ def recipes(
 def _row(entry: Entry) -> tuple[object, ...]:
     tokens = entry.published_tokens_per_s_per_gpu
     speed = f"{tokens:,.0f}{'*' * bool(entry.published_differences)}" if tokens else ""
-    sizes = (entry.gpus, entry.layout_label, entry.global_batch_size)
+    sizes = (entry.gpus, entry.layout_label, entry.global_batch_size or "")
     return (entry.name, entry.platform, *sizes, speed, entry.published_container)

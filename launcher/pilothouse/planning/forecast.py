@@ -49,7 +49,7 @@ def outlook_for(plan: Plan, *, tokens: int | None = None, suggestions: int = 0) 
 def _why_none(plan: Plan) -> str:
     run = plan.run
     if not engine_of(run).built_in:
-        return "the custom engine's model and layout are unknown, so there is nothing to suggest"
+        return f"the {run.engine} engine's model and layout are unknown, so there is nothing to suggest"
     if run.model and run.model.unsized:
         return f"we cannot size a model of type {run.model.family}"
     counts = nearby_gpu_counts(run, plan.env)

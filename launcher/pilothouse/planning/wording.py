@@ -33,7 +33,9 @@ def summary_rows(outlook: Outlook) -> list[tuple[str, str]]:
 
 
 def _run(run: Run) -> str:
-    what = f"{run.model.name} {run.task}" if run.model else "your launcher"
+    what = (
+        f"{run.model.name} {run.task}" if run.model else "the probe" if engine_of(run).only_probes else "your launcher"
+    )
     what += f" in {run.precision}" if run.precision else ""
     unit = "rank" if run.platform.name == "local" else f"{run.platform.gpu_name} GPU"
     return f"{what} on {_count(run.gpus, unit)} ({run.platform.name}), {run.engine} engine"

@@ -14,8 +14,8 @@ FIGURES = {
     "matmul": ("Matmul", "TFLOP/s"),
     "memory": ("Memory", "GB/s"),
     "inside": ("Inside the node", "GB/s"),
-    "sustained": ("Matmul after burn-in", "TFLOP/s"),
-    "nvlink": ("NVLink between nodes", "GB/s"),
+    "sustained": ("Sustained matmul", "TFLOP/s"),
+    "nvlink": ("NVLink in pairs", "GB/s"),
     "network": ("Network", "GB/s"),
 }
 
@@ -61,7 +61,8 @@ def standing(survey: Survey, test: str) -> Standing:
 
     def slowness(node: str, name: str) -> str:
         title, unit = FIGURES.get(name, (name, ""))
-        own = " and ".join(figure(each.figures[name]) + _beside(each, node) for each in by_node[node] if each.figures)
+        trials = [each for each in by_node[node] if name in each.figures]
+        own = " and ".join(figure(each.figures[name]) + _beside(each, node) + _slowest(each, name) for each in trials)
         passing = f", and the pass mark is {mark:g}" * (best[name][node] < mark)
         return f"{title} in {unit}: {own}, where {figure(typical[name])} is typical{passing}"
 
@@ -99,6 +100,14 @@ def _other(trial: Trial, node: str) -> str:
 
 def _beside(trial: Trial, node: str) -> str:
     return f" with {_other(trial, node)}" * (len(trial.nodes) > 1)
+
+
+def _slowest(trial: Trial, name: str) -> str:
+    key = "matmul" if name == "sustained" else name
+    speeds = [
+        (gpu.figures[key], index) for index, gpu in enumerate(trial.gpus) if key in gpu.figures and gpu.name != CPU
+    ]
+    return f" on GPU {min(speeds)[1]}" if speeds else ""
 
 
 def _wrong_results(trials: list[Trial], on_gpus: bool) -> dict[str, Complaint]:

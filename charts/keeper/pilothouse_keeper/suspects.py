@@ -142,11 +142,8 @@ def _judge(view: View, run: Run, last: Sighting, history: list[Sighting], now: f
     if not hardware:
         return found(Ground.REPEATED, f"It was the first to fail twice in a row ({what}).")
     if last.cause == SLOW:  # a run that is paused or gone may need every node when it comes back
-        return (
-            found(Ground.SLOW, f"It is slow ({what}).")
-            if last.node in run.assigned or _has_pod(run, last.node)
-            else None
-        )
+        held = last.node in run.assigned or _has_pod(run, last.node)
+        return found(Ground.SLOW, f"It is slow ({what}).") if held else None
     if again and last.lasted_s < SOON_S:
         return found(Ground.CRIPPLED, f"Its hardware failed again, soon after the restart ({what}).")
     return found(Ground.HARDWARE, f"Its hardware failed ({what}).")

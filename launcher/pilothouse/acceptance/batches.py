@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from pilothouse.acceptance.candidates import Candidate
+from pilothouse_pod.health.pairing import by_rack
 
 Batch = list[Candidate]
 
@@ -25,7 +26,7 @@ def batches(todo: Sequence[Candidate], room: int, sound: Sequence[Candidate] = (
 
 
 def _couples(todo: Sequence[Candidate], sound: Sequence[Candidate]) -> Iterator[tuple[Candidate, ...]]:
-    racks, helpers = _by_rack(todo), _by_rack(sound)
+    racks, helpers = by_rack(todo), by_rack(sound)
     for rack, nodes in racks.items():
         if own := helpers.get(rack):
             yield from zip(nodes, itertools.cycle(own))
@@ -38,10 +39,3 @@ def _couples(todo: Sequence[Candidate], sound: Sequence[Candidate]) -> Iterator[
 def _across_racks(couples: list[tuple[Candidate, ...]]) -> list[tuple[Candidate, ...]]:
     turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
     return sorted(couples, key=lambda couple: next(turns[couple[0].rack]))
-
-
-def _by_rack(nodes: Sequence[Candidate]) -> dict[str, list[Candidate]]:
-    racks = defaultdict(list)
-    for node in nodes:
-        racks[node.rack].append(node)
-    return racks

@@ -9,17 +9,15 @@ from pilothouse.clients.kube import Cluster
 from pilothouse.clients.kube_kinds import Object, dig, label, name_of
 from pilothouse.errors import InputError
 from pilothouse.operate import requirements
-from pilothouse.operate.doctor import installation, node_checks, queue_checks
-from pilothouse.operate.nodes import anywhere, read_nodes
+from pilothouse.operate.doctor import examination, installation, node_checks, queue_checks, trap_checks
+from pilothouse.operate.nodes import RACK, anywhere, read_nodes
 from pilothouse.values.rendering import Rendered
 from pilothouse.values.tables import yaml_table
 from pilothouse_keeper.fit import suits_affinity
 from pilothouse_keeper.objects import ALIVE
 from pilothouse_keeper.runs import View
 
-RACK = "cloud.google.com/gce-topology-subblock"
 ACCELERATOR = "cloud.google.com/gke-accelerator"
-MOST_AT_ONCE = 1000  # that kube-dns knows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,14 +62,14 @@ def read_pool(cluster: Cluster, one_node: Rendered) -> Pool:
         kueue = installation.read_kueue_setup(cluster, installation.find_controller(cluster, "Kueue"))
         each = queue_checks.demand(pods, requirements.devices(pods, one_node.objects), kueue)
         room = {name: queue_checks.room_for(queue, name, each) for name in room}
-    return Pool(candidates, {name: int(min(count, MOST_AT_ONCE)) for name, count in room.items()})
+    return Pool(candidates, {name: int(min(count, trap_checks.KUBE_DNS_PODS)) for name, count in room.items()})
 
 
 def _read_queue(cluster: Cluster, name: str) -> queue_checks.Queue | None:
     if not name:
         return None
     local = cluster.get(kinds.LOCAL_QUEUE, name)
-    queue = queue_checks.read_queue(cluster, local)
+    queue = examination.read_queue(cluster, local)
     if not queue:
         known = ", ".join(map(name_of, cluster.items(kinds.LOCAL_QUEUE))) or "none"
         lack = f"LocalQueue {name} leads to no ClusterQueue" if local else f"there is no LocalQueue {name}"

@@ -10,6 +10,7 @@ from pilothouse.report import wording as report_wording
 from pilothouse_pod.formats.wording import counted, duration
 from pilothouse_pod.health import wording
 from pilothouse_pod.health.judging import FAIL, PASS, UNTESTED, Judgement
+from pilothouse_pod.health.pairing import by_rack
 from pilothouse_pod.health.standing import CPU_FLOOR, GPU_FLOOR
 
 
@@ -48,9 +49,7 @@ def acceptance_page(outcome: Outcome) -> str:
 
 
 def _racks(judgement: Judgement) -> Markup:
-    racks = defaultdict(list)
-    for node in judgement.nodes:
-        racks[node.rack or "No rack"].append(node)
+    racks = {rack or "No rack": nodes for rack, nodes in by_rack(judgement.nodes).items()}
     return html.part("racks", sorted(racks.items()), {PASS: "✓", FAIL: "✗", UNTESTED: "?"})
 
 

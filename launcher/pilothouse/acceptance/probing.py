@@ -43,23 +43,23 @@ def follow(cluster: Cluster, run: Run, say: Say) -> End:
             sentence, news_at = state.sentence, now
             say(sentence)
         running = any(dig(job, "status", "ready") for job in snapshot.jobs)
-        waiting, code = _waiting(snapshot), _exit_code(first)
+        code = _exit_code(first)
         began = began or running or bool(told) or code is not None
         if first and code in (0, exit_codes.FATAL, exit_codes.FAULT):
             why = pods.why_failed([first] * bool(code))
-            return End(first_pod=first["metadata"]["uid"], why=why, waiting=waiting, began=True)
+            return End(first_pod=first["metadata"]["uid"], why=why, waiting=_waiting(snapshot), began=True)
         # Pod 0 says something every minute once it has imported torch, for which it has five times probe.timeout.
         patience_s = max(120, 10 * run.probe.timeout_s) if running else run.resilience.startup_timeout_s
         if state.waiting_helps is False and not running:
             patience_s = min(patience_s, HOPELESS_S)
-        cut_off = first and condition(first, "Ready", "False") and condition(first, "ContainersReady")
-        lost = cut_off or code not in (None, exit_codes.INTERRUPTED)
+        lost = (first and pods.is_cut_off(first)) or code not in (None, exit_codes.INTERRUPTED)
         others_gave_up = any(_exit_code(pod) == exit_codes.FATAL for pod in snapshot.pods)
         evicted = began and condition(snapshot.workload, "Evicted")
         if lost or others_gave_up or evicted or state.finished or now - news_at > patience_s:
             silent = node_of(first) if first and began and not evicted and (lost or running or others_gave_up) else ""
             vanished = bool(silent) and dig(first, "status", "phase") != "Pending"
-            return End(why=state.sentence.rstrip("."), silent=silent, vanished=vanished, waiting=waiting, began=began)
+            why = state.sentence.rstrip(".")
+            return End(why=why, silent=silent, vanished=vanished, waiting=_waiting(snapshot), began=began)
     raise AssertionError("snapshots has no end")
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from pilothouse.clients import helm
 from pilothouse.clients import kube_kinds as kinds
-from pilothouse.clients.kube import ApiError, Cluster, Unreachable
+from pilothouse.clients.kube import ApiError, Cluster
 from pilothouse.clients.kube_kinds import Object, dig, name_of
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import PilothouseError
@@ -42,12 +42,7 @@ def installed(cluster: Cluster, request: Request, target: Target, say: Say) -> I
 def snapshots(cluster: Cluster, name: str, say: Say) -> Iterator[Snapshot]:
     outage = Outage(say)
     while True:
-        try:
-            snapshot = read_snapshot(cluster, name)
-        except (ApiError, Unreachable) as error:
-            outage.wait(error)
-            continue
-        outage.over()
+        snapshot = outage.outlast(lambda: read_snapshot(cluster, name))
         yield snapshot
         time.sleep(LOOK_EVERY_S + snapshot.stage.count / 200)
 

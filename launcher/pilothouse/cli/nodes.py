@@ -110,7 +110,7 @@ def _row(node: Object) -> dict[str, Any]:
         "since": stamp(since) if since else None,
         "state": ", ".join(state for state, holds in states.items() if holds) or "ready",
         "gpus": whole(dig(node, "status", "allocatable", GPU)),
-        "rack": label(node, "cloud.google.com/gce-topology-subblock"),
+        "rack": label(node, work.RACK),
     }
 
 

@@ -78,15 +78,10 @@ class ClusterVenue:
                 self._warn(finding.message)
 
     def progress(self, record: RunRecord) -> Progress | None:
-        while True:
-            try:
-                state = state_of(self._api, record.release)
-                break
-            except NoSuchRun:
-                return None
-            except (kube.ApiError, kube.Unreachable) as error:
-                self._outage.wait(error)
-        self._outage.over()
+        try:
+            state = self._outage.outlast(lambda: state_of(self._api, record.release))
+        except NoSuchRun:
+            return None
         if state.artifacts != record.artifacts:
             return None
         advice = f" Advice: {state.advice}." if state.advice and state.waiting_helps is False else ""

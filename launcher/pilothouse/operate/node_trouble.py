@@ -5,7 +5,7 @@ import itertools
 
 from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube import Cluster, unless_forbidden
-from pilothouse.clients.kube_kinds import Object, condition, dig, name_of
+from pilothouse.clients.kube_kinds import Object, dig, name_of
 from pilothouse.errors import PilothouseError
 from pilothouse.operate import pods
 from pilothouse.operate.headlines import Headline
@@ -36,9 +36,7 @@ def stuck_pods(snapshot: Snapshot, now: float) -> Headline | None:
             "stuck", sentence, f"the keeper queues it again; with no keeper, `{heal_command(snapshot)}` does"
         )
     alive = [pod for pod in snapshot.pods if not has_ended(pod) and dig(pod, "spec", "nodeName")]
-    # When a node falls silent, Kubernetes changes the one condition and leaves the kubelet's others as they were.
-    ungated = [pod for pod in alive if not pod["spec"].get("readinessGates")]
-    silent = [pod for pod in ungated if condition(pod, "Ready", "False") and condition(pod, "ContainersReady")]
+    silent = [pod for pod in alive if not pod["spec"].get("readinessGates") and pods.is_cut_off(pod)]
     overdue = [pod for pod in alive if 0 < unix(pod["metadata"].get("deletionTimestamp")) < now - OVERDUE_S]
     if not (stuck := silent or overdue):
         return None

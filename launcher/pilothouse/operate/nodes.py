@@ -20,6 +20,7 @@ from pilothouse_keeper.runs import View, assigned_nodes
 from pilothouse_keeper.spares import Fate, outlook
 from pilothouse_pod.formats.wording import did_you_mean
 
+RACK = "cloud.google.com/gce-topology-subblock"
 RESTART_S = 30  # how long `heal` waits for a restart's pods, which bring word of the last failure
 _TRIES = 5  # at an object that keeps changing
 

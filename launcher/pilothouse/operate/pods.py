@@ -67,6 +67,11 @@ def _statuses(pod: Object) -> Iterator[Object]:
     yield from dig(pod, "status", "containerStatuses", default=[])
 
 
+def is_cut_off(pod: Object) -> bool:
+    """When a node falls silent, Kubernetes changes the one condition and leaves the kubelet's others as they were."""
+    return bool(condition(pod, "Ready", "False") and condition(pod, "ContainersReady"))
+
+
 def main_container(pod: Object) -> str:
     """Webhooks may put a sidecar first."""
     named = dig(pod, "metadata", "annotations", "kubectl.kubernetes.io/default-container")

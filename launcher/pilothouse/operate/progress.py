@@ -4,12 +4,12 @@ import contextlib
 import math
 import time
 from dataclasses import dataclass
-from datetime import datetime
 
 from pilothouse.clients.kube import ApiError, Cluster, Unreachable
 from pilothouse.clients.kube_kinds import dig, name_of
 from pilothouse.operate.pods import main_container
 from pilothouse.operate.snapshot import Snapshot
+from pilothouse_keeper.objects import unix
 from pilothouse_pod.formats.run import BESIDE_TRAINING, Run
 from pilothouse_pod.logs.steps import Step, ValidationLoss, locate_events, without_colour
 from pilothouse_pod.speed import figures
@@ -70,7 +70,7 @@ def _line_time(log: bytes, offset: int) -> float | None:
     """The kubelet's."""
     stamp = log[log.rfind(b"\n", 0, offset) + 1 : offset].partition(b" ")[0]
     with contextlib.suppress(ValueError):
-        return datetime.fromisoformat(stamp.decode()).timestamp()
+        return unix(stamp.decode())
     return None
 
 

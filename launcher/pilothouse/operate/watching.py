@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import TypeVar
 
 from pilothouse.clients.kube import ApiError, Cluster, Unreachable
 from pilothouse.clients.kube_kinds import JOBSET
@@ -14,6 +15,7 @@ from pilothouse.operate.state import State, explain
 LOOK_EVERY_S = 5  # for what does not touch the JobSet: Kueue's messages, pods and steps
 OUTAGE_S = 900.0  # an upgrade of a zonal GKE control plane takes several minutes
 RETRY_S = 2.0
+T = TypeVar("T")
 
 
 class Outage:
@@ -25,6 +27,17 @@ class Outage:
 
     def over(self) -> None:
         self._since = None
+
+    def outlast(self, read: Callable[[], T]) -> T:
+        """The result of `read`, which is tried again meanwhile."""
+        while True:
+            try:
+                result = read()
+            except (ApiError, Unreachable) as error:
+                self.wait(error)
+            else:
+                self.over()
+                return result
 
     def wait(self, error: ApiError | Unreachable) -> None:
         """Raises the error if it will not pass, or has lasted too long."""
@@ -59,12 +72,7 @@ def watch(cluster: Cluster, name: str, note: Callable[[str], None]) -> Iterator[
         if state.finished:
             return
         cluster.wait_for_change(JOBSET, snapshot.jobset, LOOK_EVERY_S)
-        while True:
-            try:
-                snapshot = read_snapshot(cluster, name)
-                break
-            except NoSuchRun:
-                return
-            except (ApiError, Unreachable) as error:
-                outage.wait(error)
-        outage.over()
+        try:
+            snapshot = outage.outlast(lambda: read_snapshot(cluster, name))
+        except NoSuchRun:
+            return

@@ -80,6 +80,11 @@ def convention_of(run: Run) -> Convention:
     return engine_of(run).checkpoints or MEGATRON
 
 
+def silent_save_interval(run: Run) -> int:
+    """Our own trainers announce a save. Of the user's, we know only the interval that they gave. 0 if there is none."""
+    return run.checkpoint.interval if not engine_of(run).built_in and "checkpoint.interval" in run.asked else 0
+
+
 def starts_from_script(run: Run) -> bool:
     return engine_of(run).has_script and run.config_source == "script"
 

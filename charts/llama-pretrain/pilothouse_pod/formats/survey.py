@@ -15,6 +15,10 @@ CPU = "cpu"
 PROBE_FAILED, NODE_SLOW = "probe_failed", "node_slow"
 
 
+def title_of(test: str) -> str:
+    return test.replace("_", "-")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Node:
     name: str

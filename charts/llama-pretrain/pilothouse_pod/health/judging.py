@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from pilothouse_pod.formats.survey import NETWORK, NVLINK, Node, Survey
+from pilothouse_pod.formats.survey import NETWORK, NVLINK, Node, Survey, title_of
 from pilothouse_pod.health.standing import Complaint, Standing, standing
 
 PASS, FAIL, UNTESTED = "pass", "fail", "untested"
@@ -79,4 +79,4 @@ def _doubt(node: Node, test: str, now: Standing) -> str:
         return now.below_mark and f"Undecided, as {now.below_mark}"
     if test == NVLINK and not node.rack:
         return "Its NVLink domain is unknown, so it had no partner there"
-    return f"It did not take the {test.replace('_', '-')} test"
+    return f"It did not take the {title_of(test)} test"

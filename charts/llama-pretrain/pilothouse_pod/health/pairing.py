@@ -1,7 +1,8 @@
 """Which nodes take a test next. Each round's groups run at once, so the time does not grow with the cluster."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Protocol, TypeVar
 
 from pilothouse_pod.formats.survey import BURN_IN, NVLINK, PAIRED, Node, Survey
 from pilothouse_pod.health.standing import Standing, standing
@@ -11,14 +12,22 @@ ROUNDS = 3
 Group = tuple[str, ...]
 
 
+class _HasRack(Protocol):
+    @property
+    def rack(self) -> str: ...
+
+
+_InRack = TypeVar("_InRack", bound=_HasRack)
+
+
 def next_groups(survey: Survey, test: str, rounds_done: int) -> list[Group]:
     """Empty once another round would show nothing more."""
+    if rounds_done >= {BURN_IN: 1}.get(test, ROUNDS if test in PAIRED else 2):
+        return []
     earlier = [standing(survey, other) for other in survey.tests[: survey.tests.index(test)]]
     broken = {name for each in earlier for name, complaint in each.blamed.items() if not complaint.slow}
     nodes = [node for node in survey.nodes if not node.fault and node.name not in broken]
     now = standing(survey, test)
-    if rounds_done >= {BURN_IN: 1}.get(test, ROUNDS if test in PAIRED else 2):
-        return []
     if test in PAIRED and len(nodes) == 3 and [*map(len, domains(nodes, test))] == [3]:
         # Any two pairs share a node, so only all three show which is slow.
         return [(nodes[rounds_done].name, nodes[(rounds_done + 1) % 3].name)]
@@ -29,11 +38,16 @@ def next_groups(survey: Survey, test: str, rounds_done: int) -> list[Group]:
     return [pair for domain in domains(nodes, test) for pair in _pairs(domain, now, rounds_done)]
 
 
-def domains(nodes: list[Node], test: str) -> list[list[Node]]:
-    """The sets within which any two nodes can be paired."""
+def by_rack(nodes: Iterable[_InRack]) -> dict[str, list[_InRack]]:
     racks = defaultdict(list)
     for node in nodes:
         racks[node.rack].append(node)
+    return racks
+
+
+def domains(nodes: list[Node], test: str) -> list[list[Node]]:
+    """The sets within which any two nodes can be paired."""
+    racks = by_rack(nodes)
     if test == NVLINK:
         return [members for rack, members in racks.items() if rack and len(members) > 1]
     return [[node for members in racks.values() for node in members]]

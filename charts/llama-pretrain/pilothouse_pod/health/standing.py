@@ -4,7 +4,7 @@ import statistics
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from pilothouse_pod.formats.survey import BURN_IN, CPU, NETWORK, Survey, Trial
+from pilothouse_pod.formats.survey import BURN_IN, CPU, NETWORK, Survey, Trial, title_of
 from pilothouse_pod.speed.figures import figure
 
 # The share of the typical figure below which a trial is slow. On GPUs it lies between a node that is 20% slow, which
@@ -70,7 +70,7 @@ def standing(survey: Survey, test: str) -> Standing:
     for node, own in by_node.items():
         if all(each.error for each in own):
             errors = dict.fromkeys(each.error + _beside(each, node) for each in own)
-            complaints[node] = Complaint(f"The {test.replace('_', '-')} test failed: {'; then '.join(errors)}")
+            complaints[node] = Complaint(f"The {title_of(test)} test failed: {'; then '.join(errors)}")
         elif low := [name for name, floor in floors.items() if best[name].get(node, floor) < floor]:
             complaints[node] = Complaint("; ".join(slowness(node, name) for name in low), slow=True)
     complaints |= certain

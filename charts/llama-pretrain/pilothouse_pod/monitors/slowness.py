@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pilothouse_pod.checkpoints.beginning import Beginning
 from pilothouse_pod.checkpoints.journal import Entry
-from pilothouse_pod.engines.record import engine_of
+from pilothouse_pod.engines.record import silent_save_interval
 from pilothouse_pod.formats.artifact_format import Exit
 from pilothouse_pod.formats.incidents import STRAGGLER, Incident
 from pilothouse_pod.logs.stragglers import Stragglers
@@ -42,7 +42,7 @@ class PaceMonitor(Monitor):
     def _is_silent_work(self, step: int) -> bool:
         """Whether the gap before that step may hold a save, a validation or a profile that no line announces."""
         run, profile = self._pod.run, self._pod.run.profile
-        saves = 0 if engine_of(run).built_in else run.checkpoint.interval * ("checkpoint.interval" in run.asked)
+        saves = silent_save_interval(run)
         if any(every and (step - 1) // every * every >= self._step for every in (saves, run.validation.interval)):
             return True
         profiled = profile.nsys or profile.pytorch or profile.memory

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 
-from pilothouse_pod.engines.record import engine_of
+from pilothouse_pod.engines.record import engine_of, silent_save_interval
 from pilothouse_pod.formats.artifact_format import FAULT, Failure
 from pilothouse_pod.formats.run import Run
 from pilothouse_pod.monitors.monitor import Monitor
@@ -54,7 +54,7 @@ class Watchdog(Progress):
         super().note(now, kind, step, total)
 
     def allowance(self) -> tuple[float, str]:
-        limits, interval = self._run.resilience, self._run.checkpoint.interval
+        limits, interval = self._run.resilience, silent_save_interval(self._run)
         unlogged = 2 * (self._run.log_interval - 1) * limits.step_time_s
         if not self.stepped:
             return limits.startup_timeout_s + unlogged, "start-up (resilience.startupTimeout)"
@@ -66,9 +66,7 @@ class Watchdog(Progress):
             # Megatron is silent meanwhile. A batch with no backward pass takes less than a step.
             step += self._run.validation.batches * max(self._gaps, default=limits.step_time_s)
             what = "a validation (resilience.stepTimeout, and a step's time for each batch)"
-        # Our own trainers announce a save. Of the user's, we know only the interval that they gave.
-        silent = not engine_of(self._run).built_in and "checkpoint.interval" in self._run.asked
-        due = silent and (self.last_step or 1) % interval == 0
+        due = interval and (self.last_step or 1) % interval == 0
         leaving = self.finished or self.stopped  # the trainer then waits for its last save
         if self._saving is not None or self._pruning is not None or leaving or due:
             return step + self._save_allowance, "a save (resilience.saveTimeout)"

@@ -1,8 +1,10 @@
-"""Listening for the run's other pods."""
+"""Listening for, and writing to, the run's other pods."""
 
 import contextlib
+import json
 import resource
 import socket
+from typing import Any
 
 _WANTED_FILES = 65_536
 
@@ -23,3 +25,7 @@ def listen(address: str, port: int) -> socket.socket:
     dual = not address and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if dual else socket.AF_INET
     return socket.create_server((address, port), family=family, dualstack_ipv6=dual, backlog=4096)
+
+
+def line(message: dict[str, Any]) -> bytes:
+    return json.dumps(message).encode() + b"\n"

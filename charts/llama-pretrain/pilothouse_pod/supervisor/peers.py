@@ -160,14 +160,14 @@ class Peers:
     def _greet(self, link: _Link) -> None:
         """In one write, so that a process which exits meanwhile sends all of it or none."""
         goodbye = [{"type": GOODBYE, **self._me}] * self._left
-        link.write(b"".join(map(_line, [{"token": self._token, **self._me}, *self._relay.history, *goodbye])))
+        link.write(b"".join(map(sockets.line, [{"token": self._token, **self._me}, *self._relay.history, *goodbye])))
         self._links.add(link)
         if self._left:
             link.write_eof()
 
     async def _leave(self) -> None:
         if not self._left:
-            self._unsent[GOODBYE, "ours"] = _line({"type": GOODBYE, **self._me}), None
+            self._unsent[GOODBYE, "ours"] = sockets.line({"type": GOODBYE, **self._me}), None
             self._flush()
             self._left = True
             for link in self._links:
@@ -192,7 +192,7 @@ class Peers:
                 self._loop.call_soon(self._flush)
             if message["type"] == PROGRESS:  # a failure keeps its place, ahead of a stop that came after it
                 self._unsent.pop(topic, None)
-            self._unsent[topic] = _line(message), source
+            self._unsent[topic] = sockets.line(message), source
 
     def _flush(self) -> None:
         unsent, self._unsent = list(self._unsent.values()), {}
@@ -212,10 +212,6 @@ async def _read(reader: asyncio.StreamReader) -> Message | None:
     except (ValueError, RecursionError):
         return {}
     return message if isinstance(message, dict) or not line else {}
-
-
-def _line(message: Message) -> bytes:
-    return json.dumps(message).encode() + b"\n"
 
 
 def _keep_alive(link: socket.socket) -> None:

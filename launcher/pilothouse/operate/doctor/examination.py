@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.bucket_policy import read_policies
 from pilothouse.clients.kube import ApiError, Cluster, Forbidden, unless_forbidden
-from pilothouse.clients.kube_kinds import Kind, Object, dig, label
+from pilothouse.clients.kube_kinds import Kind, Object, dig, label, name_of
 from pilothouse.operate import requirements
 from pilothouse.operate.doctor import access_checks, bucket_checks, installation, node_checks, queue_checks, trap_checks
 from pilothouse.operate.doctor.access_checks import guarded
@@ -50,6 +50,18 @@ def examine(cluster: Cluster, rendered: Rendered) -> list[Finding]:
         return [finding for findings in pool.map(lambda check: check(), checks) for finding in findings]
 
 
+def read_queue(cluster: Cluster, local_queue: Object | None) -> queue_checks.Queue | None:
+    name = dig(local_queue, "spec", "clusterQueue")
+    if not (cluster_queue := cluster.get(kinds.CLUSTER_QUEUE, name) if name else None):
+        return None
+    flavors, topologies = (_by_name(cluster, kind) for kind in (kinds.FLAVOR, kinds.TOPOLOGY))
+    return queue_checks.Queue(cluster_queue=cluster_queue, flavors=flavors, topologies=topologies)
+
+
+def _by_name(cluster: Cluster, kind: Kind) -> dict[str, Object]:
+    return {name_of(item): item for item in unless_forbidden(lambda: cluster.items(kind), [])}
+
+
 class _Visit:
     """The checks, and what several of them read."""
 
@@ -86,7 +98,7 @@ class _Visit:
 
     @functools.cached_property
     def queue(self) -> queue_checks.Queue | None:
-        return queue_checks.read_queue(self.cluster, self.local_queue)
+        return read_queue(self.cluster, self.local_queue)
 
     def check_apis(self) -> list[Finding]:
         claims = kinds.CLAIM_TEMPLATE if self.rendered.of_kind("ResourceClaimTemplate") else kinds.DEVICE_CLASS
@@ -151,7 +163,7 @@ class _Visit:
         ]
 
     def _without_local_queue(self) -> list[Finding]:
-        others = ", ".join(queue_checks.by_name(self.cluster, kinds.LOCAL_QUEUE))
+        others = ", ".join(_by_name(self.cluster, kinds.LOCAL_QUEUE))
         if not self.queue_name:
             message = "the run names no queue, so it takes GPUs outside Kueue's quota and placement"
             return [Finding("queue", "warning", message, f"pass --queue with one of {others}")] if others else []

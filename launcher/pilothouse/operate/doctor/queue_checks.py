@@ -3,8 +3,6 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from pilothouse.clients import kube_kinds as kinds
-from pilothouse.clients.kube import Cluster, unless_forbidden
 from pilothouse.clients.kube_kinds import Object, condition, dig, name_of
 from pilothouse.operate.doctor.installation import KueueSetup
 from pilothouse.operate.doctor.node_checks import matches
@@ -40,18 +38,6 @@ class Queue:
         groups = [group for group in self.groups if pods.requests().keys() & set(group["coveredResources"])]
         names = [flavor["name"] for group in groups for flavor in group["flavors"]]
         return [self.flavors[name] for name in names if name in self.flavors and self.suits(name, pods)]
-
-
-def read_queue(cluster: Cluster, local_queue: Object | None) -> Queue | None:
-    name = dig(local_queue, "spec", "clusterQueue")
-    if not (cluster_queue := cluster.get(kinds.CLUSTER_QUEUE, name) if name else None):
-        return None
-    flavors, topologies = (by_name(cluster, kind) for kind in (kinds.FLAVOR, kinds.TOPOLOGY))
-    return Queue(cluster_queue=cluster_queue, flavors=flavors, topologies=topologies)
-
-
-def by_name(cluster: Cluster, kind: kinds.Kind) -> dict[str, Object]:
-    return {name_of(item): item for item in unless_forbidden(lambda: cluster.items(kind), [])}
 
 
 def check_mappings(classes: list[str], kueue: KueueSetup) -> list[Finding]:

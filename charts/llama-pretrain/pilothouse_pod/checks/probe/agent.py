@@ -43,7 +43,8 @@ def take_part(attempt: Attempt, figures: dict[str, float]) -> Failure | None:
         node = Node(name=pod.node, pod=pod.name, rack=_rack(attempt), versions=versions(), fault=fault)
         with _call(env["MASTER_ADDR"], int(env["MASTER_PORT"]), joining_s(run)) as link, link.makefile("rb") as lines:
             address = {"host": link.getsockname()[0], "port": listener.getsockname()[1]}
-            link.sendall(line({"token": pod.job_uid, "index": pod.index, "node": dataclasses.asdict(node), **address}))
+            hello = {"token": pod.job_uid, "index": pod.index, "node": dataclasses.asdict(node), **address}
+            link.sendall(sockets.line(hello))
             link.settimeout(joining_s(run) + SLACK_S)
             while (text := lines.readline()).endswith(b"\n"):
                 if "failure" in (task := json.loads(text)):
@@ -52,12 +53,8 @@ def take_part(attempt: Attempt, figures: dict[str, float]) -> Failure | None:
                 if task["nodes"]:
                     answer = ranks.ask(text, task["allowed_s"] + SLACK_S)
                     figures |= answer.get("figures", {})
-                    link.sendall(line(answer))
+                    link.sendall(sockets.line(answer))
     raise OSError("pod 0 hung up")
-
-
-def line(content: dict[str, Any]) -> bytes:
-    return json.dumps(content).encode() + b"\n"
 
 
 def _call(host: str, port: int, patience_s: float) -> socket.socket:

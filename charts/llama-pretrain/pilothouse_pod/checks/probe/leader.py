@@ -10,13 +10,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from pilothouse_pod.checks.check import Attempt
-from pilothouse_pod.checks.probe.agent import IMPORT_FACTOR, SLACK_S, joining_s, line
+from pilothouse_pod.checks.probe.agent import IMPORT_FACTOR, SLACK_S, joining_s
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats import jsonform
 from pilothouse_pod.formats.artifact_format import Failure
 from pilothouse_pod.formats.probe_task import Task
 from pilothouse_pod.formats.run import Run
-from pilothouse_pod.formats.survey import BURN_IN, NETWORK, NODE, NVLINK, Node, Survey, Trial
+from pilothouse_pod.formats.survey import BURN_IN, NETWORK, NODE, NVLINK, Node, Survey, Trial, title_of
 from pilothouse_pod.formats.wording import counted, duration
 from pilothouse_pod.health.judging import FAIL, judge
 from pilothouse_pod.health.pairing import ROUNDS, Group, next_groups
@@ -71,7 +71,7 @@ class Leader:
             failure = conclude(self._survey())
         finally:
             # No pod may launch into a failed attempt. In a probe by itself, one that failed first would end pod 0.
-            last = line({"failure": dataclasses.asdict(failure) if failure and not self._alone else None})
+            last = sockets.line({"failure": dataclasses.asdict(failure) if failure and not self._alone else None})
             await asyncio.gather(*(self._dismiss(member, last) for member in self._members.values()))
         return failure
 
@@ -124,10 +124,10 @@ class Leader:
         allowed_s = seconds + self._run.probe.timeout_s * min(number, 2)  # a first start may have been only slow
         task = Task(test=test, label=f"{test}-{number}", seconds=seconds, allowed_s=allowed_s)
         size = counted(len(groups), "pair" if len(groups[0]) > 1 else "node")
-        self._say(f"probe: the {test.replace('_', '-')} test, round {number}, on {size}")
+        self._say(f"probe: the {title_of(test)} test, round {number}, on {size}")
         busy = {name for group in groups for name in group}
         for member in (member for name, member in self._members.items() if name not in busy):
-            member.writer.write(line(dataclasses.asdict(task)))
+            member.writer.write(sockets.line(dataclasses.asdict(task)))
         work, began = asyncio.gather(*(self._try(task, group) for group in groups)), time.monotonic()
         while not (await asyncio.wait([work], timeout=_TELL_EVERY_S))[0]:
             self._say(f"probe: {duration(time.monotonic() - began)} of at most {duration(allowed_s)}")
@@ -145,7 +145,7 @@ class Leader:
     async def _ask(self, name: str, task: Task) -> Trial:
         member, allowed_s = self._members[name], task.allowed_s + 2 * SLACK_S
         try:
-            member.writer.write(line(dataclasses.asdict(task)))
+            member.writer.write(sockets.line(dataclasses.asdict(task)))
             answer = json.loads(await asyncio.wait_for(member.reader.readline(), allowed_s))
             if not (fault := answer.get("fault")):
                 return jsonform.load(Trial, answer)
@@ -153,7 +153,7 @@ class Leader:
             fault = f"Its pod did not answer in {allowed_s:g} s"
         except (OSError, ValueError):
             fault = "Its pod vanished"
-        member.node = replace(member.node, fault=f"{fault}, in the {task.test.replace('_', '-')} test")
+        member.node = replace(member.node, fault=f"{fault}, in the {title_of(task.test)} test")
         return Trial(test=task.test, nodes=task.nodes, error=member.node.fault)
 
     async def _dismiss(self, member: _Member, last: bytes) -> None:

@@ -29,11 +29,11 @@ def loss_at(step):
 
 def bridge_line(step, total=50, seconds=62.53, loss=None, batch=1536):
     loss = loss_at(step) if loss is None else loss
-    field = "" if loss == "vanished" else f" lm loss: {loss:.6E} |"
+    field, norm = ("", "nan") if loss == "vanished" else (f" lm loss: {loss:.6E} |", 1.162)
     return (
         f" [2026-01-02 03:04:05] iteration {step:8d}/{total:8d} | consumed samples: {step * batch:12d} |"
         f" elapsed time per iteration (ms): {seconds * 1000:.1f} | learning rate: 2.400000E-04 |"
-        f" global batch size: {batch:5d} |{field} loss scale: 1.0 | grad norm: 1.162 |"
+        f" global batch size: {batch:5d} |{field} loss scale: 1.0 | grad norm: {norm} |"
         " number of skipped iterations:   0 | number of nan iterations:   0 |"
     )
 

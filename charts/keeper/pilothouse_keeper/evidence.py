@@ -25,9 +25,10 @@ HARDWARE = (
     *("probe_failed", SLOW),
 )
 POD_FAILED = "pod_failed"  # with no verdict: it was killed outright, or never started
-VAGUE = ("unrecognised", "launcher_failed", "loss_not_finite")  # as likely the run's own doing
+VAGUE = ("unrecognised", "launcher_failed", "loss_not_finite", "cuda_kernel_error")  # as likely the run's own doing
 TELLING_IF_REPEATED = (
-    *("cuda_unavailable", "cuda_launch_failure", "nccl_plugin_missing", "port_in_use", *VAGUE),
+    *("cuda_unavailable", "cuda_launch_failure", "nccl_plugin_missing", "port_in_use", "nvls_failed", "nvshmem_failed"),
+    *VAGUE,
     *("rank_killed", "rank_crashed", "host_out_of_memory", "peer_lost", POD_FAILED),
 )
 MAINTENANCE, CRITICAL_XID = "maintenance", "critical_xid"

@@ -16,6 +16,7 @@ MOVED = {
         "deploy": "operate.deploy",
         "diagnosis.objects": "diagnosis.cluster_objects",
         "diagnosis.reading": "diagnosis.pod_logs",
+        "diagnosis.times": "logs.times",
         "flags": "values.flags",
         "logfiles": "artifacts.logs files.logs files.text",
         "matrix.jsonfiles": "files.json_files",

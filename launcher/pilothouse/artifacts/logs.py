@@ -12,18 +12,19 @@ from typing import IO
 from pilothouse.clients.storage import is_bucket, open_storage
 from pilothouse.errors import InputError
 from pilothouse.files.logs import BLOCK_BYTES, Warn, clean_chunks
+from pilothouse.logs.cloud import as_plain_log
 
 
 def read_chunks(path: str | Path, warn: Warn) -> Iterator[bytes]:
     """Runs of whole lines from a file, a gs:// object, or with "-" standard input.
 
-    Gzip is unpacked, UTF-16 becomes UTF-8, CR and CRLF become LF, and colour codes are dropped. Raises InputError if
-    nothing can be read. If only a part can, `warn` is told why.
+    Gzip is unpacked, UTF-16 becomes UTF-8, CR and CRLF become LF, colour codes are dropped, and an export from Cloud
+    Logging becomes its lines. Raises InputError if nothing can be read. If only a part can, `warn` is told why.
     """
     name = "standard input" if str(path) == "-" else str(path)
     try:
         with _open(str(path)) as file:
-            yield from clean_chunks(iter(lambda: file.read(BLOCK_BYTES), b""), name, warn)
+            yield from as_plain_log(clean_chunks(iter(lambda: file.read(BLOCK_BYTES), b""), name, warn), name, warn)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from pilothouse.cli.options import AsJson, Context, Kubeconfig, Namespace
-from pilothouse.cli.output import print_json, say
+from pilothouse.cli.output import print_json, reading, say
 from pilothouse.clients.request import Target
 from pilothouse.diagnosis.diagnose import diagnose as find_cause
 from pilothouse.files.text import printable
@@ -32,7 +32,8 @@ def diagnose(
     Exits with 0 whenever it could read PATH, whether or not it found a failure.
     """
     target = Target(kubeconfig=kubeconfig, context=context, namespace=namespace)
-    result = find_cause(path, target, attempt=attempt, release=release).to_json()
+    with reading():
+        result = find_cause(path, target, attempt=attempt, release=release).to_json()
     for note in result["notes"]:
         say(f"notice: {printable(note)}")
     if as_json:

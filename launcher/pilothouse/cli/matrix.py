@@ -106,6 +106,12 @@ def run(
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Run the cases that failed again.")] = False,
     fresh: Annotated[bool, typer.Option("--fresh", help="Run every chosen case again.")] = False,
     skip_checks: Annotated[bool, typer.Option("--skip-checks", help="Install without the doctor's checks.")] = False,
+    rank_by: Annotated[
+        str | None,
+        typer.Option(
+            metavar="speed|loss", help="Default: loss for a sweep of the learning rate or its like, else speed."
+        ),
+    ] = None,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
     as_json: AsJson = False,
@@ -115,12 +121,14 @@ def run(
     Writes results.json, junit.xml and index.html to --out. Exits 1 if any case fails.
     """
     from pilothouse.cli import matrix_output
-    from pilothouse.matrix import results
+    from pilothouse.matrix import ranking, results
     from pilothouse.matrix.records import open_ledger
     from pilothouse.matrix.references import References
     from pilothouse.matrix.scheduler import Policy, Scheduler, live_releases
     from pilothouse.matrix.venues import ClusterVenue, LocalVenue, Venue
 
+    if rank_by not in (None, ranking.SPEED, ranking.LOSS):
+        raise InputError(f"--rank-by {rank_by} is no measure; write speed or loss")
     if local and (max_parallel or 1) > 1:
         raise InputError(f"--max-parallel {max_parallel} is for the cluster; --local runs one case at a time")
     matrix = load_matrix(file, filters or ())
@@ -149,10 +157,10 @@ def run(
             interrupted = True
         finally:
             final = list(scheduler.results.values())
-            matrix_output.write_results(out, name, final)
+            matrix_output.write_results(out, name, final, rank_by)
             if left := [run.release for run in live_releases(ledger)]:
                 say(f"Still on the cluster: {', '.join(left)}. `pilothouse matrix stop` removes them.")
-    matrix_output.print_results(final, out, as_json)
+    matrix_output.print_results(final, out, as_json, rank_by)
     if interrupted:
         say(f"Interrupted. Run the same command{' without --fresh' * fresh} to continue.")
     raise typer.Exit(130 if interrupted else 0 if results.succeeded(final) else 1)

@@ -14,6 +14,7 @@ from pilothouse.files.json_files import write_file
 from pilothouse.matrix import results
 from pilothouse.matrix.judging import PENDING, SKIPPED, Result
 from pilothouse.matrix.page import page_html
+from pilothouse.matrix.ranking import SPEED
 from pilothouse.matrix.scheduler import WAITING
 from pilothouse_pod.speed.figures import figure
 
@@ -41,7 +42,7 @@ def live_table(current: Mapping[str, Result]) -> Iterator[Callable[[Result], Non
 
 def _table(current: Mapping[str, Result], height: int) -> Table:
     """The running cases first, so that they stay in view in a long matrix."""
-    ordered = [result for _, result in results.ranked(current.values())]
+    ordered = [result for _, result in results.ranked(current.values(), SPEED)]
     ordered.sort(key=lambda result: result.status != PENDING or result.reason == WAITING)
     table = Table(box=None, pad_edge=False, expand=True, caption=results.tally(ordered), caption_justify="left")
     table.add_column("Case", no_wrap=True, ratio=2)
@@ -56,18 +57,18 @@ def _table(current: Mapping[str, Result], height: int) -> Table:
     return table
 
 
-def write_results(out: Path, matrix: str, final: Sequence[Result]) -> None:
-    write_file(out / "results.json", results.results_json(matrix, final))
+def write_results(out: Path, matrix: str, final: Sequence[Result], by: str | None = None) -> None:
+    write_file(out / "results.json", results.results_json(matrix, final, by))
     write_file(out / "junit.xml", results.junit_xml(matrix, final))
-    write_file(out / "index.html", page_html(matrix, final))
+    write_file(out / "index.html", page_html(matrix, final, by))
 
 
-def print_results(final: Sequence[Result], out: Path, as_json: bool) -> None:
+def print_results(final: Sequence[Result], out: Path, as_json: bool, by: str | None = None) -> None:
     if as_json:
-        print_json(results.cases_json(final))
+        print_json(results.cases_json(final, by))
     else:
-        print_table(*results.table(final))
-        for _, result in results.ranked(final):
+        print_table(*results.table(final, by))
+        for _, result in results.ranked(final, by):
             recorded = [verdict.detail for verdict in result.verdicts if verdict.detail.startswith("recorded")]
             if result.status != PENDING and (notes := [note for note in (result.reason, *recorded) if note]):
                 print(f"\n{result.name} {result.status}: {results.printable('; '.join(notes))}")

@@ -1,9 +1,11 @@
 """Printing. Results go to stdout and everything else to stderr. Markup is off, so that users' text stays text."""
 
+import contextlib
 import json
+import operator
 import sys
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -11,6 +13,8 @@ from rich.table import Table
 
 if TYPE_CHECKING:
     from rich.progress import Progress, ProgressColumn
+
+REDRAW_S, PROGRESS_S = 0.5, 5.0
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -25,13 +29,33 @@ def progress_bar(*columns: "str | ProgressColumn") -> "Progress":
     return Progress(*columns, console=console(stderr=True), transient=True, disable=not sys.stderr.isatty())
 
 
-def busy(text: str) -> AbstractContextManager[object]:
-    """A context that shows on a terminal for how long something has been going on."""
-    from rich.progress import SpinnerColumn, TimeElapsedColumn
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    """Shows how much has come from buckets: on a terminal in a line that leaves nothing, elsewhere now and then."""
+    from pilothouse.clients.storage import TRAFFIC
 
-    bar = progress_bar(SpinnerColumn(), text, TimeElapsedColumn())
-    bar.add_task(text, total=None)
-    return bar
+    done, on_terminal = threading.Event(), sys.stderr.isatty()
+    before = TRAFFIC.listed, TRAFFIC.files, TRAFFIC.bytes
+
+    def show() -> None:
+        with contextlib.ExitStack() as stack:
+            status = None
+            while not done.wait(REDRAW_S if on_terminal else PROGRESS_S):
+                listed, files, size = map(operator.sub, (TRAFFIC.listed, TRAFFIC.files, TRAFFIC.bytes), before)
+                text = f"reading the bucket: {listed:,} files listed, {files:,} read, {size / 1e6:,.1f} MB"
+                if on_terminal and (listed or size):
+                    status = status or stack.enter_context(console(stderr=True).status(text))
+                    status.update(text)
+                elif listed or size:
+                    say(text)
+
+    thread = threading.Thread(target=show, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 def print_json(data: Any) -> None:

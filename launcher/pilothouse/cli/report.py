@@ -1,6 +1,5 @@
 """`pilothouse report`."""
 
-import contextlib
 import dataclasses
 import os
 import sys
@@ -11,7 +10,7 @@ from typing import Annotated
 import typer
 
 from pilothouse.cli.options import AsJson, takes_recipe
-from pilothouse.cli.output import busy, print_json, print_table, say
+from pilothouse.cli.output import print_json, print_table, reading, say
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
 from pilothouse.files.text import printable
@@ -23,6 +22,7 @@ from pilothouse.report.spreadsheet import STEP_COLUMNS, csv_text, step_rows
 from pilothouse_pod.formats.run import Run
 
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV alone on stdout.")]
+AsPage = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")]
 _ATTEMPTS_SHOWN = 20
 _OWN = ("path", "paths", "html", "min_ratio", "as_json", "as_csv", "namespace")
 
@@ -32,7 +32,7 @@ def report(
     context: typer.Context,
     request: Request,
     path: Annotated[str, typer.Argument(help="A run folder, a gs:// prefix, a log, or - for standard input.")],
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")] = None,
+    html: AsPage = None,
     min_ratio: Annotated[
         str | None, typer.Option(metavar="0.95", help="Exit 1 below this share of NVIDIA's tokens/s/GPU.")
     ] = None,
@@ -45,10 +45,8 @@ def report(
     """
     check_one_format(as_json, as_csv)
     floor = None if min_ratio is None else parse_ratio(min_ratio)
-    if html and os.path.exists(html) and os.path.exists(path) and os.path.samefile(html, path):
-        raise InputError(f"--html {html} would overwrite what is being read; name another file")
-    # The page lists every pod of every attempt, which in a bucket takes two requests each.
-    with busy("reading every pod's records") if html else contextlib.nullcontext():
+    check_page(html, [path])
+    with reading():
         result = report_for(path, given_run(context, request), with_pods=html is not None)
     acceptance = None if floor is None else accept(result, floor)
     if as_json:
@@ -100,6 +98,11 @@ def print_warnings(warnings: Iterable[str]) -> None:
 def check_one_format(as_json: bool, as_csv: bool) -> None:
     if as_json and as_csv:
         raise InputError("--json and --csv both print on stdout; keep one")
+
+
+def check_page(html: Path | None, paths: Sequence[str]) -> None:
+    if html and os.path.exists(html) and any(os.path.exists(path) and os.path.samefile(html, path) for path in paths):
+        raise InputError(f"--html {html} would overwrite what is being read; name another file")
 
 
 def given_run(context: typer.Context, request: Request) -> Run | None:

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import stat
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +33,21 @@ class Entry:
     path: str
     size: int
     modified_at: float = 0.0  # Unix time
+
+
+class Traffic:
+    """What this process has read from buckets so far."""
+
+    def __init__(self) -> None:
+        self.listed = self.files = self.bytes = 0
+        self._lock = threading.Lock()
+
+    def add(self, *, listed: int = 0, files: int = 0, size: int = 0) -> None:
+        with self._lock:
+            self.listed, self.files, self.bytes = self.listed + listed, self.files + files, self.bytes + size
+
+
+TRAFFIC = Traffic()
 
 
 class Storage(abc.ABC):
@@ -152,12 +168,15 @@ class Bucket(Storage):
             return b""
         part = {"start": start, "end": None if size is None else start + size - 1} if start or size else {}
         with self._errors(path), contextlib.suppress(_google().RequestRangeNotSatisfiable):
-            return bytes(self._bucket.blob(self._prefix + path).download_as_bytes(**part, **self._patience))
+            data = bytes(self._bucket.blob(self._prefix + path).download_as_bytes(**part, **self._patience))
+            TRAFFIC.add(files=not start, size=len(data))
+            return data
         return b""
 
     def copy(self, path: str, target: IO[bytes]) -> None:
         with self._errors(path):
-            self._bucket.blob(self._prefix + path).download_to_file(target, **self._patience)
+            self._bucket.blob(self._prefix + path).download_to_file(_Counted(target), **self._patience)
+        TRAFFIC.add(files=1)
 
     def under(self, folder: str) -> Storage:
         return Bucket(self._bucket, (self._prefix + folder).strip("/"))
@@ -168,11 +187,12 @@ class Bucket(Storage):
         try:
             with self._errors(folder):
                 blobs = self._bucket.list_blobs(prefix=prefix, delimiter=delimiter, fields=fields, **self._patience)
-                files = [
-                    Entry(blob.name[skip:], blob.size or 0, blob.updated.timestamp() if blob.updated else 0.0)
-                    for blob in blobs
-                    if not blob.name.endswith("/")  # GCS FUSE marks each folder with an empty object
-                ]
+                files = []
+                for blob in blobs:
+                    TRAFFIC.add(listed=1)
+                    if not blob.name.endswith("/"):  # GCS FUSE marks each folder with an empty object
+                        at = blob.updated.timestamp() if blob.updated else 0.0
+                        files.append(Entry(blob.name[skip:], blob.size or 0, at))
         except NotFoundError as error:
             name = self._bucket.name
             raise InputError(f"there is no bucket gs://{name}; `gcloud storage ls` lists yours") from error
@@ -205,6 +225,18 @@ class Bucket(Storage):
             cause = getattr(error, "cause", None) or error
             reason = f"HTTP {int(cause.code)}" if getattr(cause, "code", None) else type(cause).__name__
             raise StorageError(f"cannot read {url} ({reason}); check the network and try again") from error
+
+
+class _Counted:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def write(self, data: bytes) -> int:
+        TRAFFIC.add(size=len(data))
+        return self._file.write(data)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
 
 
 def _google() -> Any:

@@ -132,7 +132,7 @@ def _never_started(attempt: Attempt, expected: int, echo: Failure) -> Failure:
 # The first pod reports the first two wherever it is, and the rest are the storage's.
 _NO_NODES = (
     *("hang", "loss_spike", "storage_full", "storage_error"),
-    *("checkpoint_unreadable", "checkpoint_write_failed", "checkpoint_folder_unwritable"),
+    *("checkpoint_unreadable", "checkpoint_folder_unwritable"),
 )
 
 

@@ -6,20 +6,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
+from pilothouse.diagnosis.advice import GKE, OTHER, SLURM, fitted
 from pilothouse.diagnosis.messages import INTERRUPTED
 from pilothouse.diagnosis.pod_logs import Log
-from pilothouse.diagnosis.result import Diagnosis, Finding
-from pilothouse.diagnosis.times import any_time
+from pilothouse.diagnosis.result import Diagnosis, Finding, Status
+from pilothouse.logs.times import any_time
 from pilothouse_pod.formats import exit_codes
 from pilothouse_pod.formats.artifact_format import ECHO, FATAL, FAULT, KINDS, UNKNOWN, Failure
-from pilothouse_pod.logs.failures import OUTLIVED_S, Suspect, standing
-from pilothouse_pod.logs.signatures import QUARANTINE, WARNING
+from pilothouse_pod.logs.failures import MAX_EVIDENCE_CHARS, OUTLIVED_S, Suspect, failure_of, raised_by_all, standing
+from pilothouse_pod.logs.places import shape
+from pilothouse_pod.logs.signatures import EVERY_RANK, QUARANTINE, WARNING
 
 SAME_MOMENT_S = 2  # nodes' clocks and pipes differ by about this much
 REPORTED_LATE_S = 35  # torchrun names a killed rank only after it has closed the others
 # Verdicts that say what happened but not why. An error in a log tells more.
 _VAGUE = ("peer_lost", "hang", "launcher_failed")
 _STOPPED = ("terminated", "shutdown_cut_short")
+_TIMEOUTS = ("collective_timeout", "expert_exchange_timeout")
 _SILENT = Failure(
     cause="silent_pod",
     kind=FAULT,
@@ -53,6 +56,24 @@ class _Case:
 
 def judge(logs: Sequence[Log], verdicts: Sequence[Failure] = ()) -> Diagnosis:
     """`verdicts` are those that supervisors left outside the logs."""
+    shown = {log.cluster for log in logs} | {GKE for log in logs if log.pod}
+    cluster = next((each for each in (GKE, SLURM, OTHER) if each in shown), "")
+
+    def fit(finding: Finding) -> Finding:
+        return replace(finding, failure=fitted(finding.failure, cluster))
+
+    found = _judge(logs, verdicts)
+    # NCCL's own transport is the right one wherever there is no gIB.
+    warnings = (each for each in found.warnings if cluster == GKE or each.failure.cause != "gib_not_used")
+    return replace(
+        found,
+        finding=found.finding and fit(found.finding),
+        warnings=tuple(map(fit, warnings)),
+        earlier=tuple(map(fit, found.earlier)),
+    )
+
+
+def _judge(logs: Sequence[Log], verdicts: Sequence[Failure]) -> Diagnosis:
     year = next((log.year for log in logs if log.year), datetime.now(UTC).year)
     cases, earlier = _cases(logs, year)
     verdict = min(
@@ -67,6 +88,10 @@ def judge(logs: Sequence[Log], verdicts: Sequence[Failure] = ()) -> Diagnosis:
     if not verdict and exit_codes.INTERRUPTED in codes and codes <= {exit_codes.INTERRUPTED, 0, None}:
         return replace(known, status="interrupted", finding=Finding(failure=INTERRUPTED))
     finding = _blame(logs, cases, verdict)
+    status: Status = "interrupted" if finding and finding.failure.cause in _STOPPED else "failed"
+    if not verdict:
+        status, finding = _marked_end(logs, cases, finding) or (status, _lasting(logs, cases, finding))
+        finding = finding or _last_complaint(logs)
     if not finding:
         if any(log.finished for log in logs):
             return replace(known, status="succeeded", summary=_progress(logs, "The run finished"))
@@ -75,7 +100,7 @@ def judge(logs: Sequence[Log], verdicts: Sequence[Failure] = ()) -> Diagnosis:
     masked = [case.log.finding(_MASKED, None) for case in cases if case.log.claims_success][:1]
     return replace(
         known,
-        status="interrupted" if finding.failure.cause in _STOPPED else "failed",
+        status=status,
         finding=finding,
         echoes=sum(case.failure.kind == ECHO for case in others),
         alike=sum(case.failure.kind != ECHO and _gist(case.failure) == _gist(finding.failure) for case in others),
@@ -88,14 +113,14 @@ def _cases(logs: Sequence[Log], year: int) -> tuple[list[_Case], tuple[Finding, 
     stepped = any(log.step for log in logs)
     finished = any(log.finished for log in logs)
     last_step_at = max((any_time(log.step_line, year) or 0 for log in logs), default=0)
-    harmless = {_shape(s.failure.evidence) for log in logs for s in log.outlived if not _is_crash(s)}
+    harmless = {shape(s.failure.evidence) for log in logs for s in log.outlived if not _is_crash(s)}
 
     def is_harmless(suspect: Suspect, log: Log) -> bool:
-        if finished and (suspect.weak or not (log.step or log.ending_line)):
+        if finished and (suspect.weak or suspect.failure.kind == ECHO or not (log.step or log.ending_line)):
             return True
         # Without times: what the stepping pods outlived, or what belongs to a start-up that they got past.
         passing = suspect.start_up and (suspect.failure.kind == ECHO or not log.ending_line)
-        return stepped and not log.step and (passing or _shape(suspect.failure.evidence) in harmless)
+        return stepped and not log.step and (passing or shape(suspect.failure.evidence) in harmless)
 
     cases, earlier = [], []
     for log in logs:
@@ -127,6 +152,57 @@ def _blame(logs: Sequence[Log], cases: Sequence[_Case], verdict: Failure | None)
     lost_peer = [case for case in echoes if case.failure.cause not in _STOPPED]
     odd = _odd_one_out(logs, cases, lost_peer) if lost_peer else None
     return odd or min(lost_peer or echoes, key=lambda case: case.at or float("inf")).finding
+
+
+def _marked_end(logs: Sequence[Log], cases: Sequence[_Case], finding: Finding | None) -> tuple[Status, Finding] | None:
+    """What a scheduler or the trainer said of the end, unless a failure came first."""
+    finished = any(log.finished for log in logs)
+    ends = [(log.end, log) for log in logs if log.end and log.end.marker.failure]
+    ends = [(end, log) for end, log in ends if end.marker.status == "failed" or not finished]
+    if not ends:
+        return None
+    end, log = min(ends, key=lambda pair: pair[0].order)
+    marker = end.marker
+    if finding and (case := next((case for case in cases if case.log.source == finding.source), None)):
+        cause, kind = case.failure.cause, case.failure.kind
+        follows = case.log is log and case.suspect.line >= end.line and kind != FATAL
+        if marker.vague:
+            gives_way = cause in _STOPPED or (marker.status == "interrupted" and follows and kind != FAULT)
+            gives_way |= marker.status == "interrupted" and follows and cause == "rank_killed"
+        else:  # a run that hangs is ended by its time limit, and that is not why it failed
+            hung = marker.status == "interrupted" and cause in _TIMEOUTS
+            gives_way = follows or case.suspect.weak or cause == "rank_killed" or (kind == ECHO and not hung)
+        if not gives_way:
+            return None
+    assert marker.failure
+    found = log.finding(replace(marker.failure, evidence=end.text[:MAX_EVIDENCE_CHARS]), end.line)
+    # The scheduler speaks in one log for all the nodes.
+    return marker.status, replace(found, failure=replace(found.failure, node=end.node))
+
+
+def _lasting(logs: Sequence[Log], cases: Sequence[_Case], finding: Finding | None) -> Finding | None:
+    """The finding, as a lasting one if every rank raised it before the first step."""
+    if not finding or finding.failure.kind != UNKNOWN or any(log.step for log in logs):
+        return finding
+    own = next((case for case in cases if case.log.source == finding.source), None)
+    family = [log for log in logs if own and _family(log) == _family(own.log)]
+    found = [raised_by_all(log.suspects, 1 if len(family) > 1 else 2) for log in family]
+    alike = [each for each in found if each and shape(each.evidence) == shape(finding.failure.evidence)]
+    # Nodes that were ended before they got that far say nothing, or only that.
+    dissent = [case for case in cases if case.log in family and case.failure.cause not in _STOPPED][len(alike) :]
+    if 2 * len(alike) <= len(family) or dissent:
+        return finding
+    told = {name: getattr(alike[0], name) for name in ("cause", "kind", "summary", "advice")}
+    return replace(finding, failure=replace(finding.failure, **told))
+
+
+def _last_complaint(logs: Sequence[Log]) -> Finding | None:
+    """A log that ends on an error, though no rule knows it for one. Not if another shows training going on."""
+    stepping = any(log.step for log in logs)
+    for log in () if any(log.finished for log in logs) else logs:
+        if log.complaint and (log.step or not stepping):
+            return log.finding(failure_of(None, log.complaint[1]), log.complaint[0])
+    return None
 
 
 def _first(real: Sequence[_Case]) -> _Case | None:
@@ -221,14 +297,10 @@ def _order_of(kind: str) -> int:
     return KINDS.index(kind if kind in KINDS else UNKNOWN)  # a later release may add kinds
 
 
-def _shape(text: str) -> str:
-    return re.sub(r"\d+", "0", text)
-
-
 def _gist(failure: Failure) -> str:
-    return _shape(failure.evidence) if failure.kind == UNKNOWN else failure.cause
+    return shape(failure.evidence) if failure.kind == UNKNOWN or failure.cause == EVERY_RANK.cause else failure.cause
 
 
 def _family(log: Log) -> str:
     """What the logs of one run's pods have in common, unlike other files in their folder."""
-    return _shape(re.sub(r"(?<=\d)-[a-z0-9]{5}\b", "", log.source))
+    return shape(re.sub(r"(?<=\d)-[a-z0-9]{5}\b", "", log.source))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pilothouse.clients.kube_kinds import Object, condition, dig, label, name_of
 from pilothouse.diagnosis.messages import read_verdict, recognise
 from pilothouse.diagnosis.result import Finding
-from pilothouse.diagnosis.times import leading_time
+from pilothouse.logs.times import leading_time
 from pilothouse.operate import node_trouble, pods
 from pilothouse.operate.snapshot import STAGE, Snapshot
 from pilothouse.operate.state import State

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from pilothouse.artifacts.logs import read_chunks
@@ -12,6 +12,7 @@ from pilothouse.diagnosis.pod_logs import Log, LogReader
 from pilothouse.diagnosis.result import Diagnosis, in_natural_order
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.files.logs import Warn
+from pilothouse.logs.cloud import POD_PREFIX
 
 MAX_LOGS = 10_000
 MAX_FOLDERS = 5_000
@@ -23,8 +24,6 @@ _NOT_A_LOG = re.compile(
 )
 _NO_LOGS_INSIDE = re.compile(r"(?:^|/)(?:\.[^/]*|iter_\d+|__pycache__|__MACOSX|node_modules)$")
 _POD_NAME = re.compile(r"[a-z0-9][a-z0-9-]*-\d+-\d+-[a-z0-9]{5}\b")
-_POD_PREFIX = re.compile(rb"\[pod/([a-z0-9.-]{1,253})/")  # kubectl logs --prefix
-_CLOUD_LOGGING = re.compile(rb'"textPayload" ?:|^textPayload[:,]|,textPayload\b', re.MULTILINE)
 
 
 def diagnose_file(path: str) -> Diagnosis:
@@ -80,35 +79,36 @@ def _is_run(storage: Storage, folder: str) -> bool:
     return any(re.search(r"/[a-z]+-\d{4,}$", name) for name in storage.children(f"{folder}/pods")[0])
 
 
-def _read_file(path: str, warn: Warn) -> list[Log]:
-    """One log, or one for each pod that `kubectl logs --prefix` names."""
+def logs_in(chunks: Iterable[bytes], path: str) -> list[Log]:
+    """One log, or one for each pod that `kubectl logs --prefix` or an export names."""
     readers: dict[str, LogReader] = {}
     line = 1
-    for chunk in read_chunks(path, warn):
-        if line == 1 and _CLOUD_LOGGING.search(chunk, 0, 4096):
-            raise InputError(
-                f"{path} is an export from Cloud Logging; save the text alone, with "
-                "`gcloud logging read FILTER --order=asc --format='value(timestamp,textPayload)'`"
-            )
-        for pod, lines in _by_pod(chunk):
+    for chunk in chunks:
+        for (pod, node), lines in _by_pod(chunk):
             if pod not in readers:
                 if len(readers) == MAX_LOGS:
                     raise InputError(f"{path} names more pods than the limit of {MAX_LOGS:,}; keep one run's lines")
                 named = _POD_NAME.findall(path) or [""]
-                readers[pod] = LogReader(Log(source=pod or path, pod=pod or named[-1], files=[(0, path)]))
+                log = Log(source=pod or path, pod=pod or named[-1], node=node, files=[(0, path)], numbered=not node)
+                readers[pod] = LogReader(log)
             readers[pod].feed(lines, line)
             line += lines.count(b"\n")
     return [log for reader in readers.values() if (log := reader.close()).last_line]
 
 
-def _by_pod(chunk: bytes) -> Iterator[tuple[str, bytes]]:
+def _read_file(path: str, warn: Warn) -> list[Log]:
+    return logs_in(read_chunks(path, warn), path)
+
+
+def _by_pod(chunk: bytes) -> Iterator[tuple[tuple[str, str], bytes]]:
     if b"[pod/" not in chunk:
-        yield "", chunk
+        yield ("", ""), chunk
         return
     for pod, lines in itertools.groupby(chunk.splitlines(keepends=True), _pod_of):
         yield pod, b"".join(lines)
 
 
-def _pod_of(line: bytes) -> str:
-    match = _POD_PREFIX.match(line)
-    return match[1].decode() if match else ""
+def _pod_of(line: bytes) -> tuple[str, str]:
+    """With its node, if the line has it."""
+    match = POD_PREFIX.match(line)
+    return (match[1].decode(), (match[2] or b"").decode()) if match else ("", "")

@@ -4,13 +4,16 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from pilothouse.diagnosis.advice import GKE, OTHER, cluster_shown
 from pilothouse.diagnosis.messages import read_verdict
 from pilothouse.diagnosis.result import Finding
-from pilothouse.diagnosis.times import leading_time, without_time
+from pilothouse.logs.endings import End, ends_in
+from pilothouse.logs.times import leading_time, without_time
+from pilothouse.logs.trainers import EventReader
 from pilothouse_pod.formats import exit_codes
 from pilothouse_pod.formats.artifact_format import Failure
 from pilothouse_pod.logs.failures import MAX_EVIDENCE_CHARS, MAX_LINE_BYTES, FailureScanner, Suspect, standing
-from pilothouse_pod.logs.steps import Step, locate_events
+from pilothouse_pod.logs.steps import Step
 
 MAX_OUTLIVED = 1000
 _OWN = b"[pilothouse] "
@@ -20,6 +23,19 @@ _HOST = re.compile(rb"(?: host {2,}: |\b(?=[\w.-]{1,253}:\d+:\d+ \[))([A-Za-z][\
 _POD_HOST = re.compile(r"localhost|.*-\d+-\d+")  # off the host's network, a JobSet's pod has a name of its own
 _YEAR = re.compile(rb"(20\d\d)-\d\d-\d\d[T _]\d\d:")
 _SAMPLE_BYTES = 2**14
+_LINES_OF_START_UP = 20_000  # in which a log shows what it ran on
+_LAST_LINES = 4
+_STACK = re.compile(r'frame #\d+: |File "[^"]*", line \d|\^\^\^|\b0x[0-9a-f]{8,}|NCCL INFO|Exception raised from')
+_COMPLAINT = re.compile(
+    r"(?i:(?<![\w/.=-])(?:error|failed|failure|fatal|aborted|aborting|exception|panic|crashed|died|core dumped|denied"
+    r"|segmentation fault|assertion|unable to|could not)(?![\w/=-]|\.\w))|NCCL WARN|\w(?:Error|Exception)\b[:(]"
+    r"|Traceback \(most recent call last\)|File \"[^\"]*\", line \d+, in "
+)
+_NO_COMPLAINT = re.compile(
+    r"Warning\b|\bWARNING\b|(?<!=)\b(?:INFO|DEBUG)\b|\[NeMo [WI] |\b[WI]\d{3,4} \d"
+    r"|(?i:^warn|\b(?:0|no|without) (?:error|fail)"
+    r"|(?:error|failed|failure)s?['\"]? ?[:=.]+ *(?:0\b|false|none|null|\d*\.\d)|retry|falling back|ignor)|gai error"
+)
 _STRAGGLERS = 2  # the lines that Megatron-Bridge prints for one step
 
 
@@ -44,11 +60,15 @@ class Log:
     verdict: Failure | None = None  # the supervisor's, which may blame another pod
     exit_code: int | None = None
     claims_success: bool = False
+    end: End | None = None  # the most telling marker since the last step
+    said_done: bool = False
+    complaint: tuple[int, str] | None = None  # the number and text of an error at its very end
+    cluster: str = ""  # as advice.py names them
 
     @property
     def finished(self) -> bool:
         step = self.step
-        return bool(step and step.total and step.number == step.total)
+        return self.said_done or bool(step and step.total and step.number == step.total)
 
     def finding(self, failure: Failure, line: int | None) -> Finding:
         before, file = next(((n, file) for n, file in reversed(self.files) if n < (line or 1)), (0, ""))
@@ -67,6 +87,9 @@ class LogReader:
     def __init__(self, log: Log) -> None:
         self.log = log
         self._scanner = FailureScanner(cluster=True, time_of=leading_time)
+        self._events = EventReader()
+        self._last_lines: list[tuple[int, str]] = []
+        self._supervised = False
         self._said: list[str] = []
         self._host = ""
         self._steps_since_crash = 0
@@ -78,7 +101,7 @@ class LogReader:
     def feed(self, chunk: bytes, first_line: int | None = None) -> None:
         log = self.log
         log.lines = log.lines if first_line is None else first_line - 1
-        steps = [(offset, event) for offset, event in locate_events(chunk) if isinstance(event, Step)]
+        steps = [(offset, event) for offset, event in self._events.locate(chunk) if isinstance(event, Step)]
         done = 0
         # Only the last few steps of a chunk can matter; each of them makes what came before it history.
         for offset, step in steps[-_STRAGGLERS - 1 :]:
@@ -86,6 +109,9 @@ class LogReader:
             self._read(chunk[done:start])
             self._stepped(step, _line_at(chunk, offset))
             done = start
+        for end in ends_in(chunk[done:], log.lines + 1):
+            log.end = min(end, log.end or end, key=lambda each: each.order)
+            log.said_done |= end.marker.status == "succeeded"
         self._read(chunk[done:])
 
     def skip(self) -> None:
@@ -102,6 +128,9 @@ class LogReader:
             log.suspects = sorted([self._crash, *others], key=lambda suspect: (standing(suspect), suspect.line))
             log.outlived = [suspect for suspect in log.outlived if suspect is not self._crash]
         log.warnings = list(self._scanner.warnings.values())
+        if not self._supervised:  # a supervisor says how it ended
+            known = {warning.line for warning in log.warnings}
+            log.complaint = _complaint([each for each in self._last_lines if each[0] not in known])
         log.verdict = read_verdict("\n".join(self._said), fatal=log.exit_code == exit_codes.FATAL)
         if not log.node and not _POD_HOST.fullmatch(self._host):
             log.node = self._host
@@ -122,6 +151,7 @@ class LogReader:
         log = self.log
         log.outlived += suspects[: MAX_OUTLIVED - len(log.outlived)]
         log.ending_line, log.claims_success, log.exit_code, self._said = "", False, None, []
+        log.end, log.said_done, self._last_lines = None, False, []
         return suspects
 
     def _read(self, chunk: bytes) -> None:
@@ -132,7 +162,13 @@ class LogReader:
         log.lines += chunk.count(b"\n")
         text = chunk.rstrip()
         log.last_line = _line_at(text, len(text)) if text else log.last_line
-        for back, line in enumerate(reversed(chunk[-_SAMPLE_BYTES:].split(b"\n")[:-1])):
+        tail = chunk[-_SAMPLE_BYTES:].split(b"\n")[:-1]
+        self._keep_last(tail)
+        if log.cluster != GKE:
+            sample = chunk if log.lines < _LINES_OF_START_UP else chunk[-_SAMPLE_BYTES:]
+            shown = cluster_shown(sample)
+            log.cluster = shown if shown and (shown != OTHER or not log.cluster) else log.cluster
+        for back, line in enumerate(reversed(tail)):
             if _OWN not in line and (output := without_time(line.decode(errors="replace")).strip()):
                 log.last_output = (log.lines - back, output[:MAX_EVIDENCE_CHARS])
                 break
@@ -147,8 +183,20 @@ class LogReader:
         for said in _own_lines(chunk):
             self._hear(said)
 
+    def _keep_last(self, tail: list[bytes]) -> None:
+        """The last few lines that say something, and the very last."""
+        said: list[tuple[int, str]] = []
+        for back, line in enumerate(reversed(tail)):
+            if len(said) > _LAST_LINES:
+                break
+            text = without_time(line[:MAX_LINE_BYTES].decode(errors="replace")).strip()
+            if text and (not said or not _STACK.search(text)):
+                said.insert(0, (self.log.lines - back, text))
+        earlier = [each for each in self._last_lines if not (said and _STACK.search(each[1]))]
+        self._last_lines = [*earlier, *said][-_LAST_LINES:]
+
     def _hear(self, said: str) -> None:
-        log = self.log
+        log, self._supervised = self.log, True
         if hello := _HELLO.match(said):
             log.stage, log.node = log.stage or hello[1], log.node or hello[2]
         elif goodbye := _GOODBYE.match(said):
@@ -164,6 +212,11 @@ def read_log(log: Log, chunks: Iterable[bytes]) -> Log:
     for chunk in chunks:
         reader.feed(chunk)
     return reader.close()
+
+
+def _complaint(lines: list[tuple[int, str]]) -> tuple[int, str] | None:
+    errors = (each for each in lines if _COMPLAINT.search(each[1]) and not _NO_COMPLAINT.search(each[1]))
+    return next(errors, None)
 
 
 def _line_at(chunk: bytes, offset: int) -> str:

@@ -4,22 +4,22 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
-from markupsafe import Markup
-
 from pilothouse.matrix import results
 from pilothouse.matrix.judging import ERROR, PASSED, PENDING, Result
 from pilothouse.matrix.phases import RESHARD, RESUME
+from pilothouse.matrix.ranking import LOSS, measure_of
 from pilothouse.matrix.records import FAILED
 from pilothouse.report import html
+from pilothouse.report.plots import Curve, Plot
 from pilothouse_pod.speed.figures import Speed, describe, speed_rows
 
 MAX_PLOTS = 24
 
 
-def page_html(matrix: str, final: Sequence[Result]) -> str:
-    ranked = results.ranked(final)
+def page_html(matrix: str, final: Sequence[Result], by: str | None = None) -> str:
+    ranked, by_loss = results.ranked(final, by), measure_of(final, by) == LOSS
     ordered = [result for _, result in ranked]
-    fastest = next((result for rank, result in ranked if rank == 1), None)
+    best = next((result for rank, result in ranked if rank == 1), None)
     unfinished = {result.status for result in final} & {FAILED, ERROR, PENDING} == {PENDING}
     reasons = [(result.name, result.status, result.reason) for result in ordered if result.reason]
     verdicts = [
@@ -29,18 +29,21 @@ def page_html(matrix: str, final: Sequence[Result]) -> str:
     ]
     runs = [(result.name, run.phase, run.state, run.artifacts) for result in ordered for run in result.runs]
     # What went wrong is what a reader wants to see drawn.
-    plots = (plot for result in sorted(ordered, key=lambda result: result.status == PASSED) for plot in _plots(result))
+    drawn = [r for r in sorted(ordered, key=lambda result: result.status == PASSED) if r.figures.loss][:MAX_PLOTS]
+    losses = Plot("Loss", [_curve(result.name, result.figures.losses, run) for run, result in enumerate(drawn)])
+    strays = (plot for run, result in enumerate(drawn) for plot in _strays(result, run))
+    superlative = "lowest in loss" if by_loss else "fastest"
     return html.page(
         title=f"{matrix}: {results.tally(final)}",
         verdict=f"{matrix}: {results.tally(final)}",
         tone="good" if results.succeeded(final) else "warn" if unfinished else "bad",
-        subtitle=f"The fastest is {fastest.name}: {describe(fastest.prepared.run)}." if fastest else "",
-        tiles=speed_rows(_speed(fastest)) if fastest else (),
+        subtitle=f"The {superlative} is {best.name}: {describe(best.prepared.run)}." if best else "",
+        tiles=speed_rows(_speed(best)) if best else (),
         sections=[
-            ("Cases, fastest first", html.table(*results.table(final))),
+            (f"Cases, {superlative} first", html.table(*results.table(final, by))),
             ("Reasons", html.table(("Case", "Result", "Reason"), reasons)),
             ("Checks", html.table(("Case", "Check", "Result", "Detail"), verdicts)),
-            ("Losses", html.side_by_side(*itertools.islice(filter(None, plots), MAX_PLOTS))),
+            ("Losses", html.plots([losses, *itertools.islice(strays, MAX_PLOTS)])),
             ("Runs", html.table(("Case", "Run", "State", "Artifacts"), runs)),
         ],
     )
@@ -50,11 +53,15 @@ def _speed(result: Result) -> Speed:
     return Speed(**{item.name: getattr(result.figures, item.name) for item in dataclasses.fields(Speed)})
 
 
-def _plots(result: Result) -> Iterator[Markup]:
-    """The loss, and how far each restart strayed from it, which two curves on one scale would hide."""
+def _curve(name: str, values: dict[int, float], run: int) -> Curve:
+    return Curve(name, sorted(values), [values[step] for step in sorted(values)], run)
+
+
+def _strays(result: Result, run: int) -> Iterator[Plot]:
+    """How far each restart strayed from the loss, which two curves on one scale would hide."""
     full = result.figures.losses
-    yield html.plot(f"{result.name}: loss", sorted(full.items()))
-    for run in result.runs:
-        if run.phase in (RESUME, RESHARD) and run.measurement:
-            gaps = [(step, loss - full[step]) for step, loss in sorted(run.measurement.losses.items()) if step in full]
-            yield html.plot(f"{result.name}: change in loss after the {run.phase}", gaps, from_zero=True)
+    for restart in result.runs:
+        if restart.phase in (RESUME, RESHARD) and restart.measurement:
+            gaps = {step: loss - full[step] for step, loss in restart.measurement.losses.items() if step in full}
+            title = f"{result.name}: change in loss after the {restart.phase}"
+            yield Plot(title, [_curve(result.name, gaps, run)], from_zero=True)

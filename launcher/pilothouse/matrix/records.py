@@ -29,6 +29,7 @@ class Measurement:
     tokens_per_s_per_gpu: float | None = None
     tflops_per_gpu: float | None = None
     mfu: float | None = None
+    final_validation_loss: float | None = None
 
     @property
     def losses(self) -> dict[int, float]:

@@ -5,6 +5,7 @@ results.json is stored data, which later releases read as a baseline.
 
 import dataclasses
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -15,7 +16,9 @@ from pilothouse import __version__
 from pilothouse.files.text import printable as printable_line
 from pilothouse.matrix.cases import Case
 from pilothouse.matrix.judging import ERROR, PASSED, PENDING, SKIPPED, STATUSES, Result
+from pilothouse.matrix.ranking import LOSS, loss_of, measure_of, validated
 from pilothouse.matrix.records import FAILED, FORMAT
+from pilothouse.report.wording import loss_text
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.redaction import Redactor
 from pilothouse_pod.speed.figures import figure
@@ -24,27 +27,34 @@ _HEADER = ("Rank", "Case", "Result", "Layout", "GPUs", "Tokens/s/GPU", "TFLOP/s/
 _JUNIT_TAGS = {FAILED: "failure", ERROR: "error", PENDING: "error", SKIPPED: "skipped"}
 
 
-def ranked(results: Iterable[Result]) -> list[tuple[int | None, Result]]:
-    """Fastest first. Only a case that passed has a rank: a fast run with the wrong losses must not lead the table."""
+def ranked(results: Iterable[Result], by: str | None = None) -> list[tuple[int | None, Result]]:
+    """Best first. Only a case that passed has a rank: a fast run with the wrong losses must not lead the table."""
+    listed = list(results)
+    by_loss, validation = measure_of(listed, by) == LOSS, validated(listed)
 
-    def order(result: Result) -> tuple[int, float, float]:
-        figures = result.figures
-        return STATUSES.index(result.status), -(figures.tokens_per_s_per_gpu or 0), figures.step_time_s or float("inf")
+    def score(result: Result) -> tuple[float, ...] | None:
+        figures, loss = result.figures, loss_of(result, validation) if by_loss else None
+        if by_loss:
+            return None if loss is None or math.isnan(loss) else (loss,)
+        return (-(figures.tokens_per_s_per_gpu or 0), figures.step_time_s) if figures.step_time_s else None
 
-    return [
-        (place if result.status == PASSED and result.figures.step_time_s else None, result)
-        for place, result in enumerate(sorted(results, key=order), 1)
-    ]
+    scored = sorted(((score(r), r) for r in listed), key=lambda s: (STATUSES.index(s[1].status), s[0] or (math.inf,)))
+    return [(place if r.status == PASSED and key else None, r) for place, (key, r) in enumerate(scored, 1)]
 
 
-def table(results: Iterable[Result]) -> tuple[list[str], list[list[str]]]:
+def table(results: Iterable[Result], by: str | None = None) -> tuple[list[str], list[list[str]]]:
     """The header and the ranked rows, without the columns that no case fills."""
-    rows = [_cells(rank, result) for rank, result in ranked(results)]
-    used = [column for column in range(len(_HEADER)) if any(row[column] for row in rows)]
-    return [_HEADER[column] for column in used], [[row[column] for column in used] for row in rows]
+    listed = list(results)
+    by_loss, validation = measure_of(listed, by) == LOSS, validated(listed)
+    header = (*_HEADER[:3], "Validation loss" if validation else "Final loss", *_HEADER[3:])
+    rows = [
+        _cells(rank, result, loss_of(result, validation) if by_loss else None) for rank, result in ranked(listed, by)
+    ]
+    used = [column for column in range(len(header)) if any(row[column] for row in rows)]
+    return [header[column] for column in used], [[row[column] for column in used] for row in rows]
 
 
-def _cells(rank: int | None, result: Result) -> list[str]:
+def _cells(rank: int | None, result: Result, loss: float | None) -> list[str]:
     run, figures = result.prepared.run, result.figures
     tokens, tflops, seconds = (
         "" if value is None else figure(value)
@@ -56,6 +66,7 @@ def _cells(rank: int | None, result: Result) -> list[str]:
         str(rank or ""),
         result.name,
         result.status,
+        "" if loss is None else loss_text(loss),
         layout_of(result),
         str(run.gpus),
         tokens,
@@ -99,7 +110,7 @@ def shown_values(case: Case, keys: Iterable[str]) -> dict[str, Any]:
     return {key: redactor.tree(case.values[key]) for key in keys if key in case.values}
 
 
-def cases_json(results: Iterable[Result]) -> list[dict[str, Any]]:
+def cases_json(results: Iterable[Result], by: str | None = None) -> list[dict[str, Any]]:
     return [
         {
             "name": result.name,
@@ -120,13 +131,14 @@ def cases_json(results: Iterable[Result]) -> list[dict[str, Any]]:
                 for run in result.runs
             ],
         }
-        for rank, result in ranked(results)
+        for rank, result in ranked(results, by)
     ]
 
 
-def results_json(matrix: str, results: Sequence[Result]) -> str:
+def results_json(matrix: str, results: Sequence[Result], by: str | None = None) -> str:
     data = {"format": FORMAT, "matrix": matrix, "version": __version__, "passed": succeeded(results)}
-    return json.dumps({**data, "cases": cases_json(results)}, indent=1, allow_nan=False) + "\n"
+    ranking = {"ranked_by": measure_of(results, by), "cases": cases_json(results, by)}
+    return json.dumps(data | ranking, indent=1, allow_nan=False) + "\n"
 
 
 def junit_xml(matrix: str, results: Sequence[Result]) -> str:

@@ -12,6 +12,7 @@ from pilothouse.clients.request import Request
 from pilothouse.clients.storage import Storage, is_bucket, open_storage
 from pilothouse.errors import InputError
 from pilothouse.planning.cost.published import published_for
+from pilothouse.report.events import changes
 from pilothouse.report.from_folder import read_folder
 from pilothouse.report.from_log import read_logs
 from pilothouse.report.goodput import goodput_of, kept_steps
@@ -22,9 +23,11 @@ from pilothouse.report.trace import Steps
 from pilothouse.values.rendering import render
 from pilothouse_pod.formats.run import Run
 from pilothouse_pod.formats.settings import speed_settings
-from pilothouse_pod.speed.figures import Speed, speed
+from pilothouse_pod.speed.figures import WARM_UP_STEPS, Speed, speed
 
-_LOG_NAME = re.compile(r".*(\.(log|txt|out|err)|dllogger\.json)(\.\d+)?(\.gz)?", re.IGNORECASE)
+_LOG_NAME = re.compile(
+    r".*(\.(log|txt|out|err)|dllogger\.json|downloaded-logs.*\.(json|csv)|_S\d+\.json)(\.\d+)?(\.gz)?", re.IGNORECASE
+)
 
 
 def report_for(location: str, run: Run | None = None, *, with_pods: bool = False) -> Report:
@@ -57,18 +60,17 @@ def described_run(request: Request) -> Run:
 
 def summarise(history: History, given: Run | None = None) -> Report:
     attempts, kept = history.attempts, kept_steps(history.attempts)
-    steps = Steps()
-    for attempt, count in zip(attempts, kept, strict=True):
+    steps = attempts[0].steps if len(attempts) == 1 else Steps()
+    for attempt, count in zip(attempts, kept, strict=True) if len(attempts) > 1 else ():
         steps.extend(attempt.steps[:count])
     warnings = list(history.warnings)
     steady, measured = _measure(attempts, kept, warnings)
+    if history.plain and len(steps) == 1 and steps.numbers[0] > WARM_UP_STEPS:
+        steady, measured = steady_state([steps], [1], warm=True), list(attempts)
+        warnings += ["the figures rest on a single step, which is slow if the run had just resumed"] * bool(steady)
     run = given or (measured[-1].run if measured else None) or history.run
     batch = next((attempt.batch for attempt in reversed(measured) if attempt.batch), None)
-    if run and batch and batch != run.global_batch_size:
-        if run.global_batch_size:
-            used = f"the log's global batch size, {batch}, is used in place of {run.global_batch_size}"
-            warnings.append(f"{used}; if the GPU count differs too, add --set workload.gpus=N")
-        run = dataclasses.replace(run, global_batch_size=batch)
+    run = run and _as_logged(run, history, batch, warnings)
     figures = speed(run, [steady.median_s]) if steady else Speed()
     warnings += _caveats(run, figures, bool(steps))
     return Report(
@@ -76,7 +78,7 @@ def summarise(history: History, given: Run | None = None) -> Report:
         run=run,
         steps=steps,
         steady=steady,
-        measured_from=min((attempt.steps.numbers[0] for attempt in measured if attempt.steps), default=0),
+        measured_from=min((max(a.steps.numbers[0], a.batch_since) for a in measured if a.steps), default=0),
         speed=figures,
         published=published_for(run) if run else None,
         goodput=goodput_of(attempts),
@@ -97,13 +99,32 @@ def _measure(attempts: Sequence[Attempt], kept: list[int], warnings: list[str]) 
     for chosen in reversed(by_settings.values()):
         series = [attempts[index].steps for index in chosen]
         # Steps that were repeated count only until their repetition has got past its own warm-up.
-        steady = steady_state(series, [kept[index] for index in chosen]) or steady_state(series, [*map(len, series)])
-        if steady:
+        since = max(attempts[index].batch_since for index in chosen)
+        steady = steady_state(series, [kept[index] for index in chosen], since=since)
+        if steady := steady or steady_state(series, [*map(len, series)], since=since):
+            if since:
+                warnings.append(f"the global batch size changed; the figures are those from step {since:,} on")
             if len(by_settings) > 1:
                 numbers = ", ".join(str(index + 1) for index in chosen)
-                warnings.append(f"the settings changed between attempts; the figures are those of attempt {numbers}")
+                names = dict.fromkeys(name for _, changed in changes(attempts) for name in changed)
+                which = f"the settings changed between attempts ({', '.join(names)})"
+                warnings.append(f"{which}; the figures are those of attempt {numbers}")
             return steady, [attempts[index] for index in chosen]
     return None, []
+
+
+def _as_logged(run: Run, history: History, batch: int | None, warnings: list[str]) -> Run:
+    sizes = {
+        "global_batch_size": ("global batch size", batch),
+        "sequence_length": ("sequence length", history.sequence_length),
+        "gpus": ("number of GPUs", history.gpus),
+    }
+    for name, (words, logged) in sizes.items():
+        if logged and logged != (given := getattr(run, name)):
+            hint = "; if the GPU count differs too, add --set workload.gpus=N" * (not history.gpus)
+            warnings += [f"the log's {words}, {logged}, is used in place of {given}{hint}"] * bool(given)
+            run = dataclasses.replace(run, **{name: logged})  # type: ignore[arg-type]
+    return run
 
 
 def _caveats(run: Run | None, figures: Speed, has_steps: bool) -> list[str]:

@@ -1,4 +1,4 @@
-"""The geometry of a line chart."""
+"""Thinning a long series. Pages use nothing else here: the rest is the released geometry of a line chart."""
 
 import itertools
 import math
@@ -60,12 +60,12 @@ def layout_chart(
     )
 
 
-def thin(points: Sequence[Point]) -> Iterator[Point]:
+def thin(points: Sequence[Point], limit: int = MAX_POINTS) -> Iterator[Point]:
     """Of each stretch of a long series, the lowest, the highest and a gap, so that no spike is lost."""
-    if len(points) <= MAX_POINTS:
+    if len(points) <= limit:
         yield from points
         return
-    size = math.ceil(2 * len(points) / MAX_POINTS)
+    size = math.ceil(2 * len(points) / limit)
     for start in range(0, len(points), size):
         stretch = points[start : start + size]
         finite = sorted((point for point in stretch if math.isfinite(point[1])), key=lambda point: point[1])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pilothouse.report.model import Report
-from pilothouse.report.wording import duration, loss_text
+from pilothouse.report.wording import Rows, duration, loss_text
 from pilothouse_pod.speed.figures import figure
 
 UNSET = "-"
@@ -40,6 +40,7 @@ def measures(reports: Sequence[Report]) -> list[Measure]:
             lambda r: r.history.allocated_bytes or None,
         ),
         ("final_loss", "Final loss", loss_text, lambda r: r.final_loss),
+        ("final_validation_loss", "Validation loss", loss_text, lambda r: r.final_validation_loss),
         ("time_to_first_step_s", "Start to first step", duration, lambda r: r.time_to_first_step_s),
         ("goodput", "Goodput", share, lambda r: r.goodput.fraction if r.goodput and r.steps else None),
     ]
@@ -53,6 +54,12 @@ def differing_settings(reports: Sequence[Report]) -> dict[str, list[str | None]]
     names = dict.fromkeys(name for table in tables for name in table)
     differing = (name for name in names if len({table.get(name) for table in tables if table}) > 1)
     return {name: [table.get(name) for table in tables] for name in differing}
+
+
+def rows(reports: Sequence[Report]) -> tuple[Rows, Rows]:
+    """The figures and the settings that differ, each row with its title and a cell for each run."""
+    figures = [(each.title, *(UNSET if v is None else each.text(v) for v in each.values)) for each in measures(reports)]
+    return figures, [(name, *(v or UNSET for v in values)) for name, values in differing_settings(reports).items()]
 
 
 def labels(reports: Sequence[Report]) -> list[str]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from pilothouse.artifacts.runfolder import RunFolder, line_time
 from pilothouse.artifacts.surveys import read_survey
-from pilothouse.artifacts.swaps import swaps
+from pilothouse.artifacts.swaps import ASK_EACH_POD, swaps
+from pilothouse.logs.trainers import EventReader
 from pilothouse.report.endings import SILENT_S, ending_of, first_start, status_of
 from pilothouse.report.history import FAILED, RUNNING, SUCCEEDED, Attempt, History, Pod, Stage
 from pilothouse.report.trace import Steps, Trace
@@ -16,7 +17,6 @@ from pilothouse_pod.formats.run import BEFORE_TRAINING as BEFORE_TRAINING
 from pilothouse_pod.formats.run import BESIDE_TRAINING, Run
 from pilothouse_pod.formats.stage_lines import MADE
 from pilothouse_pod.health.judging import judge
-from pilothouse_pod.logs.steps import locate_events
 
 _Pods = list[StartId]
 
@@ -77,7 +77,7 @@ def read_folder(folder: RunFolder, now: float, *, with_pods: bool = False) -> Hi
         allocated_bytes=max((trace.allocated_bytes for trace in traces), default=0),
         reserved_bytes=max((trace.reserved_bytes for trace in traces), default=0),
         silent_s=now - alive_at if status == RUNNING and now - alive_at > SILENT_S else None,
-        env={name: start.env[name] for name in start.run.user_env if name in start.env} if start else {},
+        env=_user_env(start),
         versions=start.versions if start else {},
         probe=judge(survey) if survey else None,
         warnings=(*warnings, *folder.warnings),
@@ -128,7 +128,9 @@ def _continues(run: Run | None, later: list[Attempt], earlier: list[Attempt]) ->
 def _read_attempt(folder: RunFolder, pods: _Pods, newest: bool, with_pods: bool) -> _Read:
     start = first_start(folder, pods)
     ending = ending_of(folder, pods, newest=newest)
-    logs = folder.map(lambda pod: _read_log(folder, pod), sorted({pods[0], pods[-1]}, key=lambda pod: pod.index))
+    any_trainer = not (start and engine_of(start.run).built_in)
+    ends = sorted({pods[0], pods[-1]}, key=lambda pod: pod.index)
+    logs = folder.map(lambda pod: _read_log(folder, pod, any_trainer), ends)
     traces = [trace for trace, _ in logs]
     first = traces[0]
     # Megatron prints steps on the last rank, and NeMo on the first.
@@ -140,6 +142,7 @@ def _read_attempt(folder: RunFolder, pods: _Pods, newest: bool, with_pods: bool)
         _add_unpublished(steps, first.unnumbered, resumed_from)
     ended_at = max(ending.at, *(at for _, at in logs))
     first.end(ended_at)
+    each_pod = with_pods and (not folder.storage.remote or (newest and len(pods) <= ASK_EACH_POD))
     attempt = Attempt(
         ending=ending,
         steps=steps,
@@ -148,13 +151,20 @@ def _read_attempt(folder: RunFolder, pods: _Pods, newest: bool, with_pods: bool)
         ended_at=ended_at,
         resumed_from=resumed_from,
         batch=traces[-1].batch or first.batch,
+        batch_since=max(trace.sizes.batch_since for trace in traces),
         saves=tuple(first.saves),
         saved=frozenset(first.saved),
         validation_loss=first.validation_loss | traces[-1].validation_loss,
         incidents=tuple(first.incidents),
-        pods=tuple(folder.map(lambda pod: _pod(folder, pod), pods)) if with_pods else (),
+        pods=tuple(folder.map(lambda pod: _pod(folder, pod), pods)) if each_pod else (),
+        nodes=start.nodes if start else (),
+        env=_user_env(start),
     )
     return _Read(attempt, traces, pods)
+
+
+def _user_env(start: Start | None) -> dict[str, str]:
+    return {name: start.env[name] for name in start.run.user_env if name in start.env} if start else {}
 
 
 def _add_unpublished(steps: Steps, rank_zero: Steps, resumed_from: int) -> None:
@@ -166,15 +176,19 @@ def _add_unpublished(steps: Steps, rank_zero: Steps, resumed_from: int) -> None:
         steps.append(number, rank_zero.seconds[index], None, rank_zero.ended_at[index])
 
 
-def _read_log(folder: RunFolder, pod: StartId) -> tuple[Trace, float]:
+def _read_log(folder: RunFolder, pod: StartId, any_trainer: bool) -> tuple[Trace, float]:
     """The pod's trace, and the time of its last line."""
-    trace, at = Trace(), pod.started_at
+    trace, events, at = Trace(), EventReader(others=any_trainer), pod.started_at
+
+    def clock(offset: int) -> float:
+        nonlocal at
+        at = line_time(chunk, offset) or at
+        return at
+
     for chunk in folder.log_chunks(pod):
-        for offset, event in locate_events(chunk, validation=True):
-            at = line_time(chunk, offset) or at
-            trace.add(event, at)
+        trace.read(chunk, events.locate(chunk), clock)
         trace.incidents += incidents_in(chunk)
-        at = line_time(chunk, len(chunk) - 1) or at
+        clock(len(chunk) - 1)
     return trace, at
 
 

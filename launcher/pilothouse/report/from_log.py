@@ -1,54 +1,64 @@
 """A run's history from training logs that we did not write. They have no exit record, and no clock that we trust."""
 
 import itertools
-import math
-from array import array
+from collections import deque
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from pilothouse.artifacts.logs import read_chunks
+from pilothouse.diagnosis.blame import judge
+from pilothouse.diagnosis.plain_logs import logs_in
+from pilothouse.diagnosis.pod_logs import Log
 from pilothouse.errors import InputError
+from pilothouse.logs.trainers import EventReader
+from pilothouse.report.dense import add_in_bulk
 from pilothouse.report.history import FAILED, INTERRUPTED, LOST, RUNNING, SUCCEEDED, Attempt, Ending, History
 from pilothouse.report.trace import Steps, Trace
+from pilothouse_pod.formats.redaction import Redactor
 from pilothouse_pod.formats.run import Run
-from pilothouse_pod.logs.steps import MEGATRON_STEP, Step, locate_events
+from pilothouse_pod.logs.steps import MEGATRON_STEP, Step
 
-_TAIL_BYTES = 2**18
-_SAMPLE_BYTES, _DENSE_STEPS = 2**14, 4
+_TAIL_CHUNKS = 16  # kept of the beginning, and of the end, of what follows the last step
 
 
 def read_logs(location: str, paths: Sequence[str], run: Run | None) -> History:
     """Several paths are the pods of one run: the steps come from the file that has the most."""
     warnings: list[str] = []
-    logs = []
+    traces: list[Trace] = []
+    tails: list[Log] = []
     for path in paths:
         try:
-            logs.append(_read(read_chunks(path, warnings.append)))
+            trace, tail = _read(read_chunks(path, warnings.append))
+            traces.append(trace)
+            tails += logs_in(tail, path)
         except InputError as error:
             if len(paths) == 1:
                 raise
             warnings.append(str(error))
-    trace, tail = max(logs, key=lambda log: (len(log[0].steps), len(log[0].unnumbered)), default=(Trace(), b""))
-    if sum(bool(log[0].steps) for log in logs) > 1:
+    trace = max(traces, key=lambda each: (len(each.steps), len(each.unnumbered)), default=Trace())
+    if sum(bool(each.steps) for each in traces) > 1:
         used = "the one with the most is used; name a file to choose another"
         warnings.append(f"several files in {location} hold steps, and {used}")
     if trace.unnumbered and not trace.steps:
         warnings.append("this log has rank 0's step times only; step numbers and the loss are in the last pod's log")
 
     parts = _split(trace)
-    total = trace.total or (run.steps if run else 0) or None
     last = parts[-1].numbers[-1] if parts else 0
-    ending = Ending(outcome=SUCCEEDED) if total and last >= total else _ending(tail)
+    total = trace.total or (run.steps if run and run.steps >= last else 0) or None
+    ending = _ending(tails, Step(last, total) if parts else None, warnings)
     if not parts:
-        known = "Megatron-Bridge, Megatron-LM, NeMo 2 or DLLogger"
+        known = "Megatron, NeMo, DLLogger, MLPerf or torchtitan"
         warnings.append(f"no step of {known} is in this log; only a run's first and last pods print steps")
     elif ending.outcome == RUNNING:
         warnings.append("the log ends before the last step and names no error; the run may or may not be going on")
+    sizes = [trace.sizes, *(each.sizes for each in traces)]  # rank 0 prints the settings
     attempts = [
         Attempt(
             ending=ending if steps is parts[-1] else Ending(outcome=LOST),
             steps=steps,
             run=run,
-            batch=trace.batch,
+            batch=next(filter(None, (each.batch for each in sizes)), None),
+            batch_since=trace.sizes.batch_since,
             resumed_from=max(0, steps.numbers[0] - steps.stride),
             validation_loss=trace.validation_loss if steps is parts[-1] else {},  # already the newest of each step
         )
@@ -62,49 +72,32 @@ def read_logs(location: str, paths: Sequence[str], run: Run | None) -> History:
         failure=ending.failure,
         attempts=tuple(attempts),
         total_steps=total,
-        allocated_bytes=max((log[0].allocated_bytes for log in logs), default=0),
-        reserved_bytes=max((log[0].reserved_bytes for log in logs), default=0),
+        sequence_length=next(filter(None, (each.sequence_length for each in sizes)), None),
+        gpus=next(filter(None, (each.gpus for each in sizes)), None),
+        allocated_bytes=max((each.allocated_bytes for each in traces), default=0),
+        reserved_bytes=max((each.reserved_bytes for each in traces), default=0),
         warnings=tuple(warnings),
     )
 
 
-def _read(chunks: Iterable[bytes]) -> tuple[Trace, bytes]:
-    """The trace, and the end of what follows the last step."""
-    trace, before, tail = Trace(), b"", b""
+def _read(chunks: Iterable[bytes]) -> tuple[Trace, list[bytes]]:
+    """The trace, and the log from its last step on."""
+    trace, events = Trace(), EventReader()
+    first: list[bytes] = []
+    last: deque[bytes] = deque(maxlen=_TAIL_CHUNKS)
     for chunk in chunks:
-        last_step = -1
-        if _add_in_bulk(trace, chunk):
-            last_step = chunk.rfind(b"iteration")
+        if add_in_bulk(trace, chunk):
+            at = len(chunk)
+            while not MEGATRON_STEP.match(chunk, at):
+                at = chunk.rfind(b"iteration", 0, at)
         else:
-            for offset, event in locate_events(chunk, validation=True):
-                trace.add(event)
-                if type(event) is Step:
-                    last_step = offset
-        before, tail = (tail, chunk) if last_step < 0 else (b"", chunk[last_step:])
-    return trace, (before + tail)[-_TAIL_BYTES:]
-
-
-def _add_in_bulk(trace: Trace, chunk: bytes) -> bool:
-    """Take a chunk that is dense with plain Megatron steps a column at a time, which is several times faster.
-
-    Returns False, having added nothing, if anything in it needs a closer look.
-    """
-    if chunk.count(b"per iteration", 0, _SAMPLE_BYTES) < _DENSE_STEPS:
-        return False
-    rows = MEGATRON_STEP.findall(chunk)
-    # A step's line says "iteration" four times. A checkpoint, a memory report or a NeMo step would add to that.
-    if chunk.count(b"iteration") != 4 * len(rows):
-        return False
-    number_texts, totals, elapsed_ms, batches, loss_texts, _ = zip(*rows, strict=True)
-    if not all(loss_texts) or not batches[-1]:
-        return False
-    numbers, losses = array("q", map(int, number_texts)), array("d", map(float, loss_texts))
-    if not math.isfinite(sum(losses)) or len({*numbers, *trace.steps.numbers[-1:]}) != len(rows) + bool(trace.steps):
-        return False
-    seconds = array("d", map(float, (b"e-3 ".join(elapsed_ms) + b"e-3").split()))
-    trace.steps.extend(Steps(numbers, seconds, losses, array("d", bytes(8 * len(rows)))))
-    trace.total, trace.batch = int(totals[-1]) or trace.total, int(batches[-1]) or trace.batch
-    return True
+            at = trace.read(chunk, events.locate(chunk))
+        if at >= 0:
+            first = [chunk[chunk.rfind(b"\n", 0, at) + 1 :]]
+            last.clear()
+        else:
+            (first if len(first) < _TAIL_CHUNKS else last).append(chunk)
+    return trace, [*first, *last]
 
 
 def _split(trace: Trace) -> list[Steps]:
@@ -112,19 +105,21 @@ def _split(trace: Trace) -> list[Steps]:
     steps = trace.steps or trace.unnumbered
     cuts = {index for index, (a, b) in enumerate(itertools.pairwise(steps.numbers), 1) if b <= a}
     if len(steps) > 2 and len(cuts) == len(steps) - 1:
-        return [steps[::-1]]  # Cloud Logging exports the newest line first
+        return [steps[::-1]]  # as `gcloud logging read` prints them
     if trace.steps:
         cuts |= {index for index, step in trace.loads if index < len(steps) and step < steps.numbers[index]}
     edges = sorted({0, *cuts, len(steps)})
-    return [steps[start:end] for start, end in itertools.pairwise(edges)]
+    return [steps] if len(edges) == 2 else [steps[start:end] for start, end in itertools.pairwise(edges)]
 
 
-def _ending(tail: bytes) -> Ending:
-    from pilothouse_pod.logs.failures import FailureScanner
-
-    if b"exiting program after receiving SIGTERM" in tail:
-        return Ending(outcome=INTERRUPTED)
-    scanner = FailureScanner()
-    scanner.feed(tail, 0.0)
-    failure = scanner.verdict()
-    return Ending(outcome=FAILED, failure=failure) if failure else Ending(outcome=RUNNING)
+def _ending(tails: Sequence[Log], last_step: Step | None, warnings: list[str]) -> Ending:
+    """As `diagnose` judges it. A tail alone may not show which step it begins with, or that it is one."""
+    for log in [log for log in tails if log.step] or tails[:1]:
+        log.step = last_step
+    diagnosis = judge(tails)
+    failure = diagnosis.finding.failure if diagnosis.finding else None
+    if diagnosis.status == FAILED and failure:
+        return Ending(outcome=FAILED, failure=replace(failure, evidence=Redactor({}).text(failure.evidence)))
+    if failure:
+        warnings.append(failure.summary[:1].lower() + failure.summary[1:].rstrip("."))
+    return Ending(outcome=diagnosis.status if diagnosis.status in (SUCCEEDED, INTERRUPTED) else RUNNING)

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pilothouse.report.history import Attempt
+from pilothouse.report.stalls import Stall, stalls_of
 
 PARTS = {
     "useful": "Useful steps",
     "startup": "Start-up",
     "saving": "Saving",
+    "stalled": "Stalls",
     "repeated": "Repeated steps",
     "downtime": "Downtime",
 }
@@ -28,6 +30,7 @@ class Span:
 @dataclass(frozen=True)
 class Goodput:
     spans: tuple[Span, ...]
+    stalls: tuple[tuple[int, Stall], ...] = ()  # each after the number of its attempt
 
     @property
     def wall_s(self) -> float:
@@ -59,15 +62,16 @@ def goodput_of(attempts: Sequence[Attempt]) -> Goodput | None:
     if not attempts or not attempts[0].started_at:
         return None
     untils = [*(attempt.started_at for attempt in attempts[1:]), attempts[-1].ended_at]
-    spans = [
-        span
-        for number, (attempt, kept, until) in enumerate(zip(attempts, kept_steps(attempts), untils, strict=True), 1)
-        for span in _spans(number, attempt, kept, until)
-    ]
-    return Goodput(tuple(spans)) if spans else None
+    spans: list[Span] = []
+    stalls: list[tuple[int, Stall]] = []
+    for number, (attempt, kept, until) in enumerate(zip(attempts, kept_steps(attempts), untils, strict=True), 1):
+        own = stalls_of(attempt)
+        stalls += [(number, stall) for stall in own]
+        spans += _spans(number, attempt, kept, until, own)
+    return Goodput(tuple(spans), tuple(stalls)) if spans else None
 
 
-def _spans(number: int, attempt: Attempt, kept: int, until: float) -> list[Span]:
+def _spans(number: int, attempt: Attempt, kept: int, until: float, stalls: Sequence[Stall]) -> list[Span]:
     steps = attempt.steps
     if steps:
         began = steps.ended_at[0] - steps.seconds[0] * steps.stride
@@ -79,13 +83,13 @@ def _spans(number: int, attempt: Attempt, kept: int, until: float) -> list[Span]
     else:
         ends = [("startup", attempt.ended_at)]
     ends.append(("downtime", until))
-    saves = sorted(attempt.saves)
-    save_starts = [start for start, _ in saves]
+    pauses = sorted([(*save, "saving") for save in attempt.saves] + [(s.start, s.end, "stalled") for s in stalls])
+    starts = [start for start, _, _ in pauses]
     # Pods' clocks differ a little, so every edge is held inside the attempt.
-    edges = {attempt.started_at, *(at for _, at in ends), *itertools.chain.from_iterable(saves)}
+    edges = {attempt.started_at, *(at for _, at in ends), *starts, *(end for _, end, _ in pauses)}
     spans: list[Span] = []
     for start, end in itertools.pairwise(sorted(edge for edge in edges if attempt.started_at <= edge <= until)):
-        save = bisect.bisect_right(save_starts, start) - 1
-        part = "saving" if save >= 0 and start < saves[save][1] else next(part for part, at in ends if start < at)
-        spans.append(Span(number, part, start, end))
+        pause = bisect.bisect_right(starts, start) - 1
+        paused = pause >= 0 and start < pauses[pause][1]
+        spans.append(Span(number, pauses[pause][2] if paused else next(p for p, at in ends if start < at), start, end))
     return spans

@@ -41,11 +41,14 @@ class Attempt:
     ended_at: float = 0.0  # or the last sign of life
     resumed_from: int = 0
     batch: int | None = None  # the global batch size, as logged
+    batch_since: int = 0  # the first step with that size, if it changed
     saves: tuple[tuple[float, float], ...] = ()
     saved: frozenset[int] = frozenset()
     validation_loss: dict[int, float] = field(default_factory=dict)  # by step
     incidents: tuple[Incident, ...] = ()
-    pods: tuple[Pod, ...] = ()  # read only on request
+    pods: tuple[Pod, ...] = ()  # read only on request, and from a bucket only for a small attempt
+    nodes: tuple[str, ...] = ()  # as pod 0 listed them
+    env: dict[str, str] = field(default_factory=dict)  # the variables that the user set
 
     @property
     def redoes_from(self) -> float:
@@ -76,6 +79,8 @@ class History:
     stages: tuple[Stage, ...] = ()
     swaps: tuple[Swap, ...] = ()
     total_steps: int | None = None
+    sequence_length: int | None = None  # these two as a plain log states them
+    gpus: int | None = None
     allocated_bytes: int = 0
     reserved_bytes: int = 0
     silent_s: float | None = None  # set if a running run has written nothing for long

@@ -1,8 +1,11 @@
 """The parts of a self-contained page. Text is escaped; only what these functions return is taken as markup."""
 
+import base64
 import functools
+import hashlib
 import os
 from collections.abc import Iterable, Sequence
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +14,7 @@ from markupsafe import Markup
 
 from pilothouse.errors import InputError
 from pilothouse.files.text import printable
-from pilothouse.report.charts import layout_chart
+from pilothouse.report.plots import Curve, Mark, Plot, Ruler, axes_of, plot_data
 
 
 def page(
@@ -25,7 +28,8 @@ def page(
     sections: Sequence[tuple[str, Markup]] = (),
 ) -> str:
     """`tone` is good, bad, warn or empty. Tiles are the headline figures. A section with no body is left out."""
-    return str(part("page", title, verdict, tone, subtitle, notes, tiles, sections))
+    scripts = _scripts() if any('<div class="plots" data-charts>' in body for _, body in sections) else {}
+    return str(part("page", title, verdict, tone, subtitle, notes, tiles, sections, scripts))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:
@@ -47,8 +51,19 @@ def plot(
 
     `reference` is a labelled horizontal line, and `marks` are labelled vertical ones.
     """
-    chart = layout_chart(title, points, x_label, reference, marks, from_zero)
-    return part("plot", chart) if chart else Markup()
+    curve = Curve(title, [x for x, _ in points], [y for _, y in points])
+    return plots([Plot(title, [curve], reference, from_zero)], marks=[Mark(*mark) for mark in marks], x_label=x_label)
+
+
+def plots(
+    charts: Sequence[Plot], rulers: Sequence[Ruler] = (), marks: Sequence[Mark] = (), *, x_label: str = "step"
+) -> Markup:
+    """Charts that zoom together. Those with nothing to draw are left out."""
+    drawn = list(filter(None, charts))
+    runs = {curve.run: curve.name for plot in reversed(drawn) for curve in plot.curves}
+    legend = sorted(runs.items()) if len(runs) > 1 else []
+    data = plot_data(drawn, rulers, marks, x_label)
+    return part("plots", drawn, axes_of(rulers), legend, data) if drawn else Markup()
 
 
 def side_by_side(*parts: Markup) -> Markup:
@@ -69,6 +84,15 @@ def write_page(path: Path, text: str) -> None:
         raise InputError(
             f"cannot write {path}: {error.strerror}; name a file in a folder that you can write"
         ) from error
+
+
+@functools.cache
+def _scripts() -> dict[str, Markup]:
+    """By their digests, which are all that the page's policy lets run."""
+    from plotly.offline import get_plotlyjs
+
+    texts = (get_plotlyjs(), resources.files("pilothouse.report").joinpath("templates/plots.js").read_text("utf-8"))
+    return {base64.b64encode(hashlib.sha256(text.encode()).digest()).decode(): Markup(text) for text in texts}
 
 
 def _plain(value: object) -> object:

@@ -1,13 +1,15 @@
 """Finding the runs under a prefix, and their files, without listing their checkpoints."""
 
 import fnmatch
+import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from pilothouse.artifacts.runfolder import PODS, RunFolder
-from pilothouse.clients.storage import PARALLEL, Entry, Storage
+from pilothouse.clients.storage import PARALLEL, Entry, Storage, is_bucket, open_storage
+from pilothouse.diagnosis.result import in_natural_order
 from pilothouse.errors import PilothouseError
 from pilothouse.report.endings import ending_of, first_start, status_of
 from pilothouse.report.from_folder import BEFORE_TRAINING, all_attempts
@@ -59,6 +61,15 @@ def find_runs(storage: Storage, warnings: list[str]) -> list[str]:
                     deeper += [child for child in children if not _matches(child, _NO_RUNS_INSIDE)]
             level = deeper
     return sorted(runs)
+
+
+def runs_at(location: str, warnings: list[str]) -> list[str]:
+    """The runs under a sweep's folder. Anything else, such as a run or a log, stands for itself."""
+    if not (is_bucket(location) or os.path.isdir(os.path.expanduser(location))):
+        return [location]
+    storage = open_storage(location)
+    runs = sorted(filter(None, find_runs(storage, warnings)), key=in_natural_order)
+    return [storage.url(run) for run in runs] or [location]
 
 
 def list_runs(storage: Storage, folders: Sequence[str], warnings: list[str]) -> list[Listed]:

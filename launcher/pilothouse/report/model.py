@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pilothouse.planning.cost.published import Published
+from pilothouse.report.events import events_of
 from pilothouse.report.goodput import Goodput, kept_steps
 from pilothouse.report.history import Attempt, History
 from pilothouse.report.steady import Steady
@@ -62,8 +63,15 @@ class Report:
     @property
     def loss(self) -> dict[int, float]:
         """By step; NaN where it was not finite."""
-        logged = ((number, self.steps.loss(index)) for index, number in enumerate(self.steps.numbers))
-        return {number: loss for number, loss in logged if loss is not None}
+        return self.steps.by_step(self.steps.losses)
+
+    @property
+    def grad_norm(self) -> dict[int, float]:
+        return self.steps.by_step(self.steps.grad_norms)
+
+    @property
+    def learning_rate(self) -> dict[int, float]:
+        return self.steps.by_step(self.steps.learning_rates)
 
     @property
     def validation_loss(self) -> dict[int, float]:
@@ -80,6 +88,10 @@ class Report:
         return next((loss for loss in losses if loss is not None), None)
 
     @property
+    def final_validation_loss(self) -> float | None:
+        return next(reversed(self.validation_loss.values()), None)
+
+    @property
     def time_to_first_step_s(self) -> float | None:
         """From the start of the pods to the end of the first step, in the first attempt that had one."""
         first = next((attempt for attempt in self.history.attempts if attempt.steps and attempt.started_at), None)
@@ -93,21 +105,7 @@ class Report:
     @property
     def events(self) -> list[dict[str, Any]]:
         """Each with its kind, its step or the last before it, a text, and its attempt."""
-        attempts = self.history.attempts
-        swaps: list[dict[str, Any]] = [
-            {
-                "kind": "node_swap",
-                "step": next((each.steps.numbers[-1] for each in reversed(attempts[: swap.attempt]) if each.steps), 0),
-                "text": swap.words,
-                "attempt": swap.attempt + 1,
-                "left": list(swap.left),
-                "joined": list(swap.joined),
-                "cause": swap.failure.cause if swap.failure else None,
-            }
-            for swap in self.history.swaps
-        ]
-        told = [{**each._asdict(), "attempt": n} for n, attempt in enumerate(attempts, 1) for each in attempt.incidents]
-        return sorted(swaps + told, key=lambda event: event["attempt"])
+        return events_of(self.history, self.goodput)
 
     @property
     def saving(self) -> Saving | None:
@@ -140,6 +138,7 @@ class Report:
             "peak_reserved_bytes": history.reserved_bytes or None,
             "time_to_first_step_s": self.time_to_first_step_s,
             "final_loss": finite(self.final_loss),
+            "final_validation_loss": finite(self.final_validation_loss),
             "goodput": self.goodput.to_json() if self.goodput else None,
             "saving": dataclasses.asdict(saving) if (saving := self.saving) else None,
             "stages": [{**dataclasses.asdict(stage), "failure": _failure(stage.failure)} for stage in history.stages],
@@ -149,8 +148,10 @@ class Report:
             "settings": self.settings,
             "versions": history.versions,
             "warnings": list(self.warnings),
-            "loss": {str(number): finite(loss) for number, loss in self.loss.items()},
-            "validation_loss": {str(number): finite(loss) for number, loss in self.validation_loss.items()},
+            **{
+                name: {str(step): finite(value) for step, value in getattr(self, name).items()}
+                for name in ("loss", "validation_loss", "grad_norm", "learning_rate")
+            },
         }
 
     def _steady(self) -> dict[str, Any] | None:

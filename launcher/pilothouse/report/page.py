@@ -1,16 +1,20 @@
 """The report as one page, verdict first."""
 
+import itertools
 import math
+from collections.abc import Sequence
 
 from markupsafe import Markup
 
-from pilothouse.report import html, wording
+from pilothouse.diagnosis.result import in_natural_order
+from pilothouse.report import comparison, html, wording
 from pilothouse.report.acceptance import Acceptance
+from pilothouse.report.curves import training_plots
 from pilothouse.report.goodput import PARTS, Goodput
 from pilothouse.report.history import FAILED, INTERRUPTED, SUCCEEDED
 from pilothouse.report.model import Report
 from pilothouse_pod.health import wording as health
-from pilothouse_pod.speed.figures import figure, speed_rows
+from pilothouse_pod.speed.figures import speed_rows
 
 _TONES = {SUCCEEDED: "good", FAILED: "bad", INTERRUPTED: "warn"}
 _LANES = 12  # with more attempts than this, the timeline is one lane
@@ -43,7 +47,7 @@ def report_page(report: Report, acceptance: Acceptance | None = None) -> str:
         ],
         tiles=tiles,
         sections=[
-            ("Training", _plots(report)),
+            ("Training", training_plots([report], [report.name])),
             ("Stages before training", html.table(("Stage", "Lasted", "Outcome"), wording.stage_rows(report))),
             ("Attempts", (_timeline(report.goodput) if report.goodput else Markup()) + attempts),
             ("Events", html.table(wording.EVENT_HEADER, wording.event_rows(report))),
@@ -51,6 +55,7 @@ def report_page(report: Report, acceptance: Acceptance | None = None) -> str:
             ("The probe's figures", html.table(probed[0], probed[1:])),
             ("Configuration", html.table(("Setting", "Value"), (report.settings | versions).items())),
             ("Pods and nodes", html.table(("Attempt", "Index", "Pod", "Node", "Outcome"), pods)),
+            ("Nodes", html.table(("From attempt", "Nodes"), _rosters(report))),
         ],
     )
 
@@ -63,30 +68,11 @@ def _tone(report: Report, acceptance: Acceptance | None) -> str:
     return _TONES.get(report.status, "")
 
 
-def _plots(report: Report) -> Markup:
-    attempts = report.history.attempts
-    marks = [
-        (each.steps.numbers[0], f"attempt {n} began") for n, each in enumerate(attempts, 1) if each.steps and n > 1
-    ]
-    times = [pair for pair in zip(report.steps.numbers, report.steps.seconds, strict=True) if pair[1]]
-    median_s, rate = report.speed.step_time_s, report.speed.tokens_per_s_per_gpu
-    time_line = (median_s, f"median, {figure(median_s)} s") if median_s else None
-    throughput = Markup()
-    if median_s and rate:
-        tokens, rate_line = rate * median_s, (rate, f"median, {figure(rate)}")
-        if report.published and report.ratio:
-            target = report.published.row.tokens_per_s_per_gpu
-            rate_line = (target, f"published, {figure(target)}")
-            time_line = (tokens / target, f"at the published rate, {figure(tokens / target)} s")
-        # Earlier attempts may have had other settings, to which this step's token count does not apply.
-        rates = [(number, tokens / seconds) for number, seconds in times if number >= report.measured_from]
-        throughput = html.plot("Tokens/s/GPU", rates, reference=rate_line, marks=marks, from_zero=True)
-    return html.side_by_side(
-        html.plot("Loss", list(report.loss.items()), marks=marks),
-        html.plot("Validation loss", list(report.validation_loss.items()), marks=marks),
-        html.plot("Step time (s)", times, reference=time_line, marks=marks, from_zero=True),
-        throughput,
-    )
+def _rosters(report: Report) -> list[tuple[int, str]]:
+    """Of the attempts whose pods were not read, each that has other nodes than the one before."""
+    attempts = enumerate(report.history.attempts, 1)
+    lists = [(n, ", ".join(sorted(each.nodes, key=in_natural_order))) for n, each in attempts if not each.pods]
+    return [next(same) for nodes, same in itertools.groupby(lists, key=lambda row: row[1]) if nodes]
 
 
 def _timeline(goodput: Goodput) -> Markup:
@@ -106,3 +92,22 @@ def _timeline(goodput: Goodput) -> Markup:
     legend = [(part, f"{title}, {wording.duration(goodput.seconds(part))}") for part, title in PARTS.items()]
     labels = [(index * _LANE_HEIGHT, label) for index, label in enumerate(lanes)]
     return html.part("timeline", labels, bars, legend, len(lanes) * _LANE_HEIGHT)
+
+
+def comparison_page(reports: Sequence[Report]) -> str:
+    names = comparison.labels(reports)
+    figures, settings = comparison.rows(reports)
+    return html.page(
+        title=f"{len(reports)} runs compared",
+        verdict=f"{len(reports)} runs compared",
+        tone="",
+        subtitle=f"Speed is set against {names[0]}.",
+        notes=[
+            f"Warning: {name}: {text}." for name, each in zip(names, reports, strict=True) for text in each.warnings
+        ],
+        sections=[
+            ("Training", training_plots(reports, names)),
+            ("Figures", html.table(("", *names), figures)),
+            ("Settings that differ", html.table(("", *names), settings)),
+        ],
+    )

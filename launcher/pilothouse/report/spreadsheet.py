@@ -13,7 +13,7 @@ from pilothouse_pod.speed.figures import Speed, speed
 
 STEP_COLUMNS = (
     *("step", "attempt", "repeated_later", "ended_at", "step_time_s", "loss"),
-    *("tokens_per_s_per_gpu", "tflops_per_gpu"),
+    *("tokens_per_s_per_gpu", "tflops_per_gpu", "validation_loss", "grad_norm", "learning_rate"),
 )
 
 
@@ -33,10 +33,12 @@ def step_rows(report: Report) -> Iterator[tuple[object, ...]]:
         steps = attempt.steps
         in_one_second = speed(attempt.run if resized else report.run, [1.0]) if steps else Speed()
         work = (in_one_second.tokens_per_s_per_gpu, in_one_second.tflops_per_gpu)
+        curves = (attempt.validation_loss, steps.by_step(steps.grad_norms), steps.by_step(steps.learning_rates))
         for index, (step, seconds, at) in enumerate(zip(steps.numbers, steps.seconds, steps.ended_at, strict=True)):
             rates = (amount / seconds if amount and seconds else None for amount in work)
             ended_at = timestamp(at) if at else None
-            yield step, number, int(index >= kept), ended_at, seconds or None, steps.loss(index), *rates
+            more = (curve.get(step) for curve in curves)
+            yield step, number, int(index >= kept), ended_at, seconds or None, steps.loss(index), *rates, *more
 
 
 def _cell(value: object) -> object:

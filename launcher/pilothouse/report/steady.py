@@ -1,5 +1,6 @@
 """The steps that show a run's lasting speed, and how much they vary."""
 
+import bisect
 import statistics
 from array import array
 from collections.abc import Sequence
@@ -27,12 +28,18 @@ class Steady:
     outliers: dict[int, float]  # step -> seconds
 
 
-def steady_state(attempts: Sequence[Steps], kept: Sequence[int]) -> Steady | None:
-    """Over the first `kept` steps of each attempt, without its warm-up. None if that leaves no timed step."""
+def steady_state(
+    attempts: Sequence[Steps], kept: Sequence[int], *, since: int = 0, warm: bool = False
+) -> Steady | None:
+    """Over the first `kept` steps of each attempt, without its warm-up. None if that leaves no timed step.
+
+    Steps before `since` are left out too. `warm` says that the attempts have no warm-up.
+    """
     numbers, times, left_out = array("q"), array("d"), 0
     for steps, count in zip(attempts, kept, strict=True):
-        skip = min(warm_up(len(steps)), count)
+        skip = 0 if warm else min(warm_up(len(steps)), count)
         left_out += skip
+        skip = max(skip, bisect.bisect_left(steps.numbers, since))
         timed = [index for index in range(skip, count) if steps.seconds[index]] if 0 in steps.seconds else None
         numbers.extend(steps.numbers[skip:count] if timed is None else (steps.numbers[index] for index in timed))
         times.extend(steps.seconds[skip:count] if timed is None else (steps.seconds[index] for index in timed))

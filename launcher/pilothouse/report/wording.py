@@ -1,6 +1,7 @@
 """The report in words and rows. The terminal and the page both show these."""
 
 import math
+from array import array
 from datetime import UTC, datetime
 
 from pilothouse.report.goodput import PARTS, kept_steps
@@ -79,6 +80,11 @@ def figure_rows(report: Report) -> Rows:
     if report.final_loss is not None:
         first = next(loss for loss in map(report.steps.loss, range(len(report.steps))) if loss is not None)
         rows.append(("Loss", f"{loss_text(first)} at first, {loss_text(report.final_loss)} at last"))
+    if norms := array("d", filter(math.isfinite, report.steps.grad_norms)):
+        highest = report.steps.numbers[report.steps.grad_norms.index(peak := max(norms))]
+        rows.append(("Gradient norm", f"{figure(norms[-1])} at last; highest {figure(peak)} at step {highest:,}"))
+    if rates := array("d", filter(math.isfinite, report.steps.learning_rates)):
+        rows.append(("Learning rate", f"{rates[-1]:.4g} at last; highest {max(rates):.4g}"))
     if losses := report.validation_loss:
         last, best = max(losses), min(losses, key=lambda step: (math.isnan(losses[step]), losses[step], -step))
         lowest = f"; lowest {loss_text(losses[best])} at step {best:,}" if best != last else ""

@@ -37,7 +37,7 @@ class Summary:
             self._saved = event.step if event.kind == "saved" else self._saved
         elif isinstance(event, ValidationLoss):
             self._validated.append(event)
-        elif event.number is not None and not (self._recent and self._recent[-1].number == event.number):
+        elif isinstance(event, Step) and event.number not in (None, self._recent[-1].number if self._recent else None):
             if self._count % self._stride == 0:
                 self._samples.append(event)
             if len(self._samples) > _LOSS_ROWS:

@@ -85,6 +85,15 @@ def silent_save_interval(run: Run) -> int:
     return run.checkpoint.interval if not engine_of(run).built_in and "checkpoint.interval" in run.asked else 0
 
 
+def has_silent_work(run: Run, last: int, step: int) -> bool:
+    """Whether the gap between two steps may hold a save, a validation or a profile that no line announces."""
+    if any(each and (step - 1) // each * each >= last for each in (silent_save_interval(run), run.validation.interval)):
+        return True
+    profile = run.profile
+    profiled = profile.nsys or profile.pytorch or profile.memory
+    return profiled and profile.start_step <= step and last <= profile.end_step + 1
+
+
 def starts_from_script(run: Run) -> bool:
     return engine_of(run).has_script and run.config_source == "script"
 

@@ -4,10 +4,12 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from pilothouse_pod.formats.artifact_format import ECHO, FATAL, FAULT, UNKNOWN, Failure
 from pilothouse_pod.logs import signatures
+from pilothouse_pod.logs.places import on_every_rank, shape, signature_by_place
+from pilothouse_pod.logs.prefixes import Prefixes, speaker
 from pilothouse_pod.logs.signatures import WARNING, Signature
 from pilothouse_pod.logs.steps import without_colour
 
@@ -22,20 +24,24 @@ MAX_TRACEBACK_LINES = 2000
 
 UNRECOGNISED = "unrecognised"
 _UNRECOGNISED_ADVICE = f"Read the log above this line. If only one node shows it, try {signatures.QUARANTINE}."
-# What kubectl, a container runtime, our own log, srun and torchrun's --tee put before a line.
-_PREFIX = re.compile(
-    r"(?:\[pod/\S+\] |\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.,]*(?:Z|[+-]\d\d:?\d\d)?\]?[ \t](?:std(?:out|err) [FP] )?"
-    r"| {0,4}\d{1,5}: |\[[a-z_]+\d+\]:(?=\[rank)|\[default\d+\]:)*"
-)
 _RANK = re.compile(r"\[rank(\d{1,7})\]: ?")
 _NAMED_RANK = re.compile(r"\b[Rr]ank (\d{1,7})\]")
-_EXCEPTION = re.compile(r"(?:\w+\.)*\w*(?:Error|Exception)(?:: |:?$)")
+_EXCEPTION = re.compile(r"(?:\w+\.)*\w*(?:Error|Exception)(?:\([\w.]+\))?(?:: |:?$)")
+_FRAME = re.compile(r'\s+File "([^"]*)", line \d+, in (\S{1,60})')
+_SOURCE = re.compile(r"  (?!what\(\): |(?:rank|exitcode) +: )")  # the code under a frame
+_ABORT = re.compile(r"\s*what\(\): ")
+# The exception that these carry follows them.
+_WRAPPER = re.compile(r"[\w.]*(?:RayTaskError|ProcessRaisedException|CheckpointException)|\w+: Caught \w+ in ")
+_NCCL_RESULT = re.compile(r"\s*nccl[A-Z]\w+: ")
+_NOTHING_SAID = re.compile(r"\s*(?:Exception raised from|\[?[IWEF]\d{3,4} |[\w.]*(?:Error|Exception):)|.* NCCL INFO ")
 _LAST_LINE = re.compile(r"(?:[\w<>]+\.)*[A-Z]\w*[a-z]\w*(?:: |:?$)")  # an exception of any name
 _OTHER_ERROR = re.compile(
-    r"Fatal Python error: |\s*what\(\): |\S+: line \d+: .*(?:command not found|No such file|Permission denied)|E: \w"
-    r"|(?:FATAL|CRITICAL|ERROR|[Ee]rror|fatal)\b[: ]|\[(?:NeMo E|ERROR)\b"
+    r"(?:Fatal Python error: |terminate called |\S+: line \d+: .*(?:command not found|No such file|Permission denied)"
+    r"|E: \w|(?:[Ee]rror|fatal)\b[: ]|\[NeMo E|\[?[EF]\d{3,4} \d\d:|.{0,80}?(?<![\w=])(?:FATAL|CRITICAL|ERROR)\b(?!$))"
 )
-_MERE_NOTE = re.compile(r"\w*Warning: |\bWARNING\b|\b(?:INFO|DEBUG)\b|^\[NeMo [WI] |^\[?[WI]\d{3,4} |^[Ww]arning\b")
+_MERE_NOTE = re.compile(
+    r"\w*Warning: |\bWARNING\b|(?<!=)\b(?:INFO|DEBUG)\b|^\[NeMo [WI] |^\[?[WI]\d{3,4} |^[Ww]arning\b"
+)
 # The line before a traceback that was only logged. Any other warning may just happen to precede a crash.
 _HANDLED = re.compile(
     r"Exception ignored |--- Logging error|(?:Warning: |\bWARNING\b|^\[NeMo W ).*"
@@ -47,6 +53,8 @@ _SUMMARY_RANK = re.compile(r"\s+rank\s+: (\d{1,7}) \(local_rank")
 _RANK_EXIT = re.compile(r"(?:\s+exitcode\s+: |.*failed \(exitcode: )(-?\d{1,3})\b.*\(pid: (\d+)\)")
 _CRASH_CODES = (-4, -7, -8, -11)
 _LAST_WORDS_LINES = 50  # how far above torchrun's report a rank's own complaint may be
+_MESSAGE_LINES = 6
+_MAX_FRAMES = 40
 _LOWER_CASE = bytes(range(256)).lower()
 
 
@@ -58,6 +66,8 @@ class Suspect:
     start_up: bool = False
     weak: bool = False  # a line that merely calls itself an error
     exit_code: int = 0  # set if this is torchrun's report of a rank's end
+    raised: bool = False  # the line is an exception's first
+    logged: bool = False  # a logger quoted the error, so the program may have gone on
 
 
 @dataclass
@@ -66,8 +76,11 @@ class _Traceback:
 
     open: bool = False
     handled: bool = False
-    link: str = ""  # "cause" or "context", if the exception being printed is chained to `raised`
+    frames: list[str] = field(default_factory=list)
+    link: str = ""  # "cause", "context" or "within", if the exception being printed is chained to `raised`
     raised: Suspect | None = None
+    raised_line: int = 0
+    last_error: bool = False  # NCCL's comes next
 
 
 class FailureScanner:
@@ -80,14 +93,18 @@ class FailureScanner:
         self._line = 0
         self._now = 0.0
         self.warnings: dict[str, Suspect] = {}
+        self._prefixes = Prefixes()
         self.progressed()
+        self._stepped = False
 
     def progressed(self) -> None:
         """A training step was seen, so nothing before it stopped training."""
+        self._stepped = True
+        self._brought: set[str] = set()  # causes that would follow from what has been seen
         self._suspects: list[Suspect] = []
         self._exits: dict[str, Suspect] = {}  # by process id
         self._closed: set[str] = set()  # processes that torchrun itself ended
-        self._tracebacks: dict[int | None, _Traceback] = {}
+        self._tracebacks: dict[int | str, _Traceback] = {}  # by rank, or else by prefix
         self._follow = 0  # how many more lines to read even if they hold no trigger
         self._summary_rank: int | None = None
         self._ending_at: float | None = None
@@ -114,6 +131,9 @@ class FailureScanner:
         end = self._ending_at if self._ending_at is not None else max(self._now, now or 0.0)
         printed = [suspect for suspect in self._suspects if not _outlived(suspect, end)]
         exits = [_with_last_words(ended, printed) for ended in self._exits.values() if not _explained(ended, printed)]
+        # Ending the run for good takes more than a logged error that something else followed.
+        ended = max((each.line for each in printed if each.raised or each.failure.kind == FAULT), default=0)
+        printed = [_doubted(each) if each.logged and each.line < ended else each for each in printed]
         return sorted(printed + exits, key=lambda suspect: (standing(suspect), suspect.line))
 
     def _scan(self, chunk: bytes, at: float) -> None:
@@ -133,23 +153,36 @@ class FailureScanner:
             self._read(chunk[start : min(position, start + MAX_LINE_BYTES)], before, at)
 
     def _read(self, raw: bytes, before: bytes, at: float) -> None:
-        rank, message = _split(raw)
+        above = _text(before)
+        prefix, rank, message = self._split(_text(raw), above)
         if not message or message.startswith("[pilothouse] "):
             return
         if len(self._tracebacks) > MAX_SUSPECTS:
             self._tracebacks.clear()
-        state = self._tracebacks.setdefault(rank, _Traceback())
-        if message.startswith("Traceback (most recent call last)"):
+        state = self._tracebacks.setdefault(speaker(prefix) if rank is None else rank, _Traceback())
+        if "Traceback (most recent call last)" in message:
             if not state.link:
                 # torch adds the rank only to exceptions that nobody caught.
-                state.handled = rank is None and bool(_HANDLED.search(_split(before)[1]))
-            state.open, self._follow = True, MAX_TRACEBACK_LINES
+                state.handled = rank is None and any(map(_HANDLED.search, (message, self._split(above)[2])))
+            state.open, state.frames, self._follow = True, [], MAX_TRACEBACK_LINES
+        elif frame := _FRAME.match(message):
+            state.frames = [*state.frames[-_MAX_FRAMES:], f"{frame[1][-60:]}:{frame[2]}"]
+            state.handled |= "WARN" in prefix
+            self._follow = max(self._follow, _MESSAGE_LINES)
         elif message.startswith(("During handling of the above exception", "The above exception was the direct cause")):
             state.link = "context" if message.startswith("During") else "cause"
-        elif not (state.open and self._follow and message.startswith("  ")):  # not a frame or its source
+        elif not ((state.open or state.frames) and self._follow and _SOURCE.match(message)):
             at = (self._time_of and self._time_of(raw.decode(errors="replace"))) or at
             self._read_torchrun(message, at)
             self._read_message(message, rank, state, at)
+
+    def _split(self, line: str, above: str = "") -> tuple[str, int | None, str]:
+        """A line's prefix, its rank if torch marked it, and its text."""
+        end = self._prefixes.length(line, above)
+        rank = None if line.startswith("[pilothouse] ", end) else _RANK.search(line, 0, end + 200)
+        if not rank or _MERE_NOTE.search(line[end : rank.start()]):
+            return line[:end], None, line[end:]
+        return line[:end], int(rank[1]), line[max(end, rank.end()) :]
 
     def _read_torchrun(self, message: str, at: float) -> None:
         if match := _SUMMARY_RANK.match(message):
@@ -168,44 +201,79 @@ class FailureScanner:
                 self._exits[pid] = Suspect(failure=_rank_exit(code, message, at, rank), line=self._line, exit_code=code)
 
     def _read_message(self, message: str, rank: int | None, state: _Traceback, at: float) -> None:
-        raised = bool(_EXCEPTION.match(message) or (state.open and _LAST_LINE.match(message)))
-        uncaught = raised and rank is not None
-        handled = raised and state.open and state.handled
+        if state.raised and not state.open and self._continues(message, state):
+            return
+        aborted = bool(_ABORT.match(message))
+        raised = aborted or bool(_EXCEPTION.match(message) or (state.open and _LAST_LINE.match(message)))
+        handled = raised and not aborted and (state.open or bool(state.frames)) and state.handled
+        frames, state.frames = state.frames, state.frames if state.open and not raised else []
         if raised:
-            state.open = False
+            state.open = state.handled = False
             # The message may go on for a few lines.
-            self._follow = self._follow if any(other.open for other in self._tracebacks.values()) else 3
+            self._follow = self._follow if any(other.open for other in self._tracebacks.values()) else _MESSAGE_LINES
         if _TORCHRUN_WRAPPER.search(message) or _RANK_EXIT.match(message):
             return
+        error = _OTHER_ERROR.match(message)
+        calls_itself_an_error = raised or bool(error and not _MERE_NOTE.search(error[0]))
         signature = _match(message, self._cluster)
         if signature and signature.kind in (FATAL, FAULT) and not raised and _is_note(message, signature):
             return
-        if not (signature or raised or _OTHER_ERROR.match(message)):
+        quoted = not signature and calls_itself_an_error and (signature := _match_within(message, raised))
+        if raised and not (signature or self._stepped):
+            signature = signature_by_place(message, frames)
+        if not (signature or calls_itself_an_error):
             return
-        if handled:
+        # A rank that has said why it ends may yet abort on its way out.
+        if handled or (aborted and not signature and not all(each.weak for each in self._suspects)):
             signature, raised, state.link = None, False, ""
         if rank is not None:
             self._suspects = [suspect for suspect in self._suspects if suspect.certain or not suspect.start_up]
-        elif named := _NAMED_RANK.search(message):
+        certain = raised and rank is not None
+        if rank is None and (named := _NAMED_RANK.search(message)):
             rank = int(named[1])
         suspect = Suspect(
             failure=failure_of(signature, message, at, rank),
             line=self._line,
-            certain=uncaught or bool(signature and signature.final),
+            certain=certain or bool(signature and signature.final and signature.matches(message)),
             start_up=bool(signature and signature.start_up),
             weak=not (signature or raised),
+            raised=raised,
+            logged=bool(signature and not raised and quoted),
         )
         if suspect.failure.kind == WARNING:
             self.warnings.setdefault(suspect.failure.cause, suspect)
-            return
-        if raised:
-            link, state.link = state.link, ""
-            if link and state.raised:
-                if not _supersedes(suspect, state.raised, link):
-                    return
-                self._suspects = [other for other in self._suspects if other is not state.raised]
-            state.raised = suspect
-        self._add(suspect)
+        elif suspect.failure.cause not in self._brought and (not raised or self._stands(suspect, state, message)):
+            self._brought |= {signature.brings} if signature else set()
+            self._add(suspect)
+
+    def _stands(self, new: Suspect, state: _Traceback, message: str) -> bool:
+        """Whether an exception is the best account of its chain so far."""
+        link, state.link = state.link, "within" if _WRAPPER.match(message) else ""
+        state.raised_line, state.last_error = self._line, False
+        if link and state.raised:
+            if not _supersedes(new, state.raised, link):
+                return False
+            self._suspects = [other for other in self._suspects if other is not state.raised]
+        state.raised = new
+        return True
+
+    def _continues(self, message: str, state: _Traceback) -> bool:
+        """Takes a further line of NCCL's message, which tells more than the first."""
+        last_error, state.last_error = state.last_error, message.strip() == "Last error:"
+        raised, near = state.raised, self._line - state.raised_line <= _LAST_WORDS_LINES
+        if not (raised and near and (last_error or state.last_error or _NCCL_RESULT.match(message))):
+            return False
+        self._follow = max(self._follow, _MESSAGE_LINES)
+        if last_error and not _NOTHING_SAID.match(message):
+            signature = _match(message.strip(), self._cluster)
+        elif last_error or not (signature := _match(message, self._cluster)):
+            return not last_error
+        failure = failure_of(signature, message, raised.failure.at, raised.failure.rank)
+        if raised.failure.kind == UNKNOWN or (raised.failure.kind == ECHO and failure.kind in (FATAL, FAULT)):
+            state.raised = replace(raised, failure=failure, line=self._line, raised=False)
+            self._suspects = [other for other in self._suspects if other is not raised]
+            self._add(state.raised)
+        return True
 
     def _add(self, new: Suspect) -> None:
         if self._ending_at is None:
@@ -222,6 +290,15 @@ class FailureScanner:
 def standing(suspect: Suspect) -> int:
     """Lower is more telling: recognised, unrecognised, an echo, and last a line that only calls itself an error."""
     return 3 if suspect.weak else {UNKNOWN: 1, ECHO: 2}.get(suspect.failure.kind, 0)
+
+
+def raised_by_all(suspects: Sequence[Suspect], ranks: int) -> Failure | None:
+    """Of one log that has no step: the lasting error, if that many ranks raised it and none raised another."""
+    raised = [each.failure for each in suspects if each.raised and each.failure.cause != "terminated"]
+    alike = len({shape(failure.evidence) for failure in raised}) == 1
+    # Before the ranks have met, torch does not mark their lines.
+    count = len({failure.rank for failure in raised} - {None}) or len(raised)
+    return on_every_rank(suspects[0].failure) if alike and count >= ranks and suspects[0].raised else None
 
 
 def failure_of(signature: Signature | None, evidence: str, at: float = 0.0, rank: int | None = None) -> Failure:
@@ -245,6 +322,24 @@ def located(failure: Failure, pod: str, node: str) -> Failure:
 def _match(message: str, cluster: bool) -> Signature | None:
     table = signatures.SIGNATURES if cluster else signatures.IN_LOGS
     return next((signature for signature in table if signature.matches(message)), None)
+
+
+@functools.lru_cache(maxsize=128)
+def _match_within(message: str, raised: bool) -> Signature | None:
+    """The error that a logger, a C++ abort or another exception quotes, as if it had been raised."""
+    starts = [found.end() for found in re.finditer(r"[:\]|-] +|:(?=\D)|(?<!\S)(?=[\w.]+Error\b)", message[:400])]
+    for start in (0, *starts[:12]):
+        inner = re.sub(r"""^([\w.]+Error)\(['"]""", r"\1: ", message[start:])
+        signature = _match(inner if _EXCEPTION.match(inner) else f"RuntimeError: {inner}", False)
+        if signature and (raised or not signature.start_up):  # an import that is logged was optional
+            return signature
+    return None
+
+
+def _doubted(suspect: Suspect) -> Suspect:
+    return (
+        replace(suspect, failure=replace(suspect.failure, kind=UNKNOWN)) if suspect.failure.kind == FATAL else suspect
+    )
 
 
 def _rank_exit(code: int, message: str, at: float, rank: int | None) -> Failure:
@@ -287,7 +382,7 @@ def _supersedes(new: Suspect, earlier: Suspect, link: str) -> bool:
     if earlier.start_up and link == "context":  # an import that had a fallback
         return True
     if earlier.failure.kind == UNKNOWN:
-        return new.failure.kind != ECHO or link == "cause"
+        return new.failure.kind != ECHO or link != "context"
     if earlier.failure.kind == FATAL:  # a fault while it was being handled might not come again
         return new.failure.kind == FAULT and link == "context"
     return earlier.failure.kind == ECHO and standing(new) == 0
@@ -299,16 +394,9 @@ def _is_note(message: str, signature: Signature) -> bool:
     return not exempt and bool(_MERE_NOTE.search(message))
 
 
-def _split(raw: bytes) -> tuple[int | None, str]:
-    """A line's rank, if torch marked it, and its text without prefixes."""
-    text = without_colour(raw).decode(errors="replace").rstrip()
-    prefix = _PREFIX.match(text)
+def _text(raw: bytes) -> str:
     # A progress bar leaves its last state before a carriage return.
-    text = text[prefix.end() if prefix else 0 :].rpartition("\r")[2]
-    rank = None if text.startswith("[pilothouse] ") else _RANK.search(text, 0, 200)
-    if not rank or _MERE_NOTE.search(text, 0, rank.start()):
-        return None, text
-    return int(rank[1]), text[rank.end() :]
+    return without_colour(raw).decode(errors="replace").rstrip().rpartition("\r")[2]
 
 
 def _line_before(chunk: bytes, start: int) -> bytes:

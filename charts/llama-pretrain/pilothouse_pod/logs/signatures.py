@@ -1,7 +1,8 @@
 """Every failure that Pilothouse recognises. The pod's supervisor and `pilothouse diagnose` both read this table.
 
-A pattern is searched in a line that has lost its time and rank prefixes, and the first match wins. A FATAL verdict ends
-a run for good, so those patterns start at the beginning of the line: a warning that quotes one does not match.
+A pattern is searched in a line that has lost its prefixes, and the first match wins. A FATAL verdict ends a run for good,
+so those patterns start at the beginning of the line: a warning that quotes one does not match. Write a pattern for the
+error as it is raised; the scanner also tries it on what another exception, a logger or a C++ abort has wrapped.
 """
 
 # ruff: noqa: E501
@@ -18,6 +19,8 @@ TRIGGERS = (
     "error", "exception", "traceback", "fail", "nccl warn", "signal", "killed", "xid", "timeout", "timed out",
     "invalid configuration", "exitcode", "local_rank: ", "using network", "mismatch", "libcuda", "no such file",
     "is not ", "but not ", "no socket", "no module", "too many", "by peer", "could not ", "no nccl_", "is_available",
+    'file "', "terminate called", "what():", "fatal", "critical", "nvshmem", "out of memory", "memory pressure", "srun: ",
+    "return code",
 )  # fmt: skip
 CLUSTER_TRIGGERS = (
     "not ready", "allocated", "schedulinggated", "too long", "no more than", "clusterqueue", "exceeds", "pullbackoff",
@@ -35,6 +38,7 @@ class Signature:
     source: str  # a GitHub thread as OWNER/REPO#NUMBER, or the program that prints the line
     final: bool = False  # the program that prints it always exits
     start_up: bool = False  # harmless if the ranks go on to form their process group
+    brings: str = ""  # a cause that follows from it, and then says nothing new
 
     def matches(self, message: str) -> bool:
         return re.search(self.pattern, message) is not None
@@ -52,19 +56,28 @@ _LAYOUT_WORDS = (
 
 # fmt: off
 KILLED = Signature(
-    "rank_killed", FAULT, r"(?:^|\d+ )Killed(?:$|\s{2,}|\s+numactl)|numactl.*\bKilled\b|is killed by signal: Killed",
+    "rank_killed", FAULT, r"(?:^|\d+ )Killed(?:$|\s{2,}|\s+numactl)|numactl.*\bKilled\b|is killed by signal: Killed"
+    r"|tasks? [\d,-]+: Killed|exits with return code = -9\b|exited on signal 9\b|terminated with signal SIGKILL"
+    r"|Worker unexpectedly exits with a connection error",
     "A process was killed with SIGKILL, most often by the kernel when host memory runs out.",
     "Look for OOMKilled in `kubectl describe pod`. Use fewer data loader workers or less CPU offloading, and check that "
     "numactl does not bind every rank to one socket. " + _AVOID, "NVIDIA-NeMo/Megatron-Bridge#1581")
 CRASHED = Signature(
-    "rank_crashed", FAULT, r"^Fatal Python error: (?:Segmentation fault|Bus error|Illegal instruction)|Caught signal (?:11|7|4) ",
+    "rank_crashed", FAULT, r"^Fatal Python error: (?:Segmentation fault|Bus error|Illegal instruction)|Caught signal (?:11|7|4) "
+    r"|tasks? [\d,-]+: (?:Segmentation fault|Bus error)|exits with return code = -(?:11|7|4)\b|exited on signal (?:11|7|4)\b"
+    r"|terminated with signal SIG(?:SEGV|BUS)|is killed by signal: Segm",
     "A rank crashed in native code.",
-    "If it moves from node to node, suspect the image or the NCCL plugin's version. " + _AVOID, "CPython, UCX, torchrun")
+    "A bus error (signal 7) most often means that /dev/shm is full: raise volumes.sharedMemorySize. If another crash moves "
+    "from node to node, suspect the image or the NCCL plugin's version. " + _AVOID, "CPython, UCX, torchrun")
+_NO_RESTART = "A restart fails in the same way, and no node is at fault."
+EVERY_RANK = Signature(
+    "start_up_error", FATAL, "", "The ranks raised the same error before the first step.",
+    f"Correct the code, setting or file that it names. {_NO_RESTART}", "Pilothouse")
 
 IN_LOGS = (
     # Configuration
     Signature("bad_configuration", FATAL, r"^(?:pilothouse|smoke): invalid configuration: ",
-              "The configuration was refused.", _SETTING, "Pilothouse", final=True),
+              "The configuration was refused.", _SETTING, "Pilothouse; any trainer's configuration checks", final=True),
     Signature("bad_argument", FATAL,
               r"^[\w./-]+: error: (?:unrecognized arguments|argument |the following arguments|ambiguous option|one of the arg)",
               "The trainer refused its command line.", _SETTING, "argparse"),
@@ -91,7 +104,8 @@ IN_LOGS = (
               "Raise network.gibVersion to v1.1.2 for the 26.06 image, or set network.nccl=image.", "gIB release notes", start_up=True),
     Signature("gpu_out_of_memory", FATAL,
               r"^(?:torch\.(?:cuda\.)?)?(?:OutOfMemory|Runtime|Accelerator)Error: CUDA (?:error: )?out of memory"
-              r"|^Cuda failure (?:2 )?'out of memory'",
+              r"|^Cuda failure (?:2 )?'out of memory'|^Failed to CUDA calloc"
+              rf"|{_RAISED}.*(?:(?i:cuda(?:\]:| error:| failure(?: 2)?)? '?out of memory)|CUBLAS_STATUS_ALLOC_FAILED|CUDA_ERROR_OUT_OF_MEMORY)",
               "A GPU ran out of memory.",
               "Lower training.microBatchSize, raise training.parallelism.tp, pp or cp, or recompute activations; "
               "`pilothouse plan RECIPE` estimates the peak. Loading a checkpoint can need more than training did.", "NVIDIA-NeMo/Megatron-Bridge#3500"),
@@ -102,6 +116,20 @@ IN_LOGS = (
               "Hugging Face refused the token, or there was none.",
               "Accept the model's licence with the token's account, and name the token's Secret in workload.hfTokenSecret.",
               "huggingface_hub, transformers"),
+    Signature("checkpoint_mismatch", FATAL,
+              _RAISED + r"(?:Global shape mismatch for|Error\(s\) in loading state_dict|Missing key in checkpoint state_dict"
+              r"|Size mismatch between saved|loaded state dict (?:contains|has) a|.{0,80}value from checkpoint \(.*is not equal"
+              r"|OptimizerParamScheduler: class input value)",
+              "The checkpoint does not fit this model or its settings.",
+              "Give the model and the settings that it was saved with, or start from another training.checkpoint.folder or "
+              f"training.checkpoint.loadFrom. {_NO_RESTART}", "Megatron-Core, PyTorch"),
+    Signature("dataset_index_missing", FATAL, r"^FileNotFoundError: .*_(?:index|idx)\.npy",
+              "A rank cannot find the dataset's index, which rank 0 builds: their nodes do not share its folder.",
+              "Put training.data.indexFolder (Megatron's data cache path) on storage that every node mounts.", "Megatron-Core"),
+    Signature("dataset_unusable", FATAL,
+              r"^AssertionError: (?:One or both of the \.idx and \.bin files|bad header, cannot read|.{0,60}no samples? (?:left )?to consume)",
+              "The dataset could not be built.",
+              f"Check the files of training.data, and that they were made with this tokenizer. {_NO_RESTART}", "Megatron-Core"),
 
     # The NCCL plugin and the driver
     Signature("nccl_plugin_missing", FAULT, r"network (?:gIB|FasTrak) not found|Failed to initialize any NET plugin",
@@ -124,16 +152,23 @@ IN_LOGS = (
     Signature("cuda_unavailable", FAULT,
               r"cannot find -l:?(?:lib)?cuda\b|libcuda\.so(?:\.1)?:? cannot (?:open|found)|Found no NVIDIA driver"
               r"|No CUDA GPUs are available|no GPUs found|driver version is insufficient|CUDA driver initialization failed"
-              r"|torch\.cuda\.is_available\(\)(?: is|:| =|=| returned)? ?[Ff]alse",
+              r"|torch\.cuda\.is_available\(\)(?: is|:| =|=| returned)? ?[Ff]alse"
+              r"|error from cudaGetDeviceCount|system not yet initialized|unsupported display driver|CUDA_ERROR_SYSTEM_"
+              r"|forward compatibility was attempted|CUDA unknown error - this may|no CUDA-capable device is detected"
+              r"|Driver/library version mismatch",
               "CUDA cannot find a usable driver or GPU.",
-              "On GKE the driver is in /usr/local/nvidia/lib64: keep that on LD_LIBRARY_PATH and LIBRARY_PATH, and check "
-              "that it is new enough for the image. " + _AVOID, "keras-team/kinetic#269, llm-d/llm-d#1063"),
+              "Error 802 means that the node's fabric manager is not up, and 803 or 804 that the driver does not suit the "
+              "image. On GKE the driver is in /usr/local/nvidia/lib64: keep that on LD_LIBRARY_PATH and LIBRARY_PATH. " + _AVOID,
+              "keras-team/kinetic#269, llm-d/llm-d#1063, CUDA"),
 
     # GPUs and NVLink
     Signature("imex_channel_missing", FAULT, r"MNNVL \(cliqueSize \d+\) is available but not|Cuda failure 800\b",
               "NVLink between nodes does not work, because the pod has no usable IMEX channel.",
               "`pilothouse doctor` checks the ComputeDomain driver; the pod needs a device in "
               "/dev/nvidia-caps-imex-channels. " + _AVOID, "NVIDIA/nccl#1925"),
+    Signature("nvls_failed", FAULT, r"Failed to bind NVLink SHARP|nvls\.cc:\d+ NCCL WARN Cuda failure(?!.*out of memory)",
+              "NCCL could not set up NVLink SHARP (NVLS), most often for a fault of the node's NVSwitch or fabric manager.",
+              "NCCL_NVLS_ENABLE=0 goes without it, more slowly. " + _AVOID, "NCCL"),
     Signature("xid_side_effect", ECHO, r"Xid.*caused by previous Xid|NVRM: Xid \(PCI:[^)]*\): 45\b",
               "The driver stopped a process after an earlier GPU fault.",
               "Find the first Xid in the node's kernel log.", "NVIDIA/open-gpu-kernel-modules#1150"),
@@ -153,14 +188,27 @@ IN_LOGS = (
               "A GPU kernel was aborted. On A4X this is seen when two jobs' IMEX domains share a rack.",
               "Check whether another job runs in the rack, and that each has a ComputeDomain of its own. " + _AVOID,
               "kubernetes-sigs/dra-driver-nvidia-gpu#957"),
+    Signature("cuda_kernel_error", FAULT,
+              r"(?i:cuda (?:error|failure):? (?:\d+ )?'?)(?:an illegal (?:memory access|instruction)|misaligned address|unknown error"
+              r"|device-side assert|the launch timed out)|CUBLAS_STATUS_EXECUTION_FAILED|CUDA_ERROR_ILLEGAL_",
+              "A GPU kernel failed.",
+              "If it returns at the same step or on other nodes, it is the code or the data, such as a token beyond the "
+              "vocabulary; CUDA_LAUNCH_BLOCKING=1 finds the line. " + _AVOID, "CUDA"),
     Signature("loss_not_finite", FAULT, _RAISED + r".*(?:found (?:NaN|Inf) in local|Unexpected result (?:nan|-?inf))",
               "The loss or a gradient is not a number.",
               "If it returns at the same step, lower the learning rate or raise the precision. " + _AVOID, "Megatron-Core"),
 
     # Network, storage and the host
     Signature("rdma_fault", FAULT,
-              r"NET/g?IB ?:.*(?:port error|(?:device|catastrophic|QP) (?:fatal )?error)|Call to ibv_\w+ failed",
-              "An RDMA network interface failed.", _AVOID, "NCCL"),
+              r"NET/g?IB ?:.*(?:port error|(?:device|catastrophic|QP|CQ|work queue) (?:fatal )?error|async fatal event|a fatal error)"
+              # Statuses 5, 12 and 13 (flushed, and retries used up) are what a peer's death looks like.
+              r"|NET/g?IB ?: Got (?:completion|CQE).* with (?:error |status[= ])(?:\w+\()?(?!(?:0|5|12|13)\b)\d+\b"
+              r"|Call to ibv_\w+ failed",
+              "An RDMA network interface failed.", _AVOID, "NCCL, libibverbs"),
+    Signature("nvshmem_failed", FAULT, r"(?i:nvshmem).*: (?:non-zero status: -?\d+|NULL value) ",
+              "NVSHMEM, which DeepEP sends through, could not set up its transport.",
+              "It needs RDMA that the GPU drives (IBGDA), and the right NIC and GID index; another expert dispatcher does "
+              "without it. " + _AVOID, "NVSHMEM", start_up=True),
     Signature("port_in_use", FAULT, r"(?:Error: |\[c10d\] ).*(?:EADDRINUSE|failed to listen.*[Aa]ddress already in use)",
               "Another process on the node holds the rendezvous port.", "Set another network.masterPort.", "PyTorch"),
     Signature("rendezvous_on_localhost", FAULT, r"No socket on \(localhost, 0\) is listening yet",
@@ -175,27 +223,32 @@ IN_LOGS = (
               "A process ran out of file descriptors or, inside a bucket mount, renamed a folder of too many objects.",
               "For a path in a mount, use a hierarchical bucket or raise rename-dir-limit in the mount options.",
               "GoogleCloudPlatform/gcsfuse#644"),
-    Signature("shared_memory_full", FAULT, r"insufficient shared memory|Error while creating shared memory segment",
+    Signature("shared_memory_full", FAULT,
+              r"insufficient shared memory|Error while (?:creating|attaching to) shared memory segment|is killed by signal: Bus error"
+              r"|unable to (?:write to|resize) file </torch_|unable to allocate shared memory|/dev/shm/.*No space left"
+              r"|No space left.*/dev/shm/",
               "/dev/shm is full.", "Raise volumes.sharedMemorySize.", "PyTorch, NCCL"),
-    Signature("storage_full", FAULT, r"Error.*(?:No space left on device|Disk quota exceeded)",
-              "A volume is full.", "Free or enlarge it, or keep fewer checkpoints (training.checkpoint.keep).", "Linux"),
-    Signature("checkpoint_write_failed", FAULT,
-              _RAISED + r".*(?:PytorchStreamWriter failed writing|inline_container\.cc:\d+\] \. unexpected pos)",
-              "A checkpoint could not be written, most often because its volume is full.",
+    Signature("storage_full", FAULT,
+              r"(?i:error|fail).*(?:No space left on device|Disk quota exceeded)"
+              # All that torch.save says of it.
+              rf"|{_RAISED}.*(?:PytorchStreamWriter failed writing|inline_container\.cc:\d+\] \. unexpected pos)",
+              "A file could not be written, most often because its volume is full.",
               "Free or enlarge the volume, or keep fewer checkpoints (training.checkpoint.keep). A bucket mount stages "
-              "each file on the node's disk first.", "PyTorch"),
+              "each file on the node's disk first.", "Linux, PyTorch"),
     Signature("checkpoint_unreadable", FAULT,
               _RAISED + r".*(?:PytorchStreamReader failed|[Ii]nvalid magic number|pickle data was truncated|invalid load key)"
               r"|^[\w.]*UnpicklingError: (?:Weights only load failed\. In PyTorch|Unsupported operand)",
               "A file of the checkpoint is damaged.",
               "The run's own checkpoint is set aside, and a restart loads the one before. `pilothouse checkpoints` lists them.",
               "PyTorch"),
-    Signature("storage_error", FAULT, r"Error.*(?:Stale file handle|Input/output error|Read-only file system)",
+    Signature("storage_error", FAULT, r"(?i:error|fail).*(?:Stale file handle|Input/output error|Read-only file system)",
               "A volume refused a read or a write.",
               "For a bucket, check that the pod's service account has roles/storage.objectUser, and that no other run "
               "writes to the same folder.", "GCS FUSE semantics"),
-    Signature("host_out_of_memory", FAULT, r"^MemoryError\b|Error.*(?:\[Errno 12\]|DefaultCPUAllocator: can't allocate)",
-              "The node ran out of host memory.", "Use fewer data loader workers or less CPU offloading.", "CPython, PyTorch"),
+    Signature("host_out_of_memory", FAULT,
+              r"^MemoryError\b|Error.*(?:\[Errno 12\]|DefaultCPUAllocator: can't allocate|std::bad_alloc)|Out of memory: Killed process"
+              r"|killed due to (?:memory pressure|the node running low on memory)",
+              "The node ran out of host memory.", "Use fewer data loader workers or less CPU offloading.", "CPython, PyTorch, Linux, Ray"),
     Signature("hub_rate_limited", FAULT,
               r"(?:HfHubHTTPError|huggingface\.co).*\b429 (?:Client Error|Too Many)|\b429\b.*huggingface\.co",
               "Hugging Face is rate-limiting the run.",
@@ -218,9 +271,13 @@ IN_LOGS = (
               r"|[Oo]bserved flight recorder dump signal|Received a dump signal|failure detected by watchdog"
               r"|Some NCCL operations have failed or timed out|Exception \(either an error or timeout\) detected by watchdog",
               "A collective timed out: some rank stopped taking part.", _PEER, "marin-community/marin#8934"),
+    Signature("expert_exchange_timeout", ECHO,
+              r"(?i:(?:Deep|Hybrid)[-_ ]?EP|nvshmem\w*)\b(?![/.]).{0,80}\b(?i:timeout|timed out)\b(?![:=] ?\d+$)|timeout \(dispatch CPU\)",
+              "The exchange of tokens between experts timed out: some rank stopped taking part.", _PEER, "DeepEP, NVSHMEM",
+              brings="cuda_launch_failure"),  # the kernel that waited ends with a trap
     Signature("peer_connection_lost", ECHO,
               r"Connection (?:closed|reset) by (?:remote )?peer|ncclRemoteError|remote process exited or there was a network"
-              r"|NCCL communicator was aborted|NET/g?IB ?: Got completion|NCCL WARN.*(?:Connection refused|[Cc]onnection abort)"
+              r"|NCCL communicator was aborted|NET/g?IB ?: Got (?:completion|CQE)|NCCL WARN.*(?:Connection refused|[Cc]onnection abort)"
               r"|gloo/transport.*(?:Broken pipe|Connection refused|[Ss]ocket (?:unexpectedly )?closed|(?:Read|Write) (?:error|timeout))"
               r"|Gloo connectFullMesh failed",
               "The connection to another rank was lost.", _PEER, "Gloo, NCCL"),

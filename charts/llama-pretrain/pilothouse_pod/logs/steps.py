@@ -1,14 +1,15 @@
 """Steps, validations, checkpoints and memory in the output of Megatron-Bridge, Megatron-LM, NeMo 2 and DLLogger.
 
 No pattern is anchored: kubectl and torchrun put prefixes on lines, and ranks that share a pipe glue theirs together.
-Digits are bounded, so that int() and float() cannot fail on what a pattern took.
 """
 
 import math
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
+
+from pilothouse_pod.logs import fields
 
 
 class Step(NamedTuple):
@@ -36,45 +37,42 @@ class Memory(NamedTuple):
     reserved_bytes: int | None
 
 
-Event = Step | CheckpointEvent | ValidationLoss | Memory
+class Detail(NamedTuple):
+    """What else the line of the step before it says."""
+
+    grad_norm: float | None = None
+    learning_rate: float | None = None
+    samples: int | None = None  # consumed so far
+    validation_loss: float | None = None  # Lightning repeats the newest on every line
+
+
+Event = Step | CheckpointEvent | ValidationLoss | Memory | Detail
 _Found = Iterator[tuple[int, Event]]
 
 COLOUR = re.compile(rb"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 _REACH = 4096  # how far a step's fields may lie from its start
-_NUMBER = rb"([-+]?(?:\d{1,20}(?:\.\d{0,20})?(?:[eE][-+]?\d{1,2})?(?![\d.eE])|(?i:nan|inf)))"
 
 
 def _field(name: bytes) -> Callable[[bytes, int, int], "re.Match[bytes] | None"]:
     """Finds `name: 1`, and DLLogger's `"name": 1` and `name : 1`."""
-    return re.compile(name + rb'\\?"? ?:\s{0,16}' + _NUMBER).search
+    return re.compile(name + rb'\\?"? ?:\s{0,16}' + fields.NUMBER).search
 
 
-_HEAD = re.compile(rb"iteration\s{1,16}(\d{1,12})/\s{0,16}(\d{1,12})\s{1,4}\|")
-# Megatron's fields come in one order, and each ends with a bar, so a line that was cut short gives no wrong number.
-_OTHER_FIELDS = rb"(?:[^|\n]{0,200}\|){0,8}?\s{0,4}"
-MEGATRON_STEP = re.compile(
-    _HEAD.pattern
-    + (_OTHER_FIELDS + rb"elapsed time per iteration \(ms\):\s{0,16}(\d{1,12}(?:\.\d{1,9})?)\s{0,4}\|")
-    + (rb"(?:" + _OTHER_FIELDS + rb"global batch size:\s{0,16}(\d{1,12})\s{0,4}\|)?")
-    + (rb"(?:" + _OTHER_FIELDS + rb"(?:lm loss:\s{0,16}" + _NUMBER + rb"\s{0,4}\||(loss scale)))?")
-)
-_BATCH = _field(rb"global_batch_size")
-_TIMING = _field(rb"train_step_timing in s")
-_TRAIN_LOSS = _field(rb"reduced_train_loss")
-_GLOBAL_STEP = _field(rb"global_step")
+MEGATRON_STEP = re.compile(rb"iteration:?\s{1,16}(\d{1,12}) ?/ {0,16}(\d{1,12})(?= {0,4}[|,\n])")
+_NOT_TRAINING = re.compile(rb"(?i)(?:valid|eval|test)\w*:? $")
+_NEMO = re.compile(rb"reduced_train_loss|train_step_timing")
+# Megatron ends each field with a bar. Without it, only these forms show that a number was not cut short.
+_WHOLE_LAST_FIELD = re.compile(rb"(?:[eE][-+]\d\d|\d ?m?s|\(m?s\): *\d+\.\d+|iterations: +\d)\s*$")
 _DLL_STEP = _field(rb'"step')
 _DLL_HEAD = re.compile(rb"DLLL ?\{|DLL \d{4}-")
 _STEP_TIME = re.compile(rb"Step Time ?: ?(\d{1,9}\.\d{1,9}) ?s")
-_GRAD_NORM = _field(rb"grad[ _]norm")
 _CHECKPOINT = re.compile(
     rb"(saving|scheduled|saved|loaded|finished) (?:local |an async )?checkpoint (?:save )?(?:at|from) (?:[^\n]*? at )?$"
 )
 _CHECKPOINT_STEP = re.compile(rb"iteration {1,16}(\d{1,12})(?![\d/])")
 _VALIDATION = re.compile(
-    rb"(?<=validation loss at )iteration (\d{1,12})(?: on validation set)? \|"
-    + _OTHER_FIELDS
-    + rb"lm loss value: "
-    + _NUMBER
+    rb"(?:(?<=validation loss at )|(?<=validation results at ))iteration (\d{1,12})(?: on validation set)? \|"
+    rb"(?:[^|\n]{0,200}\|){0,8}?\s{0,4}(?:lm[ _-])?loss value: " + fields.NUMBER
 )
 _MEMORY = {  # what follows "(after N " -> bytes in its unit, and its two fields
     b"iterations) memory (GB)": (10**9, _field(b"max-allocated-gigabytes"), _field(b"max-reserved-gigabytes")),
@@ -88,15 +86,24 @@ def read_events(chunk: bytes, *, validation: bool = False) -> Iterator[Event]:
     return (event for _, event in locate_events(without_colour(chunk), validation=validation))
 
 
-def locate_events(chunk: bytes, *, validation: bool = False) -> _Found:
+def locate_events(chunk: bytes, *, validation: bool = False, details: bool = False) -> _Found:
     """Each event with its offset in a chunk that has no colour codes. Three plain searches skip all other text."""
     found = [*_iterations(chunk, validation), *_step_times(chunk), *_dllogger(chunk)]
-    return iter(sorted(found, key=operator.itemgetter(0)))
+    wanted = found if details else (each for each in found if type(each[1]) is not Detail)
+    return iter(sorted(wanted, key=operator.itemgetter(0)))
 
 
-def grad_norm_of(chunk: bytes, offset: int) -> float | None:
-    """Of the step at that offset."""
-    return _value(_GRAD_NORM(chunk, offset, _end(chunk, offset + 1, _HEAD)))
+def step_of(number: int, total: int | None, values: Mapping[str, float]) -> tuple[Step, Detail]:
+    """From the fields of its line."""
+    loss, norm = values.get(fields.LOSS), values.get(fields.NORM)
+    # Megatron leaves out a loss that is not above zero. It is NaN only if another field shows that: a step that loss
+    # scaling skipped has none, and a batch with no token to learn from has 0.
+    diverged = norm is not None and not math.isfinite(norm) and not values.get(fields.SKIPPED)
+    if loss is None and (values.get(fields.NANS) or diverged):
+        loss = math.nan
+    step = Step(number, total, _duration(values.get(fields.SECONDS)), loss, _count(values.get(fields.BATCH)))
+    samples = _count(values.get(fields.SAMPLES))
+    return step, Detail(norm, values.get(fields.RATE), samples, values.get(fields.VALIDATED))
 
 
 def without_colour(chunk: bytes) -> bytes:
@@ -104,16 +111,17 @@ def without_colour(chunk: bytes) -> bytes:
 
 
 def _iterations(chunk: bytes, validation: bool) -> _Found:
-    at = chunk.find(b"iteration")
+    at, taken = chunk.find(b"iteration"), 0
     while at >= 0:
         resume = at + 9
-        if line := MEGATRON_STEP.match(chunk, at):
-            yield at, _megatron_step(line)
-            resume = line.end()
-        elif head := _HEAD.match(chunk, at):
-            yield from _nemo_step(chunk, at, _end(chunk, head.end(), _HEAD), head)
+        if (head := MEGATRON_STEP.match(chunk, at)) and not _NOT_TRAINING.search(chunk, max(at - 16, 0), at):
+            start = max(chunk.rfind(b"\n", max(at - _REACH, 0), at) + 1, at - _REACH, taken)
+            taken = _end(chunk, head.end(), MEGATRON_STEP)
+            yield from _step(chunk, at, start, taken, head)
+        elif chunk.startswith((b"iteration (", b"iterations:"), at):  # a step's own fields
+            pass
         elif units := _MEMORY.get(chunk[at : at + 23]):
-            yield from _memory(chunk, at, _end(chunk, resume, _HEAD), *units)
+            yield from _memory(chunk, at, _end(chunk, resume, MEGATRON_STEP), *units)
         elif validation and (result := _VALIDATION.match(chunk, at)):
             yield at, ValidationLoss(int(result[1]), float(result[2]))
         elif step := _CHECKPOINT_STEP.match(chunk, at):
@@ -123,25 +131,23 @@ def _iterations(chunk: bytes, validation: bool) -> _Found:
         at = chunk.find(b"iteration", resume)
 
 
-def _megatron_step(line: "re.Match[bytes]") -> Step:
-    number, total, elapsed_ms, batch, loss_text, past_the_loss = line.groups()
-    loss = float(loss_text) if loss_text else None
-    if past_the_loss and b" loss:" not in line[0]:
-        loss = math.nan  # Megatron prints a loss only if it is above zero, which NaN is not.
-    return Step(int(number), int(total), float(elapsed_ms + b"e-3") or None, loss, int(batch) if batch else None)
-
-
-def _nemo_step(chunk: bytes, at: int, end: int, head: "re.Match[bytes] | None") -> _Found:
-    seconds, loss = _value(_TIMING(chunk, at, end)), _value(_TRAIN_LOSS(chunk, at, end))
-    index = _whole(_GLOBAL_STEP(chunk, at, end))
+def _step(chunk: bytes, at: int, start: int, end: int, head: "re.Match[bytes] | None") -> _Found:
+    text = chunk[start:end]
+    if head and not _NEMO.search(text):
+        whole = text.rfind(b"|") + 1
+        values = fields.fields_in(text[:whole] if whole and not _WHOLE_LAST_FIELD.search(text, whole) else text)
+        if fields.SECONDS in values or fields.LOSS in values:
+            yield from ((at, event) for event in step_of(int(head[1]), int(head[2]), values))
+        return
+    values = fields.fields_in(text) if head or _NEMO.search(text) else {}
+    index = _count(values.get(fields.INDEX))
     if index is None:
         index = int(head[1]) if head else _whole(_DLL_STEP(chunk, at, end))
-    if index is None or (seconds is None and loss is None):
-        return
-    # NeMo counts from 0, and its "iteration I/LAST" starts again with each epoch.
-    total = int(head[2]) + 1 if head and int(head[1]) == index else None
-    yield at, Step(index + 1, total, _duration(seconds), loss, _whole(_BATCH(chunk, at, end)))
-    yield from _memory(chunk, at, end, *_NEMO_MEMORY)
+    if index is not None and (fields.SECONDS in values or fields.LOSS in values):
+        # NeMo counts from 0, and its "iteration I/LAST" starts again with each epoch.
+        total = int(head[2]) + 1 if head and int(head[1]) == index else None
+        yield from ((at, event) for event in step_of(index + 1, total, values))
+        yield from _memory(chunk, at, end, *_NEMO_MEMORY)
 
 
 def _step_times(chunk: bytes) -> _Found:
@@ -154,30 +160,31 @@ def _step_times(chunk: bytes) -> _Found:
 
 def _dllogger(chunk: bytes) -> _Found:
     for head in _DLL_HEAD.finditer(chunk):
-        yield from _nemo_step(chunk, head.start(), _end(chunk, head.end(), _DLL_HEAD), None)
+        indented = chunk.startswith(b"\n", head.end())  # as a JSON viewer saves it
+        end = _end(chunk, head.end(), _DLL_HEAD, b"}" if indented else b"\n")
+        yield from _step(chunk, head.start(), head.start(), end, None)
 
 
-def _memory(chunk: bytes, at: int, end: int, unit: int, *fields: Callable[..., "re.Match[bytes] | None"]) -> _Found:
-    allocated, reserved = (_whole(field(chunk, at, end), unit) for field in fields)
+def _memory(chunk: bytes, at: int, end: int, unit: int, *peaks: Callable[..., "re.Match[bytes] | None"]) -> _Found:
+    allocated, reserved = (_whole(field(chunk, at, end), unit) for field in peaks)
     if allocated:
         yield at, Memory(allocated, reserved)
 
 
-def _end(chunk: bytes, start: int, next_head: "re.Pattern[bytes]") -> int:
+def _end(chunk: bytes, start: int, next_head: "re.Pattern[bytes]", close: bytes = b"\n") -> int:
     """Where a record stops: at the end of its line, or where another rank's begins."""
-    end = chunk.find(b"\n", start, start + _REACH)
+    end = chunk.find(close, start, start + _REACH)
     end = start + _REACH if end < 0 else end
     glued = next_head.search(chunk, start, end)
     return glued.start() if glued else end
 
 
-def _value(match: "re.Match[bytes] | None") -> float | None:
-    return float(match[1]) if match else None
-
-
 def _whole(match: "re.Match[bytes] | None", unit: int = 1) -> int | None:
-    value = float(match[1]) * unit if match else -1
-    return round(value) if 0 <= value < 1e15 else None
+    return _count(float(match[1]) * unit) if match else None
+
+
+def _count(value: float | None) -> int | None:
+    return round(value) if value is not None and 0 <= value < 1e15 else None
 
 
 def _duration(seconds: float | None) -> float | None:

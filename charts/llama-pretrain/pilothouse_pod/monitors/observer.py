@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pilothouse_pod.artifacts.records import Records
 from pilothouse_pod.formats.artifact_format import FATAL, FAULT, Failure
 from pilothouse_pod.formats.ledger import Reading
-from pilothouse_pod.logs.failures import FailureScanner
-from pilothouse_pod.logs.steps import CheckpointEvent, Step, ValidationLoss, grad_norm_of, locate_events, without_colour
+from pilothouse_pod.logs.failures import FailureScanner, raised_by_all
+from pilothouse_pod.logs.steps import CheckpointEvent, Detail, Step, ValidationLoss, locate_events, without_colour
 from pilothouse_pod.logs.stragglers import Stragglers, stragglers_in
 from pilothouse_pod.monitors.progress import Note
 
@@ -43,6 +43,7 @@ class Testimony:
     failure: Failure | None = None  # if the launcher ended of itself
     while_running: Failure | None = None  # if not, when it may have handled a fatal-looking error
     crashed: bool = False  # whatever its exit code says
+    unanimous: bool = False  # several ranks raised `failure`, and none raised anything else
 
 
 class Observer:
@@ -56,13 +57,15 @@ class Observer:
         at = time.time()
         notes: dict[tuple[str, bool], Note] = {}
         news: list[Reading | CheckpointEvent] = []
-        last_step, chunk = -1, without_colour(chunk)
-        for offset, event in locate_events(chunk, validation=True):
+        step, last_step, chunk = Step(None), -1, without_colour(chunk)
+        for offset, event in locate_events(chunk, validation=True, details=True):
             self._records.add(event, at)
             if isinstance(event, Step):
                 note: Note = ("step", event.number, event.total)
-                last_step = offset
-                news += _reading(event, grad_norm_of(chunk, offset))
+                step, last_step = event, offset
+            elif isinstance(event, Detail):
+                news += _reading(step, event.grad_norm)
+                continue
             elif isinstance(event, CheckpointEvent):
                 note = (event.kind, event.step, None)
                 news.append(event)
@@ -94,7 +97,10 @@ class Observer:
 
     def testimony(self, finished: bool) -> Testimony:
         return Testimony(
-            failure=self.failure(), while_running=self.failure(still_running=True), crashed=self.crashed(finished)
+            failure=self.failure(),
+            while_running=self.failure(still_running=True),
+            crashed=self.crashed(finished),
+            unanimous=bool(raised_by_all(self.scanner.suspects(time.time()), 2)),
         )
 
     def failure(self, *, still_running: bool = False) -> Failure | None:
@@ -113,10 +119,9 @@ class Observer:
 
 
 def _reading(step: Step, grad_norm: float | None) -> Iterator[Reading]:
-    """Megatron leaves out a loss of 0 as it does a NaN, and then only the gradient norm tells them apart."""
     norm = grad_norm if grad_norm is not None and math.isfinite(grad_norm) else None
     if step.number is not None and step.loss is not None:
         if math.isfinite(step.loss):
             yield Reading(step.number, step.loss, norm or 0.0)
-        elif norm is None:
+        else:
             yield Reading(step.number)

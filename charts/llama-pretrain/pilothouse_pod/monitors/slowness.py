@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pilothouse_pod.checkpoints.beginning import Beginning
 from pilothouse_pod.checkpoints.journal import Entry
-from pilothouse_pod.engines.record import silent_save_interval
+from pilothouse_pod.engines.record import has_silent_work
 from pilothouse_pod.formats.artifact_format import Exit
 from pilothouse_pod.formats.incidents import STRAGGLER, Incident
 from pilothouse_pod.logs.stragglers import Stragglers
@@ -34,19 +34,11 @@ class PaceMonitor(Monitor):
             if kind == "scheduled" or (kind == "saved" and (step or 0) >= self._in_background):
                 self._in_background = (step or 0) * (kind == "scheduled")
         elif step is not None and step != self._step:
-            if step > self._step and now > self._at and not (self._other_work or self._is_silent_work(step)):
+            busy = self._other_work or has_silent_work(self._pod.run, self._step, step)
+            if step > self._step and now > self._at and not busy:
                 found = self._pace.add(now - self._at, step - self._step, burdened=bool(self._in_background))
                 self._found += [Incident(found[0], step, found[1])] if found else []
             self._step, self._at, self._other_work = step, now, False
-
-    def _is_silent_work(self, step: int) -> bool:
-        """Whether the gap before that step may hold a save, a validation or a profile that no line announces."""
-        run, profile = self._pod.run, self._pod.run.profile
-        saves = silent_save_interval(run)
-        if any(every and (step - 1) // every * every >= self._step for every in (saves, run.validation.interval)):
-            return True
-        profiled = profile.nsys or profile.pytorch or profile.memory
-        return profiled and profile.start_step <= step and self._step <= profile.end_step + 1
 
     def hear(self, news: News) -> Iterator[Finding]:
         if isinstance(news, Exit):

@@ -11,9 +11,10 @@ from pilothouse_pod.checkpoints.journal import Entry
 from pilothouse_pod.checks.holding import DISPLACED
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats import exit_codes
-from pilothouse_pod.formats.artifact_format import ECHO, FATAL, Exit, Failure
+from pilothouse_pod.formats.artifact_format import ECHO, FATAL, UNKNOWN, Exit, Failure
 from pilothouse_pod.formats.incidents import Incident
 from pilothouse_pod.formats.ledger import Reading
+from pilothouse_pod.logs import places, signatures
 from pilothouse_pod.logs.failures import located
 from pilothouse_pod.monitors import MONITORS
 from pilothouse_pod.monitors.monitor import Finding, Monitor, News
@@ -69,6 +70,7 @@ class Machine:
         self._verdicts = verdict.Verdicts()
         self._check = events.Checking("environment", pod.run.resilience.startup_timeout_s)
         self._deadline = now.monotonic + self._check.allowed_s  # of the check, and later of the stop
+        self._started_at = now.monotonic
         self._told_to_stop = self._launcher_signalled = False
         self._code: int | None = None  # the launcher's
         self._closing: frozenset[int] = frozenset()  # ranks that torchrun is closing
@@ -133,6 +135,7 @@ class Machine:
                 yield from self._tell(readings)
             case messages.Failed(failure, code):
                 self._verdicts.add(failure, code, now.monotonic)
+                yield from self._fail_if_everywhere(failure)
             case messages.Lost(pod, node, at):
                 self._verdicts.add(verdict.peer_lost(pod, node, at or now.unix), exit_codes.FAULT, now.monotonic)
             case messages.Stopping(pod) if not self._told_to_stop:
@@ -305,12 +308,26 @@ class Machine:
             failure = testimony.failure or verdict.unexplained(code)
             if code == exit_codes.FATAL:  # a launcher's way to say that a restart cannot help
                 failure = dataclasses.replace(failure, kind=FATAL)
-            yield from self._fail(failure, code)
+            yield from self._fail(failure, code, unanimous=testimony.unanimous)
         early = run.check_early_stop and self.progress.stopped and not self.progress.finished
         if early and code == 0 and not (verdicts.failures or verdicts.interrupted):
             yield from self._fail(verdict.stopped_early(self.progress.last_step, run.steps), code)
 
-    def _fail(self, failure: Failure, launcher_code: int | None = None) -> Actions:
+    def _fail_if_everywhere(self, failure: Failure, unanimous: bool = False) -> Actions:
+        """The first failure ends the slower pods before they get that far, so most of the pods stand for all."""
+        nodes, verdicts = self._pod.stage.nodes, self._verdicts
+        everywhere = unanimous if nodes == 1 else 2 * verdicts.pods_with(failure) > nodes
+        # We may not know this trainer's steps when we see them.
+        young = self._now.monotonic - self._started_at < self._run.resilience.startup_timeout_s
+        if everywhere and young and not (self._pod.index or self.progress.stepped):
+            lasting = places.on_every_rank(failure)
+            if lasting and not verdicts.include(signatures.EVERY_RANK.cause):
+                yield from self._fail(lasting)
+
+    def _fail(self, failure: Failure, launcher_code: int | None = None, *, unanimous: bool = False) -> Actions:
+        by_place = failure.cause in places.BY_PLACE and places.lasts(failure.evidence)
+        if by_place and self.progress.stepped and launcher_code != exit_codes.FATAL:
+            failure = dataclasses.replace(failure, kind=UNKNOWN)  # this pod prints no steps, and took it for start-up
         failure = dataclasses.replace(failure, at=failure.at or self._now.unix, evidence=failure.evidence[:1000])
         failure = located(failure, self._pod.name, self._pod.node)
         code = verdict.exit_code(failure, launcher_code)
@@ -318,4 +335,5 @@ class Machine:
         # With one cause known, thousands of pods need not each report its echo.
         if failure.kind != ECHO or len(self._verdicts.failures) == 1:
             yield Send(messages.Failed(failure, code))
+        yield from self._fail_if_everywhere(failure, unanimous)
         yield events.Publish()

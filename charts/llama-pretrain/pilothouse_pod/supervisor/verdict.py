@@ -1,13 +1,13 @@
 """How an attempt ends: what the pods have told each other, and the one exit code that follows from it."""
 
 import dataclasses
-import re
 import time
 from dataclasses import dataclass, field
 
 from pilothouse_pod.formats import exit_codes
 from pilothouse_pod.formats.artifact_format import ECHO, FATAL, FAULT, KINDS, UNKNOWN, Exit, Failure
 from pilothouse_pod.formats.survey import NODE_SLOW
+from pilothouse_pod.logs.places import shape
 from pilothouse_pod.monitors.watchdog import HANG
 from pilothouse_pod.node.pod import Pod
 
@@ -81,9 +81,11 @@ class Verdicts:
     explained_at: float = 0.0  # when the first that is no mere echo came
     latest_at: float = 0.0
     interrupted: bool = False  # a pod was told to stop before any had failed
+    _pods: dict[tuple[str, str], set[str]] = field(default_factory=dict)  # that reported each error
 
     def add(self, failure: Failure, code: int, now: float) -> None:
         self.failures.append((failure, code))
+        self._pods.setdefault((failure.cause, shape(failure.evidence)), set()).add(failure.pod)
         self.failed_at, self.latest_at = self.failed_at or now, now
         if failure.kind != ECHO:
             self.explained_at = self.explained_at or now
@@ -100,8 +102,10 @@ class Verdicts:
 
     def have_seen(self, own: Failure) -> bool:
         """Whether another pod has reported the same error, but for its numbers."""
-        shapes = {(failure.cause, re.sub(r"\d+", "", failure.evidence)) for failure, _ in self.failures}
-        return (own.cause, re.sub(r"\d+", "", own.evidence)) in shapes
+        return self.pods_with(own) > 0
+
+    def pods_with(self, failure: Failure) -> int:
+        return len(self._pods.get((failure.cause, shape(failure.evidence)), ()))
 
     def exit(self, pod: Pod, launcher_code: int | None, finished: bool, at: float = 0.0) -> Exit:
         """`finished`: the last step was seen, so an interruption came too late to matter."""

@@ -1,0 +1,66 @@
+"""Exceptions that no signature knows, judged by where and when they were raised."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pilothouse_pod.formats.artifact_format import UNKNOWN, Failure
+from pilothouse_pod.logs import signatures
+from pilothouse_pod.logs.signatures import Signature
+
+# Calling a fault lasting ends a run that a restart would have saved, so this names what does, and not what does not.
+_OF_THE_PROGRAM = re.compile(
+    r"(?:\w+\.)*(?:(?:Assertion|Value|Type|Key|Index|Attribute|Name|NotImplemented|ZeroDivision|Import|Syntax|Runtime"
+    r"|UnboundLocal|FileNotFound|IsADirectory|NotADirectory|\w*Validation|\w*Config\w*|Interpolation\w*)Error"
+    r"|MissingMandatoryValue|CheckpointingException|InstantiationException)(?::|$)"
+)
+_OF_THE_MACHINES = re.compile(
+    r"(?i)(?:cuda|hip|cudnn|driver) (?:\w+ )?(?:error|fail)|_STATUS_|nccl|nvml|nvshmem|gloo|socket|connect"
+    r"|time[ds]? ?out|errno (?!2\]|2[01]\])|out of memory|exited unexpectedly|killed|https?://|temporar"
+    r"|unavailable|try again"
+)
+_DAMAGED = re.compile(r"(?:\w+\.)*(?:EOF|Unpickling|JSONDecode|Safetensor|FileNotFound)Error\b")
+# Each is searched in frames written as FILE:FUNCTION.
+_COLLECTIVE = re.compile(r"distributed_c10d\.py|torch/cuda/")
+_LOADING = re.compile(
+    r":_?load_(?:\w*checkpoint\w*|state_dict)$|dist_checkpointing/(?:serialization\.py:load|strategies/.*:_?load)"
+)
+_BUILDING = re.compile(
+    r"/(?:gpt_|indexed_|blend\w*)dataset\w*\.py:(?!__getitem__)|:_?build_\w*(?:datasets?|indices|index_mappings)$"
+    r"|/datasets/load\.py:"
+)
+_CHECKING = re.compile(
+    r"(?:config\w*|arguments|_args)\.py:|/(?:omegaconf|pydantic)/|argparse\.py:"
+    r"|:(?:__post_init__|_?validate_(?:\w*args|\w*config\w*)|initialize_model_parallel)$"
+)
+BY_PLACE = ("bad_configuration", "checkpoint_mismatch", "dataset_unusable")
+
+
+def lasts(exception: str) -> bool:
+    """Whether it is the program's or its input's doing, and no machine's."""
+    return bool(_OF_THE_PROGRAM.match(exception) and not _OF_THE_MACHINES.search(exception))
+
+
+def signature_by_place(exception: str, frames: Sequence[str]) -> Signature | None:
+    """For an exception before the first step. The innermost frame is the last."""
+    if not frames or _COLLECTIVE.search(frames[-1]):
+        return None
+    loading = any(map(_LOADING.search, frames))
+    if loading and _DAMAGED.match(exception):
+        return signatures.named("checkpoint_unreadable")
+    places = (_CHECKING.search(frames[-1]), loading, any(map(_BUILDING.search, frames)))
+    cause = next((cause for cause, here in zip(BY_PLACE, places, strict=True) if here), None)
+    return signatures.named(cause) if cause and lasts(exception) else None
+
+
+def shape(text: str) -> str:
+    """What is the same when several ranks say it."""
+    return re.sub(r"\d+", "0", text)
+
+
+def on_every_rank(failure: Failure) -> Failure | None:
+    """What an unrecognised exception means, given that every rank raised it before the first step."""
+    if failure.kind != UNKNOWN or not lasts(failure.evidence):
+        return None
+    known = signatures.EVERY_RANK
+    return replace(failure, cause=known.cause, kind=known.kind, summary=known.summary, advice=known.advice)

@@ -1,0 +1,1 @@
+"""What other launchers, trainers and collectors write. Pods never read these forms, so the chart lacks them."""

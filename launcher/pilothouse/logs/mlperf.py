@@ -1,0 +1,127 @@
+"""Steps in MLPerf Training's `:::MLLOG` lines.
+
+Submissions count progress in steps, samples or tokens, and time each step, every few, or only the blocks between
+evaluations. The finest that a log has is used.
+"""
+
+import contextlib
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from pilothouse_pod.logs import fields
+from pilothouse_pod.logs.steps import Event, ValidationLoss, step_of
+
+MARK = b":::MLLOG "
+_LINE = re.compile(MARK + rb"(\{[^\n]{0,8000})")
+_SCORED_BY_LOSS = ("gpt", "llama", "deepseek", "stable", "flux")
+
+
+class _Record(NamedTuple):
+    offset: int
+    at: float
+    key: str
+    value: Any
+    numbers: dict[str, float]  # its metadata, and its value's fields
+
+
+class MlperfReader:
+    def __init__(self) -> None:
+        self._batch = self._length = 0
+        self._scored_by_loss = True
+        self._counts_samples: bool | None = None  # in `step`
+        self._finest = 0  # 2: timed steps have been seen. 1: losses have
+        self._since: tuple[float, int] | None = None  # when training last went on, and from which step
+        self._stopped_at = 0.0
+        self._step = 0
+
+    def locate(self, chunk: bytes) -> Iterator[tuple[int, Event]]:
+        records = list(_records(chunk))
+        for record in records:
+            if record.key == "global_batch_size":
+                self._batch = _whole(record.value)
+            elif record.key == "max_sequence_length":
+                self._length = _whole(record.value)
+            elif record.key == "submission_benchmark":
+                self._scored_by_loss = str(record.value).startswith(_SCORED_BY_LOSS)
+        timed = [record for record in records if _is_timed_step(record)]
+        if timed and self._counts_samples is None:
+            self._learn_unit(timed)
+        for record in records:
+            yield from ((record.offset, event) for event in self._events(record))
+
+    def _learn_unit(self, timed: list[_Record]) -> None:
+        """Two timed steps show how many steps lie between them, and so what `step` counts."""
+        self._finest, rises = 2, []
+        for a, b in itertools.pairwise(timed[:8]):
+            steps = max(1, round(min((b.at - a.at) / b.numbers["train_step_time"], 1e9)))
+            rises.append((_count(b) - _count(a)) / steps)
+        rise = sorted(rises)[len(rises) // 2] if rises else _count(timed[0])
+        self._counts_samples = "samples_count" in timed[0].numbers or rise > 2
+        self._batch = self._batch or (_whole(rise) if self._counts_samples else 0)
+
+    def _events(self, record: _Record) -> Iterator[Event]:
+        numbers = record.numbers
+        if record.key in ("run_start", "block_start"):
+            self._since = record.at, self._step
+        elif record.key == "block_stop":
+            self._stopped_at = record.at
+        elif _is_timed_step(record):
+            number = _count(record) / max(self._batch, 1) if self._counts_samples else _count(record) + 1
+            values = {fields.SECONDS: numbers["train_step_time"], fields.LOSS: numbers["reduced_train_loss"]}
+            yield from self._stepped(_whole(number), values, record.at)
+        elif record.key == "train_loss" and self._finest < 2 and (number := self._number(record)):
+            self._finest = 1
+            given = {fields.LOSS: numbers.get("value"), fields.RATE: numbers.get("lr")}
+            yield from self._stepped(number, {k: v for k, v in given.items() if v is not None}, record.at)
+        elif record.key == "eval_accuracy" and (number := self._number(record)):
+            if not self._finest and number > self._step:
+                stopped = self._since and self._stopped_at > self._since[0]
+                yield from self._stepped(number, {}, self._stopped_at if stopped else record.at)
+            if self._scored_by_loss and "value" in numbers:
+                yield ValidationLoss(number, numbers["value"])
+
+    def _number(self, record: _Record) -> int:
+        count = record.numbers.get("samples_count") or record.numbers.get("epoch_num", 0)
+        tokens = self._batch * self._length
+        in_tokens = tokens and "samples_count" not in record.numbers and count % tokens == 0
+        return _whole(count / (tokens if in_tokens else self._batch)) if self._batch else 0
+
+    def _stepped(self, number: int, values: dict[str, float], at: float) -> Iterator[Event]:
+        # A block may begin between two losses, and then it is not known at which step.
+        if self._since and number > self._since[1] and (self._finest != 1 or not self._stopped_at):
+            values.setdefault(fields.SECONDS, (at - self._since[0]) / (number - self._since[1]))
+        self._since, self._step, self._stopped_at = (at, number), number, 0.0
+        yield from step_of(number, None, values | ({fields.BATCH: self._batch} if self._batch else {}))
+
+
+def _records(chunk: bytes) -> Iterator[_Record]:
+    decoder = json.JSONDecoder(parse_int=float)
+    for line in _LINE.finditer(chunk):
+        with contextlib.suppress(ValueError, RecursionError):  # cut short, or mixed with another rank's
+            data, _ = decoder.raw_decode(line[1].decode(errors="replace"))
+            value, metadata = data.get("value"), data.get("metadata")
+            tables = (data, metadata if isinstance(metadata, dict) else {}, value if isinstance(value, dict) else {})
+            numbers = {
+                name: number
+                for table in tables
+                for name, number in table.items()
+                if type(number) is float and (math.isfinite(number) or name in ("value", "reduced_train_loss"))
+            }
+            yield _Record(line.start(), numbers.get("time_ms", 0) / 1000, str(data.get("key")), value, numbers)
+
+
+def _is_timed_step(record: _Record) -> bool:
+    """The same key without a loss is a block's mean, under a count that may be the block's size."""
+    return record.numbers.get("train_step_time", 0) > 1e-9 and "reduced_train_loss" in record.numbers
+
+
+def _count(record: _Record) -> float:
+    return record.numbers.get("samples_count", record.numbers.get("step", 0))
+
+
+def _whole(value: Any) -> int:
+    return round(value) if isinstance(value, int | float) and 0 <= value < 1e15 else 0

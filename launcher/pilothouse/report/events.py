@@ -1,0 +1,56 @@
+"""What happened in a run besides its steps, as the JSON, the tables and the charts' marks show it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pilothouse.report.goodput import Goodput
+from pilothouse.report.history import Attempt, History
+from pilothouse_pod.formats.incidents import STALL
+from pilothouse_pod.formats.settings import settings
+from pilothouse_pod.formats.wording import duration
+from pilothouse_pod.speed.figures import figure
+
+Changes = dict[str, list[str | None]]  # setting -> before and after; None where it was not set
+
+
+def events_of(history: History, goodput: Goodput | None) -> list[dict[str, Any]]:
+    """Each with its kind, its step or the last before it, a text, and its attempt."""
+    attempts = history.attempts
+
+    def between(index: int, kind: str, text: str, **more: object) -> dict[str, Any]:
+        step = next((each.steps.numbers[-1] for each in reversed(attempts[:index]) if each.steps), 0)
+        return {"kind": kind, "step": step, "text": text, "attempt": index + 1, **more}
+
+    events = []
+    for swap in history.swaps:
+        nodes = {"left": list(swap.left), "joined": list(swap.joined)}
+        events.append(
+            between(swap.attempt, "node_swap", swap.words, **nodes, cause=swap.failure and swap.failure.cause)
+        )
+    for index, changed in changes(attempts):
+        words = "; ".join(f"{name} from {old or 'unset'} to {new or 'unset'}" for name, (old, new) in changed.items())
+        events.append(between(index, "settings_changed", f"Attempt {index + 1} changed {words}.", changes=changed))
+    during = [{**each._asdict(), "attempt": n} for n, attempt in enumerate(attempts, 1) for each in attempt.incidents]
+    told = {(event["attempt"], event["step"]) for event in during if event["kind"] == STALL}
+    for number, stall in goodput.stalls if goodput else ():
+        if (number, stall.step) not in told:
+            text = (
+                f"training stood still for {duration(stall.end - stall.start)}; a step takes {figure(stall.usual_s)} s"
+            )
+            during.append({"kind": STALL, "step": stall.step, "text": text, "attempt": number})
+    return sorted(events + sorted(during, key=lambda event: event["step"]), key=lambda event: event["attempt"])
+
+
+def changes(attempts: Sequence[Attempt]) -> Iterator[tuple[int, Changes]]:
+    """The index of each attempt that has other settings than the one before it."""
+    before: dict[str, str] | None = None
+    run = None
+    for index, attempt in enumerate(attempts):
+        if attempt.run is None or attempt.run is run:  # a plain log's attempts, which may be many, all share one
+            continue
+        run = attempt.run
+        now = settings(run) | {f"env.{name}": value for name, value in attempt.env.items()}
+        if before is not None and before != now:
+            pairs = {name: [before.get(name), now.get(name)] for name in before | now}
+            yield index, {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+        before = now

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import os
 from collections.abc import Iterable, Sequence
-from importlib import resources
+from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
 
@@ -89,9 +89,10 @@ def write_page(path: Path, text: str) -> None:
 @functools.cache
 def _scripts() -> dict[str, Markup]:
     """By their digests, which are all that the page's policy lets run."""
-    from plotly.offline import get_plotlyjs
-
-    texts = (get_plotlyjs(), resources.files("pilothouse.report").joinpath("templates/plots.js").read_text("utf-8"))
+    # Importing Bokeh's Python side takes a second, and none of it is used.
+    bokeh = metadata.distribution("bokeh")
+    files = [Path(str(bokeh.locate_file(f"bokeh/server/static/js/{name}.min.js"))) for name in ("bokeh", "bokeh-api")]
+    texts = [file.read_text("utf-8") for file in (*files, resources.files("pilothouse.report") / "templates/plots.js")]
     return {base64.b64encode(hashlib.sha256(text.encode()).digest()).decode(): Markup(text) for text in texts}
 
 

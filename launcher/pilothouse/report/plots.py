@@ -1,4 +1,4 @@
-"""What a page's charts show, and the form in which templates/plots.js is given it. Plotly draws them."""
+"""What a page's charts show, and the form in which templates/plots.js is given it. BokehJS draws them."""
 
 import base64
 import math

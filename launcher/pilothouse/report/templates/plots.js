@@ -1,16 +1,14 @@
 // Draws each .plots block of a page from the data that report/plots.py wrote. All its charts share one x axis and zoom.
 "use strict";
 
-const BUCKETS = 500; // stretches of the visible steps, each drawn as its lowest and highest value
+const BUCKETS = 300; // stretches of the visible steps, each drawn as its lowest and highest value
 const DOTS = 60; // with no more points than this, each is shown
 const COLOURS = ["#2f74d0", "#e07b00", "#1f9d5b", "#d1433b", "#9467bd", "#17a2b8", "#d45fb0", "#8c6d31", "#7f7f7f"];
-const DASHES = ["solid", "dash", "dot"];
+const DASHES = ["solid", "dashed", "dotted"];
 const UNITS = [["days", 86400], ["hours", 3600], ["minutes", 60], ["seconds", 1]];
 
 const css = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
-// Plotly reads a few HTML tags in any text, links among them.
-const plain = (text) => text.replace(/[&<>%]/g, (c) => `&#${c.charCodeAt(0)};`);
-const wrapped = (text) => text.match(/.{1,48}(\s|$)|.{1,48}/g).map(plain).join("<br>");
+const written = (value) => String(Number(value.toPrecision(6)));
 
 function decode(text) {
   if (Uint8Array.fromBase64) return new Float32Array(Uint8Array.fromBase64(text).buffer);
@@ -30,8 +28,7 @@ function search(values, x) {
 
 // The indices to draw between two x, with a neighbour on each side. No spike and no gap is lost.
 function visible(xs, ys, range) {
-  const first = range ? Math.max(search(xs, range[0]) - 1, 0) : 0;
-  const end = range ? Math.min(search(xs, range[1]) + 1, xs.length) : xs.length;
+  const first = Math.max(search(xs, range[0]) - 1, 0), end = Math.min(search(xs, range[1]) + 1, xs.length);
   const size = Math.ceil((end - first) / BUCKETS), kept = new Set([first, end - 1]);
   for (let start = first; start < end; start += size) {
     let low = -1, high = -1, gap = -1;
@@ -46,103 +43,140 @@ function visible(xs, ys, range) {
   return [...kept].sort((a, b) => a - b);
 }
 
-function setUp(block) {
-  const data = JSON.parse(block.querySelector("script").textContent);
-  const columns = data.columns.map(decode), figures = [...block.querySelectorAll("figure")];
-  const several = data.plots.some((plot) => plot.curves.length > 1);
-  const longest = Math.max(0, ...data.rulers.map((ruler) => columns[ruler.seconds]?.at(-1) ?? 0));
-  const [timeLabel, timeUnit] = UNITS.find(([, unit]) => longest >= 3 * unit) ?? UNITS.at(-1);
-  const placed = new Map(), hidden = new Set();
-  let axis = "steps", range = null;
+// The y range that holds the values, with a margin.
+function extent(values, log, fromZero) {
+  const shown = values.filter((y) => Number.isFinite(y) && (!log || y > 0)).map((y) => (log ? Math.log10(y) : y));
+  if (!shown.length) return [1, 10];
+  const low = shown.reduce((a, b) => Math.min(a, b), fromZero && !log ? 0 : Infinity);
+  const high = shown.reduce((a, b) => Math.max(a, b), fromZero && !log ? 0 : -Infinity);
+  const margin = (high - low) / 20 || Math.abs(high) / 10 || 1, ends = [low - margin, high + margin];
+  return log ? ends.map((y) => 10 ** y) : ends;
+}
 
-  function place(step, run) {
-    if (axis === "steps") return step;
-    const steps = columns[data.rulers[run].steps], to = columns[data.rulers[run][axis]];
-    const i = Math.min(search(steps, step), steps.length - 1), before = Math.max(i - 1, 0);
-    const share = Math.min((step - steps[before]) / (steps[i] - steps[before]), 1);
-    const x = i ? to[before] + (to[i] - to[before]) * share : to[0];
-    return axis === "seconds" ? x / timeUnit : x;
+// A block's data, on the x axis that is chosen.
+class Axis {
+  constructor(data) {
+    this.rulers = data.rulers;
+    this.columns = data.columns.map(decode);
+    this.name = "steps";
+    this.placed = new Map();
+    const longest = Math.max(0, ...this.rulers.map((ruler) => this.columns[ruler.seconds]?.at(-1) ?? 0));
+    const [time, unit] = UNITS.find(([, seconds]) => longest >= 3 * seconds) ?? UNITS.at(-1);
+    this.labels = { steps: data.label, tokens: "tokens", seconds: time };
+    this.unit = unit;
   }
 
-  function xsOf(curve) {
-    const key = `${axis} ${curve.run} ${curve.steps}`, steps = columns[curve.steps];
-    if (!placed.has(key)) placed.set(key, axis === "steps" ? steps : steps.map((step) => place(step, curve.run)));
-    return placed.get(key);
+  place(step, run) {
+    if (this.name === "steps") return step;
+    const steps = this.columns[this.rulers[run].steps], to = this.columns[this.rulers[run][this.name]];
+    const i = Math.min(search(steps, step), steps.length - 1);
+    const x = i ? to[i - 1] + (to[i] - to[i - 1]) * Math.min((step - steps[i - 1]) / (steps[i] - steps[i - 1]), 1) : to[0];
+    return this.name === "seconds" ? x / this.unit : x;
   }
 
-  function line(curve) {
-    const xs = xsOf(curve), ys = columns[curve.values], kept = visible(xs, ys, range);
-    return {
-      x: kept.map((i) => xs[i]),
-      y: kept.map((i) => (Number.isFinite(ys[i]) ? ys[i] : null)),
-      customdata: kept.map((i) => columns[curve.steps][i]),
-      name: plain(curve.name),
-      mode: kept.length > DOTS ? "lines" : "lines+markers",
-      line: { color: COLOURS[curve.run % COLOURS.length], dash: DASHES[Math.floor(curve.run / COLOURS.length) % 3], width: 1.5 },
-      marker: { size: 4 },
-      hovertemplate: `%{y:.6~g} at ${plain(data.label)} %{customdata:,}<extra>${several ? "%{fullData.name}" : ""}</extra>`,
-    };
+  xs(curve) {
+    const key = `${this.name} ${curve.run} ${curve.steps}`, steps = this.columns[curve.steps];
+    if (this.name === "steps") return steps;
+    if (!this.placed.has(key)) this.placed.set(key, steps.map((step) => this.place(step, curve.run)));
+    return this.placed.get(key);
   }
 
-  function marks() {
-    const shown = data.marks.filter((mark) => !hidden.has(mark.run));
-    return {
-      x: shown.flatMap((mark) => Array(3).fill(place(mark.step, mark.run))),
-      y: shown.flatMap(() => [0, 1, null]),
-      text: shown.flatMap((mark) => Array(3).fill(wrapped(mark.label))),
-      yaxis: "y2",
-      mode: "lines",
-      line: { color: css("--bad"), dash: "dot", width: 1 },
-      hoverinfo: "text",
-    };
+  points(curve, range) {
+    const xs = this.xs(curve), ys = this.columns[curve.values], kept = visible(xs, ys, range);
+    const step = (i) => `${this.labels.steps} ${this.columns[curve.steps][i]}`;
+    return { x: kept.map((i) => xs[i]), y: kept.map((i) => ys[i]), text: kept.map((i) => `${written(ys[i])} at ${step(i)}`) };
   }
+}
 
-  function draw(index) {
-    const plot = data.plots[index], figure = figures[index], log = figure.querySelector("input").checked;
-    const traces = plot.curves.filter((curve) => !hidden.has(curve.run)).map(line);
-    if (plot.reference && traces.length) {
-      const [x, y] = [traces[0].x, plot.reference[0]];
-      const style = { color: css("--good"), dash: "dash", width: 1.4 };
-      traces.push({ x: [x[0], x.at(-1)], y: [y, y], mode: "lines", line: style, hoverinfo: "skip" });
+// One chart. `view` is what the charts of a block share. Returns the function that redraws it.
+function chart(element, plot, log, view) {
+  const { axis, marks, hidden } = view, [xRange, yRange] = [0, 1].map(() => new Bokeh.Range1d({ start: 1, end: 10 }));
+  const field = (name) => ({ field: name }), xy = { x: field("x"), y: field("y") };
+  const figure = Bokeh.Plotting.figure({
+    height: 230, sizing_mode: "stretch_width", min_border_left: 56, min_border_right: 20, x_range: xRange, y_range: yRange,
+    y_axis_type: log ? "log" : "linear", tools: "xbox_zoom", toolbar_location: null,
+    background_fill_color: null, border_fill_color: null, outline_line_color: null,
+  });
+  figure.extra_y_ranges = { whole: new Bokeh.Range1d({ start: 0, end: 1 }) };
+  const tell = (renderer, label, mode) => figure.add_tools(
+    new Bokeh.HoverTool({ renderers: [renderer], tooltips: [[label, "@text"]], mode, line_policy: "nearest", limit: 3 }),
+  );
+  const curves = plot.curves.map((curve) => {
+    const source = new Bokeh.ColumnDataSource({ data: { x: [], y: [], text: [] } });
+    const color = COLOURS[curve.run % COLOURS.length], line_dash = DASHES[Math.floor(curve.run / COLOURS.length) % 3];
+    const line = figure.line({ ...xy, source, color, line_dash, line_width: 1.5 });
+    // With many runs, only the one under the pointer is told.
+    tell(line, plot.curves.length > 1 ? curve.name : "", plot.curves.length > 4 ? "mouse" : "vline");
+    return { curve, source, line, dots: figure.scatter({ ...xy, source, color, size: 3 }) };
+  });
+  const events = new Bokeh.ColumnDataSource({ data: { x: [], text: [] } });
+  if (marks.length) {
+    const style = { source: events, color: css("--bad"), y_range_name: "whole" };
+    figure.segment({ x0: field("x"), x1: field("x"), y0: 0, y1: 1, line_dash: "dotted", ...style });
+    tell(figure.scatter({ x: field("x"), y: 0.98, marker: "inverted_triangle", size: 10, ...style }), "", "mouse");
+  }
+  if (plot.reference) {
+    const style = { line_color: css("--good"), line_dash: "dashed", line_width: 1.4 };
+    figure.add_layout(new Bokeh.Span({ location: plot.reference[0], dimension: "width", ...style }));
+  }
+  const [across] = figure.below, soft = css("--soft"), faint = css("--line");
+  for (const each of [across, ...figure.left]) {
+    each.setv({ axis_line_color: null, major_tick_line_color: null, minor_tick_line_color: null, major_label_text_color: soft });
+  }
+  across.setv({ axis_label_text_color: soft, axis_label_text_font_style: "normal", axis_label_standoff: 0 });
+  across.ticker.desired_num_ticks = 4;
+  for (const grid of figure.center.filter((each) => each instanceof Bokeh.Grid)) grid.grid_line_color = faint;
+
+  function redraw() {
+    let heights = plot.reference ? [plot.reference[0]] : [];
+    for (const { curve, source, line, dots } of curves) {
+      const points = (source.data = axis.points(curve, view.range));
+      line.visible = !hidden.has(curve.run);
+      dots.visible = line.visible && points.x.length <= DOTS;
+      if (line.visible) heights = heights.concat(points.y);
     }
-    const ruled = { gridcolor: css("--line"), zeroline: false, exponentformat: "e" };
-    const title = { text: plain({ steps: data.label, tokens: "tokens", seconds: timeLabel }[axis]), standoff: 4 };
-    const layout = {
-      height: 230,
-      margin: { l: 52, r: 12, t: 6, b: 38 },
-      font: { color: css("--soft"), size: 11, family: "system-ui, sans-serif" },
-      paper_bgcolor: "rgba(0,0,0,0)",
-      plot_bgcolor: "rgba(0,0,0,0)",
-      showlegend: false,
-      hovermode: "x",
-      hoverlabel: { namelength: -1 },
-      xaxis: { ...ruled, title, exponentformat: "B", autorange: !range, range: range && [...range] },
-      // The y axis follows what is in view.
-      yaxis: { ...ruled, type: log ? "log" : "linear", fixedrange: true, rangemode: plot.fromZero ? "tozero" : "normal" },
-      yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
-    };
-    const config = { displayModeBar: false, responsive: true, showTips: false, doubleClick: "autosize" };
-    return Plotly.react(figure.querySelector(".chart"), data.marks.length ? [...traces, marks()] : traces, layout, config);
+    const shown = marks.filter((mark) => !hidden.has(mark.run)), [start, end] = extent(heights, log, plot.fromZero);
+    events.data = { x: shown.map((mark) => axis.place(mark.step, mark.run)), text: shown.map((mark) => mark.label) };
+    xRange.setv({ start: view.range[0], end: view.range[1] });
+    yRange.setv({ start, end });
+    across.axis_label = axis.labels[axis.name];
+    across.formatter = new Bokeh.NumeralTickFormatter({ format: axis.name === "tokens" ? "0.[000]a" : "0,0.[000]" });
   }
 
-  const drawAll = () => Promise.all(figures.map((_, index) => draw(index)));
-  const zoom = (to) => { range = to; drawAll(); };
-  block.querySelector("select")?.addEventListener("change", (event) => { axis = event.target.value; zoom(null); });
-  block.querySelector("button").addEventListener("click", () => zoom(null));
+  redraw();
+  xRange.change.connect(() => {
+    if (xRange.start !== view.range[0] || xRange.end !== view.range[1]) view.show([xRange.start, xRange.end]);
+  });
+  element.figure = figure;
+  return { redraw, shown: Bokeh.Plotting.show(figure, element) };
+}
+
+async function setUp(block) {
+  const data = JSON.parse(block.querySelector("script").textContent), axis = new Axis(data);
+  const all = data.plots.flatMap((plot) => plot.curves), charts = [];
+  const redraw = () => charts.forEach((each) => each.redraw());
+  const show = (range) => { view.range = range; queueMicrotask(redraw); };
+  const whole = () => extent(all.flatMap((curve) => [axis.xs(curve)[0], axis.xs(curve).at(-1)]), false, false);
+  const showAll = () => show(whole()), view = { axis, marks: data.marks, hidden: new Set(), range: whole(), show };
+
+  block.querySelector("button").addEventListener("click", showAll);
+  block.querySelector("select")?.addEventListener("change", (event) => { axis.name = event.target.value; showAll(); });
   for (const box of block.querySelectorAll("[data-run]")) {
     const run = Number(box.dataset.run);
     box.style.accentColor = COLOURS[run % COLOURS.length];
-    box.addEventListener("change", () => { box.checked ? hidden.delete(run) : hidden.add(run); drawAll(); });
+    box.addEventListener("change", () => { box.checked ? view.hidden.delete(run) : view.hidden.add(run); redraw(); });
   }
-  return drawAll().then((charts) => charts.forEach((chart, index) => {
-    figures[index].querySelector("input").addEventListener("change", () => draw(index));
-    chart.on("plotly_relayout", (change) => {
-      if (change["xaxis.autorange"]) zoom(null);
-      else if (Object.keys(change).some((key) => key.startsWith("xaxis.range"))) zoom([...chart.layout.xaxis.range]);
+  block.querySelectorAll("figure").forEach((figure, index) => {
+    const log = figure.querySelector("input"), make = () => chart(figure.querySelector(".chart"), data.plots[index], log.checked, view);
+    charts.push(make());
+    log.addEventListener("change", async () => { // a figure's scale is fixed when it is made
+      (await charts[index].shown).remove();
+      charts[index] = make();
     });
-  }));
+  });
+  await Promise.all(charts.map(async (each) => (await each.shown).ready));
 }
 
 Promise.all([...document.querySelectorAll(".plots[data-charts]")].map(setUp)).then(() => {
-  document.body.dataset.drawnMs = Math.round(performance.now());
+  requestAnimationFrame(() => { document.body.dataset.drawnMs = Math.round(performance.now()); });
 });

@@ -193,7 +193,6 @@ def test_other_files_in_the_folder_are_left_out(tmp_path):
         ([""], "PATH is empty"),
         (["nothing"], "holds no readable log"),
         (["empty.log"], "is empty"),
-        (["export.json"], "gcloud logging read"),
         (["s3://bucket/x"], "gs://BUCKET/FOLDER"),
         (["logs", "--attempt", "1"], "--attempt needs a run folder"),
         (["."], "passes the limit of 3 files"),
@@ -205,7 +204,7 @@ def test_bad_input_is_refused_with_a_way_out(tmp_path, monkeypatch, words, messa
     write_logs(tmp_path / "logs", ["a\n"] * 3)
     (tmp_path / "nothing").mkdir()
     (tmp_path / "empty.log").touch()
-    (tmp_path / "export.json").write_text('[\n  {\n    "textPayload": "KeyError: 1"\n  }\n]\n')
+    (tmp_path / "note.txt").write_text("a")
     result = cli("diagnose", *words, "--json")
     assert (result.code, result.out) == (2, "")
     assert message in result.err
@@ -221,3 +220,26 @@ def test_any_logs_give_a_consistent_diagnosis(texts):
     result = judge(logs).to_json()
     assert (result["cause"] is None) == (result["status"] in ("succeeded", "unfinished"))
     assert result["summary"]
+
+
+BAD_KEY = "KeyError: 'rope_theta'"
+
+
+@pytest.mark.parametrize(
+    ("logs", "cause"),
+    [
+        ([traceback(BAD_KEY, 0) + traceback(BAD_KEY, 1)], "start_up_error"),
+        ([traceback(BAD_KEY) * 4 + torchrun_failed(0, 1)], "start_up_error"),
+        ([traceback(BAD_KEY, 0), traceback(BAD_KEY, 4), "starting\n"], "start_up_error"),
+        ([traceback(BAD_KEY, 0)], "unrecognised"),
+        ([traceback(BAD_KEY, 0) + traceback(BAD_KEY, 1) + traceback(GLOO, 2)], "unrecognised"),
+        ([traceback(BAD_KEY, 0) + traceback(BAD_KEY, 1), traceback(GLOO, 4)], "unrecognised"),
+        ([traceback(BAD_KEY, 0), traceback(BAD_KEY, 4), traceback(GLOO, 8)], "unrecognised"),
+        ([step(1) + traceback(BAD_KEY, 0) + traceback(BAD_KEY, 1)], "unrecognised"),
+        ([traceback("OSError: the server is busy", 0) + traceback("OSError: the server is busy", 1)], "unrecognised"),
+    ],
+)
+def test_the_same_exception_on_every_rank_before_the_first_step_is_fatal(tmp_path, logs, cause):
+    result = cli("diagnose", write_logs(tmp_path, logs), "--json").json
+    assert (result["cause"], result["kind"] == "fatal") == (cause, cause == "start_up_error")
+    assert ("quarantine" in result["advice"]) == (cause == "unrecognised")

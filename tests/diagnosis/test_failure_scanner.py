@@ -1,4 +1,5 @@
 # ruff: noqa: E501
+import re
 import tracemalloc
 
 import pytest
@@ -21,6 +22,18 @@ from hypothesis import strategies as st
 from pilothouse_pod.formats.artifact_format import ECHO, FATAL, FAULT, UNKNOWN
 from pilothouse_pod.logs.failures import FailureScanner, located
 
+NCCL = "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:93, unhandled system error (run with NCCL_DEBUG=INFO for details)\nncclSystemError: System call failed.\nLast error:\n"
+ABORT = "terminate called after throwing an instance of 'std::runtime_error'\n  what():  "
+
+
+def raised_in(places, last_line, rank=1):
+    frames = "".join(
+        f'  File "/opt/{place.split(":")[0]}", line 9, in {place.split(":")[1]}\n    go()\n' for place in places.split()
+    )
+    return traceback(frames + last_line, rank)
+
+
+LOADING = "megatron/training/checkpointing.py:load_checkpoint torch/nn/module.py:load"
 VERDICTS = {
     "oom": (traceback(OOM, 5) + torchrun_failed(5, 1), "gpu_out_of_memory", FATAL, 5),
     "after an echo": (traceback(GLOO, 4) + traceback(OOM, 5), "gpu_out_of_memory", FATAL, 5),
@@ -45,7 +58,64 @@ VERDICTS = {
     "coloured, after a progress bar": (f"12%|#\r\x1b[31m{OOM}\x1b[0m\r\n", "gpu_out_of_memory", FATAL, None),
     "srun and --tee": (f" 3: [default1]:[rank13]: {OOM}\n", "gpu_out_of_memory", FATAL, 13),
     "printed import error, then a peer dies": (traceback(NO_MODULE) + traceback(GLOO, 2), "peer_connection_lost", ECHO, 2),
+    "NCCL's last error": (traceback(NCCL + "Cuda failure 2 'out of memory'", 1), "gpu_out_of_memory", FATAL, 1),
+    "an echo as NCCL's last error": (traceback(NCCL + "socketProgress: Connection closed by remote peer n7<1>", 1), "peer_connection_lost", ECHO, 1),
+    "wrapped in a message": (traceback(f"hydra.errors.InstantiationException: Error in call: {OOM}", 1), "gpu_out_of_memory", FATAL, 1),
+    "wrapped by Ray": (f'ray.exceptions.RayTaskError(RuntimeError): ray::step()\n  File "a.py", line 1, in f\n{GLOO}\n', "peer_connection_lost", ECHO, None),
+    "wrapped by a loader": (traceback("OSError: Caught OSError in DataLoader worker process 0.\nOriginal " + traceback("OSError: [Errno 5] Input/output error"), 1), "storage_error", FAULT, 1),
+    "logged": (f"2026-03-04 10:15:00,000 - trainer - ERROR - step failed: {OOM}\n", "gpu_out_of_memory", FATAL, None),
+    "logged, and outlived": (f"ERROR:tuner:trial failed: {OOM}\n" + traceback(GLOO, 2), "gpu_out_of_memory", UNKNOWN, None),
+    "an optional import that is logged": (f"ERROR:plugins:skipped: {NO_MODULE}\n" + traceback(GLOO, 2), "peer_connection_lost", ECHO, 2),
+    "aborted": (ABORT + "CUDA error: out of memory\n", "gpu_out_of_memory", FATAL, None),
+    "aborted on the way out": (traceback(GLOO, 2) + ABORT + "Should never been called\n", "peer_connection_lost", ECHO, 2),
+    "a trap after DeepEP's timeout": ("DeepEP timeout check failed: 0\n" + traceback("RuntimeError: CUDA error: unspecified launch failure", 2), "expert_exchange_timeout", ECHO, None),
+    "in a configuration check": (raised_in("megatron/training/arguments.py:validate_args", "AssertionError"), "bad_configuration", FATAL, 1),
+    "below a configuration check": (raised_in("bridge/training/config.py:validate data.py:fetch", "KeyError: 1"), "unrecognised", UNKNOWN, 1),
+    "while loading": (raised_in(LOADING, "KeyError: 'optimizer'"), "checkpoint_mismatch", FATAL, 1),
+    "a cut file while loading": (raised_in(LOADING, "EOFError: Ran out of input"), "checkpoint_unreadable", FAULT, 1),
+    "a mount while loading": (raised_in(LOADING, "OSError: [Errno 70] Communication error"), "unrecognised", UNKNOWN, 1),
+    "a GPU while loading": (raised_in(LOADING, "RuntimeError: CUDA error: something new"), "unrecognised", UNKNOWN, 1),
+    "a collective while loading": (raised_in(LOADING + " torch/distributed/distributed_c10d.py:barrier", "RuntimeError: no"), "unrecognised", UNKNOWN, 1),
+    "while building the data": (raised_in("megatron/core/datasets/gpt_dataset.py:__init__", "IndexError: 7"), "dataset_unusable", FATAL, 1),
 }  # fmt: skip
+PREFIXES = [
+    "node02: ", "alpha: ", "[1,3]<stderr>:", "(Worker pid=77, ip=192.0.2.1) ", " 12: ", "trainer-1  | ", "  ",
+    "Mar  4 10:15:00 n7 train[12]: ", "2026-03-04T10:15:00.1Z stderr F ", "[pod/run-0-7-abcde/workload] 2026-03-04T10:15:00Z ",
+    "ERROR 2026-03-04T10:15:00.1Z [resource.labels.containerName: workload] ",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("prefix", PREFIXES)
+@pytest.mark.parametrize("name", ["oom", "killed", "in a configuration check", "NCCL's last error", "wrapped import"])
+@pytest.mark.parametrize("ranked", [True, False])
+def test_any_prefix_is_learnt_from_the_log(prefix, name, ranked):
+    text = VERDICTS[name][0] if ranked else re.sub(r"\[rank\d+\]: ", "", VERDICTS[name][0])
+    plain, prefixed = (
+        scanned("".join(each + line for line in text.splitlines(True))).verdict() for each in ("", prefix)
+    )
+    assert prefixed == plain
+
+
+def test_hosts_that_print_at_once_keep_their_own_frames():
+    checking = raised_in("arguments.py:validate_args", "WARNING: slow", None).splitlines(True)
+    text = "".join(
+        f"n1: {a}n2: {b}"
+        for a, b in zip(checking, raised_in("a.py:f", "KeyError: 1", None).splitlines(True), strict=True)
+    )
+    assert scanned(text).verdict().cause == "unrecognised"
+
+
+def test_a_place_says_nothing_after_the_first_step():
+    scanner = scanned()
+    scanner.progressed()
+    scanner.feed(VERDICTS["while loading"][0].encode(), T0)
+    assert scanner.verdict().kind == UNKNOWN
+
+
+def test_an_unknown_last_error_is_what_is_quoted():
+    assert (
+        scanned(traceback(NCCL + "Bootstrap : no socket interface found", 1)).verdict().evidence.startswith("Bootstrap")
+    )
 
 
 @pytest.mark.parametrize("name", VERDICTS)

@@ -61,7 +61,31 @@ mount_lost | tee: /gcs/log.txt: Transport endpoint is not connected
 too_many_open_files | mv: cannot move '/gcs/a' to '/gcs/b': Too many open files
 shared_memory_full | ERROR: Unexpected bus error encountered in worker. This might be caused by insufficient shared memory (shm).
 storage_full | OSError: [Errno 28] No space left on device
-checkpoint_write_failed | RuntimeError: [enforce fail at inline_container.cc:664] . unexpected pos 2048 vs 1942
+storage_full | ERROR:saver:could not write /c/7: No space left on device
+checkpoint_mismatch | RuntimeError: Error(s) in loading state_dict for GPTModel:
+checkpoint_mismatch | AssertionError: num_layers value from checkpoint (32) is not equal to the input argument value (24).
+dataset_index_missing | FileNotFoundError: [Errno 2] No such file or directory: '/data/cache/43d5_doc_idx.npy'
+dataset_unusable | AssertionError: One or both of the .idx and .bin files cannot be found at the path prefix /data/a
+gpu_out_of_memory | RuntimeError: common/util/cuda.cpp:9 in function alloc: CUDA Error: out of memory
+gpu_out_of_memory | RuntimeError: Triton Error [CUDA]: out of memory
+cuda_unavailable | RuntimeError: Error 803: system has unsupported display driver / cuda driver combination
+cuda_unavailable | n:1:2 [0] init.cc:1 NCCL WARN Cuda failure 802 'system not yet initialized'
+cuda_kernel_error | torch.AcceleratorError: CUDA error: an illegal memory access was encountered
+nvls_failed | n:1:2 [0] transport/nvls.cc:254 NCCL WARN Cuda failure 1 'invalid argument'
+nvshmem_failed | /src/nvshmem/transport/ibgda/ibgda.cpp:2966: non-zero status: 7 create DCT share err.
+rdma_fault | n:1:2 [0] NCCL WARN NET/IB: Got completion from peer 192.0.2.8<1> with status=10 opcode=0 len=0 vendor err 136
+rdma_fault | n:1:2 [0] NCCL WARN NET/IB: Got completion from peer 192.0.2.8<1> with status=IBV_WC_LOC_PROT_ERR(4) opcode=0
+rdma_fault | n:1:2 [0] NCCL WARN NET/IB : mlx5_0:1 async fatal event on QP (0x7f): local access violation work queue error
+peer_connection_lost | n:1:2 [0] NCCL WARN NET/IB : Got completion from peer 192.0.2.8<1> with error 5, opcode 0, len 0, vendor err 249
+peer_connection_lost | n:1:2 [0] NCCL WARN NET/IB: Got completion from peer 192.0.2.8<1> with status=IBV_WC_RETRY_EXC_ERR(12) opcode=0
+expert_exchange_timeout | DeepEP timeout check failed: rank = 0, thread = 7, value = 1024
+expert_exchange_timeout | NVSHMEM ERROR: timeout in nvshmem_barrier while waiting for PE 9
+shared_memory_full | RuntimeError: unable to write to file </torch_77_1>: No space left on device (28)
+shared_memory_full | RuntimeError: DataLoader worker (pid 9) is killed by signal: Bus error.
+host_out_of_memory | (raylet) node_manager.cc:3069: 1 Workers (tasks / actors) killed due to memory pressure (OOM)
+rank_killed | [2026-03-04 10:15:00,000] [ERROR] [launch.py:325:sigkill_handler] ['python'] exits with return code = -9
+rank_crashed | mpirun noticed that process rank 3 with PID 0 on node n7 exited on signal 11 (Segmentation fault).
+storage_full | RuntimeError: [enforce fail at inline_container.cc:664] . unexpected pos 2048 vs 1942
 checkpoint_unreadable | RuntimeError: PytorchStreamReader failed reading zip archive: failed finding central directory
 storage_error | OSError: [Errno 116] Stale file handle
 host_out_of_memory | MemoryError
@@ -79,7 +103,7 @@ store_lost | [rank1]:[W1 ProcessGroupNCCL.cpp:1] Failed to check the "should dum
 shutdown_cut_short | W0528 api.py:919] Unable to shutdown process 9 via Signals.SIGTERM, forcefully exiting via Signals.SIGKILL
 terminated | W0528 api.py:719] Received 15 death signal, shutting down workers
 socket_fallback | n:1:2 [0] NCCL INFO Using network Socket
-gib_not_used | n:1:2 [0] NCCL INFO Using network IB
+gib_not_used | gke-a4x-7:1:2 [0] NCCL INFO Using network IB
 nccl_setting_differs | NCCL WARN NCCL/NET (shim) mismatch recommended: NCCL_IB_TC=0 (expected 52)
 device_class_unmapped | DeviceClass compute-domain-default-channel.nvidia.com is not mapped in DRA configuration for podset w
 resource_not_in_queue | couldn't assign flavors to pod set w: resource cpu unavailable in ClusterQueue

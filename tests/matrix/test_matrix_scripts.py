@@ -82,7 +82,21 @@ def test_results_are_ranked_and_written_in_every_form(tmp_path):
 
     page = (out / "index.html").read_text()
     assert "&lt;script&gt;alert(1)" in page and "<script>alert" not in page
-    assert "<svg" in page and "pp=3" in page and "step 1 has loss 9.5" in page
+    assert 'aria-label="Loss"' in page and "pp=3" in page and "step 1 has loss 9.5" in page
+
+
+def test_a_sweep_of_the_learning_rate_is_ranked_by_loss(tmp_path):
+    last = {"0.1": (50, float("nan")), "0.01": (100, 7.0), "0.001": (200, 5.0)}
+    rows = [
+        {"name": lr, "lr": lr, "script": "echo {lr}\n" + trainer(tmp_path, ms, LOSSES | {4: loss})}
+        for lr, (ms, loss) in last.items()
+    ]
+    path = write_matrix(tmp_path, {}, rows)
+    assert [(case["name"], case["rank"]) for case in run(path).json] == [("0.001", 1), ("0.01", 2), ("0.1", None)]
+    assert json.loads((tmp_path / "out/results.json").read_text())["ranked_by"] == "loss"
+    assert "Final loss" in (tmp_path / "out/index.html").read_text()
+    assert [case["name"] for case in run(path, "--rank-by", "speed").json] == list(last)
+    assert "speed or loss" in run(path, "--rank-by", "mfu").err
 
 
 def test_golden_files_are_recorded_on_request_and_checked_again_without_a_run(tmp_path):

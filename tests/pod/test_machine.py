@@ -219,5 +219,28 @@ def test_a_pod_with_the_same_error_says_so_and_the_verdict_names_the_nodes_that_
     theirs = dataclasses.replace(ODD, evidence="ValueError: rank 9", node="node-2", at=START - 1)
     for evidence, alike in (("ValueError: rank 10", ("node-0",)), ("KeyError: handled", ())):
         ours = printed(dataclasses.replace(ODD, evidence=evidence), certain=False)
-        stage = Stage([READY, ours, Failed(theirs, 1), 10])
+        stage = Stage([READY, STEP, ours, Failed(theirs, 1), 10])
         assert (stage.machine.exit.failure.node, stage.machine.exit.alike) == ("node-2", alike)
+
+
+BAD_KEY = dataclasses.replace(ODD, cause="unrecognised", evidence="KeyError: 'rope_theta'")
+MINE = printed(BAD_KEY, certain=False)
+
+
+def theirs(failure):
+    return Failed(dataclasses.replace(failure, pod="other", node="other"), 1)
+
+
+@pytest.mark.parametrize(
+    ("story", "code"),
+    [
+        ([READY, MINE, Exited(1, 0), theirs(BAD_KEY)], 42),
+        ([READY, MINE, theirs(BAD_KEY)], 42),
+        ([READY, MINE, Exited(1, 0), theirs(ECHO)], 1),
+        ([READY, STEP, MINE, Exited(1, 0), theirs(BAD_KEY)], 1),
+        ([READY, Progressed(("step", 1, 100)), printed(dataclasses.replace(BAD_KEY, cause="checkpoint_mismatch", kind="fatal")), Exited(1, 0)], 1),
+    ],
+    ids=["on both", "on both, theirs first", "on one", "after a step", "a place, after another pod's step"],
+)  # fmt: skip
+def test_an_exception_ends_the_run_only_if_the_pods_raise_it_before_the_first_step(story, code):
+    assert Stage(story).ending()[0] == code

@@ -1,12 +1,15 @@
+import base64
 import csv
 import dataclasses
 import io
 import math
+from array import array
 from html.parser import HTMLParser
 
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pilothouse.report import plots
 from pilothouse.report.charts import MAX_POINTS, Chart, layout_chart, thin
 from support.commands import cli
 from support.made_runs import CRASH, HEADLINE, T0, headline_log, run_of, two_pods, write_attempt
@@ -36,7 +39,7 @@ def test_the_page_has_the_verdict_first_then_plots_attempts_settings_and_nodes(t
     assert page.texts[0].startswith("Succeeded at step 50 of 50, in 2 attempts: 786 tokens/s/GPU")
     order = ["Loss", "Step time (s)", "published, 783", "Attempt 2", "parallelism.pp", "node-63"]
     assert [text for text in dict.fromkeys(page.texts) if text in order] == order
-    assert {"useful", "startup", "saving", "repeated", "downtime"} <= {value for _, value in page.attributes}
+    assert {"useful", "startup", "saving", "stalled", "repeated", "downtime"} <= {value for _, value in page.attributes}
     assert not {"src", "href"} & {name for name, _ in page.attributes}
 
 
@@ -78,6 +81,22 @@ def test_compare_shows_the_figures_and_only_the_settings_that_differ(tmp_path):
     assert text.split()[:2] == ["base", "tp2"]
     assert ("parallelism.tp" in text, "parallelism.pp" in text) == (True, False)
     assert cli("compare", paths[0]).code == 2
+
+
+def test_compare_finds_the_runs_under_a_sweeps_folder(tmp_path):
+    for name in ("lr-10", "lr-2", "more/lr-3"):
+        write_attempt(tmp_path / name, two_pods(), range(1, 9))
+    runs = cli("compare", tmp_path, "--json").json["runs"]
+    assert [run["location"] for run in runs] == [str(tmp_path / name) for name in ("lr-2", "lr-10", "more/lr-3")]
+    assert "two or more runs" in cli("compare", tmp_path / "more").err
+
+
+def test_a_curve_past_the_pages_limit_keeps_its_spike(monkeypatch):
+    monkeypatch.setattr(plots, "MAX_POINTS", 100)
+    curve = plots.Curve("a", range(5000), [9.0 if step == 777 else 1.0 for step in range(5000)])
+    data = plots.plot_data([plots.Plot("t", [curve])], [plots.Ruler(range(5000), range(5000))], (), "step")
+    ruler, steps, values = (array("f", base64.b64decode(data["columns"][index])) for index in (2, 0, 1))
+    assert (dict(zip(steps, values, strict=True))[777], len(steps) <= 100, ruler[-1]) == (9, True, 4999)
 
 
 def test_compare_applies_a_recipe_to_logs_only_and_its_csv_holds_no_formula(tmp_path):

@@ -1,6 +1,8 @@
 """The real GCS client, against the emulator and against a loopback server."""
 
 import gzip
+import json
+import re
 
 import pytest
 from gcp_storage_emulator.server import create_server
@@ -61,6 +63,27 @@ def test_a_report_on_64_pods_takes_two_logs_one_start_and_the_exit_records(bucke
     needed += [pod / "exit.json" for pod in pods]
     assert sorted(bucket.downloads) == sorted(str(path.relative_to(bucket.root)) for path in needed)
     assert [query["prefix"] for query in bucket.listings] == ["big/pods/"] * 3
+
+
+def test_the_page_asks_for_no_more_than_the_text_does_and_names_the_nodes(bucket, tmp_path):
+    for attempt, outcome in enumerate(("interrupted", "succeeded")):
+        first, *_ = write_attempt(bucket.root / "big", run_of(), range(1, 9), outcome, at=T0 + 1000 * attempt)
+        start = json.loads((first / "start.json").read_text())
+        (first / "start.json").write_text(json.dumps(start | {"nodes": [f"node-{index}" for index in range(64)]}))
+    cli("report", "gs://runs/big")
+    for_text = sorted(bucket.downloads)
+    bucket.downloads.clear()
+    assert cli("report", "gs://runs/big", "--html", tmp_path / "page.html").code == 0
+    assert sorted(bucket.downloads) == for_text
+    assert (tmp_path / "page.html").read_text().count("node-62, node-63") == 1
+
+
+@pytest.mark.parametrize("command", ["report", "diagnose", "compare"])
+def test_a_long_read_shows_its_progress(bucket, monkeypatch, command):
+    monkeypatch.setattr("pilothouse.cli.output.PROGRESS_S", 0.01)
+    bucket.faults = {"log-": [503, 503]}  # the client waits before it tries again
+    result = cli(command, "gs://runs/team" + "/good run" * (command != "compare"), "--json")
+    assert result.json and re.search(r"reading the bucket: [1-9]\d* files listed, \d+ read", result.err)
 
 
 def test_a_large_segment_is_read_in_ranges(bucket, monkeypatch):

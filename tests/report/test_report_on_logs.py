@@ -8,8 +8,10 @@ import sys
 
 import pytest
 
+from pilothouse.report import from_log
 from pilothouse.report.acceptance import accept
 from pilothouse.report.build import report_for
+from pilothouse.report.dense import add_in_bulk
 from support.commands import cli
 from support.made_runs import (
     HEADLINE,
@@ -62,7 +64,8 @@ def test_the_headline_log_gives_the_known_figures(log):
     ids=["nemo", "dllogger", "both loggers", "glued ranks", "newest first"],
 )
 def test_every_trainers_log_gives_the_same_report(log, text):
-    assert facts(log(text)) == facts(log(headline_log()))
+    theirs = dict.fromkeys(("grad_norm", "learning_rate"))  # these made-up lines differ in them
+    assert facts(log(text)) | theirs == facts(log(headline_log())) | theirs
 
 
 def test_a_gzipped_log_is_read_from_standard_input():
@@ -85,6 +88,7 @@ ODD_LINES = [
     *(bridge_line(30), bridge_line(3), bridge_line(31, loss="vanished"), bridge_line(31, loss=math.inf)),
     *(bridge_line(31)[:120], memory_line(0, 9), nemo_line(31), step_time_line(1), "RuntimeError: no"),
     "  successfully loaded checkpoint from /c at iteration 30",
+    *(bridge_line(31, batch=8), bridge_line(31, seconds=0), bridge_line(31).replace("(ms)", "(s)")),
 ]
 
 
@@ -92,8 +96,11 @@ ODD_LINES = [
 def test_a_dense_log_reads_the_same_in_bulk_as_line_by_line(log, monkeypatch, odd):
     path = log(headline_log(range(1, 31)) + odd + "\n" + headline_log(range(32, 49)))
     monkeypatch.setattr("pilothouse.artifacts.logs.BLOCK_BYTES", 3000)
+    taken = []
+    monkeypatch.setattr(from_log, "add_in_bulk", lambda *given: taken.append(add_in_bulk(*given)) or taken[-1])
     in_bulk = facts(path)
-    monkeypatch.setattr("pilothouse.report.from_log._DENSE_STEPS", math.inf)
+    assert True in taken
+    monkeypatch.setattr("pilothouse.report.dense.DENSE_STEPS", math.inf)
     assert facts(path) == in_bulk
 
 

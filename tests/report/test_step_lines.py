@@ -32,6 +32,7 @@ LINES = {
     " loading distributed checkpoint from /c at iteration 10": [],
     " validation loss at iteration 10 | lm loss value: 7.1E+00 | lm loss PPL: 1.2E+03 |": [],
     "Validation: iteration 1/2": [],
+    "Evaluating iteration 3/10 | loss: 2.0 |": [],
     'DLLL {"type": "LOG", "step": "PARAMETER", "data": {"cfg/trainer/max_steps": 50}}': [],
     "[NeMo I perf_metrics_utils:42] train_step_timing in s: [7.13, 7.12]": [],
 }
@@ -75,8 +76,24 @@ def test_ranks_glued_on_one_line_keep_their_own_fields():
     assert math.isnan(vanished.loss)
 
 
-def test_a_vanished_loss_is_nan_also_beside_the_auxiliary_losses_of_an_moe():
-    assert math.isnan(events(MEGATRON_LM.replace(" lm loss: 7.250000E+00 |", ""))[0].loss)
+@pytest.mark.parametrize(
+    ("fields", "loss"),
+    [
+        ("load_balancing_loss: 1.1E+00 | grad norm: nan |", "nan"),
+        ("number of skipped iterations: 1 | number of nan iterations: 1 |", "nan"),
+        ("grad norm: inf | number of skipped iterations: 1 | number of nan iterations: 0 |", "None"),
+        ("mtp_1 loss: 1.1E+00 | z_loss: 1.0E-02 | loss scale: 1.0 | grad norm: 0.000 |", "None"),
+        ("sft loss: 2.5E+00 | loss scale: 1.0 |", "2.5"),
+        ("dpo loss: 1.0E+00 | lm-loss: 2.5E+00 | other loss: 1.0E+00 |", "2.5"),
+    ],
+)
+def test_a_missing_loss_is_nan_only_if_another_field_shows_it(fields, loss):
+    assert str(events(f" iteration 7/ 9 | elapsed time per iteration (ms): 1.0 | {fields}")[0].loss) == loss
+
+
+@given(st.permutations(MEGATRON_LM.split("|")[:-1]))
+def test_the_order_of_the_fields_does_not_matter(fields):
+    assert events("|".join(fields) + "|") == LINES[MEGATRON_LM]
 
 
 def test_a_line_that_was_cut_short_gives_no_wrong_number():

@@ -11,7 +11,7 @@ from typing import IO
 
 from pilothouse.clients.storage import is_bucket, open_storage
 from pilothouse.errors import InputError
-from pilothouse.files.logs import BLOCK_BYTES, Warn, clean_chunks
+from pilothouse.files.logs import BLOCK_BYTES, Warn, clean_lines, text_blocks
 from pilothouse.logs.cloud import as_plain_log
 
 
@@ -24,7 +24,8 @@ def read_chunks(path: str | Path, warn: Warn) -> Iterator[bytes]:
     name = "standard input" if str(path) == "-" else str(path)
     try:
         with _open(str(path)) as file:
-            yield from as_plain_log(clean_chunks(iter(lambda: file.read(BLOCK_BYTES), b""), name, warn), name, warn)
+            text = text_blocks(iter(lambda: file.read(BLOCK_BYTES), b""), name, warn)
+            yield from clean_lines(as_plain_log(text, name, warn), name, warn)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
 

@@ -20,7 +20,10 @@ _PLUGIN = "Check NCCL_NET, NCCL_NET_PLUGIN and LD_LIBRARY_PATH, and that the plu
 _MOUNT = "Check the file system that the line names, on that node: its space, its quota and its mount."
 _INSTEAD = {
     **dict.fromkeys(("bad_configuration", "bad_argument", "bad_override"), "Correct the setting that the line names."),
-    **dict.fromkeys(("nccl_plugin_missing", "nccl_too_old"), _PLUGIN),
+    **dict.fromkeys(("nccl_plugin_missing", "nccl_too_old", "network_unproven", "gib_not_used"), _PLUGIN),
+    **dict.fromkeys(("nccl_setting_refused", "nccl_setting_differs"), "Leave that variable to the plugin's script."),
+    "nccl_tuner_unset": "Source the plugin's script, which sets NCCL_TUNER_CONFIG_PATH.",
+    "tcpxo_daemon_down": "Check that the plugin's daemon runs on the node.",
     **dict.fromkeys(("mount_lost", "storage_error"), _MOUNT),
     "socket_fallback": "Check NCCL_IB_HCA and NCCL_IB_DISABLE, and that the job can open /dev/infiniband.",
     "rank_killed": "Look for the OOM killer in the node's kernel log. Ask for more memory, or use fewer workers.",
@@ -28,6 +31,7 @@ _INSTEAD = {
     "too_many_open_files": "Raise `ulimit -n`.",
     "port_in_use": "Set another MASTER_PORT.",
     "checkpoint_unreadable": "Load the checkpoint before it.",
+    "shutdown_cut_short": "Allow more time with TORCH_ELASTIC_SHUTDOWN_TIMEOUT.",
     "dns_not_resolved": "Check that MASTER_ADDR resolves on every node.",
     "terminated": "Ask the scheduler why: a time limit, a preemption or a cancellation.",
 }

@@ -22,6 +22,15 @@ _ARCHIVES = {b"PK\x03\x04": "zip", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd
 
 def clean_chunks(blocks: Iterable[bytes], name: str, warn: Warn) -> Iterator[bytes]:
     """`read_chunks` for bytes from anywhere, in blocks of at most MAX_LINE_BYTES. Each chunk ends with a newline."""
+    return clean_lines(text_blocks(blocks, name, warn), name, warn)
+
+
+def clean_lines(blocks: Iterable[bytes], name: str, warn: Warn) -> Iterator[bytes]:
+    return map(_plain, whole_lines(blocks, name, warn))
+
+
+def text_blocks(blocks: Iterable[bytes], name: str, warn: Warn) -> Iterator[bytes]:
+    """Unpacked, and in UTF-8."""
     head, rest = _peek(iter(blocks))
     if head.startswith(b"\x1f\x8b"):
         head, rest = _peek(_gunzip(rest, name, warn))
@@ -34,7 +43,7 @@ def clean_chunks(blocks: Iterable[bytes], name: str, warn: Warn) -> Iterator[byt
     head, rest = _peek(text.encode() for text in texts)
     if _is_binary(head):
         raise InputError(f"{name} is a binary file; give a text log, plain or gzipped")
-    return map(_plain, whole_lines(rest, name, warn))
+    return rest
 
 
 def whole_lines(blocks: Iterable[bytes], name: str, warn: Warn) -> Iterator[bytes]:

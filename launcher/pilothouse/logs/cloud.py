@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import yaml
 
 from pilothouse.errors import InputError
-from pilothouse.files.logs import BLOCK_BYTES, Warn, whole_lines
+from pilothouse.files.logs import BLOCK_BYTES, Warn
 from pilothouse.logs.times import any_time
-from pilothouse_pod.logs.steps import without_colour
 
 MAX_EXPORT_BYTES = 512 * 2**20  # entries come in any order, so all of them are held and sorted
 # POD/CONTAINER, and after an @ the node, which only an export tells.
@@ -35,10 +34,13 @@ class _Entry(NamedTuple):
     text: str
 
 
-def as_plain_log(chunks: Iterator[bytes], name: str, warn: Warn) -> Iterator[bytes]:
-    """Chunks of whole lines in, and out. Anything but an export passes through."""
-    first = next(chunks, b"")
-    head, rest = first[:_HEAD_BYTES].decode(errors="replace"), itertools.chain([first] * bool(first), chunks)
+def as_plain_log(blocks: Iterator[bytes], name: str, warn: Warn) -> Iterator[bytes]:
+    """Blocks of text in, and out. Anything but an export passes through."""
+    first = b""
+    while len(first) < _HEAD_BYTES and (block := next(blocks, None)) is not None:
+        first += block
+    head = re.sub("\r\n?", "\n", first[:_HEAD_BYTES].decode(errors="replace"))
+    rest = itertools.chain([first], blocks)
     read = _json if _JSON.match(head) else _yaml if _YAML.match(head) else _csv if _CSV.match(head) else None
     if read is None:
         return rest
@@ -52,7 +54,7 @@ def as_plain_log(chunks: Iterator[bytes], name: str, warn: Warn) -> Iterator[byt
     if entries and entries[0].at > entries[-1].at:  # newest first, also among those of one moment
         entries.reverse()
     entries.sort(key=lambda entry: entry.at)
-    return map(without_colour, whole_lines(_blocks(entries), name, warn))
+    return _blocks(entries)
 
 
 def _whole(chunks: Iterable[bytes], name: str) -> str:
@@ -65,7 +67,7 @@ def _whole(chunks: Iterable[bytes], name: str) -> str:
                 "hours, or the text alone: "
                 "`gcloud logging read FILTER --order=asc --format='value(timestamp,textPayload)'`"
             )
-    return data.decode(errors="replace")
+    return re.sub("\r\n?", "\n", data.decode(errors="replace"))
 
 
 def _json(text: str) -> Iterator[Any]:

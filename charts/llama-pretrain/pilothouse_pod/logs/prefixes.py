@@ -38,7 +38,7 @@ class Prefixes:
         if sure := _SURE.search(line, 0, 2 * REACH):
             head = line[: sure.start()]
             # A logger's own words stand before a message's first line only, and never before a frame.
-            if sure[0].startswith("  File") or not _LEVEL.search(head):
+            if '  File "' in line[sure.start() :] or not _LEVEL.search(head):
                 return self._learn(head)
         if not known and (time := _LEADING_TIME.match(line)):
             known = time.end()

@@ -24,7 +24,7 @@ MAX_TRACEBACK_LINES = 2000
 
 UNRECOGNISED = "unrecognised"
 _UNRECOGNISED_ADVICE = f"Read the log above this line. If only one node shows it, try {signatures.QUARANTINE}."
-_RANK = re.compile(r"\[rank(\d{1,7})\]: ?")
+_RANK = re.compile(r"(?:\[rank\d+\]:(?=\[rank))?\[rank(\d{1,7})\]: ?")  # `torchrun --tee` may put its own first
 _NAMED_RANK = re.compile(r"\b[Rr]ank (\d{1,7})\]")
 _EXCEPTION = re.compile(r"(?:\w+\.)*\w*(?:Error|Exception)(?:\([\w.]+\))?(?:: |:?$)")
 _FRAME = re.compile(r'\s+File "([^"]*)", line \d+, in (\S{1,60})')
@@ -42,6 +42,7 @@ _OTHER_ERROR = re.compile(
 _MERE_NOTE = re.compile(
     r"\w*Warning: |\bWARNING\b|(?<!=)\b(?:INFO|DEBUG)\b|^\[NeMo [WI] |^\[?[WI]\d{3,4} |^[Ww]arning\b"
 )
+_GRAVE_WARNING = re.compile(r"NCCL WARN|CUDA initialization: .* Error 80\d:")
 # The line before a traceback that was only logged. Any other warning may just happen to precede a crash.
 _HANDLED = re.compile(
     r"Exception ignored |--- Logging error|(?:Warning: |\bWARNING\b|^\[NeMo W ).*"
@@ -132,7 +133,7 @@ class FailureScanner:
         printed = [suspect for suspect in self._suspects if not _outlived(suspect, end)]
         exits = [_with_last_words(ended, printed) for ended in self._exits.values() if not _explained(ended, printed)]
         # Ending the run for good takes more than a logged error that something else followed.
-        ended = max((each.line for each in printed if each.raised or each.failure.kind == FAULT), default=0)
+        ended = max((each.line for each in printed + exits if each.raised or each.failure.kind == FAULT), default=0)
         printed = [_doubted(each) if each.logged and each.line < ended else each for each in printed]
         return sorted(printed + exits, key=lambda suspect: (standing(suspect), suspect.line))
 
@@ -218,7 +219,8 @@ class FailureScanner:
         signature = _match(message, self._cluster)
         if signature and signature.kind in (FATAL, FAULT) and not raised and _is_note(message, signature):
             return
-        quoted = not signature and calls_itself_an_error and (signature := _match_within(message, raised))
+        may_quote = calls_itself_an_error or "NCCL WARN" in message
+        quoted = not signature and may_quote and (signature := _match_within(message, raised))
         if raised and not (signature or self._stepped):
             signature = signature_by_place(message, frames)
         if not (signature or calls_itself_an_error):
@@ -390,7 +392,7 @@ def _supersedes(new: Suspect, earlier: Suspect, link: str) -> bool:
 
 def _is_note(message: str, signature: Signature) -> bool:
     """Whether a warning or a log of progress merely holds the signature's words. c10d logs its waiting as INFO."""
-    exempt = signature.start_up or signature in signatures.IN_CLUSTER or "NCCL WARN" in message
+    exempt = signature.start_up or signature in signatures.IN_CLUSTER or _GRAVE_WARNING.search(message)
     return not exempt and bool(_MERE_NOTE.search(message))
 
 

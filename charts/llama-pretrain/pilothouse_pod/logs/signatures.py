@@ -190,7 +190,8 @@ IN_LOGS = (
               "kubernetes-sigs/dra-driver-nvidia-gpu#957"),
     Signature("cuda_kernel_error", FAULT,
               r"(?i:cuda (?:error|failure):? (?:\d+ )?'?)(?:an illegal (?:memory access|instruction)|misaligned address|unknown error"
-              r"|device-side assert|the launch timed out)|CUBLAS_STATUS_EXECUTION_FAILED|CUDA_ERROR_ILLEGAL_",
+              r"|device-side assert|the launch timed out)|CUBLAS_STATUS_EXECUTION_FAILED|CUDA_ERROR_ILLEGAL_"
+              r"|thread: \[[\d,]+\] Assertion ",
               "A GPU kernel failed.",
               "If it returns at the same step or on other nodes, it is the code or the data, such as a token beyond the "
               "vocabulary; CUDA_LAUNCH_BLOCKING=1 finds the line. " + _AVOID, "CUDA"),

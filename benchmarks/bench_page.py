@@ -2,17 +2,15 @@
 
 import statistics
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-from bench_report import write_log
+from bench_report import report_argv, step_bytes, write_log
 from harness import Figure
 
 from support import browser
 
 STEPS, FEW = 200_000, 50
-_STEP_BYTES = 375
 
 
 def measure() -> list[Figure]:
@@ -22,9 +20,9 @@ def measure() -> list[Figure]:
     with tempfile.TemporaryDirectory() as folder, browser.chromium() as chromium:
         pages, times = [Path(folder, f"{steps}.html") for steps in (STEPS, FEW)], list[float]()
         for steps, page in zip((STEPS, FEW), pages, strict=True):
-            assert write_log(log := Path(folder, "run.log"), steps * _STEP_BYTES, 0) == steps
-            argv = [sys.executable, "-m", "pilothouse", "report", log, "--recipe", "llama31-405b-fp8mx", "--html", page]
-            subprocess.run(argv, check=True, capture_output=True)
+            log = Path(folder, "run.log")
+            write_log(log, steps * step_bytes(), 0)
+            subprocess.run([*report_argv(log), "--html", str(page)], check=True, capture_output=True)
         for page in pages * 5:
             with browser.opened(chromium, page) as drawn:
                 times.append(int(drawn.get_attribute("body", "data-drawn-ms")) / 1000)

@@ -23,10 +23,14 @@ _NOISE = (
 )
 
 
+def step_bytes() -> int:
+    return len(_STEP.format(1))
+
+
 def write_log(path: Path, size_bytes: int, noise_per_step: int) -> int:
     """Returns the number of steps."""
     noise = "".join(_NOISE.format(line % 4) for line in range(noise_per_step))
-    steps = size_bytes // len(_STEP.format(1) + noise)
+    steps = size_bytes // (step_bytes() + len(noise))
     with path.open("w") as file:
         file.writelines(_STEP.format(step) + noise for step in range(1, steps + 1))
     return steps

@@ -224,6 +224,7 @@ def test_a_pod_with_the_same_error_says_so_and_the_verdict_names_the_nodes_that_
 
 
 BAD_KEY = dataclasses.replace(ODD, cause="unrecognised", evidence="KeyError: 'rope_theta'")
+PLACED = dataclasses.replace(BAD_KEY, cause="checkpoint_mismatch", kind="fatal")
 MINE = printed(BAD_KEY, certain=False)
 
 
@@ -238,7 +239,7 @@ def theirs(failure):
         ([READY, MINE, theirs(BAD_KEY)], 42),
         ([READY, MINE, Exited(1, 0), theirs(ECHO)], 1),
         ([READY, STEP, MINE, Exited(1, 0), theirs(BAD_KEY)], 1),
-        ([READY, Progressed(("step", 1, 100)), printed(dataclasses.replace(BAD_KEY, cause="checkpoint_mismatch", kind="fatal")), Exited(1, 0)], 1),
+        ([READY, Progressed(("step", 1, 100)), printed(PLACED), Exited(1, 0)], 1),
     ],
     ids=["on both", "on both, theirs first", "on one", "after a step", "a place, after another pod's step"],
 )  # fmt: skip

@@ -3,17 +3,18 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from pilothouse.diagnosis.advice import GKE, OTHER, SLURM, fitted
+from pilothouse.diagnosis.ends import STOPPED, last_complaint, marked_end
 from pilothouse.diagnosis.messages import INTERRUPTED
-from pilothouse.diagnosis.pod_logs import Log
+from pilothouse.diagnosis.pod_logs import Case, Log
 from pilothouse.diagnosis.result import Diagnosis, Finding, Status
 from pilothouse.logs.times import any_time
 from pilothouse_pod.formats import exit_codes
 from pilothouse_pod.formats.artifact_format import ECHO, FATAL, FAULT, KINDS, UNKNOWN, Failure
-from pilothouse_pod.logs.failures import MAX_EVIDENCE_CHARS, OUTLIVED_S, Suspect, failure_of, raised_by_all, standing
+from pilothouse_pod.logs.failures import OUTLIVED_S, Suspect, raised_by_all, standing
 from pilothouse_pod.logs.places import shape
 from pilothouse_pod.logs.signatures import EVERY_RANK, QUARANTINE, WARNING
 
@@ -21,8 +22,6 @@ SAME_MOMENT_S = 2  # nodes' clocks and pipes differ by about this much
 REPORTED_LATE_S = 35  # torchrun names a killed rank only after it has closed the others
 # Verdicts that say what happened but not why. An error in a log tells more.
 _VAGUE = ("peer_lost", "hang", "launcher_failed")
-_STOPPED = ("terminated", "shutdown_cut_short")
-_TIMEOUTS = ("collective_timeout", "expert_exchange_timeout")
 _SILENT = Failure(
     cause="silent_pod",
     kind=FAULT,
@@ -35,23 +34,6 @@ _MASKED = Failure(
     summary="The launcher printed `Training completed` despite the failure, so its Job may show as succeeded.",
     advice="Start the launcher with `set -euo pipefail`, and end it with `exec torchrun`.",
 )
-
-
-@dataclass(frozen=True)
-class _Case:
-    """A log's most telling suspect."""
-
-    log: Log
-    suspect: Suspect
-    at: float  # 0: not known
-
-    @property
-    def failure(self) -> Failure:
-        return self.suspect.failure
-
-    @property
-    def finding(self) -> Finding:
-        return self.log.finding(replace(self.failure, at=self.at), self.suspect.line)
 
 
 def judge(logs: Sequence[Log], verdicts: Sequence[Failure] = ()) -> Diagnosis:
@@ -88,10 +70,10 @@ def _judge(logs: Sequence[Log], verdicts: Sequence[Failure]) -> Diagnosis:
     if not verdict and exit_codes.INTERRUPTED in codes and codes <= {exit_codes.INTERRUPTED, 0, None}:
         return replace(known, status="interrupted", finding=Finding(failure=INTERRUPTED))
     finding = _blame(logs, cases, verdict)
-    status: Status = "interrupted" if finding and finding.failure.cause in _STOPPED else "failed"
+    status: Status = "interrupted" if finding and finding.failure.cause in STOPPED else "failed"
     if not verdict:
-        status, finding = _marked_end(logs, cases, finding) or (status, _lasting(logs, cases, finding))
-        finding = finding or _last_complaint(logs)
+        status, finding = marked_end(logs, cases, finding) or (status, _lasting(logs, cases, finding))
+        finding = finding or last_complaint(logs)
     if not finding:
         if any(log.finished for log in logs):
             return replace(known, status="succeeded", summary=_progress(logs, "The run finished"))
@@ -108,7 +90,7 @@ def _judge(logs: Sequence[Log], verdicts: Sequence[Failure]) -> Diagnosis:
     )
 
 
-def _cases(logs: Sequence[Log], year: int) -> tuple[list[_Case], tuple[Finding, ...]]:
+def _cases(logs: Sequence[Log], year: int) -> tuple[list[Case], tuple[Finding, ...]]:
     """Each log's case, and the crashes that training resumed after. Pods that print no steps go by those that do."""
     stepped = any(log.step for log in logs)
     finished = any(log.finished for log in logs)
@@ -130,14 +112,14 @@ def _cases(logs: Sequence[Log], year: int) -> tuple[list[_Case], tuple[Finding, 
             if at and last_step_at > at + OUTLIVED_S:
                 crashes += [suspect] * _is_crash(suspect)
             elif _is_crash(suspect) or not is_harmless(suspect, log):
-                live.append(_Case(log, suspect, at))
+                live.append(Case(log, suspect, at))
         cases += live[:1]
         real = [suspect for suspect in crashes if suspect.failure.kind != ECHO]
         earlier += [log.finding(suspect.failure, suspect.line) for suspect in real[:1]]
     return cases, tuple({_gist(finding.failure): finding for finding in reversed(earlier)}.values())
 
 
-def _blame(logs: Sequence[Log], cases: Sequence[_Case], verdict: Failure | None) -> Finding | None:
+def _blame(logs: Sequence[Log], cases: Sequence[Case], verdict: Failure | None) -> Finding | None:
     first = _first([case for case in cases if standing(case.suspect) <= 1])
     if verdict and verdict.kind != ECHO:
         firm = verdict.kind in (FATAL, FAULT) and verdict.cause not in _VAGUE
@@ -149,38 +131,12 @@ def _blame(logs: Sequence[Log], cases: Sequence[_Case], verdict: Failure | None)
     echoes = [case for case in cases if case.failure.kind == ECHO]
     if not echoes:
         return _locate(verdict, logs) if verdict else next((c.finding for c in cases if _is_last_word(c)), None)
-    lost_peer = [case for case in echoes if case.failure.cause not in _STOPPED]
+    lost_peer = [case for case in echoes if case.failure.cause not in STOPPED]
     odd = _odd_one_out(logs, cases, lost_peer) if lost_peer else None
     return odd or min(lost_peer or echoes, key=lambda case: case.at or float("inf")).finding
 
 
-def _marked_end(logs: Sequence[Log], cases: Sequence[_Case], finding: Finding | None) -> tuple[Status, Finding] | None:
-    """What a scheduler or the trainer said of the end, unless a failure came first."""
-    finished = any(log.finished for log in logs)
-    ends = [(log.end, log) for log in logs if log.end and log.end.marker.failure]
-    ends = [(end, log) for end, log in ends if end.marker.status == "failed" or not finished]
-    if not ends:
-        return None
-    end, log = min(ends, key=lambda pair: pair[0].order)
-    marker = end.marker
-    if finding and (case := next((case for case in cases if case.log.source == finding.source), None)):
-        cause, kind = case.failure.cause, case.failure.kind
-        follows = case.log is log and case.suspect.line >= end.line and kind != FATAL
-        if marker.vague:
-            gives_way = cause in _STOPPED or (marker.status == "interrupted" and follows and kind != FAULT)
-            gives_way |= marker.status == "interrupted" and follows and cause == "rank_killed"
-        else:  # a run that hangs is ended by its time limit, and that is not why it failed
-            hung = marker.status == "interrupted" and cause in _TIMEOUTS
-            gives_way = follows or case.suspect.weak or cause == "rank_killed" or (kind == ECHO and not hung)
-        if not gives_way:
-            return None
-    assert marker.failure
-    found = log.finding(replace(marker.failure, evidence=end.text[:MAX_EVIDENCE_CHARS]), end.line)
-    # The scheduler speaks in one log for all the nodes.
-    return marker.status, replace(found, failure=replace(found.failure, node=end.node))
-
-
-def _lasting(logs: Sequence[Log], cases: Sequence[_Case], finding: Finding | None) -> Finding | None:
+def _lasting(logs: Sequence[Log], cases: Sequence[Case], finding: Finding | None) -> Finding | None:
     """The finding, as a lasting one if every rank raised it before the first step."""
     if not finding or finding.failure.kind != UNKNOWN or any(log.step for log in logs):
         return finding
@@ -189,23 +145,14 @@ def _lasting(logs: Sequence[Log], cases: Sequence[_Case], finding: Finding | Non
     found = [raised_by_all(log.suspects, 1 if len(family) > 1 else 2) for log in family]
     alike = [each for each in found if each and shape(each.evidence) == shape(finding.failure.evidence)]
     # Nodes that were ended before they got that far say nothing, or only that.
-    dissent = [case for case in cases if case.log in family and case.failure.cause not in _STOPPED][len(alike) :]
+    dissent = [case for case in cases if case.log in family and case.failure.cause not in STOPPED][len(alike) :]
     if 2 * len(alike) <= len(family) or dissent:
         return finding
     told = {name: getattr(alike[0], name) for name in ("cause", "kind", "summary", "advice")}
     return replace(finding, failure=replace(finding.failure, **told))
 
 
-def _last_complaint(logs: Sequence[Log]) -> Finding | None:
-    """A log that ends on an error, though no rule knows it for one. Not if another shows training going on."""
-    stepping = any(log.step for log in logs)
-    for log in () if any(log.finished for log in logs) else logs:
-        if log.complaint and (log.step or not stepping):
-            return log.finding(failure_of(None, log.complaint[1]), log.complaint[0])
-    return None
-
-
-def _first(real: Sequence[_Case]) -> _Case | None:
+def _first(real: Sequence[Case]) -> Case | None:
     if not real:
         return None
     if not all(case.at for case in real):
@@ -219,7 +166,7 @@ def _first(real: Sequence[_Case]) -> _Case | None:
     return min(tied, key=lambda case: (standing(case.suspect), case.at))
 
 
-def _odd_one_out(logs: Sequence[Log], cases: Sequence[_Case], echoes: Sequence[_Case]) -> Finding | None:
+def _odd_one_out(logs: Sequence[Log], cases: Sequence[Case], echoes: Sequence[Case]) -> Finding | None:
     """The pod that does not complain of a lost peer, when nearly all do."""
     families = {_family(case.log) for case in echoes}
     echoing = {case.log.source for case in echoes}
@@ -284,11 +231,11 @@ def _is_crash(suspect: Suspect) -> bool:
     return suspect.certain or bool(suspect.exit_code)
 
 
-def _was_killed(case: _Case) -> bool:
+def _was_killed(case: Case) -> bool:
     return case.suspect.exit_code < 0
 
 
-def _is_last_word(case: _Case) -> bool:
+def _is_last_word(case: Case) -> bool:
     """A line that calls itself an error proves nothing, unless the log ends there."""
     return case.log.lines - case.suspect.line <= 3
 

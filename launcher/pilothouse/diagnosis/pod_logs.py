@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from pilothouse.diagnosis.advice import GKE, OTHER, cluster_shown
+from pilothouse.diagnosis.last_words import LastWords
 from pilothouse.diagnosis.messages import read_verdict
 from pilothouse.diagnosis.result import Finding
 from pilothouse.logs.endings import End, ends_in
@@ -24,18 +25,6 @@ _POD_HOST = re.compile(r"localhost|.*-\d+-\d+")  # off the host's network, a Job
 _YEAR = re.compile(rb"(20\d\d)-\d\d-\d\d[T _]\d\d:")
 _SAMPLE_BYTES = 2**14
 _LINES_OF_START_UP = 20_000  # in which a log shows what it ran on
-_LAST_LINES = 4
-_STACK = re.compile(r'frame #\d+: |File "[^"]*", line \d|\^\^\^|\b0x[0-9a-f]{8,}|NCCL INFO|Exception raised from')
-_COMPLAINT = re.compile(
-    r"(?i:(?<![\w/.=-])(?:error|failed|failure|fatal|aborted|aborting|exception|panic|crashed|died|core dumped|denied"
-    r"|segmentation fault|assertion|unable to|could not)(?![\w/=-]|\.\w))|NCCL WARN|\w(?:Error|Exception)\b[:(]"
-    r"|Traceback \(most recent call last\)|File \"[^\"]*\", line \d+, in "
-)
-_NO_COMPLAINT = re.compile(
-    r"Warning\b|\bWARNING\b|(?<!=)\b(?:INFO|DEBUG)\b|\[NeMo [WI] |\b[WI]\d{3,4} \d"
-    r"|(?i:^warn|\b(?:0|no|without) (?:error|fail)"
-    r"|(?:error|failed|failure)s?['\"]? ?[:=.]+ *(?:0\b|false|none|null|\d*\.\d)|retry|falling back|ignor)|gai error"
-)
 _STRAGGLERS = 2  # the lines that Megatron-Bridge prints for one step
 
 
@@ -81,6 +70,23 @@ class Log:
         )
 
 
+@dataclass(frozen=True)
+class Case:
+    """A log's most telling suspect."""
+
+    log: Log
+    suspect: Suspect
+    at: float  # 0: not known
+
+    @property
+    def failure(self) -> Failure:
+        return self.suspect.failure
+
+    @property
+    def finding(self) -> Finding:
+        return self.log.finding(replace(self.failure, at=self.at), self.suspect.line)
+
+
 class LogReader:
     """Fills in a Log from chunks of whole lines."""
 
@@ -88,7 +94,7 @@ class LogReader:
         self.log = log
         self._scanner = FailureScanner(cluster=True, time_of=leading_time)
         self._events = EventReader()
-        self._last_lines: list[tuple[int, str]] = []
+        self._last_words = LastWords()
         self._supervised = False
         self._said: list[str] = []
         self._host = ""
@@ -129,8 +135,7 @@ class LogReader:
             log.outlived = [suspect for suspect in log.outlived if suspect is not self._crash]
         log.warnings = list(self._scanner.warnings.values())
         if not self._supervised:  # a supervisor says how it ended
-            known = {warning.line for warning in log.warnings}
-            log.complaint = _complaint([each for each in self._last_lines if each[0] not in known])
+            log.complaint = self._last_words.complaint({warning.line for warning in log.warnings})
         log.verdict = read_verdict("\n".join(self._said), fatal=log.exit_code == exit_codes.FATAL)
         if not log.node and not _POD_HOST.fullmatch(self._host):
             log.node = self._host
@@ -151,7 +156,7 @@ class LogReader:
         log = self.log
         log.outlived += suspects[: MAX_OUTLIVED - len(log.outlived)]
         log.ending_line, log.claims_success, log.exit_code, self._said = "", False, None, []
-        log.end, log.said_done, self._last_lines = None, False, []
+        log.end, log.said_done, self._last_words = None, False, LastWords()
         return suspects
 
     def _read(self, chunk: bytes) -> None:
@@ -163,7 +168,7 @@ class LogReader:
         text = chunk.rstrip()
         log.last_line = _line_at(text, len(text)) if text else log.last_line
         tail = chunk[-_SAMPLE_BYTES:].split(b"\n")[:-1]
-        self._keep_last(tail)
+        self._last_words.add(tail, log.lines)
         if log.cluster != GKE:
             sample = chunk if log.lines < _LINES_OF_START_UP else chunk[-_SAMPLE_BYTES:]
             shown = cluster_shown(sample)
@@ -183,18 +188,6 @@ class LogReader:
         for said in _own_lines(chunk):
             self._hear(said)
 
-    def _keep_last(self, tail: list[bytes]) -> None:
-        """The last few lines that say something, and the very last."""
-        said: list[tuple[int, str]] = []
-        for back, line in enumerate(reversed(tail)):
-            if len(said) > _LAST_LINES:
-                break
-            text = without_time(line[:MAX_LINE_BYTES].decode(errors="replace")).strip()
-            if text and (not said or not _STACK.search(text)):
-                said.insert(0, (self.log.lines - back, text))
-        earlier = [each for each in self._last_lines if not (said and _STACK.search(each[1]))]
-        self._last_lines = [*earlier, *said][-_LAST_LINES:]
-
     def _hear(self, said: str) -> None:
         log, self._supervised = self.log, True
         if hello := _HELLO.match(said):
@@ -212,11 +205,6 @@ def read_log(log: Log, chunks: Iterable[bytes]) -> Log:
     for chunk in chunks:
         reader.feed(chunk)
     return reader.close()
-
-
-def _complaint(lines: list[tuple[int, str]]) -> tuple[int, str] | None:
-    errors = (each for each in lines if _COMPLAINT.search(each[1]) and not _NO_COMPLAINT.search(each[1]))
-    return next(errors, None)
 
 
 def _line_at(chunk: bytes, offset: int) -> str:

@@ -11,7 +11,7 @@ from pilothouse_pod.logs.steps import Event, Step, ValidationLoss, locate_events
 _Found = Iterator[tuple[int, Event]]
 _REACH = 2000
 # Lightning's progress bar, as NeMo 1 fills it
-_BAR = re.compile(rb"Epoch \d{1,9}: [^\n]{0,300}?(\d{1,12})/(\d{1,12}) \[([^\n\]]{0,2000})\]")
+_BAR = re.compile(rb"Epoch \d{1,9}: [^\n]{0,300}?(\d{1,12})/(\d{1,12}) \[([^\n\][]{0,2000})\]")
 _PACE = re.compile(rb"(\d{1,9}\.\d{1,9})(s/it|it/s)")
 # torchtitan and NeMo Automodel
 _PLAIN = re.compile(rb"step:? {1,12}(\d{1,12})(?:/(\d{1,12}))?(?=[ ,|][^\n]{0,80}?loss:? )")

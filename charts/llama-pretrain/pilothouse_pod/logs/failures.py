@@ -1,13 +1,13 @@
 """Find, in one pod's output, the failure that stopped it."""
 
 import contextlib
-import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from pilothouse_pod.formats.artifact_format import ECHO, FATAL, FAULT, UNKNOWN, Failure
 from pilothouse_pod.logs import signatures
+from pilothouse_pod.logs.matching import EXCEPTION, MERE_NOTE, is_note, signature_of, signature_within
 from pilothouse_pod.logs.places import on_every_rank, shape, signature_by_place
 from pilothouse_pod.logs.prefixes import Prefixes, speaker
 from pilothouse_pod.logs.signatures import WARNING, Signature
@@ -26,7 +26,6 @@ UNRECOGNISED = "unrecognised"
 _UNRECOGNISED_ADVICE = f"Read the log above this line. If only one node shows it, try {signatures.QUARANTINE}."
 _RANK = re.compile(r"(?:\[rank\d+\]:(?=\[rank))?\[rank(\d{1,7})\]: ?")  # `torchrun --tee` may put its own first
 _NAMED_RANK = re.compile(r"\b[Rr]ank (\d{1,7})\]")
-_EXCEPTION = re.compile(r"(?:\w+\.)*\w*(?:Error|Exception)(?:\([\w.]+\))?(?:: |:?$)")
 _FRAME = re.compile(r'\s+File "([^"]*)", line \d+, in (\S{1,60})')
 _SOURCE = re.compile(r"  (?!what\(\): |(?:rank|exitcode) +: )")  # the code under a frame
 _ABORT = re.compile(r"\s*what\(\): ")
@@ -39,10 +38,6 @@ _OTHER_ERROR = re.compile(
     r"(?:Fatal Python error: |terminate called |\S+: line \d+: .*(?:command not found|No such file|Permission denied)"
     r"|E: \w|(?:[Ee]rror|fatal)\b[: ]|\[NeMo E|\[?[EF]\d{3,4} \d\d:|.{0,80}?(?<![\w=])(?:FATAL|CRITICAL|ERROR)\b(?!$))"
 )
-_MERE_NOTE = re.compile(
-    r"\w*Warning: |\bWARNING\b|(?<!=)\b(?:INFO|DEBUG)\b|^\[NeMo [WI] |^\[?[WI]\d{3,4} |^[Ww]arning\b"
-)
-_GRAVE_WARNING = re.compile(r"NCCL WARN|CUDA initialization: .* Error 80\d:")
 # The line before a traceback that was only logged. Any other warning may just happen to precede a crash.
 _HANDLED = re.compile(
     r"Exception ignored |--- Logging error|(?:Warning: |\bWARNING\b|^\[NeMo W ).*"
@@ -181,7 +176,7 @@ class FailureScanner:
         """A line's prefix, its rank if torch marked it, and its text."""
         end = self._prefixes.length(line, above)
         rank = None if line.startswith("[pilothouse] ", end) else _RANK.search(line, 0, end + 200)
-        if not rank or _MERE_NOTE.search(line[end : rank.start()]):
+        if not rank or MERE_NOTE.search(line[end : rank.start()]):
             return line[:end], None, line[end:]
         return line[:end], int(rank[1]), line[max(end, rank.end()) :]
 
@@ -205,7 +200,7 @@ class FailureScanner:
         if state.raised and not state.open and self._continues(message, state):
             return
         aborted = bool(_ABORT.match(message))
-        raised = aborted or bool(_EXCEPTION.match(message) or (state.open and _LAST_LINE.match(message)))
+        raised = aborted or bool(EXCEPTION.match(message) or (state.open and _LAST_LINE.match(message)))
         handled = raised and not aborted and (state.open or bool(state.frames)) and state.handled
         frames, state.frames = state.frames, state.frames if state.open and not raised else []
         if raised:
@@ -215,12 +210,12 @@ class FailureScanner:
         if _TORCHRUN_WRAPPER.search(message) or _RANK_EXIT.match(message):
             return
         error = _OTHER_ERROR.match(message)
-        calls_itself_an_error = raised or bool(error and not _MERE_NOTE.search(error[0]))
-        signature = _match(message, self._cluster)
-        if signature and signature.kind in (FATAL, FAULT) and not raised and _is_note(message, signature):
+        calls_itself_an_error = raised or bool(error and not MERE_NOTE.search(error[0]))
+        signature = signature_of(message, self._cluster)
+        if signature and signature.kind in (FATAL, FAULT) and not raised and is_note(message, signature):
             return
         may_quote = calls_itself_an_error or "NCCL WARN" in message
-        quoted = not signature and may_quote and (signature := _match_within(message, raised))
+        quoted = not signature and may_quote and (signature := signature_within(message, raised))
         if raised and not (signature or self._stepped):
             signature = signature_by_place(message, frames)
         if not (signature or calls_itself_an_error):
@@ -267,8 +262,8 @@ class FailureScanner:
             return False
         self._follow = max(self._follow, _MESSAGE_LINES)
         if last_error and not _NOTHING_SAID.match(message):
-            signature = _match(message.strip(), self._cluster)
-        elif last_error or not (signature := _match(message, self._cluster)):
+            signature = signature_of(message.strip(), self._cluster)
+        elif last_error or not (signature := signature_of(message, self._cluster)):
             return not last_error
         failure = failure_of(signature, message, raised.failure.at, raised.failure.rank)
         if raised.failure.kind == UNKNOWN or (raised.failure.kind == ECHO and failure.kind in (FATAL, FAULT)):
@@ -318,24 +313,6 @@ def located(failure: Failure, pod: str, node: str) -> Failure:
     """Unless it names its place already, as the probe's does."""
     pod, node = (failure.pod, failure.node) if failure.node else (pod, node)
     return replace(failure, pod=pod, node=node, advice=failure.advice.replace("{node}", node or "NODE"))
-
-
-@functools.lru_cache(maxsize=128)  # a warning that floods the log is matched once
-def _match(message: str, cluster: bool) -> Signature | None:
-    table = signatures.SIGNATURES if cluster else signatures.IN_LOGS
-    return next((signature for signature in table if signature.matches(message)), None)
-
-
-@functools.lru_cache(maxsize=128)
-def _match_within(message: str, raised: bool) -> Signature | None:
-    """The error that a logger, a C++ abort or another exception quotes, as if it had been raised."""
-    starts = [found.end() for found in re.finditer(r"[:\]|-] +|:(?=\D)|(?<!\S)(?=[\w.]+Error\b)", message[:400])]
-    for start in (0, *starts[:12]):
-        inner = re.sub(r"""^([\w.]+Error)\(['"]""", r"\1: ", message[start:])
-        signature = _match(inner if _EXCEPTION.match(inner) else f"RuntimeError: {inner}", False)
-        if signature and (raised or not signature.start_up):  # an import that is logged was optional
-            return signature
-    return None
 
 
 def _doubted(suspect: Suspect) -> Suspect:
@@ -388,12 +365,6 @@ def _supersedes(new: Suspect, earlier: Suspect, link: str) -> bool:
     if earlier.failure.kind == FATAL:  # a fault while it was being handled might not come again
         return new.failure.kind == FAULT and link == "context"
     return earlier.failure.kind == ECHO and standing(new) == 0
-
-
-def _is_note(message: str, signature: Signature) -> bool:
-    """Whether a warning or a log of progress merely holds the signature's words. c10d logs its waiting as INFO."""
-    exempt = signature.start_up or signature in signatures.IN_CLUSTER or _GRAVE_WARNING.search(message)
-    return not exempt and bool(_MERE_NOTE.search(message))
 
 
 def _text(raw: bytes) -> str:

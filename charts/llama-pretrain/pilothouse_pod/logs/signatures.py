@@ -56,7 +56,7 @@ _LAYOUT_WORDS = (
 
 # fmt: off
 KILLED = Signature(
-    "rank_killed", FAULT, r"(?:^|\d+ )Killed(?:$|\s{2,}|\s+numactl)|numactl.*\bKilled\b|is killed by signal: Killed"
+    "rank_killed", FAULT, r"(?:^|\d )Killed(?:$|\s{2,}|\s+numactl)|numactl.*\bKilled\b|is killed by signal: Killed"
     r"|tasks? [\d,-]+: Killed|exits with return code = -9\b|exited on signal 9\b|terminated with signal SIGKILL"
     r"|Worker unexpectedly exits with a connection error",
     "A process was killed with SIGKILL, most often by the kernel when host memory runs out.",
@@ -201,7 +201,7 @@ IN_LOGS = (
 
     # Network, storage and the host
     Signature("rdma_fault", FAULT,
-              r"NET/g?IB ?:.*(?:port error|(?:device|catastrophic|QP|CQ|work queue) (?:fatal )?error|async fatal event|a fatal error)"
+              r"NET/g?IB ?:.{0,200}(?:port error|(?:device|catastrophic|QP|CQ|work queue) (?:fatal )?error|async fatal event|a fatal error)"
               # Statuses 5, 12 and 13 (flushed, and retries used up) are what a peer's death looks like.
               r"|NET/g?IB ?: Got (?:completion|CQE).* with (?:error |status[= ])(?:\w+\()?(?!(?:0|5|12|13)\b)\d+\b"
               r"|Call to ibv_\w+ failed",
@@ -230,7 +230,7 @@ IN_LOGS = (
               r"|No space left.*/dev/shm/",
               "/dev/shm is full.", "Raise volumes.sharedMemorySize.", "PyTorch, NCCL"),
     Signature("storage_full", FAULT,
-              r"(?i:error|fail).*(?:No space left on device|Disk quota exceeded)"
+              r"(?i:error|fail).{0,400}(?:No space left on device|Disk quota exceeded)"
               # All that torch.save says of it.
               rf"|{_RAISED}.*(?:PytorchStreamWriter failed writing|inline_container\.cc:\d+\] \. unexpected pos)",
               "A file could not be written, most often because its volume is full.",
@@ -242,7 +242,7 @@ IN_LOGS = (
               "A file of the checkpoint is damaged.",
               "The run's own checkpoint is set aside, and a restart loads the one before. `pilothouse checkpoints` lists them.",
               "PyTorch"),
-    Signature("storage_error", FAULT, r"(?i:error|fail).*(?:Stale file handle|Input/output error|Read-only file system)",
+    Signature("storage_error", FAULT, r"(?i:error|fail).{0,400}(?:Stale file handle|Input/output error|Read-only file system)",
               "A volume refused a read or a write.",
               "For a bucket, check that the pod's service account has roles/storage.objectUser, and that no other run "
               "writes to the same folder.", "GCS FUSE semantics"),

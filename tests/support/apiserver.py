@@ -10,10 +10,9 @@ import secrets
 import ssl
 import subprocess
 import time
-import urllib.error
-import urllib.request
 from pathlib import Path
 
+import urllib3
 import yaml
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -92,6 +91,8 @@ class ApiServer:
         folder = self.folder
         self._write_certificate()
         self.tls = ssl.create_default_context(cafile=folder / "tls.crt")
+        # Connections are kept, as a handshake costs more than most calls.
+        self.pool = urllib3.PoolManager(ssl_context=self.tls, maxsize=4, retries=False, timeout=60)
         (folder / "tokens.csv").write_text(
             f"{self.tokens['admin']},admin,admin,system:masters\n{self.tokens['viewer']},viewer,viewer\n"
         )
@@ -99,6 +100,7 @@ class ApiServer:
         self._spawn(
             "etcd",
             f"--data-dir={folder}/etcd",
+            "--unsafe-no-fsync",
             f"--listen-client-urls={client}",
             f"--advertise-client-urls={client}",
             f"--listen-peer-urls={peer}",
@@ -172,7 +174,7 @@ class ApiServer:
             try:
                 if containing in str(self.call("GET", path, accept=accept)):
                     return
-            except (OSError, ApiError) as caught:
+            except (urllib3.exceptions.HTTPError, ApiError) as caught:
                 error = caught
             time.sleep(0.1)
         raise RuntimeError(f"no {path}: {(self.folder / 'kube-apiserver.log').read_text()[-2000:]}") from error
@@ -187,12 +189,10 @@ class ApiServer:
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"Authorization": f"Bearer {self.tokens['admin']}", "Content-Type": content_type, "Accept": accept}
         data = None if body is None else json.dumps(body, default=str).encode()
-        request = urllib.request.Request(self.url + path, data, headers, method=method)
-        try:
-            with urllib.request.urlopen(request, context=self.tls, timeout=60) as response:
-                return json.load(response) if "json" in response.headers["Content-Type"] else response.read()
-        except urllib.error.HTTPError as error:
-            raise ApiError(error.code, error.read().decode()) from None
+        response = self.pool.request(method, self.url + path, body=data, headers=headers)
+        if response.status >= 300:
+            raise ApiError(response.status, response.data.decode())
+        return response.json() if "json" in response.headers["Content-Type"] else response.data
 
     @functools.cache  # noqa: B019  (the server lives as long as the tests)
     def _resource(self, api_version, kind):

@@ -1,14 +1,17 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from support import ROOT
+from support import ROOT, STARTUP
 from support.apiserver import ApiServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+
+MALLOC = ("hugetlb=1", f"top_pad={2**25}", f"mmap_threshold={2**25}", f"trim_threshold={2**28}")
 
 # No test may reach the user's cluster, cloud account or tokens, so they are hidden before anything is imported.
 for name in list(os.environ):
@@ -24,19 +27,26 @@ os.environ.update(
     GOGC="400",  # Helm spends a fifth of each render collecting garbage otherwise
     NO_PROXY="127.0.0.1,localhost",
     PATH=os.pathsep.join([str(ROOT / ".tools/bin"), os.environ["PATH"]]),
+    PYTHONPATH=os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")])),
+    # Fewer page faults, which are slow on a virtual machine: malloc takes memory in large pieces, and keeps it.
+    GLIBC_TUNABLES=":".join(f"glibc.malloc.{each}" for each in MALLOC),
+    OPENBLAS_NUM_THREADS="1",  # or each import of numpy starts threads that spin
 )
+gc.set_threshold(100_000)  # as in support/startup
 
-# These files take a minute or more. One that started last would leave the other worker idle.
-LONG = ("test_real_training", "test_real_faults", "test_matrix_training", "test_smoke_training", "test_matrix_cluster")
+# These files take half a minute or more. One that started last would leave the other worker idle.
+LONG = (
+    *("test_real_training", "test_real_faults", "test_matrix_training", "test_smoke_training", "test_matrix_cluster"),
+    *("test_real_checkpoints", "test_rehearsal", "test_real_probe", "test_endings", "test_restart_rules"),
+)
 # `make test-quick` leaves out these files, the tests that need the API server, and single ones that are marked slow.
 SLOW = {
     *LONG,
     # They run torch.
     *("test_diagnose_local_runs", "test_final_configs", "test_finetune_locally", "test_nemo2_for_real"),
-    *("test_endings", "test_real_artifacts", "test_real_checkpoints", "test_rehearsal", "test_run"),
-    "test_real_probe",
+    *("test_real_artifacts", "test_run"),
     # They run pods or servers.
-    *("test_doctor_command", "test_hub", "test_matrix_scripts", "test_restart_rules", "test_supervisor"),
+    *("test_doctor_command", "test_hub", "test_matrix_scripts", "test_supervisor"),
     # They render, build or parse a great deal.
     *("test_bridge_options", "test_finetune_names_in_wheels", "test_gpu_recipes_values", "test_packaging"),
     *("test_data_blend", "test_headline_run", "test_own_work_in_chart", "test_plan_suggestions"),
@@ -55,6 +65,28 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.stem in SLOW or "apiserver" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks torch, transformers and thousands of tests
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shortcuts(tmp_path_factory):
+    from support import shortcuts
+
+    with pytest.MonkeyPatch.context() as patch:
+        shortcuts.leave_out_the_runtime(patch, tmp_path_factory.mktemp("chart"))
+        shortcuts.share_the_runtimes_bytecode(patch, tmp_path_factory.mktemp("bytecode"))
+        yield
+
+
+@pytest.fixture
+def whole_chart(monkeypatch):
+    """For a test of the runtime's ConfigMaps or of a release's size. Other renders and installs have a stub for it."""
+    from pilothouse.paths import CHART
+
+    monkeypatch.setattr("pilothouse.clients.helm.CHART", CHART)
 
 
 @pytest.fixture(scope="session")

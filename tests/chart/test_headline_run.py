@@ -42,6 +42,7 @@ def test_the_install_command_works_with_or_without_the_launcher(apiserver, names
     assert (CHART / "launcher.sh").read_text() in scripts
 
 
+@pytest.mark.usefixtures("whole_chart")
 def test_the_token_is_never_set_unless_asked_and_comes_from_a_secret():
     assert "HF_TOKEN" not in env_of(chart())
     assert "HF_TOKEN" not in (CHART / "launcher.sh").read_text()
@@ -98,6 +99,7 @@ def test_ranks_get_the_tuning_and_keep_the_token(launched):
     assert "NVTE_NORM_FWD_USE_CUDNN" not in env
 
 
+@pytest.mark.usefixtures("whole_chart")
 def test_with_no_artifact_folder_the_pod_says_so_and_writes_nothing(tmp_path):
     from pilothouse.local import container
 
@@ -125,6 +127,7 @@ def test_null_or_disabled_bucket_mounts_are_skipped(apiserver, volumes):
     apiserver.validate(rendered)
 
 
+@pytest.mark.usefixtures("whole_chart")
 def test_a_pod_runs_the_images_own_script_and_its_commands_install_nothing():
     rendered = chart()
     assert not re.search(r"git clone|pip3? install|apt(-get)? install|sed -i", rendered.text)

@@ -54,10 +54,12 @@ def test_the_defaults_are_the_headline_run():
     assert chart(recipe="llama31-405b-fp8mx").jobset == rendered.jobset
 
 
+@pytest.mark.usefixtures("whole_chart")
 def test_rendering_twice_gives_the_same_bytes():
     assert chart(values=EVERYTHING).text == chart(values=EVERYTHING).text
 
 
+@pytest.mark.usefixtures("whole_chart")
 def test_helm_3_renders_what_helm_4_does(tmp_path):
     request = request_for(None).with_values(EVERYTHING)
     (tmp_path / "values.json").write_text(request.documents[-1])
@@ -72,12 +74,21 @@ def test_every_recipe_passes_the_api_server(apiserver, recipe):
     apiserver.validate(rendered)
 
 
+@pytest.mark.usefixtures("whole_chart")
+@pytest.mark.parametrize("engine", ["bridge", "nemo2", "smoke"])
+def test_the_runtime_of_each_engine_passes_the_api_server(apiserver, engine):
+    rendered = chart(f"training.engine={engine}")
+    assert f"pilothouse_pod/trainers/{engine}/" in rendered.source("jobset.yaml")
+    apiserver.validate(rendered)
+
+
 def test_the_api_server_check_can_fail(apiserver):
     rendered = Rendered(chart().text.replace("name: scratch", "name: no_dns_label"))
     with pytest.raises(ApiError, match="no_dns_label"):
         apiserver.validate(rendered)
 
 
+@pytest.mark.usefixtures("whole_chart")
 def test_every_option_together_passes_the_api_server(apiserver):
     rendered = chart(values=EVERYTHING)
     apiserver.validate(rendered)

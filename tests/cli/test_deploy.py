@@ -33,6 +33,7 @@ def make(*variables):
     return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
 
 
+@pytest.mark.usefixtures("whole_chart")
 def test_a_release_stays_clear_of_the_api_servers_size_limits(apiserver, namespace, deploy):
     assert deploy("llama3-70b-lora", "--queue", "q", "--bucket", "logs", "--skip-checks").code == 0
     objects = [*apiserver.items(*JOBSET, namespace), *apiserver.items("v1", "ConfigMap", namespace)]
@@ -69,6 +70,7 @@ def test_a_name_in_use_is_refused_and_the_first_run_untouched(deploy, apiserver,
 
 
 @pytest.mark.parametrize("flags", [(), ("--skip-checks",)])
+@pytest.mark.usefixtures("whole_chart")
 def test_a_failed_install_leaves_nothing_behind(deploy, apiserver, namespace, flags):
     result = deploy("smoke", "--set", "tolerations[0].tolerationSeconds=soon", *flags)
     if result.code == 0:
@@ -101,6 +103,7 @@ def test_without_a_cluster_it_says_so_in_one_line(apiserver, server):
     assert "cluster" in result.err
 
 
+@pytest.mark.usefixtures("whole_chart")
 def test_an_upgrade_cannot_change_a_run_under_its_pods(deploy, apiserver, namespace):
     assert deploy("smoke").code == 0
     command = ["helm", "upgrade", "smoke", ROOT / "charts/llama-pretrain", "--reuse-values", "--set=training.steps=3"]

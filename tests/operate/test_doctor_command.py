@@ -133,6 +133,7 @@ def assert_only(found, *patterns):
     assert len(found) == len(patterns) and all(map(re.match, patterns, found)), found
 
 
+@pytest.mark.usefixtures("whole_chart")
 def test_the_administrators_page_gives_a_clean_bill(api):
     options = ("--kubeconfig", api.kubeconfig, "-n", "training", "--queue", "a4x", "--bucket", "runs")
     result = cli(

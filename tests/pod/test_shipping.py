@@ -26,6 +26,7 @@ def test_the_runtime_needs_only_python_3_10():
 
 
 @pytest.mark.parametrize(("sets", "unused"), [((), {"nemo2", "smoke"}), (("workload_launcher=exit",), set())])
+@pytest.mark.usefixtures("whole_chart")
 def test_the_config_maps_hold_the_runtime_exactly_but_for_trainers_that_nothing_can_start(sets, unused):
     rendered = chart(*sets)
     maps = {document["metadata"]["name"]: document["data"] for document in rendered.of_kind("ConfigMap")}
@@ -35,6 +36,7 @@ def test_the_config_maps_hold_the_runtime_exactly_but_for_trainers_that_nothing_
     assert mounted == {str(path.relative_to(CHART)): path.read_text() for path in used}
 
 
+@pytest.mark.usefixtures("whole_chart")
 def test_each_folder_has_a_config_map_of_its_own():
     sources = [source["configMap"] for source in chart().pod["spec"]["volumes"][0]["projected"]["sources"]]
     folders = [

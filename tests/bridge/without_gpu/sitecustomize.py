@@ -1,7 +1,14 @@
 """With this folder on PYTHONPATH, a rank or a stage runs the real Megatron-Bridge on a CPU."""
 
+import atexit
+import gc
 import os
 import sys
+
+# As in tests/support/startup, which this hides.
+gc.set_threshold(100_000)
+if "LOCAL_RANK" not in os.environ:
+    atexit.register(gc.freeze)
 
 if "--multiprocessing-fork" in sys.orig_argv:
     import cpu_training

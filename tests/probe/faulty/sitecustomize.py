@@ -1,10 +1,12 @@
 """Spoils the probe's matmul on the local nodes that $FAULTS names, as NODE=FAULT words."""
 
+import gc
 import os
 import signal
 import sys
 import time
 
+gc.set_threshold(100_000)  # as in tests/support/startup, which this hides
 fault = dict(word.split("=") for word in os.environ["FAULTS"].split()).get(os.environ.get("NODE_NAME"))
 if fault and "pilothouse_pod.trainers.probe.ranks" in sys.orig_argv:
     if fault == "no-torch":

@@ -15,7 +15,7 @@ from support.shelves import contents
 
 def train(out, steps, pods=1, **values):
     checkpoint = {"interval": 10, "keep": 2} | values.pop("checkpoint", {})
-    base = {"training": {"mode": "train", "steps": steps, "checkpoint": checkpoint}}
+    base = {"training": {"mode": "train", "steps": steps, "microBatchSize": 8, "checkpoint": checkpoint}}
     sizes = {"workload.gpus": pods, "workload.gpusPerNode": 1}
     run = run_request(request_for("smoke", "local").with_values(base | sizes | values), out)
     assert run.outcome.succeeded, run.console()

@@ -79,11 +79,12 @@ def bucket(monkeypatch):
         yield storage.Client(project="test", credentials=AnonymousCredentials()).bucket("runs")
 
 
-def publish(bucket, run, steps, step_ms):
+def publish(bucket, run, steps, step_ms, first_loss=10):
     """The artifacts that the run's last pod would leave."""
     at = time.time()
     start = Start(pod="pod", node="node", stage="workload", index=run.nodes - 1, started_at=at, run=run)
-    log = "".join(f"{timestamp(at + step)} {step_line(step, 10 - step / 10, step_ms, run.steps)}\n" for step in steps)
+    lines = {step: step_line(step, first_loss - step / 10, step_ms, run.steps) for step in steps}
+    log = "".join(f"{timestamp(at + step)} {line}\n" for step, line in lines.items())
     ended = Exit(outcome="succeeded", code=0, finished_at=at + run.steps + 1)
     folder = f"{run.artifacts.url.removeprefix('gs://runs/')}/{StartId(at, 'workload', start.index, 'a', 'b').folder}"
     for name, data in (
@@ -191,6 +192,21 @@ def test_a_405b_sweep_is_measured_from_the_bucket_and_resharded(cluster, bucket,
     )
     assert (later.layout.tp, later.global_batch_size, later.steps) == (8, 1536, 20)
     assert len({run.artifacts.url for run in seen.values()}) == 4
+
+
+def test_a_reshard_that_drifts_from_the_whole_run_fails(cluster, bucket, tmp_path):
+    def train(names):
+        run = cluster.resolved(names[0])
+        first, last = 11 if run.checkpoint.load_from else 1, 10 if "train.exit_interval=10" in run.arguments else 20
+        publish(bucket, run, range(first, last + 1), 100, first_loss=10.1 if run.checkpoint.load_from else 10)
+        cluster.end(names[0])
+
+    cluster.on_wait = train
+    path = write_matrix(tmp_path, {"recipe": "smoke", "training.steps": 20, "check.reshard": {"pp": 2}})
+    result = cluster.run(path, "--bucket", "runs")
+    (check,) = result.json[0]["checks"]
+    assert result.code == 1 and [run["state"] for run in result.json[0]["runs"]] == ["succeeded"] * 3, result.out
+    assert (check["check"], check["passed"]) == ("reshard", False) and "do not match within 0.5%" in check["detail"]
 
 
 def test_artifacts_that_cannot_be_read_yet_are_read_by_the_next_command(cluster, bucket, tmp_path):

@@ -27,48 +27,32 @@ def test_the_shipped_matrix_passes_and_its_checks_fail_a_wrong_run(tmp_path):
     rates = [case["tokens_per_s_per_gpu"] for case in result.json]
     assert rates == sorted(rates, reverse=True) and [case["rank"] for case in result.json] == [1, 2]
 
-    # Another seed, and steps that sleep for longer than the good run's took. It still reshards as it should.
+    # Another seed, and steps that sleep for longer than the good run's took. The resumed run forgets to load, and so
+    # repeats every loss. It still reshards as it should.
+    launcher = tmp_path / "launcher.sh"
+    launcher.write_text(f"""
+        if [[ $JOB_IDENTIFIER == *-resume ]]; then
+          sed 's/"checkpoint.loadFrom"/""/' "$PILOTHOUSE_RUN_FILE" >'{tmp_path}/run.json'
+          export PILOTHOUSE_RUN_FILE='{tmp_path}/run.json'
+        fi
+        bash '{CHART}/launcher.sh' "$@"
+    """)
     wrong = {
         **SMOKE,
         "name": PLAIN,
         "workload.arguments": ["rng.seed=7", f"train.step_delay_s={2 * cases[PLAIN]['step_time_s'] + 0.1:.2f}"],
         "check": {"golden": str(ROOT / "matrices/golden/local-smoke.json"), "tolerance": 0.001},
         "check.throughput": str(out),
+        "ckpt_resume": 1,
         "check.reshard": {"gpus": 2, "pp": 2},
     }
-    result = cli("matrix", "run", write_matrix(tmp_path, wrong), "--local", "--out", tmp_path / "wrong", "--json")
-    found = verdicts(result.json[0])
+    options = ("--local", "--out", tmp_path / "wrong", "--json", "--set-file", f"workload_launcher={launcher}")
+    result = cli("matrix", "run", write_matrix(tmp_path, wrong), *options)
+    found, runs = verdicts(result.json[0]), result.json[0]["runs"]
     assert result.code == 1 and result.json[0]["completed"]
+    assert [run["state"] for run in runs] == ["succeeded"] * 4, result.out
     assert not found["golden"][0] and "do not match within 0.001" in found["golden"][1]
     assert not found["throughput"][0] and "of the stored run" in found["throughput"][1]
-    assert found["reshard"][0]
-    assert ["PP2" in cli("report", run["artifacts"]).out for run in result.json[0]["runs"]] == [False, False, True]
-
-
-def test_a_restart_that_ignores_the_checkpoint_or_drifts_from_it_fails(tmp_path):
-    # The resumed run forgets to load, and so repeats every loss. The resharded one loads it and reads other data.
-    launcher = tmp_path / "launcher.sh"
-    launcher.write_text(f"""
-        case "$JOB_IDENTIFIER" in
-          *-resume) sed 's/"checkpoint.loadFrom"/""/' "$PILOTHOUSE_RUN_FILE" >'{tmp_path}/run.json'
-                    export PILOTHOUSE_RUN_FILE='{tmp_path}/run.json' ;;
-          *-reshard) set -- "$@" rng.seed=7 ;;
-        esac
-        bash '{CHART}/launcher.sh' "$@"
-    """)
-    path = write_matrix(tmp_path, {**SMOKE, "ckpt_resume": 1, "check.reshard": {"gpus": 2, "pp": 2}})
-    result = cli(
-        "matrix",
-        "run",
-        path,
-        "--local",
-        "--out",
-        tmp_path / "out",
-        "--json",
-        "--set-file",
-        f"workload_launcher={launcher}",
-    )
-    found = verdicts(result.json[0])
-    assert result.code == 1 and [run["state"] for run in result.json[0]["runs"]] == ["succeeded"] * 4, result.out
     assert not found["resume"][0] and "began at step 1, not 5" in found["resume"][1]
-    assert not found["reshard"][0] and "do not match within 0.5%" in found["reshard"][1]
+    assert found["reshard"][0]
+    assert ["PP2" in cli("report", run["artifacts"]).out for run in runs] == [False, False, False, True]

@@ -21,10 +21,11 @@ from pilothouse_pod.trainers.smoke.checkpoints import read_state
 from pilothouse_pod.trainers.smoke.config import ConfigError, parse
 from pilothouse_pod.trainers.smoke.folder import TRACKER, TRAIN_STATE, CheckpointFolder
 from pilothouse_pod.trainers.smoke.trainer import learning_rate
+from support import STARTUP
 
 CHART = Path(__file__).parents[2] / "charts/llama-pretrain"
 SMOKE = CHART / "pilothouse_pod/trainers/smoke"
-ENV = os.environ | {"PYTHONPATH": str(CHART), "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+ENV = os.environ | {"PYTHONPATH": f"{CHART}:{STARTUP}", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
 SHORT = ("train.train_iters=10", "train.micro_batch_size=8")
 TP2_PP2 = ("model.tensor_model_parallel_size=2", "model.pipeline_model_parallel_size=2")
 
@@ -137,12 +138,6 @@ def test_resume_is_exact_and_passes_over_a_half_written_checkpoint(undisturbed: 
     assert not (cut_off / "iter_0000008/__9_0.distcp").exists()
 
 
-def test_the_network_check_reduces_before_training_and_proves_nothing_without_gpus() -> None:
-    log = run(*torchrun(2), "dist.prove_network=gIB", "train.train_iters=2")
-    assert "the network check proved nothing: there are no GPUs, so gloo reduced 0.5 MiB" in log
-    assert list(losses(log)) == [1, 2]
-
-
 def test_resume_under_another_layout_until_the_exit_interval(undisturbed: str, cut_off: Path) -> None:
     folders = (f"checkpoint.load={cut_off}", f"checkpoint.save={cut_off}")
     log = run(*torchrun(4), "model.pipeline_model_parallel_size=4", *folders, "train.exit_interval=9")
@@ -150,9 +145,13 @@ def test_resume_under_another_layout_until_the_exit_interval(undisturbed: str, c
     assert (cut_off / TRACKER).read_text() == "9"
 
 
-def test_sigterm_on_one_rank_saves_and_stops_all(undisturbed: str, tmp_path: Path) -> None:
+@pytest.fixture(scope="module")
+def signalled(tmp_path_factory: pytest.TempPathFactory) -> tuple[str, Path]:
+    """The log and folder of two ranks that check the network, then train until one of them gets SIGTERM."""
+    root = tmp_path_factory.mktemp("signalled")
     endless = ("train.train_iters=100000", "train.micro_batch_size=2", "train.exit_signal_handler=true")
-    with started(*torchrun(2), *endless, f"checkpoint.save={tmp_path}", f"checkpoint.load={tmp_path}") as process:
+    folders = (f"checkpoint.save={root}", f"checkpoint.load={root}")
+    with started(*torchrun(2), "dist.prove_network=gIB", *endless, *folders) as process:
         assert process.stdout is not None
         log = ""
         for line in process.stdout:
@@ -160,8 +159,19 @@ def test_sigterm_on_one_rank_saves_and_stops_all(undisturbed: str, tmp_path: Pat
             if 3 in losses(line):
                 psutil.Process(process.pid).children()[-1].send_signal(signal.SIGTERM)
         assert process.wait() == 0, log
+    return log, root
+
+
+def test_the_network_check_reduces_before_training_and_proves_nothing_without_gpus(signalled: tuple[str, Path]) -> None:
+    log, _ = signalled
+    assert "the network check proved nothing: there are no GPUs, so gloo reduced 0.5 MiB" in log
+    assert list(losses(log))[:2] == [1, 2]
+
+
+def test_sigterm_on_one_rank_saves_and_stops_all(undisturbed: str, signalled: tuple[str, Path]) -> None:
+    log, root = signalled
     assert "[exiting program after receiving SIGTERM.]" in log
-    assert int((tmp_path / TRACKER).read_text()) == max(losses(log))
+    assert int((root / TRACKER).read_text()) == max(losses(log))
     # This run is data-parallel and the undisturbed one is not.
     assert losses(log)[3] == pytest.approx(losses(undisturbed)[3], abs=1e-4)
 

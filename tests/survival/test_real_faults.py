@@ -22,7 +22,8 @@ def battered(tmp_path_factory):
 
 def test_it_ends_with_the_losses_of_an_undisturbed_run(battered, tmp_path):
     assert battered.outcome.succeeded, battered.outcome.reason
-    request = survivable(STEPS, tmp_path / "checkpoints", **RANKS, **{"workload.arguments": []})
+    alone = {"workload.gpus": 1, "training.parallelism.pp": 1, "training.checkpoint.interval": STEPS}
+    request = survivable(STEPS, tmp_path / "checkpoints", **alone, **{"workload.arguments": []})
     calm = run_request(request, tmp_path / "out")
     expected = report_for(str(calm.out)).to_json()["loss"]
     assert len(expected) == STEPS

@@ -268,7 +268,10 @@ EXPORTS = {
     "array on one line": json.dumps,
     "a sink's lines, in no order": lambda records: "\n".join(map(json.dumps, records[::2] + records[1::2])),
     "CSV": as_csv,
-    "CSV from a spreadsheet": lambda records: "\ufeff" + as_csv(records, ";"),
+    "CSV from a spreadsheet": lambda records: (
+        "\ufeffsep=;\n" + as_csv(records, ";").replace("textPayload", "Text Payload")
+    ),
+    "pasted": lambda records: f"From Tuesday:\n```json\n{json.dumps(records, indent=1)}\n```",
     "YAML": lambda records: yaml.safe_dump_all(records, explicit_start=True),
 }
 

@@ -1,6 +1,7 @@
 """Exports from Cloud Logging, turned into what `kubectl logs --prefix --timestamps` would have printed."""
 
 import csv
+import functools
 import io
 import itertools
 import json
@@ -18,12 +19,11 @@ MAX_EXPORT_BYTES = 512 * 2**20  # entries come in any order, so all of them are 
 # POD/CONTAINER, and after an @ the node, which only an export tells.
 POD_PREFIX = re.compile(rb"\[pod/([a-z0-9.-]{1,253})/(?:[a-z0-9-]{0,63}@([a-z0-9.-]{1,253})\])?")
 _PAYLOAD = r"(?:textPayload|jsonPayload)"
-_JSON = re.compile(rf'\s*(?:\[\s*)?\{{.*?"{_PAYLOAD}"\s*:', re.DOTALL)
-_CSV = re.compile(
-    r'(?:sep=.\n)?(?:[^\n]*?([,;\t]))?"?(?:textPayload|jsonPayload\.message|text_payload)"?([,;\t])?(?(2)|\n)'
-)
-_YAML = re.compile(rf"(?:---\n)?insertId: .*?^{_PAYLOAD}:", re.DOTALL | re.MULTILINE)
-_BETWEEN = re.compile(r"[\s,\[\]]*")
+_NOTES = r"((?:.{0,200}\n){0,5}?)"  # that someone put above it
+_JSON = re.compile(rf'{_NOTES}\s*(?:\[\s*)?\{{\s*"(?s:.*?)(?<="){_PAYLOAD}"\s*:')
+_YAML = re.compile(rf"{_NOTES}(?:---\n)?insertId: (?s:.*?)\n{_PAYLOAD}:")
+_CSV = re.compile(rf'(?i){_NOTES}(?:.*?[,;\t])?[" ]*(?:text[ _]?payload|json[ _]?payload[. _]message)[" ]*[,;\t\n]')
+_BETWEEN = re.compile(r"[\s,\[\]`]*")
 _HEAD_BYTES = 2**14
 _MAX_YAML_NESTING = 100
 
@@ -41,12 +41,13 @@ def as_plain_log(blocks: Iterator[bytes], name: str, warn: Warn) -> Iterator[byt
         first += block
     head = re.sub("\r\n?", "\n", first[:_HEAD_BYTES].decode(errors="replace"))
     rest = itertools.chain([first], blocks)
-    read = _json if _JSON.match(head) else _yaml if _YAML.match(head) else _csv if _CSV.match(head) else None
+    forms = ((_JSON, _json), (_YAML, _yaml), (_CSV, _csv))
+    read, notes = next(((read, found[1]) for form, read in forms if (found := form.match(head))), (None, ""))
     if read is None:
         return rest
     entries: list[_Entry] = []
     try:
-        entries.extend(filter(None, map(_entry, read(_whole(rest, name)))))
+        entries.extend(filter(None, map(_entry, read(_whole(rest, name)[len(notes) :]))))
     except (ValueError, RecursionError, csv.Error, yaml.YAMLError) as error:
         if not entries:
             raise InputError(f"{name} is a damaged export from Cloud Logging; export it again as JSON") from error
@@ -89,16 +90,21 @@ def _yaml(text: str) -> Iterator[Any]:
 
 
 def _csv(text: str) -> Iterator[dict[str, str]]:
-    header = _CSV.match(text)
     csv.field_size_limit(max(csv.field_size_limit(), 2**20))  # an entry may have 256 KiB
-    rows = io.StringIO(re.sub(r"\Asep=.\n", "", text))
-    for row in csv.DictReader(rows, delimiter=(header and (header[1] or header[2])) or ","):
-        yield {key.replace('"', ""): value for key, value in row.items() if key}
+    rows = csv.reader(
+        io.StringIO(text), delimiter=max(",;\t", key=text.partition("\n")[0].count), skipinitialspace=True
+    )
+    header = [*map(_column, next(rows))]
+    return (dict(zip(header, row, strict=False)) for row in rows)
+
+
+@functools.lru_cache(maxsize=64)
+def _column(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
 
 
 def _entry(record: Any) -> _Entry | None:
-    text = _at(record, "textPayload") or _at(record, "text_payload")
-    text = text or _at(record, "jsonPayload", "message") or _at(record, "jsonPayload", "msg")
+    text = _at(record, "textPayload") or _at(record, "jsonPayload", "message") or _at(record, "jsonPayload", "msg")
     container = _at(record, "resource", "labels", "container_name")
     if not text or container.startswith("gke-"):  # Google's sidecars log errors that they get over
         return None
@@ -120,7 +126,7 @@ def _iso(stamp: str, at: float | None) -> str:
 
 def _at(record: Any, *path: str) -> str:
     """A field of a nested entry, or of a CSV row whose columns are named by their paths."""
-    if isinstance(record, dict) and isinstance(flat := record.get(".".join(path)), str):
+    if isinstance(record, dict) and isinstance(flat := record.get(_column("".join(path))), str):
         return flat
     for key in path:
         record = record.get(key) if isinstance(record, dict) else None

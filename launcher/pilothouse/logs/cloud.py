@@ -36,11 +36,12 @@ class _Entry(NamedTuple):
 
 def as_plain_log(blocks: Iterator[bytes], name: str, warn: Warn) -> Iterator[bytes]:
     """Blocks of text in, and out. Anything but an export passes through."""
-    first = b""
-    while len(first) < _HEAD_BYTES and (block := next(blocks, None)) is not None:
-        first += block
-    head = re.sub("\r\n?", "\n", first[:_HEAD_BYTES].decode(errors="replace"))
-    rest = itertools.chain([first], blocks)
+    first, size = list[bytes](), 0
+    while size < _HEAD_BYTES and (block := next(blocks, None)) is not None:
+        first.append(block)
+        size += len(block)
+    head = re.sub("\r\n?", "\n", b"".join(first)[:_HEAD_BYTES].decode(errors="replace"))
+    rest = itertools.chain(first, blocks)
     forms = ((_JSON, _json), (_YAML, _yaml), (_CSV, _csv))
     read, notes = next(((read, found[1]) for form, read in forms if (found := form.match(head))), (None, ""))
     if read is None:

@@ -1,6 +1,7 @@
 """Reading a chunk that is dense with Megatron's steps a column at a time, which is several times faster."""
 
 import functools
+import itertools
 import math
 import re
 from array import array
@@ -10,7 +11,7 @@ from pilothouse.report.trace import Steps, Trace
 from pilothouse_pod.logs import fields
 from pilothouse_pod.logs.steps import MEGATRON_STEP
 
-_SAMPLE_BYTES, DENSE_STEPS = 2**14, 4
+_SAMPLE_BYTES, DENSE_STEPS = 2**16, 4
 _NEEDED = (fields.SECONDS, fields.LOSS, fields.BATCH)
 _WANTED = (*_NEEDED, fields.NORM, fields.RATE)
 
@@ -23,7 +24,7 @@ class _Layout(NamedTuple):
 
 def add_in_bulk(trace: Trace, chunk: bytes) -> bool:
     """For steps whose fields are all those of the first. Returns False, having added nothing, if any needs a look."""
-    heads = list(MEGATRON_STEP.finditer(chunk, 0, _SAMPLE_BYTES))
+    heads = list(itertools.islice(MEGATRON_STEP.finditer(chunk, 0, _SAMPLE_BYTES), DENSE_STEPS))
     if len(heads) < DENSE_STEPS or not trace.steps:
         return False
     first = chunk[heads[0].start() : chunk.find(b"\n", heads[0].end())]

@@ -225,6 +225,17 @@ def test_changed_settings_are_named_and_may_change_what_loss_is_usual(trained, c
     assert "have changed" not in str(trained.said)
 
 
+def test_a_ledger_that_holds_the_plugins_whole_record_shows_no_change(trained, monkeypatch):
+    stored = trained.shelf.ledger().settings | {"network.plugin": "{'name': 'gIB', 'value': 'gibVersion'}"}
+    with monkeypatch.context() as patch:
+        patch.setattr("pilothouse_pod.checkpoints.beginning.settings", lambda run: stored)
+        trained.begin()
+    assert trained.shelf.ledger().settings == stored
+    trained.said.clear()
+    trained.begin()
+    assert "have changed" not in str(trained.said)
+
+
 def test_a_spike_is_replayed_then_skipped_then_skipped_wider_and_then_left(tmp_path):
     trained = Trained(tmp_path, max_rollbacks=3, keep=-1)
     trained.begin()

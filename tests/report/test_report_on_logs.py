@@ -68,6 +68,11 @@ def test_every_trainers_log_gives_the_same_report(log, text):
     assert facts(log(text)) | theirs == facts(log(headline_log())) | theirs
 
 
+def test_settings_are_words_and_no_records(log):
+    settings = facts(log(headline_log()))["settings"]
+    assert settings["network.plugin"] == "gIB" and not [text for text in settings.values() if "{" in text]
+
+
 def test_a_gzipped_log_is_read_from_standard_input():
     argv = [sys.executable, "-m", "pilothouse", "report", "-", "--csv"]
     done = subprocess.run(argv, input=gzip.compress(headline_log().encode()), capture_output=True, check=True)
@@ -100,7 +105,7 @@ def test_a_dense_log_reads_the_same_in_bulk_as_line_by_line(log, monkeypatch, od
     monkeypatch.setattr(from_log, "add_in_bulk", lambda *given: taken.append(add_in_bulk(*given)) or taken[-1])
     in_bulk = facts(path)
     assert True in taken
-    monkeypatch.setattr("pilothouse.report.dense.DENSE_STEPS", math.inf)
+    monkeypatch.setattr("pilothouse.report.dense.DENSE_STEPS", 10**6)
     assert facts(path) == in_bulk
 
 

@@ -125,5 +125,6 @@ def _loads(run: Run) -> bool:
 
 
 def _changes(before: dict[str, str], now: dict[str, str]) -> dict[str, str]:
-    keys = [key for key in now | before if before and before.get(key) != now.get(key)]
+    # The plugin follows from the platform, and some stored ledgers hold its whole record in place of its name.
+    keys = [key for key in now | before if before and before.get(key) != now.get(key) and key != "network.plugin"]
     return {key: f"{key} was {before.get(key, 'unset')}, and is {now.get(key, 'unset')}" for key in keys}

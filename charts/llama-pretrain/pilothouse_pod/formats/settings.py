@@ -28,6 +28,7 @@ def speed_settings(run: Run) -> dict[str, str]:
         "parallelism.etp": run.layout.etp if run.model and run.model.experts else None,
         **_group("tuning", run.tuning),
         **_group("network", run.network),
+        "network.plugin": run.network.plugin_image and run.network.plugin.name,
     }
     return _as_text(values)
 

@@ -194,6 +194,21 @@ def test_a_405b_sweep_is_measured_from_the_bucket_and_resharded(cluster, bucket,
     assert len({run.artifacts.url for run in seen.values()}) == 4
 
 
+def test_a_recipes_sweep_of_the_learning_rate_puts_the_lowest_loss_first(cluster, bucket, tmp_path):
+    def train(names):
+        for name in names:
+            run = cluster.resolved(name)
+            ms, loss = (100, 12) if run.learning_rate == 0.1 else (200, 10)
+            publish(bucket, run, range(1, 21), ms, first_loss=loss)
+            cluster.end(name)
+
+    cluster.on_wait = train
+    spec = {"recipe": "smoke", "training.mode": "train", "training.steps": 20}
+    rows = [{"name": "fast", "training.learningRate": 0.1}, {"name": "good", "training.learningRate": 0.01}]
+    result = cluster.run(write_matrix(tmp_path, spec, rows), "--bucket", "runs")
+    assert [(case["name"], case["rank"]) for case in result.json] == [("good", 1), ("fast", 2)]
+
+
 def test_a_reshard_that_drifts_from_the_whole_run_fails(cluster, bucket, tmp_path):
     def train(names):
         run = cluster.resolved(names[0])

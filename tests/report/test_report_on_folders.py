@@ -44,7 +44,7 @@ def test_goodput_splits_the_wall_time(tmp_path):
     write_attempt(tmp_path, saving(), range(21, 51), at=T0 + 1000, saves=[40, 50])
     data = facts(tmp_path)
     parts = {"useful_s": 500, "startup_s": 305, "saving_s": 60, "repeated_s": 70, "downtime_s": 510}
-    assert data["goodput"] == pytest.approx({**parts, "stalled_s": 0, "wall_s": 1445, "fraction": 500 / 1445})
+    assert data["goodput"] == pytest.approx({**parts, "wall_s": 1445, "fraction": 500 / 1445})
     assert [(each["outcome"], each["resumed_from"], each["repeated_steps"]) for each in data["attempts"]] == [
         ("failed", None, 7),
         ("interrupted", None, 0),

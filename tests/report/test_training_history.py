@@ -39,14 +39,14 @@ def stalls(data):
 def test_a_freeze_is_a_stall_and_not_useful_time(tmp_path, step, timed):
     data = folder_with(tmp_path, {step: 36.2}, timed)
     goodput = data["goodput"]
-    assert (goodput["stalled_s"], goodput["useful_s"], stalls(data)) == (pytest.approx(36), pytest.approx(8), [step])
+    assert (data["stalled_s"], goodput["useful_s"], stalls(data)) == (pytest.approx(36), pytest.approx(8), [step])
     assert sum(value for key, value in goodput.items() if key not in ("fraction", "wall_s")) == pytest.approx(
         goodput["wall_s"]
     )
 
 
 def test_a_pause_shorter_than_a_step_is_a_stall_if_the_trainer_did_not_time_it(tmp_path):
-    assert folder_with(tmp_path, {20: 100}, usual=60)["goodput"]["stalled_s"] == pytest.approx(40)
+    assert folder_with(tmp_path, {20: 100}, usual=60)["stalled_s"] == pytest.approx(40)
 
 
 def test_a_stall_that_the_pod_told_of_is_listed_once(tmp_path):
@@ -71,7 +71,7 @@ SLOWER = dict.fromkeys(range(30, 41), 8)
 )
 def test_other_long_gaps_are_no_stalls(tmp_path, gaps, timed, after):
     data = folder_with(tmp_path, gaps, timed, after)
-    assert (data["goodput"]["stalled_s"], stalls(data)) == (0, [])
+    assert (data["stalled_s"], stalls(data)) == (0, [])
 
 
 def test_the_settings_that_changed_between_attempts_are_named(tmp_path):

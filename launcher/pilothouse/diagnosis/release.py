@@ -58,7 +58,7 @@ def _after_failure(
     unstarted = [pod for pod in failed if cluster_objects.ended_container(pod)[0] != "workload"]
     if "time limit" in state.sentence:
         finding = _from_state(state)
-    elif unstarted and not _explains(live.finding):
+    elif unstarted and not (live.finding and _explains(live.finding) and live.finding.failure.cause != "unrecognised"):
         finding = cluster_objects.bare_exit(unstarted) or finding
     elif not _explains(finding):
         finding = cluster_objects.killed_by_kubernetes(failed) or finding

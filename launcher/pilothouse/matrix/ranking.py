@@ -17,7 +17,8 @@ def measure_of(results: Sequence[Result], asked: str | None = None) -> str:
     if asked:
         return asked
     passed = [result for result in results if result.status == PASSED]
-    alike = len({(result.prepared.run.model, max(result.figures.losses, default=0)) for result in passed}) == 1
+    work = [(result.prepared.run.model, max(result.figures.losses, default=0)) for result in passed]
+    alike = bool(work) and work.count(work[0]) == len(work)
     words = [_words(result) for result in passed]
     if not (alike and passed[0].figures.loss):
         return SPEED

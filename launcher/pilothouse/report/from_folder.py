@@ -1,6 +1,7 @@
 """A run's history from its artifact folder. Of each attempt only the first and the last pod's logs are read."""
 
 import dataclasses
+import re
 from dataclasses import dataclass
 
 from pilothouse.artifacts.runfolder import RunFolder, line_time
@@ -164,7 +165,10 @@ def _read_attempt(folder: RunFolder, pods: _Pods, newest: bool, with_pods: bool)
 
 
 def _user_env(start: Start | None) -> dict[str, str]:
-    return {name: start.env[name] for name in start.run.user_env if name in start.env} if start else {}
+    env = {name: start.env[name] for name in start.run.user_env if name in start.env} if start else {}
+    if "PYTHONPATH" in env:  # the supervisor adds itself, from a folder that is new for each local attempt
+        env["PYTHONPATH"] = re.sub(r"^[^:]*/pilothouse_pod/startup:|:[^:]*/runtime$", "", env["PYTHONPATH"])
+    return env
 
 
 def _add_unpublished(steps: Steps, rank_zero: Steps, resumed_from: int) -> None:

@@ -44,7 +44,9 @@ class Goodput:
         return math.fsum(span.end - span.start for span in self.spans if span.part == part)
 
     def to_json(self) -> dict[str, float]:
+        """Scripts add these five parts up to the wall time, so stalls are counted in downtime."""
         parts = {f"{part}_s": self.seconds(part) for part in PARTS}
+        parts["downtime_s"] += parts.pop("stalled_s")
         return {"fraction": self.fraction, "wall_s": self.wall_s, **parts}
 
 

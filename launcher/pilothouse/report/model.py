@@ -140,6 +140,7 @@ class Report:
             "final_loss": finite(self.final_loss),
             "final_validation_loss": finite(self.final_validation_loss),
             "goodput": self.goodput.to_json() if self.goodput else None,
+            "stalled_s": self.goodput.seconds("stalled") if self.goodput else None,
             "saving": dataclasses.asdict(saving) if (saving := self.saving) else None,
             "stages": [{**dataclasses.asdict(stage), "failure": _failure(stage.failure)} for stage in history.stages],
             "attempts": [_attempt(number, *pair) for number, pair in enumerate(attempts, 1)],

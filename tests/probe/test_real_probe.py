@@ -49,14 +49,15 @@ class Killer(Recorder):
 
 
 def test_a_slow_a_frozen_a_wrong_and_a_killed_node_are_results_and_the_rest_are_tested(tmp_path):
-    values = faults("local-0=frozen local-3=slow local-5=wrong", **one_rank_each(7), **{"probe.timeout": 3})
+    # Seven pods must import torch in five times the timeout.
+    values = faults("local-0=frozen local-3=slow local-5=wrong", **one_rank_each(7), **{"probe.timeout": 6})
     done = run_request(request_for("probe", "local").with_values(values), tmp_path, Killer())
     assert not done.outcome.succeeded and done.exit_codes[0] == exit_codes.FATAL and not done.leftovers
     nodes = verdicts(tmp_path)
     failed = {name: node["evidence"] for name, node in nodes.items() if node["verdict"] != "pass"}
     assert [name for name, node in nodes.items() if node["verdict"] == "fail"] == list(failed)
     assert list(failed) == ["local-0", "local-1", "local-3", "local-5"]
-    for evidence, words in zip(failed.values(), ("did not end in 3 s", "vanished", "Matmul", "product"), strict=True):
+    for evidence, words in zip(failed.values(), ("did not end in 6 s", "vanished", "Matmul", "product"), strict=True):
         assert words in evidence
     assert [name for name, node in nodes.items() if node["slow"]] == ["local-3"]
 

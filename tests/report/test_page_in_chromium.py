@@ -51,7 +51,7 @@ class Chart:
         self.point_at(end)
         self.page.mouse.up()
         self.page.wait_for_function(f"document.querySelector('.chart').figure.x_range.start != {before}")
-        self.page.evaluate("Bokeh.index.find_one(document.querySelector('.chart').figure).ready")
+        self.page.evaluate("async () => { for (const _ of Array(3)) await new Promise(requestAnimationFrame) }")
 
 
 def test_a_long_runs_spike_is_drawn_and_zooming_reaches_the_steps_around_it(chromium, tmp_path):

@@ -174,7 +174,9 @@ async function setUp(block) {
       charts[index] = make();
     });
   });
-  await Promise.all(charts.map(async (each) => (await each.shown).ready));
+  // Not a view's `ready`: in BokehJS 3.9 that never resolves once a pending paint has been replaced by a sooner one.
+  const views = await Promise.all(charts.map((each) => each.shown));
+  while (!views.every((each) => each.has_finished())) await new Promise(requestAnimationFrame);
 }
 
 Promise.all([...document.querySelectorAll(".plots[data-charts]")].map(setUp)).then(() => {

@@ -140,7 +140,7 @@ def schema(values: list[Value]) -> str:
     for name, keys in yaml.safe_load((CHART / "data" / "legacy.yaml").read_text()).items():
         for key, advice in keys.items():
             (root["properties"][name] if name else root)["properties"][key] = {"description": f"No effect: {advice}."}
-    return json.dumps(root, indent=1) + "\n"
+    return json.dumps(root, indent=0, separators=(",", ":")) + "\n"  # Helm stores it in each release's Secret
 
 
 def reference(values: list[Value]) -> str:

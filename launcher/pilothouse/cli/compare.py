@@ -47,14 +47,15 @@ def compare(
             )
         reports = reports_for(runs_found, given_run(context, request))
     print_warnings(unread)
-    names, figures, settings = labels(reports), measures(reports), differing_settings(reports)
+    names = labels(reports)
     if as_json:
         runs = [report.to_json() for report in reports]
+        figures = measures(reports)
         ratios = next((measure.values for measure in figures if measure.key == "ratio_to_first"), [None] * len(runs))
         runs = [run | {"ratio_to_first": finite(ratio)} for run, ratio in zip(runs, ratios, strict=True)]
-        print_json({"runs": runs, "differences": settings})
+        print_json({"runs": runs, "differences": differing_settings(reports)})
     elif as_csv:
-        columns = {"run": names, **{measure.key: measure.values for measure in figures}, **settings}
+        columns = {"run": names, **{each.key: each.values for each in measures(reports)}, **differing_settings(reports)}
         sys.stdout.write(csv_text(list(columns), zip(*columns.values(), strict=True)))
     else:
         top, differing = rows(reports)

@@ -15,7 +15,7 @@ from pilothouse.logs.times import any_time
 from pilothouse_pod.formats import exit_codes
 from pilothouse_pod.formats.artifact_format import ECHO, FATAL, FAULT, KINDS, UNKNOWN, Failure
 from pilothouse_pod.logs.failures import OUTLIVED_S, Suspect, raised_by_all, standing
-from pilothouse_pod.logs.places import shape
+from pilothouse_pod.logs.places import as_start_up_error, shape
 from pilothouse_pod.logs.signatures import EVERY_RANK, QUARANTINE, WARNING
 
 SAME_MOMENT_S = 2  # nodes' clocks and pipes differ by about this much
@@ -148,8 +148,7 @@ def _lasting(logs: Sequence[Log], cases: Sequence[Case], finding: Finding | None
     dissent = [case for case in cases if case.log in family and case.failure.cause not in STOPPED][len(alike) :]
     if 2 * len(alike) <= len(family) or dissent:
         return finding
-    told = {name: getattr(alike[0], name) for name in ("cause", "kind", "summary", "advice")}
-    return replace(finding, failure=replace(finding.failure, **told))
+    return replace(finding, failure=as_start_up_error(finding.failure))
 
 
 def _first(real: Sequence[Case]) -> Case | None:

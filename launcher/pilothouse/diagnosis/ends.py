@@ -40,8 +40,10 @@ def marked_end(logs: Sequence[Log], cases: Sequence[Case], finding: Finding | No
 
 def last_complaint(logs: Sequence[Log]) -> Finding | None:
     """A log that ends on an error, though no rule knows it for one. Not if another shows training going on."""
+    if any(log.finished for log in logs):
+        return None
     stepping = any(log.step for log in logs)
-    for log in () if any(log.finished for log in logs) else logs:
+    for log in logs:
         if log.complaint and (log.step or not stepping):
             return log.finding(failure_of(None, log.complaint[1]), log.complaint[0])
     return None

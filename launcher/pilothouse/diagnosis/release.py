@@ -20,6 +20,7 @@ from pilothouse.operate.snapshot import STAGE, Snapshot, read_snapshot
 from pilothouse.operate.state import State, explain
 from pilothouse_pod.formats import exit_codes
 from pilothouse_pod.formats.artifact_format import ECHO, FATAL, UNKNOWN, Failure
+from pilothouse_pod.logs.failures import UNRECOGNISED
 from pilothouse_pod.logs.signatures import WARNING
 from pilothouse_pod.logs.steps import without_colour
 
@@ -58,7 +59,7 @@ def _after_failure(
     unstarted = [pod for pod in failed if cluster_objects.ended_container(pod)[0] != "workload"]
     if "time limit" in state.sentence:
         finding = _from_state(state)
-    elif unstarted and not (live.finding and _explains(live.finding) and live.finding.failure.cause != "unrecognised"):
+    elif unstarted and not _explains(live.finding, UNRECOGNISED):
         finding = cluster_objects.bare_exit(unstarted) or finding
     elif not _explains(finding):
         finding = cluster_objects.killed_by_kubernetes(failed) or finding
@@ -110,8 +111,8 @@ def _better(live: Diagnosis, stored: Diagnosis | None) -> Diagnosis:
     return stored if agrees or not _explains(live.finding) else live
 
 
-def _explains(finding: Finding | None) -> bool:
-    vague = ("peer_lost", "silent_pod", "launcher_failed")
+def _explains(finding: Finding | None, *also_vague: str) -> bool:
+    vague = ("peer_lost", "silent_pod", "launcher_failed", *also_vague)
     return bool(finding and finding.failure.kind != ECHO and finding.failure.cause not in vague)
 
 

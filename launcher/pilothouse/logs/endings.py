@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from pilothouse_pod.formats.artifact_format import ECHO, FAULT, UNKNOWN, Failure
+from pilothouse_pod.formats.artifact_format import ECHO, FAULT, Failure
 from pilothouse_pod.logs import signatures
 from pilothouse_pod.logs.failures import MAX_LINE_BYTES, failure_of
 
@@ -31,7 +31,7 @@ _NODE_FAILED = Failure(
     cause="node_failed", kind=FAULT, summary="The scheduler lost a node.",
     advice=f"{_RESUME} If the same node fails again: {signatures.QUARANTINE}.",
 )  # fmt: skip
-_TASK_FAILED = replace(failure_of(None, ""), kind=UNKNOWN, summary="A task failed, and the log does not say why.")
+_TASK_FAILED = replace(failure_of(None, ""), summary="A task failed, and the log does not say why.")
 _TIME_LIMIT = _stop(
     "time_limit", "The run reached its time limit.", "Raise the limit, or start it again from its last checkpoint."
 )

@@ -17,7 +17,8 @@ MAX_PLOTS = 24
 
 
 def page_html(matrix: str, final: Sequence[Result], by: str | None = None) -> str:
-    ranked, by_loss = results.ranked(final, by), measure_of(final, by) == LOSS
+    by = measure_of(final, by)
+    ranked = results.ranked(final, by)
     ordered = [result for _, result in ranked]
     best = next((result for rank, result in ranked if rank == 1), None)
     unfinished = {result.status for result in final} & {FAILED, ERROR, PENDING} == {PENDING}
@@ -32,7 +33,7 @@ def page_html(matrix: str, final: Sequence[Result], by: str | None = None) -> st
     drawn = [r for r in sorted(ordered, key=lambda result: result.status == PASSED) if r.figures.loss][:MAX_PLOTS]
     losses = Plot("Loss", [_curve(result.name, result.figures.losses, run) for run, result in enumerate(drawn)])
     strays = (plot for run, result in enumerate(drawn) for plot in _strays(result, run))
-    superlative = "lowest in loss" if by_loss else "fastest"
+    superlative = "lowest in loss" if by == LOSS else "fastest"
     return html.page(
         title=f"{matrix}: {results.tally(final)}",
         verdict=f"{matrix}: {results.tally(final)}",

@@ -19,9 +19,9 @@ def measure_of(results: Sequence[Result], asked: str | None = None) -> str:
     passed = [result for result in results if result.status == PASSED]
     work = [(result.prepared.run.model, max(result.figures.losses, default=0)) for result in passed]
     alike = bool(work) and work.count(work[0]) == len(work)
-    words = [_words(result) for result in passed]
     if not (alike and passed[0].figures.loss):
         return SPEED
+    words = [_words(result) for result in passed]
     differing = set.union(*words) - set.intersection(*words)
     return LOSS if any(_OF_LEARNING.search(word.rpartition("=")[0]) for word in differing) else SPEED
 

@@ -33,9 +33,10 @@ def ranked(results: Iterable[Result], by: str | None = None) -> list[tuple[int |
     by_loss, validation = measure_of(listed, by) == LOSS, validated(listed)
 
     def score(result: Result) -> tuple[float, ...] | None:
-        figures, loss = result.figures, loss_of(result, validation) if by_loss else None
         if by_loss:
+            loss = loss_of(result, validation)
             return None if loss is None or math.isnan(loss) else (loss,)
+        figures = result.figures
         return (-(figures.tokens_per_s_per_gpu or 0), figures.step_time_s) if figures.step_time_s else None
 
     scored = sorted(((score(r), r) for r in listed), key=lambda s: (STATUSES.index(s[1].status), s[0] or (math.inf,)))
@@ -45,10 +46,10 @@ def ranked(results: Iterable[Result], by: str | None = None) -> list[tuple[int |
 def table(results: Iterable[Result], by: str | None = None) -> tuple[list[str], list[list[str]]]:
     """The header and the ranked rows, without the columns that no case fills."""
     listed = list(results)
-    by_loss, validation = measure_of(listed, by) == LOSS, validated(listed)
+    by, validation = measure_of(listed, by), validated(listed)
     header = (*_HEADER[:3], "Validation loss" if validation else "Final loss", *_HEADER[3:])
     rows = [
-        _cells(rank, result, loss_of(result, validation) if by_loss else None) for rank, result in ranked(listed, by)
+        _cells(rank, result, loss_of(result, validation) if by == LOSS else None) for rank, result in ranked(listed, by)
     ]
     used = [column for column in range(len(header)) if any(row[column] for row in rows)]
     return [header[column] for column in used], [[row[column] for column in used] for row in rows]
@@ -137,7 +138,8 @@ def cases_json(results: Iterable[Result], by: str | None = None) -> list[dict[st
 
 def results_json(matrix: str, results: Sequence[Result], by: str | None = None) -> str:
     data = {"format": FORMAT, "matrix": matrix, "version": __version__, "passed": succeeded(results)}
-    ranking = {"ranked_by": measure_of(results, by), "cases": cases_json(results, by)}
+    by = measure_of(results, by)
+    ranking = {"ranked_by": by, "cases": cases_json(results, by)}
     return json.dumps(data | ranking, indent=1, allow_nan=False) + "\n"
 
 

@@ -60,9 +60,7 @@ def described_run(request: Request) -> Run:
 
 def summarise(history: History, given: Run | None = None) -> Report:
     attempts, kept = history.attempts, kept_steps(history.attempts)
-    steps = attempts[0].steps if len(attempts) == 1 else Steps()
-    for attempt, count in zip(attempts, kept, strict=True) if len(attempts) > 1 else ():
-        steps.extend(attempt.steps[:count])
+    steps = _lasting_steps(attempts, kept)
     warnings = list(history.warnings)
     steady, measured = _measure(attempts, kept, warnings)
     if history.plain and len(steps) == 1 and steps.numbers[0] > WARM_UP_STEPS:
@@ -84,6 +82,15 @@ def summarise(history: History, given: Run | None = None) -> Report:
         goodput=goodput_of(attempts),
         warnings=tuple(warnings),
     )
+
+
+def _lasting_steps(attempts: Sequence[Attempt], kept: list[int]) -> Steps:
+    if len(attempts) == 1:
+        return attempts[0].steps  # a copy would double a long log's memory
+    steps = Steps()
+    for attempt, count in zip(attempts, kept, strict=True):
+        steps.extend(attempt.steps[:count])
+    return steps
 
 
 def _measure(attempts: Sequence[Attempt], kept: list[int], warnings: list[str]) -> tuple[Steady | None, list[Attempt]]:

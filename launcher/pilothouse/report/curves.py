@@ -66,7 +66,8 @@ def _references(report: Report) -> tuple[_Line, _Line]:
 
 def _marks(report: Report) -> Iterator[tuple[int, str]]:
     for number, attempt in enumerate(report.history.attempts[1:], 2):
-        yield from [(attempt.steps.numbers[0], f"attempt {number} began")] if attempt.steps else ()
+        if attempt.steps:
+            yield attempt.steps.numbers[0], f"attempt {number} began"
     for event in report.events:
         yield event["step"], f"{event['kind']}: {event['text']}"
     nans = (step for step, loss in zip(report.steps.numbers, report.steps.losses, strict=True) if math.isnan(loss))

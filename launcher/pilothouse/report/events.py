@@ -6,6 +6,7 @@ from typing import Any
 from pilothouse.report.goodput import Goodput
 from pilothouse.report.history import Attempt, History
 from pilothouse_pod.formats.incidents import STALL
+from pilothouse_pod.formats.run import Run
 from pilothouse_pod.formats.settings import settings
 from pilothouse_pod.formats.wording import duration
 from pilothouse_pod.speed.figures import figure
@@ -41,6 +42,10 @@ def events_of(history: History, goodput: Goodput | None) -> list[dict[str, Any]]
     return sorted(events + sorted(during, key=lambda event: event["step"]), key=lambda event: event["attempt"])
 
 
+def settings_with(run: Run, env: dict[str, str]) -> dict[str, str]:
+    return settings(run) | {f"env.{name}": value for name, value in env.items()}
+
+
 def changes(attempts: Sequence[Attempt]) -> Iterator[tuple[int, Changes]]:
     """The index of each attempt that has other settings than the one before it."""
     before: dict[str, str] | None = None
@@ -49,7 +54,7 @@ def changes(attempts: Sequence[Attempt]) -> Iterator[tuple[int, Changes]]:
         if attempt.run is None or attempt.run is run:  # a plain log's attempts, which may be many, all share one
             continue
         run = attempt.run
-        now = settings(run) | {f"env.{name}": value for name, value in attempt.env.items()}
+        now = settings_with(run, attempt.env)
         if before is not None and before != now:
             pairs = {name: [before.get(name), now.get(name)] for name in before | now}
             yield index, {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}

@@ -52,12 +52,13 @@ def read_logs(location: str, paths: Sequence[str], run: Run | None) -> History:
     elif ending.outcome == RUNNING:
         warnings.append("the log ends before the last step and names no error; the run may or may not be going on")
     sizes = [trace.sizes, *(each.sizes for each in traces)]  # rank 0 prints the settings
+    batch = next(filter(None, (each.batch for each in sizes)), None)
     attempts = [
         Attempt(
             ending=ending if steps is parts[-1] else Ending(outcome=LOST),
             steps=steps,
             run=run,
-            batch=next(filter(None, (each.batch for each in sizes)), None),
+            batch=batch,
             batch_since=trace.sizes.batch_since,
             resumed_from=max(0, steps.numbers[0] - steps.stride),
             validation_loss=trace.validation_loss if steps is parts[-1] else {},  # already the newest of each step

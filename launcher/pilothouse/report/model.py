@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from pilothouse.planning.cost.published import Published
-from pilothouse.report.events import events_of
+from pilothouse.report.events import events_of, settings_with
 from pilothouse.report.goodput import Goodput, kept_steps
 from pilothouse.report.history import Attempt, History
 from pilothouse.report.steady import Steady
 from pilothouse.report.trace import Steps
 from pilothouse_pod.formats.artifact_format import Failure, timestamp
 from pilothouse_pod.formats.run import Run
-from pilothouse_pod.formats.settings import settings
 from pilothouse_pod.speed.figures import Speed
 from pilothouse_pod.speed.saving import best_interval_s
 
@@ -99,8 +98,7 @@ class Report:
 
     @property
     def settings(self) -> dict[str, str]:
-        ours = {f"env.{name}": value for name, value in self.history.env.items()}
-        return settings(self.run) | ours if self.run else {}
+        return settings_with(self.run, self.history.env) if self.run else {}
 
     @property
     def events(self) -> list[dict[str, Any]]:

@@ -58,6 +58,7 @@ def axes_of(rulers: Sequence[Ruler]) -> list[str]:
 def plot_data(plots: Sequence[Plot], rulers: Sequence[Ruler], marks: Sequence[Mark], x_label: str) -> dict[str, Any]:
     """Columns are 32-bit floats in base 64, and one that several curves share is there once."""
     columns: dict[bytes, int] = {}
+    axes = ("steps", *axes_of(rulers))
 
     def column(values: Sequence[float]) -> int:
         floats = array("f", values)
@@ -73,7 +74,7 @@ def plot_data(plots: Sequence[Plot], rulers: Sequence[Ruler], marks: Sequence[Ma
 
     def ruler(each: Ruler) -> dict[str, int]:
         stride = 1 + len(each.steps) * len(rulers) // MAX_POINTS
-        parts = {axis: getattr(each, axis) for axis in ("steps", *axes_of(rulers))}
+        parts = {axis: getattr(each, axis) for axis in axes}
         return {axis: column(part if stride == 1 else [*part[::stride], part[-1]]) for axis, part in parts.items()}
 
     return {

@@ -60,7 +60,9 @@ def shape(text: str) -> str:
 
 def on_every_rank(failure: Failure) -> Failure | None:
     """What an unrecognised exception means, given that every rank raised it before the first step."""
-    if failure.kind != UNKNOWN or not lasts(failure.evidence):
-        return None
+    return as_start_up_error(failure) if failure.kind == UNKNOWN and lasts(failure.evidence) else None
+
+
+def as_start_up_error(failure: Failure) -> Failure:
     known = signatures.EVERY_RANK
     return replace(failure, cause=known.cause, kind=known.kind, summary=known.summary, advice=known.advice)

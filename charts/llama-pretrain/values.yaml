@@ -9,6 +9,8 @@ platform: a4x  # <text>
 embedded: null  # <bool>
 # Set by the command: where relative paths start, on platform local and in `pilothouse run`.
 workingFolder: null  # <path>
+# Set by `pilothouse plan`: a run that the engine cannot build is resolved all the same, with that as a problem.
+estimating: null  # <bool>
 # Kueue LocalQueue. Without one, pods are scheduled one by one and with no regard to racks.
 queue: null  # <dns-name>
 # Kueue WorkloadPriorityClass.

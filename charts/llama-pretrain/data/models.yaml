@@ -1,8 +1,15 @@
 # Model architectures. The fields are described on `Model` in pilothouse_pod/formats/run.py; an absent one takes the
 # default given there. Parameter counts are computed from the other fields and leave out multi-token-prediction layers,
 # and all biases but GPT-OSS's. `layouts` are Megatron-Bridge v0.5.0's pipeline splits, by PP x VP.
+# No engine builds a model that has neither a hubRepo nor a preset. Its shape is here for estimates and reports.
 
 # Source: NeMo 2.5.3 nemo/collections/llm/gpt/model/deepseek.py
+deepseek_v2: {
+  layers: 60, hidden: 5120, ffn: 12288, heads: 128, vocab: 102400,
+  experts: 160, topk: 6, expertFfn: 1536, sharedExpertFfn: 3072, moeLayers: 59,
+  qLoraRank: 1536, kvLoraRank: 512, qkNopeDim: 128, qkRopeDim: 64, vHeadDim: 128,
+  totalParams: 235741434880, activeParams: 21375800320,
+  family: deepseek}
 deepseek_v3: {
   layers: 61, hidden: 7168, ffn: 18432, heads: 128, vocab: 129280,
   experts: 256, topk: 8, expertFfn: 2048, sharedExpertFfn: 2048, moeLayers: 58,
@@ -15,6 +22,10 @@ deepseek_v3: {
 gpt3_175b: {
   layers: 96, hidden: 12288, ffn: 49152, heads: 96, kvGroups: 96, headDim: 128, vocab: 51200, gatedMlp: false, tiedEmbeddings: true,
   totalParams: 174602858496, activeParams: 174602858496,
+  family: gpt3}
+gpt3_5b: {
+  layers: 24, hidden: 4096, ffn: 16384, heads: 32, kvGroups: 32, headDim: 128, vocab: 51200, gatedMlp: false, tiedEmbeddings: true,
+  totalParams: 5041754112, activeParams: 5041754112,
   family: gpt3}
 
 # Source: NeMo 2.7.3 nemo/collections/llm/gpt/model/gpt_oss.py
@@ -86,11 +97,30 @@ mixtral_8x7b: {
   totalParams: 46702792704, activeParams: 12879925248,
   family: mixtral, hubRepo: mistralai/Mixtral-8x7B-v0.1}
 
+# Source: Megatron-Bridge v0.3.0 models/deepseek/deepseek_provider.py
+moonlight_16b: {
+  layers: 27, hidden: 2048, ffn: 11264, heads: 16, vocab: 163840,
+  experts: 64, topk: 6, expertFfn: 1408, sharedExpertFfn: 2816, moeLayers: 26,
+  kvLoraRank: 512, qkNopeDim: 128, qkRopeDim: 64, vHeadDim: 128,
+  totalParams: 15960108544, activeParams: 2914774528,
+  family: deepseek}
+
 # Source: NeMo 2.7.3 nemo/collections/llm/gpt/model/nemotron.py
+nemotron4_15b: {
+  layers: 32, hidden: 6144, ffn: 24576, heads: 48, kvGroups: 8, headDim: 128, vocab: 256000, gatedMlp: false,
+  totalParams: 15628376064, activeParams: 15628376064,
+  family: nemotron}
 nemotron4_340b: {
   layers: 96, hidden: 18432, ffn: 73728, heads: 96, kvGroups: 8, headDim: 192, vocab: 256000, gatedMlp: false,
   totalParams: 341025638400, activeParams: 341025638400,
   family: nemotron}
+
+# Source: the model's config.json
+qwen2_57b_a14b: {
+  layers: 28, hidden: 3584, ffn: 18944, heads: 28, kvGroups: 4, headDim: 128, vocab: 151936,
+  experts: 64, topk: 8, expertFfn: 2560, sharedExpertFfn: 20480, moeLayers: 28,
+  totalParams: 57408429568, activeParams: 14249041408,
+  family: qwen2}
 
 # Source: NeMo 2.5.3 nemo/collections/llm/gpt/model/qwen3.py
 qwen3_235b_a22b: {

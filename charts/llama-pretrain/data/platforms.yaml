@@ -2,7 +2,9 @@
 # NVIDIA/dgxc-benchmarking (memory, dense peak TFLOP/s), AI-Hypercomputer/gpu-recipes (H200 peaks, NUMA layout).
 #
 # gpu: the name under which NVIDIA files presets and published results.
-# linkGbPerS: gigabytes a second for one GPU in one direction, from the data sheets: NVLink, and its share of the NICs.
+# linkGbPerS: gigabytes a second for one GPU in one direction, from the data sheets: NVLink, its share of the NICs,
+#   the host's memory and its own. An H200's own counts as an H100's, since all measured runs were on those.
+# hostMemoryGb: a node's, from Google's table of accelerator-optimized machines.
 # privileged: pods need it in every network mode.
 # nodesPerRack: nodes in one NVLink domain. networkModes: the first is the default.
 # plugin: a record of plugins.yaml, whose image is gibImage or tcpxoImage.
@@ -14,7 +16,8 @@ a3mega:
   gpu: h100
   gpuName: H100
   generation: hopper
-  linkGbPerS: {nvlink: 450, rdma: 25}
+  linkGbPerS: {nvlink: 450, rdma: 25, host: 50, hbm: 3350}
+  hostMemoryGb: 1872
   passMarkGbPerS: 150
   accelerator: nvidia-h100-mega-80gb
   arch: amd64
@@ -34,7 +37,8 @@ a3ultra:
   gpu: h100
   gpuName: H200
   generation: hopper
-  linkGbPerS: {nvlink: 450, rdma: 50}
+  linkGbPerS: {nvlink: 450, rdma: 50, host: 50, hbm: 3350}
+  hostMemoryGb: 2952
   passMarkGbPerS: 250
   accelerator: nvidia-h200-141gb
   arch: amd64
@@ -54,7 +58,8 @@ a4:
   gpu: b200
   gpuName: B200
   generation: blackwell
-  linkGbPerS: {nvlink: 900, rdma: 50}
+  linkGbPerS: {nvlink: 900, rdma: 50, host: 50, hbm: 8000}
+  hostMemoryGb: 3968
   passMarkGbPerS: 250
   accelerator: nvidia-b200
   arch: amd64
@@ -74,7 +79,8 @@ a4x:
   gpu: gb200
   gpuName: GB200
   generation: blackwell
-  linkGbPerS: {nvlink: 900, rdma: 50}
+  linkGbPerS: {nvlink: 900, rdma: 50, host: 225, hbm: 8000}
+  hostMemoryGb: 884
   passMarkGbPerS: 160
   accelerator: nvidia-gb200
   arch: arm64
@@ -97,7 +103,8 @@ a4x-max:
   gpu: gb300
   gpuName: GB300
   generation: blackwell
-  linkGbPerS: {nvlink: 900, rdma: 100}
+  linkGbPerS: {nvlink: 900, rdma: 100, host: 225, hbm: 8000}
+  hostMemoryGb: 960
   accelerator: nvidia-gb300
   arch: arm64
   gpusPerNode: 4

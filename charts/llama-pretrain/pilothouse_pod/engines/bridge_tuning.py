@@ -154,7 +154,11 @@ def _recompute(arguments: Arguments, run: Run, preset: Preset) -> None:
 
 def _numerics(arguments: Arguments, run: Run, model: Model) -> None:
     """The library's defaults are safe and the presets' are fast. The value decides, whichever way we start."""
-    safe = run.tuning.safe_numerics
+    safe, aware = run.tuning.safe_numerics, "optimizer.use_precision_aware_optimizer"
+    fp32 = {f"optimizer.{name}_dtype": "torch.float32" for name in ("main_grads", "exp_avg", "exp_avg_sq")}
+    if arguments.given.get(aware, "").strip().lower() == "false":  # the script turns it on again in BF16
+        arguments.set(fp32)
+        arguments.set_late({aware: False})
     if arguments.scripted and not safe:
         return
     settings: dict[str, object] = {"mixed_precision.grad_reduce_in_fp32": safe, "ddp.grad_reduce_in_fp32": safe}
@@ -163,5 +167,5 @@ def _numerics(arguments: Arguments, run: Run, model: Model) -> None:
     if safe and run.precision != "bf16":
         settings |= {"mixed_precision.fp8_dot_product_attention": False, "model.fp8_output_proj": False}
     if safe and model.family == "deepseek":
-        settings |= {f"optimizer.{name}_dtype": "torch.float32" for name in ("main_grads", "exp_avg", "exp_avg_sq")}
+        settings |= fp32
     arguments.set(settings, "numerics")

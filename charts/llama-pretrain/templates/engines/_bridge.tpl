@@ -5,7 +5,8 @@
 {{- range $run.arguments -}}
   {{- $parts := splitn "=" 2 . }}{{ $_ := set $given (trimAll "+ " $parts._0) ($parts._1 | default "" | trim | lower) -}}
 {{- end -}}
-{{- if and $run.preset.borrowed_from (or $run.entrypoint (eq (toString $s.configSource) "script")) -}}
+{{- if .pod.unbuildable -}}
+{{- else if and $run.preset.borrowed_from (or $run.entrypoint (eq (toString $s.configSource) "script")) -}}
   {{- include "pilothouse.refuse" (list . "run_script.py runs only NVIDIA's presets, and there is none for {} {} in {}; unset training.configSource and training.entrypoint" $run.model.name $run.task $run.precision) -}}
 {{- else if or $run.preset.borrowed_from (eq (toString $s.configSource) "library") -}}
   {{- include "pilothouse.bridgeLibrary" . -}}
@@ -43,14 +44,11 @@
 {{- end -}}
 
 {{- /* What utils/overrides.py puts back after it has applied the overrides. */ -}}
-{{- if and (not $run.model.optimizer) (eq $run.precision "bf16") (eq (get $given "optimizer.use_precision_aware_optimizer") "false") -}}
-  {{- include "pilothouse.refuse" (list $ctx "the override optimizer.use_precision_aware_optimizer=false would not take effect: run_script.py always turns it on for bf16 with Adam; use training.configSource=library") -}}
-{{- end -}}
 {{- if and (or (eq $run.tuning.graphs "full_iteration") (has "full_iteration" $run.tuning.graphScope)) (eq (get $given "rerun_state_machine.check_for_nan_in_loss") "true") -}}
   {{- include "pilothouse.refuse" (list $ctx "the override rerun_state_machine.check_for_nan_in_loss=true would not take effect: run_script.py turns it off under a CUDA graph of the whole iteration; set training.cudaGraphs=false") -}}
 {{- end -}}
 {{- if and $run.preset.fsdp (not $run.tuning.fsdp) -}}
-  {{- include "pilothouse.refuse" (list $ctx "this preset is built on FSDP, which run_script.py cannot switch off; choose another training.variant or training.precision") -}}
+  {{- include "pilothouse.cannotRun" (list $ctx "this preset is built on FSDP, which run_script.py cannot switch off; choose another training.variant or training.precision, or training.configSource=library") -}}
 {{- end -}}
 {{- end -}}
 

@@ -7,7 +7,8 @@
 {{- $buildable := or $m.config (and $m.hubRepo (not $m.optimizer) (ne $m.family "llama4")) -}}
 {{- if eq $run.engine "nemo2" }}{{ $buildable = and (contains (print "\n" $m.name ",") $table) (or $m.hubRepo (not $tunes)) }}{{ end -}}
 {{- $best := list }}{{ $least := 0.0 }}{{ $twin := false -}}
-{{- if and $buildable (not $ctx.settings.variant) (contains (printf ",%s,%s," $run.platform.gpu $precision) $table) -}}
+{{- $_ := set $ctx.pod "unbuildable" (not $buildable) -}}
+{{- if and (or $buildable $ctx.values.estimating) (not $ctx.settings.variant) (contains (printf ",%s,%s," $run.platform.gpu $precision) $table) -}}
   {{- range regexFindAll (printf "(?m)^\\w+,\\w+,%s,\\w+,(v1|v2|),.*" $run.platform.gpu) $table -1 -}}
     {{- $cells := splitList "," . }}{{ $other := get $models (first $cells) }}{{ $task := index $cells 1 -}}
     {{- $size := $m.totalParams | default 8e9 -}}

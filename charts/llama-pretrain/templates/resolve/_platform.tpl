@@ -5,7 +5,7 @@
 {{- range $name, $row := $table -}}
   {{- if has $wanted (append $row.aliases (replace "-" "" $name)) -}}
     {{- $_ := set $ "platform" $row -}}
-    {{- $_ := set $.run "platform" (set (omit $row "aliases" "linkGbPerS" "passMarkGbPerS" "capacityTypes" "plugin") "name" $name) -}}
+    {{- $_ := set $.run "platform" (set (omit $row "aliases" "linkGbPerS" "hostMemoryGb" "passMarkGbPerS" "capacityTypes" "plugin") "name" $name) -}}
   {{- end -}}
 {{- end -}}
 {{- $_ := set .run "embedded" (or (eq (dig "platform" "name" "" .run) "local") (not (empty .values.embedded))) -}}

@@ -68,11 +68,11 @@
 {{- else -}}
   {{- include "pilothouse.borrowPreset" (list . $table $precision) -}}
 {{- end -}}
-{{- if $run.preset -}}
+{{- if and $run.preset (not .pod.unbuildable) -}}
 {{- else if $run.model.config -}}
   {{- include "pilothouse.refuse" (list . "{}" (empty .settings.variant | ternary (printf "%s GPUs do not train in %s; set training.precision to bf16 or fp8_cs" $run.platform.gpuName $run.precision) "training.variant names one of NVIDIA's presets, and training.modelConfig has none; unset it")) -}}
 {{- else -}}
-  {{- include "pilothouse.refuse" (list . "the {} engine has no preset for {} {} on {} in {}{}. {}" $run.engine $run.model.name $run.task $run.platform.name $run.precision (ternary (print ", variant " .settings.variant) "" (hasKey .settings "variant")) (include "pilothouse.nearestPresets" (list . $table $precision))) -}}
+  {{- include "pilothouse.cannotRun" (list . "the {} engine has no preset for {} {} on {} in {}{}. {}" $run.engine $run.model.name $run.task $run.platform.name $run.precision (ternary (print ", variant " .settings.variant) "" (hasKey .settings "variant")) (include "pilothouse.nearestPresets" (list . $table $precision))) -}}
 {{- end -}}
 {{- end -}}
 
@@ -105,6 +105,6 @@
 {{- if $byDistance -}}
   The nearest that exist: {{ keys $byDistance | sortAlpha | first | get $byDistance | uniq | sortAlpha | reverse | join "; " -}}
 {{- else -}}
-  It has presets for {{ regexFindAll "(?m)^\\w+" (index . 1) -1 | rest | uniq | join ", " }}; try another training.engine
+  It has presets for {{ regexFindAll "(?m)^\\w+" (index . 1) -1 | rest | uniq | join ", " }}; try another training.engine, or the model's config.json
 {{- end -}}
 {{- end -}}

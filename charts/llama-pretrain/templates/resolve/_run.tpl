@@ -50,6 +50,12 @@ Each step takes the same context and adds to it:
 {{- $_ := set $run "problemRules" (append ($run.problemRules | default list) (index . 1)) -}}
 {{- end -}}
 
+{{/* A refusal that need not stop an estimate. Takes (list CONTEXT FORMAT ARGUMENT...). */}}
+{{- define "pilothouse.cannotRun" -}}
+{{- if and (first .).values.estimating (first .).run.preset }}{{ include "pilothouse.problem" (concat (list (first .) "engine") (rest .)) -}}
+{{- else }}{{ include "pilothouse.refuse" . }}{{ end -}}
+{{- end -}}
+
 {{/* Puts each argument in place of the next {}. */}}
 {{- define "pilothouse.format" -}}
 {{- $arguments := rest . -}}

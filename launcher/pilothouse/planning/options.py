@@ -28,7 +28,11 @@ _SWITCHES = (
     "fp8_param_gather",
     "grad_reduce_in_fp32",
     "moe_grouped_gemm",
+    "moe_router_force_load_balancing",
+    "overlap_grad_reduce",
     "overlap_moe_expert_parallel_comm",
+    "overlap_param_gather",
+    "tp_comm_overlap",
     "use_distributed_optimizer",
     "use_megatron_fsdp",
     "use_precision_aware_optimizer",
@@ -106,6 +110,11 @@ class Options:
     fp8_activation_input: bool
     dropout: bool
     in_place_loss: bool  # Transformer Engine's cross-entropy, which overwrites the logits with their gradient
+    tp_overlap: bool = False  # these three: the transfer runs beside computation
+    grad_overlap: bool = True
+    param_overlap: bool = True
+    real_routing: bool = False  # benchmarks force every expert to get as many tokens
+    fused_experts: bool = False  # the CuTe DSL kernels, which come with FP8 attention unless the numerics are safe
 
 
 def overrides_of(run: Run) -> Overrides:
@@ -152,6 +161,7 @@ def options_of(run: Run, model: Model) -> Options:
     scripted = starts_from_script(run)  # the library's defaults have none of the presets' own code
     tuned_adam = (run.precision == "bf16" or model.family == "deepseek") and scripted
     small_moments = scripted and model.family == "deepseek" and not tuning.safe_numerics
+    tuned_tp = (scripted or engine.old_core) and not (model.kv_lora_rank or lora or run.precision == "nvfp4")
     precision_aware = given.switch(
         "use_precision_aware_optimizer",
         (tuned_adam if bridge else run.precision == "bf16") and not (smoke or muon or lora),
@@ -196,6 +206,11 @@ def options_of(run: Run, model: Model) -> Options:
         dropout=float(given.values.get("hidden_dropout") or 0) > 0,
         in_place_loss=given.switch("cross_entropy_loss_fusion", not (smoke or tuning.deterministic))
         and given.values.get("cross_entropy_fusion_impl") != "native",
+        tp_overlap=run.layout.sequence and given.switch("tp_comm_overlap", tuned_tp),
+        grad_overlap=given.switch("overlap_grad_reduce", not smoke),
+        param_overlap=given.switch("overlap_param_gather", not smoke),
+        real_routing=not given.switch("moe_router_force_load_balancing", run.mode != "train"),
+        fused_experts=tuning.cutedsl,
     )
 
 

@@ -1,4 +1,4 @@
-"""How the layers fall on pipeline stages, and how many microbatches each stage holds at once."""
+"""How the layers fall on pipeline stages, how many microbatches each stage holds at once, and how long it idles."""
 
 import functools
 import itertools
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pilothouse.planning.options import Options
-from pilothouse_pod.formats.run import Layout, Model
+from pilothouse_pod.formats.run import Layout, Model, Run
 
 MAX_LAYERS = 10_000  # and the longest layout string, written out
 
@@ -164,3 +164,45 @@ class Schedule:
         taken = itertools.accumulate(size for n in groups for size in sizes for _ in range(n))
         freed = itertools.accumulate((size for n in groups for size in sizes[::-1] for _ in range(n)), initial=0.0)
         return float(max(map(operator.sub, itertools.islice(taken, held - 1, None), freed)))
+
+    def idle_s(self, seconds: Sequence[tuple[float, ...]], delay_s: float) -> float:
+        """How long the busiest rank waits, where virtual stage i takes `seconds[i]`, forwards and backwards.
+
+        What one stage sends reaches the next `delay_s` later. Two groups are played, and the rest add no waiting.
+        """
+        pp, stages = self.pp, len(seconds)
+        if pp == 1:
+            return 0.0
+        count = min(self.microbatches, 2 * max(self.group, pp))
+        groups = [range(start, min(start + self.group, count)) for start in range(0, count, self.group)]
+        order = [(microbatch, chunk) for group in groups for chunk in range(self.vp) for microbatch in group]
+        # A microbatch's way has a place for each stage forwards, and then for each backwards.
+        way = [*(each[0] for each in seconds), *(each[1] for each in reversed(seconds))]
+        queues = []
+        for rank in range(pp):
+            forwards = [(microbatch, chunk * pp + rank) for microbatch, chunk in order]
+            backwards = [(microbatch, stages + chunk * pp + pp - 1 - rank) for microbatch, chunk in order]
+            ahead = min(self.in_flight(rank), len(order)) - 1
+            steady = itertools.chain.from_iterable(zip(forwards[ahead:], backwards, strict=False))
+            queues.append([*forwards[:ahead], *steady, *backwards[len(order) - ahead :]][::-1])
+        place, ready, free = [0] * count, [0.0] * count, [0.0] * pp
+        while any(queues):
+            waiting = sum(map(len, queues))
+            for rank in (*range(pp), *reversed(range(pp))):
+                queue = queues[rank]
+                while queue and place[queue[-1][0]] == queue[-1][1]:
+                    microbatch, at = queue.pop()
+                    free[rank] = max(free[rank], ready[microbatch]) + way[at]
+                    place[microbatch], ready[microbatch] = at + 1, free[rank] + delay_s
+            assert sum(map(len, queues)) < waiting, "the size rules allow no batch on which the schedule locks"
+        return max(0.0, max(free) - count * max(sum(map(sum, seconds[rank::pp])) for rank in range(pp)))
+
+
+def schedule_of(run: Run, options: Options) -> Schedule:
+    return Schedule(
+        pp=run.layout.pp,
+        vp=run.layout.vp,
+        microbatches=max(1, run.global_batch_size // (run.micro_batch_size * run.dp)),
+        group=options.microbatch_group,
+        a2a_overlap=options.a2a_overlap,
+    )

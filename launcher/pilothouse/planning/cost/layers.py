@@ -1,25 +1,16 @@
-"""What one layer costs one GPU: its parameters, and the activations that it keeps for the backward pass.
-
-The activations are counted tensor by tensor, as Transformer Engine saves them with fused attention.
-"""
+"""What layers cost one GPU in memory: their parameters, and the activations that they keep for the backward pass."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pilothouse.planning.arithmetic import round_up
+from pilothouse.planning.cost.operators import OPERAND_BYTES, Operators, padded_vocab
 from pilothouse.planning.options import Options
+from pilothouse.planning.pipeline import Chunk
 from pilothouse_pod.formats.run import Model, Run
 
-# Bytes for one element of a matrix product's operand. MXFP8 adds a scale byte to 32 elements, NVFP4 to 16.
-OPERAND_BYTES = {
-    "fp32": 4,
-    "bf16": 2,
-    "fp8_cs": 1,
-    "fp8_ds": 1,
-    "fp8_sc": 1,
-    "fp8_mx": 1 + 1 / 32,
-    "nvfp4": 0.5 + 1 / 16,
-}
+__all__ = ["OPERAND_BYTES", "Activations", "Holding", "Parameters", "dense_layers", "padded_vocab", "parameters"]
+_LORA_RANK = 16
 
 
 @dataclass(frozen=True)
@@ -41,15 +32,11 @@ def dense_layers(run: Run, model: Model) -> int:
     return max(0, model.layers - model.moe_layers)
 
 
-def padded_vocab(run: Run, model: Model) -> int:
-    return round_up(model.vocab, 128 * run.layout.tp)
-
-
 def parameters(run: Run, model: Model) -> Parameters:
     tp, h, heads = run.layout.tp, model.hidden, model.heads
     if model.kv_lora_rank:
         down = h * (model.q_lora_rank + model.kv_lora_rank + model.qk_rope_dim)
-        up_q = model.q_lora_rank * (model.qk_nope_dim + model.qk_rope_dim)
+        up_q = (model.q_lora_rank or h) * (model.qk_nope_dim + model.qk_rope_dim)
         up_kv = model.kv_lora_rank * (model.qk_nope_dim + model.v_head_dim)
         attention = down + heads * (up_q + up_kv + model.v_head_dim * h) / tp
     else:
@@ -64,67 +51,50 @@ def parameters(run: Run, model: Model) -> Parameters:
     )
 
 
+class Holding:
+    """The parameters on one GPU of the pipeline rank that has these chunks."""
+
+    def __init__(self, run: Run, model: Model, options: Options, chunks: Sequence[Chunk]) -> None:
+        self.each = each = parameters(run, model)
+        mtp = sum(chunk.mtp for chunk in chunks)
+        self.dense = sum(chunk.dense for chunk in chunks) + (0 if model.experts else mtp)
+        self.moe = sum(chunk.moe for chunk in chunks) + (mtp if model.experts else 0)
+        # A rank with an MTP layer needs the embedding too.
+        has_input, has_output = chunks[0].embedding or mtp > 0, chunks[-1].loss
+        self.tables = each.embedding * ((has_input or has_output) if model.tied_embeddings else has_input + has_output)
+        self.linear = (self.dense + self.moe) * each.attention + self.dense * each.mlp + self.moe * each.shared
+        self.linear += mtp * 2 * model.hidden**2 / run.layout.tp
+        self.experts = self.moe * each.experts
+        # The ranks that share the state. Experts have data-parallel groups of their own.
+        self.copies = max(1, run.dp * run.layout.cp // options.optimizer_instances)
+        self.expert_copies = max(1, run.gpus // (run.layout.etp * run.layout.ep * run.layout.pp))
+        if run.task == "lora":  # on the QKV projection
+            self.trained = self.shard = (self.dense + self.moe) * _LORA_RANK * 2.5 * model.hidden / run.layout.tp
+        else:
+            self.trained = self.linear + self.tables + self.experts
+            self.shard = (self.linear + self.tables) / self.copies + self.experts / self.expert_copies
+        self.stepped = self.shard if options.distributed_optimizer or options.torch_fsdp2 else self.trained
+
+
 class Activations:
     """Bytes on one GPU for one microbatch."""
 
     def __init__(self, run: Run, model: Model, options: Options) -> None:
-        self._run, self._model, self._options = run, model, options
-        tokens = run.micro_batch_size * run.sequence_length / run.layout.cp
-        self._split = tokens / run.layout.tp  # for tensors that TP divides
-        self._whole = self._split if run.layout.sequence else tokens  # for those that only sequence parallelism does
-        self._plain = 4 if run.precision == "fp32" else 2
-        # A product keeps its input only for the weight's gradient, which a frozen weight does not have.
-        self._operand = 0 if run.task == "lora" else OPERAND_BYTES[run.precision]
-        self.hidden = self._whole * model.hidden * self._plain  # what passes from layer to layer
+        self.operators = Operators(run, model, options, model.layers / run.layout.pp)
+        self.hidden, self._width = self.operators.hidden, model.hidden
+        self.gathered = self.operators.tokens * model.hidden * self.operators.plain
+        self._layers = {moe: self.operators.layer(moe=moe) for moe in {False, bool(model.experts)}}
 
     def layer(self, *, moe: bool, recomputed: tuple[str, ...] = ()) -> float:
-        model = self._model
-        # Each half of the layer keeps the input of its norm, the norm's output, and a dropout mask.
-        normed = 0 if "layernorm" in recomputed else self._operand
-        kept = 2 * (self.hidden + self._whole * model.hidden * (normed + self._options.dropout))
-        if self._run.task == "lora":
-            kept += self.hidden  # the adapter's input
-        kept += self._attention(recomputed)
-        if moe:
-            return kept + (0 if "moe" in recomputed else self._moe(recomputed))
-        return kept + (0 if "mlp" in recomputed else self._split * self._mlp(model.ffn))
+        freed = set(recomputed)
+        return sum(each.kept for each in self._layers.get(moe, ()) if freed.isdisjoint(each.modules))
 
-    def _attention(self, recomputed: tuple[str, ...]) -> float:
-        model, plain = self._model, self._plain
-        if model.kv_lora_rank:
-            latents = self._whole * (model.q_lora_rank + model.kv_lora_rank) * (plain + self._operand)
-            output = model.heads * model.v_head_dim
-            inputs = 2 * model.heads * (model.qk_nope_dim + model.qk_rope_dim) + output
-            inputs = 0 if "mla_up_proj" in recomputed else inputs
-        else:
-            latents, output = 0, model.heads * model.head_dim
-            keys = max(model.kv_groups, self._run.layout.tp) * model.head_dim
-            # Qwen normalises queries and keys, and so keeps them before and after.
-            inputs = output + 2 * keys + (output + keys if model.family == "qwen" else 0)
-        # The kernel keeps its output. In BF16 the projection keeps that same tensor, and otherwise a quantized copy.
-        copy = self._operand if self._operand < plain else 0
-        kept_output = self._operand if "core_attn" in recomputed else plain + copy
-        return latents + self._split * (inputs * plain + output * kept_output)
-
-    def _mlp(self, width: int, *, keeps_activation: bool = True) -> float:
-        """For one token: the input and the output of the activation function."""
-        stored = 1 if self._options.fp8_activation_input else self._plain
-        return width * ((2 if self._model.gated_mlp else 1) * stored + (self._operand if keeps_activation else 0))
-
-    def _moe(self, recomputed: tuple[str, ...]) -> float:
-        """With even routing a rank receives as many tokens as it sends, and with ETP a part of ETP times as many."""
-        model = self._model
-        router = self.hidden + self._whole * model.experts * 4
-        expert = self._run.layout.etp * model.hidden * self._operand
-        expert += self._mlp(model.expert_ffn, keeps_activation="moe_act" not in recomputed)
-        shared = 0 if "shared_experts" in recomputed else self._mlp(model.shared_expert_ffn)
-        return router + self._split * (model.topk * expert + shared)
+    def largest(self, *, moe: bool) -> float:
+        return max(each.kept for each in self._layers[moe])
 
     def dispatch_buffers(self) -> float:
         """The tokens of one MoE layer on their way out and back."""
-        return 2 * self._split * self._model.topk * self._run.layout.etp * self._model.hidden * self._plain
+        return 2 * self.operators.routed * self._width * self.operators.plain
 
     def logits(self) -> float:
-        """Megatron's own cross-entropy keeps an FP32 softmax beside the logits."""
-        each = self._plain if self._options.in_place_loss else self._plain + 4
-        return self._split * padded_vocab(self._run, self._model) * each
+        return sum(each.kept for each in self.operators.head())

@@ -12,12 +12,13 @@ PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "overhead
 FITS, TIGHT, DOES_NOT_FIT = "fits", "tight", "does not fit"
 RESERVED_BYTES = 4 * GIB  # the CUDA context and NCCL's buffers, which PyTorch's allocator never sees
 MARGIN = 0.10  # within this share of the limit, on either side, the estimate cannot tell
-_LORA_RANK = 16
+_SLACK = 0.05  # what the allocator holds beyond its peak: 3 to 8% in the measured runs
+_POOL = 0.12  # a whole iteration's graph, beside its activations. From one report: 277 GB for Qwen3 235B on GB300
 
 
 @dataclass(frozen=True, kw_only=True)
 class Memory:
-    """Bytes that PyTorch has allocated at the peak."""
+    """The PARTS are bytes that PyTorch has allocated at the peak."""
 
     pipeline_rank: int
     weights: int
@@ -27,6 +28,9 @@ class Memory:
     logits: int
     overhead: int
     capacity_bytes: int
+    slack: int = 0  # reserved by the allocator, and not in use
+    graph_pool: int = 0  # reserved for a CUDA graph of the whole iteration
+    offloaded: int = 0  # activations in the host's memory
 
     @property
     def parts(self) -> dict[str, int]:
@@ -37,18 +41,24 @@ class Memory:
         return self.weights + self.gradients + self.optimizer + self.activations + self.logits + self.overhead
 
     @property
+    def reserved_bytes(self) -> int:
+        return self.peak_bytes + self.slack + self.graph_pool
+
+    @property
     def usable_bytes(self) -> int:
         return self.capacity_bytes - RESERVED_BYTES
 
     @property
     def share(self) -> float:
-        return self.peak_bytes / self.usable_bytes
+        return self.reserved_bytes / self.usable_bytes
 
     @property
     def verdict(self) -> str | None:
-        if not self.capacity_bytes:
-            return None
-        return FITS if self.share <= 1 - MARGIN else TIGHT if self.share <= 1 + MARGIN else DOES_NOT_FIT
+        return verdict_on(self.share) if self.capacity_bytes else None
+
+
+def verdict_on(share: float) -> str:
+    return FITS if share <= 1 - MARGIN else TIGHT if share <= 1 + MARGIN else DOES_NOT_FIT
 
 
 def peak_memory(run: Run, model: Model) -> Memory:
@@ -56,7 +66,7 @@ def peak_memory(run: Run, model: Model) -> Memory:
     estimator = Estimator(run, model)
     # Of two ranks with the same layers, the earlier holds more microbatches.
     first_of_kind = {estimator.chunks[rank :: run.layout.pp]: rank for rank in reversed(range(run.layout.pp))}
-    return max(map(estimator.on_rank, sorted(first_of_kind.values())), key=lambda memory: memory.peak_bytes)
+    return max(map(estimator.on_rank, sorted(first_of_kind.values())), key=lambda memory: memory.reserved_bytes)
 
 
 @dataclass(frozen=True)
@@ -64,7 +74,7 @@ class _State:
     weights: float
     gradients: float
     optimizer: float
-    buffers: float  # FSDP's gathered weights and unreduced gradients
+    buffers: float  # FSDP's gathered units, or else the stand-ins for gradients that go straight to the main ones
     step: float  # needed only during the optimizer's step
 
 
@@ -72,18 +82,11 @@ class Estimator:
     def __init__(self, run: Run, model: Model) -> None:
         self._run, self._model = run, model
         self._options = options = options_of(run, model)
-        self._parameters = layers.parameters(run, model)
         self._activations = layers.Activations(run, model, options)
         self.chunks = pipeline.chunks_of(
             model, pipeline.split(model, run.layout, options), layers.dense_layers(run, model)
         )
-        self._schedule = pipeline.Schedule(
-            pp=run.layout.pp,
-            vp=run.layout.vp,
-            microbatches=max(1, run.global_batch_size // (run.micro_batch_size * run.dp)),
-            group=options.microbatch_group,
-            a2a_overlap=options.a2a_overlap,
-        )
+        self._schedule = pipeline.schedule_of(run, options)
         self._dense, self._moe = (
             self._activations.layer(moe=moe, recomputed=options.recompute_modules) for moe in (False, True)
         )
@@ -94,17 +97,22 @@ class Estimator:
             self._plain_excess = plain - (self._moe if moe else self._dense)
 
     def on_rank(self, rank: int) -> Memory:
-        chunks, options = self.chunks[rank :: self._run.layout.pp], self._options
-        state = self._state(chunks)
+        run, options, each = self._run, self._options, self._activations
+        chunks = self.chunks[rank :: run.layout.pp]
+        held = layers.Holding(run, self._model, options, chunks)
+        state = self._state(chunks, held)
         activations = self._schedule.peak(rank, [self._kept(chunk) for chunk in chunks])
         heads = sum(chunk.loss + chunk.mtp for chunk in chunks)
         waiting = min(options.deferred_embedding_grads, self._schedule.microbatches) if chunks[-1].loss else 0
-        logits = max(heads, waiting) * self._activations.logits()
-        # The backward pass of a layer holds gradients about the size of all its activations, recomputed ones included.
-        has_moe = bool(self._model.experts) and any(chunk.moe or chunk.mtp for chunk in chunks)
-        working = self._activations.layer(moe=has_moe) + has_moe * self._activations.dispatch_buffers()
-        # The optimizer's step comes when the activations are gone, so only its excess raises the peak.
-        overhead = state.buffers + max(working, state.step - activations - logits)
+        logits = max(heads, waiting) * each.logits()
+        # The peak comes in the output layer's backward pass, in a layer's once the logits are gone, or in the
+        # optimizer's step, when the activations are gone too.
+        in_head = (4 * each.gathered + held.each.embedding * each.operators.plain * (run.task != "lora")) * (heads > 0)
+        in_layer = self._working(bool(held.moe)) - each.logits() * (heads > 0)
+        overhead = state.buffers + self._graphed(held) + max(in_head, in_layer, state.step - activations - logits)
+        peak = state.weights + state.gradients + state.optimizer + activations + logits + overhead
+        # The graph's private pool shares no block with the eager steps before it, nor fills gaps as they do.
+        pool = _POOL * (activations + logits) if options.graphs == "iteration" else 0
         return Memory(
             pipeline_rank=rank,
             weights=round(state.weights),
@@ -113,9 +121,22 @@ class Estimator:
             activations=round(activations),
             logits=round(logits),
             overhead=round(overhead),
+            slack=round(_SLACK * peak),
+            graph_pool=round(pool),
+            offloaded=round(options.offload_layers * (self._moe if held.moe else self._dense)),
             # The "GB" on a data sheet is close to what the driver reports in GiB.
-            capacity_bytes=self._run.platform.memory_gb * GIB,
+            capacity_bytes=run.platform.memory_gb * GIB,
         )
+
+    def _working(self, moe: bool) -> float:
+        """A layer's backward pass holds its largest tensor's gradient, and all that it recomputes."""
+        each, kept = self._activations, self._moe if moe else self._dense
+        recomputed = each.layer(moe=moe) - kept * (self._options.recompute != "full")
+        return recomputed + each.largest(moe=moe) + 2 * each.gathered + moe * each.dispatch_buffers()
+
+    def _graphed(self, held: layers.Holding) -> float:
+        """Each layer's graphs keep a copy of their input, and the gradient of their output."""
+        return 2 * (held.dense + held.moe) * self._activations.hidden * (self._options.graphs == "layers")
 
     def _kept(self, chunk: pipeline.Chunk) -> float:
         """Activations that one microbatch leaves in one virtual stage."""
@@ -138,46 +159,34 @@ class Estimator:
         """How many of its layers stay in BF16."""
         return min(chunk.embedding + chunk.loss, chunk.dense + chunk.moe) * self._options.plain_ends
 
-    def _state(self, chunks: tuple[pipeline.Chunk, ...]) -> _State:
-        run, model, options, each = self._run, self._model, self._options, self._parameters
-        mtp = sum(chunk.mtp for chunk in chunks)
-        dense = sum(chunk.dense for chunk in chunks) + (0 if model.experts else mtp)
-        moe = sum(chunk.moe for chunk in chunks) + (mtp if model.experts else 0)
-        # A rank with an MTP layer needs the embedding too.
-        has_input, has_output = chunks[0].embedding or mtp > 0, chunks[-1].loss
-        tables = each.embedding * ((has_input or has_output) if model.tied_embeddings else has_input + has_output)
-        linear = (dense + moe) * each.attention + dense * each.mlp + moe * each.shared
-        linear += mtp * 2 * model.hidden**2 / run.layout.tp
-        experts = moe * each.experts
-
-        # Experts have data-parallel groups of their own.
-        copies = max(1, run.dp * run.layout.cp // options.optimizer_instances)
-        expert_copies = max(1, run.gpus // (run.layout.etp * run.layout.ep * run.layout.pp))
-        plain = 4 if run.precision == "fp32" else 2
+    def _state(self, chunks: tuple[pipeline.Chunk, ...], held: layers.Holding) -> _State:
+        run, options, each, plain = self._run, self._options, held.each, self._activations.operators.plain
         weight = _weight_bytes(run, options)
-        ends = sum(map(self._ends, chunks)) / max(dense + moe, 1)
+        ends = sum(map(self._ends, chunks)) / max(held.dense + held.moe, 1)
         weight += ends * (plain - weight)
-        sharded_weights = options.fsdp or options.torch_fsdp2
-        if sharded_weights:
-            weights = (linear * weight + tables * plain) / copies + experts * weight / expert_copies
-        else:
-            weights = (linear + experts) * weight + tables * plain
-
-        if run.task == "lora":
-            trained = shard = (dense + moe) * _LORA_RANK * 2.5 * model.hidden / run.layout.tp  # on the QKV projection
-        else:
-            trained, shard = linear + tables + experts, (linear + tables) / copies + experts / expert_copies
-        owned = shard if options.distributed_optimizer or sharded_weights else trained
-        # FSDP holds two units whole: the one at work and the one on its way.
-        unit = max(each.attention + (each.shared + each.experts if moe else each.mlp), tables and each.embedding)
+        common, experts = held.linear * weight + held.tables * plain, held.experts * weight
+        if sharded := options.fsdp or options.torch_fsdp2:
+            # FSDP holds two units whole: the one at work and the one on its way.
+            layer = each.attention + (each.shared + each.experts if held.moe else each.mlp)
+            buffers = 2 * max(layer, held.tables and each.embedding) * (weight + options.grad_bytes)
+        else:  # Transformer Engine hands autograd one stand-in gradient for each shape of weight
+            expert = each.experts / max(self._activations.operators.local_experts, 1)
+            shapes = each.attention + each.mlp * (held.dense > 0) + (each.shared + expert) * (held.moe > 0)
+            buffers = shapes * plain * (run.task != "lora")
+        # With BF16 gradients, the measured runs of the precision-aware optimizer hold what its master weights save.
+        buffers += 2 * held.stepped * (options.precision_aware and options.grad_bytes == 2 and run.precision == "bf16")
         return _State(
-            weights=weights,
-            gradients=(shard if sharded_weights else trained) * options.grad_bytes,
-            optimizer=owned * _optimizer_bytes(run, options),
-            buffers=2 * unit * (weight + options.grad_bytes) if sharded_weights else 0,
-            # Plain Adam steps on an FP32 copy of BF16 gradients.
-            step=0 if options.precision_aware or options.grad_bytes == 4 else 4 * owned,
+            weights=common / held.copies + experts / held.expert_copies if sharded else common + experts,
+            gradients=(held.shard if sharded else held.trained) * options.grad_bytes,
+            optimizer=held.stepped * _optimizer_bytes(run, options),
+            buffers=buffers,
+            step=held.stepped * _step_bytes(options),
         )
+
+
+def _step_bytes(options: Options) -> int:
+    """For one parameter: an FP32 copy of a BF16 gradient. The precision-aware optimizer has one with small moments."""
+    return 4 if options.grad_bytes < 4 and not (options.precision_aware and options.moment_bytes == 8) else 0
 
 
 def _weight_bytes(run: Run, options: Options) -> float:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pilothouse.values.tables import csv_table, yaml_table
@@ -87,6 +88,12 @@ def nearest(candidates: list[Row], container: str) -> list[Row]:
 
     best = min(map(distance, candidates), default=None)
     return [row for row in candidates if distance(row) == best]
+
+
+def nearest_release(releases: Iterable[str], container: str) -> str:
+    """As `nearest`, for names such as 26.06."""
+    month = (_version(container) or (10**6, 0))[0]
+    return min(sorted(releases, reverse=True), key=lambda release: abs((_version(release) or (0, 0))[0] - month))
 
 
 def container_of(image: str) -> str:

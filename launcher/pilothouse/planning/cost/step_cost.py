@@ -1,41 +1,34 @@
-"""A model of one step's time: computation, the pipeline's bubble, and the communication that is not hidden.
+"""The time of one step: its layers in the pipeline's schedule, then the exchange of gradients and the optimizer."""
 
-Its constants are round assumptions, not fits. Only ratios of its results are used: between two layouts to rank them,
-and between a layout and a published run to estimate throughput.
-"""
-
+import collections
+import math
 from dataclasses import dataclass
 
 from pilothouse.planning import pipeline
 from pilothouse.planning.cost import layers
-from pilothouse.planning.options import Options, options_of
-from pilothouse.planning.placement import Placement, place
-from pilothouse.values.tables import link_speeds
+from pilothouse.planning.cost.constants import Constants, constants_for
+from pilothouse.planning.cost.layer_time import Pass, Passes, Seconds, slower, transfer_s
+from pilothouse.planning.cost.links import Links, Transfer
+from pilothouse.planning.options import options_of
 from pilothouse_pod.formats.run import Model, Run
-from pilothouse_pod.speed.flops import flops_per_token
 
-# Sustained FLOP/s as a multiple of the BF16 peak. Attention and the norms do not speed up with the products.
-_SUSTAINED = {"fp32": 0.1, "bf16": 0.7, "nvfp4": 1.5}
-_SUSTAINED_FP8 = 1.0
-_HALF_SPEED_ROWS = 256  # a matrix product over this many tokens runs at half speed
-_EXPOSED = 0.5  # the share of a transfer that computation does not hide
-_EXPOSED_INTERLEAVED = 0.1
-_HOP_S = 100e-6  # handing a microbatch to the next pipeline stage, before any byte moves
-_HOST_BYTES_PER_S = 100e9  # offloaded activations, out and back
-# Recomputing a module repeats this share of a layer's forward pass.
-_MODULE_SHARE = {"mlp": 0.7, "moe": 0.5, "shared_experts": 0.1, "core_attn": 0.1, "mla_up_proj": 0.1}
+_BUCKET = 40e6  # parameters in one of Megatron's collectives, at the least; it grows by a million for each rank
+_OPTIMIZER_TRAFFIC = 40  # bytes for each parameter: the norm, clipping, Adam's states both ways, and the cast
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepCost:
+    """As the busiest pipeline rank spends it."""
+
     compute_s: float
     communication_s: float
     bubble_s: float
     tokens_per_gpu: float
+    host_s: float = 0.0
 
     @property
     def total_s(self) -> float:
-        return self.compute_s + self.communication_s + self.bubble_s
+        return self.compute_s + self.communication_s + self.bubble_s + self.host_s
 
     @property
     def rate(self) -> float:
@@ -44,105 +37,124 @@ class StepCost:
 
 def step_cost(run: Run, model: Model) -> StepCost:
     """The run must keep the size rules."""
-    layout, options = run.layout, options_of(run, model)
-    links = _Links(run, place(run))
-    chunks = pipeline.chunks_of(model, pipeline.split(model, layout, options), layers.dense_layers(run, model))
-    microbatches = run.global_batch_size / (run.micro_batch_size * run.dp)
-    compute = _compute_s(run, model, options, chunks)
-    exchange = _microbatch_exchange_s(run, model, options, links)
-    return StepCost(
-        compute_s=microbatches * compute,
-        communication_s=microbatches * exchange + _gradient_exchange_s(run, model, options, links, microbatches),
-        bubble_s=(layout.pp - 1) / layout.vp * (compute + exchange),
-        tokens_per_gpu=run.global_batch_size * run.sequence_length / run.gpus,
-    )
+    return Step(run, model).cost(constants_for(run))
 
 
-class _Links:
-    def __init__(self, run: Run, placement: Placement) -> None:
-        self._nvlink, self._network = link_speeds(run.platform.name)
-        self._placement = placement
+class Step:
+    """All of a step's work. It is counted once, so that the fit can try many constants on it."""
 
-    def _members_on_nvlink(self, size: int, stride: int) -> int:
-        return max(1, min(size, self._placement.nvlink_gpus // stride))
+    def __init__(self, run: Run, model: Model) -> None:
+        self._run, self._options = run, options_of(run, model)
+        layout, options, links = run.layout, self._options, Links(run)
+        self._chunks = pipeline.chunks_of(model, pipeline.split(model, layout, options), layers.dense_layers(run, model))
+        self._schedule = pipeline.schedule_of(run, options)
+        passes, kinds = Passes(run, model, options, links), set(self._chunks)
+        self._passes = {"head": passes.head()}
+        self._counts = {chunk: self._passes_in(chunk, model) for chunk in kinds}
+        for kind in {kind for counts in self._counts.values() for kind, _, _, _ in counts} - {"head"}:
+            self._passes[kind] = passes.layer(moe=kind == "moe")
+        self._offloaded = min(options.offload_layers / model.layers, 1)
+        self._hop = links.send("PP", passes.operators.hidden)
+        ranks = {self._chunks[rank :: layout.pp] for rank in range(layout.pp)}
+        self._ranks = [list(collections.Counter(chunks).items()) for chunks in sorted(ranks, key=lambda c: str(c[0]) + str(c[-1]))]
 
-    def ring_s(self, size: int, stride: int, payload: float) -> float:
-        """An all-gather or reduce-scatter. The members of one NVLink domain pool their NICs."""
-        speed = self._nvlink
-        if self._placement.leaves_nvlink(size, stride):
-            speed = min(speed, self._network * self._members_on_nvlink(size, stride))
-        return payload * (size - 1) / size / speed
+        # The first rank ends its backward passes last, so the step waits for its gradients.
+        held = layers.Holding(run, model, options, self._chunks[:: layout.pp])
+        self._optimizer_s = (held.stepped * _OPTIMIZER_TRAFFIC + held.trained * options.grad_bytes) / links.memory
+        self._tied = links.send("PP", held.each.embedding * options.grad_bytes * model.tied_embeddings)
+        self._sharded = options.fsdp or options.torch_fsdp2
 
-    def all_to_all_s(self, size: int, payload: float, copies: int, *, once_per_domain: bool) -> float:
-        """Each token goes to `copies` ranks. DeepEP and HybridEP send it once to a domain, and spread it there."""
-        domains = size / self._members_on_nvlink(size, 1)
-        remote = (domains - 1) * (1 - (1 - 1 / domains) ** copies if once_per_domain else copies / domains)
-        return payload * (copies * (size - 1) / size / self._nvlink + remote / self._network)
+        def rings(common: float, experts: float, size: float) -> list[Transfer]:
+            copies = held.copies if self._sharded else run.dp * layout.cp
+            groups = ((copies, layout.tp, common), (held.expert_copies, layout.ep * layout.etp, experts))
+            units = (held.dense + held.moe) * self._sharded
+            return [
+                links.ring(n, stride, count * size, units or 1 + count / max(_BUCKET, 1e6 * n))
+                for n, stride, count in groups
+            ]
 
-    def send_s(self, name: str, payload: float) -> float:
-        group = self._placement.group(name)
-        return payload / (self._network if group.crosses_nvlink else self._nvlink) if group else 0
+        whole = (held.linear + held.tables, held.experts)
+        trained = (held.trained, 0.0) if run.task == "lora" else whole
+        # MXFP8 weights travel in BF16, as each rank needs them cast in two directions.
+        weight = passes.operators.operand if options.quantized_params and run.precision != "fp8_mx" else 2
+        self._scatter = rings(*trained, options.grad_bytes)
+        self._gather = rings(*(whole if self._sharded else trained), weight)
 
+    def _passes_in(self, chunk: pipeline.Chunk, model: Model) -> list[tuple[str, float, float, float]]:
+        """A kind of layer, then its forward passes, its backward passes, and the forward ones that those repeat."""
+        options, count = self._options, chunk.dense + chunk.moe
+        again = 0.0
+        if options.recompute == "full" and count:
+            again = 1 if options.recompute_method == "uniform" else min(options.recompute_layers / count, 1)
+        mtp_kind = "moe" if model.experts else "dense"
+        found = [
+            (kind, number + chunk.mtp * (kind == mtp_kind), number + chunk.mtp * (kind == mtp_kind), number * again)
+            for kind, number in (("dense", chunk.dense), ("moe", chunk.moe))
+        ]
+        # A deferred gradient of the output layer is worked out while the pipeline drains.
+        deferred = min(options.deferred_embedding_grads / self._schedule.microbatches, 1) / 2
+        heads = chunk.loss + chunk.mtp
+        return [each for each in (*found, ("head", heads, heads * (1 - deferred), 0)) if each[1]]  # type: ignore[misc]
 
-def _compute_s(run: Run, model: Model, options: Options, chunks: tuple[pipeline.Chunk, ...]) -> float:
-    """One microbatch on the busiest pipeline rank."""
-    layout = run.layout
-    rows = run.micro_batch_size * run.sequence_length / layout.cp
-    per_token = flops_per_token(run) or 6.0 * model.active_params
-    head = min((4 if run.task == "lora" else 6) * model.vocab * model.hidden, per_token / (2 + model.mtp_layers))
-    layer = (per_token - head * (1 + model.mtp_layers)) / (model.layers + model.mtp_layers)
-    slowdown = 1 + _HALF_SPEED_ROWS / rows
-    if model.experts:
-        # About half of a MoE layer's work is in its experts, each of which sees only its own tokens.
-        expert_rows = rows / layout.tp * model.topk * layout.ep * layout.etp / model.experts
-        slowdown = (slowdown + 1 + _HALF_SPEED_ROWS / expert_rows) / 2
-    modules = sum(_MODULE_SHARE.get(name, 0.02) for name in options.recompute_modules if name != "mlp")
-    dense_modules = modules + ("mlp" in options.recompute_modules) * _MODULE_SHARE["mlp"]
-    loads = [0.0] * layout.pp
-    for index, chunk in enumerate(chunks):
-        count = chunk.dense + chunk.moe
-        repeated = chunk.dense * dense_modules + chunk.moe * modules
-        if options.recompute == "full":
-            repeated = count if options.recompute_method == "uniform" else min(count, options.recompute_layers)
-        # The forward pass is a third of the work.
-        loads[index % layout.pp] += (count + chunk.mtp + repeated / 3) * layer + (chunk.loss + chunk.mtp) * head
-    speed = run.platform.peak_tflops.get("bf16", 1) * 1e12 * _SUSTAINED.get(run.precision, _SUSTAINED_FP8)
-    return max(loads) * rows / layout.tp * slowdown / speed
+    def cost(self, c: Constants, *, played: bool = True) -> StepCost:
+        """Unless the schedule is `played`, its bubble is that of even stages, which is much quicker to work out."""
+        run, options, schedule = self._run, self._options, self._schedule
+        seconds = {kind: [self._seconds(one, c) for one in pair] for kind, pair in self._passes.items()}
+        # Only the interleaved schedule computes while it sends.
+        hop = transfer_s(self._hop, c)
+        blocked = hop * (c.dp_exposed if schedule.vp > 1 else 1)
+        # Train mode's checks for NaN empty the GPU's queue at every loss, and the host must fill it again.
+        checking = c.call_s * c.release * 10 * (run.mode == "train")
+        times: dict[pipeline.Chunk, tuple[float, float, float, float]] = {}
+        for chunk, counts in self._counts.items():
+            forward = backward = blocked
+            links, host = 2 * blocked, checking * chunk.loss
+            for kind, forwards, backwards, again in counts:
+                there, back = seconds[kind]
+                forward += forwards * there.total
+                backward += backwards * back.total + again * there.total
+                links += (forwards + again) * there.communication + backwards * back.communication
+                host += (forwards + again) * there.host + backwards * back.host
+            times[chunk] = (forward + checking * chunk.loss, backward, links, host)
+        loads = [[sum(times[chunk][part] * n for chunk, n in rank) for part in range(4)] for rank in self._ranks]
+        forward, backward, links, host = max(loads, key=lambda load: (load[0] + load[1], load[2]))
 
+        count = schedule.microbatches
+        if played:
+            bubble = schedule.idle_s([times[chunk][:2] for chunk in self._chunks], hop - blocked)
+        else:
+            bubble = (schedule.pp - 1) * ((forward + backward) / schedule.vp + 2 * (hop - blocked))
+        exchange = self._exchange_s(c, forward, backward)
+        compute = count * (forward + backward - links - host) + self._optimizer_s / c.memory
+        waiting = c.stragglers * math.log2(max(run.gpus / 8, 1)) * count * (forward + backward)
+        return StepCost(
+            compute_s=compute,
+            communication_s=count * links + exchange + waiting,
+            bubble_s=bubble,
+            host_s=count * host + c.step_s,
+            tokens_per_gpu=run.global_batch_size * run.sequence_length / run.gpus,
+        )
 
-def _microbatch_exchange_s(run: Run, model: Model, options: Options, links: _Links) -> float:
-    layout = run.layout
-    tokens = run.micro_batch_size * run.sequence_length / layout.cp
-    hidden = tokens * model.hidden * 2
-    # Attention and the MLP each gather and scatter the hidden states, forwards and backwards.
-    tp = 8 * links.ring_s(layout.tp, 1, hidden)
-    # Keys and values go round the ring forwards and backwards, and their gradients once.
-    kv = 2 * model.kv_groups * model.head_dim or model.heads * (
-        model.qk_nope_dim + model.qk_rope_dim + model.v_head_dim
-    )
-    cp = 3 * (layout.cp - 1) * (links.send_s("CP", tokens * kv * 2 / layout.tp) + _HOP_S)
-    group, copies = layout.ep * layout.etp, model.topk * layout.etp
-    ep = 4 * links.all_to_all_s(group, hidden / layout.tp, copies, once_per_domain=bool(run.tuning.dispatcher))
-    ep *= (_EXPOSED if options.a2a_overlap else 1) * min(model.moe_layers, model.layers) / layout.pp
-    pp = 2 * layout.vp * (links.send_s("PP", hidden / layout.tp) + _HOP_S) if layout.pp > 1 else 0
-    # Megatron overlaps the pipeline's transfers with computation only in the interleaved schedule.
-    pp *= _EXPOSED_INTERLEAVED if layout.vp > 1 else 1
-    offload = options.offload_layers * hidden / layout.tp / _HOST_BYTES_PER_S
-    return _EXPOSED * (tp + cp) * model.layers / layout.pp + pp + ep + offload
+    def _exchange_s(self, c: Constants, forward_s: float, backward_s: float) -> float:
+        """What the data-parallel ranks' weights and gradients add to a step, whose microbatches each take this long."""
+        options, schedule = self._options, self._schedule
+        scatter, gather = (sum(transfer_s(each, c) for each in rings) for rings in (self._scatter, self._gather))
 
+        def exposed(whole_s: float, beside_s: float) -> float:
+            return slower(beside_s + min(whole_s, beside_s) * c.dp_exposed, whole_s) - beside_s
 
-def _gradient_exchange_s(run: Run, model: Model, options: Options, links: _Links, microbatches: float) -> float:
-    if run.task == "lora":
-        return 0
-    layout, each, dense = run.layout, layers.parameters(run, model), layers.dense_layers(run, model)
-    moe = model.layers - dense
-    common = (model.layers * each.attention + dense * each.mlp + moe * each.shared + 2 * each.embedding) / layout.pp
-    expert_group = layout.ep * layout.etp
-    one_byte_s = links.ring_s(run.dp * layout.cp, layout.tp, common) + links.ring_s(
-        max(1, run.gpus // (expert_group * layout.pp)), expert_group, moe * each.experts / layout.pp
-    )
-    if options.fsdp or options.torch_fsdp2:
-        # Every microbatch gathers the weights twice and scatters their gradients, layer by layer and so better hidden.
-        weight = layers.OPERAND_BYTES[run.precision]
-        return _EXPOSED**2 * microbatches * (2 * weight + options.grad_bytes) * one_byte_s
-    return _EXPOSED * (2 + options.grad_bytes) * one_byte_s
+        if self._sharded:  # FSDP gathers the weights for every pass, and scatters the gradients of every microbatch
+            each = exposed(gather, forward_s) + exposed(gather + scatter, backward_s)
+            return schedule.microbatches * each + transfer_s(self._tied, c)
+        # Gradients leave during the last backward passes, and weights arrive during the first forward ones.
+        window = max(1, min(schedule.group, schedule.microbatches) * (1 - 1 / schedule.vp))
+        scatter = exposed(scatter, backward_s * window) if options.grad_overlap else scatter
+        gather = exposed(gather, forward_s * window) if options.param_overlap else gather
+        return scatter + gather + transfer_s(self._tied, c)
+
+    def _seconds(self, one: Pass, c: Constants) -> Seconds:
+        """The mean over the layers that are offloaded and those that are not."""
+        plain, share = one.seconds(c), self._offloaded
+        if not share:
+            return plain
+        return Seconds(*(a + share * (b - a) for a, b in zip(plain, one.seconds(c, offloaded=True), strict=True)))

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pilothouse.errors import InputError
 from pilothouse.planning import pipeline
 from pilothouse.planning.cost import published
+from pilothouse.planning.cost.layers import dense_layers
 from pilothouse.planning.cost.published import Row
+from pilothouse.planning.options import options_of
 from pilothouse.planning.cost.step_cost import step_cost
 from pilothouse.planning.resizing import default_stages, resized
 from pilothouse_pod.engines.record import engine_of
@@ -122,3 +124,12 @@ def as_published(run: Run, row: Row) -> Run:
 
 def _factor(a: int, b: int) -> float:
     return max(a, b) / min(a, b)
+
+
+def flops_of(run: Run) -> float:
+    """Model FLOPs for one token, of the model as the overrides leave it."""
+    model = run.model
+    assert model
+    moe_layers = max(0, model.layers - dense_layers(run, model))
+    shape = dataclasses.replace(model, mtp_layers=options_of(run, model).mtp_layers, moe_layers=moe_layers)
+    return flops_per_token(dataclasses.replace(run, model=shape)) or 0.0

@@ -1,0 +1,190 @@
+"""The operators of one microbatch on one GPU: what each computes, moves, launches and keeps for the backward pass.
+
+Time and memory both follow from these lists. They are Transformer Engine's operators, with fused attention.
+"""
+
+import math
+from typing import NamedTuple
+
+from pilothouse.planning.arithmetic import round_up
+from pilothouse.planning.options import Options
+from pilothouse_pod.formats.run import Model, Run
+
+# Bytes for one element of a matrix product's operand. MXFP8 adds a scale byte to 32 elements, NVFP4 to 16.
+OPERAND_BYTES = {
+    "fp32": 4,
+    "bf16": 2,
+    "fp8_cs": 1,
+    "fp8_ds": 1,
+    "fp8_sc": 1,
+    "fp8_mx": 1 + 1 / 32,
+    "nvfp4": 0.5 + 1 / 16,
+}
+_LOAD_SPREAD = 0.25  # assumed: with real routing, the standard deviation of an expert's tokens over their mean
+
+
+class Product(NamedTuple):
+    """`count` products of `rows` tokens by a weight of `inputs` x `outputs`."""
+
+    rows: float
+    inputs: float
+    outputs: float
+    count: int = 1
+    quantized: bool = True  # if the run's precision is
+
+
+class Scores(NamedTuple):
+    """Attention, in which each of the `queries` meets `keys` keys."""
+
+    queries: float
+    keys: float
+    width: int  # of a key and a value together
+    parts: int  # the kernels in a row that see a query
+
+
+class Operator(NamedTuple):
+    """Its forward pass. A tensor is counted under the operator that makes it."""
+
+    scope: str  # the CUDA graph scope that captures it
+    calls: float  # the host's work, where a linear layer in BF16 is 1
+    modules: tuple[str, ...] = ()  # recomputing any of these repeats it, and frees what it keeps
+    kept: float = 0.0  # bytes
+    moved: float = 0.0  # bytes read and written, apart from a product's operands
+    product: Product | None = None
+    scores: Scores | None = None
+
+
+def padded_vocab(run: Run, model: Model) -> int:
+    return round_up(model.vocab, 128 * run.layout.tp)
+
+
+class Operators:
+    def __init__(self, run: Run, model: Model, options: Options, layers: float = 1) -> None:
+        """Uneven routing evens out over `layers` layers, where only their sum matters."""
+        self._run, self._model, self._options = run, model, options
+        layout = run.layout
+        self.tokens = run.micro_batch_size * run.sequence_length / layout.cp
+        self._own = self.tokens / layout.tp if layout.sequence else self.tokens  # those between the products
+        self.plain = 4 if run.precision == "fp32" else 2
+        self.operand = OPERAND_BYTES[run.precision]
+        # A product keeps its input only for the weight's gradient, which a frozen weight does not have.
+        self._saved = 0 if run.task == "lora" else self.operand
+        self.hidden = self._own * model.hidden * self.plain  # what passes from layer to layer
+        self.local_experts = model.experts // layout.ep
+        # Every rank waits for the one with the most tokens: the expected largest of EP normal draws.
+        spread = _LOAD_SPREAD * options.real_routing / math.sqrt(max(self.local_experts * layers, 1))
+        self.imbalance = 1 + spread * math.sqrt(2 * math.log(layout.ep))
+        self.routed = self.tokens / layout.tp * model.topk * layout.etp * self.imbalance  # a rank's experts get these
+
+    def layer(self, *, moe: bool) -> list[Operator]:
+        scope = "moe_router" if moe else "mlp"
+        second = self._moe() if moe else self._mlp("mlp", ("mlp",), self._model.ffn)
+        return [*self._residual("attn"), *self._attention(), *self._residual(scope), *second]
+
+    def head(self) -> list[Operator]:
+        """The last norm, the logits and the loss. Megatron's own cross-entropy keeps an FP32 softmax."""
+        model, fused = self._model, self._options.in_place_loss
+        width = padded_vocab(self._run, model) / self._run.layout.tp
+        logits = self.tokens * width
+        product = Product(self.tokens, model.hidden, width, quantized=False)
+        return [
+            Operator("", 0.5, moved=2 * self.hidden),
+            Operator("", 1, kept=logits * self.plain, product=product),
+            Operator("", 3, kept=0 if fused else 4 * logits, moved=logits * (2 * self.plain if fused else 24)),
+        ]
+
+    def _linear(self, scope: str, modules: tuple[str, ...], product: Product, kept: float = 0.0) -> Operator:
+        """A quantized product first finds its input's scale, and casts it by rows and by columns."""
+        if self.operand >= self.plain:
+            return Operator(scope, 1, modules, kept, 0, product)
+        return Operator(scope, 1.5, modules, kept, product.rows * product.count * product.inputs * 5, product)
+
+    def _residual(self, scope: str) -> list[Operator]:
+        """Around each half of a layer: the sum that is its input, with a dropout mask, and the norm."""
+        elements = self._own * self._model.hidden
+        adapter = self.hidden * (self._run.task == "lora" and scope == "attn")
+        return [
+            Operator(scope, 0.5, (), self.hidden + elements * self._options.dropout + adapter, 3 * self.hidden),
+            Operator(scope, 0.5, ("layernorm",), elements * self._saved, 2 * self.hidden),
+        ]
+
+    def _attention(self) -> list[Operator]:
+        run, model, plain = self._run, self._model, self.plain
+        heads = model.heads / run.layout.tp
+        if model.kv_lora_rank:
+            key, value, before = model.qk_nope_dim + model.qk_rope_dim, model.v_head_dim, self._latent_projections()
+        else:
+            key, value, before = model.head_dim, model.head_dim, self._projections()
+        # The causal mask leaves half of the keys.
+        windowed = min(model.window_layers, model.layers) / model.layers
+        keys = (1 - windowed) * run.sequence_length / 2 + windowed * min(model.window, run.sequence_length / 2)
+        scores, output = Scores(self.tokens * heads, keys, key + value, run.layout.cp), self.tokens * heads * value
+        # The kernel keeps its output. In BF16 the projection keeps that same tensor, and otherwise a quantized copy.
+        copies = (self._saved < plain) + (run.layout.cp > 1)
+        calls = 2 + 2 * (run.layout.cp - 1)
+        return [
+            *before,
+            Operator("attn", calls, ("core_attn",), copies * output * plain, scores=scores),
+            self._linear("attn", (), Product(self.tokens, heads * value, model.hidden), output * self._saved),
+        ]
+
+    def _projections(self) -> list[Operator]:
+        model, tp = self._model, self._run.layout.tp
+        queries, keys = model.heads * model.head_dim / tp, max(model.kv_groups / tp, 1) * model.head_dim
+        rotated = self.tokens * (queries + keys) * self.plain
+        product = Product(self.tokens, model.hidden, queries + 2 * keys)
+        found = [self._linear("attn", (), product, self.tokens * product.outputs * self.plain)]
+        if model.family == "qwen":  # which normalises queries and keys, and so keeps them before and after
+            found.append(Operator("attn", 1, (), rotated, 2 * rotated))
+        return found if model.family == "gpt3" else [*found, Operator("attn", 1, moved=2 * rotated)]
+
+    def _latent_projections(self) -> list[Operator]:
+        model, up = self._model, ("mla_up_proj",)
+        heads, latents = model.heads / self._run.layout.tp, model.q_lora_rank + model.kv_lora_rank
+        key = model.qk_nope_dim + model.qk_rope_dim
+        inputs = self.tokens * heads * (2 * key + model.v_head_dim) * self.plain
+        down = Product(self._own, model.hidden, latents + model.qk_rope_dim)
+        values = Product(self.tokens, model.kv_lora_rank, heads * (model.qk_nope_dim + model.v_head_dim))
+        return [
+            self._linear("attn", (), down, self._own * latents * (self.plain + self._saved)),
+            Operator("attn", 2, moved=2 * self._own * latents * self.plain),
+            self._linear("attn", up, Product(self.tokens, model.q_lora_rank or model.hidden, heads * key)),
+            self._linear("attn", up, values),
+            Operator("attn", 1.5, up, inputs, 1.5 * inputs),  # rotates, and puts the keys together
+        ]
+
+    def _mlp(self, scope: str, modules: tuple[str, ...], width: float) -> list[Operator]:
+        up = Product(self.tokens, self._model.hidden, width / self._run.layout.tp)
+        return self._feed_forward(scope, modules, modules, up)
+
+    def _feed_forward(self, scope: str, modules: tuple[str, ...], of_act: tuple[str, ...], up: Product) -> list[Operator]:
+        gates, elements = 2 if self._model.gated_mlp else 1, up.rows * up.count * up.outputs
+        stored = 1 if self._options.fp8_activation_input else self.plain
+        return [
+            self._linear(scope, modules, up._replace(outputs=gates * up.outputs), gates * elements * stored),
+            Operator(scope, 0.5, of_act, elements * self._saved, (gates + 1) * elements * self.plain),
+            self._linear(scope, modules, up._replace(inputs=up.outputs, outputs=up.inputs)),
+        ]
+
+    def _moe(self) -> list[Operator]:
+        run, model, moe = self._run, self._model, ("moe",)
+        scores, routed = self._own * model.experts * 4, self.routed * model.hidden
+        up = Product(self.routed / self.local_experts, model.hidden, model.expert_ffn / run.layout.etp, self.local_experts)
+        experts = self._feed_forward("moe", moe, (*moe, "moe_act"), up)
+        if self._options.fused_experts:  # the activation and its cast happen inside the products' kernels
+            experts = [experts[0], *(each._replace(moved=0, calls=0) for each in experts[1:])]
+        if model.linear_biases:  # which Megatron adds expert by expert, weighs, and joins again
+            experts.append(Operator("moe", 2, moe, moved=8 * routed * self.plain))
+        # Tokens are sorted by expert on arrival, and for the plain all-to-all also by rank before they leave.
+        sorts = 1 if run.tuning.dispatcher or run.layout.ep == 1 else 2
+        sorting = Operator("moe", 2 * sorts, moe, moved=2 * sorts * routed * self.plain)
+        router = Product(self._own, model.hidden, model.experts, quantized=False)
+        shared = self._mlp("moe_router", (*moe, "shared_experts"), model.shared_expert_ffn)
+        return [
+            Operator("moe_router", 3, moe, self.hidden + scores, self.hidden + 8 * scores, router),
+            Operator("moe_preprocess", 2, moe, moved=2 * scores),
+            sorting._replace(kept=routed * self._saved),
+            *experts,
+            sorting,
+            *(shared if model.shared_expert_ffn else ()),
+        ]

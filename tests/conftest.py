@@ -22,6 +22,7 @@ os.environ.update(
     KUBECONFIG="/nonexistent/kubeconfig",
     CLOUDSDK_CONFIG="/nonexistent/gcloud",
     GOOGLE_APPLICATION_CREDENTIALS="/nonexistent/credentials.json",
+    PILOTHOUSE_SITE=os.devnull,
     NO_GCE_CHECK="true",
     HF_ENDPOINT="http://127.0.0.1:9",
     GOGC="400",  # Helm spends a fifth of each render collecting garbage otherwise

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -41,6 +42,7 @@ SHARED = {
     "cp_exposed": (0.4, 1.5),
     "ep_exposed": (0.4, 1.5),
     "dp_exposed": (0.2, 1.5),
+    "pp_exposed": (0.1, 2),
     "step_s": (0.02, 2),
     "stragglers": (0.003, 2),
 }
@@ -55,14 +57,16 @@ def fit(runs: Sequence[Measured], start: Table | None = None) -> Table:
     priors |= {("releases", release): RELEASE for release in releases}
     centre, width = np.log(list(priors.values())).T
 
-    def table_of(logs: Sequence[float]) -> Table:
+    def table_of(logs: Any) -> Table:
         table: Table = {}
         for (*path, name), value in zip(priors, logs, strict=True):
             functools.reduce(lambda node, key: node.setdefault(key, {}), path, table)[name] = math.exp(value)
         return table
 
-    logs = np.log([functools.reduce(lambda node, key: node[key], path, start) for path in priors]) if start else centre  # type: ignore[arg-type,return-value]
-    sweeps = [[_Case(each, table_of(logs)) for each in sweep] for sweep in grouped(runs, lambda one: one.sweep).values()]
+    logs = np.log([functools.reduce(operator.getitem, path, start) for path in priors]) if start else centre  # type: ignore[arg-type]
+    sweeps = [
+        [_Case(each, table_of(logs)) for each in sweep] for sweep in grouped(runs, lambda one: one.sweep).values()
+    ]
 
     def residuals(logs: Any) -> Any:
         table, found = table_of(logs), []

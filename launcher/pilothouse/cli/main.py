@@ -16,7 +16,7 @@ from pilothouse.errors import PilothouseError
 COMMANDS = {
     "Prepare": {
         "recipes": ("catalogue:recipes", "List the recipes."),
-        "plan": ("plan:plan", "Check layout, memory and placement, and suggest layouts that fit."),
+        "plan": ("plan:plan", "Check a layout, estimate memory, speed and cost, and suggest layouts."),
         "render": ("preview:render", "Print the manifests."),
         "command": ("preview:command", "Print one rank's trainer command and environment."),
         "doctor": ("doctor:doctor", "Check that the cluster can start a run."),
@@ -26,6 +26,7 @@ COMMANDS = {
         "run": ("run:run", "Run the rendered pods on this machine."),
         "deploy": ("deploy:deploy", "Install a run on the cluster."),
         "matrix": ("matrix:app", "Expand and run test matrices and sweeps."),
+        "tune": ("tune:tune", "Find the fastest layout in a few short trials."),
     },
     "Operate": {
         "list": ("status:list_runs", "List the runs on the cluster."),

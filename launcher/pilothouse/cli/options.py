@@ -25,6 +25,9 @@ Context = Annotated[str | None, typer.Option("--kube-context", "--context", help
 Namespace = Annotated[
     str | None, typer.Option("--namespace", "-n", envvar="PILOTHOUSE_NAMESPACE", help="Default: the context's.")
 ]
+Price = Annotated[
+    str | None, typer.Option("--price", metavar="DOLLARS", help="For one GPU-hour. Default: price in the site file.")
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", "--dryrun", "-d", help="Check and print, but start nothing.")]
 
 _RECIPE_HELP = "A recipe's name or a values file. Default: the headline run."

@@ -1,11 +1,12 @@
 """`pilothouse plan`."""
 
+import shlex
 from typing import Annotated
 
 import typer
 
 from pilothouse.cli import output
-from pilothouse.cli.options import AsJson, takes_recipe
+from pilothouse.cli.options import AsJson, Price, takes_recipe
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
 from pilothouse.files.text import printable
@@ -13,6 +14,7 @@ from pilothouse.planning import wording
 from pilothouse.planning.cost.throughput import parse_tokens
 from pilothouse.planning.forecast import Outlook, outlook_for, to_json
 from pilothouse.planning.plan import plan_for, with_data
+from pilothouse.values.site import price_for
 
 _DEFAULT_TOP = 5
 
@@ -27,18 +29,22 @@ def plan(
     tokens: Annotated[
         str | None, typer.Option("--tokens", help="Add the time to train on this many, such as 15T or 500B.")
     ] = None,
+    price: Price = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check a run's layout, memory and placement without a cluster, and suggest layouts that fit.
+    """Check a run's layout and placement, estimate its memory, speed and cost, and suggest faster layouts.
 
     Exits 1 if the plan is not valid; with --suggest, if there is no layout to suggest.
     """
     if top and not suggest:
         raise InputError(f"--top {top} counts suggestions; add --suggest")
     count = None if tokens is None else parse_tokens(tokens)
-    planned = with_data(plan_for(request))
+    dollars = price_for(price)
+    planned = with_data(plan_for(request.with_set("estimating=true")))
     count = count or planned.run.tokens or None
-    outlook = outlook_for(planned, tokens=count, suggestions=(top or _DEFAULT_TOP) if suggest else 0)
+    outlook = outlook_for(
+        planned, tokens=count, suggestions=(top or _DEFAULT_TOP) * suggest, price=dollars, request=request
+    )
     output.print_notices(outlook.plan.run.notices)
     if as_json:
         output.print_json(to_json(outlook))
@@ -71,4 +77,4 @@ def _print_suggestions(outlook: Outlook) -> None:
     print()
     # Not in the table, which would fold them and so spoil a paste.
     for number, (suggestion, _) in enumerate(outlook.suggestions, 1):
-        print(f"{number}: {' '.join(f'--set {item}' for item in suggestion.sets)}")
+        print(f"{number}: {' '.join(f'--set {shlex.quote(item)}' for item in suggestion.sets)}")

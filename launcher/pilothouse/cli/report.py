@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from pilothouse.cli.options import AsJson, takes_recipe
+from pilothouse.cli.options import AsJson, Price, takes_recipe
 from pilothouse.cli.output import print_json, print_table, reading, say
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
@@ -19,12 +19,13 @@ from pilothouse.report.acceptance import accept, parse_ratio
 from pilothouse.report.build import described_run, report_for
 from pilothouse.report.model import Report
 from pilothouse.report.spreadsheet import STEP_COLUMNS, csv_text, step_rows
+from pilothouse.values.site import price_for
 from pilothouse_pod.formats.run import Run
 
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV alone on stdout.")]
 AsPage = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")]
 _ATTEMPTS_SHOWN = 20
-_OWN = ("path", "paths", "html", "min_ratio", "as_json", "as_csv", "namespace")
+_OWN = ("path", "paths", "html", "min_ratio", "price", "as_json", "as_csv", "namespace")
 
 
 @takes_recipe(as_option=True)
@@ -36,18 +37,24 @@ def report(
     min_ratio: Annotated[
         str | None, typer.Option(metavar="0.95", help="Exit 1 below this share of NVIDIA's tokens/s/GPU.")
     ] = None,
+    price: Price = None,
     as_json: AsJson = False,
     as_csv: AsCsv = False,
 ) -> None:
-    """Say how fast a run went, against NVIDIA's published figure, and where its time was lost.
+    """Say how fast a run went, against NVIDIA's published figure, where its time was lost, and what it cost.
 
     A run folder knows its own settings. For any other training log, name them with --recipe and --set.
     """
     check_one_format(as_json, as_csv)
     floor = None if min_ratio is None else parse_ratio(min_ratio)
     check_page(html, [path])
+    dollars = price_for(price)
     with reading():
         result = report_for(path, given_run(context, request), with_pods=html is not None)
+    result = dataclasses.replace(result, price=dollars)
+    if price and result.cost_usd is None:
+        unknown = "there is no cost, which needs the log's clock and the number of GPUs; report on the run's folder"
+        result = dataclasses.replace(result, warnings=(*result.warnings, unknown))
     acceptance = None if floor is None else accept(result, floor)
     if as_json:
         print_json(result.to_json() | ({"acceptance": dataclasses.asdict(acceptance)} if acceptance else {}))

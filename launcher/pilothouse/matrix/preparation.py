@@ -14,6 +14,7 @@ from pilothouse.errors import InputError
 from pilothouse.matrix.case_request import nodes_of, release_of, request_of
 from pilothouse.matrix.cases import Case, Matrix
 from pilothouse.matrix.criteria import Criteria, criteria_of
+from pilothouse.matrix.document import Row
 from pilothouse.matrix.phases import FULL, HALF, Launcher, phases_of, require_resharded, require_restartable, resharded
 from pilothouse.planning.plan import make_plan, plan_for, user_env
 from pilothouse.values.rendering import Rendered, render
@@ -76,7 +77,19 @@ def _each(matrix: Matrix, cases: Sequence[Case], work: Callable[[Case], Prepared
 
 def _plan(matrix: Matrix, case: Case, overlay: Request, local: bool) -> tuple[Prepared, Rendered]:
     criteria = criteria_of(case, matrix.path.parent)
-    request = request_of(matrix, case, overlay, local)
+    return _plan_request(matrix.path.stem, case, request_of(matrix, case, overlay, local), criteria, local)
+
+
+def prepare_request(matrix: str, name: str, request: Request, local: bool) -> Prepared:
+    """A case that no file lists, and that has only to run."""
+    case = Case(name=name, values={}, row=Row((), {}), swept=(), referenced=frozenset())
+    request = dataclasses.replace(request, name=release_of(matrix, name))
+    return _with_runs(*_plan_request(matrix, case, request, Criteria(), local), local)
+
+
+def _plan_request(
+    matrix: str, case: Case, request: Request, criteria: Criteria, local: bool
+) -> tuple[Prepared, Rendered]:
     if local:
         request = request.with_set("embedded=true", f"artifacts.folder={_STAND_IN}")
     rendered = render(request.with_set("checks.layout=false"))
@@ -96,7 +109,7 @@ def _plan(matrix: Matrix, case: Case, overlay: Request, local: bool) -> tuple[Pr
     folder = PurePosixPath(run.artifacts.folder or "/")
     prepared = Prepared(
         case=case,
-        matrix=matrix.path.stem,
+        matrix=matrix,
         launcher=Launcher(request=request, run=run, criteria=criteria),
         skipped="; ".join(problems),
         notices=tuple(notice for notice in (*run.notices, *plan.warnings) if _STAND_IN not in notice),

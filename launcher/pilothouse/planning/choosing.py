@@ -1,6 +1,7 @@
 """Choosing a layout for a run that has no preset, and was given none."""
 
 import dataclasses
+import shlex
 from collections.abc import Mapping
 
 from pilothouse.clients.request import Request
@@ -23,7 +24,7 @@ def asks_for_layout(error: InputError) -> bool:
 
 def layout_for(request: Request) -> tuple[str, str]:
     """The --set of the best that fits, and a notice. The GPUs double until one does, unless the user counted them."""
-    plan = plan_for(request.with_set(f"training.{_PROBE}=1"))
+    plan = plan_for(request.with_set(f"training.{_PROBE}=1", "estimating=true"))
     run = plan.run
     if why := why_no_memory(run):
         raise InputError(
@@ -38,12 +39,12 @@ def layout_for(request: Request) -> tuple[str, str]:
         others = "".join(f"\n- {problem}" for problem in plan.layout_problems)
         raise InputError(f"no layout for workload.gpus={run.gpus} is valid and fits; {way_out}{others}")
     sets = ",".join(found[0].sets)
-    return sets, f"chose {found[0].run.layout.label()} on {gpus} GPUs; with Helm, add --set {sets}"
+    return sets, f"chose {found[0].run.layout.label()} on {gpus} GPUs; with Helm, add --set {shlex.quote(sets)}"
 
 
 def _best(run: Run, env: Mapping[str, str]) -> list[Suggestion]:
     """Nobody has run this layout, so one that the estimate cannot vouch for is the last resort."""
-    return suggest(run, env, 1, share=1 - MARGIN) or suggest(run, env, 1)
+    return suggest(run, env, 1, 1 - MARGIN, cautious=True) or suggest(run, env, 1, cautious=True)
 
 
 def _pinned(run: Run) -> Run:

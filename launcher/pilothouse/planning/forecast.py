@@ -4,15 +4,22 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from pilothouse.clients.request import Request
 from pilothouse.planning.arithmetic import either
 from pilothouse.planning.cost import throughput
+from pilothouse.planning.cost.budget import Budget, budget_of
 from pilothouse.planning.cost.checkpoints import Checkpoints, checkpoints_of
-from pilothouse.planning.cost.memory import Memory
+from pilothouse.planning.cost.host_memory import host_memory
+from pilothouse.planning.cost.memory import Memory, rank_memories
 from pilothouse.planning.cost.throughput import Estimate
-from pilothouse.planning.plan import Plan
-from pilothouse.planning.search.suggestions import Suggestion, nearby_gpu_counts, suggest
+from pilothouse.planning.plan import Plan, why_no_memory
+from pilothouse.planning.rules.size_rules import breaches
+from pilothouse.planning.search.confirming import confirmed
+from pilothouse.planning.search.suggestions import Suggestion, nearby_gpu_counts, search, suggest
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Run
+
+TIE = 0.03  # NVIDIA's reruns of one preset differ by about as much
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,24 +30,52 @@ class Outlook:
     estimate_note: str  # why there is none
     suggestions: tuple[tuple[Suggestion, Estimate | None], ...] | None  # None: not asked for
     suggestions_note: str  # why there are none
+    price: float | None = None  # dollars for a GPU-hour
 
     @property
     def checkpoints(self) -> Checkpoints | None:
         return checkpoints_of(self.plan.run, self.estimate.step_time_s if self.estimate else None)
 
+    @property
+    def ranks(self) -> list[int]:
+        """Of the suggestions. Those that the model cannot tell from the one that leads them share its rank."""
+        rates = [one.rate for one, _ in self.suggestions or ()]
+        ranks: list[int] = []
+        for number, rate in enumerate(rates, 1):
+            ranks.append(ranks[-1] if ranks and rate >= (1 - TIE) * rates[ranks[-1] - 1] else number)
+        return ranks
 
-def outlook_for(plan: Plan, *, tokens: int | None = None, suggestions: int = 0) -> Outlook:
-    run = plan.run
-    rows, note = throughput.near_rows(run)
-    # One anchor serves every layout, so that the estimates fall in the order of the ranking.
-    anchor = throughput.anchor_for(run, rows)
-    found = suggest(run, plan.env, suggestions) if suggestions else []
-    ranked = tuple((one, throughput.estimate(one.run, anchor) if anchor else None) for one in found)
+    def budget(self, run: Run, estimate: Estimate) -> Budget | None:
+        return budget_of(run, estimate, self.tokens, self.price)
+
+
+def outlook_for(
+    plan: Plan,
+    *,
+    tokens: int | None = None,
+    suggestions: int = 0,
+    price: float | None = None,
+    request: Request | None = None,
+) -> Outlook:
+    """With the `request` that the plan was made from, the chart confirms each suggestion."""
+    run, found = plan.run, []
+    if suggestions:
+        found = (
+            confirmed(request, search(run, plan.env), suggestions) if request else suggest(run, plan.env, suggestions)
+        )
+    note = why_no_memory(run) or throughput.why_no_speed(run)
+    anchor = None if note else throughput.anchor_for(run, throughput.near_rows(run)[0])
+    # No suggestion quotes a published figure, so that their estimates fall in the order of the ranking.
+    ranked = tuple(
+        (one, throughput.modelled(one.run, one.cost, anchor) if one.cost and not note else None) for one in found
+    )
+    note = note or ("the sizes must divide first" if any(breaches(run)) else "")
     return Outlook(
         plan=plan,
         tokens=tokens,
-        estimate=throughput.estimate(run, anchor) if anchor and plan.valid else None,
-        estimate_note=note or ("" if plan.valid else "the plan is not valid"),
+        price=price,
+        estimate=None if note else throughput.estimate(run, anchor),
+        estimate_note=note,
         suggestions=ranked if suggestions else None,
         suggestions_note=_why_none(plan) if suggestions and not found else "",
     )
@@ -52,6 +87,8 @@ def _why_none(plan: Plan) -> str:
         return f"the {run.engine} engine's model and layout are unknown, so there is nothing to suggest"
     if run.model and run.model.unsized:
         return f"we cannot size a model of type {run.model.family}"
+    if suggest(run, plan.env, 1):
+        return "the chart refuses this run whatever its layout; mend the problems above first"
     counts = nearby_gpu_counts(run, plan.env)
     ways = [f"try --gpus {either(counts)}"] if counts else []
     if "globalBatchSize" in run.asked:
@@ -61,7 +98,7 @@ def _why_none(plan: Plan) -> str:
 
 
 def to_json(outlook: Outlook) -> dict[str, Any]:
-    plan, run, tokens = outlook.plan, outlook.plan.run, outlook.tokens
+    plan, run = outlook.plan, outlook.plan.run
     document = {
         "valid": plan.valid,
         "problems": list(plan.problems),
@@ -78,25 +115,27 @@ def to_json(outlook: Outlook) -> dict[str, Any]:
         "platform": run.platform.name,
         "gpus": run.gpus,
         "nodes": run.nodes,
-        **_sizes(run),
-        "memory": {**_memory(plan.memory), "note": plan.memory_note or None},
+        **sizes_json(run),
+        "memory": {**_memory(run, plan.memory), "note": plan.memory_note or None},
         "placement": dataclasses.asdict(plan.placement),
         "checkpoints": dataclasses.asdict(outlook.checkpoints) if outlook.checkpoints else None,
-        "tokens": tokens,
-        "estimate": _estimate(outlook.estimate, tokens),
+        "tokens": outlook.tokens,
+        "price": outlook.price,
+        "estimate": _estimate(outlook, run, outlook.estimate),
         "estimate_note": outlook.estimate_note or None,
     }
     if outlook.suggestions is not None:
         document["suggestions"] = [
             {
-                **_sizes(one.run),
-                "memory": _memory(one.memory),
+                "rank": rank,
+                **sizes_json(one.run),
+                "memory": _memory(one.run, one.memory),
                 "relative_speed": round(one.rate / outlook.suggestions[0][0].rate, 4),
-                "estimate": _estimate(estimate, tokens),
+                "estimate": _estimate(outlook, one.run, estimate),
                 "set": list(one.sets),
                 "flags": [word for item in one.sets for word in ("--set", item)],
             }
-            for one, estimate in outlook.suggestions
+            for rank, (one, estimate) in zip(outlook.ranks, outlook.suggestions, strict=True)
         ]
         document["suggestions_note"] = outlook.suggestions_note or None
     return document
@@ -115,7 +154,7 @@ def microbatch_count(run: Run) -> int | None:
     return run.global_batch_size // (dp * run.micro_batch_size)
 
 
-def _sizes(run: Run) -> dict[str, Any]:
+def sizes_json(run: Run) -> dict[str, Any]:
     known = engine_of(run).built_in
     layout = {name: getattr(run.layout, name) if known else None for name in ("tp", "pp", "cp", "vp", "ep", "etp")}
     return {
@@ -129,25 +168,43 @@ def _sizes(run: Run) -> dict[str, Any]:
     }
 
 
-def _memory(memory: Memory | None) -> dict[str, Any]:
+def _memory(run: Run, memory: Memory | None) -> dict[str, Any]:
+    ranks, host = rank_memories(run, run.model) if memory and run.model else (), host_memory(run, memory)
     return {
         "peak_bytes": memory.peak_bytes if memory else None,
+        "reserved_bytes": memory.reserved_bytes if memory else None,
+        "graph_pool_bytes": memory.graph_pool if memory else None,
         "verdict": memory.verdict if memory else None,
         "capacity_bytes": memory.capacity_bytes if memory and memory.verdict else None,
         "usable_bytes": memory.usable_bytes if memory and memory.verdict else None,
         "pipeline_rank": memory.pipeline_rank if memory else None,
         "parts_bytes": memory.parts if memory else None,
+        "ranks": [
+            {"pipeline_rank": each.pipeline_rank, "peak_bytes": each.peak_bytes, "reserved_bytes": each.reserved_bytes}
+            for each in ranks
+        ]
+        or None,
+        "host": dataclasses.asdict(host) if host else None,
     }
 
 
-def _estimate(estimate: Estimate | None, tokens: int | None) -> dict[str, Any] | None:
+def _estimate(outlook: Outlook, run: Run, estimate: Estimate | None) -> dict[str, Any] | None:
     if not estimate:
         return None
+    tokens, budget = outlook.tokens, outlook.budget(run, estimate)
     return {
+        "basis": "published" if estimate.quoted else "model",
         "tokens_per_s_per_gpu": round(estimate.tokens_per_s_per_gpu, 1),
+        "low": round(estimate.low, 1),
+        "high": round(estimate.high, 1),
         "tflops_per_gpu": round(estimate.tflops_per_gpu, 1),
         "step_time_s": round(estimate.step_time_s, 3),
+        "shares": {name: round(share, 4) for name, share in estimate.cost.shares.items()} if estimate.cost else None,
         "train_time_s": round(estimate.train_time_s(tokens), 1) if tokens else None,
         "gpu_hours": round(estimate.gpu_hours(tokens), 3) if tokens else None,
-        "anchor": dataclasses.asdict(estimate.anchor),
+        "goodput": round(budget.goodput, 4) if budget else None,
+        "days": round(budget.wall_s / 86400, 4) if budget else None,
+        "spare_gpus": budget.spare_gpus if budget else None,
+        "cost_usd": round(budget.cost_usd, 2) if budget and budget.cost_usd is not None else None,
+        "anchor": dataclasses.asdict(estimate.anchor) if estimate.anchor else None,
     }

@@ -1,11 +1,13 @@
 """The plan of a run: every rule that it breaks, its memory and its placement."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import zip_longest
+from typing import TypeGuard
 
 from pilothouse.clients.request import Request
-from pilothouse.planning.cost.memory import DOES_NOT_FIT, GIB, TIGHT, Memory, peak_memory
+from pilothouse.planning.cost.host_memory import HostMemory, host_memory
+from pilothouse.planning.cost.memory import DOES_NOT_FIT, GIB, MARGIN, TIGHT, Memory, peak_memory
 from pilothouse.planning.data_sample import sample_of
 from pilothouse.planning.options import overrides_of
 from pilothouse.planning.placement import Placement, place, placement_warnings
@@ -35,14 +37,20 @@ class Plan:
     data: tuple[str, ...] = ()  # what a sample of the user's files showed
 
     @property
+    def host(self) -> HostMemory | None:
+        return host_memory(self.run, self.memory)
+
+    @property
     def problems(self) -> tuple[str, ...]:
-        if not self.memory or self.memory.verdict != DOES_NOT_FIT:
-            return self.layout_problems
-        return (
-            *self.layout_problems,
-            f"the run does not fit in memory: {_need(self.run, self.memory)}; use more GPUs or more recomputation, or "
-            "choose a layout from `pilothouse plan --suggest`",
-        )
+        problems = list(self.layout_problems)
+        if self.memory and self.memory.verdict == DOES_NOT_FIT:
+            problems.append(
+                f"the run does not fit in memory: {_need(self.run, self.memory)}; use more GPUs or more recomputation, "
+                "or choose a layout from `pilothouse plan --suggest`"
+            )
+        if _overflows(self.host):
+            problems.append(f"the run does not fit in the nodes' own memory: {_host_need(self.host)}")
+        return tuple(problems)
 
     @property
     def valid(self) -> bool:
@@ -93,6 +101,8 @@ def make_plan(run: Run, env: Mapping[str, str] | None = None) -> Plan:
         warnings.append(f"memory is tight: {_need(run, memory)}; try a few steps before a long run")
     elif run.model and not run.model.modelled and engine_of(run).built_in:
         warnings.append(f"memory is not checked: {note}")
+    if memory and memory.verdict and not _is_nvidias_own(run):
+        warnings += _memory_doubts(run, memory)
     return Plan(
         run=run,
         env=env,
@@ -101,6 +111,31 @@ def make_plan(run: Run, env: Mapping[str, str] | None = None) -> Plan:
         placement=placement,
         memory=memory,
         memory_note=note,
+    )
+
+
+def _memory_doubts(run: Run, memory: Memory) -> Iterator[str]:
+    if memory.graph_pool and run.model and run.model.experts:
+        yield (
+            "capturing a CUDA graph of a MoE model's whole iteration has run out of memory well below the estimate; "
+            "try a few steps, or set training.cudaGraphs=transformer_engine"
+        )
+    if (host := host_memory(run, memory)) and host.tight and not _overflows(host):
+        yield f"the nodes' own memory is tight: {_host_need(host)}"
+
+
+def _overflows(host: HostMemory | None) -> TypeGuard[HostMemory]:
+    """Only by offload, which is counted tensor by tensor. What a save takes is too rough to stop a run."""
+    return host is not None and host.offloaded_bytes > (1 + MARGIN) * host.capacity_bytes
+
+
+def _host_need(host: HostMemory) -> str:
+    parts = {"offloaded activations": host.offloaded_bytes, "a save in the background": host.checkpoint_bytes}
+    ways = ["lower training.offloadLayers"] * bool(host.offloaded_bytes)
+    ways += ["set training.checkpoint.async=false"] * bool(host.checkpoint_bytes)
+    return (
+        f"each needs an estimated {host.needed_bytes / GIB:,.0f} of its {host.capacity_bytes / GIB:,.0f} GiB for "
+        f"{' and '.join(name for name, size in parts.items() if size)}; {', '.join(ways)}, or use more GPUs"
     )
 
 
@@ -122,6 +157,6 @@ def why_no_memory(run: Run) -> str:
 
 def _need(run: Run, memory: Memory) -> str:
     return (
-        f"pipeline rank {memory.pipeline_rank} needs an estimated {memory.peak_bytes / GIB:,.0f} GiB, and one "
+        f"pipeline rank {memory.pipeline_rank} needs an estimated {memory.reserved_bytes / GIB:,.0f} GiB, and one "
         f"{run.platform.gpu_name} has {memory.usable_bytes / GIB:.0f} GiB to give"
     )

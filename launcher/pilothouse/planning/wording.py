@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from rich.filesize import decimal
 
+from pilothouse.planning.cost.host_memory import HostMemory
 from pilothouse.planning.cost.memory import GIB, Memory
 from pilothouse.planning.cost.published import Row
-from pilothouse.planning.cost.throughput import Estimate
-from pilothouse.planning.forecast import Outlook, data_parallel_size, microbatch_count
+from pilothouse.planning.forecast import TIE, Outlook, data_parallel_size, microbatch_count
 from pilothouse.planning.placement import Group, Placement
+from pilothouse.values.site import dollars
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Run
 from pilothouse_pod.formats.wording import duration
@@ -24,9 +25,10 @@ def summary_rows(outlook: Outlook) -> list[tuple[str, str]]:
         "Model": list(_model(run)),
         "Data": [*plan.data, *[f"{run.tokens:,} tokens take {_count(run.steps, 'step')}"] * bool(run.tokens)],
         "Layout": [_layout(run)] if engine_of(run).built_in else [],
-        "Memory": list(_memory(run, plan.memory, plan.memory_note)),
+        "Memory": [*_memory(run, plan.memory, plan.memory_note), *_host(plan.host)],
         "Placement": list(_placement(run, plan.placement)),
         "Speed": list(_speed(outlook)),
+        "Budget": list(_budget(outlook)),
         "Saves": list(_saves(outlook)),
     }
     return [("" if i else title, line) for title, lines in sections.items() for i, line in enumerate(lines)]
@@ -52,12 +54,12 @@ def _model(run: Run) -> Iterator[str]:
 
 def _layout(run: Run) -> str:
     dp, microbatches = data_parallel_size(run), microbatch_count(run)
-    sizes = " ".join(filter(None, (run.layout.label(), f"DP{dp}" if dp else "", _savings(run))))
+    sizes = " ".join(filter(None, (run.layout.label(), f"DP{dp}" if dp else "", tuning_label(run))))
     each = f"{_count(microbatches, 'microbatch', 'microbatches')} of" if microbatches else "micro batch"
     return f"{sizes}; batch {run.global_batch_size} x {run.sequence_length} tokens, {each} {run.micro_batch_size}"
 
 
-def _savings(run: Run) -> str:
+def tuning_label(run: Run) -> str:
     tuning = run.tuning
     recomputed = (
         _count(tuning.recompute_layers, "layer") if tuning.recompute_layers else "+".join(tuning.recompute_modules)
@@ -66,6 +68,9 @@ def _savings(run: Run) -> str:
         "FSDP" * tuning.fsdp,
         recomputed and f"recompute {recomputed}",
         f"offload {_count(tuning.offload_layers, 'layer')}" * bool(tuning.offload_layers),
+        "full graph" if tuning.full_iteration_graph else "layer graphs" * bool(tuning.graphs),
+        tuning.dispatcher,
+        "overlap" * tuning.a2a_overlap,
     )
     return f"({', '.join(filter(None, words))})" if any(words) else ""
 
@@ -81,13 +86,19 @@ def _memory(run: Run, memory: Memory | None, note: str) -> Iterator[str]:
         yield f"not estimated: {note}"
         return
     unit, name = (GIB, "GiB") if memory.peak_bytes >= GIB else (2**20, "MiB")
-    peak = f"{memory.peak_bytes / unit:,.1f} {name}"
+    pool = f" with a CUDA graph's pool of {memory.graph_pool / unit:,.1f}" * bool(memory.graph_pool)
+    peak = f"{memory.peak_bytes / unit:,.1f} {name}, reserved {memory.reserved_bytes / unit:,.1f}{pool}"
     if memory.verdict:
         yield f"{bar(memory.share)} {memory.share:.0%}, {memory.verdict}"
-        peak += f" of {memory.usable_bytes / GIB:.0f} GiB usable"
+        peak += f", of {memory.usable_bytes / GIB:.0f} GiB usable"
     where = f" on pipeline rank {memory.pipeline_rank}" if run.layout.pp > 1 else ""
     yield f"estimated peak {peak}{where}" + (f"; no verdict: {note}" if note else "")
     yield ", ".join(f"{part} {size / unit:,.1f}" for part, size in memory.parts.items())
+
+
+def _host(host: HostMemory | None) -> Iterator[str]:
+    if host and host.needed_bytes >= GIB:
+        yield f"each node pins {host.needed_bytes / GIB:,.0f} of its own {host.capacity_bytes / GIB:,.0f} GiB"
 
 
 def _placement(run: Run, placement: Placement) -> Iterator[str]:
@@ -126,18 +137,33 @@ def _reach(group: Group, placement: Placement) -> str:
 
 
 def _speed(outlook: Outlook) -> Iterator[str]:
-    estimate, tokens = outlook.estimate, outlook.tokens
+    estimate = outlook.estimate
     if not estimate:
-        yield f"no estimate{', and so no time to train' if tokens else ''}: {outlook.estimate_note}"
+        asked = outlook.tokens or outlook.price
+        yield f"no estimate{', and so no time to train' if asked else ''}: {outlook.estimate_note}"
         return
     yield (
         f"estimated {estimate.tokens_per_s_per_gpu:,.0f} tokens/s/GPU, {estimate.tflops_per_gpu:,.0f} TFLOP/s/GPU, "
-        f"{estimate.step_time_s:,.1f} s a step"
+        f"{estimate.step_time_s:,.1f} s a step; likely {estimate.low:,.0f} to {estimate.high:,.0f} tokens/s/GPU"
     )
-    yield f"from {_anchor(estimate.anchor)}"
-    if tokens:
-        time, hours = _training(estimate, tokens)
-        yield f"{tokens:.3g} tokens: an estimated {time} and {hours} GPU-hours, without saves or restarts"
+    if estimate.cost:
+        parts = ", ".join(f"{name} {share:.0%}" for name, share in estimate.cost.shares.items())
+        yield f"the model gives {estimate.cost.rate:,.0f}: {parts}" if estimate.quoted else f"by the model: {parts}"
+    if estimate.anchor:
+        yield f"{'quoted from' if estimate.quoted else 'compare'} {_anchor(estimate.anchor)}"
+
+
+def _budget(outlook: Outlook) -> Iterator[str]:
+    estimate = outlook.estimate
+    if not (estimate and (budget := outlook.budget(outlook.plan.run, estimate))):
+        return
+    time, hours = _time(estimate.train_time_s(budget.tokens)), _amount(estimate.gpu_hours(budget.tokens))
+    yield f"{budget.tokens:.3g} tokens: an estimated {time} and {hours} GPU-hours of steps"
+    spares = f", with {budget.spare_gpus} GPUs idle as spares" * bool(budget.spare_gpus)
+    yield f"{_time(budget.wall_s)} at an expected goodput of {budget.goodput:.1%}{spares}"
+    if budget.cost_usd is not None:
+        least, most = (budget.cost_usd * estimate.tokens_per_s_per_gpu / rate for rate in (estimate.high, estimate.low))
+        yield f"{dollars(budget.cost_usd)} at ${budget.price:g} a GPU-hour; likely {dollars(least)} to {dollars(most)}"
 
 
 def _saves(outlook: Outlook) -> Iterator[str]:
@@ -158,41 +184,46 @@ def _saves(outlook: Outlook) -> Iterator[str]:
 def _anchor(row: Row) -> str:
     return (
         f"NVIDIA's published {row.tokens_per_s_per_gpu:,.0f} tokens/s/GPU on {row.gpus} {row.gpu.upper()} GPUs "
-        f"(TP{row.tp} PP{row.pp}, container {row.container})"
+        f"(TP{row.tp} PP{row.pp}, container {row.container}{', a known regression' * ('regression' in row.note)})"
     )
 
 
-def _training(estimate: Estimate, tokens: int) -> tuple[str, str]:
-    seconds, hours = estimate.train_time_s(tokens), estimate.gpu_hours(tokens)
+def _time(seconds: float) -> str:
     units = (("days", 86400), ("hours", 3600), ("minutes", 60))
     name, size = next(((name, size) for name, size in units if seconds >= 2 * size), ("seconds", 1))
-    return f"{seconds / size:,.1f} {name}", f"{hours:,.{0 if hours >= 100 else 1}f}"
+    return f"{seconds / size:,.1f} {name}"
+
+
+def _amount(hours: float) -> str:
+    return f"{hours:,.{0 if hours >= 100 else 1}f}"
 
 
 def suggestion_table(outlook: Outlook) -> tuple[str, list[str], list[list[object]]]:
     """A caption, the header and the rows. The outlook must have suggestions."""
     assert outlook.suggestions
-    best, anchored = outlook.suggestions[0]
-    header = ["#", "Layout", "DP", "MBS", "GBS", "Memory", "Speed"]
-    caption = f"Layouts for {best.run.gpus} GPUs, best first. "
-    if anchored:
-        header += ["Tokens/s/GPU", *(["Time", "GPU-hours"] if outlook.tokens else [])]
-        caption += f"Estimates, from {_anchor(anchored.anchor)}."
-    else:
-        caption += "The order is an estimate from the bubble and communication alone."
-    rows: list[list[object]] = []
-    for number, (one, estimate) in enumerate(outlook.suggestions, 1):
+    best, ranks = outlook.suggestions[0][0], outlook.ranks
+    caption = f"Layouts for {best.run.gpus} GPUs, best first by the model."
+    caption += f" Those with one rank are within {TIE:.0%}, which is a tie." * (len(set(ranks)) < len(ranks))
+    rows: list[dict[str, object]] = []
+    for number, (rank, (one, estimate)) in enumerate(zip(ranks, outlook.suggestions, strict=True), 1):
         run, memory = one.run, one.memory
         used = (
             f"{bar(memory.share, 10)} {memory.share:.0%} {memory.verdict}" if memory and memory.verdict else "unknown"
         )
-        label = f"{run.layout.label()} {_savings(run)}".strip()
-        rows.append([number, label, run.dp, run.micro_batch_size, run.global_batch_size, used])
-        rows[-1].append(f"{one.rate / best.rate:.0%}")
+        row: dict[str, object] = {"#": number, "Rank": f"{rank}{'=' * (ranks.count(rank) > 1)}"}
+        row |= {
+            "Layout": f"{run.layout.label()} {tuning_label(run)}".strip(),
+            "DP": run.dp,
+            "MBS": run.micro_batch_size,
+        }
+        row |= {"GBS": run.global_batch_size, "Memory": used, "Speed": f"{one.rate / best.rate:.0%}"}
         if estimate:
-            rows[-1].append(f"{estimate.tokens_per_s_per_gpu:,.0f}")
-            rows[-1] += _training(estimate, outlook.tokens) if outlook.tokens else ()
-    return caption, header, rows
+            row["Tokens/s/GPU"] = f"{estimate.tokens_per_s_per_gpu:,.0f}"
+        if estimate and (budget := outlook.budget(run, estimate)):
+            row |= {"Time": _time(budget.wall_s), "GPU-hours": _amount(budget.billed_gpu_hours)}
+            row |= {} if budget.cost_usd is None else {"Cost": dollars(budget.cost_usd)}
+        rows.append(row)
+    return caption, list(rows[0]), [list(row.values()) for row in rows]
 
 
 def _count(number: int, one: str, many: str = "") -> str:

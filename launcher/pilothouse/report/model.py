@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pilothouse.planning.cost.published import Published
+from pilothouse.report.cost import gpu_hours_of
 from pilothouse.report.events import events_of, settings_with
 from pilothouse.report.goodput import Goodput, kept_steps
 from pilothouse.report.history import Attempt, History
@@ -37,6 +38,7 @@ class Report:
     published: Published | None
     goodput: Goodput | None
     warnings: tuple[str, ...]
+    price: float | None = None  # dollars for a GPU-hour
 
     @property
     def status(self) -> str:
@@ -118,6 +120,14 @@ class Report:
         best = max(1, round(best_s / self.speed.step_time_s))
         return Saving(saves=len(stalls), stall_s=stall_s, interval=run.checkpoint.interval, best_interval=best)
 
+    def gpu_hours(self, *, useful: bool = False) -> float | None:
+        """None without a clock, or without the number of GPUs."""
+        return gpu_hours_of(self.history, self.goodput, self.run, useful=useful) if self.goodput and self.run else None
+
+    @property
+    def cost_usd(self) -> float | None:
+        return None if self.price is None or (hours := self.gpu_hours()) is None else hours * self.price
+
     def to_json(self) -> dict[str, Any]:
         history = self.history
         attempts = zip(history.attempts, kept_steps(history.attempts), strict=True)
@@ -139,6 +149,10 @@ class Report:
             "final_validation_loss": finite(self.final_validation_loss),
             "goodput": self.goodput.to_json() if self.goodput else None,
             "stalled_s": self.goodput.seconds("stalled") if self.goodput else None,
+            "gpu_hours": self.gpu_hours(),
+            "useful_gpu_hours": self.gpu_hours(useful=True),
+            "price": self.price,
+            "cost_usd": self.cost_usd,
             "saving": dataclasses.asdict(saving) if (saving := self.saving) else None,
             "stages": [{**dataclasses.asdict(stage), "failure": _failure(stage.failure)} for stage in history.stages],
             "attempts": [_attempt(number, *pair) for number, pair in enumerate(attempts, 1)],

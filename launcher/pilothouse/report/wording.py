@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from pilothouse.report.goodput import PARTS, kept_steps
 from pilothouse.report.history import FAILED, INTERRUPTED, RUNNING, SUCCEEDED
 from pilothouse.report.model import Report
+from pilothouse.values.site import dollars
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.artifact_format import Failure
 from pilothouse_pod.formats.incidents import HARDWARE_SUSPECT
@@ -95,6 +96,13 @@ def figure_rows(report: Report) -> Rows:
         rows.append(("Start to first step", duration(report.time_to_first_step_s)))
     if report.goodput and report.steps:
         rows.append(("Goodput", f"{report.goodput.fraction:.1%} of {duration(report.goodput.wall_s)}"))
+    if hours := report.gpu_hours():
+        rows.append(("GPU-hours", figure(hours)))
+    if hours and (cost := report.cost_usd):
+        lost = cost * (1 - (report.gpu_hours(useful=True) or 0) / hours)
+        rows.append(
+            ("Cost", f"{dollars(cost)} at ${report.price:g} a GPU-hour, {dollars(lost)} of it beside useful steps")
+        )
     if saving := report.saving:
         rows.append(("Stall for a save", f"{figure(saving.stall_s)} s, the median of {saving.saves:,}"))
         interval = f"{saving.best_interval:,} steps, at published fault rates; this run's is {saving.interval:,}"

@@ -1,12 +1,13 @@
 """Rendering a request with Helm, and reading the result."""
 
+import base64
 import functools
 import json
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,10 +24,12 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _RESOLVE_MANY = """runs:
 {{- range .Values.documents }}
   {{- $values := mergeOverwrite (omit $.Values "documents" | deepCopy) (fromYaml .) }}
-  {{- include "pilothouse.resolve" (dict "Values" $values "Release" $.Release "Chart" $.Chart "Files" $.Files) }}
-  - {{ toJson $values.resolved.run | include "pilothouse.escaped" }}
+  {{- $root := dict "Values" $values "Release" $.Release "Chart" $.Chart "Files" $.Files }}
+  {{- $said := include "pilothouse.resolve" $root }}
+  - {{ contains "refused" $said | ternary false $values.resolved.run | toJson | include "pilothouse.escaped" }}
 {{- end }}
 """
+_NOTE_REFUSALS = '{{ define "pilothouse.failOn" }}{{ if . }}refused{{ end }}{{ end }}'  # in place of the chart's
 
 
 @dataclass(frozen=True)
@@ -72,11 +75,32 @@ def render(request: Request) -> Rendered:
 
 def resolve_many(documents: Sequence[str]) -> list[Run]:
     """The run of each values file, from one call of Helm: the chart's own steps, with no manifests around them."""
+    return [jsonform.load(Run, run) for run in _resolved(Request(name="run"), documents, _RESOLVE_MANY)]
+
+
+def resolve_changes(request: Request, changes: Sequence[Mapping[str, Any]]) -> list[Run | None]:
+    """The request's run after each change of values, by dotted keys; None where the chart refuses it."""
+    documents = [Request(name="").with_values(change).documents[0] for change in changes]
+    runs = _resolved(request.with_values({"workingFolder": os.getcwd()}), documents, _NOTE_REFUSALS + _RESOLVE_MANY)
+    return [jsonform.load(Run, run) if run else None for run in runs]
+
+
+def _resolved(request: Request, documents: Sequence[str], template: str) -> list[Any]:
     with tempfile.TemporaryDirectory(prefix="pilothouse-chart-") as folder:
         chart = Path(folder, CHART.name)
         skipped = shutil.ignore_patterns("pilothouse_pod", "values.schema.json", "templates")
         shutil.copytree(CHART, chart, ignore=skipped)
         shutil.copytree(CHART / "templates", chart / "templates", ignore=shutil.ignore_patterns("*.yaml", "*.txt"))
-        (chart / "templates/runs.yaml").write_text(_RESOLVE_MANY)
-        text = helm.template(Request(name="run").with_values({"documents": list(documents)}), chart)
-    return [jsonform.load(Run, run) for run in yaml.load(text, _LOADER)["runs"]]
+        (chart / "templates/runs.yaml").write_text(template)
+        text = helm.template(request.with_values({"documents": list(documents)}), chart)
+    return list(yaml.load(text, _LOADER)["runs"])
+
+
+def given_values(request: Request) -> dict[str, Any]:
+    """All that the request sets, as one tree. Helm merges it, in a chart that has no values of its own."""
+    with tempfile.TemporaryDirectory(prefix="pilothouse-chart-") as folder:
+        Path(folder, "templates").mkdir()
+        Path(folder, "Chart.yaml").write_text("{apiVersion: v2, name: given, version: 1.0.0}")
+        Path(folder, "templates/given.yaml").write_text("given: {{ toJson .Values | b64enc }}")
+        text = helm.template(request, Path(folder))
+    return dict(json.loads(base64.b64decode(yaml.load(text, _LOADER)["given"])))

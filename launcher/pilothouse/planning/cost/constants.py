@@ -45,6 +45,7 @@ class Constants:
     cp_exposed: float
     ep_exposed: float
     dp_exposed: float
+    pp_exposed: float
     step_s: float  # for each step: logging, clipping, and waiting for them
     stragglers: float  # what each doubling of the GPUs adds to the wait for the slowest
 

@@ -1,4 +1,4 @@
-"""Peak memory of one GPU, on the pipeline rank that needs the most. docs/plan.md derives it."""
+"""Peak memory of one GPU on each pipeline rank. docs/plan-model.md derives it."""
 
 from dataclasses import dataclass, replace
 
@@ -54,11 +54,12 @@ class Memory:
 
     @property
     def verdict(self) -> str | None:
-        return verdict_on(self.share) if self.capacity_bytes else None
-
-
-def verdict_on(share: float) -> str:
-    return FITS if share <= 1 - MARGIN else TIGHT if share <= 1 + MARGIN else DOES_NOT_FIT
+        """The allocator gives its slack back before it fails, so that alone makes a run no more than tight."""
+        if not self.capacity_bytes:
+            return None
+        if self.reserved_bytes - self.slack > (1 + MARGIN) * self.usable_bytes:
+            return DOES_NOT_FIT
+        return FITS if self.share <= 1 - MARGIN else TIGHT
 
 
 def peak_memory(run: Run, model: Model) -> Memory:
@@ -67,6 +68,10 @@ def peak_memory(run: Run, model: Model) -> Memory:
     # Of two ranks with the same layers, the earlier holds more microbatches.
     first_of_kind = {estimator.chunks[rank :: run.layout.pp]: rank for rank in reversed(range(run.layout.pp))}
     return max(map(estimator.on_rank, sorted(first_of_kind.values())), key=lambda memory: memory.reserved_bytes)
+
+
+def rank_memories(run: Run, model: Model) -> tuple[Memory, ...]:
+    return tuple(map(Estimator(run, model).on_rank, range(run.layout.pp)))
 
 
 @dataclass(frozen=True)

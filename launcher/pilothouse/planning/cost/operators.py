@@ -24,12 +24,12 @@ _LOAD_SPREAD = 0.25  # assumed: with real routing, the standard deviation of an 
 
 
 class Product(NamedTuple):
-    """`count` products of `rows` tokens by a weight of `inputs` x `outputs`."""
+    """`weights` products of `rows` tokens by a weight of `inputs` x `outputs`."""
 
     rows: float
     inputs: float
     outputs: float
-    count: int = 1
+    weights: int = 1
     quantized: bool = True  # if the run's precision is
 
 
@@ -97,7 +97,7 @@ class Operators:
         """A quantized product first finds its input's scale, and casts it by rows and by columns."""
         if self.operand >= self.plain:
             return Operator(scope, 1, modules, kept, 0, product)
-        return Operator(scope, 1.5, modules, kept, product.rows * product.count * product.inputs * 5, product)
+        return Operator(scope, 1.5, modules, kept, product.rows * product.weights * product.inputs * 5, product)
 
     def _residual(self, scope: str) -> list[Operator]:
         """Around each half of a layer: the sum that is its input, with a dropout mask, and the norm."""
@@ -157,8 +157,10 @@ class Operators:
         up = Product(self.tokens, self._model.hidden, width / self._run.layout.tp)
         return self._feed_forward(scope, modules, modules, up)
 
-    def _feed_forward(self, scope: str, modules: tuple[str, ...], of_act: tuple[str, ...], up: Product) -> list[Operator]:
-        gates, elements = 2 if self._model.gated_mlp else 1, up.rows * up.count * up.outputs
+    def _feed_forward(
+        self, scope: str, modules: tuple[str, ...], of_act: tuple[str, ...], up: Product
+    ) -> list[Operator]:
+        gates, elements = 2 if self._model.gated_mlp else 1, up.rows * up.weights * up.outputs
         stored = 1 if self._options.fp8_activation_input else self.plain
         return [
             self._linear(scope, modules, up._replace(outputs=gates * up.outputs), gates * elements * stored),
@@ -169,7 +171,9 @@ class Operators:
     def _moe(self) -> list[Operator]:
         run, model, moe = self._run, self._model, ("moe",)
         scores, routed = self._own * model.experts * 4, self.routed * model.hidden
-        up = Product(self.routed / self.local_experts, model.hidden, model.expert_ffn / run.layout.etp, self.local_experts)
+        up = Product(
+            self.routed / self.local_experts, model.hidden, model.expert_ffn / run.layout.etp, self.local_experts
+        )
         experts = self._feed_forward("moe", moe, (*moe, "moe_act"), up)
         if self._options.fused_experts:  # the activation and its cast happen inside the products' kernels
             experts = [experts[0], *(each._replace(moved=0, calls=0) for each in experts[1:])]

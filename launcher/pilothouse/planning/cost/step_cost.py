@@ -31,6 +31,11 @@ class StepCost:
         return self.compute_s + self.communication_s + self.bubble_s + self.host_s
 
     @property
+    def shares(self) -> dict[str, float]:
+        parts = {"compute": self.compute_s, "links": self.communication_s, "bubble": self.bubble_s, "host": self.host_s}
+        return {name: seconds / self.total_s for name, seconds in parts.items()}
+
+    @property
     def rate(self) -> float:
         return self.tokens_per_gpu / self.total_s
 
@@ -40,13 +45,29 @@ def step_cost(run: Run, model: Model) -> StepCost:
     return Step(run, model).cost(constants_for(run))
 
 
+def microbatch_s(run: Run, model: Model, constants: Constants) -> float:
+    """One microbatch through all the layers, whichever ranks they are on, and with none recomputed in full."""
+    passes, dense = Passes(run, model, options_of(run, model), Links(run)), layers.dense_layers(run, model)
+    counts = ((dense, False), (model.layers - dense, True))
+    pairs = [(1, passes.head()), *((count, passes.layer(moe=moe)) for count, moe in counts if count > 0)]
+    busy_s = sum(count * one.seconds(constants).total for count, pair in pairs for one in pair)
+    return busy_s * (1 + _waiting(run, constants))
+
+
+def _waiting(run: Run, constants: Constants) -> float:
+    """For the slowest GPU, as a share of the work."""
+    return constants.stragglers * math.log2(max(run.gpus / 8, 1))
+
+
 class Step:
     """All of a step's work. It is counted once, so that the fit can try many constants on it."""
 
     def __init__(self, run: Run, model: Model) -> None:
         self._run, self._options = run, options_of(run, model)
         layout, options, links = run.layout, self._options, Links(run)
-        self._chunks = pipeline.chunks_of(model, pipeline.split(model, layout, options), layers.dense_layers(run, model))
+        self._chunks = pipeline.chunks_of(
+            model, pipeline.split(model, layout, options), layers.dense_layers(run, model)
+        )
         self._schedule = pipeline.schedule_of(run, options)
         passes, kinds = Passes(run, model, options, links), set(self._chunks)
         self._passes = {"head": passes.head()}
@@ -55,8 +76,8 @@ class Step:
             self._passes[kind] = passes.layer(moe=kind == "moe")
         self._offloaded = min(options.offload_layers / model.layers, 1)
         self._hop = links.send("PP", passes.operators.hidden)
-        ranks = {self._chunks[rank :: layout.pp] for rank in range(layout.pp)}
-        self._ranks = [list(collections.Counter(chunks).items()) for chunks in sorted(ranks, key=lambda c: str(c[0]) + str(c[-1]))]
+        ranks = dict.fromkeys(self._chunks[rank :: layout.pp] for rank in range(layout.pp))
+        self._ranks = [collections.Counter(chunks).items() for chunks in ranks]
 
         # The first rank ends its backward passes last, so the step waits for its gradients.
         held = layers.Holding(run, model, options, self._chunks[:: layout.pp])
@@ -94,15 +115,15 @@ class Step:
         # A deferred gradient of the output layer is worked out while the pipeline drains.
         deferred = min(options.deferred_embedding_grads / self._schedule.microbatches, 1) / 2
         heads = chunk.loss + chunk.mtp
-        return [each for each in (*found, ("head", heads, heads * (1 - deferred), 0)) if each[1]]  # type: ignore[misc]
+        return [each for each in (*found, ("head", heads, heads * (1 - deferred), 0)) if each[1]]
 
     def cost(self, c: Constants, *, played: bool = True) -> StepCost:
         """Unless the schedule is `played`, its bubble is that of even stages, which is much quicker to work out."""
-        run, options, schedule = self._run, self._options, self._schedule
+        run, schedule = self._run, self._schedule
         seconds = {kind: [self._seconds(one, c) for one in pair] for kind, pair in self._passes.items()}
         # Only the interleaved schedule computes while it sends.
         hop = transfer_s(self._hop, c)
-        blocked = hop * (c.dp_exposed if schedule.vp > 1 else 1)
+        blocked = hop * (c.pp_exposed if schedule.vp > 1 else 1)
         # Train mode's checks for NaN empty the GPU's queue at every loss, and the host must fill it again.
         checking = c.call_s * c.release * 10 * (run.mode == "train")
         times: dict[pipeline.Chunk, tuple[float, float, float, float]] = {}
@@ -126,7 +147,7 @@ class Step:
             bubble = (schedule.pp - 1) * ((forward + backward) / schedule.vp + 2 * (hop - blocked))
         exchange = self._exchange_s(c, forward, backward)
         compute = count * (forward + backward - links - host) + self._optimizer_s / c.memory
-        waiting = c.stragglers * math.log2(max(run.gpus / 8, 1)) * count * (forward + backward)
+        waiting = _waiting(run, c) * count * (forward + backward)
         return StepCost(
             compute_s=compute,
             communication_s=count * links + exchange + waiting,

@@ -1,4 +1,4 @@
-"""Throughput estimates: the nearest published run, corrected by the step-cost model."""
+"""Throughput estimates: the model of a step, with its range, and the published run that is nearest."""
 
 import dataclasses
 import math
@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from pilothouse.errors import InputError
 from pilothouse.planning import pipeline
 from pilothouse.planning.cost import published
+from pilothouse.planning.cost.constants import fitted
 from pilothouse.planning.cost.layers import dense_layers
 from pilothouse.planning.cost.published import Row
+from pilothouse.planning.cost.step_cost import StepCost, step_cost
 from pilothouse.planning.options import options_of
-from pilothouse.planning.cost.step_cost import step_cost
 from pilothouse.planning.resizing import default_stages, resized
+from pilothouse.values.tables import link_speeds
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Run
 from pilothouse_pod.speed.flops import flops_per_token
@@ -22,6 +24,8 @@ from pilothouse_pod.speed.flops import flops_per_token
 NEAR_GPUS = 16
 NEAR_SEQUENCE = 4
 MAX_TOKENS = 1e18
+_DGX_NETWORK = 50e9  # bytes a second for each GPU, at the least
+_REAL_ROUTING_DOUBT = 0.85  # assumed: no measured run says what uneven routing costs
 _SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 
 
@@ -31,7 +35,11 @@ class Estimate:
     tflops_per_gpu: float
     step_time_s: float
     gpus: int
-    anchor: Row
+    anchor: Row | None  # the nearest published run, for comparison
+    quoted: bool = False  # the anchor is this very run, and the speed is NVIDIA's figure
+    low: float = 0.0  # tokens/s/GPU
+    high: float = 0.0
+    cost: StepCost | None = None  # the model's, also where the speed is quoted
 
     def train_time_s(self, tokens: int) -> float:
         return tokens / (self.tokens_per_s_per_gpu * self.gpus)
@@ -51,7 +59,7 @@ def parse_tokens(text: str) -> int:
 
 
 def near_rows(run: Run) -> tuple[list[Row], str]:
-    """The published runs that can anchor an estimate, or why there are none."""
+    """The published runs that are worth comparing with, or why there are none."""
     if not engine_of(run).has_script or not run.model:
         return [], f"the published runs are Megatron-Bridge's, and this is the {run.engine} engine"
     if not run.platform.accelerator:
@@ -74,7 +82,7 @@ def near_rows(run: Run) -> tuple[list[Row], str]:
 
 
 def anchor_for(run: Run, rows: Sequence[Row]) -> Row | None:
-    """The container counts before the layout: releases differ by more than the model can correct."""
+    """The nearest in its container, and then in its sizes."""
     layout = run.layout
 
     def distance(row: Row) -> float:
@@ -85,17 +93,55 @@ def anchor_for(run: Run, rows: Sequence[Row]) -> Row | None:
     return min(reversed(published.nearest(list(rows), published.container_of(run.image))), key=distance, default=None)
 
 
-def estimate(run: Run, anchor: Row) -> Estimate:
+def why_no_speed(run: Run) -> str:
+    """For a run whose memory can be worked out."""
+    if not engine_of(run).megatron:
+        return f"the {run.engine} engine is no Megatron trainer, and only those were measured"
+    return "" if run.platform.accelerator else f"platform {run.platform.name} has no GPU whose speed is known"
+
+
+def estimate(run: Run, anchor: Row | None = None) -> Estimate:
     """The run must keep the size rules."""
     assert run.model
-    correction = step_cost(run, run.model).rate / step_cost(as_published(run, anchor), run.model).rate
-    rate = anchor.tokens_per_s_per_gpu * correction
+    cost = step_cost(run, run.model)
+    if not (anchor and _is_published(run, anchor)):
+        return modelled(run, cost, anchor)
+    if "regression" in anchor.note:  # a fault of that image, which may or may not show here
+        found = modelled(run, cost, anchor)
+        return dataclasses.replace(found, low=min(found.low, anchor.tokens_per_s_per_gpu))
+    return dataclasses.replace(modelled(run, cost, anchor, anchor.tokens_per_s_per_gpu), quoted=True)
+
+
+def modelled(run: Run, cost: StepCost, anchor: Row | None = None, rate: float = 0.0) -> Estimate:
+    assert run.model
+    rate, experts = rate or cost.rate, bool(run.model.experts)
+    low, high = fitted()["range"]["moe" if experts else "dense"]
+    unmeasured = _REAL_ROUTING_DOUBT if experts and options_of(run, run.model).real_routing else 1
     return Estimate(
         tokens_per_s_per_gpu=rate,
-        tflops_per_gpu=rate * (flops_per_token(run) or 0) / 1e12,
-        step_time_s=run.global_batch_size * run.sequence_length / (rate * run.gpus),
+        tflops_per_gpu=rate * flops_of(run) / 1e12,
+        step_time_s=cost.tokens_per_gpu / rate,
         gpus=run.gpus,
         anchor=anchor,
+        low=rate * low * unmeasured,
+        high=rate * high,
+        cost=cost,
+    )
+
+
+def _is_published(run: Run, row: Row) -> bool:
+    """Whether NVIDIA ran this very benchmark, in this release and on links no faster than these."""
+    preset, tuning = run.preset, run.tuning
+    assert preset
+    theirs, graphs = as_published(run, row), preset.graphs.replace("none", "")
+    compared = ("gpus", "global_batch_size", "micro_batch_size", "sequence_length", "layout", "tuning")
+    return (
+        all(getattr(run, name) == getattr(theirs, name) for name in compared)
+        and (tuning.graphs, tuning.graph_scope) == (graphs, preset.graph_scope if graphs else ())
+        and (tuning.dispatcher, tuning.safe_numerics, tuning.deterministic) == (preset.dispatcher, False, False)
+        and (run.mode, run.config_source, run.arguments) == ("benchmark", "script", ())
+        and (run.platform.gpu_name.lower(), published.container_of(run.image)[:5]) == (row.gpu, row.container[:5])
+        and (run.nodes == 1 or link_speeds(run.platform.name)[1] >= _DGX_NETWORK)
     )
 
 

@@ -1,66 +1,75 @@
-"""Searching for the layouts of a run that are valid and fit, best first."""
+"""Searching for the layouts and tunings of a run that are valid and fit, best first.
+
+Every choice of sizes enters a queue at the best speed that it could have. As it comes to the front it gets a tuning,
+then as much recomputation or offload as it needs, and last its schedule is played. Each of these can only slow it, so
+what leaves the queue is the fastest that remains, and most sizes are never looked at.
+"""
 
 import bisect
 import dataclasses
+import functools
 import heapq
 import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from pilothouse.planning import pipeline
-from pilothouse.planning.arithmetic import divisors, nearest_multiples
+from pilothouse.planning.cost import layers
+from pilothouse.planning.cost.constants import constants_for
+from pilothouse.planning.cost.host_memory import host_memory
 from pilothouse.planning.cost.memory import Memory, peak_memory
-from pilothouse.planning.cost.step_cost import step_cost
+from pilothouse.planning.cost.step_cost import Step, StepCost, microbatch_s
 from pilothouse.planning.options import options_of
-from pilothouse.planning.placement import experts_need_nvlink
-from pilothouse.planning.resizing import SETTINGS, allows_cp, default_stages, node_size, resized, size_of, value_key
+from pilothouse.planning.resizing import SETTINGS, node_size, resized, size_of, value_key
 from pilothouse.planning.rules.feature_rules import feature_problems
 from pilothouse.planning.rules.size_rules import breaches
+from pilothouse.planning.search.sizes import pinned, sizes_for, without_own_choices
+from pilothouse.planning.search.tunings import Tunings, changed_values
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Model, Run
 
-_MAX_TP = 8
-_MAX_PP = 64
-_MAX_VP = 32
-_MICRO_BATCHES = (1, 2, 4, 8)
-_MIN_TOKENS_PER_CP_RANK = 2048
-_MAX_BATCH_CHANGE = 1.25
-MAX_SHARE = 0.95  # of the usable memory; the rest is for fragmentation
-# Settings that follow from the sizes unless the user gives them.
-_FOLLOWERS = ("parallelism.etp", "parallelism.layout", "parallelism.sequence")
+MAX_SHARE = 0.98  # of the usable memory, reserved
+_WORTH_A_CHANGE = 1.01  # a switch that the run does not have must make it this much faster
+_SWITCHES = (("graphs", "graph_scope"), ("a2a_overlap",), ("dispatcher",))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Suggestion:
     run: Run
     memory: Memory | None  # None where it is not modelled
-    rate: float  # of the step-cost model; good only for comparing suggestions
+    rate: float  # tokens/s/GPU, by the model of a step
     sets: tuple[str, ...]  # KEY=VALUE, to follow the user's own
+    values: dict[str, Any] = field(default_factory=dict)  # the same, by dotted key
+    cost: StepCost | None = None
 
 
-def suggest(run: Run, env: Mapping[str, str], limit: int, share: float = MAX_SHARE) -> list[Suggestion]:
-    """Of layouts that differ only in VP and micro batch, the best is listed. They use up to `share` of the memory."""
-    model = run.model
-    if not engine_of(run).built_in or not model or model.unsized:
-        return []
-    # Memory costs the most to work out, so it is checked only as layouts come to the front.
-    order = itertools.count()
-    queue = [(-step_cost(option, model).rate, next(order), option) for option in _valid_layouts(run, model, env)]
-    heapq.heapify(queue)
-    found: dict[tuple[int, ...], Suggestion] = {}
-    while queue and len(found) < limit:
-        rate, _, option = heapq.heappop(queue)
-        kind = (option.layout.tp, option.layout.pp, option.layout.cp, option.layout.ep)
-        if kind in found:
-            continue
-        memory = peak_memory(option, model) if model.modelled else None
-        if memory is None or _fits(memory, share):
-            found[kind] = Suggestion(run=option, memory=memory, rate=-rate, sets=_sets(run, option))
-        elif memory.peak_bytes - memory.activations <= memory.usable_bytes and (
-            leaner := _leaner(option, model, env, share)
-        ):
-            heapq.heappush(queue, (-step_cost(leaner, model).rate, next(order), leaner))
-    return list(found.values())
+def kind_of(run: Run) -> Hashable:
+    return run.layout.tp, run.layout.pp, run.layout.cp, run.layout.ep, run.tuning.fsdp
+
+
+def suggest(
+    run: Run, env: Mapping[str, str], limit: int, share: float = MAX_SHARE, *, cautious: bool = False
+) -> list[Suggestion]:
+    """The best of each kind. They use up to `share` of the memory."""
+    return best_first(list(itertools.islice(search(run, env, share, cautious=cautious), limit)))
+
+
+def best_first(found: list[Suggestion]) -> list[Suggestion]:
+    return sorted(found, key=lambda one: -one.rate)
+
+
+def search(
+    run: Run,
+    env: Mapping[str, str],
+    share: float = MAX_SHARE,
+    *,
+    cautious: bool = False,
+    kind: Callable[[Run], Hashable] = kind_of,
+) -> Iterator[Suggestion]:
+    """The best of each `kind`, in their order to within a percent."""
+    if engine_of(run).built_in and run.model and not run.model.unsized:
+        yield from _Search(run, run.model, env, share, cautious, kind)
 
 
 def nearby_gpu_counts(run: Run, env: Mapping[str, str]) -> list[int]:
@@ -70,135 +79,172 @@ def nearby_gpu_counts(run: Run, env: Mapping[str, str]) -> list[int]:
     return list(itertools.islice((gpus for gpus in counts if suggest(resized(run, gpus=gpus), env, 1)), 2))
 
 
-def _fits(memory: Memory, share: float) -> bool:
-    return not memory.capacity_bytes or memory.share <= share
-
-
-def _valid_layouts(run: Run, model: Model, env: Mapping[str, str]) -> Iterator[Run]:
-    base = _without_own_choices(run)
-    for sizes in _sizes(run, model):
-        option = resized(base, **sizes)
-        if not any(breaches(option)) and not any(feature_problems(option, env)):
-            yield option
-
-
-def _pinned(run: Run, setting: str) -> bool:
-    """An override in the arguments beats any --set."""
-    return setting in run.overridden.values()
-
-
-def _without_own_choices(run: Run) -> Run:
-    """The run as it would be with the values that follow from the sizes set to null."""
-    freed = {name for name in _FOLLOWERS if name in run.asked and not _pinned(run, name)}
-    preset, layout = run.preset, run.layout
-    if "parallelism.layout" in freed:
-        layout = dataclasses.replace(layout, stages=default_stages(run, layout.pp * layout.vp))
-    if "parallelism.etp" in freed:
-        layout = dataclasses.replace(layout, etp=(preset.etp if preset else 0) or layout.tp)
-    return dataclasses.replace(run, layout=layout, asked=tuple(name for name in run.asked if name not in freed))
-
-
-def _sizes(run: Run, model: Model) -> Iterator[dict[str, int]]:
-    """Combinations worth checking. The rules have the last word."""
-    options, interleaves = options_of(run, model), engine_of(run).megatron
-
-    def choices(name: str, free: list[int]) -> list[int]:
-        # Without a memory model, the sizes that the run has are the only ones that we can stand behind.
-        return [size_of(run, name)] if _pinned(run, SETTINGS[name]) or not model.modelled else free
-
-    factors = divisors(run.gpus)
-    flat = options.fsdp or options.offload_layers or (model.tied_embeddings and not interleaves)
-    deepest = 1 if flat else min(model.layers, _MAX_PP)
-    widest_cp = max(run.sequence_length // _MIN_TOKENS_PER_CP_RANK, 1) if allows_cp(run) else 1
-    slots = model.layers + options.embedding_slot + options.loss_slot
-    stage_counts = {*divisors(slots), *map(int, model.layouts), run.layout.pp * run.layout.vp}
-    if options.first_stage_layers or options.last_stage_layers:
-        stage_counts = set(range(1, min(model.layers, 128) + 1))
-    for tp, pp, cp in itertools.product(
-        choices("tp", [n for n in factors if n <= _MAX_TP and model.heads % n == 0]),
-        choices("pp", [n for n in factors if n <= deepest]),
-        choices("cp", [n for n in factors if n <= widest_cp and run.sequence_length % n == 0]),
-    ):
-        dp, spare = divmod(run.gpus, tp * pp * cp)
-        if spare:
-            continue
-        interleaved = sorted(count // pp for count in stage_counts if count % pp == 0 and count <= pp * _MAX_VP)
-        # Halving both an even CP and an even micro batch keeps each rank's tokens, and saves traffic.
-        batches_help = run.task == "pretrain" and (cp % 2 or _pinned(run, SETTINGS["cp"]))
-        for vp, mbs in itertools.product(
-            choices("vp", [n for n in interleaved if n == 1 or (pp > 1 and interleaves)]),
-            choices("mbs", list(_MICRO_BATCHES) if batches_help else [1]),
-        ):
-            if gbs := _batch(run, mbs * dp * (pp if vp > 1 else 1)):
-                for ep in choices("ep", _expert_sizes(run, model, pp)):
-                    yield {"tp": tp, "pp": pp, "cp": cp, "vp": vp, "ep": ep, "mbs": mbs, "gbs": gbs}
-
-
-def _expert_sizes(run: Run, model: Model, pp: int) -> list[int]:
-    rack = run.platform.nodes_per_rack * run.gpus_per_node
-    most = rack if experts_need_nvlink(run) else run.gpus
-    return [n for n in divisors(model.experts or 1) if n <= most and run.gpus % (n * pp) == 0]
-
-
-def _batch(run: Run, step: int) -> int | None:
-    """The batch decides what the model learns, so one that the user chose stays. The preset's may be rounded."""
-    gbs = run.global_batch_size
-    if gbs % step == 0:
-        return gbs
-    if "globalBatchSize" in run.asked or (run.preset and run.gpus == run.preset.gpus):
-        return None
-    near = min(nearest_multiples(gbs, step), key=lambda size: abs(size - gbs))
-    return near if max(near, gbs) <= _MAX_BATCH_CHANGE * min(near, gbs) else None
-
-
-def _leaner(run: Run, model: Model, env: Mapping[str, str], share: float) -> Run | None:
-    """The run with the least further offload or recomputation that makes it fit."""
-    tuning = run.tuning
-    saving = ("recompute.layers", "recompute.modules", "offloadLayers", "cudaGraphs", "cudaGraphScope", "moe.overlap")
-    if not engine_of(run).megatron or any(_pinned(run, setting) for setting in saving):
-        return None
-    if tuning.offload_layers:
-        counts = range(tuning.offload_layers + 1, model.layers)
-    else:
-        most = max(stage.count("t") for stage in pipeline.split(model, run.layout, options_of(run, model)))
-        counts = range(tuning.recompute_layers + 1, most + 1)
-
-    def saving_on(count: int) -> Run:
-        if tuning.offload_layers:
-            return dataclasses.replace(run, tuning=dataclasses.replace(tuning, offload_layers=count))
-        plain = dataclasses.replace(tuning, recompute_modules=(), a2a_overlap=False)
-        if engine_of(run).old_core or not tuning.full_iteration_graph:
-            plain = dataclasses.replace(plain, graphs="", graph_scope=())
-        return dataclasses.replace(run, tuning=dataclasses.replace(plain, recompute_layers=count))
-
-    def enough(count: int) -> bool:
-        return _fits(peak_memory(saving_on(count), model), share)
-
-    if not counts or not enough(counts[-1]):
-        return None
-    leaner = saving_on(counts[bisect.bisect_left(counts, True, hi=len(counts) - 1, key=enough)])
-    return None if any(feature_problems(leaner, env)) else leaner
-
-
-def _sets(run: Run, option: Run) -> tuple[str, ...]:
-    """Every size that was chosen is spelt out, so that the flags mean the same after any of the user's."""
+def suggestion_of(run: Run, option: Run) -> Suggestion:
+    """`option` as a change of `run`. Every size is spelt out, so that the flags mean the same after the user's."""
+    model = option.model
+    assert model
     names = ["gpus", "tp", "pp"]
     names += ["cp", "vp"] if engine_of(run).megatron else []
     names += ["ep"] if option.layout.ep > 1 or run.layout.ep > 1 else []
     names += ["mbs", "gbs"]
-    values: dict[str, object] = {
-        value_key(name): size_of(option, name) for name in names if not _pinned(run, SETTINGS.get(name, name))
+    values: dict[str, Any] = {
+        value_key(name): size_of(option, name) for name in names if not pinned(run, SETTINGS.get(name, name))
     }
-    values |= {f"training.{name}": "null" for name in run.asked if name not in option.asked}
-    old, new = run.tuning, option.tuning
-    if new.offload_layers != old.offload_layers:
-        values["training.offloadLayers"] = new.offload_layers
-    if new.recompute_layers != old.recompute_layers:
-        values["training.recompute.layers"] = new.recompute_layers
-        values |= {"training.recompute.modules": "null"} if "recompute.modules" in run.asked else {}
-    if new.graphs != old.graphs:
-        values["training.cudaGraphs"] = "false"
-        values |= {"training.cudaGraphScope": "null"} if "cudaGraphScope" in run.asked else {}
-    if new.a2a_overlap != old.a2a_overlap:
-        values["training.moe.overlap"] = "false"
-    return tuple(f"{key}={value}" for key, value in values.items())
+    values |= {f"training.{name}": None for name in run.asked if name not in option.asked}
+    values |= {f"training.{name}": value for name, value in changed_values(run, option.tuning).items()}
+    cost = Step(option, model).cost(constants_for(option))
+    return Suggestion(
+        run=option,
+        memory=peak_memory(option, model) if model.modelled else None,
+        rate=cost.rate,
+        sets=tuple(f"{key}={_word(value)}" for key, value in values.items()),
+        values=values,
+        cost=cost,
+    )
+
+
+def _word(value: Any) -> str:
+    if isinstance(value, list):
+        return "{" + ",".join(value) + "}" if value else "[]"
+    return "null" if value is None else str(value).lower()
+
+
+class _Search:
+    def __init__(
+        self,
+        run: Run,
+        model: Model,
+        env: Mapping[str, str],
+        share: float,
+        cautious: bool,
+        kind: Callable[[Run], Hashable],
+    ) -> None:
+        self._run, self._model, self._env, self._share, self._kind = run, model, env, share, kind
+        self._base, self._tunings = without_own_choices(run), Tunings(run, model, cautious=cautious)
+        self._constants = constants_for(run)
+        self._queue: list[tuple[float, int, Callable[[], Suggestion | None]]] = []
+        self._order = itertools.count()
+        self._found: set[Hashable] = set()
+
+    def __iter__(self) -> Iterator[Suggestion]:
+        flat_s, least_bytes = functools.cache(self._flat_s), functools.cache(self._least_bytes)
+        usable = self._run.platform.memory_gb * 2**30 if self._model.modelled else 0
+        for sizes in sizes_for(self._run, self._model):
+            tp, pp, cp, vp, ep, mbs, gbs = sizes.values()
+            passes = gbs * tp * pp * cp / (mbs * self._run.gpus) + (pp - 1) / vp
+            for fsdp in self._tunings.sharding:
+                if (pp > 1) if fsdp else 0 < usable < least_bytes(tp, ep) / pp:
+                    continue
+                rate = gbs * self._run.sequence_length / self._run.gpus / (passes * flat_s(tp, cp, ep, mbs) / pp)
+                self._later(rate, self._tune, sizes, fsdp)
+        while self._queue:
+            if found := heapq.heappop(self._queue)[2]():
+                yield found
+
+    def _later(self, rate: float, step: Callable[..., Suggestion | None], *arguments: Any) -> None:
+        heapq.heappush(self._queue, (-rate, next(self._order), lambda: step(*arguments)))
+
+    def _flat_s(self, tp: int, cp: int, ep: int, mbs: int) -> float:
+        """One microbatch through the whole model, at the fastest tuning."""
+        flat = resized(self._base, tp=tp, pp=1, cp=cp, vp=1, ep=ep, mbs=mbs)
+        tuning = next(self._tunings.fastest_first(flat, False), flat.tuning)
+        return microbatch_s(dataclasses.replace(flat, tuning=tuning), self._model, self._constants)
+
+    def _least_bytes(self, tp: int, ep: int) -> float:
+        """Of all the layers' weights and gradients, which only FSDP would share out further."""
+        model = self._model
+        each = layers.parameters(resized(self._base, tp=tp, ep=ep), model)
+        layer = each.attention + (min(each.experts, each.mlp) if model.moe_layers < model.layers / 2 else each.experts)
+        return model.layers * layer * (1 if self._run.task == "lora" else 3) * 0.9
+
+    def _valid(self, option: Run) -> bool:
+        return not any(feature_problems(option, self._env)) and not any(breaches(option))
+
+    def _with(self, option: Run, **changes: Any) -> Run:
+        return dataclasses.replace(option, tuning=dataclasses.replace(option.tuning, **changes))
+
+    def _rate(self, option: Run) -> float:
+        return Step(option, self._model).cost(self._constants, played=False).rate
+
+    def _memory(self, option: Run) -> Memory | None:
+        return peak_memory(option, self._model) if self._model.modelled else None
+
+    def _fits(self, option: Run, memory: Memory | None = None) -> bool:
+        memory = memory or self._memory(option)
+        host = host_memory(option, memory) if option.tuning.offload_layers else None
+        return not (memory and memory.capacity_bytes and memory.share > self._share) and not (host and host.tight)
+
+    def _first_valid(self, sized: Run, saving: Mapping[str, Any], *, whole: bool = True) -> Run | None:
+        """The fastest tuning that goes with this saving of memory; unless `whole`, without a full graph."""
+        tunings = self._tunings.fastest_first(sized, sized.tuning.fsdp)
+        tunings = (each for each in tunings if whole or not each.full_iteration_graph)
+        options = (dataclasses.replace(sized, tuning=dataclasses.replace(each, **saving)) for each in tunings)
+        return next(filter(self._valid, options), None)
+
+    def _tune(self, sizes: dict[str, int], fsdp: bool) -> None:
+        sized = self._with(resized(self._base, **sizes), fsdp=fsdp)
+        if self._kind(sized) in self._found or any(breach.rule != "nvlink" for breach in breaches(sized)):
+            return
+        if option := self._first_valid(sized, {}):
+            self._later(self._rate(option), self._fit, option)
+
+    def _fit(self, option: Run) -> None:
+        if self._kind(option) in self._found:
+            return
+        memory = self._memory(option)
+        if not memory or self._fits(option, memory):
+            self._finish(option)
+        elif self._tunings.saves and (spare := self._share * memory.usable_bytes - memory.reserved_bytes) > -(
+            freeable := memory.activations * 1.05 + memory.graph_pool
+        ):
+            # Recomputing all of a layer takes a third longer, and the cheapest modules take a third of that.
+            self._later(self._rate(option) / (1 - 0.1 * spare / freeable * (option.layout.pp > 1)), self._save, option)
+
+    def _save(self, option: Run) -> None:
+        """Queue each way to make it fit, with the least of it that is enough."""
+        if self._kind(option) in self._found:
+            return
+        model, tunings = self._model, self._tunings
+        ways = [self._first_valid(option, {}, whole=False)]
+        ways += [self._first_valid(option, {"recompute_modules": modules}) for modules in tunings.modules()]
+        ways = [way for way in ways if way and way != option and self._fits(way)]
+        most = max(stage.count("t") for stage in pipeline.split(model, option.layout, options_of(option, model)))
+        for name, limit in (
+            ("recompute_layers", most),
+            ("offload_layers", (model.layers - 1) * tunings.offloads(option)),
+        ):
+            if limit and (first := self._first_valid(option, {name: 1})):
+                ways.append(self._least(first, name, limit))
+        for way in filter(None, ways):
+            self._later(self._rate(way), self._finish, way)
+
+    def _least(self, option: Run, name: str, limit: int) -> Run | None:
+        def enough(count: int) -> bool:
+            return peak_memory(self._with(option, **{name: count}), self._model).share <= self._share
+
+        if not enough(limit):
+            return None
+        found = self._with(option, **{name: 1 + bisect.bisect_left(range(1, limit), True, key=enough)})
+        return found if self._fits(found) else None
+
+    def _finish(self, option: Run) -> None:
+        if self._kind(option) in self._found:
+            return
+        for names in _SWITCHES:
+            own = self._with(option, **{name: getattr(self._run.tuning, name) for name in names})
+            if own != option and not (own.tuning.fsdp and own.tuning.graphs) and self._is_as_good(own, option):
+                option = own
+        found = suggestion_of(self._run, option)
+        self._later(found.rate, self._give, found)
+
+    def _is_as_good(self, own: Run, option: Run) -> bool:
+        allowed = not own.tuning.full_iteration_graph or option.tuning.full_iteration_graph
+        return (
+            allowed and self._valid(own) and self._rate(own) * _WORTH_A_CHANGE > self._rate(option) and self._fits(own)
+        )
+
+    def _give(self, found: Suggestion) -> Suggestion | None:
+        if (kind := self._kind(found.run)) in self._found:
+            return None
+        self._found.add(kind)
+        return found

@@ -1,0 +1,143 @@
+"""`pilothouse tune`."""
+
+import functools
+import math
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pilothouse.cli.interrupts import stoppable
+from pilothouse.cli.options import AsJson, Context, Kubeconfig, takes_recipe
+from pilothouse.cli.output import print_json, print_table, say
+from pilothouse.clients.request import Request, Target
+from pilothouse.errors import InputError
+from pilothouse.files.json_files import write_file
+from pilothouse.files.text import printable
+from pilothouse.matrix.judging import PENDING, Result
+from pilothouse.matrix.records import open_ledger
+from pilothouse.matrix.scheduler import live_releases
+from pilothouse.matrix.trial_values import recipe_text
+from pilothouse.matrix.tuner import Outcome, Tuner
+from pilothouse.matrix.venues import ClusterVenue, LocalVenue, Venue
+from pilothouse.planning.forecast import sizes_json
+from pilothouse.planning.wording import tuning_label
+from pilothouse.values.inputs import value_of
+from pilothouse.values.tables import platform_name
+from pilothouse_pod.formats.wording import counted
+from pilothouse_pod.speed.figures import WARM_UP_STEPS, figure
+
+RECIPE = "best.yaml"
+
+
+@takes_recipe()
+def tune(
+    request: Request,
+    trials: Annotated[int, typer.Option(min=1, max=100, help="The most trials, the starting layout among them.")] = 5,
+    gpu_hours: Annotated[float | None, typer.Option(help="Start no trial that is likely to pass this total.")] = None,
+    trial_steps: Annotated[int, typer.Option(min=WARM_UP_STEPS + 2, max=10_000, help="The steps of a trial.")] = 15,
+    local: Annotated[bool, typer.Option("--local", help="Run on this machine, as platform local does.")] = False,
+    out: Annotated[
+        Path | None, typer.Option(help="The folder for progress and the recipe. Default: runs/tune-NAME.")
+    ] = None,
+    skip_checks: Annotated[bool, typer.Option("--skip-checks", help="Install without the doctor's checks.")] = False,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find a run's fastest layout in a few short trials, and write it as a recipe.
+
+    The global batch and the numerics stay. After an interruption, the same command continues. Exits 1 if no trial ran.
+    """
+    if gpu_hours is not None and not 0 < gpu_hours < math.inf:
+        raise InputError(f"--gpu-hours {gpu_hours:g} is no budget; give a number above 0")
+    local = local or platform_name(str(value_of(request, "platform") or "a4x")) == "local"
+    out = (out or Path("runs", f"tune-{request.name}")).expanduser().resolve()
+    tuner = Tuner(request, out, steps=trial_steps, local=local)
+    warn = functools.cache(lambda text: say(f"warning: {printable(text)}"))
+    target = Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace)
+    site: Venue = LocalVenue(out) if local else ClusterVenue(target, not skip_checks, warn)
+    interrupted = False
+    with open_ledger(out, tuner.name) as ledger:
+        try:
+            with stoppable():
+                for outcome in tuner.run(ledger, site, trials, gpu_hours, _show):
+                    said = f"{figure(outcome.trial.rate)} tokens/s/GPU" if outcome.trial.rate else outcome.reason
+                    say(printable(f"{outcome.name}: {said}{', from an earlier command' * outcome.reused}"))
+        except KeyboardInterrupt:
+            interrupted = True
+        finally:
+            recipe = _write_recipe(tuner, out / RECIPE)
+            if left := [run.release for run in live_releases(ledger)]:
+                stop = f"pilothouse matrix stop {tuner.name} --out {shlex.quote(str(out))}"
+                say(f"Still on the cluster: {', '.join(left)}. `{stop}` removes it.")
+    stopped = "it was interrupted, and the same command continues" if interrupted else tuner.stopped
+    if as_json:
+        best = tuner.best and {**_trial_json(tuner, tuner.best), "recipe": str(recipe)}
+        listed = [_trial_json(tuner, each) for each in tuner.outcomes]
+        print_json({"best": best, "trials": listed, "gpu_hours": round(tuner.gpu_hours, 4), "stopped": stopped})
+    elif tuner.outcomes:
+        _print_trials(tuner)
+    say(f"\nStopped after {counted(len(tuner.outcomes), 'trial')} and {tuner.gpu_hours:.3g} GPU-hours: {stopped}.")
+    say(
+        f"The fastest is in {recipe}, which `deploy` and `run` take."
+        if recipe
+        else "No trial ran, so there is no recipe."
+    )
+    raise typer.Exit(130 if interrupted else 0 if recipe else 1)
+
+
+def _show(result: Result) -> None:
+    if result.status == PENDING and not result.reason.startswith("step "):
+        say(printable(f"{result.name}: {result.reason}"))
+
+
+def _write_recipe(tuner: Tuner, path: Path) -> Path | None:
+    if not (best := tuner.best):
+        return None
+    heading = (
+        f"The fastest of {counted(len(tuner.outcomes), 'trial')}: {figure(best.trial.rate)} tokens/s/GPU, measured."
+    )
+    text, secrets = recipe_text(tuner.given, best.trial.layout.values, heading)
+    write_file(path, text)
+    if secrets:
+        say(printable(f"notice: the recipe leaves secrets out, so give these again: {', '.join(secrets)}"))
+    return path
+
+
+def _speedup(tuner: Tuner, outcome: Outcome) -> float | None:
+    start = next((each.trial.rate for each in tuner.outcomes if each.trial.layout is tuner.start), 0)
+    return outcome.trial.rate / start if start and outcome.trial.rate else None
+
+
+def _status(outcome: Outcome) -> str:
+    return "passed" if outcome.trial.rate else "out of memory" if outcome.trial.out_of_memory else "failed"
+
+
+def _trial_json(tuner: Tuner, outcome: Outcome) -> dict[str, Any]:
+    layout = outcome.trial.layout
+    return {
+        "name": outcome.name,
+        "start": layout is tuner.start,
+        **sizes_json(layout.run),
+        "set": list(layout.sets),
+        "status": _status(outcome),
+        "reason": outcome.reason or None,
+        "expected_tokens_per_s_per_gpu": outcome.expected,
+        "tokens_per_s_per_gpu": outcome.trial.rate or None,
+        "speedup": _speedup(tuner, outcome),
+        "gpu_hours": round(outcome.gpu_hours, 4),
+        "artifacts": outcome.artifacts or None,
+        "reused": outcome.reused,
+    }
+
+
+def _print_trials(tuner: Tuner) -> None:
+    rows = []
+    for number, each in enumerate(tuner.outcomes, 1):
+        run, speedup = each.trial.layout.run, _speedup(tuner, each)
+        rates = [figure(rate) if rate else "" for rate in (each.expected, each.trial.rate)]
+        label, status = f"{run.layout.label()} {tuning_label(run)}", "fastest" if each is tuner.best else _status(each)
+        rows.append([number, label, run.micro_batch_size, *rates, f"{speedup:.0%}" if speedup else "", status])
+    print_table(("#", "Layout", "MBS", "Expected", "Tokens/s/GPU", "Of the start", "Result"), rows)

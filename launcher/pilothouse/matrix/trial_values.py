@@ -1,0 +1,70 @@
+"""The values of a short trial of the user's run, and of the recipe that the winner becomes."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from pilothouse.planning.search.tunings import values_for
+from pilothouse_pod.engines.record import engine_of
+from pilothouse_pod.formats.redaction import Redactor
+from pilothouse_pod.formats.run import Run
+
+Tree = dict[str, Any]
+# What belongs to the long run. A trial must not write into its checkpoints, its export or its charts.
+_OF_THE_LONG_RUN = (
+    *(f"training.{key}" for key in ("tokens", "warmupSteps", "checkpoint", "validation", "export", "wandb", "profile")),
+    *("resilience.onLossSpike", "resilience.maxRollbacks", "workload.max_workload_restarts", "workload.timeLimit"),
+)
+_SECRETS = ("hfToken", "wandbKey")
+
+
+def changed(tree: Tree, values: Mapping[str, Any]) -> Tree:
+    """A copy with these dotted keys set. None removes a key."""
+    tree = copy.deepcopy(tree)
+    for key, value in values.items():
+        *parents, leaf = key.split(".")
+        node = tree
+        for parent in parents:
+            if not isinstance(node.get(parent), dict) and value is not None:
+                node[parent] = {}
+            node = node.get(parent) or ({} if value is None else node[parent])
+        if value is None:
+            node.pop(leaf, None)
+        else:
+            node[leaf] = value
+    return tree
+
+
+def trial_values(given: Tree, run: Run, steps: int) -> Tree:
+    """`run` as a benchmark of `steps` steps, with the batch, numerics, tuning and routing that it has."""
+    values: dict[str, Any] = dict.fromkeys(_OF_THE_LONG_RUN)
+    values |= {"training.mode": "benchmark", "training.steps": steps, "training.globalBatchSize": run.global_batch_size}
+    values["training.checkpoint.pretrained"] = (
+        run.checkpoint.pretrained if "checkpoint.pretrained" in run.asked else None
+    )
+    # Imported weights and tokenised data are made once, for the trials and for the run itself.
+    values["training.finetune.folder"] = run.finetune.folder or None
+    if run.mode == "train" and run.preset:
+        values["training.cudaGraphs"] = values_for(run.tuning)["cudaGraphs"]
+    if run.mode == "train" and run.model and run.model.experts and engine_of(run).has_script:
+        words = (given.get("workload") or {}).get("arguments") or []
+        values["workload.arguments"] = ["model.moe_router_force_load_balancing=false", *words]
+    return changed(given, values)
+
+
+def recipe_text(given: Tree, values: Mapping[str, Any], heading: str) -> tuple[str, list[str]]:
+    """The user's values with the winner's, and the names of the secrets that were left out."""
+    tree = changed(given, values)
+    workload = tree.get("workload") or {}
+    envs, words = workload.get("envs") or [], [*map(str, workload.get("arguments") or [])]
+    named = {str(entry["name"]): str(entry.get("value") or "") for entry in envs}
+    secrets = {f"workload.{key}": str(workload.pop(key)) for key in _SECRETS if workload.get(key)}
+    redactor = Redactor(named | secrets, words, secret_names=secrets)
+    hidden = [name for name, value in redactor.env(named).items() if value != named[name]]
+    if hidden:
+        workload["envs"] = [entry for entry in envs if str(entry["name"]) not in hidden]
+    masked = redactor.tree(tree)
+    left_out = [*secrets, *hidden, *["one that is now marked [redacted]"] * (masked != tree)]
+    return f"# {heading}\n{yaml.safe_dump(masked, allow_unicode=True, width=120)}", left_out

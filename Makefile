@@ -4,7 +4,7 @@ CHART := charts/llama-pretrain
 PIP := .venv/bin/pip install --quiet --constraint constraints.txt
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 .DEFAULT_GOAL := help
-.PHONY: help setup demo deploy test test-quick e2e lint format generate bench clean
+.PHONY: help setup demo deploy test test-quick e2e lint format generate fit bench clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -85,8 +85,12 @@ format: setup ## Format the Python code
 	.venv/bin/ruff check --fix-only .
 	.venv/bin/ruff format .
 
-generate: .venv/.base ## Rebuild values.schema.json and the generated docs pages
+generate: .venv/.dev ## Rebuild values.schema.json and the generated docs pages
 	.venv/bin/python tools/generate_values.py
+	.venv/bin/python tools/plan_accuracy.py
+
+fit: .venv/.dev ## Fit the planner's constants to the measured runs, in about 3 minutes
+	.venv/bin/python tools/fit_planner.py
 	.venv/bin/python tools/plan_accuracy.py
 
 bench: setup ## Run the benchmarks; ARGS names some of them

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -48,7 +47,7 @@ SHARED = {
 }
 
 
-def fit(runs: Sequence[Measured], start: Table | None = None) -> Table:
+def fit(runs: Sequence[Measured]) -> Table:
     """Each sweep weighs as much as any other, however many runs it has."""
     priors: dict[tuple[str, ...], tuple[float, float]] = {("shared", name): prior for name, prior in SHARED.items()}
     for gpu in PLATFORMS:
@@ -57,13 +56,15 @@ def fit(runs: Sequence[Measured], start: Table | None = None) -> Table:
     priors |= {("releases", release): RELEASE for release in releases}
     centre, width = np.log(list(priors.values())).T
 
-    def table_of(logs: Any) -> Table:
+    def table_of(logs: Any, digits: int = 17) -> Table:
         table: Table = {}
         for (*path, name), value in zip(priors, logs, strict=True):
-            functools.reduce(lambda node, key: node.setdefault(key, {}), path, table)[name] = math.exp(value)
+            functools.reduce(lambda node, key: node.setdefault(key, {}), path, table)[name] = float(
+                f"{math.exp(value):.{digits}g}"
+            )
         return table
 
-    logs = np.log([functools.reduce(operator.getitem, path, start) for path in priors]) if start else centre  # type: ignore[arg-type]
+    logs = centre
     sweeps = [
         [_Case(each, table_of(logs)) for each in sweep] for sweep in grouped(runs, lambda one: one.sweep).values()
     ]
@@ -78,11 +79,11 @@ def fit(runs: Sequence[Measured], start: Table | None = None) -> Table:
         return np.concatenate([*found, (logs - centre) / width])
 
     # Playing a schedule is too slow to repeat for every try, so each round takes what it adds as fixed.
-    for _ in range(1 if start else 2):
+    for _ in range(2):
         for case in (case for sweep in sweeps for case in sweep):
             case.play(_constants(table_of(logs), *case.key))
         logs = least_squares(residuals, logs, x_scale=width, ftol=1e-3, diff_step=1e-4).x
-    return table_of(logs)
+    return table_of(logs, digits=4)
 
 
 def _constants(table: Mapping[str, Any], gpu: str, release: str) -> Constants:

@@ -32,7 +32,7 @@ HABITS = {
 _Key = TypeVar("_Key", bound=Hashable)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Measured:
     cells: dict[str, str]
     run: Run | None  # None: the plan has no such model or GPU
@@ -61,6 +61,11 @@ class Measured:
         cells, peak = self.cells, self.run.platform.peak_tflops["bf16"]
         tflops = float(cells["tflops_per_gpu"] or 0) or float(cells["mfu"] or 0) * peak
         return float(cells["tokens_per_s_per_gpu"] or 0) or tflops * 1e12 / flops_of(self.run)
+
+
+def timed() -> list[Measured]:
+    """The runs that are fitted: all of Megatron's that the plan can express."""
+    return [each for name in ("speed", "published") for each in measured(name) if each.run]
 
 
 def grouped(runs: Iterable[Measured], key: Callable[[Measured], _Key]) -> dict[_Key, list[Measured]]:
@@ -132,8 +137,11 @@ def _values(row: dict[str, str]) -> str:
 
 
 def _mended(row: dict[str, str], run: Run) -> Run:
-    """What no value can say: an image's missing kernels, and a pipeline split that its table leaves out."""
+    """What no value can say: an H100 with these links, an image's missing kernels, and a split that is not given."""
     assert run.model
+    if row["gpu"] == "h100":
+        memory_gb = yaml_table("platforms.yaml")["a3mega"]["memoryGb"]
+        run = dataclasses.replace(run, platform=dataclasses.replace(run.platform, memory_gb=memory_gb))
     if container := row["container"]:
         tuning = dataclasses.replace(run.tuning, cutedsl=run.tuning.cutedsl and container >= "26.06")
         run = dataclasses.replace(run, image=f"nemo:{container}", tuning=tuning)

@@ -1,171 +1,69 @@
-"""Write docs/plan-accuracy.md: the planner's estimates beside measured memory and published throughput.
-
-With --check, exit 1 if the page is out of date.
-"""
+"""Write docs/plan-accuracy.md: the planner's errors on measured runs. With --check, exit 1 if it is out of date."""
 
 import argparse
-import csv
-import dataclasses
-import functools
+import collections
 import statistics
 import sys
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from pilothouse.clients.request import Request
-from pilothouse.planning.cost import published, throughput
-from pilothouse.planning.cost.memory import Estimator, peak_memory
-from pilothouse.planning.cost.published import Row
-from pilothouse.planning.resizing import resized
-from pilothouse.values.rendering import render
-from pilothouse.values.tables import csv_table
-from pilothouse_pod.formats.run import Run, Tuning
+import scoring
+from measured_runs import grouped, measured, timed
+from scoring import HELD_OUT, error_at, ranking_of, speed_ratios, sweeps
+
+from pilothouse.planning.cost.constants import fitted
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs/plan-accuracy.md"
-MEASURED = ROOT / "tests/planning/measured_memory.csv"
-MEMORY_AIM = 0.15
-# Where Megatron-LM's defaults differ from the presets'.
-MEGATRON_LM = (
-    "mixed_precision.grad_reduce_in_fp32=true",
-    "optimizer.use_precision_aware_optimizer=false",
-    "model.cross_entropy_loss_fusion=false",
-    "model.hidden_dropout=0.1",
-)
 
 TEXT = """\
 # How accurate the plan is
 
-`python tools/plan_accuracy.py` writes this page. Every measured and published figure is NVIDIA's; none was taken on
-GKE. [Planning a run](plan.md) describes both models. No constant in either was fitted to these tables. They are
-not blind tests, though: the tables were at hand while the models were written, and the throughput table showed that one
-term was missing, the single send per node of DeepEP and HybridEP.
+`make generate` writes this page. The runs are others' measurements, on their own clusters; none was taken on GKE.
+[The planner's model](plan-model.md) says what is estimated, and how.
 
-## Memory
+## Speed
 
-The aim is {aim:.0%} of the measured peak allocation. {within} of the {measured} rows meet it. GB is 10^9 bytes.
+{targets}
 
-{memory_table}
+The plan estimates {estimated} of the {transformers} measured transformer runs ({coverage:.1%}; the target is 95%). The rest are on a GPU that GKE
+does not have. {hybrids} more are Mamba hybrids, which it does not model.
 
-- The `gpt3_7b` rows are Megatron-LM's functional tests: BF16, FP32 gradients, dropout, no sequence parallelism. They
-  report the last pipeline rank, so the estimate is for that rank.
-- The `llama3_70b` rows are FP8 SFT runs from Megatron-Bridge's tuning notes. The notes name no rank, so the estimate is
-  for the worst one. They say only "peak memory", taken here as allocated. A `?` marks a setting that they leave unsaid.
-- There is no measurement for MoE, LoRA, FSDP, offload, full recomputation, MXFP8 or NVFP4. The only check on those is
-  that no NVIDIA preset gets the verdict "does not fit", which bounds the estimate from one side.
+**Method.** {constants} constants are fitted to {fitted} runs in {fitted_sweeps} sweeps: those of `tools/measured/speed.csv`, and NVIDIA's published ones
+with the tuning that their release's preset had. The fit is robust least squares on the logarithm of the speed, with a prior
+for each constant. It is repeated without each model and without each source, and a run is scored by the fit that did not
+see it. Each sweep weighs once, in the fit and here. No run is dropped, not even those that NVIDIA flags as regressions, and no
+published figure is quoted. Runs that give only an MFU, and Nanotron's, count only for their order within a sweep.
 
-Sources:
+The constants are held out, but the form of the model was chosen with all these runs in view, so expect somewhat larger
+errors on new ones.
 
 {sources}
 
-## Throughput
+A source that is held out takes with it what only it knows. `simumax` has the only dense BF16 runs on B200, on a machine
+whose matrix products reach under half of the peak. `published` has the only dense runs on GB200 and GB300, whose constants
+then stay at their priors. Your cluster may differ as much: [`pilothouse tune`](tune.md) measures it.
 
-Leave one layout out: every published run of a layout is hidden, and its newest run is estimated from the other layouts
-of the same model, task, GPU and precision. A layout is the GPU count, the batch and the parallel sizes.
-{layouts} of the {all_layouts} published layouts on our platforms have another near them; the rest cannot be tested.
-"Uncorrected" is the error of taking the anchor's figure as it stands.
+## Order within a sweep
 
-{summary_table}
+With the model held out. Sweeps of two runs are left out of this table, and count above.
 
-The correction beats the uncorrected figure in {better} of the {layouts} rows. Read the order of close suggestions as a
-hint, and confirm it with a short run.
+{rankings}
 
-NVIDIA rarely publishes two layouts for one release, so most anchors come from another container. The error then
-includes the change in the software, which no layout model can see and which is largest for MoE models. Even the
-{same_release} rows with an anchor from the same release compare different patch versions or batch sizes.
+Nanotron is another trainer, and was not fitted. Its pipelines slow down up to tenfold with TP above 2, which Megatron's do not.
 
-{speed_table}
+## Memory
 
-The source of each run is in `launcher/pilothouse/data/published.csv`.
+{memory}
+
+These errors are not held out: the model has no fitted constant, but its terms were chosen beside these runs.
+`mcore-release-tests` give no GPU count, so only what a step adds to their steady allocation is estimated. The 70B
+fine-tunes name neither the rank nor what their "peak" is, and the Qwen3 figure may be 7% less, if its GiB are GB.
+No peak has been published for FSDP, offload, LoRA, MXFP8 or NVFP4 on these models. The only check on those is that no NVIDIA
+preset gets the verdict "does not fit".
+
+Of Nanotron's {ooms} runs that ran out of memory, {caught} get a verdict other than "fits". Of its {ran} that ran, {refused} get "does not fit".
 """
-
-
-@functools.cache
-def preset_run(model: str, task: str, gpu: str, precision: str) -> Run:
-    values = {"platform": gpu, "training.model": model, "training.task": task, "training.precision": precision}
-    return render(Request(name="accuracy").with_values({**values, "artifacts.bucket": "accuracy"})).run
-
-
-@dataclass(frozen=True)
-class MemoryCase:
-    cells: dict[str, str]
-    estimated_bytes: int
-
-    @property
-    def error(self) -> float:
-        return self.estimated_bytes / int(self.cells["peak_allocated_bytes"]) - 1
-
-
-def memory_cases() -> list[MemoryCase]:
-    with MEASURED.open(newline="") as file:
-        return [MemoryCase(cells, _estimated_bytes(cells)) for cells in csv.DictReader(file)]
-
-
-def _estimated_bytes(cells: dict[str, str]) -> int:
-    sizes = {name: int(cells[name]) for name in ("gpus", "tp", "pp", "vp", "mbs", "gbs")}
-    if cells["model"] == "llama3_70b":
-        run = resized(preset_run("llama3_70b", "sft", cells["gpu"], "fp8_cs"), **sizes)
-        run = dataclasses.replace(run, tuning=Tuning(recompute_modules=(cells["recompute"].rstrip("?"),)))
-        assert run.model
-        return peak_memory(run, run.model).peak_bytes
-    # This GPT has the depth, width and heads of Llama 3 8B.
-    run = resized(preset_run("llama3_8b", "pretrain", cells["gpu"], "bf16"), cp=1, **sizes)
-    assert run.model
-    model = dataclasses.replace(run.model, name="gpt3_7b", family="gpt3", ffn=16384, vocab=131073, gated_mlp=False)
-    layout = dataclasses.replace(run.layout, sequence=False)
-    run = dataclasses.replace(run, model=model, layout=layout, tuning=Tuning(), arguments=MEGATRON_LM)
-    return Estimator(run, model).on_rank(layout.pp - 1).peak_bytes
-
-
-@dataclass(frozen=True)
-class SpeedCase:
-    row: Row
-    anchor: Row
-    estimated: float
-
-    @property
-    def error(self) -> float:
-        return self.estimated / self.row.tokens_per_s_per_gpu - 1
-
-    @property
-    def uncorrected(self) -> float:
-        return self.anchor.tokens_per_s_per_gpu / self.row.tokens_per_s_per_gpu - 1
-
-    @property
-    def same_release(self) -> bool:
-        return self.row.container[:5] == self.anchor.container[:5]
-
-
-def _workload(row: Row) -> tuple[str, str, str, str]:
-    return row.model, row.task, row.gpu, row.precision
-
-
-def _layout(row: Row) -> str:
-    sizes = {"TP": row.tp, "PP": row.pp, "CP": row.cp, "VP": row.vp, "EP": row.ep}
-    words = [f"{name}{size}" for name, size in sizes.items() if size > 1] + ["FSDP"] * bool(row.fsdp)
-    return f"{row.gpus} GPUs, {' '.join(words) or 'DP only'}, {row.gbs}/{row.mbs} x {row.seq}"
-
-
-def published_layouts() -> list[Row]:
-    """The newest run of each layout that has a preset on one of our platforms."""
-    presets = {(row["model"], row["task"], row["gpu"], row["precision"]) for row in csv_table("presets-bridge.csv")}
-    by_age = sorted((row for row in published.rows() if _workload(row) in presets), key=lambda row: row.container)
-    newest = {(_workload(row), _layout(row)): row for row in by_age}
-    return [newest[key] for key in sorted(newest)]
-
-
-def speed_cases() -> list[SpeedCase]:
-    cases = []
-    for row in published_layouts():
-        if all(_layout(other) == _layout(row) for other in published.rows_for(*_workload(row))):
-            continue
-        run = throughput.as_published(preset_run(*_workload(row)), row)
-        run = dataclasses.replace(run, image=f"nemo:{row.container}")
-        others = [other for other in throughput.near_rows(run)[0] if _layout(other) != _layout(row)]
-        if anchor := throughput.anchor_for(run, others):
-            cases.append(SpeedCase(row, anchor, throughput.estimate(run, anchor).tokens_per_s_per_gpu))
-    return cases
 
 
 def _table(header: str, rows: Iterable[Sequence[object]]) -> str:
@@ -173,58 +71,97 @@ def _table(header: str, rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def _memory_row(case: MemoryCase) -> list[object]:
-    cells = case.cells
-    layout = "TP{tp} PP{pp} VP{vp}, MBS {mbs}".format(**cells)
-    return [
-        *(cells["model"], f"{cells['gpus']} {cells['gpu'].upper()}", layout, cells["recompute"] or "none"),
-        *(f"{size / 1e9:.1f}" for size in (int(cells["peak_allocated_bytes"]), case.estimated_bytes)),
-        f"{case.error:+.1%}" + ("" if abs(case.error) <= MEMORY_AIM else " (misses the aim)"),
+def _against(value: float, least: float, most: float, form: str = ".1%") -> str:
+    return f"{value:{form}}" + ("" if least <= value <= most else " (missed)")
+
+
+def _targets() -> str:
+    def step(moe: bool, share: float) -> Callable[[str], float]:
+        return lambda kind: error_at([each for each in speed_ratios(kind) if each.measured.moe == moe], share)
+
+    rankings = {kind: [ranking_of(sweep, kind) for sweep in sweeps(measured("speed"))] for kind in HELD_OUT}
+    measures: list[tuple[str, Callable[[str], float], float, float]] = [
+        ("Dense step time, median error", step(False, 0.5), 0, 0.05),
+        ("Dense step time, 90th percentile", step(False, 0.9), 0, 0.12),
+        ("MoE step time, median error", step(True, 0.5), 0, 0.08),
+        ("MoE step time, 90th percentile", step(True, 0.9), 0, 0.2),
+        ("MoE after one trial, median error", lambda kind: error_at(scoring.ratios_after_a_trial(kind), 0.5), 0, 0.05),
+        (
+            "Megatron sweeps, the most that a top pick loses",
+            lambda kind: max(r.regret for r in rankings[kind]),
+            0,
+            0.05,
+        ),
+        ("Runs within `estimate.low` to `.high`", scoring.share_in_range, 0.8, 0.95),
     ]
-
-
-def _summary_row(name: str, cases: list[SpeedCase]) -> list[object]:
-    errors, uncorrected = [abs(case.error) for case in cases], [abs(case.uncorrected) for case in cases]
-    figures = (statistics.median(errors), max(errors), statistics.median(uncorrected), max(uncorrected))
-    return [name, len(cases), *(f"{figure:.1%}" for figure in figures)]
-
-
-def _speed_row(case: SpeedCase) -> list[object]:
-    row, anchor = case.row, case.anchor
-    return [
-        f"{row.model}, {row.gpu.upper()}, {row.precision}",
-        *(f"{_layout(one)} ({one.container})" for one in (row, anchor)),
-        *(f"{rate:,.0f}" for rate in (row.tokens_per_s_per_gpu, case.estimated)),
-        *(f"{error:+.1%}" for error in (case.error, case.uncorrected)),
+    rows = [
+        [
+            name,
+            f"{least:.0%} to " * bool(least) + f"{most:.0%}",
+            *(_against(of(kind), least, most) for kind in HELD_OUT),
+        ]
+        for name, of, least, most in measures
     ]
+    means = (_against(scoring.mean_correlation(rankings[kind]), 0.8, 1, ".2f") for kind in HELD_OUT)
+    rows.insert(5, ["Megatron sweeps, mean rank correlation", 0.8, *means])
+    return _table("Measure|Target|Model held out|Source held out", rows)
+
+
+def _sources() -> str:
+    rows = []
+    for (source, moe), runs in grouped(
+        (each.measured for each in speed_ratios("")), lambda e: (e.source, e.moe)
+    ).items():
+        own = [[each for each in speed_ratios(kind) if each.measured in runs] for kind in ("", *HELD_OUT)]
+        errors = (f"{error_at(ratios, 0.5):.1%} / {error_at(ratios, 0.9):.1%}" for ratios in own)
+        rows.append([f"`{source}`", "MoE" if moe else "dense", len(runs), *errors])
+    return _table("Source|Models|Runs|Median / 90th percentile, as fitted|Model held out|Source held out", rows)
+
+
+def _rankings() -> str:
+    found = (ranking_of(sweep, "model") for sweep in sweeps([*measured("speed"), *measured("nanotron")]))
+    rows = [[f"`{r.sweep}`", r.runs, f"{r.correlation:.2f}", f"{r.regret:.1%}"] for r in found if r.runs > 2]
+    return _table("Sweep|Runs|Rank correlation|The top pick loses", rows)
+
+
+def _memory() -> str:
+    errors = scoring.memory_errors()
+    groups = {f"`{each.sweep}`": [e for other, e in errors if other.sweep == each.sweep] for each, _ in errors}
+    rows = []
+    for name, found in (groups | {"All, against a median of 1.5% and 95% within 5%": [e for _, e in errors]}).items():
+        median, near = statistics.median(map(abs, found)), sum(abs(error) <= 0.05 for error in found) / len(found)
+        limits = (0.015, 0.95) if name.startswith("All") else (1, 0)
+        figures = _against(median, 0, limits[0]), _against(near, limits[1], 1, ".0%"), f"{max(found, key=abs):+.1%}"
+        rows.append([name, len(found), *figures])
+    return _table("Peak allocation|Runs|Median error|Within 5%|Worst", rows)
 
 
 def page() -> str:
-    memory, speed = memory_cases(), speed_cases()
-    groups = {
-        "All": speed,
-        "Dense models": [case for case in speed if case.row.ep == 1],
-        "MoE models": [case for case in speed if case.row.ep > 1],
-        "Anchor from the same release": [case for case in speed if case.same_release],
-    }
+    ran = [each for each in (*measured("speed"), *measured("nanotron")) if each.cells["outcome"] != "oom"]
+    transformers = [each for each in ran if not each.cells["model"].startswith("nemotron_3")]
+    estimated, table = sum(bool(each.run) for each in transformers), fitted()
+    verdicts = collections.Counter(
+        (each.cells["outcome"], memory.verdict)
+        for each in measured("nanotron")
+        if (memory := scoring.layout_of(each, "").memory)
+    )
+    ooms = sum(each.cells["outcome"] == "oom" for each in measured("nanotron"))
     return TEXT.format(
-        aim=MEMORY_AIM,
-        within=sum(abs(case.error) <= MEMORY_AIM for case in memory),
-        measured=len(memory),
-        memory_table=_table("Model|GPUs|Layout|Recompute|Measured GB|Estimated GB|Error", map(_memory_row, memory)),
-        sources="\n".join(dict.fromkeys(f"- `{case.cells['source']}`" for case in memory)),
-        layouts=len(speed),
-        better=sum(abs(case.error) < abs(case.uncorrected) for case in speed),
-        all_layouts=len(published_layouts()),
-        same_release=sum(case.same_release for case in speed),
-        summary_table=_table(
-            "Layouts|Count|Median error|Worst|Median, uncorrected|Worst, uncorrected",
-            (_summary_row(name, cases) for name, cases in groups.items() if cases),
-        ),
-        speed_table=_table(
-            "Workload|Layout, GBS/MBS x sequence|Anchor|Published tokens/s/GPU|Estimated|Error|Uncorrected",
-            map(_speed_row, speed),
-        ),
+        targets=_targets(),
+        estimated=estimated,
+        transformers=len(transformers),
+        coverage=estimated / len(transformers),
+        hybrids=len(ran) - len(transformers),
+        constants=sum(map(len, (table["shared"], table["releases"], *table["gpus"].values()))),
+        fitted=len(timed()),
+        fitted_sweeps=len({each.sweep for each in timed()}),
+        sources=_sources(),
+        rankings=_rankings(),
+        memory=_memory(),
+        ooms=ooms,
+        caught=ooms - verdicts["oom", "fits"],
+        ran=len(measured("nanotron")) - ooms,
+        refused=verdicts["ran", "does not fit"],
     )
 
 
@@ -234,7 +171,7 @@ def main() -> int:
     if not parser.parse_args().check:
         PAGE.write_text(page())
     elif PAGE.read_text() != page():
-        print(f"{PAGE.relative_to(ROOT)} is out of date; run python tools/plan_accuracy.py", file=sys.stderr)
+        print(f"{PAGE.relative_to(ROOT)} is out of date; run make generate", file=sys.stderr)
         return 1
     return 0
 

@@ -30,6 +30,7 @@ class Memory:
     capacity_bytes: int
     slack: int = 0  # reserved by the allocator, and not in use
     graph_pool: int = 0  # reserved for a CUDA graph of the whole iteration
+    steady_bytes: int = 0  # allocated between two steps
     offloaded: int = 0  # activations in the host's memory
 
     @property
@@ -126,6 +127,7 @@ class Estimator:
             activations=round(activations),
             logits=round(logits),
             overhead=round(overhead),
+            steady_bytes=round(state.weights + state.gradients + state.optimizer + state.buffers),
             slack=round(_SLACK * peak),
             graph_pool=round(pool),
             offloaded=round(options.offload_layers * (self._moe if held.moe else self._dense)),

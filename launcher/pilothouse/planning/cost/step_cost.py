@@ -45,13 +45,11 @@ def step_cost(run: Run, model: Model) -> StepCost:
     return Step(run, model).cost(constants_for(run))
 
 
-def microbatch_s(run: Run, model: Model, constants: Constants) -> float:
-    """One microbatch through all the layers, whichever ranks they are on, and with none recomputed in full."""
-    passes, dense = Passes(run, model, options_of(run, model), Links(run)), layers.dense_layers(run, model)
-    counts = ((dense, False), (model.layers - dense, True))
-    pairs = [(1, passes.head()), *((count, passes.layer(moe=moe)) for count, moe in counts if count > 0)]
-    busy_s = sum(count * one.seconds(constants).total for count, pair in pairs for one in pair)
-    return busy_s * (1 + _waiting(run, constants))
+def layer_seconds(run: Run, model: Model, constants: Constants) -> list[float]:
+    """One microbatch through a dense layer, a MoE layer and an output head, with none recomputed in full."""
+    passes = Passes(run, model, options_of(run, model), Links(run))
+    pairs = (passes.layer(moe=False), passes.layer(moe=True) if model.experts else (), passes.head())
+    return [sum(one.seconds(constants).total for one in pair) * (1 + _waiting(run, constants)) for pair in pairs]
 
 
 def _waiting(run: Run, constants: Constants) -> float:

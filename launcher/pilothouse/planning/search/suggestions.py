@@ -7,7 +7,6 @@ what leaves the queue is the fastest that remains, and most sizes are never look
 
 import bisect
 import dataclasses
-import functools
 import heapq
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -15,15 +14,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pilothouse.planning import pipeline
-from pilothouse.planning.cost import layers
 from pilothouse.planning.cost.constants import constants_for
 from pilothouse.planning.cost.host_memory import host_memory
 from pilothouse.planning.cost.memory import Memory, peak_memory
-from pilothouse.planning.cost.step_cost import Step, StepCost, microbatch_s
+from pilothouse.planning.cost.step_cost import Step, StepCost
 from pilothouse.planning.options import options_of
 from pilothouse.planning.resizing import SETTINGS, node_size, resized, size_of, value_key
 from pilothouse.planning.rules.feature_rules import feature_problems
 from pilothouse.planning.rules.size_rules import breaches
+from pilothouse.planning.search.bounds import Bounds
 from pilothouse.planning.search.sizes import pinned, sizes_for, without_own_choices
 from pilothouse.planning.search.tunings import Tunings, changed_values
 from pilothouse_pod.engines.record import engine_of
@@ -127,35 +126,17 @@ class _Search:
         self._found: set[Hashable] = set()
 
     def __iter__(self) -> Iterator[Suggestion]:
-        flat_s, least_bytes = functools.cache(self._flat_s), functools.cache(self._least_bytes)
-        usable = self._run.platform.memory_gb * 2**30 if self._model.modelled else 0
+        bounds = Bounds(self._base, self._model, self._tunings)
         for sizes in sizes_for(self._run, self._model):
-            tp, pp, cp, vp, ep, mbs, gbs = sizes.values()
-            passes = gbs * tp * pp * cp / (mbs * self._run.gpus) + (pp - 1) / vp
             for fsdp in self._tunings.sharding:
-                if (pp > 1) if fsdp else 0 < usable < least_bytes(tp, ep) / pp:
-                    continue
-                rate = gbs * self._run.sequence_length / self._run.gpus / (passes * flat_s(tp, cp, ep, mbs) / pp)
-                self._later(rate, self._tune, sizes, fsdp)
+                if rate := bounds.best_rate(fsdp=fsdp, **sizes):
+                    self._later(rate, self._tune, sizes, fsdp)
         while self._queue:
             if found := heapq.heappop(self._queue)[2]():
                 yield found
 
     def _later(self, rate: float, step: Callable[..., Suggestion | None], *arguments: Any) -> None:
         heapq.heappush(self._queue, (-rate, next(self._order), lambda: step(*arguments)))
-
-    def _flat_s(self, tp: int, cp: int, ep: int, mbs: int) -> float:
-        """One microbatch through the whole model, at the fastest tuning."""
-        flat = resized(self._base, tp=tp, pp=1, cp=cp, vp=1, ep=ep, mbs=mbs)
-        tuning = next(self._tunings.fastest_first(flat, False), flat.tuning)
-        return microbatch_s(dataclasses.replace(flat, tuning=tuning), self._model, self._constants)
-
-    def _least_bytes(self, tp: int, ep: int) -> float:
-        """Of all the layers' weights and gradients, which only FSDP would share out further."""
-        model = self._model
-        each = layers.parameters(resized(self._base, tp=tp, ep=ep), model)
-        layer = each.attention + (min(each.experts, each.mlp) if model.moe_layers < model.layers / 2 else each.experts)
-        return model.layers * layer * (1 if self._run.task == "lora" else 3) * 0.9
 
     def _valid(self, option: Run) -> bool:
         return not any(feature_problems(option, self._env)) and not any(breaches(option))
@@ -186,19 +167,21 @@ class _Search:
         if self._kind(sized) in self._found or any(breach.rule != "nvlink" for breach in breaches(sized)):
             return
         if option := self._first_valid(sized, {}):
-            self._later(self._rate(option), self._fit, option)
+            rate = self._rate(option)
+            self._later(rate, self._fit, option, rate)
 
-    def _fit(self, option: Run) -> None:
+    def _fit(self, option: Run, rate: float) -> None:
         if self._kind(option) in self._found:
             return
         memory = self._memory(option)
         if not memory or self._fits(option, memory):
             self._finish(option)
-        elif self._tunings.saves and (spare := self._share * memory.usable_bytes - memory.reserved_bytes) > -(
-            freeable := memory.activations * 1.05 + memory.graph_pool
-        ):
-            # Recomputing all of a layer takes a third longer, and the cheapest modules take a third of that.
-            self._later(self._rate(option) / (1 - 0.1 * spare / freeable * (option.layout.pp > 1)), self._save, option)
+            return
+        excess = memory.reserved_bytes - self._share * memory.usable_bytes
+        freeable = memory.reserved_bytes - memory.peak_bytes + memory.activations
+        if self._tunings.saves and excess < freeable:
+            # Offload may cost nothing. The cheapest recomputation costs a tenth of the share that it frees.
+            self._later(rate / (1 + 0.1 * excess / freeable * (not self._tunings.offloads(option))), self._save, option)
 
     def _save(self, option: Run) -> None:
         """Queue each way to make it fit, with the least of it that is enough."""

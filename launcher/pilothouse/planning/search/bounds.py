@@ -1,0 +1,59 @@
+"""The best speed that a choice of sizes could have, in a few microseconds for each."""
+
+import dataclasses
+import functools
+import operator
+
+from pilothouse.planning import pipeline
+from pilothouse.planning.cost import layers
+from pilothouse.planning.cost.constants import constants_for
+from pilothouse.planning.cost.memory import GIB
+from pilothouse.planning.cost.step_cost import layer_seconds
+from pilothouse.planning.options import options_of
+from pilothouse.planning.resizing import resized
+from pilothouse.planning.search.tunings import Tunings
+from pilothouse_pod.formats.run import Model, Run
+
+
+class Bounds:
+    """A layer's time does not depend on the pipeline, nor a rank's layers on the rest, so each is worked out once."""
+
+    def __init__(self, run: Run, model: Model, tunings: Tunings) -> None:
+        self._run, self._model, self._tunings = run, model, tunings
+        self._capacity = run.platform.memory_gb * GIB * model.modelled
+        self._busiest = functools.cache(self._busiest_of)
+        self._seconds, self._ranks = functools.cache(self._seconds_of), functools.cache(self._ranks_of)
+
+    def best_rate(self, *, fsdp: bool, tp: int, pp: int, cp: int, vp: int, ep: int, mbs: int, gbs: int) -> float:
+        """Tokens/s/GPU; 0 for sizes that cannot work."""
+        run, ranks = self._run, self._ranks(pp, vp)
+        if not ranks or (pp > 1 if fsdp else 0 < self._capacity < self._least_bytes(tp, ep) / pp):
+            return 0.0
+        passes = gbs * tp * pp * cp / (mbs * run.gpus) + (pp - 1) / vp / 2  # uneven stages shorten the bubble
+        return gbs * run.sequence_length / run.gpus / (passes * self._busiest(ranks, (tp, cp, ep, mbs)))
+
+    def _busiest_of(self, ranks: frozenset[tuple[int, ...]], flat: tuple[int, int, int, int]) -> float:
+        return float(max(sum(map(operator.mul, counts, self._seconds(*flat))) for counts in ranks))
+
+    def _seconds_of(self, tp: int, cp: int, ep: int, mbs: int) -> list[float]:
+        flat = resized(self._run, tp=tp, pp=1, cp=cp, vp=1, ep=ep, mbs=mbs)
+        flat = dataclasses.replace(flat, tuning=next(self._tunings.fastest_first(flat, False), flat.tuning))
+        return layer_seconds(flat, self._model, constants_for(flat))
+
+    def _ranks_of(self, pp: int, vp: int) -> frozenset[tuple[int, ...]]:
+        """Each rank's dense layers, MoE layers and output heads."""
+        run, model = resized(self._run, pp=pp, vp=vp), self._model
+        try:
+            stages = pipeline.split(model, run.layout, options_of(run, model))
+        except pipeline.SplitError:
+            return frozenset()
+        chunks, sparse = pipeline.chunks_of(model, stages, layers.dense_layers(run, model)), bool(model.experts)
+        counts = [(each.dense, each.moe + each.mtp * sparse, each.loss + each.mtp) for each in chunks]
+        return frozenset(tuple(map(sum, zip(*counts[rank::pp], strict=True))) for rank in range(pp))
+
+    def _least_bytes(self, tp: int, ep: int) -> float:
+        """Half a byte for each weight, and two for its gradient. Only FSDP shares those out further."""
+        model = self._model
+        experts = model.experts * model.expert_ffn * min(model.moe_layers, model.layers) / ep
+        dense = model.ffn * max(model.layers - model.moe_layers, 0)
+        return 2 * model.hidden * (experts + dense) / tp * (0.5 if self._run.task == "lora" else 2.5)

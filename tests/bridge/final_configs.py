@@ -47,7 +47,7 @@ def pretend_to_be_the_image():
     finalize = GPTModelProvider.finalize
 
     def finalize_fused(model):  # on by default where its kernel is installed
-        model.gradient_accumulation_fusion |= model.defer_embedding_wgrad_compute
+        model.gradient_accumulation_fusion |= model.defer_embedding_wgrad_compute or model.delay_wgrad_compute
         finalize(model)
 
     GPTModelProvider.finalize = finalize_fused

@@ -122,7 +122,6 @@ def test_takes_effect(settings, overrides, expected):
         ("", "trainer.strategy.context_parallel_size=2", "write model. in place of"),
         ("", "optim.config.lr=1", "NeMo 2 key"),
         ("", "dataset.split=9,1,0", "rebuilds the dataset"),
-        ("precision=bf16", "optimizer.use_precision_aware_optimizer=False", "always turns it on"),
         ("", "train.train_samples=1000", "conflicts with training.steps"),
         ("", "scheduler.lr_warmup_samples=10", "conflicts with training.steps"),
         ("steps=10", "scheduler.lr_warmup_iters=10", "below the 10 steps"),

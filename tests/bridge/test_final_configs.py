@@ -15,7 +15,9 @@ import pytest
 import yaml
 from real_bridge import CHECKOUT, SCRIPT, python_path
 
+from pilothouse.matrix.trial_values import changed
 from pilothouse.paths import CHART
+from pilothouse.planning.search.suggestions import suggest
 from pilothouse.values.rendering import resolve_many
 from pilothouse_pod.engines import trainer_command
 from pilothouse_pod.engines.bridge_models import PINNED_REVISIONS, llama_config
@@ -71,6 +73,11 @@ OPTIONS = {  # settings under `training`, overrides, and what the final configur
         ["optimizer.main_params_dtype=fp32", "model.attention_backend=null", "logger.wandb_exp_name='a b'"],
         {"model.recompute_granularity": "selective", "model.deterministic_mode": True},
     ),
+    "plain Adam": (
+        {"model": "deepseek_v3", "precision": "bf16"},
+        ["optimizer.use_precision_aware_optimizer=False"],
+        {"optimizer.use_precision_aware_optimizer": False, "optimizer.exp_avg_dtype": "torch.float32"},
+    ),
     "safe current scaling": (
         LLAMA | {"precision": "fp8_cs", "numerics": "safe"},
         [],
@@ -92,6 +99,13 @@ OPTIONS = {  # settings under `training`, overrides, and what the final configur
         },
     ),
 }
+SEARCHED = (  # platforms and settings, of which the best suggestions must validate
+    ("a4x", {"model": "llama31_405b", "precision": "fp8_mx"}),
+    ("a4x", {"model": "deepseek_v3", "precision": "fp8_mx"}),
+    ("a4", {"model": "gpt_oss_120b", "precision": "bf16"}),
+    ("a3mega", TRAIN | DATA | {"model": "qwen3_30b_a3b", "precision": "bf16"}),
+    ("a3mega", {"model": "llama3_70b", "precision": "fp8_cs", "task": "sft"}),
+)
 UNDONE = {  # settings, overrides, and the message
     "overwritten": (
         LLAMA,
@@ -173,6 +187,16 @@ def bare(argv):
     )
 
 
+def suggested_runs(start):
+    given = [{"platform": name, "training": each | start, "artifacts": {"bucket": "logs"}} for name, each in SEARCHED]
+    found = [
+        json.dumps(changed(values, one.values))
+        for values, run in zip(given, resolve_many([*map(json.dumps, given)]), strict=True)
+        for one in suggest(run, {}, 25 if CHECKOUT else 3)
+    ]
+    return resolve_many(found)
+
+
 @pytest.fixture(scope="module")
 def final(tmp_path_factory):
     folder = tmp_path_factory.mktemp("configs")
@@ -191,6 +215,7 @@ def final(tmp_path_factory):
         for each in values.values()
     ]
     runs = dict(zip(values, resolve_many(documents), strict=True))
+    runs |= {f"suggested {number}": run for number, run in enumerate(suggested_runs(start))}
 
     site = Site(runtime=str(CHART / "pilothouse_pod"), output=str(folder), bridge_bootstraps=NEWER)
     cases = {name: (run.gpus, run, trainer_command(run, run.arguments, site)) for name, run in runs.items()}
@@ -277,3 +302,11 @@ def test_the_straggler_report_takes_overrides_never_stops_the_run_and_is_off_wit
     assert [config[f"nvrx_straggler.{name}"] for name in names] == [True, 300, 9, False]
     without = final["no NVRx"]
     assert without["config"]["nvrx_straggler"] is None and "stragglerReport is off" in without["said"][0]
+
+
+def test_the_searchs_suggestions_validate(final):
+    results = {name: result for name, result in final.items() if name.startswith("suggested ")}
+    assert len(results) >= 3 * len(SEARCHED)
+    assert {
+        name: (each["error"], each["said"]) for name, each in results.items() if each["error"] or each["said"]
+    } == {}

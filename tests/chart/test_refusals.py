@@ -22,7 +22,7 @@ TRAIN = "training.mode=train training.data.allowMock=true"
         ("volumes.gcsMounts[0].bucket=a", "did you mean"),
         ("workload.max_workload_restarts=-1", "a whole number from 0"),
         ("platform=a3high", "use one of a3mega, a3ultra, a4, a4x"),
-        ("training.model=llama5", "use one of deepseek_v3"),
+        ("training.model=llama5", "use one of deepseek_v2, deepseek_v3"),
         ("training.precision=fp8", "use bf16, fp8_mx"),
         ("platform=a3ultra", "The nearest that exist: training.precision=fp8_cs; training.precision=bf16; platform="),
         ("training.variant=v9", "training.variant=v2; training.variant=v1"),

@@ -9,94 +9,15 @@ import sys
 import time
 
 import pytest
-from gcp_storage_emulator.server import create_server
-from google.auth.credentials import AnonymousCredentials
-from google.cloud import storage
-from matrix_files import by_name, refused, step_line, write_matrix
+from matrix_cluster import interrupt, publish
+from matrix_files import by_name, refused, write_matrix
 
 from pilothouse.clients import helm
-from pilothouse.clients.request import Target
 from pilothouse.matrix.case_request import release_of
-from pilothouse.matrix.venues import ClusterVenue
 from pilothouse.values.recipes import request_for
-from pilothouse.values.rendering import run_of
-from pilothouse_pod.formats import jsonform
-from pilothouse_pod.formats.artifact_format import Exit, Start, StartId, timestamp
-from support.commands import cli, free_port
+from support.commands import cli
 
-JOBSETS = ("jobset.x-k8s.io/v1alpha2", "JobSet")
 SCRIPT = {"script": "true", "platform": "a4", "nodes": 1, "gpus": 8, "time_limit": 1500}
-
-
-class Cluster:
-    """Each time the command would sleep, `on_wait` gets the names of the JobSets that have not ended."""
-
-    def __init__(self, apiserver, namespace, folder):
-        self.api, self.namespace, self.out = apiserver, namespace, folder / "out"
-        self.options = ["--kubeconfig", apiserver.kubeconfig, "-n", namespace, "--out", self.out]
-        self.target = Target(kubeconfig=apiserver.kubeconfig, namespace=namespace)
-        self.on_wait = lambda names: self.end(names[0])
-        self.uids, self.most = set(), 0
-
-    def jobsets(self):
-        return {item["metadata"]["name"]: item for item in self.api.items(*JOBSETS, self.namespace)}
-
-    def wait(self):
-        found = self.jobsets()
-        self.uids |= {item["metadata"]["uid"] for item in found.values()}
-        self.most = max(self.most, len(found))
-        self.on_wait([name for name, item in found.items() if not item.get("status")])
-
-    def end(self, name, state="Completed"):
-        now = "2026-01-01T00:00:00Z"
-        condition = {"type": state, "status": "True", "reason": "Test", "message": "by hand", "lastTransitionTime": now}
-        status = {"terminalState": state, "conditions": [condition]}
-        self.api.call("PATCH", f"{self.api.path(*JOBSETS, self.namespace)}/{name}/status", {"status": status})
-
-    def resolved(self, name):
-        return run_of(self.api.call("GET", f"/api/v1/namespaces/{self.namespace}/configmaps/{name}-run"))
-
-    def run(self, path, *options):
-        return cli("matrix", "run", path, *self.options, "--json", "--skip-checks", *options)
-
-    def leftovers(self):
-        kinds = (JOBSETS, ("v1", "ConfigMap"), ("v1", "Secret"))
-        return [item["metadata"]["name"] for kind in kinds for item in self.api.items(*kind, self.namespace)]
-
-
-@pytest.fixture
-def cluster(apiserver, namespace, tmp_path, monkeypatch):
-    made = Cluster(apiserver, namespace, tmp_path)
-    monkeypatch.setattr(ClusterVenue, "wait", lambda site: made.wait())
-    return made
-
-
-@pytest.fixture
-def bucket(monkeypatch):
-    port = free_port()
-    monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
-    with create_server("127.0.0.1", port, in_memory=True, default_bucket="runs"):
-        yield storage.Client(project="test", credentials=AnonymousCredentials()).bucket("runs")
-
-
-def publish(bucket, run, steps, step_ms, first_loss=10):
-    """The artifacts that the run's last pod would leave."""
-    at = time.time()
-    start = Start(pod="pod", node="node", stage="workload", index=run.nodes - 1, started_at=at, run=run)
-    lines = {step: step_line(step, first_loss - step / 10, step_ms, run.steps) for step in steps}
-    log = "".join(f"{timestamp(at + step)} {line}\n" for step, line in lines.items())
-    ended = Exit(outcome="succeeded", code=0, finished_at=at + run.steps + 1)
-    folder = f"{run.artifacts.url.removeprefix('gs://runs/')}/{StartId(at, 'workload', start.index, 'a', 'b').folder}"
-    for name, data in (
-        ("start.json", jsonform.dump(start)),
-        ("log-000000.txt", log),
-        ("exit.json", jsonform.dump(ended)),
-    ):
-        bucket.blob(f"{folder}/{name}").upload_from_string(data)
-
-
-def interrupt(names):
-    raise KeyboardInterrupt
 
 
 def test_the_cap_holds_and_an_interrupted_matrix_continues(cluster, tmp_path):

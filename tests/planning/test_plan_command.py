@@ -13,6 +13,44 @@ def test_json_of_the_headline_run():
     assert plan["memory"]["peak_bytes"] == sum(plan["memory"]["parts_bytes"].values())
     assert plan["estimate"]["train_time_s"] == pytest.approx(15e12 / (783 * 256))
     assert plan["estimate"]["gpu_hours"] == pytest.approx(15e12 / 783 / 3600)
+    assert (plan["estimate"]["basis"], plan["estimate"]["cost_usd"]) == ("published", None)
+    assert plan["estimate"]["low"] < 783 < plan["estimate"]["high"]
+    memory = plan["memory"]
+    assert [rank["pipeline_rank"] for rank in memory["ranks"]] == [*range(16)]
+    assert max(rank["reserved_bytes"] for rank in memory["ranks"]) == memory["reserved_bytes"] > memory["peak_bytes"]
+
+
+def test_the_price_comes_from_the_option_or_else_from_the_site_file(tmp_path, monkeypatch):
+    (tmp_path / "pilothouse").mkdir()
+    (tmp_path / "pilothouse/site.yaml").write_text("\ufeffprice: $2.50\r\n")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.delenv("PILOTHOUSE_SITE")
+    site, own = (cli("plan", "--json", "--tokens", "1T", *words).json["estimate"] for words in ([], ["--price", "10"]))
+    assert (
+        own["cost_usd"] == pytest.approx(4 * site["cost_usd"]) == pytest.approx(10 * 288 * 24 * own["days"], rel=1e-4)
+    )
+    assert "at $2.5 a GPU-hour" in cli("plan").out
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("price: 4,25", "write 4.25"), ("prize: 4", "takes only price"), ("- 4", "no map"), (None, "site.yaml")],
+)
+def test_a_faulty_site_file_is_named(text, message, tmp_path, monkeypatch):
+    if text:
+        (tmp_path / "site.yaml").write_text(text)
+    monkeypatch.setenv("PILOTHOUSE_SITE", str(tmp_path / "site.yaml"))
+    result = cli("plan")
+    assert (result.code, message in result.err, str(tmp_path) in result.err) == (2, True, True)
+
+
+@pytest.mark.parametrize("words", [["--model", "nemotron4_15b"], ["llama3-70b-fp8cs", "--set", "training.fsdp=false"]])
+def test_a_run_that_the_engine_cannot_build_gets_an_estimate_and_is_still_refused(words):
+    result = cli("plan", *words, "--json", "--suggest")
+    assert (result.code, result.json["valid"], result.json["suggestions"]) == (1, False, [])
+    assert result.json["estimate"]["tokens_per_s_per_gpu"] > 0
+    refused = cli("render", *words, "--set", "checks.layout=false")
+    assert refused.code == 2 and result.json["problems"][0] in refused.err
 
 
 def test_the_table_shows_memory_placement_and_a_labelled_estimate():
@@ -81,6 +119,8 @@ def test_the_custom_engine_has_only_to_fill_its_nodes():
     ("words", "message"),
     [
         (["--tokens", "lots"], "write 15T"),
+        (["--price", "0"], "above 0"),
+        (["--price", "nan"], "write 4.25"),
         (["--top", "3"], "add --suggest"),
         (["--gpus", "0"], "gpus"),
         (["--set", "training.parallelism.tpp=2"], "tpp"),

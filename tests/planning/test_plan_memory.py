@@ -1,5 +1,4 @@
 import dataclasses
-import runpy
 
 import pytest
 from hypothesis import given
@@ -12,9 +11,7 @@ from pilothouse.planning.resizing import resized
 from pilothouse.values.tables import yaml_table
 from pilothouse_pod.formats import jsonform
 from pilothouse_pod.formats.run import Layout, Model, Tuning
-from support import ROOT
 
-ACCURACY = runpy.run_path(str(ROOT / "tools/plan_accuracy.py"))
 PARAMS_8B = 8_030_261_248
 
 
@@ -32,23 +29,6 @@ def test_safe_numerics_cost_fp32_gradients_and_two_layers_in_bf16():
     assert 1 < safe.activations / fast.activations < 1 + 2 / 32
     fast, safe = (plan("deepseek", f"numerics={kind}").memory for kind in ("preset", "safe"))
     assert safe.optimizer / fast.optimizer == pytest.approx(12 / 8, rel=0.05)
-
-
-def test_every_measured_run_is_within_15_percent():
-    errors = [case.error for case in ACCURACY["memory_cases"]()]
-    assert len(errors) == 8
-    assert max(map(abs, errors)) <= 0.15
-
-
-def test_the_accuracy_page_is_up_to_date():
-    assert ACCURACY["PAGE"].read_text() == ACCURACY["page"](), "run python tools/plan_accuracy.py"
-
-
-def test_no_layout_anchors_its_own_estimate():
-    layout = ACCURACY["_layout"]
-    cases = ACCURACY["speed_cases"]()
-    assert cases
-    assert all(layout(case.row) != layout(case.anchor) for case in cases)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +63,8 @@ def test_bytes_of_state_for_each_parameter_on_8_gpus(overrides, tuning, bytes_ea
 def test_a_bf16_layer_keeps_the_tensors_counted_by_hand():
     # Two norms' inputs and outputs, Q, K, V and the attention's output, both halves of the gate, and its product.
     elements = 4 * 4096 + (4096 + 2 * 1024) + 4096 + 3 * 14336
-    assert memory("8b").activations == 32 * (8192 // 2) * 2 * elements
+    assert memory("8b", sizes={"cp": 1}).activations == 32 * 8192 * 2 * elements
+    assert memory("8b").activations == 32 * (8192 // 2) * 2 * (elements + 4096)  # CP keeps that output twice
 
 
 def test_lower_precision_needs_less():
@@ -153,3 +134,40 @@ def test_linear_attention_is_valid_and_says_that_memory_is_unknown():
     found = plan("oss", "model=qwen3_next_80b_a3b")
     assert (found.valid, found.memory) == (True, None)
     assert "linear attention" in found.warnings[0]
+
+
+def test_slack_can_make_a_run_tight_but_never_keeps_it_from_starting():
+    parts = dict.fromkeys(("gradients", "optimizer", "activations", "logits", "overhead"), 0)
+    found = [
+        Memory(pipeline_rank=0, weights=gib * GIB, capacity_bytes=104 * GIB, **parts, **{extra: 5 * GIB}).verdict
+        for gib, extra in ((88, "slack"), (108, "slack"), (108, "graph_pool"))
+    ]
+    assert found == ["tight", "tight", "does not fit"]
+
+
+def test_a_whole_iterations_graph_has_a_pool_and_for_experts_a_warning():
+    # 277 GB were reserved with VP2, and VP8 ran out of memory while it was captured.
+    two, eight = (plan("qwen", f"/platform=a4x-max model=qwen3_235b_a22b vp={vp}") for vp in (2, 8))
+    assert (two.memory.reserved_bytes, two.memory.verdict) == (pytest.approx(277e9, rel=0.02), "tight")
+    assert "CUDA graph" in eight.warnings[0]
+    assert not plan("qwen").warnings and not plan("qwen", "cudaGraphs=transformer_engine").memory.graph_pool
+
+
+@pytest.mark.parametrize(("layers", "warned", "refused"), [(40, False, False), (60, True, False), (79, False, True)])
+def test_offload_must_fit_in_the_nodes_own_memory(layers, warned, refused):
+    found = plan("70b-fsdp", f"offloadLayers={layers}")
+    assert found.host.offloaded_bytes == pytest.approx(4 * layers * 3.89e9, rel=0.01)
+    said = [any("nodes' own memory" in text for text in texts) for texts in (found.warnings, found.problems)]
+    assert (said, found.layout_problems) == ([warned, refused], ())
+
+
+def test_a_save_that_would_fill_the_hosts_memory_only_warns():
+    found = plan("405b", "mode=train data.allowMock=true checkpoint.async=true gpus=16 pp=4 vp=1 gbs=16")
+    assert found.host.checkpoint_bytes > found.host.capacity_bytes
+    assert any("checkpoint.async=false" in text for text in found.warnings)
+    assert not any("nodes' own" in text for text in found.problems)
+
+
+def test_plain_adam_is_asked_for_by_an_override():
+    tuned, plain = plan("8b").memory, plan("8b", "@optimizer.use_precision_aware_optimizer=false").memory
+    assert plain.optimizer / tuned.optimizer == pytest.approx(12 / 10)

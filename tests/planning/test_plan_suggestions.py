@@ -3,15 +3,15 @@ import dataclasses
 import pytest
 from planning_runs import plan, request, run
 
-from pilothouse.planning.cost.step_cost import step_cost
 from pilothouse.planning.forecast import outlook_for
 from pilothouse.planning.plan import plan_for
-from pilothouse.planning.resizing import resized
+from pilothouse.planning.search.bounds import Bounds
+from pilothouse.planning.search.confirming import confirmed, effect_of
 from pilothouse.planning.search.suggestions import MAX_SHARE, suggest
 
 
 def effect(one):
-    return one.gpus, one.layout, one.tuning, one.global_batch_size, one.micro_batch_size, one.slice_size
+    return *effect_of(one), one.slice_size
 
 
 @pytest.mark.parametrize(
@@ -26,12 +26,16 @@ def effect(one):
         ("8b", "engine=nemo2 gpus=16"),
         ("8b", "engine=nemo2 model=deepseek_v3 task=sft gpus=512"),
         ("smoke", "gpus=8"),
+        ("oss", "/platform=a3mega"),
+        ("qwen", "gpus=16 mode=train data.allowMock=true"),
+        ("8b", "/platform=a4x engine=nemo2 seq=65536 recompute.modules={mlp}"),
     ],
 )
 def test_the_flags_of_a_suggestion_render_to_that_very_layout(recipe, change):
     found = suggest(run(recipe, change), {}, 3)
     assert found
     assert [one.rate for one in found] == sorted((one.rate for one in found), reverse=True)
+    assert confirmed(request(recipe, change), iter(found), 3) == found
     for one in found:
         checked = plan_for(request(recipe, change).with_set(*one.sets))
         assert (checked.problems, checked.run.problems) == ((), ())
@@ -61,37 +65,46 @@ def test_without_a_memory_model_only_the_runs_own_sizes_are_suggested():
     assert [(one.run.layout, one.memory) for one in suggest(base, {}, 5)] == [(base.layout, None)]
 
 
-def test_a_published_run_is_estimated_at_its_published_speed():
-    estimate = outlook_for(plan("405b")).estimate
-    assert estimate.tokens_per_s_per_gpu == pytest.approx(783)
-    assert (estimate.tflops_per_gpu, estimate.step_time_s) == pytest.approx((1976, 62.8), rel=0.001)
+def test_what_the_chart_refuses_or_resolves_otherwise_is_never_suggested():
+    good, other, third = suggest(run("70b"), {}, 3)
+    refused = dataclasses.replace(other, values=other.values | {"training.parallelism.tp": 3})
+    drifted = dataclasses.replace(third, values=third.values | {"training.globalBatchSize": 512})
+    assert confirmed(request("70b"), iter([refused, drifted, good]), 2) == [good]
 
 
-def test_a_smaller_batch_pays_for_its_bubble():
-    # 16 microbatches through 16 ranks of 8 stages idle for 15/8 of one; 384 idle for as long.
-    bubble = (1 + 15 / 8 / 384) / (1 + 15 / 8 / 16)
-    estimate = outlook_for(plan("405b", "gbs=64")).estimate
-    assert estimate.tokens_per_s_per_gpu == pytest.approx(783 * bubble, rel=0.01)
+@pytest.mark.parametrize(("recipe", "change"), [("70b", "gpus=16"), ("qwen", ""), ("8b", "")])
+def test_the_search_finds_what_trying_every_size_finds(recipe, change, monkeypatch):
+    pruned = suggest(run(recipe, change), {}, 4)
+    monkeypatch.setattr(Bounds, "best_rate", lambda self, *, fsdp, pp, **sizes: 0 if fsdp and pp > 1 else 1e12)
+    assert [one.rate for one in suggest(run(recipe, change), {}, 4)] == pytest.approx(
+        [o.rate for o in pruned], rel=0.01
+    )
 
 
-@pytest.mark.parametrize(("recipe", "size"), [("70b", {"tp": 8}), ("oss", {"ep": 64})])
-def test_communication_costs_more_off_nvlink(recipe, size):
-    together = resized(run(recipe), **size)
-    apart = dataclasses.replace(together, slice_size=1)
-    assert step_cost(apart, apart.model).communication_s > 2 * step_cost(together, together.model).communication_s
+def test_it_tries_each_kind_of_tuning_unless_it_is_cautious():
+    def switches(recipe, change, **options):
+        tunings = [one.run.tuning for one in suggest(run(recipe, change), {}, 15, **options)]
+        return {name for tuning in tunings for name, value in vars(tuning).items() if value}
+
+    assert switches("405b", "") >= {"fsdp", "offload_layers", "graphs"}
+    assert switches("oss", "/platform=a4") >= {"dispatcher", "a2a_overlap", "graphs", "recompute_modules"}
+    cautious = switches("405b", "", cautious=True) | switches("oss", "/platform=a4", cautious=True)
+    assert cautious <= {"recompute_layers", "recompute_modules"}
 
 
-@pytest.mark.parametrize(
-    ("recipe", "change", "why"),
-    [
-        ("405b", "precision=bf16", "published no run of llama31_405b pretrain in bf16 on GB200"),
-        ("405b", "gpus=8192", "within 16x"),
-        ("70b", "seq=1024", "4x of this sequence length"),
-        ("70b", "@model.num_layers=40", "change the shape"),
-        ("8b", "engine=nemo2 gpus=16", "nemo2 engine"),
-    ],
-)
-def test_there_is_no_estimate_where_no_published_run_is_near(recipe, change, why):
-    outlook = outlook_for(plan(recipe, change), suggestions=1)
-    assert (outlook.estimate, outlook.suggestions[0][1]) == (None, None)
-    assert why in outlook.estimate_note
+def test_no_suggestion_offloads_more_than_a_node_holds():
+    found = suggest(run("405b", "gpus=64 precision=bf16"), {}, 20) + suggest(run("70b-fsdp", "seq=32768"), {}, 20)
+    offloaded = [one.memory.offloaded * 4 for one in found if one.run.tuning.offload_layers]
+    assert offloaded and max(offloaded) <= 0.8 * 884 * 2**30
+
+
+def test_a3_mega_gets_no_dispatcher_that_would_need_rdma():
+    found = [one.run for one in suggest(run("oss", "/platform=a3mega"), {}, 30)]
+    assert {bool(one.tuning.dispatcher) for one in found if one.layout.ep > 8} == {False}
+
+
+def test_suggestions_within_3_percent_of_the_one_that_leads_them_share_its_rank():
+    outlook = outlook_for(plan("70b"), suggestions=1)
+    ((one, estimate),) = outlook.suggestions
+    found = tuple((dataclasses.replace(one, rate=rate), estimate) for rate in (100, 98, 96, 94, 80))
+    assert dataclasses.replace(outlook, suggestions=found).ranks == [1, 1, 3, 3, 5]

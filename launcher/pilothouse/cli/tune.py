@@ -36,7 +36,7 @@ def tune(
     request: Request,
     trials: Annotated[int, typer.Option(min=1, max=100, help="The most trials, the starting layout among them.")] = 5,
     gpu_hours: Annotated[float | None, typer.Option(help="Start no trial that is likely to pass this total.")] = None,
-    trial_steps: Annotated[int, typer.Option(min=WARM_UP_STEPS + 2, max=10_000, help="The steps of a trial.")] = 15,
+    trial_steps: Annotated[int, typer.Option(min=WARM_UP_STEPS + 2, max=10_000, help="The steps of a trial.")] = 20,
     local: Annotated[bool, typer.Option("--local", help="Run on this machine, as platform local does.")] = False,
     out: Annotated[
         Path | None, typer.Option(help="The folder for progress and the recipe. Default: runs/tune-NAME.")

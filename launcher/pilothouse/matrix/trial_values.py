@@ -7,6 +7,8 @@ from typing import Any
 import yaml
 
 from pilothouse.planning.search.tunings import values_for
+from pilothouse.values.inputs import changed_by_helm
+from pilothouse_pod.engines.overrides import assignments
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.redaction import Redactor
 from pilothouse_pod.formats.run import Run
@@ -27,13 +29,12 @@ def changed(tree: Tree, values: Mapping[str, Any]) -> Tree:
         *parents, leaf = key.split(".")
         node = tree
         for parent in parents:
-            if not isinstance(node.get(parent), dict) and value is not None:
+            if value is not None and not node.get(parent):
                 node[parent] = {}
-            node = node.get(parent) or ({} if value is None else node[parent])
+            node = node.get(parent) or {} if value is None else node[parent]
+        node[leaf] = value
         if value is None:
-            node.pop(leaf, None)
-        else:
-            node[leaf] = value
+            del node[leaf]
     return tree
 
 
@@ -48,10 +49,20 @@ def trial_values(given: Tree, run: Run, steps: int) -> Tree:
     values["training.finetune.folder"] = run.finetune.folder or None
     if run.mode == "train" and run.preset:
         values["training.cudaGraphs"] = values_for(run.tuning)["cudaGraphs"]
+    workload = given.get("workload") or {}
+    for key in ("defaultArguments", "arguments"):
+        values[f"workload.{key}"] = [word for word in workload.get(key) or () if _suits_a_trial(str(word), run)]
     if run.mode == "train" and run.model and run.model.experts and engine_of(run).has_script:
-        words = (given.get("workload") or {}).get("arguments") or []
-        values["workload.arguments"] = ["model.moe_router_force_load_balancing=false", *words]
+        values["workload.arguments"].insert(0, "model.moe_router_force_load_balancing=false")
     return changed(given, values)
+
+
+def _suits_a_trial(word: str, run: Run) -> bool:
+    """Not an override of the run's length, its schedule, its validation or its checkpoints."""
+    key = next(iter(assignments([word])), "")
+    setting = run.overridden.get(key, key)
+    long = setting == "steps" or setting.startswith(("checkpoint.", "validation.", "scheduler.", "train.exit_"))
+    return not long or setting == "checkpoint.pretrained"
 
 
 def recipe_text(given: Tree, values: Mapping[str, Any], heading: str) -> tuple[str, list[str]]:
@@ -67,4 +78,11 @@ def recipe_text(given: Tree, values: Mapping[str, Any], heading: str) -> tuple[s
         workload["envs"] = [entry for entry in envs if str(entry["name"]) not in hidden]
     masked = redactor.tree(tree)
     left_out = [*secrets, *hidden, *["one that is now marked [redacted]"] * (masked != tree)]
-    return f"# {heading}\n{yaml.safe_dump(masked, allow_unicode=True, width=120)}", left_out
+    return f"# {heading}\n{yaml.dump(masked, Dumper=_ForHelm, allow_unicode=True, width=120)}", left_out
+
+
+class _ForHelm(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        if tag.endswith(":str"):  # Helm reads more words as numbers and switches than PyYAML does
+            style = "|" if "\n" in value else "'" if changed_by_helm(value) or value[:1].isdigit() else style
+        return super().represent_scalar(tag, value, style)

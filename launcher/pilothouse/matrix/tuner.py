@@ -69,12 +69,7 @@ class Tuner:
         self._candidates: dict[float, list[Suggestion]] = {}
         self.start = suggestion_of(self._run, self._run)
         self._starts = plan.valid
-        first = self._prepare(self.start).run
-        if first.steps != steps or first.checkpoint.folder or first.checkpoint.load_from:
-            raise InputError(
-                "a trial is short and saves nothing, and an override in workload.arguments sets its steps or "
-                "checkpoints; give those as training.steps and training.checkpoint"
-            )
+        self._prepare(self.start)  # which the chart may refuse
 
     @property
     def best(self) -> Outcome | None:

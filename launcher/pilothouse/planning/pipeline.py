@@ -193,7 +193,7 @@ class Schedule:
                 while queue and place[queue[-1][0]] == queue[-1][1]:
                     microbatch, at = queue.pop()
                     free[rank] = max(free[rank], ready[microbatch]) + way[at]
-                    place[microbatch], ready[microbatch] = at + 1, free[rank] + delay_s
+                    place[microbatch], ready[microbatch] = at + 1, free[rank] + delay_s * (at != stages - 1)
             assert sum(map(len, queues)) < waiting, "the size rules allow no batch on which the schedule locks"
         return max(0.0, max(free) - count * max(sum(map(sum, seconds[rank::pp])) for rank in range(pp)))
 

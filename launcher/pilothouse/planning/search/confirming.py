@@ -8,6 +8,7 @@ from pilothouse.planning.search.suggestions import Suggestion, best_first
 from pilothouse.values.rendering import resolve_changes
 from pilothouse_pod.formats.run import Run
 
+_STRICT = {"checks.layout": True, "estimating": True}  # so that every refusal comes from the last step
 _ROUNDS = 4  # each is a call of Helm
 
 
@@ -21,6 +22,6 @@ def confirmed(request: Request, found: Iterator[Suggestion], limit: int) -> list
     for round_ in range(_ROUNDS):
         if len(kept) >= limit or not (batch := list(itertools.islice(found, (limit - len(kept)) * 2**round_))):
             break
-        runs = resolve_changes(request, [{**one.values, "checks.layout": True, "estimating": False} for one in batch])
+        runs = resolve_changes(request, [{**one.values, **_STRICT} for one in batch])
         kept += [one for one, run in zip(batch, runs, strict=True) if run and effect_of(run) == effect_of(one.run)]
     return best_first(kept)[:limit]

@@ -26,23 +26,24 @@ TEXT = """\
 
 {targets}
 
-The plan estimates {estimated} of the {transformers} measured transformer runs ({coverage:.1%}; the target is 95%). The rest are on a GPU that GKE
-does not have. {hybrids} more are Mamba hybrids, which it does not model.
+The plan estimates {estimated} of the {transformers} measured transformer runs ({coverage:.1%}; the target is 95%).
+The rest are on a GPU that GKE does not have. {hybrids} more are Mamba hybrids, which it does not model.
 
-**Method.** {constants} constants are fitted to {fitted} runs in {fitted_sweeps} sweeps: those of `tools/measured/speed.csv`, and NVIDIA's published ones
-with the tuning that their release's preset had. The fit is robust least squares on the logarithm of the speed, with a prior
-for each constant. It is repeated without each model and without each source, and a run is scored by the fit that did not
-see it. Each sweep weighs once, in the fit and here. No run is dropped, not even those that NVIDIA flags as regressions, and no
-published figure is quoted. Runs that give only an MFU, and Nanotron's, count only for their order within a sweep.
+**Method.** {constants} constants are fitted to {fitted} runs in {fitted_sweeps} sweeps: those of
+`tools/measured/speed.csv`, and NVIDIA's published ones with the tuning that their release's preset had. The fit is
+robust least squares on the logarithm of the speed, with a prior for each constant. It is repeated without each model
+and without each source, and a run is scored by the fit that did not see it. Each sweep weighs once, in the fit and
+here. No run is dropped, not even those that NVIDIA flags as regressions, and no published figure is quoted. Runs that
+give only an MFU, and Nanotron's, count only for their order within a sweep.
 
-The constants are held out, but the form of the model was chosen with all these runs in view, so expect somewhat larger
-errors on new ones.
+The constants are held out, but the form of the model was chosen with all these runs in view, so expect somewhat
+larger errors on new ones.
 
 {sources}
 
-A source that is held out takes with it what only it knows. `simumax` has the only dense BF16 runs on B200, on a machine
-whose matrix products reach under half of the peak. `published` has the only dense runs on GB200 and GB300, whose constants
-then stay at their priors. Your cluster may differ as much: [`pilothouse tune`](tune.md) measures it.
+A source that is held out takes with it what only it knows. `simumax` has the only dense BF16 runs on B200, on a
+machine whose matrix products reach under half of the peak. `published` has the only dense runs on GB200 and GB300,
+whose constants then stay at their priors. Your cluster may differ as much: [`pilothouse tune`](tune.md) measures it.
 
 ## Order within a sweep
 
@@ -50,7 +51,8 @@ With the model held out. Sweeps of two runs are left out of this table, and coun
 
 {rankings}
 
-Nanotron is another trainer, and was not fitted. Its pipelines slow down up to tenfold with TP above 2, which Megatron's do not.
+Nanotron is another trainer, and was not fitted. Its pipelines slow down up to tenfold with TP above 2, which
+Megatron's do not.
 
 ## Memory
 
@@ -58,11 +60,12 @@ Nanotron is another trainer, and was not fitted. Its pipelines slow down up to t
 
 These errors are not held out: the model has no fitted constant, but its terms were chosen beside these runs.
 `mcore-release-tests` give no GPU count, so only what a step adds to their steady allocation is estimated. The 70B
-fine-tunes name neither the rank nor what their "peak" is, and the Qwen3 figure may be 7% less, if its GiB are GB.
-No peak has been published for FSDP, offload, LoRA, MXFP8 or NVFP4 on these models. The only check on those is that no NVIDIA
-preset gets the verdict "does not fit".
+fine-tunes name neither the rank nor what their "peak" is, and the Qwen3 figure may be 7% less, if its GiB are GB. No
+peak has been published for FSDP, offload, LoRA, MXFP8 or NVFP4 on these models. The only check on those is that no
+NVIDIA preset gets the verdict "does not fit".
 
-Of Nanotron's {ooms} runs that ran out of memory, {caught} get a verdict other than "fits". Of its {ran} that ran, {refused} get "does not fit".
+Of Nanotron's {ooms} runs that ran out of memory, {caught} get a verdict other than "fits". Of its {ran} that ran,
+{refused} get "does not fit".
 """
 
 

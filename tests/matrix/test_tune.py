@@ -19,7 +19,12 @@ from support.commands import cli
 TOKEN = "hf_" + "x" * 34
 LONG_RUN = [
     *("training.mode=train", "training.tokens=2T", "training.warmupSteps=2000", "training.data.allowMock=true"),
-    *("training.checkpoint.interval=500", "training.checkpoint.keep=4", "training.wandb.project=real", "workload.wandbKeySecret=wandb"),
+    *(
+        "training.checkpoint.interval=500",
+        "training.checkpoint.keep=4",
+        "training.wandb.project=real",
+        "workload.wandbKeySecret=wandb",
+    ),
     *("resilience.onLossSpike=rollback", "artifacts.bucket=runs", f"workload.hfToken={TOKEN}"),
 ]
 

@@ -40,9 +40,11 @@ WHEELS := megatron-bridge==0.5.1 megatron-core==0.18.2 nemo_toolkit==2.5.3
 	.venv/bin/pip install --quiet --no-deps --ignore-requires-python --target $(@D) --requirement $<
 	@touch $@
 
+# File by file, since a mirror of the hub may not list a repository.
 .tools/smollm2/.complete: | .venv/.dev
-	.venv/bin/python -c 'import huggingface_hub as hub; hub.snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", \
-		local_dir="$(@D)", allow_patterns=["config.json", "tokenizer*.json", "model.safetensors"])'
+	.venv/bin/python -c 'import sys, huggingface_hub as hub; \
+		[hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name, local_dir="$(@D)") for name in sys.argv[1:]]' \
+		config.json tokenizer.json tokenizer_config.json model.safetensors
 	@touch $@
 
 setup: .venv/.dev .tools/.complete .tools/wheels/.complete ## Install everything for development

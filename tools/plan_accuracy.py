@@ -106,7 +106,7 @@ def _targets() -> str:
         for name, of, least, most in measures
     ]
     means = (_against(scoring.mean_correlation(rankings[kind]), 0.8, 1, ".2f") for kind in HELD_OUT)
-    rows.insert(5, ["Megatron sweeps, mean rank correlation", 0.8, *means])
+    rows.insert(5, ["Megatron sweeps, mean rank correlation", "0.8", *means])
     return _table("Measure|Target|Model held out|Source held out", rows)
 
 

@@ -146,3 +146,12 @@ def test_a_recipe_keeps_text_as_text_and_holds_no_secret(tmp_path):
 
 def test_removing_a_key_that_is_not_there_adds_nothing():
     assert changed({"a": {"b": 1}}, {"c.d": None, "a.b": None, "e.f": 2}) == {"a": {}, "e": {"f": 2}}
+
+
+@pytest.mark.parametrize("recipe", ["own-finetune", "own-pretrain"])
+def test_trials_of_ones_own_work_share_its_prepared_data_and_export_nothing(recipe):
+    request = request_for(recipe).with_set("artifacts.bucket=runs,training.parallelism.tp=2")
+    long = render(request).run
+    trial = render(Request(name="trial").with_values(trial_values(given_values(request), long, 20))).run
+    assert (trial.finetune, trial.data.own, effect_of(trial)) == (long.finetune, long.data.own, effect_of(long))
+    assert [stage.name for stage in trial.stages] == [stage.name for stage in long.stages if stage.name != "export"]

@@ -108,3 +108,7 @@ def test_suggestions_within_3_percent_of_the_one_that_leads_them_share_its_rank(
     ((one, estimate),) = outlook.suggestions
     found = tuple((dataclasses.replace(one, rate=rate), estimate) for rate in (100, 98, 96, 94, 80))
     assert dataclasses.replace(outlook, suggestions=found).ranks == [1, 1, 3, 3, 5]
+
+
+def test_an_override_that_leaves_a_rank_no_expert_gets_no_suggestion():
+    assert suggest(run("qwen", "@model.expert_model_parallel_size=512"), {}, 1) == []

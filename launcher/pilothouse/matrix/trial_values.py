@@ -31,10 +31,11 @@ def changed(tree: Tree, values: Mapping[str, Any]) -> Tree:
         for parent in parents:
             if value is not None and not node.get(parent):
                 node[parent] = {}
-            node = node.get(parent) or {} if value is None else node[parent]
-        node[leaf] = value
+            node = {} if node.get(parent) is None else node[parent]
         if value is None:
-            del node[leaf]
+            node.pop(leaf, None)
+        else:
+            node[leaf] = value
     return tree
 
 

@@ -1,6 +1,7 @@
 """A plan with its throughput estimate and suggestions, and the JSON form of it all."""
 
 import dataclasses
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from pilothouse.planning.cost.throughput import Estimate
 from pilothouse.planning.plan import Plan, why_no_memory
 from pilothouse.planning.rules.size_rules import breaches
 from pilothouse.planning.search.confirming import confirmed
-from pilothouse.planning.search.suggestions import Suggestion, nearby_gpu_counts, search, suggest
+from pilothouse.planning.search.suggestions import Suggestion, best_first, nearby_gpu_counts, search
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Run
 
@@ -58,11 +59,8 @@ def outlook_for(
     request: Request | None = None,
 ) -> Outlook:
     """With the `request` that the plan was made from, the chart confirms each suggestion."""
-    run, found = plan.run, []
-    if suggestions:
-        found = (
-            confirmed(request, search(run, plan.env), suggestions) if request else suggest(run, plan.env, suggestions)
-        )
+    run = plan.run
+    found, why_none = _suggestions(plan, suggestions, request) if suggestions else ([], "")
     note = why_no_memory(run) or throughput.why_no_speed(run)
     anchor = None if note else throughput.anchor_for(run, throughput.near_rows(run)[0])
     # No suggestion quotes a published figure, so that their estimates fall in the order of the ranking.
@@ -77,8 +75,20 @@ def outlook_for(
         estimate=None if note else throughput.estimate(run, anchor),
         estimate_note=note,
         suggestions=ranked if suggestions else None,
-        suggestions_note=_why_none(plan) if suggestions and not found else "",
+        suggestions_note=why_none,
     )
+
+
+def _suggestions(plan: Plan, limit: int, request: Request | None) -> tuple[list[Suggestion], str]:
+    """Or why there are none."""
+    refused = "the chart refuses this run whatever its layout; mend its problems first"
+    if "engine" in plan.run.problem_rules:
+        return [], refused
+    ranked = search(plan.run, plan.env)
+    if not (found := list(itertools.islice(ranked, limit))):
+        return [], _why_none(plan)
+    found = confirmed(request, itertools.chain(found, ranked), limit) if request else best_first(found)
+    return found, "" if found else refused
 
 
 def _why_none(plan: Plan) -> str:
@@ -87,8 +97,6 @@ def _why_none(plan: Plan) -> str:
         return f"the {run.engine} engine's model and layout are unknown, so there is nothing to suggest"
     if run.model and run.model.unsized:
         return f"we cannot size a model of type {run.model.family}"
-    if suggest(run, plan.env, 1):
-        return "the chart refuses this run whatever its layout; mend the problems above first"
     counts = nearby_gpu_counts(run, plan.env)
     ways = [f"try --gpus {either(counts)}"] if counts else []
     if "globalBatchSize" in run.asked:

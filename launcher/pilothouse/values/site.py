@@ -23,7 +23,9 @@ def price_for(given: str | None) -> float | None:
         return None
     site = parse_yaml(read_text(path), f"the site file {path}") or {}
     if not isinstance(site, dict):
-        raise InputError(f"the site file {path} is no map of `key: value` lines; write one such as `price: 4.25`")
+        raise InputError(
+            f"the site file {path} holds {site!r:.60}, which is no map; write a line such as `price: 4.25`"
+        )
     if other := next((key for key in site if key != "price"), None):
         raise InputError(f"the site file {path} has {other!r:.60}, and takes only price; give values with -f")
     return None if site.get("price") is None else _parse_price(str(site["price"]), f"in {path}, price")

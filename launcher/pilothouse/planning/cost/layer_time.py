@@ -99,6 +99,7 @@ class Pass:
             busy += slower(attention + cp * c.cp_exposed, cp) - attention
         if self.ep.calls:
             ep = transfer_s(self.ep, c, c.dispatcher if run.tuning.dispatcher else c.all_to_all)
+            # Waiting for the network holds SMs as the data-parallel collectives do.
             contention = self.ep.nvlink_s * c.ep_exposed + self.ep.network_s * c.dp_exposed
             busy = slower(busy + contention, ep) if options.a2a_overlap else busy + ep
         if offloaded:
@@ -134,7 +135,7 @@ class Passes:
             one.calls += len({name for one in again if one.scope not in self._captured for name in one.modules})
 
         # Attention and an MLP each gather their input, cast if the run is quantized, and scatter their output.
-        # Backwards they also gather the input again, beside the product for its gradient.
+        # Backwards they gather the input once more, which the product for its gradient hides.
         blocks = 1 + (not moe or model.shared_expert_ffn > 0)
         both = self._gather((each.operand + each.plain) / 2) * 2
         redone = bool(recomputed & ({"moe", "shared_experts"} if moe else {"mlp"})) * (blocks - 1)

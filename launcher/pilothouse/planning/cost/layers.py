@@ -9,6 +9,7 @@ from pilothouse.planning.options import Options
 from pilothouse.planning.pipeline import Chunk
 from pilothouse_pod.formats.run import Model, Run
 
+# Two of these have moved to operators.py, and are still imported from here.
 __all__ = ["OPERAND_BYTES", "Activations", "Holding", "Parameters", "dense_layers", "padded_vocab", "parameters"]
 _LORA_RANK = 16
 

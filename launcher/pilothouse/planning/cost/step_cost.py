@@ -13,6 +13,7 @@ from pilothouse.planning.options import options_of
 from pilothouse_pod.formats.run import Model, Run
 
 _BUCKET = 40e6  # parameters in one of Megatron's collectives, at the least; it grows by a million for each rank
+_CALLS_TO_REFILL = 10  # assumed: about one layer's
 _OPTIMIZER_TRAFFIC = 40  # bytes for each parameter: the norm, clipping, Adam's states both ways, and the cast
 
 
@@ -123,7 +124,7 @@ class Step:
         hop = transfer_s(self._hop, c)
         blocked = hop * (c.pp_exposed if schedule.vp > 1 else 1)
         # Train mode's checks for NaN empty the GPU's queue at every loss, and the host must fill it again.
-        checking = c.call_s * c.release * 10 * (run.mode == "train")
+        checking = c.call_s * c.release * _CALLS_TO_REFILL * (run.mode == "train")
         times: dict[pipeline.Chunk, tuple[float, float, float, float]] = {}
         for chunk, counts in self._counts.items():
             forward = backward = blocked

@@ -21,13 +21,16 @@ class Bounds:
     def __init__(self, run: Run, model: Model, tunings: Tunings) -> None:
         self._run, self._model, self._tunings = run, model, tunings
         self._capacity = run.platform.memory_gb * GIB * model.modelled
+        self._dense = min(layers.dense_layers(run, model), model.layers)
         self._busiest = functools.cache(self._busiest_of)
         self._seconds, self._ranks = functools.cache(self._seconds_of), functools.cache(self._ranks_of)
 
     def best_rate(self, *, fsdp: bool, tp: int, pp: int, cp: int, vp: int, ep: int, mbs: int, gbs: int) -> float:
         """Tokens/s/GPU; 0 for sizes that cannot work."""
         run, ranks = self._run, self._ranks(pp, vp)
-        if not ranks or (pp > 1 if fsdp else 0 < self._capacity < self._least_bytes(tp, ep) / pp):
+        if not ranks or self._model.experts % ep or (fsdp and pp > 1):
+            return 0.0
+        if 0 < self._capacity < self._least_bytes(run.gpus if fsdp else tp * pp, 1 if fsdp else ep):
             return 0.0
         passes = gbs * tp * pp * cp / (mbs * run.gpus) + (pp - 1) / vp / 2  # uneven stages shorten the bubble
         return gbs * run.sequence_length / run.gpus / (passes * self._busiest(ranks, (tp, cp, ep, mbs)))
@@ -47,13 +50,13 @@ class Bounds:
             stages = pipeline.split(model, run.layout, options_of(run, model))
         except pipeline.SplitError:
             return frozenset()
-        chunks, sparse = pipeline.chunks_of(model, stages, layers.dense_layers(run, model)), bool(model.experts)
+        chunks, sparse = pipeline.chunks_of(model, stages, self._dense), bool(model.experts)
         counts = [(each.dense, each.moe + each.mtp * sparse, each.loss + each.mtp) for each in chunks]
         return frozenset(tuple(map(sum, zip(*counts[rank::pp], strict=True))) for rank in range(pp))
 
-    def _least_bytes(self, tp: int, ep: int) -> float:
-        """Half a byte for each weight, and two for its gradient. Only FSDP shares those out further."""
-        model = self._model
-        experts = model.experts * model.expert_ffn * min(model.moe_layers, model.layers) / ep
-        dense = model.ffn * max(model.layers - model.moe_layers, 0)
-        return 2 * model.hidden * (experts + dense) / tp * (0.5 if self._run.task == "lora" else 2.5)
+    def _least_bytes(self, ways: int, ep: int) -> float:
+        """For the MLPs, split this many `ways`: half a byte for a weight, 2 for its gradient, and 6 for the optimizer."""
+        model, gates = self._model, 3 if self._model.gated_mlp else 2
+        experts = gates * model.hidden * model.experts * model.expert_ffn * (model.layers - self._dense)
+        dense, trained = gates * model.hidden * model.ffn * self._dense, self._run.task != "lora"
+        return (experts / ep + dense) / ways * (0.5 + 2 * trained) + (experts + dense) * 6 * trained / self._run.gpus

@@ -21,10 +21,10 @@ os.environ |= {"RANK": "0", "NCCL_ALGO": "Ring"}
 gpu_imports.install()
 
 import torch  # noqa: E402
-from megatron.bridge.models.gpt_provider import GPTModelProvider  # noqa: E402
 from megatron.bridge.training import config as configuration  # noqa: E402
 from megatron.bridge.training import nvrx_straggler, pretrain  # noqa: E402
 from megatron.bridge.training.utils import checkpoint_utils  # noqa: E402
+from megatron.bridge.utils import fusions  # noqa: E402
 from megatron.core import utils  # noqa: E402
 from megatron.core.models.common.embeddings import rope_utils  # noqa: E402
 from megatron.core.transformer.moe import moe_utils  # noqa: E402
@@ -44,13 +44,8 @@ def pretend_to_be_the_image():
         vars(module).update(
             {name: object() for name, value in vars(module).items() if name[:6] == "fused_" and not value}
         )
-    finalize = GPTModelProvider.finalize
-
-    def finalize_fused(model):  # on by default where its kernel is installed
-        model.gradient_accumulation_fusion |= model.defer_embedding_wgrad_compute or model.delay_wgrad_compute
-        finalize(model)
-
-    GPTModelProvider.finalize = finalize_fused
+    # True where Transformer Engine is installed. The providers already hold this function as their default.
+    fusions.can_enable_gradient_accumulation_fusion.__code__ = (lambda: True).__code__
     checkpoint_utils.file_exists = lambda _: True
     configuration.OptimizerConfig.finalize = lambda _: None  # which inspects Transformer Engine's Adam
 

@@ -55,7 +55,7 @@ class Bounds:
         return frozenset(tuple(map(sum, zip(*counts[rank::pp], strict=True))) for rank in range(pp))
 
     def _least_bytes(self, ways: int, ep: int) -> float:
-        """For the MLPs, split this many `ways`: half a byte for a weight, 2 for its gradient, and 6 for the optimizer."""
+        """The MLPs, split this many `ways`: half a byte for a weight, 2 for its gradient, 6 for the optimizer."""
         model, gates = self._model, 3 if self._model.gated_mlp else 2
         experts = gates * model.hidden * model.experts * model.expert_ffn * (model.layers - self._dense)
         dense, trained = gates * model.hidden * model.ffn * self._dense, self._run.task != "lora"

@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from measured_runs import PLATFORMS, Measured, grouped
 from scipy.optimize import least_squares
 
-from pilothouse.planning.cost.constants import Constants, release_of
+from pilothouse.planning.cost.constants import Constants, constants_in, release_of
 from pilothouse.planning.cost.published import container_of
 from pilothouse.planning.cost.step_cost import Step
 
@@ -71,7 +71,7 @@ def fit(runs: Sequence[Measured]) -> Table:
 
     def residuals(logs: Any) -> Any:
         table, found = table_of(logs), []
-        constants = functools.cache(lambda gpu, name: _constants(table, gpu, name))
+        constants = functools.cache(functools.partial(constants_in, table))
         for sweep in sweeps:
             errors = np.array([case.error(constants(*case.key)) for case in sweep]) / NOISE
             errors -= errors.mean() * sweep[0].measured.only_ranks
@@ -81,13 +81,9 @@ def fit(runs: Sequence[Measured]) -> Table:
     # Playing a schedule is too slow to repeat for every try, so each round takes what it adds as fixed.
     for _ in range(2):
         for case in (case for sweep in sweeps for case in sweep):
-            case.play(_constants(table_of(logs), *case.key))
+            case.play(constants_in(table_of(logs), *case.key))
         logs = least_squares(residuals, logs, x_scale=width, ftol=1e-3, diff_step=1e-4).x
     return table_of(logs, digits=4)
-
-
-def _constants(table: Mapping[str, Any], gpu: str, release: str) -> Constants:
-    return Constants(**table["gpus"][gpu], **table["shared"], release=table["releases"][release])
 
 
 class _Case:

@@ -38,6 +38,7 @@ def _folds() -> dict[str, Any]:
     return dict(json.loads(FOLDS.read_text()))
 
 
+@functools.cache
 def layout_of(each: Measured, held_out: str) -> Suggestion:
     """The run as a search would offer it, by constants that its model or source had no part in. "" holds none out."""
     run = each.run

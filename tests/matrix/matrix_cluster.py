@@ -56,13 +56,16 @@ def publish(bucket, run, steps, step_ms, first_loss=10):
     lines = {step: step_line(step, first_loss - step / 10, step_ms, run.steps) for step in steps}
     log = "".join(f"{timestamp(at + step)} {line}\n" for step, line in lines.items())
     ended = Exit(outcome="succeeded", code=0, finished_at=at + run.steps + 1)
-    folder = f"{run.artifacts.url.removeprefix('gs://runs/')}/{StartId(at, 'workload', start.index, 'a', 'b').folder}"
-    for name, data in (
-        ("start.json", jsonform.dump(start)),
-        ("log-000000.txt", log),
-        ("exit.json", jsonform.dump(ended)),
-    ):
-        bucket.blob(f"{folder}/{name}").upload_from_string(data)
+    upload(bucket, start, ended, log)
+
+
+def upload(bucket, start, ended, log=None):
+    pod = StartId(start.started_at, start.stage, start.index, "a", "b").folder
+    folder = f"{start.run.artifacts.url.removeprefix('gs://runs/')}/{pod}"
+    files = {"start.json": jsonform.dump(start), "log-000000.txt": log, "exit.json": jsonform.dump(ended)}
+    for name, data in files.items():
+        if data is not None:
+            bucket.blob(f"{folder}/{name}").upload_from_string(data)
 
 
 def interrupt(names):

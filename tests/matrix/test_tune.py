@@ -4,7 +4,7 @@ import time
 
 import pytest
 import yaml
-from matrix_cluster import interrupt, publish
+from matrix_cluster import interrupt, publish, upload
 
 from pilothouse.clients.request import Request
 from pilothouse.matrix.trial_values import changed, recipe_text, trial_values
@@ -12,8 +12,7 @@ from pilothouse.planning.cost.step_cost import step_cost
 from pilothouse.planning.search.confirming import effect_of
 from pilothouse.values.recipes import request_for
 from pilothouse.values.rendering import given_values, render
-from pilothouse_pod.formats import jsonform
-from pilothouse_pod.formats.artifact_format import Exit, Failure, Start, StartId
+from pilothouse_pod.formats.artifact_format import Exit, Failure, Start
 from support.commands import cli
 
 TOKEN = "hf_" + "x" * 34
@@ -32,13 +31,8 @@ LONG_RUN = [
 def run_out_of_memory(bucket, run):
     at = time.time()
     failure = Failure(cause="gpu_out_of_memory", kind="fatal", summary="A GPU ran out of memory.", at=at + 60)
-    folder = f"{run.artifacts.url.removeprefix('gs://runs/')}/{StartId(at, 'workload', 0, 'a', 'b').folder}"
-    records = {
-        "start.json": Start(pod="pod", node="node", stage="workload", index=0, started_at=at, run=run),
-        "exit.json": Exit(outcome="failed", code=1, finished_at=at + 60, failure=failure),
-    }
-    for name, record in records.items():
-        bucket.blob(f"{folder}/{name}").upload_from_string(jsonform.dump(record))
+    start = Start(pod="pod", node="node", stage="workload", index=0, started_at=at, run=run)
+    upload(bucket, start, Exit(outcome="failed", code=1, finished_at=at + 60, failure=failure))
 
 
 def test_trials_of_a_long_run_learn_from_running_out_of_memory_and_go_on_after_an_interruption(cluster, bucket):

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from pilothouse.cli.interrupts import stoppable
-from pilothouse.cli.options import AsJson, Command, Context, Kubeconfig, Namespace, takes_recipe
+from pilothouse.cli.options import AsJson, Command, Context, Kubeconfig, Namespace, SkipChecks, takes_recipe
 from pilothouse.cli.output import print_json, print_notices, say
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError
@@ -105,7 +105,7 @@ def run(
     record: Annotated[bool, typer.Option("--record", help="Write the golden files instead of checking them.")] = False,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Run the cases that failed again.")] = False,
     fresh: Annotated[bool, typer.Option("--fresh", help="Run every chosen case again.")] = False,
-    skip_checks: Annotated[bool, typer.Option("--skip-checks", help="Install without the doctor's checks.")] = False,
+    skip_checks: SkipChecks = False,
     rank_by: Annotated[
         str | None,
         typer.Option(

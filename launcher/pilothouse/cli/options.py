@@ -28,6 +28,7 @@ Namespace = Annotated[
 Price = Annotated[
     str | None, typer.Option("--price", metavar="DOLLARS", help="For one GPU-hour. Default: price in the site file.")
 ]
+SkipChecks = Annotated[bool, typer.Option("--skip-checks", help="Install without the doctor's checks.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", "--dryrun", "-d", help="Check and print, but start nothing.")]
 
 _RECIPE_HELP = "A recipe's name or a values file. Default: the headline run."

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from pilothouse.cli.interrupts import stoppable
-from pilothouse.cli.options import AsJson, Context, Kubeconfig, takes_recipe
+from pilothouse.cli.options import AsJson, Context, Kubeconfig, SkipChecks, takes_recipe
 from pilothouse.cli.output import print_json, print_table, say
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError
@@ -41,7 +41,7 @@ def tune(
     out: Annotated[
         Path | None, typer.Option(help="The folder for progress and the recipe. Default: runs/tune-NAME.")
     ] = None,
-    skip_checks: Annotated[bool, typer.Option("--skip-checks", help="Install without the doctor's checks.")] = False,
+    skip_checks: SkipChecks = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
     as_json: AsJson = False,

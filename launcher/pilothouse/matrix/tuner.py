@@ -31,6 +31,7 @@ from pilothouse.planning.search.suggestions import MAX_SHARE, Suggestion, kind_o
 from pilothouse.report.build import report_for
 from pilothouse.values.rendering import given_values
 from pilothouse_pod.formats.run import Run
+from pilothouse_pod.formats.wording import counted
 
 _BOLD, _CAUTIOUS = 30, 10  # candidates. The cautious ones remain if a graph or a dispatcher fails on these GPUs
 _STARTUP_S = 600  # assumed for the first trial
@@ -83,7 +84,7 @@ class Tuner:
         self, ledger: Ledger, site: Venue, most: int, budget: float | None, changed: Callable[[Result], None]
     ) -> Iterator[Outcome]:
         """`budget` is in GPU-hours. No trial starts that is likely to pass it, and none is cut short."""
-        self.stopped = f"the budget of {most} trial{'s' * (most > 1)} is spent"
+        self.stopped = f"the budget of {counted(most, 'trial')} is spent"
         while len(self.outcomes) < most:
             if not (layout := self._next()):
                 self.stopped = "no other layout is valid and fits"

@@ -62,5 +62,8 @@ def release_of(run: Run, table: Mapping[str, Any]) -> str:
 
 def constants_for(run: Run, table: Mapping[str, Any] | None = None) -> Constants:
     table = table or fitted()
-    release = table["releases"][release_of(run, table)]
-    return Constants(**table["gpus"][run.platform.gpu], **table["shared"], release=release)
+    return constants_in(table, run.platform.gpu, release_of(run, table))
+
+
+def constants_in(table: Mapping[str, Any], gpu: str, release: str) -> Constants:
+    return Constants(**table["gpus"][gpu], **table["shared"], release=table["releases"][release])

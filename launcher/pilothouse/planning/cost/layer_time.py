@@ -131,8 +131,8 @@ class Passes:
         forward, backward = self._pair(operators)
         again = [one for one in operators if not recomputed.isdisjoint(one.modules)]
         backward.add(again, backward=False, captured=self._captured)
-        for one in (forward, backward):  # setting a checkpoint up, and going back into it
-            one.calls += len({name for one in again if one.scope not in self._captured for name in one.modules})
+        # Each is a call to set up, and one to go back into.
+        checkpoints = len({name for one in again if one.scope not in self._captured for name in one.modules})
 
         # Attention and an MLP each gather their input, cast if the run is quantized, and scatter their output.
         # Backwards they gather the input once more, which the product for its gradient hides.
@@ -151,9 +151,9 @@ class Passes:
             forward.ep = self._links.all_to_all(group, payload, model.topk, run.layout.etp, once=once) * 2
             backward.ep = forward.ep * (1 + ("moe" in recomputed))
             forward.waits_for_counts = backward.waits_for_counts = "moe" not in self._captured
+        forward.offload_s = backward.offload_s = sum(operator.kept for operator in operators) / self._links.host
         for one in (forward, backward):
-            one.calls += one.tp.calls / 2 * ("attn" not in self._captured)
-            one.offload_s = sum(operator.kept for operator in operators) / self._links.host
+            one.calls += checkpoints + one.tp.calls / 2 * ("attn" not in self._captured)
         return forward, backward
 
     def _pair(self, operators: list[Operator]) -> tuple[Pass, Pass]:

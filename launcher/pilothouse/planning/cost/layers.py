@@ -6,11 +6,20 @@ from dataclasses import dataclass
 
 from pilothouse.planning.cost.operators import OPERAND_BYTES, Operators, padded_vocab
 from pilothouse.planning.options import Options
-from pilothouse.planning.pipeline import Chunk
+from pilothouse.planning.pipeline import Chunk, chunks_of, split
 from pilothouse_pod.formats.run import Model, Run
 
 # Two of these have moved to operators.py, and are still imported from here.
-__all__ = ["OPERAND_BYTES", "Activations", "Holding", "Parameters", "dense_layers", "padded_vocab", "parameters"]
+__all__ = [
+    "OPERAND_BYTES",
+    "Activations",
+    "Holding",
+    "Parameters",
+    "chunks_for",
+    "dense_layers",
+    "padded_vocab",
+    "parameters",
+]
 _LORA_RANK = 16
 
 
@@ -31,6 +40,11 @@ def dense_layers(run: Run, model: Model) -> int:
     if asked := re.search("--first_k_dense_replace[ =]([0-9]{1,4})", " ".join(run.arguments)):
         return int(asked[1])
     return max(0, model.layers - model.moe_layers)
+
+
+def chunks_for(run: Run, model: Model, options: Options) -> tuple[Chunk, ...]:
+    """Raises SplitError if the layers do not fall on the run's stages."""
+    return chunks_of(model, split(model, run.layout, options), dense_layers(run, model))
 
 
 def parameters(run: Run, model: Model) -> Parameters:

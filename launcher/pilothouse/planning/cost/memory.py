@@ -89,9 +89,7 @@ class Estimator:
         self._run, self._model = run, model
         self._options = options = options_of(run, model)
         self._activations = layers.Activations(run, model, options)
-        self.chunks = pipeline.chunks_of(
-            model, pipeline.split(model, run.layout, options), layers.dense_layers(run, model)
-        )
+        self.chunks = layers.chunks_for(run, model, options)
         self._schedule = pipeline.schedule_of(run, options)
         self._dense, self._moe = (
             self._activations.layer(moe=moe, recomputed=options.recompute_modules) for moe in (False, True)

@@ -80,20 +80,19 @@ def rows_for(model: str, task: str, gpu: str, precision: str) -> list[Row]:
 
 def nearest(candidates: list[Row], container: str) -> list[Row]:
     """The rows of the nearest container; of the newest, if `container` is no version. Revised rows come last."""
-    month, patch = _version(container) or (10**6, 10**6)
-
-    def distance(row: Row) -> tuple[int, int, int]:
-        its_month, its_patch = _version(row.container) or (0, 0)
-        return abs(its_month - month), -its_month, abs(its_patch - patch) if its_month == month else -its_patch
-
-    best = min(map(distance, candidates), default=None)
-    return [row for row in candidates if distance(row) == best]
+    best = min((_distance(row.container, container) for row in candidates), default=None)
+    return [row for row in candidates if _distance(row.container, container) == best]
 
 
 def nearest_release(releases: Iterable[str], container: str) -> str:
     """As `nearest`, for names such as 26.06."""
-    month = (_version(container) or (10**6, 0))[0]
-    return min(sorted(releases, reverse=True), key=lambda release: abs((_version(release) or (0, 0))[0] - month))
+    return min(releases, key=lambda release: _distance(release, container))
+
+
+def _distance(release: str, container: str) -> tuple[int, int, int]:
+    month, patch = _version(container) or (10**6, 10**6)
+    its_month, its_patch = _version(release) or (0, 0)
+    return abs(its_month - month), -its_month, abs(its_patch - patch) if its_month == month else -its_patch
 
 
 def container_of(image: str) -> str:

@@ -64,13 +64,11 @@ class Step:
     def __init__(self, run: Run, model: Model) -> None:
         self._run, self._options = run, options_of(run, model)
         layout, options, links = run.layout, self._options, Links(run)
-        self._chunks = pipeline.chunks_of(
-            model, pipeline.split(model, layout, options), layers.dense_layers(run, model)
-        )
+        self._chunks = layers.chunks_for(run, model, options)
         self._schedule = pipeline.schedule_of(run, options)
-        passes, kinds = Passes(run, model, options, links), set(self._chunks)
+        passes = Passes(run, model, options, links)
         self._passes = {"head": passes.head()}
-        self._counts = {chunk: self._passes_in(chunk, model) for chunk in kinds}
+        self._counts = {chunk: self._passes_in(chunk, model) for chunk in set(self._chunks)}
         for kind in {kind for counts in self._counts.values() for kind, _, _, _ in counts} - {"head"}:
             self._passes[kind] = passes.layer(moe=kind == "moe")
         self._offloaded = min(options.offload_layers / model.layers, 1)

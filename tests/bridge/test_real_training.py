@@ -13,6 +13,7 @@ import yaml
 from real_bridge import SCRIPT, python_path
 
 from pilothouse.clients.request import Request
+from pilothouse.paths import CHART
 from pilothouse.report.build import report_for
 from pilothouse.values.models import with_model
 from support.commands import cli
@@ -44,7 +45,7 @@ def files(tmp_path_factory):
     return folder
 
 
-def train(files, name, training, *overrides, gpus=1, watcher=None, without=(), model=None):
+def train(files, name, training, *overrides, gpus=1, watcher=None, without=(), model=None, launcher=None):
     """With no `model`, Llama 3 70B, which has presets for all three tasks. Overrides give it SmolLM2's shape."""
     shape = [f"model.{key}={value}" for key, value in SMOLLM2.items() if key not in without and not model]
     env = {"PYTHONPATH": python_path(), "PILOTHOUSE_TEST_FIXTURES": str(files), "OMP_NUM_THREADS": "1"}
@@ -64,6 +65,7 @@ def train(files, name, training, *overrides, gpus=1, watcher=None, without=(), m
         "workload.arguments": [*shape, "dataset.num_workers=1", *overrides],
         "workload.envs": [{"name": name, "value": value} for name, value in env.items()],
         "workload.max_workload_restarts": 0,
+        "workload_launcher": launcher,
     }
     request = Request(name="real").with_values(values)
     return run_request(with_model(request, str(model)) if model else request, files / name, watcher)
@@ -207,7 +209,11 @@ class Evicts(Recorder):
 
 @pytest.fixture(scope="module")
 def evicted(files):
-    run = train(files, "evicted", pre_training(files, learningRate=2e-5, numerics="safe"), gpus=2, watcher=Evicts())
+    """The second attempt has a lower learning rate, as after `pilothouse update`."""
+    lower = '[[ $PILOTHOUSE_RESTART_ATTEMPT == 0 ]] || set -- "$@" optimizer.lr=5e-6\n'
+    launcher = lower + (CHART / "launcher.sh").read_text()
+    training = pre_training(files, learningRate=2e-5, numerics="safe")
+    run = train(files, "evicted", training, gpus=2, watcher=Evicts(), launcher=launcher)
     assert run.outcome.succeeded, run.console()
     return run
 
@@ -221,6 +227,12 @@ def test_sigterm_saves_and_the_restart_resumes_from_that_step(evicted):
     assert "scheduled an async checkpoint save" in evicted.log(attempt=0)
     assert [each["recorded"] for each in cli("checkpoints", evicted.out, "--json").json] == [True, True]
     assert not evicted.leftovers
+
+
+def test_a_changed_learning_rate_takes_effect_after_a_resume(evicted):
+    report = report_for(str(evicted.out))
+    rates, saved = report.to_json()["learning_rate"], report.history.attempts[1].resumed_from
+    assert rates[str(saved + 1)] <= 5e-6 < rates[str(saved)]
 
 
 def test_pre_training_validates_and_outlasts_a_small_blend_without_weights(evicted, files):

@@ -26,6 +26,8 @@ def repair(config: Any, validation_paths: Sequence[str]) -> None:
     if config.train.eval_iters and squad.packing(dataset):
         squad.hold_out(dataset)
         _skip_validation_if_short()
+    if config.scheduler.override_opt_param_scheduler:
+        _keep_learning_rates()
     if config.train.exit_signal_handler:
         _listen_for_sigterm()
     nvrx = getattr(config.checkpoint, "async_strategy", "") == "nvrx"
@@ -83,6 +85,25 @@ def _has_nvrx() -> bool:
     except ImportError:
         return False
     return True
+
+
+def _keep_learning_rates() -> None:
+    """A checkpoint brings back each parameter group's own peak and floor, which beat the scheduler's (Core 0.18)."""
+    from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler as Scheduler
+
+    create, load = Scheduler.__init__, Scheduler.load_state_dict
+
+    def create_and_note(scheduler: Any, *arguments: Any, **keywords: Any) -> None:
+        create(scheduler, *arguments, **keywords)
+        groups = scheduler.optimizer.param_groups
+        scheduler.own_rates = [{key: group[key] for key in ("max_lr", "min_lr") if key in group} for group in groups]
+
+    def restore_and_load(scheduler: Any, *arguments: Any, **keywords: Any) -> None:
+        for group, rates in zip(scheduler.optimizer.param_groups, scheduler.own_rates, strict=False):
+            group.update(rates)
+        load(scheduler, *arguments, **keywords)
+
+    Scheduler.__init__, Scheduler.load_state_dict = create_and_note, restore_and_load
 
 
 def _listen_for_sigterm() -> None:

@@ -5,3 +5,5 @@ type: application
 version: 0.1.0
 appVersion: "26.06.01"
 keywords: [megatron, nemo, gke, jobset, kueue]
+dependencies:
+  - {name: resolver, version: 0.1.0}

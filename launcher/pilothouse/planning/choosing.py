@@ -18,7 +18,7 @@ _PROBE = "parallelism.tp"  # given a value, so that the chart resolves the run
 
 
 def asks_for_layout(error: InputError) -> bool:
-    """By the words of the chart's refusal, in templates/resolve/_borrowing.tpl."""
+    """By the words of the chart's refusal, in the resolver's _borrowing.tpl."""
     return "this run needs a layout" in str(error)
 
 

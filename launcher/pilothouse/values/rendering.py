@@ -88,9 +88,9 @@ def resolve_changes(request: Request, changes: Sequence[Mapping[str, Any]]) -> l
 def _resolved(request: Request, documents: Sequence[str], template: str) -> list[Any]:
     with tempfile.TemporaryDirectory(prefix="pilothouse-chart-") as folder:
         chart = Path(folder, CHART.name)
-        skipped = shutil.ignore_patterns("pilothouse_pod", "values.schema.json", "templates")
-        shutil.copytree(CHART, chart, ignore=skipped)
-        shutil.copytree(CHART / "templates", chart / "templates", ignore=shutil.ignore_patterns("*.yaml", "*.txt"))
+        shutil.copytree(CHART, chart, ignore=shutil.ignore_patterns("pilothouse_pod", "values.schema.json", "*.txt"))
+        for manifest in chart.glob("templates/*.yaml"):
+            manifest.unlink()
         (chart / "templates/runs.yaml").write_text(template)
         text = helm.template(request.with_values({"documents": list(documents)}), chart)
     return list(yaml.load(text, _LOADER)["runs"])

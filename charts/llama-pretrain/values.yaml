@@ -17,6 +17,10 @@ queue: null  # <dns-name>
 priority: null  # <dns-name>
 # Whose run this is. Only the same owner goes on in its checkpoint folder. Null: the namespace stands for the owner.
 owner: null  # <text>
+# Labels for every object of the run, its Jobs and pods included.
+labels: null  # <labels>
+# Annotations for the same objects.
+annotations: null  # <labels>
 
 # What to train. A null takes the value of NVIDIA's preset for (model, task, platform, precision, variant).
 training:
@@ -397,6 +401,34 @@ resilience:
   maxRollbacks: null  # <count>
   # Have NVIDIA's resiliency extension time each GPU's kernels and name the slow ones, this often. Megatron-Bridge only. Null: off.
   stragglerReport: null  # <duration>
+
+# Messages about restarts, failures, success, stalls, slowdowns, loss spikes and node swaps.
+notify:
+  # Secret that holds a Slack or Google Chat webhook's URL, as NAME or NAME/KEY. The default key is "url".
+  webhookSecret: null  # <secret>
+# Prometheus metrics, which pod 0 serves at /metrics.
+metrics:
+  # Serve them. Null: whenever port or podMonitoring is set.
+  enabled: null  # <bool>
+  # Null: two above network.masterPort.
+  port: null  # <port>
+  # Add a PodMonitoring and alert Rules, for Google's managed Prometheus.
+  podMonitoring: null  # <bool>
+
+# A team's lists, which go under the run's own and are not replaced by them. The command fills them from the site file.
+site:
+  # Under workload.envs and network.ncclSettings, by name.
+  envs: null  # <envs>
+  # Under network.ncclSettings, by name.
+  ncclSettings: null  # <envs>
+  # Under all of the run's mounts, by path.
+  gcsMounts: null  # <gcs-mounts>
+  # Likewise.
+  pvcMounts: null  # <pvc-mounts>
+  # Likewise.
+  mounts: null  # <list>
+  # Beside tolerations.
+  tolerations: null  # <objects>
 
 # Checks that can be turned off.
 checks:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from pilothouse_keeper.objects import Kind, Object
+from pilothouse_keeper.objects import OURS, POD, Kind, Object, dig, label, unix
 from pilothouse_keeper.repairs import Write
 
 READ_S = 30
@@ -36,6 +36,12 @@ class Api:
             for line in response:
                 yield json.loads(line, object_hook=_slim)
 
+    def last_line_at(self, namespace: str, pod: str) -> float:
+        """By the kubelet's clock. No more than the time is asked for."""
+        query = {"container": "workload", "tailLines": 1, "timestamps": "true", "limitBytes": 30}
+        with self._open("GET", POD.path("v1", namespace, pod, "log"), query) as response:
+            return unix(response.read(30).decode().partition(" ")[0])
+
     def send(self, write: Write) -> None:
         path = write.kind.path(write.kind.versions[0], write.namespace, write.name, write.subresource)
         self._open(write.method, path, {}, write.body).close()
@@ -52,6 +58,9 @@ class Api:
 
 
 def _slim(part: Object) -> Object:
+    if isinstance(part.get("podSets"), list):  # all that tells a Workload of ours, when it has no pods
+        key, value = OURS.split("=")
+        part["ours"] = any(label(dig(pods, "template"), key) == value for pods in part["podSets"])
     for key in _BULK:
         if isinstance(part.get(key), list):
             del part[key]

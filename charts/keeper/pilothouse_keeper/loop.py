@@ -10,9 +10,10 @@ from urllib.error import HTTPError
 from pilothouse_keeper.api import Api
 from pilothouse_keeper.decisions import Settings, decide_with_spares
 from pilothouse_keeper.evidence import one_line, sighting
+from pilothouse_keeper.herald import Herald
 from pilothouse_keeper.mirror import Mirror
 from pilothouse_keeper.objects import ALIVE, NODE, OURS, POD, WORKLOAD, Object
-from pilothouse_keeper.repairs import Repair, Write
+from pilothouse_keeper.repairs import Repair, Write, image_notes
 from pilothouse_keeper.runs import View
 from pilothouse_keeper.suspects import FRESH_S
 
@@ -27,8 +28,8 @@ log = logging.getLogger(__name__)
 class Keeper:
     """What it holds in memory only saves requests. A new one comes to the same decisions."""
 
-    def __init__(self, api: Api, settings: Settings, dry_run: bool = False) -> None:
-        self._api, self._settings, self._dry_run = api, settings, dry_run
+    def __init__(self, api: Api, settings: Settings, dry_run: bool = False, herald: Herald | None = None) -> None:
+        self._api, self._settings, self._dry_run, self._herald = api, settings, dry_run, herald
         self._changed = threading.Condition()
         self._mirrors = {
             NODE: Mirror(api, NODE, self._changed),
@@ -44,6 +45,8 @@ class Keeper:
         """Never returns."""
         for mirror in self._mirrors.values():
             threading.Thread(target=mirror.follow, daemon=True).start()
+        if self._herald:
+            threading.Thread(target=self._herald.watch, args=(self._view,), daemon=True).start()
         while True:
             began = time.monotonic()
             try:
@@ -61,18 +64,24 @@ class Keeper:
         """A restart deletes a failed pod within moments."""
         self._gone.append((time.time() + (FRESH_S if sighting(pod) else GONE_S), pod))
 
-    def _step(self, now: float) -> bool:
-        """Whether it changed anything."""
+    def _view(self, now: float) -> View | None:
         with self._changed:
             if not all(mirror.current for mirror in self._mirrors.values()):
-                return False
+                return None
             self._gone = [entry for entry in self._gone if entry[0] > now]
-            view = View(
+            return View(
                 nodes={name: node for (_, name), node in self._mirrors[NODE].objects.items()},
                 pods=list(self._mirrors[POD].objects.values()),
                 gone=[pod for _, pod in self._gone],
                 workloads=list(self._mirrors[WORKLOAD].objects.values()),
             )
+
+    def _step(self, now: float) -> bool:
+        """Whether it changed anything."""
+        if not (view := self._view(now)):
+            return False
+        if not self._dry_run:
+            self._pass_on_image_ids(view, now)
         settings = self._settings
         if now < self._mirrors[NODE].failed_at + settings.dead_after_s:  # the kubelets could not report either
             settings = replace(settings, dead_after_s=math.inf)
@@ -81,6 +90,13 @@ class Keeper:
             if repair.key not in self._resting and self._do(repair, view, now):
                 return True
         return False
+
+    def _pass_on_image_ids(self, view: View, now: float) -> None:
+        for write in image_notes(view, self._settings.namespaces):
+            if (key := f"image {write.namespace} {write.name}") not in self._resting:
+                self._resting[key] = now + REPEAT_S
+                if refusal := self._send(write, passing=(404,)):
+                    log.warning("could not tell pod %s its image's digest: %s", write.name, refusal)
 
     def _pods_on(self, node: str) -> list[Object]:
         if self._visitors.get(node, (0, []))[0] < time.time():
@@ -99,6 +115,8 @@ class Keeper:
                 log.log(logging.DEBUG if conflict else logging.WARNING, "not done (%s): %s", refusal, repair.message)
                 return False
         log.info("%s: %s", repair.reason, repair.message)
+        if self._herald and repair.writes:
+            self._herald.repaired(repair)
         for event in repair.events(now):
             if refusal := self._send(event, passing=(409,)):
                 log.warning("could not record an Event in namespace %s: %s", event.namespace, refusal)

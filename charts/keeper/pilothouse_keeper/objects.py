@@ -90,6 +90,11 @@ def has_ended(pod: Object) -> bool:
     return dig(pod, "status", "phase") in ("Succeeded", "Failed")
 
 
+def image_id(pod: Object) -> str:
+    statuses = dig(pod, "status", "containerStatuses", default=[])
+    return next((str(each.get("imageID", "")) for each in statuses if each.get("name") == "workload"), "")
+
+
 def gpus_of(pod: Object) -> int:
     return sum(whole(dig(container, "resources", "limits", GPU)) for container in pod["spec"]["containers"])
 

@@ -1,14 +1,31 @@
 """What can be done about a node, as the requests that do it and the Events that tell of it."""
 
 import hashlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from pilothouse_keeper import records
 from pilothouse_keeper.evidence import Sighting
-from pilothouse_keeper.objects import EVENT, NODE, POD, WORKLOAD, Kind, Object, dig, has_ended, name_of, stamp
-from pilothouse_keeper.runs import Run
+from pilothouse_keeper.objects import (
+    EVENT,
+    INDEX,
+    NODE,
+    POD,
+    WORKLOAD,
+    Kind,
+    Object,
+    annotation,
+    dig,
+    has_ended,
+    image_id,
+    label,
+    name_of,
+    stamp,
+)
+from pilothouse_keeper.runs import Run, View
 
 COMPONENT = "pilothouse-keeper"
+IMAGE_ID = "pilothouse/image-id"
 FREED = "FreedByPilothouse"
 REQUEUING = "pilothouse/requeuing"  # on a Workload that we have paused for a moment: the node that it is to leave
 
@@ -112,6 +129,16 @@ def give_up_admission(workload: Object, node: Object, run: Run) -> Repair:
 def requeue(workload: Object, node: Object, run: Run) -> Repair:
     message = f"Queued run {run.name} again, to be placed without node {name_of(node)}."
     return Repair("Requeued", message, node, run, _set_active(workload, None))
+
+
+def image_notes(view: View, namespaces: Sequence[str]) -> Iterator[Write]:
+    """No repair, and no Event. A pod can read its own annotations and not its status, where the digest is."""
+    for run in (run for run in view.runs if run.namespace in (namespaces or [run.namespace])):
+        for pod in run.pods:
+            first = label(pod, INDEX) == "0" and not has_ended(pod) and not annotation(pod, IMAGE_ID)
+            if first and (digest := image_id(pod)):
+                change = {"metadata": {"annotations": {IMAGE_ID: digest}}}
+                yield Write("PATCH", POD, change, run.namespace, name_of(pod), "status")
 
 
 def _set_active(workload: Object, unless_leaving: str | None) -> tuple[Write]:

@@ -1,3 +1,4 @@
+{{- $metrics := or .Values.metrics.enabled .Values.metrics.podMonitoring -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -51,6 +52,16 @@ spec:
             {{- if .Values.dryRun }}
             - --dry-run
             {{- end }}
+            - --stuck-after-s={{ int .Values.notify.stuckAfterSeconds }}
+            - --silent-after-s={{ int .Values.notify.silentAfterSeconds }}
+            {{- if .Values.notify.webhookSecret }}
+            - --webhook-file=/webhook/url
+            {{- end }}
+            {{- if $metrics }}
+            - --metrics-port={{ int .Values.metrics.port }}
+          ports:
+            - {name: metrics, containerPort: {{ int .Values.metrics.port }}}
+            {{- end }}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             allowPrivilegeEscalation: false
@@ -60,5 +71,13 @@ spec:
             {{- toYaml .Values.resources | nindent 12 }}
           volumeMounts:
             - {name: program, mountPath: /keeper/pilothouse_keeper, readOnly: true}
+            {{- if .Values.notify.webhookSecret }}
+            - {name: webhook, mountPath: /webhook, readOnly: true}
+            {{- end }}
       volumes:
         - {name: program, configMap: {name: pilothouse-keeper}}
+        {{- with .Values.notify.webhookSecret }}{{ $reference := splitn "/" 2 . }}
+        {{- /* Optional, because nodes must be repaired even if nobody can be told. */}}
+        - name: webhook
+          secret: {secretName: {{ quote $reference._0 }}, optional: true, items: [{key: {{ $reference._1 | default "url" | quote }}, path: url}]}
+        {{- end }}

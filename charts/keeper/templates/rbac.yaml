@@ -13,6 +13,9 @@
 
 {{- define "keeper.runRules" }}
 {{- include "keeper.eventRules" . }}
+{{- if .Values.notify.webhookSecret }}
+- {apiGroups: [""], resources: [pods/log], verbs: [get]}
+{{- end }}
 {{- if not .Values.dryRun }}
 - {apiGroups: [""], resources: [pods], verbs: [delete]}
 - {apiGroups: [""], resources: [pods/status], verbs: [patch]}

@@ -11,33 +11,23 @@
 {{- $claims := dict -}}
 {{- if and $stage.trains $pod.computeDomain }}{{ $_ := set $claims "compute-domain-channel" (print $run.name "-channel") }}{{ end -}}
 {{- if and $stage.trains (eq $run.network.mode "dra") }}{{ $_ := set $claims "rdma" (print $run.name "-rdma") }}{{ end -}}
+{{- /* With its FailureRecoveryPolicy gate on, Kueue frees a pod on a dead node. The keeper does so sooner. */ -}}
+{{- $notes := dict "kubectl.kubernetes.io/default-container" "workload" "kueue.x-k8s.io/safe-to-forcefully-delete" "true" -}}
+{{- range $sidecar, $wanted := dict "gke-gcsfuse" $buckets "gke-parallelstore" $values.volumes.psVolumes }}{{ if $wanted -}}
+  {{- /* "0" lifts a limit. With the defaults the sidecar is killed or evicted during a large save. */ -}}
+  {{- range $key, $value := dict "volumes" "true" "cpu-limit" "0" "memory-limit" "0" "ephemeral-storage-limit" "0" }}{{ $_ := set $notes (print $sidecar "/" $key) $value }}{{ end -}}
+{{- end }}{{ end -}}
+{{- if $stage.trains -}}
+  {{- $_ := merge $notes ($run.topology | default dict) -}}
+  {{- with $pod.interfaces }}{{ $_ := merge $notes (dict "networking.gke.io/default-interface" "eth0" "networking.gke.io/interfaces" (toJson .)) }}{{ end -}}
+{{- end -}}
+{{- if and $plugin.daemon (not $pod.privileged) -}}
+  {{- $devices := "" }}{{ range $plugin.daemonDevices }}{{ $devices = print $devices "- path: /dev/" . "\n" }}{{ end -}}
+  {{- $_ := set $notes (print "devices.gke.io/container." $plugin.daemon.name) $devices -}}
+{{- end -}}
+{{- $serves := and $stage.trains $run.metricsPort -}}
 metadata:
-  labels:
-    {{- include "pilothouse.labels" $root | nindent 4 }}
-  annotations:
-    kubectl.kubernetes.io/default-container: workload
-    {{- /* With its FailureRecoveryPolicy gate on, Kueue frees a pod on a dead node. The keeper does so sooner. */}}
-    kueue.x-k8s.io/safe-to-forcefully-delete: "true"
-    {{- range $sidecar, $wanted := dict "gke-gcsfuse" $buckets "gke-parallelstore" $values.volumes.psVolumes }}{{ if $wanted }}
-    {{ $sidecar }}/volumes: "true"
-    {{- /* "0" lifts a limit. With the defaults the sidecar is killed or evicted during a large save. */}}
-    {{ $sidecar }}/cpu-limit: "0"
-    {{ $sidecar }}/memory-limit: "0"
-    {{ $sidecar }}/ephemeral-storage-limit: "0"
-    {{- end }}{{ end }}
-    {{- if $stage.trains }}
-    {{- with $run.topology }}{{ toYaml . | nindent 4 }}{{ end }}
-    {{- with $pod.interfaces }}
-    networking.gke.io/default-interface: eth0
-    networking.gke.io/interfaces: {{ toJson . | toJson }}
-    {{- end }}
-    {{- end }}
-    {{- if and $plugin.daemon (not $pod.privileged) }}
-    devices.gke.io/container.{{ $plugin.daemon.name }}: |
-      {{- range $plugin.daemonDevices }}
-      - path: /dev/{{ . }}
-      {{- end }}
-    {{- end }}
+  {{- include "pilothouse.marked" (list $root dict $notes) | nindent 2 }}
 spec:
   restartPolicy: Never
   terminationGracePeriodSeconds: {{ $run.resilience.graceS }}
@@ -68,7 +58,7 @@ spec:
     {{- range $pod.capacity.taints }}
     - {key: {{ . }}, operator: Exists}
     {{- end }}
-    {{- with $values.tolerations }}{{ toYaml . | nindent 4 }}{{ end }}
+    {{- with concat ($values.site.tolerations | default list) ($values.tolerations | default list) | uniq }}{{ toYaml . | nindent 4 }}{{ end }}
   {{- with $claims }}
   resourceClaims:
     {{- range $name, $template := . }}
@@ -94,10 +84,15 @@ spec:
       terminationMessagePolicy: FallbackToLogsOnError
       env:
         {{- include "pilothouse.env" . | include "pilothouse.escaped" | trim | nindent 8 }}
-      {{- if $hostNetwork }}
-      {{- /* Declared so that a second run on the node waits, and does not join this one's rendezvous. */}}
+      {{- if or $hostNetwork $serves }}
       ports:
+        {{- if $hostNetwork }}
+        {{- /* Declared so that a second run on the node waits, and does not join this one's rendezvous. */}}
         - {name: rendezvous, containerPort: {{ $values.network.masterPort | default 6002 | int }}}
+        {{- end }}
+        {{- if $serves }}
+        - {name: metrics, containerPort: {{ $run.metricsPort }}}
+        {{- end }}
       {{- end }}
       {{- if and $stage.trains (ne $run.platform.name "local") }}
       securityContext:
@@ -148,6 +143,13 @@ spec:
                 {{- range $paths }}
                 - {key: {{ replace "/" "." . }}, path: {{ . }}}
                 {{- end }}
+          {{- end }}
+          {{- if $pod.recipe }}
+          - configMap: {name: {{ $run.name }}-values, items: [{key: values.json, path: values.json}]}
+          {{- end }}
+          {{- if not $run.embedded }}
+          {{- /* Kubernetes tells no pod its image's digest, so the keeper copies it to this annotation. */}}
+          - downwardAPI: {items: [{path: image-id, fieldRef: {fieldPath: "metadata.annotations['pilothouse/image-id']"}}]}
           {{- end }}
     - {name: run, configMap: {name: {{ $run.name }}-run}}
     - {name: launcher, configMap: {name: {{ $run.name }}-launcher}}

@@ -1,3 +1,4 @@
+{{- include "pilothouse.resolve" . -}}
 {{- /* One for each folder: a client-side apply copies an object into an annotation, which holds 256 KiB. */ -}}
 {{- range $suffix, $paths := include "pilothouse.runtimeFiles" . | fromJson }}
 ---

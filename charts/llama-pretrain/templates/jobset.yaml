@@ -1,24 +1,15 @@
 {{- include "pilothouse.resolve" . -}}
 {{- $run := .Values.resolved.run -}}
+{{- $labels := dict }}{{ $annotations := dict "pilothouse/artifacts" ($run.artifacts.url | default $run.artifacts.folder) -}}
+{{- range $key, $value := dict "queue-name" $run.queue "priority-class" .Values.priority "max-exec-time-seconds" $run.resilience.timeLimitS -}}
+  {{- if and $run.queue $value }}{{ $_ := set $labels (print "kueue.x-k8s.io/" $key) (toString $value) }}{{ end -}}
+{{- end -}}
+{{- with .Values.dwsSettings.maxRunDurationSeconds }}{{ $_ := set $annotations "provreq.kueue.x-k8s.io/maxRunDurationSeconds" (int . | toString) }}{{ end -}}
 {{- /* `suspend` is left to Kueue's webhook: with it here, a Helm 4 upgrade conflicts with Kueue over the field. */ -}}
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
 metadata:
-  {{- include "pilothouse.metadata" (list . "") | nindent 2 }}
-    {{- with $run.queue }}
-    kueue.x-k8s.io/queue-name: {{ quote . }}
-    {{- with $.Values.priority }}
-    kueue.x-k8s.io/priority-class: {{ quote . }}
-    {{- end }}
-    {{- with $run.resilience.timeLimitS }}
-    kueue.x-k8s.io/max-exec-time-seconds: {{ quote . }}
-    {{- end }}
-    {{- end }}
-  annotations:
-    pilothouse/artifacts: {{ $run.artifacts.url | default $run.artifacts.folder | toJson }}
-    {{- with .Values.dwsSettings.maxRunDurationSeconds }}
-    provreq.kueue.x-k8s.io/maxRunDurationSeconds: {{ int . | quote }}
-    {{- end }}
+  {{- include "pilothouse.metadata" (list . "" $labels $annotations) | nindent 2 }}
 spec:
   network:
     enableDNSHostnames: true
@@ -48,6 +39,8 @@ spec:
         - {name: {{ (index $run.stages (sub $i 1)).name }}, status: {{ empty $stage.waits | ternary "Complete" "Ready" }}}
       {{- end }}
       template:
+        metadata:
+          {{- include "pilothouse.marked" (list $ dict dict) | nindent 10 }}
         spec:
           completionMode: Indexed
           parallelism: {{ $stage.nodes }}

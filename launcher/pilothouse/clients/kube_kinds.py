@@ -32,6 +32,7 @@ CLAIM_TEMPLATE = Kind("resourceclaimtemplates", "resource.k8s.io")
 DEVICE_CLASS = Kind("deviceclasses", "resource.k8s.io", ("v1", "v1beta2", "v1beta1"), namespaced=False)
 JOBSET = Kind("jobsets", "jobset.x-k8s.io", ("v1alpha2",))
 COMPUTE_DOMAIN = Kind("computedomains", "resource.nvidia.com", ("v1beta1",))
+POD_MONITORING = Kind("podmonitorings", "monitoring.googleapis.com")
 LOCAL_QUEUE = _kueue("localqueues", namespaced=True)
 CLUSTER_QUEUE = _kueue("clusterqueues")
 FLAVOR = _kueue("resourceflavors")
@@ -40,6 +41,6 @@ WORKLOAD_PRIORITY = _kueue("workloadpriorityclasses")
 
 
 def kind_of(document: Object) -> Kind:
-    """The kind of a manifest that the chart renders. All of those are namespaced and have a regular plural."""
+    """The kind of a manifest that the chart renders. All of those are namespaced, and their plurals end in one s."""
     group, _, version = document["apiVersion"].rpartition("/")
-    return Kind(document["kind"].lower() + "s", group, (version,))
+    return Kind(document["kind"].lower().removesuffix("s") + "s", group, (version,))

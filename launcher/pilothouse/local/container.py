@@ -15,7 +15,7 @@ from pilothouse.values.rendering import Rendered
 
 Spec = dict[str, Any]
 # The pod's identity must come from the manifests, even when this process is itself a rank or a pod.
-_NOT_INHERITED = re.compile(r"PILOTHOUSE_.*|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|TORCHELASTIC_.*")
+_NOT_INHERITED = re.compile(r"PILOTHOUSE_(?!WEBHOOK_URL$).*|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|TORCHELASTIC_.*")
 _WORTH_RECORDING = re.compile(r"(NCCL|CUDA|TORCH|PYTORCH|NVTE|GLOO|OMP|HF|WANDB)_.*")
 
 

@@ -163,9 +163,9 @@ def _definition(rendered: Rendered) -> Iterator[object]:
             run["checkpoint"] = {
                 key: value for key, value in run["checkpoint"].items() if key not in _IMPLIED + unasked
             }
-            ignored = ("queue", "notices", "version", "namespace", "owner", "probe", *_IMPLIED)
+            ignored = ("queue", "notices", "version", "namespace", "owner", "probe", "metricsPort", *_IMPLIED)
             yield {key: value for key, value in run.items() if key not in ignored}
-        elif not suffix.startswith("-runtime"):
+        elif not suffix.startswith(("-runtime", "-values")):
             yield document.get("data")
     pod = rendered.pod["spec"]
     yield [volume for volume in pod["volumes"] if not volume.keys() & {"configMap", "projected"}]

@@ -9,6 +9,7 @@ from pathlib import Path
 from pilothouse_pod.artifacts.pod_log import PodLog
 from pilothouse_pod.artifacts.uploads import Batch, SourceGone, Upload
 from pilothouse_pod.formats.artifact_format import EXIT_FILE, FILES_FOLDER, StartId, log_file
+from pilothouse_pod.formats.recipe import LAUNCHER_FILE, VALUES_FILE
 
 STALL_S = 30  # at exit, give up after this long without a byte written
 SELDOM = 8  # a pod that nobody follows publishes once in this many periods
@@ -127,7 +128,7 @@ class Publisher:
         for name, content in self._records().items():
             if last or name != EXIT_FILE:
                 yield Upload(Path(name), content, [content])
-            if name.startswith("summary."):
+            if name.startswith("summary.") or name in (VALUES_FILE, LAUNCHER_FILE):
                 yield Upload(self._root / name, content, [content])
 
     def _log_uploads(self, segments: dict[int, int]) -> Iterator[Upload]:

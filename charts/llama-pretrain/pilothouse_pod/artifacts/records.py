@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pilothouse_pod.artifacts.recipe import image_id, recipe_files
 from pilothouse_pod.artifacts.summary import Summary
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.artifact_format import EXIT_FILE, START_FILE, Exit, Start
@@ -42,6 +43,7 @@ class Records:
             run=pod.run,
         )
         self._summary = Summary(self._start)
+        self._recipe = functools.cache(functools.partial(recipe_files, pod))
 
     def describe(
         self,
@@ -72,9 +74,13 @@ class Records:
             summary = {"summary.md": page.read_bytes()}
         known = {"pilothouse": self._start.run.version, **versions()}
         start = dataclasses.replace(
-            self._start, versions=known, nodes=() if self._pod.index else tuple(self._pod.nodes())
+            self._start,
+            versions=known,
+            image_id=image_id(self._pod),
+            nodes=() if self._pod.index else tuple(self._pod.nodes()),
         )
         files = {START_FILE: self._json(start), **{name: self._redactor.data(data) for name, data in summary.items()}}
+        files |= self._recipe(start.image_id)
         return files | ({EXIT_FILE: self._json(ended)} if ended else {})
 
     def _json(self, record: Start | Exit) -> bytes:

@@ -1,11 +1,14 @@
 """The artifact folder. This is stored data: later releases must read whatever an earlier one wrote.
 
     summary.md, summary.json          a copy of the newest summary, for people; no tool reads it
+    values.yaml, launcher.sh          copies of the newest of pod 0's
     pods/STAGE-INDEX/START/           one folder per start of a pod, written by that start alone
         start.json                    a `Start`
         log-000000.txt, ...           its output, each line after a UTC time and a space
         exit.json                     an `Exit`; absent while it runs, or if it was killed outright
         summary.md, summary.json      on the pod that sees the steps
+        values.yaml, launcher.sh      on pod 0: the run as a recipe, without secrets
+        tally.json                    on pod 0, with a webhook or metrics: a `Tally`, for the next attempt
         files/                        what the trainer left in $PILOTHOUSE_OUTPUT_DIR, and stack dumps
 
 A log segment is replaced by a longer version of itself until the next one begins, and always ends on a whole line.
@@ -66,6 +69,7 @@ class Start:
     versions: dict[str, str] = field(default_factory=dict)
     checks: dict[str, dict[str, float]] = field(default_factory=dict)  # what each check before the launch measured
     nodes: tuple[str, ...] = ()  # on pod 0: the node of each pod that has joined it, and its own
+    image_id: str = ""  # on pod 0, where a keeper runs
 
 
 @dataclass(frozen=True, kw_only=True)

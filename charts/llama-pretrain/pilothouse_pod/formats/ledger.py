@@ -23,6 +23,7 @@ class Reading:
     step: int
     loss: float | None = None  # None: not finite
     grad_norm: float = 0.0  # 0: not known
+    seconds: float = field(default=0.0, compare=False)  # likewise
 
 
 @dataclass(frozen=True, kw_only=True)

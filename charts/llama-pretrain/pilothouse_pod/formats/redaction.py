@@ -7,11 +7,12 @@ from typing import Any
 from urllib import parse
 
 MASK = "[redacted]"
+WEBHOOK = "PILOTHOUSE_WEBHOOK_URL"
 # TOKENIZERS_PARALLELISM and NUM_OF_TOKENS_PER_CHUNK are no secrets, nor is moe_token_dispatcher_type.
 _SECRET_NAME = re.compile(
     r"(^|[-_.])(secrets?|passw(or)?d|passphrase|authorization|(api|access|private)[-_]?key)($|[-_.])"
     r"|(?<!eos_)(?<!bos_)(?<!pad_)(?<!eod_)(?<!per_)token\d*$|(^|[-_.])token_\d+$|password$|secret$"
-    r"|(^|[-_.])(key|pass|pat|auth|credentials?|dsn)$",
+    r"|(^|[-_.])(key|pass|pat|auth|credentials?|dsn|webhook([-_]?url)?)$",
     re.IGNORECASE,
 )
 _HF_TOKEN = re.compile(rb"hf_[A-Za-z0-9]{30,}")

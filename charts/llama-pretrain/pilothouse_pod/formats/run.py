@@ -381,6 +381,7 @@ class Run:
     artifacts: Artifacts = Artifacts()
     resilience: Resilience = Resilience()
     probe: Probe = Probe()
+    metrics_port: int = 0
     check_layout: bool = True
     check_masked_failure: bool = True
     check_artifacts: bool = True

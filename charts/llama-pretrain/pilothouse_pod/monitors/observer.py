@@ -122,6 +122,6 @@ def _reading(step: Step, grad_norm: float | None) -> Iterator[Reading]:
     norm = grad_norm if grad_norm is not None and math.isfinite(grad_norm) else None
     if step.number is not None and step.loss is not None:
         if math.isfinite(step.loss):
-            yield Reading(step.number, step.loss, norm or 0.0)
+            yield Reading(step.number, step.loss, norm or 0.0, step.seconds or 0.0)
         else:
             yield Reading(step.number)

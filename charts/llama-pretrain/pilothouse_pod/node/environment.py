@@ -92,6 +92,8 @@ def _defaults(pod: Pod) -> dict[str, str]:
         env["PET_RDZV_CONF"] = f"timeout={run.resilience.startup_timeout_s}"
     if run.resilience.watchdog:
         env |= stacks.recorder_env(pod.scratch, pod.output)
+    elif engine_of(run).built_in:
+        env |= stacks.dump_env(pod.scratch)
     return env
 
 

@@ -10,11 +10,16 @@ from pathlib import Path
 RECORDER = "flight-recorder"
 
 
+def dump_env(scratch: Path) -> dict[str, str]:
+    """For startup/sitecustomize.py."""
+    (scratch / "stacks").mkdir(parents=True, exist_ok=True)
+    return {"PILOTHOUSE_STACK_DIR": str(scratch / "stacks")}
+
+
 def recorder_env(scratch: Path, output: Path) -> dict[str, str]:
-    for folder in (scratch / "stacks", output / RECORDER):
-        folder.mkdir(parents=True, exist_ok=True)
+    (output / RECORDER).mkdir(parents=True, exist_ok=True)
     return {
-        "PILOTHOUSE_STACK_DIR": str(scratch / "stacks"),  # read by startup/sitecustomize.py
+        **dump_env(scratch),
         "TORCH_FR_BUFFER_SIZE": "2000",
         "TORCH_FR_DUMP_TEMP_FILE": str(output / RECORDER / "rank-"),
         "TORCH_NCCL_DEBUG_INFO_PIPE_FILE": str(scratch / "recorder-"),

@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pilothouse_pod.artifacts.pod_log import PodLog
 from pilothouse_pod.artifacts.publisher import Publisher
@@ -24,7 +25,8 @@ from pilothouse_pod.checks.preparation import Readiness, prepare
 from pilothouse_pod.engines.overrides import fill_variables
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.artifact_format import Exit, StartId
-from pilothouse_pod.formats.redaction import Redactor
+from pilothouse_pod.formats.redaction import WEBHOOK, Redactor
+from pilothouse_pod.monitors import MONITORS
 from pilothouse_pod.monitors.observer import Observer
 from pilothouse_pod.node import lease, processes, stacks
 from pilothouse_pod.node.errand import Errand
@@ -32,6 +34,9 @@ from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.supervisor import events, messages, verdict
 from pilothouse_pod.supervisor.machine import RUNNING, Machine
 from pilothouse_pod.supervisor.peers import Peers
+
+if TYPE_CHECKING:
+    from pilothouse_pod.supervisor.herald import Herald
 
 UNMARK_S = 10
 LAST_PRUNING_S = 120
@@ -53,7 +58,14 @@ class Supervisor:
         self.peers = Peers(
             pod.job_uid, pod.name, pod.node, lambda data: self.events.put(messages.parse(data)), self._met
         )
-        self.machine = Machine(pod, self._now())
+        self.herald: Herald | None = None
+        monitors = MONITORS
+        if (pod.index == 0 or pod.is_last) and (pod.run.metrics_port or WEBHOOK in {*os.environ, *pod.run.secret_env}):
+            from pilothouse_pod.supervisor import herald  # which takes the HTTP modules
+
+            self.herald = speaker = herald.Herald(pod, self.log, self.artifacts)
+            monitors = (*MONITORS, lambda *_: speaker.course)
+        self.machine = Machine(pod, self._now(), monitors)
         self.readiness = Readiness()
         self.publisher: Publisher | None = None
         self.launcher: processes.Launcher | None = None
@@ -76,6 +88,8 @@ class Supervisor:
             self._preparing,
             lambda error: self.events.put(events.Prepared(verdict.preparation_failed(error))),
         )
+        if self.herald:
+            self.herald.start()
         if not engine_of(self.run).only_probes:  # where the loss of a pod is a result, and ends no other
             self._connect()
         self._start_publisher()
@@ -91,6 +105,8 @@ class Supervisor:
                 self._pump(0)
                 self._handle(events.Exited(code, len(processes.descendants())))
             self._handle(events.Tick())
+            if self.herald:
+                self.herald.look()
         preparation.abandon()
         preparation.wait(0.5)  # for the last that it told
         self._finish(self.machine.exit)
@@ -113,7 +129,7 @@ class Supervisor:
     def _perform(self, action: events.Action) -> events.Event | None:
         match action:
             case events.Say(text):
-                self.log.say(text)
+                self._say(text)
             case events.Send(message):
                 content = dataclasses.asdict(message)
                 private = isinstance(message, messages.Failed)
@@ -157,6 +173,11 @@ class Supervisor:
                 return events.Left()
         return None
 
+    def _say(self, text: str) -> None:
+        self.log.say(text)
+        if self.herald:
+            self.herald.said(text)
+
     def _argv(self) -> list[str]:
         if self.pod.stage.trains:
             return ["bash", os.environ["PILOTHOUSE_LAUNCHER"], *self.arguments]
@@ -176,7 +197,7 @@ class Supervisor:
 
     def _preparing(self, told: Readiness | events.Displaced | str) -> None:
         if isinstance(told, str):
-            self.log.say(told)
+            self._say(told)
             return
         if isinstance(told, events.Displaced):
             self.events.put(told)
@@ -220,15 +241,21 @@ class Supervisor:
         job, uid = (re.sub(r"\W", "", text)[:8] for text in (pod.job_uid, pod.uid))
         start = StartId(self.started_at, pod.stage.name, pod.index, job, uid)
         self.log.say(f"artifacts: {self.run.artifacts.url or self.artifacts}/{start.folder}")
-        self.publisher = Publisher(Path(self.artifacts), start, self.log, pod.output, self.records.files)
+        self.publisher = Publisher(Path(self.artifacts), start, self.log, pod.output, self._files)
         self.publisher.start(
             self.run.artifacts.publish_every_s, lambda: pod.index == 0 or pod.is_last or self.records.has_steps
         )
+
+    def _files(self) -> dict[str, bytes]:
+        files = list(self.records.files().items())
+        return dict([files[0], *(self.herald.files() if self.herald else {}).items(), *files[1:]])
 
     def _finish(self, ended: Exit) -> None:
         message = verdict.describe(ended)
         self.log.say(f"{message}\nexiting with code {ended.code}")
         self._leave_message(message)  # now, in case the bucket uses up the grace period
+        if self.herald:
+            self.herald.ended(ended)
         self.records.exit = ended
         if mark := self.readiness.attempt_mark:
             with contextlib.suppress(OSError):
@@ -239,6 +266,8 @@ class Supervisor:
             self.publisher.close()
             if self.publisher.error:
                 self._leave_message(f"{message}\nThe artifacts are incomplete: {self.publisher.error}")
+        if self.herald:
+            self.herald.close()
 
     def _leave_message(self, message: str) -> None:
         """What `kubectl describe` shows. Kubernetes keeps 4 KiB of it."""

@@ -103,12 +103,14 @@ class _Visit:
     def check_apis(self) -> list[Finding]:
         claims = kinds.CLAIM_TEMPLATE if self.rendered.of_kind("ResourceClaimTemplate") else kinds.DEVICE_CLASS
         domain = bool(self.rendered.of_kind("ComputeDomain"))
+        managed = "turn on Google's managed Prometheus, or set metrics.podMonitoring=false"
         findings = []
         for product, kind, needed, fix in (
             ("JobSet", kinds.JOBSET, True, f"install JobSet; see {ADMIN_PAGE}"),
             ("Kueue", kinds.LOCAL_QUEUE, self.queue_name, f"install Kueue (see {ADMIN_PAGE}), or leave out --queue"),
             ("ComputeDomain", kinds.COMPUTE_DOMAIN, domain, _DRIVER_FIXES[requirements.CHANNEL_CLASS]),
             ("DRA", claims, self.classes, "upgrade the cluster to Kubernetes 1.34 or later"),
+            ("PodMonitoring", kinds.POD_MONITORING, self.rendered.of_kind("PodMonitoring"), managed),
         ):
             if not needed:
                 continue

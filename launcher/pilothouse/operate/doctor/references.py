@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube import Cluster
@@ -10,6 +11,7 @@ from pilothouse.operate import requirements
 from pilothouse.operate.doctor.access_checks import guarded
 from pilothouse.operate.findings import ADMIN_PAGE, Finding
 from pilothouse.values.rendering import Rendered
+from pilothouse_pod.formats.redaction import WEBHOOK
 from pilothouse_pod.formats.wording import counted
 
 
@@ -34,6 +36,7 @@ class References:
                 files = " ".join(f"--from-file={key}=FILE" for key in sorted(named[name]))
                 fix = f"kubectl create {verb} {name} {within} {files}"
                 findings += self._check_object(noun, kind, name, fix, functools.partial(_check_keys, named[name]))
+        findings += self._check_webhook()
         for name in requirements.claim_names(self.all_pods):
             fix = "create the claim, or correct its name under `volumes`"
             findings += self._check_object("PVC", kinds.PVC, name, fix, self._check_claim)
@@ -60,6 +63,21 @@ class References:
             return [Finding(check, "error", f"{noun} {name} does not exist{where}", fix)]
 
         return guarded(check, f"{noun} {name}", look)
+
+    def _check_webhook(self) -> list[Finding]:
+        """The pods start without it, so its lack is only a warning."""
+        variable = next((each for each in self.trainers.spec["containers"][0]["env"] if each["name"] == WEBHOOK), None)
+        if not (reference := dig(variable, "valueFrom", "secretKeyRef", default={})).get("optional"):
+            return []
+        name, key = reference["name"], reference["key"]
+        fix = f"kubectl create secret generic {name} -n {self.cluster.namespace} --from-file={key}=FILE"
+        found = self._check_object("Secret", kinds.SECRET, name, fix, functools.partial(_check_keys, {key}))
+        return [
+            replace(each, level="warning", message=f"nobody will be told: {each.message}")
+            if each.level == "error"
+            else each
+            for each in found
+        ]
 
     def _check_claim(self, claim: Object) -> Finding | None:
         modes = dig(claim, "spec", "accessModes", default=[])

@@ -3,13 +3,15 @@
 {{- $workload := .values.workload -}}
 {{- $derived := list "NNODES" "GPUS_PER_NODE" "WORLD_SIZE" "JOB_COMPLETION_INDEX" "MASTER_ADDR" "MASTER_PORT" -}}
 {{- $entries := dict }}{{ $order := list -}}
+{{- $named := dict "HF_TOKEN" (or $workload.hfToken $workload.hfTokenSecret) "WANDB_API_KEY" (or $workload.wandbKey $workload.wandbKeySecret) "PILOTHOUSE_WEBHOOK_URL" .values.notify.webhookSecret -}}
 {{- $home := list (dict "name" "NEMO_HOME" "value" ($workload.nemoHome | default nil)) -}}
-{{- range $source := list (list "workload.nemoHome" $home) (list "network.ncclSettings" .values.network.ncclSettings) (list "workload.envs" $workload.envs) -}}
+{{- range $source := list (list "site.ncclSettings" .values.site.ncclSettings) (list "site.envs" .values.site.envs) (list "workload.nemoHome" $home) (list "network.ncclSettings" .values.network.ncclSettings) (list "workload.envs" $workload.envs) -}}
   {{- range $i, $entry := last $source -}}
     {{- $entry = $entry | default dict -}}
     {{- $name := $entry.name | default "" | trim -}}
     {{- $hasValue := not (kindIs "invalid" $entry.value) -}}
     {{- if not (or $hasValue $entry.valueFrom) -}}
+    {{- else if and (eq (first $source) "site.envs") (get $named $name) -}}
     {{- else if not $name -}}
       {{- include "pilothouse.refuse" (list $ "{}[{}] has a value and no name; --set replaces the whole list, so add --set {}[{}].name=NAME" (first $source) $i (first $source) $i) -}}
     {{- else if not (regexMatch "^[A-Za-z_][-._A-Za-z0-9]*$" $name) -}}
@@ -40,6 +42,12 @@
     {{- $_ := set $entries $name (dict "valueFrom" (dict "secretKeyRef" (dict "name" $reference._0 "key" ($reference._1 | default "token")))) -}}
     {{- $order = append $order $name -}}
   {{- end -}}
+{{- end -}}
+{{- /* Optional, because a run must start even if nobody can be told. */ -}}
+{{- if and .values.notify.webhookSecret (not $entries.PILOTHOUSE_WEBHOOK_URL) -}}
+  {{- $reference := splitn "/" 2 .values.notify.webhookSecret -}}
+  {{- $_ := set $entries "PILOTHOUSE_WEBHOOK_URL" (dict "valueFrom" (dict "secretKeyRef" (dict "name" $reference._0 "key" ($reference._1 | default "url") "optional" true))) -}}
+  {{- $order = append $order "PILOTHOUSE_WEBHOOK_URL" -}}
 {{- end -}}
 {{- if and .run.wandb.project (not (or $entries.WANDB_API_KEY $entries.WANDB_MODE .run.embedded)) -}}
   {{- include "pilothouse.refuse" (list . "training.wandb.project is set and there is no key; name a Secret in workload.wandbKeySecret") -}}

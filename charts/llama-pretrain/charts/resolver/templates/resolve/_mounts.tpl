@@ -2,53 +2,61 @@
 {{- define "pilothouse.mounts" -}}
 {{- $volumes := .values.volumes }}{{ $mounts := list -}}
 {{- $enabled := ne (toString $volumes.gcsVolumes) "false" -}}
-{{- range $i, $entry := $volumes.gcsMounts -}}
-  {{- $entry = $entry | default dict -}}
-  {{- $key := printf "volumes.gcsMounts[%d]" $i -}}
-  {{- with include "pilothouse.text" $entry.bucketName -}}
-    {{- $mount := merge (dict "key" $key "name" (print "gcs-" $i) "path" $entry.mountPath "readOnly" $entry.readOnly) (include "pilothouse.bucket" (list $ (print $key ".bucketName") .) | fromJson) -}}
-    {{- $_ := set $mount "options" ($entry.mountOptions | default "" | nospace | splitList "," | compact) -}}
-    {{- $_ := set $mount "attributes" ($entry.volumeAttributes | default dict) -}}
-    {{- if $mount.prefix }}{{ $_ := set $mount "options" (append $mount.options (print "only-dir=" $mount.prefix)) }}{{ end -}}
-    {{- range $mount.options }}{{ if regexMatch "^only-dir[=:]" . }}{{ $_ := set $mount "prefix" (substr 9 -1 . | trimAll "/") }}{{ end }}{{ end -}}
-    {{- if has "ro" $mount.options }}{{ $_ := set $mount "readOnly" true }}{{ end -}}
-    {{- if not $enabled -}}
-      {{- $mount = pick $mount "key" "name" "path" -}}
-      {{- include "pilothouse.notice" (list $ "volumes.gcsVolumes is false, so {} is an empty scratch folder and not the bucket {}" $mount.path .) -}}
+{{- range $section := list "volumes" "site" -}}
+  {{- $lists := get $.values $section }}{{ $mark := eq $section "site" | ternary "site-" "" -}}
+  {{- range $i, $entry := $lists.gcsMounts -}}
+    {{- $entry = $entry | default dict -}}
+    {{- $key := printf "%s.gcsMounts[%d]" $section $i -}}
+    {{- with include "pilothouse.text" $entry.bucketName -}}
+      {{- $mount := merge (dict "key" $key "name" (print $mark "gcs-" $i) "path" $entry.mountPath "readOnly" $entry.readOnly) (include "pilothouse.bucket" (list $ (print $key ".bucketName") .) | fromJson) -}}
+      {{- $_ := set $mount "options" ($entry.mountOptions | default "" | nospace | splitList "," | compact) -}}
+      {{- $_ := set $mount "attributes" ($entry.volumeAttributes | default dict) -}}
+      {{- if $mount.prefix }}{{ $_ := set $mount "options" (append $mount.options (print "only-dir=" $mount.prefix)) }}{{ end -}}
+      {{- range $mount.options }}{{ if regexMatch "^only-dir[=:]" . }}{{ $_ := set $mount "prefix" (substr 9 -1 . | trimAll "/") }}{{ end }}{{ end -}}
+      {{- if has "ro" $mount.options }}{{ $_ := set $mount "readOnly" true }}{{ end -}}
+      {{- if not $enabled -}}
+        {{- $mount = pick $mount "key" "name" "path" -}}
+        {{- include "pilothouse.notice" (list $ "volumes.gcsVolumes is false, so {} is an empty scratch folder and not the bucket {}" $mount.path .) -}}
+      {{- end -}}
+      {{- $mounts = append $mounts $mount -}}
     {{- end -}}
-    {{- $mounts = append $mounts $mount -}}
   {{- end -}}
-{{- end -}}
-{{- with include "pilothouse.text" .values.artifacts.bucket -}}
-  {{- $bucket := include "pilothouse.bucket" (list $ "artifacts.bucket" .) | fromJson -}}
-  {{- $mounts = append $mounts (dict "key" "artifacts.bucket" "name" "gcs-artifacts" "path" "/artifacts" "bucket" $bucket.bucket "prefix" "" "options" list "attributes" dict) -}}
-  {{- $_ := set $.pod "bucketFolder" (printf "/artifacts/%s/%s" $bucket.prefix $.run.name | clean) -}}
-{{- end -}}
-{{- range $i, $entry := $volumes.pvcMounts -}}
-  {{- if and $entry $entry.claimName -}}
-    {{- $mounts = append $mounts (dict "key" (printf "volumes.pvcMounts[%d]" $i) "name" (print "pvc-" $i) "path" $entry.mountPath "claim" $entry.claimName "readOnly" $entry.readOnly) -}}
+  {{- with ternary (include "pilothouse.text" $.values.artifacts.bucket) "" (empty $mark) -}}
+    {{- $bucket := include "pilothouse.bucket" (list $ "artifacts.bucket" .) | fromJson -}}
+    {{- $mounts = append $mounts (dict "key" "artifacts.bucket" "name" "gcs-artifacts" "path" "/artifacts" "bucket" $bucket.bucket "prefix" "" "options" list "attributes" dict) -}}
+    {{- $_ := set $.pod "bucketFolder" (printf "/artifacts/%s/%s" $bucket.prefix $.run.name | clean) -}}
   {{- end -}}
-{{- end -}}
-{{- range $i, $entry := $volumes.mounts -}}
-  {{- $text := include "pilothouse.text" $entry | trim -}}
-  {{- $spec := regexReplaceAll ":r[ow]$" $text "" -}}
-  {{- $path := regexFind ":/([^/:][^:]*)?$" $spec -}}
-  {{- $source := trimSuffix $path $spec -}}
-  {{- $mount := dict "key" (printf "volumes.mounts[%d]" $i) "name" (print "mount-" $i) "path" (trimPrefix ":" $path | default $source) "readOnly" (hasSuffix ":ro" $text) -}}
-  {{- if hasPrefix "/" $source -}}
-    {{- $mounts = append $mounts (set $mount "hostPath" $source) -}}
-  {{- else if and $path (hasPrefix "gs://" $source) -}}
-    {{- $_ := merge $mount (include "pilothouse.bucket" (list $ $mount.key $source) | fromJson) (dict "attributes" dict) -}}
-    {{- $mounts = append $mounts (set $mount "options" (empty $mount.prefix | ternary list (list (print "only-dir=" $mount.prefix)))) -}}
-  {{- else if and $path (regexMatch "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$" $source) -}}
-    {{- $mounts = append $mounts (set $mount "claim" $source) -}}
-  {{- else if $text -}}
-    {{- include "pilothouse.refuse" (list $ "{}={} is not SOURCE:/PATH; write gs://bucket:/data, my-claim:/data or /node/path:/data" $mount.key $text) -}}
+  {{- range $i, $entry := $lists.pvcMounts -}}
+    {{- if and $entry $entry.claimName -}}
+      {{- $mounts = append $mounts (dict "key" (printf "%s.pvcMounts[%d]" $section $i) "name" (print $mark "pvc-" $i) "path" $entry.mountPath "claim" $entry.claimName "readOnly" $entry.readOnly) -}}
+    {{- end -}}
+  {{- end -}}
+  {{- range $i, $entry := $lists.mounts -}}
+    {{- $text := include "pilothouse.text" $entry | trim -}}
+    {{- $spec := regexReplaceAll ":r[ow]$" $text "" -}}
+    {{- $path := regexFind ":/([^/:][^:]*)?$" $spec -}}
+    {{- $source := trimSuffix $path $spec -}}
+    {{- $mount := dict "key" (printf "%s.mounts[%d]" $section $i) "name" (print $mark "mount-" $i) "path" (trimPrefix ":" $path | default $source) "readOnly" (hasSuffix ":ro" $text) -}}
+    {{- if hasPrefix "/" $source -}}
+      {{- $mounts = append $mounts (set $mount "hostPath" $source) -}}
+    {{- else if and $path (hasPrefix "gs://" $source) -}}
+      {{- $_ := merge $mount (include "pilothouse.bucket" (list $ $mount.key $source) | fromJson) (dict "attributes" dict) -}}
+      {{- $mounts = append $mounts (set $mount "options" (empty $mount.prefix | ternary list (list (print "only-dir=" $mount.prefix)))) -}}
+    {{- else if and $path (regexMatch "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$" $source) -}}
+      {{- $mounts = append $mounts (set $mount "claim" $source) -}}
+    {{- else if $text -}}
+      {{- include "pilothouse.refuse" (list $ "{}={} is not SOURCE:/PATH; write gs://bucket:/data, my-claim:/data or /node/path:/data" $mount.key $text) -}}
+    {{- end -}}
   {{- end -}}
 {{- end -}}
 {{- with $volumes.ssdMountPath -}}
   {{- $mounts = append $mounts (dict "key" "volumes.ssdMountPath" "name" "local-ssd" "path" . "hostPath" "/mnt/stateful_partition/kube-ephemeral-ssd") -}}
 {{- end -}}
+
+{{- /* A mount of the site's gives way to one of the run's at the same path. */ -}}
+{{- $own := dict }}{{ $all := $mounts }}{{ $mounts = list -}}
+{{- range $all }}{{ if not (hasPrefix "site." .key) }}{{ $_ := set $own (.path | default "" | clean) true }}{{ end }}{{ end -}}
+{{- range $all }}{{ if not (and (hasPrefix "site." .key) (hasKey $own (.path | default "" | clean))) }}{{ $mounts = append $mounts . }}{{ end }}{{ end -}}
 
 {{- $taken := dict -}}
 {{- range list "/" "/dev/shm" .pod.plugin.folder "/workload/launcher" "/workload/run" "/workload/runtime" "/workload/scratch" }}{{ $_ := set $taken . "the chart" }}{{ end -}}

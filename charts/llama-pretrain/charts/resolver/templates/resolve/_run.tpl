@@ -14,19 +14,20 @@ Each step takes the same context and adds to it:
   {{- $ctx := dict "root" $ "values" .Values "errors" list "pod" dict "settings" dict -}}
   {{- $_ := set $ctx "run" (dict "name" .Release.Name "namespace" .Release.Namespace "version" .Chart.Version "notices" list "problems" list) -}}
   {{- /* Helm deletes a key that is set to null, even a whole section. */ -}}
-  {{- range list "training" "workload" "artifacts" "volumes" "network" "tasSettings" "dwsSettings" "capacity" "resilience" "checks" "probe" -}}
+  {{- range list "training" "workload" "artifacts" "volumes" "network" "tasSettings" "dwsSettings" "capacity" "resilience" "checks" "probe" "notify" "metrics" "site" -}}
     {{- $_ := set $.Values . (get $.Values . | default dict) -}}
   {{- end -}}
   {{- range list "platform" "settings" "preset" -}}
     {{- include (print "pilothouse." .) $ctx -}}
     {{- include "pilothouse.failOn" $ctx.errors -}}
   {{- end -}}
-  {{- range list "nodes" "image" "unsupported" "training" "outputs" "tuning" "layoutChecks" "network" "plugin" "environment" "mounts" "validation" "resilience" "capacity" "artifactFolder" "checkpoints" "data" "stages" "probe" "placement" "files" "legacy" -}}
+  {{- range list "nodes" "image" "unsupported" "training" "outputs" "tuning" "layoutChecks" "network" "plugin" "environment" "mounts" "validation" "resilience" "capacity" "artifactFolder" "checkpoints" "data" "stages" "probe" "placement" "files" "legacy" "marks" "metrics" -}}
     {{- include (print "pilothouse." .) $ctx -}}
   {{- end -}}
   {{- if has $ctx.run.engine (list "bridge" "nemo2") }}{{ include (print "pilothouse." $ctx.run.engine) $ctx }}{{ end -}}
   {{- $_ := set $ctx.run "checkLayout" (ne (toString .Values.checks.layout) "false") -}}
   {{- include "pilothouse.failOn" (concat $ctx.errors (ternary $ctx.run.problems list $ctx.run.checkLayout)) -}}
+  {{- include "pilothouse.recipe" $ctx -}}
   {{- $_ := set .Values "resolved" (pick $ctx "run" "pod") -}}
 {{- end -}}
 {{- end -}}

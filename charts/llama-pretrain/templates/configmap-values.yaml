@@ -1,0 +1,11 @@
+{{- include "pilothouse.resolve" . -}}
+{{- with .Values.resolved.pod.recipe -}}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "pilothouse.metadata" (list $ "-values") | nindent 2 }}
+immutable: true
+data:
+  values.json: |
+    {{- include "pilothouse.escaped" . | nindent 4 }}
+{{- end }}

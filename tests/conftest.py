@@ -79,6 +79,7 @@ def _shortcuts(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         shortcuts.leave_out_the_runtime(patch, tmp_path_factory.mktemp("chart"))
         shortcuts.share_the_runtimes_bytecode(patch, tmp_path_factory.mktemp("bytecode"))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 
 

@@ -8,3 +8,10 @@ CHART = CHECKOUT / "charts" / "llama-pretrain" if CHECKOUT else _PACKAGE / "char
 RECIPES = CHECKOUT / "recipes" if CHECKOUT else _PACKAGE / "recipe_files"
 DATA = CHART / "data"
 LAUNCHER_DATA = _PACKAGE / "data"  # what no template reads, and so no release need store
+
+
+def tools_folder() -> Path:
+    """For the programs that we fetch."""
+    import platformdirs
+
+    return CHECKOUT / ".tools" if CHECKOUT else platformdirs.user_cache_path("pilothouse")

@@ -11,26 +11,34 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, DownloadColumn, TimeRemainingColumn, TransferSpeedColumn
 
 from pilothouse.artifacts.fetching import fetch
-from pilothouse.cli.options import AsJson
+from pilothouse.cli.options import AsJson, Context, Kubeconfig, Namespace
 from pilothouse.cli.output import print_json, print_table, progress_bar, say
+from pilothouse.clients.request import Target
 from pilothouse.clients.storage import Entry, Storage, open_storage
 from pilothouse.errors import InputError
 from pilothouse.files.text import printable
+from pilothouse.operate.locating import location_of
 from pilothouse.report import inventory
 
 _ONLY = "Only files whose path or name matches, such as '*.nsys-rep'. May be repeated."
 
 
 def artifacts(
-    prefix: Annotated[str, typer.Argument(help="A folder or gs:// prefix: one run, or any above it.")] = "runs",
+    prefix: Annotated[
+        str, typer.Argument(help="A release, or a folder or gs:// prefix: one run, or any above it.")
+    ] = "runs",
     target: Annotated[Path | None, typer.Option("--fetch", metavar="DIR", help="Copy the files to DIR.")] = None,
     files: Annotated[bool, typer.Option("--files", help="List files instead of runs.")] = False,
     only: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help=_ONLY)] = None,
     everything: Annotated[bool, typer.Option("--all", help="Take checkpoints and all other files too.")] = False,
+    namespace: Namespace = None,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
     as_json: AsJson = False,
 ) -> None:
     """List the runs under a prefix, or list or fetch their logs, summaries and profiles."""
-    storage = open_storage(prefix)
+    cluster = Target(kubeconfig=kubeconfig, context=context, namespace=namespace)
+    storage = open_storage(prefix if prefix == "runs" else location_of(prefix, cluster))
     warnings: list[str] = []
     runs = [] if everything else inventory.find_runs(storage, warnings)
     try:

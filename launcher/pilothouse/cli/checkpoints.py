@@ -1,7 +1,6 @@
 """`pilothouse checkpoints` and `rollback`."""
 
 import dataclasses
-import os
 from typing import Annotated
 
 import typer
@@ -18,7 +17,8 @@ from pilothouse.clients.storage import Storage
 from pilothouse.errors import InputError
 from pilothouse.files.text import printable
 from pilothouse.operate import rollback as going_back
-from pilothouse.operate.snapshot import NoSuchRun, is_name, read_run
+from pilothouse.operate.locating import looking_up, names_a_release
+from pilothouse.operate.snapshot import NoSuchRun, read_run
 
 
 def checkpoints(
@@ -46,11 +46,11 @@ def checkpoints(
 
 
 def _folder(run: str, target: Target) -> Storage:
-    if os.path.exists(run) or not is_name(run):
+    if not names_a_release(run):
         return find_folder(run)
-    cluster = connect(target)
-    if not (release := read_run(cluster, run)):
-        raise NoSuchRun(run, cluster.namespace)
+    with looking_up(run, target) as cluster:
+        if not (release := read_run(cluster, run)):
+            raise NoSuchRun(run, cluster.namespace)
     return folder_of(release)
 
 

@@ -5,18 +5,14 @@ from typing import Annotated
 
 import typer
 
-from pilothouse.cli.options import AsJson, takes_recipe
+from pilothouse.cli.options import AsJson, Context, Kubeconfig, takes_recipe
 from pilothouse.cli.output import print_json, reading, say
 from pilothouse.cli.report import AsCsv, AsPage, check_one_format, check_page, given_run, print_rows, print_warnings
-from pilothouse.clients.request import Request
-from pilothouse.errors import InputError
-from pilothouse.report.build import reports_for
-from pilothouse.report.comparison import differing_settings, labels, measures, rows
-from pilothouse.report.inventory import runs_at
-from pilothouse.report.model import finite
+from pilothouse.clients.request import Request, Target
+from pilothouse.operate.locating import location_of
+from pilothouse.report.comparison import MAX_RUNS as MAX_RUNS
+from pilothouse.report.comparison import differing_settings, labels, measures, reports_at, rows, to_json
 from pilothouse.report.spreadsheet import csv_text
-
-MAX_RUNS = 200
 
 
 @takes_recipe(as_option=True)
@@ -24,9 +20,14 @@ def compare(
     context: typer.Context,
     request: Request,
     paths: Annotated[
-        list[str], typer.Argument(help="Run folders, gs:// prefixes or logs, or a folder with runs under it.")
+        list[str],
+        typer.Argument(
+            metavar="RUN...", help="Releases, run folders, gs:// prefixes or logs, or a folder with runs under it."
+        ),
     ],
     html: AsPage = None,
+    kubeconfig: Kubeconfig = None,
+    kube_context: Context = None,
     as_json: AsJson = False,
     as_csv: AsCsv = False,
 ) -> None:
@@ -37,23 +38,13 @@ def compare(
     check_one_format(as_json, as_csv)
     check_page(html, paths)
     unread: list[str] = []
+    target = Target(kubeconfig=kubeconfig, context=kube_context, namespace=request.namespace)
     with reading():
-        runs_found = [run for path in paths for run in runs_at(path, unread)]
-        if len(runs_found) < 2:
-            raise InputError(f"compare needs two or more runs, and {paths[0]} is not several; use `pilothouse report`")
-        if len(runs_found) > MAX_RUNS:
-            raise InputError(
-                f"found {len(runs_found):,} runs, over the limit of {MAX_RUNS}; name a folder further down"
-            )
-        reports = reports_for(runs_found, given_run(context, request))
+        reports = reports_at([location_of(path, target) for path in paths], given_run(context, request), unread)
     print_warnings(unread)
     names = labels(reports)
     if as_json:
-        runs = [report.to_json() for report in reports]
-        figures = measures(reports)
-        ratios = next((measure.values for measure in figures if measure.key == "ratio_to_first"), [None] * len(runs))
-        runs = [run | {"ratio_to_first": finite(ratio)} for run, ratio in zip(runs, ratios, strict=True)]
-        print_json({"runs": runs, "differences": differing_settings(reports)})
+        print_json(to_json(reports))
     elif as_csv:
         columns = {"run": names, **{each.key: each.values for each in measures(reports)}, **differing_settings(reports)}
         sys.stdout.write(csv_text(list(columns), zip(*columns.values(), strict=True)))

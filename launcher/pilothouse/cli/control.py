@@ -12,9 +12,8 @@ from pilothouse.clients.kube import connect
 from pilothouse.clients.request import Target
 from pilothouse.errors import PilothouseError
 from pilothouse.files.text import printable
-from pilothouse.operate import control
+from pilothouse.operate import control, replacing
 from pilothouse.operate.snapshot import read_run
-from pilothouse.operate.state import State
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.wording import counted
 
@@ -65,18 +64,20 @@ def delete(
     cluster = connect(target)
     release = control.find_release(cluster, name, target)
     if release.state and release.holds_nodes and not yes:
-        _confirm(release.state)
+        state = release.state
+        confirm(f"{name} is {state.phase} on {counted(state.gpus, 'GPU')}. End it?", f"{name} was not deleted")
     if not now and control.loses_nvlink_on_removal(cluster, release):
         control.stop(cluster, release, timeout, say)
     control.remove(release)
+    replacing.forget(cluster, name)
     if wait:
         control.wait_until_stopped(cluster, name, timeout)
     artifacts = release.state.artifacts if release.state else ""
     print(printable(f"Deleted {name}." + (f" Its artifacts stay in {artifacts}." if artifacts else "")))
 
 
-def _confirm(state: State) -> None:
-    print(f"{state.name} is {state.phase} on {counted(state.gpus, 'GPU')}. End it? [y/N] ", end="", file=sys.stderr)
+def confirm(question: str, otherwise: str) -> None:
+    print(f"{question} [y/N] ", end="", file=sys.stderr)
     sys.stderr.flush()
     try:
         answer = sys.stdin.readline(100) if sys.stdin else ""
@@ -85,4 +86,4 @@ def _confirm(state: State) -> None:
     if answer.strip().lower() not in ("y", "yes"):
         if not answer.endswith("\n"):
             print(file=sys.stderr)
-        raise PilothouseError(f"{state.name} was not deleted; answer y, or pass --yes")
+        raise PilothouseError(f"{otherwise}; answer y, or pass --yes")

@@ -3,29 +3,32 @@
 import contextlib
 import shlex
 import sys
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import typer
 
 from pilothouse.cli.doctor import print_findings
-from pilothouse.cli.options import AsJson, Context, DryRun, Kubeconfig, takes_recipe
+from pilothouse.cli.options import AsJson, Context, DryRun, Force, Kubeconfig, SkipChecks, takes_recipe
 from pilothouse.cli.output import print_json, print_notices, say
 from pilothouse.clients.kube import Cluster
 from pilothouse.clients.request import Request, Target
 from pilothouse.operate import deploy as deployment
 from pilothouse_pod.formats.run import Run
 
+Follow = Annotated[bool, typer.Option("--wait", help="Follow the run to its end, and exit with its result.")]
+Prepare = Annotated[
+    bool, typer.Option("--prepare", help="Run the import and data stages to their end, and only then queue the run.")
+]
+
 
 @takes_recipe()
 def deploy(
     request: Request,
-    wait: Annotated[bool, typer.Option("--wait", help="Follow the run to its end, and exit with its result.")] = False,
-    skip_checks: Annotated[bool, typer.Option("--skip-checks", help="Do not run the doctor's checks.")] = False,
-    force: Annotated[bool, typer.Option("--force", help="Install even if the plan says it does not fit.")] = False,
-    prepare: Annotated[
-        bool,
-        typer.Option("--prepare", help="Run the import and data stages to their end, and only then queue the run."),
-    ] = False,
+    wait: Follow = False,
+    skip_checks: SkipChecks = False,
+    force: Force = False,
+    prepare: Prepare = False,
     dry_run: DryRun = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -35,7 +38,23 @@ def deploy(
 
     --dry-run plans and prints the JobSet, and needs no cluster; `pilothouse doctor` is the dry run against one.
     """
-    if dry_run:
+    how = Manner(wait=wait, checks=not skip_checks, force=force, prepare=prepare, dry_run=dry_run, as_json=as_json)
+    install(request, Target(kubeconfig=kubeconfig, context=context), how)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manner:
+    wait: bool
+    checks: bool
+    force: bool
+    prepare: bool
+    dry_run: bool
+    as_json: bool
+
+
+def install(request: Request, target: Target, how: Manner) -> None:
+    prepare, force, as_json = how.prepare, how.force, how.as_json
+    if how.dry_run:
         request = request.with_set("training.finetune.prepared=true") if prepare else request
         rendered, warnings = deployment.check_plan(request, force)
         print_notices((*rendered.run.notices, *warnings))
@@ -54,23 +73,22 @@ def deploy(
 
     done = deployment.deploy(
         request,
-        Target(kubeconfig=kubeconfig, context=context),
-        checks=not skip_checks,
+        target,
+        checks=how.checks,
         force=force,
         on_findings=lambda findings: print_findings([finding for finding in findings if finding.level != "ok"]),
         prepare_first=follow_stage if prepare else None,
     )
     run = done.rendered.run
     print_notices((*run.notices, *done.warnings))
-    where = ["-n", run.namespace]
-    where += ["--kubeconfig", str(kubeconfig)] * bool(kubeconfig) + ["--context", str(context)] * bool(context)
+    where = replace(target, namespace=run.namespace).flags
     steps = [["status", run.name, "--watch", *where], ["logs", run.name, "-f", *where]]
     steps += [["report", run.artifacts.url]] * bool(run.artifacts.url)
     message = f"Installed {_summary(run)}. Next:" + "".join(f"\n  pilothouse {shlex.join(step)}" for step in steps)
     (say if as_json else print)(message)
     if as_json:
         print_json(_described(run) | {"installed": True})
-    if wait:
+    if how.wait:
         with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
             succeeded = follow(done.cluster, run.name)
         raise typer.Exit(0 if succeeded else 1)

@@ -19,7 +19,8 @@ from pilothouse.errors import InputError, PilothouseError
 from pilothouse.files.text import printable
 from pilothouse.local.runner import local_request, run_locally
 from pilothouse.operate import control, deploy
-from pilothouse.operate.snapshot import NoSuchRun, is_name, read_run
+from pilothouse.operate.locating import names_a_release
+from pilothouse.operate.snapshot import NoSuchRun, read_run
 from pilothouse.values import alone
 from pilothouse.values.recipes import HEADLINE
 from pilothouse.values.rendering import render
@@ -45,13 +46,13 @@ def export(
     A local run is exported here, and any other by a release of one pod. The run itself is not touched.
     """
     target = Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace)
-    trained, values = _stored(run) if os.path.exists(run) or not is_name(run) else _installed(run, target)
+    trained, values = _installed(run, target) if names_a_release(run) else _stored(run)
     ours = Request(name="").with_values(values).with_values(alone.export_values(trained, step))
     if out or merge is not None:
         chosen = {"folder": out, "merge": merge}
         ours = ours.with_values({f"training.export.{key}": value for key, value in chosen.items() if value is not None})
     name = alone.name_for(trained, "export") if request.name == HEADLINE else request.name
-    request = dataclasses.replace(request, name=name, documents=(*ours.documents, *request.documents))
+    request = dataclasses.replace(request.over(ours), name=name)
     _check_step(trained, step)
     logs = Path(trained.artifacts.folder, alone.EXPORT_LOGS)
     planned = render(local_request(request, logs) if trained.embedded else request).run

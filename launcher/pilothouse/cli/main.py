@@ -5,7 +5,7 @@ import importlib
 import io
 import os
 import sys
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -25,6 +25,7 @@ COMMANDS = {
     "Start": {
         "run": ("run:run", "Run the rendered pods on this machine."),
         "deploy": ("deploy:deploy", "Install a run on the cluster."),
+        "rerun": ("changes:rerun", "Start an earlier run again, in a new folder."),
         "matrix": ("matrix:app", "Expand and run test matrices and sweeps."),
         "tune": ("tune:tune", "Find the fastest layout in a few short trials."),
     },
@@ -32,6 +33,9 @@ COMMANDS = {
         "list": ("status:list_runs", "List the runs on the cluster."),
         "status": ("status:status", "Say what a run is doing, or why it waits."),
         "logs": ("logs:logs", "Show a run's output."),
+        "stacks": ("inside:stacks", "Show where each rank is, with the odd one first."),
+        "shell": ("inside:shell", "Open a shell in one of a run's pods."),
+        "update": ("changes:update", "Change a run's values, and lose no step."),
         "pause": ("control:pause", "Give a run's GPUs back, keeping the release."),
         "resume": ("control:resume", "Queue a paused run again."),
         "delete": ("control:delete", "Remove a release, keeping its artifacts."),
@@ -82,6 +86,16 @@ def build_app(wanted: str | None) -> typer.Typer:
     return app
 
 
+def _plain_switches(command: Any) -> Any:
+    """Typer would show `<bool>` beside each, as if it took a value."""
+    for parameter in command.params:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for below in getattr(command, "commands", {}).values():
+        _plain_switches(below)
+    return command
+
+
 def main(argv: list[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):  # manifests and JSON are UTF-8 in any locale
         sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
@@ -93,7 +107,8 @@ def main(argv: list[str] | None = None) -> NoReturn:
         words = spell_out(words)
     try:
         try:
-            build_app(None if "_PILOTHOUSE_COMPLETE" in os.environ else wanted)(args=words, prog_name="pilothouse")
+            app = build_app(None if "_PILOTHOUSE_COMPLETE" in os.environ else wanted)
+            _plain_switches(typer.main.get_command(app))(args=words, prog_name="pilothouse")
         finally:
             sys.stdout.flush()
     except PilothouseError as error:

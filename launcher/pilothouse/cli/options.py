@@ -28,6 +28,7 @@ Namespace = Annotated[
 Price = Annotated[
     str | None, typer.Option("--price", metavar="DOLLARS", help="For one GPU-hour. Default: price in the site file.")
 ]
+Force = Annotated[bool, typer.Option("--force", help="Install even if the plan says it does not fit.")]
 SkipChecks = Annotated[bool, typer.Option("--skip-checks", help="Install without the doctor's checks.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", "--dryrun", "-d", help="Check and print, but start nothing.")]
 
@@ -44,14 +45,16 @@ def _option(name: str, kind: Any, info: Any, default: Any = None) -> inspect.Par
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info])
 
 
-def _parameters(recipe_option: bool) -> list[inspect.Parameter]:
+def _parameters(recipe_option: bool, changes: bool) -> list[inspect.Parameter]:
     def repeated(name: str, *names: str, metavar: str) -> inspect.Parameter:
         info = typer.Option(*names, metavar=metavar, help="As in Helm.", rich_help_panel=_VALUES)
         return _option(name, list[str] | None, info)
 
     def from_flag(flag: flags.Flag, panel: str) -> inspect.Parameter:
         text = flag.help or f"Sets {flag.key}."
-        info = typer.Option(*flag.names.split(), envvar=flag.env, help=text, rich_help_panel=panel, metavar="")
+        info = typer.Option(
+            *flag.names.split(), envvar=None if changes else flag.env, help=text, rich_help_panel=panel, metavar=""
+        )
         if flag.kind == "switch":
             return _option(flag.parameter, bool, info, default=False)
         return _option(flag.parameter, str | None, info)
@@ -61,11 +64,14 @@ def _parameters(recipe_option: bool) -> list[inspect.Parameter]:
     else:
         recipe = typer.Argument(help=_RECIPE_HELP, autocompletion=_recipe_names, show_default=False)
     platform_help = "a4x (the default), a4x-max, a4, a3ultra, a3mega or local; or the GPU's name."
-    return [
+    choosing = [
         _option("recipe", str | None, recipe),
         _option("platform", str | None, typer.Option("--platform", "--gpu", "-g", help=platform_help)),
         _option("model", str | None, typer.Option("--model", help=_MODEL_HELP)),
         _option("name", str | None, typer.Option("--name", help="The release's name. Default: the recipe's.")),
+    ]
+    return [
+        *(() if changes else choosing),
         inspect.Parameter("namespace", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Namespace),
         repeated("files", "--values", "-f", metavar="FILE"),
         repeated("sets", "--set", metavar="KEY=VALUE"),
@@ -76,21 +82,24 @@ def _parameters(recipe_option: bool) -> list[inspect.Parameter]:
     ]
 
 
-def takes_recipe(*, as_option: bool = False, prefer: str = DEFAULT_PLATFORM) -> Callable[[Command], Command]:
+def takes_recipe(
+    *, as_option: bool = False, prefer: str = DEFAULT_PLATFORM, changes: bool = False
+) -> Callable[[Command], Command]:
     """Give a command RECIPE, Helm's value options and the flags of `flags.py`, in place of its `request` parameter.
 
     A command that also declares `recipe` gets the word as typed, or None. With `as_option` it is `--recipe`.
+    With `changes` the values go on top of an earlier run's, so it takes no recipe, and no default from the shell.
     """
 
     def decorate(command: Command) -> Command:
         own = inspect.signature(command).parameters
-        shared = _parameters(as_option)
+        shared = _parameters(as_option, changes)
 
         @functools.wraps(command)
         def wrapper(**given: Any) -> None:
             taken = {parameter.name: given.pop(parameter.name) for parameter in shared}
             extra = {"recipe": taken["recipe"]} if "recipe" in own else {}
-            request = _request(taken, prefer)
+            request = _request(dict.fromkeys(("recipe", "platform", "model", "name")) | taken, prefer, not changes)
             try:
                 command(request=request, **extra, **given)
             except InputError as error:  # every command renders before it does anything else
@@ -113,7 +122,7 @@ def takes_recipe(*, as_option: bool = False, prefer: str = DEFAULT_PLATFORM) -> 
     return decorate
 
 
-def _request(given: dict[str, Any], prefer: str) -> Request:
+def _request(given: dict[str, Any], prefer: str, from_shell: bool) -> Request:
     request = request_for(given["recipe"], given["platform"], prefer)
     files = given["files"] or []
     for path in files:
@@ -137,8 +146,10 @@ def _request(given: dict[str, Any], prefer: str) -> Request:
     }
     theirs = request.documents if is_file(given["recipe"]) else request.documents[len(request.documents) - len(files) :]
     for flag in flags.CLUSTER_FLAGS:  # a variable of the shell is only a default, which the user's own files beat
-        if flag.env and used.get(flag) == os.environ.get(flag.env, "") and any(sets(text, flag.key) for text in theirs):
-            del used[flag]
+        if from_shell and flag.env and used.get(flag) == os.environ.get(flag.env, ""):
+            default = flags.values_from({flag: used.pop(flag)})
+            if not any(sets(text, flag.key) for text in theirs):
+                request = request.with_values(default, f"${flag.env}")
     values = flags.values_from(used)
     assigned = dict(item.partition("=")[::2] for item in ",".join((*request.sets, *request.set_strings)).split(","))
     for flag in used:
@@ -146,6 +157,8 @@ def _request(given: dict[str, Any], prefer: str) -> Request:
         if not flag.env and flag.key in assigned and assigned[flag.key].lower() != str(values.get(flag.key)).lower():
             raise InputError(f"{flag.names.split()[0]} and --set {flag.key} give different values; keep one")
     if given["platform"]:
-        values["platform"] = given["platform"]
-    request = request.with_values(values) if values else request
+        request = request.with_values({"platform": given["platform"]}, "--platform")
+    names = {flag.key: flag.names.split()[0] for flag in used}
+    for key, value in values.items():
+        request = request.with_values({key: value}, names.get(key, "--log_dir"))
     return request if given["model"] is None else with_model(request, given["model"])

@@ -11,9 +11,8 @@ from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
 from pilothouse.files.text import printable
 from pilothouse.planning import wording
-from pilothouse.planning.cost.throughput import parse_tokens
-from pilothouse.planning.forecast import Outlook, outlook_for, to_json
-from pilothouse.planning.plan import plan_for, with_data
+from pilothouse.planning.forecast import Outlook, forecast, to_json
+from pilothouse.values.rendering import planning_notices
 from pilothouse.values.site import price_for
 
 _DEFAULT_TOP = 5
@@ -38,14 +37,8 @@ def plan(
     """
     if top and not suggest:
         raise InputError(f"--top {top} counts suggestions; add --suggest")
-    count = None if tokens is None else parse_tokens(tokens)
-    dollars = price_for(price)
-    planned = with_data(plan_for(request.with_set("estimating=true")))
-    count = count or planned.run.tokens or None
-    outlook = outlook_for(
-        planned, tokens=count, suggestions=(top or _DEFAULT_TOP) * suggest, price=dollars, request=request
-    )
-    output.print_notices(outlook.plan.run.notices)
+    outlook = forecast(request, tokens, price_for(price), (top or _DEFAULT_TOP) * suggest)
+    output.print_notices(planning_notices(outlook.plan.run))
     if as_json:
         output.print_json(to_json(outlook))
     else:

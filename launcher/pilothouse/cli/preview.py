@@ -2,12 +2,18 @@
 
 import dataclasses
 import shlex
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
 
 from pilothouse.cli.options import AsJson, DryRun, takes_recipe
 from pilothouse.cli.output import print_json, print_notices
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
+from pilothouse.files.text import printable
 from pilothouse.values import rendering
+from pilothouse.values.origins import Origin, origins
 from pilothouse.values.rank_preview import preview
 from pilothouse_pod.engines.record import engine_of
 
@@ -24,19 +30,31 @@ def render(request: Request, dry_run: DryRun = False, as_json: AsJson = False) -
 
 
 @takes_recipe()
-def command(request: Request, dry_run: DryRun = False, as_json: AsJson = False) -> None:
+def command(
+    request: Request,
+    with_origins: Annotated[
+        bool, typer.Option("--origins", "--explain", help="Also say where each value came from.")
+    ] = False,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
     """Print rank 0's trainer command and environment, with secrets masked."""
-    print_command(rendering.render(request), as_json)
+    rendered = rendering.render(request)
+    print_command(rendered, as_json, origins(request, rendered.run) if with_origins else ())
 
 
-def print_command(rendered: rendering.Rendered, as_json: bool) -> None:
+def print_command(rendered: rendering.Rendered, as_json: bool, found: Sequence[Origin] = ()) -> None:
     if engine_of(rendered.run).only_probes:
         raise InputError("the probe engine starts no trainer, so it has no command; `pilothouse render` shows its pods")
     rank = preview(rendered)
-    print_notices(rendered.run.notices)
+    print_notices(notices := rendering.planning_notices(rendered.run))
     if as_json:
-        print_json(dataclasses.asdict(rank) | {"notices": rendered.run.notices})
+        more = {"origins": [*map(dataclasses.asdict, found)]} if found else {}
+        print_json(dataclasses.asdict(rank) | {"notices": notices} | more)
         return
+    width = min(max((len(each.key) + len(each.value) for each in found), default=0), 60) + 2
+    for each in found:  # as comments, so that the whole is still a script
+        print(printable(f"# {f'{each.key}: {each.value}':<{width}}  from {each.origin}"))
     for name, value in rank.env.items():
         print(f"export {name}={shlex.quote(value)}")
     if rank.unset:

@@ -9,11 +9,12 @@ from typing import Annotated
 
 import typer
 
-from pilothouse.cli.options import AsJson, Price, takes_recipe
+from pilothouse.cli.options import AsJson, Context, Kubeconfig, Price, takes_recipe
 from pilothouse.cli.output import print_json, print_table, reading, say
-from pilothouse.clients.request import Request
+from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError
 from pilothouse.files.text import printable
+from pilothouse.operate.locating import location_of
 from pilothouse.report import wording
 from pilothouse.report.acceptance import accept, parse_ratio
 from pilothouse.report.build import described_run, report_for
@@ -25,19 +26,24 @@ from pilothouse_pod.formats.run import Run
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV alone on stdout.")]
 AsPage = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")]
 _ATTEMPTS_SHOWN = 20
-_OWN = ("path", "paths", "html", "min_ratio", "price", "as_json", "as_csv", "namespace")
+_OWN = ("path", "paths", "html", "min_ratio", "price", "as_json", "as_csv", "namespace", "kubeconfig", "kube_context")
 
 
 @takes_recipe(as_option=True)
 def report(
     context: typer.Context,
     request: Request,
-    path: Annotated[str, typer.Argument(help="A run folder, a gs:// prefix, a log, or - for standard input.")],
+    path: Annotated[
+        str,
+        typer.Argument(metavar="RUN", help="A release, a run folder, a gs:// prefix, a log, or - for standard input."),
+    ],
     html: AsPage = None,
     min_ratio: Annotated[
         str | None, typer.Option(metavar="0.95", help="Exit 1 below this share of NVIDIA's tokens/s/GPU.")
     ] = None,
     price: Price = None,
+    kubeconfig: Kubeconfig = None,
+    kube_context: Context = None,
     as_json: AsJson = False,
     as_csv: AsCsv = False,
 ) -> None:
@@ -49,6 +55,7 @@ def report(
     floor = None if min_ratio is None else parse_ratio(min_ratio)
     check_page(html, [path])
     dollars = price_for(price)
+    path = location_of(path, Target(kubeconfig=kubeconfig, context=kube_context, namespace=request.namespace))
     with reading():
         result = report_for(path, given_run(context, request), with_pods=html is not None)
     result = dataclasses.replace(result, price=dollars)

@@ -1,6 +1,8 @@
 """`pilothouse run`."""
 
 import dataclasses
+import shlex
+import sys
 import time
 from collections import deque
 from pathlib import Path
@@ -16,7 +18,7 @@ from pilothouse.cli.preview import print_command
 from pilothouse.clients.request import Request
 from pilothouse.local.pods import LocalPod
 from pilothouse.local.runner import Watcher, local_request, run_locally
-from pilothouse.values.rendering import Rendered, render
+from pilothouse.values.rendering import Rendered, planning_notices, render
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.logs.steps import Step, read_events
 
@@ -40,7 +42,7 @@ class _Progress(Watcher):
 
     def rendered(self, rendered: Rendered) -> None:
         self.verbose = self.verbose or not engine_of(rendered.run).built_in
-        print_notices(rendered.run.notices)
+        print_notices(planning_notices(rendered.run))
 
     def started(self, stage: str, attempt: int, pods: list[LocalPod]) -> None:
         self.tails = {}
@@ -76,6 +78,10 @@ def run(
 
     Restarts follow the rendered failure policy. Ctrl-C stops the pods as a preemption would; a second one kills them.
     """
+    run_here(request, out, verbose, dry_run, as_json)
+
+
+def run_here(request: Request, out: Path | None, verbose: bool, dry_run: bool, as_json: bool) -> None:
     out = (out or Path("runs", f"{request.name}-{time.strftime('%Y%m%d-%H%M%S')}")).expanduser()
     if dry_run:
         print_command(render(local_request(request, out.resolve())), as_json)
@@ -93,6 +99,8 @@ def run(
                 say(f"The last lines of {name}:\n  " + "\n  ".join(tail))
         say(outcome.reason)
     _print_report(out, outcome.succeeded, as_json)
+    sys.stdout.flush()
+    say(f"\nThe artifacts are in {out}. Next: pilothouse report {shlex.quote(str(out))} --html run.html")
     raise typer.Exit(0 if outcome.succeeded else 1)
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections.abc import Callable
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -27,6 +27,10 @@ _WAITING = {True: "waiting will help", False: "waiting will not help"}
 
 def list_runs(
     everywhere: Annotated[bool, typer.Option("--all-namespaces", "-A", help="List every namespace's runs.")] = False,
+    owner: Annotated[str | None, typer.Option("--owner", help="Only this owner's.")] = None,
+    selector: Annotated[
+        str, typer.Option("--selector", "-l", metavar="KEY=VALUE", help="Only those with these labels, as in kubectl.")
+    ] = "",
     namespace: Namespace = None,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -34,18 +38,21 @@ def list_runs(
 ) -> None:
     """List the runs on the cluster, oldest first."""
     cluster = connect(Target(kubeconfig=kubeconfig, context=context, namespace=namespace))
-    states = [explain(snapshot) for snapshot in read_all(cluster, ALL_NAMESPACES if everywhere else None)]
+    states = [explain(snapshot) for snapshot in read_all(cluster, ALL_NAMESPACES if everywhere else None, selector)]
+    states = [state for state in states if owner is None or state.owner.casefold() == owner.strip().casefold()]
     if as_json:
-        print_json([_state_json(state) for state in states])
+        print_json([state.to_json() for state in states])
     elif not states:
-        say("No runs in any namespace." if everywhere else f"No runs in namespace {cluster.namespace}.")
+        which = "No runs" + " that match" * bool(selector or owner is not None)
+        say(f"{which} in any namespace." if everywhere else f"{which} in namespace {cluster.namespace}.")
     else:
-        first = 0 if everywhere else 1
-        header = ("NAMESPACE", "NAME", "PHASE", "GPUS", "QUEUE", "RESTARTS", "AGE", "STATE")
+        header = ("NAMESPACE", "NAME", "OWNER", "PHASE", "GPUS", "QUEUE", "RESTARTS", "AGE", "STATE")
         rows = [
-            (s.namespace, s.name, s.phase, s.gpus, s.queue, s.restarts, _age(s), printable(s.sentence)) for s in states
+            (s.namespace, s.name, s.owner, s.phase, s.gpus, s.queue, s.restarts, _age(s), s.sentence) for s in states
         ]
-        print_table(header[first:], [row[first:] for row in rows])
+        hidden = {"NAMESPACE": not everywhere, "OWNER": not any(state.owner for state in states)}
+        columns = [index for index, title in enumerate(header) if not hidden.get(title)]
+        print_table([header[i] for i in columns], [[printable(str(row[i])) for i in columns] for row in rows])
 
 
 def status(
@@ -63,7 +70,7 @@ def status(
     else:
         state, progress = look(cluster, read_snapshot(cluster, name))
     if as_json:
-        print_json(_state_json(state) | dataclasses.asdict(progress))
+        print_json(state.to_json() | dataclasses.asdict(progress))
     elif not watching:
         print(printable(f"{state.name}: {state.sentence}"))
         for title, text in _details(state, progress):
@@ -105,16 +112,13 @@ def _follow(cluster: Cluster, name: str, write: Callable[[str], None]) -> tuple[
     return state, progress
 
 
-def _state_json(state: State) -> dict[str, Any]:
-    return dataclasses.asdict(state) | {"finished": state.finished, "succeeded": state.succeeded}
-
-
 def _details(state: State, progress: Progress) -> list[tuple[str, str]]:
     size = f"{counted(state.gpus, 'GPU')} on {counted(state.nodes, 'node')}"
     restarts = f"{state.restarts} ({state.restarts_counted} of the {state.max_restarts} allowed for faults)"
     rows = [
         ("Next", _next(state)),
         ("Size", size + (f", queue {state.queue}" if state.queue else "") + f", created {_age(state)} ago"),
+        ("Owner", state.owner),
         ("Stages", ", ".join(state.stages) if len(state.stages) > 1 else ""),
         ("Restarts", restarts + (f", and {counted(state.preemptions, 'preemption')}" if state.preemptions else "")),
         ("Repair", state.last_repair),

@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pilothouse.errors import PilothouseError
@@ -21,7 +22,8 @@ def fetch(spec: str, prefix: Path, program: str) -> Path:
         with filelock.FileLock(prefix.parent / ".lock"):
             if not (done.exists() and path.exists()):
                 shutil.rmtree(prefix, ignore_errors=True)
-                asyncio.run(_install(spec, prefix))
+                with ThreadPoolExecutor(1) as pool:  # a notebook's own thread is running a loop already
+                    pool.submit(asyncio.run, _install(spec, prefix)).result()
                 done.touch()
     except Exception as error:  # rattler's errors share no base class
         reason = " ".join(str(error).split())

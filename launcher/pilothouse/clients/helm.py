@@ -12,13 +12,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from pilothouse.clients import conda
 from pilothouse.clients.helm_errors import explain_refusal
-from pilothouse.clients.request import Request, Target
+from pilothouse.clients.request import Request, Target, origin_of
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.paths import CHART, CHECKOUT
+from pilothouse.paths import CHART, tools_folder
 
 PACKAGE = "kubernetes-helm=4.2"
 OLDEST = (3, 14)
@@ -31,7 +29,7 @@ def executable() -> str:
         if not shutil.which(chosen):
             raise InputError(f"PILOTHOUSE_HELM={chosen} is not a program; correct it or unset it")
         return chosen
-    home = CHECKOUT / ".tools" if CHECKOUT else platformdirs.user_cache_path("pilothouse")
+    home = tools_folder()
     found = shutil.which("helm")
     if found and (Path(found).is_relative_to(home) or _version(found) >= OLDEST):
         return found
@@ -58,7 +56,7 @@ def _values_arguments(request: Request) -> Iterator[list[str]]:
             return path
 
         yield [
-            *(f"--values={file(f'values-{i}.yaml', text)}" for i, text in enumerate(request.documents)),
+            *(f"--values={file(f'values-{i}.yaml', text)}" for i, text in enumerate(request.files)),
             *(f"--set={item}" for item in request.sets),
             *(f"--set-string={item}" for item in request.set_strings),
             *(f"--set-file={key}={file(f'file-{i}', text)}" for i, (key, text) in enumerate(request.set_files)),
@@ -72,7 +70,10 @@ def template(request: Request, chart: Path = CHART) -> str:
         command = [executable(), "template", *namespace, *values, "--", request.name, str(chart)]
         result = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL)
     if result.returncode:
-        raise InputError(explain_refusal(result.stderr.decode(errors="replace")))
+        refusal = explain_refusal(result.stderr.decode(errors="replace"))
+        keys = re.findall(r"(?:^|- )(?:\w+\.)*(\w+)(?:[:=\[]| has )", refusal)
+        from_site = any(re.search(rf"\b{key}\W?:", request.site) for key in keys)
+        raise InputError(refusal + f" ({origin_of(request.site)} sets that, unless you do)" * from_site)
     return result.stdout.decode(errors="replace")
 
 
@@ -136,7 +137,10 @@ def refuse_if_taken(name: str, target: Target) -> None:
 
 
 def _name_in_use(name: str) -> NameInUse:
-    return NameInUse(f"the name {name} is in use; choose another with --name, or run `pilothouse delete {name}`")
+    return NameInUse(
+        f"the name {name} is in use; choose another with --name, or run `pilothouse delete {name}`. "
+        f"To change that run, use `pilothouse update {name}`"
+    )
 
 
 def exists(name: str, target: Target) -> bool:

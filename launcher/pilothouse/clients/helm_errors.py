@@ -33,15 +33,33 @@ def _schema_problems(match: re.Match[str]) -> Iterator[str]:
     if unknown := _UNKNOWN.search(match["problem"]):
         for name in unknown[1].split(", "):
             key = ".".join(filter(None, (path, name.strip("'"))))
-            yield f"{key} is not a value of this chart; {_suggestion(key)}"
+            yield no_such_value(key)
     else:
         owner = path.split("[")[0]
         title = _titles().get(owner)
         yield f"{path}: {match['problem']}" + (f"; {owner} takes {title}" if title else "")
 
 
-def _suggestion(key: str) -> str:
-    return did_you_mean(re.sub(r"\[\d+\]", "[]", key), _titles()) or "docs/values.md lists them"
+def no_such_value(key: str) -> str:
+    offered = [
+        name for name in _titles() if key.startswith("site.") or not name.startswith(("site", "resolver", "global"))
+    ]
+    hint = did_you_mean(re.sub(r"\[\d+\]", "[]", key), offered) or "docs/values.md lists them"
+    return f"{key} is not a value of this chart; {hint}"
+
+
+def unknown_keys(values: dict[Any, Any], schema: dict[str, Any] | None = None, prefix: str = "") -> Iterator[str]:
+    known = (schema or _schema())["properties"]
+    for key, value in values.items():
+        if key not in known:
+            yield f"{prefix}{key}"
+        elif isinstance(value, dict) and "properties" in known[key]:
+            yield from unknown_keys(value, known[key], f"{prefix}{key}.")
+
+
+@functools.cache
+def _schema() -> dict[str, Any]:
+    return dict(json.loads((CHART / "values.schema.json").read_text()))
 
 
 @functools.cache
@@ -55,4 +73,4 @@ def _titles() -> dict[str, str]:
                 yield from walk(child, f"{prefix}{name}.")
                 yield from walk(child.get("items", {}), f"{prefix}{name}[].")
 
-    return dict(walk(json.loads((CHART / "values.schema.json").read_text()), ""))
+    return dict(walk(_schema(), ""))

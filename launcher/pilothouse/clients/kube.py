@@ -121,7 +121,7 @@ class Cluster:
         from kubernetes.client.rest import RESTClientObject
 
         self._chosen = chosen
-        self.namespace, self.context = chosen.namespace, chosen.context
+        self.namespace, self.context, self.server = chosen.namespace, chosen.context, str(chosen.cluster["server"])
         self._configuration = client.Configuration()
         self._credentials_lock = threading.Lock()
         try:

@@ -13,18 +13,43 @@ def _escaped(character: re.Match[str]) -> str:
     return f"\\u{ord(character[0]):04x}"
 
 
+class Document(str):
+    """The text of a values file that knows where it came from."""
+
+    origin = ""
+
+    @classmethod
+    def of(cls, text: str, origin: str) -> "Document":
+        document = cls(text)
+        document.origin = origin
+        return document
+
+
+def origin_of(document: str) -> str:
+    return document.origin if isinstance(document, Document) else ""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """Helm merges the fields in this order, later over earlier."""
 
     name: str
     namespace: str | None = None  # None: the kubeconfig context's
+    site: str = ""  # the site file's values, with its lists under `site`
     documents: tuple[str, ...] = ()  # the text of each values file
     sets: tuple[str, ...] = ()
     set_strings: tuple[str, ...] = ()
     set_files: tuple[tuple[str, str], ...] = ()  # key and text
 
-    def with_values(self, values: Mapping[str, Any]) -> "Request":
+    @property
+    def files(self) -> tuple[str, ...]:
+        return (self.site, *self.documents) if self.site else self.documents
+
+    def over(self, base: "Request") -> "Request":
+        """With another's values files under its own."""
+        return dataclasses.replace(self, documents=(*base.documents, *self.documents))
+
+    def with_values(self, values: Mapping[str, Any], origin: str = "") -> "Request":
         """Add one more values file, given by dotted keys. It beats earlier files, and --set beats it."""
         tree: dict[str, Any] = {}
         for key, value in values.items():
@@ -35,7 +60,7 @@ class Request:
             node[leaf] = value
         # Helm reads this as YAML, which takes neither these characters as they are, nor the escapes of an emoji.
         text = re.sub("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]", _escaped, json.dumps(tree, ensure_ascii=False))
-        return dataclasses.replace(self, documents=(*self.documents, text))
+        return dataclasses.replace(self, documents=(*self.documents, Document.of(text, origin)))
 
     def with_set(self, *assignments: str) -> "Request":
         return dataclasses.replace(self, sets=(*self.sets, *assignments))
@@ -48,3 +73,9 @@ class Target:
     kubeconfig: Path | None = None
     context: str | None = None
     namespace: str | None = None
+
+    @property
+    def flags(self) -> list[str]:
+        """As our commands and kubectl take them."""
+        given = {"-n": self.namespace, "--kubeconfig": self.kubeconfig, "--context": self.context}
+        return [word for flag, value in given.items() if value for word in (flag, str(value))]

@@ -1,7 +1,6 @@
 """Choosing how to read what the user named."""
 
 import os
-import re
 
 from pilothouse.artifacts.runfolder import RunFolder
 from pilothouse.clients.request import Target
@@ -9,16 +8,15 @@ from pilothouse.clients.storage import NotFoundError, is_bucket, open_storage
 from pilothouse.diagnosis.artifacts import attempts_of, diagnose_folder
 from pilothouse.diagnosis.plain_logs import diagnose_file, diagnose_files, find_logs
 from pilothouse.diagnosis.result import Diagnosis
-from pilothouse.errors import InputError, PilothouseError
-
-_RELEASE = re.compile("[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
+from pilothouse.errors import InputError
+from pilothouse.operate.locating import looking_up, names_a_release
 
 
 def diagnose(location: str, target: Target, *, attempt: int | None = None, release: bool = False) -> Diagnosis:
     """A name that is also a path is taken as the path, unless `release` is set."""
     if not location.strip():
         raise InputError("PATH is empty; give a release, a run folder, a gs:// prefix or a log")
-    if release or (_RELEASE.fullmatch(location) and not os.path.lexists(location)):
+    if release or names_a_release(location):
         return _diagnose_release(location, target, attempt)
     return diagnose_path(location, attempt)
 
@@ -49,21 +47,10 @@ def diagnose_path(location: str, attempt: int | None = None) -> Diagnosis:
 
 
 def _diagnose_release(name: str, target: Target, attempt: int | None) -> Diagnosis:
-    from pilothouse.clients.kube import Unreachable, connect
     from pilothouse.diagnosis.release import diagnose_release
-    from pilothouse.operate.snapshot import NoSuchRun
 
-    no_path = "" if os.path.lexists(name) else f"{name} is no file or folder here, and "
-    try:
-        cluster = connect(target)
-    except Unreachable:
-        raise
-    except PilothouseError as error:  # with no cluster to ask, a mistyped folder is the likelier mistake
-        raise InputError(f"{no_path}a release cannot be looked up: {error}") from error
-    try:
+    with looking_up(name, target) as cluster:
         return diagnose_release(cluster, name, attempt)
-    except NoSuchRun as error:
-        raise InputError(f"{no_path}{error}. For a deleted run, give its gs:// folder") from error
 
 
 def _refuse_attempt(location: str, attempt: int | None) -> None:

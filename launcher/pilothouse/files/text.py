@@ -21,6 +21,10 @@ def read_text(path: str | Path, limit: int = MAX_FILE_BYTES) -> str:
                 data = file.read(limit + 1)
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+    return decoded(data, path, limit)
+
+
+def decoded(data: bytes, path: str | Path, limit: int = MAX_FILE_BYTES) -> str:
     if len(data) > limit:
         raise InputError(f"{path} is larger than the limit of {limit:,} bytes; shorten it, or put it on a mount")
     try:

@@ -15,6 +15,7 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 def parse_yaml(text: str, source: str) -> Any:
     """One YAML document. Refuses deep nesting, alias bombs and repeated keys before it builds anything."""
+    text = str(text)  # libyaml takes no subclass
     try:
         _check_shape(text, source)
         return yaml.load(text, _LOADER)
@@ -98,4 +99,4 @@ def plain_scalars(text: str) -> Iterator[tuple[str, str, int]]:
         elif node and node.tag == "plain":
             yield key, node.value, node.start_mark.line + 1
 
-    return walk(yaml.compose(text, Marking), "")
+    return walk(yaml.compose(str(text), Marking), "")

@@ -10,7 +10,8 @@ from pilothouse.planning.search.tunings import values_for
 from pilothouse.values.inputs import changed_by_helm
 from pilothouse_pod.engines.overrides import assignments
 from pilothouse_pod.engines.record import engine_of
-from pilothouse_pod.formats.redaction import Redactor
+from pilothouse_pod.formats.recipe import without_secrets
+from pilothouse_pod.formats.redaction import MASK
 from pilothouse_pod.formats.run import Run
 
 Tree = dict[str, Any]
@@ -18,8 +19,8 @@ Tree = dict[str, Any]
 _OF_THE_LONG_RUN = (
     *(f"training.{key}" for key in ("tokens", "warmupSteps", "checkpoint", "validation", "export", "wandb", "profile")),
     *("resilience.onLossSpike", "resilience.maxRollbacks", "workload.max_workload_restarts", "workload.timeLimit"),
+    *("notify", "metrics"),
 )
-_SECRETS = ("hfToken", "wandbKey")
 
 
 def changed(tree: Tree, values: Mapping[str, Any]) -> Tree:
@@ -68,17 +69,8 @@ def _suits_a_trial(word: str, run: Run) -> bool:
 
 def recipe_text(given: Tree, values: Mapping[str, Any], heading: str) -> tuple[str, list[str]]:
     """The user's values with the winner's, and the names of the secrets that were left out."""
-    tree = changed(given, values)
-    workload = tree.get("workload") or {}
-    envs, words = workload.get("envs") or [], [*map(str, workload.get("arguments") or [])]
-    named = {str(entry["name"]): str(entry.get("value") or "") for entry in envs}
-    secrets = {f"workload.{key}": str(workload.pop(key)) for key in _SECRETS if workload.get(key)}
-    redactor = Redactor(named | secrets, words, secret_names=secrets)
-    hidden = [name for name, value in redactor.env(named).items() if value != named[name]]
-    if hidden:
-        workload["envs"] = [entry for entry in envs if str(entry["name"]) not in hidden]
-    masked = redactor.tree(tree)
-    left_out = [*secrets, *hidden, *["one that is now marked [redacted]"] * (masked != tree)]
+    masked, left_out, _ = without_secrets(changed(given, values))
+    left_out += ["one that is now marked [redacted]"] * (MASK in str(masked))
     return f"# {heading}\n{yaml.dump(masked, Dumper=_ForHelm, allow_unicode=True, width=120)}", left_out
 
 

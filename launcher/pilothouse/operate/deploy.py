@@ -47,6 +47,16 @@ def check_plan(request: Request, force: bool = False) -> tuple[Rendered, tuple[s
     return rendered, (*plan.problems, *plan.warnings)
 
 
+def check_cluster(cluster: kube.Cluster, rendered: Rendered, on_findings: Callable[[list[Finding]], None]) -> None:
+    findings = examine(cluster, rendered)
+    on_findings(findings)
+    if errors := [finding for finding in findings if finding.level == "error"]:
+        listed = "; ".join(finding.message.rstrip(".") for finding in errors)
+        raise PilothouseError(
+            f"nothing was installed, because the run could never start: {listed} (--skip-checks installs anyway)"
+        )
+
+
 def deploy(
     request: Request,
     target: Target,
@@ -68,13 +78,7 @@ def deploy(
         request = dataclasses.replace(request, namespace=cluster.namespace)
         rendered = render(request)
     if checks:
-        findings = examine(cluster, rendered)
-        on_findings(findings)
-        if errors := [finding for finding in findings if finding.level == "error"]:
-            listed = "; ".join(finding.message.rstrip(".") for finding in errors)
-            raise PilothouseError(
-                f"nothing was installed, because the run could never start: {listed} (--skip-checks installs anyway)"
-            )
+        check_cluster(cluster, rendered, on_findings)
     if (stopping := _live_pods(cluster, request.name)) and not helm.exists(request.name, target):
         raise PilothouseError(
             f"{stopping} pods of an earlier {request.name} are still stopping, and may be saving to the checkpoint "

@@ -1,17 +1,15 @@
 """Taking a release back to an earlier checkpoint."""
 
-import tempfile
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from pilothouse.artifacts.checkpoints import folder_of, list_checkpoints
 from pilothouse.clients import helm
 from pilothouse.clients.kube import Cluster
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.operate import control
+from pilothouse.operate import control, replacing
 from pilothouse.operate.snapshot import read_run
 from pilothouse.values.rendering import render
 from pilothouse_pod.engines.record import engine_of
@@ -32,7 +30,7 @@ def prepare(cluster: Cluster, name: str, target: Target, step: int, skip: Sequen
     """Refuses all that it can, and changes nothing."""
     release = control.find_release(cluster, name, target)
     values = helm.values_of(name, release.target)
-    before = read_run(cluster, name) or render(_request(release, values)).run
+    before = read_run(cluster, name) or render(replacing.request_of(name, release.target, values)).run
     if not (engine_of(before).checkpoints and before.checkpoint.folder):
         raise InputError(f"{name} saves no checkpoints that Pilothouse knows, so there is none to go back to")
     unverified = _verify(before, step)
@@ -40,12 +38,8 @@ def prepare(cluster: Cluster, name: str, target: Target, step: int, skip: Sequen
     wanted = {"step": step, "rollbackId": f"r{uuid.uuid4().hex[:8]}"} | ({"skipSteps": spans} if spans else {})
     training = values["training"] = values.get("training") or {}
     training["checkpoint"] = (training.get("checkpoint") or {}) | wanted
-    new = _request(release, values)
+    new = replacing.request_of(name, release.target, values)
     return Change(release=release, new=new, before=before, run=render(new).run, unverified=unverified)
-
-
-def _request(release: control.Release, values: dict[str, Any]) -> Request:
-    return Request(name=release.name, namespace=release.target.namespace).with_values(values)
 
 
 def _verify(run: Run, step: int) -> str:
@@ -60,21 +54,7 @@ def _verify(run: Run, step: int) -> str:
 
 
 def carry_out(cluster: Cluster, change: Change, timeout_s: float, say: Callable[[str], None]) -> None:
-    name, target = change.release.name, change.release.target
-    paused = control.stop(cluster, change.release, timeout_s, say)
-    try:
-        _verify(change.before, change.run.checkpoint.step)  # a save may have pushed it out meanwhile
-    except InputError:
-        if paused:
-            control.set_paused(cluster, name, False)
-        raise
-    control.remove(change.release)
-    try:
-        helm.install(change.new, target)
-    except (PilothouseError, KeyboardInterrupt) as error:
-        with tempfile.NamedTemporaryFile(
-            "w", encoding="utf-8", prefix=f"{name}-", suffix=".yaml", delete=False
-        ) as file:
-            file.write(change.new.documents[0])  # readable by this user alone, as it may hold tokens
-        again = f"pilothouse deploy {file.name} --name {name} -n {cluster.namespace}"
-        raise PilothouseError(f"{name} was removed, and not installed again ({error!s:.500}); run `{again}`") from error
+    release, step = change.release, change.run.checkpoint.step
+    replacing.remember(cluster, release.name, helm.values_of(release.name, release.target))
+    # A save may push the step out meanwhile.
+    replacing.replace(cluster, release, change.new, timeout_s, say, lambda: _verify(change.before, step))

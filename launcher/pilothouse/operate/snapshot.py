@@ -176,9 +176,9 @@ def read_snapshot(cluster: Cluster, name: str) -> Snapshot:
     )
 
 
-def read_all(cluster: Cluster, namespace: str | None = None) -> list[Snapshot]:
+def read_all(cluster: Cluster, namespace: str | None = None, selector: str = "") -> list[Snapshot]:
     """Every run of ours, oldest first, without the resolved run or the printer."""
-    jobsets = cluster.items(kinds.JOBSET, labels=OURS, namespace=namespace)
+    jobsets = cluster.items(kinds.JOBSET, labels=",".join(filter(None, (OURS, selector))), namespace=namespace)
     if not jobsets:
         return []
     listed = _Lister(cluster, namespace)

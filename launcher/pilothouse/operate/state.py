@@ -1,7 +1,8 @@
 """A run's state, decided from a snapshot of its objects."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from pilothouse.clients.kube import Cluster
 from pilothouse.clients.kube_kinds import Object, condition, dig, label
@@ -43,6 +44,7 @@ class State:
     max_restarts: int = 0
     preemptions: int = 0
     queue: str = ""
+    owner: str = ""
     gpus: int = 0
     nodes: int = 0
     created_at: str = ""
@@ -58,6 +60,9 @@ class State:
     @property
     def succeeded(self) -> bool:
         return self.phase == "succeeded"
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"finished": self.finished, "succeeded": self.succeeded}
 
 
 def state_of(cluster: Cluster, name: str) -> State:
@@ -84,6 +89,7 @@ def explain(snapshot: Snapshot) -> State:
         max_restarts=dig(jobset, "spec", "failurePolicy", "maxRestarts", default=0),
         preemptions=sum(entry["count"] for entry in evictions if entry["reason"] == "Preempted"),
         queue=label(jobset, QUEUE),
+        owner=str(dig(jobset, "metadata", "annotations", "pilothouse/owner", default="")),
         gpus=int(largest.requests().get(GPU, 0)) * largest.count,
         nodes=largest.count,
         created_at=jobset["metadata"]["creationTimestamp"],
@@ -186,6 +192,8 @@ def _admitted(snapshot: Snapshot) -> Headline:
     if not pending and (all_ready or (not ready and dig(snapshot.printer, "status", "phase") == "Running")):
         again = f", after {counted(restarts, 'restart')}" if restarts else ""
         return Headline("running", f"Running{where} on {counted(stage.count, 'node')}{again}.")
+    if not pending and _is_finishing(snapshot, job):
+        return Headline("running", f"Finishing{where}: its pods are ending.")
     if refusal := _creation_refusal(snapshot, job, events):
         advice = "correct the cause; if it is in the run's values, delete the run and deploy again"
         return Headline("stuck", f"Holds its quota, but {refusal}.", advice, False)
@@ -208,6 +216,19 @@ def _admitted(snapshot: Snapshot) -> Headline:
     if restarts:
         return Headline("restarting", f"Restart {restarts}{where}: {counts}.", "", True)
     return Headline("starting", f"Starting{where}: {counts}.", "", True)
+
+
+def _is_finishing(snapshot: Snapshot, job: Object | None) -> bool:
+    """A pod is no longer ready once its container has ended, and its Job counts it as succeeded only later."""
+    current = [pod for phase in ("Running", "Succeeded") for pod in _in_phase(snapshot, phase)]
+    statuses = [
+        status
+        for pod in current
+        if label(pod, STAGE) == snapshot.stage.name
+        for status in dig(pod, "status", "containerStatuses", default=[])
+    ]
+    counted_done = dig(job, "status", "succeeded") or dig(job, "status", "uncountedTerminatedPods", "succeeded")
+    return bool(counted_done) or any(dig(status, "state", "terminated", "exitCode") == 0 for status in statuses)
 
 
 def _creation_refusal(snapshot: Snapshot, job: Object | None, events: dict[str, list[Object]]) -> str:

@@ -13,10 +13,11 @@ from pilothouse.planning.cost.checkpoints import Checkpoints, checkpoints_of
 from pilothouse.planning.cost.host_memory import host_memory
 from pilothouse.planning.cost.memory import Memory, rank_memories
 from pilothouse.planning.cost.throughput import Estimate
-from pilothouse.planning.plan import Plan, why_no_memory
+from pilothouse.planning.plan import Plan, plan_for, why_no_memory, with_data
 from pilothouse.planning.rules.size_rules import breaches
 from pilothouse.planning.search.confirming import confirmed
 from pilothouse.planning.search.suggestions import Suggestion, best_first, nearby_gpu_counts, search
+from pilothouse.values.rendering import planning_notices
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Run
 
@@ -48,6 +49,14 @@ class Outlook:
 
     def budget(self, run: Run, estimate: Estimate) -> Budget | None:
         return budget_of(run, estimate, self.tokens, self.price)
+
+
+def forecast(request: Request, tokens: str | None = None, price: float | None = None, suggestions: int = 0) -> Outlook:
+    """All that `pilothouse plan` says."""
+    count = None if tokens is None else throughput.parse_tokens(tokens)
+    plan = with_data(plan_for(request.with_set("estimating=true")))
+    count = count or plan.run.tokens or None
+    return outlook_for(plan, tokens=count, suggestions=suggestions, price=price, request=request)
 
 
 def outlook_for(
@@ -111,7 +120,7 @@ def to_json(outlook: Outlook) -> dict[str, Any]:
         "valid": plan.valid,
         "problems": list(plan.problems),
         "warnings": list(plan.warnings),
-        "notices": list(run.notices),
+        "notices": list(planning_notices(run)),
         "engine": run.engine,
         "model": run.model.name if run.model else None,
         "parameters": (run.model and run.model.total_params) or None,

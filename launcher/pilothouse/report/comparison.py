@@ -4,11 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pilothouse.report.model import Report
+from pilothouse.errors import InputError
+from pilothouse.report.build import reports_for
+from pilothouse.report.inventory import runs_at
+from pilothouse.report.model import Report, finite
 from pilothouse.report.wording import Rows, duration, loss_text
+from pilothouse_pod.formats.run import Run
 from pilothouse_pod.speed.figures import figure
 
 UNSET = "-"
+MAX_RUNS = 200
 
 
 @dataclass(frozen=True)
@@ -17,6 +22,24 @@ class Measure:
     title: str
     text: Callable[[Any], str]
     values: list[Any]
+
+
+def reports_at(locations: Sequence[str], given: Run | None, warnings: list[str]) -> list[Report]:
+    """A folder stands for the runs under it. `given` describes the plain logs."""
+    found = [run for location in locations for run in runs_at(location, warnings)]
+    if len(found) < 2:
+        raise InputError(
+            f"compare needs two or more runs, and {' '.join(locations)} is not several; use `pilothouse report`"
+        )
+    if len(found) > MAX_RUNS:
+        raise InputError(f"found {len(found):,} runs, over the limit of {MAX_RUNS}; name a folder further down")
+    return reports_for(found, given)
+
+
+def to_json(reports: Sequence[Report]) -> dict[str, Any]:
+    ratios = next((each.values for each in measures(reports) if each.key == "ratio_to_first"), [None] * len(reports))
+    runs = [each.to_json() | {"ratio_to_first": finite(ratio)} for each, ratio in zip(reports, ratios, strict=True)]
+    return {"runs": runs, "differences": differing_settings(reports)}
 
 
 def measures(reports: Sequence[Report]) -> list[Measure]:

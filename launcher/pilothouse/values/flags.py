@@ -114,8 +114,10 @@ def _value(flag: Flag, text: str | bool) -> Any:
 def spell_out(argv: list[str]) -> list[str]:
     """Let `-fsdp` stand for `-fsdp true`, and `-pp8` for `-pp 8`, which the parser would read as `-p p8`."""
     kinds = {name: flag.kind for flag in NEMO_FLAGS for name in flag.names.split()}
-    words = []
+    words: list[str] = []
     for word, following in zip(argv, [*argv[1:], "-"], strict=False):
+        if word == "--":
+            return [*words, *argv[argv.index("--") :]]
         name = word.rstrip("0123456789")
         if name != word and name in kinds:
             words += [name, word.removeprefix(name)]

@@ -6,7 +6,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from pilothouse.clients.request import Request
+from pilothouse.clients.request import Document, Request
 from pilothouse.errors import InputError
 from pilothouse.files.text import read_text
 from pilothouse.files.yaml_files import parse_yaml, plain_scalars
@@ -41,7 +41,7 @@ def read_values_file(path: str | Path) -> str:
             raise InputError(
                 f"{path}, line {line}: YAML would not keep {word:.60} as it is; quote it, or write it plainly"
             )
-    return text
+    return Document.of(text, str(path))
 
 
 def sets(document: str, key: str) -> bool:
@@ -52,7 +52,7 @@ def sets(document: str, key: str) -> bool:
 def value_of(request: Request, key: str) -> Any:
     """What the user gave a dotted key, or None. A list from --set stays text, and a null in a file unsets it."""
     value = None
-    for document in request.documents:
+    for document in request.files:
         node = parse_yaml(document, "values") or {}
         for part in key.split("."):
             node = node.get(part, ...) if isinstance(node, dict) else node and ...

@@ -20,7 +20,7 @@ _WEIGHTS = ("weights", "finetune.source")
 def with_model(request: Request, model: str) -> Request:
     """Weights and a tokenizer come with a Hub name or a folder, where the run needs them and names none."""
     model = re.sub(r"^(hf://|https://huggingface\.co/)", "", model.strip())
-    typed = dataclasses.replace(request, documents=())
+    typed = dataclasses.replace(request, site="", documents=())
     if "training.modelConfig" in dict(request.set_files) or _has(typed, "model", "modelConfig"):
         raise InputError(f"--model {model:.100} and --set or --set-file both name the model; keep one")
     # A file's weights are those of the file's model, so they go when it does.
@@ -30,7 +30,7 @@ def with_model(request: Request, model: str) -> Request:
         values = {"training.model": name, "training.modelConfig": None}
         if replaces and _in_catalogue(str(value_of(request, "training.model"))) != name:
             values |= _weights(yaml_table("models.yaml")[name].get("hubRepo"))
-        return request.with_values(values)
+        return request.with_values(values, "--model")
 
     config, source = _find(model, value_of(request, "workload.hfToken"))
     if not config.strip():  # the chart would take it for unset, and train its default model
@@ -42,7 +42,7 @@ def with_model(request: Request, model: str) -> Request:
             values |= _weights(source)
         elif (tunes or _has(request, "data.raw", "data.paths")) and not _has(request, "data.tokenizer"):
             values["training.data.tokenizer"] = source
-    return request.with_values(values)
+    return request.with_values(values, "--model")
 
 
 def _has(request: Request, *keys: str) -> bool:

@@ -1,14 +1,16 @@
 """Finding recipes: short values files, filed by platform."""
 
+import dataclasses
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from pilothouse.clients.request import Request
+from pilothouse.clients.request import Document, Request
 from pilothouse.errors import InputError
 from pilothouse.files.yaml_files import parse_yaml
 from pilothouse.paths import RECIPES
 from pilothouse.values.inputs import read_values_file
+from pilothouse.values.site import read_site
 from pilothouse.values.tables import platform_name
 from pilothouse_pod.formats.wording import did_you_mean
 
@@ -30,8 +32,9 @@ def all_recipes() -> list[Recipe]:
 def request_for(recipe: str | None, platform: str | None = None, prefer: str = DEFAULT_PLATFORM) -> Request:
     """A request for a recipe's name, a values file, or with None the chart's defaults.
 
-    With no platform, a name is looked up on `prefer` and then on the default platform.
+    With no platform, a name is looked up on `prefer` and then on the site's platform, or the default one.
     """
+    site = read_site()
     platform = platform_name(platform) if platform else None
     if recipe is None:
         request = Request(name=HEADLINE)
@@ -42,10 +45,12 @@ def request_for(recipe: str | None, platform: str | None = None, prefer: str = D
         request = Request(name=release_name(Path(recipe).stem), documents=(text,))
     else:
         # Platform local runs the H100 presets, which are filed under a3ultra.
-        places = [platform] if platform else [prefer, DEFAULT_PLATFORM]
+        usual = platform_name(site.platform or DEFAULT_PLATFORM)
+        places = [platform] if platform else [usual] if prefer == DEFAULT_PLATFORM else [prefer, usual]
         found = _find(recipe, [*places, "a3ultra"] if "local" in places else places)
-        request = Request(name=found.name, documents=(found.path.read_text(),))
-    return request.with_values({"platform": platform}) if platform else request
+        request = Request(name=found.name, documents=(Document.of(found.path.read_text(), f"the recipe {found.name}"),))
+    request = dataclasses.replace(request, site=site.values)
+    return request.with_values({"platform": platform}, "--platform") if platform else request
 
 
 def is_file(recipe: str | None) -> bool:

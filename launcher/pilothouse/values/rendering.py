@@ -29,6 +29,8 @@ _RESOLVE_MANY = """runs:
   - {{ contains "refused" $said | ternary false $values.resolved.run | toJson | include "pilothouse.escaped" }}
 {{- end }}
 """
+# How the chart's notices about queues and buckets begin.
+_ABOUT_THE_CLUSTER = ("there is no queue", "there is no artifact folder", "the pods write as", "profiles and Tensor")
 _NOTE_REFUSALS = '{{ define "pilothouse.failOn" }}{{ if . }}refused{{ end }}{{ end }}'  # in place of the chart's
 
 
@@ -63,6 +65,11 @@ class Rendered:
         return run_of(yaml.load(self.source("configmap-run.yaml"), _LOADER))
 
 
+def planning_notices(run: Run) -> tuple[str, ...]:
+    """Without those that matter only to an install."""
+    return tuple(notice for notice in run.notices if not notice.startswith(_ABOUT_THE_CLUSTER))
+
+
 def run_of(config_map: dict[str, Any]) -> Run:
     """The run in a release's `NAME-run` ConfigMap."""
     return jsonform.load(Run, json.loads(config_map["data"]["run.json"]))
@@ -70,7 +77,12 @@ def run_of(config_map: dict[str, Any]) -> Run:
 
 def render(request: Request) -> Rendered:
     """Raises InputError with the chart's own message if it refuses the values."""
-    return Rendered(helm.template(request.with_values({"workingFolder": os.getcwd()})))
+    return Rendered(helm.template(_from_here(request)))
+
+
+def _from_here(request: Request) -> Request:
+    """Unless the values are those that a local run kept, which say where it was started."""
+    return request.over(Request(name="").with_values({"workingFolder": os.getcwd()}))
 
 
 def resolve_many(documents: Sequence[str]) -> list[Run]:
@@ -81,7 +93,7 @@ def resolve_many(documents: Sequence[str]) -> list[Run]:
 def resolve_changes(request: Request, changes: Sequence[Mapping[str, Any]]) -> list[Run | None]:
     """The request's run after each change of values, by dotted keys; None where the chart refuses it."""
     documents = [Request(name="").with_values(change).documents[0] for change in changes]
-    runs = _resolved(request.with_values({"workingFolder": os.getcwd()}), documents, _NOTE_REFUSALS + _RESOLVE_MANY)
+    runs = _resolved(_from_here(request), documents, _NOTE_REFUSALS + _RESOLVE_MANY)
     return [jsonform.load(Run, run) if run else None for run in runs]
 
 

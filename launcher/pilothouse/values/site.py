@@ -1,34 +1,79 @@
-"""The site file, which holds what a team's GPUs cost."""
+"""The site file: a team's values, which lie under every recipe, and what its GPUs cost."""
 
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
+import yaml
 
+from pilothouse.clients.helm_errors import no_such_value, unknown_keys
+from pilothouse.clients.request import Document
 from pilothouse.errors import InputError
-from pilothouse.files.text import read_text
 from pilothouse.files.yaml_files import parse_yaml
+from pilothouse.values.inputs import read_values_file
 
 MAX_PRICE = 1000
+# Helm would replace these lists with the run's own. Under `site`, the chart merges them.
+MERGED = {"workload": ("envs",), "network": ("ncclSettings",), "volumes": ("mounts", "gcsMounts", "pvcMounts")}
+_Pairs = list[tuple[yaml.Node, yaml.Node]]
+
+
+@dataclass(frozen=True)
+class SiteFile:
+    values: str = ""  # for `Request.site`
+    platform: str = ""
+    price: float | None = None
+
+
+def read_site() -> SiteFile:
+    named = os.environ.get("PILOTHOUSE_SITE")
+    path = Path(os.path.expanduser(named)) if named else platformdirs.user_config_path("pilothouse") / "site.yaml"
+    if not (named or os.path.exists(path)):
+        return SiteFile()
+    try:
+        text = read_values_file(path)
+    except InputError as error:
+        raise InputError(f"the site file cannot be used: {error}") from error
+    if not (values := parse_yaml(text, str(path))):
+        return SiteFile()
+    price = values.pop("price", None)
+    for key in unknown_keys(values):
+        raise InputError(f"in the site file {path}, {no_such_value(key[:100])}")
+    if "site" in values:
+        raise InputError(f"the site file {path} has site, which is filled from it; write workload.envs and the like")
+    return SiteFile(
+        values=Document.of(_for_helm(text), f"the site file {path}") if values else "",
+        platform=str(values.get("platform") or ""),
+        price=None if price is None else _parse_price(str(price), f"in {path}, price"),
+    )
+
+
+def _for_helm(text: str) -> str:
+    """Keys are moved as YAML's nodes, so that each value keeps its spelling, and the meaning that Helm gives that."""
+    root = yaml.compose(text, yaml.SafeLoader)
+    assert root
+    _take(root, "price")
+    lists = _take(root, "tolerations")
+    for key, section in root.value:
+        lists += _take(section, *MERGED.get(key.value, ()))
+    root.value.append((yaml.ScalarNode("tag:yaml.org,2002:str", "site"), yaml.MappingNode(root.tag, lists)))
+    return str(yaml.serialize(root, allow_unicode=True))
+
+
+def _take(node: yaml.Node, *keys: str) -> _Pairs:
+    if not isinstance(node, yaml.MappingNode):
+        return []
+    yaml.SafeLoader("").flatten_mapping(node)  # `<<`
+    pairs = {key.value: (key, value) for key, value in node.value}
+    node.value = [pair for key, pair in pairs.items() if key not in keys]
+    return [pair for key, pair in pairs.items() if key in keys]
 
 
 def price_for(given: str | None) -> float | None:
     """Dollars for one GPU-hour: from --price, or else from the site file."""
-    if given is not None:
-        return _parse_price(given, "--price")
-    named = os.environ.get("PILOTHOUSE_SITE")
-    path = Path(os.path.expanduser(named)) if named else platformdirs.user_config_path("pilothouse") / "site.yaml"
-    if not (named or os.path.exists(path)):
-        return None
-    site = parse_yaml(read_text(path), f"the site file {path}") or {}
-    if not isinstance(site, dict):
-        raise InputError(
-            f"the site file {path} holds {site!r:.60}, which is no map; write a line such as `price: 4.25`"
-        )
-    if other := next((key for key in site if key != "price"), None):
-        raise InputError(f"the site file {path} has {other!r:.60}, and takes only price; give values with -f")
-    return None if site.get("price") is None else _parse_price(str(site["price"]), f"in {path}, price")
+    return read_site().price if given is None else _parse_price(given, "--price")
 
 
 def dollars(amount: float) -> str:

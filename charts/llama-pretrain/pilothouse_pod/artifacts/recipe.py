@@ -3,10 +3,9 @@
 import contextlib
 import json
 import os
-import re
 from pathlib import Path
 
-from pilothouse_pod.formats.recipe import LAUNCHER_FILE, VALUES_FILE, without_secrets, yaml_lines
+from pilothouse_pod.formats.recipe import LAUNCHER_FILE, LEFT_OUT, VALUES_FILE, pinned, without_secrets, yaml_lines
 from pilothouse_pod.node.pod import Pod
 
 
@@ -26,10 +25,9 @@ def recipe_files(pod: Pod, image: str) -> dict[str, bytes]:
         json.loads(given.read_bytes(), parse_float=str), os.environ, run.secret_env
     )
     if not run.embedded:
-        digest = re.search("@sha256:[0-9a-f]{64}$", image)
-        tree["workload"]["image"] = run.image + (digest[0] if digest and "@" not in run.image else "")
+        tree["workload"]["image"] = pinned(run.image, image)
     lines = [f"# The values of {run.name}. `pilothouse rerun` on this folder starts it again."]
-    lines += [f"# Left out as secret: {json.dumps(left_out)}"] * bool(left_out)
+    lines += [LEFT_OUT + ", ".join(left_out)] * bool(left_out)
     files = {VALUES_FILE: "\n".join([*lines, *yaml_lines(tree), ""]).encode(errors="replace")}
     with contextlib.suppress(OSError):
         files[LAUNCHER_FILE] = redactor.data(Path(os.environ["PILOTHOUSE_LAUNCHER"]).read_bytes())

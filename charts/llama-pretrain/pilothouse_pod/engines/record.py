@@ -32,6 +32,8 @@ class Engine:
     tp_beyond_kv_groups: bool = False  # TP may be a multiple of the key-value groups
     training_parts: int = 0  # the trainer's own, in its split of the data, so that validation changes no sample
     checkpoints: Convention | None = None  # how it lays out its folder, which we then verify and prune
+    always_reshardable: bool = False  # its checkpoints load under any layout
+    restores_schedule: bool = False  # it takes the learning rate's schedule from the checkpoint, not the values
     prunes_after_saving: bool = False  # it may say "saved", and only then delete the oldest checkpoint
     prints_on_first_pod: bool = False  # and not on the last
     packs_in_numpy: bool = False  # it reads packed examples from .npy files, and not from Parquet
@@ -62,10 +64,12 @@ ENGINES = (
         context_parallel_tasks=("pretrain",),
         training_parts=99990,
         checkpoints=NEMO,
+        always_reshardable=True,
+        restores_schedule=True,
         prints_on_first_pod=True,
         packs_in_numpy=True,
     ),
-    Engine(name="smoke", synthetic=True, checkpoints=MEGATRON),
+    Engine(name="smoke", synthetic=True, checkpoints=MEGATRON, always_reshardable=True),
     Engine(name="custom", built_in=False, prunes_after_saving=True),
     Engine(name="probe", built_in=False, only_probes=True),
 )

@@ -9,6 +9,7 @@ from pilothouse_pod.formats.redaction import Redactor, is_secret_name
 
 Tree = dict[str, Any]
 VALUES_FILE, LAUNCHER_FILE = "values.yaml", "launcher.sh"
+LEFT_OUT = "# Left out as secret: "
 _TOKENS = ("hfToken", "wandbKey")
 _VARIABLES = (("workload", "envs"), ("network", "ncclSettings"), ("site", "envs"), ("site", "ncclSettings"))
 _FILES = ("workload_launcher", "workload_config", "run_script_config")
@@ -47,6 +48,12 @@ def _literals(text: str) -> Iterator[str]:
         code = not (quote or name.isupper() or name.startswith("--") or re.search(r"\d", value))
         if is_secret_name(name) and not code and (sign != " " or name.startswith("--")):
             yield f"{name}={value}"
+
+
+def pinned(image: str, image_id: str) -> str:
+    """With the digest from the kubelet's ID for it, if that has one by which it can be pulled."""
+    digest = re.search("@sha256:[0-9a-f]{64}$", image_id)
+    return image + digest[0] if digest and "@" not in image else image
 
 
 def yaml_lines(tree: Tree, indent: str = "") -> Iterator[str]:

@@ -18,6 +18,7 @@ _TO_OPERATE = (
     ("list", kinds.POD, "", "status"),
     ("list", kinds.EVENT, "", "status"),
     ("get", kinds.POD, "log", "logs"),
+    ("create", kinds.POD, "exec", "stacks"),
     ("patch", kinds.WORKLOAD, "", "pause"),
     ("delete", kinds.JOBSET, "", "delete"),
 )

@@ -1,0 +1,282 @@
+"""Pilothouse from Python, for notebooks and CI. The names in `__all__` are public, and none of them prints."""
+
+import dataclasses
+import json
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pilothouse.clients.kube import connect
+from pilothouse.clients.request import Request, Target
+from pilothouse.errors import InputError, PilothouseError
+from pilothouse.operate import deploy as deploying
+from pilothouse.operate.findings import Finding
+from pilothouse.operate.headlines import Phase
+from pilothouse.operate.locating import location_of
+from pilothouse.operate.watching import watch
+from pilothouse.planning import forecast
+from pilothouse.planning.choosing import asks_for_layout, layout_for
+from pilothouse.report import comparison
+from pilothouse.report.build import report_for
+from pilothouse.report.model import Report as _Report
+from pilothouse.values.models import with_model
+from pilothouse.values.recipes import request_for
+from pilothouse.values.rendering import Rendered
+from pilothouse.values.site import price_for
+
+__all__ = [
+    "Comparison",
+    "Deployment",
+    "InputError",
+    "PilothouseError",
+    "Plan",
+    "Report",
+    "Status",
+    "compare",
+    "deploy",
+    "plan",
+    "report",
+    "status",
+]
+
+Place = str | os.PathLike[str]
+Json = dict[str, Any]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Its figures are estimates, and None where there is none."""
+
+    valid: bool
+    problems: tuple[str, ...]
+    warnings: tuple[str, ...]
+    gpus: int
+    nodes: int
+    layout: str
+    peak_memory_bytes: int | None
+    step_time_s: float | None
+    tokens_per_s_per_gpu: float | None
+    days: float | None
+    cost_usd: float | None
+    json: Json = field(repr=False)  # as `pilothouse plan --json` prints it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    name: str
+    namespace: str
+    gpus: int
+    nodes: int
+    artifacts: str | None
+    installed: bool
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    name: str
+    phase: Phase
+    sentence: str
+    advice: str
+    finished: bool
+    succeeded: bool
+    restarts: int
+    step: int | None
+    total_steps: int | None
+    loss: float | None
+    tokens_per_s_per_gpu: float | None
+    time_left_s: float | None
+    json: Json = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    name: str
+    status: str
+    cause: str | None  # of a failure
+    last_step: int | None
+    step_time_s: float | None
+    tokens_per_s_per_gpu: float | None
+    mfu: float | None
+    final_loss: float | None
+    goodput: float | None
+    cost_usd: float | None
+    warnings: tuple[str, ...]
+    loss: dict[int, float] = field(repr=False)  # by step
+    validation_loss: dict[int, float] = field(repr=False)
+    json: Json = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    runs: tuple[Report, ...]
+    differences: dict[str, list[str | None]]  # setting -> its value in each run
+    warnings: tuple[str, ...]
+    json: Json = field(repr=False)
+
+
+def plan(
+    recipe: Place | None = None,
+    values: Mapping[str, Any] | None = None,
+    *,
+    platform: str | None = None,
+    model: Place | None = None,
+    tokens: str | int | None = None,
+    price: float | None = None,
+    suggestions: int = 0,
+) -> Plan:
+    """It needs no cluster. `values` are the chart's, by dotted keys or nested."""
+    dollars, count = price_for(None if price is None else str(price)), None if tokens is None else str(tokens)
+    request = _request(recipe, values, platform, model)
+    outlook, chosen = _with_layout(request, lambda each: forecast.forecast(each, count, dollars, suggestions))
+    data, planned = forecast.to_json(outlook), outlook.plan
+    estimate = data["estimate"] or {}
+    return Plan(
+        valid=planned.valid,
+        problems=planned.problems,
+        warnings=(*chosen, *data["notices"], *planned.warnings),
+        gpus=planned.run.gpus,
+        nodes=planned.run.nodes,
+        layout=planned.run.layout.label(),
+        peak_memory_bytes=data["memory"]["peak_bytes"],
+        **{key: estimate.get(key) for key in ("step_time_s", "tokens_per_s_per_gpu", "days", "cost_usd")},
+        json=data,
+    )
+
+
+def deploy(
+    recipe: Place | None = None,
+    values: Mapping[str, Any] | None = None,
+    *,
+    platform: str | None = None,
+    model: Place | None = None,
+    name: str | None = None,
+    checks: bool = True,
+    force: bool = False,
+    dry_run: bool = False,
+    namespace: str | None = None,
+    kubeconfig: Place | None = None,
+    context: str | None = None,
+) -> Deployment:
+    """Plans the run, checks the cluster and installs a new release. A `dry_run` only plans."""
+    target, found = _target(namespace, kubeconfig, context), list[Finding]()
+    request = _request(recipe, values, platform, model)
+    request = dataclasses.replace(request, name=name or request.name, namespace=namespace)
+
+    def install(each: Request) -> tuple[Rendered, tuple[str, ...]]:
+        if dry_run:
+            return deploying.check_plan(each, force)
+        done = deploying.deploy(each, target, checks=checks, force=force, on_findings=found.extend)
+        return done.rendered, done.warnings
+
+    (rendered, warnings), chosen = _with_layout(request, install)
+    run = rendered.run
+    return Deployment(
+        name=run.name,
+        namespace=run.namespace,
+        gpus=run.gpus,
+        nodes=run.nodes,
+        artifacts=run.artifacts.url or run.artifacts.folder or None,
+        installed=not dry_run,
+        warnings=(*chosen, *run.notices, *warnings, *(each.message for each in found if each.level == "warning")),
+    )
+
+
+def status(
+    name: str,
+    *,
+    wait_s: float = 0,
+    namespace: str | None = None,
+    kubeconfig: Place | None = None,
+    context: str | None = None,
+) -> Status:
+    """Waits for up to `wait_s` for the run to end, through outages of the control plane."""
+    deadline = time.monotonic() + wait_s
+    for state, progress in watch(connect(_target(namespace, kubeconfig, context)), name, lambda _: None):
+        if state.finished or time.monotonic() >= deadline:
+            data = state.to_json() | dataclasses.asdict(progress)
+            known = {each.name: data[each.name] for each in dataclasses.fields(Status) if each.name in data}
+            known["loss"] = None if progress.loss is None else float(progress.loss)
+            return Status(**known, json=data)
+    raise PilothouseError(f"{name} was deleted or replaced before it ended")
+
+
+def report(
+    run: Place,
+    *,
+    price: float | None = None,
+    namespace: str | None = None,
+    kubeconfig: Place | None = None,
+    context: str | None = None,
+) -> Report:
+    """`run` is a release's name, a run folder, a gs:// prefix or a log."""
+    dollars = price_for(None if price is None else str(price))
+    found = report_for(_location(run, _target(namespace, kubeconfig, context)))
+    return _report(dataclasses.replace(found, price=dollars))
+
+
+def compare(
+    runs: Sequence[Place], *, namespace: str | None = None, kubeconfig: Place | None = None, context: str | None = None
+) -> Comparison:
+    """The first is the baseline. A folder stands for the runs under it."""
+    target, warnings = _target(namespace, kubeconfig, context), list[str]()
+    places = [runs] if isinstance(runs, str | os.PathLike) else runs
+    found = comparison.reports_at([_location(run, target) for run in places], None, warnings)
+    data = comparison.to_json(found)
+    return Comparison(
+        runs=tuple(map(_report, found)), differences=data["differences"], warnings=tuple(warnings), json=data
+    )
+
+
+def _request(
+    recipe: Place | None, values: Mapping[str, Any] | None, platform: str | None, model: Place | None
+) -> Request:
+    request = request_for(recipe if recipe is None or isinstance(recipe, str) else os.path.abspath(recipe), platform)
+    for key, value in (values or {}).items():  # one at a time, so that nested and dotted keys merge
+        try:
+            plain = json.loads(json.dumps(value, default=os.fspath, allow_nan=False))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(
+                f"{key} is {type(value).__name__}, which JSON cannot hold; give plain numbers, text, lists and dicts"
+            ) from error
+        request = request.with_values({str(key): plain})
+    return request if model is None else with_model(request, os.fspath(model))
+
+
+def _with_layout(request: Request, work: Callable[[Request], T]) -> tuple[T, tuple[str, ...]]:
+    try:
+        return work(request), ()
+    except InputError as error:
+        if not asks_for_layout(error):
+            raise
+    sets, notice = layout_for(request)
+    return work(request.with_set(sets)), (notice,)
+
+
+def _target(namespace: str | None, kubeconfig: Place | None, context: str | None) -> Target:
+    return Target(kubeconfig=Path(kubeconfig) if kubeconfig else None, context=context, namespace=namespace)
+
+
+def _location(run: Place, target: Target) -> str:
+    return location_of(run, target) if isinstance(run, str) else os.fspath(run)
+
+
+def _report(found: _Report) -> Report:
+    data = found.to_json()
+    return Report(
+        **{
+            key: data[key]
+            for key in ("name", "status", "last_step", "step_time_s", "tokens_per_s_per_gpu", "mfu", "cost_usd")
+        },
+        cause=found.history.failure.cause if found.history.failure else None,
+        final_loss=found.final_loss,
+        goodput=found.goodput.fraction if found.goodput else None,
+        warnings=found.warnings,
+        loss=found.loss,
+        validation_loss=found.validation_loss,
+        json=data,
+    )

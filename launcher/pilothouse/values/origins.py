@@ -1,0 +1,77 @@
+"""What a request sets, key by key, without secrets; and which of its layers set each."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pilothouse.clients.request import Request, origin_of
+from pilothouse.files.yaml_files import parse_yaml
+from pilothouse.values.rendering import given_values
+from pilothouse_pod.formats.recipe import Tree, without_secrets
+from pilothouse_pod.formats.redaction import MASK
+from pilothouse_pod.formats.run import Run
+from pilothouse_pod.formats.settings import settings
+
+_SHOWN_CHARACTERS = 300
+
+
+@dataclass(frozen=True)
+class Origin:
+    key: str
+    value: str
+    origin: str
+
+
+def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """By dotted key. A list is one value, as it is to Helm, but for variables, which go by their names."""
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from leaves(value, f"{prefix}{key}.")
+        elif key in ("envs", "ncclSettings") and isinstance(value, list):
+            entries = (each for each in value if isinstance(each, dict))
+            yield from (
+                (f"{prefix}{key}[{each.get('name')}]", each.get("valueFrom") or each.get("value")) for each in entries
+            )
+        else:
+            yield f"{prefix}{key}", value
+
+
+def shown(tree: Tree) -> dict[str, str]:
+    """Each value that is set, as short text."""
+    public = dict(leaves(without_secrets(tree)[0]))
+    return {key: _short(public.get(key, MASK)) for key, value in leaves(tree) if value is not None}
+
+
+def _short(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return f"({len(text):,} characters)" if len(text) > _SHOWN_CHARACTERS or "\n" in text else text
+
+
+def differences(before: Tree, after: Tree) -> dict[str, tuple[str | None, str | None]]:
+    """None is unset. `--set` gives a fraction as text, which is no change from the same number."""
+    old, new, was, now = dict(leaves(before)), dict(leaves(after)), shown(before), shown(after)
+    keys = (key for key in sorted(old | new) if str(old.get(key)) != str(new.get(key)))
+    return {key: (was.get(key), now.get(key)) for key in keys}
+
+
+def origins(request: Request, run: Run) -> list[Origin]:
+    """What the user set, and then the run's other settings."""
+    layers = [(origin_of(text) or "the command", parse_yaml(text, "values") or {}) for text in request.files]
+    for field, flag in (("sets", "--set"), ("set_strings", "--set-string"), ("set_files", "--set-file")):
+        if given := getattr(request, field):
+            layers.append((flag, given_values(dataclasses.replace(Request(name=request.name), **{field: given}))))
+    last = {key: origin for origin, tree in layers for key, _ in leaves(tree)}
+    given = shown(given_values(request))
+    # `--set workload.envs[0].value=…` changes a variable without naming it.
+    found = [Origin(key, value, last.get(key, "--set")) for key, value in given.items()]
+    overrides = {setting: key for key, setting in run.overridden.items()}
+    typed = {key.partition(".")[2] or key for key in given} | {"arguments"}
+    default = "the preset, or the chart's default" if run.preset else "the chart's default"
+    for key, value in settings(run).items():
+        if key in overrides:
+            found.append(Origin(key, value, f"the override {overrides[key]}"))
+        elif key not in typed:
+            found.append(Origin(key, value, default))
+    return found

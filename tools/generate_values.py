@@ -1,4 +1,4 @@
-"""Build values.schema.json and docs/values.md from the comments in the chart's values.yaml.
+"""Build values.schema.json and docs/reference/values.md from the comments in the chart's values.yaml.
 
 With --check, write nothing and exit 1 if either file is out of date.
 """
@@ -164,7 +164,10 @@ def reference(values: list[Value]) -> str:
 
 def main() -> int:
     values = list(read_values())
-    for path, content in ((CHART / "values.schema.json", schema(values)), (ROOT / "docs/values.md", reference(values))):
+    for path, content in (
+        (CHART / "values.schema.json", schema(values)),
+        (ROOT / "docs/reference/values.md", reference(values)),
+    ):
         if "--check" not in sys.argv:
             path.write_text(content)
         elif path.read_text() != content:

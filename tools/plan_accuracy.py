@@ -1,4 +1,4 @@
-"""Write docs/plan-accuracy.md: the planner's errors on measured runs. With --check, exit 1 if it is out of date."""
+"""Write docs/reference/plan-accuracy.md: the planner's errors on measured runs. --check exits 1 if it is stale."""
 
 import argparse
 import collections
@@ -14,7 +14,7 @@ from scoring import HELD_OUT, error_at, ranking_of, speed_ratios, sweeps
 from pilothouse.planning.cost.constants import fitted
 
 ROOT = Path(__file__).resolve().parent.parent
-PAGE = ROOT / "docs/plan-accuracy.md"
+PAGE = ROOT / "docs/reference/plan-accuracy.md"
 
 TEXT = """\
 # How accurate the plan is
@@ -43,7 +43,8 @@ larger errors on new ones.
 
 A source that is held out takes with it what only it knows. `simumax` has the only dense BF16 runs on B200, on a
 machine whose matrix products reach under half of the peak. `published` has the only dense runs on GB200 and GB300,
-whose constants then stay at their priors. Your cluster may differ as much: [`pilothouse tune`](tune.md) measures it.
+whose constants then stay at their priors. Your cluster may differ as much:
+[`pilothouse tune`](../train/tune.md) measures it.
 
 ## Order within a sweep
 

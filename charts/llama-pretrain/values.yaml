@@ -1,7 +1,7 @@
 # With no other values this is the headline run: Llama 3.1 405B in MXFP8 on 256 GB200 GPUs.
 #
 # The comment above a value describes it, and the <kind> after it gives its type. `make generate` builds
-# values.schema.json and docs/values.md from both.
+# values.schema.json and docs/reference/values.md from both.
 
 # Machine type: a4x, a4x-max, a4, a3ultra, a3mega or local. GPU names such as GB200 work too.
 platform: a4x  # <text>

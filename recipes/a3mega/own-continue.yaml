@@ -1,4 +1,4 @@
-# A published model, trained further on your text. --model replaces the model and its weights; see docs/continue.md.
+# A published model, trained further on your text. --model replaces the model and its weights; see docs/train/continue.md.
 platform: a3mega
 training:
   mode: train

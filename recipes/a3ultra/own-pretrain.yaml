@@ -1,4 +1,4 @@
-# A new model, from your text. --model replaces the model; see docs/pretrain.md.
+# A new model, from your text. --model replaces the model; see docs/train/pretrain.md.
 platform: a3ultra
 training:
   mode: train

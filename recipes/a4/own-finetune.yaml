@@ -1,4 +1,4 @@
-# LoRA on your conversations. --model replaces the model and its weights; see docs/finetune.md.
+# LoRA on your conversations. --model replaces the model and its weights; see docs/train/finetune.md.
 platform: a4
 training:
   mode: train

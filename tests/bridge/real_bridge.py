@@ -1,4 +1,4 @@
-"""The real Megatron-Bridge for tests. docs/testing.md says how to name another release, or NVIDIA's scripts."""
+"""The real Megatron-Bridge for tests. docs/develop/testing.md says how to name another release, or NVIDIA's scripts."""
 
 import os
 from pathlib import Path

@@ -1,7 +1,7 @@
 """Our commands through our entry, as far as the configuration that the real Megatron-Bridge has validated.
 
-With a checkout (docs/testing.md) they start from NVIDIA's script, and every preset is tried. Otherwise they start from
-the library.
+With a checkout (docs/develop/testing.md) they start from NVIDIA's script, and every preset is tried.
+Otherwise they start from the library.
 """
 
 import json

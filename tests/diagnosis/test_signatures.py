@@ -166,5 +166,5 @@ def test_advice_names_only_values_that_exist():
 
 
 def test_the_manual_lists_every_cause():
-    page = (ROOT / "docs/diagnose.md").read_text()
+    page = (ROOT / "docs/operate/diagnose.md").read_text()
     assert [signature.cause for signature in signatures.SIGNATURES if f"`{signature.cause}`" not in page] == []

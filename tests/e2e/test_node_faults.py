@@ -1,4 +1,4 @@
-"""Node faults on a real cluster with JobSet and Kueue. `make e2e` runs these; docs/testing.md says what they need."""
+"""Node faults on a real cluster with JobSet and Kueue. `make e2e` runs these; see docs/develop/testing.md."""
 
 import subprocess
 import time

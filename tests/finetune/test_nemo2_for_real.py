@@ -1,4 +1,4 @@
-"""Opt-in: set PILOTHOUSE_TEST_NEMO_PYTHON to a Python that has nemo_toolkit 2.5 (see docs/nemo2.md)."""
+"""Opt-in: set PILOTHOUSE_TEST_NEMO_PYTHON to a Python that has nemo_toolkit 2.5 (see docs/train/nemo2.md)."""
 
 import json
 import os

@@ -283,7 +283,7 @@ def test_status_and_heal_learn_of_a_bad_node_from_pod_0_after_the_restart(rack):
 
 def test_heal_needs_and_has_the_documented_roles(rack):
     rack.fail("gpu_fault", 1)
-    pages = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("admin", "keeper"))
+    pages = "".join((ROOT / f"docs/administer/{page}.md").read_text() for page in ("cluster", "keeper"))
     documents = [d for block in re.findall(r"```yaml\n(.*?)```", pages, re.DOTALL) for d in yaml.safe_load_all(block)]
     roles = {document["metadata"]["name"]: document for document in documents if "rules" in document}
     where = ("-n", rack.namespace, "--kubeconfig", rack.api.kubeconfig_for("viewer"))

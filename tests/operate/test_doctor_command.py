@@ -1,4 +1,4 @@
-"""These tests change what is cluster-wide, so they have API servers of their own. The first follows docs/admin.md."""
+"""These tests change what is cluster-wide, so they have API servers of their own. The first follows the manual."""
 
 import base64
 import contextlib
@@ -22,7 +22,7 @@ from support.loopback_bucket import LoopbackBucket
 
 HEADLINE = ("queue=a4x", "artifacts.bucket=runs")
 TRAIN = ("training.mode=train", "training.data.allowMock=true")
-PAGE = (ROOT / "docs/admin.md").read_text()
+PAGE = (ROOT / "docs/administer/cluster.md").read_text()
 BLOCKS = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
 DOCUMENTS = [document for block in BLOCKS for document in yaml.safe_load_all(block)]
 MANIFESTS = {document["kind"]: document for document in DOCUMENTS if "kind" in document}

@@ -10,7 +10,7 @@ from pilothouse.cli.main import build_app
 from support import ROOT
 from support.commands import cli
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 OFFLINE = ("recipes", "plan", "command", "render")
 
 
@@ -33,7 +33,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
 def test_every_documented_command_and_flag_exists():
@@ -47,7 +47,7 @@ def test_every_documented_command_and_flag_exists():
         assert {word.split("=")[0] for word in words if re.match(r"--?[a-z]", word)} <= known, words
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/recipes.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/train/recipes.md"])
 def test_the_commands_that_need_no_cluster_work(page):
     offline = [words for words in commands(ROOT / page) if words[0] in OFFLINE]
     assert offline

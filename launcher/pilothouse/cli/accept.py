@@ -62,7 +62,9 @@ def accept(
     if recipe:
         procedure.check_benchmark()
     if quarantine and not procedure.cluster.allows("patch", NODE):
-        raise PilothouseError("--quarantine needs the pilothouse-operator role of docs/keeper.md; nothing was tested")
+        raise PilothouseError(
+            "--quarantine needs the pilothouse-operator role of docs/administer/keeper.md; nothing was tested"
+        )
     if not skip_checks:
         procedure.check_cluster()
     outcome, interrupted = procedure.outcome, False

@@ -44,7 +44,7 @@ def no_such_value(key: str) -> str:
     offered = [
         name for name in _titles() if key.startswith("site.") or not name.startswith(("site", "resolver", "global"))
     ]
-    hint = did_you_mean(re.sub(r"\[\d+\]", "[]", key), offered) or "docs/values.md lists them"
+    hint = did_you_mean(re.sub(r"\[\d+\]", "[]", key), offered) or "docs/reference/values.md lists them"
     return f"{key} is not a value of this chart; {hint}"
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pilothouse_pod.formats.wording import counted as counted
 
-ADMIN_PAGE = "docs/admin.md"
+ADMIN_PAGE = "docs/administer/cluster.md"
 
 
 @dataclass(frozen=True)

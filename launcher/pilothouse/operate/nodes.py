@@ -31,7 +31,7 @@ def _rights() -> Iterator[None]:
         yield
     except Forbidden as error:
         raise PilothouseError(
-            f"{error}; this needs the pilothouse-operator role of docs/keeper.md, beside pilothouse-user"
+            f"{error}; this needs the pilothouse-operator role of docs/administer/keeper.md, beside pilothouse-user"
         ) from error
 
 

@@ -38,7 +38,7 @@ class Engine:
     prints_on_first_pod: bool = False  # and not on the last
     packs_in_numpy: bool = False  # it reads packed examples from .npy files, and not from Parquet
     package: str = ""
-    known_releases: tuple[str, ...] = ()  # of the package; docs/testing.md says what has run on each
+    known_releases: tuple[str, ...] = ()  # of the package; docs/develop/testing.md says what has run on each
 
     @property
     def commands(self) -> Commands:

@@ -319,7 +319,7 @@ IN_LOGS = (
 IN_CLUSTER = (
     Signature("device_class_unmapped", FATAL, r"is not mapped in DRA configuration",
               "Kueue will never admit the run: it has no mapping for a device class that the pods claim.",
-              "An administrator must add the class to Kueue's deviceClassMappings and give it quota (docs/admin.md).",
+              "An administrator must add the class to Kueue's deviceClassMappings and give it quota (docs/administer/cluster.md).",
               "kubernetes-sigs/kueue#10504"),
     Signature("resource_not_in_queue", FATAL, r"resource \S+ unavailable in ClusterQueue",
               "The pods request a resource that the ClusterQueue does not cover.",

@@ -102,4 +102,6 @@ def _check_spares(pods: PodSet, nodes: list[Object]) -> Finding:
         )
     where = f" in {counted(len(full), 'rack')} ({', '.join(full[:4])}{', ...' * (len(full) > 4)})" if level else ""
     message = f"the run may leave no spare node{where}, so one fault there would evict it until a node is back"
-    return Finding("spares", "warning", message, "repair or add nodes, or use fewer of each rack; see docs/keeper.md")
+    return Finding(
+        "spares", "warning", message, "repair or add nodes, or use fewer of each rack; see docs/administer/keeper.md"
+    )

@@ -1,4 +1,4 @@
-"""The fitted constants of the step's model. `make fit` writes constants.yaml, and docs/plan-accuracy.md says how."""
+"""The fitted constants of the step's model. `make fit` writes constants.yaml; see docs/reference/plan-model.md."""
 
 import functools
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Peak memory of one GPU on each pipeline rank. docs/plan-model.md derives it."""
+"""Peak memory of one GPU on each pipeline rank. docs/reference/plan-model.md derives it."""
 
 from dataclasses import dataclass, replace
 

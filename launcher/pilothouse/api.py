@@ -144,7 +144,7 @@ def plan(
         layout=planned.run.layout.label(),
         peak_memory_bytes=data["memory"]["peak_bytes"],
         **{key: estimate.get(key) for key in ("step_time_s", "tokens_per_s_per_gpu", "days", "cost_usd")},
-        json=data,
+        json=_plain(data),
     )
 
 
@@ -201,7 +201,7 @@ def status(
             data = state.to_json() | dataclasses.asdict(progress)
             known = {each.name: data[each.name] for each in dataclasses.fields(Status) if each.name in data}
             known["loss"] = None if progress.loss is None else float(progress.loss)
-            return Status(**known, json=data)
+            return Status(**known, json=_plain(data))
     raise PilothouseError(f"{name} was deleted or replaced before it ended")
 
 
@@ -228,8 +228,12 @@ def compare(
     found = comparison.reports_at([_location(run, target) for run in places], None, warnings)
     data = comparison.to_json(found)
     return Comparison(
-        runs=tuple(map(_report, found)), differences=data["differences"], warnings=tuple(warnings), json=data
+        runs=tuple(map(_report, found)), differences=data["differences"], warnings=tuple(warnings), json=_plain(data)
     )
+
+
+def _plain(value: object) -> Any:
+    return json.loads(json.dumps(value, default=os.fspath, allow_nan=False))
 
 
 def _request(
@@ -238,7 +242,7 @@ def _request(
     request = request_for(recipe if recipe is None or isinstance(recipe, str) else os.path.abspath(recipe), platform)
     for key, value in (values or {}).items():  # one at a time, so that nested and dotted keys merge
         try:
-            plain = json.loads(json.dumps(value, default=os.fspath, allow_nan=False))
+            plain = _plain(value)
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError(
                 f"{key} is {type(value).__name__}, which JSON cannot hold; give plain numbers, text, lists and dicts"
@@ -278,5 +282,5 @@ def _report(found: _Report) -> Report:
         warnings=found.warnings,
         loss=found.loss,
         validation_loss=found.validation_loss,
-        json=data,
+        json=_plain(data),
     )

@@ -7,8 +7,9 @@ import yaml
 from pilothouse.paths import CHART
 from pilothouse.values.recipes import all_recipes, request_for
 from pilothouse.values.rendering import Rendered, render
+from pilothouse_pod.formats.recipe import yaml_lines
 from support.apiserver import ApiError
-from support.commands import chart
+from support.commands import chart, manifests
 
 SLICE = "kueue.x-k8s.io/podset-slice-size"
 EVERYTHING = {
@@ -64,7 +65,10 @@ def test_helm_3_renders_what_helm_4_does(tmp_path):
     request = request_for(None).with_values(EVERYTHING)
     (tmp_path / "values.json").write_text(request.documents[-1])
     command = ["helm3", "template", request.name, CHART, "-f", tmp_path / "values.json"]
-    assert Rendered(subprocess.check_output(command, text=True)).objects == render(request).objects
+    both = Rendered(subprocess.check_output(command, text=True)), render(request)
+    assert Rendered(manifests(both[0])).objects == Rendered(manifests(both[1])).objects
+    kept = [json.loads(yaml.safe_load(each.source("configmap-values.yaml"))["data"]["values.json"]) for each in both]
+    assert [*yaml_lines(kept[0])] == [*yaml_lines(kept[1])]  # they differ in which nulls they keep
 
 
 @pytest.mark.parametrize("recipe", all_recipes(), ids=lambda recipe: f"{recipe.platform}/{recipe.name}")
@@ -176,7 +180,7 @@ def test_any_namespace_works():
     ],
 )
 def test_a_value_as_people_type_it_renders_like_the_clean_one(key, typed, clean):
-    assert chart(values={key: typed}).text == chart(values={key: clean}).text
+    assert manifests(chart(values={key: typed})) == manifests(chart(values={key: clean}))
 
 
 def test_large_numbers_are_not_printed_in_exponent_form():

@@ -18,7 +18,7 @@ from pilothouse.values import flags
 from pilothouse.values.inputs import changed_by_helm
 from pilothouse.values.recipes import all_recipes
 from pilothouse.values.rendering import Rendered, render
-from support.commands import chart, cli
+from support.commands import chart, cli, manifests
 
 VALUES = "# größe\ntraining:\n  model: llama3_70b\n  steps: 7\n"
 
@@ -224,7 +224,8 @@ def test_helms_options_keep_helms_meaning(tmp_path):
     ],
 )
 def test_nemos_flags_set_values(words, sets):
-    assert rendered("llama3-70b-fp8mx", *words.split()).text == chart(*sets.split(), recipe="llama3-70b-fp8mx").text
+    typed, expected = rendered("llama3-70b-fp8mx", *words.split()), chart(*sets.split(), recipe="llama3-70b-fp8mx")
+    assert manifests(typed) == manifests(expected)
 
 
 def test_every_flag_of_nemos_page_is_accepted(upstream):

@@ -1,4 +1,5 @@
 import io
+import shlex
 import subprocess
 from unittest import mock
 
@@ -8,6 +9,7 @@ from operate_rig import FakeRun, rendered
 from pilothouse.clients import helm
 from pilothouse.clients.request import Request, Target
 from pilothouse.clients.storage import open_storage
+from support.commands import cli
 from support.shelves import Trained
 
 
@@ -159,11 +161,61 @@ def test_a_step_that_is_pruned_while_the_run_stops_leaves_the_run_as_it_was(trai
     assert training.read(training.workload)["spec"]["active"] is True
 
 
-def test_if_the_new_release_fails_to_install_its_values_are_kept(training, monkeypatch, tmp_path):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+def values(run):
+    return helm.values_of("x", Target(kubeconfig=run.kubeconfig, namespace=run.namespace))
+
+
+def test_update_shows_the_difference_and_installs_only_once_the_pods_have_saved(training):
+    before, pod = values(training), training.pod(0)
+    change = ("update", "x", "--set", "training.learningRate=1e-4,workload.hfToken=hf_another", "--skip-checks")
+    dry = training.cli(*change, "--dry-run")
+    assert "  training.learningRate: unset -> 1e-4\n" in dry.out and "Memory " in dry.out
+    assert "workload.hfToken: [redacted] -> [redacted]" in dry.out and "hf_" not in dry.out + dry.err
+    assert training.read(training.workload)["spec"]["active"] is True
+
+    assert training.cli(*change, "--timeout", 0).code == 1 and values(training) == before
+    assert training.cli("update", "x", "--undo").code == 0  # which only has to resume it
+    assert training.read(training.workload)["spec"]["active"] is True
+
+    training.remove(pod)
+    with mock.patch("pilothouse.operate.control.wait_until_stopped", lambda *_: training.trained.save(23)):
+        done = training.cli(*change, "--json").json
+    assert (done["updated"], done["saved_step"]) == (True, 23)
+    before["training"]["learningRate"], before["workload"]["hfToken"] = "1e-4", "hf_another"
+    assert values(training) == before and training.read(training.jobset)["metadata"]["uid"] != training.uid
+    assert "has those values already" in training.cli(*change).out
+
+
+def test_update_refuses_before_it_stops_anything(training):
+    for change, message in (
+        ("training.parallelism.tp=8,training.parallelism.pp=8", "the checkpoints fit only their own"),
+        ("training.steps=15", "has reached 20"),
+        ("workload.gpus=100", "does not divide"),
+        ("training.lerningRate=1", "did you mean training.learningRate?"),
+    ):
+        refused = training.cli("update", "x", "--set", change)
+        assert (refused.code > 0, message in refused.err) == (True, True), refused.err
+    assert "could never start" in training.cli("update", "x", "--set", "workload.serviceAccountName=gone").err
+    assert "no earlier values" in training.cli("update", "x", "--undo").err
+    assert training.read(training.workload)["spec"]["active"] is True
+
+
+@pytest.mark.parametrize("words", [("rollback", "x", "--step", 10), ("update", "x", "--set=owner=a", "--skip-checks")])
+def test_if_the_new_release_fails_to_install_one_command_puts_the_old_one_back(training, words, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    before = values(training)
     with mock.patch.object(helm, "install", side_effect=helm.HelmError("refused")):
-        failed = training.cli("rollback", "x", "--step", 10)
-    (kept,) = tmp_path.glob("x-*.yaml")
-    assert f"pilothouse deploy {kept} --name x" in failed.err and "hf_secret" not in failed.err
-    assert kept.stat().st_mode & 0o077 == 0
-    assert training.cli("deploy", kept, "--name", "x", "--skip-checks").code == 0
+        failed = training.cli(*words)
+    (kept,) = tmp_path.glob("state/**/*.json")
+    assert (failed.code, remains(training), kept.stat().st_mode & 0o077) == (1, [], 0)
+    assert "hf_secret" not in failed.err
+    assert cli(*shlex.split(failed.err.split("`")[1])[1:]).code == 0 and values(training) == before
+    assert training.cli("delete", "x").code == 0 and not kept.exists()
+
+
+def test_rerun_takes_a_releases_values_to_folders_of_its_own(training, monkeypatch, tmp_path):
+    monkeypatch.setattr("pilothouse.operate.repeating.open_storage", lambda url: open_storage(tmp_path))
+    assert training.cli("rollback", "x", "--step", 10).code == 0
+    assert training.cli("rerun", "x", "--name", "y", "--skip-checks", "--json").json["artifacts"] == "gs://logs/y"
+    again = helm.values_of("y", Target(kubeconfig=training.kubeconfig, namespace=training.namespace))
+    assert again["workload"]["hfToken"] == "hf_secret" and not again["training"]["checkpoint"].get("step")

@@ -34,7 +34,7 @@ def test_the_price_comes_from_the_option_or_else_from_the_site_file(tmp_path, mo
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("price: 4,25", "write 4.25"), ("prize: 4", "takes only price"), ("- 4", "no map"), (None, "site.yaml")],
+    [("price: 4,25", "write 4.25"), ("prize: 4", "did you mean price?"), ("- 4", "holds a list"), (None, "site.yaml")],
 )
 def test_a_faulty_site_file_is_named(text, message, tmp_path, monkeypatch):
     if text:

@@ -25,12 +25,17 @@ def test_the_runtime_needs_only_python_3_10():
         assert "trainers" in path.parts or not foreign, path
 
 
+def runtime_sources(rendered):
+    sources = (source.get("configMap") for source in rendered.pod["spec"]["volumes"][0]["projected"]["sources"])
+    return [source for source in sources if source and not source["name"].endswith("-values")]
+
+
 @pytest.mark.parametrize(("sets", "unused"), [((), {"nemo2", "smoke"}), (("workload_launcher=exit",), set())])
 @pytest.mark.usefixtures("whole_chart")
 def test_the_config_maps_hold_the_runtime_exactly_but_for_trainers_that_nothing_can_start(sets, unused):
     rendered = chart(*sets)
     maps = {document["metadata"]["name"]: document["data"] for document in rendered.of_kind("ConfigMap")}
-    sources = [source["configMap"] for source in rendered.pod["spec"]["volumes"][0]["projected"]["sources"]]
+    sources = runtime_sources(rendered)
     mounted = {item["path"]: maps[source["name"]][item["key"]] for source in sources for item in source["items"]}
     used = (path for path in RUNTIME if path.parent.name not in unused)
     assert mounted == {str(path.relative_to(CHART)): path.read_text() for path in used}
@@ -38,7 +43,7 @@ def test_the_config_maps_hold_the_runtime_exactly_but_for_trainers_that_nothing_
 
 @pytest.mark.usefixtures("whole_chart")
 def test_each_folder_has_a_config_map_of_its_own():
-    sources = [source["configMap"] for source in chart().pod["spec"]["volumes"][0]["projected"]["sources"]]
+    sources = runtime_sources(chart())
     folders = [
         {item["path"].split("/")[1] for item in source["items"] if item["path"].count("/") > 1} for source in sources
     ]

@@ -15,6 +15,7 @@ import yaml
 import pilothouse
 from pilothouse.paths import CHART
 from pilothouse.values.recipes import all_recipes
+from pilothouse.values.rendering import Rendered
 from support import ROOT
 
 # Offline: the build tools and the dependencies come from the test environment.
@@ -91,6 +92,15 @@ def test_the_packaged_chart_is_clean_and_installs_by_itself(apiserver, namespace
         assert not [name for name in archive.getnames() if "__pycache__" in name]
     sh(helm, "install", "x", package, "-n", namespace, "--kubeconfig", apiserver.kubeconfig)
     assert len(apiserver.items("jobset.x-k8s.io/v1alpha2", "JobSet", namespace)) == 1
+
+
+def test_the_packaged_keeper_holds_its_program_alone_and_passes_the_api_server(apiserver, tmp_path):
+    sh("helm", "package", ROOT / "charts/keeper", "--destination", tmp_path)
+    sets = "metrics.podMonitoring=true,notify.webhookSecret=chat"
+    rendered = Rendered(sh("helm", "template", next(tmp_path.glob("*.tgz")), "--set", sets))
+    program = {path.name for path in (ROOT / "charts/keeper/pilothouse_keeper").glob("*.py")}
+    assert set(rendered.of_kind("ConfigMap")[0]["data"]) == program
+    apiserver.validate(rendered)
 
 
 def test_the_chart_and_the_command_have_one_version():

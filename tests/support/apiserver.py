@@ -27,6 +27,8 @@ KUEUE = "kueue.x-k8s.io/v1beta2"
 CUSTOM_KINDS = {
     "JobSet": ("jobset.x-k8s.io/v1alpha2", "jobsets", "Namespaced"),
     "ComputeDomain": ("resource.nvidia.com/v1beta1", "computedomains", "Namespaced"),
+    "PodMonitoring": ("monitoring.googleapis.com/v1", "podmonitorings", "Namespaced"),
+    "Rules": ("monitoring.googleapis.com/v1", "rules", "Namespaced"),
     "Workload": (KUEUE, "workloads", "Namespaced"),
     "LocalQueue": (KUEUE, "localqueues", "Namespaced"),
     "ClusterQueue": (KUEUE, "clusterqueues", "Cluster"),

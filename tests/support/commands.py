@@ -38,6 +38,11 @@ def chart(*sets, recipe=None, platform=None, values=None):
     return render(request_for(recipe, platform).with_values(values or {}).with_set(*sets))
 
 
+def manifests(rendered):
+    """Without the copy of the values, which are kept as they were typed."""
+    return rendered.text.replace(rendered.source("configmap-values.yaml"), "")
+
+
 def refusal(*sets, **options):
     """The chart's message for values that it must refuse."""
     with pytest.raises(InputError) as error:

@@ -3,6 +3,7 @@
 import pytest
 
 from pilothouse.report.build import report_for
+from support.commands import cli
 from support.faults import CAUSES, Saboteur, survivable
 from support.launchers import run_request
 
@@ -58,6 +59,8 @@ def test_a_hang_leaves_every_ranks_stack(battered):
     stacks = {path.name: path.read_text() for pod in battered.attempts[3] for path in pod.glob("files/stacks/*")}
     assert sorted(stacks) == [f"rank-{rank}.txt" for rank in range(2)]
     assert all("train.py" in text for text in stacks.values())
+    groups = cli("stacks", battered.out, "--json").json
+    assert sorted(rank for group in groups for rank in group["ranks"] if "train.py" in str(group["frames"])) == [0, 1]
 
 
 def test_no_process_is_left(battered):

@@ -86,13 +86,14 @@ def build_app(wanted: str | None) -> typer.Typer:
     return app
 
 
-def _plain_switches(command: Any) -> Any:
-    """Typer would show `<bool>` beside each, as if it took a value."""
-    for parameter in command.params:
+def _plain_switches(command: Any, parent: typer.Context | None = None) -> Any:
+    """Typer 0.29 would show `<bool>` beside each, as if it took a value."""
+    context = typer.Context(command, parent, **command.context_settings)
+    for parameter in command.get_params(context):
         if getattr(parameter, "is_flag", False):
             parameter.metavar = ""
     for below in getattr(command, "commands", {}).values():
-        _plain_switches(below)
+        _plain_switches(below, context)
     return command
 
 

@@ -40,10 +40,9 @@ def _schema_problems(match: re.Match[str]) -> Iterator[str]:
         yield f"{path}: {match['problem']}" + (f"; {owner} takes {title}" if title else "")
 
 
-def no_such_value(key: str) -> str:
-    offered = [
-        name for name in _titles() if key.startswith("site.") or not name.startswith(("site", "resolver", "global"))
-    ]
+def no_such_value(key: str, also: tuple[str, ...] = ()) -> str:
+    hidden = () if key.startswith("site.") else ("site", "resolver", "global")
+    offered = [name for name in (*_titles(), *also) if not name.startswith(hidden)]
     hint = did_you_mean(re.sub(r"\[\d+\]", "[]", key), offered) or "docs/reference/values.md lists them"
     return f"{key} is not a value of this chart; {hint}"
 

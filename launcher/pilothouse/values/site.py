@@ -40,7 +40,7 @@ def read_site() -> SiteFile:
         return SiteFile()
     price = values.pop("price", None)
     for key in unknown_keys(values):
-        raise InputError(f"in the site file {path}, {no_such_value(key[:100])}")
+        raise InputError(f"in the site file {path}, {no_such_value(key[:100], also=('price',))}")
     if "site" in values:
         raise InputError(f"the site file {path} has site, which is filled from it; write workload.envs and the like")
     return SiteFile(

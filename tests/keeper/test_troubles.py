@@ -1,0 +1,91 @@
+"""When the keeper speaks for a run, on objects in memory."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from pilothouse_keeper.herald import PER_HOUR, REMIND_S, RETRY_S, Herald
+from pilothouse_keeper.objects import stamp
+from pilothouse_keeper.runs import View
+from pilothouse_keeper.troubles import Patience, troubles
+from support import racks
+from support.webhooks import SECRET, Hook
+
+NOW = 1_800_000_000
+NO_IMAGE = {"state": {"waiting": {"reason": "ImagePullBackOff", "message": "<!here> no such image"}}}
+
+
+def pod(age_s, status=None, **options):
+    made = racks.pod("k0", 0, NOW - age_s, **options)
+    return made | {"status": status or made["status"]}
+
+
+def waiting(age_s, **options):
+    return pod(age_s, {"phase": "Pending", "containerStatuses": [NO_IMAGE]}, **options)
+
+
+def workload(kind, age_s, reason="", message="", **spec):
+    made = racks.workload(["k0"])
+    state = {"type": kind, "status": "True", "reason": reason, "message": message}
+    status = {"conditions": [state | {"lastTransitionTime": stamp(NOW - age_s)}]}
+    return made | {"spec": made["spec"] | {"ours": True} | spec, "status": status}
+
+
+def view(*objects):
+    pods, workloads = ([each for each in objects if each["kind"] == kind] for kind in ("Pod", "Workload"))
+    return View(nodes={}, pods=pods, gone=[], workloads=workloads)
+
+
+@pytest.mark.parametrize(
+    ("objects", "kind"),
+    [
+        ([waiting(1300)], "stuck"),
+        ([waiting(1100)], None),
+        ([workload("Evicted", 1300)], "stuck"),
+        ([workload("Evicted", 1100)], None),
+        ([workload("Evicted", 1300, ours=False)], None),
+        ([workload("QuotaReserved", 90000)], None),  # it waits for its first turn
+        ([workload("Evicted", 5, message="The workload is deactivated", active=False)], None),  # a pause
+        ([workload("Evicted", 5, message="deactivated due to exceeding the time", active=False)], "failed"),
+        ([workload("Finished", 20, "Failed")], "failed"),
+        ([workload("Finished", 20, "Failed"), pod(99, racks.failed(NOW - 20, "gpu_fault", "k0"))], None),
+        ([workload("Finished", 900, "Failed")], None),
+        ([workload("Finished", 20, "Succeeded")], None),
+    ],
+)
+def test_it_speaks_only_for_a_run_that_cannot(objects, kind):
+    assert [each.kind for each in troubles(view(*objects), Patience(), {}, NOW)] == [kind] * bool(kind)
+
+
+@pytest.fixture
+def hook(tmp_path):
+    with Hook() as hook:
+        hook.file = tmp_path / "url"
+        hook.file.write_text(hook.url + "\n")
+        yield hook
+
+
+def test_a_trouble_is_told_once_and_again_hours_later_or_if_it_was_not_taken(hook, caplog):
+    herald, cluster = (
+        Herald(None, ("team",), Patience(), hook.file),
+        view(waiting(1300), waiting(1300, namespace="b", run="y")),
+    )
+    hook.answer = lambda message: 503
+    herald.look(cluster, NOW)
+    hook.answer = lambda message: 200
+    counts = [(herald.look(cluster, NOW + s), len(hook.taken))[1] for s in (5, RETRY_S, 3600, RETRY_S + REMIND_S)]
+    assert counts == [0, 1, 1, 2] and "HTTP 503" in caplog.text and SECRET not in caplog.text
+    assert hook.taken[0]["text"].endswith("ImagePullBackOff ‹!here› no such image\nNext: `pilothouse status x -n team`")
+    assert b'run_in_trouble{run_namespace="team",run="x",kind="stuck"} 1' in herald.exposition()
+    herald.look(view(*(waiting(1300, run=f"r{i}") for i in range(50))), NOW + 10 * REMIND_S)
+    assert len(hook.taken) == 2 + PER_HOUR
+
+
+@pytest.mark.parametrize(("last_line", "kinds"), [(NOW - 3700, ["silent"]), (NOW - 3500, []), (OSError(), [])])
+def test_a_run_is_silent_only_if_its_log_says_so(hook, last_line, kinds):
+    api = SimpleNamespace(last_line_at=mock.Mock(side_effect=[last_line]))
+    herald, cluster = Herald(api, (), Patience(), hook.file), view(pod(9000))
+    for later_s in (0, 5):
+        herald.look(cluster, NOW + later_s)
+    assert hook.kinds == kinds

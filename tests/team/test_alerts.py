@@ -1,0 +1,177 @@
+"""The webhook and the metrics of real pods; and what both senders share."""
+
+import json
+import re
+import threading
+import time
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from pilothouse_keeper import webhook as keepers
+from pilothouse_pod.artifacts import webhook as pods
+from pilothouse_pod.formats import jsonform
+from pilothouse_pod.formats.artifact_format import Exit, Failure
+from pilothouse_pod.formats.exit_codes import INTERRUPTED
+from pilothouse_pod.formats.redaction import WEBHOOK, Redactor
+from pilothouse_pod.formats.tally import TALLY_FILE, Tally
+from pilothouse_pod.supervisor.herald import PER_HOUR, Herald
+from support.commands import chart, free_port
+from support.launchers import run_script
+from support.webhooks import SECRET, Hook
+
+SCRIPT = r"""
+meet
+echo "the hook is $PILOTHOUSE_WEBHOOK_URL"
+if [[ $JOB_COMPLETION_INDEX == 0 ]]; then
+  until [[ -e $ARTIFACT_DIR/done ]]; do sleep 0.05; done
+elif [[ $PILOTHOUSE_RESTART_ATTEMPT == 0 ]]; then
+  step 1; step 2
+  echo "RuntimeError: CUDA error: uncorrectable ECC error encountered <!channel> <https://evil.example|here>"; exit 1
+else
+  for i in $(seq 30); do step $i; done
+  step 31 | sed s/2.0E+00/9.0E+00/
+  python -S -c "
+import sys, time, urllib.request
+while b'} 31' not in (text := urllib.request.urlopen('http://127.0.0.1:PORT/metrics').read()): time.sleep(0.1)
+sys.stdout.buffer.write(text)" >"$ARTIFACT_DIR/metrics.txt"
+  touch "$ARTIFACT_DIR/done"
+fi
+"""
+
+
+@pytest.mark.slow
+def test_one_pod_tells_of_a_restart_a_spike_and_the_success_and_serves_metrics(tmp_path):
+    port = free_port()
+    with Hook() as hook:
+        values = hook.values | {"workload.max_workload_restarts": 1, "metrics.port": port}
+        run = run_script(SCRIPT.replace("PORT", str(port)), tmp_path, values)
+    assert run.outcome.succeeded and hook.kinds == ["restart", "loss_spike", "succeeded"]
+    restart, spike, success = (message["text"] for message in hook.taken)
+    assert "gpu_fault" in restart and "‹!channel›" in restart and "https://" not in restart
+    assert restart.endswith(f"Next: `pilothouse diagnose {tmp_path}`") and "at step 31" in spike
+    assert "with 1 restart" in success and {message["run"] for message in hook.taken} == {"test"}
+
+    samples = dict(re.findall(r'(?m)^pilothouse_(\w+)\{run="test"\} (.*)', (tmp_path / "metrics.txt").read_text()))
+    expected = {"step": "31", "loss": "9", "restarts_total": "1", "step_seconds": "0.1"}
+    assert {key: samples[key] for key in expected} == expected and 0 < float(samples["goodput_ratio"]) <= 1
+    assert "the hook is [redacted]" in run.log()
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
+
+
+@pytest.mark.slow
+def test_an_endpoint_that_never_answers_changes_no_exit_code(tmp_path):
+    asked, released = [], threading.Event()
+    with Hook(lambda message: (asked.append(message), released.wait(60), 500)[-1]) as hook:
+        run = run_script("step 1; exit 42", tmp_path, hook.values, pods=1)
+        released.set()
+    assert (run.exit_codes, [message["kind"] for message in asked]) == ([42], ["failed"])
+
+
+@pytest.fixture(scope="module")
+def run():
+    return chart("training.mode=train,training.data.allowMock=true,artifacts.bucket=logs").run
+
+
+@pytest.fixture
+def attempt(run, tmp_path, monkeypatch):
+    """Starts the herald of a pod, after an attempt that left `before`."""
+    with Hook() as hook:
+        monkeypatch.setenv(WEBHOOK, hook.url)
+
+        def start(before=None, index=0, number=0, nodes=("a", "b")):
+            if before:
+                folder = tmp_path / "pods/workload-0000/2026"
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / TALLY_FILE).write_bytes(jsonform.dump(before))
+            place = {"stage": run.stages[0], "index": index, "restart_attempt": number, "nodes": lambda: nodes}
+            pod = SimpleNamespace(run=run, started_at=time.time(), jobset_uid="u", **place)
+            herald = Herald(pod, SimpleNamespace(say=pytest.fail, redactor=Redactor({})), str(tmp_path))
+            herald.start()
+            assert herald._reading.wait(30)
+            return herald
+
+        def told(herald):
+            herald._webhook.wait(30)
+            return [(message["kind"], message["text"]) for message in hook.taken]
+
+        yield SimpleNamespace(start=start, told=told)
+
+
+@pytest.mark.parametrize(
+    ("before", "number", "expected"),
+    [
+        (Tally(release="u", code=INTERRUPTED), 0, "an eviction, a preemption or a pause"),
+        (Tally(release="u"), 1, "pod 0 vanished"),
+        (Tally(release="u", code=1, told=True), 2, "pod 0 vanished"),
+        (Tally(release="u", code=1, told=True), 1, None),
+        (Tally(release="an earlier one", code=INTERRUPTED), 0, None),
+    ],
+)
+def test_a_restart_that_no_pod_could_tell_is_told_once_by_the_next(attempt, before, number, expected):
+    told = attempt.told(attempt.start(before, number=number))
+    assert [(kind, expected in text) for kind, text in told] == [("restart", True)] * bool(expected)
+
+
+def test_a_swap_is_told_once_the_run_trains_on_the_new_node(attempt):
+    herald = attempt.start(Tally(release="u", code=1, told=True, nodes=("a", "b")), number=1, nodes=("a", "c"))
+    herald.look()
+    assert attempt.told(herald) == []
+    herald.course.note(time.monotonic(), "step", 7, None)
+    for _ in range(2):
+        herald.look()
+    ((kind, text),) = attempt.told(herald)
+    assert (kind, "c in place of b" in text) == ("node_swap", True)
+
+
+def test_each_kind_has_its_own_limit_which_outlasts_a_restart_and_spares_the_end(attempt):
+    sent = {"stall": [time.time() - 4000] + [time.time()] * (PER_HOUR - 1), "failed": [time.time()] * PER_HOUR}
+    herald = attempt.start(Tally(release="u", code=1, told=True, sent=sent), number=1)
+    for kind in ("stall", "stall", "stall", "slowdown"):
+        herald.said(f"warning: {kind} at step 5: it took long")
+    herald.ended(Exit(outcome="failed", code=42, finished_at=0, failure=Failure(cause="c", kind="fatal", summary="s")))
+    told = attempt.told(herald)
+    assert [kind for kind, _ in told] == ["stall", "slowdown", "failed"] and "are held back" in told[0][1]
+    assert len(json.loads(herald.files()[TALLY_FILE])["sent"]["stall"]) == PER_HOUR
+
+
+@pytest.mark.parametrize(("lost", "number", "kinds"), [(0, 10, ["failed"]), (0, 3, []), (7, 10, [])])
+def test_the_last_pod_speaks_only_if_pod_0_is_lost_for_good(attempt, lost, number, kinds):
+    herald = attempt.start(index=63, number=number)
+    failure = Failure(cause="peer_lost", kind="fault", summary="s", pod=f"x-workload-0-{lost}-abcde")
+    herald.ended(Exit(outcome="failed", code=1, finished_at=0, failure=failure))
+    assert [kind for kind, _ in attempt.told(herald)] == kinds
+
+
+def send_from_a_pod(url, message):
+    problems = []
+    sender = pods.Webhook(url, problems.append)
+    sender.send(message)
+    sender.wait(30)
+    return "".join(problems)
+
+
+@pytest.mark.parametrize("send", [send_from_a_pod, keepers.post])
+def test_a_chat_that_takes_only_text_gets_that_and_no_problem_quotes_the_url(send, monkeypatch):
+    monkeypatch.setattr(pods, "PAUSES_S", (0.01, 0.01))
+    message = {"text": "t", "run": "r", "kind": "stall"}
+    with Hook(lambda message: 200 if list(message) == ["text"] else 400) as hook:
+        assert (send(hook.url, message), hook.taken) == ("", [{"text": "t"}])
+        hook.answer = lambda message: 404
+        assert "HTTP 404" in send(hook.url, message)
+    for url in (hook.url, SECRET, f"file:///{SECRET}", f"http://127.0.0.1:x/{SECRET}", f"{hook.url} x"):
+        assert SECRET not in (send(url, message) or SECRET)
+
+
+@given(st.text(st.sampled_from("<>@!#&`*|:/.\n\r\x1b\u202e ab1"), max_size=30))
+@example("<!channel> <@U1> <users/all> @here <http://a.b|c> www.evil.com me@evil.com 10.0.0.1 ftp://a")
+def test_text_from_a_log_holds_no_mention_link_or_markup(text):
+    made = pods.harmless(text)
+    assert made == keepers.harmless(text) and made.replace("\u2060", "").isprintable()
+    assert not re.search(r"[<>@&`*|]|\w://|\w\.[a-z]|\d\.\d+\.\d", made)
+
+
+def test_numbers_stay_readable():
+    assert pods.harmless("loss 2.5 at 12:30, 1.5e-4") == "loss 2.5 at 12:30, 1.5e-4"

@@ -1,0 +1,46 @@
+"""Which changes a run's checkpoints can take."""
+
+import functools
+
+import pytest
+
+from pilothouse.operate.continuity import cautions, obstacles
+from support.commands import chart
+
+TRAIN = "training.mode=train,training.data.allowMock=true,training.steps=1000,artifacts.bucket=logs,checks.layout=false"
+CLAIM = "volumes.mounts={one:/c},training.checkpoint.folder=/c/run"
+NEMO = "training.engine=nemo2,training.precision=bf16,training.fsdp=false"
+
+
+@functools.cache
+def rendered(*sets):
+    return chart(TRAIN, *filter(None, sets), recipe="llama3-70b-fp8mx")
+
+
+@pytest.mark.parametrize(
+    ("before", "change", "expected"),
+    [
+        ("", "training.learningRate=1e-4,training.steps=2000,workload.gpus=128,training.globalBatchSize=256", None),
+        ("", "training.parallelism.tp=4", "first update with --set training.checkpoint.reshardable=true"),
+        ("", "training.parallelism.tp=4,training.checkpoint.reshardable=true", "fit only their own"),
+        ("training.checkpoint.reshardable=true", "training.parallelism.tp=4", None),
+        ("", "training.model=llama3_8b,training.parallelism.tp=2", "tensors would not fit"),
+        ("", "workload.arguments={model.num_layers=40}", "from 80 to 40"),
+        ("", "training.steps=499", "has reached 500"),
+        ("", "artifacts.bucket=other", "would look in gs://other/"),
+        (CLAIM, "volumes.mounts={two:/c}", "of the claim one"),
+        ("owner=ann", "owner=bo", "takeOver=true"),
+        ("", "training.checkpoint.step=100", "pilothouse rollback"),
+        ("", NEMO, "whose checkpoints differ"),
+        (NEMO, "training.learningRate=1e-4", "takes the schedule from its checkpoint"),
+    ],
+)
+def test_what_a_checkpoint_cannot_take_is_named(before, change, expected):
+    found = "\n".join(obstacles(rendered(before), rendered(before, change), 500))
+    assert expected in found if expected else not found
+
+
+def test_a_change_that_moves_the_data_is_only_a_warning():
+    before, after = rendered(""), rendered("training.seed=7")
+    assert not list(obstacles(before, after, 500))
+    assert ["change of the seed" in text for text in cautions(before.run, after.run)] == [True]

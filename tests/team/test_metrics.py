@@ -1,0 +1,153 @@
+"""The figures behind the metrics; and their text, the alert rules and the dashboard under the real promtool."""
+
+import json
+import re
+import shutil
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from pilothouse_keeper.herald import Herald
+from pilothouse_keeper.runs import View
+from pilothouse_keeper.troubles import Patience
+from pilothouse_pod.artifacts.metrics import HELP, exposition
+from pilothouse_pod.checkpoints.beginning import Beginning
+from pilothouse_pod.formats.ledger import Reading
+from pilothouse_pod.monitors.course import Course
+from support import ROOT
+from support.commands import chart, refusal
+
+TRAIN = "training.mode=train,training.data.allowMock=true,training.steps=100,artifacts.bucket=logs"
+
+
+@pytest.fixture(scope="module")
+def rendered():
+    return chart(TRAIN, "metrics.podMonitoring=true,notify.webhookSecret=chat/link")
+
+
+def attempt(run, number, began, steps):
+    """Steps of 62.53 s, after 100 s of start-up. Its own clock starts at 0."""
+    pod = SimpleNamespace(run=run, stage=run.stages[0], started_at=began, restart_attempt=number, jobset_uid="u")
+    course = Course(pod, 0)
+    course.hear(Beginning(step=steps[0] - 1))
+    for count, step in enumerate(steps, 1):
+        course.hear(Reading(step, 2.5, 0.5, 62.53))
+        course.note(100 + 62.53 * count, "step", step, None)
+        if step == 10:
+            course.note(100 + 62.53 * count, "saved", step, None)
+    return course
+
+
+def test_the_figures_span_a_restart_and_goodput_leaves_out_repeated_steps(rendered):
+    first, second = attempt(rendered.run, 0, 1000, range(1, 16)), attempt(rendered.run, 1, 3000, range(11, 21))
+    second.before = first.tally()
+    assert second.samples(4000) == pytest.approx(
+        {
+            "step": 20,
+            "planned_steps": 100,
+            "loss": 2.5,
+            "grad_norm": 0.5,
+            "restarts_total": 1,
+            "step_seconds": 62.53,
+            "tokens_per_second_per_gpu": 786,
+            "mfu_ratio": 0.405,
+            "remaining_seconds": 80 * 62.53,
+            "attempt_age_seconds": 1000,
+            "last_step_age_seconds": 274.7,
+            "last_checkpoint_step": 10,
+            "last_checkpoint_age_seconds": 2274.7,
+            "goodput_ratio": 20 * 62.53 / 3000,
+        },
+        rel=1e-3,
+    )
+
+
+def test_the_pod_monitoring_finds_the_port_and_the_secret_is_only_named(rendered, apiserver):
+    apiserver.validate(rendered)
+    (container,), (spec,) = rendered.pod["spec"]["containers"], [e["spec"] for e in rendered.of_kind("PodMonitoring")]
+    assert {"name": spec["endpoints"][0]["port"], "containerPort": rendered.run.metrics_port} in container["ports"]
+    reference = {"secretKeyRef": {"name": "chat", "key": "link", "optional": True}}
+    assert {"name": "PILOTHOUSE_WEBHOOK_URL", "valueFrom": reference} in container["env"]
+    assert "network.masterPort" in refusal("metrics.port=6003")
+
+
+@pytest.fixture
+def promtool(tmp_path):
+    if not shutil.which("promtool"):
+        pytest.skip("needs promtool on the PATH")
+
+    def run(*words, given=b""):
+        result = subprocess.run(["promtool", *words], input=given, capture_output=True, cwd=tmp_path)
+        assert result.returncode == 0, (result.stdout + result.stderr).decode()
+
+    return run
+
+
+def test_the_text_is_valid_and_has_all_that_the_dashboard_asks_for(promtool, tmp_path):
+    keeper = Herald(None, (), Patience(), None)
+    keeper.look(View(nodes={}, pods=[], gone=[], workloads=[]), 0)
+    text = exposition("x", dict.fromkeys(HELP, 1.5) | {"loss": float("nan")}) + keeper.exposition()
+    promtool("check", "metrics", given=text)
+    dashboard = (ROOT / "examples/grafana-dashboard.json").read_text()
+    queries = [target["expr"] for panel in json.loads(dashboard)["panels"] for target in panel["targets"]]
+    rules = [{"record": f"q:{i}", "expr": query} for i, query in enumerate(queries)]
+    (tmp_path / "rules.yaml").write_text(json.dumps({"groups": [{"name": "dashboard", "rules": rules}]}))
+    promtool("check", "rules", "rules.yaml")
+    served = set(re.findall(r"# TYPE (\w+)", text.decode()))
+    assert set(re.findall(r"pilothouse_\w+", dashboard)) <= served
+    page = (ROOT / "docs/operate/alerts.md").read_text()
+    assert [name for name in served if f"`{re.sub('pilothouse_(keeper_)?', '', name)}`" not in page] == []
+
+
+HEALTHY = {
+    "attempt_age_seconds": "0+60x800",
+    "remaining_seconds": "9000x800",
+    "last_step_age_seconds": "30x800",
+    "last_checkpoint_age_seconds": "600x800",
+    "restarts_total": "1x800",
+    "goodput_ratio": "0.99x800",
+    "keeper_following": "1x800",
+}
+STORIES = [  # series of one sample a minute, and what fires after 13 hours
+    ({}, None),
+    ({"attempt_age_seconds": "0+60x700 stale", "remaining_seconds": "9000x700 stale"}, "RunSilent"),
+    ({"attempt_age_seconds": "0+60x700 stale", "remaining_seconds": "9000x690 40x9 stale"}, None),  # it succeeded
+    ({"attempt_age_seconds": "0+60x765 stale _x9 0+60x30"}, None),  # a restart
+    ({"last_step_age_seconds": "30x700 30+60x100"}, "RunStalled"),
+    ({"restarts_total": "1x700 2x20 3x20 4x60"}, "RunRestarting"),
+    ({"last_checkpoint_age_seconds": "0+60x800"}, "CheckpointOld"),
+    ({"goodput_ratio": "0.8x800"}, "GoodputLow"),
+    ({"keeper_following": "1x700 0x100"}, "KeeperDown"),
+    ({"keeper_run_in_trouble": "_x700 1x100"}, "RunInTrouble"),
+]
+
+
+def test_each_rule_fires_for_its_own_trouble_and_for_no_other(rendered, promtool, tmp_path):
+    keeper = subprocess.check_output(["helm", "template", ROOT / "charts/keeper", "--set=metrics.podMonitoring=true"])
+    documents = [*rendered.objects, *filter(None, yaml.safe_load_all(keeper))]
+    groups = [group for each in documents if each["kind"] == "Rules" for group in each["spec"]["groups"]]
+    assert {rule["alert"] for group in groups for rule in group["rules"]} == {f"Pilothouse{a}" for _, a in STORIES if a}
+    firing = 'count by (alertname) (ALERTS{alertstate="firing"})'
+    tests = [
+        {
+            "interval": "1m",
+            "input_series": [
+                {"series": f'pilothouse_{name}{{run="{rendered.run.name}"}}', "values": values}
+                for name, values in (HEALTHY | change).items()
+            ],
+            "promql_expr_test": [
+                {
+                    "expr": firing,
+                    "eval_time": "13h",
+                    "exp_samples": [{"labels": f'{{alertname="Pilothouse{alert}"}}', "value": 1}] * bool(alert),
+                }
+            ],
+        }
+        for change, alert in STORIES
+    ]
+    (tmp_path / "rules.yaml").write_text(json.dumps({"groups": groups}))
+    suite = {"rule_files": ["rules.yaml"], "evaluation_interval": "5m", "tests": tests}
+    (tmp_path / "tests.yaml").write_text(json.dumps(suite))
+    promtool("test", "rules", "tests.yaml")

@@ -100,7 +100,7 @@ def test_the_packaged_keeper_holds_its_program_alone_and_passes_the_api_server(a
     rendered = Rendered(sh("helm", "template", next(tmp_path.glob("*.tgz")), "--set", sets))
     program = {path.name for path in (ROOT / "charts/keeper/pilothouse_keeper").glob("*.py")}
     assert set(rendered.of_kind("ConfigMap")[0]["data"]) == program
-    apiserver.validate(rendered)
+    assert {"PodMonitoring", "Rules"} < {apiserver.create(each, dry_run=True)["kind"] for each in rendered.objects}
 
 
 def test_the_chart_and_the_command_have_one_version():

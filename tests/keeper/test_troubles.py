@@ -16,8 +16,8 @@ NOW = 1_800_000_000
 NO_IMAGE = {"state": {"waiting": {"reason": "ImagePullBackOff", "message": "<!here> no such image"}}}
 
 
-def pod(age_s, status=None, **options):
-    made = racks.pod("k0", 0, NOW - age_s, **options)
+def pod(age_s, status=None, index=0, **options):
+    made = racks.pod("k0", index, NOW - age_s, **options)
     return made | {"status": status or made["status"]}
 
 
@@ -50,6 +50,7 @@ def view(*objects):
         ([workload("Evicted", 5, message="deactivated due to exceeding the time", active=False)], "failed"),
         ([workload("Finished", 20, "Failed")], "failed"),
         ([workload("Finished", 20, "Failed"), pod(99, racks.failed(NOW - 20, "gpu_fault", "k0"))], None),
+        ([workload("Finished", 20, "Failed"), pod(99, racks.failed(NOW - 20, "gpu_fault", "k0"), index=5)], "failed"),
         ([workload("Finished", 900, "Failed")], None),
         ([workload("Finished", 20, "Succeeded")], None),
     ],

@@ -23,20 +23,18 @@ from support.launchers import run_script
 from support.webhooks import SECRET, Hook
 
 SCRIPT = r"""
+scrape() { python -S -c "import urllib.request as u; print(u.urlopen('http://127.0.0.1:PORT/metrics').read().decode())" 2>&1; }
 meet
 echo "the hook is $PILOTHOUSE_WEBHOOK_URL"
 if [[ $JOB_COMPLETION_INDEX == 0 ]]; then
   until [[ -e $ARTIFACT_DIR/done ]]; do sleep 0.05; done
 elif [[ $PILOTHOUSE_RESTART_ATTEMPT == 0 ]]; then
-  step 1; step 2
   echo "RuntimeError: CUDA error: uncorrectable ECC error encountered <!channel> <https://evil.example|here>"; exit 1
 else
-  for i in $(seq 30); do step $i; done
+  until step 1; scrape | grep -q '^pilothouse_loss'; do sleep 0.1; done  # the pods have found each other
+  for i in $(seq 2 30); do step $i; done
   step 31 | sed s/2.0E+00/9.0E+00/
-  python -S -c "
-import sys, time, urllib.request
-while b'} 31' not in (text := urllib.request.urlopen('http://127.0.0.1:PORT/metrics').read()): time.sleep(0.1)
-sys.stdout.buffer.write(text)" >"$ARTIFACT_DIR/metrics.txt"
+  until scrape >"$ARTIFACT_DIR/metrics.txt"; grep -q '^pilothouse_loss.* 9$' "$ARTIFACT_DIR/metrics.txt"; do sleep 0.1; done
   touch "$ARTIFACT_DIR/done"
 fi
 """
@@ -113,6 +111,17 @@ def attempt(run, tmp_path, monkeypatch):
 def test_a_restart_that_no_pod_could_tell_is_told_once_by_the_next(attempt, before, number, expected):
     told = attempt.told(attempt.start(before, number=number))
     assert [(kind, expected in text) for kind, text in told] == [("restart", True)] * bool(expected)
+
+
+@pytest.mark.parametrize(("age_s", "expected"), [(10, "gpus_missing on node n5"), (9000, "an eviction")])
+def test_a_pod_that_failed_before_it_joined_is_found_to_be_the_cause(attempt, tmp_path, age_s, expected):
+    failure = Failure(cause="gpus_missing", kind="fault", summary="s", node="n5")
+    (folder := tmp_path / "pods/workload-0005/2026").mkdir(parents=True)
+    ended = Exit(outcome="failed", code=1, finished_at=time.time() - age_s, failure=failure)
+    (folder / "exit.json").write_bytes(jsonform.dump(ended))
+    herald = attempt.start(Tally(release="u", code=INTERRUPTED), number=1)
+    ((_, text),) = attempt.told(herald)
+    assert expected in text and herald.course.tally().free_restarts == (expected == "an eviction")
 
 
 def test_a_swap_is_told_once_the_run_trains_on_the_new_node(attempt):

@@ -60,8 +60,11 @@ def _of_workload(workload: Object, run: Run | None, patience: Patience, now: flo
 
     evicted = condition(workload, "Evicted") or {}
     if ended := condition(workload, "Finished"):
-        if ended.get("reason") == "Failed" and LATELY_S[0] < age_s(ended) < LATELY_S[1] and not _has_spoken(run):
-            yield Trouble(FAILED, home, name, "has failed, and no pod of it said why.", ended.get("message", ""))
+        if ended.get("reason") == "Failed" and LATELY_S[0] < age_s(ended) < LATELY_S[1]:
+            words = _last_words(run)
+            # Pod 0 tells of what it has heard, and the last pod of its loss. Any other may fail before it has joined.
+            if not any(index == 0 or text.startswith("Failed (peer_lost)") for index, text in words):
+                yield Trouble(FAILED, home, name, "has failed:", words[0][1] if words else ended.get("message", ""))
     elif not dig(workload, "spec", "active", default=True):
         if "due to" in evicted.get("message", "") and age_s(evicted) < LATELY_S[1]:  # and not by a pause
             yield Trouble(FAILED, home, name, "was stopped by Kueue.", evicted["message"])
@@ -73,16 +76,17 @@ def _of_workload(workload: Object, run: Run | None, patience: Patience, now: flo
             yield Trouble(STUCK, home, name, f"lost its nodes, and has waited for {_minutes(since)}.", why)
 
 
-def _has_spoken(run: Run | None) -> bool:
+def _last_words(run: Run | None) -> list[tuple[int, str]]:
+    """Of the last attempt's pods that failed, each after its index."""
     pods = [*run.pods, *run.gone] if run else []
     last = max(map(attempt_of, pods), default=0)
-    statuses = [
-        status
+    return [
+        (_index(pod), text)
         for pod in pods
         if attempt_of(pod) == last and has_ended(pod)
         for status in dig(pod, "status", "containerStatuses", default=[])
+        if (text := dig(status, "state", "terminated", "message", default="")).startswith("Failed (")
     ]
-    return any(dig(status, "state", "terminated", "message", default="").startswith("Failed (") for status in statuses)
 
 
 def _obstacle(pod: Object) -> str:

@@ -81,7 +81,10 @@ def find_release(cluster: Cluster, name: str, target: Target) -> Release:
     if not installed:
         what = ",".join(sorted({"configmaps", "secrets", "jobsets", *_served(cluster)}))
         command = f"kubectl delete {what} -n {cluster.namespace} -l {mine}"
-        raise InputError(f"{name} was not installed with Helm, so there is no release to remove; run `{command}`")
+        raise InputError(
+            f"{name} was not installed with Helm, so it has no release; change it where it is declared, as in Argo CD, "
+            f"or remove it with `{command}`"
+        )
     try:
         return Release(name=name, target=target, state=state_of(cluster, name))
     except NoSuchRun:

@@ -12,9 +12,10 @@ def did_you_mean(word: str, known: Iterable[str], most: int = 3) -> str:
         return re.sub("[-_]", "", key.rpartition(".")[2].lower())
 
     names, sections = list(known), set(word.split(".")[:-1])
+    common = sum(leaf(name) == leaf(word) for name in names) > 1
     names = [name for name in names if "[]" in word or "[]" not in name]
     close = [name for name in names if leaf(name) == leaf(word)]
-    if sections and len(close) > 1:  # a word as common as `name` or `folder` means nothing outside its section
+    if sections and common:  # a word such as `name` or `folder` means nothing outside its section
         close = [name for name in close if sections & set(name.split("."))]
     if not close:  # a long shared prefix would make any two keys look alike, so the last words must be near too
         near = difflib.get_close_matches(word, names, 5, 0.75)

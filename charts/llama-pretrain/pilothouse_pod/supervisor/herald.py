@@ -1,22 +1,22 @@
 """Pod 0 speaks for the run: to its webhook, and as metrics. Nothing here may hold up or end an attempt."""
 
 import contextlib
-import json
 import os
 import re
 import shlex
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from pilothouse_pod.artifacts import metrics
+from pilothouse_pod.artifacts.earlier import has_gap, is_untold, read_earlier
 from pilothouse_pod.artifacts.pod_log import PodLog
 from pilothouse_pod.artifacts.webhook import Webhook, harmless
 from pilothouse_pod.formats import exit_codes, jsonform
-from pilothouse_pod.formats.artifact_format import Exit
+from pilothouse_pod.formats.artifact_format import Exit, Failure
 from pilothouse_pod.formats.incidents import incidents_in
 from pilothouse_pod.formats.redaction import WEBHOOK
 from pilothouse_pod.formats.tally import TALLY_FILE, Tally
@@ -45,7 +45,7 @@ class Herald:
         self._code: int | None = None
         self._told = False
         self._lock = threading.RLock()
-        self._reading: Errand[Tally] | None = None
+        self._reading: Errand[tuple[Tally, Failure | None]] | None = None
         self._last_word_by = 0.0
 
     @contextlib.contextmanager
@@ -60,7 +60,7 @@ class Herald:
         pod = self._pod
         with self._carefully():
             if self._artifacts:
-                self._reading = Errand(lambda tell: _read_tally(Path(self._artifacts), pod, tell), self._continue)
+                self._reading = Errand(lambda tell: tell(read_earlier(Path(self._artifacts), pod)), self._continue)
             if WEBHOOK in self._run.secret_env and not (self._webhook or pod.index):
                 self._log.say("warning: the webhook's Secret or its key is missing, so nobody will be told of this run")
         with self._carefully():
@@ -117,16 +117,18 @@ class Herald:
         if self._webhook:
             self._webhook.wait(self._last_word_by - time.monotonic())
 
-    def _continue(self, before: Tally) -> None:
+    def _continue(self, found: tuple[Tally, Failure | None]) -> None:
         """A failure was told as it happened. Only now is it known that an interruption was no deletion."""
-        pod = self._pod
+        pod, (before, failure) = self._pod, found
         with self._carefully():
             self.course.before = before
             self._sent = {kind: [*map(float, times)] for kind, times in before.sent.items()} | self._sent
-            missed = pod.restart_attempt > before.attempt + bool(before.release)
-            if (missed or (before.release and not before.told)) and not pod.index and pod.stage == self._run.stages[0]:
+            if failure:
+                self._tell("restart", "has started again, after a failure:", _cause(failure), "diagnose")
+            elif is_untold(before, pod) and not pod.index:
                 why = _STOPPED if before.code == exit_codes.INTERRUPTED else "a failure"
-                why = "pod 0 vanished: it was killed, or its node failed" if before.code is None or missed else why
+                if before.code is None or has_gap(before, pod):
+                    why = "pod 0 vanished: it was killed, or its node failed"
                 self._tell("restart", f"has started again, after {why}.", "", "diagnose")
 
     def _tell_end(self, ended: Exit, tally: Tally) -> None:
@@ -141,9 +143,8 @@ class Herald:
         ):
             return
         if failure:
-            cause = f"{failure.cause} on node {failure.node}. {failure.summary} {failure.evidence}"
             what = ("restart", f"failed{where}, and restarts:") if again else ("failed", f"has failed{where}:")
-            self._tell(*what, cause, "diagnose")
+            self._tell(*what, _cause(failure), "diagnose")
             self._told = again
         elif ended.outcome == "succeeded":
             if pod.stage == self._run.stages[-1]:
@@ -176,13 +177,5 @@ class Herald:
         self._webhook.send({"text": "\n".join(lines), "run": run.name, "kind": kind})
 
 
-def _read_tally(folder: Path, pod: Pod, tell: Callable[[Tally], None]) -> None:
-    """The newest that this release has left. The name of a start's folder begins with its time."""
-    starts = [start for stage in pod.run.stages for start in (folder / "pods" / f"{stage.name}-0000").glob("2*")]
-    for start in sorted(starts, key=lambda path: path.name, reverse=True)[:8]:
-        with contextlib.suppress(OSError, ValueError):
-            tally = jsonform.load(Tally, json.loads((start / TALLY_FILE).read_bytes()))
-            if tally.release == pod.jobset_uid:
-                tell(tally)
-                return
-    tell(Tally())
+def _cause(failure: Failure) -> str:
+    return f"{failure.cause} on node {failure.node}. {failure.summary} {failure.evidence}"

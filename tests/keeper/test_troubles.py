@@ -90,3 +90,11 @@ def test_a_run_is_silent_only_if_its_log_says_so(hook, last_line, kinds):
     for later_s in (0, 5):
         herald.look(cluster, NOW + later_s)
     assert hook.kinds == kinds
+
+
+def test_a_run_that_prints_just_after_it_was_asked_is_not_silent(hook):
+    api = SimpleNamespace(last_line_at=mock.Mock(side_effect=[NOW - 3590, NOW + 10]))
+    herald, cluster = Herald(api, (), Patience(), hook.file), view(pod(9000))
+    for later_s in (0, 20):
+        herald.look(cluster, NOW + later_s)
+    assert hook.kinds == []

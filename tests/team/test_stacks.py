@@ -15,12 +15,13 @@ from support import racks
 from support.commands import chart, cli
 
 RANK = """
-import os, threading, time
-def all_reduce(): print(flush=True); time.sleep(600)
-def next_batch(): print(flush=True); time.sleep(600)
+import ctypes, os, signal, threading, time
+def all_reduce(): signal.signal(signal.SIGURG, lambda *_: os.abort()); print(flush=True); time.sleep(600)
+def next_batch(): print(flush=True); ctypes.PyDLL(None).system(b"read line")  # with the GIL held
 threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
 next_batch() if os.environ["RANK"] == "5" else all_reduce()
 """
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 KUBECTL = """#!/bin/bash
 while [[ $2 != -c ]]; do shift; done
 export PILOTHOUSE_SCRATCH_DIR=${0%/*}/$1
@@ -52,14 +53,14 @@ def run(apiserver, namespace, tmp_path, monkeypatch):
             env = dump_env(tmp_path / f"pod-{index}") | {"PYTHONPATH": str(CHART / "pilothouse_pod/startup")}
             for rank in range(4 * index, 4 * index + 4):
                 its = os.environ | env | {"RANK": str(rank), "LOCAL_RANK": str(rank % 4)}
-                ranks.append(subprocess.Popen([sys.executable, "-c", RANK], env=its, stdout=subprocess.PIPE))
+                ranks.append(subprocess.Popen([sys.executable, "-c", RANK], env=its, **PIPES))
                 stack.enter_context(ranks[-1])
                 stack.callback(ranks[-1].kill)
         assert all(rank.stdout.readline() for rank in ranks)
         yield ranks, ("smoke", "-n", namespace, "--kubeconfig", apiserver.kubeconfig)
 
 
-def test_the_odd_rank_comes_first_and_all_go_on(run):
+def test_the_odd_rank_comes_first_and_only_one_that_holds_the_gil_is_signalled(run):
     ranks, where = run
     lines = cli("stacks", *where).out.splitlines()
     assert lines[:4] == [

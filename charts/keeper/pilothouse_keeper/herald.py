@@ -80,11 +80,12 @@ class Herald:
                 uid = pod["metadata"]["uid"]
                 at, key = self._last_line_at.get(uid, 0), ("asked", uid, "")
                 if now - at > self._patience.silent_after_s and key not in self._quiet_until:
-                    self._quiet_until[key] = now + 60
                     try:
                         at = self._api.last_line_at(run.namespace, name_of(pod))
                     except (OSError, ValueError):  # which proves nothing
                         at = 0
+                    if now - at > self._patience.silent_after_s:  # only then, or an old answer could pass for silence
+                        self._quiet_until[key] = now + 60
                 heard |= {uid: at} if at else {}
         self._last_line_at = heard
 

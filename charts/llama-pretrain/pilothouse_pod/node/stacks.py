@@ -34,7 +34,8 @@ def collect(scratch: Path, output: Path, alive: Collection[int]) -> int:
         rank, _, pid = path.name.partition("-")
         if pid.isdigit() and int(pid) in alive:
             dumps[path] = rank
-            with contextlib.suppress(ProcessLookupError):
+            with contextlib.suppress(OSError):
+                os.truncate(path, 0)  # of an answer to `pilothouse stacks`
                 os.kill(int(pid), signal.SIGURG)
                 os.kill(int(pid), signal.SIGCONT)  # a stopped process handles no signal
     recorders = 0

@@ -15,6 +15,7 @@ from pilothouse.clients.kube import Cluster
 from pilothouse.clients.request import Request, Target
 from pilothouse.operate import deploy as deployment
 from pilothouse_pod.formats.run import Run
+from pilothouse_pod.formats.wording import counted
 
 Follow = Annotated[bool, typer.Option("--wait", help="Follow the run to its end, and exit with its result.")]
 Prepare = Annotated[
@@ -96,7 +97,8 @@ def install(request: Request, target: Target, how: Manner) -> None:
 
 def _summary(run: Run) -> str:
     queue = f", queue {run.queue}" if run.queue else ""
-    return f"{run.name} in namespace {run.namespace}: {run.gpus} GPUs on {run.nodes} {run.platform.name} nodes{queue}"
+    size = f"{counted(run.gpus, 'GPU')} on {counted(run.nodes, run.platform.name + ' node')}"
+    return f"{run.name} in namespace {run.namespace}: {size}{queue}"
 
 
 def _described(run: Run) -> dict[str, object]:

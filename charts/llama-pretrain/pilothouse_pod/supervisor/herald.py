@@ -61,7 +61,7 @@ class Herald:
         with self._carefully():
             if self._artifacts:
                 self._reading = Errand(lambda tell: tell(read_earlier(Path(self._artifacts), pod)), self._continue)
-            if WEBHOOK in self._run.secret_env and not (self._webhook or pod.index):
+            if WEBHOOK in self._run.secret_env and not (self._webhook or pod.index or self._run.embedded):
                 self._log.say("warning: the webhook's Secret or its key is missing, so nobody will be told of this run")
         with self._carefully():
             if self._run.metrics_port and pod.stage.trains and not pod.index:

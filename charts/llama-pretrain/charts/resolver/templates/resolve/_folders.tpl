@@ -27,7 +27,7 @@
 {{- $folder := first $given | default "" -}}
 {{- if and (gt (len $given) 1) (not $artifacts.folder) -}}
   {{- include "pilothouse.refuse" (list . "artifacts.bucket and the ARTIFACT_DIR entry of workload.envs both place the artifacts; keep one") -}}
-{{- else if gt (len $given) 1 -}}
+{{- else if and (gt (len $given) 1) (not .run.embedded) -}}
   {{- include "pilothouse.notice" (list . "artifacts.folder={} replaces {}" $folder (last $given)) -}}
 {{- end -}}
 {{- if or $artifacts.folder .pod.bucketFolder -}}

@@ -18,7 +18,7 @@ def commands(page):
     blocks = re.findall(r"(?ms)^```(?:sh|console|bash)\n(.*?)^```", page.read_text())
     lines = "".join(blocks).replace("\\\n", " ").splitlines()
     found = (re.search(r"(?:^|^\$ |\| )pilothouse (.*)", line) for line in lines)
-    return [shlex.split(re.split(r" [|>] ", match[1])[0], comments=True) for match in found if match]
+    return [shlex.split(re.split(r" (?:[|>]|--) ", match[1])[0], comments=True) for match in found if match]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -37,10 +37,13 @@ def test_the_folder_keeps_the_values_and_the_launcher_without_secrets(first):
     assert cli("run", first / "values.yaml", "--dry-run").code == 0
 
 
-def test_rerun_starts_the_same_run_beside_the_first_and_the_api_compares_them(first):
+def test_rerun_starts_the_same_run_beside_the_first_and_the_api_compares_them(first, tmp_path, monkeypatch):
+    (site := tmp_path / "site.yaml").write_text("workload: {envs: [{name: EXTRA, value: newer}]}")
+    monkeypatch.setenv("PILOTHOUSE_SITE", str(site))
     before = {path: path.read_bytes() for path in first.rglob("*") if path.is_file()}
     result = cli("rerun", first, "--set", "workload.gpus=1")
     assert result.code == 0 and "got 1.10 off é: #" in result.out + result.err and "MY_PASSWORD" in result.err
+    assert "newer" not in result.out + result.err
     (second,) = set(first.parent.iterdir()) - {first}
     assert f"The artifacts are in {second}." in result.err
     assert before == {path: path.read_bytes() for path in first.rglob("*") if path.is_file()}

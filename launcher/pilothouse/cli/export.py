@@ -52,7 +52,7 @@ def export(
         chosen = {"folder": out, "merge": merge}
         ours = ours.with_values({f"training.export.{key}": value for key, value in chosen.items() if value is not None})
     name = alone.name_for(trained, "export") if request.name == HEADLINE else request.name
-    request = dataclasses.replace(request.over(ours), name=name)
+    request = dataclasses.replace(request.over(ours), name=name, site="" if names_a_release(run) else request.site)
     _check_step(trained, step)
     logs = Path(trained.artifacts.folder, alone.EXPORT_LOGS)
     planned = render(local_request(request, logs) if trained.embedded else request).run

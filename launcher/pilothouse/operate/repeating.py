@@ -84,7 +84,7 @@ def new_name(earlier: Run) -> str:
 
 def request_for(earlier: Earlier, asked: Request, name: str, render: Callable[[Request], Rendered]) -> Request:
     """Each folder that the run would share with the earlier one gets a sibling, named for the new run."""
-    request = dataclasses.replace(asked.over(earlier.values), name=name)
+    request = dataclasses.replace(asked.over(earlier.values), name=name, site="")
     if MASK in json.dumps(given_values(request)):
         raise InputError(
             f"the kept values have {MASK} in place of a secret; give that value again with --set or --set-file, "

@@ -130,6 +130,8 @@ def plan(
     suggestions: int = 0,
 ) -> Plan:
     """It needs no cluster. `values` are the chart's, by dotted keys or nested."""
+    if not isinstance(suggestions, int) or suggestions < 0:
+        raise InputError(f"suggestions={suggestions!r:.40} is no count; give 0 or more")
     dollars, count = price_for(None if price is None else str(price)), None if tokens is None else str(tokens)
     request = _request(recipe, values, platform, model)
     outlook, chosen = _with_layout(request, lambda each: forecast.forecast(each, count, dollars, suggestions))
@@ -239,6 +241,8 @@ def _plain(value: object) -> Any:
 def _request(
     recipe: Place | None, values: Mapping[str, Any] | None, platform: str | None, model: Place | None
 ) -> Request:
+    if isinstance(recipe, Mapping) or not isinstance(values, Mapping | None):
+        raise InputError('values come second, as a dict: plan("smoke", {"workload.gpus": 8}), or plan(values=…)')
     request = request_for(recipe if recipe is None or isinstance(recipe, str) else os.path.abspath(recipe), platform)
     for key, value in (values or {}).items():  # one at a time, so that nested and dotted keys merge
         try:
@@ -266,6 +270,8 @@ def _target(namespace: str | None, kubeconfig: Place | None, context: str | None
 
 
 def _location(run: Place, target: Target) -> str:
+    if not isinstance(run, str | os.PathLike):
+        raise InputError(f"a run is a name or a path, and not {type(run).__name__}; give its name or its folder")
     return location_of(run, target) if isinstance(run, str) else os.fspath(run)
 
 

@@ -66,6 +66,7 @@ def test_an_endpoint_that_never_answers_changes_no_exit_code(tmp_path):
         run = run_script("step 1; exit 42", tmp_path, hook.values, pods=1)
         released.set()
     assert (run.exit_codes, [message["kind"] for message in asked]) == ([42], ["failed"])
+    assert "the webhook has not taken the last message" in run.console()
 
 
 @pytest.fixture(scope="module")

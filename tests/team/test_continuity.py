@@ -9,6 +9,7 @@ from support.commands import chart
 
 TRAIN = "training.mode=train,training.data.allowMock=true,training.steps=1000,artifacts.bucket=logs,checks.layout=false"
 CLAIM = "volumes.mounts={one:/c},training.checkpoint.folder=/c/run"
+MOVED = "training.checkpoint.folder=/artifacts/a/c"
 NEMO = "training.engine=nemo2,training.precision=bf16,training.fsdp=false"
 
 
@@ -28,6 +29,8 @@ def rendered(*sets):
         ("", "workload.arguments={model.num_layers=40}", "from 80 to 40"),
         ("", "training.steps=499", "has reached 500"),
         ("", "artifacts.bucket=other", "would look in gs://other/"),
+        (MOVED, "artifacts.bucket=other,training.checkpoint.loadFrom=/artifacts/a/c", "would look in gs://other/a/c"),
+        (MOVED, "artifacts.bucket=other,training.checkpoint.loadFrom=/old/c,volumes.mounts={gs://logs/a:/old}", None),
         (CLAIM, "volumes.mounts={two:/c}", "of the claim one"),
         ("owner=ann", "owner=bo", "takeOver=true"),
         ("", "training.checkpoint.step=100", "pilothouse rollback"),

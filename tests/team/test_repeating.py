@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from pilothouse import api
-from pilothouse_pod.formats.recipe import pinned, yaml_lines
+from pilothouse_pod.formats.recipe import pinned, without_secrets, yaml_lines
 from support import ROOT
 from support.commands import chart, cli
 from support.launchers import run_script
@@ -37,6 +37,25 @@ def test_the_folder_keeps_the_values_and_the_launcher_without_secrets(first):
     assert cli("run", first / "values.yaml", "--dry-run").code == 0
 
 
+@pytest.mark.parametrize(
+    ("line", "secret"),
+    [
+        ("export DB_PASSWORD='{}'", "p@ssW0rd! $xyz"),
+        ("export AWS_SECRET_ACCESS_KEY={}", "/JalrXUtnFEMIK7MDENG"),
+        ('export WANDB_API_KEY="${{WANDB_API_KEY:-{}}}"', "abcdefabcdef"),
+        ('login --password "{}"', "Tr0ub4dor#3x"),
+        ('curl -H "Authorization: Bearer {}" x', "sk-1234567"),
+        ('{{"api_key": "{}"}}', "lowercaseonly"),
+        ("prep.py --json-key content --input /data/content", None),
+        ('export HF_TOKEN="$(cat /secrets/token)" SSH_KEY=/keys/id_rsa', None),
+        ("token = tokenizer.eos_token; api_key=load_key2()", None),
+    ],
+)
+def test_a_launchers_secrets_are_masked_and_nothing_else(line, secret):
+    kept = without_secrets({"workload_launcher": line.format(secret) if secret else line})[0]["workload_launcher"]
+    assert kept == (line.format("[redacted]") if secret else line)
+
+
 def test_rerun_starts_the_same_run_beside_the_first_and_the_api_compares_them(first, tmp_path, monkeypatch):
     (site := tmp_path / "site.yaml").write_text("workload: {envs: [{name: EXTRA, value: newer}]}")
     monkeypatch.setenv("PILOTHOUSE_SITE", str(site))
@@ -56,12 +75,23 @@ def test_rerun_starts_the_same_run_beside_the_first_and_the_api_compares_them(fi
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("", "holds no values"), ("a: [", "not valid YAML"), ("owner: '[redacted]'", "in place of")]
+    ("text", "message"),
+    [
+        ("", "holds no values"),
+        ("a: [", "not valid YAML"),
+        ("value: 1.10", "quote it"),
+        ("owner: '[redacted]'", "in place of"),
+    ],
 )
 def test_edited_values_that_cannot_be_run_say_why(first, tmp_path, text, message):
     (shutil.copytree(first, tmp_path / "run") / "values.yaml").write_text(text)
     result = cli("rerun", tmp_path / "run")
     assert (result.code, message in result.err) == (2, True), result.err
+
+
+def test_rerun_names_a_variable_that_a_new_list_drops(first):
+    result = cli("rerun", first / "values.yaml", "--dry-run", "--set=workload.envs[0].name=A,workload.envs[0].value=b")
+    assert "which had workload.envs[WORD]; to add to it, set workload.envs[1]" in result.err
 
 
 def test_a_folder_of_an_earlier_release_says_that_it_keeps_no_values():
@@ -90,6 +120,9 @@ def test_the_api_plans_as_the_command_does(capsys):
     for values, message in (({"training.stepz": 1}, "did you mean"), ({"owner": object()}, "JSON cannot hold")):
         with pytest.raises(api.InputError, match=message):
             api.plan(values=values)
+    for wrong in (lambda: api.plan({"a": 1}), lambda: api.plan(suggestions=-1), lambda: api.compare([plan, plan])):
+        with pytest.raises(api.InputError):
+            wrong()
     assert capsys.readouterr() == ("", "")
 
 

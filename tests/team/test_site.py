@@ -65,6 +65,8 @@ def test_command_says_where_each_value_came_from(site, tmp_path, monkeypatch):
         ("volumes: {mouts: []}", "did you mean volumes.mounts?"),
         ("queue: Not A Name", "sets that"),
         ("site: {}", "site"),
+        ("platform: tpu", "tpu"),
+        ("workload: {hfTokenSecret: a, hfToken: b}", "sets one of them"),
     ],
 )
 def test_a_fault_of_the_site_file_names_it(site, text, message):

@@ -1,4 +1,4 @@
-"""`stacks` and `shell`. A script stands in for kubectl alone: the ranks are real processes, and so is what asks them."""
+"""`stacks` and `shell`. A script stands in for kubectl alone: the ranks and what asks them are real processes."""
 
 import contextlib
 import os

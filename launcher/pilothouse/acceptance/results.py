@@ -4,6 +4,7 @@ from pathlib import Path
 
 from pilothouse.clients.storage import open_storage
 from pilothouse.errors import InputError
+from pilothouse.files.text import at_home
 from pilothouse_pod.formats.run import Run
 
 
@@ -12,7 +13,7 @@ class Results:
         """Refuses now what could only be found after the tests."""
         if not run.artifacts.url:
             raise InputError("accept reads the results from a bucket; add --bucket NAME, or set PILOTHOUSE_BUCKET")
-        self._mount = mount and mount.expanduser()
+        self._mount = mount and at_home(mount)
         if not self._mount:
             open_storage(run.artifacts.url).children()
         elif self._mount.is_file() or not self._mount.parent.is_dir():  # the folder itself may come with the first pod

@@ -18,7 +18,7 @@ from pilothouse.cli.report import print_rows
 from pilothouse.clients.kube_kinds import NODE
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.files.text import printable
+from pilothouse.files.text import at_home, printable
 from pilothouse.operate import nodes
 from pilothouse.report.acceptance import parse_ratio
 from pilothouse.report.html import write_page
@@ -94,7 +94,7 @@ def _tell(text: str) -> None:
 
 
 def _writable(path: Path) -> Path:
-    path = path.expanduser()
+    path = at_home(path)
     nearest = next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
     if (nearest == path) == nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"cannot write {path}; give --html a file in a folder that you can write")

@@ -19,13 +19,14 @@ from pilothouse.cli.status import RunName
 from pilothouse.clients.kube import connect
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError
-from pilothouse.files.text import printable
+from pilothouse.files.text import at_home, printable
 from pilothouse.local.runner import local_request
 from pilothouse.operate import deploy, repeating, updating
 from pilothouse.planning import wording
 from pilothouse.planning.forecast import outlook_for
 from pilothouse.planning.plan import make_plan, user_env
 from pilothouse.values.rendering import render
+from pilothouse_pod.formats.recipe import VALUES_FILE
 
 
 @takes_recipe(changes=True)
@@ -63,7 +64,7 @@ def update(
     change = updating.prepare(cluster, name, target, request, force)
     for title, changes in (("Changes", change.changes), ("As a result", {} if change.obstacles else change.effects)):
         for line in [f"{title}:"] * bool(changes) + [
-            f"  {key}: {was or 'unset'} -> {now or 'unset'}" for key, (was, now) in changes.items()
+            f"  {key}: {_shown(was)} -> {_shown(now)}" for key, (was, now) in changes.items()
         ]:
             write(printable(line))
     sys.stdout.flush()
@@ -94,6 +95,10 @@ def update(
         print_json({"name": name, "updated": done, "changes": listed, "saved_step": saved, "warnings": change.warnings})
 
 
+def _shown(value: str | None) -> str:
+    return "unset" if value is None else value or '""'
+
+
 @takes_recipe(changes=True)
 def rerun(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A release, a run folder or a gs:// prefix.")],
@@ -116,15 +121,15 @@ def rerun(
     A local run is repeated on this machine, and any other on the cluster. --set changes a value.
     """
     target = Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace)
+    run = (run.removesuffix(VALUES_FILE) or ".") if f"/{run}".endswith(f"/{VALUES_FILE}") else run
     earlier = repeating.find(run, target)
-    if earlier.left_out:
-        print_notices(
-            [printable(f"its secrets were not kept, so give them again if it needs them: {earlier.left_out}")]
-        )
+    print_notices(
+        [*map(printable, repeating.cautions(earlier, dataclasses.replace(request, site="").over(earlier.values)))]
+    )
     name = new_name or repeating.new_name(earlier.run)
     if earlier.run.embedded:
         stamp = time.strftime("%Y%m%d-%H%M%S")
-        folder = (out or Path(run).expanduser().resolve().with_name(f"{earlier.run.name}-{stamp}")).expanduser()
+        folder = at_home(out or at_home(run).resolve().with_name(f"{earlier.run.name}-{stamp}"))
         if (folder / "pods").exists():
             raise InputError(f"{folder} holds a run already, which this one would continue; choose another --out")
         again = repeating.request_for(

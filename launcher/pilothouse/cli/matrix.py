@@ -13,6 +13,7 @@ from pilothouse.cli.options import AsJson, Command, Context, Kubeconfig, Namespa
 from pilothouse.cli.output import print_json, print_notices, say
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError
+from pilothouse.files.text import at_home
 from pilothouse.matrix.case_request import release_of
 from pilothouse.matrix.cases import load_matrix
 from pilothouse.matrix.criteria import criteria_of
@@ -190,4 +191,4 @@ def stop(
 
 
 def _out_folder(out: Path | None, file: Path) -> Path:
-    return (out or Path("runs", "matrix-" + re.sub(r"[^\w.-]+", "-", file.stem))).expanduser().resolve()
+    return at_home(out or Path("runs", "matrix-" + re.sub(r"[^\w.-]+", "-", file.stem))).resolve()

@@ -13,6 +13,7 @@ import typer
 
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
+from pilothouse.files.text import at_home
 from pilothouse.values import flags
 from pilothouse.values.inputs import read_set_files, read_values_file, sets
 from pilothouse.values.models import with_model
@@ -110,7 +111,7 @@ def takes_recipe(
                 if not asks_for_layout(error):
                     raise
                 out = (given.get("out") or Path("runs")) if prefer == "local" else None
-                sets, notice = layout_for(local_request(request, out.expanduser().resolve()) if out else request)
+                sets, notice = layout_for(local_request(request, at_home(out).resolve()) if out else request)
                 print_notices([notice])
                 command(request=request.with_set(sets), **extra, **given)
 

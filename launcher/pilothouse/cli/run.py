@@ -16,6 +16,7 @@ from pilothouse.cli.options import AsJson, DryRun, takes_recipe
 from pilothouse.cli.output import print_json, print_notices, progress_bar, say
 from pilothouse.cli.preview import print_command
 from pilothouse.clients.request import Request
+from pilothouse.files.text import at_home
 from pilothouse.local.pods import LocalPod
 from pilothouse.local.runner import Watcher, local_request, run_locally
 from pilothouse.values.rendering import Rendered, planning_notices, render
@@ -82,7 +83,7 @@ def run(
 
 
 def run_here(request: Request, out: Path | None, verbose: bool, dry_run: bool, as_json: bool) -> None:
-    out = (out or Path("runs", f"{request.name}-{time.strftime('%Y%m%d-%H%M%S')}")).expanduser()
+    out = at_home(out or Path("runs", f"{request.name}-{time.strftime('%Y%m%d-%H%M%S')}"))
     if dry_run:
         print_command(render(local_request(request, out.resolve())), as_json)
         return

@@ -14,7 +14,7 @@ from pilothouse.cli.output import print_json, print_table, say
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError
 from pilothouse.files.json_files import write_file
-from pilothouse.files.text import printable
+from pilothouse.files.text import at_home, printable
 from pilothouse.matrix.judging import PENDING, Result
 from pilothouse.matrix.records import open_ledger
 from pilothouse.matrix.scheduler import live_releases
@@ -53,7 +53,7 @@ def tune(
     if gpu_hours is not None and not 0 < gpu_hours < math.inf:
         raise InputError(f"--gpu-hours {gpu_hours:g} is no budget; give a number above 0")
     local = local or platform_name(str(value_of(request, "platform") or "a4x")) == "local"
-    out = (out or Path("runs", f"tune-{request.name}")).expanduser().resolve()
+    out = at_home(out or Path("runs", f"tune-{request.name}")).resolve()
     tuner = Tuner(request, out, steps=trial_steps, local=local)
     warn = functools.cache(lambda text: say(f"warning: {printable(text)}"))
     target = Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace)

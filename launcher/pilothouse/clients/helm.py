@@ -72,8 +72,11 @@ def template(request: Request, chart: Path = CHART) -> str:
     if result.returncode:
         refusal = explain_refusal(result.stderr.decode(errors="replace"))
         keys = re.findall(r"(?:^|- )(?:\w+\.)*(\w+)(?:[:=\[]| has )", refusal)
-        from_site = any(re.search(rf"\b{key}\W?:", request.site) for key in keys)
-        raise InputError(refusal + f" ({origin_of(request.site)} sets that, unless you do)" * from_site)
+        rivals = re.findall(r"\b(?:\w+\.)+(\w+)", refusal) if re.search(r"\b(keep one|both)\b", refusal) else []
+        for words, hint in ((rivals, "one of them, which null unsets"), (keys, "that, unless you do")):
+            if any(re.search(rf"\b{key}\W?:", request.site) for key in words):
+                raise InputError(f"{refusal} ({origin_of(request.site)} sets {hint})")
+        raise InputError(refusal)
     return result.stdout.decode(errors="replace")
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from pilothouse.clients.request import Target
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.files.text import read_text
+from pilothouse.files.text import at_home, read_text
 from pilothouse.files.yaml_files import parse_yaml
 
 MAX_BYTES = 16 * 2**20
@@ -65,7 +65,7 @@ def choose(target: Target) -> Chosen:
 
 def _paths(target: Target) -> list[Path]:
     if target.kubeconfig:
-        return [target.kubeconfig.expanduser()]
+        return [at_home(target.kubeconfig)]
     listed = os.environ.get("KUBECONFIG") or "~/.kube/config"
     paths = [os.path.expanduser(path) for path in listed.split(os.pathsep) if path]
     found = [Path(path) for path in paths if os.path.exists(path)]

@@ -1,6 +1,7 @@
 """Text files as people really save them, and text that is safe to show."""
 
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -11,15 +12,20 @@ MAX_FILE_BYTES = 2**20
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+def at_home(path: str | Path) -> Path:
+    """With `~` filled in. An unknown user's stays as it is, as in a shell, where `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(path))
+
+
 def read_text(path: str | Path, limit: int = MAX_FILE_BYTES) -> str:
     """The file's text with plain newlines and no byte-order mark. "-" is standard input."""
     try:
         if str(path) == "-":
             data = sys.stdin.buffer.read(limit + 1)
         else:
-            with Path(path).expanduser().open("rb") as file:
+            with at_home(path).open("rb") as file:
                 data = file.read(limit + 1)
-    except (OSError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
     return decoded(data, path, limit)
 

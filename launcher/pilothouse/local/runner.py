@@ -14,6 +14,7 @@ from pathlib import Path
 
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
+from pilothouse.files.text import at_home
 from pilothouse.local import container
 from pilothouse.local.pods import LocalPod
 from pilothouse.local.policy import JobFailure, Spec, job_failure, jobset_action
@@ -51,7 +52,7 @@ def local_request(request: Request, out: Path) -> Request:
 
 def run_locally(request: Request, out: Path, watcher: Watcher | None = None) -> Outcome:
     """Run to the end, with `out` as the artifact folder. A KeyboardInterrupt stops the pods, then escapes."""
-    out, watcher = out.expanduser().resolve(), watcher or Watcher()
+    out, watcher = at_home(out).resolve(), watcher or Watcher()
     rendered = render(local_request(request, out))
     _check(rendered, out)
     watcher.rendered(rendered)

@@ -9,11 +9,13 @@ from typing import Any
 
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
+from pilothouse.files.text import at_home
 from pilothouse.files.yaml_files import parse_yaml
 from pilothouse.matrix.cases import Case, Matrix
 from pilothouse.matrix.criteria import NONDETERMINISTIC, UPSTREAM_KEYS, whole
 from pilothouse.matrix.keys import LABELS, SIZE_KEYS, flatten, is_check, is_setting, setting_names
 from pilothouse.values.recipes import DEFAULT_PLATFORM, release_name, request_for
+from pilothouse.values.site import read_site
 from pilothouse.values.tables import platform_name
 from pilothouse_pod.formats.wording import did_you_mean
 
@@ -40,7 +42,7 @@ def request_of(matrix: Matrix, case: Case, overlay: Request, local: bool) -> Req
         defaults = _size(case, values, per_node=False)
     else:
         base = Request(name="")
-        platform = platform_name(str(platform or ("local" if local else DEFAULT_PLATFORM)))
+        platform = platform_name(str(platform or ("local" if local else read_site().platform or DEFAULT_PLATFORM)))
         defaults = {"platform": platform, **_size(case, values, per_node=platform == "local")}
         values |= {"training.engine": "custom", "workload_launcher": f"{case.script}\n"}
     request = base.with_values(defaults).with_values(values)
@@ -73,7 +75,7 @@ def _size(case: Case, values: dict[str, Any], per_node: bool) -> dict[str, Any]:
 
 def _recipe_path(recipe: str, folder: Path) -> str:
     is_file = "/" in recipe or recipe == "-" or recipe.lower().endswith((".yaml", ".yml", ".json"))
-    return str(folder.resolve() / Path(recipe).expanduser()) if is_file else recipe
+    return str(folder.resolve() / at_home(recipe)) if is_file else recipe
 
 
 def _settings_of(request: Request) -> Iterator[tuple[str, Any]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pilothouse.errors import InputError
+from pilothouse.files.text import at_home
 from pilothouse.matrix.cases import Case
 from pilothouse.matrix.keys import RESHARD_SIZES, is_check, setting_names
 from pilothouse.values.flags import FALSE, TRUE
@@ -101,7 +102,7 @@ def _refuse_unknown(given: Mapping[str, Any]) -> None:
 
 def _path(folder: Path, text: str) -> Path:
     try:
-        return (folder / Path(text.replace("\\", "/")).expanduser()).resolve()
+        return (folder / at_home(text.replace("\\", "/"))).resolve()
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"{text!r:.80} is not a path: {error}") from error
 

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from pilothouse.errors import InputError
-from pilothouse.files.text import read_text
+from pilothouse.files.text import at_home, read_text
 from pilothouse.files.yaml_files import parse_yaml
 from pilothouse.matrix.keys import flatten, is_data_mounts
 
@@ -40,7 +40,7 @@ class Row:
 
 class Document:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = at_home(path)
         self._text = read_text(path)
         self.data_mounts: set[str] = set()
         top = parse_yaml(self._text, str(path))

@@ -1,6 +1,7 @@
 """Whether a run with other values can go on from the checkpoints of the one before."""
 
 import dataclasses
+import re
 from collections.abc import Iterator, Mapping
 
 from pilothouse.values.rendering import Rendered
@@ -45,10 +46,11 @@ def obstacles(before: Rendered, after: Rendered, reached: int | None) -> Iterato
     old, new = before.run, after.run
     if not old.checkpoint.folder:
         return
-    if _place(before) != _place(after) and new.checkpoint.load_from != old.checkpoint.folder:
+    place, new_place = _place(before, old.checkpoint.folder), _place(after, new.checkpoint.folder)
+    if place not in (new_place, _place(after, new.checkpoint.load_from)):
         yield (
-            f"the checkpoints are in {_place(before)}, and the run would look in {_place(after) or 'no folder'}; "
-            "keep that place, or name it in training.checkpoint.loadFrom"
+            f"the checkpoints are in {place}, and the run would look in {new_place or 'no folder'}; "
+            "keep that place, or mount it and name it in training.checkpoint.loadFrom"
         )
     elif old.owner and old.owner != new.owner and not new.checkpoint.take_over:
         yield f"the checkpoints belong to the owner {old.owner}; add --set training.checkpoint.takeOver=true"
@@ -139,19 +141,19 @@ def _changes(pairs: Mapping[str, tuple[object, object]], why: str, most: int = 3
         yield f"{' and '.join(found[:most])}, {why}"
 
 
-def _place(rendered: Rendered) -> str:
-    checkpoint, spec = rendered.run.checkpoint, rendered.pod["spec"]
-    claims = {
-        each["name"]: each["persistentVolumeClaim"]["claimName"]
-        for each in spec["volumes"]
-        if "persistentVolumeClaim" in each
-    }
+def _place(rendered: Rendered, folder: str) -> str:
+    """What a path of the pod stands for, whatever it is mounted at."""
+    spec = rendered.pod["spec"]
     mounts = [
-        each
-        for each in spec["containers"][0]["volumeMounts"]
-        if f"{checkpoint.folder}/".startswith(f"{each['mountPath']}/")
+        each for each in spec["containers"][0]["volumeMounts"] if f"{folder}/".startswith(f"{each['mountPath']}/")
     ]
-    deepest = max(mounts, key=lambda each: len(each["mountPath"]), default={"name": ""})
-    if claim := claims.get(deepest["name"]):
-        return f"{checkpoint.folder.removeprefix(deepest['mountPath']) or '/'} of the claim {claim}"
-    return checkpoint.url or checkpoint.folder
+    if not (mount := max(mounts, key=lambda each: len(each["mountPath"]), default=None)):
+        return folder
+    volume = next(each for each in spec["volumes"] if each["name"] == mount["name"])
+    below = folder.removeprefix(mount["mountPath"]).rstrip("/")
+    if claim := volume.get("persistentVolumeClaim"):
+        return f"{below or '/'} of the claim {claim['claimName']}"
+    if bucket := volume.get("csi", {}).get("volumeAttributes"):
+        prefix = re.search("only-dir[=:]/*([^,]*?)/*(?:,|$)", bucket.get("mountOptions", ""))
+        return f"gs://{bucket['bucketName']}{'/' + prefix[1] if prefix else ''}{below}"
+    return folder

@@ -2,10 +2,9 @@
 
 import contextlib
 import dataclasses
-import json
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from pilothouse.artifacts.runfolder import PODS, RunFolder
@@ -19,6 +18,8 @@ from pilothouse.files.text import MAX_FILE_BYTES, decoded
 from pilothouse.files.yaml_files import parse_yaml
 from pilothouse.operate.locating import location_of, looking_up, names_a_release
 from pilothouse.operate.snapshot import INDEX, JOBSET_NAME, NoSuchRun, read_run
+from pilothouse.values.inputs import checked_values
+from pilothouse.values.origins import leaves
 from pilothouse.values.rendering import Rendered, given_values
 from pilothouse_keeper.objects import image_id
 from pilothouse_pod.formats.recipe import LEFT_OUT, VALUES_FILE, pinned
@@ -65,7 +66,7 @@ def _stored(location: str) -> Earlier:
             except NotFoundError:
                 data = folder.storage.read(entry.path, 0, MAX_FILE_BYTES + 1)
             text = decoded(data, source := folder.storage.url(VALUES_FILE))
-            if not isinstance(parse_yaml(text, source), dict):
+            if not parse_yaml(checked_values(text, source), source):
                 raise InputError(f"{source} holds no values; delete it, and the copy in {start.folder} is used")
             left_out = re.search(f"(?m)^{LEFT_OUT}(.*)", text)
             values = Request(name=record.run.name, documents=(text,))
@@ -83,14 +84,14 @@ def new_name(earlier: Run) -> str:
 
 
 def request_for(earlier: Earlier, asked: Request, name: str, render: Callable[[Request], Rendered]) -> Request:
-    """Each folder that the run would share with the earlier one gets a sibling, named for the new run."""
+    """Each folder that the run would share with the earlier one gets a sibling, named for the new run and the time."""
     request = dataclasses.replace(asked.over(earlier.values), name=name, site="")
-    if MASK in json.dumps(given_values(request)):
+    if masked := [key for key, value in leaves(given_values(request)) if MASK in str(value)]:
         raise InputError(
-            f"the kept values have {MASK} in place of a secret; give that value again with --set or --set-file, "
+            f"{masked[0]} was kept with {MASK} in place of a secret; give it again with --set or --set-file, "
             f"or edit a copy of {VALUES_FILE} and deploy it"
         )
-    old = earlier.run
+    old, suffix = earlier.run, name if re.search(_STAMP, name) else f"{name}-{time.strftime('%m%d-%H%M%S')}"
     for part, key in (
         ("artifacts", "artifacts.folder"),
         ("checkpoint", "training.checkpoint.folder"),
@@ -98,7 +99,7 @@ def request_for(earlier: Earlier, asked: Request, name: str, render: Callable[[R
     ):
         was = getattr(old, part).folder
         if was and _shares(old, render(request).run, part):
-            request = request.with_values({key: f"{was.rstrip('/')}-{name}"})
+            request = request.with_values({key: f"{was.rstrip('/')}-{suffix}"})
             if _shares(old, render(request).run, part):
                 raise InputError(f"the new run would write to {was} too; give it another folder where that is set")
     run = render(request).run
@@ -107,6 +108,15 @@ def request_for(earlier: Earlier, asked: Request, name: str, render: Callable[[R
             f"{run.artifacts.url} holds a run already, which this one would continue; choose another --name"
         )
     return request
+
+
+def cautions(earlier: Earlier, again: Request) -> Iterator[str]:
+    if earlier.left_out:
+        yield f"its secrets were not kept, so give them again if it needs them: {earlier.left_out}"
+    was, now = ({*dict(leaves(given_values(each)))} for each in (earlier.values, again))
+    if lost := sorted(key for key in was - now if key.endswith("]")):
+        count = sum(key.startswith("workload.envs[") for key in was)
+        yield f"your list replaces the run's, which had {', '.join(lost)}; to add to it, set workload.envs[{count}]"
 
 
 def _shares(old: Run, new: Run, part: str) -> bool:

@@ -121,7 +121,10 @@ def undo(cluster: Cluster, name: str, target: Target, timeout_s: float, say: Cal
     state = None
     with contextlib.suppress(NoSuchRun):
         state = state_of(cluster, name)
-    if state and not state.finished and not differences(helm.values_of(name, target), values):
+    changes = differences(helm.values_of(name, target), values)
+    if "owner" in changes:  # the folder is the new owner's by now
+        old = old.with_values({"training.checkpoint.takeOver": True})
+    if state and not state.finished and not changes:
         if state.phase == "paused":
             control.set_paused(cluster, name, False)
     else:

@@ -31,7 +31,10 @@ def changed_by_helm(word: str) -> bool:
 
 def read_values_file(path: str | Path) -> str:
     """The checked text of a values file. Helm gets the text and not our parse of it, so its meaning stays Helm's."""
-    text = read_text(path)
+    return checked_values(read_text(path), path)
+
+
+def checked_values(text: str, path: str | Path) -> str:
     values = parse_yaml(text, str(path))
     if values is not None and not isinstance(values, dict):
         raise InputError(f"{path} holds a {type(values).__name__}; a values file is a map of `key: value` lines")

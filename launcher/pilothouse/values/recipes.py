@@ -45,7 +45,7 @@ def request_for(recipe: str | None, platform: str | None = None, prefer: str = D
         request = Request(name=release_name(Path(recipe).stem), documents=(text,))
     else:
         # Platform local runs the H100 presets, which are filed under a3ultra.
-        usual = platform_name(site.platform or DEFAULT_PLATFORM)
+        usual = site.platform or DEFAULT_PLATFORM
         places = [platform] if platform else [usual] if prefer == DEFAULT_PLATFORM else [prefer, usual]
         found = _find(recipe, [*places, "a3ultra"] if "local" in places else places)
         request = Request(name=found.name, documents=(Document.of(found.path.read_text(), f"the recipe {found.name}"),))

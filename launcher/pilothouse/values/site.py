@@ -13,6 +13,7 @@ from pilothouse.clients.request import Document
 from pilothouse.errors import InputError
 from pilothouse.files.yaml_files import parse_yaml
 from pilothouse.values.inputs import read_values_file
+from pilothouse.values.tables import platform_name
 
 MAX_PRICE = 1000
 # Helm would replace these lists with the run's own. Under `site`, the chart merges them.
@@ -43,9 +44,13 @@ def read_site() -> SiteFile:
         raise InputError(f"in the site file {path}, {no_such_value(key[:100], also=('price',))}")
     if "site" in values:
         raise InputError(f"the site file {path} has site, which is filled from it; write workload.envs and the like")
+    try:
+        platform = platform_name(str(values["platform"])) if values.get("platform") else ""
+    except InputError as error:
+        raise InputError(f"in the site file {path}, {error}") from error
     return SiteFile(
         values=Document.of(_for_helm(text), f"the site file {path}") if values else "",
-        platform=str(values.get("platform") or ""),
+        platform=platform,
         price=None if price is None else _parse_price(str(price), f"in {path}, price"),
     )
 

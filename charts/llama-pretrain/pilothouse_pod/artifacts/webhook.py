@@ -40,6 +40,8 @@ class Webhook:
         deadline = time.monotonic() + timeout_s
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
+        if any(thread.is_alive() for thread in self._threads):
+            self._warn("warning: the webhook has not taken the last message, and this pod waits no longer")
 
     def _deliver(self, message: dict[str, str], earlier: list[threading.Thread]) -> None:
         for thread in earlier:

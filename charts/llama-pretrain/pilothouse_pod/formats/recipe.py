@@ -13,9 +13,10 @@ LEFT_OUT = "# Left out as secret: "
 _TOKENS = ("hfToken", "wandbKey")
 _VARIABLES = (("workload", "envs"), ("network", "ncclSettings"), ("site", "envs"), ("site", "ncclSettings"))
 _FILES = ("workload_launcher", "workload_config", "run_script_config")
-# A name and a literal, as a script or a config gives one. `$TOKEN`, a path and a call are no literals.
+# A name and a literal, as a script or a config gives one. `$TOKEN` and a call are no literals.
 _LITERAL = re.compile(
-    r"""(?<![\w.-])([\w.-]{1,80})["']?( ?[=:] ?| )(?=(["']?)(\w[\w+/=.~:?&%-]{5,500})\3(?![^\s,;)}]))"""
+    r"""(?<![\w.-])([\w.-]{1,80})["']?(:-| ?[=:] ?| )"""
+    r"""(?='([^'\n]{6,500})'|"([^"$`\n]{6,500})"|([^\s"'$`,;(){}<>|\[\]\\]{6,500})(?![^\s"',;)}]))"""
 )
 
 
@@ -44,9 +45,14 @@ def _is_secret(entry: Tree | None) -> bool:
 
 
 def _literals(text: str) -> Iterator[str]:
-    for name, sign, quote, value in _LITERAL.findall(text):
-        code = not (quote or name.isupper() or name.startswith("--") or re.search(r"\d", value))
-        if is_secret_name(name) and not code and (sign != " " or name.startswith("--")):
+    for name, sign, single, double, bare in _LITERAL.findall(text):
+        value, flag = single or double or bare, name.startswith("--")
+        code = bare and not (name.isupper() or flag or re.search(r"\d", value))
+        path = value.startswith(("/", "./", "~/")) and not re.search("(?i)secret|pass", name)
+        field = re.fullmatch("[a-z_]+", value) and re.search("(?i)(?<!api.)(?<!api)(?<!secret.)(?<!access.)key$", name)
+        if name == "Bearer" and bare and not code:
+            yield f"token={value}"
+        elif is_secret_name(name) and not (code or path or field) and (sign != " " or flag):
             yield f"{name}={value}"
 
 

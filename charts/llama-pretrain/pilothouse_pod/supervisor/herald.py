@@ -171,8 +171,9 @@ class Herald:
             lines.append(f"{counted(held, 'message')} of this kind went unsent before this one.")
         if len(recent) + 1 == PER_HOUR and kind not in _ENDS:
             lines.append(f"That is {PER_HOUR} of this kind within an hour, so the next are held back.")
-        target = f"{run.name} -n {run.namespace}"
-        target = shlex.quote(re.sub(r"[<>@`\n]", "?", self._artifacts)) if run.embedded else target
+        # A release that has succeeded may be removed at once, as a stage's or a trial's is.
+        folder = self._artifacts if run.embedded else run.artifacts.url * (kind == "succeeded")
+        target = shlex.quote(re.sub(r"[<>@`\n]", "?", folder)) if folder else f"{run.name} -n {run.namespace}"
         lines.append(f"Next: `pilothouse {command} {target}`")
         self._webhook.send({"text": "\n".join(lines), "run": run.name, "kind": kind})
 

@@ -23,7 +23,9 @@ from support.launchers import run_script
 from support.webhooks import SECRET, Hook
 
 SCRIPT = r"""
-scrape() { python -S -c "import urllib.request as u; print(u.urlopen('http://127.0.0.1:PORT/metrics').read().decode())" 2>&1; }
+scrape() {
+  python -S -c "import urllib.request as u; print(u.urlopen('http://127.0.0.1:PORT/metrics').read().decode())" 2>&1
+}
 meet
 echo "the hook is $PILOTHOUSE_WEBHOOK_URL"
 if [[ $JOB_COMPLETION_INDEX == 0 ]]; then
@@ -34,7 +36,7 @@ else
   until step 1; scrape | grep -q '^pilothouse_loss'; do sleep 0.1; done  # the pods have found each other
   for i in $(seq 2 30); do step $i; done
   step 31 | sed s/2.0E+00/9.0E+00/
-  until scrape >"$ARTIFACT_DIR/metrics.txt"; grep -q '^pilothouse_loss.* 9$' "$ARTIFACT_DIR/metrics.txt"; do sleep 0.1; done
+  until scrape | tee "$ARTIFACT_DIR/metrics.txt" | grep '^pilothouse_loss.* 9$'; do sleep 0.1; done
   touch "$ARTIFACT_DIR/done"
 fi
 """

@@ -247,7 +247,7 @@ def test_pre_training_validates_and_outlasts_a_small_blend_without_weights(evict
 def test_the_trainer_got_our_timeout_floor_and_numerics(evicted):
     config = final_config(evicted)
     assert config["dist"]["distributed_timeout_minutes"] == 46
-    assert config["optimizer"]["min_lr"] == pytest.approx(2e-6)
+    assert config["optimizer"]["min_lr"] == pytest.approx(5e-7)  # a tenth of the last attempt's rate
     assert config["ddp"]["grad_reduce_in_fp32"]
     assert "] warning: " not in re.sub(".*(numactl|tuner|held out|the data repeats).*", "", evicted.log())
 

@@ -54,7 +54,7 @@ class _Timer(Watcher):
 def _step_time(folder: Path) -> list[Figure]:
     """One rank, so that the second core is not contended, with steps of about half a second."""
     values = {"workload.gpus": 1, "training.steps": STEPS, "training.globalBatchSize": 128, "artifacts.publishEvery": 5}
-    request = request_for("smoke", "local").with_values(values)
+    request = request_for("smoke", "local").with_values(values | {"metrics.port": free_port()})
     site = Site(runtime=str(CHART / "pilothouse_pod"))
     argv = trainer_command(render(local_request(request, folder)).run, [], site).argv
     ratios, shares, bare_times = [], [], []

@@ -8,6 +8,7 @@ from e2e_rig import FAULTS, KUBECONFIG, NAMESPACE, STEPS, Run, Site, launcher, u
 
 from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube_kinds import dig, name_of
+from pilothouse.paths import CHART
 from pilothouse_keeper.repairs import Write
 from support import ROOT
 
@@ -27,6 +28,14 @@ fi"""
 def tidy(site):
     while site.undo:
         site.undo.pop()()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _real_runtime():
+    """As `whole_chart` does for one test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pilothouse.clients.helm.CHART", CHART)
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -140,10 +140,17 @@ def test_with_no_spare_the_status_is_clear_and_the_run_goes_on_when_the_node_ret
     assert run.final_loss() == undisturbed_loss
 
 
-@pytest.mark.parametrize("error", ["torch.OutOfMemoryError: CUDA out of memory.", "MemoryError"])
-def test_running_out_of_memory_on_every_node_quarantines_none(site, tmp_path, error):
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [("torch.OutOfMemoryError: CUDA out of memory.", "A GPU ran out of memory"), ("MemoryError", "host_out_of_memory")],
+)
+def test_running_out_of_memory_on_every_node_quarantines_none(site, tmp_path, error, cause):
     run = Run(site, "memory", tmp_path, script=launcher(f'echo "[rank$RANK]: {error}"; exit 1'))
-    assert not run.until_finished()["succeeded"]
+    state = run.until_finished()
+    print(state["sentence"])
+    assert not state["succeeded"]
+    assert cause in state["sentence"]
+    assert cause in site.cli("diagnose", run.name).out
     time.sleep(10)
     assert site.quarantined() == site.quarantined_before
     assert "Quarantined" not in run.events()

@@ -38,8 +38,8 @@ def start(tmp_path, monkeypatch):
     return start
 
 
-def fail(attempt, node, alike=()):
-    failure = Failure(cause="gpu_fault", kind="fault", summary="", node=node)
+def fail(attempt, node, alike=(), cause="gpu_fault"):
+    failure = Failure(cause=cause, kind="fault", summary="", node=node)
     holding.let_go(
         attempt.pod, attempt.attempt_mark, Exit(outcome="failed", code=1, finished_at=0, failure=failure, alike=alike)
     )
@@ -61,6 +61,22 @@ def test_nor_do_those_whose_pod_0_vanished_with_its_node(start):
     for _ in range(3):
         start("a", "b")
     assert start("a", "b", node="spare").failure is None
+
+
+@pytest.mark.parametrize("alike", [(), ("a",)])
+def test_giving_up_names_the_last_cause(start, alike):
+    fail(start("a", "b"), "b", cause="hang")
+    for _ in range(2):
+        fail(start("a", "b"), "b", alike)
+    assert start("a", "b").failure.summary.endswith("no new checkpoint. The last known cause is gpu_fault.")
+
+
+def test_giving_up_names_no_cause_from_before_the_last_checkpoint(start, tmp_path):
+    fail(start("a", "b"), "b")
+    (tmp_path / "checkpoints/model.pt").touch()
+    for _ in range(3):
+        start("a", "b")
+    assert start("a", "b").failure.summary == "Giving up: 3 attempts in a row failed with no new checkpoint."
 
 
 def test_a_failure_on_several_nodes_names_none(start):

@@ -1,6 +1,7 @@
 """What a release's attempts leave for each other, in the checkpoint folder's .attempts/. Pod 0 alone writes there.
 
 RELEASE.PROGRESS.POD    a mark for each attempt since the last checkpoint; once it has failed, it lists its nodes
+RELEASE.PROGRESS-cause  what the last of those to end by itself failed of
 RELEASE.failures        the nodes on which the last few failed first
 holder                  the attempt, of any release, that last had the right to write checkpoints
 beat                    changes every few seconds while that attempt lives
@@ -59,13 +60,12 @@ def count_attempt(folder: Path, release: str, attempt: str) -> tuple[int, Path]:
     """
     marks = Shelf(folder).own_folder(ATTEMPTS)
     prefix = f"{release}.{_progress(folder)}."
-    earlier = 0
-    for mark in marks.iterdir():
-        if mark.name.startswith(prefix):
+    mark, earlier = marks / f"{prefix}{attempt}", 0
+    for other in marks.iterdir():
+        if other.name.startswith(prefix):
             earlier += 1
-        elif mark.name not in (f"{release}.failures", HOLDER, BEAT):
-            mark.unlink(missing_ok=True)
-    mark = marks / f"{prefix}{attempt}"
+        elif other.name not in (f"{release}.failures", _cause_file(mark).name, HOLDER, BEAT):
+            other.unlink(missing_ok=True)
     mark.touch()
     return earlier, mark
 
@@ -79,6 +79,19 @@ def earlier_nodes(mark: Path) -> list[set[str]]:
 
 def list_nodes(mark: Path, nodes: Iterable[str]) -> None:
     mark.write_text("".join(f"{node}\n" for node in nodes))
+
+
+def _cause_file(mark: Path) -> Path:
+    return mark.with_name(mark.name.rpartition(".")[0] + "-cause")
+
+
+def note_cause(mark: Path, cause: str) -> None:
+    _cause_file(mark).write_text(cause)
+
+
+def last_cause(mark: Path) -> str:
+    """Empty if pod 0 vanished in every attempt from this checkpoint."""
+    return _read(_cause_file(mark))
 
 
 def failures(folder: Path, release: str) -> list[str]:

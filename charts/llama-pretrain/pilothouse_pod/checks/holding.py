@@ -128,6 +128,8 @@ def let_go(pod: Pod, mark: Path, ended: Exit, say: Callable[[str], None] = lambd
                 pod.restart_attempt, failure.node, failure.cause, ended.finished_at, ended.finished_at - pod.started_at
             )
             attempts.add_failure(_folder(pod), pod.jobset_uid, str(entry))
+        if failure.kind != FATAL:
+            attempts.note_cause(mark, failure.cause)
     hold(pod, ended=True)
 
 

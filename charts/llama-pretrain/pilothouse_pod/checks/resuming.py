@@ -60,6 +60,7 @@ def checkpoint_folder(attempt: Attempt) -> Result | None:
         earlier, attempt.attempt_mark = attempts.count_attempt(folder, pod.jobset_uid, pod.uid)
         attempts.list_nodes(attempt.attempt_mark, [pod.node])
         holding.hold(pod)
+        cause = attempts.last_cause(attempt.attempt_mark)
         if failures := "; ".join(attempts.failures(folder, pod.jobset_uid)):
             attempt.say(blame.OPENING + failures)
         if run.mode == "train" and earlier >= run.resilience.max_attempts_without_progress:
@@ -74,7 +75,7 @@ def checkpoint_folder(attempt: Attempt) -> Result | None:
         return Result(_unwritable(folder, error))
     gives_up = run.mode == "train" and earlier >= run.resilience.max_attempts_without_progress
     measured: dict[str, float] = {"steps_done": attempt.beginning.step, "attempts_without_progress": earlier}
-    return Result(_no_progress(earlier, failures) if gives_up else None, measured)
+    return Result(_no_progress(earlier, failures, cause) if gives_up else None, measured)
 
 
 def _on_these_nodes(pod: Pod, earlier: list[set[str]]) -> int:
@@ -103,12 +104,13 @@ def _unwritable(folder: Path, error: OSError) -> Failure:
     )
 
 
-def _no_progress(count: int, failures: str) -> Failure:
+def _no_progress(count: int, failures: str, cause: str) -> Failure:
     return Failure(
         cause="no_progress",
         kind=FATAL,
-        summary=f"Giving up: {count} attempts in a row failed with no new checkpoint.",
+        summary=f"Giving up: {count} attempts in a row failed with no new checkpoint."
+        + (cause and f" The last known cause is {cause}."),
         evidence=failures and blame.OPENING + failures,
-        advice="`pilothouse diagnose` shows why they failed. Mend that, and deploy again with the same folder; "
+        advice="Mend the cause, which those attempts' logs show, and deploy again with the same folder; "
         "or raise resilience.maxAttemptsWithoutProgress.",
     )

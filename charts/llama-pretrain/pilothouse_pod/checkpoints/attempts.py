@@ -72,7 +72,7 @@ def count_attempt(folder: Path, release: str, attempt: str) -> tuple[int, Path]:
 
 def earlier_nodes(mark: Path) -> list[set[str]]:
     """Of each other attempt from the same checkpoint. One whose pod 0 vanished lists that pod's node at most."""
-    prefix = mark.name.rpartition(".")[0] + "."
+    prefix = f"{mark.stem}."
     others = [other for other in mark.parent.iterdir() if other.name.startswith(prefix) and other != mark]
     return [set(_read(other).split()) for other in others]
 
@@ -82,11 +82,11 @@ def list_nodes(mark: Path, nodes: Iterable[str]) -> None:
 
 
 def _cause_file(mark: Path) -> Path:
-    return mark.with_name(mark.name.rpartition(".")[0] + "-cause")
+    return mark.with_name(f"{mark.stem}-cause")
 
 
 def note_cause(mark: Path, cause: str) -> None:
-    _cause_file(mark).write_text(cause)
+    write_whole(_cause_file(mark), cause.encode())
 
 
 def last_cause(mark: Path) -> str:

@@ -52,7 +52,8 @@ def checkpoint_folder(attempt: Attempt) -> Result | None:
     pod, run = attempt.pod, attempt.pod.run
     if pod.index or not run.checkpoint.folder or run.dry_run:
         return None
-    folder = Path(run.checkpoint.folder)
+    folder, limit = Path(run.checkpoint.folder), run.resilience.max_attempts_without_progress
+    giving_up = None
     try:
         if displaced := holding.take_over(attempt):
             return Result(displaced)
@@ -60,11 +61,12 @@ def checkpoint_folder(attempt: Attempt) -> Result | None:
         earlier, attempt.attempt_mark = attempts.count_attempt(folder, pod.jobset_uid, pod.uid)
         attempts.list_nodes(attempt.attempt_mark, [pod.node])
         holding.hold(pod)
-        cause = attempts.last_cause(attempt.attempt_mark)
         if failures := "; ".join(attempts.failures(folder, pod.jobset_uid)):
             attempt.say(blame.OPENING + failures)
-        if run.mode == "train" and earlier >= run.resilience.max_attempts_without_progress:
+        if run.mode == "train" and earlier >= limit:
             earlier = _on_these_nodes(pod, attempts.earlier_nodes(attempt.attempt_mark))
+            if earlier >= limit:
+                giving_up = _no_progress(earlier, failures, attempts.last_cause(attempt.attempt_mark))
     except beginning.NoSuchStepError as error:
         advice = "Choose another training.checkpoint.step. Nothing was changed."
         return Result(Failure(cause="missing_input", kind=FATAL, summary=str(error), advice=advice))
@@ -73,9 +75,8 @@ def checkpoint_folder(attempt: Attempt) -> Result | None:
         return Result(Failure(cause="checkpoint_damaged", kind=FATAL, summary=f"{error}.", advice=advice))
     except OSError as error:
         return Result(_unwritable(folder, error))
-    gives_up = run.mode == "train" and earlier >= run.resilience.max_attempts_without_progress
     measured: dict[str, float] = {"steps_done": attempt.beginning.step, "attempts_without_progress": earlier}
-    return Result(_no_progress(earlier, failures, cause) if gives_up else None, measured)
+    return Result(giving_up, measured)
 
 
 def _on_these_nodes(pod: Pod, earlier: list[set[str]]) -> int:

@@ -13,7 +13,7 @@ from harness import Figure
 
 from pilothouse.local.pods import LocalPod
 from pilothouse.local.runner import Watcher, local_request, run_locally
-from pilothouse.paths import CHART
+from pilothouse.paths import RUNTIME
 from pilothouse.values.recipes import request_for
 from pilothouse.values.rendering import render
 from pilothouse_pod.engines import trainer_command
@@ -55,7 +55,7 @@ def _step_time(folder: Path) -> list[Figure]:
     """One rank, so that the second core is not contended, with steps of about half a second."""
     values = {"workload.gpus": 1, "training.steps": STEPS, "training.globalBatchSize": 128, "artifacts.publishEvery": 5}
     request = request_for("smoke", "local").with_values(values | {"metrics.port": free_port()})
-    site = Site(runtime=str(CHART / "pilothouse_pod"))
+    site = Site(runtime=str(RUNTIME))
     argv = trainer_command(render(local_request(request, folder)).run, [], site).argv
     ratios, shares, bare_times = [], [], []
     for number in range(ROUNDS):

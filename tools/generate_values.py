@@ -137,7 +137,8 @@ def schema(values: list[Value]) -> str:
         else:
             parent["properties"][value.path[-1]] = section(value.description)
     root["properties"]["global"] = {"description": "Set by Helm when this is a subchart.", "type": "object"}
-    root["properties"]["resolver"] = {"description": "Set by Helm for the library chart.", "type": "object"}
+    for subchart in ("resolver", "runtime"):
+        root["properties"][subchart] = {"description": "Set by Helm for the subchart.", "type": "object"}
     for name, keys in yaml.safe_load((CHART / "data" / "legacy.yaml").read_text()).items():
         for key, advice in keys.items():
             (root["properties"][name] if name else root)["properties"][key] = {"description": f"No effect: {advice}."}

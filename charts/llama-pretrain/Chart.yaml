@@ -7,3 +7,4 @@ appVersion: "26.06.01"
 keywords: [megatron, nemo, gke, jobset, kueue]
 dependencies:
   - {name: resolver, version: 0.1.0}
+  - {name: runtime, version: 0.1.0}

@@ -16,7 +16,7 @@ import yaml
 from real_bridge import CHECKOUT, SCRIPT, python_path
 
 from pilothouse.matrix.trial_values import changed
-from pilothouse.paths import CHART
+from pilothouse.paths import RUNTIME
 from pilothouse.planning.search.suggestions import suggest
 from pilothouse.values.rendering import resolve_many
 from pilothouse_pod.engines import trainer_command
@@ -217,7 +217,7 @@ def final(tmp_path_factory):
     runs = dict(zip(values, resolve_many(documents), strict=True))
     runs |= {f"suggested {number}": run for number, run in enumerate(suggested_runs(start))}
 
-    site = Site(runtime=str(CHART / "pilothouse_pod"), output=str(folder), bridge_bootstraps=NEWER)
+    site = Site(runtime=str(RUNTIME), output=str(folder), bridge_bootstraps=NEWER)
     cases = {name: (run.gpus, run, trainer_command(run, run.arguments, site)) for name, run in runs.items()}
     for key in presets() if CHECKOUT else ():
         gpus, _, command = cases[f"benchmark {key}"]

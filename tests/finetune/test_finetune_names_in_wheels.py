@@ -13,7 +13,7 @@ from support.wheels import wheel
 
 WHEELS = {"nemo": ("nemo_toolkit", "2.5.3"), "megatron.bridge": ("megatron-bridge", "0.5.1")}
 WHEELS["megatron.core"] = ("megatron-core", "0.18.2")  # the opt-in test checks against the image's 0.14
-TRAINERS = ROOT / "charts/llama-pretrain/pilothouse_pod/trainers"
+TRAINERS = ROOT / "charts/llama-pretrain/charts/runtime/pilothouse_pod/trainers"
 LLM = "nemo.collections.llm"
 OWNERS = {  # the classes behind the parts of a stock recipe
     "": [(f"{LLM}.api", "finetune")],

@@ -9,14 +9,15 @@ import pytest
 
 from pilothouse.errors import InputError
 from pilothouse.local.modelled import refuse_unmodelled
-from pilothouse.paths import CHART
+from pilothouse.paths import RUNTIME
 from support.commands import chart
 
-RUNTIME = sorted((CHART / "pilothouse_pod").rglob("*.py"))
+FILES = sorted(RUNTIME.rglob("*.py"))
 
 
 def test_the_runtime_needs_only_python_3_10():
-    for path in RUNTIME:
+    assert len(FILES) > 100
+    for path in FILES:
         tree = ast.parse(path.read_text(), feature_version=(3, 10))
         modules = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
         modules += [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
@@ -37,8 +38,8 @@ def test_the_config_maps_hold_the_runtime_exactly_but_for_trainers_that_nothing_
     maps = {document["metadata"]["name"]: document["data"] for document in rendered.of_kind("ConfigMap")}
     sources = runtime_sources(rendered)
     mounted = {item["path"]: maps[source["name"]][item["key"]] for source in sources for item in source["items"]}
-    used = (path for path in RUNTIME if path.parent.name not in unused)
-    assert mounted == {str(path.relative_to(CHART)): path.read_text() for path in used}
+    used = (path for path in FILES if path.parent.name not in unused)
+    assert mounted == {str(path.relative_to(RUNTIME.parent)): path.read_text() for path in used}
 
 
 @pytest.mark.usefixtures("whole_chart")
@@ -48,7 +49,7 @@ def test_each_folder_has_a_config_map_of_its_own():
         {item["path"].split("/")[1] for item in source["items"] if item["path"].count("/") > 1} for source in sources
     ]
     assert max(map(len, folders)) == 1
-    assert set().union(*folders) == {path.parent.name for path in (CHART / "pilothouse_pod").glob("*/*.py")}
+    assert set().union(*folders) == {path.parent.name for path in RUNTIME.glob("*/*.py")}
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def test_the_installed_wheel_renders_and_trains(wheel, tmp_path):
 @pytest.mark.parametrize("helm", ["helm", "helm3"])
 def test_the_packaged_chart_is_clean_and_installs_by_itself(apiserver, namespace, tmp_path, helm):
     shutil.copytree(CHART, tmp_path / "chart")
-    stray = tmp_path / "chart/pilothouse_pod/engines/__pycache__"
+    stray = tmp_path / "chart/charts/runtime/pilothouse_pod/engines/__pycache__"
     stray.mkdir(exist_ok=True)
     (stray / "bridge.cpython-311.pyc").touch()
     sh(helm, "package", tmp_path / "chart", "--destination", tmp_path)

@@ -67,7 +67,7 @@ def test_bad_override_is_refused(words: str, message: str) -> None:
 def test_refusal_is_one_line_and_needs_no_torch(tmp_path: Path, script: str, words: str, message: str) -> None:
     # -S hides site-packages, and torch with it.
     result = subprocess.run(
-        [sys.executable, "-S", CHART / "pilothouse_pod/trainers/smoke" / script, *words.split()],
+        [sys.executable, "-S", RUNTIME / "trainers/smoke" / script, *words.split()],
         env=os.environ | {"PYTHONPATH": str(CHART), "WORLD_SIZE": "3"},
         cwd=tmp_path,
         capture_output=True,

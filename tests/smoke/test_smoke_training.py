@@ -24,7 +24,7 @@ from pilothouse_pod.trainers.smoke.trainer import learning_rate
 from support import STARTUP
 
 CHART = Path(__file__).parents[2] / "charts/llama-pretrain"
-SMOKE = CHART / "pilothouse_pod/trainers/smoke"
+SMOKE = RUNTIME / "trainers/smoke"
 ENV = os.environ | {"PYTHONPATH": f"{CHART}:{STARTUP}", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
 SHORT = ("train.train_iters=10", "train.micro_batch_size=8")
 TP2_PP2 = ("model.tensor_model_parallel_size=2", "model.pipeline_model_parallel_size=2")

@@ -7,9 +7,8 @@ from py_compile import PycInvalidationMode
 
 from pilothouse.clients import helm
 from pilothouse.local import container
-from pilothouse.paths import CHART
+from pilothouse.paths import CHART, RUNTIME
 
-RUNTIME = "pilothouse_pod"
 STUB = 'raise SystemExit("this chart has no runtime; give the test the fixture `whole_chart`")\n'
 
 
@@ -18,9 +17,10 @@ def leave_out_the_runtime(patch, folder):
 
     A local run needs them, so it gets the chart itself.
     """
-    light = shutil.copytree(CHART, folder / CHART.name, ignore=shutil.ignore_patterns(RUNTIME))
-    (light / RUNTIME).mkdir()
-    (light / RUNTIME / "__main__.py").write_text(STUB)
+    light = shutil.copytree(CHART, folder / CHART.name, ignore=shutil.ignore_patterns(RUNTIME.name))
+    stub = light / RUNTIME.relative_to(CHART)
+    stub.mkdir()
+    (stub / "__main__.py").write_text(STUB)
     template = helm.template
 
     def template_of_either(request, chart=None):
@@ -37,7 +37,7 @@ def share_the_runtimes_bytecode(patch, folder):
 
     @functools.cache
     def caches():
-        shutil.copytree(CHART / RUNTIME, folder / RUNTIME, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(RUNTIME, folder / RUNTIME.name, ignore=shutil.ignore_patterns("__pycache__"))
         compileall.compile_dir(folder, quiet=1, invalidation_mode=PycInvalidationMode.CHECKED_HASH)
         return list(folder.rglob("__pycache__"))
 

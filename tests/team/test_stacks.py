@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from pilothouse.operate.stacks import Dump, grouped
-from pilothouse.paths import CHART
+from pilothouse.paths import RUNTIME
 from pilothouse_pod.node.stacks import dump_env
 from support import racks
 from support.commands import chart, cli
@@ -50,7 +50,7 @@ def run(apiserver, namespace, tmp_path, monkeypatch):
             apiserver.call(
                 "PATCH", f"/api/v1/namespaces/{namespace}/pods/pod-{index}/status", {"status": pod["status"]}
             )
-            env = dump_env(tmp_path / f"pod-{index}") | {"PYTHONPATH": str(CHART / "pilothouse_pod/startup")}
+            env = dump_env(tmp_path / f"pod-{index}") | {"PYTHONPATH": str(RUNTIME / "startup")}
             for rank in range(4 * index, 4 * index + 4):
                 its = os.environ | env | {"RANK": str(rank), "LOCAL_RANK": str(rank % 4)}
                 ranks.append(subprocess.Popen([sys.executable, "-c", RANK], env=its, **PIPES))

@@ -10,6 +10,6 @@ immutable: true
 data:
   {{- range $paths }}
   {{ replace "/" "." . }}: |
-    {{- $.Files.Get . | nindent 4 }}
+    {{- $.Subcharts.runtime.Files.Get . | nindent 4 }}
   {{- end }}
 {{- end }}

@@ -16,7 +16,7 @@ import yaml
 
 from pilothouse.clients import helm
 from pilothouse.clients.request import Request
-from pilothouse.paths import CHART
+from pilothouse.paths import CHART, RUNTIME
 from pilothouse_pod.formats import jsonform
 from pilothouse_pod.formats.run import Run
 
@@ -100,7 +100,7 @@ def resolve_changes(request: Request, changes: Sequence[Mapping[str, Any]]) -> l
 def _resolved(request: Request, documents: Sequence[str], template: str) -> list[Any]:
     with tempfile.TemporaryDirectory(prefix="pilothouse-chart-") as folder:
         chart = Path(folder, CHART.name)
-        shutil.copytree(CHART, chart, ignore=shutil.ignore_patterns("pilothouse_pod", "values.schema.json", "*.txt"))
+        shutil.copytree(CHART, chart, ignore=shutil.ignore_patterns(RUNTIME.name, "values.schema.json", "*.txt"))
         for manifest in chart.glob("templates/*.yaml"):
             manifest.unlink()
         (chart / "templates/runs.yaml").write_text(template)

@@ -1,7 +1,7 @@
 {{/* pod.recipe: the values as JSON, for pod 0 to keep in the artifact folder. It masks what only it can tell is secret.
 What belongs to this one release is left out, so that they start the same run anywhere. */}}
 {{- define "pilothouse.recipe" -}}
-{{- $values := omit .values "resolver" "global" "embedded" "estimating" | deepCopy -}}
+{{- $values := omit .values "resolver" "runtime" "global" "embedded" "estimating" | deepCopy -}}
 {{- range list "hfToken" "wandbKey" }}{{ if get $values.workload . }}{{ $_ := set $values.workload . "[redacted]" }}{{ end }}{{ end -}}
 {{- $_ := unset ($values.training.finetune | default dict) "prepared" -}}
 {{- with $values.training.checkpoint -}}

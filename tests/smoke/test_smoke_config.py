@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from pilothouse.paths import RUNTIME
 from pilothouse_pod.trainers.smoke.config import KEYS, ConfigError, parse
-
-CHART = Path(__file__).parents[2] / "charts/llama-pretrain"
 
 
 def test_overrides_follow_hydras_spelling() -> None:
@@ -68,7 +67,7 @@ def test_refusal_is_one_line_and_needs_no_torch(tmp_path: Path, script: str, wor
     # -S hides site-packages, and torch with it.
     result = subprocess.run(
         [sys.executable, "-S", RUNTIME / "trainers/smoke" / script, *words.split()],
-        env=os.environ | {"PYTHONPATH": str(CHART), "WORLD_SIZE": "3"},
+        env=os.environ | {"PYTHONPATH": str(RUNTIME.parent), "WORLD_SIZE": "3"},
         cwd=tmp_path,
         capture_output=True,
         text=True,

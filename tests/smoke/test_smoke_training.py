@@ -16,6 +16,7 @@ import pytest
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+from pilothouse.paths import RUNTIME
 from pilothouse_pod.trainers.smoke import logs
 from pilothouse_pod.trainers.smoke.checkpoints import read_state
 from pilothouse_pod.trainers.smoke.config import ConfigError, parse
@@ -23,9 +24,8 @@ from pilothouse_pod.trainers.smoke.folder import TRACKER, TRAIN_STATE, Checkpoin
 from pilothouse_pod.trainers.smoke.trainer import learning_rate
 from support import STARTUP
 
-CHART = Path(__file__).parents[2] / "charts/llama-pretrain"
 SMOKE = RUNTIME / "trainers/smoke"
-ENV = os.environ | {"PYTHONPATH": f"{CHART}:{STARTUP}", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+ENV = os.environ | {"PYTHONPATH": f"{RUNTIME.parent}:{STARTUP}", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
 SHORT = ("train.train_iters=10", "train.micro_batch_size=8")
 TP2_PP2 = ("model.tensor_model_parallel_size=2", "model.pipeline_model_parallel_size=2")
 

@@ -1,5 +1,1 @@
 """Whether a cluster can start a run."""
-
-from pilothouse_pod.moved import names_of
-
-globals()["__getattr__"] = names_of(__name__)

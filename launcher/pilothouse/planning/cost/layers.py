@@ -4,22 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pilothouse.planning.cost.operators import OPERAND_BYTES, Operators, padded_vocab
+from pilothouse.planning.cost.operators import Operators, padded_vocab
 from pilothouse.planning.options import Options
 from pilothouse.planning.pipeline import Chunk, chunks_of, split
 from pilothouse_pod.formats.run import Model, Run
 
-# Two of these have moved to operators.py, and are still imported from here.
-__all__ = [
-    "OPERAND_BYTES",
-    "Activations",
-    "Holding",
-    "Parameters",
-    "chunks_for",
-    "dense_layers",
-    "padded_vocab",
-    "parameters",
-]
 _LORA_RANK = 16
 
 

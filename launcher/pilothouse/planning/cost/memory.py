@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from pilothouse.planning import pipeline
 from pilothouse.planning.cost import layers
+from pilothouse.planning.cost.operators import OPERAND_BYTES
 from pilothouse.planning.options import Options, options_of
 from pilothouse_pod.formats.run import Model, Run
 
@@ -196,7 +197,7 @@ def _step_bytes(options: Options) -> int:
 
 def _weight_bytes(run: Run, options: Options) -> float:
     """For one parameter of a linear layer."""
-    operand = layers.OPERAND_BYTES[run.precision]
+    operand = OPERAND_BYTES[run.precision]
     if run.precision in ("fp32", "bf16"):
         return operand
     # The backward pass reads a weight by columns. That takes a second copy, unless the whole tensor has one scale

@@ -63,7 +63,7 @@ def speed(folder: Path, paragraphs: int) -> Figure:
     def ours() -> None:
         job = Job(run=run, folder=Path(tempfile.mkdtemp(dir=folder)), sources=find_sources(run))
         with contextlib.redirect_stdout(io.StringIO()):
-            counts.add(sum(part.tokens - part.records for part in raw.tokenise(job, tokenizer)))
+            counts.add(sum(part.tokens - part.records for part in raw.tokenise(job, tokenizer, tokenizer.eos_token_id)))
 
     def alone() -> None:
         """Its fastest call, on texts that are in memory, with nothing taken out of the results but their lengths."""

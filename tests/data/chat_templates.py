@@ -60,7 +60,7 @@ GPT_OSS = _template("""
         {% if m.role == 'assistant' %}assistant{% generation %}
             {% if m.tool_calls %} to=CALLS<gh_stars>
             {% elif loop.last and not add_generation_prompt %}
-                {% if m.reasoning_content %}<reponame>analysis<filename>{{ m.reasoning_content }}<|im_end|>{% endif %}
+                {% if m.thinking %}<reponame>analysis<filename>{{ m.thinking }}<|im_end|>{% endif %}
                 <reponame>final<filename>{{ m.content }}<|endoftext|>
             {% else %}<reponame>final<filename>{{ m.content }}<|im_end|>{% endif %}
         {% endgeneration %}
@@ -72,6 +72,32 @@ GPT_OSS = _template("""
 
 # It takes a call's arguments only as text.
 DEEPSEEK = CHATML.replace("c.function.arguments | tojson", "'' + c.function.arguments")
+
+# It cuts the reasoning from every answer, and its prompt opens the reasoning.
+R1 = _template("""
+    {% for m in messages %}
+        {% if m.role == 'assistant' %}<filename>{{ m.content.split('</think>')[-1] }}<|im_end|>
+        {% else %}<reponame>{{ m.content }}{% endif %}
+    {% endfor %}
+    {% if add_generation_prompt %}<filename><think>⏎{% endif %}
+""")
+
+# No token ends a turn: the next one's opening does.
+GLM = _template("""
+    {% for m in messages %}
+        {{ {'assistant': '<filename>', 'tool': '<gh_stars>'}.get(m.role, '<reponame>') }}⏎{{ m.content }}CALLS
+    {% endfor %}
+    {% if add_generation_prompt %}<filename>{% endif %}
+""").replace("CALLS", _CALLS)
+
+# Unless it prompts, it ends the text after the last turn's own end.
+PHI3 = CHATML.replace("assistant{{ '\\n' }}{% endif %}", "assistant{{ '\\n' }}{% else %}<|endoftext|>{% endif %}")
+ONE_CALL = CHATML.replace("c in m.tool_calls", "c in (m.tool_calls or [])[:1]")
+NO_SYSTEM = CHATML.replace("m in messages", "m in messages if m.role != 'system'")
+NO_RESULTS = CHATML.replace("m in messages", "m in messages if m.role != 'tool'")
+NO_TOKENS = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}. {% endfor %}{{ 'assistant:' * add_generation_prompt }}"
+)
 
 MARKED = {"chatml": CHATML, "llama3": LLAMA3, "mistral": MISTRAL, "qwen3": QWEN3, "gpt-oss": GPT_OSS}
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 
+import chat_templates as templates
 import numpy
 import pyarrow.parquet
 import pytest
@@ -14,7 +15,8 @@ from hypothesis import strategies as st
 from pilothouse_pod.formats.exit_codes import FATAL
 from pilothouse_pod.formats.run import Layout
 from pilothouse_pod.trainers.data import chat
-from pilothouse_pod.trainers.data.masks import Example
+from pilothouse_pod.trainers.data.chat import Example
+from pilothouse_pod.trainers.data.template import Template
 
 pytestmark = pytest.mark.slow
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -34,7 +36,6 @@ CONVERSATIONS = {
     "spaces": turns(" Where to?\n", "  Cork.\n\n", "And then?", "Brest. "),
     "an empty answer": turns("Well?", "", "Well?", "No."),
     "a last question": [SYSTEM, *turns("Where to?", "Cork.", "Thanks.")],
-    "reasoning": [each | {"reasoning_content": "Hm."} for each in turns("a", "<think>Hm.</think>b", "c", "d")],
     "a tool": with_call({"port": "Cork"}),
 }
 
@@ -67,6 +68,17 @@ def learnt(tokenizer, example):
     return tokenizer.decode(list(itertools.compress(*example)))
 
 
+def stretches(example):
+    """For each answer, the tokens before it and its own."""
+    tokens, scored = example
+    edges = [n for n, pair in enumerate(itertools.pairwise([False, *scored, False])) if pair[0] != pair[1]]
+    return [(tokens[:first], tokens[first:end]) for first, end in zip(edges[::2], edges[1::2], strict=True)]
+
+
+def answers(tokenizer, result):
+    return sorted(tokenizer.decode(answer) for example in examples(result) for _, answer in stretches(example))
+
+
 @pytest.fixture
 def pack(stage, tokenizer, tmp_path):
     """Runs the stage on records, or on lists of messages."""
@@ -81,9 +93,130 @@ def pack(stage, tokenizer, tmp_path):
 
 @pytest.mark.parametrize("case", CONVERSATIONS)
 @pytest.mark.parametrize("template", MARKED)
-def test_tokens_and_masks_are_those_of_transformers(pack, tokenizer, template, case):
-    result = pack([CONVERSATIONS[case]], MARKED[template])
-    assert examples(result) == [by_transformers(tokenizer, CONVERSATIONS[case], MARKED[template])]
+def test_each_answer_follows_its_prompt_and_has_the_tokens_that_transformers_scores(pack, tokenizer, template, case):
+    messages, marked = CONVERSATIONS[case], MARKED[template]
+    wanted = []
+    for n in (n for n, message in enumerate(messages) if message["role"] == "assistant"):
+        prompt = tokenizer.apply_chat_template(messages[:n], chat_template=marked, add_generation_prompt=True)
+        wanted.append(
+            (
+                tokenizer.decode(prompt.input_ids),
+                stretches(by_transformers(tokenizer, messages[: n + 1], marked))[-1][1],
+            )
+        )
+    packed = examples(pack([messages], marked))
+    found = [(tokenizer.decode(prompt), answer) for example in packed for prompt, answer in stretches(example)]
+    if case != "spaces":  # with which a token spans the prompt's end
+        assert sorted(found) == sorted(wanted)
+    assert sorted(answer for _, answer in found) == sorted(answer for _, answer in wanted)
+
+
+@pytest.mark.parametrize(
+    ("template", "count"), [("chatml", 1), ("llama3", 1), ("mistral", 3), ("qwen3", 3), ("gpt-oss", 3)]
+)
+def test_a_record_is_split_only_where_the_template_rewrites_a_turn_and_stays_on_one_side(pack, template, count):
+    records = [[SYSTEM, *turns(f"Berth {n}?", "Cork.", "And then?", "Brest.", "Why?", "Café.")] for n in range(10)]
+    result = pack(records, MARKED[template], held_out=0.2)
+    assert (len(examples(result)), len(examples(result, "validation"))) == (8 * count, 2 * count)
+    assert [part.records for part in result.made.parts] == [8, 2]
+
+
+def reasoned(key):
+    question, answer, *rest = turns("a", "Cork.", "b", "Brest.")
+    if key == "inline":
+        return [question, answer | {"content": "<think>\nFirst.\n</think>\n\nCork."}, *rest]
+    return [question, answer | {key: "First."}, *rest]
+
+
+@pytest.mark.parametrize("key", ["reasoning_content", "thinking", "reasoning", "inline"])
+@pytest.mark.parametrize("template", [templates.QWEN3, templates.GPT_OSS, templates.R1], ids=["qwen3", "gpt-oss", "r1"])
+def test_an_earlier_turns_reasoning_is_learnt_once_and_before_its_answer(pack, tokenizer, template, key):
+    said = answers(tokenizer, pack([reasoned(key)], template))
+    (first,) = [text for text in said if "Cork." in text]
+    assert (len(said), "".join(said).count("First.")) == (2, 1)
+    assert first.index("First.") < first.index("Cork.")
+
+
+def test_reasoning_that_is_put_back_goes_on_from_the_prompt(pack, tokenizer):
+    (example,) = examples(pack([reasoned("reasoning_content")[:2]], templates.R1))
+    assert tokenizer.decode(example[0]) == "<reponame>a<filename><think>\nFirst.\n</think>\n\nCork.<|im_end|>"
+    assert learnt(tokenizer, example) == "First.\n</think>\n\nCork.<|im_end|>"
+
+
+@pytest.mark.parametrize("template", [MISTRAL, templates.NO_SYSTEM], ids=["moved", "dropped"])
+def test_every_answer_is_learnt_with_the_system_message_before_it(pack, tokenizer, template):
+    found = examples(pack([CONVERSATIONS["several turns"]], template))
+    before = [tokenizer.decode(prompt) for example in found for prompt, _ in stretches(example)]
+    assert [text.count("Be brief.") for text in before] == [1, 1, 1]
+
+
+def test_two_calls_that_the_template_cannot_join_are_learnt_in_turn_each_before_its_result(pack, tokenizer):
+    calls = [{"id": port, "function": {"name": "tide", "arguments": {"port": port}}} for port in ("Cork", "Brest")]
+    results = [{"role": "tool", "tool_call_id": port, "content": f"{port} at six"} for port in ("Brest", "Cork")]
+    messages = [*turns("When?"), {"role": "assistant", "tool_calls": calls}, *results, *turns("", "Six.")[1:]]
+    (example,) = examples(pack([messages], templates.ONE_CALL))
+    text = tokenizer.decode(example[0])
+    assert text.index('"Cork"') < text.index("Cork at") < text.index('"Brest"') < text.index("Brest at")
+    assert [port in learnt(tokenizer, example) for port in ('"Cork"', '"Brest"', "at six")] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("template", "record", "message"),
+    [
+        (CHATML, reasoned("thinking"), "has reasoning, which the chat template leaves out"),
+        (templates.NO_RESULTS, with_call({}), "has a message of the tool, '06:10', which the chat template leaves out"),
+        (CHATML.replace("c.function.arguments", "''"), with_call({"port": "Cork"}), "calls the tool tide, which"),
+        (CHATML, [*turns("a"), {"role": "assistant", "content": "b", "weight": 0.5}], "has weight=0.5"),
+    ],
+    ids=["reasoning", "a result", "arguments", "a weight"],
+)
+def test_a_record_of_which_something_would_be_lost_is_bad(pack, template, record, message):
+    result = pack([record], template)
+    assert (result.code, f"line 1, {message}" in result.err) == (FATAL, True), result.err
+
+
+@pytest.mark.parametrize(
+    ("template", "stops"),
+    [
+        (CHATML, ("<|im_end|>", "<|im_end|>")),
+        (templates.PHI3, ("<|im_end|>", "<|im_end|>")),
+        (templates.GPT_OSS, ("<|endoftext|>", "<gh_stars>")),
+        (templates.GLM, ("<reponame>", "<gh_stars>")),
+    ],
+    ids=["chatml", "phi3", "gpt-oss", "glm"],
+)
+def test_every_answer_ends_with_one_scored_token_at_which_the_export_stops(pack, tokenizer, template, stops):
+    said = answers(tokenizer, pack([[*with_call({}), *turns("Sure?", "Yes.")]], template))
+    assert Template(tokenizer).stops == stops
+    assert sorted(text[text.rindex("<") :] for text in said) == sorted([stops[1], stops[0], stops[0]])
+    assert [text.count("<|") <= 1 for text in said] == [True] * 3
+
+
+def test_a_template_without_any_token_ends_each_answer_with_the_tokenizers(pack, tokenizer):
+    said = answers(tokenizer, pack([turns("a", "Cork", "b", "Brest")], templates.NO_TOKENS))
+    assert said == [" Brest.<|im_end|>", " Cork.<|im_end|>"]
+
+
+BAD, GOOD = turns("Fog?", "Full ahead."), turns("Fog?", "Slow down.")
+
+
+@pytest.mark.parametrize("name", ["chat.jsonl", "chat.parquet"])
+@pytest.mark.parametrize(
+    "records",
+    [
+        [{"messages": BAD, "label": False}, {"messages": GOOD, "label": True}],
+        [{"prompt": "Fog?", "completion": each[1]["content"], "label": each is GOOD} for each in (BAD, GOOD)],
+        [[BAD[0], BAD[1] | {"loss_weight": 0.0}, *GOOD]],
+        [[BAD[0], BAD[1] | {"weight": 0}, *GOOD]],
+        [[BAD[0], BAD[1] | {"train": False}, *GOOD]],
+        [{"messages": [*BAD, GOOD[0]], "chosen": GOOD[1], "rejected": BAD[1]}],
+        [{"prompt": "Fog?", "chosen": "Slow down.", "rejected": "Full ahead."}],
+        [{"prompt": "Fog?", "chosen": [*BAD, *GOOD], "rejected": [*BAD, *BAD]}],
+    ],
+    ids=["label", "kto", "loss_weight", "weight", "train", "a pair", "a pair of texts", "a pair of conversations"],
+)
+def test_an_answer_that_is_marked_as_bad_carries_no_loss(pack, tokenizer, records, name):
+    assert answers(tokenizer, pack(records, name=name)) == ["Slow down.<|im_end|>"]
 
 
 def test_a_real_models_template_is_applied(pack, tokenizer):
@@ -145,23 +278,30 @@ def test_without_a_template_only_a_prompt_and_completion_will_do(pack, tokenizer
     assert "has no chat template; set training.data.tokenizer" in refused.err
 
 
-def test_what_is_cut_or_left_out_is_counted_and_named(pack, tokenizer, tmp_path):
+def test_a_long_example_loses_whole_turns_and_what_is_lost_is_named(pack, tokenizer, tmp_path):
     long, short = "tide " * 40, turns("a", "b")
-    records = [short, turns("a", long), turns(long, "b"), turns("a"), turns("a", "b", long)]
+    records = [short, turns("a", "b", "c", long), turns("a", long), turns("a"), turns("a", "b", long)]
     result = pack(records, sequence_length=32)
-    whole, cut = by_transformers(tokenizer, short), tuple(each[:33] for each in by_transformers(tokenizer, records[1]))
-    assert examples(result) == sorted([whole, whole, cut])
-    tokens = f"{32 + 2 * (len(whole[0]) - 1)} tokens ({sum(cut[1]) + 2 * sum(whole[1])} in answers)"
+    whole = by_transformers(tokenizer, short)
+    assert examples(result) == [whole] * 3
+    tokens = f"{3 * (len(whole[0]) - 1)} tokens ({3 * sum(whole[1])} in answers)"
     assert [line.removeprefix("pilothouse: ") for line in result.out.splitlines()[2:]] == [
-        f"cut to 32 tokens: {tmp_path}/chat.jsonl, line 2",
+        f"cut to the turns within 32 tokens: {tmp_path}/chat.jsonl, line 2",
         f"left out for having no answer: {tmp_path}/chat.jsonl, line 4",
-        f"left out for having no answer in the first 32 tokens: {tmp_path}/chat.jsonl, line 3",
+        f"left out for having no answer within 32 tokens: {tmp_path}/chat.jsonl, line 3",
         f"result: the examples: 3 records, {tokens} in 2 sequences; the run makes 10 epochs",
         "result: 0 records held out",
-        "result: 1 record cut to 32 tokens",
+        "result: 1 record cut to the turns within 32 tokens",
         "result: 1 record left out for having no answer",
-        "result: 1 record left out for having no answer in the first 32 tokens",
+        "result: 1 record left out for having no answer within 32 tokens",
     ]
+
+
+@pytest.mark.parametrize("spare", [-1, 0])
+def test_an_answer_whose_stop_token_just_misses_the_sequence_is_left_out(pack, tokenizer, spare):
+    length = len(by_transformers(tokenizer, turns("a", "b", "c", "d"))[0]) - 1 + spare
+    said = answers(tokenizer, pack([turns("a", "b", "c", "d")], sequence_length=length))
+    assert said == ["b<|im_end|>", "d<|im_end|>"][: 2 + spare]
 
 
 @pytest.mark.parametrize("records", [[], [turns("tide " * 200, "b")]])

@@ -10,7 +10,7 @@ from data_samples import BOM, jsonl, run_of, sentences, turns, write, zstd
 
 from pilothouse_pod.formats.run import Artifacts
 from pilothouse_pod.inputs import records
-from pilothouse_pod.inputs.conversations import FIELDS, conversation_of
+from pilothouse_pod.inputs.conversations import FIELDS, calls_of, conversation_of
 from pilothouse_pod.inputs.files import DataError, File, divide, find_sources
 
 TEXTS = sentences(40)
@@ -240,7 +240,8 @@ def test_parquet_chat_gains_no_fields_from_other_records(tmp_path):
         read(write(tmp_path / name, chat), convert=conversation_of, columns=FIELDS) for name in ("a.parquet", "a.jsonl")
     )
     assert from_parquet == from_json
-    assert from_parquet[0][1].calls() == [{"name": "find", "arguments": {"port": "Cork"}}]
+    calls = [call for message in from_parquet[0][1].messages for call in calls_of(message)]
+    assert calls == [{"name": "find", "arguments": {"port": "Cork"}}]
 
 
 @pytest.mark.parametrize(

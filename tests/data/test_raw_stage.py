@@ -19,6 +19,7 @@ from pilothouse_pod.trainers.data import raw
 from support import ROOT
 
 pytestmark = pytest.mark.slow
+END = "<|endoftext|>"  # and not the eos_token of this chat model, which ends a turn
 TEXTS = sentences(60)
 MEGATRON_READS = """
 import json, sys, gpu_imports
@@ -35,7 +36,7 @@ def corpus(tmp_path):
 
 
 def documents(tokenizer, texts):
-    return [[*ids, tokenizer.eos_token_id] for ids in tokenizer(texts).input_ids]
+    return [[*ids, tokenizer.convert_tokens_to_ids(END)] for ids in tokenizer(texts).input_ids]
 
 
 def expected(tokenizer, texts=TEXTS):
@@ -84,15 +85,31 @@ def test_a_folder_of_every_kind_is_tokenised_in_order_and_reported(stage, tokeni
     assert tokens(result) == wanted
     epochs = f"{10 * 2 * 32 / len(wanted):.3g}"
     assert f"passing over 1 file of other kinds: {tmp_path}/notes.md" in result.out
-    assert result.out.splitlines()[-3:] == [
+    assert result.out.splitlines()[-4:] == [
         f"pilothouse: left out as empty: {tmp_path}/b.jsonl.gz, line 16",
         f"pilothouse: result: {tmp_path}: 61 records, {len(wanted):,} tokens; the run makes {epochs} epochs",
+        f"pilothouse: result: each document ends with {END}",
         "pilothouse: result: 1 record left out as empty",
     ]
 
 
+@pytest.mark.parametrize(("asked", "end"), [("", 0), ("<|im_end|>", 2), ("1", 1)])
+def test_the_separator_is_the_one_asked_for_and_never_by_default_the_end_of_a_turn(
+    stage, tokenizer, corpus, asked, end
+):
+    result = stage(raw=[corpus], separator=asked)
+    assert tokens(result) == [token for ids in tokenizer(TEXTS).input_ids for token in (*ids, end)]
+    assert (result.made.separator_id, result.made.separator) == (end, tokenizer.decode([end]))
+
+
+@pytest.mark.parametrize("asked", ["<|nowhere|>", "two words", "999999"])
+def test_a_separator_that_is_no_token_is_refused(stage, corpus, asked):
+    result = stage(raw=[corpus], separator=asked)
+    assert (result.code, f"training.data.separator={asked} is no token" in result.err) == (42, True)
+
+
 def test_a_text_that_ends_itself_gets_no_second_end(stage, tokenizer, tmp_path):
-    path = write(tmp_path / "a.jsonl", [text + tokenizer.eos_token for text in TEXTS])
+    path = write(tmp_path / "a.jsonl", [text + END for text in TEXTS])
     assert tokens(stage(raw=[path])) == expected(tokenizer)
 
 

@@ -56,9 +56,16 @@ class Prepared:
     sources: tuple[str, ...] = ()
     weights: tuple[float, ...] = ()  # empty: by size
     parts: tuple[Tally, ...] = ()
+    separator: str = ""  # the token that ends each document of raw text; empty: the tokenizer's eos_token
+    separator_id: int | None = None
 
     def packs(self, split: str) -> int:
         return sum(part.packs for part in self.parts if part.name == split)
+
+    def scored_share(self, length: int) -> float:
+        """Of the tokens that training reads, padding included."""
+        answers = sum(part.answer_tokens for part in self.parts if part.name == "training")
+        return answers / (self.packs("training") * length) if answers else 1.0
 
     def tokens_of(self, source: int) -> int:
         return sum(part.tokens for part in self.parts if part.source == source)
@@ -104,6 +111,8 @@ class Prepared:
             packed = f" ({answers:,} in answers) in {counted(self.packs('training'), 'sequence')}" * bool(answers)
             lines.append(f"{name}: {size}{packed}; the run makes {counted(float(f'{epochs:.3g}'), 'epoch')}")
         lines += [f"{counted(part.records, 'record')} held out" for part in self.parts if part.name == "validation"]
+        if self.separator:
+            lines.append(f"each document ends with {self.separator}")
         return lines + [f"{counted(self.lost(fate), 'record')} {fate}" for fate in self._fates()]
 
 

@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import pyarrow
@@ -23,14 +23,21 @@ from pilothouse_pod.inputs import records
 from pilothouse_pod.inputs.conversations import FIELDS, conversation_of
 from pilothouse_pod.inputs.files import Piece
 from pilothouse_pod.trainers.data.job import Job
-from pilothouse_pod.trainers.data.masks import Example, Marked, Masker
+from pilothouse_pod.trainers.data.masks import Encoded, Marked, Masker
 
+VERSION = 2  # raise it when the same records give other examples, so that they are packed again
 SPLITS = ("training", "validation")
 _WINDOW_TOKENS = 2**22  # examples are packed with others from a stretch of this size
 _BATCH = 256
 _ROWS_PER_GROUP = 8  # the trainer reads a whole group for each row
 _NUMBERS = pyarrow.list_(pyarrow.int32())
 _SCHEMA = pyarrow.schema({"input_ids": _NUMBERS, "loss_mask": pyarrow.list_(pyarrow.bool_()), "seq_start_id": _NUMBERS})
+
+
+class Example(NamedTuple):
+    tokens: list[int]
+    scored: list[bool]
+    opens_record: bool = True  # a record that is split by turn gives several
 
 
 def pack(job: Job, tokenizer: Any) -> list[Tally]:
@@ -83,27 +90,45 @@ def convert_for_trainer(job: Job) -> None:
 
 
 def _examples(job: Job, tokenizer: Any, tally: Tally) -> Iterator[tuple[float, Example]]:
-    """Each with a draw from 0 to 1 that its text decides, so that its copies are held out or trained on together."""
-    masker, length, multiple = Masker(tokenizer), job.run.sequence_length, padding(job.run)
+    """Each with a draw from 0 to 1 that its record decides, so that copies are held out or trained on together."""
+    length, multiple = job.run.sequence_length, padding(job.run)
+    for where, whole in _encoded(job, Masker(tokenizer), tally):
+        kept = [part for part in (_turns_within(each, length) for each in whole) if part.spans]
+        if not kept:
+            tally.lose(f"left out for having no {f'answer within {length} tokens' if whole else 'answer'}", where)
+            continue
+        if sum(len(part.spans) for part in kept) < sum(len(part.spans) for part in whole):
+            tally.lose(f"cut to the turns within {length} tokens", where)
+        if len(kept) > 1:
+            tally.lose("split by turn, as the chat template rewrites earlier ones", where)
+        digest = hashlib.sha256(str([part.tokens for part in kept]).encode()).digest()
+        for n, (tokens, spans) in enumerate(kept):
+            tokens += [tokenizer.eos_token_id] * (-(len(tokens) - 1) % multiple)
+            scored = [False] * len(tokens)
+            for first, end in spans:
+                scored[first:end] = [True] * (end - first)
+            yield int.from_bytes(digest[:6], "big") / 2**48, Example(tokens, scored, opens_record=n == 0)
 
-    def mark(record: Any) -> Marked:
+
+def _encoded(job: Job, masker: Masker, tally: Tally) -> Iterator[tuple[str, list[Encoded]]]:
+    """Each sound record's place, and its texts."""
+
+    def mark(record: Any) -> list[Marked]:
         return masker.mark(conversation_of(record))
 
     for file in dict.fromkeys(file for source in job.sources for file in source.files):
-        found = records.read(piece := Piece(file, 0, file.size), mark, functools.partial(job.bad, tally), FIELDS)
+        piece = Piece(file, 0, file.size)
+        found = records.read(piece, mark, functools.partial(job.bad, tally), FIELDS)
         while batch := list(itertools.islice(found, _BATCH)):
-            for (number, _), (tokens, scored) in zip(batch, masker.encode([each for _, each in batch]), strict=True):
-                kept = scored[: length + 1]
-                if not any(kept[1:]):
-                    why = f"no answer in the first {length} tokens" if any(scored[1:]) else "no answer"
-                    tally.lose(f"left out for having {why}", records.where(piece, number))
-                    continue
-                if any(scored[length + 1 :]):
-                    tally.lose(f"cut to {length} tokens", records.where(piece, number))
-                end = len(kept) - kept[::-1].index(True)  # what follows the last answer teaches nothing
-                more = -(end - 1) % multiple
-                draw = int.from_bytes(hashlib.sha256(str(tokens).encode()).digest()[:6], "big") / 2**48
-                yield draw, Example(tokens[:end] + [tokenizer.eos_token_id] * more, kept[:end] + [False] * more)
+            encoded = iter(masker.encode([text for _, texts in batch for text in texts]))
+            for number, texts in batch:
+                yield records.where(piece, number), [next(encoded) for _ in texts]
+
+
+def _turns_within(whole: Encoded, length: int) -> Encoded:
+    """An answer that was cut would teach the model to go on for ever. The last token is only a label."""
+    spans = [(first, end) for first, end in whole.spans if 1 < end <= length + 1]
+    return Encoded(whole.tokens[: spans[-1][1] if spans else 0], spans)
 
 
 def _windows(examples: Iterator[tuple[float, Example]]) -> Iterator[list[tuple[float, Example]]]:
@@ -136,7 +161,7 @@ def _count(tally: Tally, limits: dict[str, int], packs: list[list[Example]]) -> 
     for examples in packs:
         sizes = [len(example.tokens) - 1 for example in examples]
         tally.packs += 1
-        tally.records += len(examples)
+        tally.records += sum(example.opens_record for example in examples)
         tally.tokens += sum(sizes)
         tally.answer_tokens += sum(sum(example.scored[1:]) for example in examples)
         limits["max_samples_per_bin"] = max(limits["max_samples_per_bin"], len(sizes))

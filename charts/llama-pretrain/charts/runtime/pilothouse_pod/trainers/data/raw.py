@@ -43,7 +43,7 @@ def parts_of(sources: list[Source], pods: int) -> list[Part]:
     ]
 
 
-def tokenise(job: Job, tokenizer: Any, cores: int = 0) -> list[Tally]:
+def tokenise(job: Job, tokenizer: Any, separator: int, cores: int = 0) -> list[Tally]:
     parts = parts_of(job.sources, job.pods)
     mine = parts[job.index :: job.pods]
     if not job.index:  # which then makes whatever the others have not yet, and so need not wait for any of them
@@ -54,7 +54,7 @@ def tokenise(job: Job, tokenizer: Any, cores: int = 0) -> list[Tally]:
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
-    make = functools.partial(_make, job, backend, tokenizer.eos_token_id)
+    make = functools.partial(_make, job, backend, separator)
     if workers == 1:
         return sorted(map(make, mine), key=lambda tally: tally.name)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:

@@ -19,6 +19,7 @@ from pilothouse_pod.inputs.files import DataError, digest, find_sources, folder_
 from pilothouse_pod.inputs.records import by_line, too_many_bad
 from pilothouse_pod.trainers.data import chat, raw
 from pilothouse_pod.trainers.data.job import BAD, Job
+from pilothouse_pod.trainers.data.separator import separator_of
 
 
 def load_tokenizer(run: Run) -> Any:
@@ -50,8 +51,14 @@ def prepare(run: Run, jobset_uid: str, index: int = 0, pods: int = 1) -> Prepare
     sources = find_sources(run)
     files = [file for source in sources for file in source.files]
     weights = tuple(source.weight for source in sources if source.weight)
-    cuts = [(p.pieces[0].file.path, p.pieces[0].start) for p in raw.parts_of(sources, pods)] if run.data.raw else []
-    folder = spec / digest(files, folder_digest(tokenizer(run)), cuts)
+    loaded = load_tokenizer(run)
+    separator = separator_of(loaded, run.data.separator) if run.data.raw else None
+    if separator is None:
+        form: list[object] = [chat.VERSION]
+    else:
+        cuts = [(part.pieces[0].file.path, part.pieces[0].start) for part in raw.parts_of(sources, pods)]
+        form = [cuts] if separator == loaded.eos_token_id else [cuts, separator]
+    folder = spec / digest(files, folder_digest(tokenizer(run)), *form)
     job = Job(run=run, folder=folder, sources=sources, index=index, pods=pods)
     if others := [path for source in sources for path in source.passed_over]:
         say(f"passing over {counted(len(others), 'file')} of other kinds: {', '.join(others[:5])}")
@@ -61,10 +68,12 @@ def prepare(run: Run, jobset_uid: str, index: int = 0, pods: int = 1) -> Prepare
     else:
         say(f"stage data writes {folder}, from {counted(len(files), 'file')}")
         folder.mkdir(parents=True, exist_ok=True)
-        parts = (raw.tokenise if run.data.raw else chat.pack)(job, load_tokenizer(run))
+        parts = chat.pack(job, loaded) if separator is None else raw.tokenise(job, loaded, separator)
         if index:
             return None
         done = Prepared(folder=str(folder), sources=tuple(s.name for s in sources), weights=weights, parts=tuple(parts))
+        if separator is not None:
+            done = dataclasses.replace(done, separator=loaded.convert_ids_to_tokens(separator), separator_id=separator)
         done = _with_line_numbers(done)
         _check(run, done)
         job.write(prepared.RECORD, jsonform.dump(done))

@@ -1,8 +1,8 @@
 """The user's .bin/.idx files: what the chart refuses, what the pod checks, and what Megatron is told to read."""
 
+import array
 import dataclasses
 import itertools
-import struct
 
 import pytest
 from hypothesis import given
@@ -12,7 +12,7 @@ from pilothouse.errors import InputError
 from pilothouse.planning.plan import plan_for
 from pilothouse.values.recipes import request_for
 from pilothouse_pod.engines.blend import blend_of
-from pilothouse_pod.formats.corpus import Corpus
+from pilothouse_pod.formats.corpus import Corpus, index_of
 from pilothouse_pod.formats.run import Validation
 from support.commands import chart, refusal
 from support.launchers import run_script
@@ -120,7 +120,7 @@ def test_with_validation_off_no_part_of_a_file_is_left_empty_for_megatron_to_loo
 
 
 def index(documents):
-    return b"MMIDIDX\0\0" + struct.pack("<QBQ", 1, 8, documents)
+    return index_of(array.array("i", [1] * documents), 2)
 
 
 @pytest.mark.parametrize(
@@ -130,8 +130,10 @@ def index(documents):
         ({"a.idx": index(20)}, {}, 42, "a.bin; correct training.data.paths"),
         ({"a.idx": b'{"text": ""}', "a.bin": b"xx"}, {}, 42, "a.idx is not a Megatron index"),
         ({"a.idx": index(20), "a.bin": b""}, {}, 42, "a.bin holds no tokens"),
-        ({"a.idx": index(3), "a.bin": b"xx"}, {"interval": 1}, 42, "or set training.validation.paths"),
-        ({"a.idx": index(3), "a.bin": b"xx"}, {}, 0, "has 3 documents, too few to hold any out"),
+        ({"a.idx": index(3), "a.bin": b"xxyyzz"}, {"interval": 1}, 42, "or set training.validation.paths"),
+        ({"a.idx": index(3), "a.bin": b"xxyyz"}, {}, 42, "a.bin is cut short: it has 5 of its 6 bytes"),
+        ({"a.idx": index(3)[:-1], "a.bin": b"xxyyzz"}, {}, 42, "a.idx is cut short"),
+        ({"a.idx": index(3), "a.bin": b"xxyyzz"}, {}, 0, "has 3 documents, too few to hold any out"),
     ],
 )
 def test_the_pod_looks_at_the_files_before_the_ranks_start(tmp_path, files, asked, code, message):

@@ -18,7 +18,7 @@ from pilothouse_pod.engines.stage_commands import data_folder, with_own_data
 from pilothouse_pod.formats import jsonform, prepared
 from pilothouse_pod.formats.artifact_format import FATAL, FAULT, Failure
 from pilothouse_pod.formats.checkpoint_files import TRACKER, Condition
-from pilothouse_pod.formats.corpus import prefixes, read_corpus
+from pilothouse_pod.formats.corpus import CutShortError, prefixes, read_corpus
 from pilothouse_pod.formats.run import Run
 from pilothouse_pod.formats.whole_file import write_whole
 from pilothouse_pod.node.pod import Pod
@@ -94,6 +94,10 @@ def measure_data(pod: Pod, say: Callable[[str], None]) -> Failure | None:
     try:
         with ThreadPoolExecutor(16) as pool:
             corpora = dict(zip(names, pool.map(read_corpus, names), strict=True))
+    except CutShortError as error:
+        ours = run.data.raw and data_folder(run) in str(error)
+        way_out = "delete its folder, so that the text is tokenised again" if ours else "copy it again"
+        return _unusable(f"{error}; {way_out}.")
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError) as error:
         what = f"There is no {error.filename}" if isinstance(error, OSError) else str(error)
         key = "data" if any(prefix in what for prefix in prefixes(run.data.paths)) else "validation"

@@ -14,6 +14,7 @@ from pilothouse_pod.formats.run import Run
 
 MIN_DOCUMENTS = 10  # with fewer in a file, over a tenth of all the data would be held out
 _HELD_OUT_PARTS = 10
+USUAL_SURPLUS = 0.005  # Megatron's
 _MARGIN = 10  # the held-out documents may be this much shorter than the average
 
 
@@ -23,6 +24,7 @@ class Blend:
     validation_paths: tuple[str, ...] = ()
     split: str = ""  # parts for training, validation and testing; empty for the trainer's own
     validates: bool = False
+    surplus: float = USUAL_SURPLUS  # the share of samples that each file must have ready beyond its weight
     note: str = ""  # what the user would not expect
 
 
@@ -66,8 +68,18 @@ def blend_of(run: Run, corpora: Mapping[str, Corpus]) -> Blend:
         validation_paths=_weighted(validation.paths, corpora),
         split=split,
         validates=validates,
+        surplus=_surplus(run, validates),
         note=note,
     )
+
+
+def _surplus(run: Run, validates: bool) -> float:
+    """Megatron rounds each file's share up, and then draws the sum of those by weight: up to a sample more a file."""
+    validation, steps = run.validation, run.steps
+    if validates:
+        steps = min(steps, (run.steps // validation.interval + 1) * validation.batches)
+    files = max(len(prefixes(run.data.paths)), len(prefixes(validation.paths)))
+    return USUAL_SURPLUS + files / (steps * run.global_batch_size) if files > 1 else USUAL_SURPLUS
 
 
 def epochs_of(run: Run, corpora: Mapping[str, Corpus]) -> dict[str, float]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pilothouse_pod.checkpoints import megatron
+from pilothouse_pod.checkpoints import adapter_base, megatron
 from pilothouse_pod.checkpoints.shelf import Shelf
 from pilothouse_pod.engines.command import Site
 from pilothouse_pod.engines.record import starts_from_script
@@ -96,7 +96,7 @@ class Pod:
             bootstraps = os.path.exists(bootstrap_script(run))
         folder, other = run.checkpoint.folder, run.checkpoint.load_from
         resumes = not other or bool(folder and look_for_checkpoint and megatron.has_checkpoint(Path(folder)))
-        # What is taken from it was written as an earlier attempt ended, so all ranks find the same.
+        # What is taken from it was written before any rank started, so all ranks find the same.
         ledger = Shelf(Path(folder)).ledger().seen_by(self.jobset_uid) if folder and look_for_checkpoint else Ledger()
         sizes = json.loads(self.corpora_file.read_bytes()) if self.corpora_file.exists() else {}
         made = json.loads(self.prepared_file.read_bytes()) if self.prepared_file.exists() else None
@@ -108,6 +108,7 @@ class Pod:
             bridge_bootstraps=bootstraps,
             resumes=resumes,
             corpora={prefix: Corpus(**size) for prefix, size in sizes.items()},
+            base=adapter_base.base_of(run, ledger),
             skipped=ledger.skipped,
             blocking=ledger.blocking,
         )

@@ -28,7 +28,7 @@ from pilothouse_pod.formats.artifact_format import Exit, StartId
 from pilothouse_pod.formats.redaction import WEBHOOK, Redactor
 from pilothouse_pod.monitors import MONITORS
 from pilothouse_pod.monitors.observer import Observer
-from pilothouse_pod.node import lease, processes, stacks
+from pilothouse_pod.node import lease, processes, sockets, stacks
 from pilothouse_pod.node.errand import Errand
 from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.supervisor import events, messages, verdict
@@ -78,6 +78,7 @@ class Supervisor:
             signal.signal(number, lambda received, _: self.events.put(events.Signalled(received)))
         signal.signal(signal.SIGCHLD, lambda *_: self.events.put(None))
         signal.signal(signal.SIGPROF, signal.SIG_IGN)  # for the ranks to inherit, as in Google's pods for TCPXO
+        sockets.allow_many()  # for the ranks too: each part of the data holds nine files open
         pod.output.mkdir(parents=True, exist_ok=True)
         self.log.say(f"pod {pod.index + 1} of {pod.stage.nodes} in stage {pod.stage.name}, on node {pod.node}")
         for notice in self.run.notices if pod.index == 0 else ():

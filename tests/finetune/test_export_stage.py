@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from pilothouse_pod.checkpoints.adapter_base import OtherBaseError
 from pilothouse_pod.engines.command import Site
-from pilothouse_pod.formats.run import Export
+from pilothouse_pod.formats.run import Data, Export
 from pilothouse_pod.node.export import RECORD, run_export
 from support.commands import chart
 from support.shelves import Trained, contents
@@ -29,13 +30,14 @@ class Rig:
         self.trained = Trained(root / "checkpoints", keep=5)
         self.trained.begin()
 
-    def export(self, program=WRITES, **wanted):
+    def export(self, program=WRITES, changes=None, **wanted):
         script = self.root / "trainers/smoke/stages.py"
         script.parent.mkdir(parents=True, exist_ok=True)
         step = "[word for word in sys.argv if word.startswith('--checkpoint')][0][-2:]"
         script.write_text(f"import os, pathlib, sys\nout, step = pathlib.Path(sys.argv[2]), {step}\n{program}\n")
         export = Export(folder=str(self.folder), **wanted)
         run = dataclasses.replace(smoke(), checkpoint=self.trained.run.checkpoint, export=export)
+        run = dataclasses.replace(run, **changes or {})
         return run_export(run, (), Site(runtime=str(self.root)))
 
     def step(self, suffix=""):
@@ -100,6 +102,73 @@ def test_a_move_that_is_cut_short_does_not_load_and_is_redone(rig, monkeypatch, 
             assert not (rig.folder / "config.json").exists()
     assert (rig.export(), rig.step()) == (0, 20)
     assert set(contents(rig.folder)) == {RECORD, "config.json", "model.safetensors"}
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_text("2")], ids=["gone", "cut"])
+def test_one_that_has_lost_weights_is_done_again(rig, harm):
+    assert rig.export() == 0
+    harm(rig.folder / "model.safetensors")
+    assert (rig.export(), rig.step()) == (0, 20)
+
+
+def test_one_with_another_tokenizer_is_done_again(rig):
+    assert rig.export() == 0
+    (pieces := rig.root / "pieces.model").write_text("pieces")
+    assert rig.export(changes={"data": Data(tokenizer=str(pieces))}) == 0
+    assert (rig.folder / "tokenizer.model").read_text() == "pieces"
+
+
+def test_one_that_lacks_a_shard_of_its_index_is_not_published(rig):
+    index = json.dumps({"weight_map": {"a": "model.safetensors", "b": "other.safetensors"}})
+    assert rig.export(f"{WRITES}; (out / 'model.safetensors.index.json').write_text('{index}')") != 0
+    assert not rig.folder.exists()
+
+
+def test_an_earlier_step_stands_in_for_a_damaged_or_missing_last_one_only_if_asked(rig):
+    assert rig.export(changes={"steps": 30}) == 42
+    rig.trained.save(30)
+    (rig.trained.folder / "iter_0000030/__1_0.distcp").write_bytes(b"0")
+    assert (rig.export(), rig.folder.exists()) == (42, False)
+    assert (rig.export(step=20), rig.step()) == (0, 20)
+
+
+@pytest.mark.parametrize("merge", [None, False])
+def test_an_adapter_keeps_to_the_step_of_its_base_and_is_merged_unless_told_not_to(rig, merge, capsys):
+    base = Trained(rig.root / "base", keep=5)
+    base.begin()
+    base.save(10)
+    adapter = Trained(rig.root / "adapter", pretrained=str(base.folder))
+    adapter.run = dataclasses.replace(adapter.run, task="lora")
+    adapter.begin()
+    adapter.save(20)
+    base.save(40)
+    adapter.begin()
+    changes = {
+        "task": "lora",
+        "checkpoint": adapter.run.checkpoint,
+        "asked": () if merge is None else ("export.merge",),
+    }
+    assert rig.export(f"{WRITES}; (out / 'argv').write_text(' '.join(sys.argv))", changes) == 0
+    record, argv = json.loads((rig.folder / RECORD).read_text()), (rig.folder / "argv").read_text()
+    assert (record["base"], record["merged"]) == (f"{base.folder}/iter_0000010", merge is None)
+    assert (f"--source={record['base']}" in argv, "--adapter" in argv) == (True, merge is False)
+    shutil.rmtree(base.folder / "iter_0000010")
+    assert rig.export(changes=changes) == 42
+    with pytest.raises(OtherBaseError):
+        adapter.begin()
+
+
+def test_an_adapter_whose_base_was_never_recorded_is_refused_once_that_has_moved_on(rig):
+    adapter = Trained(rig.root / "adapter")
+    adapter.begin()
+    adapter.save(20)
+    changes = {
+        "task": "lora",
+        "checkpoint": dataclasses.replace(adapter.run.checkpoint, pretrained=str(rig.trained.folder)),
+    }
+    assert rig.export(changes=changes) == 0
+    rig.trained.save(30)
+    assert rig.export(changes=changes) == 42
 
 
 def test_a_folder_of_the_users_is_refused_and_untouched(rig, capsys):

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from nemo2_cases import OPTIONS, PRESETS, command_of, nemo2_run, nvidia_rows, preset_run
 
+from pilothouse.paths import RUNTIME
 from pilothouse_pod.engines.command import Site
-from support import ROOT
 
 PYTHON = os.environ.get("PILOTHOUSE_TEST_NEMO_PYTHON")
 pytestmark = [pytest.mark.skipif(not PYTHON, reason="set PILOTHOUSE_TEST_NEMO_PYTHON"), pytest.mark.timeout(900)]
@@ -48,7 +48,7 @@ def built(upstream, tmp_path_factory):
         cases[name]["nvidia"] = script, flags, {k: int(v) if v.isdigit() else v or None for k, v in row.items()}
     (folder / "cases.json").write_text(json.dumps(cases))
     env = os.environ | {"HF_HUB_OFFLINE": "1", "NEMO_HOME": str(folder), "NEMORUN_HOME": str(folder)}
-    env["PYTHONPATH"] = str(ROOT / "charts/llama-pretrain")
+    env["PYTHONPATH"] = str(RUNTIME.parent)
     script = Path(__file__).with_name("nemo_build.py")
     subprocess.run([PYTHON, script, "cases.json", "results.json"], cwd=folder, env=env, check=True)
     return json.loads((folder / "results.json").read_text())

@@ -111,7 +111,7 @@ def test_sft_of_maverick_on_two_ranks_exports_a_better_model_and_the_import_is_e
     assert imported["distance"] == 0
     assert tuned["loss"] < original["loss"] - 0.5
     config = json.loads((bench.folder / "sft/export/config.json").read_text())
-    assert (config["max_position_embeddings"], config["eos_token_id"]) == (16384, [1, 2])
+    assert (config["max_position_embeddings"], config["eos_token_id"]) == (16384, [2, 1])  # the end of a turn first
 
 
 def test_lora_of_maverick_in_a_pipeline_exports_an_adapter_and_the_same_model_merged(bench):

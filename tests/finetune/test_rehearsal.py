@@ -107,6 +107,6 @@ def test_a_config_and_raw_text_pre_train_to_a_model_that_has_the_validated_loss(
     report = succeeds("report", "runs/new", "--json").json
     first, last = (report["validation_loss"][step] for step in (min(report["validation_loss"], key=int), "32"))
     model = Loaded(home / "runs/new/export")
-    text = model.tokenizer.eos_token.join(harbour_text(range(150, 153)))
+    text = "<|endoftext|>".join(harbour_text(range(150, 153)))
     assert last < 0.5 * first
     assert model.loss([("", text)]) == pytest.approx(last, rel=0.3)

@@ -34,6 +34,18 @@ def write_model(folder):
     return folder
 
 
+def random_model(folder, config, tokenizer):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    shutil.copytree(tokenizer, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    built = AutoConfig.for_model(**json.loads(json.dumps(config)), initializer_range=0.1)
+    AutoModelForCausalLM.from_config(built, dtype=torch.bfloat16).save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    return folder
+
+
 class Loaded:
     """From nothing but its folder, as a server would load it."""
 
@@ -56,6 +68,12 @@ class Loaded:
 
     def logits(self, text="The Gannet is ready to leave berth 9."):
         return self.model(**self.tokenizer(text, return_tensors="pt")).logits
+
+    def continues(self, text):
+        """Until it stops by itself, or for 30 tokens."""
+        given = self.tokenizer(text, return_tensors="pt")
+        tokens = self.model.generate(**given, max_new_tokens=30, do_sample=False)[0]
+        return self.tokenizer.decode(tokens[given.input_ids.shape[1] :]).lstrip()
 
     def loss(self, pairs):
         """The mean over the tokens that follow each prompt."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pilothouse_pod.checkpoints import resume, rollbacks
+from pilothouse_pod.checkpoints import adapter_base, resume, rollbacks
 from pilothouse_pod.checkpoints.shelf import Shelf
 from pilothouse_pod.engines.command import Site
 from pilothouse_pod.engines.record import convention_of, engine_of
@@ -44,7 +44,7 @@ def finished_step(shelf: Shelf, ledger: Ledger, run: Run) -> int | None:
 
 def begin(shelf: Shelf, run: Run, release: str, say: Callable[[str], None]) -> Beginning:
     """Readies the folder, and records whose it is. Cut short, it can be done again."""
-    ledger, step, save = shelf.ledger().seen_by(release), 0, None
+    ledger, step, save = adapter_base.pinned(shelf, shelf.ledger().seen_by(release), run), 0, None
     changes = _changes(ledger.settings, now := settings(run))
     if shelf.ledger_is_garbled():
         say(f"warning: the run's record in {shelf.folder} is garbled, so training.checkpoint.step is taken as met")

@@ -14,12 +14,21 @@ from pilothouse_pod.formats.run import Model, Run
 _SHAPES_THE_DATA = re.compile(r"\+*data\.(seed|tokenizer|dataset_kwargs|packed_sequence_specs)\b")  # nemo2's overrides
 
 
-def weights_folder(run: Run) -> str:
+def weights_folder(run: Run, site: Site | None = None) -> str:
     """The weights that training starts from; empty if it starts from random ones."""
+    if site and site.base:
+        return site.base
     if run.checkpoint.pretrained or (run.task == "pretrain" and not run.finetune.source):
         return run.checkpoint.pretrained
     made_up = engine_of(run).synthetic and not run.finetune.source
     return _folder(run, "weights", _model(run).name, shape_words(run) if made_up else [run.finetune.source])
+
+
+def base_name(run: Run, site: Site) -> str:
+    """What an adapter names as the model that it was trained on."""
+    if run.checkpoint.pretrained:
+        return run.artifacts.locate(weights_folder(run, site))
+    return run.finetune.source or _model(run).hub_repo
 
 
 def data_folder(run: Run) -> str:
@@ -29,7 +38,8 @@ def data_folder(run: Run) -> str:
     """
     data, content = run.data, list[object]()
     if data.raw:
-        return _folder(run, "data", "raw", [data.raw, tokenizer(run), data.text_field, _model(run).vocab])
+        content += [data.raw, tokenizer(run), data.text_field, _model(run).vocab]
+        return _folder(run, "data", "raw", [*content, data.separator] if data.separator else content)
     if data.chat:
         content += [data.chat, tokenizer(run), _model(run).vocab, padding(run), data.held_out, run.seed]
         return _folder(run, "data", f"chat-seq{run.sequence_length}", content)

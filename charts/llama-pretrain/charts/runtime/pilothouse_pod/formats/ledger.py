@@ -55,6 +55,8 @@ class Ledger:
     settings: dict[str, str] = field(default_factory=dict)
     went_back: tuple[str, ...] = ()  # each request of training.checkpoint.step that has been met
     skipped: tuple[Span, ...] = ()  # by rollbacks
+    base: str = ""  # the checkpoint of training.checkpoint.pretrained that an adapter is trained on, by its name
+    base_digest: str = ""  # as in `Save`
     release: str = ""  # the JobSet's UID. The rest holds for that release alone
     rollbacks: tuple[Rollback, ...] = ()
     unreadable: tuple[int, ...] = ()  # checkpoints that failed to load, since the last one that did

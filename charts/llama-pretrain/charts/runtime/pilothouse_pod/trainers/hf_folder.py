@@ -1,13 +1,19 @@
-"""A Hugging Face model's folder. As a program, `hf_folder.py SOURCE FOLDER [--code]` copies a tokenizer into one."""
+"""A Hugging Face model's folder. As a program, it copies a tokenizer into one and finds the ids that go with it."""
 
+import argparse
 import json
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from pilothouse_pod.formats.exit_codes import refuse
+from pilothouse_pod.formats.export_record import TOKEN_IDS
+from pilothouse_pod.formats.jsonform import dump
+from pilothouse_pod.inputs.files import DataError
 from pilothouse_pod.trainers.hub_fetch import SMALL_FILES
+from pilothouse_pod.trainers.token_ids import token_ids
 
 SHARD_BYTES = 5 * 10**9
 _TOKENIZER_FILES = (
@@ -66,16 +72,39 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
 
 
-def copy_tokenizer(source: str, folder: Path, *, code: bool) -> None:
-    """The files as they are. Loading and saving them would give a form that older releases of transformers reject."""
-    if source.endswith(".model"):
-        shutil.copyfile(source, folder / "tokenizer.model")
-        return
-    found = folder_of(source)
-    for pattern in (*_TOKENIZER_FILES, *["*.py"] * code):
-        for path in found.glob(pattern):
-            shutil.copyfile(path, folder / path.name)
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("source", help="a Hugging Face name or folder, or a SentencePiece file")
+    parser.add_argument("draft", type=Path)
+    parser.add_argument("--taught", choices=("chat", "documents"), help="what training read; otherwise plain pairs")
+    parser.add_argument("--separator", default="")
+    parser.add_argument("--base", help="the Hugging Face model of an adapter")
+    parser.add_argument("--code", action="store_true", help="the tokenizer's own Python may run")
+    arguments = parser.parse_args(argv)
+    if arguments.source.endswith(".model"):
+        shutil.copyfile(arguments.source, arguments.draft / "tokenizer.model")
+        return 0
+
+    from transformers import AutoTokenizer
+
+    # The files as they are. Loading and saving them would give a form that older releases of transformers reject.
+    folder = folder_of(arguments.source)
+    for pattern in (*_TOKENIZER_FILES, "*.py") if arguments.code else _TOKENIZER_FILES:
+        for path in folder.glob(pattern):
+            shutil.copyfile(path, arguments.draft / path.name)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=arguments.code)
+    except Exception as error:  # tokenizers raises this very class
+        why = f"{' '.join(str(error).split()):.200}"
+        return refuse(f"{arguments.source} holds no tokenizer ({why}); correct training.data.tokenizer")
+    base = folder_of(arguments.base) if arguments.base else None
+    try:
+        ids = token_ids(tokenizer, folder, read=arguments.taught, separator=arguments.separator, base=base)
+    except DataError as error:
+        return refuse(str(error))
+    (arguments.draft / TOKEN_IDS).write_bytes(dump(ids))
+    return 0
 
 
 if __name__ == "__main__":
-    copy_tokenizer(sys.argv[1], Path(sys.argv[2]), code="--code" in sys.argv)
+    sys.exit(main(sys.argv[1:]))

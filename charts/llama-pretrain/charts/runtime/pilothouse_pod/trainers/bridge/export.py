@@ -5,40 +5,59 @@ fine-tune would download again. These are their steps, from the checkpoints alon
 """
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from pilothouse_pod.checkpoints.megatron import newest
+from pilothouse_pod.formats.exit_codes import refuse
 from pilothouse_pod.formats.stage_lines import say
 from pilothouse_pod.trainers import hf_folder
 from pilothouse_pod.trainers.bridge import architecture
 from pilothouse_pod.trainers.bridge.model import open_bridge, provider_of
+from pilothouse_pod.trainers.bridge.saved import HOLDS_GRADIENTS, saved_in
 
 
 def export(checkpoint: Path, folder: Path, *, model: str, base: str, name: str, merge: bool, code: str | None) -> None:
     """`model` has the config. For an adapter, `base` holds the imported weights, and `name` says whose they are."""
     from megatron.bridge.training.model_load_save import build_and_load_model, temporary_distributed_context
 
-    recorded = yaml.safe_load((checkpoint / "run_config.yaml").read_bytes())
-    config = _as_trained(model, recorded["model"], code)
+    saved = saved_in(str(checkpoint))
+    if not saved:
+        sys.exit(refuse(f"{checkpoint} has no run_config.yaml, so Megatron-Bridge did not write it"))
+    adapter, config = saved.config.get("peft"), _as_trained(model, saved.config["model"], code)
+    for each in filter(None, [saved, saved_in(base) if adapter else None]):
+        if each.holds_gradients:
+            way_out = "raise training.steps by 1 and deploy its run again, which takes the true ones from the optimizer"
+            sys.exit(refuse(f"{each.path} {HOLDS_GRADIENTS}; {way_out}"))
     with tempfile.TemporaryDirectory() as described, temporary_distributed_context("gloo"):
         hf_folder.write_json(Path(described, "config.json"), config)
         opened = open_bridge(described, code)
         bridge = type(opened).from_hf_config(opened.hf_pretrained.config)
         bridge.trust_remote_code = code is not None
         # Not the model that the checkpoint records: one process cannot follow its pipeline, graphs or precision.
-        provider, adapter = provider_of(opened), recorded.get("peft")
+        provider = provider_of(opened)
         provider.perform_initialization = False
         chunks = build_and_load_model(str(newest(Path(base)) if adapter else checkpoint), provider, use_cpu_init=True)
+        if saved.interleaved:
+            _straighten_experts(chunks, saved.interleaved, saved.get("model.expert_tensor_parallel_size") or 1)
         lora = adapter and _add_adapter(chunks, adapter, checkpoint)
         if lora and not merge:
             bridge.save_hf_adapter(chunks, folder, lora, base_model_name_or_path=name, show_progress=False)
         else:
             weights = bridge.export_hf_weights(chunks, cpu=True, show_progress=False)
             hf_folder.write_model(folder, config, ((each[0], each[1]) for each in weights))
+
+
+def _straighten_experts(chunks: list[Any], block: int, ranks: int) -> None:
+    """Each of the ranks held blocks of gate and up rows in turn, and saved its first half as gate rows."""
+    say("the experts' rows were saved interleaved, and are put back in order")
+    for chunk in chunks:
+        for name, weight in chunk.named_parameters():
+            if ".experts." in name and ".linear_fc1." in name:
+                as_held = weight.data.unflatten(0, (2, ranks, -1)).transpose(0, 1).flatten(0, 2)
+                weight.data.copy_(as_held.unflatten(0, (-1, 2, block)).transpose(0, 1).flatten(0, 2).clone())
 
 
 def _as_trained(model: str, trained: dict[str, Any], code: str | None) -> dict[str, Any]:

@@ -1,0 +1,59 @@
+"""The one checkpoint of training.checkpoint.pretrained on which an adapter is trained. That folder's run may go on."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from pilothouse_pod.checkpoints import megatron
+from pilothouse_pod.checkpoints.shelf import Shelf, Stored
+from pilothouse_pod.engines.record import convention_of
+from pilothouse_pod.formats.checkpoint_files import METADATA
+from pilothouse_pod.formats.ledger import Ledger
+from pilothouse_pod.formats.run import Run
+
+
+class OtherBaseError(ValueError):
+    pass
+
+
+def base_of(run: Run, ledger: Ledger) -> str:
+    """Empty unless there is a folder of several to choose from."""
+    if not (_applies(run) and ledger.base) or (Path(run.checkpoint.pretrained) / METADATA).exists():
+        return ""
+    return f"{run.checkpoint.pretrained}/{ledger.base}"
+
+
+def pinned(shelf: Shelf, ledger: Ledger, run: Run) -> Ledger:
+    """With the base recorded. Until the adapter's first save, that is the newest."""
+    if not _applies(run):
+        return ledger
+    folder = Path(run.checkpoint.pretrained)
+    adapters = [each for each in shelf.stored() if each.looks_whole]
+    if adapters and ledger.base:
+        base = Path(base_of(run, ledger) or folder)
+        if _digest(base) != ledger.base_digest:
+            raise OtherBaseError(
+                f"the adapter in {shelf.folder} was trained on {ledger.base}, which training.checkpoint.pretrained="
+                f"{folder} no longer holds; restore it, or start afresh with another training.checkpoint.folder"
+            )
+        return ledger
+    base = megatron.newest(folder)
+    if adapters and base != folder and _saved_at(base) > _saved_at(adapters[0].path):
+        raise OtherBaseError(
+            f"{base} is newer than the adapter in {shelf.folder}, whose base is not recorded; "
+            f"name the step that it began on, as in training.checkpoint.pretrained={folder}/iter_N"
+        )
+    digest = _digest(base)
+    return replace(ledger, base=base.name if digest else "", base_digest=digest)
+
+
+def _applies(run: Run) -> bool:
+    """A NeMo 2 run names one checkpoint in any case."""
+    return run.task == "lora" and bool(run.checkpoint.pretrained) and convention_of(run).tracked
+
+
+def _digest(checkpoint: Path) -> str:
+    return Stored(0, checkpoint, Shelf.convention).digest() if (checkpoint / METADATA).is_file() else ""
+
+
+def _saved_at(checkpoint: Path) -> float:
+    return (checkpoint / METADATA).stat().st_mtime if (checkpoint / METADATA).is_file() else 0.0

@@ -39,12 +39,13 @@ gc.set_threshold(100_000)  # as in support/startup
 LONG = (
     *("test_real_training", "test_real_faults", "test_matrix_training", "test_smoke_training", "test_matrix_cluster"),
     *("test_real_checkpoints", "test_rehearsal", "test_real_probe", "test_endings", "test_restart_rules"),
+    *("test_what_is_learnt", "test_what_is_saved", "test_final_configs"),
 )
 # `make test-quick` leaves out these files, the tests that need the API server, and single ones that are marked slow.
 SLOW = {
     *LONG,
     # They run torch.
-    *("test_diagnose_local_runs", "test_final_configs", "test_finetune_locally", "test_nemo2_for_real"),
+    *("test_diagnose_local_runs", "test_finetune_locally", "test_nemo2_for_real"),
     *("test_real_artifacts", "test_run"),
     # They run pods or servers.
     *("test_doctor_command", "test_hub", "test_matrix_scripts", "test_supervisor"),
@@ -55,17 +56,23 @@ SLOW = {
 }
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the tests that are too slow for every change")
+
+
 def pytest_ignore_collect(collection_path, config):
     """Some of them import torch, which takes seconds."""
     return (config.option.markexpr == "not slow" and collection_path.stem in SLOW) or None
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: item.path.stem not in LONG)
     for item in items:
         if item.path.stem in SLOW or "apiserver" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("thorough") and not config.option.thorough:
+            item.add_marker(pytest.mark.skip(reason="too slow for every change: `make test-all` runs it"))
 
 
 def pytest_collection_finish():

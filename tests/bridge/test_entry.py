@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from pilothouse_pod.trainers.bridge import architecture
+from pilothouse_pod.trainers.bridge.saved import saved_in
 from support.launchers import run_script
 
 LLAMA_3 = {"num_layers": 32, "rope_scaling": False, "rope_scaling_factor": 1.0, "rotary_base": 500000}
@@ -56,11 +57,9 @@ def test_weights_of_another_architecture_are_named_with_the_overrides_that_would
 
 
 def test_a_pretrained_checkpoint_is_compared_by_what_it_recorded(tmp_path):
-    config = SimpleNamespace(
-        checkpoint=SimpleNamespace(pretrained_checkpoint=str(tmp_path)), model=SimpleNamespace(**LLAMA_3)
-    )
-    assert architecture.checkpoint_differences(config, []) == []
+    assert saved_in(str(tmp_path)) is None
     (tmp_path / "iter_0000000").mkdir()
     (tmp_path / "latest_checkpointed_iteration.txt").write_text("0")
     (tmp_path / "iter_0000000/run_config.yaml").write_text("model: {num_layers: 32, rope_scaling: true}")
-    assert "model.rope_scaling=true" in architecture.checkpoint_differences(config, [])[0]
+    (found,) = architecture.checkpoint_differences(SimpleNamespace(**LLAMA_3), saved_in(str(tmp_path)), [])
+    assert "model.rope_scaling=true" in found

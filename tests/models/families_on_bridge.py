@@ -62,7 +62,9 @@ def logits_of(folder):
 
 def trainer_of(source, checkpoint, code):
     """As library.py builds it, but in fp32, where two implementations agree closely."""
-    arguments = argparse.Namespace(task="sft", model=str(source), code=code, compute_dtype="bf16")
+    arguments = argparse.Namespace(
+        optimizer_type=None, pretrained_checkpoint=None, task="sft", model=str(source), code=code, compute_dtype="bf16"
+    )
     provider = process_config_with_overrides(library._starting_config(arguments), cli_overrides=["rng.seed=1"]).model
     provider.bf16, provider.params_dtype, provider.should_pad_vocab = False, torch.float32, False
     return build_and_load_model(str(checkpoint), provider, use_cpu_init=True)[0].eval()

@@ -1,6 +1,6 @@
 """Each family on the real Megatron-Bridge, against transformers. One process does all, as importing Bridge is slow.
 
-By default each family and each kind of RoPE scaling runs once. PILOTHOUSE_TEST_FAMILIES=1 runs every pair.
+By default each family and each kind of RoPE scaling runs once. `make test-all` runs every pair.
 """
 
 import json
@@ -44,18 +44,18 @@ BUILT = {
     "deepseek_v3": {"config": tiny("deepseek_v3", rope_scaling=DEEPSEEK_YARN)},
     "gpt_oss": {"config": tiny("gpt_oss", rope_scaling=YARN | {"truncate": False}, intermediate_size=64)},
 }
-if os.environ.get("PILOTHOUSE_TEST_FAMILIES"):
-    for family, row in yaml_table("families.yaml").items():
-        for rope in ("default", *row["rope"]):
-            BUILT[f"{family}-{rope}"] = {"config": tiny(family, rope_parameters=ROPES[rope] or {"rope_type": rope})}
-    BUILT |= {
-        "llama-yarn-scaled": {"config": tiny("llama", rope_scaling=YARN | {"mscale": 0.7, "mscale_all_dim": 1.3})},
-        "qwen3_moe-normalised": {"config": tiny("qwen3_moe", norm_topk_prob=True, tie_word_embeddings=True)},
-        "qwen3_moe-one": {"config": tiny("qwen3_moe", num_experts_per_tok=1)},
-        "deepseek_v3-plain": {"config": tiny("deepseek_v3", q_lora_rank=None, n_group=1, topk_group=1)},
-        "deepseek_v3-unshared": {"config": tiny("deepseek_v3", n_shared_experts=0, first_k_dense_replace=0)},
-        "gpt_oss-published": {"config": tiny("gpt_oss")},
-    }
+EVERY_PAIR = {
+    f"{family}-{rope}": {"config": tiny(family, rope_parameters=ROPES[rope] or {"rope_type": rope})}
+    for family, row in yaml_table("families.yaml").items()
+    for rope in ("default", *row["rope"])
+} | {
+    "llama-yarn-scaled": {"config": tiny("llama", rope_scaling=YARN | {"mscale": 0.7, "mscale_all_dim": 1.3})},
+    "qwen3_moe-normalised": {"config": tiny("qwen3_moe", norm_topk_prob=True, tie_word_embeddings=True)},
+    "qwen3_moe-one": {"config": tiny("qwen3_moe", num_experts_per_tok=1)},
+    "deepseek_v3-plain": {"config": tiny("deepseek_v3", q_lora_rank=None, n_group=1, topk_group=1)},
+    "deepseek_v3-unshared": {"config": tiny("deepseek_v3", n_shared_experts=0, first_k_dense_replace=0)},
+    "gpt_oss-published": {"config": tiny("gpt_oss")},
+}
 REFUSED = {
     "absent-weights": (
         {"claims": {"num_hidden_layers": 3}},
@@ -72,18 +72,23 @@ REFUSED = {
 
 
 @pytest.fixture(scope="module")
-def models():
-    training = [{"modelConfig": json.dumps(case["config"]), "parallelism": {"tp": 1}} for case in BUILT.values()]
-    runs = resolve_many([json.dumps({"training": each}) for each in training])
-    return {name: run.model for name, run in zip(BUILT, runs, strict=True)}
+def built(pytestconfig):
+    return BUILT | EVERY_PAIR if pytestconfig.option.thorough else BUILT
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory, models):
+def models(built):
+    training = [{"modelConfig": json.dumps(case["config"]), "parallelism": {"tp": 1}} for case in built.values()]
+    runs = resolve_many([json.dumps({"training": each}) for each in training])
+    return {name: run.model for name, run in zip(built, runs, strict=True)}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory, built, models):
     if not (ROOT / ".tools/bridge/.complete").exists():
         pytest.fail(".tools/bridge is missing; `make test` installs it")
     folder = tmp_path_factory.mktemp("families")
-    cases = {name: case | {"targets": lora_targets(models[name])} for name, case in BUILT.items()}
+    cases = {name: case | {"targets": lora_targets(models[name], 1)} for name, case in built.items()}
     cases |= {name: case | {"config": tiny("llama")} for name, (case, _) in REFUSED.items()}
     for name, case in cases.items():
         (folder / name).mkdir()
@@ -96,7 +101,7 @@ def results(tmp_path_factory, models):
     return {name: json.loads((folder / name / "result.json").read_text()) for name in cases}
 
 
-@pytest.fixture(params=BUILT)
+@pytest.fixture(params=[*BUILT, *(pytest.param(name, marks=pytest.mark.thorough) for name in EVERY_PAIR)])
 def name(request, results):
     result = results[request.param]
     assert "parameters" in result, result.get("crash") or result["said"]
@@ -106,7 +111,7 @@ def name(request, results):
 def test_the_trainer_builds_the_model_that_transformers_does(name, results, models):
     assert results[name]["trainer_error"] < 1e-5
     assert results[name]["parameters"] == models[name].total_params
-    assert results[name]["settings"] == BUILT[name].get("settings", {})
+    assert results[name]["settings"] == (BUILT | EVERY_PAIR)[name].get("settings", {})
 
 
 def test_import_then_export_gives_the_original(name, results):
@@ -114,7 +119,7 @@ def test_import_then_export_gives_the_original(name, results):
 
 
 def test_every_lora_target_is_a_layer(name, results, models):
-    assert results[name]["adapted"] == sorted(lora_targets(models[name]))
+    assert results[name]["adapted"] == sorted(lora_targets(models[name], 1))
 
 
 def test_mixtrals_weights_are_found_under_the_names_that_they_have_on_a_gpu(results):

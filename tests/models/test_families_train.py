@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 
 import pytest
 import yaml
@@ -13,12 +12,12 @@ from pilothouse.report.build import report_for
 from pilothouse.values.models import with_model
 from support import ROOT
 from support.launchers import run_request
-from support.small_model import SEEN, TOKENS, Loaded, harbour_text, write_model, write_text
+from support.small_model import SEEN, TOKENS, Loaded, harbour_text, random_model, write_model, write_text
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.timeout(900),
-    pytest.mark.skipif(not os.environ.get("PILOTHOUSE_TEST_FAMILIES"), reason="slow: set PILOTHOUSE_TEST_FAMILIES=1"),
+    pytest.mark.thorough,
 ]
 STEPS = 10
 
@@ -32,18 +31,6 @@ def tokenizer(tmp_path_factory):
         json.dumps(settings | {"auto_map": {"AutoTokenizer": [None, "own.Own"]}})
     )
     (folder / "own.py").write_text("import os\nos._exit(3)\n")
-    return folder
-
-
-def random_model(folder, config, tokenizer):
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    torch.manual_seed(0)
-    shutil.copytree(tokenizer, folder, ignore=shutil.ignore_patterns("*.safetensors"))
-    built = AutoConfig.for_model(**json.loads(json.dumps(config)), initializer_range=0.1)
-    AutoModelForCausalLM.from_config(built, dtype=torch.bfloat16).save_pretrained(folder)
-    written(folder, config)
     return folder
 
 
@@ -86,7 +73,7 @@ def test_a_fine_tune_gives_an_export_that_is_better_on_unseen_chat(tmp_path, tok
     assert report_for(str(run.out)).loss[1] == pytest.approx(before, rel=0.05)
     assert Loaded(run.out / "export").chat_loss() < before - 0.3
     trained = yaml.safe_load(next(run.out.glob("checkpoints/iter_*/run_config.yaml")).read_text())["model"]
-    assert (trained["moe_router_bias_update_rate"] == 0) == (task == "lora")
+    assert trained["moe_router_bias_update_rate"] == 0
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,16 @@
 """Replaces what needs a GPU in Megatron-Bridge: CUDA, NCCL, Transformer Engine and ModelOpt. The rest is real.
 
-It trains in bf16 only, with no FSDP or CUDA graphs, and a resume is not bit-exact.
+It trains in bf16 only, with no FSDP or CUDA graphs.
 """
 
 import contextlib
 import functools
 import importlib
+import itertools
 import os
 import sys
 import types
+from unittest import mock
 
 import gpu_imports
 
@@ -30,6 +32,8 @@ def install():
     _absent_packages()
     _model()
     _optimizer()
+    for name in os.environ.get("PILOTHOUSE_TEST_VARIANTS", "").split():
+        VARIANTS[name]()
 
 
 def install_for_writer():
@@ -182,4 +186,86 @@ def _optimizer():
                 self.optimizer.state[weight].update(step=torch.tensor(0.0), **moments)
         return state_dict(self)
 
+    load, set_state = DistributedOptimizer.load_state_dict, DistributedOptimizer._set_main_param_and_optimizer_states
+
+    def load_with_a_count_for_each(self, saved):
+        """Core gives all weights one count of steps, which torch's Adam would raise once for each."""
+        load(self, saved)
+        for state in self.optimizer.state.values():
+            state["step"] = torch.tensor(float(saved["optimizer"]["param_groups"][0]["step"]))
+
+    DistributedOptimizer.load_state_dict = load_with_a_count_for_each
+    DistributedOptimizer._set_main_param_and_optimizer_states = lambda self, weight, tensors: set_state(
+        self, weight, {"step": torch.tensor(0.0)} | tensors
+    )
     OptimizerConfig.finalize, DistributedOptimizer.state_dict = finalize_for_torch_adam, with_state
+
+
+def _context_parallelism():
+    """Transformer Engine gives each rank two parts of each example, one from either end. Here all attend to all."""
+    import torch
+    from megatron.bridge.training import gpt_step
+    from megatron.core import parallel_state, utils
+    from megatron.core.transformer.dot_product_attention import DotProductAttention
+    from torch.distributed.nn.functional import all_reduce
+
+    def share(ends, _length, ranks, rank):
+        parts = [torch.arange(start, end).view(2 * ranks, -1) for start, end in itertools.pairwise(ends.tolist())]
+        return torch.cat([each[[rank, 2 * ranks - 1 - rank]].flatten() for each in parts])
+
+    attend, create, partition = (
+        DotProductAttention.forward,
+        DotProductAttention.__init__,
+        gpt_step._partition_packed_batch_for_cp,
+    )
+
+    def attend_across_ranks(self, query, key, value, mask, packed_seq_params=None, **rest):
+        if (ranks := self.config.context_parallel_size) == 1:
+            return attend(self, query, key, value, mask, packed_seq_params, **rest)
+        mine = share(packed_seq_params.cu_seqlens_q, None, ranks, parallel_state.get_context_parallel_rank())
+        spread = (
+            part.new_zeros(ranks * len(part), *part.shape[1:]).index_copy(0, mine, part) for part in (query, key, value)
+        )
+        whole = [all_reduce(part, group=parallel_state.get_context_parallel_group()) for part in spread]
+        return attend(self, *whole, mask, packed_seq_params, **rest)[mine]
+
+    def create_for_any_ranks(self, config, *arguments, **keywords):
+        with mock.patch.object(config, "context_parallel_size", 1):
+            create(self, config, *arguments, **keywords)
+
+    def partition_without_the_engine(*arguments, **keywords):
+        engine = types.SimpleNamespace(thd_get_partitioned_indices=share)
+        with mock.patch.dict(sys.modules, transformer_engine_torch=engine), mock.patch.object(utils, "tex", engine):
+            return partition(*arguments, **keywords)
+
+    DotProductAttention.__init__, DotProductAttention.forward = create_for_any_ranks, attend_across_ranks
+    gpt_step._partition_packed_batch_for_cp, gpt_step.is_te_min_version = partition_without_the_engine, lambda *_: True
+
+
+def _as_mxfp8():
+    """No such kernel runs. The decoder's matrices only count as MXFP8 in Core's buffers, which work as on a GPU."""
+    from megatron.core.distributed import param_and_grad_buffer as buffers
+
+    def is_quantised(weight):
+        return weight.dim() == 2 and not getattr(weight, "is_embedding_or_output_parameter", False)
+
+    buffers.is_float8tensor = buffers.is_mxfp8tensor = is_quantised
+    setup = importlib.import_module("megatron.bridge.training.setup")
+    build = setup._build_distributed_model
+
+    def build_with_a_shared_buffer(config, *arguments, **keywords):
+        config.ddp.fp8_param_gather = True
+        config.ddp.reuse_grad_buf_for_mxfp8_param_ag = config.optimizer.reuse_grad_buf_for_mxfp8_param_ag = True
+        return build(config, *arguments, **keywords)
+
+    setup._build_distributed_model = build_with_a_shared_buffer
+
+
+def _without_repaired_saves():
+    """It then saves as Pilothouse did before it had them."""
+    from pilothouse_pod.trainers.bridge import saving
+
+    saving.repair_saves = saving.gather_true_weights = nothing
+
+
+VARIANTS = {"cp": _context_parallelism, "mxfp8": _as_mxfp8, "unrepaired": _without_repaired_saves}

@@ -1,8 +1,9 @@
 """Whether weights belong to the model that will train. Bridge builds the recipe's model and takes only the tensors."""
 
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any
+
+from pilothouse_pod.trainers.bridge.saved import Saved
 
 FIELDS = (
     *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups", "kv_channels"),
@@ -37,14 +38,5 @@ def differences(weights: str, theirs: Mapping[str, Any], ours: Mapping[str, Any]
     ]
 
 
-def checkpoint_differences(config: Any, given: Collection[str]) -> list[str]:
-    """Nothing for a checkpoint that does not say what it holds."""
-    import yaml
-
-    from pilothouse_pod.checkpoints.megatron import newest
-
-    folder = config.checkpoint.pretrained_checkpoint
-    if not folder or not (recorded := newest(Path(folder)) / "run_config.yaml").is_file():
-        return []
-    theirs = yaml.safe_load(recorded.read_bytes()).get("model", {})
-    return differences(folder, theirs, fields_of(config.model), given)
+def checkpoint_differences(model: Any, saved: Saved, given: Collection[str], *more: str) -> list[str]:
+    return differences(str(saved.path), saved.config.get("model", {}), fields_of(model, *more), given)

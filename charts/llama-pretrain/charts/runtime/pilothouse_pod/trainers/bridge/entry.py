@@ -7,6 +7,7 @@ It imports nothing of Bridge's before the script has, because a script may first
 import contextlib
 import importlib.abc
 import importlib.util
+import inspect
 import os
 import runpy
 import sys
@@ -15,11 +16,23 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from pilothouse_pod.engines.command import Command, Entry
+from pilothouse_pod.engines.command import Command, Entry, Expectation
 from pilothouse_pod.engines.overrides import assignments
 from pilothouse_pod.formats.exit_codes import refuse
 from pilothouse_pod.formats.run import Run
-from pilothouse_pod.trainers.bridge import architecture, packs, repairs, settings
+from pilothouse_pod.trainers.bridge import (
+    architecture,
+    examples,
+    experts,
+    packs,
+    repairs,
+    resuming,
+    saving,
+    settings,
+    squad,
+)
+from pilothouse_pod.trainers.bridge.saved import Saved, saved_in
+from pilothouse_pod.trainers.megatron_datasets import repair_datasets
 
 _BOOTSTRAPPED = "PILOTHOUSE_BOOTSTRAPPED_SCRIPT"
 
@@ -52,25 +65,87 @@ def step_in(pretraining: ModuleType, run: Run, entry: Entry, overrides: Sequence
             repairs.report_stragglers(config, run.resilience.straggler_report_s)
         settings.apply(config, entry.settings)
         repairs.repair(config, entry.validation_paths)
-        repairs.skip(config, pretraining, entry.skipped)
-        comparison = settings.Comparison(config, entry.expected)
+        repairs.skip(config, entry.skipped)
+        resumed = saved_in(config.checkpoint.load)
+        weights = None if resumed and not config.peft else saved_in(config.checkpoint.pretrained_checkpoint)
+        comparison = settings.Comparison(config, _keep_form(config, resumed, entry) if resumed else entry.expected)
         with _without_weights(config) if run.dry_run else contextlib.nullcontext():
             finalise(config)
         undone, doubts = comparison.differences()
-        undone += architecture.checkpoint_differences(config, assignments(overrides))
-        for text in doubts if run.check_settings else (*undone, *doubts):
-            repairs.warn(text)
-        if undone and run.check_settings:
-            sys.exit(refuse(f"{'; '.join(undone)}. Set checks.settings=false to train regardless"))
-        if config.optimizer.min_lr is not None and config.optimizer.min_lr > config.optimizer.lr:
-            rates = f"{config.optimizer.min_lr} is above the peak of {config.optimizer.lr}"
-            sys.exit(refuse(f"the final learning rate {rates}; lower training.minLearningRate"))
+        if weights:
+            undone += architecture.checkpoint_differences(config.model, weights, assignments(overrides))
+        if resumed and config.model.vocab_size not in (None, resumed.get("model.vocab_size")):
+            undone += architecture.checkpoint_differences(config.model, resumed, assignments(overrides), "vocab_size")
+        _judge(config, run, undone, doubts)
+        for obstacle in resuming.obstacles(config, resumed, weights):
+            sys.exit(refuse(obstacle))
         if run.dry_run:
             config.to_yaml(config.logger.save_config_filepath)
             config.print_yaml()
             sys.exit(0)
+        resuming.prepare_load(config, resumed)
+        _repair_training(config, run, entry)
+        _before_the_first_step(pretraining, resumed if config.checkpoint.load_optim else None)
 
     vars(pretraining)["runtime_config_update"] = finalise_ours
+
+
+def _keep_form(config: Any, resumed: Saved, entry: Entry) -> list[Expectation]:
+    """What is still expected, once the checkpoint has had its way."""
+    kept = resuming.keep_form(config, resumed)
+    expected = []
+    for each in entry.expected:
+        (key,) = assignments([each.word])
+        if key in kept and each.asked_in:
+            held = settings.word_of(key, kept[key])
+            way_out = "leave that out, or start from its weights alone with training.checkpoint.pretrained"
+            sys.exit(refuse(f"{resumed.path} needs {held}, and {each.asked_in} gives {each.word}; {way_out}"))
+        if key.replace("ddp.", "mixed_precision.") not in kept:
+            expected.append(each)
+    if kept:
+        words = " ".join(settings.word_of(key, value) for key, value in kept.items())
+        repairs.warn(f"the run keeps what the optimizer in {resumed.path} was saved with: {words}")
+    return expected
+
+
+def _judge(config: Any, run: Run, undone: list[str], doubts: list[str]) -> None:
+    for text in doubts if run.check_settings else (*undone, *doubts):
+        repairs.warn(text)
+    if undone and run.check_settings:
+        sys.exit(refuse(f"{'; '.join(undone)}. Set checks.settings=false to train regardless"))
+    if config.optimizer.min_lr is not None and config.optimizer.min_lr > config.optimizer.lr:
+        rates = f"{config.optimizer.min_lr} is above the peak of {config.optimizer.lr}"
+        sys.exit(refuse(f"the final learning rate {rates}; lower training.minLearningRate"))
+
+
+def _repair_training(config: Any, run: Run, entry: Entry) -> None:
+    """A benchmark on made-up data that saves nothing runs NVIDIA's code as it is."""
+    if config.checkpoint.save:
+        saving.repair_saves()
+    dataset = config.dataset
+    if getattr(dataset, "blend", None) or getattr(dataset, "blend_per_split", None):
+        repair_datasets(entry.separator)
+    if squad.packing(dataset) and dataset.dataloader_type == "cyclic" and not dataset.data_sharding:
+        examples.serve_evenly(config)
+    if run.mode == "train" or run.data.own:
+        if config.model.mtp_num_layers:
+            examples.mask_prediction_layers()
+        if config.model.num_moe_experts:
+            experts.repair_experts(config, entry.scored_share)
+
+
+def _before_the_first_step(pretraining: ModuleType, resumed: Saved | None) -> None:
+    train = pretraining.train
+
+    def prepare_and_train(*arguments: Any, **keywords: Any) -> Any:
+        given = inspect.signature(train).bind(*arguments, **keywords).arguments
+        if resumed:
+            resuming.recover(resumed, given["model"], given["optimizer"])
+        saving.gather_true_weights(given["model"], given["optimizer"])
+        repairs.skip_first_steps(given["global_state"], given["train_data_iterator"], given["pg_collection"])
+        return train(*arguments, **keywords)
+
+    vars(pretraining)["train"] = prepare_and_train
 
 
 @contextlib.contextmanager

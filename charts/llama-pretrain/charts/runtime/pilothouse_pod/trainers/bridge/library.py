@@ -16,6 +16,9 @@ _PRECISIONS = {
     "fp8_sc": "bf16_with_fp8_subchannel_scaling_mixed",
     "nvfp4": "bf16_with_nvfp4_mixed",
 }
+# The bridges of some of these leave off the fused kernels that the presets of their families run with.
+_LATENT = ("deepseek_v3", "kimi_k2")
+_FUSED = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_next", "gpt_oss", *_LATENT)
 
 
 def _starting_config(arguments: argparse.Namespace) -> Any:
@@ -24,19 +27,42 @@ def _starting_config(arguments: argparse.Namespace) -> Any:
     from megatron.bridge.training.mixed_precision import get_mixed_precision_config
 
     config = getattr(common, _DEFAULTS[arguments.task])()
-    config.model = provider_of(open_bridge(arguments.model, arguments.code))
-    config.model.should_pad_vocab, config.model.cross_entropy_fusion_impl = True, "te"
+    bridge = open_bridge(arguments.model, arguments.code)
+    config.model = provider_of(bridge)
+    config.model.should_pad_vocab = True
+    if (kind := bridge.hf_pretrained.config.model_type) in _FUSED:
+        config.model.bias_activation_fusion = True
+        # The fused RoPE of latent attention has a race until Core 0.21. That of packed examples drops YaRN's scale.
+        config.model.apply_rope_fusion = kind not in _LATENT and config.model.position_embedding_type == "rope"
     config.mixed_precision = get_mixed_precision_config(_PRECISIONS[arguments.compute_dtype])
     config.comm_overlap = CommOverlapConfig(tp_comm_overlap=False)
     config.ddp.use_distributed_optimizer = config.optimizer.use_distributed_optimizer = True
+    if arguments.optimizer_type == "muon":
+        _use_muon(config)
+    config.optimizer.weight_decay = config.scheduler.end_weight_decay  # which overwrites it at every step
+    if hasattr(config.tokenizer, "use_tokenizer_vocab_size"):  # from 0.6.0, which would resize the model to it
+        config.tokenizer.use_tokenizer_vocab_size = False
+    config.checkpoint.pretrained_checkpoint = arguments.pretrained_checkpoint
     config.checkpoint.save = config.checkpoint.load = config.logger.tensorboard_dir = None
-    if arguments.task == "lora":  # DeepSeek's routers would move their biases, which no adapter holds
+    if arguments.task != "pretrain":  # padding would move the biases of DeepSeek's routers, which no adapter holds
         config.model.moe_router_bias_update_rate = 0.0
     if arguments.task == "pretrain":  # mock data needs no tokenizer
         config.tokenizer.tokenizer_type, config.tokenizer.vocab_size = "NullTokenizer", config.model.vocab_size
     else:
         config.tokenizer.tokenizer_model = arguments.model
     return config
+
+
+def _use_muon(config: Any) -> None:
+    """As the library's recipe for Kimi K2 does. Muon shards by layer, and needs whole weights in bf16."""
+    from megatron.bridge.recipes.utils.optimizer_utils import distributed_muon_with_cosine_annealing
+
+    rates = {"max_lr": config.optimizer.lr, "min_lr": config.optimizer.min_lr}
+    config.optimizer, config.scheduler = distributed_muon_with_cosine_annealing(**rates)
+    config.ddp.use_distributed_optimizer = config.ddp.overlap_param_gather = False
+    config.ddp.overlap_grad_reduce = True
+    for name in ("fp8_param_gather", "fp4_param_gather", "reuse_grad_buf_for_mxfp8_param_ag"):
+        setattr(config.mixed_precision, name, False)
 
 
 def _add_data(config: Any, arguments: argparse.Namespace) -> None:
@@ -61,6 +87,9 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--task", required=True, choices=_DEFAULTS)
     parser.add_argument("--compute_dtype", required=True, choices=_PRECISIONS)
     parser.add_argument("--deterministic", action="store_true")
+    parser.add_argument("--optimizer_type", choices=("adam", "muon"))
+    parser.add_argument("--tp_overlap", help="one of the library's tunings for the overlap of tensor parallelism")
+    parser.add_argument("--pretrained_checkpoint")
     parser.add_argument("--data", choices=("rp2", "squad_packed"))
     parser.add_argument("--dataset_paths", nargs="+")
     parser.add_argument("--index_mapping_dir")
@@ -68,12 +97,15 @@ def main(argv: Sequence[str]) -> None:
     arguments, overrides = parser.parse_known_args(argv)
 
     from megatron.bridge.recipes.utils.determinism_utils import apply_determinism_overrides
+    from megatron.bridge.training import comm_overlap
     from megatron.bridge.training.gpt_step import forward_step
     from megatron.bridge.training.pretrain import pretrain
     from megatron.bridge.training.utils.omegaconf_utils import process_config_with_overrides
 
     config = process_config_with_overrides(_starting_config(arguments), cli_overrides=overrides)
     _add_data(config, arguments)
+    if arguments.tp_overlap and not config.comm_overlap.tp_comm_overlap_cfg:
+        config.comm_overlap.tp_comm_overlap_cfg = getattr(comm_overlap, arguments.tp_overlap)
     if arguments.deterministic:
         apply_determinism_overrides(config)
     pretrain(config=config, forward_step_func=forward_step)

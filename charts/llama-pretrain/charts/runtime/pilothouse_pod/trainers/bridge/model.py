@@ -10,8 +10,8 @@ from pilothouse_pod.formats.exit_codes import refuse
 from pilothouse_pod.trainers.hf_folder import folder_of
 
 _PLAIN_ATTENTION = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss")
-# The bridges of the other families would take the stored numbers without their scales.
-_UNQUANTISED = {"deepseek_v3": "fp8", "gpt_oss": "mxfp4"}
+# The bridges of other classes would take the stored numbers without their scales. data/images.yaml says the same.
+_UNQUANTISED = {"DeepseekV3": "fp8", "DeepseekV4": "fp8", "MiMoV2Flash": "fp8", "MiniMaxM2": "fp8", "GptOss": "mxfp4"}
 
 
 def open_bridge(source: str, code: str | None = None) -> Any:
@@ -92,10 +92,7 @@ def import_weights(source: str, folder: str, code: str | None) -> None:
     bridge = open_bridge(source, None if code is None else source)
     config = bridge.hf_pretrained.config
     method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
-    if config.model_type in (*_PLAIN_ATTENTION, "deepseek_v3") and method not in (
-        None,
-        _UNQUANTISED.get(config.model_type),
-    ):
+    if method not in (None, _UNQUANTISED.get(config.architectures[0].removesuffix("ForCausalLM"))):
         sys.exit(refuse(f"{source} is quantised by {method}, which the import cannot undo; use the original weights"))
 
     def fill(chunks: list[Any]) -> list[Any]:

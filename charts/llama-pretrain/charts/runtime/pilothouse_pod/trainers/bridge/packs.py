@@ -19,8 +19,6 @@ def replace_dataset(config: Any, folder: str) -> None:
         packing.packed_val_data_path = held_out
     elif made:
         config.train.eval_iters = config.validation.eval_iters = 0
-    if made and made.packs("training") < config.train.global_batch_size:  # which Bridge refuses, unless it may repeat
-        settings["max_train_samples"] = config.train.global_batch_size * made.packs("training")
     if hasattr(dataset, "hf_dataset"):  # from v0.6.0, one class serves both
         sources = ("hf_dataset", "hf_validation_dataset", "hf_output_root", "hf_validation_proportion")
         vars(dataset).update(dict.fromkeys(sources), **settings)

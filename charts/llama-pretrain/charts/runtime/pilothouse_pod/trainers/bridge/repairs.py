@@ -1,9 +1,8 @@
 """What a real run needs of Megatron-Bridge, and that differs between its releases or has no setting."""
 
-import inspect
 import os
 from collections.abc import Sequence
-from types import ModuleType
+from types import SimpleNamespace
 from typing import Any
 
 from pilothouse_pod.formats.run import Span
@@ -17,7 +16,7 @@ def warn(text: str) -> None:
 
 
 def repair(config: Any, validation_paths: Sequence[str]) -> None:
-    dataset = config.dataset
+    dataset, saves = config.dataset, bool(config.checkpoint.save)
     if validation_paths:
         from megatron.core.datasets.utils import get_blend_from_list
 
@@ -25,7 +24,9 @@ def repair(config: Any, validation_paths: Sequence[str]) -> None:
         dataset.blend = dataset.split = None
     if config.train.eval_iters and squad.packing(dataset):
         squad.hold_out(dataset)
-        _skip_validation_if_short()
+    if config.comm_overlap is None and (config.model.virtual_pipeline_model_parallel_size or 1) > 1 and saves:
+        # Until Core 0.21, batched sends between just two ranks swap activations and gradients.
+        config.model.overlap_p2p_comm, config.model.batch_p2p_comm = True, False
     if config.scheduler.override_opt_param_scheduler:
         _keep_learning_rates()
     if config.train.exit_signal_handler:
@@ -40,25 +41,24 @@ def repair(config: Any, validation_paths: Sequence[str]) -> None:
         config.ddp.megatron_fsdp_main_grads_dtype = torch.float32
 
 
-def skip(config: Any, pretraining: ModuleType, spans: Sequence[Span]) -> None:
-    """Bridge turns on the gathering of parameters at the end of its first step, and never if it skips that one.
+def skip(config: Any, spans: Sequence[Span]) -> None:
+    """Until 0.8.0 a skip moves on in the data only at the pipeline's ends, though every stage reads packs."""
+    from megatron.bridge.training import train
 
-    So steps at the start are skipped before its loop begins.
-    """
     steps = {*(config.train.iterations_to_skip or ()), *(step for span in spans for step in span.steps)}
     if not steps:
         return
+    config.train.iterations_to_skip, pass_over = sorted(steps), train._dummy_train_step
+    # Without a pipeline's group, each stage takes itself for the first.
+    train._dummy_train_step = lambda state, data, *_, **__: pass_over(state, data, SimpleNamespace(pp=None))
+
+
+def skip_first_steps(state: Any, data: Any, groups: Any) -> None:
+    """Bridge turns on the gathering of parameters at the end of its first step, and never if it skips that one."""
     from megatron.bridge.training.train import _should_skip_and_handle_iteration as skipped
 
-    config.train.iterations_to_skip, train = sorted(steps), pretraining.train
-
-    def skip_and_train(*arguments: Any, **keywords: Any) -> Any:
-        given = inspect.signature(train).bind(*arguments, **keywords).arguments
-        while skipped(given["global_state"], given["train_data_iterator"], given["pg_collection"]):
-            pass
-        return train(*arguments, **keywords)
-
-    vars(pretraining)["train"] = skip_and_train
+    while state.cfg.train.iterations_to_skip and skipped(state, data, groups):
+        pass
 
 
 def report_stragglers(config: Any, every_s: int) -> None:
@@ -89,8 +89,12 @@ def _has_nvrx() -> bool:
 
 def _keep_learning_rates() -> None:
     """A checkpoint brings back each parameter group's own peak and floor, which beat the scheduler's (Core 0.18)."""
+    from megatron.core.optimizer import distrib_optimizer, optimizer
     from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler as Scheduler
 
+    # From 0.19 a saved group is found by its rates too, so that with new ones there would be none.
+    keys = tuple(key for key in optimizer.param_group_identifier_keys if key not in ("max_lr", "min_lr"))
+    optimizer.param_group_identifier_keys = distrib_optimizer.param_group_identifier_keys = keys
     create, load = Scheduler.__init__, Scheduler.load_state_dict
 
     def create_and_note(scheduler: Any, *arguments: Any, **keywords: Any) -> None:
@@ -118,20 +122,3 @@ def _listen_for_sigterm() -> None:
             handler.__enter__()
 
     GlobalState._set_signal_handler = create_and_install
-
-
-def _skip_validation_if_short() -> None:
-    """With fewer packs than replicas, the sampler divides by zero at the first validation."""
-    from megatron.bridge.data import loaders
-
-    build = loaders.build_train_valid_test_datasets
-
-    def build_and_count(cfg: Any, *arguments: Any, **keywords: Any) -> Any:
-        datasets = build(cfg, *arguments, **keywords)
-        packs, needed = len(datasets[1] or ()), cfg.data_parallel_size * cfg.validation.eval_micro_batch_size
-        if packs < needed:
-            warn(f"validation is off: the held-out examples fill {packs} sequences, and the replicas need {needed}")
-            cfg.validation.eval_iters = 0
-        return datasets
-
-    loaders.build_train_valid_test_datasets = build_and_count

@@ -9,16 +9,36 @@ from pilothouse_pod.engines.command import Expectation
 
 _ABSENT, _OPAQUE = object(), object()
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+# A benchmark's configuration stays NVIDIA's own where it leaves these null.
+_OFF_IF_NULL = (
+    *("overlap_param_gather_with_optimizer_step", "overlap_moe_expert_parallel_comm"),
+    *("delay_wgrad_compute", "defer_embedding_wgrad_compute"),
+)
 _IMPL, _SCOPE, _MODULES = (f"model.cuda_graph_{name}" for name in ("impl", "scope", "modules"))
 
 
 def apply(config: Any, words: Iterable[str]) -> None:
-    """Only to settings that exist. What the preset leaves null, a switch or all of comm_overlap, is off already."""
+    """Only to settings that exist."""
     for key, value in (pair for word in words for pair in _parse(word)):
-        section, _, name = key.partition(".")
-        current = getattr(target := getattr(config, section), name, _ABSENT)
-        if current is not _ABSENT and not (current is None and value is False):
+        *sections, name = key.split(".")
+        target = functools.reduce(lambda node, section: getattr(node, section, None), sections, config)
+        if isinstance(target, dict):
+            target[name] = value
+        elif hasattr(target, name) and not (name in _OFF_IF_NULL and getattr(target, name) is None and value is False):
             setattr(target, name, value)
+
+
+def agree(one: object, other: object) -> bool:
+    return _plain(one) == _plain(other)
+
+
+def word_of(key: str, value: object) -> str:
+    return f"{key}={_text(_plain(value))}"
+
+
+def change_default(kind: Any, **defaults: object) -> None:
+    """Of arguments of a class of upstream's."""
+    kind.__init__ = functools.partialmethod(kind.__init__, **defaults)
 
 
 class Comparison:

@@ -12,6 +12,7 @@ from typing import Any
 from pilothouse_pod.checkpoints.nemo import newest_checkpoint
 from pilothouse_pod.engines.nemo2_words import ConfigError, parse
 from pilothouse_pod.formats.exit_codes import refuse
+from pilothouse_pod.trainers.megatron_datasets import repair_datasets
 from pilothouse_pod.trainers.nemo2.trust import remote_code
 
 
@@ -25,6 +26,7 @@ def read_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--resume", action="append", default=[], help="this run's checkpoints, then another run's")
     parser.add_argument("--trace-rank", action="append", default=[], help="a rank that runs the PyTorch profiler")
     parser.add_argument("--seed", type=int, help="of the weights and of dropout")
+    parser.add_argument("--separator", type=int, help="the token that ends each document")
     parser.add_argument("--trust-remote-code", action="store_true")
     parser.add_argument("--dry-run", action="store_true")
     parser.add_argument("words", nargs="*")
@@ -72,6 +74,7 @@ def _run(recipe: Any, arguments: argparse.Namespace) -> None:
     if arguments.dry_run:
         return
     _lengthen_group_timeouts()
+    repair_datasets(arguments.separator)
     if arguments.seed is not None:
         _seed(arguments.seed)
     callbacks = [Validating()]

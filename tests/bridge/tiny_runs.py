@@ -1,0 +1,74 @@
+"""Tiny models on the real Megatron-Bridge, through the chart, and what transformers computes for the same weights."""
+
+import itertools
+import re
+
+import pyarrow.parquet
+import torch
+from real_bridge import python_path
+
+from pilothouse.clients.request import Request
+from pilothouse.report.build import report_for
+from pilothouse.values.models import with_model
+from support.launchers import run_request
+from support.small_model import Loaded
+
+STILL = {"learningRate": 1e-12, "minLearningRate": 0}  # the weights then stay as they are
+
+
+def train(out, model, training, *overrides, gpus=1, variants="", succeeds=True):
+    """`variants` names some of those in without_gpu/cpu_training.py. Runs beside `out` share imports and data."""
+    env = {"PYTHONPATH": python_path(), "PILOTHOUSE_TEST_FIXTURES": str(out.parent), "OMP_NUM_THREADS": "1"}
+    env["PILOTHOUSE_TEST_VARIANTS"] = variants
+    common = {"mode": "train", "globalBatchSize": 4, "sequenceLength": 64, "validation": {"interval": 0}}
+    common |= {"checkpoint": {"interval": 1000, "async": False}, "finetune": {"folder": str(out.parent / "prepared")}}
+    values = {
+        "platform": "a3ultra",
+        "training": common | training | {"parallelism": {"tp": 1} | training.get("parallelism", {})},
+        "workload.gpus": gpus,
+        "workload.arguments": ["dataset.num_workers=0", "dataset.persistent_workers=false", *overrides],
+        "workload.envs": [{"name": name, "value": value} for name, value in env.items()],
+        "workload.max_workload_restarts": 0,
+    }
+    run = run_request(with_model(Request(name="tiny").with_values(values), str(model)), out)
+    assert run.outcome.succeeded == succeeds, run.console()[-6000:]
+    return run
+
+
+def losses(run):
+    return report_for(str(run.out)).loss
+
+
+def logged(run, field):
+    """By step, from the newest attempt that has it."""
+    text = "".join(path.read_text() for path in sorted(run.out.glob("pods/*/*/log-*.txt")))
+    return {int(step): float(value) for step, value in re.findall(rf"iteration +(\d+)/.*?\| {field}: (\S+)", text)}
+
+
+def packs_of(run):
+    (record,) = {path.read_text() for path in run.out.glob("pods/data-*/*/files/prepared.json")}
+    folder = re.search(r'"folder": "(.*)"', record)[1]
+    return pyarrow.parquet.read_table(f"{folder}/training.idx.parquet").to_pylist()
+
+
+def by_transformers(folder, packs):
+    """The mean loss over the scored tokens, each example on its own, and the norm of that mean's gradient."""
+    model = Loaded(folder).model.requires_grad_(True)
+    total, count = 0, 0
+    for pack in packs:
+        for start, end in itertools.pairwise([*pack["seq_start_id"], len(pack["input_ids"])]):
+            tokens, scored = (
+                torch.tensor(pack["input_ids"][start:end]),
+                torch.tensor(pack["loss_mask"][start : end - 1]),
+            )
+            logits = model(input_ids=tokens[None, :-1]).logits[0]
+            total += torch.nn.functional.cross_entropy(logits[scored], tokens[1:][scored], reduction="sum")
+            count += int(scored.sum())
+    (total / count).backward()
+    return (total / count).item(), torch.cat([each.grad.flatten() for each in model.parameters()]).norm().item()
+
+
+def moved(before, after):
+    """The largest change of a weight between two Hugging Face folders, as a share of its size."""
+    old, new = (Loaded(folder).model.state_dict() for folder in (before, after))
+    return max(((old[name] - new[name]).norm() / old[name].norm()).item() for name in old)

@@ -4,7 +4,7 @@ CHART := charts/llama-pretrain
 PIP := .venv/bin/pip install --quiet --constraint constraints.txt
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 .DEFAULT_GOAL := help
-.PHONY: help setup demo deploy test test-quick e2e lint format generate fit bench clean
+.PHONY: help setup demo deploy test test-all test-quick e2e lint format generate fit bench clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -62,6 +62,9 @@ deploy: .venv/.base ## Install a run: RECIPE=… QUEUE=… BUCKET=… [PLATFORM 
 test: setup .tools/bridge/.complete .tools/smollm2/.complete ## Run the tests
 	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
+test-all: ## Also run the tests that are too slow for every change
+	$(MAKE) test ARGS="--thorough $(ARGS)"
+
 test-quick: setup ## Run the tests that need no pods, torch or API server, in about 2 minutes
 	.venv/bin/pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
 
@@ -87,8 +90,9 @@ format: setup ## Format the Python code
 	.venv/bin/ruff check --fix-only .
 	.venv/bin/ruff format .
 
-generate: .venv/.dev ## Rebuild values.schema.json and the generated docs pages
+generate: .venv/.dev ## Rebuild values.schema.json, train mode's layouts and the generated docs pages
 	.venv/bin/python tools/generate_values.py
+	.venv/bin/python tools/train_layouts.py
 	.venv/bin/python tools/plan_accuracy.py
 
 fit: .venv/.dev ## Fit the planner's constants to the measured runs, in about 3 minutes

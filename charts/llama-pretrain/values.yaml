@@ -11,6 +11,8 @@ embedded: null  # <bool>
 workingFolder: null  # <path>
 # Set by `pilothouse plan`: a run that the engine cannot build is resolved all the same, with that as a problem.
 estimating: null  # <bool>
+# Set by `pilothouse tune`: a benchmark that takes train mode's configuration.
+trial: null  # <bool>
 # Kueue LocalQueue. Without one, pods are scheduled one by one and with no regard to racks.
 queue: null  # <dns-name>
 # Kueue WorkloadPriorityClass.
@@ -26,7 +28,7 @@ annotations: null  # <labels>
 training:
   # bridge (Megatron-Bridge), nemo2, smoke (a tiny Llama in plain torch), custom (workload_launcher alone) or probe (tests the nodes).
   engine: bridge  # <bridge|nemo2|smoke|custom|probe>
-  # benchmark runs the preset as published. train adds NaN checks, real MoE routing, checkpoints and restarts.
+  # benchmark runs the preset as published. train starts from the library's model and optimizer, takes only speed from the preset, and saves and restarts.
   mode: benchmark  # <benchmark|train>
   # A name from data/models.yaml. Null: llama31_405b, or tiny_llama on the smoke engine.
   model: null  # <text>
@@ -44,9 +46,9 @@ training:
   variant: null  # <text>
   # Another path for run_script.py, such as your own checkout on a mount.
   entrypoint: null  # <path>
-  # Where Megatron-Bridge's configuration starts: script (NVIDIA's run_script.py) or library (its defaults). Null: script, if there is a preset.
+  # Where Megatron-Bridge's configuration starts: script (NVIDIA's run_script.py) or library (its defaults). Null: script, for a benchmark with a preset or with entrypoint.
   configSource: null  # <script|library>
-  # preset keeps the numerics that NVIDIA tuned for speed; safe takes the library's, such as FP32 gradients. Null: preset.
+  # preset keeps the numerics that NVIDIA tuned for speed; safe takes the library's, such as FP32 gradients. Null: safe in train mode, else preset.
   numerics: null  # <preset|safe>
   # Training steps. Null: 50, or 20 on the smoke engine.
   steps: null  # <count>
@@ -68,6 +70,8 @@ training:
   minLearningRate: null  # <number>
   # Steps of learning-rate warm-up. Null: 10 in a benchmark; in train mode 1% of the steps, at most 2000.
   warmupSteps: null  # <whole>
+  # AdamW's weight decay, on all but biases and norms. Null: the trainer's, which is 0.033 on Megatron-Bridge.
+  weightDecay: null  # <number>
   # Parallel sizes. The data-parallel size is what remains of the GPUs.
   parallelism:
     # Tensor parallel size.
@@ -122,6 +126,8 @@ training:
     chat: null  # <list>
     # The field of raw's records that holds the text. Null: text.
     textField: null  # <text>
+    # The token that ends each document of raw, or its id. Null: the tokenizer's end of text, and not a chat model's end of turn.
+    separator: null  # <text>
     # The share of chat to validate on, and not train on. Null: 0.05.
     heldOut: null  # <number>
     # Leave out up to this many bad records of raw or chat, and name them. Null: the first one ends the run.
@@ -190,7 +196,7 @@ training:
     enabled: null  # <bool>
     # Where to write, on a bucket or PVC. Null: export/ in the artifact folder.
     folder: null  # <text>
-    # After LoRA, write a whole model and not an adapter.
+    # After LoRA, write a whole model and not an adapter. Null: only if PEFT could not load the adapter, or would not stop at its answers' end.
     merge: null  # <bool>
     # Another checkpoint than the last; 0 is the weights that the run started from. `pilothouse export --step` sets it.
     step: null  # <whole>

@@ -18,7 +18,7 @@ from pilothouse.operate.headlines import Phase
 from pilothouse.operate.locating import location_of
 from pilothouse.operate.watching import watch
 from pilothouse.planning import forecast
-from pilothouse.planning.choosing import asks_for_layout, layout_for
+from pilothouse.planning.choosing import asks_for_layout, layout_for, layout_that_fits
 from pilothouse.report import comparison
 from pilothouse.report.build import report_for
 from pilothouse.report.model import Report as _Report
@@ -256,12 +256,13 @@ def _request(
 
 
 def _with_layout(request: Request, work: Callable[[Request], T]) -> tuple[T, tuple[str, ...]]:
-    try:
-        return work(request), ()
-    except InputError as error:
-        if not asks_for_layout(error):
-            raise
-    sets, notice = layout_for(request)
+    if not (chosen := layout_that_fits(request)):
+        try:
+            return work(request), ()
+        except InputError as error:
+            if not asks_for_layout(error):
+                raise
+    sets, notice = chosen or layout_for(request)
     return work(request.with_set(sets)), (notice,)
 
 

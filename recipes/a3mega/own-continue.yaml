@@ -5,7 +5,6 @@ training:
   model: llama3_8b
   weights: meta-llama/Meta-Llama-3-8B
   precision: bf16
-  numerics: safe
   parallelism: {tp: 2, cp: 1}  # the preset's layout leaves an 80 GB GPU no room for safe numerics
   tokens: 1B
   learningRate: 2.0e-5

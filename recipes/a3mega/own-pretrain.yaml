@@ -4,7 +4,6 @@ training:
   mode: train
   model: llama3_8b
   precision: bf16
-  numerics: safe
   parallelism: {tp: 2, cp: 1}  # the preset's layout leaves an 80 GB GPU no room for safe numerics
   tokens: 10B
   learningRate: 3.0e-4

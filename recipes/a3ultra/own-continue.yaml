@@ -5,7 +5,6 @@ training:
   model: llama3_8b
   weights: meta-llama/Meta-Llama-3-8B
   precision: bf16
-  numerics: safe
   tokens: 1B
   learningRate: 2.0e-5
   data: {raw: [/shared/text]}

@@ -4,7 +4,6 @@ training:
   mode: train
   model: llama3_8b
   precision: bf16
-  numerics: safe
   tokens: 10B
   learningRate: 3.0e-4
   data: {raw: [/shared/text]}

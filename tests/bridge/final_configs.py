@@ -21,6 +21,8 @@ os.environ |= {"RANK": "0", "NCCL_ALGO": "Ring"}
 gpu_imports.install()
 
 import torch  # noqa: E402
+from library_reference import reference  # noqa: E402
+from megatron.bridge import AutoBridge  # noqa: E402
 from megatron.bridge.training import config as configuration  # noqa: E402
 from megatron.bridge.training import nvrx_straggler, pretrain  # noqa: E402
 from megatron.bridge.training.utils import checkpoint_utils  # noqa: E402
@@ -59,9 +61,18 @@ def stop_before_training(state, **_):
     raise Built(dict(flatten(state.cfg.to_dict())))
 
 
-def resolve(gpus, run, command):
+def resolve(gpus, run, command, compare):
     os.environ["WORLD_SIZE"] = str(gpus)
-    pretrain.runtime_config_update = configuration.runtime_config_update
+    library = {}
+
+    def finalise(config):
+        if run and run.mode == "train" and run.config_source == "library" and compare:
+            theirs = reference(run, config)
+            configuration.runtime_config_update(theirs)
+            library.update(flatten(theirs.to_dict()))
+        configuration.runtime_config_update(config)
+
+    pretrain.runtime_config_update = finalise
     script = command.argv[0].replace("/bootstrap.py", "/run_script.py")  # the environment is not looked at here
     config, error, output = None, None, io.StringIO()
     try:
@@ -77,7 +88,7 @@ def resolve(gpus, run, command):
     except (Exception, SystemExit) as raised:
         error = repr(raised)
     said = [line for line in output.getvalue().splitlines() if "pilothouse" in line[:12]]
-    return {"config": config, "error": error, "said": said}
+    return {"config": config, "error": error, "said": said, "library": library}
 
 
 logging.disable()
@@ -88,5 +99,6 @@ cases = pickle.loads(source.read_bytes())
 results = {}
 for name, case in cases.items():
     nvrx_straggler.HAVE_NVRX = name == "stragglers"  # its detector needs a GPU, but its settings do not
-    results[name] = resolve(*case)
+    results[name] = resolve(*case, compare=name.startswith("train "))
+results["classes"] = AutoBridge.list_supported_models()
 target.write_text(json.dumps(results, default=lambda value: str(value).partition(" at 0x")[0]))

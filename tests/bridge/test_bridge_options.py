@@ -20,7 +20,7 @@ from support.commands import chart, refusal
 from support.launchers import run_script
 from support.wheels import wheel
 
-TRAIN = "mode=train data.allowMock=true steps=10000"
+TRAIN = "mode=train configSource=script data.allowMock=true steps=10000"
 FOLDER = "/artifacts/llama31-405b-fp8mx"
 OUTPUT = "/workload/scratch/output"
 SMALL = "model=llama3_70b"
@@ -38,7 +38,7 @@ CASES = [
     ("steps=200", "scheduler.lr_decay_iters=9", ["scheduler.lr_decay_iters=9", "!scheduler.lr_decay_iters=200"]),
     ("", "train.manual_gc_interval=5", ["!train.manual_gc_interval=100"]),
     ("", "dataset.sequence_length=4096", ["model.seq_length=4096", "!--seq_length"]),
-    ("", "dataset.num_workers=2 model.num_layers=254", ["dataset.num_workers=2 model.num_layers=254", "!--num_layers"]),
+    ("", "dataset.num_workers=2 model.num_layers=254", ["model.num_layers=254", "!--num_layers"]),
     ("", "--use_tokendrop true", ["--use_tokendrop true"]),
     ("learningRate=0.001 minLearningRate=0 warmupSteps=3", "", ["optimizer.lr=0.001", "min_lr=0", "warmup_iters=3"]),
     (f"{SMALL} cudaGraphs=true", "", ["--cuda_graph_impl transformer_engine --cuda_graph_scope attn,mlp"]),
@@ -80,7 +80,8 @@ CASES = [
     (f"{TRAIN} model=deepseek_v3", "", ["force_load_balancing=false", "--cuda_graph_impl none", "paged_stash=false"]),
     (f"{TRAIN} {SMALL} precision=bf16", "", ["checkpoint.ckpt_format=fsdp_dtensor"]),
     (
-        "mode=train data.paths={/artifacts/a.bin} data.tokenizer=/artifacts/tok sequenceLength=4096",
+        "mode=train configSource=script data.paths={/artifacts/a.bin} data.tokenizer=/artifacts/tok "
+        "sequenceLength=4096",
         "optimizer.lr=1",
         [
             "--data rp2 --dataset_paths /artifacts/a --index_mapping_dir",
@@ -121,7 +122,12 @@ def test_takes_effect(settings, overrides, expected):
         ("", "trainer.max_steps=100", "use train.train_iters"),
         ("", "trainer.strategy.context_parallel_size=2", "write model. in place of"),
         ("", "optim.config.lr=1", "NeMo 2 key"),
-        ("", "dataset.split=9,1,0", "rebuilds the dataset"),
+        ("", "dataset.blend=null", "use training.data"),
+        ("", "dataset.reset_attention_mask=true", "reads no mask"),
+        ("", "train.rampup_batch_size=[8,8,100]", "no working ramp"),
+        ("", "train.step_batch_size_schedule=0:8", "no working ramp"),
+        ("", "checkpoint.verify_integrity=true", "never reads it"),
+        ("mode=train data.allowMock=true", "--use_tokendrop true", "set training.configSource=script"),
         ("", "train.train_samples=1000", "conflicts with training.steps"),
         ("", "scheduler.lr_warmup_samples=10", "conflicts with training.steps"),
         ("steps=10", "scheduler.lr_warmup_iters=10", "below the 10 steps"),
@@ -236,7 +242,8 @@ def test_our_own_override_values_stay_text_to_hydra(value, text):
 def test_every_flag_that_we_emit_exists_and_every_other_is_accounted_for(upstream):
     versions = json.loads((upstream / "data/bridge_flags.json").read_text())
     known = [{name for flag in flags for name in flag["flags"]} for flags in versions.values()]
-    emitted = {word for case in CASES for word in argv_of(*case[:2]) if word.startswith("--")}
+    scripted = [argv for case in CASES if not (argv := argv_of(*case[:2]))[0].endswith("/library.py")]
+    emitted = {word for argv in scripted for word in argv if word.startswith("--")}
     assert len(emitted) > 30
     assert all(emitted <= names for names in known)
     rules = yaml_table("overrides.yaml")["bridge"]
@@ -249,7 +256,8 @@ def config_fields():
     fields, bases, annotations = {}, {}, {}
     for archive in (wheel("megatron-bridge", "0.5.1"), wheel("megatron-core", "0.18.2")):
         for name in archive.namelist():
-            if name.endswith(("config.py", "comm_overlap.py", "gpt_provider.py")) and "/models/" not in name[22:]:
+            ours = "/models/" not in name[22:]
+            if name.endswith(("config.py", "comm_overlap.py", "gpt_provider.py", "mixed_precision.py")) and ours:
                 tree = ast.parse(archive.read(name))
                 imports = [a for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) for a in node.names]
                 aliases = {alias.asname: alias.name for alias in imports}
@@ -270,7 +278,7 @@ def config_fields():
 
 def test_every_override_key_that_we_emit_or_read_exists_in_the_wheels():
     sections, rules = config_fields(), yaml_table("overrides.yaml")["bridge"]
-    keys = {key for case in CASES for key in assignments(argv_of(*case[:2]))} | {*rules["sets"], *rules["allows"]}
+    keys = {key for case in CASES for key in assignments(argv_of(*case[:2]))} | {*rules["sets"]}
     keys.remove("dataset.sequence_length")  # Bridge adds it to the dataset's config by hand
     assert len(keys) > 70
     assert [key for key in keys if key.split(".")[1] not in sections[key.split(".")[0]]] == []

@@ -1,7 +1,7 @@
 """Our commands through our entry, as far as the configuration that the real Megatron-Bridge has validated.
 
-With a checkout (docs/develop/testing.md) they start from NVIDIA's script, and every preset is tried.
-Otherwise they start from the library.
+Train mode starts from the library, and every preset is tried in it. With a checkout (docs/develop/testing.md) the rest
+start from NVIDIA's script, and every benchmark is tried. Otherwise they start from the library too.
 """
 
 import json
@@ -19,9 +19,11 @@ from pilothouse.matrix.trial_values import changed
 from pilothouse.paths import RUNTIME
 from pilothouse.planning.search.suggestions import suggest
 from pilothouse.values.rendering import resolve_many
+from pilothouse.values.tables import yaml_table
 from pilothouse_pod.engines import trainer_command
 from pilothouse_pod.engines.bridge_models import PINNED_REVISIONS, llama_config
 from pilothouse_pod.engines.command import Command, Site
+from pilothouse_pod.trainers.bridge import model as bridge_model
 from support.presets import PLATFORMS, PRESETS
 
 pytestmark = pytest.mark.timeout(3600 if CHECKOUT else 300)
@@ -44,6 +46,18 @@ OPTIONS = {  # settings under `training`, overrides, and what the final configur
     "no virtual stages": ({"precision": "bf16", "parallelism": {"vp": 1}}, [], {GATHER: False}),
     "no gather in the step": ({"precision": "bf16"}, [f"{GATHER}=false"], {GATHER: False}),
     "a warm-up fraction": (LLAMA, ["scheduler.lr_warmup_fraction=0.1"], {"scheduler.lr_warmup_steps": 5 * 256}),
+    "weight decay": (LLAMA | {"weightDecay": 0.05}, [], {"scheduler.end_weight_decay": 0.05}),
+    "weight decay by override": (LLAMA, ["optimizer.weight_decay=0"], {"scheduler.start_weight_decay": 0}),
+    "the dataset's settings": (
+        LLAMA | TRAIN | DATA,
+        ["dataset.eod_mask_loss=true", "dataset.split='8,2,0'", "dataset.num_workers=3"],
+        {"dataset.eod_mask_loss": True, "dataset.split": "8,2,0", "dataset.num_workers": 3},
+    ),
+    "a fine-tune's dataset": (
+        LLAMA | {"task": "sft"},
+        ["dataset.seed=7", "dataset.memmap_workers=3"],
+        {"dataset.seed": 7, "dataset.memmap_workers": 3},
+    ),
     "a short decay": (LLAMA, ["scheduler.lr_decay_iters=5"], {"scheduler.lr_warmup_iters": 1}),
     "an adapter's rank": (LLAMA | {"task": "lora"}, ["peft.dim=64"], {"peft.dim": 64}),
     "a longer fine-tune": (LLAMA | {"task": "sft", "steps": 1000}, [], {"dataset.dataloader_type": "cyclic"}),
@@ -113,6 +127,11 @@ UNDONE = {  # settings, overrides, and the message
         "ddp.grad_reduce_in_fp32=true (from workload.arguments) was changed to false by Megatron-Bridge: set "
         "mixed_precision.grad_reduce_in_fp32 instead",
     ),
+    "misspelt in the dataset": (
+        LLAMA,
+        ["dataset.eod_mask=true"],
+        "dataset.eod_mask=true (from workload.arguments) was dropped",
+    ),
     "misspelt": (LLAMA, ["+model.hiden_size=1"], "model.hiden_size=1 (from workload.arguments) was dropped"),
     "a floor above the peak": (LLAMA | {"minLearningRate": 0.1}, [], "0.1 is above the peak of 0.0003"),
 }
@@ -121,6 +140,10 @@ UNDONE = {  # settings, overrides, and the message
 def preset_values(row, **training):
     chosen = {name: row[name] or None for name in ("model", "task", "precision", "variant")}
     return {"platform": PLATFORMS[row["gpu"]], "training": chosen | training}
+
+
+def in_train_mode(row):
+    return preset_values(row, **TRAIN, **(DATA if row["task"] == "pretrain" else {}))
 
 
 def presets():
@@ -147,6 +170,7 @@ def hub_config(model):
     if model.family == "qwen":
         name, kind = ("Qwen3Next", "qwen3_next") if model.linear_attention else ("Qwen3Moe", "qwen3_moe")
         shape = {"head_dim": model.head_dim, "num_key_value_heads": model.kv_groups, "num_experts": model.experts}
+        shape |= {"norm_topk_prob": True}
         return config | shape | {"architectures": [f"{name}ForCausalLM"], "model_type": kind}
     # Kimi K2's own config class is remote code, which is derived from DeepSeek's.
     return config | {
@@ -201,8 +225,8 @@ def suggested_runs(start):
 def final(tmp_path_factory):
     folder = tmp_path_factory.mktemp("configs")
     values = {f"benchmark {key}": preset_values(row) for key, row in presets().items()}
-    for key, row in presets().items():
-        values[f"train {key}"] = preset_values(row, **TRAIN, **(DATA if row["task"] == "pretrain" else {}))
+    for key, row in presets().items() if CHECKOUT else ():
+        values[f"scripted {key}"] = in_train_mode(row)
     for name, (training, overrides, _) in (OPTIONS | UNDONE).items():
         values[name] = {"training": training, "workload": {"arguments": overrides}}
     values["unchecked"] = values["overwritten"] | {"checks": {"settings": False}}
@@ -214,7 +238,8 @@ def final(tmp_path_factory):
         json.dumps(each | {"training": each["training"] | start, "artifacts": {"bucket": "logs"}})
         for each in values.values()
     ]
-    runs = dict(zip(values, resolve_many(documents), strict=True))
+    documents += [json.dumps(in_train_mode(row) | {"artifacts": {"bucket": "logs"}}) for row in PRESETS.values()]
+    runs = dict(zip([*values, *(f"train {key}" for key in PRESETS)], resolve_many(documents), strict=True))
     runs |= {f"suggested {number}": run for number, run in enumerate(suggested_runs(start))}
 
     site = Site(runtime=str(RUNTIME), output=str(folder), bridge_bootstraps=NEWER)
@@ -246,9 +271,35 @@ def test_a_benchmark_validates_with_the_tuning_of_our_table(final, key):
     assert config["validation.eval_iters"] == 0
 
 
-@pytest.mark.parametrize("key", presets())
+@pytest.mark.parametrize("key", PRESETS)
+def test_train_mode_differs_from_the_library_only_by_the_settings_on_the_lists(final, key):
+    ours, theirs = config_of(final[f"train {key}"]), final[f"train {key}"]["library"]
+    assert len(theirs) > 500
+    assert {
+        name: (ours.get(name), theirs.get(name)) for name in ours | theirs if ours.get(name) != theirs.get(name)
+    } == {}
+
+
+@pytest.mark.parametrize("key", PRESETS)
+def test_train_mode_is_safe_and_can_be_exported(final, key):
+    config, row = config_of(final[f"train {key}"]), PRESETS[key]
+    assert config["ddp.grad_reduce_in_fp32"] and not config["ddp.use_megatron_fsdp"]
+    assert config["model.cross_entropy_fusion_impl"] == "native"
+    assert config["optimizer.weight_decay"] == config["scheduler.start_weight_decay"]
+    assert not (config["ddp.reuse_grad_buf_for_mxfp8_param_ag"] and config["ddp.overlap_param_gather"])
+    assert config["model.calculate_per_token_loss"] == (row["task"] != "pretrain")
+    assert not config.get("dataset.create_attention_mask")
+    assert config["model.moe_router_dtype"] == ("fp32" if config["model.num_moe_experts"] else None)
+    assert config["model.bias_activation_fusion"]
+    assert config["model.apply_rope_fusion"] == row["model"].startswith(("llama", "qwen"))
+
+
+@pytest.mark.parametrize(
+    "key", [f"train {key}" for key in PRESETS] + [f"scripted {key}" for key in presets() if CHECKOUT]
+)
 def test_train_mode_validates_and_is_fit_for_training(final, key):
-    config = config_of(final[f"train {key}"])
+    config = config_of(final[key])
+    assert config["checkpoint.load_optim"]
     assert config["model.cuda_graph_impl"] != "full_iteration"
     assert config["rerun_state_machine.check_for_nan_in_loss"]
     assert (config["model.moe_expert_rank_capacity_factor"], config["model.moe_router_force_load_balancing"]) == (
@@ -310,3 +361,12 @@ def test_the_searchs_suggestions_validate(final):
     assert {
         name: (each["error"], each["said"]) for name, each in results.items() if each["error"] or each["said"]
     } == {}
+
+
+@pytest.mark.skipif(
+    bool(os.environ.get("PILOTHOUSE_TEST_BRIDGE_LIB")), reason="the table's first entry is the default's"
+)
+def test_the_chart_knows_the_classes_that_the_default_image_builds_and_unquantises(final):
+    table = yaml_table("images.yaml")
+    built = {name.removesuffix("ForCausalLM") for name in final["classes"] if name.endswith("ForCausalLM")}
+    assert (set(table["classes"]["26.06"].split()), table["unquantised"]) == (built, bridge_model._UNQUANTISED)

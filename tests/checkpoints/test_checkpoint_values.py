@@ -51,7 +51,7 @@ def test_the_trainer_prunes_nothing_and_gets_what_the_folder_has_learnt():
     run = chart(*TRAIN, "workload.arguments={checkpoint.most_recent_k=5}", recipe="llama3-8b-bf16").run
     assert (run.checkpoint.keep, run.checkpoint.history_every) == (5, 0)
     command = trainer_command(run, run.arguments, Site(skipped=(Span(3, 4),), blocking=True))
-    assert command.argv[command.argv.index("--most_recent_k") + 1] == "-1"
+    assert "checkpoint.most_recent_k=-1" in command.argv
     assert ("checkpoint.async_save=false" in command.argv, command.entry.skipped) == (True, (Span(3, 4),))
 
 

@@ -137,3 +137,40 @@ def test_deepseek_without_its_prediction_layer_still_splits_over_a_pipeline():
     config = without(REAL["DeepSeek-V3"], "num_nextn_predict_layers")
     run = chart("training.parallelism.pp=4,training.parallelism.ep=64", values=given(config)).run
     assert run.layout.stages == "Et*16|t*16|t*16|t*13L"
+
+
+def own(config, *sets):
+    values = {"training.modelConfig": json.dumps(config), "training.parallelism.tp": 1, "artifacts.bucket": "logs"}
+    return {"values": values | dict(word.split("=") for word in sets)}
+
+
+@pytest.mark.parametrize(
+    ("name", "image", "way_out"),
+    [
+        ("Phi3", "nvcr.io/nvidia/nemo:26.08", "choose another model"),
+        ("Exaone4", "nvcr.io/nvidia/nemo:26.06.01", "set workload.image to NeMo 26.08"),
+        ("Exaone4", "nvcr.io/nvidia/nemo:26.08", None),
+        ("Gemma3", "nvcr.io/nvidia/nemo:26.08", None),
+        ("Phi3", "example.com/ours:1", None),
+    ],
+)
+def test_a_class_that_the_image_lacks_is_refused_before_it_queues(name, image, way_out):
+    options = own(
+        tiny("llama") | {"model_type": name.lower(), "architectures": [f"{name}ForCausalLM"]}, f"workload.image={image}"
+    )
+    assert way_out in refusal(**options) if way_out else chart(**options).run.model.unsized
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "sets", "refused"),
+    [
+        ("qwen3", "fp8", ["training.weights=org/name"], True),
+        ("deepseek_v3", "awq", ["training.weights=org/name"], True),
+        ("deepseek_v3", "fp8", ["training.weights=org/name"], False),
+        ("gpt_oss", "mxfp4", ["training.weights=org/name"], False),
+        ("qwen3", "fp8", [], False),
+    ],
+)
+def test_weights_that_the_import_cannot_unquantise_are_refused_before_they_queue(family, method, sets, refused):
+    options = own(tiny(family, quantization_config={"quant_method": method}), *sets)
+    assert f"quantised by {method}" in refusal(**options) if refused else chart(**options).run.model.config

@@ -2,7 +2,7 @@
 #
 # sets:    override key -> the setting under `training` that it changes. The chart reads the value, so the checks,
 #          the environment and the flags all agree with it. `model.` settings change the model's shape.
-# refuses: key pattern -> why, for overrides that the trainer would drop or not know. `allows` lists exceptions.
+# refuses: key pattern -> why, for overrides that the trainer would drop or not know.
 # only:    the trainer's complete list of other keys, where it is short enough to keep.
 bridge:
   sets: &bridge_sets
@@ -52,9 +52,13 @@ bridge:
     model.num_moe_experts: model.experts
     model.moe_router_topk: model.topk
     model.moe_ffn_hidden_size: model.expertFfn
-  allows: [dataset.num_workers, dataset.pin_memory, dataset.persistent_workers]
   refuses:
-    '^dataset\.': run_script.py rebuilds the dataset and would drop it; use training.data or training.sequenceLength
+    '^dataset\.(blend|blend_per_split|data_path|dataset_root|path_to_cache)$': the chart checks and mounts the data; use training.data or training.validation.paths
+    '^train\.(rampup_batch_size|step_batch_size_schedule)$': Megatron-Bridge has no working ramp of the batch; change training.globalBatchSize with `pilothouse update`
+    # Of the settings in Megatron-Bridge v0.5.1 and v0.6.0, these are the others that no code reads.
+    '^checkpoint\.(verify_integrity|auto_detect_ckpt_format|async_ckpt_use_cpu_shm|ckpt_fully_parallel_\w+|ckpt_load_validate_sharding_integrity|ckpt_convert_update_\w+|dist_ckpt_save_pre_mcore_014|save_\w+_interval|use_\w+_from_checkpoint_args)$': &unread Megatron-Bridge accepts it, and never reads it; remove it
+    '^(train\.(exit_signal_handler_for_training|gpu_sniff_test_interval)|validation\.validation_set_names|tokenizer\.vocab_extra_ids)$': *unread
+    '^(model\.(moe_token_dropping|mtp_enabled|use_inference_optimized_layers)|mixed_precision\.autocast_enabled|ddp\.use_custom_fsdp|dist\.local_rank|logger\.log_(device_memory_used|memory_interval))$': *unread
     '^(train\.train|scheduler\.lr_\w+)_samples$': it counts samples, which conflicts with training.steps; divide it by the global batch size, and set training.steps, training.warmupSteps or scheduler.lr_decay_iters
     '^trainer\.max_steps$': that is a NeMo 2 key; use train.train_iters or training.steps
     '^trainer\.(num_nodes|devices)$': that is a NeMo 2 key; use workload.gpus

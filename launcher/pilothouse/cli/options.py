@@ -15,7 +15,7 @@ from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
 from pilothouse.files.text import at_home
 from pilothouse.values import flags
-from pilothouse.values.inputs import read_set_files, read_values_file, sets
+from pilothouse.values.inputs import read_set_files, read_values_file, sets, value_of
 from pilothouse.values.models import with_model
 from pilothouse.values.recipes import DEFAULT_PLATFORM, all_recipes, is_file, request_for
 
@@ -101,6 +101,8 @@ def takes_recipe(
             taken = {parameter.name: given.pop(parameter.name) for parameter in shared}
             extra = {"recipe": taken["recipe"]} if "recipe" in own else {}
             request = _request(dict.fromkeys(("recipe", "platform", "model", "name")) | taken, prefer, not changes)
+            if not changes and prefer != "local" and value_of(request, "training.mode") == "train":
+                request = _fitted(request)
             try:
                 command(request=request, **extra, **given)
             except InputError as error:  # every command renders before it does anything else
@@ -121,6 +123,16 @@ def takes_recipe(
         return wrapper
 
     return decorate
+
+
+def _fitted(request: Request) -> Request:
+    from pilothouse.cli.output import print_notices
+    from pilothouse.planning.choosing import layout_that_fits
+
+    if not (chosen := layout_that_fits(request)):
+        return request
+    print_notices([chosen[1]])
+    return request.with_set(chosen[0])
 
 
 def _request(given: dict[str, Any], prefer: str, from_shell: bool) -> Request:

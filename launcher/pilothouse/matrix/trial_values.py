@@ -50,6 +50,7 @@ def trial_values(given: Tree, run: Run, steps: int) -> Tree:
     # Imported weights and tokenised data are made once, for the trials and for the run itself.
     values["training.finetune.folder"] = run.finetune.folder or None
     if run.mode == "train" and run.preset:
+        values["trial"] = True
         values["training.cudaGraphs"] = values_for(run.tuning)["cudaGraphs"]
     workload = given.get("workload") or {}
     for key in ("defaultArguments", "arguments"):

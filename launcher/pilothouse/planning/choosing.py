@@ -1,4 +1,4 @@
-"""Choosing a layout for a run that has no preset, and was given none."""
+"""Choosing a layout for a run that was given none, and has no preset or none that fits."""
 
 import dataclasses
 import shlex
@@ -14,6 +14,7 @@ from pilothouse.values.inputs import value_of
 from pilothouse_pod.formats.run import Run
 
 _MOST_GPUS = 4096
+_SIZES = ("workload.gpus", "training.sequenceLength", "training.microBatchSize")
 _PROBE = "parallelism.tp"  # given a value, so that the chart resolves the run
 
 
@@ -32,17 +33,38 @@ def layout_for(request: Request) -> tuple[str, str]:
         )
     run = _pinned(run)
     given, gpus = value_of(request, "workload.gpus"), run.gpus
-    while not (found := _best(resized(run, gpus=gpus), plan.env)) and gpus < _MOST_GPUS:
+    while not (found := best_layout(resized(run, gpus=gpus), plan.env)) and gpus < _MOST_GPUS:
         gpus *= 2
     if not found or (given and gpus != run.gpus):
         way_out = f"use --gpus {gpus}" if found else "shorten training.sequenceLength, or leave the batch sizes to us"
         others = "".join(f"\n- {problem}" for problem in plan.layout_problems)
         raise InputError(f"no layout for workload.gpus={run.gpus} is valid and fits; {way_out}{others}")
-    sets = ",".join(found[0].sets)
-    return sets, f"chose {found[0].run.layout.label()} on {gpus} GPUs; with Helm, add --set {shlex.quote(sets)}"
+    return _told(found[0])
 
 
-def _best(run: Run, env: Mapping[str, str]) -> list[Suggestion]:
+def layout_that_fits(request: Request) -> tuple[str, str] | None:
+    """The same for train mode at a size that the chart's table does not know. None if the preset's layout will do."""
+    resizes = any(value_of(request, key) for key in _SIZES)
+    if not (resizes and value_of(request, "training.mode") == "train"):
+        return None
+    try:
+        plan = plan_for(request)
+    except InputError:  # which the command goes on to report
+        return None
+    run, preset = plan.run, plan.run.preset
+    if not (preset and plan.memory and plan.memory.verdict) or any(key.startswith("parallelism.") for key in run.asked):
+        return None
+    as_in_the_table = (run.gpus, run.sequence_length, run.micro_batch_size) == (preset.gpus, preset.seq, preset.mbs)
+    found = [] if as_in_the_table or plan.memory.share <= 1 else best_layout(_pinned(run), plan.env)
+    return _told(found[0]) if found else None
+
+
+def _told(chosen: Suggestion) -> tuple[str, str]:
+    sets, run = ",".join(chosen.sets), chosen.run
+    return sets, f"chose {run.layout.label()} on {run.gpus} GPUs; with Helm, add --set {shlex.quote(sets)}"
+
+
+def best_layout(run: Run, env: Mapping[str, str]) -> list[Suggestion]:
     """Nobody has run this layout, so one that the estimate cannot vouch for is the last resort."""
     return suggest(run, env, 1, 1 - MARGIN, cautious=True) or suggest(run, env, 1, cautious=True)
 

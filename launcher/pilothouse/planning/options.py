@@ -8,6 +8,7 @@ import functools
 import re
 from dataclasses import dataclass
 
+from pilothouse_pod.engines.bridge_speed import overlaps_tp
 from pilothouse_pod.engines.overrides import read_override
 from pilothouse_pod.engines.record import engine_of, starts_from_script
 from pilothouse_pod.formats.run import Model, Run
@@ -162,6 +163,9 @@ def options_of(run: Run, model: Model) -> Options:
     tuned_adam = (run.precision == "bf16" or model.family == "deepseek") and scripted
     small_moments = scripted and model.family == "deepseek" and not tuning.safe_numerics
     tuned_tp = (scripted or engine.old_core) and not (model.kv_lora_rank or lora or run.precision == "nvfp4")
+    tuned_tp = tuned_tp or (bridge and run.safe_start and overlaps_tp(run))
+    # A run that saves in MXFP8 gathers its weights after the step.
+    gathers_late = run.precision == "fp8_mx" and bridge and bool(run.checkpoint.folder)
     precision_aware = given.switch(
         "use_precision_aware_optimizer",
         (tuned_adam if bridge else run.precision == "bf16") and not (smoke or muon or lora),
@@ -205,10 +209,10 @@ def options_of(run: Run, model: Model) -> Options:
         fp8_activation_input=given.switch("activation_func_fp8_input_store", False),
         dropout=float(given.values.get("hidden_dropout") or 0) > 0,
         in_place_loss=given.switch("cross_entropy_loss_fusion", not (smoke or tuning.deterministic))
-        and given.values.get("cross_entropy_fusion_impl") != "native",
+        and given.values.get("cross_entropy_fusion_impl", "native" if tuning.safe_numerics else "te") == "te",
         tp_overlap=run.layout.sequence and given.switch("tp_comm_overlap", tuned_tp),
         grad_overlap=given.switch("overlap_grad_reduce", not smoke),
-        param_overlap=given.switch("overlap_param_gather", not smoke),
+        param_overlap=given.switch("overlap_param_gather", not (smoke or gathers_late)),
         real_routing=not given.switch("moe_router_force_load_balancing", run.mode != "train"),
         fused_experts=tuning.cutedsl,
     )

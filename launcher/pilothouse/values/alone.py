@@ -59,7 +59,7 @@ def stored_values(run: Run, env: Mapping[str, str]) -> dict[str, Any]:
         "sequenceLength": run.sequence_length,
         "data": {"tokenizer": run.data.tokenizer or None, "allowMock": True},
         "checkpoint": {"pretrained": run.checkpoint.pretrained or None},
-        "export": {"merge": run.export.merge or None},
+        "export": {"merge": run.export.merge if "export.merge" in run.asked else None},
     }
     own = {name: env[name] for name in run.user_env if name in env and name != "ARTIFACT_DIR" and MASK not in env[name]}
     return {

@@ -72,8 +72,12 @@ class Holding:
         # The ranks that share the state. Experts have data-parallel groups of their own.
         self.copies = max(1, run.dp * run.layout.cp // options.optimizer_instances)
         self.expert_copies = max(1, run.gpus // (run.layout.etp * run.layout.ep * run.layout.pp))
-        if run.task == "lora":  # on the QKV projection
-            self.trained = self.shard = (self.dense + self.moe) * _LORA_RANK * 2.5 * model.hidden / run.layout.tp
+        if run.task == "lora":
+            widths = _LORA_RANK * 2.5 * model.hidden  # a benchmark's, on the QKV projection
+            if run.safe_start:  # twice the rank, on every linear layer but the experts
+                mlp = 0 if model.experts else 2 * model.hidden + 3 * model.ffn
+                widths = 2 * _LORA_RANK * (4.5 * model.hidden + mlp)
+            self.trained = self.shard = (self.dense + self.moe) * widths / run.layout.tp
         else:
             self.trained = self.linear + self.tables + self.experts
             self.shard = (self.linear + self.tables) / self.copies + self.experts / self.expert_copies

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from pilothouse.planning.options import Options, options_of, overrides_of
+from pilothouse_pod.engines.bridge_faults import known_faults
 from pilothouse_pod.engines.bridge_tuning import is_always_selective
 from pilothouse_pod.engines.record import engine_of
 from pilothouse_pod.formats.run import Model, Run
@@ -18,6 +19,7 @@ def feature_problems(run: Run, env: Mapping[str, str]) -> Iterator[str]:
     yield from overrides_of(run).malformed
     for rules in (_parallelism, _finetuning, _recompute, _offload, _graphs, _moe, _fsdp, _bridge_recipes):
         yield from rules(run, run.model, options)
+    yield from known_faults(run)
     yield from _environment(run, options, env)
 
 

@@ -35,11 +35,8 @@ def rejected_overrides(run: Run) -> Iterator[str]:
 def _unknown_keys(run: Run) -> Iterator[str]:
     """Only for the stock 26.06 image, and the model families that the table was read from."""
     stock = re.search(r"/nvidia/nemo:26\.06(\.\d+)?$", run.image)
-    if (
-        not (stock and run.config_source == "script" and run.arguments and run.model)
-        or run.model.family == "kimi"
-        or not run.model.modelled
-    ):
+    model = run.model
+    if not (stock and run.arguments and model and model.modelled) or model.config or model.family == "kimi":
         return
     known = bridge_keys()
     for word in run.arguments:

@@ -28,9 +28,9 @@ class Tunings:
         own, loads = self._own, run.checkpoint.load_from or run.checkpoint.pretrained or run.finetune.source
         overlaps = self._bold and bool(model.experts) and not engine_of(run).old_core
         self._overlaps = self._choices("moe.overlap", own.a2a_overlap, [True] * (overlaps or own.a2a_overlap) + [False])
-        # FSDP has a checkpoint format of its own, and run_script.py cannot turn it off.
-        fixed = bool(loads or run.export.folder) or run.task != "pretrain" or engine_of(run).old_core
-        fixed = fixed or bool(run.preset and run.preset.fsdp and starts_from_script(run))
+        # FSDP has a checkpoint format of its own, which cannot be exported, and run_script.py cannot turn it off.
+        fixed = bool(loads or run.export.folder) or (run.mode, run.task) != ("benchmark", "pretrain")
+        fixed = fixed or engine_of(run).old_core or bool(run.preset and run.preset.fsdp and starts_from_script(run))
         self.sharding = self._choices("fsdp", own.fsdp, [False, True] if self._bold and not fixed else [own.fsdp])
 
     def _choices(self, setting: str, own: Any, choices: list[Any]) -> list[Any]:

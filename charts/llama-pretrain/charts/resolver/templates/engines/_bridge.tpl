@@ -8,7 +8,7 @@
 {{- if .pod.unbuildable -}}
 {{- else if and $run.preset.borrowed_from (or $run.entrypoint (eq (toString $s.configSource) "script")) -}}
   {{- include "pilothouse.refuse" (list . "run_script.py runs only NVIDIA's presets, and there is none for {} {} in {}; unset training.configSource and training.entrypoint" $run.model.name $run.task $run.precision) -}}
-{{- else if or $run.preset.borrowed_from (eq (toString $s.configSource) "library") -}}
+{{- else if or $run.preset.borrowed_from (eq ($s.configSource | default (and .pod.safeStart (not $run.entrypoint) | ternary "library" "script")) "library") -}}
   {{- include "pilothouse.bridgeLibrary" . -}}
 {{- else -}}
   {{- include "pilothouse.bridgeScript" (list . $given) -}}
@@ -25,10 +25,17 @@
   {{- include "pilothouse.refuse" (list . "scheduler.lr_warmup_fraction conflicts with a warm-up in steps; keep one of the two") -}}
 {{- end -}}
 
+{{- if and $run.tuning.fsdp (eq $run.mode "train") -}}
+  {{- include "pilothouse.notice" (list . "a run with FSDP can never be exported, as the trainer's exporter cannot read its checkpoints") -}}
+{{- end -}}
+{{- if eq (get $given "dataset.reset_attention_mask") "true" -}}
+  {{- include "pilothouse.refuse" (list . "the override dataset.reset_attention_mask=true would not take effect: the model's attention is causal, and reads no mask; remove it") -}}
+{{- end -}}
+
 {{- /* The pod looks into any other checkpoint, which an FSDP run may have written. */ -}}
 {{- $pretrained := $run.checkpoint.pretrained -}}
 {{- if and $run.tuning.fsdp (or (contains "/weights/bridge-" $pretrained) (and (or (ne $run.task "pretrain") (dig "finetune" "source" "" $run)) (not $pretrained))) -}}
-  {{- include "pilothouse.refuse" (list . "FSDP loads only its own fsdp_dtensor checkpoints, and an import is torch_dist; {}" (ternary "choose a preset without FSDP, with another training.precision or training.variant" "unset training.fsdp" $run.preset.fsdp)) -}}
+  {{- include "pilothouse.refuse" (list . "FSDP loads only its own fsdp_dtensor checkpoints, and an import is torch_dist; {}" (ternary "choose a preset without FSDP, with another training.precision or training.variant" "unset training.fsdp" (not $s.fsdp))) -}}
 {{- end -}}
 {{- end -}}
 
@@ -41,6 +48,10 @@
   {{- else if and $ctx.pod.presetGoneIn (ge $release $ctx.pod.presetGoneIn) -}}
     {{- include "pilothouse.refuse" (list $ctx "{} has no preset {} for {} in {}: NVIDIA dropped it in {}; use the 26.06.01 image, or another training.variant or training.precision with training.globalBatchSize={}" $run.image $run.preset.variant $run.model.name $run.precision $ctx.pod.presetGoneIn $run.globalBatchSize) -}}
   {{- end -}}
+{{- end -}}
+
+{{- if eq $run.mode "train" -}}
+  {{- include "pilothouse.notice" (list $ctx "from run_script.py, train mode takes all of a benchmark's model and optimizer, and nobody has checked what they learn; unset training.configSource and training.entrypoint to start from the library's") -}}
 {{- end -}}
 
 {{- /* What utils/overrides.py puts back after it has applied the overrides. */ -}}
@@ -59,12 +70,11 @@
   {{- include "pilothouse.refuse" (list . "training.configSource=library runs no script, and training.entrypoint names one; unset one of the two") -}}
 {{- end -}}
 {{- range $run.arguments -}}
-  {{- if hasPrefix "--" . }}{{ include "pilothouse.refuse" (list $ "workload.arguments has {}, a flag of run_script.py; with training.configSource=library write overrides as key=value" .) }}{{ end -}}
+  {{- if and (hasPrefix "--" .) (not (and $run.model.optimizer (hasPrefix "--optimizer_type" .))) -}}
+    {{- include "pilothouse.refuse" (list $ "workload.arguments has {}, a flag of run_script.py, which this run does not start from; write overrides as key=value, or set training.configSource=script" .) -}}
+  {{- end -}}
 {{- end -}}
-{{- if $run.model.optimizer -}}
-  {{- include "pilothouse.refuse" (list . "{} trains with {}, which only run_script.py sets up; unset training.configSource" $run.model.name $run.model.optimizer) -}}
-{{- end -}}
-{{- if and (eq $run.mode "benchmark") (not $run.preset.borrowed_from) -}}
+{{- if not (or .pod.safeStart $run.preset.borrowed_from) -}}
   {{- include "pilothouse.notice" (list . "training.configSource=library keeps the preset's layout but not all of NVIDIA's tuning, so expect less than the published speed") -}}
 {{- end -}}
 {{- end -}}

@@ -1,7 +1,7 @@
 {{/* Settings that this engine would not read. */}}
 {{- define "pilothouse.unsupported" -}}
 {{- $reads := get (dict
-  "smoke" "^(model(\\..*|Config)?|weights|tokens|seed|schedule|trustRemoteCode|export\\..*|precision|entrypoint|steps|.*BatchSize|sequenceLength|.*earningRate|warmupSteps|parallelism\\.[tp]p|data\\.(allowMock|paths|raw|chat|tokenizer|textField|heldOut|maxBadRecords|pods)|validation\\.(interval|batches)|checkpoint\\..*|finetune\\..*)$"
+  "smoke" "^(model(\\..*|Config)?|weights|tokens|seed|schedule|trustRemoteCode|export\\..*|precision|entrypoint|steps|.*BatchSize|sequenceLength|.*earningRate|warmupSteps|parallelism\\.[tp]p|data\\.(allowMock|paths|raw|chat|tokenizer|textField|separator|heldOut|maxBadRecords|pods)|validation\\.(interval|batches)|checkpoint\\..*|finetune\\..*)$"
   "custom" "^(model|modelConfig|precision|steps|tokens|globalBatchSize|sequenceLength|checkpoint\\.(folder|interval|takeOver))$") .run.engine -}}
 {{- range $key, $value := .settings -}}
   {{- $off := or (not $value) (and (hasPrefix "parallelism." $key) (has (toString $value) (list "1" "None" "none"))) -}}

@@ -42,12 +42,13 @@
   {{- range $kind := list "raw" "chat" -}}
     {{- with include "pilothouse.blend" (list $ctx (print "data." $kind)) | fromJsonArray }}{{ $_ := set $data $kind . }}{{ end -}}
   {{- end -}}
-  {{- range $key, $for := dict "textField" "raw" "heldOut" "chat" "maxBadRecords" "raw chat" "pods" "raw" -}}
+  {{- range $key, $for := dict "textField" "raw" "separator" "raw" "heldOut" "chat" "maxBadRecords" "raw chat" "pods" "raw" -}}
     {{- if and (hasKey $s (print "data." $key)) (not (or (and $data.raw (contains "raw" $for)) (and $data.chat (contains "chat" $for)))) -}}
       {{- include "pilothouse.refuse" (list $ctx "training.data.{} goes with training.data.{}; unset it" $key (replace " " " or ." $for)) -}}
     {{- end -}}
   {{- end -}}
   {{- with get $s "data.textField" }}{{ $_ := set $data "textField" (include "pilothouse.text" .) }}{{ end -}}
+  {{- with get $s "data.separator" | include "pilothouse.text" }}{{ $_ := set $data "separator" . }}{{ end -}}
   {{- with get $s "data.maxBadRecords" }}{{ $_ := set $data "maxBadRecords" (int .) }}{{ end -}}
   {{- if hasKey $s "data.heldOut" }}{{ $_ := set $data "heldOut" (get $s "data.heldOut" | float64) }}{{ end -}}
   {{- if gt (float64 $data.heldOut) 0.5 -}}

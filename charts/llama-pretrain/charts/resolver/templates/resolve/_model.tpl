@@ -22,6 +22,7 @@
   {{- $row := get (.root.Files.Get "data/families.yaml" | fromYaml) $config.model_type | default dict -}}
   {{- range $key, $value := $row.defaults }}{{ if not (hasKey $config $key) }}{{ $_ := set $config $key $value }}{{ end }}{{ end -}}
   {{- $_ := set .run "model" (dict "config" $text "family" ($row.family | default $config.model_type)) -}}
+  {{- $_ := set .pod "modelConfig" $config -}}
   {{- include "pilothouse.ownShape" (list . $config $row) -}}
   {{- if .errors -}}
   {{- else if $row -}}
@@ -31,7 +32,7 @@
     {{- include "pilothouse.ownParameters" (list . $config.model_type $row) -}}
   {{- else -}}
     {{- $_ := merge .run.model (dict "name" (print $config.model_type "-own") "unsized" true "totalParams" 0 "activeParams" 0) -}}
-    {{- include "pilothouse.notice" (list . "we cannot size a model of type {}, so there is no estimate of its memory or FLOPs; the run stops at its start if the image's Megatron-Bridge lacks {}" $config.model_type (first $config.architectures)) -}}
+    {{- include "pilothouse.notice" (list . "we cannot size a model of type {}, so there is no estimate of its memory or FLOPs" $config.model_type) -}}
   {{- end -}}
 {{- end -}}
 {{- end -}}

@@ -50,19 +50,26 @@
 {{- $table := .root.Files.Get (printf "data/presets-%s.csv" $run.engine) -}}
 {{- /* NeMo 2 has one preset for all its FP8 recipes. */ -}}
 {{- $precision := ternary "fp8" $run.precision (and (eq $run.engine "nemo2") (hasPrefix "fp8" $run.precision)) -}}
+{{- /* Train mode has a layout of its own where NVIDIA's does not suit it. The first row of a variant counts. */ -}}
+{{- $asPublished := or .settings.fsdp .settings.entrypoint (eq (toString .settings.configSource) "script") -}}
+{{- if and .pod.safeStart (not $asPublished) -}}
+  {{- $table = print (.root.Files.Get (printf "data/presets-%s-train.csv" $run.engine)) (splitn "\n" 2 $table)._1 -}}
+{{- end -}}
 {{- $rows := dict -}}
 {{- /* Splitting on the row's first cells is much quicker than a regular expression over the table. */ -}}
 {{- range splitList (printf "\n%s,%s,%s,%s," $run.model.name $run.task $run.platform.gpu $precision) $table | rest -}}
   {{- $cells := (splitn "\n" 2 .)._0 | splitList "," -}}
-  {{- $_ := set $rows (first $cells) $cells -}}
+  {{- if not (hasKey $rows (first $cells)) }}{{ $_ := set $rows (first $cells) $cells }}{{ end -}}
 {{- end -}}
 {{- $cells := get $rows "v2" | default (get $rows "v1") | default (get $rows "") -}}
 {{- with .settings.variant }}{{ $cells = get $rows (include "pilothouse.text" . | lower) }}{{ end -}}
 {{- if $cells -}}
   {{- $preset := dict }}{{ include "pilothouse.presetCells" (list $table $cells $preset) -}}
-  {{- $_ := set $run "preset" (omit $preset "gone_in") -}}
+  {{- $_ := set $run "preset" (omit $preset "gone_in" "replaces") -}}
   {{- $_ := set .pod "presetGoneIn" $preset.gone_in -}}
-  {{- if not $preset.published -}}
+  {{- if $preset.replaces -}}
+    {{- include "pilothouse.notice" (list . "in train mode NVIDIA's preset {}, so the planner has chosen the layout and tuning" $preset.replaces) -}}
+  {{- else if not $preset.published -}}
     {{- include "pilothouse.notice" (list . "NVIDIA has published no layout for {} {} on {} in {}; this one is adapted from the nearest and has not been run" $run.model.name $run.task $run.platform.gpuName $run.precision) -}}
   {{- end -}}
 {{- else -}}
@@ -78,11 +85,12 @@
 
 {{/* Takes (list TABLE CELLS PRESET), and puts a row's cells from the variant on into PRESET. */}}
 {{- define "pilothouse.presetCells" -}}
-{{- range $i, $column := slice ((splitn "\n" 2 (first .))._0 | splitList ",") 4 -}}
-  {{- $cell := index $ 1 $i -}}
+{{- $columns := slice ((splitn "\n" 2 (first .))._0 | splitList ",") 4 -}}
+{{- range $i, $cell := index . 1 -}}
+  {{- $column := index $columns $i -}}
   {{- if has $column (list "fsdp" "a2a_overlap" "cutedsl" "user_buffers" "published") }}{{ $cell = eq $cell "1" -}}
   {{- else if has $column (list "graph_scope" "recompute_modules") }}{{ $cell = splitList ";" $cell | compact -}}
-  {{- else if not (has $column (list "variant" "graphs" "dispatcher" "layout" "gone_in")) }}{{ $cell = int $cell }}{{ end -}}
+  {{- else if not (has $column (list "variant" "graphs" "dispatcher" "layout" "gone_in" "replaces")) }}{{ $cell = int $cell }}{{ end -}}
   {{- $_ := set (last $) $column $cell -}}
 {{- end -}}
 {{- end -}}

@@ -29,6 +29,8 @@
     {{- $seconds = divf $flops $rate | ceil | int | max 1 -}}
     {{- /* The interval between saves needs the usual share: the median of NVIDIA's published runs. */ -}}
     {{- $shares := empty $run.model.experts | ternary (dict "bf1" 0.55 "fp8" 0.8 "nvf" 1.17) (dict "bf1" 0.22 "fp8" 0.33 "nvf" 0.33) -}}
+    {{- /* Those of MoE models in FP8 had fused experts and a graph of the whole iteration, which train mode has not. */ -}}
+    {{- if and $run.model.experts .pod.safeStart }}{{ $shares = dict "bf1" 0.22 "fp8" 0.26 "nvf" 0.26 }}{{ end -}}
     {{- $_ := set .pod "likelyStepS" (divf $flops $run.gpus $run.platform.peakTflops.bf16 1e12 (get $shares (trunc 3 $run.precision) | default $shares.bf1) | maxf 0.01) -}}
   {{- end -}}
   {{- $_ := set .pod "likelyStepS" (.pod.likelyStepS | default $seconds) -}}

@@ -21,7 +21,7 @@ Each step takes the same context and adds to it:
     {{- include (print "pilothouse." .) $ctx -}}
     {{- include "pilothouse.failOn" $ctx.errors -}}
   {{- end -}}
-  {{- range list "nodes" "image" "unsupported" "training" "outputs" "tuning" "layoutChecks" "network" "plugin" "environment" "mounts" "validation" "resilience" "capacity" "artifactFolder" "checkpoints" "data" "stages" "probe" "placement" "files" "legacy" "marks" "metrics" -}}
+  {{- range list "nodes" "image" "unsupported" "buildable" "training" "outputs" "tuning" "layoutChecks" "network" "plugin" "environment" "mounts" "validation" "resilience" "capacity" "artifactFolder" "checkpoints" "data" "stages" "probe" "placement" "files" "legacy" "marks" "metrics" -}}
     {{- include (print "pilothouse." .) $ctx -}}
   {{- end -}}
   {{- if has $ctx.run.engine (list "bridge" "nemo2") }}{{ include (print "pilothouse." $ctx.run.engine) $ctx }}{{ end -}}

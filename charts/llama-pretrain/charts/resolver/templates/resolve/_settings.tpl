@@ -2,6 +2,8 @@
 {{- define "pilothouse.settings" -}}
 {{- $training := .values.training -}}
 {{- $_ := merge .run (dict "engine" ($training.engine | default "bridge") "mode" ($training.mode | default "benchmark") "task" ($training.task | default "pretrain")) -}}
+{{- if .values.trial }}{{ $_ := set .run "trial" true }}{{ end -}}
+{{- $_ := set .pod "safeStart" (or (eq .run.mode "train") (not (empty .values.trial))) -}}
 {{- range $key, $value := omit $training "engine" "mode" "task" -}}
   {{- $group := kindIs "map" $value -}}
   {{- range $child, $leaf := ternary $value (dict "" $value) $group -}}
@@ -59,7 +61,7 @@
   {{- include "pilothouse.refuse" (list $ctx "the {} engine has no setting {}; it takes {}" $ctx.run.engine $key (join ", " $rules.only)) -}}
 {{- else if $setting -}}
   {{- include "pilothouse.overrideValue" (list $ctx $key $setting $parts._1) -}}
-{{- else if not (has $key ($rules.allows | default list)) -}}
+{{- else -}}
   {{- $reasons := list -}}
   {{- /* Patterns come in sorted order, which puts the catch-alls that start with ^( first. */ -}}
   {{- range $pattern, $reason := $rules.refuses }}{{ if regexMatch $pattern $key }}{{ $reasons = append $reasons $reason }}{{ end }}{{ end -}}

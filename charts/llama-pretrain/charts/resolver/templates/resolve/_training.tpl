@@ -26,7 +26,7 @@
 {{- if and (dig "model" "config" "" $run) $run.model.maxPositions (gt $run.sequenceLength (int $run.model.maxPositions)) -}}
   {{- include "pilothouse.notice" (list . "the sequence length of {} is above the model's max_position_embeddings of {}" $run.sequenceLength $run.model.maxPositions) -}}
 {{- end -}}
-{{- range $key := list "learningRate" "minLearningRate" }}{{ if hasKey $s $key }}{{ $_ := set $run $key (get $s $key | float64) }}{{ end }}{{ end -}}
+{{- range $key := list "learningRate" "minLearningRate" "weightDecay" }}{{ if hasKey $s $key }}{{ $_ := set $run $key (get $s $key | float64) }}{{ end }}{{ end -}}
 {{- if and (hasKey $run "learningRate") (gt (float64 $run.minLearningRate) (float64 $run.learningRate)) -}}
   {{- include "pilothouse.refuse" (list . "training.minLearningRate={} is above training.learningRate={}; lower it" $run.minLearningRate $run.learningRate) -}}
 {{- end -}}

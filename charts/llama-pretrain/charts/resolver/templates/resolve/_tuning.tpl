@@ -5,13 +5,13 @@
   {{- include "pilothouse.refuse" (list . "SHARP does not exist on GKE: it needs InfiniBand switches, and these machines use RoCE; remove training.sharp") -}}
 {{- end -}}
 {{- with $preset := $run.preset -}}
-  {{- $t := dict "cutedsl" $preset.cutedsl "deterministic" ($s.deterministic | default false) -}}
+  {{- $t := dict "cutedsl" (and $preset.cutedsl (not $.pod.safeStart)) "deterministic" ($s.deterministic | default false) -}}
   {{- $_ := set $t "fsdp" (dig "fsdp" $preset.fsdp $s) -}}
   {{- $_ := set $t "userBuffers" (dig "userBuffers" $preset.user_buffers $s) -}}
   {{- $_ := set $t "offloadLayers" (dig "offloadLayers" $preset.offload_layers $s | int) -}}
   {{- $_ := set $t "dispatcher" (dig "moe.dispatcher" $preset.dispatcher $s | replace "alltoall" "") -}}
   {{- $_ := set $t "a2aOverlap" (dig "moe.overlap" $preset.a2a_overlap $s) -}}
-  {{- if eq (toString $s.numerics) "safe" }}{{ $_ := set $t "safeNumerics" true }}{{ end -}}
+  {{- if eq ($s.numerics | default ($.pod.safeStart | ternary "safe" "preset")) "safe" }}{{ $_ := set $t "safeNumerics" true }}{{ end -}}
   {{- $_ := set $run "tuning" $t -}}
   {{- if and (or $t.dispatcher $t.a2aOverlap) (not $run.model.experts) -}}
     {{- include "pilothouse.refuse" (list $ "training.moe is set, but {} has no experts; unset it" $run.model.name) -}}

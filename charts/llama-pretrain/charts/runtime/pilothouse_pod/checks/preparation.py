@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pilothouse_pod.checkpoints.beginning import Beginning
-from pilothouse_pod.checks import artifact_folder, hardware, inputs, network, probe, release, resuming
+from pilothouse_pod.checks import artifact_folder, data_index, hardware, inputs, network, probe, release, resuming
 from pilothouse_pod.checks.check import Attempt, Check
 from pilothouse_pod.checks.probe.leader import longest_s
 from pilothouse_pod.engines import trainer_command
@@ -22,17 +22,19 @@ from pilothouse_pod.node.pod import Pod
 CHECKS: dict[str, Check] = {
     "release": release.known_release,
     "artifact_folder": artifact_folder.artifact_folder,
+    "faults": release.faults,
     "owner": resuming.owner,
     "steps_left": resuming.steps_left,
     "hardware": hardware.hardware,
     "weights": inputs.weights,
     "data": inputs.data,
     "checkpoint_folder": resuming.checkpoint_folder,
+    "data_index": data_index.data_index,
     "hub": network.hub_files,
     "dns": network.first_pods_name,
     "probe": probe.probe,
 }
-_BESIDE_TRAINING = ("release", "artifact_folder", "hub")  # all that the other stages get
+_BESIDE_TRAINING = ("release", "artifact_folder", "faults", "hub")  # all that the other stages get
 
 
 class Preparation(Attempt):

@@ -4,7 +4,7 @@ import contextlib
 import time
 from pathlib import Path
 
-from pilothouse_pod.checkpoints import attempts, beginning
+from pilothouse_pod.checkpoints import adapter_base, attempts, beginning
 from pilothouse_pod.checks import holding
 from pilothouse_pod.checks.check import Attempt, Result
 from pilothouse_pod.engines.record import engine_of
@@ -70,6 +70,8 @@ def checkpoint_folder(attempt: Attempt) -> Result | None:
     except beginning.NoSuchStepError as error:
         advice = "Choose another training.checkpoint.step. Nothing was changed."
         return Result(Failure(cause="missing_input", kind=FATAL, summary=str(error), advice=advice))
+    except adapter_base.OtherBaseError as error:
+        return Result(Failure(cause="missing_input", kind=FATAL, summary=f"{error}."))
     except ValueError as error:
         advice = "Restore the checkpoint or its tracker file, or start afresh with another training.checkpoint.folder."
         return Result(Failure(cause="checkpoint_damaged", kind=FATAL, summary=f"{error}.", advice=advice))

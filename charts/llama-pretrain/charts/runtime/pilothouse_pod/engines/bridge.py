@@ -6,18 +6,27 @@ import posixpath
 from collections.abc import Sequence
 
 from pilothouse_pod.engines import schedule
-from pilothouse_pod.engines.blend import Blend, blend_of
+from pilothouse_pod.engines.blend import USUAL_SURPLUS, Blend, blend_of
 from pilothouse_pod.engines.bridge_arguments import Arguments
 from pilothouse_pod.engines.bridge_env import domain_env, tuning_env
-from pilothouse_pod.engines.bridge_models import PINNED_REVISIONS, llama_config, lora_targets
+from pilothouse_pod.engines.bridge_models import PINNED_REVISIONS, RECIPE_SETTINGS, llama_config, lora_targets
+from pilothouse_pod.engines.bridge_speed import add_speed
 from pilothouse_pod.engines.bridge_tuning import add_tuning
 from pilothouse_pod.engines.command import Command, Entry, Site
 from pilothouse_pod.engines.overrides import assignments
-from pilothouse_pod.engines.stage_commands import data_folder, output_folder, padding, tokenizer, weights_folder
+from pilothouse_pod.engines.stage_commands import (
+    base_name,
+    data_folder,
+    output_folder,
+    padding,
+    tokenizer,
+    weights_folder,
+)
 from pilothouse_pod.formats.run import Model, Preset, Run
 
 SCRIPT = "/opt/Megatron-Bridge/scripts/performance/run_script.py"
 PRESET_STEPS = 50
+_SCHEDULED_DECAY = ("scheduler.start_weight_decay", "scheduler.end_weight_decay")  # they overwrite the optimizer's
 
 
 def bootstrap_script(run: Run) -> str:
@@ -39,6 +48,8 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
         _choose_defaults(arguments, run, model, preset, site)
     _layout(arguments, run, preset)
     add_tuning(arguments, run, model, preset, site)
+    if run.safe_start and not arguments.scripted:
+        add_speed(arguments, run, model, preset)
     _schedule(arguments, run)
     _checkpoints(arguments, run, site)
     _data(arguments, run, preset, blend, site)
@@ -68,6 +79,8 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
             packs=run.data.packs,
             expected=arguments.expectations(),
             skipped=schedule.skipped_steps(run, site),
+            separator=site.prepared.separator_id if site.prepared else None,
+            scored_share=site.prepared.scored_share(run.sequence_length) if site.prepared else 1.0,
         ),
     )
 
@@ -82,18 +95,21 @@ def stage_argv(run: Run, stage: str, overrides: Sequence[str], site: Site) -> tu
             words += [f"--like={like}", f"--given={','.join(assignments(overrides))}"]
     elif stage == "export":
         words = [f"--checkpoint={site.exported}", f"--model={site.model if model.config else source or model.hub_repo}"]
-        words += [f"--base={weights_folder(run)}", f"--source={source}", *["--merge"] * run.export.merge]
+        words += [f"--base={weights_folder(run, site)}", f"--source={base_name(run, site)}"]
+        words += ["--merge"] if run.export.merge else []
     else:
         words = [f"--tokenizer={tokenizer(run)}", f"--length={run.sequence_length}", f"--padding={padding(run)}"]
         if run.config_source == "script":
             words.append(f"--scripts={posixpath.dirname(run.entrypoint or SCRIPT)}")
-    words += [f"--code={_code(run)}"] * run.trust_remote_code
+    words += [f"--code={_code(run)}"] if _code(run) else []
     return (f"{site.runtime}/trainers/bridge/stages.py", stage, output_folder(run, stage), *words)
 
 
 def _code(run: Run) -> str:
-    """The repository whose Python the user trusts."""
-    return (run.finetune.source or tokenizer(run)) if run.trust_remote_code else ""
+    """The repository whose Python the user trusts. Kimi K2's config is code, which NVIDIA's recipe runs too."""
+    if run.trust_remote_code:
+        return run.finetune.source or tokenizer(run)
+    return run.model.hub_repo if run.model and run.model.family == "kimi" else ""
 
 
 def _choose_preset(arguments: Arguments, run: Run, model: Model, preset: Preset, site: Site) -> None:
@@ -112,8 +128,11 @@ def _choose_preset(arguments: Arguments, run: Run, model: Model, preset: Preset,
 def _choose_defaults(arguments: Arguments, run: Run, model: Model, preset: Preset, site: Site) -> None:
     """What the presets' own code sets, and `plan` therefore counts on."""
     arguments.flag("--model", site.model if model.config else model.hub_repo)
-    if run.trust_remote_code:
+    if _code(run):
         arguments.flag("--code", _code(run))
+    if model.optimizer != "adam":
+        arguments.flag("--optimizer_type", model.optimizer)
+    arguments.set(RECIPE_SETTINGS.get(model.name, {}))
     arguments.flag("--task", run.task)
     arguments.flag("--compute_dtype", run.precision)
     arguments.set({"logger.log_interval": run.log_interval}, "logInterval")
@@ -122,8 +141,9 @@ def _choose_defaults(arguments: Arguments, run: Run, model: Model, preset: Prese
     if model.experts:
         arguments.set({"model.moe_router_force_load_balancing": True})
     if run.task == "lora":
-        targets = lora_targets(model) if preset.borrowed_from else ["linear_qkv"]
-        arguments.set_late({"peft.target_modules": targets, "peft.dim": 16})
+        arguments.set_late({"peft.target_modules": lora_targets(model, run.layout.tp)})
+    if run.task == "lora" and not run.safe_start:
+        arguments.set_late({"peft.dim": 16} | ({} if preset.borrowed_from else {"peft.target_modules": ["linear_qkv"]}))
 
 
 def _layout(arguments: Arguments, run: Run, preset: Preset) -> None:
@@ -154,7 +174,8 @@ def _layout(arguments: Arguments, run: Run, preset: Preset) -> None:
         arguments.set({f"model.{key}": None})
     if run.task == "sft" and layout.pp == 1 < preset.pp:  # the preset defers it, which needs a pipeline
         arguments.set({"comm_overlap.defer_embedding_wgrad_compute": False})
-    if run.task != "pretrain" and layout.cp > 1:
+    if run.task != "pretrain" and (layout.cp > 1 or run.safe_start or run.data.packs):
+        # Otherwise each sequence would weigh the same, however few of its tokens are answers.
         arguments.set({"model.calculate_per_token_loss": True, "ddp.average_in_collective": False})
     arguments.flag_for("train.global_batch_size", "--global_batch_size", run.global_batch_size, "globalBatchSize")
     arguments.flag_for("train.micro_batch_size", "--micro_batch_size", run.micro_batch_size, "microBatchSize")
@@ -181,10 +202,14 @@ def _schedule(arguments: Arguments, run: Run) -> None:
         arguments.set({"rng.seed": run.seed}, "seed")
         if run.task == "pretrain":
             arguments.set_late({"dataset.random_seed": run.seed})
+        elif run.data.packs:
+            arguments.set_late({"dataset.seed": run.seed})
     if run.learning_rate is not None:
         arguments.set({"optimizer.lr": run.learning_rate}, "learningRate")
     if (floor := schedule.min_learning_rate(run, arguments.given.get("optimizer.lr"))) is not None:
         arguments.set({"optimizer.min_lr": floor}, "minLearningRate")
+    if "optimizer.weight_decay" in arguments.given or run.weight_decay is not None:
+        arguments.set_like("optimizer.weight_decay", run.weight_decay, _SCHEDULED_DECAY, "weightDecay")
     if trains or not arguments.scripted:
         checks = ("ddp.check_for_nan_in_grad", "rerun_state_machine.check_for_nan_in_loss")
         arguments.set(dict.fromkeys(checks, trains), "mode")
@@ -203,12 +228,17 @@ def _checkpoints(arguments: Arguments, run: Run, site: Site) -> None:
         if run.mode == "train" or "checkpoint.async" in run.asked:
             arguments.set({"checkpoint.async_save": checkpoint.async_save and not site.blocking}, "checkpoint.async")
         # Not exit_signal_handler_for_dataloader: a crashed rank would wait for ever for workers that ignore SIGTERM.
-        arguments.set({"train.exit_signal_handler": True}, "checkpoint.folder")
+        arguments.set({"train.exit_signal_handler": True, "checkpoint.load_optim": True}, "checkpoint.folder")
+        if run.precision == "fp8_mx":
+            # Its gather borrows the gradients' buffer. Our repair of that has not run on a GPU, and this needs none.
+            overlaps = [f"{section}.overlap_param_gather" for section in ("comm_overlap", "ddp", "optimizer")]
+            if not arguments.given.keys() & overlaps:
+                arguments.set_late(dict.fromkeys(overlaps, False))
     if load := schedule.load_folder(run, site):
         arguments.flag_with({"checkpoint.load": load}, "--load_dir", load, by="checkpoint.loadFrom")
-    if pretrained := weights_folder(run):
-        effect = {"checkpoint.pretrained_checkpoint": pretrained}
-        arguments.flag_with(effect, "--pretrained_checkpoint", pretrained, by="checkpoint.pretrained")
+    if pretrained := weights_folder(run, site):
+        key = "checkpoint.pretrained_checkpoint"
+        arguments.flag_expecting(key, "--pretrained_checkpoint", pretrained, "checkpoint.pretrained")
     if run.tuning.fsdp and (folder or load or pretrained):
         # By default a load passes over the tensors that it does not find.
         arguments.set({"checkpoint.ckpt_format": "fsdp_dtensor", "checkpoint.strict_fsdp_dtensor_load": True}, "fsdp")
@@ -224,12 +254,17 @@ def _data(arguments: Arguments, run: Run, preset: Preset, blend: Blend, site: Si
         # NVIDIA's loader passes over the examples once, which is enough for its benchmark and no more.
         longer = run.steps * run.global_batch_size > PRESET_STEPS * preset.gbs or run.sequence_length != preset.seq
         if run.mode == "train" or longer or data.packs or not arguments.scripted:
-            arguments.set_late({"dataset.dataloader_type": "cyclic"})
+            arguments.set_late({"dataset.dataloader_type": "cyclic", "dataset.data_sharding": False})
     elif data.paths:
         arguments.flag("--data", "rp2")
         # Another flag must follow, or the next word would be taken for one more path.
         arguments.flag("--dataset_paths", *blend.paths)
         arguments.flag("--index_mapping_dir", data.index_folder)
+        if blend.surplus > USUAL_SURPLUS:
+            arguments.set_late({"dataset.mid_level_dataset_surplus": blend.surplus})
+    if run.task == "pretrain" and (data.paths or run.mode == "train"):
+        # Each file would keep a mask of length x length in each loader, which nothing reads.
+        arguments.set_late({"dataset.create_attention_mask": False})
     if data.tokenizer:
         kind = "SentencePieceTokenizer" if data.tokenizer.endswith(".model") else "HuggingFaceTokenizer"
         for name, value in (("tokenizer_type", kind), ("tokenizer_model", data.tokenizer)):

@@ -12,6 +12,7 @@ from pilothouse_pod.engines.overrides import assignments, hydra_word
 from pilothouse_pod.formats.run import Run
 
 _SENT_ON_REQUEST = ("mode", "checkpoint.", "data.", "validation.")
+_LENGTHS = ("dataset.seq_length", "dataset.sequence_length")  # which the chart reads
 
 
 class Arguments:
@@ -19,8 +20,9 @@ class Arguments:
         self.scripted = not run or run.config_source == "script"
         self.given = assignments(overrides)
         # Words for our entry to apply once the configuration is built, in sections that Hydra is never shown.
-        self._hidden = ("peft.", *["nvrx_straggler."] * bool(run and run.resilience.straggler_report_s))
-        self.late = {key: f"{key}={value}" for key, value in self.given.items() if key.startswith(self._hidden)}
+        sections = ("peft.", "dataset.", *(["nvrx_straggler."] if run and run.resilience.straggler_report_s else []))
+        self._hidden = {key for key in self.given if key.startswith(sections)} - set(_LENGTHS)
+        self.late = {key: f"{key}={value}" for key, value in self.given.items() if key in self._hidden}
         self._user = tuple(overrides)
         self._asked, self._overridden = (run.asked, run.overridden) if run else ((), {})
         self._flags: list[str] = []
@@ -30,6 +32,11 @@ class Arguments:
     def flag(self, name: str, *values: object) -> None:
         """A flag that run_script.py and our library.py both take."""
         self._flags += [name, *map(str, values)]
+
+    def flag_expecting(self, key: str, name: str, value: object, by: str) -> None:
+        """A flag that both take, and that sets `key`."""
+        self.flag(name, value)
+        self._expect({key: value}, by)
 
     def flag_with(self, effects: Mapping[str, object], name: str, *values: object, by: str = "") -> None:
         """A flag of run_script.py alone. The first of its effects is its purpose."""
@@ -59,6 +66,13 @@ class Arguments:
         self._settings |= _words(settings)
         self._expect(settings, by)
 
+    def set_like(self, key: str, value: object, others: Sequence[str], by: str) -> None:
+        """`others` get what the user's override gives `key`, or else `value`."""
+        text = self.given.get(key) or hydra_word(key, value).partition("=")[2]
+        for each in (key, *others):
+            self._settings[each] = f"{each}={text}"
+            self._expected[each] = (self._settings[each], by)
+
     def set_late(self, settings: Mapping[str, object]) -> None:
         """What the script would undo, or reject because its preset lacks the section."""
         self.late |= {
@@ -67,7 +81,7 @@ class Arguments:
 
     def words(self) -> tuple[str, ...]:
         user = self._user if self.scripted else self._unread()
-        user = tuple(word for word in user if not word.lstrip("+ ").startswith(self._hidden))
+        user = tuple(word for word in user if not self._hidden & assignments([word]).keys())
         given = assignments(user)
         return (*self._flags, *(word for key, word in self._settings.items() if key not in given), *user)
 

@@ -12,7 +12,8 @@ from pilothouse_pod.formats.run import Model, Run
 def tuning_env(run: Run, model: Model) -> dict[str, str | None]:
     """None marks a variable that must be unset, even if the image sets it."""
     layout, tuning = run.layout, run.tuning
-    if model.name == "gpt_oss_20b":  # its recipe code sets these two, where NVIDIA's launcher does not look
+    if model.name == "gpt_oss_20b" and run.config_source == "script":
+        # Its recipe code sets these two, where NVIDIA's launcher does not look.
         tuning = tuning if "moe.dispatcher" in run.asked else replace(tuning, dispatcher="")
         tuning = tuning if "cudaGraphs" in run.asked else replace(tuning, graphs="", graph_scope=())
     flex = bool(tuning.dispatcher)
@@ -44,7 +45,7 @@ def tuning_env(run: Run, model: Model) -> dict[str, str | None]:
         env["NVTE_CUTEDSL_FUSED_GROUPED_MLP"] = "1"
         if tuning.a2a_overlap:
             env["CUDNNFE_CLUSTER_OVERLAP_MARGIN"] = "8"
-    if run.precision == "nvfp4":
+    if run.precision == "nvfp4" and not tuning.safe_numerics:
         env["NVTE_USE_FAST_MATH"] = "1"
     if model.family == "deepseek" or tuning.deterministic:
         env["NVTE_ALLOW_NONDETERMINISTIC_ALGO"] = "0"

@@ -8,10 +8,23 @@ from pilothouse_pod.formats.run import Model
 PINNED_REVISIONS = {"Qwen/Qwen3-30B-A3B": "ad44e777bcd18fa416d9da3bd8f70d33ebb85d39"}
 
 
-def lora_targets(model: Model) -> list[str]:
+# What the library's own recipe for a model sets beyond its config. Source: Megatron-Bridge v0.5.1, recipes/
+RECIPE_SETTINGS: dict[str, dict[str, object]] = {
+    "deepseek_v3": {"model.init_method_std": 0.006},
+    "qwen3_next_80b_a3b": {
+        "model.mtp_num_layers": 1,
+        "scheduler.no_weight_decay_cond_type": "qwen3_next",
+        "optimizer.apply_wd_to_qk_layernorm": True,  # which v0.6.0 reads in its place
+    },
+}
+
+
+def lora_targets(model: Model, tp: int) -> list[str]:
     """Every linear layer, except in a model with experts, where it is those of attention."""
     queries = ["linear_q_down_proj", "linear_q_up_proj"] if model.q_lora_rank else ["linear_q_proj"]
     inputs = [*queries, "linear_kv_down_proj", "linear_kv_up_proj"] if model.kv_lora_rank else ["linear_qkv"]
+    if tp > 1:  # until 0.8.0, an adapter on these joins the features of different tokens
+        inputs = [name for name in inputs if not name.endswith("_down_proj")]
     return [*inputs, "linear_proj", *(() if model.experts else ("linear_fc1", "linear_fc2"))]
 
 

@@ -112,7 +112,7 @@ def _experts(arguments: Arguments, run: Run, model: Model, preset: Preset) -> No
         arguments.set(overlap, "moe.overlap")
     else:
         arguments.set_late(overlap)
-    if model.name != "gpt_oss_20b":  # whose recipe code decides it
+    if model.name != "gpt_oss_20b" or not arguments.scripted:  # whose recipe code decides it
         fused = tuning.cutedsl
         arguments.set(
             {"model.use_transformer_engine_op_fuser": fused, "model.moe_mlp_glu_interleave_size": 32 if fused else None}
@@ -168,4 +168,10 @@ def _numerics(arguments: Arguments, run: Run, model: Model) -> None:
         settings |= {"mixed_precision.fp8_dot_product_attention": False, "model.fp8_output_proj": False}
     if safe and model.family == "deepseek":
         settings |= fp32
+    if safe and model.experts:
+        settings["model.moe_router_dtype"] = "fp32"
+    # Transformer Engine's rounds the softmax to bf16 first, so a well-predicted token gets a coarse gradient or none.
+    settings["model.cross_entropy_fusion_impl"] = "native" if safe else "te"
+    if safe and model.kv_lora_rank:  # it has a race until Core 0.21
+        settings["model.apply_rope_fusion"] = False
     arguments.set(settings, "numerics")

@@ -21,6 +21,7 @@ class Site:
     skipped: tuple[Span, ...] = ()  # by rollbacks
     blocking: bool = False  # background saves were given up
     prepared: Prepared | None = None  # what the data stage made of the user's files
+    base: str = ""  # the one checkpoint of checkpoint.pretrained that an adapter is trained on
     exported: str = ""  # the checkpoint that the export stage reads
 
 
@@ -38,6 +39,8 @@ class Entry:
     packs: str = ""  # the user's examples, which replace SQuAD
     expected: tuple[Expectation, ...] = ()
     skipped: tuple[Span, ...] = ()
+    separator: int | None = None  # the token that ends each document, if the data stage says
+    scored_share: float = 1.0  # of the tokens in a sequence, those that carry loss
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,13 +39,15 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
     settings = _layout(run, model) | _precision(run) | _data(run, blend, held_out)
     settings |= _tokenizer(run, tokenizer, source.mock_vocab)
     settings |= _schedule(run, blend) | _rate(run, assignments(overrides).get("optim.config.lr"))
-    settings |= model_settings(run, model) | _experts(run, model) | _tuning(run, model) | _checkpoints(run)
+    settings |= model_settings(run, model) | _experts(run, model) | _tuning(run, model) | _checkpoints(run, site)
     settings |= _outputs(run, site, source.flops)
 
     flags = [f"--recipe={source.recipe_for(run.task)}", f"--task={run.task}", f"--output={site.output}"]
     flags += [f"--resume={folder}" for folder in (run.checkpoint.folder, schedule.other_checkpoint(run)) if folder]
     flags += [f"--trace-rank={rank}" for rank in run.profile.ranks if run.profile.pytorch]
     flags += [f"--seed={run.seed}"] if run.seed is not None else []
+    if site.prepared and site.prepared.separator_id is not None:
+        flags.append(f"--separator={site.prepared.separator_id}")
     flags += ["--trust-remote-code"] if run.trust_remote_code else []
     flags += ["--dry-run"] if run.dry_run else []
     # What the chart has read from an override is in the settings already, in the form that NeMo needs.
@@ -74,7 +76,7 @@ def _export_argv(run: Run, site: Site) -> tuple[str, ...]:
     """It needs no recipe, as a checkpoint describes its model."""
     assert run.model
     flags = [f"--checkpoint={site.exported}", f"--output={stage_commands.export_draft(run)}"]
-    flags += [f"--base={stage_commands.weights_folder(run)}", f"--source={run.finetune.source or run.model.hub_repo}"]
+    flags += [f"--base={stage_commands.weights_folder(run, site)}", f"--source={stage_commands.base_name(run, site)}"]
     flags += ["--merge"] if run.export.merge else []
     flags += ["--trust-remote-code"] if run.trust_remote_code else []
     return (f"{site.runtime}/trainers/nemo2/export.py", *flags)
@@ -107,6 +109,8 @@ def _layout(run: Run, model: Model) -> Settings:
 def _precision(run: Run) -> Settings:
     settings: Settings = {"trainer.plugins": Part(_PLUGINS[run.precision])} if run.precision != "bf16" else {}
     settings["trainer.plugins.grad_reduce_in_fp32"] = run.tuning.safe_numerics
+    if run.task != "pretrain" and (run.mode == "train" or run.data.packs):  # so that every answer token weighs the same
+        settings |= {f"{_CONFIG}.calculate_per_token_loss": True, f"{_STRATEGY}.ddp.average_in_collective": False}
     if run.precision == "bf16":
         settings["optim.config.use_precision_aware_optimizer"] = True
     elif run.precision == "fp8_cs" and run.mode == "benchmark" and not run.tuning.safe_numerics:
@@ -201,6 +205,8 @@ def _rate(run: Run, overridden_rate: str | None) -> Settings:
         settings["optim.lr_scheduler.constant_steps"] = 0
     if run.learning_rate is not None:
         settings["optim.config.lr"] = run.learning_rate
+    if run.weight_decay is not None:
+        settings["optim.config.weight_decay"] = run.weight_decay
     if (floor := schedule.min_learning_rate(run, overridden_rate)) is not None:
         settings["optim.lr_scheduler.min_lr"] = floor
     return settings
@@ -217,6 +223,8 @@ def _experts(run: Run, model: Model) -> Settings:
             moe_enable_deepep=deepep,
             moe_shared_expert_overlap=not deepep,
         )
+    if model.experts and run.tuning.safe_numerics:
+        settings[f"{_CONFIG}.moe_router_dtype"] = "fp32"
     if deepep and benchmark and run.task == "pretrain":
         settings[f"{_CONFIG}.moe_router_force_load_balancing"] = True
     if model.experts and (deepep or not benchmark or model.family in ("deepseek", "qwen")):
@@ -229,7 +237,7 @@ def _tuning(run: Run, model: Model) -> Settings:
     layers, modules = tuning.recompute_layers, tuning.recompute_modules
     settings = under(_STRATEGY, use_te_rng_tracker=bool(tuning.graphs)) | under(
         _CONFIG,
-        cross_entropy_fusion_impl="te",
+        cross_entropy_fusion_impl="native" if tuning.safe_numerics else "te",
         enable_cuda_graph=bool(tuning.graphs),
         recompute_granularity="full" if layers else "selective" if modules else None,
         recompute_method="block" if layers else None,
@@ -259,10 +267,10 @@ def _tuning(run: Run, model: Model) -> Settings:
     return settings
 
 
-def _checkpoints(run: Run) -> Settings:
+def _checkpoints(run: Run, site: Site) -> Settings:
     checkpoint = run.checkpoint
     settings: Settings = {"resume": Part("AutoResume"), "trainer.enable_checkpointing": bool(checkpoint.folder)}
-    if weights := stage_commands.weights_folder(run):
+    if weights := stage_commands.weights_folder(run, site):
         settings["resume.restore_config"] = Part("RestoreConfig")
         settings |= under("resume.restore_config", path=weights, load_artifacts=False)
     if not checkpoint.folder:

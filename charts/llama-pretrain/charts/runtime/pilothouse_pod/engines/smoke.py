@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pilothouse_pod.engines.command import Command, Site
 from pilothouse_pod.engines.overrides import assignments
 from pilothouse_pod.engines.schedule import final_decay_steps, load_folder, skipped_steps, timeout_minutes
-from pilothouse_pod.engines.stage_commands import data_folder, output_folder, shape_words, weights_folder
+from pilothouse_pod.engines.stage_commands import base_name, data_folder, output_folder, shape_words, weights_folder
 from pilothouse_pod.formats.run import Run
 
 
@@ -23,7 +23,7 @@ def command(run: Run, overrides: Sequence[str], site: Site) -> Command:
         "optimizer.lr": _learning_rate(run),
         "optimizer.min_lr": run.min_learning_rate,
         "scheduler.lr_warmup_iters": run.warmup_steps,
-        "checkpoint.pretrained_checkpoint": weights_folder(run) or None,
+        "checkpoint.pretrained_checkpoint": weights_folder(run, site) or None,
         "rng.seed": run.seed,
         "dataset.blend": json.dumps(run.data.paths) if run.data.paths else None,
         "validation.eval_interval": run.validation.interval or None,
@@ -67,6 +67,8 @@ def stage_argv(run: Run, stage: str, overrides: Sequence[str], site: Site) -> tu
     words = _own_model(run, site) or shape_words(run)
     if stage == "data":
         words.append(f"model.seq_length={run.sequence_length}")
+    elif stage == "export" and run.checkpoint.pretrained:
+        words.append(f"--source={base_name(run, site)}")
     elif run.finetune.source:
         words.append(f"--source={run.finetune.source}")
     if stage == "export":

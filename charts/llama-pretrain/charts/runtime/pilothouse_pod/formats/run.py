@@ -157,6 +157,7 @@ class Data:
     raw: tuple[str, ...] = ()  # files, folders and patterns, each after its weight or none
     chat: tuple[str, ...] = ()
     text_field: str = "text"
+    separator: str = ""  # a token or its id
     held_out: float = 0.05  # the share of `chat`
     max_bad_records: int = 0
     packs: str = ""  # where the data stage packed `chat`. Only a pod knows, and `with_own_data` fills it in
@@ -337,6 +338,7 @@ class Run:
     version: str = ""  # the chart's
     engine: str
     mode: str = "benchmark"
+    trial: bool = False  # a benchmark of `pilothouse tune`, for a run in train mode
     task: str = "pretrain"
     precision: str = ""
     image: str = ""
@@ -365,6 +367,7 @@ class Run:
     learning_rate: float | None = None
     min_learning_rate: float | None = None
     warmup_steps: int | None = None
+    weight_decay: float | None = None
     layout: Layout = Layout()
     tuning: Tuning = Tuning()
     data: Data = Data()
@@ -401,6 +404,11 @@ class Run:
     @property
     def dp(self) -> int:
         return self.gpus // (self.layout.tp * self.layout.pp * self.layout.cp)
+
+    @property
+    def safe_start(self) -> bool:
+        """Whether it takes only the speed from a preset."""
+        return self.mode == "train" or self.trial
 
     @property
     def training_stage(self) -> Stage:

@@ -17,6 +17,7 @@ def verdicts(case):
     return {check["check"]: (check["passed"], check["detail"]) for check in case["checks"]}
 
 
+@pytest.mark.thorough
 def test_the_shipped_matrix_passes_and_its_checks_fail_a_wrong_run(tmp_path):
     out = tmp_path / "good, with spaces"
     result = cli("matrix", "run", SHIPPED, "--local", "--out", out, "--json", "-k", PLAIN, "-k", RESUME)

@@ -38,7 +38,8 @@ def conversation_of(record: Any) -> Conversation:
     turns, unscored = _turns(fields)
     if not (messages := [_message(turn) for turn in turns]):
         raise BadRecord("has no messages")
-    scored = [n >= unscored and _is_good(fields) and _is_good(turn) and _weighs(turn) for n, turn in enumerate(turns)]
+    good_record = _is_good(fields)
+    scored = [n >= unscored and good_record and _is_good(turn) and _weighs(turn) for n, turn in enumerate(turns)]
     if fields.get("system") and messages[0]["role"] != "system":
         messages, scored = [_message({"role": "system", "content": fields["system"]}), *messages], [False, *scored]
     answers = [n for n, message in enumerate(messages) if scored[n] and message["role"] == "assistant"]

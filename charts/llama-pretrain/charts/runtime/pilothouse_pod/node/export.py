@@ -55,7 +55,8 @@ def run_export(run: Run, overrides: Sequence[str], site: Site) -> int:
         return exit_codes.refuse(str(error))
     site = dataclasses.replace(site, exported=str(checkpoint), base=adapter_base.base_of(run, ledger))
     tokenizer_words = _tokenizer_words(run, ledger, step)
-    inputs = _digest_of_inputs(run, site, tokenizer_words)
+    base = base_name(run, site) if run.task == "lora" else ""
+    inputs = _digest_of_inputs(run, base, tokenizer_words)
     if before and (before.checkpoint, before.inputs) == (digest, inputs) and _is_intact(folder, before):
         say_skipped("export", folder)
         return 0
@@ -84,7 +85,7 @@ def run_export(run: Run, overrides: Sequence[str], site: Site) -> int:
         step=step,
         checkpoint=digest,
         merged=run.export.merge,
-        base=base_name(run, site) if run.task == "lora" else "",
+        base=base,
         inputs=inputs,
         files={path.name: path.stat().st_size for path in sorted(draft.iterdir())},
     )
@@ -136,10 +137,9 @@ def _tokenizer_words(run: Run, ledger: Ledger, step: int) -> list[str]:
     return [*words, source] if source else []
 
 
-def _digest_of_inputs(run: Run, site: Site, tokenizer_words: list[str]) -> str:
+def _digest_of_inputs(run: Run, base: str, tokenizer_words: list[str]) -> str:
     model = run.model and (run.model.config or run.model.name)
     merge = run.export.merge if "export.merge" in run.asked or run.export.merge else None
-    base = base_name(run, site) if run.task == "lora" else ""
     return files.digest((), tokenizer_words, files.folder_digest(tokenizer(run)), model, merge, base)
 
 

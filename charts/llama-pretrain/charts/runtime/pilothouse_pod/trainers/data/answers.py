@@ -76,9 +76,10 @@ class _Turn:
 
     def answer(self, message: Message, following: Message | None) -> Answer:
         text = self._through(message)
-        _check_written(message, text, self._through, skip=len(_shared(self._prompt, text)))
+        agreed = len(_shared(self._prompt, text))
+        _check_written(message, text, self._through, skip=agreed)
         reasoning = _reasoning_of(message)
-        if reasoning not in text[len(_shared(self._prompt, text)) :]:
+        if reasoning not in text[agreed:]:
             text = self._with_reasoning(message, reasoning)
         if self._history and text.startswith(self._prompt):
             start = len(self._prompt)

@@ -51,11 +51,11 @@ def prepare(run: Run, jobset_uid: str, index: int = 0, pods: int = 1) -> Prepare
     sources = find_sources(run)
     files = [file for source in sources for file in source.files]
     weights = tuple(source.weight for source in sources if source.weight)
-    loaded = load_tokenizer(run)
-    separator = separator_of(loaded, run.data.separator) if run.data.raw else None
-    if separator is None:
-        form: list[object] = [chat.VERSION]
-    else:
+    separator: int | None = None
+    form: list[object] = [chat.VERSION]
+    if run.data.raw:  # chat needs no tokenizer to see that it is packed already
+        loaded = load_tokenizer(run)
+        separator = separator_of(loaded, run.data.separator)
         cuts = [(part.pieces[0].file.path, part.pieces[0].start) for part in raw.parts_of(sources, pods)]
         form = [cuts] if separator == loaded.eos_token_id else [cuts, separator]
     folder = spec / digest(files, folder_digest(tokenizer(run)), *form)
@@ -68,7 +68,7 @@ def prepare(run: Run, jobset_uid: str, index: int = 0, pods: int = 1) -> Prepare
     else:
         say(f"stage data writes {folder}, from {counted(len(files), 'file')}")
         folder.mkdir(parents=True, exist_ok=True)
-        parts = chat.pack(job, loaded) if separator is None else raw.tokenise(job, loaded, separator)
+        parts = chat.pack(job, load_tokenizer(run)) if separator is None else raw.tokenise(job, loaded, separator)
         if index:
             return None
         done = Prepared(folder=str(folder), sources=tuple(s.name for s in sources), weights=weights, parts=tuple(parts))

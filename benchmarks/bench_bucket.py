@@ -13,7 +13,7 @@ from pathlib import Path
 
 from harness import Figure
 
-from pilothouse_pod.artifacts.publisher import SELDOM
+from pilothouse_pod.telemetry.publisher import SELDOM
 from support.launchers import run_script
 
 PERIOD_S = 30

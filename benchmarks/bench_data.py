@@ -18,11 +18,11 @@ from harness import Figure, seconds
 
 from pilothouse.values.recipes import request_for
 from pilothouse.values.rendering import render
-from pilothouse_pod.formats import jsonform
-from pilothouse_pod.formats.run import Run
-from pilothouse_pod.inputs.files import find_sources
-from pilothouse_pod.trainers.data import raw, stage
-from pilothouse_pod.trainers.data.job import Job
+from pilothouse_pod.data import raw, stage
+from pilothouse_pod.data.files import find_sources
+from pilothouse_pod.data.job import Job
+from pilothouse_pod.records import jsonform
+from pilothouse_pod.spec.run import Run
 
 INSTALLED = Path(__file__).resolve().parent.parent / ".tools/smollm2"  # by `make test`
 MODEL = str(INSTALLED) if (INSTALLED / ".complete").exists() else "HuggingFaceTB/SmolLM2-135M-Instruct"

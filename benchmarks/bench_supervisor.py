@@ -17,8 +17,8 @@ from pilothouse.paths import RUNTIME
 from pilothouse.values.recipes import request_for
 from pilothouse.values.rendering import render
 from pilothouse_pod.engines import trainer_command
-from pilothouse_pod.engines.command import Site
-from pilothouse_pod.logs.steps import Step, read_events
+from pilothouse_pod.engines.command import PodFacts
+from pilothouse_pod.telemetry.steps import Step, read_events
 from support.commands import free_port
 
 ROUNDS = 7
@@ -55,7 +55,7 @@ def _step_time(folder: Path) -> list[Figure]:
     """One rank, so that the second core is not contended, with steps of about half a second."""
     values = {"workload.gpus": 1, "training.steps": STEPS, "training.globalBatchSize": 128, "artifacts.publishEvery": 5}
     request = request_for("smoke", "local").with_values(values | {"metrics.port": free_port()})
-    site = Site(runtime=str(RUNTIME))
+    site = PodFacts(runtime=str(RUNTIME))
     argv = trainer_command(render(local_request(request, folder)).run, [], site).argv
     ratios, shares, bare_times = [], [], []
     for number in range(ROUNDS):

@@ -12,13 +12,13 @@ from pathlib import Path
 from harness import Figure
 
 from pilothouse.planning.search.suggestions import MAX_SHARE, Suggestion
-from pilothouse.planning.search.trials import Trial, memory_limit, next_trial
+from pilothouse.planning.search.trials import LayoutTrial, memory_limit, next_trial
 
 TRIALS, NEAR = 5, 0.02
-Chooser = Callable[[Sequence[Suggestion], Sequence[Trial]], Suggestion]
+Chooser = Callable[[Sequence[Suggestion], Sequence[LayoutTrial]], Suggestion]
 
 
-def regret(results: Sequence[Trial], start: Trial, choose: Chooser, *, learns: bool) -> float:
+def regret(results: Sequence[LayoutTrial], start: LayoutTrial, choose: Chooser, *, learns: bool) -> float:
     """What the best of the trials loses to the sweep's best. Every chooser is spared what the plan says cannot fit."""
     done = [start]
     while len(done) < TRIALS:
@@ -44,7 +44,7 @@ def measure() -> list[Figure]:
         "random search": (lambda untried, _: dice.choice(untried), 20),
     }
     replays = [
-        [Trial(layout=layout_of(each, "model"), rate=each.rate, out_of_memory=not each.rate) for each in sweep]
+        [LayoutTrial(layout=layout_of(each, "model"), rate=each.rate, out_of_memory=not each.rate) for each in sweep]
         for sweep in sweeps([*measured("speed"), *measured("nanotron")])
         if len(sweep) > TRIALS  # any search tries all of a smaller one
     ]

@@ -11,7 +11,7 @@ from scipy.optimize import least_squares
 
 from pilothouse.planning.cost.constants import Constants, constants_in, release_of
 from pilothouse.planning.cost.published import container_of
-from pilothouse.planning.cost.step_cost import Step
+from pilothouse.planning.cost.step_cost import StepWork
 
 Table = dict[str, Any]  # as constants.yaml
 NOISE = 0.04  # an error beyond this weighs by its size, and no longer by its square
@@ -91,7 +91,7 @@ class _Case:
         run = measured.run
         assert run and run.model
         self.measured, self.key = measured, (run.platform.gpu, release_of(run, table))
-        self._step, self._rate, self._played = Step(run, run.model), measured.rate, 1.0
+        self._step, self._rate, self._played = StepWork(run, run.model), measured.rate, 1.0
         self._even = functools.lru_cache(64)(lambda constants: self._step.cost(constants, played=False).rate)
 
     def play(self, constants: Constants) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from pilothouse_pod.engines.bridge_speed import SPEED_SETTINGS
+from pilothouse_pod.engines.bridge.speed import SPEED_SETTINGS
 
 ROOT = Path(__file__).resolve().parents[1]
 CHART = ROOT / "charts" / "llama-pretrain"

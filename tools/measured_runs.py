@@ -15,7 +15,7 @@ from pilothouse.planning.pipeline import write_layout
 from pilothouse.planning.rules.size_rules import breaches
 from pilothouse.values.rendering import resolve_many
 from pilothouse.values.tables import csv_table, yaml_table
-from pilothouse_pod.formats.run import Run
+from pilothouse_pod.spec.run import Run
 
 FOLDER = Path(__file__).with_name("measured")
 # A3 Ultra has the links of the DGX H100s that were measured.

@@ -15,9 +15,9 @@ from scipy.stats import spearmanr
 
 from pilothouse.planning.cost.constants import constants_for
 from pilothouse.planning.cost.memory import peak_memory, rank_memories
-from pilothouse.planning.cost.step_cost import Step
+from pilothouse.planning.cost.step_cost import StepWork
 from pilothouse.planning.search.suggestions import Suggestion
-from pilothouse.planning.search.trials import Trial, corrected
+from pilothouse.planning.search.trials import LayoutTrial, corrected
 
 FOLDS = FOLDER / "folds.json"  # the constants as fitted without a model, or without a source
 HELD_OUT: dict[str, Callable[[Measured], str]] = {
@@ -44,7 +44,7 @@ def layout_of(each: Measured, held_out: str) -> Suggestion:
     run = each.run
     assert run and run.model
     table = _folds().get(f"{held_out} {HELD_OUT[held_out](each)}") if held_out else None
-    cost = Step(run, run.model).cost(constants_for(run, table))
+    cost = StepWork(run, run.model).cost(constants_for(run, table))
     return Suggestion(run=run, memory=peak_memory(run, run.model), rate=cost.rate, sets=(), cost=cost)
 
 
@@ -95,7 +95,7 @@ def sweeps(runs: Iterable[Measured], kinds: Sequence[str] = ("layout", "feature"
 def ratios_after_a_trial(held_out: str) -> list[Ratio]:
     """Of each MoE run, once the model is corrected by one other run of its sweep."""
     return [
-        Ratio(other, other.rate / math.exp(corrected([its], [Trial(layout=layout, rate=trial.rate)])[0][0]))
+        Ratio(other, other.rate / math.exp(corrected([its], [LayoutTrial(layout=layout, rate=trial.rate)])[0][0]))
         for sweep in sweeps((each for each in measured("speed") if each.moe), ("layout", "feature", "scale"))
         for (trial, layout), (other, its) in itertools.permutations(
             [(one, layout_of(one, held_out)) for one in sweep], 2

@@ -16,7 +16,7 @@ from pilothouse.planning.resizing import resized
 from pilothouse.planning.search.suggestions import MAX_SHARE
 from pilothouse.values.rendering import resolve_many
 from pilothouse.values.tables import csv_table, yaml_table
-from pilothouse_pod.formats.run import Run
+from pilothouse_pod.spec.run import Run
 
 Row = dict[str, str]
 PLATFORMS = {row["gpu"]: name for name, row in yaml_table("platforms.yaml").items() if name != "local"}

@@ -12,16 +12,15 @@ from typing import Any, TypeVar
 from pilothouse.clients.kube import connect
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.operate import deploy as deploying
-from pilothouse.operate.findings import Finding
-from pilothouse.operate.headlines import Phase
-from pilothouse.operate.locating import location_of
-from pilothouse.operate.watching import watch
 from pilothouse.planning import forecast
 from pilothouse.planning.choosing import asks_for_layout, layout_for, layout_that_fits
+from pilothouse.releases import deploy as deploying
 from pilothouse.report import comparison
 from pilothouse.report.build import report_for
-from pilothouse.report.model import Report as _Report
+from pilothouse.report.model import RunReport
+from pilothouse.status.findings import Finding, Phase
+from pilothouse.status.snapshot import location_of
+from pilothouse.status.watching import watch
 from pilothouse.values.models import with_model
 from pilothouse.values.recipes import request_for
 from pilothouse.values.rendering import Rendered
@@ -276,7 +275,7 @@ def _location(run: Place, target: Target) -> str:
     return location_of(run, target) if isinstance(run, str) else os.fspath(run)
 
 
-def _report(found: _Report) -> Report:
+def _report(found: RunReport) -> Report:
     data = found.to_json()
     return Report(
         **{

@@ -32,7 +32,7 @@ from megatron.core.models.common.embeddings import rope_utils  # noqa: E402
 from megatron.core.transformer.moe import moe_utils  # noqa: E402
 from packaging.version import Version  # noqa: E402
 
-from pilothouse_pod.trainers.bridge import entry  # noqa: E402
+from pilothouse_pod.engines.bridge import entry  # noqa: E402
 
 
 class Built(Exception):

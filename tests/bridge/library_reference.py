@@ -9,7 +9,7 @@ from megatron.bridge.recipes.kimi import kimi_k2
 from megatron.bridge.training.comm_overlap import CommOverlapConfig
 from megatron.bridge.training.mixed_precision import get_mixed_precision_config
 
-from pilothouse_pod.engines.bridge_speed import SPEED_SETTINGS
+from pilothouse_pod.engines.bridge.speed import SPEED_SETTINGS
 
 # The run's own values: its length, batch, data, saves and logs.
 OF_THE_RUN = (

@@ -13,7 +13,7 @@ from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegat
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig  # noqa: E402
 from megatron.core.datasets.utils import get_blend_from_list  # noqa: E402
 
-from pilothouse_pod.trainers.megatron_datasets import repair_datasets  # noqa: E402
+from pilothouse_pod.engines.megatron_datasets import repair_datasets  # noqa: E402
 
 folder = Path(sys.argv[1])
 case = json.loads((folder / "case.json").read_text())

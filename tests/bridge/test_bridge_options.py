@@ -14,8 +14,8 @@ from pilothouse.values.rank_preview import preview
 from pilothouse.values.recipes import request_for
 from pilothouse.values.tables import yaml_table
 from pilothouse_pod.engines import trainer_command
-from pilothouse_pod.engines.command import Site
-from pilothouse_pod.engines.overrides import assignments, hydra_word
+from pilothouse_pod.engines.command import PodFacts
+from pilothouse_pod.spec.overrides import assignments, hydra_word
 from support.commands import chart, refusal
 from support.launchers import run_script
 from support.wheels import wheel
@@ -181,14 +181,14 @@ def test_collectives_wait_longer_than_the_watchdog(engine, limit, minutes):
 
 
 def test_hub_files_are_those_that_the_ranks_will_open():
-    qwen = trainer_command(chart("training.model=qwen3_30b_a3b").run, [], Site(bridge_bootstraps=True))
+    qwen = trainer_command(chart("training.model=qwen3_30b_a3b").run, [], PodFacts(bridge_bootstraps=True))
     assert qwen.hub_repos == ("Qwen/Qwen3-30B-A3B", "Qwen/Qwen3-30B-A3B@ad44e777bcd18fa416d9da3bd8f70d33ebb85d39")
     sets, values = options(f"{SMALL} task=lora finetune.source=me/mine", "")
-    assert trainer_command(chart(*sets, **values).run, [], Site()).hub_repos == ("me/mine",)
+    assert trainer_command(chart(*sets, **values).run, [], PodFacts()).hub_repos == ("me/mine",)
 
 
 def test_an_override_that_a_launcher_adds_beats_our_flag():
-    argv = trainer_command(chart().run, ["train.global_batch_size=64"], Site()).argv
+    argv = trainer_command(chart().run, ["train.global_batch_size=64"], PodFacts()).argv
     assert argv[argv.index("--global_batch_size") + 1] == "64"
 
 
@@ -196,7 +196,7 @@ def test_load_from_is_used_only_until_the_run_has_its_own_checkpoint():
     sets, values = options(f"{TRAIN} checkpoint.loadFrom=/artifacts/old", "")
     run = chart(*sets, **values).run
     for resumes, folder in ((False, "/artifacts/old"), (True, f"{FOLDER}/checkpoints")):
-        assert f"--load_dir {folder}" in " ".join(trainer_command(run, [], Site(resumes=resumes)).argv)
+        assert f"--load_dir {folder}" in " ".join(trainer_command(run, [], PodFacts(resumes=resumes)).argv)
 
 
 def test_the_26_08_image_starts_from_bootstrap_and_keeps_its_own_environment():

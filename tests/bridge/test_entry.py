@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from pilothouse_pod.trainers.bridge import architecture
-from pilothouse_pod.trainers.bridge.saved import saved_in
+from pilothouse_pod.engines.bridge import saved
+from pilothouse_pod.engines.bridge.saved import saved_in
 from support.launchers import run_script
 
 LLAMA_3 = {"num_layers": 32, "rope_scaling": False, "rope_scaling_factor": 1.0, "rotary_base": 500000}
@@ -52,7 +52,7 @@ def test_the_entry_follows_bootstrap_into_the_script_and_warns_of_a_bridge_that_
     ],
 )
 def test_weights_of_another_architecture_are_named_with_the_overrides_that_would_fit(theirs, given, named):
-    found = architecture.differences("x", LLAMA_3 | theirs, LLAMA_3, given)
+    found = saved.differences("x", LLAMA_3 | theirs, LLAMA_3, given)
     assert named in found[0] if named else not found
 
 
@@ -61,5 +61,5 @@ def test_a_pretrained_checkpoint_is_compared_by_what_it_recorded(tmp_path):
     (tmp_path / "iter_0000000").mkdir()
     (tmp_path / "latest_checkpointed_iteration.txt").write_text("0")
     (tmp_path / "iter_0000000/run_config.yaml").write_text("model: {num_layers: 32, rope_scaling: true}")
-    (found,) = architecture.checkpoint_differences(SimpleNamespace(**LLAMA_3), saved_in(str(tmp_path)), [])
+    (found,) = saved.checkpoint_differences(SimpleNamespace(**LLAMA_3), saved_in(str(tmp_path)), [])
     assert "model.rope_scaling=true" in found

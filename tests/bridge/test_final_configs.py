@@ -15,15 +15,15 @@ import pytest
 import yaml
 from real_bridge import CHECKOUT, SCRIPT, python_path
 
-from pilothouse.matrix.trial_values import changed
 from pilothouse.paths import RUNTIME
 from pilothouse.planning.search.suggestions import suggest
+from pilothouse.sweeps.trial_values import changed
 from pilothouse.values.rendering import resolve_many
 from pilothouse.values.tables import yaml_table
 from pilothouse_pod.engines import trainer_command
-from pilothouse_pod.engines.bridge_models import PINNED_REVISIONS, llama_config
-from pilothouse_pod.engines.command import Command, Site
-from pilothouse_pod.trainers.bridge import model as bridge_model
+from pilothouse_pod.engines.bridge import model as bridge_model
+from pilothouse_pod.engines.bridge.recipes import PINNED_REVISIONS, llama_config
+from pilothouse_pod.engines.command import Command, PodFacts
 from support.presets import PLATFORMS, PRESETS
 
 pytestmark = pytest.mark.timeout(3600 if CHECKOUT else 300)
@@ -242,7 +242,7 @@ def final(tmp_path_factory):
     runs = dict(zip([*values, *(f"train {key}" for key in PRESETS)], resolve_many(documents), strict=True))
     runs |= {f"suggested {number}": run for number, run in enumerate(suggested_runs(start))}
 
-    site = Site(runtime=str(RUNTIME), output=str(folder), bridge_bootstraps=NEWER)
+    site = PodFacts(runtime=str(RUNTIME), output=str(folder), bridge_bootstraps=NEWER)
     cases = {name: (run.gpus, run, trainer_command(run, run.arguments, site)) for name, run in runs.items()}
     for key in presets() if CHECKOUT else ():
         gpus, _, command = cases[f"benchmark {key}"]

@@ -6,8 +6,8 @@ import train_layouts
 from pilothouse.planning.plan import make_plan
 from pilothouse.values.rendering import resolve_many
 from pilothouse_pod.engines import trainer_command
-from pilothouse_pod.engines.bridge_faults import known_faults
-from pilothouse_pod.engines.command import Site
+from pilothouse_pod.engines.bridge.faults import known_faults
+from pilothouse_pod.engines.command import PodFacts
 from support.commands import chart, cli
 from support.launchers import run_script
 from support.presets import presets_of
@@ -78,7 +78,7 @@ def test_a_configuration_that_would_train_a_wrong_model_has_no_valid_plan(settin
 
 def test_with_tensor_parallelism_the_default_adapter_leaves_the_down_projections_alone():
     for tp, adapted in ((1, True), (2, False)):
-        settings = trainer_command(run_of(f"{DEEPSEEK_LORA} parallelism.tp={tp}", ""), (), Site()).entry.settings
+        settings = trainer_command(run_of(f"{DEEPSEEK_LORA} parallelism.tp={tp}", ""), (), PodFacts()).entry.settings
         assert ("linear_kv_down_proj" in " ".join(settings)) == adapted
 
 

@@ -14,12 +14,12 @@ import numpy
 import pytest
 from real_bridge import python_path
 
-from pilothouse_pod.checks.data_index import data_index
 from pilothouse_pod.engines.blend import blend_of
-from pilothouse_pod.formats.corpus import index_of, read_corpus
-from pilothouse_pod.formats.prepared import Prepared, Tally
-from pilothouse_pod.formats.run import Data, Validation
-from pilothouse_pod.trainers.bridge.examples import Sampler
+from pilothouse_pod.engines.bridge.examples import Sampler
+from pilothouse_pod.records.corpus import index_of, read_corpus
+from pilothouse_pod.records.prepared import DataCounts, Prepared
+from pilothouse_pod.spec.run import Data, Validation
+from pilothouse_pod.supervisor.checks.storage import data_index
 from support.launchers import run_script
 from support.pods import pod_of
 
@@ -30,7 +30,7 @@ SEPARATOR, DOCUMENT, DOCUMENTS = 9, [5, 6, 7, 9], 3000
 def built(tmp_path_factory):
     """Sixty parts of one source weigh 0.7, and the one of another 0.3."""
     folder = tmp_path_factory.mktemp("corpus")
-    parts = [Tally(name=f"part-{n}", source=n // 60, tokens=len(DOCUMENT) * DOCUMENTS) for n in range(61)]
+    parts = [DataCounts(name=f"part-{n}", source=n // 60, tokens=len(DOCUMENT) * DOCUMENTS) for n in range(61)]
     for part in parts:
         (folder / f"{part.name}.idx").write_bytes(index_of(array.array("i", [len(DOCUMENT)] * DOCUMENTS), 2))
         (folder / f"{part.name}.bin").write_bytes(array.array("H", DOCUMENT * DOCUMENTS).tobytes())

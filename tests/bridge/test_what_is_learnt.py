@@ -8,7 +8,7 @@ import torch
 from model_configs import tiny, written
 from tiny_runs import STILL, by_transformers, logged, losses, packs_of, train
 
-from pilothouse_pod.trainers.bridge.examples import Sampler
+from pilothouse_pod.engines.bridge.examples import Sampler
 from support.small_model import TOKENS, Loaded, harbour_text, random_model, write_model, write_text
 
 pytestmark = pytest.mark.timeout(900)

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from pilothouse_pod.formats.run import Capacity
 from pilothouse_pod.node import lease
+from pilothouse_pod.spec.run import Capacity
 from support.commands import chart, refusal
 from support.pods import pod_of
 

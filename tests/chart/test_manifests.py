@@ -7,7 +7,7 @@ import yaml
 from pilothouse.paths import CHART
 from pilothouse.values.recipes import all_recipes, request_for
 from pilothouse.values.rendering import Rendered, render
-from pilothouse_pod.formats.recipe import yaml_lines
+from pilothouse_pod.spec.recipe import yaml_lines
 from support.apiserver import ApiError
 from support.commands import chart, manifests
 
@@ -82,7 +82,7 @@ def test_every_recipe_passes_the_api_server(apiserver, recipe):
 @pytest.mark.parametrize("engine", ["bridge", "nemo2", "smoke"])
 def test_the_runtime_of_each_engine_passes_the_api_server(apiserver, engine):
     rendered = chart(f"training.engine={engine}")
-    assert f"pilothouse_pod/trainers/{engine}/" in rendered.source("jobset.yaml")
+    assert f"pilothouse_pod/engines/{engine}/" in rendered.source("jobset.yaml")
     apiserver.validate(rendered)
 
 

@@ -3,8 +3,8 @@
 import os
 import sys
 
-from pilothouse_pod.trainers.smoke import train
-from pilothouse_pod.trainers.smoke.trainer import Trainer
+from pilothouse_pod.engines.smoke import train
+from pilothouse_pod.engines.smoke.trainer import Trainer
 
 step = Trainer.train_step
 

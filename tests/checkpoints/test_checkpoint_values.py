@@ -3,9 +3,9 @@
 import pytest
 
 from pilothouse_pod.engines import trainer_command
-from pilothouse_pod.engines.command import Site
-from pilothouse_pod.formats.run import Span
-from pilothouse_pod.speed.saving import best_interval_s
+from pilothouse_pod.engines.command import PodFacts
+from pilothouse_pod.spec.run import Span
+from pilothouse_pod.spec.saving import best_interval_s
 from support.commands import chart, cli, refusal
 
 TRAIN = ("training.mode=train", "training.data.allowMock=true", "artifacts.bucket=logs", "training.steps=100000")
@@ -50,14 +50,14 @@ def test_steps_to_skip_as_people_write_them(given):
 def test_the_trainer_prunes_nothing_and_gets_what_the_folder_has_learnt():
     run = chart(*TRAIN, "workload.arguments={checkpoint.most_recent_k=5}", recipe="llama3-8b-bf16").run
     assert (run.checkpoint.keep, run.checkpoint.history_every) == (5, 0)
-    command = trainer_command(run, run.arguments, Site(skipped=(Span(3, 4),), blocking=True))
+    command = trainer_command(run, run.arguments, PodFacts(skipped=(Span(3, 4),), blocking=True))
     assert "checkpoint.most_recent_k=-1" in command.argv
     assert ("checkpoint.async_save=false" in command.argv, command.entry.skipped) == (True, (Span(3, 4),))
 
 
 def test_bridges_own_way_to_go_back_does_so_once():
     run = chart(*TRAIN, "workload.arguments={checkpoint.ckpt_step=80}").run
-    command = trainer_command(run, run.arguments, Site())
+    command = trainer_command(run, run.arguments, PodFacts())
     assert (run.checkpoint.step, "ckpt_step" in str(command)) == (80, False)
 
 

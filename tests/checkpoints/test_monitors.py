@@ -5,18 +5,18 @@ import random
 
 import pytest
 
-from pilothouse_pod.artifacts.records import Records
-from pilothouse_pod.checkpoints.beginning import Beginning
-from pilothouse_pod.checkpoints.journal import Entry
-from pilothouse_pod.formats.artifact_format import Exit, Failure
-from pilothouse_pod.formats.incidents import Incident
-from pilothouse_pod.formats.ledger import Reading, Rollback
-from pilothouse_pod.formats.redaction import Redactor
-from pilothouse_pod.formats.run import Span
-from pilothouse_pod.logs.steps import CheckpointEvent
-from pilothouse_pod.monitors.observer import Observer
-from pilothouse_pod.monitors.saves import SaveMonitor
-from pilothouse_pod.monitors.spikes import SpikeMonitor
+from pilothouse_pod.checkpoints.journal import JournalEntry
+from pilothouse_pod.checkpoints.resume_point import ResumePoint
+from pilothouse_pod.records.artifact_format import Exit, Failure
+from pilothouse_pod.records.checkpoint_records import Reading, Rollback
+from pilothouse_pod.records.log_lines import Incident
+from pilothouse_pod.records.redaction import Redactor
+from pilothouse_pod.spec.run import Span
+from pilothouse_pod.supervisor.monitors.observer import Observer
+from pilothouse_pod.supervisor.monitors.saves import SaveMonitor
+from pilothouse_pod.supervisor.monitors.spikes import SpikeMonitor
+from pilothouse_pod.telemetry.pod_records import Records
+from pilothouse_pod.telemetry.steps import CheckpointEvent
 from support.pods import pod_of
 
 
@@ -77,29 +77,29 @@ def test_a_healthy_run_raises_no_alarm(name):
     ],
 )
 def test_a_spike_is_recorded_and_one_that_lasts_may_end_the_attempt(readings, rollbacks, expected):
-    assert kinds(heard([Beginning(rollbacks_left=rollbacks), *readings])) == expected
+    assert kinds(heard([ResumePoint(rollbacks_left=rollbacks), *readings])) == expected
 
 
 def test_the_suspect_steps_begin_at_the_jolt_before_the_loss_rose():
     readings = [*curve(range(1, 38)), Reading(38, 2.0, 50), Reading(39, 2.0, 1), *curve(range(40, 60), range(99), 3, 1)]
-    assert heard([Beginning(rollbacks_left=1), *readings, failed("loss_spike")])[-1].suspect == Span(38, 49)
+    assert heard([ResumePoint(rollbacks_left=1), *readings, failed("loss_spike")])[-1].suspect == Span(38, 49)
 
 
 def test_a_restart_in_mid_spike_knows_what_was_usual():
     (*_, saved) = heard([*curve(range(1, 45), range(40, 99)), CheckpointEvent("saving", 44)])
-    news = [Beginning(44, saved.calm, 1), *curve(range(45, 99), range(99)), failed("loss_spike")]
+    news = [ResumePoint(44, saved.calm, 1), *curve(range(45, 99), range(99)), failed("loss_spike")]
     assert heard(news)[-1].suspect == Span(40, 54)
 
 
 def test_the_trainers_own_nan_check_leads_to_a_rollback_too():
-    found = heard([Beginning(rollbacks_left=1), *curve(range(1, 8)), failed("loss_not_finite", "n3")])
-    assert (found[0][:2], found[1]) == (("loss_spike", 8), Entry("suspect", suspect=Span(8, 8), node="n3"))
+    found = heard([ResumePoint(rollbacks_left=1), *curve(range(1, 8)), failed("loss_not_finite", "n3")])
+    assert (found[0][:2], found[1]) == (("loss_spike", 8), JournalEntry("suspect", suspect=Span(8, 8), node="n3"))
 
 
 @pytest.mark.parametrize(("spikes", "suspected"), [([], True), ([41], False)])
 def test_hardware_is_suspect_if_a_replay_is_calm(spikes, suspected):
     replay = Rollback(suspect=Span(40, 49), node="n3")
-    found = heard([Beginning(10, (), 1, replay), *curve(range(11, 99), spikes)])
+    found = heard([ResumePoint(10, (), 1, replay), *curve(range(11, 99), spikes)])
     texts = [each.text for each in found if isinstance(each, Incident) and each.kind == "hardware_suspect"]
     assert [text.endswith("first on node n3") for text in texts] == [True] * suspected
 
@@ -120,6 +120,6 @@ def test_readings_come_from_step_lines(fields, readings):
 
 @pytest.mark.parametrize(("loaded", "entries"), [([], ["unreadable"]), ([CheckpointEvent("loaded", 5)], ["loaded"])])
 def test_only_an_error_before_the_load_ended_is_held_against_the_checkpoint(loaded, entries):
-    found = heard([Beginning(5), *loaded, failed("checkpoint_unreadable")], SaveMonitor)
+    found = heard([ResumePoint(5), *loaded, failed("checkpoint_unreadable")], SaveMonitor)
     assert [entry.kind for entry in found] == entries
-    assert heard([Beginning(5), failed("gpu_out_of_memory")], SaveMonitor) == []
+    assert heard([ResumePoint(5), failed("gpu_out_of_memory")], SaveMonitor) == []

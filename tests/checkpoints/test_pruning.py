@@ -10,11 +10,11 @@ from unittest import mock
 
 import pytest
 
-from pilothouse_pod.checkpoints.journal import Entry
-from pilothouse_pod.formats.checkpoint_files import NEMO
-from pilothouse_pod.formats.ledger import Reading
-from pilothouse_pod.formats.run import Span
-from support.shelves import Trained, contents, files_of, write
+from pilothouse_pod.checkpoints.journal import JournalEntry
+from pilothouse_pod.records.checkpoint_files import NEMO
+from pilothouse_pod.records.checkpoint_records import Reading
+from pilothouse_pod.spec.run import Span
+from support.checkpoint_folders import Trained, contents, files_of, write
 
 
 @pytest.mark.parametrize(
@@ -39,9 +39,9 @@ def test_a_milestone_outlives_the_setting(tmp_path):
 
 def test_a_save_in_the_background_pushes_out_none_until_it_is_final(tmp_path):
     trained = Trained(tmp_path).save(10, 20).save(30, files=7)
-    trained.tell(Entry("prune"))
+    trained.tell(JournalEntry("prune"))
     assert trained.steps == [10, 20, 30]
-    trained.tell(Entry("saved", 30), Entry("prune"))
+    trained.tell(JournalEntry("saved", 30), JournalEntry("prune"))
     assert (trained.steps, trained.said) == ([10, 20, 30], [mock.ANY])
     assert "the save of step 30 does not count, as run_config.yaml is missing" in trained.said[0]
 
@@ -49,8 +49,8 @@ def test_a_save_in_the_background_pushes_out_none_until_it_is_final(tmp_path):
 def test_the_checkpoint_before_a_spike_is_held_while_the_spike_lasts(tmp_path):
     trained = Trained(tmp_path, max_rollbacks=1)
     for step in range(10, 61, 10):
-        trained.save(step, files=8).tell(Entry("calm", step, calm=(Reading(min(step, 25), 2.0),)))
-        trained.tell(Entry("saved", step), Entry("prune"))
+        trained.save(step, files=8).tell(JournalEntry("calm", step, calm=(Reading(min(step, 25), 2.0),)))
+        trained.tell(JournalEntry("saved", step), JournalEntry("prune"))
     assert trained.steps == [20, 50, 60]
 
 
@@ -133,7 +133,11 @@ class Month:
         trained.save(step, files=8)
         self.step, self.final[step] = step, (trained.folder / f"iter_{step:07}/.metadata").read_bytes()
         with self.mortal():
-            trained.tell(Entry("calm", step, calm=(Reading(step, 2.0),)), Entry("saved", step), Entry("prune"))
+            trained.tell(
+                JournalEntry("calm", step, calm=(Reading(step, 2.0),)),
+                JournalEntry("saved", step),
+                JournalEntry("prune"),
+            )
             return None
         self.reached["killed while pruning"] += 1
         return self.restart()
@@ -149,14 +153,16 @@ class Month:
         self.step = self.trained.begin().step
 
     def go_back(self):
-        if steps := [each.step for each in self.trained.shelf.stored() if each.sound and each.step in self.final]:
+        if steps := [each.step for each in self.trained.store.stored() if each.sound and each.step in self.final]:
             step = self.rng.choice(steps)
             self.restart(step=step, rollback_id=str(self.rng.random()))
             assert self.step == step
             self.left_behind()
 
     def spike(self):
-        self.trained.tell(Entry("suspect", suspect=Span(self.step + self.rng.choice([0, 5]) or 1, self.step + 9)))
+        self.trained.tell(
+            JournalEntry("suspect", suspect=Span(self.step + self.rng.choice([0, 5]) or 1, self.step + 9))
+        )
         self.restart()
         self.left_behind()
 
@@ -179,7 +185,7 @@ class Month:
         assert self.step == max(self.final, default=0)
         for step, index in self.final.items():
             if step == self.step or not step % self.EVERY:
-                stored = self.trained.shelf.at(step)
+                stored = self.trained.store.at(step)
                 assert stored.sound and (stored.path / ".metadata").read_bytes() == index
                 self.reached["newest" if step == self.step else "milestone"] += 1
 
@@ -202,11 +208,11 @@ def test_the_newest_checkpoint_all_milestones_and_foreign_files_always_survive(t
 def test_nemos_checkpoints_are_verified_and_pruned_too(tmp_path):
     trained = Trained(tmp_path)
     trained.run = dataclasses.replace(trained.run, engine="nemo2")
-    trained.shelf = dataclasses.replace(trained.shelf, convention=NEMO)
+    trained.store = dataclasses.replace(trained.store, convention=NEMO)
     for step in (10, 20, 30, 40):
-        trained.tell(Entry("saving", step))
+        trained.tell(JournalEntry("saving", step))
         write((tmp_path / f"step={step - 1}/weights" / path.name, data) for path, data in files_of(tmp_path, step)[:4])
-        trained.tell(*[Entry("saved", step), Entry("prune")] * (step < 40))
+        trained.tell(*[JournalEntry("saved", step), JournalEntry("prune")] * (step < 40))
     (tmp_path / "step=39-unfinished").touch()
     (tmp_path / "step=29/weights/__0_0.distcp").write_text("")
     assert trained.begin().step == 20

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from pilothouse.report import wording
+from pilothouse.report import formatting
 from pilothouse.report.build import report_for
 from pilothouse.values.recipes import request_for
+from support.checkpoint_folders import contents
 from support.commands import cli
 from support.launchers import run_request
-from support.shelves import contents
 
 
 def train(out, steps, pods=1, **values):
@@ -44,7 +44,7 @@ def test_a_corruption_is_replayed_and_a_bad_batch_is_skipped(spoilt):
     assert [attempt.resumed_from for attempt in report.history.attempts] == [0, 20, 50, 50]
     assert list(report.loss) == [*range(1, 55), *range(66, 91)]
     assert max(loss for step, loss in report.loss.items() if step > 20) < report.loss[10]
-    assert any("hardware is suspect" in line for line in wording.alerts(report))
+    assert any("hardware is suspect" in line for line in formatting.alerts(report))
     assert "quarantine" not in cli("diagnose", run.out).out
 
 

@@ -9,17 +9,18 @@ from pathlib import Path
 import pytest
 
 from pilothouse_pod.checkpoints import resume
-from pilothouse_pod.checkpoints.beginning import NoSuchStepError, begin, finished_step
-from pilothouse_pod.checkpoints.journal import Entry
-from pilothouse_pod.checks import inputs, resuming
-from pilothouse_pod.checks.check import Attempt
-from pilothouse_pod.engines.command import Command, Site
+from pilothouse_pod.checkpoints.journal import JournalEntry
+from pilothouse_pod.checkpoints.resume_point import NoSuchStepError, begin, finished_step
+from pilothouse_pod.engines.command import Command, PodFacts
 from pilothouse_pod.engines.schedule import load_folder
-from pilothouse_pod.formats.checkpoint_files import BRIDGE_TRACKER, TRACKER
-from pilothouse_pod.formats.ledger import Reading
-from pilothouse_pod.formats.run import Span
+from pilothouse_pod.node.check import CheckContext
+from pilothouse_pod.records.checkpoint_files import BRIDGE_TRACKER, TRACKER
+from pilothouse_pod.records.checkpoint_records import Reading
+from pilothouse_pod.spec.run import Span
+from pilothouse_pod.supervisor.checks import inputs
+from pilothouse_pod.supervisor.checks import resume as resume_checks
+from support.checkpoint_folders import Trained, contents, files_of, write
 from support.pods import pod_of
-from support.shelves import Trained, contents, files_of, write
 
 
 @pytest.fixture
@@ -83,9 +84,9 @@ def test_the_index_is_read_without_running_it(trained, tmp_path):
 
 def test_two_failed_loads_in_a_row_are_passed_over_and_a_third_is_not(trained):
     for failed, then in ((30, 20), (20, 10), (10, 10)):
-        trained.tell(Entry("unreadable", failed))
+        trained.tell(JournalEntry("unreadable", failed))
         assert trained.begin().step == then
-    trained.tell(Entry("loaded"))
+    trained.tell(JournalEntry("loaded"))
     assert trained.save(20).begin().step == 20
 
 
@@ -104,16 +105,16 @@ def test_the_run_never_starts_afresh_for_want_of_a_sound_checkpoint(tmp_path, lo
 def test_the_only_checkpoint_is_tried_again_after_a_failed_load(tmp_path):
     trained = Trained(tmp_path).save(10)
     trained.begin()
-    trained.tell(Entry("unreadable", 10))
+    trained.tell(JournalEntry("unreadable", 10))
     assert (trained.begin().step, trained.aside) == (10, [])
 
 
 def test_a_reader_that_is_at_fault_costs_no_more_checkpoints_in_the_next_release(trained):
     for failed in (30, 20):
-        trained.tell(Entry("unreadable", failed))
+        trained.tell(JournalEntry("unreadable", failed))
     trained.begin()
     trained.save(20).begin("next")
-    trained.tell(Entry("unreadable", 20))
+    trained.tell(JournalEntry("unreadable", 20))
     assert trained.begin("next").step == 20
 
 
@@ -140,16 +141,16 @@ def test_a_benchmark_that_loads_nothing_sets_its_own_aside_and_is_refused_a_trai
     trained.run = dataclasses.replace(trained.run, mode="train")
     trained.begin()
     with pytest.raises(ValueError, match="would write over"):
-        begin(trained.shelf, benchmark, "two", print)
+        begin(trained.store, benchmark, "two", print)
     trained.run = dataclasses.replace(trained.run, mode="benchmark")
     trained.begin()
-    assert (begin(trained.shelf, benchmark, "two", print).step, len(trained.aside)) == (0, 3)
+    assert (begin(trained.store, benchmark, "two", print).step, len(trained.aside)) == (0, 3)
 
 
 def test_a_branch_never_goes_back_to_a_source_that_may_have_changed(tmp_path):
     trained = Trained(tmp_path, max_rollbacks=1, load_from="/other").save(10)
     trained.begin()
-    trained.tell(Entry("suspect", suspect=Span(5, 15)))
+    trained.tell(JournalEntry("suspect", suspect=Span(5, 15)))
     assert trained.begin().step == 10
 
 
@@ -212,12 +213,12 @@ def test_a_step_that_does_not_exist_is_refused_with_those_that_do(trained):
 @pytest.mark.parametrize(("change", "finished"), [({}, 30), ({"step": 10}, None)])
 def test_a_finished_run_that_is_to_go_back_has_steps_left(trained, change, finished):
     run = dataclasses.replace(trained.run, steps=30, checkpoint=dataclasses.replace(trained.run.checkpoint, **change))
-    assert finished_step(trained.shelf, trained.shelf.ledger(), run) == finished
+    assert finished_step(trained.store, trained.store.ledger(), run) == finished
 
 
 @pytest.mark.parametrize(("change", "primed"), [({"steps": 99}, True), ({"global_batch_size": 8}, False)])
 def test_changed_settings_are_named_and_may_change_what_loss_is_usual(trained, change, primed):
-    trained.tell(Entry("calm", 30, calm=(Reading(30, 2.0),)))
+    trained.tell(JournalEntry("calm", 30, calm=(Reading(30, 2.0),)))
     trained.run = dataclasses.replace(trained.run, **change)
     assert bool(trained.begin().calm) == primed
     assert trained.said[-1].endswith("steps was 10000, and is 99" if primed else "globalBatchSize was unset, and is 8")
@@ -226,11 +227,11 @@ def test_changed_settings_are_named_and_may_change_what_loss_is_usual(trained, c
 
 
 def test_a_ledger_that_holds_the_plugins_whole_record_shows_no_change(trained, monkeypatch):
-    stored = trained.shelf.ledger().settings | {"network.plugin": "{'name': 'gIB', 'value': 'gibVersion'}"}
+    stored = trained.store.ledger().settings | {"network.plugin": "{'name': 'gIB', 'value': 'gibVersion'}"}
     with monkeypatch.context() as patch:
-        patch.setattr("pilothouse_pod.checkpoints.beginning.settings", lambda run: stored)
+        patch.setattr("pilothouse_pod.checkpoints.resume_point.settings", lambda run: stored)
         trained.begin()
-    assert trained.shelf.ledger().settings == stored
+    assert trained.store.ledger().settings == stored
     trained.said.clear()
     trained.begin()
     assert "have changed" not in str(trained.said)
@@ -242,9 +243,9 @@ def test_a_spike_is_replayed_then_skipped_then_skipped_wider_and_then_left(tmp_p
     trained.save(10, 20)
     seen = []
     for _ in range(4):
-        trained.save(30).tell(Entry("suspect", suspect=Span(25, 34)))
+        trained.save(30).tell(JournalEntry("suspect", suspect=Span(25, 34)))
         beginning = trained.begin()
-        seen.append((beginning.step, bool(beginning.replay), beginning.rollbacks_left, trained.shelf.ledger().skipped))
+        seen.append((beginning.step, bool(beginning.replay), beginning.rollbacks_left, trained.store.ledger().skipped))
     once, wider = Span(24, 34), Span(23, 45)
     assert seen == [
         (20, True, 2, ()),
@@ -252,7 +253,7 @@ def test_a_spike_is_replayed_then_skipped_then_skipped_wider_and_then_left(tmp_p
         (20, False, 0, (once, wider)),
         (30, False, 0, (once, wider)),
     ]
-    assert (trained.begin("next").rollbacks_left, trained.shelf.ledger().skipped) == (3, (once, wider))
+    assert (trained.begin("next").rollbacks_left, trained.store.ledger().skipped) == (3, (once, wider))
 
 
 @pytest.mark.parametrize(("saved", "step"), [([], 0), ([10], 0), ([10, 20, 30, 40], 30)])
@@ -261,18 +262,18 @@ def test_with_no_checkpoint_before_a_spike_only_a_young_run_starts_afresh(tmp_pa
     trained.begin()
     trained.save(*saved)
     trained = Trained(tmp_path, max_rollbacks=1)
-    trained.tell(Entry("suspect", suspect=Span(5, 45)))
+    trained.tell(JournalEntry("suspect", suspect=Span(5, 45)))
     assert trained.begin().step == step
     assert (tmp_path / TRACKER).exists() == bool(step)
 
 
 def test_background_saves_are_given_up_after_two_failures_in_a_row_for_that_release(trained):
-    trained.tell(Entry("cut_off"))
-    trained.save(40).tell(Entry("cut_off"))
-    assert not trained.shelf.ledger().blocking
-    trained.tell(Entry("cut_off"))
+    trained.tell(JournalEntry("cut_off"))
+    trained.save(40).tell(JournalEntry("cut_off"))
+    assert not trained.store.ledger().blocking
+    trained.tell(JournalEntry("cut_off"))
     pod = dataclasses.replace(pod_of(), run=trained.save(50).run, jobset_uid="one")
-    assert (pod.site().blocking, dataclasses.replace(pod, jobset_uid="next").site().blocking) == (True, False)
+    assert (pod.facts().blocking, dataclasses.replace(pod, jobset_uid="next").facts().blocking) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -291,7 +292,7 @@ def test_another_owners_checkpoints_are_refused_unless_taken_over(tmp_path, firs
         run = dataclasses.replace(
             trained.run, checkpoint=dataclasses.replace(trained.run.checkpoint, **wanted), **second
         )
-        result = resuming.owner(Attempt(dataclasses.replace(pod_of(2), run=run), Command(argv=()), print, {}))
+        result = resume_checks.owner(CheckContext(dataclasses.replace(pod_of(2), run=run), Command(argv=()), print, {}))
         return result.failure.summary if result else ""
 
     trained = Trained(tmp_path)
@@ -325,13 +326,13 @@ def test_what_is_to_be_loaded_is_there_or_the_run_is_refused(trained, tmp_path, 
         assert refusal in failure.summary
     else:
         assert (failure, branch.begin().step) == (None, 0)
-        assert load_folder(run, Site(resumes=False)) == f"{trained.folder}{loads}"
+        assert load_folder(run, PodFacts(resumes=False)) == f"{trained.folder}{loads}"
 
 
 def test_records_of_format_1_are_read(tmp_path):
     """Never regenerate these."""
     shutil.copytree(Path(__file__).with_name("records_format_1"), tmp_path / ".pilothouse")
-    shelf = Trained(tmp_path).shelf
-    ledger, (save,) = shelf.ledger(), shelf.saves()
+    store = Trained(tmp_path).store
+    ledger, (save,) = store.ledger(), store.saves()
     assert (ledger.owner, ledger.skipped, ledger.went_back) == ("a", (Span(55, 65),), ("80 83-84 rd6556e32",))
     assert (save.step, save.milestone, save.calm[-1].step, "weights/.metadata" in save.sizes) == (4, True, 4, True)

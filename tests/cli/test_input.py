@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
-from pilothouse.files.yaml_files import parse_yaml, plain_scalars
 from pilothouse.values import flags
 from pilothouse.values.inputs import changed_by_helm
 from pilothouse.values.recipes import all_recipes
 from pilothouse.values.rendering import Rendered, render
+from pilothouse.yaml_files import parse_yaml, plain_scalars
 from support.commands import chart, cli, manifests
 
 VALUES = "# größe\ntraining:\n  model: llama3_70b\n  steps: 7\n"

@@ -10,10 +10,10 @@ from google.cloud import storage
 from pilothouse.cli import status
 from pilothouse.values.rendering import run_of
 from pilothouse_pod.engines.stage_commands import data_folder, weights_folder
-from pilothouse_pod.formats import jsonform
-from pilothouse_pod.formats.artifact_format import Start, StartId
+from pilothouse_pod.records import jsonform
+from pilothouse_pod.records.artifact_format import Start, StartId
+from support.checkpoint_folders import files_of
 from support.commands import chart, cli, free_port
-from support.shelves import files_of
 
 JOBSETS = ("jobset.x-k8s.io/v1alpha2", "JobSet")
 DEPLOY = ("deploy", "own-finetune", "--name", "mine", "--queue", "q", "--bucket", "logs", "--skip-checks")

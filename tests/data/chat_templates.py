@@ -1,4 +1,4 @@
-"""Chat templates in the manner of well-known models, written for these tests.
+"""Chat templates in the options of well-known models, written for these tests.
 
 Each marks its answers for transformers. Their special tokens are ones that the test tokenizer has.
 """

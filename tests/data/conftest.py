@@ -9,9 +9,9 @@ from unittest import mock
 import pytest
 from data_samples import TOKENIZER, run_of
 
-from pilothouse_pod.formats import jsonform
-from pilothouse_pod.formats.prepared import RECORD, Prepared
-from pilothouse_pod.trainers.data import stage as program
+from pilothouse_pod.data import stage as program
+from pilothouse_pod.records import jsonform
+from pilothouse_pod.records.prepared import RECORD, Prepared
 
 
 @pytest.fixture(scope="session")

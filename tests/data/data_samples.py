@@ -7,7 +7,7 @@ from random import Random
 import pyarrow
 import pyarrow.parquet
 
-from pilothouse_pod.formats.run import Data, Finetune, Model, Platform, Run
+from pilothouse_pod.spec.run import Data, Finetune, Model, Platform, Run
 from support import ROOT
 
 TOKENIZER = ROOT / ".tools/smollm2"

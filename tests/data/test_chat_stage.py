@@ -12,11 +12,11 @@ from data_samples import BOM, jsonl, sentences, turns, write
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pilothouse_pod.formats.exit_codes import FATAL
-from pilothouse_pod.formats.run import Layout
-from pilothouse_pod.trainers.data import chat
-from pilothouse_pod.trainers.data.chat import Example
-from pilothouse_pod.trainers.data.template import Template
+from pilothouse_pod.data import chat
+from pilothouse_pod.data.chat import Example
+from pilothouse_pod.data.template import ChatTemplate
+from pilothouse_pod.records.exit_codes import FATAL
+from pilothouse_pod.spec.run import Layout
 
 pytestmark = pytest.mark.slow
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -187,7 +187,7 @@ def test_a_record_of_which_something_would_be_lost_is_bad(pack, template, record
 )
 def test_every_answer_ends_with_one_scored_token_at_which_the_export_stops(pack, tokenizer, template, stops):
     said = answers(tokenizer, pack([[*with_call({}), *turns("Sure?", "Yes.")]], template))
-    assert Template(tokenizer).stops == stops
+    assert ChatTemplate(tokenizer).stops == stops
     assert sorted(text[text.rindex("<") :] for text in said) == sorted([stops[1], stops[0], stops[0]])
     assert [text.count("<|") <= 1 for text in said] == [True] * 3
 

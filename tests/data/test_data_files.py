@@ -8,10 +8,10 @@ import pyarrow.parquet
 import pytest
 from data_samples import BOM, jsonl, run_of, sentences, turns, write, zstd
 
-from pilothouse_pod.formats.run import Artifacts
-from pilothouse_pod.inputs import records
-from pilothouse_pod.inputs.conversations import FIELDS, calls_of, conversation_of
-from pilothouse_pod.inputs.files import DataError, File, divide, find_sources
+from pilothouse_pod.data import records
+from pilothouse_pod.data.conversations import FIELDS, calls_of, conversation_of
+from pilothouse_pod.data.files import DataError, File, divide, find_sources
+from pilothouse_pod.spec.run import Artifacts
 
 TEXTS = sentences(40)
 CLEAN = jsonl(TEXTS)

@@ -7,7 +7,7 @@ import pytest
 from data_samples import run_of, sentences, turns, write
 
 from pilothouse.planning.data_sample import sample_of
-from pilothouse_pod.formats.corpus import index_of
+from pilothouse_pod.records.corpus import index_of
 from support.commands import cli
 
 TEXTS = ["x" * 400] * 10  # about 1,000 tokens

@@ -6,8 +6,8 @@ import numpy
 import pyarrow.parquet
 import pytest
 
-from pilothouse_pod.formats import prepared
-from pilothouse_pod.formats.corpus import Corpus, prefixes, read_corpus
+from pilothouse_pod.records import prepared
+from pilothouse_pod.records.corpus import Corpus, prefixes, read_corpus
 
 STORED = Path(__file__).with_name("prepared_format_1")
 

@@ -12,10 +12,10 @@ import numpy
 import pytest
 from data_samples import TOKENIZER, sentences, write
 
-from pilothouse_pod.formats import prepared
-from pilothouse_pod.formats.corpus import prefixes, read_corpus
-from pilothouse_pod.formats.exit_codes import FATAL, FAULT
-from pilothouse_pod.trainers.data import raw
+from pilothouse_pod.data import raw
+from pilothouse_pod.records import prepared
+from pilothouse_pod.records.corpus import prefixes, read_corpus
+from pilothouse_pod.records.exit_codes import FATAL, FAULT
 from support import ROOT
 
 pytestmark = pytest.mark.slow

@@ -5,8 +5,8 @@ import contextlib
 from diagnosis_logs import T0, pod_name, stamped
 from gcp_storage_emulator.server import create_server
 
-from pilothouse_pod.formats import jsonform
-from pilothouse_pod.formats.artifact_format import Exit, Start, StartId, log_file
+from pilothouse_pod.records import jsonform
+from pilothouse_pod.records.artifact_format import Exit, Start, StartId, log_file
 from support.commands import free_port
 
 

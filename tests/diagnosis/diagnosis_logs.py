@@ -2,8 +2,8 @@
 
 # ruff: noqa: E501
 
-from pilothouse_pod.formats.artifact_format import timestamp
-from pilothouse_pod.logs.failures import FailureScanner
+from pilothouse_pod.records.artifact_format import timestamp
+from pilothouse_pod.telemetry.failures import FailureScanner
 
 T0 = 1_780_000_000.0
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.75 GiB. GPU 1 has a total capacity of 184.00 GiB"

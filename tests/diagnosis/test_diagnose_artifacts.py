@@ -5,10 +5,10 @@ import pytest
 from diagnosis_folders import emulated_bucket, failed, write_start
 from diagnosis_logs import GLOO, HARMLESS, OOM, T0, pod_name, scanned, step, traceback, watchdog, write_logs
 
-from pilothouse_pod.formats.artifact_format import Exit
-from pilothouse_pod.formats.run import Stage
-from pilothouse_pod.logs.failures import located
-from pilothouse_pod.monitors.watchdog import hang
+from pilothouse_pod.records.artifact_format import Exit
+from pilothouse_pod.spec.run import Stage
+from pilothouse_pod.supervisor.monitors.watchdog import hang
+from pilothouse_pod.telemetry.failures import located
 from support.commands import chart, cli
 
 SUCCEEDED = Exit(outcome="succeeded", code=0, finished_at=T0)

@@ -17,9 +17,9 @@ from diagnosis_logs import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pilothouse.diagnosis import plain_logs
-from pilothouse.diagnosis.blame import judge
-from pilothouse.diagnosis.pod_logs import Log, read_log
+from pilothouse.status.diagnosis import plain_logs
+from pilothouse.status.diagnosis.blame import judge
+from pilothouse.status.diagnosis.pod_logs import Log, read_log
 from support.commands import cli
 
 ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"

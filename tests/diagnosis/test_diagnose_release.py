@@ -9,11 +9,11 @@ import pytest
 from diagnosis_folders import emulated_bucket, failed, write_start
 from diagnosis_logs import GLOO, OOM, pod_name, scanned, stamped, step, traceback
 
-from pilothouse.diagnosis import cluster_objects
+from pilothouse.status.diagnosis import cluster_objects
 from pilothouse.values.recipes import request_for
 from pilothouse.values.rendering import render
-from pilothouse_pod.logs.failures import located
 from pilothouse_pod.supervisor import verdict
+from pilothouse_pod.telemetry.failures import located
 from support.commands import cli
 
 NODE = "diagnosis-node"

@@ -19,8 +19,8 @@ from diagnosis_logs import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pilothouse_pod.formats.artifact_format import ECHO, FATAL, FAULT, UNKNOWN
-from pilothouse_pod.logs.failures import FailureScanner, located
+from pilothouse_pod.records.artifact_format import ECHO, FATAL, FAULT, UNKNOWN
+from pilothouse_pod.telemetry.failures import FailureScanner, located
 
 NCCL = "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:93, unhandled system error (run with NCCL_DEBUG=INFO for details)\nncclSystemError: System call failed.\nLast error:\n"
 ABORT = "terminate called after throwing an instance of 'std::runtime_error'\n  what():  "

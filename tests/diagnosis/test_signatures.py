@@ -5,8 +5,8 @@ import pytest
 import yaml
 from diagnosis_logs import scanned
 
-from pilothouse_pod.formats.artifact_format import FATAL
-from pilothouse_pod.logs import signatures
+from pilothouse_pod.records.artifact_format import FATAL
+from pilothouse_pod.telemetry import signatures
 from support import ROOT
 from support.commands import cli
 

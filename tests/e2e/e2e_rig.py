@@ -11,8 +11,8 @@ from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube import connect
 from pilothouse.clients.kube_kinds import condition, dig, label, name_of
 from pilothouse.clients.request import Target
-from pilothouse.operate.snapshot import ATTEMPT, INDEX, JOBSET_NAME
 from pilothouse.paths import CHART
+from pilothouse.status.snapshot import ATTEMPT, INDEX, JOBSET_NAME
 from pilothouse_keeper.objects import unix
 from pilothouse_keeper.records import is_quarantined
 from pilothouse_keeper.repairs import COMPONENT

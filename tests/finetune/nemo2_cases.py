@@ -4,8 +4,8 @@ import csv
 from functools import cache
 
 from pilothouse_pod.engines import trainer_command
-from pilothouse_pod.engines.command import Site
-from pilothouse_pod.engines.nemo2_words import parse
+from pilothouse_pod.engines.command import PodFacts
+from pilothouse_pod.engines.nemo2.words import parse
 from support import ROOT
 from support.commands import chart
 
@@ -65,7 +65,7 @@ def preset_run(name):
 
 
 def command_of(run, site=None):
-    return trainer_command(run, run.arguments, site or Site())
+    return trainer_command(run, run.arguments, site or PodFacts())
 
 
 def settings_of(run):

@@ -20,8 +20,8 @@ import fiddle
 import nemo_run
 from scripts.performance import executors, helpers, utils
 
-from pilothouse_pod.engines.nemo2_words import ConfigError
-from pilothouse_pod.trainers.nemo2 import train
+from pilothouse_pod.engines.nemo2 import train
+from pilothouse_pod.engines.nemo2.words import ConfigError
 
 
 def flatten(node, key=""):

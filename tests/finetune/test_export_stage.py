@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from pilothouse_pod.checkpoints.adapter_base import OtherBaseError
-from pilothouse_pod.engines.command import Site
-from pilothouse_pod.formats.run import Data, Export
-from pilothouse_pod.node.export import RECORD, run_export
+from pilothouse_pod.engines.command import PodFacts
+from pilothouse_pod.spec.run import Data, Export
+from pilothouse_pod.stages.export import RECORD, run_export
+from support.checkpoint_folders import Trained, contents
 from support.commands import chart
-from support.shelves import Trained, contents
 
 WRITES = "(out / 'model.safetensors').write_text(step); (out / 'config.json').write_text('{}')"
 
@@ -31,14 +31,14 @@ class Rig:
         self.trained.begin()
 
     def export(self, program=WRITES, changes=None, **wanted):
-        script = self.root / "trainers/smoke/stages.py"
+        script = self.root / "engines/smoke/stages.py"
         script.parent.mkdir(parents=True, exist_ok=True)
         step = "[word for word in sys.argv if word.startswith('--checkpoint')][0][-2:]"
         script.write_text(f"import os, pathlib, sys\nout, step = pathlib.Path(sys.argv[2]), {step}\n{program}\n")
         export = Export(folder=str(self.folder), **wanted)
         run = dataclasses.replace(smoke(), checkpoint=self.trained.run.checkpoint, export=export)
         run = dataclasses.replace(run, **changes or {})
-        return run_export(run, (), Site(runtime=str(self.root)))
+        return run_export(run, (), PodFacts(runtime=str(self.root)))
 
     def step(self, suffix=""):
         return int(Path(f"{self.folder}{suffix}/model.safetensors").read_text())

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from pilothouse_pod.formats.export_record import TOKEN_IDS
-from pilothouse_pod.trainers import hf_folder
+from pilothouse_pod.engines import hf_folder
+from pilothouse_pod.records.export_record import TOKEN_IDS
 from support import ROOT
 
 pytestmark = pytest.mark.slow

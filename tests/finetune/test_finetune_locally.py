@@ -6,8 +6,8 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from pilothouse.local.runner import run_locally
 from pilothouse.values.recipes import request_for
-from pilothouse_pod.formats.artifact_format import StartId
-from pilothouse_pod.logs.steps import Step, read_events
+from pilothouse_pod.records.artifact_format import StartId
+from pilothouse_pod.telemetry.steps import Step, read_events
 
 
 def fine_tune(out, **values):

@@ -6,14 +6,14 @@ from functools import cache
 import pytest
 from nemo2_cases import OPTIONS, PRESETS, nemo2_run, preset_run, settings_of
 
-from pilothouse_pod.engines.nemo2_models import SOURCES
-from pilothouse_pod.engines.nemo2_words import Part
+from pilothouse_pod.engines.nemo2.models import SOURCES
+from pilothouse_pod.engines.nemo2.words import NemoObject
 from support import ROOT
 from support.wheels import wheel
 
 WHEELS = {"nemo": ("nemo_toolkit", "2.5.3"), "megatron.bridge": ("megatron-bridge", "0.5.1")}
 WHEELS["megatron.core"] = ("megatron-core", "0.18.2")  # the opt-in test checks against the image's 0.14
-TRAINERS = ROOT / "charts/llama-pretrain/charts/runtime/pilothouse_pod/trainers"
+TRAINERS = ROOT / "charts/llama-pretrain/charts/runtime/pilothouse_pod/engines"
 LLM = "nemo.collections.llm"
 OWNERS = {  # the classes behind the parts of a stock recipe
     "": [(f"{LLM}.api", "finetune")],
@@ -72,12 +72,14 @@ def unknown_keys(settings):
     unknown = set()
     for key, value in settings.items():
         parent, _, name = key.rpartition(".")
-        part = Part(name) if parent == "trainer.callbacks" else value
-        if isinstance(part, Part) and not part.module.startswith("lightning"):
+        part = NemoObject(name) if parent == "trainer.callbacks" else value
+        if isinstance(part, NemoObject) and not part.module.startswith("lightning"):
             definition(part.module, part.name)
         if parent in (*LIGHTNING, "trainer.callbacks") or key in INHERITED or ".tp_comm_overlap_cfg." in key:
             continue
-        owner = Part(parent.rpartition(".")[2]) if parent.startswith("trainer.callbacks.") else settings.get(parent)
+        owner = (
+            NemoObject(parent.rpartition(".")[2]) if parent.startswith("trainer.callbacks.") else settings.get(parent)
+        )
         owners = [(owner.module, owner.name)] if owner and parent != "trainer.plugins" else OWNERS[parent]
         if not any(name in keywords(*where) for where in owners):
             unknown.add(key)

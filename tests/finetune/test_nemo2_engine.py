@@ -3,21 +3,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nemo2_cases import LAYOUT, OPTIONS, PRESETS, command_of, nemo2_run, nvidia_rows, sets, settings_of
 
-from pilothouse_pod.checkpoints.nemo import newest_checkpoint
-from pilothouse_pod.engines.command import Site
-from pilothouse_pod.engines.nemo2_models import OVERLAP, SOURCES
-from pilothouse_pod.engines.nemo2_words import ConfigError, Part, parse, word
+from pilothouse_pod.checkpoints.trainer_folders import newest_checkpoint
+from pilothouse_pod.engines.command import PodFacts
+from pilothouse_pod.engines.nemo2 import export, train
+from pilothouse_pod.engines.nemo2.models import OVERLAP, SOURCES
+from pilothouse_pod.engines.nemo2.words import ConfigError, NemoObject, parse, word
 from pilothouse_pod.engines.stage_commands import stage_command, weights_folder
-from pilothouse_pod.formats.exit_codes import FATAL
-from pilothouse_pod.formats.prepared import Prepared, Tally
-from pilothouse_pod.trainers.nemo2 import export, train
+from pilothouse_pod.records.exit_codes import FATAL
+from pilothouse_pod.records.prepared import DataCounts, Prepared
 from support.commands import chart, refusal
 
 DROP = "trainer.callbacks.MegatronTokenDropCallback"
 EXPORT = "mode=train data.allowMock=true export.enabled=true"
 EFFECTS = {
     "train": {
-        "data": Part("PreTrainingDataModule"),
+        "data": NemoObject("PreTrainingDataModule"),
         "data.paths": ["0.7", "/shared/a", "0.3", "/shared/b"],
         "data.tokenizer.tokenizer_model": "/shared/t.model",
         "optim.lr_scheduler.min_lr": pytest.approx(1e-6),
@@ -36,9 +36,9 @@ EFFECTS = {
     },
     "train-moe": {DROP: False},
     "train-lora": {"optim.config.use_precision_aware_optimizer": False, "trainer.plugins.fp8_param_gather": False},
-    "mxfp8": {"trainer.plugins": Part("bf16_with_mxfp8_mixed"), f"{OVERLAP}.overlap_param_gather": False},
+    "mxfp8": {"trainer.plugins": NemoObject("bf16_with_mxfp8_mixed"), f"{OVERLAP}.overlap_param_gather": False},
     "current-scaling": {"trainer.plugins.first_last_layers_bf16": False},
-    "blockwise": {"trainer.plugins": Part("bf16_with_fp8_subchannel_scaling_mixed")},
+    "blockwise": {"trainer.plugins": NemoObject("bf16_with_fp8_subchannel_scaling_mixed")},
     "fsdp": {
         "trainer.strategy.fsdp": "megatron",
         "trainer.strategy.ddp.nccl_ub": True,
@@ -57,18 +57,18 @@ EFFECTS = {
         "trainer.callbacks.MemoryProfileCallback.ranks": [0, 3],
     },
     "chat": {
-        "data": Part("FineTuningDataModule"),
+        "data": NemoObject("FineTuningDataModule"),
         "data.seed": 7,
-        "optim.lr_scheduler": Part("WarmupHoldAnnealScheduler"),
+        "optim.lr_scheduler": NemoObject("WarmupHoldAnnealScheduler"),
         "optim.lr_scheduler.hold_ratio": 0.895,
         "data.tokenizer.trust_remote_code": True,
     },
     "raw": {
-        "data": Part("PreTrainingDataModule"),
+        "data": NemoObject("PreTrainingDataModule"),
         "data.tokenizer.pretrained_model_name": "org/model",
-        "optim.lr_scheduler": Part("WarmupAnnealingScheduler"),
+        "optim.lr_scheduler": NemoObject("WarmupAnnealingScheduler"),
     },
-    "constant": {"optim.lr_scheduler": Part("WarmupPolicyScheduler"), "data.seed": None},
+    "constant": {"optim.lr_scheduler": NemoObject("WarmupPolicyScheduler"), "data.seed": None},
     "trace": {"trainer.callbacks.PytorchProfilerCallback.active_steps": 3},
 }
 
@@ -99,7 +99,7 @@ def test_maverick_has_the_scripts_fusions_fp8_and_name(platform, published):
     run = chart("training.precision=fp8_mx", recipe="llama4-maverick-sft", platform=platform).run
     settings = settings_of(run)
     assert all(settings[f"model.config.{name}_fusion"] for name in ("cross_entropy_loss", "apply_rope", "moe_permute"))
-    assert settings["trainer.plugins"] == Part("bf16_with_fp8_mixed")
+    assert settings["trainer.plugins"] == NemoObject("bf16_with_fp8_mixed")
     assert settings["log.name"].endswith(f"_{run.nodes}nodes_tp8_pp1_cp1_vp1_ep32_etp8_1mbs_32gbs")
     for notice in ("fp8_mx becomes fp8_ds", "published no layout"):
         assert notice in " ".join(run.notices)
@@ -165,7 +165,7 @@ def test_values_read_as_people_write_them(text, value):
 
 @pytest.mark.parametrize(("packs", "file", "batches"), [(0, "training", 0), (64, "validation", 1)])
 def test_chat_is_validated_only_if_some_was_held_out(packs, file, batches):
-    site = Site(prepared=Prepared(folder="/shared/packs", parts=(Tally(name="validation", packs=packs),)))
+    site = PodFacts(prepared=Prepared(folder="/shared/packs", parts=(DataCounts(name="validation", packs=packs),)))
     words = command_of(nemo2_run(OPTIONS["chat"]), site).argv
     assert f"data.packed_sequence_specs.packed_val_data_path=/shared/packs/{file}.npy" in words
     assert f"trainer.limit_val_batches={batches}" in words
@@ -178,7 +178,7 @@ def test_continued_pre_training_starts_from_the_import():
 
 def test_an_export_refuses_what_is_no_checkpoint_and_a_merge_whose_base_is_gone(tmp_path, capsys):
     run = nemo2_run(f"model=llama4_maverick_e128 task=lora {EXPORT} export.merge=true")
-    words = stage_command(run, "export", (), Site(exported=str(tmp_path))).argv[1:]
+    words = stage_command(run, "export", (), PodFacts(exported=str(tmp_path))).argv[1:]
     assert export.main(words) == FATAL
     assert "is not a NeMo checkpoint" in capsys.readouterr().err
     for name, text in (("context/io.json", "{}"), ("weights/adapter_metadata.json", '{"model_ckpt_path": "/gone"}')):
@@ -190,7 +190,7 @@ def test_an_export_refuses_what_is_no_checkpoint_and_a_merge_whose_base_is_gone(
 
 def test_only_known_parts_can_be_named():
     with pytest.raises(ConfigError, match="not a part"):
-        _ = Part("Unheard").module
+        _ = NemoObject("Unheard").module
 
 
 def test_resuming_takes_the_highest_finished_step(tmp_path):

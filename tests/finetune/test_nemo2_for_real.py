@@ -10,7 +10,7 @@ import pytest
 from nemo2_cases import OPTIONS, PRESETS, command_of, nemo2_run, nvidia_rows, preset_run
 
 from pilothouse.paths import RUNTIME
-from pilothouse_pod.engines.command import Site
+from pilothouse_pod.engines.command import PodFacts
 
 PYTHON = os.environ.get("PILOTHOUSE_TEST_NEMO_PYTHON")
 pytestmark = [pytest.mark.skipif(not PYTHON, reason="set PILOTHOUSE_TEST_NEMO_PYTHON"), pytest.mark.timeout(900)]
@@ -39,7 +39,7 @@ def built(upstream, tmp_path_factory):
     folder = tmp_path_factory.mktemp("nemo")
     runs = {name: preset_run(name) for name in PRESETS} | {name: nemo2_run(text) for name, text in OPTIONS.items()}
     runs |= {name: nemo2_run(OPTIONS["train-lora"], *words) for name, words in OVERRIDES.items()}
-    site = Site(output=str(folder))
+    site = PodFacts(output=str(folder))
     cases = {name: {"arguments": command_of(run, site).argv[1:], "constructed": True} for name, run in runs.items()}
     for name, row in nvidia_rows(upstream).items():
         task = runs[name].task

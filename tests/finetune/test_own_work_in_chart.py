@@ -3,7 +3,7 @@
 import pytest
 
 from pilothouse_pod.engines import trainer_command
-from pilothouse_pod.engines.command import Site
+from pilothouse_pod.engines.command import PodFacts
 from support.commands import chart, refusal
 
 NEW, MORE, TUNE = "own-pretrain", "own-continue", "own-finetune"
@@ -39,7 +39,7 @@ def test_in_a_queue_the_export_starts_beside_training_so_that_kueue_takes_the_ru
 def test_a_prepared_run_reads_what_its_stages_wrote_alone():
     whole, prepared = (chart(*sets, recipe=MORE).run for sets in ((), ("training.finetune.prepared=true",)))
     assert [stage.name for stage in prepared.stages] == ["workload", "export"]
-    assert trainer_command(prepared, (), Site()) == trainer_command(whole, (), Site())
+    assert trainer_command(prepared, (), PodFacts()) == trainer_command(whole, (), PodFacts())
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_tokens_become_enough_steps(tokens, steps):
     ],
 )
 def test_the_schedule_and_the_seed_reach_the_trainer(sets, words):
-    assert words <= set(trainer_command(chart(sets, recipe=NEW).run, (), Site()).argv)
+    assert words <= set(trainer_command(chart(sets, recipe=NEW).run, (), PodFacts()).argv)
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from pilothouse_pod.engines.command import Site
+from pilothouse_pod.engines.command import PodFacts
 from pilothouse_pod.engines.stage_commands import data_folder, weights_folder
-from pilothouse_pod.formats.run import Finetune
-from pilothouse_pod.node import stages
+from pilothouse_pod.spec.run import Finetune
+from pilothouse_pod.stages import preparation
 from support.commands import chart
 
 WRITES = "out.mkdir(); (out / 'weights').write_text('whole')"
@@ -24,17 +24,17 @@ def rendered():
 
 @pytest.fixture
 def run(rendered, tmp_path, monkeypatch):
-    monkeypatch.setattr(stages, "BEAT_S", 0.02)
+    monkeypatch.setattr(preparation, "BEAT_S", 0.02)
     return dataclasses.replace(rendered, finetune=Finetune(folder=str(tmp_path / "shared folder")))
 
 
 @pytest.fixture
 def importing(run, tmp_path):
     def start(program, run=run):
-        script = tmp_path / "trainers/smoke/stages.py"
+        script = tmp_path / "engines/smoke/stages.py"
         script.parent.mkdir(parents=True, exist_ok=True)
         script.write_text(f"import os, pathlib, sys, time\nout = pathlib.Path(sys.argv[2])\n{program}\n")
-        return stages.run_stage(run, "import", (), Site(runtime=str(tmp_path)))
+        return preparation.run_stage(run, "import", (), PodFacts(runtime=str(tmp_path)))
 
     return start
 
@@ -60,17 +60,17 @@ def test_a_finished_stage_is_not_run_again(importing, run):
 def test_a_half_written_output_is_redone(importing, run, ending, code):
     assert importing(f"out.mkdir(); (out / 'half').touch(); {ending}") == code
     assert importing(WRITES) == 0
-    assert {path.name for path in output(run).iterdir()} == {"weights", stages.MARKER}
+    assert {path.name for path in output(run).iterdir()} == {"weights", preparation.MARKER}
 
 
 def test_a_program_that_writes_nothing_is_not_marked_complete(importing, run):
     assert importing("out.mkdir()") == 1
-    assert not (output(run) / stages.MARKER).exists()
+    assert not (output(run) / preparation.MARKER).exists()
 
 
 def test_sigterm_reaches_the_program_and_leaves_no_marker(importing, run):
     assert importing(f"{WRITES}; time.sleep(0.3); os.kill(os.getppid(), 15); time.sleep(60)") == 128 + signal.SIGTERM
-    assert not (output(run) / stages.MARKER).exists()
+    assert not (output(run) / preparation.MARKER).exists()
 
 
 def test_a_download_outlives_a_failure_and_goes_with_success(importing, run):
@@ -92,9 +92,9 @@ def test_a_folder_that_cannot_be_made_is_invalid_configuration(importing, run, c
 
 
 def test_another_runs_work_is_waited_for_and_not_cleared(importing, run, monkeypatch):
-    monkeypatch.setattr(stages, "SILENT_BEATS", 10**6)
+    monkeypatch.setattr(preparation, "SILENT_BEATS", 10**6)
     claim(run, "default/other")
-    threading.Timer(0.3, (output(run) / stages.MARKER).touch).start()
+    threading.Timer(0.3, (output(run) / preparation.MARKER).touch).start()
     assert importing("sys.exit(9)") == 0
     assert (output(run) / "theirs").exists()
 
@@ -107,17 +107,17 @@ def test_the_work_of_a_run_that_died_is_taken_over(importing, run, capsys):
 
 
 def test_a_restart_does_not_wait_for_its_own_claim(importing, run, monkeypatch):
-    monkeypatch.setattr(stages, "SILENT_BEATS", 10**9)
+    monkeypatch.setattr(preparation, "SILENT_BEATS", 10**9)
     claim(run, f"{run.namespace}/{run.name} {run.artifacts.folder}")
     assert importing(WRITES) == 0
 
 
 def test_training_needs_what_a_stage_that_is_off_would_have_left(run):
-    assert stages.missing_input(run) == ""
+    assert preparation.missing_input(run) == ""
     no_data = dataclasses.replace(run, stages=run.stages[::2])
-    assert "holds no prepared data" in stages.missing_input(no_data)
+    assert "holds no prepared data" in preparation.missing_input(no_data)
     os.makedirs(data_folder(run))
-    Path(data_folder(run), stages.MARKER).touch()
-    assert stages.missing_input(no_data) == ""
+    Path(data_folder(run), preparation.MARKER).touch()
+    assert preparation.missing_input(no_data) == ""
     absent = dataclasses.replace(run, checkpoint=dataclasses.replace(run.checkpoint, pretrained="/absent"))
-    assert "/absent is not a folder" in stages.missing_input(absent)
+    assert "/absent is not a folder" in preparation.missing_input(absent)

@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 
 from pilothouse_pod.engines import trainer_command
-from pilothouse_pod.engines.command import Site
+from pilothouse_pod.engines.command import PodFacts
 from pilothouse_pod.engines.stage_commands import data_folder, stage_command, weights_folder
 from support.commands import chart, refusal
 
@@ -72,9 +72,9 @@ def test_a_fine_tune_that_cannot_work_is_refused(sets, message):
 @pytest.mark.parametrize("source", ["org/model", "hf://org/model", "https://huggingface.co/org/model/"])
 def test_another_source_brings_its_own_tokenizer(source):
     run = rendered(BRIDGE, f"training.finetune.source={source}").run
-    assert "--source=org/model" in stage_command(run, "import", (), Site()).argv
-    assert "--tokenizer=org/model" in stage_command(run, "data", (), Site()).argv
-    assert "org/model" in trainer_command(run, (), Site()).hub_repos
+    assert "--source=org/model" in stage_command(run, "import", (), PodFacts()).argv
+    assert "--tokenizer=org/model" in stage_command(run, "data", (), PodFacts()).argv
+    assert "org/model" in trainer_command(run, (), PodFacts()).hub_repos
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_runs_share_a_folder_exactly_when_its_content_would_match(recipe, change
 @pytest.mark.parametrize("recipe", [BRIDGE, NEMO])
 def test_training_reads_what_the_stages_write(recipe):
     run = rendered(recipe).run
-    training = " ".join(trainer_command(run, (), Site()).argv)
+    training = " ".join(trainer_command(run, (), PodFacts()).argv)
     for stage, folder in (("import", weights_folder(run)), ("data", data_folder(run))):
         assert folder in training
-        assert folder in " ".join(stage_command(run, stage, (), Site()).argv)
+        assert folder in " ".join(stage_command(run, stage, (), PodFacts()).argv)

@@ -10,8 +10,8 @@ from pilothouse_keeper import evidence, records
 from pilothouse_keeper.decisions import Settings, decide_with_spares
 from pilothouse_keeper.objects import GPU, NODE, WORKLOAD, has_ended, name_of, stamp, unix
 from pilothouse_keeper.runs import View, assigned_nodes
-from pilothouse_pod.formats import exit_codes, survey
-from pilothouse_pod.logs import signatures
+from pilothouse_pod.records import exit_codes, survey
+from pilothouse_pod.telemetry import signatures
 from support import racks
 
 GKE = "cloud.google.com/"

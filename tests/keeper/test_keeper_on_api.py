@@ -11,11 +11,11 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from pilothouse.operate.snapshot import STAGE
+from pilothouse.status.snapshot import STAGE
 from pilothouse_keeper import records
 from pilothouse_keeper.objects import stamp
 from pilothouse_keeper.repairs import FREED
-from pilothouse_pod.formats import blame
+from pilothouse_pod.records import log_lines
 from support import ROOT, racks
 from support.apiserver import ApiError
 from support.commands import chart, cli
@@ -266,9 +266,11 @@ def test_status_and_heal_learn_of_a_bad_node_from_pod_0_after_the_restart(rack):
     jobset = rack.api.items("jobset.x-k8s.io/v1alpha2", "JobSet", rack.namespace)[0]
     rack.set_status(jobset, {"restarts": 2, "restartsCountTowardsMax": 2})
     with Proxy(rack.api) as proxy:
-        told = "; ".join(str(blame.Entry(restart, "k1", "rank_crashed", time.time(), 9)) for restart in (0, 1))
-        told += f"; {blame.Entry(1, 'k2', 'gpu_fault', time.time(), 9)}"  # which the run does not hold
-        proxy.write(rack.pods[0]["metadata"]["name"], f"[pilothouse] {blame.OPENING}{told}")
+        told = "; ".join(
+            str(log_lines.BlamedAttempt(restart, "k1", "rank_crashed", time.time(), 9)) for restart in (0, 1)
+        )
+        told += f"; {log_lines.BlamedAttempt(1, 'k2', 'gpu_fault', time.time(), 9)}"  # which the run does not hold
+        proxy.write(rack.pods[0]["metadata"]["name"], f"[pilothouse] {log_lines.OPENING}{told}")
         where = ("-n", rack.namespace, "--kubeconfig", proxy.kubeconfig)
         state = cli("status", "x", "--json", *where).json
         assert (state["bad_node"], "twice in a row (rank_crashed); `pilothouse heal x" in state["advice"]) == (

@@ -12,16 +12,16 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pilothouse.diagnosis.advice import OTHER, SLURM, fitted
-from pilothouse.diagnosis.diagnose import diagnose_path
 from pilothouse.logs import cloud
 from pilothouse.logs.endings import MARKERS
 from pilothouse.logs.trainers import EventReader
 from pilothouse.report.build import report_for
 from pilothouse.report.trace import Trace
-from pilothouse_pod.formats.artifact_format import timestamp
-from pilothouse_pod.logs.failures import failure_of
-from pilothouse_pod.logs.signatures import IN_LOGS
+from pilothouse.status.diagnosis.advice import OTHER, SLURM, fitted
+from pilothouse.status.diagnosis.diagnose import diagnose_path
+from pilothouse_pod.records.artifact_format import timestamp
+from pilothouse_pod.telemetry.failures import failure_of
+from pilothouse_pod.telemetry.signatures import IN_LOGS
 from support.commands import cli
 from support.made_runs import T0, bridge_line, headline_log, run_of, step_time_line
 

@@ -4,7 +4,7 @@ from google.auth.credentials import AnonymousCredentials
 from google.cloud import storage
 from matrix_cluster import Cluster
 
-from pilothouse.matrix.venues import ClusterVenue
+from pilothouse.sweeps.backends import ClusterVenue
 from support.commands import free_port
 
 

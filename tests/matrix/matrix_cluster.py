@@ -6,8 +6,8 @@ from matrix_files import step_line
 
 from pilothouse.clients.request import Target
 from pilothouse.values.rendering import run_of
-from pilothouse_pod.formats import jsonform
-from pilothouse_pod.formats.artifact_format import Exit, Start, StartId, timestamp
+from pilothouse_pod.records import jsonform
+from pilothouse_pod.records.artifact_format import Exit, Start, StartId, timestamp
 from support.commands import cli
 
 JOBSETS = ("jobset.x-k8s.io/v1alpha2", "JobSet")

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pilothouse.errors import InputError
-from pilothouse.matrix.checks import (
+from pilothouse.sweeps.checks import (
     EXACT,
     GOLDEN_TOLERANCE,
     RESTART_TOLERANCE,
@@ -15,9 +15,11 @@ from pilothouse.matrix.checks import (
     check_golden,
     check_restart,
     check_throughput,
+    parse_golden,
+    read_golden,
+    write_golden,
 )
-from pilothouse.matrix.golden import parse_golden, read_golden, write_golden
-from pilothouse.matrix.records import Measurement
+from pilothouse.sweeps.records import Measurement
 
 OLDER = {"lm loss": {"start_step": 0, "end_step": 15, "step_interval": 5, "values": [9.5, 8.25, 7.0]}, "other": 0.1}
 NEWER = {"lm loss": {"start_step": 1, "end_step": 10, "step_interval": 5, "values": {"1": 9.5, "5": "nan", "10": 7}}}

@@ -13,7 +13,7 @@ from matrix_cluster import interrupt, publish
 from matrix_files import by_name, refused, write_matrix
 
 from pilothouse.clients import helm
-from pilothouse.matrix.case_request import release_of
+from pilothouse.sweeps.case_request import release_of
 from pilothouse.values.recipes import request_for
 from support.commands import cli
 

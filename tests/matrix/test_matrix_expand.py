@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from matrix_files import expand, names, refused, write_matrix
 
 from pilothouse.errors import InputError
-from pilothouse.matrix.case_request import release_of
-from pilothouse.matrix.cases import load_matrix
-from pilothouse.matrix.expressions import parse_template
+from pilothouse.sweeps.case_request import release_of
+from pilothouse.sweeps.cases import load_matrix
+from pilothouse.sweeps.expressions import parse_template
 from support import ROOT
 from support.commands import cli
 

@@ -17,10 +17,10 @@ from matrix_files import by_name, golden_text, refused, step_line, write_matrix
 
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
-from pilothouse.matrix.cases import load_matrix
-from pilothouse.matrix.preparation import prepare_cases
-from pilothouse.matrix.records import Ledger, open_ledger
-from pilothouse.matrix.references import References
+from pilothouse.sweeps.cases import load_matrix
+from pilothouse.sweeps.preparation import prepare_cases
+from pilothouse.sweeps.records import RecordFolder, open_ledger
+from pilothouse.sweeps.references import References
 from support.commands import cli
 
 FORMAT_1 = Path(__file__).parent / "results_format_1"
@@ -219,7 +219,7 @@ def test_two_commands_cannot_share_a_folder(tmp_path):
 
 
 def test_format_1_is_still_read(tmp_path):
-    record = Ledger(FORMAT_1, "stored").records["a"]
+    record = RecordFolder(FORMAT_1, "stored").records["a"]
     assert record.run("full").state == "succeeded" and record.run("full").measurement.losses == LOSSES
     baseline = References(tmp_path, record=False).baseline(str(FORMAT_1), "a", None)
     assert (baseline.figures.tokens_per_s_per_gpu, baseline.figures.step_time_s) == (320, 0.1)
@@ -241,4 +241,4 @@ def test_a_newer_or_damaged_record_is_refused(tmp_path, old, new, message):
     (record,) = Path(shutil.copytree(FORMAT_1, tmp_path / "out"), "cases").glob("*.json")
     record.write_text(record.read_text().replace(old, new))
     with pytest.raises(InputError, match=message):
-        Ledger(tmp_path / "out", "stored")
+        RecordFolder(tmp_path / "out", "stored")

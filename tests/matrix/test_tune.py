@@ -7,12 +7,12 @@ import yaml
 from matrix_cluster import interrupt, publish, upload
 
 from pilothouse.clients.request import Request
-from pilothouse.matrix.trial_values import changed, recipe_text, trial_values
 from pilothouse.planning.cost.step_cost import step_cost
-from pilothouse.planning.search.confirming import effect_of
+from pilothouse.planning.search.suggestions import effect_of
+from pilothouse.sweeps.trial_values import changed, recipe_text, trial_values
 from pilothouse.values.recipes import request_for
 from pilothouse.values.rendering import given_values, render
-from pilothouse_pod.formats.artifact_format import Exit, Failure, Start
+from pilothouse_pod.records.artifact_format import Exit, Failure, Start
 from support.commands import cli
 
 TOKEN = "hf_" + "x" * 34

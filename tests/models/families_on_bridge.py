@@ -24,8 +24,8 @@ from megatron.bridge.training.model_load_save import build_and_load_model, tempo
 from megatron.bridge.training.utils.omegaconf_utils import process_config_with_overrides  # noqa: E402
 from safetensors.torch import load_file  # noqa: E402
 
-from pilothouse_pod.trainers.bridge import library, stages  # noqa: E402
-from pilothouse_pod.trainers.bridge.model import open_bridge  # noqa: E402
+from pilothouse_pod.engines.bridge import library, stages  # noqa: E402
+from pilothouse_pod.engines.bridge.model import open_bridge  # noqa: E402
 
 TOKENS = torch.randint(256, (1, 48), generator=torch.Generator().manual_seed(0))
 CODE = """open({mark!r}, "w").close()

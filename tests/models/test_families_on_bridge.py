@@ -14,7 +14,7 @@ from model_configs import LINEAR, LLAMA3, YARN, tiny
 
 from pilothouse.values.rendering import resolve_many
 from pilothouse.values.tables import yaml_table
-from pilothouse_pod.engines.bridge_models import lora_targets
+from pilothouse_pod.engines.bridge.recipes import lora_targets
 from support import ROOT
 
 pytestmark = pytest.mark.slow

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import time
 
-from pilothouse.operate.doctor.access_checks import jobs_of
+from pilothouse.cluster.doctor.access_checks import jobs_of
 from pilothouse.values.recipes import request_for
 from pilothouse.values.rendering import render
 from support.apiserver import KUEUE

@@ -9,8 +9,8 @@ from operate_rig import FakeRun, rendered
 from pilothouse.clients import helm
 from pilothouse.clients.request import Request, Target
 from pilothouse.clients.storage import open_storage
+from support.checkpoint_folders import Trained
 from support.commands import cli
-from support.shelves import Trained
 
 
 @pytest.fixture
@@ -109,7 +109,7 @@ def training(apiserver, namespace, tmp_path, monkeypatch):
     sets = ("queue=a4x", "artifacts.bucket=logs", "training.mode=train", "training.data.allowMock=true")
     request = Request(name="x", sets=(*sets, "training.checkpoint.skipSteps=3", "workload.hfToken=hf_secret"))
     helm.install(request, Target(kubeconfig=apiserver.kubeconfig, namespace=namespace))
-    monkeypatch.setattr("pilothouse.artifacts.checkpoints.open_storage", lambda url: open_storage(tmp_path))
+    monkeypatch.setattr("pilothouse.status.checkpoints.open_storage", lambda url: open_storage(tmp_path))
     run = FakeRun(apiserver, namespace, rendered(*sets), create=False)
     run.trained = Trained(tmp_path / "checkpoints").save(10, 20)
     run.admit()
@@ -156,7 +156,7 @@ def test_rollback_refuses_before_it_stops_anything_and_then_keeps_all_other_valu
 
 
 def test_a_step_that_is_pruned_while_the_run_stops_leaves_the_run_as_it_was(training, monkeypatch):
-    monkeypatch.setattr("pilothouse.operate.control.wait_until_stopped", lambda *_: training.trained.save(30))
+    monkeypatch.setattr("pilothouse.releases.control.wait_until_stopped", lambda *_: training.trained.save(30))
     assert "are 20, 30" in training.cli("rollback", "x", "--step", 10).err
     assert training.read(training.workload)["spec"]["active"] is True
 
@@ -178,7 +178,7 @@ def test_update_shows_the_difference_and_installs_only_once_the_pods_have_saved(
     assert training.read(training.workload)["spec"]["active"] is True
 
     training.remove(pod)
-    with mock.patch("pilothouse.operate.control.wait_until_stopped", lambda *_: training.trained.save(23)):
+    with mock.patch("pilothouse.releases.control.wait_until_stopped", lambda *_: training.trained.save(23)):
         done = training.cli(*change, "--json").json
     assert (done["updated"], done["saved_step"]) == (True, 23)
     before["training"]["learningRate"], before["workload"]["hfToken"] = "1e-4", "hf_another"
@@ -214,7 +214,7 @@ def test_if_the_new_release_fails_to_install_one_command_puts_the_old_one_back(t
 
 
 def test_rerun_takes_a_releases_values_to_folders_of_its_own(training, monkeypatch, tmp_path):
-    monkeypatch.setattr("pilothouse.operate.repeating.open_storage", lambda url: open_storage(tmp_path))
+    monkeypatch.setattr("pilothouse.releases.rerun.open_storage", lambda url: open_storage(tmp_path))
     assert training.cli("rollback", "x", "--step", 10).code == 0
     assert training.cli("rerun", "x", "--name", "y", "--skip-checks", "--json").json["artifacts"] == "gs://logs/y"
     again = helm.values_of("y", Target(kubeconfig=training.kubeconfig, namespace=training.namespace))

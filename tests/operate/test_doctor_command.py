@@ -11,9 +11,9 @@ from operate_rig import FakeRun, conditions, rendered, wait_for_access
 
 from pilothouse.clients.kube import connect
 from pilothouse.clients.request import Target
-from pilothouse.operate import requirements
-from pilothouse.operate.doctor import installation, node_checks, queue_checks
-from pilothouse.operate.doctor.examination import GCS_DRIVER, examine
+from pilothouse.cluster.doctor import installation, node_checks, queue_checks
+from pilothouse.cluster.doctor.examination import GCS_DRIVER, examine
+from pilothouse.values import requirements
 from pilothouse.values.rendering import Rendered
 from support import ROOT
 from support.apiserver import CRDS, CUSTOM_KINDS, KUEUE, ApiServer, open_crd

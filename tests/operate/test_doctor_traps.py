@@ -3,10 +3,10 @@
 import pytest
 from operate_rig import rendered
 
-from pilothouse.clients.bucket_policy import Policy
-from pilothouse.operate import requirements
-from pilothouse.operate.doctor import bucket_checks, trap_checks
-from pilothouse.operate.doctor.bucket_checks import Account, Use
+from pilothouse.clients.bucket_policy import BucketPolicy
+from pilothouse.cluster.doctor import bucket_checks, trap_checks
+from pilothouse.cluster.doctor.bucket_checks import Account, Use
+from pilothouse.values import requirements
 
 HEADLINE = ("queue=a4x", "artifacts.bucket=logs")
 TRAIN = ("training.mode=train", "training.data.allowMock=true", "training.steps=100000")
@@ -35,7 +35,7 @@ def levels(findings):
 def grant(role, member, linked="", **use):
     use = Use(**{"bucket": "logs", "writes": True, "checkpoints": False, "host_network": True, "as_node": False} | use)
     account = Account(namespace="team", name="default", project="proj", linked=linked)
-    return bucket_checks.check_grant(use, account, Policy(grants={f"roles/storage.{role}": {member}}))
+    return bucket_checks.check_grant(use, account, BucketPolicy(grants={f"roles/storage.{role}": {member}}))
 
 
 @pytest.mark.parametrize(
@@ -88,11 +88,11 @@ def test_a_claim_for_a_bucket_is_reached_as_the_node():
 
 def test_soft_delete_is_priced_and_versioning_is_no_better():
     run = run_of(*TRAIN)
-    (finding,) = bucket_checks.check_deleted(run, "logs", Policy(soft_delete_s=604800))
+    (finding,) = bucket_checks.check_deleted(run, "logs", BucketPolicy(soft_delete_s=604800))
     week = 604800 / (run.checkpoint.cost.step_s * run.checkpoint.interval) * run.checkpoint.cost.bytes
     assert f"7 days: an estimated {week / 1e12:,.0f} TB, or ${week / 1e9 * 0.02:,.0f} a month" in finding.message
     assert finding.fix == "gcloud storage buckets update gs://logs --clear-soft-delete"
-    policies = Policy(soft_delete_s=0), Policy(soft_delete_s=0, versioned=True), Policy()
+    policies = BucketPolicy(soft_delete_s=0), BucketPolicy(soft_delete_s=0, versioned=True), BucketPolicy()
     assert [levels(bucket_checks.check_deleted(run, "logs", p)) for p in policies] == [["ok"], ["warning"], []]
 
 

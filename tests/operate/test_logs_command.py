@@ -8,10 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from operate_rig import FakeRun, rendered, script
 
-from pilothouse.operate import stored_logs
-from pilothouse.operate.live_logs import Cursor
-from pilothouse_pod.formats import jsonform
-from pilothouse_pod.formats.artifact_format import Exit, Start, StartId, timestamp
+from pilothouse.logs.live import Cursor
+from pilothouse_pod.records import jsonform
+from pilothouse_pod.records.artifact_format import Exit, Start, StartId, timestamp
 from support.commands import cli, free_port
 from support.proxy import Proxy
 
@@ -219,5 +218,5 @@ def test_following_a_folder_crosses_a_restart(tmp_path, monkeypatch):
         stored(0, "three", run=run, attempt=2),
         stored(0, "three", "four", run=run, attempt=2, end={"outcome": "succeeded"}),
     ]
-    monkeypatch.setattr(stored_logs.time, "sleep", lambda _: write(tmp_path, acts.pop(0)))
+    monkeypatch.setattr("pilothouse.logs.stored.time.sleep", lambda _: write(tmp_path, acts.pop(0)))
     assert cli("logs", tmp_path, "-f").out.split() == ["one", "two", "three", "four"]

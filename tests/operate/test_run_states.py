@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from operate_rig import conditions
 
-from pilothouse.operate.snapshot import Snapshot
-from pilothouse.operate.state import explain
+from pilothouse.status.snapshot import Snapshot
+from pilothouse.status.state import explain
 from support import racks
 
 CAPTURED = json.loads(Path(__file__).with_name("captured_states.json").read_text())

@@ -6,9 +6,9 @@ from operate_rig import FakeRun, conditions, rendered, script, step_line
 from pilothouse.cli.status import follow
 from pilothouse.clients import kube
 from pilothouse.clients.request import Target
-from pilothouse.operate import watching
-from pilothouse.operate.progress import progress_in
-from pilothouse_pod.formats.artifact_format import Exit, Failure
+from pilothouse.status import watching
+from pilothouse.status.progress import progress_in
+from pilothouse_pod.records.artifact_format import Exit, Failure
 from pilothouse_pod.supervisor import verdict
 from support.commands import cli
 from support.proxy import Proxy

@@ -10,7 +10,7 @@ import scoring
 from measured_runs import measured, timed
 
 from pilothouse.planning.cost.constants import constants_for, fitted
-from pilothouse.planning.cost.step_cost import Step
+from pilothouse.planning.cost.step_cost import StepWork
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +48,7 @@ def test_the_fit_finds_a_slower_gpu_and_is_not_moved_by_a_wild_run():
     slow = {**fitted(), "gpus": {"b200": fitted()["gpus"]["b200"] | {"bf16": 0.35}}}
 
     def made_up(each, factor):
-        rate = Step(each.run, each.run.model).cost(constants_for(each.run, slow)).rate * factor
+        rate = StepWork(each.run, each.run.model).cost(constants_for(each.run, slow)).rate * factor
         return dataclasses.replace(each, cells=each.cells | {"tokens_per_s_per_gpu": str(rate)})
 
     table = fitting.fit([made_up(each, 0.2 if index == 3 else 1) for index, each in enumerate(runs)])

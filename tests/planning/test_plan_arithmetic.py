@@ -15,7 +15,7 @@ from pilothouse.planning.options import options_of
 from pilothouse.planning.placement import crosses
 from pilothouse.planning.plan import make_plan
 from pilothouse.planning.resizing import resized
-from pilothouse_pod.formats.run import Layout
+from pilothouse_pod.spec.run import Layout
 
 small = st.integers(1, 8)
 

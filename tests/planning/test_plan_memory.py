@@ -9,8 +9,8 @@ from pilothouse.planning.cost import layers
 from pilothouse.planning.cost.memory import GIB, Estimator, Memory, peak_memory
 from pilothouse.planning.resizing import resized
 from pilothouse.values.tables import yaml_table
-from pilothouse_pod.formats import jsonform
-from pilothouse_pod.formats.run import Layout, Model, Tuning
+from pilothouse_pod.records import jsonform
+from pilothouse_pod.spec.run import Layout, Model, Tuning
 
 PARAMS_8B = 8_030_261_248
 

@@ -7,7 +7,7 @@ from planning_runs import plan, request, run
 from pilothouse.errors import InputError
 from pilothouse.planning.plan import make_plan, plan_for
 from pilothouse.values.rendering import render
-from pilothouse_pod.formats.run import Tuning
+from pilothouse_pod.spec.run import Tuning
 
 # Rules that the chart and the planner both check: the recipe, the change, and what both must say. None: it is valid.
 SHARED_CASES = [

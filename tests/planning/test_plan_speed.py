@@ -15,7 +15,7 @@ from pilothouse.planning.forecast import outlook_for
 from pilothouse.planning.options import options_of
 from pilothouse.planning.pipeline import Schedule
 from pilothouse.planning.resizing import resized
-from pilothouse_pod.speed.flops import flops_per_token
+from pilothouse_pod.telemetry.throughput import flops_per_token
 
 
 def cost(one, **tuning):

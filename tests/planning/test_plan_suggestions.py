@@ -6,8 +6,7 @@ from planning_runs import plan, request, run
 from pilothouse.planning.forecast import outlook_for
 from pilothouse.planning.plan import plan_for
 from pilothouse.planning.search.bounds import Bounds
-from pilothouse.planning.search.confirming import confirmed, effect_of
-from pilothouse.planning.search.suggestions import MAX_SHARE, suggest
+from pilothouse.planning.search.suggestions import MAX_SHARE, confirmed, effect_of, suggest
 
 
 def effect(one):

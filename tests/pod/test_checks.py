@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from pilothouse_pod.checkpoints import megatron
-from pilothouse_pod.checks import artifact_folder, preparation
-from pilothouse_pod.checks.check import Attempt, Result
-from pilothouse_pod.checks.network import wait_for_name
+from pilothouse_pod.checkpoints import trainer_folders
 from pilothouse_pod.engines.command import Command
-from pilothouse_pod.formats.artifact_format import FAULT, Failure
+from pilothouse_pod.node.check import CheckContext, CheckResult
+from pilothouse_pod.records.artifact_format import FAULT, Failure
+from pilothouse_pod.supervisor import preflight
+from pilothouse_pod.supervisor.checks import storage
+from pilothouse_pod.supervisor.checks.inputs import wait_for_name
 from support.launchers import run_script
 from support.pods import pod_of
 
@@ -36,12 +37,12 @@ def test_checks_run_in_order_until_one_fails_and_their_measurements_are_kept(mon
     slow = Failure(cause="slow_link", kind=FAULT, summary="Slow.")
     checks = {
         "elsewhere": lambda attempt: None,
-        "memory": lambda attempt: Result(measurements={"gib": 184}),
-        "link": lambda attempt: Result(slow, {"gb_per_s": 3}),
+        "memory": lambda attempt: CheckResult(measurements={"gib": 184}),
+        "link": lambda attempt: CheckResult(slow, {"gb_per_s": 3}),
         "never": lambda attempt: pytest.fail("the run had failed"),
     }
-    monkeypatch.setattr(preparation, "CHECKS", checks)
-    prepared = preparation.Preparation(pod_of(), Command(argv=()), {}, print)
+    monkeypatch.setattr(preflight, "CHECKS", checks)
+    prepared = preflight.Preparation(pod_of(), Command(argv=()), {}, print)
     assert prepared.run() == slow
     assert list(prepared.measurements) == ["memory", "link"]
     assert (prepared.measurements["memory"]["gib"], prepared.measurements["link"]["gb_per_s"]) == (184, 3)
@@ -49,7 +50,7 @@ def test_checks_run_in_order_until_one_fails_and_their_measurements_are_kept(mon
 
 @pytest.mark.slow
 def test_a_checkpoint_folder_that_never_answers_ends_every_pod(tmp_path):
-    os.mkfifo(tmp_path / megatron.TRACKER)
+    os.mkfifo(tmp_path / trainer_folders.TRACKER)
     values = {"training.mode": "train", "training.checkpoint.folder": str(tmp_path), "resilience.startupTimeout": 2}
     values |= {"resilience.watchdog": False, "workload.max_workload_restarts": 0}
     run = run_script("sleep 300", tmp_path / "out", values)
@@ -59,12 +60,12 @@ def test_a_checkpoint_folder_that_never_answers_ends_every_pod(tmp_path):
 
 
 def check_artifacts(folder, pod=None, say=print):
-    attempt = Attempt(pod or pod_of(), Command(argv=()), say, {"ARTIFACT_DIR": str(folder)})
-    return artifact_folder.artifact_folder(attempt)
+    attempt = CheckContext(pod or pod_of(), Command(argv=()), say, {"ARTIFACT_DIR": str(folder)})
+    return storage.artifact_folder(attempt)
 
 
 def test_the_artifact_folder_is_tried_and_left_clean(tmp_path):
-    assert check_artifacts(tmp_path / "run") == Result() and os.listdir(tmp_path / "run") == []
+    assert check_artifacts(tmp_path / "run") == CheckResult() and os.listdir(tmp_path / "run") == []
     assert check_artifacts("") is None
 
 
@@ -82,7 +83,7 @@ def test_a_refusal_stops_the_first_attempt_and_an_outage_stops_none(tmp_path, mo
 
 def test_a_frozen_artifact_folder_only_warns(tmp_path, monkeypatch):
     os.mkfifo(tmp_path / ".check-u")
-    monkeypatch.setattr(artifact_folder, "PATIENCE_S", 0.05)
+    monkeypatch.setattr(storage, "PATIENCE_S", 0.05)
     said = []
-    assert check_artifacts(tmp_path, say=said.append) == Result() and "has not answered" in said[0]
+    assert check_artifacts(tmp_path, say=said.append) == CheckResult() and "has not answered" in said[0]
     (tmp_path / ".check-u").read_bytes()  # lets the writer go

@@ -12,8 +12,8 @@ from pilothouse.errors import InputError
 from pilothouse.planning.plan import plan_for
 from pilothouse.values.recipes import request_for
 from pilothouse_pod.engines.blend import blend_of
-from pilothouse_pod.formats.corpus import Corpus, index_of
-from pilothouse_pod.formats.run import Validation
+from pilothouse_pod.records.corpus import Corpus, index_of
+from pilothouse_pod.spec.run import Validation
 from support.commands import chart, refusal
 from support.launchers import run_script
 

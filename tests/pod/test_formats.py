@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pilothouse_pod.formats import jsonform
-from pilothouse_pod.formats.artifact_format import StartId, attempts
-from pilothouse_pod.formats.run import Platform, Run
-from pilothouse_pod.formats.whole_file import replacing
-from pilothouse_pod.formats.wording import did_you_mean, duration
+from pilothouse_pod.records import jsonform
+from pilothouse_pod.records.artifact_format import StartId, attempts
+from pilothouse_pod.records.formatting import did_you_mean, duration
+from pilothouse_pod.records.whole_file import replacing
+from pilothouse_pod.spec.run import Platform, Run
 
 
 def test_starts_are_grouped_into_attempts_across_preemptions_and_restarts():

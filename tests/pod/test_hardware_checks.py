@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from pilothouse_pod.checks import hardware
-from pilothouse_pod.formats.artifact_format import FAULT
+from pilothouse_pod.probe import hardware
+from pilothouse_pod.records.artifact_format import FAULT
 from support.commands import chart
 
 

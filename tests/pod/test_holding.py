@@ -5,12 +5,12 @@ import threading
 
 import pytest
 
-from pilothouse_pod.checks import holding, resuming
-from pilothouse_pod.checks.check import Attempt
 from pilothouse_pod.engines.command import Command
-from pilothouse_pod.formats import blame
-from pilothouse_pod.formats.artifact_format import Exit, Failure
-from pilothouse_pod.formats.run import Checkpoint
+from pilothouse_pod.node.check import CheckContext
+from pilothouse_pod.records import log_lines
+from pilothouse_pod.records.artifact_format import Exit, Failure
+from pilothouse_pod.spec.run import Checkpoint
+from pilothouse_pod.supervisor.checks import folder_lock, resume
 from support.launchers import run_script
 from support.pods import pod_of
 
@@ -18,8 +18,8 @@ from support.pods import pod_of
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     """Starts pod 0 of the next attempt, with its peers on those nodes."""
-    monkeypatch.setattr(holding, "LOOK_EVERY_S", 0.01)
-    monkeypatch.setattr(holding, "_TO_STOP_S", 0)
+    monkeypatch.setattr(folder_lock, "LOOK_EVERY_S", 0.01)
+    monkeypatch.setattr(folder_lock, "_TO_STOP_S", 0)
     started = []
 
     def start(*peers, **fields):
@@ -30,8 +30,8 @@ def start(tmp_path, monkeypatch):
         pod.scratch.mkdir()
         pod.joined_file.write_text("".join(f"{node}\n" for node in peers))
         said = []
-        attempt = Attempt(pod, Command(argv=()), said.append, {})
-        attempt.said, attempt.failure = said, resuming.checkpoint_folder(attempt).failure
+        attempt = CheckContext(pod, Command(argv=()), said.append, {})
+        attempt.said, attempt.failure = said, resume.checkpoint_folder(attempt).failure
         started.append(attempt)
         return attempt
 
@@ -40,7 +40,7 @@ def start(tmp_path, monkeypatch):
 
 def fail(attempt, node, alike=(), cause="gpu_fault"):
     failure = Failure(cause=cause, kind="fault", summary="", node=node)
-    holding.let_go(
+    folder_lock.let_go(
         attempt.pod, attempt.attempt_mark, Exit(outcome="failed", code=1, finished_at=0, failure=failure, alike=alike)
     )
 
@@ -51,7 +51,7 @@ def test_attempts_on_a_node_that_was_swapped_out_do_not_count(start, peers, caus
         fail(start("a", "b"), "b")
     last = start(*peers)
     assert (last.failure and last.failure.cause) == cause
-    assert [entry[:3] for entry in blame.entries(last.said[-1])] == [
+    assert [entry[:3] for entry in log_lines.entries(last.said[-1])] == [
         (restart, "b", "gpu_fault") for restart in range(3)
     ]
     assert not cause or last.failure.evidence == last.said[-1]
@@ -87,7 +87,7 @@ def test_a_failure_on_several_nodes_names_none(start):
 @pytest.mark.parametrize("restart", [0, 1])
 def test_a_pod_that_was_given_up_learns_of_it_and_then_leaves_the_folder_alone(start, restart):
     old, displaced = start("a", "b"), []
-    watcher = threading.Thread(target=lambda: displaced.append(holding.wait_until_displaced(old.pod)), daemon=True)
+    watcher = threading.Thread(target=lambda: displaced.append(folder_lock.wait_until_displaced(old.pod)), daemon=True)
     watcher.start()
     watcher.join(0.1)
     assert not displaced
@@ -96,20 +96,22 @@ def test_a_pod_that_was_given_up_learns_of_it_and_then_leaves_the_folder_alone(s
     assert (displaced[0].cause, "gets a moment to stop" in new.said[0]) == ("displaced", True)
     fail(old, "b")
     fail(new, "a")
-    assert [entry[:2] for entry in blame.entries(start("a", "b").said[0])] == [(restart, "a")]
+    assert [entry[:2] for entry in log_lines.entries(start("a", "b").said[0])] == [(restart, "a")]
 
 
 @pytest.mark.parametrize(("later", "kind"), [({}, "fault"), ({"jobset_uid": "next", "restart_attempt": 0}, "fatal")])
 def test_it_is_displaced_by_an_attempt_that_has_ended_since_and_by_another_release(start, later, kind):
     old = start("a", "b", restart_attempt=1)
     fail(start("a", "b", **{"restart_attempt": 2, **later}), "a")
-    assert holding.wait_until_displaced(old.pod).kind == kind
+    assert folder_lock.wait_until_displaced(old.pod).kind == kind
 
 
 def test_a_second_live_run_is_refused_and_the_first_goes_on(start, monkeypatch):
-    monkeypatch.setattr(holding, "LOOK_EVERY_S", 1)  # time for several looks: one may catch the beat half written
+    monkeypatch.setattr(folder_lock, "LOOK_EVERY_S", 1)  # time for several looks: one may catch the beat half written
     first, displaced = start("a", "b"), []
-    watcher = threading.Thread(target=lambda: displaced.append(holding.wait_until_displaced(first.pod)), daemon=True)
+    watcher = threading.Thread(
+        target=lambda: displaced.append(folder_lock.wait_until_displaced(first.pod)), daemon=True
+    )
     watcher.start()
     second = start("c", "d", jobset_uid="second", restart_attempt=0)
     assert (second.failure.cause, second.failure.kind, second.attempt_mark) == ("folder_in_use", "fatal", None)
@@ -120,8 +122,8 @@ def test_a_second_live_run_is_refused_and_the_first_goes_on(start, monkeypatch):
 
 def test_a_late_write_of_an_earlier_release_displaces_nobody(start):
     old, new = start("a", "b", restart_attempt=5), start("a", "b", jobset_uid="next", restart_attempt=0)
-    holding.hold(old.pod, ended=True)
-    assert holding.take_over(new) is None
+    folder_lock.hold(old.pod, ended=True)
+    assert folder_lock.take_over(new) is None
 
 
 def test_a_pod_0_that_wakes_late_leaves_the_live_attempts_save_alone(start, tmp_path):

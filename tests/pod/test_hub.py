@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import try_to_load_from_cache
 
 from pilothouse_pod.engines import trainer_command
-from pilothouse_pod.engines.command import Site
+from pilothouse_pod.engines.command import PodFacts
 from pilothouse_pod.node import hub
 from support.commands import chart
 from support.serving import LoopbackServer
@@ -57,7 +57,7 @@ def prepare(server, tmp_path, monkeypatch):
     env["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
     def prepare(model, user=()):
-        command = trainer_command(chart(f"training.model={model}").run, [], Site())
+        command = trainer_command(chart(f"training.model={model}").run, [], PodFacts())
         return hub.prepare(command, env, user, tmp_path / "cache", print), env
 
     return prepare
@@ -75,7 +75,7 @@ def test_a_llama_benchmark_needs_neither_token_nor_hub(prepare, server, capsys):
 @pytest.mark.parametrize("model", ["llama3_8b", "llama3_70b", "llama31_405b"])
 def test_the_written_config_is_the_published_one(upstream, model):
     published = json.loads((upstream / "bridge/model_configs.json").read_text())
-    ((repo, config),) = trainer_command(chart(f"training.model={model}").run, [], Site()).hub_configs.items()
+    ((repo, config),) = trainer_command(chart(f"training.model={model}").run, [], PodFacts()).hub_configs.items()
     assert config == published[repo]
 
 

@@ -7,13 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pilothouse_pod.formats.artifact_format import Failure
-from pilothouse_pod.monitors import MONITORS, Monitor, observer
-from pilothouse_pod.monitors.observer import Observation
+from pilothouse_pod.records.artifact_format import Failure
 from pilothouse_pod.supervisor import events
-from pilothouse_pod.supervisor.events import Checking, Exited, Prepared, Say, Send, Signal, Signalled
+from pilothouse_pod.supervisor.events import Checking, Exited, PreflightDone, Say, Send, Signal, Signalled
 from pilothouse_pod.supervisor.machine import Machine, Phase
 from pilothouse_pod.supervisor.messages import Failed, Goodbye, Lost, Progressed, Stopping
+from pilothouse_pod.supervisor.monitors import observer
+from pilothouse_pod.supervisor.monitors.observer import Observation
+from pilothouse_pod.supervisor.monitors.registry import MONITORS, Monitor
 from support.pods import pod_of
 
 START = 1000.0
@@ -21,7 +22,7 @@ OOM, NIC, ODD, ECHO = (
     Failure(cause=cause, kind=kind, summary="", at=START)
     for cause, kind in (("oom", "fatal"), ("nic", "fault"), ("odd", "unknown"), ("echo", "echo"))
 )
-READY, TERM = Prepared(), Signalled(signal.SIGTERM)
+READY, TERM = PreflightDone(), Signalled(signal.SIGTERM)
 STEP, LAST_STEP = (Observation(notes=(("step", number, 100),)) for number in (1, 100))
 RAISED, CLOSING = Observation(rank_crashed=True), Observation(closing=frozenset([8]))
 RANKS = frozenset([7, 8])
@@ -77,8 +78,8 @@ class Stage:
 # Name -> the story, the pod, and its exit code, cause and time.
 STORIES = {
     "success": ([READY, LAST_STEP, 9, Exited(0)], {}, (0, None, 9)),
-    "nothing left to train": ([Prepared(finished=True)], {}, (0, None, 0)),
-    "a check fails": ([Prepared(NIC)], {}, (1, "nic", 0.5)),
+    "nothing left to train": ([PreflightDone(finished=True)], {}, (0, None, 0)),
+    "a check fails": ([PreflightDone(NIC)], {}, (1, "nic", 0.5)),
     "each check has its own time": ([90, Checking("dns", 50)], {}, (1, "preparation_hung", 140.5)),
     "a peer fails during the checks": ([5, Failed(OOM, 42), READY], {}, (42, "oom", 5.5)),
     "evicted during the checks": ([5, TERM, READY], {}, (143, None, 5)),

@@ -11,9 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pilothouse_pod.supervisor import messages, peers
-from pilothouse_pod.supervisor.messages import FAILED, GOODBYE, LOST
+from pilothouse_pod.supervisor.messages import FAILED, GOODBYE, LOST, Relay
 from pilothouse_pod.supervisor.peers import Peers
-from pilothouse_pod.supervisor.relay import Relay
 from support.commands import free_port
 
 

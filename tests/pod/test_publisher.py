@@ -7,14 +7,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from pilothouse_pod.artifacts import pod_log, uploads
-from pilothouse_pod.artifacts import publisher as publishing
-from pilothouse_pod.artifacts.pod_log import PodLog
-from pilothouse_pod.artifacts.publisher import Publisher
-from pilothouse_pod.formats.artifact_format import StartId
-from pilothouse_pod.formats.redaction import Redactor
 from pilothouse_pod.node import processes
-from pilothouse_pod.node.errand import Errand
+from pilothouse_pod.node.timed_subprocess import TimedSubprocess
+from pilothouse_pod.records.artifact_format import StartId
+from pilothouse_pod.records.redaction import Redactor
+from pilothouse_pod.telemetry import pod_log
+from pilothouse_pod.telemetry import publisher as publishing
+from pilothouse_pod.telemetry.pod_log import PodLog
+from pilothouse_pod.telemetry.publisher import Publisher
 
 
 def test_a_full_artifact_folder_is_reported_and_caught_up_with(tmp_path, monkeypatch, capfd):
@@ -51,7 +51,7 @@ class Rig:
         self.output.mkdir()
         self.looks = self.errands = 0
         self.publisher = Publisher(root / "out", start, self.log, self.output, self.records)
-        monkeypatch.setattr(uploads, "Errand", self.errand)
+        monkeypatch.setattr(publishing, "TimedSubprocess", self.errand)
 
     def records(self):
         self.looks += 1
@@ -59,7 +59,7 @@ class Rig:
 
     def errand(self, *arguments):
         self.errands += 1
-        return Errand(*arguments)
+        return TimedSubprocess(*arguments)
 
     def round(self):
         looks = self.looks
@@ -141,7 +141,7 @@ def test_a_write_that_never_returns_is_given_up_at_exit_and_is_no_part_of_the_la
 @pytest.mark.parametrize(("work", "error"), [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: os._exit(9), "was killed")])
 def test_an_errand_that_raises_or_dies_says_so_after_what_it_told(work, error):
     heard = []
-    assert Errand(lambda tell: (tell("first"), work()), heard.append, heard.append).wait(60)
+    assert TimedSubprocess(lambda tell: (tell("first"), work()), heard.append, heard.append).wait(60)
     assert heard[0] == "first" and error in heard[1]
 
 
@@ -169,7 +169,7 @@ def test_the_log_does_not_wait_for_a_file_that_is_stuck_and_that_file_is_tried_a
     until((rig.folder / "log-000000.txt").exists)
     assert not (rig.folder / "files/profile").exists()
     with monkeypatch.context() as patch:
-        patch.setattr(uploads, "STALL_S", 1)
+        patch.setattr(publishing, "WRITE_STALL_S", 1)
         until(lambda: "no answer" in rig.publisher.error)
         (rig.folder / "files/.pod.part").unlink()
         until((rig.folder / "files/profile").exists)

@@ -9,9 +9,9 @@ import urllib.parse
 import pytest
 import yaml
 
-from pilothouse_pod.artifacts import pod_log
-from pilothouse_pod.artifacts.pod_log import PodLog
-from pilothouse_pod.formats.redaction import Redactor, is_secret_name
+from pilothouse_pod.records.redaction import Redactor, is_secret_name
+from pilothouse_pod.telemetry import pod_log
+from pilothouse_pod.telemetry.pod_log import PodLog
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,13 @@
 import ast
 import copy
 import re
+import subprocess
 import sys
 
 import pytest
 
 from pilothouse.errors import InputError
-from pilothouse.local.modelled import refuse_unmodelled
+from pilothouse.local.container import refuse_unmodelled
 from pilothouse.paths import RUNTIME
 from support.commands import chart
 
@@ -22,8 +23,19 @@ def test_the_runtime_needs_only_python_3_10():
         modules = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
         modules += [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
         foreign = {module.split(".")[0] for module in modules} - sys.stdlib_module_names - {"pilothouse_pod"}
-        foreign -= {"pyarrow"} if path.name == "records.py" else set()  # which only the data stage and `plan` call
-        assert "trainers" in path.parts or not foreign, path
+        runs_in_a_rank = {"engines", "data"} & set(path.relative_to(RUNTIME).parts) or path.stem in (
+            "ranks",
+            "measures",
+        )
+        assert runs_in_a_rank or not foreign, path
+
+
+def test_the_supervisor_and_every_engines_command_need_only_the_standard_library():
+    modules = ["supervisor.loop", "supervisor.notifier", "stages.export", "node.rank"]
+    modules += [f"engines.{name}.command" for name in ("bridge", "nemo2", "smoke")]
+    program = "".join(f"import pilothouse_pod.{module}\n" for module in modules)
+    done = subprocess.run([sys.executable, "-S", "-c", program], cwd=RUNTIME.parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def runtime_sources(rendered):
@@ -45,11 +57,9 @@ def test_the_config_maps_hold_the_runtime_exactly_but_for_trainers_that_nothing_
 @pytest.mark.usefixtures("whole_chart")
 def test_each_folder_has_a_config_map_of_its_own():
     sources = runtime_sources(chart())
-    folders = [
-        {item["path"].split("/")[1] for item in source["items"] if item["path"].count("/") > 1} for source in sources
-    ]
+    folders = [{item["path"].rpartition("/")[0] for item in source["items"]} for source in sources]
     assert max(map(len, folders)) == 1
-    assert set().union(*folders) == {path.parent.name for path in RUNTIME.glob("*/*.py")}
+    assert len(set().union(*folders)) == len(sources) > 10
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from pilothouse_pod.engines.overrides import LAUNCHER_VARIABLES
+from pilothouse_pod.spec.overrides import LAUNCHER_VARIABLES
 from support.launchers import Recorder, run_script
 
 AWKWARD = ["a b", 'it\'s "quoted"', "a=b=c", "$(touch pwned)", "`id`", "${a.b}", "$(NNODES)", "$$", "*", "", "é\n\\"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pilothouse_pod.monitors.watchdog import HangMonitor, Watchdog
+from pilothouse_pod.supervisor.monitors.watchdog import HangMonitor, Watchdog
 from support.commands import chart
 from support.pods import pod_of
 

@@ -9,15 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pilothouse.acceptance import probing, releases
-from pilothouse.acceptance.batches import batches
-from pilothouse.acceptance.candidates import ACCELERATOR, Candidate
+from pilothouse.cluster.acceptance import probing, releases
+from pilothouse.cluster.acceptance.candidates import ACCELERATOR, Candidate, batches
 from pilothouse.values.rendering import run_of
 from pilothouse_keeper import records
 from pilothouse_keeper.objects import GPU, INDEX, JOBSET_NAME, stamp
-from pilothouse_pod.formats import jsonform
-from pilothouse_pod.formats.artifact_format import StartId
-from pilothouse_pod.formats.survey import NETWORK
+from pilothouse_pod.records import jsonform
+from pilothouse_pod.records.artifact_format import StartId
+from pilothouse_pod.records.survey import NETWORK
 from support import racks
 from support.apiserver import KUEUE
 from support.commands import cli
@@ -95,7 +94,7 @@ def site(apiserver, namespace, tmp_path, monkeypatch):
         return snapshots(cluster, name, say)
 
     monkeypatch.setattr(probing, "snapshots", played)
-    monkeypatch.setattr("pilothouse.acceptance.benchmark.snapshots", played)
+    monkeypatch.setattr("pilothouse.cluster.acceptance.releases.snapshots", played)
     monkeypatch.setattr(probing, "_log", lambda *_: [])  # there is no kubelet to ask
     yield made
     for path in made.made:

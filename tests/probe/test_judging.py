@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from pilothouse_pod.formats import jsonform
-from pilothouse_pod.formats.survey import BURN_IN, CPU, NETWORK, NODE, NVLINK, Gpu, Node, Survey, Trial
-from pilothouse_pod.health.judging import judge
+from pilothouse_pod.probe.node_verdicts import judge
+from pilothouse_pod.records import jsonform
+from pilothouse_pod.records.survey import BURN_IN, CPU, NETWORK, NODE, NVLINK, Gpu, Node, Survey, Trial
 from support.surveys import blamed, in_racks, simulate, slow_nodes
 
 NOISE = {"noise": 0.025, "spread": 0.015}

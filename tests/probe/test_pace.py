@@ -5,14 +5,14 @@ import random
 
 import pytest
 
-from pilothouse_pod.artifacts.records import Records
-from pilothouse_pod.checkpoints.beginning import Beginning
-from pilothouse_pod.checkpoints.journal import Entry
-from pilothouse_pod.formats.incidents import Incident
-from pilothouse_pod.formats.redaction import Redactor
-from pilothouse_pod.formats.run import Validation
-from pilothouse_pod.monitors.observer import Observer
-from pilothouse_pod.monitors.slowness import PaceMonitor
+from pilothouse_pod.checkpoints.journal import JournalEntry
+from pilothouse_pod.checkpoints.resume_point import ResumePoint
+from pilothouse_pod.records.log_lines import Incident
+from pilothouse_pod.records.redaction import Redactor
+from pilothouse_pod.spec.run import Validation
+from pilothouse_pod.supervisor.monitors.observer import Observer
+from pilothouse_pod.supervisor.monitors.slowness import PaceMonitor
+from pilothouse_pod.telemetry.pod_records import Records
 from support.commands import cli
 from support.launchers import run_script
 from support.pods import pod_of
@@ -21,7 +21,7 @@ from support.pods import pod_of
 def watched(gaps, beginning=None, **fields):
     """A gap is a number of seconds, or a note of another kind with its step."""
     monitor, now, step = PaceMonitor(pod_of(**fields), 0), 0.0, 0
-    found = list(monitor.hear(beginning or Beginning()))
+    found = list(monitor.hear(beginning or ResumePoint()))
     for gap in gaps:
         if isinstance(gap, tuple):
             monitor.note(now, *gap, None)
@@ -66,8 +66,10 @@ def test_a_creep_is_a_slowdown():
 
 
 def test_a_later_attempt_is_held_to_the_pace_of_an_earlier_one():
-    assert [each for each in watched([2.0] * 400) if isinstance(each, Entry)] == [Entry("pace", seconds=2.0)]
-    assert (incidents([2.6] * 30), incidents([2.6] * 30, Beginning(step_s=2.0))) == ([], [("slowdown", 16)])
+    assert [each for each in watched([2.0] * 400) if isinstance(each, JournalEntry)] == [
+        JournalEntry("pace", seconds=2.0)
+    ]
+    assert (incidents([2.6] * 30), incidents([2.6] * 30, ResumePoint(step_s=2.0))) == ([], [("slowdown", 16)])
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@
 
 import pytest
 
-from pilothouse_pod.checks.check import Attempt
-from pilothouse_pod.checks.probe import agent
-from pilothouse_pod.formats.run import Platform
+from pilothouse_pod.node.check import CheckContext
+from pilothouse_pod.probe import agent
+from pilothouse_pod.spec.run import Platform
 from support.commands import chart, cli, refusal
 from support.pods import pod_of
 
@@ -64,4 +64,4 @@ def test_the_rack_is_the_clique_that_nvidia_smi_shows(tmp_path, uuid, rack):
     object.__setattr__(
         pod.run, "platform", Platform(name="a4x", gpu="", gpu_name="", gpus_per_node=4, nodes_per_rack=18)
     )
-    assert agent._rack(Attempt(pod, None, print, {"PATH": str(tmp_path)})) == rack
+    assert agent._rack(CheckContext(pod, None, print, {"PATH": str(tmp_path)})) == rack

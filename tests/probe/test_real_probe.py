@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from pilothouse.values.recipes import request_for
-from pilothouse_pod.formats import exit_codes
+from pilothouse_pod.records import exit_codes
 from support.commands import cli
 from support.launchers import Recorder, run_request, run_script
 

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pilothouse.artifacts.logs import read_lines
+from pilothouse.clients.log_files import MAX_LINE_BYTES, clean_chunks
 from pilothouse.errors import InputError
-from pilothouse.files.logs import MAX_LINE_BYTES, clean_chunks
-from pilothouse.files.text import printable
+from pilothouse.logs.sources import read_lines
+from pilothouse.text import printable
 
 TEXT = "".join(f"line {number} é\n" for number in range(300))
 FORMS = {

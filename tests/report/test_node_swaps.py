@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from pilothouse_pod.formats.artifact_format import Failure
+from pilothouse_pod.records.artifact_format import Failure
 from support.commands import cli
 from support.made_runs import T0, run_of, two_pods, write_attempt
 

@@ -6,11 +6,8 @@ import math
 from array import array
 from html.parser import HTMLParser
 
-from hypothesis import given
-from hypothesis import strategies as st
-
 from pilothouse.report import plots
-from pilothouse.report.charts import MAX_POINTS, Chart, layout_chart, thin
+from pilothouse.report.plots import thin
 from support.commands import cli
 from support.made_runs import CRASH, HEADLINE, T0, headline_log, run_of, two_pods, write_attempt
 
@@ -56,18 +53,9 @@ def test_text_from_a_log_stays_text_on_the_page_and_in_the_terminal(tmp_path):
 
 def test_a_long_series_is_thinned_without_losing_a_spike_or_a_gap():
     points = [(step, {777: 9.0, 5000: math.nan}.get(step, 1.0)) for step in range(50_000)]
-    kept = list(thin(points))
-    assert len(kept) <= MAX_POINTS + 1
+    kept = list(thin(points, 800))
+    assert len(kept) <= 800 + 1
     assert {777, 5000} <= {step for step, _ in kept}
-
-
-@given(st.lists(st.floats(-1e120, 1e120, allow_subnormal=False) | st.just(math.nan), max_size=9), st.booleans())
-def test_any_values_are_drawn_inside_the_chart(values, from_zero):
-    chart = layout_chart("t", list(enumerate(values)), "step", None, (), from_zero)
-    assert (chart is None) == all(map(math.isnan, values))
-    for x, y, _ in chart.dots if chart else ():
-        assert Chart.left <= x <= Chart.right
-        assert Chart.top <= y <= Chart.bottom
 
 
 def test_compare_shows_the_figures_and_only_the_settings_that_differ(tmp_path):

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pilothouse.artifacts.runfolder import RunFolder
+from pilothouse.clients.run_folder import RunFolder
 from pilothouse.report.build import report_for
 from pilothouse.report.goodput import PARTS, goodput_of
 from pilothouse.report.history import Attempt, Ending
 from pilothouse.report.trace import Steps
-from pilothouse_pod.formats import jsonform
-from pilothouse_pod.formats.run import Checkpoint, Stage
+from pilothouse_pod.records import jsonform
+from pilothouse_pod.spec.run import Checkpoint, Stage
 from support.commands import cli
 from support.made_runs import CRASH, ECHO, T0, bridge_line, exit_of, loss_at, run_of, two_pods, write_attempt, write_pod
 

@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from pilothouse.report import from_log
-from pilothouse.report.acceptance import accept
 from pilothouse.report.build import report_for
 from pilothouse.report.dense import add_in_bulk
+from pilothouse.report.min_ratio import accept
 from support.commands import cli
 from support.made_runs import (
     HEADLINE,
@@ -100,7 +100,7 @@ ODD_LINES = [
 @pytest.mark.parametrize("odd", ODD_LINES, ids=range(len(ODD_LINES)))
 def test_a_dense_log_reads_the_same_in_bulk_as_line_by_line(log, monkeypatch, odd):
     path = log(headline_log(range(1, 31)) + odd + "\n" + headline_log(range(32, 49)))
-    monkeypatch.setattr("pilothouse.artifacts.logs.BLOCK_BYTES", 3000)
+    monkeypatch.setattr("pilothouse.logs.sources.BLOCK_BYTES", 3000)
     taken = []
     monkeypatch.setattr(from_log, "add_in_bulk", lambda *given: taken.append(add_in_bulk(*given)) or taken[-1])
     in_bulk = facts(path)

@@ -8,11 +8,10 @@ import tracemalloc
 import pytest
 
 from pilothouse.planning.cost.published import container_of, published_for
-from pilothouse_pod.artifacts.summary import Summary
-from pilothouse_pod.formats.artifact_format import Start
-from pilothouse_pod.logs.steps import CheckpointEvent, Memory, Step
-from pilothouse_pod.speed.figures import Speed, speed
-from pilothouse_pod.speed.flops import flops_per_token
+from pilothouse_pod.records.artifact_format import Start
+from pilothouse_pod.telemetry.steps import CheckpointEvent, MemoryPeaks, Step
+from pilothouse_pod.telemetry.summary import Summary
+from pilothouse_pod.telemetry.throughput import Speed, flops_per_token, speed
 from support.made_runs import CRASH, T0, exit_of, run_of
 
 # Computed by Megatron-Bridge v0.5.0's own training/utils/flop_utils.py.
@@ -111,14 +110,14 @@ def summary_of(steps):
 
 def test_there_is_no_summary_before_a_numbered_step():
     summary = summary_of([])
-    for event in (Step(None, None, 1.0), CheckpointEvent("loaded", 5), Memory(1, 2)):
+    for event in (Step(None, None, 1.0), CheckpointEvent("loaded", 5), MemoryPeaks(1, 2)):
         summary.add(event, T0)
     assert summary.files(None) == {}
 
 
 def test_the_summary_gives_the_figures_and_the_cause_of_a_failure():
     summary = summary_of(range(1, 31))
-    for event in (Memory(150 * 10**9, None), CheckpointEvent("saved", 30), Step(31, 50, 62.53, math.nan)):
+    for event in (MemoryPeaks(150 * 10**9, None), CheckpointEvent("saved", 30), Step(31, 50, 62.53, math.nan)):
         summary.add(event, T0 + 400)
     assert json.loads(summary.files(None)["summary.json"])["status"] == "running"
     files = summary.files(exit_of("failed", T0 + 500, CRASH, will_restart=True))

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pilothouse_pod.logs.steps import CheckpointEvent, Memory, Step, read_events
+from pilothouse_pod.telemetry.steps import CheckpointEvent, MemoryPeaks, Step, read_events
 from support.made_runs import bridge_line, dllogger_line, memory_line, nemo_line, step_time_line
 
 MEGATRON_LM = (
@@ -18,7 +18,7 @@ LINES = {
     step_time_line(0.58): [Step(None, None, 0.58)],
     nemo_line(5): [Step(5, 50, 62.53, 3.0, 1536)],
     "Training epoch 2, iteration 3/9 | train_step_timing in s: 1.249e+03 | global_step: 23 | reduced_train_loss: 2 |"
-    " max_memory_reserved: 2000 | max_memory_allocated: 1000": [Step(24, None, 1249.0, 2.0), Memory(1000, 2000)],
+    " max_memory_reserved: 2000 | max_memory_allocated: 1000": [Step(24, None, 1249.0, 2.0), MemoryPeaks(1000, 2000)],
     dllogger_line(5): [Step(5, None, 62.53, 3.0)],
     "DLL 2025-02-10 17:58:51.7 - 4 reduced_train_loss : 3.0  global_step : 4.0  train_step_timing in s : 9.5": [
         Step(5, None, 9.5, 3.0)
@@ -26,9 +26,9 @@ LINES = {
     "saving checkpoint at iteration      10 to /c in torch_dist format": [CheckpointEvent("saving", 10)],
     "  successfully saved checkpoint from iteration      10 to /c [ t 1/4, p 1/2 ]": [CheckpointEvent("saved", 10)],
     "  successfully loaded checkpoint from /a b [ t 0/4, p 0/2 ] at iteration 10": [CheckpointEvent("loaded", 10)],
-    memory_line(3, 150.5): [Memory(150_500_000_000, 160_500_000_000)],
+    memory_line(3, 150.5): [MemoryPeaks(150_500_000_000, 160_500_000_000)],
     "[Rank 0] (after 1 iterations) memory (MB) | allocated: 1.0 | max allocated: 2.0 | reserved: 3.0 |"
-    " max reserved: 4.0": [Memory(2 * 2**20, 4 * 2**20)],
+    " max reserved: 4.0": [MemoryPeaks(2 * 2**20, 4 * 2**20)],
     " loading distributed checkpoint from /c at iteration 10": [],
     " validation loss at iteration 10 | lm loss value: 7.1E+00 | lm loss PPL: 1.2E+03 |": [],
     "Validation: iteration 1/2": [],

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from pilothouse.paths import RUNTIME
-from pilothouse_pod.trainers.smoke.config import KEYS, ConfigError, parse
+from pilothouse_pod.engines.smoke.config import KEYS, ConfigError, parse
 
 
 def test_overrides_follow_hydras_spelling() -> None:
@@ -66,7 +66,7 @@ def test_bad_override_is_refused(words: str, message: str) -> None:
 def test_refusal_is_one_line_and_needs_no_torch(tmp_path: Path, script: str, words: str, message: str) -> None:
     # -S hides site-packages, and torch with it.
     result = subprocess.run(
-        [sys.executable, "-S", RUNTIME / "trainers/smoke" / script, *words.split()],
+        [sys.executable, "-S", RUNTIME / "engines/smoke" / script, *words.split()],
         env=os.environ | {"PYTHONPATH": str(RUNTIME.parent), "WORLD_SIZE": "3"},
         cwd=tmp_path,
         capture_output=True,

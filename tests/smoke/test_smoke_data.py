@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from pilothouse_pod.trainers.smoke.config import ConfigError, parse
-from pilothouse_pod.trainers.smoke.data import IGNORED, PACKED_FILE, open_dataset, write_packed
+from pilothouse_pod.engines.smoke.config import ConfigError, parse
+from pilothouse_pod.engines.smoke.data import IGNORED, PACKED_FILE, open_dataset, write_packed
 
 PAD, SEPARATOR, END = range(3)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pilothouse_pod.trainers.smoke.fabric import judge
+from pilothouse_pod.engines.smoke.fabric import judge
 
 DONE = "\nreduced with nccl 128 MiB in 1.5 ms\n"
 COMM = "NCCL INFO comm 0x1 rank 0 nRanks 8 nNodes {} localRanks 8 localRank 0 MNNVL {}"

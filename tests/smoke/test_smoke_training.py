@@ -17,14 +17,14 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from pilothouse.paths import RUNTIME
-from pilothouse_pod.trainers.smoke import logs
-from pilothouse_pod.trainers.smoke.checkpoints import read_state
-from pilothouse_pod.trainers.smoke.config import ConfigError, parse
-from pilothouse_pod.trainers.smoke.folder import TRACKER, TRAIN_STATE, CheckpointFolder
-from pilothouse_pod.trainers.smoke.trainer import learning_rate
+from pilothouse_pod.engines.smoke import logs
+from pilothouse_pod.engines.smoke.checkpoints import read_state
+from pilothouse_pod.engines.smoke.config import ConfigError, parse
+from pilothouse_pod.engines.smoke.folder import TRACKER, TRAIN_STATE, CheckpointFolder
+from pilothouse_pod.engines.smoke.trainer import learning_rate
 from support import STARTUP
 
-SMOKE = RUNTIME / "trainers/smoke"
+SMOKE = RUNTIME / "engines/smoke"
 ENV = os.environ | {"PYTHONPATH": f"{RUNTIME.parent}:{STARTUP}", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
 SHORT = ("train.train_iters=10", "train.micro_batch_size=8")
 TP2_PP2 = ("model.tensor_model_parallel_size=2", "model.pipeline_model_parallel_size=2")

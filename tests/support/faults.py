@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from pilothouse.values.recipes import request_for
-from pilothouse_pod.trainers.smoke.folder import CheckpointFolder
+from pilothouse_pod.engines.smoke.folder import CheckpointFolder
 from support.launchers import Recorder
 
 _STEP = re.compile(rb"iteration +(\d+)/ *\d+ \|")

@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 
 from pilothouse.clients.request import Request
-from pilothouse.local.runner import Outcome, Watcher, run_locally
-from pilothouse_pod.formats.artifact_format import LINE_TIME, StartId, attempts
+from pilothouse.local.runner import LocalOutcome, Watcher, run_locally
+from pilothouse_pod.records.artifact_format import LINE_TIME, StartId, attempts
 
 STEP = " [2026-01-01 00:00:00] iteration $1/ 100 | elapsed time per iteration (ms): 100.0 | lm loss: 2.0E+00 |"
 PRELUDE = f"""step() {{ echo "{STEP}"; }}
@@ -34,7 +34,7 @@ class Recorder(Watcher):
 
 @dataclass
 class Finished:
-    outcome: Outcome
+    outcome: LocalOutcome
     out: Path
     watcher: Recorder
 

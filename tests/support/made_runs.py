@@ -3,8 +3,8 @@
 import functools
 import itertools
 
-from pilothouse_pod.formats import jsonform
-from pilothouse_pod.formats.artifact_format import Exit, Failure, Start, StartId, log_file, timestamp
+from pilothouse_pod.records import jsonform
+from pilothouse_pod.records.artifact_format import Exit, Failure, Start, StartId, log_file, timestamp
 from support.commands import chart
 
 T0 = 1_750_000_000.0

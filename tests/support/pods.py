@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from pilothouse_pod.formats.run import Checkpoint, Platform, Resilience, Run, Stage
 from pilothouse_pod.node.pod import Pod
+from pilothouse_pod.spec.run import Checkpoint, Platform, Resilience, Run, Stage
 
 
 def pod_of(index=0, nodes=3, engine="bridge", **fields):

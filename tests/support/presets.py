@@ -6,7 +6,7 @@ from pilothouse.clients.request import Request
 from pilothouse.values.rank_preview import preview_of
 from pilothouse.values.rendering import resolve_many
 from pilothouse.values.tables import csv_table, yaml_table
-from pilothouse_pod.engines.overrides import LAUNCHER_VARIABLES
+from pilothouse_pod.spec.overrides import LAUNCHER_VARIABLES
 
 PLATFORMS = {row["gpu"]: name for name, row in yaml_table("platforms.yaml").items() if name != "local"}
 

@@ -3,7 +3,7 @@
 import itertools
 
 from pilothouse_keeper.objects import ATTEMPT, GPU, HOSTNAME, INDEX, JOB_UID, JOBSET_NAME, JOBSET_UID, stamp
-from pilothouse_pod.formats.artifact_format import Exit, Failure
+from pilothouse_pod.records.artifact_format import Exit, Failure
 from pilothouse_pod.supervisor.verdict import describe
 
 RACK = "cloud.google.com/gce-topology-subblock"

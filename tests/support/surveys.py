@@ -3,9 +3,9 @@
 import random
 from dataclasses import replace
 
-from pilothouse_pod.formats.survey import NETWORK, NODE, NVLINK, Gpu, Node, Survey, Trial
-from pilothouse_pod.health.judging import FAIL, judge
-from pilothouse_pod.health.pairing import next_groups
+from pilothouse_pod.probe.node_verdicts import FAIL, judge
+from pilothouse_pod.probe.pairing import next_groups
+from pilothouse_pod.records.survey import NETWORK, NODE, NVLINK, Gpu, Node, Survey, Trial
 
 TYPICAL = {"matmul": 1600.0, "memory": 6500.0, "inside": 680.0, NVLINK: 840.0, NETWORK: 320.0}
 

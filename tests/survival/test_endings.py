@@ -4,12 +4,12 @@ import dataclasses
 
 import pytest
 
-from pilothouse.operate.progress import progress_in
-from pilothouse.report import wording
+from pilothouse.report import formatting
 from pilothouse.report.build import report_for
+from pilothouse.status.progress import progress_in
 from pilothouse.values.recipes import request_for
-from pilothouse_pod.checkpoints.beginning import finished_step
-from pilothouse_pod.checkpoints.shelf import Shelf
+from pilothouse_pod.checkpoints.resume_point import finished_step
+from pilothouse_pod.checkpoints.store import CheckpointStore
 from support.launchers import run_request, run_script
 
 BRIDGE = {"engine": "bridge", "model": "llama3_8b", "precision": "bf16"}
@@ -72,7 +72,7 @@ def test_the_smoke_engine_validates_and_report_and_status_show_it(validated):
     assert list(losses) == [3, 6, 7]
     assert losses[3] > losses[6] > losses[7]
     assert report.loss[5] < losses[3] < report.loss[2]  # on the same scale, and taken after the step
-    assert ("Validation loss", f"{losses[7]:.6g} at step 7") in wording.figure_rows(report)
+    assert ("Validation loss", f"{losses[7]:.6g} at step 7") in formatting.figure_rows(report)
     assert run.record("summary.json", 1)["validation_loss"] == report.to_json()["validation_loss"]
     progress = progress_in(run.log(1).encode(), report.run)
     assert (progress.validation_step, progress.validation_loss) == (7, losses[7])
@@ -87,11 +87,11 @@ def test_every_pod_of_a_finished_run_succeeds_without_starting_its_ranks(validat
 
 
 def test_a_last_checkpoint_that_was_cut_off_does_not_finish_a_run(validated):
-    shelf, run = Shelf(validated[1].out / "checkpoints"), report_for(str(validated[1].out)).run
-    run = dataclasses.replace(run, checkpoint=dataclasses.replace(run.checkpoint, folder=str(shelf.folder)))
-    assert finished_step(shelf, shelf.ledger(), run) == 7
-    (shelf.folder / "iter_0000007/train_state.pt").write_bytes(b"cut")
-    assert finished_step(shelf, shelf.ledger(), run) is None
+    store, run = CheckpointStore(validated[1].out / "checkpoints"), report_for(str(validated[1].out)).run
+    run = dataclasses.replace(run, checkpoint=dataclasses.replace(run.checkpoint, folder=str(store.folder)))
+    assert finished_step(store, store.ledger(), run) == 7
+    (store.folder / "iter_0000007/train_state.pt").write_bytes(b"cut")
+    assert finished_step(store, store.ledger(), run) is None
 
 
 @pytest.mark.parametrize(("release", "warned"), [("0.5.1+fcbb603", False), ("0.9.0", True)])

@@ -4,11 +4,11 @@ import shutil
 
 import pytest
 
-from pilothouse.artifacts.runfolder import RunFolder
-from pilothouse.local.policy import JobFailure, job_failure, jobset_action
+from pilothouse.clients.run_folder import RunFolder
+from pilothouse.local.runner import JobFailure, job_failure, jobset_action
 from pilothouse.report.build import report_for
 from pilothouse_keeper.fit import tolerates
-from pilothouse_pod.formats import exit_codes
+from pilothouse_pod.records import exit_codes
 from support.commands import chart
 from support.launchers import Recorder, run_script
 

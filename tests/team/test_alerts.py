@@ -11,13 +11,13 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from pilothouse_keeper import webhook as keepers
-from pilothouse_pod.artifacts import webhook as pods
-from pilothouse_pod.formats import jsonform
-from pilothouse_pod.formats.artifact_format import Exit, Failure
-from pilothouse_pod.formats.exit_codes import INTERRUPTED
-from pilothouse_pod.formats.redaction import WEBHOOK, Redactor
-from pilothouse_pod.formats.tally import TALLY_FILE, Tally
-from pilothouse_pod.supervisor.herald import PER_HOUR, Herald
+from pilothouse_pod.records import jsonform
+from pilothouse_pod.records.artifact_format import Exit, Failure
+from pilothouse_pod.records.checkpoint_records import TALLY_FILE, Counters
+from pilothouse_pod.records.exit_codes import INTERRUPTED
+from pilothouse_pod.records.redaction import WEBHOOK, Redactor
+from pilothouse_pod.supervisor.notifier import PER_HOUR, Notifier
+from pilothouse_pod.telemetry import webhook as pods
 from support.commands import chart, free_port
 from support.launchers import run_script
 from support.webhooks import SECRET, Hook
@@ -78,7 +78,7 @@ def run():
 
 @pytest.fixture
 def attempt(run, tmp_path, monkeypatch):
-    """Starts the herald of a pod, after an attempt that left `before`."""
+    """Starts the notifier of a pod, after an attempt that left `before`."""
     with Hook() as hook:
         monkeypatch.setenv(WEBHOOK, hook.url)
 
@@ -89,13 +89,13 @@ def attempt(run, tmp_path, monkeypatch):
                 (folder / TALLY_FILE).write_bytes(jsonform.dump(before))
             place = {"stage": run.stages[0], "index": index, "restart_attempt": number, "nodes": lambda: nodes}
             pod = SimpleNamespace(run=run, started_at=time.time(), jobset_uid="u", **place)
-            herald = Herald(pod, SimpleNamespace(say=pytest.fail, redactor=Redactor({})), str(tmp_path))
-            herald.start()
-            assert herald._reading.wait(30)
-            return herald
+            notifier = Notifier(pod, SimpleNamespace(say=pytest.fail, redactor=Redactor({})), str(tmp_path))
+            notifier.start()
+            assert notifier._reading.wait(30)
+            return notifier
 
-        def told(herald):
-            herald._webhook.wait(30)
+        def told(notifier):
+            notifier._webhook.wait(30)
             return [(message["kind"], message["text"]) for message in hook.taken]
 
         yield SimpleNamespace(start=start, told=told)
@@ -104,11 +104,11 @@ def attempt(run, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("before", "number", "expected"),
     [
-        (Tally(release="u", code=INTERRUPTED), 0, "an eviction, a preemption or a pause"),
-        (Tally(release="u"), 1, "pod 0 vanished"),
-        (Tally(release="u", code=1, told=True), 2, "pod 0 vanished"),
-        (Tally(release="u", code=1, told=True), 1, None),
-        (Tally(release="an earlier one", code=INTERRUPTED), 0, None),
+        (Counters(release="u", code=INTERRUPTED), 0, "an eviction, a preemption or a pause"),
+        (Counters(release="u"), 1, "pod 0 vanished"),
+        (Counters(release="u", code=1, told=True), 2, "pod 0 vanished"),
+        (Counters(release="u", code=1, told=True), 1, None),
+        (Counters(release="an earlier one", code=INTERRUPTED), 0, None),
     ],
 )
 def test_a_restart_that_no_pod_could_tell_is_told_once_by_the_next(attempt, before, number, expected):
@@ -122,39 +122,41 @@ def test_a_pod_that_failed_before_it_joined_is_found_to_be_the_cause(attempt, tm
     (folder := tmp_path / "pods/workload-0005/2026").mkdir(parents=True)
     ended = Exit(outcome="failed", code=1, finished_at=time.time() - age_s, failure=failure)
     (folder / "exit.json").write_bytes(jsonform.dump(ended))
-    herald = attempt.start(Tally(release="u", code=INTERRUPTED), number=1)
-    ((_, text),) = attempt.told(herald)
-    assert expected in text and herald.course.tally().free_restarts == (expected == "an eviction")
+    notifier = attempt.start(Counters(release="u", code=INTERRUPTED), number=1)
+    ((_, text),) = attempt.told(notifier)
+    assert expected in text and notifier.course.tally().free_restarts == (expected == "an eviction")
 
 
 def test_a_swap_is_told_once_the_run_trains_on_the_new_node(attempt):
-    herald = attempt.start(Tally(release="u", code=1, told=True, nodes=("a", "b")), number=1, nodes=("a", "c"))
-    herald.look()
-    assert attempt.told(herald) == []
-    herald.course.note(time.monotonic(), "step", 7, None)
+    notifier = attempt.start(Counters(release="u", code=1, told=True, nodes=("a", "b")), number=1, nodes=("a", "c"))
+    notifier.look()
+    assert attempt.told(notifier) == []
+    notifier.course.note(time.monotonic(), "step", 7, None)
     for _ in range(2):
-        herald.look()
-    ((kind, text),) = attempt.told(herald)
+        notifier.look()
+    ((kind, text),) = attempt.told(notifier)
     assert (kind, "c in place of b" in text) == ("node_swap", True)
 
 
 def test_each_kind_has_its_own_limit_which_outlasts_a_restart_and_spares_the_end(attempt):
     sent = {"stall": [time.time() - 4000] + [time.time()] * (PER_HOUR - 1), "failed": [time.time()] * PER_HOUR}
-    herald = attempt.start(Tally(release="u", code=1, told=True, sent=sent), number=1)
+    notifier = attempt.start(Counters(release="u", code=1, told=True, sent=sent), number=1)
     for kind in ("stall", "stall", "stall", "slowdown"):
-        herald.said(f"warning: {kind} at step 5: it took long")
-    herald.ended(Exit(outcome="failed", code=42, finished_at=0, failure=Failure(cause="c", kind="fatal", summary="s")))
-    told = attempt.told(herald)
+        notifier.said(f"warning: {kind} at step 5: it took long")
+    notifier.ended(
+        Exit(outcome="failed", code=42, finished_at=0, failure=Failure(cause="c", kind="fatal", summary="s"))
+    )
+    told = attempt.told(notifier)
     assert [kind for kind, _ in told] == ["stall", "slowdown", "failed"] and "are held back" in told[0][1]
-    assert len(json.loads(herald.files()[TALLY_FILE])["sent"]["stall"]) == PER_HOUR
+    assert len(json.loads(notifier.files()[TALLY_FILE])["sent"]["stall"]) == PER_HOUR
 
 
 @pytest.mark.parametrize(("lost", "number", "kinds"), [(0, 10, ["failed"]), (0, 3, []), (7, 10, [])])
 def test_the_last_pod_speaks_only_if_pod_0_is_lost_for_good(attempt, lost, number, kinds):
-    herald = attempt.start(index=63, number=number)
+    notifier = attempt.start(index=63, number=number)
     failure = Failure(cause="peer_lost", kind="fault", summary="s", pod=f"x-workload-0-{lost}-abcde")
-    herald.ended(Exit(outcome="failed", code=1, finished_at=0, failure=failure))
-    assert [kind for kind, _ in attempt.told(herald)] == kinds
+    notifier.ended(Exit(outcome="failed", code=1, finished_at=0, failure=failure))
+    assert [kind for kind, _ in attempt.told(notifier)] == kinds
 
 
 def send_from_a_pod(url, message):

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from pilothouse.operate.continuity import cautions, obstacles
+from pilothouse.releases.continuity import cautions, obstacles
 from support.commands import chart
 
 TRAIN = "training.mode=train,training.data.allowMock=true,training.steps=1000,artifacts.bucket=logs,checks.layout=false"

@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from pilothouse_keeper.herald import Herald
+from pilothouse_keeper.notifier import KeeperNotifier
+from pilothouse_keeper.run_alerts import Patience
 from pilothouse_keeper.runs import View
-from pilothouse_keeper.troubles import Patience
-from pilothouse_pod.artifacts.metrics import HELP, exposition
-from pilothouse_pod.checkpoints.beginning import Beginning
-from pilothouse_pod.formats.ledger import Reading
-from pilothouse_pod.monitors.course import Course
+from pilothouse_pod.checkpoints.resume_point import ResumePoint
+from pilothouse_pod.records.checkpoint_records import Reading
+from pilothouse_pod.supervisor.monitors.run_progress import RunProgress
+from pilothouse_pod.telemetry.metrics import HELP, exposition
 from support import ROOT
 from support.commands import chart, refusal
 
@@ -30,8 +30,8 @@ def rendered():
 def attempt(run, number, began, steps):
     """Steps of 62.53 s, after 100 s of start-up. Its own clock starts at 0."""
     pod = SimpleNamespace(run=run, stage=run.stages[0], started_at=began, restart_attempt=number, jobset_uid="u")
-    course = Course(pod, 0)
-    course.hear(Beginning(step=steps[0] - 1))
+    course = RunProgress(pod, 0)
+    course.hear(ResumePoint(step=steps[0] - 1))
     for count, step in enumerate(steps, 1):
         course.hear(Reading(step, 2.5, 0.5, 62.53))
         course.note(100 + 62.53 * count, "step", step, None)
@@ -86,7 +86,7 @@ def promtool(tmp_path):
 
 
 def test_the_text_is_valid_and_has_all_that_the_dashboard_asks_for(promtool, tmp_path):
-    keeper = Herald(None, (), Patience(), None)
+    keeper = KeeperNotifier(None, (), Patience(), None)
     keeper.look(View(nodes={}, pods=[], gone=[], workloads=[]), 0)
     text = exposition("x", dict.fromkeys(HELP, 1.5) | {"loss": float("nan")}) + keeper.exposition()
     promtool("check", "metrics", given=text)

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from pilothouse import api
-from pilothouse_pod.formats.recipe import pinned, without_secrets, yaml_lines
+from pilothouse_pod.spec.recipe import pinned, without_secrets, yaml_lines
 from support import ROOT
 from support.commands import chart, cli
 from support.launchers import run_script

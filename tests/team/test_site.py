@@ -2,7 +2,7 @@
 
 import pytest
 
-from pilothouse.clients.helm_errors import no_such_value
+from pilothouse.clients.helm import no_such_value
 from support.commands import chart, cli, refusal
 
 SITE = """\

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from pilothouse.operate.stacks import Dump, grouped
+from pilothouse.logs.stacks import Dump, grouped
 from pilothouse.paths import RUNTIME
 from pilothouse_pod.node.stacks import dump_env
 from support import racks
@@ -35,7 +35,7 @@ def run(apiserver, namespace, tmp_path, monkeypatch):
     """Release smoke, with two pods of four ranks."""
     (kubectl := tmp_path / "kubectl").write_text(KUBECTL)
     kubectl.chmod(0o755)
-    monkeypatch.setattr("pilothouse.clients.kubectl.executable", lambda: str(kubectl))
+    monkeypatch.setattr("pilothouse.clients.kube_config.executable", lambda: str(kubectl))
     rendered = chart(recipe="smoke", platform="a4x")
     made = [
         apiserver.create({**each, "metadata": each["metadata"] | {"namespace": namespace}})

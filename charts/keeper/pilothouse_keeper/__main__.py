@@ -10,9 +10,9 @@ from pathlib import Path
 
 from pilothouse_keeper.api import Api
 from pilothouse_keeper.decisions import Settings
-from pilothouse_keeper.herald import Herald
 from pilothouse_keeper.loop import Keeper
-from pilothouse_keeper.troubles import Patience
+from pilothouse_keeper.notifier import KeeperNotifier
+from pilothouse_keeper.run_alerts import Patience
 
 
 def main() -> None:
@@ -37,13 +37,13 @@ def main() -> None:
     logging.info("keeping %s%s", ", ".join(settings.namespaces) or "every namespace", ", as a dry run" * given.dry_run)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # process 1 has no default handler
     server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
-    api, herald = Api(server, given.account), None
+    api, notifier = Api(server, given.account), None
     if given.webhook_file or given.metrics_port:
         patience = Patience(stuck_after_s=given.stuck_after_s, silent_after_s=given.silent_after_s)
-        herald = Herald(api, settings.namespaces, patience, given.webhook_file)
+        notifier = KeeperNotifier(api, settings.namespaces, patience, given.webhook_file)
         if given.metrics_port:
-            threading.Thread(target=herald.server(given.metrics_port).serve_forever, daemon=True).start()
-    Keeper(api, settings, given.dry_run, herald).keep()
+            threading.Thread(target=notifier.server(given.metrics_port).serve_forever, daemon=True).start()
+    Keeper(api, settings, given.dry_run, notifier).keep()
 
 
 if __name__ == "__main__":

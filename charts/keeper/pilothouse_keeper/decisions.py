@@ -23,9 +23,9 @@ from pilothouse_keeper.objects import (
     unix,
 )
 from pilothouse_keeper.repairs import Repair
-from pilothouse_keeper.runs import Run, View, is_admitted, unswapped_node
-from pilothouse_keeper.spares import Fate, Outlook, outlook
-from pilothouse_keeper.suspects import Ground, Suspect, suspects, unrecorded
+from pilothouse_keeper.runs import View, WatchedRun, is_admitted, unswapped_node
+from pilothouse_keeper.spares import Fate, SwapForecast, outlook
+from pilothouse_keeper.suspects import Ground, SuspectNode, suspects, unrecorded
 
 OVERDUE_S = 120  # after a pod's grace period, by when a working kubelet has ended it
 EXPLAINED = 4  # nodes of one run that are left in use with an Event each
@@ -85,7 +85,7 @@ def decide_with_spares(
         view = replace(view, visitors=[*view.visitors, *visitors])
 
 
-def _about(suspect: Suspect, view: View, settings: Settings, now: float) -> Iterator[Repair]:
+def _about(suspect: SuspectNode, view: View, settings: Settings, now: float) -> Iterator[Repair]:
     node, run = view.nodes[suspect.node], suspect.run
 
     def kept(why: str = "") -> Repair:
@@ -116,20 +116,20 @@ def _about(suspect: Suspect, view: View, settings: Settings, now: float) -> Iter
         yield replace(repairs.quarantine(node, record, run, words), counts_on=worst.counts_on)
 
 
-def _worst(view: View, name: str, runs: list[Run], now: float) -> Outlook:
+def _worst(view: View, name: str, runs: list[WatchedRun], now: float) -> SwapForecast:
     """For those runs and any other on the node."""
     sharing = [run for run in view.runs if name in run.assigned]
     return max((outlook(view, run, name, now) for run in runs + sharing), key=lambda each: each.fate)
 
 
-def _is_swapping(view: View, expected: Outlook, now: float) -> bool:
+def _is_swapping(view: View, expected: SwapForecast, now: float) -> bool:
     """Two swaps in turn keep the admission, where two at once would lose it."""
     lost = [view.nodes[name] for name in expected.also_lost if name in view.nodes]
     taken = [records.quarantine_of(node) for node in lost if records.is_quarantined(node)]
     return any(record and now - record.at < SWAP_S for record in taken)
 
 
-def _stuck_pods(view: View, run: Run, settings: Settings, now: float) -> Iterator[Repair]:
+def _stuck_pods(view: View, run: WatchedRun, settings: Settings, now: float) -> Iterator[Repair]:
     doubted = []
     for pod in run.pods:
         metadata, node = pod["metadata"], view.nodes.get(dig(pod, "spec", "nodeName", default=""))
@@ -150,7 +150,7 @@ def _stuck_pods(view: View, run: Run, settings: Settings, now: float) -> Iterato
         yield Repair("NotFreed", f"Left the pods of run {run.name} alone. {words}", node, run)
 
 
-def _moves(view: View, run: Run, now: float) -> Iterator[Repair]:
+def _moves(view: View, run: WatchedRun, now: float) -> Iterator[Repair]:
     """A taint ends no pod. One is there if the node was marked under it, or if the restart won the race."""
     for pod in run.pods:
         node = view.nodes.get(dig(pod, "spec", "nodeName", default=""))
@@ -175,7 +175,7 @@ def _paused_by_us(view: View, settings: Settings) -> Iterator[Repair]:
         home = metadata["namespace"]
         if name and home in (settings.namespaces or [home]) and not is_admitted(workload):
             owner = (metadata.get("ownerReferences") or [metadata])[0]
-            run = Run(namespace=home, name=owner["name"], uid=label(workload, JOB_UID))
+            run = WatchedRun(namespace=home, name=owner["name"], uid=label(workload, JOB_UID))
             yield repairs.requeue(workload, view.nodes.get(name, {"metadata": {"name": name}}), run)
 
 

@@ -10,8 +10,8 @@ from urllib.error import HTTPError
 from pilothouse_keeper.api import Api
 from pilothouse_keeper.decisions import Settings, decide_with_spares
 from pilothouse_keeper.evidence import one_line, sighting
-from pilothouse_keeper.herald import Herald
 from pilothouse_keeper.mirror import Mirror
+from pilothouse_keeper.notifier import KeeperNotifier
 from pilothouse_keeper.objects import ALIVE, NODE, OURS, POD, WORKLOAD, Object
 from pilothouse_keeper.repairs import Repair, Write, image_notes
 from pilothouse_keeper.runs import View
@@ -28,8 +28,10 @@ log = logging.getLogger(__name__)
 class Keeper:
     """What it holds in memory only saves requests. A new one comes to the same decisions."""
 
-    def __init__(self, api: Api, settings: Settings, dry_run: bool = False, herald: Herald | None = None) -> None:
-        self._api, self._settings, self._dry_run, self._herald = api, settings, dry_run, herald
+    def __init__(
+        self, api: Api, settings: Settings, dry_run: bool = False, notifier: KeeperNotifier | None = None
+    ) -> None:
+        self._api, self._settings, self._dry_run, self._notifier = api, settings, dry_run, notifier
         self._changed = threading.Condition()
         self._mirrors = {
             NODE: Mirror(api, NODE, self._changed),
@@ -45,8 +47,8 @@ class Keeper:
         """Never returns."""
         for mirror in self._mirrors.values():
             threading.Thread(target=mirror.follow, daemon=True).start()
-        if self._herald:
-            threading.Thread(target=self._herald.watch, args=(self._view,), daemon=True).start()
+        if self._notifier:
+            threading.Thread(target=self._notifier.watch, args=(self._view,), daemon=True).start()
         while True:
             began = time.monotonic()
             try:
@@ -115,8 +117,8 @@ class Keeper:
                 log.log(logging.DEBUG if conflict else logging.WARNING, "not done (%s): %s", refusal, repair.message)
                 return False
         log.info("%s: %s", repair.reason, repair.message)
-        if self._herald and repair.writes:
-            self._herald.repaired(repair)
+        if self._notifier and repair.writes:
+            self._notifier.repaired(repair)
         for event in repair.events(now):
             if refusal := self._send(event, passing=(409,)):
                 log.warning("could not record an Event in namespace %s: %s", event.namespace, refusal)

@@ -22,7 +22,7 @@ from pilothouse_keeper.objects import (
     name_of,
     stamp,
 )
-from pilothouse_keeper.runs import Run, View
+from pilothouse_keeper.runs import View, WatchedRun
 
 COMPONENT = "pilothouse-keeper"
 IMAGE_ID = "pilothouse/image-id"
@@ -47,7 +47,7 @@ class Repair:
     reason: str  # the Event's
     message: str
     node: Object
-    run: Run | None = None
+    run: WatchedRun | None = None
     writes: tuple[Write, ...] = ()
     counts_on: tuple[str, ...] = ()  # nodes that it takes to be free
 
@@ -81,23 +81,23 @@ class Repair:
         ]
 
 
-def quarantine(node: Object, record: records.Quarantine, run: Run | None = None, outlook: str = "") -> Repair:
+def quarantine(node: Object, record: records.Quarantine, run: WatchedRun | None = None, outlook: str = "") -> Repair:
     message = f"Quarantined node {name_of(node)}. {record.reason} {outlook}".strip()
     return Repair("Quarantined", message, node, run, _patch(node, records.with_quarantine(node, record, tainted=True)))
 
 
-def release(node: Object, why: str, record: records.Quarantine | None, run: Run | None = None) -> Repair:
+def release(node: Object, why: str, record: records.Quarantine | None, run: WatchedRun | None = None) -> Repair:
     """`record` stays on the node."""
     change = records.with_quarantine(node, record, tainted=False)
     return Repair("Released", f"Released node {name_of(node)}. {why}", node, run, _patch(node, change))
 
 
-def note_failure(node: Object, run: Run, seen: Sighting) -> Repair:
+def note_failure(node: Object, run: WatchedRun, seen: Sighting) -> Repair:
     message = f"Run {run.name} failed first on node {seen.node} ({seen.cause} in pod {seen.pod}: {seen.evidence})."
     return Repair("FailedFirst", message, node, run, _patch(node, records.with_failure(node, seen)))
 
 
-def free(pod: Object, node: Object, run: Run, why: str, now: float) -> Repair:
+def free(pod: Object, node: Object, run: WatchedRun, why: str, now: float) -> Repair:
     """A forced deletion alone leaves the pod to its Job's finalizer, which waits for it to have ended."""
     metadata, message = pod["metadata"], f"Freed pod {name_of(pod)}, which could not end. {why}"
     others = [entry for entry in dig(pod, "status", "conditions", default=[]) if entry["type"] != "DisruptionTarget"]
@@ -110,7 +110,7 @@ def free(pod: Object, node: Object, run: Run, why: str, now: float) -> Repair:
     return Repair("PodFreed", message, node, run, writes[has_ended(pod) :])
 
 
-def evict(pod: Object, node: Object, run: Run, outlook: str) -> Repair:
+def evict(pod: Object, node: Object, run: WatchedRun, outlook: str) -> Repair:
     """Every pod of the run then saves and stops, and the restart is not counted."""
     options = {"preconditions": {"uid": pod["metadata"]["uid"]}}
     body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name_of(pod)}, "deleteOptions": options}
@@ -120,13 +120,13 @@ def evict(pod: Object, node: Object, run: Run, outlook: str) -> Repair:
     )
 
 
-def give_up_admission(workload: Object, node: Object, run: Run) -> Repair:
+def give_up_admission(workload: Object, node: Object, run: WatchedRun) -> Repair:
     message = f"Paused run {run.name} to queue it again. Kueue does not swap node {name_of(node)} out, most likely"
     why = "because another pod of the namespace is on it."
     return Repair("AdmissionGivenUp", f"{message} {why}", node, run, _set_active(workload, name_of(node)))
 
 
-def requeue(workload: Object, node: Object, run: Run) -> Repair:
+def requeue(workload: Object, node: Object, run: WatchedRun) -> Repair:
     message = f"Queued run {run.name} again, to be placed without node {name_of(node)}."
     return Repair("Requeued", message, node, run, _set_active(workload, None))
 

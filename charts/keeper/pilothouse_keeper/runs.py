@@ -29,7 +29,7 @@ from pilothouse_keeper.objects import (
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Run:
+class WatchedRun:
     namespace: str
     name: str
     uid: str  # its JobSet's
@@ -69,18 +69,18 @@ class View:
     told: Sequence[Sighting] = ()  # what `heal` has learnt of pods that are long gone
 
     @functools.cached_property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[WatchedRun]:
         """Pilothouse's alone, whatever else was read."""
         workloads = {label(workload, JOB_UID): workload for workload in self.workloads}
         key, value = OURS.split("=")
-        runs: dict[tuple[str, str, str], Run] = {}
+        runs: dict[tuple[str, str, str], WatchedRun] = {}
         for pods, is_gone in ((self.pods, False), (self.gone, True)):
             for pod in pods:
                 home, name, uid = pod["metadata"]["namespace"], label(pod, JOBSET_NAME), label(pod, JOBSET_UID)
                 if name and label(pod, key) == value:
                     if not (run := runs.get((home, name, uid))):
                         workload = workloads.get(uid) if uid else None
-                        run = runs[home, name, uid] = Run(namespace=home, name=name, uid=uid, workload=workload)
+                        run = runs[home, name, uid] = WatchedRun(namespace=home, name=name, uid=uid, workload=workload)
                     (run.gone if is_gone else run.pods).append(pod)
         return list(runs.values())
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pilothouse_keeper import fit, records
 from pilothouse_keeper.evidence import gke_mark
 from pilothouse_keeper.objects import GPU, HOSTNAME, Object, annotation, dig, gpus_of, label, whole
-from pilothouse_keeper.runs import Run, View
+from pilothouse_keeper.runs import View, WatchedRun
 
 _TOPOLOGY = "kueue.x-k8s.io/podset-"
 
@@ -24,21 +24,21 @@ class Fate(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Outlook:
+class SwapForecast:
     fate: Fate
     words: str
     counts_on: tuple[str, ...] = ()  # free nodes
     also_lost: tuple[str, ...] = ()  # other nodes of the run that Kueue cannot use
 
 
-def outlook(view: View, run: Run, name: str, now: float) -> Outlook:
+def outlook(view: View, run: WatchedRun, name: str, now: float) -> SwapForecast:
     if name not in run.nodes:
-        return Outlook(Fate.SWAP, f"Run {run.name} no longer depends on it.")
+        return SwapForecast(Fate.SWAP, f"Run {run.name} no longer depends on it.")
     usable, free, outages = _survey(view, run, now)
     if not run.assigned:  # the scheduler places its pods afresh at each restart
         if free:
-            return Outlook(Fate.SWAP, f"Run {run.name} has a spare.", free[:1])
-        return Outlook(Fate.WAIT, f"Run {run.name} has no spare, so it would wait for a node.")
+            return SwapForecast(Fate.SWAP, f"Run {run.name} has a spare.", free[:1])
+        return SwapForecast(Fate.WAIT, f"Run {run.name} has no spare, so it would wait for a node.")
 
     size = max(whole(annotation(run.sample, _TOPOLOGY + "slice-size")), 1)
     whole_run = annotation(run.sample, _TOPOLOGY + "required-topology")
@@ -54,7 +54,9 @@ def outlook(view: View, run: Run, name: str, now: float) -> Outlook:
     spare = len(spares) > owed
     lost = tuple(other for other in outages if other != name)
     if spare and not lost:
-        return Outlook(Fate.SWAP, f"Run {run.name} has a spare, and keeps its admission.", tuple(spares[: owed + 1]))
+        return SwapForecast(
+            Fate.SWAP, f"Run {run.name} has a spare, and keeps its admission.", tuple(spares[: owed + 1])
+        )
 
     why = f"Run {run.name} has no spare" + " in that rack" * bool(level)
     if spare:
@@ -66,12 +68,12 @@ def outlook(view: View, run: Run, name: str, now: float) -> Outlook:
         room[domain] += count // size * size
     if max(room.values(), default=0) >= run.size:
         words = f"{why}: without this node Kueue evicts it, and the free nodes can hold it again."
-        return Outlook(Fate.REQUEUE, words, free, lost)
-    return Outlook(Fate.WAIT, f"{why}: without this node Kueue evicts it, and it waits for a node.", (), lost)
+        return SwapForecast(Fate.REQUEUE, words, free, lost)
+    return SwapForecast(Fate.WAIT, f"{why}: without this node Kueue evicts it, and it waits for a node.", (), lost)
 
 
 @functools.lru_cache(maxsize=1)  # maintenance may mark every node of a run at once
-def _survey(view: View, run: Run, now: float) -> tuple[list[str], tuple[str, ...], dict[str, str]]:
+def _survey(view: View, run: WatchedRun, now: float) -> tuple[list[str], tuple[str, ...], dict[str, str]]:
     """The nodes that it could use, its own included; the free ones; and why Kueue cannot use some of its own."""
     tolerations = dig(run.sample, "spec", "tolerations", default=[])
     unclaimed = sorted(view.nodes.keys() - (view.taken - run.nodes))

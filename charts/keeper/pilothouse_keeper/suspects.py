@@ -18,7 +18,7 @@ from pilothouse_keeper.objects import (
     unix,
     whole,
 )
-from pilothouse_keeper.runs import Run, View, attempt_of
+from pilothouse_keeper.runs import View, WatchedRun, attempt_of
 
 FRESH_S = 3600  # after which a failure is no longer a reason to act
 SETTLE_S = 5  # for the other pods of an attempt to end, and say whether they failed alike
@@ -39,9 +39,9 @@ class Ground(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Suspect:
+class SuspectNode:
     node: str
-    run: Run
+    run: WatchedRun
     ground: Ground
     cause: str
     account: str  # a sentence
@@ -49,7 +49,7 @@ class Suspect:
     others: tuple[str, ...] = ()  # the nodes that the failure has followed the run from
 
 
-def unrecorded(view: View, run: Run, now: float) -> list[Sighting]:
+def unrecorded(view: View, run: WatchedRun, now: float) -> list[Sighting]:
     """Settled failures that are in no node's annotation yet. When many fail alike, none is worth storing."""
     fresh = _fresh(view, run, now)
     return [
@@ -57,7 +57,7 @@ def unrecorded(view: View, run: Run, now: float) -> list[Sighting]:
     ]
 
 
-def suspects(view: View, run: Run, now: float) -> Iterator[Suspect]:
+def suspects(view: View, run: WatchedRun, now: float) -> Iterator[SuspectNode]:
     stored = [seen for seen in view.failures if seen.run == run.uid]
     told = [seen for seen in view.told if seen.run == run.uid]
     known = {(seen.node, seen.attempt): seen for seen in (*told, *stored, *_fresh(view, run, now))}
@@ -75,10 +75,10 @@ def suspects(view: View, run: Run, now: float) -> Iterator[Suspect]:
         node = view.nodes[name]
         mark, before = gke_mark(node, now), records.quarantine_of(node)
         if mark and not records.is_quarantined(node) and not (before and before.cause == mark[0]):
-            yield Suspect(name, run, Ground.MARKED, mark[0], f"GKE has marked it ({mark[0]}): {mark[1]}.")
+            yield SuspectNode(name, run, Ground.MARKED, mark[0], f"GKE has marked it ({mark[0]}): {mark[1]}.")
 
 
-def _fresh(view: View, run: Run, now: float) -> list[Sighting]:
+def _fresh(view: View, run: WatchedRun, now: float) -> list[Sighting]:
     living = {attempt_of(pod) for pod in run.pods if not has_ended(pod)}
     return [
         seen
@@ -99,11 +99,11 @@ def _dealt_with(node: Object, at: float) -> bool:
     return records.is_quarantined(node) or bool((before := records.quarantine_of(node)) and at <= before.at)
 
 
-def _is_common(seen: Sighting, others: list[Sighting], run: Run) -> bool:
+def _is_common(seen: Sighting, others: list[Sighting], run: WatchedRun) -> bool:
     return _are_many(_failed_alike(seen, others), run)
 
 
-def _are_many(nodes: int, run: Run) -> bool:
+def _are_many(nodes: int, run: WatchedRun) -> bool:
     return nodes >= max(2, min(MANY, run.size / 2))
 
 
@@ -118,9 +118,9 @@ def _failed_alike(seen: Sighting, others: list[Sighting]) -> int:
     return max(len(nodes), 1 + seen.alike)
 
 
-def _judge(view: View, run: Run, last: Sighting, history: list[Sighting], now: float) -> Suspect | None:
-    def found(ground: Ground, account: str, others: tuple[str, ...] = ()) -> Suspect:
-        return Suspect(last.node, run, ground, last.cause, account, last, others)
+def _judge(view: View, run: WatchedRun, last: Sighting, history: list[Sighting], now: float) -> SuspectNode | None:
+    def found(ground: Ground, account: str, others: tuple[str, ...] = ()) -> SuspectNode:
+        return SuspectNode(last.node, run, ground, last.cause, account, last, others)
 
     what = f"{last.cause} in run {run.name}" + (f", pod {last.pod}: {last.evidence}" if last.evidence else "")
     if _is_common(last, history, run):
@@ -149,7 +149,7 @@ def _judge(view: View, run: Run, last: Sighting, history: list[Sighting], now: f
     return found(Ground.HARDWARE, f"Its hardware failed ({what}).")
 
 
-def _has_pod(run: Run, node: str) -> bool:
+def _has_pod(run: WatchedRun, node: str) -> bool:
     return any(node_of(pod) == node and not pod["metadata"].get("deletionTimestamp") for pod in run.pods)
 
 
@@ -165,7 +165,7 @@ def _preceded(node: Object, seen: Sighting, now: float) -> bool:
     return record.index == seen.index and recent
 
 
-def _short_of_gpus(view: View, run: Run, now: float) -> Iterator[Suspect]:
+def _short_of_gpus(view: View, run: WatchedRun, now: float) -> Iterator[SuspectNode]:
     """A Ready node that offers too few GPUs holds up the pod that is pinned to it, and Kueue does not replace it."""
     short = {}
     for pod in run.pods:
@@ -176,10 +176,10 @@ def _short_of_gpus(view: View, run: Run, now: float) -> Iterator[Suspect]:
             if offered < gpus_of(pod) and now - since > UNSCHEDULABLE_S:
                 short[node_of(pod)] = f"It offers {offered} of the {gpus_of(pod)} GPUs that run {run.name} waits for."
     if not _are_many(len(short), run):
-        yield from (Suspect(name, run, Ground.CRIPPLED, "gpus_missing", account) for name, account in short.items())
+        yield from (SuspectNode(name, run, Ground.CRIPPLED, "gpus_missing", account) for name, account in short.items())
 
 
-def _without_sidecar(view: View, run: Run) -> Iterator[Suspect]:
+def _without_sidecar(view: View, run: WatchedRun) -> Iterator[SuspectNode]:
     """TCPXO's daemon does not start on a bad host. If it starts on few, the cluster or the values are at fault."""
     down = {node_of(pod): (pod, status) for pod in run.pods if (status := failing_sidecar(pod))}
     running = sum(dig(pod, "status", "phase") == "Running" for pod in run.pods)
@@ -189,4 +189,4 @@ def _without_sidecar(view: View, run: Run) -> Iterator[Suspect]:
         pod, status = down[name]
         if not _dealt_with(view.nodes[name], unix(pod["metadata"]["creationTimestamp"])):
             account = f"The sidecar {status['name']} of run {run.name} starts on other nodes, and not on it."
-            yield Suspect(name, run, Ground.CRIPPLED, "sidecar_down", account)
+            yield SuspectNode(name, run, Ground.CRIPPLED, "sidecar_down", account)

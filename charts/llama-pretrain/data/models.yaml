@@ -1,4 +1,4 @@
-# Model architectures. The fields are described on `Model` in pilothouse_pod/formats/run.py; an absent one takes the
+# Model architectures. The fields are described on `Model` in pilothouse_pod/spec/run.py; an absent one takes the
 # default given there. Parameter counts are computed from the other fields and leave out multi-token-prediction layers,
 # and all biases but GPT-OSS's. `layouts` are Megatron-Bridge v0.5.0's pipeline splits, by PP x VP.
 # No engine builds a model that has neither a hubRepo nor a preset. Its shape is here for estimates and reports.
@@ -143,7 +143,7 @@ qwen3_next_80b_a3b: {
   totalParams: 80000000000, activeParams: 3000000000,
   family: qwen, hubRepo: Qwen/Qwen3-Next-80B-A3B-Instruct, mtpLayers: 1, linearAttention: true}
 
-# Source: pilothouse_pod/trainers/smoke
+# Source: pilothouse_pod/engines/smoke
 tiny_llama: {
   layers: 4, hidden: 64, ffn: 128, heads: 8, kvGroups: 4, headDim: 8, vocab: 256,
   totalParams: 180800, activeParams: 180800,

@@ -14,7 +14,7 @@ spec:
   network:
     enableDNSHostnames: true
     publishNotReadyAddresses: true
-  # The exit codes are those of pilothouse_pod/formats/exit_codes.py. Any other failure restarts, up to maxRestarts.
+  # The exit codes are those of pilothouse_pod/records/exit_codes.py. Any other failure restarts, up to maxRestarts.
   failurePolicy:
     maxRestarts: {{ $run.resilience.maxRestarts }}
     restartStrategy: BlockingRecreate

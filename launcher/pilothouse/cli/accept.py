@@ -8,22 +8,22 @@ from typing import Annotated
 
 import typer
 
-from pilothouse.acceptance.outcome import Outcome
-from pilothouse.acceptance.page import acceptance_page
-from pilothouse.acceptance.procedure import Procedure
-from pilothouse.cli.interrupts import stoppable
 from pilothouse.cli.options import AsJson, Context, Kubeconfig, takes_recipe
 from pilothouse.cli.output import print_json, say
 from pilothouse.cli.report import print_rows
 from pilothouse.clients.kube_kinds import NODE
 from pilothouse.clients.request import Request, Target
+from pilothouse.cluster import nodes
+from pilothouse.cluster.acceptance.outcome import Acceptance
+from pilothouse.cluster.acceptance.page import acceptance_page
+from pilothouse.cluster.acceptance.procedure import Procedure
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.files.text import at_home, printable
-from pilothouse.operate import nodes
-from pilothouse.report.acceptance import parse_ratio
+from pilothouse.interrupts import stoppable
 from pilothouse.report.html import write_page
-from pilothouse_pod.health import wording
-from pilothouse_pod.health.judging import FAIL, UNTESTED
+from pilothouse.report.min_ratio import parse_ratio
+from pilothouse.text import at_home, printable
+from pilothouse_pod.probe import node_verdicts
+from pilothouse_pod.probe.node_verdicts import FAIL, UNTESTED
 
 _ROWS_SHOWN = 40
 
@@ -101,16 +101,16 @@ def _writable(path: Path) -> Path:
     return path
 
 
-def _print(outcome: Outcome, as_json: bool) -> None:
+def _print(outcome: Acceptance, as_json: bool) -> None:
     if as_json:
         print_json(outcome.to_json())
         return
     judgement, benchmark = outcome.judged(), outcome.benchmark
-    lines = [outcome.sentence(judgement), *wording.remarks(judgement)]
+    lines = [outcome.sentence(judgement), *node_verdicts.remarks(judgement)]
     lines += [f"{benchmark.recipe}: {benchmark.reason}"] if benchmark else []
     others = [*judgement.of(FAIL), *judgement.of(UNTESTED)[:_ROWS_SHOWN]]
     lines += [f"{node.name}: {node.verdict}. {node.evidence}." for node in others]
     lines += [f"Quarantined {', '.join(outcome.quarantined)}."] * bool(outcome.quarantined)
     print("\n".join(map(printable, lines)))
-    header, *rows = wording.table(judgement)
+    header, *rows = node_verdicts.table(judgement)
     print_rows(header, rows[:_ROWS_SHOWN] if judgement.typical else [])

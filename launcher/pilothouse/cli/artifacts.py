@@ -10,15 +10,15 @@ import typer
 from rich.filesize import decimal
 from rich.progress import BarColumn, DownloadColumn, TimeRemainingColumn, TransferSpeedColumn
 
-from pilothouse.artifacts.fetching import fetch
 from pilothouse.cli.options import AsJson, Context, Kubeconfig, Namespace
 from pilothouse.cli.output import print_json, print_table, progress_bar, say
+from pilothouse.clients.fetching import fetch
 from pilothouse.clients.request import Target
-from pilothouse.clients.storage import Entry, Storage, open_storage
+from pilothouse.clients.storage import Storage, StoredFile, open_storage
 from pilothouse.errors import InputError
-from pilothouse.files.text import printable
-from pilothouse.operate.locating import location_of
 from pilothouse.report import inventory
+from pilothouse.status.snapshot import location_of
+from pilothouse.text import printable
 
 _ONLY = "Only files whose path or name matches, such as '*.nsys-rep'. May be repeated."
 
@@ -62,7 +62,7 @@ def artifacts(
             say(f"warning: {printable(warning)}")
 
 
-def _print_runs(storage: Storage, runs: Sequence[inventory.Listed], as_json: bool) -> None:
+def _print_runs(storage: Storage, runs: Sequence[inventory.ListedRun], as_json: bool) -> None:
     if as_json:
         print_json([dataclasses.asdict(run) for run in runs])
     elif runs:
@@ -76,7 +76,7 @@ def _print_runs(storage: Storage, runs: Sequence[inventory.Listed], as_json: boo
         say(f"There is no run in {storage.location}, or within {inventory.MAX_DEPTH} folders below it.")
 
 
-def _fetch(storage: Storage, entries: Sequence[Entry], target: Path, as_json: bool) -> None:
+def _fetch(storage: Storage, entries: Sequence[StoredFile], target: Path, as_json: bool) -> None:
     columns = (BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
     with progress_bar(*columns) as bar:
         task = bar.add_task("", total=sum(entry.size for entry in entries))

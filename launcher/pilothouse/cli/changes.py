@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from pilothouse.cli.control import Timeout, confirm
-from pilothouse.cli.deploy import Follow, Manner, Prepare, install
+from pilothouse.cli.deploy import DeployOptions, Follow, Prepare, install
 from pilothouse.cli.doctor import print_findings
 from pilothouse.cli.options import AsJson, Context, DryRun, Force, Kubeconfig, SkipChecks, takes_recipe
 from pilothouse.cli.output import print_json, print_notices, say
@@ -19,18 +19,18 @@ from pilothouse.cli.status import RunName
 from pilothouse.clients.kube import connect
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError
-from pilothouse.files.text import at_home, printable
 from pilothouse.local.runner import local_request
-from pilothouse.operate import deploy, repeating, updating
-from pilothouse.planning import wording
+from pilothouse.planning import formatting
 from pilothouse.planning.forecast import outlook_for
 from pilothouse.planning.plan import make_plan, user_env
+from pilothouse.releases import deploy, rerun, update
+from pilothouse.text import at_home, printable
 from pilothouse.values.rendering import render
-from pilothouse_pod.formats.recipe import VALUES_FILE
+from pilothouse_pod.spec.recipe import VALUES_FILE
 
 
 @takes_recipe(changes=True)
-def update(
+def update_command(
     name: RunName,
     request: Request,
     undo: Annotated[
@@ -56,12 +56,12 @@ def update(
     cluster, write = connect(target), say if as_json else print
     where = shlex.join([name, *dataclasses.replace(target, namespace=cluster.namespace).flags])
     if undo:
-        updating.undo(cluster, name, target, timeout, say)
+        update.undo(cluster, name, target, timeout, say)
         write(f"{name} has its earlier values again. Next: pilothouse status {where} --watch")
         if as_json:
             print_json({"name": name, "updated": True})
         return
-    change = updating.prepare(cluster, name, target, request, force)
+    change = update.prepare(cluster, name, target, request, force)
     for title, changes in (("Changes", change.changes), ("As a result", {} if change.obstacles else change.effects)):
         for line in [f"{title}:"] * bool(changes) + [
             f"  {key}: {_shown(was)} -> {_shown(now)}" for key, (was, now) in changes.items()
@@ -72,7 +72,7 @@ def update(
         raise InputError(f"{name} goes on unchanged:\n- " + "\n- ".join(map(printable, change.obstacles)))
     saved, done = None, bool(change.changes) and not dry_run
     if change.changes:
-        for title, line in wording.summary_rows(outlook_for(make_plan(change.after.run, user_env(change.after)))):
+        for title, line in formatting.summary_rows(outlook_for(make_plan(change.after.run, user_env(change.after)))):
             write(printable(f"{title:<11}{line}"))
         sys.stdout.flush()
         print_notices(
@@ -87,7 +87,7 @@ def update(
     else:
         if change.release.holds_nodes and not yes and sys.stdin and sys.stdin.isatty():
             confirm(f"{name} will save, give up its nodes and queue again. Go on?", f"{name} was not changed")
-        saved = updating.carry_out(cluster, change, timeout, say)
+        saved = update.carry_out(cluster, change, timeout, say)
         write(f"Updated {name}, which is queued" + f" to go on from step {saved}" * bool(saved) + ". Next:")
         write(f"  pilothouse status {where} --watch\n  pilothouse update {where} --undo")
     if as_json:
@@ -100,7 +100,7 @@ def _shown(value: str | None) -> str:
 
 
 @takes_recipe(changes=True)
-def rerun(
+def rerun_command(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A release, a run folder or a gs:// prefix.")],
     request: Request,
     new_name: Annotated[str | None, typer.Option("--name", help="Default: the old name and the time.")] = None,
@@ -122,23 +122,23 @@ def rerun(
     """
     target = Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace)
     run = (run.removesuffix(VALUES_FILE) or ".") if f"/{run}".endswith(f"/{VALUES_FILE}") else run
-    earlier = repeating.find(run, target)
+    earlier = rerun.find(run, target)
     print_notices(
-        [*map(printable, repeating.cautions(earlier, dataclasses.replace(request, site="").over(earlier.values)))]
+        [*map(printable, rerun.cautions(earlier, dataclasses.replace(request, site="").over(earlier.values)))]
     )
-    name = new_name or repeating.new_name(earlier.run)
+    name = new_name or rerun.new_name(earlier.run)
     if earlier.run.embedded:
         stamp = time.strftime("%Y%m%d-%H%M%S")
         folder = at_home(out or at_home(run).resolve().with_name(f"{earlier.run.name}-{stamp}"))
         if (folder / "pods").exists():
             raise InputError(f"{folder} holds a run already, which this one would continue; choose another --out")
-        again = repeating.request_for(
-            earlier, request, name, lambda each: render(local_request(each, folder.resolve()))
-        )
+        again = rerun.request_for(earlier, request, name, lambda each: render(local_request(each, folder.resolve())))
         run_here(again, folder, False, dry_run, as_json)
         return
     if out:
         raise InputError(f"--out is for a local run, and {run} ran on a cluster; use --name or --bucket")
     request = dataclasses.replace(request, namespace=request.namespace or earlier.run.namespace)
-    how = Manner(wait=wait, checks=not skip_checks, force=force, prepare=prepare, dry_run=dry_run, as_json=as_json)
-    install(repeating.request_for(earlier, request, name, render), target, how)
+    how = DeployOptions(
+        wait=wait, checks=not skip_checks, force=force, prepare=prepare, dry_run=dry_run, as_json=as_json
+    )
+    install(rerun.request_for(earlier, request, name, render), target, how)

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from pilothouse.artifacts.checkpoints import Listed, find_folder, folder_of, list_checkpoints
 from pilothouse.cli.control import Timeout
 from pilothouse.cli.options import AsJson, Context, DryRun, Kubeconfig, Namespace
 from pilothouse.cli.output import print_json, print_table, say
@@ -15,10 +14,10 @@ from pilothouse.clients.kube import connect
 from pilothouse.clients.request import Target
 from pilothouse.clients.storage import Storage
 from pilothouse.errors import InputError
-from pilothouse.files.text import printable
-from pilothouse.operate import rollback as going_back
-from pilothouse.operate.locating import looking_up, names_a_release
-from pilothouse.operate.snapshot import NoSuchRun, read_run
+from pilothouse.releases import rollback as going_back
+from pilothouse.status.checkpoints import ListedCheckpoint, find_folder, folder_of, list_checkpoints
+from pilothouse.status.snapshot import NoSuchRun, looking_up, names_a_release, read_run
+from pilothouse.text import printable
 
 
 def checkpoints(
@@ -54,7 +53,7 @@ def _folder(run: str, target: Target) -> Storage:
     return folder_of(release)
 
 
-def _state(listed: Listed) -> str:
+def _state(listed: ListedCheckpoint) -> str:
     if listed.set_aside:
         return f"set aside: {listed.note}"
     if not listed.complete:

@@ -11,11 +11,11 @@ from pilothouse.cli.status import RunName
 from pilothouse.clients.kube import connect
 from pilothouse.clients.request import Target
 from pilothouse.errors import PilothouseError
-from pilothouse.files.text import printable
-from pilothouse.operate import control, replacing
-from pilothouse.operate.snapshot import read_run
-from pilothouse_pod.engines.record import engine_of
-from pilothouse_pod.formats.wording import counted
+from pilothouse.releases import control, replacing
+from pilothouse.status.snapshot import read_run
+from pilothouse.text import printable
+from pilothouse_pod.records.formatting import counted
+from pilothouse_pod.spec.engines import engine_of
 
 Wait = Annotated[bool, typer.Option("--wait", help="Return only once the pods have stopped.")]
 Timeout = Annotated[

@@ -13,9 +13,9 @@ from pilothouse.cli.options import AsJson, Context, DryRun, Force, Kubeconfig, S
 from pilothouse.cli.output import print_json, print_notices, say
 from pilothouse.clients.kube import Cluster
 from pilothouse.clients.request import Request, Target
-from pilothouse.operate import deploy as deployment
-from pilothouse_pod.formats.run import Run
-from pilothouse_pod.formats.wording import counted
+from pilothouse.releases import deploy as deployment
+from pilothouse_pod.records.formatting import counted
+from pilothouse_pod.spec.run import Run
 
 Follow = Annotated[bool, typer.Option("--wait", help="Follow the run to its end, and exit with its result.")]
 Prepare = Annotated[
@@ -39,12 +39,14 @@ def deploy(
 
     --dry-run plans and prints the JobSet, and needs no cluster; `pilothouse doctor` is the dry run against one.
     """
-    how = Manner(wait=wait, checks=not skip_checks, force=force, prepare=prepare, dry_run=dry_run, as_json=as_json)
+    how = DeployOptions(
+        wait=wait, checks=not skip_checks, force=force, prepare=prepare, dry_run=dry_run, as_json=as_json
+    )
     install(request, Target(kubeconfig=kubeconfig, context=context), how)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Manner:
+class DeployOptions:
     wait: bool
     checks: bool
     force: bool
@@ -53,7 +55,7 @@ class Manner:
     as_json: bool
 
 
-def install(request: Request, target: Target, how: Manner) -> None:
+def install(request: Request, target: Target, how: DeployOptions) -> None:
     prepare, force, as_json = how.prepare, how.force, how.as_json
     if how.dry_run:
         request = request.with_set("training.finetune.prepared=true") if prepare else request

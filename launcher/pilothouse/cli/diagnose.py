@@ -8,8 +8,8 @@ import typer
 from pilothouse.cli.options import AsJson, Context, Kubeconfig, Namespace
 from pilothouse.cli.output import print_json, reading, say
 from pilothouse.clients.request import Target
-from pilothouse.diagnosis.diagnose import diagnose as find_cause
-from pilothouse.files.text import printable
+from pilothouse.status.diagnosis.diagnose import diagnose as find_cause
+from pilothouse.text import printable
 
 _PATH_HELP = "A release, a run folder, a gs:// prefix, a folder of plain logs, one log, or - for standard input."
 _HEADINGS = {"failed": "Failed", "interrupted": "Stopped", "waiting": "Cannot start"}

@@ -11,12 +11,12 @@ from pilothouse.cli.options import AsJson, Context, Kubeconfig, takes_recipe
 from pilothouse.cli.output import print_json, print_notices
 from pilothouse.clients.kube import connect
 from pilothouse.clients.request import Request, Target
+from pilothouse.cluster.doctor.examination import examine
 from pilothouse.errors import InputError
-from pilothouse.files.text import printable
-from pilothouse.operate.doctor.examination import examine
-from pilothouse.operate.findings import Finding
+from pilothouse.status.findings import Finding
+from pilothouse.text import printable
 from pilothouse.values.rendering import render
-from pilothouse_pod.formats.wording import counted
+from pilothouse_pod.records.formatting import counted
 
 
 def print_findings(findings: Iterable[Finding], file: TextIO | None = None) -> None:

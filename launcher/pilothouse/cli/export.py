@@ -7,25 +7,23 @@ from typing import Annotated, Any
 
 import typer
 
-from pilothouse.artifacts.checkpoints import folder_of, list_checkpoints
-from pilothouse.artifacts.runfolder import RunFolder
-from pilothouse.cli.interrupts import stoppable
 from pilothouse.cli.options import AsJson, Context, DryRun, Kubeconfig, takes_recipe
 from pilothouse.cli.output import print_json, say
 from pilothouse.clients import helm
 from pilothouse.clients.kube import connect
 from pilothouse.clients.request import Request, Target
+from pilothouse.clients.run_folder import RunFolder
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.files.text import printable
+from pilothouse.interrupts import stoppable
 from pilothouse.local.runner import local_request, run_locally
-from pilothouse.operate import control, deploy
-from pilothouse.operate.locating import names_a_release
-from pilothouse.operate.snapshot import NoSuchRun, read_run
-from pilothouse.values import alone
+from pilothouse.releases import control, deploy, stage_release
+from pilothouse.status.checkpoints import folder_of, list_checkpoints
+from pilothouse.status.snapshot import NoSuchRun, names_a_release, read_run
+from pilothouse.text import printable
 from pilothouse.values.recipes import HEADLINE
 from pilothouse.values.rendering import render
-from pilothouse_pod.formats.checkpoint_files import steps_it_has
-from pilothouse_pod.formats.run import Run
+from pilothouse_pod.records.checkpoint_files import steps_it_has
+from pilothouse_pod.spec.run import Run
 
 
 @takes_recipe(as_option=True)
@@ -47,14 +45,14 @@ def export(
     """
     target = Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace)
     trained, values = _installed(run, target) if names_a_release(run) else _stored(run)
-    ours = Request(name="").with_values(values).with_values(alone.export_values(trained, step))
+    ours = Request(name="").with_values(values).with_values(stage_release.export_values(trained, step))
     if out or merge is not None:
         chosen = {"folder": out, "merge": merge}
         ours = ours.with_values({f"training.export.{key}": value for key, value in chosen.items() if value is not None})
-    name = alone.name_for(trained, "export") if request.name == HEADLINE else request.name
+    name = stage_release.name_for(trained, "export") if request.name == HEADLINE else request.name
     request = dataclasses.replace(request.over(ours), name=name, site="" if names_a_release(run) else request.site)
     _check_step(trained, step)
-    logs = Path(trained.artifacts.folder, alone.EXPORT_LOGS)
+    logs = Path(trained.artifacts.folder, stage_release.EXPORT_LOGS)
     planned = render(local_request(request, logs) if trained.embedded else request).run
     folder, done = trained.artifacts.locate(planned.export.folder), False
     if dry_run:
@@ -89,10 +87,12 @@ def _stored(location: str) -> tuple[Run, dict[str, Any]]:
             f"{location} is a copy of a run that wrote to {run.artifacts.url or run.artifacts.folder}; name that"
         )
     if run.embedded:
-        run = alone.moved(run, os.path.realpath(os.path.expanduser(location)))
-        return run, alone.stored_values(run, start.env)
+        run = stage_release.moved(run, os.path.realpath(os.path.expanduser(location)))
+        return run, stage_release.stored_values(run, start.env)
     run = dataclasses.replace(run, artifacts=dataclasses.replace(run.artifacts, url=folder.location.rstrip("/")))
-    return run, alone.stored_values(run, start.env) | {"volumes.gcsMounts": alone.bucket_mounts(run, run.artifacts.url)}
+    return run, stage_release.stored_values(run, start.env) | {
+        "volumes.gcsMounts": stage_release.bucket_mounts(run, run.artifacts.url)
+    }
 
 
 def _installed(name: str, target: Target) -> tuple[Run, dict[str, Any]]:

@@ -6,17 +6,17 @@ from typing import Annotated
 
 import typer
 
-from pilothouse.artifacts.runfolder import PODS, RunFolder
 from pilothouse.cli.options import Context, Kubeconfig, Namespace
 from pilothouse.cli.output import say
 from pilothouse.clients.kube import connect
 from pilothouse.clients.request import Target
+from pilothouse.clients.run_folder import PODS, RunFolder
 from pilothouse.errors import InputError
-from pilothouse.files.text import printable
-from pilothouse.operate.live_logs import release_lines
-from pilothouse.operate.snapshot import NoSuchRun
-from pilothouse.operate.stored_logs import Wanted, folder_lines
-from pilothouse_pod.logs.steps import without_colour
+from pilothouse.logs.live import release_lines
+from pilothouse.logs.stored import Wanted, folder_lines
+from pilothouse.status.snapshot import NoSuchRun
+from pilothouse.text import printable
+from pilothouse_pod.telemetry.steps import without_colour
 
 _NODE_HELP = "A node's index from 0, or the name of a node or pod. Default: the pod that prints the loss."
 

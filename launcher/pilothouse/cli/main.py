@@ -15,17 +15,17 @@ from pilothouse.errors import PilothouseError
 # Panel -> command -> ("module:function" in this package, its line in --help).
 COMMANDS = {
     "Prepare": {
-        "recipes": ("catalogue:recipes", "List the recipes."),
+        "recipes": ("recipes:recipes", "List the recipes."),
         "plan": ("plan:plan", "Check a layout, estimate memory, speed and cost, and suggest layouts."),
-        "render": ("preview:render", "Print the manifests."),
-        "command": ("preview:command", "Print one rank's trainer command and environment."),
+        "render": ("recipes:render", "Print the manifests."),
+        "command": ("recipes:command", "Print one rank's trainer command and environment."),
         "doctor": ("doctor:doctor", "Check that the cluster can start a run."),
         "accept": ("accept:accept", "Test every node of a queue, and name the slow or faulty ones."),
     },
     "Start": {
         "run": ("run:run", "Run the rendered pods on this machine."),
         "deploy": ("deploy:deploy", "Install a run on the cluster."),
-        "rerun": ("changes:rerun", "Start an earlier run again, in a new folder."),
+        "rerun": ("changes:rerun_command", "Start an earlier run again, in a new folder."),
         "matrix": ("matrix:app", "Expand and run test matrices and sweeps."),
         "tune": ("tune:tune", "Find the fastest layout in a few short trials."),
     },
@@ -33,9 +33,9 @@ COMMANDS = {
         "list": ("status:list_runs", "List the runs on the cluster."),
         "status": ("status:status", "Say what a run is doing, or why it waits."),
         "logs": ("logs:logs", "Show a run's output."),
-        "stacks": ("inside:stacks", "Show where each rank is, with the odd one first."),
-        "shell": ("inside:shell", "Open a shell in one of a run's pods."),
-        "update": ("changes:update", "Change a run's values, and lose no step."),
+        "stacks": ("debug:stacks", "Show where each rank is, with the odd one first."),
+        "shell": ("debug:shell", "Open a shell in one of a run's pods."),
+        "update": ("changes:update_command", "Change a run's values, and lose no step."),
         "pause": ("control:pause", "Give a run's GPUs back, keeping the release."),
         "resume": ("control:resume", "Queue a paused run again."),
         "delete": ("control:delete", "Remove a release, keeping its artifacts."),
@@ -47,7 +47,7 @@ COMMANDS = {
     "Review": {
         "report": ("report:report", "Say how fast a run went."),
         "diagnose": ("diagnose:diagnose", "Say why a run died."),
-        "compare": ("compare:compare", "Put runs side by side."),
+        "compare": ("report:compare", "Put runs side by side."),
         "export": ("export:export", "Write a checkpoint as a Hugging Face model."),
         "artifacts": ("artifacts:artifacts", "List runs under a prefix, and fetch their files."),
     },

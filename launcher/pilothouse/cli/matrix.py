@@ -1,25 +1,37 @@
 """`pilothouse matrix`."""
 
+import contextlib
 import functools
 import inspect
 import re
+import shlex
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich.live import Live
+from rich.table import Table
 
-from pilothouse.cli.interrupts import stoppable
 from pilothouse.cli.options import AsJson, Command, Context, Kubeconfig, Namespace, SkipChecks, takes_recipe
-from pilothouse.cli.output import print_json, print_notices, say
+from pilothouse.cli.output import console, print_json, print_notices, print_table, say
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError
-from pilothouse.files.text import at_home
-from pilothouse.matrix.case_request import release_of
-from pilothouse.matrix.cases import load_matrix
-from pilothouse.matrix.criteria import criteria_of
-from pilothouse.matrix.preparation import case_notices, file_notices, plan_cases, prepare_cases
+from pilothouse.interrupts import stoppable
+from pilothouse.sweeps import results
+from pilothouse.sweeps.case_request import release_of
+from pilothouse.sweeps.cases import load_matrix
+from pilothouse.sweeps.criteria import criteria_of
+from pilothouse.sweeps.page import page_html
+from pilothouse.sweeps.preparation import case_notices, file_notices, plan_cases, prepare_cases
+from pilothouse.sweeps.records import write_file
+from pilothouse.sweeps.scheduler import WAITING
+from pilothouse.sweeps.verdicts import PENDING, SKIPPED, SPEED, CaseResult
+from pilothouse.text import at_home
 from pilothouse.values import flags
-from pilothouse_pod.formats.wording import counted
+from pilothouse_pod.records.formatting import counted
+from pilothouse_pod.telemetry.throughput import figure
 
 DEFAULT_MAX_PARALLEL = 4
 app = typer.Typer(no_args_is_help=True, help="Expand and run test matrices and sweeps: a `spec` with `products`.")
@@ -61,7 +73,7 @@ def expand(
     as_json: AsJson = False,
 ) -> None:
     """List a matrix's cases, in order. Needs no cluster."""
-    from pilothouse.matrix.results import printable, shown_values
+    from pilothouse.sweeps.results import printable, shown_values
 
     matrix = load_matrix(file, filters or ())
     planned = plan_cases(matrix, [case for case in matrix.cases if case.recipe and plan], request)
@@ -121,14 +133,13 @@ def run(
 
     Writes results.json, junit.xml and index.html to --out. Exits 1 if any case fails.
     """
-    from pilothouse.cli import matrix_output
-    from pilothouse.matrix import ranking, results
-    from pilothouse.matrix.records import open_ledger
-    from pilothouse.matrix.references import References
-    from pilothouse.matrix.scheduler import Policy, Scheduler, live_releases
-    from pilothouse.matrix.venues import ClusterVenue, LocalVenue, Venue
+    from pilothouse.sweeps import results, verdicts
+    from pilothouse.sweeps.backends import Backend, ClusterVenue, LocalVenue
+    from pilothouse.sweeps.records import open_ledger
+    from pilothouse.sweeps.references import References
+    from pilothouse.sweeps.scheduler import Limits, Scheduler, live_releases
 
-    if rank_by not in (None, ranking.SPEED, ranking.LOSS):
+    if rank_by not in (None, verdicts.SPEED, verdicts.LOSS):
         raise InputError(f"--rank-by {rank_by} is no measure; write speed or loss")
     if local and (max_parallel or 1) > 1:
         raise InputError(f"--max-parallel {max_parallel} is for the cluster; --local runs one case at a time")
@@ -138,8 +149,8 @@ def run(
     print_notices(map(results.printable, (*file_notices(matrix), *case_notices(cases))))
     warn = functools.cache(lambda text: say(f"warning: {results.printable(text)}"))
     target = Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace)
-    site: Venue = LocalVenue(out) if local else ClusterVenue(target, not skip_checks, warn)
-    policy = Policy(
+    site: Backend = LocalVenue(out) if local else ClusterVenue(target, not skip_checks, warn)
+    policy = Limits(
         max_parallel=1 if local else max_parallel or DEFAULT_MAX_PARALLEL, fresh=fresh, retry_failed=retry_failed
     )
     with open_ledger(out, name) as ledger:
@@ -152,16 +163,16 @@ def run(
                     say(f"Changed since their last run: {counted(scheduler.redefined, 'case')}.")
                 if scheduler.reused:
                     say(f"Already finished in {out}: {counted(scheduler.reused, 'case')}. --fresh runs them again.")
-                with matrix_output.live_table(scheduler.results) as changed:
+                with live_table(scheduler.results) as changed:
                     scheduler.run(changed)
         except KeyboardInterrupt:
             interrupted = True
         finally:
             final = list(scheduler.results.values())
-            matrix_output.write_results(out, name, final, rank_by)
+            write_results(out, name, final, rank_by)
             if left := [run.release for run in live_releases(ledger)]:
                 say(f"Still on the cluster: {', '.join(left)}. `pilothouse matrix stop` removes them.")
-    matrix_output.print_results(final, out, as_json, rank_by)
+    print_results(final, out, as_json, rank_by)
     if interrupted:
         say(f"Interrupted. Run the same command{' without --fresh' * fresh} to continue.")
     raise typer.Exit(130 if interrupted else 0 if results.succeeded(final) else 1)
@@ -172,9 +183,9 @@ def stop(
     file: File, out: Out = None, kubeconfig: Kubeconfig = None, context: Context = None, namespace: Namespace = None
 ) -> None:
     """Remove the releases that an interrupted `matrix run` left. Finished runs and all artifacts are kept."""
-    from pilothouse.matrix.records import open_ledger
-    from pilothouse.matrix.scheduler import live_releases, remove_releases, require_same_cluster
-    from pilothouse.matrix.venues import ClusterVenue
+    from pilothouse.sweeps.backends import ClusterVenue
+    from pilothouse.sweeps.records import open_ledger
+    from pilothouse.sweeps.scheduler import live_releases, remove_releases, require_same_cluster
 
     out = _out_folder(out, file)
     if not (out / "cases").is_dir():
@@ -192,3 +203,68 @@ def stop(
 
 def _out_folder(out: Path | None, file: Path) -> Path:
     return at_home(out or Path("runs", "matrix-" + re.sub(r"[^\w.-]+", "-", file.stem))).resolve()
+
+
+_COLOURS = {"passed": "green", "failed": "red", "error": "red", "skipped": "dim"}
+
+
+@contextlib.contextmanager
+def live_table(current: Mapping[str, CaseResult]) -> Iterator[Callable[[CaseResult], None]]:
+    """Yields what to call after each change. On a terminal that redraws a table; elsewhere it prints a line."""
+    if not sys.stderr.isatty():
+
+        def log(result: CaseResult) -> None:
+            if result.status != PENDING:
+                say(f"{result.name}: {result.status}")
+            elif not result.reason.split(": ")[-1].startswith("step "):
+                say(f"{result.name}: {_one_line(result.reason)}")
+
+        yield log
+        return
+    screen = console(stderr=True)
+    # Redrawn on changes alone: the local runner forks, which does not mix with a refresh thread.
+    with Live(_table(current, screen.height), console=screen, auto_refresh=False, transient=True) as live:
+        yield lambda _: live.update(_table(current, screen.height), refresh=True)
+
+
+def _table(current: Mapping[str, CaseResult], height: int) -> Table:
+    """The running cases first, so that they stay in view in a long matrix."""
+    ordered = [result for _, result in results.ranked(current.values(), SPEED)]
+    ordered.sort(key=lambda result: result.status != PENDING or result.reason == WAITING)
+    table = Table(box=None, pad_edge=False, expand=True, caption=results.tally(ordered), caption_justify="left")
+    table.add_column("Case", no_wrap=True, ratio=2)
+    table.add_column("State", no_wrap=True, width=7)
+    table.add_column("Tokens/s/GPU", justify="right", width=12)
+    table.add_column("", no_wrap=True, ratio=3)
+    for result in ordered[: max(1, height - 4)]:
+        state = result.status if result.status != PENDING else "waiting" if result.reason == WAITING else "active"
+        rate = result.figures.tokens_per_s_per_gpu
+        row = (result.name, state, figure(rate) if rate else "", _one_line(result.reason))
+        table.add_row(*row, style=_COLOURS.get(result.status))
+    return table
+
+
+def write_results(out: Path, matrix: str, final: Sequence[CaseResult], by: str | None = None) -> None:
+    write_file(out / "results.json", results.results_json(matrix, final, by))
+    write_file(out / "junit.xml", results.junit_xml(matrix, final))
+    write_file(out / "index.html", page_html(matrix, final, by))
+
+
+def print_results(final: Sequence[CaseResult], out: Path, as_json: bool, by: str | None = None) -> None:
+    if as_json:
+        print_json(results.cases_json(final, by))
+    else:
+        print_table(*results.table(final, by))
+        for _, result in results.ranked(final, by):
+            recorded = [verdict.detail for verdict in result.verdicts if verdict.detail.startswith("recorded")]
+            if result.status != PENDING and (notes := [note for note in (result.reason, *recorded) if note]):
+                print(f"\n{result.name} {result.status}: {results.printable('; '.join(notes))}")
+            for run in result.runs:
+                if run.reason and run.artifacts:
+                    print(f"  pilothouse diagnose {shlex.quote(run.artifacts)}")
+    nothing = " Nothing ran, which counts as a failure." * all(result.status == SKIPPED for result in final)
+    say(f"\n{results.tally(final)}.{nothing} Results: {out / 'index.html'}")
+
+
+def _one_line(text: str) -> str:
+    return results.printable(" ".join(text.split()))

@@ -11,9 +11,9 @@ from pilothouse.cli.status import RunName
 from pilothouse.clients.kube import connect
 from pilothouse.clients.kube_kinds import Object, dig, label, name_of
 from pilothouse.clients.request import Target
+from pilothouse.cluster import nodes as work
 from pilothouse.errors import InputError
-from pilothouse.files.text import printable
-from pilothouse.operate import nodes as work
+from pilothouse.text import printable
 from pilothouse_keeper import evidence, records
 from pilothouse_keeper.objects import GPU, not_ready_since, stamp, whole
 

@@ -13,7 +13,7 @@ import typer
 
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
-from pilothouse.files.text import at_home
+from pilothouse.text import at_home
 from pilothouse.values import flags
 from pilothouse.values.inputs import read_set_files, read_values_file, sets, value_of
 from pilothouse.values.models import with_model

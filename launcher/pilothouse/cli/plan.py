@@ -9,9 +9,9 @@ from pilothouse.cli import output
 from pilothouse.cli.options import AsJson, Price, takes_recipe
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
-from pilothouse.files.text import printable
-from pilothouse.planning import wording
-from pilothouse.planning.forecast import Outlook, forecast, to_json
+from pilothouse.planning import formatting
+from pilothouse.planning.forecast import Forecast, forecast, to_json
+from pilothouse.text import printable
 from pilothouse.values.rendering import planning_notices
 from pilothouse.values.site import price_for
 
@@ -48,8 +48,8 @@ def plan(
         raise typer.Exit(1)
 
 
-def _print_plan(outlook: Outlook) -> None:
-    for title, line in wording.summary_rows(outlook):
+def _print_plan(outlook: Forecast) -> None:
+    for title, line in formatting.summary_rows(outlook):
         print(printable(f"{title:<11}{line}"))
     print()
     for warning in outlook.plan.warnings:
@@ -59,12 +59,12 @@ def _print_plan(outlook: Outlook) -> None:
     print("The plan is valid." if outlook.plan.valid else "The plan is not valid.")
 
 
-def _print_suggestions(outlook: Outlook) -> None:
+def _print_suggestions(outlook: Forecast) -> None:
     if outlook.suggestions_note:
         print(f"\nNo suggestions: {outlook.suggestions_note}.")
     if not outlook.suggestions:
         return
-    caption, header, rows = wording.suggestion_table(outlook)
+    caption, header, rows = formatting.suggestion_table(outlook)
     print(f"\n{caption}")
     output.print_table(header, rows)
     print()

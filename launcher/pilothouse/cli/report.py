@@ -1,4 +1,4 @@
-"""`pilothouse report`."""
+"""`pilothouse report` and `compare`."""
 
 import dataclasses
 import os
@@ -13,15 +13,17 @@ from pilothouse.cli.options import AsJson, Context, Kubeconfig, Price, takes_rec
 from pilothouse.cli.output import print_json, print_table, reading, say
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError
-from pilothouse.files.text import printable
-from pilothouse.operate.locating import location_of
-from pilothouse.report import wording
-from pilothouse.report.acceptance import accept, parse_ratio
+from pilothouse.report import formatting
 from pilothouse.report.build import described_run, report_for
-from pilothouse.report.model import Report
+from pilothouse.report.comparison import MAX_RUNS as MAX_RUNS
+from pilothouse.report.comparison import differing_settings, labels, measures, reports_at, rows, to_json
+from pilothouse.report.min_ratio import accept, parse_ratio
+from pilothouse.report.model import RunReport
 from pilothouse.report.spreadsheet import STEP_COLUMNS, csv_text, step_rows
+from pilothouse.status.snapshot import location_of
+from pilothouse.text import printable
 from pilothouse.values.site import price_for
-from pilothouse_pod.formats.run import Run
+from pilothouse_pod.spec.run import Run
 
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV alone on stdout.")]
 AsPage = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")]
@@ -83,17 +85,17 @@ def report(
         raise typer.Exit(0 if acceptance.passed else 1)
 
 
-def print_report(report: Report) -> None:
-    for line in (wording.verdict(report), wording.subject(report), *wording.alerts(report)):
+def print_report(report: RunReport) -> None:
+    for line in (formatting.verdict(report), formatting.subject(report), *formatting.alerts(report)):
         print(printable(line))
-    attempts = wording.attempt_rows(report, brief=True)
-    print_rows(("Stage", "Lasted", "Outcome"), wording.stage_rows(report))
-    print_rows(("Figure", "Value"), wording.figure_rows(report))
+    attempts = formatting.attempt_rows(report, brief=True)
+    print_rows(("Stage", "Lasted", "Outcome"), formatting.stage_rows(report))
+    print_rows(("Figure", "Value"), formatting.figure_rows(report))
     if len(attempts) > 1:
-        print_rows(wording.ATTEMPT_HEADER, attempts[-_ATTEMPTS_SHOWN:])
-    print_rows(wording.EVENT_HEADER, wording.event_rows(report)[-_ATTEMPTS_SHOWN:])
+        print_rows(formatting.ATTEMPT_HEADER, attempts[-_ATTEMPTS_SHOWN:])
+    print_rows(formatting.EVENT_HEADER, formatting.event_rows(report)[-_ATTEMPTS_SHOWN:])
     if report.steps:
-        print_rows(("Wall time", "Spent", "Share"), wording.goodput_rows(report))
+        print_rows(("Wall time", "Spent", "Share"), formatting.goodput_rows(report))
     print_warnings(report.warnings)
 
 
@@ -123,3 +125,50 @@ def given_run(context: typer.Context, request: Request) -> Run | None:
     """The run that --recipe and the value options describe, if any was typed. The environment's do not count."""
     sources = (context.get_parameter_source(name) for name in context.params if name not in _OWN)
     return described_run(request) if any(source and source.name == "COMMANDLINE" for source in sources) else None
+
+
+@takes_recipe(as_option=True)
+def compare(
+    context: typer.Context,
+    request: Request,
+    paths: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="RUN...", help="Releases, run folders, gs:// prefixes or logs, or a folder with runs under it."
+        ),
+    ],
+    html: AsPage = None,
+    kubeconfig: Kubeconfig = None,
+    kube_context: Context = None,
+    as_json: AsJson = False,
+    as_csv: AsCsv = False,
+) -> None:
+    """Put runs side by side, with only the settings that differ. The first is the baseline.
+
+    --recipe and --set describe the plain logs among them; a run folder keeps its own settings.
+    """
+    check_one_format(as_json, as_csv)
+    check_page(html, paths)
+    unread: list[str] = []
+    target = Target(kubeconfig=kubeconfig, context=kube_context, namespace=request.namespace)
+    with reading():
+        reports = reports_at([location_of(path, target) for path in paths], given_run(context, request), unread)
+    print_warnings(unread)
+    names = labels(reports)
+    if as_json:
+        print_json(to_json(reports))
+    elif as_csv:
+        columns = {"run": names, **{each.key: each.values for each in measures(reports)}, **differing_settings(reports)}
+        sys.stdout.write(csv_text(list(columns), zip(*columns.values(), strict=True)))
+    else:
+        top, differing = rows(reports)
+        print_rows(("", *names), [*top, ("",), *differing] if differing else top)
+        if not differing and all(report.run for report in reports):
+            print("\nNo setting differs.")
+    print_warnings(f"{name}: {text}" for name, report in zip(names, reports, strict=True) for text in report.warnings)
+    if html:
+        from pilothouse.report.html import write_page
+        from pilothouse.report.page import comparison_page
+
+        write_page(html, comparison_page(reports))
+        say(f"Wrote {html}.")

@@ -11,17 +11,17 @@ from typing import Annotated
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeElapsedColumn
 
-from pilothouse.cli.interrupts import stoppable
 from pilothouse.cli.options import AsJson, DryRun, takes_recipe
 from pilothouse.cli.output import print_json, print_notices, progress_bar, say
-from pilothouse.cli.preview import print_command
+from pilothouse.cli.recipes import print_command
 from pilothouse.clients.request import Request
-from pilothouse.files.text import at_home
+from pilothouse.interrupts import stoppable
 from pilothouse.local.pods import LocalPod
 from pilothouse.local.runner import Watcher, local_request, run_locally
+from pilothouse.text import at_home
 from pilothouse.values.rendering import Rendered, planning_notices, render
-from pilothouse_pod.engines.record import engine_of
-from pilothouse_pod.logs.steps import Step, read_events
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.telemetry.steps import Step, read_events
 
 _WORTH_SHOWING = ("[pilothouse] warning", "[pilothouse] resuming", "pilothouse: warning", "pilothouse: result")
 

@@ -12,14 +12,14 @@ from pilothouse.cli.options import AsJson, Context, Kubeconfig, Namespace
 from pilothouse.cli.output import print_json, print_table, say
 from pilothouse.clients.kube import ALL_NAMESPACES, Cluster, connect
 from pilothouse.clients.request import Target
-from pilothouse.files.text import printable
-from pilothouse.operate.progress import Progress
-from pilothouse.operate.snapshot import read_all, read_snapshot
-from pilothouse.operate.state import State, explain
-from pilothouse.operate.watching import look, watch
-from pilothouse_pod.formats.run import BESIDE_TRAINING
-from pilothouse_pod.formats.wording import counted, duration
-from pilothouse_pod.speed.figures import figure
+from pilothouse.status.progress import Progress
+from pilothouse.status.snapshot import read_all, read_snapshot
+from pilothouse.status.state import State, explain
+from pilothouse.status.watching import look, watch
+from pilothouse.text import printable
+from pilothouse_pod.records.formatting import counted, duration
+from pilothouse_pod.spec.run import BESIDE_TRAINING
+from pilothouse_pod.telemetry.throughput import figure
 
 RunName = Annotated[str, typer.Argument(metavar="NAME", help="A release, as `pilothouse list` shows it.")]
 _WAITING = {True: "waiting will help", False: "waiting will not help"}

@@ -8,25 +8,24 @@ from typing import Annotated, Any
 
 import typer
 
-from pilothouse.cli.interrupts import stoppable
 from pilothouse.cli.options import AsJson, Context, Kubeconfig, SkipChecks, takes_recipe
 from pilothouse.cli.output import print_json, print_table, say
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError
-from pilothouse.files.json_files import write_file
-from pilothouse.files.text import at_home, printable
-from pilothouse.matrix.judging import PENDING, Result
-from pilothouse.matrix.records import open_ledger
-from pilothouse.matrix.scheduler import live_releases
-from pilothouse.matrix.trial_values import recipe_text
-from pilothouse.matrix.tuner import Outcome, Tuner
-from pilothouse.matrix.venues import ClusterVenue, LocalVenue, Venue
+from pilothouse.interrupts import stoppable
 from pilothouse.planning.forecast import sizes_json
-from pilothouse.planning.wording import tuning_label
+from pilothouse.planning.formatting import tuning_label
+from pilothouse.sweeps.backends import Backend, ClusterVenue, LocalVenue
+from pilothouse.sweeps.records import open_ledger, write_file
+from pilothouse.sweeps.scheduler import live_releases
+from pilothouse.sweeps.trial_values import recipe_text
+from pilothouse.sweeps.tuner import TrialOutcome, Tuner
+from pilothouse.sweeps.verdicts import PENDING, CaseResult
+from pilothouse.text import at_home, printable
 from pilothouse.values.inputs import value_of
 from pilothouse.values.tables import platform_name
-from pilothouse_pod.formats.wording import counted
-from pilothouse_pod.speed.figures import WARM_UP_STEPS, figure
+from pilothouse_pod.records.formatting import counted
+from pilothouse_pod.telemetry.throughput import WARM_UP_STEPS, figure
 
 RECIPE = "best.yaml"
 
@@ -57,7 +56,7 @@ def tune(
     tuner = Tuner(request, out, steps=trial_steps, local=local)
     warn = functools.cache(lambda text: say(f"warning: {printable(text)}"))
     target = Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace)
-    site: Venue = LocalVenue(out) if local else ClusterVenue(target, not skip_checks, warn)
+    site: Backend = LocalVenue(out) if local else ClusterVenue(target, not skip_checks, warn)
     interrupted = False
     with open_ledger(out, tuner.name) as ledger:
         try:
@@ -88,7 +87,7 @@ def tune(
     raise typer.Exit(130 if interrupted else 0 if recipe else 1)
 
 
-def _show(result: Result) -> None:
+def _show(result: CaseResult) -> None:
     if result.status == PENDING and not result.reason.startswith("step "):
         say(printable(f"{result.name}: {result.reason}"))
 
@@ -106,16 +105,16 @@ def _write_recipe(tuner: Tuner, path: Path) -> Path | None:
     return path
 
 
-def _speedup(tuner: Tuner, outcome: Outcome) -> float | None:
+def _speedup(tuner: Tuner, outcome: TrialOutcome) -> float | None:
     start = next((each.trial.rate for each in tuner.outcomes if each.trial.layout is tuner.start), 0)
     return outcome.trial.rate / start if start and outcome.trial.rate else None
 
 
-def _status(outcome: Outcome) -> str:
+def _status(outcome: TrialOutcome) -> str:
     return "passed" if outcome.trial.rate else "out of memory" if outcome.trial.out_of_memory else "failed"
 
 
-def _trial_json(tuner: Tuner, outcome: Outcome) -> dict[str, Any]:
+def _trial_json(tuner: Tuner, outcome: TrialOutcome) -> dict[str, Any]:
     layout = outcome.trial.layout
     return {
         "name": outcome.name,

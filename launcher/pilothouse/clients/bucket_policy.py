@@ -11,7 +11,7 @@ _ONCE = {"retry": None, "timeout": 5}  # `deploy` waits for this, and can do wit
 
 
 @dataclass(frozen=True, kw_only=True)
-class Policy:
+class BucketPolicy:
     missing: bool = False
     soft_delete_s: int | None = None  # None: the settings could not be read
     versioned: bool = False
@@ -19,27 +19,27 @@ class Policy:
     why_unread: str = ""
 
 
-def read_policies(names: Iterable[str]) -> dict[str, Policy]:
+def read_policies(names: Iterable[str]) -> dict[str, BucketPolicy]:
     if not (names := sorted(set(names))):
         return {}
     try:
         client = storage.client("full_control")  # no narrower scope reads grants
     except storage.StorageError:
-        return dict.fromkeys(names, Policy(why_unread="there are no Google credentials here"))
+        return dict.fromkeys(names, BucketPolicy(why_unread="there are no Google credentials here"))
     with ThreadPoolExecutor(storage.PARALLEL) as pool:
         return dict(zip(names, pool.map(lambda name: _read(client, name), names), strict=True))
 
 
-def _read(client: Any, name: str) -> Policy:
+def _read(client: Any, name: str) -> BucketPolicy:
     import requests
     from google.api_core.exceptions import GoogleAPIError, NotFound
     from google.auth.exceptions import GoogleAuthError
 
-    policy = Policy()
+    policy = BucketPolicy()
     try:
         bucket = client.get_bucket(name, **_ONCE)
         kept_s = bucket.soft_delete_policy.retention_duration_seconds or 0
-        policy = Policy(soft_delete_s=kept_s, versioned=bucket.versioning_enabled)
+        policy = BucketPolicy(soft_delete_s=kept_s, versioned=bucket.versioning_enabled)
         grants: dict[str, set[str]] = {}
         for binding in bucket.get_iam_policy(requested_policy_version=3, **_ONCE).bindings:
             grants.setdefault(binding["role"], set()).update(binding["members"])

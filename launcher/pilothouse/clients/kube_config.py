@@ -1,18 +1,19 @@
-"""Choosing the cluster and the user from kubeconfig files, by kubectl's rules.
+"""Choosing the cluster and the user by kubectl's rules, and calling kubectl for a stream into a pod."""
 
-The `kubernetes` package lets the last file's current-context win, where kubectl and Helm take the first. We would then
-check one cluster and install on another, so the files are merged here and the package gets a single context.
-"""
-
+import functools
 import os
+import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pilothouse.clients import conda
 from pilothouse.clients.request import Target
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.files.text import at_home, read_text
-from pilothouse.files.yaml_files import parse_yaml
+from pilothouse.paths import tools_folder
+from pilothouse.text import at_home, read_text
+from pilothouse.yaml_files import parse_yaml
 
 MAX_BYTES = 16 * 2**20
 _GET_ONE = "run `gcloud container clusters get-credentials CLUSTER`, or pass --kubeconfig"
@@ -99,3 +100,16 @@ def _section(files: list[tuple[Path, dict[str, Any]]], word: str) -> dict[str, d
                 body["exec"] = {**plugin, "command": str(path.absolute().parent / str(plugin["command"]))}
             merged.setdefault(str(entry.get("name")), body)
     return merged
+
+
+PACKAGE = "kubernetes-client=1.34"
+
+
+@functools.cache
+def executable() -> str:
+    """The one on PATH, else our own copy, fetched on first use."""
+    return shutil.which("kubectl") or str(conda.fetch(PACKAGE, tools_folder() / "kubectl", "kubectl"))
+
+
+def exec_command(target: Target, pod: str, container: str, words: Sequence[str], *options: str) -> list[str]:
+    return [executable(), "exec", *target.flags, *options, pod, "-c", container, "--", *words]

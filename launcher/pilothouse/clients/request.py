@@ -13,20 +13,20 @@ def _escaped(character: re.Match[str]) -> str:
     return f"\\u{ord(character[0]):04x}"
 
 
-class Document(str):
+class ValuesFile(str):
     """The text of a values file that knows where it came from."""
 
     origin = ""
 
     @classmethod
-    def of(cls, text: str, origin: str) -> "Document":
+    def of(cls, text: str, origin: str) -> "ValuesFile":
         document = cls(text)
         document.origin = origin
         return document
 
 
 def origin_of(document: str) -> str:
-    return document.origin if isinstance(document, Document) else ""
+    return document.origin if isinstance(document, ValuesFile) else ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +60,7 @@ class Request:
             node[leaf] = value
         # Helm reads this as YAML, which takes neither these characters as they are, nor the escapes of an emoji.
         text = re.sub("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]", _escaped, json.dumps(tree, ensure_ascii=False))
-        return dataclasses.replace(self, documents=(*self.documents, Document.of(text, origin)))
+        return dataclasses.replace(self, documents=(*self.documents, ValuesFile.of(text, origin)))
 
     def with_set(self, *assignments: str) -> "Request":
         return dataclasses.replace(self, sets=(*self.sets, *assignments))

@@ -29,7 +29,7 @@ class NotFoundError(StorageError):
 
 
 @dataclass(frozen=True, order=True)
-class Entry:
+class StoredFile:
     path: str
     size: int
     modified_at: float = 0.0  # Unix time
@@ -58,11 +58,11 @@ class Storage(abc.ABC):
         return f"{self.location.rstrip('/')}/{path}" if path else self.location
 
     @abc.abstractmethod
-    def walk(self, folder: str = "") -> list[Entry]:
+    def walk(self, folder: str = "") -> list[StoredFile]:
         """Every file under a folder, sorted. A folder that does not exist has none."""
 
     @abc.abstractmethod
-    def children(self, folder: str = "") -> tuple[list[str], list[Entry]]:
+    def children(self, folder: str = "") -> tuple[list[str], list[StoredFile]]:
         """The paths of the folders, and the files, directly in a folder."""
 
     @abc.abstractmethod
@@ -104,12 +104,12 @@ class Folder(Storage):
         self.root = root
         self.location = str(root)
 
-    def walk(self, folder: str = "") -> list[Entry]:
+    def walk(self, folder: str = "") -> list[StoredFile]:
         folders, files = self.children(folder)
         inner = [entry for name in folders if not (self.root / name).is_symlink() for entry in self.walk(name)]
         return sorted(files + inner)
 
-    def children(self, folder: str = "") -> tuple[list[str], list[Entry]]:
+    def children(self, folder: str = "") -> tuple[list[str], list[StoredFile]]:
         folders, files = [], []
         with contextlib.suppress(NotFoundError), self._errors(folder):
             for name in sorted(os.listdir(self.root / folder)):
@@ -119,7 +119,7 @@ class Folder(Storage):
                     if stat.S_ISDIR(info.st_mode):
                         folders.append(path)
                     elif stat.S_ISREG(info.st_mode):
-                        files.append(Entry(path, info.st_size, info.st_mtime))
+                        files.append(StoredFile(path, info.st_size, info.st_mtime))
         return folders, files
 
     def read(self, path: str, start: int = 0, size: int | None = None) -> bytes:
@@ -157,10 +157,10 @@ class Bucket(Storage):
         self._patience = {"retry": DEFAULT_RETRY.with_delay(initial=0.25).with_timeout(RETRY_S), "timeout": _TIMEOUT_S}
         self.location = f"gs://{bucket.name}/{prefix}".rstrip("/")
 
-    def walk(self, folder: str = "") -> list[Entry]:
+    def walk(self, folder: str = "") -> list[StoredFile]:
         return self._list(folder, None)[1]
 
-    def children(self, folder: str = "") -> tuple[list[str], list[Entry]]:
+    def children(self, folder: str = "") -> tuple[list[str], list[StoredFile]]:
         return self._list(folder, "/")
 
     def read(self, path: str, start: int = 0, size: int | None = None) -> bytes:
@@ -181,7 +181,7 @@ class Bucket(Storage):
     def under(self, folder: str) -> Storage:
         return Bucket(self._bucket, (self._prefix + folder).strip("/"))
 
-    def _list(self, folder: str, delimiter: str | None) -> tuple[list[str], list[Entry]]:
+    def _list(self, folder: str, delimiter: str | None) -> tuple[list[str], list[StoredFile]]:
         prefix, skip = self._prefix + (f"{folder}/" if folder else ""), len(self._prefix)
         fields = "items(name,size,updated),prefixes,nextPageToken"
         try:
@@ -192,7 +192,7 @@ class Bucket(Storage):
                     TRAFFIC.add(listed=1)
                     if not blob.name.endswith("/"):  # GCS FUSE marks each folder with an empty object
                         at = blob.updated.timestamp() if blob.updated else 0.0
-                        files.append(Entry(blob.name[skip:], blob.size or 0, at))
+                        files.append(StoredFile(blob.name[skip:], blob.size or 0, at))
         except NotFoundError as error:
             name = self._bucket.name
             raise InputError(f"there is no bucket gs://{name}; `gcloud storage ls` lists yours") from error

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import random
+import re
 import shutil
 import socket
 import sys
@@ -11,23 +12,32 @@ import time
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
-from pilothouse.files.text import at_home
 from pilothouse.local import container
 from pilothouse.local.pods import LocalPod
-from pilothouse.local.policy import JobFailure, Spec, job_failure, jobset_action
+from pilothouse.text import at_home
 from pilothouse.values.rendering import Rendered, render
-from pilothouse_pod.engines.record import engine_of
+from pilothouse_pod.spec.engines import engine_of
 
 MAX_PODS = 64
 MAX_RANKS = 32  # each imports torch, at about 300 MB
 DEFAULT_PORT = "6002"
 
 
+Spec = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class JobFailure:
+    reason: str
+    message: str
+
+
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class LocalOutcome:
     succeeded: bool
     reason: str
     restarts: int = 0
@@ -50,7 +60,7 @@ def local_request(request: Request, out: Path) -> Request:
     return dataclasses.replace(request, documents=(*request.documents, *own.documents))
 
 
-def run_locally(request: Request, out: Path, watcher: Watcher | None = None) -> Outcome:
+def run_locally(request: Request, out: Path, watcher: Watcher | None = None) -> LocalOutcome:
     """Run to the end, with `out` as the artifact folder. A KeyboardInterrupt stops the pods, then escapes."""
     out, watcher = at_home(out).resolve(), watcher or Watcher()
     rendered = render(local_request(request, out))
@@ -66,11 +76,11 @@ def run_locally(request: Request, out: Path, watcher: Watcher | None = None) -> 
             if ended:
                 break
         if not ended:
-            return Outcome(succeeded=True, reason="Succeeded.", restarts=restarts)
+            return LocalOutcome(succeeded=True, reason="Succeeded.", restarts=restarts)
         failure, message = ended
         action = jobset_action(policy, failure)
         if action == "FailJobSet" or (action == "RestartJobSet" and counted >= policy["maxRestarts"]):
-            return Outcome(succeeded=False, reason=message, restarts=restarts)
+            return LocalOutcome(succeeded=False, reason=message, restarts=restarts)
         restarts += 1
         counted += action == "RestartJobSet"
         cost = f"restart {counted} of {policy['maxRestarts']}" if action == "RestartJobSet" else "not counted"
@@ -176,3 +186,25 @@ def _free_port_pair() -> int:
             first.bind(("127.0.0.1", port))
             second.bind(("127.0.0.1", port + 1))
             return port
+
+
+def job_failure(job: Spec, pod: str, exit_code: int, others_run: bool = False) -> JobFailure | None:
+    """With backoffLimit 0 any failed pod fails its Job. With a limit for each index, only a rule does so at once."""
+    for number, rule in enumerate(job["podFailurePolicy"]["rules"]):
+        if exit_code in rule.get("onExitCodes", {}).get("values", ()):
+            where = f"Container {rule['onExitCodes']['containerName']} for pod {pod}"
+            return JobFailure(
+                "PodFailurePolicy",
+                f"{where} failed with exit code {exit_code} matching {rule['action']} rule at index {number}",
+            )
+    if others_run and "backoffLimitPerIndex" in job:
+        return None
+    return JobFailure("BackoffLimitExceeded", f"Pod {pod} failed with exit code {exit_code}")
+
+
+def jobset_action(policy: Spec, failure: JobFailure) -> str:
+    for rule in policy["rules"]:
+        patterns = rule.get("onJobFailureMessagePatterns", [""])
+        if failure.reason in rule["onJobFailureReasons"] and any(re.search(p, failure.message) for p in patterns):
+            return str(rule["action"])
+    return "RestartJobSet"

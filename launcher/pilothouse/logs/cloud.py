@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from pilothouse.clients.log_files import BLOCK_BYTES, Warn
 from pilothouse.errors import InputError
-from pilothouse.files.logs import BLOCK_BYTES, Warn
 from pilothouse.logs.times import any_time
 
 MAX_EXPORT_BYTES = 512 * 2**20  # entries come in any order, so all of them are held and sorted

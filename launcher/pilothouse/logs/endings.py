@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from pilothouse_pod.formats.artifact_format import ECHO, FAULT, Failure
-from pilothouse_pod.logs import signatures
-from pilothouse_pod.logs.failures import MAX_LINE_BYTES, failure_of
+from pilothouse_pod.records.artifact_format import ECHO, FAULT, Failure
+from pilothouse_pod.telemetry import signatures
+from pilothouse_pod.telemetry.failures import MAX_LINE_BYTES, failure_of
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ _MAX_LINES = 1000  # tried for each word, from the end
 
 
 @dataclass(frozen=True)
-class End:
+class LogEnd:
     marker: Marker
     line: int
     text: str
@@ -100,7 +100,7 @@ class End:
         return (marker.status == "succeeded", len(MARKERS) if marker.vague else MARKERS.index(marker), self.line)
 
 
-def ends_in(chunk: bytes, first_line: int) -> Iterator[End]:
+def ends_in(chunk: bytes, first_line: int) -> Iterator[LogEnd]:
     for word in _WORDS:
         at, starts = len(chunk), list[int]()
         while len(starts) < _MAX_LINES and (at := chunk.rfind(word, 0, at)) >= 0:
@@ -110,5 +110,5 @@ def ends_in(chunk: bytes, first_line: int) -> Iterator[End]:
                 text = chunk[start : start + MAX_LINE_BYTES].partition(b"\n")[0].decode(errors="replace").strip()
                 if found := re.search(marker.pattern, text):
                     node = next(filter(None, found.groups()), "")
-                    yield End(marker, first_line + chunk.count(b"\n", 0, start), text, node)
+                    yield LogEnd(marker, first_line + chunk.count(b"\n", 0, start), text, node)
                     break

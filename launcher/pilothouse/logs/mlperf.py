@@ -12,8 +12,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from pilothouse_pod.logs import fields
-from pilothouse_pod.logs.steps import Event, ValidationLoss, step_of
+from pilothouse_pod.telemetry import steps
+from pilothouse_pod.telemetry.steps import Event, ValidationLoss, step_of
 
 MARK = b":::MLLOG "
 _LINE = re.compile(MARK + rb"(\{[^\n]{0,8000})")
@@ -57,8 +57,8 @@ class MlperfReader:
         """Two timed steps show how many steps lie between them, and so what `step` counts."""
         self._finest, rises = 2, []
         for a, b in itertools.pairwise(timed[:8]):
-            steps = max(1, round(min((b.at - a.at) / b.numbers["train_step_time"], 1e9)))
-            rises.append((_count(b) - _count(a)) / steps)
+            between = max(1, round(min((b.at - a.at) / b.numbers["train_step_time"], 1e9)))
+            rises.append((_count(b) - _count(a)) / between)
         rise = sorted(rises)[len(rises) // 2] if rises else _count(timed[0])
         self._counts_samples = "samples_count" in timed[0].numbers or rise > 2
         self._batch = self._batch or (_whole(rise) if self._counts_samples else 0)
@@ -71,11 +71,11 @@ class MlperfReader:
             self._stopped_at = record.at
         elif _is_timed_step(record):
             number = _count(record) / max(self._batch, 1) if self._counts_samples else _count(record) + 1
-            values = {fields.SECONDS: numbers["train_step_time"], fields.LOSS: numbers["reduced_train_loss"]}
+            values = {steps.SECONDS: numbers["train_step_time"], steps.LOSS: numbers["reduced_train_loss"]}
             yield from self._stepped(_whole(number), values, record.at)
         elif record.key == "train_loss" and self._finest < 2 and (number := self._number(record)):
             self._finest = 1
-            given = {fields.LOSS: numbers.get("value"), fields.RATE: numbers.get("lr")}
+            given = {steps.LOSS: numbers.get("value"), steps.RATE: numbers.get("lr")}
             yield from self._stepped(number, {k: v for k, v in given.items() if v is not None}, record.at)
         elif record.key == "eval_accuracy" and (number := self._number(record)):
             if not self._finest and number > self._step:
@@ -93,9 +93,9 @@ class MlperfReader:
     def _stepped(self, number: int, values: dict[str, float], at: float) -> Iterator[Event]:
         # A block may begin between two losses, and then it is not known at which step.
         if self._since and number > self._since[1] and (self._finest != 1 or not self._stopped_at):
-            values.setdefault(fields.SECONDS, (at - self._since[0]) / (number - self._since[1]))
+            values.setdefault(steps.SECONDS, (at - self._since[0]) / (number - self._since[1]))
         self._since, self._step, self._stopped_at = (at, number), number, 0.0
-        yield from step_of(number, None, values | ({fields.BATCH: self._batch} if self._batch else {}))
+        yield from step_of(number, None, values | ({steps.BATCH: self._batch} if self._batch else {}))
 
 
 def _records(chunk: bytes) -> Iterator[_Record]:

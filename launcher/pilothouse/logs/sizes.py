@@ -13,7 +13,7 @@ _LENGTH = re.compile(
 _GPUS = re.compile(rb"world(?:(?<=using world) size:|_size \.{2,80}) (\d{1,9})\b")
 
 
-class Sizes:
+class LoggedSizes:
     def __init__(self) -> None:
         self.batch_since = 0  # the first step with the last batch size, if it changed
         self._field = self._header = self._rise = 0

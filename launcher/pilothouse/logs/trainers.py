@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from pilothouse.logs.mlperf import MARK, MlperfReader
 from pilothouse.logs.times import any_time
-from pilothouse_pod.logs import fields
-from pilothouse_pod.logs.steps import Event, Step, ValidationLoss, locate_events, step_of
+from pilothouse_pod.telemetry import steps
+from pilothouse_pod.telemetry.steps import Event, Step, ValidationLoss, locate_events, step_of
 
 _Found = Iterator[tuple[int, Event]]
 _REACH = 2000
@@ -41,30 +41,30 @@ class EventReader:
         for head in _PLAIN.finditer(chunk):
             at, number = head.start(), int(head[1])
             before = chunk[max(at - _REACH, 0) : at].rpartition(b"\n")[2]
-            values = fields.fields_in(_BARE_FIELD.sub(b": ", chunk[head.end() : at + _REACH].partition(b"\n")[0]))
-            if fields.LOSS not in values or before[-1:].isalpha():
+            values = steps.fields_in(_BARE_FIELD.sub(b": ", chunk[head.end() : at + _REACH].partition(b"\n")[0]))
+            if steps.LOSS not in values or before[-1:].isalpha():
                 continue
             if _VALIDATING.search(before[-24:]):
-                yield at, ValidationLoss(number, values[fields.LOSS])
+                yield at, ValidationLoss(number, values[steps.LOSS])
                 continue
             # They print no step time, but their loggers print the time of day. Every rank may print each step.
             now = any_time(before.decode(errors="replace"), 2000)
             if now and not (self._last and self._last[0] == number):
                 if self._last and number > self._last[0]:
-                    values.setdefault(fields.SECONDS, round((now - self._last[1]) / (number - self._last[0]), 6))
+                    values.setdefault(steps.SECONDS, round((now - self._last[1]) / (number - self._last[0]), 6))
                 self._last = number, now
             yield from ((at, event) for event in step_of(number, int(head[2] or 0) or None, values))
 
 
 def _bars(chunk: bytes) -> _Found:
     for bar in _BAR.finditer(chunk):
-        values = fields.fields_in(bar[3])
-        if not 0 <= values.get(fields.INDEX, -1) < 1e12:
+        values = steps.fields_in(bar[3])
+        if not 0 <= values.get(steps.INDEX, -1) < 1e12:
             continue
-        number, total = round(values[fields.INDEX]) + 1, None
+        number, total = round(values[steps.INDEX]) + 1, None
         # The bar may count micro batches or validation's, and it rounds global_step to three digits.
         if abs(int(bar[1]) - number) <= max(1, number // 200):
             number, total = (int(bar[1]) if number > 1000 else number), int(bar[2])
             if (pace := _PACE.search(bar[3])) and float(pace[1]):
-                values.setdefault(fields.SECONDS, float(pace[1]) ** (1 if pace[2] == b"s/it" else -1))
+                values.setdefault(steps.SECONDS, float(pace[1]) ** (1 if pace[2] == b"s/it" else -1))
         yield from ((bar.start(), event) for event in step_of(number, total, values))

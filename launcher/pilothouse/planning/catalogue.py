@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pilothouse.planning.cost.published import Published, published_for
 from pilothouse.values.recipes import Recipe
 from pilothouse.values.rendering import resolve_many
-from pilothouse_pod.formats.run import Run
+from pilothouse_pod.spec.run import Run
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class RecipeSummary:
     name: str
     platform: str
     engine: str
@@ -28,15 +28,15 @@ class Entry:
     published_differences: list[str]  # settings of the published run that are not this recipe's
 
 
-def describe(recipes: list[Recipe]) -> list[Entry]:
+def describe(recipes: list[Recipe]) -> list[RecipeSummary]:
     """Through the chart, so that the list cannot drift from what a recipe really runs."""
     return list(map(_entry, recipes, resolve_many([recipe.path.read_text() for recipe in recipes])))
 
 
-def _entry(recipe: Recipe, run: Run) -> Entry:
+def _entry(recipe: Recipe, run: Run) -> RecipeSummary:
     published = _closest_row(run)
     row = published.row if published else None
-    return Entry(
+    return RecipeSummary(
         name=recipe.name,
         platform=recipe.platform,
         engine=run.engine,

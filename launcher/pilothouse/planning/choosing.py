@@ -11,7 +11,7 @@ from pilothouse.planning.plan import plan_for, why_no_memory
 from pilothouse.planning.resizing import resized
 from pilothouse.planning.search.suggestions import Suggestion, suggest
 from pilothouse.values.inputs import value_of
-from pilothouse_pod.formats.run import Run
+from pilothouse_pod.spec.run import Run
 
 _MOST_GPUS = 4096
 _SIZES = ("workload.gpus", "training.sequenceLength", "training.microBatchSize")

@@ -6,13 +6,13 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from pilothouse_pod.data import records
+from pilothouse_pod.data.conversations import FIELDS, conversation_of
+from pilothouse_pod.data.files import DataError, File, Piece, Source, find_sources
 from pilothouse_pod.engines.blend import epochs_of, repeats
-from pilothouse_pod.formats.corpus import prefixes, read_corpus
-from pilothouse_pod.formats.run import Run
-from pilothouse_pod.formats.wording import counted
-from pilothouse_pod.inputs import records
-from pilothouse_pod.inputs.conversations import FIELDS, conversation_of
-from pilothouse_pod.inputs.files import DataError, File, Piece, Source, find_sources
+from pilothouse_pod.records.corpus import prefixes, read_corpus
+from pilothouse_pod.records.formatting import counted
+from pilothouse_pod.spec.run import Run
 
 FILES, RECORDS = 8, 500  # of each source, and of each of those files
 _CHARACTERS = 2**22  # and of those records, which may be whole books

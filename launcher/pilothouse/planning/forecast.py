@@ -8,25 +8,22 @@ from typing import Any
 from pilothouse.clients.request import Request
 from pilothouse.planning.arithmetic import either
 from pilothouse.planning.cost import throughput
-from pilothouse.planning.cost.budget import Budget, budget_of
-from pilothouse.planning.cost.checkpoints import Checkpoints, checkpoints_of
-from pilothouse.planning.cost.host_memory import host_memory
-from pilothouse.planning.cost.memory import Memory, rank_memories
+from pilothouse.planning.cost.budget import Budget, Checkpoints, budget_of, checkpoints_of
+from pilothouse.planning.cost.memory import Memory, host_memory, rank_memories
 from pilothouse.planning.cost.throughput import Estimate
-from pilothouse.planning.plan import Plan, plan_for, why_no_memory, with_data
+from pilothouse.planning.plan import RunPlan, plan_for, why_no_memory, with_data
 from pilothouse.planning.rules.size_rules import breaches
-from pilothouse.planning.search.confirming import confirmed
-from pilothouse.planning.search.suggestions import Suggestion, best_first, nearby_gpu_counts, search
+from pilothouse.planning.search.suggestions import Suggestion, best_first, confirmed, nearby_gpu_counts, search
 from pilothouse.values.rendering import planning_notices
-from pilothouse_pod.engines.record import engine_of
-from pilothouse_pod.formats.run import Run
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.run import Run
 
 TIE = 0.03  # NVIDIA's reruns of one preset differ by about as much
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outlook:
-    plan: Plan
+class Forecast:
+    plan: RunPlan
     tokens: int | None
     estimate: Estimate | None
     estimate_note: str  # why there is none
@@ -51,7 +48,7 @@ class Outlook:
         return budget_of(run, estimate, self.tokens, self.price)
 
 
-def forecast(request: Request, tokens: str | None = None, price: float | None = None, suggestions: int = 0) -> Outlook:
+def forecast(request: Request, tokens: str | None = None, price: float | None = None, suggestions: int = 0) -> Forecast:
     """All that `pilothouse plan` says."""
     count = None if tokens is None else throughput.parse_tokens(tokens)
     plan = with_data(plan_for(request.with_set("estimating=true")))
@@ -60,13 +57,13 @@ def forecast(request: Request, tokens: str | None = None, price: float | None = 
 
 
 def outlook_for(
-    plan: Plan,
+    plan: RunPlan,
     *,
     tokens: int | None = None,
     suggestions: int = 0,
     price: float | None = None,
     request: Request | None = None,
-) -> Outlook:
+) -> Forecast:
     """With the `request` that the plan was made from, the chart confirms each suggestion."""
     run = plan.run
     found, why_none = _suggestions(plan, suggestions, request) if suggestions else ([], "")
@@ -77,7 +74,7 @@ def outlook_for(
         (one, throughput.modelled(one.run, one.cost, anchor) if one.cost and not note else None) for one in found
     )
     note = note or ("the sizes must divide first" if any(breaches(run)) else "")
-    return Outlook(
+    return Forecast(
         plan=plan,
         tokens=tokens,
         price=price,
@@ -88,7 +85,7 @@ def outlook_for(
     )
 
 
-def _suggestions(plan: Plan, limit: int, request: Request | None) -> tuple[list[Suggestion], str]:
+def _suggestions(plan: RunPlan, limit: int, request: Request | None) -> tuple[list[Suggestion], str]:
     """Or why there are none."""
     refused = "the chart refuses this run whatever its layout; mend its problems first"
     if "engine" in plan.run.problem_rules:
@@ -100,7 +97,7 @@ def _suggestions(plan: Plan, limit: int, request: Request | None) -> tuple[list[
     return found, "" if found else refused
 
 
-def _why_none(plan: Plan) -> str:
+def _why_none(plan: RunPlan) -> str:
     run = plan.run
     if not engine_of(run).built_in:
         return f"the {run.engine} engine's model and layout are unknown, so there is nothing to suggest"
@@ -114,7 +111,7 @@ def _why_none(plan: Plan) -> str:
     return f"no layout for workload.gpus={run.gpus} is valid and fits; {way}"
 
 
-def to_json(outlook: Outlook) -> dict[str, Any]:
+def to_json(outlook: Forecast) -> dict[str, Any]:
     plan, run = outlook.plan, outlook.plan.run
     document = {
         "valid": plan.valid,
@@ -205,7 +202,7 @@ def _memory(run: Run, memory: Memory | None) -> dict[str, Any]:
     }
 
 
-def _estimate(outlook: Outlook, run: Run, estimate: Estimate | None) -> dict[str, Any] | None:
+def _estimate(outlook: Forecast, run: Run, estimate: Estimate | None) -> dict[str, Any] | None:
     if not estimate:
         return None
     tokens, budget = outlook.tokens, outlook.budget(run, estimate)

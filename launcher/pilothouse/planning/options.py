@@ -8,10 +8,10 @@ import functools
 import re
 from dataclasses import dataclass
 
-from pilothouse_pod.engines.bridge_speed import overlaps_tp
-from pilothouse_pod.engines.overrides import read_override
-from pilothouse_pod.engines.record import engine_of, starts_from_script
-from pilothouse_pod.formats.run import Model, Run
+from pilothouse_pod.engines.bridge.speed import overlaps_tp
+from pilothouse_pod.spec.engines import engine_of, starts_from_script
+from pilothouse_pod.spec.overrides import read_override
+from pilothouse_pod.spec.run import Model, Run
 
 # Both trainers use Megatron Core's names in sections of their own, so an override is known by its last word.
 _SWITCHES = (

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pilothouse.planning.options import Options
-from pilothouse_pod.formats.run import Layout, Model, Run
+from pilothouse_pod.spec.run import Layout, Model, Run
 
 MAX_LAYERS = 10_000  # and the longest layout string, written out
 

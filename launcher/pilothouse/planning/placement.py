@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from pilothouse.planning.options import options_of
-from pilothouse_pod.engines.record import engine_of
-from pilothouse_pod.formats.run import Run
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.run import Run
 
 _PREFIX = "kueue.x-k8s.io/podset-"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Group:
+class ParallelGroup:
     """The ranks of one kind of parallelism: `size` of them, `stride` apart."""
 
     name: str
@@ -29,9 +29,9 @@ class Placement:
     nvlink_gpus: int  # consecutive ranks that share NVLink
     racks: int  # the fewest that hold the run; 0 on a platform without racks
     idle_nodes: int  # what the run leaves of those racks
-    groups: tuple[Group, ...]
+    groups: tuple[ParallelGroup, ...]
 
-    def group(self, name: str) -> Group | None:
+    def group(self, name: str) -> ParallelGroup | None:
         return next((group for group in self.groups if group.name == name), None)
 
     def leaves_nvlink(self, size: int, stride: int) -> bool:
@@ -59,7 +59,7 @@ def place(run: Run) -> Placement:
     racks = -(-run.nodes // (rack // nodes_in_domain * nodes_in_domain)) if rack > 1 else 0
     nvlink_gpus = nodes_in_domain * run.gpus_per_node
     groups = tuple(
-        Group(
+        ParallelGroup(
             name=name,
             size=size,
             stride=stride,

@@ -6,8 +6,16 @@ from itertools import zip_longest
 from typing import TypeGuard
 
 from pilothouse.clients.request import Request
-from pilothouse.planning.cost.host_memory import HostMemory, host_memory
-from pilothouse.planning.cost.memory import DOES_NOT_FIT, GIB, MARGIN, TIGHT, Memory, peak_memory
+from pilothouse.planning.cost.memory import (
+    DOES_NOT_FIT,
+    GIB,
+    MARGIN,
+    TIGHT,
+    HostMemory,
+    Memory,
+    host_memory,
+    peak_memory,
+)
 from pilothouse.planning.data_sample import sample_of
 from pilothouse.planning.options import overrides_of
 from pilothouse.planning.placement import Placement, place, placement_warnings
@@ -15,8 +23,8 @@ from pilothouse.planning.rules.feature_rules import feature_problems
 from pilothouse.planning.rules.override_keys import rejected_overrides
 from pilothouse.planning.rules.size_rules import breaches, explain
 from pilothouse.values.rendering import Rendered, render
-from pilothouse_pod.engines.record import engine_of
-from pilothouse_pod.formats.run import Run
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.run import Run
 
 # Rules of the chart's that are checked here too, with better ways out.
 _CHECKED_HERE = {"nodes", "replica", "batch", "dense", "expert group", "experts", "heads", "groups", "context"}
@@ -26,7 +34,7 @@ _BESIDE_MEMORY = {"nodes", "batch", "nvlink", "context", "sequence"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class RunPlan:
     run: Run
     env: Mapping[str, str]
     layout_problems: tuple[str, ...]  # those that --force cannot override
@@ -57,13 +65,13 @@ class Plan:
         return not self.problems
 
 
-def plan_for(request: Request) -> Plan:
+def plan_for(request: Request) -> RunPlan:
     """Raises InputError if the chart refuses the values for a reason other than their layout."""
     rendered = render(request.with_set("checks.layout=false"))
     return make_plan(rendered.run, user_env(rendered))
 
 
-def with_data(plan: Plan) -> Plan:
+def with_data(plan: RunPlan) -> RunPlan:
     """After a look at the user's files."""
     sample = sample_of(plan.run)
     problems, warnings = (*plan.layout_problems, *sample.problems), (*plan.warnings, *sample.warnings)
@@ -79,7 +87,7 @@ def user_env(rendered: Rendered) -> dict[str, str]:
     return {entry["name"]: entry["value"] for entry in entries if entry["name"] in names and "value" in entry}
 
 
-def make_plan(run: Run, env: Mapping[str, str] | None = None) -> Plan:
+def make_plan(run: Run, env: Mapping[str, str] | None = None) -> RunPlan:
     """Without `env`, from `user_env`, the two rules about environment variables are not checked."""
     env = env or {}
     found = list(breaches(run))
@@ -103,7 +111,7 @@ def make_plan(run: Run, env: Mapping[str, str] | None = None) -> Plan:
         warnings.append(f"memory is not checked: {note}")
     if memory and memory.verdict and not _is_nvidias_own(run):
         warnings += _memory_doubts(run, memory)
-    return Plan(
+    return RunPlan(
         run=run,
         env=env,
         layout_problems=tuple(dict.fromkeys(problems)),

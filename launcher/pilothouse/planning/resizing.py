@@ -3,8 +3,8 @@
 import dataclasses
 
 from pilothouse.planning.placement import derived_slice_size
-from pilothouse_pod.engines.record import engine_of
-from pilothouse_pod.formats.run import Layout, Run
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.run import Layout, Run
 
 # Our short names -> settings under `training`.
 SETTINGS = {

@@ -7,8 +7,8 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from pilothouse.artifacts.runfolder import RunFolder
 from pilothouse.clients.request import Request
+from pilothouse.clients.run_folder import RunFolder
 from pilothouse.clients.storage import Storage, is_bucket, open_storage
 from pilothouse.errors import InputError
 from pilothouse.planning.cost.published import published_for
@@ -17,20 +17,19 @@ from pilothouse.report.from_folder import read_folder
 from pilothouse.report.from_log import read_logs
 from pilothouse.report.goodput import goodput_of, kept_steps
 from pilothouse.report.history import Attempt, History
-from pilothouse.report.model import Report
-from pilothouse.report.steady import Steady, steady_state
-from pilothouse.report.trace import Steps
+from pilothouse.report.model import RunReport
+from pilothouse.report.trace import Steady, Steps, steady_state
 from pilothouse.values.rendering import render
-from pilothouse_pod.formats.run import Run
-from pilothouse_pod.formats.settings import speed_settings
-from pilothouse_pod.speed.figures import WARM_UP_STEPS, Speed, speed
+from pilothouse_pod.spec.flat_settings import speed_settings
+from pilothouse_pod.spec.run import Run
+from pilothouse_pod.telemetry.throughput import WARM_UP_STEPS, Speed, speed
 
 _LOG_NAME = re.compile(
     r".*(\.(log|txt|out|err)|dllogger\.json|downloaded-logs.*\.(json|csv)|_S\d+\.json)(\.\d+)?(\.gz)?", re.IGNORECASE
 )
 
 
-def report_for(location: str, run: Run | None = None, *, with_pods: bool = False) -> Report:
+def report_for(location: str, run: Run | None = None, *, with_pods: bool = False) -> RunReport:
     """The report on a run folder, a log, or a folder of one run's logs; local or gs://. "-" is standard input.
 
     `run` says what a plain log is a log of; for a run folder it stands in for the recorded settings. `with_pods` also
@@ -39,7 +38,7 @@ def report_for(location: str, run: Run | None = None, *, with_pods: bool = False
     return summarise(_read(str(location), run, with_pods), run)
 
 
-def reports_for(locations: Sequence[str], run: Run | None = None) -> list[Report]:
+def reports_for(locations: Sequence[str], run: Run | None = None) -> list[RunReport]:
     """Several reports, read in parallel. Here `run` describes only the plain logs."""
     with ThreadPoolExecutor(4) as pool:
         histories = list(pool.map(lambda location: _read(location, run, False), locations))
@@ -58,7 +57,7 @@ def described_run(request: Request) -> Run:
             raise refusal from None
 
 
-def summarise(history: History, given: Run | None = None) -> Report:
+def summarise(history: History, given: Run | None = None) -> RunReport:
     attempts, kept = history.attempts, kept_steps(history.attempts)
     steps = _lasting_steps(attempts, kept)
     warnings = list(history.warnings)
@@ -71,7 +70,7 @@ def summarise(history: History, given: Run | None = None) -> Report:
     run = run and _as_logged(run, history, batch, warnings)
     figures = speed(run, [steady.median_s]) if steady else Speed()
     warnings += _caveats(run, figures, bool(steps))
-    return Report(
+    return RunReport(
         history=history,
         run=run,
         steps=steps,

@@ -6,11 +6,11 @@ from typing import Any
 
 from pilothouse.errors import InputError
 from pilothouse.report.build import reports_for
+from pilothouse.report.formatting import Rows, duration, loss_text
 from pilothouse.report.inventory import runs_at
-from pilothouse.report.model import Report, finite
-from pilothouse.report.wording import Rows, duration, loss_text
-from pilothouse_pod.formats.run import Run
-from pilothouse_pod.speed.figures import figure
+from pilothouse.report.model import RunReport, finite
+from pilothouse_pod.spec.run import Run
+from pilothouse_pod.telemetry.throughput import figure
 
 UNSET = "-"
 MAX_RUNS = 200
@@ -24,7 +24,7 @@ class Measure:
     values: list[Any]
 
 
-def reports_at(locations: Sequence[str], given: Run | None, warnings: list[str]) -> list[Report]:
+def reports_at(locations: Sequence[str], given: Run | None, warnings: list[str]) -> list[RunReport]:
     """A folder stands for the runs under it. `given` describes the plain logs."""
     found = [run for location in locations for run in runs_at(location, warnings)]
     if len(found) < 2:
@@ -36,17 +36,17 @@ def reports_at(locations: Sequence[str], given: Run | None, warnings: list[str])
     return reports_for(found, given)
 
 
-def to_json(reports: Sequence[Report]) -> dict[str, Any]:
+def to_json(reports: Sequence[RunReport]) -> dict[str, Any]:
     ratios = next((each.values for each in measures(reports) if each.key == "ratio_to_first"), [None] * len(reports))
     runs = [each.to_json() | {"ratio_to_first": finite(ratio)} for each, ratio in zip(reports, ratios, strict=True)]
     return {"runs": runs, "differences": differing_settings(reports)}
 
 
-def measures(reports: Sequence[Report]) -> list[Measure]:
+def measures(reports: Sequence[RunReport]) -> list[Measure]:
     """Those that at least one run has. Speed is set against the first run's."""
     share = "{:.1%}".format
     base = reports[0].speed.tokens_per_s_per_gpu
-    readers: list[tuple[str, str, Callable[[Any], str], Callable[[Report], Any]]] = [
+    readers: list[tuple[str, str, Callable[[Any], str], Callable[[RunReport], Any]]] = [
         ("status", "Status", str, lambda r: r.status),
         ("last_step", "Last step", "{:,}".format, lambda r: r.steps.numbers[-1] if r.steps else None),
         ("attempts", "Attempts", str, lambda r: len(r.history.attempts)),
@@ -71,7 +71,7 @@ def measures(reports: Sequence[Report]) -> list[Measure]:
     return [measure for measure in found if any(value is not None for value in measure.values)]
 
 
-def differing_settings(reports: Sequence[Report]) -> dict[str, list[str | None]]:
+def differing_settings(reports: Sequence[RunReport]) -> dict[str, list[str | None]]:
     """Setting -> its value in each run, None where unset. A log with no known settings makes none differ."""
     tables = [report.settings for report in reports]
     names = dict.fromkeys(name for table in tables for name in table)
@@ -79,13 +79,13 @@ def differing_settings(reports: Sequence[Report]) -> dict[str, list[str | None]]
     return {name: [table.get(name) for table in tables] for name in differing}
 
 
-def rows(reports: Sequence[Report]) -> tuple[Rows, Rows]:
+def rows(reports: Sequence[RunReport]) -> tuple[Rows, Rows]:
     """The figures and the settings that differ, each row with its title and a cell for each run."""
     figures = [(each.title, *(UNSET if v is None else each.text(v) for v in each.values)) for each in measures(reports)]
     return figures, [(name, *(v or UNSET for v in values)) for name, values in differing_settings(reports).items()]
 
 
-def labels(reports: Sequence[Report]) -> list[str]:
+def labels(reports: Sequence[RunReport]) -> list[str]:
     """Each run's location, without the folders that all of them share."""
     paths = [report.history.location.split("/") for report in reports]
     shared = 0

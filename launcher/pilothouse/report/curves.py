@@ -8,20 +8,22 @@ from markupsafe import Markup
 
 from pilothouse.report import html
 from pilothouse.report.goodput import kept_steps
-from pilothouse.report.model import Report
+from pilothouse.report.model import RunReport
 from pilothouse.report.plots import Curve, Mark, Plot, Ruler
-from pilothouse_pod.speed.figures import figure
+from pilothouse_pod.telemetry.throughput import figure
 
 _NANS_MARKED = 20
 _Line = tuple[float, str] | None
 
 
-def training_plots(reports: Sequence[Report], names: Sequence[str]) -> Markup:
+def training_plots(reports: Sequence[RunReport], names: Sequence[str]) -> Markup:
     drawn = [(report, name) for report, name in zip(reports, names, strict=True) if report.steps]
     if not drawn:
         return Markup()
 
-    def plot(title: str, read: Callable[[Report], Mapping[int, float]], line: _Line = None, zero: bool = False) -> Plot:
+    def plot(
+        title: str, read: Callable[[RunReport], Mapping[int, float]], line: _Line = None, zero: bool = False
+    ) -> Plot:
         tables = (read(report) for report, _ in drawn)
         curves = [Curve(drawn[run][1], [*table], [*table.values()], run) for run, table in enumerate(tables) if table]
         return Plot(title, curves, line, zero)
@@ -43,18 +45,18 @@ def training_plots(reports: Sequence[Report], names: Sequence[str]) -> Markup:
     return html.plots(plots, [_ruler(report) for report, _ in drawn], marks)
 
 
-def _step_times(report: Report) -> dict[int, float]:
+def _step_times(report: RunReport) -> dict[int, float]:
     return {step: seconds for step, seconds in zip(report.steps.numbers, report.steps.seconds, strict=True) if seconds}
 
 
-def _rates(report: Report) -> dict[int, float]:
+def _rates(report: RunReport) -> dict[int, float]:
     """Earlier attempts may have had other settings, to which the measured step's token count does not apply."""
     tokens = (report.speed.tokens_per_s_per_gpu or 0) * (report.speed.step_time_s or 0)
     times = _step_times(report) if tokens else {}
     return {step: tokens / seconds for step, seconds in times.items() if step >= report.measured_from}
 
 
-def _references(report: Report) -> tuple[_Line, _Line]:
+def _references(report: RunReport) -> tuple[_Line, _Line]:
     median_s, rate = report.speed.step_time_s, report.speed.tokens_per_s_per_gpu
     if median_s and rate and report.published and report.ratio:
         target = report.published.row.tokens_per_s_per_gpu
@@ -64,7 +66,7 @@ def _references(report: Report) -> tuple[_Line, _Line]:
     return time_line, (rate, f"median, {figure(rate)}") if rate else None
 
 
-def _marks(report: Report) -> Iterator[tuple[int, str]]:
+def _marks(report: RunReport) -> Iterator[tuple[int, str]]:
     for number, attempt in enumerate(report.history.attempts[1:], 2):
         if attempt.steps:
             yield attempt.steps.numbers[0], f"attempt {number} began"
@@ -74,7 +76,7 @@ def _marks(report: Report) -> Iterator[tuple[int, str]]:
     yield from ((step, "the loss is NaN") for step in itertools.islice(nans, _NANS_MARKED))
 
 
-def _ruler(report: Report) -> Ruler:
+def _ruler(report: RunReport) -> Ruler:
     """Time is the wall clock's since the first attempt began. A plain log has none, so its step times are added up."""
     attempts, steps = report.history.attempts, report.steps
     tokens: list[float] = []

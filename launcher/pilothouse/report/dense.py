@@ -8,12 +8,12 @@ from array import array
 from typing import NamedTuple
 
 from pilothouse.report.trace import Steps, Trace
-from pilothouse_pod.logs import fields
-from pilothouse_pod.logs.steps import MEGATRON_STEP
+from pilothouse_pod.telemetry import steps
+from pilothouse_pod.telemetry.steps import MEGATRON_STEP
 
 _SAMPLE_BYTES, DENSE_STEPS = 2**16, 4
-_NEEDED = (fields.SECONDS, fields.LOSS, fields.BATCH)
-_WANTED = (*_NEEDED, fields.NORM, fields.RATE)
+_NEEDED = (steps.SECONDS, steps.LOSS, steps.BATCH)
+_WANTED = (*_NEEDED, steps.NORM, steps.RATE)
 
 
 class _Layout(NamedTuple):
@@ -36,12 +36,12 @@ def add_in_bulk(trace: Trace, chunk: bytes) -> bool:
         return False
     texts = dict(zip(("number", "total", *layout.meanings), zip(*rows, strict=True), strict=True))
     unit = b"e%d" % layout.exponent
-    texts[fields.SECONDS] = tuple(((unit + b" ").join(texts[fields.SECONDS]) + unit).replace(b" e", b"e").split())
+    texts[steps.SECONDS] = tuple(((unit + b" ").join(texts[steps.SECONDS]) + unit).replace(b" e", b"e").split())
     try:
-        numbers, batches = array("q", map(int, texts["number"])), {*map(int, set(texts[fields.BATCH]))}
+        numbers, batches = array("q", map(int, texts["number"])), {*map(int, set(texts[steps.BATCH]))}
         seconds, losses, norms, rates = (
             array("d", map(float, texts.get(meaning, ())))
-            for meaning in (fields.SECONDS, fields.LOSS, fields.NORM, fields.RATE)
+            for meaning in (steps.SECONDS, steps.LOSS, steps.NORM, steps.RATE)
         )
     except ValueError:
         return False
@@ -57,7 +57,7 @@ def add_in_bulk(trace: Trace, chunk: bytes) -> bool:
 
 @functools.lru_cache(maxsize=16)
 def _layout(names: tuple[bytes, ...]) -> _Layout | None:
-    known = [fields.meaning_of(name.strip()) if name.isascii() else None for name in names]
+    known = [steps.meaning_of(name.strip()) if name.isascii() else None for name in names]
     best = {each[0]: each for each in sorted(filter(None, known), key=lambda each: -each[1]) if each[0] in _WANTED}
     taken = [each if each in best.values() else None for each in known]
     meanings = tuple(each[0] for each in taken if each)
@@ -65,4 +65,4 @@ def _layout(names: tuple[bytes, ...]) -> _Layout | None:
         return None
     values = (rb":([^|]*)\|" if each else rb"[^|]*\|" for each in taken)
     rest = b"".join(re.escape(name) + value for name, value in zip(names, values, strict=True))
-    return _Layout(re.compile(MEGATRON_STEP.pattern + rb" *\|" + rest), meanings, best[fields.SECONDS][2])
+    return _Layout(re.compile(MEGATRON_STEP.pattern + rb" *\|" + rest), meanings, best[steps.SECONDS][2])

@@ -5,11 +5,11 @@ from typing import Any
 
 from pilothouse.report.goodput import Goodput
 from pilothouse.report.history import Attempt, History
-from pilothouse_pod.formats.incidents import STALL
-from pilothouse_pod.formats.run import Run
-from pilothouse_pod.formats.settings import settings
-from pilothouse_pod.formats.wording import duration
-from pilothouse_pod.speed.figures import figure
+from pilothouse_pod.records.formatting import duration
+from pilothouse_pod.records.log_lines import STALL
+from pilothouse_pod.spec.flat_settings import settings
+from pilothouse_pod.spec.run import Run
+from pilothouse_pod.telemetry.throughput import figure
 
 Changes = dict[str, list[str | None]]  # setting -> before and after; None where it was not set
 

@@ -2,22 +2,31 @@
 
 import dataclasses
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pilothouse.artifacts.runfolder import RunFolder, line_time
-from pilothouse.artifacts.surveys import read_survey
-from pilothouse.artifacts.swaps import ASK_EACH_POD, swaps
+from pilothouse.clients.run_folder import ASK_EACH_POD, RunFolder, line_time, read_survey, swaps
 from pilothouse.logs.trainers import EventReader
-from pilothouse.report.endings import SILENT_S, ending_of, first_start, status_of
-from pilothouse.report.history import FAILED, RUNNING, SUCCEEDED, Attempt, History, Pod, Stage
+from pilothouse.report.history import (
+    FAILED,
+    INTERRUPTED,
+    LOST,
+    RUNNING,
+    SUCCEEDED,
+    Attempt,
+    Ending,
+    History,
+    PodHistory,
+    StageHistory,
+)
 from pilothouse.report.trace import Steps, Trace
-from pilothouse_pod.engines.record import engine_of
-from pilothouse_pod.formats.artifact_format import Start, StartId
-from pilothouse_pod.formats.incidents import incidents_in
-from pilothouse_pod.formats.run import BEFORE_TRAINING as BEFORE_TRAINING
-from pilothouse_pod.formats.run import BESIDE_TRAINING, Run
-from pilothouse_pod.formats.stage_lines import MADE
-from pilothouse_pod.health.judging import judge
+from pilothouse_pod.probe.node_verdicts import judge
+from pilothouse_pod.records import exit_codes
+from pilothouse_pod.records.artifact_format import ECHO, EXIT_FILE, KINDS, Exit, Start, StartId
+from pilothouse_pod.records.log_lines import MADE, incidents_in
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.run import BEFORE_TRAINING as BEFORE_TRAINING
+from pilothouse_pod.spec.run import BESIDE_TRAINING, Run
 
 _Pods = list[StartId]
 
@@ -200,13 +209,13 @@ def _last_line_at(folder: RunFolder, pod: StartId) -> float:
     return max((at for at, _ in folder.log_lines(pod, tail_bytes=4096)), default=pod.started_at)
 
 
-def _pod(folder: RunFolder, pod: StartId) -> Pod:
+def _pod(folder: RunFolder, pod: StartId) -> PodHistory:
     start, ended = folder.start(pod), folder.exit(pod)
     name, node = (start.pod, start.node) if start else ("", "")
-    return Pod(index=pod.index, name=name, node=node, outcome=ended.outcome if ended else "")
+    return PodHistory(index=pod.index, name=name, node=node, outcome=ended.outcome if ended else "")
 
 
-def _stages(folder: RunFolder, release: list[_Pods], run: Run | None) -> tuple[Stage, ...]:
+def _stages(folder: RunFolder, release: list[_Pods], run: Run | None) -> tuple[StageHistory, ...]:
     planned = {stage.name for stage in run.stages} if run else set()
     stages = []
     for name in BESIDE_TRAINING:
@@ -216,17 +225,78 @@ def _stages(folder: RunFolder, release: list[_Pods], run: Run | None) -> tuple[S
             worked = [stage for stage in tries if stage.outcome == SUCCEEDED]
             stages.append(worked[-1] if worked and tries[-1].outcome == "skipped" else tries[-1])
         elif name in planned or (name != "export" and run and run.task != "pretrain" and engine_of(run).built_in):
-            stages.append(Stage(name=name, outcome="not started" if name in planned else "turned off"))
+            stages.append(StageHistory(name=name, outcome="not started" if name in planned else "turned off"))
     return tuple(stages)
 
 
-def _stage(folder: RunFolder, pods: _Pods, newest: bool) -> Stage:
+def _stage(folder: RunFolder, pods: _Pods, newest: bool) -> StageHistory:
     pod, ending = pods[0], ending_of(folder, pods, newest=newest)
     seconds = max(0.0, ending.at - pod.started_at) if ending.at else None
-    stage = Stage(name=pod.stage, outcome=ending.outcome, seconds=seconds, failure=ending.failure)
+    stage = StageHistory(name=pod.stage, outcome=ending.outcome, seconds=seconds, failure=ending.failure)
     if ending.outcome in (FAILED, RUNNING):
         return stage
     lines = [line for _, line in folder.log_lines(pod, tail_bytes=32768)]
     skipped = any(f"stage {pod.stage} is skipped" in line for line in lines)
     results = tuple(found[1] for line in lines if (found := MADE.match(line)))
     return dataclasses.replace(stage, outcome="skipped" if skipped else stage.outcome, results=results)
+
+
+SILENT_S = 900  # a run that has written nothing for this long may be gone
+_LAST_WORDS = re.compile(r"\[pilothouse\] exiting with code (\d{1,3})$")
+
+
+def first_start(folder: RunFolder, pods: Sequence[StartId]) -> Start | None:
+    """The first record that can be read. All pods of an attempt hold the same run."""
+    return next(filter(None, map(folder.start, pods)), None)
+
+
+def ending_of(folder: RunFolder, pods: Sequence[StartId], *, newest: bool) -> Ending:
+    start = first_start(folder, pods)
+    stages = start.run.stages if start else ()
+    expected = next((stage.nodes for stage in stages if stage.name == pods[0].stage), pods[-1].index + 1)
+    # Pods share their verdict, so any one that knows a cause speaks for all. Only success needs every pod's word.
+    for asked in ({pods[0], pods[-1]}, pods):
+        exits = [record for record in folder.map(lambda pod: _exit(folder, pod), asked) if record]
+        ending = ending_from(exits, expected, newest=newest)
+        if ending.outcome == INTERRUPTED or (ending.failure and ending.failure.kind != ECHO):
+            break
+    if newest and ending.outcome == FAILED and not ending.will_restart:
+        witness = next((pod for pod in asked if (end := folder.exit(pod)) and end.failure == ending.failure), None)
+        return dataclasses.replace(ending, will_restart=bool(witness and folder.will_restart(witness)))
+    return ending
+
+
+def ending_from(exits: Sequence[Exit], expected: int, *, newest: bool) -> Ending:
+    at = max((record.finished_at for record in exits), default=0.0)
+    failed = min((record for record in exits if record.outcome == FAILED), key=_rank, default=None)
+    interrupted = any(record.outcome == INTERRUPTED for record in exits)
+    if failed and not (interrupted and failed.failure and failed.failure.kind == ECHO):
+        return Ending(outcome=FAILED, failure=failed.failure, will_restart=failed.will_restart, at=at)
+    if interrupted:
+        return Ending(outcome=INTERRUPTED, at=at)
+    if sum(record.outcome == SUCCEEDED for record in exits) >= expected:
+        return Ending(outcome=SUCCEEDED, at=at)
+    return Ending(outcome=RUNNING if newest else LOST, at=at)
+
+
+def status_of(ending: Ending, *, trains: bool, now: float) -> str:
+    """The run's status, from its newest attempt of any stage. `trains` is whether no other stage follows that."""
+    if ending.outcome == SUCCEEDED and not trains:
+        return RUNNING
+    return RUNNING if ending.will_restart and now - ending.at < SILENT_S else ending.outcome
+
+
+def _rank(record: Exit) -> tuple[int, float]:
+    failure = record.failure
+    return (KINDS.index(failure.kind), failure.at) if failure and failure.kind in KINDS else (len(KINDS), 0.0)
+
+
+def _exit(folder: RunFolder, pod: StartId) -> Exit | None:
+    record = folder.exit(pod)
+    if record or EXIT_FILE not in folder.files(pod):
+        return record
+    for at, line in folder.log_lines(pod, tail_bytes=4096):  # the record is damaged, but the log ends with the code
+        if found := _LAST_WORDS.search(line):
+            outcome = {0: SUCCEEDED, exit_codes.INTERRUPTED: INTERRUPTED}.get(int(found[1]), FAILED)
+            return Exit(outcome=outcome, code=int(found[1]), finished_at=at)
+    return None

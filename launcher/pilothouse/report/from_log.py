@@ -5,18 +5,18 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from pilothouse.artifacts.logs import read_chunks
-from pilothouse.diagnosis.blame import judge
-from pilothouse.diagnosis.plain_logs import logs_in
-from pilothouse.diagnosis.pod_logs import Log
 from pilothouse.errors import InputError
+from pilothouse.logs.sources import read_chunks
 from pilothouse.logs.trainers import EventReader
 from pilothouse.report.dense import add_in_bulk
 from pilothouse.report.history import FAILED, INTERRUPTED, LOST, RUNNING, SUCCEEDED, Attempt, Ending, History
 from pilothouse.report.trace import Steps, Trace
-from pilothouse_pod.formats.redaction import Redactor
-from pilothouse_pod.formats.run import Run
-from pilothouse_pod.logs.steps import MEGATRON_STEP, Step
+from pilothouse.status.diagnosis.blame import judge
+from pilothouse.status.diagnosis.plain_logs import logs_in
+from pilothouse.status.diagnosis.pod_logs import Log
+from pilothouse_pod.records.redaction import Redactor
+from pilothouse_pod.spec.run import Run
+from pilothouse_pod.telemetry.steps import MEGATRON_STEP, Step
 
 _TAIL_CHUNKS = 16  # kept of the beginning, and of the end, of what follows the last step
 

@@ -1,13 +1,17 @@
-"""Where the wall time went: a timeline of spans that neither overlap nor leave gaps, and their sums."""
+"""Where the wall time went: spans that neither overlap nor leave gaps, the stalls in them, and their cost."""
 
 import bisect
 import itertools
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from pilothouse.report.history import Attempt
-from pilothouse.report.stalls import Stall, stalls_of
+from pilothouse.report.history import INTERRUPTED, Attempt, History
+from pilothouse_pod.spec.engines import has_silent_work
+from pilothouse_pod.spec.run import Run
+from pilothouse_pod.telemetry.pace import STALL_FACTOR, STALL_S, WARM_UP
 
 PARTS = {
     "useful": "Useful steps",
@@ -19,8 +23,15 @@ PARTS = {
 }
 
 
+class Stall(NamedTuple):
+    step: int  # that ended it
+    start: float
+    end: float
+    usual_s: float
+
+
 @dataclass(frozen=True)
-class Span:
+class TimeSpan:
     attempt: int  # from 1; the wait for the next attempt belongs to the one before
     part: str
     start: float
@@ -29,7 +40,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Goodput:
-    spans: tuple[Span, ...]
+    spans: tuple[TimeSpan, ...]
     stalls: tuple[tuple[int, Stall], ...] = ()  # each after the number of its attempt
 
     @property
@@ -64,7 +75,7 @@ def goodput_of(attempts: Sequence[Attempt]) -> Goodput | None:
     if not attempts or not attempts[0].started_at:
         return None
     untils = [*(attempt.started_at for attempt in attempts[1:]), attempts[-1].ended_at]
-    spans: list[Span] = []
+    spans: list[TimeSpan] = []
     stalls: list[tuple[int, Stall]] = []
     for number, (attempt, kept, until) in enumerate(zip(attempts, kept_steps(attempts), untils, strict=True), 1):
         own = stalls_of(attempt)
@@ -73,7 +84,7 @@ def goodput_of(attempts: Sequence[Attempt]) -> Goodput | None:
     return Goodput(tuple(spans), tuple(stalls)) if spans else None
 
 
-def _spans(number: int, attempt: Attempt, kept: int, until: float, stalls: Sequence[Stall]) -> list[Span]:
+def _spans(number: int, attempt: Attempt, kept: int, until: float, stalls: Sequence[Stall]) -> list[TimeSpan]:
     steps = attempt.steps
     if steps:
         began = steps.ended_at[0] - steps.seconds[0] * steps.stride
@@ -89,9 +100,57 @@ def _spans(number: int, attempt: Attempt, kept: int, until: float, stalls: Seque
     starts = [start for start, _, _ in pauses]
     # Pods' clocks differ a little, so every edge is held inside the attempt.
     edges = {attempt.started_at, *(at for _, at in ends), *starts, *(end for _, end, _ in pauses)}
-    spans: list[Span] = []
+    spans: list[TimeSpan] = []
     for start, end in itertools.pairwise(sorted(edge for edge in edges if attempt.started_at <= edge <= until)):
         pause = bisect.bisect_right(starts, start) - 1
         paused = pause >= 0 and start < pauses[pause][1]
-        spans.append(Span(number, pauses[pause][2] if paused else next(p for p, at in ends if start < at), start, end))
+        spans.append(
+            TimeSpan(number, pauses[pause][2] if paused else next(p for p, at in ends if start < at), start, end)
+        )
     return spans
+
+
+_UNTIMED_SHARE = 0.1  # of a gap, beyond which what the trainer's timer left out is no bookkeeping
+
+
+def stalls_of(attempt: Attempt) -> list[Stall]:
+    """A gap far longer than its neighbours, or than the trainer timed. Saves and validations are no stalls."""
+    steps, stride = attempt.steps, attempt.steps.stride
+    ends = steps.ended_at
+    if len(steps) < 3 or not attempt.started_at:
+        return []
+    usual_s = statistics.median(b - a for a, b in itertools.pairwise(ends))
+    if 2 * usual_s < statistics.median(steps.seconds) * stride:
+        return []  # the launcher buffers its output, so lines come in bursts
+    save_ends = sorted(end for _, end in attempt.saves)
+    validated = sorted(attempt.validation_loss)
+    found, before_s = [], usual_s
+    for index in range(1, len(steps)):
+        start, end = ends[index - 1], ends[index]
+        if end - start > STALL_S:
+            last, step = steps.numbers[index - 1], steps.numbers[index]
+            saved = bisect.bisect_right(save_ends, end)
+            start = max(start, save_ends[saved - 1]) if saved else start
+            gap_s, timed_s, expected_s = end - start, steps.seconds[index] * stride, max(usual_s, before_s)
+            long = index > WARM_UP and gap_s > max(STALL_FACTOR * expected_s, expected_s + STALL_S)
+            untimed = timed_s and gap_s - max(timed_s, usual_s) > max(STALL_S, _UNTIMED_SHARE * gap_s)
+            busy = bisect.bisect_left(validated, last) != bisect.bisect_left(validated, step)
+            if (long or untimed) and not (busy or (attempt.run and has_silent_work(attempt.run, last, step))):
+                found.append(Stall(step, start, end - (usual_s if long else max(timed_s, usual_s)), usual_s))
+        before_s = end - start
+    return found
+
+
+def gpu_hours_of(history: History, goodput: Goodput, run: Run, *, useful: bool = False) -> float:
+    """With restarts and the stages around training, or only for the `useful` steps.
+
+    After an interruption, such as a pause or an eviction, the GPUs were others' until the next attempt began.
+    """
+    seconds = []
+    for span in goodput.spans:
+        attempt = history.attempts[span.attempt - 1]
+        end = min(span.end, max(attempt.ended_at, span.start)) if attempt.ending.outcome == INTERRUPTED else span.end
+        seconds.append((end - span.start) * (attempt.run or run).gpus * (span.part == "useful" or not useful))
+    gpus = {stage.name: stage.nodes * stage.gpus_per_node for stage in run.stages if not stage.trains}
+    seconds += [(stage.seconds or 0) * gpus.get(stage.name, 0) for stage in history.stages if not useful]
+    return math.fsum(seconds) / 3600

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass, field
 
-from pilothouse.artifacts.swaps import Swap
+from pilothouse.clients.run_folder import Swap
 from pilothouse.report.trace import Steps
-from pilothouse_pod.formats.artifact_format import Failure
-from pilothouse_pod.formats.incidents import Incident
-from pilothouse_pod.formats.run import Run
-from pilothouse_pod.health.judging import Judgement
+from pilothouse_pod.probe.node_verdicts import Judgement
+from pilothouse_pod.records.artifact_format import Failure
+from pilothouse_pod.records.log_lines import Incident
+from pilothouse_pod.spec.run import Run
 
 SUCCEEDED, FAILED, INTERRUPTED, RUNNING = "succeeded", "failed", "interrupted", "running"
 LOST = "lost"  # an attempt that another followed, and of which no pod recorded the end
@@ -23,7 +23,7 @@ class Ending:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pod:
+class PodHistory:
     index: int
     name: str
     node: str
@@ -46,7 +46,7 @@ class Attempt:
     saved: frozenset[int] = frozenset()
     validation_loss: dict[int, float] = field(default_factory=dict)  # by step
     incidents: tuple[Incident, ...] = ()
-    pods: tuple[Pod, ...] = ()  # read only on request, and from a bucket only for a small attempt
+    pods: tuple[PodHistory, ...] = ()  # read only on request, and from a bucket only for a small attempt
     nodes: tuple[str, ...] = ()  # as pod 0 listed them
     env: dict[str, str] = field(default_factory=dict)  # the variables that the user set
 
@@ -58,7 +58,7 @@ class Attempt:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stage:
+class StageHistory:
     """A stage before or after training."""
 
     name: str
@@ -76,7 +76,7 @@ class History:
     plain: bool = False  # read from logs that we did not write
     failure: Failure | None = None
     attempts: tuple[Attempt, ...] = ()
-    stages: tuple[Stage, ...] = ()
+    stages: tuple[StageHistory, ...] = ()
     swaps: tuple[Swap, ...] = ()
     total_steps: int | None = None
     sequence_length: int | None = None  # these two as a plain log states them

@@ -13,8 +13,8 @@ import jinja2
 from markupsafe import Markup
 
 from pilothouse.errors import InputError
-from pilothouse.files.text import printable
 from pilothouse.report.plots import Curve, Mark, Plot, Ruler, axes_of, plot_data
+from pilothouse.text import printable
 
 
 def page(

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from pilothouse.artifacts.runfolder import PODS, RunFolder
-from pilothouse.clients.storage import PARALLEL, Entry, Storage, is_bucket, open_storage
-from pilothouse.diagnosis.result import in_natural_order
+from pilothouse.clients.run_folder import PODS, RunFolder
+from pilothouse.clients.storage import PARALLEL, Storage, StoredFile, is_bucket, open_storage
 from pilothouse.errors import PilothouseError
-from pilothouse.report.endings import ending_of, first_start, status_of
-from pilothouse.report.from_folder import BEFORE_TRAINING, all_attempts
-from pilothouse_pod.formats.artifact_format import timestamp
-from pilothouse_pod.speed.figures import describe
+from pilothouse.report.from_folder import BEFORE_TRAINING, all_attempts, ending_of, first_start, status_of
+from pilothouse.status.diagnosis.result import in_natural_order
+from pilothouse_pod.records.artifact_format import timestamp
+from pilothouse_pod.telemetry.throughput import describe
 
 MAX_DEPTH = 4  # how many folders down a run may lie
 MAX_FOLDERS = 5000  # how many are looked into
@@ -22,7 +21,7 @@ _NO_RUNS_INSIDE = ("checkpoints", "finetune", "data-index", "iter_*", ".*")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Listed:
+class ListedRun:
     location: str
     status: str  # as in a report, or "unreadable"
     name: str = ""
@@ -72,24 +71,24 @@ def runs_at(location: str, warnings: list[str]) -> list[str]:
     return [storage.url(run) for run in runs] or [location]
 
 
-def list_runs(storage: Storage, folders: Sequence[str], warnings: list[str]) -> list[Listed]:
+def list_runs(storage: Storage, folders: Sequence[str], warnings: list[str]) -> list[ListedRun]:
     """Newest first. No log is read."""
 
-    def listed(folder: str) -> Listed | None:
+    def listed(folder: str) -> ListedRun | None:
         try:
             return _listed(RunFolder(storage.under(folder)), warnings)
         except PilothouseError as error:
             warnings.append(str(error))
-            return Listed(location=storage.url(folder), status="unreadable")
+            return ListedRun(location=storage.url(folder), status="unreadable")
 
     with ThreadPoolExecutor(PARALLEL) as pool:
         return sorted(filter(None, pool.map(listed, folders)), key=lambda run: run.started_at, reverse=True)
 
 
-def files_of(storage: Storage, runs: Sequence[str], *, everything: bool, only: Sequence[str]) -> list[Entry]:
+def files_of(storage: Storage, runs: Sequence[str], *, everything: bool, only: Sequence[str]) -> list[StoredFile]:
     """The runs' summaries and pods/, or with `everything` all that is under the prefix."""
 
-    def records(run: str) -> list[Entry]:
+    def records(run: str) -> list[StoredFile]:
         return storage.children(run)[1] + storage.walk(f"{run}/{PODS}".lstrip("/"))
 
     with ThreadPoolExecutor(PARALLEL) as pool:
@@ -97,7 +96,7 @@ def files_of(storage: Storage, runs: Sequence[str], *, everything: bool, only: S
     return [entry for entry in entries if not only or _matches(entry.path, only)]
 
 
-def _listed(folder: RunFolder, warnings: list[str]) -> Listed | None:
+def _listed(folder: RunFolder, warnings: list[str]) -> ListedRun | None:
     groups = all_attempts(folder)
     if not groups:
         return None
@@ -105,7 +104,7 @@ def _listed(folder: RunFolder, warnings: list[str]) -> Listed | None:
     start, ending = first_start(folder, newest), ending_of(folder, newest, newest=True)
     sizes = [entry.size for pod in folder.starts for entry in folder.files(pod).values()]
     warnings += folder.warnings
-    return Listed(
+    return ListedRun(
         location=folder.location,
         status=status_of(ending, trains=newest[0].stage not in BEFORE_TRAINING, now=time.time()),
         name=start.run.name if start else "",

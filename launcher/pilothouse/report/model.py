@@ -7,20 +7,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from pilothouse.planning.cost.published import Published
-from pilothouse.report.cost import gpu_hours_of
 from pilothouse.report.events import events_of, settings_with
-from pilothouse.report.goodput import Goodput, kept_steps
+from pilothouse.report.goodput import Goodput, gpu_hours_of, kept_steps
 from pilothouse.report.history import Attempt, History
-from pilothouse.report.steady import Steady
-from pilothouse.report.trace import Steps
-from pilothouse_pod.formats.artifact_format import Failure, timestamp
-from pilothouse_pod.formats.run import Run
-from pilothouse_pod.speed.figures import Speed
-from pilothouse_pod.speed.saving import best_interval_s
+from pilothouse.report.trace import Steady, Steps
+from pilothouse_pod.records.artifact_format import Failure, timestamp
+from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.saving import best_interval_s
+from pilothouse_pod.telemetry.throughput import Speed
 
 
 @dataclass(frozen=True, kw_only=True)
-class Saving:
+class SaveFigures:
     saves: int
     stall_s: float  # their median
     interval: int  # steps
@@ -28,7 +26,7 @@ class Saving:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class RunReport:
     history: History
     run: Run | None  # the settings that the figures were computed for
     steps: Steps  # each step once: of a repeated step, its last time
@@ -108,7 +106,7 @@ class Report:
         return events_of(self.history, self.goodput)
 
     @property
-    def saving(self) -> Saving | None:
+    def saving(self) -> SaveFigures | None:
         """Under the newest settings that saved. None without a clock."""
         saved = [each for each in self.history.attempts if each.saves and each.run]
         if not (saved and (run := saved[-1].run) and self.speed.step_time_s):
@@ -118,7 +116,7 @@ class Report:
         stall_s = statistics.median(stalls)
         best_s = best_interval_s(stall_s, run.nodes, run.capacity.preemptions_per_node_day)
         best = max(1, round(best_s / self.speed.step_time_s))
-        return Saving(saves=len(stalls), stall_s=stall_s, interval=run.checkpoint.interval, best_interval=best)
+        return SaveFigures(saves=len(stalls), stall_s=stall_s, interval=run.checkpoint.interval, best_interval=best)
 
     def gpu_hours(self, *, useful: bool = False) -> float | None:
         """None without a clock, or without the number of GPUs."""

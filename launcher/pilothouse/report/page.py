@@ -6,28 +6,28 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
-from pilothouse.diagnosis.result import in_natural_order
-from pilothouse.report import comparison, html, wording
-from pilothouse.report.acceptance import Acceptance
+from pilothouse.report import comparison, formatting, html
 from pilothouse.report.curves import training_plots
 from pilothouse.report.goodput import PARTS, Goodput
 from pilothouse.report.history import FAILED, INTERRUPTED, SUCCEEDED
-from pilothouse.report.model import Report
-from pilothouse_pod.health import wording as health
-from pilothouse_pod.speed.figures import speed_rows
+from pilothouse.report.min_ratio import RatioCheck
+from pilothouse.report.model import RunReport
+from pilothouse.status.diagnosis.result import in_natural_order
+from pilothouse_pod.probe import node_verdicts as health
+from pilothouse_pod.telemetry.throughput import speed_rows
 
 _TONES = {SUCCEEDED: "good", FAILED: "bad", INTERRUPTED: "warn"}
 _LANES = 12  # with more attempts than this, the timeline is one lane
 _LANE_HEIGHT, _LEFT, _WIDTH = 22, 70, 1030
 
 
-def report_page(report: Report, acceptance: Acceptance | None = None) -> str:
+def report_page(report: RunReport, acceptance: RatioCheck | None = None) -> str:
     history = report.history
     tiles = speed_rows(report.speed)
     tiles += [("Of published", f"{report.ratio:.1%}")] if report.ratio else []
-    tiles += [("Final loss", wording.loss_text(report.final_loss))] if report.final_loss is not None else []
+    tiles += [("Final loss", formatting.loss_text(report.final_loss))] if report.final_loss is not None else []
     tiles += [("Goodput", f"{report.goodput.fraction:.1%}")] if report.goodput and report.steps else []
-    attempts = html.table(wording.ATTEMPT_HEADER, wording.attempt_rows(report))
+    attempts = html.table(formatting.ATTEMPT_HEADER, formatting.attempt_rows(report))
     versions = {f"version of {name}": version for name, version in history.versions.items()}
     pods = [
         (number, pod.index, pod.name, pod.node, pod.outcome or "no exit record")
@@ -37,21 +37,21 @@ def report_page(report: Report, acceptance: Acceptance | None = None) -> str:
     probed = health.table(history.probe) if history.probe and history.probe.typical else [()]
     return html.page(
         title=f"{report.name}: {report.status}",
-        verdict=wording.verdict(report),
+        verdict=formatting.verdict(report),
         tone=_tone(report, acceptance),
-        subtitle=wording.subject(report),
+        subtitle=formatting.subject(report),
         notes=[
             *([acceptance.reason] if acceptance else []),
-            *wording.alerts(report),
+            *formatting.alerts(report),
             *(f"Warning: {warning}." for warning in report.warnings),
         ],
         tiles=tiles,
         sections=[
             ("Training", training_plots([report], [report.name])),
-            ("Stages before training", html.table(("Stage", "Lasted", "Outcome"), wording.stage_rows(report))),
+            ("Stages before training", html.table(("Stage", "Lasted", "Outcome"), formatting.stage_rows(report))),
             ("Attempts", (_timeline(report.goodput) if report.goodput else Markup()) + attempts),
-            ("Events", html.table(wording.EVENT_HEADER, wording.event_rows(report))),
-            ("Figures", html.table(("Figure", "Value"), wording.figure_rows(report))),
+            ("Events", html.table(formatting.EVENT_HEADER, formatting.event_rows(report))),
+            ("Figures", html.table(("Figure", "Value"), formatting.figure_rows(report))),
             ("The probe's figures", html.table(probed[0], probed[1:])),
             ("Configuration", html.table(("Setting", "Value"), (report.settings | versions).items())),
             ("Pods and nodes", html.table(("Attempt", "Index", "Pod", "Node", "Outcome"), pods)),
@@ -60,7 +60,7 @@ def report_page(report: Report, acceptance: Acceptance | None = None) -> str:
     )
 
 
-def _tone(report: Report, acceptance: Acceptance | None) -> str:
+def _tone(report: RunReport, acceptance: RatioCheck | None) -> str:
     if acceptance and not acceptance.passed:
         return "bad"
     if report.status != FAILED and (report.history.silent_s or math.isnan(report.final_loss or 0)):
@@ -68,7 +68,7 @@ def _tone(report: Report, acceptance: Acceptance | None) -> str:
     return _TONES.get(report.status, "")
 
 
-def _rosters(report: Report) -> list[tuple[int, str]]:
+def _rosters(report: RunReport) -> list[tuple[int, str]]:
     """Of the attempts whose pods were not read, each that has other nodes than the one before."""
     attempts = enumerate(report.history.attempts, 1)
     lists = [(n, ", ".join(sorted(each.nodes, key=in_natural_order))) for n, each in attempts if not each.pods]
@@ -85,16 +85,16 @@ def _timeline(goodput: Goodput) -> Markup:
             round(_LEFT + (span.start - origin) * scale, 2),
             min(span.attempt - 1, len(lanes) - 1) * _LANE_HEIGHT,
             round((span.end - span.start) * scale, 2),
-            f"{PARTS[span.part]}: {wording.duration(span.end - span.start)} from {wording.clock(span.start)} UTC",
+            f"{PARTS[span.part]}: {formatting.duration(span.end - span.start)} from {formatting.clock(span.start)} UTC",
         )
         for span in goodput.spans
     ]
-    legend = [(part, f"{title}, {wording.duration(goodput.seconds(part))}") for part, title in PARTS.items()]
+    legend = [(part, f"{title}, {formatting.duration(goodput.seconds(part))}") for part, title in PARTS.items()]
     labels = [(index * _LANE_HEIGHT, label) for index, label in enumerate(lanes)]
     return html.part("timeline", labels, bars, legend, len(lanes) * _LANE_HEIGHT)
 
 
-def comparison_page(reports: Sequence[Report]) -> str:
+def comparison_page(reports: Sequence[RunReport]) -> str:
     names = comparison.labels(reports)
     figures, settings = comparison.rows(reports)
     return html.page(

@@ -4,12 +4,11 @@ import base64
 import math
 import sys
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pilothouse.files.text import printable
-from pilothouse.report.charts import thin
+from pilothouse.text import printable
 
 MAX_POINTS = 400_000  # of a chart, over all its curves. Past that, zooming no longer reaches every step
 MAX_MARKS = 1000
@@ -91,3 +90,16 @@ def plot_data(plots: Sequence[Plot], rulers: Sequence[Ruler], marks: Sequence[Ma
         "marks": [{"step": m.step, "label": printable(m.label)[:300], "run": m.run} for m in marks[-MAX_MARKS:]],
         "columns": [base64.b64encode(data).decode() for data in columns],
     }
+
+
+def thin(points: Sequence[tuple[float, float]], limit: int) -> Iterator[tuple[float, float]]:
+    """Of each stretch of a long series, the lowest, the highest and a gap, so that no spike is lost."""
+    if len(points) <= limit:
+        yield from points
+        return
+    size = math.ceil(2 * len(points) / limit)
+    for start in range(0, len(points), size):
+        stretch = points[start : start + size]
+        finite = sorted((point for point in stretch if math.isfinite(point[1])), key=lambda point: point[1])
+        gap = [point for point in stretch if not math.isfinite(point[1])][:1]
+        yield from sorted({*finite[:1], *finite[-1:], *gap}, key=lambda point: point[0])

@@ -4,12 +4,12 @@ import csv
 import io
 from collections.abc import Iterable, Iterator, Sequence
 
-from pilothouse.files.text import printable
 from pilothouse.report.goodput import kept_steps
-from pilothouse.report.model import Report
-from pilothouse_pod.formats.artifact_format import timestamp
-from pilothouse_pod.formats.settings import speed_settings
-from pilothouse_pod.speed.figures import Speed, speed
+from pilothouse.report.model import RunReport
+from pilothouse.text import printable
+from pilothouse_pod.records.artifact_format import timestamp
+from pilothouse_pod.spec.flat_settings import speed_settings
+from pilothouse_pod.telemetry.throughput import Speed, speed
 
 STEP_COLUMNS = (
     *("step", "attempt", "repeated_later", "ended_at", "step_time_s", "loss"),
@@ -25,7 +25,7 @@ def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return text.getvalue()
 
 
-def step_rows(report: Report) -> Iterator[tuple[object, ...]]:
+def step_rows(report: RunReport) -> Iterator[tuple[object, ...]]:
     """Every step of every attempt, under STEP_COLUMNS."""
     attempts = report.history.attempts
     resized = len({str(speed_settings(attempt.run)) for attempt in attempts if attempt.run}) > 1

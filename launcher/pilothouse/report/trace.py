@@ -1,15 +1,18 @@
 """What one log says about training, kept in arrays, as a long run has millions of steps."""
 
+import bisect
 import itertools
 import math
+import statistics
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pilothouse.logs.sizes import Sizes
-from pilothouse_pod.formats.incidents import Incident
-from pilothouse_pod.logs.steps import CheckpointEvent, Detail, Event, Memory, Step, ValidationLoss
+from pilothouse.logs.sizes import LoggedSizes
+from pilothouse_pod.records.log_lines import Incident
+from pilothouse_pod.telemetry.steps import CheckpointEvent, Detail, Event, MemoryPeaks, Step, ValidationLoss
+from pilothouse_pod.telemetry.throughput import warm_up
 
 Clock = Callable[[int], float]  # the Unix time of the line at an offset
 _NOT_LOGGED = -math.inf  # as against NaN, which the trainer computed
@@ -77,7 +80,7 @@ class Trace:
     incidents: list[Incident] = field(default_factory=list)
     total: int | None = None
     batch: int | None = None
-    sizes: Sizes = field(default_factory=Sizes)
+    sizes: LoggedSizes = field(default_factory=LoggedSizes)
     allocated_bytes: int = 0
     reserved_bytes: int = 0
     _counted: int = 0
@@ -107,7 +110,7 @@ class Trace:
             self._step(event, at)
         elif isinstance(event, Detail):
             self._detail(event)
-        elif isinstance(event, Memory):
+        elif isinstance(event, MemoryPeaks):
             self.allocated_bytes = max(self.allocated_bytes, event.allocated_bytes)
             self.reserved_bytes = max(self.reserved_bytes, event.reserved_bytes or 0)
         elif isinstance(event, ValidationLoss):
@@ -171,3 +174,62 @@ class Trace:
 
 def _stored(value: float | None) -> float:
     return _NOT_LOGGED if value is None else value if math.isfinite(value) else math.nan
+
+
+OUTLIER_MARGIN = 0.1  # an outlier lies this far from the median, and also far outside the usual scatter
+_OUTLIER_DEVIATIONS = 7.5  # median absolute deviations: five standard deviations of a normal distribution
+
+
+@dataclass(frozen=True, kw_only=True)
+class Steady:
+    first: int
+    last: int
+    steps: int
+    warm_up_steps: int  # left out, over all attempts
+    median_s: float
+    mean_s: float
+    min_s: float
+    p5_s: float
+    p95_s: float
+    max_s: float
+    outliers: dict[int, float]  # step -> seconds
+
+
+def steady_state(
+    attempts: Sequence[Steps], kept: Sequence[int], *, since: int = 0, warm: bool = False
+) -> Steady | None:
+    """Over the first `kept` steps of each attempt, without its warm-up. None if that leaves no timed step.
+
+    Steps before `since` are left out too. `warm` says that the attempts have no warm-up.
+    """
+    numbers, times, left_out = array("q"), array("d"), 0
+    for steps, count in zip(attempts, kept, strict=True):
+        skip = 0 if warm else min(warm_up(len(steps)), count)
+        left_out += skip
+        skip = max(skip, bisect.bisect_left(steps.numbers, since))
+        timed = [index for index in range(skip, count) if steps.seconds[index]] if 0 in steps.seconds else None
+        numbers.extend(steps.numbers[skip:count] if timed is None else (steps.numbers[index] for index in timed))
+        times.extend(steps.seconds[skip:count] if timed is None else (steps.seconds[index] for index in timed))
+    if not times:
+        return None
+    ordered = sorted(times)
+    median, p5, p95 = statistics.median(ordered), _percentile(ordered, 0.05), _percentile(ordered, 0.95)
+    del ordered
+    reach = max(OUTLIER_MARGIN * median, _OUTLIER_DEVIATIONS * statistics.median(abs(time - median) for time in times))
+    return Steady(
+        first=min(numbers),
+        last=max(numbers),
+        steps=len(times),
+        warm_up_steps=left_out,
+        median_s=median,
+        mean_s=statistics.fmean(times),
+        min_s=min(times),
+        p5_s=p5,
+        p95_s=p95,
+        max_s=max(times),
+        outliers={number: time for number, time in zip(numbers, times, strict=True) if abs(time - median) > reach},
+    )
+
+
+def _percentile(ordered: Sequence[float], share: float) -> float:
+    return ordered[round(share * (len(ordered) - 1))]

@@ -6,10 +6,10 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from pilothouse.clients.request import Document, Request
+from pilothouse.clients.request import Request, ValuesFile
 from pilothouse.errors import InputError
-from pilothouse.files.text import read_text
-from pilothouse.files.yaml_files import parse_yaml, plain_scalars
+from pilothouse.text import read_text
+from pilothouse.yaml_files import parse_yaml, plain_scalars
 
 _TEXT_KEYS = ("value", "arguments[]", "defaultArguments[]")  # what the chart passes on as text
 _SWITCH = re.compile("[yYnN]|[Yy]es|YES|[Nn]o|NO|[Oo]n|ON|[Oo]ff|OFF|True|TRUE|False|FALSE")
@@ -44,7 +44,7 @@ def checked_values(text: str, path: str | Path) -> str:
             raise InputError(
                 f"{path}, line {line}: YAML would not keep {word:.60} as it is; quote it, or write it plainly"
             )
-    return Document.of(text, str(path))
+    return ValuesFile.of(text, str(path))
 
 
 def sets(document: str, key: str) -> bool:

@@ -6,13 +6,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pilothouse.clients import hub
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
-from pilothouse.files.text import read_text
+from pilothouse.text import read_text
 from pilothouse.values.inputs import value_of
 from pilothouse.values.tables import yaml_table
-from pilothouse_pod.formats.wording import did_you_mean
+from pilothouse_pod.records.formatting import did_you_mean
 
 _WEIGHTS = ("weights", "finetune.source")
 
@@ -69,6 +68,21 @@ def _find(model: str, token: Any) -> tuple[str, str]:
         whole = path.name == "config.json" and any(path.parent.glob("*.safetensors"))
         return read_text(model), str(path.parent.absolute()) if whole else ""
     if re.fullmatch(r"\w[-\w.]*/\w[-\w.]*", name := model.removesuffix("/")):
-        return read_text(hub.config_of(name, token)), name
+        return read_text(config_of(name, token)), name
     hint = did_you_mean(model.lower(), yaml_table("models.yaml")) or "write ORG/NAME as on Hugging Face"
     raise InputError(f"--model {model!r:.100} is no file or folder, and not in the catalogue; {hint}")
+
+
+def config_of(name: str, token: str | None = None) -> str:
+    """The path of a model's config.json, in the user's cache."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return str(hf_hub_download(name, "config.json", token=token or None))
+    except Exception as error:  # the client's errors differ between its releases, and some are its HTTP library's
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        why = f"answered {status}" if status else f"cannot be reached ({type(error).__name__})"
+        raise InputError(
+            f"--model {name} is no folder here, and Hugging Face {why}; check the name, set HF_TOKEN for a gated "
+            "model, or give its config.json"
+        ) from error

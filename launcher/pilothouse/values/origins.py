@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from pilothouse.clients.request import Request, origin_of
-from pilothouse.files.yaml_files import parse_yaml
 from pilothouse.values.rendering import given_values
-from pilothouse_pod.formats.recipe import Tree, without_secrets
-from pilothouse_pod.formats.redaction import MASK
-from pilothouse_pod.formats.run import Run
-from pilothouse_pod.formats.settings import settings
+from pilothouse.yaml_files import parse_yaml
+from pilothouse_pod.records.redaction import MASK
+from pilothouse_pod.spec.flat_settings import settings
+from pilothouse_pod.spec.recipe import Tree, without_secrets
+from pilothouse_pod.spec.run import Run
 
 _SHOWN_CHARACTERS = 300
 

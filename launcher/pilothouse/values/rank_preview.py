@@ -7,12 +7,11 @@ from pathlib import Path
 
 from pilothouse.values.rendering import Rendered
 from pilothouse_pod.engines import trainer_command
-from pilothouse_pod.engines.bridge import bootstrap_script
-from pilothouse_pod.engines.command import Site
-from pilothouse_pod.engines.overrides import LAUNCHER_VARIABLES, fill_variables
-from pilothouse_pod.engines.wrappers import OFFLINE, network_env, numa_binding, platform_env, profiler
-from pilothouse_pod.formats.redaction import MASK, Redactor
-from pilothouse_pod.formats.run import Run
+from pilothouse_pod.engines.bridge.command import bootstrap_script
+from pilothouse_pod.engines.command import OFFLINE, PodFacts, network_env, numa_binding, platform_env, profiler
+from pilothouse_pod.records.redaction import MASK, Redactor
+from pilothouse_pod.spec.overrides import LAUNCHER_VARIABLES, fill_variables
+from pilothouse_pod.spec.run import Run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +33,7 @@ def preview(rendered: Rendered) -> RankPreview:
 
 def preview_of(run: Run, container: Mapping[str, str]) -> RankPreview:
     arguments = fill_variables(run.arguments, container)
-    site = Site(bridge_bootstraps=_bootstraps(run), resumes=not run.checkpoint.load_from)
+    site = PodFacts(bridge_bootstraps=_bootstraps(run), resumes=not run.checkpoint.load_from)
     command = trainer_command(run, arguments, site)
     offline = OFFLINE if command.hub_repos or command.hub_configs else {}
     user = {name: container[name] for name in run.user_env}

@@ -5,14 +5,14 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from pilothouse.clients.request import Document, Request
+from pilothouse.clients.request import Request, ValuesFile
 from pilothouse.errors import InputError
-from pilothouse.files.yaml_files import parse_yaml
 from pilothouse.paths import RECIPES
 from pilothouse.values.inputs import read_values_file
 from pilothouse.values.site import read_site
 from pilothouse.values.tables import platform_name
-from pilothouse_pod.formats.wording import did_you_mean
+from pilothouse.yaml_files import parse_yaml
+from pilothouse_pod.records.formatting import did_you_mean
 
 DEFAULT_PLATFORM = "a4x"
 HEADLINE = "llama31-405b-fp8mx"
@@ -48,7 +48,9 @@ def request_for(recipe: str | None, platform: str | None = None, prefer: str = D
         usual = site.platform or DEFAULT_PLATFORM
         places = [platform] if platform else [usual] if prefer == DEFAULT_PLATFORM else [prefer, usual]
         found = _find(recipe, [*places, "a3ultra"] if "local" in places else places)
-        request = Request(name=found.name, documents=(Document.of(found.path.read_text(), f"the recipe {found.name}"),))
+        request = Request(
+            name=found.name, documents=(ValuesFile.of(found.path.read_text(), f"the recipe {found.name}"),)
+        )
     request = dataclasses.replace(request, site=site.values)
     return request.with_values({"platform": platform}, "--platform") if platform else request
 

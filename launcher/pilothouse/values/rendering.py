@@ -17,8 +17,8 @@ import yaml
 from pilothouse.clients import helm
 from pilothouse.clients.request import Request
 from pilothouse.paths import CHART, RUNTIME
-from pilothouse_pod.formats import jsonform
-from pilothouse_pod.formats.run import Run
+from pilothouse_pod.records import jsonform
+from pilothouse_pod.spec.run import Run
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _RESOLVE_MANY = """runs:

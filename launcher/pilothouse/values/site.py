@@ -8,12 +8,12 @@ from pathlib import Path
 import platformdirs
 import yaml
 
-from pilothouse.clients.helm_errors import no_such_value, unknown_keys
-from pilothouse.clients.request import Document
+from pilothouse.clients.helm import no_such_value, unknown_keys
+from pilothouse.clients.request import ValuesFile
 from pilothouse.errors import InputError
-from pilothouse.files.yaml_files import parse_yaml
 from pilothouse.values.inputs import read_values_file
 from pilothouse.values.tables import platform_name
+from pilothouse.yaml_files import parse_yaml
 
 MAX_PRICE = 1000
 # Helm would replace these lists with the run's own. Under `site`, the chart merges them.
@@ -49,7 +49,7 @@ def read_site() -> SiteFile:
     except InputError as error:
         raise InputError(f"in the site file {path}, {error}") from error
     return SiteFile(
-        values=Document.of(_for_helm(text), f"the site file {path}") if values else "",
+        values=ValuesFile.of(_for_helm(text), f"the site file {path}") if values else "",
         platform=platform,
         price=None if price is None else _parse_price(str(price), f"in {path}, price"),
     )

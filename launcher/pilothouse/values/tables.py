@@ -6,8 +6,8 @@ import re
 from typing import Any
 
 from pilothouse.errors import InputError
-from pilothouse.files.yaml_files import parse_yaml
 from pilothouse.paths import DATA, LAUNCHER_DATA
+from pilothouse.yaml_files import parse_yaml
 
 
 @functools.cache

@@ -263,7 +263,7 @@ def _as_mxfp8():
 
 def _without_repaired_saves():
     """It then saves as Pilothouse did before it had them."""
-    from pilothouse_pod.trainers.bridge import saving
+    from pilothouse_pod.engines.bridge import saving
 
     saving.repair_saves = saving.gather_true_weights = nothing
 

@@ -2,7 +2,7 @@
 
 import sys
 
-if "--multiprocessing-fork" in sys.orig_argv or "/trainers/nemo2/" in "".join(sys.orig_argv[1:2]):
+if "--multiprocessing-fork" in sys.orig_argv or "/engines/nemo2/" in "".join(sys.orig_argv[1:2]):
     import nemo_cpu_training
 
     nemo_cpu_training.install(writer_only="--multiprocessing-fork" in sys.orig_argv)

@@ -8,7 +8,7 @@ import time
 
 gc.set_threshold(100_000)  # as in tests/support/startup, which this hides
 fault = dict(word.split("=") for word in os.environ["FAULTS"].split()).get(os.environ.get("NODE_NAME"))
-if "pilothouse_pod.trainers.probe.ranks" in sys.orig_argv:
+if "pilothouse_pod.probe.ranks" in sys.orig_argv:
     if fault == "no-torch":
         sys.modules["torch"] = None
     else:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pilothouse.files.yaml_files import parse_yaml
 from pilothouse.planning.cost import published
-from pilothouse_pod.formats.run import Run
+from pilothouse.yaml_files import parse_yaml
+from pilothouse_pod.spec.run import Run
 
 FILE = Path(__file__).with_name("constants.yaml")
 

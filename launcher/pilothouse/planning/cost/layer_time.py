@@ -7,7 +7,7 @@ from pilothouse.planning.cost.constants import Constants
 from pilothouse.planning.cost.links import Links, Transfer, machine_of
 from pilothouse.planning.cost.operators import OPERAND_BYTES, Operator, Operators
 from pilothouse.planning.options import Options
-from pilothouse_pod.formats.run import Model, Run
+from pilothouse_pod.spec.run import Model, Run
 
 _TILE = 128  # a product pays for whole tiles
 _SHARPNESS = 6  # of the corner where a transfer starts to outlast the computation that hides it

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pilothouse.planning.cost.operators import Operators, padded_vocab
 from pilothouse.planning.options import Options
 from pilothouse.planning.pipeline import Chunk, chunks_of, split
-from pilothouse_pod.formats.run import Model, Run
+from pilothouse_pod.spec.run import Model, Run
 
 _LORA_RANK = 16
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from pilothouse.planning.placement import place
 from pilothouse.values.tables import yaml_table
-from pilothouse_pod.formats.run import Run
+from pilothouse_pod.spec.run import Run
 
 
 class Transfer(NamedTuple):

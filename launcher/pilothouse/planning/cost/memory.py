@@ -1,12 +1,13 @@
-"""Peak memory of one GPU on each pipeline rank. docs/reference/plan-model.md derives it."""
+"""Peak memory of one GPU on each pipeline rank, and of its node. docs/reference/plan-model.md derives it."""
 
 from dataclasses import dataclass, replace
 
 from pilothouse.planning import pipeline
 from pilothouse.planning.cost import layers
+from pilothouse.planning.cost.links import machine_of
 from pilothouse.planning.cost.operators import OPERAND_BYTES
 from pilothouse.planning.options import Options, options_of
-from pilothouse_pod.formats.run import Model, Run
+from pilothouse_pod.spec.run import Model, Run
 
 GIB = 2**30
 PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "overhead")
@@ -214,3 +215,31 @@ def _optimizer_bytes(run: Run, options: Options) -> int:
     # The precision-aware optimizer keeps only the 16 bits that a BF16 weight lacks.
     master = 2 if options.precision_aware and run.precision == "bf16" else 4
     return master + (4 if options.muon else options.moment_bytes)
+
+
+TIGHT_SHARE = 0.8  # the rest is for the trainer's processes, the data loaders and the bucket mounts
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostMemory:
+    offloaded_bytes: int
+    checkpoint_bytes: int  # a save in the background copies the state here first
+    capacity_bytes: int
+
+    @property
+    def needed_bytes(self) -> int:
+        return self.offloaded_bytes + self.checkpoint_bytes
+
+    @property
+    def tight(self) -> bool:
+        return self.needed_bytes > TIGHT_SHARE * self.capacity_bytes
+
+
+def host_memory(run: Run, memory: Memory | None) -> HostMemory | None:
+    if not (memory and run.platform.accelerator):
+        return None
+    return HostMemory(
+        offloaded_bytes=memory.offloaded * run.gpus_per_node,
+        checkpoint_bytes=run.checkpoint.cost.bytes // run.nodes * run.checkpoint.async_save,
+        capacity_bytes=machine_of(run)["hostMemoryGb"] * GIB,
+    )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pilothouse.planning.arithmetic import round_up
 from pilothouse.planning.options import Options
-from pilothouse_pod.formats.run import Model, Run
+from pilothouse_pod.spec.run import Model, Run
 
 # Bytes for one element of a matrix product's operand. MXFP8 adds a scale byte to 32 elements, NVFP4 to 16.
 OPERAND_BYTES = {

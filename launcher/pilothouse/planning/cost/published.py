@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pilothouse.values.tables import csv_table, yaml_table
-from pilothouse_pod.formats.run import Run
+from pilothouse_pod.spec.run import Run
 
 _VERSION = re.compile(r"(\d\d)\.(\d\d)(?:\.(\d+))?(?!\d)")
 _SIZES = ("gpus", "gbs", "mbs", "seq", "tp", "pp", "cp", "vp", "ep")
@@ -14,7 +14,7 @@ _SHAPE = ("layers", "hidden", "ffn", "heads", "vocab", "experts", "topk")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Row:
+class PublishedRun:
     model: str
     task: str
     gpu: str
@@ -48,7 +48,7 @@ class Difference:
 
 @dataclass(frozen=True, kw_only=True)
 class Published:
-    row: Row
+    row: PublishedRun
     same_container: bool  # False: the row is that of the nearest container
     differences: tuple[Difference, ...]  # the container and the GPU among them
     same_model: bool = True  # False: overrides changed the model's shape, so a ratio of tokens means nothing
@@ -59,9 +59,9 @@ class Published:
 
 
 @functools.cache
-def rows() -> tuple[Row, ...]:
+def rows() -> tuple[PublishedRun, ...]:
     return tuple(
-        Row(
+        PublishedRun(
             **{name: cells[name] for name in ("model", "task", "gpu", "precision", "container", "source", "note")},  # type: ignore[arg-type]
             **{name: int(cells[name] or 1) or 1 for name in _SIZES},  # type: ignore[arg-type]
             fsdp=int(cells["fsdp"]) > 0 if cells["fsdp"] else None,
@@ -72,13 +72,13 @@ def rows() -> tuple[Row, ...]:
     )
 
 
-def rows_for(model: str, task: str, gpu: str, precision: str) -> list[Row]:
+def rows_for(model: str, task: str, gpu: str, precision: str) -> list[PublishedRun]:
     """The rows of every container. `gpu` is the platform's `gpu`, such as gb200."""
     wanted = (model, task, gpu, precision)
     return [row for row in rows() if precision and (row.model, row.task, row.gpu, row.precision) == wanted]
 
 
-def nearest(candidates: list[Row], container: str) -> list[Row]:
+def nearest(candidates: list[PublishedRun], container: str) -> list[PublishedRun]:
     """The rows of the nearest container; of the newest, if `container` is no version. Revised rows come last."""
     best = min((_distance(row.container, container) for row in candidates), default=None)
     return [row for row in candidates if _distance(row.container, container) == best]
@@ -124,7 +124,7 @@ def published_for(run: Run) -> Published | None:
     )
 
 
-def _differences(run: Run, row: Row) -> list[Difference]:
+def _differences(run: Run, row: PublishedRun) -> list[Difference]:
     layout, container = run.layout, container_of(run.image) or run.image
     pairs = [
         ("GPU", run.platform.gpu_name, row.gpu.upper()),

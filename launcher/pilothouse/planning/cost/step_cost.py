@@ -10,7 +10,7 @@ from pilothouse.planning.cost.constants import Constants, constants_for
 from pilothouse.planning.cost.layer_time import Pass, Passes, Seconds, slower, transfer_s
 from pilothouse.planning.cost.links import Links, Transfer
 from pilothouse.planning.options import options_of
-from pilothouse_pod.formats.run import Model, Run
+from pilothouse_pod.spec.run import Model, Run
 
 _BUCKET = 40e6  # parameters in one of Megatron's collectives, at the least; it grows by a million for each rank
 _CALLS_TO_REFILL = 10  # assumed: about one layer's
@@ -43,7 +43,7 @@ class StepCost:
 
 def step_cost(run: Run, model: Model) -> StepCost:
     """The run must keep the size rules."""
-    return Step(run, model).cost(constants_for(run))
+    return StepWork(run, model).cost(constants_for(run))
 
 
 def layer_seconds(run: Run, model: Model, constants: Constants) -> list[float]:
@@ -58,7 +58,7 @@ def _waiting(run: Run, constants: Constants) -> float:
     return constants.stragglers * math.log2(max(run.gpus / 8, 1))
 
 
-class Step:
+class StepWork:
     """All of a step's work. It is counted once, so that the fit can try many constants on it."""
 
     def __init__(self, run: Run, model: Model) -> None:

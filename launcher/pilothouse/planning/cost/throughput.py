@@ -11,14 +11,14 @@ from pilothouse.planning import pipeline
 from pilothouse.planning.cost import published
 from pilothouse.planning.cost.constants import fitted
 from pilothouse.planning.cost.layers import dense_layers
-from pilothouse.planning.cost.published import Row
+from pilothouse.planning.cost.published import PublishedRun
 from pilothouse.planning.cost.step_cost import StepCost, step_cost
 from pilothouse.planning.options import options_of
 from pilothouse.planning.resizing import default_stages, resized
 from pilothouse.values.tables import link_speeds
-from pilothouse_pod.engines.record import engine_of
-from pilothouse_pod.formats.run import Run
-from pilothouse_pod.speed.flops import flops_per_token
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.run import Run
+from pilothouse_pod.telemetry.throughput import flops_per_token
 
 # A published run is near if it is within these factors.
 NEAR_GPUS = 16
@@ -35,7 +35,7 @@ class Estimate:
     tflops_per_gpu: float
     step_time_s: float
     gpus: int
-    anchor: Row | None  # the nearest published run, for comparison
+    anchor: PublishedRun | None  # the nearest published run, for comparison
     quoted: bool = False  # the anchor is this very run, and the speed is NVIDIA's figure
     low: float = 0.0  # tokens/s/GPU
     high: float = 0.0
@@ -58,7 +58,7 @@ def parse_tokens(text: str) -> int:
     return round(tokens)
 
 
-def near_rows(run: Run) -> tuple[list[Row], str]:
+def near_rows(run: Run) -> tuple[list[PublishedRun], str]:
     """The published runs that are worth comparing with, or why there are none."""
     if not engine_of(run).has_script or not run.model:
         return [], f"the published runs are Megatron-Bridge's, and this is the {run.engine} engine"
@@ -81,11 +81,11 @@ def near_rows(run: Run) -> tuple[list[Row], str]:
     return rows, "" if rows else far
 
 
-def anchor_for(run: Run, rows: Sequence[Row]) -> Row | None:
+def anchor_for(run: Run, rows: Sequence[PublishedRun]) -> PublishedRun | None:
     """The nearest in its container, and then in its sizes."""
     layout = run.layout
 
-    def distance(row: Row) -> float:
+    def distance(row: PublishedRun) -> float:
         ours = (run.gpus, run.global_batch_size, run.micro_batch_size, layout.tp, layout.pp, layout.cp, layout.ep)
         return math.prod(map(_factor, ours, (row.gpus, row.gbs, row.mbs, row.tp, row.pp, row.cp, row.ep)))
 
@@ -100,7 +100,7 @@ def why_no_speed(run: Run) -> str:
     return "" if run.platform.accelerator else f"platform {run.platform.name} has no GPU whose speed is known"
 
 
-def estimate(run: Run, anchor: Row | None = None) -> Estimate:
+def estimate(run: Run, anchor: PublishedRun | None = None) -> Estimate:
     """The run must keep the size rules."""
     assert run.model
     cost = step_cost(run, run.model)
@@ -112,7 +112,7 @@ def estimate(run: Run, anchor: Row | None = None) -> Estimate:
     return dataclasses.replace(modelled(run, cost, anchor, anchor.tokens_per_s_per_gpu), quoted=True)
 
 
-def modelled(run: Run, cost: StepCost, anchor: Row | None = None, rate: float = 0.0) -> Estimate:
+def modelled(run: Run, cost: StepCost, anchor: PublishedRun | None = None, rate: float = 0.0) -> Estimate:
     assert run.model
     rate, experts = rate or cost.rate, bool(run.model.experts)
     low, high = fitted()["range"]["moe" if experts else "dense"]
@@ -129,7 +129,7 @@ def modelled(run: Run, cost: StepCost, anchor: Row | None = None, rate: float = 
     )
 
 
-def _is_published(run: Run, row: Row) -> bool:
+def _is_published(run: Run, row: PublishedRun) -> bool:
     """Whether NVIDIA ran this very benchmark, in this release and on links no faster than these."""
     preset, tuning = run.preset, run.tuning
     assert preset
@@ -145,7 +145,7 @@ def _is_published(run: Run, row: Row) -> bool:
     )
 
 
-def as_published(run: Run, row: Row) -> Run:
+def as_published(run: Run, row: PublishedRun) -> Run:
     """The published run. The tables leave out recomputation and overlap, so those are taken to be the preset's."""
     model, preset = run.model, run.preset
     assert model and preset

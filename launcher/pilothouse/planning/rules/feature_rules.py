@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 
 from pilothouse.planning.options import Options, options_of, overrides_of
-from pilothouse_pod.engines.bridge_faults import known_faults
-from pilothouse_pod.engines.bridge_tuning import is_always_selective
-from pilothouse_pod.engines.record import engine_of
-from pilothouse_pod.formats.run import Model, Run
+from pilothouse_pod.engines.bridge.faults import known_faults
+from pilothouse_pod.engines.bridge.tuning import is_always_selective
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.run import Model, Run
 
 _NO_GRAPHS = "set training.cudaGraphs=false"
 

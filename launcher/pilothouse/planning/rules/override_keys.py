@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from pilothouse.files.yaml_files import parse_yaml
-from pilothouse_pod.engines.overrides import assignments
-from pilothouse_pod.engines.record import engine_of
-from pilothouse_pod.formats.run import Run
-from pilothouse_pod.formats.wording import did_you_mean
+from pilothouse.yaml_files import parse_yaml
+from pilothouse_pod.records.formatting import did_you_mean
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.overrides import assignments
+from pilothouse_pod.spec.run import Run
 
 
 def bridge_keys() -> dict[str, list[str]]:

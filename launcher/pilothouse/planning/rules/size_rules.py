@@ -9,8 +9,8 @@ from pilothouse.planning.arithmetic import divisors, either, nearest_multiples
 from pilothouse.planning.options import Options, options_of
 from pilothouse.planning.placement import experts_span_racks, place
 from pilothouse.planning.resizing import SETTINGS, allows_cp, node_size, resized, size_of, value_key
-from pilothouse_pod.engines.record import engine_of
-from pilothouse_pod.formats.run import Model, Run
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.run import Model, Run
 
 _MAX_NODES = 100_000  # of an indexed Job
 _MAX_TRIED = 256  # no parallel size that we propose is larger

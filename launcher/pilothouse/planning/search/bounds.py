@@ -12,7 +12,7 @@ from pilothouse.planning.cost.step_cost import layer_seconds
 from pilothouse.planning.options import options_of
 from pilothouse.planning.resizing import resized
 from pilothouse.planning.search.tunings import Tunings
-from pilothouse_pod.formats.run import Model, Run
+from pilothouse_pod.spec.run import Model, Run
 
 
 class Bounds:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pilothouse.planning.arithmetic import divisors, nearest_multiples
 from pilothouse.planning.options import options_of
 from pilothouse.planning.resizing import SETTINGS, allows_cp, default_stages, size_of
-from pilothouse_pod.engines.record import engine_of
-from pilothouse_pod.formats.run import Model, Run
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.run import Model, Run
 
 _MAX_TP = 8
 _MAX_PP = 64

@@ -13,11 +13,11 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from pilothouse.clients.request import Request
 from pilothouse.planning import pipeline
 from pilothouse.planning.cost.constants import constants_for
-from pilothouse.planning.cost.host_memory import host_memory
-from pilothouse.planning.cost.memory import Memory, peak_memory
-from pilothouse.planning.cost.step_cost import Step, StepCost
+from pilothouse.planning.cost.memory import Memory, host_memory, peak_memory
+from pilothouse.planning.cost.step_cost import StepCost, StepWork
 from pilothouse.planning.options import options_of
 from pilothouse.planning.resizing import SETTINGS, node_size, resized, size_of, value_key
 from pilothouse.planning.rules.feature_rules import feature_problems
@@ -25,8 +25,9 @@ from pilothouse.planning.rules.size_rules import breaches
 from pilothouse.planning.search.bounds import Bounds
 from pilothouse.planning.search.sizes import pinned, sizes_for, without_own_choices
 from pilothouse.planning.search.tunings import Tunings, changed_values
-from pilothouse_pod.engines.record import engine_of
-from pilothouse_pod.formats.run import Model, Run
+from pilothouse.values.rendering import resolve_changes
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.run import Model, Run
 
 MAX_SHARE = 0.98  # of the usable memory, reserved
 _WORTH_A_CHANGE = 1.01  # a switch that the run does not have must make it this much faster
@@ -91,7 +92,7 @@ def suggestion_of(run: Run, option: Run) -> Suggestion:
     }
     values |= {f"training.{name}": None for name in run.asked if name not in option.asked}
     values |= {f"training.{name}": value for name, value in changed_values(run, option.tuning).items()}
-    cost = Step(option, model).cost(constants_for(option))
+    cost = StepWork(option, model).cost(constants_for(option))
     return Suggestion(
         run=option,
         memory=peak_memory(option, model) if model.modelled else None,
@@ -145,7 +146,7 @@ class _Search:
         return dataclasses.replace(option, tuning=dataclasses.replace(option.tuning, **changes))
 
     def _rate(self, option: Run) -> float:
-        return Step(option, self._model).cost(self._constants, played=False).rate
+        return StepWork(option, self._model).cost(self._constants, played=False).rate
 
     def _memory(self, option: Run) -> Memory | None:
         return peak_memory(option, self._model) if self._model.modelled else None
@@ -231,3 +232,22 @@ class _Search:
             return None
         self._found.add(kind)
         return found
+
+
+_STRICT = {"checks.layout": True, "estimating": True}  # so that every refusal comes from the last step
+_ROUNDS = 4  # each is a call of Helm
+
+
+def effect_of(run: Run) -> tuple[object, ...]:
+    return run.gpus, run.layout, run.tuning, run.global_batch_size, run.micro_batch_size
+
+
+def confirmed(request: Request, found: Iterator[Suggestion], limit: int) -> list[Suggestion]:
+    """The first `limit` whose values, after the request's, the chart resolves to that very run."""
+    kept: list[Suggestion] = []
+    for round_ in range(_ROUNDS):
+        if len(kept) >= limit or not (batch := list(itertools.islice(found, (limit - len(kept)) * 2**round_))):
+            break
+        runs = resolve_changes(request, [{**one.values, **_STRICT} for one in batch])
+        kept += [one for one, run in zip(batch, runs, strict=True) if run and effect_of(run) == effect_of(one.run)]
+    return best_first(kept)[:limit]

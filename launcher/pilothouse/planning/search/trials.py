@@ -26,20 +26,20 @@ _CLEARANCE = 0.97  # after running out of memory, of the estimate at which it di
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
+class LayoutTrial:
     layout: Suggestion
     rate: float = 0.0  # tokens/s/GPU; 0 if it failed
     out_of_memory: bool = False
 
 
-def memory_limit(trials: Sequence[Trial], limit: float) -> float:
+def memory_limit(trials: Sequence[LayoutTrial], limit: float) -> float:
     """The most that a layout may need by the estimate: less than any that ran out, but as much as any that ran."""
     shares = [(one, one.layout.memory.share) for one in trials if one.layout.memory and one.layout.memory.verdict]
     failed = min((share * _CLEARANCE for one, share in shares if one.out_of_memory), default=limit)
     return min(limit, max([failed, *(share for one, share in shares if one.rate)]))
 
 
-def corrected(layouts: Sequence[Suggestion], trials: Sequence[Trial]) -> tuple[Array, Array]:
+def corrected(layouts: Sequence[Suggestion], trials: Sequence[LayoutTrial]) -> tuple[Array, Array]:
     """For each layout, the logarithm of its expected speed, and how unsure that is."""
     prior, measured = np.log([one.rate for one in layouts]), [one for one in trials if one.rate]
     if not measured:
@@ -54,7 +54,7 @@ def corrected(layouts: Sequence[Suggestion], trials: Sequence[Trial]) -> tuple[A
     return prior + shift + weights @ (errors - shift), np.sqrt(np.maximum(variance, 0))
 
 
-def next_trial(untried: Sequence[Suggestion], trials: Sequence[Trial]) -> Suggestion:
+def next_trial(untried: Sequence[Suggestion], trials: Sequence[LayoutTrial]) -> Suggestion:
     expected, doubt = corrected(untried, trials)
     score = expected + _HOPE * doubt
     if failed := [one.layout for one in trials if not one.rate and not one.out_of_memory]:

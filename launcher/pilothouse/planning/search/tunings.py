@@ -7,8 +7,8 @@ from typing import Any
 
 from pilothouse.planning.cost.links import machine_of
 from pilothouse.planning.search.sizes import pinned
-from pilothouse_pod.engines.record import engine_of, starts_from_script
-from pilothouse_pod.formats.run import Model, Run, Tuning
+from pilothouse_pod.spec.engines import engine_of, starts_from_script
+from pilothouse_pod.spec.run import Model, Run, Tuning
 
 Graphs = tuple[str, tuple[str, ...]]  # the kind, and its scopes
 _NO_GRAPHS: Graphs = ("", ())

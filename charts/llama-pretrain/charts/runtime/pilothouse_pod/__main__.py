@@ -24,17 +24,17 @@ def main(role: str = "", *overrides: str) -> int:
         return become_trainer(pod, overrides)
     if role == "entry":
         from pilothouse_pod.engines import trainer_command
-        from pilothouse_pod.trainers.bridge.entry import enter
+        from pilothouse_pod.engines.bridge.entry import enter
 
-        return enter(pod.run, trainer_command(pod.run, overrides, pod.site()), overrides)
+        return enter(pod.run, trainer_command(pod.run, overrides, pod.facts()), overrides)
     if role == "stage":
-        from pilothouse_pod.node.export import run_export
-        from pilothouse_pod.node.stages import run_stage
+        from pilothouse_pod.stages.export import run_export
+        from pilothouse_pod.stages.preparation import run_stage
 
-        name, site = pod.stage.name, pod.site()
-        return run_export(pod.run, overrides, site) if name == "export" else run_stage(pod.run, name, overrides, site)
+        name, facts = pod.stage.name, pod.facts()
+        return run_export(pod.run, overrides, facts) if name == "export" else run_stage(pod.run, name, overrides, facts)
     if pod.stage.waits:
-        from pilothouse_pod.node.export import wait_for_training
+        from pilothouse_pod.stages.export import wait_for_training
 
         wait_for_training(pod)
         pod = Pod.from_env(os.environ)  # which starts its clock

@@ -36,7 +36,7 @@
 {{- end -}}
 
 
-{{/* What a save costs, Young's interval for that, and the history to keep. pilothouse_pod/speed/saving.py has the fault rate too. */}}
+{{/* What a save costs, Young's interval for that, and the history to keep. pilothouse_pod/spec/saving.py has the fault rate too. */}}
 {{- define "pilothouse.saving" -}}
 {{- $run := .run }}{{ $s := .settings }}{{ $checkpoint := $run.checkpoint -}}
 {{- $safe := or (eq $run.engine "smoke") (and (eq $run.engine "bridge") (eq $run.precision "bf16") (not $run.tuning.fsdp)) -}}

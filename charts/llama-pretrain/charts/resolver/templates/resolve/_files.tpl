@@ -52,8 +52,8 @@ Other engines' trainers are left out, to keep Helm's Secret small, unless the us
 {{- $groups := dict -}}
 {{- $unused := without (list "bridge" "nemo2" "smoke") (dig "engine" "" (.Values.training | default dict) | default "bridge") | join "|" -}}
 {{- range $path, $_ := .Subcharts.runtime.Files.Glob "pilothouse_pod/**.py" -}}
-  {{- if and (not $.Values.workload_launcher) (regexMatch (printf "/trainers/(%s)/" $unused) $path) }}{{ continue }}{{ end -}}
-  {{- $suffix := concat (list "-runtime") (dir $path | splitList "/" | rest | first | list | compact) | join "-" -}}
+  {{- if and (not $.Values.workload_launcher) (regexMatch (printf "/engines/(%s)/" $unused) $path) }}{{ continue }}{{ end -}}
+  {{- $suffix := concat (list "-runtime") (dir $path | splitList "/" | rest) | join "-" -}}
   {{- $_ := set $groups $suffix (append (get $groups $suffix | default list) $path) -}}
 {{- end -}}
 {{- toJson $groups -}}

@@ -2,7 +2,7 @@
 Resolves the values into `.Values.resolved`, once per render, and fails with every mistake it finds.
 
 Each step takes the same context and adds to it:
-  run       what pods and the `pilothouse` command read; `Run` in pilothouse_pod/formats/run.py describes it.
+  run       what pods and the `pilothouse` command read; `Run` in pilothouse_pod/spec/run.py describes it.
             A matrix knows a finished case by this, so a new field is left out while it has its default
   platform  the whole row of data/platforms.yaml
   pod       what only the pod template needs

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from pilothouse_pod.checkpoints import megatron
-from pilothouse_pod.checkpoints.shelf import Shelf, Stored
-from pilothouse_pod.engines.record import convention_of
-from pilothouse_pod.formats.checkpoint_files import METADATA
-from pilothouse_pod.formats.ledger import Ledger
-from pilothouse_pod.formats.run import Run
+from pilothouse_pod.checkpoints import trainer_folders
+from pilothouse_pod.checkpoints.store import CheckpointStore, Stored
+from pilothouse_pod.records.checkpoint_files import METADATA
+from pilothouse_pod.records.checkpoint_records import Ledger
+from pilothouse_pod.spec.engines import convention_of
+from pilothouse_pod.spec.run import Run
 
 
 class OtherBaseError(ValueError):
@@ -22,24 +22,24 @@ def base_of(run: Run, ledger: Ledger) -> str:
     return f"{run.checkpoint.pretrained}/{ledger.base}"
 
 
-def pinned(shelf: Shelf, ledger: Ledger, run: Run) -> Ledger:
+def pinned(store: CheckpointStore, ledger: Ledger, run: Run) -> Ledger:
     """With the base recorded. Until the adapter's first save, that is the newest."""
     if not _applies(run):
         return ledger
     folder = Path(run.checkpoint.pretrained)
-    adapters = [each for each in shelf.stored() if each.looks_whole]
+    adapters = [each for each in store.stored() if each.looks_whole]
     if adapters and ledger.base:
         base = Path(base_of(run, ledger) or folder)
         if _digest(base) != ledger.base_digest:
             raise OtherBaseError(
-                f"the adapter in {shelf.folder} was trained on {ledger.base}, which training.checkpoint.pretrained="
+                f"the adapter in {store.folder} was trained on {ledger.base}, which training.checkpoint.pretrained="
                 f"{folder} no longer holds; restore it, or start afresh with another training.checkpoint.folder"
             )
         return ledger
-    base = megatron.newest(folder)
+    base = trainer_folders.newest(folder)
     if adapters and base != folder and _saved_at(base) > _saved_at(adapters[0].path):
         raise OtherBaseError(
-            f"{base} is newer than the adapter in {shelf.folder}, whose base is not recorded; "
+            f"{base} is newer than the adapter in {store.folder}, whose base is not recorded; "
             f"name the step that it began on, as in training.checkpoint.pretrained={folder}/iter_N"
         )
     digest = _digest(base)
@@ -52,7 +52,7 @@ def _applies(run: Run) -> bool:
 
 
 def _digest(checkpoint: Path) -> str:
-    return Stored(0, checkpoint, Shelf.convention).digest() if (checkpoint / METADATA).is_file() else ""
+    return Stored(0, checkpoint, CheckpointStore.convention).digest() if (checkpoint / METADATA).is_file() else ""
 
 
 def _saved_at(checkpoint: Path) -> float:

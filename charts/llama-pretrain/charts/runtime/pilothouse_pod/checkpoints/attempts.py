@@ -14,13 +14,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from pilothouse_pod.checkpoints.shelf import Shelf
-from pilothouse_pod.formats import jsonform, ledger
-from pilothouse_pod.formats.checkpoint_files import SET_ASIDE
-from pilothouse_pod.formats.whole_file import replacing, write_whole
+from pilothouse_pod.checkpoints.store import CheckpointStore
+from pilothouse_pod.records import checkpoint_records, jsonform
+from pilothouse_pod.records.checkpoint_files import SET_ASIDE
+from pilothouse_pod.records.whole_file import replacing, write_whole
 
 ATTEMPTS = ".attempts"
-_OURS = (ATTEMPTS, ledger.FOLDER, SET_ASIDE, "data-index")
+_OURS = (ATTEMPTS, checkpoint_records.FOLDER, SET_ASIDE, "data-index")
 _FAILURES_KEPT = 3
 HOLDER = "holder"
 BEAT = "beat"
@@ -42,7 +42,7 @@ def contents(folder: Path) -> list[Path]:
 
 def _progress(folder: Path) -> str:
     """A word that changes with each new checkpoint: the step, or in another trainer's layout the newest file's time."""
-    if (step := Shelf(folder).tracked()) is not None:
+    if (step := CheckpointStore(folder).tracked()) is not None:
         return str(step)
     entries = contents(folder)
     if steps := [int(path.name[5:]) for path in entries if re.fullmatch(r"iter_\d+", path.name)]:
@@ -58,7 +58,7 @@ def count_attempt(folder: Path, release: str, attempt: str) -> tuple[int, Path]:
 
     An attempt that is interrupted, and so is not to blame, removes its mark.
     """
-    marks = Shelf(folder).own_folder(ATTEMPTS)
+    marks = CheckpointStore(folder).own_folder(ATTEMPTS)
     prefix = f"{release}.{_progress(folder)}."
     mark, earlier = marks / f"{prefix}{attempt}", 0
     for other in marks.iterdir():
@@ -111,7 +111,7 @@ def holder(folder: Path) -> Holder | None:
 
 
 def hold(folder: Path, by: Holder) -> None:
-    with replacing(Shelf(folder).own_folder(ATTEMPTS) / HOLDER, f".{by.pod}.part") as temporary:
+    with replacing(CheckpointStore(folder).own_folder(ATTEMPTS) / HOLDER, f".{by.pod}.part") as temporary:
         temporary.write_bytes(jsonform.dump(by))
 
 

@@ -1,22 +1,21 @@
-"""What pod 0's monitors see of saves, spikes and the pace, for the errand that tends the checkpoint folder.
-
-Each entry is a file in the pod's scratch folder until it has been acted on, so a later errand takes up what is left.
-"""
+"""The journal: what pod 0's monitors see of saves, spikes and the pace, and applying it to the checkpoint folder."""
 
 import json
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pilothouse_pod.formats import jsonform
-from pilothouse_pod.formats.ledger import Reading
-from pilothouse_pod.formats.run import Span
-from pilothouse_pod.formats.whole_file import write_whole
+from pilothouse_pod.checkpoints import pruning, rollbacks
+from pilothouse_pod.checkpoints.store import CheckpointStore
+from pilothouse_pod.records import jsonform
+from pilothouse_pod.records.checkpoint_records import Reading, Save
+from pilothouse_pod.records.whole_file import write_whole
+from pilothouse_pod.spec.run import Run, Span
 
 
 @dataclass(frozen=True)
-class Entry:
+class JournalEntry:
     kind: str  # `tending.catch_up` lists them
     step: int = 0
     calm: tuple[Reading, ...] = ()
@@ -25,13 +24,51 @@ class Entry:
     seconds: float = 0.0
 
 
-def add(folder: Path, entry: Entry) -> None:
+def add(folder: Path, entry: JournalEntry) -> None:
     folder.mkdir(exist_ok=True)
     write_whole(folder / f"{time.monotonic_ns():020}", jsonform.dump(entry))
 
 
-def waiting(folder: Path) -> Iterator[Entry]:
+def waiting(folder: Path) -> Iterator[JournalEntry]:
     """Oldest first. An entry is dropped once the next is asked for."""
     for path in sorted(folder.glob("[0-9]*")):
-        yield jsonform.load(Entry, json.loads(path.read_bytes()))
+        yield jsonform.load(JournalEntry, json.loads(path.read_bytes()))
         path.unlink()
+
+
+MAX_UNREADABLE = 2  # in a row. More points at the reader, and not at the checkpoints
+
+
+def catch_up(
+    store: CheckpointStore, run: Run, entries: Iterable[JournalEntry], *, may_prune: bool = True
+) -> Iterator[str]:
+    """Yields lines for the log. Pruning may take minutes, so it comes last."""
+    prunes = False
+    for entry in entries:
+        ledger = before = store.ledger()
+        match entry.kind:
+            case "saving":
+                store.write(Save(step=entry.step))
+            case "calm" if save := store.save(entry.step):
+                store.write(replace(save, calm=entry.calm))
+            case "saved":
+                if flaw := pruning.seal(store, store.at(entry.step), run):
+                    yield f"warning: the save of step {entry.step} does not count, as {flaw}"
+                elif not ledger.blocking:
+                    ledger = replace(ledger, cut_saves=0)
+            case "prune":
+                prunes = may_prune
+            case "loaded":
+                ledger = replace(ledger, unreadable=())
+            case "unreadable" if len(ledger.unreadable) < MAX_UNREADABLE:
+                ledger = replace(ledger, unreadable=(*ledger.unreadable, entry.step))
+            case "cut_off":
+                ledger = replace(ledger, cut_saves=ledger.cut_saves + 1)
+            case "pace":
+                ledger = replace(ledger, step_s=entry.seconds)
+            case "suspect" if entry.suspect:
+                ledger = rollbacks.ordered(ledger, run, entry.suspect, entry.node)
+        if ledger != before:
+            store.write(ledger)
+    if prunes:
+        yield from pruning.prune(store, run)

@@ -4,23 +4,23 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from pilothouse_pod.checkpoints.shelf import Shelf, Stored
-from pilothouse_pod.formats.ledger import Save
-from pilothouse_pod.formats.run import Run
-from pilothouse_pod.speed.saving import HISTORY_KEPT
+from pilothouse_pod.checkpoints.store import CheckpointStore, Stored
+from pilothouse_pod.records.checkpoint_records import Save
+from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.saving import HISTORY_KEPT
 
 
-def seal(shelf: Shelf, stored: Stored, run: Run) -> str:
+def seal(store: CheckpointStore, stored: Stored, run: Run) -> str:
     """Returns what is wrong with it, if anything.
 
     A milestone is the first checkpoint at or after a multiple, on which there may be no save. It stays one.
     """
-    save, every = shelf.save(stored.step), run.checkpoint.keep_every
+    save, every = store.save(stored.step), run.checkpoint.keep_every
     if save and not save.sizes and stored.sound and not stored.path.is_symlink():
-        before = max((each.step for each in shelf.stored() if each.step < save.step), default=0)
+        before = max((each.step for each in store.stored() if each.step < save.step), default=0)
         since = before or max(save.step - run.checkpoint.interval, 0)  # the run may have begun in another folder
         milestone = bool(every) and save.step // every > since // every
-        shelf.write(replace(save, sizes=stored.sizes, digest=stored.digest(), milestone=milestone, first=not before))
+        store.write(replace(save, sizes=stored.sizes, digest=stored.digest(), milestone=milestone, first=not before))
     return stored.finding[1]
 
 
@@ -38,15 +38,15 @@ def spared(saves: Sequence[Save], run: Run) -> set[int]:
     return kept
 
 
-def prune(shelf: Shelf, run: Run) -> Iterator[str]:
+def prune(store: CheckpointStore, run: Run) -> Iterator[str]:
     """Yields what it left."""
-    present = {each.step for each in shelf.stored()}
-    saves = [save for save in shelf.saves() if save.sizes and save.step in present]
-    intact = (save.step for save in reversed(saves) if save.sizes.items() <= shelf.at(save.step).sizes.items())
-    kept = {*spared(saves, run), *itertools.islice(intact, max(run.checkpoint.keep, 0)), shelf.tracked()}
+    present = {each.step for each in store.stored()}
+    saves = [save for save in store.saves() if save.sizes and save.step in present]
+    intact = (save.step for save in reversed(saves) if save.sizes.items() <= store.at(save.step).sizes.items())
+    kept = {*spared(saves, run), *itertools.islice(intact, max(run.checkpoint.keep, 0)), store.tracked()}
     for save in saves:
         if save.step not in kept:
-            path = shelf.at(save.step).path
-            deleted = shelf.delete(save)
+            path = store.at(save.step).path
+            deleted = store.delete(save)
             if path.exists():
                 yield f"left {'what was added to ' * deleted}{path}: this run did not write it"

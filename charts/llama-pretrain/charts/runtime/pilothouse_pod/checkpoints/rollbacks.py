@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from pilothouse_pod.formats.ledger import Ledger, Rollback
-from pilothouse_pod.formats.run import Run, Span
+from pilothouse_pod.records.checkpoint_records import Ledger, Rollback
+from pilothouse_pod.spec.run import Run, Span
 
 NEAR_STEPS = 10  # on GPUs a replay is not exact, so the same spike may come a little sooner or later
 

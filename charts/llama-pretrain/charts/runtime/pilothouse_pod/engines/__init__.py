@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
-from pilothouse_pod.engines.command import Command, Site
-from pilothouse_pod.engines.record import engine_of
+from pilothouse_pod.engines.command import Command, PodFacts, commands_of
 from pilothouse_pod.engines.stage_commands import with_own_data
-from pilothouse_pod.formats.run import Run
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.run import Run
 
 
-def trainer_command(run: Run, overrides: Sequence[str], site: Site) -> Command:
+def trainer_command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
     """The custom engine has no trainer of ours, so its command is empty."""
     engine = engine_of(run)
-    return engine.commands.command(with_own_data(run, site), overrides, site) if engine.built_in else Command(argv=())
+    return (
+        commands_of(run).command(with_own_data(run, facts), overrides, facts) if engine.built_in else Command(argv=())
+    )

@@ -8,9 +8,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pilothouse_pod.engines.record import engine_of
-from pilothouse_pod.formats.corpus import Corpus, prefixes
-from pilothouse_pod.formats.run import Run
+from pilothouse_pod.records.corpus import Corpus, prefixes
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.run import Run
 
 MIN_DOCUMENTS = 10  # with fewer in a file, over a tenth of all the data would be held out
 _HELD_OUT_PARTS = 10

@@ -1,15 +1,17 @@
-"""What an engine takes and gives."""
+"""What an engine takes and gives, and what surrounds any trainer: variables, the NUMA binding and the profiler."""
 
+import importlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 
-from pilothouse_pod.formats.corpus import Corpus
-from pilothouse_pod.formats.prepared import Prepared
-from pilothouse_pod.formats.run import Span
+from pilothouse_pod.records.corpus import Corpus
+from pilothouse_pod.records.prepared import Prepared
+from pilothouse_pod.spec.run import Run, Span
 
 
 @dataclass(frozen=True, kw_only=True)
-class Site:
+class PodFacts:
     """What an engine must know about the place where it runs. The defaults describe a pod, for previews."""
 
     runtime: str = "/workload/runtime/pilothouse_pod"
@@ -31,8 +33,8 @@ class Expectation(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
-    """What trainers/bridge/entry.py does to the configuration that the script builds."""
+class EntryOptions:
+    """What engines/bridge/entry.py does to the configuration that the script builds."""
 
     settings: tuple[str, ...] = ()  # overrides that the script would undo or reject
     validation_paths: tuple[str, ...] = ()
@@ -49,4 +51,58 @@ class Command:
     env: dict[str, str | None] = field(default_factory=dict)  # the engine's tuning; None means "must be unset"
     hub_repos: tuple[str, ...] = ()  # Hugging Face repositories (NAME or NAME@COMMIT) whose small files each node needs
     hub_configs: dict[str, dict[str, Any]] = field(default_factory=dict)  # config.json files that need no download
-    entry: Entry | None = None  # set if the script runs inside our entry
+    entry: EntryOptions | None = None  # set if the script runs inside our entry
+
+
+class Commands(Protocol):
+    """The `command` module in an engine's folder. `overrides` are the launcher's arguments."""
+
+    def command(self, run: Run, overrides: Sequence[str], facts: PodFacts) -> Command: ...
+
+    def stage_argv(self, run: Run, stage: str, overrides: Sequence[str], facts: PodFacts) -> tuple[str, ...]: ...
+
+
+def commands_of(run: Run) -> Commands:
+    return cast(Commands, importlib.import_module(f"{__package__}.{run.engine}.command"))
+
+
+TUNER = "NCCL_TUNER_CONFIG_PATH"
+# For a pod with neither the NICs nor an IMEX channel. NCCL would look for both, and the node may offer it a plugin.
+_NO_NETWORK = {"NCCL_NET_PLUGIN": "none", "NCCL_MNNVL_ENABLE": "0"}
+OFFLINE = {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_OFFLINE": "1"}
+
+
+def platform_env(run: Run) -> dict[str, str]:
+    interface = run.network.socket_interface
+    tuner = {TUNER: run.network.tuner_config} if run.network.tuner_config else {}
+    return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface, **tuner}
+
+
+def network_env(run: Run, *, trains: bool = True) -> dict[str, str]:
+    """Unlike the platform's variables, these lose to the plugin's script."""
+    if run.embedded:
+        return {}
+    return run.network.plugin.settings if trains and run.network.mode != "none" else _NO_NETWORK
+
+
+def numa_binding(run: Run, local_rank: int) -> list[str]:
+    if not run.platform.ranks_per_numa_node:
+        return []
+    node = local_rank // run.platform.ranks_per_numa_node
+    return ["numactl", f"--cpunodebind={node}", f"--membind={node}"]
+
+
+def profiler(run: Run, rank: int, output: str) -> list[str]:
+    if not (run.profile.nsys and rank in run.profile.ranks):
+        return []
+    return [
+        "nsys",
+        "profile",
+        "--sample=none",
+        "--trace=nvtx,cuda",
+        "--capture-range=cudaProfilerApi",
+        "--capture-range-end=stop",
+        "--discard-environment=true",  # or the report would hold the tokens
+        "--force-overwrite=true",
+        f"--output={output}/nsys-rank-{rank}",
+    ]

@@ -3,9 +3,9 @@
 import contextlib
 import math
 
-from pilothouse_pod.engines.command import Site
-from pilothouse_pod.engines.record import convention_of
-from pilothouse_pod.formats.run import Resilience, Run, Span
+from pilothouse_pod.engines.command import PodFacts
+from pilothouse_pod.spec.engines import convention_of
+from pilothouse_pod.spec.run import Resilience, Run, Span
 
 
 def warmup_steps(run: Run) -> int:
@@ -44,10 +44,10 @@ def timeout_minutes(run: Run) -> int | None:
     return math.ceil(max(waits[0]) / 60) + 1
 
 
-def load_folder(run: Run, site: Site) -> str:
+def load_folder(run: Run, facts: PodFacts) -> str:
     """A run resumes from its own checkpoints as soon as it has one."""
     checkpoint = run.checkpoint
-    if "checkpoint.loadFrom" in run.asked and not (checkpoint.load_from and checkpoint.folder and site.resumes):
+    if "checkpoint.loadFrom" in run.asked and not (checkpoint.load_from and checkpoint.folder and facts.resumes):
         return other_checkpoint(run)
     return checkpoint.folder
 
@@ -57,8 +57,8 @@ def other_checkpoint(run: Run) -> str:
     return f"{other}/{convention_of(run).name_of(step)}" if other and step else other
 
 
-def skipped_steps(run: Run, site: Site) -> tuple[Span, ...]:
-    return tuple(sorted({*run.checkpoint.skip_steps, *site.skipped}))
+def skipped_steps(run: Run, facts: PodFacts) -> tuple[Span, ...]:
+    return tuple(sorted({*run.checkpoint.skip_steps, *facts.skipped}))
 
 
 def experiment_name(run: Run) -> str:

@@ -7,27 +7,27 @@ import posixpath
 import re
 from collections.abc import Sequence
 
-from pilothouse_pod.engines.command import Command, Site
-from pilothouse_pod.engines.record import engine_of
-from pilothouse_pod.formats.run import Model, Run
+from pilothouse_pod.engines.command import Command, PodFacts, commands_of
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.run import Model, Run
 
 _SHAPES_THE_DATA = re.compile(r"\+*data\.(seed|tokenizer|dataset_kwargs|packed_sequence_specs)\b")  # nemo2's overrides
 
 
-def weights_folder(run: Run, site: Site | None = None) -> str:
+def weights_folder(run: Run, facts: PodFacts | None = None) -> str:
     """The weights that training starts from; empty if it starts from random ones."""
-    if site and site.base:
-        return site.base
+    if facts and facts.base:
+        return facts.base
     if run.checkpoint.pretrained or (run.task == "pretrain" and not run.finetune.source):
         return run.checkpoint.pretrained
     made_up = engine_of(run).synthetic and not run.finetune.source
     return _folder(run, "weights", _model(run).name, shape_words(run) if made_up else [run.finetune.source])
 
 
-def base_name(run: Run, site: Site) -> str:
+def base_name(run: Run, facts: PodFacts) -> str:
     """What an adapter names as the model that it was trained on."""
     if run.checkpoint.pretrained:
-        return run.artifacts.locate(weights_folder(run, site))
+        return run.artifacts.locate(weights_folder(run, facts))
     return run.finetune.source or _model(run).hub_repo
 
 
@@ -61,11 +61,11 @@ def tokenizer(run: Run) -> str:
     return run.data.tokenizer or _model(run).hub_repo
 
 
-def with_own_data(run: Run, site: Site) -> Run:
+def with_own_data(run: Run, facts: PodFacts) -> Run:
     """The run, reading what the data stage made of the user's files. A preview gets a stand-in for their digest."""
-    folder = site.prepared.folder if site.prepared else f"{data_folder(run)}/DIGEST" if run.data.own else ""
+    folder = facts.prepared.folder if facts.prepared else f"{data_folder(run)}/DIGEST" if run.data.own else ""
     if run.data.raw:
-        paths = site.prepared.blend() if site.prepared else (f"{folder}/part-0-00000",)
+        paths = facts.prepared.blend() if facts.prepared else (f"{folder}/part-0-00000",)
         return dataclasses.replace(run, data=dataclasses.replace(run.data, paths=paths))
     return dataclasses.replace(run, data=dataclasses.replace(run.data, packs=folder)) if run.data.chat else run
 
@@ -74,18 +74,18 @@ def output_folder(run: Run, stage: str) -> str:
     return {"import": weights_folder, "data": data_folder, "export": export_draft}[stage](run)
 
 
-def stage_command(run: Run, stage: str, overrides: Sequence[str], site: Site) -> Command:
+def stage_command(run: Run, stage: str, overrides: Sequence[str], facts: PodFacts) -> Command:
     if stage == "data" and run.data.own:  # the same for every engine, and it reads the run itself
-        return Command(argv=(f"{site.runtime}/trainers/data/stage.py",))
-    return Command(argv=engine_of(run).commands.stage_argv(with_own_data(run, site), stage, overrides, site))
+        return Command(argv=(f"{facts.runtime}/data/stage.py",))
+    return Command(argv=commands_of(run).stage_argv(with_own_data(run, facts), stage, overrides, facts))
 
 
-def stage_files(run: Run, stage: str, site: Site) -> Command:
+def stage_files(run: Run, stage: str, facts: PodFacts) -> Command:
     """The Hugging Face repositories whose small files a stage's pod fetches first, with retries and a clear refusal."""
     names = {"import": [run.finetune.source], "data": [tokenizer(run)] * bool(run.data.own)}.get(stage)
     training = Command(argv=())
     if names is None:
-        training = engine_of(run).commands.command(with_own_data(run, site), (), site)
+        training = commands_of(run).command(with_own_data(run, facts), (), facts)
         names = [*training.hub_repos, run.data.tokenizer, run.finetune.source]
     repos = tuple(dict.fromkeys(name for name in names if name and not name.startswith("/")))
     configs = {repo: config for repo, config in training.hub_configs.items() if repo not in repos}

@@ -10,11 +10,11 @@ import subprocess
 import time
 from collections.abc import Callable, Mapping
 
-from pilothouse_pod.engines.record import engine_of
-from pilothouse_pod.engines.wrappers import TUNER, network_env, platform_env
-from pilothouse_pod.formats.run import Plugin, Run
+from pilothouse_pod.engines.command import TUNER, network_env, platform_env
 from pilothouse_pod.node import stacks
 from pilothouse_pod.node.pod import Pod
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.run import Plugin, Run
 
 DRIVER_LIBRARIES = "/usr/local/nvidia/lib64"  # where GKE mounts the driver; the image does not search it
 PLUGIN_LIBRARIES = Plugin.libraries

@@ -9,14 +9,13 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from pilothouse_pod.engines.command import Command
-from pilothouse_pod.engines.wrappers import OFFLINE
-from pilothouse_pod.formats.artifact_format import FATAL, FAULT, Failure
+from pilothouse_pod.engines.command import OFFLINE, Command
+from pilothouse_pod.records.artifact_format import FATAL, FAULT, Failure
 
 RETRY_WAITS_S = (2, 10, 30, 60, 120)
 _TRY_S = 600
 LONGEST_FETCH_S = (len(RETRY_WAITS_S) + 1) * _TRY_S + 1.5 * sum(RETRY_WAITS_S)
-_REFUSED, _NO_CLIENT = 3, 4  # exit codes of trainers/hub_fetch.py
+_REFUSED, _NO_CLIENT = 3, 4  # exit codes of engines/hub_fetch.py
 
 
 def prepare(
@@ -73,7 +72,7 @@ def _write_config(cache: Path, repo: str, config: dict[str, Any]) -> None:
 
 
 def _fetch(repo: str, env: dict[str, str], say: Callable[[str], None]) -> tuple[int, str]:
-    program = [sys.executable, "-m", "pilothouse_pod.trainers.hub_fetch", repo]
+    program = [sys.executable, "-m", "pilothouse_pod.engines.hub_fetch", repo]
     online = {name: value for name, value in env.items() if name not in OFFLINE}
     say(f"fetching the config and tokenizer of {repo}")
     for wait in (*RETRY_WAITS_S, None):

@@ -7,8 +7,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from pilothouse_pod.formats.run import Run
-from pilothouse_pod.formats.wording import duration
+from pilothouse_pod.records.formatting import duration
+from pilothouse_pod.spec.run import Run
 
 
 def seconds_until_stop(run: Run, uptime_s: float) -> float | None:

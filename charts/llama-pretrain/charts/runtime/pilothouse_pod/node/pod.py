@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pilothouse_pod.checkpoints import adapter_base, megatron
-from pilothouse_pod.checkpoints.shelf import Shelf
-from pilothouse_pod.engines.command import Site
-from pilothouse_pod.engines.record import starts_from_script
-from pilothouse_pod.formats import jsonform
-from pilothouse_pod.formats.corpus import Corpus
-from pilothouse_pod.formats.ledger import Ledger
-from pilothouse_pod.formats.prepared import Prepared
-from pilothouse_pod.formats.run import Run, Stage, read_run
+from pilothouse_pod.checkpoints import adapter_base, trainer_folders
+from pilothouse_pod.checkpoints.store import CheckpointStore
+from pilothouse_pod.engines.command import PodFacts
+from pilothouse_pod.records import jsonform
+from pilothouse_pod.records.checkpoint_records import Ledger
+from pilothouse_pod.records.corpus import Corpus
+from pilothouse_pod.records.prepared import Prepared
+from pilothouse_pod.spec.engines import starts_from_script
+from pilothouse_pod.spec.run import Run, Stage, read_run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ class Pod:
     restart_attempt: int
     runtime: Path
     scratch: Path
-    run_folder: str = Site.model
+    run_folder: str = PodFacts.model
     started_at: float = field(default_factory=time.time, compare=False)  # this process
 
     @classmethod
@@ -88,19 +88,23 @@ class Pod:
     def is_last(self) -> bool:
         return self.index == self.stage.nodes - 1
 
-    def site(self, *, look_for_checkpoint: bool = True) -> Site:
+    def facts(self, *, look_for_checkpoint: bool = True) -> PodFacts:
         run, bootstraps = self.run, False
         if starts_from_script(run):
-            from pilothouse_pod.engines.bridge import bootstrap_script
+            from pilothouse_pod.engines.bridge.command import bootstrap_script
 
             bootstraps = os.path.exists(bootstrap_script(run))
         folder, other = run.checkpoint.folder, run.checkpoint.load_from
-        resumes = not other or bool(folder and look_for_checkpoint and megatron.has_checkpoint(Path(folder)))
+        resumes = not other or bool(folder and look_for_checkpoint and trainer_folders.has_checkpoint(Path(folder)))
         # What is taken from it was written before any rank started, so all ranks find the same.
-        ledger = Shelf(Path(folder)).ledger().seen_by(self.jobset_uid) if folder and look_for_checkpoint else Ledger()
+        ledger = (
+            CheckpointStore(Path(folder)).ledger().seen_by(self.jobset_uid)
+            if folder and look_for_checkpoint
+            else Ledger()
+        )
         sizes = json.loads(self.corpora_file.read_bytes()) if self.corpora_file.exists() else {}
         made = json.loads(self.prepared_file.read_bytes()) if self.prepared_file.exists() else None
-        return Site(
+        return PodFacts(
             model=self.run_folder,
             prepared=made and jsonform.load(Prepared, made),
             runtime=str(self.runtime),

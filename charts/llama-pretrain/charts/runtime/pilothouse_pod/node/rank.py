@@ -7,17 +7,17 @@ import sys
 from collections.abc import Sequence
 
 from pilothouse_pod.engines import trainer_command
-from pilothouse_pod.engines.wrappers import numa_binding, profiler
-from pilothouse_pod.formats.exit_codes import refuse
+from pilothouse_pod.engines.command import numa_binding, profiler
 from pilothouse_pod.node.pod import Pod
+from pilothouse_pod.records.exit_codes import refuse
 
 
 def become_trainer(pod: Pod, overrides: Sequence[str]) -> int:
     """Returns only if the trainer cannot be started."""
-    run, site = pod.run, pod.site()
-    command = trainer_command(run, overrides, site)
+    run, facts = pod.run, pod.facts()
+    command = trainer_command(run, overrides, facts)
     argv = command.argv
-    wrapper = profiler(run, int(os.environ.get("RANK", 0)), site.output)
+    wrapper = profiler(run, int(os.environ.get("RANK", 0)), facts.output)
     if not argv:
         return refuse("the custom engine has no trainer for `rank` to start; use another training.engine")
     if not os.path.exists(argv[0]):

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from pilothouse_pod.checkpoints.beginning import Beginning
-from pilothouse_pod.checkpoints.journal import Entry
-from pilothouse_pod.formats.artifact_format import Failure
-from pilothouse_pod.monitors.observer import Observation, Testimony
+from pilothouse_pod.checkpoints.journal import JournalEntry
+from pilothouse_pod.checkpoints.resume_point import ResumePoint
+from pilothouse_pod.records.artifact_format import Failure
 from pilothouse_pod.supervisor.messages import PeerMessage
+from pilothouse_pod.supervisor.monitors.observer import Observation, Testimony
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class Checking:
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreflightDone:
     failure: Failure | None = None
     finished: bool = False  # nothing is left to train
-    beginning: Beginning = field(default_factory=Beginning)
+    beginning: ResumePoint = field(default_factory=ResumePoint)
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Left:
     pass
 
 
-Event = (Tick | Signalled | Checking | Prepared | Displaced | NotLaunched | Ranks | Exited | Ended | Left) | (
+Event = (Tick | Signalled | Checking | PreflightDone | Displaced | NotLaunched | Ranks | Exited | Ended | Left) | (
     Observation | Testimony | PeerMessage
 )
 
@@ -91,7 +91,7 @@ class Send:
 
 @dataclass(frozen=True)
 class Journal:
-    entry: Entry
+    entry: JournalEntry
 
 
 @dataclass(frozen=True)

@@ -16,27 +16,27 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pilothouse_pod.artifacts.pod_log import PodLog
-from pilothouse_pod.artifacts.publisher import Publisher
-from pilothouse_pod.artifacts.records import Records
 from pilothouse_pod.checkpoints import journal
-from pilothouse_pod.checks import holding
-from pilothouse_pod.checks.preparation import Readiness, prepare
-from pilothouse_pod.engines.overrides import fill_variables
-from pilothouse_pod.engines.record import engine_of
-from pilothouse_pod.formats.artifact_format import Exit, StartId
-from pilothouse_pod.formats.redaction import WEBHOOK, Redactor
-from pilothouse_pod.monitors import MONITORS
-from pilothouse_pod.monitors.observer import Observer
 from pilothouse_pod.node import lease, processes, sockets, stacks
-from pilothouse_pod.node.errand import Errand
 from pilothouse_pod.node.pod import Pod
+from pilothouse_pod.node.timed_subprocess import TimedSubprocess
+from pilothouse_pod.records.artifact_format import Exit, StartId
+from pilothouse_pod.records.redaction import WEBHOOK, Redactor
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.overrides import fill_variables
 from pilothouse_pod.supervisor import events, messages, verdict
+from pilothouse_pod.supervisor.checks import folder_lock
 from pilothouse_pod.supervisor.machine import RUNNING, Machine
+from pilothouse_pod.supervisor.monitors.observer import Observer
+from pilothouse_pod.supervisor.monitors.registry import MONITORS
 from pilothouse_pod.supervisor.peers import Peers
+from pilothouse_pod.supervisor.preflight import Readiness, prepare
+from pilothouse_pod.telemetry.pod_log import PodLog
+from pilothouse_pod.telemetry.pod_records import Records
+from pilothouse_pod.telemetry.publisher import Publisher
 
 if TYPE_CHECKING:
-    from pilothouse_pod.supervisor.herald import Herald
+    from pilothouse_pod.supervisor.notifier import Notifier
 
 UNMARK_S = 10
 LAST_PRUNING_S = 120
@@ -58,12 +58,12 @@ class Supervisor:
         self.peers = Peers(
             pod.job_uid, pod.name, pod.node, lambda data: self.events.put(messages.parse(data)), self._met
         )
-        self.herald: Herald | None = None
+        self.notifier: Notifier | None = None
         monitors = MONITORS
         if (pod.index == 0 or pod.is_last) and (pod.run.metrics_port or WEBHOOK in {*os.environ, *pod.run.secret_env}):
-            from pilothouse_pod.supervisor import herald  # which takes the HTTP modules
+            from pilothouse_pod.supervisor import notifier  # which takes the HTTP modules
 
-            self.herald = speaker = herald.Herald(pod, self.log, self.artifacts)
+            self.notifier = speaker = notifier.Notifier(pod, self.log, self.artifacts)
             monitors = (*MONITORS, lambda *_: speaker.course)
         self.machine = Machine(pod, self._now(), monitors)
         self.readiness = Readiness()
@@ -84,13 +84,13 @@ class Supervisor:
         for notice in self.run.notices if pod.index == 0 else ():
             self.log.say(f"notice: {notice}")
         # Before any thread starts, so that the fork can use whatever it likes.
-        preparation = Errand(
+        preparation = TimedSubprocess(
             self._prepare_and_hold,
             self._preparing,
-            lambda error: self.events.put(events.Prepared(verdict.preparation_failed(error))),
+            lambda error: self.events.put(events.PreflightDone(verdict.preparation_failed(error))),
         )
-        if self.herald:
-            self.herald.start()
+        if self.notifier:
+            self.notifier.start()
         if not engine_of(self.run).only_probes:  # where the loss of a pod is a result, and ends no other
             self._connect()
         self._start_publisher()
@@ -106,8 +106,8 @@ class Supervisor:
                 self._pump(0)
                 self._handle(events.Exited(code, len(processes.descendants())))
             self._handle(events.Tick())
-            if self.herald:
-                self.herald.look()
+            if self.notifier:
+                self.notifier.look()
         preparation.abandon()
         preparation.wait(0.5)  # for the last that it told
         self._finish(self.machine.exit)
@@ -176,8 +176,8 @@ class Supervisor:
 
     def _say(self, text: str) -> None:
         self.log.say(text)
-        if self.herald:
-            self.herald.said(text)
+        if self.notifier:
+            self.notifier.said(text)
 
     def _argv(self) -> list[str]:
         if self.pod.stage.trains:
@@ -188,8 +188,8 @@ class Supervisor:
 
     def _prepare_and_hold(self, tell: Callable[[Readiness | events.Displaced | str], None]) -> None:
         if prepare(self.pod, self.arguments, tell):
-            threading.Thread(target=holding.tend, args=(self.pod, tell), daemon=True).start()
-            if failure := holding.wait_until_displaced(self.pod):
+            threading.Thread(target=folder_lock.tend, args=(self.pod, tell), daemon=True).start()
+            if failure := folder_lock.wait_until_displaced(self.pod):
                 tell(events.Displaced(failure))
 
     def _met(self, node: str) -> None:
@@ -206,7 +206,7 @@ class Supervisor:
         self.readiness = told
         self.records.describe(self._argv(), told.trainer, told.env, told.measurements)
         busy = events.Checking(told.busy_with, told.allowed_s)
-        self.events.put(busy if told.busy_with else events.Prepared(told.failure, told.finished, told.beginning))
+        self.events.put(busy if told.busy_with else events.PreflightDone(told.failure, told.finished, told.beginning))
 
     def _read(self) -> None:
         assert self.launcher
@@ -249,26 +249,28 @@ class Supervisor:
 
     def _files(self) -> dict[str, bytes]:
         files = list(self.records.files().items())
-        return dict([files[0], *(self.herald.files() if self.herald else {}).items(), *files[1:]])
+        return dict([files[0], *(self.notifier.files() if self.notifier else {}).items(), *files[1:]])
 
     def _finish(self, ended: Exit) -> None:
         message = verdict.describe(ended)
         self.log.say(f"{message}\nexiting with code {ended.code}")
         self._leave_message(message)  # now, in case the bucket uses up the grace period
-        if self.herald:
-            self.herald.ended(ended)
+        if self.notifier:
+            self.notifier.ended(ended)
         self.records.exit = ended
         if mark := self.readiness.attempt_mark:
             with contextlib.suppress(OSError):
-                letting_go = Errand[str](lambda say: holding.let_go(self.pod, mark, ended, say), self.log.say)
+                letting_go = TimedSubprocess[str](
+                    lambda say: folder_lock.let_go(self.pod, mark, ended, say), self.log.say
+                )
                 letting_go.wait(LAST_PRUNING_S if ended.outcome == "succeeded" else UNMARK_S)
                 letting_go.abandon()
         if self.publisher:
             self.publisher.close()
             if self.publisher.error:
                 self._leave_message(f"{message}\nThe artifacts are incomplete: {self.publisher.error}")
-        if self.herald:
-            self.herald.close()
+        if self.notifier:
+            self.notifier.close()
 
     def _leave_message(self, message: str) -> None:
         """What `kubectl describe` shows. Kubernetes keeps 4 KiB of it."""

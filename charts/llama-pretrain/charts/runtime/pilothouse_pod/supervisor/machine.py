@@ -7,22 +7,21 @@ import operator
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from pilothouse_pod.checkpoints.journal import Entry
-from pilothouse_pod.checks.holding import DISPLACED
-from pilothouse_pod.engines.record import engine_of
-from pilothouse_pod.formats import exit_codes
-from pilothouse_pod.formats.artifact_format import ECHO, FATAL, UNKNOWN, Exit, Failure
-from pilothouse_pod.formats.incidents import Incident
-from pilothouse_pod.formats.ledger import Reading
-from pilothouse_pod.logs import places, signatures
-from pilothouse_pod.logs.failures import located
-from pilothouse_pod.monitors import MONITORS
-from pilothouse_pod.monitors.monitor import Finding, Monitor, News
-from pilothouse_pod.monitors.observer import Observation, Testimony
-from pilothouse_pod.monitors.progress import Note, Progress
+from pilothouse_pod.checkpoints.journal import JournalEntry
 from pilothouse_pod.node.pod import Pod
+from pilothouse_pod.records import exit_codes
+from pilothouse_pod.records.artifact_format import ECHO, FATAL, UNKNOWN, Exit, Failure
+from pilothouse_pod.records.checkpoint_records import Reading
+from pilothouse_pod.records.log_lines import Incident
+from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.supervisor import events, messages, verdict
+from pilothouse_pod.supervisor.checks.folder_lock import DISPLACED
 from pilothouse_pod.supervisor.events import Action, Say, Send, Signal
+from pilothouse_pod.supervisor.monitors.monitor import Finding, Monitor, News, Note, SharedProgress
+from pilothouse_pod.supervisor.monitors.observer import Observation, Testimony
+from pilothouse_pod.supervisor.monitors.registry import MONITORS
+from pilothouse_pod.telemetry import matching, signatures
+from pilothouse_pod.telemetry.failures import located
 
 SIBLING_GRACE_S = 1  # for the ranks that torchrun is closing because one of them died
 CRASH_GRACE_S = 6  # for a rank to exit after an uncaught error, and for torchrun to say so
@@ -62,7 +61,7 @@ class Machine:
         self, pod: Pod, now: events.Now, monitors: Sequence[Callable[[Pod, float], Monitor]] = MONITORS
     ) -> None:
         self.phase = Phase.PREPARING
-        self.progress = Progress(pod.run)
+        self.progress = SharedProgress(pod.run)
         self.exit: Exit | None = None
         self._pod, self._run, self._now = pod, pod.run, now
         self._built_in = engine_of(pod.run).built_in
@@ -101,7 +100,7 @@ class Machine:
                 yield from self._tick()
             case events.Checking() if phase is Phase.PREPARING:
                 self._check, self._deadline = event, now.monotonic + event.allowed_s
-            case events.Prepared(failure, finished, beginning) if phase is Phase.PREPARING:
+            case events.PreflightDone(failure, finished, beginning) if phase is Phase.PREPARING:
                 yield from self._tell([beginning])
                 yield from self._prepared(failure, finished)
             case events.Displaced(failure) if phase in RUNNING:
@@ -238,7 +237,7 @@ class Machine:
                     yield Say(f"warning: {finding}")
                 elif isinstance(finding, Incident):
                     yield Say(str(finding))
-                elif isinstance(finding, Entry):
+                elif isinstance(finding, JournalEntry):
                     yield events.Journal(finding)
                 elif not self._verdicts.failures:
                     yield from self._fail(finding)
@@ -320,12 +319,12 @@ class Machine:
         # We may not know this trainer's steps when we see them.
         young = self._now.monotonic - self._started_at < self._run.resilience.startup_timeout_s
         if everywhere and young and not (self._pod.index or self.progress.stepped):
-            lasting = places.on_every_rank(failure)
+            lasting = matching.on_every_rank(failure)
             if lasting and not verdicts.include(signatures.EVERY_RANK.cause):
                 yield from self._fail(lasting)
 
     def _fail(self, failure: Failure, launcher_code: int | None = None, *, unanimous: bool = False) -> Actions:
-        by_place = failure.cause in places.BY_PLACE and places.lasts(failure.evidence)
+        by_place = failure.cause in matching.BY_PLACE and matching.lasts(failure.evidence)
         if by_place and self.progress.stepped and launcher_code != exit_codes.FATAL:
             failure = dataclasses.replace(failure, kind=UNKNOWN)  # this pod prints no steps, and took it for start-up
         failure = dataclasses.replace(failure, at=failure.at or self._now.unix, evidence=failure.evidence[:1000])

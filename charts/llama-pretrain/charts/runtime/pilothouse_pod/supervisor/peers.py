@@ -14,8 +14,7 @@ from collections.abc import Callable, Coroutine, Hashable
 from typing import Any
 
 from pilothouse_pod.node import sockets
-from pilothouse_pod.supervisor.messages import GOODBYE, LOST, MEASURED, PROGRESS
-from pilothouse_pod.supervisor.relay import Message, Relay
+from pilothouse_pod.supervisor.messages import GOODBYE, LOST, MEASURED, PROGRESS, Message, Relay
 
 HELLO_S = 10
 SILENT_S = 40  # about as long as Kubernetes waits for a node

@@ -4,12 +4,12 @@ import dataclasses
 import time
 from dataclasses import dataclass, field
 
-from pilothouse_pod.formats import exit_codes
-from pilothouse_pod.formats.artifact_format import ECHO, FATAL, FAULT, KINDS, UNKNOWN, Exit, Failure
-from pilothouse_pod.formats.survey import NODE_SLOW
-from pilothouse_pod.logs.places import shape
-from pilothouse_pod.monitors.watchdog import HANG
 from pilothouse_pod.node.pod import Pod
+from pilothouse_pod.records import exit_codes
+from pilothouse_pod.records.artifact_format import ECHO, FATAL, FAULT, KINDS, UNKNOWN, Exit, Failure
+from pilothouse_pod.records.survey import NODE_SLOW
+from pilothouse_pod.supervisor.monitors.watchdog import HANG
+from pilothouse_pod.telemetry.matching import shape
 
 ALIKE_NAMED = 3
 

@@ -1,0 +1,132 @@
+"""Where an attempt begins: at the step that the user asked for, before a spike, or at the newest sound checkpoint."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pilothouse_pod.checkpoints import adapter_base, resume, rollbacks
+from pilothouse_pod.checkpoints.store import CheckpointStore
+from pilothouse_pod.engines.command import PodFacts
+from pilothouse_pod.engines.schedule import load_folder
+from pilothouse_pod.records import log_lines
+from pilothouse_pod.records.checkpoint_records import Ledger, Reading, Rollback
+from pilothouse_pod.records.log_lines import Incident
+from pilothouse_pod.spec.engines import convention_of, engine_of
+from pilothouse_pod.spec.flat_settings import settings
+from pilothouse_pod.spec.run import Run
+
+
+class NoSuchStepError(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    step: int = 0  # of the checkpoint in the run's own folder
+    calm: tuple[Reading, ...] = ()
+    rollbacks_left: int = 0
+    replay: Rollback | None = None  # the last rollback, if its steps lie ahead and are not skipped
+    step_s: float = 0.0  # the usual time of a step in earlier attempts
+
+
+def store_of(run: Run, folder: str = "") -> CheckpointStore:
+    return CheckpointStore(Path(folder or run.checkpoint.folder), convention_of(run))
+
+
+def finished_step(store: CheckpointStore, ledger: Ledger, run: Run) -> int | None:
+    """The step from which `begin` resumes, before or after it has run, if no steps are left. It reads little."""
+    goes_back = _request(run, ledger) or rollbacks.pending(ledger, run) or not _loads(run)
+    if goes_back or not any(each.step >= run.steps for each in store.stored()):
+        return None
+    chosen = resume.choose(store, unreadable=ledger.unreadable).chosen
+    return chosen.step if chosen and chosen.sound and chosen.step >= run.steps else None
+
+
+def begin(store: CheckpointStore, run: Run, release: str, say: Callable[[str], None]) -> ResumePoint:
+    """Readies the folder, and records whose it is. Cut short, it can be done again."""
+    ledger, step, save = adapter_base.pinned(store, store.ledger().seen_by(release), run), 0, None
+    changes = _changes(ledger.settings, now := settings(run))
+    if store.ledger_is_garbled():
+        say(f"warning: the run's record in {store.folder} is garbled, so training.checkpoint.step is taken as met")
+        ledger = replace(ledger, went_back=(_request(run, ledger),))
+    if engine_of(run).checkpoints:
+        store.finish_moves()
+        choice, reason, ledger = _choose(store, ledger, run, say)
+        for line in resume.clear(store, choice, reason):
+            say(line)
+        step = choice.chosen.step if choice.chosen else 0
+        # Under other settings the loss may rightly lie elsewhere.
+        comparable = all(key == "steps" or key.startswith("checkpoint.") for key in changes)
+        save = store.save(step) if comparable else None
+    if changes and (step or not engine_of(run).checkpoints):
+        say(f"warning: the settings have changed since this folder was last used: {'; '.join(changes.values())}")
+    if spans := sorted(span for span in {*run.checkpoint.skip_steps, *ledger.skipped} if span.last > step):
+        say(f"skipping {', '.join(span.words for span in spans)}")
+    if ledger.blocking:
+        say("warning: two attempts in a row failed during a background save, so this release's saves now block")
+    store.write(replace(ledger, name=run.name, namespace=run.namespace, owner=run.owner, settings=now))
+    last = ledger.rollbacks[-1] if ledger.rollbacks else None
+    replay = last if last and not last.skips and step < last.suspect.first else None
+    rollbacks_left = run.resilience.max_rollbacks - len(ledger.rollbacks)
+    return ResumePoint(step, save.calm if save else (), rollbacks_left, replay, ledger.step_s)
+
+
+def _choose(
+    store: CheckpointStore, ledger: Ledger, run: Run, say: Callable[[str], None]
+) -> tuple[resume.Choice, str, Ledger]:
+    """Also why later checkpoints are passed over, and the ledger once they are."""
+    wanted = run.checkpoint
+    if request := _request(run, ledger):
+        done = tuple(replace(each, done=True) for each in ledger.rollbacks)
+        ledger = replace(ledger, went_back=(*ledger.went_back, request), rollbacks=done, unreadable=())
+        if wanted.load_from in ("", wanted.folder) or any(each.looks_whole for each in store.stored()):
+            if problem := resume.no_such_step(store, wanted.step):
+                raise NoSuchStepError(problem)
+            say(str(Incident(log_lines.ROLLBACK, wanted.step, f"went back to step {wanted.step}, as was asked")))
+            return resume.choose(store, wanted.step), f"the run went back to step {wanted.step}", ledger
+    elif wanted.step:
+        say(f"training.checkpoint.step={wanted.step} was met before, so the run goes on; to go back again, set "
+            "training.checkpoint.rollbackId to something new, or use `pilothouse rollback`")  # fmt: skip
+    if not _loads(run):
+        if store.stored() and ledger.settings.get("mode") == "train":
+            raise ValueError(f"Loading is turned off, so this run would write over {ledger.name}'s in {store.folder}")
+        return resume.choose(store, -1), "loading is turned off, so the run starts afresh", ledger
+    if not (rollback := rollbacks.pending(ledger, run)):
+        return resume.choose(store, unreadable=ledger.unreadable), "", ledger
+    choice, suspect = _before(store, rollback, run), rollback.suspect
+    where = f"step {choice.chosen.step}" if choice.chosen else "where the run began"
+    plan = f"skip {suspect.words}, as the spike came again" if rollback.skips else f"replay {suspect.words}"
+    count = f"rollback {len(ledger.rollbacks)} of at most {run.resilience.max_rollbacks}"
+    say(str(Incident(log_lines.ROLLBACK, suspect.first, f"went back to {where}, to {plan} ({count})")))
+    ledger = replace(ledger, rollbacks=tuple(replace(each, done=True) for each in ledger.rollbacks))
+    return choice, f"it may hold the loss spike of {suspect.words}", ledger
+
+
+def _before(store: CheckpointStore, rollback: Rollback, run: Run) -> resume.Choice:
+    """With none before the spike, the oldest there is.
+
+    A run that still has its first starts afresh instead, unless it began in another folder, which may have changed.
+    """
+    choice = resume.choose(store, rollbacks.latest_clean_step(rollback))
+    branched = run.checkpoint.load_from not in ("", run.checkpoint.folder)
+    if choice.chosen or (not branched and any(save.first for save in store.saves())):
+        return choice
+    oldest = next((each.step for each in choice.later if each.sound), None)
+    return resume.choose(store, oldest)
+
+
+def _request(run: Run, ledger: Ledger) -> str:
+    """Empty unless training.checkpoint.step is yet to be met."""
+    wanted = run.checkpoint
+    request = " ".join(map(str, (wanted.step, *wanted.skip_steps, wanted.rollback_id))).strip()
+    return request if wanted.step and request not in ledger.went_back else ""
+
+
+def _loads(run: Run) -> bool:
+    return load_folder(run, PodFacts()) == run.checkpoint.folder
+
+
+def _changes(before: dict[str, str], now: dict[str, str]) -> dict[str, str]:
+    # The plugin follows from the platform, and some stored ledgers hold its whole record in place of its name.
+    keys = [key for key in now | before if before and before.get(key) != now.get(key) and key != "network.plugin"]
+    return {key: f"{key} was {before.get(key, 'unset')}, and is {now.get(key, 'unset')}" for key in keys}

@@ -1,1 +1,0 @@
-"""What a pod checks and readies before an attempt."""

@@ -1,0 +1,121 @@
+"""The forms of a chat record, as the messages that Hugging Face's chat templates take."""
+
+import contextlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from pilothouse_pod.data.records import BadRecord
+
+_MARKS = ("label", "kto_tag", "train", "trainable")  # false on what is not to be imitated
+_WEIGHTS = ("weight", "loss_weight")
+FIELDS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected", "system", "tools", *_MARKS)
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    "human": "user",
+    "observation": "tool",
+    "ipython": "tool",
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
+}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[dict[str, Any]]
+    answers: list[int]  # the messages that carry loss
+    tools: list[Any] | None = None
+    plain: bool = False  # a prompt and a completion as strings, which need no template
+
+
+def calls_of(message: dict[str, Any]) -> list[dict[str, Any]]:
+    """The name and arguments of each tool that it calls."""
+    functions = (call.get("function", call) for call in message.get("tool_calls", ()) if isinstance(call, dict))
+    return [function for function in functions if isinstance(function, dict)]
+
+
+def conversation_of(record: Any) -> Conversation:
+    fields = {key: value for key, value in record.items() if value is not None} if isinstance(record, dict) else {}
+    turns, unscored = _turns(fields)
+    if not (messages := [_message(turn) for turn in turns]):
+        raise BadRecord("has no messages")
+    good_record = _is_good(fields)
+    scored = [n >= unscored and good_record and _is_good(turn) and _weighs(turn) for n, turn in enumerate(turns)]
+    if fields.get("system") and messages[0]["role"] != "system":
+        messages, scored = [_message({"role": "system", "content": fields["system"]}), *messages], [False, *scored]
+    answers = [n for n, message in enumerate(messages) if scored[n] and message["role"] == "assistant"]
+    plain = isinstance(fields.get("prompt"), str) and isinstance(fields.get("chosen", fields.get("completion")), str)
+    conversation = Conversation(messages, answers, _listed(_unquoted(fields.get("tools") or [])) or None, plain)
+    json.dumps([messages, conversation.tools], ensure_ascii=False, default=str).encode()  # as in `text_of`
+    return conversation
+
+
+def _turns(fields: dict[str, Any]) -> tuple[list[Any], int]:
+    """Also how many of the first are only the prompt."""
+    given = _unquoted(fields.get("messages", fields.get("conversations")))
+    if "chosen" in fields and "rejected" in fields:  # only the preferred answer is one to imitate
+        chosen = _as_turns(fields["chosen"], "assistant")
+        if chosen and _message(chosen[0])["role"] != "assistant":  # it repeats the prompt
+            return chosen, len(chosen) - 1
+        prompt = _as_turns(fields.get("prompt", []), "user") if given is None else _listed(given)
+        if not prompt:
+            raise BadRecord("has chosen and rejected, and no prompt")
+        return prompt + chosen, len(prompt)
+    if given is not None:
+        return _listed(given), 0
+    if "prompt" in fields and "completion" in fields:
+        prompt = _as_turns(fields["prompt"], "user")
+        return prompt + _as_turns(fields["completion"], "assistant"), len(prompt)
+    found = f"; it has {', '.join(fields):.100}" if fields else ""
+    raise BadRecord(f"needs messages, conversations, or prompt and completion{found}")
+
+
+def _as_turns(value: Any, role: str) -> list[Any]:
+    if isinstance(value, str):
+        return [{"role": role, "content": value}]
+    return [value] if isinstance(value, dict) else _listed(value)
+
+
+def _is_good(fields: dict[str, Any]) -> bool:
+    """Of a record or a turn. A label of 0 may be a class, so only false counts."""
+    return not any(str(fields.get(key)).lower() == "false" for key in _MARKS)
+
+
+def _weighs(turn: dict[str, Any]) -> bool:
+    weights = {key: turn[key] for key in _WEIGHTS if turn.get(key) is not None}
+    for key, weight in weights.items():
+        if _unquoted(weight) not in (0, 1):
+            raise BadRecord(f"has {key}={weight!r:.20} in a message; every answer weighs the same, so give 0 or 1")
+    return all(map(_unquoted, weights.values()))
+
+
+def _listed(value: Any) -> list[Any]:
+    if not isinstance(value, list):
+        raise BadRecord(f"has {value!r:.40} where a list should be")
+    return list(value)
+
+
+def _unquoted(value: Any) -> Any:
+    """OpenAI's format holds as JSON text what templates want as objects."""
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        return json.loads(value)
+    return value
+
+
+def _message(turn: Any) -> dict[str, Any]:
+    if not isinstance(turn, dict):
+        raise BadRecord(f"has {turn!r:.40} where a message should be")
+    message = {key: value for key, value in turn.items() if value not in (None, []) and key not in _WEIGHTS}
+    name, content = message.pop("from", message.get("role")), message.pop("value", message.get("content"))
+    if not (role := _ROLES.get(str(name).strip().lower())):
+        raise BadRecord(f"has the role {name!r:.40}; use system, user, assistant or tool")
+    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+        content = "".join(part["text"] for part in content)
+    for call in _listed(message.get("tool_calls", [])):
+        content = content or ""
+        if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
+            function["arguments"] = _unquoted(function.get("arguments", {}))
+    if content is None:
+        raise BadRecord(f"has no content in the {role}'s message")
+    if not isinstance(content, str):
+        raise BadRecord(f"has {content!r:.40} as what the {role} says; it must be text")
+    return message | {"role": role, "content": content}

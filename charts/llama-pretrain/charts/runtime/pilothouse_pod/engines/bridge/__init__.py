@@ -1,0 +1,1 @@
+"""The bridge engine: its command, and what runs in its ranks."""

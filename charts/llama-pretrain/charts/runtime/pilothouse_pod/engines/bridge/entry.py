@@ -1,0 +1,180 @@
+"""Our entry around Megatron-Bridge. It runs the script unchanged, and steps in where the configuration is finalised.
+
+There it applies what no override can express, lets Bridge validate, and compares the result with what was asked for.
+It imports nothing of Bridge's before the script has, because a script may first set up paths and variables.
+"""
+
+import contextlib
+import importlib.abc
+import importlib.util
+import inspect
+import os
+import runpy
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from pilothouse_pod.engines.bridge import examples, experts, overriding, repairs, resuming, saved, saving
+from pilothouse_pod.engines.bridge.saved import Saved, saved_in
+from pilothouse_pod.engines.command import Command, EntryOptions, Expectation
+from pilothouse_pod.engines.megatron_datasets import repair_datasets
+from pilothouse_pod.records.exit_codes import refuse
+from pilothouse_pod.spec.overrides import assignments
+from pilothouse_pod.spec.run import Run
+
+_BOOTSTRAPPED = "PILOTHOUSE_BOOTSTRAPPED_SCRIPT"
+
+
+def enter(run: Run, command: Command, overrides: Sequence[str]) -> int:
+    entry, (script, *words) = command.entry, command.argv
+    assert entry
+    script = os.environ.pop(_BOOTSTRAPPED, script)
+    name = os.path.basename(script)
+    if name == "bootstrap.py":
+        _come_back_after_exec()
+    if name in ("bootstrap.py", "run_script.py"):  # their dry run would end before the configuration is final
+        words = [word for word in words if word != "--dryrun"]
+    _when_imported("megatron.bridge.training.pretrain", lambda module: step_in(module, run, entry, overrides))
+    sys.argv = [script, *words]
+    sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
+    runpy.run_path(script, run_name="__main__")
+    return 0
+
+
+def step_in(pretraining: ModuleType, run: Run, entry: EntryOptions, overrides: Sequence[str]) -> None:
+    if not (finalise := getattr(pretraining, "runtime_config_update", None)):
+        repairs.warn("this Megatron-Bridge has no runtime_config_update, so its configuration is not mended or checked")
+        return
+
+    def finalise_ours(config: Any) -> None:
+        if entry.packs:
+            examples.replace_dataset(config, entry.packs)
+        if run.resilience.straggler_report_s:
+            repairs.report_stragglers(config, run.resilience.straggler_report_s)
+        overriding.apply(config, entry.settings)
+        repairs.repair(config, entry.validation_paths)
+        repairs.skip(config, entry.skipped)
+        resumed = saved_in(config.checkpoint.load)
+        weights = None if resumed and not config.peft else saved_in(config.checkpoint.pretrained_checkpoint)
+        comparison = overriding.OverrideCheck(config, _keep_form(config, resumed, entry) if resumed else entry.expected)
+        with _without_weights(config) if run.dry_run else contextlib.nullcontext():
+            finalise(config)
+        undone, doubts = comparison.differences()
+        if weights:
+            undone += saved.checkpoint_differences(config.model, weights, assignments(overrides))
+        if resumed and config.model.vocab_size not in (None, resumed.get("model.vocab_size")):
+            undone += saved.checkpoint_differences(config.model, resumed, assignments(overrides), "vocab_size")
+        _judge(config, run, undone, doubts)
+        for obstacle in resuming.obstacles(config, resumed, weights):
+            sys.exit(refuse(obstacle))
+        if run.dry_run:
+            config.to_yaml(config.logger.save_config_filepath)
+            config.print_yaml()
+            sys.exit(0)
+        resuming.prepare_load(config, resumed)
+        _repair_training(config, run, entry)
+        _before_the_first_step(pretraining, resumed if config.checkpoint.load_optim else None)
+
+    vars(pretraining)["runtime_config_update"] = finalise_ours
+
+
+def _keep_form(config: Any, resumed: Saved, entry: EntryOptions) -> list[Expectation]:
+    """What is still expected, once the checkpoint has had its way."""
+    kept = resuming.keep_form(config, resumed)
+    expected = []
+    for each in entry.expected:
+        (key,) = assignments([each.word])
+        if key in kept and each.asked_in:
+            held = overriding.word_of(key, kept[key])
+            way_out = "leave that out, or start from its weights alone with training.checkpoint.pretrained"
+            sys.exit(refuse(f"{resumed.path} needs {held}, and {each.asked_in} gives {each.word}; {way_out}"))
+        if key.replace("ddp.", "mixed_precision.") not in kept:
+            expected.append(each)
+    if kept:
+        words = " ".join(overriding.word_of(key, value) for key, value in kept.items())
+        repairs.warn(f"the run keeps what the optimizer in {resumed.path} was saved with: {words}")
+    return expected
+
+
+def _judge(config: Any, run: Run, undone: list[str], doubts: list[str]) -> None:
+    for text in doubts if run.check_settings else (*undone, *doubts):
+        repairs.warn(text)
+    if undone and run.check_settings:
+        sys.exit(refuse(f"{'; '.join(undone)}. Set checks.settings=false to train regardless"))
+    if config.optimizer.min_lr is not None and config.optimizer.min_lr > config.optimizer.lr:
+        rates = f"{config.optimizer.min_lr} is above the peak of {config.optimizer.lr}"
+        sys.exit(refuse(f"the final learning rate {rates}; lower training.minLearningRate"))
+
+
+def _repair_training(config: Any, run: Run, entry: EntryOptions) -> None:
+    """A benchmark on made-up data that saves nothing runs NVIDIA's code as it is."""
+    if config.checkpoint.save:
+        saving.repair_saves()
+    dataset = config.dataset
+    if getattr(dataset, "blend", None) or getattr(dataset, "blend_per_split", None):
+        repair_datasets(entry.separator)
+    if examples.packing(dataset) and dataset.dataloader_type == "cyclic" and not dataset.data_sharding:
+        examples.serve_evenly(config)
+    if run.mode == "train" or run.data.own:
+        if config.model.mtp_num_layers:
+            examples.mask_prediction_layers()
+        if config.model.num_moe_experts:
+            experts.repair_experts(config, entry.scored_share)
+
+
+def _before_the_first_step(pretraining: ModuleType, resumed: Saved | None) -> None:
+    train = pretraining.train
+
+    def prepare_and_train(*arguments: Any, **keywords: Any) -> Any:
+        given = inspect.signature(train).bind(*arguments, **keywords).arguments
+        if resumed:
+            resuming.recover(resumed, given["model"], given["optimizer"])
+        saving.gather_true_weights(given["model"], given["optimizer"])
+        repairs.skip_first_steps(given["global_state"], given["train_data_iterator"], given["pg_collection"])
+        return train(*arguments, **keywords)
+
+    vars(pretraining)["train"] = prepare_and_train
+
+
+@contextlib.contextmanager
+def _without_weights(config: Any) -> Iterator[None]:
+    """Validation wants the folder to exist, and a dry run imports nothing."""
+    folder = config.checkpoint.pretrained_checkpoint
+    config.checkpoint.pretrained_checkpoint = folder and "/"
+    yield
+    config.checkpoint.pretrained_checkpoint = folder
+
+
+def _come_back_after_exec() -> None:
+    """bootstrap.py sets the preset's environment and then becomes run_script.py, which must run inside us too."""
+    execute = os.execvpe
+
+    def as_entry(file: str, arguments: Sequence[str], env: dict[str, str]) -> None:
+        execute(file, [file, *sys.orig_argv[1:]], env | {_BOOTSTRAPPED: arguments[1]})
+
+    vars(os)["execvpe"] = as_entry
+
+
+def _when_imported(name: str, then: Callable[[ModuleType], None]) -> None:
+    class Finder(importlib.abc.MetaPathFinder):
+        def find_spec(self, wanted: str, *_: object) -> ModuleSpec | None:
+            if wanted != name:
+                return None
+            sys.meta_path.remove(self)
+            spec = importlib.util.find_spec(name)
+            if spec and spec.loader:
+                execute = spec.loader.exec_module
+
+                def execute_and_tell(module: ModuleType) -> None:
+                    execute(module)
+                    then(module)
+
+                vars(spec.loader)["exec_module"] = execute_and_tell
+            return spec
+
+    if name in sys.modules:
+        then(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, Finder())

@@ -1,0 +1,137 @@
+"""A fine-tune's examples, SQuAD's or the user's: each reaches the model once an epoch, with its own mask."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pilothouse_pod.records import prepared
+
+
+class Sampler:
+    """In place of Bridge's cyclic one, which leaves the same last packs out of every epoch.
+
+    Shuffled epochs follow each other without a gap, so the order is the same for any number of replicas.
+    """
+
+    def __init__(self, count: int, seed: int, consumed: int, *, rank: int, replicas: int, batch: int) -> None:
+        self._count, self._seed, self._consumed = count, seed, consumed
+        self._rank, self._replicas, self._batch = rank, replicas, batch
+
+    def __iter__(self) -> Iterator[list[int]]:
+        import numpy
+
+        shuffled, order = -1, numpy.arange(0)
+        for first in itertools.count(self._consumed + self._rank * self._batch, self._replicas * self._batch):
+            batch = []
+            for position in range(first, first + self._batch):
+                epoch, place = divmod(position, self._count)
+                if epoch != shuffled:
+                    shuffled, order = epoch, numpy.random.RandomState([self._seed, epoch]).permutation(self._count)
+                batch.append(int(order[place]))
+            yield batch
+
+
+class Packs:
+    """Bridge's dataset of packs. It may be shorter than a batch, which Bridge would refuse."""
+
+    def __init__(self, dataset: Any, batch: int) -> None:
+        self.dataset, self._batch = dataset, batch
+        # The padding for context parallelism then counts as the end of its example, which nothing attends to.
+        # Told apart from it, Transformer Engine overlooks it in a full pack, and MTP's labels shift (until 0.8.0).
+        dataset._pad_seq_to_mult = 1
+
+    def __len__(self) -> int:
+        return max(len(self.dataset), self._batch)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[index]
+
+    def collate_fn(self, packs: list[Any]) -> Any:
+        """Until 0.8.0, Bridge takes the loss off any token that follows the tokenizer's eos."""
+        batch = self.dataset.collate_fn(packs)
+        for row, pack in zip(batch["loss_mask"], packs, strict=True):
+            mask = self.dataset._build_loss_mask(pack)
+            row[: len(mask)] = row.new_tensor(mask)
+        return batch
+
+
+def serve_evenly(config: Any) -> None:
+    from megatron.bridge.data import loaders, samplers
+
+    build = loaders.build_train_valid_test_datasets
+
+    def build_packs(*given: Any, **named: Any) -> Any:
+        training, validation, _ = build(*given, **named)
+        if not validation:
+            config.validation.eval_iters = 0
+        batch = config.train.global_batch_size
+        return Packs(training, batch), Packs(validation, batch) if validation else None, None
+
+    def sampler(packs: Packs, *, consumed_samples: int, micro_batch_size: int, **place: Any) -> Sampler:
+        rank, replicas = place["data_parallel_rank"], place["data_parallel_size"]
+        count, seed = len(packs.dataset), config.dataset.seed
+        return Sampler(count, seed, consumed_samples, rank=rank, replicas=replicas, batch=micro_batch_size)
+
+    loaders.build_train_valid_test_datasets = build_packs
+    samplers.MegatronPretrainingRandomSampler = sampler
+
+
+def mask_prediction_layers() -> None:
+    """Bridge gives the model no loss mask, so its multi-token prediction would learn prompts and padding."""
+    from megatron.bridge.training import gpt_step
+    from megatron.core.models.gpt import GPTModel
+
+    read, forward = gpt_step.get_batch, GPTModel.forward
+    newest = {}
+
+    def read_and_note(*given: Any, **named: Any) -> Any:
+        batch = read(*given, **named)
+        newest["loss_mask"] = batch[2]
+        return batch
+
+    gpt_step.get_batch = read_and_note
+    GPTModel.forward = lambda model, *given, **named: forward(model, *given, **newest | named)
+
+
+def replace_dataset(config: Any, folder: str) -> None:
+    """Run it on SQuAD's configuration, whose loader and packing settings stay."""
+    dataset, specs = config.dataset, packing(config.dataset)
+    made, held_out = prepared.read(Path(folder)), prepared.packs_file(folder, "validation")
+    specs.packed_train_data_path = prepared.packs_file(folder, "training")
+    specs.packed_metadata_path = Path(folder, prepared.PACKING)
+    settings = {"dataset_root": folder, "do_test": False, "do_validation": os.path.exists(held_out)}
+    if settings["do_validation"]:
+        specs.packed_val_data_path = held_out
+    elif made:
+        config.train.eval_iters = config.validation.eval_iters = 0
+    if hasattr(dataset, "hf_dataset"):  # from v0.6.0, one class serves both
+        sources = ("hf_dataset", "hf_validation_dataset", "hf_output_root", "hf_validation_proportion")
+        vars(dataset).update(dict.fromkeys(sources), **settings)
+    else:
+        from megatron.bridge.training.config import FinetuningDatasetConfig
+
+        kept = {name: getattr(dataset, name) for name in FinetuningDatasetConfig.__dataclass_fields__}
+        config.dataset = FinetuningDatasetConfig(**kept | settings)
+
+
+def packing(dataset: Any) -> Any:
+    """None for a dataset that is not packed."""
+    return getattr(dataset, "offline_packing_specs", None) or getattr(dataset, "packed_sequence_specs", None)
+
+
+def from_library(folder: str, length: int, padding: int) -> Any:
+    from megatron.bridge.recipes.common import default_squad_config
+
+    dataset = default_squad_config(seq_length=length, pad_seq_to_mult=padding)
+    setattr(dataset, "hf_output_root" if hasattr(dataset, "hf_output_root") else "dataset_root", folder)
+    return dataset
+
+
+def hold_out(dataset: Any) -> None:
+    """v0.5's script packs nothing for validation. Taking it from SQuAD's development set keeps the training packs."""
+    # By default every core gets a worker, and together they overflow /dev/shm.
+    packing(dataset).num_tokenizer_workers = 1
+    if getattr(dataset, "val_proportion", True) is None:
+        dataset.val_proportion, dataset.split_val_from_train, dataset.do_test = 0.9, False, False

@@ -1,0 +1,117 @@
+"""A model from its Hugging Face config, through Megatron-Bridge's AutoBridge."""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from pilothouse_pod.engines.hf_folder import folder_of
+from pilothouse_pod.records.exit_codes import refuse
+
+_PLAIN_ATTENTION = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss")
+# The bridges of other classes would take the stored numbers without their scales. data/images.yaml says the same.
+_UNQUANTISED = {"DeepseekV3": "fp8", "DeepseekV4": "fp8", "MiMoV2Flash": "fp8", "MiniMaxM2": "fp8", "GptOss": "mxfp4"}
+
+
+def open_bridge(source: str, code: str | None = None) -> Any:
+    """`code` is the repository whose Python may run; with None, none does."""
+    from megatron.bridge import AutoBridge
+
+    from pilothouse_pod.engines.bridge import mixtral
+
+    mixtral.register()
+    if code and code != source:  # transformers looks for it beside the config
+        folder = tempfile.mkdtemp(prefix="pilothouse-model-")
+        for path in (*folder_of(code).glob("*.py"), folder_of(source) / "config.json"):
+            shutil.copyfile(path, Path(folder, path.name))
+        source = folder
+    try:
+        return AutoBridge.from_hf_pretrained(source, trust_remote_code=code is not None, **_built_in_class(source))
+    except (OSError, ValueError) as error:
+        why = " ".join(str(error.__cause__ or error).strip("✗ \n").split("\n\n")[0].split())
+        way_out = "try a newer workload.image" + ", or training.trustRemoteCode if it has code" * (code is None)
+        sys.exit(refuse(f"Megatron-Bridge cannot build {source} ({why:.300}); {way_out}"))
+
+
+def _built_in_class(source: str) -> dict[str, Any]:
+    """Bridge does not know LlamaForCausalLM and its like if auto_map names a copy of one, so that entry is left out."""
+    from transformers import PretrainedConfig
+
+    config, _ = PretrainedConfig.get_config_dict(source)
+    classes = dict(config.get("auto_map") or {})
+    named = str(classes.pop("AutoModelForCausalLM", "")).rpartition(".")[2]
+    return (
+        {"auto_map": classes}
+        if config.get("model_type") in _PLAIN_ATTENTION and [named] == config.get("architectures")
+        else {}
+    )
+
+
+def provider_of(bridge: Any) -> Any:
+    """With what the bridges of v0.5.1 leave out of a config. tests/models compares the result with transformers."""
+    import torch
+
+    provider, config = bridge.to_megatron_provider(load_weights=False), bridge.hf_pretrained.config
+    # The config's type is only that of its files, and Megatron would build an fp16 or fp32 model from it.
+    provider.fp16, provider.bf16, provider.params_dtype = False, True, torch.bfloat16
+    if config.model_type == "deepseek_v3":
+        provider.moe_shared_expert_intermediate_size = provider.moe_shared_expert_intermediate_size or None
+        provider.moe_shared_expert_overlap = bool(config.n_shared_experts)
+    if config.model_type not in _PLAIN_ATTENTION:
+        return provider
+    _set_rope(provider, config.rope_scaling or {})
+    provider.kv_channels = provider.kv_channels or config.hidden_size // config.num_attention_heads
+    provider.attention_dropout = config.attention_dropout
+    if provider.window_size:  # Transformer Engine's ring attention has no windows
+        provider.cp_comm_type = "a2a"
+    if config.model_type == "qwen3_moe":
+        provider.moe_router_pre_softmax = not config.norm_topk_prob
+        provider.moe_aux_loss_coeff = config.router_aux_loss_coef
+    return provider
+
+
+def _set_rope(provider: Any, rope: dict[str, Any]) -> None:
+    """Bridge ignores linear scaling, gives every GPT-OSS the same YaRN, and lacks transformers' defaults for it."""
+    kind = rope.get("rope_type", rope.get("type"))
+    provider.position_embedding_type = "yarn" if kind == "yarn" else "rope"
+    provider.seq_len_interpolation_factor = rope["factor"] if kind == "linear" else None
+    provider.yarn_rotary_scaling_factor = rope["factor"] if kind == "yarn" else None
+    if kind == "yarn":
+        provider.yarn_original_max_position_embeddings = rope["original_max_position_embeddings"]
+        provider.yarn_beta_fast, provider.yarn_beta_slow = rope.get("beta_fast") or 32.0, rope.get("beta_slow") or 1.0
+        provider.yarn_mscale, provider.yarn_mscale_all_dim = (
+            rope.get("mscale") or None,
+            rope.get("mscale_all_dim") or None,
+        )
+        provider.yarn_correction_range_round_to_int = rope.get("truncate", True)
+
+
+def import_weights(source: str, folder: str, code: str | None) -> None:
+    """AutoBridge.import_ckpt, with our provider. It also would save a weight that the source lacks, unfilled."""
+    bridge = open_bridge(source, None if code is None else source)
+    config = bridge.hf_pretrained.config
+    method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    if method not in (None, _UNQUANTISED.get(config.architectures[0].removesuffix("ForCausalLM"))):
+        sys.exit(refuse(f"{source} is quantised by {method}, which the import cannot undo; use the original weights"))
+
+    def fill(chunks: list[Any]) -> list[Any]:
+        try:
+            tasks = bridge.get_conversion_tasks(chunks)
+        except FileNotFoundError:
+            if not bridge.hf_pretrained.state.source.path.is_dir():  # the download failed, so a restart may help
+                raise
+            sys.exit(refuse(f"{source} has no .safetensors files; load it in transformers, and save it again"))
+        if absent := [task.mapping.hf_param for task in tasks if task and task.megatron_module is None]:
+            first = absent[0] if isinstance(absent[0], str) else " or ".join(absent[0].values())
+            way_out = "give the whole model" + ", or set num_nextn_predict_layers to 0" * bool(provider.mtp_num_layers)
+            sys.exit(refuse(f"{source} lacks {len(absent)} of the weights in its config, such as {first}; {way_out}"))
+        bridge.load_hf_weights(chunks)
+        return chunks
+
+    provider = provider_of(bridge)
+    provider.perform_initialization = False
+    provider.register_pre_wrap_hook(fill)
+    provider.finalize()
+    chunks = provider.provide_distributed_model(wrap_with_ddp=False, use_cpu_initialization=True)
+    bridge.save_megatron_model(chunks, folder, low_memory_save=True)

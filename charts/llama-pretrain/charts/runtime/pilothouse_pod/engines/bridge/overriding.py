@@ -1,0 +1,143 @@
+"""Override words against Megatron-Bridge's configuration objects: applying them, and seeing whether they held."""
+
+import enum
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pilothouse_pod.engines.command import Expectation
+
+_ABSENT, _OPAQUE = object(), object()
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+# A benchmark's configuration stays NVIDIA's own where it leaves these null.
+_OFF_IF_NULL = (
+    *("overlap_param_gather_with_optimizer_step", "overlap_moe_expert_parallel_comm"),
+    *("delay_wgrad_compute", "defer_embedding_wgrad_compute"),
+)
+_IMPL, _SCOPE, _MODULES = (f"model.cuda_graph_{name}" for name in ("impl", "scope", "modules"))
+
+
+def apply(config: Any, words: Iterable[str]) -> None:
+    """Only to settings that exist."""
+    for key, value in (pair for word in words for pair in _parse(word)):
+        *sections, name = key.split(".")
+        target = functools.reduce(lambda node, section: getattr(node, section, None), sections, config)
+        if isinstance(target, dict):
+            target[name] = value
+        elif hasattr(target, name) and not (name in _OFF_IF_NULL and getattr(target, name) is None and value is False):
+            setattr(target, name, value)
+
+
+def agree(one: object, other: object) -> bool:
+    return _plain(one) == _plain(other)
+
+
+def word_of(key: str, value: object) -> str:
+    return f"{key}={_text(_plain(value))}"
+
+
+def change_default(kind: Any, **defaults: object) -> None:
+    """Of arguments of a class of upstream's."""
+    kind.__init__ = functools.partialmethod(kind.__init__, **defaults)
+
+
+class OverrideCheck:
+    """Make it before Bridge finalises the configuration, and ask it after.
+
+    Finalising copies settings over each other, which undoes them. It also fills in nulls and turns text and lists into
+    objects, which does not.
+    """
+
+    def __init__(self, config: Any, expected: Iterable[Expectation]) -> None:
+        self._config = config
+        self._before = [
+            (key, _plain(value), _read(config, key), asked_in)
+            for word, asked_in in expected
+            for key, value in _parse(word)
+        ]
+
+    def differences(self) -> tuple[list[str], list[str]]:
+        """The user's settings that were surely undone, and everything else that differs."""
+        undone: list[str] = []
+        doubts: list[str] = []
+        for key, wanted, before, asked_in in self._before:
+            found = _read(self._config, key)
+            if found == wanted or self._same_graphs(key, wanted):
+                continue
+            if before == wanted and (wanted is None or isinstance(wanted, list) or found is _OPAQUE):
+                continue
+            what = f"{key}={_text(wanted)}" + (f" (from {asked_in})" if asked_in else "")
+            if found is _OPAQUE:
+                doubts.append(f"cannot tell whether {what} took effect")
+            else:
+                culprit = "Megatron-Bridge" if before == wanted else "the script"
+                fate = (
+                    "dropped: there is no such setting"
+                    if found is _ABSENT
+                    else f"changed to {_text(found)} by {culprit}"
+                )
+                (undone if asked_in else doubts).append(f"{what} was {fate}{self._overruled_by(key, found)}")
+        return undone, doubts
+
+    def _same_graphs(self, key: str, wanted: Any) -> bool:
+        """Megatron Core moves the scope into cuda_graph_modules, and a scope of the whole iteration into the kind."""
+        whole = _read(self._config, _IMPL) == "full_iteration"
+        if key == _SCOPE:
+            modules = _read(self._config, _MODULES)
+            names = {wanted} if isinstance(wanted, str) else set(wanted or ())
+            return isinstance(modules, list) and names - {"full", "full_iteration"} == set(modules)
+        return key == _MODULES or (key == _IMPL and wanted == "local" and whole)
+
+    def _overruled_by(self, key: str, found: object) -> str:
+        """These two sections are copied over the others."""
+        others = (f"{section}.{key.rpartition('.')[2]}" for section in ("mixed_precision", "comm_overlap"))
+        other = next((other for other in others if other != key and _read(self._config, other) is not _ABSENT), "")
+        return f": set {other} instead" if other and found is not _ABSENT else ""
+
+
+def _parse(word: str) -> Iterator[tuple[str, Any]]:
+    """Nothing for a deletion or an interpolation, which only Hydra can work out."""
+    override = _parser().parse_override(word)
+    if not (override.is_delete() or override.is_sweep_override() or "${" in word):
+        yield from _leaves(override.key_or_group, override.value())
+
+
+@functools.cache
+def _parser() -> Any:
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+
+    return OverridesParser.create()
+
+
+def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, dict):
+        yield key, value
+    elif "_target_" not in value:  # which builds an object
+        for name, item in value.items():
+            yield from _leaves(f"{key}.{name}", item)
+
+
+def _read(node: Any, key: str) -> object:
+    for name in key.split("."):
+        if isinstance(node, list | tuple) and name.isdecimal():
+            node = node[int(name)] if int(name) < len(node) else _ABSENT
+        elif node is not _ABSENT:
+            node = node.get(name, _ABSENT) if isinstance(node, dict) else getattr(node, name, _ABSENT)
+    return node if node is _ABSENT else _plain(node)
+
+
+def _plain(value: Any) -> object:
+    """As an override would write it, with one spelling for each dtype."""
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, list | tuple):
+        items = [_plain(item) for item in value]
+        return _OPAQUE if _OPAQUE in items else items
+    if isinstance(value, str) or type(value).__name__ == "dtype":
+        text = str(value).removeprefix("torch.")
+        return _DTYPES.get(text, text)
+    return value if value is None or isinstance(value, int | float) else _OPAQUE
+
+
+def _text(value: object) -> str:
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

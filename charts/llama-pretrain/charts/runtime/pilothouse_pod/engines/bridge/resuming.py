@@ -1,0 +1,143 @@
+"""Going on from a checkpoint: the settings that must stay as it has them, and putting right what was saved wrongly."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from pilothouse_pod.engines.bridge import overriding, saving
+from pilothouse_pod.engines.bridge.repairs import warn
+from pilothouse_pod.engines.bridge.saved import HOLDS_GRADIENTS, Saved
+from pilothouse_pod.records.exit_codes import refuse
+
+# These decide what the numbers in the optimizer's state mean,
+_MEANING = (
+    "optimizer.use_precision_aware_optimizer",
+    "optimizer.main_grads_dtype",
+    "optimizer.exp_avg_dtype",
+    "optimizer.exp_avg_sq_dtype",
+    "model.moe_mlp_glu_interleave_size",
+    "peft.target_modules",
+    "peft.dim",
+    "peft.alpha",
+)
+# and these where each one lies, unless the checkpoint is reshardable.
+_PLACES = (
+    "mixed_precision.grad_reduce_in_fp32",
+    "mixed_precision.fp8_param_gather",
+    "mixed_precision.fp4_param_gather",
+    "mixed_precision.reuse_grad_buf_for_mxfp8_param_ag",
+    "mixed_precision.first_last_layers_bf16",
+    "mixed_precision.num_layers_at_start_in_bf16",
+    "mixed_precision.num_layers_at_end_in_bf16",
+    "ddp.num_distributed_optimizer_instances",
+)
+_LAYOUT = {"tensor_model": "tp", "pipeline_model": "pp", "virtual_pipeline_model": "vp", "expert_model": "ep"}
+_SHIFTED = 0.05  # rounding to bf16 moves a weight by 0.4% at most
+
+
+def keep_form(config: Any, saved: Saved) -> dict[str, object]:
+    """Before the configuration is finalised. Returns the settings that it changed, with the checkpoint's values."""
+    if not (config.checkpoint.load_optim and saved.get("checkpoint.save_optim")):
+        return {}
+    fixed = not saved.get("checkpoint.dist_ckpt_optim_fully_reshardable")
+    kept: dict[str, object] = {}
+    for key in (*_MEANING, *_PLACES) if fixed else _MEANING:
+        section, _, name = key.partition(".")
+        target, value = getattr(config, section), saved.get(key)
+        if target is None or name not in (saved.config.get(section) or {}):
+            continue
+        if name.endswith("_dtype"):
+            import torch
+
+            value = getattr(torch, str(value["_target_"] if isinstance(value, dict) else value).removeprefix("torch."))
+        if not overriding.agree(getattr(target, name), value):
+            setattr(target, name, value)
+            kept[key] = value
+    if fixed and saved.get("ddp.use_distributed_optimizer") and not config.ddp.use_megatron_fsdp:
+        _keep_buckets(config, saved)
+    return kept
+
+
+def _keep_buckets(config: Any, saved: Saved) -> None:
+    """Bridge would choose them by the number of replicas."""
+    for section in filter(None, (config.ddp, config.comm_overlap)):
+        section.overlap_grad_reduce = saved.get("ddp.overlap_grad_reduce")
+        section.bucket_size = saved.get("ddp.bucket_size")
+        if not section.overlap_grad_reduce:
+            section.overlap_param_gather = False
+
+
+def obstacles(config: Any, resumed: Saved | None, weights: Saved | None) -> Iterator[str]:
+    """Once the configuration is final. `weights` is the checkpoint from which only weights are taken."""
+    if weights and weights.holds_gradients:
+        yield f"{weights.path} {HOLDS_GRADIENTS}; resume its run for one more step, which saves the true ones"
+    if weights and weights.interleaved:
+        yield f"{weights.path} has its experts' rows interleaved; export it, and give the export as training.weights"
+    if not resumed:
+        return
+    if resumed.holds_gradients and not config.checkpoint.load_optim:
+        yield f"{resumed.path} {HOLDS_GRADIENTS}; only its optimizer has the true ones, so leave load_optim on"
+    if resumed.get("ddp.use_megatron_fsdp") and not config.ddp.use_megatron_fsdp:
+        yield f"{resumed.path} was saved with FSDP; set training.fsdp=true to go on from it"
+    elif config.checkpoint.load_optim and not resumed.get("checkpoint.dist_ckpt_optim_fully_reshardable"):
+        theirs = {name: resumed.get(f"model.{key}_parallel_size") or 1 for key, name in _LAYOUT.items()}
+        ours = {name: getattr(config.model, f"{key}_parallel_size") or 1 for key, name in _LAYOUT.items()}
+        if theirs != ours and resumed.get("ddp.use_distributed_optimizer") and not config.ddp.use_megatron_fsdp:
+            sizes = ",".join(f"training.parallelism.{name}={size}" for name, size in theirs.items())
+            yield f"{resumed.path} is not reshardable, and was saved under another layout; set {sizes}"
+
+
+def prepare_load(config: Any, resumed: Saved | None) -> None:
+    """Once the configuration is final."""
+    from megatron.bridge.training import checkpointing
+    from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy as Loader
+
+    streams = inspect.signature(Loader.__init__).parameters.get("stream_ckpt_dequant")
+    if streams and streams.default:
+        # Core 0.19 would quantise the two halves of an FP8 weight in turn, into one scale.
+        overriding.change_default(Loader, stream_ckpt_dequant=False)
+    if not resumed:
+        return
+    # With expert parallelism each replica has a random state of its own, and one that is absent ends the load.
+    groups = [resumed.get("model.expert_model_parallel_size"), config.model.expert_model_parallel_size]
+    before = (resumed.get("comm_overlap.data_parallel_size") or 0) * resumed.get("model.context_parallel_size")
+    now = config.data_parallel_size * config.model.context_parallel_size
+    if max(groups) > 1 and (min(groups) == 1 or before != now):
+        config.checkpoint.load_rng = False
+    if resumed.interleaved:
+        reorder = checkpointing._process_state_dict_for_model_glu_interleaving
+
+        def reorder_on_saves(state: Any, *sizes: Any, interleave: bool = True, **named: Any) -> Any:
+            return state if interleave else reorder(state, *sizes, interleave=False, **named)
+
+        checkpointing._process_state_dict_for_model_glu_interleaving = reorder_on_saves
+        warn(f"{resumed.path} was saved with its experts' rows interleaved, and is loaded as it lies")
+
+
+def recover(resumed: Saved, model: list[Any], optimizer: Any) -> None:
+    """After the load, and before the first step."""
+    if resumed.may_be_shifted and not resumed.holds_gradients and _weights_disagree(optimizer):
+        way_out = "give it as training.checkpoint.pretrained to a run with another folder, which starts Adam afresh"
+        cause = "a fault of Megatron Core in reshardable saves"
+        sys.exit(refuse(f"the optimizer's state in {resumed.path} lies under the wrong weights, by {cause}; {way_out}"))
+    if resumed.holds_gradients:
+        saving.stage_weights(model, optimizer)
+        for chunk in model:
+            chunk.start_param_sync(force_sync=True)
+        warn(f"{resumed.path} {HOLDS_GRADIENTS}; the weights are now those of its optimizer, which are right")
+
+
+def _weights_disagree(optimizer: Any) -> bool:
+    """Between the model and the optimizer, on any rank. Quantised weights cannot be compared."""
+    import torch
+
+    worst = torch.zeros(1, device=torch.cuda.current_device())
+    for part in saving.sharded_parts(optimizer):
+        for shards, masters in zip(part.shard_float16_groups, part.shard_fp32_from_float16_groups, strict=True):
+            for shard, master in zip(shards, masters, strict=True):
+                if shard is not None and master is not None:
+                    gap = (shard.float() - master).norm() / (shard.float().norm() + 1e-6)
+                    worst = torch.maximum(worst, gap.detach())
+    torch.distributed.all_reduce(worst, torch.distributed.ReduceOp.MAX)
+    return bool(worst > _SHIFTED)

@@ -1,0 +1,95 @@
+"""What a checkpoint says of the run that wrote it: which faults of `saving.py` it has, and which model it is of.
+
+Bridge builds the recipe's model and takes only the tensors, so it would load another model's weights without a word.
+"""
+
+import functools
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pilothouse_pod.checkpoints.trainer_folders import newest
+from pilothouse_pod.engines.bridge.saving import MARK
+
+HOLDS_GRADIENTS = "holds gradients in place of weights, by a fault of Megatron-Bridge 0.5 in MXFP8"
+
+
+@dataclass(frozen=True)
+class Saved:
+    path: Path
+    config: dict[str, Any]  # its run_config.yaml
+
+    def get(self, key: str) -> Any:
+        section, _, name = key.partition(".")
+        return (self.config.get(section) or {}).get(name)
+
+    @property
+    def holds_gradients(self) -> bool:
+        borrowed = self.get("ddp.reuse_grad_buf_for_mxfp8_param_ag") and self.get("ddp.overlap_param_gather")
+        mended = "also_save_hf_checkpoint" in self.config.get("checkpoint", {})  # a setting that came with 0.6.0
+        return bool(borrowed and not (mended or self.get("ddp.use_megatron_fsdp") or self._repaired))
+
+    @property
+    def interleaved(self) -> int:
+        """The size of the blocks in which its experts' gate and up rows alternate, or 0."""
+        size = self.get("model.moe_mlp_glu_interleave_size")
+        unaffected = self.get("ddp.use_megatron_fsdp") or self.config.get("peft")
+        return int(size) if size and not (unaffected or self._repaired) else 0
+
+    @property
+    def may_be_shifted(self) -> bool:
+        """Whether its optimizer's state may lie under the wrong weights."""
+        return bool(self.get("checkpoint.dist_ckpt_optim_fully_reshardable") and not self._repaired)
+
+    @functools.cached_property
+    def _repaired(self) -> bool:
+        from megatron.core.dist_checkpointing import load_content_metadata
+
+        return MARK in (load_content_metadata(str(self.path)) or {})
+
+
+def saved_in(folder: str | None) -> Saved | None:
+    """The checkpoint that Megatron would load from there, if there is one that says what it holds."""
+    if not folder or not (file := newest(Path(folder)) / "run_config.yaml").is_file():
+        return None
+    return Saved(file.parent, yaml.load(file.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+
+
+FIELDS = (
+    *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups", "kv_channels"),
+    *("normalization", "layernorm_epsilon", "qk_layernorm", "gated_linear_unit", "add_bias_linear", "add_qkv_bias"),
+    *("position_embedding_type", "rotary_base", "rope_scaling", "rope_scaling_factor"),
+    *("share_embeddings_and_output_weights", "num_moe_experts", "moe_router_topk", "window_size"),
+    *("seq_len_interpolation_factor", "yarn_rotary_scaling_factor", "rotary_scaling_factor"),
+)
+
+
+def fields_of(model: Any, *more: str) -> dict[str, Any]:
+    """As a checkpoint's run_config.yaml has them, which knows no tuples."""
+    values = {name: getattr(model, name) for name in (*FIELDS, *more) if hasattr(model, name)}
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+def differences(weights: str, theirs: Mapping[str, Any], ours: Mapping[str, Any], given: Collection[str]) -> list[str]:
+    """One sentence or none. An overridden field differs on purpose, as rotary_base may for a longer context."""
+    names = [name for name in ours if theirs.get(name) not in (None, ours[name]) and f"model.{name}" not in given]
+    if not theirs.get("rope_scaling"):  # the factor then has no effect
+        names = [name for name in names if name != "rope_scaling_factor"]
+    if not names:
+        return []
+    words = " ".join(
+        f"model.{name}={str(theirs[name]).lower() if isinstance(theirs[name], bool) else theirs[name]}"
+        for name in names
+    )
+    own = ", ".join(str(ours[name]) for name in names)
+    return [
+        f"{weights} has another architecture than the model to train: {words}, against {own}; "
+        "use weights of that model, or add those overrides to workload.arguments"
+    ]
+
+
+def checkpoint_differences(model: Any, saved: Saved, given: Collection[str], *more: str) -> list[str]:
+    return differences(str(saved.path), saved.config.get("model", {}), fields_of(model, *more), given)

@@ -1,0 +1,141 @@
+"""A Hugging Face model's folder. As a program, it copies a tokenizer into one and finds the ids that go with it."""
+
+import argparse
+import json
+import shutil
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from pilothouse_pod.data.files import DataError
+from pilothouse_pod.data.template import ChatTemplate, separator_of
+from pilothouse_pod.engines.hub_fetch import SMALL_FILES
+from pilothouse_pod.records.exit_codes import refuse
+from pilothouse_pod.records.export_record import TOKEN_IDS, TokenIds
+from pilothouse_pod.records.jsonform import dump
+
+SHARD_BYTES = 5 * 10**9
+_TOKENIZER_FILES = (
+    *("tokenizer*.json", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "special_tokens_map.json"),
+    *("added_tokens.json", "chat_template.*", "generation_config.json"),
+)
+
+
+def folder_of(source: str, *more: str) -> Path:
+    """A folder as it is, or a repository's small files and those that match `more`."""
+    if source.startswith("/"):
+        return Path(source)
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(source, allow_patterns=[*SMALL_FILES, *more], ignore_patterns=["*/*"]))
+
+
+def write_model(folder: Path, config: dict[str, Any], weights: Iterable[tuple[str, Any]]) -> None:
+    """A shard at a time. The libraries' own writers take all the weights at once, which doubles a model in memory."""
+    from safetensors.torch import save_file
+
+    shards: list[list[str]] = []
+    pending: dict[str, Any] = {}
+    size = total = 0
+    dtype = ""
+
+    def flush() -> None:
+        save_file(pending, folder / f"shard-{len(shards)}", metadata={"format": "pt"})
+        shards.append(list(pending))
+        pending.clear()
+
+    for name, tensor in weights:
+        if pending and size + tensor.nbytes > SHARD_BYTES:
+            flush()
+            size = 0
+        pending[name] = tensor.detach().cpu().contiguous().clone()  # a view would share its storage with another
+        size, total = size + tensor.nbytes, total + tensor.nbytes
+        dtype = dtype or str(tensor.dtype).removeprefix("torch.")
+    flush()
+    count = len(shards)
+    names = (
+        [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)] if count > 1 else ["model.safetensors"]
+    )
+    for n, name in enumerate(names):
+        (folder / f"shard-{n}").rename(folder / name)
+    if count > 1:
+        places = {weight: name for name, shard in zip(names, shards, strict=True) for weight in shard}
+        write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places})
+    # The source may have been quantised, and these weights are not. Its code is here only if it was trusted.
+    stale = {"quantization_config", "_name_or_path", *["auto_map"] * (not any(folder.glob("*.py")))}
+    plain = {key: value for key, value in config.items() if key not in stale}
+    write_json(folder / "config.json", plain | dict.fromkeys({"torch_dtype", *{"dtype"} & plain.keys()}, dtype))
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("source", help="a Hugging Face name or folder, or a SentencePiece file")
+    parser.add_argument("draft", type=Path)
+    parser.add_argument("--taught", choices=("chat", "documents"), help="what training read; otherwise plain pairs")
+    parser.add_argument("--separator", default="")
+    parser.add_argument("--base", help="the Hugging Face model of an adapter")
+    parser.add_argument("--code", action="store_true", help="the tokenizer's own Python may run")
+    arguments = parser.parse_args(argv)
+    if arguments.source.endswith(".model"):
+        shutil.copyfile(arguments.source, arguments.draft / "tokenizer.model")
+        return 0
+
+    from transformers import AutoTokenizer
+
+    # The files as they are. Loading and saving them would give a form that older releases of transformers reject.
+    folder = folder_of(arguments.source)
+    for pattern in (*_TOKENIZER_FILES, "*.py") if arguments.code else _TOKENIZER_FILES:
+        for path in folder.glob(pattern):
+            shutil.copyfile(path, arguments.draft / path.name)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=arguments.code)
+    except Exception as error:  # tokenizers raises this very class
+        why = f"{' '.join(str(error).split()):.200}"
+        return refuse(f"{arguments.source} holds no tokenizer ({why}); correct training.data.tokenizer")
+    base = folder_of(arguments.base) if arguments.base else None
+    try:
+        ids = token_ids(tokenizer, folder, read=arguments.taught, separator=arguments.separator, base=base)
+    except DataError as error:
+        return refuse(str(error))
+    (arguments.draft / TOKEN_IDS).write_bytes(dump(ids))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
+
+
+def token_ids(tokenizer: Any, folder: Path, *, read: str | None, separator: str, base: Path | None) -> TokenIds:
+    """`read` is what training read: chat, documents, or else plain pairs. `base` is the model under an adapter.
+
+    The config's own ids may be another tokenizer's, so only those in this one's `folder` are trusted.
+    """
+    taught = [tokenizer.eos_token_id]
+    if read == "chat" and tokenizer.chat_template:
+        taught = tokenizer.convert_tokens_to_ids(list(ChatTemplate(tokenizer).stops))
+    elif read == "documents":
+        taught = [separator_of(tokenizer, separator)]
+    beside = _settings_in(folder)
+    stops = [each for each in (*taught, tokenizer.eos_token_id, *_stops_in(beside)) if each is not None]
+    return TokenIds(
+        stops=tuple(dict.fromkeys(stops)),
+        bos=beside.get("bos_token_id") if tokenizer.bos_token_id is None else tokenizer.bos_token_id,
+        pad=beside.get("pad_token_id") if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+        base_stops=not base or taught[0] in _stops_in(_settings_in(base)),
+    )
+
+
+def _settings_in(folder: Path) -> dict[str, Any]:
+    """Those that transformers generates with."""
+    files = (folder / name for name in ("generation_config.json", "config.json"))
+    return next((json.loads(file.read_text("utf-8-sig")) for file in files if file.is_file()), {})
+
+
+def _stops_in(settings: dict[str, Any]) -> list[int | None]:
+    stops = settings.get("eos_token_id")
+    return stops if isinstance(stops, list) else [stops]

@@ -1,1 +1,0 @@
-"""What is stored or sent. Later releases must read it."""

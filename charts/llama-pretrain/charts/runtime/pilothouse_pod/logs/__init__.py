@@ -1,1 +1,0 @@
-"""Reading a trainer's output: steps, and failures."""

@@ -1,0 +1,1 @@
+"""Testing a node's GPUs and links before training."""

@@ -1,0 +1,121 @@
+"""The probe. Pod 0's leader hands out tasks, each pod's agent has its ranks do them, and `outcome` says what follows.
+
+They talk on torchrun's port, which is sure to be open, one JSON object a line, and are done before torchrun starts.
+"""
+
+import contextlib
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from pilothouse_pod.checkpoints import attempts
+from pilothouse_pod.node.check import CheckContext, CheckResult
+from pilothouse_pod.probe import agent, node_verdicts
+from pilothouse_pod.probe.leader import Leader
+from pilothouse_pod.probe.node_verdicts import FAIL, UNTESTED, Judgement, judge
+from pilothouse_pod.records import jsonform, log_lines
+from pilothouse_pod.records.artifact_format import FATAL, FAULT, Failure
+from pilothouse_pod.records.log_lines import Incident
+from pilothouse_pod.records.survey import NODE_SLOW, PROBE_FAILED, SURVEY_FILE, SURVEY_PAGE, Survey
+from pilothouse_pod.records.whole_file import write_whole
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.telemetry.summary import markdown_table
+
+
+def probe(attempt: CheckContext) -> CheckResult | None:
+    run = attempt.pod.run
+    if not run.probe.enabled or run.dry_run:
+        return None
+    attempt.finished = alone = engine_of(run).only_probes
+    figures: dict[str, float] = {}
+    try:
+        if attempt.pod.index:
+            return CheckResult(agent.take_part(attempt, figures), figures)
+        leader = Leader(attempt)
+        own = threading.Thread(target=_take_part_quietly, args=(attempt, figures), daemon=True)
+        own.start()
+        failure = leader.lead(lambda survey: conclude(attempt, survey))
+        own.join(agent.SLACK_S)
+        return CheckResult(failure, figures)
+    except Exception as error:  # whatever it is, training may work
+        why = str(error) if isinstance(error, OSError) else repr(error)
+        if alone:
+            return CheckResult(
+                Failure(cause=PROBE_FAILED, kind=FATAL, summary="The probe could not run.", evidence=why)
+            )
+        attempt.say(f"warning: the probe could not run, so this attempt goes on without it: {why}")
+        return CheckResult(None, figures)
+
+
+def _take_part_quietly(attempt: CheckContext, figures: dict[str, float]) -> None:
+    with contextlib.suppress(OSError):  # the leader misses it, and says so
+        agent.take_part(attempt, figures)
+
+
+_NAMED = 20
+_MOVES, _WITHIN_S = 3, 3600  # after so many restarts for slow nodes, the run trains on what it has
+_ADVICE = (
+    "The keeper, or else `pilothouse heal`, moves the run if there is room. "
+    "If the probe is mistaken, --set checks.probe=false."
+)
+
+
+def conclude(attempt: CheckContext, survey: Survey) -> Failure | None:
+    pod, judgement = attempt.pod, judge(survey)
+    failed, untested = judgement.of(FAIL), judgement.of(UNTESTED)
+    write_whole(pod.output / SURVEY_FILE, jsonform.dump(survey))
+    write_whole(pod.output / SURVEY_PAGE, _page(pod.run.name, judgement).encode(errors="replace"))
+    attempt.say(f"probe: {node_verdicts.tally(judgement)}")
+    for remark in node_verdicts.remarks(judgement):
+        attempt.say(f"probe: {remark}" if remark == node_verdicts.ON_CPUS else f"warning: probe: {remark}")
+    alone = engine_of(pod.run).only_probes
+    for node in [*failed, *(() if judgement.problems or (failed and not alone) else untested)][:_NAMED]:
+        attempt.say(f"warning: probe: node {node.name}: {node.verdict}. {node.evidence}")
+
+    if judgement.all_pass or not (failed or alone):
+        return None
+    worst = failed[0] if failed else None
+    found = Failure(
+        cause=PROBE_FAILED,
+        kind=FATAL,
+        summary=f"The probe: {node_verdicts.tally(judgement)}.",
+        evidence=worst.evidence if worst else "; ".join(judgement.problems),
+        advice="The artifact folder's summary.md has each node's figures.",
+        pod=next((node.pod for node in survey.nodes if worst and node.name == worst.name), ""),
+        node=worst.name if worst else "",
+    )
+    if alone or not worst:
+        return found
+    if not worst.slow:
+        return replace(found, kind=FAULT, summary=f"Node {worst.name} failed the probe.", advice=_ADVICE)
+    if _ask_for_move(attempt, worst.name, {node.name for node in survey.nodes}):
+        summary = f"Node {worst.name} is slow, so the run restarts, uncounted, for a chance to leave it."
+        return replace(found, cause=NODE_SLOW, kind=FAULT, summary=summary, advice=_ADVICE)
+    for node in failed[:_NAMED]:
+        text = f"the run goes on with the slow node {node.name}. {node.evidence}"
+        attempt.say(str(Incident(log_lines.SLOW_NODE, attempt.beginning.step, text)))
+    return None
+
+
+def _ask_for_move(attempt: CheckContext, node: str, present: set[str]) -> bool:
+    """Only a pod's end reaches the keeper. These restarts are not counted, so each is on record before it is made."""
+    pod, now = attempt.pod, time.time()
+    if not attempt.attempt_mark:
+        return False
+    folder = Path(pod.run.checkpoint.folder)
+    earlier = log_lines.entries("\n".join(attempts.failures(folder, pod.jobset_uid)))
+    asked = [entry for entry in earlier if entry.cause == NODE_SLOW]
+    if any(entry.node in present for entry in asked) or sum(now - entry.at < _WITHIN_S for entry in asked) >= _MOVES:
+        return False  # it had nowhere to go
+    entry = log_lines.BlamedAttempt(pod.restart_attempt, node, NODE_SLOW, now, now - pod.started_at)
+    attempts.add_failure(folder, pod.jobset_uid, str(entry))
+    return any(each.node == node for each in log_lines.entries(attempts.failures(folder, pod.jobset_uid)[-1]))
+
+
+def _page(name: str, judgement: Judgement) -> str:
+    nodes = [*judgement.of(FAIL), *judgement.of(UNTESTED)]
+    evidence = [f"    {node.name}: {' '.join(node.evidence.split())}" for node in nodes]
+    remarks = [f"    {' '.join(remark.split())}" for remark in node_verdicts.remarks(judgement)]
+    lines = [f"# {name}: {node_verdicts.tally(judgement)}", "", *remarks, *evidence, ""]
+    return "\n".join([*lines, *markdown_table(node_verdicts.table(judgement)), ""])

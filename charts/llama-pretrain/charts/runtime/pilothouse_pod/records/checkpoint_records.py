@@ -1,0 +1,100 @@
+"""What pod 0 records in a checkpoint folder. This is stored data: later releases must read what an earlier one wrote.
+
+.pilothouse/run.json        a `Ledger`
+.pilothouse/save-STEP.json  a `Save`, for each checkpoint that was written here
+set-aside/step-STEP-WHY/    a checkpoint that is out of use, with the reason in why-set-aside.txt
+"""
+
+from dataclasses import dataclass, field, replace
+
+from pilothouse_pod.spec.run import Span
+
+FORMAT = 1
+FOLDER = ".pilothouse"
+LEDGER_FILE = "run.json"
+
+
+def save_file(step: int) -> str:
+    return f"save-{step}.json"
+
+
+@dataclass(frozen=True)
+class Reading:
+    step: int
+    loss: float | None = None  # None: not finite
+    grad_norm: float = 0.0  # 0: not known
+    seconds: float = field(default=0.0, compare=False)  # likewise
+
+
+@dataclass(frozen=True, kw_only=True)
+class Save:
+    """The proof that a checkpoint is this run's. It is written as the save begins, and sealed once that is final."""
+
+    step: int
+    sizes: dict[str, int] = field(default_factory=dict)  # of its files; empty until it is sealed
+    digest: str = ""  # SHA-256 of its .metadata, which differs between any two saves
+    milestone: bool = False
+    first: bool = False  # none came before it, so the run can go back to where it began
+    calm: tuple[Reading, ...] = ()  # the last steps before it that were no spike
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rollback:
+    suspect: Span  # the steps of the spike
+    skips: bool = False  # it had come before
+    node: str = ""  # on which a NaN showed first
+    done: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ledger:
+    format: int = FORMAT
+    name: str = ""
+    namespace: str = ""
+    owner: str = ""
+    settings: dict[str, str] = field(default_factory=dict)
+    went_back: tuple[str, ...] = ()  # each request of training.checkpoint.step that has been met
+    skipped: tuple[Span, ...] = ()  # by rollbacks
+    base: str = ""  # the checkpoint of training.checkpoint.pretrained that an adapter is trained on, by its name
+    base_digest: str = ""  # as in `Save`
+    release: str = ""  # the JobSet's UID. The rest holds for that release alone
+    rollbacks: tuple[Rollback, ...] = ()
+    unreadable: tuple[int, ...] = ()  # checkpoints that failed to load, since the last one that did
+    cut_saves: int = 0  # attempts in a row that failed during a background save
+    step_s: float = 0.0  # the usual time of a step
+
+    @property
+    def blocking(self) -> bool:
+        """Background saves are given up."""
+        return self.cut_saves >= 2
+
+    def seen_by(self, release: str) -> "Ledger":
+        """A new release starts afresh, but for a rollback that is still to be made, and the count of failed loads."""
+        if release == self.release:
+            return self
+        pending = tuple(each for each in self.rollbacks if not each.done)
+        unreadable = (-1,) * len(self.unreadable)
+        return replace(self, release=release, rollbacks=pending, unreadable=unreadable, cut_saves=0, step_s=0.0)
+
+
+TALLY_FILE = "tally.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counters:
+    release: str = ""  # the JobSet's UID; empty before the first attempt
+    began_at: float = 0.0  # Unix time, like the others
+    attempt: int = 0  # JobSet's count, which repeats after a preemption
+    restarts: int = 0
+    free_restarts: int = 0  # that JobSet has not counted towards its limit
+    code: int | None = None  # pod 0's, once it has ended
+    told: bool = False  # of the restart that follows
+    nodes: tuple[str, ...] = ()  # of the last attempt that trained
+    first_step: int | None = None  # the one before the release's first
+    step: int | None = None
+    step_at: float = 0.0
+    timed_steps: int = 0
+    timed_s: float = 0.0
+    saved_step: int | None = None
+    saved_at: float = 0.0
+    sent: dict[str, list[float]] = field(default_factory=dict)  # when the last messages of each kind went out

@@ -1,0 +1,79 @@
+"""A run's settings as flat text, under the names of the chart's values where it has them."""
+
+import dataclasses
+from typing import Any
+
+from pilothouse_pod.records.redaction import Redactor
+from pilothouse_pod.spec.run import Run
+
+_SHAPE = ("layers", "hidden", "ffn", "heads", "vocab", "experts", "topk")
+
+
+def speed_settings(run: Run) -> dict[str, str]:
+    """The settings that decide how long a step takes."""
+    values = {
+        "platform": run.platform.name,
+        "image": run.image,
+        "gpus": run.gpus,
+        "engine": run.engine,
+        "model": run.model and run.model.name,
+        **{f"model.{name}": getattr(run.model, name, None) for name in _SHAPE},
+        "task": run.task,
+        "precision": run.precision,
+        "variant": run.preset and run.preset.variant,
+        "globalBatchSize": run.global_batch_size,
+        "microBatchSize": run.micro_batch_size,
+        "sequenceLength": run.sequence_length,
+        **_group("parallelism", run.layout),
+        "parallelism.etp": run.layout.etp if run.model and run.model.experts else None,
+        **_group("tuning", run.tuning),
+        **_group("network", run.network),
+        "network.plugin": run.network.plugin_image and run.network.plugin.name,
+    }
+    return _as_text(values)
+
+
+def settings(run: Run) -> dict[str, str]:
+    """All that describes the training, and none of what only names or places it. What is off or unset is left out."""
+    profilers = [name for name in ("nsys", "pytorch", "memory") if getattr(run.profile, name)]
+    values = {
+        "mode": run.mode,
+        "steps": run.steps,
+        "learningRate": run.learning_rate,
+        "minLearningRate": run.min_learning_rate,
+        "warmupSteps": run.warmup_steps,
+        "weightDecay": None if run.weight_decay is None else str(run.weight_decay),
+        "seed": None if run.seed is None else str(run.seed),
+        "schedule": run.schedule,
+        "data.paths": run.data.paths,
+        "data.raw": run.data.raw,
+        "data.chat": run.data.chat,
+        "data.tokenizer": run.data.tokenizer,
+        "data.separator": run.data.separator,
+        **_group("validation", run.validation),
+        "configSource": run.config_source if run.config_source != "script" else None,
+        "checkpoint.interval": run.checkpoint.interval,
+        "checkpoint.async": run.checkpoint.async_save,
+        "checkpoint.skipSteps": [*map(str, run.checkpoint.skip_steps)],
+        "checkpoint.reshardable": run.checkpoint.reshardable,
+        "profile": profilers,
+        "sliceSize": run.slice_size,
+        "arguments": Redactor({}, run.arguments).tree(run.arguments),  # a run from --recipe is not yet masked
+    }
+    return speed_settings(run) | _as_text(values)
+
+
+def _group(prefix: str, record: Any) -> dict[str, object]:
+    def camel(name: str) -> str:
+        first, *rest = name.split("_")
+        return first + "".join(map(str.title, rest))
+
+    return {f"{prefix}.{camel(name)}": value for name, value in dataclasses.asdict(record).items()}
+
+
+def _as_text(values: dict[str, Any]) -> dict[str, str]:
+    return {
+        name: " ".join(value) if isinstance(value, tuple | list) else "true" if value is True else str(value)
+        for name, value in values.items()
+        if value
+    }

@@ -1,0 +1,78 @@
+"""The user's values as a recipe that may be stored or shown: without secrets."""
+
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from pilothouse_pod.records.redaction import Redactor, is_secret_name
+
+Tree = dict[str, Any]
+VALUES_FILE, LAUNCHER_FILE = "values.yaml", "launcher.sh"
+LEFT_OUT = "# Left out as secret: "
+_TOKENS = ("hfToken", "wandbKey")
+_VARIABLES = (("workload", "envs"), ("network", "ncclSettings"), ("site", "envs"), ("site", "ncclSettings"))
+_FILES = ("workload_launcher", "workload_config", "run_script_config")
+# A name and a literal, as a script or a config gives one. `$TOKEN` and a call are no literals.
+_LITERAL = re.compile(
+    r"""(?<![\w.-])([\w.-]{1,80})["']?(:-| ?[=:] ?| )"""
+    r"""(?='([^'\n]{6,500})'|"([^"$`\n]{6,500})"|([^\s"'$`,;(){}<>|\[\]\\]{6,500})(?![^\s"',;)}]))"""
+)
+
+
+def without_secrets(
+    tree: Tree, env: Mapping[str, str] | None = None, secret_names: Collection[str] = ()
+) -> tuple[Tree, list[str], Redactor]:
+    """Also the names of what was left out. A secret inside another value is masked there."""
+    tree = json.loads(json.dumps(tree))
+    workload = tree.get("workload") or {}
+    secrets = {f"workload.{key}": str(value) for key in _TOKENS if (value := workload.pop(key, None))}
+    left_out = list(secrets)
+    lists = [entries for section, key in _VARIABLES if (entries := (tree.get(section) or {}).get(key))]
+    words = [str(word) for key in ("defaultArguments", "arguments") for word in workload.get(key) or ()]
+    words += [f"{each.get('name')}={each['value']}" for entries in lists for each in entries if _is_secret(each)]
+    words += [word for key in _FILES for word in _literals(str(tree.get(key) or ""))]
+    redactor = Redactor({**(env or {}), **secrets}, words, {*secrets, *secret_names})
+    for entries in lists:
+        left_out += [each.get("name") for each in entries if _is_secret(each)]
+        entries[:] = [each for each in entries if not _is_secret(each)]
+    return redactor.tree(tree), list(dict.fromkeys(left_out)), redactor
+
+
+def _is_secret(entry: Tree | None) -> bool:
+    given = {str(entry.get("name")): str(entry["value"])} if entry and entry.get("value") else {}
+    return Redactor({}).env(given) != given
+
+
+def _literals(text: str) -> Iterator[str]:
+    for name, sign, single, double, bare in _LITERAL.findall(text):
+        value, flag = single or double or bare, name.startswith("--")
+        code = bare and not (name.isupper() or flag or re.search(r"\d", value))
+        path = value.startswith(("/", "./", "~/")) and not re.search("(?i)secret|pass", name)
+        field = re.fullmatch("[a-z_]+", value) and re.search("(?i)(?<!api.)(?<!api)(?<!secret.)(?<!access.)key$", name)
+        if name == "Bearer" and bare and not code:
+            yield f"token={value}"
+        elif is_secret_name(name) and not (code or path or field) and (sign != " " or flag):
+            yield f"{name}={value}"
+
+
+def pinned(image: str, image_id: str) -> str:
+    """With the digest from the kubelet's ID for it, if that has one by which it can be pulled."""
+    digest = re.search("@sha256:[0-9a-f]{64}$", image_id)
+    return image + digest[0] if digest and "@" not in image else image
+
+
+def yaml_lines(tree: Tree, indent: str = "") -> Iterator[str]:
+    """The pod has no YAML library. Maps are written as blocks, without what is unset, and all else as JSON."""
+    for key, value in tree.items():
+        name = key if re.fullmatch("(?!(?i:y|n|yes|no|on|off|null|true|false)$)[a-z][a-zA-Z_]*", key) else _json(key)
+        if isinstance(value, dict):
+            lines = list(yaml_lines(value, indent + "  "))
+            yield from [f"{indent}{name}:", *lines] if lines else ()
+        elif value is not None:
+            yield f"{indent}{name}: {_json(value)}"
+
+
+def _json(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return re.sub("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]", lambda found: f"\\u{ord(found[0]):04x}", text)

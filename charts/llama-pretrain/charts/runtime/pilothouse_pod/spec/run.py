@@ -1,0 +1,420 @@
+"""A run as the chart resolves it: the preset, the user's values and the overrides, combined.
+
+The chart writes this to run.json. Pods read it from their ConfigMap and store it in the artifacts; the workstation
+reads it from the rendered manifests. An empty string or a zero means "none".
+"""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pilothouse_pod.records import jsonform
+
+BEFORE_TRAINING = ("import", "data")
+BESIDE_TRAINING = (*BEFORE_TRAINING, "export")  # the stages that do not train
+
+
+@dataclass(frozen=True, kw_only=True)
+class Platform:
+    """A row of data/platforms.yaml."""
+
+    name: str
+    gpu: str
+    gpu_name: str
+    gpus_per_node: int
+    nodes_per_rack: int = 1
+    accelerator: str = ""
+    memory_gb: int = 0
+    peak_tflops: dict[str, float] = field(default_factory=dict)  # dense, by "bf16", "fp8" and "fp4"
+    ranks_per_numa_node: int = 0
+    generation: str = ""
+    tuning_over_script: tuple[str, ...] = ()  # variables of NVIDIA's tuning that beat the network plugin's script
+
+    @property
+    def is_hopper(self) -> bool:
+        """A stored run may be from before `generation`, when one name of presets stood for Hopper."""
+        return self.generation == "hopper" if self.generation else self.gpu == "h100"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """A row of data/models.yaml, or what a config.json says. Overrides change its shape, but not the counts."""
+
+    name: str
+    family: str
+    layers: int
+    hidden: int
+    ffn: int
+    heads: int
+    vocab: int
+    total_params: int
+    active_params: int
+    kv_groups: int = 0  # 0 with multi-head latent attention (MLA)
+    head_dim: int = 0
+    gated_mlp: bool = True
+    tied_embeddings: bool = False
+    linear_biases: bool = False
+    experts: int = 0
+    topk: int = 0
+    expert_ffn: int = 0
+    shared_expert_ffn: int = 0
+    moe_layers: int = 0
+    q_lora_rank: int = 0
+    kv_lora_rank: int = 0
+    qk_nope_dim: int = 0
+    qk_rope_dim: int = 0
+    v_head_dim: int = 0
+    mtp_layers: int = 0
+    window: int = 0  # the sliding attention window of `window_layers` of the layers
+    window_layers: int = 0
+    linear_attention: bool = False  # most layers are Gated DeltaNet, which the fields above do not describe
+    extra_slots: int = 0  # the pipeline split counts the embedding and the loss as this many layers
+    layouts: dict[str, str] = field(default_factory=dict)  # layout strings by PP x VP
+    optimizer: str = "adam"
+    hub_repo: str = ""
+    max_positions: int = 0
+    rope_scaling: int = 0
+    config: str = ""  # the text of the user's config.json, from which the trainer builds it
+    unsized: bool = False  # of a family that data/families.yaml lacks, so the shape is a guess and the counts are 0
+
+    @property
+    def modelled(self) -> bool:
+        """Whether its FLOPs and memory follow from these fields."""
+        return not (self.linear_attention or self.unsized)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preset:
+    """The row of data/presets-ENGINE.csv that the run starts from."""
+
+    variant: str
+    gpus: int
+    gbs: int
+    mbs: int
+    seq: int
+    tp: int
+    pp: int
+    cp: int
+    vp: int
+    ep: int
+    etp: int
+    fsdp: bool = False
+    graphs: str = ""
+    graph_scope: tuple[str, ...] = ()
+    recompute_layers: int = 0
+    recompute_modules: tuple[str, ...] = ()
+    offload_layers: int = 0
+    dispatcher: str = ""
+    a2a_overlap: bool = False
+    cutedsl: bool = False
+    user_buffers: bool = False
+    layout: str = ""
+    published: bool = True
+    borrowed_from: str = ""  # there is no preset for this run, and this one, without its layout, is the nearest
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    vp: int = 1  # 1: not interleaved
+    ep: int = 1
+    etp: int = 1
+    sequence: bool = False
+    stages: str = ""  # a Megatron pipeline layout string
+
+    def label(self) -> str:
+        sizes = {"TP": self.tp, "PP": self.pp, "CP": self.cp, "VP": self.vp, "EP": self.ep}
+        return " ".join(f"{name}{size}" for name, size in sizes.items() if size > 1 or name in ("TP", "PP"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    graphs: str = ""
+    graph_scope: tuple[str, ...] = ()
+    fsdp: bool = False
+    user_buffers: bool = False
+    recompute_layers: int = 0
+    recompute_modules: tuple[str, ...] = ()
+    offload_layers: int = 0
+    dispatcher: str = ""
+    a2a_overlap: bool = False
+    cutedsl: bool = False
+    deterministic: bool = False
+    safe_numerics: bool = False
+
+    @property
+    def full_iteration_graph(self) -> bool:
+        return self.graphs == "full_iteration" or "full_iteration" in self.graph_scope
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    paths: tuple[str, ...] = ()
+    index_folder: str = ""
+    tokenizer: str = ""
+    raw: tuple[str, ...] = ()  # files, folders and patterns, each after its weight or none
+    chat: tuple[str, ...] = ()
+    text_field: str = "text"
+    separator: str = ""  # a token or its id
+    held_out: float = 0.05  # the share of `chat`
+    max_bad_records: int = 0
+    packs: str = ""  # where the data stage packed `chat`. Only a pod knows, and `with_own_data` fills it in
+
+    @property
+    def own(self) -> tuple[str, ...]:
+        return self.raw or self.chat
+
+
+@dataclass(frozen=True, kw_only=True)
+class Validation:
+    interval: int = 0
+    batches: int = 0
+    paths: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, order=True)
+class Span:
+    """Steps, both ends included."""
+
+    first: int
+    last: int
+
+    def __str__(self) -> str:
+        return f"{self.first}-{self.last}" if self.first < self.last else str(self.first)
+
+    @property
+    def words(self) -> str:
+        return f"step{'s' * (self.first < self.last)} {self}"
+
+    @property
+    def steps(self) -> range:
+        return range(self.first, self.last + 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaveCost:
+    """The chart's estimate, from which the default interval follows."""
+
+    bytes: int = 0
+    step_s: float = 0.0
+    stall_s: float = 0.0  # for which training stands still
+    background_s: float = 0.0  # from then until it is final
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    folder: str = ""
+    url: str = ""  # the same place as gs://..., if it is in a bucket
+    interval: int = 0
+    keep: int = -1
+    keep_every: int = 0
+    history_every: int = 0  # of the last few stretches of this many steps, the first checkpoint is kept too
+    async_save: bool = False
+    reshardable: bool = False
+    load_from: str = ""
+    pretrained: str = ""
+    step: int = 0
+    rollback_id: str = ""
+    skip_steps: tuple[Span, ...] = ()
+    take_over: bool = False
+    cost: SaveCost = SaveCost()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finetune:
+    """What the stages before training share, in any task."""
+
+    folder: str = ""
+    source: str = ""  # the Hugging Face weights to import
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    folder: str = ""
+    merge: bool = False
+    step: int | None = None  # None: the newest; 0: the weights that the run started from
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    nsys: bool = False
+    pytorch: bool = False
+    memory: bool = False
+    start_step: int = 5
+    end_step: int = 6
+    ranks: tuple[int, ...] = (0,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wandb:
+    project: str = ""
+    name: str = ""
+    entity: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plugin:
+    """From a record of data/plugins.yaml. A stored run that names none had gIB."""
+
+    name: str = "gIB"
+    value: str = "gibVersion"  # the key under `network` that names its image
+    libraries: str = "/usr/local/gib/lib64"
+    settings: dict[str, str] = field(default_factory=dict)
+    oldest_driver: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Network:
+    mode: str = "none"
+    plugin: Plugin = field(default_factory=Plugin)
+    plugin_image: str = ""  # empty: the pod installs no plugin
+    image_nccl: bool = False  # the training image's NCCL is used, and not the plugin's
+    tuner_config: str = ""  # empty: the plugin chooses
+    socket_interface: str = "lo"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capacity:
+    type: str = ""
+    preemptions_per_node_day: float = 0.0
+    stop_at_uptime_s: int = 0  # when a node has been up this long its lease is nearly over
+
+
+@dataclass(frozen=True, kw_only=True)
+class Artifacts:
+    folder: str = ""  # in the pod
+    url: str = ""  # the same place as gs://..., if it is in a bucket
+    publish_every_s: int = 30
+
+    def locate(self, path: str) -> str:
+        """A pod's path as a person would find it: as gs://..., if it is in this folder and that is in a bucket."""
+        return self.url + path.removeprefix(self.folder) if self.url and path.startswith(f"{self.folder}/") else path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resilience:
+    watchdog: bool = True
+    dns_timeout_s: int = 900
+    startup_timeout_s: int = 2700
+    step_timeout_s: int = 300
+    save_timeout_s: int = 900
+    step_time_s: int = 60
+    shutdown_s: int = 20  # from SIGTERM until the trainer is killed
+    grace_s: int = 60
+    time_limit_s: int = 0
+    max_restarts: int = 0
+    max_attempts_without_progress: int = 3
+    max_rollbacks: int = 0  # 0: a loss spike is only recorded
+    straggler_report_s: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    enabled: bool = False
+    timeout_s: int = 60  # for one round of a test
+    burn_in_s: int = 0
+    pass_mark: float = 0.0
+    racks: dict[str, str] = field(default_factory=dict)  # by node
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """One replicated job: import, data, then train or workload, then export."""
+
+    name: str
+    nodes: int
+    gpus_per_node: int
+    trains: bool = False
+    waits: bool = False  # its pod starts beside training's, and waits for the last checkpoint
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    name: str
+    namespace: str = "default"
+    owner: str = ""
+    version: str = ""  # the chart's
+    engine: str
+    mode: str = "benchmark"
+    trial: bool = False  # a benchmark of `pilothouse tune`, for a run in train mode
+    task: str = "pretrain"
+    precision: str = ""
+    image: str = ""
+    entrypoint: str = ""
+    config_source: str = "script"
+    queue: str = ""
+    platform: Platform
+    embedded: bool = False  # the pods are processes on one machine, whatever the platform says
+    model: Model | None = None  # the custom engine has one only if the user names it
+    preset: Preset | None = None  # bridge and nemo2 only
+    gpus: int
+    nodes: int
+    gpus_per_node: int
+    slice_size: int = 0
+    slice_size_given: bool = False  # by the user, so that it does not follow the number of nodes
+    topology: dict[str, str] = field(default_factory=dict)  # Kueue's pod annotations
+    steps: int = 0
+    tokens: int = 0  # if the user gave these in place of steps
+    seed: int | None = None
+    schedule: str = ""
+    trust_remote_code: bool = False
+    log_interval: int = 1  # steps between step lines
+    global_batch_size: int = 0
+    micro_batch_size: int = 0
+    sequence_length: int = 0
+    learning_rate: float | None = None
+    min_learning_rate: float | None = None
+    warmup_steps: int | None = None
+    weight_decay: float | None = None
+    layout: Layout = Layout()
+    tuning: Tuning = Tuning()
+    data: Data = Data()
+    validation: Validation = Validation()
+    checkpoint: Checkpoint = Checkpoint()
+    finetune: Finetune = Finetune()
+    export: Export = Export()
+    profile: Profile = Profile()
+    tensorboard: bool = False
+    wandb: Wandb = Wandb()
+    dry_run: bool = False
+    network: Network = Network()
+    capacity: Capacity = Capacity()
+    artifacts: Artifacts = Artifacts()
+    resilience: Resilience = Resilience()
+    probe: Probe = Probe()
+    metrics_port: int = 0
+    check_layout: bool = True
+    check_masked_failure: bool = True
+    check_artifacts: bool = True
+    check_hardware: bool = False
+    check_settings: bool = True
+    check_early_stop: bool = True
+    stages: tuple[Stage, ...] = ()
+    arguments: tuple[str, ...] = ()  # the launcher's, before ${NNODES} and the like are filled in
+    asked: tuple[str, ...] = ()  # settings under `training` that a value or an override gave, such as "parallelism.tp"
+    overridden: dict[str, str] = field(default_factory=dict)  # override key -> the setting that the chart took from it
+    user_env: tuple[str, ...] = ()  # names of the variables that the user set
+    secret_env: tuple[str, ...] = ()  # those of them that come from a Secret
+    notices: tuple[str, ...] = ()
+    problems: tuple[str, ...] = ()  # the chart's layout problems; empty unless checks.layout is false
+    problem_rules: tuple[str, ...] = ()  # the id of the rule that each of them breaks
+
+    @property
+    def dp(self) -> int:
+        return self.gpus // (self.layout.tp * self.layout.pp * self.layout.cp)
+
+    @property
+    def safe_start(self) -> bool:
+        """Whether it takes only the speed from a preset."""
+        return self.mode == "train" or self.trial
+
+    @property
+    def training_stage(self) -> Stage:
+        """Or the last stage, in a release that does not train."""
+        return next((stage for stage in self.stages if stage.trains), self.stages[-1])
+
+
+def read_run(file: str) -> Run:
+    return jsonform.load(Run, json.loads(Path(file).read_bytes()))

@@ -1,1 +1,0 @@
-"""FLOPs, and the figures that follow from step times."""

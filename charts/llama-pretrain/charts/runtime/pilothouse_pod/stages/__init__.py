@@ -1,0 +1,1 @@
+"""The stages before and after training: import, data and export."""

@@ -1,0 +1,230 @@
+"""The export stage: which checkpoint it reads, and how its folder comes to be whole or absent."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pilothouse_pod.checkpoints import adapter_base, resume, resume_point, trainer_folders
+from pilothouse_pod.data import files
+from pilothouse_pod.engines.command import PodFacts
+from pilothouse_pod.engines.stage_commands import base_name, export_draft, stage_command, tokenizer, weights_folder
+from pilothouse_pod.node.pod import Pod
+from pilothouse_pod.records import exit_codes, jsonform
+from pilothouse_pod.records.checkpoint_files import METADATA, Condition
+from pilothouse_pod.records.checkpoint_records import Ledger
+from pilothouse_pod.records.export_record import RECORD, TOKEN_IDS, ExportRecord, TokenIds
+from pilothouse_pod.records.log_lines import say, say_made, say_skipped
+from pilothouse_pod.spec.run import Run
+from pilothouse_pod.stages.preparation import run_program
+
+_GENERATION = "generation_config.json"
+_CONFIGS = ("config.json", "adapter_config.json")  # without which nothing loads the folder
+
+
+class _Refused(Exception):
+    pass
+
+
+def wait_for_training(pod: Pod) -> None:
+    """Before the supervisor starts, so that the artifacts show this stage only once it has work."""
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(exit_codes.INTERRUPTED))
+    say(f"stage export waits for the checkpoint of step {pod.run.steps}")
+    store = resume_point.store_of(pod.run)
+    while True:
+        with contextlib.suppress(OSError, ValueError):  # which are training's to report
+            if resume_point.finished_step(store, store.ledger().seen_by(pod.jobset_uid), pod.run):
+                return
+        time.sleep(pod.run.artifacts.publish_every_s)
+
+
+def run_export(run: Run, overrides: Sequence[str], facts: PodFacts) -> int:
+    folder, draft, store = Path(run.export.folder), Path(export_draft(run)), resume_point.store_of(run)
+    try:
+        step, checkpoint, digest = _choose(run)
+        ledger = adapter_base.pinned(store, store.ledger(), run)
+        before = _record_in(folder)
+    except (_Refused, ValueError) as error:
+        return exit_codes.refuse(str(error))
+    facts = dataclasses.replace(facts, exported=str(checkpoint), base=adapter_base.base_of(run, ledger))
+    tokenizer_words = _tokenizer_words(run, ledger, step)
+    base = base_name(run, facts) if run.task == "lora" else ""
+    inputs = _digest_of_inputs(run, base, tokenizer_words)
+    if before and (before.checkpoint, before.inputs) == (digest, inputs) and _is_intact(folder, before):
+        say_skipped("export", folder)
+        return 0
+
+    say(f"stage export writes {folder} from {checkpoint}")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    if not tokenizer_words:
+        say("warning: the export has no tokenizer, as training.data.tokenizer names none")
+    elif status := _run("-m", "pilothouse_pod.engines.hf_folder", *tokenizer_words, str(draft)):
+        return status
+    ids = _take_token_ids(draft)
+    generation = _json_in(draft / _GENERATION)  # which a converter may write over
+    if reason := _why_merge(run, ids):
+        say(f"the adapter is merged into its base, as {reason}; training.export.merge=false keeps it apart")
+        run = dataclasses.replace(run, export=dataclasses.replace(run.export, merge=True))
+    if status := _run(*stage_command(run, "export", overrides, facts).argv):
+        return status
+    if not _is_whole(draft):
+        say(f"stage export failed: its program ended well but wrote no whole model to {draft}")
+        return exit_codes.FAULT
+    if ids:
+        _write_token_ids(draft, ids, generation)
+    record = ExportRecord(
+        run=run.name,
+        step=step,
+        checkpoint=digest,
+        merged=run.export.merge,
+        base=base,
+        inputs=inputs,
+        files={path.name: path.stat().st_size for path in sorted(draft.iterdir())},
+    )
+    _publish(draft, folder, record, before)
+    kind = "an adapter" if (folder / _CONFIGS[1]).exists() else "a model"
+    size = sum(record.files.values())
+    say_made(f"{kind} of step {step}, {size / 1e9:.3g} GB, in {run.artifacts.locate(str(folder))}")
+    return 0
+
+
+def _run(*argv: str) -> int:
+    return run_program("export", [sys.executable, *argv], dict(os.environ))
+
+
+def _choose(run: Run) -> tuple[int, Path, str]:
+    """The step, its folder, and what tells it from another save of that step."""
+    store, step = resume_point.store_of(run), run.export.step
+    if step == 0:
+        if run.task == "lora" or not os.path.isdir(weights := weights_folder(run)):
+            raise _Refused("step 0 is the imported weights of SFT or continued pre-training; choose a later step")
+        return 0, trainer_folders.newest(Path(weights)), weights
+    if step and (reason := resume.no_such_step(store, step, foreign=True)):
+        raise _Refused(reason)
+    found = [each for each in store.stored() if each.step == step or not step]
+    if not (chosen := next((each for each in reversed(found) if step or each.sound), None)):
+        raise _Refused(f"{store.folder} holds no complete checkpoint to export; wait for the run's first save")
+    way_out = f"to export step {chosen.step} all the same, use `pilothouse export --step {chosen.step}`"
+    for later in found[found.index(chosen) + 1 :]:
+        save = store.save(later.step)
+        if later.finding[0] is Condition.DAMAGED or (save and save.sizes):
+            raise _Refused(f"the newest checkpoint, {later.path}, is damaged ({later.finding[1]}); {way_out}")
+    if not step and run.training_stage.trains and run.check_early_stop and chosen.step < run.steps:
+        raise _Refused(f"{store.folder} has no complete checkpoint of the last step, {run.steps}; {way_out}")
+    index = chosen.path / chosen.convention.inner / METADATA
+    return chosen.step, chosen.path, f"{chosen.digest()[:16]}-{index.stat().st_mtime_ns}"
+
+
+def _tokenizer_words(run: Run, ledger: Ledger, step: int) -> list[str]:
+    """For engines/hf_folder.py. A release that only exports knows the run's data from the ledger."""
+    source = run.data.tokenizer or (tokenizer(run) if run.task != "pretrain" else "")
+    words = ["--code"] if run.trust_remote_code else []
+    if step and run.task == "pretrain":
+        separator = run.data.separator or ledger.settings.get("data.separator", "")
+        words += ["--taught=documents", f"--separator={separator}"]
+    elif step and (run.data.chat or "data.chat" in ledger.settings):
+        words.append("--taught=chat")
+    if run.task == "lora" and run.finetune.source and not run.checkpoint.pretrained:
+        words.append(f"--base={run.finetune.source}")
+    return [*words, source] if source else []
+
+
+def _digest_of_inputs(run: Run, base: str, tokenizer_words: list[str]) -> str:
+    model = run.model and (run.model.config or run.model.name)
+    merge = run.export.merge if "export.merge" in run.asked or run.export.merge else None
+    return files.digest((), tokenizer_words, files.folder_digest(tokenizer(run)), model, merge, base)
+
+
+def _why_merge(run: Run, ids: TokenIds | None) -> str:
+    if run.task != "lora" or run.export.merge or "export.merge" in run.asked:
+        return ""
+    if run.checkpoint.pretrained:
+        return "PEFT cannot load a checkpoint as that base"
+    return "PEFT would not stop at the token that ends its answers" if ids and not ids.base_stops else ""
+
+
+def _take_token_ids(draft: Path) -> TokenIds | None:
+    found = _json_in(draft / TOKEN_IDS)
+    (draft / TOKEN_IDS).unlink(missing_ok=True)
+    return jsonform.load(TokenIds, found) if found else None
+
+
+def _write_token_ids(draft: Path, ids: TokenIds, generation: dict[str, Any]) -> None:
+    named = {"bos_token_id": ids.bos, "eos_token_id": ids.stops[0] if len(ids.stops) == 1 else list(ids.stops)}
+    generation = {key: value for key, value in generation.items() if key != "_from_model_config"}
+    settings = {_GENERATION: generation | named | {"pad_token_id": ids.pad}}
+    if (draft / _CONFIGS[0]).exists():
+        config = _json_in(draft / _CONFIGS[0])
+        # transformers never trains the embedding of a config's padding token, so none is added.
+        padding = {} if config.get("pad_token_id") is None else {"pad_token_id": ids.pad}
+        settings[_CONFIGS[0]] = config | named | padding
+    for name, content in settings.items():
+        (draft / name).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+
+
+def _json_in(file: Path) -> dict[str, Any]:
+    return json.loads(file.read_bytes()) if file.is_file() else {}
+
+
+def _record_in(folder: Path) -> ExportRecord | None:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
+        return jsonform.load(ExportRecord, json.loads((folder / RECORD).read_bytes()))
+    if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
+        raise _Refused(f"{folder} holds files that no export wrote; choose another training.export.folder")
+    return None
+
+
+def _has_a_model(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _CONFIGS) and any(folder.glob("*.safetensors"))
+
+
+def _is_whole(draft: Path) -> bool:
+    shards = _json_in(draft / "model.safetensors.index.json").get("weight_map", {}).values()
+    return _has_a_model(draft) and all((draft / name).is_file() for name in set(shards))
+
+
+def _is_intact(folder: Path, record: ExportRecord) -> bool:
+    """Settings may have been edited since, but weights keep their size."""
+    return bool(record.files) and all(
+        (folder / name).exists() and (not name.endswith(".safetensors") or (folder / name).stat().st_size == size)
+        for name, size in record.files.items()
+    )
+
+
+def _publish(draft: Path, folder: Path, record: ExportRecord, before: ExportRecord | None) -> None:
+    (draft / RECORD).write_bytes(jsonform.dump(record))
+    for path in draft.glob("*.safetensors"):  # which the library makes private, and a server runs as another user
+        with contextlib.suppress(OSError):
+            shutil.copymode(draft / RECORD, path)
+    if before and _has_a_model(folder):
+        names = (f"{folder}-step-{before.step}{'~' * n}" for n in range(1000))
+        _move(folder, aside := Path(next(name for name in names if not os.path.exists(name))))
+        say(f"the earlier export is now {aside}")
+    shutil.rmtree(folder, ignore_errors=True)
+    _move(draft, folder)
+
+
+def _move(source: Path, target: Path) -> None:
+    with contextlib.suppress(OSError):
+        source.rename(target)
+        return
+    # A bucket without a hierarchical namespace cannot rename a folder. Meanwhile neither one loads, and both are ours.
+    target.mkdir(exist_ok=True)
+    shutil.copyfile(source / RECORD, target / RECORD)
+    configs = [name for name in _CONFIGS if (source / name).exists()]
+    for name in configs:
+        (source / name).rename(target / f"{name}.part")
+    for path in list(source.iterdir()):
+        if path.name != RECORD:
+            path.rename(target / path.name)
+    for name in configs:
+        (target / f"{name}.part").rename(target / name)
+    shutil.rmtree(source, ignore_errors=True)

@@ -1,0 +1,154 @@
+"""Runs a stage before training. An import, or SQuAD's packs, count only once the marker, written last, is there."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from pilothouse_pod.data.files import folder_digest
+from pilothouse_pod.engines.command import OFFLINE, PodFacts
+from pilothouse_pod.engines.stage_commands import data_folder, output_folder, stage_command, stage_files, weights_folder
+from pilothouse_pod.records import exit_codes
+from pilothouse_pod.records.log_lines import say, say_skipped
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.run import Run
+
+MARKER = "pilothouse-complete.txt"
+INVALID = 2
+BEAT_S = 10.0
+SILENT_BEATS = 18  # three minutes, which outlasts a bucket mount's default metadata cache
+_SOURCE_WAS = "The source's files had the digest "
+
+
+def run_stage(run: Run, name: str, overrides: Sequence[str], facts: PodFacts) -> int:
+    if name == "data" and run.data.own:  # which keeps its own books
+        return run_program(name, [sys.executable, *stage_command(run, name, overrides, facts).argv], dict(os.environ))
+    output = Path(output_folder(run, name))
+    claim = _Claim(output.with_name(output.name + ".claim"), f"{run.namespace}/{run.name} {run.artifacts.folder}")
+    try:
+        if not claim.take(unless=(output / MARKER).is_file):
+            say_skipped(name, output)
+            imported = (output / MARKER).read_text(errors="replace").partition(_SOURCE_WAS)[2].strip()
+            if imported not in ("", folder_digest(run.finetune.source)):
+                say(f"warning: {run.finetune.source} has changed since; to import it again, delete {output / MARKER}")
+            return 0
+        try:
+            return _produce(run, name, stage_command(run, name, overrides, facts).argv, claim)
+        finally:
+            claim.drop()
+    except OSError as error:
+        if error.errno not in exit_codes.LASTING_ERRNOS:
+            say(f"stage {name} failed: {error}")
+            return exit_codes.FAULT
+        say(f"invalid configuration: stage {name} cannot write {output} ({error}); check training.finetune.folder")
+        return INVALID
+
+
+def missing_input(run: Run) -> str:
+    """What a stage that is turned off should have left, if it is absent. Training is offline and cannot fetch it."""
+    if not run.finetune.folder or not engine_of(run).built_in or run.dry_run:
+        return ""
+    planned, weights = {stage.name for stage in run.stages}, weights_folder(run)
+    if weights and not (run.checkpoint.pretrained or "import" in planned or Path(weights, MARKER).is_file()):
+        return f"{weights} holds no imported model; unset training.finetune.prepared"
+    if run.checkpoint.pretrained and not os.path.isdir(run.checkpoint.pretrained):
+        return (
+            f"training.checkpoint.pretrained={run.checkpoint.pretrained} is not a folder; fix it, or unset it to import"
+        )
+    squad = run.task != "pretrain" and not run.data.chat
+    if squad and "data" not in planned and not Path(data_folder(run), MARKER).is_file():
+        return f"{data_folder(run)} holds no prepared data; leave training.finetune.prepareData on"
+    return ""
+
+
+def _produce(run: Run, name: str, argv: Sequence[str], claim: "_Claim") -> int:
+    output = Path(output_folder(run, name))
+    if output.exists():
+        say(f"stage {name} starts over: {output} was left half-written")
+        shutil.rmtree(output)
+    # A model's download would overflow the node's disk. Beside the output it also survives for the next attempt.
+    download = output.with_name(output.name + ".download")
+    env = dict(os.environ)
+    if name == "import" and not {"HF_HOME", "HF_HUB_CACHE"} & set(run.user_env) and run.platform.name != "local":
+        env["HF_HUB_CACHE"] = str(download)
+    if name == "import" and stage_files(run, name, PodFacts()).hub_repos:  # whose check has turned the network off
+        env = {key: value for key, value in env.items() if key not in OFFLINE or key in run.user_env}
+    source = folder_digest(run.finetune.source) if name == "import" else ""
+
+    say(f"stage {name} writes {output}")
+    if code := run_program(name, [sys.executable, *argv], env, claim.renew):
+        return code
+    if not output.is_dir() or not any(output.iterdir()):
+        say(f"stage {name} failed: its program ended well but wrote nothing to {output}")
+        return exit_codes.FAULT
+    text = f"Written by stage {name} of {run.name}. Delete this file to have it redone.\n"
+    (output / MARKER).write_text(text + f"{_SOURCE_WAS}{source}\n" * bool(source))
+    shutil.rmtree(download, ignore_errors=True)
+    say(f"stage {name} is complete")
+    return 0
+
+
+def run_program(stage: str, argv: Sequence[str], env: dict[str, str], beat: Callable[[], None] = lambda: None) -> int:
+    child = subprocess.Popen(argv, env=env)
+    previous = signal.signal(signal.SIGTERM, lambda *_: child.terminate())
+    try:
+        while child.poll() is None:
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(BEAT_S)
+            with suppress(OSError):  # hours of work are not given up for one lost beat
+                beat()
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        child.kill()
+    if code := child.returncode if child.returncode >= 0 else 128 - child.returncode:
+        say(f"stage {stage} failed with exit code {code}")
+    return code
+
+
+class _Claim:
+    """Keeps one run from clearing what another is still writing. Bucket mounts have no locks, so the holder beats."""
+
+    def __init__(self, path: Path, owner: str) -> None:
+        self._path, self._owner = path, owner
+
+    def take(self, unless: Callable[[], bool]) -> bool:
+        """Waits for the claim. False if the work is done by then."""
+        seen, silent = None, 0
+        while not unless():
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError), self._path.open("x") as file:
+                file.write(f"{self._owner}\n")
+            text = self._read()
+            holder = text.partition("\n")[0]
+            if holder == self._owner:  # also left by an earlier attempt, which JobSet has ended before this one
+                if not unless():
+                    return True
+                self.drop()
+            elif text == seen and silent >= SILENT_BEATS:
+                say(f"taking over from {holder.strip()}, which has stopped")
+                self.renew()
+                time.sleep(BEAT_S)  # of several that take over at once, the last to write wins
+            else:
+                if seen is None:
+                    say(f"waiting for {holder.strip()}, which is writing the same folder")
+                seen, silent = text, silent + 1 if text == seen else 0
+                time.sleep(BEAT_S)
+        return False
+
+    def renew(self) -> None:
+        self._path.write_text(f"{self._owner}\n{time.time()}\n")
+
+    def drop(self) -> None:
+        with suppress(OSError):
+            self._path.unlink()
+
+    def _read(self) -> str:
+        try:
+            return self._path.read_text(errors="replace")
+        except FileNotFoundError:
+            return ""

@@ -1,0 +1,1 @@
+"""What the supervisor checks before it starts the trainer. `preflight.CHECKS` gives the order."""

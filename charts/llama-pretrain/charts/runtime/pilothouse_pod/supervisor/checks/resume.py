@@ -1,0 +1,119 @@
+"""The run's checkpoint folder: whose it is, whether anything is left to train, and whether another attempt can help."""
+
+import contextlib
+import time
+from pathlib import Path
+
+from pilothouse_pod.checkpoints import adapter_base, attempts, resume_point
+from pilothouse_pod.node.check import CheckContext, CheckResult
+from pilothouse_pod.node.pod import Pod
+from pilothouse_pod.records import log_lines
+from pilothouse_pod.records.artifact_format import FATAL, FAULT, Failure
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.supervisor.checks import folder_lock
+
+
+def owner(attempt: CheckContext) -> CheckResult | None:
+    """Every pod asks, or the others might call another owner's finished run a success."""
+    run = attempt.pod.run
+    if not run.checkpoint.folder or run.checkpoint.take_over or run.dry_run:
+        return None
+    with contextlib.suppress(OSError, ValueError):  # which pod 0 goes on to report
+        ledger = (store := resume_point.store_of(run)).ledger()
+        same = ledger.owner == run.owner if ledger.owner else ledger.namespace in ("", run.namespace)
+        if not same and attempts.contents(store.folder):
+            whose = f"owner {ledger.owner}" if ledger.owner else f"namespace {ledger.namespace}"
+            summary = f"{store.folder} holds the checkpoints of the run {ledger.name}, of {whose}."
+            advice = (
+                "Give this run another name or folder; training.checkpoint.loadFrom starts it from those. "
+                "To go on in that folder, and prune it, set training.checkpoint.takeOver=true."
+            )
+            return CheckResult(Failure(cause="another_owner", kind=FATAL, summary=summary, advice=advice))
+    return None
+
+
+def steps_left(attempt: CheckContext) -> CheckResult | None:
+    """With none left, Megatron would load the model only to find no samples, and fail."""
+    run, step = attempt.pod.run, None
+    if not engine_of(run).checkpoints or run.dry_run or not (folder := run.checkpoint.folder):
+        return None
+    with contextlib.suppress(OSError, ValueError):  # as above
+        store = resume_point.store_of(run)
+        step = resume_point.finished_step(store, store.ledger().seen_by(attempt.pod.jobset_uid), run)
+    if step is not None:
+        attempt.finished = True
+        attempt.say(f"all {run.steps} steps are done: found a finished checkpoint from {folder} at iteration {step}")
+        attempt.say("to train on, raise training.steps; to start afresh, choose another training.checkpoint.folder")
+    return CheckResult()
+
+
+def checkpoint_folder(attempt: CheckContext) -> CheckResult | None:
+    """Pod 0 alone does this. No rank starts before it is done, because torchrun waits for every node."""
+    pod, run = attempt.pod, attempt.pod.run
+    if pod.index or not run.checkpoint.folder or run.dry_run:
+        return None
+    folder, limit = Path(run.checkpoint.folder), run.resilience.max_attempts_without_progress
+    giving_up = None
+    try:
+        if displaced := folder_lock.take_over(attempt):
+            return CheckResult(displaced)
+        attempt.beginning = resume_point.begin(resume_point.store_of(run), run, pod.jobset_uid, attempt.say)
+        earlier, attempt.attempt_mark = attempts.count_attempt(folder, pod.jobset_uid, pod.uid)
+        attempts.list_nodes(attempt.attempt_mark, [pod.node])
+        folder_lock.hold(pod)
+        if failures := "; ".join(attempts.failures(folder, pod.jobset_uid)):
+            attempt.say(log_lines.OPENING + failures)
+        if run.mode == "train" and earlier >= limit:
+            earlier = _on_these_nodes(pod, attempts.earlier_nodes(attempt.attempt_mark))
+            if earlier >= limit:
+                giving_up = _no_progress(earlier, failures, attempts.last_cause(attempt.attempt_mark))
+    except resume_point.NoSuchStepError as error:
+        advice = "Choose another training.checkpoint.step. Nothing was changed."
+        return CheckResult(Failure(cause="missing_input", kind=FATAL, summary=str(error), advice=advice))
+    except adapter_base.OtherBaseError as error:
+        return CheckResult(Failure(cause="missing_input", kind=FATAL, summary=f"{error}."))
+    except ValueError as error:
+        advice = "Restore the checkpoint or its tracker file, or start afresh with another training.checkpoint.folder."
+        return CheckResult(Failure(cause="checkpoint_damaged", kind=FATAL, summary=f"{error}.", advice=advice))
+    except OSError as error:
+        return CheckResult(_unwritable(folder, error))
+    measured: dict[str, float] = {"steps_done": attempt.beginning.step, "attempts_without_progress": earlier}
+    return CheckResult(giving_up, measured)
+
+
+def _on_these_nodes(pod: Pod, earlier: list[set[str]]) -> int:
+    """Attempts on a node that has been swapped out since do not count. Nor do they while that is in doubt."""
+    limits = pod.run.resilience
+    deadline = time.monotonic() + limits.startup_timeout_s / 2  # a spare may have to pull the image
+    while True:
+        joined = pod.nodes()
+        count = sum(nodes.issubset(joined) for nodes in earlier)
+        if (
+            count >= limits.max_attempts_without_progress
+            or len(joined) >= pod.stage.nodes
+            or time.monotonic() > deadline
+        ):
+            return count
+        time.sleep(0.1)
+
+
+def _unwritable(folder: Path, error: OSError) -> Failure:
+    return Failure(
+        cause="checkpoint_folder_unwritable",
+        kind=FAULT,
+        summary=f"The checkpoint folder {folder} cannot be written.",
+        evidence=str(error),
+        advice="Free space, or give the pods roles/storage.objectUser on the bucket, as `pilothouse doctor` prints it.",
+    )
+
+
+def _no_progress(count: int, failures: str, cause: str) -> Failure:
+    return Failure(
+        cause="no_progress",
+        kind=FATAL,
+        summary=f"Giving up: {count} attempts in a row failed with no new checkpoint."
+        + (cause and f" The last known cause is {cause}."),
+        evidence=failures and log_lines.OPENING + failures,
+        advice="Mend the cause, which those attempts' logs show, and deploy again with the same folder; "
+        "or raise resilience.maxAttemptsWithoutProgress.",
+    )

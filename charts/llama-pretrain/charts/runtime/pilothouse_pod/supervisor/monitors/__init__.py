@@ -1,0 +1,1 @@
+"""What watches the trainer while it runs."""

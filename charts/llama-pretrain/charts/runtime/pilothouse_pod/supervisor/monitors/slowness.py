@@ -1,0 +1,60 @@
+"""Records stalls and slowdowns, and the GPUs that NVRx calls slow. It ends nothing."""
+
+from collections.abc import Iterator
+
+from pilothouse_pod.checkpoints.journal import JournalEntry
+from pilothouse_pod.checkpoints.resume_point import ResumePoint
+from pilothouse_pod.node.pod import Pod
+from pilothouse_pod.records.artifact_format import Exit
+from pilothouse_pod.records.log_lines import STRAGGLER, Incident
+from pilothouse_pod.spec.engines import has_silent_work
+from pilothouse_pod.supervisor.monitors.monitor import Finding, Monitor, News
+from pilothouse_pod.telemetry.pace import Pace
+from pilothouse_pod.telemetry.steps import Stragglers
+
+_NAMED = 8
+
+
+class PaceMonitor(Monitor):
+    """It goes by when step lines arrive, since the trainers' own timers leave out some of the time between steps."""
+
+    def __init__(self, pod: Pod, now: float) -> None:
+        self._pod, self._pace, self._stored_s = pod, Pace(), 0.0
+        self._step, self._at = 0, now
+        self._other_work = True  # since the last step
+        self._in_background = 0  # the step whose save is being written
+        self._found: list[Finding] = []
+        self._stragglers: dict[str, Stragglers] = {}
+
+    def note(self, now: float, kind: str, step: int | None, total: int | None) -> None:
+        if self._pod.index:
+            return
+        if kind != "step":
+            self._other_work = True
+            if kind == "scheduled" or (kind == "saved" and (step or 0) >= self._in_background):
+                self._in_background = (step or 0) * (kind == "scheduled")
+        elif step is not None and step != self._step:
+            busy = self._other_work or has_silent_work(self._pod.run, self._step, step)
+            if step > self._step and now > self._at and not busy:
+                found = self._pace.add(now - self._at, step - self._step, burdened=bool(self._in_background))
+                self._found += [Incident(found[0], step, found[1])] if found else []
+            self._step, self._at, self._other_work = step, now, False
+
+    def hear(self, news: News) -> Iterator[Finding]:
+        if isinstance(news, Exit):
+            yield from self._found
+        elif isinstance(news, ResumePoint):
+            self._pace, self._stored_s = Pace(news.step_s), news.step_s
+        elif isinstance(news, Stragglers) and news != self._stragglers.get(news.against):
+            self._stragglers[news.against] = news
+            each = self._pod.stage.gpus_per_node
+            named = ", ".join(f"rank {rank} (pod {rank // each}, host {host})" for rank, host in news.ranks[:_NAMED])
+            more = f" and {len(news.ranks) - _NAMED} more" * (len(news.ranks) > _NAMED)
+            yield Incident(STRAGGLER, self._step, f"NVRx finds these GPUs slower than {news.against}: {named}{more}")
+
+    def findings(self, now: float, connected: bool) -> Iterator[Finding]:
+        found, self._found = self._found, []
+        yield from found
+        if self._pace.baseline_s != self._stored_s and self._pod.run.checkpoint.folder:
+            self._stored_s = self._pace.baseline_s
+            yield JournalEntry("pace", seconds=self._stored_s)

@@ -1,0 +1,102 @@
+"""Which signature a message has. An exception that has none is judged by where and when it was raised."""
+
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pilothouse_pod.records.artifact_format import UNKNOWN, Failure
+from pilothouse_pod.telemetry import signatures
+from pilothouse_pod.telemetry.signatures import Signature
+
+_QUOTE_REACH = 600
+EXCEPTION = re.compile(r"(?:\w+\.)*\w*(?:Error|Exception)(?:\([\w.]+\))?(?:: |:?$)")
+MERE_NOTE = re.compile(
+    r"\w*Warning: |\bWARNING\b|(?<!=)\b(?:INFO|DEBUG)\b|^\[NeMo [WI] |^\[?[WI]\d{3,4} |^[Ww]arning\b"
+)
+_GRAVE_WARNING = re.compile(r"NCCL WARN|CUDA initialization: .* Error 80\d:")
+
+
+@functools.lru_cache(maxsize=128)  # a warning that floods the log is matched once
+def signature_of(message: str, cluster: bool) -> Signature | None:
+    table = signatures.SIGNATURES if cluster else signatures.IN_LOGS
+    return next((signature for signature in table if signature.matches(message)), None)
+
+
+@functools.lru_cache(maxsize=128)
+def signature_within(message: str, raised: bool) -> Signature | None:
+    """The error that a logger, a C++ abort or another exception quotes, as if it had been raised."""
+    message = message[:_QUOTE_REACH]
+    starts = [found.end() for found in re.finditer(r"[:\]|-] +|:(?=\D)|(?<!\S)(?=[\w.]+Error\b)", message)]
+    for start in (0, *starts[:12]):
+        inner = re.sub(r"""^([\w.]+Error)\(['"]""", r"\1: ", message[start:])
+        signature = signature_of(inner if EXCEPTION.match(inner) else f"RuntimeError: {inner}", False)
+        if signature and (raised or not signature.start_up):  # an import that is logged was optional
+            return signature
+    return None
+
+
+def is_note(message: str, signature: Signature) -> bool:
+    """Whether a warning or a log of progress merely holds the signature's words. c10d logs its waiting as INFO."""
+    exempt = signature.start_up or signature in signatures.IN_CLUSTER or _GRAVE_WARNING.search(message)
+    return not exempt and bool(MERE_NOTE.search(message))
+
+
+# Calling a fault lasting ends a run that a restart would have saved, so this names what does, and not what does not.
+_OF_THE_PROGRAM = re.compile(
+    r"(?:\w+\.)*(?:(?:Assertion|Value|Type|Key|Index|Attribute|Name|NotImplemented|ZeroDivision|Import|Syntax|Runtime"
+    r"|UnboundLocal|FileNotFound|IsADirectory|NotADirectory|\w*Validation|\w*Config\w*|Interpolation\w*)Error"
+    r"|MissingMandatoryValue|CheckpointingException|InstantiationException)(?::|$)"
+)
+_OF_THE_MACHINES = re.compile(
+    r"(?i)(?:cuda|hip|cudnn|driver) (?:\w+ )?(?:error|fail)|_STATUS_|nccl|nvml|nvshmem|gloo|socket|connect"
+    r"|time[ds]? ?out|errno (?!2\]|2[01]\])|out of memory|exited unexpectedly|killed|https?://|temporar"
+    r"|unavailable|try again"
+)
+_DAMAGED = re.compile(r"(?:\w+\.)*(?:EOF|Unpickling|JSONDecode|Safetensor|FileNotFound)Error\b")
+# Each is searched in frames written as FILE:FUNCTION.
+_COLLECTIVE = re.compile(r"distributed_c10d\.py|torch/cuda/")
+_LOADING = re.compile(
+    r":_?load_(?:\w*checkpoint\w*|state_dict)$|dist_checkpointing/(?:serialization\.py:load|strategies/.*:_?load)"
+)
+_BUILDING = re.compile(
+    r"/(?:gpt_|indexed_|blend\w*)dataset\w*\.py:(?!__getitem__)|:_?build_\w*(?:datasets?|indices|index_mappings)$"
+    r"|/datasets/load\.py:"
+)
+_CHECKING = re.compile(
+    r"(?:config\w*|arguments|_args)\.py:|/(?:omegaconf|pydantic)/|argparse\.py:"
+    r"|:(?:__post_init__|_?validate_(?:\w*args|\w*config\w*)|initialize_model_parallel)$"
+)
+BY_PLACE = ("bad_configuration", "checkpoint_mismatch", "dataset_unusable")
+
+
+def lasts(exception: str) -> bool:
+    """Whether it is the program's or its input's doing, and no machine's."""
+    return bool(_OF_THE_PROGRAM.match(exception) and not _OF_THE_MACHINES.search(exception))
+
+
+def signature_by_place(exception: str, frames: Sequence[str]) -> Signature | None:
+    """For an exception before the first step. The innermost frame is the last."""
+    if not frames or _COLLECTIVE.search(frames[-1]):
+        return None
+    loading = any(map(_LOADING.search, frames))
+    if loading and _DAMAGED.match(exception):
+        return signatures.named("checkpoint_unreadable")
+    places = (_CHECKING.search(frames[-1]), loading, any(map(_BUILDING.search, frames)))
+    cause = next((cause for cause, here in zip(BY_PLACE, places, strict=True) if here), None)
+    return signatures.named(cause) if cause and lasts(exception) else None
+
+
+def shape(text: str) -> str:
+    """What is the same when several ranks say it."""
+    return re.sub(r"\d+", "0", text)
+
+
+def on_every_rank(failure: Failure) -> Failure | None:
+    """What an unrecognised exception means, given that every rank raised it before the first step."""
+    return as_start_up_error(failure) if failure.kind == UNKNOWN and lasts(failure.evidence) else None
+
+
+def as_start_up_error(failure: Failure) -> Failure:
+    known = signatures.EVERY_RANK
+    return replace(failure, cause=known.cause, kind=known.kind, summary=known.summary, advice=known.advice)

@@ -1,0 +1,262 @@
+"""What a pod copies to the artifact folder, and when. A slow, failing or frozen bucket holds nothing up."""
+
+import functools
+import os
+import stat
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pilothouse_pod.node.timed_subprocess import TimedSubprocess
+from pilothouse_pod.records.artifact_format import EXIT_FILE, FILES_FOLDER, StartId, log_file
+from pilothouse_pod.records.whole_file import replacing
+from pilothouse_pod.spec.recipe import LAUNCHER_FILE, VALUES_FILE
+from pilothouse_pod.telemetry.pod_log import PodLog
+
+WRITE_STALL_S = (
+    600  # without a byte written, and a second more for each MiB of a file, which closing it may have to send
+)
+
+
+@dataclass(frozen=True)
+class Upload:
+    destination: Path  # absolute, or relative to the start's folder
+    version: object
+    blocks: Iterable[bytes]  # read only in the errand's fork, so a generator can serve more than one batch
+
+
+class SourceGone(Exception):
+    """The trainer has deleted a file since it was listed."""
+
+
+@dataclass(frozen=True)
+class _News:
+    written: int = 0  # of the file under way
+    done: int | None = None  # an index into the uploads
+    error: str = ""
+    made_folder: bool = False
+
+
+class Batch:
+    def __init__(self, folder: Path, temporary: str, uploads: Iterable[Upload], there: dict[Path, object]) -> None:
+        """`there` has the version at each destination, and is kept up to date. If none is new, nothing is done."""
+        self.errors: list[str] = []
+        self.folder_was_gone = False
+        self.active_at = time.monotonic()
+        self._uploads = [each for each in uploads if there.get(each.destination) != each.version]
+        self._there, self._written = there, 0
+        work = functools.partial(_write, folder, temporary, self._uploads)
+        self._errand = TimedSubprocess(work, self._hear, self.errors.append) if self._uploads else None
+
+    def wait(self, timeout_s: float) -> bool:
+        """Whether it is over. One that has stalled is killed, but is over only once it has died, so none pile up."""
+        if not self._errand or self._errand.wait(timeout_s):
+            return True
+        if time.monotonic() - self.active_at > WRITE_STALL_S + self._written / 2**20:
+            self.abandon(f"no answer for {WRITE_STALL_S} s")
+        return False
+
+    def abandon(self, reason: str) -> None:
+        self.errors[:] = [reason]
+        if self._errand:
+            self._errand.abandon()
+
+    def _hear(self, news: _News) -> None:
+        self.active_at, self._written = time.monotonic(), news.written
+        if news.error:
+            self.errors.append(news.error)
+        if news.made_folder:
+            self.folder_was_gone = bool(self._there)
+            self._there.clear()
+        if news.done is not None:
+            self._there[self._uploads[news.done].destination] = self._uploads[news.done].version
+
+
+def _write(folder: Path, temporary_name: str, uploads: Sequence[Upload], tell: Callable[[_News], None]) -> None:
+    try:
+        os.chdir(folder)
+    except FileNotFoundError:
+        folder.mkdir(parents=True, exist_ok=True)
+        os.chdir(folder)
+        tell(_News(made_folder=True))
+    made = {Path(), *folder.parents}
+    for index, each in enumerate(uploads):
+        try:
+            if each.destination.parent not in made:
+                each.destination.parent.mkdir(parents=True, exist_ok=True)
+                made.add(each.destination.parent)
+            with replacing(each.destination, temporary_name) as temporary, temporary.open("wb") as file:
+                written = 0
+                for block in each.blocks:
+                    written += file.write(block)
+                    tell(_News(written=written))
+        except SourceGone:
+            continue
+        except OSError as error:  # one file must not hold back the rest
+            tell(_News(error=str(error)))
+        else:
+            tell(_News(done=index))
+
+
+STALL_S = 30  # at exit, give up after this long without a byte written
+SELDOM = 8  # a pod that nobody follows publishes once in this many periods
+_BYTES_A_ROUND = 16 * 2**20  # of a file that keeps changing, on average
+_BLOCK_BYTES = 2**20
+
+
+class Publisher:
+    def __init__(
+        self, root: Path, start: StartId, log: PodLog, output: Path, records: Callable[[], dict[str, bytes]]
+    ) -> None:
+        """`records` gives the start's JSON and summary files as they are now."""
+        self.error = ""
+        self._root, self._folder = root.absolute(), root.absolute() / start.folder
+        self._temporary = f".{start.pod}.part"
+        self._log, self._output, self._records = log, output.absolute(), records
+        self._done: dict[Path, object] = {}  # destination -> the version that is there
+        self._seen: dict[Path, object] = {}
+        self._rounds_to_wait: dict[Path, int] = {}
+        # The trainer's files may be huge, so they go in a batch of their own, and the log does not wait for it.
+        self._main = self._files = self._batch([])
+        self._file_errors: list[str] = []
+        self._closing = self._given_up = False
+
+    def start(self, every_s: float, followed: Callable[[], bool] = lambda: True) -> None:
+        self._thread = threading.Thread(target=self._loop, args=(every_s, followed), daemon=True)
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._log.segment_closed.set()
+
+    def close(self) -> None:
+        self._closing, began = True, time.monotonic()
+        self.wake()
+        while self._thread.is_alive():
+            if time.monotonic() - max(began, self._main.active_at, self._files.active_at) > STALL_S:
+                self._given_up, self.error = True, f"no answer for {STALL_S} s"
+                for batch in (self._main, self._files):
+                    batch.abandon(self.error)
+                return
+            self._thread.join(min(STALL_S, 0.5))
+
+    def _loop(self, every_s: float, followed: Callable[[], bool]) -> None:
+        self._log.segment_closed.wait(min(every_s, 2))  # a quick start then costs one round, at the launch
+        while True:
+            self._log.segment_closed.clear()
+            last = self._closing
+            self._publish(last)
+            if last:
+                if self.error or self._main.folder_was_gone:
+                    self._publish(last)
+                return
+            for _ in range(SELDOM):
+                if self._log.segment_closed.wait(every_s) or followed():
+                    break
+
+    def _publish(self, last: bool) -> None:
+        errors: list[str] = []
+
+        def gather(uploads: Iterator[Upload]) -> list[Upload]:
+            try:
+                return list(uploads)
+            except Exception as problem:  # the other parts can still go
+                errors.append(str(problem) or repr(problem))
+                return []
+
+        segments = self._log.segments()
+        records = gather(self._record_uploads(last))
+        # start.json goes first, so that the start is known, and exit.json only after all that it vouches for.
+        first, rest = [*records[:1], *self._log_uploads(segments)], records[1:]
+        try:
+            if last:
+                if not self._files.wait(0):
+                    self._send(first, errors)
+                    self._finish(self._files)
+                self._send([*first, *gather(self._file_uploads(last, errors)), *rest], errors)
+            else:
+                self._send([*first, *rest], errors)
+                if self._files.wait(0):
+                    self._file_errors = self._files.errors
+                    self._files = self._batch(gather(self._file_uploads(last, errors)))
+                errors += self._files.errors or self._file_errors
+            for number, size in segments.items():
+                if self._done.get(Path(log_file(number))) == size:
+                    self._log.published(number, size)
+        except Exception as problem:  # whatever it is, training goes on
+            errors.append(str(problem) or repr(problem))
+        self._report(errors)
+        if self._main.folder_was_gone:
+            self.wake()
+
+    def _batch(self, uploads: list[Upload]) -> Batch:
+        return Batch(self._folder, self._temporary, uploads, self._done)
+
+    def _send(self, uploads: list[Upload], errors: list[str]) -> None:
+        if not self._given_up:
+            self._main = self._batch(uploads)
+            self._finish(self._main)
+            errors += self._main.errors
+
+    def _finish(self, batch: Batch) -> None:
+        while not batch.wait(10):
+            self._report(batch.errors or [self.error])
+
+    def _report(self, errors: list[str]) -> None:
+        error = errors[0] if errors else ""
+        if self._given_up:
+            return
+        if error and not self.error:
+            self._log.say(f"warning: cannot write to the artifact folder {self._root}, and will keep trying: {error}")
+        elif self.error and not error:
+            self._log.say(f"the artifact folder {self._root} can be written again")
+        self.error = error
+
+    def _record_uploads(self, last: bool) -> Iterator[Upload]:
+        for name, content in self._records().items():
+            if last or name != EXIT_FILE:
+                yield Upload(Path(name), content, [content])
+            if name.startswith("summary.") or name in (VALUES_FILE, LAUNCHER_FILE):
+                yield Upload(self._root / name, content, [content])
+
+    def _log_uploads(self, segments: dict[int, int]) -> Iterator[Upload]:
+        assert self._log.spool
+        for number, size in sorted(segments.items()):
+            name = log_file(number)
+            yield Upload(Path(name), size, _blocks(self._log.spool.absolute() / name, size))
+
+    def _file_uploads(self, last: bool, errors: list[str]) -> Iterator[Upload]:
+        for path in sorted(self._output.rglob("*")):
+            try:
+                status = path.lstat()
+            except OSError as error:
+                errors += [] if isinstance(error, FileNotFoundError) else [str(error)]
+                continue
+            version = (status.st_size, status.st_mtime_ns)
+            settled, self._seen[path] = self._seen.get(path) == version, version
+            # Each upload is of the whole file, so the larger one that keeps changing is, the longer it waits.
+            rounds = self._rounds_to_wait.pop(path, status.st_size // _BYTES_A_ROUND)
+            if rounds and not (last or settled):
+                self._rounds_to_wait[path] = rounds - 1
+            elif stat.S_ISREG(status.st_mode):
+                destination = FILES_FOLDER / path.relative_to(self._output)
+                yield Upload(destination, version, self._masked(path, status.st_size))
+
+    def _masked(self, path: Path, size: int) -> Iterator[bytes]:
+        """Text with its secrets masked. Masking would corrupt a binary file, so that stays as it is."""
+        try:
+            with path.open("rb") as file:
+                binary = b"\0" in file.read(8192)
+                file.seek(0)
+                while file.tell() < size and (block := file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES)):
+                    yield block if binary else self._log.redactor.data(block)
+        except FileNotFoundError as error:
+            raise SourceGone from error
+
+
+def _blocks(path: Path, size: int) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while size and (block := file.read(min(size, _BLOCK_BYTES))):
+            size -= len(block)
+            yield block

@@ -1,0 +1,117 @@
+"""summary.json and summary.md: one attempt's figures, for someone who has the bucket and not our command."""
+
+import dataclasses
+import json
+import math
+import re
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from pilothouse_pod.records.artifact_format import FORMAT, Exit, Start, timestamp
+from pilothouse_pod.telemetry import throughput
+from pilothouse_pod.telemetry.steps import CheckpointEvent, Event, MemoryPeaks, Step, ValidationLoss
+
+WINDOW_STEPS = 1000  # a long run's figures are those of its newest steps
+_LOSS_ROWS = 20
+
+
+class Summary:
+    """Give it every event of one start of a pod. Its memory does not grow with the run."""
+
+    def __init__(self, start: Start) -> None:
+        self._start = start
+        self._count = 0
+        self._recent: deque[Step] = deque(maxlen=WINDOW_STEPS)
+        self._samples: list[Step] = []  # every `_stride`th step since the first
+        self._stride = 1
+        self._first_at = self._last_at = 0.0
+        self._peak_bytes = 0
+        self._saved: int | None = None
+        self._validated: deque[ValidationLoss] = deque(maxlen=_LOSS_ROWS)
+
+    def add(self, event: Event, at: float) -> None:
+        if isinstance(event, MemoryPeaks):
+            self._peak_bytes = max(self._peak_bytes, event.allocated_bytes)
+        elif isinstance(event, CheckpointEvent):
+            self._saved = event.step if event.kind == "saved" else self._saved
+        elif isinstance(event, ValidationLoss):
+            self._validated.append(event)
+        elif isinstance(event, Step) and event.number not in (None, self._recent[-1].number if self._recent else None):
+            if self._count % self._stride == 0:
+                self._samples.append(event)
+            if len(self._samples) > _LOSS_ROWS:
+                self._samples, self._stride = self._samples[::2], self._stride * 2
+            self._first_at, self._last_at = self._first_at if self._count else at, at
+            self._count += 1
+            self._recent.append(event)
+
+    def files(self, exit: Exit | None) -> dict[str, bytes]:
+        """File name -> content; nothing until a numbered step was seen. `exit` is None while the pod runs."""
+        if not self._recent:
+            return {}
+        skip = max(0, throughput.warm_up(self._count) - (self._count - len(self._recent)))
+        steady = [step for step in list(self._recent)[skip:] if step.seconds]
+        run, last = self._start.run, self._recent[-1]
+        speed = throughput.speed(run, [step.seconds for step in steady if step.seconds], last.batch)
+        losses = {step.number: step.loss for step in (*self._samples, last) if step.loss is not None}
+        data = {
+            "format": FORMAT,
+            "name": run.name,
+            "description": throughput.describe(run),
+            "image": run.image,
+            "status": exit.outcome if exit else "running",
+            "failure": dataclasses.asdict(exit.failure) if exit and exit.failure else None,
+            "will_restart": bool(exit and exit.will_restart),
+            "pod": self._start.pod,
+            "started_at": timestamp(self._start.started_at),
+            "last_step_at": timestamp(self._last_at),
+            "first_step": self._samples[0].number,
+            "last_step": last.number,
+            "total_steps": run.steps or last.total,
+            "window": {"first": steady[0].number, "last": steady[-1].number} if steady else None,
+            **dataclasses.asdict(speed),
+            "peak_memory_bytes": self._peak_bytes or None,
+            "time_to_first_step_s": round(self._first_at - self._start.started_at, 3),
+            "last_checkpoint": self._saved,
+            "loss": {step: loss if math.isfinite(loss) else None for step, loss in losses.items()},
+            "validation_loss": {step: loss if math.isfinite(loss) else None for step, loss in self._validated},
+        }
+        text = _markdown(data, speed).encode(errors="replace")
+        return {"summary.json": json.dumps(data, indent=1).encode() + b"\n", "summary.md": text}
+
+
+def _markdown(data: dict[str, Any], speed: throughput.Speed) -> str:
+    total, window, peak = data["total_steps"], data["window"], data["peak_memory_bytes"]
+    rows = [
+        ("Steps", f"{data['first_step']} to {data['last_step']}" + (f" of {total}" if total else "")),
+        *throughput.speed_rows(speed),
+        ("Measured over", window and f"the median of steps {window['first']} to {window['last']}"),
+        ("Peak memory on this pod", peak and f"{peak / 1e9:.1f} GB"),
+        ("Start to first step", f"{data['time_to_first_step_s']:.1f} s"),
+        ("Last checkpoint", data["last_checkpoint"] and f"step {data['last_checkpoint']}"),
+        ("Started", data["started_at"]),
+        ("Last step", data["last_step_at"]),
+        ("Image", data["image"] and _code(data["image"])),
+    ]
+    restart = ", and will restart" if data["will_restart"] else ""
+    lines = [f"# {data['name']}: {data['status']}{restart}", "", _code(data["description"]), ""]
+    if failure := data["failure"]:
+        lines += [f"    {' '.join(failure[key].split())}" for key in ("summary", "evidence", "advice") if failure[key]]
+        lines.append("")
+    lines += [*markdown_table([("Figure", "This attempt"), *(row for row in rows if row[1])]), ""]
+    for key, title in (("loss", "Loss"), ("validation_loss", "Validation loss")):
+        if losses := [(str(step), "NaN" if loss is None else f"{loss:.6g}") for step, loss in data[key].items()]:
+            lines += [*markdown_table([("Step", title), *losses]), ""]
+    return "\n".join([*lines, "`pilothouse report` on this run's folder adds all attempts and NVIDIA's figure.", ""])
+
+
+def markdown_table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Padded, as the Cloud console shows Markdown as plain text."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
+    return [lines[0], "".join(f"|{'-' * (width + 2)}" for width in widths) + "|", *lines[1:]]
+
+
+def _code(text: str) -> str:
+    return f"`{re.sub(r'[`|]', ' ', ' '.join(text.split()))}`"

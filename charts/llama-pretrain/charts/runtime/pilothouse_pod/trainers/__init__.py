@@ -1,1 +1,0 @@
-"""Programs that ranks run. Only these may import torch or NeMo."""

@@ -1,1 +1,0 @@
-"""Our entry file over the recipes of nemo_toolkit 2.5."""

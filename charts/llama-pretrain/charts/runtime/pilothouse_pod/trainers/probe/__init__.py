@@ -1,1 +1,0 @@
-"""The probe's work on a node's GPUs."""

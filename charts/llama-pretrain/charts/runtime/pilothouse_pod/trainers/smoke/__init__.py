@@ -1,1 +1,0 @@
-"""A tiny Llama that takes Megatron-Bridge's overrides and writes its logs."""

@@ -1,1 +1,0 @@
-"""Reading and fetching what a run has stored."""

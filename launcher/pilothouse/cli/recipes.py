@@ -1,0 +1,98 @@
+"""`pilothouse recipes`, `render` and `command`. The last two accept --dry-run, which is all they ever do."""
+
+import dataclasses
+import shlex
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from pilothouse.cli.options import AsJson, DryRun, takes_recipe
+from pilothouse.cli.output import print_json, print_notices, print_table
+from pilothouse.clients.request import Request
+from pilothouse.errors import InputError
+from pilothouse.planning.catalogue import RecipeSummary, describe
+from pilothouse.text import printable
+from pilothouse.values import rendering
+from pilothouse.values.origins import Origin, origins
+from pilothouse.values.rank_preview import preview
+from pilothouse.values.recipes import all_recipes
+from pilothouse.values.tables import platform_name
+from pilothouse_pod.spec.engines import engine_of
+
+
+def recipes(
+    text: Annotated[str, typer.Argument(help="List only names that contain this.", show_default=False)] = "",
+    platform: Annotated[str | None, typer.Option("--platform", "--gpu", "-g", help="List only this platform.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the recipes, with their GPUs, layout and the throughput that NVIDIA published."""
+    wanted = platform_name(platform) if platform else None
+    chosen = [r for r in all_recipes() if wanted in (None, r.platform) and text.lower().replace("_", "-") in r.name]
+    if not chosen:
+        raise InputError(f"no recipe's name contains {text!r}; leave it out to see them all")
+    entries = describe(chosen)
+    if as_json:
+        print_json([dataclasses.asdict(entry) for entry in entries])
+        return
+    print_table(("Recipe", "Platform", "GPUs", "Layout", "Batch", "Tokens/s/GPU", "Container"), map(_row, entries))
+    print("Throughput is published by NVIDIA, for that container. *: with other settings or GPUs; --json lists them.")
+
+
+def _row(entry: RecipeSummary) -> tuple[object, ...]:
+    tokens = entry.published_tokens_per_s_per_gpu
+    speed = f"{tokens:,.0f}{'*' * bool(entry.published_differences)}" if tokens else ""
+    sizes = (entry.gpus, entry.layout_label, entry.global_batch_size or "")
+    return (entry.name, entry.platform, *sizes, speed, entry.published_container)
+
+
+@takes_recipe()
+def render(request: Request, dry_run: DryRun = False, as_json: AsJson = False) -> None:
+    """Print the manifests, as `helm template` would."""
+    rendered = rendering.render(request)
+    print_notices(rendered.run.notices)
+    if as_json:
+        print_json(rendered.objects)
+    else:
+        print(rendered.text, end="")
+
+
+@takes_recipe()
+def command(
+    request: Request,
+    with_origins: Annotated[
+        bool, typer.Option("--origins", "--explain", help="Also say where each value came from.")
+    ] = False,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Print rank 0's trainer command and environment, with secrets masked."""
+    rendered = rendering.render(request)
+    print_command(rendered, as_json, origins(request, rendered.run) if with_origins else ())
+
+
+def print_command(rendered: rendering.Rendered, as_json: bool, found: Sequence[Origin] = ()) -> None:
+    if engine_of(rendered.run).only_probes:
+        raise InputError("the probe engine starts no trainer, so it has no command; `pilothouse render` shows its pods")
+    rank = preview(rendered)
+    print_notices(notices := rendering.planning_notices(rendered.run))
+    if as_json:
+        more = {"origins": [*map(dataclasses.asdict, found)]} if found else {}
+        print_json(dataclasses.asdict(rank) | {"notices": notices} | more)
+        return
+    width = min(max((len(each.key) + len(each.value) for each in found), default=0), 60) + 2
+    for each in found:  # as comments, so that the whole is still a script
+        print(printable(f"# {f'{each.key}: {each.value}':<{width}}  from {each.origin}"))
+    for name, value in rank.env.items():
+        print(f"export {name}={shlex.quote(value)}")
+    if rank.unset:
+        print("unset", *rank.unset)
+    if rank.final_settings:
+        print("# In the pod, these are set last:", *(word.replace("\n", " ") for word in rank.final_settings))
+    lines = [shlex.join([*rank.wrapper, "python3" if engine_of(rendered.run).built_in else "bash", rank.argv[0]])]
+    for word in rank.argv[1:]:
+        if word.startswith("--") or "=" in word or len(lines) == 1:
+            lines.append(shlex.quote(word))
+        else:
+            lines[-1] += f" {shlex.quote(word)}"
+    print(" \\\n  ".join(lines))

@@ -1,0 +1,1 @@
+"""Testing every node of a queue."""

@@ -1,0 +1,1 @@
+"""Checking a cluster against a rendered run."""

@@ -1,0 +1,182 @@
+"""One pod's output, from the cluster: across restarts and stages, and from the bucket once the pod is gone."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+
+from pilothouse.clients import kube_kinds as kinds
+from pilothouse.clients.kube import ApiError, Cluster, Unreachable
+from pilothouse.clients.kube_kinds import Object, condition, dig, label, name_of
+from pilothouse.clients.run_folder import RunFolder
+from pilothouse.errors import PilothouseError
+from pilothouse.logs.stored import Line, NoLog, Note, Wanted, check_index, check_stage, folder_lines
+from pilothouse.status import pods, snapshot
+from pilothouse.status.state import explain
+from pilothouse.status.watching import Outage
+from pilothouse.values.requirements import PodSet, pod_sets
+
+LOOK_EVERY_S = 2
+_SECOND_LINES = 5000  # more than a trainer prints in a second
+_STAMP = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[-+]\d\d:\d\d) ")
+
+
+class Cursor:
+    """How far a pod's log has been shown. The kubelet resumes a log only at a whole second, so it repeats lines."""
+
+    def __init__(self) -> None:
+        self.since = ""
+        self._shown_in_second = 0
+
+    def fresh(self, raw_lines: Iterator[bytes]) -> Iterator[Line]:
+        resumed_at, skip = self.since, self._shown_in_second
+        for raw in raw_lines:
+            text = raw.decode(errors="replace").rstrip("\r")
+            stamp = _STAMP.match(text)
+            if not stamp:  # the kubelet's own remark
+                yield "", text
+                continue
+            second = stamp[1] + stamp[3]
+            if second < resumed_at:
+                continue
+            if second == resumed_at and skip:
+                skip -= 1
+                continue
+            if second >= self.since:
+                self._shown_in_second = self._shown_in_second + 1 if second == self.since else 1
+                self.since = second
+            yield stamp[0][:-1], text[stamp.end() :]
+
+
+def release_lines(cluster: Cluster, name: str, wanted: Wanted, note: Note) -> Iterator[Line]:
+    reader = _Reader(cluster, snapshot.read_jobset(cluster, name), wanted, note)
+    if wanted.attempt:
+        return reader.from_bucket("the cluster keeps no earlier attempts")
+    return reader.follow() if wanted.follow else reader.once()
+
+
+class _Reader:
+    def __init__(self, cluster: Cluster, jobset: Object, wanted: Wanted, note: Note) -> None:
+        self.cluster, self.jobset, self.wanted, self.note = cluster, jobset, wanted, note
+        self.name = name_of(jobset)
+        self.run = snapshot.read_run(cluster, self.name)
+        self.cursors: dict[str, Cursor] = {}  # by pod UID
+        check_stage(wanted.stage, [stage.name for stage in pod_sets(jobset)])
+        check_index(wanted.index, self.stage.name, self.stage.count)
+
+    @property
+    def stage(self) -> PodSet:
+        stages, current = pod_sets(self.jobset), snapshot.current_stage(self.jobset)
+        if self.wanted.stage:
+            return next(stage for stage in stages if stage.name == self.wanted.stage)
+        return stages[-1] if (self.wanted.index or 0) >= current.count else current
+
+    def _pods(self, labels: str = "", fields: str = "") -> list[Object]:
+        mine = f"{snapshot.JOBSET_NAME}={self.name},{snapshot.STAGE}={self.stage.name}{labels and ','}{labels}"
+        found = self.cluster.items(kinds.POD, labels=mine, fields=fields)
+        return [pod for pod in found if snapshot.belongs_to(self.jobset, pod)]
+
+    def _pod(self) -> Object | None:
+        node, index = self.wanted.node, self.wanted.index
+        if node and index is None:
+            field = "metadata.name" if node.startswith(f"{self.name}-{self.stage.name}-") else "spec.nodeName"
+            return snapshot.newest(self._pods(fields=f"{field}={node}"))
+        index = snapshot.printer_index(self.run, self.stage.count) if index is None else index
+        return snapshot.newest(self._pods(f"{snapshot.INDEX}={index}"))
+
+    def _read(self, pod: Object, follow: bool = False) -> Iterator[Line]:
+        uid, container = pod["metadata"]["uid"], pods.container_to_read(pod)
+        if uid not in self.cursors:
+            other = "" if container == pods.main_container(pod) else f", container {container}"
+            restart = label(pod, snapshot.ATTEMPT).lstrip("0")
+            self.note(f"reading pod {pods.place_of(pod)}{other}{restart and ', restart '}{restart}")
+        cursor = self.cursors.setdefault(uid, Cursor())
+        tail = self.wanted.tail if len(self.cursors) == 1 and not cursor.since else None
+        if tail is not None and follow:
+            # A tail can begin in the middle of a second, and the cursor must have counted all of that second.
+            lines = list(cursor.fresh(self.cluster.log(name_of(pod), container, tail=tail + _SECOND_LINES)))
+            yield from lines[len(lines) - min(tail, len(lines)) :]
+            tail = None
+        yield from cursor.fresh(self.cluster.log(name_of(pod), container, tail=tail, since=cursor.since, follow=follow))
+
+    def once(self) -> Iterator[Line]:
+        pod, shown = None, False
+        try:
+            pod = self._pod()
+            if not pod or not pods.container_to_read(pod):
+                raise NoLog(f"pod {name_of(pod)} has not started" if pod else "there is no such pod on the cluster")
+            for line in self._read(pod):
+                shown = True
+                yield line
+        except (NoLog, ApiError, Unreachable) as error:
+            if shown:
+                raise
+            yield from self._fall_back(str(error))
+
+    def _fall_back(self, why: str) -> Iterator[Line]:
+        now = snapshot.read_snapshot(self.cluster, self.name)
+        state = explain(now)
+        admitted = any(condition(now.workload, "Admitted", status) for status in ("True", "False"))
+        if state.phase in ("queued", "blocked") and now.workload and not admitted:
+            raise NoLog(f"{self.name} has no logs yet. {state.sentence}")
+        try:
+            yield from self.from_bucket(why)
+        except PilothouseError as error:
+            # When a Job fails, its other pods are deleted and the one that failed stays.
+            failed = snapshot.newest([pod for pod in now.pods if dig(pod, "status", "phase") == "Failed"])
+            if self.wanted.node or not failed or label(failed, snapshot.STAGE) != self.stage.name:
+                raise NoLog(f"no log of {self.name}: {error}. {state.sentence}") from error
+            self.note(f"{error}; showing the pod that failed")
+            yield from self._read(failed)
+
+    def from_bucket(self, why: str) -> Iterator[Line]:
+        location = snapshot.artifacts_of(self.jobset)
+        if not location.startswith("gs://"):
+            kept = f"its artifacts are in {location}, on a volume" if location else "the run has no artifacts.bucket"
+            raise NoLog(f"{why}, and {kept}")
+        try:
+            folder = RunFolder.open(location)
+        except PilothouseError as error:
+            raise NoLog(f"{why}, and {error}") from error
+        newest = folder.start(folder.starts[-1]) if folder.starts else None
+        if not folder.starts or (newest and newest.jobset_uid not in ("", self.jobset["metadata"]["uid"])):
+            raise NoLog(f"{why}, and {location} has no log of this release")
+        self.note(f"{why}; reading the bucket")
+        yield from folder_lines(folder, dataclasses.replace(self.wanted, follow=False), self.note)
+
+    def follow(self) -> Iterator[Line]:
+        outage, drained, said, uid = Outage(self.note), set(), "", self.jobset["metadata"]["uid"]
+        while True:
+            try:
+                # Both ends are read before the log, so that the last lines are in it.
+                now = snapshot.read_snapshot(self.cluster, self.name)
+                if now.jobset["metadata"]["uid"] != uid:
+                    raise snapshot.NoSuchRun(self.name, self.cluster.namespace)
+                self.jobset, state = now.jobset, explain(now)
+                ended = state.finished or snapshot.stage_status(self.jobset, self.wanted.stage).get("succeeded")
+                if ended and not self.cursors:
+                    yield from self.once()
+                    return
+                pod = self._pod()
+                if pod and pods.container_to_read(pod) and pod["metadata"]["uid"] not in drained:
+                    over = dig(pod, "status", "phase") in ("Succeeded", "Failed")
+                    try:
+                        yield from self._read(pod, follow=not ended)
+                        drained |= {pod["metadata"]["uid"]} if over else set()
+                    except (ApiError, Unreachable) as error:
+                        if isinstance(error, ApiError) and error.status in (401, 403):
+                            raise
+                        # The pod or its node has gone, or the connection was cut. The next look tells which.
+                        if said != (said := f"the log broke off: {error}"):
+                            self.note(said)
+                elif not ended and said != (said := state.sentence):
+                    self.note(said)
+                if ended:
+                    self.note(state.sentence)
+                    return
+                outage.over()
+                self.cluster.wait_for_change(kinds.JOBSET, self.jobset, LOOK_EVERY_S)
+            except snapshot.NoSuchRun:
+                self.note(f"{self.name} was deleted")
+                return
+            except (ApiError, Unreachable) as error:
+                outage.wait(error)

@@ -1,1 +1,0 @@
-"""Test matrices and sweeps, in Megatron-LM's format of a `spec` with `products`."""

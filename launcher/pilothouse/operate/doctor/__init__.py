@@ -1,1 +1,0 @@
-"""Whether a cluster can start a run."""

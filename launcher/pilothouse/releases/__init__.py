@@ -1,0 +1,1 @@
+"""Installing, changing and removing releases."""

@@ -1,0 +1,159 @@
+"""Whether a run with other values can go on from the checkpoints of the one before."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping
+
+from pilothouse.values.rendering import Rendered
+from pilothouse_pod.engines.command import PodFacts
+from pilothouse_pod.engines.schedule import load_folder
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.overrides import assignments
+from pilothouse_pod.spec.run import Run
+
+_NOT_THE_SHAPE = (
+    "total_params",
+    "active_params",
+    "layouts",
+    "extra_slots",
+    "hub_repo",
+    "config",
+    "max_positions",
+    "rope_scaling",
+    "topk",
+)
+# Overrides that decide which tensors a checkpoint holds, or whether they are loaded.
+_TENSORS = (
+    *("peft.dim", "peft.target_modules", "optimizer.optimizer", "optimizer.use_distributed_optimizer"),
+    *(
+        "optimizer.use_precision_aware_optimizer",
+        "checkpoint.ckpt_format",
+        "checkpoint.finetune",
+        "checkpoint.load_optim",
+    ),
+)
+_SCHEDULE = {
+    "learning_rate": "learningRate",
+    "min_learning_rate": "minLearningRate",
+    "warmup_steps": "warmupSteps",
+    "schedule": "schedule",
+}
+_AFRESH = "deploy it under another name"
+
+
+def obstacles(before: Rendered, after: Rendered, reached: int | None) -> Iterator[str]:
+    """Each is a change, why the checkpoint cannot take it, and a way out. `reached` is the run's step, if known."""
+    old, new = before.run, after.run
+    if not old.checkpoint.folder:
+        return
+    place, new_place = _place(before, old.checkpoint.folder), _place(after, new.checkpoint.folder)
+    if place not in (new_place, _place(after, new.checkpoint.load_from)):
+        yield (
+            f"the checkpoints are in {place}, and the run would look in {new_place or 'no folder'}; "
+            "keep that place, or mount it and name it in training.checkpoint.loadFrom"
+        )
+    elif old.owner and old.owner != new.owner and not new.checkpoint.take_over:
+        yield f"the checkpoints belong to the owner {old.owner}; add --set training.checkpoint.takeOver=true"
+    yield from _changes({"training.engine": (old.engine, new.engine)}, f"whose checkpoints differ; {_AFRESH}")
+    if old.engine == new.engine and engine_of(old).checkpoints:
+        yield from _of_the_model(old, new)
+        yield from _of_the_course(old, new, reached)
+
+
+def _of_the_model(old: Run, new: Run) -> Iterator[str]:
+    shapes = [dataclasses.asdict(run.model) if run.model else {} for run in (old, new)]
+    shape = {
+        f"the model's {key}": (was, shapes[1].get(key)) for key, was in shapes[0].items() if key not in _NOT_THE_SHAPE
+    }
+    given = [assignments(run.arguments) for run in (old, new)]
+    tensors = {
+        "training.task": (old.task, new.task),
+        **shape,
+        "training.fsdp": (old.tuning.fsdp, new.tuning.fsdp) if old.preset else (None, None),
+        **{key: (given[0].get(key), given[1].get(key)) for key in _TENSORS},
+    }
+    yield from _changes(tensors, f"so the checkpoint's tensors would not fit; {_AFRESH}", most=2)
+    origins = {
+        "training.weights": (old.finetune.source, new.finetune.source),
+        "training.data.tokenizer": (old.data.tokenizer, new.data.tokenizer),
+        "training.checkpoint.pretrained": (old.checkpoint.pretrained, new.checkpoint.pretrained),
+    }
+    yield from _changes(origins, f"but the checkpoint was trained from the old one; {_AFRESH}", most=1)
+    if needs_reshardable(old, new) and not old.checkpoint.reshardable:
+        yield (
+            f"the layout would change from {old.layout.label()} to {new.layout.label()}, and the checkpoints fit only "
+            "their own; first update with --set training.checkpoint.reshardable=true, and let it make a step"
+        )
+
+
+def _of_the_course(old: Run, new: Run, reached: int | None) -> Iterator[str]:
+    if reached and new.steps < reached:
+        yield f"the run would end at step {new.steps}, and has reached {reached}; give more, or `pilothouse export` it"
+    if load_folder(new, PodFacts()) != new.checkpoint.folder:
+        yield "loading would be turned off, so the run would start afresh; leave checkpoint.load alone"
+    asked = [(run.checkpoint.step, run.checkpoint.rollback_id, run.checkpoint.skip_steps) for run in (old, new)]
+    if new.checkpoint.step and asked[0] != asked[1]:
+        yield (
+            f"with training.checkpoint.step={new.checkpoint.step} the run would go back to that step; "
+            "use `pilothouse rollback` for that, or add --set training.checkpoint.step=null"
+        )
+    if engine_of(old).restores_schedule:
+        given = {name: key for name, key in _SCHEDULE.items() if key in (*old.asked, *new.asked)}
+        rates = {f"training.{key}": (getattr(old, name), getattr(new, name)) for name, key in given.items()}
+        yield from _changes(rates, f"but the {old.engine} engine takes the schedule from its checkpoint; {_AFRESH}")
+
+
+def needs_reshardable(old: Run, new: Run) -> bool:
+    """Megatron saves the optimizer as it lies in each rank's buffers, which only data and context parallelism keep."""
+    kept = dataclasses.replace(new.layout, cp=old.layout.cp, sequence=old.layout.sequence) == old.layout
+    return not (kept or engine_of(old).always_reshardable or old.tuning.fsdp)
+
+
+def cautions(old: Run, new: Run) -> Iterator[str]:
+    """What the checkpoint takes, or may, though the run will not be quite what it was."""
+    if not old.checkpoint.folder:
+        return
+    if not engine_of(old).checkpoints:
+        yield "whether it saves on SIGTERM, and can resume with these values, is up to your launcher"
+        return
+    order = {
+        "the data": (old.data.paths + old.data.own, new.data.paths + new.data.own),
+        "the seed": (old.seed, new.seed),
+        "the sequence length": (old.sequence_length, new.sequence_length),
+        "the global batch size": (old.global_batch_size, new.global_batch_size),
+    }
+    if changed := [name for name, (was, now) in order.items() if was != now]:
+        yield (
+            f"with a change of {' and '.join(changed)}, some data may be repeated or passed over, "
+            "and a new batch size also moves the run along its schedule; both are counted in samples"
+        )
+    if (old.precision, old.tuning.safe_numerics, old.image) != (new.precision, new.tuning.safe_numerics, new.image):
+        yield "a resume under another precision, numerics or image has not been tried on a GPU"
+
+
+def _changes(pairs: Mapping[str, tuple[object, object]], why: str, most: int = 3) -> Iterator[str]:
+    found = [
+        f"{key} would change from {was or 'unset'} to {now or 'unset'}"
+        for key, (was, now) in pairs.items()
+        if was != now
+    ]
+    if found:
+        yield f"{' and '.join(found[:most])}, {why}"
+
+
+def _place(rendered: Rendered, folder: str) -> str:
+    """What a path of the pod stands for, whatever it is mounted at."""
+    spec = rendered.pod["spec"]
+    mounts = [
+        each for each in spec["containers"][0]["volumeMounts"] if f"{folder}/".startswith(f"{each['mountPath']}/")
+    ]
+    if not (mount := max(mounts, key=lambda each: len(each["mountPath"]), default=None)):
+        return folder
+    volume = next(each for each in spec["volumes"] if each["name"] == mount["name"])
+    below = folder.removeprefix(mount["mountPath"]).rstrip("/")
+    if claim := volume.get("persistentVolumeClaim"):
+        return f"{below or '/'} of the claim {claim['claimName']}"
+    if bucket := volume.get("csi", {}).get("volumeAttributes"):
+        prefix = re.search("only-dir[=:]/*([^,]*?)/*(?:,|$)", bucket.get("mountOptions", ""))
+        return f"gs://{bucket['bucketName']}{'/' + prefix[1] if prefix else ''}{below}"
+    return folder

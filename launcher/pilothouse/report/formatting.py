@@ -1,0 +1,199 @@
+"""The report in words and rows. The terminal and the page both show these."""
+
+import math
+from array import array
+from datetime import UTC, datetime
+
+from pilothouse.report.goodput import PARTS, kept_steps
+from pilothouse.report.history import FAILED, INTERRUPTED, RUNNING, SUCCEEDED
+from pilothouse.report.model import RunReport
+from pilothouse.values.site import dollars
+from pilothouse_pod.probe import node_verdicts as health
+from pilothouse_pod.records.artifact_format import Failure
+from pilothouse_pod.records.formatting import duration as duration
+from pilothouse_pod.records.log_lines import HARDWARE_SUSPECT
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.telemetry.throughput import describe, figure, speed_rows
+
+Rows = list[tuple[str, ...]]
+ATTEMPT_HEADER = ("Attempt", "Started (UTC)", "Lasted", "Steps", "Repeated later", "Outcome")
+EVENT_HEADER = ("Step", "Event")
+_OUTLIERS_NAMED = 5
+
+
+def clock(at: float) -> str:
+    return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M:%S}" if at else ""
+
+
+def verdict(report: RunReport) -> str:
+    """One sentence: how the run ended, how far it got and how fast it went."""
+    history = report.history
+    if history.probe and report.run and engine_of(report.run).only_probes:
+        return f"{report.status.capitalize()}: {health.tally(history.probe)}."
+    stage = next((stage for stage in history.stages if stage.outcome in (FAILED, RUNNING, INTERRUPTED)), None)
+    if stage:
+        progress = f"in stage {stage.name}"
+    elif report.steps:
+        of = f" of {history.total_steps:,}" if history.total_steps else ""
+        progress = f"at step {report.steps.numbers[-1]:,}{of}"
+    else:
+        progress = "with no training step logged" if report.status == SUCCEEDED else "before any training step"
+    unknown = history.plain and report.status == RUNNING
+    text = f"{'The log ends' if unknown else report.status.capitalize()} {progress}"
+    if len(history.attempts) > 1:
+        text += f", in {len(history.attempts)} attempts"
+    if rate := report.speed.tokens_per_s_per_gpu:
+        text += f": {figure(rate)} tokens/s/GPU"
+    elif report.speed.step_time_s:
+        text += f": {figure(report.speed.step_time_s)} s a step"
+    return text + (f", {report.ratio:.1%} of NVIDIA's published figure." if report.ratio else ".")
+
+
+def subject(report: RunReport) -> str:
+    return f"{report.name}: {describe(report.run)}" if report.run else report.name
+
+
+def alerts(report: RunReport) -> list[str]:
+    """What the reader must know beside the verdict."""
+    history, lines = report.history, []
+    if history.silent_s:
+        lines.append(
+            f"Nothing has been written for {duration(history.silent_s)}. The pods may have been killed outright or be "
+            "waiting for their turn; `pilothouse status` asks the cluster."
+        )
+    if history.failure:
+        again = "The last attempt failed, and a restart is due. " if report.status == RUNNING else ""
+        lines += [again + _cause(history.failure), *filter(None, (history.failure.evidence, history.failure.advice))]
+    bad = [number for number, loss in zip(report.steps.numbers, report.steps.losses, strict=True) if math.isnan(loss)]
+    if bad:
+        lines.append(f"The loss was NaN or infinite in {len(bad):,} step(s), first at step {bad[0]:,}.")
+    suspects = (event["text"] for event in report.events if event["kind"] == HARDWARE_SUSPECT)
+    lines += [f"{text[:1].upper()}{text[1:]}." for text in dict.fromkeys(suspects)]
+    return lines
+
+
+def figure_rows(report: RunReport) -> Rows:
+    rows: Rows = [*speed_rows(report.speed), *_steady_rows(report), *_published_rows(report)]
+    history = report.history
+    if history.allocated_bytes:
+        reserved = f", {history.reserved_bytes / 1e9:.1f} GB reserved" if history.reserved_bytes else ""
+        rows.append(("Peak memory", f"{history.allocated_bytes / 1e9:.1f} GB allocated{reserved}"))
+    if report.final_loss is not None:
+        first = next(loss for loss in map(report.steps.loss, range(len(report.steps))) if loss is not None)
+        rows.append(("Loss", f"{loss_text(first)} at first, {loss_text(report.final_loss)} at last"))
+    if norms := array("d", filter(math.isfinite, report.steps.grad_norms)):
+        highest = report.steps.numbers[report.steps.grad_norms.index(peak := max(norms))]
+        rows.append(("Gradient norm", f"{figure(norms[-1])} at last; highest {figure(peak)} at step {highest:,}"))
+    if rates := array("d", filter(math.isfinite, report.steps.learning_rates)):
+        rows.append(("Learning rate", f"{rates[-1]:.4g} at last; highest {max(rates):.4g}"))
+    if losses := report.validation_loss:
+        last, best = max(losses), min(losses, key=lambda step: (math.isnan(losses[step]), losses[step], -step))
+        lowest = f"; lowest {loss_text(losses[best])} at step {best:,}" if best != last else ""
+        rows.append(("Validation loss", f"{loss_text(losses[last])} at step {last:,}{lowest}"))
+    if history.probe:
+        rows.append(("Probe", health.tally(history.probe) + ", on CPUs" * (not history.probe.on_gpus)))
+    if report.time_to_first_step_s is not None:
+        rows.append(("Start to first step", duration(report.time_to_first_step_s)))
+    if report.goodput and report.steps:
+        rows.append(("Goodput", f"{report.goodput.fraction:.1%} of {duration(report.goodput.wall_s)}"))
+    if hours := report.gpu_hours():
+        rows.append(("GPU-hours", figure(hours)))
+    if hours and (cost := report.cost_usd):
+        lost = cost * (1 - (report.gpu_hours(useful=True) or 0) / hours)
+        rows.append(
+            ("Cost", f"{dollars(cost)} at ${report.price:g} a GPU-hour, {dollars(lost)} of it beside useful steps")
+        )
+    if saving := report.saving:
+        rows.append(("Stall for a save", f"{figure(saving.stall_s)} s, the median of {saving.saves:,}"))
+        interval = f"{saving.best_interval:,} steps, at published fault rates; this run's is {saving.interval:,}"
+        rows.append(("Best interval", interval))
+    return rows
+
+
+def loss_text(loss: float) -> str:
+    return "NaN" if math.isnan(loss) else f"{loss:.6g}"
+
+
+def goodput_rows(report: RunReport) -> Rows:
+    goodput = report.goodput
+    if goodput is None:
+        return []
+    seconds = {title: goodput.seconds(part) for part, title in PARTS.items()}
+    return [(title, duration(value), f"{value / goodput.wall_s:.1%}") for title, value in seconds.items()]
+
+
+def attempt_rows(report: RunReport, *, brief: bool = False) -> Rows:
+    rows: Rows = []
+    attempts = report.history.attempts
+    for number, (attempt, kept) in enumerate(zip(attempts, kept_steps(attempts), strict=True), 1):
+        numbers, ending = attempt.steps.numbers, attempt.ending
+        rows.append(
+            (
+                str(number),
+                clock(attempt.started_at),
+                duration(attempt.ended_at - attempt.started_at) if attempt.started_at else "",
+                f"{numbers[0]:,} to {numbers[-1]:,}" if numbers else "none",
+                f"{(len(numbers) - kept) * attempt.steps.stride:,}",
+                ending.outcome + (f": {_cause(ending.failure, brief)}" if ending.failure else ""),
+            )
+        )
+    return rows
+
+
+def event_rows(report: RunReport) -> Rows:
+    return [(f"{event['step']:,}", event["text"]) for event in report.events]
+
+
+def stage_rows(report: RunReport) -> Rows:
+    return [
+        (
+            stage.name,
+            "" if stage.seconds is None else duration(stage.seconds),
+            stage.outcome
+            + (f": {_cause(stage.failure)}" if stage.failure else "".join(f"; {r}" for r in stage.results)),
+        )
+        for stage in report.history.stages
+    ]
+
+
+def _cause(failure: Failure, brief: bool = False) -> str:
+    places = (("pod", failure.pod), ("node", failure.node), ("rank", failure.rank))
+    where = [f"{kind} {name}" for kind, name in places if name not in ("", None)]
+    named = ", ".join([failure.cause, *where])
+    return named if brief else f"{failure.summary} ({named})"
+
+
+def _steady_rows(report: RunReport) -> Rows:
+    steady = report.steady
+    if steady is None:
+        return []
+    window = f"steps {steady.first:,} to {steady.last:,}: the median of {steady.steps:,}"
+    spread = f"{figure(steady.p5_s)} to {figure(steady.p95_s)} s (5th to 95th percentile)"
+    worst = sorted(steady.outliers.items(), key=lambda item: -abs(item[1] - steady.median_s))[:_OUTLIERS_NAMED]
+    named = ", ".join(f"step {number:,} ({figure(seconds)} s)" for number, seconds in sorted(worst))
+    more = len(steady.outliers) - len(worst)
+    return [
+        ("Window", f"{window}, with {steady.warm_up_steps:,} left out as warm-up"),
+        ("Spread", f"{spread}, mean {figure(steady.mean_s)} s"),
+        ("Outliers", (named or "none") + (f" and {more:,} more" if more else "")),
+    ]
+
+
+def _published_rows(report: RunReport) -> Rows:
+    published, run = report.published, report.run
+    if not run or not report.speed.tokens_per_s_per_gpu:
+        return []
+    if published is None:
+        return [("Published", "none for this model, system and precision")] if run.preset else []
+    row = published.row
+    rows: Rows = [("Published", f"{figure(row.tokens_per_s_per_gpu)} tokens/s/GPU on {published.label()}")]
+    notes = [row.note] if row.note else []
+    if run.platform.gpu_name != row.gpu.upper():
+        notes.append(f"this run is on {run.platform.gpu_name}, and NVIDIA's nearest figure is for {row.gpu.upper()}")
+    return [
+        *rows,
+        ("Ratio", f"{report.ratio:.3f}" if report.ratio else "none, as the model's shape was changed"),
+        *([("Sustained ratio", f"{report.sustained_ratio:.3f}, at the mean step time")] if report.ratio else []),
+        ("Differs in", "; ".join(map(str, published.differences)) or "nothing that NVIDIA lists"),
+        *(("Note", note) for note in notes),
+    ]

@@ -1,0 +1,1 @@
+"""Why a run died, from its objects, logs and artifacts."""

@@ -1,0 +1,90 @@
+"""How far a run has come, from the end of the log of the pod that prints its steps."""
+
+import contextlib
+import math
+import time
+from dataclasses import dataclass
+
+from pilothouse.clients.kube import ApiError, Cluster, Unreachable
+from pilothouse.clients.kube_kinds import dig, name_of
+from pilothouse.status.pods import main_container
+from pilothouse.status.snapshot import Snapshot
+from pilothouse_keeper.objects import unix
+from pilothouse_pod.spec.run import BESIDE_TRAINING, Run
+from pilothouse_pod.telemetry import throughput
+from pilothouse_pod.telemetry.steps import Step, ValidationLoss, locate_events, without_colour
+
+TAIL_LINES = 4000  # at up to three lines a step, this reaches back over the longest default validation interval
+RECENT_STEPS = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """Each figure is None where something that it needs is unknown."""
+
+    step: int | None = None
+    total_steps: int | None = None
+    loss: float | str | None = None  # text for nan and inf, which JSON does not have
+    validation_loss: float | str | None = None  # the newest in the end of the log
+    validation_step: int | None = None
+    step_time_s: float | None = None
+    tokens_per_s_per_gpu: float | None = None
+    tflops_per_gpu: float | None = None
+    mfu: float | None = None
+    time_left_s: float | None = None
+    last_step_age_s: float | None = None  # while it runs, by the node's clock and ours
+    log_problem: str = ""  # why the log could not be read
+
+
+def progress_in(log: bytes, run: Run | None, running: bool = True) -> Progress:
+    located = list(locate_events(log := without_colour(log), validation=True))
+    events = [event for _, event in located]
+    validated = next((event for event in reversed(events) if isinstance(event, ValidationLoss)), None)
+    steps = [event for event in events if isinstance(event, Step) and event.number is not None]
+    if not steps:
+        return Progress(total_steps=(run.steps or None) if run else None)
+    number = steps[-1].number or 0
+    at = _line_time(log, next(offset for offset, event in reversed(located) if event is steps[-1]))
+    # NeMo prints a step on several lines, each with some of its fields.
+    total = (run and run.steps) or next((step.total for step in reversed(steps) if step.total), None)
+    loss = next((step.loss for step in reversed(steps) if step.loss is not None), None)
+    batch = next((step.batch for step in reversed(steps) if step.batch), None)
+    times = list({step.number: step.seconds for step in steps if step.seconds}.values())
+    speed = throughput.speed(run, times[throughput.warm_up(len(times)) :][-RECENT_STEPS:], batch)
+    return Progress(
+        step=number,
+        total_steps=total,
+        loss=_for_json(loss),
+        validation_loss=_for_json(validated.loss) if validated else None,
+        validation_step=validated.step if validated else None,
+        step_time_s=speed.step_time_s,
+        tokens_per_s_per_gpu=speed.tokens_per_s_per_gpu,
+        tflops_per_gpu=speed.tflops_per_gpu,
+        mfu=speed.mfu,
+        time_left_s=max(total - number, 0) * speed.step_time_s if running and total and speed.step_time_s else None,
+        last_step_age_s=max(0.0, round(time.time() - at, 1)) if running and at else None,
+    )
+
+
+def _line_time(log: bytes, offset: int) -> float | None:
+    """The kubelet's."""
+    stamp = log[log.rfind(b"\n", 0, offset) + 1 : offset].partition(b" ")[0]
+    with contextlib.suppress(ValueError):
+        return unix(stamp.decode())
+    return None
+
+
+def _for_json(loss: float | None) -> float | str | None:
+    return loss if loss is None or math.isfinite(loss) else str(loss)
+
+
+def read_progress(cluster: Cluster, snapshot: Snapshot, running: bool) -> Progress:
+    """One request at most. A log that cannot be read is no error, as the state is still worth showing."""
+    pod = snapshot.printer
+    if not pod or snapshot.stage.name in BESIDE_TRAINING or dig(pod, "status", "phase") == "Pending":
+        return progress_in(b"", snapshot.run)
+    try:
+        lines = list(cluster.log(name_of(pod), main_container(pod), tail=TAIL_LINES))
+    except (ApiError, Unreachable) as error:
+        return Progress(log_problem=str(error))
+    return progress_in(b"\n".join([*lines, b""]), snapshot.run, running)

@@ -1,0 +1,253 @@
+"""Reading a run's objects, in a number of requests that does not depend on its size."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from pilothouse.clients import kube_kinds as kinds
+from pilothouse.clients.kube import Cluster, Forbidden, NotServed, Unreachable, connect, unless_forbidden
+from pilothouse.clients.kube_kinds import Kind, Object, condition, dig, label, name_of
+from pilothouse.clients.request import Target
+from pilothouse.clients.storage import is_bucket
+from pilothouse.errors import InputError, PilothouseError
+from pilothouse.values.rendering import run_of
+from pilothouse.values.requirements import PodSet, pod_sets
+from pilothouse_keeper.objects import ATTEMPT as ATTEMPT
+from pilothouse_keeper.objects import INDEX as INDEX
+from pilothouse_keeper.objects import JOB_UID as JOB_UID
+from pilothouse_keeper.objects import JOBSET_NAME as JOBSET_NAME
+from pilothouse_keeper.objects import JOBSET_UID
+from pilothouse_keeper.objects import OURS as OURS
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.run import Run
+
+STAGE = "jobset.sigs.k8s.io/replicatedjob-name"
+QUEUE = "kueue.x-k8s.io/queue-name"
+
+
+class NoSuchRun(InputError):
+    def __init__(self, name: str, namespace: str) -> None:
+        super().__init__(f"there is no run {name!r} in namespace {namespace}; `pilothouse list` shows the runs")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    jobset: Object
+    workload: Object | None = None
+    jobs: list[Object] = field(default_factory=list)
+    pods: list[Object] = field(default_factory=list)  # at least the pending, failed and lingering ones, and the printer
+    events: list[Object] = field(default_factory=list)  # warnings
+    queue_exists: bool | None = None  # None: not looked up
+    run: Run | None = None
+    hidden: tuple[str, ...] = ()  # kinds that the user may not read
+
+    @property
+    def name(self) -> str:
+        return name_of(self.jobset)
+
+    @property
+    def stage(self) -> PodSet:
+        return current_stage(self.jobset)
+
+    @property
+    def printer(self) -> Object | None:
+        """The pod of the current stage that prints the loss."""
+        wanted = (self.stage.name, str(printer_index(self.run, self.stage.count)))
+        return newest([pod for pod in self.pods if (label(pod, STAGE), label(pod, INDEX)) == wanted])
+
+
+def stage_status(jobset: Object, stage: str) -> Object:
+    return next((s for s in dig(jobset, "status", "replicatedJobsStatus", default=[]) if s["name"] == stage), {})
+
+
+def current_stage(jobset: Object) -> PodSet:
+    """The first stage that has not succeeded, or else the last."""
+    stages = pod_sets(jobset)
+    if is_finished(jobset) and not is_failed(jobset):
+        return stages[-1]
+    return next((stage for stage in stages if not stage_status(jobset, stage.name).get("succeeded")), stages[-1])
+
+
+def is_failed(jobset: Object) -> bool:
+    return dig(jobset, "status", "terminalState") == "Failed" or bool(condition(jobset, "Failed"))
+
+
+def is_finished(jobset: Object) -> bool:
+    return bool(dig(jobset, "status", "terminalState") or condition(jobset, "Completed") or is_failed(jobset))
+
+
+def printer_index(run: Run | None, pods: int) -> int:
+    """Megatron prints steps on its last rank, and Lightning on its first."""
+    return 0 if run and engine_of(run).prints_on_first_pod else pods - 1
+
+
+def newest(objects: list[Object]) -> Object | None:
+    return max(objects, key=lambda o: (o["metadata"]["creationTimestamp"], label(o, ATTEMPT).zfill(9)), default=None)
+
+
+def belongs_to(jobset: Object, child: Object) -> bool:
+    """False for what an earlier release of the same name has left behind."""
+    return label(child, JOBSET_UID) in ("", jobset["metadata"]["uid"])
+
+
+def artifacts_of(jobset: Object) -> str:
+    return str(dig(jobset, "metadata", "annotations", "pilothouse/artifacts", default=""))
+
+
+def is_name(text: str) -> bool:
+    return bool(re.fullmatch("[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", text))
+
+
+def read_jobset(cluster: Cluster, name: str) -> Object:
+    jobset = cluster.get(kinds.JOBSET, name) if is_name(name) else None
+    if not jobset:
+        raise NoSuchRun(name, cluster.namespace)
+    return jobset
+
+
+def read_run(cluster: Cluster, name: str) -> Run | None:
+    """None for a JobSet that is not ours."""
+    try:
+        config_map = cluster.get(kinds.CONFIG_MAP, f"{name}-run")
+        return run_of(config_map) if config_map else None
+    except (Forbidden, KeyError, ValueError):
+        return None
+
+
+def read_workload(cluster: Cluster, jobset: Object) -> Object | None:
+    return newest(cluster.items(kinds.WORKLOAD, labels=f"{JOB_UID}={jobset['metadata']['uid']}"))
+
+
+class _Lister:
+    """Lists what it may, and remembers what it may not."""
+
+    def __init__(self, cluster: Cluster, namespace: str | None = None) -> None:
+        self.cluster, self.namespace = cluster, namespace
+        self.hidden: list[str] = []
+
+    def __call__(self, kind: Kind, labels: str = "", fields: str = "", paged: bool = False) -> list[Object]:
+        try:
+            return self.cluster.items(kind, labels=labels, fields=fields, namespace=self.namespace, paged=paged)
+        except Forbidden:
+            self.hidden.append(kind.plural)
+        except NotServed:
+            pass
+        return []
+
+
+# Healthy pods are the bulk of a large run, and their Job has already counted them.
+_UNWELL = "status.phase!=Running,status.phase!=Succeeded"
+_RUNNING = "status.phase=Running"
+
+
+def _may_linger(job: Object) -> bool:
+    """Whether a pod that counts as running may be on a dead node."""
+    status = job.get("status") or {}
+    short = status.get("active", 0) > status.get("ready", 0) > 0
+    return bool(
+        short
+        or status.get("terminating")
+        or condition(job, "FailureTarget")
+        or dig(job, "metadata", "deletionTimestamp")
+    )
+
+
+def read_snapshot(cluster: Cluster, name: str) -> Snapshot:
+    """Raises NoSuchRun."""
+    jobset, run = read_jobset(cluster, name), read_run(cluster, name)
+    stage, mine, listed = current_stage(jobset), f"{JOBSET_NAME}={name}", _Lister(cluster)
+    workload = newest(listed(kinds.WORKLOAD, f"{JOB_UID}={jobset['metadata']['uid']}"))
+    jobs, pods = listed(kinds.JOB, mine), listed(kinds.POD, mine, _UNWELL)
+    if any(map(_may_linger, jobs)):
+        pods += listed(kinds.POD, mine, _RUNNING)
+    printers = listed(kinds.POD, f"{mine},{STAGE}={stage.name},{INDEX}={printer_index(run, stage.count)}")
+    queue_exists, events = None, []
+    if not is_finished(jobset):
+        events = listed(kinds.EVENT, fields="type=Warning")
+        # The Workload's own message can outlive its cause and hide a mistyped queue.
+        if label(jobset, QUEUE) and not condition(workload, "QuotaReserved"):
+            queue_exists = unless_forbidden(lambda: bool(cluster.get(kinds.LOCAL_QUEUE, label(jobset, QUEUE))), None)
+    return Snapshot(
+        jobset=jobset,
+        workload=workload,
+        jobs=[job for job in jobs if belongs_to(jobset, job)],
+        pods=list({name_of(pod): pod for pod in pods + printers if belongs_to(jobset, pod)}.values()),
+        events=events,
+        queue_exists=queue_exists,
+        run=run,
+        hidden=tuple(dict.fromkeys(listed.hidden)),
+    )
+
+
+def read_all(cluster: Cluster, namespace: str | None = None, selector: str = "") -> list[Snapshot]:
+    """Every run of ours, oldest first, without the resolved run or the printer."""
+    jobsets = cluster.items(kinds.JOBSET, labels=",".join(filter(None, (OURS, selector))), namespace=namespace)
+    if not jobsets:
+        return []
+    listed = _Lister(cluster, namespace)
+    workloads = _grouped(listed(kinds.WORKLOAD, JOB_UID, paged=True), JOB_UID)
+    jobs = _grouped(listed(kinds.JOB, JOBSET_NAME, paged=True), JOBSET_NAME)
+    found = listed(kinds.POD, JOBSET_NAME, _UNWELL, paged=True)
+    if doubtful := sorted({name for (_, name), own in jobs.items() if any(map(_may_linger, own))}):
+        found += listed(kinds.POD, f"{JOBSET_NAME} in ({','.join(doubtful)})", _RUNNING, paged=True)
+    pods = _grouped(found, JOBSET_NAME)
+    events = listed(kinds.EVENT, fields="type=Warning", paged=True)
+    queues = {(queue["metadata"]["namespace"], name_of(queue)) for queue in listed(kinds.LOCAL_QUEUE, paged=True)}
+    snapshots = []
+    for jobset in sorted(jobsets, key=lambda item: item["metadata"]["creationTimestamp"]):
+        home, name = jobset["metadata"]["namespace"], name_of(jobset)
+        snapshots.append(
+            Snapshot(
+                jobset=jobset,
+                workload=newest(workloads.get((home, jobset["metadata"]["uid"]), [])),
+                jobs=[job for job in jobs.get((home, name), []) if belongs_to(jobset, job)],
+                pods=[pod for pod in pods.get((home, name), []) if belongs_to(jobset, pod)],
+                events=events,
+                queue_exists=None if "localqueues" in listed.hidden else (home, label(jobset, QUEUE)) in queues,
+                hidden=tuple(listed.hidden),
+            )
+        )
+    return snapshots
+
+
+def _grouped(objects: list[Object], key: str) -> dict[tuple[str, str], list[Object]]:
+    groups: dict[tuple[str, str], list[Object]] = {}
+    for item in objects:
+        groups.setdefault((item["metadata"]["namespace"], label(item, key)), []).append(item)
+    return groups
+
+
+def names_a_release(run: str) -> bool:
+    """A name that is also a path is taken as the path."""
+    return is_name(run) and not os.path.lexists(run)
+
+
+@contextlib.contextmanager
+def looking_up(name: str, target: Target) -> Iterator[Cluster]:
+    """Its errors allow that the name may be a mistyped folder."""
+    no_path = "" if os.path.lexists(name) else f"{name} is no file or folder here, and "
+    try:
+        cluster = connect(target)
+    except Unreachable:
+        raise
+    except PilothouseError as error:
+        raise InputError(f"{no_path}a release cannot be looked up: {error}") from error
+    try:
+        yield cluster
+    except NoSuchRun as error:
+        raise InputError(f"{no_path}{error}. For a deleted run, give its gs:// folder") from error
+
+
+def location_of(run: str, target: Target) -> str:
+    """A release's artifact folder. Anything else stands for itself."""
+    if not names_a_release(run):
+        return run
+    with looking_up(run, target) as cluster:
+        folder = artifacts_of(read_jobset(cluster, run))
+    if not is_bucket(folder):
+        where = f"writes to {folder}, which is in no bucket; name that folder where it is mounted"
+        piped = f"`pilothouse logs {run} | pilothouse report -` reads its log"
+        raise InputError(f"{run} {where if folder else 'has no artifact folder; deploy with --bucket'}. {piped}")
+    return folder

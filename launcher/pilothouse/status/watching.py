@@ -1,0 +1,78 @@
+"""Following a run for as long as it lasts, which may be days."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TypeVar
+
+from pilothouse.clients.kube import ApiError, Cluster, Unreachable
+from pilothouse.clients.kube_kinds import JOBSET
+from pilothouse.status.node_trouble import bad_node
+from pilothouse.status.progress import Progress, read_progress
+from pilothouse.status.snapshot import NoSuchRun, Snapshot, read_snapshot
+from pilothouse.status.state import State, explain
+
+LOOK_EVERY_S = 5  # for what does not touch the JobSet: Kueue's messages, pods and steps
+OUTAGE_S = 900.0  # an upgrade of a zonal GKE control plane takes several minutes
+RETRY_S = 2.0
+T = TypeVar("T")
+
+
+class Outage:
+    """Waits out a control plane that is away for a while. The run itself does not need one."""
+
+    def __init__(self, note: Callable[[str], None]) -> None:
+        self._note = note
+        self._since: float | None = None
+
+    def over(self) -> None:
+        self._since = None
+
+    def outlast(self, read: Callable[[], T]) -> T:
+        """The result of `read`, which is tried again meanwhile."""
+        while True:
+            try:
+                result = read()
+            except (ApiError, Unreachable) as error:
+                self.wait(error)
+            else:
+                self.over()
+                return result
+
+    def wait(self, error: ApiError | Unreachable) -> None:
+        """Raises the error if it will not pass, or has lasted too long."""
+        if isinstance(error, ApiError) and error.status < 500:
+            raise error
+        if self._since is None:
+            self._since = time.monotonic()
+            self._note(f"{error}; trying again for up to {OUTAGE_S / 60:g} minutes")
+        if time.monotonic() - self._since >= OUTAGE_S:
+            raise error
+        time.sleep(RETRY_S)
+
+
+def look(cluster: Cluster, snapshot: Snapshot) -> tuple[State, Progress]:
+    state = explain(snapshot)
+    if state.phase in ("starting", "running", "restarting", "failed") and (
+        found := bad_node(cluster, snapshot, time.time())
+    ):
+        state = replace(
+            state, bad_node=found[0], advice="; ".join(filter(None, (found[1], state.advice))), waiting_helps=None
+        )
+    return state, read_progress(cluster, snapshot, running=state.phase == "running")
+
+
+def watch(cluster: Cluster, name: str, note: Callable[[str], None]) -> Iterator[tuple[State, Progress]]:
+    """The run at each look. It ends when the run has finished, or is deleted."""
+    snapshot, outage = read_snapshot(cluster, name), Outage(note)
+    uid = snapshot.jobset["metadata"]["uid"]
+    while snapshot.jobset["metadata"]["uid"] == uid:
+        state, progress = look(cluster, snapshot)
+        yield state, progress
+        if state.finished:
+            return
+        cluster.wait_for_change(JOBSET, snapshot.jobset, LOOK_EVERY_S)
+        try:
+            snapshot = outage.outlast(lambda: read_snapshot(cluster, name))
+        except NoSuchRun:
+            return

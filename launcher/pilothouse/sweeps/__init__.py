@@ -1,0 +1,1 @@
+"""Test matrices, sweeps and the tuner."""

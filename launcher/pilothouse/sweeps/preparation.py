@@ -1,0 +1,208 @@
+"""Planning every run of every case, so that a mistake is found before the first one takes a GPU."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from pilothouse.clients.request import Request
+from pilothouse.errors import InputError
+from pilothouse.planning.plan import make_plan, plan_for, user_env
+from pilothouse.sweeps.case_request import nodes_of, release_of, request_of
+from pilothouse.sweeps.cases import Case, Matrix
+from pilothouse.sweeps.criteria import Criteria, criteria_of
+from pilothouse.sweeps.document import ProductRow
+from pilothouse.sweeps.phases import (
+    FULL,
+    HALF,
+    CaseRunBuilder,
+    phases_of,
+    require_resharded,
+    require_restartable,
+    resharded,
+)
+from pilothouse.values.rendering import Rendered, render
+from pilothouse_pod.spec.run import Run
+
+_STAND_IN = "/matrix"  # for the folder of a local run, which is no part of a case's definition
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreparedCase:
+    case: Case
+    matrix: str
+    launcher: CaseRunBuilder
+    skipped: str  # the reason; empty if the case can run
+    notices: tuple[str, ...]
+    root: str  # where the pods see the artifacts of all runs; empty if there are none
+    fingerprint: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.case.name
+
+    @property
+    def criteria(self) -> Criteria:
+        return self.launcher.criteria
+
+    @property
+    def run(self) -> Run:
+        return self.launcher.run
+
+    def release(self, phase: str = FULL) -> str:
+        return release_of(self.matrix, self.name, "" if phase == FULL else phase)
+
+
+def plan_cases(matrix: Matrix, cases: Sequence[Case], overlay: Request) -> list[PreparedCase]:
+    """Layouts only. It asks nothing of storage, so it works before the user has named a bucket."""
+    return _each(matrix, cases, lambda case: _plan(matrix, case, overlay, local=False)[0])
+
+
+def prepare_cases(matrix: Matrix, overlay: Request, local: bool) -> list[PreparedCase]:
+    return _each(matrix, matrix.cases, lambda case: _with_runs(*_plan(matrix, case, overlay, local), local))
+
+
+def _each(matrix: Matrix, cases: Sequence[Case], work: Callable[[Case], PreparedCase]) -> list[PreparedCase]:
+    def placed(case: Case) -> PreparedCase:
+        try:
+            return work(case)
+        except InputError as error:
+            raise matrix.error(case, str(error)) from error
+
+    if not cases:
+        return []
+    first = placed(cases[0])  # alone, as it may have to fetch Helm
+    pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
+    try:
+        return [first, *pool.map(placed, cases[1:])]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _plan(matrix: Matrix, case: Case, overlay: Request, local: bool) -> tuple[PreparedCase, Rendered]:
+    criteria = criteria_of(case, matrix.path.parent)
+    return _plan_request(matrix.path.stem, case, request_of(matrix, case, overlay, local), criteria, local)
+
+
+def prepare_request(matrix: str, name: str, request: Request, local: bool) -> PreparedCase:
+    """A case that no file lists, and that has only to run."""
+    case = Case(name=name, values={}, row=ProductRow((), {}), swept=(), referenced=frozenset())
+    request = dataclasses.replace(request, name=release_of(matrix, name))
+    return _with_runs(*_plan_request(matrix, case, request, Criteria(), local), local)
+
+
+def _plan_request(
+    matrix: str, case: Case, request: Request, criteria: Criteria, local: bool
+) -> tuple[PreparedCase, Rendered]:
+    if local:
+        request = request.with_set("embedded=true", f"artifacts.folder={_STAND_IN}")
+    rendered = render(request.with_set("checks.layout=false"))
+    plan = make_plan(rendered.run, user_env(rendered))
+    run, problems = plan.run, list(plan.problems)
+    if (nodes := nodes_of(case)) and nodes != run.nodes:
+        problems.append(
+            f"it asks for {run.gpus} GPUs in {nodes} node{'s' * (nodes > 1)}, and {run.platform.name} would use "
+            f"{run.nodes} with {run.gpus_per_node} each; choose another --platform, or change nodes and gpus"
+        )
+    if criteria.restarts:
+        require_restartable(run)
+    if criteria.reshard:
+        after = plan_for(resharded(request, run, criteria.reshard))
+        require_resharded(run, after.run, criteria.reshard)
+        problems += [f"after the reshard, {problem}" for problem in after.problems if problem not in problems]
+    folder = PurePosixPath(run.artifacts.folder or "/")
+    prepared = PreparedCase(
+        case=case,
+        matrix=matrix,
+        launcher=CaseRunBuilder(request=request, run=run, criteria=criteria),
+        skipped="; ".join(problems),
+        notices=tuple(notice for notice in (*run.notices, *plan.warnings) if _STAND_IN not in notice),
+        root=run.artifacts.folder and str(folder.parent if folder.name == run.name else folder),
+    )
+    return prepared, rendered
+
+
+def _with_runs(prepared: PreparedCase, base: Rendered, local: bool) -> PreparedCase:
+    if prepared.skipped:
+        return prepared
+    if not local and prepared.run.embedded:
+        raise InputError("platform local is for this machine; add --local, or choose a GPU platform with --platform")
+    if not local and prepared.criteria.names and not prepared.run.artifacts.url:
+        raise InputError(
+            f"the {prepared.criteria.names[0]} check reads the run's artifacts from a bucket; add --bucket"
+        )
+    load_from = ""
+    for phase in phases_of(prepared.criteria):
+        launch = prepared.launcher.launch(phase, prepared.release(phase), prepared.root, "plan", load_from)
+        run = render(launch.request).run
+        launch.require_applied(run)
+        load_from = run.checkpoint.folder if phase == HALF else load_from
+    definition = [*_definition(base), phases_of(prepared.criteria), prepared.criteria.reshard]
+    digest = hashlib.sha256(json.dumps(definition, sort_keys=True, default=str).encode()).hexdigest()
+    notices = prepared.notices
+    if not local and not prepared.run.artifacts.url:
+        notices = (
+            *notices,
+            "without --bucket no throughput is read, and a case only passes or fails by its exit status",
+        )
+    return dataclasses.replace(prepared, fingerprint=digest, notices=notices)
+
+
+# Fields of run.json that only repeat what others say. With them, results that are stored would count as changed.
+_IMPLIED = (
+    *("generation", "privileged", "problemRules", "sliceSizeGiven", "cost", "historyEvery", "url"),
+    *("plugin", "tuningOverScript"),
+)
+
+
+def _definition(rendered: Rendered) -> Iterator[object]:
+    """All that can change a result. A queue, a token, a comment or an upgrade of our supervisor cannot."""
+    for document in rendered.of_kind("ConfigMap"):
+        suffix = document["metadata"]["name"].removeprefix(rendered.run.name)
+        if suffix == "-run":
+            run = json.loads(document["data"]["run.json"])
+            for part in ("platform", "network"):
+                run[part] = {key: value for key, value in run[part].items() if key not in _IMPLIED}
+            unasked = () if "checkpoint.async" in run["asked"] else ("asyncSave",)
+            run["checkpoint"] = {
+                key: value for key, value in run["checkpoint"].items() if key not in _IMPLIED + unasked
+            }
+            ignored = ("queue", "notices", "version", "namespace", "owner", "probe", "metricsPort", *_IMPLIED)
+            yield {key: value for key, value in run.items() if key not in ignored}
+        elif not suffix.startswith(("-runtime", "-values")):
+            yield document.get("data")
+    pod = rendered.pod["spec"]
+    yield [volume for volume in pod["volumes"] if not volume.keys() & {"configMap", "projected"}]
+    yield [pod.get(key) for key in ("nodeSelector", "affinity", "hostNetwork", "hostIPC")]
+    for container in pod["containers"]:
+        yield [container.get("volumeMounts"), container.get("resources")]
+        yield [entry for entry in container["env"] if entry["name"] in rendered.run.user_env]
+
+
+def file_notices(matrix: Matrix) -> Iterator[str]:
+    """Upstream's keys that ask for something which only NVIDIA's runner can do."""
+    if matrix.document.data_mounts:
+        paths = ", ".join(sorted(matrix.document.data_mounts))
+        yield f"`artifacts` names NVIDIA's data sets, which are not mounted; put yours at {paths} with volumes.mounts"
+    for key, advice in (
+        ("script_setup", "is not run; build it into workload.image"),
+        ("build", "chooses no image here; set workload.image"),
+    ):
+        if any(case.values.get(key) and key not in case.referenced for case in matrix.cases):
+            yield f"`{key}` {advice}"
+
+
+def case_notices(cases: Sequence[PreparedCase]) -> Iterator[str]:
+    """Each notice once, with the cases that it is about unless it is about all."""
+    runnable = [case for case in cases if not case.skipped]
+    about: dict[str, list[str]] = {}
+    for case in runnable:
+        for notice in dict.fromkeys(case.notices):
+            about.setdefault(notice, []).append(case.name)
+    for notice, names in about.items():
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        yield notice if len(names) == len(runnable) else f"{names[0]}{others}: {notice}"

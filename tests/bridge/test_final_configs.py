@@ -369,4 +369,7 @@ def test_the_searchs_suggestions_validate(final):
 def test_the_chart_knows_the_classes_that_the_default_image_builds_and_unquantises(final):
     table = yaml_table("images.yaml")
     built = {name.removesuffix("ForCausalLM") for name in final["classes"] if name.endswith("ForCausalLM")}
-    assert (set(table["classes"]["26.06"].split()), table["unquantised"]) == (built, bridge_model._UNQUANTISED)
+    assert (set(table["classes"]["26.06"].split()), table["unquantised"]) == (
+        built,
+        bridge_model.IMPORTABLE_QUANTISATION,
+    )

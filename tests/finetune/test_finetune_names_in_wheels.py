@@ -117,7 +117,7 @@ def test_each_stock_recipe_takes_the_keywords_we_call_it_with(model, task):
 
 
 @pytest.mark.parametrize(
-    "path", [*(f"nemo2/{name}.py" for name in ("train", "saving", "importing", "exporting")), "bridge/stages.py"]
+    "path", [*(f"nemo2/{name}.py" for name in ("train", "callbacks", "importing", "exporting")), "bridge/stages.py"]
 )
 def test_what_the_entry_files_import_and_call_exists(path):
     nodes = list(ast.walk(ast.parse((TRAINERS / path).read_text())))

@@ -106,10 +106,6 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
-
-
 def token_ids(tokenizer: Any, folder: Path, *, read: str | None, separator: str, base: Path | None) -> TokenIds:
     """`read` is what training read: chat, documents, or else plain pairs. `base` is the model under an adapter.
 
@@ -139,3 +135,7 @@ def _settings_in(folder: Path) -> dict[str, Any]:
 def _stops_in(settings: dict[str, Any]) -> list[int | None]:
     stops = settings.get("eos_token_id")
     return stops if isinstance(stops, list) else [stops]
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

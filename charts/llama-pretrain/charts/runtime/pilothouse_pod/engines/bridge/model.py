@@ -11,7 +11,13 @@ from pilothouse_pod.records.exit_codes import refuse
 
 _PLAIN_ATTENTION = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss")
 # The bridges of other classes would take the stored numbers without their scales. data/images.yaml says the same.
-_UNQUANTISED = {"DeepseekV3": "fp8", "DeepseekV4": "fp8", "MiMoV2Flash": "fp8", "MiniMaxM2": "fp8", "GptOss": "mxfp4"}
+IMPORTABLE_QUANTISATION = {
+    "DeepseekV3": "fp8",
+    "DeepseekV4": "fp8",
+    "MiMoV2Flash": "fp8",
+    "MiniMaxM2": "fp8",
+    "GptOss": "mxfp4",
+}
 
 
 def open_bridge(source: str, code: str | None = None) -> Any:
@@ -92,7 +98,7 @@ def import_weights(source: str, folder: str, code: str | None) -> None:
     bridge = open_bridge(source, None if code is None else source)
     config = bridge.hf_pretrained.config
     method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
-    if method not in (None, _UNQUANTISED.get(config.architectures[0].removesuffix("ForCausalLM"))):
+    if method not in (None, IMPORTABLE_QUANTISATION.get(config.architectures[0].removesuffix("ForCausalLM"))):
         sys.exit(refuse(f"{source} is quantised by {method}, which the import cannot undo; use the original weights"))
 
     def fill(chunks: list[Any]) -> list[Any]:

@@ -19,6 +19,7 @@ from pilothouse_pod.records import log_lines
 from support import ROOT, racks
 from support.apiserver import ApiError
 from support.commands import chart, cli
+from support.keeper import mount_program
 from support.proxy import Proxy
 
 CHART = ROOT / "charts/keeper"
@@ -103,17 +104,14 @@ def install(apiserver, namespace, tmp_path):
             subprocess.run([*helm, "install", "keeper", CHART, *values], check=True, capture_output=True)
             stack.callback(subprocess.run, [*helm, "uninstall", "keeper"], check=True, capture_output=True)
             home = f"/api/v1/namespaces/{namespace}"
-            (tmp_path / "pilothouse_keeper").mkdir()
-            for name, text in apiserver.call("GET", f"{home}/configmaps/pilothouse-keeper")["data"].items():
-                (tmp_path / "pilothouse_keeper" / name).write_text(text)
+            (deployment,) = apiserver.items("apps/v1", "Deployment", namespace)
+            mount_program(deployment, apiserver.call("GET", f"{home}/configmaps/pilothouse-keeper"), tmp_path)
             token = apiserver.call("POST", f"{home}/serviceaccounts/pilothouse-keeper/token", {"spec": {}})
             (tmp_path / "token").write_text(token["status"]["token"])
             (tmp_path / "ca.crt").write_bytes((apiserver.folder / "tls.crt").read_bytes())
-            (container,) = apiserver.items("apps/v1", "Deployment", namespace)[0]["spec"]["template"]["spec"][
-                "containers"
-            ]
-            # -S leaves it the standard library alone, as in its image.
-            argv = [sys.executable, "-S", *container["command"][1:], *container["args"], f"--account={tmp_path}"]
+            (container,) = deployment["spec"]["template"]["spec"]["containers"]
+            # -E and -S leave it the standard library alone, as in its image.
+            argv = [sys.executable, "-E", "-S", *container["command"][1:], *container["args"], f"--account={tmp_path}"]
             proxy = stack.enter_context(Proxy(apiserver))
             env = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": str(proxy.server_port)}
 

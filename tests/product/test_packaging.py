@@ -17,6 +17,9 @@ from pilothouse.paths import CHART
 from pilothouse.values.recipes import all_recipes
 from pilothouse.values.rendering import Rendered
 from support import ROOT
+from support.keeper import mount_program
+
+KEEPER = ROOT / "charts/keeper"
 
 # Offline: the build tools and the dependencies come from the test environment.
 PIP = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
@@ -94,21 +97,48 @@ def test_the_packaged_chart_is_clean_and_installs_by_itself(apiserver, namespace
     assert len(apiserver.items("jobset.x-k8s.io/v1alpha2", "JobSet", namespace)) == 1
 
 
-def test_the_packaged_keeper_holds_its_program_alone_and_passes_the_api_server(apiserver, tmp_path):
-    sh("helm", "package", ROOT / "charts/keeper", "--destination", tmp_path)
+def assert_keeper_starts(helm, chart, folder):
+    """Imports the program from what the chart mounts, with nothing else but the standard library."""
+    rendered = Rendered(sh(helm, "template", chart))
+    mount_program(*rendered.of_kind("Deployment"), *rendered.of_kind("ConfigMap"), folder)
+    assert "--dry-run" in sh(sys.executable, "-E", "-S", "-B", "-m", "pilothouse_keeper", "--help", cwd=folder)
+    for link in KEEPER.glob("shared/**/*.py"):
+        module = link.relative_to(KEEPER / "shared")
+        assert link.resolve() == (CHART / "charts/runtime/pilothouse_pod" / module).resolve()
+        assert (folder / "pilothouse_pod" / module).read_text() == link.read_text()
+
+
+@pytest.mark.parametrize("helm", ["helm", "helm3"])
+def test_the_keepers_chart_carries_all_that_its_program_imports(helm, tmp_path):
+    assert_keeper_starts(helm, KEEPER, tmp_path / "from-checkout")
+    sh(helm, "package", KEEPER, "--destination", tmp_path)
+    assert_keeper_starts(helm, next(tmp_path.glob("*.tgz")), tmp_path / "from-archive")
+
+
+def test_the_keepers_chart_in_the_wheel_is_whole(wheel, tmp_path):
+    zipfile.ZipFile(wheel).extractall(tmp_path / "wheel")
+    assert_keeper_starts("helm", tmp_path / "wheel/pilothouse/keeper_chart", tmp_path / "mounted")
+
+
+def test_the_keepers_chart_refuses_a_checkout_without_symbolic_links(tmp_path):
+    shutil.copytree(KEEPER, tmp_path / "keeper")
+    link = next(KEEPER.glob("shared/**/*.py"))
+    (tmp_path / "keeper" / link.relative_to(KEEPER)).write_text(os.readlink(link))
+    result = subprocess.run(["helm", "template", tmp_path / "keeper"], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert link.name in result.stderr and "core.symlinks" in result.stderr
+
+
+def test_the_keepers_objects_pass_the_api_server(apiserver):
     sets = "metrics.podMonitoring=true,notify.webhookSecret=chat"
-    rendered = Rendered(sh("helm", "template", next(tmp_path.glob("*.tgz")), "--set", sets))
-    program = {path.name for path in (ROOT / "charts/keeper/pilothouse_keeper").glob("*.py")}
-    assert set(rendered.of_kind("ConfigMap")[0]["data"]) == program
+    rendered = Rendered(sh("helm", "template", KEEPER, "--set", sets))
     assert {"PodMonitoring", "Rules"} < {apiserver.create(each, dry_run=True)["kind"] for each in rendered.objects}
 
 
 def test_the_chart_and_the_command_have_one_version():
     version = yaml.safe_load((CHART / "Chart.yaml").read_text())["version"]
     assert sh(sys.executable, "-m", "pilothouse", "--version") == f"pilothouse {version}\n"
-    assert (
-        pilothouse.__version__ == version == yaml.safe_load((ROOT / "charts/keeper/Chart.yaml").read_text())["version"]
-    )
+    assert pilothouse.__version__ == version == yaml.safe_load((KEEPER / "Chart.yaml").read_text())["version"]
 
 
 def test_help_imports_no_heavy_client():

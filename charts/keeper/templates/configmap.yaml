@@ -3,4 +3,6 @@ kind: ConfigMap
 metadata:
   {{- include "keeper.metadata" (list . "" .Release.Namespace) | nindent 2 }}
 data:
-  {{- (.Files.Glob "pilothouse_keeper/*.py").AsConfig | nindent 2 }}
+  {{- range $path, $text := include "keeper.program" . | fromJson }}
+  {{- dict (replace "/" "." $path) $text | toYaml | nindent 2 }}
+  {{- end }}

@@ -13,7 +13,7 @@ spec:
       labels:
         {{- include "keeper.selector" . | nindent 8 }}
       annotations:
-        checksum/program: {{ (.Files.Glob "pilothouse_keeper/*.py").AsConfig | sha256sum }}
+        checksum/program: {{ include "keeper.program" . | sha256sum }}
     spec:
       serviceAccountName: pilothouse-keeper
       enableServiceLinks: false
@@ -70,12 +70,18 @@ spec:
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
           volumeMounts:
-            - {name: program, mountPath: /keeper/pilothouse_keeper, readOnly: true}
+            - {name: program, mountPath: /keeper, readOnly: true}
             {{- if .Values.notify.webhookSecret }}
             - {name: webhook, mountPath: /webhook, readOnly: true}
             {{- end }}
       volumes:
-        - {name: program, configMap: {name: pilothouse-keeper}}
+        - name: program
+          configMap:
+            name: pilothouse-keeper
+            items:
+              {{- range $path, $_ := include "keeper.program" . | fromJson }}
+              - {key: {{ replace "/" "." $path }}, path: {{ $path }}}
+              {{- end }}
         {{- with .Values.notify.webhookSecret }}{{ $reference := splitn "/" 2 . }}
         {{- /* Optional, because nodes must be repaired even if nobody can be told. */}}
         - name: webhook

@@ -1,0 +1,21 @@
+{{/*
+The keeper's program, as JSON: each module's path under /keeper, and its text.
+
+shared/ holds symbolic links to the modules of the pod's package that the keeper imports, at the same paths as there.
+Helm follows them, and `helm package` stores their contents. To share another module, add a link to it. It may import
+only the standard library and other shared modules.
+*/}}
+{{- define "keeper.program" -}}
+{{- $program := dict }}
+{{- range $path, $_ := .Files.Glob "pilothouse_keeper/*.py" }}
+{{- $_ := set $program $path ($.Files.Get $path) }}
+{{- end }}
+{{- range $path, $_ := .Files.Glob "shared/**.py" }}
+{{- $text := $.Files.Get $path }}
+{{- if hasPrefix "../" $text }}
+{{- fail (printf "%s should be a symbolic link, but git checked it out as a text file. Clone with `git clone -c core.symlinks=true`, or install an archive made by `helm package`" $path) }}
+{{- end }}
+{{- $_ := set $program (trimPrefix "shared/" $path | printf "pilothouse_pod/%s") $text }}
+{{- end }}
+{{- toJson $program }}
+{{- end -}}

@@ -58,6 +58,7 @@ def test_the_figures_span_a_restart_and_goodput_leaves_out_repeated_steps(render
             "last_step_age_seconds": 274.7,
             "last_checkpoint_step": 10,
             "last_checkpoint_age_seconds": 2274.7,
+            "checkpoint_interval_seconds": rendered.run.checkpoint.interval * rendered.run.resilience.step_time_s,
             "goodput_ratio": 20 * 62.53 / 3000,
         },
         rel=1e-3,

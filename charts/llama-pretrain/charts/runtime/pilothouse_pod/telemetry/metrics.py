@@ -22,6 +22,7 @@ HELP = {
     "last_step_age_seconds": "Since the newest step, of any attempt.",
     "last_checkpoint_step": "The step of the newest final checkpoint.",
     "last_checkpoint_age_seconds": "Since the release last made one.",
+    "checkpoint_interval_seconds": "The planned time between checkpoints. 0 if the run saves none.",
     "restarts_total": "Restarts of the release, counted or free.",
     "goodput_ratio": "The share of the release's wall time spent in steps that were kept.",
 }

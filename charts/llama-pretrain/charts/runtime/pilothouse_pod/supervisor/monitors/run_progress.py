@@ -82,6 +82,7 @@ class RunProgress(Monitor):
     def samples(self, now: float) -> dict[str, float | None]:
         """By the names of `artifacts/metrics.py`. `now` is Unix time."""
         tally, speed, reading = self.tally(), self._speed(), self._reading
+        run = self._pod.run
         step_s = tally.timed_s / tally.timed_steps if tally.timed_steps else speed.step_time_s
         kept = max((tally.step or 0) - (tally.first_step or 0), 0)
         left = max(self._total - (tally.step or 0), 0)
@@ -98,6 +99,7 @@ class RunProgress(Monitor):
             "last_step_age_seconds": max(now - tally.step_at, 0) if tally.step_at else None,
             "last_checkpoint_step": tally.saved_step,
             "last_checkpoint_age_seconds": max(now - tally.saved_at, 0) if tally.saved_at else None,
+            "checkpoint_interval_seconds": run.checkpoint.interval * run.resilience.step_time_s,
             "restarts_total": tally.restarts,
             "goodput_ratio": min(kept * step_s / max(now - tally.began_at, 1e-3), 1) if step_s else None,
         }

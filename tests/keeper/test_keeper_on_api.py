@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import time
+import urllib.request
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +19,7 @@ from pilothouse_keeper.repairs import FREED
 from pilothouse_pod.records import log_lines
 from support import ROOT, racks
 from support.apiserver import ApiError
-from support.commands import chart, cli
+from support.commands import chart, cli, free_port
 from support.keeper import mount_program
 from support.proxy import Proxy
 
@@ -170,6 +171,13 @@ def test_the_keeper_repairs_under_its_own_rights_and_through_its_own_death_and_a
     until(lambda: rack.read(rack.workload)["spec"]["active"])
     assert "forbidden" not in keeper.log().lower()
     rack.remove(outsider)
+
+
+def test_the_keeper_serves_metrics_on_its_port(rack, install):
+    port = free_port()
+    install("metrics.enabled=true", f"metrics.port={port}").start()
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    until(lambda: b"pilothouse_keeper_following 1\n" in direct.open(f"http://127.0.0.1:{port}/metrics").read())
 
 
 def allowed(api, account, verb, resource, namespace=""):

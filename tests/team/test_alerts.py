@@ -1,4 +1,4 @@
-"""The webhook and the metrics of real pods; and what both senders share."""
+"""The webhook and the metrics of real pods; and the webhook client, which the keeper shares."""
 
 import json
 import re
@@ -10,14 +10,14 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from pilothouse_keeper import webhook as keepers
 from pilothouse_pod.records import jsonform
 from pilothouse_pod.records.artifact_format import Exit, Failure
-from pilothouse_pod.records.checkpoint_records import TALLY_FILE, Counters
+from pilothouse_pod.records.checkpoint_records import COUNTERS_FILE, Counters
 from pilothouse_pod.records.exit_codes import INTERRUPTED
 from pilothouse_pod.records.redaction import WEBHOOK, Redactor
 from pilothouse_pod.supervisor.notifier import PER_HOUR, Notifier
-from pilothouse_pod.telemetry import webhook as pods
+from pilothouse_pod.telemetry import webhook
+from pilothouse_pod.telemetry.webhook import Alert, BackgroundSender, Webhook, escape_for_chat
 from support.commands import chart, free_port
 from support.launchers import run_script
 from support.webhooks import SECRET, Hook
@@ -68,7 +68,7 @@ def test_an_endpoint_that_never_answers_changes_no_exit_code(tmp_path):
         run = run_script("step 1; exit 42", tmp_path, hook.values, pods=1)
         released.set()
     assert (run.exit_codes, [message["kind"] for message in asked]) == ([42], ["failed"])
-    assert "the webhook has not taken the last message" in run.console()
+    assert re.search(r"warning: .* webhook", run.console())
 
 
 @pytest.fixture(scope="module")
@@ -86,16 +86,16 @@ def attempt(run, tmp_path, monkeypatch):
             if before:
                 folder = tmp_path / "pods/workload-0000/2026"
                 folder.mkdir(parents=True, exist_ok=True)
-                (folder / TALLY_FILE).write_bytes(jsonform.dump(before))
+                (folder / COUNTERS_FILE).write_bytes(jsonform.dump(before))
             place = {"stage": run.stages[0], "index": index, "restart_attempt": number, "nodes": lambda: nodes}
             pod = SimpleNamespace(run=run, started_at=time.time(), jobset_uid="u", **place)
             notifier = Notifier(pod, SimpleNamespace(say=pytest.fail, redactor=Redactor({})), str(tmp_path))
             notifier.start()
-            assert notifier._reading.wait(30)
+            assert notifier._reader.wait(30)
             return notifier
 
         def told(notifier):
-            notifier._webhook.wait(30)
+            notifier._sender.wait(30)
             return [(message["kind"], message["text"]) for message in hook.taken]
 
         yield SimpleNamespace(start=start, told=told)
@@ -124,7 +124,7 @@ def test_a_pod_that_failed_before_it_joined_is_found_to_be_the_cause(attempt, tm
     (folder / "exit.json").write_bytes(jsonform.dump(ended))
     notifier = attempt.start(Counters(release="u", code=INTERRUPTED), number=1)
     ((_, text),) = attempt.told(notifier)
-    assert expected in text and notifier.course.tally().free_restarts == (expected == "an eviction")
+    assert expected in text and notifier.course.counters().free_restarts == (expected == "an eviction")
 
 
 def test_a_swap_is_told_once_the_run_trains_on_the_new_node(attempt):
@@ -147,8 +147,8 @@ def test_each_kind_has_its_own_limit_which_outlasts_a_restart_and_spares_the_end
         Exit(outcome="failed", code=42, finished_at=0, failure=Failure(cause="c", kind="fatal", summary="s"))
     )
     told = attempt.told(notifier)
-    assert [kind for kind, _ in told] == ["stall", "slowdown", "failed"] and "are held back" in told[0][1]
-    assert len(json.loads(notifier.files()[TALLY_FILE])["sent"]["stall"]) == PER_HOUR
+    assert [kind for kind, _ in told] == ["stall", "slowdown", "failed"] and f"limit of {PER_HOUR}" in told[0][1]
+    assert len(json.loads(notifier.files()[COUNTERS_FILE])["sent"]["stall"]) == PER_HOUR
 
 
 @pytest.mark.parametrize(("lost", "number", "kinds"), [(0, 10, ["failed"]), (0, 3, []), (7, 10, [])])
@@ -159,33 +159,45 @@ def test_the_last_pod_speaks_only_if_pod_0_is_lost_for_good(attempt, lost, numbe
     assert [kind for kind, _ in attempt.told(notifier)] == kinds
 
 
-def send_from_a_pod(url, message):
-    problems = []
-    sender = pods.Webhook(url, problems.append)
-    sender.send(message)
-    sender.wait(30)
-    return "".join(problems)
+ALERT = Alert(run="r", kind="stall", what="has stalled.", next_command="status r")
 
 
-@pytest.mark.parametrize("send", [send_from_a_pod, keepers.post])
-def test_a_chat_that_takes_only_text_gets_that_and_no_problem_quotes_the_url(send, monkeypatch):
-    monkeypatch.setattr(pods, "PAUSES_S", (0.01, 0.01))
-    message = {"text": "t", "run": "r", "kind": "stall"}
-    with Hook(lambda message: 200 if list(message) == ["text"] else 400) as hook:
-        assert (send(hook.url, message), hook.taken) == ("", [{"text": "t"}])
-        hook.answer = lambda message: 404
-        assert "HTTP 404" in send(hook.url, message)
+def test_a_chat_that_takes_only_text_gets_that_from_then_on():
+    asked = []
+    with Hook(lambda message: (asked.append(message), 200 if list(message) == ["text"] else 400)[1]) as hook:
+        client = Webhook(hook.url)
+        assert [client.post(ALERT), client.post(ALERT)] == [None, None]
+    assert (len(asked), hook.taken) == (3, [{"text": ALERT.text}] * 2)
+
+
+def test_no_delivery_error_quotes_the_url():
+    with Hook(lambda message: 404) as hook:
+        assert Webhook(hook.url).post(ALERT).reason == "HTTP 404"
     for url in (hook.url, SECRET, f"file:///{SECRET}", f"http://127.0.0.1:x/{SECRET}", f"{hook.url} x"):
-        assert SECRET not in (send(url, message) or SECRET)
+        assert SECRET not in Webhook(url).post(ALERT).reason
+
+
+@pytest.mark.parametrize(
+    ("answers", "delivered"), [([429, 503, 200], True), ([503, 503, 503], False), ([404], False), ([400, 400], False)]
+)
+def test_only_a_temporary_error_is_tried_again(answers, delivered, monkeypatch):
+    monkeypatch.setattr(webhook, "RETRY_WAITS_S", (0.01, 0.01))
+    left, warnings = [*answers, "unused"], []
+    with Hook(lambda message: left.pop(0)) as hook:
+        sender = BackgroundSender(Webhook(hook.url), warnings.append)
+        sender.send(ALERT)
+        sender.wait(30)
+    assert left == ["unused"]
+    assert (len(hook.taken), len(warnings)) == ((1, 0) if delivered else (0, 1))
 
 
 @given(st.text(st.sampled_from("<>@!#&`*|:/.\n\r\x1b\u202e ab1"), max_size=30))
 @example("<!channel> <@U1> <users/all> @here <http://a.b|c> www.evil.com me@evil.com 10.0.0.1 ftp://a")
 def test_text_from_a_log_holds_no_mention_link_or_markup(text):
-    made = pods.harmless(text)
-    assert made == keepers.harmless(text) and made.replace("\u2060", "").isprintable()
+    made = escape_for_chat(text)
+    assert made.replace("\u2060", "").isprintable()
     assert not re.search(r"[<>@&`*|]|\w://|\w\.[a-z]|\d\.\d+\.\d", made)
 
 
 def test_numbers_stay_readable():
-    assert pods.harmless("loss 2.5 at 12:30, 1.5e-4") == "loss 2.5 at 12:30, 1.5e-4"
+    assert escape_for_chat("loss 2.5 at 12:30, 1.5e-4") == "loss 2.5 at 12:30, 1.5e-4"

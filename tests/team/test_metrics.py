@@ -14,8 +14,7 @@ from pilothouse_keeper.run_alerts import Patience
 from pilothouse_keeper.runs import View
 from pilothouse_pod.checkpoints.resume_point import ResumePoint
 from pilothouse_pod.records.checkpoint_records import Reading
-from pilothouse_pod.supervisor.monitors.run_progress import RunProgress
-from pilothouse_pod.telemetry.metrics import HELP, exposition
+from pilothouse_pod.supervisor.monitors.run_progress import METRICS, RunProgress
 from support import ROOT
 from support.commands import chart, refusal
 
@@ -30,19 +29,19 @@ def rendered():
 def attempt(run, number, began, steps):
     """Steps of 62.53 s, after 100 s of start-up. Its own clock starts at 0."""
     pod = SimpleNamespace(run=run, stage=run.stages[0], started_at=began, restart_attempt=number, jobset_uid="u")
-    course = RunProgress(pod, 0)
-    course.hear(ResumePoint(step=steps[0] - 1))
+    progress = RunProgress(pod, 0)
+    progress.hear(ResumePoint(step=steps[0] - 1))
     for count, step in enumerate(steps, 1):
-        course.hear(Reading(step, 2.5, 0.5, 62.53))
-        course.note(100 + 62.53 * count, "step", step, None)
+        progress.hear(Reading(step, 2.5, 0.5, 62.53))
+        progress.note(100 + 62.53 * count, "step", step, None)
         if step == 10:
-            course.note(100 + 62.53 * count, "saved", step, None)
-    return course
+            progress.note(100 + 62.53 * count, "saved", step, None)
+    return progress
 
 
 def test_the_figures_span_a_restart_and_goodput_leaves_out_repeated_steps(rendered):
     first, second = attempt(rendered.run, 0, 1000, range(1, 16)), attempt(rendered.run, 1, 3000, range(11, 21))
-    second.before = first.tally()
+    second.before = first.counters()
     assert second.samples(4000) == pytest.approx(
         {
             "step": 20,
@@ -63,6 +62,13 @@ def test_the_figures_span_a_restart_and_goodput_leaves_out_repeated_steps(render
         },
         rel=1e-3,
     )
+
+
+def test_a_run_that_saves_nothing_has_a_checkpoint_interval_of_0():
+    run = chart().run
+    text = attempt(run, 0, 0, [1]).exposition(200).decode()
+    assert f'pilothouse_checkpoint_interval_seconds{{run="{run.name}"}} 0\n' in text
+    assert "last_checkpoint_age_seconds" not in text
 
 
 def test_the_pod_monitoring_finds_the_port_and_the_secret_is_only_named(rendered, apiserver):
@@ -86,10 +92,13 @@ def promtool(tmp_path):
     return run
 
 
-def test_the_text_is_valid_and_has_all_that_the_dashboard_asks_for(promtool, tmp_path):
+def test_the_text_is_valid_and_has_all_that_the_dashboard_asks_for(rendered, promtool, tmp_path):
     keeper = KeeperNotifier(None, (), Patience(), None)
     keeper.look(View(nodes={}, pods=[], gone=[], workloads=[]), 0)
-    text = exposition("x", dict.fromkeys(HELP, 1.5) | {"loss": float("nan")}) + keeper.exposition()
+    progress = attempt(rendered.run, 0, 1000, range(1, 16))
+    progress.hear(Reading(16, None, 0.5))  # a loss that is not a number
+    text = progress.exposition(3000) + keeper.exposition()
+    assert {f"pilothouse_{name}" for name in METRICS} <= set(re.findall(r"# TYPE (\w+)", text.decode()))
     promtool("check", "metrics", given=text)
     dashboard = (ROOT / "examples/grafana-dashboard.json").read_text()
     queries = [target["expr"] for panel in json.loads(dashboard)["panels"] for target in panel["targets"]]

@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import sys
-import threading
 from pathlib import Path
 
 from pilothouse_keeper.api import Api
@@ -13,6 +12,7 @@ from pilothouse_keeper.decisions import Settings
 from pilothouse_keeper.loop import Keeper
 from pilothouse_keeper.notifier import KeeperNotifier
 from pilothouse_keeper.run_alerts import Patience
+from pilothouse_pod.telemetry import metrics
 
 
 def main() -> None:
@@ -26,24 +26,26 @@ def main() -> None:
     parser.add_argument("--silent-after-s", type=int, default=Patience.silent_after_s)
     parser.add_argument("--metrics-port", type=int)
     parser.add_argument("--account", type=Path, default=Path("/var/run/secrets/kubernetes.io/serviceaccount"))
-    given = parser.parse_args()
+    args = parser.parse_args()
     host, port = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBERNETES_SERVICE_PORT", "443")
     if not host:
         parser.error("this runs in a pod; install it with `helm install keeper charts/keeper`")
     settings = Settings(
-        namespaces=tuple(given.namespace), max_quarantined=given.max_quarantined, dead_after_s=given.dead_after_s
+        namespaces=tuple(args.namespace), max_quarantined=args.max_quarantined, dead_after_s=args.dead_after_s
     )
     logging.basicConfig(level=logging.INFO, stream=sys.stdout, format="%(asctime)s %(levelname)s %(message)s")
-    logging.info("keeping %s%s", ", ".join(settings.namespaces) or "every namespace", ", as a dry run" * given.dry_run)
+    scope = ", ".join(settings.namespaces) or "every namespace"
+    logging.info("watching the runs in %s%s", scope, ", as a dry run" if args.dry_run else "")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # process 1 has no default handler
     server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
-    api, notifier = Api(server, given.account), None
-    if given.webhook_file or given.metrics_port:
-        patience = Patience(stuck_after_s=given.stuck_after_s, silent_after_s=given.silent_after_s)
-        notifier = KeeperNotifier(api, settings.namespaces, patience, given.webhook_file)
-        if given.metrics_port:
-            threading.Thread(target=notifier.server(given.metrics_port).serve_forever, daemon=True).start()
-    Keeper(api, settings, given.dry_run, notifier).keep()
+    api = Api(server, args.account)
+    notifier = None
+    if args.webhook_file or args.metrics_port:
+        limits = Patience(stuck_after_s=args.stuck_after_s, silent_after_s=args.silent_after_s)
+        notifier = KeeperNotifier(api, settings.namespaces, limits, args.webhook_file)
+        if args.metrics_port:
+            metrics.serve("", args.metrics_port, notifier.exposition)
+    Keeper(api, settings, args.dry_run, notifier).run_forever()
 
 
 if __name__ == "__main__":

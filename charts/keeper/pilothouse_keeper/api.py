@@ -12,9 +12,9 @@ from pilothouse_keeper.objects import OURS, POD, Kind, Object, dig, label, unix
 from pilothouse_keeper.repairs import Write
 
 READ_S = 30
-WATCH_S = 60  # a connection that has died in silence is noticed after this and READ_S
-# The bulk of a pod and of a node, which no decision reads. It is dropped while parsing, to keep memory small.
-_BULK = ("managedFields", "volumes", "volumeMounts", "env", "images", "podSets")
+WATCH_S = 60  # a connection that has silently died is noticed after WATCH_S + READ_S
+# The large lists in pods, nodes and Workloads. No decision reads them, so they are dropped while parsing.
+_UNUSED_LISTS = ("managedFields", "volumes", "volumeMounts", "env", "images", "podSets")
 
 
 class Api:
@@ -28,16 +28,16 @@ class Api:
     def read(self, kind: Kind, version: str, query: Object) -> Object:
         """A list across namespaces, in one request however long it is."""
         with self._open("GET", kind.path(version), query) as response:
-            return dict(json.load(response, object_hook=_slim))
+            return dict(json.load(response, object_hook=_drop_unused))
 
     def watch(self, kind: Kind, version: str, query: Object) -> Iterator[Object]:
         query = {**query, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": WATCH_S}
         with self._open("GET", kind.path(version), query, timeout_s=WATCH_S + READ_S) as response:
             for line in response:
-                yield json.loads(line, object_hook=_slim)
+                yield json.loads(line, object_hook=_drop_unused)
 
     def last_line_at(self, namespace: str, pod: str) -> float:
-        """By the kubelet's clock. No more than the time is asked for."""
+        """When the pod last printed, by the kubelet's clock. Only the line's timestamp is fetched."""
         query = {"container": "workload", "tailLines": 1, "timestamps": "true", "limitBytes": 30}
         with self._open("GET", POD.path("v1", namespace, pod, "log"), query) as response:
             return unix(response.read(30).decode().partition(" ")[0])
@@ -57,11 +57,11 @@ class Api:
         return self._opener.open(urllib.request.Request(url, data, headers, method=method), timeout=timeout_s)
 
 
-def _slim(part: Object) -> Object:
-    if isinstance(part.get("podSets"), list):  # all that tells a Workload of ours, when it has no pods
+def _drop_unused(part: Object) -> Object:
+    if isinstance(part.get("podSets"), list):  # nothing else shows that a Workload with no pods is ours
         key, value = OURS.split("=")
         part["ours"] = any(label(dig(pods, "template"), key) == value for pods in part["podSets"])
-    for key in _BULK:
+    for key in _UNUSED_LISTS:
         if isinstance(part.get(key), list):
             del part[key]
     return part

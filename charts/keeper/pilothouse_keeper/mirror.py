@@ -10,7 +10,7 @@ from pilothouse_keeper.api import Api
 from pilothouse_keeper.objects import Kind, Object, name_of
 
 RETRY_S = 2
-UNSERVED_S = 60  # between looks for a custom resource that is not installed
+NOT_INSTALLED_RETRY_S = 60  # for a custom resource that the cluster does not have
 log = logging.getLogger(__name__)
 
 
@@ -33,14 +33,16 @@ class Mirror:
 
     def follow(self) -> None:
         """Never returns."""
-        complaint = ""
+        last_warning = ""
         while True:
             try:
                 self._follow_once()
-                complaint = ""
+                last_warning = ""
             except Exception as error:  # a cut connection raises all sorts
-                if complaint != (complaint := f"cannot follow {self._kind.plural}, so nothing is decided: {error}"):
-                    log.warning(complaint)
+                warning = f"cannot follow {self._kind.plural}, so no repairs are made for now: {error}"
+                if warning != last_warning:
+                    log.warning(warning)
+                last_warning = warning
                 with self._changed:
                     self.current, self.failed_at = False, time.time()
                 time.sleep(RETRY_S)
@@ -50,19 +52,21 @@ class Mirror:
         with self._changed:
             if self.failed_at and not self.current:
                 log.info("following %s again", self._kind.plural)
-            self.objects, self.current = {_key(item): item for item in listing.get("items") or []}, True
+            self.objects = {_key(item): item for item in listing.get("items") or []}
+            self.current = True
             self._changed.notify_all()
         if not version:
-            time.sleep(UNSERVED_S)
+            time.sleep(NOT_INSTALLED_RETRY_S)
             return
-        position = listing["metadata"]["resourceVersion"]
+        resource_version = listing["metadata"]["resourceVersion"]
         while True:
             began = time.monotonic()
-            for event in self._api.watch(self._kind, version, {**self._query, "resourceVersion": position}):
-                if event["type"] == "ERROR":  # usually, the position is too old
+            query = {**self._query, "resourceVersion": resource_version}
+            for event in self._api.watch(self._kind, version, query):
+                if event["type"] == "ERROR":  # usually because that version is too old
                     time.sleep(RETRY_S / 10)
                     return
-                position = event["object"]["metadata"]["resourceVersion"]
+                resource_version = event["object"]["metadata"]["resourceVersion"]
                 if event["type"] != "BOOKMARK":
                     self._apply(event["type"], event["object"])
             time.sleep(max(0, began + RETRY_S - time.monotonic()))

@@ -1,4 +1,4 @@
-"""The keeper speaks for runs that cannot, to its webhook and as metrics, from threads that no repair waits for."""
+"""The keeper's alerts and metrics, about runs that cannot report for themselves. No repair waits for these threads."""
 
 import contextlib
 import logging
@@ -6,144 +6,144 @@ import queue
 import time
 from collections import Counter
 from collections.abc import Callable
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from pilothouse_keeper import records, webhook
+from pilothouse_keeper import records
 from pilothouse_keeper.api import Api
-from pilothouse_keeper.objects import name_of
+from pilothouse_keeper.objects import Object, name_of
 from pilothouse_keeper.repairs import Repair
 from pilothouse_keeper.run_alerts import FAILED, REPAIR, SILENT, STUCK, Patience, Trouble, printers, troubles
 from pilothouse_keeper.runs import View
+from pilothouse_pod.telemetry import metrics
+from pilothouse_pod.telemetry.webhook import Alert, DeliveryError, Webhook, escape_for_chat, in_last_hour
 
-LOOK_S = 5
-REMIND_S = 6 * 3600  # of a trouble that lasts
-REPAIRS_S = 600  # between two messages about one run's repairs, of which one dead node takes several
+CHECK_EVERY_S = 5
 RETRY_S = 30
-PER_HOUR = 30  # messages in all
-_WORTH_TELLING = ("Quarantined", "PodFreed", "PodEvicted", "AdmissionGivenUp")
+PER_HOUR = 30  # messages, for all runs together
+REMIND_S = 6 * 3600
+# The least time between two messages of a kind about one run. One dead node takes several repairs.
+_REPEAT_AFTER_S = {STUCK: REMIND_S, SILENT: REMIND_S, FAILED: 60, REPAIR: 600}
+_NEXT_COMMAND = {STUCK: "status", SILENT: "stacks", FAILED: "diagnose", REPAIR: "status"}
+_REPORTED_REPAIRS = ("Quarantined", "PodFreed", "PodEvicted", "AdmissionGivenUp")
+_READ_LOG_EVERY_S = 60  # of a pod that seems silent
 log = logging.getLogger(__name__)
 
 
 class KeeperNotifier:
-    def __init__(self, api: Api, namespaces: tuple[str, ...], patience: Patience, url_file: Path | None) -> None:
-        """Runs' logs are looked at only with a `url_file`, which is read anew for each message."""
-        self._api, self._namespaces, self._patience, self._url_file = api, namespaces, patience, url_file
-        self._news: queue.Queue[Trouble] = queue.Queue(100)
-        self._quiet_until: dict[tuple[str, str, str], float] = {}
-        self._sent: list[float] = []
-        self._last_line_at: dict[str, float] = {}
-        self._repairs: Counter[str] = Counter()
-        self._standing: list[Trouble] = []
+    def __init__(self, api: Api, namespaces: tuple[str, ...], limits: Patience, url_file: Path | None) -> None:
+        """`url_file` is read again for each message. Without one, it sends nothing and reads no pod's log."""
+        self._api, self._namespaces, self._limits, self._url_file = api, namespaces, limits, url_file
         self._view: View | None = None
+        self._current: list[Trouble] = []
+        self._new_repairs: queue.Queue[Trouble] = queue.Queue(100)
+        self._repair_counts: Counter[str] = Counter()
+        self._quiet_until: dict[tuple[str, str, str], float] = {}  # by kind, namespace and run
+        self._sent_at: list[float] = []
         self._undelivered = 0
+        # Both by the pod's UID.
+        self._last_line_at: dict[str, float] = {}
+        self._next_log_read: dict[str, float] = {}
 
-    def repaired(self, repair: Repair) -> None:
-        self._repairs[repair.reason] += 1
-        if repair.run and repair.reason in _WORTH_TELLING:
+    def on_repair(self, repair: Repair) -> None:
+        self._repair_counts[repair.reason] += 1
+        if repair.run and repair.reason in _REPORTED_REPAIRS:
+            trouble = Trouble(REPAIR, repair.run.namespace, repair.run.name, "has a bad node.", repair.message)
             with contextlib.suppress(queue.Full):
-                self._news.put_nowait(
-                    Trouble(REPAIR, repair.run.namespace, repair.run.name, "has a bad node.", repair.message)
-                )
+                self._new_repairs.put_nowait(trouble)
 
-    def watch(self, view: Callable[[float], View | None]) -> None:
-        """Never returns."""
+    def run_forever(self, view_at: Callable[[float], View | None]) -> None:
         while True:
             try:
-                self.look(view(time.time()), time.time())
+                self.look(view_at(time.time()), time.time())
             except Exception:
-                log.exception("could not look for stuck runs")
+                log.exception("could not check for stuck runs")
                 time.sleep(RETRY_S)
-            time.sleep(LOOK_S)
+            time.sleep(CHECK_EVERY_S)
 
     def look(self, view: View | None, now: float) -> None:
+        """Finds the runs in trouble, and sends the alerts that are due. `view` is None while the API server is away."""
         self._view = view
         if view:
-            self._listen(view, now)
-            found = troubles(view, self._patience, self._last_line_at, now)
-            self._standing = [each for each in found if each.namespace in (self._namespaces or [each.namespace])]
-        self._quiet_until = {key: until for key, until in self._quiet_until.items() if until > now}
-        for trouble in [*(self._news.get() for _ in range(self._news.qsize())), *self._standing]:
-            key = (trouble.kind, trouble.namespace, trouble.run)
-            self._sent = [at for at in self._sent if at > now - 3600]
-            if self._url_file and key not in self._quiet_until and len(self._sent) < PER_HOUR:
-                rest_s = REMIND_S if trouble.kind in (STUCK, SILENT) else 60 if trouble.kind == FAILED else REPAIRS_S
-                taken = self._tell(self._url_file, trouble)
-                self._sent += [now] * taken
-                self._quiet_until[key] = now + (rest_s if taken else RETRY_S)
+            if self._url_file:
+                self._read_log_times(view, now)
+            found = troubles(view, self._limits, self._last_line_at, now)
+            self._current = [trouble for trouble in found if self._covers(trouble.namespace)]
+        if self._url_file:
+            repairs = [self._new_repairs.get() for _ in range(self._new_repairs.qsize())]
+            self._send_due(self._url_file, [*repairs, *self._current], now)
 
-    def _listen(self, view: View, now: float) -> None:
-        """A pod is asked for the time of its last line only once it may have been silent for too long."""
-        heard: dict[str, float] = {}
-        for run in view.runs if self._url_file else ():
-            for pod in printers(run) if run.namespace in (self._namespaces or [run.namespace]) else ():
-                uid = pod["metadata"]["uid"]
-                at, key = self._last_line_at.get(uid, 0), ("asked", uid, "")
-                if now - at > self._patience.silent_after_s and key not in self._quiet_until:
-                    try:
-                        at = self._api.last_line_at(run.namespace, name_of(pod))
-                    except (OSError, ValueError):  # which proves nothing
-                        at = 0
-                    if now - at > self._patience.silent_after_s:  # only then, or an old answer could pass for silence
-                        self._quiet_until[key] = now + 60
-                heard |= {uid: at} if at else {}
-        self._last_line_at = heard
+    def _covers(self, namespace: str) -> bool:
+        return not self._namespaces or namespace in self._namespaces
 
-    def _tell(self, url_file: Path, trouble: Trouble) -> bool:
-        command = {SILENT: "stacks", FAILED: "diagnose"}.get(trouble.kind, "status")
-        run = webhook.harmless(trouble.run)
-        text = f"{run} {trouble.what} {webhook.harmless(trouble.detail)}".strip()
-        text += f"\nNext: `pilothouse {command} {run} -n {trouble.namespace}`"
+    def _read_log_times(self, view: View, now: float) -> None:
+        self._next_log_read = {uid: at for uid, at in self._next_log_read.items() if at > now}
+        times = {}
+        for run in view.runs:
+            if self._covers(run.namespace):
+                for pod in printers(run):
+                    times[pod["metadata"]["uid"]] = self._log_time(run.namespace, pod, now)
+        self._last_line_at = {uid: at for uid, at in times.items() if at}
+
+    def _log_time(self, namespace: str, pod: Object, now: float) -> float:
+        """When the pod last printed, or 0 if that is unknown. The log is read only if the pod may be silent by now."""
+        uid, silent_after_s = pod["metadata"]["uid"], self._limits.silent_after_s
+        at = self._last_line_at.get(uid, 0)
+        if now - at <= silent_after_s or uid in self._next_log_read:
+            return at
         try:
-            problem = webhook.post(
-                url_file.read_text().strip(), {"text": text, "run": trouble.run, "kind": trouble.kind}
-            )
+            at = self._api.last_line_at(namespace, name_of(pod))
         except (OSError, ValueError):
-            problem = "its Secret or key is missing, or is not text"
-        if problem:
-            self._undelivered += 1
-            log.warning("the webhook did not take the %s message about %s (%s)", trouble.kind, trouble.run, problem)
-        return not problem
+            at = 0
+        # A pod that is not silent yet gets no pause, or this answer could age into a false alert before the next read.
+        if now - at > silent_after_s:
+            self._next_log_read[uid] = now + _READ_LOG_EVERY_S
+        return at
+
+    def _send_due(self, url_file: Path, found: list[Trouble], now: float) -> None:
+        self._quiet_until = {key: until for key, until in self._quiet_until.items() if until > now}
+        self._sent_at = in_last_hour(self._sent_at, now)
+        for trouble in found:
+            key = (trouble.kind, trouble.namespace, trouble.run)
+            if key in self._quiet_until or len(self._sent_at) >= PER_HOUR:
+                continue
+            if error := _post(url_file, trouble):
+                self._undelivered += 1
+                self._quiet_until[key] = now + RETRY_S
+                log.warning(
+                    "the webhook did not accept the %s message about %s (%s)", trouble.kind, trouble.run, error.reason
+                )
+            else:
+                self._sent_at.append(now)
+                self._quiet_until[key] = now + _REPEAT_AFTER_S[trouble.kind]
 
     def exposition(self) -> bytes:
-        view = self._view
-        lasting = {(each.namespace, each.run, each.kind) for each in self._standing if each.kind != FAILED}
-        families: dict[tuple[str, str], dict[str, float]] = {
-            ("following", "1 while it follows the cluster, and so can decide."): {"": int(bool(view))},
-            ("runs", "Runs that have pods."): {"": sum(bool(run.pods) for run in view.runs)} if view else {},
-            ("nodes_quarantined", "By anyone."): {"": sum(map(records.is_quarantined, view.nodes.values()))}
-            if view
-            else {},
-            ("nodes_not_ready", "Of the whole cluster."): {"": view.down} if view else {},
-            ("repairs_total", "What it has done, by the Event's reason."): {
-                f'{{reason="{reason}"}}': count
-                for reason, count in (dict.fromkeys(_WORTH_TELLING, 0) | self._repairs).items()
-            },
-            ("run_in_trouble", "1 for each run that is stuck or silent."): {
-                f'{{run_namespace="{home}",run="{run}",kind="{kind}"}}': 1 for home, run, kind in sorted(lasting)
-            },
-            ("undelivered_messages_total", "Tries that the webhook did not take."): {"": self._undelivered},
-        }
-        text = ""
-        for (key, meaning), samples in families.items():
-            name, kind = f"pilothouse_keeper_{key}", "counter" if key.endswith("_total") else "gauge"
-            text += f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n"
-            text += "".join(f"{name}{labels} {value}\n" for labels, value in samples.items())
-        return text.encode()
+        """The text for /metrics."""
+        view, families = self._view, []
 
-    def server(self, port: int) -> ThreadingHTTPServer:
-        notifier = self
+        def add(name: str, help_text: str, *samples: metrics.Sample) -> None:
+            families.append(metrics.family(f"pilothouse_keeper_{name}", help_text, samples))
 
-        class Handler(BaseHTTPRequestHandler):
-            timeout = 10
+        add("following", "1 while its copy of the cluster is current, so that it can act.", ({}, int(bool(view))))
+        if view:
+            add("runs", "Runs that have pods.", ({}, sum(bool(run.pods) for run in view.runs)))
+            quarantined = sum(map(records.is_quarantined, view.nodes.values()))
+            add("nodes_quarantined", "Nodes in quarantine, whoever put them there.", ({}, quarantined))
+            add("nodes_not_ready", "Nodes of the whole cluster that are not ready.", ({}, view.down))
+        counts = dict.fromkeys(_REPORTED_REPAIRS, 0) | self._repair_counts
+        by_reason = [({"reason": reason}, count) for reason, count in counts.items()]
+        add("repairs_total", "Repairs that it has made, by the Event's reason.", *by_reason)
+        lasting = sorted({(each.namespace, each.run, each.kind) for each in self._current if each.kind != FAILED})
+        by_run = [({"run_namespace": namespace, "run": run, "kind": kind}, 1) for namespace, run, kind in lasting]
+        add("run_in_trouble", "1 for each run that is stuck or silent.", *by_run)
+        add("undelivered_messages_total", "Posts that the webhook did not accept.", ({}, self._undelivered))
+        return "".join(families).encode()
 
-            def do_GET(self) -> None:
-                self.send_response(200)
-                self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
-                self.end_headers()
-                self.wfile.write(notifier.exposition())
 
-            def log_message(self, *_: object) -> None:
-                pass
-
-        return ThreadingHTTPServer(("", port), Handler)
+def _post(url_file: Path, trouble: Trouble) -> DeliveryError | None:
+    try:
+        url = url_file.read_text()
+    except (OSError, ValueError):
+        return DeliveryError("its Secret or key is missing, or is not text")
+    command = f"{_NEXT_COMMAND[trouble.kind]} {escape_for_chat(trouble.run)} -n {trouble.namespace}"
+    alert = Alert(run=trouble.run, kind=trouble.kind, what=trouble.what, detail=trouble.detail, next_command=command)
+    return Webhook(url).post(alert)

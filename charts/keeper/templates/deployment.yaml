@@ -83,7 +83,7 @@ spec:
               - {key: {{ replace "/" "." $path }}, path: {{ $path }}}
               {{- end }}
         {{- with .Values.notify.webhookSecret }}{{ $reference := splitn "/" 2 . }}
-        {{- /* Optional, because nodes must be repaired even if nobody can be told. */}}
+        {{- /* Optional, because nodes must be repaired even if no alert can be sent. */}}
         - name: webhook
           secret: {secretName: {{ quote $reference._0 }}, optional: true, items: [{key: {{ $reference._1 | default "url" | quote }}, path: url}]}
         {{- end }}

@@ -12,7 +12,7 @@ spec:
           expr: absent(pilothouse_keeper_following == 1)
           for: 10m
           labels: {severity: critical}
-          annotations: {summary: "No keeper follows the cluster. Next: kubectl -n {{ .Release.Namespace }} logs deployment/pilothouse-keeper"}
+          annotations: {summary: "The keeper is not running, or cannot reach the API server. Next: kubectl -n {{ .Release.Namespace }} logs deployment/pilothouse-keeper"}
         - alert: PilothouseRunInTrouble
           expr: max by (run, run_namespace, kind) (pilothouse_keeper_run_in_trouble) == 1
           labels: {severity: critical}

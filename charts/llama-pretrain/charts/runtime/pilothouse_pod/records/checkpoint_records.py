@@ -77,7 +77,7 @@ class Ledger:
         return replace(self, release=release, rollbacks=pending, unreadable=unreadable, cut_saves=0, step_s=0.0)
 
 
-TALLY_FILE = "tally.json"
+COUNTERS_FILE = "tally.json"
 
 
 @dataclass(frozen=True, kw_only=True)

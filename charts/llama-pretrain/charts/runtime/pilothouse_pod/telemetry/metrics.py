@@ -1,46 +1,32 @@
-"""Prometheus text at /metrics."""
+"""Serving Prometheus text at /metrics. The keeper's chart carries this module too."""
 
 import math
-import socket
 import socketserver
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from http.server import BaseHTTPRequestHandler
 
 from pilothouse_pod.node import sockets
 
-HELP = {
-    "step": "The newest step.",
-    "planned_steps": "The step at which the run ends.",
-    "loss": "The loss of the newest step.",
-    "grad_norm": "Its gradient norm.",
-    "step_seconds": "The median time of the last 20 steps.",
-    "tokens_per_second_per_gpu": "At that step time.",
-    "mfu_ratio": "Model FLOPs over the GPUs' dense peak.",
-    "remaining_seconds": "The time that the remaining steps need.",
-    "attempt_age_seconds": "Since pod 0 started.",
-    "last_step_age_seconds": "Since the newest step, of any attempt.",
-    "last_checkpoint_step": "The step of the newest final checkpoint.",
-    "last_checkpoint_age_seconds": "Since the release last made one.",
-    "checkpoint_interval_seconds": "The planned time between checkpoints. 0 if the run saves none.",
-    "restarts_total": "Restarts of the release, counted or free.",
-    "goodput_ratio": "The share of the release's wall time spent in steps that were kept.",
-}
+_MAX_THREADS = 64  # in the whole process, so that idle connections cannot use them up
+
+Sample = tuple[Mapping[str, str], float]  # labels and value
 
 
-def exposition(run: str, samples: Mapping[str, float | None]) -> bytes:
-    """What is not known is left out."""
-    text = ""
-    for key, value in samples.items():
-        if value is not None:
-            name, kind = f"pilothouse_{key}", "counter" if key.endswith("_total") else "gauge"
-            number = "NaN" if math.isnan(value) else f"{value:.10g}"
-            text += f'# HELP {name} {HELP[key]}\n# TYPE {name} {kind}\n{name}{{run="{run}"}} {number}\n'
-    return text.encode()
+def family(name: str, help_text: str, samples: Iterable[Sample]) -> str:
+    """The lines of one metric. It is a counter if its name ends in _total, and otherwise a gauge."""
+    kind = "counter" if name.endswith("_total") else "gauge"
+    lines = [f"# HELP {name} {help_text}", f"# TYPE {name} {kind}"]
+    for labels, value in samples:
+        pairs = ",".join(f'{key}="{text}"' for key, text in labels.items())
+        series = f"{name}{{{pairs}}}" if pairs else name
+        number = "NaN" if math.isnan(value) else f"{value:.10g}"
+        lines.append(f"{series} {number}")
+    return "\n".join(lines) + "\n"
 
 
 def serve(address: str, port: int, read: Callable[[], bytes]) -> None:
-    """In threads of its own. Raises OSError if it cannot listen."""
+    """Starts a server in background threads. With no address, it listens on all. Raises OSError if it cannot listen."""
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
@@ -61,12 +47,12 @@ def serve(address: str, port: int, read: Callable[[], bytes]) -> None:
         daemon_threads = True
 
         def verify_request(self, *_: object) -> bool:
-            return threading.active_count() < 64  # idle callers must not use up the supervisor's threads
+            return threading.active_count() < _MAX_THREADS
 
         def handle_error(self, *_: object) -> None:
-            pass  # a traceback in the pod's log would read as the run's
+            pass  # a traceback in a pod's log would be taken for the trainer's
 
-    listener: socket.socket = sockets.listen(address, port)
+    listener = sockets.listen(address, port)
     server = Server((address, port), Handler, bind_and_activate=False)
     server.socket.close()
     server.socket = listener

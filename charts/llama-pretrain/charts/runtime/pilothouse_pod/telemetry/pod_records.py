@@ -1,4 +1,4 @@
-"""What a pod stores besides its log (start.json, values.yaml, the summary, exit.json), and reading the last ones."""
+"""Writing a pod's records (start.json, values.yaml, the summary, exit.json), and reading an earlier attempt's."""
 
 import contextlib
 import dataclasses
@@ -16,7 +16,7 @@ from typing import Any
 from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.records import jsonform
 from pilothouse_pod.records.artifact_format import EXIT_FILE, START_FILE, Exit, Failure, Start, StartId
-from pilothouse_pod.records.checkpoint_records import TALLY_FILE, Counters
+from pilothouse_pod.records.checkpoint_records import COUNTERS_FILE, Counters
 from pilothouse_pod.records.redaction import Redactor
 from pilothouse_pod.records.survey import SURVEY_PAGE
 from pilothouse_pod.spec.engines import engine_of
@@ -26,6 +26,7 @@ from pilothouse_pod.telemetry.summary import Summary
 
 _PACKAGES = ("torch", "megatron-bridge", "megatron-core", "nemo-toolkit", "transformer-engine", "transformers")
 _IMAGE_VARIABLES = ("CUDA_VERSION", "CUDNN_VERSION", "NCCL_VERSION", "NVIDIA_PYTORCH_VERSION")
+_SEARCH_S = 20  # for another pod's failure, among the records of what may be thousands
 
 
 class Records:
@@ -56,7 +57,7 @@ class Records:
         env: Mapping[str, str],
         checks: Mapping[str, dict[str, float]] | None = None,
     ) -> None:
-        # On a workstation the shell's own variables are the user's business, and are left out unless we changed them.
+        # In a local run, variables inherited from the user's shell are left out, unless we changed them.
         inherited = os.environ.get("PILOTHOUSE_INHERITED", "").split()
         private = {"PILOTHOUSE_INHERITED", *(name for name in inherited if env.get(name) == os.environ.get(name))}
         kept = self._redactor.env({name: value for name, value in env.items() if name not in private})
@@ -74,8 +75,9 @@ class Records:
         ended = self.exit
         with self._lock:
             summary = self._summary.files(ended)
-        if engine_of(self._pod.run).only_probes and (page := self._pod.output / SURVEY_PAGE).exists():
-            summary = {"summary.md": page.read_bytes()}
+        probe_page = self._pod.output / SURVEY_PAGE
+        if engine_of(self._pod.run).only_probes and probe_page.exists():
+            summary = {"summary.md": probe_page.read_bytes()}
         known = {"pilothouse": self._start.run.version, **versions()}
         start = dataclasses.replace(
             self._start,
@@ -85,7 +87,9 @@ class Records:
         )
         files = {START_FILE: self._json(start), **{name: self._redactor.data(data) for name, data in summary.items()}}
         files |= self._recipe(start.image_id)
-        return files | ({EXIT_FILE: self._json(ended)} if ended else {})
+        if ended:
+            files[EXIT_FILE] = self._json(ended)
+        return files
 
     def _json(self, record: Start | Exit) -> bytes:
         return json.dumps(self._redactor.tree(dataclasses.asdict(record)), indent=1).encode() + b"\n"
@@ -103,11 +107,14 @@ def installed_version(package: str) -> str | None:
 @functools.cache
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version(), "kernel": platform.release()}
-    found |= {package: version for package in _PACKAGES if (version := installed_version(package))}
-    found |= {
-        name.lower().removesuffix("_version"): os.environ[name] for name in _IMAGE_VARIABLES if name in os.environ
-    }
-    if (driver := Path("/sys/module/nvidia/version")).exists():
+    for package in _PACKAGES:
+        if version := installed_version(package):
+            found[package] = version
+    for name in _IMAGE_VARIABLES:
+        if name in os.environ:
+            found[name.lower().removesuffix("_version")] = os.environ[name]
+    driver = Path("/sys/module/nvidia/version")
+    if driver.exists():
         found["driver"] = driver.read_text().strip()
     return found
 
@@ -123,58 +130,66 @@ def recipe_files(pod: Pod, image: str) -> dict[str, bytes]:
     run, given = pod.run, pod.runtime.parent / "values.json"
     if pod.index or not (run.stages and run.training_stage.trains and given.exists()):
         return {}
-    # A fraction stays text, which the chart takes too: Python and Helm would spell it differently.
+    # Floats stay text, which the chart accepts too, because Python and Helm would format them differently.
     tree, left_out, redactor = without_secrets(
         json.loads(given.read_bytes(), parse_float=str), os.environ, run.secret_env
     )
     if not run.embedded:
         tree["workload"]["image"] = pinned(run.image, image)
     lines = [f"# The values of {run.name}. `pilothouse rerun` on this folder starts it again."]
-    lines += [LEFT_OUT + ", ".join(left_out)] * bool(left_out)
+    if left_out:
+        lines.append(LEFT_OUT + ", ".join(left_out))
     files = {VALUES_FILE: "\n".join([*lines, *yaml_lines(tree), ""]).encode(errors="replace")}
     with contextlib.suppress(OSError):
         files[LAUNCHER_FILE] = redactor.data(Path(os.environ["PILOTHOUSE_LAUNCHER"]).read_bytes())
     return files
 
 
-SEARCH_S = 20
-
-
 def read_earlier(folder: Path, pod: Pod) -> tuple[Counters, Failure | None]:
-    """Also a failure that pod 0 never heard of, as when another pod failed before it had joined."""
-    tally, since = _tally(folder, pod)
-    if pod.index or not is_untold(tally, pod):
-        return tally, None
-    failure = _failure(folder, pod, since or pod.started_at - 3600)
-    return (replace(tally, code=1) if failure else tally), failure
+    """The counters of earlier attempts, and a failure that pod 0 never learnt of, as of a pod that had not joined."""
+    counters, since = _last_counters(folder, pod)
+    if pod.index != 0 or not restart_is_unreported(counters, pod):
+        return counters, None
+    failure = _failure_of_another_pod(folder, pod, since or pod.started_at - 3600)
+    if failure:
+        counters = replace(counters, code=1)
+    return counters, failure
 
 
-def has_gap(before: Counters, pod: Pod) -> bool:
-    """Whether an attempt has come and gone with no tally."""
-    return pod.restart_attempt > before.attempt + bool(before.release)
+def attempt_left_no_counters(before: Counters, pod: Pod) -> bool:
+    """Whether there was an attempt between the one that left `before` and this one."""
+    next_attempt = before.attempt + 1 if before.release else before.attempt
+    return pod.restart_attempt > next_attempt
 
 
-def is_untold(before: Counters, pod: Pod) -> bool:
-    return (has_gap(before, pod) or bool(before.release and not before.told)) and pod.stage == pod.run.stages[0]
+def restart_is_unreported(before: Counters, pod: Pod) -> bool:
+    """Whether this pod begins an attempt for which no restart alert was sent."""
+    if pod.stage != pod.run.stages[0]:
+        return False
+    return attempt_left_no_counters(before, pod) or (bool(before.release) and not before.told)
 
 
-def _tally(folder: Path, pod: Pod) -> tuple[Counters, float]:
-    """The newest that this release has left, and when its pod started. The name of a start begins with its time."""
-    starts = [start for stage in pod.run.stages for start in (folder / "pods" / f"{stage.name}-0000").glob("2*")]
+def _starts(folder: Path, stage: str, index: int) -> list[Path]:
+    """The folders of one pod's starts. Their names begin with the time, so they sort by age."""
+    return sorted((folder / "pods" / f"{stage}-{index:04}").glob("2*"))
+
+
+def _last_counters(folder: Path, pod: Pod) -> tuple[Counters, float]:
+    """The newest that this release has left, and when the pod that left them started."""
+    starts = [start for stage in pod.run.stages for start in _starts(folder, stage.name, 0)]
     for start in sorted(starts, key=lambda path: path.name, reverse=True)[:8]:
         with contextlib.suppress(OSError, ValueError):
-            tally = jsonform.load(Counters, json.loads((start / TALLY_FILE).read_bytes()))
-            if tally.release == pod.jobset_uid:
-                named = StartId.of(str(start.relative_to(folder)))
-                return tally, named.started_at if named else 0
+            counters = jsonform.load(Counters, json.loads((start / COUNTERS_FILE).read_bytes()))
+            if counters.release == pod.jobset_uid:
+                start_id = StartId.of(str(start.relative_to(folder)))
+                return counters, start_id.started_at if start_id else 0
     return Counters(), 0
 
 
-def _failure(folder: Path, pod: Pod, since: float) -> Failure | None:
-    deadline = time.monotonic() + SEARCH_S
-    for index in range(1, pod.run.training_stage.nodes):
-        starts = sorted((folder / "pods" / f"{pod.run.training_stage.name}-{index:04}").glob("2*"))
-        for start in reversed(starts[-2:]):  # the newest may be of this attempt
+def _failure_of_another_pod(folder: Path, pod: Pod, since: float) -> Failure | None:
+    stage, deadline = pod.run.training_stage, time.monotonic() + _SEARCH_S
+    for index in range(1, stage.nodes):
+        for start in reversed(_starts(folder, stage.name, index)[-2:]):  # the newest may be of this attempt
             with contextlib.suppress(OSError, ValueError):
                 ended = jsonform.load(Exit, json.loads((start / EXIT_FILE).read_bytes()))
                 if ended.failure and since < ended.finished_at < pod.started_at:

@@ -1,4 +1,4 @@
-"""How the release stands: this attempt's steps and saves, on top of the tally of those before."""
+"""The release's progress, for alerts and metrics: this attempt's steps and saves, added to those of earlier ones."""
 
 import math
 from collections import deque
@@ -10,65 +10,96 @@ from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.records.checkpoint_records import Counters, Reading
 from pilothouse_pod.records.exit_codes import INTERRUPTED
 from pilothouse_pod.supervisor.monitors.monitor import Finding, Monitor, News
-from pilothouse_pod.telemetry import throughput
+from pilothouse_pod.telemetry import metrics, throughput
 
 RECENT_STEPS = 20
+# Each metric's name, after pilothouse_, and its help text.
+METRICS = {
+    "step": "The newest step.",
+    "planned_steps": "The step at which the run ends.",
+    "loss": "The loss of the newest step.",
+    "grad_norm": "The gradient norm of the newest step.",
+    "step_seconds": f"The median time of the last {RECENT_STEPS} steps.",
+    "tokens_per_second_per_gpu": "The throughput at the median step time.",
+    "mfu_ratio": "Model FLOPs over the GPUs' dense peak.",
+    "remaining_seconds": "The time that the remaining steps need.",
+    "attempt_age_seconds": "The time since pod 0 started.",
+    "last_step_age_seconds": "The time since the newest step, of any attempt.",
+    "last_checkpoint_step": "The step of the newest complete checkpoint.",
+    "last_checkpoint_age_seconds": "The time since this release last completed a checkpoint.",
+    "checkpoint_interval_seconds": "The planned time between checkpoints. 0 if the run saves none.",
+    "restarts_total": "Restarts of the release, whether or not they count towards its limit.",
+    "goodput_ratio": "The share of the release's wall time spent in steps that were kept.",
+}
 
 
 class RunProgress(Monitor):
-    """It finds nothing. Other threads read it, and `before` is set once it has been read from the artifact folder."""
+    """A monitor that only counts. Other threads read it, and set `before` from the artifact folder."""
 
     def __init__(self, pod: Pod, now: float) -> None:
-        self.before = Counters()
-        self._pod, self._to_unix = pod, pod.started_at - now
-        self._own, self._total = Counters(), pod.run.steps
+        self.before = Counters()  # of all earlier attempts
+        self._pod = pod
+        self._unix_offset_s = pod.started_at - now
+        self._own = Counters()
+        self._total_steps = pod.run.steps
         self._reading: Reading | None = None
-        self._times: deque[float] = deque(maxlen=RECENT_STEPS)
+        self._step_times: deque[float] = deque(maxlen=RECENT_STEPS)
 
     @property
     def stepped(self) -> bool:
         return bool(self._own.step_at)
 
     def note(self, now: float, kind: str, step: int | None, total: int | None) -> None:
-        own, at = self._own, now + self._to_unix
+        at = now + self._unix_offset_s
         if kind == "saved":
-            self._own = replace(own, saved_step=step, saved_at=at)
-        elif kind == "step" and step is not None and (step != own.step or not self.stepped):
-            self._total = self._total or total or 0
-            steps = step - (own.step or 0) if self.stepped else 0
-            if steps > 0 and not (self._reading and self._reading.seconds):  # the trainer's own timer is better
-                self._times.append((at - own.step_at) / steps)
-            timed = max(steps, 0) * bool(self._times)
-            timed_s = own.timed_s + timed * (self._speed().step_time_s or 0)
-            self._own = replace(own, step=step, step_at=at, timed_steps=own.timed_steps + timed, timed_s=timed_s)
-            self._saw(step)
+            self._own = replace(self._own, saved_step=step, saved_at=at)
+        elif kind == "step" and step is not None and (step != self._own.step or not self.stepped):
+            self._total_steps = self._total_steps or total or 0
+            self._count_step(step, at)
+
+    def _count_step(self, step: int, at: float) -> None:
+        own = self._own
+        new_steps = max(step - (own.step or 0), 0) if self.stepped else 0
+        trainer_times_steps = self._reading and self._reading.seconds  # its timer is better than ours
+        if new_steps and not trainer_times_steps:
+            self._step_times.append((at - own.step_at) / new_steps)
+        timed = new_steps if self._step_times else 0
+        timed_s = own.timed_s + timed * (self._speed().step_time_s or 0)
+        self._own = replace(own, step=step, step_at=at, timed_steps=own.timed_steps + timed, timed_s=timed_s)
+        self._update_first_step(step)
 
     def hear(self, news: News) -> Iterable[Finding]:
         if isinstance(news, ResumePoint) and news.step:
             self._own = replace(self._own, step=news.step, saved_step=news.step)
         elif isinstance(news, Reading):
             self._reading = news
-            self._times += [news.seconds] * (news.seconds > 0)
-            self._saw(news.step)
+            if news.seconds > 0:
+                self._step_times.append(news.seconds)
+            self._update_first_step(news.step)
         return ()
 
-    def _saw(self, step: int) -> None:
+    def _update_first_step(self, step: int) -> None:
         first = max(step - self._pod.run.log_interval, 0)
         if self._own.first_step is None or first < self._own.first_step:
             self._own = replace(self._own, first_step=first)
 
     def _speed(self) -> throughput.Speed:
-        return throughput.speed(self._pod.run, [seconds for seconds in self._times.copy() if seconds > 0])
+        return throughput.speed(self._pod.run, [seconds for seconds in self._step_times.copy() if seconds > 0])
 
-    def tally(self) -> Counters:
+    def counters(self) -> Counters:
+        """Of the whole release."""
         pod, own, before = self._pod, self._own, self.before
-        restarted = bool(before.release) and pod.stage == pod.run.stages[0]
+        restarts, free_restarts = before.restarts, before.free_restarts
+        if before.release and pod.stage == pod.run.stages[0]:
+            restarts += 1
+        if before.code == INTERRUPTED and pod.restart_attempt > before.attempt:
+            free_restarts += 1
         return Counters(
             release=pod.jobset_uid,
             began_at=before.began_at or pod.started_at,
             attempt=pod.restart_attempt,
-            restarts=max(before.restarts + restarted, pod.restart_attempt),
-            free_restarts=before.free_restarts + (before.code == INTERRUPTED and pod.restart_attempt > before.attempt),
+            restarts=max(restarts, pod.restart_attempt),
+            free_restarts=free_restarts,
             nodes=before.nodes,
             first_step=own.first_step if before.first_step is None else before.first_step,
             step=before.step if own.step is None else own.step,
@@ -80,26 +111,40 @@ class RunProgress(Monitor):
         )
 
     def samples(self, now: float) -> dict[str, float | None]:
-        """By the names of `artifacts/metrics.py`. `now` is Unix time."""
-        tally, speed, reading = self.tally(), self._speed(), self._reading
-        run = self._pod.run
-        step_s = tally.timed_s / tally.timed_steps if tally.timed_steps else speed.step_time_s
-        kept = max((tally.step or 0) - (tally.first_step or 0), 0)
-        left = max(self._total - (tally.step or 0), 0)
+        """The value of each of `METRICS`, or None if it is unknown. `now` is Unix time."""
+        run, counters, speed, reading = self._pod.run, self.counters(), self._speed(), self._reading
+        step_s = counters.timed_s / counters.timed_steps if counters.timed_steps else speed.step_time_s
+        steps_kept = max((counters.step or 0) - (counters.first_step or 0), 0)
+        steps_left = max(self._total_steps - (counters.step or 0), 0)
+        save_interval = run.checkpoint.interval if run.checkpoint.folder else 0
+        loss = grad_norm = None
+        if reading:
+            loss = math.nan if reading.loss is None else reading.loss
+            grad_norm = reading.grad_norm or None
         return {
-            "step": tally.step,
-            "planned_steps": self._total or None,
-            "loss": None if not reading else math.nan if reading.loss is None else reading.loss,
-            "grad_norm": (reading and reading.grad_norm) or None,
+            "step": counters.step,
+            "planned_steps": self._total_steps or None,
+            "loss": loss,
+            "grad_norm": grad_norm,
             "step_seconds": speed.step_time_s,
             "tokens_per_second_per_gpu": speed.tokens_per_s_per_gpu,
             "mfu_ratio": speed.mfu,
-            "remaining_seconds": left * step_s if step_s and self._total else None,
+            "remaining_seconds": steps_left * step_s if step_s and self._total_steps else None,
             "attempt_age_seconds": now - self._pod.started_at,
-            "last_step_age_seconds": max(now - tally.step_at, 0) if tally.step_at else None,
-            "last_checkpoint_step": tally.saved_step,
-            "last_checkpoint_age_seconds": max(now - tally.saved_at, 0) if tally.saved_at else None,
-            "checkpoint_interval_seconds": run.checkpoint.interval * run.resilience.step_time_s,
-            "restarts_total": tally.restarts,
-            "goodput_ratio": min(kept * step_s / max(now - tally.began_at, 1e-3), 1) if step_s else None,
+            "last_step_age_seconds": max(now - counters.step_at, 0) if counters.step_at else None,
+            "last_checkpoint_step": counters.saved_step,
+            "last_checkpoint_age_seconds": max(now - counters.saved_at, 0) if counters.saved_at else None,
+            "checkpoint_interval_seconds": save_interval * run.resilience.step_time_s,
+            "restarts_total": counters.restarts,
+            "goodput_ratio": min(steps_kept * step_s / max(now - counters.began_at, 1e-3), 1) if step_s else None,
         }
+
+    def exposition(self, now: float) -> bytes:
+        """The text for /metrics. What is unknown is left out."""
+        labels = {"run": self._pod.run.name}
+        families = [
+            metrics.family(f"pilothouse_{name}", METRICS[name], [(labels, value)])
+            for name, value in self.samples(now).items()
+            if value is not None
+        ]
+        return "".join(families).encode()

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from pilothouse_pod.checkpoints.resume_point import ResumePoint
 from pilothouse_pod.engines import trainer_command
-from pilothouse_pod.engines.bridge.faults import known_faults
 from pilothouse_pod.engines.command import Command
 from pilothouse_pod.engines.stage_commands import stage_files
 from pilothouse_pod.node.check import Check, CheckContext, CheckResult
@@ -37,7 +36,11 @@ def known_release(attempt: CheckContext) -> None:
 def faults(attempt: CheckContext) -> CheckResult | None:
     """In every stage that leads to training, so that the first one stops the run."""
     run = attempt.pod.run
-    found = "; ".join(known_faults(run)) if run.check_settings and attempt.pod.stage.name != "export" else ""
+    if not (engine_of(run).has_script and run.check_settings) or attempt.pod.stage.name == "export":
+        return None
+    from pilothouse_pod.engines.bridge.faults import known_faults  # a release ships only its own engine
+
+    found = "; ".join(known_faults(run))
     return CheckResult(Failure(cause="bad_configuration", kind=FATAL, summary=f"{found}.")) if found else None
 
 

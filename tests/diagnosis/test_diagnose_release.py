@@ -9,7 +9,6 @@ import pytest
 from diagnosis_folders import emulated_bucket, failed, write_start
 from diagnosis_logs import GLOO, OOM, pod_name, scanned, stamped, step, traceback
 
-from pilothouse.status.diagnosis import cluster_objects
 from pilothouse.values.recipes import request_for
 from pilothouse.values.rendering import render
 from pilothouse_pod.supervisor import verdict
@@ -110,9 +109,22 @@ class Release:
         assert result.code == 0, result.err
         return result.json
 
+    def agreed(self):
+        """The diagnosis, for a case in which the logs add nothing, so that `status` must give the same cause."""
+        result = self.diagnosed()
+        state = cli("status", self.name, "-n", self.namespace, "--kubeconfig", self.server.kubeconfig, "--json").json
+        assert state["cause"] == (result["cause"] or "")
+        if result["status"] == "waiting" and result["cause"]:
+            assert state["advice"].lower() == (result["advice"] or "").lower().removesuffix(".")
+        return result
+
 
 def container(name, state):
     return {"name": name, "image": "nemo", "imageID": "", "ready": False, "restartCount": 0, "state": state}
+
+
+def message_of(failure):
+    return verdict.termination_of(failed(failure)).text()
 
 
 def ended(code, message="", reason="Error"):
@@ -128,11 +140,41 @@ def release(apiserver, namespace, rendered, logs, monkeypatch, tmp_path):
 
 def test_the_termination_message_is_enough_when_logs_are_gone(release):
     release.fail()
-    release.pod(0, "Failed", ended(42, verdict.describe(failed(OUT_OF_MEMORY))))
-    result = release.diagnosed()
+    release.pod(0, "Failed", ended(42, message_of(OUT_OF_MEMORY)))
+    result = release.agreed()
     assert (result["cause"], result["kind"], result["evidence"]) == ("gpu_out_of_memory", "fatal", OOM)
     assert (result["source"], result["node"], result["rank"]) == (pod_name(1), NODE, 5)
     assert "cannot read the log of pod" in result["notes"][0]
+
+
+def test_a_termination_message_of_the_first_release_is_enough_too(release):
+    release.fail()
+    release.pod(0, "Failed", ended(1, "Failed (gpu_fault): A GPU failed.\nWhere: pod p, node n, rank 5\nEvidence: Xid"))
+    result = release.agreed()
+    assert [result[key] for key in ("cause", "kind", "node", "rank", "evidence")] == [
+        "gpu_fault",
+        "fault",
+        "n",
+        5,
+        "Xid",
+    ]
+
+
+def test_a_failure_that_mentions_a_time_limit_is_not_taken_for_the_runs_own(release):
+    release.fail()
+    release.pod(0, "Failed", ended(42, message_of(located(verdict.stopped_early(4, 9), pod_name(0), NODE))))
+    assert release.agreed()["cause"] == "stopped_early"
+
+
+def test_the_time_limit_is_the_cause_whatever_the_pods_say(release):
+    release.fail()
+    release.pod(0, "Failed", ended(1, message_of(verdict.peer_lost(pod_name(1), NODE))))
+    template = {"spec": {"containers": [{"name": "workload", "image": "nemo"}], "restartPolicy": "Never"}}
+    metadata = {"name": "job", "labels": {"jobset.sigs.k8s.io/jobset-name": release.name}}
+    conditions = [true(kind, "DeadlineExceeded") for kind in ("FailureTarget", "Failed")]
+    job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": {"template": template}}
+    release.create(job, {"conditions": conditions, "startTime": "2026-05-28T20:00:00Z"})
+    assert release.agreed()["cause"] == "time_limit"
 
 
 def test_pod_logs_are_compared_when_there_is_no_verdict(release, logs):
@@ -159,9 +201,9 @@ def test_pod_logs_are_compared_when_there_is_no_verdict(release, logs):
 )
 def test_kubernetes_explains_a_pod_that_its_peers_only_saw_vanish(release, state, status, cause):
     release.fail()
-    release.pod(0, "Failed", ended(1, verdict.describe(failed(verdict.peer_lost(pod_name(1), NODE)))))
+    release.pod(0, "Failed", ended(1, message_of(verdict.peer_lost(pod_name(1), NODE))))
     release.pod(1, "Failed", state, **status)
-    result = release.diagnosed()
+    result = release.agreed()
     assert (result["cause"], result["pod"]) == (cause, pod_name(1))
 
 
@@ -169,13 +211,13 @@ def test_a_failed_init_container_is_named(release):
     release.fail()
     spec = {"nodeName": NODE, "initContainers": [{"name": "gib", "image": "gib"}]}
     release.pod(0, "Failed", spec=spec, initContainerStatuses=[container("gib", ended(255, "exec format error"))])
-    result = release.diagnosed()
+    result = release.agreed()
     assert (result["summary"], result["evidence"]) == ("Container gib exited with code 255.", "exec format error")
 
 
 def test_the_bucket_answers_when_pods_are_gone_but_only_for_this_release(release, rendered, tmp_path, monkeypatch):
     release.fail()
-    assert release.diagnosed()["cause"] == "pods_gone"
+    assert release.agreed()["cause"] == "pods_gone"
     uid = release.jobset["metadata"]["uid"]
     write_start(tmp_path / "out", rendered.run, 1, [traceback(OOM, 5)], failed(OUT_OF_MEMORY), uid=uid)
     write_start(tmp_path / "out", rendered.run, 1, [traceback("KeyError: 1", 5)], attempt=2, uid="another")
@@ -198,7 +240,7 @@ def test_a_running_release_has_no_cause_but_is_flagged_for_sockets(release, logs
 
 def test_an_image_that_cannot_be_pulled(release):
     release.pod(0, "Pending", {"waiting": {"reason": "ErrImagePull", "message": "nemo:99: not found"}})
-    result = release.diagnosed()
+    result = release.agreed()
     assert (result["status"], result["cause"], result["evidence"]) == (
         "waiting",
         "image_not_pulled",
@@ -216,8 +258,8 @@ def test_a_node_that_is_joining_its_compute_domain_is_a_cause_only_if_it_lasts(r
     release.warn(release.pod(0, "Pending"), "FailedPrepareDynamicResources", "current node not ready in ComputeDomain")
     result = release.diagnosed()
     assert (result["cause"], result["warnings"][0]["cause"]) == (None, "compute_domain_not_ready")
-    monkeypatch.setattr(cluster_objects, "PATIENCE_S", -60)
-    result = release.diagnosed()
+    monkeypatch.setattr("pilothouse.status.diagnosis.release.PATIENCE_S", -60)
+    result = release.agreed()
     assert result["cause"] == "compute_domain_not_ready"
     assert f"nodes quarantine {NODE}`" in result["advice"]
 
@@ -230,7 +272,7 @@ def test_pods_that_the_slice_size_leaves_over(release):
     )
     release.create({**release.jobset, "metadata": {"name": release.name}})
     release.pod(1, "Pending", spec={"schedulingGates": [{"name": "kueue.x-k8s.io/topology"}]})
-    assert release.diagnosed()["cause"] == "pods_gated"
+    assert release.agreed()["cause"] == "pods_gated"
 
 
 @pytest.mark.parametrize(
@@ -256,7 +298,7 @@ def test_a_run_that_kueue_does_not_admit(release, message, cause):
     kueue = {"apiVersion": "kueue.x-k8s.io/v1beta2"}
     release.create(kueue | queue)
     release.create(kueue | workload, {"conditions": [true("QuotaReserved", "Pending", message, "False")]})
-    result = release.diagnosed()
+    result = release.agreed()
     assert (result["status"], result["cause"]) == ("waiting", cause)
 
 

@@ -10,6 +10,7 @@ from pilothouse_keeper import evidence, records
 from pilothouse_keeper.decisions import Settings, decide_with_spares
 from pilothouse_keeper.objects import GPU, NODE, WORKLOAD, has_ended, name_of, stamp, unix
 from pilothouse_keeper.runs import View, assigned_nodes
+from pilothouse_keeper.spares import Fate, outlook
 from pilothouse_pod.records import exit_codes, survey
 from pilothouse_pod.telemetry import signatures
 from support import racks
@@ -32,7 +33,7 @@ class World:
     def __init__(self, nodes="a0 a1 a2", on="a0 a1", queued=True, **pods):
         self.nodes = {name: racks.node(name) for name in nodes.split()}
         self.now, self.attempt, self.queued, self.options = NOW, -1, queued, pods
-        self.pods, self.gone, self.others, self.other_workloads, self.said = [], [], [], [], []
+        self.pods, self.gone, self.others, self.other_workloads, self.repairs = [], [], [], [], []
         self.start(on)
 
     def start(self, on=""):
@@ -41,7 +42,7 @@ class World:
         self.pods = [
             racks.pod(name, i, self.now, attempt=self.attempt, **self.options) for i, name in enumerate(self.on)
         ]
-        self.workloads = [racks.workload(self.on)] * self.queued
+        self.workloads = [racks.workload(self.on)] if self.queued else []
         return self
 
     def fail(self, cause, *blamed, after_s=60, **ending):
@@ -60,9 +61,16 @@ class World:
             self.change(name, status=racks.ready("Unknown", stamp(self.now - ago_s)))
         return self
 
+    def view(self, **more):
+        workloads = self.workloads + self.other_workloads
+        return View(nodes=self.nodes, pods=self.pods, gone=self.gone, workloads=workloads, **more)
+
     def decide(self, **settings):
-        view = View(nodes=self.nodes, pods=self.pods, gone=self.gone, workloads=self.workloads + self.other_workloads)
-        return decide_with_spares(view, Settings(**settings), self.now, self.pods_on)
+        return decide_with_spares(self.view(), Settings(**settings), self.now, self.pods_on)
+
+    def forecast(self, name):
+        view = self.view(other_pods=self.others)
+        return outlook(view, view.runs[0], name, self.now)
 
     def pods_on(self, name):
         return [pod for pod in self.others if pod["spec"]["nodeName"] == name]
@@ -75,8 +83,8 @@ class World:
             assert len(done) < 50
             for write in first.writes:
                 self.apply(write)
-        self.said = [repair for repair in done + self.decide(**settings) if repair.reason != "FailedFirst"]
-        return [f"{repair.reason} {name_of(repair.node)}" for repair in self.said]
+        self.repairs = [repair for repair in done + self.decide(**settings) if repair.reason != "FailedFirst"]
+        return [f"{repair.reason} {name_of(repair.node)}" for repair in self.repairs]
 
     def apply(self, write):
         if write.kind == NODE:
@@ -161,7 +169,7 @@ def test_the_causes_and_codes_are_the_pod_runtimes():
     own = {"gpus_missing", "unrecognised", "launcher_failed", "peer_lost", evidence.POD_FAILED}
     own |= {survey.PROBE_FAILED, survey.NODE_SLOW}
     assert own & set(evidence.HARDWARE) == {"gpus_missing", survey.PROBE_FAILED, survey.NODE_SLOW}
-    assert {kinds[cause] for cause in {*evidence.HARDWARE, *evidence.TELLING_IF_REPEATED} - own} == {"fault"}
+    assert {kinds[cause] for cause in {*evidence.HARDWARE, *evidence.COUNTS_IF_REPEATED} - own} == {"fault"}
     for code in (exit_codes.FATAL, exit_codes.INTERRUPTED):
         assert World().fail("gpu_fault", "a1", code=code).settle() == []
 
@@ -180,7 +188,8 @@ def test_a_slow_node_is_left_only_for_a_spare_in_its_rack_however_often_it_is_sl
 @pytest.mark.parametrize("paused", [True, False])
 def test_a_slow_node_stays_when_its_run_is_paused_or_deleted(paused):
     world = World().fail(survey.NODE_SLOW, "a1", code=exit_codes.INTERRUPTED)
-    world.pods, world.gone, world.workloads = [], world.pods, [world.workloads[0] | {"status": {}}] * paused
+    world.pods, world.gone = [], world.pods
+    world.workloads = [world.workloads[0] | {"status": {}}] if paused else []
     assert world.settle() == []
 
 
@@ -199,7 +208,7 @@ def test_a_run_that_waits_for_a_node_gets_its_slow_one_back(cause, reason, waite
     states = [{"type": "Evicted", "status": "True", "reason": reason}, {"type": "QuotaReserved", "status": "False"}]
     world.workloads[0]["status"] = {"conditions": [each | {"lastTransitionTime": stamp(world.now)} for each in states]}
     world.pods, world.now = [], world.now + waited_s
-    assert world.settle() == ["Released a1"] * released
+    assert world.settle() == (["Released a1"] if released else [])
 
 
 BLAMELESS = [s.cause for s in signatures.IN_LOGS if s.kind != "fault"] + [
@@ -209,14 +218,23 @@ BLAMELESS = [s.cause for s in signatures.IN_LOGS if s.kind != "fault"] + [
 
 
 @pytest.mark.parametrize("cause", BLAMELESS)
-def test_fatal_errors_echoes_and_storage_faults_never_count(cause):
+def test_fatal_errors_lost_peers_and_storage_faults_never_count(cause):
     world = World()
     for _ in range(3):
         assert world.fail(cause, "a1").settle() == []
         world.start()
 
 
-def test_a_pods_word_counts_only_against_its_own_node():
+@pytest.mark.parametrize(("alike", "done"), [("", "Quarantined a1"), ("\nAlike: a0", "NotQuarantined a1")])
+def test_a_pod_of_the_first_release_is_understood(alike, done):
+    world = World().fail("gpu_fault", "a1")
+    ended = world.pods[1]["status"]["containerStatuses"][0]["state"]["terminated"]
+    ended["message"] = f"Failed (gpu_fault): A GPU failed.\nWhere: pod p, node a1, rank 3{alike}\nEvidence: Xid 79"
+    assert world.settle() == [done]
+    assert "Xid 79" in world.repairs[0].message
+
+
+def test_a_pods_message_counts_only_against_its_own_node():
     assert World().fail("gpu_fault", "a2").settle() == []
     world = World().fail("gpu_fault", "a1")
     del world.pods[1]
@@ -252,10 +270,10 @@ def test_nodes_that_fail_alike_are_left_alone(cause, ending):
     world = World()
     for _ in range(3):
         world.start().fail(cause, *ending["blamed"], alike=ending.get("alike", ()))
-        assert [said.split()[0] for said in world.settle()] == ["NotQuarantined"]
+        assert [repairs.split()[0] for repairs in world.settle()] == ["NotQuarantined"]
 
 
-def test_it_waits_a_moment_for_the_other_pods_words():
+def test_it_waits_a_moment_for_the_other_pods_to_end():
     world = World().fail("gpu_fault", "a1")
     world.pods[0]["status"] = {"phase": "Running"}
     assert world.settle() == []
@@ -324,7 +342,7 @@ def test_the_cap_holds_across_runs(cap, quarantined):
         pod["status"] = racks.failed(world.now, "gpu_fault", pod["spec"]["nodeName"])
     world.settle(max_quarantined=cap)
     assert len(world.quarantined) == quarantined
-    assert "raise maxQuarantined" in world.said[-1].message
+    assert "raise maxQuarantined" in world.repairs[-1].message
 
 
 def test_a_node_that_offers_too_few_gpus_for_its_pinned_pod_is_quarantined():
@@ -377,9 +395,8 @@ def test_with_no_spare_a_node_gets_a_second_chance_and_no_third(case):
     world = World()
     NO_SPARE[case](world)
     assert world.fail("gpu_fault", "a1").settle() == ["NotQuarantined a1"]
-    assert "no spare in that rack: without this node Kueue evicts it" in world.said[0].message
+    assert world.forecast("a1").fate is Fate.WAIT
     assert world.start().fail("gpu_fault", "a1").settle() == ["Quarantined a1"]
-    assert "it would fail for good" in world.said[0].message
 
 
 def test_with_no_spare_a_run_that_makes_progress_or_may_itself_be_at_fault_is_not_made_to_wait():
@@ -395,8 +412,8 @@ def test_with_no_spare_a_run_that_makes_progress_or_may_itself_be_at_fault_is_no
 
 def test_a_run_that_fits_in_another_rack_is_requeued_for_a_fault_but_not_for_maintenance():
     world = World("a0 a1 b0 b1").fail("gpu_fault", "a1")
+    assert world.forecast("a1").fate is Fate.REQUEUE
     assert world.settle() == ["Quarantined a1"]
-    assert "Kueue evicts it, and the free nodes can hold it again" in world.said[0].message
     marked = World("a0 a1 b0 b1").change("a1", metadata={"labels": {GKE + "perform-maintenance": "true"}})
     assert marked.settle() == ["NotQuarantined a1"]
 
@@ -404,7 +421,8 @@ def test_a_run_that_fits_in_another_rack_is_requeued_for_a_fault_but_not_for_mai
 def test_a_cordoned_node_of_the_run_turns_a_swap_into_an_eviction():
     world = World().change("a0", spec={"unschedulable": True}).fail("gpu_fault", "a1")
     assert world.settle() == ["NotQuarantined a1"]
-    assert "cannot swap two nodes at once, and a0 is cordoned" in world.said[0].message
+    assert world.forecast("a1").also_lost == ("a0",)
+    assert "a0 is cordoned" in world.repairs[0].message
 
 
 def test_one_spare_is_not_promised_to_two_runs():
@@ -420,8 +438,8 @@ def test_two_bad_nodes_are_swapped_in_turn():
     world = World("a0 a1 a2 a3 a4 a5 a6 a7", "a0 a1 a2 a3 a4 a5", slice_size=6).fail("gpu_fault", "a1", "a2")
     assert world.settle() == ["Quarantined a1"]
     world.workloads = [racks.workload(["a0", "a6", "a2", "a3", "a4", "a5"])]
+    assert world.forecast("a2").fate is Fate.SWAP
     assert world.settle() == ["Quarantined a2"]
-    assert "keeps its admission" in world.said[0].message
 
 
 @pytest.mark.parametrize(("nodes", "done"), [("a0 a1 b0", "Quarantined a1"), ("a0 a1", "NotQuarantined a1")])

@@ -21,7 +21,7 @@ EXPECTED = {
     "deactivated": ("paused", False, "holds no GPUs"),
     "evicted-pods-ready-timeout": ("queued", None, "not all ready in time; Kueue queues it again at 2026"),
     "failed": ("failed", None, "2 restarts, with no restart left: pod run-node-0-2-4ntrw on a4x-sb0-n10 exited"),
-    "failed-fatal-exit-code": ("failed", None, "a restart cannot cure: pod fatal-node-0-1-cxwkz"),
+    "failed-fatal-exit-code": ("failed", None, "a restart cannot fix: pod fatal-node-0-1-cxwkz"),
     "job-creation-failed": ("stuck", False, 'Invalid value: "Bad_Name"'),
     "pending-exceeds-capacity": ("blocked", False, "400 nvidia.com/gpu, and flavor a4x can never give more than 288"),
     "pending-no-localqueue": ("blocked", False, "LocalQueue nope does not exist"),
@@ -33,6 +33,15 @@ EXPECTED = {
     "restarted": ("running", None, "after 1 restart."),
     "restarted-after-eviction": ("running", None, "after 2 restarts."),
     "slice-not-dividing": ("stuck", False, "never place 1 pod of 3: the slice size 2"),
+}
+CAUSES = {
+    "failed": "container_failed",
+    "failed-fatal-exit-code": "container_failed",
+    "job-creation-failed": "cannot_start",
+    "pending-exceeds-capacity": "cannot_start",
+    "pending-no-localqueue": "cannot_start",
+    "pending-taint": "cannot_start",
+    "slice-not-dividing": "pods_gated",
 }
 
 
@@ -47,7 +56,9 @@ def assert_state(state, phase, helps, words):
 
 @pytest.mark.parametrize("name", CAPTURED)
 def test_every_captured_state_is_explained(name):
-    assert_state(explain(captured(name)), *EXPECTED[name])
+    state = explain(captured(name))
+    assert_state(state, *EXPECTED[name])
+    assert state.cause == CAUSES.get(name, "")
 
 
 def test_the_whole_captures_read_as_the_trimmed_ones(upstream):
@@ -89,6 +100,7 @@ NO_TEMPLATE = "failed to get claim spec for ResourceClaimTemplate x-channel in p
         ("flavor a4 doesn't match node affinity", "blocked", False, "flavor a4 is for other nodes"),
         (NO_TEMPLATE, "queued", True, "x-channel does not exist yet"),
         (TOO_BIG, "blocked", False, "on top of 1 for earlier stages"),
+        (TOO_BIG.replace("(1)", "(0)"), "blocked", False, "288 nvidia.com/gpu, and flavor a"),
         (
             f"{TOO_BIG}, insufficient unused quota for nvidia.com/gpu in flavor b, 4 more needed",
             "queued",
@@ -164,6 +176,16 @@ def test_a_missing_pvc_will_not_pass():
     message = '0/4 nodes are available: persistentvolumeclaim "shared" not found. not found'
     snapshot.pods[0]["status"]["conditions"] = conditions(PodScheduled=[False, "Unschedulable", message])
     assert_state(explain(snapshot), "stuck", False, "cannot mount a volume")
+
+
+def test_an_evicted_pod_is_named_as_the_reason_for_a_restart_and_its_peers_are_not():
+    stopped = {"containerStatuses": [{"name": "workload", "state": {"terminated": {"exitCode": 143}}}]}
+    peer, evicted = (racks.pod(f"k{index}", index, 0) for index in (0, 1))
+    peer["status"] = {"phase": "Failed", **stopped}
+    evicted["status"] = peer["status"] | {"conditions": conditions(DisruptionTarget=[True]), "message": "drained"}
+    state = explain(captured("admitted-running", pods=[peer, evicted]))
+    assert (state.phase, state.cause) == ("restarting", "interrupted")
+    assert "on k1" in state.sentence and "drained" in state.sentence
 
 
 def test_an_old_attempts_job_means_a_restart_is_under_way():

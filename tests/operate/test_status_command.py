@@ -125,13 +125,14 @@ def test_a_failure_gives_the_supervisors_verdict_and_exit_1(run):
     failure = Failure(
         cause="xid", kind="fault", summary="A GPU \x1b[2Jfell off the bus.", pod="p17", node="n17", rank=68
     )
-    message = verdict.describe(Exit(outcome="failed", code=1, finished_at=0, failure=failure))
+    message = verdict.termination_of(Exit(outcome="failed", code=1, finished_at=0, failure=failure)).text()
     run.pod(0, "Failed", state={"terminated": {"exitCode": 143, "message": "Interrupted"}})
     run.pod(5, "Failed", state={"terminated": {"exitCode": 1, "message": message}})
     run.end("Failed", "ReachedMaxRestarts")
     result = run.cli("status", "x")
     assert result.code == 1 and "\x1b" not in result.out
     assert "fell off the bus (pod p17, node n17, rank 68)." in result.out and "pilothouse diagnose x" in result.out
+    assert run.status()["cause"] == "xid"
 
 
 def test_the_stage_is_named_and_only_training_has_steps(apiserver, namespace, proxy):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pilothouse_pod.records import jsonform
+from pilothouse_pod.records import jsonform, log_lines
 from pilothouse_pod.records.artifact_format import StartId, attempts
 from pilothouse_pod.records.formatting import did_you_mean, duration
 from pilothouse_pod.records.whole_file import replacing
@@ -16,6 +16,14 @@ def test_starts_are_grouped_into_attempts_across_preemptions_and_restarts():
     ids = [StartId(at, "workload", index, job, f"p{at}") for at, index, job in starts]
     assert [StartId.of(f"{start.folder}/exit.json") for start in ids] == ids
     assert [[start.started_at for start in group] for group in attempts(ids)] == [[1, 2], [11, 10], [20]]
+
+
+def test_blamed_attempts_are_read_in_this_releases_form_and_the_first_releases():
+    old = "restart 0 failed first on node gke-1 (gpu_fault) at 1970-01-01T00:01:00.000Z after 9 s"
+    new = log_lines.BlamedAttempt(1, "gke-2.x", "rank_killed", 120.5, 30)
+    listed = f"in any words: {old}; {new}"
+    assert list(log_lines.entries(listed)) == [(0, "gke-1", "gpu_fault", 60, 9), new]
+    assert len(list(log_lines.entries(listed[:-2]))) == 1  # cut in the middle of a number
 
 
 JSON = st.recursive(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from pilothouse_pod.records.artifact_format import Failure
 from pilothouse_pod.supervisor import events
-from pilothouse_pod.supervisor.events import Checking, Exited, PreflightDone, Say, Send, Signal, Signalled
+from pilothouse_pod.supervisor.events import Checking, Exited, Log, PreflightDone, Send, Signal, Signalled
 from pilothouse_pod.supervisor.machine import Machine, Phase
 from pilothouse_pod.supervisor.messages import Failed, Goodbye, Lost, Progressed, Stopping
 from pilothouse_pod.supervisor.monitors import observer
@@ -32,7 +32,7 @@ def printed(failure, certain=True, crashed=False):
     return observer.Testimony(failure=failure, while_running=failure if certain else None, crashed=crashed)
 
 
-class Stage:
+class FakeLoop:
     """Stands in for the loop: it answers at once, and ticks ten times a second."""
 
     def __init__(self, story, connected=True, monitors=MONITORS, **pod):
@@ -45,15 +45,15 @@ class Stage:
             elif isinstance(item, observer.Testimony):
                 self.testimony = item
             else:
-                self.tell(item)
+                self.handle(item)
 
     def now(self):
         return events.Now(START + self.tenths / 10, START + self.tenths / 10, self.connected)
 
-    def tell(self, event):
+    def handle(self, event):
         answers = {
             events.FindRanks: events.Ranks(RANKS),
-            events.Testify: self.testimony,
+            events.CollectErrors: self.testimony,
             events.End: events.Ended(self.testimony),
             events.Leave: events.Left(),
         }
@@ -61,13 +61,13 @@ class Stage:
         self.actions += actions
         for action in actions:
             if type(action) in answers:
-                self.tell(answers[type(action)])
+                self.handle(answers[type(action)])
 
     def wait(self, seconds):
         for _ in range(round(10 * seconds)):
             if not self.machine.exit:
                 self.tenths += 1
-                self.tell(events.Tick())
+                self.handle(events.Tick())
 
     def ending(self):
         self.wait(1000)
@@ -87,10 +87,10 @@ STORIES = {
     "an unexplained exit keeps its code": ([READY, Exited(7)], {}, (7, "launcher_failed", 0.5)),
     "a launcher's own 143 is no eviction": ([READY, Exited(143)], {}, (1, "launcher_failed", 0.5)),
     "a lone pod waits for nobody": ([READY, printed(ECHO), Exited(1)], {"nodes": 1}, (1, "echo", 0)),
-    "an echo waits for its cause": ([READY, printed(ECHO), Exited(1), 14, Failed(OOM, 42)], {}, (42, "oom", 14.5)),
+    "a lost peer is waited for": ([READY, printed(ECHO), Exited(1), 14, Failed(OOM, 42)], {}, (42, "oom", 14.5)),
     "but not for ever": ([READY, printed(ECHO), Exited(1)], {}, (1, "echo", 15)),
-    "a peer's echo leaves us time to die": ([READY, Failed(ECHO, 1), 4, printed(ODD), Exited(3)], {}, (3, "odd", 4.5)),
-    "an eviction explains an echo": ([READY, printed(ECHO), Exited(1), 2, Stopping("b")], {}, (143, None, 2)),
+    "a peer that lost us waits for us": ([READY, Failed(ECHO, 1), 4, printed(ODD), Exited(3)], {}, (3, "odd", 4.5)),
+    "an eviction explains a lost peer": ([READY, printed(ECHO), Exited(1), 2, Stopping("b")], {}, (143, None, 2)),
     "an eviction excuses no fault": ([READY, Failed(NIC, 1), TERM], {}, (1, "nic", 0.5)),
     "a fault after an eviction is its doing": ([READY, STEP, TERM, 1, Lost("b")], {}, (143, None, 1)),
     "a fatal error outranks an eviction": ([READY, STEP, TERM, 1, Failed(OOM, 42)], {}, (42, "oom", 1)),
@@ -129,7 +129,7 @@ STORIES = {
 @pytest.mark.parametrize("name", STORIES)
 def test_how_a_story_ends(name):
     story, pod, expected = STORIES[name]
-    assert Stage(story, **pod).ending() == expected
+    assert FakeLoop(story, **pod).ending() == expected
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_how_a_story_ends(name):
     ],
 )
 def test_who_is_signalled(story, signals):
-    assert [action for action in Stage(story).actions if isinstance(action, Signal)] == signals
+    assert [action for action in FakeLoop(story).actions if isinstance(action, Signal)] == signals
 
 
 @pytest.mark.parametrize(
@@ -157,30 +157,30 @@ def test_who_is_signalled(story, signals):
     ],
 )
 def test_what_peers_are_told(story, sent):
-    assert [type(action.message) for action in Stage(story).actions if isinstance(action, Send)] == sent
+    assert [type(action.message) for action in FakeLoop(story).actions if isinstance(action, Send)] == sent
 
 
 @pytest.mark.parametrize("event", [Exited(1), Failed(NIC, 1), TERM])
 def test_a_pod_publishes_as_soon_as_the_attempt_is_over(event):
-    stage = Stage([READY, STEP], index=1)
-    stage.actions.clear()
-    stage.tell(event)
-    stage.wait(0.1)
-    assert events.Publish() in stage.actions and not stage.machine.exit
+    loop = FakeLoop([READY, STEP], index=1)
+    loop.actions.clear()
+    loop.handle(event)
+    loop.wait(0.1)
+    assert events.Publish() in loop.actions and not loop.machine.exit
 
 
 def test_stacks_are_kept_for_a_hang_alone():
-    assert events.End(keep_stacks=True) in Stage([READY, 101]).actions
-    assert events.End(keep_stacks=False) in Stage([READY, Failed(NIC, 1), 1]).actions
+    assert events.End(keep_stacks=True) in FakeLoop([READY, 101]).actions
+    assert events.End(keep_stacks=False) in FakeLoop([READY, Failed(NIC, 1), 1]).actions
 
 
 @pytest.mark.parametrize(("launcher_code", "code"), [(1, 42), (0, 0)])
 def test_a_cause_that_comes_after_the_goodbye_revises_a_failure_but_not_a_success(launcher_code, code):
-    stage = Stage([READY, Exited(launcher_code)])
-    stage.tenths += 10
+    loop = FakeLoop([READY, Exited(launcher_code)])
+    loop.tenths += 10
     for event in (events.Tick(), Failed(OOM, 42), events.Left()):
-        stage.machine.handle(event, stage.now())
-    assert stage.machine.exit.code == code
+        loop.machine.handle(event, loop.now())
+    assert loop.machine.exit.code == code
 
 
 class Fussy(Monitor):
@@ -195,11 +195,11 @@ class Fussy(Monitor):
 
 
 def test_a_monitor_may_warn_and_one_that_raises_is_dropped():
-    stage = Stage([READY, STEP, 0.1, LAST_STEP, 5, Exited(0)], monitors=[Fussy])
-    first, second = (action.text for action in stage.actions if isinstance(action, Say))
+    loop = FakeLoop([READY, STEP, 0.1, LAST_STEP, 5, Exited(0)], monitors=[Fussy])
+    first, second = (action.text for action in loop.actions if isinstance(action, Log))
     assert first == "warning: a step was made"
-    assert second.startswith("warning: Fussy no longer watches this attempt: ZeroDivisionError")
-    assert stage.ending() == (0, None, 5)
+    assert second.startswith("warning: Fussy") and "ZeroDivisionError" in second
+    assert loop.ending() == (0, None, 5)
 
 
 HAPPENINGS = [
@@ -209,19 +209,19 @@ HAPPENINGS = [
 
 @given(st.lists(st.sampled_from(HAPPENINGS), max_size=12))
 def test_any_order_of_events_ends_in_one_exit_with_the_launcher_ended(story):
-    stage = Stage([*story, 0.1, TERM, 61])
-    kinds = [type(action) for action in stage.actions]
-    assert stage.machine.phase is Phase.DONE
+    loop = FakeLoop([*story, 0.1, TERM, 61])
+    kinds = [type(action) for action in loop.actions]
+    assert loop.machine.phase is Phase.DONE
     assert kinds.count(events.Launch) == kinds.count(events.End) <= kinds.count(events.Leave) == 1
-    assert (stage.machine.exit.code == 0) == (stage.machine.exit.outcome == "succeeded")
+    assert (loop.machine.exit.code == 0) == (loop.machine.exit.outcome == "succeeded")
 
 
 def test_a_pod_with_the_same_error_says_so_and_the_verdict_names_the_nodes_that_failed_alike():
     theirs = dataclasses.replace(ODD, evidence="ValueError: rank 9", node="node-2", at=START - 1)
     for evidence, alike in (("ValueError: rank 10", ("node-0",)), ("KeyError: handled", ())):
         ours = printed(dataclasses.replace(ODD, evidence=evidence), certain=False)
-        stage = Stage([READY, STEP, ours, Failed(theirs, 1), 10])
-        assert (stage.machine.exit.failure.node, stage.machine.exit.alike) == ("node-2", alike)
+        loop = FakeLoop([READY, STEP, ours, Failed(theirs, 1), 10])
+        assert (loop.machine.exit.failure.node, loop.machine.exit.alike) == ("node-2", alike)
 
 
 BAD_KEY = dataclasses.replace(ODD, cause="unrecognised", evidence="KeyError: 'rope_theta'")
@@ -245,4 +245,4 @@ def theirs(failure):
     ids=["on both", "on both, theirs first", "on one", "after a step", "a place, after another pod's step"],
 )  # fmt: skip
 def test_an_exception_ends_the_run_only_if_the_pods_raise_it_before_the_first_step(story, code):
-    assert Stage(story).ending()[0] == code
+    assert FakeLoop(story).ending()[0] == code

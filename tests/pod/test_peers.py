@@ -1,4 +1,4 @@
-"""The line between supervisors, on loopback."""
+"""The connections between supervisors, on loopback."""
 
 import json
 import queue
@@ -18,12 +18,12 @@ from support.commands import free_port
 
 class Member:
     def __init__(self, name, port, token="job"):
-        self.heard = queue.SimpleQueue()
-        self.peers = Peers(token, name, "node", self.heard.put)
+        self.received = queue.SimpleQueue()
+        self.peers = Peers(token, name, "node", self.received.put)
         (self.peers.host if name == "first" else self.peers.join)("127.0.0.1", port)
 
     def next(self):
-        message = self.heard.get(timeout=30)
+        message = self.received.get(timeout=30)
         return message["type"], message["pod"]
 
 
@@ -46,7 +46,7 @@ def test_pods_that_finish_at_different_times_are_not_taken_for_lost(port):
     late = Member("late", port)
     assert late.next() == (GOODBYE, "first")
     with pytest.raises(queue.Empty):
-        late.heard.get(timeout=0.3)
+        late.received.get(timeout=0.3)
 
 
 def test_a_pod_that_hangs_up_is_lost_and_a_stranger_is_ignored(port):
@@ -60,7 +60,7 @@ def test_a_pod_that_hangs_up_is_lost_and_a_stranger_is_ignored(port):
         with socket.create_connection(("127.0.0.1", port)) as link:
             link.sendall(hello + b"\n")
     assert first.next() == (LOST, "ours")
-    assert first.heard.empty()
+    assert first.received.empty()
 
 
 def failed(kind, at, code=1, **more):

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from pilothouse_pod.records import termination
 from pilothouse_pod.spec.overrides import LAUNCHER_VARIABLES
 from support.launchers import Recorder, run_script
 
@@ -71,9 +72,15 @@ def test_success_leaves_no_background_process(talkative):
 
 
 def test_a_failure_on_one_pod_is_the_runs_result_and_its_termination_message(tmp_path):
-    run = run_script("((JOB_COMPLETION_INDEX)) && echo 'ValueError: oh no' && exit 7; sleep 1000", tmp_path)
+    script = "((JOB_COMPLETION_INDEX)) && echo 'ValueError: oh no' && exit 7; sleep 1000"
+    # The pod's own folder is deleted when it ends.
+    keep_message = f'ln -s "{tmp_path}/$JOB_COMPLETION_INDEX" "$PILOTHOUSE_TERMINATION_LOG"'
+    run = run_script(f"{keep_message}; meet; {script}", tmp_path / "out")
     assert (run.outcome.succeeded, run.watcher.pods[1].exit_code) == (False, 7)
-    assert "ValueError: oh no" in run.outcome.reason
+    for index in (0, 1):
+        message = termination.parse((tmp_path / str(index)).read_text())
+        assert (message.kind, message.node, message.evidence) == ("unknown", "local-1", "ValueError: oh no")
+    assert run.outcome.reason == message.sentences()
 
 
 def test_the_log_is_published_while_the_run_goes_on(tmp_path):

@@ -4,7 +4,7 @@ import itertools
 
 from pilothouse_keeper.objects import ATTEMPT, GPU, HOSTNAME, INDEX, JOB_UID, JOBSET_NAME, JOBSET_UID, stamp
 from pilothouse_pod.records.artifact_format import Exit, Failure
-from pilothouse_pod.supervisor.verdict import describe
+from pilothouse_pod.supervisor.verdict import termination_of
 
 RACK = "cloud.google.com/gce-topology-subblock"
 LONG_AGO = "2026-01-01T00:00:00Z"
@@ -58,10 +58,11 @@ def pod(on, index, at, *, run="x", uid="", namespace="team", attempt=0, slice_si
 
 
 def failed(at, cause="", on="", code=1, alike=(), evidence="the line"):
-    """A pod's status, with the supervisor's own last words if there is a cause."""
+    """A pod's status, with the supervisor's termination message if there is a cause."""
     failure = Failure(cause=cause, kind="fault", summary="It failed.", evidence=evidence, pod="p", node=on, rank=3)
     ended = Exit(outcome="failed", code=code, finished_at=at, failure=failure, alike=tuple(alike))
-    state = {"terminated": {"exitCode": code, "finishedAt": stamp(at), "message": describe(ended) if cause else ""}}
+    message = termination_of(ended).text() if cause else ""
+    state = {"terminated": {"exitCode": code, "finishedAt": stamp(at), "message": message}}
     container = {"name": "workload", "image": "image", "imageID": "", "ready": False, "restartCount": 0, "state": state}
     return {"phase": "Failed", "containerStatuses": [container]}
 

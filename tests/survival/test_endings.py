@@ -10,6 +10,7 @@ from pilothouse.status.progress import progress_in
 from pilothouse.values.recipes import request_for
 from pilothouse_pod.checkpoints.resume_point import finished_step
 from pilothouse_pod.checkpoints.store import CheckpointStore
+from pilothouse_pod.records import termination
 from support.launchers import run_request, run_script
 
 BRIDGE = {"engine": "bridge", "model": "llama3_8b", "precision": "bf16"}
@@ -55,7 +56,8 @@ def test_a_launcher_that_recovers_or_only_logs_an_error_is_left_alone(tmp_path):
 def test_an_early_stop_is_not_a_success_and_is_not_restarted(tmp_path, last, line, checks, code):
     run = run_script(f"step {last}; echo '{line}'", tmp_path, {"training.mode": "train", **checks}, pods=1)
     assert run.exit_codes == [code]
-    assert ("(stopped_early): The trainer stopped after step 4" in run.outcome.reason) == bool(code)
+    message = termination.parse(run.outcome.reason)
+    assert (message.cause, "step 4" in message.summary) == (("stopped_early", True) if code else ("", False))
 
 
 @pytest.fixture(scope="module")

@@ -8,13 +8,13 @@ from pilothouse.clients.run_folder import RunFolder
 from pilothouse.local.runner import JobFailure, job_failure, jobset_action
 from pilothouse.report.build import report_for
 from pilothouse_keeper.fit import tolerates
-from pilothouse_pod.records import exit_codes
+from pilothouse_pod.records import exit_codes, log_lines, termination
 from support.commands import chart
 from support.launchers import Recorder, run_script
 
 TRAIN = {"training.mode": "train"}
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
-ECHO = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [127.0.0.1]:1234"
+PEER_CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [127.0.0.1]:1234"
 
 
 @pytest.mark.parametrize(
@@ -34,8 +34,10 @@ def test_the_rendered_policy_acts_on_the_supervisors_codes(code, action):
     assert exit_codes.restarts(code, 1, 1) == (action == "RestartJobSetAndIgnoreMaxRestarts")
 
 
-def test_an_echo_does_not_outrace_the_fatal_error_behind_it(tmp_path):
-    script = f'meet; if ((JOB_COMPLETION_INDEX == 1)); then sleep 2; echo "{OOM}"; else echo "{ECHO}"; fi; exit 1'
+def test_a_pod_that_lost_its_peer_waits_for_the_peers_fatal_error(tmp_path):
+    script = (
+        f'meet; if ((JOB_COMPLETION_INDEX == 1)); then sleep 2; echo "{OOM}"; else echo "{PEER_CLOSED}"; fi; exit 1'
+    )
     run = run_script(script, tmp_path, TRAIN, pods=3)
     assert (run.outcome.succeeded, run.outcome.restarts, run.exit_codes) == (False, 0, [42, 42, 42])
     assert "CUDA out of memory" in run.outcome.reason
@@ -57,7 +59,9 @@ def test_a_launcher_that_dies_of_its_own_sigterm_does_not_restart_for_free(tmp_p
 def test_a_run_that_keeps_dying_with_no_new_checkpoint_stops_and_says_so(tmp_path):
     run = run_script("exit 3", tmp_path, TRAIN, pods=1)
     assert run.exit_codes == [3, 3, 3, 42]
-    assert "3 attempts in a row failed with no new checkpoint" in run.outcome.reason
+    message = termination.parse(run.outcome.reason)
+    assert message.cause == "no_progress"
+    assert [each.restart for each in log_lines.entries(message.evidence)] == [0, 1, 2]
 
 
 def test_a_run_that_saves_between_its_failures_goes_on(tmp_path):
@@ -106,7 +110,7 @@ def test_a_pod_does_not_sit_out_its_grace_period_for_a_dead_peer(tmp_path):
 def test_silence_on_a_middle_pod_is_no_hang_and_silence_on_all_is(tmp_path):
     script = "((JOB_COMPLETION_INDEX == 2)) && for i in $(seq 20); do step $i; sleep 0.3; done; sleep 1000"
     run = run_script(script, tmp_path, {"resilience.watchdog": True, "resilience.stepTimeout": 3}, pods=3)
-    assert "Training hung" in run.outcome.reason
+    assert termination.parse(run.outcome.reason).cause == "hang"
     assert "after step 20" in run.outcome.reason
 
 
@@ -159,9 +163,9 @@ def test_a_pod_that_kubernetes_or_kueue_ended_costs_no_restart(condition):
     spec = chart().jobset["spec"]
     job = spec["replicatedJobs"][0]["template"]["spec"]
     assert {"type": condition, "status": "True"} in job["podFailurePolicy"]["rules"][0]["onPodConditions"]
-    said = f"Pod default/pod has condition {condition} matching FailJob rule at index 0"
+    message = f"Pod default/pod has condition {condition} matching FailJob rule at index 0"
     assert (
-        jobset_action(spec["failurePolicy"], JobFailure("PodFailurePolicy", said))
+        jobset_action(spec["failurePolicy"], JobFailure("PodFailurePolicy", message))
         == "RestartJobSetAndIgnoreMaxRestarts"
     )
     maintenance = {"key": "cloud.google.com/impending-node-termination", "effect": "NoSchedule"}

@@ -3,7 +3,6 @@
 Each repair follows from the objects alone, so one that is cut short is taken up again. Do the first, then decide anew.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -25,21 +24,21 @@ from pilothouse_keeper.objects import (
 from pilothouse_keeper.repairs import Repair
 from pilothouse_keeper.runs import View, WatchedRun, is_admitted, unswapped_node
 from pilothouse_keeper.spares import Fate, SwapForecast, outlook
-from pilothouse_keeper.suspects import Ground, SuspectNode, suspects, unrecorded
+from pilothouse_keeper.suspects import Blame, SuspectNode, suspects, unrecorded
 
 OVERDUE_S = 120  # after a pod's grace period, by when a working kubelet has ended it
-EXPLAINED = 4  # nodes of one run that are left in use with an Event each
-PROBATION_S = 86400  # or scripts with a bug would in time use up the spares
+MAX_EXPLAINED = 4  # of one run's suspect nodes that are left in use, how many get an Event that says why
+VAGUE_QUARANTINE_S = 86400  # for a cause that may be a bug in the run; or such runs would use up the spares
 STRANDED_S = 60  # for Kueue to admit an evicted run again, before it gets back a slow node
 SWAP_S = 30  # for Kueue to replace one node, before a second is taken
 MASS_OUTAGE = 0.55  # the share of nodes from which Kubernetes, too, doubts its own view and holds back evictions
-# The worst that is done to a run on each ground. A run that can still train is never made to wait for a node.
-WORTH = {
-    Ground.CRIPPLED: Fate.WAIT,
-    Ground.HARDWARE: Fate.REQUEUE,
-    Ground.REPEATED: Fate.REQUEUE,
-    Ground.SLOW: Fate.SWAP,
-    Ground.MARKED: Fate.SWAP,
+# The most that a quarantine may cost a run. A run that can still train is never made to wait for a node.
+ACCEPTABLE_FATE = {
+    Blame.UNUSABLE: Fate.WAIT,
+    Blame.HARDWARE: Fate.REQUEUE,
+    Blame.REPEATED: Fate.REQUEUE,
+    Blame.SLOW: Fate.SWAP,
+    Blame.MARKED: Fate.SWAP,
 }
 
 
@@ -51,24 +50,30 @@ class Settings:
     dead_after_s: float = 20
     by: str = records.KEEPER
 
+    def covers(self, namespace: str) -> bool:
+        return not self.namespaces or namespace in self.namespaces
+
 
 def decide(view: View, settings: Settings, now: float) -> Iterator[Repair]:
-    runs = [run for run in view.runs if run.namespace in (settings.namespaces or [run.namespace])]
+    runs = [run for run in view.runs if settings.covers(run.namespace)]
     for run in runs:  # first, because this races with the restart
-        explained = itertools.count(1)
+        explained = 0
         for suspect in suspects(view, run, now):
-            found = _about(suspect, view, settings, now)
-            yield from (repair for repair in found if repair.writes or next(explained) <= EXPLAINED)
+            for repair in _repairs_for(suspect, view, settings, now):
+                if not repair.writes:
+                    explained += 1
+                if repair.writes or explained <= MAX_EXPLAINED:
+                    yield repair
     for run in runs:
-        yield from _stuck_pods(view, run, settings, now)
-        yield from _moves(view, run, now)
+        yield from _free_stuck_pods(view, run, settings, now)
+        yield from _move_pods(view, run, now)
         node = view.nodes.get(unswapped_node([*run.pods, *filter(has_ended, run.gone)], run.workload))
-        if run.workload and node and fit.outage(node, dig(run.sample, "spec", "tolerations", default=[])):
+        if run.workload and node and fit.outage(node, dig(run.newest_pod, "spec", "tolerations", default=[])):
             yield repairs.give_up_admission(run.workload, node, run)
-    yield from _paused_by_us(view, settings)
+    yield from _resume_paused(view, settings)
     for run in runs:
         yield from (repairs.note_failure(view.nodes[seen.node], run, seen) for seen in unrecorded(view, run, now))
-    yield from _recovered(view, now)
+    yield from _release_recovered(view, now)
 
 
 def decide_with_spares(
@@ -80,46 +85,55 @@ def decide_with_spares(
         found = list(decide(view, settings, now))
         unasked = {name for repair in found for name in repair.counts_on} - asked
         asked |= unasked
-        if not (visitors := [pod for name in sorted(unasked) for pod in pods_on(name)]):
+        other_pods = [pod for name in sorted(unasked) for pod in pods_on(name)]
+        if not other_pods:
             return found
-        view = replace(view, visitors=[*view.visitors, *visitors])
+        view = replace(view, other_pods=[*view.other_pods, *other_pods])
 
 
-def _about(suspect: SuspectNode, view: View, settings: Settings, now: float) -> Iterator[Repair]:
+def _repairs_for(suspect: SuspectNode, view: View, settings: Settings, now: float) -> Iterator[Repair]:
     node, run = view.nodes[suspect.node], suspect.run
 
-    def kept(why: str = "") -> Repair:
-        return Repair("NotQuarantined", f"Left node {suspect.node} in use. {suspect.account} {why}".strip(), node, run)
+    def left_in_use(why: str = "") -> Repair:
+        return Repair(
+            "NotQuarantined", f"Left node {suspect.node} in use. {suspect.explanation} {why}".strip(), node, run
+        )
 
     for name in suspect.others:
         record = records.quarantine_of(view.nodes[name])
         if record and record.by == records.KEEPER and records.is_quarantined(view.nodes[name]):
-            why = f"Its failure has come again on {suspect.node}, so it was not to blame."
+            why = f"The same failure has happened on {suspect.node}, so this node was not the cause."
             yield repairs.release(view.nodes[name], why, record, run)
-    if suspect.ground not in WORTH:
-        yield kept()
+    if suspect.blame not in ACCEPTABLE_FATE:
+        yield left_in_use()
         return
-    worst = _worst(view, suspect.node, [run], now)
+    worst = _worst_forecast(view, suspect.node, run, now)
     cap = settings.max_quarantined
-    cap = max(2, math.ceil(len(view.nodes) / 10)) if cap is None else cap
+    if cap is None:
+        cap = max(2, math.ceil(len(view.nodes) / 10))
     if _is_swapping(view, worst, now):
         return
-    if worst.fate > WORTH[suspect.ground]:
-        yield replace(kept(f"{worst.words} Staying loses less."), counts_on=worst.counts_on)
+    if worst.fate > ACCEPTABLE_FATE[suspect.blame]:
+        yield replace(left_in_use(f"{worst.words} Staying costs the run less time."), counts_on=worst.counts_on)
     elif sum(map(records.is_quarantined, view.nodes.values())) >= cap:
-        yield kept(f"The cap of {cap:g} quarantined nodes is reached: release one, or raise maxQuarantined.")
+        yield left_in_use(f"The cap of {cap:g} quarantined nodes is reached: release one, or raise maxQuarantined.")
     else:
-        record = records.Quarantine(cause=suspect.cause, reason=suspect.account, by=settings.by, run=run.uid, at=now)
+        record = records.Quarantine(
+            cause=suspect.cause, reason=suspect.explanation, by=settings.by, run=run.uid, at=now
+        )
         if suspect.last:
             record = replace(record, attempt=suspect.last.attempt, index=suspect.last.index)
-        words = worst.words + " Staying, it would fail for good." * (worst.fate is Fate.WAIT)
+        words = worst.words
+        if worst.fate is Fate.WAIT:
+            words += " On this node it would keep failing."
         yield replace(repairs.quarantine(node, record, run, words), counts_on=worst.counts_on)
 
 
-def _worst(view: View, name: str, runs: list[WatchedRun], now: float) -> SwapForecast:
-    """For those runs and any other on the node."""
-    sharing = [run for run in view.runs if name in run.assigned]
-    return max((outlook(view, run, name, now) for run in runs + sharing), key=lambda each: each.fate)
+def _worst_forecast(view: View, name: str, run: WatchedRun, now: float) -> SwapForecast:
+    """For that run and any other on the node."""
+    sharing = [other for other in view.runs if name in other.assigned]
+    forecasts = [outlook(view, each, name, now) for each in (run, *sharing)]
+    return max(forecasts, key=lambda forecast: forecast.fate)
 
 
 def _is_swapping(view: View, expected: SwapForecast, now: float) -> bool:
@@ -129,29 +143,30 @@ def _is_swapping(view: View, expected: SwapForecast, now: float) -> bool:
     return any(record and now - record.at < SWAP_S for record in taken)
 
 
-def _stuck_pods(view: View, run: WatchedRun, settings: Settings, now: float) -> Iterator[Repair]:
-    doubted = []
+def _free_stuck_pods(view: View, run: WatchedRun, settings: Settings, now: float) -> Iterator[Repair]:
+    left_alone = []  # nodes
     for pod in run.pods:
         metadata, node = pod["metadata"], view.nodes.get(dig(pod, "spec", "nodeName", default=""))
         deleted_at = unix(metadata.get("deletionTimestamp"))  # the end of its grace period
         half_freed = dig(pod, "status", "reason") == repairs.FREED and not deleted_at
-        if not node or (has_ended(pod) and not (half_freed or metadata.get("deletionGracePeriodSeconds"))):
+        lingers = not has_ended(pod) or half_freed or metadata.get("deletionGracePeriodSeconds")
+        if not node or not lingers:
             continue
         name, down_at = name_of(node), not_ready_since(node)
         dead = down_at and now - down_at >= settings.dead_after_s
         if dead and not (half_freed or deleted_at) and view.down > max(2, MASS_OUTAGE * len(view.nodes)):
-            doubted.append(node)
+            left_alone.append(node)
         elif dead or half_freed:
             yield repairs.free(pod, node, run, f"Node {name} is not ready.", now)
         elif 0 < deleted_at < now - OVERDUE_S:
             yield repairs.free(pod, node, run, f"Node {name} has not ended it, and its grace period is over.", now)
-    for node in doubted[:1]:
+    if left_alone:
         words = "Most nodes are not ready, which points to the control plane or its network."
-        yield Repair("NotFreed", f"Left the pods of run {run.name} alone. {words}", node, run)
+        yield Repair("NotFreed", f"Left the pods of run {run.name} alone. {words}", left_alone[0], run)
 
 
-def _moves(view: View, run: WatchedRun, now: float) -> Iterator[Repair]:
-    """A taint ends no pod. One is there if the node was marked under it, or if the restart won the race."""
+def _move_pods(view: View, run: WatchedRun, now: float) -> Iterator[Repair]:
+    """Evicts pods from quarantined nodes. One is there if GKE marked its node, or a restart came before the taint."""
     for pod in run.pods:
         node = view.nodes.get(dig(pod, "spec", "nodeName", default=""))
         if not node or has_ended(pod) or pod["metadata"].get("deletionTimestamp"):
@@ -159,35 +174,40 @@ def _moves(view: View, run: WatchedRun, now: float) -> Iterator[Repair]:
         if not (records.is_quarantined(node) and condition(node, "Ready")):
             continue
         name, record = name_of(node), records.quarantine_of(node)
-        expected, stays = outlook(view, run, name, now), f"Left run {run.name} on the quarantined node {name}."
+        expected = outlook(view, run, name, now)
+        can_train_there = record and (record.lapses or record.cause == SLOW)
+        acceptable = Fate.SWAP if can_train_there else Fate.REQUEUE
+        stays = f"Left run {run.name} on the quarantined node {name}."
         if fit.tolerates(pod["spec"].get("tolerations", []), records.TAINT):
             yield Repair("NotMoved", f"{stays} It tolerates the taint, and so would come back.", node, run)
-        elif expected.fate > (Fate.SWAP if record and (record.lapses or record.cause == SLOW) else Fate.REQUEUE):
-            yield Repair("NotMoved", f"{stays} {expected.words} Staying loses less.", node, run, (), expected.counts_on)
+        elif expected.fate > acceptable:
+            message = f"{stays} {expected.words} Staying costs the run less time."
+            yield Repair("NotMoved", message, node, run, counts_on=expected.counts_on)
         else:
             yield replace(repairs.evict(pod, node, run, expected.words), counts_on=expected.counts_on)
 
 
-def _paused_by_us(view: View, settings: Settings) -> Iterator[Repair]:
-    """Such a run may have no pod left to know it by."""
+def _resume_paused(view: View, settings: Settings) -> Iterator[Repair]:
+    """Resumes the runs that we paused to queue them again. They may have no pods, so this goes by Workloads."""
     for workload in view.workloads:
         metadata, name = workload["metadata"], annotation(workload, repairs.REQUEUING)
-        home = metadata["namespace"]
-        if name and home in (settings.namespaces or [home]) and not is_admitted(workload):
+        namespace = metadata["namespace"]
+        if name and settings.covers(namespace) and not is_admitted(workload):
             owner = (metadata.get("ownerReferences") or [metadata])[0]
-            run = WatchedRun(namespace=home, name=owner["name"], uid=label(workload, JOB_UID))
+            run = WatchedRun(namespace=namespace, name=owner["name"], uid=label(workload, JOB_UID))
             yield repairs.requeue(workload, view.nodes.get(name, {"metadata": {"name": name}}), run)
 
 
-def _recovered(view: View, now: float) -> Iterator[Repair]:
+def _release_recovered(view: View, now: float) -> Iterator[Repair]:
     for node in view.nodes.values():
-        if not (record := records.quarantine_of(node)) or not condition(node, "Ready"):
+        record = records.quarantine_of(node)
+        if not record or not condition(node, "Ready"):
             continue
         unproven = record.cause in VAGUE and record.by == records.KEEPER and records.is_quarantined(node)
         if record.lapses and not gke_mark(node, now):
             yield repairs.release(node, f"GKE no longer marks it ({record.cause}).", None)
-        elif unproven and now - record.at > PROBATION_S:
-            yield repairs.release(node, f"A day has passed, and {record.cause} may have been the run's doing.", None)
+        elif unproven and now - record.at > VAGUE_QUARANTINE_S:
+            yield repairs.release(node, f"A day has passed, and {record.cause} may have been a bug in the run.", None)
         elif record.cause == SLOW and records.is_quarantined(node) and _is_stranded(view, record.run, now):
             why = "Its run waits for a node, and a slow one is better than none."
             yield repairs.release(node, why, replace(record, at=now))
@@ -195,7 +215,9 @@ def _recovered(view: View, now: float) -> Iterator[Repair]:
 
 def _is_stranded(view: View, uid: str, now: float) -> bool:
     """Whether that run has lost its admission for want of a node."""
-    for workload in (each for each in view.workloads if uid and label(each, JOB_UID) == uid):
+    for workload in view.workloads:
+        if not uid or label(workload, JOB_UID) != uid:
+            continue
         evicted, waits = condition(workload, "Evicted") or {}, condition(workload, "QuotaReserved", "False")
         if waits and evicted.get("reason") == "NodeFailures" and dig(workload, "spec", "active", default=True):
             return now - unix(waits.get("lastTransitionTime")) > STRANDED_S

@@ -4,7 +4,7 @@ from pilothouse_keeper.objects import Object, condition, dig, name_of, whole
 
 
 def outage(node: Object, tolerations: list[Object]) -> str:
-    """What would make Kueue give the node up once its pod there has ended."""
+    """Why Kueue would give the node up once its pod there has ended. Empty if it would not."""
     if not condition(node, "Ready"):
         return "not ready"
     if dig(node, "spec", "unschedulable"):
@@ -42,7 +42,12 @@ def matches(expressions: list[Object], labels: dict[str, str]) -> bool:
         if operator in ("Gt", "Lt"):
             difference = whole(value) - whole(wanted[0]) if value and wanted else 0
             return difference > 0 if operator == "Gt" else difference < 0
-        results = {"In": value in wanted, "NotIn": value not in wanted, "Exists": value is not None}
-        return results.get(operator, value is None)
+        if operator == "In":
+            return value in wanted
+        if operator == "NotIn":
+            return value not in wanted
+        if operator == "Exists":
+            return value is not None
+        return value is None  # DoesNotExist
 
     return all(map(meets, expressions))

@@ -9,11 +9,13 @@ Object = dict[str, Any]
 OURS = "app.kubernetes.io/part-of=pilothouse"
 JOBSET_NAME = "jobset.sigs.k8s.io/jobset-name"
 JOBSET_UID = "jobset.sigs.k8s.io/jobset-uid"
+STAGE = "jobset.sigs.k8s.io/replicatedjob-name"
 ATTEMPT = "jobset.sigs.k8s.io/restart-attempt"
 INDEX = "batch.kubernetes.io/job-completion-index"
 JOB_UID = "kueue.x-k8s.io/job-uid"
 HOSTNAME = "kubernetes.io/hostname"
 GPU = "nvidia.com/gpu"
+CONTAINER = "workload"  # the one that runs the supervisor
 ALIVE = "status.phase!=Succeeded,status.phase!=Failed"
 
 
@@ -27,7 +29,8 @@ class Kind:
     def path(self, version: str, namespace: str = "", *rest: str) -> list[str]:
         """The parts of a URL's path. With no namespace, it spans them all."""
         parts = ["apis", self.group, version] if self.group else ["api", version]
-        parts += ["namespaces", namespace] if self.namespaced and namespace else []
+        if self.namespaced and namespace:
+            parts += ["namespaces", namespace]
         return [*parts, self.plural, *filter(None, rest)]
 
 
@@ -78,7 +81,9 @@ def stamp(at: float) -> str:
 def not_ready_since(node: Object) -> float:
     """0 for a node that is ready."""
     down = condition(node, "Ready", "Unknown") or condition(node, "Ready", "False")
-    return unix(down.get("lastTransitionTime") or node["metadata"]["creationTimestamp"]) if down else 0.0
+    if not down:
+        return 0.0
+    return unix(down.get("lastTransitionTime") or node["metadata"]["creationTimestamp"])
 
 
 def node_of(pod: Object) -> str:
@@ -90,9 +95,26 @@ def has_ended(pod: Object) -> bool:
     return dig(pod, "status", "phase") in ("Succeeded", "Failed")
 
 
+def container_statuses(pod: Object) -> list[Object]:
+    """Init containers and sidecars first."""
+    return [
+        *dig(pod, "status", "initContainerStatuses", default=[]),
+        *dig(pod, "status", "containerStatuses", default=[]),
+    ]
+
+
+def failed_container(pod: Object) -> tuple[str, Object]:
+    """The name and `terminated` state of the container that failed the pod. The state is empty if none has failed."""
+    for status in reversed(container_statuses(pod)):  # sidecars are listed before it, and are killed after it
+        state = dig(status, "state", "terminated", default={})
+        if state.get("exitCode"):
+            return status["name"], state
+    return CONTAINER, {}
+
+
 def image_id(pod: Object) -> str:
     statuses = dig(pod, "status", "containerStatuses", default=[])
-    return next((str(each.get("imageID", "")) for each in statuses if each.get("name") == "workload"), "")
+    return next((str(each.get("imageID", "")) for each in statuses if each.get("name") == CONTAINER), "")
 
 
 def gpus_of(pod: Object) -> int:
@@ -101,6 +123,9 @@ def gpus_of(pod: Object) -> int:
 
 def failing_sidecar(pod: Object) -> Object | None:
     """The status of a sidecar that has twice failed to start. The kubelet tries for ever, and the pod never fails."""
+    if dig(pod, "status", "phase") != "Pending" or pod["metadata"].get("deletionTimestamp"):
+        return None
     statuses = dig(pod, "status", "initContainerStatuses", default=[])
-    waiting = dig(pod, "status", "phase") == "Pending" and not pod["metadata"].get("deletionTimestamp")
-    return next((s for s in statuses if waiting and s.get("restartCount", 0) >= 2 and not s.get("started")), None)
+    return next(
+        (status for status in statuses if status.get("restartCount", 0) >= 2 and not status.get("started")), None
+    )

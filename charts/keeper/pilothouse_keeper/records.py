@@ -18,7 +18,7 @@ T = TypeVar("T", "Quarantine", Sighting)
 
 @dataclass(frozen=True, kw_only=True)
 class Quarantine:
-    """It outlasts the taint, so that evidence which someone has overruled does not count again."""
+    """It stays on a node that is released, so that the evidence from before does not count again."""
 
     cause: str
     reason: str
@@ -30,7 +30,7 @@ class Quarantine:
 
     @property
     def lapses(self) -> bool:
-        """With GKE's mark."""
+        """Whether it ends by itself once GKE no longer marks the node."""
         return self.cause in (MAINTENANCE, CRITICAL_XID)
 
 
@@ -44,14 +44,19 @@ def quarantine_of(node: Object) -> Quarantine | None:
 
 def failures_of(node: Object) -> list[Sighting]:
     stored = _parsed(node, FAILURES)
-    return [found for data in (stored if isinstance(stored, list) else ()) if (found := _load(Sighting, data))]
+    if not isinstance(stored, list):
+        return []
+    loaded = [_load(Sighting, data) for data in stored]
+    return [failure for failure in loaded if failure]
 
 
 def with_quarantine(node: Object, record: Quarantine | None, *, tainted: bool) -> Object:
     """A merge patch. It replaces the list of taints, and so holds only for the version of the node that was read."""
     taints = [taint for taint in dig(node, "spec", "taints", default=[]) if taint["key"] != TAINT["key"]]
+    if tainted:
+        taints.append(TAINT)
     text = json.dumps(dataclasses.asdict(record)) if record else None
-    return _patch(node, QUARANTINE, text) | {"spec": {"taints": taints + [TAINT] * tainted}}
+    return _patch(node, QUARANTINE, text) | {"spec": {"taints": taints}}
 
 
 def would_store(node: Object, failure: Sighting) -> bool:
@@ -70,14 +75,15 @@ def _patch(node: Object, key: str, text: str | None) -> Object:
 
 
 def _parsed(node: Object, key: str) -> Any:
+    text = annotation(node, key)
     try:
-        return json.loads(text) if (text := annotation(node, key)) else None
+        return json.loads(text) if text else None
     except (ValueError, RecursionError):
         return None
 
 
 def _load(kind: type[T], data: Any) -> T | None:
-    """None for what someone has edited out of shape. A later release's fields are passed over."""
+    """None if someone's edit has damaged it. Fields that a later release has added are ignored."""
     if not isinstance(data, dict):
         return None
     try:

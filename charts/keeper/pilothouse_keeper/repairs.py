@@ -1,4 +1,4 @@
-"""What can be done about a node, as the requests that do it and the Events that tell of it."""
+"""What can be done about a node, as the requests that do it and the Events that record it."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -42,7 +42,7 @@ class Write:
 
 @dataclass(frozen=True)
 class Repair:
-    """With no writes, it explains why nothing is done."""
+    """A repair with no writes only explains why nothing is done."""
 
     reason: str  # the Event's
     message: str
@@ -53,21 +53,22 @@ class Repair:
 
     @property
     def key(self) -> str:
-        said = (self.reason, self.message, name_of(self.node), self.run and self.run.uid)
-        return hashlib.sha256(repr(said).encode()).hexdigest()[:16]
+        identity = (self.reason, self.message, name_of(self.node), self.run.uid if self.run else None)
+        return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
 
     def rehearsed(self) -> "Repair":
         return replace(self, reason="DryRun", message=f"Dry run, so not done: {self.message}", writes=())
 
     def events(self, now: float, component: str = COMPONENT) -> list[Write]:
-        """On the node, and on the run. Their names follow from their words, so an explanation is stored only once."""
+        """One on the node and one on the run. Their names hash their text, so an explanation is stored only once."""
         subjects = [
             {"apiVersion": "v1", "kind": "Node", "name": name_of(self.node), "uid": dig(self.node, "metadata", "uid")}
         ]
-        if run := self.run:
+        run = self.run
+        if run:
             jobset = {"apiVersion": "jobset.x-k8s.io/v1alpha2", "kind": "JobSet"}
             subjects.append({**jobset, "namespace": run.namespace, "name": run.name, "uid": run.uid})
-        suffix = self.key + (f".{now:.0f}" if self.writes else "")
+        suffix = f"{self.key}.{now:.0f}" if self.writes else self.key
         event = {"type": "Warning", "reason": self.reason, "message": self.message[:1024], "count": 1}
         event |= {"source": {"component": component}, "firstTimestamp": stamp(now), "lastTimestamp": stamp(now)}
         return [
@@ -81,8 +82,8 @@ class Repair:
         ]
 
 
-def quarantine(node: Object, record: records.Quarantine, run: WatchedRun | None = None, outlook: str = "") -> Repair:
-    message = f"Quarantined node {name_of(node)}. {record.reason} {outlook}".strip()
+def quarantine(node: Object, record: records.Quarantine, run: WatchedRun | None = None, forecast: str = "") -> Repair:
+    message = f"Quarantined node {name_of(node)}. {record.reason} {forecast}".strip()
     return Repair("Quarantined", message, node, run, _patch(node, records.with_quarantine(node, record, tainted=True)))
 
 
@@ -106,15 +107,15 @@ def free(pod: Object, node: Object, run: WatchedRun, why: str, now: float) -> Re
     fail = {"metadata": {"resourceVersion": metadata["resourceVersion"]}, "status": status}
     force = {"gracePeriodSeconds": 0, "preconditions": {"uid": metadata["uid"]}}
     where = (run.namespace, name_of(pod))
-    writes = (Write("PATCH", POD, fail, *where, "status"), Write("DELETE", POD, force, *where))
-    return Repair("PodFreed", message, node, run, writes[has_ended(pod) :])
+    mark_failed, delete = Write("PATCH", POD, fail, *where, "status"), Write("DELETE", POD, force, *where)
+    return Repair("PodFreed", message, node, run, (delete,) if has_ended(pod) else (mark_failed, delete))
 
 
-def evict(pod: Object, node: Object, run: WatchedRun, outlook: str) -> Repair:
+def evict(pod: Object, node: Object, run: WatchedRun, forecast: str) -> Repair:
     """Every pod of the run then saves and stops, and the restart is not counted."""
     options = {"preconditions": {"uid": pod["metadata"]["uid"]}}
     body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name_of(pod)}, "deleteOptions": options}
-    message = f"Evicted pod {name_of(pod)} from the quarantined node {name_of(node)}, to save and move. {outlook}"
+    message = f"Evicted pod {name_of(pod)} from the quarantined node {name_of(node)}, to save and move. {forecast}"
     return Repair(
         "PodEvicted", message, node, run, (Write("POST", POD, body, run.namespace, name_of(pod), "eviction"),)
     )
@@ -123,29 +124,33 @@ def evict(pod: Object, node: Object, run: WatchedRun, outlook: str) -> Repair:
 def give_up_admission(workload: Object, node: Object, run: WatchedRun) -> Repair:
     message = f"Paused run {run.name} to queue it again. Kueue does not swap node {name_of(node)} out, most likely"
     why = "because another pod of the namespace is on it."
-    return Repair("AdmissionGivenUp", f"{message} {why}", node, run, _set_active(workload, name_of(node)))
+    return Repair("AdmissionGivenUp", f"{message} {why}", node, run, _set_paused(workload, name_of(node)))
 
 
 def requeue(workload: Object, node: Object, run: WatchedRun) -> Repair:
     message = f"Queued run {run.name} again, to be placed without node {name_of(node)}."
-    return Repair("Requeued", message, node, run, _set_active(workload, None))
+    return Repair("Requeued", message, node, run, _set_paused(workload, None))
 
 
 def image_notes(view: View, namespaces: Sequence[str]) -> Iterator[Write]:
-    """No repair, and no Event. A pod can read its own annotations and not its status, where the digest is."""
-    for run in (run for run in view.runs if run.namespace in (namespaces or [run.namespace])):
+    """Copies the image's digest from pod 0's status, which a pod cannot read, to an annotation, which it can."""
+    for run in view.runs:
+        if namespaces and run.namespace not in namespaces:
+            continue
         for pod in run.pods:
-            first = label(pod, INDEX) == "0" and not has_ended(pod) and not annotation(pod, IMAGE_ID)
-            if first and (digest := image_id(pod)):
+            if label(pod, INDEX) != "0" or has_ended(pod) or annotation(pod, IMAGE_ID):
+                continue
+            digest = image_id(pod)
+            if digest:
                 change = {"metadata": {"annotations": {IMAGE_ID: digest}}}
                 yield Write("PATCH", POD, change, run.namespace, name_of(pod), "status")
 
 
-def _set_active(workload: Object, unless_leaving: str | None) -> tuple[Write]:
-    """It is refused if the Workload has changed, as when Kueue has acted after all."""
+def _set_paused(workload: Object, node_to_leave: str | None) -> tuple[Write]:
+    """Pauses the Workload, or resumes it with None. It is refused if Kueue has changed the Workload meanwhile."""
     metadata = workload["metadata"]
-    marked = {"resourceVersion": metadata["resourceVersion"], "annotations": {REQUEUING: unless_leaving}}
-    change = {"metadata": marked, "spec": {"active": not unless_leaving}}
+    marked = {"resourceVersion": metadata["resourceVersion"], "annotations": {REQUEUING: node_to_leave}}
+    change = {"metadata": marked, "spec": {"active": not node_to_leave}}
     return (Write("PATCH", WORKLOAD, change, metadata["namespace"], name_of(workload)),)
 
 

@@ -38,8 +38,8 @@ class WatchedRun:
     workload: Object | None = None
 
     @functools.cached_property
-    def sample(self) -> Object:
-        """One of its newest pods, which shows what a node must offer."""
+    def newest_pod(self) -> Object:
+        """It shows what a node must offer the run."""
         return max(self.pods or self.gone, key=lambda pod: (pod["metadata"]["creationTimestamp"], attempt_of(pod)))
 
     @functools.cached_property
@@ -65,23 +65,29 @@ class View:
     pods: Sequence[Object]
     gone: Sequence[Object] = ()
     workloads: Sequence[Object] = ()  # everybody's
-    visitors: Sequence[Object] = ()  # anybody's pods, on the nodes that looked free
-    told: Sequence[Sighting] = ()  # what `heal` has learnt of pods that are long gone
+    other_pods: Sequence[Object] = ()  # anybody's pods on the nodes that looked free
+    told: Sequence[Sighting] = ()  # failures of deleted pods, which `heal` has read in pod 0's log
 
     @functools.cached_property
     def runs(self) -> list[WatchedRun]:
-        """Pilothouse's alone, whatever else was read."""
+        """Only Pilothouse's runs, whatever other pods were read."""
         workloads = {label(workload, JOB_UID): workload for workload in self.workloads}
         key, value = OURS.split("=")
         runs: dict[tuple[str, str, str], WatchedRun] = {}
         for pods, is_gone in ((self.pods, False), (self.gone, True)):
             for pod in pods:
-                home, name, uid = pod["metadata"]["namespace"], label(pod, JOBSET_NAME), label(pod, JOBSET_UID)
-                if name and label(pod, key) == value:
-                    if not (run := runs.get((home, name, uid))):
-                        workload = workloads.get(uid) if uid else None
-                        run = runs[home, name, uid] = WatchedRun(namespace=home, name=name, uid=uid, workload=workload)
-                    (run.gone if is_gone else run.pods).append(pod)
+                namespace, name, uid = pod["metadata"]["namespace"], label(pod, JOBSET_NAME), label(pod, JOBSET_UID)
+                if not name or label(pod, key) != value:
+                    continue
+                run = runs.get((namespace, name, uid))
+                if not run:
+                    workload = workloads.get(uid) if uid else None
+                    run = WatchedRun(namespace=namespace, name=name, uid=uid, workload=workload)
+                    runs[namespace, name, uid] = run
+                if is_gone:
+                    run.gone.append(pod)
+                else:
+                    run.pods.append(pod)
         return list(runs.values())
 
     @functools.cached_property
@@ -91,19 +97,20 @@ class View:
 
     @functools.cached_property
     def down(self) -> int:
+        """How many nodes are not ready."""
         return sum(bool(not_ready_since(node)) for node in self.nodes.values())
 
     @functools.cached_property
     def taken(self) -> frozenset[str]:
         """Nodes whose GPUs are in use or promised, wholly or in part."""
-        used = [node_of(pod) for pod in (*self.pods, *self.visitors) if not has_ended(pod) and gpus_of(pod)]
-        return frozenset(
-            [*used, *(node for workload in self.workloads for node in assigned_nodes(workload, with_gpus=True))]
-        )
+        used = [node_of(pod) for pod in (*self.pods, *self.other_pods) if not has_ended(pod) and gpus_of(pod)]
+        for workload in self.workloads:
+            used += assigned_nodes(workload, with_gpus=True)
+        return frozenset(used)
 
     @functools.cached_property
     def owed(self) -> list[str]:
-        """Those of them that are out, and for which Kueue will soon take a spare."""
+        """Taken nodes that are quarantined or not ready, for each of which Kueue will soon take a spare."""
         held = (self.nodes[name] for name in self.taken & self.nodes.keys())
         return [name_of(node) for node in held if records.is_quarantined(node) or not_ready_since(node)]
 
@@ -131,10 +138,14 @@ def unswapped_node(pods: Sequence[Object], workload: Object | None) -> str:
 
 
 def assigned_nodes(workload: Object | None, with_gpus: bool = False) -> Iterator[str]:
-    for pods in dig(workload, "status", "admission", "podSetAssignments", default=[]) if is_admitted(workload) else ():
-        placed = pods.get("topologyAssignment") or {}
-        idle = with_gpus and not whole(dig(pods, "resourceUsage", GPU))
-        if idle or placed.get("levels", [])[-1:] != [HOSTNAME]:
+    """The nodes that Kueue has given an admitted Workload. `with_gpus` leaves out those of stages that use no GPU."""
+    if not is_admitted(workload):
+        return
+    for pod_set in dig(workload, "status", "admission", "podSetAssignments", default=[]):
+        if with_gpus and not whole(dig(pod_set, "resourceUsage", GPU)):
+            continue
+        placed = pod_set.get("topologyAssignment") or {}
+        if placed.get("levels", [])[-1:] != [HOSTNAME]:
             continue
         yield from (domain["values"][-1] for domain in placed.get("domains", []))  # v1beta1
         for piece in placed.get("slices", []):  # v1beta2, which factors out what the names share

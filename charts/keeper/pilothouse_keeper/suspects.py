@@ -21,20 +21,22 @@ from pilothouse_keeper.objects import (
 from pilothouse_keeper.runs import View, WatchedRun, attempt_of
 
 FRESH_S = 3600  # after which a failure is no longer a reason to act
-SETTLE_S = 5  # for the other pods of an attempt to end, and say whether they failed alike
-MANY = 4  # nodes that fail alike, or else half of a run's
+SETTLE_S = 5  # for the other pods of an attempt to end, and show whether they failed in the same way
+MANY = 4  # this many nodes with the same failure, or half of a run's, means that the nodes are not the cause
 FOLLOWS_WITHIN = 4  # attempts: two failures, and the free restarts that a swap may take
 SOON_S = 1800  # an attempt that fails within this time is taken to have saved nothing
-UNSCHEDULABLE_S = 300  # outlasts a restart of the GPU device plugin
+UNSCHEDULABLE_S = 300  # longer than a restart of the GPU device plugin
 
 
-class Ground(enum.Enum):
-    CRIPPLED = "the run cannot train on it"
+class Blame(enum.Enum):
+    """Why a node is blamed, or why it is not."""
+
+    UNUSABLE = "the run cannot train on it"
     HARDWARE = "its hardware failed once"
     REPEATED = "it was the first to fail twice in a row"
     SLOW = "the probe found it slow"
     MARKED = "GKE has marked it"
-    ALIKE = "many nodes failed alike, so it is not to blame"
+    ALIKE = "many nodes failed in the same way, so it is not to blame"
     FOLLOWED = "the failure followed the run from a quarantined node, so neither is to blame"
 
 
@@ -42,15 +44,15 @@ class Ground(enum.Enum):
 class SuspectNode:
     node: str
     run: WatchedRun
-    ground: Ground
+    blame: Blame
     cause: str
-    account: str  # a sentence
+    explanation: str  # a sentence
     last: Sighting | None = None
     others: tuple[str, ...] = ()  # the nodes that the failure has followed the run from
 
 
 def unrecorded(view: View, run: WatchedRun, now: float) -> list[Sighting]:
-    """Settled failures that are in no node's annotation yet. When many fail alike, none is worth storing."""
+    """Recent failures that are in no node's annotation yet. One that many nodes share is not worth storing."""
     fresh = _fresh(view, run, now)
     return [
         seen for seen in fresh if not _is_common(seen, fresh, run) and records.would_store(view.nodes[seen.node], seen)
@@ -59,56 +61,74 @@ def unrecorded(view: View, run: WatchedRun, now: float) -> list[Sighting]:
 
 def suspects(view: View, run: WatchedRun, now: float) -> Iterator[SuspectNode]:
     stored = [seen for seen in view.failures if seen.run == run.uid]
-    told = [seen for seen in view.told if seen.run == run.uid]
-    known = {(seen.node, seen.attempt): seen for seen in (*told, *stored, *_fresh(view, run, now))}
+    from_log = [seen for seen in view.told if seen.run == run.uid]
+    known = {(seen.node, seen.attempt): seen for seen in (*from_log, *stored, *_fresh(view, run, now))}
     history = [seen for seen in known.values() if _counts(view, seen)]
-    ended = all(map(has_ended, run.pods))  # `heal` may come to it the next morning
-    said: set[tuple[str, int]] = set()
-    for last in {seen.node: seen for seen in sorted(history, key=lambda seen: seen.attempt)}.values():
-        if (now - last.at < FRESH_S or (told and ended)) and (last.cause, last.attempt) not in said:
-            if (suspect := _judge(view, run, last, history, now)) and suspect.ground is Ground.ALIKE:
-                said.add((last.cause, last.attempt))
-            yield from [suspect] if suspect else ()
+    any_age = bool(from_log) and all(map(has_ended, run.pods))  # `heal` may be run the morning after a run failed
+    last_by_node = {seen.node: seen for seen in sorted(history, key=lambda seen: seen.attempt)}
+    shared: set[tuple[str, int]] = set()  # a failure of many nodes is explained for only one of them
+    for last in last_by_node.values():
+        too_old = now - last.at >= FRESH_S and not any_age
+        if too_old or (last.cause, last.attempt) in shared:
+            continue
+        suspect = _assess(view, run, last, history, now)
+        if suspect:
+            if suspect.blame is Blame.ALIKE:
+                shared.add((last.cause, last.attempt))
+            yield suspect
     yield from _short_of_gpus(view, run, now)
     yield from _without_sidecar(view, run)
+    yield from _marked_by_gke(view, run, now)
+
+
+def _marked_by_gke(view: View, run: WatchedRun, now: float) -> Iterator[SuspectNode]:
     for name in sorted({node_of(pod) for pod in run.pods if not has_ended(pod)} & view.nodes.keys()):
         node = view.nodes[name]
         mark, before = gke_mark(node, now), records.quarantine_of(node)
-        if mark and not records.is_quarantined(node) and not (before and before.cause == mark[0]):
-            yield SuspectNode(name, run, Ground.MARKED, mark[0], f"GKE has marked it ({mark[0]}): {mark[1]}.")
+        if not mark or records.is_quarantined(node):
+            continue
+        cause, evidence = mark
+        if not (before and before.cause == cause):  # otherwise someone has released it despite this mark
+            yield SuspectNode(name, run, Blame.MARKED, cause, f"GKE has marked it ({cause}): {evidence}.")
 
 
 def _fresh(view: View, run: WatchedRun, now: float) -> list[Sighting]:
-    living = {attempt_of(pod) for pod in run.pods if not has_ended(pod)}
-    return [
-        seen
-        for seen in filter(None, map(sighting, run.pods + run.gone))
-        if _counts(view, seen) and now - seen.at < FRESH_S and (seen.attempt not in living or now - seen.at > SETTLE_S)
-    ]
+    """The recent failures of the run's pods, once the other pods of their attempt have had time to end."""
+    unfinished_attempts = {attempt_of(pod) for pod in run.pods if not has_ended(pod)}
+    fresh = []
+    for seen in filter(None, map(sighting, run.pods + run.gone)):
+        settled = seen.attempt not in unfinished_attempts or now - seen.at > SETTLE_S
+        if settled and now - seen.at < FRESH_S and _counts(view, seen):
+            fresh.append(seen)
+    return fresh
 
 
 def _counts(view: View, seen: Sighting) -> bool:
     """Not if the node is gone or newer than the failure, nor if a quarantine has dealt with it."""
-    if not (node := view.nodes.get(seen.node)) or _dealt_with(node, seen.at):
+    node = view.nodes.get(seen.node)
+    if not node or _dealt_with(node, seen.at):
         return False
     return seen.at >= unix(node["metadata"].get("creationTimestamp"))
 
 
 def _dealt_with(node: Object, at: float) -> bool:
     """Whether the node is in quarantine, or has been put there since then."""
-    return records.is_quarantined(node) or bool((before := records.quarantine_of(node)) and at <= before.at)
+    if records.is_quarantined(node):
+        return True
+    record = records.quarantine_of(node)
+    return record is not None and at <= record.at
 
 
 def _is_common(seen: Sighting, others: list[Sighting], run: WatchedRun) -> bool:
-    return _are_many(_failed_alike(seen, others), run)
+    return _are_many(_nodes_with_same_failure(seen, others), run)
 
 
 def _are_many(nodes: int, run: WatchedRun) -> bool:
     return nodes >= max(2, min(MANY, run.size / 2))
 
 
-def _failed_alike(seen: Sighting, others: list[Sighting]) -> int:
-    """How many nodes did, its own included, counted up to MANY."""
+def _nodes_with_same_failure(seen: Sighting, others: list[Sighting]) -> int:
+    """How many nodes had this failure in this attempt, its own included. Counting stops at MANY."""
     nodes = {seen.node}
     for other in others:
         if (other.cause, other.attempt) == (seen.cause, seen.attempt):
@@ -118,35 +138,40 @@ def _failed_alike(seen: Sighting, others: list[Sighting]) -> int:
     return max(len(nodes), 1 + seen.alike)
 
 
-def _judge(view: View, run: WatchedRun, last: Sighting, history: list[Sighting], now: float) -> SuspectNode | None:
-    def found(ground: Ground, account: str, others: tuple[str, ...] = ()) -> SuspectNode:
-        return SuspectNode(last.node, run, ground, last.cause, account, last, others)
+def _assess(view: View, run: WatchedRun, last: Sighting, history: list[Sighting], now: float) -> SuspectNode | None:
+    """Decides about the node of `last`, which is that node's newest failure."""
 
-    what = f"{last.cause} in run {run.name}" + (f", pod {last.pod}: {last.evidence}" if last.evidence else "")
+    def found(blame: Blame, explanation: str, others: tuple[str, ...] = ()) -> SuspectNode:
+        return SuspectNode(last.node, run, blame, last.cause, explanation, last, others)
+
+    what = f"{last.cause} in run {run.name}"
+    if last.evidence:
+        what += f", pod {last.pod}: {last.evidence}"
     if _is_common(last, history, run):
-        return found(Ground.ALIKE, f"Several nodes failed alike, which points to none of them ({what}).")
+        return found(Blame.ALIKE, f"Several nodes failed in the same way, so none of them is blamed ({what}).")
     before = [seen for seen in history if (seen.node, seen.attempt) == (last.node, last.attempt - 1)]
     before = [seen for seen in before if seen.cause != SLOW]
     again = bool(before) and not _is_common(before[0], history, run)
     hardware = last.cause in HARDWARE
-    if not hardware and (not again or any(_failed_alike(seen, history) > 1 for seen in (last, *before))):
+    if not hardware and (not again or any(_nodes_with_same_failure(seen, history) > 1 for seen in (last, *before))):
         return None
     if last.cause in VAGUE and run.size < 2:  # no other node shows that the run itself is sound
         return None
     if not hardware and condition(run.workload, "Finished") and not view.told:  # no restart would test the guess
         return None
     predecessors = tuple(name for name, node in view.nodes.items() if name != last.node and _preceded(node, last, now))
-    if len(predecessors) >= (MANY - 1 if hardware else 1):
-        account = f"The failure has followed the run here from {', '.join(predecessors)} ({what})."
-        return found(Ground.ALIKE, account) if hardware else found(Ground.FOLLOWED, account, predecessors)
+    enough = MANY - 1 if hardware else 1
+    if len(predecessors) >= enough:
+        explanation = f"The run failed in the same way on {', '.join(predecessors)} before it moved here ({what})."
+        return found(Blame.ALIKE, explanation) if hardware else found(Blame.FOLLOWED, explanation, predecessors)
     if not hardware:
-        return found(Ground.REPEATED, f"It was the first to fail twice in a row ({what}).")
+        return found(Blame.REPEATED, f"It was the first to fail twice in a row ({what}).")
     if last.cause == SLOW:  # a run that is paused or gone may need every node when it comes back
         held = last.node in run.assigned or _has_pod(run, last.node)
-        return found(Ground.SLOW, f"It is slow ({what}).") if held else None
+        return found(Blame.SLOW, f"It is slow ({what}).") if held else None
     if again and last.lasted_s < SOON_S:
-        return found(Ground.CRIPPLED, f"Its hardware failed again, soon after the restart ({what}).")
-    return found(Ground.HARDWARE, f"Its hardware failed ({what}).")
+        return found(Blame.UNUSABLE, f"Its hardware failed again, soon after the restart ({what}).")
+    return found(Blame.HARDWARE, f"Its hardware failed ({what}).")
 
 
 def _has_pod(run: WatchedRun, node: str) -> bool:
@@ -160,7 +185,7 @@ def _preceded(node: Object, seen: Sighting, now: float) -> bool:
         return False
     if seen.cause in HARDWARE:
         return now - record.at < FRESH_S
-    # A node that was cleared goes on speaking for that pod's next ones, or each would be taken in its turn.
+    # A node that was cleared still counts for that pod's later nodes, or each would be quarantined in turn.
     recent = seen.attempt - record.attempt <= FOLLOWS_WITHIN or not records.is_quarantined(node)
     return record.index == seen.index and recent
 
@@ -170,23 +195,29 @@ def _short_of_gpus(view: View, run: WatchedRun, now: float) -> Iterator[SuspectN
     short = {}
     for pod in run.pods:
         unplaced, node = condition(pod, "PodScheduled", "False"), view.nodes.get(node_of(pod))
-        if unplaced and node and condition(node, "Ready") and not (has_ended(pod) or records.is_quarantined(node)):
-            offered, before = whole(dig(node, "status", "allocatable", GPU)), records.quarantine_of(node)
-            since = max(unix(unplaced.get("lastTransitionTime")), before.at if before else 0)
-            if offered < gpus_of(pod) and now - since > UNSCHEDULABLE_S:
-                short[node_of(pod)] = f"It offers {offered} of the {gpus_of(pod)} GPUs that run {run.name} waits for."
+        if not unplaced or has_ended(pod) or not node or not condition(node, "Ready") or records.is_quarantined(node):
+            continue
+        offered, before = whole(dig(node, "status", "allocatable", GPU)), records.quarantine_of(node)
+        since = max(unix(unplaced.get("lastTransitionTime")), before.at if before else 0)
+        if offered < gpus_of(pod) and now - since > UNSCHEDULABLE_S:
+            short[node_of(pod)] = f"It offers {offered} of the {gpus_of(pod)} GPUs that run {run.name} waits for."
     if not _are_many(len(short), run):
-        yield from (SuspectNode(name, run, Ground.CRIPPLED, "gpus_missing", account) for name, account in short.items())
+        for name, explanation in short.items():
+            yield SuspectNode(name, run, Blame.UNUSABLE, "gpus_missing", explanation)
 
 
 def _without_sidecar(view: View, run: WatchedRun) -> Iterator[SuspectNode]:
     """TCPXO's daemon does not start on a bad host. If it starts on few, the cluster or the values are at fault."""
-    down = {node_of(pod): (pod, status) for pod in run.pods if (status := failing_sidecar(pod))}
+    down = {}
+    for pod in run.pods:
+        status = failing_sidecar(pod)
+        if status:
+            down[node_of(pod)] = pod, status
     running = sum(dig(pod, "status", "phase") == "Running" for pod in run.pods)
     if 2 * running < run.size or _are_many(len(down), run):
         return
     for name in sorted(down.keys() & view.nodes.keys()):
         pod, status = down[name]
         if not _dealt_with(view.nodes[name], unix(pod["metadata"]["creationTimestamp"])):
-            account = f"The sidecar {status['name']} of run {run.name} starts on other nodes, and not on it."
-            yield SuspectNode(name, run, Ground.CRIPPLED, "sidecar_down", account)
+            explanation = f"The sidecar {status['name']} of run {run.name} starts on other nodes, and not on it."
+            yield SuspectNode(name, run, Blame.UNUSABLE, "sidecar_down", explanation)

@@ -21,15 +21,15 @@ from pilothouse_pod.records.formatting import counted, duration
 from pilothouse_pod.spec.run import BESIDE_TRAINING
 from pilothouse_pod.telemetry.throughput import figure
 
-RunName = Annotated[str, typer.Argument(metavar="NAME", help="A release, as `pilothouse list` shows it.")]
-_WAITING = {True: "waiting will help", False: "waiting will not help"}
+RunName = Annotated[str, typer.Argument(metavar="NAME", help="The run's name, as `pilothouse list` shows it.")]
 
 
 def list_runs(
-    everywhere: Annotated[bool, typer.Option("--all-namespaces", "-A", help="List every namespace's runs.")] = False,
-    owner: Annotated[str | None, typer.Option("--owner", help="Only this owner's.")] = None,
+    everywhere: Annotated[bool, typer.Option("--all-namespaces", "-A", help="List runs in all namespaces.")] = False,
+    owner: Annotated[str | None, typer.Option("--owner", help="List only the runs of this owner.")] = None,
     selector: Annotated[
-        str, typer.Option("--selector", "-l", metavar="KEY=VALUE", help="Only those with these labels, as in kubectl.")
+        str,
+        typer.Option("--selector", "-l", metavar="KEY=VALUE", help="List only runs with these labels, as in kubectl."),
     ] = "",
     namespace: Namespace = None,
     kubeconfig: Kubeconfig = None,
@@ -39,20 +39,38 @@ def list_runs(
     """List the runs on the cluster, oldest first."""
     cluster = connect(Target(kubeconfig=kubeconfig, context=context, namespace=namespace))
     states = [explain(snapshot) for snapshot in read_all(cluster, ALL_NAMESPACES if everywhere else None, selector)]
-    states = [state for state in states if owner is None or state.owner.casefold() == owner.strip().casefold()]
+    if owner is not None:
+        states = [state for state in states if state.owner.casefold() == owner.strip().casefold()]
     if as_json:
         print_json([state.to_json() for state in states])
     elif not states:
-        which = "No runs" + " that match" * bool(selector or owner is not None)
+        which = "No runs that match" if selector or owner is not None else "No runs"
         say(f"{which} in any namespace." if everywhere else f"{which} in namespace {cluster.namespace}.")
     else:
-        header = ("NAMESPACE", "NAME", "OWNER", "PHASE", "GPUS", "QUEUE", "RESTARTS", "AGE", "STATE")
-        rows = [
-            (s.namespace, s.name, s.owner, s.phase, s.gpus, s.queue, s.restarts, _age(s), s.sentence) for s in states
-        ]
-        hidden = {"NAMESPACE": not everywhere, "OWNER": not any(state.owner for state in states)}
-        columns = [index for index, title in enumerate(header) if not hidden.get(title)]
-        print_table([header[i] for i in columns], [[printable(str(row[i])) for i in columns] for row in rows])
+        _print_runs(states, everywhere)
+
+
+def _print_runs(states: list[State], with_namespace: bool) -> None:
+    rows = [
+        {
+            "NAMESPACE": state.namespace,
+            "NAME": state.name,
+            "OWNER": state.owner,
+            "PHASE": state.phase,
+            "GPUS": state.gpus,
+            "QUEUE": state.queue,
+            "RESTARTS": state.restarts,
+            "AGE": _age(state),
+            "STATE": state.sentence,
+        }
+        for state in states
+    ]
+    header = list(rows[0])
+    if not with_namespace:
+        header.remove("NAMESPACE")
+    if not any(state.owner for state in states):
+        header.remove("OWNER")
+    print_table(header, [[printable(str(row[title])) for title in header] for row in rows])
 
 
 def status(
@@ -63,7 +81,7 @@ def status(
     context: Context = None,
     as_json: AsJson = False,
 ) -> None:
-    """Say what a run is doing, or why it waits. Exits 1 if the run has failed."""
+    """Show what a run is doing, or why it waits. Exits with 1 if the run has failed."""
     cluster = connect(Target(kubeconfig=kubeconfig, context=context, namespace=namespace))
     if watching:
         state, progress = _follow(cluster, name, say if as_json else lambda line: print(line, flush=True))
@@ -85,47 +103,51 @@ def follow(cluster: Cluster, name: str) -> bool:
 
 
 def _follow(cluster: Cluster, name: str, write: Callable[[str], None]) -> tuple[State, Progress]:
-    def tell(text: str) -> None:
+    def write_with_time(text: str) -> None:
         write(printable(f"{time.strftime('%H:%M:%S')} {text}"))
 
     sentence, repair, step = "", "", None
     for state, progress in watch(cluster, name, say):
+        line = ""
         if progress.step not in (None, step):
-            step = progress.step
-            line = "; ".join(filter(None, (_step(progress), _speed(progress), _time_left(progress))))
-        else:
-            line = ""
-        if line and state.finished:
-            tell(line)
+            step, line = progress.step, _progress_line(progress)
+        if line and state.finished:  # the last step comes before the end
+            write_with_time(line)
         if state.last_repair not in ("", repair):
-            tell(repair := state.last_repair)
+            repair = state.last_repair
+            write_with_time(repair)
         if state.sentence != sentence:
             sentence = state.sentence
-            tell(f"{name}: {sentence}")
-            if next_step := _next(state):
+            write_with_time(f"{name}: {sentence}")
+            next_step = _next(state)
+            if next_step:
                 write(printable(f"{'':<8} {next_step}"))
         if line and not state.finished:
-            tell(line)
+            write_with_time(line)
     if not state.finished:
         state = dataclasses.replace(state, phase="deleting", sentence="Deleted before it ended.", waiting_helps=None)
-        tell(f"{name}: {state.sentence}")
+        write_with_time(f"{name}: {state.sentence}")
     return state, progress
 
 
 def _details(state: State, progress: Progress) -> list[tuple[str, str]]:
     size = f"{counted(state.gpus, 'GPU')} on {counted(state.nodes, 'node')}"
+    if state.queue:
+        size += f", queue {state.queue}"
     restarts = f"{state.restarts} ({state.restarts_counted} of the {state.max_restarts} allowed for faults)"
+    if state.preemptions:
+        restarts += f", and {counted(state.preemptions, 'preemption')}"
     rows = [
         ("Next", _next(state)),
-        ("Size", size + (f", queue {state.queue}" if state.queue else "") + f", created {_age(state)} ago"),
+        ("Size", f"{size}, created {_age(state)} ago"),
         ("Owner", state.owner),
         ("Stages", ", ".join(state.stages) if len(state.stages) > 1 else ""),
-        ("Restarts", restarts + (f", and {counted(state.preemptions, 'preemption')}" if state.preemptions else "")),
+        ("Restarts", restarts),
         ("Repair", state.last_repair),
         ("Progress", _step(progress) or _no_step(state, progress)),
         ("Last step", "" if progress.last_step_age_s is None else f"{duration(progress.last_step_age_s)} ago"),
         ("Speed", _speed(progress)),
-        ("Time left", _time_left(progress).removesuffix(" left")),
+        ("Time left", _time_left(progress)),
         ("Artifacts", state.artifacts),
         ("Unknown", f"you may not read {', '.join(state.hidden)}" if state.hidden else ""),
     ]
@@ -133,15 +155,25 @@ def _details(state: State, progress: Progress) -> list[tuple[str, str]]:
 
 
 def _next(state: State) -> str:
-    waits = state.waiting_helps is not None and state.phase != "paused"
-    return "; ".join(filter(None, (_WAITING[bool(state.waiting_helps)] if waits else "", state.advice)))
+    if state.waiting_helps is None or state.phase == "paused":
+        return state.advice
+    waiting = "waiting will help" if state.waiting_helps else "waiting will not help"
+    return f"{waiting}; {state.advice}" if state.advice else waiting
+
+
+def _progress_line(progress: Progress) -> str:
+    time_left = f"{_time_left(progress)} left" if progress.time_left_s else ""
+    return "; ".join(filter(None, (_step(progress), _speed(progress), time_left)))
 
 
 def _step(progress: Progress) -> str:
     if progress.step is None:
         return ""
-    total = f" of {progress.total_steps}" if progress.total_steps else ""
-    text = f"step {progress.step}{total}" + ("" if progress.loss is None else f", loss {_loss(progress.loss)}")
+    text = f"step {progress.step}"
+    if progress.total_steps:
+        text += f" of {progress.total_steps}"
+    if progress.loss is not None:
+        text += f", loss {_loss(progress.loss)}"
     if progress.validation_loss is not None:
         text += f", validation loss {_loss(progress.validation_loss)} at step {progress.validation_step}"
     return text
@@ -165,11 +197,13 @@ def _speed(progress: Progress) -> str:
         (progress.tflops_per_gpu, "TFLOP/s/GPU"),
     )
     parts = [f"{figure(value)} {unit}" for value, unit in rates if value]
-    return ", ".join([*parts, f"{progress.mfu:.1%} MFU"] if progress.mfu else parts)
+    if progress.mfu:
+        parts.append(f"{progress.mfu:.1%} MFU")
+    return ", ".join(parts)
 
 
 def _time_left(progress: Progress) -> str:
-    return f"about {duration(progress.time_left_s, brief=True)} left" if progress.time_left_s else ""
+    return f"about {duration(progress.time_left_s, brief=True)}" if progress.time_left_s else ""
 
 
 def _age(state: State) -> str:

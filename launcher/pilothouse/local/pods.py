@@ -13,6 +13,7 @@ from collections.abc import Callable
 import psutil
 
 from pilothouse.local.container import Container
+from pilothouse_pod.records import termination
 
 _PR_SET_PDEATHSIG = 1
 _PRCTL = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
@@ -85,6 +86,8 @@ class LocalPod:
 
     @property
     def message(self) -> str:
-        """The termination message."""
+        """The termination message, without its line of codes."""
         path = self.container.termination_log
-        return path.read_text(errors="replace") if path.exists() else ""
+        text = path.read_text(errors="replace") if path.exists() else ""
+        message = termination.parse(text)
+        return message.sentences() if message else text

@@ -1,9 +1,9 @@
 """What a check of the cluster found, and the one sentence that says what a run is doing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from pilothouse_pod.records.formatting import counted as counted
+from pilothouse_pod.records.artifact_format import Failure
 
 ADMIN_PAGE = "docs/administer/cluster.md"
 
@@ -36,6 +36,12 @@ class Headline:
     sentence: str
     advice: str = ""
     waiting_helps: bool | None = None  # None: it is not waiting, or nobody can tell
+    failure: Failure | None = None  # why it failed or does not start, which `diagnose` shows
+
+    def because_of(self, failure: Failure) -> "Headline":
+        """With that failure and its advice, so that `status` and `diagnose` give the same."""
+        advice = failure.advice[:1].lower() + failure.advice[1:].removesuffix(".")
+        return replace(self, failure=failure, advice=advice)
 
 
 def clause(text: object, limit: int = 400) -> str:

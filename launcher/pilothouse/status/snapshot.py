@@ -20,11 +20,14 @@ from pilothouse_keeper.objects import JOB_UID as JOB_UID
 from pilothouse_keeper.objects import JOBSET_NAME as JOBSET_NAME
 from pilothouse_keeper.objects import JOBSET_UID
 from pilothouse_keeper.objects import OURS as OURS
+from pilothouse_keeper.objects import STAGE as STAGE
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import Run
 
-STAGE = "jobset.sigs.k8s.io/replicatedjob-name"
 QUEUE = "kueue.x-k8s.io/queue-name"
+# Field selectors. Running pods are the bulk of a large run, and their Job has already counted them.
+_PENDING_OR_FAILED = "status.phase!=Running,status.phase!=Succeeded"
+_RUNNING = "status.phase=Running"
 
 
 class NoSuchRun(InputError):
@@ -37,7 +40,7 @@ class Snapshot:
     jobset: Object
     workload: Object | None = None
     jobs: list[Object] = field(default_factory=list)
-    pods: list[Object] = field(default_factory=list)  # at least the pending, failed and lingering ones, and the printer
+    pods: list[Object] = field(default_factory=list)  # at least those that are pending, failed or stuck, and `printer`
     events: list[Object] = field(default_factory=list)  # warnings
     queue_exists: bool | None = None  # None: not looked up
     run: Run | None = None
@@ -48,6 +51,10 @@ class Snapshot:
         return name_of(self.jobset)
 
     @property
+    def namespace(self) -> str:
+        return str(self.jobset["metadata"]["namespace"])
+
+    @property
     def stage(self) -> PodSet:
         return current_stage(self.jobset)
 
@@ -56,6 +63,10 @@ class Snapshot:
         """The pod of the current stage that prints the loss."""
         wanted = (self.stage.name, str(printer_index(self.run, self.stage.count)))
         return newest([pod for pod in self.pods if (label(pod, STAGE), label(pod, INDEX)) == wanted])
+
+    def pods_in(self, phase: str) -> list[Object]:
+        """Of every attempt."""
+        return [pod for pod in self.pods if dig(pod, "status", "phase") == phase]
 
 
 def stage_status(jobset: Object, stage: str) -> Object:
@@ -84,7 +95,10 @@ def printer_index(run: Run | None, pods: int) -> int:
 
 
 def newest(objects: list[Object]) -> Object | None:
-    return max(objects, key=lambda o: (o["metadata"]["creationTimestamp"], label(o, ATTEMPT).zfill(9)), default=None)
+    def order(document: Object) -> tuple[str, str]:
+        return document["metadata"]["creationTimestamp"], label(document, ATTEMPT).zfill(9)
+
+    return max(objects, key=order, default=None)
 
 
 def belongs_to(jobset: Object, child: Object) -> bool:
@@ -121,7 +135,7 @@ def read_workload(cluster: Cluster, jobset: Object) -> Object | None:
 
 
 class _Lister:
-    """Lists what it may, and remembers what it may not."""
+    """Lists objects, and remembers the kinds that the user may not list."""
 
     def __init__(self, cluster: Cluster, namespace: str | None = None) -> None:
         self.cluster, self.namespace = cluster, namespace
@@ -137,17 +151,12 @@ class _Lister:
         return []
 
 
-# Healthy pods are the bulk of a large run, and their Job has already counted them.
-_UNWELL = "status.phase!=Running,status.phase!=Succeeded"
-_RUNNING = "status.phase=Running"
-
-
-def _may_linger(job: Object) -> bool:
+def _may_have_stuck_pod(job: Object) -> bool:
     """Whether a pod that counts as running may be on a dead node."""
     status = job.get("status") or {}
-    short = status.get("active", 0) > status.get("ready", 0) > 0
+    some_not_ready = status.get("active", 0) > status.get("ready", 0) > 0
     return bool(
-        short
+        some_not_ready
         or status.get("terminating")
         or condition(job, "FailureTarget")
         or dig(job, "metadata", "deletionTimestamp")
@@ -157,15 +166,17 @@ def _may_linger(job: Object) -> bool:
 def read_snapshot(cluster: Cluster, name: str) -> Snapshot:
     """Raises NoSuchRun."""
     jobset, run = read_jobset(cluster, name), read_run(cluster, name)
-    stage, mine, listed = current_stage(jobset), f"{JOBSET_NAME}={name}", _Lister(cluster)
-    workload = newest(listed(kinds.WORKLOAD, f"{JOB_UID}={jobset['metadata']['uid']}"))
-    jobs, pods = listed(kinds.JOB, mine), listed(kinds.POD, mine, _UNWELL)
-    if any(map(_may_linger, jobs)):
-        pods += listed(kinds.POD, mine, _RUNNING)
-    printers = listed(kinds.POD, f"{mine},{STAGE}={stage.name},{INDEX}={printer_index(run, stage.count)}")
+    stage = current_stage(jobset)
+    selector = f"{JOBSET_NAME}={name}"
+    lister = _Lister(cluster)
+    workload = newest(lister(kinds.WORKLOAD, f"{JOB_UID}={jobset['metadata']['uid']}"))
+    jobs, pods = lister(kinds.JOB, selector), lister(kinds.POD, selector, _PENDING_OR_FAILED)
+    if any(map(_may_have_stuck_pod, jobs)):
+        pods += lister(kinds.POD, selector, _RUNNING)
+    printers = lister(kinds.POD, f"{selector},{STAGE}={stage.name},{INDEX}={printer_index(run, stage.count)}")
     queue_exists, events = None, []
     if not is_finished(jobset):
-        events = listed(kinds.EVENT, fields="type=Warning")
+        events = lister(kinds.EVENT, fields="type=Warning")
         # The Workload's own message can outlive its cause and hide a mistyped queue.
         if label(jobset, QUEUE) and not condition(workload, "QuotaReserved"):
             queue_exists = unless_forbidden(lambda: bool(cluster.get(kinds.LOCAL_QUEUE, label(jobset, QUEUE))), None)
@@ -177,36 +188,39 @@ def read_snapshot(cluster: Cluster, name: str) -> Snapshot:
         events=events,
         queue_exists=queue_exists,
         run=run,
-        hidden=tuple(dict.fromkeys(listed.hidden)),
+        hidden=tuple(dict.fromkeys(lister.hidden)),
     )
 
 
 def read_all(cluster: Cluster, namespace: str | None = None, selector: str = "") -> list[Snapshot]:
-    """Every run of ours, oldest first, without the resolved run or the printer."""
+    """Every run of ours, oldest first, without the resolved run or the pod that prints the loss."""
     jobsets = cluster.items(kinds.JOBSET, labels=",".join(filter(None, (OURS, selector))), namespace=namespace)
     if not jobsets:
         return []
-    listed = _Lister(cluster, namespace)
-    workloads = _grouped(listed(kinds.WORKLOAD, JOB_UID, paged=True), JOB_UID)
-    jobs = _grouped(listed(kinds.JOB, JOBSET_NAME, paged=True), JOBSET_NAME)
-    found = listed(kinds.POD, JOBSET_NAME, _UNWELL, paged=True)
-    if doubtful := sorted({name for (_, name), own in jobs.items() if any(map(_may_linger, own))}):
-        found += listed(kinds.POD, f"{JOBSET_NAME} in ({','.join(doubtful)})", _RUNNING, paged=True)
+    lister = _Lister(cluster, namespace)
+    workloads = _grouped(lister(kinds.WORKLOAD, JOB_UID, paged=True), JOB_UID)
+    jobs = _grouped(lister(kinds.JOB, JOBSET_NAME, paged=True), JOBSET_NAME)
+    found = lister(kinds.POD, JOBSET_NAME, _PENDING_OR_FAILED, paged=True)
+    maybe_stuck = sorted({name for (_, name), own in jobs.items() if any(map(_may_have_stuck_pod, own))})
+    if maybe_stuck:
+        found += lister(kinds.POD, f"{JOBSET_NAME} in ({','.join(maybe_stuck)})", _RUNNING, paged=True)
     pods = _grouped(found, JOBSET_NAME)
-    events = listed(kinds.EVENT, fields="type=Warning", paged=True)
-    queues = {(queue["metadata"]["namespace"], name_of(queue)) for queue in listed(kinds.LOCAL_QUEUE, paged=True)}
+    events = lister(kinds.EVENT, fields="type=Warning", paged=True)
+    queues = {(queue["metadata"]["namespace"], name_of(queue)) for queue in lister(kinds.LOCAL_QUEUE, paged=True)}
     snapshots = []
     for jobset in sorted(jobsets, key=lambda item: item["metadata"]["creationTimestamp"]):
-        home, name = jobset["metadata"]["namespace"], name_of(jobset)
+        its_namespace, name = jobset["metadata"]["namespace"], name_of(jobset)
         snapshots.append(
             Snapshot(
                 jobset=jobset,
-                workload=newest(workloads.get((home, jobset["metadata"]["uid"]), [])),
-                jobs=[job for job in jobs.get((home, name), []) if belongs_to(jobset, job)],
-                pods=[pod for pod in pods.get((home, name), []) if belongs_to(jobset, pod)],
+                workload=newest(workloads.get((its_namespace, jobset["metadata"]["uid"]), [])),
+                jobs=[job for job in jobs.get((its_namespace, name), []) if belongs_to(jobset, job)],
+                pods=[pod for pod in pods.get((its_namespace, name), []) if belongs_to(jobset, pod)],
                 events=events,
-                queue_exists=None if "localqueues" in listed.hidden else (home, label(jobset, QUEUE)) in queues,
-                hidden=tuple(listed.hidden),
+                queue_exists=None
+                if "localqueues" in lister.hidden
+                else (its_namespace, label(jobset, QUEUE)) in queues,
+                hidden=tuple(lister.hidden),
             )
         )
     return snapshots
@@ -226,7 +240,7 @@ def names_a_release(run: str) -> bool:
 
 @contextlib.contextmanager
 def looking_up(name: str, target: Target) -> Iterator[Cluster]:
-    """Its errors allow that the name may be a mistyped folder."""
+    """Connects to the cluster. Its errors also say that no folder has this name, in case one was meant."""
     no_path = "" if os.path.lexists(name) else f"{name} is no file or folder here, and "
     try:
         cluster = connect(target)
@@ -241,13 +255,15 @@ def looking_up(name: str, target: Target) -> Iterator[Cluster]:
 
 
 def location_of(run: str, target: Target) -> str:
-    """A release's artifact folder. Anything else stands for itself."""
+    """A release's artifact folder. A path or a URL is returned as it is."""
     if not names_a_release(run):
         return run
     with looking_up(run, target) as cluster:
         folder = artifacts_of(read_jobset(cluster, run))
     if not is_bucket(folder):
-        where = f"writes to {folder}, which is in no bucket; name that folder where it is mounted"
-        piped = f"`pilothouse logs {run} | pilothouse report -` reads its log"
-        raise InputError(f"{run} {where if folder else 'has no artifact folder; deploy with --bucket'}. {piped}")
+        if folder:
+            problem = f"writes to {folder}, which is in no bucket; name that folder where it is mounted"
+        else:
+            problem = "has no artifact folder; deploy with --bucket"
+        raise InputError(f"{run} {problem}. `pilothouse logs {run} | pilothouse report -` reads its log")
     return folder

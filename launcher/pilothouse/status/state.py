@@ -1,13 +1,14 @@
-"""A run's state, decided from a snapshot of its objects."""
+"""A run's state, decided from a snapshot of its objects. `status` prints it, and `diagnose` starts from it."""
 
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from pilothouse.clients.kube import Cluster
 from pilothouse.clients.kube_kinds import Object, condition, dig, label
 from pilothouse.status import node_trouble, pods
 from pilothouse.status.admission import explain_waiting
+from pilothouse.status.diagnosis.messages import recognise
 from pilothouse.status.findings import Headline, Phase, clause
 from pilothouse.status.snapshot import (
     ATTEMPT,
@@ -23,10 +24,13 @@ from pilothouse.status.snapshot import (
     stage_status,
 )
 from pilothouse.values.requirements import GPU, pod_sets, quantity
+from pilothouse_pod.records.artifact_format import FATAL, FAULT, UNKNOWN, Failure
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.spec.run import BESIDE_TRAINING
+from pilothouse_pod.telemetry import signatures
+from pilothouse_pod.telemetry.failures import failure_of
 
-__all__ = ["NoSuchRun", "State", "explain", "state_of"]
+__all__ = ["NoSuchRun", "State", "explain", "headline_of", "state_of"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +39,7 @@ class State:
     namespace: str
     phase: Phase
     sentence: str
+    cause: str = ""  # the code of what made it fail or holds it up, as `diagnose` gives it
     advice: str = ""
     waiting_helps: bool | None = None  # None: it is not waiting, or nobody can tell
     stage: str = ""
@@ -71,17 +76,19 @@ def state_of(cluster: Cluster, name: str) -> State:
 
 
 def explain(snapshot: Snapshot) -> State:
-    jobset, verdict = snapshot.jobset, _verdict(snapshot)
+    jobset, headline = snapshot.jobset, headline_of(snapshot)
     stages = pod_sets(jobset)
     largest = next((stage for stage in stages if stage.name not in BESIDE_TRAINING), stages[-1])
     evictions = dig(snapshot.workload, "status", "schedulingStats", "evictions", default=[])
+    repairs = node_trouble.repair_events(snapshot)
     return State(
         name=snapshot.name,
-        namespace=jobset["metadata"]["namespace"],
-        phase=verdict.phase,
-        sentence=verdict.sentence,
-        advice=verdict.advice,
-        waiting_helps=verdict.waiting_helps,
+        namespace=snapshot.namespace,
+        phase=headline.phase,
+        sentence=headline.sentence,
+        cause=headline.failure.cause if headline.failure else "",
+        advice=headline.advice,
+        waiting_helps=headline.waiting_helps,
         stage=snapshot.stage.name,
         stages=tuple(stage.name for stage in stages),
         restarts=dig(jobset, "status", "restarts", default=0),
@@ -95,32 +102,46 @@ def explain(snapshot: Snapshot) -> State:
         created_at=jobset["metadata"]["creationTimestamp"],
         artifacts=artifacts_of(jobset),
         hidden=snapshot.hidden,
-        last_repair=next((str(event.get("message")) for event in node_trouble.repairs_told(snapshot)), ""),
+        last_repair=str(repairs[0].get("message")) if repairs else "",
     )
 
 
-def _verdict(snapshot: Snapshot) -> Headline:
-    jobset, workload = snapshot.jobset, snapshot.workload
+def headline_of(snapshot: Snapshot, from_logs: Failure | None = None) -> Headline:
+    """What the run is doing, and why. `from_logs` is a failure that `diagnose` has found in the pods' logs."""
+    headline = _headline(snapshot, from_logs)
+    if headline.phase in ("blocked", "stuck") and not headline.failure:
+        return replace(headline, failure=_cannot_start(headline))
+    return headline
+
+
+def _headline(snapshot: Snapshot, from_logs: Failure | None) -> Headline:
+    jobset = snapshot.jobset
     if is_failed(jobset):
-        return _failure(snapshot)
+        return _failed(snapshot, from_logs)
     if is_finished(jobset):
-        return Headline("succeeded", "Completed successfully.", _review("report", snapshot))
+        folder = artifacts_of(jobset)
+        advice = f"pilothouse report {folder}" if folder.startswith("gs://") else ""
+        return Headline("succeeded", "Completed successfully.", advice)
     if dig(jobset, "metadata", "deletionTimestamp"):
         return Headline("deleting", "Being deleted; its pods are stopping.")
-    if stuck := node_trouble.stuck_pods(snapshot, time.time()):
+    stuck = node_trouble.stuck_pods(snapshot, time.time())
+    if stuck:
         return stuck
     suspended, queued = dig(jobset, "spec", "suspend"), label(jobset, QUEUE)
-    if dig(workload, "spec", "active") is False or (suspended and not queued):
-        return _pause(snapshot)
+    if dig(snapshot.workload, "spec", "active") is False or (suspended and not queued):
+        return _paused(snapshot)
+    if queued and not _is_admitted(snapshot):
+        return explain_waiting(snapshot)
+    return _admitted(snapshot, from_logs)
+
+
+def _is_admitted(snapshot: Snapshot) -> bool:
+    jobset, workload = snapshot.jobset, snapshot.workload
+    if workload:
+        return bool(condition(workload, "Admitted")) and not condition(workload, "Evicted")
     # With no Workload to go by, a JobSet that has Jobs and is not suspended must have been admitted.
-    begun = not suspended and bool(snapshot.jobs or snapshot.pods or jobset.get("status") or snapshot.hidden)
-    admitted = condition(workload, "Admitted") and not condition(workload, "Evicted") if workload else begun
-    return explain_waiting(snapshot) if queued and not admitted else _admitted(snapshot)
-
-
-def _review(command: str, snapshot: Snapshot) -> str:
-    folder = artifacts_of(snapshot.jobset)
-    return f"pilothouse {command} {folder}" if folder.startswith("gs://") else ""
+    has_begun = bool(snapshot.jobs or snapshot.pods or jobset.get("status") or snapshot.hidden)
+    return has_begun and not dig(jobset, "spec", "suspend")
 
 
 def _in_stage(snapshot: Snapshot) -> str:
@@ -129,115 +150,167 @@ def _in_stage(snapshot: Snapshot) -> str:
     return f" in stage {name} ({names.index(name) + 1} of {len(names)})" if len(names) > 1 else ""
 
 
-def _in_phase(snapshot: Snapshot, phase: str) -> list[Object]:
+def _restarts(snapshot: Snapshot) -> int:
+    return int(dig(snapshot.jobset, "status", "restarts", default=0))
+
+
+def _current_pods(snapshot: Snapshot, phase: str) -> list[Object]:
     """Pods of the current attempt. Those of an earlier one may still be on their way out."""
-    attempt = str(dig(snapshot.jobset, "status", "restarts", default=0))
-    current = [pod for pod in snapshot.pods if label(pod, ATTEMPT) in ("", attempt)]
-    return [pod for pod in current if dig(pod, "status", "phase") == phase]
+    attempt = str(_restarts(snapshot))
+    return [pod for pod in snapshot.pods_in(phase) if label(pod, ATTEMPT) in ("", attempt)]
 
 
-def _failure(snapshot: Snapshot) -> Headline:
-    ended = condition(snapshot.jobset, "Failed") or {}
-    job_failure = next(filter(None, (condition(job, "Failed") for job in snapshot.jobs)), {})
-    if job_failure.get("reason") == "DeadlineExceeded":
-        return Headline(
-            "failed", f"Failed{_in_stage(snapshot)}: it reached its time limit.", "raise workload.timeLimit"
-        )
-    restarts = dig(snapshot.jobset, "status", "restarts", default=0)
-    how = f" after {counted(restarts, 'restart')}" if restarts else ""
-    if ended.get("reason") == "ReachedMaxRestarts":
-        how += ", with no restart left" if restarts else ", with no restart allowed"
-    elif ended.get("reason") == "FailJobSetFailurePolicyAction":
-        how += ", on an error that a restart cannot cure"
-    failed = [pod for pod in snapshot.pods if dig(pod, "status", "phase") == "Failed"]
-    cause = pods.why_failed(failed) or clause(job_failure.get("message") or ended.get("message"))
-    sentence = f"Failed{_in_stage(snapshot)}{how}{cause and ': '}{cause}."
-    return Headline(
-        "failed", sentence, f"pilothouse diagnose {snapshot.name} -n {dig(snapshot.jobset, 'metadata', 'namespace')}"
+def _cannot_start(headline: Headline, evidence: str = "") -> Failure:
+    """For an obstacle that no signature knows."""
+    return Failure(
+        cause="cannot_start", kind=FAULT, summary=headline.sentence, evidence=evidence, advice=headline.advice
     )
 
 
-def _pause(snapshot: Snapshot) -> Headline:
-    resume = f"pilothouse resume {snapshot.name} -n {dig(snapshot.jobset, 'metadata', 'namespace')}"
+def _time_limit(sentence: str, advice: str) -> Headline:
+    failure = Failure(cause="time_limit", kind=FATAL, summary=sentence, advice=advice)
+    return Headline("failed", sentence, advice, failure=failure)
+
+
+def _failed(snapshot: Snapshot, from_logs: Failure | None) -> Headline:
+    jobset_failure = condition(snapshot.jobset, "Failed") or {}
+    job_failure = next(filter(None, (condition(job, "Failed") for job in snapshot.jobs)), {})
+    opening = f"Failed{_in_stage(snapshot)}"
+    if job_failure.get("reason") == "DeadlineExceeded":
+        return _time_limit(f"{opening}: it reached its time limit.", "raise workload.timeLimit")
+    restarts = _restarts(snapshot)
+    if restarts:
+        opening += f" after {counted(restarts, 'restart')}"
+    if jobset_failure.get("reason") == "ReachedMaxRestarts":
+        opening += ", with no restart left" if restarts else ", with no restart allowed"
+    elif jobset_failure.get("reason") == "FailJobSetFailurePolicyAction":
+        opening += ", on an error that a restart cannot fix"
+
+    found = pods.explain_failure(snapshot.pods_in("Failed"), from_logs)
+    if found and found.failure.cause not in pods.STOPPED:  # a stop from outside never fails a JobSet
+        sentence, failure = f"{opening}: {found.clause}.", found.failure
+    else:
+        why = clause(job_failure.get("message") or jobset_failure.get("message"))
+        sentence = f"{opening}: {why}." if why else f"{opening}."
+        advice = "Its pods left no cause. Mount a bucket (--bucket) to keep their logs."
+        failure = Failure(cause="pods_gone", kind=UNKNOWN, summary=sentence, advice=advice)
+    return Headline("failed", sentence, f"pilothouse diagnose {snapshot.name} -n {snapshot.namespace}", failure=failure)
+
+
+def _paused(snapshot: Snapshot) -> Headline:
+    resume = f"pilothouse resume {snapshot.name} -n {snapshot.namespace}"
     evicted = condition(snapshot.workload, "Evicted") or condition(snapshot.workload, "DeactivationTarget") or {}
-    said = f"{evicted.get('reason')} {evicted.get('message')}"
-    if "MaximumExecutionTimeExceeded" in said or "maximum execution time" in said:
+    reason, message = evicted.get("reason", ""), evicted.get("message", "")
+    if "MaximumExecutionTimeExceeded" in reason or "maximum execution time" in message:
         # Kueue ends a run at its time limit by deactivating it, and the JobSet never gets a terminal state.
-        return Headline(
-            "failed", "Stopped by Kueue: it reached its time limit.", f"raise workload.timeLimit, or {resume}"
-        )
-    if "due to" in said and evicted.get("reason", "").startswith("Deactivated"):
-        return Headline(
-            "blocked", f"Deactivated by Kueue: {clause(evicted['message'])}.", f"cure that, then {resume}", False
-        )
-    if any(dig(job, "status", key) for job in snapshot.jobs for key in ("active", "terminating")):
+        return _time_limit("Stopped by Kueue: it reached its time limit.", f"raise workload.timeLimit, or {resume}")
+    if reason.startswith("Deactivated") and "due to" in message:
+        return Headline("blocked", f"Deactivated by Kueue: {clause(message)}.", f"fix that, then {resume}", False)
+    if any(dig(job, "status", "active") or dig(job, "status", "terminating") for job in snapshot.jobs):
         return Headline("paused", "Paused; its pods are still stopping.", resume, False)
     return Headline("paused", "Paused (deactivated); it holds no GPUs until it is resumed.", resume, False)
 
 
-def _admitted(snapshot: Snapshot) -> Headline:
-    jobset, stage, where = snapshot.jobset, snapshot.stage, _in_stage(snapshot)
-    events = pods.events_by_object(snapshot.events)
+def _admitted(snapshot: Snapshot, from_logs: Failure | None) -> Headline:
+    stage, where, restarts = snapshot.stage, _in_stage(snapshot), _restarts(snapshot)
     job = newest([job for job in snapshot.jobs if label(job, STAGE) == stage.name])
-    restarts = dig(jobset, "status", "restarts", default=0)
-    pending, failed = _in_phase(snapshot, "Pending"), _in_phase(snapshot, "Failed")
-    failed = [pod for pod in failed if not dig(pod, "metadata", "deletionTimestamp")]  # else stopped by an eviction
-    if failed or condition(job, "Failed") or condition(job, "FailureTarget"):
-        cause = pods.why_failed(failed) or "a pod failed"
-        return Headline("restarting", f"Stopping its pods{where}, to restart if its failure policy allows: {cause}.")
+    found = pods.explain_failure(snapshot.pods_in("Failed"), from_logs)
+    failure = found.failure if found else None
+
+    # A failed pod that is being deleted was stopped by an eviction.
+    has_failed_pod = any(not dig(pod, "metadata", "deletionTimestamp") for pod in _current_pods(snapshot, "Failed"))
+    if has_failed_pod or condition(job, "Failed") or condition(job, "FailureTarget"):
+        why = found.clause if found else "a pod failed"
+        sentence = f"Stopping its pods{where}, to restart if its failure policy allows: {why}."
+        return Headline("restarting", sentence, failure=failure)
     if job and label(job, ATTEMPT) not in ("", str(restarts)):
-        return Headline("restarting", f"Restart {restarts}: the last attempt's pods are stopping.", "", True)
+        return Headline("restarting", f"Restart {restarts}: the last attempt's pods are stopping.", "", True, failure)
+
+    pending = _current_pods(snapshot, "Pending")
     ready = dig(job, "status", "ready", default=0) + dig(job, "status", "succeeded", default=0)
-    all_ready = ready >= stage.count or stage_status(jobset, stage.name).get("ready")
-    if not pending and (all_ready or (not ready and dig(snapshot.printer, "status", "phase") == "Running")):
+    all_ready = ready >= stage.count or stage_status(snapshot.jobset, stage.name).get("ready")
+    running_uncounted = not ready and dig(snapshot.printer, "status", "phase") == "Running"
+    if not pending and (all_ready or running_uncounted):
         again = f", after {counted(restarts, 'restart')}" if restarts else ""
         return Headline("running", f"Running{where} on {counted(stage.count, 'node')}{again}.")
     if not pending and _is_finishing(snapshot, job):
         return Headline("running", f"Finishing{where}: its pods are ending.")
-    if refusal := _creation_refusal(snapshot, job, events):
-        advice = "correct the cause; if it is in the run's values, delete the run and deploy again"
-        return Headline("stuck", f"Holds its quota, but {refusal}.", advice, False)
-    if found := pods.commonest_obstacle(pending, events):
-        obstacle, held = found
-        who = f"{len(held)} of {counted(stage.count, 'pod')} ({'such as ' * (len(held) > 1)}{pods.place_of(held[0])})"
-        sentence = f"{who} {obstacle.what}{where}: {clause(obstacle.detail)}."
-        lasting = obstacle.waiting_helps is False
-        return Headline("stuck" if lasting else "starting", sentence, obstacle.advice, obstacle.waiting_helps)
+
+    events = pods.events_by_object(snapshot.events)
     gated = [pod for pod in pending if dig(pod, "spec", "schedulingGates")]
-    size = int(quantity(stage.topology("slice-size")))
-    if gated and size and stage.count % size:
-        sentence = (
-            f"Kueue will never place {counted(stage.count % size, 'pod')} of {stage.count}: "
-            f"the slice size {size} does not divide them."
-        )
-        return Headline("stuck", sentence, "delete the run, and deploy with a podset-slice-size that does", False)
-    waits = f"; Kueue has yet to place {len(gated)}" if gated else "; the rest are being set up"
-    counts = f"{ready} of {counted(stage.count, 'pod')} running{waits if pending else ''}"
+    held_up = _refused(snapshot, job, events) or _obstructed(snapshot, pending, events) or _left_over(snapshot, gated)
+    if held_up:
+        return held_up
+    counts = f"{ready} of {counted(stage.count, 'pod')} running"
+    if gated:
+        counts += f"; Kueue has yet to place {len(gated)}"
+    elif pending:
+        counts += "; the rest are being set up"
     if restarts:
-        return Headline("restarting", f"Restart {restarts}{where}: {counts}.", "", True)
+        return Headline("restarting", f"Restart {restarts}{where}: {counts}.", "", True, failure)
     return Headline("starting", f"Starting{where}: {counts}.", "", True)
 
 
 def _is_finishing(snapshot: Snapshot, job: Object | None) -> bool:
     """A pod is no longer ready once its container has ended, and its Job counts it as succeeded only later."""
-    current = [pod for phase in ("Running", "Succeeded") for pod in _in_phase(snapshot, phase)]
-    statuses = [
-        status
-        for pod in current
-        if label(pod, STAGE) == snapshot.stage.name
-        for status in dig(pod, "status", "containerStatuses", default=[])
-    ]
-    counted_done = dig(job, "status", "succeeded") or dig(job, "status", "uncountedTerminatedPods", "succeeded")
-    return bool(counted_done) or any(dig(status, "state", "terminated", "exitCode") == 0 for status in statuses)
+    if dig(job, "status", "succeeded") or dig(job, "status", "uncountedTerminatedPods", "succeeded"):
+        return True
+    stage = snapshot.stage.name
+    for pod in _current_pods(snapshot, "Running") + _current_pods(snapshot, "Succeeded"):
+        statuses = dig(pod, "status", "containerStatuses", default=[])
+        if label(pod, STAGE) == stage and any(dig(each, "state", "terminated", "exitCode") == 0 for each in statuses):
+            return True
+    return False
 
 
-def _creation_refusal(snapshot: Snapshot, job: Object | None, events: dict[str, list[Object]]) -> str:
-    """The API server's reason for turning away the stage's Job, or its pods."""
+def _refused(snapshot: Snapshot, job: Object | None, events: dict[str, list[Object]]) -> Headline | None:
+    """The API server turns away the stage's Job, or its pods."""
     if not job:
-        refusals = [e for e in pods.events_about(snapshot.jobset, events) if e.get("reason") == "JobCreationFailed"]
+        what = "its Job"
+        refusals = _messages(pods.events_about(snapshot.jobset, events), "JobCreationFailed")
         # A restart can race with the deletion of the old Job, and that passes.
-        refusals = [event for event in refusals if "already exists" not in event.get("message", "")]
-        return f"its Job cannot be created: {clause(refusals[0].get('message'))}" if refusals else ""
-    refusals = [event for event in pods.events_about(job, events) if event.get("reason") == "FailedCreate"]
-    short = dig(job, "status", "active", default=0) < snapshot.stage.count
-    return f"its pods cannot be created: {clause(refusals[0].get('message'))}" if refusals and short else ""
+        refusals = [message for message in refusals if "already exists" not in message]
+    elif dig(job, "status", "active", default=0) < snapshot.stage.count:
+        what = "its pods"
+        refusals = _messages(pods.events_about(job, events), "FailedCreate")
+    else:
+        return None
+    if not refusals:
+        return None
+    sentence = f"Holds its quota, but {what} cannot be created: {clause(refusals[0])}."
+    advice = "correct the cause; if it is in the run's values, delete the run and deploy again"
+    headline = Headline("stuck", sentence, advice, False)
+    known = recognise(refusals[0])
+    return headline.because_of(known) if known else headline
+
+
+def _messages(events: list[Object], reason: str) -> list[str]:
+    return [event.get("message", "") for event in events if event.get("reason") == reason]
+
+
+def _obstructed(snapshot: Snapshot, pending: list[Object], events: dict[str, list[Object]]) -> Headline | None:
+    """Pods exist, and something keeps them from starting."""
+    found = pods.commonest_obstacle(pending, events)
+    if not found:
+        return None
+    obstacle, held = found
+    example = f"such as {pods.place_of(held[0])}" if len(held) > 1 else pods.place_of(held[0])
+    who = f"{len(held)} of {counted(snapshot.stage.count, 'pod')} ({example})"
+    sentence = f"{who} {obstacle.what}{_in_stage(snapshot)}: {clause(obstacle.detail)}."
+    phase: Phase = "stuck" if obstacle.waiting_helps is False else "starting"
+    headline = Headline(phase, sentence, obstacle.general_advice, obstacle.waiting_helps)
+    failure = obstacle.known_failure or _cannot_start(headline, obstacle.detail)
+    return headline.because_of(pods.at_pod(failure, held[0]))
+
+
+def _left_over(snapshot: Snapshot, gated: list[Object]) -> Headline | None:
+    """Kueue places only whole slices, and leaves the other pods gated."""
+    stage = snapshot.stage
+    size = int(quantity(stage.topology("slice-size")))
+    if not gated or not size or stage.count % size == 0:
+        return None
+    left_over = counted(stage.count % size, "pod")
+    sentence = f"Kueue will never place {left_over} of {stage.count}: the slice size {size} does not divide them."
+    failure = failure_of(signatures.named("pods_gated"), sentence)
+    failure = replace(failure, advice=f"{failure.advice} Then delete the run and deploy again.")
+    return Headline("stuck", sentence, waiting_helps=False).because_of(pods.at_pod(failure, gated[0]))

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class Outage:
-    """Waits out a control plane that is away for a while. The run itself does not need one."""
+    """Retries while the API server cannot be reached, which does not stop the run itself."""
 
     def __init__(self, note: Callable[[str], None]) -> None:
         self._note = note
@@ -52,18 +52,20 @@ class Outage:
 
 
 def look(cluster: Cluster, snapshot: Snapshot) -> tuple[State, Progress]:
+    """The run's state with what only its logs show: its progress, and a node that keeps failing."""
     state = explain(snapshot)
-    if state.phase in ("starting", "running", "restarting", "failed") and (
-        found := bad_node(cluster, snapshot, time.time())
-    ):
-        state = replace(
-            state, bad_node=found[0], advice="; ".join(filter(None, (found[1], state.advice))), waiting_helps=None
-        )
+    if state.phase in ("starting", "running", "restarting", "failed"):
+        found = bad_node(cluster, snapshot, time.time())
+        if found:
+            node, advice = found
+            if state.advice:
+                advice += f"; {state.advice}"
+            state = replace(state, bad_node=node, advice=advice, waiting_helps=None)
     return state, read_progress(cluster, snapshot, running=state.phase == "running")
 
 
 def watch(cluster: Cluster, name: str, note: Callable[[str], None]) -> Iterator[tuple[State, Progress]]:
-    """The run at each look. It ends when the run has finished, or is deleted."""
+    """The run's state, every few seconds. It ends when the run has finished, or is deleted."""
     snapshot, outage = read_snapshot(cluster, name), Outage(note)
     uid = snapshot.jobset["metadata"]["uid"]
     while snapshot.jobset["metadata"]["uid"] == uid:

@@ -1,13 +1,11 @@
-"""Reading single messages: a supervisor's verdict, and what Kubernetes says."""
+"""Failures from single messages: a pod's termination message, and what Kubernetes says."""
 
-import re
-
+from pilothouse_pod.records import termination
 from pilothouse_pod.records.artifact_format import ECHO, FATAL, FAULT, UNKNOWN, Failure
 from pilothouse_pod.telemetry import signatures
 from pilothouse_pod.telemetry.failures import MAX_LINE_BYTES, UNRECOGNISED, failure_of
 
-_VERDICT = re.compile(r"^Failed \((\w+)\): (.*)$", re.MULTILINE)
-_WHERE = re.compile(r"^Where: pod (\S*), node ([^\s,]*)(?:, rank (\d{1,7}))?", re.MULTILINE)
+# For messages of the first release, which do not give the kind.
 _KINDS = {signature.cause: signature.kind for signature in signatures.SIGNATURES}
 _KINDS |= dict.fromkeys((UNRECOGNISED, "launcher_failed"), UNKNOWN)
 
@@ -20,21 +18,23 @@ INTERRUPTED = Failure(
 
 
 def read_verdict(text: str, *, fatal: bool = False) -> Failure | None:
-    """The inverse of the supervisor's `describe`. The text omits the kind; the exit code tells if it is fatal."""
-    head = _VERDICT.search(text)
-    if not head:
+    """The failure in a termination message, or in the same lines of a log. `fatal`: the exit code says that it is."""
+    message = termination.parse(text)
+    if not message or message.outcome != termination.FAILED:
         return None
-    where = _WHERE.search(text)
-    fields = dict(re.findall(r"^(Evidence|Advice): (.*)$", text, re.MULTILINE))
+    kind = message.kind
+    if not kind:
+        kind = FATAL if fatal else _KINDS.get(message.cause, FAULT)
     return Failure(
-        cause=head[1],
-        kind=FATAL if fatal else _KINDS.get(head[1], FAULT),
-        summary=head[2],
-        evidence=fields.get("Evidence", ""),
-        advice=fields.get("Advice", ""),
-        pod=where[1] if where else "",
-        node=where[2] if where else "",
-        rank=int(where[3]) if where and where[3] else None,
+        cause=message.cause,
+        kind=kind,
+        summary=message.summary,
+        evidence=message.evidence,
+        advice=message.advice,
+        at=message.at,
+        pod=message.pod,
+        node=message.node,
+        rank=message.rank,
     )
 
 

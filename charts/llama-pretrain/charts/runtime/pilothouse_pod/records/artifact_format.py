@@ -8,7 +8,7 @@
         exit.json                     an `Exit`; absent while it runs, or if it was killed outright
         summary.md, summary.json      on the pod that sees the steps
         values.yaml, launcher.sh      on pod 0: the run as a recipe, without secrets
-        tally.json                    on pod 0, with a webhook or metrics: a `Tally`, for the next attempt
+        tally.json                    on pod 0, with a webhook or metrics: counters for the next attempt
         files/                        what the trainer left in $PILOTHOUSE_OUTPUT_DIR, and stack dumps
 
 A log segment is replaced by a longer version of itself until the next one begins, and always ends on a whole line.
@@ -31,11 +31,11 @@ LOG_FILE = re.compile(r"log-(\d{6,})\.txt")
 LINE_TIME = re.compile(rb"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z ")
 _START_FOLDER = re.compile(r"pods/([a-z]+)-(\d+)/(\d{8}T\d{6}\.\d{3})Z-(\w+)-(\w+)(?:/|$)")
 
-# Failure kinds, from the most telling to the least.
+# Kinds of failure, in the order in which they are preferred as the cause.
 FATAL = "fatal"  # a restart cannot help
 FAULT = "fault"  # a recognised node, network or storage fault, or a hang
 UNKNOWN = "unknown"  # an error that no signature knows
-ECHO = "echo"  # what a pod sees when another has failed
+ECHO = "echo"  # the pod failed only because a peer did
 KINDS = (FATAL, FAULT, UNKNOWN, ECHO)
 
 
@@ -78,7 +78,7 @@ class Exit:
     code: int  # the container's
     launcher_code: int | None = None
     finished_at: float
-    failure: Failure | None = None  # the verdict that all pods share; its `pod` may be another one
+    failure: Failure | None = None  # all pods of an attempt store the same; its `pod` may be another one
     alike: tuple[str, ...] = ()  # up to three other nodes that failed for the same cause
     will_restart: bool = False  # whether the failure policy allows another attempt, as far as the pod can tell
 

@@ -6,7 +6,7 @@ import sys
 FAULT = 1  # restart, up to workload.max_workload_restarts
 FATAL = 42  # a restart cannot help: fail the JobSet at once
 INTERRUPTED = 143  # stopped from outside: restart, and do not count it
-# Failures to write that a restart cannot mend. Any other may be the mount's.
+# Write errors that a restart cannot fix. Any other may be a passing fault of the mount.
 LASTING_ERRNOS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOSPC, errno.EDQUOT)
 
 
@@ -16,7 +16,7 @@ def restarts(code: int, counted: int, max_restarts: int) -> bool:
 
 
 def refuse(reason: str) -> int:
-    """Prints the line by which the supervisor knows a bad configuration, and returns the code to exit with."""
+    """Prints the line that the supervisor reads as a bad configuration, and returns the code to exit with."""
     sys.stderr.write(f"pilothouse: invalid configuration: {reason}\n")
     sys.stderr.flush()
     return FATAL

@@ -1,6 +1,8 @@
-"""Lines that pods print and the command reads back: incidents, a stage's result, and nodes that attempts failed on."""
+"""Lines that pods print and programs read back. Each has fixed fields; the text around them is for people.
 
-import contextlib
+They are stored in logs, so every earlier form must still read. The last lines of a log are in termination.py.
+"""
+
 import re
 from collections.abc import Iterator
 from datetime import datetime
@@ -8,12 +10,23 @@ from typing import NamedTuple
 
 from pilothouse_pod.records.artifact_format import timestamp
 
+# Kinds of incident.
 LOSS_SPIKE, ROLLBACK, HARDWARE_SUSPECT, DAMAGE = "loss_spike", "rollback", "hardware_suspect", "checkpoint_damaged"
 STALL, SLOWDOWN, STRAGGLER, SLOW_NODE = "stall", "slowdown", "straggler", "slow_node"
-_LINE = re.compile(rb"\[pilothouse\] warning: ([a-z_]{1,40}) at step (\d{1,12}): ([^\n]{0,2000})")
+
+MADE = re.compile(r"pilothouse: result: (.*)")  # what `say_made` prints
+OPENING = "earlier in this run, these nodes failed first: "  # before a list of `BlamedAttempt`s; no program reads it
+
+_INCIDENT = re.compile(rb"\[pilothouse\] warning: ([a-z_]{1,40}) at step (\d{1,12}): ([^\n]{0,2000})")
+_BLAMED_ATTEMPT = re.compile(r"\[restart=(\d{1,9}) node=([\w.-]+) cause=(\w+) at=(\S+)Z lasted_s=(\d{1,9})\]")
+_BLAMED_ATTEMPT_OF_FIRST_RELEASE = re.compile(
+    r"restart (\d{1,9}) failed first on node ([\w.-]+) \((\w+)\) at (\S+)Z after (\d{1,9}) s"
+)
 
 
 class Incident(NamedTuple):
+    """Something that happened during training, and did not end the attempt by itself."""
+
     kind: str
     step: int
     text: str
@@ -23,14 +36,37 @@ class Incident(NamedTuple):
 
 
 def incidents_in(chunk: bytes) -> Iterator[Incident]:
-    for kind, step, text in _LINE.findall(chunk):
+    for kind, step, text in _INCIDENT.findall(chunk):
         yield Incident(kind.decode(), int(step), text.decode(errors="replace"))
 
 
-MADE = re.compile(r"pilothouse: result: (.*)")
+class BlamedAttempt(NamedTuple):
+    """An attempt that failed first on one node. Pod 0 keeps these in the checkpoint folder, and prints them."""
+
+    restart: int
+    node: str
+    cause: str
+    at: float  # Unix time
+    lasted_s: float
+
+    def __str__(self) -> str:
+        when = f"at={timestamp(self.at)} lasted_s={max(self.lasted_s, 0):.0f}"
+        return f"[restart={self.restart} node={self.node} cause={self.cause} {when}]"
+
+
+def entries(text: str) -> Iterator[BlamedAttempt]:
+    """The blamed attempts that the text lists, oldest first."""
+    found = _BLAMED_ATTEMPT_OF_FIRST_RELEASE.findall(text) + _BLAMED_ATTEMPT.findall(text)
+    for restart, node, cause, at, lasted_s in found:
+        try:
+            unix_time = datetime.fromisoformat(f"{at}+00:00").timestamp()
+        except ValueError:
+            continue
+        yield BlamedAttempt(int(restart), node, cause, unix_time, int(lasted_s))
 
 
 def say(text: str) -> None:
+    """Prints a line of the import, data or export stage."""
     print(f"pilothouse: {text}", flush=True)
 
 
@@ -39,28 +75,5 @@ def say_skipped(stage: str, folder: object) -> None:
 
 
 def say_made(text: str) -> None:
+    """Prints what the stage has produced, for `pilothouse report` to show."""
     say(f"result: {text}")
-
-
-OPENING = "earlier in this run, "
-_ENTRY = re.compile(r"restart (\d{1,9}) failed first on node ([\w.-]+) \((\w+)\) at (\S+)Z after (\d{1,9}) s")
-
-
-class BlamedAttempt(NamedTuple):
-    restart: int
-    node: str
-    cause: str
-    at: float  # Unix time
-    lasted_s: float
-
-    def __str__(self) -> str:
-        when = f"at {timestamp(self.at)} after {max(self.lasted_s, 0):.0f} s"
-        return f"restart {self.restart} failed first on node {self.node} ({self.cause}) {when}"
-
-
-def entries(text: str) -> Iterator[BlamedAttempt]:
-    for restart, node, cause, at, lasted_s in _ENTRY.findall(text):
-        with contextlib.suppress(ValueError):
-            yield BlamedAttempt(
-                int(restart), node, cause, datetime.fromisoformat(f"{at}+00:00").timestamp(), int(lasted_s)
-            )

@@ -1,4 +1,4 @@
-"""What the state machine is told, and what it asks the loop to do. It also takes peers' messages and observations."""
+"""The state machine's inputs (events) and outputs (actions). Peers' messages and observations are events too."""
 
 from dataclasses import dataclass, field
 
@@ -18,7 +18,7 @@ class Now:
 
 @dataclass(frozen=True)
 class Tick:
-    """All that has happened so far has been told, so deadlines may be judged."""
+    """Every earlier event has been handled, so deadlines may be checked."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Signalled:
 
 @dataclass(frozen=True)
 class Checking:
+    """A check before the launch has begun."""
+
     name: str
     allowed_s: float
 
@@ -36,7 +38,7 @@ class Checking:
 class PreflightDone:
     failure: Failure | None = None
     finished: bool = False  # nothing is left to train
-    beginning: ResumePoint = field(default_factory=ResumePoint)
+    resume_point: ResumePoint = field(default_factory=ResumePoint)
 
 
 @dataclass(frozen=True)
@@ -58,10 +60,10 @@ class Ranks:
 
 @dataclass(frozen=True)
 class Exited:
-    """Told again before each tick, until the launcher is ended."""
+    """The launcher has exited. This is repeated before each tick, until the machine answers with `End`."""
 
     code: int
-    left: int = 0  # its processes that live on
+    left: int = 0  # how many of its processes still run
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ Event = (Tick | Signalled | Checking | PreflightDone | Displaced | NotLaunched |
 
 
 @dataclass(frozen=True)
-class Say:
+class Log:
     text: str
 
 
@@ -116,8 +118,8 @@ class Signal:
 
 
 @dataclass(frozen=True)
-class Testify:
-    """Answered by a `Testimony`. Errors that are printed later are our own doing, and are not read."""
+class CollectErrors:
+    """Answered by a `Testimony`. Later errors come from our killing the launcher, and are not read."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,7 @@ class End:
 
 @dataclass(frozen=True)
 class Leave:
-    """Say goodbye to the peers. Answered by `Left`."""
+    """Log goodbye to the peers. Answered by `Left`."""
 
 
-Action = Say | Send | Journal | Publish | Launch | FindRanks | Signal | Testify | End | Leave
+Action = Log | Send | Journal | Publish | Launch | FindRanks | Signal | CollectErrors | End | Leave

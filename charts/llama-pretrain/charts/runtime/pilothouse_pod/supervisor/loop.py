@@ -20,6 +20,7 @@ from pilothouse_pod.checkpoints import journal
 from pilothouse_pod.node import lease, processes, sockets, stacks
 from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.node.timed_subprocess import TimedSubprocess
+from pilothouse_pod.records import termination
 from pilothouse_pod.records.artifact_format import Exit, StartId
 from pilothouse_pod.records.redaction import WEBHOOK, Redactor
 from pilothouse_pod.spec.engines import engine_of
@@ -38,8 +39,8 @@ from pilothouse_pod.telemetry.publisher import Publisher
 if TYPE_CHECKING:
     from pilothouse_pod.supervisor.notifier import Notifier
 
-UNMARK_S = 10
-LAST_PRUNING_S = 120
+UNLOCK_S = 10  # to release the checkpoint folder
+LAST_PRUNING_S = 120  # the same after a success, when old checkpoints are also deleted
 
 
 class Supervisor:
@@ -56,20 +57,22 @@ class Supervisor:
         self.observer = Observer(self.records)
         self.events: queue.SimpleQueue[events.Event | None] = queue.SimpleQueue()  # None only wakes the loop
         self.peers = Peers(
-            pod.job_uid, pod.name, pod.node, lambda data: self.events.put(messages.parse(data)), self._met
+            pod.job_uid, pod.name, pod.node, lambda data: self.events.put(messages.parse(data)), self._record_joined
         )
         self.notifier: Notifier | None = None
         monitors = MONITORS
-        if (pod.index == 0 or pod.is_last) and (pod.run.metrics_port or WEBHOOK in {*os.environ, *pod.run.secret_env}):
-            from pilothouse_pod.supervisor import notifier  # which takes the HTTP modules
+        has_webhook = WEBHOOK in os.environ or WEBHOOK in pod.run.secret_env
+        if (pod.index == 0 or pod.is_last) and (pod.run.metrics_port or has_webhook):
+            from pilothouse_pod.supervisor import notifier  # only here, as the HTTP modules are slow to import
 
-            self.notifier = speaker = notifier.Notifier(pod, self.log, self.artifacts)
-            monitors = (*MONITORS, lambda *_: speaker.course)
+            self.notifier = notifier.Notifier(pod, self.log, self.artifacts)
+            run_progress = self.notifier.course
+            monitors = (*MONITORS, lambda *_: run_progress)
         self.machine = Machine(pod, self._now(), monitors)
         self.readiness = Readiness()
         self.publisher: Publisher | None = None
         self.launcher: processes.Launcher | None = None
-        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader = threading.Thread(target=self._read_output, daemon=True)
         self._observing = threading.Lock()
 
     def supervise(self) -> int:
@@ -80,18 +83,20 @@ class Supervisor:
         signal.signal(signal.SIGPROF, signal.SIG_IGN)  # for the ranks to inherit, as in Google's pods for TCPXO
         sockets.allow_many()  # for the ranks too: each part of the data holds nine files open
         pod.output.mkdir(parents=True, exist_ok=True)
+        # `pilothouse diagnose` reads the stage and the node from this line.
         self.log.say(f"pod {pod.index + 1} of {pod.stage.nodes} in stage {pod.stage.name}, on node {pod.node}")
-        for notice in self.run.notices if pod.index == 0 else ():
-            self.log.say(f"notice: {notice}")
+        if pod.index == 0:
+            for notice in self.run.notices:
+                self.log.say(f"notice: {notice}")
         # Before any thread starts, so that the fork can use whatever it likes.
         preparation = TimedSubprocess(
             self._prepare_and_hold,
-            self._preparing,
+            self._on_preparation_update,
             lambda error: self.events.put(events.PreflightDone(verdict.preparation_failed(error))),
         )
         if self.notifier:
             self.notifier.start()
-        if not engine_of(self.run).only_probes:  # where the loss of a pod is a result, and ends no other
+        if not engine_of(self.run).only_probes:  # where the loss of a pod is a result, and must not end the others
             self._connect()
         self._start_publisher()
         if pod.stage.trains:
@@ -99,44 +104,47 @@ class Supervisor:
 
         exited = False
         while not self.machine.exit:
-            self._pump(self.machine.tick_s)
-            if self.launcher and self.machine.phase in RUNNING and (code := self.launcher.poll()) is not None:
+            self._handle_queued(self.machine.tick_s)
+            code = self.launcher.poll() if self.launcher and self.machine.phase in RUNNING else None
+            if code is not None:
                 self._reader.join(0 if exited else 0.5)  # for a `tee` to finish
                 exited = True
-                self._pump(0)
+                self._handle_queued(0)
                 self._handle(events.Exited(code, len(processes.descendants())))
             self._handle(events.Tick())
             if self.notifier:
                 self.notifier.look()
         preparation.abandon()
-        preparation.wait(0.5)  # for the last that it told
+        preparation.wait(0.5)  # for its last messages
         self._finish(self.machine.exit)
         return self.machine.exit.code
 
     def _now(self) -> events.Now:
         return events.Now(time.monotonic(), time.time(), self.peers.connected)
 
-    def _pump(self, timeout_s: float) -> None:
+    def _handle_queued(self, timeout_s: float) -> None:
         with contextlib.suppress(queue.Empty):
             self._handle(self.events.get(timeout=timeout_s))
             for _ in range(self.events.qsize()):
                 self._handle(self.events.get_nowait())
 
     def _handle(self, event: events.Event | None) -> None:
-        for action in self.machine.handle(event, self._now()) if event is not None else ():
-            if (answer := self._perform(action)) is not None:
+        if event is None:
+            return
+        for action in self.machine.handle(event, self._now()):
+            answer = self._perform(action)
+            if answer is not None:
                 self.events.put(answer)
 
     def _perform(self, action: events.Action) -> events.Event | None:
         match action:
-            case events.Say(text):
-                self._say(text)
+            case events.Log(text):
+                self._log_and_notify(text)
             case events.Send(message):
                 content = dataclasses.asdict(message)
-                private = isinstance(message, messages.Failed)
-                self.peers.send(
-                    messages.TYPES[type(message)], **self.log.redactor.tree(content) if private else content
-                )
+                if isinstance(message, messages.Failed):  # it quotes the log
+                    content = self.log.redactor.tree(content)
+                self.peers.send(messages.TYPES[type(message)], **content)
             case events.Journal(entry):
                 with contextlib.suppress(OSError):  # that save is then never pruned
                     journal.add(self.pod.journal, entry)
@@ -155,7 +163,7 @@ class Supervisor:
                 self.launcher.signal_group(number)
             case events.Signal(number, pids) if pids:
                 processes.kill(pids & processes.descendants(), number)
-            case events.Testify():
+            case events.CollectErrors():
                 with self._observing:
                     self.observer.scanning = False
                     return self.observer.testimony(self.machine.progress.finished)
@@ -166,7 +174,7 @@ class Supervisor:
                         self.log.say(f"kept the Python stacks of {count} ranks in files/stacks/")
                 self.launcher.kill_all(warning_s)
                 self._reader.join(10)
-                self._pump(0)
+                self._handle_queued(0)
                 with self._observing:
                     return events.Ended(self.observer.testimony(self.machine.progress.finished))
             case events.Leave():
@@ -174,7 +182,7 @@ class Supervisor:
                 return events.Left()
         return None
 
-    def _say(self, text: str) -> None:
+    def _log_and_notify(self, text: str) -> None:
         self.log.say(text)
         if self.notifier:
             self.notifier.said(text)
@@ -184,31 +192,34 @@ class Supervisor:
             return ["bash", os.environ["PILOTHOUSE_LAUNCHER"], *self.arguments]
         return [sys.executable, str(self.pod.runtime), "stage", *self.arguments]
 
-    # What the errand and the threads do.
+    # What the preparation's subprocess and the threads do.
 
-    def _prepare_and_hold(self, tell: Callable[[Readiness | events.Displaced | str], None]) -> None:
-        if prepare(self.pod, self.arguments, tell):
-            threading.Thread(target=folder_lock.tend, args=(self.pod, tell), daemon=True).start()
-            if failure := folder_lock.wait_until_displaced(self.pod):
-                tell(events.Displaced(failure))
+    def _prepare_and_hold(self, send: Callable[[Readiness | events.Displaced | str], None]) -> None:
+        if prepare(self.pod, self.arguments, send):
+            threading.Thread(target=folder_lock.tend, args=(self.pod, send), daemon=True).start()
+            failure = folder_lock.wait_until_displaced(self.pod)
+            if failure:
+                send(events.Displaced(failure))
 
-    def _met(self, node: str) -> None:
+    def _record_joined(self, node: str) -> None:
         with contextlib.suppress(OSError, UnicodeError), self.pod.joined_file.open("a") as file:
             file.write(" ".join(node.split()) + "\n")
 
-    def _preparing(self, told: Readiness | events.Displaced | str) -> None:
-        if isinstance(told, str):
-            self._say(told)
+    def _on_preparation_update(self, update: Readiness | events.Displaced | str) -> None:
+        if isinstance(update, str):
+            self._log_and_notify(update)
             return
-        if isinstance(told, events.Displaced):
-            self.events.put(told)
+        if isinstance(update, events.Displaced):
+            self.events.put(update)
             return
-        self.readiness = told
-        self.records.describe(self._argv(), told.trainer, told.env, told.measurements)
-        busy = events.Checking(told.busy_with, told.allowed_s)
-        self.events.put(busy if told.busy_with else events.PreflightDone(told.failure, told.finished, told.beginning))
+        self.readiness = update
+        self.records.describe(self._argv(), update.trainer, update.env, update.measurements)
+        if update.busy_with:
+            self.events.put(events.Checking(update.busy_with, update.allowed_s))
+        else:
+            self.events.put(events.PreflightDone(update.failure, update.finished, update.beginning))
 
-    def _read(self) -> None:
+    def _read_output(self) -> None:
         assert self.launcher
         for chunk in self.log.follow(self.launcher.output):
             try:
@@ -227,12 +238,14 @@ class Supervisor:
             self.peers.join(host, port)
         elif nodes > 1:
             try:
-                if (room := self.peers.host(host if self.run.embedded else "", port)) < nodes - 1:
-                    self.log.say(
-                        f"warning: `ulimit -n` has room for {room} pods, so the rest will judge failures alone"
-                    )
+                room = self.peers.host(host if self.run.embedded else "", port)
             except OSError as error:
-                self.log.say(f"warning: cannot listen on port {port}, so each pod will judge failures alone: {error}")
+                self.log.say(f"warning: cannot listen on port {port}, so pods will not share their failures: {error}")
+                return
+            if room < nodes - 1:
+                self.log.say(
+                    f"warning: `ulimit -n` has room for {room} pods, so the rest will not share their failures"
+                )
 
     def _start_publisher(self) -> None:
         if not self.artifacts:
@@ -248,31 +261,34 @@ class Supervisor:
         )
 
     def _files(self) -> dict[str, bytes]:
-        files = list(self.records.files().items())
-        return dict([files[0], *(self.notifier.files() if self.notifier else {}).items(), *files[1:]])
+        """In the order in which they are published: start.json first, and the notifier's before exit.json."""
+        first, *others = self.records.files().items()
+        of_notifier = self.notifier.files() if self.notifier else {}
+        return dict([first, *of_notifier.items(), *others])
 
     def _finish(self, ended: Exit) -> None:
-        message = verdict.describe(ended)
-        self.log.say(f"{message}\nexiting with code {ended.code}")
+        message = verdict.termination_of(ended)
+        self.log.say(f"{message.text()}\nexiting with code {ended.code}")  # `pilothouse diagnose` reads the code
         self._leave_message(message)  # now, in case the bucket uses up the grace period
         if self.notifier:
             self.notifier.ended(ended)
         self.records.exit = ended
-        if mark := self.readiness.attempt_mark:
+        mark = self.readiness.attempt_mark
+        if mark:
             with contextlib.suppress(OSError):
-                letting_go = TimedSubprocess[str](
+                unlocking = TimedSubprocess[str](
                     lambda say: folder_lock.let_go(self.pod, mark, ended, say), self.log.say
                 )
-                letting_go.wait(LAST_PRUNING_S if ended.outcome == "succeeded" else UNMARK_S)
-                letting_go.abandon()
+                unlocking.wait(LAST_PRUNING_S if ended.outcome == termination.SUCCEEDED else UNLOCK_S)
+                unlocking.abandon()
         if self.publisher:
             self.publisher.close()
             if self.publisher.error:
-                self._leave_message(f"{message}\nThe artifacts are incomplete: {self.publisher.error}")
+                self._leave_message(dataclasses.replace(message, artifacts_error=self.publisher.error))
         if self.notifier:
             self.notifier.close()
 
-    def _leave_message(self, message: str) -> None:
-        """What `kubectl describe` shows. Kubernetes keeps 4 KiB of it."""
+    def _leave_message(self, message: termination.Termination) -> None:
+        """The termination message, which `kubectl describe` shows and the keeper reads."""
         with contextlib.suppress(OSError, KeyError):
-            Path(os.environ["PILOTHOUSE_TERMINATION_LOG"]).write_bytes(self.log.redactor.text(message).encode()[:4000])
+            Path(os.environ["PILOTHOUSE_TERMINATION_LOG"]).write_bytes(message.encode(self.log.redactor.text))

@@ -16,7 +16,7 @@ from pilothouse_pod.records.log_lines import Incident
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.supervisor import events, messages, verdict
 from pilothouse_pod.supervisor.checks.folder_lock import DISPLACED
-from pilothouse_pod.supervisor.events import Action, Say, Send, Signal
+from pilothouse_pod.supervisor.events import Action, Log, Send, Signal
 from pilothouse_pod.supervisor.monitors.monitor import Finding, Monitor, News, Note, SharedProgress
 from pilothouse_pod.supervisor.monitors.observer import Observation, Testimony
 from pilothouse_pod.supervisor.monitors.registry import MONITORS
@@ -25,9 +25,9 @@ from pilothouse_pod.telemetry.failures import located
 
 SIBLING_GRACE_S = 1  # for the ranks that torchrun is closing because one of them died
 CRASH_GRACE_S = 6  # for a rank to exit after an uncaught error, and for torchrun to say so
-ECHO_GRACE_S = 5  # a peer saw only an echo: time for our own torchrun to say whether the cause is here
-ECHO_WAIT_S = 15  # we saw only an echo: time for a peer to name the cause
-SETTLE_S = 0.5  # of silence, after which no more verdicts are expected
+OWN_CAUSE_WAIT_S = 5  # a peer failed only because another pod did: time for our torchrun to show if that was us
+PEER_CAUSE_WAIT_S = 15  # we failed only because a peer did: time for that peer to name the cause
+SETTLE_S = 0.5  # of silence, after which no more reports of failures are expected
 SETTLE_LIMIT_S = 3
 IDLE_STOP_S = 3  # for a trainer of ours that has nothing to save
 STRAGGLER_S = 20  # for our ranks to stop, once another pod's have
@@ -38,7 +38,7 @@ class Phase(enum.Enum):
     PREPARING = "the checks run"
     TRAINING = "the launcher runs"
     STOPPING = "the launcher has time to save and stop"
-    ENDING = "its processes are killed and its output is judged"
+    ENDING = "its processes are killed and its output is searched for errors"
     SETTLING = "other pods may yet name the cause"
     LEAVING = "goodbyes are said"
     DONE = "the exit is known"
@@ -66,11 +66,11 @@ class Machine:
         self._pod, self._run, self._now = pod, pod.run, now
         self._built_in = engine_of(pod.run).built_in
         self._monitors = [make(pod, now.monotonic) for make in monitors]
-        self._verdicts = verdict.Verdicts()
+        self._reports = verdict.FailureReports()
         self._check = events.Checking("environment", pod.run.resilience.startup_timeout_s)
         self._deadline = now.monotonic + self._check.allowed_s  # of the check, and later of the stop
         self._started_at = now.monotonic
-        self._told_to_stop = self._launcher_signalled = False
+        self._stop_requested = self._launcher_signalled = False
         self._code: int | None = None  # the launcher's
         self._closing: frozenset[int] = frozenset()  # ranks that torchrun is closing
         self._close_by = self._crashed_by = math.inf  # when those, and a rank that raised, should be gone
@@ -78,14 +78,18 @@ class Machine:
     @property
     def tick_s(self) -> float:
         """How soon it wants the next tick."""
-        calm = self.phase is Phase.TRAINING and min(self._close_by, self._crashed_by) == math.inf
-        return 0.5 if (calm or self.phase is Phase.PREPARING) and not self._verdicts.failures else 0.05
+        healthy = self.phase is Phase.TRAINING and min(self._close_by, self._crashed_by) == math.inf
+        if (healthy or self.phase is Phase.PREPARING) and not self._reports.failures:
+            return 0.5
+        return 0.05
 
     def handle(self, event: events.Event, now: events.Now) -> list[Action]:
         self._now = now
-        # After its goodbye a pod takes only a better account of a failure that it already knows.
-        revises = isinstance(event, messages.Failed | messages.Lost) and self._verdicts.failures
-        if self.phase is Phase.DONE or (self.phase is Phase.LEAVING and not (revises or event == events.Left())):
+        if self.phase is Phase.DONE:
+            return []
+        # After its goodbye, a pod that has failed may still learn a better cause. Nothing else changes its exit.
+        may_be_cause = isinstance(event, messages.Failed | messages.Lost) and self._reports.failures
+        if self.phase is Phase.LEAVING and not (may_be_cause or event == events.Left()):
             return []
         return list(self._react(event))
 
@@ -100,8 +104,8 @@ class Machine:
                 yield from self._tick()
             case events.Checking() if phase is Phase.PREPARING:
                 self._check, self._deadline = event, now.monotonic + event.allowed_s
-            case events.PreflightDone(failure, finished, beginning) if phase is Phase.PREPARING:
-                yield from self._tell([beginning])
+            case events.PreflightDone(failure, finished, resume_point) if phase is Phase.PREPARING:
+                yield from self._pass_to_monitors([resume_point])
                 yield from self._prepared(failure, finished)
             case events.Displaced(failure) if phase in RUNNING:
                 yield from self._fail(failure)
@@ -111,9 +115,10 @@ class Machine:
             case Observation():
                 yield from self._observed(event)
             case events.Signalled(number) if number in (signal.SIGUSR1, signal.SIGUSR2):
-                yield from [Signal(number)] if phase in RUNNING else ()
+                if phase in RUNNING:
+                    yield Signal(number)
             case events.Signalled(number):
-                yield Say(f"received {signal.Signals(number).name}")
+                yield Log(f"received {signal.Signals(number).name}")
                 yield from self._stop()
             case events.Ranks(pids) if phase is Phase.STOPPING:
                 yield from self._pass_sigterm(pids)
@@ -121,24 +126,24 @@ class Machine:
                 yield from self._exited(code, left)
             case Testimony() if phase is Phase.ENDING:
                 yield from self._abort(event)
-            case events.Ended(testimony):
-                yield from self._judge(testimony)
+            case events.Ended(errors):
+                yield from self._report_exit(errors)
                 self._enter(Phase.SETTLING)
             case events.Left():
-                self.exit = self._verdicts.exit(self._pod, self._code, self.progress.finished, now.unix)
-                yield from self._tell([self.exit])
+                self.exit = self._reports.exit(self._pod, self._code, self.progress.finished, now.unix)
+                yield from self._pass_to_monitors([self.exit])
                 self._enter(Phase.DONE)
             case messages.Progressed(note):
                 yield from self._note(note)
             case messages.Measured(readings):
-                yield from self._tell(readings)
+                yield from self._pass_to_monitors(readings)
             case messages.Failed(failure, code):
-                self._verdicts.add(failure, code, now.monotonic)
+                self._reports.add(failure, code, now.monotonic)
                 yield from self._fail_if_everywhere(failure)
             case messages.Lost(pod, node, at):
-                self._verdicts.add(verdict.peer_lost(pod, node, at or now.unix), exit_codes.FAULT, now.monotonic)
-            case messages.Stopping(pod) if not self._told_to_stop:
-                yield Say(f"pod {pod} was told to stop")
+                self._reports.add(verdict.peer_lost(pod, node, at or now.unix), exit_codes.FAULT, now.monotonic)
+            case messages.Stopping(pod) if not self._stop_requested:
+                yield Log(f"pod {pod} was told to stop")
                 yield from self._stop(tell_peers=False)
             case messages.Goodbye() if phase is Phase.STOPPING and self._built_in:
                 # Our trainers' ranks leave together. If that pod's are gone, ours have saved or never will.
@@ -147,9 +152,9 @@ class Machine:
     # Time.
 
     def _tick(self) -> Actions:
-        now, verdicts = self._now.monotonic, self._verdicts
+        now, reports = self._now.monotonic, self._reports
         if self.phase is Phase.PREPARING:
-            if verdicts.failures or verdicts.interrupted:
+            if reports.failures or reports.interrupted:
                 self._enter(Phase.SETTLING)
             elif now > self._deadline:
                 yield from self._prepared(verdict.preparation_hung(self._check.name, self._check.allowed_s))
@@ -160,7 +165,7 @@ class Machine:
             yield events.Leave()
 
     def _watch(self) -> Actions:
-        now, verdicts = self._now.monotonic, self._verdicts
+        now, reports = self._now.monotonic, self._reports
         if now > self._close_by:
             # With a save-on-SIGTERM handler they would wait for the dead rank until torchrun's long timeout.
             yield Signal(signal.SIGKILL, self._closing)
@@ -168,27 +173,30 @@ class Machine:
         crashed = now > self._crashed_by
         if self.phase is Phase.TRAINING and not crashed:
             yield from self._ask_monitors(lambda monitor: monitor.findings(now, self._now.connected))
-        echoed = verdicts.failures and now > verdicts.failed_at + ECHO_GRACE_S
-        if crashed or verdicts.explained_at or echoed or now > self._deadline:
-            self._crashed_by = self._crashed_by if crashed else math.inf
+        waited_for_cause = reports.failures and now > reports.failed_at + OWN_CAUSE_WAIT_S
+        if crashed or reports.explained_at or waited_for_cause or now > self._deadline:
+            if not crashed:
+                self._crashed_by = math.inf
             self._enter(Phase.ENDING)
-            yield events.Testify()
+            yield events.CollectErrors()
 
     def _settled_at(self) -> float:
         """Do not exit ahead of the pod that knows the cause: the Job acts on the first exit that it sees."""
-        verdicts = self._verdicts
-        if not verdicts.failures or verdicts.interrupted or self._pod.stage.nodes == 1:
+        reports = self._reports
+        if not reports.failures or reports.interrupted or self._pod.stage.nodes == 1:
             return 0
-        if not verdicts.explained_at:
-            return verdicts.failed_at + ECHO_WAIT_S
-        return min(verdicts.latest_at + SETTLE_S, verdicts.explained_at + SETTLE_LIMIT_S) if self._now.connected else 0
+        if not reports.explained_at:
+            return reports.failed_at + PEER_CAUSE_WAIT_S
+        if not self._now.connected:
+            return 0
+        return min(reports.latest_at + SETTLE_S, reports.explained_at + SETTLE_LIMIT_S)
 
     # From the checks to the launcher's end.
 
     def _prepared(self, failure: Failure | None, finished: bool = False) -> Actions:
         if failure:
             yield from self._fail(failure)
-        if finished or self._verdicts.failures or self._verdicts.interrupted:
+        if finished or self._reports.failures or self._reports.interrupted:
             self._enter(Phase.SETTLING)
             return
         self._enter(Phase.TRAINING)
@@ -201,7 +209,7 @@ class Machine:
         for note in seen.notes:
             yield from self._note(note)
             yield Send(messages.Progressed(note))
-        yield from self._tell(seen.news)
+        yield from self._pass_to_monitors(seen.news)
         readings = tuple(each for each in seen.news if isinstance(each, Reading))[-MAX_READINGS:]
         if readings and self._pod.index and self._pod.is_last:
             yield Send(messages.Measured(readings))
@@ -221,8 +229,11 @@ class Machine:
         self.progress.note(self._now.monotonic, *note)
         yield from self._ask_monitors(lambda monitor: monitor.note(self._now.monotonic, *note))
 
-    def _tell(self, news: Iterable[News]) -> Actions:
-        for each in news if self._pod.index == 0 else ():
+    def _pass_to_monitors(self, news: Iterable[News]) -> Actions:
+        """Only pod 0's monitors are given news."""
+        if self._pod.index != 0:
+            return
+        for each in news:
             yield from self._ask_monitors(operator.methodcaller("hear", each))
 
     def _ask_monitors(self, ask: Callable[[Monitor], Iterable[Finding] | None]) -> Actions:
@@ -231,23 +242,23 @@ class Machine:
                 findings = list(ask(monitor) or ())
             except Exception as error:
                 self._monitors.remove(monitor)
-                findings = [f"{type(monitor).__name__} no longer watches this attempt: {error!r}"]
+                findings = [f"{type(monitor).__name__} failed, and is off for this attempt: {error!r}"]
             for finding in findings:
                 if isinstance(finding, str):
-                    yield Say(f"warning: {finding}")
+                    yield Log(f"warning: {finding}")
                 elif isinstance(finding, Incident):
-                    yield Say(str(finding))
+                    yield Log(str(finding))
                 elif isinstance(finding, JournalEntry):
                     yield events.Journal(finding)
-                elif not self._verdicts.failures:
+                elif not self._reports.failures:
                     yield from self._fail(finding)
 
     def _stop(self, *, forward: bool = True, tell_peers: bool = True) -> Actions:
-        if self._told_to_stop:
+        if self._stop_requested:
             return
-        self._told_to_stop = True
-        self._verdicts.interrupt()
-        if tell_peers and self._verdicts.interrupted:
+        self._stop_requested = True
+        self._reports.interrupt()
+        if tell_peers and self._reports.interrupted:
             yield Send(messages.Stopping(self._pod.name))
         if self.phase is Phase.TRAINING:
             self._enter(Phase.STOPPING)
@@ -258,8 +269,8 @@ class Machine:
 
     def _is_idle(self) -> bool:
         """Before the first step there is nothing to save. A middle pod that is cut off cannot know, and so waits."""
-        knows = self._now.connected or self._pod.index == 0
-        return knows and not (self.progress.stepped or self._run.log_interval > 1)
+        sees_steps = self._now.connected or self._pod.index == 0
+        return sees_steps and not (self.progress.stepped or self._run.log_interval > 1)
 
     def _time_to_stop(self) -> float:
         return IDLE_STOP_S if self._is_idle() and self._built_in else self._run.resilience.shutdown_s
@@ -268,11 +279,11 @@ class Machine:
         allowed = round(self._deadline - self._now.monotonic)
         if ranks and self._run.checkpoint.folder and not self._is_idle():
             # torchrun would signal their helpers too, a checkpoint writer among them, and an older one gives only 30 s.
-            yield Say(f"passing SIGTERM to the ranks, which have {allowed} s to save and stop")
+            yield Log(f"passing SIGTERM to the ranks, which have {allowed} s to save and stop")
             yield Signal(signal.SIGTERM, ranks)
         else:
             self._launcher_signalled = True
-            yield Say(f"passing SIGTERM to the launcher, which has {allowed} s to stop")
+            yield Log(f"passing SIGTERM to the launcher, which has {allowed} s to stop")
             yield Signal(signal.SIGTERM)
 
     def _exited(self, code: int, left: int) -> Actions:
@@ -280,47 +291,49 @@ class Machine:
         if self._launcher_signalled and left:
             return  # a plain shell script dies of SIGTERM at once, while its children are still saving
         if code == 0 and left:
-            yield Say(f"warning: ending {left} processes that the launcher left in the background")
+            yield Log(f"warning: ending {left} processes that the launcher left in the background")
         self._enter(Phase.ENDING)
         yield events.End()
 
-    def _abort(self, testimony: Testimony) -> Actions:
-        verdicts = self._verdicts
+    def _abort(self, errors: Testimony) -> Actions:
+        reports = self._reports
         if self._crashed_by < math.inf:
-            yield Say("a rank raised an error, and the launcher has not ended; checks.maskedFailure=false allows that")
-            yield from self._fail(testimony.failure or verdict.unexplained(exit_codes.FAULT))
-        if testimony.while_running and not verdicts.interrupted:
-            yield from self._fail(testimony.while_running)
-        elif self._crashed_by == math.inf and testimony.failure and verdicts.have_seen(testimony.failure):
-            yield from self._fail(testimony.failure)  # so that the node which reported it first is not blamed
-        yield Say("ending the launcher: " + ("the run has failed" if verdicts.failures else "its time is up"))
+            yield Log("a rank raised an error, and the launcher has not ended; checks.maskedFailure=false allows that")
+            yield from self._fail(errors.failure or verdict.unexplained(exit_codes.FAULT))
+        if errors.while_running and not reports.interrupted:
+            yield from self._fail(errors.while_running)
+        elif self._crashed_by == math.inf and errors.failure and reports.have_seen(errors.failure):
+            yield from self._fail(errors.failure)  # so that the node which reported it first is not blamed
+        why = "the run has failed" if reports.failures else "its time to stop has run out"
+        yield Log(f"ending the launcher: {why}")
         yield events.Publish()
-        # A script may have a trap. But that may save, and the folder may no longer be ours.
-        at_once = self._built_in or verdicts.include(DISPLACED)
-        yield events.End(keep_stacks=verdicts.hung, warning_s=0 if at_once else 2)
+        # A user's script gets SIGTERM first, for its trap, unless that could save into another attempt's folder.
+        at_once = self._built_in or reports.include(DISPLACED)
+        yield events.End(keep_stacks=reports.hung, warning_s=0 if at_once else 2)
 
-    def _judge(self, testimony: Testimony) -> Actions:
-        run, code, verdicts = self._run, self._code, self._verdicts
-        if masked := code == 0 and run.check_masked_failure and testimony.crashed:
-            yield Say("the launcher exited 0 after training had crashed; checks.maskedFailure=false allows that")
-        if code is not None and (code or masked) and not verdicts.interrupted:
-            failure = testimony.failure or verdict.unexplained(code)
+    def _report_exit(self, errors: Testimony) -> Actions:
+        run, code, reports = self._run, self._code, self._reports
+        masked = code == 0 and run.check_masked_failure and errors.crashed
+        if masked:
+            yield Log("the launcher exited 0 after training had crashed; checks.maskedFailure=false allows that")
+        if code is not None and (code or masked) and not reports.interrupted:
+            failure = errors.failure or verdict.unexplained(code)
             if code == exit_codes.FATAL:  # a launcher's way to say that a restart cannot help
                 failure = dataclasses.replace(failure, kind=FATAL)
-            yield from self._fail(failure, code, unanimous=testimony.unanimous)
+            yield from self._fail(failure, code, unanimous=errors.unanimous)
         early = run.check_early_stop and self.progress.stopped and not self.progress.finished
-        if early and code == 0 and not (verdicts.failures or verdicts.interrupted):
+        if early and code == 0 and not (reports.failures or reports.interrupted):
             yield from self._fail(verdict.stopped_early(self.progress.last_step, run.steps), code)
 
     def _fail_if_everywhere(self, failure: Failure, unanimous: bool = False) -> Actions:
-        """The first failure ends the slower pods before they get that far, so most of the pods stand for all."""
-        nodes, verdicts = self._pod.stage.nodes, self._verdicts
-        everywhere = unanimous if nodes == 1 else 2 * verdicts.pods_with(failure) > nodes
-        # We may not know this trainer's steps when we see them.
-        young = self._now.monotonic - self._started_at < self._run.resilience.startup_timeout_s
-        if everywhere and young and not (self._pod.index or self.progress.stepped):
+        """An error on every rank at start-up is fatal. A majority of pods is enough: the slower ones get ended."""
+        nodes, reports = self._pod.stage.nodes, self._reports
+        everywhere = unanimous if nodes == 1 else 2 * reports.pods_with(failure) > nodes
+        # This trainer may print steps in a form that we cannot read, so the time counts too.
+        starting = self._now.monotonic - self._started_at < self._run.resilience.startup_timeout_s
+        if everywhere and starting and self._pod.index == 0 and not self.progress.stepped:
             lasting = matching.on_every_rank(failure)
-            if lasting and not verdicts.include(signatures.EVERY_RANK.cause):
+            if lasting and not reports.include(signatures.EVERY_RANK.cause):
                 yield from self._fail(lasting)
 
     def _fail(self, failure: Failure, launcher_code: int | None = None, *, unanimous: bool = False) -> Actions:
@@ -330,9 +343,9 @@ class Machine:
         failure = dataclasses.replace(failure, at=failure.at or self._now.unix, evidence=failure.evidence[:1000])
         failure = located(failure, self._pod.name, self._pod.node)
         code = verdict.exit_code(failure, launcher_code)
-        self._verdicts.add(failure, code, self._now.monotonic)
-        # With one cause known, thousands of pods need not each report its echo.
-        if failure.kind != ECHO or len(self._verdicts.failures) == 1:
+        self._reports.add(failure, code, self._now.monotonic)
+        # Once a failure is known, thousands of pods need not each report that they failed because of a peer.
+        if failure.kind != ECHO or len(self._reports.failures) == 1:
             yield Send(messages.Failed(failure, code))
         yield from self._fail_if_everywhere(failure, unanimous)
         yield events.Publish()

@@ -1,6 +1,6 @@
-"""The line between a run's supervisors: one JSON message a line, relayed by pod 0, all in one thread.
+"""The connections between a run's supervisors: one JSON message a line, relayed by pod 0, all in one thread.
 
-It lets all pods stop at once and exit with one verdict, so it does not matter whose exit the Job controller sees first.
+It lets all pods stop at once and exit with one failure, so it does not matter whose exit the Job controller sees first.
 Training never depends on it: with no connection, each supervisor decides alone.
 """
 
@@ -18,8 +18,8 @@ from pilothouse_pod.supervisor.messages import GOODBYE, LOST, MEASURED, PROGRESS
 
 HELLO_S = 10
 SILENT_S = 40  # about as long as Kubernetes waits for a node
-LEAVE_S = 3.5  # outlasts the time for which pod 0 collects reports
-MAX_STRANGERS = 4096  # connections that have not yet given the token
+LEAVE_S = 3.5  # longer than the time for which pod 0 collects reports
+MAX_UNVERIFIED = 4096  # connections that have not yet given the token
 _MAX_MESSAGE_BYTES = 64 * 2**10
 _SPARE_FILES = 64  # for the rest of the supervisor
 
@@ -33,17 +33,17 @@ class Peers:
         pod: str,
         node: str,
         deliver: Callable[[Message], None],
-        met: Callable[[str], None] = lambda _: None,
+        on_join: Callable[[str], None] = lambda _: None,
     ) -> None:
-        """`deliver` is called in the line's thread, and so is `met`, on pod 0, with the node of each pod that joins."""
-        self._met = met
+        """`deliver` gets each message, and on pod 0 `on_join` gets each pod's node. Both run in our own thread."""
+        self._on_join = on_join
         self._token, self._me, self._deliver = token, {"pod": pod, "node": node}, deliver
         self._loop = asyncio.new_event_loop()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._relay = Relay()
         self._links: set[_Link] = set()  # those that we have greeted
-        self._peers: set[_Link] = set()  # those that have greeted us, and may say more
-        self._strangers: dict[asyncio.Task[Any], None] = {}  # oldest first
+        self._peers: set[_Link] = set()  # those that have greeted us, and may send more
+        self._unverified: dict[asyncio.Task[Any], None] = {}  # oldest first
         self._unsent: dict[Hashable, tuple[bytes, _Link | None]] = {}
         self._hosting = self._started = self._left = False
 
@@ -61,7 +61,7 @@ class Peers:
         return room
 
     def join(self, host: str, port: int) -> None:
-        self._start(self._call(host, port))
+        self._start(self._connect(host, port))
 
     def send(self, kind: str, **content: Any) -> None:
         if self._started:
@@ -78,7 +78,8 @@ class Peers:
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     def _spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
-        self._tasks.add(task := self._loop.create_task(work))
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
@@ -88,43 +89,45 @@ class Peers:
         while True:
             await asyncio.sleep(0)  # under a flood, accepting would never yield
             try:
-                caller = (await self._loop.sock_accept(server))[0]
+                client = (await self._loop.sock_accept(server))[0]
             except OSError:
                 await asyncio.sleep(0.1)
                 continue
-            if self._strangers and len(self._strangers) >= min(MAX_STRANGERS, room - len(self._links)):
-                self._dismiss(next(iter(self._strangers)))  # a true peer will call again
+            if self._unverified and len(self._unverified) >= min(MAX_UNVERIFIED, room - len(self._links)):
+                self._drop_unverified(next(iter(self._unverified)))  # a real peer will connect again
             if len(self._links) >= room:
-                caller.close()
+                client.close()
                 continue
-            task = self._spawn(self._answer(caller))
-            self._strangers[task] = None
-            self._loop.call_later(HELLO_S, self._dismiss, task)
+            task = self._spawn(self._answer(client))
+            self._unverified[task] = None
+            self._loop.call_later(HELLO_S, self._drop_unverified, task)
 
-    def _dismiss(self, task: "asyncio.Task[Any]") -> None:
-        if task in self._strangers:
-            del self._strangers[task]
+    def _drop_unverified(self, task: "asyncio.Task[Any]") -> None:
+        if task in self._unverified:
+            del self._unverified[task]
             task.cancel()
 
-    async def _answer(self, caller: socket.socket) -> None:
+    async def _answer(self, client: socket.socket) -> None:
         try:
             with contextlib.suppress(OSError):
-                await self._serve(*await asyncio.open_connection(sock=caller, limit=_MAX_MESSAGE_BYTES))
+                await self._serve(*await asyncio.open_connection(sock=client, limit=_MAX_MESSAGE_BYTES))
         finally:
-            self._admit()
+            self._stop_hello_timer()
 
-    def _admit(self) -> None:
-        if task := asyncio.current_task():
-            self._strangers.pop(task, None)
+    def _stop_hello_timer(self) -> None:
+        task = asyncio.current_task()
+        if task:
+            self._unverified.pop(task, None)
 
-    async def _call(self, host: str, port: int) -> None:
+    async def _connect(self, host: str, port: int) -> None:
         wait = 0.05
         while True:
             with contextlib.suppress(OSError, UnicodeError, asyncio.TimeoutError):
                 opening = asyncio.open_connection(host, port, limit=_MAX_MESSAGE_BYTES)
                 if await self._serve(*await asyncio.wait_for(opening, 15)):
                     return
-            await asyncio.sleep(wait := min(wait * 1.5, 2))
+            wait = min(wait * 1.5, 2)
+            await asyncio.sleep(wait)
 
     async def _serve(self, reader: asyncio.StreamReader, link: _Link) -> bool:
         """Read one connection to its end. Returns whether it was a peer's."""
@@ -136,18 +139,19 @@ class Peers:
             hello = await _read(reader)
             if not hello or hello.get("token") != self._token:
                 return False
-            self._admit()
+            self._stop_hello_timer()
             self._peers.add(link)
             peer = {"pod": str(hello.get("pod")), "node": str(hello.get("node"))}
             if self._hosting:
                 self._greet(link)
-                self._met(peer["node"])
+                self._on_join(peer["node"])
             while (message := await _read(reader)) is not None:
                 if isinstance(message.get("type"), str):
-                    said_goodbye |= message["type"] == GOODBYE and message.get("pod") == peer["pod"]
-                    self._hear(message, link)
+                    if message["type"] == GOODBYE and message.get("pod") == peer["pod"]:
+                        said_goodbye = True
+                    self._receive(message, link)
             if not (said_goodbye or self._left):
-                self._hear({"type": LOST, **peer, "at": time.time()}, link)
+                self._receive({"type": LOST, **peer, "at": time.time()}, link)
             return True
         finally:
             self._peers.discard(link)
@@ -158,8 +162,10 @@ class Peers:
 
     def _greet(self, link: _Link) -> None:
         """In one write, so that a process which exits meanwhile sends all of it or none."""
-        goodbye = [{"type": GOODBYE, **self._me}] * self._left
-        link.write(b"".join(map(sockets.line, [{"token": self._token, **self._me}, *self._relay.history, *goodbye])))
+        greeting = [{"token": self._token, **self._me}, *self._relay.history]
+        if self._left:
+            greeting.append({"type": GOODBYE, **self._me})
+        link.write(b"".join(map(sockets.line, greeting)))
         self._links.add(link)
         if self._left:
             link.write_eof()
@@ -173,12 +179,13 @@ class Peers:
                 with contextlib.suppress(OSError):
                     link.write_eof()
         deadline = time.monotonic() + LEAVE_S
-        while (self._peers if self._hosting else self._links) and time.monotonic() < deadline:
+        still_open = self._peers if self._hosting else self._links
+        while still_open and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
 
     # Messages.
 
-    def _hear(self, message: Message, source: _Link) -> None:
+    def _receive(self, message: Message, source: _Link) -> None:
         if self._hosting and message["type"] != MEASURED:
             self._pass_on(message, source)
         self._deliver(message)
@@ -195,22 +202,31 @@ class Peers:
 
     def _flush(self) -> None:
         unsent, self._unsent = list(self._unsent.values()), {}
-        for_all, sources = b"".join(line for line, _ in unsent), {source for _, source in unsent}
-        for link in self._links if unsent and not self._left else ():
-            if not link.is_closing():
-                link.write(b"".join(line for line, by in unsent if by is not link) if link in sources else for_all)
+        if not unsent or self._left:
+            return
+        everything = b"".join(line for line, _ in unsent)
+        sources = {source for _, source in unsent}
+        for link in self._links:
+            if link.is_closing():
+                continue
+            if link in sources:  # a pod is not sent its own messages
+                link.write(b"".join(line for line, source in unsent if source is not link))
+            else:
+                link.write(everything)
 
 
 async def _read(reader: asyncio.StreamReader) -> Message | None:
     """None at the end, and an empty message for a line that is too long or no JSON object."""
     try:
         line = await reader.readline()
-        message = json.loads(line) if line else None
+        if not line:
+            return None
+        message = json.loads(line)
     except OSError:
         return None
     except (ValueError, RecursionError):
         return {}
-    return message if isinstance(message, dict) or not line else {}
+    return message if isinstance(message, dict) else {}
 
 
 def _keep_alive(link: socket.socket) -> None:

@@ -1,26 +1,28 @@
-"""How an attempt ends: what the pods have told each other, and the one exit code that follows from it."""
+"""How an attempt ends: the failures that its pods report, the one that counts as the cause, and the exit code."""
 
 import dataclasses
 import time
 from dataclasses import dataclass, field
 
 from pilothouse_pod.node.pod import Pod
-from pilothouse_pod.records import exit_codes
+from pilothouse_pod.records import exit_codes, termination
 from pilothouse_pod.records.artifact_format import ECHO, FATAL, FAULT, KINDS, UNKNOWN, Exit, Failure
 from pilothouse_pod.records.survey import NODE_SLOW
 from pilothouse_pod.supervisor.monitors.watchdog import HANG
 from pilothouse_pod.telemetry.matching import shape
 
-ALIKE_NAMED = 3
+ALIKE_NAMED = 3  # other nodes with the same failure that an exit lists
 
 
 def stopped_early(step: int | None, steps: int) -> Failure:
-    where = f" after step {step}" + (f" of {steps}" if steps else "") if step else ""
+    where = f" after step {step}" if step else ""
+    if step and steps:
+        where += f" of {steps}"
     return Failure(
         cause="stopped_early",
         kind=FATAL,  # a restart would carry on, which is not what the limit was set for
-        summary=f"The trainer stopped{where}, before its last, as train.exit_interval or a time limit told it to.",
-        advice="Deploy again with the same checkpoint folder to go on. checks.earlyStop=false calls this success.",
+        summary=f"The trainer stopped{where}, before its last step, because of train.exit_interval or a time limit.",
+        advice="Deploy again with the same checkpoint folder to go on. checks.earlyStop=false counts this as success.",
     )
 
 
@@ -46,7 +48,7 @@ def peer_lost(pod: str, node: str, at: float = 0.0) -> Failure:
     return Failure(
         cause="peer_lost",
         kind=FAULT,
-        summary=f"Pod {pod} vanished without a word: it was killed, or its node or network failed.",
+        summary=f"Pod {pod} vanished without reporting a failure: it was killed, or its node or network failed.",
         advice=f"Look at the events of node {node}. If it fails again: `pilothouse nodes quarantine {node}`.",
         at=at or time.time(),
         pod=pod,
@@ -60,25 +62,28 @@ def unexplained(code: int) -> Failure:
 
 
 def exit_code(failure: Failure, launcher_code: int | None) -> int:
-    """The launcher's own code, unless the failure policy would read something into it."""
+    """The launcher's own code, unless that has a special meaning to the failure policy."""
     if failure.kind == FATAL:
         return exit_codes.FATAL
     if failure.cause == NODE_SLOW:  # slowness must not use up the restarts
         return exit_codes.INTERRUPTED
-    reserved = (None, 0, exit_codes.FATAL, exit_codes.INTERRUPTED)
-    return exit_codes.FAULT if launcher_code in reserved else launcher_code or exit_codes.FAULT
+    if not launcher_code or launcher_code in (exit_codes.FATAL, exit_codes.INTERRUPTED):
+        return exit_codes.FAULT
+    return launcher_code
 
 
-def standing(failure: Failure) -> tuple[int, float]:
-    """The lowest is the run's verdict."""
+def precedence(failure: Failure) -> tuple[int, float]:
+    """A sort key: the lowest is the cause of the attempt's failure."""
     return KINDS.index(failure.kind), failure.at
 
 
 @dataclass
-class Verdicts:
+class FailureReports:
+    """What this pod and its peers have reported in this attempt. Its times are monotonic, and 0 until then."""
+
     failures: list[tuple[Failure, int]] = field(default_factory=list)  # each with its exit code
-    failed_at: float = 0.0  # monotonic
-    explained_at: float = 0.0  # when the first that is no mere echo came
+    failed_at: float = 0.0  # when the first came
+    explained_at: float = 0.0  # when the first came from a pod that did not fail only because a peer did
     latest_at: float = 0.0
     interrupted: bool = False  # a pod was told to stop before any had failed
     _pods: dict[tuple[str, str], set[str]] = field(default_factory=dict)  # that reported each error
@@ -86,12 +91,14 @@ class Verdicts:
     def add(self, failure: Failure, code: int, now: float) -> None:
         self.failures.append((failure, code))
         self._pods.setdefault((failure.cause, shape(failure.evidence)), set()).add(failure.pod)
-        self.failed_at, self.latest_at = self.failed_at or now, now
+        self.failed_at = self.failed_at or now
+        self.latest_at = now
         if failure.kind != ECHO:
             self.explained_at = self.explained_at or now
 
     def interrupt(self) -> None:
-        self.interrupted = self.interrupted or not self.explained_at
+        if not self.explained_at:
+            self.interrupted = True
 
     @property
     def hung(self) -> bool:
@@ -101,7 +108,7 @@ class Verdicts:
         return any(failure.cause == cause for failure, _ in self.failures)
 
     def have_seen(self, own: Failure) -> bool:
-        """Whether another pod has reported the same error, but for its numbers."""
+        """Whether another pod has reported the same error, apart from the numbers in it."""
         return self.pods_with(own) > 0
 
     def pods_with(self, failure: Failure) -> int:
@@ -109,28 +116,30 @@ class Verdicts:
 
     def exit(self, pod: Pod, launcher_code: int | None, finished: bool, at: float = 0.0) -> Exit:
         """`finished`: the last step was seen, so an interruption came too late to matter."""
-        ended = Exit(outcome="succeeded", code=0, launcher_code=launcher_code, finished_at=at or time.time())
-        best = min(self.failures, key=lambda entry: standing(entry[0]), default=None)
+        ended = Exit(outcome=termination.SUCCEEDED, code=0, launcher_code=launcher_code, finished_at=at or time.time())
+        best = min(self.failures, key=lambda entry: precedence(entry[0]), default=None)
         if best and (best[0].kind == FATAL or not self.interrupted):
             failure, code = best
             restarts = exit_codes.restarts(code, pod.restart_attempt, pod.run.resilience.max_restarts)
             nodes = {other.node for other, _ in self.failures if other.cause == failure.cause and other.kind != ECHO}
             alike = tuple(sorted(nodes - {failure.node})[:ALIKE_NAMED])
             return dataclasses.replace(
-                ended, outcome="failed", code=code, failure=failure, alike=alike, will_restart=restarts
+                ended, outcome=termination.FAILED, code=code, failure=failure, alike=alike, will_restart=restarts
             )
         # A trainer that saved and left on SIGTERM exits 0, which the Job would take for the end of training.
         if self.interrupted and not (finished and launcher_code == 0):
-            return dataclasses.replace(ended, outcome="interrupted", code=exit_codes.INTERRUPTED)
+            return dataclasses.replace(ended, outcome=termination.INTERRUPTED, code=exit_codes.INTERRUPTED)
         return ended
 
 
-def describe(ended: Exit) -> str:
-    """For the log and the termination message, which the keeper reads: keep the form of its lines."""
-    if not (failure := ended.failure):
-        return "Interrupted: a pod was told to stop." if ended.outcome == "interrupted" else "Succeeded."
-    rank = "" if failure.rank is None else f", rank {failure.rank}"
-    lines = [f"Failed ({failure.cause}): {failure.summary}", f"Where: pod {failure.pod}, node {failure.node}{rank}"]
-    details = {"Alike": ", ".join(ended.alike), "Evidence": failure.evidence, "Advice": failure.advice}
-    lines += [f"{title}: {text}" for title, text in details.items() if text]
-    return "\n".join(lines)
+def termination_of(ended: Exit) -> termination.Termination:
+    """What the pod leaves in its log and as its termination message."""
+    failure = ended.failure
+    if not failure:
+        return termination.Termination(outcome=ended.outcome, will_restart=ended.outcome == termination.INTERRUPTED)
+    will_restart: bool | None = ended.will_restart
+    if not will_restart and ended.code != exit_codes.FATAL:
+        will_restart = None  # JobSet may not have counted all the earlier restarts, and a pod is not told
+    return termination.Termination(
+        outcome=termination.FAILED, will_restart=will_restart, alike=ended.alike, **dataclasses.asdict(failure)
+    )

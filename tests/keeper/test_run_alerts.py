@@ -1,4 +1,4 @@
-"""When the keeper speaks for a run, on objects in memory."""
+"""When the keeper sends an alert about a run, on objects in memory."""
 
 from types import SimpleNamespace
 from unittest import mock
@@ -51,12 +51,13 @@ def view(*objects):
         ([workload("Finished", 20, "Failed")], "failed"),
         ([workload("Finished", 20, "Failed"), pod(99, racks.failed(NOW - 20, "gpu_fault", "k0"))], None),
         ([workload("Finished", 20, "Failed"), pod(99, racks.failed(NOW - 20, "gpu_fault", "k0"), index=5)], "failed"),
+        ([workload("Finished", 20, "Failed"), pod(99, racks.failed(NOW - 20, "peer_lost", "k0"), index=5)], None),
         ([workload("Finished", 900, "Failed")], None),
         ([workload("Finished", 20, "Succeeded")], None),
     ],
 )
-def test_it_speaks_only_for_a_run_that_cannot(objects, kind):
-    assert [each.kind for each in troubles(view(*objects), Patience(), {}, NOW)] == [kind] * bool(kind)
+def test_it_alerts_only_for_a_run_that_cannot_do_so_itself(objects, kind):
+    assert [each.kind for each in troubles(view(*objects), Patience(), {}, NOW)] == ([kind] if kind else [])
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def hook(tmp_path):
         yield hook
 
 
-def test_a_trouble_is_told_once_and_again_hours_later_or_if_it_was_not_taken(hook, caplog):
+def test_an_alert_is_sent_once_and_again_hours_later_or_if_it_was_not_taken(hook, caplog):
     notifier, cluster = (
         KeeperNotifier(None, ("team",), Patience(), hook.file),
         view(waiting(1300), waiting(1300, namespace="b", run="y")),

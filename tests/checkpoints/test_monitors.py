@@ -55,7 +55,7 @@ HEALTHY = {
         rng.uniform(0.3, 0.4) * (1 + (step > 500)),
     ),
     "easier data": lambda step, rng: (2 - 1.2 * (step > 500) + rng.gauss(0, 0.02), rng.uniform(0.3, 0.4)),
-    "jolts of the gradient alone": lambda step, rng: (2 + rng.gauss(0, 0.02), 20 if rng.random() < 0.02 else 0.3),
+    "jumps of the gradient alone": lambda step, rng: (2 + rng.gauss(0, 0.02), 20 if rng.random() < 0.02 else 0.3),
 }
 
 
@@ -80,7 +80,7 @@ def test_a_spike_is_recorded_and_one_that_lasts_may_end_the_attempt(readings, ro
     assert kinds(heard([ResumePoint(rollbacks_left=rollbacks), *readings])) == expected
 
 
-def test_the_suspect_steps_begin_at_the_jolt_before_the_loss_rose():
+def test_the_suspect_steps_begin_at_the_gradients_jump_before_the_loss_rose():
     readings = [*curve(range(1, 38)), Reading(38, 2.0, 50), Reading(39, 2.0, 1), *curve(range(40, 60), range(99), 3, 1)]
     assert heard([ResumePoint(rollbacks_left=1), *readings, failed("loss_spike")])[-1].suspect == Span(38, 49)
 

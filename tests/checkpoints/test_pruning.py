@@ -43,7 +43,7 @@ def test_a_save_in_the_background_pushes_out_none_until_it_is_final(tmp_path):
     assert trained.steps == [10, 20, 30]
     trained.tell(JournalEntry("saved", 30), JournalEntry("prune"))
     assert (trained.steps, trained.said) == ([10, 20, 30], [mock.ANY])
-    assert "the save of step 30 does not count, as run_config.yaml is missing" in trained.said[0]
+    assert "step 30" in trained.said[0] and "run_config.yaml" in trained.said[0]
 
 
 def test_the_checkpoint_before_a_spike_is_held_while_the_spike_lasts(tmp_path):

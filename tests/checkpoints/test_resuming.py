@@ -60,7 +60,7 @@ def test_a_save_that_was_cut_off_anywhere_does_not_count(trained, tracker, files
         (".metadata", pickle.dumps(list(range(99)))[:-9], ".metadata is cut short or garbled"),
         ("metadata.json", b"{", "metadata.json is cut short or garbled"),
         ("train_state.pt", b"PK", "train_state.pt is cut short or garbled"),
-        ("train_state.pt", None, "it has no mark of a finished save"),
+        ("train_state.pt", None, "it is not marked as complete"),
     ],
 )
 def test_a_damaged_newest_checkpoint_is_set_aside_whole(trained, name, content, flaw):
@@ -160,7 +160,7 @@ def test_a_read_error_is_not_taken_for_damage(trained, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="Input/output"):
         patch.setattr("pathlib.Path.read_bytes", fail)
-        list(resume.repair(trained.folder))
+        resume.choose(trained.store)
     assert (trained.steps, trained.aside) == ([10, 20, 30], [])
 
 
@@ -198,7 +198,7 @@ def test_going_back_happens_once_and_again_only_when_asked_again(trained):
     assert trained.begin(step=10).step == 10
     assert (trained.steps, trained.aside) == ([10], ["step-20-later", "step-30-later"])
     assert trained.save(20).begin().step == trained.begin("next").step == 20
-    assert "step=10 was met before" in trained.said[0]
+    assert "training.checkpoint.step=10" in trained.said[0]
     assert trained.begin(rollback_id="again").step == 10
     assert "step-20-later-2" in trained.aside
 

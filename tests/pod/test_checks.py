@@ -83,7 +83,7 @@ def test_a_refusal_stops_the_first_attempt_and_an_outage_stops_none(tmp_path, mo
 
 def test_a_frozen_artifact_folder_only_warns(tmp_path, monkeypatch):
     os.mkfifo(tmp_path / ".check-u")
-    monkeypatch.setattr(storage, "PATIENCE_S", 0.05)
+    monkeypatch.setattr(storage, "WRITE_TIMEOUT_S", 0.05)
     said = []
     assert check_artifacts(tmp_path, say=said.append) == CheckResult() and "has not answered" in said[0]
     (tmp_path / ".check-u").read_bytes()  # lets the writer go

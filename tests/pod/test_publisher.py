@@ -139,7 +139,7 @@ def test_a_write_that_never_returns_is_given_up_at_exit_and_is_no_part_of_the_la
 
 
 @pytest.mark.parametrize(("work", "error"), [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: os._exit(9), "was killed")])
-def test_an_errand_that_raises_or_dies_says_so_after_what_it_told(work, error):
+def test_a_subprocess_that_raises_or_dies_reports_that_after_its_values(work, error):
     heard = []
     assert TimedSubprocess(lambda tell: (tell("first"), work()), heard.append, heard.append).wait(60)
     assert heard[0] == "first" and error in heard[1]

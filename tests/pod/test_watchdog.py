@@ -53,7 +53,7 @@ def test_a_background_save_counts_once_it_is_final_and_one_that_is_late_is_only_
     for step in range(6, 99):
         monitor.note(10 * step, "step", step, 100)
     assert [list(monitor.findings(990, True)) for _ in range(2)] == [
-        ["the background save of step 5 is not final after 900 s"],
+        ["the background save of step 5 is not complete after 900 s"],
         [],
     ]
     monitor.note(990, "saving", 98)

@@ -64,7 +64,7 @@ class Trained:
         return begin(self.store, self.run, release, self.said.append)
 
     def tell(self, *entries):
-        self.said += journal.catch_up(self.store, self.run, entries)
+        self.said += journal.apply(self.store, self.run, entries)
 
     def save(self, *steps, files=None):
         """With `files`, it is cut off after so many."""

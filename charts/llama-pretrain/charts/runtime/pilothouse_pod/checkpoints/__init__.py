@@ -1,1 +1,1 @@
-"""The trainers' checkpoint folders."""
+"""The checkpoint folder: what it holds, where a run resumes, and what is pruned."""

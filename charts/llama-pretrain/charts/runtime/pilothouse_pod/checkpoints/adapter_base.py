@@ -1,4 +1,7 @@
-"""The one checkpoint of training.checkpoint.pretrained on which an adapter is trained. That folder's run may go on."""
+"""Pinning the base checkpoint of a LoRA adapter.
+
+training.checkpoint.pretrained may be the folder of a run that is still saving, so its newest checkpoint can change.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -16,14 +19,14 @@ class OtherBaseError(ValueError):
 
 
 def base_of(run: Run, ledger: Ledger) -> str:
-    """Empty unless there is a folder of several to choose from."""
+    """The path of the pinned base. Empty if none is pinned, or if `pretrained` is itself a checkpoint."""
     if not (_applies(run) and ledger.base) or (Path(run.checkpoint.pretrained) / METADATA).exists():
         return ""
     return f"{run.checkpoint.pretrained}/{ledger.base}"
 
 
 def pinned(store: CheckpointStore, ledger: Ledger, run: Run) -> Ledger:
-    """With the base recorded. Until the adapter's first save, that is the newest."""
+    """The ledger with the base recorded. Until the adapter's first save, the base is the newest checkpoint."""
     if not _applies(run):
         return ledger
     folder = Path(run.checkpoint.pretrained)
@@ -33,7 +36,7 @@ def pinned(store: CheckpointStore, ledger: Ledger, run: Run) -> Ledger:
         if _digest(base) != ledger.base_digest:
             raise OtherBaseError(
                 f"the adapter in {store.folder} was trained on {ledger.base}, which training.checkpoint.pretrained="
-                f"{folder} no longer holds; restore it, or start afresh with another training.checkpoint.folder"
+                f"{folder} no longer holds; restore it, or start over with another training.checkpoint.folder"
             )
         return ledger
     base = trainer_folders.newest(folder)
@@ -47,7 +50,7 @@ def pinned(store: CheckpointStore, ledger: Ledger, run: Run) -> Ledger:
 
 
 def _applies(run: Run) -> bool:
-    """A NeMo 2 run names one checkpoint in any case."""
+    """Not to NeMo 2, whose runs always name a single checkpoint."""
     return run.task == "lora" and bool(run.checkpoint.pretrained) and convention_of(run).tracked
 
 

@@ -1,10 +1,10 @@
-"""What a release's attempts leave for each other, in the checkpoint folder's .attempts/. Pod 0 alone writes there.
+"""What a release's attempts record for each other in the checkpoint folder's .attempts/. Only pod 0 writes there.
 
-RELEASE.PROGRESS.POD    a mark for each attempt since the last checkpoint; once it has failed, it lists its nodes
-RELEASE.PROGRESS-cause  what the last of those to end by itself failed of
-RELEASE.failures        the nodes on which the last few failed first
+RELEASE.PROGRESS.POD    a mark for each attempt since the last checkpoint. It lists the attempt's nodes
+RELEASE.PROGRESS-cause  the cause of the last of those attempts that lived to record its failure
+RELEASE.failures        for each of the last few failures, the node on which it began
 holder                  the attempt, of any release, that last had the right to write checkpoints
-beat                    changes every few seconds while that attempt lives
+beat                    the holder's heartbeat: its content changes every few seconds
 """
 
 import json
@@ -20,10 +20,10 @@ from pilothouse_pod.records.checkpoint_files import SET_ASIDE
 from pilothouse_pod.records.whole_file import replacing, write_whole
 
 ATTEMPTS = ".attempts"
-_OURS = (ATTEMPTS, checkpoint_records.FOLDER, SET_ASIDE, "data-index")
+_OWN_FOLDERS = (ATTEMPTS, checkpoint_records.FOLDER, SET_ASIDE, "data-index")
 _FAILURES_KEPT = 3
 HOLDER = "holder"
-BEAT = "beat"
+HEARTBEAT = "beat"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,26 +35,27 @@ class Holder:
     ended: bool = False
 
 
-def contents(folder: Path) -> list[Path]:
-    """What a trainer has put there."""
-    return [path for path in folder.iterdir() if path.name not in _OURS]
+def trainer_files(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if path.name not in _OWN_FOLDERS]
 
 
 def _progress(folder: Path) -> str:
-    """A word that changes with each new checkpoint: the step, or in another trainer's layout the newest file's time."""
-    if (step := CheckpointStore(folder).tracked()) is not None:
+    """A text that changes with each new checkpoint: the step, or for an unknown trainer the newest file's time."""
+    step = CheckpointStore(folder).tracked()
+    if step is not None:
         return str(step)
-    entries = contents(folder)
-    if steps := [int(path.name[5:]) for path in entries if re.fullmatch(r"iter_\d+", path.name)]:
+    entries = trainer_files(folder)
+    steps = [int(path.name.removeprefix("iter_")) for path in entries if re.fullmatch(r"iter_\d+", path.name)]
+    if steps:
         return str(max(steps))
-    files = [
-        path for entry in entries for path in (entry, *entry.rglob("*")) if path.is_file() and path.suffix != ".log"
-    ]
+    files = []
+    for entry in entries:
+        files += [path for path in (entry, *entry.rglob("*")) if path.is_file() and path.suffix != ".log"]
     return str(max((path.stat().st_mtime_ns for path in files), default=0))
 
 
 def count_attempt(folder: Path, release: str, attempt: str) -> tuple[int, Path]:
-    """Leave a mark for this attempt. Returns how many of the release's began from the same checkpoint, and the mark.
+    """Leaves a mark for this attempt. Returns how many earlier ones began from the same checkpoint, and the mark.
 
     An attempt that is interrupted, and so is not to blame, removes its mark.
     """
@@ -64,20 +65,20 @@ def count_attempt(folder: Path, release: str, attempt: str) -> tuple[int, Path]:
     for other in marks.iterdir():
         if other.name.startswith(prefix):
             earlier += 1
-        elif other.name not in (f"{release}.failures", _cause_file(mark).name, HOLDER, BEAT):
+        elif other.name not in (f"{release}.failures", _cause_file(mark).name, HOLDER, HEARTBEAT):
             other.unlink(missing_ok=True)
     mark.touch()
     return earlier, mark
 
 
 def earlier_nodes(mark: Path) -> list[set[str]]:
-    """Of each other attempt from the same checkpoint. One whose pod 0 vanished lists that pod's node at most."""
+    """The nodes of each other attempt from the same checkpoint. If its pod 0 vanished, at most that pod's is known."""
     prefix = f"{mark.stem}."
     others = [other for other in mark.parent.iterdir() if other.name.startswith(prefix) and other != mark]
     return [set(_read(other).split()) for other in others]
 
 
-def list_nodes(mark: Path, nodes: Iterable[str]) -> None:
+def record_nodes(mark: Path, nodes: Iterable[str]) -> None:
     mark.write_text("".join(f"{node}\n" for node in nodes))
 
 
@@ -85,7 +86,7 @@ def _cause_file(mark: Path) -> Path:
     return mark.with_name(f"{mark.stem}-cause")
 
 
-def note_cause(mark: Path, cause: str) -> None:
+def record_cause(mark: Path, cause: str) -> None:
     write_whole(_cause_file(mark), cause.encode())
 
 
@@ -103,24 +104,24 @@ def add_failure(folder: Path, release: str, line: str) -> None:
     write_whole(folder / ATTEMPTS / f"{release}.failures", "\n".join(kept).encode())
 
 
-def holder(folder: Path) -> Holder | None:
+def read_holder(folder: Path) -> Holder | None:
     try:
         return jsonform.load(Holder, json.loads(_read(folder / ATTEMPTS / HOLDER)))
     except ValueError:
         return None
 
 
-def hold(folder: Path, by: Holder) -> None:
-    with replacing(CheckpointStore(folder).own_folder(ATTEMPTS) / HOLDER, f".{by.pod}.part") as temporary:
-        temporary.write_bytes(jsonform.dump(by))
+def write_holder(folder: Path, holder: Holder) -> None:
+    with replacing(CheckpointStore(folder).own_folder(ATTEMPTS) / HOLDER, f".{holder.pod}.part") as temporary:
+        temporary.write_bytes(jsonform.dump(holder))
 
 
-def beat(folder: Path) -> None:
-    (folder / ATTEMPTS / BEAT).write_text(str(time.time()))
+def write_heartbeat(folder: Path) -> None:
+    (folder / ATTEMPTS / HEARTBEAT).write_text(str(time.time()))
 
 
-def last_beat(folder: Path) -> str:
-    return _read(folder / ATTEMPTS / BEAT)
+def read_heartbeat(folder: Path) -> str:
+    return _read(folder / ATTEMPTS / HEARTBEAT)
 
 
 def _read(path: Path) -> str:

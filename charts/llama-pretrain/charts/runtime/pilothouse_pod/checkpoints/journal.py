@@ -1,4 +1,7 @@
-"""The journal: what pod 0's monitors see of saves, spikes and the pace, and applying it to the checkpoint folder."""
+"""A queue, on pod 0's local disk, of changes to make in the checkpoint folder.
+
+The monitors must not block on a mount, so they add entries here, and a subprocess applies them.
+"""
 
 import json
 import time
@@ -13,10 +16,13 @@ from pilothouse_pod.records.checkpoint_records import Reading, Save
 from pilothouse_pod.records.whole_file import write_whole
 from pilothouse_pod.spec.run import Run, Span
 
+# Checkpoints in a row that may be set aside because they failed to load. More suggest a fault in the loader.
+MAX_UNREADABLE = 2
+
 
 @dataclass(frozen=True)
 class JournalEntry:
-    kind: str  # `tending.catch_up` lists them
+    kind: str  # `apply` lists them
     step: int = 0
     calm: tuple[Reading, ...] = ()
     suspect: Span | None = None
@@ -29,35 +35,33 @@ def add(folder: Path, entry: JournalEntry) -> None:
     write_whole(folder / f"{time.monotonic_ns():020}", jsonform.dump(entry))
 
 
-def waiting(folder: Path) -> Iterator[JournalEntry]:
-    """Oldest first. An entry is dropped once the next is asked for."""
+def pending(folder: Path) -> Iterator[JournalEntry]:
+    """Oldest first. An entry is deleted only when the next is asked for, so one that fails to apply stays."""
     for path in sorted(folder.glob("[0-9]*")):
         yield jsonform.load(JournalEntry, json.loads(path.read_bytes()))
         path.unlink()
 
 
-MAX_UNREADABLE = 2  # in a row. More points at the reader, and not at the checkpoints
-
-
-def catch_up(
+def apply(
     store: CheckpointStore, run: Run, entries: Iterable[JournalEntry], *, may_prune: bool = True
 ) -> Iterator[str]:
     """Yields lines for the log. Pruning may take minutes, so it comes last."""
-    prunes = False
+    prune_wanted = False
     for entry in entries:
         ledger = before = store.ledger()
         match entry.kind:
             case "saving":
                 store.write(Save(step=entry.step))
-            case "calm" if save := store.save(entry.step):
-                store.write(replace(save, calm=entry.calm))
+            case "calm":
+                if save := store.save(entry.step):
+                    store.write(replace(save, calm=entry.calm))
             case "saved":
                 if flaw := pruning.seal(store, store.at(entry.step), run):
-                    yield f"warning: the save of step {entry.step} does not count, as {flaw}"
+                    yield f"warning: the save of step {entry.step} is not a usable checkpoint: {flaw}"
                 elif not ledger.blocking:
                     ledger = replace(ledger, cut_saves=0)
             case "prune":
-                prunes = may_prune
+                prune_wanted = may_prune
             case "loaded":
                 ledger = replace(ledger, unreadable=())
             case "unreadable" if len(ledger.unreadable) < MAX_UNREADABLE:
@@ -67,8 +71,8 @@ def catch_up(
             case "pace":
                 ledger = replace(ledger, step_s=entry.seconds)
             case "suspect" if entry.suspect:
-                ledger = rollbacks.ordered(ledger, run, entry.suspect, entry.node)
+                ledger = rollbacks.with_rollback(ledger, run, entry.suspect, entry.node)
         if ledger != before:
             store.write(ledger)
-    if prunes:
+    if prune_wanted:
         yield from pruning.prune(store, run)

@@ -1,4 +1,4 @@
-"""Where an attempt begins: at the step that the user asked for, before a spike, or at the newest sound checkpoint."""
+"""Where an attempt begins: at the step that the user asked for, before a spike, or at the newest checkpoint."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ class NoSuchStepError(ValueError):
 @dataclass(frozen=True)
 class ResumePoint:
     step: int = 0  # of the checkpoint in the run's own folder
-    calm: tuple[Reading, ...] = ()
+    calm: tuple[Reading, ...] = ()  # the last normal losses before it
     rollbacks_left: int = 0
     replay: Rollback | None = None  # the last rollback, if its steps lie ahead and are not skipped
     step_s: float = 0.0  # the usual time of a step in earlier attempts
@@ -34,8 +34,11 @@ def store_of(run: Run, folder: str = "") -> CheckpointStore:
 
 
 def finished_step(store: CheckpointStore, ledger: Ledger, run: Run) -> int | None:
-    """The step from which `begin` resumes, before or after it has run, if no steps are left. It reads little."""
-    goes_back = _request(run, ledger) or rollbacks.pending(ledger, run) or not _loads(run)
+    """The step of the checkpoint that completes the run, or None if steps are left. It reads few files.
+
+    The answer is the same before and after `begin`, which pod 0 may be running at the same time.
+    """
+    goes_back = _unmet_request(run, ledger) or rollbacks.pending(ledger, run) or not _loads_own_folder(run)
     if goes_back or not any(each.step >= run.steps for each in store.stored()):
         return None
     chosen = resume.choose(store, unreadable=ledger.unreadable).chosen
@@ -43,69 +46,82 @@ def finished_step(store: CheckpointStore, ledger: Ledger, run: Run) -> int | Non
 
 
 def begin(store: CheckpointStore, run: Run, release: str, say: Callable[[str], None]) -> ResumePoint:
-    """Readies the folder, and records whose it is. Cut short, it can be done again."""
-    ledger, step, save = adapter_base.pinned(store, store.ledger().seen_by(release), run), 0, None
-    changes = _changes(ledger.settings, now := settings(run))
+    """Readies the folder for this attempt, and records whose it is. If it is interrupted, it can be run again."""
+    ledger = adapter_base.pinned(store, store.ledger().seen_by(release), run)
+    current = settings(run)
+    changes = _changes(ledger.settings, current)
     if store.ledger_is_garbled():
-        say(f"warning: the run's record in {store.folder} is garbled, so training.checkpoint.step is taken as met")
-        ledger = replace(ledger, went_back=(_request(run, ledger),))
+        say(f"warning: the run's record in {store.folder} is garbled, so training.checkpoint.step is ignored")
+        ledger = replace(ledger, went_back=(_unmet_request(run, ledger),))
+    step, save = 0, None
     if engine_of(run).checkpoints:
         store.finish_moves()
         choice, reason, ledger = _choose(store, ledger, run, say)
-        for line in resume.clear(store, choice, reason):
+        for line in resume.apply(store, choice, reason):
             say(line)
         step = choice.chosen.step if choice.chosen else 0
-        # Under other settings the loss may rightly lie elsewhere.
-        comparable = all(key == "steps" or key.startswith("checkpoint.") for key in changes)
-        save = store.save(step) if comparable else None
+        # Any other change may rightly move the loss, so the saved losses would show a spike that is none.
+        if all(key == "steps" or key.startswith("checkpoint.") for key in changes):
+            save = store.save(step)
     if changes and (step or not engine_of(run).checkpoints):
         say(f"warning: the settings have changed since this folder was last used: {'; '.join(changes.values())}")
-    if spans := sorted(span for span in {*run.checkpoint.skip_steps, *ledger.skipped} if span.last > step):
-        say(f"skipping {', '.join(span.words for span in spans)}")
+    skipped = sorted(span for span in {*run.checkpoint.skip_steps, *ledger.skipped} if span.last > step)
+    if skipped:
+        say(f"skipping {', '.join(span.words for span in skipped)}")
     if ledger.blocking:
-        say("warning: two attempts in a row failed during a background save, so this release's saves now block")
-    store.write(replace(ledger, name=run.name, namespace=run.namespace, owner=run.owner, settings=now))
+        say("warning: two attempts in a row failed during a background save, so training now waits for each save")
+    store.write(replace(ledger, name=run.name, namespace=run.namespace, owner=run.owner, settings=current))
     last = ledger.rollbacks[-1] if ledger.rollbacks else None
-    replay = last if last and not last.skips and step < last.suspect.first else None
-    rollbacks_left = run.resilience.max_rollbacks - len(ledger.rollbacks)
-    return ResumePoint(step, save.calm if save else (), rollbacks_left, replay, ledger.step_s)
+    return ResumePoint(
+        step=step,
+        calm=save.calm if save else (),
+        rollbacks_left=run.resilience.max_rollbacks - len(ledger.rollbacks),
+        replay=last if last and not last.skips and step < last.suspect.first else None,
+        step_s=ledger.step_s,
+    )
 
 
 def _choose(
     store: CheckpointStore, ledger: Ledger, run: Run, say: Callable[[str], None]
 ) -> tuple[resume.Choice, str, Ledger]:
-    """Also why later checkpoints are passed over, and the ledger once they are."""
+    """The choice, the reason for setting later checkpoints aside, and the ledger to write once they are."""
     wanted = run.checkpoint
-    if request := _request(run, ledger):
-        done = tuple(replace(each, done=True) for each in ledger.rollbacks)
-        ledger = replace(ledger, went_back=(*ledger.went_back, request), rollbacks=done, unreadable=())
+    all_done = tuple(replace(each, done=True) for each in ledger.rollbacks)
+    if request := _unmet_request(run, ledger):
+        ledger = replace(ledger, went_back=(*ledger.went_back, request), rollbacks=all_done, unreadable=())
         if wanted.load_from in ("", wanted.folder) or any(each.looks_whole for each in store.stored()):
             if problem := resume.no_such_step(store, wanted.step):
                 raise NoSuchStepError(problem)
-            say(str(Incident(log_lines.ROLLBACK, wanted.step, f"went back to step {wanted.step}, as was asked")))
+            say(str(Incident(log_lines.ROLLBACK, wanted.step, f"went back to step {wanted.step}, as requested")))
             return resume.choose(store, wanted.step), f"the run went back to step {wanted.step}", ledger
     elif wanted.step:
-        say(f"training.checkpoint.step={wanted.step} was met before, so the run goes on; to go back again, set "
-            "training.checkpoint.rollbackId to something new, or use `pilothouse rollback`")  # fmt: skip
-    if not _loads(run):
+        say(
+            f"training.checkpoint.step={wanted.step} has been applied already, so the run resumes as usual; to go "
+            "back again, set training.checkpoint.rollbackId to something new, or use `pilothouse rollback`"
+        )
+    if not _loads_own_folder(run):
         if store.stored() and ledger.settings.get("mode") == "train":
-            raise ValueError(f"Loading is turned off, so this run would write over {ledger.name}'s in {store.folder}")
-        return resume.choose(store, -1), "loading is turned off, so the run starts afresh", ledger
-    if not (rollback := rollbacks.pending(ledger, run)):
+            raise ValueError(
+                f"Loading is turned off, so this run would write over the checkpoints of {ledger.name} "
+                f"in {store.folder}"
+            )
+        return resume.choose(store, -1), "loading is turned off, so the run starts from scratch", ledger
+    rollback = rollbacks.pending(ledger, run)
+    if not rollback:
         return resume.choose(store, unreadable=ledger.unreadable), "", ledger
-    choice, suspect = _before(store, rollback, run), rollback.suspect
+    choice, suspect = _choose_before_spike(store, rollback, run), rollback.suspect
     where = f"step {choice.chosen.step}" if choice.chosen else "where the run began"
     plan = f"skip {suspect.words}, as the spike came again" if rollback.skips else f"replay {suspect.words}"
     count = f"rollback {len(ledger.rollbacks)} of at most {run.resilience.max_rollbacks}"
     say(str(Incident(log_lines.ROLLBACK, suspect.first, f"went back to {where}, to {plan} ({count})")))
-    ledger = replace(ledger, rollbacks=tuple(replace(each, done=True) for each in ledger.rollbacks))
-    return choice, f"it may hold the loss spike of {suspect.words}", ledger
+    return choice, f"it may be affected by the loss spike of {suspect.words}", replace(ledger, rollbacks=all_done)
 
 
-def _before(store: CheckpointStore, rollback: Rollback, run: Run) -> resume.Choice:
-    """With none before the spike, the oldest there is.
+def _choose_before_spike(store: CheckpointStore, rollback: Rollback, run: Run) -> resume.Choice:
+    """If no checkpoint is from before the spike, the oldest one is chosen.
 
-    A run that still has its first starts afresh instead, unless it began in another folder, which may have changed.
+    But a run that still has its first checkpoint is young, and starts from scratch. A run that began from another
+    folder never does, because that folder may have changed.
     """
     choice = resume.choose(store, rollbacks.latest_clean_step(rollback))
     branched = run.checkpoint.load_from not in ("", run.checkpoint.folder)
@@ -115,18 +131,21 @@ def _before(store: CheckpointStore, rollback: Rollback, run: Run) -> resume.Choi
     return resume.choose(store, oldest)
 
 
-def _request(run: Run, ledger: Ledger) -> str:
-    """Empty unless training.checkpoint.step is yet to be met."""
+def _unmet_request(run: Run, ledger: Ledger) -> str:
+    """The request to go back to training.checkpoint.step, as the ledger stores it. Empty if there is no new one."""
     wanted = run.checkpoint
     request = " ".join(map(str, (wanted.step, *wanted.skip_steps, wanted.rollback_id))).strip()
     return request if wanted.step and request not in ledger.went_back else ""
 
 
-def _loads(run: Run) -> bool:
+def _loads_own_folder(run: Run) -> bool:
     return load_folder(run, PodFacts()) == run.checkpoint.folder
 
 
 def _changes(before: dict[str, str], now: dict[str, str]) -> dict[str, str]:
+    """A description of each setting that differs."""
+    if not before:
+        return {}
     # The plugin follows from the platform, and some stored ledgers hold its whole record in place of its name.
-    keys = [key for key in now | before if before and before.get(key) != now.get(key) and key != "network.plugin"]
+    keys = [key for key in now | before if before.get(key) != now.get(key) and key != "network.plugin"]
     return {key: f"{key} was {before.get(key, 'unset')}, and is {now.get(key, 'unset')}" for key in keys}

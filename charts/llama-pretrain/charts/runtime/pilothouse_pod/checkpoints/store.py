@@ -1,4 +1,4 @@
-"""A checkpoint folder: what is in it, and the only three ways in which a checkpoint leaves."""
+"""A checkpoint folder: its checkpoints, trackers and records. All code that removes a checkpoint is here."""
 
 import contextlib
 import functools
@@ -22,6 +22,7 @@ from pilothouse_pod.records.checkpoint_files import (
     WHY_ASIDE,
     Condition,
     Convention,
+    Examination,
     examine,
 )
 from pilothouse_pod.records.checkpoint_records import Ledger, Save
@@ -30,12 +31,12 @@ from pilothouse_pod.records.whole_file import write_whole
 T = TypeVar("T")
 _MOVING = f"{WHY_ASIDE}.part"
 # What torch and Megatron write before .metadata. Without that file, none of it can be loaded.
-_SCRAP = re.compile(r"(?:.*/)?(?:\w*__\d+_\d+\.distcp|common\.pt|\.metadata\.tmp)")
+_PARTIAL_FILE = re.compile(r"(?:.*/)?(?:\w*__\d+_\d+\.distcp|common\.pt|\.metadata\.tmp)")
 
 
 @dataclass(frozen=True)
 class Stored:
-    """What stands under a checkpoint's name. It is looked at once."""
+    """A folder or file with a checkpoint's name, complete or not. Its files are read once, and then cached."""
 
     step: int
     path: Path
@@ -52,21 +53,25 @@ class Stored:
         return found
 
     @functools.cached_property
-    def finding(self) -> tuple[Condition, str]:
-        marked = bool(self.convention.unfinished) and self.marker.exists()
+    def finding(self) -> Examination:
+        marked = self.marked_unfinished  # before the listing, or a save that ends in between would look damaged
         return examine(self.convention, self.sizes, lambda name: (self.path / name).read_bytes(), marked)
 
     @property
     def sound(self) -> bool:
-        return self.finding[0] is Condition.SOUND
+        return self.finding.condition is Condition.SOUND
 
     @property
     def marker(self) -> Path:
         return self.path.with_name(self.path.name + self.convention.unfinished)
 
     @property
+    def marked_unfinished(self) -> bool:
+        return bool(self.convention.unfinished) and self.marker.exists()
+
+    @property
     def looks_whole(self) -> bool:
-        """Some trainer might load it."""
+        """Whether some trainer might be able to load it."""
         return self.convention.inner + METADATA in self.sizes or any(name.startswith("mp_rank_") for name in self.sizes)
 
     def digest(self) -> str:
@@ -83,14 +88,14 @@ def _raise(error: OSError) -> None:
 
 @dataclass(frozen=True)
 class CheckpointStore:
-    """Its methods raise OSError, and ValueError for what a person must mend."""
+    """Its methods raise OSError, and ValueError for what the user must put right."""
 
     folder: Path
     convention: Convention = MEGATRON
 
     def stored(self) -> list[Stored]:
         """Oldest first."""
-        named = ((self.convention.step_of(name), name) for name in _names(self.folder))
+        named = ((self.convention.step_of(name), name) for name in _list(self.folder))
         steps = sorted((step, name) for step, name in named if step is not None)
         return [Stored(step, self.folder / name, self.convention) for step, name in steps]
 
@@ -106,8 +111,10 @@ class CheckpointStore:
             return None
 
     def track(self, chosen: Stored | None) -> None:
-        """The trainer would write through a tracker that is a link, so such a one is replaced too."""
-        for name in (BRIDGE_TRACKER, TRACKER) if self.convention.tracked else ():
+        """Points the trackers at a checkpoint. A link is replaced, or the trainer would write through it."""
+        if not self.convention.tracked:
+            return
+        for name in (BRIDGE_TRACKER, TRACKER):
             path = self.folder / name
             if not chosen:
                 path.unlink(missing_ok=True)
@@ -126,9 +133,8 @@ class CheckpointStore:
         return found
 
     def ledger_is_garbled(self) -> bool:
-        return checkpoint_records.LEDGER_FILE in _names(self.folder / checkpoint_records.FOLDER) and not self._read(
-            Ledger, checkpoint_records.LEDGER_FILE
-        )
+        name = checkpoint_records.LEDGER_FILE
+        return name in _list(self.folder / checkpoint_records.FOLDER) and not self._read(Ledger, name)
 
     def write(self, record: Ledger | Save) -> None:
         name = checkpoint_records.save_file(record.step) if isinstance(record, Save) else checkpoint_records.LEDGER_FILE
@@ -139,17 +145,20 @@ class CheckpointStore:
 
     def saves(self) -> list[Save]:
         """Oldest first."""
-        steps = (
-            re.fullmatch(r"save-(\d{1,12})\.json", name) for name in _names(self.folder / checkpoint_records.FOLDER)
-        )
-        return list(filter(None, map(self.save, sorted(int(match[1]) for match in steps if match))))
+        steps = []
+        for name in _list(self.folder / checkpoint_records.FOLDER):
+            if match := re.fullmatch(r"save-(\d{1,12})\.json", name):
+                steps.append(int(match[1]))
+        saves = [self.save(step) for step in sorted(steps)]
+        return [save for save in saves if save]
 
     def forget(self, step: int) -> None:
         (self.own_folder(checkpoint_records.FOLDER) / checkpoint_records.save_file(step)).unlink(missing_ok=True)
 
     def own_folder(self, name: str) -> Path:
-        if (path := self.folder / name).is_symlink():
-            raise ValueError(f"{path} is a link, and nothing is written through one; remove it")
+        path = self.folder / name
+        if path.is_symlink():
+            raise ValueError(f"{path} is a symbolic link, which Pilothouse does not write through; remove it")
         path.mkdir(parents=True, exist_ok=True)
         return path
 
@@ -159,33 +168,36 @@ class CheckpointStore:
         except (FileNotFoundError, NotADirectoryError, ValueError):
             return None
 
-    # The ways out. Each can be cut short at any point, and done again.
+    # Removing checkpoints. Each method can be interrupted at any point, and run again.
 
     def delete(self, save: Save) -> bool:
-        """The files that were sealed, and no others. False, and nothing, if another checkpoint has taken its place."""
+        """Deletes the sealed files, and no others. Returns False if they are gone, or replaced by another save."""
         stored = self.at(save.step)
         index = self.convention.inner + METADATA
-        theirs = stored.path.is_symlink() or (index in stored.sizes and stored.digest() != save.digest)
-        if ours := index in stored.sizes and not theirs:
-            same = (name for name, size in stored.sizes.items() if save.sizes.get(name) == size)
-            # First the mark of completion, and last the proof.
-            _unlink(stored, sorted(same, key=lambda name: (name == index, name != self.convention.last_file)))
-        if not theirs:
+        replaced = stored.path.is_symlink() or (index in stored.sizes and stored.digest() != save.digest)
+        ours = index in stored.sizes and not replaced
+        if ours:
+            sealed = [name for name, size in stored.sizes.items() if save.sizes.get(name) == size]
+            # The file that marks it complete goes first. The index goes last, as its digest proves that this is ours.
+            _unlink(stored, sorted(sealed, key=lambda name: (name == index, name != self.convention.last_file)))
+        if not replaced:
             _remove_empty(stored.path)
         self.forget(save.step)
         return ours
 
     def discard(self, stored: Stored) -> bool:
         """Deletes a save of ours that was cut off, unless it holds anything else."""
-        if stored.path.is_symlink() or not stored.path.is_dir() or not all(map(_SCRAP.fullmatch, stored.sizes)):
+        if stored.path.is_symlink() or not stored.path.is_dir():
+            return False
+        if not all(_PARTIAL_FILE.fullmatch(name) for name in stored.sizes):
             return False
         _unlink(stored, stored.sizes)
         _remove_empty(stored.path)
-        self._vacated(stored)
+        self._drop_records(stored)
         return not stored.path.exists()
 
     def set_aside(self, stored: Stored, label: str, why: str) -> Path:
-        """Its name there is not iter_…, as Megatron's own pruning takes those from any depth."""
+        """Moves it to set-aside/. It is renamed, because Megatron's own pruning finds iter_… at any depth."""
         first = self.own_folder(SET_ASIDE) / f"step-{stored.step}-{label}"
         places = itertools.chain([first], (first.with_name(f"{first.name}-{n}") for n in itertools.count(2)))
         place = next(path for path in places if not (path.is_symlink() or (path / WHY_ASIDE).exists()))
@@ -195,8 +207,8 @@ class CheckpointStore:
         return place
 
     def finish_moves(self) -> None:
-        """Or the rest of a checkpoint would be taken for a damaged one, and go elsewhere."""
-        for name in _names(self.folder / SET_ASIDE):
+        """Completes any interrupted `set_aside`, whose remains would otherwise look like a damaged checkpoint."""
+        for name in _list(self.folder / SET_ASIDE):
             step, place = re.match(r"step-(\d{1,12})-", name), self.folder / SET_ASIDE / name
             if step and (place / _MOVING).exists() and not place.is_symlink():
                 self._move_to(self.own_folder(SET_ASIDE) / name, self.at(int(step[1])))
@@ -205,17 +217,17 @@ class CheckpointStore:
         if os.path.lexists(stored.path):
             whole = stored.path.is_symlink() or not stored.path.is_dir()
             _move(stored.path, place / stored.path.name if whole else place)
-        self._vacated(stored)
+        self._drop_records(stored)
         (place / _MOVING).rename(place / WHY_ASIDE)
 
-    def _vacated(self, stored: Stored) -> None:
+    def _drop_records(self, stored: Stored) -> None:
         if self.convention.unfinished:
             stored.marker.unlink(missing_ok=True)
         if self.save(stored.step):
             self.forget(stored.step)
 
 
-def _names(folder: Path) -> list[str]:
+def _list(folder: Path) -> list[str]:
     try:
         return os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
@@ -234,7 +246,7 @@ def _remove_empty(path: Path) -> None:
 
 
 def _move(source: Path, target: Path) -> None:
-    """File by file, since a bucket without a hierarchical namespace cannot rename a folder. It replaces none."""
+    """File by file, since a bucket without a hierarchical namespace cannot rename a folder. No file is replaced."""
     if source.is_symlink() or not source.is_dir():
         while os.path.lexists(target):
             target = target.with_name(target.name + "~")

@@ -1,6 +1,6 @@
-"""Finding the checkpoint to read in a folder of Megatron's or NeMo's, without changing the folder.
+"""Finding the checkpoint to read in a Megatron or NeMo folder, without changing the folder.
 
-NeMo's own search fails if the only save was cut short, and goes by file times.
+NeMo's own search is not used: it fails if the only save was cut short, and it relies on file times.
 """
 
 from pathlib import Path
@@ -19,11 +19,11 @@ def has_checkpoint(folder: Path) -> bool:
     """Whether the folder holds a checkpoint, or is one. NeMo 2 marks an unfinished one with a file beside it."""
     if (folder / TRACKER).exists() or (folder / METADATA).exists():
         return True
-    nemo = (path for pattern in ("*step=*", "*/*step=*") for path in folder.glob(pattern))
-    return any(path.is_dir() and not Path(f"{path}-unfinished").exists() for path in (folder / "weights", *nemo))
+    nemo = [folder / "weights", *folder.glob("*step=*"), *folder.glob("*/*step=*")]
+    return any(path.is_dir() and not Path(f"{path}{NEMO.unfinished}").exists() for path in nemo)
 
 
 def newest_checkpoint(folder: str) -> Path | None:
-    """The folder may itself be one."""
+    """The newest finished NeMo 2 checkpoint in the folder, which may itself be one."""
     paths = [Path(folder), *(each.path for each in reversed(CheckpointStore(Path(folder), NEMO).stored()))]
     return next((p for p in paths if (p / NEMO.inner).is_dir() and not Path(f"{p}{NEMO.unfinished}").exists()), None)

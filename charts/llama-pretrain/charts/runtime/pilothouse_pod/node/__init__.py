@@ -1,1 +1,1 @@
-"""This pod: its processes, environment, ranks and stages."""
+"""This pod: its processes, sockets, environment and ranks."""

@@ -1,4 +1,4 @@
-"""What a check is. To add one, write its function and give it a row of `preparation.CHECKS`."""
+"""The interface of a check that runs before the launch. To add one, write it and list it in `preflight.CHECKS`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from pilothouse_pod.records.artifact_format import Failure
 
 @dataclass
 class CheckContext:
-    """What the checks are given. They may change the last four."""
+    """What the checks are given. They may change the last four fields."""
 
     pod: Pod
     command: Command
@@ -31,6 +31,6 @@ class CheckResult:
 
 
 class Check(Protocol):
-    """Returns None where it does not apply. It may block: it runs in an errand, with a deadline."""
+    """Returns None where it does not apply. It may block: it runs in a subprocess, with a deadline."""
 
     def __call__(self, attempt: CheckContext, /) -> CheckResult | None: ...

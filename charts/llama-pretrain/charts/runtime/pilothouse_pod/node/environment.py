@@ -1,7 +1,7 @@
 """The launcher's environment.
 
-Weakest first: the image's, the engine's tuning, the network plugin's settings and script, our platform settings with
-the tuning that the platform keeps, and the user's (network.ncclSettings, then workload.envs, merged by the chart).
+Later sources override earlier ones: the image, the engine's tuning, the network plugin's settings and script, our
+platform settings (with the tuning that the platform keeps), and the user's network.ncclSettings and workload.envs.
 """
 
 import glob
@@ -14,10 +14,9 @@ from pilothouse_pod.engines.command import TUNER, network_env, platform_env
 from pilothouse_pod.node import stacks
 from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.spec.engines import engine_of
-from pilothouse_pod.spec.run import Plugin, Run
+from pilothouse_pod.spec.run import Run
 
 DRIVER_LIBRARIES = "/usr/local/nvidia/lib64"  # where GKE mounts the driver; the image does not search it
-PLUGIN_LIBRARIES = Plugin.libraries
 IMAGE_NCCL = "/usr/lib/*-linux-gnu/libnccl.so.2"
 _PLUGIN_CHOICES = ("NCCL_NET", "NCCL_NET_PLUGIN", "NCCL_TUNER_PLUGIN")  # NeMo 26.08 sets the second, for Spectrum-X
 
@@ -29,23 +28,16 @@ def launcher_env(
     user = {name: container[name] for name in run.user_env if name in container}
     networked = pod.stage.trains and network.mode != "none"
     layers: dict[str, str | None] = {**_defaults(pod), **container}
-    for name in _PLUGIN_CHOICES if networked and network.plugin_image else ():
-        if name not in user and (value := layers.pop(name, None)):
-            say(f"the image's {name}={value} is dropped, as it would displace {network.plugin.name}")
+    if networked and network.plugin_image:
+        for name in _PLUGIN_CHOICES:
+            value = None if name in user else layers.pop(name, None)
+            if value:
+                say(f"the image's {name}={value} is dropped, as it would displace {network.plugin.name}")
     layers |= {**tuning, **network_env(run, trains=pod.stage.trains), **user}
     env = {name: value for name, value in layers.items() if value is not None}
     if pod.stage.trains:
-        kept = {name: value for name in run.platform.tuning_over_script if (value := tuning.get(name))} | user
-        before, env = env, _after_plugin_script(env, run, say)
-        for name, value in sorted(before.items()):
-            if name in kept and env.get(name) != value:
-                say(f"{name}={value} replaces the network plugin's {env.get(name)}")
-            elif env.get(name) != value and not env.get(name, "").endswith(f":{value}"):  # a path is only extended
-                say(f"the network plugin's {name}={env.get(name, '(unset)')} replaces {value}")
-        settings = platform_env(run)
-        if TUNER in settings and not os.path.exists(settings[TUNER]):
-            say(f"warning: there is no {settings.pop(TUNER)}, so the network plugin's choice of tuner config stands")
-        env |= settings | kept
+        kept = {name: tuning.get(name) or "" for name in run.platform.tuning_over_script if tuning.get(name)}
+        env = _with_network_settings(env, kept | user, run, say)
         if (networked and not run.embedded) or TUNER in env:
             say(f"{TUNER}={env.get(TUNER, '(unset)')}")
 
@@ -60,9 +52,29 @@ def launcher_env(
     return env
 
 
+def _with_network_settings(
+    before: dict[str, str], kept: dict[str, str], run: Run, say: Callable[[str], None]
+) -> dict[str, str]:
+    """Applies the plugin's script, then the platform's settings, then `kept`. Logs each conflict with the script."""
+    env = _after_plugin_script(before, run, say)
+    for name, value in sorted(before.items()):
+        if env.get(name) == value:
+            continue
+        if name in kept:
+            say(f"{name}={value} replaces the network plugin's {env.get(name)}")
+        elif not env.get(name, "").endswith(f":{value}"):  # a search path that was only extended is no conflict
+            say(f"the network plugin's {name}={env.get(name, '(unset)')} replaces {value}")
+    settings = platform_env(run)
+    if TUNER in settings and not os.path.exists(settings[TUNER]):
+        missing = settings.pop(TUNER)
+        say(f"warning: there is no {missing}, so the network plugin's own tuner config is used")
+    return env | settings | kept
+
+
 def _image_nccl(pod: Pod, say: Callable[[str], None]) -> list[str]:
     """A folder with the image's NCCL alone. Google's DaemonSet may have put an older one beside the driver."""
-    if not (found := sorted(glob.glob(IMAGE_NCCL))):
+    found = sorted(glob.glob(IMAGE_NCCL))
+    if not found:
         if pod.stage.trains and pod.run.network.image_nccl:
             say(f"warning: the image has no {IMAGE_NCCL}, so the network plugin's NCCL may be used")
         return []

@@ -21,9 +21,9 @@ _REFUSED, _NO_CLIENT = 3, 4  # exit codes of engines/hub_fetch.py
 def prepare(
     command: Command, env: dict[str, str], user: Collection[str], folder: Path, say: Callable[[str], None]
 ) -> Failure | None:
-    """Fill the hub cache and add the variables that point ranks at it to `env`. The user's variables stand."""
+    """Fills the hub cache, and sets the variables in `env` that point ranks at it, unless the user has set them."""
     repos = list(command.hub_repos)
-    # A config of our making must never enter a cache that outlives the pod.
+    # A config that we generated must never enter a cache that outlives the pod.
     own_cache = "HF_HUB_CACHE" not in user and not (repos and "HF_HOME" in user)
     if command.hub_configs and own_cache:
         env["HF_HUB_CACHE"] = str(folder)
@@ -86,5 +86,5 @@ def _fetch(repo: str, env: dict[str, str], say: Callable[[str], None]) -> tuple[
         if code in (0, _REFUSED, _NO_CLIENT) or wait is None:
             break
         say(f"trying {repo} again in about {wait} s: {message}")
-        time.sleep(wait * random.uniform(0.5, 1.5))  # or every node would come back in the same second
+        time.sleep(wait * random.uniform(0.5, 1.5))  # so that the nodes do not all retry in the same second
     return code, message

@@ -12,18 +12,19 @@ from pilothouse_pod.spec.run import Run
 
 
 def seconds_until_stop(run: Run, uptime_s: float) -> float | None:
-    """None for an attempt that begins after that time. It trains on, in case the lease is longer than we think."""
+    """None if that time has passed. The attempt then keeps training, in case the lease is longer than we think."""
     left_s = run.capacity.stop_at_uptime_s - uptime_s
     return left_s if left_s > 0 else None
 
 
 def watch(run: Run, say: Callable[[str], None], stop: Callable[[], None]) -> None:
-    def ring() -> None:
+    def on_time() -> None:
         say("the node's lease is nearly over, so the run stops to save")
         stop()
 
-    if left_s := seconds_until_stop(run, time.clock_gettime(time.CLOCK_BOOTTIME)):
+    left_s = seconds_until_stop(run, time.clock_gettime(time.CLOCK_BOOTTIME))
+    if left_s:
         say(f"the run will stop to save in {duration(left_s)}, before the node's lease ends")
-        timer = threading.Timer(left_s, ring)
+        timer = threading.Timer(left_s, on_time)
         timer.daemon = True
         timer.start()

@@ -10,8 +10,8 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 
 _PR_SET_CHILD_SUBREAPER = 36
-_aside: set[int] = set()  # our own helpers, which are no part of that tree
-_aside_lock = threading.Lock()
+_helpers: set[int] = set()  # the supervisor's own subprocesses, which are not part of that tree
+_helpers_lock = threading.Lock()
 
 
 class Launcher:
@@ -30,9 +30,12 @@ class Launcher:
     def poll(self) -> int | None:
         """Reap every child that has ended. Returns the launcher's exit code, as a shell would give it."""
         with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == self._process.pid:
-                    self._process.returncode = os.waitstatus_to_exitcode(ended[1])
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    break
+                if pid == self._process.pid:
+                    self._process.returncode = os.waitstatus_to_exitcode(status)
         code = self._process.returncode
         return code if code is None or code >= 0 else 128 - code
 
@@ -41,7 +44,7 @@ class Launcher:
             os.killpg(self._process.pid, number)
 
     def kill_all(self, warning_s: float = 0) -> None:
-        """A process stuck in the GPU driver cannot be killed, so give up on it after a few seconds."""
+        """Sends SIGTERM `warning_s` before SIGKILL. It gives up on a process that is stuck in the GPU driver."""
         if warning_s:
             self.signal_group(signal.SIGTERM)
             deadline = time.monotonic() + warning_s
@@ -49,9 +52,11 @@ class Launcher:
                 time.sleep(0.05)
         self.signal_group(signal.SIGKILL)
         deadline = time.monotonic() + 5
-        while (alive := descendants()) and time.monotonic() < deadline:
+        alive = descendants()
+        while alive and time.monotonic() < deadline:
             kill(alive)
             time.sleep(0.02)
+            alive = descendants()
         self.poll()
 
 
@@ -61,31 +66,32 @@ def kill(pids: Iterable[int], number: int = signal.SIGKILL) -> None:
             os.kill(pid, number)
 
 
-def fork_aside() -> int:
-    with _aside_lock:
-        _aside.add(pid := os.fork())
+def fork_helper() -> int:
+    with _helpers_lock:
+        pid = os.fork()
+        _helpers.add(pid)
     return pid
 
 
-def reap_aside(pid: int) -> None:
+def reap_helper(pid: int) -> None:
     with contextlib.suppress(ChildProcessError):  # `Launcher.poll` reaps any child
         os.waitpid(pid, 0)
-    with _aside_lock:
-        _aside.discard(pid)
+    with _helpers_lock:
+        _helpers.discard(pid)
 
 
 def descendants() -> set[int]:
-    """The live processes below this one."""
+    """The live processes below this one, apart from its helpers and their children."""
     children: dict[int, list[int]] = {}
     dead = set()
-    with _aside_lock:
+    with _helpers_lock:
         for name in filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ()):
             with contextlib.suppress(OSError, ValueError), open(f"/proc/{name}/stat", "rb") as file:
                 state, parent = file.read().rpartition(b")")[2].split()[:2]
                 children.setdefault(int(parent), []).append(int(name))
                 if state == b"Z":
                     dead.add(int(name))
-        found = [pid for pid in children.get(os.getpid(), ()) if pid not in _aside]
+        found = [pid for pid in children.get(os.getpid(), ()) if pid not in _helpers]
     for pid in found:
         found += children.get(pid, ())
     return set(found) - dead

@@ -32,5 +32,6 @@ def become_trainer(pod: Pod, overrides: Sequence[str]) -> int:
         binding = []
     pod.rank_pids.mkdir(exist_ok=True)
     (pod.rank_pids / str(os.getpid())).touch()
-    words = [*binding, *wrapper, sys.executable, *((str(pod.runtime), "entry", *overrides) if command.entry else argv)]
+    program = (str(pod.runtime), "entry", *overrides) if command.entry else argv
+    words = [*binding, *wrapper, sys.executable, *program]
     return os.execvp(words[0], words)

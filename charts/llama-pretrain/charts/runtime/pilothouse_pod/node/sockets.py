@@ -1,4 +1,4 @@
-"""Listening for, and writing to, the run's other pods."""
+"""Sockets: listening, the limit on open files, and JSON lines. The keeper's chart carries this module too."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ def allow_many() -> int:
 
 
 def listen(address: str, port: int) -> socket.socket:
-    """With no address, on all of them."""
+    """With no address, it listens on all of them, over IPv6 too."""
     dual = not address and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if dual else socket.AF_INET
     return socket.create_server((address, port), family=family, dualstack_ipv6=dual, backlog=4096)

@@ -11,7 +11,7 @@ RECORDER = "flight-recorder"
 
 
 def dump_env(scratch: Path) -> dict[str, str]:
-    """For startup/sitecustomize.py."""
+    """The variable that tells startup/sitecustomize.py where to dump a rank's stacks."""
     (scratch / "stacks").mkdir(parents=True, exist_ok=True)
     return {"PILOTHOUSE_STACK_DIR": str(scratch / "stacks")}
 
@@ -35,7 +35,7 @@ def collect(scratch: Path, output: Path, alive: Collection[int]) -> int:
         if pid.isdigit() and int(pid) in alive:
             dumps[path] = rank
             with contextlib.suppress(OSError):
-                os.truncate(path, 0)  # of an answer to `pilothouse stacks`
+                os.truncate(path, 0)  # it may hold an earlier dump, for `pilothouse stacks`
                 os.kill(int(pid), signal.SIGURG)
                 os.kill(int(pid), signal.SIGCONT)  # a stopped process handles no signal
     recorders = 0

@@ -1,7 +1,7 @@
 """Work that touches a mount, done in a child process.
 
 A call into a frozen FUSE mount cannot be interrupted, and a process cannot end while one of its threads is in one. A
-child can be left behind.
+child process can be abandoned there.
 """
 
 import contextlib
@@ -22,25 +22,25 @@ class TimedSubprocess(Generic[T]):
     def __init__(
         self,
         work: Callable[[Callable[[T], None]], None],
-        hear: Callable[[T], None] = lambda _: None,
-        failed: Callable[[str], None] = lambda _: None,
+        on_value: Callable[[T], None] = lambda _: None,
+        on_error: Callable[[str], None] = lambda _: None,
     ) -> None:
         """`work` runs in a fork, where it must take no lock of this process and can change nothing in it.
 
-        It gets a function that passes a value to `hear`. That and `failed` are called in a thread.
+        It is given a function that sends a value back to `on_value`. Both callbacks are called in a thread.
         """
         self._abandoned = False
         read_end, write_end = os.pipe()
         try:
-            self._pid = processes.fork_aside()
+            self._pid = processes.fork_helper()
             if not self._pid:
-                _serve(work, write_end)
+                _run_child(work, write_end)
         except OSError:
             os.close(read_end)
             raise
         finally:
             os.close(write_end)
-        self._listener = threading.Thread(target=self._listen, args=(read_end, hear, failed), daemon=True)
+        self._listener = threading.Thread(target=self._listen, args=(read_end, on_value, on_error), daemon=True)
         self._listener.start()
 
     def wait(self, timeout_s: float) -> bool:
@@ -49,12 +49,12 @@ class TimedSubprocess(Generic[T]):
         return not self._listener.is_alive()
 
     def abandon(self) -> None:
-        """Kill it and what it started, without waiting. `failed` is not called for that."""
+        """Kill it and what it started, without waiting. `on_error` is not called for that."""
         self._abandoned = True
         if self._listener.is_alive():
             processes.kill([self._pid, -self._pid])
 
-    def _listen(self, pipe: int, hear: Callable[[T], None], failed: Callable[[str], None]) -> None:
+    def _listen(self, pipe: int, on_value: Callable[[T], None], on_error: Callable[[str], None]) -> None:
         error = "the process that did the work was killed"
         with open(pipe, "rb") as file, contextlib.suppress(EOFError, pickle.UnpicklingError):
             while True:
@@ -62,13 +62,13 @@ class TimedSubprocess(Generic[T]):
                 if last:
                     error = value
                     break
-                hear(value)
+                on_value(value)
         if error and not self._abandoned:
-            failed(error)
-        processes.reap_aside(self._pid)
+            on_error(error)
+        processes.reap_helper(self._pid)
 
 
-def _serve(work: Callable[[Callable[[Any], None]], None], pipe: int) -> NoReturn:
+def _run_child(work: Callable[[Callable[[Any], None]], None], pipe: int) -> NoReturn:
     def write(last: bool, value: object) -> None:
         file.write(pickle.dumps((last, value)))
         file.flush()
@@ -77,12 +77,12 @@ def _serve(work: Callable[[Callable[[Any], None]], None], pipe: int) -> NoReturn
         os.setsid()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         gc.freeze()  # or an inherited socket might be collected, and close a descriptor that has been reused
-        # Left behind with the container's output or the peers' sockets open, it would make the pod seem alive.
-        nowhere = os.open(os.devnull, os.O_RDWR)
+        # An abandoned child that held the container's output or the peers' sockets would make the pod seem alive.
+        devnull = os.open(os.devnull, os.O_RDWR)
         for descriptor in map(int, os.listdir("/dev/fd")):
             if descriptor <= 2:
-                os.dup2(nowhere, descriptor)
-            elif descriptor not in (pipe, nowhere):
+                os.dup2(devnull, descriptor)
+            elif descriptor not in (pipe, devnull):
                 with contextlib.suppress(OSError):
                     os.close(descriptor)
         with open(pipe, "wb") as file:

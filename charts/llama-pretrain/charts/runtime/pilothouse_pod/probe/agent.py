@@ -1,4 +1,4 @@
-"""One pod's part in the probe. It needs no torch itself, so it can tell of ranks that hang, or do not start."""
+"""One pod's part in the probe. It does not import torch, so it can report ranks that hang or do not start."""
 
 import contextlib
 import dataclasses
@@ -28,65 +28,70 @@ _SMI = ("/usr/local/nvidia/bin/nvidia-smi", "nvidia-smi")
 _FABRIC = re.compile(r"^\s*(CliqueId|ClusterUUID)\s*:\s*([-\w]+)\s*$", re.MULTILINE)
 
 
-def joining_s(run: Run) -> float:
+def join_timeout_s(run: Run) -> float:
     """How long pods wait for each other. A spare, which most needs the probe, may have to pull the image."""
     return run.resilience.startup_timeout_s / 2
 
 
 def take_part(attempt: CheckContext, figures: dict[str, float]) -> Failure | None:
-    """Adds this node's figures as they come, and returns the leader's verdict. Raises OSError if that does not come."""
+    """Fills `figures` with this node's, and returns the leader's verdict. Raises OSError if there is none."""
     pod, run, env = attempt.pod, attempt.pod.run, attempt.env
-    with sockets.listen("127.0.0.1" * run.embedded, 0) as listener, _Ranks(attempt, listener) as ranks:
-        # In a run that trains, the hardware check has had its turn already.
-        broken = engine_of(run).only_probes and run.check_hardware and hardware.check_hardware(run, env)
+    with sockets.listen("127.0.0.1" if run.embedded else "", 0) as listener, _Ranks(attempt, listener) as ranks:
+        broken = None
+        if engine_of(run).only_probes and run.check_hardware:  # a run that trains has done this check already
+            broken = hardware.check_hardware(run, env)
         fault = f"{broken.summary} {broken.evidence}" if broken else ranks.wait_for_torch()
         node = Node(name=pod.node, pod=pod.name, rack=_rack(attempt), versions=versions(), fault=fault)
-        with _call(env["MASTER_ADDR"], int(env["MASTER_PORT"]), joining_s(run)) as link, link.makefile("rb") as lines:
+        link = _connect(env["MASTER_ADDR"], int(env["MASTER_PORT"]), join_timeout_s(run))
+        with link, link.makefile("rb") as lines:
             address = {"host": link.getsockname()[0], "port": listener.getsockname()[1]}
             hello = {"token": pod.job_uid, "index": pod.index, "node": dataclasses.asdict(node), **address}
             link.sendall(sockets.line(hello))
-            link.settimeout(joining_s(run) + SLACK_S)
-            while (text := lines.readline()).endswith(b"\n"):
-                if "failure" in (task := json.loads(text)):
+            link.settimeout(join_timeout_s(run) + SLACK_S)
+            for text in lines:
+                if not text.endswith(b"\n"):
+                    break
+                task = json.loads(text)
+                if "failure" in task:
                     return jsonform.load(Failure, task["failure"]) if task["failure"] else None
                 link.settimeout(task["allowed_s"] + 4 * SLACK_S + run.probe.timeout_s)
                 if task["nodes"]:
                     answer = ranks.ask(text, task["allowed_s"] + SLACK_S)
                     figures |= answer.get("figures", {})
                     link.sendall(sockets.line(answer))
-    raise OSError("pod 0 hung up")
+    raise OSError("pod 0 closed the connection")
 
 
-def _call(host: str, port: int, patience_s: float) -> socket.socket:
-    deadline = time.monotonic() + patience_s
+def _connect(host: str, port: int, timeout_s: float) -> socket.socket:
+    deadline = time.monotonic() + timeout_s
     while True:
         try:
             return socket.create_connection((host, port), SLACK_S)
         except OSError as error:
             if time.monotonic() > deadline:
-                raise OSError(f"pod 0 did not answer on port {port} in {patience_s:g} s: {error}") from error
+                raise OSError(f"pod 0 did not answer on port {port} in {timeout_s:g} s: {error}") from error
             time.sleep(0.2)
 
 
 def _rack(attempt: CheckContext) -> str:
-    """Nodes of two racks that were paired over NVLink would seem slow, so on GPUs it is never guessed."""
+    """The node's NVLink domain. On GPUs it is never guessed, as a pair from two domains would seem slow."""
     run = attempt.pod.run
     if run.platform.nodes_per_rack == 1 or run.probe.racks:
         return run.probe.racks.get(attempt.pod.node, "")
     for program in _SMI:
         with contextlib.suppress(OSError):
             try:
-                told = subprocess.run([program, "-q"], env=attempt.env, capture_output=True, timeout=2 * SLACK_S).stdout
+                result = subprocess.run([program, "-q"], env=attempt.env, capture_output=True, timeout=2 * SLACK_S)
             except subprocess.TimeoutExpired:
                 return ""
-            fabric = dict(_FABRIC.findall(told.decode(errors="replace")))
+            fabric = dict(_FABRIC.findall(result.stdout.decode(errors="replace")))
             known = len(fabric) == 2 and fabric["ClusterUUID"].strip("0-")
             return f"{fabric['ClusterUUID']}.{fabric['CliqueId']}" if known else ""
     return "" if hardware.has_driver() else "all"
 
 
 class _Ranks:
-    """probe/ranks.py. Its output is kept with the artifacts."""
+    """The process that runs probe/ranks.py. Its output is kept with the artifacts."""
 
     def __init__(self, attempt: CheckContext, listener: socket.socket) -> None:
         pod, run = attempt.pod, attempt.pod.run
@@ -118,16 +123,16 @@ class _Ranks:
             self._log.unlink()
 
     def wait_for_torch(self) -> str:
-        """Why it has not started, if so."""
+        """Returns why the process did not start, or an empty text."""
         return str(self.ask(b"", self._import_s).get("fault", ""))
 
     def ask(self, task: bytes, allowed_s: float) -> dict[str, Any]:
-        """A trial, or a fault after which this node takes no more tasks."""
-        given, answers = self._process.stdin, self._process.stdout
-        assert given and answers
+        """Returns a trial, or a fault after which this node takes no more tasks."""
+        tasks, answers = self._process.stdin, self._process.stdout
+        assert tasks and answers
         with contextlib.suppress(OSError):
-            given.write(task)
-            given.flush()
+            tasks.write(task)
+            tasks.flush()
         if not select.select([answers], [], [], allowed_s)[0]:
             processes.kill([-self._process.pid], signal.SIGKILL)
             return {"fault": f"The probe's process did not answer in {allowed_s:g} s"}

@@ -1,4 +1,4 @@
-"""The probe. Pod 0's leader hands out tasks, each pod's agent has its ranks do them, and `outcome` says what follows.
+"""The probe as a check. Pod 0's leader hands out tasks, each pod's agent runs them, and `conclude` acts on the result.
 
 They talk on torchrun's port, which is sure to be open, one JSON object a line, and are done before torchrun starts.
 """
@@ -22,12 +22,20 @@ from pilothouse_pod.records.whole_file import write_whole
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.telemetry.summary import markdown_table
 
+_MAX_NODES_NAMED = 20
+_MAX_MOVES_PER_HOUR = 3  # after so many restarts for slow nodes, the run trains on the nodes that it has
+_ADVICE = (
+    "The keeper, or else `pilothouse heal`, moves the run if there is room. "
+    "If the probe is mistaken, --set checks.probe=false."
+)
+
 
 def probe(attempt: CheckContext) -> CheckResult | None:
     run = attempt.pod.run
     if not run.probe.enabled or run.dry_run:
         return None
-    attempt.finished = alone = engine_of(run).only_probes
+    only_probes = engine_of(run).only_probes
+    attempt.finished = only_probes
     figures: dict[str, float] = {}
     try:
         if attempt.pod.index:
@@ -40,7 +48,7 @@ def probe(attempt: CheckContext) -> CheckResult | None:
         return CheckResult(failure, figures)
     except Exception as error:  # whatever it is, training may work
         why = str(error) if isinstance(error, OSError) else repr(error)
-        if alone:
+        if only_probes:
             return CheckResult(
                 Failure(cause=PROBE_FAILED, kind=FATAL, summary="The probe could not run.", evidence=why)
             )
@@ -49,16 +57,8 @@ def probe(attempt: CheckContext) -> CheckResult | None:
 
 
 def _take_part_quietly(attempt: CheckContext, figures: dict[str, float]) -> None:
-    with contextlib.suppress(OSError):  # the leader misses it, and says so
+    with contextlib.suppress(OSError):  # the leader reports that this pod is missing
         agent.take_part(attempt, figures)
-
-
-_NAMED = 20
-_MOVES, _WITHIN_S = 3, 3600  # after so many restarts for slow nodes, the run trains on what it has
-_ADVICE = (
-    "The keeper, or else `pilothouse heal`, moves the run if there is room. "
-    "If the probe is mistaken, --set checks.probe=false."
-)
 
 
 def conclude(attempt: CheckContext, survey: Survey) -> Failure | None:
@@ -69,45 +69,55 @@ def conclude(attempt: CheckContext, survey: Survey) -> Failure | None:
     attempt.say(f"probe: {node_verdicts.tally(judgement)}")
     for remark in node_verdicts.remarks(judgement):
         attempt.say(f"probe: {remark}" if remark == node_verdicts.ON_CPUS else f"warning: probe: {remark}")
-    alone = engine_of(pod.run).only_probes
-    for node in [*failed, *(() if judgement.problems or (failed and not alone) else untested)][:_NAMED]:
+    only_probes = engine_of(pod.run).only_probes
+    # Untested nodes are not named if a cluster-wide problem, or a failure that ended the probe, explains them.
+    explained = judgement.problems or (failed and not only_probes)
+    named = failed if explained else failed + untested
+    for node in named[:_MAX_NODES_NAMED]:
         attempt.say(f"warning: probe: node {node.name}: {node.verdict}. {node.evidence}")
 
-    if judgement.all_pass or not (failed or alone):
+    if judgement.all_pass or not (failed or only_probes):
         return None
-    worst = failed[0] if failed else None
-    found = Failure(
+    failure = Failure(
         cause=PROBE_FAILED,
         kind=FATAL,
         summary=f"The probe: {node_verdicts.tally(judgement)}.",
-        evidence=worst.evidence if worst else "; ".join(judgement.problems),
+        evidence="; ".join(judgement.problems),
         advice="The artifact folder's summary.md has each node's figures.",
-        pod=next((node.pod for node in survey.nodes if worst and node.name == worst.name), ""),
-        node=worst.name if worst else "",
     )
-    if alone or not worst:
-        return found
+    if not failed:
+        return failure
+    worst = failed[0]
+    its_pod = next(node.pod for node in survey.nodes if node.name == worst.name)
+    failure = replace(failure, evidence=worst.evidence, pod=its_pod, node=worst.name)
+    if only_probes:
+        return failure
     if not worst.slow:
-        return replace(found, kind=FAULT, summary=f"Node {worst.name} failed the probe.", advice=_ADVICE)
+        return replace(failure, kind=FAULT, summary=f"Node {worst.name} failed the probe.", advice=_ADVICE)
     if _ask_for_move(attempt, worst.name, {node.name for node in survey.nodes}):
-        summary = f"Node {worst.name} is slow, so the run restarts, uncounted, for a chance to leave it."
-        return replace(found, cause=NODE_SLOW, kind=FAULT, summary=summary, advice=_ADVICE)
-    for node in failed[:_NAMED]:
+        summary = f"Node {worst.name} is slow, so the run restarts to move off it. This restart is not counted."
+        return replace(failure, cause=NODE_SLOW, kind=FAULT, summary=summary, advice=_ADVICE)
+    for node in failed[:_MAX_NODES_NAMED]:
         text = f"the run goes on with the slow node {node.name}. {node.evidence}"
         attempt.say(str(Incident(log_lines.SLOW_NODE, attempt.beginning.step, text)))
     return None
 
 
 def _ask_for_move(attempt: CheckContext, node: str, present: set[str]) -> bool:
-    """Only a pod's end reaches the keeper. These restarts are not counted, so each is on record before it is made."""
+    """Whether to restart, which is the only way to tell the keeper of a slow node.
+
+    JobSet does not count these restarts, so we limit them: each is recorded, and read back, before it is made.
+    """
     pod, now = attempt.pod, time.time()
     if not attempt.attempt_mark:
         return False
     folder = Path(pod.run.checkpoint.folder)
     earlier = log_lines.entries("\n".join(attempts.failures(folder, pod.jobset_uid)))
     asked = [entry for entry in earlier if entry.cause == NODE_SLOW]
-    if any(entry.node in present for entry in asked) or sum(now - entry.at < _WITHIN_S for entry in asked) >= _MOVES:
-        return False  # it had nowhere to go
+    if any(entry.node in present for entry in asked):  # an earlier restart found no other node
+        return False
+    if sum(now - entry.at < 3600 for entry in asked) >= _MAX_MOVES_PER_HOUR:
+        return False
     entry = log_lines.BlamedAttempt(pod.restart_attempt, node, NODE_SLOW, now, now - pod.started_at)
     attempts.add_failure(folder, pod.jobset_uid, str(entry))
     return any(each.node == node for each in log_lines.entries(attempts.failures(folder, pod.jobset_uid)[-1]))

@@ -38,8 +38,9 @@ _BROUGHT_BY_TORCH = re.compile(r"undefined symbol|^lib(?:cudart|nccl)\.so")
 
 def hardware(attempt: CheckContext) -> CheckResult | None:
     run = attempt.pod.run
-    checks = run.check_hardware and not engine_of(run).only_probes  # where a fault is the node's result
-    return CheckResult(check_hardware(run, attempt.env)) if checks else None
+    if not run.check_hardware or engine_of(run).only_probes:  # there the agent does it, and reports it as a result
+        return None
+    return CheckResult(check_hardware(run, attempt.env))
 
 
 def check_hardware(run: Run, env: Mapping[str, str], *, devices: Path = Path("/dev")) -> Failure | None:
@@ -88,7 +89,7 @@ def _check_imex_channel(run: Run, env: Mapping[str, str], devices: Path) -> Fail
 
 
 def _check_plugin(run: Run, env: Mapping[str, str], devices: Path) -> Failure | None:
-    # Whoever picks another network or plugin does not need this one: the user or its script, as the image's is dropped.
+    # The plugin is not needed if the user, or the plugin's own script, has chosen another network or plugin.
     name = run.network.plugin.name
     if not run.network.plugin_image or env.get("NCCL_NET", name).lower() != name.lower() or env.get("NCCL_NET_PLUGIN"):
         return None
@@ -103,7 +104,7 @@ def _check_plugin(run: Run, env: Mapping[str, str], devices: Path) -> Failure | 
     error = child.stdout.decode(errors="replace").strip()
     if child.returncode != _LOADER_REFUSED or _BROUGHT_BY_TORCH.search(error):
         return None
-    # A release that names its library otherwise is only known to be broken if NCCL is told to insist on it.
+    # The plugin's library may have another name. Its absence is a sure fault only if NCCL_NET demands the plugin.
     if error.startswith(f"{PLUGIN}: cannot open") and ("NCCL_NET" not in env or _has_other_plugin(env)):
         return None
     evidence = f"{error} (LD_LIBRARY_PATH={env.get('LD_LIBRARY_PATH', '')})"

@@ -54,14 +54,18 @@ class Bench:
         )
 
     def _repeat(self, work: Callable[[], torch.Tensor], seconds: float) -> tuple[float, torch.Tensor, bool]:
+        """The median time of a call, its first result, and whether all results were equal."""
         first, same = work().clone(), True
-        self._finish()
+        self._synchronize()
         times: deque[float] = deque(maxlen=10_000)
         end = time.monotonic() + seconds
-        while (left_s := end - time.monotonic()) > 0 or not times:
+        while True:
+            left_s = end - time.monotonic()
+            if left_s <= 0 and times:
+                break
             began = time.perf_counter()
             results = [work() for _ in range(self._sizes.calls)]
-            self._finish()
+            self._synchronize()
             if left_s < seconds / 2:
                 times.append((time.perf_counter() - began) / len(results))
             same = same and all(torch.equal(result, first) for result in results)
@@ -78,21 +82,21 @@ class Bench:
             self._slowest([0.0])
             began = time.perf_counter()
             _all_gather(whole, own)
-            self._finish()
+            self._synchronize()
             times.append(time.perf_counter() - began)
         for rank, part in enumerate(whole.view(size, count)):
             if not bool((part == rank + 1).all()):
                 raise ValueError(f"the data of rank {rank} arrived changed")
         times = self._slowest(times[1:])
-        seconds = statistics.median(times) if self._on_gpu else min(times)  # where ranks also wait for a core
+        seconds = statistics.median(times) if self._on_gpu else min(times)  # CPU ranks also wait for a core
         return whole.nbytes * (size - 1) / size / seconds / 1e9
 
     def _slowest(self, times: list[float]) -> list[float]:
-        """Also a barrier."""
+        """The largest of each time over all ranks. It is also a barrier."""
         tensor = torch.tensor(times, device=self._device)
         dist.all_reduce(tensor, op=dist.ReduceOp.MAX)
         return tensor.tolist()
 
-    def _finish(self) -> None:
+    def _synchronize(self) -> None:
         if self._on_gpu:
             torch.cuda.synchronize(self._device)

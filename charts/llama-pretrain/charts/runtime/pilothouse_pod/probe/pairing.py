@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from typing import Protocol, TypeVar
 
-from pilothouse_pod.probe.trial_results import TrialResults, standing
+from pilothouse_pod.probe.trial_results import TrialResults, results_of
 from pilothouse_pod.records.survey import BURN_IN, NVLINK, PAIRED, Node, Survey
 
 # Two rounds find a slow node. The third is only for one that had no partner in an earlier round.
@@ -22,20 +22,27 @@ _InRack = TypeVar("_InRack", bound=_HasRack)
 
 def next_groups(survey: Survey, test: str, rounds_done: int) -> list[Group]:
     """Empty once another round would show nothing more."""
-    if rounds_done >= {BURN_IN: 1}.get(test, ROUNDS if test in PAIRED else 2):
+    if rounds_done >= _max_rounds(test):
         return []
-    earlier = [standing(survey, other) for other in survey.tests[: survey.tests.index(test)]]
-    broken = {name for each in earlier for name, complaint in each.blamed.items() if not complaint.slow}
+    broken: set[str] = set()
+    for earlier in survey.tests[: survey.tests.index(test)]:
+        broken |= {name for name, problem in results_of(survey, earlier).blamed.items() if not problem.slow}
     nodes = [node for node in survey.nodes if not node.fault and node.name not in broken]
-    now = standing(survey, test)
-    if test in PAIRED and len(nodes) == 3 and [*map(len, domains(nodes, test))] == [3]:
-        # Any two pairs share a node, so only all three show which is slow.
+    results = results_of(survey, test)
+    if test in PAIRED and len(nodes) == 3 and [len(domain) for domain in domains(nodes, test)] == [3]:
+        # Any two pairs share a node, so it takes all three pairs to show which is slow.
         return [(nodes[rounds_done].name, nodes[(rounds_done + 1) % 3].name)]
-    if now.doubted and not now.passed and len(now.doubted) + 1 >= len(nodes):
+    if results.doubted and not results.passed and len(results.doubted) + 1 >= len(nodes):
         return []  # it fails everywhere, and would only take as long again
     if test not in PAIRED:
-        return [(node.name,) for node in nodes if node.name not in now.passed and node.name not in now.blamed]
-    return [pair for domain in domains(nodes, test) for pair in _pairs(domain, now, rounds_done)]
+        return [(node.name,) for node in nodes if node.name not in results.passed and node.name not in results.blamed]
+    return [pair for domain in domains(nodes, test) for pair in _pairs(domain, results, rounds_done)]
+
+
+def _max_rounds(test: str) -> int:
+    if test == BURN_IN:
+        return 1
+    return ROUNDS if test in PAIRED else 2
 
 
 def by_rack(nodes: Iterable[_InRack]) -> dict[str, list[_InRack]]:
@@ -53,19 +60,25 @@ def domains(nodes: list[Node], test: str) -> list[list[Node]]:
     return [[node for members in racks.values() for node in members]]
 
 
-def _pairs(nodes: list[Node], now: TrialResults, rounds_done: int) -> Iterator[Group]:
-    """The nodes come rack by rack, so those that are half the list apart are in different racks, if any are."""
+def _pairs(nodes: list[Node], results: TrialResults, rounds_done: int) -> Iterator[Group]:
+    """Pairs each undecided node with one that has passed, or else with another undecided one.
+
+    The nodes come rack by rack, so taking partners half the list apart puts them in different racks where possible.
+    """
     half = len(nodes) // 2
-    sound = deque(node for node in nodes[half:] + nodes[:half] if node.name in now.passed)
+    passed = deque(node for node in nodes[half:] + nodes[:half] if node.name in results.passed)
     unpaired = []
-    for node in (node for node in nodes if node.name not in now.passed and node.name not in now.blamed):
-        tried = now.partners.get(node.name, ())
-        fresh = (other for other in sound if other.name not in tried)
-        first = next(fresh, None)
+    for node in nodes:
+        if node.name in results.passed or node.name in results.blamed:
+            continue
+        tried = results.partners.get(node.name, ())
+        untried = (other for other in passed if other.name not in tried)
+        first = next(untried, None)
         if first and first.rack == node.rack:
-            first = next((other for other in fresh if other.rack != node.rack), first)
-        if partner := first or next(iter(sound), None):
-            sound.remove(partner)
+            first = next((other for other in untried if other.rack != node.rack), first)
+        partner = first or next(iter(passed), None)
+        if partner:
+            passed.remove(partner)
             yield node.name, partner.name
         else:
             unpaired.append(node.name)

@@ -1,7 +1,7 @@
 """`ranks.py LISTENER RANKS FIRST_GPU GPUS_NEEDED`: answers each task on standard input with a trial.
 
 It imports torch once, never touches a GPU, and forks new ranks for each task. So NCCL reads its variables afresh, and a
-rank that hangs or crashes spoils nothing.
+rank that hangs or crashes does not affect the next task.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ from pilothouse_pod.records import jsonform
 from pilothouse_pod.records.survey import BURN_IN, NETWORK, NODE, PAIRED, Gpu, Task, Trial
 
 _DRIVER = "/dev/nvidiactl"
-_LEAVING_S = 4  # twice this is within the agent's slack
+_EXIT_WAIT_S = 4  # twice this is within the agent's slack
 
 
 class Place(NamedTuple):
@@ -35,8 +35,10 @@ class Place(NamedTuple):
 
 
 def _device(place: Place, local_rank: int) -> torch.device:
-    if (found := torch.cuda.device_count()) >= (place.gpus_needed or place.ranks):
-        torch.cuda.set_device(device := torch.device("cuda", place.first_gpu + local_rank))
+    found = torch.cuda.device_count()
+    if found >= (place.gpus_needed or place.ranks):
+        device = torch.device("cuda", place.first_gpu + local_rank)
+        torch.cuda.set_device(device)
         return device
     if os.path.exists(_DRIVER) and not place.gpus_needed:  # or a node with a broken driver would pass on its CPUs
         raise OSError(f"torch can use {found} of the {place.ranks} GPUs")
@@ -48,17 +50,18 @@ def _measure(task: Task, place: Place, local_rank: int) -> tuple[Gpu | None, dic
         os.environ["NCCL_MNNVL_ENABLE"] = "0"  # NVLink would hide a bad NIC
     os.environ.pop("TORCH_NCCL_DEBUG_INFO_PIPE_FILE", None)  # or a hang in training would find our dead pipes
     torch.set_num_threads(1)
-    bench = Bench(device := _device(place, local_rank))
+    device = _device(place, local_rank)
+    bench = Bench(device)
     gpu = None if task.test in PAIRED else bench.gpu(task.seconds)
     rank, size = task.place * place.ranks + local_rank, len(task.nodes) * place.ranks
     if task.test == BURN_IN or size == 1:
         return gpu, {}
-    patience = timedelta(seconds=2 * task.allowed_s)  # our own deadline comes first
+    timeout = timedelta(seconds=2 * task.allowed_s)  # our own deadline comes first
     hosting: dict[str, Any] = {} if rank else {"is_master": True, "master_listen_fd": place.listener}
-    store = dist.TCPStore(task.host, task.port, timeout=patience, wait_for_workers=False, **hosting)  # type: ignore[attr-defined]
+    store = dist.TCPStore(task.host, task.port, timeout=timeout, wait_for_workers=False, **hosting)  # type: ignore[attr-defined]
     backend = "nccl" if device.type == "cuda" else "gloo"
     prefixed = dist.PrefixStore(task.label, store)  # type: ignore[attr-defined]
-    dist.init_process_group(backend, store=prefixed, rank=rank, world_size=size, timeout=patience)
+    dist.init_process_group(backend, store=prefixed, rank=rank, world_size=size, timeout=timeout)
     return gpu, {"inside" if task.test == NODE else task.test: bench.bus_bandwidth()}
 
 
@@ -81,7 +84,8 @@ def _gather(task: Task, ranks: dict[Connection, Any]) -> Trial:
         return Trial(test=task.test, nodes=task.nodes, error=error)
 
     while waiting := [pipe for pipe in ranks if pipe not in results]:
-        if not (ready := wait(waiting, max(0, deadline - time.monotonic()))):
+        ready = wait(waiting, max(0, deadline - time.monotonic()))
+        if not ready:
             return failed(f"it did not end in {task.allowed_s:g} s")
         for pipe in (pipe for pipe in waiting if pipe in ready):
             try:
@@ -91,9 +95,16 @@ def _gather(task: Task, ranks: dict[Connection, Any]) -> Trial:
                 return failed(f"rank {places[pipe]} died with status {ranks[pipe].exitcode}")
             if isinstance(results[pipe], str):
                 return failed(f"rank {places[pipe]} raised {results[pipe]}")
-    gpus = tuple(gpu for pipe in ranks if (gpu := results[pipe][0]))
-    figures = {name: min(gpu.figures[name] for gpu in gpus) for name in (gpus[0].figures if gpus else ())}
-    figures = {"sustained": figures["matmul"]} if task.test == BURN_IN else figures | results[next(iter(ranks))][1]
+    in_order = [results[pipe] for pipe in ranks]
+    gpus = tuple(gpu for gpu, _ in in_order if gpu)
+    figures = {}
+    if gpus:
+        figures = {name: min(gpu.figures[name] for gpu in gpus) for name in gpus[0].figures}
+    if task.test == BURN_IN:
+        figures = {"sustained": figures["matmul"]}
+    else:
+        _, bandwidth = in_order[0]  # which is the same on every rank
+        figures |= bandwidth
     return Trial(test=task.test, nodes=task.nodes, figures=figures, gpus=gpus)
 
 
@@ -105,10 +116,10 @@ def run_task(task: Task, place: Place) -> Trial:
         ranks[ours].start()
         theirs.close()
     trial = _gather(task, ranks)
-    _join(ranks.values(), 0 if trial.error else _LEAVING_S)
+    _join(ranks.values(), 0 if trial.error else _EXIT_WAIT_S)
     for rank in ranks.values():
         rank.kill()
-    _join(ranks.values(), _LEAVING_S)  # for their GPUs' memory
+    _join(ranks.values(), _EXIT_WAIT_S)  # so that their GPU memory is free again
     return trial
 
 

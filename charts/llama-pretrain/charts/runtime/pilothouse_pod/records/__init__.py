@@ -1,1 +1,1 @@
-"""Every other format that is stored or sent. The command imports this too."""
+"""The formats that are stored or sent, apart from the run in spec/. The `pilothouse` command imports them too."""

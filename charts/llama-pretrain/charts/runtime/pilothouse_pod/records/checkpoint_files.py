@@ -12,7 +12,7 @@ import re
 import zipfile
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 TRACKER = "latest_checkpointed_iteration.txt"
 BRIDGE_TRACKER = "latest_train_state.pt"  # a copy of train_state.pt, which Megatron-Bridge reads first
@@ -30,9 +30,9 @@ class Convention:
     pattern: str
     template: str
     behind: int = 0  # the number in the name is this much less than the steps done
-    inner: str = ""  # where in it torch's files are
-    last_file: str = ""  # written once all shards are
-    unfinished: str = ""  # the suffix of a file that stands beside it until they are
+    inner: str = ""  # the subfolder that holds torch's files
+    last_file: str = ""  # the file that is written after all shards
+    unfinished: str = ""  # the suffix of a file that lies beside the checkpoint until it is complete
     tracked: bool = False  # tracker files name the one to load
 
     def step_of(self, name: str) -> int | None:
@@ -63,24 +63,31 @@ class Condition(enum.Enum):
     DAMAGED = "damaged"
 
 
+class Examination(NamedTuple):
+    condition: Condition
+    flaw: str  # empty if it is sound
+
+
 def steps_it_has(steps: Collection[int]) -> str:
     return f"The steps that it has are {', '.join(map(str, steps))}." if steps else "It holds no complete checkpoint."
 
 
 def examine(
     convention: Convention, sizes: Mapping[str, int], read: Callable[[str], bytes], marked_unfinished: bool = False
-) -> tuple[Condition, str]:
-    """Also what is wrong. An error from `read` is raised, and not taken for damage."""
+) -> Examination:
+    """An error from `read` is raised, and is not taken for damage."""
     if marked_unfinished or not sizes or (convention.last_file and convention.last_file not in sizes):
-        return Condition.UNFINISHED, "it has no mark of a finished save"
+        return Examination(Condition.UNFINISHED, "it is not marked as complete")
     flaw = _flaw(convention, sizes, read)
-    return (Condition.DAMAGED if flaw else Condition.SOUND), flaw
+    return Examination(Condition.DAMAGED if flaw else Condition.SOUND, flaw)
 
 
 def _flaw(convention: Convention, sizes: Mapping[str, int], read: Callable[[str], bytes]) -> str:
-    index, described = convention.inner + METADATA, convention.inner + "metadata.json"
-    needed = [index, *{convention.inner + "common.pt"} & sizes.keys()]
-    if convention.last_file and described in sizes:  # Megatron-Bridge writes this one after its trackers
+    index, description = convention.inner + METADATA, convention.inner + "metadata.json"
+    needed = [index]
+    if convention.inner + "common.pt" in sizes:
+        needed.append(convention.inner + "common.pt")
+    if convention.last_file and description in sizes:  # Megatron-Bridge writes this one after its trackers
         needed.append("run_config.yaml")
     for name in needed:
         if not sizes.get(name):
@@ -89,22 +96,25 @@ def _flaw(convention: Convention, sizes: Mapping[str, int], read: Callable[[str]
     if convention.last_file and not zipfile.is_zipfile(io.BytesIO(read(convention.last_file))):
         return f"{convention.last_file} is cut short or garbled"
     try:
-        name = described
-        json.loads(read(name) if name in sizes else "0")
-        name = index
-        shards = _shard_lengths(read(name)) if sizes[name] <= MAX_INDEX_BYTES else {}
+        if description in sizes:
+            json.loads(read(description))
     except ValueError:
-        return f"{name} is cut short or garbled"
+        return f"{description} is cut short or garbled"
+    try:
+        shards = _shard_lengths(read(index)) if sizes[index] <= MAX_INDEX_BYTES else {}
+    except ValueError:
+        return f"{index} is cut short or garbled"
     for shard, length in sorted(shards.items()):
-        if (size := sizes.get(name := convention.inner + shard)) is None:
+        name = convention.inner + shard
+        if name not in sizes:
             return f"{name} is missing"
-        if size < length:
-            return f"{name} has {size:,} of its {length:,} bytes"
+        if sizes[name] < length:
+            return f"{name} has {sizes[name]:,} of its {length:,} bytes"
     return ""
 
 
 def _shard_lengths(index: bytes) -> dict[str, int]:
-    """Nothing that the pickle names is imported or run. It raises ValueError only for what is no pickle at all."""
+    """Nothing that the pickle names is imported or run. Raises ValueError only if the data is not a pickle."""
     lengths: dict[str, int] = {}
 
     class Inert:
@@ -114,7 +124,8 @@ def _shard_lengths(index: bytes) -> dict[str, int]:
             return object.__new__(cls)
 
         def __setstate__(self, state: Any) -> None:
-            if isinstance(state, dict) and isinstance(shard := state.get("relative_path"), str):
+            if isinstance(state, dict) and isinstance(state.get("relative_path"), str):
+                shard = state["relative_path"]
                 lengths[shard] = max(lengths.get(shard, 0), state["offset"] + state["length"])
 
     class Reader(pickle.Unpickler):
@@ -123,7 +134,7 @@ def _shard_lengths(index: bytes) -> dict[str, int]:
 
     try:
         Reader(io.BytesIO(index)).load()
-    except Exception:  # damage, or a later torch's form that the stand-in class cannot take
+    except Exception:  # damage, or a newer torch's format that `Inert` cannot stand in for
         for _ in pickletools.genops(index):
             pass
         return {}

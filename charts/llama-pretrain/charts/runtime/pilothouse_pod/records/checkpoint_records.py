@@ -1,8 +1,13 @@
-"""What pod 0 records in a checkpoint folder. This is stored data: later releases must read what an earlier one wrote.
+"""What pod 0 records for later attempts. This is stored data: later releases must read what an earlier one wrote.
+
+In the checkpoint folder:
 
 .pilothouse/run.json        a `Ledger`
 .pilothouse/save-STEP.json  a `Save`, for each checkpoint that was written here
 set-aside/step-STEP-WHY/    a checkpoint that is out of use, with the reason in why-set-aside.txt
+
+In the artifact folder, among each start's records:
+tally.json                  `Counters`
 """
 
 from dataclasses import dataclass, field, replace
@@ -12,6 +17,7 @@ from pilothouse_pod.spec.run import Span
 FORMAT = 1
 FOLDER = ".pilothouse"
 LEDGER_FILE = "run.json"
+COUNTERS_FILE = "tally.json"
 
 
 def save_file(step: int) -> str:
@@ -20,44 +26,48 @@ def save_file(step: int) -> str:
 
 @dataclass(frozen=True)
 class Reading:
+    """What the trainer printed about one step."""
+
     step: int
     loss: float | None = None  # None: not finite
     grad_norm: float = 0.0  # 0: not known
-    seconds: float = field(default=0.0, compare=False)  # likewise
+    seconds: float = field(default=0.0, compare=False)  # 0: not known
 
 
 @dataclass(frozen=True, kw_only=True)
 class Save:
-    """The proof that a checkpoint is this run's. It is written as the save begins, and sealed once that is final."""
+    """The proof that a checkpoint is this run's. It is written when the save begins, and sealed when it ends."""
 
     step: int
     sizes: dict[str, int] = field(default_factory=dict)  # of its files; empty until it is sealed
     digest: str = ""  # SHA-256 of its .metadata, which differs between any two saves
     milestone: bool = False
     first: bool = False  # none came before it, so the run can go back to where it began
-    calm: tuple[Reading, ...] = ()  # the last steps before it that were no spike
+    calm: tuple[Reading, ...] = ()  # the last steps before it with a normal loss
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rollback:
     suspect: Span  # the steps of the spike
-    skips: bool = False  # it had come before
+    skips: bool = False  # their batches are skipped, because the spike came again in a replay
     node: str = ""  # on which a NaN showed first
     done: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ledger:
+    """The run's own record in its checkpoint folder."""
+
     format: int = FORMAT
     name: str = ""
     namespace: str = ""
     owner: str = ""
     settings: dict[str, str] = field(default_factory=dict)
-    went_back: tuple[str, ...] = ()  # each request of training.checkpoint.step that has been met
+    went_back: tuple[str, ...] = ()  # each request of training.checkpoint.step that has been carried out
     skipped: tuple[Span, ...] = ()  # by rollbacks
     base: str = ""  # the checkpoint of training.checkpoint.pretrained that an adapter is trained on, by its name
     base_digest: str = ""  # as in `Save`
-    release: str = ""  # the JobSet's UID. The rest holds for that release alone
+    release: str = ""  # the JobSet's UID. The fields below apply to that release alone
     rollbacks: tuple[Rollback, ...] = ()
     unreadable: tuple[int, ...] = ()  # checkpoints that failed to load, since the last one that did
     cut_saves: int = 0  # attempts in a row that failed during a background save
@@ -65,11 +75,11 @@ class Ledger:
 
     @property
     def blocking(self) -> bool:
-        """Background saves are given up."""
+        """Whether training must wait for each save, because background saves keep failing."""
         return self.cut_saves >= 2
 
     def seen_by(self, release: str) -> "Ledger":
-        """A new release starts afresh, but for a rollback that is still to be made, and the count of failed loads."""
+        """The ledger for that release. A new one inherits only a pending rollback and the count of failed loads."""
         if release == self.release:
             return self
         pending = tuple(each for each in self.rollbacks if not each.done)
@@ -77,20 +87,19 @@ class Ledger:
         return replace(self, release=release, rollbacks=pending, unreadable=unreadable, cut_saves=0, step_s=0.0)
 
 
-COUNTERS_FILE = "tally.json"
-
-
 @dataclass(frozen=True, kw_only=True)
 class Counters:
+    """For alerts and metrics. Each attempt adds its own to those of the attempt before."""
+
     release: str = ""  # the JobSet's UID; empty before the first attempt
     began_at: float = 0.0  # Unix time, like the others
     attempt: int = 0  # JobSet's count, which repeats after a preemption
     restarts: int = 0
     free_restarts: int = 0  # that JobSet has not counted towards its limit
-    code: int | None = None  # pod 0's, once it has ended
-    told: bool = False  # of the restart that follows
+    code: int | None = None  # pod 0's exit code, once it has ended
+    told: bool = False  # an alert was sent about the restart that follows
     nodes: tuple[str, ...] = ()  # of the last attempt that trained
-    first_step: int | None = None  # the one before the release's first
+    first_step: int | None = None  # the step from which the release began
     step: int | None = None
     step_at: float = 0.0
     timed_steps: int = 0

@@ -1,6 +1,6 @@
 """A Megatron .bin/.idx pair: its size, and its index. The format is Megatron Core's indexed_dataset.py.
 
-Its own builder is not used, as importing Megatron Core needs Python 3.12 and, in NVIDIA's images, Transformer Engine.
+Megatron Core's builder is not used, as importing it needs Python 3.12 and, in NVIDIA's images, Transformer Engine.
 """
 
 import array
@@ -10,8 +10,8 @@ import struct
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-_HEADER = struct.Struct("<9sQBQQ")  # a mark, the version, the tokens' type, and the lengths of the tables
-_MARK = b"MMIDIDX\x00\x00"
+_HEADER = struct.Struct("<9sQBQQ")  # the magic bytes, the version, the tokens' type, and the lengths of the tables
+_MAGIC = b"MMIDIDX\x00\x00"
 _TOKEN_BYTES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 6: 8, 7: 4, 8: 2}
 
 
@@ -34,8 +34,8 @@ def prefixes(blend: Iterable[str]) -> list[str]:
 def read_corpus(prefix: str) -> Corpus:
     """Raises OSError, or ValueError if the files hold no Megatron data."""
     with open(f"{prefix}.idx", "rb", buffering=0) as index:
-        mark, _, kind, documents, groups = _HEADER.unpack(index.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
-        if mark != _MARK or kind not in _TOKEN_BYTES:
+        magic, _, kind, documents, groups = _HEADER.unpack(index.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
+        if magic != _MAGIC or kind not in _TOKEN_BYTES:
             raise ValueError(f"{prefix}.idx is not a Megatron index")
         size, width = os.path.getsize(f"{prefix}.bin"), _TOKEN_BYTES[kind]
         if not (documents and size >= width):
@@ -58,6 +58,6 @@ def index_of(lengths: "array.array[int]", token_bytes: int) -> bytes:
     """For documents of these lengths, in tokens of uint16 or int32."""
     count = len(lengths)
     offsets = itertools.accumulate((length * token_bytes for length in lengths), initial=0)
-    header = _HEADER.pack(_MARK, 1, {2: 8, 4: 4}[token_bytes], count, count + 1)
+    header = _HEADER.pack(_MAGIC, 1, {2: 8, 4: 4}[token_bytes], count, count + 1)
     tables = (lengths, array.array("q", itertools.islice(offsets, count)), array.array("q", range(count + 1)))
     return header + b"".join(table.tobytes() for table in tables)

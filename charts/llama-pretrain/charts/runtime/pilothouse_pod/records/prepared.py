@@ -19,7 +19,7 @@ from pilothouse_pod.records.formatting import counted
 RECORD = "prepared.json"
 NEWEST = "newest.txt"
 PACKING = "packing.json"
-MAX_NOTES = 20  # for each fate, so that many empty records do not hide a bad one
+MAX_NOTES = 20  # for each reason, so that many empty records do not hide a bad one
 
 
 def packs_file(folder: str, split: str, *, numpy: bool = False) -> str:
@@ -44,9 +44,10 @@ class DataCounts:
     lost: dict[str, int] = field(default_factory=dict)  # how many records, by what happened to them
     notes: tuple[str, ...] = ()  # the first of those, by file and line
 
-    def lose(self, fate: str, where: str) -> None:
-        self.lost[fate] = self.lost.get(fate, 0) + 1
-        self.notes += (f"{fate}: {where}",) * (self.lost[fate] <= MAX_NOTES)
+    def lose(self, reason: str, where: str) -> None:
+        self.lost[reason] = self.lost.get(reason, 0) + 1
+        if self.lost[reason] <= MAX_NOTES:
+            self.notes += (f"{reason}: {where}",)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,24 +64,26 @@ class Prepared:
         return sum(part.packs for part in self.parts if part.name == split)
 
     def scored_share(self, length: int) -> float:
-        """Of the tokens that training reads, padding included."""
+        """The share of the tokens that training reads, padding included, that count towards the loss."""
         answers = sum(part.answer_tokens for part in self.parts if part.name == "training")
         return answers / (self.packs("training") * length) if answers else 1.0
 
     def tokens_of(self, source: int) -> int:
         return sum(part.tokens for part in self.parts if part.source == source)
 
-    def notes(self, fate: str = "") -> list[str]:
-        """The first records that met this fate, or each fate."""
-        if not fate:
-            return [note for each in self._fates() for note in self.notes(each)]
-        return [note for part in self.parts for note in part.notes if note.startswith(f"{fate}: ")][:MAX_NOTES]
+    def notes(self, reason: str = "") -> list[str]:
+        """The first records that were left out or changed for this reason. With none given, for each reason."""
+        all_notes = [note for part in self.parts for note in part.notes]
+        found = []
+        for each in [reason] if reason else self._reasons():
+            found += [note for note in all_notes if note.startswith(f"{each}: ")][:MAX_NOTES]
+        return found
 
-    def lost(self, fate: str) -> int:
-        return sum(part.lost.get(fate, 0) for part in self.parts)
+    def lost(self, reason: str) -> int:
+        return sum(part.lost.get(reason, 0) for part in self.parts)
 
-    def _fates(self) -> list[str]:
-        return sorted({fate for part in self.parts for fate in part.lost})
+    def _reasons(self) -> list[str]:
+        return sorted({reason for part in self.parts for reason in part.lost})
 
     def shares(self) -> list[float]:
         weights = self.weights or [self.tokens_of(source) for source in range(len(self.sources))]
@@ -92,8 +95,10 @@ class Prepared:
         if len(parts) == 1:
             return (f"{self.folder}/{parts[0].name}",)
         per_token = [share / self.tokens_of(source) for source, share in enumerate(self.shares())]
-        pairs = ((f"{part.tokens * per_token[part.source]:.9g}", f"{self.folder}/{part.name}") for part in parts)
-        return tuple(word for pair in pairs for word in pair)
+        words = []
+        for part in parts:
+            words += [f"{part.tokens * per_token[part.source]:.9g}", f"{self.folder}/{part.name}"]
+        return tuple(words)
 
     def epochs(self, sequences: int, length: int) -> dict[str, float]:
         """How often a run of this many sequences passes over each source."""
@@ -108,12 +113,13 @@ class Prepared:
             parts = [part for part in self.parts if part.source == n and part.name != "validation"]
             records, answers = sum(part.records for part in parts), sum(part.answer_tokens for part in parts)
             size = f"{counted(records, 'record')}, {sum(part.tokens for part in parts):,} tokens"
-            packed = f" ({answers:,} in answers) in {counted(self.packs('training'), 'sequence')}" * bool(answers)
-            lines.append(f"{name}: {size}{packed}; the run makes {counted(float(f'{epochs:.3g}'), 'epoch')}")
+            if answers:
+                size += f" ({answers:,} in answers) in {counted(self.packs('training'), 'sequence')}"
+            lines.append(f"{name}: {size}; the run makes {counted(float(f'{epochs:.3g}'), 'epoch')}")
         lines += [f"{counted(part.records, 'record')} held out" for part in self.parts if part.name == "validation"]
         if self.separator:
             lines.append(f"each document ends with {self.separator}")
-        return lines + [f"{counted(self.lost(fate), 'record')} {fate}" for fate in self._fates()]
+        return lines + [f"{counted(self.lost(reason), 'record')} {reason}" for reason in self._reasons()]
 
 
 def read(folder: Path) -> Prepared | None:
@@ -124,5 +130,5 @@ def read(folder: Path) -> Prepared | None:
 
 
 def named_in(file: Path) -> Prepared | None:
-    """`file` is newest.txt, or a JobSet's pin."""
+    """The data that `file` points to. It is newest.txt, or a JobSet's `pin_file`."""
     return read(file.with_name(file.read_text().strip())) if file.is_file() else None

@@ -8,7 +8,7 @@ from urllib import parse
 
 MASK = "[redacted]"
 WEBHOOK = "PILOTHOUSE_WEBHOOK_URL"
-# TOKENIZERS_PARALLELISM and NUM_OF_TOKENS_PER_CHUNK are no secrets, nor is moe_token_dispatcher_type.
+# TOKENIZERS_PARALLELISM and NUM_OF_TOKENS_PER_CHUNK are not secrets, nor is moe_token_dispatcher_type.
 _SECRET_NAME = re.compile(
     r"(^|[-_.])(secrets?|passw(or)?d|passphrase|authorization|(api|access|private)[-_]?key)($|[-_.])"
     r"|(?<!eos_)(?<!bos_)(?<!pad_)(?<!eod_)(?<!per_)token\d*$|(^|[-_.])token_\d+$|password$|secret$"
@@ -30,7 +30,7 @@ class Redactor:
 
     def __init__(self, env: Mapping[str, str], arguments: Iterable[str] = (), secret_names: Collection[str] = ()):
         self._names = set(secret_names)
-        values = [value for name, value in env.items() if self._hides(name, value)]
+        values = [value for name, value in env.items() if self._is_secret(name, value)]
         previous = ""
         for word in arguments:
             name, equals, value = word.partition("=")
@@ -39,12 +39,15 @@ class Redactor:
             elif previous.startswith("-") and "=" not in previous and is_secret_name(previous):
                 values.append(word)
             previous = word
-        lines = {line.strip() for value in values for line in value.splitlines()}
-        forms = {_bytes(form) for line in lines if len(line) >= _SHORTEST for form in _spellings(line)}
+        forms: set[bytes] = set()
+        for value in values:
+            for line in map(str.strip, value.splitlines()):
+                if len(line) >= _SHORTEST:
+                    forms.update(map(_bytes, _spellings(line)))
         self._secrets = sorted(forms, key=len, reverse=True)
 
-    def _hides(self, name: str, value: str) -> bool:
-        # GOOGLE_APPLICATION_CREDENTIALS and the like hold the path of a secret, which is none itself.
+    def _is_secret(self, name: str, value: str) -> bool:
+        # GOOGLE_APPLICATION_CREDENTIALS and the like hold the path of a secret, which is not secret itself.
         path = value.startswith("/") and name.upper().endswith(("_CREDENTIALS", "_FILE", "_PATH", "_DIR"))
         return bool(value) and (name in self._names or (is_secret_name(name) and not path))
 
@@ -61,7 +64,7 @@ class Redactor:
         return self.data(_bytes(text)).decode(errors="replace")
 
     def env(self, env: Mapping[str, str]) -> dict[str, str]:
-        return {name: MASK if self._hides(name, value) else self.text(value) for name, value in sorted(env.items())}
+        return {name: MASK if self._is_secret(name, value) else self.text(value) for name, value in sorted(env.items())}
 
     def tree(self, value: Any) -> Any:
         """The same JSON-like value with its text masked."""

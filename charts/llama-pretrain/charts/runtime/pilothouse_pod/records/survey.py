@@ -1,6 +1,6 @@
 """What the probe has measured. Pod 0 stores it as files/probe.json: later releases must read what an earlier one wrote.
 
-It holds no verdicts, so that several can be joined and judged as one.
+It holds no verdicts, so that several surveys can be merged and judged together.
 """
 
 from dataclasses import dataclass, field
@@ -35,15 +35,17 @@ class Node:
 class Gpu:
     name: str  # its model, or CPU
     figures: dict[str, float] = field(default_factory=dict)
-    digest: str = ""  # of a product that is the same on every sound GPU of that model
+    digest: str = ""  # of a product that is the same on every healthy GPU of that model
     repeats: bool = True  # it gave the same result each time
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
+    """One test, run once on one node or pair."""
+
     test: str
     nodes: tuple[str, ...]
-    figures: dict[str, float] = field(default_factory=dict)  # more is better. Of several GPUs, the slowest's
+    figures: dict[str, float] = field(default_factory=dict)  # more is better. With several GPUs, of the slowest
     gpus: tuple[Gpu, ...] = ()
     error: str = ""  # it crashed or hung, and has no figures
 
@@ -64,10 +66,12 @@ class Survey:
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
+    """What the leader asks of a node in one round. It is sent, and not stored."""
+
     test: str
     label: str  # differs between rounds
-    nodes: tuple[str, ...] = ()  # none: this node sits the round out
-    place: int = 0  # this node's among them
+    nodes: tuple[str, ...] = ()  # empty if this node is idle in the round
+    place: int = 0  # this node's index in `nodes`
     host: str = ""  # where the first of them listens for the ranks
     port: int = 0
     seconds: float = 0  # of a burn-in

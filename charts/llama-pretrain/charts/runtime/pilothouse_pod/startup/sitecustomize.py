@@ -1,4 +1,4 @@
-"""What the supervisor needs of a rank. Python imports this at start-up, through PYTHONPATH."""
+"""Hooks in each rank, for stack dumps and uncaught errors. Python imports this at start-up, through PYTHONPATH."""
 
 import os
 import sys
@@ -16,22 +16,23 @@ def _dump_stacks_on_request() -> None:
         # SIGURG does nothing by default, so it cannot hurt a process that has since become another program.
         faulthandler.register(signal.SIGURG, descriptor, all_threads=True)
 
-        def answer(bell: str) -> None:
-            """With the GIL held. The signal reads frames as they change, and may crash a rank that is not hung."""
+        def answer(fifo: str) -> None:
+            """Dumps with the GIL held. The signal's handler does not, and may crash a rank that is running."""
             with contextlib.suppress(OSError):
                 while True:
-                    with open(bell, "rb", buffering=0) as request:
+                    with open(fifo, "rb", buffering=0) as request:
                         request.read()
                     faulthandler.dump_traceback(descriptor)
 
         with contextlib.suppress(OSError, RuntimeError):
+            fifo = f"{folder}/{os.getpid()}.ask"
             with contextlib.suppress(FileExistsError):  # from before an exec
-                os.mkfifo(bell := f"{folder}/{os.getpid()}.ask")
-            _thread.start_new_thread(answer, (bell,))
+                os.mkfifo(fifo)
+            _thread.start_new_thread(answer, (fifo,))
 
 
 def _announce_uncaught_errors() -> None:
-    """torch marks them only once the process group is up. A rank leads its session, and its helpers do not."""
+    """torch marks them only once the process group is up. Only a rank, and none of its children, leads a session."""
     if "TORCHELASTIC_RUN_ID" in os.environ and os.getsid(0) == os.getpid():
         report = sys.excepthook
 
@@ -42,7 +43,7 @@ def _announce_uncaught_errors() -> None:
         sys.excepthook = announce
 
 
-def _run_the_one_this_hides() -> None:
+def _run_the_images_sitecustomize() -> None:
     from importlib.machinery import PathFinder
 
     here = os.path.dirname(__file__)
@@ -57,4 +58,4 @@ try:
     _dump_stacks_on_request()
     _announce_uncaught_errors()
 finally:
-    _run_the_one_this_hides()
+    _run_the_images_sitecustomize()

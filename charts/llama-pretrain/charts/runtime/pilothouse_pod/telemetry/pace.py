@@ -1,4 +1,4 @@
-"""Whether a run still steps at its own usual pace."""
+"""Finding stalls and slowdowns in the gaps between a run's step lines."""
 
 import statistics
 from collections import deque
@@ -15,19 +15,19 @@ BLOCK = 100  # gaps that make a baseline
 
 
 class Pace:
-    """Give it only gaps that hold nothing but steps. The baseline may fall and never rises, so that a creep shows."""
+    """Give it only gaps with no save or validation. The baseline never rises, so that a gradual slowdown shows."""
 
     def __init__(self, baseline_s: float = 0.0) -> None:
         """`baseline_s` is an earlier attempt's time for a step."""
         self.baseline_s = baseline_s  # 0 until there has been a whole block
         self._usual_s, self._margin = baseline_s, SLOWER
         self._block: list[float] = []
-        self._high: list[float] = []
+        self._slow_times: list[float] = []
         self._recent: deque[float] = deque(maxlen=WINDOW)
-        self._seen, self._high_s, self._slowed = 0, 0.0, False
+        self._seen, self._slow_s, self._in_slowdown = 0, 0.0, False
 
     def add(self, gap_s: float, steps: int, *, burdened: bool = False) -> tuple[str, str] | None:
-        """The kind and the text of an incident, if the gap makes one. A `burdened` gap can only be a stall."""
+        """Returns an incident's kind and text, if any. A gap `burdened` by a background save can only be a stall."""
         self._seen += 1
         if self._seen <= WARM_UP:
             return None
@@ -38,31 +38,32 @@ class Pace:
             return STALL, f"no step for {duration(gap_s)}, where {figure(expected_s)} s is usual"
         if burdened:
             return None
-        if self._slowed:
-            self._slowed = max(self._recent) > usual_s * SLOWER and statistics.median(self._recent) > usual_s * 1.02
+        if self._in_slowdown:
+            some_slow = max(self._recent) > usual_s * SLOWER
+            self._in_slowdown = some_slow and statistics.median(self._recent) > usual_s * 1.02
         elif usual_s and step_s > usual_s * self._margin:
-            self._high.append(step_s)
-            self._high_s += gap_s
-            if len(self._high) >= WINDOW and self._high_s >= WINDOW_S:
-                now_s = statistics.median(self._high)
-                self._slowed, self._high, self._high_s = True, [], 0.0
+            self._slow_times.append(step_s)
+            self._slow_s += gap_s
+            if len(self._slow_times) >= WINDOW and self._slow_s >= WINDOW_S:
+                now_s = statistics.median(self._slow_times)
+                self._in_slowdown, self._slow_times, self._slow_s = True, [], 0.0
                 more = f"{now_s / usual_s - 1:.0%} more than the usual {figure(usual_s)} s"
                 return SLOWDOWN, f"steps take {figure(now_s)} s, {more}"
         else:
-            self._learn([*self._high, step_s])
-            self._high, self._high_s = [], 0.0
+            self._learn([*self._slow_times, step_s])
+            self._slow_times, self._slow_s = [], 0.0
         return None
 
     def _learn(self, times: list[float]) -> None:
         self._block += times
-        whole = len(self._block) >= BLOCK
-        if not (whole or (len(self._block) >= WINDOW and self._seen <= BLOCK)):
+        full = len(self._block) >= BLOCK
+        if not (full or (len(self._block) >= WINDOW and self._seen <= BLOCK)):
             return
         twentieths = statistics.quantiles(self._block, n=20)
         median = twentieths[9]
         self._margin = max(SLOWER, twentieths[-1] / median)
-        # Only a block that is clearly faster counts, or the luckiest of thousands would.
-        if not self.baseline_s or (whole and twentieths[14] < self.baseline_s):
+        # Only a clearly faster block lowers the baseline, or it would sink to the luckiest of thousands.
+        if not self.baseline_s or (full and twentieths[14] < self.baseline_s):
             self._usual_s = median
-        if whole:
+        if full:
             self.baseline_s, self._block = self._usual_s, []

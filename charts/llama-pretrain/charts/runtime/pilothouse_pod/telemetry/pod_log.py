@@ -27,7 +27,7 @@ class PodLog:
         self._file: int | None = None
 
     def say(self, text: str) -> None:
-        """A line of the supervisor's own."""
+        """Logs a message from the supervisor."""
         self.write("".join(f"[pilothouse] {line}\n" for line in text.splitlines()).encode(errors="replace"))
 
     def follow(self, pipe: int) -> Iterator[bytes]:
@@ -39,7 +39,8 @@ class PodLog:
             if end:
                 yield self.write(pending[:end])
                 pending = pending[end:]
-            elif (end := pending.rfind(b"\r", 0, -1)) > 0:  # a progress bar
+            elif pending.rfind(b"\r", 0, -1) > 0:  # a progress bar
+                end = pending.rfind(b"\r", 0, -1)
                 yield self.write(pending[:end] + b"\n")
                 pending = pending[end + 1 :]
             elif len(pending) > MAX_LINE_BYTES:
@@ -74,7 +75,7 @@ class PodLog:
             os.close(self._file)
             self._file, self._current = None, self._current + 1
             if len(self._sizes) > MAX_SPOOLED_SEGMENTS:
-                self._drop(spool, sorted(self._sizes)[1])  # the start and the end of a log tell the most
+                self._drop(spool, sorted(self._sizes)[1])  # a log's start and end are the most useful
             self.segment_closed.set()
 
     def segments(self) -> dict[int, int]:

@@ -15,16 +15,20 @@ from pilothouse_pod.records.whole_file import replacing
 from pilothouse_pod.spec.recipe import LAUNCHER_FILE, VALUES_FILE
 from pilothouse_pod.telemetry.pod_log import PodLog
 
-WRITE_STALL_S = (
-    600  # without a byte written, and a second more for each MiB of a file, which closing it may have to send
-)
+# A batch is abandoned after this long without a byte written. Each MiB of the current file adds a second, because a
+# bucket mount may upload all of it on closing.
+WRITE_STALL_S = 600
+STALL_S = 30  # the same limit while the pod exits
+SELDOM = 8  # a pod whose log nobody follows publishes once in this many periods
+_BYTES_A_ROUND = 16 * 2**20  # of a file that keeps changing, on average
+_BLOCK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
 class Upload:
     destination: Path  # absolute, or relative to the start's folder
     version: object
-    blocks: Iterable[bytes]  # read only in the errand's fork, so a generator can serve more than one batch
+    blocks: Iterable[bytes]  # read only in the writer's subprocess, so a generator can serve more than one batch
 
 
 class SourceGone(Exception):
@@ -32,7 +36,7 @@ class SourceGone(Exception):
 
 
 @dataclass(frozen=True)
-class _News:
+class _Progress:
     written: int = 0  # of the file under way
     done: int | None = None  # an index into the uploads
     error: str = ""
@@ -40,19 +44,21 @@ class _News:
 
 
 class Batch:
-    def __init__(self, folder: Path, temporary: str, uploads: Iterable[Upload], there: dict[Path, object]) -> None:
-        """`there` has the version at each destination, and is kept up to date. If none is new, nothing is done."""
+    """Uploads that one subprocess writes in order."""
+
+    def __init__(self, folder: Path, temporary: str, uploads: Iterable[Upload], published: dict[Path, object]) -> None:
+        """`published` has the version at each destination, and is kept up to date. Only other versions are written."""
         self.errors: list[str] = []
         self.folder_was_gone = False
         self.active_at = time.monotonic()
-        self._uploads = [each for each in uploads if there.get(each.destination) != each.version]
-        self._there, self._written = there, 0
+        self._uploads = [each for each in uploads if published.get(each.destination) != each.version]
+        self._published, self._written = published, 0
         work = functools.partial(_write, folder, temporary, self._uploads)
-        self._errand = TimedSubprocess(work, self._hear, self.errors.append) if self._uploads else None
+        self._writer = TimedSubprocess(work, self._on_progress, self.errors.append) if self._uploads else None
 
     def wait(self, timeout_s: float) -> bool:
         """Whether it is over. One that has stalled is killed, but is over only once it has died, so none pile up."""
-        if not self._errand or self._errand.wait(timeout_s):
+        if not self._writer or self._writer.wait(timeout_s):
             return True
         if time.monotonic() - self.active_at > WRITE_STALL_S + self._written / 2**20:
             self.abandon(f"no answer for {WRITE_STALL_S} s")
@@ -60,27 +66,27 @@ class Batch:
 
     def abandon(self, reason: str) -> None:
         self.errors[:] = [reason]
-        if self._errand:
-            self._errand.abandon()
+        if self._writer:
+            self._writer.abandon()
 
-    def _hear(self, news: _News) -> None:
-        self.active_at, self._written = time.monotonic(), news.written
-        if news.error:
-            self.errors.append(news.error)
-        if news.made_folder:
-            self.folder_was_gone = bool(self._there)
-            self._there.clear()
-        if news.done is not None:
-            self._there[self._uploads[news.done].destination] = self._uploads[news.done].version
+    def _on_progress(self, progress: _Progress) -> None:
+        self.active_at, self._written = time.monotonic(), progress.written
+        if progress.error:
+            self.errors.append(progress.error)
+        if progress.made_folder:
+            self.folder_was_gone = bool(self._published)
+            self._published.clear()
+        if progress.done is not None:
+            self._published[self._uploads[progress.done].destination] = self._uploads[progress.done].version
 
 
-def _write(folder: Path, temporary_name: str, uploads: Sequence[Upload], tell: Callable[[_News], None]) -> None:
+def _write(folder: Path, temporary_name: str, uploads: Sequence[Upload], report: Callable[[_Progress], None]) -> None:
     try:
         os.chdir(folder)
     except FileNotFoundError:
         folder.mkdir(parents=True, exist_ok=True)
         os.chdir(folder)
-        tell(_News(made_folder=True))
+        report(_Progress(made_folder=True))
     made = {Path(), *folder.parents}
     for index, each in enumerate(uploads):
         try:
@@ -91,19 +97,13 @@ def _write(folder: Path, temporary_name: str, uploads: Sequence[Upload], tell: C
                 written = 0
                 for block in each.blocks:
                     written += file.write(block)
-                    tell(_News(written=written))
+                    report(_Progress(written=written))
         except SourceGone:
             continue
         except OSError as error:  # one file must not hold back the rest
-            tell(_News(error=str(error)))
+            report(_Progress(error=str(error)))
         else:
-            tell(_News(done=index))
-
-
-STALL_S = 30  # at exit, give up after this long without a byte written
-SELDOM = 8  # a pod that nobody follows publishes once in this many periods
-_BYTES_A_ROUND = 16 * 2**20  # of a file that keeps changing, on average
-_BLOCK_BYTES = 2**20
+            report(_Progress(done=index))
 
 
 class Publisher:
@@ -115,7 +115,7 @@ class Publisher:
         self._root, self._folder = root.absolute(), root.absolute() / start.folder
         self._temporary = f".{start.pod}.part"
         self._log, self._output, self._records = log, output.absolute(), records
-        self._done: dict[Path, object] = {}  # destination -> the version that is there
+        self._published: dict[Path, object] = {}  # destination -> the version that is there
         self._seen: dict[Path, object] = {}
         self._rounds_to_wait: dict[Path, int] = {}
         # The trainer's files may be huge, so they go in a batch of their own, and the log does not wait for it.
@@ -142,7 +142,7 @@ class Publisher:
             self._thread.join(min(STALL_S, 0.5))
 
     def _loop(self, every_s: float, followed: Callable[[], bool]) -> None:
-        self._log.segment_closed.wait(min(every_s, 2))  # a quick start then costs one round, at the launch
+        self._log.segment_closed.wait(min(every_s, 2))  # a quick start is then published once, at the launch
         while True:
             self._log.segment_closed.clear()
             last = self._closing
@@ -167,7 +167,7 @@ class Publisher:
 
         segments = self._log.segments()
         records = gather(self._record_uploads(last))
-        # start.json goes first, so that the start is known, and exit.json only after all that it vouches for.
+        # start.json goes first, so that the start is known, and exit.json last, as it means that all is there.
         first, rest = [*records[:1], *self._log_uploads(segments)], records[1:]
         try:
             if last:
@@ -182,7 +182,7 @@ class Publisher:
                     self._files = self._batch(gather(self._file_uploads(last, errors)))
                 errors += self._files.errors or self._file_errors
             for number, size in segments.items():
-                if self._done.get(Path(log_file(number))) == size:
+                if self._published.get(Path(log_file(number))) == size:
                     self._log.published(number, size)
         except Exception as problem:  # whatever it is, training goes on
             errors.append(str(problem) or repr(problem))
@@ -191,7 +191,7 @@ class Publisher:
             self.wake()
 
     def _batch(self, uploads: list[Upload]) -> Batch:
-        return Batch(self._folder, self._temporary, uploads, self._done)
+        return Batch(self._folder, self._temporary, uploads, self._published)
 
     def _send(self, uploads: list[Upload], errors: list[str]) -> None:
         if not self._given_up:
@@ -231,11 +231,13 @@ class Publisher:
             try:
                 status = path.lstat()
             except OSError as error:
-                errors += [] if isinstance(error, FileNotFoundError) else [str(error)]
+                if not isinstance(error, FileNotFoundError):
+                    errors.append(str(error))
                 continue
             version = (status.st_size, status.st_mtime_ns)
-            settled, self._seen[path] = self._seen.get(path) == version, version
-            # Each upload is of the whole file, so the larger one that keeps changing is, the longer it waits.
+            settled = self._seen.get(path) == version
+            self._seen[path] = version
+            # Each upload is of the whole file, so a large file that keeps changing is uploaded less often.
             rounds = self._rounds_to_wait.pop(path, status.st_size // _BYTES_A_ROUND)
             if rounds and not (last or settled):
                 self._rounds_to_wait[path] = rounds - 1
@@ -249,7 +251,10 @@ class Publisher:
             with path.open("rb") as file:
                 binary = b"\0" in file.read(8192)
                 file.seek(0)
-                while file.tell() < size and (block := file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES)):
+                while file.tell() < size:
+                    block = file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES)  # so that no secret is split
+                    if not block:
+                        break
                     yield block if binary else self._log.redactor.data(block)
         except FileNotFoundError as error:
             raise SourceGone from error
@@ -257,6 +262,6 @@ class Publisher:
 
 def _blocks(path: Path, size: int) -> Iterator[bytes]:
     with path.open("rb") as file:
-        while size and (block := file.read(min(size, _BLOCK_BYTES))):
+        while block := file.read(min(size, _BLOCK_BYTES)):
             size -= len(block)
             yield block

@@ -1,6 +1,6 @@
 """Checks of what the ranks will read: weights, data, Hugging Face's files and rank 0's address.
 
-Without them Megatron would start from random weights, or die once all is loaded.
+Without them Megatron would start from random weights, or fail only after a long start-up.
 """
 
 import dataclasses
@@ -50,15 +50,17 @@ def find_prepared(pod: Pod, say: Callable[[str], None]) -> Failure | None:
     spec = Path(data_folder(run))
     pin = prepared.pin_file(spec, pod.jobset_uid)
     try:
-        if not (made := prepared.named_in(pin) or prepared.named_in(spec / prepared.NEWEST)):
+        made = prepared.named_in(pin) or prepared.named_in(spec / prepared.NEWEST)
+        if not made:
             return _unusable(f"{spec} holds no prepared data; unset training.finetune.prepared and .prepareData.")
         if pod.index == 0 and not pin.exists():  # the data stage ran in a release of its own
             write_whole(pin, Path(made.folder).name.encode())
     except OSError as error:
         return _unreadable(error)
     pod.prepared_file.write_bytes(jsonform.dump(made))
-    for warning in repeats(run, made.epochs(run.steps * run.global_batch_size, run.sequence_length)) * (not pod.index):
-        say(f"warning: {warning}")
+    if pod.index == 0:
+        for warning in repeats(run, made.epochs(run.steps * run.global_batch_size, run.sequence_length)):
+            say(f"warning: {warning}")
     return None
 
 
@@ -67,9 +69,10 @@ def check_weights(run: Run) -> Failure | None:
     if reason := missing_input(run):
         return _unusable(f"{reason}.")
     needed = other not in ("", folder) and not (folder and trainer_folders.has_checkpoint(Path(folder)))
-    if needed and (problem := _cannot_load(run)):
+    problem = _cannot_load(run) if needed else ""
+    if problem:
         return _unusable(f"{problem} Correct training.checkpoint.loadFrom.")
-    # Megatron tells its own format from FSDP's by this file.
+    # Megatron's own format has this file, and FSDP's does not.
     if run.tuning.fsdp and pretrained and (trainer_folders.newest(Path(pretrained)) / "metadata.json").exists():
         return _unusable(f"FSDP cannot load {pretrained}, which no FSDP run wrote; choose a preset without FSDP.")
     return None
@@ -80,11 +83,13 @@ def _cannot_load(run: Run) -> str:
     convention, path = store.convention, store.folder
     if run.checkpoint.step:
         return no_such_step(store, run.checkpoint.step, foreign=True)
-    if (step := convention.step_of(path.name)) is not None:
+    step = convention.step_of(path.name)
+    if step is not None:
         return no_such_step(CheckpointStore(path.parent, convention), step, foreign=True)
-    if convention.tracked and (step := store.tracked()) is not None:
+    step = store.tracked() if convention.tracked else None
+    if step is not None:
         return no_such_step(store, step, foreign=True)
-    if path.is_dir() and convention.is_in(os.listdir(path)):  # under another name
+    if path.is_dir() and convention.is_in(os.listdir(path)):  # a checkpoint that was renamed
         condition, flaw = Stored(0, path, convention).finding
         return f"{path} cannot be loaded: {flaw}." if condition is Condition.DAMAGED else ""
     found = (path / TRACKER).exists() if convention.tracked else trainer_folders.newest_checkpoint(str(path))
@@ -111,8 +116,9 @@ def measure_data(pod: Pod, say: Callable[[str], None]) -> Failure | None:
     except OSError as error:
         return _unreadable(error)
     pod.corpora_file.write_text(json.dumps({name: dataclasses.asdict(size) for name, size in corpora.items()}))
-    for warning in repeats(run, epochs_of(run, corpora)) if pod.index == 0 and not run.data.raw else ():
-        say(f"warning: {warning}")
+    if pod.index == 0 and not run.data.raw:
+        for warning in repeats(run, epochs_of(run, corpora)):
+            say(f"warning: {warning}")
     if not engine_of(run).training_parts:  # it holds out tokens, and not documents
         return None
     blend = blend_of(run, corpora)

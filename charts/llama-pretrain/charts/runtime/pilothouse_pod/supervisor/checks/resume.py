@@ -14,28 +14,30 @@ from pilothouse_pod.supervisor.checks import folder_lock
 
 
 def owner(attempt: CheckContext) -> CheckResult | None:
-    """Every pod asks, or the others might call another owner's finished run a success."""
+    """Every pod checks this, or one might take another owner's finished run for its own success."""
     run = attempt.pod.run
     if not run.checkpoint.folder or run.checkpoint.take_over or run.dry_run:
         return None
-    with contextlib.suppress(OSError, ValueError):  # which pod 0 goes on to report
-        ledger = (store := resume_point.store_of(run)).ledger()
+    with contextlib.suppress(OSError, ValueError):  # pod 0 reports these, in `checkpoint_folder`
+        store = resume_point.store_of(run)
+        ledger = store.ledger()
         same = ledger.owner == run.owner if ledger.owner else ledger.namespace in ("", run.namespace)
-        if not same and attempts.contents(store.folder):
+        if not same and attempts.trainer_files(store.folder):
             whose = f"owner {ledger.owner}" if ledger.owner else f"namespace {ledger.namespace}"
             summary = f"{store.folder} holds the checkpoints of the run {ledger.name}, of {whose}."
             advice = (
-                "Give this run another name or folder; training.checkpoint.loadFrom starts it from those. "
-                "To go on in that folder, and prune it, set training.checkpoint.takeOver=true."
+                "Give this run another name or folder; training.checkpoint.loadFrom can start it from them. "
+                "To continue in that folder, and prune it, set training.checkpoint.takeOver=true."
             )
             return CheckResult(Failure(cause="another_owner", kind=FATAL, summary=summary, advice=advice))
     return None
 
 
 def steps_left(attempt: CheckContext) -> CheckResult | None:
-    """With none left, Megatron would load the model only to find no samples, and fail."""
+    """With no steps left, Megatron would load the model only to find no samples, and fail."""
     run, step = attempt.pod.run, None
-    if not engine_of(run).checkpoints or run.dry_run or not (folder := run.checkpoint.folder):
+    folder = run.checkpoint.folder
+    if not folder or not engine_of(run).checkpoints or run.dry_run:
         return None
     with contextlib.suppress(OSError, ValueError):  # as above
         store = resume_point.store_of(run)
@@ -43,7 +45,7 @@ def steps_left(attempt: CheckContext) -> CheckResult | None:
     if step is not None:
         attempt.finished = True
         attempt.say(f"all {run.steps} steps are done: found a finished checkpoint from {folder} at iteration {step}")
-        attempt.say("to train on, raise training.steps; to start afresh, choose another training.checkpoint.folder")
+        attempt.say("to train further, raise training.steps; to start over, choose another training.checkpoint.folder")
     return CheckResult()
 
 
@@ -59,12 +61,13 @@ def checkpoint_folder(attempt: CheckContext) -> CheckResult | None:
             return CheckResult(displaced)
         attempt.beginning = resume_point.begin(resume_point.store_of(run), run, pod.jobset_uid, attempt.say)
         earlier, attempt.attempt_mark = attempts.count_attempt(folder, pod.jobset_uid, pod.uid)
-        attempts.list_nodes(attempt.attempt_mark, [pod.node])
-        folder_lock.hold(pod)
-        if failures := "; ".join(attempts.failures(folder, pod.jobset_uid)):
+        attempts.record_nodes(attempt.attempt_mark, [pod.node])
+        folder_lock.write_lock(pod)
+        failures = "; ".join(attempts.failures(folder, pod.jobset_uid))
+        if failures:
             attempt.say(log_lines.OPENING + failures)
         if run.mode == "train" and earlier >= limit:
-            earlier = _on_these_nodes(pod, attempts.earlier_nodes(attempt.attempt_mark))
+            earlier = _attempts_on_these_nodes(pod, attempts.earlier_nodes(attempt.attempt_mark))
             if earlier >= limit:
                 giving_up = _no_progress(earlier, failures, attempts.last_cause(attempt.attempt_mark))
     except resume_point.NoSuchStepError as error:
@@ -73,7 +76,7 @@ def checkpoint_folder(attempt: CheckContext) -> CheckResult | None:
     except adapter_base.OtherBaseError as error:
         return CheckResult(Failure(cause="missing_input", kind=FATAL, summary=f"{error}."))
     except ValueError as error:
-        advice = "Restore the checkpoint or its tracker file, or start afresh with another training.checkpoint.folder."
+        advice = "Restore the checkpoint or its tracker file, or start over with another training.checkpoint.folder."
         return CheckResult(Failure(cause="checkpoint_damaged", kind=FATAL, summary=f"{error}.", advice=advice))
     except OSError as error:
         return CheckResult(_unwritable(folder, error))
@@ -81,18 +84,15 @@ def checkpoint_folder(attempt: CheckContext) -> CheckResult | None:
     return CheckResult(giving_up, measured)
 
 
-def _on_these_nodes(pod: Pod, earlier: list[set[str]]) -> int:
-    """Attempts on a node that has been swapped out since do not count. Nor do they while that is in doubt."""
+def _attempts_on_these_nodes(pod: Pod, earlier: list[set[str]]) -> int:
+    """How many earlier attempts used only nodes that this one has. It waits for pods to join while that is unclear."""
     limits = pod.run.resilience
     deadline = time.monotonic() + limits.startup_timeout_s / 2  # a spare may have to pull the image
     while True:
         joined = pod.nodes()
         count = sum(nodes.issubset(joined) for nodes in earlier)
-        if (
-            count >= limits.max_attempts_without_progress
-            or len(joined) >= pod.stage.nodes
-            or time.monotonic() > deadline
-        ):
+        certain = count >= limits.max_attempts_without_progress or len(joined) >= pod.stage.nodes
+        if certain or time.monotonic() > deadline:
             return count
         time.sleep(0.1)
 
@@ -108,12 +108,12 @@ def _unwritable(folder: Path, error: OSError) -> Failure:
 
 
 def _no_progress(count: int, failures: str, cause: str) -> Failure:
+    last_cause = f" The last known cause is {cause}." if cause else ""
     return Failure(
         cause="no_progress",
         kind=FATAL,
-        summary=f"Giving up: {count} attempts in a row failed with no new checkpoint."
-        + (cause and f" The last known cause is {cause}."),
-        evidence=failures and log_lines.OPENING + failures,
-        advice="Mend the cause, which those attempts' logs show, and deploy again with the same folder; "
+        summary=f"Giving up: {count} attempts in a row failed with no new checkpoint.{last_cause}",
+        evidence=log_lines.OPENING + failures if failures else "",
+        advice="Fix the cause, which those attempts' logs show, and deploy again with the same folder; "
         "or raise resilience.maxAttemptsWithoutProgress.",
     )

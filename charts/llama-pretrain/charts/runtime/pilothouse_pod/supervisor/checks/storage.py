@@ -13,8 +13,13 @@ from pathlib import Path
 from pilothouse_pod.node.check import CheckContext, CheckResult
 from pilothouse_pod.records.artifact_format import FATAL, Failure
 
-PATIENCE_S = 10
-_REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
+WRITE_TIMEOUT_S = 10
+_PERMISSION_ERRORS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
+# The start of a NumPy file: the magic bytes, a version, the length of the description, and the description.
+_HEADER = re.compile(
+    rb"\x93NUMPY\x01\x00(..)\{'descr': '.[iu](\d)', 'fortran_order': \w+, 'shape': \(([\d, ]*)\)", re.S
+)
+_HEADER_BYTES = 128
 
 
 def artifact_folder(attempt: CheckContext) -> CheckResult | None:
@@ -22,13 +27,13 @@ def artifact_folder(attempt: CheckContext) -> CheckResult | None:
     if not (run.check_artifacts and folder.is_absolute() and folder.name) or pod.restart_attempt:
         return None
     errors: list[OSError] = []
-    # A call into a frozen mount never returns. This is in an errand, which can be left behind with it.
-    writer = threading.Thread(target=_try, args=(folder / f".check-{pod.uid}", errors), daemon=True)
+    # A call into a frozen mount never returns. The thread ends with the checks' subprocess.
+    writer = threading.Thread(target=_try_to_write, args=(folder / f".check-{pod.uid}", errors), daemon=True)
     writer.start()
-    writer.join(PATIENCE_S)
+    writer.join(WRITE_TIMEOUT_S)
     if writer.is_alive():
-        attempt.say(f"warning: the artifact folder {folder} has not answered in {PATIENCE_S} s")
-    if not errors or errors[0].errno not in _REFUSALS:
+        attempt.say(f"warning: the artifact folder {folder} has not answered in {WRITE_TIMEOUT_S} s")
+    if not errors or errors[0].errno not in _PERMISSION_ERRORS:
         return CheckResult()
     way_out = (
         "`pilothouse doctor` with the run's values prints the grant that the pods' service account needs"
@@ -40,26 +45,19 @@ def artifact_folder(attempt: CheckContext) -> CheckResult | None:
         kind=FATAL,
         summary=f"The pod may not write to the artifact folder {run.artifacts.url or folder}.",
         evidence=str(errors[0]),
-        advice=f"{way_out}. checks.artifacts=false trains without it.",
+        advice=f"{way_out}. To train without artifacts, set checks.artifacts=false.",
     )
     return CheckResult(failure)
 
 
-def _try(file: Path, errors: list[OSError]) -> None:
-    """A bucket hears of a file only when it is closed, and replacing one takes the right to delete."""
+def _try_to_write(file: Path, errors: list[OSError]) -> None:
+    """A bucket mount uploads a file only when it is closed. Replacing a file needs the right to delete, too."""
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(b"\n")
         file.unlink()
     except OSError as error:
         errors.append(error)
-
-
-# The start of a file of NumPy's: a mark, a version, the length of the description, and the description.
-_HEADER = re.compile(
-    rb"\x93NUMPY\x01\x00(..)\{'descr': '.[iu](\d)', 'fortran_order': \w+, 'shape': \(([\d, ]*)\)", re.S
-)
-_HEADER_BYTES = 128
 
 
 def data_index(attempt: CheckContext) -> CheckResult | None:
@@ -86,6 +84,6 @@ def _remove_if_short(path: Path) -> bool:
         if path.stat().st_size >= needed:
             return False
         path.unlink()
-    except OSError:  # which Megatron will meet too, if it lasts
+    except OSError:  # if the error lasts, Megatron will report it
         return False
     return True

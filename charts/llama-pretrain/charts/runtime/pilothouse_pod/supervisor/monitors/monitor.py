@@ -1,4 +1,4 @@
-"""What a monitor is, and how far training has come by the notes that pods share. Times are monotonic seconds."""
+"""The interface of a monitor, and training's progress as the pods report it. Times are monotonic seconds."""
 
 from collections.abc import Iterable
 
@@ -11,26 +11,27 @@ from pilothouse_pod.spec.run import Run
 from pilothouse_pod.telemetry.steps import CheckpointEvent, Stragglers
 
 News = ResumePoint | Reading | CheckpointEvent | Stragglers | Exit
-# A failure ends the attempt. A text is a warning, and an incident one that `report` lists. An entry is for the journal.
+# A Failure ends the attempt. A str is logged as a warning, and so is an Incident, which `report` also lists.
+# A JournalEntry is applied to the checkpoint folder.
 Finding = Failure | str | Incident | JournalEntry
 
 
 class Monitor:
-    """It reads no clock and does not block. One that raises is dropped with a warning, and the run goes on."""
+    """A monitor must not read a clock or block. One that raises is dropped with a warning, and the run goes on."""
 
     def note(self, now: float, kind: str, step: int | None, total: int | None) -> None:
         """Progress that this pod or another has seen. Of several notes of a kind, it may get only the newest."""
 
     def hear(self, news: News) -> Iterable[Finding]:
-        """On pod 0: where the attempt begins, then each loss, save and straggler report, and last how it ended."""
+        """Called on pod 0 with the resume point, then each loss, save and straggler report, and last the exit."""
         return ()
 
     def findings(self, now: float, connected: bool) -> Iterable[Finding]:
-        """Asked about twice a second while the pod trains."""
+        """Called about twice a second while the pod trains."""
         return ()
 
 
-# Kind, step and total. The kind is step, a CheckpointEvent's, validated, stopped, or alive for any other work.
+# Kind, step and total steps. The kind is "step", a CheckpointEvent's kind, "validated", "stopped", or "alive".
 Note = tuple[str, int | None, int | None]
 
 
@@ -39,7 +40,7 @@ class SharedProgress:
         self.stepped = False
         self.last_step: int | None = None
         self.finished = False
-        self.stopped = False  # the trainer has said that it leaves of its own accord
+        self.stopped = False  # the trainer has said that it is stopping early
         self._run = run
 
     def note(self, now: float, kind: str, step: int | None = None, total: int | None = None) -> None:

@@ -36,9 +36,9 @@ class Observation:
     notes: tuple[Note, ...] = ()  # the newest of each kind, in order
     closing: frozenset[int] = frozenset()  # ranks that torchrun is closing
     left_on_signal: bool = False  # the trainer saved and is leaving early, with exit code 0
-    rank_crashed: bool = False  # of an uncaught error, after which it may yet fail to exit
-    carries_on: bool = False  # after any such error, torchrun has seen the rank end or a step was made
-    news: tuple[Reading | CheckpointEvent | Stragglers, ...] = ()  # all of them
+    rank_crashed: bool = False  # a rank printed an uncaught error. It may still fail to exit
+    carries_on: bool = False  # after any such error, torchrun has seen the rank exit, or a step was made
+    news: tuple[Reading | CheckpointEvent | Stragglers, ...] = ()  # every one, and not only the newest
 
     def __bool__(self) -> bool:
         return self != Observation()
@@ -48,8 +48,8 @@ class Observation:
 class Testimony:
     """What the output says went wrong."""
 
-    failure: Failure | None = None  # if the launcher ended of itself
-    while_running: Failure | None = None  # if not, when it may have handled a fatal-looking error
+    failure: Failure | None = None  # the cause, if the launcher exited by itself
+    while_running: Failure | None = None  # the cause if it did not, in which case it may have handled some errors
     crashed: bool = False  # whatever its exit code says
     unanimous: bool = False  # several ranks raised `failure`, and none raised anything else
 
@@ -57,7 +57,7 @@ class Testimony:
 class Observer:
     def __init__(self, records: Records) -> None:
         self.scanner = FailureScanner()
-        self.scanning = True  # until the supervisor ends the launcher, after which errors are its own doing
+        self.scanning = True  # until the supervisor ends the launcher, which causes errors of its own
         self.torchrun_failed = False  # and no step has come since
         self._records = records
 
@@ -65,12 +65,13 @@ class Observer:
         at = time.time()
         notes: dict[tuple[str, bool], Note] = {}
         news: list[Reading | CheckpointEvent] = []
-        step, last_step, chunk = Step(None), -1, without_colour(chunk)
+        chunk = without_colour(chunk)
+        step, last_step_offset = Step(None), -1
         for offset, event in locate_events(chunk, validation=True, details=True):
             self._records.add(event, at)
             if isinstance(event, Step):
                 note: Note = ("step", event.number, event.total)
-                step, last_step = event, offset
+                step, last_step_offset = event, offset
             elif isinstance(event, Detail):
                 news += _reading(step, event.grad_norm)
                 continue
@@ -81,7 +82,8 @@ class Observer:
                 note = ("validated", event.step, None)
             else:
                 continue
-            notes.pop(key := (note[0], note[1] is None), None)
+            key = (note[0], note[1] is None)
+            notes.pop(key, None)  # so that the newest goes to the end
             notes[key] = note
         if any(kind == "step" for kind, _ in notes):
             self.torchrun_failed = False
@@ -99,7 +101,7 @@ class Observer:
             closing=frozenset(map(int, _CLOSING.findall(chunk))),
             left_on_signal=b"exiting program after receiving SIGTERM" in chunk,
             rank_crashed=crash >= 0,
-            carries_on=max(chunk.rfind(_RANK_ENDED), last_step) > crash,
+            carries_on=max(chunk.rfind(_RANK_ENDED), last_step_offset) > crash,
             news=(*news, *stragglers_in(chunk)),
         )
 
@@ -113,11 +115,8 @@ class Observer:
 
     def failure(self, *, still_running: bool = False) -> Failure | None:
         for suspect in self.scanner.suspects(time.time()):
-            if (
-                not still_running
-                or suspect.failure.kind == FAULT
-                or (suspect.failure.kind == FATAL and suspect.certain)
-            ):
+            kind = suspect.failure.kind
+            if not still_running or kind == FAULT or (kind == FATAL and suspect.certain):
                 return suspect.failure
         return None
 

@@ -1,4 +1,4 @@
-"""Tells the journal of each load and save, and of those that failed."""
+"""Records each load and save in the journal, including those that failed."""
 
 from collections.abc import Iterator
 
@@ -16,8 +16,8 @@ UNREADABLE = "checkpoint_unreadable"
 class SaveMonitor(Monitor):
     def __init__(self, pod: Pod, now: float) -> None:
         self._run = pod.run
-        self._loading = self._saving = 0  # steps
-        self._unpruned = False
+        self._loading = self._saving = 0  # the step being loaded or saved; 0 if none is
+        self._prune_due = False
 
     def hear(self, news: News) -> Iterator[JournalEntry]:
         if not (self._run.checkpoint.folder and engine_of(self._run).checkpoints):
@@ -32,7 +32,9 @@ class SaveMonitor(Monitor):
                 self._loading, self._saving = 0, step
                 yield JournalEntry("saving", step)
             case CheckpointEvent("saved", int(step)):
-                self._saving, self._unpruned = 0 if step >= self._saving else self._saving, True
+                if step >= self._saving:
+                    self._saving = 0
+                self._prune_due = True
                 yield JournalEntry("saved", step)
             case Exit(outcome="succeeded"):
                 yield JournalEntry("prune")
@@ -42,7 +44,7 @@ class SaveMonitor(Monitor):
                 yield JournalEntry("cut_off", self._saving)
 
     def findings(self, now: float, connected: bool) -> Iterator[JournalEntry]:
-        """Not asked once the run is stopping, so its last save pushes out no step that the user means to go back to."""
-        if self._unpruned:
-            self._unpruned = False
+        """Not called once the run is stopping, so its last save never prunes a step that a rollback is about to use."""
+        if self._prune_due:
+            self._prune_due = False
             yield JournalEntry("prune")

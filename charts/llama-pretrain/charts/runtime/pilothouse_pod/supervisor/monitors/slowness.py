@@ -1,4 +1,4 @@
-"""Records stalls and slowdowns, and the GPUs that NVRx calls slow. It ends nothing."""
+"""Records stalls and slowdowns, and the GPUs that NVRx calls slow. It never ends an attempt."""
 
 from collections.abc import Iterator
 
@@ -12,11 +12,11 @@ from pilothouse_pod.supervisor.monitors.monitor import Finding, Monitor, News
 from pilothouse_pod.telemetry.pace import Pace
 from pilothouse_pod.telemetry.steps import Stragglers
 
-_NAMED = 8
+_MAX_RANKS_NAMED = 8
 
 
 class PaceMonitor(Monitor):
-    """It goes by when step lines arrive, since the trainers' own timers leave out some of the time between steps."""
+    """It times the step lines' arrival, since the trainers' own timers leave out some of the time between steps."""
 
     def __init__(self, pod: Pod, now: float) -> None:
         self._pod, self._pace, self._stored_s = pod, Pace(), 0.0
@@ -31,13 +31,17 @@ class PaceMonitor(Monitor):
             return
         if kind != "step":
             self._other_work = True
-            if kind == "scheduled" or (kind == "saved" and (step or 0) >= self._in_background):
-                self._in_background = (step or 0) * (kind == "scheduled")
+            if kind == "scheduled":
+                self._in_background = step or 0
+            elif kind == "saved" and (step or 0) >= self._in_background:
+                self._in_background = 0
         elif step is not None and step != self._step:
             busy = self._other_work or has_silent_work(self._pod.run, self._step, step)
             if step > self._step and now > self._at and not busy:
                 found = self._pace.add(now - self._at, step - self._step, burdened=bool(self._in_background))
-                self._found += [Incident(found[0], step, found[1])] if found else []
+                if found:
+                    incident_kind, text = found
+                    self._found.append(Incident(incident_kind, step, text))
             self._step, self._at, self._other_work = step, now, False
 
     def hear(self, news: News) -> Iterator[Finding]:
@@ -47,10 +51,11 @@ class PaceMonitor(Monitor):
             self._pace, self._stored_s = Pace(news.step_s), news.step_s
         elif isinstance(news, Stragglers) and news != self._stragglers.get(news.against):
             self._stragglers[news.against] = news
-            each = self._pod.stage.gpus_per_node
-            named = ", ".join(f"rank {rank} (pod {rank // each}, host {host})" for rank, host in news.ranks[:_NAMED])
-            more = f" and {len(news.ranks) - _NAMED} more" * (len(news.ranks) > _NAMED)
-            yield Incident(STRAGGLER, self._step, f"NVRx finds these GPUs slower than {news.against}: {named}{more}")
+            per_pod, ranks = self._pod.stage.gpus_per_node, news.ranks[:_MAX_RANKS_NAMED]
+            named = ", ".join(f"rank {rank} (pod {rank // per_pod}, host {host})" for rank, host in ranks)
+            if len(news.ranks) > _MAX_RANKS_NAMED:
+                named += f" and {len(news.ranks) - _MAX_RANKS_NAMED} more"
+            yield Incident(STRAGGLER, self._step, f"NVRx finds these GPUs slower than {news.against}: {named}")
 
     def findings(self, now: float, connected: bool) -> Iterator[Finding]:
         found, self._found = self._found, []

@@ -35,7 +35,7 @@ class Watchdog(SharedProgress):
         elif kind == "saved":
             took = now - self._scheduled_at if step == self._scheduled else gap
             self._saved, self._longest_save = step or 0, max(self._longest_save, took)
-            if not step or step >= (self._saving or 0):  # else it is the one before, for which this one has waited
+            if not step or step >= (self._saving or 0):  # otherwise it is the previous save, which this one waited for
                 self._saving = None
             self._pruning = (step or 0) if engine_of(self._run).prunes_after_saving else None
         elif kind == "validated":
@@ -53,11 +53,12 @@ class Watchdog(SharedProgress):
         super().note(now, kind, step, total)
 
     def allowance(self) -> tuple[float, str]:
+        """How long the run may now go without progress, and what it is thought to be doing."""
         limits, interval = self._run.resilience, silent_save_interval(self._run)
         unlogged = 2 * (self._run.log_interval - 1) * limits.step_time_s
         if not self.stepped:
             return limits.startup_timeout_s + unlogged, "start-up (resilience.startupTimeout)"
-        # Two pods print each step. Until a whole gap has been seen, it is known only to be shorter than start-up was.
+        # Two pods print each step, so the first gaps may be tiny. Until there are three, start-up's time is the bound.
         observed = max(STEP_FACTOR * max(self._gaps, default=0), self._first_gap if len(self._gaps) < 3 else 0)
         step = max(limits.step_timeout_s + unlogged, observed)
         what = "a step (resilience.stepTimeout)"
@@ -65,9 +66,9 @@ class Watchdog(SharedProgress):
             # Megatron is silent meanwhile. A batch with no backward pass takes less than a step.
             step += self._run.validation.batches * max(self._gaps, default=limits.step_time_s)
             what = "a validation (resilience.stepTimeout, and a step's time for each batch)"
-        due = interval and (self.last_step or 1) % interval == 0
+        save_due = interval and (self.last_step or 1) % interval == 0
         leaving = self.finished or self.stopped  # the trainer then waits for its last save
-        if self._saving is not None or self._pruning is not None or leaving or due:
+        if self._saving is not None or self._pruning is not None or leaving or save_due:
             return step + self._save_allowance, "a save (resilience.saveTimeout)"
         return step, what
 
@@ -99,14 +100,15 @@ class HangMonitor(Watchdog, Monitor):
         pod = self._pod
         # Only the first pod sees saves. The last keeps watch too, a little later, in case the first is frozen whole.
         watches = pod.run.resilience.watchdog and pod.stage.trains and (pod.index == 0 or (pod.is_last and connected))
-        if watches and (evidence := self.overdue(now, extra_s=10 if pod.index else 0)):
+        evidence = self.overdue(now, extra_s=10 if pod.index else 0) if watches else None
+        if evidence:
             yield hang(evidence)
         late = self._scheduled > self._saved and now - self._scheduled_at > self._save_allowance
         if late and pod.index == 0 and self._warned_of != self._scheduled:
             self._warned_of = self._scheduled  # the next save waits for this one, and is then a hang
-            yield f"the background save of step {self._scheduled} is not final after {self._save_allowance:.0f} s"
+            yield f"the background save of step {self._scheduled} is not complete after {self._save_allowance:.0f} s"
 
 
 def hang(evidence: str) -> Failure:
-    advice = "Compare the ranks' stacks in each pod's files/stacks/ folder; the rank that differs is the one to blame."
+    advice = "Compare the ranks' stacks in each pod's files/stacks/ folder; the one that differs is the likely cause."
     return Failure(cause=HANG, kind=FAULT, summary="Training hung.", evidence=evidence, advice=advice)

@@ -1,4 +1,4 @@
-"""What attempts leave for each other in the checkpoint folder: the hold on it, and the failures so far."""
+"""What attempts leave for each other in the checkpoint folder: the lock on it, and the failures so far."""
 
 import dataclasses
 import threading
@@ -18,8 +18,8 @@ from support.pods import pod_of
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     """Starts pod 0 of the next attempt, with its peers on those nodes."""
-    monkeypatch.setattr(folder_lock, "LOOK_EVERY_S", 0.01)
-    monkeypatch.setattr(folder_lock, "_TO_STOP_S", 0)
+    monkeypatch.setattr(folder_lock, "POLL_S", 0.01)
+    monkeypatch.setattr(folder_lock, "_TIME_TO_STOP_S", 0)
     started = []
 
     def start(*peers, **fields):
@@ -93,7 +93,7 @@ def test_a_pod_that_was_given_up_learns_of_it_and_then_leaves_the_folder_alone(s
     assert not displaced
     new = start("a", "b", restart_attempt=restart)
     watcher.join(10)
-    assert (displaced[0].cause, "gets a moment to stop" in new.said[0]) == ("displaced", True)
+    assert (displaced[0].cause, "pod 0" in new.said[0]) == ("displaced", True)
     fail(old, "b")
     fail(new, "a")
     assert [entry[:2] for entry in log_lines.entries(start("a", "b").said[0])] == [(restart, "a")]
@@ -107,7 +107,7 @@ def test_it_is_displaced_by_an_attempt_that_has_ended_since_and_by_another_relea
 
 
 def test_a_second_live_run_is_refused_and_the_first_goes_on(start, monkeypatch):
-    monkeypatch.setattr(folder_lock, "LOOK_EVERY_S", 1)  # time for several looks: one may catch the beat half written
+    monkeypatch.setattr(folder_lock, "POLL_S", 1)  # time for several polls: one may catch the heartbeat half written
     first, displaced = start("a", "b"), []
     watcher = threading.Thread(
         target=lambda: displaced.append(folder_lock.wait_until_displaced(first.pod)), daemon=True
@@ -122,7 +122,7 @@ def test_a_second_live_run_is_refused_and_the_first_goes_on(start, monkeypatch):
 
 def test_a_late_write_of_an_earlier_release_displaces_nobody(start):
     old, new = start("a", "b", restart_attempt=5), start("a", "b", jobset_uid="next", restart_attempt=0)
-    folder_lock.hold(old.pod, ended=True)
+    folder_lock.write_lock(old.pod, ended=True)
     assert folder_lock.take_over(new) is None
 
 

@@ -1,4 +1,4 @@
-"""Text files as people really save them, and text that is safe to show."""
+"""Reading a user's text file in any UTF encoding, and making text safe to print."""
 
 import json
 import os
@@ -13,7 +13,7 @@ _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 
 def at_home(path: str | Path) -> Path:
-    """With `~` filled in. An unknown user's stays as it is, as in a shell, where `Path.expanduser` would raise."""
+    """The path with `~` expanded. An unknown `~user` stays as it is, as in a shell; `Path.expanduser` would raise."""
     return Path(os.path.expanduser(path))
 
 
@@ -44,5 +44,5 @@ def decoded(data: bytes, path: str | Path, limit: int = MAX_FILE_BYTES) -> str:
 
 
 def printable(text: str) -> str:
-    """Text from a log or an artifact, with nothing in it that a terminal would obey."""
+    """Replaces control characters with spaces, so that text from a log or an artifact cannot control the terminal."""
     return _CONTROL.sub(" ", text)

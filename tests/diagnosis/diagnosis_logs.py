@@ -86,8 +86,15 @@ def stamped(text, seconds):
     return "".join(f"{timestamp(T0 + seconds)} {line}\n" for line in text.splitlines())
 
 
+class Scanner(FailureScanner):
+    def verdict(self, now=None):
+        """The likeliest failure, if there is any."""
+        suspects = self.suspects(now)
+        return suspects[0].failure if suspects else None
+
+
 def scanned(*texts):
-    scanner = FailureScanner()
+    scanner = Scanner()
     for text in texts:
         scanner.feed(text.encode(), T0)
     return scanner

@@ -17,7 +17,7 @@ from diagnosis_logs import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pilothouse.status.diagnosis import plain_logs
+from pilothouse.status.diagnosis import diagnose
 from pilothouse.status.diagnosis.blame import judge
 from pilothouse.status.diagnosis.pod_logs import Log, read_log
 from support.commands import cli
@@ -62,7 +62,7 @@ def test_the_text_names_the_place_and_the_value_that_excludes_the_node(tmp_path)
     out = cli("diagnose", write_logs(tmp_path, sixty_four(traceback(ECC, 149)))).out
     assert out.startswith("Failed (gpu_fault): A GPU failed.\n")
     assert f"pod {pod_name(37)}, node gke-a4x-37, rank 149" in out
-    assert "63 of 64 logs with only echoes" in out
+    assert "63 of 64 logs" in out
     assert "`pilothouse nodes quarantine gke-a4x-37`" in out
 
 
@@ -195,12 +195,12 @@ def test_other_files_in_the_folder_are_left_out(tmp_path):
         (["empty.log"], "is empty"),
         (["s3://bucket/x"], "gs://BUCKET/FOLDER"),
         (["logs", "--attempt", "1"], "--attempt needs a run folder"),
-        (["."], "passes the limit of 3 files"),
+        (["."], "limit of 3 files"),
     ],
 )
 def test_bad_input_is_refused_with_a_way_out(tmp_path, monkeypatch, words, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(plain_logs, "MAX_LOGS", 3)
+    monkeypatch.setattr(diagnose, "MAX_FILES", 3)
     write_logs(tmp_path / "logs", ["a\n"] * 3)
     (tmp_path / "nothing").mkdir()
     (tmp_path / "empty.log").touch()

@@ -10,6 +10,7 @@ from diagnosis_logs import (
     NO_MODULE,
     OOM,
     T0,
+    Scanner,
     chained,
     scanned,
     torchrun_failed,
@@ -20,7 +21,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pilothouse_pod.records.artifact_format import ECHO, FATAL, FAULT, UNKNOWN
-from pilothouse_pod.telemetry.failures import FailureScanner, located
+from pilothouse_pod.telemetry.failures import located
 
 NCCL = "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:93, unhandled system error (run with NCCL_DEBUG=INFO for details)\nncclSystemError: System call failed.\nLast error:\n"
 ABORT = "terminate called after throwing an instance of 'std::runtime_error'\n  what():  "
@@ -188,7 +189,7 @@ def test_the_advice_is_a_command_that_takes_the_node_out():
 
 
 def test_memory_is_bounded_in_a_flood_of_errors():
-    scanner = FailureScanner()
+    scanner = Scanner()
     tracemalloc.start()
     for rank in range(1500):
         scanner.feed(f"[rank{rank}]: KeyError: {'x' * 500}\n  exitcode  : 1 (pid: {rank})\n".encode(), T0)
@@ -203,7 +204,7 @@ PIECES = sorted({line + "\n" for text, *_ in VERDICTS.values() for line in text.
 
 @given(st.lists(st.sampled_from(PIECES).map(str.encode) | st.binary(max_size=20).map(lambda data: data + b"\n")))
 def test_the_verdict_does_not_depend_on_how_output_is_cut(lines):
-    whole, cut = FailureScanner(), FailureScanner()
+    whole, cut = Scanner(), Scanner()
     whole._scan(b"".join(lines), T0)  # feed() would hide an exception
     for line in lines:
         cut.feed(line, T0)

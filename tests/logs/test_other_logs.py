@@ -17,7 +17,7 @@ from pilothouse.logs.endings import MARKERS
 from pilothouse.logs.trainers import EventReader
 from pilothouse.report.build import report_for
 from pilothouse.report.trace import Trace
-from pilothouse.status.diagnosis.advice import OTHER, SLURM, fitted
+from pilothouse.status.diagnosis.advice import OTHER, SLURM, for_cluster
 from pilothouse.status.diagnosis.diagnose import diagnose_path
 from pilothouse_pod.records.artifact_format import timestamp
 from pilothouse_pod.telemetry.failures import failure_of
@@ -227,7 +227,7 @@ def test_advice_for_slurm_takes_the_node_out_in_slurms_way(log):
 @pytest.mark.parametrize("cluster", [SLURM, OTHER])
 def test_no_advice_for_another_cluster_is_empty_or_names_what_only_ours_has(cluster):
     for signature in IN_LOGS:
-        advice = fitted(failure_of(signature, ""), cluster).advice
+        advice = for_cluster(failure_of(signature, ""), cluster).advice
         assert advice and not re.search(r"quarantine|keeper|Google|GKE|gIB|kubectl|gcsfuse|\{", advice), signature.cause
 
 

@@ -132,7 +132,7 @@ def test_wherever_a_log_is_cut_each_line_comes_once(seconds, cuts):
     cursor, shown = Cursor(), []
     for cut in [*cuts, len(log)]:
         served = [line.encode() for line in log[:cut] if line[:19] >= cursor.since[:19]]
-        shown += [int(text) for _, text in cursor.fresh(iter(served))]
+        shown += [int(text) for _, text in cursor.new_lines(iter(served))]
     assert shown == list(range(len(log)))
 
 

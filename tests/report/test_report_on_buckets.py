@@ -88,7 +88,7 @@ def test_a_long_read_shows_its_progress(bucket, monkeypatch, command):
 
 def test_a_large_segment_is_read_in_ranges(bucket, monkeypatch):
     whole = cli("report", "gs://runs/team/good run", "--json").json
-    monkeypatch.setattr("pilothouse.clients.run_folder._REMOTE_BLOCK_BYTES", 4000)
+    monkeypatch.setattr("pilothouse.logs.segments._REMOTE_BLOCK_BYTES", 4000)
     assert cli("report", "gs://runs/team/good run", "--json").json == whole
 
 

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pilothouse.clients.run_folder import RunFolder
+from pilothouse.logs.segments import StoredLog
 from pilothouse.report.build import report_for
 from pilothouse.report.goodput import PARTS, goodput_of
 from pilothouse.report.history import Attempt, Ending
@@ -239,11 +240,11 @@ def test_a_log_is_read_across_segments_and_from_any_point_of_its_tail(tmp_path):
     folder = RunFolder.open(tmp_path)
     expected = [(T0 + n, f"line {n}") for n in range(6)]
     for size in range(7 * len(lines[0])):
-        assert list(folder.log_lines(folder.starts[0], size)) == expected[max(0, 6 - size // len(lines[0])) :]
+        assert list(StoredLog(folder, folder.starts[0]).lines(size)) == expected[max(0, 6 - size // len(lines[0])) :]
     assert folder.warnings == []
     (pod / "log-000001.txt").unlink()
     folder = RunFolder.open(tmp_path)
-    assert list(folder.log_lines(folder.starts[0])) == expected[:2] + expected[4:]
+    assert list(StoredLog(folder, folder.starts[0]).lines()) == expected[:2] + expected[4:]
     assert "lacks some of its log segments" in folder.warnings[0]
 
 

@@ -2,15 +2,12 @@ import csv
 import dataclasses
 import gzip
 import io
-import math
 import subprocess
 import sys
 
 import pytest
 
-from pilothouse.report import from_log
 from pilothouse.report.build import report_for
-from pilothouse.report.dense import add_in_bulk
 from pilothouse.report.min_ratio import accept
 from support.commands import cli
 from support.made_runs import (
@@ -87,26 +84,6 @@ def test_steps_repeated_after_a_restart_count_once(log):
     assert [(each["last_step"], each["repeated_steps"]) for each in data["attempts"]] == [(45, 25), (50, 0)]
     assert data["loss"] == {str(step): loss_at(step) for step in range(1, 51)}
     assert (data["steady"]["steps"], data["steady"]["max_s"]) == (30, 62.53)
-
-
-ODD_LINES = [
-    *(bridge_line(30), bridge_line(3), bridge_line(31, loss="vanished"), bridge_line(31, loss=math.inf)),
-    *(bridge_line(31)[:120], memory_line(0, 9), nemo_line(31), step_time_line(1), "RuntimeError: no"),
-    "  successfully loaded checkpoint from /c at iteration 30",
-    *(bridge_line(31, batch=8), bridge_line(31, seconds=0), bridge_line(31).replace("(ms)", "(s)")),
-]
-
-
-@pytest.mark.parametrize("odd", ODD_LINES, ids=range(len(ODD_LINES)))
-def test_a_dense_log_reads_the_same_in_bulk_as_line_by_line(log, monkeypatch, odd):
-    path = log(headline_log(range(1, 31)) + odd + "\n" + headline_log(range(32, 49)))
-    monkeypatch.setattr("pilothouse.logs.sources.BLOCK_BYTES", 3000)
-    taken = []
-    monkeypatch.setattr(from_log, "add_in_bulk", lambda *given: taken.append(add_in_bulk(*given)) or taken[-1])
-    in_bulk = facts(path)
-    assert True in taken
-    monkeypatch.setattr("pilothouse.report.dense.DENSE_STEPS", 10**6)
-    assert facts(path) == in_bulk
 
 
 def test_spread_and_outliers_are_given_and_do_not_move_the_median(log):

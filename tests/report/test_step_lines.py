@@ -96,6 +96,13 @@ def test_the_order_of_the_fields_does_not_matter(fields):
     assert events("|".join(fields) + "|") == LINES[MEGATRON_LM]
 
 
+@given(st.lists(st.tuples(st.integers(1, 10**7), st.integers(1, 10**7), st.integers(1, 9999)), min_size=2, max_size=9))
+def test_each_line_gives_its_own_numbers_whatever_lines_came_before(rows):
+    line = " iteration {:8}/ 99 | elapsed time per iteration (ms): {} | global batch size: {} | lm loss: {} |".format
+    log = "\n".join(line(number, ms, batch, batch / 8) for number, ms, batch in rows)
+    assert events(log) == [Step(number, 99, ms / 1000, batch / 8, batch) for number, ms, batch in rows]
+
+
 def test_a_line_that_was_cut_short_gives_no_wrong_number():
     line = bridge_line(1, seconds=1234.5, loss=12.5)
     whole = events(line)[0]

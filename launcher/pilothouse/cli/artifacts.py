@@ -20,17 +20,17 @@ from pilothouse.report import inventory
 from pilothouse.status.snapshot import location_of
 from pilothouse.text import printable
 
-_ONLY = "Only files whose path or name matches, such as '*.nsys-rep'. May be repeated."
+_ONLY_HELP = "Only files whose path or name matches, such as '*.nsys-rep'. May be repeated."
 
 
 def artifacts(
     prefix: Annotated[
-        str, typer.Argument(help="A release, or a folder or gs:// prefix: one run, or any above it.")
+        str, typer.Argument(help="A release, a run folder, or a folder or gs:// prefix with runs under it.")
     ] = "runs",
     target: Annotated[Path | None, typer.Option("--fetch", metavar="DIR", help="Copy the files to DIR.")] = None,
     files: Annotated[bool, typer.Option("--files", help="List files instead of runs.")] = False,
-    only: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help=_ONLY)] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Take checkpoints and all other files too.")] = False,
+    only: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help=_ONLY_HELP)] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Include checkpoints and all other files.")] = False,
     namespace: Namespace = None,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -48,7 +48,7 @@ def artifacts(
         entries = inventory.files_of(storage, runs, everything=everything, only=only or ())
         if not entries:
             what = f"file that matches {' or '.join(only)}" if only and (runs or everything) else "run"
-            hint = "" if everything else "; --all also takes files that are no run's records"
+            hint = "" if everything else "; --all also includes checkpoints and files outside runs"
             raise InputError(f"there is no {what} under {storage.location}{hint}")
         if target:
             _fetch(storage, entries, Path(os.path.expanduser(target)), as_json)

@@ -18,18 +18,20 @@ _EARLIER_SHOWN = 10
 
 def diagnose(
     path: Annotated[str, typer.Argument(metavar="PATH", help=_PATH_HELP, show_default=False)],
-    attempt: Annotated[int | None, typer.Option(help="Examine this attempt, from 1. Default: the last.")] = None,
+    attempt: Annotated[
+        int | None, typer.Option(help="Examine this attempt, counted from 1. Default: the last.")
+    ] = None,
     release: Annotated[
-        bool, typer.Option("--release", help="PATH is a release, even if a folder has its name.")
+        bool, typer.Option("--release", help="Take PATH as a release's name, even if a folder has the same name.")
     ] = False,
     namespace: Namespace = None,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
     as_json: AsJson = False,
 ) -> None:
-    """Name the first real failure among the pods that only echo it, its cause, and what to do.
+    """Find out why a run failed: which pod failed first, the cause, and what to do.
 
-    Exits with 0 whenever it could read PATH, whether or not it found a failure.
+    It exits with 0 whenever it could read PATH, whether or not it found a failure.
     """
     target = Target(kubeconfig=kubeconfig, context=context, namespace=namespace)
     with reading():
@@ -53,7 +55,8 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
         yield ""
         yield f"Warning ({warning['cause']}): {warning['summary']}"
         yield from _details(warning)
-    if earlier := result["earlier"]:
+    earlier = result["earlier"]
+    if earlier:
         yield ""
         yield "Earlier failures" + (f" (the last {_EARLIER_SHOWN}):" if len(earlier) > _EARLIER_SHOWN else ":")
         for failure in earlier[-_EARLIER_SHOWN:]:
@@ -62,9 +65,12 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
 
 def _details(finding: dict[str, Any], others: str = "") -> Iterator[str]:
     file, line = finding["file"], finding["line"]
+    place = file
+    if line:
+        place = f"{file}:{line}" if file else f"line {line}"
     rows = {
         "Where": _where(finding),
-        "Log": f"{file}:{line}" if file and line else file or (line and f"line {line}"),
+        "Log": place,
         "Evidence": finding["evidence"],
         "Others": others,
         "Advice": finding["advice"],
@@ -74,9 +80,11 @@ def _details(finding: dict[str, Any], others: str = "") -> Iterator[str]:
 
 def _where(finding: dict[str, Any]) -> str:
     parts = [f"{key} {finding[key]}" for key in ("attempt", "pod", "node", "rank") if finding[key] is not None]
-    return ", ".join(parts + ([f"at {finding['time']}"] if finding["time"] else []))
+    if finding["time"]:
+        parts.append(f"at {finding['time']}")
+    return ", ".join(parts)
 
 
 def _others(result: dict[str, Any]) -> str:
-    counts = {"with the same error": result["alike"], "with only echoes of a failure elsewhere": result["echoes"]}
+    counts = {"with the same error": result["alike"], "with only errors caused by another pod": result["echoes"]}
     return "; ".join(f"{count} of {result['logs']} logs {what}" for what, count in counts.items() if count)

@@ -13,34 +13,39 @@ from pilothouse.clients.request import Target
 from pilothouse.clients.run_folder import PODS, RunFolder
 from pilothouse.errors import InputError
 from pilothouse.logs.live import release_lines
-from pilothouse.logs.stored import Wanted, folder_lines
+from pilothouse.logs.stored import LogRequest, folder_lines
 from pilothouse.status.snapshot import NoSuchRun
 from pilothouse.text import printable
 from pilothouse_pod.telemetry.steps import without_colour
 
-_NODE_HELP = "A node's index from 0, or the name of a node or pod. Default: the pod that prints the loss."
+_NODE_HELP = "The pod to show: its index from 0, its name, or its node's name. Default: the pod that prints the loss."
 
 
 def logs(
     source: Annotated[str, typer.Argument(metavar="RUN", help="A release, a run folder or a gs:// prefix.")],
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on, across restarts, to the run's end.")] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keep printing new lines, across restarts, until the run ends.")
+    ] = False,
     node: Annotated[str, typer.Option("--node", "--pod", help=_NODE_HELP, show_default=False)] = "",
     stage: Annotated[
-        str, typer.Option(help="import, data or train. Default: the current one.", show_default=False)
+        str,
+        typer.Option(
+            help="The stage to show, such as import, data or train. Default: the current one.", show_default=False
+        ),
     ] = "",
     attempt: Annotated[
-        int | None, typer.Option(min=1, help="An earlier attempt, from 1, out of the artifacts.")
+        int | None, typer.Option(min=1, help="Show this attempt, counted from 1. It is read from the run's artifacts.")
     ] = None,
-    tail: Annotated[int | None, typer.Option(min=0, max=10**9, help="Only this many of the last lines.")] = None,
-    timestamps: Annotated[bool, typer.Option("--timestamps", help="Put its time before each line.")] = False,
+    tail: Annotated[int | None, typer.Option(min=0, max=10**9, help="Show only the last N lines.", metavar="N")] = None,
+    timestamps: Annotated[bool, typer.Option("--timestamps", help="Print each line's time before it.")] = False,
     namespace: Namespace = None,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
-    """Show one pod's output. Once the pod is gone, it comes from the bucket."""
+    """Show one pod's output. If the pod is gone, the output is read from the run's bucket."""
     if node and not re.fullmatch("[a-z0-9][-a-z0-9.]{0,252}", node, re.IGNORECASE):
         raise InputError(f"--node {node!r} is neither an index nor a name; give one such as 0, or a node's name")
-    wanted = Wanted(node=node, stage=stage, attempt=attempt, tail=tail, follow=follow)
+    wanted = LogRequest(node=node, stage=stage, attempt=attempt, tail=tail, follow=follow)
     if _is_folder(source):
         lines = folder_lines(RunFolder.open(source), wanted, _note)
     else:

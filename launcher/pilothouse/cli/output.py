@@ -23,7 +23,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def progress_bar(*columns: "str | ProgressColumn") -> "Progress":
-    """It shows only on a terminal, and leaves nothing behind."""
+    """A bar that is shown only on a terminal, and is erased when it ends."""
     from rich.progress import Progress
 
     return Progress(*columns, console=console(stderr=True), transient=True, disable=not sys.stderr.isatty())
@@ -31,7 +31,7 @@ def progress_bar(*columns: "str | ProgressColumn") -> "Progress":
 
 @contextlib.contextmanager
 def reading() -> Iterator[None]:
-    """Shows how much has come from buckets: on a terminal in a line that leaves nothing, elsewhere now and then."""
+    """Shows how much has been read from buckets: on a terminal in one temporary line, elsewhere every few seconds."""
     from pilothouse.clients.storage import TRAFFIC
 
     done, on_terminal = threading.Event(), sys.stderr.isatty()
@@ -43,11 +43,14 @@ def reading() -> Iterator[None]:
             while not done.wait(REDRAW_S if on_terminal else PROGRESS_S):
                 listed, files, size = map(operator.sub, (TRAFFIC.listed, TRAFFIC.files, TRAFFIC.bytes), before)
                 text = f"reading the bucket: {listed:,} files listed, {files:,} read, {size / 1e6:,.1f} MB"
-                if on_terminal and (listed or size):
-                    status = status or stack.enter_context(console(stderr=True).status(text))
-                    status.update(text)
-                elif listed or size:
+                if not (listed or size):
+                    continue
+                if not on_terminal:
                     say(text)
+                elif status is None:
+                    status = stack.enter_context(console(stderr=True).status(text))
+                else:
+                    status.update(text)
 
     thread = threading.Thread(target=show, daemon=True)
     thread.start()

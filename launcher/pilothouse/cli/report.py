@@ -15,8 +15,7 @@ from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError
 from pilothouse.report import formatting
 from pilothouse.report.build import described_run, report_for
-from pilothouse.report.comparison import MAX_RUNS as MAX_RUNS
-from pilothouse.report.comparison import differing_settings, labels, measures, reports_at, rows, to_json
+from pilothouse.report.comparison import differing_settings, labels, measures, reports_at, rows, to_json, warnings_of
 from pilothouse.report.min_ratio import accept, parse_ratio
 from pilothouse.report.model import RunReport
 from pilothouse.report.spreadsheet import STEP_COLUMNS, csv_text, step_rows
@@ -25,9 +24,12 @@ from pilothouse.text import printable
 from pilothouse.values.site import price_for
 from pilothouse_pod.spec.run import Run
 
-AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV alone on stdout.")]
-AsPage = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")]
-_ATTEMPTS_SHOWN = 20
+AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV, and nothing else, on stdout.")]
+AsPage = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Also write an HTML page with charts. It needs no other file.")
+]
+_ROWS_SHOWN = 20
+# The parameters that do not describe a run.
 _OWN = ("path", "paths", "html", "min_ratio", "price", "as_json", "as_csv", "namespace", "kubeconfig", "kube_context")
 
 
@@ -41,7 +43,10 @@ def report(
     ],
     html: AsPage = None,
     min_ratio: Annotated[
-        str | None, typer.Option(metavar="0.95", help="Exit 1 below this share of NVIDIA's tokens/s/GPU.")
+        str | None,
+        typer.Option(
+            metavar="0.95", help="Exit with 1 if the run's tokens/s/GPU is below this share of NVIDIA's figure."
+        ),
     ] = None,
     price: Price = None,
     kubeconfig: Kubeconfig = None,
@@ -49,12 +54,12 @@ def report(
     as_json: AsJson = False,
     as_csv: AsCsv = False,
 ) -> None:
-    """Say how fast a run went, against NVIDIA's published figure, where its time was lost, and what it cost.
+    """Show a run's speed against NVIDIA's published figure, where it lost time, and what it cost.
 
-    A run folder knows its own settings. For any other training log, name them with --recipe and --set.
+    A run folder records the run's settings. For a plain training log, give them with --recipe and --set.
     """
     check_one_format(as_json, as_csv)
-    floor = None if min_ratio is None else parse_ratio(min_ratio)
+    least_ratio = None if min_ratio is None else parse_ratio(min_ratio)
     check_page(html, [path])
     dollars = price_for(price)
     path = location_of(path, Target(kubeconfig=kubeconfig, context=kube_context, namespace=request.namespace))
@@ -62,11 +67,14 @@ def report(
         result = report_for(path, given_run(context, request), with_pods=html is not None)
     result = dataclasses.replace(result, price=dollars)
     if price and result.cost_usd is None:
-        unknown = "there is no cost, which needs the log's clock and the number of GPUs; report on the run's folder"
+        unknown = "the cost is unknown: it needs the time of each step and the number of GPUs; give the run's folder"
         result = dataclasses.replace(result, warnings=(*result.warnings, unknown))
-    acceptance = None if floor is None else accept(result, floor)
+    acceptance = None if least_ratio is None else accept(result, least_ratio)
     if as_json:
-        print_json(result.to_json() | ({"acceptance": dataclasses.asdict(acceptance)} if acceptance else {}))
+        data = result.to_json()
+        if acceptance:
+            data["acceptance"] = dataclasses.asdict(acceptance)
+        print_json(data)
     elif as_csv:
         sys.stdout.write(csv_text(STEP_COLUMNS, step_rows(result)))
     else:
@@ -92,8 +100,8 @@ def print_report(report: RunReport) -> None:
     print_rows(("Stage", "Lasted", "Outcome"), formatting.stage_rows(report))
     print_rows(("Figure", "Value"), formatting.figure_rows(report))
     if len(attempts) > 1:
-        print_rows(formatting.ATTEMPT_HEADER, attempts[-_ATTEMPTS_SHOWN:])
-    print_rows(formatting.EVENT_HEADER, formatting.event_rows(report)[-_ATTEMPTS_SHOWN:])
+        print_rows(formatting.ATTEMPT_HEADER, attempts[-_ROWS_SHOWN:])
+    print_rows(formatting.EVENT_HEADER, formatting.event_rows(report)[-_ROWS_SHOWN:])
     if report.steps:
         print_rows(("Wall time", "Spent", "Share"), formatting.goodput_rows(report))
     print_warnings(report.warnings)
@@ -122,7 +130,7 @@ def check_page(html: Path | None, paths: Sequence[str]) -> None:
 
 
 def given_run(context: typer.Context, request: Request) -> Run | None:
-    """The run that --recipe and the value options describe, if any was typed. The environment's do not count."""
+    """The run that --recipe and the value options describe, if any is on the command line, not just in a variable."""
     sources = (context.get_parameter_source(name) for name in context.params if name not in _OWN)
     return described_run(request) if any(source and source.name == "COMMANDLINE" for source in sources) else None
 
@@ -143,9 +151,9 @@ def compare(
     as_json: AsJson = False,
     as_csv: AsCsv = False,
 ) -> None:
-    """Put runs side by side, with only the settings that differ. The first is the baseline.
+    """Show several runs' figures side by side, and the settings that differ. The first run is the baseline.
 
-    --recipe and --set describe the plain logs among them; a run folder keeps its own settings.
+    --recipe and --set give the settings of any plain logs among them. A run folder uses its recorded settings.
     """
     check_one_format(as_json, as_csv)
     check_page(html, paths)
@@ -161,11 +169,11 @@ def compare(
         columns = {"run": names, **{each.key: each.values for each in measures(reports)}, **differing_settings(reports)}
         sys.stdout.write(csv_text(list(columns), zip(*columns.values(), strict=True)))
     else:
-        top, differing = rows(reports)
-        print_rows(("", *names), [*top, ("",), *differing] if differing else top)
+        figures, differing = rows(reports)
+        print_rows(("", *names), [*figures, ("",), *differing] if differing else figures)
         if not differing and all(report.run for report in reports):
             print("\nNo setting differs.")
-    print_warnings(f"{name}: {text}" for name, report in zip(names, reports, strict=True) for text in report.warnings)
+    print_warnings(warnings_of(reports))
     if html:
         from pilothouse.report.html import write_page
         from pilothouse.report.page import comparison_page

@@ -24,7 +24,7 @@ class Fetched:
 
 
 def fetch(storage: Storage, entries: Sequence[StoredFile], target: Path, progress: Callable[[int], object]) -> Fetched:
-    """`progress` is given each file's size when it is done with. One that fails does not stop the others."""
+    """A file that fails does not stop the others. `progress` is called with each file's size, copied or not."""
     if not storage.remote and target.resolve() == Path(storage.location).resolve():
         raise InputError(f"{target} is the folder that is being read; fetch into another")
     try:
@@ -38,10 +38,11 @@ def fetch(storage: Storage, entries: Sequence[StoredFile], target: Path, progres
         for future in as_completed(pending):
             entry = pending[future]
             try:
-                copied = future.result()
-                result.copied += copied
-                result.bytes += entry.size * copied
-                result.up_to_date += not copied
+                if future.result():
+                    result.copied += 1
+                    result.bytes += entry.size
+                else:
+                    result.up_to_date += 1
             except StorageError as error:
                 result.failures.append(str(error))
             except (OSError, ValueError) as error:
@@ -53,13 +54,13 @@ def fetch(storage: Storage, entries: Sequence[StoredFile], target: Path, progres
 
 
 def _fetch_one(storage: Storage, entry: StoredFile, target: Path) -> bool:
-    """False if an earlier fetch left the same file."""
+    """Copies the file and returns True, unless an earlier fetch left the same file."""
     if {"", ".", ".."} & set(entry.path.split("/")):  # an object's name may be any text
         raise StorageError(f"{storage.url(entry.path)} is left out, as its name would not stay inside {target}")
     path = target / entry.path
     with contextlib.suppress(FileNotFoundError):
-        have = path.stat()
-        if have.st_size == entry.size and abs(have.st_mtime - entry.modified_at) < _MTIME_SLACK_S:
+        existing = path.stat()
+        if existing.st_size == entry.size and abs(existing.st_mtime - entry.modified_at) < _MTIME_SLACK_S:
             return False
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path, f".{uuid.uuid4().hex}.part") as partial:

@@ -44,7 +44,9 @@ class Traffic:
 
     def add(self, *, listed: int = 0, files: int = 0, size: int = 0) -> None:
         with self._lock:
-            self.listed, self.files, self.bytes = self.listed + listed, self.files + files, self.bytes + size
+            self.listed += listed
+            self.files += files
+            self.bytes += size
 
 
 TRAFFIC = Traffic()
@@ -106,8 +108,10 @@ class Folder(Storage):
 
     def walk(self, folder: str = "") -> list[StoredFile]:
         folders, files = self.children(folder)
-        inner = [entry for name in folders if not (self.root / name).is_symlink() for entry in self.walk(name)]
-        return sorted(files + inner)
+        for name in folders:
+            if not (self.root / name).is_symlink():
+                files += self.walk(name)
+        return sorted(files)
 
     def children(self, folder: str = "") -> tuple[list[str], list[StoredFile]]:
         folders, files = [], []
@@ -154,7 +158,10 @@ class Bucket(Storage):
 
         self._bucket = bucket
         self._prefix = f"{prefix}/" if prefix else ""
-        self._patience = {"retry": DEFAULT_RETRY.with_delay(initial=0.25).with_timeout(RETRY_S), "timeout": _TIMEOUT_S}
+        self._retry_options = {
+            "retry": DEFAULT_RETRY.with_delay(initial=0.25).with_timeout(RETRY_S),
+            "timeout": _TIMEOUT_S,
+        }
         self.location = f"gs://{bucket.name}/{prefix}".rstrip("/")
 
     def walk(self, folder: str = "") -> list[StoredFile]:
@@ -166,16 +173,18 @@ class Bucket(Storage):
     def read(self, path: str, start: int = 0, size: int | None = None) -> bytes:
         if size == 0:
             return b""
-        part = {"start": start, "end": None if size is None else start + size - 1} if start or size else {}
-        with self._errors(path), contextlib.suppress(_google().RequestRangeNotSatisfiable):
-            data = bytes(self._bucket.blob(self._prefix + path).download_as_bytes(**part, **self._patience))
-            TRAFFIC.add(files=not start, size=len(data))
+        part = {}
+        if start or size:
+            part = {"start": start, "end": None if size is None else start + size - 1}
+        with self._errors(path), contextlib.suppress(_google_errors().RequestRangeNotSatisfiable):
+            data = bytes(self._bucket.blob(self._prefix + path).download_as_bytes(**part, **self._retry_options))
+            TRAFFIC.add(files=0 if start else 1, size=len(data))
             return data
         return b""
 
     def copy(self, path: str, target: IO[bytes]) -> None:
         with self._errors(path):
-            self._bucket.blob(self._prefix + path).download_to_file(_Counted(target), **self._patience)
+            self._bucket.blob(self._prefix + path).download_to_file(_Counted(target), **self._retry_options)
         TRAFFIC.add(files=1)
 
     def under(self, folder: str) -> Storage:
@@ -186,7 +195,9 @@ class Bucket(Storage):
         fields = "items(name,size,updated),prefixes,nextPageToken"
         try:
             with self._errors(folder):
-                blobs = self._bucket.list_blobs(prefix=prefix, delimiter=delimiter, fields=fields, **self._patience)
+                blobs = self._bucket.list_blobs(
+                    prefix=prefix, delimiter=delimiter, fields=fields, **self._retry_options
+                )
                 files = []
                 for blob in blobs:
                     TRAFFIC.add(listed=1)
@@ -205,7 +216,7 @@ class Bucket(Storage):
         from google.auth.exceptions import GoogleAuthError
         from google.cloud.storage.exceptions import DataCorruption
 
-        google, url = _google(), self.url(path)
+        google, url = _google_errors(), self.url(path)
         try:
             yield
         except google.NotFound as error:
@@ -228,6 +239,8 @@ class Bucket(Storage):
 
 
 class _Counted:
+    """A file that adds what is written to it to TRAFFIC."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
 
@@ -239,7 +252,8 @@ class _Counted:
         return getattr(self._file, name)
 
 
-def _google() -> Any:
+def _google_errors() -> Any:
+    """Imported only when needed, as Google's client is slow to load."""
     from google.api_core import exceptions
 
     return exceptions

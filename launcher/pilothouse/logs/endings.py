@@ -1,12 +1,14 @@
-"""The lines with which a trainer or a scheduler says how a run ended. `report` and `diagnose` both go by this table."""
+"""How a log says that its run ended: with a trainer's or a scheduler's marker, or with an error in its last lines."""
 
 # ruff: noqa: E501
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from pilothouse.logs.lines import line_start, rest_of_line
+from pilothouse.logs.times import without_time
 from pilothouse_pod.records.artifact_format import ECHO, FAULT, Failure
 from pilothouse_pod.telemetry import signatures
 from pilothouse_pod.telemetry.failures import MAX_LINE_BYTES, failure_of
@@ -15,10 +17,10 @@ from pilothouse_pod.telemetry.failures import MAX_LINE_BYTES, failure_of
 @dataclass(frozen=True)
 class Marker:
     status: Literal["succeeded", "interrupted", "failed"]
-    word: bytes  # that the line holds; only such lines are matched
-    pattern: str  # a group, if it takes part, is the node
+    word: bytes  # the pattern is tried only on lines that contain this
+    pattern: str  # its group, if it has one, is the node's name
     failure: Failure | None = None
-    vague: bool = False  # it is also printed in the wake of a failure
+    vague: bool = False  # it is also printed after a failure, so it may not be the cause
 
 
 def _stop(cause: str, summary: str, advice: str) -> Failure:
@@ -37,12 +39,12 @@ _TIME_LIMIT = _stop(
 )
 _PREEMPTED = _stop("preempted", "The run was preempted, evicted or put back in the queue.", _RESUME)
 _CANCELLED = _stop("cancelled", "The run was cancelled.", _RESUME)
-_SIGNALLED = _stop("terminated", "The trainer was told to stop, and left after its step.", _RESUME)
+_SIGNALLED = _stop("terminated", "The trainer was told to stop, and exited after finishing its step.", _RESUME)
 _LEFT_EARLY = _stop(
     "stopped_early", "The trainer stopped before its last step, as its exit interval or duration told it to.", _RESUME
 )
 
-# The most telling first. The wording is from each program's source; LSF's and Kubernetes' is from their output.
+# If a log has several, the earliest row counts. The wording is from each program's source; LSF's and Kubernetes' is from their output.
 # fmt: off
 MARKERS = (
     # Slurm, PBS and LSF
@@ -67,7 +69,7 @@ MARKERS = (
     Marker("interrupted", b"xiting program", r"xiting program after receiving SIGTERM", _SIGNALLED),
     Marker("interrupted", b"xiting ", r"xiting (?:the )?program (?:at iteration \d|after [\d.e-]+ minutes|due to straggler)", _LEFT_EARLY),
     Marker("interrupted", b"run_stop", r'"key": ?"run_stop".*"status": ?"aborted"', _stop("stopped_early", "The MLPerf run ended short of its target.", "")),
-    # These come last, and in the order of the log.
+    # Vague markers count last, and among them the first in the log does.
     Marker("failed", b"Exited with exit code", r"error: ([\w.-]+)\S*: tasks? [\d,-]+: Exited with exit code (?!143|130)", _TASK_FAILED, vague=True),
     Marker("failed", b"*** ", r"DUE TO TASK FAILURE|FAILED \(non-zero exit code", _TASK_FAILED, vague=True),
     Marker("failed", b"backoff limit", r"Job has reached the specified backoff limit", _TASK_FAILED, vague=True),
@@ -85,6 +87,19 @@ MARKERS = (
 _WORDS = {marker.word for marker in MARKERS}
 _MAX_LINES = 1000  # tried for each word, from the end
 
+_LAST_LINES = 4
+_STACK = re.compile(r'frame #\d+: |File "[^"]*", line \d|\^\^\^|\b0x[0-9a-f]{8,}|NCCL INFO|Exception raised from')
+_ERROR = re.compile(
+    r"(?i:(?<![\w/.=-])(?:error|failed|failure|fatal|aborted|aborting|exception|panic|crashed|died|core dumped|denied"
+    r"|segmentation fault|assertion|unable to|could not)(?![\w/=-]|\.\w))|NCCL WARN|\w(?:Error|Exception)\b[:(]"
+    r"|Traceback \(most recent call last\)|File \"[^\"]*\", line \d+, in "
+)
+_NOT_AN_ERROR = re.compile(
+    r"Warning\b|\bWARNING\b|(?<!=)\b(?:INFO|DEBUG)\b|\[NeMo [WI] |\b[WI]\d{3,4} \d"
+    r"|(?i:^warn|\b(?:0|no|without) (?:error|fail)"
+    r"|(?:error|failed|failure)s?['\"]? ?[:=.]+ *(?:0\b|false|none|null|\d*\.\d)|retry|falling back|ignor)|gai error"
+)
+
 
 @dataclass(frozen=True)
 class LogEnd:
@@ -94,21 +109,56 @@ class LogEnd:
     node: str = ""
 
     @property
-    def order(self) -> tuple[int, int, int]:
-        """The lowest tells most."""
-        marker = self.marker
-        return (marker.status == "succeeded", len(MARKERS) if marker.vague else MARKERS.index(marker), self.line)
+    def order(self) -> tuple[bool, int, int]:
+        """A sort key: of several ends, the lowest counts."""
+        row = len(MARKERS) if self.marker.vague else MARKERS.index(self.marker)
+        return self.marker.status == "succeeded", row, self.line
 
 
 def ends_in(chunk: bytes, first_line: int) -> Iterator[LogEnd]:
-    for word in _WORDS:
-        at, starts = len(chunk), list[int]()
-        while len(starts) < _MAX_LINES and (at := chunk.rfind(word, 0, at)) >= 0:
-            starts.append(at := chunk.rfind(b"\n", 0, at) + 1)
-        for marker in (marker for marker in MARKERS if marker.word == word):
-            for start in reversed(starts):
-                text = chunk[start : start + MAX_LINE_BYTES].partition(b"\n")[0].decode(errors="replace").strip()
-                if found := re.search(marker.pattern, text):
-                    node = next(filter(None, found.groups()), "")
-                    yield LogEnd(marker, first_line + chunk.count(b"\n", 0, start), text, node)
-                    break
+    """The first line of the chunk that matches each marker."""
+    starts = {word: _last_lines_with(chunk, word) for word in _WORDS}
+    for marker in MARKERS:
+        for start in starts[marker.word]:
+            text = rest_of_line(chunk, start).strip()
+            match = re.search(marker.pattern, text)
+            if match:
+                node = next(filter(None, match.groups()), "")
+                yield LogEnd(marker, first_line + chunk.count(b"\n", 0, start), text, node)
+                break
+
+
+def _last_lines_with(chunk: bytes, word: bytes) -> list[int]:
+    """Where they start, in the order of the log."""
+    starts: list[int] = []
+    found = chunk.rfind(word)
+    while found >= 0 and len(starts) < _MAX_LINES:
+        starts.append(line_start(chunk, found))
+        found = chunk.rfind(word, 0, starts[-1])
+    return starts[::-1]
+
+
+class LastLines:
+    """Keeps a log's last few lines, with their numbers. A line of a stack is kept only if it is the very last."""
+
+    def __init__(self) -> None:
+        self._lines: list[tuple[int, str]] = []
+
+    def add(self, lines: Sequence[bytes], last_number: int) -> None:
+        new: list[tuple[int, str]] = []
+        for back, line in enumerate(reversed(lines)):
+            if len(new) > _LAST_LINES:
+                break
+            text = without_time(line[:MAX_LINE_BYTES].decode(errors="replace")).strip()
+            if text and (not new or not _STACK.search(text)):
+                new.insert(0, (last_number - back, text))
+        if new:
+            earlier = [(number, text) for number, text in self._lines if not _STACK.search(text)]
+            self._lines = [*earlier, *new][-_LAST_LINES:]
+
+    def error(self, harmless: Container[int]) -> tuple[int, str] | None:
+        """The first of them that looks like an error. Anywhere else in a log, such words would prove nothing."""
+        for number, text in self._lines:
+            if number not in harmless and _ERROR.search(text) and not _NOT_AN_ERROR.search(text):
+                return number, text
+        return None

@@ -1,4 +1,4 @@
-"""One pod's output, from the cluster: across restarts and stages, and from the bucket once the pod is gone."""
+"""`pilothouse logs` for a release: one pod's output across restarts and stages, from the bucket once it is gone."""
 
 import dataclasses
 import re
@@ -9,14 +9,14 @@ from pilothouse.clients.kube import ApiError, Cluster, Unreachable
 from pilothouse.clients.kube_kinds import Object, condition, dig, label, name_of
 from pilothouse.clients.run_folder import RunFolder
 from pilothouse.errors import PilothouseError
-from pilothouse.logs.stored import Line, NoLog, Note, Wanted, check_index, check_stage, folder_lines
+from pilothouse.logs.stored import Line, LogRequest, NoLog, Note, check_index, check_stage, folder_lines
 from pilothouse.status import pods, snapshot
 from pilothouse.status.state import explain
 from pilothouse.status.watching import Outage
 from pilothouse.values.requirements import PodSet, pod_sets
 
-LOOK_EVERY_S = 2
-_SECOND_LINES = 5000  # more than a trainer prints in a second
+POLL_S = 2
+_MAX_LINES_PER_SECOND = 5000  # more than a trainer prints in a second
 _STAMP = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[-+]\d\d:\d\d) ")
 
 
@@ -27,12 +27,12 @@ class Cursor:
         self.since = ""
         self._shown_in_second = 0
 
-    def fresh(self, raw_lines: Iterator[bytes]) -> Iterator[Line]:
+    def new_lines(self, raw_lines: Iterator[bytes]) -> Iterator[Line]:
         resumed_at, skip = self.since, self._shown_in_second
         for raw in raw_lines:
             text = raw.decode(errors="replace").rstrip("\r")
             stamp = _STAMP.match(text)
-            if not stamp:  # the kubelet's own remark
+            if not stamp:  # a message from the kubelet itself
                 yield "", text
                 continue
             second = stamp[1] + stamp[3]
@@ -47,7 +47,7 @@ class Cursor:
             yield stamp[0][:-1], text[stamp.end() :]
 
 
-def release_lines(cluster: Cluster, name: str, wanted: Wanted, note: Note) -> Iterator[Line]:
+def release_lines(cluster: Cluster, name: str, wanted: LogRequest, note: Note) -> Iterator[Line]:
     reader = _Reader(cluster, snapshot.read_jobset(cluster, name), wanted, note)
     if wanted.attempt:
         return reader.from_bucket("the cluster keeps no earlier attempts")
@@ -55,11 +55,13 @@ def release_lines(cluster: Cluster, name: str, wanted: Wanted, note: Note) -> It
 
 
 class _Reader:
-    def __init__(self, cluster: Cluster, jobset: Object, wanted: Wanted, note: Note) -> None:
+    def __init__(self, cluster: Cluster, jobset: Object, wanted: LogRequest, note: Note) -> None:
         self.cluster, self.jobset, self.wanted, self.note = cluster, jobset, wanted, note
         self.name = name_of(jobset)
         self.run = snapshot.read_run(cluster, self.name)
         self.cursors: dict[str, Cursor] = {}  # by pod UID
+        self.read_to_end: set[str] = set()  # the UIDs of pods that have ended, and whose whole log has been shown
+        self.last_note = ""
         check_stage(wanted.stage, [stage.name for stage in pod_sets(jobset)])
         check_index(wanted.index, self.stage.name, self.stage.count)
 
@@ -71,8 +73,10 @@ class _Reader:
         return stages[-1] if (self.wanted.index or 0) >= current.count else current
 
     def _pods(self, labels: str = "", fields: str = "") -> list[Object]:
-        mine = f"{snapshot.JOBSET_NAME}={self.name},{snapshot.STAGE}={self.stage.name}{labels and ','}{labels}"
-        found = self.cluster.items(kinds.POD, labels=mine, fields=fields)
+        selector = f"{snapshot.JOBSET_NAME}={self.name},{snapshot.STAGE}={self.stage.name}"
+        if labels:
+            selector += f",{labels}"
+        found = self.cluster.items(kinds.POD, labels=selector, fields=fields)
         return [pod for pod in found if snapshot.belongs_to(self.jobset, pod)]
 
     def _pod(self) -> Object | None:
@@ -86,17 +90,23 @@ class _Reader:
     def _read(self, pod: Object, follow: bool = False) -> Iterator[Line]:
         uid, container = pod["metadata"]["uid"], pods.container_to_read(pod)
         if uid not in self.cursors:
-            other = "" if container == pods.main_container(pod) else f", container {container}"
+            text = f"reading pod {pods.place_of(pod)}"
+            if container != pods.main_container(pod):
+                text += f", container {container}"
             restart = label(pod, snapshot.ATTEMPT).lstrip("0")
-            self.note(f"reading pod {pods.place_of(pod)}{other}{restart and ', restart '}{restart}")
+            if restart:
+                text += f", restart {restart}"
+            self.note(text)
         cursor = self.cursors.setdefault(uid, Cursor())
         tail = self.wanted.tail if len(self.cursors) == 1 and not cursor.since else None
         if tail is not None and follow:
             # A tail can begin in the middle of a second, and the cursor must have counted all of that second.
-            lines = list(cursor.fresh(self.cluster.log(name_of(pod), container, tail=tail + _SECOND_LINES)))
+            lines = list(cursor.new_lines(self.cluster.log(name_of(pod), container, tail=tail + _MAX_LINES_PER_SECOND)))
             yield from lines[len(lines) - min(tail, len(lines)) :]
             tail = None
-        yield from cursor.fresh(self.cluster.log(name_of(pod), container, tail=tail, since=cursor.since, follow=follow))
+        yield from cursor.new_lines(
+            self.cluster.log(name_of(pod), container, tail=tail, since=cursor.since, follow=follow)
+        )
 
     def once(self) -> Iterator[Line]:
         pod, shown = None, False
@@ -144,10 +154,10 @@ class _Reader:
         yield from folder_lines(folder, dataclasses.replace(self.wanted, follow=False), self.note)
 
     def follow(self) -> Iterator[Line]:
-        outage, drained, said, uid = Outage(self.note), set(), "", self.jobset["metadata"]["uid"]
+        outage, uid = Outage(self.note), self.jobset["metadata"]["uid"]
         while True:
             try:
-                # Both ends are read before the log, so that the last lines are in it.
+                # Whether the run and the pod have ended is read before the log, so that no last line is missed.
                 now = snapshot.read_snapshot(self.cluster, self.name)
                 if now.jobset["metadata"]["uid"] != uid:
                     raise snapshot.NoSuchRun(self.name, self.cluster.namespace)
@@ -157,26 +167,34 @@ class _Reader:
                     yield from self.once()
                     return
                 pod = self._pod()
-                if pod and pods.container_to_read(pod) and pod["metadata"]["uid"] not in drained:
-                    over = dig(pod, "status", "phase") in ("Succeeded", "Failed")
-                    try:
-                        yield from self._read(pod, follow=not ended)
-                        drained |= {pod["metadata"]["uid"]} if over else set()
-                    except (ApiError, Unreachable) as error:
-                        if isinstance(error, ApiError) and error.status in (401, 403):
-                            raise
-                        # The pod or its node has gone, or the connection was cut. The next look tells which.
-                        if said != (said := f"the log broke off: {error}"):
-                            self.note(said)
-                elif not ended and said != (said := state.sentence):
-                    self.note(said)
+                if pod and pods.container_to_read(pod) and pod["metadata"]["uid"] not in self.read_to_end:
+                    yield from self._read_until_cut(pod, follow=not ended)
+                elif not ended:
+                    self._note_once(state.sentence)
                 if ended:
                     self.note(state.sentence)
                     return
                 outage.over()
-                self.cluster.wait_for_change(kinds.JOBSET, self.jobset, LOOK_EVERY_S)
+                self.cluster.wait_for_change(kinds.JOBSET, self.jobset, POLL_S)
             except snapshot.NoSuchRun:
                 self.note(f"{self.name} was deleted")
                 return
             except (ApiError, Unreachable) as error:
                 outage.wait(error)
+
+    def _read_until_cut(self, pod: Object, *, follow: bool) -> Iterator[Line]:
+        try:
+            yield from self._read(pod, follow)
+        except (ApiError, Unreachable) as error:
+            if isinstance(error, ApiError) and error.status in (401, 403):
+                raise
+            # The pod or its node has gone, or the connection was cut. The next snapshot shows which.
+            self._note_once(f"the log was cut off: {error}")
+        else:
+            if dig(pod, "status", "phase") in ("Succeeded", "Failed"):
+                self.read_to_end.add(pod["metadata"]["uid"])
+
+    def _note_once(self, text: str) -> None:
+        if text != self.last_note:
+            self.last_note = text
+            self.note(text)

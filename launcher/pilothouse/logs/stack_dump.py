@@ -1,7 +1,8 @@
 """Sent to a pod as `python3 -c`. It prints the ranks' stacks as JSON.
 
-The pod's startup/sitecustomize.py has each process of a rank write them to a file named RANK-PID: when its pipe PID.ask
-is opened, or on SIGURG. The signal is safe only while no Python runs, so it is for those that cannot answer the pipe.
+The pod's startup/sitecustomize.py makes each process of a rank write its stacks to a file named RANK-PID when its pipe
+PID.ask is opened, or when it gets SIGURG. The signal is safe only while no Python code runs, so it is sent only to a
+process that did not answer the pipe.
 """
 
 import contextlib
@@ -10,9 +11,18 @@ import os
 import signal
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 ANSWER_S = 3
 _CANNOT_ANSWER = {"T": "its process is stopped", "D": "it waits in the kernel, as for a mount or the GPU driver"}
+
+
+class _Process(NamedTuple):
+    started: int  # in clock ticks since boot
+    pid: int
+    rank: str
+    state: str
+    file: Path
 
 
 def dump(folder: Path) -> dict[str, str]:
@@ -23,21 +33,26 @@ def dump(folder: Path) -> dict[str, str]:
             state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
             if state == "Z" or f"RANK={rank}".encode() not in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
                 continue
-            if not (bell := folder / f"{pid}.ask").exists():
-                stacks[rank] = "not asked, as that could crash a rank of an earlier release of Pilothouse"
+            pipe = folder / f"{pid}.ask"
+            if not pipe.exists():
+                stacks[rank] = "not asked: the rank runs an earlier release of Pilothouse, and asking could crash it"
                 continue
             os.truncate(file, 0)
-            processes.append((int(fields[18]), int(pid), rank, state, file))
-            os.close(os.open(bell, os.O_WRONLY | os.O_NONBLOCK))
-    _wait_for([file for *_, file in processes])
-    for _, number, _, state, file in processes:
-        if state != "T" and not file.stat().st_size:  # native code holds the GIL
+            processes.append(_Process(int(fields[18]), int(pid), rank, state, file))
+            os.close(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK))
+    _wait_for([process.file for process in processes])
+    not_stopped = [process for process in processes if process.state != "T"]
+    for process in not_stopped:
+        if not process.file.stat().st_size:  # native code holds the GIL
             with contextlib.suppress(OSError):
-                os.kill(number, signal.SIGURG)
-    _wait_for([file for *_, state, file in processes if state != "T"])
-    for _, _, rank, state, file in sorted(processes):  # a rank is older than its loaders, and younger than nsys
-        why = _CANNOT_ANSWER.get(state)
-        stacks[rank] = stacks.get(rank) or file.read_text(errors="replace") or (f"no answer: {why}" if why else "")
+                os.kill(process.pid, signal.SIGURG)
+    _wait_for([process.file for process in not_stopped])
+    # Use the oldest process that has something to show. A rank is older than its loaders, and younger than nsys.
+    for process in sorted(processes):
+        if not stacks.get(process.rank):
+            stacks[process.rank] = process.file.read_text(errors="replace")
+        if not stacks[process.rank] and process.state in _CANNOT_ANSWER:
+            stacks[process.rank] = f"no answer: {_CANNOT_ANSWER[process.state]}"
     return stacks
 
 

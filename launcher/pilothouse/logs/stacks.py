@@ -13,7 +13,7 @@ from pilothouse.clients import kube_config
 from pilothouse.clients.kube import Cluster
 from pilothouse.clients.kube_kinds import POD, Object, dig, label, name_of
 from pilothouse.clients.request import Target
-from pilothouse.clients.run_folder import RunFolder
+from pilothouse.clients.run_folder import RunFolder, attempts_of
 from pilothouse.clients.storage import StoredFile
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.status.findings import ADMIN_PAGE, clause
@@ -23,9 +23,10 @@ from pilothouse_keeper.objects import whole
 from pilothouse_pod.records.artifact_format import StartId
 from pilothouse_pod.spec.run import Span
 
-AT_ONCE = 16  # pods
+PARALLEL_PODS = 16  # pods
 ANSWER_S = 30
 _MAX_BYTES = 2**20
+_NO_PROCESS = "it has no process"
 _FRAME = re.compile(r'(?m)^ +File "(.*)", line (\S+) in (.*)$')
 
 
@@ -41,39 +42,43 @@ class StackGroup:
     ranks: tuple[int, ...]
     nodes: tuple[str, ...]
     frames: tuple[str, ...]  # of the main thread, innermost first
-    problem: str = ""  # why there are none
+    problem: str = ""  # why there are no frames
 
 
 def grouped(dumps: Iterable[Dump]) -> list[StackGroup]:
-    """The smallest first, and among equals those that gave no stack."""
+    """Groups the ranks by their stack. The smallest group is first; of equal ones, that without a stack."""
     groups: dict[tuple[tuple[str, ...], str], list[Dump]] = {}
     for dump in sorted(dumps, key=lambda each: each.rank):
         main = re.split(r"(?m)^(?:Current t|T)hread 0x.*$", dump.text)[-1]  # the oldest thread comes last
         frames = tuple(f"{function} ({file}:{line})" for file, line, function in _FRAME.findall(main))
-        groups.setdefault((frames, "" if frames else clause(dump.text) or "no answer"), []).append(dump)
+        problem = "" if frames else (clause(dump.text) or "no answer")
+        groups.setdefault((frames, problem), []).append(dump)
     found = [
         StackGroup(
-            ranks=tuple(each.rank for each in its),
-            nodes=tuple(dict.fromkeys(each.node for each in its)),
+            ranks=tuple(each.rank for each in members),
+            nodes=tuple(dict.fromkeys(each.node for each in members)),
             frames=frames,
             problem=problem,
         )
-        for (frames, problem), its in groups.items()
+        for (frames, problem), members in groups.items()
     ]
     return sorted(found, key=lambda group: (len(group.ranks), not group.problem))
 
 
 def spans(numbers: Sequence[int]) -> Iterator[Span]:
+    """Sorted numbers as ranges of consecutive ones."""
     for _, pairs in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
         run = [number for _, number in pairs]
         yield Span(run[0], run[-1])
 
 
 def running_pods(cluster: Cluster, name: str) -> list[Object]:
-    """Of the current stage, by index."""
+    """The running pods of the current stage, by index."""
     jobset = read_jobset(cluster, name)
-    mine = f"{JOBSET_NAME}={name},{STAGE}={current_stage(jobset).name}"
-    pods = [pod for pod in cluster.items(POD, labels=mine, fields="status.phase=Running") if belongs_to(jobset, pod)]
+    selector = f"{JOBSET_NAME}={name},{STAGE}={current_stage(jobset).name}"
+    pods = [
+        pod for pod in cluster.items(POD, labels=selector, fields="status.phase=Running") if belongs_to(jobset, pod)
+    ]
     if not pods:
         raise PilothouseError(f"{name} has no running pod; `pilothouse status {name}` says why")
     return sorted(pods, key=lambda pod: whole(label(pod, INDEX)))
@@ -87,64 +92,66 @@ def require_exec(cluster: Cluster) -> None:
         )
 
 
-def live(cluster: Cluster, name: str, target: Target) -> list[Dump]:
+def live_dumps(cluster: Cluster, name: str, target: Target) -> list[Dump]:
     pods, run = running_pods(cluster, name), read_run(cluster, name)
     require_exec(cluster)
     if run and label(pods[0], STAGE) != run.training_stage.name:
         raise PilothouseError(
             f"{name} is in stage {label(pods[0], STAGE)}, which has no ranks; see `pilothouse logs {name}`"
         )
-    each, program = run.gpus_per_node if run else 1, Path(__file__).with_name("stack_dump.py").read_text()
-    kube_config.executable()
+    ranks_per_pod = run.gpus_per_node if run else 1
+    program = Path(__file__).with_name("stack_dump.py").read_text()
+    kube_config.executable()  # raises if kubectl is missing
 
     def ask(pod: Object) -> tuple[dict[int, str], str]:
+        """The stacks by rank, and the reason to give for a rank that is not among them."""
         command = kube_config.exec_command(target, name_of(pod), main_container(pod), ["python3", "-I", "-c", program])
         try:
             result = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=ANSWER_S)
         except subprocess.TimeoutExpired:
             return {}, f"its pod did not answer in {ANSWER_S} s"
         try:
-            return {int(rank): str(text) for rank, text in json.loads(result.stdout).items()}, "it has no process"
+            return {int(rank): str(text) for rank, text in json.loads(result.stdout).items()}, _NO_PROCESS
         except (ValueError, AttributeError):
             return {}, f"its pod could not be asked: {result.stderr.decode(errors='replace').strip()[-300:]}"
 
-    with ThreadPoolExecutor(AT_ONCE) as pool:
+    with ThreadPoolExecutor(PARALLEL_PODS) as pool:
         answers = list(pool.map(ask, pods))
-    if all(answer == ({}, "it has no process") for answer in answers):
+    if all(answer == ({}, _NO_PROCESS) for answer in answers):
         raise PilothouseError(
             f"no rank of {name} has started Python yet; see `pilothouse logs {name}`. "
             "With your own launcher, ranks answer only if resilience.watchdog=true"
         )
     dumps = {rank: Dump(rank, "", "its pod is not running") for rank in range(run.gpus if run else 0)}
-    for pod, (stacks, otherwise) in zip(pods, answers, strict=True):
-        first, node = whole(label(pod, INDEX)) * each, dig(pod, "spec", "nodeName", default="")
-        dumps |= {
-            rank: Dump(rank, node, stacks.get(rank, otherwise)) for rank in {*range(first, first + each), *stacks}
-        }
+    for pod, (stacks, reason) in zip(pods, answers, strict=True):
+        first = whole(label(pod, INDEX)) * ranks_per_pod
+        node = dig(pod, "spec", "nodeName", default="")
+        for rank in {*range(first, first + ranks_per_pod), *stacks}:
+            dumps[rank] = Dump(rank, node, stacks.get(rank, reason))
     return list(dumps.values())
 
 
-def stored(folder: RunFolder) -> list[Dump]:
-    """Of the newest attempt that hung."""
-    attempts = sorted((pods for stage in folder.stages for pods in folder.attempts(stage)), key=min, reverse=True)
-    for pods in attempts:
-        files = [
-            (pod, int(found[1]), entry)
-            for pod in pods
-            for name, entry in folder.files(pod).items()
-            if (found := re.fullmatch(r"files/stacks/rank-(\d{1,9})\.txt", name))
-        ]
-
-        def read(file: tuple[StartId, int, StoredFile]) -> Dump:
-            pod, rank, entry = file
-            text, start = folder.storage.read(entry.path, 0, _MAX_BYTES).decode(errors="replace"), folder.start(pod)
-            parts = re.findall(r"(?ms)^Process (\d+)$(.*?)(?=^Process \d+$|\Z)", text)
-            return Dump(
-                rank, start.node if start else "", min(parts, key=lambda part: int(part[0]), default=("", text))[1]
-            )
-
+def stored_dumps(folder: RunFolder) -> list[Dump]:
+    """The stacks of the newest attempt that hung."""
+    for pods in reversed(attempts_of(folder)):
+        files = []
+        for pod in pods:
+            for name, entry in folder.files(pod).items():
+                match = re.fullmatch(r"files/stacks/rank-(\d{1,9})\.txt", name)
+                if match:
+                    files.append((pod, int(match[1]), entry))
         if files:
-            return folder.map(read, files)
+            return folder.map(lambda file: _read_dump(folder, *file), files)
     raise InputError(
-        f"{folder.location} holds no stacks, which only a hang leaves; for a live run, give its release's name"
+        f"{folder.location} holds no stacks, which are stored only after a hang; "
+        "for a live run, give its release's name"
     )
+
+
+def _read_dump(folder: RunFolder, pod: StartId, rank: int, entry: StoredFile) -> Dump:
+    text = folder.storage.read(entry.path, 0, _MAX_BYTES).decode(errors="replace")
+    processes = re.findall(r"(?ms)^Process (\d+)$(.*?)(?=^Process \d+$|\Z)", text)
+    if processes:  # the rank has a lower process id than its data loaders
+        _, text = min(processes, key=lambda process: int(process[0]))
+    start = folder.start(pod)
+    return Dump(rank, start.node if start else "", text)

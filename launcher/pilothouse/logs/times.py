@@ -1,4 +1,4 @@
-"""Times in log lines. One with no zone is taken as UTC, which is what containers use."""
+"""Times in log lines. A time with no zone is taken as UTC, which is what containers use."""
 
 import re
 from datetime import UTC, datetime
@@ -17,7 +17,8 @@ def leading_time(line: str) -> float | None:
 
 
 def without_time(line: str) -> str:
-    return _LEADING.sub("", line, count=1).removeprefix("]") if _LEADING.match(line) else line
+    match = _LEADING.match(line)
+    return line[match.end() :].removeprefix("]") if match else line
 
 
 def any_time(line: str, year: int) -> float | None:
@@ -31,6 +32,6 @@ def any_time(line: str, year: int) -> float | None:
 def _parse(date: str, time: str) -> float | None:
     try:
         moment = datetime.fromisoformat(f"{date}T{time}")
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
     except (ValueError, OverflowError):
         return None

@@ -1,7 +1,6 @@
-"""From a location to a report."""
+"""Building a report: reading a run's history from a location, and computing its figures."""
 
 import dataclasses
-import os
 import re
 import time
 from collections.abc import Sequence
@@ -11,14 +10,16 @@ from pilothouse.clients.request import Request
 from pilothouse.clients.run_folder import RunFolder
 from pilothouse.clients.storage import Storage, is_bucket, open_storage
 from pilothouse.errors import InputError
+from pilothouse.logs.files import is_log_file
 from pilothouse.planning.cost.published import published_for
-from pilothouse.report.events import changes
+from pilothouse.report.events import Changes, changes
 from pilothouse.report.from_folder import read_folder
 from pilothouse.report.from_log import read_logs
 from pilothouse.report.goodput import goodput_of, kept_steps
 from pilothouse.report.history import Attempt, History
 from pilothouse.report.model import RunReport
-from pilothouse.report.trace import Steady, Steps, steady_state
+from pilothouse.report.steady import Steady, steady_state
+from pilothouse.report.trace import Steps
 from pilothouse.values.rendering import render
 from pilothouse_pod.spec.flat_settings import speed_settings
 from pilothouse_pod.spec.run import Run
@@ -32,7 +33,7 @@ _LOG_NAME = re.compile(
 def report_for(location: str, run: Run | None = None, *, with_pods: bool = False) -> RunReport:
     """The report on a run folder, a log, or a folder of one run's logs; local or gs://. "-" is standard input.
 
-    `run` says what a plain log is a log of; for a run folder it stands in for the recorded settings. `with_pods` also
+    `run` says what a plain log is a log of; for a run folder it replaces the recorded settings. `with_pods` also
     reads every pod's name and node.
     """
     return summarise(_read(str(location), run, with_pods), run)
@@ -59,15 +60,17 @@ def described_run(request: Request) -> Run:
 
 def summarise(history: History, given: Run | None = None) -> RunReport:
     attempts, kept = history.attempts, kept_steps(history.attempts)
-    steps = _lasting_steps(attempts, kept)
+    steps = _final_steps(attempts, kept)
     warnings = list(history.warnings)
     steady, measured = _measure(attempts, kept, warnings)
     if history.plain and len(steps) == 1 and steps.numbers[0] > WARM_UP_STEPS:
         steady, measured = steady_state([steps], [1], warm=True), list(attempts)
-        warnings += ["the figures rest on a single step, which is slow if the run had just resumed"] * bool(steady)
+        if steady:
+            warnings.append("the figures come from a single step, which would be slow if the run had just resumed")
     run = given or (measured[-1].run if measured else None) or history.run
     batch = next((attempt.batch for attempt in reversed(measured) if attempt.batch), None)
-    run = run and _as_logged(run, history, batch, warnings)
+    if run:
+        run = _with_logged_sizes(run, history, batch, warnings)
     figures = speed(run, [steady.median_s]) if steady else Speed()
     warnings += _caveats(run, figures, bool(steps))
     return RunReport(
@@ -83,7 +86,8 @@ def summarise(history: History, given: Run | None = None) -> RunReport:
     )
 
 
-def _lasting_steps(attempts: Sequence[Attempt], kept: list[int]) -> Steps:
+def _final_steps(attempts: Sequence[Attempt], kept: list[int]) -> Steps:
+    """The steps that no later attempt did again."""
     if len(attempts) == 1:
         return attempts[0].steps  # a copy would double a long log's memory
     steps = Steps()
@@ -94,48 +98,62 @@ def _lasting_steps(attempts: Sequence[Attempt], kept: list[int]) -> Steps:
 
 def _measure(attempts: Sequence[Attempt], kept: list[int], warnings: list[str]) -> tuple[Steady | None, list[Attempt]]:
     """A resumed run may have other settings. The figures are those of the newest settings that got past warm-up."""
-    by_settings: dict[str, list[int]] = {}
-    run, key = None, ""
-    for index, attempt in enumerate(attempts):
-        if attempt.run is not run:  # a plain log's attempts, which may be many, all share one
-            run = attempt.run
-            key = str(speed_settings(run)) if run else key
-        by_settings[key] = by_settings.pop(key, [])
-        by_settings[key].append(index)
-    for chosen in reversed(by_settings.values()):
+    groups = _by_settings(attempts)
+    for chosen in reversed(groups):
         series = [attempts[index].steps for index in chosen]
-        # Steps that were repeated count only until their repetition has got past its own warm-up.
         since = max(attempts[index].batch_since for index in chosen)
         steady = steady_state(series, [kept[index] for index in chosen], since=since)
-        if steady := steady or steady_state(series, [*map(len, series)], since=since):
-            if since:
-                warnings.append(f"the global batch size changed; the figures are those from step {since:,} on")
-            if len(by_settings) > 1:
-                numbers = ", ".join(str(index + 1) for index in chosen)
-                names = dict.fromkeys(name for _, changed in changes(attempts) for name in changed)
-                which = f"the settings changed between attempts ({', '.join(names)})"
-                warnings.append(f"{which}; the figures are those of attempt {numbers}")
-            return steady, [attempts[index] for index in chosen]
+        if not steady:  # steps that were done again count only until their repetition is past its own warm-up
+            steady = steady_state(series, [len(steps) for steps in series], since=since)
+        if not steady:
+            continue
+        if since:
+            warnings.append(f"the global batch size changed; the figures are those from step {since:,} on")
+        if len(groups) > 1:
+            changed: Changes = {}
+            for _, each in changes(attempts):
+                changed |= each
+            numbers = ", ".join(str(index + 1) for index in chosen)
+            warnings.append(
+                f"the settings changed between attempts ({', '.join(changed)}); "
+                f"the figures are those of attempt {numbers}"
+            )
+        return steady, [attempts[index] for index in chosen]
     return None, []
 
 
-def _as_logged(run: Run, history: History, batch: int | None, warnings: list[str]) -> Run:
+def _by_settings(attempts: Sequence[Attempt]) -> list[list[int]]:
+    """The attempts' indices, grouped by the settings that affect speed. The group used most recently comes last."""
+    groups: dict[str, list[int]] = {}
+    run, key = None, ""
+    for index, attempt in enumerate(attempts):
+        if attempt.run and attempt.run is not run:  # a plain log's attempts, which may be many, all share one
+            run = attempt.run
+            key = str(speed_settings(run))
+        groups[key] = groups.pop(key, [])  # which moves it to the end
+        groups[key].append(index)
+    return list(groups.values())
+
+
+def _with_logged_sizes(run: Run, history: History, batch: int | None, warnings: list[str]) -> Run:
     sizes = {
         "global_batch_size": ("global batch size", batch),
         "sequence_length": ("sequence length", history.sequence_length),
         "gpus": ("number of GPUs", history.gpus),
     }
-    for name, (words, logged) in sizes.items():
-        if logged and logged != (given := getattr(run, name)):
-            hint = "; if the GPU count differs too, add --set workload.gpus=N" * (not history.gpus)
-            warnings += [f"the log's {words}, {logged}, is used in place of {given}{hint}"] * bool(given)
+    hint = "" if history.gpus else "; if the GPU count differs too, add --set workload.gpus=N"
+    for name, (title, logged) in sizes.items():
+        given = getattr(run, name)
+        if logged and logged != given:
+            if given:
+                warnings.append(f"the log's {title}, {logged}, is used in place of {given}{hint}")
             run = dataclasses.replace(run, **{name: logged})  # type: ignore[arg-type]
     return run
 
 
 def _caveats(run: Run | None, figures: Speed, has_steps: bool) -> list[str]:
     if figures.step_time_s is None:
-        return ["no timed step lies past warm-up, so there are no speed figures"] if has_steps else []
+        return ["the run has no timed step after its warm-up, so there are no speed figures"] if has_steps else []
     if figures.tokens_per_s_per_gpu is None:
         return ["throughput needs the batch size, the sequence length and the GPU count; give them with --recipe"]
     caveats = []
@@ -147,8 +165,7 @@ def _caveats(run: Run | None, figures: Speed, has_steps: bool) -> list[str]:
 
 
 def _read(location: str, run: Run | None, with_pods: bool) -> History:
-    path = os.path.expanduser(location)
-    if location == "-" or (os.path.exists(path) and not os.path.isdir(path)):
+    if is_log_file(location):
         return read_logs(location, [location], run)
     storage = open_storage(location)
     folder = RunFolder(storage)
@@ -160,7 +177,8 @@ def _read(location: str, run: Run | None, with_pods: bool) -> History:
             return read_logs(storage.location, [storage.location], run)
         raise InputError(f"there is nothing at {storage.location}; a run writes there once its first pod has started")
     logs = [storage.url(entry.path) for entry in files if _LOG_NAME.fullmatch(entry.path)]
-    if logs and (history := read_logs(storage.location, logs, run)).attempts:
+    history = read_logs(storage.location, logs, run)
+    if history.attempts:
         return history
     raise InputError(
         f"{storage.location} holds no run (pods/) and no log with training steps; "

@@ -1,14 +1,16 @@
 """Runs side by side: their figures, and only the settings in which they differ."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pilothouse.errors import InputError
 from pilothouse.report.build import reports_for
-from pilothouse.report.formatting import Rows, duration, loss_text
+from pilothouse.report.formatting import Rows, gigabytes, loss_text
 from pilothouse.report.inventory import runs_at
 from pilothouse.report.model import RunReport, finite
+from pilothouse_pod.records.formatting import duration
 from pilothouse_pod.spec.run import Run
 from pilothouse_pod.telemetry.throughput import figure
 
@@ -25,11 +27,13 @@ class Measure:
 
 
 def reports_at(locations: Sequence[str], given: Run | None, warnings: list[str]) -> list[RunReport]:
-    """A folder stands for the runs under it. `given` describes the plain logs."""
-    found = [run for location in locations for run in runs_at(location, warnings)]
+    """A folder that holds several runs gives a report for each. `given` describes the plain logs."""
+    found = []
+    for location in locations:
+        found += runs_at(location, warnings)
     if len(found) < 2:
         raise InputError(
-            f"compare needs two or more runs, and {' '.join(locations)} is not several; use `pilothouse report`"
+            f"compare needs two or more runs, and {' '.join(locations)} is only one; use `pilothouse report`"
         )
     if len(found) > MAX_RUNS:
         raise InputError(f"found {len(found):,} runs, over the limit of {MAX_RUNS}; name a folder further down")
@@ -43,7 +47,7 @@ def to_json(reports: Sequence[RunReport]) -> dict[str, Any]:
 
 
 def measures(reports: Sequence[RunReport]) -> list[Measure]:
-    """Those that at least one run has. Speed is set against the first run's."""
+    """The figures that at least one run has. Speed is also given as a share of the first run's."""
     share = "{:.1%}".format
     base = reports[0].speed.tokens_per_s_per_gpu
     readers: list[tuple[str, str, Callable[[Any], str], Callable[[RunReport], Any]]] = [
@@ -52,16 +56,11 @@ def measures(reports: Sequence[RunReport]) -> list[Measure]:
         ("attempts", "Attempts", str, lambda r: len(r.history.attempts)),
         ("step_time_s", "Step time (s)", figure, lambda r: r.speed.step_time_s),
         ("tokens_per_s_per_gpu", "Tokens/s/GPU", figure, lambda r: r.speed.tokens_per_s_per_gpu),
-        ("ratio_to_first", "Against the first", "{:.3f}".format, lambda r: _over(r.speed.tokens_per_s_per_gpu, base)),
+        ("ratio_to_first", "Against the first", "{:.3f}".format, lambda r: _ratio(r.speed.tokens_per_s_per_gpu, base)),
         ("published_ratio", "Against published", "{:.3f}".format, lambda r: r.ratio),
         ("tflops_per_gpu", "TFLOP/s/GPU", figure, lambda r: r.speed.tflops_per_gpu),
         ("mfu", "MFU", share, lambda r: r.speed.mfu),
-        (
-            "peak_memory_bytes",
-            "Peak memory",
-            lambda b: f"{b / 1e9:.1f} GB",
-            lambda r: r.history.allocated_bytes or None,
-        ),
+        ("peak_memory_bytes", "Peak memory", gigabytes, lambda r: r.history.allocated_bytes or None),
         ("final_loss", "Final loss", loss_text, lambda r: r.final_loss),
         ("final_validation_loss", "Validation loss", loss_text, lambda r: r.final_validation_loss),
         ("time_to_first_step_s", "Start to first step", duration, lambda r: r.time_to_first_step_s),
@@ -72,17 +71,24 @@ def measures(reports: Sequence[RunReport]) -> list[Measure]:
 
 
 def differing_settings(reports: Sequence[RunReport]) -> dict[str, list[str | None]]:
-    """Setting -> its value in each run, None where unset. A log with no known settings makes none differ."""
+    """Setting -> its value in each run, None where unset. A log whose settings are unknown is not compared."""
     tables = [report.settings for report in reports]
-    names = dict.fromkeys(name for table in tables for name in table)
-    differing = (name for name in names if len({table.get(name) for table in tables if table}) > 1)
-    return {name: [table.get(name) for table in tables] for name in differing}
+    differing = {}
+    for name in dict.fromkeys(itertools.chain(*tables)):
+        if len({table.get(name) for table in tables if table}) > 1:
+            differing[name] = [table.get(name) for table in tables]
+    return differing
 
 
 def rows(reports: Sequence[RunReport]) -> tuple[Rows, Rows]:
     """The figures and the settings that differ, each row with its title and a cell for each run."""
-    figures = [(each.title, *(UNSET if v is None else each.text(v) for v in each.values)) for each in measures(reports)]
-    return figures, [(name, *(v or UNSET for v in values)) for name, values in differing_settings(reports).items()]
+    figures: Rows = []
+    for measure in measures(reports):
+        figures.append((measure.title, *(UNSET if value is None else measure.text(value) for value in measure.values)))
+    settings: Rows = []
+    for name, values in differing_settings(reports).items():
+        settings.append((name, *(value or UNSET for value in values)))
+    return figures, settings
 
 
 def labels(reports: Sequence[RunReport]) -> list[str]:
@@ -94,5 +100,13 @@ def labels(reports: Sequence[RunReport]) -> list[str]:
     return ["/".join(path[shared:]) for path in paths]
 
 
-def _over(value: float | None, base: float | None) -> float | None:
+def warnings_of(reports: Sequence[RunReport]) -> list[str]:
+    """Every report's warnings, each after its run's label."""
+    warnings = []
+    for label, report in zip(labels(reports), reports, strict=True):
+        warnings += [f"{label}: {text}" for text in report.warnings]
+    return warnings
+
+
+def _ratio(value: float | None, base: float | None) -> float | None:
     return value / base if value and base else None

@@ -8,6 +8,7 @@ from markupsafe import Markup
 
 from pilothouse.report import html
 from pilothouse.report.goodput import kept_steps
+from pilothouse.report.history import Attempt
 from pilothouse.report.model import RunReport
 from pilothouse.report.plots import Curve, Mark, Plot, Ruler
 from pilothouse_pod.telemetry.throughput import figure
@@ -22,11 +23,14 @@ def training_plots(reports: Sequence[RunReport], names: Sequence[str]) -> Markup
         return Markup()
 
     def plot(
-        title: str, read: Callable[[RunReport], Mapping[int, float]], line: _Line = None, zero: bool = False
+        title: str, read: Callable[[RunReport], Mapping[int, float]], line: _Line = None, from_zero: bool = False
     ) -> Plot:
-        tables = (read(report) for report, _ in drawn)
-        curves = [Curve(drawn[run][1], [*table], [*table.values()], run) for run, table in enumerate(tables) if table]
-        return Plot(title, curves, line, zero)
+        curves = []
+        for run, (report, name) in enumerate(drawn):
+            by_step = read(report)
+            if by_step:
+                curves.append(Curve(name, list(by_step), list(by_step.values()), run))
+        return Plot(title, curves, line, from_zero)
 
     time_line, rate_line = _references(reports[0]) if len(reports) == 1 else (None, None)
     plots = [
@@ -34,14 +38,13 @@ def training_plots(reports: Sequence[RunReport], names: Sequence[str]) -> Markup
         plot("Validation loss", lambda report: report.validation_loss),
         plot("Gradient norm", lambda report: report.grad_norm),
         plot("Learning rate", lambda report: report.learning_rate),
-        plot("Step time (s)", _step_times, time_line, True),
-        plot("Tokens/s/GPU", _rates, rate_line, True),
+        plot("Step time (s)", _step_times, time_line, from_zero=True),
+        plot("Tokens/s/GPU", _rates, rate_line, from_zero=True),
     ]
-    marks = [
-        Mark(step, f"{name}: {text}" if len(reports) > 1 else text, run)
-        for run, (report, name) in enumerate(drawn)
-        for step, text in _marks(report)
-    ]
+    marks = []
+    for run, (report, name) in enumerate(drawn):
+        prefix = f"{name}: " if len(reports) > 1 else ""
+        marks += [Mark(step, prefix + text, run) for step, text in _marks(report)]
     return html.plots(plots, [_ruler(report) for report, _ in drawn], marks)
 
 
@@ -63,7 +66,8 @@ def _references(report: RunReport) -> tuple[_Line, _Line]:
         seconds = rate * median_s / target
         return (seconds, f"at the published rate, {figure(seconds)} s"), (target, f"published, {figure(target)}")
     time_line = (median_s, f"median, {figure(median_s)} s") if median_s else None
-    return time_line, (rate, f"median, {figure(rate)}") if rate else None
+    rate_line = (rate, f"median, {figure(rate)}") if rate else None
+    return time_line, rate_line
 
 
 def _marks(report: RunReport) -> Iterator[tuple[int, str]]:
@@ -77,19 +81,27 @@ def _marks(report: RunReport) -> Iterator[tuple[int, str]]:
 
 
 def _ruler(report: RunReport) -> Ruler:
-    """Time is the wall clock's since the first attempt began. A plain log has none, so its step times are added up."""
+    """The tokens and the wall time up to each step. A plain log has no clock, so its step times are added up."""
     attempts, steps = report.history.attempts, report.steps
     tokens: list[float] = []
-    done, last = 0.0, 0
+    tokens_before, last_step = 0.0, 0
     for attempt, kept in zip(attempts, kept_steps(attempts), strict=True):
-        run = report.run if report.history.plain else attempt.run or report.run
-        each = (attempt.batch or run.global_batch_size) * run.sequence_length if run else 0
-        each = each or (attempt.batch or 0) * (report.history.sequence_length or 0)
-        tokens += [done + (step - last) * each for step in attempt.steps.numbers[:kept]] if each else []
-        done, last = (tokens[-1], attempt.steps.numbers[kept - 1]) if kept and each else (done, last)
-    if origin := attempts[0].started_at:
+        per_step = _tokens_per_step(report, attempt)
+        if kept and per_step:
+            numbers = attempt.steps.numbers[:kept]
+            tokens += [tokens_before + (step - last_step) * per_step for step in numbers]
+            tokens_before, last_step = tokens[-1], numbers[-1]
+    origin = attempts[0].started_at
+    if origin:
         seconds = list(itertools.accumulate((at - origin for at in steps.ended_at), max))
     else:
         stride, usual_s = steps.stride, report.speed.step_time_s or 0
         seconds = list(itertools.accumulate((each or usual_s) * stride for each in steps.seconds))
     return Ruler(steps.numbers, tokens if len(tokens) == len(steps) else (), seconds if seconds[-1] else ())
+
+
+def _tokens_per_step(report: RunReport, attempt: Attempt) -> int:
+    """0 if it is not known."""
+    run = attempt.run if attempt.run and not report.history.plain else report.run
+    tokens = (attempt.batch or run.global_batch_size) * run.sequence_length if run else 0
+    return tokens or (attempt.batch or 0) * (report.history.sequence_length or 0)

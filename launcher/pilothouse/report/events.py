@@ -15,31 +15,41 @@ Changes = dict[str, list[str | None]]  # setting -> before and after; None where
 
 
 def events_of(history: History, goodput: Goodput | None) -> list[dict[str, Any]]:
-    """Each with its kind, its step or the last before it, a text, and its attempt."""
+    """Each event has its kind, its step or the last before it, a text, and its attempt."""
+    events = _between_attempts(history) + _during_attempts(history.attempts, goodput)
+    return sorted(events, key=lambda event: event["attempt"])
+
+
+def _between_attempts(history: History) -> list[dict[str, Any]]:
     attempts = history.attempts
 
-    def between(index: int, kind: str, text: str, **more: object) -> dict[str, Any]:
+    def event(index: int, kind: str, text: str, **more: object) -> dict[str, Any]:
         step = next((each.steps.numbers[-1] for each in reversed(attempts[:index]) if each.steps), 0)
         return {"kind": kind, "step": step, "text": text, "attempt": index + 1, **more}
 
     events = []
     for swap in history.swaps:
+        cause = swap.failure.cause if swap.failure else None
         nodes = {"left": list(swap.left), "joined": list(swap.joined)}
-        events.append(
-            between(swap.attempt, "node_swap", swap.words, **nodes, cause=swap.failure and swap.failure.cause)
-        )
+        events.append(event(swap.attempt, "node_swap", swap.description, **nodes, cause=cause))
     for index, changed in changes(attempts):
-        words = "; ".join(f"{name} from {old or 'unset'} to {new or 'unset'}" for name, (old, new) in changed.items())
-        events.append(between(index, "settings_changed", f"Attempt {index + 1} changed {words}.", changes=changed))
-    during = [{**each._asdict(), "attempt": n} for n, attempt in enumerate(attempts, 1) for each in attempt.incidents]
-    told = {(event["attempt"], event["step"]) for event in during if event["kind"] == STALL}
+        text = "; ".join(f"{name} from {old or 'unset'} to {new or 'unset'}" for name, (old, new) in changed.items())
+        events.append(event(index, "settings_changed", f"Attempt {index + 1} changed {text}.", changes=changed))
+    return events
+
+
+def _during_attempts(attempts: Sequence[Attempt], goodput: Goodput | None) -> list[dict[str, Any]]:
+    """The incidents that the pods logged, and the stalls that they did not."""
+    events = []
+    for number, attempt in enumerate(attempts, 1):
+        events += [{**incident._asdict(), "attempt": number} for incident in attempt.incidents]
+    logged = {(event["attempt"], event["step"]) for event in events if event["kind"] == STALL}
     for number, stall in goodput.stalls if goodput else ():
-        if (number, stall.step) not in told:
-            text = (
-                f"training stood still for {duration(stall.end - stall.start)}; a step takes {figure(stall.usual_s)} s"
-            )
-            during.append({"kind": STALL, "step": stall.step, "text": text, "attempt": number})
-    return sorted(events + sorted(during, key=lambda event: event["step"]), key=lambda event: event["attempt"])
+        if (number, stall.step) not in logged:
+            lasted = duration(stall.end - stall.start)
+            text = f"training stood still for {lasted}; a step takes {figure(stall.usual_s)} s"
+            events.append({"kind": STALL, "step": stall.step, "text": text, "attempt": number})
+    return sorted(events, key=lambda event: event["step"])
 
 
 def settings_with(run: Run, env: dict[str, str]) -> dict[str, str]:
@@ -47,7 +57,7 @@ def settings_with(run: Run, env: dict[str, str]) -> dict[str, str]:
 
 
 def changes(attempts: Sequence[Attempt]) -> Iterator[tuple[int, Changes]]:
-    """The index of each attempt that has other settings than the one before it."""
+    """The index of each attempt whose settings differ from those of the one before it, and the differences."""
     before: dict[str, str] | None = None
     run = None
     for index, attempt in enumerate(attempts):

@@ -10,7 +10,7 @@ from pilothouse.report.model import RunReport
 from pilothouse.values.site import dollars
 from pilothouse_pod.probe import node_verdicts as health
 from pilothouse_pod.records.artifact_format import Failure
-from pilothouse_pod.records.formatting import duration as duration
+from pilothouse_pod.records.formatting import duration
 from pilothouse_pod.records.log_lines import HARDWARE_SUSPECT
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.telemetry.throughput import describe, figure, speed_rows
@@ -63,7 +63,8 @@ def alerts(report: RunReport) -> list[str]:
         )
     if history.failure:
         again = "The last attempt failed, and a restart is due. " if report.status == RUNNING else ""
-        lines += [again + _cause(history.failure), *filter(None, (history.failure.evidence, history.failure.advice))]
+        lines.append(again + _cause(history.failure))
+        lines += [text for text in (history.failure.evidence, history.failure.advice) if text]
     bad = [number for number, loss in zip(report.steps.numbers, report.steps.losses, strict=True) if math.isnan(loss)]
     if bad:
         lines.append(f"The loss was NaN or infinite in {len(bad):,} step(s), first at step {bad[0]:,}.")
@@ -76,38 +77,60 @@ def figure_rows(report: RunReport) -> Rows:
     rows: Rows = [*speed_rows(report.speed), *_steady_rows(report), *_published_rows(report)]
     history = report.history
     if history.allocated_bytes:
-        reserved = f", {history.reserved_bytes / 1e9:.1f} GB reserved" if history.reserved_bytes else ""
-        rows.append(("Peak memory", f"{history.allocated_bytes / 1e9:.1f} GB allocated{reserved}"))
+        reserved = f", {gigabytes(history.reserved_bytes)} reserved" if history.reserved_bytes else ""
+        rows.append(("Peak memory", f"{gigabytes(history.allocated_bytes)} allocated{reserved}"))
+    rows += _training_rows(report)
+    if history.probe:
+        rows.append(("Probe", health.tally(history.probe) + ("" if history.probe.on_gpus else ", on CPUs")))
+    return rows + _time_and_cost_rows(report)
+
+
+def _training_rows(report: RunReport) -> Rows:
+    rows: Rows = []
+    steps = report.steps
     if report.final_loss is not None:
-        first = next(loss for loss in map(report.steps.loss, range(len(report.steps))) if loss is not None)
-        rows.append(("Loss", f"{loss_text(first)} at first, {loss_text(report.final_loss)} at last"))
-    if norms := array("d", filter(math.isfinite, report.steps.grad_norms)):
-        highest = report.steps.numbers[report.steps.grad_norms.index(peak := max(norms))]
-        rows.append(("Gradient norm", f"{figure(norms[-1])} at last; highest {figure(peak)} at step {highest:,}"))
-    if rates := array("d", filter(math.isfinite, report.steps.learning_rates)):
-        rows.append(("Learning rate", f"{rates[-1]:.4g} at last; highest {max(rates):.4g}"))
-    if losses := report.validation_loss:
-        last, best = max(losses), min(losses, key=lambda step: (math.isnan(losses[step]), losses[step], -step))
+        first = next(loss for loss in map(steps.loss, range(len(steps))) if loss is not None)
+        rows.append(("Loss", f"{loss_text(first)} at the start, {loss_text(report.final_loss)} at the end"))
+    norms = array("d", filter(math.isfinite, steps.grad_norms))
+    if norms:
+        peak = max(norms)
+        peak_step = steps.numbers[steps.grad_norms.index(peak)]
+        rows.append(("Gradient norm", f"{figure(norms[-1])} at the end; highest {figure(peak)} at step {peak_step:,}"))
+    rates = array("d", filter(math.isfinite, steps.learning_rates))
+    if rates:
+        rows.append(("Learning rate", f"{rates[-1]:.4g} at the end; highest {max(rates):.4g}"))
+    losses = report.validation_loss
+    if losses:
+        last = max(losses)
+        best = min(losses, key=lambda step: (math.isnan(losses[step]), losses[step], -step))
         lowest = f"; lowest {loss_text(losses[best])} at step {best:,}" if best != last else ""
         rows.append(("Validation loss", f"{loss_text(losses[last])} at step {last:,}{lowest}"))
-    if history.probe:
-        rows.append(("Probe", health.tally(history.probe) + ", on CPUs" * (not history.probe.on_gpus)))
+    return rows
+
+
+def _time_and_cost_rows(report: RunReport) -> Rows:
+    rows: Rows = []
     if report.time_to_first_step_s is not None:
         rows.append(("Start to first step", duration(report.time_to_first_step_s)))
     if report.goodput and report.steps:
         rows.append(("Goodput", f"{report.goodput.fraction:.1%} of {duration(report.goodput.wall_s)}"))
-    if hours := report.gpu_hours():
+    hours, cost = report.gpu_hours(), report.cost_usd
+    if hours:
         rows.append(("GPU-hours", figure(hours)))
-    if hours and (cost := report.cost_usd):
+    if hours and cost:
         lost = cost * (1 - (report.gpu_hours(useful=True) or 0) / hours)
-        rows.append(
-            ("Cost", f"{dollars(cost)} at ${report.price:g} a GPU-hour, {dollars(lost)} of it beside useful steps")
-        )
-    if saving := report.saving:
+        text = f"{dollars(cost)} at ${report.price:g} a GPU-hour, {dollars(lost)} of it not spent on useful steps"
+        rows.append(("Cost", text))
+    saving = report.saving
+    if saving:
         rows.append(("Stall for a save", f"{figure(saving.stall_s)} s, the median of {saving.saves:,}"))
         interval = f"{saving.best_interval:,} steps, at published fault rates; this run's is {saving.interval:,}"
         rows.append(("Best interval", interval))
     return rows
+
+
+def gigabytes(size: int) -> str:
+    return f"{size / 1e9:.1f} GB"
 
 
 def loss_text(loss: float) -> str:
@@ -145,15 +168,14 @@ def event_rows(report: RunReport) -> Rows:
 
 
 def stage_rows(report: RunReport) -> Rows:
-    return [
-        (
-            stage.name,
-            "" if stage.seconds is None else duration(stage.seconds),
-            stage.outcome
-            + (f": {_cause(stage.failure)}" if stage.failure else "".join(f"; {r}" for r in stage.results)),
-        )
-        for stage in report.history.stages
-    ]
+    rows: Rows = []
+    for stage in report.history.stages:
+        if stage.failure:
+            outcome = f"{stage.outcome}: {_cause(stage.failure)}"
+        else:
+            outcome = "; ".join((stage.outcome, *stage.results))
+        rows.append((stage.name, "" if stage.seconds is None else duration(stage.seconds), outcome))
+    return rows
 
 
 def _cause(failure: Failure, brief: bool = False) -> str:
@@ -187,13 +209,15 @@ def _published_rows(report: RunReport) -> Rows:
         return [("Published", "none for this model, system and precision")] if run.preset else []
     row = published.row
     rows: Rows = [("Published", f"{figure(row.tokens_per_s_per_gpu)} tokens/s/GPU on {published.label()}")]
-    notes = [row.note] if row.note else []
-    if run.platform.gpu_name != row.gpu.upper():
-        notes.append(f"this run is on {run.platform.gpu_name}, and NVIDIA's nearest figure is for {row.gpu.upper()}")
-    return [
-        *rows,
-        ("Ratio", f"{report.ratio:.3f}" if report.ratio else "none, as the model's shape was changed"),
-        *([("Sustained ratio", f"{report.sustained_ratio:.3f}, at the mean step time")] if report.ratio else []),
-        ("Differs in", "; ".join(map(str, published.differences)) or "nothing that NVIDIA lists"),
-        *(("Note", note) for note in notes),
-    ]
+    if report.ratio:
+        rows.append(("Ratio", f"{report.ratio:.3f}"))
+        rows.append(("Sustained ratio", f"{report.sustained_ratio:.3f}, at the mean step time"))
+    else:
+        rows.append(("Ratio", "none, as the model's shape was changed"))
+    rows.append(("Differs in", "; ".join(map(str, published.differences)) or "nothing that NVIDIA lists"))
+    if row.note:
+        rows.append(("Note", row.note))
+    gpu, published_gpu = run.platform.gpu_name, row.gpu.upper()
+    if gpu != published_gpu:
+        rows.append(("Note", f"this run is on {gpu}, and NVIDIA's nearest figure is for {published_gpu}"))
+    return rows

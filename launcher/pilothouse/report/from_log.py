@@ -1,4 +1,4 @@
-"""A run's history from training logs that we did not write. They have no exit record, and no clock that we trust."""
+"""A run's history from plain training logs. Unlike a run folder, they have no exit record and no reliable times."""
 
 import itertools
 from collections import deque
@@ -6,19 +6,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from pilothouse.errors import InputError
-from pilothouse.logs.sources import read_chunks
+from pilothouse.logs.files import read_chunks
+from pilothouse.logs.lines import line_start
 from pilothouse.logs.trainers import EventReader
-from pilothouse.report.dense import add_in_bulk
 from pilothouse.report.history import FAILED, INTERRUPTED, LOST, RUNNING, SUCCEEDED, Attempt, Ending, History
 from pilothouse.report.trace import Steps, Trace
 from pilothouse.status.diagnosis.blame import judge
-from pilothouse.status.diagnosis.plain_logs import logs_in
-from pilothouse.status.diagnosis.pod_logs import Log
+from pilothouse.status.diagnosis.pod_logs import Log, logs_in
 from pilothouse_pod.records.redaction import Redactor
 from pilothouse_pod.spec.run import Run
-from pilothouse_pod.telemetry.steps import MEGATRON_STEP, Step
+from pilothouse_pod.telemetry.steps import Step
 
-_TAIL_CHUNKS = 16  # kept of the beginning, and of the end, of what follows the last step
+_TAIL_CHUNKS = 16  # of the text after the last step, this many chunks are kept from its start, and from its end
 
 
 def read_logs(location: str, paths: Sequence[str], run: Run | None) -> History:
@@ -37,14 +36,17 @@ def read_logs(location: str, paths: Sequence[str], run: Run | None) -> History:
             warnings.append(str(error))
     trace = max(traces, key=lambda each: (len(each.steps), len(each.unnumbered)), default=Trace())
     if sum(bool(each.steps) for each in traces) > 1:
-        used = "the one with the most is used; name a file to choose another"
-        warnings.append(f"several files in {location} hold steps, and {used}")
+        warnings.append(
+            f"several files in {location} hold steps, and the one with the most is used; name a file to choose another"
+        )
     if trace.unnumbered and not trace.steps:
         warnings.append("this log has rank 0's step times only; step numbers and the loss are in the last pod's log")
 
-    parts = _split(trace)
+    parts = _split_into_attempts(trace)
     last = parts[-1].numbers[-1] if parts else 0
-    total = trace.total or (run.steps if run and run.steps >= last else 0) or None
+    total = trace.total
+    if not total and run and run.steps and run.steps >= last:
+        total = run.steps
     ending = _ending(tails, Step(last, total) if parts else None, warnings)
     if not parts:
         known = "Megatron, NeMo, DLLogger, MLPerf or torchtitan"
@@ -84,29 +86,26 @@ def read_logs(location: str, paths: Sequence[str], run: Run | None) -> History:
 def _read(chunks: Iterable[bytes]) -> tuple[Trace, list[bytes]]:
     """The trace, and the log from its last step on."""
     trace, events = Trace(), EventReader()
-    first: list[bytes] = []
-    last: deque[bytes] = deque(maxlen=_TAIL_CHUNKS)
+    tail_start: list[bytes] = []
+    tail_end: deque[bytes] = deque(maxlen=_TAIL_CHUNKS)
     for chunk in chunks:
-        if add_in_bulk(trace, chunk):
-            at = len(chunk)
-            while not MEGATRON_STEP.match(chunk, at):
-                at = chunk.rfind(b"iteration", 0, at)
+        last_step = trace.read(chunk, events.locate(chunk))
+        if last_step >= 0:
+            tail_start = [chunk[line_start(chunk, last_step) :]]
+            tail_end.clear()
+        elif len(tail_start) < _TAIL_CHUNKS:
+            tail_start.append(chunk)
         else:
-            at = trace.read(chunk, events.locate(chunk))
-        if at >= 0:
-            first = [chunk[chunk.rfind(b"\n", 0, at) + 1 :]]
-            last.clear()
-        else:
-            (first if len(first) < _TAIL_CHUNKS else last).append(chunk)
-    return trace, [*first, *last]
+            tail_end.append(chunk)
+    return trace, [*tail_start, *tail_end]
 
 
-def _split(trace: Trace) -> list[Steps]:
+def _split_into_attempts(trace: Trace) -> list[Steps]:
     """An attempt ends where the step number falls back, or a checkpoint is loaded."""
     steps = trace.steps or trace.unnumbered
     cuts = {index for index, (a, b) in enumerate(itertools.pairwise(steps.numbers), 1) if b <= a}
     if len(steps) > 2 and len(cuts) == len(steps) - 1:
-        return [steps[::-1]]  # as `gcloud logging read` prints them
+        return [steps[::-1]]  # newest first, as `gcloud logging read` prints them
     if trace.steps:
         cuts |= {index for index, step in trace.loads if index < len(steps) and step < steps.numbers[index]}
     edges = sorted({0, *cuts, len(steps)})
@@ -114,7 +113,8 @@ def _split(trace: Trace) -> list[Steps]:
 
 
 def _ending(tails: Sequence[Log], last_step: Step | None, warnings: list[str]) -> Ending:
-    """As `diagnose` judges it. A tail alone may not show which step it begins with, or that it is one."""
+    """How the run ended, as `diagnose` judges it."""
+    # From a tail alone, it may not be clear that its first line is a step, or which.
     for log in [log for log in tails if log.step] or tails[:1]:
         log.step = last_step
     diagnosis = judge(tails)

@@ -21,10 +21,11 @@ PARTS = {
     "repeated": "Repeated steps",
     "downtime": "Downtime",
 }
+_UNTIMED_SHARE = 0.1  # the trainer's timer may leave out this much of the time between two steps
 
 
 class Stall(NamedTuple):
-    step: int  # that ended it
+    step: int  # the first step after it
     start: float
     end: float
     usual_s: float
@@ -62,7 +63,7 @@ class Goodput:
 
 
 def kept_steps(attempts: Sequence[Attempt]) -> list[int]:
-    """How many of each attempt's steps lasted. The others were done again by a later attempt."""
+    """How many of each attempt's first steps count. A later attempt did the others again."""
     kept, redone_from = [], math.inf
     for attempt in reversed(attempts):
         kept.append(bisect.bisect_left(attempt.steps.numbers, redone_from))
@@ -96,25 +97,25 @@ def _spans(number: int, attempt: Attempt, kept: int, until: float, stalls: Seque
     else:
         ends = [("startup", attempt.ended_at)]
     ends.append(("downtime", until))
-    pauses = sorted([(*save, "saving") for save in attempt.saves] + [(s.start, s.end, "stalled") for s in stalls])
-    starts = [start for start, _, _ in pauses]
+    pauses = [TimeSpan(number, "saving", start, end) for start, end in attempt.saves]
+    pauses += [TimeSpan(number, "stalled", stall.start, stall.end) for stall in stalls]
+    pauses.sort(key=lambda pause: (pause.start, pause.end))
+    starts = [pause.start for pause in pauses]
     # Pods' clocks differ a little, so every edge is held inside the attempt.
-    edges = {attempt.started_at, *(at for _, at in ends), *starts, *(end for _, end, _ in pauses)}
+    edges = {attempt.started_at, *(at for _, at in ends), *starts, *(pause.end for pause in pauses)}
     spans: list[TimeSpan] = []
     for start, end in itertools.pairwise(sorted(edge for edge in edges if attempt.started_at <= edge <= until)):
         pause = bisect.bisect_right(starts, start) - 1
-        paused = pause >= 0 and start < pauses[pause][1]
-        spans.append(
-            TimeSpan(number, pauses[pause][2] if paused else next(p for p, at in ends if start < at), start, end)
-        )
+        if pause >= 0 and start < pauses[pause].end:
+            part = pauses[pause].part
+        else:
+            part = next(name for name, part_end in ends if start < part_end)
+        spans.append(TimeSpan(number, part, start, end))
     return spans
 
 
-_UNTIMED_SHARE = 0.1  # of a gap, beyond which what the trainer's timer left out is no bookkeeping
-
-
 def stalls_of(attempt: Attempt) -> list[Stall]:
-    """A gap far longer than its neighbours, or than the trainer timed. Saves and validations are no stalls."""
+    """Gaps between steps that are far longer than usual, or than the trainer timed, and not a save or a validation."""
     steps, stride = attempt.steps, attempt.steps.stride
     ends = steps.ended_at
     if len(steps) < 3 or not attempt.started_at:
@@ -130,27 +131,33 @@ def stalls_of(attempt: Attempt) -> list[Stall]:
         if end - start > STALL_S:
             last, step = steps.numbers[index - 1], steps.numbers[index]
             saved = bisect.bisect_right(save_ends, end)
-            start = max(start, save_ends[saved - 1]) if saved else start
-            gap_s, timed_s, expected_s = end - start, steps.seconds[index] * stride, max(usual_s, before_s)
+            if saved:
+                start = max(start, save_ends[saved - 1])
+            gap_s = end - start
+            timed_s = steps.seconds[index] * stride
+            expected_s = max(usual_s, before_s)
             long = index > WARM_UP and gap_s > max(STALL_FACTOR * expected_s, expected_s + STALL_S)
             untimed = timed_s and gap_s - max(timed_s, usual_s) > max(STALL_S, _UNTIMED_SHARE * gap_s)
-            busy = bisect.bisect_left(validated, last) != bisect.bisect_left(validated, step)
-            if (long or untimed) and not (busy or (attempt.run and has_silent_work(attempt.run, last, step))):
+            validating = bisect.bisect_left(validated, last) != bisect.bisect_left(validated, step)
+            busy = validating or (attempt.run and has_silent_work(attempt.run, last, step))
+            if (long or untimed) and not busy:
                 found.append(Stall(step, start, end - (usual_s if long else max(timed_s, usual_s)), usual_s))
         before_s = end - start
     return found
 
 
 def gpu_hours_of(history: History, goodput: Goodput, run: Run, *, useful: bool = False) -> float:
-    """With restarts and the stages around training, or only for the `useful` steps.
-
-    After an interruption, such as a pause or an eviction, the GPUs were others' until the next attempt began.
-    """
-    seconds = []
+    """Including restarts and the stages around training. With `useful`, only those of the useful steps."""
+    gpu_seconds = []
     for span in goodput.spans:
+        if useful and span.part != "useful":
+            continue
         attempt = history.attempts[span.attempt - 1]
-        end = min(span.end, max(attempt.ended_at, span.start)) if attempt.ending.outcome == INTERRUPTED else span.end
-        seconds.append((end - span.start) * (attempt.run or run).gpus * (span.part == "useful" or not useful))
-    gpus = {stage.name: stage.nodes * stage.gpus_per_node for stage in run.stages if not stage.trains}
-    seconds += [(stage.seconds or 0) * gpus.get(stage.name, 0) for stage in history.stages if not useful]
-    return math.fsum(seconds) / 3600
+        end = span.end
+        if attempt.ending.outcome == INTERRUPTED:  # after a pause or an eviction the run holds no GPUs
+            end = min(end, max(attempt.ended_at, span.start))
+        gpu_seconds.append((end - span.start) * (attempt.run or run).gpus)
+    if not useful:
+        gpus = {stage.name: stage.nodes * stage.gpus_per_node for stage in run.stages if not stage.trains}
+        gpu_seconds += [(stage.seconds or 0) * gpus.get(stage.name, 0) for stage in history.stages]
+    return math.fsum(gpu_seconds) / 3600

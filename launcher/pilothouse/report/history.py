@@ -3,15 +3,15 @@
 import math
 from dataclasses import dataclass, field
 
-from pilothouse.clients.run_folder import Swap
 from pilothouse.report.trace import Steps
+from pilothouse.status.diagnosis.node_swaps import Swap
 from pilothouse_pod.probe.node_verdicts import Judgement
 from pilothouse_pod.records.artifact_format import Failure
 from pilothouse_pod.records.log_lines import Incident
 from pilothouse_pod.spec.run import Run
 
 SUCCEEDED, FAILED, INTERRUPTED, RUNNING = "succeeded", "failed", "interrupted", "running"
-LOST = "lost"  # an attempt that another followed, and of which no pod recorded the end
+LOST = "lost"  # no pod recorded how the attempt ended, and another attempt has started since
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +65,7 @@ class StageHistory:
     outcome: str  # as an attempt's, or "skipped", "turned off" or "not started"
     seconds: float | None = None
     failure: Failure | None = None
-    results: tuple[str, ...] = ()  # what it said that it made
+    results: tuple[str, ...] = ()  # what it made, as its log says
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +73,7 @@ class History:
     location: str
     run: Run | None
     status: str
-    plain: bool = False  # read from logs that we did not write
+    plain: bool = False  # read from plain logs, and not from a run folder
     failure: Failure | None = None
     attempts: tuple[Attempt, ...] = ()
     stages: tuple[StageHistory, ...] = ()
@@ -86,5 +86,5 @@ class History:
     silent_s: float | None = None  # set if a running run has written nothing for long
     env: dict[str, str] = field(default_factory=dict)  # the variables that the user set
     versions: dict[str, str] = field(default_factory=dict)
-    probe: Judgement | None = None  # before the newest attempt
+    probe: Judgement | None = None  # the result of the probe before the newest attempt
     warnings: tuple[str, ...] = ()

@@ -13,7 +13,7 @@ import jinja2
 from markupsafe import Markup
 
 from pilothouse.errors import InputError
-from pilothouse.report.plots import Curve, Mark, Plot, Ruler, axes_of, plot_data
+from pilothouse.report.plots import Mark, Plot, Ruler, axes_of, plot_data
 from pilothouse.text import printable
 
 
@@ -38,36 +38,18 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:
     return part("table", header, listed) if listed else Markup()
 
 
-def plot(
-    title: str,
-    points: Sequence[tuple[float, float]],
-    *,
-    x_label: str = "step",
-    reference: tuple[float, str] | None = None,
-    marks: Sequence[tuple[float, str]] = (),
-    from_zero: bool = False,
-) -> Markup:
-    """A line through points sorted by x, with a gap where y is NaN. Empty if there is nothing to draw.
-
-    `reference` is a labelled horizontal line, and `marks` are labelled vertical ones.
-    """
-    curve = Curve(title, [x for x, _ in points], [y for _, y in points])
-    return plots([Plot(title, [curve], reference, from_zero)], marks=[Mark(*mark) for mark in marks], x_label=x_label)
-
-
 def plots(
     charts: Sequence[Plot], rulers: Sequence[Ruler] = (), marks: Sequence[Mark] = (), *, x_label: str = "step"
 ) -> Markup:
     """Charts that zoom together. Those with nothing to draw are left out."""
     drawn = list(filter(None, charts))
-    runs = {curve.run: curve.name for plot in reversed(drawn) for curve in plot.curves}
+    runs = {}
+    for plot in reversed(drawn):  # so that the first chart's name for a run is the one kept
+        for curve in plot.curves:
+            runs[curve.run] = curve.name
     legend = sorted(runs.items()) if len(runs) > 1 else []
     data = plot_data(drawn, rulers, marks, x_label)
     return part("plots", drawn, axes_of(rulers), legend, data) if drawn else Markup()
-
-
-def side_by_side(*parts: Markup) -> Markup:
-    return part("side_by_side", parts) if any(parts) else Markup()
 
 
 def part(name: str, *arguments: object) -> Markup:
@@ -88,7 +70,7 @@ def write_page(path: Path, text: str) -> None:
 
 @functools.cache
 def _scripts() -> dict[str, Markup]:
-    """By their digests, which are all that the page's policy lets run."""
+    """The page's scripts by their SHA-256 digests. Its Content-Security-Policy lets no other script run."""
     # Importing Bokeh's Python side takes a second, and none of it is used.
     bokeh = metadata.distribution("bokeh")
     files = [Path(str(bokeh.locate_file(f"bokeh/server/static/js/{name}.min.js"))) for name in ("bokeh", "bokeh-api")]

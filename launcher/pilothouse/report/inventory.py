@@ -1,18 +1,20 @@
 """Finding the runs under a prefix, and their files, without listing their checkpoints."""
 
 import fnmatch
+import itertools
 import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from pilothouse.clients.run_folder import PODS, RunFolder
+from pilothouse.clients.run_folder import PODS, RunFolder, attempts_of
 from pilothouse.clients.storage import PARALLEL, Storage, StoredFile, is_bucket, open_storage
 from pilothouse.errors import PilothouseError
-from pilothouse.report.from_folder import BEFORE_TRAINING, all_attempts, ending_of, first_start, status_of
+from pilothouse.report.from_folder import ending_of, status_of
 from pilothouse.status.diagnosis.result import in_natural_order
 from pilothouse_pod.records.artifact_format import timestamp
+from pilothouse_pod.spec.run import BEFORE_TRAINING
 from pilothouse_pod.telemetry.throughput import describe
 
 MAX_DEPTH = 4  # how many folders down a run may lie
@@ -63,7 +65,7 @@ def find_runs(storage: Storage, warnings: list[str]) -> list[str]:
 
 
 def runs_at(location: str, warnings: list[str]) -> list[str]:
-    """The runs under a sweep's folder. Anything else, such as a run or a log, stands for itself."""
+    """The runs under a sweep's folder. Any other location, such as a run or a log, is returned as it is."""
     if not (is_bucket(location) or os.path.isdir(os.path.expanduser(location))):
         return [location]
     storage = open_storage(location)
@@ -91,25 +93,28 @@ def files_of(storage: Storage, runs: Sequence[str], *, everything: bool, only: S
     def records(run: str) -> list[StoredFile]:
         return storage.children(run)[1] + storage.walk(f"{run}/{PODS}".lstrip("/"))
 
-    with ThreadPoolExecutor(PARALLEL) as pool:
-        entries = storage.walk() if everything else [entry for found in pool.map(records, runs) for entry in found]
+    if everything:
+        entries = storage.walk()
+    else:
+        with ThreadPoolExecutor(PARALLEL) as pool:
+            entries = list(itertools.chain.from_iterable(pool.map(records, runs)))
     return [entry for entry in entries if not only or _matches(entry.path, only)]
 
 
 def _listed(folder: RunFolder, warnings: list[str]) -> ListedRun | None:
-    groups = all_attempts(folder)
-    if not groups:
+    attempts = attempts_of(folder)
+    if not attempts:
         return None
-    newest = groups[-1]
-    start, ending = first_start(folder, newest), ending_of(folder, newest, newest=True)
+    newest = attempts[-1]
+    start, ending = folder.first_start(newest), ending_of(folder, newest, newest=True)
     sizes = [entry.size for pod in folder.starts for entry in folder.files(pod).values()]
     warnings += folder.warnings
     return ListedRun(
         location=folder.location,
-        status=status_of(ending, trains=newest[0].stage not in BEFORE_TRAINING, now=time.time()),
+        status=status_of(ending, is_last_stage=newest[0].stage not in BEFORE_TRAINING, now=time.time()),
         name=start.run.name if start else "",
         description=describe(start.run) if start else "",
-        attempts=sum(pods[0].stage not in BEFORE_TRAINING for pods in groups),
+        attempts=sum(pods[0].stage not in BEFORE_TRAINING for pods in attempts),
         started_at=timestamp(min(newest).started_at),
         files=len(sizes),
         bytes=sum(sizes),
@@ -121,4 +126,4 @@ def _name(path: str) -> str:
 
 
 def _matches(path: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatch.fnmatchcase(text, pattern) for pattern in patterns for text in (path, _name(path)))
+    return any(fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(_name(path), pattern) for pattern in patterns)

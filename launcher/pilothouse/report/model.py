@@ -10,7 +10,8 @@ from pilothouse.planning.cost.published import Published
 from pilothouse.report.events import events_of, settings_with
 from pilothouse.report.goodput import Goodput, gpu_hours_of, kept_steps
 from pilothouse.report.history import Attempt, History
-from pilothouse.report.trace import Steady, Steps
+from pilothouse.report.steady import Steady
+from pilothouse.report.trace import Steps
 from pilothouse_pod.records.artifact_format import Failure, timestamp
 from pilothouse_pod.spec.run import Run
 from pilothouse_pod.spec.saving import best_interval_s
@@ -29,7 +30,7 @@ class SaveFigures:
 class RunReport:
     history: History
     run: Run | None  # the settings that the figures were computed for
-    steps: Steps  # each step once: of a repeated step, its last time
+    steps: Steps  # each step once: if a step was done again, the last time
     steady: Steady | None
     measured_from: int  # the first step under those settings
     speed: Speed
@@ -51,8 +52,9 @@ class RunReport:
     def ratio(self) -> float | None:
         """Tokens/s/GPU over NVIDIA's."""
         rate = self.speed.tokens_per_s_per_gpu
-        comparable = self.published and self.published.same_model
-        return rate / self.published.row.tokens_per_s_per_gpu if rate and self.published and comparable else None
+        if not (rate and self.published and self.published.same_model):
+            return None
+        return rate / self.published.row.tokens_per_s_per_gpu
 
     @property
     def sustained_ratio(self) -> float | None:
@@ -74,7 +76,7 @@ class RunReport:
 
     @property
     def validation_loss(self) -> dict[int, float]:
-        """By step, without what a later attempt went back over."""
+        """By step, without those at steps that a later attempt did again."""
         losses: dict[int, float] = {}
         for attempt in self.history.attempts:
             losses = {step: loss for step, loss in losses.items() if step < attempt.redoes_from}
@@ -107,12 +109,14 @@ class RunReport:
 
     @property
     def saving(self) -> SaveFigures | None:
-        """Under the newest settings that saved. None without a clock."""
-        saved = [each for each in self.history.attempts if each.saves and each.run]
-        if not (saved and (run := saved[-1].run) and self.speed.step_time_s):
+        """What saving costs, with the settings of the newest attempt that saved. None without a clock."""
+        run = next((each.run for each in reversed(self.history.attempts) if each.saves and each.run), None)
+        if not (run and self.speed.step_time_s):
             return None
-        alike = (each for each in saved if each.run and each.run.checkpoint.async_save == run.checkpoint.async_save)
-        stalls = [end - start for each in alike for start, end in each.saves]
+        stalls = []
+        for attempt in self.history.attempts:
+            if attempt.run and attempt.run.checkpoint.async_save == run.checkpoint.async_save:
+                stalls += [end - start for start, end in attempt.saves]
         stall_s = statistics.median(stalls)
         best_s = best_interval_s(stall_s, run.nodes, run.capacity.preemptions_per_node_day)
         best = max(1, round(best_s / self.speed.step_time_s))
@@ -124,10 +128,11 @@ class RunReport:
 
     @property
     def cost_usd(self) -> float | None:
-        return None if self.price is None or (hours := self.gpu_hours()) is None else hours * self.price
+        hours = self.gpu_hours()
+        return None if self.price is None or hours is None else hours * self.price
 
     def to_json(self) -> dict[str, Any]:
-        history = self.history
+        history, saving = self.history, self.saving
         attempts = zip(history.attempts, kept_steps(history.attempts), strict=True)
         return {
             "location": history.location,
@@ -151,7 +156,7 @@ class RunReport:
             "useful_gpu_hours": self.gpu_hours(useful=True),
             "price": self.price,
             "cost_usd": self.cost_usd,
-            "saving": dataclasses.asdict(saving) if (saving := self.saving) else None,
+            "saving": dataclasses.asdict(saving) if saving else None,
             "stages": [{**dataclasses.asdict(stage), "failure": _failure(stage.failure)} for stage in history.stages],
             "attempts": [_attempt(number, *pair) for number, pair in enumerate(attempts, 1)],
             "events": self.events,
@@ -159,10 +164,10 @@ class RunReport:
             "settings": self.settings,
             "versions": history.versions,
             "warnings": list(self.warnings),
-            **{
-                name: {str(step): finite(value) for step, value in getattr(self, name).items()}
-                for name in ("loss", "validation_loss", "grad_norm", "learning_rate")
-            },
+            "loss": _by_step(self.loss),
+            "validation_loss": _by_step(self.validation_loss),
+            "grad_norm": _by_step(self.grad_norm),
+            "learning_rate": _by_step(self.learning_rate),
         }
 
     def _steady(self) -> dict[str, Any] | None:
@@ -184,6 +189,10 @@ class RunReport:
 
 def finite(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
+
+
+def _by_step(values: dict[int, float]) -> dict[str, float | None]:
+    return {str(step): finite(value) for step, value in values.items()}
 
 
 def _failure(failure: Failure | None) -> dict[str, Any] | None:

@@ -1,6 +1,5 @@
 """The report as one page, verdict first."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -14,6 +13,7 @@ from pilothouse.report.min_ratio import RatioCheck
 from pilothouse.report.model import RunReport
 from pilothouse.status.diagnosis.result import in_natural_order
 from pilothouse_pod.probe import node_verdicts as health
+from pilothouse_pod.records.formatting import duration
 from pilothouse_pod.telemetry.throughput import speed_rows
 
 _TONES = {SUCCEEDED: "good", FAILED: "bad", INTERRUPTED: "warn"}
@@ -24,27 +24,27 @@ _LANE_HEIGHT, _LEFT, _WIDTH = 22, 70, 1030
 def report_page(report: RunReport, acceptance: RatioCheck | None = None) -> str:
     history = report.history
     tiles = speed_rows(report.speed)
-    tiles += [("Of published", f"{report.ratio:.1%}")] if report.ratio else []
-    tiles += [("Final loss", formatting.loss_text(report.final_loss))] if report.final_loss is not None else []
-    tiles += [("Goodput", f"{report.goodput.fraction:.1%}")] if report.goodput and report.steps else []
+    if report.ratio:
+        tiles.append(("Of published", f"{report.ratio:.1%}"))
+    if report.final_loss is not None:
+        tiles.append(("Final loss", formatting.loss_text(report.final_loss)))
+    if report.goodput and report.steps:
+        tiles.append(("Goodput", f"{report.goodput.fraction:.1%}"))
+    notes = formatting.alerts(report) + [f"Warning: {warning}." for warning in report.warnings]
+    if acceptance:
+        notes.insert(0, acceptance.reason)
     attempts = html.table(formatting.ATTEMPT_HEADER, formatting.attempt_rows(report))
     versions = {f"version of {name}": version for name, version in history.versions.items()}
-    pods = [
-        (number, pod.index, pod.name, pod.node, pod.outcome or "no exit record")
-        for number, attempt in enumerate(history.attempts, 1)
-        for pod in attempt.pods
-    ]
+    pods = []
+    for number, attempt in enumerate(history.attempts, 1):
+        pods += [(number, pod.index, pod.name, pod.node, pod.outcome or "no exit record") for pod in attempt.pods]
     probed = health.table(history.probe) if history.probe and history.probe.typical else [()]
     return html.page(
         title=f"{report.name}: {report.status}",
         verdict=formatting.verdict(report),
         tone=_tone(report, acceptance),
         subtitle=formatting.subject(report),
-        notes=[
-            *([acceptance.reason] if acceptance else []),
-            *formatting.alerts(report),
-            *(f"Warning: {warning}." for warning in report.warnings),
-        ],
+        notes=notes,
         tiles=tiles,
         sections=[
             ("Training", training_plots([report], [report.name])),
@@ -55,7 +55,7 @@ def report_page(report: RunReport, acceptance: RatioCheck | None = None) -> str:
             ("The probe's figures", html.table(probed[0], probed[1:])),
             ("Configuration", html.table(("Setting", "Value"), (report.settings | versions).items())),
             ("Pods and nodes", html.table(("Attempt", "Index", "Pod", "Node", "Outcome"), pods)),
-            ("Nodes", html.table(("From attempt", "Nodes"), _rosters(report))),
+            ("Nodes", html.table(("From attempt", "Nodes"), _node_lists(report))),
         ],
     )
 
@@ -68,11 +68,16 @@ def _tone(report: RunReport, acceptance: RatioCheck | None) -> str:
     return _TONES.get(report.status, "")
 
 
-def _rosters(report: RunReport) -> list[tuple[int, str]]:
-    """Of the attempts whose pods were not read, each that has other nodes than the one before."""
-    attempts = enumerate(report.history.attempts, 1)
-    lists = [(n, ", ".join(sorted(each.nodes, key=in_natural_order))) for n, each in attempts if not each.pods]
-    return [next(same) for nodes, same in itertools.groupby(lists, key=lambda row: row[1]) if nodes]
+def _node_lists(report: RunReport) -> list[tuple[int, str]]:
+    """For attempts whose pods were not read one by one: their nodes, wherever those changed."""
+    rows, previous = [], ""
+    for number, attempt in enumerate(report.history.attempts, 1):
+        if not attempt.pods:
+            nodes = ", ".join(sorted(attempt.nodes, key=in_natural_order))
+            if nodes and nodes != previous:
+                rows.append((number, nodes))
+            previous = nodes
+    return rows
 
 
 def _timeline(goodput: Goodput) -> Markup:
@@ -85,11 +90,11 @@ def _timeline(goodput: Goodput) -> Markup:
             round(_LEFT + (span.start - origin) * scale, 2),
             min(span.attempt - 1, len(lanes) - 1) * _LANE_HEIGHT,
             round((span.end - span.start) * scale, 2),
-            f"{PARTS[span.part]}: {formatting.duration(span.end - span.start)} from {formatting.clock(span.start)} UTC",
+            f"{PARTS[span.part]}: {duration(span.end - span.start)} from {formatting.clock(span.start)} UTC",
         )
         for span in goodput.spans
     ]
-    legend = [(part, f"{title}, {formatting.duration(goodput.seconds(part))}") for part, title in PARTS.items()]
+    legend = [(part, f"{title}, {duration(goodput.seconds(part))}") for part, title in PARTS.items()]
     labels = [(index * _LANE_HEIGHT, label) for index, label in enumerate(lanes)]
     return html.part("timeline", labels, bars, legend, len(lanes) * _LANE_HEIGHT)
 
@@ -101,10 +106,8 @@ def comparison_page(reports: Sequence[RunReport]) -> str:
         title=f"{len(reports)} runs compared",
         verdict=f"{len(reports)} runs compared",
         tone="",
-        subtitle=f"Speed is set against {names[0]}.",
-        notes=[
-            f"Warning: {name}: {text}." for name, each in zip(names, reports, strict=True) for text in each.warnings
-        ],
+        subtitle=f"Speed is compared with that of {names[0]}.",
+        notes=[f"Warning: {text}." for text in comparison.warnings_of(reports)],
         sections=[
             ("Training", training_plots(reports, names)),
             ("Figures", html.table(("", *names), figures)),

@@ -50,7 +50,7 @@ class Mark:
 
 
 def axes_of(rulers: Sequence[Ruler]) -> list[str]:
-    """Besides steps: those on which every run can be drawn."""
+    """The x axes, other than steps, that every run has values for."""
     return [axis for axis in ("tokens", "seconds") if rulers and all(getattr(ruler, axis) for ruler in rulers)]
 
 
@@ -93,7 +93,7 @@ def plot_data(plots: Sequence[Plot], rulers: Sequence[Ruler], marks: Sequence[Ma
 
 
 def thin(points: Sequence[tuple[float, float]], limit: int) -> Iterator[tuple[float, float]]:
-    """Of each stretch of a long series, the lowest, the highest and a gap, so that no spike is lost."""
+    """Shortens a long series. Each stretch keeps its lowest point, its highest and one NaN, so no spike is lost."""
     if len(points) <= limit:
         yield from points
         return

@@ -1,4 +1,4 @@
-"""CSV that a spreadsheet opens safely."""
+"""A report as CSV, with no cell that a spreadsheet would run as a formula."""
 
 import csv
 import io
@@ -46,5 +46,6 @@ def _cell(value: object) -> object:
         return f"{value:.9g}".replace("nan", "NaN")
     if isinstance(value, str):
         # A spreadsheet runs a cell that begins like a formula.
-        return ("'" if value.lstrip().startswith(("=", "+", "-", "@")) else "") + printable(value)
+        quote = "'" if value.lstrip().startswith(("=", "+", "-", "@")) else ""
+        return quote + printable(value)
     return value

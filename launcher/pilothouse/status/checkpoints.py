@@ -1,4 +1,4 @@
-"""A run's checkpoints, seen from the workstation."""
+"""Finding and listing a run's checkpoints, in a bucket or a local folder."""
 
 import contextlib
 import json
@@ -24,13 +24,13 @@ class ListedCheckpoint:
     location: str
     saved_at: str | None
     milestone: bool = False
-    recorded: bool = False  # as the run's own, so that it may be pruned
+    recorded: bool = False  # the run has recorded that it saved this one, and so may prune it
     set_aside: bool = False
     note: str = ""
 
 
 def folder_of(run: Run, artifacts: Storage | None = None) -> Storage:
-    """`artifacts` is the run's folder, which may be a copy."""
+    """The run's checkpoint folder. `artifacts` is the run's artifact folder or a copy of it, if one is open."""
     folder, inside = run.checkpoint.folder, run.artifacts.folder.rstrip("/") + "/"
     if not folder:
         raise InputError(f"{run.name} saves no checkpoints; training.mode=train turns that on")
@@ -42,9 +42,9 @@ def folder_of(run: Run, artifacts: Storage | None = None) -> Storage:
 
 
 def find_folder(location: str) -> Storage:
-    """Of a run folder, or a checkpoint folder itself."""
+    """The checkpoint folder of the run in `location`. Any other folder is taken to be a checkpoint folder."""
     folder = RunFolder.open(location)
-    start = next(filter(None, map(folder.start, reversed(folder.starts))), None)
+    start = folder.first_start(reversed(folder.starts))
     return folder_of(start.run, folder.storage) if start else folder.storage
 
 
@@ -54,25 +54,31 @@ def list_checkpoints(storage: Storage, *, set_aside: bool = False) -> list[Liste
     names = {*folders, *(entry.path for entry in files)}
 
     def listed(name: str) -> ListedCheckpoint | None:
-        kind = next((each for each in (MEGATRON, NEMO) if each.step_of(name) is not None), None)
-        return _in_use(storage, name, kind, bool(kind.unfinished) and name + kind.unfinished in names) if kind else None
+        for convention in (MEGATRON, NEMO):
+            if convention.step_of(name) is not None:
+                marked_unfinished = bool(convention.unfinished) and name + convention.unfinished in names
+                return _in_use(storage, name, convention, marked_unfinished)
+        return None
 
     with ThreadPoolExecutor(PARALLEL) as pool:
         found = list(pool.map(listed, folders))
-        found += pool.map(lambda path: _aside(storage, path), storage.children(SET_ASIDE)[0] if set_aside else ())
+        if set_aside:
+            found += pool.map(lambda path: _set_aside(storage, path), storage.children(SET_ASIDE)[0])
     return sorted(filter(None, found), key=lambda each: (each.step, each.set_aside))
 
 
 def _in_use(storage: Storage, name: str, convention: Convention, marked_unfinished: bool) -> ListedCheckpoint:
-    entries, step, save = storage.walk(name), convention.step_of(name) or 0, None
+    entries = storage.walk(name)
+    step = convention.step_of(name) or 0
     sizes = {entry.path.removeprefix(f"{name}/"): entry.size for entry in entries}
+    save = None
     with contextlib.suppress(NotFoundError, ValueError, RecursionError):
-        save = jsonform.load(
-            Save, json.loads(storage.read(f"{checkpoint_records.FOLDER}/{checkpoint_records.save_file(step)}"))
-        )
-    sealed = bool(save and save.sizes)
+        record = storage.read(f"{checkpoint_records.FOLDER}/{checkpoint_records.save_file(step)}")
+        save = jsonform.load(Save, json.loads(record))
+    recorded = bool(save and save.sizes)
     condition, note = Condition.SOUND, ""
-    if not (save and sealed and save.sizes.items() <= sizes.items()):  # which saves reading a large index
+    # If every file has its recorded size, there is no need to read the checkpoint's large index.
+    if not (save and recorded and save.sizes.items() <= sizes.items()):
         try:
             condition, note = examine(convention, sizes, lambda file: storage.read(f"{name}/{file}"), marked_unfinished)
         except NotFoundError:
@@ -84,12 +90,12 @@ def _in_use(storage: Storage, name: str, convention: Convention, marked_unfinish
         location=storage.url(name),
         saved_at=_newest(entries),
         milestone=bool(save and save.milestone),
-        recorded=sealed,
+        recorded=recorded,
         note=note,
     )
 
 
-def _aside(storage: Storage, path: str) -> ListedCheckpoint | None:
+def _set_aside(storage: Storage, path: str) -> ListedCheckpoint | None:
     match posixpath.basename(path).split("-"):
         case ["step", step, why, *_] if step.isdecimal():
             entries = storage.walk(path)

@@ -32,25 +32,33 @@ class Progress:
     tflops_per_gpu: float | None = None
     mfu: float | None = None
     time_left_s: float | None = None
-    last_step_age_s: float | None = None  # while it runs, by the node's clock and ours
+    last_step_age_s: float | None = None  # only while the run runs; it compares the node's clock with this machine's
     log_problem: str = ""  # why the log could not be read
 
 
 def progress_in(log: bytes, run: Run | None, running: bool = True) -> Progress:
-    located = list(locate_events(log := without_colour(log), validation=True))
-    events = [event for _, event in located]
-    validated = next((event for event in reversed(events) if isinstance(event, ValidationLoss)), None)
-    steps = [event for event in events if isinstance(event, Step) and event.number is not None]
+    log = without_colour(log)
+    steps: list[Step] = []
+    validated: ValidationLoss | None = None
+    last_offset = 0
+    for offset, event in locate_events(log, validation=True):
+        if isinstance(event, ValidationLoss):
+            validated = event
+        elif isinstance(event, Step) and event.number is not None:
+            steps.append(event)
+            last_offset = offset
+    total = run.steps if run and run.steps else None
     if not steps:
-        return Progress(total_steps=(run.steps or None) if run else None)
+        return Progress(total_steps=total)
     number = steps[-1].number or 0
-    at = _line_time(log, next(offset for offset, event in reversed(located) if event is steps[-1]))
+    at = _kubelet_time(log, last_offset)
     # NeMo prints a step on several lines, each with some of its fields.
-    total = (run and run.steps) or next((step.total for step in reversed(steps) if step.total), None)
+    total = total or next((step.total for step in reversed(steps) if step.total), None)
     loss = next((step.loss for step in reversed(steps) if step.loss is not None), None)
     batch = next((step.batch for step in reversed(steps) if step.batch), None)
     times = list({step.number: step.seconds for step in steps if step.seconds}.values())
-    speed = throughput.speed(run, times[throughput.warm_up(len(times)) :][-RECENT_STEPS:], batch)
+    steady_times = times[throughput.warm_up(len(times)) :]
+    speed = throughput.speed(run, steady_times[-RECENT_STEPS:], batch)
     return Progress(
         step=number,
         total_steps=total,
@@ -66,8 +74,8 @@ def progress_in(log: bytes, run: Run | None, running: bool = True) -> Progress:
     )
 
 
-def _line_time(log: bytes, offset: int) -> float | None:
-    """The kubelet's."""
+def _kubelet_time(log: bytes, offset: int) -> float | None:
+    """The time that the kubelet put before the line at this offset."""
     stamp = log[log.rfind(b"\n", 0, offset) + 1 : offset].partition(b" ")[0]
     with contextlib.suppress(ValueError):
         return unix(stamp.decode())
@@ -79,7 +87,7 @@ def _for_json(loss: float | None) -> float | str | None:
 
 
 def read_progress(cluster: Cluster, snapshot: Snapshot, running: bool) -> Progress:
-    """One request at most. A log that cannot be read is no error, as the state is still worth showing."""
+    """Makes one request at most. A log that cannot be read does not raise, as the state is still worth showing."""
     pod = snapshot.printer
     if not pod or snapshot.stage.name in BESIDE_TRAINING or dig(pod, "status", "phase") == "Pending":
         return progress_in(b"", snapshot.run)

@@ -1,1 +1,1 @@
-"""Why a run died, from its objects, logs and artifacts."""
+"""Why a run failed, from its Kubernetes objects, its logs and its artifacts."""

@@ -3,26 +3,30 @@
 from collections import Counter
 from dataclasses import replace
 
-from pilothouse.clients.run_folder import RunFolder, Swap, swaps
-from pilothouse.clients.storage import StorageError
+from pilothouse.clients.run_folder import RunFolder
+from pilothouse.clients.run_folder import attempts_of as attempts_of
 from pilothouse.errors import InputError
+from pilothouse.logs.segments import StoredLog
 from pilothouse.status.diagnosis.blame import judge
+from pilothouse.status.diagnosis.node_swaps import Swap, swaps
 from pilothouse.status.diagnosis.pod_logs import Log, LogReader
 from pilothouse.status.diagnosis.result import Cause, Diagnosis
 from pilothouse_pod.records.artifact_format import ECHO, EXIT_FILE, FATAL, FAULT, Failure, StartId
 from pilothouse_pod.telemetry.signatures import QUARANTINE, WARNING
-from pilothouse_pod.telemetry.steps import without_colour
 
 # NCCL chooses its network in the first segment, and a failure is in the last ones, however long the run was.
 TAIL_SEGMENTS = 2
-MAX_SEGMENT_BYTES = 32 * 2**20  # pods write 4 MiB
 _VERDICT_COPIES = 3  # all pods of an attempt store the same verdict
+# The first pod reports a hang or a spike whichever node caused it, and the other causes are faults of the storage.
+_NOT_A_NODES_FAULT = {
+    "hang",
+    "loss_spike",
+    "storage_full",
+    "storage_error",
+    "checkpoint_unreadable",
+    "checkpoint_folder_unwritable",
+}
 Attempt = list[StartId]
-
-
-def attempts_of(folder: RunFolder) -> list[Attempt]:
-    """Those of every stage, oldest first."""
-    return sorted((attempt for stage in folder.stages for attempt in folder.attempts(stage)), key=min)
 
 
 def diagnose_folder(folder: RunFolder, attempts: list[Attempt], number: int | None = None) -> Diagnosis:
@@ -46,19 +50,24 @@ def diagnose_folder(folder: RunFolder, attempts: list[Attempt], number: int | No
         if verdict
     )
     swapped = swaps(folder, attempts, [*verdicts, None])
-    gone = {node for swap in swapped for node in swap.left}
+    gone = set[str]().union(*(swap.left for swap in swapped))
     findings = [finding for finding in earlier if finding.failure.node not in gone]
-    repeated = _repeat_offenders([*findings, *filter(None, [diagnosis.finding])])
+    if diagnosis.finding:
+        findings.append(diagnosis.finding)
+    repeated = _nodes_blamed_repeatedly([finding.failure for finding in findings])
     left = [_node_left(swap, attempts[swap.attempt][0].stage, numbers[swap.attempt]) for swap in swapped]
     warnings = (*diagnosis.warnings, *repeated, *left)
     return replace(diagnosis, earlier=earlier, warnings=warnings).noting(*folder.warnings)
 
 
 def _node_left(swap: Swap, stage: str, attempt: int) -> Cause:
-    blamed = swap.failure or Failure(cause="", kind="", summary="", node=swap.left[0])
-    advice = "`pilothouse nodes` shows whether it is quarantined, and how to report it."
     failure = Failure(
-        cause="node_left", kind=WARNING, summary=swap.words, evidence=blamed.evidence, advice=advice, node=blamed.node
+        cause="node_left",
+        kind=WARNING,
+        summary=swap.description,
+        evidence=swap.failure.evidence if swap.failure else "",
+        advice="`pilothouse nodes` shows whether the node is quarantined, and how to report it.",
+        node=swap.failure.node if swap.failure else swap.left[0],
     )
     return Cause(failure=failure, stage=stage, attempt=attempt)
 
@@ -68,7 +77,7 @@ def _examine(folder: RunFolder, attempt: Attempt, number: int) -> Diagnosis:
     exits = [ended for ended in folder.map(folder.exit, attempt) if ended]
     logs = folder.map(lambda start: _read(folder, start), attempt)
     diagnosis = judge(logs, [ended.failure for ended in exits if ended.failure])
-    record = next(filter(None, map(folder.start, attempt)), None)
+    record = folder.first_start(attempt)
     stages = record.run.stages if record else ()
     if finding := diagnosis.finding:
         expected = next((planned.nodes for planned in stages if planned.name == stage), 0)
@@ -87,21 +96,14 @@ def _read(folder: RunFolder, start: StartId) -> Log:
     record, ended = folder.start(start), folder.exit(start)
     pod = record.pod if record else f"{start.stage}-{start.index}"
     reader = LogReader(Log(source=pod, pod=pod, node=record.node if record else "", stage=start.stage))
-    segments = folder.segments(start)
-    for position, entry in enumerate(segments):
-        if 0 < position < len(segments) - TAIL_SEGMENTS:
+    stored = StoredLog(folder, start)
+    for position, segment in enumerate(stored.segments):
+        if 0 < position < len(stored.segments) - TAIL_SEGMENTS:
             reader.skip()
             continue
-        url = folder.storage.url(entry.path)
-        reader.begin_file(url)
-        try:
-            data = without_colour(folder.storage.read(entry.path, 0, min(entry.size, MAX_SEGMENT_BYTES)))
-        except StorageError as error:
-            folder.warnings.append(str(error))
-            continue
-        if entry.size > MAX_SEGMENT_BYTES:
-            folder.warnings.append(f"{url} passes the limit of {MAX_SEGMENT_BYTES:,} bytes; its rest is left out")
-        reader.feed(data if data.endswith(b"\n") else data + b"\n")
+        reader.begin_file(folder.storage.url(segment.path))
+        for chunk in stored.segment_chunks(segment):
+            reader.feed(chunk)
     log = reader.close()
     if ended:
         log.exit_code, log.verdict = ended.code, None
@@ -110,45 +112,34 @@ def _read(folder: RunFolder, start: StartId) -> Log:
 
 def _verdict_of(folder: RunFolder, attempt: Attempt) -> Failure | None:
     stored = [start for start in attempt if EXIT_FILE in folder.files(start)][:_VERDICT_COPIES]
-    failures = [ended.failure for start in stored if (ended := folder.exit(start)) and ended.failure]
+    failures = [ended.failure for ended in map(folder.exit, stored) if ended and ended.failure]
     return min(failures, key=lambda failure: failure.kind == ECHO, default=None)
 
 
-def _never_started(attempt: Attempt, expected: int, echo: Failure) -> Failure:
+def _never_started(attempt: Attempt, expected: int, timeout: Failure) -> Failure:
     present = {start.index for start in attempt}
     first = next(index for index in range(expected) if index not in present)
     return Failure(
         cause="pod_never_started",
         kind=FAULT,
-        summary=f"{expected - len(present)} of {expected} pods left no trace, the first being index {first}; "
-        "the others gave up waiting.",
-        evidence=echo.evidence,
-        advice="While the pods exist, `pilothouse status` says what holds one back: an image, a mount or a claim.",
-        at=echo.at,
+        summary=f"{expected - len(present)} of {expected} pods wrote no log, and the others gave up waiting for them. "
+        f"The first missing pod has index {first}.",
+        evidence=timeout.evidence,
+        advice="While the pods exist, `pilothouse status` says what delays one: an image, a mount or a claim.",
+        at=timeout.at,
     )
 
 
-# The first pod reports the first two wherever it is, and the rest are the storage's.
-_NO_NODES = (
-    *("hang", "loss_spike", "storage_full", "storage_error"),
-    *("checkpoint_unreadable", "checkpoint_folder_unwritable"),
-)
-
-
-def _repeat_offenders(findings: list[Cause]) -> list[Cause]:
-    """Nodes blamed for several attempts."""
-    blamed = [f.failure for f in findings if f.failure.kind not in (FATAL, ECHO) and f.failure.cause not in _NO_NODES]
-    nodes = Counter(failure.node for failure in blamed if failure.node)
-    return [
-        Cause(
-            failure=Failure(
-                cause="node_fails_repeatedly",
-                kind=WARNING,
-                summary=f"{count} attempts failed first on node {node}.",
-                advice=f"Take it out: {QUARANTINE}.",
-                node=node,
-            )
-        )
-        for node, count in nodes.most_common()
-        if count > 1
-    ]
+def _nodes_blamed_repeatedly(failures: list[Failure]) -> list[Cause]:
+    counts: Counter[str] = Counter()
+    for failure in failures:
+        if failure.node and failure.kind not in (FATAL, ECHO) and failure.cause not in _NOT_A_NODES_FAULT:
+            counts[failure.node] += 1
+    warnings = []
+    for node, count in counts.most_common():
+        if count > 1:
+            summary = f"{count} attempts failed first on node {node}."
+            advice = f"Take it out: {QUARANTINE}."
+            failure = Failure(cause="node_fails_repeatedly", kind=WARNING, summary=summary, advice=advice, node=node)
+            warnings.append(Cause(failure=failure))
+    return warnings

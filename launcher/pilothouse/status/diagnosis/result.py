@@ -51,13 +51,14 @@ class Diagnosis:
     finding: Cause | None = None
     summary: str = ""  # when there is no finding
     logs: int = 0  # how many were read
-    echoes: int = 0  # of those, the ones that only echo the failure
+    echoes: int = 0  # of those, the ones whose pod failed only because a peer did
     alike: int = 0  # other logs with the same cause
     warnings: tuple[Cause, ...] = ()
     earlier: tuple[Cause, ...] = ()  # failures that the run was restarted after
     notes: tuple[str, ...] = ()  # what could not be read
 
     def noting(self, *notes: str) -> "Diagnosis":
+        """A copy with these notes added."""
         return replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))
 
     def to_json(self) -> dict[str, Any]:

@@ -1,4 +1,8 @@
-"""Find, in one pod's output, the failure that stopped it."""
+"""Finds, in one pod's output, the failure that stopped it.
+
+Every error in the output is a suspect. It is dropped once a training step follows it, or the pod has gone on for long
+enough after it. The suspects that remain are ranked by `priority`, and then by their place in the log.
+"""
 
 import contextlib
 import re
@@ -9,7 +13,7 @@ from pilothouse_pod.records.artifact_format import ECHO, FATAL, FAULT, UNKNOWN, 
 from pilothouse_pod.telemetry import signatures
 from pilothouse_pod.telemetry.matching import (
     EXCEPTION,
-    MERE_NOTE,
+    NOT_AN_ERROR,
     is_note,
     on_every_rank,
     shape,
@@ -17,7 +21,7 @@ from pilothouse_pod.telemetry.matching import (
     signature_of,
     signature_within,
 )
-from pilothouse_pod.telemetry.prefixes import Prefixes, speaker
+from pilothouse_pod.telemetry.prefixes import Prefixes, process_of
 from pilothouse_pod.telemetry.signatures import WARNING, Signature
 from pilothouse_pod.telemetry.steps import without_colour
 
@@ -40,7 +44,7 @@ _ABORT = re.compile(r"\s*what\(\): ")
 # The exception that these carry follows them.
 _WRAPPER = re.compile(r"[\w.]*(?:RayTaskError|ProcessRaisedException|CheckpointException)|\w+: Caught \w+ in ")
 _NCCL_RESULT = re.compile(r"\s*nccl[A-Z]\w+: ")
-_NOTHING_SAID = re.compile(r"\s*(?:Exception raised from|\[?[IWEF]\d{3,4} |[\w.]*(?:Error|Exception):)|.* NCCL INFO ")
+_UNRELATED_LINE = re.compile(r"\s*(?:Exception raised from|\[?[IWEF]\d{3,4} |[\w.]*(?:Error|Exception):)|.* NCCL INFO ")
 _LAST_LINE = re.compile(r"(?:[\w<>]+\.)*[A-Z]\w*[a-z]\w*(?:: |:?$)")  # an exception of any name
 _OTHER_ERROR = re.compile(
     r"(?:Fatal Python error: |terminate called |\S+: line \d+: .*(?:command not found|No such file|Permission denied)"
@@ -56,7 +60,7 @@ _CLOSING = re.compile(r"Sending process (\d+) closing signal")
 _SUMMARY_RANK = re.compile(r"\s+rank\s+: (\d{1,7}) \(local_rank")
 _RANK_EXIT = re.compile(r"(?:\s+exitcode\s+: |.*failed \(exitcode: )(-?\d{1,3})\b.*\(pid: (\d+)\)")
 _CRASH_CODES = (-4, -7, -8, -11)
-_LAST_WORDS_LINES = 50  # how far above torchrun's report a rank's own complaint may be
+_LAST_ERROR_LINES = 50  # how far above torchrun's report a rank's own error may be
 _MESSAGE_LINES = 6
 _MAX_FRAMES = 40
 _LOWER_CASE = bytes(range(256)).lower()
@@ -67,8 +71,8 @@ class Suspect:
     failure: Failure
     line: int  # counted from 1
     certain: bool = False  # the process cannot have outlived it
-    start_up: bool = False
-    weak: bool = False  # a line that merely calls itself an error
+    start_up: bool = False  # harmless if the ranks go on to form their process group
+    weak: bool = False  # the line has a word such as ERROR, but is no exception and matches no signature
     exit_code: int = 0  # set if this is torchrun's report of a rank's end
     raised: bool = False  # the line is an exception's first
     logged: bool = False  # a logger quoted the error, so the program may have gone on
@@ -84,7 +88,7 @@ class _Traceback:
     link: str = ""  # "cause", "context" or "within", if the exception being printed is chained to `raised`
     raised: Suspect | None = None
     raised_line: int = 0
-    last_error: bool = False  # NCCL's comes next
+    last_error: bool = False  # the previous line was NCCL's "Last error:", so the error itself comes next
 
 
 class FailureScanner:
@@ -92,7 +96,8 @@ class FailureScanner:
 
     def __init__(self, *, cluster: bool = False, time_of: Callable[[str], float | None] | None = None) -> None:
         self._cluster = cluster
-        self._triggers = [word.encode() for word in signatures.TRIGGERS + signatures.CLUSTER_TRIGGERS * cluster]
+        triggers = signatures.TRIGGERS + (signatures.CLUSTER_TRIGGERS if cluster else ())
+        self._triggers = [word.encode() for word in triggers]
         self._time_of = time_of
         self._line = 0
         self._now = 0.0
@@ -104,7 +109,7 @@ class FailureScanner:
     def progressed(self) -> None:
         """A training step was seen, so nothing before it stopped training."""
         self._stepped = True
-        self._brought: set[str] = set()  # causes that would follow from what has been seen
+        self._side_effects: set[str] = set()  # causes that only follow from an error already seen
         self._suspects: list[Suspect] = []
         self._exits: dict[str, Suspect] = {}  # by process id
         self._closed: set[str] = set()  # processes that torchrun itself ended
@@ -116,7 +121,8 @@ class FailureScanner:
 
     def feed(self, chunk: bytes, at: float, first_line: int | None = None) -> None:
         """Take whole lines, printed at Unix time `at`. `first_line` numbers them, if they do not follow the last."""
-        self._line = self._line if first_line is None else first_line - 1
+        if first_line is not None:
+            self._line = first_line - 1
         self._now = max(self._now, at)
         lines_after = self._line + chunk.count(b"\n")
         # A mistake here must not take down the supervisor, and with it a healthy run.
@@ -125,20 +131,15 @@ class FailureScanner:
         self._line = lines_after
         self._previous = _line_before(chunk, len(chunk))
 
-    def verdict(self, now: float | None = None) -> Failure | None:
-        """The first real failure, else an echo. Pass `now` if the pod may have run on in silence."""
-        suspects = self.suspects(now)
-        return suspects[0].failure if suspects else None
-
     def suspects(self, now: float | None = None) -> list[Suspect]:
-        """All that may have stopped the pod, the most telling first."""
+        """All that may have stopped the pod, the likeliest first. Pass `now` if it may have run on in silence."""
         end = self._ending_at if self._ending_at is not None else max(self._now, now or 0.0)
         printed = [suspect for suspect in self._suspects if not _outlived(suspect, end)]
-        exits = [_with_last_words(ended, printed) for ended in self._exits.values() if not _explained(ended, printed)]
-        # Ending the run for good takes more than a logged error that something else followed.
-        ended = max((each.line for each in printed + exits if each.raised or each.failure.kind == FAULT), default=0)
-        printed = [_doubted(each) if each.logged and each.line < ended else each for each in printed]
-        return sorted(printed + exits, key=lambda suspect: (standing(suspect), suspect.line))
+        exits = [_with_last_error(ended, printed) for ended in self._exits.values() if not _explained(ended, printed)]
+        # An error that was only logged, and that another followed, is not enough to end the run for good.
+        last = max((each.line for each in printed + exits if each.raised or each.failure.kind == FAULT), default=0)
+        printed = [_not_fatal(each) if each.logged and each.line < last else each for each in printed]
+        return sorted(printed + exits, key=lambda suspect: (priority(suspect), suspect.line))
 
     def _scan(self, chunk: bytes, at: float) -> None:
         # Ordinary output is a few lines repeated with other numbers, so look at each of them only once.
@@ -163,7 +164,7 @@ class FailureScanner:
             return
         if len(self._tracebacks) > MAX_SUSPECTS:
             self._tracebacks.clear()
-        state = self._tracebacks.setdefault(speaker(prefix) if rank is None else rank, _Traceback())
+        state = self._tracebacks.setdefault(process_of(prefix) if rank is None else rank, _Traceback())
         if "Traceback (most recent call last)" in message:
             if not state.link:
                 # torch adds the rank only to exceptions that nobody caught.
@@ -176,7 +177,8 @@ class FailureScanner:
         elif message.startswith(("During handling of the above exception", "The above exception was the direct cause")):
             state.link = "context" if message.startswith("During") else "cause"
         elif not ((state.open or state.frames) and self._follow and _SOURCE.match(message)):
-            at = (self._time_of and self._time_of(raw.decode(errors="replace"))) or at
+            if self._time_of:
+                at = self._time_of(raw.decode(errors="replace")) or at
             self._read_torchrun(message, at)
             self._read_message(message, rank, state, at)
 
@@ -184,7 +186,7 @@ class FailureScanner:
         """A line's prefix, its rank if torch marked it, and its text."""
         end = self._prefixes.length(line, above)
         rank = None if line.startswith("[pilothouse] ", end) else _RANK.search(line, 0, end + 200)
-        if not rank or MERE_NOTE.search(line[end : rank.start()]):
+        if not rank or NOT_AN_ERROR.search(line[end : rank.start()]):
             return line[:end], None, line[end:]
         return line[:end], int(rank[1]), line[max(end, rank.end()) :]
 
@@ -205,41 +207,48 @@ class FailureScanner:
                 self._exits[pid] = Suspect(failure=_rank_exit(code, message, at, rank), line=self._line, exit_code=code)
 
     def _read_message(self, message: str, rank: int | None, state: _Traceback, at: float) -> None:
-        if state.raised and not state.open and self._continues(message, state):
+        if state.raised and not state.open and self._read_nccl_detail(message, state):
             return
         aborted = bool(_ABORT.match(message))
         raised = aborted or bool(EXCEPTION.match(message) or (state.open and _LAST_LINE.match(message)))
         handled = raised and not aborted and (state.open or bool(state.frames)) and state.handled
-        frames, state.frames = state.frames, state.frames if state.open and not raised else []
+        frames = state.frames
+        if raised or not state.open:
+            state.frames = []
         if raised:
             state.open = state.handled = False
-            # The message may go on for a few lines.
-            self._follow = self._follow if any(other.open for other in self._tracebacks.values()) else _MESSAGE_LINES
+            if not any(other.open for other in self._tracebacks.values()):
+                self._follow = _MESSAGE_LINES  # the message may go on for a few lines
         if _TORCHRUN_WRAPPER.search(message) or _RANK_EXIT.match(message):
             return
-        error = _OTHER_ERROR.match(message)
-        calls_itself_an_error = raised or bool(error and not MERE_NOTE.search(error[0]))
+
+        error_word = _OTHER_ERROR.match(message)
+        is_error = raised or bool(error_word and not NOT_AN_ERROR.search(error_word[0]))
         signature = signature_of(message, self._cluster)
         if signature and signature.kind in (FATAL, FAULT) and not raised and is_note(message, signature):
             return
-        may_quote = calls_itself_an_error or "NCCL WARN" in message
-        quoted = not signature and may_quote and (signature := signature_within(message, raised))
-        if raised and not (signature or self._stepped):
+        quoted = False
+        if not signature and (is_error or "NCCL WARN" in message):
+            signature = signature_within(message, raised)
+            quoted = signature is not None
+        if raised and not signature and not self._stepped:
             signature = signature_by_place(message, frames)
-        if not (signature or calls_itself_an_error):
+        if not (signature or is_error):
             return
-        # A rank that has said why it ends may yet abort on its way out.
+        # A rank that has printed why it ends may still abort on its way out.
         if handled or (aborted and not signature and not all(each.weak for each in self._suspects)):
             signature, raised, state.link = None, False, ""
-        if rank is not None:
+
+        uncaught = raised and rank is not None
+        if rank is not None:  # torch marks lines with the rank only once the process group exists
             self._suspects = [suspect for suspect in self._suspects if suspect.certain or not suspect.start_up]
-        certain = raised and rank is not None
-        if rank is None and (named := _NAMED_RANK.search(message)):
-            rank = int(named[1])
+        else:
+            named = _NAMED_RANK.search(message)
+            rank = int(named[1]) if named else None
         suspect = Suspect(
             failure=failure_of(signature, message, at, rank),
             line=self._line,
-            certain=certain or bool(signature and signature.final and signature.matches(message)),
+            certain=uncaught or bool(signature and signature.final and signature.matches(message)),
             start_up=bool(signature and signature.start_up),
             weak=not (signature or raised),
             raised=raised,
@@ -247,13 +256,18 @@ class FailureScanner:
         )
         if suspect.failure.kind == WARNING:
             self.warnings.setdefault(suspect.failure.cause, suspect)
-        elif suspect.failure.cause not in self._brought and (not raised or self._stands(suspect, state, message)):
-            self._brought |= {signature.brings} if signature else set()
+            return
+        if suspect.failure.cause in self._side_effects:
+            return
+        if not raised or self._best_of_chain(suspect, state, message):
+            if signature:
+                self._side_effects.add(signature.side_effect)
             self._add(suspect)
 
-    def _stands(self, new: Suspect, state: _Traceback, message: str) -> bool:
-        """Whether an exception is the best account of its chain so far."""
-        link, state.link = state.link, "within" if _WRAPPER.match(message) else ""
+    def _best_of_chain(self, new: Suspect, state: _Traceback, message: str) -> bool:
+        """Whether an exception explains more than those chained before it. If so, it replaces them."""
+        link = state.link
+        state.link = "within" if _WRAPPER.match(message) else ""
         state.raised_line, state.last_error = self._line, False
         if link and state.raised:
             if not _supersedes(new, state.raised, link):
@@ -262,17 +276,24 @@ class FailureScanner:
         state.raised = new
         return True
 
-    def _continues(self, message: str, state: _Traceback) -> bool:
-        """Takes a further line of NCCL's message, which tells more than the first."""
-        last_error, state.last_error = state.last_error, message.strip() == "Last error:"
-        raised, near = state.raised, self._line - state.raised_line <= _LAST_WORDS_LINES
-        if not (raised and near and (last_error or state.last_error or _NCCL_RESULT.match(message))):
+    def _read_nccl_detail(self, message: str, state: _Traceback) -> bool:
+        """NCCL's error goes on below the exception's first line, and says more there. True if this is such a line."""
+        is_last_error = state.last_error
+        state.last_error = message.strip() == "Last error:"
+        raised = state.raised
+        if not raised or self._line - state.raised_line > _LAST_ERROR_LINES:
+            return False
+        if not (is_last_error or state.last_error or _NCCL_RESULT.match(message)):
             return False
         self._follow = max(self._follow, _MESSAGE_LINES)
-        if last_error and not _NOTHING_SAID.match(message):
+        if is_last_error:
+            if _UNRELATED_LINE.match(message):  # NCCL had no last error to print
+                return False
             signature = signature_of(message.strip(), self._cluster)
-        elif last_error or not (signature := signature_of(message, self._cluster)):
-            return not last_error
+        else:
+            signature = signature_of(message, self._cluster)
+            if not signature:
+                return True
         failure = failure_of(signature, message, raised.failure.at, raised.failure.rank)
         if raised.failure.kind == UNKNOWN or (raised.failure.kind == ECHO and failure.kind in (FATAL, FAULT)):
             state.raised = replace(raised, failure=failure, line=self._line, raised=False)
@@ -285,20 +306,22 @@ class FailureScanner:
             self._suspects = [suspect for suspect in self._suspects if not _outlived(suspect, new.failure.at)]
         alike = [s for s in self._suspects if (s.failure.cause, s.weak) == (new.failure.cause, new.weak)]
         same_rank = [suspect for suspect in alike if suspect.failure.rank == new.failure.rank]
-        # The first is the one to quote; the newest stands in once the first has been outlived.
+        # Keep the first, which is the one to quote, and the newest, in case the pod outlives the first.
         if len(same_rank) > 1 or len(alike) >= MAX_SUSPECTS:
             newest = (same_rank[1:] or alike)[-1]
             self._suspects = [suspect for suspect in self._suspects if suspect is not newest]
         self._suspects.append(new)
 
 
-def standing(suspect: Suspect) -> int:
-    """Lower is more telling: recognised, unrecognised, an echo, and last a line that only calls itself an error."""
-    return 3 if suspect.weak else {UNKNOWN: 1, ECHO: 2}.get(suspect.failure.kind, 0)
+def priority(suspect: Suspect) -> int:
+    """Lower is likelier to be the cause: recognised, unrecognised, caused by a peer's failure, and last a weak one."""
+    if suspect.weak:
+        return 3
+    return {UNKNOWN: 1, ECHO: 2}.get(suspect.failure.kind, 0)
 
 
 def raised_by_all(suspects: Sequence[Suspect], ranks: int) -> Failure | None:
-    """Of one log that has no step: the lasting error, if that many ranks raised it and none raised another."""
+    """For a log that has no step: a fatal failure, if that many ranks raised one error and none raised another."""
     raised = [each.failure for each in suspects if each.raised and each.failure.cause != "terminated"]
     alike = len({shape(failure.evidence) for failure in raised}) == 1
     # Before the ranks have met, torch does not mark their lines.
@@ -308,25 +331,26 @@ def raised_by_all(suspects: Sequence[Suspect], ranks: int) -> Failure | None:
 
 def failure_of(signature: Signature | None, evidence: str, at: float = 0.0, rank: int | None = None) -> Failure:
     """The failure that a signature describes, or with None an unrecognised one."""
-    cause, kind, summary, advice = (
-        (signature.cause, signature.kind, signature.summary, signature.advice)
-        if signature
-        else (UNRECOGNISED, UNKNOWN, "An unrecognised error stopped the run.", _UNRECOGNISED_ADVICE)
-    )
+    if signature:
+        cause, kind, summary, advice = signature.cause, signature.kind, signature.summary, signature.advice
+    else:
+        cause, kind = UNRECOGNISED, UNKNOWN
+        summary, advice = "An unrecognised error stopped the run.", _UNRECOGNISED_ADVICE
     quoted = evidence.strip()[:MAX_EVIDENCE_CHARS]
     return Failure(cause=cause, kind=kind, summary=summary, evidence=quoted, advice=advice, at=at, rank=rank)
 
 
 def located(failure: Failure, pod: str, node: str) -> Failure:
-    """Unless it names its place already, as the probe's does."""
-    pod, node = (failure.pod, failure.node) if failure.node else (pod, node)
+    """The failure with its pod and node filled in. One that names a node already, as the probe's does, keeps it."""
+    if failure.node:
+        pod, node = failure.pod, failure.node
     return replace(failure, pod=pod, node=node, advice=failure.advice.replace("{node}", node or "NODE"))
 
 
-def _doubted(suspect: Suspect) -> Suspect:
-    return (
-        replace(suspect, failure=replace(suspect.failure, kind=UNKNOWN)) if suspect.failure.kind == FATAL else suspect
-    )
+def _not_fatal(suspect: Suspect) -> Suspect:
+    if suspect.failure.kind != FATAL:
+        return suspect
+    return replace(suspect, failure=replace(suspect.failure, kind=UNKNOWN))
 
 
 def _rank_exit(code: int, message: str, at: float, rank: int | None) -> Failure:
@@ -341,22 +365,25 @@ def _rank_exit(code: int, message: str, at: float, rank: int | None) -> Failure:
 
 
 def _explained(report: Suspect, printed: Sequence[Suspect]) -> bool:
-    """Whether the rank had said why it ends. Ranks often abort or crash on their way out, but never kill themselves."""
+    """Whether the rank whose exit torchrun reports had printed why it ends."""
     rank = report.failure.rank
-    said = [s.failure for s in printed if not s.weak and s.failure.cause not in ("terminated", "dns_not_resolved")]
+    # Ranks often abort or crash on their way out, but never send themselves SIGKILL.
     if report.exit_code == -9:
         return False
     if report.exit_code in _CRASH_CODES:
-        return any(s.certain and s.failure.rank == rank for s in printed)
-    return any(rank is None or failure.rank in (rank, None) for failure in said)
+        return any(each.certain and each.failure.rank == rank for each in printed)
+    errors = [each.failure for each in printed if not each.weak]
+    reasons = [failure for failure in errors if failure.cause not in ("terminated", "dns_not_resolved")]
+    return any(rank is None or failure.rank in (rank, None) for failure in reasons)
 
 
-def _with_last_words(report: Suspect, printed: Sequence[Suspect]) -> Suspect:
-    """A rank that exits without a traceback has often printed a line that calls itself an error."""
-    said = [suspect for suspect in printed if suspect.weak and 0 < report.line - suspect.line <= _LAST_WORDS_LINES]
-    if not said or report.failure.kind != UNKNOWN:
+def _with_last_error(report: Suspect, printed: Sequence[Suspect]) -> Suspect:
+    """A rank that exits without a traceback has often logged an error just before. That is the better evidence."""
+    errors = [suspect for suspect in printed if suspect.weak and 0 < report.line - suspect.line <= _LAST_ERROR_LINES]
+    if not errors or report.failure.kind != UNKNOWN:
         return report
-    return replace(report, line=said[-1].line, failure=replace(report.failure, evidence=said[-1].failure.evidence))
+    last = errors[-1]
+    return replace(report, line=last.line, failure=replace(report.failure, evidence=last.failure.evidence))
 
 
 def _outlived(suspect: Suspect, now: float) -> bool:
@@ -365,14 +392,14 @@ def _outlived(suspect: Suspect, now: float) -> bool:
 
 
 def _supersedes(new: Suspect, earlier: Suspect, link: str) -> bool:
-    """Of two chained exceptions, whether the later one is the better account."""
+    """Of two chained exceptions, whether the later one explains more."""
     if earlier.start_up and link == "context":  # an import that had a fallback
         return True
     if earlier.failure.kind == UNKNOWN:
         return new.failure.kind != ECHO or link != "context"
     if earlier.failure.kind == FATAL:  # a fault while it was being handled might not come again
         return new.failure.kind == FAULT and link == "context"
-    return earlier.failure.kind == ECHO and standing(new) == 0
+    return earlier.failure.kind == ECHO and priority(new) == 0
 
 
 def _text(raw: bytes) -> str:

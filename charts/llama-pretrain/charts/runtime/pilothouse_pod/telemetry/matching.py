@@ -1,4 +1,4 @@
-"""Which signature a message has. An exception that has none is judged by where and when it was raised."""
+"""Finds the signature of a message. An exception that matches none is classified by where and when it was raised."""
 
 import functools
 import re
@@ -11,10 +11,10 @@ from pilothouse_pod.telemetry.signatures import Signature
 
 _QUOTE_REACH = 600
 EXCEPTION = re.compile(r"(?:\w+\.)*\w*(?:Error|Exception)(?:\([\w.]+\))?(?:: |:?$)")
-MERE_NOTE = re.compile(
+NOT_AN_ERROR = re.compile(
     r"\w*Warning: |\bWARNING\b|(?<!=)\b(?:INFO|DEBUG)\b|^\[NeMo [WI] |^\[?[WI]\d{3,4} |^[Ww]arning\b"
 )
-_GRAVE_WARNING = re.compile(r"NCCL WARN|CUDA initialization: .* Error 80\d:")
+_SERIOUS_WARNING = re.compile(r"NCCL WARN|CUDA initialization: .* Error 80\d:")
 
 
 @functools.lru_cache(maxsize=128)  # a warning that floods the log is matched once
@@ -37,18 +37,19 @@ def signature_within(message: str, raised: bool) -> Signature | None:
 
 
 def is_note(message: str, signature: Signature) -> bool:
-    """Whether a warning or a log of progress merely holds the signature's words. c10d logs its waiting as INFO."""
-    exempt = signature.start_up or signature in signatures.IN_CLUSTER or _GRAVE_WARNING.search(message)
-    return not exempt and bool(MERE_NOTE.search(message))
+    """Whether the line is only a warning or an INFO line that happens to contain the signature's words."""
+    # Start-up signatures count at any level, as c10d logs its waiting as INFO.
+    exempt = signature.start_up or signature in signatures.IN_CLUSTER or _SERIOUS_WARNING.search(message)
+    return not exempt and bool(NOT_AN_ERROR.search(message))
 
 
-# Calling a fault lasting ends a run that a restart would have saved, so this names what does, and not what does not.
-_OF_THE_PROGRAM = re.compile(
+# An error that is wrongly called permanent ends a run that a restart would have saved. So only the listed ones are.
+_PROGRAM_ERROR = re.compile(
     r"(?:\w+\.)*(?:(?:Assertion|Value|Type|Key|Index|Attribute|Name|NotImplemented|ZeroDivision|Import|Syntax|Runtime"
     r"|UnboundLocal|FileNotFound|IsADirectory|NotADirectory|\w*Validation|\w*Config\w*|Interpolation\w*)Error"
     r"|MissingMandatoryValue|CheckpointingException|InstantiationException)(?::|$)"
 )
-_OF_THE_MACHINES = re.compile(
+_MACHINE_ERROR = re.compile(
     r"(?i)(?:cuda|hip|cudnn|driver) (?:\w+ )?(?:error|fail)|_STATUS_|nccl|nvml|nvshmem|gloo|socket|connect"
     r"|time[ds]? ?out|errno (?!2\]|2[01]\])|out of memory|exited unexpectedly|killed|https?://|temporar"
     r"|unavailable|try again"
@@ -67,28 +68,34 @@ _CHECKING = re.compile(
     r"(?:config\w*|arguments|_args)\.py:|/(?:omegaconf|pydantic)/|argparse\.py:"
     r"|:(?:__post_init__|_?validate_(?:\w*args|\w*config\w*)|initialize_model_parallel)$"
 )
-BY_PLACE = ("bad_configuration", "checkpoint_mismatch", "dataset_unusable")
+BY_PLACE = ("bad_configuration", "checkpoint_mismatch", "dataset_unusable")  # fatal causes of `signature_by_place`
 
 
 def lasts(exception: str) -> bool:
-    """Whether it is the program's or its input's doing, and no machine's."""
-    return bool(_OF_THE_PROGRAM.match(exception) and not _OF_THE_MACHINES.search(exception))
+    """Whether a restart would raise it again, because it comes from the program or its input and not from a machine."""
+    return bool(_PROGRAM_ERROR.match(exception) and not _MACHINE_ERROR.search(exception))
 
 
 def signature_by_place(exception: str, frames: Sequence[str]) -> Signature | None:
-    """For an exception before the first step. The innermost frame is the last."""
+    """Classifies an exception before the first step by the code that raised it. The innermost frame is the last."""
     if not frames or _COLLECTIVE.search(frames[-1]):
         return None
-    loading = any(map(_LOADING.search, frames))
+    loading = any(_LOADING.search(frame) for frame in frames)
     if loading and _DAMAGED.match(exception):
         return signatures.named("checkpoint_unreadable")
-    places = (_CHECKING.search(frames[-1]), loading, any(map(_BUILDING.search, frames)))
-    cause = next((cause for cause, here in zip(BY_PLACE, places, strict=True) if here), None)
-    return signatures.named(cause) if cause and lasts(exception) else None
+    if not lasts(exception):
+        return None
+    if _CHECKING.search(frames[-1]):
+        return signatures.named("bad_configuration")
+    if loading:
+        return signatures.named("checkpoint_mismatch")
+    if any(_BUILDING.search(frame) for frame in frames):
+        return signatures.named("dataset_unusable")
+    return None
 
 
 def shape(text: str) -> str:
-    """What is the same when several ranks say it."""
+    """The text without its numbers, so that one error from several ranks compares equal."""
     return re.sub(r"\d+", "0", text)
 
 

@@ -1,6 +1,6 @@
 """Every failure that Pilothouse recognises. The pod's supervisor and `pilothouse diagnose` both read this table.
 
-A pattern is searched in a line that has lost its prefixes, and the first match wins. A FATAL verdict ends a run for good,
+A pattern is searched in a line without its prefixes, and the first match wins. A FATAL failure ends a run for good,
 so those patterns start at the beginning of the line: a warning that quotes one does not match. Write a pattern for the
 error as it is raised; the scanner also tries it on what another exception, a logger or a C++ abort has wrapped.
 """
@@ -38,16 +38,16 @@ class Signature:
     source: str  # a GitHub thread as OWNER/REPO#NUMBER, or the program that prints the line
     final: bool = False  # the program that prints it always exits
     start_up: bool = False  # harmless if the ranks go on to form their process group
-    brings: str = ""  # a cause that follows from it, and then says nothing new
+    side_effect: str = ""  # a cause that follows from this one, and is ignored after it
 
     def matches(self, message: str) -> bool:
         return re.search(self.pattern, message) is not None
 
 
 QUARANTINE = "`pilothouse nodes quarantine {node}`"
-REPORT_NODE = f"Unless the keeper has, take the node out with {QUARANTINE}, which also says how to report it to Google."
-_AVOID = f"If it happens there again, take that node out: {QUARANTINE}."
-_PEER = "Look at the pod that stopped first, or whose log ends without an error: `pilothouse diagnose` compares them."
+REPORT_NODE = f"If the keeper has not done so already, take the node out with {QUARANTINE}. That command also says how to report the node to Google."
+_AVOID = f"If it happens again on the same node, take that node out: {QUARANTINE}."
+_PEER = "The cause is on another pod: the one that stopped first, or whose log ends without an error. `pilothouse diagnose` compares the pods' logs to find it."
 _SETTING = "Correct the setting that the line names; `pilothouse command RECIPE` prints what the trainer is given."
 _RAISED = r"^[\w.]*(?:Error|Exception): "
 _LAYOUT_WORDS = (
@@ -67,12 +67,12 @@ CRASHED = Signature(
     r"|tasks? [\d,-]+: (?:Segmentation fault|Bus error)|exits with return code = -(?:11|7|4)\b|exited on signal (?:11|7|4)\b"
     r"|terminated with signal SIG(?:SEGV|BUS)|is killed by signal: Segm",
     "A rank crashed in native code.",
-    "A bus error (signal 7) most often means that /dev/shm is full: raise volumes.sharedMemorySize. If another crash moves "
-    "from node to node, suspect the image or the NCCL plugin's version. " + _AVOID, "CPython, UCX, torchrun")
-_NO_RESTART = "A restart fails in the same way, and no node is at fault."
+    "A bus error (signal 7) most often means that /dev/shm is full: raise volumes.sharedMemorySize. If another kind of crash "
+    "happens on a different node each time, suspect the image or the NCCL plugin's version. " + _AVOID, "CPython, UCX, torchrun")
+_NO_RESTART = "A restart would fail in the same way, and no node is at fault."
 EVERY_RANK = Signature(
     "start_up_error", FATAL, "", "The ranks raised the same error before the first step.",
-    f"Correct the code, setting or file that it names. {_NO_RESTART}", "Pilothouse")
+    f"Correct the code, setting or file that the error names. {_NO_RESTART}", "Pilothouse")
 
 IN_LOGS = (
     # Configuration
@@ -89,7 +89,7 @@ IN_LOGS = (
               rf"^(?:Assertion|Value|Runtime)Error: .{{0,120}}{_LAYOUT_WORDS}.{{0,200}}(?:(?:not|be) divisible|must be a multiple)"
               r"|^AssertionError: \d+ is not divisible by \d+$|^\s*world size \(\d+\) is not divisible by total_model_size",
               "The parallel layout does not divide the model, the batch or the GPUs.",
-              "`pilothouse plan RECIPE` names the rule and layouts that fit; set them in training.parallelism.", "Megatron-Core"),
+              "`pilothouse plan RECIPE` shows which rule is broken, and layouts that fit. Set one in training.parallelism.", "Megatron-Core"),
     Signature("missing_preset", FATAL,
               r"^ValueError: (?:Failed to get (?:config from module_name|recipe builder)|No flat perf recipe found)",
               "The image has no preset for this model, GPU and precision.",
@@ -98,7 +98,7 @@ IN_LOGS = (
               "The training script is not in the image.", "Check workload.image, or set training.entrypoint.", "CPython"),
     Signature("missing_module", FATAL, r"^(?:ModuleNotFoundError|\S*python[\d.]*): No module named ",
               "A Python module is not in the image.",
-              "Use a workload.image that has it; pods install nothing.", "CPython", start_up=True),
+              "Use a workload.image that has it. Pods do not install packages.", "CPython", start_up=True),
     Signature("nccl_too_old", FATAL, r"^(?:Import|OS)Error: .*undefined symbol: nccl",
               "The image needs a newer NCCL than the network plugin brings.",
               "Raise network.gibVersion to v1.1.2 for the 26.06 image, or set network.nccl=image.", "gIB release notes", start_up=True),
@@ -121,7 +121,7 @@ IN_LOGS = (
               r"|Size mismatch between saved|loaded state dict (?:contains|has) a|.{0,80}value from checkpoint \(.*is not equal"
               r"|OptimizerParamScheduler: class input value)",
               "The checkpoint does not fit this model or its settings.",
-              "Give the model and the settings that it was saved with, or start from another training.checkpoint.folder or "
+              "Use the model and the settings that the checkpoint was saved with, or start from another training.checkpoint.folder or "
               f"training.checkpoint.loadFrom. {_NO_RESTART}", "Megatron-Core, PyTorch"),
     Signature("dataset_index_missing", FATAL, r"^FileNotFoundError: .*_(?:index|idx)\.npy",
               "A rank cannot find the dataset's index, which rank 0 builds: their nodes do not share its folder.",
@@ -134,12 +134,12 @@ IN_LOGS = (
     # The NCCL plugin and the driver
     Signature("nccl_plugin_missing", FAULT, r"network (?:gIB|FasTrak) not found|Failed to initialize any NET plugin",
               "NCCL was told to use the network plugin, and it did not load.",
-              "Check that network.gibVersion or .pluginVersion suits the platform, that NCCL_NET_PLUGIN names no other, and "
+              "Check that network.gibVersion or network.pluginVersion suits the platform, that NCCL_NET_PLUGIN names no other plugin, and "
               "that LD_LIBRARY_PATH keeps the folders of NCCL_PLUGIN_PATH.", "AI-Hypercomputer/gpu-recipes#5, NCCL"),
     Signature("tcpxo_daemon_down", FAULT, r"Timeout: RxDM not ready on",
               "The TCPXO plugin cannot reach its daemon.",
-              "Read the log of the pod's container tcpxo-daemon, and check that network.pluginVersion and .daemonVersion are "
-              "a pair. " + _AVOID, "google/nccl-plugin-gpudirect-tcpxo"),
+              "Read the log of the pod's container tcpxo-daemon, and check that network.pluginVersion and "
+              "network.daemonVersion were released together. " + _AVOID, "google/nccl-plugin-gpudirect-tcpxo"),
     Signature("network_unproven", FAULT, r"^smoke: the \w+ check failed: NCCL used Socket",
               "NCCL fell back to TCP sockets, which are many times slower between nodes.",
               "Check network.mode, and the plugin's version: the pod needs the node's GPU NICs.", "the smoke engine"),
@@ -167,8 +167,8 @@ IN_LOGS = (
               "`pilothouse doctor` checks the ComputeDomain driver; the pod needs a device in "
               "/dev/nvidia-caps-imex-channels. " + _AVOID, "NVIDIA/nccl#1925"),
     Signature("nvls_failed", FAULT, r"Failed to bind NVLink SHARP|nvls\.cc:\d+ NCCL WARN Cuda failure(?!.*out of memory)",
-              "NCCL could not set up NVLink SHARP (NVLS), most often for a fault of the node's NVSwitch or fabric manager.",
-              "NCCL_NVLS_ENABLE=0 goes without it, more slowly. " + _AVOID, "NCCL"),
+              "NCCL could not set up NVLink SHARP (NVLS), most often because the node's NVSwitch or fabric manager is faulty.",
+              "Set NCCL_NVLS_ENABLE=0 to train without it, which is slower. " + _AVOID, "NCCL"),
     Signature("xid_side_effect", ECHO, r"Xid.*caused by previous Xid|NVRM: Xid \(PCI:[^)]*\): 45\b",
               "The driver stopped a process after an earlier GPU fault.",
               "Find the first Xid in the node's kernel log.", "NVIDIA/open-gpu-kernel-modules#1150"),
@@ -178,7 +178,7 @@ IN_LOGS = (
               "NVIDIA/open-gpu-kernel-modules#1150"),
     Signature("gpu_contained_error", FAULT,
               r"CUDA_ERROR_CONTAINED|cudaErrorContained|Invalid access of peer GPU memory over nvlink",
-              "A GPU reported a hardware error; if a whole rack does so at once, suspect its NVLink switch.",
+              "A GPU reported a hardware error. If all the GPUs of a rack do so at once, suspect the rack's NVLink switch.",
               "Report the node, or its rack, for repair. " + _AVOID, "marin-community/marin#8934"),
     Signature("gpu_fault", FAULT,
               r"NVRM: Xid \(PCI:[^)]*\): (?:48|64|79|9[45]|119|120|140)\b|uncorrectable ECC error|fallen off the bus"
@@ -193,11 +193,11 @@ IN_LOGS = (
               r"|device-side assert|the launch timed out)|CUBLAS_STATUS_EXECUTION_FAILED|CUDA_ERROR_ILLEGAL_"
               r"|thread: \[[\d,]+\] Assertion ",
               "A GPU kernel failed.",
-              "If it returns at the same step or on other nodes, it is the code or the data, such as a token beyond the "
+              "If it happens again at the same step or on other nodes, the cause is the code or the data, such as a token beyond the "
               "vocabulary; CUDA_LAUNCH_BLOCKING=1 finds the line. " + _AVOID, "CUDA"),
     Signature("loss_not_finite", FAULT, _RAISED + r".*(?:found (?:NaN|Inf) in local|Unexpected result (?:nan|-?inf))",
               "The loss or a gradient is not a number.",
-              "If it returns at the same step, lower the learning rate or raise the precision. " + _AVOID, "Megatron-Core"),
+              "If it happens again at the same step, lower the learning rate or raise the precision. " + _AVOID, "Megatron-Core"),
 
     # Network, storage and the host
     Signature("rdma_fault", FAULT,
@@ -208,12 +208,12 @@ IN_LOGS = (
               "An RDMA network interface failed.", _AVOID, "NCCL, libibverbs"),
     Signature("nvshmem_failed", FAULT, r"(?i:nvshmem).*: (?:non-zero status: -?\d+|NULL value) ",
               "NVSHMEM, which DeepEP sends through, could not set up its transport.",
-              "It needs RDMA that the GPU drives (IBGDA), and the right NIC and GID index; another expert dispatcher does "
-              "without it. " + _AVOID, "NVSHMEM", start_up=True),
+              "It needs GPU-initiated RDMA (IBGDA), and the right NIC and GID index. Or use another expert dispatcher, "
+              "which does not need NVSHMEM. " + _AVOID, "NVSHMEM", start_up=True),
     Signature("port_in_use", FAULT, r"(?:Error: |\[c10d\] ).*(?:EADDRINUSE|failed to listen.*[Aa]ddress already in use)",
               "Another process on the node holds the rendezvous port.", "Set another network.masterPort.", "PyTorch"),
     Signature("rendezvous_on_localhost", FAULT, r"No socket on \(localhost, 0\) is listening yet",
-              "torchrun waits for a rendezvous on port 0, which nobody serves.",
+              "torchrun waits for a rendezvous on port 0, where nothing is listening.",
               'In your launcher, pass --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT".',
               "NVIDIA-NeMo/Run#292", start_up=True),
     Signature("mount_lost", FAULT, r"^(?!.*(?:[Ss]ocket|gloo|c10d|NCCL)).*Transport endpoint is not connected",
@@ -221,7 +221,7 @@ IN_LOGS = (
               "Read the log of the gke-gcsfuse-sidecar container. It should have no memory limit (the chart sets "
               'gke-gcsfuse/memory-limit: "0"); check that no LimitRange adds one.', "GoogleCloudPlatform/gcs-fuse-csi-driver#50"),
     Signature("too_many_open_files", FAULT, r"Too many open files",
-              "A process ran out of file descriptors or, inside a bucket mount, renamed a folder of too many objects.",
+              "A process ran out of file descriptors, or renamed a folder with too many objects inside a bucket mount.",
               "For a path in a mount, use a hierarchical bucket or raise rename-dir-limit in the mount options.",
               "GoogleCloudPlatform/gcsfuse#644"),
     Signature("shared_memory_full", FAULT,
@@ -240,7 +240,7 @@ IN_LOGS = (
               _RAISED + r".*(?:PytorchStreamReader failed|[Ii]nvalid magic number|pickle data was truncated|invalid load key)"
               r"|^[\w.]*UnpicklingError: (?:Weights only load failed\. In PyTorch|Unsupported operand)",
               "A file of the checkpoint is damaged.",
-              "The run's own checkpoint is set aside, and a restart loads the one before. `pilothouse checkpoints` lists them.",
+              "If this run saved it, it is moved to set-aside/, and a restart loads the one before. `pilothouse checkpoints` lists the checkpoints.",
               "PyTorch"),
     Signature("storage_error", FAULT, r"(?i:error|fail).{0,400}(?:Stale file handle|Input/output error|Read-only file system)",
               "A volume refused a read or a write.",
@@ -258,11 +258,11 @@ IN_LOGS = (
     Signature("hub_unreachable", FAULT, _RAISED + r".*(?:couldn't connect to|Max retries exceeded).*huggingface\.co"
               r"|^[\w.]*Error: HTTPSConnectionPool\(host='huggingface\.co'|^[\w.]*LocalEntryNotFoundError",
               "Hugging Face cannot be reached, and the files are not cached.",
-              "Give the nodes a route out, or keep the files on a volume and set HF_HOME in workload.envs.", "transformers"),
+              "Give the nodes access to the internet, or keep the files on a volume and set HF_HOME in workload.envs.", "transformers"),
     KILLED,
     CRASHED,
 
-    # What the survivors print
+    # What a pod prints when it fails only because a peer did
     Signature("dns_not_resolved", ECHO, r"gai error: -[23]\b",
               "The first pod's name did not resolve.",
               "If that pod was running, check the cluster's DNS and network.clusterDomain; otherwise find out why it did "
@@ -275,7 +275,7 @@ IN_LOGS = (
     Signature("expert_exchange_timeout", ECHO,
               r"(?i:(?:Deep|Hybrid)[-_ ]?EP|nvshmem\w*)\b(?![/.]).{0,80}\b(?i:timeout|timed out)\b(?![:=] ?\d+$)|timeout \(dispatch CPU\)",
               "The exchange of tokens between experts timed out: some rank stopped taking part.", _PEER, "DeepEP, NVSHMEM",
-              brings="cuda_launch_failure"),  # the kernel that waited ends with a trap
+              side_effect="cuda_launch_failure"),  # the kernel that waited ends with a trap
     Signature("peer_connection_lost", ECHO,
               r"Connection (?:closed|reset) by (?:remote )?peer|ncclRemoteError|remote process exited or there was a network"
               r"|NCCL communicator was aborted|NET/g?IB ?: Got (?:completion|CQE)|NCCL WARN.*(?:Connection refused|[Cc]onnection abort)"
@@ -286,12 +286,12 @@ IN_LOGS = (
               r"Rendezvous(?:Timeout|Connection|Closed)Error|client socket has (?:timed out|failed to connect to any)"
               r"|Timed out after \d+ seconds waiting for clients|DistStoreError|[Ww]ait timeout after \d+ms|Socket Timeout",
               "Not every node reached the rendezvous.",
-              "Look for a pod that started late or never. If all timed out, node 0 included, nobody served the store: give "
+              "Look for a pod that started late or never. If every pod timed out, including node 0, then no pod ran torchrun's store: give "
               "torchrun --master-addr and --node-rank, not --rdzv-backend c10d, and restart pods together.",
               "pytorch/pytorch#73380, kubeflow/trainer#2000"),
     Signature("store_lost", ECHO,
               r'"should dump" flag on TCPStore|DistNetworkError|\[c10d\] (?:recv|send)\w+ failed|TCPStore.*(?:shut down|Broken pipe)',
-              "The store on the first node went away.", _PEER, "NVIDIA-NeMo/Megatron-Bridge#1581"),
+              "The connection to torch's store, which runs on the first node, was lost.", _PEER, "NVIDIA-NeMo/Megatron-Bridge#1581"),
     Signature("shutdown_cut_short", ECHO, r"Unable to shutdown process .*forcefully exiting",
               "torchrun killed a rank that was still stopping, which cuts short any checkpoint it was saving.",
               "Allow more time with TORCH_ELASTIC_SHUTDOWN_TIMEOUT and the pod's grace period; in train mode the chart "
@@ -305,7 +305,7 @@ IN_LOGS = (
     # The run goes on
     Signature("socket_fallback", WARNING, r"NCCL INFO Using network Socket\b",
               "NCCL fell back from its plugin to TCP sockets, which are many times slower between nodes.",
-              "Check network.gibVersion or .pluginVersion, and network.mode: the plugin must be in NCCL_PLUGIN_PATH, and the "
+              "Check network.gibVersion or network.pluginVersion, and network.mode: the plugin must be in NCCL_PLUGIN_PATH, and the "
               "pod needs the node's GPU NICs.", "Google's NCCL log guide"),
     Signature("gib_not_used", WARNING, r"NCCL INFO Using network IB\b",
               "NCCL uses its own RDMA transport, not gIB.",
@@ -325,9 +325,9 @@ IN_CLUSTER = (
               "The pods request a resource that the ClusterQueue does not cover.",
               "Drop that request, or have it added to the queue's coveredResources.", "AI-Hypercomputer/xpk#603"),
     Signature("name_too_long", FATAL, r"JobSet name is too long|must be no more than 63 characters",
-              "The pods' names would pass 63 characters.", "Use a shorter release name.", "kubernetes-sigs/jobset#408"),
+              "The pods' names would be longer than 63 characters.", "Use a shorter release name.", "kubernetes-sigs/jobset#408"),
     Signature("pods_gated", FAULT, r"\bSchedulingGated\b",
-              "Kueue has not placed some pods. That lasts for ever if the slice size does not divide the pod count.",
+              "Kueue has not placed some pods. It never will if the slice size does not divide the pod count.",
               "Make kueue.x-k8s.io/podset-slice-size divide the number of nodes, or leave it to the chart.",
               "kubernetes-sigs/kueue#15277", start_up=True),
     Signature("imex_channel_held", FAULT, r"already allocated by claim",
@@ -340,7 +340,7 @@ IN_CLUSTER = (
               "kubernetes-sigs/dra-driver-nvidia-gpu#1162", start_up=True),
     Signature("dra_driver_missing", FAULT, r"DRA driver \S+ is not registered|Failed to prepare dynamic resources",
               "The node's DRA driver did not prepare the pod's devices.",
-              "`pilothouse doctor` checks the driver; see also that the nodes run the control plane's version. " + _AVOID,
+              "`pilothouse doctor` checks the driver. Also check that the nodes run the control plane's version. " + _AVOID,
               "kubernetes-sigs/dra-driver-nvidia-gpu#814", start_up=True),
     Signature("mount_refused", FATAL, r"MountVolume\.SetUp failed.*code = (?:Unauthenticated|PermissionDenied)",
               "The bucket did not accept the pod's identity.",

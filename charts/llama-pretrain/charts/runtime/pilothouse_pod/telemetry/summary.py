@@ -1,4 +1,4 @@
-"""summary.json and summary.md: one attempt's figures, for someone who has the bucket and not our command."""
+"""summary.json and summary.md: one attempt's figures, readable in the bucket without the command."""
 
 import dataclasses
 import json
@@ -33,18 +33,26 @@ class Summary:
     def add(self, event: Event, at: float) -> None:
         if isinstance(event, MemoryPeaks):
             self._peak_bytes = max(self._peak_bytes, event.allocated_bytes)
-        elif isinstance(event, CheckpointEvent):
-            self._saved = event.step if event.kind == "saved" else self._saved
+        elif isinstance(event, CheckpointEvent) and event.kind == "saved":
+            self._saved = event.step
         elif isinstance(event, ValidationLoss):
             self._validated.append(event)
-        elif isinstance(event, Step) and event.number not in (None, self._recent[-1].number if self._recent else None):
-            if self._count % self._stride == 0:
-                self._samples.append(event)
-            if len(self._samples) > _LOSS_ROWS:
-                self._samples, self._stride = self._samples[::2], self._stride * 2
-            self._first_at, self._last_at = self._first_at if self._count else at, at
-            self._count += 1
-            self._recent.append(event)
+        elif isinstance(event, Step) and event.number is not None:
+            self._add_step(event, at)
+
+    def _add_step(self, step: Step, at: float) -> None:
+        if not self._recent:
+            self._first_at = at
+        elif self._recent[-1].number == step.number:  # a second logger or rank printed it too
+            return
+        if self._count % self._stride == 0:
+            self._samples.append(step)
+        if len(self._samples) > _LOSS_ROWS:
+            self._samples = self._samples[::2]
+            self._stride *= 2
+        self._last_at = at
+        self._count += 1
+        self._recent.append(step)
 
     def files(self, exit: Exit | None) -> dict[str, bytes]:
         """File name -> content; nothing until a numbered step was seen. `exit` is None while the pod runs."""
@@ -86,13 +94,13 @@ def _markdown(data: dict[str, Any], speed: throughput.Speed) -> str:
     rows = [
         ("Steps", f"{data['first_step']} to {data['last_step']}" + (f" of {total}" if total else "")),
         *throughput.speed_rows(speed),
-        ("Measured over", window and f"the median of steps {window['first']} to {window['last']}"),
-        ("Peak memory on this pod", peak and f"{peak / 1e9:.1f} GB"),
+        ("Measured over", f"the median of steps {window['first']} to {window['last']}" if window else ""),
+        ("Peak memory on this pod", f"{peak / 1e9:.1f} GB" if peak else ""),
         ("Start to first step", f"{data['time_to_first_step_s']:.1f} s"),
-        ("Last checkpoint", data["last_checkpoint"] and f"step {data['last_checkpoint']}"),
+        ("Last checkpoint", f"step {data['last_checkpoint']}" if data["last_checkpoint"] else ""),
         ("Started", data["started_at"]),
         ("Last step", data["last_step_at"]),
-        ("Image", data["image"] and _code(data["image"])),
+        ("Image", _code(data["image"]) if data["image"] else ""),
     ]
     restart = ", and will restart" if data["will_restart"] else ""
     lines = [f"# {data['name']}: {data['status']}{restart}", "", _code(data["description"]), ""]
@@ -101,9 +109,13 @@ def _markdown(data: dict[str, Any], speed: throughput.Speed) -> str:
         lines.append("")
     lines += [*markdown_table([("Figure", "This attempt"), *(row for row in rows if row[1])]), ""]
     for key, title in (("loss", "Loss"), ("validation_loss", "Validation loss")):
-        if losses := [(str(step), "NaN" if loss is None else f"{loss:.6g}") for step, loss in data[key].items()]:
+        losses = [(str(step), "NaN" if loss is None else f"{loss:.6g}") for step, loss in data[key].items()]
+        if losses:
             lines += [*markdown_table([("Step", title), *losses]), ""]
-    return "\n".join([*lines, "`pilothouse report` on this run's folder adds all attempts and NVIDIA's figure.", ""])
+    lines.append(
+        "For all attempts, and a comparison with NVIDIA's figure, run `pilothouse report` on the run's folder."
+    )
+    return "\n".join(lines) + "\n"
 
 
 def markdown_table(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -3,12 +3,14 @@
 FLOPs are counted as Megatron-Bridge counts them, so that figures compare with NVIDIA's.
 """
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pilothouse_pod.spec.run import Model, Run
 
+WARM_UP_STEPS = 10
 _VOCAB_DIVISOR = 128
 
 
@@ -18,7 +20,7 @@ def flops_per_token(run: Run) -> float | None:
     if model is None or not model.modelled or length <= 0:
         return None
     multiple = _VOCAB_DIVISOR * max(run.layout.tp, 1)
-    logits = model.hidden * -(-model.vocab // multiple) * multiple
+    logits = model.hidden * math.ceil(model.vocab / multiple) * multiple
     moe_layers = min(model.moe_layers, model.layers)
     matrices = 3 if model.gated_mlp else 2
     dense = matrices * model.hidden * model.ffn
@@ -51,9 +53,6 @@ def _score_width(model: Model) -> float:
     if model.kv_lora_rank:
         return model.heads * (model.qk_nope_dim + model.qk_rope_dim + model.v_head_dim) / 2
     return model.heads * model.head_dim
-
-
-WARM_UP_STEPS = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +92,7 @@ def speed(run: Run | None, steady_times_s: Sequence[float], batch: int | None = 
 
 
 def figure(value: float) -> str:
-    """A number for people: whole from 100 up, and else four significant digits."""
+    """A number as reports print it: whole from 100 up, and with four significant digits below that."""
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.4g}"
 
 
@@ -111,6 +110,7 @@ def describe(run: Run) -> str:
     """What was trained, and on what, in one line."""
     what = f"{run.model.name} {run.task} {run.precision}".strip() if run.model else f"{run.engine} engine"
     local = run.embedded or not run.platform.accelerator
-    where = f"{run.gpus} local rank" if local else f"{run.gpus} {run.platform.gpu_name} GPU"
+    unit = "local rank" if local else f"{run.platform.gpu_name} GPU"
+    plural = "" if run.gpus == 1 else "s"
     layout = f", {run.layout.label()}" if run.model else ""
-    return f"{what} on {where}{'' if run.gpus == 1 else 's'}{layout}"
+    return f"{what} on {run.gpus} {unit}{plural}{layout}"

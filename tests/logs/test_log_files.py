@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pilothouse.clients.log_files import MAX_LINE_BYTES, clean_chunks
 from pilothouse.errors import InputError
-from pilothouse.logs.sources import read_lines
+from pilothouse.logs import files
+from pilothouse.logs.lines import MAX_LINE_BYTES
 from pilothouse.text import printable
 
 TEXT = "".join(f"line {number} é\n" for number in range(300))
@@ -36,7 +36,14 @@ FORMS = {
 def read(tmp_path, data):
     path, warnings = tmp_path / "my run.log", []
     path.write_bytes(data)
-    return list(read_lines(path, warnings.append)), warnings
+    return b"".join(files.read_chunks(path, warnings.append)).decode().splitlines(), warnings
+
+
+def from_standard_input(data, warn, block_bytes=files.BLOCK_BYTES):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
+        patch.setattr(files, "BLOCK_BYTES", block_bytes)
+        return list(files.read_chunks("-", warn))
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -46,8 +53,7 @@ def test_a_log_reads_the_same_however_it_was_saved(tmp_path, form):
 
 @given(st.sampled_from(sorted(FORMS)), st.integers(1, 700))
 def test_where_blocks_are_cut_makes_no_difference(form, size):
-    blocks = [FORMS[form][start : start + size] for start in range(0, len(FORMS[form]), size)]
-    chunks = list(clean_chunks(blocks, "log", pytest.fail))
+    chunks = from_standard_input(FORMS[form], pytest.fail, size)
     assert b"".join(chunks).decode() == TEXT
     assert all(chunk.endswith(b"\n") for chunk in chunks)
 
@@ -55,7 +61,7 @@ def test_where_blocks_are_cut_makes_no_difference(form, size):
 @given(st.sampled_from([b"", b"\x1f\x8b", b"\xff\xfe", b"\xff\xfe\0\0", FORMS["gzip"][:40]]), st.binary(max_size=200))
 def test_any_bytes_are_read_as_lines_or_refused(head, rest):
     try:
-        assert all(chunk.endswith(b"\n") for chunk in clean_chunks([head + rest], "log", lambda _: None))
+        assert all(chunk.endswith(b"\n") for chunk in from_standard_input(head + rest, lambda _: None))
     except InputError as error:
         assert "binary" in str(error) or "archive" in str(error)
 

@@ -11,10 +11,10 @@ spec:
   platform: a4x
   workload.gpus: 256
   workload.timeLimit: 90m
-  training.steps: 20  # the first ten are warm-up
+  training.steps: 20  # the first ten are warm-up, and are not timed
   training.parallelism.cp: 1
 products:
-  # NVIDIA's layout is the control: if it is slow, the cluster is, and the ranking below means little.
+  # NVIDIA's own layout comes first. If it misses the published speed, the cluster is slow and the ranking means little.
   - training.parallelism: {tp: 4, pp: 16, vp: 8}
     check.throughput: published
     check.floor: 95%

@@ -1,9 +1,10 @@
-# A regression suite that needs no GPU: a tiny Llama under real torchrun.
+# A regression suite that needs no GPU. It trains a tiny Llama with torchrun, in several layouts.
 #
 #   pilothouse matrix run matrices/local-smoke.yaml --local
 #
-# Every layout must give the losses of one golden file. Layouts agree to about 1e-6, but CPUs round differently, so
-# that check has a tolerance. The resume is compared on one machine, and is exact.
+# Every layout must give the losses that are stored in golden/local-smoke.json. On one machine the layouts agree to
+# about 1e-6, but different CPUs round differently, so that check has a tolerance. The resume check compares two runs
+# on the same machine, so it allows no difference.
 spec:
   name: "smoke_tp{training.parallelism.tp}_pp{training.parallelism.pp}\
          {'_resume' if check.resume else ''}\

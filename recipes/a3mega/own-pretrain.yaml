@@ -1,17 +1,19 @@
-# A new model, from your text. --model replaces the model; see docs/train/pretrain.md.
+# Trains a new model on your text, from random weights. --model replaces the model.
+# See docs/train/pretrain.md.
 platform: a3mega
 training:
   mode: train
   model: llama3_8b
   precision: bf16
-  parallelism: {tp: 2, cp: 1}  # the preset's layout leaves an 80 GB GPU no room for safe numerics
+  parallelism: {tp: 2, cp: 1}  # with train mode's fp32 gradients, NVIDIA's layout is too large for an 80 GB GPU
   tokens: 10B
   learningRate: 3.0e-4
   data: {raw: [/shared/text]}
   finetune: {folder: /shared/prepared}
   checkpoint: {folder: /shared/own-pretrain/checkpoints}
   export: {folder: /shared/own-pretrain/export}
-# Both must exist in the namespace: a ReadWriteMany claim, and a Secret whose key "token" may read the gated model.
+# Create two things in the namespace first: a ReadWriteMany PersistentVolumeClaim named shared, and a Secret named
+# hf-token. Under the key "token", the Secret holds a Hugging Face token that may read the model.
 volumes:
   pvcMounts: [{claimName: shared, mountPath: /shared}]
 workload:

@@ -1,4 +1,4 @@
-# NVIDIA has published no layout for this. It is the default of NeMo's LoRA recipe.
+# NVIDIA has published no layout for this run, so it uses the default layout of NeMo's LoRA recipe.
 platform: a3ultra
 training:
   engine: nemo2
@@ -7,7 +7,8 @@ training:
   precision: bf16
   finetune:
     folder: /shared/finetune
-# Both must exist in the namespace: a ReadWriteMany claim, and a Secret whose key "token" may read the gated model.
+# Create two things in the namespace first: a ReadWriteMany PersistentVolumeClaim named shared, and a Secret named
+# hf-token. Under the key "token", the Secret holds a Hugging Face token that may read the model.
 volumes:
   pvcMounts: [{claimName: shared, mountPath: /shared}]
 workload:

@@ -1,4 +1,5 @@
-# Measures the GPUs and links of two nodes, or of as many as workload.gpus fills, and names the bad ones.
+# Tests the GPUs and the network of two nodes, and names any node that is faulty or slow.
+# Raise workload.gpus to test more nodes.
 platform: a3ultra
 training:
   engine: probe

@@ -1,4 +1,4 @@
-# Two nodes train a tiny Llama over NCCL, to prove the image, network, queue and bucket.
+# Trains a tiny Llama on two nodes, to check that the image, the GPU network, the queue and the bucket work.
 platform: a4
 training:
   engine: smoke

@@ -5,7 +5,8 @@ training:
   precision: bf16
   finetune:
     folder: /shared/finetune
-# Both must exist in the namespace: a ReadWriteMany claim, and a Secret whose key "token" may read the gated model.
+# Create two things in the namespace first: a ReadWriteMany PersistentVolumeClaim named shared, and a Secret named
+# hf-token. Under the key "token", the Secret holds a Hugging Face token that may read the model.
 volumes:
   pvcMounts: [{claimName: shared, mountPath: /shared}]
 workload:

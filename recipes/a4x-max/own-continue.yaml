@@ -1,4 +1,5 @@
-# A published model, trained further on your text. --model replaces the model and its weights; see docs/train/continue.md.
+# Trains a published model further on your text. --model replaces the model and its weights.
+# See docs/train/continue.md.
 platform: a4x-max
 training:
   mode: train
@@ -11,7 +12,8 @@ training:
   finetune: {folder: /shared/prepared}
   checkpoint: {folder: /shared/own-continue/checkpoints}
   export: {folder: /shared/own-continue/export}
-# Both must exist in the namespace: a ReadWriteMany claim, and a Secret whose key "token" may read the gated model.
+# Create two things in the namespace first: a ReadWriteMany PersistentVolumeClaim named shared, and a Secret named
+# hf-token. Under the key "token", the Secret holds a Hugging Face token that may read the model.
 volumes:
   pvcMounts: [{claimName: shared, mountPath: /shared}]
 workload:

@@ -1,4 +1,5 @@
-# A new model, from your text. --model replaces the model; see docs/train/pretrain.md.
+# Trains a new model on your text, from random weights. --model replaces the model.
+# See docs/train/pretrain.md.
 platform: a4x-max
 training:
   mode: train
@@ -10,7 +11,8 @@ training:
   finetune: {folder: /shared/prepared}
   checkpoint: {folder: /shared/own-pretrain/checkpoints}
   export: {folder: /shared/own-pretrain/export}
-# Both must exist in the namespace: a ReadWriteMany claim, and a Secret whose key "token" may read the gated model.
+# Create two things in the namespace first: a ReadWriteMany PersistentVolumeClaim named shared, and a Secret named
+# hf-token. Under the key "token", the Secret holds a Hugging Face token that may read the model.
 volumes:
   pvcMounts: [{claimName: shared, mountPath: /shared}]
 workload:

@@ -1,4 +1,4 @@
-# Two nodes train a tiny Llama over NCCL, to prove the image, NVLink, RDMA, the queue and the bucket.
+# Trains a tiny Llama on two nodes, to check that the image, NVLink, RDMA, the queue and the bucket work.
 platform: a4x
 training:
   engine: smoke

@@ -1,4 +1,4 @@
-# The probe, on four pods of two ranks on this machine.
+# Runs the test for faulty and slow nodes on this machine, as four pods with two processes each.
 platform: local
 training:
   engine: probe

@@ -1,4 +1,4 @@
-# Two pods of two ranks on this machine.
+# Trains a tiny Llama on this machine, as two pods with two processes each.
 platform: local
 training:
   engine: smoke

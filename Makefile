@@ -2,9 +2,10 @@
 PYTHON ?= python3
 CHART := charts/llama-pretrain
 PIP := .venv/bin/pip install --quiet --constraint constraints.txt
+PYTEST := .venv/bin/pytest --numprocesses 2 --dist loadfile
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 .DEFAULT_GOAL := help
-.PHONY: help setup demo deploy test test-all test-quick e2e lint format generate fit bench clean
+.PHONY: help setup setup-tests demo deploy test test-all test-quick e2e lint format generate fit bench clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -47,6 +48,13 @@ WHEELS := megatron-bridge==0.5.1 megatron-core==0.18.2 nemo_toolkit==2.5.3
 		config.json tokenizer.json tokenizer_config.json model.safetensors
 	@touch $@
 
+# NeMo 2 needs older libraries than ours, so it has its own environment. Only torch brings its dependencies, which vary by build.
+.tools/nemo/.complete: tests/finetune/nemo_requirements.txt | .venv/.base
+	.venv/bin/python -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --constraint $< torch
+	$(@D)/bin/pip install --quiet --no-deps --requirement $<
+	@touch $@
+
 setup: .venv/.dev .tools/.complete .tools/wheels/.complete ## Install everything for development
 
 demo: .venv/.torch ## Train a tiny Llama on this machine through the chart, and print its report
@@ -59,14 +67,17 @@ deploy: .venv/.base ## Install a run: RECIPE=… QUEUE=… BUCKET=… [PLATFORM 
 		$${QUEUE:+--queue "$$QUEUE"} $${BUCKET:+--bucket "$$BUCKET"} $${HF_SECRET:+--hf-token-secret "$$HF_SECRET"} \
 		$${SERVICE_ACCOUNT:+--service-account "$$SERVICE_ACCOUNT"} $(if $(filter-out 0 false no,$(DRY_RUN)),--dry-run) $(ARGS)
 
-test: setup .tools/bridge/.complete .tools/smollm2/.complete ## Run the tests
-	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+setup-tests: setup .tools/bridge/.complete .tools/smollm2/.complete
 
-test-all: ## Also run the tests that are too slow for every change
-	$(MAKE) test ARGS="--thorough $(ARGS)"
+test: setup-tests ## Run the tests for every change
+	$(PYTEST) --no-loadscope-reorder $(ARGS)
+
+test-all: setup-tests $(if $(PILOTHOUSE_TEST_NEMO_PYTHON),,.tools/nemo/.complete) ## Run those and the long ones, with the real NeMo 2
+	PILOTHOUSE_TEST_NEMO_PYTHON="$${PILOTHOUSE_TEST_NEMO_PYTHON:-$(CURDIR)/.tools/nemo/bin/python}" \
+		$(PYTEST) --no-loadscope-reorder --thorough $(ARGS)
 
 test-quick: setup ## Run the tests that need no pods, torch or API server, in about 2 minutes
-	.venv/bin/pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 # It breaks nodes, so a KUBECONFIG that is merely in the environment will not do.
 e2e: setup ## Break nodes under smoke runs: KUBECONFIG=… FAULTS=SCRIPT QUEUE=… BUCKET=… [PLATFORM NAMESPACE DEPLOY ARGS]

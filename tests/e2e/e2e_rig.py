@@ -1,5 +1,6 @@
 """A smoke run on the cluster that `make e2e` names, and the user's script that breaks its nodes."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -18,35 +19,37 @@ from pilothouse_keeper.records import is_quarantined
 from pilothouse_keeper.repairs import COMPONENT
 from support.commands import cli
 
-KUBECONFIG, FAULTS = (os.environ.get(f"PILOTHOUSE_TEST_{name}", "") for name in ("KUBECONFIG", "FAULTS"))
+KUBECONFIG = os.environ.get("PILOTHOUSE_TEST_KUBECONFIG", "")
+FAULTS = os.environ.get("PILOTHOUSE_TEST_FAULTS", "")
 NAMESPACE = os.environ.get("PILOTHOUSE_TEST_NAMESPACE") or "default"
 DEPLOY = shlex.split(os.environ.get("PILOTHOUSE_TEST_DEPLOY", ""))
 STEPS = 30
-PATIENCE_S = 1800  # a node may have to pull the image
+TIMEOUT_S = 1800  # a node may have to pull the image
 
-# Each pod notes every second that it can still write, and tells what earlier pods have noted.
+# Each pod writes the time to a file every second. At its end it prints the last time that each pod wrote.
 PRELUDE = """
 mkdir -p "$ARTIFACT_DIR/writers"
 (while date +%s >"$ARTIFACT_DIR/writers/.$PILOTHOUSE_POD_UID"; do
   mv "$ARTIFACT_DIR/writers/"{.,"$PILOTHOUSE_JOB_UID".}"$PILOTHOUSE_POD_UID"; sleep 1
 done) &
 echo "began $PILOTHOUSE_JOB_UID $(date +%s)"
-tell() { for file in "$ARTIFACT_DIR"/writers/*; do echo "wrote ${file##*/} $(cat "$file")"; done; }
+print_writers() { for file in "$ARTIFACT_DIR"/writers/*; do echo "wrote ${file##*/} $(cat "$file")"; done; }
 """
 
 
 def launcher(before_each_rank=":"):
-    """The chart's own, with a line of shell in each rank."""
+    """The chart's launcher, which first runs some shell in each rank."""
     start = 'python3 "${PILOTHOUSE_RUNTIME}" rank'
     text = (CHART / "launcher.sh").read_text().replace("exec torchrun", PRELUDE + "torchrun")
     script = shlex.quote(f'{before_each_rank}\nexec {start} "$@"')
-    return text.replace(start, f"bash -c {script} rank") + "tell\n"
+    return text.replace(start, f"bash -c {script} rank") + "print_writers\n"
 
 
-def until(look, what, patience_s=PATIENCE_S):
-    deadline = time.monotonic() + patience_s
-    while not (found := look()):
-        assert time.monotonic() < deadline, f"waited {patience_s} s for {what}"
+def until(check, what, timeout_s=TIMEOUT_S):
+    """Returns the first true result of `check`."""
+    deadline = time.monotonic() + timeout_s
+    while not (found := check()):
+        assert time.monotonic() < deadline, f"waited {timeout_s} s for {what}"
         time.sleep(0.5)
     return found
 
@@ -54,19 +57,21 @@ def until(look, what, patience_s=PATIENCE_S):
 class Site:
     def __init__(self):
         self.cluster = connect(Target(kubeconfig=Path(KUBECONFIG), namespace=NAMESPACE))
-        self.undo = []
+        self.cleanup = contextlib.ExitStack()  # if one step fails, the rest still run
 
     def cli(self, *words):
         return cli(*words, "--kubeconfig", KUBECONFIG, "-n", NAMESPACE)
 
+    def delete(self, name):
+        result = self.cli("delete", name, "--yes", "--wait")
+        assert result.code == 0, result.err
+
     def fault(self, verb, node):
-        subprocess.run(
-            [FAULTS, verb, node], check=True, timeout=PATIENCE_S, env=os.environ | {"KUBECONFIG": KUBECONFIG}
-        )
+        subprocess.run([FAULTS, verb, node], check=True, timeout=TIMEOUT_S, env=os.environ | {"KUBECONFIG": KUBECONFIG})
 
     def break_node(self, verb, node):
         """Returns the time from which it is not ready."""
-        self.undo.append(lambda: self.restore(verb, node))
+        self.cleanup.callback(self.restore, verb, node)
         self.fault(verb, node)
         return unix(until(lambda: condition(self.node(node), "Ready", "Unknown"), "NotReady")["lastTransitionTime"])
 
@@ -91,11 +96,12 @@ class Site:
 
 class Run:
     def __init__(self, site, name, folder, *sets, script=None):
-        self.site, self.name = site, name if name.startswith("e2e-") else f"e2e-{name}-{int(time.time()) % 10**6}"
+        self.site = site
+        self.name = name if name.startswith("e2e-") else f"e2e-{name}-{int(time.time()) % 10**6}"
         (folder / "launcher.sh").write_text(script or launcher())
         values = ("training.mode=train", f"training.steps={STEPS}", "training.checkpoint.interval=4", *sets)
         words = [word for value in (*values, "workload.arguments={train.step_delay_s=1}") for word in ("--set", value)]
-        site.undo.append(lambda: site.cli("delete", self.name, "--yes", "--wait"))
+        site.cleanup.callback(site.cli, "delete", self.name, "--yes", "--wait")
         result = site.cli(
             "deploy",
             "smoke",
@@ -119,9 +125,21 @@ class Run:
     def status(self):
         return self.site.cli("status", self.name, "--json").json
 
+    def until(self, check, what):
+        """Like `until`, but fails at once, with the run's status, if the run ends first."""
+
+        def check_while_running():
+            found = check()
+            if not found:
+                status = self.status()
+                assert not status["finished"], f"the run ended while the test waited for {what}: {status['sentence']}"
+            return found
+
+        return until(check_while_running, what)
+
     def until_saved(self):
         """Returns its nodes."""
-        until(lambda: (self.status()["step"] or 0) > 5, "the first checkpoint")
+        self.until(lambda: (self.status()["step"] or 0) > 5, "the first checkpoint")
         return self.nodes()
 
     def until_running_without(self, node):
@@ -129,14 +147,16 @@ class Run:
 
         def started():
             pods = [pod for pod in self.pods().values() if pod["spec"]["nodeName"] != node]
-            whole = len(pods) == 2 and len({label(pod, ATTEMPT) for pod in pods}) == 1
+            if len(pods) != 2 or len({label(pod, ATTEMPT) for pod in pods}) != 1:
+                return None
             times = [dig(pod["status"]["containerStatuses"][-1], "state", "running", "startedAt") for pod in pods]
-            return whole and all(times) and max(map(unix, times))
+            return max(map(unix, times)) if all(times) else None
 
-        return until(started, f"pods to run without {node}")
+        return self.until(started, f"pods to run without {node}")
 
     def until_finished(self):
-        return until(lambda: (state := self.status())["finished"] and state, "the run to end")
+        until(lambda: self.status()["finished"], "the run to end")
+        return self.status()
 
     def log(self, index):
         return b"\n".join(self.site.cluster.log(name_of(self.pods("Succeeded")[index]), "workload")).decode()
@@ -148,7 +168,8 @@ class Run:
 
     def overlapping_writers(self):
         """Pods of earlier attempts that could still write once the last had begun."""
-        job, began = re.search(r"began (\S+) (\d+)", log := self.log(1)).groups()
+        log = self.log(1)
+        job, began = re.search(r"began (\S+) (\d+)", log).groups()
         earlier = [(name, int(at)) for name, at in re.findall(r"wrote (\S+) (\d+)", log) if not name.startswith(job)]
         assert earlier
         return [name for name, at in earlier if at >= int(began)]

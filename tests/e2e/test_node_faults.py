@@ -12,7 +12,10 @@ from pilothouse.paths import CHART
 from pilothouse_keeper.repairs import Write
 from support import ROOT
 
-pytestmark = [pytest.mark.skipif(not (KUBECONFIG and FAULTS), reason="run by `make e2e`"), pytest.mark.timeout(7200)]
+pytestmark = [
+    pytest.mark.skipif(not (KUBECONFIG and FAULTS), reason="needs a cluster whose nodes it may kill: run `make e2e`"),
+    pytest.mark.timeout(7200),
+]
 
 ON_THE_SPARE_S = 45
 # The node that pod 1 first runs on is the bad one.
@@ -23,11 +26,6 @@ fi
 if [[ $LOCAL_RANK == $((GPUS_PER_NODE - 1)) && -e $bad && $(<"$bad") == "$NODE_NAME" ]]; then
   echo "[rank$RANK]: RuntimeError: CUDA error: uncorrectable ECC error encountered"; exit 1
 fi"""
-
-
-def tidy(site):
-    while site.undo:
-        site.undo.pop()()
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -44,12 +42,12 @@ def keeper():
     site = Site()
     helm = ["helm", "--kubeconfig", KUBECONFIG, "-n", NAMESPACE]
     if not site.keeper():
-        site.undo.append(lambda: subprocess.run([*helm, "uninstall", "e2e-keeper"], check=True))
+        site.cleanup.callback(subprocess.run, [*helm, "uninstall", "e2e-keeper"], check=True)
         values = f"namespaces={{{NAMESPACE}}}"
         subprocess.run([*helm, "install", "e2e-keeper", ROOT / "charts/keeper", "--set", values], check=True)
     until(lambda: dig(site.keeper(), "status", "availableReplicas"), "the keeper")
     yield
-    tidy(site)
+    site.cleanup.close()
 
 
 @pytest.fixture
@@ -57,7 +55,7 @@ def site(keeper):
     site = Site()
     site.quarantined_before = site.quarantined()
     yield site
-    tidy(site)
+    site.cleanup.close()
     for node in site.quarantined() - site.quarantined_before:
         if "run e2e-" in site.node(node)["metadata"].get("annotations", {}).get("pilothouse/quarantine", ""):
             site.cli("nodes", "release", node)
@@ -66,10 +64,8 @@ def site(keeper):
 @pytest.fixture(scope="module")
 def undisturbed_loss(tmp_path_factory):
     site = Site()
-    try:
+    with site.cleanup:
         return Run(site, "calm", tmp_path_factory.mktemp("calm")).final_loss()
-    finally:
-        tidy(site)
 
 
 @pytest.mark.parametrize("index", [0, 1])
@@ -86,7 +82,7 @@ def test_a_run_leaves_a_killed_node(undisturbed_loss, site, tmp_path, index):
 
 def test_a_run_leaves_a_node_with_a_gpu_fault(undisturbed_loss, site, tmp_path):
     run = Run(site, "gpu", tmp_path, script=launcher(GPU_FAULT))
-    (node,) = until(lambda: site.quarantined() - site.quarantined_before, "a quarantine")
+    (node,) = run.until(lambda: site.quarantined() - site.quarantined_before, "a quarantine")
     quarantined_at = time.time()
     running_at, state = run.until_running_without(node), run.status()
     print(f"a GPU fault: running after {running_at - quarantined_at:.0f} s and {state['restarts']} restarts")
@@ -106,7 +102,7 @@ def test_a_node_that_was_cut_off_and_comes_back_writes_nothing(undisturbed_loss,
     site.restore("cut", node)
     assert run.final_loss() == undisturbed_loss
     assert run.overlapping_writers() == []
-    site.cli("delete", run.name, "--wait")
+    site.delete(run.name)
     again = Run(site, run.name, tmp_path, f"training.steps={STEPS + 1}")
     assert again.until_finished()["succeeded"]
     assert f"at iteration {STEPS}" in again.log(0).partition("successfully loaded checkpoint")[2].partition("\n")[0]
@@ -125,12 +121,18 @@ def test_a_keeper_that_is_killed_in_mid_repair_completes_it(undisturbed_loss, si
 
 def test_with_no_spare_the_status_is_clear_and_the_run_goes_on_when_the_node_returns(undisturbed_loss, site, tmp_path):
     probe = Run(site, "probe", tmp_path)
-    nodes = until(lambda: len(found := probe.nodes()) == 2 and found, "two nodes that suit the run")
-    tidy(site)
+    probe.until_running_without("")
+    nodes = probe.nodes()
+    site.cleanup.close()
     run = Run(site, "alone", tmp_path, f"targetNodes={{{nodes[0]},{nodes[1]}}}")
     node = run.until_saved()[1]
     site.break_node("kill", node)
-    state = until(lambda: (state := run.status())["phase"] == "queued" and state["advice"] and state, "a clear status")
+
+    def queued_with_advice():
+        state = run.status()
+        return state if state["phase"] == "queued" and state["advice"] else None
+
+    state = run.until(queued_with_advice, "a clear status")
     print(state["sentence"], state["advice"])
     assert f"no spare to swap for node {node}" in state["sentence"]
     assert "when a node returns" in state["advice"]
@@ -163,7 +165,7 @@ def test_a_run_saves_and_moves_ahead_of_maintenance(undisturbed_loss, site, tmp_
 
     run = Run(site, "moves", tmp_path)
     node, marked_at = run.until_saved()[0], time.time()
-    site.undo.append(lambda: mark(None))
+    site.cleanup.callback(mark, None)
     mark(str(int(marked_at) + 600))
     print(f"maintenance: running {run.until_running_without(node) - marked_at:.0f} s after the mark")
     assert run.final_loss() == undisturbed_loss
@@ -178,9 +180,7 @@ def test_a_run_leaves_a_node_that_another_pod_of_its_namespace_is_on(undisturbed
     idle = {"name": "idle", "image": "python:3.12-slim", "command": ["sleep", "3600"]}
     spec = {"nodeName": node, "containers": [idle], "tolerations": [{"operator": "Exists"}]}
     site.cluster.send(Write("POST", kinds.POD, {"metadata": {"name": run.name}, "spec": spec}, NAMESPACE))
-    site.undo.append(
-        lambda: site.cluster.send(Write("DELETE", kinds.POD, {"gracePeriodSeconds": 0}, NAMESPACE, run.name))
-    )
+    site.cleanup.callback(site.cluster.send, Write("DELETE", kinds.POD, {"gracePeriodSeconds": 0}, NAMESPACE, run.name))
     site.cli("nodes", "quarantine", node, "--reason", f"run {run.name}")
     quarantined_at = time.time()
     print(f"a shared node: running {run.until_running_without(node) - quarantined_at:.0f} s after the quarantine")

@@ -68,7 +68,7 @@ def failed(at, cause="", on="", code=1, alike=(), evidence="the line"):
 
 
 def refused():
-    """The status of a pod that waited for a node which Kueue holds to be out."""
+    """The status of a pod that waited for a node that Kueue has marked as failed."""
     return {"phase": "Failed", "conditions": [{"type": "TerminatedByKueue", "status": "True"}]}
 
 

@@ -1,4 +1,4 @@
-"""The probe on local pods, with real ranks on gloo."""
+"""The probe on local pods, with real ranks on gloo. Their clock is simulated: see faulty/sitecustomize.py."""
 
 import json
 import signal
@@ -15,6 +15,16 @@ from support.launchers import Recorder, run_request, run_script
 # It binds torchrun's port as plainly as a user's launcher might.
 TRAINS = """[[ $JOB_COMPLETION_INDEX != 0 ]] || python3 -c "import socket; socket.socket().bind(('127.0.0.1', $MASTER_PORT))" || exit 42
 step 1"""  # noqa: E501
+# In a millisecond: a product of 128 x 128 matrices, a copy of 256 KiB, or a gather of 2 MiB among 4 or 8 ranks.
+MATMUL_TFLOPS = 2 * 128**3 / 1e9
+HEALTHY = {
+    "matmul": MATMUL_TFLOPS,
+    "sustained": MATMUL_TFLOPS,
+    "memory": 2 * 2**18 / 1e6,
+    "inside": 2**21 * (3 / 4) / 1e6,
+    "nvlink": 2**21 * (7 / 8) / 1e6,
+    "network": 2**21 * (7 / 8) / 1e6,
+}
 
 
 def faults(text, **values):
@@ -31,12 +41,13 @@ def verdicts(out):
 
 
 def test_healthy_nodes_pass_with_a_burn_in_over_both_links(tmp_path):
-    request = request_for("probe", "a4x").with_values({"probe.burnIn": 1})
+    request = request_for("probe", "a4x").with_values(faults("", **{"probe.burnIn": 1}))
     done = run_request(request, tmp_path)
     assert done.outcome.succeeded and not done.leftovers
     nodes = verdicts(tmp_path).values()
     assert [node["verdict"] for node in nodes] == ["pass"] * 2
-    assert {*next(iter(nodes))["figures"]} == {"matmul", "memory", "inside", "sustained", "nvlink", "network"}
+    for node in nodes:
+        assert node["figures"] == pytest.approx(HEALTHY, rel=1e-3)
     assert "2 of 2 nodes passed" in (summary := (tmp_path / "summary.md").read_text()) and "on CPUs" in summary
     assert done.record("start.json", 1)["checks"]["probe"]["network"] > 0
 
@@ -44,22 +55,23 @@ def test_healthy_nodes_pass_with_a_burn_in_over_both_links(tmp_path):
 class Killer(Recorder):
     def output(self, pod, lines):
         super().output(pod, lines)
-        if b"the node test, round 2" in lines:
+        if b"the node test, round 1" in lines:
             self.pods[1].process.send_signal(signal.SIGKILL)
 
 
 def test_a_slow_a_frozen_a_wrong_and_a_killed_node_are_results_and_the_rest_are_tested(tmp_path):
-    # Seven pods must import torch in five times the timeout.
-    values = faults("local-0=frozen local-3=slow local-5=wrong", **one_rank_each(7), **{"probe.timeout": 6})
+    values = faults("local-0=frozen local-1=waiting local-3=slow local-5=wrong", **one_rank_each(7))
+    values["probe.timeout"] = 60
     done = run_request(request_for("probe", "local").with_values(values), tmp_path, Killer())
     assert not done.outcome.succeeded and done.exit_codes[0] == exit_codes.FATAL and not done.leftovers
     nodes = verdicts(tmp_path)
     failed = {name: node["evidence"] for name, node in nodes.items() if node["verdict"] != "pass"}
     assert [name for name, node in nodes.items() if node["verdict"] == "fail"] == list(failed)
     assert list(failed) == ["local-0", "local-1", "local-3", "local-5"]
-    for evidence, words in zip(failed.values(), ("did not end in 6 s", "vanished", "Matmul", "product"), strict=True):
+    for evidence, words in zip(failed.values(), ("did not end in 60 s", "vanished", "Matmul", "product"), strict=True):
         assert words in evidence
     assert [name for name, node in nodes.items() if node["slow"]] == ["local-3"]
+    assert nodes["local-3"]["figures"]["matmul"] == pytest.approx(MATMUL_TFLOPS / 10, rel=1e-3)
 
 
 def train(tmp_path, text, **values):

@@ -22,16 +22,15 @@ from pilothouse_pod.records import exit_codes, termination
 # COUNTS_IF_REPEATED never counts against a node, so a keeper that is older than a run errs towards doing nothing.
 SLOW = "node_slow"  # found by the probe; the restart that follows is not counted
 HARDWARE = (
-    *("gpu_fault", "gpu_contained_error", "nvlink_fault", "rdma_fault", "gpus_missing", "imex_channel_missing"),
-    *("probe_failed", SLOW),
-)
+    "gpu_fault", "gpu_contained_error", "nvlink_fault", "rdma_fault", "gpus_missing", "imex_channel_missing",
+    "probe_failed", SLOW,
+)  # fmt: skip
 POD_FAILED = "pod_failed"  # with no termination message: it was killed outright, or never started
 VAGUE = ("unrecognised", "launcher_failed", "loss_not_finite", "cuda_kernel_error")  # may well be the run's own bug
 COUNTS_IF_REPEATED = (
-    *("cuda_unavailable", "cuda_launch_failure", "nccl_plugin_missing", "port_in_use", "nvls_failed", "nvshmem_failed"),
-    *VAGUE,
-    *("rank_killed", "rank_crashed", "host_out_of_memory", "peer_lost", POD_FAILED),
-)
+    "cuda_unavailable", "cuda_launch_failure", "nccl_plugin_missing", "port_in_use", "nvls_failed", "nvshmem_failed",
+    "rank_killed", "rank_crashed", "host_out_of_memory", "peer_lost", POD_FAILED, *VAGUE,
+)  # fmt: skip
 MAINTENANCE, CRITICAL_XID = "maintenance", "critical_xid"
 MAINTENANCE_LEAD_S = 3600  # how long before a scheduled maintenance a run moves
 

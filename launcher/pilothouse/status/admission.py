@@ -4,10 +4,9 @@ import re
 from typing import NamedTuple
 
 from pilothouse.clients.kube_kinds import Object, condition, dig, label
+from pilothouse.status.diagnosis.messages import named_failure
 from pilothouse.status.findings import ADMIN_PAGE, Headline, clause
 from pilothouse.status.snapshot import QUEUE, Snapshot
-from pilothouse_pod.telemetry import signatures
-from pilothouse_pod.telemetry.failures import failure_of
 
 
 class _Reason(NamedTuple):
@@ -155,7 +154,7 @@ def explain_waiting(snapshot: Snapshot) -> Headline:
         if reason.waiting_helps is not False:
             return Headline("queued", f"{opening}: {text}.", reason.advice, reason.waiting_helps)
         blocked = Headline("blocked", f"Cannot be admitted: {text}.", reason.advice, False)
-        return blocked.because_of(failure_of(signatures.named(reason.cause), message)) if reason.cause else blocked
+        return blocked.because_of(named_failure(reason.cause, message)) if reason.cause else blocked
     if no_quota.get("reason") == "Inadmissible":
         return Headline("blocked", f"Cannot be admitted: {clause(message)}.", _ADMIN, False)
     # Just after an eviction or a resume, the message is still that of the eviction.

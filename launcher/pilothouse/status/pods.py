@@ -6,13 +6,12 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from pilothouse.clients.kube_kinds import Object, condition, dig, name_of
-from pilothouse.status.diagnosis.messages import INTERRUPTED, read_verdict, recognise
+from pilothouse.status.diagnosis.messages import INTERRUPTED, UNRECOGNISED, named_failure, read_verdict, recognise
 from pilothouse.status.findings import ADMIN_PAGE, clause
 from pilothouse_keeper.objects import CONTAINER, container_statuses, failed_container, failing_sidecar
 from pilothouse_pod.records import exit_codes
 from pilothouse_pod.records.artifact_format import ECHO, FATAL, KINDS, UNKNOWN, Failure
 from pilothouse_pod.telemetry import signatures
-from pilothouse_pod.telemetry.failures import UNRECOGNISED, failure_of, located
 
 STOPPED = (INTERRUPTED.cause, "terminated")  # the causes of a pod that was stopped from outside
 _INCONCLUSIVE = ("peer_lost", "silent_pod", "launcher_failed")  # causes that say what happened, but not why
@@ -90,6 +89,8 @@ def place_of(pod: Object) -> str:
 
 
 def at_pod(failure: Failure, pod: Object) -> Failure:
+    from pilothouse_pod.telemetry.failures import located  # slow to import, and needed only after a failure
+
     return located(failure, name_of(pod), dig(pod, "spec", "nodeName", default=""))
 
 
@@ -108,7 +109,7 @@ class Obstacle:
         """From the table of signatures, which has more exact advice."""
         if self.kind != "image":
             return recognise(self.detail)
-        failure = failure_of(signatures.named("image_not_pulled"), self.detail)
+        failure = named_failure("image_not_pulled", self.detail)
         return replace(failure, advice=f"{failure.advice} If one is wrong, delete the run and deploy again.")
 
     @property
@@ -263,7 +264,9 @@ def _killed_by_kubernetes(failed: list[Object]) -> PodFailure | None:
         if known:
             return PodFailure(at_pod(known, pod), f"pod {place_of(pod)} failed: {clause(known.summary)}")
         if status.get("reason") and not _was_stopped(pod):
-            return PodFailure(at_pod(failure_of(None, text), pod), f"pod {place_of(pod)} failed: {clause(text)}")
+            return PodFailure(
+                at_pod(named_failure(UNRECOGNISED, text), pod), f"pod {place_of(pod)} failed: {clause(text)}"
+            )
     return None
 
 

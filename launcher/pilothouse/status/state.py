@@ -8,7 +8,7 @@ from pilothouse.clients.kube import Cluster
 from pilothouse.clients.kube_kinds import Object, condition, dig, label
 from pilothouse.status import node_trouble, pods
 from pilothouse.status.admission import explain_waiting
-from pilothouse.status.diagnosis.messages import recognise
+from pilothouse.status.diagnosis.messages import named_failure, recognise
 from pilothouse.status.findings import Headline, Phase, clause
 from pilothouse.status.snapshot import (
     ATTEMPT,
@@ -27,8 +27,6 @@ from pilothouse.values.requirements import GPU, pod_sets, quantity
 from pilothouse_pod.records.artifact_format import FATAL, FAULT, UNKNOWN, Failure
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.spec.run import BESIDE_TRAINING
-from pilothouse_pod.telemetry import signatures
-from pilothouse_pod.telemetry.failures import failure_of
 
 __all__ = ["NoSuchRun", "State", "explain", "headline_of", "state_of"]
 
@@ -311,6 +309,6 @@ def _left_over(snapshot: Snapshot, gated: list[Object]) -> Headline | None:
         return None
     left_over = counted(stage.count % size, "pod")
     sentence = f"Kueue will never place {left_over} of {stage.count}: the slice size {size} does not divide them."
-    failure = failure_of(signatures.named("pods_gated"), sentence)
+    failure = named_failure("pods_gated", sentence)
     failure = replace(failure, advice=f"{failure.advice} Then delete the run and deploy again.")
     return Headline("stuck", sentence, waiting_helps=False).because_of(pods.at_pod(failure, gated[0]))

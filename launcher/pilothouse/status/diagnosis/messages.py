@@ -1,10 +1,13 @@
-"""Failures from single messages: a pod's termination message, and what Kubernetes says."""
+"""Failures from single messages: a pod's termination message, and what Kubernetes says.
+
+Every command that reads a run's state imports this. The log scanner is slow to import, so that waits for a failure.
+"""
 
 from pilothouse_pod.records import termination
 from pilothouse_pod.records.artifact_format import ECHO, FATAL, FAULT, UNKNOWN, Failure
 from pilothouse_pod.telemetry import signatures
-from pilothouse_pod.telemetry.failures import MAX_LINE_BYTES, UNRECOGNISED, failure_of
 
+UNRECOGNISED = "unrecognised"  # the cause of an error that no signature knows
 # For messages of the first release, which do not give the kind.
 _KINDS = {signature.cause: signature.kind for signature in signatures.SIGNATURES}
 _KINDS |= dict.fromkeys((UNRECOGNISED, "launcher_failed"), UNKNOWN)
@@ -40,6 +43,15 @@ def read_verdict(text: str, *, fatal: bool = False) -> Failure | None:
 
 def recognise(message: str) -> Failure | None:
     """The failure that a condition, an event or a container's state describes."""
+    from pilothouse_pod.telemetry.failures import MAX_LINE_BYTES
+
     line = " ".join(message.split())[:MAX_LINE_BYTES]
     signature = next((entry for entry in signatures.IN_CLUSTER if entry.matches(line)), None)
-    return failure_of(signature, line) if signature else None
+    return named_failure(signature.cause, line) if signature else None
+
+
+def named_failure(cause: str, evidence: str) -> Failure:
+    """With the summary and advice of that cause's signature."""
+    from pilothouse_pod.telemetry.failures import failure_of
+
+    return failure_of(None if cause == UNRECOGNISED else signatures.named(cause), evidence)

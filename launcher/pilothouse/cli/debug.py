@@ -40,8 +40,7 @@ def stacks(
 ) -> None:
     """Show every rank's Python stack, with ranks that are at the same place grouped, the smallest group first.
 
-    In a hang most ranks wait in a collective, and the rank that is somewhere else is the cause. This does not stop the
-    run.
+    In a hang most ranks wait in a collective, and the rank that is somewhere else is the cause. The run keeps going.
     """
     if names_a_release(run):
         target = Target(kubeconfig=kubeconfig, context=context, namespace=namespace)

@@ -50,7 +50,8 @@ class Chart:
         self.page.mouse.down()
         self.point_at(end)
         self.page.mouse.up()
-        self.page.wait_for_function(f"document.querySelector('.chart').figure.x_range.start != {before}")
+        # A function, as Playwright would eval an expression again at each poll, which the page's policy forbids.
+        self.page.wait_for_function(f"() => document.querySelector('.chart').figure.x_range.start != {before}")
         self.page.evaluate("async () => { for (const _ of Array(3)) await new Promise(requestAnimationFrame) }")
 
 
@@ -91,7 +92,7 @@ def test_the_axes_and_the_scale_switch_and_an_event_is_told_as_text(chromium, tm
         page.select_option("select", label="time")
         assert (max(loss.curves()[0]), loss.ask("figure.below[0].axis_label")) == (pytest.approx(1400 / 60), "minutes")
         loss.figure.get_by_label("log", exact=True).check()
-        page.wait_for_function("document.querySelector('.chart').figure.y_scale.type == 'LogScale'")
+        page.wait_for_function("() => document.querySelector('.chart').figure.y_scale.type == 'LogScale'")
         assert loss.figure.locator(".bk-Figure").count() == 1
 
 

@@ -47,12 +47,12 @@ def tree(tmp_path):
 def test_a_source_is_a_file_a_folder_or_a_pattern(tree, name, files, others):
     (source,) = find_sources(run_of("/out", raw=[f"{tree}/{name}"]))
     assert [file.path for file in source.files] == [f"{tree}/{file}" for file in files]
-    assert list(source.passed_over) == [f"{tree}/{file}" for file in others]
+    assert list(source.ignored) == [f"{tree}/{file}" for file in others]
 
 
 def test_chat_passes_over_text_files(tree):
     (source,) = find_sources(run_of("/out", chat=[tree]))
-    assert source.passed_over == (f"{tree}/README.md", f"{tree}/a.TXT")
+    assert source.ignored == (f"{tree}/README.md", f"{tree}/a.TXT")
 
 
 @pytest.mark.parametrize("shared", ["", "prepared"])

@@ -24,7 +24,7 @@ def rendered():
 
 @pytest.fixture
 def run(rendered, tmp_path, monkeypatch):
-    monkeypatch.setattr(preparation, "BEAT_S", 0.02)
+    monkeypatch.setattr(preparation, "HEARTBEAT_S", 0.02)
     return dataclasses.replace(rendered, finetune=Finetune(folder=str(tmp_path / "shared folder")))
 
 
@@ -92,7 +92,7 @@ def test_a_folder_that_cannot_be_made_is_invalid_configuration(importing, run, c
 
 
 def test_another_runs_work_is_waited_for_and_not_cleared(importing, run, monkeypatch):
-    monkeypatch.setattr(preparation, "SILENT_BEATS", 10**6)
+    monkeypatch.setattr(preparation, "MISSED_HEARTBEATS", 10**6)
     claim(run, "default/other")
     threading.Timer(0.3, (output(run) / preparation.MARKER).touch).start()
     assert importing("sys.exit(9)") == 0
@@ -107,7 +107,7 @@ def test_the_work_of_a_run_that_died_is_taken_over(importing, run, capsys):
 
 
 def test_a_restart_does_not_wait_for_its_own_claim(importing, run, monkeypatch):
-    monkeypatch.setattr(preparation, "SILENT_BEATS", 10**9)
+    monkeypatch.setattr(preparation, "MISSED_HEARTBEATS", 10**9)
     claim(run, f"{run.namespace}/{run.name} {run.artifacts.folder}")
     assert importing(WRITES) == 0
 

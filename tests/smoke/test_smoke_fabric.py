@@ -2,7 +2,7 @@
 
 import pytest
 
-from pilothouse_pod.engines.smoke.fabric import judge
+from pilothouse_pod.engines.smoke.fabric import read_result
 
 DONE = "\nreduced with nccl 128 MiB in 1.5 ms\n"
 COMM = "NCCL INFO comm 0x1 rank 0 nRanks 8 nNodes {} localRanks 8 localRank 0 MNNVL {}"
@@ -25,5 +25,5 @@ COMM = "NCCL INFO comm 0x1 rank 0 nRanks 8 nNodes {} localRanks 8 localRank 0 MN
     ],
 )
 def test_only_nccls_own_word_proves_or_fails_a_way(way, code, output, outcome, words):
-    proof = judge(way, "gIB", code, output)
+    proof = read_result(way, "gIB", code, output)
     assert (proof.proven, proof.failed) == (outcome == "proven", outcome == "failed") and words in proof.text

@@ -1,26 +1,29 @@
-"""Each answer of a conversation as the model must write it: after the prompt that it will get, and with nothing lost.
+"""Finds the answers in a conversation, which are the only tokens that carry loss.
 
 transformers finds answers only in a template with {% generation %} marks, and Megatron-Bridge refuses any other. Few
-models have them. And templates are made for prompting: they drop earlier reasoning, move the system message or keep
-one call of two. So each answer is rendered as the conversation's last, and compared with what the record holds.
+models have them. Templates are also made for prompting: they drop earlier reasoning, move the system message or keep
+only one of two tool calls. So each answer is rendered as the conversation's last message, after the prompt that the
+model will get, and is then compared with the record to see that nothing was lost.
 """
 
+import bisect
 import contextlib
 import copy
 import itertools
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pilothouse_pod.data.conversations import Conversation, calls_of
+from pilothouse_pod.data.files import DataError
 from pilothouse_pod.data.records import BadRecord
-from pilothouse_pod.data.template import REASONING_KEYS, STAND_IN, ChatTemplate, Message
+from pilothouse_pod.data.template import PLACEHOLDER, REASONING_KEYS, ChatTemplate, Message
 
 _EMPTY_REASONING = re.compile(r"(<think>\s*)?</think>\s*$")
-_LONGEST_OPENING = 64  # characters that a template may write between its prompt and what the answer says
+_LONGEST_OPENING = 64  # characters that a template may write between its prompt and the answer's content
 
 
 class Answer(NamedTuple):
@@ -28,20 +31,74 @@ class Answer(NamedTuple):
     start: int
 
 
+class MarkedText(NamedTuple):
+    text: str
+    spans: list[tuple[int, int]]  # the characters of each answer, with its stop token
+
+
+class Encoded(NamedTuple):
+    tokens: list[int]
+    spans: list[tuple[int, int]]  # the tokens of each answer, with its stop token
+
+
+class Masker:
+    """Turns conversations into tokens, and says which of them are answers."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer)
+        # A chat template writes the BOS token itself. Without one we must, if the tokenizer would add it.
+        first = tokenizer("a").input_ids[:1]
+        self._bos = tokenizer.bos_token if first == [tokenizer.bos_token_id] else ""
+
+    def mark(self, conversation: Conversation) -> list[MarkedText]:
+        """Answers share one text, until the template rewrites an earlier turn and so starts a new one."""
+        if not self._tokenizer.chat_template:
+            return self._mark_plain(conversation)
+        texts: list[MarkedText] = []
+        for text, start in answers_of(self._template, conversation):
+            extends_last = texts and start >= len(texts[-1].text) and text.startswith(texts[-1].text)
+            earlier = texts.pop().spans if extends_last else []
+            texts.append(MarkedText(text, [*earlier, (start, len(text))]))
+        return texts
+
+    def encode(self, batch: Sequence[MarkedText]) -> list[Encoded]:
+        if not batch:
+            return []
+        texts = [marked.text for marked in batch]
+        found = self._tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        encoded = []
+        for marked, tokens, offsets in zip(batch, found.input_ids, found.offset_mapping, strict=True):
+            starts, ends = zip(*offsets, strict=True)
+            spans = [(bisect.bisect_right(ends, start), bisect.bisect_left(starts, end)) for start, end in marked.spans]
+            encoded.append(Encoded(tokens, spans))
+        return encoded
+
+    def _mark_plain(self, conversation: Conversation) -> list[MarkedText]:
+        tokenizer, messages = self._tokenizer, conversation.messages
+        if not conversation.plain:
+            raise DataError(
+                f"{tokenizer.name_or_path} has no chat template; set training.data.tokenizer to that of the model's "
+                "instruction-tuned version, or give records of prompt and completion"
+            )
+        prompt = self._bos + "".join(message["content"] for message in messages[:-1])
+        text = prompt + messages[-1]["content"] + tokenizer.eos_token
+        return [MarkedText(text, [(len(prompt), len(text))])] if conversation.answers else []
+
+
 def answers_of(template: ChatTemplate, conversation: Conversation) -> list[Answer]:
-    """Where the template would lose something, the conversation is tried in other forms that say the same."""
+    """If the template would lose something, the conversation is rewritten in equivalent forms and tried again."""
     try:
         return _answers(template, conversation)
     except BadRecord:
-        forms = (_one_call_a_turn, _system_in_the_question, _quoted_arguments)
-        useful = [form for form in forms if form(conversation) != conversation]
+        rewrites = (_one_call_per_turn, _system_in_the_question, _quoted_arguments)
+        useful = [rewrite for rewrite in rewrites if rewrite(conversation) != conversation]
         for count in range(1, len(useful) + 1):
             for chosen in itertools.combinations(useful, count):
-                other = conversation
-                for form in chosen:
-                    other = form(other)
+                rewritten = conversation
+                for rewrite in chosen:
+                    rewritten = rewrite(rewritten)
                 with contextlib.suppress(BadRecord):
-                    return _answers(template, other)
+                    return _answers(template, rewritten)
         raise
 
 
@@ -60,13 +117,14 @@ def _answers(template: ChatTemplate, conversation: Conversation) -> list[Answer]
 
 
 class _Turn:
-    """The assistant's turn after these messages."""
+    """One turn of the assistant, which follows the messages in `history`."""
 
     def __init__(self, template: ChatTemplate, conversation: Conversation, history: list[Message]) -> None:
         self._template, self._tools, self._history = template, conversation.tools, history
         self._prompt = template.render(history, self._tools, prompting=True) if history else ""
 
     def check_in_prompt(self, n: int) -> None:
+        """Raises BadRecord if the prompt leaves out message `n`."""
         history = self._history
 
         def prompt_with(other: Message) -> str:
@@ -75,11 +133,11 @@ class _Turn:
         _check_written(history[n], self._prompt, prompt_with)
 
     def answer(self, message: Message, following: Message | None) -> Answer:
-        text = self._through(message)
-        agreed = len(_shared(self._prompt, text))
-        _check_written(message, text, self._through, skip=agreed)
+        text = self._render_with(message)
+        common = len(_common_prefix(self._prompt, text))
+        _check_written(message, text, self._render_with, skip=common)
         reasoning = _reasoning_of(message)
-        if reasoning not in text[agreed:]:
+        if reasoning not in text[common:]:
             text = self._with_reasoning(message, reasoning)
         if self._history and text.startswith(self._prompt):
             start = len(self._prompt)
@@ -87,72 +145,84 @@ class _Turn:
             text, start = self._after_the_prompt(text)
         return Answer(text[:start] + self._template.close(text[start:], following), start)
 
-    def _through(self, message: Message) -> str:
+    def _render_with(self, message: Message) -> str:
         return self._template.render([*self._history, message], self._tools)
 
     def _with_reasoning(self, message: Message, reasoning: str) -> str:
-        """DeepSeek's templates cut it from every answer, so it is put back where their models write it."""
-        said: str = message["content"]
-        before, found, after = self._through(message | {"content": STAND_IN}).partition(STAND_IN)
-        if not (found and (self._template.knows_reasoning or "</think>" in said)):
+        """DeepSeek's templates cut the reasoning from every answer, so it is put back where their models write it."""
+        content: str = message["content"]
+        before, found, after = self._render_with(message | {"content": PLACEHOLDER}).partition(PLACEHOLDER)
+        if not (found and (self._template.knows_reasoning or "</think>" in content)):
             raise BadRecord("has reasoning, which the chat template leaves out; put it in the content, or remove it")
-        if reasoning not in said:
-            said = f"<think>\n{reasoning}\n</think>\n\n{said.rpartition('</think>')[2].lstrip()}"
-        elif "<think>" not in said:
-            said = f"<think>\n{said}"
-        return _EMPTY_REASONING.sub("", before) + said + after
+        if reasoning not in content:
+            content = f"<think>\n{reasoning}\n</think>\n\n{content.rpartition('</think>')[2].lstrip()}"
+        elif "<think>" not in content:
+            content = f"<think>\n{content}"
+        return _EMPTY_REASONING.sub("", before) + content + after
 
     def _after_the_prompt(self, text: str) -> tuple[str, int]:
-        """For a template that writes the earlier turns, or this one's opening, in another way when it prompts."""
-        agreed = len(_shared(self._prompt, text))
-        if self._history and len(self._template.render(self._history, self._tools)) < agreed:
-            return text, agreed  # the prompt opens the turn in its own way, such as with <think>
-        before, found, _ = self._through({"role": "assistant", "content": STAND_IN}).partition(STAND_IN)
+        """The text and where its answer starts, for a template whose prompt is not a prefix of the finished turn."""
+        common = len(_common_prefix(self._prompt, text))
+        if self._history and len(self._template.render(self._history, self._tools)) < common:
+            return text, common  # the prompt opens the turn in its own way, such as with <think>
+        before, found, _ = self._render_with({"role": "assistant", "content": PLACEHOLDER}).partition(PLACEHOLDER)
         if not found:
             raise BadRecord("has an answer that the chat template leaves out")
-        opened = _shared(before, text)
-        if not self._history or self._prompt.startswith(opened):
-            return text, len(opened)
-        # Mistral's has the system message only in a prompt. The answer goes on where the two texts end alike.
+        opening = _common_prefix(before, text)
+        if not self._history or self._prompt.startswith(opening):
+            return text, len(opening)
+        # Mistral's template writes the system message only in a prompt. So the answer is joined to the prompt, at the
+        # point where the text before it has the longest ending in common with the prompt.
         backwards = self._prompt[::-1]
-        cuts = range(len(opened), max(0, len(opened) - _LONGEST_OPENING), -1)
-        cut = max(cuts, key=lambda end: len(_shared(backwards, opened[:end][::-1])), default=0)
+        cuts = range(len(opening), max(0, len(opening) - _LONGEST_OPENING), -1)
+        cut = max(cuts, key=lambda end: len(_common_prefix(backwards, opening[:end][::-1])), default=0)
         return self._prompt + text[cut:], len(self._prompt)
 
 
 def _check_written(message: Message, text: str, render: Callable[[Message], str], skip: int = 0) -> None:
-    """`text` is what `render` makes of the message. A template may escape a text, but must not pass over it."""
+    """Raises BadRecord if `text`, which is `render(message)`, leaves out part of the message.
+
+    A template may escape what it writes, so a part also counts as written if changing it changes the text.
+    """
 
     def changes(other: Message) -> bool:
         with contextlib.suppress(BadRecord):
             return render(other) != text
         return True
 
-    said = message["content"].rpartition("</think>")[2] if message["role"] == "assistant" else message["content"]
-    if said.strip() not in text[skip:] and not changes(message | {"content": STAND_IN}):
-        raise BadRecord(f"has a message of the {message['role']}, {said!r:.40}, which the chat template leaves out")
+    content = message["content"].rpartition("</think>")[2] if message["role"] == "assistant" else message["content"]
+    if content.strip() not in text[skip:] and not changes(message | {"content": PLACEHOLDER}):
+        raise BadRecord(f"has a message of the {message['role']}, {content!r:.40}, which the chat template leaves out")
     for n, call in enumerate(calls_of(message)):
-        for key, stand_in in (("name", STAND_IN), ("arguments", type(call.get("arguments", ""))())):
+        for key, placeholder in (("name", PLACEHOLDER), ("arguments", type(call.get("arguments", ""))())):
             if call.get(key) in (None, {}, "", "{}"):
                 continue
             other = copy.deepcopy(message)
-            calls_of(other)[n][key] = stand_in
+            calls_of(other)[n][key] = placeholder
             if not changes(other):
                 raise BadRecord(f"calls the tool {call.get('name', '')!s:.40}, which the chat template leaves out")
 
 
 def _reasoning_of(message: Message) -> str:
-    given = next((message[key] for key in REASONING_KEYS if message.get(key)), "")
-    return str(given or message["content"].rpartition("</think>")[0].replace("<think>", "", 1)).strip()
+    for key in REASONING_KEYS:
+        if message.get(key):
+            return str(message[key]).strip()
+    content: str = message["content"]
+    return content.rpartition("</think>")[0].replace("<think>", "", 1).strip()
 
 
 def _with_reasoning_apart(message: Message) -> Message:
-    """In whichever field the template reads, and out of the content."""
-    if message["role"] != "assistant" or not (reasoning := _reasoning_of(message)):
+    """Moves the reasoning out of the content, and into every field that a template may read it from."""
+    if message["role"] != "assistant":
         return message
-    before, found, said = message["content"].rpartition("</think>")
-    moved = found and before.replace("<think>", "", 1).strip() == reasoning
-    return message | dict.fromkeys(REASONING_KEYS, reasoning) | ({"content": said.lstrip()} if moved else {})
+    reasoning = _reasoning_of(message)
+    if not reasoning:
+        return message
+    moved = message | dict.fromkeys(REASONING_KEYS, reasoning)
+    before, found, after = message["content"].rpartition("</think>")
+    if found and before.replace("<think>", "", 1).strip() == reasoning:
+        moved["content"] = after.lstrip()
+    return moved
 
 
 def _quoted_arguments(conversation: Conversation) -> Conversation:
@@ -172,30 +242,37 @@ def _system_in_the_question(conversation: Conversation) -> Conversation:
     return replace(conversation, messages=[question, *rest[1:]], answers=[n - 1 for n in conversation.answers])
 
 
-def _one_call_a_turn(conversation: Conversation) -> Conversation:
-    """Each call is followed by its result. A turn stays whole unless every call of it has one."""
-    given, messages, answers, n = conversation.messages, list[Message](), list[int](), 0
+def _one_call_per_turn(conversation: Conversation) -> Conversation:
+    """Splits a turn with several tool calls, so that each is followed by its result. Every call must have one."""
+    given = conversation.messages
+    messages: list[Message] = []
+    answers: list[int] = []
+    n = 0
     while n < len(given):
         calls = given[n].get("tool_calls", [])
         results = list(itertools.takewhile(lambda message: message["role"] == "tool", given[n + 1 :]))
-        turns = [[given[n]]]
-        if len(calls) > 1 and len(results) == len(calls):
-            by_id = {str(result.get("tool_call_id")): result for result in results}
-            ids = [str(call.get("id") if isinstance(call, dict) else None) for call in calls]
-            if len(by_id) == len(calls) and by_id.keys() == set(ids):
-                results = [by_id[each] for each in ids]
-            speakers = [given[n], *[{"role": "assistant", "content": ""}] * (len(calls) - 1)]
-            turns = [
-                [speaker | {"tool_calls": [call]}, result]
-                for speaker, call, result in zip(speakers, calls, results, strict=True)
-            ]
-        for turn in turns:
+        splits = len(calls) > 1 and len(results) == len(calls)
+        for turn in _split_calls(given[n], results) if splits else [[given[n]]]:
             if n in conversation.answers:
                 answers.append(len(messages))
             messages += turn
-        n += 1 + (len(results) if len(turns) > 1 else 0)
+        n += 1 + len(results) if splits else 1
     return replace(conversation, messages=messages, answers=answers)
 
 
-def _shared(one: str, other: str) -> str:
+def _split_calls(message: Message, results: list[Message]) -> list[list[Message]]:
+    """Pairs of a call and its result: by their ids if those all match, and otherwise in order."""
+    calls = message["tool_calls"]
+    by_id = {str(result.get("tool_call_id")): result for result in results}
+    ids = [str(call.get("id") if isinstance(call, dict) else None) for call in calls]
+    if len(by_id) == len(calls) and by_id.keys() == set(ids):
+        results = [by_id[each] for each in ids]
+    pairs: list[list[Message]] = []
+    for call, result in zip(calls, results, strict=True):
+        caller: Message = {"role": "assistant", "content": ""} if pairs else message
+        pairs.append([caller | {"tool_calls": [call]}, result])
+    return pairs
+
+
+def _common_prefix(one: str, other: str) -> str:
     return one if other.startswith(one) else os.path.commonprefix([one, other])  # noqa: RUF071

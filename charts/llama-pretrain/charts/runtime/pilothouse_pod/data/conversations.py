@@ -1,4 +1,4 @@
-"""The forms of a chat record, as the messages that Hugging Face's chat templates take."""
+"""Reads each accepted form of chat record into the messages that Hugging Face's chat templates take."""
 
 import contextlib
 import json
@@ -7,7 +7,7 @@ from typing import Any
 
 from pilothouse_pod.data.records import BadRecord
 
-_MARKS = ("label", "kto_tag", "train", "trainable")  # false on what is not to be imitated
+_MARKS = ("label", "kto_tag", "train", "trainable")  # false marks a record or turn that carries no loss
 _WEIGHTS = ("weight", "loss_weight")
 FIELDS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected", "system", "tools", *_MARKS)
 _ROLES = {
@@ -35,22 +35,27 @@ def calls_of(message: dict[str, Any]) -> list[dict[str, Any]]:
 
 def conversation_of(record: Any) -> Conversation:
     fields = {key: value for key, value in record.items() if value is not None} if isinstance(record, dict) else {}
-    turns, unscored = _turns(fields)
-    if not (messages := [_message(turn) for turn in turns]):
+    turns, prompt_turns = _turns(fields)
+    messages = [_message(turn) for turn in turns]
+    if not messages:
         raise BadRecord("has no messages")
-    good_record = _is_good(fields)
-    scored = [n >= unscored and good_record and _is_good(turn) and _weighs(turn) for n, turn in enumerate(turns)]
+    trainable = _is_trainable(fields)
+    scored = [
+        n >= prompt_turns and trainable and _is_trainable(turn) and _has_weight(turn) for n, turn in enumerate(turns)
+    ]
     if fields.get("system") and messages[0]["role"] != "system":
-        messages, scored = [_message({"role": "system", "content": fields["system"]}), *messages], [False, *scored]
+        messages.insert(0, _message({"role": "system", "content": fields["system"]}))
+        scored.insert(0, False)
     answers = [n for n, message in enumerate(messages) if scored[n] and message["role"] == "assistant"]
     plain = isinstance(fields.get("prompt"), str) and isinstance(fields.get("chosen", fields.get("completion")), str)
-    conversation = Conversation(messages, answers, _listed(_unquoted(fields.get("tools") or [])) or None, plain)
-    json.dumps([messages, conversation.tools], ensure_ascii=False, default=str).encode()  # as in `text_of`
-    return conversation
+    tools = _listed(_unquoted(fields.get("tools") or [])) or None
+    # Raises UnicodeEncodeError for half of a surrogate pair, which JSON can spell and no tokenizer takes.
+    json.dumps([messages, tools], ensure_ascii=False, default=str).encode()
+    return Conversation(messages, answers, tools, plain)
 
 
 def _turns(fields: dict[str, Any]) -> tuple[list[Any], int]:
-    """Also how many of the first are only the prompt."""
+    """The record's turns, and how many of them at the start are only the prompt."""
     given = _unquoted(fields.get("messages", fields.get("conversations")))
     if "chosen" in fields and "rejected" in fields:  # only the preferred answer is one to imitate
         chosen = _as_turns(fields["chosen"], "assistant")
@@ -75,12 +80,12 @@ def _as_turns(value: Any, role: str) -> list[Any]:
     return [value] if isinstance(value, dict) else _listed(value)
 
 
-def _is_good(fields: dict[str, Any]) -> bool:
+def _is_trainable(fields: dict[str, Any]) -> bool:
     """Of a record or a turn. A label of 0 may be a class, so only false counts."""
     return not any(str(fields.get(key)).lower() == "false" for key in _MARKS)
 
 
-def _weighs(turn: dict[str, Any]) -> bool:
+def _has_weight(turn: dict[str, Any]) -> bool:
     weights = {key: turn[key] for key in _WEIGHTS if turn.get(key) is not None}
     for key, weight in weights.items():
         if _unquoted(weight) not in (0, 1):
@@ -95,7 +100,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _unquoted(value: Any) -> Any:
-    """OpenAI's format holds as JSON text what templates want as objects."""
+    """Parses JSON text, and leaves anything else as it is. OpenAI's format quotes what templates want as objects."""
     with contextlib.suppress(TypeError, ValueError, RecursionError):
         return json.loads(value)
     return value
@@ -105,14 +110,17 @@ def _message(turn: Any) -> dict[str, Any]:
     if not isinstance(turn, dict):
         raise BadRecord(f"has {turn!r:.40} where a message should be")
     message = {key: value for key, value in turn.items() if value not in (None, []) and key not in _WEIGHTS}
-    name, content = message.pop("from", message.get("role")), message.pop("value", message.get("content"))
-    if not (role := _ROLES.get(str(name).strip().lower())):
+    name = message.pop("from", message.get("role"))
+    content = message.pop("value", message.get("content"))
+    role = _ROLES.get(str(name).strip().lower())
+    if not role:
         raise BadRecord(f"has the role {name!r:.40}; use system, user, assistant or tool")
     if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
         content = "".join(part["text"] for part in content)
     for call in _listed(message.get("tool_calls", [])):
         content = content or ""
-        if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
+        function = call.get("function") if isinstance(call, dict) else None
+        if isinstance(function, dict):
             function["arguments"] = _unquoted(function.get("arguments", {}))
     if content is None:
         raise BadRecord(f"has no content in the {role}'s message")

@@ -19,7 +19,7 @@ CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 
 
 class DataError(ValueError):
-    """Data that no restart can mend."""
+    """A problem in the user's data, which no restart can fix."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,9 @@ class File:
     @property
     def kind(self) -> str | None:
         name = self.path.lower()
-        kind = KINDS.get(os.path.splitext(os.path.splitext(name)[0] if self.codec else name)[1])
+        if self.codec:
+            name = os.path.splitext(name)[0]
+        kind = KINDS.get(os.path.splitext(name)[1])
         return None if kind == "parquet" and self.codec else kind
 
 
@@ -49,7 +51,7 @@ class Source:
     name: str
     weight: float | None
     files: tuple[File, ...]
-    passed_over: tuple[str, ...]  # files of other kinds
+    ignored: tuple[str, ...]  # files of kinds that we do not read
 
 
 @dataclass(frozen=True)
@@ -73,15 +75,17 @@ def _source(run: Run, name: str, weight: float | None) -> Source:
     matches = [name] if os.path.exists(name) else glob.glob(name, recursive=True)
     if not matches:
         raise DataError(f"there is no {name}; correct the path")
-    ours = tuple(prefix for prefix in _outputs(run) if not f"{name}/".startswith(prefix))
+    excluded = tuple(prefix for prefix in _output_prefixes(run) if not f"{name}/".startswith(prefix))
     try:
-        files = [File.at(path) for path in sorted({path for match in matches for path in _below(match, ours)})]
+        paths = {path for match in matches for path in _files_below(match, excluded)}
+        files = [File.at(path) for path in sorted(paths)]
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.EACCES, errno.ELOOP):
-            raise  # the mount's fault
-        raise DataError(f"cannot read {error.filename}: {error.strerror}; mend it, or leave it out") from None
+            raise  # a failure of the mount, which a restart may fix
+        raise DataError(f"cannot read {error.filename}: {error.strerror}; fix it, or leave it out") from None
     unread = (None,) if run.data.raw else (None, "text")
-    if not (read := tuple(file for file in files if file.kind not in unread)):
+    read = tuple(file for file in files if file.kind not in unread)
+    if not read:
         endings = ".jsonl, .json or .txt" if run.data.raw else ".jsonl or .json"
         raise DataError(
             f"{name} has no data that we read; name its files {endings}, each plain or with .gz or .zst, or .parquet"
@@ -89,50 +93,54 @@ def _source(run: Run, name: str, weight: float | None) -> Source:
     return Source(name, weight, read, tuple(file.path for file in files if file.kind in unread))
 
 
-def _outputs(run: Run) -> list[str]:
-    """How the paths begin that runs write. They may lie among the data, and hold JSON, text and Parquet too."""
+def _output_prefixes(run: Run) -> list[str]:
+    """The prefixes of the paths that runs write. They may lie among the data, and hold JSON, text and Parquet too."""
     folders = (run.finetune.folder, run.artifacts.folder, run.checkpoint.folder, run.export.folder)
     stages = [f"{run.finetune.folder.rstrip('/')}/{kind}/{run.engine}-" for kind in ("data", "weights")]
     return [*(f"{folder.rstrip('/')}/" for folder in (*folders, run.data.index_folder) if folder), *stages]
 
 
-def _below(path: str, ours: tuple[str, ...]) -> Iterator[str]:
-    if f"{path}/".startswith(ours):
+def _files_below(path: str, excluded: tuple[str, ...]) -> Iterator[str]:
+    if f"{path}/".startswith(excluded):
         return
     if not os.path.isdir(path):
         yield path
         return
     for name in os.listdir(path):
-        yield from () if name.startswith(".") else _below(os.path.join(path, name), ours)
+        if not name.startswith("."):
+            yield from _files_below(os.path.join(path, name), excluded)
 
 
 def digest(files: Iterable[File], *more: object) -> str:
-    """From sizes and times, since reading terabytes at each start would cost as much as preparing them."""
+    """Hashes sizes and times, since reading terabytes at each start would cost as much as preparing them."""
     listing = [(file.path, file.size, file.modified_ns) for file in files]
     return hashlib.sha256(json.dumps([listing, *more]).encode()).hexdigest()[:12]
 
 
 def folder_digest(folder: str) -> str:
-    """Of the files at the top of a model's folder. Empty for a Hub name."""
+    """A digest of the files at the top of a model's folder. Empty for a Hub name."""
     if not (folder.startswith("/") and os.path.isdir(folder)):
         return ""
-    return digest(File.at(entry.path) for entry in sorted(os.scandir(folder), key=lambda e: e.name) if entry.is_file())
+    entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    return digest(File.at(entry.path) for entry in entries if entry.is_file())
 
 
 def divide(files: Sequence[File], count: int) -> list[list[Piece]]:
-    """Into at most `count` parts of about equal size. A compressed or text file cannot be entered in the middle."""
+    """Divides the files into at most `count` parts of about equal size. A compressed or text file is never cut."""
     size = -(-sum(file.size for file in files) // count) or 1
     parts: dict[int, list[Piece]] = {}
     before = 0
     for file in files:
-        whole = file.codec or file.kind == "text"
-        cuts = [0, *(() if whole else range(size - before % size, file.size, size))]
+        cuts = [0]
+        if not file.codec and file.kind != "text":
+            cuts += range(size - before % size, file.size, size)
         for start, end in zip(cuts, [*cuts[1:], file.size], strict=True):
-            parts.setdefault(min((before + start) // size, count - 1), []).append(Piece(file, start, end))
+            index = min((before + start) // size, count - 1)
+            parts.setdefault(index, []).append(Piece(file, start, end))
         before += file.size
     joined: list[list[Piece]] = []
     for pieces in parts.values():
-        # Megatron holds out a share of each part's documents, which a scrap of a few would decide for them all.
+        # Megatron holds out one share of every part's documents, and a tiny part would force that share up for all.
         if joined and sum(piece.end - piece.start for piece in pieces) < size / 4:
             joined[-1] += pieces
         else:

@@ -22,7 +22,7 @@ class Job:
     pods: int = 1
 
     def writing(self, name: str) -> AbstractContextManager[Path]:
-        """Two pods or runs may write the same file at once. A restart reuses the name of what it left half-written."""
+        """A draft to write, named for this pod since others may write the same file. A restart reuses the draft."""
         path = self.folder / name
         return replacing(path, f".{path.name}.{self.run.namespace}.{self.run.name}.{self.index}")
 
@@ -30,7 +30,8 @@ class Job:
         with self.writing(name) as path:
             path.write_bytes(content)
 
-    def bad(self, tally: DataCounts, where: str, why: str) -> None:
-        if tally.lost.get(BAD, 0) >= (allowed := self.run.data.max_bad_records):
+    def count_bad_record(self, counts: DataCounts, where: str, why: str) -> None:
+        allowed = self.run.data.max_bad_records
+        if counts.lost.get(BAD, 0) >= allowed:
             raise too_many_bad(f"{where}, {why}", allowed)
-        tally.lose(BAD, f"{where}, {why}")
+        counts.lose(BAD, f"{where}, {why}")

@@ -22,7 +22,7 @@ _NOT_TEXT = {
     (b"PAR1\x15",): "is Parquet; end its name with .parquet",
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "is UTF-16; save it as UTF-8",
 }
-_MIDWAY = re.compile(r"(/.*?), line (\d+) after byte (\d+)")
+_RELATIVE_LINE = re.compile(r"(/.*?), line (\d+) after byte (\d+)")  # as `where` writes it
 
 
 class BadRecord(ValueError):
@@ -30,9 +30,9 @@ class BadRecord(ValueError):
 
 
 def read(
-    piece: Piece, convert: Callable[[Any], T], bad: Callable[[str, str], None], columns: Sequence[str] = ()
+    piece: Piece, convert: Callable[[Any], T], on_bad: Callable[[str, str], None], columns: Sequence[str] = ()
 ) -> Iterator[tuple[int, T]]:
-    """Each record's number in the piece, and what `convert` makes of it. `bad` hears where and why that failed.
+    """Each record's number in the piece, and what `convert` makes of it. `on_bad` gets where and why one failed.
 
     A record of a text file is a string, and any other is what JSON or Parquet holds.
     """
@@ -55,56 +55,65 @@ def read(
                     value = {column: _without_nulls(each) for column, each in value.items()}
                 record = convert(value)
             except BadRecord as error:
-                bad(where(piece, number), str(error))
+                on_bad(where(piece, number), str(error))
             except RecursionError:
-                bad(where(piece, number), "is nested too deeply")
+                on_bad(where(piece, number), "is nested too deeply")
             except UnicodeDecodeError as error:
                 line = number + error.object.count(b"\n", 0, error.start)
-                bad(where(piece, line), "is not UTF-8 text; save the file as UTF-8")
+                on_bad(where(piece, line), "is not UTF-8 text; save the file as UTF-8")
             except UnicodeEncodeError as error:
-                bad(where(piece, number), f"has {error.object[error.start]!a}, which is half of a surrogate pair")
+                on_bad(where(piece, number), f"has {error.object[error.start]!a}, which is half of a surrogate pair")
             else:
                 yield number, record
     except DataError:
         raise
     except (OSError, ValueError, pyarrow.ArrowException) as error:
         if getattr(error, "errno", None) and not isinstance(error, PermissionError):
-            raise  # the mount's fault, and not the file's
+            raise  # a failure of the mount, which a restart may fix
         raise DataError(f"{file.path} cannot be read as {file.codec or file.kind}: {error}; replace it") from None
 
 
 def where(piece: Piece, number: int) -> str:
-    """In a piece from the middle of a file, lines count from the piece's start until `by_line` has been at them."""
+    """A record's place. In a piece from the middle of a file, lines count from the piece's start; see `by_line`."""
     if piece.file.kind == "parquet":
         return f"{piece.file.path}, row {number}"
-    return f"{piece.file.path}, line {number}" + f" after byte {piece.start}" * bool(piece.start)
+    offset = f" after byte {piece.start}" if piece.start else ""
+    return f"{piece.file.path}, line {number}{offset}"
 
 
 def by_line(texts: Iterable[str]) -> list[str]:
-    """With each place from `where` counted from its file's start. That reads the file again, so it is done once."""
-    found = [(text, _MIDWAY.search(text)) for text in texts]
-    before: dict[tuple[str, int], int] = {}
-    for path, places in itertools.groupby(sorted({(m[1], int(m[3])) for _, m in found if m}), lambda place: place[0]):
+    """Rewrites each place from `where` as a line of the whole file. This reads the files again, so call it once."""
+    found = [(text, _RELATIVE_LINE.search(text)) for text in texts]
+    lines_before = _lines_before({(match[1], int(match[3])) for _, match in found if match})
+    rewritten = []
+    for text, match in found:
+        if match:
+            path, line, start = match[1], int(match[2]), int(match[3])
+            if (path, start) in lines_before:
+                text = text.replace(match[0], f"{path}, line {line + lines_before[path, start]}", 1)
+        rewritten.append(text)
+    return rewritten
+
+
+def _lines_before(starts: set[tuple[str, int]]) -> dict[tuple[str, int], int]:
+    """For each path and byte offset, how many lines begin before it. Leaves out a file that cannot be read."""
+    counts = {}
+    for path, places in itertools.groupby(sorted(starts), lambda place: place[0]):
         with contextlib.suppress(OSError), open(path, "rb") as file:
             lines = 1  # the one that runs into the piece, or ends just before it
             for _, start in places:
                 while block := file.read(min(2**24, start - 1 - file.tell())):
                     lines += block.count(b"\n")
-                before[path, start] = lines
-    return [
-        text.replace(m[0], f"{m[1]}, line {int(m[2]) + lines}", 1)
-        if m and (lines := before.get((m[1], int(m[3])), 0))
-        else text
-        for text, m in found
-    ]
+                counts[path, start] = lines
+    return counts
 
 
 def too_many_bad(which: str, allowed: int) -> DataError:
-    return DataError(f"{which}. Mend it, or leave it out by raising training.data.maxBadRecords, which is {allowed}")
+    return DataError(f"{which}. Fix it, or leave it out by raising training.data.maxBadRecords, which is {allowed}")
 
 
 def text_of(record: Any, field: str) -> str:
-    text = record if isinstance(record, str) else record.get(field) if isinstance(record, dict) else None
+    text = record.get(field) if isinstance(record, dict) else record
     if not isinstance(text, str):
         if isinstance(record, dict) and field not in record:
             raise BadRecord(f"has no {field!r}, only {', '.join(record):.100}; set training.data.textField")
@@ -121,7 +130,8 @@ def _parse(line: bytes) -> Any:
         if error.msg == "Extra data" and text[: error.pos].endswith("\r"):
             raise BadRecord("ends in CR alone; save the file with LF or CRLF line endings") from None
         found = text[error.pos : error.pos + 20].rstrip()
-        why = error.msg.removesuffix(" at") + (f" at column {error.pos + 1}, {found!r}" if found else " at its end")
+        place = f"column {error.pos + 1}, {found!r}" if found else "its end"
+        why = f"{error.msg.removesuffix(' at')} at {place}"
     except ValueError as error:  # a number of thousands of digits
         why = f"{error!s:.60}"
     raise BadRecord(f"is not one JSON value ({why}); write one record a line")
@@ -145,7 +155,8 @@ def _lines(piece: Piece) -> Iterator[tuple[int, bytes]]:
             stream.seek(position - 1)
             position += len(stream.readline(MAX_LINE_BYTES + 1)) - 1
         for number in itertools.count(1):
-            if not (line := stream.readline(MAX_LINE_BYTES + 1)) or (position >= piece.end and not file.codec):
+            line = stream.readline(MAX_LINE_BYTES + 1)
+            if not line or (position >= piece.end and not file.codec):
                 return
             if len(line) > MAX_LINE_BYTES:
                 raise DataError(

@@ -1,4 +1,4 @@
-"""The program of the data stage. Each file is written whole, so a restart or another run goes on from them."""
+"""The data stage's program. Each file is written atomically, so a restart or another run can reuse what is there."""
 
 import dataclasses
 import errno
@@ -30,9 +30,9 @@ def load_tokenizer(run: Run) -> Any:
     way_out = "set training.data.tokenizer to the model's own, or training.trustRemoteCode if it has code"
     try:
         loaded: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=run.trust_remote_code)
-    except Exception as error:  # tokenizers raises this very class
+    except Exception as error:  # the tokenizers library raises a bare Exception
         if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT, errno.EACCES):
-            raise  # the mount's fault
+            raise  # a failure of the mount, which a restart may fix
         raise DataError(f"{name} holds no tokenizer ({' '.join(str(error).split()):.200}); {way_out}") from None
     # Given a folder with a config and nothing else, transformers makes up a tokenizer of a few special tokens.
     if not loaded.is_fast or loaded.eos_token_id is None or len(loaded) <= len(loaded.all_special_ids):
@@ -43,24 +43,24 @@ def load_tokenizer(run: Run) -> Any:
 
 
 def prepare(run: Run, jobset_uid: str, index: int = 0, pods: int = 1) -> Prepared | None:
-    """None on every pod but the first, which alone sees it to the end."""
-    spec = Path(data_folder(run))
-    if done := prepared.named_in(prepared.pin_file(spec, jobset_uid)):
+    """Pod 0 finishes the stage and returns what it made. The other pods do their share and return None."""
+    versions = Path(data_folder(run))
+    if done := prepared.named_in(prepared.pin_file(versions, jobset_uid)):
         say_skipped("data", done.folder)
         return None if index else done
     sources = find_sources(run)
     files = [file for source in sources for file in source.files]
     weights = tuple(source.weight for source in sources if source.weight)
     separator: int | None = None
-    form: list[object] = [chat.VERSION]
-    if run.data.raw:  # chat needs no tokenizer to see that it is packed already
+    form: list[object] = [chat.VERSION]  # what else decides the output
+    if run.data.raw:  # chat data that is packed already needs no tokenizer, so it loads one later
         loaded = load_tokenizer(run)
         separator = separator_of(loaded, run.data.separator)
         cuts = [(part.pieces[0].file.path, part.pieces[0].start) for part in raw.parts_of(sources, pods)]
         form = [cuts] if separator == loaded.eos_token_id else [cuts, separator]
-    folder = spec / digest(files, folder_digest(tokenizer(run)), *form)
+    folder = versions / digest(files, folder_digest(tokenizer(run)), *form)
     job = Job(run=run, folder=folder, sources=sources, index=index, pods=pods)
-    if others := [path for source in sources for path in source.passed_over]:
+    if others := [path for source in sources for path in source.ignored]:
         say(f"passing over {counted(len(others), 'file')} of other kinds: {', '.join(others[:5])}")
     if done := prepared.read(folder):
         _check(run, done)  # the run that made it may have allowed more
@@ -82,7 +82,7 @@ def prepare(run: Run, jobset_uid: str, index: int = 0, pods: int = 1) -> Prepare
         return None
     if run.data.chat:
         chat.convert_for_trainer(job)
-    for pointer in (prepared.pin_file(spec, jobset_uid), spec / prepared.NEWEST):
+    for pointer in (prepared.pin_file(versions, jobset_uid), versions / prepared.NEWEST):
         job.write(f"../{pointer.name}", folder.name.encode())
     return done
 
@@ -94,13 +94,16 @@ def _with_line_numbers(done: Prepared) -> Prepared:
 
 
 def _check(run: Run, done: Prepared) -> None:
-    if (bad := done.lost(BAD)) > (allowed := run.data.max_bad_records):
+    bad, allowed = done.lost(BAD), run.data.max_bad_records
+    if bad > allowed:
         first = done.notes(BAD)[0].removeprefix(f"{BAD}: ")
         raise too_many_bad(f"{first}; in all {counted(bad, 'record')} cannot be read", allowed)
     if run.data.chat and not done.packs("training"):
         why = f" ({done.notes()[0]})" if done.notes() else ""
         raise DataError(f"no example is left to train on{why}; check training.data.chat and training.sequenceLength")
-    for n, name in enumerate(done.sources if run.data.raw else ()):
+    if not run.data.raw:
+        return
+    for n, name in enumerate(done.sources):
         if done.tokens_of(n) <= run.sequence_length:
             tokens = counted(done.tokens_of(n), "token")
             raise DataError(f"{name} has {tokens}, too few for a sequence of {run.sequence_length}; give it more text")

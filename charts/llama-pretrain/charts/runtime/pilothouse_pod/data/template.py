@@ -1,4 +1,7 @@
-"""A tokenizer's chat template, what can be found out by trying it, and the token that ends a raw document."""
+"""A tokenizer's special tokens: how its chat template ends an answer, and which token ends a raw document.
+
+A template declares none of this, so it is found out by rendering small conversations.
+"""
 
 import functools
 import re
@@ -8,11 +11,14 @@ from pilothouse_pod.data.files import DataError
 from pilothouse_pod.data.records import BadRecord
 
 Message = dict[str, Any]
-STAND_IN = "\ue000said\ue000"  # a text that no data holds
+PLACEHOLDER = "\ue000said\ue000"  # a text that no data holds
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # Qwen's templates read the first, GPT-OSS's the second
 _QUESTION: Message = {"role": "user", "content": "Where?"}
-_ANSWER: Message = {"role": "assistant", "content": STAND_IN}
+_ANSWER: Message = {"role": "assistant", "content": PLACEHOLDER}
 _CALL_ID = "123456789"  # Mistral's templates want nine characters
+# What base models end a document with: GPT-2, Qwen and GPT-OSS; Llama 3; Gemma; Llama 2 and Mistral; DeepSeek; Kimi.
+_DOCUMENT_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<｜end▁of▁sentence｜>", "[EOS]")
+_TURN_TOKENS = ("<|im_end|>", "<|eot_id|>", "<|eot|>", "<end_of_turn>", "<|end|>", "<|return|>")
 
 
 class ChatTemplate:
@@ -27,7 +33,7 @@ class ChatTemplate:
         try:
             options = {"tools": tools, "tokenize": False, "add_generation_prompt": prompting}
             return str(self._tokenizer.apply_chat_template(messages, **options))
-        except Exception as error:  # a template raises what it likes
+        except Exception as error:  # a template can raise anything
             raise BadRecord(f"is refused by the chat template ({error!s:.200})") from None
 
     @functools.cached_property
@@ -38,10 +44,11 @@ class ChatTemplate:
     @functools.cached_property
     def reads_reasoning(self) -> bool:
         """Whether it takes the reasoning from a field of the message."""
-        return bool(self._after([_QUESTION, _ANSWER | {"content": "Here."} | dict.fromkeys(REASONING_KEYS, STAND_IN)]))
+        answer = _ANSWER | {"content": "Here."} | dict.fromkeys(REASONING_KEYS, PLACEHOLDER)
+        return bool(self._after_placeholder([_QUESTION, answer]))
 
     def close(self, text: str, following: Message | None) -> str:
-        """`text` ends with an answer. This makes its last token one of `stops`, as the model must write it."""
+        """Makes the answer at the end of `text` end in one of `stops`, as the model must write it."""
         plain, call = self.stops
         text = text.rstrip()
         if self._trailer and text.endswith(self._trailer):
@@ -56,26 +63,27 @@ class ChatTemplate:
 
         GLM-4.5's template writes none, and its models stop by opening the next turn.
         """
-        own = self._stop_in(self._after([_QUESTION, _ANSWER]))
-        opener = self._added.match(self._after([_QUESTION, _ANSWER, _QUESTION]).lstrip())
-        plain = own or (opener[0] if opener else self._tokenizer.eos_token)
+        written_stop = self._stop_in(self._after_placeholder([_QUESTION, _ANSWER]))
+        opener = self._added.match(self._after_placeholder([_QUESTION, _ANSWER, _QUESTION]).lstrip())
+        plain = written_stop or (opener[0] if opener else self._tokenizer.eos_token)
         for arguments in (dict[str, str](), "{}"):  # most templates take an object, and DeepSeek V3's its text
-            call = {"id": _CALL_ID, "type": "function", "function": {"name": STAND_IN, "arguments": arguments}}
+            call = {"id": _CALL_ID, "type": "function", "function": {"name": PLACEHOLDER, "arguments": arguments}}
             turns = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
-            if not (written := self._after(turns)):
+            written = self._after_placeholder(turns)
+            if not written:
                 continue
-            if own:
+            if written_stop:
                 ending = written.rstrip().removesuffix(self._trailer)
                 return plain, next((token for token in self._special if ending.endswith(token)), plain)
             result = {"role": "tool", "tool_call_id": _CALL_ID, "content": "Here."}
-            opener = self._added.match(self._after([*turns, result]).removeprefix(written).lstrip())
+            opener = self._added.match(self._after_placeholder([*turns, result]).removeprefix(written).lstrip())
             return plain, opener[0] if opener else plain
         return plain, plain
 
     @functools.cached_property
     def _trailer(self) -> str:
         """What the template writes after the last answer's end, such as Phi-3's end of text."""
-        after = self._after([_QUESTION, _ANSWER])
+        after = self._after_placeholder([_QUESTION, _ANSWER])
         stop = self._stop_in(after)
         return after.partition(stop)[2].rstrip() if stop else ""
 
@@ -83,17 +91,12 @@ class ChatTemplate:
         tokens: list[str] = self._added.findall(text)
         return next((token for token in tokens if token in self._special), tokens[0] if tokens else "")
 
-    def _after(self, messages: list[Message]) -> str:
-        """What follows the stand-in."""
+    def _after_placeholder(self, messages: list[Message]) -> str:
+        """What the template writes after the placeholder. Empty if it refuses the messages."""
         try:
-            return self.render(messages).partition(STAND_IN)[2]
+            return self.render(messages).partition(PLACEHOLDER)[2]
         except BadRecord:
             return ""
-
-
-# What base models end a document with: GPT-2, Qwen and GPT-OSS; Llama 3; Gemma; Llama 2 and Mistral; DeepSeek; Kimi.
-_DOCUMENT_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<｜end▁of▁sentence｜>", "[EOS]")
-_TURN_TOKENS = ("<|im_end|>", "<|eot_id|>", "<|eot|>", "<end_of_turn>", "<|end|>", "<|return|>")
 
 
 def separator_of(tokenizer: Any, asked: str = "") -> int:

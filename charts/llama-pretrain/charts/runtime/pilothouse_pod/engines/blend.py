@@ -14,7 +14,7 @@ from pilothouse_pod.spec.run import Run
 
 MIN_DOCUMENTS = 10  # with fewer in a file, over a tenth of all the data would be held out
 _HELD_OUT_PARTS = 10
-USUAL_SURPLUS = 0.005  # Megatron's
+USUAL_SURPLUS = 0.005  # Megatron's default
 _MARGIN = 10  # the held-out documents may be this much shorter than the average
 
 
@@ -25,30 +25,29 @@ class Blend:
     split: str = ""  # parts for training, validation and testing; empty for the trainer's own
     validates: bool = False
     surplus: float = USUAL_SURPLUS  # the share of samples that each file must have ready beyond its weight
-    note: str = ""  # what the user would not expect
+    note: str = ""  # for the user, where the validation data is not what they would expect
 
 
 def blend_of(run: Run, corpora: Mapping[str, Corpus]) -> Blend:
-    """`corpora` is empty outside a pod, where the files are taken to be large."""
+    """`corpora` is empty outside a pod, where the files are assumed to be large."""
     paths, validation = run.data.paths, run.validation
     validates = bool(validation.interval)
+    holds_out = validates and not validation.paths
     if not (corpora and paths):
-        split = (
-            f"{engine_of(run).training_parts},{_HELD_OUT_PARTS},0"
-            if paths and validates and not validation.paths
-            else ""
-        )
+        split = f"{engine_of(run).training_parts},{_HELD_OUT_PARTS},0" if paths and holds_out else ""
         return Blend(paths=paths, validation_paths=validation.paths, split=split, validates=validates)
 
     sizes = [corpora[prefix] for prefix in prefixes(paths)]
-    tokens, step_tokens = sum(size.tokens for size in sizes), run.global_batch_size * run.sequence_length
+    tokens = sum(size.tokens for size in sizes)
+    step_tokens = run.global_batch_size * run.sequence_length
     runs_out = run.steps * step_tokens > 0.99 * tokens - len(sizes) * run.sequence_length
     split = note = ""
-    if validates and not validation.paths:
+    if holds_out:
         smallest = min(prefixes(paths), key=lambda prefix: corpora[prefix].documents)
         documents, training = corpora[smallest].documents, engine_of(run).training_parts
         if documents < MIN_DOCUMENTS:
-            validates, note = False, f"{smallest} has {documents} documents, too few to hold any out for validation"
+            validates = False
+            note = f"{smallest} has {documents} documents, too few to hold any out for validation"
         else:
             held_out = max(_HELD_OUT_PARTS, math.ceil(training / (documents - 1)))
             split, share = f"{training},{held_out},0", held_out / (training + held_out)
@@ -56,11 +55,11 @@ def blend_of(run: Run, corpora: Mapping[str, Corpus]) -> Blend:
                 note = (
                     f"{smallest} has only {documents} documents, so {share:.2%} of each file is held out for validation"
                 )
-            runs_out |= run.steps * step_tokens > 0.99 * tokens * (1 - share)
-            runs_out |= share * tokens < _MARGIN * step_tokens * validation.batches * (
-                run.steps // validation.interval + 1
-            )
-            runs_out |= share * min(size.tokens for size in sizes) < _MARGIN * run.sequence_length
+            validations = run.steps // validation.interval + 1
+            training_runs_out = run.steps * step_tokens > 0.99 * tokens * (1 - share)
+            validation_runs_out = share * tokens < _MARGIN * step_tokens * validation.batches * validations
+            one_file_runs_out = share * min(size.tokens for size in sizes) < _MARGIN * run.sequence_length
+            runs_out = runs_out or training_runs_out or validation_runs_out or one_file_runs_out
     if not validates and any(_holds_out_none(run, size.documents) for size in sizes):
         split = f"{engine_of(run).training_parts},0,0"
     return Blend(
@@ -85,7 +84,9 @@ def _surplus(run: Run, validates: bool) -> float:
 def epochs_of(run: Run, corpora: Mapping[str, Corpus]) -> dict[str, float]:
     """How often the run passes over each of `data.paths`."""
     names = prefixes(run.data.paths)
-    weights = [float(word) for word in run.data.paths if word not in names] or [corpora[name].tokens for name in names]
+    weights = [float(word) for word in run.data.paths if word not in names]
+    if not weights:
+        weights = [corpora[name].tokens for name in names]
     tokens = run.steps * run.global_batch_size * run.sequence_length
     return {
         name: tokens * weight / sum(weights) / corpora[name].tokens for name, weight in zip(names, weights, strict=True)
@@ -97,21 +98,20 @@ def repeats(run: Run, epochs: Mapping[str, float]) -> list[str]:
     repeated = sorted((name for name in epochs if epochs[name] > 1.005), key=epochs.__getitem__)
     if not repeated:
         return []
-    others = f", and over {len(repeated)} sources in all more than once" * (len(repeated) > 1)
+    most = repeated[-1]
+    others = f", and over {len(repeated)} sources in all more than once" if len(repeated) > 1 else ""
     way_out = f"lower training.{'tokens' if run.tokens else 'steps'}, or add data, if that is not meant"
-    return [
-        f"the data repeats: the run passes over {repeated[-1]} {epochs[repeated[-1]]:,.2f} times{others}; {way_out}"
-    ]
+    return [f"the data repeats: the run passes over {most} {epochs[most]:,.2f} times{others}; {way_out}"]
 
 
 def _holds_out_none(run: Run, documents: int) -> bool:
-    """The trainer builds its own split's 8 parts for validation and 2 for testing even if it uses neither."""
+    """Whether the trainer's default split leaves a part empty. It always builds 8 for validation and 2 for tests."""
     training = engine_of(run).training_parts
     return len({round(documents * end / (training + 10)) for end in (training, training + 8, training + 10)}) < 3
 
 
 def _weighted(blend: tuple[str, ...], corpora: Mapping[str, Corpus]) -> tuple[str, ...]:
-    """By size, which is the mix that Megatron gives a blend without weights, in another order."""
+    """Weighs the files by size. That is the mix that Megatron gives a blend without weights, in another order."""
     if len(blend) < 2 or not blend[0].startswith("/"):
         return blend
     return tuple(word for prefix in blend for word in (str(corpora[prefix].tokens), prefix))

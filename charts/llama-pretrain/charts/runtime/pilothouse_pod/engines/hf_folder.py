@@ -1,4 +1,4 @@
-"""A Hugging Face model's folder. As a program, it copies a tokenizer into one and finds the ids that go with it."""
+"""Finds and writes Hugging Face model folders. As a program, it copies a tokenizer into one and finds its token ids."""
 
 import argparse
 import json
@@ -23,7 +23,7 @@ _TOKENIZER_FILES = (
 
 
 def folder_of(source: str, *more: str) -> Path:
-    """A folder as it is, or a repository's small files and those that match `more`."""
+    """The local folder of `source`. Of a Hub repository it downloads the small files, and those that match `more`."""
     if source.startswith("/"):
         return Path(source)
     from huggingface_hub import snapshot_download
@@ -32,7 +32,7 @@ def folder_of(source: str, *more: str) -> Path:
 
 
 def write_model(folder: Path, config: dict[str, Any], weights: Iterable[tuple[str, Any]]) -> None:
-    """A shard at a time. The libraries' own writers take all the weights at once, which doubles a model in memory."""
+    """Writes a shard at a time. The libraries' writers take all the weights at once, which doubles the memory."""
     from safetensors.torch import save_file
 
     shards: list[list[str]] = []
@@ -54,18 +54,23 @@ def write_model(folder: Path, config: dict[str, Any], weights: Iterable[tuple[st
         dtype = dtype or str(tensor.dtype).removeprefix("torch.")
     flush()
     count = len(shards)
-    names = (
-        [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)] if count > 1 else ["model.safetensors"]
-    )
+    if count == 1:
+        names = ["model.safetensors"]
+    else:
+        names = [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
     for n, name in enumerate(names):
         (folder / f"shard-{n}").rename(folder / name)
     if count > 1:
         places = {weight: name for name, shard in zip(names, shards, strict=True) for weight in shard}
         write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places})
-    # The source may have been quantised, and these weights are not. Its code is here only if it was trusted.
-    stale = {"quantization_config", "_name_or_path", *["auto_map"] * (not any(folder.glob("*.py")))}
-    plain = {key: value for key, value in config.items() if key not in stale}
-    write_json(folder / "config.json", plain | dict.fromkeys({"torch_dtype", *{"dtype"} & plain.keys()}, dtype))
+    stale = {"quantization_config", "_name_or_path"}  # the source may have been quantised, and these weights are not
+    if not any(folder.glob("*.py")):  # its code was copied only if it was trusted
+        stale.add("auto_map")
+    written = {key: value for key, value in config.items() if key not in stale}
+    written["torch_dtype"] = dtype
+    if "dtype" in written:
+        written["dtype"] = dtype
+    write_json(folder / "config.json", written)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -87,49 +92,53 @@ def main(argv: Sequence[str]) -> int:
 
     from transformers import AutoTokenizer
 
-    # The files as they are. Loading and saving them would give a form that older releases of transformers reject.
+    # Copied, because loading and saving them would give a form that older releases of transformers reject.
     folder = folder_of(arguments.source)
-    for pattern in (*_TOKENIZER_FILES, "*.py") if arguments.code else _TOKENIZER_FILES:
+    patterns = (*_TOKENIZER_FILES, "*.py") if arguments.code else _TOKENIZER_FILES
+    for pattern in patterns:
         for path in folder.glob(pattern):
             shutil.copyfile(path, arguments.draft / path.name)
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=arguments.code)
-    except Exception as error:  # tokenizers raises this very class
+    except Exception as error:  # the tokenizers library raises a bare Exception
         why = f"{' '.join(str(error).split()):.200}"
         return refuse(f"{arguments.source} holds no tokenizer ({why}); correct training.data.tokenizer")
     base = folder_of(arguments.base) if arguments.base else None
     try:
-        ids = token_ids(tokenizer, folder, read=arguments.taught, separator=arguments.separator, base=base)
+        ids = token_ids(tokenizer, folder, trained_on=arguments.taught, separator=arguments.separator, base=base)
     except DataError as error:
         return refuse(str(error))
     (arguments.draft / TOKEN_IDS).write_bytes(dump(ids))
     return 0
 
 
-def token_ids(tokenizer: Any, folder: Path, *, read: str | None, separator: str, base: Path | None) -> TokenIds:
-    """`read` is what training read: chat, documents, or else plain pairs. `base` is the model under an adapter.
+def token_ids(tokenizer: Any, folder: Path, *, trained_on: str | None, separator: str, base: Path | None) -> TokenIds:
+    """`trained_on` is chat, documents, or None for plain pairs. `base` is the model under an adapter.
 
     The config's own ids may be another tokenizer's, so only those in this one's `folder` are trusted.
     """
-    taught = [tokenizer.eos_token_id]
-    if read == "chat" and tokenizer.chat_template:
-        taught = tokenizer.convert_tokens_to_ids(list(ChatTemplate(tokenizer).stops))
-    elif read == "documents":
-        taught = [separator_of(tokenizer, separator)]
-    beside = _settings_in(folder)
-    stops = [each for each in (*taught, tokenizer.eos_token_id, *_stops_in(beside)) if each is not None]
+    learnt = [tokenizer.eos_token_id]
+    if trained_on == "chat" and tokenizer.chat_template:
+        learnt = tokenizer.convert_tokens_to_ids(list(ChatTemplate(tokenizer).stops))
+    elif trained_on == "documents":
+        learnt = [separator_of(tokenizer, separator)]
+    settings = _settings_in(folder)
+    stops = [each for each in (*learnt, tokenizer.eos_token_id, *_stops_in(settings)) if each is not None]
     return TokenIds(
         stops=tuple(dict.fromkeys(stops)),
-        bos=beside.get("bos_token_id") if tokenizer.bos_token_id is None else tokenizer.bos_token_id,
-        pad=beside.get("pad_token_id") if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
-        base_stops=not base or taught[0] in _stops_in(_settings_in(base)),
+        bos=settings.get("bos_token_id") if tokenizer.bos_token_id is None else tokenizer.bos_token_id,
+        pad=settings.get("pad_token_id") if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+        base_stops=not base or learnt[0] in _stops_in(_settings_in(base)),
     )
 
 
 def _settings_in(folder: Path) -> dict[str, Any]:
-    """Those that transformers generates with."""
-    files = (folder / name for name in ("generation_config.json", "config.json"))
-    return next((json.loads(file.read_text("utf-8-sig")) for file in files if file.is_file()), {})
+    """The settings that transformers generates with."""
+    for name in ("generation_config.json", "config.json"):
+        if (folder / name).is_file():
+            settings: dict[str, Any] = json.loads((folder / name).read_text("utf-8-sig"))
+            return settings
+    return {}
 
 
 def _stops_in(settings: dict[str, Any]) -> list[int | None]:

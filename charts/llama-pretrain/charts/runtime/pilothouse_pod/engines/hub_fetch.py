@@ -1,4 +1,8 @@
-"""Download a repository's config and tokenizer, and no weights, into the hub cache. hub.py reads the exit code."""
+"""Downloads a repository's config and tokenizer, and no weights, into the Hub cache.
+
+node/hub.py reads the exit code: 3 if the repository is missing or forbidden, 4 if the image has no Hub client, and 1
+for any other failure.
+"""
 
 import sys
 

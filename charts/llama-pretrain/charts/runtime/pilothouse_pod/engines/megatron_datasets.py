@@ -21,7 +21,7 @@ def repair_datasets(separator: int | None) -> None:
         return masks(tokens, eos if separator is None else separator, *more)
 
     def sizes_by_split(weights: list[float], splits: list[int], surplus: float = 0.0) -> list[list[int]]:
-        """The surplus is for the smallest split: training with as much would shuffle in data of its next epoch.
+        """Only the smallest split gets the whole surplus: in training it would shuffle in data of the next epoch.
 
         NeMo has no setting for it, so each split has at least a sample to spare for each file.
         """

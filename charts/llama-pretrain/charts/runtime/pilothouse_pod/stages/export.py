@@ -1,4 +1,4 @@
-"""The export stage: which checkpoint it reads, and how its folder comes to be whole or absent."""
+"""The export stage: chooses a checkpoint, converts it in a draft folder, and moves the finished draft into place."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,8 @@ from pilothouse_pod.spec.run import Run
 from pilothouse_pod.stages.preparation import run_program
 
 _GENERATION = "generation_config.json"
-_CONFIGS = ("config.json", "adapter_config.json")  # without which nothing loads the folder
+_MODEL_CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_CONFIGS = (_MODEL_CONFIG, _ADAPTER_CONFIG)  # a folder with neither cannot be loaded
 
 
 class _Refused(Exception):
@@ -34,12 +35,12 @@ class _Refused(Exception):
 
 
 def wait_for_training(pod: Pod) -> None:
-    """Before the supervisor starts, so that the artifacts show this stage only once it has work."""
+    """Runs before the supervisor starts, so that the artifacts show this stage only once it has work."""
     signal.signal(signal.SIGTERM, lambda *_: os._exit(exit_codes.INTERRUPTED))
     say(f"stage export waits for the checkpoint of step {pod.run.steps}")
     store = resume_point.store_of(pod.run)
     while True:
-        with contextlib.suppress(OSError, ValueError):  # which are training's to report
+        with contextlib.suppress(OSError, ValueError):  # the training pods report these
             if resume_point.finished_step(store, store.ledger().seen_by(pod.jobset_uid), pod.run):
                 return
         time.sleep(pod.run.artifacts.publish_every_s)
@@ -48,35 +49,35 @@ def wait_for_training(pod: Pod) -> None:
 def run_export(run: Run, overrides: Sequence[str], facts: PodFacts) -> int:
     folder, draft, store = Path(run.export.folder), Path(export_draft(run)), resume_point.store_of(run)
     try:
-        step, checkpoint, digest = _choose(run)
+        step, checkpoint, digest = _choose_checkpoint(run)
         ledger = adapter_base.pinned(store, store.ledger(), run)
-        before = _record_in(folder)
+        earlier = _record_in(folder)
     except (_Refused, ValueError) as error:
         return exit_codes.refuse(str(error))
     facts = dataclasses.replace(facts, exported=str(checkpoint), base=adapter_base.base_of(run, ledger))
-    tokenizer_words = _tokenizer_words(run, ledger, step)
+    tokenizer_arguments = _tokenizer_arguments(run, ledger, step)
     base = base_name(run, facts) if run.task == "lora" else ""
-    inputs = _digest_of_inputs(run, base, tokenizer_words)
-    if before and (before.checkpoint, before.inputs) == (digest, inputs) and _is_intact(folder, before):
+    inputs = _digest_of_inputs(run, base, tokenizer_arguments)
+    if earlier and (earlier.checkpoint, earlier.inputs) == (digest, inputs) and _is_intact(folder, earlier):
         say_skipped("export", folder)
         return 0
 
     say(f"stage export writes {folder} from {checkpoint}")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
-    if not tokenizer_words:
+    if not tokenizer_arguments:
         say("warning: the export has no tokenizer, as training.data.tokenizer names none")
-    elif status := _run("-m", "pilothouse_pod.engines.hf_folder", *tokenizer_words, str(draft)):
+    elif status := _run("-m", "pilothouse_pod.engines.hf_folder", *tokenizer_arguments, str(draft)):
         return status
     ids = _take_token_ids(draft)
-    generation = _json_in(draft / _GENERATION)  # which a converter may write over
+    generation = _json_in(draft / _GENERATION)  # read now, since a converter may overwrite it
     if reason := _why_merge(run, ids):
         say(f"the adapter is merged into its base, as {reason}; training.export.merge=false keeps it apart")
         run = dataclasses.replace(run, export=dataclasses.replace(run.export, merge=True))
     if status := _run(*stage_command(run, "export", overrides, facts).argv):
         return status
     if not _is_whole(draft):
-        say(f"stage export failed: its program ended well but wrote no whole model to {draft}")
+        say(f"stage export failed: its program exited with 0 but wrote no whole model to {draft}")
         return exit_codes.FAULT
     if ids:
         _write_token_ids(draft, ids, generation)
@@ -89,8 +90,8 @@ def run_export(run: Run, overrides: Sequence[str], facts: PodFacts) -> int:
         inputs=inputs,
         files={path.name: path.stat().st_size for path in sorted(draft.iterdir())},
     )
-    _publish(draft, folder, record, before)
-    kind = "an adapter" if (folder / _CONFIGS[1]).exists() else "a model"
+    _publish(draft, folder, record, earlier)
+    kind = "an adapter" if (folder / _ADAPTER_CONFIG).exists() else "a model"
     size = sum(record.files.values())
     say_made(f"{kind} of step {step}, {size / 1e9:.3g} GB, in {run.artifacts.locate(str(folder))}")
     return 0
@@ -100,17 +101,22 @@ def _run(*argv: str) -> int:
     return run_program("export", [sys.executable, *argv], dict(os.environ))
 
 
-def _choose(run: Run) -> tuple[int, Path, str]:
-    """The step, its folder, and what tells it from another save of that step."""
+def _choose_checkpoint(run: Run) -> tuple[int, Path, str]:
+    """The step to export, its folder, and a digest that tells it from another save of that step."""
     store, step = resume_point.store_of(run), run.export.step
     if step == 0:
-        if run.task == "lora" or not os.path.isdir(weights := weights_folder(run)):
+        weights = "" if run.task == "lora" else weights_folder(run)
+        if not os.path.isdir(weights):
             raise _Refused("step 0 is the imported weights of SFT or continued pre-training; choose a later step")
         return 0, trainer_folders.newest(Path(weights)), weights
-    if step and (reason := resume.no_such_step(store, step, foreign=True)):
-        raise _Refused(reason)
-    found = [each for each in store.stored() if each.step == step or not step]
-    if not (chosen := next((each for each in reversed(found) if step or each.sound), None)):
+    if step:
+        if reason := resume.no_such_step(store, step, foreign=True):
+            raise _Refused(reason)
+        found = [each for each in store.stored() if each.step == step]
+    else:
+        found = list(store.stored())
+    chosen = next((each for each in reversed(found) if step or each.sound), None)
+    if not chosen:
         raise _Refused(f"{store.folder} holds no complete checkpoint to export; wait for the run's first save")
     way_out = f"to export step {chosen.step} all the same, use `pilothouse export --step {chosen.step}`"
     for later in found[found.index(chosen) + 1 :]:
@@ -123,24 +129,29 @@ def _choose(run: Run) -> tuple[int, Path, str]:
     return chosen.step, chosen.path, f"{chosen.digest()[:16]}-{index.stat().st_mtime_ns}"
 
 
-def _tokenizer_words(run: Run, ledger: Ledger, step: int) -> list[str]:
-    """For engines/hf_folder.py. A release that only exports knows the run's data from the ledger."""
-    source = run.data.tokenizer or (tokenizer(run) if run.task != "pretrain" else "")
-    words = ["--code"] if run.trust_remote_code else []
+def _tokenizer_arguments(run: Run, ledger: Ledger, step: int) -> list[str]:
+    """The arguments of engines/hf_folder.py. A release that only exports learns of the run's data from the ledger.
+
+    They are part of the digest in the export's record, so changing one makes every stored export look out of date.
+    """
+    source = run.data.tokenizer
+    if not source and run.task != "pretrain":
+        source = tokenizer(run)
+    arguments = ["--code"] if run.trust_remote_code else []
     if step and run.task == "pretrain":
         separator = run.data.separator or ledger.settings.get("data.separator", "")
-        words += ["--taught=documents", f"--separator={separator}"]
+        arguments += ["--taught=documents", f"--separator={separator}"]
     elif step and (run.data.chat or "data.chat" in ledger.settings):
-        words.append("--taught=chat")
+        arguments.append("--taught=chat")
     if run.task == "lora" and run.finetune.source and not run.checkpoint.pretrained:
-        words.append(f"--base={run.finetune.source}")
-    return [*words, source] if source else []
+        arguments.append(f"--base={run.finetune.source}")
+    return [*arguments, source] if source else []
 
 
-def _digest_of_inputs(run: Run, base: str, tokenizer_words: list[str]) -> str:
+def _digest_of_inputs(run: Run, base: str, tokenizer_arguments: list[str]) -> str:
     model = run.model and (run.model.config or run.model.name)
     merge = run.export.merge if "export.merge" in run.asked or run.export.merge else None
-    return files.digest((), tokenizer_words, files.folder_digest(tokenizer(run)), model, merge, base)
+    return files.digest((), tokenizer_arguments, files.folder_digest(tokenizer(run)), model, merge, base)
 
 
 def _why_merge(run: Run, ids: TokenIds | None) -> str:
@@ -148,7 +159,9 @@ def _why_merge(run: Run, ids: TokenIds | None) -> str:
         return ""
     if run.checkpoint.pretrained:
         return "PEFT cannot load a checkpoint as that base"
-    return "PEFT would not stop at the token that ends its answers" if ids and not ids.base_stops else ""
+    if ids and not ids.base_stops:
+        return "PEFT would not stop at the token that ends its answers"
+    return ""
 
 
 def _take_token_ids(draft: Path) -> TokenIds | None:
@@ -161,11 +174,11 @@ def _write_token_ids(draft: Path, ids: TokenIds, generation: dict[str, Any]) -> 
     named = {"bos_token_id": ids.bos, "eos_token_id": ids.stops[0] if len(ids.stops) == 1 else list(ids.stops)}
     generation = {key: value for key, value in generation.items() if key != "_from_model_config"}
     settings = {_GENERATION: generation | named | {"pad_token_id": ids.pad}}
-    if (draft / _CONFIGS[0]).exists():
-        config = _json_in(draft / _CONFIGS[0])
+    if (draft / _MODEL_CONFIG).exists():
+        config = _json_in(draft / _MODEL_CONFIG)
         # transformers never trains the embedding of a config's padding token, so none is added.
         padding = {} if config.get("pad_token_id") is None else {"pad_token_id": ids.pad}
-        settings[_CONFIGS[0]] = config | named | padding
+        settings[_MODEL_CONFIG] = config | named | padding
     for name, content in settings.items():
         (draft / name).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
 
@@ -192,21 +205,23 @@ def _is_whole(draft: Path) -> bool:
 
 
 def _is_intact(folder: Path, record: ExportRecord) -> bool:
-    """Settings may have been edited since, but weights keep their size."""
-    return bool(record.files) and all(
-        (folder / name).exists() and (not name.endswith(".safetensors") or (folder / name).stat().st_size == size)
-        for name, size in record.files.items()
-    )
+    """Whether every recorded file is there. The user may edit settings, so only the weights' sizes are compared."""
+    for name, size in record.files.items():
+        path = folder / name
+        if not path.exists() or (name.endswith(".safetensors") and path.stat().st_size != size):
+            return False
+    return bool(record.files)
 
 
-def _publish(draft: Path, folder: Path, record: ExportRecord, before: ExportRecord | None) -> None:
+def _publish(draft: Path, folder: Path, record: ExportRecord, earlier: ExportRecord | None) -> None:
     (draft / RECORD).write_bytes(jsonform.dump(record))
-    for path in draft.glob("*.safetensors"):  # which the library makes private, and a server runs as another user
+    for path in draft.glob("*.safetensors"):  # safetensors makes them private, and a server runs as another user
         with contextlib.suppress(OSError):
             shutil.copymode(draft / RECORD, path)
-    if before and _has_a_model(folder):
-        names = (f"{folder}-step-{before.step}{'~' * n}" for n in range(1000))
-        _move(folder, aside := Path(next(name for name in names if not os.path.exists(name))))
+    if earlier and _has_a_model(folder):
+        names = (f"{folder}-step-{earlier.step}{'~' * n}" for n in range(1000))
+        aside = Path(next(name for name in names if not os.path.exists(name)))
+        _move(folder, aside)
         say(f"the earlier export is now {aside}")
     shutil.rmtree(folder, ignore_errors=True)
     _move(draft, folder)
@@ -216,7 +231,8 @@ def _move(source: Path, target: Path) -> None:
     with contextlib.suppress(OSError):
         source.rename(target)
         return
-    # A bucket without a hierarchical namespace cannot rename a folder. Meanwhile neither one loads, and both are ours.
+    # A bucket without a hierarchical namespace cannot rename a folder, so the files move one by one. The record is in
+    # both folders and the configs in neither, so a move cut short leaves two folders that are ours and do not load.
     target.mkdir(exist_ok=True)
     shutil.copyfile(source / RECORD, target / RECORD)
     configs = [name for name in _CONFIGS if (source / name).exists()]

@@ -1,4 +1,4 @@
-"""Runs a stage before training. An import, or SQuAD's packs, count only once the marker, written last, is there."""
+"""Runs the import and data stages. Imported weights and SQuAD's packs are complete once their marker file exists."""
 
 import os
 import shutil
@@ -20,13 +20,13 @@ from pilothouse_pod.spec.run import Run
 
 MARKER = "pilothouse-complete.txt"
 INVALID = 2
-BEAT_S = 10.0
-SILENT_BEATS = 18  # three minutes, which outlasts a bucket mount's default metadata cache
-_SOURCE_WAS = "The source's files had the digest "
+HEARTBEAT_S = 10.0
+MISSED_HEARTBEATS = 18  # three minutes, which outlasts a bucket mount's default metadata cache
+_SOURCE_WAS = "The source's files had the digest "  # stored in markers, so it must not change
 
 
 def run_stage(run: Run, name: str, overrides: Sequence[str], facts: PodFacts) -> int:
-    if name == "data" and run.data.own:  # which keeps its own books
+    if name == "data" and run.data.own:  # data/stage.py keeps track of what it has finished
         return run_program(name, [sys.executable, *stage_command(run, name, overrides, facts).argv], dict(os.environ))
     output = Path(output_folder(run, name))
     claim = _Claim(output.with_name(output.name + ".claim"), f"{run.namespace}/{run.name} {run.artifacts.folder}")
@@ -40,7 +40,7 @@ def run_stage(run: Run, name: str, overrides: Sequence[str], facts: PodFacts) ->
         try:
             return _produce(run, name, stage_command(run, name, overrides, facts).argv, claim)
         finally:
-            claim.drop()
+            claim.release()
     except OSError as error:
         if error.errno not in exit_codes.LASTING_ERRNOS:
             say(f"stage {name} failed: {error}")
@@ -50,7 +50,7 @@ def run_stage(run: Run, name: str, overrides: Sequence[str], facts: PodFacts) ->
 
 
 def missing_input(run: Run) -> str:
-    """What a stage that is turned off should have left, if it is absent. Training is offline and cannot fetch it."""
+    """The problem, if a stage is turned off and its output is missing. Training is offline and cannot fetch it."""
     if not run.finetune.folder or not engine_of(run).built_in or run.dry_run:
         return ""
     planned, weights = {stage.name for stage in run.stages}, weights_folder(run)
@@ -76,7 +76,8 @@ def _produce(run: Run, name: str, argv: Sequence[str], claim: "_Claim") -> int:
     env = dict(os.environ)
     if name == "import" and not {"HF_HOME", "HF_HUB_CACHE"} & set(run.user_env) and run.platform.name != "local":
         env["HF_HUB_CACHE"] = str(download)
-    if name == "import" and stage_files(run, name, PodFacts()).hub_repos:  # whose check has turned the network off
+    # The check that fetched the repository's small files has set these variables, and the import needs the network.
+    if name == "import" and stage_files(run, name, PodFacts()).hub_repos:
         env = {key: value for key, value in env.items() if key not in OFFLINE or key in run.user_env}
     source = folder_digest(run.finetune.source) if name == "import" else ""
 
@@ -84,66 +85,75 @@ def _produce(run: Run, name: str, argv: Sequence[str], claim: "_Claim") -> int:
     if code := run_program(name, [sys.executable, *argv], env, claim.renew):
         return code
     if not output.is_dir() or not any(output.iterdir()):
-        say(f"stage {name} failed: its program ended well but wrote nothing to {output}")
+        say(f"stage {name} failed: its program exited with 0 but wrote nothing to {output}")
         return exit_codes.FAULT
     text = f"Written by stage {name} of {run.name}. Delete this file to have it redone.\n"
-    (output / MARKER).write_text(text + f"{_SOURCE_WAS}{source}\n" * bool(source))
+    if source:
+        text += f"{_SOURCE_WAS}{source}\n"
+    (output / MARKER).write_text(text)
     shutil.rmtree(download, ignore_errors=True)
     say(f"stage {name} is complete")
     return 0
 
 
-def run_program(stage: str, argv: Sequence[str], env: dict[str, str], beat: Callable[[], None] = lambda: None) -> int:
+def run_program(
+    stage: str, argv: Sequence[str], env: dict[str, str], heartbeat: Callable[[], None] = lambda: None
+) -> int:
     child = subprocess.Popen(argv, env=env)
     previous = signal.signal(signal.SIGTERM, lambda *_: child.terminate())
     try:
         while child.poll() is None:
             with suppress(subprocess.TimeoutExpired):
-                child.wait(BEAT_S)
-            with suppress(OSError):  # hours of work are not given up for one lost beat
-                beat()
+                child.wait(HEARTBEAT_S)
+            with suppress(OSError):  # hours of work are not given up for one lost heartbeat
+                heartbeat()
     finally:
         signal.signal(signal.SIGTERM, previous)
         child.kill()
-    if code := child.returncode if child.returncode >= 0 else 128 - child.returncode:
+    code = child.returncode if child.returncode >= 0 else 128 - child.returncode
+    if code:
         say(f"stage {stage} failed with exit code {code}")
     return code
 
 
 class _Claim:
-    """Keeps one run from clearing what another is still writing. Bucket mounts have no locks, so the holder beats."""
+    """Keeps one run from clearing a folder that another is still writing.
+
+    Bucket mounts have no locks. So the holder rewrites a file as a heartbeat, and others take over if that stops.
+    """
 
     def __init__(self, path: Path, owner: str) -> None:
         self._path, self._owner = path, owner
 
     def take(self, unless: Callable[[], bool]) -> bool:
         """Waits for the claim. False if the work is done by then."""
-        seen, silent = None, 0
+        seen, missed = None, 0
         while not unless():
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with suppress(FileExistsError), self._path.open("x") as file:
                 file.write(f"{self._owner}\n")
             text = self._read()
             holder = text.partition("\n")[0]
-            if holder == self._owner:  # also left by an earlier attempt, which JobSet has ended before this one
+            if holder == self._owner:  # we wrote it, or an earlier attempt did, which JobSet has ended
                 if not unless():
                     return True
-                self.drop()
-            elif text == seen and silent >= SILENT_BEATS:
+                self.release()
+            elif text == seen and missed >= MISSED_HEARTBEATS:
                 say(f"taking over from {holder.strip()}, which has stopped")
                 self.renew()
-                time.sleep(BEAT_S)  # of several that take over at once, the last to write wins
+                time.sleep(HEARTBEAT_S)  # of several that take over at once, the last to write wins
             else:
                 if seen is None:
                     say(f"waiting for {holder.strip()}, which is writing the same folder")
-                seen, silent = text, silent + 1 if text == seen else 0
-                time.sleep(BEAT_S)
+                missed = missed + 1 if text == seen else 0
+                seen = text
+                time.sleep(HEARTBEAT_S)
         return False
 
     def renew(self) -> None:
         self._path.write_text(f"{self._owner}\n{time.time()}\n")
 
-    def drop(self) -> None:
+    def release(self) -> None:
         with suppress(OSError):
             self._path.unlink()
 

@@ -1,7 +1,7 @@
-"""Our entry around Megatron-Bridge. It runs the script unchanged, and steps in where the configuration is finalised.
+"""Runs a Megatron-Bridge script unchanged, with a hook where Bridge finalises its configuration.
 
-There it applies what no override can express, lets Bridge validate, and compares the result with what was asked for.
-It imports nothing of Bridge's before the script has, because a script may first set up paths and variables.
+The hook applies what no override can express, lets Bridge validate, and compares the result with what was asked for.
+Nothing of Bridge's is imported before the script imports it, because a script may first set up paths and variables.
 """
 
 import contextlib
@@ -33,19 +33,20 @@ def enter(run: Run, command: Command, overrides: Sequence[str]) -> int:
     script = os.environ.pop(_BOOTSTRAPPED, script)
     name = os.path.basename(script)
     if name == "bootstrap.py":
-        _come_back_after_exec()
+        _reenter_after_exec()
     if name in ("bootstrap.py", "run_script.py"):  # their dry run would end before the configuration is final
         words = [word for word in words if word != "--dryrun"]
-    _when_imported("megatron.bridge.training.pretrain", lambda module: step_in(module, run, entry, overrides))
+    _when_imported("megatron.bridge.training.pretrain", lambda module: _install_hook(module, run, entry, overrides))
     sys.argv = [script, *words]
     sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
     runpy.run_path(script, run_name="__main__")
     return 0
 
 
-def step_in(pretraining: ModuleType, run: Run, entry: EntryOptions, overrides: Sequence[str]) -> None:
-    if not (finalise := getattr(pretraining, "runtime_config_update", None)):
-        repairs.warn("this Megatron-Bridge has no runtime_config_update, so its configuration is not mended or checked")
+def _install_hook(pretraining: ModuleType, run: Run, entry: EntryOptions, overrides: Sequence[str]) -> None:
+    finalise = getattr(pretraining, "runtime_config_update", None)
+    if not finalise:
+        repairs.warn("this Megatron-Bridge has no runtime_config_update, so its configuration is not fixed or checked")
         return
 
     def finalise_ours(config: Any) -> None:
@@ -57,8 +58,10 @@ def step_in(pretraining: ModuleType, run: Run, entry: EntryOptions, overrides: S
         repairs.repair(config, entry.validation_paths)
         repairs.skip(config, entry.skipped)
         resumed = saved_in(config.checkpoint.load)
+        # An adapter's checkpoint lacks the base weights, so those are loaded on a resume too.
         weights = None if resumed and not config.peft else saved_in(config.checkpoint.pretrained_checkpoint)
-        comparison = overriding.OverrideCheck(config, _keep_form(config, resumed, entry) if resumed else entry.expected)
+        expected = _match_checkpoint(config, resumed, entry) if resumed else entry.expected
+        comparison = overriding.OverrideCheck(config, expected)
         with _without_weights(config) if run.dry_run else contextlib.nullcontext():
             finalise(config)
         undone, doubts = comparison.differences()
@@ -66,9 +69,9 @@ def step_in(pretraining: ModuleType, run: Run, entry: EntryOptions, overrides: S
             undone += saved.checkpoint_differences(config.model, weights, assignments(overrides))
         if resumed and config.model.vocab_size not in (None, resumed.get("model.vocab_size")):
             undone += saved.checkpoint_differences(config.model, resumed, assignments(overrides), "vocab_size")
-        _judge(config, run, undone, doubts)
-        for obstacle in resuming.obstacles(config, resumed, weights):
-            sys.exit(refuse(obstacle))
+        _check_settings(config, run, undone, doubts)
+        for problem in resuming.load_problems(config, resumed, weights):
+            sys.exit(refuse(problem))
         if run.dry_run:
             config.to_yaml(config.logger.save_config_filepath)
             config.print_yaml()
@@ -80,16 +83,16 @@ def step_in(pretraining: ModuleType, run: Run, entry: EntryOptions, overrides: S
     vars(pretraining)["runtime_config_update"] = finalise_ours
 
 
-def _keep_form(config: Any, resumed: Saved, entry: EntryOptions) -> list[Expectation]:
-    """What is still expected, once the checkpoint has had its way."""
-    kept = resuming.keep_form(config, resumed)
+def _match_checkpoint(config: Any, resumed: Saved, entry: EntryOptions) -> list[Expectation]:
+    """Takes over the settings that the checkpoint's optimizer needs, and returns the expectations that still hold."""
+    kept = resuming.match_checkpoint(config, resumed)
     expected = []
     for each in entry.expected:
         (key,) = assignments([each.word])
         if key in kept and each.asked_in:
-            held = overriding.word_of(key, kept[key])
+            needed = overriding.word_of(key, kept[key])
             way_out = "leave that out, or start from its weights alone with training.checkpoint.pretrained"
-            sys.exit(refuse(f"{resumed.path} needs {held}, and {each.asked_in} gives {each.word}; {way_out}"))
+            sys.exit(refuse(f"{resumed.path} needs {needed}, and {each.asked_in} gives {each.word}; {way_out}"))
         if key.replace("ddp.", "mixed_precision.") not in kept:
             expected.append(each)
     if kept:
@@ -98,8 +101,9 @@ def _keep_form(config: Any, resumed: Saved, entry: EntryOptions) -> list[Expecta
     return expected
 
 
-def _judge(config: Any, run: Run, undone: list[str], doubts: list[str]) -> None:
-    for text in doubts if run.check_settings else (*undone, *doubts):
+def _check_settings(config: Any, run: Run, undone: list[str], doubts: list[str]) -> None:
+    warnings = doubts if run.check_settings else [*undone, *doubts]
+    for text in warnings:
         repairs.warn(text)
     if undone and run.check_settings:
         sys.exit(refuse(f"{'; '.join(undone)}. Set checks.settings=false to train regardless"))
@@ -140,15 +144,16 @@ def _before_the_first_step(pretraining: ModuleType, resumed: Saved | None) -> No
 
 @contextlib.contextmanager
 def _without_weights(config: Any) -> Iterator[None]:
-    """Validation wants the folder to exist, and a dry run imports nothing."""
+    """Bridge's validation wants the folder of the pretrained weights to exist, and a dry run has not imported them."""
     folder = config.checkpoint.pretrained_checkpoint
-    config.checkpoint.pretrained_checkpoint = folder and "/"
+    if folder:
+        config.checkpoint.pretrained_checkpoint = "/"
     yield
     config.checkpoint.pretrained_checkpoint = folder
 
 
-def _come_back_after_exec() -> None:
-    """bootstrap.py sets the preset's environment and then becomes run_script.py, which must run inside us too."""
+def _reenter_after_exec() -> None:
+    """bootstrap.py sets the preset's environment and then execs run_script.py, which needs our hook too."""
     execute = os.execvpe
 
     def as_entry(file: str, arguments: Sequence[str], env: dict[str, str]) -> None:
@@ -157,7 +162,7 @@ def _come_back_after_exec() -> None:
     vars(os)["execvpe"] = as_entry
 
 
-def _when_imported(name: str, then: Callable[[ModuleType], None]) -> None:
+def _when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
     class Finder(importlib.abc.MetaPathFinder):
         def find_spec(self, wanted: str, *_: object) -> ModuleSpec | None:
             if wanted != name:
@@ -167,14 +172,14 @@ def _when_imported(name: str, then: Callable[[ModuleType], None]) -> None:
             if spec and spec.loader:
                 execute = spec.loader.exec_module
 
-                def execute_and_tell(module: ModuleType) -> None:
+                def execute_and_call(module: ModuleType) -> None:
                     execute(module)
-                    then(module)
+                    callback(module)
 
-                vars(spec.loader)["exec_module"] = execute_and_tell
+                vars(spec.loader)["exec_module"] = execute_and_call
             return spec
 
     if name in sys.modules:
-        then(sys.modules[name])
+        callback(sys.modules[name])
     else:
         sys.meta_path.insert(0, Finder())

@@ -1,4 +1,4 @@
-"""A fine-tune's examples, SQuAD's or the user's: each reaches the model once an epoch, with its own mask."""
+"""Gives Bridge a fine-tune's packed examples, SQuAD's or the user's: each once an epoch, with its loss mask."""
 
 import itertools
 import os
@@ -10,7 +10,7 @@ from pilothouse_pod.records import prepared
 
 
 class Sampler:
-    """In place of Bridge's cyclic one, which leaves the same last packs out of every epoch.
+    """Replaces Bridge's cyclic sampler, which leaves the same last packs out of every epoch.
 
     Shuffled epochs follow each other without a gap, so the order is the same for any number of replicas.
     """
@@ -22,24 +22,27 @@ class Sampler:
     def __iter__(self) -> Iterator[list[int]]:
         import numpy
 
-        shuffled, order = -1, numpy.arange(0)
+        shuffled_epoch, order = -1, numpy.arange(0)
         for first in itertools.count(self._consumed + self._rank * self._batch, self._replicas * self._batch):
             batch = []
             for position in range(first, first + self._batch):
                 epoch, place = divmod(position, self._count)
-                if epoch != shuffled:
-                    shuffled, order = epoch, numpy.random.RandomState([self._seed, epoch]).permutation(self._count)
+                if epoch != shuffled_epoch:
+                    shuffled_epoch, order = (
+                        epoch,
+                        numpy.random.RandomState([self._seed, epoch]).permutation(self._count),
+                    )
                 batch.append(int(order[place]))
             yield batch
 
 
 class Packs:
-    """Bridge's dataset of packs. It may be shorter than a batch, which Bridge would refuse."""
+    """Wraps Bridge's dataset of packs. It claims to hold at least one batch, since Bridge refuses a shorter one."""
 
     def __init__(self, dataset: Any, batch: int) -> None:
         self.dataset, self._batch = dataset, batch
         # The padding for context parallelism then counts as the end of its example, which nothing attends to.
-        # Told apart from it, Transformer Engine overlooks it in a full pack, and MTP's labels shift (until 0.8.0).
+        # As separate padding, Transformer Engine overlooks it in a full pack, and MTP's labels shift (until 0.8.0).
         dataset._pad_seq_to_mult = 1
 
     def __len__(self) -> int:
@@ -62,8 +65,8 @@ def serve_evenly(config: Any) -> None:
 
     build = loaders.build_train_valid_test_datasets
 
-    def build_packs(*given: Any, **named: Any) -> Any:
-        training, validation, _ = build(*given, **named)
+    def build_packs(*arguments: Any, **keywords: Any) -> Any:
+        training, validation, _ = build(*arguments, **keywords)
         if not validation:
             config.validation.eval_iters = 0
         batch = config.train.global_batch_size
@@ -86,25 +89,25 @@ def mask_prediction_layers() -> None:
     read, forward = gpt_step.get_batch, GPTModel.forward
     newest = {}
 
-    def read_and_note(*given: Any, **named: Any) -> Any:
-        batch = read(*given, **named)
+    def read_and_keep_mask(*arguments: Any, **keywords: Any) -> Any:
+        batch = read(*arguments, **keywords)
         newest["loss_mask"] = batch[2]
         return batch
 
-    gpt_step.get_batch = read_and_note
-    GPTModel.forward = lambda model, *given, **named: forward(model, *given, **newest | named)
+    gpt_step.get_batch = read_and_keep_mask
+    GPTModel.forward = lambda model, *arguments, **keywords: forward(model, *arguments, **(newest | keywords))
 
 
 def replace_dataset(config: Any, folder: str) -> None:
-    """Run it on SQuAD's configuration, whose loader and packing settings stay."""
+    """Points SQuAD's dataset configuration at the user's packs in `folder`. Its loader and packing settings stay."""
     dataset, specs = config.dataset, packing(config.dataset)
-    made, held_out = prepared.read(Path(folder)), prepared.packs_file(folder, "validation")
+    record, held_out = prepared.read(Path(folder)), prepared.packs_file(folder, "validation")
     specs.packed_train_data_path = prepared.packs_file(folder, "training")
     specs.packed_metadata_path = Path(folder, prepared.PACKING)
     settings = {"dataset_root": folder, "do_test": False, "do_validation": os.path.exists(held_out)}
     if settings["do_validation"]:
         specs.packed_val_data_path = held_out
-    elif made:
+    elif record:
         config.train.eval_iters = config.validation.eval_iters = 0
     if hasattr(dataset, "hf_dataset"):  # from v0.6.0, one class serves both
         sources = ("hf_dataset", "hf_validation_dataset", "hf_output_root", "hf_validation_proportion")
@@ -117,7 +120,7 @@ def replace_dataset(config: Any, folder: str) -> None:
 
 
 def packing(dataset: Any) -> Any:
-    """None for a dataset that is not packed."""
+    """The dataset's packing settings; None for a dataset that is not packed."""
     return getattr(dataset, "offline_packing_specs", None) or getattr(dataset, "packed_sequence_specs", None)
 
 

@@ -1,4 +1,4 @@
-"""Repairs to how Megatron Core trains a model with experts. Each names the release that mends it."""
+"""Repairs to how Megatron Core trains a model with experts. Each names the release of Core that fixes it."""
 
 import inspect
 import re
@@ -13,9 +13,9 @@ _EXPERT_WEIGHT = re.compile(r"\.experts\.linear_fc[12]\.(weight|bias)\d+$")
 
 
 def repair_experts(config: Any, scored_share: float) -> None:
-    """Once the configuration is final. `scored_share` is that of the tokens which carry loss."""
+    """Call it once the configuration is final. `scored_share` is the share of the tokens that carry loss."""
     model = config.model
-    model.register_pre_wrap_hook(_mend_modules)
+    model.register_pre_wrap_hook(_fix_modules)
     _widen_the_routers_bias()
     if model.calculate_per_token_loss:
         _weigh_balancing_losses(model, scored_share)
@@ -23,16 +23,17 @@ def repair_experts(config: Any, scored_share: float) -> None:
         _wait_for_late_ranks()
 
 
-def _mend_modules(chunks: list[Any]) -> list[Any]:
+def _fix_modules(chunks: list[Any]) -> list[Any]:
     for chunk in chunks:
         for name, weight in chunk.named_parameters():
-            if _EXPERT_WEIGHT.search(name):  # 0.19: or the gradient's norm counts only the experts of TP's first rank
+            # 0.19: without this, the gradient's norm counts only the experts of TP's first rank.
+            if _EXPERT_WEIGHT.search(name):
                 weight.tensor_model_parallel = True
-            if name.endswith("linear_q_proj.layer_norm_weight"):  # in 0.19 alone
+            if name.endswith("linear_q_proj.layer_norm_weight"):  # only 0.19 builds this weight
                 way_out = "use the 26.06.01 image, or give the config a q_lora_rank"
                 sys.exit(refuse(f"without q_lora_rank, this image adds a norm that the model lacks; {way_out}"))
         for module in chunk.modules():
-            # 0.21: or the counts become bf16 with the model, and stop growing as micro batches add up.
+            # 0.21: without this, the counts become bf16 with the model, and stop growing as micro batches add up.
             if getattr(module, "local_tokens_per_expert", None) is not None:
                 module.local_tokens_per_expert = module.local_tokens_per_expert.long()
     return chunks
@@ -51,7 +52,7 @@ def _widen_the_routers_bias() -> None:
 
 
 def _weigh_balancing_losses(model: Any, scored_share: float) -> None:
-    """With a loss by token, Core multiplies them by all tokens, and then divides by those that are scored.
+    """With a per-token loss, Core multiplies the balancing losses by all tokens, and divides by the scored ones.
 
     Until 0.19 it also counts only one rank's part of a sequence.
     """

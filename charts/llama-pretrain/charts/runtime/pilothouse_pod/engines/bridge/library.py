@@ -1,4 +1,4 @@
-"""Takes run_script.py's place: the library's defaults for the task, a model's Hugging Face config, and overrides."""
+"""Replaces run_script.py: trains with the library's defaults for a task, a Hugging Face config, and overrides."""
 
 import argparse
 import sys
@@ -16,8 +16,8 @@ _PRECISIONS = {
     "fp8_sc": "bf16_with_fp8_subchannel_scaling_mixed",
     "nvfp4": "bf16_with_nvfp4_mixed",
 }
-# The bridges of some of these leave off the fused kernels that the presets of their families run with.
-_LATENT = ("deepseek_v3", "kimi_k2")
+_LATENT = ("deepseek_v3", "kimi_k2")  # the model types with latent attention
+# The presets of these model types run with fused kernels, which some of their bridges leave off.
 _FUSED = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_next", "gpt_oss", *_LATENT)
 
 
@@ -30,7 +30,8 @@ def _starting_config(arguments: argparse.Namespace) -> Any:
     bridge = open_bridge(arguments.model, arguments.code)
     config.model = provider_of(bridge)
     config.model.should_pad_vocab = True
-    if (kind := bridge.hf_pretrained.config.model_type) in _FUSED:
+    kind = bridge.hf_pretrained.config.model_type
+    if kind in _FUSED:
         config.model.bias_activation_fusion = True
         # The fused RoPE of latent attention has a race until Core 0.21. That of packed examples drops YaRN's scale.
         config.model.apply_rope_fusion = kind not in _LATENT and config.model.position_embedding_type == "rope"

@@ -3,15 +3,15 @@
 import functools
 from typing import Any
 
-_OURS, _THEIRS = "decoder.layers.*", "model.layers.*"
-_SAME = {
+_MEGATRON, _HF = "decoder.layers.*", "model.layers.*"
+_RENAMED = {
     "embedding.word_embeddings.weight": "model.embed_tokens.weight",
     "output_layer.weight": "lm_head.weight",
     "decoder.final_layernorm.weight": "model.norm.weight",
-    f"{_OURS}.self_attention.linear_qkv.layer_norm_weight": f"{_THEIRS}.input_layernorm.weight",
-    f"{_OURS}.self_attention.linear_proj.weight": f"{_THEIRS}.self_attn.o_proj.weight",
-    f"{_OURS}.pre_mlp_layernorm.weight": f"{_THEIRS}.post_attention_layernorm.weight",
-    f"{_OURS}.mlp.router.weight": f"{_THEIRS}.block_sparse_moe.gate.weight",
+    f"{_MEGATRON}.self_attention.linear_qkv.layer_norm_weight": f"{_HF}.input_layernorm.weight",
+    f"{_MEGATRON}.self_attention.linear_proj.weight": f"{_HF}.self_attn.o_proj.weight",
+    f"{_MEGATRON}.pre_mlp_layernorm.weight": f"{_HF}.post_attention_layernorm.weight",
+    f"{_MEGATRON}.mlp.router.weight": f"{_HF}.block_sparse_moe.gate.weight",
 }
 
 
@@ -38,13 +38,16 @@ def register() -> None:
             return provider
 
         def mapping_registry(self) -> Any:
-            attention = {part: f"{_THEIRS}.self_attn.{part}_proj.weight" for part in "qkv"}
-            gate, down, up = (f"{_THEIRS}.block_sparse_moe.experts.*.w{n}.weight" for n in (1, 2, 3))
-            mappings = [AutoMapping(megatron_param=ours, hf_param=theirs) for ours, theirs in _SAME.items()]
-            mappings.append(QKVMapping(f"{_OURS}.self_attention.linear_qkv.weight", **attention))
+            attention = {part: f"{_HF}.self_attn.{part}_proj.weight" for part in "qkv"}
+            gate, down, up = (f"{_HF}.block_sparse_moe.experts.*.w{n}.weight" for n in (1, 2, 3))
+            mappings = [
+                AutoMapping(megatron_param=megatron_name, hf_param=hf_name)
+                for megatron_name, hf_name in _RENAMED.items()
+            ]
+            mappings.append(QKVMapping(f"{_MEGATRON}.self_attention.linear_qkv.weight", **attention))
             # Grouped experts number their weights, and others their modules.
             for form in ("linear_fc{}.weight*", "local_experts.*.linear_fc{}.weight"):
-                first, second = (f"{_OURS}.mlp.experts.{form.format(n)}" for n in (1, 2))
+                first, second = (f"{_MEGATRON}.mlp.experts.{form.format(n)}" for n in (1, 2))
                 mappings += [GatedMLPMapping(first, gate=gate, up=up), AutoMapping(second, down)]
             return MegatronMappingRegistry(*mappings)
 

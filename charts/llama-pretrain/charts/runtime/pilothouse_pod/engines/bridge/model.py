@@ -10,7 +10,8 @@ from pilothouse_pod.engines.hf_folder import folder_of
 from pilothouse_pod.records.exit_codes import refuse
 
 _PLAIN_ATTENTION = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss")
-# The bridges of other classes would take the stored numbers without their scales. data/images.yaml says the same.
+# The quantisation that the import can undo, by model class without "ForCausalLM". For any other class or method, the
+# bridge would take the stored numbers without their scales.
 IMPORTABLE_QUANTISATION = {
     "DeepseekV3": "fp8",
     "DeepseekV4": "fp8",
@@ -36,7 +37,9 @@ def open_bridge(source: str, code: str | None = None) -> Any:
         return AutoBridge.from_hf_pretrained(source, trust_remote_code=code is not None, **_built_in_class(source))
     except (OSError, ValueError) as error:
         why = " ".join(str(error.__cause__ or error).strip("✗ \n").split("\n\n")[0].split())
-        way_out = "try a newer workload.image" + ", or training.trustRemoteCode if it has code" * (code is None)
+        way_out = "try a newer workload.image"
+        if code is None:
+            way_out += ", or training.trustRemoteCode if it has code"
         sys.exit(refuse(f"Megatron-Bridge cannot build {source} ({why:.300}); {way_out}"))
 
 
@@ -47,15 +50,13 @@ def _built_in_class(source: str) -> dict[str, Any]:
     config, _ = PretrainedConfig.get_config_dict(source)
     classes = dict(config.get("auto_map") or {})
     named = str(classes.pop("AutoModelForCausalLM", "")).rpartition(".")[2]
-    return (
-        {"auto_map": classes}
-        if config.get("model_type") in _PLAIN_ATTENTION and [named] == config.get("architectures")
-        else {}
-    )
+    if config.get("model_type") in _PLAIN_ATTENTION and [named] == config.get("architectures"):
+        return {"auto_map": classes}
+    return {}
 
 
 def provider_of(bridge: Any) -> Any:
-    """With what the bridges of v0.5.1 leave out of a config. tests/models compares the result with transformers."""
+    """The model's provider, with what the bridges of v0.5.1 leave out. tests/models compares it with transformers."""
     import torch
 
     provider, config = bridge.to_megatron_provider(load_weights=False), bridge.hf_pretrained.config
@@ -85,16 +86,15 @@ def _set_rope(provider: Any, rope: dict[str, Any]) -> None:
     provider.yarn_rotary_scaling_factor = rope["factor"] if kind == "yarn" else None
     if kind == "yarn":
         provider.yarn_original_max_position_embeddings = rope["original_max_position_embeddings"]
-        provider.yarn_beta_fast, provider.yarn_beta_slow = rope.get("beta_fast") or 32.0, rope.get("beta_slow") or 1.0
-        provider.yarn_mscale, provider.yarn_mscale_all_dim = (
-            rope.get("mscale") or None,
-            rope.get("mscale_all_dim") or None,
-        )
+        provider.yarn_beta_fast = rope.get("beta_fast") or 32.0
+        provider.yarn_beta_slow = rope.get("beta_slow") or 1.0
+        provider.yarn_mscale = rope.get("mscale") or None
+        provider.yarn_mscale_all_dim = rope.get("mscale_all_dim") or None
         provider.yarn_correction_range_round_to_int = rope.get("truncate", True)
 
 
 def import_weights(source: str, folder: str, code: str | None) -> None:
-    """AutoBridge.import_ckpt, with our provider. It also would save a weight that the source lacks, unfilled."""
+    """As AutoBridge.import_ckpt, with our provider. It refuses a missing weight, which that would save unfilled."""
     bridge = open_bridge(source, None if code is None else source)
     config = bridge.hf_pretrained.config
     method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
@@ -108,9 +108,12 @@ def import_weights(source: str, folder: str, code: str | None) -> None:
             if not bridge.hf_pretrained.state.source.path.is_dir():  # the download failed, so a restart may help
                 raise
             sys.exit(refuse(f"{source} has no .safetensors files; load it in transformers, and save it again"))
-        if absent := [task.mapping.hf_param for task in tasks if task and task.megatron_module is None]:
+        absent = [task.mapping.hf_param for task in tasks if task and task.megatron_module is None]
+        if absent:
             first = absent[0] if isinstance(absent[0], str) else " or ".join(absent[0].values())
-            way_out = "give the whole model" + ", or set num_nextn_predict_layers to 0" * bool(provider.mtp_num_layers)
+            way_out = "give the whole model"
+            if provider.mtp_num_layers:
+                way_out += ", or set num_nextn_predict_layers to 0"
             sys.exit(refuse(f"{source} lacks {len(absent)} of the weights in its config, such as {first}; {way_out}"))
         bridge.load_hf_weights(chunks)
         return chunks

@@ -1,4 +1,4 @@
-"""Override words against Megatron-Bridge's configuration objects: applying them, and seeing whether they held."""
+"""Applies Hydra overrides to Megatron-Bridge's configuration objects, and checks whether they took effect."""
 
 import enum
 import functools
@@ -7,9 +7,10 @@ from typing import Any
 
 from pilothouse_pod.engines.command import Expectation
 
-_ABSENT, _OPAQUE = object(), object()
+_ABSENT = object()  # there is no such setting
+_OPAQUE = object()  # an object that no override could spell
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-# A benchmark's configuration stays NVIDIA's own where it leaves these null.
+# Null already means off for these. It is not replaced with false, so that a benchmark's configuration stays NVIDIA's.
 _OFF_IF_NULL = (
     *("overlap_param_gather_with_optimizer_step", "overlap_moe_expert_parallel_comm"),
     *("delay_wgrad_compute", "defer_embedding_wgrad_compute"),
@@ -18,13 +19,22 @@ _IMPL, _SCOPE, _MODULES = (f"model.cuda_graph_{name}" for name in ("impl", "scop
 
 
 def apply(config: Any, words: Iterable[str]) -> None:
-    """Only to settings that exist."""
-    for key, value in (pair for word in words for pair in _parse(word)):
-        *sections, name = key.split(".")
-        target = functools.reduce(lambda node, section: getattr(node, section, None), sections, config)
-        if isinstance(target, dict):
-            target[name] = value
-        elif hasattr(target, name) and not (name in _OFF_IF_NULL and getattr(target, name) is None and value is False):
+    """Skips the settings that do not exist."""
+    for word in words:
+        for key, value in _parse(word):
+            _set(config, key, value)
+
+
+def _set(config: Any, key: str, value: object) -> None:
+    *sections, name = key.split(".")
+    target = config
+    for section in sections:
+        target = getattr(target, section, None)
+    if isinstance(target, dict):
+        target[name] = value
+    elif hasattr(target, name):
+        already_off = name in _OFF_IF_NULL and getattr(target, name) is None and value is False
+        if not already_off:
             setattr(target, name, value)
 
 
@@ -37,12 +47,12 @@ def word_of(key: str, value: object) -> str:
 
 
 def change_default(kind: Any, **defaults: object) -> None:
-    """Of arguments of a class of upstream's."""
+    """Changes the defaults of a class's constructor."""
     kind.__init__ = functools.partialmethod(kind.__init__, **defaults)
 
 
 class OverrideCheck:
-    """Make it before Bridge finalises the configuration, and ask it after.
+    """Create it before Bridge finalises the configuration, and call `differences` afterwards.
 
     Finalising copies settings over each other, which undoes them. It also fills in nulls and turns text and lists into
     objects, which does not.
@@ -69,14 +79,16 @@ class OverrideCheck:
             what = f"{key}={_text(wanted)}" + (f" (from {asked_in})" if asked_in else "")
             if found is _OPAQUE:
                 doubts.append(f"cannot tell whether {what} took effect")
+                continue
+            if found is _ABSENT:
+                text = f"{what} was dropped: there is no such setting"
             else:
-                culprit = "Megatron-Bridge" if before == wanted else "the script"
-                fate = (
-                    "dropped: there is no such setting"
-                    if found is _ABSENT
-                    else f"changed to {_text(found)} by {culprit}"
-                )
-                (undone if asked_in else doubts).append(f"{what} was {fate}{self._overruled_by(key, found)}")
+                changed_by = "Megatron-Bridge" if before == wanted else "the script"
+                text = f"{what} was changed to {_text(found)} by {changed_by}{self._what_to_set(key)}"
+            if asked_in:
+                undone.append(text)
+            else:
+                doubts.append(text)
         return undone, doubts
 
     def _same_graphs(self, key: str, wanted: Any) -> bool:
@@ -88,15 +100,17 @@ class OverrideCheck:
             return isinstance(modules, list) and names - {"full", "full_iteration"} == set(modules)
         return key == _MODULES or (key == _IMPL and wanted == "local" and whole)
 
-    def _overruled_by(self, key: str, found: object) -> str:
-        """These two sections are copied over the others."""
-        others = (f"{section}.{key.rpartition('.')[2]}" for section in ("mixed_precision", "comm_overlap"))
-        other = next((other for other in others if other != key and _read(self._config, other) is not _ABSENT), "")
-        return f": set {other} instead" if other and found is not _ABSENT else ""
+    def _what_to_set(self, key: str) -> str:
+        """Bridge copies two sections over the others, so a setting that is also in one of them must be set there."""
+        for section in ("mixed_precision", "comm_overlap"):
+            other = f"{section}.{key.rpartition('.')[2]}"
+            if other != key and _read(self._config, other) is not _ABSENT:
+                return f": set {other} instead"
+        return ""
 
 
 def _parse(word: str) -> Iterator[tuple[str, Any]]:
-    """Nothing for a deletion or an interpolation, which only Hydra can work out."""
+    """The keys and values that an override sets. Skips deletions and interpolations, which only Hydra can resolve."""
     override = _parser().parse_override(word)
     if not (override.is_delete() or override.is_sweep_override() or "${" in word):
         yield from _leaves(override.key_or_group, override.value())
@@ -140,4 +154,6 @@ def _plain(value: Any) -> object:
 
 
 def _text(value: object) -> str:
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    if value is None:
+        return "null"
+    return str(value).lower() if isinstance(value, bool) else str(value)

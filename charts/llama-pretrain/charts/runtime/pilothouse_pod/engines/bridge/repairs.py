@@ -1,4 +1,4 @@
-"""What a real run needs of Megatron-Bridge, and that differs between its releases or has no setting."""
+"""Repairs to Megatron-Bridge that a real run needs: those that have no setting, or differ between its releases."""
 
 import os
 from collections.abc import Sequence
@@ -48,9 +48,10 @@ def skip(config: Any, spans: Sequence[Span]) -> None:
     steps = {*(config.train.iterations_to_skip or ()), *(step for span in spans for step in span.steps)}
     if not steps:
         return
-    config.train.iterations_to_skip, pass_over = sorted(steps), train._dummy_train_step
-    # Without a pipeline's group, each stage takes itself for the first.
-    train._dummy_train_step = lambda state, data, *_, **__: pass_over(state, data, SimpleNamespace(pp=None))
+    config.train.iterations_to_skip = sorted(steps)
+    dummy_step = train._dummy_train_step
+    # Given no pipeline group, every stage acts as the first, and so reads its batch.
+    train._dummy_train_step = lambda state, data, *_, **__: dummy_step(state, data, SimpleNamespace(pp=None))
 
 
 def skip_first_steps(state: Any, data: Any, groups: Any) -> None:
@@ -62,7 +63,7 @@ def skip_first_steps(state: Any, data: Any, groups: Any) -> None:
 
 
 def report_stragglers(config: Any, every_s: int) -> None:
-    """The section starts as null, and with one that is set Bridge raises if NVRx does not import."""
+    """No override can do this: the section starts as null, and once it is set Bridge raises if NVRx is missing."""
     from megatron.bridge.training import config as sections
     from megatron.bridge.training import nvrx_straggler
 
@@ -92,12 +93,12 @@ def _keep_learning_rates() -> None:
     from megatron.core.optimizer import distrib_optimizer, optimizer
     from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler as Scheduler
 
-    # From 0.19 a saved group is found by its rates too, so that with new ones there would be none.
+    # From 0.19 a saved group is also looked up by its rates, so it would not be found once they change.
     keys = tuple(key for key in optimizer.param_group_identifier_keys if key not in ("max_lr", "min_lr"))
     optimizer.param_group_identifier_keys = distrib_optimizer.param_group_identifier_keys = keys
     create, load = Scheduler.__init__, Scheduler.load_state_dict
 
-    def create_and_note(scheduler: Any, *arguments: Any, **keywords: Any) -> None:
+    def create_and_keep_rates(scheduler: Any, *arguments: Any, **keywords: Any) -> None:
         create(scheduler, *arguments, **keywords)
         groups = scheduler.optimizer.param_groups
         scheduler.own_rates = [{key: group[key] for key in ("max_lr", "min_lr") if key in group} for group in groups]
@@ -107,7 +108,7 @@ def _keep_learning_rates() -> None:
             group.update(rates)
         load(scheduler, *arguments, **keywords)
 
-    Scheduler.__init__, Scheduler.load_state_dict = create_and_note, restore_and_load
+    Scheduler.__init__, Scheduler.load_state_dict = create_and_keep_rates, restore_and_load
 
 
 def _listen_for_sigterm() -> None:
@@ -118,7 +119,8 @@ def _listen_for_sigterm() -> None:
 
     def create_and_install(state: Any) -> None:
         create(state)
-        if (handler := state._signal_handler) and handler.original_handler is None:
+        handler = state._signal_handler
+        if handler and handler.original_handler is None:
             handler.__enter__()
 
     GlobalState._set_signal_handler = create_and_install

@@ -1,4 +1,4 @@
-"""Going on from a checkpoint: the settings that must stay as it has them, and putting right what was saved wrongly."""
+"""Resuming from a checkpoint: the settings that must stay as they were saved, and recovery from faulty older saves."""
 
 import inspect
 import sys
@@ -10,8 +10,8 @@ from pilothouse_pod.engines.bridge.repairs import warn
 from pilothouse_pod.engines.bridge.saved import HOLDS_GRADIENTS, Saved
 from pilothouse_pod.records.exit_codes import refuse
 
-# These decide what the numbers in the optimizer's state mean,
-_MEANING = (
+# These decide what the numbers in the optimizer's state mean.
+_STATE_MEANING = (
     "optimizer.use_precision_aware_optimizer",
     "optimizer.main_grads_dtype",
     "optimizer.exp_avg_dtype",
@@ -21,8 +21,8 @@ _MEANING = (
     "peft.dim",
     "peft.alpha",
 )
-# and these where each one lies, unless the checkpoint is reshardable.
-_PLACES = (
+# These decide where in the state each number is stored, unless the checkpoint is reshardable.
+_STATE_LAYOUT = (
     "mixed_precision.grad_reduce_in_fp32",
     "mixed_precision.fp8_param_gather",
     "mixed_precision.fp4_param_gather",
@@ -32,17 +32,18 @@ _PLACES = (
     "mixed_precision.num_layers_at_end_in_bf16",
     "ddp.num_distributed_optimizer_instances",
 )
-_LAYOUT = {"tensor_model": "tp", "pipeline_model": "pp", "virtual_pipeline_model": "vp", "expert_model": "ep"}
-_SHIFTED = 0.05  # rounding to bf16 moves a weight by 0.4% at most
+_PARALLELISM = {"tensor_model": "tp", "pipeline_model": "pp", "virtual_pipeline_model": "vp", "expert_model": "ep"}
+_MAX_WEIGHT_GAP = 0.05  # rounding to bf16 moves a weight by 0.4% at most
 
 
-def keep_form(config: Any, saved: Saved) -> dict[str, object]:
-    """Before the configuration is finalised. Returns the settings that it changed, with the checkpoint's values."""
+def match_checkpoint(config: Any, saved: Saved) -> dict[str, object]:
+    """Takes over the checkpoint's settings, and returns those that changed. Call it before Bridge finalises them."""
     if not (config.checkpoint.load_optim and saved.get("checkpoint.save_optim")):
         return {}
-    fixed = not saved.get("checkpoint.dist_ckpt_optim_fully_reshardable")
+    not_reshardable = not saved.get("checkpoint.dist_ckpt_optim_fully_reshardable")
     kept: dict[str, object] = {}
-    for key in (*_MEANING, *_PLACES) if fixed else _MEANING:
+    keys = (*_STATE_MEANING, *_STATE_LAYOUT) if not_reshardable else _STATE_MEANING
+    for key in keys:
         section, _, name = key.partition(".")
         target, value = getattr(config, section), saved.get(key)
         if target is None or name not in (saved.config.get(section) or {}):
@@ -50,17 +51,18 @@ def keep_form(config: Any, saved: Saved) -> dict[str, object]:
         if name.endswith("_dtype"):
             import torch
 
-            value = getattr(torch, str(value["_target_"] if isinstance(value, dict) else value).removeprefix("torch."))
+            dtype = value["_target_"] if isinstance(value, dict) else value
+            value = getattr(torch, str(dtype).removeprefix("torch."))
         if not overriding.agree(getattr(target, name), value):
             setattr(target, name, value)
             kept[key] = value
-    if fixed and saved.get("ddp.use_distributed_optimizer") and not config.ddp.use_megatron_fsdp:
+    if not_reshardable and saved.get("ddp.use_distributed_optimizer") and not config.ddp.use_megatron_fsdp:
         _keep_buckets(config, saved)
     return kept
 
 
 def _keep_buckets(config: Any, saved: Saved) -> None:
-    """Bridge would choose them by the number of replicas."""
+    """Bridge would choose the gradient buckets by the number of replicas."""
     for section in filter(None, (config.ddp, config.comm_overlap)):
         section.overlap_grad_reduce = saved.get("ddp.overlap_grad_reduce")
         section.bucket_size = saved.get("ddp.bucket_size")
@@ -68,8 +70,8 @@ def _keep_buckets(config: Any, saved: Saved) -> None:
             section.overlap_param_gather = False
 
 
-def obstacles(config: Any, resumed: Saved | None, weights: Saved | None) -> Iterator[str]:
-    """Once the configuration is final. `weights` is the checkpoint from which only weights are taken."""
+def load_problems(config: Any, resumed: Saved | None, weights: Saved | None) -> Iterator[str]:
+    """Why the final configuration cannot load these. `weights` is the checkpoint from which only weights are taken."""
     if weights and weights.holds_gradients:
         yield f"{weights.path} {HOLDS_GRADIENTS}; resume its run for one more step, which saves the true ones"
     if weights and weights.interleaved:
@@ -81,15 +83,15 @@ def obstacles(config: Any, resumed: Saved | None, weights: Saved | None) -> Iter
     if resumed.get("ddp.use_megatron_fsdp") and not config.ddp.use_megatron_fsdp:
         yield f"{resumed.path} was saved with FSDP; set training.fsdp=true to go on from it"
     elif config.checkpoint.load_optim and not resumed.get("checkpoint.dist_ckpt_optim_fully_reshardable"):
-        theirs = {name: resumed.get(f"model.{key}_parallel_size") or 1 for key, name in _LAYOUT.items()}
-        ours = {name: getattr(config.model, f"{key}_parallel_size") or 1 for key, name in _LAYOUT.items()}
+        theirs = {name: resumed.get(f"model.{key}_parallel_size") or 1 for key, name in _PARALLELISM.items()}
+        ours = {name: getattr(config.model, f"{key}_parallel_size") or 1 for key, name in _PARALLELISM.items()}
         if theirs != ours and resumed.get("ddp.use_distributed_optimizer") and not config.ddp.use_megatron_fsdp:
             sizes = ",".join(f"training.parallelism.{name}={size}" for name, size in theirs.items())
             yield f"{resumed.path} is not reshardable, and was saved under another layout; set {sizes}"
 
 
 def prepare_load(config: Any, resumed: Saved | None) -> None:
-    """Once the configuration is final."""
+    """Call it once the configuration is final."""
     from megatron.bridge.training import checkpointing
     from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy as Loader
 
@@ -108,15 +110,15 @@ def prepare_load(config: Any, resumed: Saved | None) -> None:
     if resumed.interleaved:
         reorder = checkpointing._process_state_dict_for_model_glu_interleaving
 
-        def reorder_on_saves(state: Any, *sizes: Any, interleave: bool = True, **named: Any) -> Any:
-            return state if interleave else reorder(state, *sizes, interleave=False, **named)
+        def reorder_on_saves(state: Any, *sizes: Any, interleave: bool = True, **keywords: Any) -> Any:
+            return state if interleave else reorder(state, *sizes, interleave=False, **keywords)
 
         checkpointing._process_state_dict_for_model_glu_interleaving = reorder_on_saves
-        warn(f"{resumed.path} was saved with its experts' rows interleaved, and is loaded as it lies")
+        warn(f"{resumed.path} was saved with its experts' rows interleaved, and is loaded without reordering them")
 
 
 def recover(resumed: Saved, model: list[Any], optimizer: Any) -> None:
-    """After the load, and before the first step."""
+    """Repairs or refuses a faulty older save. Call it after the load, and before the first step."""
     if resumed.may_be_shifted and not resumed.holds_gradients and _weights_disagree(optimizer):
         way_out = "give it as training.checkpoint.pretrained to a run with another folder, which starts Adam afresh"
         cause = "a fault of Megatron Core in reshardable saves"
@@ -129,7 +131,7 @@ def recover(resumed: Saved, model: list[Any], optimizer: Any) -> None:
 
 
 def _weights_disagree(optimizer: Any) -> bool:
-    """Between the model and the optimizer, on any rank. Quantised weights cannot be compared."""
+    """Whether the model's weights differ from the optimizer's on any rank. Quantised weights cannot be compared."""
     import torch
 
     worst = torch.zeros(1, device=torch.cuda.current_device())
@@ -140,4 +142,4 @@ def _weights_disagree(optimizer: Any) -> bool:
                     gap = (shard.float() - master).norm() / (shard.float().norm() + 1e-6)
                     worst = torch.maximum(worst, gap.detach())
     torch.distributed.all_reduce(worst, torch.distributed.ReduceOp.MAX)
-    return bool(worst > _SHIFTED)
+    return bool(worst > _MAX_WEIGHT_GAP)

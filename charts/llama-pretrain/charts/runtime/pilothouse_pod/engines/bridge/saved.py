@@ -1,6 +1,6 @@
-"""What a checkpoint says of the run that wrote it: which faults of `saving.py` it has, and which model it is of.
+"""What a checkpoint says about itself: its model's architecture, and which of the faults in `saving.py` it has.
 
-Bridge builds the recipe's model and takes only the tensors, so it would load another model's weights without a word.
+Bridge builds the recipe's model and takes only the tensors, so it would silently load another model's weights.
 """
 
 import functools
@@ -15,6 +15,13 @@ from pilothouse_pod.checkpoints.trainer_folders import newest
 from pilothouse_pod.engines.bridge.saving import MARK
 
 HOLDS_GRADIENTS = "holds gradients in place of weights, by a fault of Megatron-Bridge 0.5 in MXFP8"
+_ARCHITECTURE = (
+    *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups", "kv_channels"),
+    *("normalization", "layernorm_epsilon", "qk_layernorm", "gated_linear_unit", "add_bias_linear", "add_qkv_bias"),
+    *("position_embedding_type", "rotary_base", "rope_scaling", "rope_scaling_factor"),
+    *("share_embeddings_and_output_weights", "num_moe_experts", "moe_router_topk", "window_size"),
+    *("seq_len_interpolation_factor", "yarn_rotary_scaling_factor", "rotary_scaling_factor"),
+)
 
 
 @dataclass(frozen=True)
@@ -29,8 +36,10 @@ class Saved:
     @property
     def holds_gradients(self) -> bool:
         borrowed = self.get("ddp.reuse_grad_buf_for_mxfp8_param_ag") and self.get("ddp.overlap_param_gather")
-        mended = "also_save_hf_checkpoint" in self.config.get("checkpoint", {})  # a setting that came with 0.6.0
-        return bool(borrowed and not (mended or self.get("ddp.use_megatron_fsdp") or self._repaired))
+        fixed_upstream = "also_save_hf_checkpoint" in self.config.get(
+            "checkpoint", {}
+        )  # a setting that came with 0.6.0
+        return bool(borrowed and not (fixed_upstream or self.get("ddp.use_megatron_fsdp") or self._repaired))
 
     @property
     def interleaved(self) -> int:
@@ -41,7 +50,7 @@ class Saved:
 
     @property
     def may_be_shifted(self) -> bool:
-        """Whether its optimizer's state may lie under the wrong weights."""
+        """Whether its optimizer's state may be stored under the wrong weights."""
         return bool(self.get("checkpoint.dist_ckpt_optim_fully_reshardable") and not self._repaired)
 
     @functools.cached_property
@@ -53,42 +62,37 @@ class Saved:
 
 def saved_in(folder: str | None) -> Saved | None:
     """The checkpoint that Megatron would load from there, if there is one that says what it holds."""
-    if not folder or not (file := newest(Path(folder)) / "run_config.yaml").is_file():
+    if not folder:
+        return None
+    file = newest(Path(folder)) / "run_config.yaml"
+    if not file.is_file():
         return None
     return Saved(file.parent, yaml.load(file.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
 
 
-FIELDS = (
-    *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups", "kv_channels"),
-    *("normalization", "layernorm_epsilon", "qk_layernorm", "gated_linear_unit", "add_bias_linear", "add_qkv_bias"),
-    *("position_embedding_type", "rotary_base", "rope_scaling", "rope_scaling_factor"),
-    *("share_embeddings_and_output_weights", "num_moe_experts", "moe_router_topk", "window_size"),
-    *("seq_len_interpolation_factor", "yarn_rotary_scaling_factor", "rotary_scaling_factor"),
-)
-
-
 def fields_of(model: Any, *more: str) -> dict[str, Any]:
-    """As a checkpoint's run_config.yaml has them, which knows no tuples."""
-    values = {name: getattr(model, name) for name in (*FIELDS, *more) if hasattr(model, name)}
+    """The model's architecture as a checkpoint's run_config.yaml has it, with lists for tuples."""
+    values = {name: getattr(model, name) for name in (*_ARCHITECTURE, *more) if hasattr(model, name)}
     return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
 def differences(weights: str, theirs: Mapping[str, Any], ours: Mapping[str, Any], given: Collection[str]) -> list[str]:
-    """One sentence or none. An overridden field differs on purpose, as rotary_base may for a longer context."""
+    """At most one problem. A field in `given` is overridden on purpose, as rotary_base may be for a longer context."""
     names = [name for name in ours if theirs.get(name) not in (None, ours[name]) and f"model.{name}" not in given]
     if not theirs.get("rope_scaling"):  # the factor then has no effect
         names = [name for name in names if name != "rope_scaling_factor"]
     if not names:
         return []
-    words = " ".join(
-        f"model.{name}={str(theirs[name]).lower() if isinstance(theirs[name], bool) else theirs[name]}"
-        for name in names
-    )
+    words = " ".join(f"model.{name}={_as_override(theirs[name])}" for name in names)
     own = ", ".join(str(ours[name]) for name in names)
     return [
         f"{weights} has another architecture than the model to train: {words}, against {own}; "
         "use weights of that model, or add those overrides to workload.arguments"
     ]
+
+
+def _as_override(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def checkpoint_differences(model: Any, saved: Saved, given: Collection[str], *more: str) -> list[str]:

@@ -4,15 +4,17 @@ import dataclasses
 import inspect
 from typing import Any
 
-MARK = "pilothouse_repaired_saves"  # in the content metadata of a checkpoint that was saved with these
+MARK = "pilothouse_repaired_saves"  # in the content metadata of a checkpoint that was saved with these repairs
 
 
 def repair_saves() -> None:
     from megatron.bridge.training import checkpointing
 
     describe = checkpointing._build_sharded_state_dict_metadata
-    checkpointing._build_sharded_state_dict_metadata = lambda *given, **named: describe(*given, **named) | {MARK: True}
-    _straighten_experts_too()
+    checkpointing._build_sharded_state_dict_metadata = lambda *arguments, **keywords: (
+        describe(*arguments, **keywords) | {MARK: True}
+    )
+    _deinterleave_experts_too()
     _count_buckets_without_padding()
 
 
@@ -65,16 +67,18 @@ def sharded_parts(optimizer: Any) -> list[Any]:
     return [part for part in parts if isinstance(part, DistributedOptimizer) and not part.is_stub_optimizer]
 
 
-def _straighten_experts_too() -> None:
-    """A save undoes the interleaving of gate and up rows, but until 0.8.0 passes over those weights' type."""
+def _deinterleave_experts_too() -> None:
+    """A save undoes the interleaving of gate and up rows, but until 0.8.0 it skips the experts' type of tensor."""
     from megatron.bridge.training import checkpointing
     from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
 
     reorder = checkpointing._process_state_dict_for_glu_interleaving
 
-    def reorder_all(state: dict[str, Any], *given: Any, **named: Any) -> dict[str, Any]:
+    def reorder_all(state: dict[str, Any], *arguments: Any, **keywords: Any) -> dict[str, Any]:
         wrapped = {key: value for key, value in state.items() if isinstance(value, ShardedTensorFactory)}
-        done: dict[str, Any] = reorder(state | {key: value.data for key, value in wrapped.items()}, *given, **named)
+        done: dict[str, Any] = reorder(
+            state | {key: value.data for key, value in wrapped.items()}, *arguments, **keywords
+        )
         return done | {key: dataclasses.replace(value, data=done[key]) for key, value in wrapped.items()}
 
     checkpointing._process_state_dict_for_glu_interleaving = reorder_all
@@ -83,7 +87,7 @@ def _straighten_experts_too() -> None:
 def _count_buckets_without_padding() -> None:
     """A reshardable save joins the buckets without their padding, and finds each weight's state as if it were there.
 
-    Every weight after the first padded bucket then gets another's. Core 0.20 mends it.
+    Every weight after the first padded bucket then gets another's. Core 0.20 fixes it.
     """
     from megatron.core import package_info
     from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
@@ -92,7 +96,7 @@ def _count_buckets_without_padding() -> None:
     if package_info.MINOR >= 20 or "cumulative_padding_stripped" in describe.__code__.co_varnames:
         return
 
-    def describe_unpadded(optimizer: Any, *given: Any, **named: Any) -> Any:
+    def describe_unpadded(optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
         padded = [buffer.param_index_map for buffer in optimizer.buffers]
         for buffer in optimizer.buffers:
             padding = [bucket.grad_data.numel() - bucket.numel_unpadded for bucket in buffer.buckets]
@@ -101,7 +105,7 @@ def _count_buckets_without_padding() -> None:
                 for weight, (start, end, bucket) in buffer.param_index_map.items()
             }
         try:
-            return describe(optimizer, *given, **named)
+            return describe(optimizer, *arguments, **keywords)
         finally:
             for buffer, places in zip(optimizer.buffers, padded, strict=True):
                 buffer.param_index_map = places

@@ -1,4 +1,4 @@
-"""The stages around training: `stages.py import|data|export OUT_DIR FLAGS`, as engines/bridge.py writes them."""
+"""The stages around training: `stages.py import|data|export OUT_DIR FLAGS`, as command.py writes them."""
 
 import argparse
 import os
@@ -39,7 +39,7 @@ def _export(arguments: argparse.Namespace) -> int:
 
 
 def _pack(arguments: argparse.Namespace) -> int:
-    """With the dataset settings that training will have, so that it finds the files and packs nothing again."""
+    """Packs SQuAD with the dataset settings that training will have, so that training does not pack it again."""
     script = f"{arguments.scripts}/utils/datasets.py"
     if arguments.scripts and not os.path.isfile(script):
         return refuse(f"there is no {script}; check workload.image and training.entrypoint")
@@ -71,8 +71,10 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--given", default="", help="the keys that the user overrides")
     parser.add_argument("--code", help="the name or folder whose Python may run")
     parser.add_argument("--merge", action="store_true")
-    for flag in ("source", "tokenizer", "length", "padding", "scripts", "checkpoint", "model", "base"):
-        parser.add_argument(f"--{flag}", type=int if flag in ("length", "padding") else str)
+    parser.add_argument("--length", type=int)
+    parser.add_argument("--padding", type=int)
+    for flag in ("--source", "--tokenizer", "--scripts", "--checkpoint", "--model", "--base"):
+        parser.add_argument(flag)
     arguments = parser.parse_args(argv)
     return {"import": _import, "data": _pack, "export": _export}[arguments.stage](arguments)
 

@@ -1,6 +1,6 @@
 """Our callbacks for saving and validation. They print Megatron's lines, which the watchdog and reports read.
 
-NeMo's own PreemptionCallback hears SIGTERM on rank 0 only, and NeMo gives the validation loss only to its loggers.
+NeMo's own PreemptionCallback handles SIGTERM on rank 0 only, and NeMo gives the validation loss only to its loggers.
 """
 
 import os
@@ -13,7 +13,7 @@ from megatron.core.dist_checkpointing.strategies import filesystem_async
 
 
 class Saving(Callback):  # type: ignore[misc]
-    """It prints Megatron's checkpoint lines, which the watchdog and the report read."""
+    """Saves at every interval, at the last step, and after any rank gets SIGTERM."""
 
     def __init__(self, interval: int) -> None:
         self._interval, self._stopping = interval, False
@@ -27,7 +27,7 @@ class Saving(Callback):  # type: ignore[misc]
     def on_train_start(self, trainer: Any, _module: Any) -> None:
         signal.signal(signal.SIGTERM, self._stop)
         if trainer.ckpt_path:
-            _say(trainer, f"successfully loaded checkpoint from {trainer.ckpt_path} at")
+            _log_checkpoint(trainer, f"successfully loaded checkpoint from {trainer.ckpt_path} at")
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         stopping = torch.tensor(int(self._stopping), device=trainer.strategy.root_device)
@@ -36,20 +36,22 @@ class Saving(Callback):  # type: ignore[misc]
             trainer.should_stop = True
         if trainer.should_stop or trainer.global_step % self._interval == 0 or trainer.global_step == trainer.max_steps:
             saver = trainer.checkpoint_callback
-            _say(trainer, "saving checkpoint at")
+            _log_checkpoint(trainer, "saving checkpoint at")
             saver._save_topk_checkpoint(trainer, saver._monitor_candidates(trainer))
-            _say(trainer, "successfully saved checkpoint from")
+            _log_checkpoint(trainer, "successfully saved checkpoint from")
 
     def _stop(self, *_: object) -> None:
         self._stopping = True
 
 
-def _say(trainer: Any, text: str) -> None:
+def _log_checkpoint(trainer: Any, text: str) -> None:
     if trainer.is_global_zero:
         print(f"{text} iteration {trainer.global_step:7d}", flush=True)
 
 
 class Validating(Callback):  # type: ignore[misc]
+    """Prints the validation loss."""
+
     def on_validation_end(self, trainer: Any, _module: Any) -> None:
         loss = trainer.callback_metrics.get("val_loss")  # on every rank, as reading it may reduce it
         if loss is not None and trainer.is_global_zero and not trainer.sanity_checking:

@@ -25,8 +25,8 @@ def read_arguments(argv: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def adapted_weights(arguments: argparse.Namespace) -> str:
-    """Empty unless the checkpoint is an adapter. Refuses what cannot be exported, before NeMo is loaded."""
+def adapter_base(arguments: argparse.Namespace) -> str:
+    """An adapter's base weights; empty for a whole model. Refuses what cannot be exported, before NeMo is loaded."""
     checkpoint = arguments.checkpoint
     if not (checkpoint / "context/io.json").is_file() or not (checkpoint / "weights").is_dir():
         raise ConfigError(f"{checkpoint} is not a NeMo checkpoint, which holds the folders context and weights")
@@ -40,41 +40,41 @@ def adapted_weights(arguments: argparse.Namespace) -> str:
     return found or recorded
 
 
-def _export(arguments: argparse.Namespace, adapted: str) -> None:
+def _export(arguments: argparse.Namespace, base: str) -> None:
     from pilothouse_pod.engines.nemo2 import exporting
 
     output = arguments.output
-    if adapted and not arguments.merge:
+    if base and not arguments.merge:
         exporting.convert(arguments.checkpoint, "hf-peft", output)
-        _amend(output / "adapter_config.json", base_model_name_or_path=arguments.source, task_type="CAUSAL_LM")
-        (output / "README.md").unlink(missing_ok=True)  # an empty form, which names the wrong base
+        _update_json(output / "adapter_config.json", base_model_name_or_path=arguments.source, task_type="CAUSAL_LM")
+        (output / "README.md").unlink(missing_ok=True)  # a blank model card, which names the wrong base
         return
-    if adapted:
+    if base:
         merged = output / "merged"  # too large for the pod's own disk
-        exporting.merge(arguments.checkpoint, adapted, merged)
+        exporting.merge(arguments.checkpoint, base, merged)
         exporting.convert(merged, "hf", output)
         shutil.rmtree(merged)
     else:
         exporting.convert(arguments.checkpoint, "hf", output)
     if arguments.base and Path(arguments.base, "context").is_dir():
-        _amend(output / "config.json", **exporting.inherit(Path(arguments.base), output))
+        _update_json(output / "config.json", **exporting.inherit(Path(arguments.base), output))
 
 
-def _amend(file: Path, **fields: Any) -> None:
+def _update_json(file: Path, **fields: Any) -> None:
     file.write_text(json.dumps(json.loads(file.read_text()) | fields, indent=2, sort_keys=True) + "\n")
 
 
 def main(argv: Sequence[str]) -> int:
     arguments = read_arguments(argv)
     try:
-        adapted = adapted_weights(arguments)
+        base = adapter_base(arguments)
         # NeMo saves a tokenizer too, which must not replace the one with the chat template that the data was made with.
-        given = {file: file.read_bytes() for file in arguments.output.iterdir() if file.is_file()}
+        tokenizer_files = {file: file.read_bytes() for file in arguments.output.iterdir() if file.is_file()}
         with remote_code(allowed=arguments.trust_remote_code):
-            _export(arguments, adapted)
+            _export(arguments, base)
     except ConfigError as error:
         return refuse(str(error))
-    for file, content in given.items():
+    for file, content in tokenizer_files.items():
         file.write_bytes(content)
     return 0
 

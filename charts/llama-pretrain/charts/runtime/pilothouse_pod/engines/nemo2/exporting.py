@@ -1,4 +1,4 @@
-"""Calls NeMo's exporters, and steers them past what NeMo 2.5 gets wrong with a checkpoint from training."""
+"""Calls NeMo's exporters, and works around what NeMo 2.5 gets wrong with a checkpoint from training."""
 
 import json
 from collections.abc import Iterator
@@ -27,14 +27,14 @@ _UNTUNED = {
 def convert(checkpoint: Path, target: str, output: Path) -> None:
     """`export_ckpt` would load the whole model once more to see if it is quantised, and skip a folder that exists."""
     exporter = load_connector_from_trainer_ckpt(checkpoint, target)
-    kind, mended = type(exporter), {}
+    kind, methods = type(exporter), {}
     if hasattr(kind, "ckpt_load"):
-        mended["ckpt_load"] = _with_whole_config(kind.ckpt_load)
+        methods["ckpt_load"] = _with_whole_config(kind.ckpt_load)
     if kind.__name__ == "HFMixtralExporter":  # it builds an fp32 model, and then asserts that the weights are fp32
         dtype = load_context(checkpoint, subpath="model.config").params_dtype
-        mended["init"] = lambda self, init=kind.init: init(self).to(dtype)
-    with _untuned(), _without_optimizer(), _every_weight():
-        type(kind.__name__, (kind,), mended)(checkpoint).apply(output)
+        methods["init"] = lambda self, init=kind.init: init(self).to(dtype)
+    with _untuned(), _without_optimizer(), _requiring_every_weight():
+        type(kind.__name__, (kind,), methods)(checkpoint).apply(output)
 
 
 def merge(checkpoint: Path, base: str, output: Path) -> None:
@@ -61,8 +61,8 @@ def _with_whole_config(load: Any) -> Any:
 
 
 @contextmanager
-def _every_weight() -> Iterator[None]:
-    """NeMo passes over a name that matches nothing, and then saves uninitialised memory for that weight."""
+def _requiring_every_weight() -> Iterator[None]:
+    """NeMo ignores a name that matches nothing, and then saves uninitialised memory for that weight."""
     transform = io.apply_transforms
 
     def transform_all(source: Any, target: Any, mapping: dict[str, str], **rest: Any) -> Any:
@@ -70,9 +70,10 @@ def _every_weight() -> Iterator[None]:
             mapping = mapping | {_DENSE_DOWN: "model.layers.*.feed_forward.down_proj.weight"}
         empty = {name: weight.data_ptr() for name, weight in target.named_parameters() if weight.requires_grad}
         target = transform(source, target, mapping=mapping, **rest)
-        if left := [name for name, weight in target.named_parameters() if weight.data_ptr() == empty.get(name)]:
+        unfilled = [name for name, weight in target.named_parameters() if weight.data_ptr() == empty.get(name)]
+        if unfilled:
             raise ConfigError(
-                f"NeMo's exporter fills nothing into {', '.join(left[:3])}, so it cannot export this model"
+                f"NeMo's exporter fills nothing into {', '.join(unfilled[:3])}, so it cannot export this model"
             )
         return target
 
@@ -87,7 +88,7 @@ def _untuned() -> Iterator[None]:
     def place_untuned(model: Any, parallelism: Any) -> Any:
         for name, value in _UNTUNED.items():
             setattr(model.config, name, value)
-            setattr(model.config.__io__, name, value)  # which a merged checkpoint records
+            setattr(model.config.__io__, name, value)  # a merged checkpoint records this copy
         return place(model, parallelism)
 
     with mock.patch.object(_strategy_lib, "set_model_parallel_attributes", place_untuned):

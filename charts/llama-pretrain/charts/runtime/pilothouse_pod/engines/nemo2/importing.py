@@ -20,9 +20,8 @@ def import_weights(model: Any, source: str, folder: Path) -> None:
         theirs = model.importer(address).config
     except (AttributeError, KeyError) as error:
         raise ConfigError(f"{source} is not of training.model's family ({error}); use weights of that model") from None
-    if words := _differences(
-        theirs, ours, (*_SHAPE, "moe_ffn_hidden_size" if ours.num_moe_experts else "ffn_hidden_size")
-    ):
+    width = "moe_ffn_hidden_size" if ours.num_moe_experts else "ffn_hidden_size"
+    if words := _differences(theirs, ours, (*_SHAPE, width)):
         raise ConfigError(
             f"{source} has another shape than training.model: {words}; use weights of that model, "
             "or set those under model.config in workload.arguments"

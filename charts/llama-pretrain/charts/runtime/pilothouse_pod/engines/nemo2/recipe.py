@@ -1,4 +1,4 @@
-"""Builds a stock NeMo recipe and applies words to it. `trainer.callbacks.NAME` is the callback of that class."""
+"""Builds a stock NeMo recipe and applies overrides to it. `trainer.callbacks.NAME` is the callback of that class."""
 
 import importlib
 import inspect
@@ -27,7 +27,9 @@ def stock_recipe(name: str, task: str) -> Any:
     else:
         scheme = "lora" if task == "lora" else "none"
         recipe = factory(peft_scheme=scheme, packed_sequence=True, num_nodes=_ENOUGH_NODES, **fast)
-        if not isinstance(recipe.data.packed_sequence_specs, fiddle.Buildable):  # as those with no performance mode
+        if not isinstance(
+            recipe.data.packed_sequence_specs, fiddle.Buildable
+        ):  # as in recipes with no performance mode
             recipe.data.packed_sequence_specs = _configure(_PACKING)
             recipe.data.dataset_kwargs = {"pad_to_max_length": True}
     if not isinstance(recipe.trainer.strategy.ddp, fiddle.Buildable):  # "megatron", which stands for the defaults
@@ -50,7 +52,7 @@ def apply(recipe: Any, settings: Iterable[tuple[str, object]]) -> None:
 
 def _configure(value: object) -> Any:
     if isinstance(value, str) and re.fullmatch(r"torch\.b?float\d\d", value):
-        return getattr(torch, value[6:])
+        return getattr(torch, value.removeprefix("torch."))
     if not isinstance(value, NemoObject):
         return value
     part = getattr(importlib.import_module(value.module), value.name, None)
@@ -91,17 +93,20 @@ def _assign(node: Any, path: list[str], value: object) -> None:
         children = [getattr(node, name, None)]
     else:
         raise ConfigError(f"what comes before {name} is {node!r}, which has no fields")
-    for child in children if rest else ():
-        _assign(child, rest, value)
+    if rest:
+        for child in children:
+            _assign(child, rest, value)
 
 
 def _check_field(target: Any, name: str) -> None:
     """Fiddle lets any name through to a class that takes **kwargs, and MegatronStrategy then drops it."""
     fields: set[str] = set()
-    for part in inspect.getmro(target) if inspect.isclass(target) else [target]:
+    parts = inspect.getmro(target) if inspect.isclass(target) else [target]
+    for part in parts:
         parameters = inspect.signature(part.__init__ if inspect.isclass(part) else part).parameters.values()
         fields |= {item.name for item in parameters if item.kind not in (item.VAR_KEYWORD, item.VAR_POSITIONAL)}
         if all(item.kind != item.VAR_KEYWORD for item in parameters):
             break
     if name not in fields and target.__name__ != "WandbLogger":  # which hands the rest to wandb.init
-        raise ConfigError(f"{target.__name__} has no field {name}; {did_you_mean(name, fields)}".removesuffix("; "))
+        problem, advice = f"{target.__name__} has no field {name}", did_you_mean(name, fields)
+        raise ConfigError(f"{problem}; {advice}" if advice else problem)

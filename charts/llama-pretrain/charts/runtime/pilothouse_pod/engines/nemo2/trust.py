@@ -1,4 +1,4 @@
-"""NeMo 2.5 passes trust_remote_code=True to transformers in its importers, exporters and checkpoint loader."""
+"""Blocks a repository's code. NeMo 2.5's importers, exporters and loader all pass trust_remote_code=True."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

@@ -32,7 +32,7 @@ def save(trainer: Trainer, root: str, *, optimizer: bool = True) -> None:
 
 
 class BackgroundSaves:
-    """One at a time. Training stands still only while the state is copied."""
+    """Saves in a thread, one at a time. Training waits only while the state is copied."""
 
     def __init__(self, trainer: Trainer, root: str) -> None:
         self._trainer, self._root = trainer, root
@@ -43,7 +43,8 @@ class BackgroundSaves:
 
     def begin(self, on_copied: Callable[[], None], on_final: Callable[[], None]) -> None:
         self.check(wait=True)
-        trainer, step, folder = self._trainer, self._trainer.step, _cleared(self._trainer, self._root)
+        trainer, step = self._trainer, self._trainer.step
+        folder = _cleared(trainer, self._root)
         state: Any = trainer.weights() | trainer.optimizer_state()
         written: Any = async_save(state, checkpoint_id=folder.path(step), process_group=self._group)
         on_copied()
@@ -63,7 +64,7 @@ class BackgroundSaves:
 
 def _cleared(trainer: Trainer, root: str) -> CheckpointFolder:
     folder = CheckpointFolder(Path(root))
-    trainer.world.ask_first_rank(lambda: folder.clear(trainer.step))
+    trainer.world.run_on_first_rank(lambda: folder.clear(trainer.step))
     return folder
 
 
@@ -102,7 +103,7 @@ def load_base_weights(trainer: Trainer, root: str) -> None:
 
 
 def read_weights(config: Config, path: str) -> dict[str, torch.Tensor]:
-    """Whole, and with any adapter, whatever layout wrote them."""
+    """The unsharded weights, with any adapter, whatever layout wrote them."""
     read_state(config, CheckpointFolder(Path(path)))
     stored: Any = FileSystemReader(path).read_metadata().state_dict_metadata
     weights = {name: torch.empty(each.size) for name, each in stored.items() if name.startswith("model.")}
@@ -112,14 +113,15 @@ def read_weights(config: Config, path: str) -> dict[str, torch.Tensor]:
 
 def _latest_state(trainer: Trainer, root: str) -> dict[str, Any] | None:
     # One rank decides, because the mounts of different pods can cache different trackers.
-    return trainer.world.ask_first_rank(lambda: read_state(trainer.config, CheckpointFolder(Path(root))))
+    return trainer.world.run_on_first_rank(lambda: read_state(trainer.config, CheckpointFolder(Path(root))))
 
 
 def read_state(config: Config, folder: CheckpointFolder) -> dict[str, Any] | None:
-    """Of the folder's newest checkpoint, or of the folder if it is one, with its path."""
+    """The training state and path of the folder's newest checkpoint, or of the folder itself if it is one."""
     path = folder.root
     if not (path / TRAIN_STATE).exists():
-        if (step := folder.latest()) is None:
+        step = folder.latest()
+        if step is None:
             return None
         path = folder.path(step)
     try:

@@ -6,7 +6,6 @@ import itertools
 import json
 import os
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -20,7 +19,8 @@ PACKED_FILE = "packed.json"
 _EXAMPLES = 1024
 _PAD, _SEPARATOR, _END, _FIRST_WORD = range(4)
 
-Sample = tuple[list[int], ...]  # inputs, the token that should follow each, and in the user's packs whose example it is
+# The inputs, the token that should follow each and, for the user's packs, the example that each belongs to.
+Sample = tuple[list[int], ...]
 Dataset = Callable[[int, int], Sample]  # (step, index in the global batch)
 
 
@@ -86,7 +86,7 @@ def _settings(config: Config) -> str:
 
 def open_dataset(config: Config) -> Dataset:
     if config.dataset_root is None:
-        return partial(_pretraining_sample, config)
+        return functools.partial(_pretraining_sample, config)
     path = Path(config.dataset_root) / PACKED_FILE
     try:
         packed = json.loads(path.read_text())
@@ -107,7 +107,8 @@ def _order(seed: int, epoch: int, count: int) -> list[int]:
 def open_packs(config: Config, *, held_out: bool) -> Dataset | None:
     import pyarrow.parquet
 
-    if not os.path.exists(file := packs_file(config.packs or "", "validation" if held_out else "training")):
+    file = packs_file(config.packs or "", "validation" if held_out else "training")
+    if not os.path.exists(file):
         return None
     table = pyarrow.parquet.read_table(file)
 
@@ -128,11 +129,13 @@ def open_packs(config: Config, *, held_out: bool) -> Dataset | None:
 
 
 def open_blend(config: Config, *, held_out: bool) -> Dataset | None:
-    """Stretches drawn at random. With validation on, the last 1% of each file is for that."""
+    """Sequences from random places in the user's tokens. With validation on, the last 1% of each file is held out."""
     import numpy
 
     words: Sequence[str] = json.loads(config.blend or "[]")
-    length, streams, weights = config.seq_length + 1, list[Any](), []
+    length = config.seq_length + 1
+    streams: list[Any] = []
+    weights: list[float] = []
     given = [float(word) for word in words if not word.startswith("/")]
     for n, prefix in enumerate(prefixes(words)):
         tokens = numpy.memmap(f"{prefix}.bin", f"<u{read_corpus(prefix).token_bytes}", "r")
@@ -149,7 +152,8 @@ def open_blend(config: Config, *, held_out: bool) -> Dataset | None:
         draw = Random(f"{config.seed}/{step}/{index}").random
         stream = streams[bisect.bisect(edges, draw() * edges[-1])]
         start = int(draw() * (len(stream) - length + 1))
-        if max(tokens := stream[start : start + length].tolist()) >= config.vocab:
+        tokens = stream[start : start + length].tolist()
+        if max(tokens) >= config.vocab:
             raise ConfigError(f"the data has token {max(tokens)}, and the model {config.vocab}; use its own tokenizer")
         return tokens[:-1], tokens[1:]
 

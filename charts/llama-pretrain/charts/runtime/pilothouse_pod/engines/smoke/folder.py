@@ -55,7 +55,11 @@ class CheckpointFolder:
                 shutil.rmtree(self.path(step))
 
     def _steps(self) -> list[int]:
-        return sorted(int(path.name[5:]) for path in self.root.iterdir() if re.fullmatch(r"iter_\d{7,}", path.name))
+        return sorted(
+            int(path.name.removeprefix("iter_"))
+            for path in self.root.iterdir()
+            if re.fullmatch(r"iter_\d{7,}", path.name)
+        )
 
     def _is_complete(self, step: int) -> bool:
         return all((self.path(step) / name).is_file() for name in (TRAIN_STATE, METADATA))

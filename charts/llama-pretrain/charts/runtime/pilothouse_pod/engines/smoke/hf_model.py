@@ -12,7 +12,7 @@ from pilothouse_pod.engines import hf_folder
 from pilothouse_pod.engines.smoke.config import Config, ConfigError
 from pilothouse_pod.engines.smoke.model import LORA_RANK
 
-# Each of our projections, and those of theirs that it holds.
+# Each of our projections, and the Hugging Face ones that are fused in it.
 _PROJECTIONS = {
     "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     "attention_out": ("self_attn.o_proj",),
@@ -22,7 +22,9 @@ _PROJECTIONS = {
 
 
 def _renamed(config: Config) -> dict[str, str]:
-    names = {"embedding": "model.embed_tokens", "norm": "model.norm"} | ({} if config.tied else {"head": "lm_head"})
+    names = {"embedding": "model.embed_tokens", "norm": "model.norm"}
+    if not config.tied:
+        names["head"] = "lm_head"
     for n in range(config.layers):
         names[f"layers.{n}.attention_norm"] = f"model.layers.{n}.input_layernorm"
         names[f"layers.{n}.mlp_norm"] = f"model.layers.{n}.post_attention_layernorm"
@@ -68,7 +70,7 @@ def load(config: Config, source: str, into: Mapping[str, Tensor]) -> None:
 
 
 def write_model(config: Config, weights: Mapping[str, Tensor], folder: Path) -> None:
-    """In fp32, as it was trained: a few small steps would be lost in bf16. An adapter is merged in."""
+    """Writes fp32, as it was trained: a few small steps would be lost in bf16. An adapter is merged in."""
 
     def theirs() -> Iterator[tuple[str, Tensor]]:
         yield from ((other, weights[name]) for name, other in _renamed(config).items())
@@ -78,7 +80,7 @@ def write_model(config: Config, weights: Mapping[str, Tensor], folder: Path) -> 
                 weight = weight + weights[f"{name}.lora_out.weight"] @ weights[f"{name}.lora_in.weight"]
             yield from zip((f"{other}.weight" for other in others), _split(weight, blocks, sizes), strict=True)
 
-    hf_folder.write_model(folder, _described(config), theirs())
+    hf_folder.write_model(folder, _hf_config(config), theirs())
 
 
 def write_adapter(config: Config, weights: Mapping[str, Tensor], folder: Path, base: str) -> None:
@@ -96,7 +98,7 @@ def write_adapter(config: Config, weights: Mapping[str, Tensor], folder: Path, b
     hf_folder.write_json(folder / "adapter_config.json", settings)
 
 
-def _described(config: Config) -> dict[str, Any]:
+def _hf_config(config: Config) -> dict[str, Any]:
     given = json.loads(Path(config.hf_config).read_bytes()) if config.hf_config else {}
     made_up = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "rms_norm_eps": config.epsilon}
     shape = {

@@ -17,7 +17,7 @@ class StepResult:
     grad_norm: float
 
 
-def say(line: str) -> None:
+def print_line(line: str) -> None:
     # Ranks share a pipe, and print() writes the newline separately, which lets their lines interleave.
     sys.stdout.write(line + "\n")
     sys.stdout.flush()

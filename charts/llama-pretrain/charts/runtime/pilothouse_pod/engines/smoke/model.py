@@ -34,7 +34,7 @@ class _Rope(NamedTuple):
 
 def _rope(config: Config) -> _Rope:
     described, size = config.described, config.head_size
-    if not (described.get("rope_scaling") or described.get("rope_parameters")):  # which spares seconds of importing
+    if not (described.get("rope_scaling") or described.get("rope_parameters")):  # importing transformers takes seconds
         return _Rope(float(described.get("rope_theta", 10_000)) ** (-torch.arange(0, size, 2) / size))
     from transformers.models.llama.modeling_llama import LlamaConfig, LlamaRotaryEmbedding
 

@@ -38,12 +38,12 @@ class World:
         # Reading the result blocks the host under NCCL as well as gloo.
         self.total(0)
 
-    def ask_first_rank(self, question: Callable[[], T]) -> T:
-        """Gives every rank the answer, or the refusal, of rank 0."""
+    def run_on_first_rank(self, action: Callable[[], T]) -> T:
+        """Calls `action` on rank 0 alone, and gives every rank its result or its ConfigError."""
         outcome: list[Any] = [None]
         if self.rank == 0:
             try:
-                outcome[0] = question()
+                outcome[0] = action()
             except ConfigError as error:
                 outcome[0] = error
         dist.broadcast_object_list(outcome, src=0)
@@ -56,9 +56,8 @@ def join(config: Config, *, alone: bool) -> World:
     """Joins the ranks that torchrun started, or forms a group of one on a CPU."""
     # Ranks share cores, and the order of a sum must not depend on how many there are.
     # A real model, alone on the machine, takes them all.
-    torch.set_num_threads(
-        len(os.sched_getaffinity(0)) if config.hf_config and os.environ.get("WORLD_SIZE", "1") == "1" else 1
-    )
+    takes_all_cores = config.hf_config and os.environ.get("WORLD_SIZE", "1") == "1"
+    torch.set_num_threads(len(os.sched_getaffinity(0)) if takes_all_cores else 1)
     timeout = timedelta(minutes=config.timeout_minutes)
     device = torch.device("cpu")
     if alone:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pilothouse_pod.engines.smoke.config import Config, ConfigError, parse
 from pilothouse_pod.engines.smoke.data import open_dataset, write_packed
-from pilothouse_pod.engines.smoke.logs import refuse, say
+from pilothouse_pod.engines.smoke.logs import print_line, refuse
 
 # Lets a stage take the same overrides as the fine-tune that follows.
 _ALONE = (
@@ -59,7 +59,7 @@ def main(argv: Sequence[str]) -> int:
             summary = _export(config, out_dir, flags)
     except ConfigError as error:
         return refuse(error)
-    say(f"{summary} in {out_dir}")
+    print_line(f"{summary} in {out_dir}")
     return 0
 
 

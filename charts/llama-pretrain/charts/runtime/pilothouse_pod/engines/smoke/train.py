@@ -9,29 +9,37 @@ from collections.abc import Sequence
 from pilothouse_pod.engines.smoke import data, fabric
 from pilothouse_pod.engines.smoke.config import Config, ConfigError, parse
 from pilothouse_pod.engines.smoke.data import Dataset, open_dataset
-from pilothouse_pod.engines.smoke.logs import refuse, say
+from pilothouse_pod.engines.smoke.logs import print_line, refuse
 
 
 def _datasets(config: Config) -> tuple[Dataset, Dataset | None]:
-    """To train on, and the user's own to validate on."""
+    """The training data, and the validation data if it is the user's own."""
     if not (config.packs or config.blend):
         return open_dataset(config), None
     opener = data.open_packs if config.packs else data.open_blend
-    if not (dataset := opener(config, held_out=False)):
+    dataset = opener(config, held_out=False)
+    if not dataset:
         raise ConfigError(f"dataset.packs={config.packs} holds no examples; run the data stage")
     return dataset, opener(config, held_out=True)
 
 
-def _prove_fabric(config: Config) -> bool:
-    ways = [*["NVLink"] * config.prove_nvlink, *["network"] * bool(config.prove_network)]
-    for way in ways if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else ():
-        proof, output = fabric.prove(way, config.prove_network or "")
-        if proof.failed:
-            say("\n".join([*output.splitlines()[-40:], f"smoke: the {way} check failed: {proof.text}"]))
+def _check_links(config: Config) -> bool:
+    """False if a link between the nodes is broken."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":  # the checks meet in torchrun's store
+        return True
+    links = []
+    if config.prove_nvlink:
+        links.append("NVLink")
+    if config.prove_network:
+        links.append("network")
+    for link in links:
+        result, output = fabric.check_link(link, config.prove_network or "")
+        if result.failed:
+            print_line("\n".join([*output.splitlines()[-40:], f"smoke: the {link} check failed: {result.text}"]))
             return False
         if os.environ["RANK"] == "0":
-            verdict = f"the {way} check passed" if proof.proven else f"warning: the {way} check proved nothing"
-            say(f"[pilothouse] {verdict}: {proof.text}")
+            verdict = f"the {link} check passed" if result.proven else f"warning: the {link} check proved nothing"
+            print_line(f"[pilothouse] {verdict}: {result.text}")
     return True
 
 
@@ -48,7 +56,7 @@ def _train(config: Config, dataset: Dataset, held_out: Dataset | None) -> None:
     if (config.packs or config.blend) and config.eval_iters and not held_out:
         config = dataclasses.replace(config, eval_iters=0)
         if world.rank == 0:
-            say("[pilothouse] warning: validation is off, as none of the data is held out")
+            print_line("[pilothouse] warning: validation is off, as none of the data is held out")
     loop.run(Trainer(config, world, dataset, held_out))
     world.barrier()
 
@@ -57,7 +65,7 @@ def main(argv: Sequence[str]) -> int:
     try:
         config = parse(argv)
         config.data_parallel_size(int(os.environ.get("WORLD_SIZE", "1")))
-        if not _prove_fabric(config):
+        if not _check_links(config):
             return 1
         _train(config, *_datasets(config))
     except ConfigError as error:

@@ -36,7 +36,8 @@ class Trainer:
         self.config = config
         self.world = world
         self.step = 0
-        self._dataset, self._held_out = dataset, held_out or partial(held_out_sample, config)
+        self._dataset = dataset
+        self._held_out = held_out or partial(held_out_sample, config)
         self._dp = config.data_parallel_size(world.size)
         model = build_model(config, world)
         self._schedule = build_schedule(config, world, model)
@@ -68,7 +69,7 @@ class Trainer:
         config, started = self.config, time.perf_counter()
         time.sleep(config.step_delay_s)
         self.step += 1
-        loss, tokens = self._pass(self._schedule.step, self._dataset, self.step)
+        loss, tokens = self._run_batch(self._schedule.step, self._dataset, self.step)
         gradients = [weight.grad for weight in self._trained.values() if weight.grad is not None]
         squares = sum(self._share_of_squared_norm(gradient) for gradient in gradients)
         loss, tokens, squares = self.world.total(loss, tokens, squares)
@@ -87,20 +88,23 @@ class Trainer:
 
     def validation_loss(self) -> float:
         with torch.no_grad():
-            batches = [self._pass(self._schedule.eval, self._held_out, 1 + n) for n in range(self.config.eval_iters)]
+            batches = [
+                self._run_batch(self._schedule.eval, self._held_out, 1 + n) for n in range(self.config.eval_iters)
+            ]
         loss, tokens = self.world.total(*map(sum, zip(*batches, strict=True)))
         return loss / tokens
 
-    def _pass(self, through: Callable[..., object], dataset: Dataset, batch: int) -> tuple[float, float]:
+    def _run_batch(self, run_schedule: Callable[..., object], dataset: Dataset, batch: int) -> tuple[float, float]:
         """Returns the replica's summed loss and token count on one of its ranks, and zeros on the rest."""
-        place = self.world.mesh.get_local_rank
-        indices = range(place("dp"), self.config.global_batch, self._dp)
+        rank_in = self.world.mesh.get_local_rank
+        indices = range(rank_in("dp"), self.config.global_batch, self._dp)
         samples = torch.tensor([dataset(batch, index) for index in indices], device=self.world.device)
         inputs, targets, *examples = samples.transpose(0, 1).contiguous()
         losses: list[Tensor] = []
         packed = {"examples": examples[0]} if examples else {}
-        through(*([inputs] if place("pp") == 0 else []), target=targets, losses=losses, **packed)
-        if not losses or place("tp") > 0:
+        stage_inputs = [inputs] if rank_in("pp") == 0 else []
+        run_schedule(*stage_inputs, target=targets, losses=losses, **packed)
+        if not losses or rank_in("tp") > 0:
             return 0, 0
         return sum(loss.item() for loss in losses), int((targets != IGNORED).sum())
 

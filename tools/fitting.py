@@ -1,6 +1,7 @@
-"""Fitting the constants of the step's model to measured runs: robust least squares on the logarithm of the speed."""
+"""Fitting the constants of the step-time model to measured runs: robust least squares on the logarithm of the speed."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -59,9 +60,10 @@ def fit(runs: Sequence[Measured]) -> Table:
     def table_of(logs: Any, digits: int = 17) -> Table:
         table: Table = {}
         for (*path, name), value in zip(priors, logs, strict=True):
-            functools.reduce(lambda node, key: node.setdefault(key, {}), path, table)[name] = float(
-                f"{math.exp(value):.{digits}g}"
-            )
+            section = table
+            for key in path:
+                section = section.setdefault(key, {})
+            section[name] = float(f"{math.exp(value):.{digits}g}")
         return table
 
     logs = centre
@@ -74,14 +76,15 @@ def fit(runs: Sequence[Measured]) -> Table:
         constants = functools.cache(functools.partial(constants_in, table))
         for sweep in sweeps:
             errors = np.array([case.error(constants(*case.key)) for case in sweep]) / NOISE
-            errors -= errors.mean() * sweep[0].measured.only_ranks
+            if sweep[0].measured.only_ranks:
+                errors -= errors.mean()
             found.append(np.sign(errors) * np.sqrt(2 * (np.hypot(1, errors) - 1) / len(sweep)))
         return np.concatenate([*found, (logs - centre) / width])
 
-    # Playing a schedule is too slow to repeat for every try, so each round takes what it adds as fixed.
+    # Simulating a schedule is too slow to repeat for every try, so each round takes what it adds as fixed.
     for _ in range(2):
-        for case in (case for sweep in sweeps for case in sweep):
-            case.play(constants_in(table_of(logs), *case.key))
+        for case in itertools.chain.from_iterable(sweeps):
+            case.simulate_schedule(constants_in(table_of(logs), *case.key))
         logs = least_squares(residuals, logs, x_scale=width, ftol=1e-3, diff_step=1e-4).x
     return table_of(logs, digits=4)
 
@@ -91,11 +94,11 @@ class _Case:
         run = measured.run
         assert run and run.model
         self.measured, self.key = measured, (run.platform.gpu, release_of(run, table))
-        self._step, self._rate, self._played = StepWork(run, run.model), measured.rate, 1.0
+        self._step, self._rate, self._schedule_factor = StepWork(run, run.model), measured.rate, 1.0
         self._even = functools.lru_cache(64)(lambda constants: self._step.cost(constants, played=False).rate)
 
-    def play(self, constants: Constants) -> None:
-        self._played = self._step.cost(constants).rate / self._even(constants)
+    def simulate_schedule(self, constants: Constants) -> None:
+        self._schedule_factor = self._step.cost(constants).rate / self._even(constants)
 
     def error(self, constants: Constants) -> float:
-        return math.log(self._even(constants) * self._played / self._rate)
+        return math.log(self._even(constants) * self._schedule_factor / self._rate)

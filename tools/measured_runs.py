@@ -21,6 +21,7 @@ FOLDER = Path(__file__).with_name("measured")
 # A3 Ultra has the links of the DGX H100s that were measured.
 PLATFORMS = {"h100": "a3ultra", "b200": "a4", "gb200": "a4x", "gb300": "a4x-max"}
 _NO_TP_OVERLAP = "comm_overlap.tp_comm_overlap=false"
+# The overrides that each word in the `habits` column stands for.
 HABITS = {
     "plain_adam": ["mixed_precision.grad_reduce_in_fp32=true", "optimizer.use_precision_aware_optimizer=false"],
     "no_overlap": [_NO_TP_OVERLAP, "ddp.overlap_grad_reduce=false", "ddp.overlap_param_gather=false"],
@@ -81,7 +82,7 @@ def measured(name: str) -> list[Measured]:
     rows = [defaultdict(str, row) for row in (_published() if name == "published" else _read(name))]
     known = [row for row in rows if row["model"] in yaml_table("models.yaml") and row["gpu"] in PLATFORMS]
     runs = dict(zip(map(id, known), resolve_many([*map(_values, known)]), strict=True))
-    return [Measured(row, _mended(row, runs[id(row)]) if id(row) in runs else None) for row in rows]
+    return [Measured(row, _adjusted(row, runs[id(row)]) if id(row) in runs else None) for row in rows]
 
 
 def _read(name: str) -> list[dict[str, str]]:
@@ -96,9 +97,9 @@ def _published() -> Iterable[dict[str, str]]:
     for row in csv_table("published.csv"):
         if row["precision"]:
             sweep = "-".join(("published", row["task"], *(row[key] for key in workload)))
-            fsdp = row["fsdp"] and str(min(int(row["fsdp"]), 1))
+            fsdp = str(min(int(row["fsdp"]), 1)) if row["fsdp"] else ""
             tuning = older.get((row["container"], *(row[key] for key in workload)), {})
-            overrides = "model.mtp_num_layers=0" * (row["note"] == "w/o MTP")
+            overrides = "model.mtp_num_layers=0" if row["note"] == "w/o MTP" else ""
             yield {**tuning, **row, "sweep": sweep, "kind": "releases", "fsdp": fsdp, "overrides": overrides}
 
 
@@ -109,7 +110,9 @@ def _values(row: dict[str, str]) -> str:
     gpus = int(row["gpus"] or 0) or sizes["pp"] * max(8, sizes["ep"] * int(row["etp"] or 1))
     words = [*filter(None, row["overrides"].split(";"))]
     words += [word for habit in filter(None, row["habits"].split(";")) for word in HABITS[habit]]
-    graphs, recompute = row["graphs"] or "none" * (row["recompute"] == "full"), row["recompute"]
+    graphs, recompute = row["graphs"], row["recompute"]
+    if not graphs and recompute == "full":
+        graphs = "none"
     training: dict[str, Any] = {
         **{name: row[name] for name in ("model", "task", "precision")},
         "globalBatchSize": sizes["gbs"] if row["gbs"] else 1024,
@@ -125,9 +128,11 @@ def _values(row: dict[str, str]) -> str:
         "cudaGraphs": {"": None, "none": False, "full": "full_iteration"}.get(graphs, "transformer_engine"),
         "cudaGraphScope": None if graphs in ("", "none", "full") else graphs.split(";"),
     }
-    if recompute == "full" or recompute.isdecimal():
-        training["recompute.layers"] = 1 if recompute == "full" else int(recompute)
-        words += ["model.recompute_method=uniform"] * (recompute == "full")
+    if recompute == "full":
+        training["recompute.layers"] = 1
+        words.append("model.recompute_method=uniform")
+    elif recompute.isdecimal():
+        training["recompute.layers"] = int(recompute)
     elif recompute:
         training |= {"recompute.layers": 0, "recompute.modules": [] if recompute == "none" else recompute.split(";")}
     values = {f"training.{key}": value for key, value in training.items() if value is not None}
@@ -136,8 +141,8 @@ def _values(row: dict[str, str]) -> str:
     return Request(name="").with_values(values).documents[0]
 
 
-def _mended(row: dict[str, str], run: Run) -> Run:
-    """What no value can say: an H100 with these links, an image's missing kernels, and a split that is not given."""
+def _adjusted(row: dict[str, str], run: Run) -> Run:
+    """Adds what no value can say: an H100's memory, an older image's kernels, and a layer split that is not given."""
     assert run.model
     if row["gpu"] == "h100":
         memory_gb = yaml_table("platforms.yaml")["a3mega"]["memoryGb"]

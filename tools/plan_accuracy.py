@@ -101,7 +101,7 @@ def _targets() -> str:
     rows = [
         [
             name,
-            f"{least:.0%} to " * bool(least) + f"{most:.0%}",
+            f"{least:.0%} to {most:.0%}" if least else f"{most:.0%}",
             *(_against(of(kind), least, most) for kind in HELD_OUT),
         ]
         for name, of, least, most in measures
@@ -113,9 +113,8 @@ def _targets() -> str:
 
 def _sources() -> str:
     rows = []
-    for (source, moe), runs in grouped(
-        (each.measured for each in speed_ratios("")), lambda e: (e.source, e.moe)
-    ).items():
+    all_runs = [each.measured for each in speed_ratios("")]
+    for (source, moe), runs in grouped(all_runs, lambda each: (each.source, each.moe)).items():
         own = [[each for each in speed_ratios(kind) if each.measured in runs] for kind in ("", *HELD_OUT)]
         errors = (f"{error_at(ratios, 0.5):.1%} / {error_at(ratios, 0.9):.1%}" for ratios in own)
         rows.append([f"`{source}`", "MoE" if moe else "dense", len(runs), *errors])
@@ -130,25 +129,30 @@ def _rankings() -> str:
 
 def _memory() -> str:
     errors = scoring.memory_errors()
-    groups = {f"`{each.sweep}`": [e for other, e in errors if other.sweep == each.sweep] for each, _ in errors}
-    rows = []
-    for name, found in (groups | {"All, against a median of 1.5% and 95% within 5%": [e for _, e in errors]}).items():
-        median, near = statistics.median(map(abs, found)), sum(abs(error) <= 0.05 for error in found) / len(found)
-        limits = (0.015, 0.95) if name.startswith("All") else (1, 0)
-        figures = _against(median, 0, limits[0]), _against(near, limits[1], 1, ".0%"), f"{max(found, key=abs):+.1%}"
-        rows.append([name, len(found), *figures])
+    by_sweep = collections.defaultdict(list)
+    for each, error in errors:
+        by_sweep[f"`{each.sweep}`"].append(error)
+    rows = [_memory_row(name, found) for name, found in by_sweep.items()]
+    overall = "All, against a median of 1.5% and 95% within 5%"
+    rows.append(_memory_row(overall, [error for _, error in errors], most_median=0.015, least_near=0.95))
     return _table("Peak allocation|Runs|Median error|Within 5%|Worst", rows)
+
+
+def _memory_row(name: str, errors: list[float], most_median: float = 1, least_near: float = 0) -> list[object]:
+    median = statistics.median(map(abs, errors))
+    near = sum(abs(error) <= 0.05 for error in errors) / len(errors)
+    worst = max(errors, key=abs)
+    return [name, len(errors), _against(median, 0, most_median), _against(near, least_near, 1, ".0%"), f"{worst:+.1%}"]
 
 
 def page() -> str:
     ran = [each for each in (*measured("speed"), *measured("nanotron")) if each.cells["outcome"] != "oom"]
     transformers = [each for each in ran if not each.cells["model"].startswith("nemotron_3")]
     estimated, table = sum(bool(each.run) for each in transformers), fitted()
-    verdicts = collections.Counter(
-        (each.cells["outcome"], memory.verdict)
-        for each in measured("nanotron")
-        if (memory := scoring.layout_of(each, "").memory)
-    )
+    verdicts: collections.Counter[tuple[str, str | None]] = collections.Counter()
+    for each in measured("nanotron"):
+        if memory := scoring.layout_of(each, "").memory:
+            verdicts[each.cells["outcome"], memory.verdict] += 1
     ooms = sum(each.cells["outcome"] == "oom" for each in measured("nanotron"))
     return TEXT.format(
         targets=_targets(),

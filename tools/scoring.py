@@ -24,7 +24,7 @@ HELD_OUT: dict[str, Callable[[Measured], str]] = {
     "model": lambda each: each.cells["model"],
     "source": lambda each: each.source,
 }
-RANGE = 0.86  # of the held-out runs, which estimate.low to .high is drawn to hold
+RANGE = 0.86  # the share of the held-out runs that estimate.low to .high is made to cover
 
 
 @dataclass(frozen=True)
@@ -94,13 +94,13 @@ def sweeps(runs: Iterable[Measured], kinds: Sequence[str] = ("layout", "feature"
 
 def ratios_after_a_trial(held_out: str) -> list[Ratio]:
     """Of each MoE run, once the model is corrected by one other run of its sweep."""
-    return [
-        Ratio(other, other.rate / math.exp(corrected([its], [LayoutTrial(layout=layout, rate=trial.rate)])[0][0]))
-        for sweep in sweeps((each for each in measured("speed") if each.moe), ("layout", "feature", "scale"))
-        for (trial, layout), (other, its) in itertools.permutations(
-            [(one, layout_of(one, held_out)) for one in sweep], 2
-        )
-    ]
+    ratios = []
+    for sweep in sweeps((each for each in measured("speed") if each.moe), ("layout", "feature", "scale")):
+        for trial, other in itertools.permutations(sweep, 2):
+            tried = LayoutTrial(layout=layout_of(trial, held_out), rate=trial.rate)
+            log_rates, _ = corrected([layout_of(other, held_out)], [tried])
+            ratios.append(Ratio(other, other.rate / math.exp(log_rates[0])))
+    return ratios
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,8 @@ def memory_errors() -> list[tuple[Measured, float]]:
     """As shares of the measured peak. Where the GPU count is not given, the steady allocation is taken as measured."""
     errors = []
     for each in measured("memory"):
-        if each.run and each.run.model and (peak := float(each.cells["peak_allocated_bytes"] or 0)):
+        peak = float(each.cells["peak_allocated_bytes"] or 0)
+        if each.run and each.run.model and peak:
             ranks, rank = rank_memories(each.run, each.run.model), each.cells["rank"]
             memory = {"0": ranks[0], "last": ranks[-1]}.get(rank) or max(ranks, key=lambda one: one.peak_bytes)
             estimated = float(memory.peak_bytes)

@@ -32,7 +32,7 @@ def values_of(engine: str, row: Row, mode: str) -> str:
 
 
 def objection(benchmark: Run, train: Run) -> str:
-    """NVIDIA has run the benchmark, so a run that needs no more memory fits, whatever the estimate says."""
+    """Why the preset does not suit train mode, if so. A run that needs no more memory than NVIDIA's benchmark fits."""
     model = train.model
     assert model and train.preset
     if train.preset.fsdp:
@@ -47,10 +47,11 @@ def objection(benchmark: Run, train: Run) -> str:
 def chosen(run: Run) -> Run:
     """With the preset's batch, and on more GPUs only if it must."""
     run = dataclasses.replace(run, asked=(*run.asked, "globalBatchSize"))
-    while not (found := best_layout(run, {})):
+    while True:
+        if found := best_layout(run, {}):
+            return found[0].run
         assert run.gpus < 4096, f"no layout fits {run.model and run.model.name} on {run.platform.name}"
         run = resized(run, gpus=2 * run.gpus)
-    return found[0].run
 
 
 def cells_of(run: Run) -> dict[str, object]:

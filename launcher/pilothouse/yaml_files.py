@@ -1,4 +1,4 @@
-"""YAML that users hand us, within limits."""
+"""Parses the user's YAML, with limits on its size and depth, and errors that name the line."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -20,18 +20,25 @@ def parse_yaml(text: str, source: str) -> Any:
         _check_shape(text, source)
         return yaml.load(text, _LOADER)
     except yaml.MarkedYAMLError as error:
-        lines = text.split("\n")
-        marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark and mark.line < len(lines)]
-        for number in [*marks, *(mark - 1 for mark in marks if mark)]:  # a glued key shows only on the next line
-            indent = lines[number][: len(lines[number]) - len(lines[number].lstrip())]
-            if "\t" in indent or "\xa0" in lines[number]:
-                what = "is indented with a tab" if "\t" in indent else "has a non-breaking space"
-                raise InputError(f"{source}, line {number + 1}, {what}; YAML needs plain spaces") from error
-        where = f", line {marks[0] + 1}," if marks else ""
-        raise InputError(f"{source}{where} is not valid YAML: {error.context or ''} {error.problem}") from error
+        raise InputError(_explain(error, text, source)) from error
     except (yaml.YAMLError, ValueError, TypeError, AttributeError, LookupError) as error:
         # The constructors of dates and tagged scalars raise plain errors.
         raise InputError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from error
+
+
+def _explain(error: yaml.MarkedYAMLError, text: str, source: str) -> str:
+    lines = text.split("\n")
+    marked = [mark.line for mark in (error.problem_mark, error.context_mark) if mark and mark.line < len(lines)]
+    # A non-breaking space after a key's colon is reported only on the next line.
+    previous = [number - 1 for number in marked if number > 0]
+    for number in marked + previous:
+        line = lines[number]
+        indent = line[: len(line) - len(line.lstrip())]
+        if "\t" in indent or "\xa0" in line:
+            what = "is indented with a tab" if "\t" in indent else "has a non-breaking space"
+            return f"{source}, line {number + 1}, {what}; YAML needs plain spaces"
+    where = f", line {marked[0] + 1}," if marked else ""
+    return f"{source}{where} is not valid YAML: {error.context or ''} {error.problem}"
 
 
 class _Collection:
@@ -58,7 +65,8 @@ def _check_shape(text: str, source: str) -> None:
             continue
         size, height, length = 1, 0, 0
         if isinstance(event, yaml.ScalarEvent):
-            size, height, length = anchors[event.anchor] = 1, 0, len(event.value)
+            length = len(event.value)
+            anchors[event.anchor] = (size, height, length)
         elif isinstance(event, yaml.AliasEvent):
             if any(parent.anchor == event.anchor for parent in stack):
                 raise InputError(f"{where} has the alias *{event.anchor} inside its own anchor; remove it")
@@ -83,7 +91,7 @@ def _check_shape(text: str, source: str) -> None:
 
 
 def plain_scalars(text: str) -> Iterator[tuple[str, str, int]]:
-    """Each unquoted scalar of a document that `parse_yaml` has accepted, between its nearest key and its line."""
+    """The nearest key, the text and the line of each unquoted scalar. `parse_yaml` must have accepted the document."""
 
     class Marking(_LOADER):  # type: ignore[misc, valid-type]
         def resolve(self, kind: type, value: str, implicit: tuple[bool, bool]) -> str:

@@ -1,4 +1,4 @@
-"""`pilothouse recipes`, `render` and `command`. The last two accept --dry-run, which is all they ever do."""
+"""`pilothouse recipes`, `render` and `command`. The last two accept --dry-run, though they never change anything."""
 
 import dataclasses
 import shlex
@@ -28,7 +28,8 @@ def recipes(
 ) -> None:
     """List the recipes, with their GPUs, layout and the throughput that NVIDIA published."""
     wanted = platform_name(platform) if platform else None
-    chosen = [r for r in all_recipes() if wanted in (None, r.platform) and text.lower().replace("_", "-") in r.name]
+    part = text.lower().replace("_", "-")
+    chosen = [recipe for recipe in all_recipes() if wanted in (None, recipe.platform) and part in recipe.name]
     if not chosen:
         raise InputError(f"no recipe's name contains {text!r}; leave it out to see them all")
     entries = describe(chosen)
@@ -36,12 +37,14 @@ def recipes(
         print_json([dataclasses.asdict(entry) for entry in entries])
         return
     print_table(("Recipe", "Platform", "GPUs", "Layout", "Batch", "Tokens/s/GPU", "Container"), map(_row, entries))
-    print("Throughput is published by NVIDIA, for that container. *: with other settings or GPUs; --json lists them.")
+    print("Tokens/s/GPU is NVIDIA's published figure, measured in the container shown.")
+    print("* NVIDIA used other settings or GPUs; --json lists the differences.")
 
 
 def _row(entry: RecipeSummary) -> tuple[object, ...]:
     tokens = entry.published_tokens_per_s_per_gpu
-    speed = f"{tokens:,.0f}{'*' * bool(entry.published_differences)}" if tokens else ""
+    mark = "*" if entry.published_differences else ""
+    speed = f"{tokens:,.0f}{mark}" if tokens else ""
     sizes = (entry.gpus, entry.layout_label, entry.global_batch_size or "")
     return (entry.name, entry.platform, *sizes, speed, entry.published_container)
 
@@ -75,14 +78,16 @@ def print_command(rendered: rendering.Rendered, as_json: bool, found: Sequence[O
     if engine_of(rendered.run).only_probes:
         raise InputError("the probe engine starts no trainer, so it has no command; `pilothouse render` shows its pods")
     rank = preview(rendered)
-    print_notices(notices := rendering.planning_notices(rendered.run))
+    notices = rendering.planning_notices(rendered.run)
+    print_notices(notices)
     if as_json:
-        more = {"origins": [*map(dataclasses.asdict, found)]} if found else {}
+        more = {"origins": [dataclasses.asdict(each) for each in found]} if found else {}
         print_json(dataclasses.asdict(rank) | {"notices": notices} | more)
         return
     width = min(max((len(each.key) + len(each.value) for each in found), default=0), 60) + 2
     for each in found:  # as comments, so that the whole is still a script
-        print(printable(f"# {f'{each.key}: {each.value}':<{width}}  from {each.origin}"))
+        setting = f"{each.key}: {each.value}"
+        print(printable(f"# {setting:<{width}}  from {each.origin}"))
     for name, value in rank.env.items():
         print(f"export {name}={shlex.quote(value)}")
     if rank.unset:

@@ -1,4 +1,4 @@
-"""Whole-number arithmetic for layouts, and the words for its results."""
+"""Whole-number arithmetic for layouts, and how to list its results in a message."""
 
 import functools
 import math

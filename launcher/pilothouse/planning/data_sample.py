@@ -1,4 +1,4 @@
-"""A look at the start of the user's data, where this machine has it."""
+"""Checks a sample of the user's data before a run, if this machine has the files."""
 
 import contextlib
 import glob
@@ -14,8 +14,9 @@ from pilothouse_pod.records.corpus import prefixes, read_corpus
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.spec.run import Run
 
-FILES, RECORDS = 8, 500  # of each source, and of each of those files
-_CHARACTERS = 2**22  # and of those records, which may be whole books
+FILES = 8  # the most that are read of each source
+RECORDS = 500  # the most that are read of each file
+_CHARACTERS = 2**22  # likewise, since a record may be a whole book
 _CHARACTERS_PER_TOKEN = 4  # about right for English
 
 
@@ -29,7 +30,7 @@ class Sample:
 def sample_of(run: Run) -> Sample:
     sample, names = Sample(), prefixes(run.data.own)
     if run.data.paths:
-        with contextlib.suppress(OSError, ValueError):  # which the pod reports, if it finds the same
+        with contextlib.suppress(OSError, ValueError):  # the pod reports these, if it meets them too
             corpora = {name: read_corpus(name) for name in prefixes(run.data.paths)}
             sample.warnings += repeats(run, epochs_of(run, corpora))
     elif names and not (run.embedded or all(os.path.exists(n) or glob.glob(n, recursive=True) for n in names)):
@@ -37,14 +38,15 @@ def sample_of(run: Run) -> Sample:
     elif names:
         try:
             sources = find_sources(run)
-            _warn_of_repeats(run, sample, sources, [_look_at(run, sample, source) for source in sources])
+            tokens = [_sample_source(run, sample, source) for source in sources]
+            _warn_of_repeats(run, sample, sources, tokens)
         except (DataError, OSError) as error:
             sample.problems.append(str(error))
     return sample
 
 
-def _look_at(run: Run, sample: Sample, source: Source) -> float:
-    """Returns an estimate of its tokens, or 0 if there is none."""
+def _sample_source(run: Run, sample: Sample, source: Source) -> float:
+    """Adds what it finds to `sample`. Returns an estimate of the source's tokens, or 0 if none can be made."""
     bad: list[str] = []
     count = characters = 0
     whole = len(source.files) <= FILES
@@ -54,15 +56,17 @@ def _look_at(run: Run, sample: Sample, source: Source) -> float:
             return len(records.text_of(record, run.data.text_field))
         return sum(len(message["content"]) + 20 for message in conversation_of(record).messages)
 
-    def note(where: str, why: str) -> None:
+    def on_bad(where: str, why: str) -> None:
         bad.append(f"{where}, {why}")
         if len(bad) > run.data.max_bad_records:
             raise records.too_many_bad(bad[-1], run.data.max_bad_records)
 
-    for file in source.files[:: -(-len(source.files) // FILES)]:
-        columns, most = [run.data.text_field] if run.data.raw else FIELDS, (count + RECORDS, characters + _CHARACTERS)
-        for _, size in records.read(Piece(file, 0, file.size), size_of, note, columns):
-            if count == most[0] or characters >= most[1]:
+    columns = [run.data.text_field] if run.data.raw else FIELDS
+    stride = -(-len(source.files) // FILES)
+    for file in source.files[::stride]:
+        last_record, last_character = count + RECORDS, characters + _CHARACTERS
+        for _, size in records.read(Piece(file, 0, file.size), size_of, on_bad, columns):
+            if count == last_record or characters >= last_character:
                 whole = False
                 break
             count, characters = count + 1, characters + size

@@ -26,9 +26,9 @@ class Forecast:
     plan: RunPlan
     tokens: int | None
     estimate: Estimate | None
-    estimate_note: str  # why there is none
+    estimate_note: str  # why there is no estimate
     suggestions: tuple[tuple[Suggestion, Estimate | None], ...] | None  # None: not asked for
-    suggestions_note: str  # why there are none
+    suggestions_note: str  # why there are no suggestions
     price: float | None = None  # dollars for a GPU-hour
 
     @property
@@ -37,11 +37,14 @@ class Forecast:
 
     @property
     def ranks(self) -> list[int]:
-        """Of the suggestions. Those that the model cannot tell from the one that leads them share its rank."""
-        rates = [one.rate for one, _ in self.suggestions or ()]
+        """Each suggestion's rank. One that is within TIE of the fastest of the current rank shares that rank."""
+        rates = [suggestion.rate for suggestion, _ in self.suggestions or ()]
         ranks: list[int] = []
+        rank = 1
         for number, rate in enumerate(rates, 1):
-            ranks.append(ranks[-1] if ranks and rate >= (1 - TIE) * rates[ranks[-1] - 1] else number)
+            if rate < (1 - TIE) * rates[rank - 1]:
+                rank = number
+            ranks.append(rank)
         return ranks
 
     def budget(self, run: Run, estimate: Estimate) -> Budget | None:
@@ -68,30 +71,35 @@ def outlook_for(
     run = plan.run
     found, why_none = _suggestions(plan, suggestions, request) if suggestions else ([], "")
     note = why_no_memory(run) or throughput.why_no_speed(run)
-    anchor = None if note else throughput.anchor_for(run, throughput.near_rows(run)[0])
+    anchor = None if note else throughput.anchor_for(run)
     # No suggestion quotes a published figure, so that their estimates fall in the order of the ranking.
-    ranked = tuple(
-        (one, throughput.modelled(one.run, one.cost, anchor) if one.cost and not note else None) for one in found
-    )
-    note = note or ("the sizes must divide first" if any(breaches(run)) else "")
+    ranked = []
+    for suggestion in found:
+        estimate = None
+        if suggestion.cost and not note:
+            estimate = throughput.modelled(suggestion.run, suggestion.cost, anchor)
+        ranked.append((suggestion, estimate))
+    if not note and any(breaches(run)):
+        note = "the sizes must divide first"
     return Forecast(
         plan=plan,
         tokens=tokens,
         price=price,
         estimate=None if note else throughput.estimate(run, anchor),
         estimate_note=note,
-        suggestions=ranked if suggestions else None,
+        suggestions=tuple(ranked) if suggestions else None,
         suggestions_note=why_none,
     )
 
 
 def _suggestions(plan: RunPlan, limit: int, request: Request | None) -> tuple[list[Suggestion], str]:
-    """Or why there are none."""
-    refused = "the chart refuses this run whatever its layout; mend its problems first"
+    """The suggestions, and the reason if there are none."""
+    refused = "the chart refuses this run whatever its layout; fix its problems first"
     if "engine" in plan.run.problem_rules:
         return [], refused
     ranked = search(plan.run, plan.env)
-    if not (found := list(itertools.islice(ranked, limit))):
+    found = list(itertools.islice(ranked, limit))
+    if not found:
         return [], _why_none(plan)
     found = confirmed(request, itertools.chain(found, ranked), limit) if request else best_first(found)
     return found, "" if found else refused
@@ -107,21 +115,21 @@ def _why_none(plan: RunPlan) -> str:
     ways = [f"try --gpus {either(counts)}"] if counts else []
     if "globalBatchSize" in run.asked:
         ways.append(f"change the global batch size of {run.global_batch_size}, which suggestions keep")
-    way = ", or ".join(ways) or "mend the problems that are not about sizes, or use many more GPUs"
+    way = ", or ".join(ways) or "fix the problems that are not about sizes, or use many more GPUs"
     return f"no layout for workload.gpus={run.gpus} is valid and fits; {way}"
 
 
-def to_json(outlook: Forecast) -> dict[str, Any]:
-    plan, run = outlook.plan, outlook.plan.run
+def to_json(forecast: Forecast) -> dict[str, Any]:
+    plan, run, model = forecast.plan, forecast.plan.run, forecast.plan.run.model
     document = {
         "valid": plan.valid,
         "problems": list(plan.problems),
         "warnings": list(plan.warnings),
         "notices": list(planning_notices(run)),
         "engine": run.engine,
-        "model": run.model.name if run.model else None,
-        "parameters": (run.model and run.model.total_params) or None,
-        "active_parameters": (run.model and run.model.active_params) or None,
+        "model": model.name if model else None,
+        "parameters": (model.total_params or None) if model else None,
+        "active_parameters": (model.active_params or None) if model else None,
         "steps": run.steps or None,
         "data": list(plan.data),
         "task": run.task,
@@ -132,26 +140,26 @@ def to_json(outlook: Forecast) -> dict[str, Any]:
         **sizes_json(run),
         "memory": {**_memory(run, plan.memory), "note": plan.memory_note or None},
         "placement": dataclasses.asdict(plan.placement),
-        "checkpoints": dataclasses.asdict(outlook.checkpoints) if outlook.checkpoints else None,
-        "tokens": outlook.tokens,
-        "price": outlook.price,
-        "estimate": _estimate(outlook, run, outlook.estimate),
-        "estimate_note": outlook.estimate_note or None,
+        "checkpoints": dataclasses.asdict(forecast.checkpoints) if forecast.checkpoints else None,
+        "tokens": forecast.tokens,
+        "price": forecast.price,
+        "estimate": _estimate(forecast, run, forecast.estimate),
+        "estimate_note": forecast.estimate_note or None,
     }
-    if outlook.suggestions is not None:
+    if forecast.suggestions is not None:
         document["suggestions"] = [
             {
                 "rank": rank,
-                **sizes_json(one.run),
-                "memory": _memory(one.run, one.memory),
-                "relative_speed": round(one.rate / outlook.suggestions[0][0].rate, 4),
-                "estimate": _estimate(outlook, one.run, estimate),
-                "set": list(one.sets),
-                "flags": [word for item in one.sets for word in ("--set", item)],
+                **sizes_json(suggestion.run),
+                "memory": _memory(suggestion.run, suggestion.memory),
+                "relative_speed": round(suggestion.rate / forecast.suggestions[0][0].rate, 4),
+                "estimate": _estimate(forecast, suggestion.run, estimate),
+                "set": list(suggestion.sets),
+                "flags": [word for item in suggestion.sets for word in ("--set", item)],
             }
-            for rank, (one, estimate) in zip(outlook.ranks, outlook.suggestions, strict=True)
+            for rank, (suggestion, estimate) in zip(forecast.ranks, forecast.suggestions, strict=True)
         ]
-        document["suggestions_note"] = outlook.suggestions_note or None
+        document["suggestions_note"] = forecast.suggestions_note or None
     return document
 
 
@@ -183,7 +191,12 @@ def sizes_json(run: Run) -> dict[str, Any]:
 
 
 def _memory(run: Run, memory: Memory | None) -> dict[str, Any]:
-    ranks, host = rank_memories(run, run.model) if memory and run.model else (), host_memory(run, memory)
+    on_ranks = rank_memories(run, run.model) if memory and run.model else ()
+    ranks = [
+        {"pipeline_rank": each.pipeline_rank, "peak_bytes": each.peak_bytes, "reserved_bytes": each.reserved_bytes}
+        for each in on_ranks
+    ]
+    host = host_memory(run, memory)
     return {
         "peak_bytes": memory.peak_bytes if memory else None,
         "reserved_bytes": memory.reserved_bytes if memory else None,
@@ -193,19 +206,15 @@ def _memory(run: Run, memory: Memory | None) -> dict[str, Any]:
         "usable_bytes": memory.usable_bytes if memory and memory.verdict else None,
         "pipeline_rank": memory.pipeline_rank if memory else None,
         "parts_bytes": memory.parts if memory else None,
-        "ranks": [
-            {"pipeline_rank": each.pipeline_rank, "peak_bytes": each.peak_bytes, "reserved_bytes": each.reserved_bytes}
-            for each in ranks
-        ]
-        or None,
+        "ranks": ranks or None,
         "host": dataclasses.asdict(host) if host else None,
     }
 
 
-def _estimate(outlook: Forecast, run: Run, estimate: Estimate | None) -> dict[str, Any] | None:
+def _estimate(forecast: Forecast, run: Run, estimate: Estimate | None) -> dict[str, Any] | None:
     if not estimate:
         return None
-    tokens, budget = outlook.tokens, outlook.budget(run, estimate)
+    tokens, budget = forecast.tokens, forecast.budget(run, estimate)
     return {
         "basis": "published" if estimate.quoted else "model",
         "tokens_per_s_per_gpu": round(estimate.tokens_per_s_per_gpu, 1),

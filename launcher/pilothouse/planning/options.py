@@ -1,4 +1,4 @@
-"""The trainer's options that the chart does not resolve: the recipe's own, changed by the overrides in the arguments.
+"""The trainer's options that a Run does not hold: the recipe's defaults, changed by overrides in workload.arguments.
 
 The defaults are what Megatron-Bridge v0.5.1's run_script.py builds for our presets, and what NeMo 2's performance
 helpers set.
@@ -114,7 +114,7 @@ class Options:
     tp_overlap: bool = False  # these three: the transfer runs beside computation
     grad_overlap: bool = True
     param_overlap: bool = True
-    real_routing: bool = False  # benchmarks force every expert to get as many tokens
+    real_routing: bool = False  # false in benchmarks, which give every expert the same number of tokens
     fused_experts: bool = False  # the CuTe DSL kernels, which come with FP8 attention unless the numerics are safe
 
 
@@ -127,7 +127,8 @@ def _read(arguments: tuple[str, ...], absorbed: tuple[str, ...]) -> Overrides:
     values, malformed, unread = {}, [], []
     for word in arguments:
         key, text, deletes = read_override(word) or ("", "", False)
-        name, text = key.rpartition(".")[2].strip(), text.strip().strip("'\"").lower()
+        name = key.rpartition(".")[2].strip()
+        text = text.strip().strip("'\"").lower()
         if name not in _FORMS or key in absorbed:
             continue
         pattern, rule = _FORMS[name]
@@ -146,34 +147,29 @@ def options_of(run: Run, model: Model) -> Options:
     given, tuning = overrides_of(run), run.tuning
     engine = engine_of(run)
     bridge, smoke = engine.has_script, engine.synthetic
+    scripted = starts_from_script(run)  # the library's defaults have none of the presets' own code
     lora = run.task == "lora"
     fsdp = tuning.fsdp or given.switch("use_megatron_fsdp", False)
     muon = model.optimizer == "muon" and not _asks_for_adam(run.arguments)
-    layers = given.count("recompute_num_layers", tuning.recompute_layers) or 0
-    modules = tuning.recompute_modules
-    if "recompute_modules" in given.values:
-        modules = tuple(re.findall(r"\w+", given.values["recompute_modules"]))
-    recompute = "full" if tuning.recompute_layers else "selective" if tuning.recompute_modules else ""
-    recompute = given.values.get("recompute_granularity", recompute)
+    recompute = _recompute(run, given)
     offload = given.count("cpu_offloading_num_layers", tuning.offload_layers) or 0
-    graphs = "iteration" if tuning.full_iteration_graph else "layers" if tuning.graphs else ""
-    if "enable_cuda_graph" in given.values:
-        graphs = "layers" if given.switch("enable_cuda_graph", False) else ""
-    scripted = starts_from_script(run)  # the library's defaults have none of the presets' own code
-    tuned_adam = (run.precision == "bf16" or model.family == "deepseek") and scripted
-    small_moments = scripted and model.family == "deepseek" and not tuning.safe_numerics
-    tuned_tp = (scripted or engine.old_core) and not (model.kv_lora_rank or lora or run.precision == "nvfp4")
-    tuned_tp = tuned_tp or (bridge and run.safe_start and overlaps_tp(run))
+
+    if smoke or muon or lora:
+        aware_by_default = False
+    elif bridge:
+        aware_by_default = scripted and (run.precision == "bf16" or model.family == "deepseek")
+    else:
+        aware_by_default = run.precision == "bf16"
+    precision_aware = given.switch("use_precision_aware_optimizer", aware_by_default)
+
+    preset_overlaps_tp = (scripted or engine.old_core) and not (model.kv_lora_rank or lora or run.precision == "nvfp4")
+    tp_overlap = preset_overlaps_tp or (bridge and run.safe_start and overlaps_tp(run))
     # A run that saves in MXFP8 gathers its weights after the step.
     gathers_late = run.precision == "fp8_mx" and bridge and bool(run.checkpoint.folder)
-    precision_aware = given.switch(
-        "use_precision_aware_optimizer",
-        (tuned_adam if bridge else run.precision == "bf16") and not (smoke or muon or lora),
-    )
-    moments = [
-        given.values.get(name, "bf16" if small_moments else "fp32") for name in ("exp_avg_dtype", "exp_avg_sq_dtype")
-    ]
     gather = "fp4_param_gather" if run.precision == "nvfp4" else "fp8_param_gather"
+    bf16_ends = given.switch("first_last_layers_bf16", tuning.safe_numerics or (not bridge and run.mode == "train"))
+    fused_loss = given.switch("cross_entropy_loss_fusion", not (smoke or tuning.deterministic))
+    loss_kernel = given.values.get("cross_entropy_fusion_impl", "native" if tuning.safe_numerics else "te")
     # The nemo2 engine turns the recipe's way of splitting off when there is a layout string.
     slots = 0 if engine.old_core and run.layout.stages else model.extra_slots
     return Options(
@@ -188,29 +184,27 @@ def options_of(run: Run, model: Model) -> Options:
         or (scripted and lora and run.layout.pp > 1 and not fsdp),
         recompute=recompute,
         recompute_method=given.values.get("recompute_method", "block" if tuning.recompute_layers else ""),
-        recompute_layers=layers,
-        recompute_modules=(modules or ("core_attn",)) if recompute == "selective" else (),
+        recompute_layers=given.count("recompute_num_layers", tuning.recompute_layers) or 0,
+        recompute_modules=_recomputed_modules(run, given) if recompute == "selective" else (),
         offload_layers=offload if given.switch("cpu_offloading", tuning.offload_layers > 0) else 0,
-        graphs=graphs,
+        graphs=_graphs(run, given),
         a2a_overlap=given.switch("overlap_moe_expert_parallel_comm", tuning.a2a_overlap),
         grouped_gemm=given.switch("moe_grouped_gemm", model.experts > 0),
-        deferred_embedding_grads=_deferred(run, model, given, fsdp),
+        deferred_embedding_grads=_deferred_embedding_grads(run, model, given, fsdp),
         fsdp=fsdp,
         torch_fsdp2=given.switch("use_torch_fsdp2", False),
         distributed_optimizer=fsdp or given.switch("use_distributed_optimizer", not smoke),
-        optimizer_instances=given.count("num_distributed_optimizer_instances", _instances(run, model)) or 1,
+        optimizer_instances=given.count("num_distributed_optimizer_instances", _optimizer_instances(run, model)) or 1,
         precision_aware=precision_aware,
         muon=muon,
-        moment_bytes=sum(4 if "32" in name else 1 if "8" in name else 2 for name in moments) if precision_aware else 8,
+        moment_bytes=_moment_bytes(run, model, given) if precision_aware else 8,
         grad_bytes=4 if given.switch("grad_reduce_in_fp32", smoke or tuning.safe_numerics) else 2,
         quantized_params=given.switch(gather, run.precision != "fp8_sc" and not muon),
-        plain_ends=run.precision == "fp8_cs"
-        and given.switch("first_last_layers_bf16", tuning.safe_numerics or (not bridge and run.mode == "train")),
+        plain_ends=run.precision == "fp8_cs" and bf16_ends,
         fp8_activation_input=given.switch("activation_func_fp8_input_store", False),
         dropout=float(given.values.get("hidden_dropout") or 0) > 0,
-        in_place_loss=given.switch("cross_entropy_loss_fusion", not (smoke or tuning.deterministic))
-        and given.values.get("cross_entropy_fusion_impl", "native" if tuning.safe_numerics else "te") == "te",
-        tp_overlap=run.layout.sequence and given.switch("tp_comm_overlap", tuned_tp),
+        in_place_loss=fused_loss and loss_kernel == "te",
+        tp_overlap=run.layout.sequence and given.switch("tp_comm_overlap", tp_overlap),
         grad_overlap=given.switch("overlap_grad_reduce", not smoke),
         param_overlap=given.switch("overlap_param_gather", not (smoke or gathers_late)),
         real_routing=not given.switch("moe_router_force_load_balancing", run.mode != "train"),
@@ -218,11 +212,49 @@ def options_of(run: Run, model: Model) -> Options:
     )
 
 
+def _recompute(run: Run, given: Overrides) -> str:
+    if "recompute_granularity" in given.values:
+        return given.values["recompute_granularity"]
+    if run.tuning.recompute_layers:
+        return "full"
+    return "selective" if run.tuning.recompute_modules else ""
+
+
+def _recomputed_modules(run: Run, given: Overrides) -> tuple[str, ...]:
+    modules = run.tuning.recompute_modules
+    if "recompute_modules" in given.values:
+        modules = tuple(re.findall(r"\w+", given.values["recompute_modules"]))
+    return modules or ("core_attn",)
+
+
+def _graphs(run: Run, given: Overrides) -> str:
+    if "enable_cuda_graph" in given.values:
+        return "layers" if given.switch("enable_cuda_graph", False) else ""
+    if run.tuning.full_iteration_graph:
+        return "iteration"
+    return "layers" if run.tuning.graphs else ""
+
+
+def _moment_bytes(run: Run, model: Model, given: Overrides) -> int:
+    """Of both of Adam's moments for one parameter, under the precision-aware optimizer."""
+    small = model.family == "deepseek" and starts_from_script(run) and not run.tuning.safe_numerics
+    total = 0
+    for name in ("exp_avg_dtype", "exp_avg_sq_dtype"):
+        dtype = given.values.get(name, "bf16" if small else "fp32")
+        if "32" in dtype:
+            total += 4
+        elif "8" in dtype:
+            total += 1
+        else:
+            total += 2
+    return total
+
+
 def _asks_for_adam(arguments: tuple[str, ...]) -> bool:
     return bool(re.search("--optimizer_type[ =]adam", " ".join(arguments)))
 
 
-def _deferred(run: Run, model: Model, given: Overrides, fsdp: bool) -> int:
+def _deferred_embedding_grads(run: Run, model: Model, given: Overrides, fsdp: bool) -> int:
     tuned = (model.name, run.task) == ("llama3_70b", "sft") and run.layout.pp > 1 and not fsdp
     tuned = tuned and starts_from_script(run)
     if not given.switch("defer_embedding_wgrad_compute", tuned):
@@ -231,7 +263,7 @@ def _deferred(run: Run, model: Model, given: Overrides, fsdp: bool) -> int:
     return given.count("wgrad_deferral_limit", 22 if tuned else 0) or run.global_batch_size
 
 
-def _instances(run: Run, model: Model) -> int:
+def _optimizer_instances(run: Run, model: Model) -> int:
     """NVIDIA's FSDP preset for 405B on GB200 keeps two copies of the shards, so that each stays within a rack."""
     tuned = (model.name, run.platform.gpu) == ("llama31_405b", "gb200")
     return 2 if tuned and run.preset and run.preset.fsdp and starts_from_script(run) else 1

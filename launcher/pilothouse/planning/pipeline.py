@@ -1,4 +1,4 @@
-"""How the layers fall on pipeline stages, how many microbatches each stage holds at once, and how long it idles."""
+"""How layers are divided among pipeline stages, how many microbatches a stage holds at once, and how long it idles."""
 
 import functools
 import itertools
@@ -48,10 +48,17 @@ def write_layout(layers: int, mtp_layers: int, stages: int) -> str:
     """A layout string that spreads the layers evenly, with the fewest beside the loss and the embedding."""
     each, spare = divmod(layers, stages)
     fuller = [*range(1, stages - 1), 0][:spare]
-    words = ["t" * min(n, 1) + f"*{n}" * (n > 1) for n in (each + (i in fuller) for i in range(stages))]
-    words[0], end = f"E{words[0]}", "m" * mtp_layers + "L"
-    runs = [(word, len(list(same))) for word, same in itertools.groupby(words[:-1])]
-    return "".join(f"({word}|)*{n}" if n > 1 else f"{word}|" for word, n in runs) + words[-1] + end
+    words = [_layers_word(each + 1 if stage in fuller else each) for stage in range(stages)]
+    words[0] = "E" + words[0]
+    text = ""
+    for word, same in itertools.groupby(words[:-1]):
+        times = len(list(same))
+        text += f"({word}|)*{times}" if times > 1 else f"{word}|"
+    return text + words[-1] + "m" * mtp_layers + "L"
+
+
+def _layers_word(count: int) -> str:
+    return f"t*{count}" if count > 1 else "t" * count
 
 
 def split(model: Model, layout: Layout, options: Options) -> tuple[str, ...]:
@@ -85,18 +92,20 @@ def _even_counts(model: Model, layout: Layout, options: Options) -> list[int]:
 
 
 def _uneven_counts(model: Model, layout: Layout, options: Options) -> list[int]:
-    first, last = ([] if n is None else [n] for n in (options.first_stage_layers, options.last_stage_layers))
+    first = [] if options.first_stage_layers is None else [options.first_stage_layers]
+    last = [] if options.last_stage_layers is None else [options.last_stage_layers]
     if 0 in first + last:
         raise SplitError("the first or last pipeline stage is given 0 layers, and needs at least 1")
     layers, ranks = model.layers - sum(first + last), layout.pp - len(first + last)
     if min(layers, ranks) < 0 or bool(layers) != bool(ranks) or (ranks and layers % ranks):
         raise SplitError(
             f"the sizes of the first and last pipeline stages leave {layers} of the {model.layers} layers for "
-            f"{ranks} of the pp={layout.pp} stages, which is no even split"
+            f"{ranks} of the pp={layout.pp} stages, which is not an even split"
         )
     per_rank = first + [layers // max(ranks, 1)] * ranks + last
-    if uneven := [count for count in per_rank if count % layout.vp]:
-        raise SplitError(f"vp={layout.vp} does not divide a pipeline stage of {uneven[0]} layers")
+    for count in per_rank:
+        if count % layout.vp:
+            raise SplitError(f"vp={layout.vp} does not divide a pipeline stage of {count} layers")
     return [count // layout.vp for count in per_rank] * layout.vp
 
 
@@ -131,7 +140,8 @@ def _chunks(stages: tuple[str, ...], dense_layers: int, alternating: bool) -> tu
     chunks, start = [], 0
     for stage in stages:
         end = start + stage.count("t")
-        dense = (end + 1) // 2 - (start + 1) // 2 if alternating else max(0, min(end, dense_layers) - start)
+        even_layers = (end + 1) // 2 - (start + 1) // 2
+        dense = even_layers if alternating else max(0, min(end, dense_layers) - start)
         chunks.append(Chunk(dense, end - start - dense, stage.count("m"), "E" in stage, "L" in stage))
         start = end
     return tuple(chunks)
@@ -150,7 +160,9 @@ class Schedule:
     def in_flight(self, rank: int) -> int:
         """The most forward passes of a virtual stage that wait for their backward pass."""
         after = self.pp - rank - 1
-        warm_up = after if self.vp == 1 else 2 * after + (self.vp - 1) * self.group + self.a2a_overlap
+        warm_up = after
+        if self.vp > 1:
+            warm_up = 2 * after + (self.vp - 1) * self.group + (1 if self.a2a_overlap else 0)
         return min(warm_up + 1, self.microbatches * self.vp)
 
     def peak(self, rank: int, sizes: Sequence[float]) -> float:
@@ -168,16 +180,36 @@ class Schedule:
     def idle_s(self, seconds: Sequence[tuple[float, ...]], delay_s: float) -> float:
         """How long the busiest rank waits, where virtual stage i takes `seconds[i]`, forwards and backwards.
 
-        What one stage sends reaches the next `delay_s` later. Two groups are played, and the rest add no waiting.
+        What one stage sends reaches the next `delay_s` later. Two groups are simulated; more add no waiting.
         """
         pp, stages = self.pp, len(seconds)
         if pp == 1:
             return 0.0
         count = min(self.microbatches, 2 * max(self.group, pp))
+        # A microbatch takes a step through each stage forwards, and then one through each backwards.
+        step_s = [*(each[0] for each in seconds), *(each[1] for each in reversed(seconds))]
+        queues = self._queues(count, stages)
+        next_step, ready = [0] * count, [0.0] * count  # for each microbatch: its next step, and when that can start
+        free = [0.0] * pp  # when each rank ends the work that it has begun
+        while any(queues):
+            waiting = sum(map(len, queues))
+            for rank in (*range(pp), *reversed(range(pp))):
+                queue = queues[rank]
+                while queue and next_step[queue[-1][0]] == queue[-1][1]:
+                    microbatch, step = queue.pop()
+                    free[rank] = max(free[rank], ready[microbatch]) + step_s[step]
+                    next_step[microbatch] = step + 1
+                    # The last stage's backward pass follows its forward pass on the same rank.
+                    ready[microbatch] = free[rank] if step == stages - 1 else free[rank] + delay_s
+            assert sum(map(len, queues)) < waiting, "the size rules allow no batch on which the schedule deadlocks"
+        busiest_s = max(sum(map(sum, seconds[rank::pp])) for rank in range(pp))
+        return max(0.0, max(free) - count * busiest_s)
+
+    def _queues(self, count: int, stages: int) -> list[list[tuple[int, int]]]:
+        """Each rank's work on `count` microbatches, as pairs of a microbatch and its step, from last to first."""
+        pp = self.pp
         groups = [range(start, min(start + self.group, count)) for start in range(0, count, self.group)]
         order = [(microbatch, chunk) for group in groups for chunk in range(self.vp) for microbatch in group]
-        # A microbatch's way has a place for each stage forwards, and then for each backwards.
-        way = [*(each[0] for each in seconds), *(each[1] for each in reversed(seconds))]
         queues = []
         for rank in range(pp):
             forwards = [(microbatch, chunk * pp + rank) for microbatch, chunk in order]
@@ -185,17 +217,7 @@ class Schedule:
             ahead = min(self.in_flight(rank), len(order)) - 1
             steady = itertools.chain.from_iterable(zip(forwards[ahead:], backwards, strict=False))
             queues.append([*forwards[:ahead], *steady, *backwards[len(order) - ahead :]][::-1])
-        place, ready, free = [0] * count, [0.0] * count, [0.0] * pp
-        while any(queues):
-            waiting = sum(map(len, queues))
-            for rank in (*range(pp), *reversed(range(pp))):
-                queue = queues[rank]
-                while queue and place[queue[-1][0]] == queue[-1][1]:
-                    microbatch, at = queue.pop()
-                    free[rank] = max(free[rank], ready[microbatch]) + way[at]
-                    place[microbatch], ready[microbatch] = at + 1, free[rank] + delay_s * (at != stages - 1)
-            assert sum(map(len, queues)) < waiting, "the size rules allow no batch on which the schedule locks"
-        return max(0.0, max(free) - count * max(sum(map(sum, seconds[rank::pp])) for rank in range(pp)))
+        return queues
 
 
 def schedule_of(run: Run, options: Options) -> Schedule:

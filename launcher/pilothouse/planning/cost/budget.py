@@ -1,4 +1,4 @@
-"""Days, dollars and storage: the steps, what saves and faults add to them, and the spare nodes beside the run."""
+"""What a run costs in days, dollars and storage, with the time lost to saves and faults, and the idle spare nodes."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,16 @@ from pilothouse.planning.placement import place
 from pilothouse_pod.spec import saving
 from pilothouse_pod.spec.run import Run
 
+_STALL_S = 60  # assumed for one save, where a benchmark that never saves is budgeted as a long run
+_NODES_PER_SPARE = 32  # assumed, where there are no racks
+
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoints:
-    bytes: int  # of one
-    held: int  # at most, with the one being written
+    """Its fields are those of `checkpoints` in `pilothouse plan --json`."""
+
+    bytes: int  # of one checkpoint
+    held: int  # the most that are stored at once, with the one being written
     held_bytes: int
     background: bool
     interval: int  # steps
@@ -48,10 +53,6 @@ def checkpoints_of(run: Run, step_time_s: float | None) -> Checkpoints | None:
     )
 
 
-_STALL_S = 60  # assumed for a save of a benchmark, which as it stands would not save at all
-_NODES_FOR_A_SPARE = 32  # assumed, where there are no racks
-
-
 @dataclass(frozen=True, kw_only=True)
 class Budget:
     tokens: int
@@ -71,15 +72,15 @@ class Budget:
 
 
 def budget_of(run: Run, estimate: Estimate, tokens: int | None, price: float | None) -> Budget | None:
-    """With a price and no tokens, it is for the run's own steps."""
+    """None unless tokens or a price are given. With only a price, it is for the run's own steps."""
     if not tokens and price is None:
         return None
-    own = run.steps * run.global_batch_size * run.sequence_length
     goodput = _goodput(run, estimate, as_planned=tokens in (None, run.tokens))
+    tokens = tokens or run.steps * run.global_batch_size * run.sequence_length
     return Budget(
-        tokens=tokens or own,
+        tokens=tokens,
         goodput=goodput,
-        wall_s=estimate.train_time_s(tokens or own) / goodput,
+        wall_s=estimate.train_time_s(tokens) / goodput,
         gpus=run.gpus,
         spare_gpus=spare_nodes(run) * run.gpus_per_node,
         price=price,
@@ -93,11 +94,11 @@ def spare_nodes(run: Run) -> int:
     placement = place(run)
     if placement.racks:
         return placement.idle_nodes if placement.idle_nodes <= run.nodes // 4 else 0
-    return run.nodes // _NODES_FOR_A_SPARE
+    return run.nodes // _NODES_PER_SPARE
 
 
 def _goodput(run: Run, estimate: Estimate, *, as_planned: bool) -> float:
-    """The chart fits its interval to the run's length, so for another length the best interval is taken."""
+    """The default save interval depends on the run's length, so for any other length the best interval is assumed."""
     saves = checkpoints_of(run, estimate.step_time_s)
     if saves and (as_planned or "checkpoint.interval" in run.asked):
         return saves.goodput

@@ -1,4 +1,4 @@
-"""The fitted constants of the step's model. `make fit` writes constants.yaml; see docs/reference/plan-model.md."""
+"""The fitted constants of the step-time model. `make fit` writes constants.yaml; see docs/reference/plan-model.md."""
 
 import functools
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ class Constants:
     attention: float
     call_s: float  # the host's time for one call of a linear layer
 
-    release: float  # for each release: scales the time around the products, which is what releases improve
+    release: float  # for each release: scales the time outside matrix products, which is what releases improve
 
     block_scaling: float  # the speed of a product with a scale for each block, beside one with a single scale
     tail: float  # the elements of output for which a product's last wave of tiles runs idle

@@ -9,23 +9,30 @@ from pilothouse.planning.cost.operators import OPERAND_BYTES, Operator, Operator
 from pilothouse.planning.options import Options
 from pilothouse_pod.spec.run import Model, Run
 
-_TILE = 128  # a product pays for whole tiles
-_SHARPNESS = 6  # of the corner where a transfer starts to outlast the computation that hides it
+_TILE = 128  # a matrix product's widths are rounded up to whole tiles
+_SHARPNESS = 6  # the p of a p-norm: the larger, the more fully computation hides a transfer of about its length
 
 
 class Seconds(NamedTuple):
     total: float
     communication: float  # of the total, what the GPU waits for links
-    host: float  # and for the host
+    host: float  # of the total, what the GPU waits for the host
 
 
-def slower(first: float, second: float, sharpness: float = _SHARPNESS) -> float:
+def overlapped_s(first: float, second: float, sharpness: float = _SHARPNESS) -> float:
     """The time of two things that run side by side. When they are close, each holds the other up a little."""
     return float((first**sharpness + second**sharpness) ** (1 / sharpness))
 
 
 def _tiled(width: float) -> float:
     return -(-width // _TILE) * _TILE
+
+
+def _number_format(precision: str) -> str:
+    """The name of a precision's peak in platforms.yaml, and of its constant."""
+    if precision == "nvfp4":
+        return "fp4"
+    return "fp8" if precision.startswith("fp8") else "bf16"
 
 
 def transfer_s(transfer: Transfer, constants: Constants, speed: float = 1.0) -> float:
@@ -35,15 +42,16 @@ def transfer_s(transfer: Transfer, constants: Constants, speed: float = 1.0) -> 
 
 
 class Pass:
-    """What one direction of a layer adds up to. Nothing in it depends on the constants."""
+    """The work of a layer's forward or backward pass. Only `seconds` uses the fitted constants."""
 
     def __init__(self, run: Run, options: Options, links: Links) -> None:
         self._run, self._options = run, options
         peaks = machine_of(run)["peakTflops"]
-        self._kind = "fp4" if run.precision == "nvfp4" else "fp8" if run.precision.startswith("fp8") else "bf16"
-        self._peak, self._quantized_peak = (peaks.get(name, peaks["fp8"]) * 1e12 for name in ("bf16", self._kind))
+        self._format = _number_format(run.precision)
+        self._peak = peaks.get("bf16", peaks["fp8"]) * 1e12
+        self._quantized_peak = peaks.get(self._format, peaks["fp8"]) * 1e12
         self._bandwidth, self._operand = links.memory, OPERAND_BYTES[run.precision]
-        self.plain_flops = self.quantized_flops = self.depth = self.operand_bytes = self.moved_bytes = 0.0
+        self.plain_flops = self.quantized_flops = self.depth = self.operand_traffic = self.moved_bytes = 0.0
         self.scores = self.score_flops = self.query_flops = 0.0
         self.kernels = self.calls = self.experts = 0.0
         self.tp = self.cp = self.ep = Transfer()
@@ -52,11 +60,12 @@ class Pass:
 
     def add(self, operators: Iterable[Operator], *, backward: bool, captured: set[str]) -> None:
         for scope, calls, _, _, moved, product, scores in operators:
-            launched = scope not in captured
+            launched = scope not in captured  # by the host, and not by a CUDA graph
             self.kernels += calls
-            self.calls += calls * launched
+            if launched:
+                self.calls += calls
             self.moved_bytes += moved * (1.5 if backward else 1)
-            if scores:  # whose backward pass works the scores out again
+            if scores:  # attention's backward pass computes the scores again
                 flops = 2 * scores.queries * scores.width * (2.5 if backward else 1)
                 self.score_flops += flops * scores.keys
                 self.query_flops += flops * scores.parts
@@ -65,48 +74,62 @@ class Pass:
                 continue
             rows, inputs, outputs, count, quantized = product
             # Backwards there is a product for the input's gradient, and unless the weight is frozen, one for its own.
-            trained = backward and self._run.task != "lora"
+            weight_gradient = backward and self._run.task != "lora"
+            products = 2 if weight_gradient else 1
             operand = self._operand if quantized else 2
-            flops = 2 * rows * _tiled(inputs) * _tiled(outputs) * count * (1 + trained)
+            flops = 2 * rows * _tiled(inputs) * _tiled(outputs) * count * products
             if quantized:
                 self.quantized_flops += flops
             else:
                 self.plain_flops += flops
             read, written = (outputs, inputs) if backward else (inputs, outputs)
-            self.depth += read + rows * trained
+            depth = read
             traffic = (rows * read + inputs * outputs) * operand + 2 * rows * written
-            traffic += trained * (rows * (inputs + outputs) * operand + 2 * inputs * outputs * self._options.grad_bytes)
-            self.operand_bytes += count * traffic
-            if scope == "moe" and not self._options.fused_experts:
-                self.experts += count * calls * (1 + trained) * launched
+            if weight_gradient:
+                depth += rows
+                traffic += rows * (inputs + outputs) * operand + 2 * inputs * outputs * self._options.grad_bytes
+            self.depth += depth
+            self.operand_traffic += count * traffic
+            if scope == "moe" and launched and not self._options.fused_experts:
+                self.experts += count * calls * products
 
-    def seconds(self, c: Constants, *, offloaded: bool = False) -> Seconds:
+    def seconds(self, constants: Constants, *, offloaded: bool = False) -> Seconds:
         run, options = self._run, self._options
-        share = getattr(c, self._kind) * (c.block_scaling if run.precision in ("fp8_mx", "fp8_sc") else 1)
-        products = (self.quantized_flops + 2 * c.tail * self.depth) / (self._quantized_peak * share)
-        products += self.plain_flops / (self._peak * c.bf16) + c.operands * self.operand_bytes / self._bandwidth
-        attention = self.score_flops + c.softmax_width * self.scores + c.edge_keys * self.query_flops
+        share = getattr(constants, self._format) * (
+            constants.block_scaling if run.precision in ("fp8_mx", "fp8_sc") else 1
+        )
+        products = (self.quantized_flops + 2 * constants.tail * self.depth) / (self._quantized_peak * share)
+        products += (
+            self.plain_flops / (self._peak * constants.bf16)
+            + constants.operands * self.operand_traffic / self._bandwidth
+        )
+        attention = self.score_flops + constants.softmax_width * self.scores + constants.edge_keys * self.query_flops
         fp8_attention = options.fused_experts and not run.tuning.safe_numerics
-        attention /= self._peak * c.attention * (c.fp8_attention if fp8_attention else 1)
-        around = self.moved_bytes / (self._bandwidth * c.memory) + self.kernels * c.kernel_s
-        busy = compute = products + attention + around * c.release
+        attention /= self._peak * constants.attention * (constants.fp8_attention if fp8_attention else 1)
+        around = self.moved_bytes / (self._bandwidth * constants.memory) + self.kernels * constants.kernel_s
+        busy = compute = products + attention + around * constants.release
 
         if self.tp.calls:
-            tp = transfer_s(self.tp, c)
-            busy += slower(products + tp * c.tp_exposed, tp) - products if options.tp_overlap else tp
+            tp = transfer_s(self.tp, constants)
+            if options.tp_overlap:
+                busy += overlapped_s(products + tp * constants.tp_exposed, tp) - products
+            else:
+                busy += tp
         if self.cp.calls:
-            cp = transfer_s(self.cp, c)
-            busy += slower(attention + cp * c.cp_exposed, cp) - attention
+            cp = transfer_s(self.cp, constants)
+            busy += overlapped_s(attention + cp * constants.cp_exposed, cp) - attention
         if self.ep.calls:
-            ep = transfer_s(self.ep, c, c.dispatcher if run.tuning.dispatcher else c.all_to_all)
+            ep = transfer_s(self.ep, constants, constants.dispatcher if run.tuning.dispatcher else constants.all_to_all)
             # Waiting for the network holds SMs as the data-parallel collectives do.
-            contention = self.ep.nvlink_s * c.ep_exposed + self.ep.network_s * c.dp_exposed
-            busy = slower(busy + contention, ep) if options.a2a_overlap else busy + ep
+            contention = self.ep.nvlink_s * constants.ep_exposed + self.ep.network_s * constants.dp_exposed
+            busy = overlapped_s(busy + contention, ep) if options.a2a_overlap else busy + ep
         if offloaded:
-            busy = slower(busy, self.offload_s)
+            busy = overlapped_s(busy, self.offload_s)
 
-        host = (self.calls + self.experts * c.expert_calls) * c.call_s * c.release
-        total = slower(busy, host, c.running_ahead_of_experts if self.waits_for_counts else c.running_ahead)
+        host = (self.calls + self.experts * constants.expert_calls) * constants.call_s * constants.release
+        total = overlapped_s(
+            busy, host, constants.running_ahead_of_experts if self.waits_for_counts else constants.running_ahead
+        )
         return Seconds(total, busy - compute, total - busy)
 
 
@@ -117,43 +140,54 @@ class Passes:
         self._run, self._model, self._options, self._links = run, model, options, links
         self.operators = Operators(run, model, options)
         scopes = {"attn", "mlp", "moe", "moe_router", "moe_preprocess"}
-        by_layers = set(run.tuning.graph_scope or scopes) if options.graphs else set()
-        self._captured = {*scopes, ""} if options.graphs == "iteration" else by_layers
+        self._captured: set[str] = set()  # the scopes that run inside CUDA graphs
+        if options.graphs == "iteration":
+            self._captured = {*scopes, ""}
+        elif options.graphs:
+            self._captured = set(run.tuning.graph_scope or scopes)
 
     def head(self) -> tuple[Pass, Pass]:
         forward, backward = self._pair(self.operators.head())
-        forward.tp = backward.tp = self._gather(self.operators.plain)
+        forward.tp = backward.tp = self._gather(self.operators.plain_bytes)
         return forward, backward
 
     def layer(self, *, moe: bool) -> tuple[Pass, Pass]:
-        run, model, options, each = self._run, self._model, self._options, self.operators
-        operators, recomputed = each.layer(moe=moe), set(options.recompute_modules)
+        run, model, options, sizes = self._run, self._model, self._options, self.operators
+        operators, recomputed = sizes.layer(moe=moe), set(options.recompute_modules)
         forward, backward = self._pair(operators)
-        again = [one for one in operators if not recomputed.isdisjoint(one.modules)]
-        backward.add(again, backward=False, captured=self._captured)
-        # Each is a call to set up, and one to go back into.
-        checkpoints = len({name for one in again if one.scope not in self._captured for name in one.modules})
+        repeated = [one for one in operators if not recomputed.isdisjoint(one.modules)]
+        backward.add(repeated, backward=False, captured=self._captured)
+        # Outside a graph, each recomputed module costs the host one more call in each direction.
+        checkpoints = len({name for one in repeated if one.scope not in self._captured for name in one.modules})
 
         # Attention and an MLP each gather their input, cast if the run is quantized, and scatter their output.
         # Backwards they gather the input once more, which the product for its gradient hides.
-        blocks = 1 + (not moe or model.shared_expert_ffn > 0)
-        both = self._gather((each.operand + each.plain) / 2) * 2
-        redone = bool(recomputed & ({"moe", "shared_experts"} if moe else {"mlp"})) * (blocks - 1)
-        forward.tp, backward.tp = both * blocks, both * (blocks + redone)
+        mlps = 1 if not moe or model.shared_expert_ffn > 0 else 0
+        mlp_modules = {"moe", "shared_experts"} if moe else {"mlp"}
+        repeated_mlps = mlps if recomputed & mlp_modules else 0
+        gather_and_scatter = self._gather((sizes.operand_bytes + sizes.plain_bytes) / 2) * 2
+        forward.tp = gather_and_scatter * (1 + mlps)
+        backward.tp = gather_and_scatter * (1 + mlps + repeated_mlps)
+
         # Keys and values go round the ring, and backwards their gradients too.
         keys = 2 * max(model.kv_groups, run.layout.tp) * model.head_dim
-        keys = keys or model.heads * (model.qk_nope_dim + model.qk_rope_dim + model.v_head_dim)
-        forward.cp = self._links.send("CP", each.tokens * keys / run.layout.tp * each.plain) * (run.layout.cp - 1)
-        backward.cp = forward.cp * (2 + ("core_attn" in recomputed))
+        if not keys:  # latent attention
+            keys = model.heads * (model.qk_nope_dim + model.qk_rope_dim + model.v_head_dim)
+        forward.cp = self._links.send("CP", sizes.tokens * keys / run.layout.tp * sizes.plain_bytes) * (
+            run.layout.cp - 1
+        )
+        backward.cp = forward.cp * (3 if "core_attn" in recomputed else 2)
+
         if moe:
-            payload, once = each.hidden * each.imbalance, bool(run.tuning.dispatcher)
+            payload, once = sizes.hidden * sizes.imbalance, bool(run.tuning.dispatcher)
             group = run.layout.ep * run.layout.etp
             forward.ep = self._links.all_to_all(group, payload, model.topk, run.layout.etp, once=once) * 2
-            backward.ep = forward.ep * (1 + ("moe" in recomputed))
+            backward.ep = forward.ep * (2 if "moe" in recomputed else 1)
             forward.waits_for_counts = backward.waits_for_counts = "moe" not in self._captured
         forward.offload_s = backward.offload_s = sum(operator.kept for operator in operators) / self._links.host
         for one in (forward, backward):
-            one.calls += checkpoints + one.tp.calls / 2 * ("attn" not in self._captured)
+            tp_calls = 0 if "attn" in self._captured else one.tp.calls / 2
+            one.calls += checkpoints + tp_calls
         return forward, backward
 
     def _pair(self, operators: list[Operator]) -> tuple[Pass, Pass]:

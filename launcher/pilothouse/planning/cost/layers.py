@@ -9,7 +9,8 @@ from pilothouse.planning.options import Options
 from pilothouse.planning.pipeline import Chunk, chunks_of, split
 from pilothouse_pod.spec.run import Model, Run
 
-_LORA_RANK = 16
+_BENCHMARK_LORA_RANK = 16
+_TRAIN_LORA_RANK = 32
 
 
 @dataclass(frozen=True)
@@ -55,33 +56,46 @@ def parameters(run: Run, model: Model) -> Parameters:
     )
 
 
-class Holding:
+class RankParameters:
     """The parameters on one GPU of the pipeline rank that has these chunks."""
 
     def __init__(self, run: Run, model: Model, options: Options, chunks: Sequence[Chunk]) -> None:
-        self.each = each = parameters(run, model)
+        self.per_layer = per_layer = parameters(run, model)
         mtp = sum(chunk.mtp for chunk in chunks)
-        self.dense = sum(chunk.dense for chunk in chunks) + (0 if model.experts else mtp)
-        self.moe = sum(chunk.moe for chunk in chunks) + (mtp if model.experts else 0)
+        self.dense_layers = sum(chunk.dense for chunk in chunks) + (0 if model.experts else mtp)
+        self.moe_layers = sum(chunk.moe for chunk in chunks) + (mtp if model.experts else 0)
+        self.layers = self.dense_layers + self.moe_layers
+
         # A rank with an MTP layer needs the embedding too.
         has_input, has_output = chunks[0].embedding or mtp > 0, chunks[-1].loss
-        self.tables = each.embedding * ((has_input or has_output) if model.tied_embeddings else has_input + has_output)
-        self.linear = (self.dense + self.moe) * each.attention + self.dense * each.mlp + self.moe * each.shared
+        tables = int(has_input) + int(has_output)
+        if model.tied_embeddings:
+            tables = min(tables, 1)
+        self.tables = per_layer.embedding * tables
+        self.linear = (
+            self.layers * per_layer.attention + self.dense_layers * per_layer.mlp + self.moe_layers * per_layer.shared
+        )
         self.linear += mtp * 2 * model.hidden**2 / run.layout.tp
-        self.experts = self.moe * each.experts
+        self.experts = self.moe_layers * per_layer.experts
+
         # The ranks that share the state. Experts have data-parallel groups of their own.
         self.copies = max(1, run.dp * run.layout.cp // options.optimizer_instances)
         self.expert_copies = max(1, run.gpus // (run.layout.etp * run.layout.ep * run.layout.pp))
         if run.task == "lora":
-            widths = _LORA_RANK * 2.5 * model.hidden  # a benchmark's, on the QKV projection
-            if run.safe_start:  # twice the rank, on every linear layer but the experts
-                mlp = 0 if model.experts else 2 * model.hidden + 3 * model.ffn
-                widths = 2 * _LORA_RANK * (4.5 * model.hidden + mlp)
-            self.trained = self.shard = (self.dense + self.moe) * widths / run.layout.tp
+            self.trained = self.shard = self.layers * _adapter_parameters(run, model) / run.layout.tp
         else:
             self.trained = self.linear + self.tables + self.experts
             self.shard = (self.linear + self.tables) / self.copies + self.experts / self.expert_copies
+        # Those that this GPU's optimizer updates.
         self.stepped = self.shard if options.distributed_optimizer or options.torch_fsdp2 else self.trained
+
+
+def _adapter_parameters(run: Run, model: Model) -> float:
+    """LoRA's, in one layer. A benchmark adapts only the QKV projection, and train mode all but the experts."""
+    if not run.safe_start:
+        return _BENCHMARK_LORA_RANK * 2.5 * model.hidden
+    mlp = 0 if model.experts else 2 * model.hidden + 3 * model.ffn
+    return _TRAIN_LORA_RANK * (4.5 * model.hidden + mlp)
 
 
 class Activations:
@@ -90,7 +104,7 @@ class Activations:
     def __init__(self, run: Run, model: Model, options: Options) -> None:
         self.operators = Operators(run, model, options, model.layers / run.layout.pp)
         self.hidden, self._width = self.operators.hidden, model.hidden
-        self.gathered = self.operators.tokens * model.hidden * self.operators.plain
+        self.gathered = self.operators.tokens * model.hidden * self.operators.plain_bytes
         self._layers = {moe: self.operators.layer(moe=moe) for moe in {False, bool(model.experts)}}
 
     def layer(self, *, moe: bool, recomputed: tuple[str, ...] = ()) -> float:
@@ -102,7 +116,7 @@ class Activations:
 
     def dispatch_buffers(self) -> float:
         """The tokens of one MoE layer on their way out and back."""
-        return 2 * self.operators.routed * self._width * self.operators.plain
+        return 2 * self.operators.routed * self._width * self.operators.plain_bytes
 
     def logits(self) -> float:
         return sum(each.kept for each in self.operators.head())

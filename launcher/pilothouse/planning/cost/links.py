@@ -25,10 +25,11 @@ def machine_of(run: Run) -> dict[str, Any]:
 class Links:
     def __init__(self, run: Run) -> None:
         speeds = machine_of(run)["linkGbPerS"]
-        self._nvlink, self._network, self.host, self.memory = (speeds[name] * 1e9 for name in _LINKS)
+        self._nvlink, self._network = speeds["nvlink"] * 1e9, speeds["rdma"] * 1e9  # bytes a second
+        self.host, self.memory = speeds["host"] * 1e9, speeds["hbm"] * 1e9
         self._placement = place(run)
 
-    def _together(self, size: int, stride: int) -> int:
+    def _sharing_nvlink(self, size: int, stride: int) -> int:
         """How many members of a group share NVLink."""
         if not self._placement.leaves_nvlink(size, stride):
             return size
@@ -38,9 +39,10 @@ class Links:
         """An all-gather or reduce-scatter. The members of one NVLink domain pool their NICs."""
         if size == 1 or not payload:
             return Transfer()
-        together, sent = self._together(size, stride), payload * (size - 1) / size
+        together, sent = self._sharing_nvlink(size, stride), payload * (size - 1) / size
+        nvlink_s = sent / self._nvlink if together > 1 else 0.0
         network_s = sent / together / self._network if together < size else 0
-        return Transfer(sent / self._nvlink * (together > 1), network_s, calls, calls * (size / together - 1))
+        return Transfer(nvlink_s, network_s, calls, calls * (size / together - 1))
 
     def all_to_all(self, size: int, payload: float, targets: int, spread: int, *, once: bool) -> Transfer:
         """Each token goes to `targets` experts, each on `spread` ranks.
@@ -49,22 +51,21 @@ class Links:
         """
         if size == 1:
             return Transfer()
-        domains = size / self._together(size, 1)
+        domains = size / self._sharing_nvlink(size, 1)
 
         def reached(places: float) -> float:
             return places * (1 - (1 - 1 / places) ** targets) if once else targets
 
         inside = reached(size / spread) * spread * (size - 1) / size * (1 if once or spread > 1 else 1 / domains)
         outside = reached(domains) * (1 - 1 / domains)
-        return Transfer(payload * inside / self._nvlink, payload * outside / self._network, 1, domains > 1)
+        hops = 1 if domains > 1 else 0
+        return Transfer(payload * inside / self._nvlink, payload * outside / self._network, 1, hops)
 
     def send(self, name: str, payload: float) -> Transfer:
         """To the next rank of the group with this name."""
-        if not (group := self._placement.group(name)):
+        group = self._placement.group(name)
+        if not group:
             return Transfer()
         if group.crosses_nvlink:
             return Transfer(0, payload / self._network, 1, 1)
         return Transfer(payload / self._nvlink, 0, 1, 0)
-
-
-_LINKS = ("nvlink", "rdma", "host", "hbm")

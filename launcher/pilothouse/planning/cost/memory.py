@@ -16,11 +16,12 @@ RESERVED_BYTES = 4 * GIB  # the CUDA context and NCCL's buffers, which PyTorch's
 MARGIN = 0.10  # within this share of the limit, on either side, the estimate cannot tell
 _SLACK = 0.05  # what the allocator holds beyond its peak: 3 to 8% in the measured runs
 _POOL = 0.12  # a whole iteration's graph, beside its activations. From one report: 277 GB for Qwen3 235B on GB300
+_TIGHT_HOST_SHARE = 0.8  # the rest of a node's memory is for the trainer's processes, data loaders and bucket mounts
 
 
 @dataclass(frozen=True, kw_only=True)
 class Memory:
-    """The PARTS are bytes that PyTorch has allocated at the peak."""
+    """The fields named in PARTS are the bytes that PyTorch has allocated at the peak."""
 
     pipeline_rank: int
     weights: int
@@ -66,7 +67,7 @@ class Memory:
 
 
 def peak_memory(run: Run, model: Model) -> Memory:
-    """The run must keep the size rules."""
+    """That of the fullest pipeline rank. The run must satisfy the size rules."""
     estimator = Estimator(run, model)
     # Of two ranks with the same layers, the earlier holds more microbatches.
     first_of_kind = {estimator.chunks[rank :: run.layout.pp]: rank for rank in reversed(range(run.layout.pp))}
@@ -82,7 +83,7 @@ class _State:
     weights: float
     gradients: float
     optimizer: float
-    buffers: float  # FSDP's gathered units, or else the stand-ins for gradients that go straight to the main ones
+    buffers: float  # FSDP's gathered units, or else the dummies for gradients that are added straight to the main ones
     step: float  # needed only during the optimizer's step
 
 
@@ -93,29 +94,35 @@ class Estimator:
         self._activations = layers.Activations(run, model, options)
         self.chunks = layers.chunks_for(run, model, options)
         self._schedule = pipeline.schedule_of(run, options)
-        self._dense, self._moe = (
-            self._activations.layer(moe=moe, recomputed=options.recompute_modules) for moe in (False, True)
-        )
+        # The bytes that one layer of each kind keeps for its backward pass.
+        self._dense = self._activations.layer(moe=False, recomputed=options.recompute_modules)
+        self._moe = self._activations.layer(moe=True, recomputed=options.recompute_modules)
         self._plain_excess = 0.0  # what a layer that stays in BF16 keeps beyond a quantized one
         if options.plain_ends:
-            moe, in_bf16 = bool(model.experts), layers.Activations(replace(run, precision="bf16"), model, options)
+            moe = bool(model.experts)
+            in_bf16 = layers.Activations(replace(run, precision="bf16"), model, options)
             plain = in_bf16.layer(moe=moe, recomputed=options.recompute_modules)
             self._plain_excess = plain - (self._moe if moe else self._dense)
 
     def on_rank(self, rank: int) -> Memory:
-        run, options, each = self._run, self._options, self._activations
+        run, options, sizes = self._run, self._options, self._activations
         chunks = self.chunks[rank :: run.layout.pp]
-        held = layers.Holding(run, self._model, options, chunks)
-        state = self._state(chunks, held)
+        params = layers.RankParameters(run, self._model, options, chunks)
+        state = self._state(chunks, params)
         activations = self._schedule.peak(rank, [self._kept(chunk) for chunk in chunks])
         heads = sum(chunk.loss + chunk.mtp for chunk in chunks)
         waiting = min(options.deferred_embedding_grads, self._schedule.microbatches) if chunks[-1].loss else 0
-        logits = max(heads, waiting) * each.logits()
+        logits = max(heads, waiting) * sizes.logits()
         # The peak comes in the output layer's backward pass, in a layer's once the logits are gone, or in the
         # optimizer's step, when the activations are gone too.
-        in_head = (4 * each.gathered + held.each.embedding * each.operators.plain * (run.task != "lora")) * (heads > 0)
-        in_layer = self._working(bool(held.moe)) - each.logits() * (heads > 0)
-        overhead = state.buffers + self._graphed(held) + max(in_head, in_layer, state.step - activations - logits)
+        in_head = 0.0
+        in_layer = self._backward_bytes(bool(params.moe_layers))
+        if heads:
+            weight_gradient = 0 if run.task == "lora" else params.per_layer.embedding * sizes.operators.plain_bytes
+            in_head = 4 * sizes.gathered + weight_gradient
+            in_layer -= sizes.logits()
+        in_step = state.step - activations - logits
+        overhead = state.buffers + self._layer_graph_bytes(params) + max(in_head, in_layer, in_step)
         peak = state.weights + state.gradients + state.optimizer + activations + logits + overhead
         # The graph's private pool shares no block with the eager steps before it, nor fills gaps as they do.
         pool = _POOL * (activations + logits) if options.graphs == "iteration" else 0
@@ -130,69 +137,87 @@ class Estimator:
             steady_bytes=round(state.weights + state.gradients + state.optimizer + state.buffers),
             slack=round(_SLACK * peak),
             graph_pool=round(pool),
-            offloaded=round(options.offload_layers * (self._moe if held.moe else self._dense)),
+            offloaded=round(options.offload_layers * (self._moe if params.moe_layers else self._dense)),
             # The "GB" on a data sheet is close to what the driver reports in GiB.
             capacity_bytes=run.platform.memory_gb * GIB,
         )
 
-    def _working(self, moe: bool) -> float:
+    def _backward_bytes(self, moe: bool) -> float:
         """A layer's backward pass holds its largest tensor's gradient, and all that it recomputes."""
-        each, kept = self._activations, self._moe if moe else self._dense
-        recomputed = each.layer(moe=moe) - kept * (self._options.recompute != "full")
-        return recomputed + each.largest(moe=moe) + 2 * each.gathered + moe * each.dispatch_buffers()
+        sizes = self._activations
+        recomputed = sizes.layer(moe=moe)
+        if self._options.recompute != "full":
+            recomputed -= self._moe if moe else self._dense
+        dispatched = sizes.dispatch_buffers() if moe else 0
+        return recomputed + sizes.largest(moe=moe) + 2 * sizes.gathered + dispatched
 
-    def _graphed(self, held: layers.Holding) -> float:
+    def _layer_graph_bytes(self, params: layers.RankParameters) -> float:
         """Each layer's graphs keep a copy of their input, and the gradient of their output."""
-        return 2 * (held.dense + held.moe) * self._activations.hidden * (self._options.graphs == "layers")
+        return 2 * params.layers * self._activations.hidden if self._options.graphs == "layers" else 0
 
     def _kept(self, chunk: pipeline.Chunk) -> float:
         """Activations that one microbatch leaves in one virtual stage."""
         options, count, hidden = self._options, chunk.dense + chunk.moe, self._activations.hidden
-        each = (chunk.dense * self._dense + chunk.moe * self._moe + self._ends(chunk) * self._plain_excess) / max(
-            count, 1
-        )
+        total = chunk.dense * self._dense + chunk.moe * self._moe + self._bf16_layers(chunk) * self._plain_excess
+        per_layer = total / count if count else 0
         # An MTP layer is a layer whose input is made of two normed hidden states.
         mtp = chunk.mtp * ((self._moe if self._model.experts else self._dense) + 4 * hidden)
         if options.recompute == "full" and options.recompute_method == "uniform":
             size = max(options.recompute_layers, 1)
-            return (-(-count // size) + chunk.mtp) * hidden + (min(size, count) - 1) * each * (count > 0)
+            groups = -(-count // size)
+            return (groups + chunk.mtp) * hidden + (min(size, count) - 1) * per_layer
         if options.recompute == "full":
             recomputed = min(options.recompute_layers, count)
-            return recomputed * hidden + (count - recomputed) * each + mtp
-        # One offloaded layer is always on its way.
-        return (count - max(0, min(options.offload_layers, count) - 1)) * each + mtp
+            return recomputed * hidden + (count - recomputed) * per_layer + mtp
+        # One offloaded layer is always still being copied to the host.
+        offloaded = max(0, min(options.offload_layers, count) - 1)
+        return (count - offloaded) * per_layer + mtp
 
-    def _ends(self, chunk: pipeline.Chunk) -> int:
-        """How many of its layers stay in BF16."""
-        return min(chunk.embedding + chunk.loss, chunk.dense + chunk.moe) * self._options.plain_ends
+    def _bf16_layers(self, chunk: pipeline.Chunk) -> int:
+        """How many of its layers stay in BF16, as the first or last of a quantized model."""
+        if not self._options.plain_ends:
+            return 0
+        return min(int(chunk.embedding) + int(chunk.loss), chunk.dense + chunk.moe)
 
-    def _state(self, chunks: tuple[pipeline.Chunk, ...], held: layers.Holding) -> _State:
-        run, options, each, plain = self._run, self._options, held.each, self._activations.operators.plain
+    def _state(self, chunks: tuple[pipeline.Chunk, ...], params: layers.RankParameters) -> _State:
+        run, options, per_layer, plain = (
+            self._run,
+            self._options,
+            params.per_layer,
+            self._activations.operators.plain_bytes,
+        )
         weight = _weight_bytes(run, options)
-        ends = sum(map(self._ends, chunks)) / max(held.dense + held.moe, 1)
-        weight += ends * (plain - weight)
-        common, experts = held.linear * weight + held.tables * plain, held.experts * weight
-        if sharded := options.fsdp or options.torch_fsdp2:
-            # FSDP holds two units whole: the one at work and the one on its way.
-            layer = each.attention + (each.shared + each.experts if held.moe else each.mlp)
-            buffers = 2 * max(layer, held.tables and each.embedding) * (weight + options.grad_bytes)
-        else:  # Transformer Engine hands autograd one stand-in gradient for each shape of weight
-            expert = each.experts / max(self._activations.operators.local_experts, 1)
-            shapes = each.attention + each.mlp * (held.dense > 0) + (each.shared + expert) * (held.moe > 0)
-            buffers = shapes * plain * (run.task != "lora")
+        bf16_share = sum(map(self._bf16_layers, chunks)) / max(params.layers, 1)
+        weight += bf16_share * (plain - weight)
+        common, experts = params.linear * weight + params.tables * plain, params.experts * weight
+        sharded = options.fsdp or options.torch_fsdp2
+        if sharded:  # FSDP holds two units whole: the one in use, and the one that is being gathered
+            layer = per_layer.attention + (per_layer.shared + per_layer.experts if params.moe_layers else per_layer.mlp)
+            unit = max(layer, per_layer.embedding) if params.tables else layer
+            buffers = 2 * unit * (weight + options.grad_bytes)
+        elif run.task == "lora":
+            buffers = 0.0
+        else:  # Transformer Engine hands autograd one dummy gradient for each shape of weight
+            shapes = per_layer.attention
+            if params.dense_layers:
+                shapes += per_layer.mlp
+            if params.moe_layers:
+                shapes += per_layer.shared + per_layer.experts / max(self._activations.operators.local_experts, 1)
+            buffers = shapes * plain
         # With BF16 gradients, the measured runs of the precision-aware optimizer hold what its master weights save.
-        buffers += 2 * held.stepped * (options.precision_aware and options.grad_bytes == 2 and run.precision == "bf16")
+        if options.precision_aware and options.grad_bytes == 2 and run.precision == "bf16":
+            buffers += 2 * params.stepped
         return _State(
-            weights=common / held.copies + experts / held.expert_copies if sharded else common + experts,
-            gradients=(held.shard if sharded else held.trained) * options.grad_bytes,
-            optimizer=held.stepped * _optimizer_bytes(run, options),
+            weights=common / params.copies + experts / params.expert_copies if sharded else common + experts,
+            gradients=(params.shard if sharded else params.trained) * options.grad_bytes,
+            optimizer=params.stepped * _optimizer_bytes(run, options),
             buffers=buffers,
-            step=held.stepped * _step_bytes(options),
+            step=params.stepped * _step_bytes(options),
         )
 
 
 def _step_bytes(options: Options) -> int:
-    """For one parameter: an FP32 copy of a BF16 gradient. The precision-aware optimizer has one with small moments."""
+    """For one parameter: an FP32 copy of a BF16 gradient, unless a precision-aware optimizer has FP32 moments."""
     return 4 if options.grad_bytes < 4 and not (options.precision_aware and options.moment_bytes == 8) else 0
 
 
@@ -217,9 +242,6 @@ def _optimizer_bytes(run: Run, options: Options) -> int:
     return master + (4 if options.muon else options.moment_bytes)
 
 
-TIGHT_SHARE = 0.8  # the rest is for the trainer's processes, the data loaders and the bucket mounts
-
-
 @dataclass(frozen=True, kw_only=True)
 class HostMemory:
     offloaded_bytes: int
@@ -232,7 +254,7 @@ class HostMemory:
 
     @property
     def tight(self) -> bool:
-        return self.needed_bytes > TIGHT_SHARE * self.capacity_bytes
+        return self.needed_bytes > _TIGHT_HOST_SHARE * self.capacity_bytes
 
 
 def host_memory(run: Run, memory: Memory | None) -> HostMemory | None:
@@ -240,6 +262,6 @@ def host_memory(run: Run, memory: Memory | None) -> HostMemory | None:
         return None
     return HostMemory(
         offloaded_bytes=memory.offloaded * run.gpus_per_node,
-        checkpoint_bytes=run.checkpoint.cost.bytes // run.nodes * run.checkpoint.async_save,
+        checkpoint_bytes=run.checkpoint.cost.bytes // run.nodes if run.checkpoint.async_save else 0,
         capacity_bytes=machine_of(run)["hostMemoryGb"] * GIB,
     )

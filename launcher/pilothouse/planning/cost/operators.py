@@ -64,17 +64,17 @@ class Operators:
         self._run, self._model, self._options = run, model, options
         layout = run.layout
         self.tokens = run.micro_batch_size * run.sequence_length / layout.cp
-        self._own = self.tokens / layout.tp if layout.sequence else self.tokens  # those between the products
-        self.plain = 4 if run.precision == "fp32" else 2
-        self.operand = OPERAND_BYTES[run.precision]
+        self._own_tokens = self.tokens / layout.tp if layout.sequence else self.tokens  # outside the TP region
+        self.plain_bytes = 4 if run.precision == "fp32" else 2  # of an element that is not quantized
+        self.operand_bytes = OPERAND_BYTES[run.precision]
         # A product keeps its input only for the weight's gradient, which a frozen weight does not have.
-        self._saved = 0 if run.task == "lora" else self.operand
-        self.hidden = self._own * model.hidden * self.plain  # what passes from layer to layer
+        self._saved_bytes = 0 if run.task == "lora" else self.operand_bytes
+        self.hidden = self._own_tokens * model.hidden * self.plain_bytes  # the bytes that pass from layer to layer
         self.local_experts = model.experts // layout.ep
         # Every rank waits for the one with the most tokens: the expected largest of EP normal draws.
-        spread = _LOAD_SPREAD * options.real_routing / math.sqrt(max(self.local_experts * layers, 1))
+        spread = _LOAD_SPREAD / math.sqrt(max(self.local_experts * layers, 1)) if options.real_routing else 0
         self.imbalance = 1 + spread * math.sqrt(2 * math.log(layout.ep))
-        self.routed = self.tokens / layout.tp * model.topk * layout.etp * self.imbalance  # a rank's experts get these
+        self.routed = self.tokens / layout.tp * model.topk * layout.etp * self.imbalance  # tokens for a rank's experts
 
     def layer(self, *, moe: bool) -> list[Operator]:
         scope = "moe_router" if moe else "mlp"
@@ -89,27 +89,28 @@ class Operators:
         product = Product(self.tokens, model.hidden, width, quantized=False)
         return [
             Operator("", 0.5, moved=2 * self.hidden),
-            Operator("", 1, kept=logits * self.plain, product=product),
-            Operator("", 3, kept=0 if fused else 4 * logits, moved=logits * (2 * self.plain if fused else 24)),
+            Operator("", 1, kept=logits * self.plain_bytes, product=product),
+            Operator("", 3, kept=0 if fused else 4 * logits, moved=logits * (2 * self.plain_bytes if fused else 24)),
         ]
 
     def _linear(self, scope: str, modules: tuple[str, ...], product: Product, kept: float = 0.0) -> Operator:
         """A quantized product first finds its input's scale, and casts it by rows and by columns."""
-        if self.operand >= self.plain:
+        if self.operand_bytes >= self.plain_bytes:
             return Operator(scope, 1, modules, kept, 0, product)
         return Operator(scope, 1.5, modules, kept, product.rows * product.weights * product.inputs * 5, product)
 
     def _residual(self, scope: str) -> list[Operator]:
         """Around each half of a layer: the sum that is its input, with a dropout mask, and the norm."""
-        elements = self._own * self._model.hidden
-        adapter = self.hidden * (self._run.task == "lora" and scope == "attn")
+        elements = self._own_tokens * self._model.hidden
+        mask = elements if self._options.dropout else 0
+        adapter = self.hidden if self._run.task == "lora" and scope == "attn" else 0
         return [
-            Operator(scope, 0.5, (), self.hidden + elements * self._options.dropout + adapter, 3 * self.hidden),
-            Operator(scope, 0.5, ("layernorm",), elements * self._saved, 2 * self.hidden),
+            Operator(scope, 0.5, (), self.hidden + mask + adapter, 3 * self.hidden),
+            Operator(scope, 0.5, ("layernorm",), elements * self._saved_bytes, 2 * self.hidden),
         ]
 
     def _attention(self) -> list[Operator]:
-        run, model, plain = self._run, self._model, self.plain
+        run, model, plain = self._run, self._model, self.plain_bytes
         heads = model.heads / run.layout.tp
         if model.kv_lora_rank:
             key, value, before = model.qk_nope_dim + model.qk_rope_dim, model.v_head_dim, self._latent_projections()
@@ -118,36 +119,41 @@ class Operators:
         # The causal mask leaves half of the keys.
         windowed = min(model.window_layers, model.layers) / model.layers
         keys = (1 - windowed) * run.sequence_length / 2 + windowed * min(model.window, run.sequence_length / 2)
-        scores, output = Scores(self.tokens * heads, keys, key + value, run.layout.cp), self.tokens * heads * value
+        scores = Scores(self.tokens * heads, keys, key + value, run.layout.cp)
+        output = self.tokens * heads * value
         # The kernel keeps its output. In BF16 the projection keeps that same tensor, and otherwise a quantized copy.
-        copies = (self._saved < plain) + (run.layout.cp > 1)
+        copies = 1 if self._saved_bytes < plain else 0
+        if run.layout.cp > 1:
+            copies += 1
         calls = 2 + 2 * (run.layout.cp - 1)
         return [
             *before,
             Operator("attn", calls, ("core_attn",), copies * output * plain, scores=scores),
-            self._linear("attn", (), Product(self.tokens, heads * value, model.hidden), output * self._saved),
+            self._linear("attn", (), Product(self.tokens, heads * value, model.hidden), output * self._saved_bytes),
         ]
 
     def _projections(self) -> list[Operator]:
         model, tp = self._model, self._run.layout.tp
         queries, keys = model.heads * model.head_dim / tp, max(model.kv_groups / tp, 1) * model.head_dim
-        rotated = self.tokens * (queries + keys) * self.plain
+        rotated = self.tokens * (queries + keys) * self.plain_bytes
         product = Product(self.tokens, model.hidden, queries + 2 * keys)
-        found = [self._linear("attn", (), product, self.tokens * product.outputs * self.plain)]
+        found = [self._linear("attn", (), product, self.tokens * product.outputs * self.plain_bytes)]
         if model.family == "qwen":  # which normalises queries and keys, and so keeps them before and after
             found.append(Operator("attn", 1, (), rotated, 2 * rotated))
-        return found if model.family == "gpt3" else [*found, Operator("attn", 1, moved=2 * rotated)]
+        if model.family != "gpt3":  # RoPE
+            found.append(Operator("attn", 1, moved=2 * rotated))
+        return found
 
     def _latent_projections(self) -> list[Operator]:
         model, up = self._model, ("mla_up_proj",)
         heads, latents = model.heads / self._run.layout.tp, model.q_lora_rank + model.kv_lora_rank
         key = model.qk_nope_dim + model.qk_rope_dim
-        inputs = self.tokens * heads * (2 * key + model.v_head_dim) * self.plain
-        down = Product(self._own, model.hidden, latents + model.qk_rope_dim)
+        inputs = self.tokens * heads * (2 * key + model.v_head_dim) * self.plain_bytes
+        down = Product(self._own_tokens, model.hidden, latents + model.qk_rope_dim)
         values = Product(self.tokens, model.kv_lora_rank, heads * (model.qk_nope_dim + model.v_head_dim))
         return [
-            self._linear("attn", (), down, self._own * latents * (self.plain + self._saved)),
-            Operator("attn", 2, moved=2 * self._own * latents * self.plain),
+            self._linear("attn", (), down, self._own_tokens * latents * (self.plain_bytes + self._saved_bytes)),
+            Operator("attn", 2, moved=2 * self._own_tokens * latents * self.plain_bytes),
             self._linear("attn", up, Product(self.tokens, model.q_lora_rank or model.hidden, heads * key)),
             self._linear("attn", up, values),
             Operator("attn", 1.5, up, inputs, 1.5 * inputs),  # rotates, and puts the keys together
@@ -158,19 +164,22 @@ class Operators:
         return self._feed_forward(scope, modules, modules, up)
 
     def _feed_forward(
-        self, scope: str, modules: tuple[str, ...], of_act: tuple[str, ...], up: Product
+        self, scope: str, modules: tuple[str, ...], activation_modules: tuple[str, ...], up: Product
     ) -> list[Operator]:
-        gates, elements = 2 if self._model.gated_mlp else 1, up.rows * up.weights * up.outputs
-        stored = 1 if self._options.fp8_activation_input else self.plain
+        gates = 2 if self._model.gated_mlp else 1
+        elements = up.rows * up.weights * up.outputs
+        stored = 1 if self._options.fp8_activation_input else self.plain_bytes
         return [
             self._linear(scope, modules, up._replace(outputs=gates * up.outputs), gates * elements * stored),
-            Operator(scope, 0.5, of_act, elements * self._saved, (gates + 1) * elements * self.plain),
+            Operator(
+                scope, 0.5, activation_modules, elements * self._saved_bytes, (gates + 1) * elements * self.plain_bytes
+            ),
             self._linear(scope, modules, up._replace(inputs=up.outputs, outputs=up.inputs)),
         ]
 
     def _moe(self) -> list[Operator]:
         run, model, moe = self._run, self._model, ("moe",)
-        scores, routed = self._own * model.experts * 4, self.routed * model.hidden
+        scores, routed = self._own_tokens * model.experts * 4, self.routed * model.hidden
         up = Product(
             self.routed / self.local_experts, model.hidden, model.expert_ffn / run.layout.etp, self.local_experts
         )
@@ -178,16 +187,16 @@ class Operators:
         if self._options.fused_experts:  # the activation and its cast happen inside the products' kernels
             experts = [experts[0], *(each._replace(moved=0, calls=0) for each in experts[1:])]
         if model.linear_biases:  # which Megatron adds expert by expert, weighs, and joins again
-            experts.append(Operator("moe", 2, moe, moved=8 * routed * self.plain))
+            experts.append(Operator("moe", 2, moe, moved=8 * routed * self.plain_bytes))
         # Tokens are sorted by expert on arrival, and for the plain all-to-all also by rank before they leave.
         sorts = 1 if run.tuning.dispatcher or run.layout.ep == 1 else 2
-        sorting = Operator("moe", 2 * sorts, moe, moved=2 * sorts * routed * self.plain)
-        router = Product(self._own, model.hidden, model.experts, quantized=False)
+        sorting = Operator("moe", 2 * sorts, moe, moved=2 * sorts * routed * self.plain_bytes)
+        router = Product(self._own_tokens, model.hidden, model.experts, quantized=False)
         shared = self._mlp("moe_router", (*moe, "shared_experts"), model.shared_expert_ffn)
         return [
             Operator("moe_router", 3, moe, self.hidden + scores, self.hidden + 8 * scores, router),
             Operator("moe_preprocess", 2, moe, moved=2 * scores),
-            sorting._replace(kept=routed * self._saved),
+            sorting._replace(kept=routed * self._saved_bytes),
             *experts,
             sorting,
             *(shared if model.shared_expert_ffn else ()),

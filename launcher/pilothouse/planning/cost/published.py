@@ -50,7 +50,7 @@ class Difference:
 class Published:
     row: PublishedRun
     same_container: bool  # False: the row is that of the nearest container
-    differences: tuple[Difference, ...]  # the container and the GPU among them
+    differences: tuple[Difference, ...]  # including the container and the GPU
     same_model: bool = True  # False: overrides changed the model's shape, so a ratio of tokens means nothing
 
     def label(self) -> str:
@@ -90,9 +90,11 @@ def nearest_release(releases: Iterable[str], container: str) -> str:
 
 
 def _distance(release: str, container: str) -> tuple[int, int, int]:
+    """Sorts the nearest month first, then the newer month, then the nearest patch of the same month or the newest."""
     month, patch = _version(container) or (10**6, 10**6)
     its_month, its_patch = _version(release) or (0, 0)
-    return abs(its_month - month), -its_month, abs(its_patch - patch) if its_month == month else -its_patch
+    by_patch = abs(its_patch - patch) if its_month == month else -its_patch
+    return abs(its_month - month), -its_month, by_patch
 
 
 def container_of(image: str) -> str:
@@ -104,7 +106,7 @@ def container_of(image: str) -> str:
 def published_for(run: Run) -> Published | None:
     """The row for the run's model, task, system and precision, in the same container or else the nearest.
 
-    Of several such rows, that with the fewest other settings. None if there is none, or the run has no real GPUs.
+    Of several, it is the one with the fewest differences. None if there is none, or the run has no real GPUs.
     """
     if run.model is None or not run.platform.accelerator:
         return None

@@ -1,9 +1,8 @@
-"""Throughput estimates: the model of a step, with its range, and the published run that is nearest."""
+"""Throughput estimates: the modelled speed with its likely range, and the nearest published run."""
 
 import dataclasses
 import math
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pilothouse.errors import InputError
@@ -25,7 +24,8 @@ NEAR_GPUS = 16
 NEAR_SEQUENCE = 4
 MAX_TOKENS = 1e18
 _DGX_NETWORK = 50e9  # bytes a second for each GPU, at the least
-_REAL_ROUTING_DOUBT = 0.85  # assumed: no measured run says what uneven routing costs
+_REAL_ROUTING_LOW = 0.85  # widens the range downwards; assumed, as no measured run says what uneven routing costs
+_TOKEN_COUNT = re.compile(r"([0-9]{1,3}(?:[,_][0-9]{3})+|[0-9]*\.?[0-9]+(?:e\+?[0-9]{1,2})?) ?([kmbgt]?)")
 _SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 
 
@@ -49,59 +49,47 @@ class Estimate:
 
 
 def parse_tokens(text: str) -> int:
-    match = re.fullmatch(
-        r"([0-9]{1,3}(?:[,_][0-9]{3})+|[0-9]*\.?[0-9]+(?:e\+?[0-9]{1,2})?) ?([kmbgt]?)", text.strip().lower()[:64]
-    )
-    tokens = float(re.sub("[,_]", "", match[1])) * _SUFFIXES[match[2]] if match and len(text) < 64 else 0
+    match = _TOKEN_COUNT.fullmatch(text.strip().lower()) if len(text) < 64 else None
+    tokens = float(re.sub("[,_]", "", match[1])) * _SUFFIXES[match[2]] if match else 0
     if not 1 <= tokens <= MAX_TOKENS:
         raise InputError(f"--tokens {text!r:.60} is not a count from 1 to 1e18; write 15T, 500B, 1.5e12 or 2000000")
     return round(tokens)
 
 
-def near_rows(run: Run) -> tuple[list[PublishedRun], str]:
-    """The published runs that are worth comparing with, or why there are none."""
-    if not engine_of(run).has_script or not run.model:
-        return [], f"the published runs are Megatron-Bridge's, and this is the {run.engine} engine"
-    if not run.platform.accelerator:
-        return [], f"nothing is published for platform {run.platform.name}"
+def _near_rows(run: Run) -> list[PublishedRun]:
+    """The published runs that are worth comparing with. All are Megatron-Bridge's, of a model's stock shape."""
+    if not (engine_of(run).has_script and run.model and run.platform.accelerator):
+        return []
     if any(setting.startswith("model.") for setting in run.overridden.values()):
-        return [], f"the overrides change the shape of {run.model.name}"
-    what = f"{run.model.name} {run.task} in {run.precision} on {run.platform.gpu.upper()}"
-    rows = published.rows_for(run.model.name, run.task, run.platform.gpu, run.precision)
-    if not rows:
-        return [], f"NVIDIA has published no run of {what}"
-    rows = [
+        return []
+    return [
         row
-        for row in rows
+        for row in published.rows_for(run.model.name, run.task, run.platform.gpu, run.precision)
         if _factor(row.gpus, run.gpus) <= NEAR_GPUS and _factor(row.seq, run.sequence_length) <= NEAR_SEQUENCE
     ]
-    far = (
-        f"no published run of {what} is within {NEAR_GPUS}x of these GPUs and {NEAR_SEQUENCE}x of this sequence length"
-    )
-    return rows, "" if rows else far
 
 
-def anchor_for(run: Run, rows: Sequence[PublishedRun]) -> PublishedRun | None:
-    """The nearest in its container, and then in its sizes."""
+def anchor_for(run: Run) -> PublishedRun | None:
+    """The published run to compare with: the nearest in its container, and then in its sizes."""
     layout = run.layout
 
     def distance(row: PublishedRun) -> float:
         ours = (run.gpus, run.global_batch_size, run.micro_batch_size, layout.tp, layout.pp, layout.cp, layout.ep)
         return math.prod(map(_factor, ours, (row.gpus, row.gbs, row.mbs, row.tp, row.pp, row.cp, row.ep)))
 
-    # Revised rows come last.
-    return min(reversed(published.nearest(list(rows), published.container_of(run.image))), key=distance, default=None)
+    candidates = published.nearest(_near_rows(run), published.container_of(run.image))
+    return min(reversed(candidates), key=distance, default=None)  # reversed, since revised rows come last
 
 
 def why_no_speed(run: Run) -> str:
-    """For a run whose memory can be worked out."""
+    """Empty if the speed can be estimated. Call it only for a run whose memory can be."""
     if not engine_of(run).megatron:
-        return f"the {run.engine} engine is no Megatron trainer, and only those were measured"
+        return f"the {run.engine} engine is not a Megatron trainer, and only those were measured"
     return "" if run.platform.accelerator else f"platform {run.platform.name} has no GPU whose speed is known"
 
 
 def estimate(run: Run, anchor: PublishedRun | None = None) -> Estimate:
-    """The run must keep the size rules."""
+    """The run must satisfy the size rules."""
     assert run.model
     cost = step_cost(run, run.model)
     if not (anchor and _is_published(run, anchor)):
@@ -116,7 +104,7 @@ def modelled(run: Run, cost: StepCost, anchor: PublishedRun | None = None, rate:
     assert run.model
     rate, experts = rate or cost.rate, bool(run.model.experts)
     low, high = fitted()["range"]["moe" if experts else "dense"]
-    unmeasured = _REAL_ROUTING_DOUBT if experts and options_of(run, run.model).real_routing else 1
+    unmeasured = _REAL_ROUTING_LOW if experts and options_of(run, run.model).real_routing else 1
     return Estimate(
         tokens_per_s_per_gpu=rate,
         tflops_per_gpu=rate * flops_of(run) / 1e12,
@@ -130,7 +118,7 @@ def modelled(run: Run, cost: StepCost, anchor: PublishedRun | None = None, rate:
 
 
 def _is_published(run: Run, row: PublishedRun) -> bool:
-    """Whether NVIDIA ran this very benchmark, in this release and on links no faster than these."""
+    """Whether NVIDIA ran exactly this benchmark, in this release and on links no faster than these."""
     preset, tuning = run.preset, run.tuning
     assert preset
     theirs, graphs = as_published(run, row), preset.graphs.replace("none", "")
@@ -150,7 +138,7 @@ def as_published(run: Run, row: PublishedRun) -> Run:
     model, preset = run.model, run.preset
     assert model and preset
     same_sizes = (row.tp, row.pp) == (preset.tp, preset.pp)
-    fsdp = preset.fsdp and same_sizes if row.fsdp is None else row.fsdp
+    fsdp = (preset.fsdp and same_sizes) if row.fsdp is None else row.fsdp
     tuning = dataclasses.replace(
         run.tuning,
         fsdp=fsdp,

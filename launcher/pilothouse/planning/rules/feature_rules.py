@@ -115,39 +115,34 @@ def _graphs(run: Run, model: Model, options: Options) -> Iterator[str]:
             yield f"offloading activations allows {which}; {_NO_GRAPHS}"
         if options.recompute == "full" or (options.recompute and options.old_core):
             yield f"{options.recompute} recomputation allows {which}; {_NO_GRAPHS}"
-    if not options.old_core and (fault := _scope_fault(run, model, options)):
-        yield f"{fault}; change training.cudaGraphScope, or {_NO_GRAPHS}"
+    problem = "" if options.old_core else next(_scope_problems(run, model, options), "")
+    if problem:
+        yield f"{problem}; change training.cudaGraphScope, or {_NO_GRAPHS}"
 
 
-def _scope_fault(run: Run, model: Model, options: Options) -> str:
-    graphs, scope = run.tuning.graphs, set(run.tuning.graph_scope)
-    engine = graphs == "transformer_engine"
-    drops_tokens = any(word.startswith("--use_tokendrop") for word in run.arguments)
-    faults = {
-        "a CUDA graph of the full iteration takes no other scope": options.graphs == "iteration"
-        and bool(scope - {"full_iteration"}),
-        "transformer_engine graphs cannot capture the full iteration": engine and "full_iteration" in scope,
-        f"{model.name} has no MoE layer for a CUDA graph to capture": not model.experts
-        and bool(scope & {"moe", "moe_router", "moe_preprocess"}),
-        f"{model.name} has no dense mlp for a CUDA graph to capture": "mlp" in scope
-        and model.moe_layers >= model.layers,
-        "a CUDA graph takes the scope moe or moe_router, not both": "moe" in scope
-        and bool(scope & {"moe_router", "moe_preprocess"}),
-        "the CUDA graph scope moe needs dropped and padded tokens": "moe" in scope and not drops_tokens,
-        "the CUDA graph scope moe_preprocess needs moe_router": engine
-        and "moe_preprocess" in scope
-        and "moe_router" not in scope,
-        "recomputing moe excludes the CUDA graph scope moe_router": engine
-        and "moe_router" in scope
-        and "moe" in options.recompute_modules,
-        "overlapping the all-to-all excludes the CUDA graph scopes moe and mlp": engine
-        and options.a2a_overlap
-        and bool(scope & {"moe", "mlp"}),
-        "overlapping the all-to-all excludes the CUDA graph scope attn where attention has biases": options.a2a_overlap
-        and "attn" in scope
-        and model.linear_biases,
-    }
-    return next((text for text, found in faults.items() if found), "")
+def _scope_problems(run: Run, model: Model, options: Options) -> Iterator[str]:
+    scope = set(run.tuning.graph_scope)
+    te_graphs = run.tuning.graphs == "transformer_engine"
+    if options.graphs == "iteration" and scope - {"full_iteration"}:
+        yield "a CUDA graph of the full iteration takes no other scope"
+    if te_graphs and "full_iteration" in scope:
+        yield "transformer_engine graphs cannot capture the full iteration"
+    if not model.experts and scope & {"moe", "moe_router", "moe_preprocess"}:
+        yield f"{model.name} has no MoE layer for a CUDA graph to capture"
+    if "mlp" in scope and model.moe_layers >= model.layers:
+        yield f"{model.name} has no dense mlp for a CUDA graph to capture"
+    if "moe" in scope and scope & {"moe_router", "moe_preprocess"}:
+        yield "a CUDA graph takes the scope moe or moe_router, not both"
+    if "moe" in scope and not any(word.startswith("--use_tokendrop") for word in run.arguments):
+        yield "the CUDA graph scope moe needs dropped and padded tokens"
+    if te_graphs and "moe_preprocess" in scope and "moe_router" not in scope:
+        yield "the CUDA graph scope moe_preprocess needs moe_router"
+    if te_graphs and "moe_router" in scope and "moe" in options.recompute_modules:
+        yield "recomputing moe excludes the CUDA graph scope moe_router"
+    if te_graphs and options.a2a_overlap and scope & {"moe", "mlp"}:
+        yield "overlapping the all-to-all excludes the CUDA graph scopes moe and mlp"
+    if options.a2a_overlap and "attn" in scope and model.linear_biases:
+        yield "overlapping the all-to-all excludes the CUDA graph scope attn where attention has biases"
 
 
 def _moe(run: Run, model: Model, options: Options) -> Iterator[str]:
@@ -200,11 +195,8 @@ def _bridge_recipes(run: Run, model: Model, options: Options) -> Iterator[str]:
     no_section = (model.name, run.task) == ("llama3_8b", "sft") or (
         model.family == "gpt_oss" and not (oss_on_gb200 or preset.a2a_overlap)
     )
-    if (
-        no_section
-        and run.config_source == "script"
-        and (words := [word for word in run.arguments if word.startswith("comm_overlap.")])
-    ):
+    words = [word for word in run.arguments if word.startswith("comm_overlap.")]
+    if no_section and run.config_source == "script" and words:
         yield f"this preset has no comm_overlap section, so Hydra rejects {words[0]!r:.120}; remove the override"
 
 

@@ -41,10 +41,13 @@ def _unknown_keys(run: Run) -> Iterator[str]:
     known = bridge_keys()
     for word in run.arguments:
         # A key with + in front is meant to be new.
-        if (match := re.match(r"(\w+)\.(\w+)[=.]", word)) and match[2] not in known.get(match[1], [match[2]]):
-            section, name = match.groups()
-            keys = (
-                f"{other}.{key}" for other, names in known.items() for key in names if other == section or key == name
-            )
-            advice = did_you_mean(f"{section}.{name}", keys) or "remove it"
+        match = re.match(r"(\w+)\.(\w+)[=.]", word)
+        if not match:
+            continue
+        section, name = match.groups()
+        if section in known and name not in known[section]:
+            candidates: list[str] = []  # the section's own keys, and this name in other sections
+            for other, names in known.items():
+                candidates += [f"{other}.{key}" for key in names if other == section or key == name]
+            advice = did_you_mean(f"{section}.{name}", candidates) or "remove it"
             yield f"Megatron-Bridge v0.5 has no setting {section}.{name}; {advice}"

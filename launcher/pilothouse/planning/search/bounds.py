@@ -1,4 +1,4 @@
-"""The best speed that a choice of sizes could have, in a few microseconds for each."""
+"""An upper bound on the speed of a choice of sizes. It takes a few microseconds, so the search can try them all."""
 
 import dataclasses
 import functools
@@ -20,10 +20,11 @@ class Bounds:
 
     def __init__(self, run: Run, model: Model, tunings: Tunings) -> None:
         self._run, self._model, self._tunings = run, model, tunings
-        self._capacity = run.platform.memory_gb * GIB * model.modelled
+        self._capacity = run.platform.memory_gb * GIB if model.modelled else 0  # 0: unknown
         self._dense = min(layers.dense_layers(run, model), model.layers)
         self._busiest = functools.cache(self._busiest_of)
-        self._seconds, self._ranks = functools.cache(self._seconds_of), functools.cache(self._ranks_of)
+        self._seconds = functools.cache(self._seconds_of)
+        self._ranks = functools.cache(self._ranks_of)
 
     def best_rate(self, *, fsdp: bool, tp: int, pp: int, cp: int, vp: int, ep: int, mbs: int, gbs: int) -> float:
         """Tokens/s/GPU; 0 for sizes that cannot work."""
@@ -50,13 +51,19 @@ class Bounds:
             stages = pipeline.split(model, run.layout, options_of(run, model))
         except pipeline.SplitError:
             return frozenset()
-        chunks, sparse = pipeline.chunks_of(model, stages, self._dense), bool(model.experts)
-        counts = [(each.dense, each.moe + each.mtp * sparse, each.loss + each.mtp) for each in chunks]
+        counts = []
+        for chunk in pipeline.chunks_of(model, stages, self._dense):
+            moe = chunk.moe + chunk.mtp if model.experts else chunk.moe
+            counts.append((chunk.dense, moe, chunk.loss + chunk.mtp))
         return frozenset(tuple(map(sum, zip(*counts[rank::pp], strict=True))) for rank in range(pp))
 
     def _least_bytes(self, ways: int, ep: int) -> float:
-        """The MLPs, split this many `ways`: half a byte for a weight, 2 for its gradient, 6 for the optimizer."""
-        model, gates = self._model, 3 if self._model.gated_mlp else 2
-        experts = gates * model.hidden * model.experts * model.expert_ffn * (model.layers - self._dense)
-        dense, trained = gates * model.hidden * model.ffn * self._dense, self._run.task != "lora"
-        return (experts / ep + dense) / ways * (0.5 + 2 * trained) + (experts + dense) * 6 * trained / self._run.gpus
+        """A lower bound, from the MLPs split `ways` ways: 0.5 bytes for a weight, 2 for its gradient, 6 for Adam."""
+        model = self._model
+        matrices = 3 if model.gated_mlp else 2
+        experts = matrices * model.hidden * model.experts * model.expert_ffn * (model.layers - self._dense)
+        dense = matrices * model.hidden * model.ffn * self._dense
+        per_gpu = (experts / ep + dense) / ways
+        if self._run.task == "lora":
+            return per_gpu * 0.5
+        return per_gpu * (0.5 + 2) + (experts + dense) * 6 / self._run.gpus

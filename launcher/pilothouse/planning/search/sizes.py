@@ -17,17 +17,17 @@ _MICRO_BATCHES = (1, 2, 4, 8)
 _MIN_TOKENS_PER_CP_RANK = 2048
 _MAX_BATCH_CHANGE = 1.25
 # Settings that follow from the sizes unless the user gives them.
-_FOLLOWERS = ("parallelism.etp", "parallelism.layout", "parallelism.sequence")
+_DERIVED = ("parallelism.etp", "parallelism.layout", "parallelism.sequence")
 
 
 def pinned(run: Run, setting: str) -> bool:
-    """An override in the arguments beats any --set."""
+    """Whether an override in workload.arguments fixes the setting, so that no --set could change it."""
     return setting in run.overridden.values()
 
 
 def without_own_choices(run: Run) -> Run:
     """The run as it would be with the values that follow from the sizes set to null."""
-    freed = {name for name in _FOLLOWERS if name in run.asked and not pinned(run, name)}
+    freed = {name for name in _DERIVED if name in run.asked and not pinned(run, name)}
     preset, layout = run.preset, run.layout
     if "parallelism.layout" in freed:
         layout = dataclasses.replace(layout, stages=default_stages(run, layout.pp * layout.vp))
@@ -37,16 +37,16 @@ def without_own_choices(run: Run) -> Run:
 
 
 def sizes_for(run: Run, model: Model) -> Iterator[dict[str, int]]:
-    """Combinations worth checking. The rules have the last word."""
+    """Combinations worth checking. Some of them may still break a rule."""
     options, interleaves = options_of(run, model), engine_of(run).megatron
 
     def choices(name: str, free: list[int]) -> list[int]:
-        # Without a memory model, the sizes that the run has are the only ones that we can stand behind.
+        # Without a memory model, the sizes that the run has are the only ones known to fit.
         return [size_of(run, name)] if pinned(run, SETTINGS[name]) or not model.modelled else free
 
     factors = divisors(run.gpus)
-    flat = model.tied_embeddings and not interleaves
-    deepest = 1 if flat else min(model.layers, _MAX_PP)
+    no_pipeline = model.tied_embeddings and not interleaves
+    deepest = 1 if no_pipeline else min(model.layers, _MAX_PP)
     widest_cp = max(run.sequence_length // _MIN_TOKENS_PER_CP_RANK, 1) if allows_cp(run) else 1
     slots = model.layers + options.embedding_slot + options.loss_slot
     stage_counts = {*divisors(slots), *map(int, model.layouts), run.layout.pp * run.layout.vp}
@@ -67,7 +67,7 @@ def sizes_for(run: Run, model: Model) -> Iterator[dict[str, int]]:
             choices("vp", [n for n in interleaved if n == 1 or (pp > 1 and interleaves)]),
             choices("mbs", list(_MICRO_BATCHES) if batches_help else [1]),
         ):
-            if gbs := _batch(run, mbs * dp * (pp if vp > 1 else 1)):
+            if gbs := _global_batch(run, mbs * dp * (pp if vp > 1 else 1)):
                 for ep in choices("ep", _expert_sizes(run, model, pp)):
                     yield {"tp": tp, "pp": pp, "cp": cp, "vp": vp, "ep": ep, "mbs": mbs, "gbs": gbs}
 
@@ -76,7 +76,7 @@ def _expert_sizes(run: Run, model: Model, pp: int) -> list[int]:
     return [n for n in divisors(model.experts or 1) if run.gpus % (n * pp) == 0]
 
 
-def _batch(run: Run, step: int) -> int | None:
+def _global_batch(run: Run, step: int) -> int | None:
     """The batch decides what the model learns, so one that the user chose stays. The preset's may be rounded."""
     gbs = run.global_batch_size
     if gbs % step == 0:

@@ -28,10 +28,8 @@ class Sampler:
             for position in range(first, first + self._batch):
                 epoch, place = divmod(position, self._count)
                 if epoch != shuffled_epoch:
-                    shuffled_epoch, order = (
-                        epoch,
-                        numpy.random.RandomState([self._seed, epoch]).permutation(self._count),
-                    )
+                    shuffled_epoch = epoch
+                    order = numpy.random.RandomState([self._seed, epoch]).permutation(self._count)
                 batch.append(int(order[place]))
             yield batch
 

@@ -99,14 +99,14 @@ def test_an_estimate_needs_no_published_run(recipe, change):
 @pytest.mark.parametrize(
     ("recipe", "change", "why"),
     [
-        ("smoke", "", "no Megatron trainer"),
+        ("smoke", "", "smoke engine"),
         ("8b", "/platform=local", "no GPU whose speed"),
         ("405b", "gpus=100", "must divide"),
     ],
 )
 def test_without_an_estimate_the_plan_says_why(recipe, change, why):
-    outlook = outlook_for(plan(recipe, change))
-    assert outlook.estimate is None and why in outlook.estimate_note
+    forecast = outlook_for(plan(recipe, change))
+    assert forecast.estimate is None and why in forecast.estimate_note
 
 
 def test_graphs_save_the_hosts_time_and_a_whole_iterations_saves_the_most():
@@ -169,10 +169,10 @@ def test_spares_are_the_rest_of_nearly_full_racks_or_one_node_in_32(recipe, chan
 
 def test_a_budget_pays_for_faults_saves_and_spares():
     words = "mode=train data.allowMock=true tokens=1T"
-    outlook = outlook_for(plan("405b", words), tokens=10**12, price=10)
-    budget = outlook.budget(outlook.plan.run, outlook.estimate)
-    assert budget.goodput == outlook.checkpoints.goodput < 0.995
-    assert budget.cost_usd == pytest.approx(10 * outlook.estimate.gpu_hours(10**12) / budget.goodput * 288 / 256)
+    forecast = outlook_for(plan("405b", words), tokens=10**12, price=10)
+    budget = forecast.budget(forecast.plan.run, forecast.estimate)
+    assert budget.goodput == forecast.checkpoints.goodput < 0.995
+    assert budget.cost_usd == pytest.approx(10 * forecast.estimate.gpu_hours(10**12) / budget.goodput * 288 / 256)
 
 
 def test_a_short_recipe_is_not_charged_its_own_save_interval_over_many_tokens():

@@ -103,10 +103,10 @@ def test_a3_mega_gets_no_dispatcher_that_would_need_rdma():
 
 
 def test_suggestions_within_3_percent_of_the_one_that_leads_them_share_its_rank():
-    outlook = outlook_for(plan("70b"), suggestions=1)
-    ((one, estimate),) = outlook.suggestions
+    forecast = outlook_for(plan("70b"), suggestions=1)
+    ((one, estimate),) = forecast.suggestions
     found = tuple((dataclasses.replace(one, rate=rate), estimate) for rate in (100, 98, 96, 94, 80))
-    assert dataclasses.replace(outlook, suggestions=found).ranks == [1, 1, 3, 3, 5]
+    assert dataclasses.replace(forecast, suggestions=found).ranks == [1, 1, 3, 3, 5]
 
 
 def test_an_override_that_leaves_a_rank_no_expert_gets_no_suggestion():

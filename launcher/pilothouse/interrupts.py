@@ -9,9 +9,10 @@ from typing import Any
 
 @contextlib.contextmanager
 def stops_handled_by(handler: Any) -> Iterator[None]:
-    """Ctrl-C, CI's SIGTERM and a closed terminal. Under nohup, the last stays ignored."""
-    hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
-    stops = (signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else []))
+    """Sets the handler for Ctrl-C, SIGTERM and a closed terminal. Under nohup, a closed terminal stays ignored."""
+    stops = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        stops.append(signal.SIGHUP)
     previous = [signal.signal(number, handler) for number in stops]
     try:
         yield
@@ -21,5 +22,5 @@ def stops_handled_by(handler: Any) -> Iterator[None]:
 
 
 def stoppable() -> AbstractContextManager[None]:
-    """Every such signal is treated like Ctrl-C."""
+    """Inside it, each of those signals raises KeyboardInterrupt, as Ctrl-C does."""
     return stops_handled_by(signal.default_int_handler)

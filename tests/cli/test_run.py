@@ -67,6 +67,13 @@ def test_ctrl_c_leaves_no_process_behind(tmp_path, number):
     assert cli("report", tmp_path / "out", "--json").json["status"] == "interrupted"
 
 
+def test_the_last_lines_of_a_launcher_that_fails_are_shown(tmp_path):
+    (tmp_path / "launcher.sh").write_text("echo first words; echo last words; exit 3")
+    options = ("--set=workload.gpus=1,workload.max_workload_restarts=0", "--out", tmp_path / "out")
+    result = cli("run", "smoke", *options, f"--set-file=workload_launcher={tmp_path}/launcher.sh")
+    assert result.code == 1 and "  first words\n  last words\n" in result.err
+
+
 def test_an_out_that_is_a_file_is_refused(tmp_path):
     (tmp_path / "file").write_text("mine")
     result = cli("run", "smoke", "--out", tmp_path / "file")

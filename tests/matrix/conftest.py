@@ -4,14 +4,14 @@ from google.auth.credentials import AnonymousCredentials
 from google.cloud import storage
 from matrix_cluster import Cluster
 
-from pilothouse.sweeps.backends import ClusterVenue
+from pilothouse.sweeps.backends import ClusterBackend
 from support.commands import free_port
 
 
 @pytest.fixture
 def cluster(apiserver, namespace, tmp_path, monkeypatch):
     made = Cluster(apiserver, namespace, tmp_path)
-    monkeypatch.setattr(ClusterVenue, "wait", lambda site: made.wait())
+    monkeypatch.setattr(ClusterBackend, "wait", lambda backend: made.wait())
     return made
 
 

@@ -58,7 +58,11 @@ def test_releases_of_changed_and_removed_cases_go_and_stop_removes_the_rest(clus
     cluster.run(write_matrix(tmp_path, SCRIPT, [{"name": ["changed", "removed", "unchosen"]}]))
     before = {name: item["metadata"]["uid"] for name, item in cluster.jobsets().items()}
     path = write_matrix(tmp_path, SCRIPT, [{"name": "changed", "script": "false"}, {"name": "unchosen"}])
-    cluster.run(path, "-k", "changed")
+    (notice,) = [line for line in cluster.run(path, "-k", "changed").err.splitlines() if line.startswith("Stopped")]
+    assert [name for name in ("changed", "removed", "unchosen") if release_of("m", name) in notice] == [
+        "changed",
+        "removed",
+    ]
     kept = {name: item["metadata"]["uid"] == before[name] for name, item in cluster.jobsets().items()}
     assert kept == {release_of("m", "changed"): False, release_of("m", "unchosen"): True}
     assert cli("matrix", "stop", path, *cluster.options).code == 0 and cluster.leftovers() == []

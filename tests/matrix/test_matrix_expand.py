@@ -227,7 +227,7 @@ def test_invalid_layouts_are_listed_as_skipped(tmp_path):
         (
             {"reshard_tp_size": 2, "workload.arguments": [["model.tensor_model_parallel_size=1"]]},
             [],
-            "loses to an override",
+            "check.reshard.tp=2",
         ),
     ],
 )

@@ -19,7 +19,7 @@ from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
 from pilothouse.sweeps.cases import load_matrix
 from pilothouse.sweeps.preparation import prepare_cases
-from pilothouse.sweeps.records import RecordFolder, open_ledger
+from pilothouse.sweeps.records import RecordFolder, open_records
 from pilothouse.sweeps.references import References
 from support.commands import cli
 
@@ -214,7 +214,7 @@ def test_a_run_on_a_terminal_shows_a_table_and_continues_after_sigterm(tmp_path)
 
 def test_two_commands_cannot_share_a_folder(tmp_path):
     path = write_matrix(tmp_path, {"script": "true"})
-    with open_ledger(tmp_path / "out", "m"):
+    with open_records(tmp_path / "out", "m"):
         assert "is using" in refused("run", path, "--local", "--out", tmp_path / "out")
 
 

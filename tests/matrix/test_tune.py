@@ -85,7 +85,7 @@ def test_trials_of_a_long_run_learn_from_running_out_of_memory_and_go_on_after_a
 
     spent = cli(*words, "--trials", 9, "--gpu-hours", second.json["gpu_hours"] * 1.01)
     assert (spent.code, len(spent.json["trials"]), len(cluster.uids)) == (0, 4, 4)
-    assert "pass the budget" in spent.json["stopped"]
+    assert "exceed the budget" in spent.json["stopped"]
 
 
 @pytest.mark.slow

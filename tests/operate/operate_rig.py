@@ -3,8 +3,10 @@
 import copy
 import dataclasses
 import functools
+import subprocess
 import time
 
+from pilothouse.clients import helm
 from pilothouse.cluster.doctor.access_checks import jobs_of
 from pilothouse.values.recipes import request_for
 from pilothouse.values.rendering import render
@@ -34,6 +36,13 @@ def step_line(step, seconds=62.53, loss=2.5, total=50):
 @functools.cache
 def rendered(*sets, recipe=None):
     return render(dataclasses.replace(request_for(recipe, None), name="x").with_set(*sets))
+
+
+def install_another_chart(name, kubeconfig, namespace, folder):
+    (chart := folder / "database").mkdir()
+    (chart / "Chart.yaml").write_text("apiVersion: v2\nname: database\nversion: 1.0.0\n")
+    command = [helm.executable(), "install", name, chart, "-n", namespace, "--kubeconfig", kubeconfig]
+    subprocess.run(command, check=True, capture_output=True)
 
 
 class FakeRun:

@@ -1,14 +1,14 @@
 import io
 import shlex
-import subprocess
 from unittest import mock
 
 import pytest
-from operate_rig import FakeRun, rendered
+from operate_rig import FakeRun, install_another_chart, rendered
 
 from pilothouse.clients import helm
 from pilothouse.clients.request import Request, Target
 from pilothouse.clients.storage import open_storage
+from pilothouse.status.progress import Progress
 from support.checkpoint_folders import Trained
 from support.commands import cli
 
@@ -89,14 +89,12 @@ def test_delete_does_not_ask_otherwise(installed, situation):
         installed.admit()
     elif situation == "no JobSet":
         installed.remove(installed.jobset)
-    result = installed.cli("delete", "x", *["--yes"] * (situation == "yes"))
+    result = installed.cli("delete", "x", *(["--yes"] if situation == "yes" else []))
     assert (result.code, result.err, remains(installed)) == (0, "", [])
 
 
 def test_delete_leaves_other_releases_alone(queued, tmp_path):
-    (tmp_path / "Chart.yaml").write_text("apiVersion: v2\nname: database\nversion: 1.0.0\n")
-    install = [helm.executable(), "install", "db", tmp_path, "-n", queued.namespace, "--kubeconfig", queued.kubeconfig]
-    subprocess.run(install, check=True, capture_output=True)
+    install_another_chart("db", queued.kubeconfig, queued.namespace, tmp_path)
     before = remains(queued)
     assert "helm uninstall db" in queued.cli("delete", "db", "--yes").err
     assert "not installed with Helm" in queued.cli("delete", "x", "--yes").err
@@ -156,7 +154,7 @@ def test_rollback_refuses_before_it_stops_anything_and_then_keeps_all_other_valu
 
 
 def test_a_step_that_is_pruned_while_the_run_stops_leaves_the_run_as_it_was(training, monkeypatch):
-    monkeypatch.setattr("pilothouse.releases.control.wait_until_stopped", lambda *_: training.trained.save(30))
+    monkeypatch.setattr("pilothouse.releases.driver.Driver.wait_for_pods", lambda *_: training.trained.save(30))
     assert "are 20, 30" in training.cli("rollback", "x", "--step", 10).err
     assert training.read(training.workload)["spec"]["active"] is True
 
@@ -178,7 +176,7 @@ def test_update_shows_the_difference_and_installs_only_once_the_pods_have_saved(
     assert training.read(training.workload)["spec"]["active"] is True
 
     training.remove(pod)
-    with mock.patch("pilothouse.releases.control.wait_until_stopped", lambda *_: training.trained.save(23)):
+    with mock.patch("pilothouse.releases.driver.Driver.wait_for_pods", lambda *_: training.trained.save(23)):
         done = training.cli(*change, "--json").json
     assert (done["updated"], done["saved_step"]) == (True, 23)
     before["training"]["learningRate"], before["workload"]["hfToken"] = "1e-4", "hf_another"
@@ -198,6 +196,51 @@ def test_update_refuses_before_it_stops_anything(training):
     assert "could never start" in training.cli("update", "x", "--set", "workload.serviceAccountName=gone").err
     assert "no earlier values" in training.cli("update", "x", "--undo").err
     assert training.read(training.workload)["spec"]["active"] is True
+
+
+def report_progress(monkeypatch, **progress):
+    """The test API server has no kubelet, and so no logs."""
+    monkeypatch.setattr("pilothouse.releases.update.read_progress", lambda *_, **__: Progress(**progress))
+
+
+@pytest.mark.parametrize("progress", [{"step": 17}, {"log_problem": "no kubelet"}], ids=["17 steps", "unknown steps"])
+def test_only_discard_steps_lets_update_stop_a_run_that_has_no_checkpoints(installed, monkeypatch, progress):
+    installed.admit()
+    installed.stages(workload="ready")
+    report_progress(monkeypatch, **progress)
+    change = ("update", "x", "--set=training.steps=60", "--skip-checks", "--json")
+    for words in (change, (*change, "--force", "--yes")):
+        refused = installed.cli(*words)
+        assert refused.code == 2 and "--discard-steps" in refused.err and str(progress.get("step", "")) in refused.err
+    assert installed.read(installed.workload)["spec"]["active"] is True and "training" not in values(installed)
+    assert installed.cli(*change, "--discard-steps").json["updated"] and values(installed)["training"] == {"steps": 60}
+
+
+def test_only_force_lets_update_install_a_run_that_does_not_fit(installed):
+    too_big = ("update", "x", "--gpus", "8", "-tp", "4", "-pp", "2", "--skip-checks", "--json")
+    refused = installed.cli(*too_big, "--discard-steps")
+    assert refused.code == 2 and "--force" in refused.err and "workload" not in values(installed)
+    assert installed.cli(*too_big, "--force").json["updated"] and values(installed)["workload"]["gpus"] == "8"
+
+
+def test_undo_discards_no_steps_either_unless_asked(installed, monkeypatch):
+    assert installed.cli("update", "x", "--set=training.steps=60", "--skip-checks").code == 0
+    updated = FakeRun(installed.api, installed.namespace, rendered("queue=a4x"), create=False)
+    updated.admit()
+    updated.stages(workload="ready")
+    report_progress(monkeypatch, step=17)
+    refused = updated.cli("update", "x", "--undo")
+    assert refused.code == 2 and "--discard-steps" in refused.err and "training" in values(updated)
+    assert updated.cli("update", "x", "--undo", "--discard-steps").code == 0 and "training" not in values(updated)
+
+
+def test_undo_leaves_alone_another_charts_release_that_has_taken_the_name(installed, tmp_path):
+    assert installed.cli("update", "x", "--set=training.steps=60", "--skip-checks").code == 0
+    helm.uninstall("x", Target(kubeconfig=installed.kubeconfig, namespace=installed.namespace))
+    install_another_chart("x", installed.kubeconfig, installed.namespace, tmp_path)
+    before = remains(installed)
+    refused = installed.cli("update", "x", "--undo")
+    assert (refused.code, remains(installed)) == (2, before) and "helm uninstall x" in refused.err
 
 
 @pytest.mark.parametrize("words", [("rollback", "x", "--step", 10), ("update", "x", "--set=owner=a", "--skip-checks")])

@@ -12,7 +12,8 @@ from operate_rig import FakeRun, conditions, rendered, wait_for_access
 from pilothouse.clients.kube import connect
 from pilothouse.clients.request import Target
 from pilothouse.cluster.doctor import installation, node_checks, queue_checks
-from pilothouse.cluster.doctor.examination import GCS_DRIVER, examine
+from pilothouse.cluster.doctor.bucket_checks import GCS_DRIVER
+from pilothouse.cluster.doctor.examination import examine
 from pilothouse.values import requirements
 from pilothouse.values.rendering import Rendered
 from support import ROOT
@@ -200,7 +201,7 @@ def test_what_is_read_of_a_bucket_and_what_is_not(api, bucket):
 
 def test_cluster_toolkits_dra_driver_is_named(api):
     with replaced(api, dra_driver("25.8.0"), dra_driver("25.3.0")):
-        assert_only(problems(api), "warning dra-driver: .*25.3.0 never forgets a node")
+        assert_only(problems(api), "warning dra-driver: .*25.3.0 ")
 
 
 def test_the_nodes_are_counted_for_the_trainers_and_not_for_a_later_stage(api):

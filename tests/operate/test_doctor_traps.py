@@ -4,8 +4,8 @@ import pytest
 from operate_rig import rendered
 
 from pilothouse.clients.bucket_policy import BucketPolicy
-from pilothouse.cluster.doctor import bucket_checks, trap_checks
-from pilothouse.cluster.doctor.bucket_checks import Account, Use
+from pilothouse.cluster.doctor import bucket_checks, version_checks
+from pilothouse.cluster.doctor.bucket_checks import BucketUse, ServiceAccount
 from pilothouse.values import requirements
 
 HEADLINE = ("queue=a4x", "artifacts.bucket=logs")
@@ -33,8 +33,10 @@ def levels(findings):
 
 
 def grant(role, member, linked="", **use):
-    use = Use(**{"bucket": "logs", "writes": True, "checkpoints": False, "host_network": True, "as_node": False} | use)
-    account = Account(namespace="team", name="default", project="proj", linked=linked)
+    use = BucketUse(
+        **{"bucket": "logs", "writes": True, "checkpoints": False, "host_network": True, "as_node": False} | use
+    )
+    account = ServiceAccount(namespace="team", name="default", project="proj", linked=linked)
     return bucket_checks.check_grant(use, account, BucketPolicy(grants={f"roles/storage.{role}": {member}}))
 
 
@@ -101,40 +103,46 @@ def test_soft_delete_is_priced_and_versioning_is_no_better():
     [((25, 3, 0), "warning", "error"), ((25, 8, 0), "ok", "ok"), ((0, 4, 1), "ok", "ok")],
 )
 def test_a_dra_driver_that_never_forgets_a_node(version, benchmark, train):
-    found = trap_checks.check_dra_driver(version, run_of()) + trap_checks.check_dra_driver(version, run_of(*TRAIN))
+    found = version_checks.check_dra_driver(version, run_of()) + version_checks.check_dra_driver(
+        version, run_of(*TRAIN)
+    )
     assert levels(found) == [benchmark, train]
 
 
 @pytest.mark.parametrize(("kueue", "found"), [((0, 16, 9), ["warning"]), ((0, 17, 0), []), ((), [])])
 def test_a_kueue_that_replaces_no_node_matters_to_training(kueue, found):
-    assert levels(trap_checks.check_node_replacement(kueue, run_of(*TRAIN))) == found
-    assert trap_checks.check_node_replacement(kueue, run_of()) == []
+    assert levels(version_checks.check_node_replacement(kueue, run_of(*TRAIN))) == found
+    assert version_checks.check_node_replacement(kueue, run_of()) == []
 
 
 def test_the_dns_cache_matters_on_the_host_network_until_its_fix_is_applied():
-    cached = [node(**{trap_checks.DNS_CACHE: "true"})]
-    (finding,) = trap_checks.check_dns_cache(trainers(), cached, "10.0.0.9")
+    cached = [node(**{version_checks.DNS_CACHE: "true"})]
+    (finding,) = version_checks.check_dns_cache(trainers(), cached, "10.0.0.9")
     for setting in (finding.fix.removeprefix("--set "), "network.mode=multinic"):
-        assert trap_checks.check_dns_cache(trainers(setting), cached, "") == []
-    assert trap_checks.check_dns_cache(trainers(), [node()], "") == []
+        assert version_checks.check_dns_cache(trainers(setting), cached, "") == []
+    assert version_checks.check_dns_cache(trainers(), [node()], "") == []
 
 
 def test_kube_dns_matters_above_1000_pods_before_gke_1_36():
     large = trainers("training.engine=custom,workload_launcher=ls", "workload.gpus=4096")
-    assert levels(trap_checks.check_dns_size(large, [node("1.36.0-gke.1"), node()])) == ["warning"]
-    assert trap_checks.check_dns_size(large, [node("1.36.0-gke.1")]) == trap_checks.check_dns_size(trainers(), []) == []
+    assert levels(version_checks.check_dns_size(large, [node("1.36.0-gke.1"), node()])) == ["warning"]
+    assert (
+        version_checks.check_dns_size(large, [node("1.36.0-gke.1")])
+        == version_checks.check_dns_size(trainers(), [])
+        == []
+    )
 
 
 def test_a_gpu_driver_too_old_for_gib():
     nodes = [node(), node(driver="570.172.08"), node(driver="")]
-    (finding,) = trap_checks.check_gpu_driver(run_of(), nodes)
+    (finding,) = version_checks.check_gpu_driver(run_of(), nodes)
     assert finding.level == "warning" and "580.95.05 or later, and 570.172.08 is on 1 node" in finding.message
-    assert levels(trap_checks.check_gpu_driver(run_of(), nodes[:1])) == ["ok"]
-    assert trap_checks.check_gpu_driver(run_of("network.gibVersion=v1.1.0"), nodes) == []
+    assert levels(version_checks.check_gpu_driver(run_of(), nodes[:1])) == ["ok"]
+    assert version_checks.check_gpu_driver(run_of("network.gibVersion=v1.1.0"), nodes) == []
 
 
 @pytest.mark.parametrize(
     ("gke", "found"), [("1.33.3-gke.1136000", ["warning"]), ("1.33.3-gke.1226000", []), ("1.30.0", [])]
 )
 def test_an_old_gke_reaches_buckets_as_the_node(gke, found):
-    assert levels(trap_checks.check_pod_identity(trainers(), [node(gke)])) == found
+    assert levels(version_checks.check_pod_identity(trainers(), [node(gke)])) == found

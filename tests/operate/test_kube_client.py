@@ -71,7 +71,7 @@ def test_the_first_file_decides_as_it_does_for_helm(tmp_path, monkeypatch):
     second = save(tmp_path / "b", config("127.0.0.1:2", "two"))
     monkeypatch.setenv("KUBECONFIG", os.pathsep.join(map(str, (tmp_path / "absent", first, second))))
     chosen = kube_config.choose(Target())
-    assert (chosen.context, chosen.namespace, chosen.user) == ("one", "team", {"client-key": f"{tmp_path}/keys/a"})
+    assert (chosen.name, chosen.namespace, chosen.user) == ("one", "team", {"client-key": f"{tmp_path}/keys/a"})
     other = kube_config.choose(Target(context="two"))
     assert (other.cluster["server"], other.namespace) == ("https://127.0.0.1:2", "default")
     assert kube_config.choose(Target(namespace="mine")).namespace == "mine"

@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pilothouse.cluster.acceptance import probing, releases
+from pilothouse.cluster.acceptance import probing
 from pilothouse.cluster.acceptance.candidates import ACCELERATOR, Candidate, batches
+from pilothouse.releases.driver import Driver
 from pilothouse.values.rendering import run_of
 from pilothouse_keeper import records
 from pilothouse_keeper.objects import GPU, INDEX, JOBSET_NAME, stamp
@@ -87,14 +88,13 @@ class Site:
 
 @pytest.fixture
 def site(apiserver, namespace, tmp_path, monkeypatch):
-    made, snapshots = Site(apiserver, namespace, tmp_path), releases.snapshots
+    made, snapshots = Site(apiserver, namespace, tmp_path), Driver.snapshots
 
-    def played(cluster, name, say):
+    def played(driver, name):
         made.play(name)
-        return snapshots(cluster, name, say)
+        return snapshots(driver, name)
 
-    monkeypatch.setattr(probing, "snapshots", played)
-    monkeypatch.setattr("pilothouse.cluster.acceptance.releases.snapshots", played)
+    monkeypatch.setattr(Driver, "snapshots", played)
     monkeypatch.setattr(probing, "_log", lambda *_: [])  # there is no kubelet to ask
     yield made
     for path in made.made:

@@ -33,32 +33,38 @@ def accept(
     command: typer.Context,
     request: Request,
     recipe: str | None,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="The page. Default: accept-TIME.html.")] = None,
-    burn_in: Annotated[str | None, typer.Option(metavar="30m", help="Also keep every GPU at full load.")] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Where to write the report page. Default: accept-TIME.html.")
+    ] = None,
+    burn_in: Annotated[
+        str | None, typer.Option(metavar="30m", help="Also run every GPU at full load for this long.")
+    ] = None,
     min_ratio: Annotated[
-        str | None, typer.Option(metavar="0.95", help="The share of NVIDIA's figure that --recipe must reach.")
+        str | None, typer.Option(metavar="0.95", help="The share of NVIDIA's published speed that --recipe must reach.")
     ] = None,
     quarantine: Annotated[bool, typer.Option("--quarantine", help="Quarantine the nodes that fail.")] = False,
     read_from: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Read the results from the folder where the bucket is mounted.")
+        Path | None, typer.Option(metavar="DIR", help="Read the results from this folder, where the bucket is mounted.")
     ] = None,
-    skip_checks: Annotated[bool, typer.Option("--skip-checks", help="Do not run the doctor's checks.")] = False,
+    skip_checks: Annotated[bool, typer.Option("--skip-checks", help="Do not check the cluster first.")] = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
     as_json: AsJson = False,
 ) -> None:
-    """Test every node of a queue, spares included, and write one page on it. Exits 1 unless all pass.
+    """Test the GPUs and network of every node in a queue, and name the slow or faulty ones.
 
-    With --recipe it then runs that benchmark on the nodes that passed. Ctrl-C leaves nothing in the cluster.
+    It writes the result as one HTML page, and exits 1 unless every node passes.
+    With --recipe, it then runs that benchmark on the nodes that passed. Ctrl-C removes all that it has started.
     """
     if min_ratio is not None and not recipe:
-        raise InputError("--min-ratio judges a benchmark; add --recipe NAME, or leave it out")
+        raise InputError("--min-ratio applies only to a benchmark; add --recipe NAME, or leave it out")
     floor = parse_ratio(min_ratio or "0.95")
     name = command.params["name"] or time.strftime("accept-%Y%m%d-%H%M%S", time.gmtime())
     request = dataclasses.replace(request, name=name)
-    request = request.with_values({"probe.burnIn": burn_in}) if burn_in is not None else request
+    if burn_in is not None:
+        request = request.with_values({"probe.burnIn": burn_in})
     page = _writable(html or Path(f"{name}.html"))
-    procedure = Procedure(request, Target(kubeconfig=kubeconfig, context=context), read_from, _tell)
+    procedure = Procedure(request, Target(kubeconfig=kubeconfig, context=context), read_from, _log_progress)
     if recipe:
         procedure.check_benchmark()
     if quarantine and not procedure.cluster.allows("patch", NODE):
@@ -73,9 +79,10 @@ def accept(
             procedure.probe_all()
             if recipe:
                 procedure.run_benchmark(recipe, floor)
-            for node in outcome.judged().of(FAIL) if quarantine else ():
-                nodes.quarantine(procedure.cluster, node.name, f"It failed {name}. {node.evidence}.")
-                outcome.quarantined.append(node.name)
+            if quarantine:
+                for node in outcome.judged().of(FAIL):
+                    nodes.quarantine(procedure.cluster, node.name, f"It failed {name}. {node.evidence}.")
+                    outcome.quarantined.append(node.name)
     except KeyboardInterrupt:
         interrupted = outcome.unfinished = True
         say("Interrupted.")
@@ -86,17 +93,20 @@ def accept(
         _print(outcome, as_json)
         write_page(page, acceptance_page(outcome))
         say(f"Wrote {page}.")
-    raise typer.Exit(130 if interrupted else 0 if outcome.accepted(outcome.judged()) else 1)
+    if interrupted:
+        raise typer.Exit(130)
+    raise typer.Exit(0 if outcome.accepted(outcome.judged()) else 1)
 
 
-def _tell(text: str) -> None:
+def _log_progress(text: str) -> None:
     say(printable(f"{time.strftime('%H:%M:%S')} {text}"))
 
 
 def _writable(path: Path) -> Path:
     path = at_home(path)
     nearest = next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
-    if (nearest == path) == nearest.is_dir() or not os.access(nearest, os.W_OK):
+    right_kind = not path.is_dir() if nearest == path else nearest.is_dir()
+    if not right_kind or not os.access(nearest, os.W_OK):
         raise InputError(f"cannot write {path}; give --html a file in a folder that you can write")
     return path
 
@@ -107,10 +117,12 @@ def _print(outcome: Acceptance, as_json: bool) -> None:
         return
     judgement, benchmark = outcome.judged(), outcome.benchmark
     lines = [outcome.sentence(judgement), *node_verdicts.remarks(judgement)]
-    lines += [f"{benchmark.recipe}: {benchmark.reason}"] if benchmark else []
-    others = [*judgement.of(FAIL), *judgement.of(UNTESTED)[:_ROWS_SHOWN]]
-    lines += [f"{node.name}: {node.verdict}. {node.evidence}." for node in others]
-    lines += [f"Quarantined {', '.join(outcome.quarantined)}."] * bool(outcome.quarantined)
+    if benchmark:
+        lines.append(f"{benchmark.recipe}: {benchmark.reason}")
+    not_passed = [*judgement.of(FAIL), *judgement.of(UNTESTED)[:_ROWS_SHOWN]]
+    lines += [f"{node.name}: {node.verdict}. {node.evidence}." for node in not_passed]
+    if outcome.quarantined:
+        lines.append(f"Quarantined {', '.join(outcome.quarantined)}.")
     print("\n".join(map(printable, lines)))
     header, *rows = node_verdicts.table(judgement)
     print_rows(header, rows[:_ROWS_SHOWN] if judgement.typical else [])

@@ -4,19 +4,19 @@ import dataclasses
 import shlex
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from pilothouse.cli.control import Timeout, confirm
-from pilothouse.cli.deploy import DeployOptions, Follow, Prepare, install
+from pilothouse.cli.deploy import DeployOptions, Prepare, WaitForEnd, install
 from pilothouse.cli.doctor import print_findings
 from pilothouse.cli.options import AsJson, Context, DryRun, Force, Kubeconfig, SkipChecks, takes_recipe
 from pilothouse.cli.output import print_json, print_notices, say
 from pilothouse.cli.run import run_here
 from pilothouse.cli.status import RunName
-from pilothouse.clients.kube import connect
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError
 from pilothouse.local.runner import local_request
@@ -24,6 +24,7 @@ from pilothouse.planning import formatting
 from pilothouse.planning.forecast import outlook_for
 from pilothouse.planning.plan import make_plan, user_env
 from pilothouse.releases import deploy, rerun, update
+from pilothouse.releases.driver import Driver
 from pilothouse.text import at_home, printable
 from pilothouse.values.rendering import render
 from pilothouse_pod.spec.recipe import VALUES_FILE
@@ -34,9 +35,16 @@ def update_command(
     name: RunName,
     request: Request,
     undo: Annotated[
-        bool, typer.Option("--undo", help="Put back the run from before the last update or rollback.")
+        bool, typer.Option("--undo", help="Go back to the values from before the last update or rollback.")
     ] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="On a terminal, stop a running job without asking.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before stopping a running job.")] = False,
+    discard_steps: Annotated[
+        bool,
+        typer.Option(
+            "--discard-steps",
+            help="Update a run that saves no checkpoints. It loses its steps and starts from step 1.",
+        ),
+    ] = False,
     force: Force = False,
     skip_checks: SkipChecks = False,
     timeout: Timeout = 1800,
@@ -45,69 +53,100 @@ def update_command(
     context: Context = None,
     as_json: AsJson = False,
 ) -> None:
-    """Change a release's values: show the difference, plan it, let the run save, and install it again.
+    """Change the values of a run on the cluster, and continue it from its last checkpoint.
 
-    A change that its checkpoints cannot take is refused before anything stops.
+    It shows what would change and checks the new plan. Then it lets the run save, and installs it again.
+    If the checkpoints could not be loaded with the new values, it refuses and the run keeps going.
     """
-    given = bool(request.documents or request.sets or request.set_strings or request.set_files)
-    if undo == given or (undo and dry_run):
-        raise InputError("give either --undo alone, or what is to change, as in --set training.learningRate=1e-4")
+    has_values = bool(request.documents or request.sets or request.set_strings or request.set_files)
+    if undo == has_values or (undo and dry_run):
+        raise InputError("give either --undo alone, or the values to change, as in --set training.learningRate=1e-4")
     target = Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace)
-    cluster, write = connect(target), say if as_json else print
-    where = shlex.join([name, *dataclasses.replace(target, namespace=cluster.namespace).flags])
+    driver = Driver(target, say)
+    write = say if as_json else print
+    name_and_flags = shlex.join([name, *dataclasses.replace(target, namespace=driver.cluster.namespace).flags])
     if undo:
-        update.undo(cluster, name, target, timeout, say)
-        write(f"{name} has its earlier values again. Next: pilothouse status {where} --watch")
+        update.undo(driver, name, timeout, discard_steps=discard_steps)
+        write(f"{name} has its earlier values again. Next: pilothouse status {name_and_flags} --watch")
         if as_json:
             print_json({"name": name, "updated": True})
         return
-    change = update.prepare(cluster, name, target, request, force)
-    for title, changes in (("Changes", change.changes), ("As a result", {} if change.obstacles else change.effects)):
-        for line in [f"{title}:"] * bool(changes) + [
-            f"  {key}: {_shown(was)} -> {_shown(now)}" for key, (was, now) in changes.items()
-        ]:
-            write(printable(line))
-    sys.stdout.flush()
-    if change.obstacles:
-        raise InputError(f"{name} goes on unchanged:\n- " + "\n- ".join(map(printable, change.obstacles)))
-    saved, done = None, bool(change.changes) and not dry_run
-    if change.changes:
-        for title, line in formatting.summary_rows(outlook_for(make_plan(change.after.run, user_env(change.after)))):
-            write(printable(f"{title:<11}{line}"))
-        sys.stdout.flush()
-        print_notices(
-            [*(text for text in change.after.run.notices if text not in change.before.notices), *change.warnings]
-        )
+
+    planned = update.prepare(driver, name, request, force=force, discard_steps=discard_steps)
+    _print_changes("Changes", planned.changes, write)
+    if planned.obstacles:
+        raise InputError(f"{name} was not changed:\n- " + "\n- ".join(map(printable, planned.obstacles)))
+    _print_changes("As a result", planned.effects, write)
+    if planned.changes:
+        _print_plan(planned, write)
         if not skip_checks:
             deploy.check_cluster(
-                cluster, change.after, lambda found: print_findings(each for each in found if each.level == "error")
+                driver.cluster,
+                planned.after,
+                lambda findings: print_findings(finding for finding in findings if finding.level == "error"),
             )
-    if not done:
-        write(f"Dry run: {name} was not changed." if change.changes else f"{name} has those values already.")
+
+    saved_step = None
+    if not planned.changes:
+        write(f"{name} has those values already.")
+    elif dry_run:
+        write(f"Dry run: {name} was not changed.")
     else:
-        if change.release.holds_nodes and not yes and sys.stdin and sys.stdin.isatty():
-            confirm(f"{name} will save, give up its nodes and queue again. Go on?", f"{name} was not changed")
-        saved = update.carry_out(cluster, change, timeout, say)
-        write(f"Updated {name}, which is queued" + f" to go on from step {saved}" * bool(saved) + ". Next:")
-        write(f"  pilothouse status {where} --watch\n  pilothouse update {where} --undo")
+        if planned.release.holds_nodes and not yes and sys.stdin and sys.stdin.isatty():
+            first = "save" if planned.before.checkpoint.folder else "stop"
+            confirm(f"{name} will {first}, give up its nodes and queue again. Continue?", f"{name} was not changed")
+        saved_step = update.apply(driver, planned, timeout)
+        resumes = f" to resume from step {saved_step}" if saved_step else ""
+        write(f"Updated {name}, which is queued{resumes}. Next:")
+        write(f"  pilothouse status {name_and_flags} --watch\n  pilothouse update {name_and_flags} --undo")
     if as_json:
-        listed = {key: {"before": was, "after": now} for key, (was, now) in change.changes.items()}
-        print_json({"name": name, "updated": done, "changes": listed, "saved_step": saved, "warnings": change.warnings})
+        print_json(
+            {
+                "name": name,
+                "updated": bool(planned.changes) and not dry_run,
+                "changes": {key: {"before": old, "after": new} for key, (old, new) in planned.changes.items()},
+                "saved_step": saved_step,
+                "warnings": planned.warnings,
+            }
+        )
+
+
+def _print_changes(title: str, changes: update.Changes, write: Callable[[str], None]) -> None:
+    if changes:
+        write(f"{title}:")
+    for key, (old, new) in changes.items():
+        write(printable(f"  {key}: {_shown(old)} -> {_shown(new)}"))
+    sys.stdout.flush()
+
+
+def _print_plan(planned: update.PlannedUpdate, write: Callable[[str], None]) -> None:
+    plan = make_plan(planned.after.run, user_env(planned.after))
+    for title, line in formatting.summary_rows(outlook_for(plan)):
+        write(printable(f"{title:<11}{line}"))
+    sys.stdout.flush()
+    new_notices = [notice for notice in planned.after.run.notices if notice not in planned.before.notices]
+    print_notices([*new_notices, *planned.warnings])
 
 
 def _shown(value: str | None) -> str:
-    return "unset" if value is None else value or '""'
+    if value is None:
+        return "unset"
+    return value or '""'
 
 
 @takes_recipe(changes=True)
 def rerun_command(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A release, a run folder or a gs:// prefix.")],
+    run: Annotated[
+        str, typer.Argument(metavar="RUN", help="The earlier run: its name, or its folder (local or gs://).")
+    ],
     request: Request,
-    new_name: Annotated[str | None, typer.Option("--name", help="Default: the old name and the time.")] = None,
+    new_name: Annotated[
+        str | None, typer.Option("--name", help="The new run's name. Default: the old name with the time added.")
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(help="For a local run, the new folder. Default: beside the old one.")
     ] = None,
-    wait: Follow = False,
+    wait: WaitForEnd = False,
     skip_checks: SkipChecks = False,
     force: Force = False,
     prepare: Prepare = False,
@@ -116,16 +155,17 @@ def rerun_command(
     context: Context = None,
     as_json: AsJson = False,
 ) -> None:
-    """Start an earlier run again from its first step, in a new folder, with its values, launcher and image.
+    """Repeat an earlier run from its first step, in a new folder.
 
-    A local run is repeated on this machine, and any other on the cluster. --set changes a value.
+    It uses the same values, launcher and image; --set changes a value.
+    A local run is repeated on this machine, and any other on the cluster.
     """
     target = Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace)
-    run = (run.removesuffix(VALUES_FILE) or ".") if f"/{run}".endswith(f"/{VALUES_FILE}") else run
+    if run == VALUES_FILE or run.endswith(f"/{VALUES_FILE}"):
+        run = run.removesuffix(VALUES_FILE) or "."
     earlier = rerun.find(run, target)
-    print_notices(
-        [*map(printable, rerun.cautions(earlier, dataclasses.replace(request, site="").over(earlier.values)))]
-    )
+    merged = dataclasses.replace(request, site="").over(earlier.values)
+    print_notices(map(printable, rerun.warnings(earlier, merged)))
     name = new_name or rerun.new_name(earlier.run)
     if earlier.run.embedded:
         stamp = time.strftime("%Y%m%d-%H%M%S")
@@ -133,12 +173,12 @@ def rerun_command(
         if (folder / "pods").exists():
             raise InputError(f"{folder} holds a run already, which this one would continue; choose another --out")
         again = rerun.request_for(earlier, request, name, lambda each: render(local_request(each, folder.resolve())))
-        run_here(again, folder, False, dry_run, as_json)
+        run_here(again, folder, verbose=False, dry_run=dry_run, as_json=as_json)
         return
     if out:
         raise InputError(f"--out is for a local run, and {run} ran on a cluster; use --name or --bucket")
     request = dataclasses.replace(request, namespace=request.namespace or earlier.run.namespace)
-    how = DeployOptions(
+    options = DeployOptions(
         wait=wait, checks=not skip_checks, force=force, prepare=prepare, dry_run=dry_run, as_json=as_json
     )
-    install(rerun.request_for(earlier, request, name, render), target, how)
+    install(rerun.request_for(earlier, request, name, render), target, options)

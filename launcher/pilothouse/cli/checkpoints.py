@@ -10,19 +10,20 @@ from pilothouse.cli.control import Timeout
 from pilothouse.cli.options import AsJson, Context, DryRun, Kubeconfig, Namespace
 from pilothouse.cli.output import print_json, print_table, say
 from pilothouse.cli.status import RunName
-from pilothouse.clients.kube import connect
 from pilothouse.clients.request import Target
 from pilothouse.clients.storage import Storage
-from pilothouse.errors import InputError
-from pilothouse.releases import rollback as going_back
+from pilothouse.releases import rollback as rollbacks
+from pilothouse.releases.driver import Driver
 from pilothouse.status.checkpoints import ListedCheckpoint, find_folder, folder_of, list_checkpoints
 from pilothouse.status.snapshot import NoSuchRun, looking_up, names_a_release, read_run
 from pilothouse.text import printable
 
 
 def checkpoints(
-    run: Annotated[str, typer.Argument(help="A release's name, or a run's or checkpoint folder: local or gs://.")],
-    everything: Annotated[bool, typer.Option("--all", help="Also those that were set aside.")] = False,
+    run: Annotated[str, typer.Argument(help="A run's name, its folder or its checkpoint folder (local or gs://).")],
+    everything: Annotated[
+        bool, typer.Option("--all", help="Also list those in set-aside/, which were rolled back or may be damaged.")
+    ] = False,
     namespace: Namespace = None,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -40,17 +41,21 @@ def checkpoints(
         print_table(("Step", "Size", "Saved (UTC)", "State"), rows)
     else:
         say(printable(f"There is no checkpoint in {storage.location}."))
-    if aside := [each.bytes for each in found if each.set_aside]:
-        say(f"set-aside/ holds {len(aside)} more, of {decimal(sum(aside))}, until you delete them; --all lists them.")
+    aside = [each.bytes for each in found if each.set_aside]
+    if aside:
+        say(
+            f"set-aside/ holds {len(aside)} more ({decimal(sum(aside))}), kept until you delete them; --all lists them."
+        )
 
 
 def _folder(run: str, target: Target) -> Storage:
     if not names_a_release(run):
         return find_folder(run)
     with looking_up(run, target) as cluster:
-        if not (release := read_run(cluster, run)):
+        installed = read_run(cluster, run)
+        if not installed:
             raise NoSuchRun(run, cluster.namespace)
-    return folder_of(release)
+    return folder_of(installed)
 
 
 def _state(listed: ListedCheckpoint) -> str:
@@ -58,14 +63,24 @@ def _state(listed: ListedCheckpoint) -> str:
         return f"set aside: {listed.note}"
     if not listed.complete:
         return f"not complete: {listed.note}"
-    return "complete" + ", a milestone" * listed.milestone + ", never pruned" * (not listed.recorded)
+    words = ["complete"]
+    if listed.milestone:
+        words.append("a milestone")
+    if not listed.recorded:
+        words.append("never pruned")
+    return ", ".join(words)
 
 
 def rollback(
     name: RunName,
-    step: Annotated[int, typer.Option("--step", min=1, help="One that `pilothouse checkpoints` lists.")],
+    step: Annotated[
+        int, typer.Option("--step", min=1, help="The step to go back to. `pilothouse checkpoints` lists them.")
+    ],
     skip: Annotated[
-        list[str] | None, typer.Option("--skip", metavar="A-B", help="Steps to pass over, beside those set before.")
+        list[str] | None,
+        typer.Option(
+            "--skip", metavar="A-B", help="Do not train on these steps' batches. Adds to the steps skipped before."
+        ),
     ] = None,
     timeout: Timeout = 1800,
     dry_run: DryRun = False,
@@ -73,18 +88,19 @@ def rollback(
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
-    """Stop a run, and install it again to go on from an earlier checkpoint. Newer ones are set aside, not deleted."""
-    target = Target(kubeconfig=kubeconfig, context=context, namespace=namespace)
-    cluster = connect(target)
-    change = going_back.prepare(cluster, name, target, step, skip or ())
-    if change.unverified:
-        say(printable(f"warning: only the pod can tell whether step {step} exists: {change.unverified}"))
-    spans = change.run.checkpoint.skip_steps
-    if late := [span for span in spans if span.last <= step and span not in change.before.checkpoint.skip_steps]:
-        raise InputError(f"--skip {late[0]} lies before step {step + 1}, where the run would go on; go further back")
-    what = f"step {step}" + f", skipping steps {', '.join(map(str, spans))}" * bool(spans)
+    """Take a run back to an earlier checkpoint, and continue it from there.
+
+    Newer checkpoints are moved to set-aside/, not deleted.
+    """
+    driver = Driver(Target(kubeconfig=kubeconfig, context=context, namespace=namespace), say)
+    planned = rollbacks.prepare(driver, name, step, skip or ())
+    if planned.why_unverified:
+        say(printable(f"warning: only the pod can tell whether step {step} exists: {planned.why_unverified}"))
+    goal = f"step {step}"
+    if planned.after.checkpoint.skip_steps:
+        goal += f", skipping steps {', '.join(map(str, planned.after.checkpoint.skip_steps))}"
     if dry_run:
-        print(f"Dry run: {name} would go back to {what}. Nothing was changed.")
+        print(f"Dry run: {name} would go back to {goal}. Nothing was changed.")
         return
-    going_back.carry_out(cluster, change, timeout, say)
-    print(f"{name} is queued to go back to {what}. Later restarts go forward.")
+    rollbacks.apply(driver, planned, timeout)
+    print(f"{name} is queued to go back to {goal}. A later restart resumes from its newest checkpoint as usual.")

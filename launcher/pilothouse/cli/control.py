@@ -8,18 +8,18 @@ import typer
 from pilothouse.cli.options import Context, Kubeconfig, Namespace
 from pilothouse.cli.output import print_notices, say
 from pilothouse.cli.status import RunName
-from pilothouse.clients.kube import connect
 from pilothouse.clients.request import Target
 from pilothouse.errors import PilothouseError
-from pilothouse.releases import control, replacing
+from pilothouse.releases import previous_values
+from pilothouse.releases.driver import Driver
 from pilothouse.status.snapshot import read_run
 from pilothouse.text import printable
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.spec.engines import engine_of
 
-Wait = Annotated[bool, typer.Option("--wait", help="Return only once the pods have stopped.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Wait until the pods have stopped.")]
 Timeout = Annotated[
-    int, typer.Option("--timeout", min=0, metavar="SECONDS", help="The longest wait for the pods to stop.")
+    int, typer.Option("--timeout", min=0, metavar="SECONDS", help="How long to wait for the pods to stop.")
 ]
 
 
@@ -31,52 +31,55 @@ def pause(
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
-    """Stop a run's pods and give its GPUs back, keeping the release. It resumes from its newest checkpoint."""
-    cluster = connect(Target(kubeconfig=kubeconfig, context=context, namespace=namespace))
-    changed = control.set_paused(cluster, name, True)
-    run = read_run(cluster, name)
+    """Pause a run and free its GPUs. `pilothouse resume` continues it from its newest checkpoint."""
+    driver = Driver(Target(kubeconfig=kubeconfig, context=context, namespace=namespace), say)
+    changed = driver.set_paused(name, True)
+    run = read_run(driver.cluster, name)
     if changed and run and engine_of(run).built_in and not run.checkpoint.folder:
         print_notices([f"{name} saves no checkpoints, so it will start again from its first step"])
     if wait:
-        control.wait_until_stopped(cluster, name, timeout)
+        driver.wait_for_pods(name, timeout)
     print(f"Paused {name}; `pilothouse resume {name}` starts it again." if changed else f"{name} is already paused.")
 
 
 def resume(name: RunName, namespace: Namespace = None, kubeconfig: Kubeconfig = None, context: Context = None) -> None:
-    """Queue a paused run again."""
-    cluster = connect(Target(kubeconfig=kubeconfig, context=context, namespace=namespace))
-    changed = control.set_paused(cluster, name, False)
+    """Continue a paused run. It goes back into its queue, and starts when there is room."""
+    driver = Driver(Target(kubeconfig=kubeconfig, context=context, namespace=namespace), say)
+    changed = driver.set_paused(name, False)
     print(f"Resumed {name}; it starts when there is room." if changed else f"{name} is not paused.")
 
 
 def delete(
     name: RunName,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="End a running job without asking.")] = False,
-    now: Annotated[bool, typer.Option("--now", help="On A4X, do not let the pods save first.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before ending a running job.")] = False,
+    now: Annotated[
+        bool,
+        typer.Option("--now", help="On A4X, do not wait for a last checkpoint. Steps since the one before are lost."),
+    ] = False,
     wait: Wait = False,
     timeout: Timeout = 1800,
     namespace: Namespace = None,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
-    """Remove a release. Its artifacts and checkpoints stay. Asks before ending a running job."""
-    target = Target(kubeconfig=kubeconfig, context=context, namespace=namespace)
-    cluster = connect(target)
-    release = control.find_release(cluster, name, target)
+    """Remove a run from the cluster. Its artifacts and checkpoints are kept. It asks before ending a running job."""
+    driver = Driver(Target(kubeconfig=kubeconfig, context=context, namespace=namespace), say)
+    release = driver.find(name)
     if release.state and release.holds_nodes and not yes:
         state = release.state
         confirm(f"{name} is {state.phase} on {counted(state.gpus, 'GPU')}. End it?", f"{name} was not deleted")
-    if not now and control.loses_nvlink_on_removal(cluster, release):
-        control.stop(cluster, release, timeout, say)
-    control.remove(release)
-    replacing.forget(cluster, name)
+    if not now and driver.must_stop_before_removal(name):
+        driver.stop(release, timeout)
+    driver.remove(name)
+    previous_values.delete(driver.cluster, name)
     if wait:
-        control.wait_until_stopped(cluster, name, timeout)
+        driver.wait_for_pods(name, timeout)
     artifacts = release.state.artifacts if release.state else ""
     print(printable(f"Deleted {name}." + (f" Its artifacts stay in {artifacts}." if artifacts else "")))
 
 
-def confirm(question: str, otherwise: str) -> None:
+def confirm(question: str, if_refused: str) -> None:
+    """Raises PilothouseError unless the user answers yes."""
     print(f"{question} [y/N] ", end="", file=sys.stderr)
     sys.stderr.flush()
     try:
@@ -86,4 +89,4 @@ def confirm(question: str, otherwise: str) -> None:
     if answer.strip().lower() not in ("y", "yes"):
         if not answer.endswith("\n"):
             print(file=sys.stderr)
-        raise PilothouseError(f"{otherwise}; answer y, or pass --yes")
+        raise PilothouseError(f"{if_refused}; answer y, or pass --yes")

@@ -14,19 +14,23 @@ from pilothouse.cli.output import print_json, print_notices, say
 from pilothouse.clients.kube import Cluster
 from pilothouse.clients.request import Request, Target
 from pilothouse.releases import deploy as deployment
+from pilothouse.releases.stage_release import already_prepared
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.spec.run import Run
 
-Follow = Annotated[bool, typer.Option("--wait", help="Follow the run to its end, and exit with its result.")]
+WaitForEnd = Annotated[
+    bool, typer.Option("--wait", help="Wait until the run ends, showing its progress. Exit 1 if it fails.")
+]
 Prepare = Annotated[
-    bool, typer.Option("--prepare", help="Run the import and data stages to their end, and only then queue the run.")
+    bool,
+    typer.Option("--prepare", help="Import the weights and prepare the data first, without holding the training GPUs."),
 ]
 
 
 @takes_recipe()
 def deploy(
     request: Request,
-    wait: Follow = False,
+    wait: WaitForEnd = False,
     skip_checks: SkipChecks = False,
     force: Force = False,
     prepare: Prepare = False,
@@ -35,14 +39,16 @@ def deploy(
     context: Context = None,
     as_json: AsJson = False,
 ) -> None:
-    """Plan the run, check the cluster, and install a new release.
+    """Start a run on the cluster.
 
-    --dry-run plans and prints the JobSet, and needs no cluster; `pilothouse doctor` is the dry run against one.
+    It first checks the run's plan and the cluster, and then installs a new Helm release.
+    --dry-run only checks the plan and prints the JobSet, and needs no cluster.
+    To check the cluster without starting anything, use `pilothouse doctor`.
     """
-    how = DeployOptions(
+    options = DeployOptions(
         wait=wait, checks=not skip_checks, force=force, prepare=prepare, dry_run=dry_run, as_json=as_json
     )
-    install(request, Target(kubeconfig=kubeconfig, context=context), how)
+    install(request, Target(kubeconfig=kubeconfig, context=context), options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,46 +61,53 @@ class DeployOptions:
     as_json: bool
 
 
-def install(request: Request, target: Target, how: DeployOptions) -> None:
-    prepare, force, as_json = how.prepare, how.force, how.as_json
-    if how.dry_run:
-        request = request.with_set("training.finetune.prepared=true") if prepare else request
-        rendered, warnings = deployment.check_plan(request, force)
-        print_notices((*rendered.run.notices, *warnings))
-        if as_json:
-            print_json(_described(rendered.run) | {"installed": False})
-        else:
-            print(rendered.source("jobset.yaml"), end="")
-        say(f"Dry run: {_summary(rendered.run)}. Nothing was installed.")
+def install(request: Request, target: Target, options: DeployOptions) -> None:
+    if options.dry_run:
+        _print_dry_run(request, options)
         return
 
     from pilothouse.cli.status import follow
 
     def follow_stage(cluster: Cluster, name: str) -> bool:
-        say(f"Preparing, as {name}. If you interrupt this, it goes on, and the same command takes it up again.")
+        say(f"Preparing, in the release {name}. If you interrupt, it keeps running; repeat this command to continue.")
         return follow(cluster, name)
 
-    done = deployment.deploy(
+    installed = deployment.deploy(
         request,
         target,
-        checks=how.checks,
-        force=force,
+        checks=options.checks,
+        force=options.force,
         on_findings=lambda findings: print_findings([finding for finding in findings if finding.level != "ok"]),
-        prepare_first=follow_stage if prepare else None,
+        prepare_first=follow_stage if options.prepare else None,
     )
-    run = done.rendered.run
-    print_notices((*run.notices, *done.warnings))
-    where = replace(target, namespace=run.namespace).flags
-    steps = [["status", run.name, "--watch", *where], ["logs", run.name, "-f", *where]]
-    steps += [["report", run.artifacts.url]] * bool(run.artifacts.url)
-    message = f"Installed {_summary(run)}. Next:" + "".join(f"\n  pilothouse {shlex.join(step)}" for step in steps)
-    (say if as_json else print)(message)
-    if as_json:
-        print_json(_described(run) | {"installed": True})
-    if how.wait:
-        with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
-            succeeded = follow(done.cluster, run.name)
+    run = installed.rendered.run
+    print_notices((*run.notices, *installed.warnings))
+    flags = replace(target, namespace=run.namespace).flags
+    commands = [["status", run.name, "--watch", *flags], ["logs", run.name, "-f", *flags]]
+    if run.artifacts.url:
+        commands.append(["report", run.artifacts.url])
+    message = f"Installed {_summary(run)}. Next:" + "".join(f"\n  pilothouse {shlex.join(each)}" for each in commands)
+    if options.as_json:
+        say(message)
+        print_json(_to_json(run, installed=True))
+    else:
+        print(message)
+    if options.wait:
+        with contextlib.redirect_stdout(sys.stderr if options.as_json else sys.stdout):
+            succeeded = follow(installed.cluster, run.name)
         raise typer.Exit(0 if succeeded else 1)
+
+
+def _print_dry_run(request: Request, options: DeployOptions) -> None:
+    if options.prepare:
+        request = already_prepared(request)
+    rendered, warnings = deployment.check_plan(request, options.force)
+    print_notices((*rendered.run.notices, *warnings))
+    if options.as_json:
+        print_json(_to_json(rendered.run, installed=False))
+    else:
+        print(rendered.source("jobset.yaml"), end="")
+    say(f"Dry run: {_summary(rendered.run)}. Nothing was installed.")
 
 
 def _summary(run: Run) -> str:
@@ -103,6 +116,6 @@ def _summary(run: Run) -> str:
     return f"{run.name} in namespace {run.namespace}: {size}{queue}"
 
 
-def _described(run: Run) -> dict[str, object]:
+def _to_json(run: Run, *, installed: bool) -> dict[str, object]:
     fields = {name: getattr(run, name) for name in ("name", "namespace", "gpus", "nodes", "queue")}
-    return fields | {"artifacts": run.artifacts.url or run.artifacts.folder or None}
+    return fields | {"artifacts": run.artifacts.url or run.artifacts.folder or None, "installed": installed}

@@ -20,7 +20,7 @@ from pilothouse_pod.records.formatting import counted
 
 
 def print_findings(findings: Iterable[Finding], file: TextIO | None = None) -> None:
-    """Each finding on a line, with its fix below. The default is stderr."""
+    """Prints each finding on a line, with its fix below. `file` defaults to stderr."""
     for finding in findings:
         print(printable(f"{finding.level:<8} {finding.check}: {finding.message}"), file=file or sys.stderr)
         if finding.fix:
@@ -29,9 +29,10 @@ def print_findings(findings: Iterable[Finding], file: TextIO | None = None) -> N
 
 @takes_recipe()
 def doctor(request: Request, kubeconfig: Kubeconfig = None, context: Context = None, as_json: AsJson = False) -> None:
-    """Check that the cluster can start a run, and give a fix for each finding. It changes nothing.
+    """Check that the cluster can start a run, and say how to fix each problem. It changes nothing.
 
-    Exits 1 on an error, which can never work as asked. A warning may cost waiting, money or the run.
+    An error means that the run can never start as it is, and the command exits 1.
+    A warning means that the run may wait, cost more or fail later.
     """
     rendered = render(request)
     if rendered.run.platform.name == "local":

@@ -20,27 +20,39 @@ from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError
 from pilothouse.interrupts import stoppable
 from pilothouse.sweeps import results
+from pilothouse.sweeps.backends import Backend, ClusterBackend, LocalBackend
 from pilothouse.sweeps.case_request import release_of
 from pilothouse.sweeps.cases import load_matrix
 from pilothouse.sweeps.criteria import criteria_of
 from pilothouse.sweeps.page import page_html
 from pilothouse.sweeps.preparation import case_notices, file_notices, plan_cases, prepare_cases
-from pilothouse.sweeps.records import write_file
-from pilothouse.sweeps.scheduler import WAITING
-from pilothouse.sweeps.verdicts import PENDING, SKIPPED, SPEED, CaseResult
+from pilothouse.sweeps.records import open_records, write_file
+from pilothouse.sweeps.references import References
+from pilothouse.sweeps.scheduler import (
+    Scheduler,
+    SchedulerOptions,
+    live_releases,
+    remove_releases,
+    require_same_cluster,
+)
+from pilothouse.sweeps.verdicts import LOSS, PENDING, SKIPPED, SPEED, CaseResult
 from pilothouse.text import at_home
 from pilothouse.values import flags
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.telemetry.throughput import figure
 
 DEFAULT_MAX_PARALLEL = 4
-app = typer.Typer(no_args_is_help=True, help="Expand and run test matrices and sweeps: a `spec` with `products`.")
+_COLOURS = {"passed": "green", "failed": "red", "error": "red", "skipped": "dim"}
+app = typer.Typer(no_args_is_help=True, help="Run many variations of a run from one file, check them and rank them.")
 
 File = Annotated[Path, typer.Argument(help="The matrix file.", show_default=False)]
 Filters = Annotated[
     list[str] | None,
     typer.Option(
-        "--filter", "-k", metavar="NAME|KEY=VALUE", help="A name, a part of one, a glob, or KEY=VALUE[,VALUE]."
+        "--filter",
+        "-k",
+        metavar="NAME|KEY=VALUE",
+        help="Only these cases: a name, part of a name, a glob, or KEY=VALUE[,VALUE].",
     ),
 ]
 Out = Annotated[Path | None, typer.Option(help="The folder for results and progress. Default: runs/matrix-NAME.")]
@@ -69,12 +81,12 @@ def expand(
     file: File,
     filters: Filters = None,
     scripts: Annotated[bool, typer.Option("--scripts", help="Also print each case's script or values.")] = False,
-    plan: Annotated[bool, typer.Option(help="Plan each recipe case, and list invalid layouts as skipped.")] = True,
+    plan: Annotated[
+        bool, typer.Option(help="Check each recipe's layout, and mark the invalid ones as skipped.")
+    ] = True,
     as_json: AsJson = False,
 ) -> None:
-    """List a matrix's cases, in order. Needs no cluster."""
-    from pilothouse.sweeps.results import printable, shown_values
-
+    """List the cases of a matrix file, without running them. It needs no cluster."""
     matrix = load_matrix(file, filters or ())
     planned = plan_cases(matrix, [case for case in matrix.cases if case.recipe and plan], request)
     skipped = {case.name: case.skipped for case in planned if case.skipped}
@@ -89,7 +101,9 @@ def expand(
             "release": release_of(matrix.path.stem, case.name),
             "script": case.script,
         }
-        values = shown_values(case, [key for key in case.values if key != "script"]) if as_json or scripts else {}
+        values = (
+            results.shown_values(case, [key for key in case.values if key != "script"]) if as_json or scripts else {}
+        )
         listed.append(
             {**entry, "recipe": case.recipe, "values": values, "checks": checks, "skipped": skipped.get(case.name)}
         )
@@ -99,7 +113,7 @@ def expand(
     for entry in listed:
         title = entry["name"] + (f"  skipped: {entry['skipped']}" if entry["skipped"] else "")
         body = entry["script"] or "\n".join(f"{key}: {value}" for key, value in entry["values"].items())
-        print(printable(f"# {title}\n{body}\n" if scripts else title))
+        print(results.printable_lines(f"# {title}\n{body}\n" if scripts else title))
     say(counted(len(listed), "case") + (f", {len(skipped)} skipped" if skipped else ""))
 
 
@@ -113,91 +127,98 @@ def run(
     out: Out = None,
     max_parallel: Annotated[
         int | None,
-        typer.Option("--max-parallel", "-j", min=1, help=f"Releases at once. Default: {DEFAULT_MAX_PARALLEL}."),
+        typer.Option(
+            "--max-parallel",
+            "-j",
+            min=1,
+            help=f"How many runs to have on the cluster at once. Default: {DEFAULT_MAX_PARALLEL}.",
+        ),
     ] = None,
-    record: Annotated[bool, typer.Option("--record", help="Write the golden files instead of checking them.")] = False,
+    record: Annotated[
+        bool, typer.Option("--record", help="Write the golden files from these runs, replacing any that exist.")
+    ] = False,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Run the cases that failed again.")] = False,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Run every chosen case again.")] = False,
+    fresh: Annotated[
+        bool,
+        typer.Option("--fresh", help="Run every chosen case again: forget its result, and stop it if it is running."),
+    ] = False,
     skip_checks: SkipChecks = False,
     rank_by: Annotated[
         str | None,
         typer.Option(
-            metavar="speed|loss", help="Default: loss for a sweep of the learning rate or its like, else speed."
+            metavar="speed|loss",
+            help="How to rank the cases. Default: loss if they differ in how they learn, else speed.",
         ),
     ] = None,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run a matrix's cases, check them and rank them. After an interruption, the same command continues.
+    """Run the cases of a matrix file, check them and rank them.
 
-    Writes results.json, junit.xml and index.html to --out. Exits 1 if any case fails.
+    It writes results.json, junit.xml and index.html to --out, and exits 1 if any case fails.
+    If it is interrupted, the runs on the cluster keep going; repeat the command to continue.
     """
-    from pilothouse.sweeps import results, verdicts
-    from pilothouse.sweeps.backends import Backend, ClusterVenue, LocalVenue
-    from pilothouse.sweeps.records import open_ledger
-    from pilothouse.sweeps.references import References
-    from pilothouse.sweeps.scheduler import Limits, Scheduler, live_releases
-
-    if rank_by not in (None, verdicts.SPEED, verdicts.LOSS):
-        raise InputError(f"--rank-by {rank_by} is no measure; write speed or loss")
+    if rank_by not in (None, SPEED, LOSS):
+        raise InputError(f"--rank-by {rank_by} is not known; write speed or loss")
     if local and (max_parallel or 1) > 1:
         raise InputError(f"--max-parallel {max_parallel} is for the cluster; --local runs one case at a time")
     matrix = load_matrix(file, filters or ())
     name, out = matrix.path.stem, _out_folder(out, matrix.path)
     cases = prepare_cases(matrix, request, local)
-    print_notices(map(results.printable, (*file_notices(matrix), *case_notices(cases))))
-    warn = functools.cache(lambda text: say(f"warning: {results.printable(text)}"))
+    print_notices(map(results.printable_lines, (*file_notices(matrix), *case_notices(cases))))
+    warn = functools.cache(lambda text: say(f"warning: {results.printable_lines(text)}"))
     target = Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace)
-    site: Backend = LocalVenue(out) if local else ClusterVenue(target, not skip_checks, warn)
-    policy = Limits(
-        max_parallel=1 if local else max_parallel or DEFAULT_MAX_PARALLEL, fresh=fresh, retry_failed=retry_failed
+    backend: Backend = LocalBackend(out) if local else ClusterBackend(target, not skip_checks, warn)
+    options = SchedulerOptions(
+        max_parallel=1 if local else (max_parallel or DEFAULT_MAX_PARALLEL), fresh=fresh, retry_failed=retry_failed
     )
-    with open_ledger(out, name) as ledger:
-        scheduler = Scheduler(cases, ledger, site, References(out, record), policy)
+    with open_records(out, name) as folder:
+        scheduler = Scheduler(cases, folder, backend, References(out, record), options)
         interrupted = False
         try:
             with stoppable():
-                scheduler.take_over(matrix.all_names)
+                scheduler.load_earlier_runs(matrix.all_names)
+                if scheduler.stopped_releases:
+                    say(f"Stopped and removed, as no longer needed: {', '.join(scheduler.stopped_releases)}.")
                 if scheduler.redefined:
                     say(f"Changed since their last run: {counted(scheduler.redefined, 'case')}.")
                 if scheduler.reused:
                     say(f"Already finished in {out}: {counted(scheduler.reused, 'case')}. --fresh runs them again.")
-                with live_table(scheduler.results) as changed:
-                    scheduler.run(changed)
+                with _live_table(scheduler.results) as on_change:
+                    scheduler.run(on_change)
         except KeyboardInterrupt:
             interrupted = True
         finally:
             final = list(scheduler.results.values())
-            write_results(out, name, final, rank_by)
-            if left := [run.release for run in live_releases(ledger)]:
+            _write_results(out, name, final, rank_by)
+            left = [each.release for each in live_releases(folder)]
+            if left:
                 say(f"Still on the cluster: {', '.join(left)}. `pilothouse matrix stop` removes them.")
-    print_results(final, out, as_json, rank_by)
+    _print_results(final, out, as_json, rank_by)
     if interrupted:
-        say(f"Interrupted. Run the same command{' without --fresh' * fresh} to continue.")
-    raise typer.Exit(130 if interrupted else 0 if results.succeeded(final) else 1)
+        without = " without --fresh" if fresh else ""
+        say(f"Interrupted. Run the same command{without} to continue.")
+        raise typer.Exit(130)
+    raise typer.Exit(0 if results.succeeded(final) else 1)
 
 
 @app.command()
 def stop(
     file: File, out: Out = None, kubeconfig: Kubeconfig = None, context: Context = None, namespace: Namespace = None
 ) -> None:
-    """Remove the releases that an interrupted `matrix run` left. Finished runs and all artifacts are kept."""
-    from pilothouse.sweeps.backends import ClusterVenue
-    from pilothouse.sweeps.records import open_ledger
-    from pilothouse.sweeps.scheduler import live_releases, remove_releases, require_same_cluster
-
+    """Stop the runs that an interrupted `matrix run` left on the cluster. Results and artifacts are kept."""
     out = _out_folder(out, file)
     if not (out / "cases").is_dir():
         raise InputError(f"{out} holds no matrix run; give the --out that `matrix run` had")
-    with open_ledger(out, file.stem) as ledger:
-        if not live_releases(ledger):
+    with open_records(out, file.stem) as folder:
+        if not live_releases(folder):
             say("The matrix has no release on the cluster.")
             return
-        site = ClusterVenue(Target(kubeconfig=kubeconfig, context=context, namespace=namespace))
-        require_same_cluster(ledger, site)
-        for record in list(ledger.records.values()):
-            for release in remove_releases(ledger, site, record):
+        backend = ClusterBackend(Target(kubeconfig=kubeconfig, context=context, namespace=namespace))
+        require_same_cluster(folder, backend)
+        for record in list(folder.records.values()):
+            for release in remove_releases(folder, backend, record):
                 say(f"Removed {release}.")
 
 
@@ -205,18 +226,15 @@ def _out_folder(out: Path | None, file: Path) -> Path:
     return at_home(out or Path("runs", "matrix-" + re.sub(r"[^\w.-]+", "-", file.stem))).resolve()
 
 
-_COLOURS = {"passed": "green", "failed": "red", "error": "red", "skipped": "dim"}
-
-
 @contextlib.contextmanager
-def live_table(current: Mapping[str, CaseResult]) -> Iterator[Callable[[CaseResult], None]]:
+def _live_table(current: Mapping[str, CaseResult]) -> Iterator[Callable[[CaseResult], None]]:
     """Yields what to call after each change. On a terminal that redraws a table; elsewhere it prints a line."""
     if not sys.stderr.isatty():
 
         def log(result: CaseResult) -> None:
             if result.status != PENDING:
                 say(f"{result.name}: {result.status}")
-            elif not result.reason.split(": ")[-1].startswith("step "):
+            elif result.step is None:
                 say(f"{result.name}: {_one_line(result.reason)}")
 
         yield log
@@ -230,41 +248,45 @@ def live_table(current: Mapping[str, CaseResult]) -> Iterator[Callable[[CaseResu
 def _table(current: Mapping[str, CaseResult], height: int) -> Table:
     """The running cases first, so that they stay in view in a long matrix."""
     ordered = [result for _, result in results.ranked(current.values(), SPEED)]
-    ordered.sort(key=lambda result: result.status != PENDING or result.reason == WAITING)
-    table = Table(box=None, pad_edge=False, expand=True, caption=results.tally(ordered), caption_justify="left")
+    ordered.sort(key=lambda result: result.status != PENDING or result.waiting)
+    table = Table(box=None, pad_edge=False, expand=True, caption=results.status_counts(ordered), caption_justify="left")
     table.add_column("Case", no_wrap=True, ratio=2)
     table.add_column("State", no_wrap=True, width=7)
     table.add_column("Tokens/s/GPU", justify="right", width=12)
     table.add_column("", no_wrap=True, ratio=3)
     for result in ordered[: max(1, height - 4)]:
-        state = result.status if result.status != PENDING else "waiting" if result.reason == WAITING else "active"
+        state = result.status
+        if state == PENDING:
+            state = "waiting" if result.waiting else "active"
         rate = result.figures.tokens_per_s_per_gpu
         row = (result.name, state, figure(rate) if rate else "", _one_line(result.reason))
         table.add_row(*row, style=_COLOURS.get(result.status))
     return table
 
 
-def write_results(out: Path, matrix: str, final: Sequence[CaseResult], by: str | None = None) -> None:
+def _write_results(out: Path, matrix: str, final: Sequence[CaseResult], by: str | None = None) -> None:
     write_file(out / "results.json", results.results_json(matrix, final, by))
     write_file(out / "junit.xml", results.junit_xml(matrix, final))
     write_file(out / "index.html", page_html(matrix, final, by))
 
 
-def print_results(final: Sequence[CaseResult], out: Path, as_json: bool, by: str | None = None) -> None:
+def _print_results(final: Sequence[CaseResult], out: Path, as_json: bool, by: str | None = None) -> None:
     if as_json:
         print_json(results.cases_json(final, by))
     else:
         print_table(*results.table(final, by))
         for _, result in results.ranked(final, by):
-            recorded = [verdict.detail for verdict in result.verdicts if verdict.detail.startswith("recorded")]
-            if result.status != PENDING and (notes := [note for note in (result.reason, *recorded) if note]):
-                print(f"\n{result.name} {result.status}: {results.printable('; '.join(notes))}")
+            notes = [result.reason] if result.reason else []
+            notes += [check.detail for check in result.check_results if check.recorded]
+            if notes and result.status != PENDING:
+                print(f"\n{result.name} {result.status}: {results.printable_lines('; '.join(notes))}")
             for run in result.runs:
                 if run.reason and run.artifacts:
                     print(f"  pilothouse diagnose {shlex.quote(run.artifacts)}")
-    nothing = " Nothing ran, which counts as a failure." * all(result.status == SKIPPED for result in final)
-    say(f"\n{results.tally(final)}.{nothing} Results: {out / 'index.html'}")
+    all_skipped = all(result.status == SKIPPED for result in final)
+    nothing = " Nothing ran, which counts as a failure." if all_skipped else ""
+    say(f"\n{results.status_counts(final)}.{nothing} Results: {out / 'index.html'}")
 
 
 def _one_line(text: str) -> str:
-    return results.printable(" ".join(text.split()))
+    return results.printable_lines(" ".join(text.split()))

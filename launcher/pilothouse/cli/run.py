@@ -6,7 +6,7 @@ import sys
 import time
 from collections import deque
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeElapsedColumn
@@ -15,23 +15,28 @@ from pilothouse.cli.options import AsJson, DryRun, takes_recipe
 from pilothouse.cli.output import print_json, print_notices, progress_bar, say
 from pilothouse.cli.recipes import print_command
 from pilothouse.clients.request import Request
+from pilothouse.errors import PilothouseError
 from pilothouse.interrupts import stoppable
 from pilothouse.local.pods import LocalPod
 from pilothouse.local.runner import Watcher, local_request, run_locally
 from pilothouse.text import at_home
 from pilothouse.values.rendering import Rendered, planning_notices, render
+from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.telemetry.steps import Step, read_events
 
-_WORTH_SHOWING = ("[pilothouse] warning", "[pilothouse] resuming", "pilothouse: warning", "pilothouse: result")
+if TYPE_CHECKING:
+    from pilothouse.report.model import RunReport
+
+_ALWAYS_SHOWN = ("[pilothouse] warning", "[pilothouse] resuming", "pilothouse: warning", "pilothouse: result")
 
 
-class _Progress(Watcher):
+class _ProgressDisplay(Watcher):
     """A bar on a terminal, and a line per step elsewhere."""
 
     def __init__(self, verbose: bool) -> None:
         self.verbose = verbose
-        self.tails: dict[str, deque[str]] = {}
+        self.tails: dict[str, deque[str]] = {}  # the last lines of each pod, by its name
         columns = (
             TextColumn("{task.description}", markup=False),
             BarColumn(),
@@ -47,14 +52,14 @@ class _Progress(Watcher):
 
     def started(self, stage: str, attempt: int, pods: list[LocalPod]) -> None:
         self.tails = {}
-        say(f"Attempt {attempt + 1}, stage {stage}: started {len(pods)} pod{'s' * (len(pods) > 1)}.")
+        say(f"Attempt {attempt + 1}, stage {stage}: started {counted(len(pods), 'pod')}.")
         self.bar.update(self.task, description="starting")
 
     def output(self, pod: LocalPod, lines: bytes) -> None:
         shown = (lines if self.verbose else lines[-4096:]).decode(errors="replace").splitlines()
         self.tails.setdefault(pod.name, deque(maxlen=15)).extend(line for line in shown if "[pilothouse]" not in line)
         for line in shown:
-            if self.verbose or line.startswith(_WORTH_SHOWING):
+            if self.verbose or line.startswith(_ALWAYS_SHOWN):
                 say(f"pod {pod.index}| {line}")
         for step in read_events(lines):
             if isinstance(step, Step) and step.number is not None:
@@ -70,55 +75,59 @@ class _Progress(Watcher):
 @takes_recipe(prefer="local")
 def run(
     request: Request,
-    out: Annotated[Path | None, typer.Option(help="The artifact folder. Default: a new one under runs/.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The folder for logs, checkpoints and results. Default: a new one under runs/.")
+    ] = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show every pod's output.")] = False,
     dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
-    """Render the chart and run each pod's own command as a process on this machine, then print the report.
+    """Run a recipe on this machine, with no cluster, and print its report.
 
-    Restarts follow the rendered failure policy. Ctrl-C stops the pods as a preemption would; a second one kills them.
+    Each pod becomes a local process, which runs the same command and restarts by the same rules as on the cluster.
+    Ctrl-C lets the pods save and stop. A second Ctrl-C kills them.
     """
-    run_here(request, out, verbose, dry_run, as_json)
+    run_here(request, out, verbose=verbose, dry_run=dry_run, as_json=as_json)
 
 
-def run_here(request: Request, out: Path | None, verbose: bool, dry_run: bool, as_json: bool) -> None:
+def run_here(request: Request, out: Path | None, *, verbose: bool, dry_run: bool, as_json: bool) -> None:
     out = at_home(out or Path("runs", f"{request.name}-{time.strftime('%Y%m%d-%H%M%S')}"))
     if dry_run:
         print_command(render(local_request(request, out.resolve())), as_json)
         return
-    watcher = _Progress(verbose)
+    watcher = _ProgressDisplay(verbose)
     try:
         with stoppable(), watcher.bar:
             outcome = run_locally(request, out, watcher)
     except KeyboardInterrupt:
-        say(f"Interrupted. What was done is in {out}.")
+        say(f"Interrupted. The artifacts so far are in {out}.")
         raise typer.Exit(130) from None
+    report = _report(out, outcome.succeeded)
     if not outcome.succeeded:
-        for name, tail in watcher.tails.items():
-            if name in outcome.reason and "(launcher_failed)" in outcome.reason and tail and not watcher.verbose:
-                say(f"The last lines of {name}:\n  " + "\n  ".join(tail))
+        failure = report.history.failure if report else None
+        if failure and failure.cause == "launcher_failed" and not watcher.verbose and watcher.tails.get(failure.pod):
+            say(f"The last lines of {failure.pod}:\n  " + "\n  ".join(watcher.tails[failure.pod]))
         say(outcome.reason)
-    _print_report(out, outcome.succeeded, as_json)
+    if report and as_json:
+        print_json(report.to_json())
+    elif report:
+        from pilothouse.cli.report import print_report
+
+        print_report(report)
     sys.stdout.flush()
     say(f"\nThe artifacts are in {out}. Next: pilothouse report {shlex.quote(str(out))} --html run.html")
     raise typer.Exit(0 if outcome.succeeded else 1)
 
 
-def _print_report(out: Path, succeeded: bool, as_json: bool) -> None:
-    from pilothouse.cli.report import print_report
-    from pilothouse.errors import PilothouseError
+def _report(out: Path, succeeded: bool) -> "RunReport | None":
     from pilothouse.report.build import report_for
 
     try:
         report = report_for(str(out))
-    except PilothouseError as error:  # a failed artifact folder does not change the run's result
+    except PilothouseError as error:  # an unreadable artifact folder does not change the run's result
         say(f"There is no report: {error}")
-        return
+        return None
     if report.status == "running":  # the pods could not store how they ended
         history = dataclasses.replace(report.history, status="succeeded" if succeeded else "failed")
         report = dataclasses.replace(report, history=history)
-    if as_json:
-        print_json(report.to_json())
-    else:
-        print_report(report)
+    return report

@@ -15,8 +15,8 @@ from pilothouse.errors import InputError
 from pilothouse.interrupts import stoppable
 from pilothouse.planning.forecast import sizes_json
 from pilothouse.planning.formatting import tuning_label
-from pilothouse.sweeps.backends import Backend, ClusterVenue, LocalVenue
-from pilothouse.sweeps.records import open_ledger, write_file
+from pilothouse.sweeps.backends import Backend, ClusterBackend, LocalBackend
+from pilothouse.sweeps.records import open_records, write_file
 from pilothouse.sweeps.scheduler import live_releases
 from pilothouse.sweeps.trial_values import recipe_text
 from pilothouse.sweeps.tuner import TrialOutcome, Tuner
@@ -33,10 +33,14 @@ RECIPE = "best.yaml"
 @takes_recipe()
 def tune(
     request: Request,
-    trials: Annotated[int, typer.Option(min=1, max=100, help="The most trials, the starting layout among them.")] = 5,
-    gpu_hours: Annotated[float | None, typer.Option(help="Start no trial that is likely to pass this total.")] = None,
-    trial_steps: Annotated[int, typer.Option(min=WARM_UP_STEPS + 2, max=10_000, help="The steps of a trial.")] = 20,
-    local: Annotated[bool, typer.Option("--local", help="Run on this machine, as platform local does.")] = False,
+    trials: Annotated[int, typer.Option(min=1, max=100, help="How many layouts to try, including the run's own.")] = 5,
+    gpu_hours: Annotated[
+        float | None, typer.Option(help="A budget for all trials. No trial starts that is likely to exceed it.")
+    ] = None,
+    trial_steps: Annotated[
+        int, typer.Option(min=WARM_UP_STEPS + 2, max=10_000, help="How many steps each trial runs.")
+    ] = 20,
+    local: Annotated[bool, typer.Option("--local", help="Run the trials on this machine.")] = False,
     out: Annotated[
         Path | None, typer.Option(help="The folder for progress and the recipe. Default: runs/tune-NAME.")
     ] = None,
@@ -45,55 +49,60 @@ def tune(
     context: Context = None,
     as_json: AsJson = False,
 ) -> None:
-    """Find a run's fastest layout in a few short trials, and write it as a recipe.
+    """Find the fastest parallel layout for a run by trying a few, and write it as a recipe.
 
-    The global batch and the numerics stay. After an interruption, the same command continues. Exits 1 if no trial ran.
+    The global batch size and the precision are not changed. It exits 1 if no trial succeeds.
+    If it is interrupted, repeat the command to continue.
     """
     if gpu_hours is not None and not 0 < gpu_hours < math.inf:
-        raise InputError(f"--gpu-hours {gpu_hours:g} is no budget; give a number above 0")
+        raise InputError(f"--gpu-hours {gpu_hours:g} is not a valid budget; give a number above 0")
     local = local or platform_name(str(value_of(request, "platform") or "a4x")) == "local"
     out = at_home(out or Path("runs", f"tune-{request.name}")).resolve()
     tuner = Tuner(request, out, steps=trial_steps, local=local)
     warn = functools.cache(lambda text: say(f"warning: {printable(text)}"))
     target = Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace)
-    site: Backend = LocalVenue(out) if local else ClusterVenue(target, not skip_checks, warn)
+    backend: Backend = LocalBackend(out) if local else ClusterBackend(target, not skip_checks, warn)
     interrupted = False
-    with open_ledger(out, tuner.name) as ledger:
+    with open_records(out, tuner.name) as folder:
         try:
             with stoppable():
-                for outcome in tuner.run(ledger, site, trials, gpu_hours, _show):
-                    said = f"{figure(outcome.trial.rate)} tokens/s/GPU" if outcome.trial.rate else outcome.reason
-                    say(printable(f"{outcome.name}: {said}{', from an earlier command' * outcome.reused}"))
+                for outcome in tuner.run(folder, backend, trials, gpu_hours, _show):
+                    result = f"{figure(outcome.trial.rate)} tokens/s/GPU" if outcome.trial.rate else outcome.reason
+                    origin = ", from an earlier command" if outcome.reused else ""
+                    say(printable(f"{outcome.name}: {result}{origin}"))
         except KeyboardInterrupt:
             interrupted = True
         finally:
             recipe = _write_recipe(tuner, out / RECIPE)
-            if left := [run.release for run in live_releases(ledger)]:
+            left = [run.release for run in live_releases(folder)]
+            if left:
                 stop = f"pilothouse matrix stop {tuner.name} --out {shlex.quote(str(out))}"
                 say(f"Still on the cluster: {', '.join(left)}. `{stop}` removes it.")
-    stopped = "it was interrupted, and the same command continues" if interrupted else tuner.stopped
+    stopped = "it was interrupted; repeat the command to continue" if interrupted else tuner.stop_reason
     if as_json:
-        best = tuner.best and {**_trial_json(tuner, tuner.best), "recipe": str(recipe)}
+        best = {**_trial_json(tuner, tuner.best), "recipe": str(recipe)} if tuner.best else None
         listed = [_trial_json(tuner, each) for each in tuner.outcomes]
         print_json({"best": best, "trials": listed, "gpu_hours": round(tuner.gpu_hours, 4), "stopped": stopped})
     elif tuner.outcomes:
         _print_trials(tuner)
     say(f"\nStopped after {counted(len(tuner.outcomes), 'trial')} and {tuner.gpu_hours:.3g} GPU-hours: {stopped}.")
-    say(
-        f"The fastest is in {recipe}, which `deploy` and `run` take."
-        if recipe
-        else "No trial ran, so there is no recipe."
-    )
-    raise typer.Exit(130 if interrupted else 0 if recipe else 1)
+    if recipe:
+        say(f"The fastest is in {recipe}; give that file to `pilothouse deploy` or `pilothouse run`.")
+    else:
+        say("No trial succeeded, so there is no recipe.")
+    if interrupted:
+        raise typer.Exit(130)
+    raise typer.Exit(0 if recipe else 1)
 
 
 def _show(result: CaseResult) -> None:
-    if result.status == PENDING and not result.reason.startswith("step "):
+    if result.status == PENDING and result.step is None:
         say(printable(f"{result.name}: {result.reason}"))
 
 
 def _write_recipe(tuner: Tuner, path: Path) -> Path | None:
-    if not (best := tuner.best):
+    best = tuner.best
+    if not best:
         return None
     heading = (
         f"The fastest of {counted(len(tuner.outcomes), 'trial')}: {figure(best.trial.rate)} tokens/s/GPU, measured."
@@ -111,7 +120,9 @@ def _speedup(tuner: Tuner, outcome: TrialOutcome) -> float | None:
 
 
 def _status(outcome: TrialOutcome) -> str:
-    return "passed" if outcome.trial.rate else "out of memory" if outcome.trial.out_of_memory else "failed"
+    if outcome.trial.rate:
+        return "passed"
+    return "out of memory" if outcome.trial.out_of_memory else "failed"
 
 
 def _trial_json(tuner: Tuner, outcome: TrialOutcome) -> dict[str, Any]:
@@ -137,6 +148,7 @@ def _print_trials(tuner: Tuner) -> None:
     for number, each in enumerate(tuner.outcomes, 1):
         run, speedup = each.trial.layout.run, _speedup(tuner, each)
         rates = [figure(rate) if rate else "" for rate in (each.expected, each.trial.rate)]
-        label, status = f"{run.layout.label()} {tuning_label(run)}", "fastest" if each is tuner.best else _status(each)
+        label = f"{run.layout.label()} {tuning_label(run)}"
+        status = "fastest" if each is tuner.best else _status(each)
         rows.append([number, label, run.micro_batch_size, *rates, f"{speedup:.0%}" if speedup else "", status])
     print_table(("#", "Layout", "MBS", "Expected", "Tokens/s/GPU", "Of the start", "Result"), rows)

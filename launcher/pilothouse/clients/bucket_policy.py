@@ -7,7 +7,7 @@ from typing import Any
 
 from pilothouse.clients import storage
 
-_ONCE = {"retry": None, "timeout": 5}  # `deploy` waits for this, and can do without it
+_NO_RETRY = {"retry": None, "timeout": 5}  # `deploy` waits for this, and can do without it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,12 +15,13 @@ class BucketPolicy:
     missing: bool = False
     soft_delete_s: int | None = None  # None: the settings could not be read
     versioned: bool = False
-    grants: dict[str, set[str]] | None = None  # role -> members. Those on its project are not among them
+    grants: dict[str, set[str]] | None = None  # role -> members. Grants on the whole project are not included
     why_unread: str = ""
 
 
 def read_policies(names: Iterable[str]) -> dict[str, BucketPolicy]:
-    if not (names := sorted(set(names))):
+    names = sorted(set(names))
+    if not names:
         return {}
     try:
         client = storage.client("full_control")  # no narrower scope reads grants
@@ -37,13 +38,14 @@ def _read(client: Any, name: str) -> BucketPolicy:
 
     policy = BucketPolicy()
     try:
-        bucket = client.get_bucket(name, **_ONCE)
+        bucket = client.get_bucket(name, **_NO_RETRY)
         kept_s = bucket.soft_delete_policy.retention_duration_seconds or 0
         policy = BucketPolicy(soft_delete_s=kept_s, versioned=bucket.versioning_enabled)
         grants: dict[str, set[str]] = {}
-        for binding in bucket.get_iam_policy(requested_policy_version=3, **_ONCE).bindings:
+        for binding in bucket.get_iam_policy(requested_policy_version=3, **_NO_RETRY).bindings:
             grants.setdefault(binding["role"], set()).update(binding["members"])
     except (GoogleAPIError, GoogleAuthError, requests.RequestException, ValueError) as error:
-        why = f"HTTP {int(code)}" if (code := getattr(error, "code", None)) else type(error).__name__
+        code = getattr(error, "code", None)
+        why = f"HTTP {int(code)}" if code else type(error).__name__
         return replace(policy, missing=isinstance(error, NotFound) and policy.soft_delete_s is None, why_unread=why)
     return replace(policy, grants=grants)

@@ -54,8 +54,8 @@ def connect(target: Target) -> "Cluster":
     started = time.monotonic()
     import kubernetes  # noqa: F401
 
-    # On a busy machine the import takes seconds. It comes out of the budget, but the cluster keeps most of it.
-    patience_s = max(CONNECT_S - (time.monotonic() - started), 0.6 * CONNECT_S)
+    # On a busy machine the import takes seconds. That counts towards the timeout, but only up to 40% of it.
+    timeout_s = max(CONNECT_S - (time.monotonic() - started), 0.6 * CONNECT_S)
     outcome: Future[Cluster] = Future()
 
     def work() -> None:
@@ -67,16 +67,16 @@ def connect(target: Target) -> "Cluster":
     # Neither name resolution nor a credential plugin obeys a socket timeout. A daemon thread can be left behind.
     threading.Thread(target=work, daemon=True).start()
     try:
-        return outcome.result(patience_s)
+        return outcome.result(timeout_s)
     except TimeoutError:
         plugin = dig(chosen.user, "exec", "command")
-        reason = f"no answer in {patience_s:.1f} s" + (f", from it or from {plugin}" if plugin else "")
+        reason = f"no answer in {timeout_s:.1f} s" + (f", from it or from {plugin}" if plugin else "")
         raise _unreachable(chosen, reason) from None
 
 
-def _unreachable(chosen: kube_config.Chosen, reason: str) -> Unreachable:
+def _unreachable(chosen: kube_config.KubeContext, reason: str) -> Unreachable:
     server = chosen.cluster["server"]
-    return Unreachable(f"cannot reach the cluster at {server} (context {chosen.context}): {reason}")
+    return Unreachable(f"cannot reach the cluster at {server} (context {chosen.name}): {reason}")
 
 
 def _as_strict_as_kubectl() -> ssl.SSLContext:
@@ -116,12 +116,12 @@ def _plugin_errors(context: str) -> Iterator[None]:
 class Cluster:
     """Methods work in `namespace` unless given another. They may be called from several threads."""
 
-    def __init__(self, chosen: kube_config.Chosen) -> None:
+    def __init__(self, chosen: kube_config.KubeContext) -> None:
         from kubernetes import client, config
         from kubernetes.client.rest import RESTClientObject
 
         self._chosen = chosen
-        self.namespace, self.context, self.server = chosen.namespace, chosen.context, str(chosen.cluster["server"])
+        self.namespace, self.context, self.server = chosen.namespace, chosen.name, str(chosen.cluster["server"])
         self._configuration = client.Configuration()
         self._credentials_lock = threading.Lock()
         try:
@@ -220,9 +220,10 @@ class Cluster:
         with self._response(method, path, query or {}, body, READ_S) as response:
             data = response.read()
         with contextlib.suppress(ValueError):
-            if isinstance(answer := json.loads(data), dict):
+            answer = json.loads(data)
+            if isinstance(answer, dict):
                 return answer
-        raise _unreachable(self._chosen, "what answers there is not a Kubernetes API server")
+        raise _unreachable(self._chosen, "the server at that address is not a Kubernetes API server")
 
     def _lines(self, path: str, query: Object, read_s: float) -> Iterator[bytes]:
         with self._response("GET", path, query, None, read_s) as response:
@@ -240,7 +241,9 @@ class Cluster:
         headers = {"Accept": "application/json, */*", "User-Agent": "pilothouse"}
         headers["Content-Type"] = "application/merge-patch+json" if method == "PATCH" else "application/json"
         with self._credentials_lock, _plugin_errors(self.context):  # an expired token is renewed here
-            headers |= {s["key"]: s["value"] for s in self._configuration.auth_settings().values() if s["value"]}
+            for setting in self._configuration.auth_settings().values():
+                if setting["value"]:
+                    headers[setting["key"]] = setting["value"]
         given = urlencode({key: value for key, value in query.items() if value not in (None, "")})
         response = None
         try:
@@ -257,7 +260,7 @@ class Cluster:
                 preload_content=False,
             )
             if response.status >= 300:
-                raise self._refusal(response.status, response.read())
+                raise self._error_for(response.status, response.read())
             yield response
         except (urllib3.exceptions.HTTPError, OSError) as error:
             cause = getattr(error, "reason", None) or error
@@ -268,7 +271,7 @@ class Cluster:
             if response is not None:
                 response.close()
 
-    def _refusal(self, status: int, data: bytes) -> PilothouseError:
+    def _error_for(self, status: int, data: bytes) -> PilothouseError:
         try:
             message = _one_line(json.loads(data)["message"])
         except (ValueError, LookupError, TypeError):
@@ -278,9 +281,9 @@ class Cluster:
         if status in (429, 502, 503, 504):
             return _unreachable(self._chosen, message)
         # Admission control also answers 403, for an object that nobody may create.
-        return (Forbidden if status == 403 and " cannot " in message and "User " in message else ApiError)(
-            status, message
-        )
+        if status == 403 and " cannot " in message and "User " in message:
+            return Forbidden(status, message)
+        return ApiError(status, message)
 
 
 def unless_forbidden(read: Callable[[], Any], default: Any) -> Any:

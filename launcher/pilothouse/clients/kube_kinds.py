@@ -1,4 +1,4 @@
-"""The Kubernetes kinds that we read or write, and reading their JSON. The keeper has the part that it needs too."""
+"""The Kubernetes kinds that we use, and helpers to read their JSON. Those that the keeper also needs are its own."""
 
 from pilothouse_keeper.objects import EVENT as EVENT
 from pilothouse_keeper.objects import NODE as NODE

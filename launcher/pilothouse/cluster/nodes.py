@@ -1,4 +1,4 @@
-"""The keeper's work, done by hand: the same decisions, with the user's rights."""
+"""`pilothouse nodes` and `heal`. They make the keeper's decisions, and act with the user's permissions."""
 
 import contextlib
 import math
@@ -21,36 +21,36 @@ from pilothouse_keeper.spares import Fate, outlook
 from pilothouse_pod.records.formatting import did_you_mean
 
 RACK = "cloud.google.com/gce-topology-subblock"
-RESTART_S = 30  # how long `heal` waits for a restart's pods, which bring word of the last failure
-_TRIES = 5  # at an object that keeps changing
+RESTART_S = 30  # how long `heal` waits for a restart's pods, which report the last failure
+_TRIES = 5  # to write an object that keeps changing
 
 
 @contextlib.contextmanager
-def _rights() -> Iterator[None]:
+def _needs_operator_role() -> Iterator[None]:
     try:
         yield
     except Forbidden as error:
         raise PilothouseError(
-            f"{error}; this needs the pilothouse-operator role of docs/administer/keeper.md, beside pilothouse-user"
+            f"{error}; this needs the pilothouse-operator role of docs/administer/keeper.md, as well as pilothouse-user"
         ) from error
 
 
 def read_nodes(cluster: Cluster) -> dict[str, Object]:
-    with _rights():
+    with _needs_operator_role():
         return {name_of(node): node for node in cluster.items(kinds.NODE)}
 
 
-def anywhere(cluster: Cluster, kind: Kind, labels: str = "", fields: str = "") -> list[Object]:
-    """In every namespace, or else in the user's own."""
+def list_everywhere(cluster: Cluster, kind: Kind, labels: str = "", fields: str = "") -> list[Object]:
+    """Lists objects in all namespaces if the user may, and otherwise in the user's own."""
     with contextlib.suppress(Forbidden, NotServed):
         return cluster.items(kind, labels=labels, fields=fields, namespace=ALL_NAMESPACES)
     return list(unless_forbidden(lambda: cluster.items(kind, labels=labels, fields=fields), []))
 
 
 def _perform(cluster: Cluster, repair: Repair) -> bool:
-    """False if an object has changed since it was read."""
+    """Sends the repair's writes. Returns False if an object has changed since it was read."""
     try:
-        with _rights():
+        with _needs_operator_role():
             for write in repair.writes:
                 cluster.send(write)
     except ApiError as error:
@@ -58,20 +58,22 @@ def _perform(cluster: Cluster, repair: Repair) -> bool:
             raise
         return error.status == 404
     for event in repair.events(time.time(), COMMAND):
-        with contextlib.suppress(ApiError):  # the repair stands without its record
+        with contextlib.suppress(ApiError):  # the repair is done even if its event cannot be stored
             cluster.send(event)
     return True
 
 
 def _change(cluster: Cluster, name: str, repair_for: Callable[[Object], Repair | None]) -> tuple[Object, bool]:
-    """The node afterwards, and whether it was changed."""
+    """Applies a repair to a node. Returns the node afterwards, and whether it was changed."""
+    is_path_segment = bool(name.strip(".")) and "/" not in name and "%" not in name
     for _ in range(_TRIES):
-        with _rights():
-            node = cluster.get(kinds.NODE, name) if name.strip(".") and not {"/", "%"} & set(name) else None
+        with _needs_operator_role():
+            node = cluster.get(kinds.NODE, name) if is_path_segment else None
         if not node:
             hint = did_you_mean(name, list(unless_forbidden(lambda: map(name_of, cluster.items(kinds.NODE)), [])))
             raise InputError(f"the cluster has no node {name!r}; {hint or '`pilothouse nodes` lists them'}")
-        if not (repair := repair_for(node)):
+        repair = repair_for(node)
+        if not repair:
             return node, False
         if _perform(cluster, repair):
             return cluster.get(kinds.NODE, name) or node, True
@@ -79,13 +81,14 @@ def _change(cluster: Cluster, name: str, repair_for: Callable[[Object], Repair |
 
 
 def quarantine(cluster: Cluster, name: str, reason: str) -> tuple[Object, bool]:
-    """One that the keeper holds for a mark of GKE's becomes the user's, or it would be released with that mark."""
+    """Takes over a quarantine that the keeper made for a GKE label, as that one would end when the label goes."""
     record = records.Quarantine(cause="by_hand", reason=one_line(reason) or "By hand.", by=COMMAND, at=time.time())
 
     def repair_for(node: Object) -> Repair | None:
         before = records.quarantine_of(node)
-        stands = records.is_quarantined(node) and not reason and not (before and before.lapses)
-        return None if stands else repairs.quarantine(node, record)
+        if records.is_quarantined(node) and not reason and not (before and before.lapses):
+            return None
+        return repairs.quarantine(node, record)
 
     return _change(cluster, name, repair_for)
 
@@ -94,7 +97,8 @@ def release(cluster: Cluster, name: str) -> tuple[Object, bool]:
     def repair_for(node: Object) -> Repair | None:
         if not records.is_quarantined(node):
             return None
-        now, mark = time.time(), gke_mark(node, time.time())
+        now = time.time()
+        mark = gke_mark(node, now)
         overruled = records.Quarantine(
             cause=mark[0] if mark else "released", reason="Released by hand.", by=COMMAND, at=now
         )
@@ -104,75 +108,96 @@ def release(cluster: Cluster, name: str) -> tuple[Object, bool]:
 
 
 def effects_on_runs(cluster: Cluster, name: str) -> list[str]:
-    """Of a quarantine, on the runs that the user can see there."""
-    there = {label(pod, JOBSET_UID) for pod in anywhere(cluster, kinds.POD, OURS, f"spec.nodeName={name},{ALIVE}")}
-    if not there:
+    """A notice for each run with a pod on the node, saying what the quarantine will do to it."""
+    pods_there = list_everywhere(cluster, kinds.POD, OURS, f"spec.nodeName={name},{ALIVE}")
+    uids = {label(pod, JOBSET_UID) for pod in pods_there}
+    if not uids:
         return []
     nodes = {name_of(node): node for node in unless_forbidden(lambda: cluster.items(kinds.NODE), [])}
+    if not nodes:
+        return []
     view = View(
-        nodes=nodes, pods=anywhere(cluster, kinds.POD, OURS, ALIVE), workloads=anywhere(cluster, kinds.WORKLOAD)
+        nodes=nodes,
+        pods=list_everywhere(cluster, kinds.POD, OURS, ALIVE),
+        workloads=list_everywhere(cluster, kinds.WORKLOAD),
     )
     notices = []
-    for run in [run for run in view.runs if nodes and run.uid in there]:
-        expected, heal = outlook(view, run, name, time.time()), f"`pilothouse heal {run.name} -n {run.namespace}`"
-        moves = (
-            f"the keeper or {heal} moves it" if expected.fate < Fate.WAIT else "it stays there until its next restart"
-        )
-        notices.append(f"run {run.name} has a pod on {name}; {moves}. {expected.words}")
+    for run in view.runs:
+        if run.uid not in uids:
+            continue
+        forecast = outlook(view, run, name, time.time())
+        if forecast.fate < Fate.WAIT:
+            what_happens = f"the keeper or `pilothouse heal {run.name} -n {run.namespace}` moves it"
+        else:
+            what_happens = "it stays there until its next restart"
+        notices.append(f"run {run.name} has a pod on {name}; {what_happens}. {forecast.words}")
     return notices
 
 
-def heal(cluster: Cluster, name: str, dry_run: bool, waiting: Callable[[str], None]) -> Iterator[Repair]:
-    """What it has done, as it goes, and last why it leaves the rest."""
-    settings, done, conflicts = Settings(max_quarantined=math.inf, by=COMMAND), set(), 0
-    last, patience = "", time.monotonic() + RESTART_S
+def heal(cluster: Cluster, name: str, dry_run: bool, notify: Callable[[str], None]) -> Iterator[Repair]:
+    """Yields each repair as it makes it, and finally those that it leaves undone, which say why."""
+    settings = Settings(max_quarantined=math.inf, by=COMMAND)
+    done: set[object] = set()
+    conflicts, last_reason = 0, ""
+    deadline = time.monotonic() + RESTART_S
+
+    def pods_on(node: str) -> list[Object]:
+        return list_everywhere(cluster, kinds.POD, "", f"spec.nodeName={node},{ALIVE}")
+
     while True:
         now = time.time()
         view, restarting = _read_run(cluster, name, now)
-        found = decide_with_spares(
-            view, settings, now, lambda node: anywhere(cluster, kinds.POD, "", f"spec.nodeName={node},{ALIVE}")
-        )
-        found = [repair for repair in found if _is_about(repair, cluster.namespace, name) and repair.key not in done]
-        if first := None if dry_run else next((repair for repair in found if repair.writes), None):
+        due = [
+            repair
+            for repair in decide_with_spares(view, settings, now, pods_on)
+            if _is_about(repair, cluster.namespace, name) and repair.key not in done
+        ]
+        first = next((repair for repair in due if repair.writes), None)
+        if first and not dry_run:
             if _perform(cluster, first):
                 done.add(first.key)
-                last, patience = first.reason, time.monotonic() + RESTART_S
+                last_reason, deadline = first.reason, time.monotonic() + RESTART_S
                 yield first
-            elif (conflicts := conflicts + 1) > _TRIES:
+                continue
+            conflicts += 1
+            if conflicts > _TRIES:
                 raise PilothouseError(f"node {name_of(first.node)} or its pod kept changing; try again")
             continue
-        alive = [view.nodes[node_of(pod)] for pod in view.pods if not has_ended(pod) and node_of(pod) in view.nodes]
-        if (
-            left_s := max(map(not_ready_since, alive), default=0) + settings.dead_after_s - now
-        ) > 0 and time.monotonic() < patience:
-            waiting(f"a node has only just fallen silent; its pod gets {left_s:.0f} s more to stop by itself")
-            time.sleep(min(left_s, settings.dead_after_s) + 0.1)
-        elif ((restarting and not (found or done)) or last == "AdmissionGivenUp") and time.monotonic() < patience:
+
+        in_use = [view.nodes[node_of(pod)] for pod in view.pods if not has_ended(pod) and node_of(pod) in view.nodes]
+        until_dead_s = max(map(not_ready_since, in_use), default=0) + settings.dead_after_s - now
+        expects_more = (restarting and not due and not done) or last_reason == "AdmissionGivenUp"
+        may_wait = time.monotonic() < deadline
+        if may_wait and until_dead_s > 0:
+            notify(f"a node has just stopped answering; its pod gets {until_dead_s:.0f} s more to stop by itself")
+            time.sleep(min(until_dead_s, settings.dead_after_s) + 0.1)
+        elif may_wait and expects_more:
             time.sleep(1)
         else:
-            yield from (repair.rehearsed() if repair.writes else repair for repair in found)
+            yield from (repair.rehearsed() if repair.writes else repair for repair in due)
             return
 
 
 def _is_about(repair: Repair, namespace: str, name: str) -> bool:
-    return bool(repair.run and (repair.run.namespace, repair.run.name) == (namespace, name)) and (
-        repair.reason != "FailedFirst"
-    )
+    if not repair.run or repair.reason == "FailedFirst":  # that one is only the keeper's bookkeeping
+        return False
+    return (repair.run.namespace, repair.run.name) == (namespace, name)
 
 
 def _read_run(cluster: Cluster, name: str, now: float) -> tuple[View, bool]:
-    """Also whether a restart has only just begun."""
+    """The run as the keeper would see it, and whether a restart has only just begun."""
     snapshot = read_snapshot(cluster, name)
     key, value = OURS.split("=")
     if label(snapshot.jobset, key) != value:
         raise InputError(f"{name} is a JobSet that Pilothouse did not install, so its pods are left alone")
-    with _rights():
+    with _needs_operator_role():
         pods = [
             pod for pod in cluster.items(kinds.POD, labels=f"{JOBSET_NAME}={name}") if belongs_to(snapshot.jobset, pod)
         ]
-    told = read_failures(cluster, snapshot, now)
-    view = View(nodes=read_nodes(cluster), pods=pods, workloads=anywhere(cluster, kinds.WORKLOAD), told=told)
-    at_work = not (is_finished(snapshot.jobset) or dig(snapshot.jobset, "spec", "suspend"))
-    young = all(has_ended(pod) or now - unix(pod["metadata"]["creationTimestamp"]) < RESTART_S for pod in pods)
-    untold = not told and dig(snapshot.jobset, "status", "restartsCountTowardsMax")
-    return view, bool(at_work and young and (untold or set(assigned_nodes(snapshot.workload)) & set(view.owed)))
+    failures = read_failures(cluster, snapshot, now)
+    view = View(nodes=read_nodes(cluster), pods=pods, workloads=list_everywhere(cluster, kinds.WORKLOAD), told=failures)
+    active = not (is_finished(snapshot.jobset) or dig(snapshot.jobset, "spec", "suspend"))
+    pods_are_new = all(has_ended(pod) or now - unix(pod["metadata"]["creationTimestamp"]) < RESTART_S for pod in pods)
+    failure_unreported = not failures and dig(snapshot.jobset, "status", "restartsCountTowardsMax")
+    awaits_spare = set(assigned_nodes(snapshot.workload)) & set(view.owed)
+    return view, bool(active and pods_are_new and (failure_unreported or awaits_spare))

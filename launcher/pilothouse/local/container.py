@@ -1,6 +1,6 @@
 """A pod template as a local command: its volumes become folders, and mount paths are rewritten to them.
 
-A field that a local run does not know is refused: a run that ignored it would prove nothing.
+A pod field that a local run does not know is refused, so that it is never silently ignored.
 """
 
 import base64
@@ -20,6 +20,16 @@ Spec = dict[str, Any]
 # The pod's identity must come from the manifests, even when this process is itself a rank or a pod.
 _NOT_INHERITED = re.compile(r"PILOTHOUSE_(?!WEBHOOK_URL$).*|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|TORCHELASTIC_.*")
 _WORTH_RECORDING = re.compile(r"(NCCL|CUDA|TORCH|PYTORCH|NVTE|GLOO|OMP|HF|WANDB)_.*")
+# The known fields. Each list has first those that a local run acts on, then those that mean nothing on one machine.
+_POD_FIELDS = (
+    "containers volumes restartPolicy terminationGracePeriodSeconds "
+    "affinity dnsPolicy enableServiceLinks hostIPC hostNetwork imagePullSecrets nodeSelector priorityClassName "
+    "resourceClaims serviceAccountName tolerations"
+)
+_CONTAINER_FIELDS = "name command env volumeMounts image ports resources securityContext terminationMessagePolicy"
+_VOLUME_FIELDS = "name configMap csi emptyDir hostPath persistentVolumeClaim projected"
+_MOUNT_FIELDS = "name mountPath readOnly"
+_MOUNT_SIDECARS = ("gke-gcsfuse-sidecar", "gke-parallelstore-sidecar")  # whose mounts become plain folders
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +46,8 @@ def build(rendered: Rendered, template: Spec, fields: Mapping[str, str], folder:
     refuse_unmodelled(spec)
     container = spec["containers"][0]
     volumes = {volume["name"]: volume for volume in spec["volumes"]}
-    mounts = {m["mountPath"]: volumes[m["name"]] for m in container["volumeMounts"] if m["mountPath"] != "/dev/shm"}
+    mounts = {mount["mountPath"]: volumes[mount["name"]] for mount in container["volumeMounts"]}
+    mounts.pop("/dev/shm", None)
     paths = {path: _volume_folder(volume, folder, out) for path, volume in mounts.items()}
     termination_log = folder / "termination-log"
     paths |= {str(out): out, "/dev/termination-log": termination_log}
@@ -44,30 +55,42 @@ def build(rendered: Rendered, template: Spec, fields: Mapping[str, str], folder:
 
     config_maps = {document["metadata"]["name"]: document["data"] for document in rendered.of_kind("ConfigMap")}
     for path, volume in mounts.items():
-        sources = volume["projected"]["sources"] if "projected" in volume else [volume]
-        for source in (each["configMap"] for each in sources if "configMap" in each):
-            data = config_maps[source["name"]]
-            for item in source.get("items") or [{"key": key, "path": key} for key in data]:
-                text = data[item["key"]]
-                if volume["name"] == "run":
-                    text = _relocator(paths, lambda target: json.dumps(str(target))[1:-1])(text)
-                elif volume["name"] == "launcher":
-                    text = relocate(text)
-                file = paths[path] / item["path"]
-                file.parent.mkdir(parents=True, exist_ok=True)
-                file.write_text(text, encoding="utf-8")
+        for name, text in _config_files(volume, config_maps):
+            if volume["name"] == "run":  # JSON, in which a path must be escaped
+                text = _relocator(paths, lambda target: json.dumps(str(target))[1:-1])(text)
+            elif volume["name"] == "launcher":
+                text = relocate(text)
+            file = paths[path] / name
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(text, encoding="utf-8")
 
-    own: dict[str, str] = {}
+    env: dict[str, str] = {}
     for entry in container["env"]:
-        if "valueFrom" not in entry:
-            own[entry["name"]] = relocate(_expand(entry["value"], own))
-        elif (value := _referenced(entry["valueFrom"], rendered, fields)) is not None:
-            own[entry["name"]] = value
+        if "valueFrom" in entry:
+            value = _referenced(entry["valueFrom"], rendered, fields)
+        else:
+            value = relocate(_expand(entry["value"], env))
+        if value is not None:
+            env[entry["name"]] = value
     (folder / "work").mkdir()
-    command = [relocate(_expand(word, own)) for word in container["command"]]
+    command = [relocate(_expand(word, env)) for word in container["command"]]
     return Container(
-        command=command, env=_inherited(own) | own, folder=folder / "work", termination_log=termination_log
+        command=command, env=_inherited(env) | env, folder=folder / "work", termination_log=termination_log
     )
+
+
+def _config_files(volume: Spec, config_maps: Mapping[str, Mapping[str, str]]) -> Iterator[tuple[str, str]]:
+    """The path and text of each file that the volume takes from a ConfigMap."""
+    sources = volume["projected"]["sources"] if "projected" in volume else [volume]
+    for source in sources:
+        if "configMap" not in source:
+            continue
+        data = config_maps[source["configMap"]["name"]]
+        items = source["configMap"].get("items")
+        if items:
+            yield from ((item["path"], data[item["key"]]) for item in items)
+        else:
+            yield from data.items()
 
 
 def _volume_folder(volume: Spec, folder: Path, out: Path) -> Path:
@@ -85,6 +108,7 @@ def _volume_folder(volume: Spec, folder: Path, out: Path) -> Path:
 
 
 def _relocator(paths: Mapping[str, Path], spell: Callable[[Path], str]) -> Callable[[str], str]:
+    """A function that replaces each mount path in a text with its local folder, written by `spell`."""
     longest_first = "|".join(map(re.escape, sorted(paths, key=len, reverse=True)))
     pattern = re.compile(rf"(?<![\w./}})-])({longest_first})(?![\w.-])")
     return lambda text: pattern.sub(lambda match: spell(paths[match[1]]), text)
@@ -106,42 +130,29 @@ def _referenced(source: Spec, rendered: Rendered, fields: Mapping[str, str]) -> 
     return None
 
 
-def _inherited(own: Mapping[str, str]) -> dict[str, str]:
-    """This shell stands in for the image, with our own Python environment first on its PATH."""
+def _inherited(pod_env: Mapping[str, str]) -> dict[str, str]:
+    """The user's shell takes the place of the image's environment, with our Python first on PATH."""
     env = {name: value for name, value in os.environ.items() if not _NOT_INHERITED.fullmatch(name)}
-    private = [name for name in env if name not in own and not _WORTH_RECORDING.fullmatch(name)]
+    private = [name for name in env if name not in pod_env and not _WORTH_RECORDING.fullmatch(name)]
     env["PILOTHOUSE_INHERITED"] = " ".join(private)
     env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])
     return env
 
 
-# In each, those that are acted on, and then those that mean nothing on one machine.
-_POD = (
-    "containers volumes restartPolicy terminationGracePeriodSeconds "
-    "affinity dnsPolicy enableServiceLinks hostIPC hostNetwork imagePullSecrets nodeSelector priorityClassName "
-    "resourceClaims serviceAccountName tolerations"
-)
-_CONTAINER = "name command env volumeMounts image ports resources securityContext terminationMessagePolicy"
-_VOLUME = "name configMap csi emptyDir hostPath persistentVolumeClaim projected"
-_MOUNT = "name mountPath readOnly"
-_MOUNT_SIDECARS = ("gke-gcsfuse-sidecar", "gke-parallelstore-sidecar")  # whose mounts become plain folders
-
-
 def refuse_unmodelled(spec: dict[str, Any]) -> None:
-    if fields := list(_unmodelled(spec)):
-        raise InputError(f"a local run cannot act on the pod's {', '.join(fields)}; use `pilothouse deploy`")
+    fields = list(_unknown_fields(spec))
+    if fields:
+        raise InputError(f"a local run does not support the pod's {', '.join(fields)}; use `pilothouse deploy`")
 
 
-def _unmodelled(spec: dict[str, Any]) -> Iterator[str]:
+def _unknown_fields(spec: dict[str, Any]) -> Iterator[str]:
     first, *others = spec["containers"]
-    parts = [("", spec, _POD), ("containers[0].", first, _CONTAINER)]
-    parts += [(f"volumes[{volume['name']}].", volume, _VOLUME) for volume in spec["volumes"]]
-    parts += [(f"volumeMounts[{mount['name']}].", mount, _MOUNT) for mount in first["volumeMounts"]]
-    parts += [
-        (f"volumes[{volume['name']}].projected.", source, "configMap")
-        for volume in spec["volumes"]
-        for source in volume.get("projected", {}).get("sources", ())
-    ]
+    parts = [("", spec, _POD_FIELDS), ("containers[0].", first, _CONTAINER_FIELDS)]
+    parts += [(f"volumes[{volume['name']}].", volume, _VOLUME_FIELDS) for volume in spec["volumes"]]
+    parts += [(f"volumeMounts[{mount['name']}].", mount, _MOUNT_FIELDS) for mount in first["volumeMounts"]]
+    for volume in spec["volumes"]:
+        for source in volume.get("projected", {}).get("sources", ()):
+            parts.append((f"volumes[{volume['name']}].projected.", source, "configMap"))
     for where, part, known in parts:
         yield from (where + field for field in part if field not in known.split())
     yield from (f"containers[{other['name']}]" for other in others if other["name"] not in _MOUNT_SIDECARS)

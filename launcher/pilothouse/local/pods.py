@@ -1,4 +1,4 @@
-"""A pod as a local process, looked after as the kubelet would."""
+"""A pod as a local process, started, watched and stopped as the kubelet would."""
 
 import contextlib
 import ctypes
@@ -35,7 +35,7 @@ class LocalPod:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            start_new_session=True,  # Ctrl-C is ours to pass on
+            start_new_session=True,  # so that Ctrl-C reaches only us, and we stop the pods in order
             preexec_fn=_end_with_parent,
         )
         self._reader = threading.Thread(target=self._read, args=(on_output,), daemon=True)
@@ -54,8 +54,9 @@ class LocalPod:
                         on_output(self, lines + newline)
 
     def poll(self) -> int | None:
-        """The container's exit code. As in a real one, nothing outlives its first process."""
-        if self.exit_code is None and (code := self.process.poll()) is not None:
+        """The exit code, or None while it runs. As in a container, all processes end with the first one."""
+        code = self.process.poll()
+        if self.exit_code is None and code is not None:
             self.kill()
             if self._reader.is_alive():
                 self._reader.join(5)
@@ -77,7 +78,10 @@ class LocalPod:
     def kill(self) -> None:
         self.process.kill()
         deadline = time.monotonic() + 10
-        while (members := self.members()) and time.monotonic() < deadline:
+        while time.monotonic() < deadline:
+            members = self.members()
+            if not members:
+                break
             for process in members:
                 with contextlib.suppress(psutil.Error):
                     process.kill()

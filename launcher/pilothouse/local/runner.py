@@ -1,7 +1,6 @@
 """`pilothouse run`: the rendered JobSet's stages, attempts and restarts, with local processes for pods."""
 
 import contextlib
-import dataclasses
 import random
 import re
 import shutil
@@ -25,7 +24,6 @@ from pilothouse_pod.spec.engines import engine_of
 MAX_PODS = 64
 MAX_RANKS = 32  # each imports torch, at about 300 MB
 DEFAULT_PORT = "6002"
-
 
 Spec = dict[str, Any]
 
@@ -56,38 +54,41 @@ class Watcher:
 
 
 def local_request(request: Request, out: Path) -> Request:
-    own = Request(name=request.name).with_values({"embedded": True, "artifacts.folder": str(out)})
-    return dataclasses.replace(request, documents=(*request.documents, *own.documents))
+    """The request for a run on this machine, with `out` as its artifact folder."""
+    return request.with_values({"embedded": True, "artifacts.folder": str(out)})
 
 
 def run_locally(request: Request, out: Path, watcher: Watcher | None = None) -> LocalOutcome:
-    """Run to the end, with `out` as the artifact folder. A KeyboardInterrupt stops the pods, then escapes."""
+    """Runs to the end, with `out` as the artifact folder. A KeyboardInterrupt stops the pods, and is raised again."""
     out, watcher = at_home(out).resolve(), watcher or Watcher()
     rendered = render(local_request(request, out))
-    _check(rendered, out)
+    _require_runnable(rendered, out)
     watcher.rendered(rendered)
     policy, jobset_uid = rendered.jobset["spec"]["failurePolicy"], str(uuid.uuid4())
-    restarts = counted = 0
+    restarts = counted_restarts = 0
     while True:
-        ended = None
+        failed = None
         for job in rendered.jobset["spec"]["replicatedJobs"]:  # each depends on the one before
             with tempfile.TemporaryDirectory(prefix="pilothouse-pods-", ignore_cleanup_errors=True) as folder:
-                ended = _Job(rendered, job, jobset_uid, restarts, watcher).run(Path(folder), out)
-            if ended:
+                failed = _Job(rendered, job, jobset_uid, restarts, watcher).run(Path(folder), out)
+            if failed:
                 break
-        if not ended:
+        if not failed:
             return LocalOutcome(succeeded=True, reason="Succeeded.", restarts=restarts)
-        failure, message = ended
+        failure, message = failed
         action = jobset_action(policy, failure)
-        if action == "FailJobSet" or (action == "RestartJobSet" and counted >= policy["maxRestarts"]):
+        counts = action == "RestartJobSet"  # towards maxRestarts
+        if action == "FailJobSet" or (counts and counted_restarts >= policy["maxRestarts"]):
             return LocalOutcome(succeeded=False, reason=message, restarts=restarts)
         restarts += 1
-        counted += action == "RestartJobSet"
-        cost = f"restart {counted} of {policy['maxRestarts']}" if action == "RestartJobSet" else "not counted"
-        watcher.event(f"{message}\nRestarting ({cost}).")
+        note = "not counted"
+        if counts:
+            counted_restarts += 1
+            note = f"restart {counted_restarts} of {policy['maxRestarts']}"
+        watcher.event(f"{message}\nRestarting ({note}).")
 
 
-def _check(rendered: Rendered, out: Path) -> None:
+def _require_runnable(rendered: Rendered, out: Path) -> None:
     run = rendered.run
     if run.nodes > MAX_PODS or (run.gpus > MAX_RANKS and (engine_of(run).built_in or run.probe.enabled)):
         raise InputError(
@@ -117,7 +118,7 @@ class _Job:
         self.pods: list[LocalPod] = []
 
     def run(self, folder: Path, out: Path) -> tuple[JobFailure, str] | None:
-        """Returns how the Job failed, with the message of the pod that failed first."""
+        """Returns None on success, and otherwise how the Job failed and the first failed pod's message."""
         deadline = time.monotonic() + self.spec.get("activeDeadlineSeconds", float("inf"))
         port = _free_port_pair()
         try:
@@ -129,7 +130,8 @@ class _Job:
             while True:
                 codes = [pod.poll() for pod in self.pods]
                 for pod, code in zip(self.pods, codes, strict=True):
-                    if code and (failure := job_failure(self.spec, pod.name, code, None in codes)):
+                    failure = job_failure(self.spec, pod.name, code, others_run=None in codes) if code else None
+                    if failure:
                         return failure, pod.message or f"{failure.message}."
                 if None not in codes:
                     return None
@@ -170,8 +172,9 @@ class _Job:
             for pod in running:
                 pod.terminate()
             deadline = time.monotonic() + self.spec["template"]["spec"]["terminationGracePeriodSeconds"]
-            while [pod for pod in running if pod.poll() is None] and time.monotonic() < deadline:
+            while running and time.monotonic() < deadline:
                 time.sleep(0.02)
+                running = [pod for pod in running if pod.poll() is None]
         finally:
             for pod in self.pods:
                 if pod.exit_code is None:
@@ -189,7 +192,10 @@ def _free_port_pair() -> int:
 
 
 def job_failure(job: Spec, pod: str, exit_code: int, others_run: bool = False) -> JobFailure | None:
-    """With backoffLimit 0 any failed pod fails its Job. With a limit for each index, only a rule does so at once."""
+    """How a pod's exit fails its Job, as the Job controller decides it. None if the Job goes on for now.
+
+    With backoffLimit 0 any failed pod fails the Job. With a limit for each index, only a matching rule does so at once.
+    """
     for number, rule in enumerate(job["podFailurePolicy"]["rules"]):
         if exit_code in rule.get("onExitCodes", {}).get("values", ()):
             where = f"Container {rule['onExitCodes']['containerName']} for pod {pod}"
@@ -203,6 +209,7 @@ def job_failure(job: Spec, pod: str, exit_code: int, others_run: bool = False) -
 
 
 def jobset_action(policy: Spec, failure: JobFailure) -> str:
+    """What the JobSet controller does about a failed Job."""
     for rule in policy["rules"]:
         patterns = rule.get("onJobFailureMessagePatterns", [""])
         if failure.reason in rule["onJobFailureReasons"] and any(re.search(p, failure.message) for p in patterns):

@@ -1,59 +1,58 @@
-"""Installing a run, after everything that can be checked without taking a GPU."""
+"""`pilothouse deploy`: checking all that can be checked without a GPU, and then installing the run."""
 
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pilothouse.clients import helm, kube
-from pilothouse.clients.kube_kinds import JOBSET, POD, dig
+from pilothouse.clients.kube import Cluster
 from pilothouse.clients.request import Request, Target
 from pilothouse.cluster.doctor.examination import examine
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.planning.plan import make_plan, user_env
-from pilothouse.releases.stage_release import preparation_request
+from pilothouse.releases import stage_release
+from pilothouse.releases.driver import Driver
 from pilothouse.status.findings import Finding
-from pilothouse.status.snapshot import JOBSET_NAME, is_finished, read_run
 from pilothouse.values.rendering import Rendered, render
 from pilothouse_pod.spec.run import BEFORE_TRAINING
-
-Follow = Callable[[kube.Cluster, str], bool]  # waits for a release's end, and says whether it succeeded
 
 
 @dataclass(frozen=True, kw_only=True)
 class Installed:
     rendered: Rendered
-    cluster: kube.Cluster
-    warnings: tuple[str, ...]  # the plan's
+    cluster: Cluster
+    warnings: tuple[str, ...]  # from the plan
 
 
 def check_plan(request: Request, force: bool = False) -> tuple[Rendered, tuple[str, ...]]:
-    """Render and plan, with no cluster. Returns the plan's warnings, and raises InputError on an invalid plan."""
+    """Renders and plans, with no cluster. Returns the plan's warnings too. An invalid plan raises InputError."""
     rendered = render(request)
     if rendered.run.embedded:
         raise InputError(
             "platform local and embedded=true are for this machine; use `pilothouse run`, or a GPU platform"
         )
     plan = make_plan(rendered.run, user_env(rendered))
-    # With checks.layout=false the user has taken the layout on themselves.
-    blocking = [problem for problem in plan.problems if (problem in plan.layout_problems and rendered.run.check_layout)]
-    memory = [problem for problem in plan.problems if problem not in plan.layout_problems]
-    blocking += [] if force else memory
+    memory_problems = [problem for problem in plan.problems if problem not in plan.layout_problems]
+    blocking = []
+    if rendered.run.check_layout:  # with checks.layout=false, the layout is the user's responsibility
+        blocking += [problem for problem in plan.problems if problem in plan.layout_problems]
+    if not force:
+        blocking += memory_problems
     if blocking:
-        way_out = (
-            "`pilothouse plan --suggest` lists layouts that work"
-            + "; --force overrides the memory verdict" * bool(memory)
-        )
+        way_out = "`pilothouse plan --suggest` lists layouts that work"
+        if memory_problems:
+            way_out += "; --force installs a run that is estimated not to fit in memory"
         raise InputError("the plan is invalid:\n- " + "\n- ".join(blocking) + f"\n{way_out}")
     return rendered, (*plan.problems, *plan.warnings)
 
 
-def check_cluster(cluster: kube.Cluster, rendered: Rendered, on_findings: Callable[[list[Finding]], None]) -> None:
+def check_cluster(cluster: Cluster, rendered: Rendered, on_findings: Callable[[list[Finding]], None]) -> None:
+    """Runs the doctor's checks, and raises if one of them is an error."""
     findings = examine(cluster, rendered)
     on_findings(findings)
-    if errors := [finding for finding in findings if finding.level == "error"]:
-        listed = "; ".join(finding.message.rstrip(".") for finding in errors)
+    errors = "; ".join(finding.message.rstrip(".") for finding in findings if finding.level == "error")
+    if errors:
         raise PilothouseError(
-            f"nothing was installed, because the run could never start: {listed} (--skip-checks installs anyway)"
+            f"nothing was installed, because the run could never start: {errors} (--skip-checks installs anyway)"
         )
 
 
@@ -64,59 +63,32 @@ def deploy(
     checks: bool = True,
     force: bool = False,
     on_findings: Callable[[list[Finding]], None] = lambda findings: None,
-    prepare_first: Follow | None = None,
+    prepare_first: stage_release.Follow | None = None,
 ) -> Installed:
-    """Install a new release. `checks` are the doctor's, and `force` overrides the plan's memory verdict.
+    """Installs a new release. `checks` are the doctor's. With `force`, the plan need not fit in memory.
 
-    With `prepare_first`, each stage before training runs as a release of its own, which that function follows.
+    With `prepare_first`, each stage before training first runs as a release of its own, which that function follows.
     """
-    whole, request = request, request.with_set("training.finetune.prepared=true") if prepare_first else request
-    rendered, warnings = check_plan(request, force)
-    cluster = kube.connect(dataclasses.replace(target, namespace=request.namespace or target.namespace))
-    target = dataclasses.replace(target, namespace=cluster.namespace)
-    if rendered.run.namespace != cluster.namespace:
-        request = dataclasses.replace(request, namespace=cluster.namespace)
-        rendered = render(request)
+    training = stage_release.already_prepared(request) if prepare_first else request
+    rendered, warnings = check_plan(training, force)
+    driver = Driver(dataclasses.replace(target, namespace=request.namespace or target.namespace))
+    namespace = driver.cluster.namespace
+    if rendered.run.namespace != namespace:
+        rendered = render(dataclasses.replace(training, namespace=namespace))
     if checks:
-        check_cluster(cluster, rendered, on_findings)
-    if (stopping := _live_pods(cluster, request.name)) and not helm.exists(request.name, target):
-        raise PilothouseError(
-            f"{stopping} pods of an earlier {request.name} are still stopping, and may be saving to the checkpoint "
-            "folder that this run would resume from; try again when they are gone"
-        )
+        check_cluster(driver.cluster, rendered, on_findings)
     if prepare_first:
-        helm.refuse_if_taken(request.name, target)
-        run = render(whole := dataclasses.replace(whole, namespace=cluster.namespace)).run
-        # One at a time, since Kueue takes a JobSet for ready only in its last stage.
-        for stage in (stage.name for stage in run.stages if stage.name in BEFORE_TRAINING):
-            alone = preparation_request(whole, run, stage)
-            finish_stage(install_stage(alone, target), alone.name, target, prepare_first)
-    helm.install(request, target)
-    return Installed(rendered=rendered, cluster=cluster, warnings=warnings)
+        driver.require_free(request.name)
+        _prepare(driver, dataclasses.replace(request, namespace=namespace), prepare_first)
+    driver.install(training)
+    return Installed(rendered=rendered, cluster=driver.cluster, warnings=warnings)
 
 
-def install_stage(request: Request, target: Target) -> kube.Cluster:
-    """A release of one stage. It replaces an earlier one that has ended, and one that is doing the same work stays."""
-    cluster = kube.connect(target)
-    request = dataclasses.replace(request, namespace=cluster.namespace)
-    target = dataclasses.replace(target, namespace=cluster.namespace)
-    earlier, jobset = read_run(cluster, request.name), cluster.get(JOBSET, request.name)
-    if earlier and jobset and not earlier.training_stage.trains:
-        if is_finished(jobset):
-            helm.uninstall(request.name, target)
-        elif earlier == render(request).run:
-            return cluster
-    helm.install(request, target)
-    return cluster
-
-
-def finish_stage(cluster: kube.Cluster, name: str, target: Target, follow: Follow) -> None:
-    """Removes the release once it has succeeded."""
-    if not follow(cluster, name):
-        raise PilothouseError(f"{name} did not succeed; `pilothouse diagnose {name}` says why. Then run this again")
-    helm.uninstall(name, dataclasses.replace(target, namespace=cluster.namespace))
-
-
-def _live_pods(cluster: kube.Cluster, name: str) -> int:
-    pods = kube.unless_forbidden(lambda: cluster.items(POD, labels=f"{JOBSET_NAME}={name}"), [])
-    return sum(dig(pod, "status", "phase") in ("Pending", "Running") for pod in pods)
+def _prepare(driver: Driver, request: Request, follow: stage_release.Follow) -> None:
+    """One release for each stage, because Kueue counts a JobSet as ready only in its last stage."""
+    run = render(request).run
+    for stage in run.stages:
+        if stage.name in BEFORE_TRAINING:
+            stage_request = stage_release.preparation_request(request, run, stage.name)
+            stage_release.start(driver, stage_request)
+            stage_release.finish(driver, stage_request.name, follow)

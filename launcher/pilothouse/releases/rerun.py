@@ -1,4 +1,4 @@
-"""`pilothouse rerun`: an earlier run's values, in folders of their own."""
+"""`pilothouse rerun`: finding an earlier run's values, and giving the new run its own folders."""
 
 import contextlib
 import dataclasses
@@ -14,6 +14,7 @@ from pilothouse.clients.request import Request, Target
 from pilothouse.clients.run_folder import PODS, RunFolder
 from pilothouse.clients.storage import NotFoundError, open_storage
 from pilothouse.errors import InputError, PilothouseError
+from pilothouse.releases.driver import MAX_RELEASE_NAME
 from pilothouse.status.snapshot import INDEX, JOBSET_NAME, NoSuchRun, location_of, looking_up, names_a_release, read_run
 from pilothouse.text import MAX_FILE_BYTES, decoded
 from pilothouse.values.inputs import checked_values
@@ -25,51 +26,65 @@ from pilothouse_pod.records.redaction import MASK
 from pilothouse_pod.spec.recipe import LEFT_OUT, VALUES_FILE, pinned
 from pilothouse_pod.spec.run import Run
 
-_STAMP = r"-\d{4}-\d{6}$"
+_TIME_SUFFIX = r"-\d{4}-\d{6}$"
+_FOLDER_KEYS = {
+    "artifacts": "artifacts.folder",
+    "checkpoint": "training.checkpoint.folder",
+    "export": "training.export.folder",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Earlier:
+class EarlierRun:
     run: Run
     values: Request
-    left_out: str = ""  # the secrets that it had
+    missing_secrets: str = ""  # the names of those that it had, and that were not stored
 
 
-def find(run: str, target: Target) -> Earlier:
-    """A release still has its tokens. One that Helm did not install is read from its artifact folder."""
-    if names_a_release(run):
-        with looking_up(run, target) as cluster:
-            if not (found := read_run(cluster, run)):
-                raise NoSuchRun(run, cluster.namespace)
-            if len(run) <= 53 and helm.exists(run, target := dataclasses.replace(target, namespace=cluster.namespace)):
-                return Earlier(run=found, values=_installed(cluster, found, target))
-    return _stored(location_of(run, target))
+def find(name_or_folder: str, target: Target) -> EarlierRun:
+    """Prefers the release's values, which still have its tokens. Otherwise it reads the artifact folder."""
+    if names_a_release(name_or_folder):
+        name = name_or_folder
+        with looking_up(name, target) as cluster:
+            run = read_run(cluster, name)
+            if not run:
+                raise NoSuchRun(name, cluster.namespace)
+            target = dataclasses.replace(target, namespace=cluster.namespace)
+            if len(name) <= MAX_RELEASE_NAME and helm.exists(name, target):
+                return EarlierRun(run=run, values=_values_of_release(cluster, run, target))
+    return _from_folder(location_of(name_or_folder, target))
 
 
-def _installed(cluster: Cluster, run: Run, target: Target) -> Request:
-    """Without what belongs to that one release, as in the chart's _recipe.tpl."""
+def _values_of_release(cluster: Cluster, run: Run, target: Target) -> Request:
+    """With the image pinned, and without the values that apply to that one release, as in the chart's _recipe.tpl."""
     pods = cluster.items(POD, labels=f"{JOBSET_NAME}={run.name},{INDEX}=0")
-    own: dict[str, object] = {"workload.image": pinned(run.image, next(filter(None, map(image_id, pods)), ""))}
-    own |= {"training.finetune.prepared": None} if "finetune.prepared" in run.asked else {}
+    pulled_image = next(filter(None, map(image_id, pods)), "")
+    overrides: dict[str, object] = {"workload.image": pinned(run.image, pulled_image)}
+    if "finetune.prepared" in run.asked:
+        overrides["training.finetune.prepared"] = None
     if run.checkpoint.step and (run.checkpoint.rollback_id or not run.checkpoint.load_from):
-        own |= {"training.checkpoint.step": None, "training.checkpoint.rollbackId": None}
-    return Request(name=run.name).with_values(helm.values_of(run.name, target)).with_values(own)
+        overrides |= {"training.checkpoint.step": None, "training.checkpoint.rollbackId": None}
+    return Request(name=run.name).with_values(helm.values_of(run.name, target)).with_values(overrides)
 
 
-def _stored(location: str) -> Earlier:
+def _from_folder(location: str) -> EarlierRun:
     folder = RunFolder.open(location)
     for start in reversed(folder.starts):
-        if (entry := folder.files(start).get(VALUES_FILE)) and (record := folder.start(start)):
-            try:  # the one at the top is what people edit
-                data = folder.storage.read(VALUES_FILE, 0, MAX_FILE_BYTES + 1)
-            except NotFoundError:
-                data = folder.storage.read(entry.path, 0, MAX_FILE_BYTES + 1)
-            text = decoded(data, source := folder.storage.url(VALUES_FILE))
-            if not parse_yaml(checked_values(text, source), source):
-                raise InputError(f"{source} holds no values; delete it, and the copy in {start.folder} is used")
-            left_out = re.search(f"(?m)^{LEFT_OUT}(.*)", text)
-            values = Request(name=record.run.name, documents=(text,))
-            return Earlier(run=record.run, values=values, left_out=left_out[1] if left_out else "")
+        attempts_copy = folder.files(start).get(VALUES_FILE)
+        record = folder.start(start) if attempts_copy else None
+        if not (attempts_copy and record):
+            continue
+        try:  # the copy at the top of the folder is the one that people edit
+            data = folder.storage.read(VALUES_FILE, 0, MAX_FILE_BYTES + 1)
+        except NotFoundError:
+            data = folder.storage.read(attempts_copy.path, 0, MAX_FILE_BYTES + 1)
+        source = folder.storage.url(VALUES_FILE)
+        text = decoded(data, source)
+        if not parse_yaml(checked_values(text, source), source):
+            raise InputError(f"{source} holds no values; delete it to use the copy in {start.folder}")
+        left_out = re.search(f"(?m)^{LEFT_OUT}(.*)", text)
+        values = Request(name=record.run.name, documents=(text,))
+        return EarlierRun(run=record.run, values=values, missing_secrets=left_out[1] if left_out else "")
     if not folder.starts:
         raise InputError(f"{location} holds no run; `pilothouse artifacts` lists the runs under a folder")
     raise InputError(
@@ -79,50 +94,54 @@ def _stored(location: str) -> Earlier:
 
 
 def new_name(earlier: Run) -> str:
-    return f"{re.sub(_STAMP, '', earlier.name)[:26].rstrip('-')}-{time.strftime('%m%d-%H%M%S')}"
+    return _with_time(re.sub(_TIME_SUFFIX, "", earlier.name)[:26].rstrip("-"))
 
 
-def request_for(earlier: Earlier, asked: Request, name: str, render: Callable[[Request], Rendered]) -> Request:
-    """Each folder that the run would share with the earlier one gets a sibling, named for the new run and the time."""
+def request_for(earlier: EarlierRun, asked: Request, name: str, render: Callable[[Request], Rendered]) -> Request:
+    """In place of each folder that it would share with the earlier run, the new run gets one beside it."""
     request = dataclasses.replace(asked.over(earlier.values), name=name, site="")
-    if masked := [key for key, value in leaves(given_values(request)) if MASK in str(value)]:
-        raise InputError(
-            f"{masked[0]} was kept with {MASK} in place of a secret; give it again with --set or --set-file, "
-            f"or edit a copy of {VALUES_FILE} and deploy it"
-        )
-    old, suffix = earlier.run, name if re.search(_STAMP, name) else f"{name}-{time.strftime('%m%d-%H%M%S')}"
-    for part, key in (
-        ("artifacts", "artifacts.folder"),
-        ("checkpoint", "training.checkpoint.folder"),
-        ("export", "training.export.folder"),
-    ):
-        was = getattr(old, part).folder
-        if was and _shares(old, render(request).run, part):
-            request = request.with_values({key: f"{was.rstrip('/')}-{suffix}"})
-            if _shares(old, render(request).run, part):
-                raise InputError(f"the new run would write to {was} too; give it another folder where that is set")
-    run = render(request).run
-    if run.artifacts.url and _holds_a_run(run.artifacts.url):
-        raise InputError(
-            f"{run.artifacts.url} holds a run already, which this one would continue; choose another --name"
-        )
+    for key, value in leaves(given_values(request)):
+        if MASK in str(value):
+            raise InputError(
+                f"{key} was stored with {MASK} in place of a secret; give it again with --set or --set-file, "
+                f"or edit a copy of {VALUES_FILE} and deploy it"
+            )
+    suffix = name if re.search(_TIME_SUFFIX, name) else _with_time(name)
+    for part, key in _FOLDER_KEYS.items():
+        old_folder = getattr(earlier.run, part).folder
+        if old_folder and _same_folder(earlier.run, render(request).run, part):
+            request = request.with_values({key: f"{old_folder.rstrip('/')}-{suffix}"})
+            if _same_folder(earlier.run, render(request).run, part):
+                raise InputError(f"the new run would also write to {old_folder}; change the value that sets it")
+    url = render(request).run.artifacts.url
+    if url and _holds_a_run(url):
+        raise InputError(f"{url} holds a run already, which this one would continue; choose another --name")
     return request
 
 
-def cautions(earlier: Earlier, again: Request) -> Iterator[str]:
-    if earlier.left_out:
-        yield f"its secrets were not kept, so give them again if it needs them: {earlier.left_out}"
-    was, now = ({*dict(leaves(given_values(each)))} for each in (earlier.values, again))
-    if lost := sorted(key for key in was - now if key.endswith("]")):
-        count = sum(key.startswith("workload.envs[") for key in was)
-        yield f"your list replaces the run's, which had {', '.join(lost)}; to add to it, set workload.envs[{count}]"
+def warnings(earlier: EarlierRun, new: Request) -> Iterator[str]:
+    if earlier.missing_secrets:
+        yield f"its secrets were not stored, so give them again if it needs them: {earlier.missing_secrets}"
+    old_keys = {key for key, _ in leaves(given_values(earlier.values))}
+    new_keys = {key for key, _ in leaves(given_values(new))}
+    lost = ", ".join(sorted(key for key in old_keys - new_keys if key.endswith("]")))
+    if lost:
+        count = sum(key.startswith("workload.envs[") for key in old_keys)
+        yield f"your list replaces the run's, which had {lost}; to add to it, set workload.envs[{count}]"
 
 
-def _shares(old: Run, new: Run, part: str) -> bool:
-    was, now = getattr(old, part), getattr(new, part)
-    return bool(
-        was.folder == now.folder and getattr(was, "url", old.artifacts.url) == getattr(now, "url", new.artifacts.url)
-    )
+def _with_time(name: str) -> str:
+    return f"{name}-{time.strftime('%m%d-%H%M%S')}"
+
+
+def _same_folder(old: Run, new: Run, part: str) -> bool:
+    """The same path in the pods is another folder if another bucket is mounted there."""
+
+    def place(run: Run) -> tuple[str, str]:
+        settings = getattr(run, part)
+        return settings.folder, getattr(settings, "url", run.artifacts.url)
+
+    return place(old) == place(new)
 
 
 def _holds_a_run(url: str) -> bool:

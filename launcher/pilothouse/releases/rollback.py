@@ -1,14 +1,14 @@
-"""Taking a release back to an earlier checkpoint."""
+"""`pilothouse rollback`: taking a release back to an earlier checkpoint."""
 
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from pilothouse.clients import helm
-from pilothouse.clients.kube import Cluster
-from pilothouse.clients.request import Request, Target
+from pilothouse.clients.request import Request
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.releases import control, replacing
+from pilothouse.releases import previous_values
+from pilothouse.releases.driver import Driver, Release
 from pilothouse.status.checkpoints import folder_of, list_checkpoints
 from pilothouse.status.snapshot import read_run
 from pilothouse.values.rendering import render
@@ -18,43 +18,62 @@ from pilothouse_pod.spec.run import Run
 
 
 @dataclass(frozen=True, kw_only=True)
-class Change:
-    release: control.Release
+class PlannedRollback:
+    release: Release
+    step: int
+    old_values: dict[str, Any]
     new: Request
     before: Run
-    run: Run
-    unverified: str  # why the checkpoints could not be listed
+    after: Run
+    why_unverified: str  # why the checkpoints could not be listed; empty if they were
 
 
-def prepare(cluster: Cluster, name: str, target: Target, step: int, skip: Sequence[str]) -> Change:
-    """Refuses all that it can, and changes nothing."""
-    release = control.find_release(cluster, name, target)
-    values = helm.values_of(name, release.target)
-    before = read_run(cluster, name) or render(replacing.request_of(name, release.target, values)).run
+def prepare(driver: Driver, name: str, step: int, skip: Sequence[str]) -> PlannedRollback:
+    """Makes every check, and changes nothing."""
+    release = driver.find(name)
+    values = driver.values(name)
+    blank = Request(name=name, namespace=driver.cluster.namespace)
+    before = read_run(driver.cluster, name) or render(blank.with_values(values)).run
     if not (engine_of(before).checkpoints and before.checkpoint.folder):
-        raise InputError(f"{name} saves no checkpoints that Pilothouse knows, so there is none to go back to")
-    unverified = _verify(before, step)
+        raise InputError(f"{name} saves no checkpoints that Pilothouse can read, so there is none to go back to")
+    why_unverified = _require_checkpoint(before, step)
+
+    training = values.get("training") or {}
+    checkpoint = (training.get("checkpoint") or {}) | {"step": step, "rollbackId": f"r{uuid.uuid4().hex[:8]}"}
     spans = [*map(str, before.checkpoint.skip_steps), *skip]
-    wanted = {"step": step, "rollbackId": f"r{uuid.uuid4().hex[:8]}"} | ({"skipSteps": spans} if spans else {})
-    training = values["training"] = values.get("training") or {}
-    training["checkpoint"] = (training.get("checkpoint") or {}) | wanted
-    new = replacing.request_of(name, release.target, values)
-    return Change(release=release, new=new, before=before, run=render(new).run, unverified=unverified)
+    if spans:
+        checkpoint["skipSteps"] = spans
+    new = blank.with_values(values | {"training": training | {"checkpoint": checkpoint}})
+    after = render(new).run
+    for span in after.checkpoint.skip_steps:
+        if span.last <= step and span not in before.checkpoint.skip_steps:
+            raise InputError(f"--skip {span} lies before step {step + 1}, where the run would resume; go further back")
+    return PlannedRollback(
+        release=release,
+        step=step,
+        old_values=values,
+        new=new,
+        before=before,
+        after=after,
+        why_unverified=why_unverified,
+    )
 
 
-def _verify(run: Run, step: int) -> str:
+def apply(driver: Driver, rollback: PlannedRollback, timeout_s: float) -> None:
+    previous_values.save(driver.cluster, rollback.release.name, rollback.old_values)
+    # The run saves as it stops, and that may prune the checkpoint.
+    driver.replace(
+        rollback.release, rollback.new, timeout_s, lambda: _require_checkpoint(rollback.before, rollback.step)
+    )
+
+
+def _require_checkpoint(run: Run, step: int) -> str:
+    """Raises InputError if it is missing. If this machine cannot list the checkpoints, returns why."""
     try:
         storage = folder_of(run)
-        steps = [each.step for each in list_checkpoints(storage) if each.complete]
+        steps = [checkpoint.step for checkpoint in list_checkpoints(storage) if checkpoint.complete]
     except PilothouseError as error:
         return str(error)
     if step not in steps:
         raise InputError(f"{storage.location} has no complete checkpoint of step {step}. {steps_it_has(steps)}")
     return ""
-
-
-def carry_out(cluster: Cluster, change: Change, timeout_s: float, say: Callable[[str], None]) -> None:
-    release, step = change.release, change.run.checkpoint.step
-    replacing.remember(cluster, release.name, helm.values_of(release.name, release.target))
-    # A save may push the step out meanwhile.
-    replacing.replace(cluster, release, change.new, timeout_s, say, lambda: _verify(change.before, step))

@@ -1,25 +1,56 @@
-"""Requests for one stage of a run, as a release of its own that holds none of the training GPUs."""
+"""One stage of a run as a release of its own, which holds none of the training GPUs: its values, and running it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from pilothouse.clients.kube import Cluster
+from pilothouse.clients.kube_kinds import JOBSET
 from pilothouse.clients.request import Request
-from pilothouse.errors import InputError
+from pilothouse.errors import InputError, PilothouseError
+from pilothouse.releases.driver import Driver
+from pilothouse.status.snapshot import is_finished, read_run
+from pilothouse.values.rendering import render
 from pilothouse_pod.records.redaction import MASK
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import Run
 
 EXPORT_LOGS = "export-logs"  # the artifact folder of `pilothouse export`, inside the run's
+Follow = Callable[[Cluster, str], bool]  # waits for a release to end, and returns whether it succeeded
+
+
+def start(driver: Driver, request: Request) -> None:
+    """Replaces an earlier stage release of this name that has ended. One that is doing the same work keeps running."""
+    request = dataclasses.replace(request, namespace=driver.cluster.namespace)
+    earlier = read_run(driver.cluster, request.name)
+    jobset = driver.cluster.get(JOBSET, request.name)
+    if earlier and jobset and not earlier.training_stage.trains:
+        if is_finished(jobset):
+            driver.remove(request.name)
+        elif earlier == render(request).run:
+            return
+    driver.install(request)
+
+
+def finish(driver: Driver, name: str, follow: Follow) -> None:
+    """Waits for the release to end, and removes it if it succeeded. A failed one stays, to be diagnosed."""
+    if not follow(driver.cluster, name):
+        raise PilothouseError(f"{name} did not succeed; `pilothouse diagnose {name}` says why. Then run this again")
+    driver.remove(name)
+
+
+def already_prepared(request: Request) -> Request:
+    """The run without the stages before training."""
+    return request.with_set("training.finetune.prepared=true")
 
 
 def name_for(run: Run, stage: str) -> str:
-    """Short enough for its pods' names."""
+    """The release's name, kept short enough for its pods' names."""
     return f"{run.name[:36].rstrip('-')}-{stage}"
 
 
 def preparation_request(request: Request, run: Run, stage: str) -> Request:
-    """It writes its log to the run's artifact folder, where reports count it as the run's."""
+    """The import or the data stage alone. It logs to the run's artifact folder, so that reports include it."""
     other = {"import": "prepareData", "data": "import"}[stage]
     request = request.with_values({"artifacts.folder": run.artifacts.folder or None})
     request = request.with_set("training.finetune.train=false", f"training.finetune.{other}=false")
@@ -27,30 +58,33 @@ def preparation_request(request: Request, run: Run, stage: str) -> Request:
 
 
 def export_values(run: Run, step: int | None) -> dict[str, Any]:
-    """To follow the run's own. Its folders are spelt out, as their defaults would follow the new name."""
+    """Values to lay over the run's. They name each folder, because the defaults would follow the new name."""
     if not (engine_of(run).checkpoints and run.checkpoint.folder):
-        raise InputError(f"{run.name} saves no checkpoints that Pilothouse knows, so there is nothing to export")
+        raise InputError(f"{run.name} saves no checkpoints that Pilothouse can read, so there is nothing to export")
     folder = run.export.folder or f"{run.artifacts.folder or run.checkpoint.folder}/export"
+    if step is not None:
+        folder += f"-step-{step}"
     return {
         "artifacts.folder": f"{run.artifacts.folder}/{EXPORT_LOGS}" if run.artifacts.folder else None,
         "training.checkpoint.folder": run.checkpoint.folder,
         "training.finetune": {"folder": run.finetune.folder or None, "train": False, "prepared": True},
-        "training.export": {"enabled": True, "folder": folder + f"-step-{step}" * (step is not None), "step": step},
+        "training.export": {"enabled": True, "folder": folder, "step": step},
         "workload.max_workload_restarts": 1,
         "checks.layout": False,
     }
 
 
 def stored_values(run: Run, env: Mapping[str, str]) -> dict[str, Any]:
-    """What an export needs of a run's values, from its record. That names no claim, Secret or service account."""
+    """The values that an export needs, rebuilt from a run's record. That has no PVC, Secret or service account."""
     model, preset = run.model, run.preset
     training = {
         "engine": run.engine,
         "mode": "train",
         "task": run.task,
         "precision": run.precision,
-        "modelConfig" if model and model.config else "model": model and (model.config or model.name),
-        "variant": preset and preset.variant,
+        "modelConfig": model.config if model else None,
+        "model": model.name if model and not model.config else None,
+        "variant": preset.variant if preset else None,
         "configSource": run.config_source if engine_of(run).has_script else None,
         "fsdp": run.tuning.fsdp,
         "weights": run.finetune.source,
@@ -61,7 +95,7 @@ def stored_values(run: Run, env: Mapping[str, str]) -> dict[str, Any]:
         "checkpoint": {"pretrained": run.checkpoint.pretrained or None},
         "export": {"merge": run.export.merge if "export.merge" in run.asked else None},
     }
-    own = {name: env[name] for name in run.user_env if name in env and name != "ARTIFACT_DIR" and MASK not in env[name]}
+    names = [name for name in run.user_env if name in env and name != "ARTIFACT_DIR" and MASK not in env[name]]
     return {
         "platform": run.platform.name,
         "queue": run.queue or None,
@@ -69,26 +103,25 @@ def stored_values(run: Run, env: Mapping[str, str]) -> dict[str, Any]:
         "workload": {
             "image": run.image,
             "arguments": [word for word in run.arguments if MASK not in word],
-            "envs": [{"name": name, "value": value.replace("$", "$$")} for name, value in own.items()],
+            "envs": [{"name": name, "value": env[name].replace("$", "$$")} for name in names],
         },
     }
 
 
 def bucket_mounts(run: Run, url: str) -> list[dict[str, str]]:
-    """That put the artifact folder at `url`, and the checkpoints, where the run had them."""
+    """Mounts that put the artifact folder (now at `url`) and the checkpoints at the paths that the run used."""
     places = {run.artifacts.folder: url}
     if run.checkpoint.url and not run.checkpoint.folder.startswith(f"{run.artifacts.folder}/"):
         places[run.checkpoint.folder] = run.checkpoint.url
     return [{"bucketName": bucket, "mountPath": path} for path, bucket in places.items()]
 
 
-def moved(run: Run, folder: str) -> Run:
-    """The run, if its artifact folder has been moved or copied to `folder`."""
-
-    def place(part: Any, *fields: str) -> Any:
-        old = run.artifacts.folder
-        inside = {name: path for name in fields if f"{(path := getattr(part, name))}/".startswith(f"{old}/")}
-        return dataclasses.replace(part, **{name: folder + path.removeprefix(old) for name, path in inside.items()})
-
-    parts = {name: place(getattr(run, name), "folder") for name in ("artifacts", "checkpoint", "finetune", "export")}
-    return dataclasses.replace(run, **parts)
+def with_artifacts_at(run: Run, folder: str) -> Run:
+    """The run after its artifact folder has been moved or copied to `folder`."""
+    old = run.artifacts.folder
+    moved = {}
+    for name in ("artifacts", "checkpoint", "finetune", "export"):
+        part = getattr(run, name)
+        if f"{part.folder}/".startswith(f"{old}/"):
+            moved[name] = dataclasses.replace(part, folder=folder + part.folder.removeprefix(old))
+    return dataclasses.replace(run, **moved)

@@ -1,131 +1,177 @@
-"""`pilothouse update`: what would change, whether it may, and doing it."""
+"""`pilothouse update`: working out what would change and whether that is safe, applying it, and undoing it."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from pilothouse.clients import helm
-from pilothouse.clients.kube import Cluster
-from pilothouse.clients.request import Request, Target
-from pilothouse.errors import PilothouseError
-from pilothouse.releases import continuity, control, deploy, replacing
+from pilothouse.clients.request import Request
+from pilothouse.errors import InputError, PilothouseError
+from pilothouse.releases import continuity, deploy, previous_values
+from pilothouse.releases.driver import Driver, Release
 from pilothouse.status.checkpoints import folder_of, list_checkpoints
-from pilothouse.status.progress import read_progress
-from pilothouse.status.snapshot import NoSuchRun, is_name, read_snapshot
-from pilothouse.status.state import state_of
+from pilothouse.status.progress import Progress, read_progress
+from pilothouse.status.snapshot import NoSuchRun, is_name, read_run, read_snapshot
 from pilothouse.values.origins import differences
 from pilothouse.values.rendering import Rendered, given_values, render
+from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.flat_settings import settings
 from pilothouse_pod.spec.run import Run
 
-Changes = dict[str, tuple[str | None, str | None]]
+Changes = dict[str, tuple[str | None, str | None]]  # key -> its value before and after
+
+_HOW_TO_DISCARD = "add --discard-steps to start it again from step 1"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Update:
-    release: control.Release
-    values: replacing.Values  # the present ones
+class PlannedUpdate:
+    release: Release
+    old_values: dict[str, Any]
     new: Request
     before: Run
     after: Rendered
     changes: Changes  # of the values
-    effects: Changes  # on the run's other settings
-    obstacles: tuple[str, ...]
+    effects: Changes  # of the run's settings that follow from those values
+    obstacles: tuple[str, ...]  # why it must not be applied
     warnings: tuple[str, ...]
-    reached: int | None  # the newest step that is known
+    reached_step: int | None
 
 
-def prepare(cluster: Cluster, name: str, target: Target, asked: Request, force: bool = False) -> Update:
-    """It changes nothing. The site file's values stay as they were when the release was installed."""
-    release = control.find_release(cluster, name, target)
-    values = helm.values_of(name, release.target)
-    base = replacing.request_of(name, release.target, values)
-    new = dataclasses.replace(asked.over(base), name=name, namespace=base.namespace, site="")
-    before, after = (render(each.with_set("checks.layout=false")) for each in (base, new))
-    old, run, warnings = before.run, after.run, []
-    if "finetune.prepared" in old.asked and old.data.own and _prepared_for(old) != _prepared_for(run):
+def prepare(
+    driver: Driver, name: str, asked: Request, *, force: bool = False, discard_steps: bool = False
+) -> PlannedUpdate:
+    """Changes nothing. The site file's values stay as they were when the release was installed.
+
+    With `force`, the plan need not fit in memory. With `discard_steps`, a run without checkpoints may lose its steps.
+    """
+    release = driver.find(name)
+    values = driver.values(name)
+    old = _request(driver, name, values)
+    new = dataclasses.replace(asked.over(old), name=name, namespace=old.namespace, site="")
+    before = render(old.with_set("checks.layout=false"))
+    after = render(new.with_set("checks.layout=false"))
+    warnings = []
+    prepared_apart = "finetune.prepared" in before.run.asked and before.run.data.own
+    if prepared_apart and _data_settings(before.run) != _data_settings(after.run):
         new = new.with_set("training.finetune.prepared=null")
-        warnings.append("the data must be prepared again, so the stages before training are back in the run")
-    reached = _step_now(cluster, name) or (newest_save(old) if run.steps < old.steps else None)
-    obstacles = list(continuity.obstacles(before, after, reached))
-    if reached and not old.checkpoint.folder and release.holds_nodes and not force:
-        obstacles.append(f"it saves no checkpoints, so its {reached} steps would be lost; --force starts it afresh")
-    after, planned = (after, ()) if obstacles else deploy.check_plan(new, force)
-    saves = engine_of(old).checkpoints and old.checkpoint.folder
-    if saves and not (reached or obstacles) and continuity.needs_reshardable(old, run):
-        warnings.append("the new layout loads only what was saved with training.checkpoint.reshardable on")
-    changes, was, now = differences(values, given_values(new)), settings(old), settings(after.run)
-    typed = {key.partition(".")[2] or key for key in changes}
-    return Update(
+        warnings.append("the data must be prepared again, so the run will do that before it trains")
+    changes = differences(values, given_values(new))
+
+    progress = _progress(driver, name)
+    reached_step = progress.step
+    if not reached_step and after.run.steps < before.run.steps:
+        reached_step = newest_save(before.run)
+    obstacles = list(continuity.obstacles(before, after, reached_step))
+    loss = _loss_of_steps(release, before.run, progress) if changes else ""
+    if loss and discard_steps:
+        warnings.append(loss)
+    elif loss:
+        obstacles.append(f"{loss}; {_HOW_TO_DISCARD}")
+
+    plan_warnings: tuple[str, ...] = ()
+    if not obstacles:
+        after, plan_warnings = deploy.check_plan(new, force)
+        saves = engine_of(before.run).checkpoints and before.run.checkpoint.folder
+        if saves and not reached_step and continuity.needs_reshardable(before.run, after.run):
+            warnings.append("the new layout can load only checkpoints saved with training.checkpoint.reshardable=true")
+    return PlannedUpdate(
         release=release,
-        values=values,
+        old_values=values,
         new=new,
-        before=old,
+        before=before.run,
         after=after,
         changes=changes,
-        effects={
-            key: (was.get(key), now.get(key)) for key in was | now if was.get(key) != now.get(key) and key not in typed
-        },
+        effects=_effects(before.run, after.run, changes),
         obstacles=tuple(obstacles),
-        warnings=(*warnings, *continuity.cautions(old, after.run), *planned),
-        reached=reached,
+        warnings=(*warnings, *continuity.cautions(before.run, after.run), *plan_warnings),
+        reached_step=reached_step,
     )
 
 
-def _prepared_for(run: Run) -> object:
-    return (run.data, run.finetune.folder, run.data.chat and (run.sequence_length, run.seed))
+def apply(driver: Driver, update: PlannedUpdate, timeout_s: float) -> int | None:
+    """Returns the step from which the run will resume, if that is known."""
+    saved_step = None
+
+    def find_last_save() -> None:
+        nonlocal saved_step
+        reached = update.reached_step
+        if update.release.holds_nodes or reached:
+            saved_step = newest_save(update.before)
+        if saved_step is not None and reached and saved_step < reached:
+            driver.notify(f"warning: it had reached step {reached}, but its last save was of step {saved_step}")
+
+    previous_values.save(driver.cluster, update.release.name, update.old_values)
+    driver.replace(update.release, update.new, timeout_s, find_last_save)
+    return saved_step
 
 
-def _step_now(cluster: Cluster, name: str) -> int | None:
-    with contextlib.suppress(NoSuchRun):
-        return read_progress(cluster, read_snapshot(cluster, name), running=False).step
-    return None
+def undo(driver: Driver, name: str, timeout_s: float, *, discard_steps: bool = False) -> None:
+    """Works wherever the last update or rollback got to: paused, removed, half installed, or replaced."""
+    if not is_name(name):
+        raise NoSuchRun(name, driver.cluster.namespace)
+    values = previous_values.load(driver.cluster, name)
+    old = _request(driver, name, values)
+    render(old)  # so that a refusal comes before anything stops
+    if not driver.exists(name):
+        driver.wait_for_pods(name, timeout_s)
+        driver.install(old)
+        return
+    driver.require_ours(name)
+    release = Release(name=name, state=driver.state(name))
+    changes = differences(driver.values(name), values)
+    if release.state and not release.state.finished and not changes:
+        if release.state.phase == "paused":
+            driver.set_paused(name, False)
+        return
+    run = read_run(driver.cluster, name)
+    if run and not discard_steps:
+        loss = _loss_of_steps(release, run, _progress(driver, name))
+        if loss:
+            raise InputError(f"{name} was not changed: {loss}; {_HOW_TO_DISCARD}")
+    if "owner" in changes:  # the checkpoint folder belongs to the new owner by now
+        old = old.with_values({"training.checkpoint.takeOver": True})
+    driver.replace(release, old, timeout_s)
 
 
 def newest_save(run: Run) -> int | None:
-    """0 if there is none, and None if this machine cannot tell."""
+    """The step of the newest checkpoint: 0 if there is none, and None if this machine cannot tell."""
     with contextlib.suppress(PilothouseError):
         if engine_of(run).checkpoints:
-            return max((each.step for each in list_checkpoints(folder_of(run)) if each.complete), default=0)
+            checkpoints = list_checkpoints(folder_of(run))
+            return max((checkpoint.step for checkpoint in checkpoints if checkpoint.complete), default=0)
     return None
 
 
-def carry_out(cluster: Cluster, update: Update, timeout_s: float, say: Callable[[str], None]) -> int | None:
-    """Returns the step from which the run goes on, if that is known."""
-    saved = None
-
-    def look() -> None:
-        nonlocal saved
-        saved = newest_save(update.before) if update.release.holds_nodes or update.reached else None
-        if saved is not None and update.reached and saved < update.reached:
-            say(f"warning: it had reached step {update.reached}, but its last save was of step {saved}")
-
-    replacing.remember(cluster, update.release.name, update.values)
-    replacing.replace(cluster, update.release, update.new, timeout_s, say, look)
-    return saved
+def _request(driver: Driver, name: str, values: dict[str, Any]) -> Request:
+    return Request(name=name, namespace=driver.cluster.namespace).with_values(values)
 
 
-def undo(cluster: Cluster, name: str, target: Target, timeout_s: float, say: Callable[[str], None]) -> None:
-    """From wherever the last update or rollback got to: paused, removed, half installed, or replaced."""
-    if not is_name(name):
-        raise NoSuchRun(name, cluster.namespace)
-    target, values = dataclasses.replace(target, namespace=cluster.namespace), replacing.remembered(cluster, name)
-    old = replacing.request_of(name, target, values)
-    render(old)
-    if not helm.exists(name, target):
-        control.wait_until_stopped(cluster, name, timeout_s)
-        helm.install(old, target)
-        return
-    state = None
-    with contextlib.suppress(NoSuchRun):
-        state = state_of(cluster, name)
-    changes = differences(helm.values_of(name, target), values)
-    if "owner" in changes:  # the folder is the new owner's by now
-        old = old.with_values({"training.checkpoint.takeOver": True})
-    if state and not state.finished and not changes:
-        if state.phase == "paused":
-            control.set_paused(cluster, name, False)
-    else:
-        replacing.replace(cluster, control.Release(name=name, target=target, state=state), old, timeout_s, say)
+def _progress(driver: Driver, name: str) -> Progress:
+    try:
+        return read_progress(driver.cluster, read_snapshot(driver.cluster, name), running=False)
+    except NoSuchRun:
+        return Progress()
+
+
+def _loss_of_steps(release: Release, run: Run, progress: Progress) -> str:
+    """What stopping the run would throw away, as a clause. Empty if nothing."""
+    if run.checkpoint.folder or not release.holds_nodes:
+        return ""
+    if progress.step:
+        return f"it saves no checkpoints, so stopping it discards its {counted(progress.step, 'step')}"
+    if progress.log_problem:
+        return "it saves no checkpoints, so stopping it discards any steps that it has made (its log cannot be read)"
+    return ""
+
+
+def _data_settings(run: Run) -> object:
+    """All that the prepared data depends on."""
+    packing = (run.sequence_length, run.seed) if run.data.chat else None
+    return run.data, run.finetune.folder, packing
+
+
+def _effects(before: Run, after: Run, changes: Changes) -> Changes:
+    old, new = settings(before), settings(after)
+    given = {key.partition(".")[2] or key for key in changes}  # a setting's name lacks the value's first part
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key) and key not in given}

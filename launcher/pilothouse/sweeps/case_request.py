@@ -10,7 +10,7 @@ from typing import Any
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
 from pilothouse.sweeps.cases import Case, Matrix
-from pilothouse.sweeps.criteria import NONDETERMINISTIC, UPSTREAM_KEYS, whole
+from pilothouse.sweeps.criteria import NONDETERMINISTIC, UPSTREAM_KEYS, whole_number
 from pilothouse.sweeps.keys import LABELS, SIZE_KEYS, flatten, is_check, is_setting, setting_names
 from pilothouse.text import at_home
 from pilothouse.values.recipes import DEFAULT_PLATFORM, release_name, request_for
@@ -33,17 +33,19 @@ def release_of(matrix: str, case: str, phase: str = "") -> str:
 def request_of(matrix: Matrix, case: Case, overlay: Request, local: bool) -> Request:
     """The recipe, then the case's values, then `overlay`, which holds what the command line set."""
     values = {key: value for key, value in case.values.items() if is_setting(key) and not is_check(key)}
-    typed = dict(_settings_of(overlay))
-    _refuse_dropped(case, values, typed)
-    platform = typed.get("platform") or values.get("platform")
+    from_command_line = dict(_settings_of(overlay))
+    _refuse_ignored_keys(case, values, from_command_line)
+    platform = from_command_line.get("platform") or values.get("platform")
     if case.recipe:
         recipe = _recipe_path(case.recipe, matrix.path.parent)
-        base = request_for(recipe, platform and str(platform), "local" if local else DEFAULT_PLATFORM)
-        defaults = _size(case, values, per_node=False)
+        base = request_for(recipe, str(platform) if platform else None, "local" if local else DEFAULT_PLATFORM)
+        defaults = _size_values(case, values, per_node=False)
     else:
         base = Request(name="")
-        platform = platform_name(str(platform or ("local" if local else read_site().platform or DEFAULT_PLATFORM)))
-        defaults = {"platform": platform, **_size(case, values, per_node=platform == "local")}
+        if not platform:
+            platform = "local" if local else (read_site().platform or DEFAULT_PLATFORM)
+        platform = platform_name(str(platform))
+        defaults = {"platform": platform, **_size_values(case, values, per_node=platform == "local")}
         values |= {"training.engine": "custom", "workload_launcher": f"{case.script}\n"}
     request = base.with_values(defaults).with_values(values)
     documents = (*request.documents, *overlay.documents)
@@ -51,16 +53,17 @@ def request_of(matrix: Matrix, case: Case, overlay: Request, local: bool) -> Req
 
 
 def nodes_of(case: Case) -> int | None:
-    return None if case.values.get("nodes") is None else whole("nodes", case.values["nodes"])
+    return None if case.values.get("nodes") is None else whole_number("nodes", case.values["nodes"])
 
 
-def _size(case: Case, values: dict[str, Any], per_node: bool) -> dict[str, Any]:
-    """Upstream's `gpus` counts those of one node."""
+def _size_values(case: Case, values: dict[str, Any], per_node: bool) -> dict[str, Any]:
+    """The chart's values for `nodes`, `gpus` and `time_limit`. As in Megatron-LM, `gpus` is for each node."""
     size: dict[str, Any] = {}
     nodes, gpus = nodes_of(case), case.values.get("gpus")
     if gpus is not None:
-        size["workload.gpus"] = (nodes or 1) * whole("gpus", gpus)
-        size |= {"workload.gpusPerNode": whole("gpus", gpus)} if per_node else {}
+        size["workload.gpus"] = (nodes or 1) * whole_number("gpus", gpus)
+        if per_node:
+            size["workload.gpusPerNode"] = whole_number("gpus", gpus)
     elif nodes and "workload.gpus" not in values:
         raise InputError(f"nodes={nodes} needs gpus, the number on each node; add it")
     elif case.script and "workload.gpus" not in values:
@@ -86,17 +89,23 @@ def _settings_of(request: Request) -> Iterator[tuple[str, Any]]:
     yield from request.set_files
 
 
-def _refuse_dropped(case: Case, values: dict[str, Any], typed: dict[str, Any]) -> None:
-    swept = {*case.swept, *(["workload.gpus"] if {"nodes", "gpus"} & {*case.swept} else [])}
-    for key in sorted(swept & typed.keys()):
-        raise InputError(f"the command line sets {key}, which products sweeps; choose a value with --filter instead")
+def _refuse_ignored_keys(case: Case, values: dict[str, Any], from_command_line: dict[str, Any]) -> None:
+    swept = set(case.swept)
+    if swept & {"nodes", "gpus"}:
+        swept.add("workload.gpus")
+    set_twice = swept & from_command_line.keys()
+    if set_twice:
+        raise InputError(
+            f"the command line sets {min(set_twice)}, which products sweeps; choose a value with --filter instead"
+        )
     for key in values:
-        if parent := next((other for other in values if key.startswith(f"{other}.")), None):
+        parent = next((other for other in values if key.startswith(f"{other}.")), None)
+        if parent:
             raise InputError(f"{parent} and {key} are both set, and one would replace the other; keep one")
     if case.script:
-        # Upstream's files have keys for NVIDIA's own runner, so a script's case may have any variable.
+        # Megatron-LM's files have keys for NVIDIA's own runner, so a script's case may have any variable.
         for key in ("training.engine", "workload_launcher"):
-            if {**values, **typed}.get(key, "custom") != "custom":
+            if {**values, **from_command_line}.get(key, "custom") != "custom":
                 raise InputError(f"{key} is set, but a script is the launcher of the custom engine; remove it")
         return
     used = {"recipe", "script", NONDETERMINISTIC, *SIZE_KEYS, *LABELS, *UPSTREAM_KEYS, *case.referenced}

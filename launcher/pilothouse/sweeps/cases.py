@@ -16,8 +16,8 @@ from pilothouse_pod.records.formatting import did_you_mean
 MAX_EXPANDED_CHARACTERS = 100_000_000
 MAX_NAME_CHARACTERS = 250
 MAX_REFERENCE_DEPTH = 8
-# What upstream's runner supplies. The folders are shell variables, so a script is the same text wherever it runs.
-_SUPPLIED = {
+# Megatron-LM's runner supplies these. The folders are shell variables, so a script's text is the same everywhere.
+_BUILT_IN_KEYS = {
     "assets_dir": "${PILOTHOUSE_OUTPUT_DIR}",
     "artifacts_dir": "${ARTIFACT_DIR:-$PILOTHOUSE_OUTPUT_DIR}",
     "n_repeat": 1,
@@ -65,14 +65,14 @@ def load_matrix(path: str | Path, filters: Sequence[str] = ()) -> Matrix:
 
 
 def _expand(document: MatrixFile) -> Iterator[Case]:
-    room = MAX_EXPANDED_CHARACTERS
+    characters_left = MAX_EXPANDED_CHARACTERS
     in_spec = set(_spec_references(document))
     for row in document.rows:
         for combination in row.combinations():
             chosen = document.settings(combination, row.place)
-            filler = _Filler(document, row, chosen, room)
+            filler = _TemplateFiller(document, row, chosen, characters_left)
             values = {key: filler.lookup(key) for key in filler.raw}
-            room = filler.room
+            characters_left = filler.characters_left
             name = values.pop("name", None) or _default_name(values, chosen, document.path)
             if not name.isprintable() or not name.strip() or len(name) > MAX_NAME_CHARACTERS:
                 rule = f"a name is one line of up to {MAX_NAME_CHARACTERS} printable characters"
@@ -84,31 +84,35 @@ def _expand(document: MatrixFile) -> Iterator[Case]:
 
 
 def _spec_references(document: MatrixFile) -> Iterator[str]:
-    """This also checks the templates that every row replaces."""
+    """The keys that the templates in `spec` mention. Parsing them also checks those that every row overrides."""
 
     def texts(value: Any) -> Iterator[str]:
-        if isinstance(value, dict | list):
-            for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(value, dict):
+            yield from texts(list(value.values()))
+        elif isinstance(value, list):
+            for item in value:
                 yield from texts(item)
         elif isinstance(value, str):
             yield value
 
     for key, value in document.spec.items():
-        for text in texts(value) if is_template(key) else ():
+        if not is_template(key):
+            continue
+        for text in texts(value):
             try:
                 yield from parse_template(text).keys
             except TemplateError as error:
                 raise document.error(("spec", key), f"in {key}, {error}", error.line) from error
 
 
-class _Filler:
+class _TemplateFiller:
     """Fills in one case's templates, which may mention each other in any order."""
 
-    def __init__(self, document: MatrixFile, row: ProductRow, chosen: dict[str, Any], room: int) -> None:
-        self.document, self.row, self.chosen, self.room = document, row, chosen, room
+    def __init__(self, document: MatrixFile, row: ProductRow, chosen: dict[str, Any], characters_left: int) -> None:
+        self.document, self.row, self.chosen, self.characters_left = document, row, chosen, characters_left
         cleared = tuple(f"{key}." for key, value in chosen.items() if not value)  # such as `check.reshard: [null]`
-        self.raw = {**{key: value for key, value in document.spec.items() if not key.startswith(cleared)}, **chosen}
-        self.filled = {key: value for key, value in {**_SUPPLIED, **self.raw}.items() if not is_template(key)}
+        self.raw = {key: value for key, value in document.spec.items() if not key.startswith(cleared)} | chosen
+        self.filled = {key: value for key, value in {**_BUILT_IN_KEYS, **self.raw}.items() if not is_template(key)}
         self.referenced: set[str] = set()
         self.pending: list[str] = []
 
@@ -137,11 +141,11 @@ class _Filler:
         elif isinstance(value, str) and ("{" in value or "}" in value):
             template = parse_template(value)
             self.referenced |= template.keys
-            self.room -= len(value)
+            self.characters_left -= len(value)
             value = template.text(self.lookup) if is_text else template.value(self.lookup)
-        self.room -= 20 + len(str(value))
-        if self.room < 0:
-            raise TemplateError(f"the cases pass the limit of {MAX_EXPANDED_CHARACTERS:,} characters; split the file")
+        self.characters_left -= 20 + len(str(value))
+        if self.characters_left < 0:
+            raise TemplateError(f"the cases exceed the limit of {MAX_EXPANDED_CHARACTERS:,} characters; split the file")
         return value
 
     def _error(self, key: str, message: str, line: int = 0) -> InputError:
@@ -164,7 +168,7 @@ def _unique(document: MatrixFile, cases: list[Case]) -> list[Case]:
             continue
         differing = [key for key in {**first.values, **case.values} if first.values.get(key) != case.values.get(key)]
         if case.row.nested and differing and set(differing) <= set(_SCHEDULE_KEYS):
-            continue  # upstream's nested files list a test once for each schedule that it runs on
+            continue  # Megatron-LM's nested files list a test once for each schedule that it runs on
         key = next((key for key in differing if key in (*case.swept, *first.swept)), None)
         advice = f"put {{{key}}} in the name, or choose one with --filter {key}=VALUE" if key else "remove one"
         other = document.line(first.row.place)
@@ -179,8 +183,12 @@ def _select(cases: list[Case], filters: Sequence[str]) -> list[Case]:
     if patterns:
         wanted = set().union(*(_matching(names, pattern) for pattern in patterns))
         chosen = [case for case in cases if case.name in wanted]
-    for key, _, text in (text.partition("=") for text in filters if text not in patterns):
-        key, keys = key.strip(), {key for case in cases for key in case.values}
+    for condition in filters:
+        if condition in patterns:
+            continue
+        key, _, text = condition.partition("=")
+        key = key.strip()
+        keys = {known for case in cases for known in case.values}
         if key not in keys:
             raise InputError(f"no case has the key {key}; {did_you_mean(key, sorted(keys)) or 'check --filter'}")
         words = {word.strip().lower() for word in (text, *text.split(","))}
@@ -200,7 +208,10 @@ def _matching(names: set[str], pattern: str) -> set[str]:
 
 
 def _spellings(value: Any) -> set[str]:
+    """The words by which a filter can name the value."""
     if isinstance(value, list):
         return set().union(*map(_spellings, value))
     words = {str(value).lower(), json.dumps(value)}
-    return words | {str(int(value)), str(bool(value)).lower()} if value in (0, 1) else words
+    if value in (0, 1):
+        words |= {str(int(value)), str(bool(value)).lower()}
+    return words

@@ -1,4 +1,4 @@
-"""The four checks, as pure functions of what was measured, and the golden files. A check with no data fails.
+"""The golden, resume, reshard and throughput checks, and the golden files. A check with no data fails.
 
 Of Megatron-LM's two golden formats, the older lists every `step_interval`-th value and counts from 0, and the newer
 maps steps to values. Only the `lm loss` series is read.
@@ -18,7 +18,7 @@ from pilothouse_pod.telemetry.throughput import figure
 
 Losses = Mapping[int, float]
 EXACT = Tolerance()
-# Upstream's allowances for runs that are not deterministic.
+# Megatron-LM's tolerances for runs that are not deterministic.
 GOLDEN_TOLERANCE = Tolerance(0.05)
 RESTART_TOLERANCE = Tolerance(0.005, relative=True)
 SERIES = "lm loss"
@@ -29,10 +29,11 @@ _ROUNDING = 0.5 * 10**-DECIMALS + 1e-9
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CaseCheckResult:
     check: str
     passed: bool
     detail: str
+    recorded: bool = False  # --record wrote the golden file, so nothing was compared
 
 
 @dataclass(frozen=True)
@@ -41,50 +42,61 @@ class Baseline:
     figures: Measurement
 
 
-def no_data(check: str, why: str) -> Verdict:
-    return Verdict(check, False, f"no data: {why}")
+def no_data(check: str, why: str) -> CaseCheckResult:
+    return CaseCheckResult(check, False, f"no data: {why}")
 
 
-def check_golden(losses: Losses, golden: Losses, tolerance: Tolerance) -> Verdict:
+def check_golden(losses: Losses, golden: Losses, tolerance: Tolerance) -> CaseCheckResult:
     if not golden:
         return no_data("golden", "the golden file has no losses")
     return _compare("golden", losses, golden, tolerance, "the golden file", _ROUNDING)
 
 
-def check_restart(check: str, full: Losses, half: Losses, later: Losses, steps: int, tolerance: Tolerance) -> Verdict:
+def check_restart(
+    check: str, full: Losses, half: Losses, later: Losses, steps: int, tolerance: Tolerance
+) -> CaseCheckResult:
     """`half` ran to the midpoint and saved; `later` was to go on from there, and should agree with `full`."""
     midpoint = steps // 2
     for losses, which in ((full, "uninterrupted run"), (half, "first half"), (later, "restarted run")):
         if not losses:
             return no_data(check, f"the {which} logged no loss")
     if max(half) != midpoint:
-        return Verdict(check, False, f"the first half ended at step {max(half)}, not at the midpoint, step {midpoint}")
+        return CaseCheckResult(
+            check, False, f"the first half ended at step {max(half)}, not at the midpoint, step {midpoint}"
+        )
     # A run that finds no checkpoint starts again, and a deterministic one then repeats every loss.
     if min(later) != midpoint + 1:
         began = f"the restarted run began at step {min(later)}, not {midpoint + 1}"
-        return Verdict(check, False, f"{began}, so it did not start from the midpoint checkpoint")
-    if missing := [step for step in range(midpoint + 1, steps + 1) if step not in full]:
+        return CaseCheckResult(check, False, f"{began}, so it did not start from the midpoint checkpoint")
+    missing = [step for step in range(midpoint + 1, steps + 1) if step not in full]
+    if missing:
         return no_data(check, f"the uninterrupted run logged no loss at step {missing[0]}")
     expected = {step: full[step] for step in range(midpoint + 1, steps + 1)}
     return _compare(check, later, expected, tolerance, "the uninterrupted run", 0.0)
 
 
-def _compare(check: str, actual: Losses, expected: Losses, tolerance: Tolerance, source: str, slack: float) -> Verdict:
+def _compare(
+    check: str, actual: Losses, expected: Losses, tolerance: Tolerance, source: str, slack: float
+) -> CaseCheckResult:
     steps = sorted(expected)
-    if missing := [step for step in steps if step not in actual]:
+    missing = [step for step in steps if step not in actual]
+    if missing:
         more = f", or at {len(missing) - 1} later steps of {source}" if len(missing) > 1 else ""
         return no_data(check, f"the run logged no loss at step {missing[0]}{more}")
     gaps = {step: abs(actual[step] - expected[step]) for step in steps}
     allowed = {step: max(slack, tolerance.around(expected[step]) * (1 + 1e-9)) for step in steps}
-    if wrong := [step for step in steps if not (math.isfinite(gaps[step]) and gaps[step] <= allowed[step])]:
+    wrong = [step for step in steps if not (math.isfinite(gaps[step]) and gaps[step] <= allowed[step])]
+    if wrong:
         first = f"step {wrong[0]} has loss {actual[wrong[0]]:.7g} and {source} {expected[wrong[0]]:.7g}"
-        return Verdict(check, False, f"{len(wrong)} of {len(steps)} losses do not match {tolerance}: {first}")
+        return CaseCheckResult(check, False, f"{len(wrong)} of {len(steps)} losses do not match {tolerance}: {first}")
     largest = f"; the largest difference is {max(gaps.values()):.2g}" if tolerance.amount else ""
-    return Verdict(check, True, f"{len(steps)} losses of steps {steps[0]} to {steps[-1]} match {tolerance}{largest}")
+    return CaseCheckResult(
+        check, True, f"{len(steps)} losses of steps {steps[0]} to {steps[-1]} match {tolerance}{largest}"
+    )
 
 
-def check_throughput(measured: Measurement, baseline: Baseline, floor: float) -> Verdict:
-    """By tokens, or by step time where one side does not know its tokens, as with a script that names no model."""
+def check_throughput(measured: Measurement, baseline: Baseline, floor: float) -> CaseCheckResult:
+    """Compares tokens per second, or step times if one side has no token count, as a script may not."""
     ours, theirs = measured, baseline.figures
     if ours.tokens_per_s_per_gpu and theirs.tokens_per_s_per_gpu:
         ratio = ours.tokens_per_s_per_gpu / theirs.tokens_per_s_per_gpu
@@ -97,11 +109,11 @@ def check_throughput(measured: Measurement, baseline: Baseline, floor: float) ->
     else:
         return no_data("throughput", "the run logged no step times after its warm-up")
     detail = f"{ratio:.1%} of {baseline.label} ({figures}); the floor is {floor * 100:g}%"
-    return Verdict("throughput", ratio >= floor * (1 - 1e-9), detail)
+    return CaseCheckResult("throughput", ratio >= floor * (1 - 1e-9), detail)
 
 
 def read_golden(path: Path) -> dict[int, float]:
-    """Loss by step. Empty if the file has none, as with upstream's placeholders and its inference tests."""
+    """Loss by step. Empty if the file has none, as with Megatron-LM's placeholders and its inference tests."""
     return parse_golden(read_json(path), str(path))
 
 
@@ -113,19 +125,19 @@ def parse_golden(data: Any, source: str) -> dict[int, float]:
     series = data[SERIES]
     values = series.get("values") if isinstance(series, dict) else None
     if isinstance(values, list):
-        first = _whole(series.get("start_step"), 0, "start_step", source) or 1
-        interval = _whole(series.get("step_interval"), 1, "step_interval", source)
+        first = _whole_number(series.get("start_step"), 0, "start_step", source) or 1
+        interval = _whole_number(series.get("step_interval"), 1, "step_interval", source)
         by_step = {first + index * interval: value for index, value in enumerate(values)}
     elif isinstance(values, dict):
-        by_step = {_whole(step, 1, "the step", source): value for step, value in values.items()}
+        by_step = {_whole_number(step, 1, "the step", source): value for step, value in values.items()}
     else:
         raise InputError(f'{source}: "{SERIES}" has no "values" list or map; a golden file looks like {_SHAPE}')
     losses = {step: _loss(by_step[step], step, source) for step in sorted(by_step)}
-    # Upstream writes "nan" for a step that its run did not log.
+    # Megatron-LM writes "nan" for a step that its run did not log.
     return {step: loss for step, loss in losses.items() if not math.isnan(loss)}
 
 
-def _whole(value: Any, least: int, what: str, source: str) -> int:
+def _whole_number(value: Any, least: int, what: str, source: str) -> int:
     number = _number(value)
     if number is None or not number.is_integer() or number < least:
         raise InputError(f"{source}: {what} {value!r:.40} is not a whole number of {least} or more; correct it")
@@ -147,7 +159,7 @@ def _number(value: Any) -> float | None:
 
 
 def write_golden(path: Path, losses: Mapping[int, float]) -> None:
-    """Write the newer format, which upstream's own tests can read."""
+    """Write the newer format, which Megatron-LM's own tests can read."""
     steps = sorted(losses)
     series = {
         "start_step": steps[0],

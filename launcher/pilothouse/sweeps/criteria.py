@@ -15,7 +15,7 @@ from pilothouse_pod.records.formatting import did_you_mean
 
 PUBLISHED = "published"
 DEFAULT_FLOOR = 0.95
-# A script reads these itself. With a recipe they mean what they mean upstream.
+# A script reads these itself. With a recipe they mean the same as in Megatron-LM.
 UPSTREAM_KEYS = {
     "ckpt_resume": "check.resume",
     **{f"reshard_{size}_size": f"check.reshard.{size}" for size in ("tp", "pp", "ep")},
@@ -63,17 +63,16 @@ def criteria_of(case: Case, folder: Path) -> Criteria:
     given |= {key: value for key, value in case.values.items() if is_check(key)}
     given = {key: value for key, value in given.items() if value is not None and value != ""}
     _refuse_unknown(given)
-    golden, baseline = (
-        _place(given, "check.golden", f"golden/{case.name}.json"),
-        _place(given, "check.throughput", PUBLISHED),
-    )
+    golden = _location(given, "check.golden", f"golden/{case.name}.json")
+    baseline = _location(given, "check.throughput", PUBLISHED)
     if golden.startswith("gs://"):
         raise InputError(f"check.golden={golden} is in a bucket; keep golden files beside the matrix")
     is_path = baseline and baseline != PUBLISHED and not baseline.startswith("gs://")
+    reshard_keys = {size: f"check.reshard.{size}" for size in RESHARD_SIZES}
     criteria = Criteria(
         golden=_path(folder, golden) if golden else None,
         resume=_switch("check.resume", given.get("check.resume")),
-        reshard={s: whole(key, given[key]) for s in RESHARD_SIZES if (key := f"check.reshard.{s}") in given},
+        reshard={size: whole_number(key, given[key]) for size, key in reshard_keys.items() if key in given},
         baseline=str(_path(folder, baseline)) if is_path else baseline,
         floor=_floor(given.get("check.floor", DEFAULT_FLOOR)),
         tolerance=_tolerance(given["check.tolerance"]) if "check.tolerance" in given else None,
@@ -81,7 +80,7 @@ def criteria_of(case: Case, folder: Path) -> Criteria:
     )
     if criteria.restarts and case.script:
         raise InputError("check.resume and check.reshard need a recipe; a script has to restart and compare by itself")
-    # In spec they are defaults for the rows that have the check.
+    # These two are refused only in a row. In `spec` they are defaults for the rows that have the check.
     if "check.floor" in case.swept and "check.floor" in given and not baseline:
         raise InputError("check.floor has nothing to be relative to; set check.throughput")
     if "check.tolerance" in case.swept and criteria.tolerance and not (golden or criteria.restarts):
@@ -114,18 +113,18 @@ def _switch(key: str, value: Any) -> bool:
     return word in TRUE
 
 
-def _place(given: Mapping[str, Any], key: str, usual: str) -> str:
+def _location(given: Mapping[str, Any], key: str, usual: str) -> str:
     """A location, where true stands for the usual one."""
     value = given.get(key, False)
     word = str(value).strip()
     if word.lower() in (*TRUE, *FALSE):
         return usual if word.lower() in TRUE else ""
     if not isinstance(value, str):
-        raise InputError(f"{key}={value!r:.40} is not a place; write a path, or true for {usual}")
+        raise InputError(f"{key}={value!r:.40} is not a path; write a path, or true for {usual}")
     return PUBLISHED if word.lower() == PUBLISHED else word
 
 
-def whole(key: str, value: Any) -> int:
+def whole_number(key: str, value: Any) -> int:
     number, percent = _number(value)
     if percent or not (number >= 1 and number.is_integer()):
         raise InputError(f"{key}={value!r:.40} is not a whole number of 1 or more; correct it")

@@ -19,14 +19,14 @@ MAX_CASES = 10_000
 MAX_KEYS = 200
 _UPSTREAM_KEYS = ("type", "format_version", "maintainers", "loggers", "launchers")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-Place = tuple[str | int, ...]
+YamlPath = tuple[str | int, ...]  # the keys and indexes that lead to a value
 
 
 @dataclass(frozen=True)
 class ProductRow:
     """A row of `products`, joined with the rows that it is nested in."""
 
-    place: Place
+    place: YamlPath
     choices: dict[str, list[Any]]
 
     @property
@@ -62,8 +62,8 @@ class MatrixFile:
                 ("products",), f"products gives {shown} cases and the limit is {MAX_CASES:,}; split the file"
             )
 
-    def settings(self, values: dict[str, Any], place: Place) -> dict[str, Any]:
-        """`values` by dotted keys, without upstream's data mounts."""
+    def settings(self, values: dict[str, Any], place: YamlPath) -> dict[str, Any]:
+        """`values` by dotted keys, without Megatron-LM's data mounts."""
         flat: dict[str, Any] = {}
         if is_data_mounts("artifacts", values.get("artifacts")):
             self.data_mounts.update(values["artifacts"])
@@ -76,7 +76,7 @@ class MatrixFile:
             raise self.error(place, f"there are {len(flat):,} keys and the limit is {MAX_KEYS}; use fewer")
         return flat
 
-    def _rows(self, rows: Any, place: Place, outer: dict[str, list[Any]]) -> Iterator[ProductRow]:
+    def _rows(self, rows: Any, place: YamlPath, outer: dict[str, list[Any]]) -> Iterator[ProductRow]:
         if not isinstance(rows, list) or not rows:
             raise self.error(place, "products must list at least one row, such as `- {tp_size: [1, 2]}`")
         for index, row in enumerate(rows):
@@ -84,10 +84,11 @@ class MatrixFile:
             if not isinstance(row, dict):
                 raise self.error(here, f"the row {row!r:.60} is not a map; write `- {{key: [value, value]}}`")
             choices = dict(outer)
-            for key, value in self.settings({k: v for k, v in row.items() if k != "products"}, here).items():
+            own = {key: value for key, value in row.items() if key != "products"}
+            for key, value in self.settings(own, here).items():
                 if value == []:
                     raise self.error((*here, key), f"{key} has no values, which would drop the row; list at least one")
-                # Upstream's cadence is one value that happens to be a list.
+                # Megatron-LM's cadence is one value that happens to be a list.
                 choices[key] = value if isinstance(value, list) and key != "cadence" else [value]
             if len(choices) > MAX_KEYS:
                 raise self.error(here, f"there are {len(choices):,} keys and the limit is {MAX_KEYS}; use fewer")
@@ -96,7 +97,7 @@ class MatrixFile:
             else:
                 yield ProductRow(here, choices)
 
-    def _plain(self, value: Any, place: Place) -> Any:
+    def _plain(self, value: Any, place: YamlPath) -> Any:
         """The value in JSON's types, which is how Helm and the results get it."""
         if isinstance(value, dict):
             return {str(key): self._plain(item, (*place, str(key))) for key, item in value.items()}
@@ -108,10 +109,10 @@ class MatrixFile:
             return value
         raise self.error(place, "this value is not text, an ordinary number, a list or a map; quote it")
 
-    def error(self, place: Place, message: str, line_in_value: int = 0) -> InputError:
+    def error(self, place: YamlPath, message: str, line_in_value: int = 0) -> InputError:
         return InputError(f"{self.path}, line {self.line(place, line_in_value)}: {message}")
 
-    def line(self, place: Place, line_in_value: int = 0) -> int:
+    def line(self, place: YamlPath, line_in_value: int = 0) -> int:
         """The line of the deepest part of `place` that the file spells out."""
         node: Any = yaml.compose(self._text, _LOADER)
         line = node.start_mark.line
@@ -124,4 +125,6 @@ class MatrixFile:
                     if f"{part}.".startswith(f"{key.value}."):
                         node, line = value, key.start_mark.line
                         break
-        return int(line + 1 + (line_in_value + 1 if getattr(node, "style", "") == "|" else 0))
+        if getattr(node, "style", "") == "|":  # a block's text begins on the line after its key
+            line += 1 + line_in_value
+        return int(line + 1)

@@ -1,6 +1,6 @@
 """The `{...}` fields of a matrix. simpleeval evaluates them, after we have checked the whole expression.
 
-Checking first also refuses a form in a branch that no case takes today.
+Checking first also finds a forbidden form in a branch that no case takes yet.
 """
 
 import ast
@@ -45,7 +45,8 @@ def _arithmetic(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], An
             raise TypeError(
                 f"{left!r:.40} and {right!r:.40} are not two numbers; to join them as text, use + and str()"
             )
-        if abs(result := operation(left, right)) > 1e18:
+        result = operation(left, right)
+        if abs(result) > 1e18:
             raise OverflowError("the result is above the limit of 1e18")
         return result
 
@@ -98,7 +99,7 @@ class FieldTemplate:
             parts.append(piece if isinstance(piece, str) else str(_evaluate(piece, evaluator)))
             length += len(parts[-1])
             if length > MAX_TEXT_CHARACTERS:
-                raise TemplateError(f"the text passes the limit of {MAX_TEXT_CHARACTERS:,} characters; shorten it")
+                raise TemplateError(f"the text exceeds the limit of {MAX_TEXT_CHARACTERS:,} characters; shorten it")
         return "".join(parts)
 
 
@@ -113,7 +114,7 @@ def parse_template(text: str) -> FieldTemplate:
         if match[0] in ("{{", "}}"):
             pieces.append(match[0][0])
         elif match[1] is None:
-            raise TemplateError(f"a {match[0]} has no partner, or a quote inside it is not closed; {_BRACES}", line)
+            raise TemplateError(f"a {match[0]} is unmatched, or a quote inside it is not closed; {_BRACES}", line)
         else:
             pieces.append(_Field(match[1], line, _parse_expression(match[1], line, keys)))
         position = match.end()
@@ -123,7 +124,7 @@ def parse_template(text: str) -> FieldTemplate:
 
 def _parse_expression(source: str, line: int, keys: set[str]) -> ast.expr:
     if len(source) > MAX_EXPRESSION_CHARACTERS:
-        raise TemplateError(f"{_quote(source)} passes the limit of {MAX_EXPRESSION_CHARACTERS:,} characters", line)
+        raise TemplateError(f"{_quote(source)} exceeds the limit of {MAX_EXPRESSION_CHARACTERS:,} characters", line)
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source.strip().replace("\n", " ").replace("\xa0", " "), mode="eval").body
@@ -144,7 +145,8 @@ def _checked(node: Any, keys: set[str], depth: int) -> Any:
         case ast.Constant(value=str() | int() | float() | None):
             return node
         case ast.Name() | ast.Attribute():
-            keys.add(key := _dotted_key(node))
+            key = _dotted_key(node)
+            keys.add(key)
             return ast.Name(key)
         case ast.Call(func=ast.Name(id="str"), args=[argument], keywords=[]):
             node.args = [_checked(argument, keys, depth + 1)]

@@ -10,7 +10,7 @@ from pilothouse.yaml_files import parse_yaml
 CHECK = "check"
 RESHARD_SIZES = ("tp", "pp", "cp", "vp", "ep", "etp", "gpus")
 SIZE_KEYS = ("nodes", "gpus", "time_limit")
-# Upstream selects cases by these, so they need no other use.
+# Megatron-LM selects cases by these, so they are allowed even if no template uses them.
 LABELS = ("scope", "cadence", "environment", "platforms", "test_case", "tags")
 _CHECK_GROUPS = {
     CHECK: {
@@ -36,12 +36,12 @@ def is_setting(key: str) -> bool:
 
 
 def is_template(key: str) -> bool:
-    """Variables stay literal, as upstream, where they often hold a shell's or JSON's braces."""
+    """Whether `{...}` is filled in. As in Megatron-LM, not in variables, which often hold shell or JSON braces."""
     return key in ("name", "script", "recipe", *SIZE_KEYS) or is_setting(key)
 
 
 def is_data_mounts(key: str, value: Any) -> bool:
-    """Upstream's `artifacts` maps mount paths to data sets of NVIDIA's; ours is a group of the chart."""
+    """In Megatron-LM, `artifacts` maps mount paths to NVIDIA's data sets. In our chart it is a group of values."""
     return key == "artifacts" and isinstance(value, dict) and all(str(path).startswith("/") for path in value)
 
 

@@ -1,4 +1,4 @@
-"""The results of a matrix as one page, from the parts of a run's report."""
+"""The results of a matrix as one HTML page, built from the same parts as a run's report."""
 
 import dataclasses
 import itertools
@@ -9,41 +9,46 @@ from pilothouse.report.plots import Curve, Plot
 from pilothouse.sweeps import results
 from pilothouse.sweeps.phases import RESHARD, RESUME
 from pilothouse.sweeps.records import FAILED
-from pilothouse.sweeps.verdicts import ERROR, LOSS, PASSED, PENDING, CaseResult, measure_of
+from pilothouse.sweeps.verdicts import ERROR, LOSS, PASSED, PENDING, CaseResult, rank_by
 from pilothouse_pod.telemetry.throughput import Speed, describe, speed_rows
 
 MAX_PLOTS = 24
 
 
 def page_html(matrix: str, final: Sequence[CaseResult], by: str | None = None) -> str:
-    by = measure_of(final, by)
+    by = rank_by(final, by)
     ranked = results.ranked(final, by)
     ordered = [result for _, result in ranked]
     best = next((result for rank, result in ranked if rank == 1), None)
-    unfinished = {result.status for result in final} & {FAILED, ERROR, PENDING} == {PENDING}
+    statuses = {result.status for result in final}
+    tone = "bad"
+    if results.succeeded(final):
+        tone = "good"
+    elif PENDING in statuses and not statuses & {FAILED, ERROR}:
+        tone = "warn"
     reasons = [(result.name, result.status, result.reason) for result in ordered if result.reason]
-    verdicts = [
-        (result.name, verdict.check, PASSED if verdict.passed else FAILED, verdict.detail)
+    checks = [
+        (result.name, check.check, PASSED if check.passed else FAILED, check.detail)
         for result in ordered
-        for verdict in result.verdicts
+        for check in result.check_results
     ]
     runs = [(result.name, run.phase, run.state, run.artifacts) for result in ordered for run in result.runs]
-    # What went wrong is what a reader wants to see drawn.
-    drawn = [r for r in sorted(ordered, key=lambda result: result.status == PASSED) if r.figures.loss][:MAX_PLOTS]
+    failures_first = sorted(ordered, key=lambda result: result.status == PASSED)
+    drawn = [result for result in failures_first if result.figures.loss][:MAX_PLOTS]
     losses = Plot("Loss", [_curve(result.name, result.figures.losses, run) for run, result in enumerate(drawn)])
-    strays = (plot for run, result in enumerate(drawn) for plot in _strays(result, run))
+    restart_plots = (plot for run, result in enumerate(drawn) for plot in _restart_plots(result, run))
     superlative = "lowest in loss" if by == LOSS else "fastest"
     return html.page(
-        title=f"{matrix}: {results.tally(final)}",
-        verdict=f"{matrix}: {results.tally(final)}",
-        tone="good" if results.succeeded(final) else "warn" if unfinished else "bad",
+        title=f"{matrix}: {results.status_counts(final)}",
+        verdict=f"{matrix}: {results.status_counts(final)}",
+        tone=tone,
         subtitle=f"The {superlative} is {best.name}: {describe(best.prepared.run)}." if best else "",
         tiles=speed_rows(_speed(best)) if best else (),
         sections=[
             (f"Cases, {superlative} first", html.table(*results.table(final, by))),
             ("Reasons", html.table(("Case", "Result", "Reason"), reasons)),
-            ("Checks", html.table(("Case", "Check", "Result", "Detail"), verdicts)),
-            ("Losses", html.plots([losses, *itertools.islice(strays, MAX_PLOTS)])),
+            ("Checks", html.table(("Case", "Check", "Result", "Detail"), checks)),
+            ("Losses", html.plots([losses, *itertools.islice(restart_plots, MAX_PLOTS)])),
             ("Runs", html.table(("Case", "Run", "State", "Artifacts"), runs)),
         ],
     )
@@ -57,8 +62,8 @@ def _curve(name: str, values: dict[int, float], run: int) -> Curve:
     return Curve(name, sorted(values), [values[step] for step in sorted(values)], run)
 
 
-def _strays(result: CaseResult, run: int) -> Iterator[Plot]:
-    """How far each restart strayed from the loss, which two curves on one scale would hide."""
+def _restart_plots(result: CaseResult, run: int) -> Iterator[Plot]:
+    """The difference between each restarted run's loss and the full run's. Two curves on one scale would hide it."""
     full = result.figures.losses
     for restart in result.runs:
         if restart.phase in (RESUME, RESHARD) and restart.measurement:

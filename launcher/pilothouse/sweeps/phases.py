@@ -40,14 +40,14 @@ def require_restartable(run: Run) -> None:
 def require_resharded(before: Run, after: Run, sizes: dict[str, int]) -> None:
     for size, value in sizes.items():
         if (after.gpus if size == "gpus" else getattr(after.layout, size)) != value:
-            raise InputError(f"check.reshard.{size}={value} loses to an override or to --set-string; remove that")
+            raise InputError(f"check.reshard.{size}={value} is replaced by an override or by --set-string; remove that")
     if (before.layout, before.gpus) == (after.layout, after.gpus):
         raise InputError(f"check.reshard gives {after.layout.label()} again; change a size, or use check.resume")
 
 
 @dataclass(frozen=True, kw_only=True)
 class CaseRun:
-    """One run of a case, with folders that no other run has used: old checkpoints or logs would falsify a check."""
+    """One run of a case, with folders that no other run has used: old checkpoints or logs would spoil a check."""
 
     request: Request
     folder: str
@@ -56,7 +56,7 @@ class CaseRun:
     arguments: tuple[str, ...]
 
     def require_applied(self, run: Run) -> None:
-        """Overrides and --set-string beat what we set."""
+        """Refuses an override or a --set-string that has replaced one of the values that the matrix sets."""
         pairs = {
             "artifacts.folder": (self.folder, run.artifacts.folder),
             "training.checkpoint.folder": (self.checkpoints, run.checkpoint.folder),
@@ -81,9 +81,10 @@ class CaseRunBuilder:
     def launch(self, phase: str, release: str, root: str, token: str, load_from: str = "") -> CaseRun:
         """Artifacts go to ROOT/RELEASE/TOKEN, or nowhere without a root. `load_from` is the first half's folder."""
         run, request = self.run, dataclasses.replace(self.request, name=release)
-        folder = root and str(PurePosixPath(root, release, token))
-        shared = "checkpoint.folder" in run.asked and run.checkpoint.folder
-        checkpoints = str(PurePosixPath(shared, release, token)) if shared else ""
+        folder = str(PurePosixPath(root, release, token)) if root else ""
+        checkpoints = ""  # by default they are in the artifact folder
+        if "checkpoint.folder" in run.asked and run.checkpoint.folder:
+            checkpoints = str(PurePosixPath(run.checkpoint.folder, release, token))
         load_from = load_from if phase in (RESUME, RESHARD) else ""
         paths = {
             "artifacts.folder": folder,
@@ -101,7 +102,8 @@ class CaseRunBuilder:
             )
         if phase == HALF or not engine_of(run).built_in:  # Megatron-LM's test scripts end by --exit-interval too
             request = request.with_set("checks.earlyStop=false")
-        if phase in (HALF, RESUME, RESHARD) and self.criteria.reshard and (phase == HALF or run.checkpoint.folder):
+        saves = phase == HALF or (phase != FULL and run.checkpoint.folder)
+        if self.criteria.reshard and saves:
             request = request.with_set("training.checkpoint.reshardable=true")
         if phase == RESHARD:
             request = resharded(request, run, self.criteria.reshard)

@@ -22,6 +22,7 @@ from pilothouse_pod.records.whole_file import replacing
 
 FORMAT = 1
 MAX_RECORD_BYTES = 256 * 2**20
+MAX_JSON_BYTES = 16 * 2**20  # Megatron-LM's largest golden file has 3 MB
 STARTED, SUCCEEDED, FAILED = "started", "succeeded", "failed"
 
 
@@ -89,12 +90,13 @@ def require_format(data: Any, path: Path) -> None:
 
 
 class RecordFolder:
-    """One file a case, written before and after every step that the cluster would remember."""
+    """One file for each case, written before a release is installed and after it is removed."""
 
     def __init__(self, out: Path, matrix: str) -> None:
         self._folder = out / "cases"
         self.records = {record.name: record for record in map(_read, sorted(self._folder.glob("*.json")))}
-        if other := next((record.matrix for record in self.records.values() if record.matrix != matrix), None):
+        other = next((record.matrix for record in self.records.values() if record.matrix != matrix), None)
+        if other:
             raise InputError(f"{out} holds the results of the matrix {other}, not {matrix}; choose another --out")
 
     def save(self, record: CaseRecord) -> None:
@@ -102,14 +104,18 @@ class RecordFolder:
         self.records[record.name] = record
 
     def redefine(self, blank: CaseRecord) -> None:
-        """Set a case's runs aside, and bring back any of its new definition. A forgotten option then loses nothing."""
+        """For a case whose definition has changed: archives its runs, and restores any of the new definition.
 
-        def aside(record: CaseRecord) -> Path:
+        So running once with an option forgotten loses no results.
+        """
+
+        def archived(record: CaseRecord) -> Path:
             return self._folder / "earlier" / record.fingerprint[:16] / f"{record.release}.json"
 
-        if (old := self.records[blank.name]).runs:
-            write_file(aside(old), jsonform.dump(old).decode())
-        self.save(_read(aside(blank)) if aside(blank).exists() else blank)
+        old = self.records[blank.name]
+        if old.runs:
+            write_file(archived(old), jsonform.dump(old).decode())
+        self.save(_read(archived(blank)) if archived(blank).exists() else blank)
 
 
 def _read(path: Path) -> CaseRecord:
@@ -128,12 +134,11 @@ def _read(path: Path) -> CaseRecord:
 
 
 @contextlib.contextmanager
-def open_ledger(out: Path, matrix: str) -> Iterator[RecordFolder]:
+def open_records(out: Path, matrix: str) -> Iterator[RecordFolder]:
     """Holds the folder's lock, which the system releases however the process ends."""
     try:
-        if not (out / "cases").is_dir() and any(
-            (out / name).exists() for name in ("results.json", "junit.xml", "index.html")
-        ):
+        has_results = any((out / name).exists() for name in ("results.json", "junit.xml", "index.html"))
+        if has_results and not (out / "cases").is_dir():
             raise InputError(f"{out} holds other results, which this matrix would overwrite; choose another --out")
         (out / "cases").mkdir(parents=True, exist_ok=True)
         lock = (out / "cases" / ".lock").open("w")
@@ -145,9 +150,6 @@ def open_ledger(out: Path, matrix: str) -> Iterator[RecordFolder]:
         except BlockingIOError as error:
             raise InputError(f"another `pilothouse matrix` is using {out}; wait, or choose another --out") from error
         yield RecordFolder(out, matrix)
-
-
-MAX_JSON_BYTES = 16 * 2**20  # upstream's largest golden file has 3 MB
 
 
 def read_json(path: Path, limit: int = MAX_JSON_BYTES) -> Any:

@@ -31,7 +31,8 @@ class References:
         self._recorders: dict[Path, str] = {}
         self._stored: dict[str, Any] = {}
 
-    def records(self, path: Path, case: str) -> bool:
+    def is_recorded_by(self, path: Path, case: str) -> bool:
+        """Whether this case writes the golden file, instead of being compared with it."""
         return self._record and self._recorders.get(path, case) == case
 
     def record(self, path: Path, case: str, losses: dict[int, float]) -> None:
@@ -49,11 +50,12 @@ class References:
         return self._golden[path]
 
     def require_replaceable(self, path: Path) -> None:
-        """A slip in check.golden must not cost the user another file."""
+        """A typing mistake in check.golden must not overwrite some other file."""
         data = read_json(path) if _exists(path) else {}
-        if not isinstance(data, dict) or (
-            data and not any(isinstance(v, dict) and "values" in v for v in data.values())
-        ):
+        has_series = isinstance(data, dict) and any(
+            isinstance(each, dict) and "values" in each for each in data.values()
+        )
+        if data != {} and not has_series:
             raise InputError(f"--record would overwrite {path}, which is not a golden file; choose another path")
 
     def baseline(self, location: str, case: str, run: Run) -> Baseline:
@@ -76,7 +78,8 @@ class References:
         path = Path(location)
         if not _exists(path):
             raise NoData(f"there is no baseline {path}")
-        path = path / "results.json" if (path / "results.json").exists() else path
+        if (path / "results.json").exists():
+            path /= "results.json"
         if path == self._out / "results.json":
             raise InputError(f"the baseline {path} is this run's own result, so it could never fail; copy it elsewhere")
         if path.is_dir():

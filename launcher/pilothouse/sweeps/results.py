@@ -24,23 +24,24 @@ from pilothouse.sweeps.verdicts import (
     SKIPPED,
     STATUSES,
     CaseResult,
+    all_have_validation_loss,
     loss_of,
-    measure_of,
-    validated,
+    rank_by,
 )
-from pilothouse.text import printable as printable_line
+from pilothouse.text import printable
 from pilothouse_pod.records.redaction import Redactor
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.telemetry.throughput import figure
 
 _HEADER = ("Rank", "Case", "Result", "Layout", "GPUs", "Tokens/s/GPU", "TFLOP/s/GPU", "MFU", "Step (s)", "Checks")
+_RUN_FIELDS = ("phase", "release", "state", "artifacts", "started_at", "finished_at")
 _JUNIT_TAGS = {FAILED: "failure", ERROR: "error", PENDING: "error", SKIPPED: "skipped"}
 
 
 def ranked(results: Iterable[CaseResult], by: str | None = None) -> list[tuple[int | None, CaseResult]]:
     """Best first. Only a case that passed has a rank: a fast run with the wrong losses must not lead the table."""
     listed = list(results)
-    by_loss, validation = measure_of(listed, by) == LOSS, validated(listed)
+    by_loss, validation = rank_by(listed, by) == LOSS, all_have_validation_loss(listed)
 
     def score(result: CaseResult) -> tuple[float, ...] | None:
         if by_loss:
@@ -49,14 +50,17 @@ def ranked(results: Iterable[CaseResult], by: str | None = None) -> list[tuple[i
         figures = result.figures
         return (-(figures.tokens_per_s_per_gpu or 0), figures.step_time_s) if figures.step_time_s else None
 
-    scored = sorted(((score(r), r) for r in listed), key=lambda s: (STATUSES.index(s[1].status), s[0] or (math.inf,)))
-    return [(place if r.status == PASSED and key else None, r) for place, (key, r) in enumerate(scored, 1)]
+    ordered = sorted(listed, key=lambda result: (STATUSES.index(result.status), score(result) or (math.inf,)))
+    return [
+        (place if result.status == PASSED and score(result) else None, result)
+        for place, result in enumerate(ordered, 1)
+    ]
 
 
 def table(results: Iterable[CaseResult], by: str | None = None) -> tuple[list[str], list[list[str]]]:
     """The header and the ranked rows, without the columns that no case fills."""
     listed = list(results)
-    by, validation = measure_of(listed, by), validated(listed)
+    by, validation = rank_by(listed, by), all_have_validation_loss(listed)
     header = (*_HEADER[:3], "Validation loss" if validation else "Final loss", *_HEADER[3:])
     rows = [
         _cells(rank, result, loss_of(result, validation) if by == LOSS else None) for rank, result in ranked(listed, by)
@@ -71,7 +75,7 @@ def _cells(rank: int | None, result: CaseResult, loss: float | None) -> list[str
         "" if value is None else figure(value)
         for value in (figures.tokens_per_s_per_gpu, figures.tflops_per_gpu, figures.step_time_s)
     )
-    checks = ", ".join(f"{verdict.check} {'ok' if verdict.passed else 'FAILED'}" for verdict in result.verdicts)
+    checks = ", ".join(f"{check.check} {'ok' if check.passed else 'FAILED'}" for check in result.check_results)
     mfu = "" if figures.mfu is None else f"{figures.mfu:.1%}"
     return [
         str(rank or ""),
@@ -93,19 +97,19 @@ def layout_of(result: CaseResult) -> str:
     return run.layout.label() if engine_of(run).built_in else ""
 
 
-def tally(results: Iterable[CaseResult]) -> str:
+def status_counts(results: Iterable[CaseResult]) -> str:
     counts = Counter(result.status for result in results)
     return ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status])
 
 
 def succeeded(results: Sequence[CaseResult]) -> bool:
-    """A matrix whose every case was skipped has shown nothing."""
+    """False if every case was skipped, as nothing was tested then."""
     return {result.status for result in results} - {SKIPPED} == {PASSED}
 
 
-def printable(text: str) -> str:
-    """A trainer's words, safe for a terminal and legal in XML."""
-    return re.sub("[\ufffe\uffff]", " ", "\n".join(map(printable_line, text.split("\n"))))
+def printable_lines(text: str) -> str:
+    """Text from a trainer, made safe for a terminal and legal in XML."""
+    return re.sub("[\ufffe\uffff]", " ", "\n".join(map(printable, text.split("\n"))))
 
 
 def shown_values(case: Case, keys: Iterable[str]) -> dict[str, Any]:
@@ -133,14 +137,10 @@ def cases_json(results: Iterable[CaseResult], by: str | None = None) -> list[dic
             "layout": layout_of(result),
             "gpus": result.prepared.run.gpus,
             **dataclasses.asdict(result.figures),
-            "checks": [dataclasses.asdict(verdict) for verdict in result.verdicts],
-            "runs": [
-                {
-                    key: getattr(run, key)
-                    for key in ("phase", "release", "state", "artifacts", "started_at", "finished_at")
-                }
-                for run in result.runs
+            "checks": [
+                {"check": check.check, "passed": check.passed, "detail": check.detail} for check in result.check_results
             ],
+            "runs": [{key: getattr(run, key) for key in _RUN_FIELDS} for run in result.runs],
         }
         for rank, result in ranked(results, by)
     ]
@@ -148,7 +148,7 @@ def cases_json(results: Iterable[CaseResult], by: str | None = None) -> list[dic
 
 def results_json(matrix: str, results: Sequence[CaseResult], by: str | None = None) -> str:
     data = {"format": FORMAT, "matrix": matrix, "version": __version__, "passed": succeeded(results)}
-    by = measure_of(results, by)
+    by = rank_by(results, by)
     ranking = {"ranked_by": by, "cases": cases_json(results, by)}
     return json.dumps(data | ranking, indent=1, allow_nan=False) + "\n"
 
@@ -158,7 +158,7 @@ def junit_xml(matrix: str, results: Sequence[CaseResult]) -> str:
     tags = Counter(_JUNIT_TAGS.get(result.status) for result in results)
     seconds = [sum(run.finished_at - run.started_at for run in result.runs if run.finished_at) for result in results]
     totals = {
-        "name": printable(matrix),
+        "name": printable_lines(matrix),
         "tests": str(len(results)),
         "failures": str(tags["failure"]),
         "errors": str(tags["error"]),
@@ -172,11 +172,11 @@ def junit_xml(matrix: str, results: Sequence[CaseResult]) -> str:
             suite, "testcase", classname=totals["name"], name=result.name, time=f"{time_s:.3f}"
         )
         if result.status in _JUNIT_TAGS:
-            reason = printable(f"not finished: {result.reason}" if result.status == PENDING else result.reason)
+            reason = printable_lines(f"not finished: {result.reason}" if result.status == PENDING else result.reason)
             ElementTree.SubElement(case, _JUNIT_TAGS[result.status], message=reason.split("\n")[0]).text = reason
-        lines = [f"{verdict.check}: {verdict.detail}" for verdict in result.verdicts]
+        lines = [f"{check.check}: {check.detail}" for check in result.check_results]
         lines += [f"{run.phase}: {run.artifacts}" for run in result.runs if run.artifacts]
         if lines:
-            ElementTree.SubElement(case, "system-out").text = printable("\n".join(lines))
+            ElementTree.SubElement(case, "system-out").text = printable_lines("\n".join(lines))
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"

@@ -1,7 +1,7 @@
 """Finding a run's fastest layout by trials. Each is a case of a matrix that grows by one after every result.
 
 The choice of a trial depends only on the results before it. So a second command makes the same choices, finds their
-results in the ledger, and goes on where the first one stopped.
+recorded results, and continues where the first one stopped.
 """
 
 import contextlib
@@ -33,14 +33,15 @@ from pilothouse.sweeps.backends import Backend
 from pilothouse.sweeps.preparation import PreparedCase, prepare_request
 from pilothouse.sweeps.records import RecordFolder
 from pilothouse.sweeps.references import References
-from pilothouse.sweeps.scheduler import Limits, Scheduler
+from pilothouse.sweeps.scheduler import Scheduler, SchedulerOptions
 from pilothouse.sweeps.trial_values import changed, trial_values
 from pilothouse.sweeps.verdicts import ERROR, CaseResult, next_phase
 from pilothouse.values.rendering import given_values
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.spec.run import Run
 
-_BOLD, _CAUTIOUS = 30, 10  # candidates. The cautious ones remain if a graph or a dispatcher fails on these GPUs
+_CANDIDATES = 30
+_CAUTIOUS_CANDIDATES = 10  # these still work if CUDA graphs or a token dispatcher fail on these GPUs
 _STARTUP_S = 600  # assumed for the first trial
 
 
@@ -48,7 +49,7 @@ _STARTUP_S = 600  # assumed for the first trial
 class TrialOutcome:
     name: str
     trial: trials.LayoutTrial
-    expected: float | None  # tokens/s/GPU, by the model as the trials before had corrected it
+    expected: float | None  # tokens/s/GPU, from the cost model as corrected by the earlier trials
     reason: str  # why it failed
     artifacts: str
     gpu_hours: float
@@ -58,12 +59,15 @@ class TrialOutcome:
 class Tuner:
     def __init__(self, request: Request, out: Path, *, steps: int, local: bool) -> None:
         """Raises InputError for a run that cannot be tuned, before anything starts."""
-        self.name, self.outcomes, self.stopped = f"tune-{request.name}", list[TrialOutcome](), ""
+        self.name = f"tune-{request.name}"
+        self.outcomes: list[TrialOutcome] = []
+        self.stop_reason = ""
         self._out, self._steps, self._local = out, steps, local
         self._request = local_request(request, out / "prepared") if local else request
         self._plan = plan = plan_for(self._request)
         run = plan.run
-        if why := why_no_memory(run):
+        why = why_no_memory(run)
+        if why:
             raise InputError(f"this run cannot be tuned, as {why}; compare layouts with `pilothouse matrix`")
         if plan.layout_problems:
             problems = "".join(f"\n- {problem}" for problem in plan.layout_problems)
@@ -73,11 +77,11 @@ class Tuner:
         self.given = given_values(request)
         # The batch decides what the model learns, so the search may not round it.
         self._run = dataclasses.replace(run, asked=(*run.asked, "globalBatchSize"))
-        self._short = trial_values(self.given, run, steps)
+        self._trial_values = trial_values(self.given, run, steps)
         self._candidates: dict[float, list[Suggestion]] = {}
         self.start = suggestion_of(self._run, self._run)
-        self._starts = plan.valid
-        self._prepare(self.start)  # which the chart may refuse
+        self._start_is_valid = plan.valid
+        self._prepare(self.start)  # so that a refusal of the trial's values comes now
 
     @property
     def best(self) -> TrialOutcome | None:
@@ -89,45 +93,45 @@ class Tuner:
 
     def run(
         self,
-        ledger: RecordFolder,
-        site: Backend,
-        most: int,
+        folder: RecordFolder,
+        backend: Backend,
+        max_trials: int,
         budget: float | None,
-        changed: Callable[[CaseResult], None],
+        on_change: Callable[[CaseResult], None],
     ) -> Iterator[TrialOutcome]:
-        """`budget` is in GPU-hours. No trial starts that is likely to pass it, and none is cut short."""
-        self.stopped = f"the budget of {counted(most, 'trial')} is spent"
-        while len(self.outcomes) < most:
-            if not (layout := self._next()):
-                self.stopped = "no other layout is valid and fits"
+        """`budget` is in GPU-hours. No trial starts that is likely to exceed it, and none is cut short."""
+        self.stop_reason = f"the budget of {counted(max_trials, 'trial')} is spent"
+        while len(self.outcomes) < max_trials:
+            layout = self._next()
+            if not layout:
+                self.stop_reason = "no other layout is valid and fits"
                 return
             case, expected = self._prepare(layout), self._expected(layout)
-            record = ledger.records.get(case.name)
+            record = folder.records.get(case.name)
             known = bool(record and record.fingerprint == case.fingerprint and record.runs)
-            if budget is not None and not known and self.gpu_hours + (hours := self._likely_hours(layout)) > budget:
-                self.stopped = (
-                    f"another trial would take about {hours:.3g} GPU-hours, and so pass the budget of {budget:g}"
+            hours = self._likely_hours(layout)
+            if budget is not None and not known and self.gpu_hours + hours > budget:
+                self.stop_reason = (
+                    f"another trial would take about {hours:.3g} GPU-hours, and so exceed the budget of {budget:g}"
                 )
                 return
             finished = bool(known and record and not next_phase(case, record))
-            scheduler = Scheduler([case], ledger, site, References(self._out, False), Limits())
-            scheduler.take_over(ledger.records if finished else [case.name])
-            scheduler.run(changed)
+            scheduler = Scheduler([case], folder, backend, References(self._out, False), SchedulerOptions())
+            scheduler.load_earlier_runs(folder.records if finished else [case.name])
+            scheduler.run(on_change)
             self.outcomes.append(self._outcome(layout, scheduler.results[case.name], expected, reused=finished))
             yield self.outcomes[-1]
 
     def _next(self) -> Suggestion | None:
         done = [each.trial for each in self.outcomes]
-        if not done and self._starts:
+        if not done and self._start_is_valid:
             return self.start
         limit = trials.memory_limit(done, MAX_SHARE)
         if limit not in self._candidates:
-            self._candidates[limit] = [
-                one
-                for cautious, count in ((False, _BOLD), (True, _CAUTIOUS))
-                for found in [search(self._run, self._plan.env, limit, cautious=cautious, kind=_variety)]
-                for one in confirmed(self._request, itertools.islice(found, count), count)
-            ]
+            self._candidates[limit] = []
+            for cautious, count in ((False, _CANDIDATES), (True, _CAUTIOUS_CANDIDATES)):
+                found = search(self._run, self._plan.env, limit, cautious=cautious, kind=_variety)
+                self._candidates[limit] += confirmed(self._request, itertools.islice(found, count), count)
         tried = [effect_of(each.layout.run) for each in done]
         untried = [one for one in self._candidates[limit] if effect_of(one.run) not in tried]
         return trials.next_trial(untried, done) if untried else None
@@ -136,7 +140,9 @@ class Tuner:
         run = layout.run
         digest = hashlib.sha256(repr(effect_of(run)).encode()).hexdigest()[:4]
         name = f"{run.layout.label().lower().replace(' ', '-')}-mbs{run.micro_batch_size}-{digest}"
-        request = Request(name=name, namespace=self._request.namespace).with_values(changed(self._short, layout.values))
+        request = Request(name=name, namespace=self._request.namespace).with_values(
+            changed(self._trial_values, layout.values)
+        )
         return prepare_request(self.name, name, request, self._local)
 
     def _expected(self, layout: Suggestion) -> float | None:
@@ -146,26 +152,32 @@ class Tuner:
         return math.exp(trials.corrected([layout], done)[0][0])
 
     def _likely_hours(self, layout: Suggestion) -> float:
-        if spent := [each.gpu_hours for each in self.outcomes if each.trial.rate]:
+        spent = [each.gpu_hours for each in self.outcomes if each.trial.rate]
+        if spent:
             return max(spent)
         step_s = layout.cost.total_s if layout.cost else 0
-        return layout.run.gpus * (self._steps * step_s + _STARTUP_S * (not self._local)) / 3600
+        startup_s = 0 if self._local else _STARTUP_S
+        return layout.run.gpus * (self._steps * step_s + startup_s) / 3600
 
     def _outcome(self, layout: Suggestion, result: CaseResult, expected: float | None, *, reused: bool) -> TrialOutcome:
         record = result.runs[0] if result.runs else None
         if result.status == ERROR or (record and result.completed and record.unread):
-            raise PilothouseError(f"trial {result.name} gave no result: {result.reason}. The same command continues")
-        rate = result.figures.tokens_per_s_per_gpu or 0.0 if result.completed else 0.0
-        hours, cause = layout.run.gpus * (record.finished_at - record.started_at) / 3600 if record else 0.0, ""
-        with contextlib.suppress(PilothouseError):  # without artifacts, its time in the queue counts too
-            report = report_for(record.artifacts) if record else None
-            hours = (report and report.gpu_hours()) or hours
-            cause = report.history.failure.cause if report and report.history.failure else ""
+            raise PilothouseError(
+                f"trial {result.name} gave no result: {result.reason}. Repeat the command to continue"
+            )
+        rate = (result.figures.tokens_per_s_per_gpu or 0.0) if result.completed else 0.0
+        hours, cause = 0.0, ""
+        if record:
+            hours = layout.run.gpus * (record.finished_at - record.started_at) / 3600  # with its time in the queue
+            with contextlib.suppress(PilothouseError):
+                report = report_for(record.artifacts)
+                hours = report.gpu_hours() or hours
+                cause = report.history.failure.cause if report.history.failure else ""
         return TrialOutcome(
             name=result.name,
             trial=trials.LayoutTrial(layout=layout, rate=rate, out_of_memory=not rate and cause == "gpu_out_of_memory"),
             expected=expected,
-            reason="" if rate else result.reason or "it logged no step past its warm-up",
+            reason="" if rate else (result.reason or "it logged no step after its warm-up"),
             artifacts=record.artifacts if record else "",
             gpu_hours=hours,
             reused=reused,

@@ -1,1 +1,1 @@
-"""Testing every node of a queue."""
+"""`pilothouse accept`: testing every node of a queue."""

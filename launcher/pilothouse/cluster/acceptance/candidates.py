@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube import Cluster
 from pilothouse.clients.kube_kinds import Object, dig, label, name_of
-from pilothouse.cluster.doctor import examination, installation, node_checks, queue_checks, trap_checks
-from pilothouse.cluster.nodes import RACK, anywhere, read_nodes
+from pilothouse.cluster.doctor import examination, installation, node_checks, queue_checks, version_checks
+from pilothouse.cluster.nodes import RACK, list_everywhere, read_nodes
 from pilothouse.errors import InputError
 from pilothouse.values import requirements
 from pilothouse.values.rendering import Rendered
@@ -27,45 +27,52 @@ ACCELERATOR = "cloud.google.com/gke-accelerator"
 class Candidate:
     name: str
     rack: str = ""
-    flavor: str = ""  # a release gets nodes of only one
+    flavor: str = ""  # Kueue's ResourceFlavor. All nodes of a release have the same one
     obstacle: str = ""  # why it cannot be tested
     host: str = ""  # the physical machine, which the vendor will ask for
 
 
 @dataclass(frozen=True)
-class Pool:
+class CandidatePool:
     nodes: list[Candidate]
-    room: dict[str, int]  # how many nodes the free quota holds, by flavor
+    capacity: dict[str, int]  # flavor -> how many nodes fit in its free quota
 
 
-def read_pool(cluster: Cluster, one_node: Rendered) -> Pool:
-    """The nodes that the values select, of those that the queue's flavors do."""
+Batch = list[Candidate]  # the nodes of one release
+
+
+def read_pool(cluster: Cluster, one_node: Rendered) -> CandidatePool:
+    """The nodes that both the run's values and one of the queue's flavors select."""
     run, pods = one_node.run, requirements.pod_sets(one_node.jobset)[0]
     queue = _read_queue(cluster, run.queue)
     flavors = queue.flavors_for(pods) if queue else [{"metadata": {"name": ""}}]
     nodes = read_nodes(cluster)
-    pods_anywhere, workloads = anywhere(cluster, kinds.POD, "", ALIVE), anywhere(cluster, kinds.WORKLOAD)
-    taken = View(nodes=nodes, pods=pods_anywhere, workloads=workloads).taken
+    all_pods = list_everywhere(cluster, kinds.POD, "", ALIVE)
+    in_use = View(nodes=nodes, pods=all_pods, workloads=list_everywhere(cluster, kinds.WORKLOAD)).taken
     candidates = []
     for name, node in sorted(nodes.items()):
-        flavor = next((each for each in flavors if _has(node, dig(each, "spec", "nodeLabels", default={}))), None)
-        if flavor and _has(node, pods.spec.get("nodeSelector", {})) and suits_affinity(node, pods.spec):
-            tolerations = [*pods.spec["tolerations"], *dig(flavor, "spec", "tolerations", default=[])]
-            obstacle = node_checks.obstacle_of(node, pods, tolerations) or "in use" * (name in taken)
-            host = label(node, "cloud.google.com/gce-topology-host")
-            found = Candidate(name=name, rack=label(node, RACK), flavor=name_of(flavor), obstacle=obstacle, host=host)
-            candidates.append(found)
+        flavor = next((each for each in flavors if _has_labels(node, dig(each, "spec", "nodeLabels"))), None)
+        if not (flavor and _has_labels(node, pods.spec.get("nodeSelector")) and suits_affinity(node, pods.spec)):
+            continue
+        tolerations = [*pods.spec["tolerations"], *dig(flavor, "spec", "tolerations", default=[])]
+        obstacle = "in use" if name in in_use else ""
+        problem = node_checks.problem_of(node, pods, tolerations)
+        if problem:
+            obstacle = problem.text
+        host = label(node, "cloud.google.com/gce-topology-host")
+        rack = label(node, RACK)
+        candidates.append(Candidate(name=name, rack=rack, flavor=name_of(flavor), obstacle=obstacle, host=host))
     if not candidates:
-        whose = f"of queue {run.queue} " * bool(run.queue)
-        raise InputError(
-            f"no node {whose}matches {node_checks.selector_of(pods)}; {_way_out(nodes, run.platform.name)}"
-        )
-    room = dict.fromkeys(map(name_of, flavors), math.inf)
+        which = f"node of queue {run.queue}" if run.queue else "node"
+        raise InputError(f"no {which} matches {node_checks.selector_of(pods)}; {_way_out(nodes, run.platform.name)}")
+
+    by_quota = dict.fromkeys(map(name_of, flavors), math.inf)
     if queue:
         kueue = installation.read_kueue_setup(cluster, installation.find_controller(cluster, "Kueue"))
-        each = queue_checks.demand(pods, requirements.devices(pods, one_node.objects), kueue)
-        room = {name: queue_checks.room_for(queue, name, each) for name in room}
-    return Pool(candidates, {name: int(min(count, trap_checks.KUBE_DNS_PODS)) for name, count in room.items()})
+        demand = queue_checks.demand(pods, requirements.devices(pods, one_node.objects), kueue)
+        by_quota = {name: queue_checks.pods_that_fit(queue, name, demand) for name in by_quota}
+    capacity = {name: int(min(count, version_checks.KUBE_DNS_PODS)) for name, count in by_quota.items()}
+    return CandidatePool(candidates, capacity)
 
 
 def _read_queue(cluster: Cluster, name: str) -> queue_checks.Queue | None:
@@ -75,13 +82,13 @@ def _read_queue(cluster: Cluster, name: str) -> queue_checks.Queue | None:
     queue = examination.read_queue(cluster, local)
     if not queue:
         known = ", ".join(map(name_of, cluster.items(kinds.LOCAL_QUEUE))) or "none"
-        lack = f"LocalQueue {name} leads to no ClusterQueue" if local else f"there is no LocalQueue {name}"
-        raise InputError(f"{lack} in namespace {cluster.namespace}; check --queue and --namespace (queues: {known})")
+        problem = f"LocalQueue {name} leads to no ClusterQueue" if local else f"there is no LocalQueue {name}"
+        raise InputError(f"{problem} in namespace {cluster.namespace}; check --queue and --namespace (queues: {known})")
     return queue
 
 
-def _has(node: Object, labels: dict[str, str]) -> bool:
-    return all(label(node, key) == value for key, value in labels.items())
+def _has_labels(node: Object, labels: dict[str, str] | None) -> bool:
+    return all(label(node, key) == value for key, value in (labels or {}).items())
 
 
 def _way_out(nodes: dict[str, Object], platform: str) -> str:
@@ -91,34 +98,45 @@ def _way_out(nodes: dict[str, Object], platform: str) -> str:
     return f"try --platform {' or '.join(others)}" if others else "check --queue, and the values that select nodes"
 
 
-Batch = list[Candidate]
+def batches(to_test: Sequence[Candidate], capacity: int, passed: Sequence[Candidate] = ()) -> list[Batch]:
+    """Divides the nodes into as few batches of at most `capacity` as possible, each spread across the racks.
+
+    A link needs two nodes to be tested, so each node gets a partner in its rack: if possible, one that has passed.
+    """
+    if not to_test or capacity == 0:
+        return []
+    if capacity == 1:
+        return [[node] for node in to_test]
+    if not passed and len(to_test) <= capacity:
+        return [list(to_test)]
+    if not passed and len(to_test) == 3:  # it takes all three pairs to show which node is slow
+        return [list(pair) for pair in itertools.combinations(to_test, 2)]
+    pairs = _interleave_racks(list(_pairs(to_test, passed)))
+    batch_count = math.ceil(len(pairs) / (capacity // 2))
+    pairs_per_batch = math.ceil(len(pairs) / batch_count)
+    result = []
+    for first in range(0, len(pairs), pairs_per_batch):
+        nodes = itertools.chain(*pairs[first : first + pairs_per_batch])
+        result.append(list(dict.fromkeys(nodes)))  # a partner may be in several pairs
+    return result
 
 
-def batches(todo: Sequence[Candidate], room: int, sound: Sequence[Candidate] = ()) -> list[Batch]:
-    """As few as fit, each across the racks. Every node is beside one of its own rack, if possible a sound one."""
-    if room < 2:
-        return [[node] for node in todo] * room
-    if not sound and len(todo) <= room:
-        return [list(todo)] * bool(todo)
-    if not sound and len(todo) == 3:  # only all three pairs show which is slow
-        return [list(pair) for pair in itertools.combinations(todo, 2)]
-    couples = _across_racks(list(_couples(todo, sound)))
-    count = math.ceil(len(couples) / (room // 2))
-    size = math.ceil(len(couples) / count) if count else 1
-    return [list(dict.fromkeys(itertools.chain(*couples[at : at + size]))) for at in range(0, len(couples), size)]
-
-
-def _couples(todo: Sequence[Candidate], sound: Sequence[Candidate]) -> Iterator[tuple[Candidate, ...]]:
-    racks, helpers = by_rack(todo), by_rack(sound)
-    for rack, nodes in racks.items():
-        if own := helpers.get(rack):
-            yield from zip(nodes, itertools.cycle(own))
+def _pairs(to_test: Sequence[Candidate], passed: Sequence[Candidate]) -> Iterator[tuple[Candidate, ...]]:
+    passed_by_rack = by_rack(passed)
+    for rack, nodes in by_rack(to_test).items():
+        if passed_by_rack.get(rack):
+            yield from zip(nodes, itertools.cycle(passed_by_rack[rack]))
             continue
-        strangers = (node for node in (*sound, *todo) if node is not nodes[-1])
-        spare = nodes[:1] if len(nodes) > 1 else list(itertools.islice(strangers, 1))
-        yield from ((*nodes, *spare)[at : at + 2] for at in range(0, len(nodes), 2))
+        # An odd node out is paired with the first of its rack. If it is alone there, any other node will do.
+        extra = nodes[:1]
+        if len(nodes) == 1:
+            extra = [node for node in (*passed, *to_test) if node is not nodes[0]][:1]
+        padded = (*nodes, *extra)
+        for first in range(0, len(nodes), 2):
+            yield padded[first : first + 2]
 
 
-def _across_racks(couples: list[tuple[Candidate, ...]]) -> list[tuple[Candidate, ...]]:
-    turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
-    return sorted(couples, key=lambda couple: next(turns[couple[0].rack]))
+def _interleave_racks(pairs: list[tuple[Candidate, ...]]) -> list[tuple[Candidate, ...]]:
+    """The first pair of every rack, then the second of every rack, and so on."""
+    positions: dict[str, Iterator[int]] = defaultdict(itertools.count)
+    return sorted(pairs, key=lambda pair: next(positions[pair[0].rack]))

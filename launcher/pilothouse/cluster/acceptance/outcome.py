@@ -1,4 +1,4 @@
-"""What an acceptance has found, and its JSON form."""
+"""What `pilothouse accept` has found, and its JSON form."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -19,6 +19,15 @@ class Benchmark:
     reason: str
     report: RunReport | None = None
 
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "recipe": self.recipe,
+            "passed": self.passed,
+            "reason": self.reason,
+            "ratio": self.report.ratio if self.report else None,
+            "sustained_ratio": self.report.sustained_ratio if self.report else None,
+        }
+
 
 @dataclass(kw_only=True)
 class Acceptance:
@@ -26,8 +35,8 @@ class Acceptance:
     candidates: list[Candidate]
     started_at: float
     surveys: list[Survey] = field(default_factory=list)
-    lost: dict[str, str] = field(default_factory=dict)  # nodes that went down under the probe, with the evidence
-    skipped: dict[str, str] = field(default_factory=dict)  # why a node has no results
+    lost: dict[str, str] = field(default_factory=dict)  # node -> how it went down during the probe
+    skipped: dict[str, str] = field(default_factory=dict)  # node -> why it has no results
     artifacts: list[str] = field(default_factory=list)
     benchmark: Benchmark | None = None
     quarantined: list[str] = field(default_factory=list)
@@ -35,10 +44,12 @@ class Acceptance:
 
     @property
     def survey(self) -> Survey:
-        """All releases as one, so that each node is set against all the others. A fault stays, whatever came later."""
+        """All batches merged, so that each node is compared with all others. A later pass never clears a fault."""
         nodes: dict[str, Node] = {}
-        for node in (node for survey in self.surveys for node in survey.nodes):
-            nodes[node.name] = nodes[node.name] if node.name in nodes and nodes[node.name].fault else node
+        for survey in self.surveys:
+            for node in survey.nodes:
+                if node.name not in nodes or not nodes[node.name].fault:
+                    nodes[node.name] = node
         return Survey(
             tests=self.surveys[0].tests if self.surveys else (),
             expected=len(self.candidates),
@@ -48,12 +59,12 @@ class Acceptance:
         )
 
     def judged(self) -> Judgement:
-        """With a verdict on every node of the queue."""
+        """A verdict on every node of the queue, including those that were not tested."""
         judgement = judge(self.survey)
         probed = {node.name: node for node in judgement.nodes}
 
         def verdict_on(node: Candidate) -> NodeVerdict:
-            why = f"It is {node.obstacle}" if node.obstacle else self.skipped.get(node.name, "Its turn did not come")
+            why = f"It is {node.obstacle}" if node.obstacle else self.skipped.get(node.name, "Testing ended before it")
             found = probed.get(node.name) or NodeVerdict(name=node.name, verdict=UNTESTED, evidence=why)
             if node.name in self.lost:
                 found = dataclasses.replace(found, verdict=FAIL, evidence=self.lost[node.name], slow=False)
@@ -65,14 +76,16 @@ class Acceptance:
         return judgement.all_pass and not self.unfinished and (not self.benchmark or self.benchmark.passed)
 
     def sentence(self, judgement: Judgement) -> str:
-        missed = ", and the benchmark did not pass" if self.benchmark and not self.benchmark.passed else ""
-        missed += ", but it was cut short" * self.unfinished
-        return (
-            f"{'Accepted' if self.accepted(judgement) else 'Not accepted'}: {node_verdicts.tally(judgement)}{missed}."
-        )
+        text = "Accepted" if self.accepted(judgement) else "Not accepted"
+        text += f": {node_verdicts.tally(judgement)}"
+        if self.benchmark and not self.benchmark.passed:
+            text += ", and the benchmark did not pass"
+        if self.unfinished:
+            text += ", but it was cut short"
+        return f"{text}."
 
     def to_json(self) -> dict[str, Any]:
-        judgement, benchmark = self.judged(), self.benchmark
+        judgement = self.judged()
         versions = {node.name: node.versions for node in self.survey.nodes}
         return {
             "accepted": self.accepted(judgement),
@@ -84,13 +97,6 @@ class Acceptance:
             "typical": judgement.typical,
             "problems": list(judgement.problems),
             "on_gpus": judgement.on_gpus,
-            "benchmark": benchmark
-            and {
-                "recipe": benchmark.recipe,
-                "passed": benchmark.passed,
-                "reason": benchmark.reason,
-                "ratio": benchmark.report and benchmark.report.ratio,
-                "sustained_ratio": benchmark.report and benchmark.report.sustained_ratio,
-            },
+            "benchmark": self.benchmark.to_json() if self.benchmark else None,
             "artifacts": self.artifacts,
         }

@@ -1,42 +1,38 @@
-"""An acceptance as one page, to send to the vendor."""
+"""The result of `pilothouse accept` as one HTML page, to send to the vendor."""
 
 from collections import defaultdict
 
 from markupsafe import Markup
 
 from pilothouse.cluster.acceptance.outcome import Acceptance
-from pilothouse.report import formatting as report_wording
-from pilothouse.report import html
+from pilothouse.report import formatting, html
 from pilothouse_pod.probe import node_verdicts
 from pilothouse_pod.probe.node_verdicts import FAIL, PASS, UNTESTED, Judgement
 from pilothouse_pod.probe.pairing import by_rack
-from pilothouse_pod.probe.trial_results import CPU_FLOOR
 from pilothouse_pod.records.formatting import counted, duration
-from pilothouse_pod.records.survey import GPU_FLOOR
+from pilothouse_pod.records.survey import CPU_FLOOR, GPU_FLOOR
 
 
 def acceptance_page(outcome: Acceptance) -> str:
     judgement, run, benchmark = outcome.judged(), outcome.run, outcome.benchmark
     hosts = {node.name: node.host for node in outcome.candidates}
-    suspects = [
-        (
-            node.name,
-            node.rack,
-            hosts[node.name],
-            node.evidence + ". It is quarantined" * (node.name in outcome.quarantined),
-        )
-        for node in judgement.of(FAIL)
-    ]
+    suspects = []
+    for node in judgement.of(FAIL):
+        note = ". It is quarantined" if node.name in outcome.quarantined else ""
+        suspects.append((node.name, node.rack, hosts[node.name], node.evidence + note))
     untested = [(node.name, node.rack, node.evidence) for node in judgement.of(UNTESTED)]
     header, *rows = node_verdicts.table(judgement)
-    queue = f"queue {run.queue}, " * bool(run.queue)
-    figures = report_wording.figure_rows(benchmark.report) if benchmark and benchmark.report else []
+    queue = f"queue {run.queue}, " if run.queue else ""
+    notes = list(node_verdicts.remarks(judgement))
+    if benchmark:
+        notes.append(f"{benchmark.recipe}: {benchmark.reason}")
+    figures = formatting.figure_rows(benchmark.report) if benchmark and benchmark.report else []
     return html.page(
         title=f"{run.name}: {'accepted' if outcome.accepted(judgement) else 'not accepted'}",
         verdict=outcome.sentence(judgement),
         tone="good" if outcome.accepted(judgement) else "bad",
-        subtitle=f"{run.platform.name}, {queue}{report_wording.clock(outcome.started_at)} UTC",
-        notes=[*node_verdicts.remarks(judgement), *([f"{benchmark.recipe}: {benchmark.reason}"] if benchmark else [])],
+        subtitle=f"{run.platform.name}, {queue}{formatting.clock(outcome.started_at)} UTC",
+        notes=notes,
         sections=[
             ("Racks", _racks(judgement)),
             ("Suspects", html.table(("Node", "Rack", "Host", "Evidence"), suspects)),
@@ -55,7 +51,7 @@ def _racks(judgement: Judgement) -> Markup:
 
 
 def _versions(outcome: Acceptance) -> list[tuple[str, str, str]]:
-    """Names the nodes only where they are few, so that an odd driver stands out."""
+    """Names the nodes only where they are few, so that a node with a different driver stands out."""
     survey, run = outcome.survey, outcome.run
     nodes: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for node in survey.nodes:
@@ -73,7 +69,8 @@ def _versions(outcome: Acceptance) -> list[tuple[str, str, str]]:
 
 
 def _method(outcome: Acceptance, judgement: Judgement) -> list[tuple[str, str]]:
-    probe, floor = outcome.run.probe, GPU_FLOOR if judgement.on_gpus else CPU_FLOOR
+    probe = outcome.run.probe
+    floor = GPU_FLOOR if judgement.on_gpus else CPU_FLOOR
     mark = f"{probe.pass_mark:g} GB/s on the network, as in Google's cluster health scanner"
     return [
         ("Matmul and memory", "a square product and a copy on every GPU at once; a node's figure is its slowest GPU's"),

@@ -1,4 +1,4 @@
-"""One release of the probe, followed to its end."""
+"""Watching one release of the probe until it ends, or until it is clear that it never will."""
 
 import contextlib
 import re
@@ -8,88 +8,114 @@ from dataclasses import dataclass, field
 from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube import ApiError, Cluster, Unreachable
 from pilothouse.clients.kube_kinds import Object, condition, dig, label, name_of
-from pilothouse.cluster.acceptance.releases import HOPELESS_S, Say, snapshots
+from pilothouse.releases.driver import Driver
 from pilothouse.status import pods
 from pilothouse.status.snapshot import INDEX, JOBSET_NAME, Snapshot, newest
-from pilothouse.status.state import explain
+from pilothouse.status.state import State, explain
 from pilothouse_keeper.objects import has_ended, node_of
 from pilothouse_pod.records import exit_codes
 from pilothouse_pod.spec.run import Run
 
-_TOLD = re.compile(rb"\[pilothouse\] probe: ([^\n]*(?:round|joined|at most)[^\n]*)")
+GIVE_UP_S = 30  # how long a run may stay in a state in which waiting does not help
+_PROBE_LINE = re.compile(rb"\[pilothouse\] probe: ([^\n]*)")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeEnd:
-    first_pod: str = ""  # the UID of pod 0, if it ended by itself
-    why: str = ""  # what to say if there are no results
-    silent: str = ""  # pod 0's node, if the others ran and it did not answer
-    vanished: bool = False  # that pod had started
-    waiting: dict[str, str] = field(default_factory=dict)  # why a node's pod has not started, or has failed
-    began: bool = False  # any pod did
+    """The leader is pod 0, which directs the tests and stores their results."""
+
+    leader_uid: str = ""  # set if the leader ended by itself, so that there may be results
+    reason: str = ""  # what to say if there are no results
+    silent_node: str = ""  # the leader's node, if the other pods ran and the leader did not answer
+    leader_lost: bool = False  # the silent leader had started
+    pod_problems: dict[str, str] = field(default_factory=dict)  # node -> why its pod has not started, or has failed
+    started: bool = False  # whether any pod did
 
 
-def follow(cluster: Cluster, run: Run, say: Say) -> ProbeEnd:
-    told: set[bytes] = set()
-    sentence, news_at, began = "", time.monotonic(), False
-    for snapshot in snapshots(cluster, run.name, say):
-        state, first, now = explain(snapshot), _first_pod(cluster, run.name), time.monotonic()
-        for line in (line for line in _log(cluster, first) if line not in told):
-            told.add(line)
-            if found := _TOLD.search(line):
-                news_at = now
-                say(found[1].decode(errors="replace"))
-        if state.sentence != sentence and not told:
-            sentence, news_at = state.sentence, now
-            say(sentence)
+def follow(driver: Driver, run: Run) -> ProbeEnd:
+    seen_lines: set[bytes] = set()
+    last_status, last_change_at, started = "", time.monotonic(), False
+    for snapshot in driver.snapshots(run.name):
+        state, leader, now = explain(snapshot), _leader(driver.cluster, run.name), time.monotonic()
+        for line in _log(driver.cluster, leader):
+            match = None if line in seen_lines else _PROBE_LINE.search(line)
+            seen_lines.add(line)
+            if match:
+                last_change_at = now
+                driver.notify(match[1].decode(errors="replace"))
+        if state.sentence != last_status and not seen_lines:
+            last_status, last_change_at = state.sentence, now
+            driver.notify(last_status)
+
         running = any(dig(job, "status", "ready") for job in snapshot.jobs)
-        code = _exit_code(first)
-        began = began or running or bool(told) or code is not None
-        if first and code in (0, exit_codes.FATAL, exit_codes.FAULT):
-            why = pods.why_failed([first] * bool(code))
-            return ProbeEnd(first_pod=first["metadata"]["uid"], why=why, waiting=_waiting(snapshot), began=True)
-        # Pod 0 says something every minute once it has imported torch, for which it has five times probe.timeout.
-        patience_s = max(120, 10 * run.probe.timeout_s) if running else run.resilience.startup_timeout_s
-        if state.waiting_helps is False and not running:
-            patience_s = min(patience_s, HOPELESS_S)
-        lost = (first and pods.is_cut_off(first)) or code not in (None, exit_codes.INTERRUPTED)
+        code = _exit_code(leader)
+        started = started or running or bool(seen_lines) or code is not None
+        if leader and code in (0, exit_codes.FATAL, exit_codes.FAULT):
+            return ProbeEnd(
+                leader_uid=leader["metadata"]["uid"],
+                reason=pods.why_failed([leader]) if code else "",
+                pod_problems=_pod_problems(snapshot),
+                started=True,
+            )
+
+        leader_died = (leader and pods.is_cut_off(leader)) or code not in (None, exit_codes.INTERRUPTED)
         others_gave_up = any(_exit_code(pod) == exit_codes.FATAL for pod in snapshot.pods)
-        evicted = began and condition(snapshot.workload, "Evicted")
-        if lost or others_gave_up or evicted or state.finished or now - news_at > patience_s:
-            silent = node_of(first) if first and began and not evicted and (lost or running or others_gave_up) else ""
-            vanished = bool(silent) and dig(first, "status", "phase") != "Pending"
-            why = state.sentence.rstrip(".")
-            return ProbeEnd(why=why, silent=silent, vanished=vanished, waiting=_waiting(snapshot), began=began)
-    raise AssertionError("snapshots has no end")
+        evicted = started and condition(snapshot.workload, "Evicted")
+        timed_out = now - last_change_at > _timeout_s(run, state, running)
+        if leader_died or others_gave_up or evicted or state.finished or timed_out:
+            leader_at_fault = started and not evicted and (leader_died or running or others_gave_up)
+            silent_node = node_of(leader) if leader and leader_at_fault else ""
+            return ProbeEnd(
+                reason=state.sentence.rstrip("."),
+                silent_node=silent_node,
+                leader_lost=bool(silent_node) and dig(leader, "status", "phase") != "Pending",
+                pod_problems=_pod_problems(snapshot),
+                started=started,
+            )
+    raise AssertionError("the snapshots never end")
 
 
-def _first_pod(cluster: Cluster, name: str) -> Object | None:
+def _timeout_s(run: Run, state: State, running: bool) -> float:
+    """How long the probe may go without any change."""
+    if running:  # the leader logs every minute once it has imported torch, for which it has five times probe.timeout
+        return max(120, 10 * run.probe.timeout_s)
+    if state.waiting_helps is False:
+        return min(run.resilience.startup_timeout_s, GIVE_UP_S)
+    return run.resilience.startup_timeout_s
+
+
+def _leader(cluster: Cluster, name: str) -> Object | None:
     with contextlib.suppress(ApiError, Unreachable):
         return newest(cluster.items(kinds.POD, labels=f"{JOBSET_NAME}={name},{INDEX}=0"))
     return None
 
 
 def _log(cluster: Cluster, pod: Object | None) -> list[bytes]:
-    """Each line has its time, and so differs from the others."""
-    if pod and pods.container_to_read(pod) == (container := pods.main_container(pod)):
+    """The pod's last lines. Each starts with its time, so no two are equal."""
+    if pod and pods.container_to_read(pod) == pods.main_container(pod):
         with contextlib.suppress(ApiError, Unreachable):
-            return list(cluster.log(name_of(pod), container, tail=100))
+            return list(cluster.log(name_of(pod), pods.main_container(pod), tail=100))
     return []
 
 
 def _exit_code(pod: Object | None) -> int | None:
     if not pod or not has_ended(pod):
         return None
-    own = (each for each in dig(pod, "status", "containerStatuses", default=[]) if each["name"] == "workload")
-    return int(dig(next(own, None), "state", "terminated", "exitCode", default=-1))
+    statuses = dig(pod, "status", "containerStatuses", default=[])
+    workload = next((status for status in statuses if status["name"] == "workload"), None)
+    return int(dig(workload, "state", "terminated", "exitCode", default=-1))
 
 
-def _waiting(snapshot: Snapshot) -> dict[str, str]:
-    events, reasons = pods.events_by_object(snapshot.events), {}
-    for pod in (pod for pod in snapshot.pods if node_of(pod) and label(pod, INDEX)):
-        if dig(pod, "status", "phase") == "Pending":
+def _pod_problems(snapshot: Snapshot) -> dict[str, str]:
+    events = pods.events_by_object(snapshot.events)
+    problems = {}
+    for pod in snapshot.pods:
+        node, phase = node_of(pod), dig(pod, "status", "phase")
+        if not (node and label(pod, INDEX)):
+            continue
+        if phase == "Pending":
             found = pods.commonest_obstacle([pod], events)
-            reasons[node_of(pod)] = f"Its pod {found[0].what}: {found[0].detail}" if found else "Its pod did not start"
-        elif dig(pod, "status", "phase") == "Failed":
-            reasons[node_of(pod)] = f"Its {pods.why_failed([pod])}"
-    return reasons
+            problems[node] = f"Its pod {found[0].what}: {found[0].detail}" if found else "Its pod did not start"
+        elif phase == "Failed":
+            problems[node] = f"Its {pods.why_failed([pod])}"
+    return problems

@@ -24,9 +24,10 @@ _TO_OPERATE = (
 )
 
 
-def guarded(check: str, what: str, look: Callable[[], list[Finding]]) -> list[Finding]:
+def guarded(check: str, what: str, run_check: Callable[[], list[Finding]]) -> list[Finding]:
+    """The check's findings, or an "unknown" one if the user may not read `what`."""
     try:
-        return look()
+        return run_check()
     except Forbidden:
         return [unknown(check, what)]
 
@@ -39,11 +40,11 @@ def check_permissions(cluster: Cluster, rendered: Rendered) -> list[Finding]:
     to_install = [*(("create", kind) for kind in created), ("list", kinds.SECRET), ("update", kinds.SECRET)]
     try:
         blocking = [f"{verb} {kind.plural}" for verb, kind in to_install if denied(verb, kind)]
-        limiting = [
-            f"{verb} {kind.plural}{part and '/'}{part} (for `{command}`)"
-            for verb, kind, part, command in _TO_OPERATE
-            if denied(verb, kind, part)
-        ]
+        limiting = []
+        for verb, kind, subresource, command in _TO_OPERATE:
+            if denied(verb, kind, subresource):
+                resource = f"{kind.plural}/{subresource}" if subresource else kind.plural
+                limiting.append(f"{verb} {resource} (for `{command}`)")
     except ApiError as error:
         return [Finding("permissions", "unknown", f"the cluster does not say what you may do: {error}", _FIX)]
     where = f"in namespace {cluster.namespace} you may"
@@ -77,12 +78,12 @@ def dry_run(cluster: Cluster, rendered: Rendered) -> list[Finding]:
         except (Forbidden, NotServed):
             untried.add(document["kind"])
         except ApiError as error:
-            if error.status != 409:  # the name is in use, which the server finds only once the rest has passed
+            if error.status != 409:  # the name is in use, which the server checks last
                 message = f"the cluster rejects {document['kind']} {name_of(document)}: {error}"
                 fix = "correct the value behind that field; `pilothouse render` prints the manifests"
                 findings.append(Finding("dry-run", "error", message, fix))
     if untried:
-        message = f"not tried, for want of a permission or an API: {', '.join(sorted(untried))}"
+        message = f"not tried, because a permission or an API is missing: {', '.join(sorted(untried))}"
         findings.append(
             Finding("dry-run", "unknown", message, f"see the other findings, and the roles in {ADMIN_PAGE}")
         )

@@ -1,4 +1,4 @@
-"""Checking a cluster against a rendered run. This module reads; the *_checks modules beside it decide."""
+"""Running all the doctor's checks. This module reads the cluster, and the *_checks modules beside it decide."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -7,52 +7,58 @@ from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.bucket_policy import read_policies
 from pilothouse.clients.kube import ApiError, Cluster, Forbidden, unless_forbidden
 from pilothouse.clients.kube_kinds import Kind, Object, dig, label, name_of
-from pilothouse.cluster.doctor import access_checks, bucket_checks, installation, node_checks, queue_checks, trap_checks
+from pilothouse.cluster.doctor import (
+    access_checks,
+    bucket_checks,
+    installation,
+    node_checks,
+    queue_checks,
+    version_checks,
+)
 from pilothouse.cluster.doctor.access_checks import guarded
-from pilothouse.cluster.doctor.bucket_checks import GCS_DRIVER as GCS_DRIVER
-from pilothouse.cluster.doctor.references import NamedObjects
+from pilothouse.cluster.doctor.bucket_checks import GCS_DRIVER
+from pilothouse.cluster.doctor.object_checks import ObjectChecks
 from pilothouse.status.findings import ADMIN_PAGE, Finding, unknown
 from pilothouse.values import requirements
 from pilothouse.values.rendering import Rendered
-
-__all__ = ["Finding", "examine"]
 
 _DRIVER_FIXES = {
     GCS_DRIVER: "gcloud container clusters update CLUSTER --update-addons GcsFuseCsiDriver=ENABLED",
     requirements.CHANNEL_CLASS: f"install NVIDIA's DRA driver for GPUs; see {ADMIN_PAGE}",
     "mrdma.google.com": "turn on DRANET for the node pool, or set network.mode to host or multinic",
 }
-_READERS = 4  # the kubernetes package keeps at least this many connections
+_THREADS = 4  # the kubernetes package keeps at least this many connections
 
 
 def examine(cluster: Cluster, rendered: Rendered) -> list[Finding]:
     """Every finding, the good ones too. It changes nothing on the cluster."""
-    visit = _Visit(cluster, rendered)
-    namespace = guarded("namespace", f"namespace {cluster.namespace}", visit.check_namespace)
-    if namespace[0].level == "error":  # every check of what is in it would only say so again
-        return [*visit.check_apis(), *namespace]
+    doctor = _Doctor(cluster, rendered)
+    namespace = guarded("namespace", f"namespace {cluster.namespace}", doctor.check_namespace)
+    if namespace[0].level == "error":  # the checks of what is in it would all fail for that reason
+        return [*doctor.check_apis(), *namespace]
     checks = (
-        visit.check_apis,
+        doctor.check_apis,
         lambda: namespace,
         lambda: access_checks.check_permissions(cluster, rendered),
-        lambda: guarded("queue", f"LocalQueue {visit.queue_name}", visit.check_queue),
-        visit.check_mappings,
-        lambda: guarded("nodes", "the nodes", visit.check_nodes),
-        lambda: guarded("keeper", "the keeper's Deployment", visit.check_keeper) if visit.unattended else [],
-        visit.check_drivers,
-        lambda: guarded("dra-driver", "the version of NVIDIA's DRA driver", visit.check_dra_driver),
-        visit.check_traps,
-        visit.check_buckets,
-        NamedObjects(cluster, rendered, visit.trainers).check,
+        lambda: guarded("queue", f"LocalQueue {doctor.queue_name}", doctor.check_queue),
+        doctor.check_mappings,
+        lambda: guarded("nodes", "the nodes", doctor.check_nodes),
+        lambda: guarded("keeper", "the keeper's Deployment", doctor.check_keeper),
+        doctor.check_drivers,
+        lambda: guarded("dra-driver", "the version of NVIDIA's DRA driver", doctor.check_dra_driver),
+        doctor.check_versions,
+        doctor.check_buckets,
+        ObjectChecks(cluster, rendered, doctor.trainers).check,
         lambda: access_checks.dry_run(cluster, rendered),
     )
-    with ThreadPoolExecutor(_READERS) as pool:
+    with ThreadPoolExecutor(_THREADS) as pool:
         return [finding for findings in pool.map(lambda check: check(), checks) for finding in findings]
 
 
 def read_queue(cluster: Cluster, local_queue: Object | None) -> queue_checks.Queue | None:
     name = dig(local_queue, "spec", "clusterQueue")
-    if not (cluster_queue := cluster.get(kinds.CLUSTER_QUEUE, name) if name else None):
+    cluster_queue = cluster.get(kinds.CLUSTER_QUEUE, name) if name else None
+    if not cluster_queue:
         return None
     flavors, topologies = (_by_name(cluster, kind) for kind in (kinds.FLAVOR, kinds.TOPOLOGY))
     return queue_checks.Queue(cluster_queue=cluster_queue, flavors=flavors, topologies=topologies)
@@ -62,17 +68,19 @@ def _by_name(cluster: Cluster, kind: Kind) -> dict[str, Object]:
     return {name_of(item): item for item in unless_forbidden(lambda: cluster.items(kind), [])}
 
 
-class _Visit:
-    """The checks, and what several of them read."""
+class _Doctor:
+    """The checks, and a cache of the objects that several of them read."""
 
     def __init__(self, cluster: Cluster, rendered: Rendered) -> None:
         self.cluster, self.rendered = cluster, rendered
         self.all_pods = requirements.pod_sets(rendered.jobset)
         self.trainers = next(pods for pods in self.all_pods if pods.name == rendered.run.training_stage.name)
-        self.classes = sorted({name for pods in self.all_pods for name in requirements.devices(pods, rendered.objects)})
+        self.device_classes = sorted(
+            {name for pods in self.all_pods for name in requirements.devices(pods, rendered.objects)}
+        )
         self.queue_name = label(rendered.jobset, "kueue.x-k8s.io/queue-name")
         self.has_kueue = bool(cluster.version_of(kinds.LOCAL_QUEUE))
-        self.unattended = rendered.run.mode == "train"
+        self.train_mode = rendered.run.mode == "train"
         self.namespace_labels: dict[str, str] | None = None
 
     @functools.cached_property
@@ -109,7 +117,7 @@ class _Visit:
             ("JobSet", kinds.JOBSET, True, f"install JobSet; see {ADMIN_PAGE}"),
             ("Kueue", kinds.LOCAL_QUEUE, self.queue_name, f"install Kueue (see {ADMIN_PAGE}), or leave out --queue"),
             ("ComputeDomain", kinds.COMPUTE_DOMAIN, domain, _DRIVER_FIXES[requirements.CHANNEL_CLASS]),
-            ("DRA", claims, self.classes, "upgrade the cluster to Kubernetes 1.34 or later"),
+            ("DRA", claims, self.device_classes, "upgrade the cluster to Kubernetes 1.34 or later"),
             ("PodMonitoring", kinds.POD_MONITORING, self.rendered.of_kind("PodMonitoring"), managed),
         ):
             if not needed:
@@ -132,7 +140,7 @@ class _Visit:
             fix = f"kubectl create namespace {name}, or choose another with --namespace"
             return [Finding("namespace", "error", f"namespace {name} does not exist", fix)]
         self.namespace_labels = dig(namespace, "metadata", "labels", default={})
-        # The dry run cannot show this: Pod Security turns away pods, but not their Jobs.
+        # The dry run cannot show this: Pod Security rejects pods, but not their Jobs.
         level = label(namespace, "pod-security.kubernetes.io/enforce")
         if level in ("baseline", "restricted"):
             message = f"namespace {name} enforces the {level} Pod Security level, which forbids what RDMA needs"
@@ -176,25 +184,30 @@ class _Visit:
         return [Finding("queue", "warning", f"{missing}, so the run will wait for it", fix)]
 
     def check_mappings(self) -> list[Finding]:
-        queued = self.has_kueue and self.queue_name
-        return queue_checks.check_mappings(self.classes, self.kueue_setup) if queued and self.classes else []
+        if not (self.has_kueue and self.queue_name and self.device_classes):
+            return []
+        return queue_checks.check_mappings(self.device_classes, self.kueue_setup)
 
     def check_nodes(self) -> list[Finding]:
         queue = unless_forbidden(lambda: self.queue, None)
         flavors = queue.flavors_for(self.trainers) if queue else []
-        tolerations = [toleration for f in flavors for toleration in dig(f, "spec", "tolerations", default=[])]
-        findings = node_checks.check_nodes(self.trainers, self.nodes, tolerations, needs_spare=self.unattended)
+        tolerations = []
+        for flavor in flavors:
+            tolerations += dig(flavor, "spec", "tolerations", default=[])
+        findings = node_checks.check_nodes(self.trainers, self.nodes, tolerations, needs_spare=self.train_mode)
         return findings if self.queue_name else findings[:1]  # only Kueue places pods by rack
 
     def check_keeper(self) -> list[Finding]:
+        if not self.train_mode:
+            return []
         return [installation.check_keeper(installation.find_keeper(self.cluster), self.cluster.namespace)]
 
     def check_drivers(self) -> list[Finding]:
         drivers = sorted({source["driver"] for source in requirements.volumes(self.all_pods, "csi")})
-        classes = self.classes if self.cluster.version_of(kinds.DEVICE_CLASS) else []
+        device_classes = self.device_classes if self.cluster.version_of(kinds.DEVICE_CLASS) else []
         return [
             *(self._check_driver("csi-driver", "CSI driver", kinds.CSI_DRIVER, name) for name in drivers),
-            *(self._check_driver("device-class", "device class", kinds.DEVICE_CLASS, name) for name in classes),
+            *(self._check_driver("device-class", "device class", kinds.DEVICE_CLASS, name) for name in device_classes),
         ]
 
     def _check_driver(self, check: str, noun: str, kind: Kind, name: str) -> Finding:
@@ -204,46 +217,51 @@ class _Visit:
                 return Finding(check, "ok", f"{title} is installed")
         except Forbidden:
             return unknown(check, title)
-        # With nodes, the run would be admitted and hold them while its pods cannot start.
-        nodes, fix = unless_forbidden(lambda: self.nodes, []), _DRIVER_FIXES.get(name, "install it")
+        # If there are nodes, the run would be admitted and hold them while its pods cannot start.
+        nodes = unless_forbidden(lambda: self.nodes, [])
+        fix = _DRIVER_FIXES.get(name, "install it")
         return Finding(check, "error" if nodes else "warning", f"{title} is not installed", fix)
 
-    def check_traps(self) -> list[Finding]:
-        run, pods, nodes = self.rendered.run, self.trainers, unless_forbidden(lambda: self.nodes, [])
+    def check_versions(self) -> list[Finding]:
+        run, pods = self.rendered.run, self.trainers
+        nodes = unless_forbidden(lambda: self.nodes, [])
         service = unless_forbidden(lambda: self.cluster.get(kinds.SERVICE, "kube-dns-upstream", "kube-system"), None)
         return [
-            *trap_checks.check_node_replacement(self.kueue.version if self.queue_name else (), run),
-            *trap_checks.check_dns_cache(pods, nodes, dig(service, "spec", "clusterIP", default="")),
-            *trap_checks.check_dns_size(pods, nodes),
-            *trap_checks.check_gpu_driver(run, nodes),
-            *trap_checks.check_pod_identity(pods, nodes),
+            *version_checks.check_node_replacement(self.kueue.version if self.queue_name else (), run),
+            *version_checks.check_dns_cache(pods, nodes, dig(service, "spec", "clusterIP", default="")),
+            *version_checks.check_dns_size(pods, nodes),
+            *version_checks.check_gpu_driver(run, nodes),
+            *version_checks.check_pod_identity(pods, nodes),
         ]
 
     def check_dra_driver(self) -> list[Finding]:
-        if requirements.CHANNEL_CLASS not in self.classes:
+        if requirements.CHANNEL_CLASS not in self.device_classes:
             return []
-        return trap_checks.check_dra_driver(installation.find_dra_driver(self.cluster), self.rendered.run)
+        return version_checks.check_dra_driver(installation.find_dra_driver(self.cluster), self.rendered.run)
 
     def check_buckets(self) -> list[Finding]:
         cluster, run = self.cluster, self.rendered.run
         claims = requirements.claim_names(self.all_pods)
-        claimed = {name: unless_forbidden(functools.partial(self._behind, name), {}) for name in claims}
-        if not (uses := [use for pods in self.all_pods for use in bucket_checks.uses(run, pods, claimed)]):
+        claimed = {name: unless_forbidden(functools.partial(self._csi_settings_of, name), {}) for name in claims}
+        uses = [use for pods in self.all_pods for use in bucket_checks.uses(run, pods, claimed)]
+        if not uses:
             return []
         name = self.trainers.spec.get("serviceAccountName", "default")
         found = unless_forbidden(lambda: cluster.get(kinds.SERVICE_ACCOUNT, name), None)
-        account = bucket_checks.Account(
+        account = bucket_checks.ServiceAccount(
             namespace=cluster.namespace,
             name=name,
             project=bucket_checks.project_of(cluster.context, unless_forbidden(lambda: self.nodes, [])),
-            linked=dig(found, "metadata", "annotations", bucket_checks.LINK, default=""),
+            linked=dig(found, "metadata", "annotations", bucket_checks.LINKED_ACCOUNT, default=""),
         )
         policies = read_policies(use.bucket for use in uses)
         findings = [bucket_checks.check_grant(use, account, policies[use.bucket]) for use in uses]
         for use in uses:
-            findings += bucket_checks.check_deleted(run, use.bucket, policies[use.bucket]) if use.checkpoints else []
+            if use.checkpoints:
+                findings += bucket_checks.check_deleted(run, use.bucket, policies[use.bucket])
         return list(dict.fromkeys(findings))
 
-    def _behind(self, claim: str) -> Object:
-        volume = dig(self.cluster.get(kinds.PVC, claim), "spec", "volumeName")
-        return dict(dig(volume and self.cluster.get(kinds.VOLUME, volume), "spec", "csi", default={}))
+    def _csi_settings_of(self, claim: str) -> Object:
+        name = dig(self.cluster.get(kinds.PVC, claim), "spec", "volumeName")
+        volume = self.cluster.get(kinds.VOLUME, name) if name else None
+        return dict(dig(volume, "spec", "csi", default={}))

@@ -66,8 +66,8 @@ class KueueSetup:
 
 
 def find_controller(cluster: Cluster, product: str) -> Controller:
-    name, home = f"{product.lower()}-controller-manager", f"{product.lower()}-system"
-    deployment = unless_forbidden(lambda: cluster.get(DEPLOYMENT, name, home), None)
+    name, namespace = f"{product.lower()}-controller-manager", f"{product.lower()}-system"
+    deployment = unless_forbidden(lambda: cluster.get(DEPLOYMENT, name, namespace), None)
     if not deployment:
         labels = f"app.kubernetes.io/name={product.lower()},control-plane=controller-manager"
         elsewhere = unless_forbidden(lambda: cluster.items(DEPLOYMENT, labels=labels, namespace=ALL_NAMESPACES), [])
@@ -76,10 +76,11 @@ def find_controller(cluster: Cluster, product: str) -> Controller:
 
 
 def find_dra_driver(cluster: Cluster) -> tuple[int, ...]:
-    """Its version, or nothing. A Role that names the Deployments allows these lists."""
+    """Its version, or () if it is not found. Listing by name works with a Role that names only these Deployments."""
     for name in DRA_CONTROLLERS:
         found = cluster.items(DEPLOYMENT, fields=f"metadata.name={name}", namespace=ALL_NAMESPACES)
-        if version := _version(next(iter(found), None), ""):
+        version = _version(found[0], "") if found else ()
+        if version:
             return version
     return ()
 
@@ -99,16 +100,20 @@ def _containers(deployment: Object | None) -> list[Object]:
     return list(dig(deployment, "spec", "template", "spec", "containers", default=[]))
 
 
+def _arguments(deployment: Object | None) -> list[str]:
+    return [word for container in _containers(deployment) for word in container.get("args") or []]
+
+
 def read_kueue_setup(cluster: Cluster, kueue: Controller) -> KueueSetup:
     volumes = dig(kueue.deployment, "spec", "template", "spec", "volumes", default=[])
     name = next((volume["configMap"]["name"] for volume in volumes if "configMap" in volume), KUEUE_CONFIG)
-    home = dig(kueue.deployment, "metadata", "namespace", default="kueue-system")
+    namespace = dig(kueue.deployment, "metadata", "namespace", default="kueue-system")
     try:
-        text = dig(cluster.get(CONFIG_MAP, name, home), "data", "controller_manager_config.yaml")
-        config = None if text is None else parse_yaml(text, name) or {}
+        text = dig(cluster.get(CONFIG_MAP, name, namespace), "data", "controller_manager_config.yaml")
+        config = None if text is None else (parse_yaml(text, name) or {})
     except (Forbidden, InputError) as error:
         return KueueSetup(version=kueue.version, forbidden=isinstance(error, Forbidden))
-    arguments = " ".join(word for container in _containers(kueue.deployment) for word in container.get("args") or [])
+    arguments = " ".join(_arguments(kueue.deployment))
     gates = {gate: value == "true" for gate, value in re.findall(r"(\w+)=(true|false)", arguments)}
     return KueueSetup(version=kueue.version, config=config, gates=gates | dig(config, "featureGates", default={}))
 
@@ -129,13 +134,12 @@ def check_controller(controller: Controller, api: str) -> Finding:
 
 
 def find_keeper(cluster: Cluster) -> Object | None:
-    """Raises Forbidden if the user may look for it nowhere."""
-    try:  # a Role that names the Deployment allows this list too
-        return next(
-            iter(cluster.items(DEPLOYMENT, fields=f"metadata.name={COMPONENT}", namespace=ALL_NAMESPACES)), None
-        )
+    """Its Deployment. Raises Forbidden if the user may not look for it even in its usual namespace."""
+    try:  # listing by name works with a Role that names only this Deployment
+        found = cluster.items(DEPLOYMENT, fields=f"metadata.name={COMPONENT}", namespace=ALL_NAMESPACES)
     except Forbidden:
         return cluster.get(DEPLOYMENT, COMPONENT, "pilothouse")
+    return found[0] if found else None
 
 
 def check_keeper(keeper: Object | None, namespace: str) -> Finding:
@@ -146,9 +150,9 @@ def check_keeper(keeper: Object | None, namespace: str) -> Finding:
         return warning(
             "the cluster has no keeper", "helm install keeper charts/keeper -n pilothouse --create-namespace"
         )
-    flags = [word for container in _containers(keeper) for word in container.get("args") or []]
+    flags = _arguments(keeper)
     namespaces = [word.partition("=")[2] for word in flags if word.startswith("--namespace=")]
-    if namespace not in (namespaces or [namespace]):
+    if namespaces and namespace not in namespaces:
         return warning(
             f"the keeper does not look after namespace {namespace}", "have it added to the keeper's `namespaces`"
         )

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from pilothouse.clients.kube_kinds import Object, condition, dig, name_of
 from pilothouse.cluster.doctor.installation import KueueSetup
-from pilothouse.cluster.doctor.node_checks import matches
 from pilothouse.status.findings import ADMIN_PAGE, Finding
 from pilothouse.values.requirements import PodSet, quantity
+from pilothouse_keeper.fit import matches
 
 _MAP_FIX = f"have an administrator list it in Kueue's resources.deviceClassMappings and give it quota; see {ADMIN_PAGE}"
 
@@ -61,21 +61,23 @@ def check_mappings(classes: list[str], kueue: KueueSetup) -> list[Finding]:
 
 def demand(pods: PodSet, devices: Counter[str], kueue: KueueSetup) -> dict[str, float]:
     """What Kueue charges for a pod set."""
-    each = {resource: amount for resource, amount in pods.requests().items() if not kueue.ignores(resource)}
+    per_pod = {resource: amount for resource, amount in pods.requests().items() if not kueue.ignores(resource)}
     for name, count in devices.items():
         if name in kueue.mappings and kueue.counts_devices:
-            each[kueue.mappings[name]] = each.get(kueue.mappings[name], 0) + count
-    return {resource: amount * pods.count for resource, amount in each.items() if amount}
+            per_pod[kueue.mappings[name]] = per_pod.get(kueue.mappings[name], 0) + count
+    return {resource: amount * pods.count for resource, amount in per_pod.items() if amount}
 
 
 def check_open(queue: Queue, local_queue: Object, namespace_labels: dict[str, str] | None) -> Finding:
     """Whether the queue takes work from this namespace at present."""
     local = f"LocalQueue {name_of(local_queue)}"
     for title, document in ((local, local_queue), (f"ClusterQueue {queue.name}", queue.cluster_queue)):
-        if (policy := dig(document, "spec", "stopPolicy", default="None")) != "None":
+        policy = dig(document, "spec", "stopPolicy", default="None")
+        if policy != "None":
             fix = "have an administrator remove its stopPolicy"
             return Finding("queue", "warning", f"{title} is stopped ({policy}), so the run will wait", fix)
-    if inactive := condition(queue.cluster_queue, "Active", "False"):
+    inactive = condition(queue.cluster_queue, "Active", "False")
+    if inactive:
         message = f"ClusterQueue {queue.name} is not active: {inactive.get('message')}"
         return Finding("queue", "warning", message, f"have an administrator complete it; see {ADMIN_PAGE}")
     selector = dig(queue.cluster_queue, "spec", "namespaceSelector")
@@ -94,7 +96,8 @@ def check_quota(queue: Queue, demands: list[tuple[PodSet, dict[str, float]]], ku
     findings = []
     for resource in sorted({resource for _, amounts in demands for resource in amounts}):
         asked = [(pods, amounts[resource]) for pods, amounts in demands if resource in amounts]
-        if group := next((group for group in queue.groups if resource in group["coveredResources"]), None):
+        group = next((group for group in queue.groups if resource in group["coveredResources"]), None)
+        if group:
             findings.append(_check_amount(queue, group, resource, asked))
         elif dig(kueue.config, "resources", "quotaCheckStrategy") != "IgnoreUndeclared":
             message = f"ClusterQueue {queue.name} does not cover {resource}, so Kueue will not admit the run"
@@ -108,48 +111,51 @@ def check_quota(queue: Queue, demands: list[tuple[PodSet, dict[str, float]]], ku
 def _check_amount(queue: Queue, group: Object, resource: str, asked: list[tuple[PodSet, float]]) -> Finding:
     pods, largest = max(asked, key=lambda pair: pair[1])
     total = sum(amount for _, amount in asked)
-    quotas = {
-        flavor["name"]: quota
-        for flavor in group["flavors"]
-        for quota in flavor["resources"]
-        if quota["name"] == resource and queue.suits(flavor["name"], pods)
-    }
+    quotas = {}  # by flavor
+    for flavor in group["flavors"]:
+        for quota in flavor["resources"]:
+            if quota["name"] == resource and queue.suits(flavor["name"], pods):
+                quotas[flavor["name"]] = quota
     needs = f"the run needs {total:,.15g} {resource}"
     if len(asked) > 1:
-        needs += " (Kueue adds up the stages: " + ", ".join(f"{p.name} {n:,.15g}" for p, n in asked) + ")"
+        stages = ", ".join(f"{stage.name} {amount:,.15g}" for stage, amount in asked)
+        needs += f" (Kueue adds up the stages: {stages})"
     if not quotas:
         message = f"{needs}, and every flavor of ClusterQueue {queue.name} is for other nodes than the run selects"
         return Finding("quota", "error", message, "check --platform, --queue and nodeSelector")
     spec = queue.cluster_queue["spec"]
     cohort = spec.get("cohortName") or spec.get("cohort")  # v1beta2, v1beta1
-    own = {name: quantity(quota["nominalQuota"]) for name, quota in quotas.items()}
-    most = {name: own[name] + (_borrowable(quota) if cohort else 0) for name, quota in quotas.items()}
-    free = {name: own[name] - _reserved(queue, name, resource) for name in quotas}
+    nominal = {name: quantity(quota["nominalQuota"]) for name, quota in quotas.items()}
+    with_borrowing = {name: nominal[name] + (_borrowable(quota) if cohort else 0) for name, quota in quotas.items()}
+    free = {name: nominal[name] - _reserved(queue, name, resource) for name in quotas}
 
-    def holds(limits: dict[str, float]) -> bool:
+    def fits(limits: dict[str, float]) -> bool:
         # A pod set takes a single flavor, but the stages may take different ones.
         return largest <= max(limits.values()) and total <= sum(max(limit, 0) for limit in limits.values())
 
-    if not holds(most):
-        message = f"{needs}, and the quota of ClusterQueue {queue.name} allows at most {max(most.values()):,.15g}"
+    if not fits(with_borrowing):
+        limit = max(with_borrowing.values())
+        message = f"{needs}, and the quota of ClusterQueue {queue.name} allows at most {limit:,.15g}"
         return Finding("quota", "error", message, "lower workload.gpus, use another queue, or have the quota raised")
-    summary = f"{needs}, and ClusterQueue {queue.name} has a quota of {max(own.values()):,.15g}"
-    if not holds(own):
+    summary = f"{needs}, and ClusterQueue {queue.name} has a quota of {max(nominal.values()):,.15g}"
+    if not fits(nominal):
         fix = "nothing, if the cohort has that much to lend; otherwise lower workload.gpus"
         return Finding("quota", "warning", f"{summary}; the rest must be borrowed from cohort {cohort}", fix)
-    if not holds(free):
+    if not fits(free):
         message = f"{summary} with {max(0, *free.values()):,.15g} free, so the run may wait"
         return Finding("quota", "warning", message, "nothing: it starts when other runs end")
     return Finding("quota", "ok", summary)
 
 
-def room_for(queue: Queue, flavor: str, each: dict[str, float]) -> float:
-    """How many pods with that demand the flavor's free quota holds. A queue with none of its own may borrow."""
+def pods_that_fit(queue: Queue, flavor: str, per_pod: dict[str, float]) -> float:
+    """How many such pods fit in the flavor's free quota. A queue with no quota of its own may borrow."""
     counts = [float("inf")]
     for entry in (entry for group in queue.groups for entry in group["flavors"] if entry["name"] == flavor):
-        for quota in (quota for quota in entry["resources"] if quota["name"] in each):
-            free = (quantity(quota["nominalQuota"]) or _borrowable(quota)) - _reserved(queue, flavor, quota["name"])
-            counts.append(max(free, 0) / each[quota["name"]])
+        for quota in entry["resources"]:
+            resource = quota["name"]
+            if resource in per_pod:
+                limit = quantity(quota["nominalQuota"]) or _borrowable(quota)
+                counts.append(max(limit - _reserved(queue, flavor, resource), 0) / per_pod[resource])
     return min(counts)
 
 
@@ -174,7 +180,9 @@ def check_topology(queue: Queue, pods: PodSet) -> list[Finding]:
     if flavors and all(dig(flavor, "spec", "topologyName") for flavor in flavors) and not pods.requests():
         message = f"stage {pods.name} requests no resource, so ClusterQueue {queue.name} will not admit the run"
         return [Finding("topology", "warning", message, "request a resource that it covers, in workload.resources")]
-    for flavor in queue.flavors_for(pods) if pods.levels else []:
+    if not pods.levels:
+        return []
+    for flavor in queue.flavors_for(pods):
         topology = dig(flavor, "spec", "topologyName")
         if not topology:
             problems.append(f"flavor {name_of(flavor)} has no topologyName")

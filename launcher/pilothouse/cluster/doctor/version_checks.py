@@ -1,4 +1,4 @@
-"""Versions and add-ons with which a run is admitted, and then fails. Each check is silent where it does not apply."""
+"""Versions and add-ons that let a run start and make it fail later. A check that does not apply finds nothing."""
 
 import re
 from collections import Counter
@@ -31,8 +31,8 @@ def check_dra_driver(version: tuple[int, ...], run: Run) -> list[Finding]:
     if not (25, 0) <= version < (25, 8):  # 25.12 was followed by 0.4
         return [Finding("dra-driver", "ok", f"NVIDIA's DRA driver {dotted(version)} lets a run change nodes")]
     message = (
-        f"NVIDIA's DRA driver {dotted(version)} never forgets a node, so once the run is given another it has no "
-        "NVLink between nodes"
+        f"NVIDIA's DRA driver {dotted(version)} keeps a run's first set of nodes, so the run loses NVLink between "
+        "nodes if one is replaced"
     )
     fix = f"upgrade it to 25.8.0 or later; see {ADMIN_PAGE}"
     return [Finding("dra-driver", "error" if run.mode == "train" and run.nodes > 1 else "warning", message, fix)]
@@ -42,7 +42,7 @@ def check_node_replacement(kueue: tuple[int, ...], run: Run) -> list[Finding]:
     if not (kueue and kueue < (0, 17) and run.mode == "train"):
         return []
     message = (
-        f"Kueue {dotted(kueue)} does not replace a tainted or cordoned node, so every restart returns to a bad one"
+        f"Kueue {dotted(kueue)} does not replace a tainted or cordoned node, so a restart goes back to the bad node"
     )
     return [Finding("node-replacement", "warning", message, f"upgrade Kueue to 0.17 or later; see {ADMIN_PAGE}")]
 
@@ -73,7 +73,8 @@ def check_gpu_driver(run: Run, nodes: list[Object]) -> list[Finding]:
     found = Counter(".".join(re.findall(r"\d{1,9}", version)) for version in versions if _numbers(version))
     if not (plugin.oldest_driver and found):
         return []
-    if not (old := sorted((v for v in found if _numbers(v) < _numbers(plugin.oldest_driver)), key=_numbers)):
+    old = sorted((version for version in found if _numbers(version) < _numbers(plugin.oldest_driver)), key=_numbers)
+    if not old:
         return [Finding("gpu-driver", "ok", f"driver {min(found, key=_numbers)} is new enough for {plugin.name}")]
     message = (
         f"{plugin.name} needs GPU driver {plugin.oldest_driver} or later, and {', '.join(old)} is on "
@@ -87,10 +88,11 @@ def check_pod_identity(pods: PodSet, nodes: list[Object]) -> list[Finding]:
     asked = any(
         dig(volume, "csi", "volumeAttributes", "hostNetworkPodKSA") == "true" for volume in pods.spec["volumes"]
     )
-    if not (asked and (version := _oldest_gke(nodes)) and _numbers(version) < _POD_IDENTITY_FROM):
+    version = _oldest_gke(nodes)
+    if not (asked and version and _numbers(version) < _POD_IDENTITY_FROM):
         return []
     message = (
-        f"on GKE {version}, pods on the host network reach buckets as their nodes' account, which often may only read"
+        f"on GKE {version}, pods on the host network reach buckets as their nodes' account, which is often read-only"
     )
     fix = "upgrade to 1.33.3-gke.1226000, set network.mode=multinic, or grant that account the bucket"
     return [Finding("bucket", "warning", message, fix)]

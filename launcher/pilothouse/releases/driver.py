@@ -1,0 +1,303 @@
+"""Installing, watching, pausing, replacing and removing a release. Every command does these through `Driver`.
+
+So each of them gets the same guarantees:
+
+- An install never replaces a release, and never starts beside the pods of a removed one.
+- A release of another chart is never removed.
+- A wait goes on while the API server is away, since the run does not need it.
+"""
+
+import contextlib
+import dataclasses
+import shlex
+import signal
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pilothouse.clients import helm, kube
+from pilothouse.clients import kube_kinds as kinds
+from pilothouse.clients.kube import ApiError, Unreachable
+from pilothouse.clients.kube_kinds import Object, dig, label, name_of
+from pilothouse.clients.request import Request, Target
+from pilothouse.errors import InputError, PilothouseError
+from pilothouse.interrupts import stops_handled_by
+from pilothouse.status.snapshot import (
+    JOBSET_NAME,
+    OURS,
+    QUEUE,
+    NoSuchRun,
+    Snapshot,
+    artifacts_of,
+    is_finished,
+    is_name,
+    read_jobset,
+    read_run,
+    read_snapshot,
+    read_workload,
+)
+from pilothouse.status.state import State, state_of
+from pilothouse.status.watching import Outage
+from pilothouse_keeper import repairs
+from pilothouse_keeper.objects import ALIVE, annotation, node_of
+from pilothouse_keeper.runs import WatchedRun
+from pilothouse_pod.records.formatting import counted
+
+Notify = Callable[[str], None]  # shows one line of progress to the user
+
+MAX_RELEASE_NAME = 53  # Helm's limit
+_PHASES_WITH_NODES = ("starting", "stuck", "running", "restarting")
+_SNAPSHOT_EVERY_S = 2.0
+_COUNT_PODS_EVERY_S = 1.0
+_TEMPORARY_GRACE_S = 10  # a temporary release has nothing to save
+_TEMPORARY_STOP_S = 45.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Release:
+    name: str
+    state: State | None  # None if its JobSet is gone, or was never made
+
+    @property
+    def holds_nodes(self) -> bool:
+        return self.state is not None and self.state.phase in _PHASES_WITH_NODES
+
+
+class Driver:
+    """The releases of one namespace."""
+
+    def __init__(self, target: Target, notify: Notify = lambda text: None) -> None:
+        self.cluster = kube.connect(target)
+        # Pinned, so that `kubectl config use-context` in another terminal cannot move half of the work.
+        self.target = dataclasses.replace(target, context=self.cluster.context, namespace=self.cluster.namespace)
+        self.notify = notify
+
+    def exists(self, name: str) -> bool:
+        """Whether Helm has a release of this name, of any chart."""
+        return len(name) <= MAX_RELEASE_NAME and helm.exists(name, self.target)
+
+    def values(self, name: str) -> dict[str, Any]:
+        return helm.values_of(name, self.target)
+
+    def find(self, name: str) -> Release:
+        """A release that Helm installed from our chart. Anything else is refused."""
+        namespace = self.cluster.namespace
+        if not is_name(name):
+            raise NoSuchRun(name, namespace)
+        has_objects, installed = self._has_our_objects(name), self.exists(name)
+        if not has_objects and not installed:
+            raise NoSuchRun(name, namespace)
+        if not has_objects:
+            raise self._not_ours(name)
+        if not installed:
+            optional = [kind for kind in (kinds.COMPUTE_DOMAIN, kinds.CLAIM_TEMPLATE) if self.cluster.version_of(kind)]
+            plurals = sorted(kind.plural for kind in (kinds.CONFIG_MAP, kinds.SECRET, kinds.JOBSET, *optional))
+            command = f"kubectl delete {','.join(plurals)} -n {namespace} -l {_labels_of(name)}"
+            raise InputError(
+                f"{name} was not installed with Helm, so it has no release; change it where it is declared, such as "
+                f"in Argo CD, or remove it with `{command}`"
+            )
+        return Release(name=name, state=self.state(name))
+
+    def require_ours(self, name: str) -> None:
+        """Refuses a release of another chart."""
+        if self._is_another_charts(name):
+            raise self._not_ours(name)
+
+    def require_free(self, name: str) -> None:
+        """Raises now what `install` would, for a caller with other work to do first."""
+        helm.refuse_if_taken(name, self.target)
+        self._require_no_old_pods(name)
+
+    def install(self, request: Request) -> None:
+        """Raises helm.NameInUse if the name is taken. After any other failure or an interrupt, nothing is left."""
+        self._require_no_old_pods(request.name)
+        helm.install(dataclasses.replace(request, namespace=self.cluster.namespace), self.target)
+
+    @contextlib.contextmanager
+    def temporary(self, request: Request) -> Iterator[None]:
+        """Installs a release for the `with` block. However that ends, the release and its pods are gone afterwards."""
+        self.require_free(request.name)
+        ours = True
+        try:
+            self.install(request.with_set(f"terminationGracePeriodSeconds={_TEMPORARY_GRACE_S}"))
+            yield
+        except helm.NameInUse:  # someone took the name just now
+            ours = False
+            raise
+        finally:
+            if ours:
+                with stops_handled_by(signal.SIG_IGN):  # a second Ctrl-C must not leave it running
+                    self._remove_with_pods(request.name)
+
+    def state(self, name: str) -> State | None:
+        """None if there is no such JobSet."""
+        try:
+            return Outage(self.notify).outlast(lambda: state_of(self.cluster, name))
+        except NoSuchRun:
+            return None
+
+    def snapshots(self, name: str) -> Iterator[Snapshot]:
+        """The run's objects every few seconds, without end. Raises NoSuchRun if it is deleted."""
+        outage = Outage(self.notify)
+        while True:
+            snapshot = outage.outlast(lambda: read_snapshot(self.cluster, name))
+            yield snapshot
+            time.sleep(_SNAPSHOT_EVERY_S + snapshot.stage.count / 200)
+
+    def wait_for_pods(self, name: str, timeout_s: float) -> None:
+        """Waits until they have stopped. They outlive a pause or a removal by their grace period, to save."""
+        deadline, outage = time.monotonic() + timeout_s, Outage(self.notify)
+        while True:
+            try:
+                pods = self._live_pods(name)
+            except (ApiError, Unreachable) as error:
+                if time.monotonic() >= deadline:
+                    raise
+                outage.wait(error)
+                continue
+            outage.over()
+            if not pods:
+                return
+            if time.monotonic() >= deadline:
+                raise PilothouseError(f"{name} still has {counted(len(pods), 'pod')} after {timeout_s:g} s")
+            time.sleep(_COUNT_PODS_EVERY_S + len(pods) / 100)
+
+    def set_paused(self, name: str, paused: bool) -> bool:
+        """Returns False if there was nothing to change."""
+        jobset = read_jobset(self.cluster, name)
+        verb = "pause" if paused else "resume"
+        if is_finished(jobset):
+            raise PilothouseError(f"{name} has ended, so there is nothing to {verb}; delete it and deploy it again")
+        if not label(jobset, QUEUE):
+            if bool(dig(jobset, "spec", "suspend")) == paused:
+                return False
+            self.cluster.patch(kinds.JOBSET, name, {"spec": {"suspend": paused}})
+            return True
+        # Kueue owns `suspend` on a queued JobSet, and would undo a change to it.
+        workload = read_workload(self.cluster, jobset)
+        if not workload:
+            raise PilothouseError(
+                f"cannot {verb} {name}: Kueue has made no Workload for it; see `pilothouse status {name}`"
+            )
+        was_paused = not dig(workload, "spec", "active", default=True)
+        if was_paused == paused and not annotation(workload, repairs.REQUEUING):
+            return False
+        change = {"metadata": {"annotations": {repairs.REQUEUING: None}}, "spec": {"active": not paused}}
+        self.cluster.patch(kinds.WORKLOAD, name_of(workload), change)
+        return True
+
+    def stop(self, release: Release, timeout_s: float) -> bool:
+        """Pauses the run, and waits while its pods save and stop. Returns whether it was this call that paused it."""
+        name, paused = release.name, False
+        jobset = self.cluster.get(kinds.JOBSET, name)
+        if jobset and not is_finished(jobset) and (not label(jobset, QUEUE) or read_workload(self.cluster, jobset)):
+            paused = self.set_paused(name, True)
+        if release.holds_nodes:
+            self.notify(f"Stopping {name}, and waiting while it saves.")
+        try:
+            self.wait_for_pods(name, timeout_s)
+        except (PilothouseError, KeyboardInterrupt) as error:
+            raise PilothouseError(
+                f"{str(error) or 'interrupted'}. It is paused, and nothing is removed; "
+                f"run this command again, or `pilothouse resume {name}`"
+            ) from error
+        return paused
+
+    def must_stop_before_removal(self, name: str) -> bool:
+        """Removing a ComputeDomain ends NVLink between nodes at once, and the run's last save needs NVLink."""
+        run = read_run(self.cluster, name)
+        if not (run and run.checkpoint.folder and self.cluster.version_of(kinds.COMPUTE_DOMAIN)):
+            return False
+        return bool(self.cluster.items(kinds.COMPUTE_DOMAIN, labels=_labels_of(name)))
+
+    def remove(self, name: str, *, artifacts: str | None = None) -> None:
+        """Removes the release, if there is one. Its artifacts and checkpoints stay: the chart owns no storage.
+
+        With `artifacts`, it removes only the run that writes there, and silently leaves any other of this name.
+        """
+        if artifacts is None:
+            self.require_ours(name)
+        elif self._is_another_run(name, artifacts):
+            return
+        helm.uninstall(name, self.target)
+
+    def replace(
+        self, release: Release, new: Request, timeout_s: float, once_stopped: Callable[[], object] = lambda: None
+    ) -> None:
+        """Stops the run, removes it and installs `new`. Save its `previous_values` first, for `update --undo`.
+
+        If `once_stopped` raises InputError, nothing is removed and the old run continues.
+        """
+        name = release.name
+        paused = self.stop(release, timeout_s)
+        try:
+            once_stopped()
+        except InputError:
+            if paused:
+                self.set_paused(name, False)
+            raise
+        try:
+            self.remove(name)
+            self.install(new)
+        except (PilothouseError, KeyboardInterrupt) as error:
+            why = str(error)[:500] or "interrupted"
+            undo = shlex.join(["pilothouse", "update", name, "--undo", *self.target.flags])
+            raise PilothouseError(
+                f"{name} was stopped, and not installed again ({why}); `{undo}` puts it back"
+            ) from error
+
+    def _has_our_objects(self, name: str) -> bool:
+        return any(self.cluster.items(kind, labels=_labels_of(name)) for kind in (kinds.JOBSET, kinds.CONFIG_MAP))
+
+    def _is_another_charts(self, name: str) -> bool:
+        """One of ours lacks its objects only while it is half installed or half removed, and is not "deployed" then."""
+        deployed = f"owner=helm,name={name},status=deployed"  # the labels of Helm's own record
+        return not self._has_our_objects(name) and bool(self.cluster.items(kinds.SECRET, labels=deployed))
+
+    def _is_another_run(self, name: str, artifacts: str) -> bool:
+        jobset = self.cluster.get(kinds.JOBSET, name)
+        return artifacts_of(jobset) != artifacts if jobset else self._is_another_charts(name)
+
+    def _not_ours(self, name: str) -> InputError:
+        command = f"helm uninstall {name} -n {self.cluster.namespace}"
+        return InputError(f"the release {name} has no Pilothouse objects; if you do mean to remove it, run `{command}`")
+
+    def _live_pods(self, name: str) -> list[Object]:
+        return self.cluster.items(kinds.POD, labels=f"{JOBSET_NAME}={name}", fields=ALIVE)
+
+    def _require_no_old_pods(self, name: str) -> None:
+        pods = kube.unless_forbidden(lambda: self._live_pods(name), [])
+        if pods and not self.exists(name):
+            raise PilothouseError(
+                f"an earlier {name} has {counted(len(pods), 'pod')} still stopping, which may be saving to the folders "
+                "that this run would use; try again in a few minutes"
+            )
+
+    def _remove_with_pods(self, name: str) -> None:
+        """Only warns if that fails, so as not to hide the error that ended the work."""
+        self.notify(f"removing {name}")
+        try:
+            self.remove(name)
+            with contextlib.suppress(PilothouseError):
+                self.wait_for_pods(name, _TEMPORARY_STOP_S)
+            for pod in self._live_pods(name):
+                self._force_delete(pod, name)
+        except PilothouseError as error:
+            self.notify(f"warning: {name} or its pods may be left ({error}); `pilothouse delete {name}` removes it")
+
+    def _force_delete(self, pod: Object, name: str) -> None:
+        """A pod on a dead node never ends by itself."""
+        node = {"metadata": {"name": node_of(pod)}}
+        run = WatchedRun(namespace=self.cluster.namespace, name=name, uid="")
+        for write in repairs.free(pod, node, run, f"Node {name_of(node)} has not ended it.", time.time()).writes:
+            try:
+                self.cluster.send(write)
+            except ApiError as error:
+                if error.status != 404:
+                    raise
+
+
+def _labels_of(name: str) -> str:
+    return f"{OURS},app.kubernetes.io/instance={name}"

@@ -24,6 +24,14 @@ FAULTS = os.environ.get("PILOTHOUSE_TEST_FAULTS", "")
 NAMESPACE = os.environ.get("PILOTHOUSE_TEST_NAMESPACE") or "default"
 DEPLOY = shlex.split(os.environ.get("PILOTHOUSE_TEST_DEPLOY", ""))
 STEPS = 30
+VALUES = (
+    "training.mode=train",
+    f"training.steps={STEPS}",
+    "training.checkpoint.interval=4",
+    "workload.arguments={train.step_delay_s=1}",
+    # On nodes that share busy CPUs, the probe may find one slow. Its quarantine would use up the test's only spare.
+    "checks.probe=false",
+)
 TIMEOUT_S = 1800  # a node may have to pull the image
 
 # Each pod writes the time to a file every second. At its end it prints the last time that each pod wrote.
@@ -99,8 +107,7 @@ class Run:
         self.site = site
         self.name = name if name.startswith("e2e-") else f"e2e-{name}-{int(time.time()) % 10**6}"
         (folder / "launcher.sh").write_text(script or launcher())
-        values = ("training.mode=train", f"training.steps={STEPS}", "training.checkpoint.interval=4", *sets)
-        words = [word for value in (*values, "workload.arguments={train.step_delay_s=1}") for word in ("--set", value)]
+        flags = [f"--set={value}" for value in (*VALUES, *sets)]
         site.cleanup.callback(site.cli, "delete", self.name, "--yes", "--wait")
         result = site.cli(
             "deploy",
@@ -108,7 +115,7 @@ class Run:
             "--name",
             self.name,
             *DEPLOY,
-            *words,
+            *flags,
             "--set-file",
             f"workload_launcher={folder}/launcher.sh",
         )

@@ -1,7 +1,8 @@
 # With no other values this is the headline run: Llama 3.1 405B in MXFP8 on 256 GB200 GPUs.
 #
-# The comment above a value describes it, and the <kind> after it gives its type. `make generate` builds
-# values.schema.json and docs/reference/values.md from both.
+# A value that is null is not set, and takes the default that its comment gives. The <kind> after it is its type.
+# `make generate` builds values.schema.json and docs/reference/values.md from this file, and writes the `training`
+# section from the table in charts/runtime/pilothouse_pod/spec/settings.py.
 
 # Machine type: a4x, a4x-max, a4, a3ultra, a3mega or local. GPU names such as GB200 work too.
 platform: a4x  # <text>
@@ -9,7 +10,7 @@ platform: a4x  # <text>
 embedded: null  # <bool>
 # Set by the command: where relative paths start, on platform local and in `pilothouse run`.
 workingFolder: null  # <path>
-# Set by `pilothouse plan`: a run that the engine cannot build is resolved all the same, with that as a problem.
+# Set by `pilothouse plan`, so that it can estimate a run that the engine cannot build.
 estimating: null  # <bool>
 # Set by `pilothouse tune`: a benchmark that takes train mode's configuration.
 trial: null  # <bool>
@@ -17,221 +18,221 @@ trial: null  # <bool>
 queue: null  # <dns-name>
 # Kueue WorkloadPriorityClass.
 priority: null  # <dns-name>
-# Whose run this is. Only the same owner goes on in its checkpoint folder. Null: the namespace stands for the owner.
+# Whose run this is. Only the same owner goes on in its checkpoint folder. Default: the namespace.
 owner: null  # <text>
 # Labels for every object of the run, its Jobs and pods included.
 labels: null  # <labels>
 # Annotations for the same objects.
 annotations: null  # <labels>
 
-# What to train. A null takes the value of NVIDIA's preset for (model, task, platform, precision, variant).
+# What to train. The preset is NVIDIA's tuning for the model, task, platform, precision and variant.
 training:
-  # bridge (Megatron-Bridge), nemo2, smoke (a tiny Llama in plain torch), custom (workload_launcher alone) or probe (tests the nodes).
+  # The trainer: bridge (Megatron-Bridge), nemo2, smoke (a small Llama in plain torch), custom (your workload_launcher alone) or probe (only tests the nodes).
   engine: bridge  # <bridge|nemo2|smoke|custom|probe>
-  # benchmark runs the preset as published. train starts from the library's model and optimizer, takes only speed from the preset, and saves and restarts.
+  # benchmark runs NVIDIA's preset as published. train saves and restarts, starts from the library's safe settings, and takes only speed from the preset.
   mode: benchmark  # <benchmark|train>
-  # A name from data/models.yaml. Null: llama31_405b, or tiny_llama on the smoke engine.
+  # A model's name, as `pilothouse recipes` shows it. Default: llama31_405b, or tiny_llama on the smoke engine.
   model: null  # <text>
   # The text of a Hugging Face config.json, given with --set-file. It replaces model.
   modelConfig: null  # <text>
-  # Hugging Face weights to start from, in any task: a Hub name, or a folder on a mount. Null: none, or in a fine-tune the model's own.
+  # Hugging Face weights to start from: a name on the Hub, or a folder on a mount. Default: random weights, or in a fine-tune the model's own.
   weights: null  # <text>
-  # Run the Python code that comes with a Hugging Face model or tokenizer.
+  # Run the Python code that comes with a Hugging Face model or tokenizer. Default: false.
   trustRemoteCode: null  # <bool>
-  # pretrain, sft or lora.
+  # Pre-training, a fine-tune of all weights, or a fine-tune of an adapter.
   task: pretrain  # <pretrain|sft|lora>
-  # bf16, fp8_cs, fp8_mx, fp8_sc, nvfp4, fp8_ds (nemo2) or fp32 (smoke). Null: fp8_mx; bf16 on nemo2 or with modelConfig; fp32 on smoke.
+  # bf16, fp8_cs, fp8_mx, fp8_sc, nvfp4, fp8_ds (nemo2 only) or fp32 (smoke only). Default: fp8_mx; bf16 on nemo2 or with modelConfig; fp32 on smoke.
   precision: null  # <text>
-  # The preset's variant. Null: v2, else v1, else the unnamed one.
+  # Which of NVIDIA's presets to take, where a model has several. Default: v2, else v1, else the unnamed one.
   variant: null  # <text>
-  # Another path for run_script.py, such as your own checkout on a mount.
+  # Another path for run_script.py, such as your own checkout on a mount. Default: the image's.
   entrypoint: null  # <path>
-  # Where Megatron-Bridge's configuration starts: script (NVIDIA's run_script.py) or library (its defaults). Null: script, for a benchmark with a preset or with entrypoint.
+  # Where Megatron-Bridge's configuration starts: NVIDIA's run_script.py, or the library's defaults. Default: script for a benchmark with a preset, or with entrypoint; else library.
   configSource: null  # <script|library>
-  # preset keeps the numerics that NVIDIA tuned for speed; safe takes the library's, such as FP32 gradients. Null: safe in train mode, else preset.
+  # preset keeps the numerics that NVIDIA tuned for speed. safe takes the library's, such as FP32 gradients. Default: safe in train mode, else preset.
   numerics: null  # <preset|safe>
-  # Training steps. Null: 50, or 20 on the smoke engine.
+  # How many steps to train. Default: 50, or 20 on the smoke engine.
   steps: null  # <count>
-  # Tokens to train on, such as 500M or 2T, in place of steps.
+  # How many tokens to train on, such as 500M or 2T, in place of steps.
   tokens: null  # <text>
-  # Seed of the first weights, dropout and the data's order. Null: the trainer's.
+  # The seed of the first weights, of dropout and of the data's order. Default: the trainer's.
   seed: null  # <whole>
-  # The learning rate after the warm-up. wsd holds the peak, and falls over the last tenth of the steps. Null: cosine; constant on smoke.
+  # How the learning rate moves after the warm-up. wsd holds the peak, and falls over the last tenth. Default: cosine, or constant on the smoke engine.
   schedule: null  # <cosine|linear|wsd|constant>
-  # Sequences per step. Null: the preset's, scaled with workload.gpus.
+  # Sequences in one step. Default: the preset's, scaled with workload.gpus.
   globalBatchSize: null  # <count>
-  # Sequences per forward pass.
+  # Sequences in one forward pass. Default: the preset's.
   microBatchSize: null  # <count>
-  # Tokens per sequence, for the model and the data alike.
+  # Tokens in one sequence, for the model and the data alike. Default: the preset's.
   sequenceLength: null  # <count>
-  # Peak learning rate.
+  # The peak learning rate. Default: the trainer's.
   learningRate: null  # <number>
-  # Learning rate at the end of the decay. Null: the preset's, or in pre-training a tenth of a learningRate that you set.
+  # The learning rate at the end of the decay. Default: the trainer's, or in pre-training a tenth of a learningRate that you set.
   minLearningRate: null  # <number>
-  # Steps of learning-rate warm-up. Null: 10 in a benchmark; in train mode 1% of the steps, at most 2000.
+  # Steps over which the learning rate rises to its peak. Default: 10 in a benchmark; in train mode 1% of the steps, at most 2000.
   warmupSteps: null  # <whole>
-  # AdamW's weight decay, on all but biases and norms. Null: the trainer's, which is 0.033 on Megatron-Bridge.
+  # AdamW's weight decay, on everything but biases and norms. Default: the trainer's: 0.033 on Megatron-Bridge.
   weightDecay: null  # <number>
-  # Parallel sizes. The data-parallel size is what remains of the GPUs.
+  # How the model is split over the GPUs. The data-parallel size is what remains of them.
   parallelism:
-    # Tensor parallel size.
+    # Tensor parallel size. Default: the preset's.
     tp: null  # <count>
-    # Pipeline parallel size.
+    # Pipeline parallel size. Default: the preset's.
     pp: null  # <count>
-    # Context parallel size.
+    # Context parallel size. Default: the preset's.
     cp: null  # <count>
-    # Virtual stages per pipeline rank; 1 turns interleaving off.
+    # Virtual stages on each pipeline rank. 1 turns interleaving off. Default: the preset's.
     vp: null  # <count-or-none>
-    # Expert parallel size.
+    # Expert parallel size. Default: the preset's.
     ep: null  # <count>
-    # Tensor parallel size inside experts.
+    # Tensor parallel size inside the experts. Default: the preset's, else tp.
     etp: null  # <count>
-    # Sequence parallelism. Null: on when tp is above 1.
+    # Sequence parallelism. Default: on when tp is above 1.
     sequence: null  # <bool>
-    # A Megatron pipeline layout string, such as "Et*4|(t*4|)*14tmL".
+    # A Megatron pipeline layout string, such as "Et*4|(t*4|)*14tmL". Default: the preset's, else an even split.
     layout: null  # <text>
-  # CUDA graphs: true, false, or an implementation (transformer_engine, local, full_iteration).
+  # CUDA graphs: true, false, or an implementation (transformer_engine, local or full_iteration). Default: the preset's.
   cudaGraphs: null  # <bool-or-text>
-  # What the graphs capture, such as [attn, mlp].
+  # What the graphs capture, such as [attn, mlp]. Default: the preset's.
   cudaGraphScope: null  # <words>
-  # Megatron FSDP. Turns the preset's CUDA graphs off.
+  # Megatron FSDP. It turns the preset's CUDA graphs off. Default: the preset's.
   fsdp: null  # <bool>
-  # NCCL user-buffer registration.
+  # Register buffers with NCCL beforehand. Default: the preset's.
   userBuffers: null  # <bool>
-  # Refused when true: SHARP needs InfiniBand switches, which GKE does not have.
+  # Refused when true: SHARP needs InfiniBand switches, which GKE does not have. Default: false.
   sharp: null  # <bool>
-  # Activation recomputation: whole layers or named modules, not both.
+  # Computing activations again to save memory: whole layers or named modules, but not both.
   recompute:
-    # Layers per stage to recompute in full; 0 turns the preset's off.
+    # Layers of each stage to recompute in full. 0 turns the preset's off. Default: the preset's.
     layers: null  # <whole>
-    # Modules to recompute in every layer, such as [mlp, core_attn]; [] turns the preset's off.
+    # Modules to recompute in every layer, such as [mlp, core_attn]. [] turns the preset's off. Default: the preset's.
     modules: null  # <words>
-  # Layers whose activations go to host memory; 0 turns the preset's off.
+  # Layers whose activations wait in the node's memory. 0 turns the preset's off. Default: the preset's.
   offloadLayers: null  # <whole>
-  # Mixture-of-experts communication.
+  # How tokens travel to the experts of a mixture-of-experts model.
   moe:
-    # Token dispatcher.
+    # What carries tokens to their experts. Default: the preset's.
     dispatcher: null  # <alltoall|deepep|hybridep>
-    # Overlap the experts' all-to-all with computation.
+    # Overlap the experts' all-to-all with computation. Default: the preset's.
     overlap: null  # <bool>
-  # Bitwise repeatable kernels, at a cost in speed.
+  # Use kernels that repeat bit for bit, at a cost in speed. Default: false.
   deterministic: null  # <bool>
-  # Have the trainer write its configuration to the artifacts and exit.
+  # Have the trainer write its configuration to the artifact folder, and exit. Default: false.
   dryRun: null  # <bool>
-  # What to train on. With none, pre-training makes up mock data, and a fine-tune takes SQuAD.
+  # What to train on. With nothing here, pre-training makes up mock data and a fine-tune takes SQuAD.
   data:
-    # Text to tokenise for pre-training: JSONL, Parquet or text files, folders or patterns, each optionally after a weight.
+    # Text for pre-training: JSONL, Parquet or text files, folders or patterns. A weight may come before each.
     raw: null  # <list>
-    # Conversations or prompt/completion pairs for sft and lora: JSONL or Parquet files, folders or patterns.
+    # Conversations, or prompts and completions, for a fine-tune: JSONL or Parquet files, folders or patterns.
     chat: null  # <list>
-    # The field of raw's records that holds the text. Null: text.
+    # The field of raw's records that holds the text. Default: text.
     textField: null  # <text>
-    # The token that ends each document of raw, or its id. Null: the tokenizer's end of text, and not a chat model's end of turn.
+    # The token that ends each document of raw, or its id. Default: the tokenizer's end of text, and not a chat model's end of turn.
     separator: null  # <text>
-    # The share of chat to validate on, and not train on. Null: 0.05.
+    # The share of chat that is kept for validation, and not trained on. Default: 0.05.
     heldOut: null  # <number>
-    # Leave out up to this many bad records of raw or chat, and name them. Null: the first one ends the run.
+    # Leave out up to this many bad records of raw or chat, and name them. One more ends the run. Default: 0.
     maxBadRecords: null  # <whole>
-    # Pods that tokenise raw. Null: 1.
+    # How many pods tokenise raw. Default: 1.
     pods: null  # <count>
-    # Megatron .bin/.idx prefixes on a mount, each optionally preceded by a weight.
+    # Prefixes of Megatron's .bin and .idx files on a mount. A weight may come before each.
     paths: null  # <list>
-    # Shared, writable folder for the dataset's index. Null: beside the checkpoints, else in the artifact folder.
+    # A shared, writable folder for the dataset's index. Default: data-index/ in the checkpoint folder, else in the artifact folder.
     indexFolder: null  # <path>
-    # Tokenizer: a folder or SentencePiece .model file on a mount, or a Hugging Face name. Null: that of the weights.
+    # A Hugging Face name, or a folder or SentencePiece .model file on a mount. Default: that of the weights.
     tokenizer: null  # <text>
-    # Let train mode run on mock data.
+    # Let train mode run on mock data, for a rehearsal. Default: false.
     allowMock: null  # <bool>
-  # The loss on held-out data. On in train mode with real data, and whenever one of these is set.
+  # The loss on held-out data. It is on in train mode with real data, and whenever one of these is set.
   validation:
-    # Steps between validations; 0 turns them off. Null: a tenth of the steps, at most 1000.
+    # Steps between validations. 0 turns them off. Default: a tenth of the steps, at most 1000.
     interval: null  # <whole>
-    # Global batches in each validation. Null: one for every 50 steps of the interval, from 1 to 10.
+    # Global batches in each validation. Default: one for every 50 steps of the interval, from 1 to 10.
     batches: null  # <whole>
-    # Megatron .bin/.idx prefixes to validate on, written like data.paths. Null: the last 0.1% of each of data.paths.
+    # Prefixes of .bin and .idx files to validate on, written like data.paths. Default: the last 0.1% of each of data.paths.
     paths: null  # <list>
   # Checkpoints. Saving is on in train mode, and whenever folder or interval is set.
   checkpoint:
-    # Where to save and resume, on a bucket or PVC. Null: checkpoints/ in the artifact folder.
+    # Where to save and resume, on a bucket or PVC. Default: checkpoints/ in the artifact folder.
     folder: null  # <path>
-    # Steps between saves. Null: the interval that loses least to saves and faults, and at least ten saves in a run.
+    # Steps between saves. Default: the interval that loses least to saves and faults, and at least ten saves in a run.
     interval: null  # <count>
-    # How many of the newest checkpoints to keep, at least 2; -1 keeps all. Null: 3, and in a long run a few from the last day.
+    # How many of the newest checkpoints to keep: at least 2, or -1 for all. Unless you set it, a long run also keeps a few from the last day. Default: 3.
     keep: null  # <integer>
-    # Also keep the first checkpoint at or after each multiple of this many steps.
+    # Also keep the first checkpoint at or after each multiple of this step.
     keepEvery: null  # <count>
-    # Write in the background. Null: on in train mode, for Megatron-Bridge in bf16 without FSDP and for the smoke engine.
+    # Write checkpoints in the background. Default: on in train mode, for bridge in bf16 without FSDP and for smoke.
     async: null  # <bool>
-    # Go back to this step, once, and set newer checkpoints aside. While folder is empty, the step of loadFrom to load.
+    # Go back to this step, once, and set newer checkpoints aside. While folder is empty, it is the step of loadFrom to load. Default: the newest.
     step: null  # <count>
     # Change it to go back to the same step again. `pilothouse rollback` sets it.
     rollbackId: null  # <text>
     # Steps whose batches are passed over, such as "1200-1260 1300".
     skipSteps: null  # <words>
-    # Go on in a folder that holds another owner's checkpoints.
+    # Go on in a folder that holds another owner's checkpoints. Default: false.
     takeOver: null  # <bool>
-    # Save so that a run with another TP or PP can resume. Slower to write.
+    # Save so that a run with another TP or PP can resume, which is slower. nemo2 and smoke always do. Default: false.
     reshardable: null  # <bool>
-    # Another run's checkpoint folder, or one iter_N in it, to resume from, until folder holds a checkpoint of its own.
+    # Another run's checkpoint folder, or one iter_N in it. The run resumes from there until it has saved.
     loadFrom: null  # <path>
-    # Weights to start from, without optimizer state. Replaces a fine-tune's import stage.
+    # A checkpoint whose weights to start from, without its optimizer. It replaces the import stage.
     pretrained: null  # <path>
-  # The stages before training: those of SFT and LoRA, and of pre-training with weights or data.raw.
+  # The stages before training, which import weights and prepare data. Pre-training may have them too.
   finetune:
-    # Shared folder for the imported model and the prepared data. Null: workload.nemoHome, else finetune/ (pre-training: prepared/) in the artifact folder.
+    # A shared folder for the imported model and the prepared data. Default: workload.nemoHome, else finetune/ (prepared/ in pre-training) in the artifact folder.
     folder: null  # <path>
     # The same as training.weights, for fine-tunes.
     source: null  # <text>
-    # Run the import stage. Null: yes, unless checkpoint.pretrained is set.
+    # Run the import stage. Default: on, unless checkpoint.pretrained is set.
     import: null  # <bool>
-    # Run the data stage. Null: yes.
+    # Run the data stage. Default: true.
     prepareData: null  # <bool>
-    # Run the training stage. False prepares the model and the data on one GPU, without holding the rest. Null: yes.
+    # Run the training. With false only the model and the data are prepared. Default: true.
     train: null  # <bool>
-    # Leave out the import and data stages, because they have run. `pilothouse deploy --prepare` sets it.
+    # Leave out the import and data stages, because they have run. `pilothouse deploy --prepare` sets it. Default: false.
     prepared: null  # <bool>
-  # A Hugging Face model from the last checkpoint, in a stage after training.
+  # A Hugging Face model from the last checkpoint, written by a stage after training.
   export:
-    # Run that stage. Null: whenever folder or merge is set.
+    # Run the export stage. Default: on whenever folder or merge is set.
     enabled: null  # <bool>
-    # Where to write, on a bucket or PVC. Null: export/ in the artifact folder.
+    # Where to write the model, on a bucket or PVC. Default: export/ in the artifact folder.
     folder: null  # <text>
-    # After LoRA, write a whole model and not an adapter. Null: only if PEFT could not load the adapter, or would not stop at its answers' end.
+    # After LoRA, write a whole model and not an adapter. Default: only if PEFT could not load the adapter, or would not stop at the end of its answers.
     merge: null  # <bool>
-    # Another checkpoint than the last; 0 is the weights that the run started from. `pilothouse export --step` sets it.
+    # The checkpoint to export. 0 is the weights that the run started from. `pilothouse export --step` sets it. Default: the last.
     step: null  # <whole>
-  # Profiles, written to the artifacts.
+  # Profiles, written to the artifact folder.
   profile:
-    # Nsight Systems.
+    # Profile with Nsight Systems. Default: false.
     nsys: null  # <bool>
-    # The PyTorch profiler.
+    # Profile with the PyTorch profiler. Default: false.
     pytorch: null  # <bool>
-    # A CUDA memory snapshot.
+    # Take a snapshot of CUDA's memory. Default: false.
     memory: null  # <bool>
-    # First profiled step. Null: 5.
+    # The first step to profile. Default: 5.
     startStep: null  # <whole>
-    # Step at which profiling ends. Null: one after startStep.
+    # The step at which profiling ends. Default: one after startStep.
     endStep: null  # <count>
-    # Ranks to profile. Null: [0].
+    # The ranks to profile. Default: [0].
     ranks: null  # <words>
-  # Write TensorBoard events to the artifacts.
+  # Write TensorBoard events to the artifact folder. Default: false.
   tensorboard: null  # <bool>
-  # Weights & Biases, on when project is set. The key comes from workload.wandbKeySecret.
+  # Weights & Biases. It is on when project is set, and takes its key from workload.wandbKeySecret.
   wandb:
-    # Project.
+    # The project.
     project: null  # <text>
-    # Run name. Null: the release name and the layout.
+    # The run's name. Default: the release's name and the layout.
     name: null  # <text>
-    # Team or user.
+    # The team or user. Default: that of the key.
     entity: null  # <text>
 
 # The pods.
 workload:
-  # GPUs in all: whole nodes, or fewer than one node holds. Null: the preset's (256 for the headline run).
+  # GPUs in all: whole nodes, or fewer than one node holds. Default: the preset's (256 for the headline run).
   gpus: null  # <count>
-  # Ranks per pod. Only platform local can change it.
+  # Ranks per pod. Only platform local can change it. Default: the GPUs of one node.
   gpusPerNode: null  # <count>
-  # Training image. Null: nvcr.io/nvidia/nemo:26.06.01, or :25.09 on the nemo2 engine.
+  # Training image. Default: nvcr.io/nvidia/nemo:26.06.01, or :25.09 on the nemo2 engine.
   image: null  # <text>
   # Names of Secrets for pulling the image.
   imagePullSecrets: null  # <words>
@@ -252,36 +253,36 @@ workload:
   wandbKey: null  # <text>
   # NEMO_HOME: a folder on a mount where NeMo keeps models and datasets.
   nemoHome: null  # <path>
-  # End the run after this long: 4h, 1h30m, 04:00:00, 2-00:00:00, or seconds. Null: no limit.
+  # End the run after this long: 4h, 1h30m, 04:00:00, 2-00:00:00, or seconds. Default: no limit.
   timeLimit: null  # <duration>
-  # Restarts allowed after faults; evictions do not count. Null: 0 in a benchmark, 10 in train mode.
+  # Restarts allowed after faults; evictions do not count. Default: 0 in a benchmark, 10 in train mode.
   max_workload_restarts: null  # <whole>
-  # Kubernetes service account, whose identity reaches the buckets.
+  # Kubernetes service account, whose identity reaches the buckets. Default: the namespace's default one.
   serviceAccountName: null  # <dns-name>
   # The pods' PriorityClass.
   priorityClassName: null  # <dns-name>
-  # Run the container privileged. Null: yes on the host network and on a4x-max.
+  # Run the container privileged. Default: yes on the host network and on a4x-max.
   privileged: null  # <bool>
   # Further requests and limits. Kueue admits only resources that the ClusterQueue covers.
   resources: null  # <object>
-  # Merged with the top-level nodeSelector.
+  # Merged with the top-level nodeSelector. Where both set a label, this one counts.
   nodeSelector: null  # <labels>
-  # File name for workload_config.
+  # File name for workload_config. Default: workload-configuration.
   configFile: null  # <file-name>
-  # Folder for workload_config and run_script_config. Null: /workload/configs.
+  # Folder for workload_config and run_script_config. Default: /workload/configs.
   configPath: null  # <path>
-  # File name for run_script_config. Null: run_script.py.
+  # File name for run_script_config. Default: run_script.py.
   runScript: null  # <file-name>
   # Another image for the GCS FUSE sidecar.
   gcsSidecarImage: null  # <text>
   # Another image for the Parallelstore sidecar.
   psSidecarImage: null  # <text>
 
-# A launcher script, given with --set-file. Null: the chart's launcher.sh.
+# A launcher script, given with --set-file. Default: the chart's launcher.sh.
 workload_launcher: null  # <text>
 # A file for your launcher, given with --set-file.
 workload_config: null  # <text>
-# A second such file.
+# A second file for your launcher, given with --set-file.
 run_script_config: null  # <text>
 
 # Where logs and results go. A workload.envs entry named ARTIFACT_DIR does the same as folder.
@@ -290,7 +291,7 @@ artifacts:
   bucket: null  # <text>
   # A folder on one of the mounts, instead of bucket.
   folder: null  # <path>
-  # Time between uploads of a growing log. Null: 30s, or 1s on platform local.
+  # Time between uploads of a growing log. Default: 30s, or 1s on platform local.
   publishEvery: null  # <duration>
 
 # Storage.
@@ -316,29 +317,29 @@ volumes:
 
 # GPU networking. The cluster decides which mode works.
 network:
-  # host, multinic (GKE's interface annotations) or dra (DRANET). Null: host; dra on a4x-max; multinic on a3mega; none of them for part of a node.
+  # host, multinic (GKE's interface annotations) or dra (DRANET). Default: host; dra on a4x-max; multinic on a3mega; none of them for part of a node.
   mode: null  # <host|multinic|dra>
-  # The gpu-recipes switch: true is mode host; false is multinic, or dra on a4x-max.
+  # The gpu-recipes switch: true is mode host; false is multinic, or dra on a4x-max. Default: as mode says.
   hostNetwork: null  # <bool>
   # Share the node's IPC namespace.
   hostIPC: null  # <bool>
-  # In mode multinic, the networks of eth0, eth1 and so on. Null: default, gvnic-1 and rdma-N; on a3mega, default and vpc1 to vpc8.
+  # In mode multinic, the networks of eth0, eth1 and so on. Default: default, gvnic-1 and rdma-N; on a3mega, default and vpc1 to vpc8.
   subnetworks: null  # <words>
-  # Image of the gIB NCCL plugin, or none for a training image that has it. Null: v1.1.2 for the platform.
+  # Image of the gIB NCCL plugin, or none for a training image that has it. Default: v1.1.2 for the platform.
   gibVersion: null  # <text>
-  # On a3mega, image or version of the TCPXO plugin, or none for the one that Google's DaemonSet put on the node. Null: v1.0.15.
+  # On a3mega, image or version of the TCPXO plugin, or none for the one that Google's DaemonSet put on the node. Default: v1.0.15.
   pluginVersion: null  # <text>
-  # On a3mega, image or version of the TCPXO daemon that goes with it. Null: v1.0.21.
+  # On a3mega, image or version of the TCPXO daemon that goes with it. Default: v1.0.21.
   daemonVersion: null  # <text>
   # On a3mega, which NCCL an older TCPXO plugin installs, such as 221.
   ncclBuildType: null  # <count>
-  # Whose NCCL library trains. Null: the plugin's; on a3mega the image's, if that needs a newer one.
+  # Whose NCCL library trains. Default: the plugin's; on a3mega the image's, if that needs a newer one.
   nccl: null  # <plugin|image>
-  # Path of the NCCL tuner's config, or auto to leave it to the plugin. Null: the platform's.
+  # Path of the NCCL tuner's config, or auto to leave it to the plugin. Default: the platform's.
   ncclTunerConfig: null  # <text>
   # NCCL variables. They beat the plugin's script and lose to workload.envs.
   ncclSettings: []  # <envs>
-  # Interface for NCCL's and Gloo's sockets. Null: eth0, or lo on platform local.
+  # Interface for NCCL's and Gloo's sockets. Default: eth0, or lo on platform local.
   socketInterface: null  # <text>
   # Port of torchrun's rendezvous. The supervisors talk on the next one.
   masterPort: 6002  # <port>
@@ -348,22 +349,22 @@ network:
   dnsConfig:
     # Addresses to ask in place of the cluster's, such as that of the Service kube-dns-upstream.
     nameservers: null  # <words>
-    # Search domains. Null: the cluster's three.
+    # Search domains. Default: the cluster's three.
     searches: null  # <words>
-    # Resolver options, each with a name and perhaps a value. Null: ndots 5.
+    # Resolver options, each with a name and perhaps a value. Default: ndots 5.
     options: null  # <objects>
 
 # Kueue's topology-aware scheduling.
 tasSettings:
-  # Kueue pod annotations. Null: one block if possible, and on A4X slices of up to 18 nodes, each in one rack.
+  # Kueue pod annotations. Default: one block if possible, and on A4X slices of up to 18 nodes, each in one rack.
   topologyRequest: null  # <labels>
 # Which kind of nodes to run on.
 capacity:
-  # reservation, spot or flex-start. Null: reservation if one is named, else any node.
+  # reservation, spot or flex-start. Default: reservation if one is named, else any node.
   type: null  # <reservation|spot|flex-start>
   # The reservation's name, without its project or block.
   reservation: null  # <text>
-  # The flex-start node pool's --max-run-duration. The run saves before it ends. Null: dwsSettings', else 7 days.
+  # The flex-start node pool's --max-run-duration. The run saves before it ends. Default: dwsSettings.maxRunDurationSeconds, else 7 days.
   lease: null  # <duration>
 # Queued flex-start capacity.
 dwsSettings:
@@ -383,11 +384,11 @@ affinity: null  # <object>
 # Further tolerations.
 tolerations: null  # <objects>
 
-# Time from SIGTERM to SIGKILL. Null: 60, or with checkpoints enough for two steps and a save.
+# Time from SIGTERM to SIGKILL. Default: 60, or with checkpoints enough for two steps and a save.
 terminationGracePeriodSeconds: null  # <count>
 # Surviving faults.
 resilience:
-  # Restart a run whose steps have stopped. Null: on, except for the custom engine.
+  # Restart a run whose steps have stopped. Default: on, except for the custom engine.
   watchdog: null  # <bool>
   # Time allowed for rank 0's name to resolve.
   dnsTimeout: 15m  # <duration>
@@ -397,15 +398,15 @@ resilience:
   stepTimeout: 5m  # <duration>
   # Time allowed for a save, and reserved for one on preemption. Slow saves get three times the longest seen.
   saveTimeout: 15m  # <duration>
-  # Expected time of one step, for the grace period and the interval between saves. Null: estimated from the model.
+  # Expected time of one step, for the grace period and the interval between saves. Default: estimated from the model.
   stepTime: null  # <duration>
   # Stop once this many attempts in a row have failed without a new checkpoint.
   maxAttemptsWithoutProgress: 3  # <count>
-  # alert records a loss spike. rollback also goes back from one that lasts, and skips its batches if it comes again. Null: alert.
+  # alert records a loss spike. rollback also goes back from one that lasts, and skips its batches if it comes again. Default: alert.
   onLossSpike: null  # <alert|rollback>
-  # The most rollbacks in one release. Each takes one of workload.max_workload_restarts. Null: 6.
+  # The most rollbacks in one release. Each takes one of workload.max_workload_restarts. Default: 6.
   maxRollbacks: null  # <count>
-  # Have NVIDIA's resiliency extension time each GPU's kernels and name the slow ones, this often. Megatron-Bridge only. Null: off.
+  # Have NVIDIA's resiliency extension time each GPU's kernels and name the slow ones, this often. Megatron-Bridge only.
   stragglerReport: null  # <duration>
 
 # Messages about restarts, failures, success, stalls, slowdowns, loss spikes and node swaps.
@@ -414,26 +415,26 @@ notify:
   webhookSecret: null  # <secret>
 # Prometheus metrics, which pod 0 serves at /metrics.
 metrics:
-  # Serve them. Null: whenever port or podMonitoring is set.
+  # Serve them. Default: on whenever port or podMonitoring is set.
   enabled: null  # <bool>
-  # Null: two above network.masterPort.
+  # The port to serve them on. Default: two above network.masterPort.
   port: null  # <port>
   # Add a PodMonitoring and alert Rules, for Google's managed Prometheus.
   podMonitoring: null  # <bool>
 
 # A team's lists, which go under the run's own and are not replaced by them. The command fills them from the site file.
 site:
-  # Under workload.envs and network.ncclSettings, by name.
+  # Variables. One of the same name in workload.envs or network.ncclSettings replaces it.
   envs: null  # <envs>
-  # Under network.ncclSettings, by name.
+  # NCCL variables, which the run's own replace in the same way.
   ncclSettings: null  # <envs>
-  # Under all of the run's mounts, by path.
+  # Buckets to mount. A mount of the run's at the same path replaces one.
   gcsMounts: null  # <gcs-mounts>
-  # Likewise.
+  # Claims to mount, replaced in the same way.
   pvcMounts: null  # <pvc-mounts>
-  # Likewise.
+  # Mounts in short form, replaced in the same way.
   mounts: null  # <list>
-  # Beside tolerations.
+  # Tolerations, added to the run's.
   tolerations: null  # <objects>
 
 # Checks that can be turned off.
@@ -444,7 +445,7 @@ checks:
   artifacts: true  # <bool>
   # In the pod, check the GPUs, the IMEX channel and the NCCL plugin before training.
   hardware: true  # <bool>
-  # Measure the GPUs and links before each attempt, and leave a bad node. Null: on in train mode, on a cluster.
+  # Measure the GPUs and links before each attempt, and leave a bad node. Default: on in train mode, on a cluster.
   probe: null  # <bool>
   # Fail a pod whose launcher exits 0, or does not exit, although torchrun or a rank crashed and no step followed.
   maskedFailure: true  # <bool>
@@ -455,9 +456,9 @@ checks:
 
 # The probe of checks.probe, and of the probe engine.
 probe:
-  # Time allowed for one round of a test, and twice that for a second. Null: 60s.
+  # Time allowed for one round of a test, and twice that for a second. Default: 60s.
   timeout: null  # <duration>
   # On the probe engine, also keep every GPU at full load for this long.
   burnIn: null  # <duration>
-  # Each node's rack, by its name. `pilothouse accept` sets it. Null: the NVLink domain that nvidia-smi shows.
+  # Each node's rack, by its name. `pilothouse accept` sets it. Default: the NVLink domain that nvidia-smi shows.
   racks: null  # <labels>

@@ -13,7 +13,7 @@ from pilothouse.clients.kube import connect
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.planning import forecast
-from pilothouse.planning.choosing import asks_for_layout, layout_for, layout_that_fits
+from pilothouse.planning.default_layout import with_layout
 from pilothouse.releases import deploy as deploying
 from pilothouse.report import comparison
 from pilothouse.report.build import report_for
@@ -133,8 +133,8 @@ def plan(
         raise InputError(f"suggestions={suggestions!r:.40} is no count; give 0 or more")
     dollars, count = price_for(None if price is None else str(price)), None if tokens is None else str(tokens)
     request = _request(recipe, values, platform, model)
-    outlook, chosen = _with_layout(request, lambda each: forecast.forecast(each, count, dollars, suggestions))
-    data, planned = forecast.to_json(outlook), outlook.plan
+    expected, chosen = _with_layout(request, lambda each: forecast.forecast(each, count, dollars, suggestions))
+    data, planned = forecast.to_json(expected), expected.plan
     estimate = data["estimate"] or {}
     return Plan(
         valid=planned.valid,
@@ -255,14 +255,9 @@ def _request(
 
 
 def _with_layout(request: Request, work: Callable[[Request], T]) -> tuple[T, tuple[str, ...]]:
-    if not (chosen := layout_that_fits(request)):
-        try:
-            return work(request), ()
-        except InputError as error:
-            if not asks_for_layout(error):
-                raise
-    sets, notice = chosen or layout_for(request)
-    return work(request.with_set(sets)), (notice,)
+    notices: list[str] = []
+    result = with_layout(request, work, notices.append)
+    return result, tuple(notices)
 
 
 def _target(namespace: str | None, kubeconfig: Place | None, context: str | None) -> Target:

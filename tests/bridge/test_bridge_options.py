@@ -12,10 +12,11 @@ from pilothouse.planning.plan import plan_for
 from pilothouse.planning.rules.override_keys import bridge_keys
 from pilothouse.values.rank_preview import preview
 from pilothouse.values.recipes import request_for
-from pilothouse.values.tables import yaml_table
 from pilothouse_pod.engines import trainer_command
+from pilothouse_pod.engines.bridge.rules import ARGUMENTS
 from pilothouse_pod.engines.command import PodFacts
 from pilothouse_pod.spec.overrides import assignments, hydra_word
+from pilothouse_pod.spec.settings import settings_by_override
 from support.commands import chart, refusal
 from support.launchers import run_script
 from support.wheels import wheel
@@ -246,9 +247,7 @@ def test_every_flag_that_we_emit_exists_and_every_other_is_accounted_for(upstrea
     emitted = {word for argv in scripted for word in argv if word.startswith("--")}
     assert len(emitted) > 30
     assert all(emitted <= names for names in known)
-    rules = yaml_table("overrides.yaml")["bridge"]
-    listed = " ".join([rules["passedFlags"], rules["inertFlags"], *rules["replacedFlags"].values()]).split()
-    assert set(listed) == set.union(*known)
+    assert {*ARGUMENTS.passed_flags, *ARGUMENTS.refused_flags} == set.union(*known)
 
 
 def config_fields():
@@ -277,13 +276,13 @@ def config_fields():
 
 
 def test_every_override_key_that_we_emit_or_read_exists_in_the_wheels():
-    sections, rules = config_fields(), yaml_table("overrides.yaml")["bridge"]
-    keys = {key for case in CASES for key in assignments(argv_of(*case[:2]))} | {*rules["sets"]}
+    sections = config_fields()
+    keys = {key for case in CASES for key in assignments(argv_of(*case[:2]))} | {*settings_by_override("bridge")}
     keys.remove("dataset.sequence_length")  # Bridge adds it to the dataset's config by hand
     assert len(keys) > 70
     assert [key for key in keys if key.split(".")[1] not in sections[key.split(".")[0]]] == []
     assert "made_up" not in sections["model"]
-    assert sections.keys() <= set(rules["sections"])
+    assert sections.keys() <= set(ARGUMENTS.sections)
 
 
 @pytest.mark.parametrize(

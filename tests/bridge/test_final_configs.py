@@ -19,10 +19,9 @@ from pilothouse.paths import RUNTIME
 from pilothouse.planning.search.suggestions import suggest
 from pilothouse.sweeps.trial_values import changed
 from pilothouse.values.rendering import resolve_many
-from pilothouse.values.tables import yaml_table
 from pilothouse_pod.engines import trainer_command
-from pilothouse_pod.engines.bridge import model as bridge_model
 from pilothouse_pod.engines.bridge.recipes import PINNED_REVISIONS, llama_config
+from pilothouse_pod.engines.bridge.rules import CLASSES
 from pilothouse_pod.engines.command import Command, PodFacts
 from support.presets import PLATFORMS, PRESETS
 
@@ -366,10 +365,6 @@ def test_the_searchs_suggestions_validate(final):
 @pytest.mark.skipif(
     bool(os.environ.get("PILOTHOUSE_TEST_BRIDGE_LIB")), reason="the table's first entry is the default's"
 )
-def test_the_chart_knows_the_classes_that_the_default_image_builds_and_unquantises(final):
-    table = yaml_table("images.yaml")
+def test_we_know_the_classes_that_the_default_image_builds(final):
     built = {name.removesuffix("ForCausalLM") for name in final["classes"] if name.endswith("ForCausalLM")}
-    assert (set(table["classes"]["26.06"].split()), table["unquantised"]) == (
-        built,
-        bridge_model.IMPORTABLE_QUANTISATION,
-    )
+    assert set(CLASSES["26.06"].split()) == built

@@ -1,4 +1,4 @@
-"""The planner resizes runs without Helm. The chart must resolve the same run from the same sizes."""
+"""The planner resizes runs without Helm. A render must give the same run from the same sizes."""
 
 import json
 import random
@@ -48,6 +48,12 @@ def test_a_resized_run_is_the_run_that_the_chart_resolves():
     for case, before, after in zip(cases, runs[::2], runs[1::2], strict=True):
         ours = resized(before, **case[-1])
         assert [getattr(ours, name) for name in COMPARED] == [getattr(after, name) for name in COMPARED], case
+        # The chart has made its checks on sizes of its own.
+        divides = after.gpus % (after.layout.tp * after.layout.pp * after.layout.cp) == 0
+        assert ("replica" not in after.problem_rules) == divides, case
+        if divides:
+            step = after.micro_batch_size * after.dp * (after.layout.pp if after.layout.vp > 1 else 1)
+            assert ("batch" in after.problem_rules) == bool(after.global_batch_size % step), case
 
 
 @pytest.mark.parametrize("words", ["@model.num_layers=78", "@model.num_layers=80"])

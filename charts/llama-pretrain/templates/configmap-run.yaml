@@ -6,8 +6,8 @@ metadata:
   {{- include "pilothouse.metadata" (list . "-run") | nindent 2 }}
 immutable: true
 data:
-  run.json: |
-    {{- toPrettyJson .Values.resolved.run | include "pilothouse.escaped" | nindent 4 }}
+  allocation.json: |
+    {{- toPrettyJson .Values.resolved.allocation | include "pilothouse.escaped" | nindent 4 }}
   {{- /* This makes the mount a folder from which Hugging Face's libraries build the model. */}}
   {{- with dig "model" "config" "" .Values.resolved.run }}
   config.json: {{ toJson . | include "pilothouse.escaped" }}

@@ -2,7 +2,7 @@
 {{- $run := .Values.resolved.run -}}
 {{- if and $run.metricsPort .Values.metrics.podMonitoring -}}
 {{- $of := printf "{run=%q}" $run.name }}{{ $where := printf "%s -n %s" $run.name $run.namespace }}{{ $limits := $run.resilience -}}
-{{- $quiet := add $limits.startupTimeoutS $limits.saveTimeoutS | max (mul 10 $limits.stepTimeS $run.logInterval) 1800 -}}
+{{- $quiet := add $limits.startupTimeoutS $limits.saveTimeoutS | max (mul 10 $limits.stepTimeS .Values.resolved.pod.logInterval) 1800 -}}
 apiVersion: monitoring.googleapis.com/v1
 kind: Rules
 metadata:
@@ -31,7 +31,9 @@ spec:
           labels: {severity: warning}
           annotations: {summary: "{{ $run.name }} has restarted 3 times in 3 hours. Next: pilothouse diagnose {{ $where }}"}
         - alert: PilothouseCheckpointOld
-          expr: max by (run) (pilothouse_last_checkpoint_age_seconds{{ $of }}) > {{ mul 3 (dig "checkpoint" "interval" 0 $run) $limits.stepTimeS | max 21600 }}
+          expr: |
+            max by (run) (pilothouse_last_checkpoint_age_seconds{{ $of }})
+            > clamp_min(3 * max by (run) (pilothouse_checkpoint_interval_seconds{{ $of }}), 21600)
           labels: {severity: warning}
           annotations: {summary: "{{ $run.name }} has not saved for hours. Next: pilothouse checkpoints {{ $where }}"}
         - alert: PilothouseGoodputLow

@@ -11,11 +11,13 @@ from typing import Annotated, Any
 
 import typer
 
+from pilothouse.cli.output import print_notices
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
+from pilothouse.planning.default_layout import with_layout
 from pilothouse.text import at_home
 from pilothouse.values import flags
-from pilothouse.values.inputs import read_set_files, read_values_file, sets, value_of
+from pilothouse.values.inputs import read_set_files, read_values_file, sets
 from pilothouse.values.models import with_model
 from pilothouse.values.recipes import DEFAULT_PLATFORM, all_recipes, is_file, request_for
 
@@ -46,15 +48,20 @@ def _option(name: str, kind: Any, info: Any, default: Any = None) -> inspect.Par
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info])
 
 
-def _parameters(recipe_option: bool, changes: bool) -> list[inspect.Parameter]:
-    def repeated(name: str, *names: str, metavar: str) -> inspect.Parameter:
-        info = typer.Option(*names, metavar=metavar, help="As in Helm.", rich_help_panel=_VALUES)
+def _parameters(recipe_option: bool, changes: bool, lists_nemo_flags: bool) -> list[inspect.Parameter]:
+    def repeated(name: str, *names: str, metavar: str, text: str) -> inspect.Parameter:
+        info = typer.Option(*names, metavar=metavar, help=text, rich_help_panel=_VALUES)
         return _option(name, list[str] | None, info)
 
-    def from_flag(flag: flags.Flag, panel: str) -> inspect.Parameter:
+    def from_flag(flag: flags.Flag, panel: str, hidden: bool = False) -> inspect.Parameter:
         text = flag.help or f"Sets {flag.key}."
         info = typer.Option(
-            *flag.names.split(), envvar=None if changes else flag.env, help=text, rich_help_panel=panel, metavar=""
+            *flag.names.split(),
+            envvar=None if changes else flag.env,
+            help=text,
+            rich_help_panel=panel,
+            metavar="",
+            hidden=hidden,
         )
         if flag.kind == "switch":
             return _option(flag.parameter, bool, info, default=False)
@@ -74,48 +81,48 @@ def _parameters(recipe_option: bool, changes: bool) -> list[inspect.Parameter]:
     return [
         *(() if changes else choosing),
         inspect.Parameter("namespace", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Namespace),
-        repeated("files", "--values", "-f", metavar="FILE"),
-        repeated("sets", "--set", metavar="KEY=VALUE"),
-        repeated("set_strings", "--set-string", metavar="KEY=VALUE"),
-        repeated("set_files", "--set-file", metavar="KEY=PATH"),
+        repeated("files", "--values", "-f", metavar="FILE", text="A values file, as in Helm."),
+        repeated("sets", "--set", metavar="KEY=VALUE", text="Set one value, as in Helm."),
+        repeated("set_strings", "--set-string", metavar="KEY=VALUE", text="Set a value, and keep it as text."),
+        repeated("set_files", "--set-file", metavar="KEY=PATH", text="Set a value to the text of a file."),
         *(from_flag(flag, _VALUES) for flag in flags.CLUSTER_FLAGS),
-        *(from_flag(flag, "NeMo's performance flags") for flag in flags.NEMO_FLAGS),
+        *(from_flag(flag, "NeMo's performance flags", hidden=not lists_nemo_flags) for flag in flags.NEMO_FLAGS),
     ]
 
 
 def takes_recipe(
-    *, as_option: bool = False, prefer: str = DEFAULT_PLATFORM, changes: bool = False
+    *, as_option: bool = False, prefer: str = DEFAULT_PLATFORM, changes: bool = False, lists_nemo_flags: bool = False
 ) -> Callable[[Command], Command]:
     """Give a command RECIPE, Helm's value options and the flags of `flags.py`, in place of its `request` parameter.
 
     A command that also declares `recipe` gets the word as typed, or None. With `as_option` it is `--recipe`.
     With `changes` the values go on top of an earlier run's, so it takes no recipe, and no default from the shell.
+    NeMo's flags work on every such command, and only one with `lists_nemo_flags` shows them in its help.
     """
 
     def decorate(command: Command) -> Command:
         own = inspect.signature(command).parameters
-        shared = _parameters(as_option, changes)
+        shared = _parameters(as_option, changes, lists_nemo_flags)
 
         @functools.wraps(command)
         def wrapper(**given: Any) -> None:
             taken = {parameter.name: given.pop(parameter.name) for parameter in shared}
             extra = {"recipe": taken["recipe"]} if "recipe" in own else {}
             request = _request(dict.fromkeys(("recipe", "platform", "model", "name")) | taken, prefer, not changes)
-            if not changes and prefer != "local" and value_of(request, "training.mode") == "train":
-                request = _fitted(request)
-            try:
-                command(request=request, **extra, **given)
-            except InputError as error:  # every command renders before it does anything else
-                from pilothouse.cli.output import print_notices
-                from pilothouse.local.runner import local_request
-                from pilothouse.planning.choosing import asks_for_layout, layout_for
 
-                if not asks_for_layout(error):
-                    raise
-                out = (given.get("out") or Path("runs")) if prefer == "local" else None
-                sets, notice = layout_for(local_request(request, at_home(out).resolve()) if out else request)
-                print_notices([notice])
-                command(request=request.with_set(sets), **extra, **given)
+            def as_rendered(request: Request) -> Request:
+                from pilothouse.local.runner import local_request
+
+                out = at_home(given.get("out") or Path("runs")).resolve()
+                return local_request(request, out) if prefer == "local" else request
+
+            with_layout(
+                request,
+                lambda request: command(request=request, **extra, **given),
+                lambda notice: print_notices([notice]),
+                refit=not changes and prefer != "local",
+                as_rendered=as_rendered,
+            )
 
         kept = [p.replace(kind=p.KEYWORD_ONLY) for p in own.values() if p.name not in ("request", "recipe")]
         wrapper.__signature__ = inspect.Signature([*kept, *shared])  # type: ignore[attr-defined]
@@ -123,16 +130,6 @@ def takes_recipe(
         return wrapper
 
     return decorate
-
-
-def _fitted(request: Request) -> Request:
-    from pilothouse.cli.output import print_notices
-    from pilothouse.planning.choosing import layout_that_fits
-
-    if not (chosen := layout_that_fits(request)):
-        return request
-    print_notices([chosen[1]])
-    return request.with_set(chosen[0])
 
 
 def _request(given: dict[str, Any], prefer: str, from_shell: bool) -> Request:

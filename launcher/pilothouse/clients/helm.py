@@ -8,18 +8,24 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from pilothouse.clients import conda
-from pilothouse.clients.request import Request, Target, origin_of
+from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.paths import CHART, tools_folder
 from pilothouse_pod.records.formatting import did_you_mean
 
 PACKAGE = "kubernetes-helm=4.2"
 OLDEST = (3, 14)
+_NEEDS_LAYOUT = " [needs-layout]"  # the code at the end of that refusal, in _borrowing.tpl
+
+
+# Helm 4 writes "- at '/a/b': PROBLEM" and Helm 3.15 "- a.b: PROBLEM".
+_SCHEMA_LINE = re.compile(r"^- (?:at '(?P<pointer>[^']*)'|(?P<dotted>\S+)): (?P<problem>.*)$", re.MULTILINE)
+_UNKNOWN = re.compile(r"[Aa]dditional propert(?:y|ies) (.*?) (?:is )?not allowed")
 
 
 @functools.cache
@@ -71,11 +77,8 @@ def template(request: Request, chart: Path = CHART) -> str:
         result = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL)
     if result.returncode:
         refusal = explain_refusal(result.stderr.decode(errors="replace"))
-        keys = re.findall(r"(?:^|- )(?:\w+\.)*(\w+)(?:[:=\[]| has )", refusal)
-        rivals = re.findall(r"\b(?:\w+\.)+(\w+)", refusal) if re.search(r"\b(keep one|both)\b", refusal) else []
-        for words, hint in ((rivals, "one of them, which null unsets"), (keys, "that, unless you do")):
-            if any(re.search(rf"\b{key}\W?:", request.site) for key in words):
-                raise InputError(f"{refusal} ({origin_of(request.site)} sets {hint})")
+        if _NEEDS_LAYOUT in refusal:
+            raise NeedsLayout(refusal.replace(_NEEDS_LAYOUT, ""))
         raise InputError(refusal)
     return result.stdout.decode(errors="replace")
 
@@ -86,6 +89,10 @@ class HelmError(PilothouseError):
 
 class NameInUse(InputError):
     pass
+
+
+class NeedsLayout(InputError):
+    """The run has no preset, and the user gave no parallel sizes."""
 
 
 def _run(target: Target, *arguments: str) -> str:
@@ -166,11 +173,6 @@ def uninstall(name: str, target: Target) -> None:
     _run(target, "uninstall", name, "--ignore-not-found")
 
 
-# Helm 4 writes "- at '/a/b': PROBLEM" and Helm 3.15 "- a.b: PROBLEM".
-_SCHEMA_LINE = re.compile(r"^- (?:at '(?P<pointer>[^']*)'|(?P<dotted>\S+)): (?P<problem>.*)$", re.MULTILINE)
-_UNKNOWN = re.compile(r"[Aa]dditional propert(?:y|ies) (.*?) (?:is )?not allowed")
-
-
 def explain_refusal(stderr: str) -> str:
     text = stderr.split("\nUse --debug flag")[0].strip()
     if "execution error at" in text and "\n- " in text:
@@ -181,6 +183,10 @@ def explain_refusal(stderr: str) -> str:
         problems = []
     if not problems:
         return " ".join(text.split("Error: ", 1)[-1].split())
+    return listed(problems)
+
+
+def listed(problems: Sequence[str]) -> str:
     return problems[0] if len(problems) == 1 else f"{len(problems)} problems:\n- " + "\n- ".join(problems)
 
 

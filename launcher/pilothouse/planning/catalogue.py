@@ -46,7 +46,7 @@ def _entry(recipe: Recipe, run: Run) -> RecipeSummary:
         gpus=run.gpus,
         global_batch_size=run.global_batch_size,
         layout={size: getattr(run.layout, size) for size in ("tp", "pp", "cp", "vp", "ep")} | {"dp": run.dp},
-        layout_label=run.layout.label() + " FSDP" * run.tuning.fsdp if run.model else "",
+        layout_label=run.layout.label() + (" FSDP" if run.tuning.fsdp else "") if run.model else "",
         published_tokens_per_s_per_gpu=row.tokens_per_s_per_gpu if row else None,
         published_tflops_per_gpu=row.tflops_per_gpu if row else None,
         published_container=row.container if row else None,

@@ -14,18 +14,12 @@ from pilothouse.values.inputs import value_of
 from pilothouse_pod.spec.run import Run
 
 _MOST_GPUS = 4096
-_SIZES = ("workload.gpus", "training.sequenceLength", "training.microBatchSize")
-_PROBE = "parallelism.tp"  # given a value, so that the chart resolves the run
-
-
-def asks_for_layout(error: InputError) -> bool:
-    """By the words of the chart's refusal, in the resolver's _borrowing.tpl."""
-    return "this run needs a layout" in str(error)
+_PLACEHOLDER = "parallelism.tp"  # given a value, so that the chart accepts the run
 
 
 def layout_for(request: Request) -> tuple[str, str]:
     """The --set of the best that fits, and a notice. The GPUs double until one does, unless the user counted them."""
-    plan = plan_for(request.with_set(f"training.{_PROBE}=1", "estimating=true"))
+    plan = plan_for(request.with_set(f"training.{_PLACEHOLDER}=1", "estimating=true"))
     run = plan.run
     if why := why_no_memory(run):
         raise InputError(
@@ -33,20 +27,19 @@ def layout_for(request: Request) -> tuple[str, str]:
         )
     run = _pinned(run)
     given, gpus = value_of(request, "workload.gpus"), run.gpus
-    while not (found := best_layout(resized(run, gpus=gpus), plan.env)) and gpus < _MOST_GPUS:
+    found = best_layout(resized(run, gpus=gpus), plan.env)
+    while not found and gpus < _MOST_GPUS:
         gpus *= 2
+        found = best_layout(resized(run, gpus=gpus), plan.env)
     if not found or (given and gpus != run.gpus):
         way_out = f"use --gpus {gpus}" if found else "shorten training.sequenceLength, or leave the batch sizes to us"
         others = "".join(f"\n- {problem}" for problem in plan.layout_problems)
         raise InputError(f"no layout for workload.gpus={run.gpus} is valid and fits; {way_out}{others}")
-    return _told(found[0])
+    return _set_and_notice(found[0])
 
 
 def layout_that_fits(request: Request) -> tuple[str, str] | None:
-    """The same for train mode at a size that the chart's table does not know. None if the preset's layout will do."""
-    resizes = any(value_of(request, key) for key in _SIZES)
-    if not (resizes and value_of(request, "training.mode") == "train"):
-        return None
+    """The same for train mode at a size that the presets do not have. None if the preset's layout will do."""
     try:
         plan = plan_for(request)
     except InputError:  # which the command goes on to report
@@ -56,10 +49,10 @@ def layout_that_fits(request: Request) -> tuple[str, str] | None:
         return None
     as_in_the_table = (run.gpus, run.sequence_length, run.micro_batch_size) == (preset.gpus, preset.seq, preset.mbs)
     found = [] if as_in_the_table or plan.memory.share <= 1 else best_layout(_pinned(run), plan.env)
-    return _told(found[0]) if found else None
+    return _set_and_notice(found[0]) if found else None
 
 
-def _told(chosen: Suggestion) -> tuple[str, str]:
+def _set_and_notice(chosen: Suggestion) -> tuple[str, str]:
     sets, run = ",".join(chosen.sets), chosen.run
     return sets, f"chose {run.layout.label()} on {run.gpus} GPUs; with Helm, add --set {shlex.quote(sets)}"
 
@@ -73,5 +66,5 @@ def _pinned(run: Run) -> Run:
     """The search leaves alone what an override sets, and here it must also keep the user's values."""
     # Recomputation may need these off, so they rule it out only if they are on.
     on = {"cudaGraphs": run.tuning.graphs, "cudaGraphScope": run.tuning.graphs, "moe.overlap": run.tuning.a2a_overlap}
-    kept = {key: key for key in run.asked if key != _PROBE and on.get(key, True)}
+    kept = {key: key for key in run.asked if key != _PLACEHOLDER and on.get(key, True)}
     return dataclasses.replace(run, overridden={**run.overridden, **kept})

@@ -66,7 +66,7 @@ class RunPlan:
 
 
 def plan_for(request: Request) -> RunPlan:
-    """Raises InputError if the chart refuses the values for a reason other than their layout."""
+    """Raises InputError if the values are refused for a reason other than their layout."""
     rendered = render(request.with_set("checks.layout=false"))
     return make_plan(rendered.run, user_env(rendered))
 
@@ -128,7 +128,8 @@ def _memory_doubts(run: Run, memory: Memory) -> Iterator[str]:
             "capturing a CUDA graph of a MoE model's whole iteration has run out of memory well below the estimate; "
             "try a few steps, or set training.cudaGraphs=transformer_engine"
         )
-    if (host := host_memory(run, memory)) and host.tight and not _overflows(host):
+    host = host_memory(run, memory)
+    if host and host.tight and not _overflows(host):
         yield f"the nodes' own memory is tight: {_host_need(host)}"
 
 
@@ -139,8 +140,9 @@ def _overflows(host: HostMemory | None) -> TypeGuard[HostMemory]:
 
 def _host_need(host: HostMemory) -> str:
     parts = {"offloaded activations": host.offloaded_bytes, "a save in the background": host.checkpoint_bytes}
-    ways = ["lower training.offloadLayers"] * bool(host.offloaded_bytes)
-    ways += ["set training.checkpoint.async=false"] * bool(host.checkpoint_bytes)
+    ways = ["lower training.offloadLayers"] if host.offloaded_bytes else []
+    if host.checkpoint_bytes:
+        ways.append("set training.checkpoint.async=false")
     return (
         f"each needs an estimated {host.needed_bytes / GIB:,.0f} of its {host.capacity_bytes / GIB:,.0f} GiB for "
         f"{' and '.join(name for name, size in parts.items() if size)}; {', '.join(ways)}, or use more GPUs"

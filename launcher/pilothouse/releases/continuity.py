@@ -10,8 +10,10 @@ from pilothouse_pod.engines.schedule import load_folder
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.overrides import assignments
 from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.settings import SETTINGS, OnResume, value_in
 
 _NOT_THE_SHAPE = (
+    "name",
     "total_params",
     "active_params",
     "layouts",
@@ -32,12 +34,6 @@ _TENSORS = (
         "checkpoint.load_optim",
     ),
 )
-_SCHEDULE = {
-    "learning_rate": "learningRate",
-    "min_learning_rate": "minLearningRate",
-    "warmup_steps": "warmupSteps",
-    "schedule": "schedule",
-}
 _AFRESH = "deploy it under another name"
 
 
@@ -57,7 +53,7 @@ def obstacles(before: Rendered, after: Rendered, reached: int | None) -> Iterato
     yield from _changes({"training.engine": (old.engine, new.engine)}, f"whose checkpoints differ; {_AFRESH}")
     if old.engine == new.engine and engine_of(old).checkpoints:
         yield from _of_the_model(old, new)
-        yield from _of_the_course(old, new, reached)
+        yield from _of_the_progress(old, new, reached)
 
 
 def _of_the_model(old: Run, new: Run) -> Iterator[str]:
@@ -66,18 +62,10 @@ def _of_the_model(old: Run, new: Run) -> Iterator[str]:
         f"the model's {key}": (was, shapes[1].get(key)) for key, was in shapes[0].items() if key not in _NOT_THE_SHAPE
     }
     given = [assignments(run.arguments) for run in (old, new)]
-    tensors = {
-        "training.task": (old.task, new.task),
-        **shape,
-        "training.fsdp": (old.tuning.fsdp, new.tuning.fsdp) if old.preset else (None, None),
-        **{key: (given[0].get(key), given[1].get(key)) for key in _TENSORS},
-    }
+    overrides = {key: (given[0].get(key), given[1].get(key)) for key in _TENSORS}
+    tensors = _compared(old, new, OnResume.TENSORS) | shape | overrides
     yield from _changes(tensors, f"so the checkpoint's tensors would not fit; {_AFRESH}", most=2)
-    origins = {
-        "training.weights": (old.finetune.source, new.finetune.source),
-        "training.data.tokenizer": (old.data.tokenizer, new.data.tokenizer),
-        "training.checkpoint.pretrained": (old.checkpoint.pretrained, new.checkpoint.pretrained),
-    }
+    origins = _compared(old, new, OnResume.ORIGIN)
     yield from _changes(origins, f"but the checkpoint was trained from the old one; {_AFRESH}", most=1)
     if needs_reshardable(old, new) and not old.checkpoint.reshardable:
         yield (
@@ -86,7 +74,7 @@ def _of_the_model(old: Run, new: Run) -> Iterator[str]:
         )
 
 
-def _of_the_course(old: Run, new: Run, reached: int | None) -> Iterator[str]:
+def _of_the_progress(old: Run, new: Run, reached: int | None) -> Iterator[str]:
     if reached and new.steps < reached:
         yield f"the run would end at step {new.steps}, and has reached {reached}; give more, or `pilothouse export` it"
     if load_folder(new, PodFacts()) != new.checkpoint.folder:
@@ -98,14 +86,14 @@ def _of_the_course(old: Run, new: Run, reached: int | None) -> Iterator[str]:
             "use `pilothouse rollback` for that, or add --set training.checkpoint.step=null"
         )
     if engine_of(old).restores_schedule:
-        given = {name: key for name, key in _SCHEDULE.items() if key in (*old.asked, *new.asked)}
-        rates = {f"training.{key}": (getattr(old, name), getattr(new, name)) for name, key in given.items()}
+        asked_for = {f"training.{key}" for key in (*old.asked, *new.asked)}
+        rates = {key: pair for key, pair in _compared(old, new, OnResume.SCHEDULE).items() if key in asked_for}
         yield from _changes(rates, f"but the {old.engine} engine takes the schedule from its checkpoint; {_AFRESH}")
 
 
 def needs_reshardable(old: Run, new: Run) -> bool:
     """Megatron saves the optimizer as it lies in each rank's buffers, which only data and context parallelism keep."""
-    kept = dataclasses.replace(new.layout, cp=old.layout.cp, sequence=old.layout.sequence) == old.layout
+    kept = not _changed(old, new, OnResume.LAYOUT)
     return not (kept or engine_of(old).always_reshardable or old.tuning.fsdp)
 
 
@@ -116,19 +104,23 @@ def cautions(old: Run, new: Run) -> Iterator[str]:
     if not engine_of(old).checkpoints:
         yield "whether it saves on SIGTERM, and can resume with these values, is up to your launcher"
         return
-    order = {
-        "the data": (old.data.paths + old.data.own, new.data.paths + new.data.own),
-        "the seed": (old.seed, new.seed),
-        "the sequence length": (old.sequence_length, new.sequence_length),
-        "the global batch size": (old.global_batch_size, new.global_batch_size),
-    }
-    if changed := [name for name, (was, now) in order.items() if was != now]:
+    if changed := _changed(old, new, OnResume.DATA_ORDER):
         yield (
             f"with a change of {' and '.join(changed)}, some data may be repeated or passed over, "
             "and a new batch size also moves the run along its schedule; both are counted in samples"
         )
-    if (old.precision, old.tuning.safe_numerics, old.image) != (new.precision, new.tuning.safe_numerics, new.image):
+    if _changed(old, new, OnResume.UNTRIED) or old.image != new.image:
         yield "a resume under another precision, numerics or image has not been tried on a GPU"
+
+
+def _compared(old: Run, new: Run, rule: OnResume) -> dict[str, tuple[object, object]]:
+    """Both runs' values of the settings to which the table gives this rule."""
+    settings = [each for each in SETTINGS.values() if each.resume is rule and (each.field or each.ends_in)]
+    return {f"training.{each.key}": (value_in(old, each), value_in(new, each)) for each in settings}
+
+
+def _changed(old: Run, new: Run, rule: OnResume) -> list[str]:
+    return [key for key, (was, now) in _compared(old, new, rule).items() if was != now]
 
 
 def _changes(pairs: Mapping[str, tuple[object, object]], why: str, most: int = 3) -> Iterator[str]:

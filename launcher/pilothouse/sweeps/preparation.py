@@ -16,6 +16,7 @@ from pilothouse.sweeps.case_request import nodes_of, release_of, request_of
 from pilothouse.sweeps.cases import Case, Matrix
 from pilothouse.sweeps.criteria import Criteria, criteria_of
 from pilothouse.sweeps.document import ProductRow
+from pilothouse.sweeps.fingerprint import definition_of
 from pilothouse.sweeps.phases import (
     FULL,
     HALF,
@@ -141,7 +142,7 @@ def _with_runs(prepared: PreparedCase, base: Rendered, local: bool) -> PreparedC
         run = render(launch.request).run
         launch.require_applied(run)
         load_from = run.checkpoint.folder if phase == HALF else load_from
-    definition = [*_definition(base), phases_of(prepared.criteria), prepared.criteria.reshard]
+    definition = [*definition_of(base), phases_of(prepared.criteria), prepared.criteria.reshard]
     digest = hashlib.sha256(json.dumps(definition, sort_keys=True, default=str).encode()).hexdigest()
     notices = prepared.notices
     if not local and not prepared.run.artifacts.url:
@@ -150,37 +151,6 @@ def _with_runs(prepared: PreparedCase, base: Rendered, local: bool) -> PreparedC
             "without --bucket no throughput is read, and a case only passes or fails by its exit status",
         )
     return dataclasses.replace(prepared, fingerprint=digest, notices=notices)
-
-
-# Fields of run.json that only repeat what others say. With them, results that are stored would count as changed.
-_IMPLIED = (
-    *("generation", "privileged", "problemRules", "sliceSizeGiven", "cost", "historyEvery", "url"),
-    *("plugin", "tuningOverScript"),
-)
-
-
-def _definition(rendered: Rendered) -> Iterator[object]:
-    """All that can change a result. A queue, a token, a comment or an upgrade of our supervisor cannot."""
-    for document in rendered.of_kind("ConfigMap"):
-        suffix = document["metadata"]["name"].removeprefix(rendered.run.name)
-        if suffix == "-run":
-            run = json.loads(document["data"]["run.json"])
-            for part in ("platform", "network"):
-                run[part] = {key: value for key, value in run[part].items() if key not in _IMPLIED}
-            unasked = () if "checkpoint.async" in run["asked"] else ("asyncSave",)
-            run["checkpoint"] = {
-                key: value for key, value in run["checkpoint"].items() if key not in _IMPLIED + unasked
-            }
-            ignored = ("queue", "notices", "version", "namespace", "owner", "probe", "metricsPort", *_IMPLIED)
-            yield {key: value for key, value in run.items() if key not in ignored}
-        elif not suffix.startswith(("-runtime", "-values")):
-            yield document.get("data")
-    pod = rendered.pod["spec"]
-    yield [volume for volume in pod["volumes"] if not volume.keys() & {"configMap", "projected"}]
-    yield [pod.get(key) for key in ("nodeSelector", "affinity", "hostNetwork", "hostIPC")]
-    for container in pod["containers"]:
-        yield [container.get("volumeMounts"), container.get("resources")]
-        yield [entry for entry in container["env"] if entry["name"] in rendered.run.user_env]
 
 
 def file_notices(matrix: Matrix) -> Iterator[str]:

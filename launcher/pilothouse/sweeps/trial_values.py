@@ -71,7 +71,8 @@ def _suits_a_trial(word: str, run: Run) -> bool:
 def recipe_text(given: Tree, values: Mapping[str, Any], heading: str) -> tuple[str, list[str]]:
     """The user's values with the winner's, and the names of the secrets that were left out."""
     masked, left_out, _ = without_secrets(changed(given, values))
-    left_out += ["one that is now marked [redacted]"] * (MASK in str(masked))
+    if MASK in str(masked):
+        left_out.append("one that is now marked [redacted]")
     return f"# {heading}\n{yaml.dump(masked, Dumper=_ForHelm, allow_unicode=True, width=120)}", left_out
 
 

@@ -1,4 +1,4 @@
-"""Rendering a request with Helm, and reading the result."""
+"""Rendering a request with Helm, and resolving the run from the result."""
 
 import base64
 import functools
@@ -15,9 +15,12 @@ from typing import Any
 import yaml
 
 from pilothouse.clients import helm
-from pilothouse.clients.request import Request
+from pilothouse.clients.request import Request, origin_of
+from pilothouse.errors import InputError
 from pilothouse.paths import CHART, RUNTIME
 from pilothouse_pod.records import jsonform
+from pilothouse_pod.spec.allocation import ALLOCATION_FILE
+from pilothouse_pod.spec.resolve import resolve_json
 from pilothouse_pod.spec.run import Run
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -26,11 +29,9 @@ _RESOLVE_MANY = """runs:
   {{- $values := mergeOverwrite (omit $.Values "documents" | deepCopy) (fromYaml .) }}
   {{- $root := dict "Values" $values "Release" $.Release "Chart" $.Chart "Files" $.Files }}
   {{- $said := include "pilothouse.resolve" $root }}
-  - {{ contains "refused" $said | ternary false $values.resolved.run | toJson | include "pilothouse.escaped" }}
+  - {{ contains "refused" $said | ternary "" (toJson $values.resolved.allocation) | b64enc | quote }}
 {{- end }}
 """
-# How the chart's notices about queues and buckets begin.
-_ABOUT_THE_CLUSTER = ("there is no queue", "there is no artifact folder", "the pods write as", "profiles and Tensor")
 _NOTE_REFUSALS = '{{ define "pilothouse.failOn" }}{{ if . }}refused{{ end }}{{ end }}'  # in place of the chart's
 
 
@@ -67,17 +68,41 @@ class Rendered:
 
 def planning_notices(run: Run) -> tuple[str, ...]:
     """Without those that matter only to an install."""
-    return tuple(notice for notice in run.notices if not notice.startswith(_ABOUT_THE_CLUSTER))
+    return tuple(notice for notice in run.notices if notice not in run.install_notices)
 
 
 def run_of(config_map: dict[str, Any]) -> Run:
     """The run in a release's `NAME-run` ConfigMap."""
-    return jsonform.load(Run, json.loads(config_map["data"]["run.json"]))
+    files = config_map["data"]
+    if ALLOCATION_FILE in files:
+        return resolve_json(files[ALLOCATION_FILE])
+    return jsonform.load(Run, json.loads(files["run.json"]))  # an older release, whose chart resolved it
 
 
 def render(request: Request) -> Rendered:
-    """Raises InputError with the chart's own message if it refuses the values."""
-    return Rendered(helm.template(_from_here(request)))
+    """Raises InputError if the chart or `resolve()` refuses the values."""
+    try:
+        rendered = Rendered(helm.template(_from_here(request)))
+        _accepted(rendered.run)
+    except InputError as error:
+        raise type(error)(f"{error}{_part_of_the_site_file(str(error), request)}") from None
+    return rendered
+
+
+def _accepted(run: Run) -> Run:
+    if run.refusals:
+        raise InputError(helm.listed(run.refusals))
+    return run
+
+
+def _part_of_the_site_file(refusal: str, request: Request) -> str:
+    """A user may not know that the site file sets a key that the refusal names."""
+    keys = re.findall(r"(?:^|- )(?:\w+\.)*(\w+)(?:[:=\[]| has )", refusal)
+    rivals = re.findall(r"\b(?:\w+\.)+(\w+)", refusal) if re.search(r"\b(keep one|both)\b", refusal) else []
+    for words, hint in ((rivals, "one of them, which null unsets"), (keys, "that, unless you do")):
+        if any(re.search(rf"\b{key}\W?:", request.site) for key in words):
+            return f" ({origin_of(request.site)} sets {hint})"
+    return ""
 
 
 def _from_here(request: Request) -> Request:
@@ -87,17 +112,17 @@ def _from_here(request: Request) -> Request:
 
 def resolve_many(documents: Sequence[str]) -> list[Run]:
     """The run of each values file, from one call of Helm: the chart's own steps, with no manifests around them."""
-    return [jsonform.load(Run, run) for run in _resolved(Request(name="run"), documents, _RESOLVE_MANY)]
+    return [_accepted(run) for run in _resolved(Request(name="run"), documents, _RESOLVE_MANY) if run]
 
 
 def resolve_changes(request: Request, changes: Sequence[Mapping[str, Any]]) -> list[Run | None]:
-    """The request's run after each change of values, by dotted keys; None where the chart refuses it."""
+    """The request's run after each change of values, by dotted keys; None where it is refused."""
     documents = [Request(name="").with_values(change).documents[0] for change in changes]
     runs = _resolved(_from_here(request), documents, _NOTE_REFUSALS + _RESOLVE_MANY)
-    return [jsonform.load(Run, run) if run else None for run in runs]
+    return [run if run and not run.refusals else None for run in runs]
 
 
-def _resolved(request: Request, documents: Sequence[str], template: str) -> list[Any]:
+def _resolved(request: Request, documents: Sequence[str], template: str) -> list[Run | None]:
     with tempfile.TemporaryDirectory(prefix="pilothouse-chart-") as folder:
         chart = Path(folder, CHART.name)
         shutil.copytree(CHART, chart, ignore=shutil.ignore_patterns(RUNTIME.name, "values.schema.json", "*.txt"))
@@ -105,7 +130,8 @@ def _resolved(request: Request, documents: Sequence[str], template: str) -> list
             manifest.unlink()
         (chart / "templates/runs.yaml").write_text(template)
         text = helm.template(request.with_values({"documents": list(documents)}), chart)
-    return list(yaml.load(text, _LOADER)["runs"])
+    allocations = yaml.load(text, _LOADER)["runs"]
+    return [resolve_json(base64.b64decode(each)) if each else None for each in allocations]
 
 
 def given_values(request: Request) -> dict[str, Any]:

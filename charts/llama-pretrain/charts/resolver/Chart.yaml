@@ -1,5 +1,5 @@
 apiVersion: v2
 name: resolver
-description: The steps that turn values into run.json. Helm stores no subchart in a release, whose Secret holds 1 MiB
+description: Works out from the values what Kubernetes needs. Helm stores no subchart in a release, whose Secret holds 1 MiB
 type: library
 version: 0.1.0

@@ -5,18 +5,30 @@ A rank of the bridge engine goes on as `entry`.
 
 import os
 import sys
+from pathlib import Path
 
 if not __package__:
     # Run as a folder, which puts that folder on the path in place of the one that holds the package.
     sys.path[0] = os.path.dirname(os.path.abspath(sys.path[0]))
 
 from pilothouse_pod.node.pod import Pod
+from pilothouse_pod.records import jsonform
+
+
+def _write_run() -> None:
+    """Once for the pod. Its ranks and stages read the result."""
+    from pilothouse_pod.spec.resolve import resolve_json
+
+    run = resolve_json(Path(os.environ["PILOTHOUSE_ALLOCATION_FILE"]).read_bytes())
+    Path(os.environ["PILOTHOUSE_RUN_FILE"]).write_bytes(jsonform.dump(run))
 
 
 def main(role: str = "", *overrides: str) -> int:
     if role not in ("supervise", "rank", "entry", "stage") or "PILOTHOUSE_RUN_FILE" not in os.environ:
         print("This runs inside a pod of the chart; `pilothouse run` starts one on this machine.", file=sys.stderr)
         return 2
+    if role == "supervise":
+        _write_run()
     pod = Pod.from_env(os.environ)
     if role == "rank":
         from pilothouse_pod.node.rank import become_trainer

@@ -82,7 +82,7 @@ def stage_command(run: Run, stage: str, overrides: Sequence[str], facts: PodFact
 
 def stage_files(run: Run, stage: str, facts: PodFacts) -> Command:
     """The Hugging Face repositories whose small files a stage's pod fetches first, with retries and a clear refusal."""
-    names = {"import": [run.finetune.source], "data": [tokenizer(run)] * bool(run.data.own)}.get(stage)
+    names = {"import": [run.finetune.source], "data": [tokenizer(run)] if run.data.own else []}.get(stage)
     training = Command(argv=())
     if names is None:
         training = commands_of(run).command(with_own_data(run, facts), (), facts)

@@ -49,7 +49,7 @@ class Pod:
             restart_attempt=int(env.get("PILOTHOUSE_RESTART_ATTEMPT") or 0),
             runtime=Path(env["PILOTHOUSE_RUNTIME"]),
             scratch=Path(env["PILOTHOUSE_SCRATCH_DIR"]),
-            run_folder=os.path.dirname(env["PILOTHOUSE_RUN_FILE"]),
+            run_folder=os.path.dirname(env["PILOTHOUSE_ALLOCATION_FILE"]),
         )
 
     @property

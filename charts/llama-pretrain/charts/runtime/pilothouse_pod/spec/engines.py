@@ -15,6 +15,7 @@ class Engine:
     old_core: bool = False  # Megatron Core 0.14, and not 0.18 or later
     has_script: bool = False  # it can start from Megatron-Bridge's run_script.py, whose results NVIDIA publishes
     synthetic: bool = False  # it makes up its own base model and data
+    default_steps: int = 0
     context_parallel_tasks: tuple[str, ...] = ()
     tp_beyond_kv_groups: bool = False  # TP may be a multiple of the key-value groups
     training_parts: int = 0  # the trainer's own, in its split of the data, so that validation changes no sample
@@ -31,6 +32,7 @@ class Engine:
 ENGINES = (
     Engine(
         name="bridge",
+        default_steps=50,
         megatron=True,
         has_script=True,
         context_parallel_tasks=("pretrain", "sft", "lora"),
@@ -42,6 +44,7 @@ ENGINES = (
     ),
     Engine(
         name="nemo2",
+        default_steps=50,
         megatron=True,
         old_core=True,
         context_parallel_tasks=("pretrain",),
@@ -52,7 +55,7 @@ ENGINES = (
         prints_on_first_pod=True,
         packs_in_numpy=True,
     ),
-    Engine(name="smoke", synthetic=True, checkpoints=MEGATRON, always_reshardable=True),
+    Engine(name="smoke", synthetic=True, default_steps=20, checkpoints=MEGATRON, always_reshardable=True),
     Engine(name="custom", built_in=False, prunes_after_saving=True),
     Engine(name="probe", built_in=False, only_probes=True),
 )

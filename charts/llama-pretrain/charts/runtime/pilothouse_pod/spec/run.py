@@ -1,7 +1,7 @@
-"""A run as the chart resolves it: the preset, the user's values and the overrides, combined.
+"""A run as `resolve()` gives it: the preset, the user's values and the overrides, combined.
 
-The chart writes this to run.json. Pods read it from their ConfigMap and store it in the artifacts; the workstation
-reads it from the rendered manifests. An empty string or a zero means "none".
+Pods store it in the artifact folder, so a field keeps its name, and a new one needs a default. An empty string or a
+zero means "none".
 """
 
 import json
@@ -186,7 +186,7 @@ class Span:
 
     @property
     def words(self) -> str:
-        return f"step{'s' * (self.first < self.last)} {self}"
+        return f"steps {self}" if self.first < self.last else f"step {self}"
 
     @property
     def steps(self) -> range:
@@ -195,7 +195,7 @@ class Span:
 
 @dataclass(frozen=True, kw_only=True)
 class SaveCost:
-    """The chart's estimate, from which the default interval follows."""
+    """An estimate, from which the default interval follows."""
 
     bytes: int = 0
     step_s: float = 0.0
@@ -394,11 +394,13 @@ class Run:
     stages: tuple[Stage, ...] = ()
     arguments: tuple[str, ...] = ()  # the launcher's, before ${NNODES} and the like are filled in
     asked: tuple[str, ...] = ()  # settings under `training` that a value or an override gave, such as "parallelism.tp"
-    overridden: dict[str, str] = field(default_factory=dict)  # override key -> the setting that the chart took from it
+    overridden: dict[str, str] = field(default_factory=dict)  # override key -> the setting that was taken from it
     user_env: tuple[str, ...] = ()  # names of the variables that the user set
     secret_env: tuple[str, ...] = ()  # those of them that come from a Secret
     notices: tuple[str, ...] = ()
-    problems: tuple[str, ...] = ()  # the chart's layout problems; empty unless checks.layout is false
+    install_notices: tuple[str, ...] = ()  # those of them that matter only on a cluster, and not to a plan
+    refusals: tuple[str, ...] = ()  # mistakes for which the run must not start
+    problems: tuple[str, ...] = ()  # of the layout. They are refusals too, unless checks.layout is false
     problem_rules: tuple[str, ...] = ()  # the id of the rule that each of them breaks
 
     @property

@@ -1,4 +1,4 @@
-"""How often to save, and what faults and saves cost a run. The resolver's _checkpoints.tpl has the same figures."""
+"""How often to save, and what faults and saves cost a run."""
 
 import math
 

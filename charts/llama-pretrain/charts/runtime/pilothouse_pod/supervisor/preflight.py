@@ -103,6 +103,10 @@ def prepare(pod: Pod, arguments: Sequence[str], tell: Callable[[Readiness | str]
     Returns whether this pod holds the checkpoint folder.
     """
     run, limits = pod.run, pod.run.resilience
+    if run.refusals:  # only plain Helm gets this far with them
+        summary = f"The values are refused: {'. Also, '.join(run.refusals)}."
+        tell(Readiness(failure=Failure(cause="bad_configuration", kind=FATAL, summary=summary)))
+        return False
 
     def command(look_for_checkpoint: bool) -> Command:
         if not pod.stage.trains:

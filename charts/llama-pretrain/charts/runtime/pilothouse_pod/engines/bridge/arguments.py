@@ -12,7 +12,7 @@ from pilothouse_pod.spec.overrides import assignments, hydra_word
 from pilothouse_pod.spec.run import Run
 
 _SENT_ON_REQUEST = ("mode", "checkpoint.", "data.", "validation.")
-_LENGTHS = ("dataset.seq_length", "dataset.sequence_length")  # which the chart reads
+_LENGTHS = ("dataset.seq_length", "dataset.sequence_length")  # which `resolve()` reads
 
 
 class Arguments:
@@ -98,7 +98,7 @@ class Arguments:
         self._expected |= {key: (word, by) for key, word in _words(settings).items()}
 
     def _unread(self) -> tuple[str, ...]:
-        """The user's words, less those that the chart has read and that we now send in the trainer's own form."""
+        """The user's words, less those that `resolve()` has read and that we now send in the trainer's own form."""
         sent = {by for _, by in self._expected.values()}
         read = {key for key, setting in self._overridden.items() if setting in sent}
         return tuple(word for word in self._user if not read & assignments([word]).keys())

@@ -23,6 +23,7 @@ from pilothouse_pod.engines.stage_commands import (
 )
 from pilothouse_pod.spec.overrides import assignments
 from pilothouse_pod.spec.run import Model, Preset, Run
+from pilothouse_pod.spec.settings import sent_as_they_are
 
 SCRIPT = "/opt/Megatron-Bridge/scripts/performance/run_script.py"
 PRESET_STEPS = 50
@@ -37,7 +38,7 @@ def bootstrap_script(run: Run) -> str:
 def command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
     model, preset = run.model, run.preset
     assert model and preset
-    # The chart has read this one. Bridge would go back to that step at every restart.
+    # `resolve()` has read this one. Bridge would go back to that step at every restart.
     overrides = [word for word in overrides if "checkpoint.ckpt_step" not in assignments([word])]
     arguments, blend = Arguments(overrides, run), blend_of(run, facts.corpora)
     if arguments.scripted:
@@ -50,6 +51,8 @@ def command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
     add_tuning(arguments, run, model, preset, facts)
     if run.safe_start and not arguments.scripted:
         add_speed(arguments, run, model, preset)
+    for setting, key, value in sent_as_they_are(run, "bridge"):
+        arguments.set({key: value}, setting.key)
     _schedule(arguments, run)
     _checkpoints(arguments, run, facts)
     _data(arguments, run, preset, blend, facts)
@@ -202,13 +205,10 @@ def _schedule(arguments: Arguments, run: Run) -> None:
             style["scheduler.lr_wsd_decay_iters"] = schedule.final_decay_steps(run)
         arguments.set(style, "schedule")
     if run.seed is not None:
-        arguments.set({"rng.seed": run.seed}, "seed")
         if run.task == "pretrain":
             arguments.set_late({"dataset.random_seed": run.seed})
         elif run.data.packs:
             arguments.set_late({"dataset.seed": run.seed})
-    if run.learning_rate is not None:
-        arguments.set({"optimizer.lr": run.learning_rate}, "learningRate")
     if (floor := schedule.min_learning_rate(run, arguments.given.get("optimizer.lr"))) is not None:
         arguments.set({"optimizer.min_lr": floor}, "minLearningRate")
     if "optimizer.weight_decay" in arguments.given or run.weight_decay is not None:
@@ -245,8 +245,6 @@ def _checkpoints(arguments: Arguments, run: Run, facts: PodFacts) -> None:
     if run.tuning.fsdp and (folder or load or pretrained):
         # By default a load passes over the tensors that it does not find.
         arguments.set({"checkpoint.ckpt_format": "fsdp_dtensor", "checkpoint.strict_fsdp_dtensor_load": True}, "fsdp")
-    if checkpoint.reshardable:
-        arguments.set({"checkpoint.dist_ckpt_optim_fully_reshardable": True}, "checkpoint.reshardable")
 
 
 def _data(arguments: Arguments, run: Run, preset: Preset, blend: Blend, facts: PodFacts) -> None:

@@ -1,4 +1,4 @@
-"""The nemo2 engine. Every choice is made here, as a setting on a stock recipe; engines/nemo2 only applies them."""
+"""The nemo2 engine. Every choice is made here, as a setting on a stock recipe; train.py only applies them."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from pilothouse_pod.engines.nemo2.words import NemoObject, Settings, key_of, und
 from pilothouse_pod.records.prepared import PACKING, packs_file
 from pilothouse_pod.spec.overrides import assignments
 from pilothouse_pod.spec.run import Model, Run
+from pilothouse_pod.spec.settings import sent_as_they_are
 
 _CALLBACKS, _CONFIG, _STRATEGY = "trainer.callbacks", "model.config", "trainer.strategy"
 _PLUGINS = {
@@ -39,6 +40,7 @@ def command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
     settings = _layout(run, model) | _precision(run) | _data(run, blend, held_out)
     settings |= _tokenizer(run, tokenizer, source.mock_vocab)
     settings |= _schedule(run, blend) | _rate(run, assignments(overrides).get("optim.config.lr"))
+    settings |= {key: value for _, key, value in sent_as_they_are(run, "nemo2")}
     settings |= model_settings(run, model) | _experts(run, model) | _tuning(run, model) | _checkpoints(run, facts)
     settings |= _outputs(run, facts, source.flops)
 
@@ -50,7 +52,7 @@ def command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
         flags.append(f"--separator={facts.prepared.separator_id}")
     flags += ["--trust-remote-code"] if run.trust_remote_code else []
     flags += ["--dry-run"] if run.dry_run else []
-    # What the chart has read from an override is in the settings already, in the form that NeMo needs.
+    # What `resolve()` has read from an override is in the settings already, in the form that NeMo needs.
     taken = {key for key, setting in run.overridden.items() if not setting.startswith("model.")}
     words = [*(word(*item) for item in settings.items()), *(text for text in overrides if key_of(text) not in taken)]
     env = tuning_env(run, model)
@@ -205,10 +207,6 @@ def _rate(run: Run, overridden_rate: str | None) -> Settings:
         settings["optim.lr_scheduler.warmup_steps"] = warmup
     if run.schedule == "cosine":  # some recipes reach the floor early
         settings["optim.lr_scheduler.constant_steps"] = 0
-    if run.learning_rate is not None:
-        settings["optim.config.lr"] = run.learning_rate
-    if run.weight_decay is not None:
-        settings["optim.config.weight_decay"] = run.weight_decay
     if (floor := schedule.min_learning_rate(run, overridden_rate)) is not None:
         settings["optim.lr_scheduler.min_lr"] = floor
     return settings

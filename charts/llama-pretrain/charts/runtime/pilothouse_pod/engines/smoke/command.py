@@ -8,6 +8,7 @@ from pilothouse_pod.engines.schedule import final_decay_steps, load_folder, skip
 from pilothouse_pod.engines.stage_commands import base_name, data_folder, output_folder, shape_words, weights_folder
 from pilothouse_pod.spec.overrides import assignments
 from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.settings import sent_as_they_are
 
 
 def command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
@@ -20,17 +21,15 @@ def command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
         "train.global_batch_size": run.global_batch_size,
         "train.micro_batch_size": run.micro_batch_size,
         "mixed_precision": run.precision,
-        "optimizer.lr": _learning_rate(run),
-        "optimizer.min_lr": run.min_learning_rate,
-        "scheduler.lr_warmup_iters": run.warmup_steps,
+        "optimizer.lr": _default_learning_rate(run),
         "checkpoint.pretrained_checkpoint": weights_folder(run, facts) or None,
-        "rng.seed": run.seed,
         "dataset.blend": json.dumps(run.data.paths) if run.data.paths else None,
         "validation.eval_interval": run.validation.interval or None,
         "validation.eval_iters": run.validation.batches or None,
         "dist.distributed_timeout_minutes": timeout_minutes(run),
         "train.skip_steps": ",".join(map(str, skipped_steps(run, facts))) or None,
     }
+    settings |= {key: value for _, key, value in sent_as_they_are(run, "smoke")}
     if run.nodes > 1 and run.mode == "benchmark" and not (run.embedded or _own_model(run, facts)):
         settings["dist.prove_nvlink"] = "true" if run.platform.nodes_per_rack > 1 else None
         settings["dist.prove_network"] = run.network.plugin.name
@@ -54,7 +53,7 @@ def command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
     ours = [f"{key}={value}" for key, value in settings.items() if value is not None and key not in given]
     # Last, so that a restart prefers the run's own checkpoint to the one that an override started it from.
     load = [f"checkpoint.load={folder}"] if (folder := load_folder(run, facts)) else []
-    unpruned = ["checkpoint.most_recent_k=-1"] * ("checkpoint.most_recent_k" in given)  # pod 0 does that
+    unpruned = ["checkpoint.most_recent_k=-1"] if "checkpoint.most_recent_k" in given else []  # pod 0 does that
     script = run.entrypoint or f"{facts.runtime}/engines/smoke/train.py"
     own = _own_model(run, facts)
     # A real model takes every core. Threads that spin while they wait are many times slower once one core is busy.
@@ -72,7 +71,9 @@ def stage_argv(run: Run, stage: str, overrides: Sequence[str], facts: PodFacts) 
     elif run.finetune.source:
         words.append(f"--source={run.finetune.source}")
     if stage == "export":
-        words += [f"--checkpoint={facts.exported}", *["--adapter"] * (run.task == "lora" and not run.export.merge)]
+        words.append(f"--checkpoint={facts.exported}")
+        if run.task == "lora" and not run.export.merge:
+            words.append("--adapter")
     return (f"{facts.runtime}/engines/smoke/stages.py", stage, output_folder(run, stage), *words)
 
 
@@ -82,8 +83,8 @@ def _own_model(run: Run, facts: PodFacts) -> list[str]:
     return [*shape_words(run), f"model.kv_channels={run.model.head_dim}", f"model.hf_config={facts.model}/config.json"]
 
 
-def _learning_rate(run: Run) -> float | None:
+def _default_learning_rate(run: Run) -> float | None:
     """The trainer's own suits the tiny model, and would wreck a real one."""
-    if run.learning_rate is None and run.model and run.model.config:
+    if run.model and run.model.config:
         return 1e-3 if run.task == "lora" or not weights_folder(run) else 5e-5
-    return run.learning_rate
+    return None

@@ -1,0 +1,96 @@
+{{/* Where pods may run: run.queue, run.sliceSize, and the pod's topology request, selector and affinity. */}}
+{{- define "pilothouse.placement" -}}
+{{- $run := .run }}{{ $values := .values -}}
+{{- $_ := set $run "queue" ($values.queue | default "") -}}
+{{- if and $values.priority (not $run.queue) -}}
+  {{- include "pilothouse.refuse" (list . "priority={} is a Kueue setting and there is no queue; set queue, or use workload.priorityClassName" $values.priority) -}}
+{{- else if and (not $run.queue) (gt (int $run.nodes) 1) (not $run.embedded) -}}
+  {{- include "pilothouse.installNotice" (list . "there is no queue, so pods are scheduled one by one and topology requests are ignored; set queue (--queue)") -}}
+{{- end -}}
+{{- $withGpus := list }}{{ range $run.stages }}{{ if .gpusPerNode }}{{ $withGpus = append $withGpus .name }}{{ end }}{{ end -}}
+{{- if and $values.dwsSettings.maxRunDurationSeconds (gt (len $withGpus) 1) -}}
+  {{- include "pilothouse.notice" (list . "queued flex-start is reported to take one set of GPU pods, and this run has {}; use `pilothouse deploy --prepare`, and `pilothouse export` afterwards" (join ", " $withGpus)) -}}
+{{- end -}}
+{{- include "pilothouse.topology" . -}}
+
+{{- $selector := deepCopy .pod.capacity.selector -}}
+{{- with $run.platform.accelerator }}{{ $_ := set $selector "cloud.google.com/gke-accelerator" . }}{{ end -}}
+{{- range list $values.nodeSelector $values.workload.nodeSelector -}}
+  {{- range $label, $value := . }}{{ with include "pilothouse.text" $value }}{{ $_ := set $selector $label . }}{{ end }}{{ end -}}
+{{- end -}}
+{{- range $label, $value := .pod.capacity.selector -}}
+  {{- if ne (get $selector $label) $value }}{{ include "pilothouse.refuse" (list $ "nodeSelector sets {} to {}, and capacity sets it to {}; keep one" $label (get $selector $label) $value) }}{{ end -}}
+{{- end -}}
+{{- $_ := set .pod "nodeSelector" $selector -}}
+
+{{- $lists := dict -}}
+{{- range $key := list "targetNodepools" "targetNodes" "avoidNodes" }}{{ $_ := set $lists $key (get $values $key | include "pilothouse.words" | fromJsonArray) }}{{ end -}}
+{{- $usable := uniq $lists.targetNodes -}}
+{{- range $lists.avoidNodes }}{{ $usable = without $usable . }}{{ end -}}
+{{- if and $lists.targetNodes (lt (len $usable) (int $run.nodes)) -}}
+  {{- include "pilothouse.refuse" (list . "targetNodes leaves {} usable nodes and the run needs {}; list more, or lower workload.gpus" (len $usable) $run.nodes) -}}
+{{- end -}}
+{{- $expressions := list -}}
+{{- range list (list "targetNodepools" "cloud.google.com/gke-nodepool" "In") (list "targetNodes" "kubernetes.io/hostname" "In") (list "avoidNodes" "kubernetes.io/hostname" "NotIn") -}}
+  {{- if get $lists (first .) }}{{ $expressions = append $expressions (dict "key" (index . 1) "operator" (last .) "values" (get $lists (first .))) }}{{ end -}}
+{{- end -}}
+{{- $affinity := $values.affinity | default dict | deepCopy -}}
+{{- if $expressions -}}
+  {{- /* Terms are alternatives, so each of the user's must carry our expressions. */ -}}
+  {{- $required := "requiredDuringSchedulingIgnoredDuringExecution" -}}
+  {{- $terms := dig "nodeAffinity" $required "nodeSelectorTerms" (list dict) $affinity -}}
+  {{- range $terms }}{{ $_ := set . "matchExpressions" (concat (.matchExpressions | default list) $expressions) }}{{ end -}}
+  {{- $_ := set $affinity "nodeAffinity" (set ($affinity.nodeAffinity | default dict) $required (dict "nodeSelectorTerms" $terms)) -}}
+{{- end -}}
+{{- $_ := set .pod "affinity" $affinity -}}
+{{- end -}}
+
+{{- define "pilothouse.topology" -}}
+{{- $run := .run }}{{ $nodes := int $run.nodes -}}
+{{- $rack := int $run.platform.nodesPerRack -}}
+{{- $prefix := "kueue.x-k8s.io/podset-" -}}
+{{- $sizeKey := print $prefix "slice-size" }}{{ $levelKey := print $prefix "slice-required-topology" -}}
+{{- $request := dict -}}
+{{- range $key, $value := .values.tasSettings.topologyRequest -}}
+  {{- if not (hasPrefix "kueue.x-k8s.io/" $key) -}}
+    {{- include "pilothouse.refuse" (list $ "tasSettings.topologyRequest has the key {}, which is no Kueue annotation; in --set, write its dots as \\." $key) -}}
+  {{- end -}}
+  {{- with include "pilothouse.text" $value }}{{ $_ := set $request $key . }}{{ end -}}
+{{- end -}}
+{{- $scopes := pick $request (print $prefix "required-topology") (print $prefix "preferred-topology") (print $prefix "unconstrained-topology") -}}
+{{- if gt (len $scopes) 1 -}}
+  {{- include "pilothouse.refuse" (list . "tasSettings.topologyRequest has {}; Kueue takes only one, so set the others to null" (keys $scopes | sortAlpha | join " and ")) -}}
+{{- else if and (not $scopes) (ne $run.platform.name "local") (ne (dig "capacity" "type" "" $run) "flex-start") -}}
+  {{- /* Flex-start nodes come after admission, so Google's queues for them have no topology, and refuse a request for one. */ -}}
+  {{- $_ := set $request (print $prefix "preferred-topology") (gt $rack 1 | ternary "cloud.google.com/gce-topology-block" "kubernetes.io/hostname") -}}
+{{- end -}}
+
+{{- $size := 0 -}}
+{{- if or (hasKey $request $sizeKey) (hasKey $request $levelKey) (and (gt $rack 1) (not $scopes) (ne $run.engine "probe")) -}}
+  {{- /* The largest slice that fits a rack and divides the pods, if possible without cutting a group that talks over NVLink. */ -}}
+  {{- $l := .sizes -}}
+  {{- $group := gt $l.ep 1 | ternary (mul $l.ep $l.etp) (mul $l.tp $l.cp) -}}
+  {{- $sizes := list }}{{ $whole := list -}}
+  {{- range untilStep 1 (add1 $rack | int) 1 -}}
+    {{- if not (mod $nodes .) -}}
+      {{- $sizes = append $sizes . -}}
+      {{- if not (mod (mul . $run.gpusPerNode) $group) }}{{ $whole = append $whole . }}{{ end -}}
+    {{- end -}}
+  {{- end -}}
+  {{- if hasKey $request $sizeKey }}{{ $_ := set $run "sliceSizeGiven" true }}{{ end -}}
+  {{- $text := get $request $sizeKey | default ($whole | default $sizes | last | toString) -}}
+  {{- $level := get $request $levelKey | default "cloud.google.com/gce-topology-subblock" -}}
+  {{- $size = atoi $text -}}
+  {{- if or (lt $size 1) (mod $nodes (max $size 1)) -}}
+    {{- include "pilothouse.problem" (list . "slice" "the slice size {} does not divide the {} pods, and Kueue would leave the rest waiting for ever; set {} to one of {}, or leave it out" $text $nodes $sizeKey (join ", " $sizes)) -}}
+  {{- else if and (gt $rack 1) (gt $size $rack) (hasSuffix "subblock" $level) -}}
+    {{- include "pilothouse.problem" (list . "slice in rack" "the slice size {} is more than the {} nodes of a rack; set {} to one of {}, or leave it out" $size $rack $sizeKey (join ", " $sizes)) -}}
+  {{- end -}}
+  {{- $_ := set $request $sizeKey (toString $size) }}{{ $_ := set $request $levelKey $level -}}
+{{- end -}}
+{{- if and (gt $rack 1) (gt $nodes $rack) (get $request (print $prefix "required-topology") | hasSuffix "subblock") -}}
+  {{- include "pilothouse.problem" (list . "subblock" "{} pods cannot all be in one subblock, which is a rack of {} nodes; require cloud.google.com/gce-topology-block in tasSettings.topologyRequest" $nodes $rack) -}}
+{{- end -}}
+{{- $_ := set $run "sliceSize" $size -}}
+{{- $_ := set $run "topology" $request -}}
+{{- end -}}

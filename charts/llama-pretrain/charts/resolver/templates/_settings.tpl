@@ -1,0 +1,70 @@
+{{/* settings: what the user set under `training`, then what the overrides in the arguments set. */}}
+{{- define "pilothouse.settings" -}}
+{{- $training := .values.training -}}
+{{- $_ := merge .run (dict "engine" ($training.engine | default "bridge") "mode" ($training.mode | default "benchmark") "task" ($training.task | default "pretrain")) -}}
+{{- if .values.trial }}{{ $_ := set .run "trial" true }}{{ end -}}
+{{- $_ := set .pod "safeStart" (or (eq .run.mode "train") (not (empty .values.trial))) -}}
+{{- range $key, $value := omit $training "engine" "mode" "task" -}}
+  {{- $group := kindIs "map" $value -}}
+  {{- range $child, $leaf := ternary $value (dict "" $value) $group -}}
+    {{- if include "pilothouse.text" $leaf }}{{ $_ := set $.settings (print $key (ternary "." "" $group) $child) $leaf }}{{ end -}}
+  {{- end -}}
+{{- end -}}
+
+{{- $arguments := list -}}
+{{- range concat (.values.workload.defaultArguments | default list) (.values.workload.arguments | default list) -}}
+  {{- include "pilothouse.exactNumber" (list $ "one of workload.arguments" .) -}}
+  {{- if not (kindIs "invalid" .) }}{{ $arguments = append $arguments (include "pilothouse.text" .) }}{{ end -}}
+{{- end -}}
+{{- $_ := set .run "arguments" $arguments -}}
+{{- if eq .run.engine "probe" }}{{ include "pilothouse.nothingToTrain" . }}{{ end -}}
+{{- include "pilothouse.settingsAsText" . -}}
+{{- if .run.arguments }}{{ include "pilothouse.overrides" . }}{{ end -}}
+{{- end -}}
+
+{{/* allocation.settings. Numbers go as text, so that Python reads the digits that the user wrote. */}}
+{{- define "pilothouse.settingsAsText" -}}
+{{- $texts := dict -}}
+{{- range $key, $value := .settings -}}
+  {{- if kindIs "slice" $value -}}
+    {{- $words := list }}{{ range $value }}{{ $words = append $words (include "pilothouse.text" .) }}{{ end -}}
+    {{- $_ := set $texts $key $words -}}
+  {{- else -}}
+    {{- $_ := set $texts $key (kindIs "bool" $value | ternary $value (include "pilothouse.text" $value)) -}}
+  {{- end -}}
+{{- end -}}
+{{- /* Its text is in run.model already. */ -}}
+{{- if $texts.modelConfig }}{{ $_ := set $texts "modelConfig" "config.json" }}{{ end -}}
+{{- $_ := set .allocation "settings" $texts -}}
+{{- end -}}
+
+{{/* Takes from the overrides the sizes and folders that the manifests follow. `resolve()` refuses a bad one. */}}
+{{- define "pilothouse.overrides" -}}
+{{- $keys := get (.root.Files.Get "data/override-keys.yaml" | fromYaml) .run.engine | default dict -}}
+{{- range .run.arguments -}}
+  {{- $parts := splitn "=" 2 . -}}
+  {{- $setting := get $keys (trimAll "+~ " $parts._0) -}}
+  {{- $text := $parts._1 | default "" | trim | trimAll "'\"" -}}
+  {{- $null := has (lower $text) (list "null" "none") -}}
+  {{- if has $setting (list "parallelism.layout" "checkpoint.folder" "checkpoint.loadFrom" "checkpoint.pretrained") -}}
+    {{- $_ := set $.settings $setting (ternary "" $text $null) -}}
+  {{- else if and $setting (regexMatch "^[1-9][0-9]{0,8}$" $text) -}}
+    {{- $_ := set $.settings $setting (int $text) -}}
+  {{- else if or (and $null (has $setting (list "parallelism.vp" "parallelism.etp"))) (and (eq $text "0") (hasPrefix "validation." $setting)) -}}
+    {{- $_ := set $.settings $setting 0 -}}
+  {{- else if eq $setting "fsdp" -}}
+    {{- $_ := set $.settings $setting (eq (lower $text) "true") -}}
+  {{- end -}}
+{{- end -}}
+{{- end -}}
+
+{{/* The probe engine can be laid over a run's values, for its image, network and queue. */}}
+{{- define "pilothouse.nothingToTrain" -}}
+{{- if or .settings .run.arguments .values.workload_launcher (ne .run.mode "benchmark") (ne .run.task "pretrain") -}}
+  {{- include "pilothouse.notice" (list . "the probe engine trains nothing, so the other values under training, the arguments and the launcher have no effect") -}}
+{{- end -}}
+{{- $_ := set . "settings" dict -}}
+{{- range $key, $value := dict "mode" "benchmark" "task" "pretrain" "arguments" list }}{{ $_ := set $.run $key $value }}{{ end -}}
+{{- $_ := unset .values.training "modelConfig" -}}
+{{- range list "onLossSpike" "maxRollbacks" "stragglerReport" }}{{ $_ := unset $.values.resilience . }}{{ end -}}
+{{- end -}}

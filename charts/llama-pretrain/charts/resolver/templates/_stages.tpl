@@ -1,0 +1,91 @@
+{{/* run.stages, one replicated job each in the order they run, and the folders that they write. */}}
+{{- define "pilothouse.stages" -}}
+{{- $run := .run }}{{ $s := .settings -}}
+{{- $_ := set $run "stages" list -}}
+{{- $tunes := and (ne $run.task "pretrain") (ne $run.engine "custom") -}}
+{{- $trains := or (eq $run.engine "custom") (dig "finetune.train" true $s) -}}
+{{- if and (ne $run.engine "custom") (or $tunes $s.weights (get $s "data.raw")) }}{{ include "pilothouse.preparation" . }}{{ end -}}
+{{- if $trains -}}
+  {{- $_ := set $run "stages" (append $run.stages (dict "name" (ternary "train" "workload" $tunes) "nodes" $run.nodes "gpusPerNode" $run.gpusPerNode "trains" true)) -}}
+{{- end -}}
+{{- if ne $run.engine "custom" }}{{ include "pilothouse.export" . }}{{ end -}}
+{{- if not $run.stages -}}
+  {{- include "pilothouse.refuse" (list . "training.finetune.train=false leaves no stage to run; turn on the import or the data stage, and unset training.dryRun") -}}
+{{- end -}}
+
+{{- /* JobSet names a pod RELEASE-JOB-0-INDEX-xxxxx, and its Service after the release. */ -}}
+{{- $longest := 53 -}}
+{{- range $run.stages }}{{ $longest = min $longest (sub 53 (add (len .name) (sub .nodes 1 | toString | len))) }}{{ end -}}
+{{- if gt (len $run.name) (int $longest) -}}
+  {{- include "pilothouse.refuse" (list . "the release name {} is too long: it has {} characters, and with {} pods at most {} fit in a 63-character pod name; choose a shorter one" $run.name (len $run.name) $run.nodes $longest) -}}
+{{- else if not (regexMatch "^[a-z]([-a-z0-9]*[a-z0-9])?$" $run.name) -}}
+  {{- include "pilothouse.refuse" (list . "the release name {} cannot name a JobSet; start with a letter, and use only lower-case letters, digits and -" $run.name) -}}
+{{- end -}}
+{{- end -}}
+
+{{/* Kueue adds up the requests of all stages, so only what cannot run without a GPU asks for one. NVIDIA's trainers convert a model on CUDA. */}}
+{{- define "pilothouse.convertingGpus" }}{{ eq .run.engine "smoke" | ternary 0 1 }}{{ end -}}
+
+{{/* run.finetune.folder, and the stages before training. */}}
+{{- define "pilothouse.preparation" -}}
+{{- $run := .run }}{{ $s := .settings }}{{ $pretrained := $run.checkpoint.pretrained }}{{ $tunes := ne $run.task "pretrain" -}}
+{{- $folder := get $s "finetune.folder" | default .values.workload.nemoHome | default (include "pilothouse.inArtifacts" (list . (ternary "finetune" "prepared" $tunes))) -}}
+{{- if not (include "pilothouse.durable" (list . $folder)) -}}
+  {{- include "pilothouse.refuse" (list . "training.task={} needs shared storage for the model and the data, and {}; put training.finetune.folder on a writable PVC or bucket mount, or set artifacts.bucket" $run.task (empty $folder | ternary "there is no folder for them" (print $folder " is on no writable bucket or PVC"))) -}}
+{{- end -}}
+{{- $_ := set $run "finetune" (dict "folder" $folder) -}}
+
+{{- $own := or (get $s "data.raw") (get $s "data.chat") -}}
+{{- $prepared := get $s "finetune.prepared" }}{{ $trains := dig "finetune.train" true $s -}}
+{{- $loads := or $tunes $s.weights (get $s "finetune.source") | empty | not -}}
+{{- $imports := and $loads (dig "finetune.import" (not $pretrained) $s) -}}
+{{- $_ := set .allocation "imports" $imports -}}
+{{- $stages := list -}}
+{{- if $imports }}{{ $stages = append $stages (dict "name" "import" "nodes" 1 "gpusPerNode" (include "pilothouse.convertingGpus" . | int)) }}{{ end -}}
+{{- if and (or $tunes $own) (dig "finetune.prepareData" true $s) -}}
+  {{- $stages = append $stages (dict "name" "data" "nodes" (dig "data.pods" 1 $s | int) "gpusPerNode" 0) -}}
+{{- end -}}
+{{- if $prepared -}}
+{{- else if and $s.dryRun $stages -}}
+  {{- include "pilothouse.notice" (list . "a dry run imports no model and prepares no data") -}}
+{{- else -}}
+  {{- $_ := set $run "stages" $stages -}}
+  {{- if and (or $imports $own) $stages $trains $run.preset .values.queue -}}
+    {{- include "pilothouse.notice" (list . "Kueue reserves all {} GPUs during the stages before training, and by default evicts a run that is not training after 30 minutes; `pilothouse deploy --prepare` runs them first, alone" (add $run.gpus (ternary 1 0 $imports))) -}}
+  {{- end -}}
+{{- end -}}
+{{- end -}}
+
+{{/* run.export.folder, and the stage that writes it. */}}
+{{- define "pilothouse.export" -}}
+{{- $run := .run }}{{ $s := .settings }}{{ $trains := dig "finetune.train" true $s -}}
+{{- $on := dig "export.enabled" (or (hasKey $s "export.folder") (not (empty (get $s "export.merge")))) $s -}}
+{{- if and $on (not $s.dryRun) (or $trains (get $s "finetune.prepared")) -}}
+  {{- $folder := get $s "export.folder" | include "pilothouse.text" | default (include "pilothouse.inArtifacts" (list . "export")) -}}
+  {{- /* On the user's own machine, a relative path starts from where they ran the command. */ -}}
+  {{- if and $folder $run.embedded .values.workingFolder (not (regexMatch "^(/|[a-z0-9]+://)" $folder)) -}}
+    {{- $folder = print .values.workingFolder "/" $folder -}}
+  {{- end -}}
+  {{- $_ := set $run "export" (dict "folder" (clean $folder)) -}}
+  {{- $waits := and $trains (not (empty .values.queue)) (not $run.embedded) -}}
+  {{- $taken := list $run.artifacts.folder $run.checkpoint.folder (dig "finetune" "folder" "" $run) -}}
+  {{- range .pod.mounts }}{{ $taken = append $taken .path }}{{ end -}}
+  {{- if not $run.checkpoint.folder -}}
+    {{- /* Train mode has asked for that folder already. */ -}}
+    {{- if ne $run.mode "train" }}{{ include "pilothouse.refuse" (list . "an export reads the last checkpoint, and this run saves none; set training.mode=train") }}{{ end -}}
+  {{- else if not (and (hasPrefix "/" $folder) (include "pilothouse.durable" (list . $folder))) -}}
+    {{- include "pilothouse.refuse" (list . "the export needs durable storage, and {}; put training.export.folder on a writable bucket or PVC mount, or set artifacts.bucket" (empty $folder | ternary "there is no folder for it" (print $folder " is on none"))) -}}
+  {{- else if has $run.export.folder $taken -}}
+    {{- include "pilothouse.refuse" (list . "training.export.folder={} holds other things; name a folder of its own, such as {}/export" $folder $run.export.folder) -}}
+  {{- else if and $waits (eq (toString .values.checks.earlyStop) "false") -}}
+    {{- include "pilothouse.refuse" (list . "in a queue the export waits for the last step, which checks.earlyStop=false lets the run leave out; export afterwards, with `pilothouse export`") -}}
+  {{- end -}}
+  {{- $stage := dict "name" "export" "nodes" 1 "gpusPerNode" (include "pilothouse.convertingGpus" . | int) -}}
+  {{- /* Kueue evicts a JobSet that is not ready in time, and counts one as ready only while all its jobs have started. */ -}}
+  {{- if $waits }}{{ $_ := set $stage "waits" true }}{{ end -}}
+  {{- if and $waits $stage.gpusPerNode -}}
+    {{- include "pilothouse.notice" (list . "Kueue reserves one more GPU for the export from the start; to keep its node free during a long run, use `pilothouse export` afterwards instead") -}}
+  {{- end -}}
+  {{- $_ := set $run "stages" (append $run.stages $stage) -}}
+{{- end -}}
+{{- end -}}

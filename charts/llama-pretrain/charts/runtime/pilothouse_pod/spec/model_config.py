@@ -1,0 +1,159 @@
+"""Whether the trainer would build the very model that the user's config.json describes.
+
+The chart has read the sizes from it, since the number of GPUs follows from them.
+"""
+
+import json
+import re
+from typing import Any
+
+from pilothouse_pod.spec.allocation import Draft
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.run import Model
+
+Config = dict[str, Any]
+# The quantisation that a class's import undoes. Any other would be read as the stored numbers, without their scales.
+UNQUANTISED = {"DeepseekV3": "fp8", "DeepseekV4": "fp8", "MiMoV2Flash": "fp8", "MiniMaxM2": "fp8", "GptOss": "mxfp4"}
+# Bridge reads these in any family, and so would build what transformers cannot load.
+_OF_SOME_FAMILIES = (
+    *("num_local_experts", "n_routed_experts", "num_experts", "moe_intermediate_size", "n_shared_experts"),
+    *("first_k_dense_replace", "n_group", "q_lora_rank", "kv_lora_rank", "num_nextn_predict_layers", "use_qk_norm"),
+)
+_LLAMA3_ROPE = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+_OWN_TRAINER = "change it, or bring your own trainer with training.engine=custom"
+
+
+def config_of(model: Model) -> Config:
+    """NaN and Infinity count as null, as they do in the chart."""
+    return dict(json.loads(model.config, parse_constant=lambda _: None))
+
+
+def class_of(config: Config) -> str:
+    """Without ForCausalLM."""
+    return str(config["architectures"][0]).removesuffix("ForCausalLM")
+
+
+def check_model_config(draft: Draft) -> None:
+    model, family = draft.run.model, draft.allocation.family
+    if not (model and model.config and engine_of(draft.run).built_in):
+        return
+    config = family.get("defaults", {}) | config_of(model)
+    if family:
+        _check_features(draft, config, family)
+        _check_layer_types(draft, config, family, model)
+        _check_rope(draft, config, family, model)
+        _check_routing(draft, config, model)
+    quantised = config.get("quantization_config")
+    method = quantised.get("quant_method") if isinstance(quantised, dict) else None
+    if method and draft.allocation.imports and method != UNQUANTISED.get(class_of(config)):
+        draft.refuse(
+            f"the model's config says that its weights are quantised by {method!s:.40}, which the import cannot undo; "
+            "use the original weights and their config"
+        )
+
+
+def _check_features(draft: Draft, config: Config, family: Config) -> None:
+    kind = config["model_type"]
+    if class_of(config) != family["class"]:
+        draft.refuse(
+            f"training.modelConfig has model_type={kind}, whose class is {family['class']}ForCausalLM, and its "
+            f"architectures name {config['architectures'][0]:.60}; make them agree"
+        )
+    for key, only in sorted({"hidden_act": "silu", "partial_rotary_factor": 1, **family.get("needs", {})}.items()):
+        if config.get(key) not in (None, "") and not _same(config[key], only):
+            draft.refuse(
+                f"training.modelConfig has {key}={_shown(config[key])}, and the trainer builds a {kind} only with "
+                f"{_shown(only)}; {_OWN_TRAINER}"
+            )
+    for key in ("rope_theta", "rms_norm_eps"):
+        if key in config and not (_is_number(config[key]) and config[key] > 0):
+            draft.refuse(f"training.modelConfig needs {key} as a number above 0, and has {_shown(config[key])}")
+    own = {*family.get("defaults", ()), *(["use_qk_norm"] if family.get("qkNorm") else [])}
+    for key in _OF_SOME_FAMILIES:
+        if config.get(key) and re.sub("^(num_local|n_routed)_", "num_", key) not in own:
+            draft.refuse(
+                f"training.modelConfig has {key}={_shown(config[key])}, which is no setting of a {kind}; "
+                "remove it, or correct model_type"
+            )
+
+
+def _check_layer_types(draft: Draft, config: Config, family: Config, model: Model) -> None:
+    if not config.get("layer_types"):
+        return
+    layers, alternate = config["num_hidden_layers"], family.get("windows") == "alternate"
+    built = ["sliding_attention" if alternate and index % 2 == 0 else "full_attention" for index in range(layers)]
+    if family.get("windows") == "all" or config["layer_types"] != built:
+        draft.refuse(
+            f"training.modelConfig has layer_types that the trainer would ignore: the {layers} layers of a "
+            f"{config['model_type']} {'alternate, from a sliding one' if alternate else 'are all alike'}; "
+            "remove the key"
+        )
+
+
+def _check_rope(draft: Draft, config: Config, family: Config, model: Model) -> None:
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(rope, dict) or (rope.get("factor") and not (rope.get("rope_type") or rope.get("type"))):
+        draft.refuse(
+            f"training.modelConfig has the RoPE scaling {_shown(rope)}, which names no kind; "
+            'write it as {"rope_type": "linear", "factor": 4.0}'
+        )
+        return
+    kind, factor = str(rope.get("rope_type") or rope.get("type") or "default"), rope.get("factor")
+    if kind not in ("default", *family["rope"]):
+        draft.refuse(
+            f"training.modelConfig scales RoPE by {kind:.40}, which the trainer cannot build in a "
+            f"{config['model_type']}; use {', '.join(family['rope'])}, or none"
+        )
+        return
+    if kind != "default" and not (_is_number(factor) and float(factor or 0) >= 1):
+        draft.refuse(
+            f"training.modelConfig scales RoPE by {kind} with factor={_shown(factor)}; give a number of 1 or more"
+        )
+        return
+    fixed: Config = {"partial_rotary_factor": 1}
+    if engine_of(draft.run).megatron and kind == "llama3":
+        fixed |= _LLAMA3_ROPE
+        rope = dict.fromkeys(_LLAMA3_ROPE) | rope  # transformers needs all three, so one that is absent is wrong too
+    elif engine_of(draft.run).megatron and kind == "yarn":
+        fixed |= {"attention_factor": None} if rope.get("attention_factor") else {}
+        fixed |= {"truncate": True} if model.kv_lora_rank else {}
+    for key, only in sorted(fixed.items()):
+        if key in rope and not _same(rope[key], only):
+            draft.refuse(
+                f"training.modelConfig has {key}={_shown(rope[key])} in its RoPE settings, and the trainer builds a "
+                f"{config['model_type']} only with {_shown(only)}; {_OWN_TRAINER}"
+            )
+
+
+def _check_routing(draft: Draft, config: Config, model: Model) -> None:
+    if model.experts and model.topk == 1 and config.get("norm_topk_prob") is not False:
+        draft.refuse(
+            "training.modelConfig has num_experts_per_tok=1, and with a weight that is always 1 the router cannot "
+            "learn; use 2 or more"
+        )
+    elif model.experts and model.kv_lora_rank:
+        groups, chosen = (int(config[key]) if _is_number(config[key]) else 0 for key in ("n_group", "topk_group"))
+        if not 1 <= chosen <= groups or model.experts % groups:
+            draft.refuse(
+                f"training.modelConfig has n_group={groups} and topk_group={chosen}; the first must divide its "
+                f"{model.experts} experts, and the second be from 1 to the first"
+            )
+        elif chosen < groups and model.topk // chosen != 2:
+            draft.refuse(
+                f"training.modelConfig has num_experts_per_tok={model.topk} and topk_group={chosen}; Megatron ranks "
+                "the groups as transformers does only if the first is twice the second, so change either, "
+                "or set topk_group to n_group"
+            )
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def _same(value: Any, wanted: Any) -> bool:
+    """As in JSON, where 1.0 is 1 and true is not."""
+    return bool(value == wanted) and isinstance(value, bool) == isinstance(wanted, bool)
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))[:60]

@@ -1,0 +1,193 @@
+"""`resolve()` turns what the chart rendered into the run. The pod and the `pilothouse` command both call it."""
+
+import json
+
+from pilothouse_pod.records import jsonform
+from pilothouse_pod.spec.allocation import Allocation, Draft
+from pilothouse_pod.spec.checkpoints import resolve_checkpoints
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.inputs import resolve_data, resolve_preparation, resolve_validation
+from pilothouse_pod.spec.model_config import check_model_config
+from pilothouse_pod.spec.reading import read_settings, refuse_unsupported, rules_of
+from pilothouse_pod.spec.run import Probe, Run
+from pilothouse_pod.spec.settings import SETTINGS
+from pilothouse_pod.spec.sizes import resolve_length, resolve_sizes
+from pilothouse_pod.spec.tuning import resolve_tuning
+
+
+def resolve(allocation: Allocation) -> Run:
+    """It raises nothing for the user's mistakes. They are in `Run.refusals`, and a run that has any must not start."""
+    draft = Draft(allocation, allocation.run)
+    for step in _STEPS:
+        step(draft)
+    if engine_of(draft.run).built_in:
+        rules_of(draft.run.engine).check(draft)
+    refusals = draft.run.refusals + (draft.run.problems if draft.run.check_layout else ())
+    draft.set(refusals=tuple(dict.fromkeys(refusals)))
+    return draft.run
+
+
+def resolve_json(text: str | bytes) -> Run:
+    return resolve(jsonform.load(Allocation, json.loads(text)))
+
+
+def _copy_plain_settings(draft: Draft) -> None:
+    """Each goes to its field as it is."""
+    for setting in SETTINGS.values():
+        value = draft.get(setting.key)
+        if setting.field and value is not None:
+            part, _, name = setting.field.rpartition(".")
+            if part:
+                draft.set_in(part, **{name: value})
+            else:
+                draft.set(**{name: value})
+
+
+def _check_schedule(draft: Draft) -> None:
+    run = draft.run
+    if run.learning_rate is not None and (run.min_learning_rate or 0) > run.learning_rate:
+        draft.refuse(
+            f"training.minLearningRate={run.min_learning_rate:g} is above "
+            f"training.learningRate={run.learning_rate:g}; lower it"
+        )
+    if run.steps and (run.warmup_steps or 0) >= run.steps:
+        draft.refuse(f"training.warmupSteps={run.warmup_steps} must be below training.steps={run.steps}")
+
+
+def _resolve_outputs(draft: Draft) -> None:
+    ranks = []
+    for word in draft.get("profile.ranks"):
+        if word.isascii() and word.isdecimal() and len(word) < 10 and int(word) < draft.run.gpus:
+            ranks.append(int(word))
+        else:
+            draft.refuse(f"training.profile.ranks has {word}; ranks run from 0 to {draft.run.gpus - 1}")
+    end_step = draft.get("profile.endStep") or draft.run.profile.start_step + 1
+    draft.set_in("profile", end_step=end_step, ranks=tuple(ranks))
+
+    run, profile = draft.run, draft.run.profile
+    if not (profile.nsys or profile.pytorch or profile.memory):
+        for key in ("profile.endStep", "profile.ranks", "profile.startStep"):
+            if key in draft.given:
+                draft.refuse(
+                    f"training.{key} is set but no profiler is on; set training.profile.nsys, .pytorch or .memory"
+                )
+    elif profile.nsys and profile.pytorch:
+        draft.refuse("training.profile.nsys and training.profile.pytorch cannot run together; choose one")
+    elif run.steps and not profile.start_step < end_step <= run.steps:
+        draft.refuse(
+            f"the profile from step {profile.start_step} to step {end_step} does not fit in {run.steps} steps; "
+            "change training.profile.startStep, .endStep or training.steps"
+        )
+    if (run.wandb.name or run.wandb.entity) and not run.wandb.project:
+        draft.refuse("training.wandb has no project, so nothing would be logged; set training.wandb.project")
+
+
+def _resolve_export(draft: Draft) -> None:
+    """The chart has decided whether there is one, and its folder."""
+    run = draft.run
+    if not run.export.folder:
+        return
+    draft.set_in("export", merge=bool(draft.get("export.merge")), step=draft.get("export.step"))
+    if draft.get("export.merge") and run.task != "lora":
+        draft.refuse(
+            f"training.export.merge is for an adapter, and training.task={run.task} exports a whole model anyway; "
+            "unset it"
+        )
+    elif run.tuning.fsdp:
+        draft.refuse(
+            "the trainer's exporter cannot read FSDP's checkpoints; train without FSDP, "
+            "with another training.variant or training.precision if the preset has it"
+        )
+
+
+def _resolve_checks(draft: Draft) -> None:
+    def is_on(name: str) -> bool:
+        return draft.allocation.checks.get(name) is not False
+
+    draft.set(
+        check_layout=is_on("layout"),
+        check_masked_failure=is_on("maskedFailure"),
+        check_artifacts=is_on("artifacts"),
+        check_hardware=is_on("hardware") and not draft.run.embedded,
+        check_settings=is_on("settings"),
+        check_early_stop=is_on("earlyStop"),
+    )
+
+
+def _resolve_monitors(draft: Draft) -> None:
+    run, engine, given = draft.run, engine_of(draft.run), draft.allocation.resilience
+    draft.set_in(
+        "resilience",
+        watchdog=given.get("watchdog", engine.built_in or engine.only_probes),
+        max_attempts_without_progress=int(given.get("maxAttemptsWithoutProgress", 3)),
+        straggler_report_s=given.get("stragglerReport", 0),
+    )
+    if "stragglerReport" in given and not engine.has_script:
+        draft.refuse(
+            f"resilience.stragglerReport is a feature of Megatron-Bridge, and the engine is {run.engine}; unset it"
+        )
+    elif "stragglerReport" in given and (run.profile.nsys or run.profile.pytorch):
+        draft.refuse(
+            "resilience.stragglerReport and training.profile both need CUPTI, which serves one at a time; unset one"
+        )
+
+    if given.get("onLossSpike") != "rollback":
+        if "maxRollbacks" in given:
+            draft.refuse(
+                "resilience.maxRollbacks is set but a spike is only recorded; set resilience.onLossSpike=rollback"
+            )
+        return
+    draft.set_in("resilience", max_rollbacks=int(given.get("maxRollbacks", 6)))
+    if not SETTINGS["checkpoint.skipSteps"].works_on(run.engine):
+        draft.refuse(
+            f"resilience.onLossSpike=rollback must be able to skip batches, which the {run.engine} engine cannot; "
+            "use alert"
+        )
+    elif not (run.checkpoint.folder and run.resilience.max_restarts):
+        draft.refuse(
+            "resilience.onLossSpike=rollback needs checkpoints and restarts; "
+            "set training.mode=train, and workload.max_workload_restarts above 0"
+        )
+
+
+def _resolve_probe(draft: Draft) -> None:
+    run, given = draft.run, draft.allocation.probe
+    only_probes = engine_of(run).only_probes
+    if "burnIn" in given and not only_probes:
+        draft.refuse(
+            f"probe.burnIn={given['burnIn']}s would delay every attempt; "
+            "use it with the probe recipe, or `pilothouse accept --burn-in`"
+        )
+    if only_probes or draft.allocation.checks.get("probe", run.mode == "train" and not run.embedded):
+        probe = Probe(
+            enabled=True,
+            timeout_s=given.get("timeout", Probe.timeout_s),
+            burn_in_s=given.get("burnIn", 0),
+            pass_mark=0.0 if run.embedded else draft.allocation.pass_mark,
+            racks=given.get("racks", {}),
+        )
+        draft.set(probe=probe)
+    elif given:
+        draft.notice("the values under probe have no effect, as the probe is off; set checks.probe=true")
+
+
+# In order. A step may read what those before it have set.
+_STEPS = (
+    read_settings,
+    refuse_unsupported,
+    _copy_plain_settings,
+    _resolve_checks,
+    check_model_config,
+    resolve_sizes,
+    resolve_length,
+    _check_schedule,
+    _resolve_outputs,
+    resolve_tuning,
+    resolve_data,
+    resolve_validation,
+    resolve_checkpoints,
+    resolve_preparation,
+    _resolve_export,
+    _resolve_monitors,
+    _resolve_probe,
+)

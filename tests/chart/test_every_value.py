@@ -30,8 +30,9 @@ VALUES = generate_values.read_values((CHART / "values.yaml").read_text())
 KINDS = {".".join(value.path): value.kind for value in VALUES if value.kind}
 BASE = {"artifacts.bucket": "logs", "queue": "q", "checks.layout": False}
 BASES = {
-    "bridge": {"training.model": "llama3_70b", "training.precision": "bf16"},
-    "nemo2": {"training.model": "llama3_70b"},
+    "bridge": {"training.model": "llama3_8b", "training.precision": "bf16"},
+    "nemo2": {"training.model": "llama3_8b"},
+    "smoke": {"training.model": "tiny_llama"},
     "custom": {"workload_launcher": "exit 0"},
 }
 CONFIG = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 4, "hidden_size": 64}
@@ -57,11 +58,11 @@ SAMPLES_BY_KIND = {
 SAMPLES = {  # a pattern of keys -> values, of which one must have an effect
     "platform": ("a4",),
     "training.engine": ("smoke", "probe"),
-    "training.model": ("llama3_8b", "gpt3_175b"),
+    "training.model": ("llama3_70b",),
     "training.modelConfig": (json.dumps(CONFIG),),
     "training.(weights|finetune.source|data.tokenizer)": ("org/other",),
     "training.precision": ("fp8_cs", "bf16"),
-    "training.variant": ("v1", "v2"),
+    "training.variant": ("v1", "128gpus"),
     "training.tokens": ("1B",),
     "training.parallelism.layout": ("Et*40|t*40L",),
     "training.cudaGraphScope": ("attn", "full_iteration"),
@@ -90,6 +91,7 @@ BESIDE = {  # a pattern of keys -> the values without which they do not apply
     "estimating": {"training.model": "gpt3_5b", "training.parallelism.tp": 1},
     "training.mode": {"training.data.allowMock": True},
     "training.modelConfig": {"training.model": None, "training.parallelism.tp": 1},
+    "training.variant": {"training.model": "llama31_405b"},
     "training.tokens": {"training.globalBatchSize": 256, "training.sequenceLength": 1024},
     "training.trustRemoteCode": {"training.weights": "org/model"},
     "training.cudaGraphScope": {"training.cudaGraphs": True},
@@ -103,8 +105,10 @@ BESIDE = {  # a pattern of keys -> the values without which they do not apply
     "training.data.allowMock": {"training.mode": "train"},
     "training.checkpoint.rollbackId": SAVES | {"training.checkpoint.step": 5},
     "training.checkpoint.(keep.*|async|step|takeOver|reshardable|loadFrom)": SAVES,
+    "training.finetune.import": SFT | {"training.finetune.train": False},
     "training.finetune.*": SFT,
-    "training.export.merge": SAVES | {"training.task": "lora", "training.export.enabled": True},
+    "training.export.merge": SAVES
+    | {"training.task": "lora", "training.parallelism.tp": 1, "training.export.enabled": True},
     "training.export.step": SAVES | {"training.export.enabled": True},
     "training.export.*": SAVES,
     "training.profile.(startStep|endStep|ranks)": {"training.profile.nsys": True},
@@ -126,13 +130,16 @@ READ_IN_THE_POD = (
     *("watchdog", "dns_timeout_s", "startup_timeout_s", "step_timeout_s", "save_timeout_s", "step_time_s"),
     *("max_attempts_without_progress", "max_rollbacks", "straggler_report_s", "stop_at_uptime_s", "image_nccl"),
     *("check_artifacts", "check_hardware", "check_masked_failure", "check_settings", "check_early_stop"),
-    *("enabled", "timeout_s", "burn_in_s", "racks"),
+    *("enabled", "timeout_s", "burn_in_s", "racks", "trust_remote_code"),
 )
 # The custom engine's launcher is the user's. These describe its run to the watchdog and to reports.
 DESCRIBE_A_CUSTOM_RUN = ("model", "precision", "steps", "global_batch_size", "sequence_length", "task", "arguments")
-ALREADY_SO = {
-    ("nemo2", "training.checkpoint.reshardable"): "its checkpoints always are",
-    ("smoke", "training.checkpoint.reshardable"): "its checkpoints always are",
+NOTHING_TO_CHANGE = {  # a pattern of "engine key" -> why no sample can have an effect
+    "(nemo2|smoke) training.checkpoint.reshardable": "its checkpoints always are",
+    "smoke training.data.allowMock": "its data is made up anyway",
+    "smoke training.model": "it has one model, and refuses the others",
+    "(smoke|custom|probe) (trial|estimating|workingFolder)": "the command sets these for every engine",
+    r"probe (checks|metrics|resilience|capacity)\..*": "it is laid over a run's values, of which these watch the training",
 }
 BATCH = """
 {{- range .Values.documents }}
@@ -206,7 +213,8 @@ def outcome(before, after):
     seen = [(manifests, words_of(run), list(read_fields(run, names))) for run, manifests in (before, after)]
     if seen[0] != seen[1]:
         return "effect"
-    return "notice" if set(after[0].notices) - set(before[0].notices) else "dropped"
+    said = [notice for notice in after[0].notices if "no effect" in notice]
+    return "notice" if said else "dropped"
 
 
 @pytest.mark.parametrize("engine", [engine.name for engine in ENGINES])
@@ -227,15 +235,15 @@ def test_every_value_has_an_effect_or_is_refused(engine, render_all):
             allowed = {"effect"}
             words = " ".join(words_of(after[0]) for after in results if after)
             keys = setting.on(engine).keys
-            if keys and not any(name in words for name in keys):
+            if keys and not setting.on(engine).read_back and not any(name in words for name in keys):
                 wrong[key] = f"the table names {keys}, which the command lacks"
-        elif setting and engine in ("custom", "probe"):
-            allowed = {"refused", "notice", "effect"}  # these train nothing of ours, and say so
+        elif engine == "probe" or (setting and engine == "custom"):
+            allowed = {"refused", "notice", "effect"}  # these run no trainer of ours, and say that it has no effect
         else:
             allowed = {"refused"} if setting else {"refused", "effect"}
-        if not outcomes & allowed and (engine, key) not in ALREADY_SO:
+        if not outcomes & allowed and not matching(NOTHING_TO_CHANGE, f"{engine} {key}"):
             wrong[key] = outcomes
-    assert wrong == {}
+    assert not wrong, "\n".join(map(str, wrong.items()))
 
 
 def test_the_pod_does_read_the_fields_that_are_left_to_it():

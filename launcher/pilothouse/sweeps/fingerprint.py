@@ -34,8 +34,7 @@ _ALWAYS = {
     "export": "merge",
     "profile": "nsys pytorch memory startStep endStep ranks",
     "wandb": "project name entity",
-    "resilience": "watchdog dnsTimeoutS startupTimeoutS stepTimeoutS saveTimeoutS stepTimeS shutdownS graceS "
-    "timeLimitS maxRestarts maxAttemptsWithoutProgress",
+    "resilience": "watchdog maxAttemptsWithoutProgress",
 }
 
 
@@ -62,6 +61,7 @@ def _of_the_run(run: Run, from_chart: dict[str, Any]) -> dict[str, Any]:
             fields[part] = from_chart[part]
     for part in ("platform", "network"):
         fields[part] = {key: value for key, value in from_chart[part].items() if key not in _LEFT_OUT}
+    fields["resilience"] |= from_chart["resilience"]
     if run.model and "mtpLayers" in fields["model"]:
         fields["model"]["mtpLayers"] = run.model.mtp_layers
     if run.preset:

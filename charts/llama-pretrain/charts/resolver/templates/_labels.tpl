@@ -1,5 +1,5 @@
 {{/* pod.labels and pod.annotations: the user's, for every object, with the owner. */}}
-{{- define "pilothouse.marks" -}}
+{{- define "pilothouse.labels" -}}
 {{- $word := "[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?" -}}
 {{- $reserved := "^((kueue\\.x-k8s\\.io|jobset\\.sigs\\.k8s\\.io|batch\\.kubernetes\\.io|meta\\.helm\\.sh|pilothouse)/|app\\.kubernetes\\.io/(name|instance|part-of|managed-by)$|(job-name|controller-uid)$)" -}}
 {{- range $kind := list "labels" "annotations" -}}

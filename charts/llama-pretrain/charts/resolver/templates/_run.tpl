@@ -19,16 +19,14 @@ Each step takes the same context and adds to it:
   {{- range list "training" "workload" "artifacts" "volumes" "network" "tasSettings" "dwsSettings" "capacity" "resilience" "checks" "probe" "notify" "metrics" "site" -}}
     {{- $_ := set $.Values . (get $.Values . | default dict) -}}
   {{- end -}}
-  {{- range list "platform" "settings" "preset" -}}
-    {{- include (print "pilothouse." .) $ctx -}}
-    {{- include "pilothouse.failOn" $ctx.errors -}}
-  {{- end -}}
-  {{- range list "nodes" "image" "sizes" "layoutChecks" "network" "plugin" "environment" "mounts" "deadlines" "capacity" "artifactFolder" "checkpointFolder" "inputs" "stages" "placement" "files" "legacy" "marks" "metrics" -}}
-    {{- include (print "pilothouse." .) $ctx -}}
+  {{- /* All else builds on these three, so a mistake in one of them ends the work. */ -}}
+  {{- range list "platform" "settings" "preset" }}{{ if not $ctx.errors }}{{ include (print "pilothouse." .) $ctx }}{{ end }}{{ end -}}
+  {{- if not $ctx.errors -}}
+    {{- range list "nodes" "image" "sizes" "layoutChecks" "network" "plugin" "environment" "mounts" "deadlines" "capacity" "artifactFolder" "checkpointFolder" "inputs" "stages" "placement" "files" "legacy" "labels" "metrics" "recipe" "handOver" -}}
+      {{- include (print "pilothouse." .) $ctx -}}
+    {{- end -}}
   {{- end -}}
   {{- include "pilothouse.failOn" (concat $ctx.errors (ternary list $run.problems (eq (toString .Values.checks.layout) "false"))) -}}
-  {{- include "pilothouse.recipe" $ctx -}}
-  {{- include "pilothouse.handOver" $ctx -}}
   {{- $_ := set .Values "resolved" (pick $ctx "allocation" "run" "pod") -}}
 {{- end -}}
 {{- end -}}

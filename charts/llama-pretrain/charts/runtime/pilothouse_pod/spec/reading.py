@@ -58,11 +58,19 @@ def refuse_unsupported(draft: Draft) -> None:
     engine = engine_of(draft.run)
     for key, value in sorted(draft.given.items()):
         column = SETTINGS[key].on(engine.name)
-        is_off = not value or (key.startswith("parallelism.") and value == 1) or (key, value) == ("cudaGraphs", "false")
+        is_off = (
+            not value
+            or (key.startswith("parallelism.") and str(value) == "1")
+            or (key, value) == ("cudaGraphs", "false")
+        )
         if is_off or not isinstance(column, Refused):
             continue
-        if engine.built_in:
-            draft.refuse(f"the {engine.name} engine does not support training.{key}: {column.why}")
+        if column.why:
+            draft.refuse(f"the {engine.name} engine cannot apply training.{key}: {column.why}")
+        elif engine.built_in:
+            draft.refuse(
+                f"the {engine.name} engine does not support training.{key}; unset it, or use the bridge engine"
+            )
         else:
             draft.notice(
                 f"training.{key} has no effect on the custom engine; pass it to your launcher in workload.arguments"

@@ -39,7 +39,7 @@ class Applied:
 
 @dataclass(frozen=True)
 class Refused:
-    why: str = "unset it, or use the bridge engine"
+    why: str = ""  # with a way out, if there is more to say than that the engine lacks it
 
 
 def sends(key: str) -> Applied:

@@ -91,7 +91,7 @@ BESIDE = {  # a pattern of keys -> the values without which they do not apply
     "estimating": {"training.model": "gpt3_5b", "training.parallelism.tp": 1},
     "training.mode": {"training.data.allowMock": True},
     "training.modelConfig": {"training.model": None, "training.parallelism.tp": 1},
-    "training.variant": {"training.model": "llama31_405b"},
+    "training.variant": {"training.model": "deepseek_v3"},
     "training.tokens": {"training.globalBatchSize": 256, "training.sequenceLength": 1024},
     "training.trustRemoteCode": {"training.weights": "org/model"},
     "training.cudaGraphScope": {"training.cudaGraphs": True},

@@ -42,7 +42,7 @@ def test_what_helm_lets_through_ends_the_first_pod_with_no_restart(task, tmp_pat
     result = cli("run", "smoke", "--platform=local", f"--out={tmp_path}", *(f"--set={each}" for each in sets))
 
     (end,) = (json.loads(path.read_text()) for path in tmp_path.rglob("exit.json"))
-    assert (result.code, end["exit_code"], end["failure"]["cause"]) == (1, 42, "bad_configuration")
+    assert (result.code, end["code"], end["failure"]["cause"]) == (1, 42, "bad_configuration")
     assert "training.weightDecay" in end["failure"]["summary"]
 
 

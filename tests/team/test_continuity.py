@@ -46,4 +46,4 @@ def test_what_a_checkpoint_cannot_take_is_named(before, change, expected):
 def test_a_change_that_moves_the_data_is_only_a_warning():
     before, after = rendered(""), rendered("training.seed=7")
     assert not list(obstacles(before, after, 500))
-    assert ["change of the seed" in text for text in cautions(before.run, after.run)] == [True]
+    assert ["training.seed" in text for text in cautions(before.run, after.run)] == [True]

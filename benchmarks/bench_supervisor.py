@@ -47,8 +47,8 @@ class _Timer(Watcher):
         self.log += lines
         if _step_times(lines):
             tasks = Path(f"/proc/{pod.process.pid}/task").glob("*/schedstat")
-            errands = sum(psutil.Process(pod.process.pid).cpu_times()[2:4])  # the only children that end meanwhile
-            self.cpu.append(sum(int(task.read_text().split()[0]) for task in tasks) / 1e9 + errands)
+            children = sum(psutil.Process(pod.process.pid).cpu_times()[2:4])  # the only children that end meanwhile
+            self.cpu.append(sum(int(task.read_text().split()[0]) for task in tasks) / 1e9 + children)
 
 
 def _step_time(folder: Path) -> list[Figure]:
@@ -83,7 +83,7 @@ def _step_time(folder: Path) -> list[Figure]:
             100 * statistics.median(shares),
             "% of the step",
             1,
-            "with its errands, publishing every 5 s",
+            "with its forked children, publishing every 5 s",
         ),
     ]
 

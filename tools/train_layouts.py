@@ -12,11 +12,11 @@ from pilothouse.paths import DATA
 from pilothouse.planning.choosing import best_layout
 from pilothouse.planning.cost.memory import peak_memory
 from pilothouse.planning.plan import make_plan
-from pilothouse.planning.resizing import resized
 from pilothouse.planning.search.suggestions import MAX_SHARE
 from pilothouse.values.rendering import resolve_many
 from pilothouse.values.tables import csv_table, yaml_table
 from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.sizes import resized
 
 Row = dict[str, str]
 PLATFORMS = {row["gpu"]: name for name, row in yaml_table("platforms.yaml").items() if name != "local"}

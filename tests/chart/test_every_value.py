@@ -139,7 +139,7 @@ NOTHING_TO_CHANGE = {  # a pattern of "engine key" -> why no sample can have an 
     "smoke training.data.allowMock": "its data is made up anyway",
     "smoke training.model": "it has one model, and refuses the others",
     "(smoke|custom|probe) (trial|estimating|workingFolder)": "the command sets these for every engine",
-    r"probe (checks|metrics|resilience|capacity)\..*": "it is laid over a run's values, of which these watch the training",
+    r"probe (checks|metrics|resilience|capacity)\..*": "it is laid over a run's values, and these watch the training",
 }
 BATCH = """
 {{- range .Values.documents }}

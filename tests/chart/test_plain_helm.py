@@ -1,4 +1,4 @@
-"""With plain Helm no Python runs before the install. Helm refuses what is simple to state, and the first pod the rest."""
+"""With no Python at the install, Helm refuses what is simple to state, and the first pod the rest."""
 
 import json
 

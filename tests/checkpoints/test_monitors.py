@@ -28,7 +28,7 @@ def failed(cause, node=""):
 
 def heard(news, kind=SpikeMonitor):
     monitor = kind(pod_of(), 0)
-    return [finding for each in news for finding in monitor.hear(each)]
+    return [finding for each in news for finding in monitor.on_event(each)]
 
 
 def kinds(findings):

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from pilothouse.status.diagnosis import diagnose
 from pilothouse.status.diagnosis.blame import judge
-from pilothouse.status.diagnosis.pod_logs import Log, read_log
+from pilothouse.status.diagnosis.pod_logs import ScannedLog, read_log
 from support.commands import cli
 
 ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
@@ -216,7 +216,7 @@ ODD = ["[pilothouse] Failed (x): y", "[pilothouse] exiting with code 42", "9999-
 
 @given(st.lists(st.lists(st.sampled_from(SAMPLE.splitlines() + ODD) | st.text(max_size=20)), max_size=4))
 def test_any_logs_give_a_consistent_diagnosis(texts):
-    logs = [read_log(Log(source=f"p{n}"), ["\n".join([*lines, ""]).encode()]) for n, lines in enumerate(texts)]
+    logs = [read_log(ScannedLog(source=f"p{n}"), ["\n".join([*lines, ""]).encode()]) for n, lines in enumerate(texts)]
     result = judge(logs).to_json()
     assert (result["cause"] is None) == (result["status"] in ("succeeded", "unfinished"))
     assert result["summary"]

@@ -20,7 +20,7 @@ from diagnosis_logs import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pilothouse_pod.records.artifact_format import ECHO, FATAL, FAULT, UNKNOWN
+from pilothouse_pod.records.artifact_format import FATAL, FAULT, PEER_FAILED, UNKNOWN
 from pilothouse_pod.telemetry.failures import located
 
 NCCL = "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:93, unhandled system error (run with NCCL_DEBUG=INFO for details)\nncclSystemError: System call failed.\nLast error:\n"
@@ -43,38 +43,38 @@ VERDICTS = {
     "killed": (traceback(GLOO, 4) + torchrun_failed(5, -9), "rank_killed", FAULT, 5),
     "killed, not listed first": (traceback(GLOO, 4) + torchrun_failed(4, 1) + "  exitcode  : -9 (pid: 92)\n", "rank_killed", FAULT, None),
     "segfault": (torchrun_failed(5, -11), "rank_crashed", FAULT, 5),
-    "segfault on the way out": (traceback(GLOO, 5) + torchrun_failed(5, -11), "peer_connection_lost", ECHO, 5),
-    "abort after a timeout": (watchdog(5) + torchrun_failed(5, -6), "collective_timeout", ECHO, 5),
-    "sibling killed by torchrun": (traceback(GLOO, 5) + torchrun_failed(5, 1, sibling_code=-9), "peer_connection_lost", ECHO, 5),
+    "segfault on the way out": (traceback(GLOO, 5) + torchrun_failed(5, -11), "peer_connection_lost", PEER_FAILED, 5),
+    "abort after a timeout": (watchdog(5) + torchrun_failed(5, -6), "collective_timeout", PEER_FAILED, 5),
+    "sibling killed by torchrun": (traceback(GLOO, 5) + torchrun_failed(5, 1, sibling_code=-9), "peer_connection_lost", PEER_FAILED, 5),
     "silent exit": (traceback(GLOO, 4) + torchrun_failed(5, 7), "unrecognised", UNKNOWN, 5),
     "straight after a warning": (BANNER + traceback(NO_MODULE) + torchrun_failed(0, 1), "missing_module", FATAL, None),
     "import with a fallback": (chained(NO_MODULE, "context", "KeyError: 'x'"), "unrecognised", UNKNOWN, 0),
     "wrapped import": (chained(NO_MODULE, "cause", "ValueError: no recipe"), "missing_module", FATAL, 0),
     "refused token, wrapped as a cache miss": (chained("x.GatedRepoError: 403", "cause", "x.LocalEntryNotFoundError: y"), "hub_token_refused", FATAL, 0),
     "rate limit, wrapped as a cache miss": (chained("x.HfHubHTTPError: 429 Too Many Requests", "cause", "x.LocalEntryNotFoundError: y"), "hub_rate_limited", FAULT, 0),
-    "wrapped echo": (chained(GLOO, "cause", "RuntimeError: save failed"), "peer_connection_lost", ECHO, 0),
+    "wrapped echo": (chained(GLOO, "cause", "RuntimeError: save failed"), "peer_connection_lost", PEER_FAILED, 0),
     "echo during clean-up": (chained("KeyError: 'x'", "context", GLOO), "unrecognised", UNKNOWN, 0),
     "error during clean-up": (chained(OOM, "context", "KeyError: 'x'"), "gpu_out_of_memory", FATAL, 0),
     "cause on a later line": (traceback("AssertionError: \n  world size (8) is not divisible by total_model_size", 1), "bad_layout", FATAL, 1),
     "coloured, after a progress bar": (f"12%|#\r\x1b[31m{OOM}\x1b[0m\r\n", "gpu_out_of_memory", FATAL, None),
     "srun and --tee": (f" 3: [default1]:[rank13]: {OOM}\n", "gpu_out_of_memory", FATAL, 13),
-    "printed import error, then a peer dies": (traceback(NO_MODULE) + traceback(GLOO, 2), "peer_connection_lost", ECHO, 2),
+    "printed import error, then a peer dies": (traceback(NO_MODULE) + traceback(GLOO, 2), "peer_connection_lost", PEER_FAILED, 2),
     "NCCL's last error": (traceback(NCCL + "Cuda failure 2 'out of memory'", 1), "gpu_out_of_memory", FATAL, 1),
-    "an echo as NCCL's last error": (traceback(NCCL + "socketProgress: Connection closed by remote peer n7<1>", 1), "peer_connection_lost", ECHO, 1),
+    "an echo as NCCL's last error": (traceback(NCCL + "socketProgress: Connection closed by remote peer n7<1>", 1), "peer_connection_lost", PEER_FAILED, 1),
     "wrapped in a message": (traceback(f"hydra.errors.InstantiationException: Error in call: {OOM}", 1), "gpu_out_of_memory", FATAL, 1),
-    "wrapped by Ray": (f'ray.exceptions.RayTaskError(RuntimeError): ray::step()\n  File "a.py", line 1, in f\n{GLOO}\n', "peer_connection_lost", ECHO, None),
+    "wrapped by Ray": (f'ray.exceptions.RayTaskError(RuntimeError): ray::step()\n  File "a.py", line 1, in f\n{GLOO}\n', "peer_connection_lost", PEER_FAILED, None),
     "wrapped by a loader": (traceback("OSError: Caught OSError in DataLoader worker process 0.\nOriginal " + traceback("OSError: [Errno 5] Input/output error"), 1), "storage_error", FAULT, 1),
     "logged": (f"2026-03-04 10:15:00,000 - trainer - ERROR - step failed: {OOM}\n", "gpu_out_of_memory", FATAL, None),
     "logged, and outlived": (f"ERROR:tuner:trial failed: {OOM}\n" + traceback(GLOO, 2), "gpu_out_of_memory", UNKNOWN, None),
-    "an optional import that is logged": (f"ERROR:plugins:skipped: {NO_MODULE}\n" + traceback(GLOO, 2), "peer_connection_lost", ECHO, 2),
+    "an optional import that is logged": (f"ERROR:plugins:skipped: {NO_MODULE}\n" + traceback(GLOO, 2), "peer_connection_lost", PEER_FAILED, 2),
     "--tee and torch both mark the rank": (f"[rank0]:[rank8]: {OOM}\n", "gpu_out_of_memory", FATAL, 8),
     "logged by NCCL": ("n:1:2 [3] alloc.h:178 NCCL WARN Cuda failure 'out of memory'\n", "gpu_out_of_memory", FATAL, None),
     "logged, and then killed": ("n:1:2 [3] alloc.h:178 NCCL WARN Cuda failure 'out of memory'\n" + torchrun_failed(5, -9), "rank_killed", FAULT, 5),
     "a warning that CUDA is unusable": ("a.py:1: UserWarning: CUDA initialization: Unexpected error from cudaGetDeviceCount(). Error 803: no\n" + traceback("RuntimeError: Unable to proceed"), "cuda_unavailable", FAULT, None),
     "a kernel's assertion": ("Indexing.cu:1284: select: block: [37,0,0], thread: [92,0,0] Assertion `a < b` failed.\n", "cuda_kernel_error", FAULT, None),
     "aborted": (ABORT + "CUDA error: out of memory\n", "gpu_out_of_memory", FATAL, None),
-    "aborted on the way out": (traceback(GLOO, 2) + ABORT + "Should never been called\n", "peer_connection_lost", ECHO, 2),
-    "a trap after DeepEP's timeout": ("DeepEP timeout check failed: 0\n" + traceback("RuntimeError: CUDA error: unspecified launch failure", 2), "expert_exchange_timeout", ECHO, None),
+    "aborted on the way out": (traceback(GLOO, 2) + ABORT + "Should never been called\n", "peer_connection_lost", PEER_FAILED, 2),
+    "a trap after DeepEP's timeout": ("DeepEP timeout check failed: 0\n" + traceback("RuntimeError: CUDA error: unspecified launch failure", 2), "expert_exchange_timeout", PEER_FAILED, None),
     "in a configuration check": (raised_in("megatron/training/arguments.py:validate_args", "AssertionError"), "bad_configuration", FATAL, 1),
     "below a configuration check": (raised_in("bridge/training/config.py:validate data.py:fetch", "KeyError: 1"), "unrecognised", UNKNOWN, 1),
     "while loading": (raised_in(LOADING, "KeyError: 'optimizer'"), "checkpoint_mismatch", FATAL, 1),
@@ -159,7 +159,7 @@ def test_an_error_that_a_pod_without_steps_outlived_is_forgotten():
     assert scanner.verdict(now=T0 + 5).kind == FATAL
     assert scanner.verdict(now=T0 + 600) is None
     scanner.feed(traceback(GLOO).encode(), T0 + 600)
-    assert scanner.verdict().kind == ECHO
+    assert scanner.verdict().kind == PEER_FAILED
 
 
 def test_the_same_error_counts_again_when_it_returns():

@@ -21,7 +21,7 @@ import nemo_run
 from scripts.performance import executors, helpers, utils
 
 from pilothouse_pod.engines.nemo2 import train
-from pilothouse_pod.engines.nemo2.words import ConfigError
+from pilothouse_pod.records.exit_codes import ConfigError
 
 
 def flatten(node, key=""):

@@ -7,9 +7,9 @@ from pilothouse_pod.checkpoints.trainer_folders import newest_checkpoint
 from pilothouse_pod.engines.command import PodFacts
 from pilothouse_pod.engines.nemo2 import export, train
 from pilothouse_pod.engines.nemo2.models import OVERLAP, SOURCES
-from pilothouse_pod.engines.nemo2.words import ConfigError, NemoObject, parse, word
+from pilothouse_pod.engines.nemo2.words import NemoObject, parse, word
 from pilothouse_pod.engines.stage_commands import stage_command, weights_folder
-from pilothouse_pod.records.exit_codes import FATAL
+from pilothouse_pod.records.exit_codes import FATAL, ConfigError
 from pilothouse_pod.records.prepared import DataCounts, Prepared
 from support.commands import chart, refusal
 

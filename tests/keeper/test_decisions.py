@@ -10,7 +10,7 @@ from pilothouse_keeper import evidence, records
 from pilothouse_keeper.decisions import Settings, decide_with_spares
 from pilothouse_keeper.objects import GPU, NODE, WORKLOAD, has_ended, name_of, stamp, unix
 from pilothouse_keeper.runs import View, assigned_nodes
-from pilothouse_keeper.spares import Fate, outlook
+from pilothouse_keeper.spares import Fate, forecast_swap
 from pilothouse_pod.records import exit_codes, survey
 from pilothouse_pod.telemetry import signatures
 from support import racks
@@ -70,7 +70,7 @@ class World:
 
     def forecast(self, name):
         view = self.view(other_pods=self.others)
-        return outlook(view, view.runs[0], name, self.now)
+        return forecast_swap(view, view.runs[0], name, self.now)
 
     def pods_on(self, name):
         return [pod for pod in self.others if pod["spec"]["nodeName"] == name]

@@ -276,7 +276,7 @@ def test_status_and_heal_learn_of_a_bad_node_from_pod_0_after_the_restart(rack):
             str(log_lines.BlamedAttempt(restart, "k1", "rank_crashed", time.time(), 9)) for restart in (0, 1)
         )
         told += f"; {log_lines.BlamedAttempt(1, 'k2', 'gpu_fault', time.time(), 9)}"  # which the run does not hold
-        proxy.write(rack.pods[0]["metadata"]["name"], f"[pilothouse] {log_lines.OPENING}{told}")
+        proxy.write(rack.pods[0]["metadata"]["name"], f"[pilothouse] {log_lines.EARLIER_FAILURES}{told}")
         where = ("-n", rack.namespace, "--kubeconfig", proxy.kubeconfig)
         state = cli("status", "x", "--json", *where).json
         assert (state["bad_node"], "twice in a row (rank_crashed); `pilothouse heal x" in state["advice"]) == (

@@ -7,7 +7,7 @@ import pytest
 
 from pilothouse_keeper.notifier import PER_HOUR, REMIND_S, RETRY_S, KeeperNotifier
 from pilothouse_keeper.objects import stamp
-from pilothouse_keeper.run_alerts import Patience, troubles
+from pilothouse_keeper.run_alerts import AlertLimits, alerts_due
 from pilothouse_keeper.runs import View
 from support import racks
 from support.webhooks import SECRET, Hook
@@ -57,7 +57,7 @@ def view(*objects):
     ],
 )
 def test_it_alerts_only_for_a_run_that_cannot_do_so_itself(objects, kind):
-    assert [each.kind for each in troubles(view(*objects), Patience(), {}, NOW)] == ([kind] if kind else [])
+    assert [each.kind for each in alerts_due(view(*objects), AlertLimits(), {}, NOW)] == ([kind] if kind else [])
 
 
 @pytest.fixture
@@ -70,32 +70,32 @@ def hook(tmp_path):
 
 def test_an_alert_is_sent_once_and_again_hours_later_or_if_it_was_not_taken(hook, caplog):
     notifier, cluster = (
-        KeeperNotifier(None, ("team",), Patience(), hook.file),
+        KeeperNotifier(None, ("team",), AlertLimits(), hook.file),
         view(waiting(1300), waiting(1300, namespace="b", run="y")),
     )
     hook.answer = lambda message: 503
-    notifier.look(cluster, NOW)
+    notifier.check(cluster, NOW)
     hook.answer = lambda message: 200
-    counts = [(notifier.look(cluster, NOW + s), len(hook.taken))[1] for s in (5, RETRY_S, 3600, RETRY_S + REMIND_S)]
+    counts = [(notifier.check(cluster, NOW + s), len(hook.taken))[1] for s in (5, RETRY_S, 3600, RETRY_S + REMIND_S)]
     assert counts == [0, 1, 1, 2] and "HTTP 503" in caplog.text and SECRET not in caplog.text
     assert hook.taken[0]["text"].endswith("ImagePullBackOff ‹!here› no such image\nNext: `pilothouse status x -n team`")
     assert b'run_in_trouble{run_namespace="team",run="x",kind="stuck"} 1' in notifier.exposition()
-    notifier.look(view(*(waiting(1300, run=f"r{i}") for i in range(50))), NOW + 10 * REMIND_S)
+    notifier.check(view(*(waiting(1300, run=f"r{i}") for i in range(50))), NOW + 10 * REMIND_S)
     assert len(hook.taken) == 2 + PER_HOUR
 
 
 @pytest.mark.parametrize(("last_line", "kinds"), [(NOW - 3700, ["silent"]), (NOW - 3500, []), (OSError(), [])])
 def test_a_run_is_silent_only_if_its_log_says_so(hook, last_line, kinds):
     api = SimpleNamespace(last_line_at=mock.Mock(side_effect=[last_line]))
-    notifier, cluster = KeeperNotifier(api, (), Patience(), hook.file), view(pod(9000))
+    notifier, cluster = KeeperNotifier(api, (), AlertLimits(), hook.file), view(pod(9000))
     for later_s in (0, 5):
-        notifier.look(cluster, NOW + later_s)
+        notifier.check(cluster, NOW + later_s)
     assert hook.kinds == kinds
 
 
 def test_a_run_that_prints_just_after_it_was_asked_is_not_silent(hook):
     api = SimpleNamespace(last_line_at=mock.Mock(side_effect=[NOW - 3590, NOW + 10]))
-    notifier, cluster = KeeperNotifier(api, (), Patience(), hook.file), view(pod(9000))
+    notifier, cluster = KeeperNotifier(api, (), AlertLimits(), hook.file), view(pod(9000))
     for later_s in (0, 20):
-        notifier.look(cluster, NOW + later_s)
+        notifier.check(cluster, NOW + later_s)
     assert hook.kinds == []

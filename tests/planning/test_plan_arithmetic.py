@@ -14,8 +14,8 @@ from pilothouse.planning.cost.throughput import MAX_TOKENS, parse_tokens
 from pilothouse.planning.options import options_of
 from pilothouse.planning.placement import crosses
 from pilothouse.planning.plan import make_plan
-from pilothouse.planning.resizing import resized
 from pilothouse_pod.spec.run import Layout
+from pilothouse_pod.spec.sizes import resized
 
 small = st.integers(1, 8)
 

@@ -7,10 +7,10 @@ from planning_runs import plan, run
 
 from pilothouse.planning.cost import layers
 from pilothouse.planning.cost.memory import GIB, Estimator, Memory, peak_memory
-from pilothouse.planning.resizing import resized
 from pilothouse.values.tables import yaml_table
 from pilothouse_pod.records import jsonform
 from pilothouse_pod.spec.run import Layout, Model, Tuning
+from pilothouse_pod.spec.sizes import resized
 
 PARAMS_8B = 8_030_261_248
 

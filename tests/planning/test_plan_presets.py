@@ -1,8 +1,8 @@
 import pytest
 
 from pilothouse.planning.cost.memory import DOES_NOT_FIT, GIB, MARGIN, RESERVED_BYTES
-from pilothouse.planning.placement import derived_slice_size
 from pilothouse.planning.plan import make_plan
+from pilothouse_pod.spec.sizes import derived_slice_size
 from support.presets import preset_runs, presets_of
 
 H100_BYTES = 80 * GIB

@@ -11,10 +11,10 @@ from pilothouse.planning.cost.budget import budget_of, spare_nodes
 from pilothouse.planning.cost.constants import fitted, release_of
 from pilothouse.planning.cost.operators import Operators
 from pilothouse.planning.cost.step_cost import step_cost
-from pilothouse.planning.forecast import outlook_for
+from pilothouse.planning.forecast import forecast_for
 from pilothouse.planning.options import options_of
 from pilothouse.planning.pipeline import Schedule
-from pilothouse.planning.resizing import resized
+from pilothouse_pod.spec.sizes import resized
 from pilothouse_pod.telemetry.throughput import flops_per_token
 
 
@@ -24,7 +24,7 @@ def cost(one, **tuning):
 
 
 def estimate(recipe, words=""):
-    return outlook_for(plan(recipe, words)).estimate
+    return forecast_for(plan(recipe, words)).estimate
 
 
 @pytest.mark.parametrize("recipe", ["405b", "8b", "qwen", "oss"])
@@ -105,7 +105,7 @@ def test_an_estimate_needs_no_published_run(recipe, change):
     ],
 )
 def test_without_an_estimate_the_plan_says_why(recipe, change, why):
-    forecast = outlook_for(plan(recipe, change))
+    forecast = forecast_for(plan(recipe, change))
     assert forecast.estimate is None and why in forecast.estimate_note
 
 
@@ -169,7 +169,7 @@ def test_spares_are_the_rest_of_nearly_full_racks_or_one_node_in_32(recipe, chan
 
 def test_a_budget_pays_for_faults_saves_and_spares():
     words = "mode=train data.allowMock=true tokens=1T"
-    forecast = outlook_for(plan("405b", words), tokens=10**12, price=10)
+    forecast = forecast_for(plan("405b", words), tokens=10**12, price=10)
     budget = forecast.budget(forecast.plan.run, forecast.estimate)
     assert budget.goodput == forecast.checkpoints.goodput < 0.995
     assert budget.cost_usd == pytest.approx(10 * forecast.estimate.gpu_hours(10**12) / budget.goodput * 288 / 256)

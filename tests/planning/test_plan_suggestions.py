@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 from planning_runs import plan, request, run
 
-from pilothouse.planning.forecast import outlook_for
+from pilothouse.planning.forecast import forecast_for
 from pilothouse.planning.plan import plan_for
 from pilothouse.planning.search.bounds import Bounds
 from pilothouse.planning.search.suggestions import MAX_SHARE, confirmed, effect_of, suggest
@@ -103,7 +103,7 @@ def test_a3_mega_gets_no_dispatcher_that_would_need_rdma():
 
 
 def test_suggestions_within_3_percent_of_the_one_that_leads_them_share_its_rank():
-    forecast = outlook_for(plan("70b"), suggestions=1)
+    forecast = forecast_for(plan("70b"), suggestions=1)
     ((one, estimate),) = forecast.suggestions
     found = tuple((dataclasses.replace(one, rate=rate), estimate) for rate in (100, 98, 96, 94, 80))
     assert dataclasses.replace(forecast, suggestions=found).ranks == [1, 1, 3, 3, 5]

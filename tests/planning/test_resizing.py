@@ -8,8 +8,8 @@ import yaml
 from planning_runs import RECIPES, plan, request
 
 from pilothouse.clients.request import Request
-from pilothouse.planning.resizing import resized, value_key
 from pilothouse.values.rendering import render, resolve_many
+from pilothouse_pod.spec.sizes import resized, value_key
 
 SIZES = {"gpus": (16, 64, 128, 288, 576), "tp": (1, 2, 4), "pp": (1, 2, 4, 8), "vp": (1, 2, 4), "mbs": (1, 2)}
 SLICE = {"tasSettings": {"topologyRequest": {"kueue.x-k8s.io/podset-slice-size": "16"}}}

@@ -40,7 +40,7 @@ def start(tmp_path, monkeypatch):
 
 def fail(attempt, node, alike=(), cause="gpu_fault"):
     failure = Failure(cause=cause, kind="fault", summary="", node=node)
-    folder_lock.let_go(
+    folder_lock.release(
         attempt.pod, attempt.attempt_mark, Exit(outcome="failed", code=1, finished_at=0, failure=failure, alike=alike)
     )
 
@@ -51,7 +51,7 @@ def test_attempts_on_a_node_that_was_swapped_out_do_not_count(start, peers, caus
         fail(start("a", "b"), "b")
     last = start(*peers)
     assert (last.failure and last.failure.cause) == cause
-    assert [entry[:3] for entry in log_lines.entries(last.said[-1])] == [
+    assert [entry[:3] for entry in log_lines.blamed_attempts(last.said[-1])] == [
         (restart, "b", "gpu_fault") for restart in range(3)
     ]
     assert not cause or last.failure.evidence == last.said[-1]
@@ -96,7 +96,7 @@ def test_a_pod_that_was_given_up_learns_of_it_and_then_leaves_the_folder_alone(s
     assert (displaced[0].cause, "pod 0" in new.said[0]) == ("displaced", True)
     fail(old, "b")
     fail(new, "a")
-    assert [entry[:2] for entry in log_lines.entries(start("a", "b").said[0])] == [(restart, "a")]
+    assert [entry[:2] for entry in log_lines.blamed_attempts(start("a", "b").said[0])] == [(restart, "a")]
 
 
 @pytest.mark.parametrize(("later", "kind"), [({}, "fault"), ({"jobset_uid": "next", "restart_attempt": 0}, "fatal")])

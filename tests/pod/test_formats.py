@@ -22,8 +22,8 @@ def test_blamed_attempts_are_read_in_this_releases_form_and_the_first_releases()
     old = "restart 0 failed first on node gke-1 (gpu_fault) at 1970-01-01T00:01:00.000Z after 9 s"
     new = log_lines.BlamedAttempt(1, "gke-2.x", "rank_killed", 120.5, 30)
     listed = f"in any words: {old}; {new}"
-    assert list(log_lines.entries(listed)) == [(0, "gke-1", "gpu_fault", 60, 9), new]
-    assert len(list(log_lines.entries(listed[:-2]))) == 1  # cut in the middle of a number
+    assert list(log_lines.blamed_attempts(listed)) == [(0, "gke-1", "gpu_fault", 60, 9), new]
+    assert len(list(log_lines.blamed_attempts(listed[:-2]))) == 1  # cut in the middle of a number
 
 
 JSON = st.recursive(

@@ -6,6 +6,7 @@ import signal
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pilothouse_pod.supervisor.monitors.registry import MONITORS, Monitor
 
 from pilothouse_pod.records.artifact_format import Failure
 from pilothouse_pod.supervisor import events
@@ -14,7 +15,6 @@ from pilothouse_pod.supervisor.machine import Machine, Phase
 from pilothouse_pod.supervisor.messages import Failed, Goodbye, Lost, Progressed, Stopping
 from pilothouse_pod.supervisor.monitors import observer
 from pilothouse_pod.supervisor.monitors.observer import Observation
-from pilothouse_pod.supervisor.monitors.registry import MONITORS, Monitor
 from support.pods import pod_of
 
 START = 1000.0
@@ -29,7 +29,7 @@ RANKS = frozenset([7, 8])
 
 
 def printed(failure, certain=True, crashed=False):
-    return observer.Testimony(failure=failure, while_running=failure if certain else None, crashed=crashed)
+    return observer.OutputErrors(failure=failure, while_running=failure if certain else None, crashed=crashed)
 
 
 class FakeLoop:
@@ -37,13 +37,13 @@ class FakeLoop:
 
     def __init__(self, story, connected=True, monitors=MONITORS, **pod):
         self.tenths, self.connected, self.actions = 0, connected, []
-        self.testimony = observer.Testimony()
+        self.output_errors = observer.OutputErrors()
         self.machine = Machine(pod_of(**pod), self.now(), monitors)
         for item in story:
             if isinstance(item, int | float):
                 self.wait(item)
-            elif isinstance(item, observer.Testimony):
-                self.testimony = item
+            elif isinstance(item, observer.OutputErrors):
+                self.output_errors = item
             else:
                 self.handle(item)
 
@@ -53,8 +53,8 @@ class FakeLoop:
     def handle(self, event):
         answers = {
             events.FindRanks: events.Ranks(RANKS),
-            events.CollectErrors: self.testimony,
-            events.End: events.Ended(self.testimony),
+            events.CollectErrors: self.output_errors,
+            events.End: events.Ended(self.output_errors),
             events.Leave: events.Left(),
         }
         actions = self.machine.handle(event, self.now())
@@ -113,7 +113,7 @@ STORIES = {
     "or an error that was handled": ([READY, printed(OOM, certain=False), Failed(NIC, 1)], {}, (1, "nic", 0.5)),
     "a rank raises and never exits": ([READY, printed(ODD, certain=False), RAISED], {}, (1, "odd", 6.5)),
     "a script recovers from that": (
-        [READY, RAISED, 5, Observation(carries_on=True), 20, Exited(0)],
+        [READY, RAISED, 5, Observation(recovered=True), 20, Exited(0)],
         {"engine": "custom"},
         (0, None, 25),
     ),

@@ -21,7 +21,7 @@ from support.pods import pod_of
 def watched(gaps, beginning=None, **fields):
     """A gap is a number of seconds, or a note of another kind with its step."""
     monitor, now, step = PaceMonitor(pod_of(**fields), 0), 0.0, 0
-    found = list(monitor.hear(beginning or ResumePoint()))
+    found = list(monitor.on_event(beginning or ResumePoint()))
     for gap in gaps:
         if isinstance(gap, tuple):
             monitor.note(now, *gap, None)
@@ -104,7 +104,7 @@ def test_nvrx_names_ranks_once_for_as_long_as_they_stay_the_same():
         b"performance. Affected ranks: {StragglerId(rank=2, node='gke-b'), StragglerId(rank=1, node='gke-a')}\n"
     )
     monitor, observer = PaceMonitor(pod := pod_of(), 0), Observer(Records(pod, Redactor({}), 0))
-    (told,) = [each for news in observer.examine(line * 2).news for each in monitor.hear(news)]
+    (told,) = [each for news in observer.examine(line * 2).news for each in monitor.on_event(news)]
     assert told.kind == "straggler" and "rank 1 (pod 1, host gke-a), rank 2 (pod 2, host gke-b)" in told.text
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from pilothouse.paths import RUNTIME
-from pilothouse_pod.engines.smoke.config import KEYS, ConfigError, parse
+from pilothouse_pod.engines.smoke.config import KEYS, parse
+from pilothouse_pod.records.exit_codes import ConfigError
 
 
 def test_overrides_follow_hydras_spelling() -> None:

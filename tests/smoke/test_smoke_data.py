@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from pilothouse_pod.engines.smoke.config import ConfigError, parse
+from pilothouse_pod.engines.smoke.config import parse
 from pilothouse_pod.engines.smoke.data import IGNORED, PACKED_FILE, open_dataset, write_packed
+from pilothouse_pod.records.exit_codes import ConfigError
 
 PAD, SEPARATOR, END = range(3)
 

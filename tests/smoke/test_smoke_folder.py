@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from pilothouse_pod.engines.smoke.config import ConfigError
 from pilothouse_pod.engines.smoke.folder import TRACKER, CheckpointFolder
+from pilothouse_pod.records.exit_codes import ConfigError
 
 
 def write(folder: CheckpointFolder, step: int, *, commit: bool = True) -> None:

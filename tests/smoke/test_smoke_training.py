@@ -19,9 +19,10 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from pilothouse.paths import RUNTIME
 from pilothouse_pod.engines.smoke import logs
 from pilothouse_pod.engines.smoke.checkpoints import read_state
-from pilothouse_pod.engines.smoke.config import ConfigError, parse
+from pilothouse_pod.engines.smoke.config import parse
 from pilothouse_pod.engines.smoke.folder import TRACKER, TRAIN_STATE, CheckpointFolder
 from pilothouse_pod.engines.smoke.trainer import learning_rate
+from pilothouse_pod.records.exit_codes import ConfigError
 from support import STARTUP
 
 SMOKE = RUNTIME / "engines/smoke"

@@ -61,7 +61,7 @@ def test_a_run_that_keeps_dying_with_no_new_checkpoint_stops_and_says_so(tmp_pat
     assert run.exit_codes == [3, 3, 3, 42]
     message = termination.parse(run.outcome.reason)
     assert message.cause == "no_progress"
-    assert [each.restart for each in log_lines.entries(message.evidence)] == [0, 1, 2]
+    assert [each.restart for each in log_lines.blamed_attempts(message.evidence)] == [0, 1, 2]
 
 
 def test_a_run_that_saves_between_its_failures_goes_on(tmp_path):

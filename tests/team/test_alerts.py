@@ -124,16 +124,16 @@ def test_a_pod_that_failed_before_it_joined_is_found_to_be_the_cause(attempt, tm
     (folder / "exit.json").write_bytes(jsonform.dump(ended))
     notifier = attempt.start(Counters(release="u", code=INTERRUPTED), number=1)
     ((_, text),) = attempt.told(notifier)
-    assert expected in text and notifier.course.counters().free_restarts == (expected == "an eviction")
+    assert expected in text and notifier.progress.counters().free_restarts == (expected == "an eviction")
 
 
 def test_a_swap_is_told_once_the_run_trains_on_the_new_node(attempt):
     notifier = attempt.start(Counters(release="u", code=1, told=True, nodes=("a", "b")), number=1, nodes=("a", "c"))
-    notifier.look()
+    notifier.check_node_swap()
     assert attempt.told(notifier) == []
-    notifier.course.note(time.monotonic(), "step", 7, None)
+    notifier.progress.note(time.monotonic(), "step", 7, None)
     for _ in range(2):
-        notifier.look()
+        notifier.check_node_swap()
     ((kind, text),) = attempt.told(notifier)
     assert (kind, "c in place of b" in text) == ("node_swap", True)
 
@@ -142,7 +142,7 @@ def test_each_kind_has_its_own_limit_which_outlasts_a_restart_and_spares_the_end
     sent = {"stall": [time.time() - 4000] + [time.time()] * (PER_HOUR - 1), "failed": [time.time()] * PER_HOUR}
     notifier = attempt.start(Counters(release="u", code=1, told=True, sent=sent), number=1)
     for kind in ("stall", "stall", "stall", "slowdown"):
-        notifier.said(f"warning: {kind} at step 5: it took long")
+        notifier.on_log_line(f"warning: {kind} at step 5: it took long")
     notifier.ended(
         Exit(outcome="failed", code=42, finished_at=0, failure=Failure(cause="c", kind="fatal", summary="s"))
     )

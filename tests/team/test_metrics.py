@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from pilothouse_keeper.notifier import KeeperNotifier
-from pilothouse_keeper.run_alerts import Patience
+from pilothouse_keeper.run_alerts import AlertLimits
 from pilothouse_keeper.runs import View
 from pilothouse_pod.checkpoints.resume_point import ResumePoint
 from pilothouse_pod.records.checkpoint_records import Reading
@@ -30,9 +30,9 @@ def attempt(run, number, began, steps):
     """Steps of 62.53 s, after 100 s of start-up. Its own clock starts at 0."""
     pod = SimpleNamespace(run=run, stage=run.stages[0], started_at=began, restart_attempt=number, jobset_uid="u")
     progress = RunProgress(pod, 0)
-    progress.hear(ResumePoint(step=steps[0] - 1))
+    progress.on_event(ResumePoint(step=steps[0] - 1))
     for count, step in enumerate(steps, 1):
-        progress.hear(Reading(step, 2.5, 0.5, 62.53))
+        progress.on_event(Reading(step, 2.5, 0.5, 62.53))
         progress.note(100 + 62.53 * count, "step", step, None)
         if step == 10:
             progress.note(100 + 62.53 * count, "saved", step, None)
@@ -93,10 +93,10 @@ def promtool(tmp_path):
 
 
 def test_the_text_is_valid_and_has_all_that_the_dashboard_asks_for(rendered, promtool, tmp_path):
-    keeper = KeeperNotifier(None, (), Patience(), None)
-    keeper.look(View(nodes={}, pods=[], gone=[], workloads=[]), 0)
+    keeper = KeeperNotifier(None, (), AlertLimits(), None)
+    keeper.check(View(nodes={}, pods=[], gone=[], workloads=[]), 0)
     progress = attempt(rendered.run, 0, 1000, range(1, 16))
-    progress.hear(Reading(16, None, 0.5))  # a loss that is not a number
+    progress.on_event(Reading(16, None, 0.5))  # a loss that is not a number
     text = progress.exposition(3000) + keeper.exposition()
     assert {f"pilothouse_{name}" for name in METRICS} <= set(re.findall(r"# TYPE (\w+)", text.decode()))
     promtool("check", "metrics", given=text)

@@ -11,7 +11,7 @@ from pilothouse_keeper.api import Api
 from pilothouse_keeper.decisions import Settings
 from pilothouse_keeper.loop import Keeper
 from pilothouse_keeper.notifier import KeeperNotifier
-from pilothouse_keeper.run_alerts import Patience
+from pilothouse_keeper.run_alerts import AlertLimits
 from pilothouse_pod.telemetry import metrics
 
 
@@ -22,8 +22,8 @@ def main() -> None:
     parser.add_argument("--dead-after-s", type=int, default=Settings.dead_after_s)
     parser.add_argument("--dry-run", action="store_true")
     parser.add_argument("--webhook-file", type=Path)
-    parser.add_argument("--stuck-after-s", type=int, default=Patience.stuck_after_s)
-    parser.add_argument("--silent-after-s", type=int, default=Patience.silent_after_s)
+    parser.add_argument("--stuck-after-s", type=int, default=AlertLimits.stuck_after_s)
+    parser.add_argument("--silent-after-s", type=int, default=AlertLimits.silent_after_s)
     parser.add_argument("--metrics-port", type=int)
     parser.add_argument("--account", type=Path, default=Path("/var/run/secrets/kubernetes.io/serviceaccount"))
     args = parser.parse_args()
@@ -41,7 +41,7 @@ def main() -> None:
     api = Api(server, args.account)
     notifier = None
     if args.webhook_file or args.metrics_port:
-        limits = Patience(stuck_after_s=args.stuck_after_s, silent_after_s=args.silent_after_s)
+        limits = AlertLimits(stuck_after_s=args.stuck_after_s, silent_after_s=args.silent_after_s)
         notifier = KeeperNotifier(api, settings.namespaces, limits, args.webhook_file)
         if args.metrics_port:
             metrics.serve("", args.metrics_port, notifier.exposition)

@@ -23,7 +23,7 @@ from pilothouse_keeper.objects import (
 )
 from pilothouse_keeper.repairs import Repair
 from pilothouse_keeper.runs import View, WatchedRun, is_admitted, unswapped_node
-from pilothouse_keeper.spares import Fate, SwapForecast, outlook
+from pilothouse_keeper.spares import Fate, SwapForecast, forecast_swap
 from pilothouse_keeper.suspects import Blame, SuspectNode, suspects, unrecorded
 
 OVERDUE_S = 120  # after a pod's grace period, by when a working kubelet has ended it
@@ -132,7 +132,7 @@ def _repairs_for(suspect: SuspectNode, view: View, settings: Settings, now: floa
 def _worst_forecast(view: View, name: str, run: WatchedRun, now: float) -> SwapForecast:
     """For that run and any other on the node."""
     sharing = [other for other in view.runs if name in other.assigned]
-    forecasts = [outlook(view, each, name, now) for each in (run, *sharing)]
+    forecasts = [forecast_swap(view, each, name, now) for each in (run, *sharing)]
     return max(forecasts, key=lambda forecast: forecast.fate)
 
 
@@ -174,7 +174,7 @@ def _move_pods(view: View, run: WatchedRun, now: float) -> Iterator[Repair]:
         if not (records.is_quarantined(node) and condition(node, "Ready")):
             continue
         name, record = name_of(node), records.quarantine_of(node)
-        expected = outlook(view, run, name, now)
+        expected = forecast_swap(view, run, name, now)
         can_train_there = record and (record.lapses or record.cause == SLOW)
         acceptable = Fate.SWAP if can_train_there else Fate.REQUEUE
         stays = f"Left run {run.name} on the quarantined node {name}."

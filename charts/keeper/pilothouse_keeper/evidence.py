@@ -38,7 +38,7 @@ _GKE = "cloud.google.com/"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sighting:
+class NodeFailure:
     """A run's attempt failed first on a node. Nodes store these."""
 
     node: str
@@ -53,7 +53,7 @@ class Sighting:
     alike: int = 0  # other nodes that failed in the same way, according to this pod
 
 
-def sighting(pod: Object) -> Sighting | None:
+def node_failure(pod: Object) -> NodeFailure | None:
     """The pod's failure, if it counts against the node that the pod ran on. A pod is not believed about other nodes."""
     node, status = dig(pod, "spec", "nodeName"), pod.get("status") or {}
     if status.get("phase") != "Failed" or not node:
@@ -74,7 +74,7 @@ def sighting(pod: Object) -> Sighting | None:
     else:
         details = (status.get("reason"), status.get("message"), ended.get("reason"), ended.get("exitCode"))
         cause, evidence = POD_FAILED, " ".join(str(detail) for detail in details if detail)
-    return Sighting(
+    return NodeFailure(
         node=node,
         run=label(pod, JOBSET_UID),
         attempt=whole(label(pod, ATTEMPT)),

@@ -9,7 +9,7 @@ from urllib.error import HTTPError
 
 from pilothouse_keeper.api import Api
 from pilothouse_keeper.decisions import Settings, decide_with_spares
-from pilothouse_keeper.evidence import one_line, sighting
+from pilothouse_keeper.evidence import node_failure, one_line
 from pilothouse_keeper.mirror import Mirror
 from pilothouse_keeper.notifier import KeeperNotifier
 from pilothouse_keeper.objects import ALIVE, NODE, OURS, POD, WORKLOAD, Object
@@ -63,7 +63,7 @@ class Keeper:
 
     def _remember_deleted(self, pod: Object) -> None:
         """A restart deletes a failed pod within moments."""
-        keep_s = FRESH_S if sighting(pod) else GONE_S
+        keep_s = FRESH_S if node_failure(pod) else GONE_S
         self._gone.append((time.time() + keep_s, pod))
 
     def _view(self, now: float) -> View | None:
@@ -112,7 +112,7 @@ class Keeper:
     def _apply(self, repair: Repair, view: View, now: float) -> bool:
         key = repair.key
         if self._dry_run and repair.writes:
-            repair = repair.rehearsed()
+            repair = repair.as_dry_run()
         for write in repair.writes:
             ignored_codes = (404,) if write.method == "DELETE" else ()
             if problem := self._send(write, ignored_codes):

@@ -12,7 +12,7 @@ from pilothouse_keeper import records
 from pilothouse_keeper.api import Api
 from pilothouse_keeper.objects import Object, name_of
 from pilothouse_keeper.repairs import Repair
-from pilothouse_keeper.run_alerts import FAILED, REPAIR, SILENT, STUCK, Patience, Trouble, printers, troubles
+from pilothouse_keeper.run_alerts import FAILED, REPAIR, SILENT, STUCK, AlertLimits, RunAlert, alerts_due, printers
 from pilothouse_keeper.runs import View
 from pilothouse_pod.telemetry import metrics
 from pilothouse_pod.telemetry.webhook import Alert, DeliveryError, Webhook, escape_for_chat, in_last_hour
@@ -30,12 +30,12 @@ log = logging.getLogger(__name__)
 
 
 class KeeperNotifier:
-    def __init__(self, api: Api, namespaces: tuple[str, ...], limits: Patience, url_file: Path | None) -> None:
+    def __init__(self, api: Api, namespaces: tuple[str, ...], limits: AlertLimits, url_file: Path | None) -> None:
         """`url_file` is read again for each message. Without one, it sends nothing and reads no pod's log."""
         self._api, self._namespaces, self._limits, self._url_file = api, namespaces, limits, url_file
         self._view: View | None = None
-        self._current: list[Trouble] = []
-        self._new_repairs: queue.Queue[Trouble] = queue.Queue(100)
+        self._current: list[RunAlert] = []
+        self._new_repairs: queue.Queue[RunAlert] = queue.Queue(100)
         self._repair_counts: Counter[str] = Counter()
         self._quiet_until: dict[tuple[str, str, str], float] = {}  # by kind, namespace and run
         self._sent_at: list[float] = []
@@ -47,27 +47,27 @@ class KeeperNotifier:
     def on_repair(self, repair: Repair) -> None:
         self._repair_counts[repair.reason] += 1
         if repair.run and repair.reason in _REPORTED_REPAIRS:
-            trouble = Trouble(REPAIR, repair.run.namespace, repair.run.name, "has a bad node.", repair.message)
+            run_alert = RunAlert(REPAIR, repair.run.namespace, repair.run.name, "has a bad node.", repair.message)
             with contextlib.suppress(queue.Full):
-                self._new_repairs.put_nowait(trouble)
+                self._new_repairs.put_nowait(run_alert)
 
     def run_forever(self, view_at: Callable[[float], View | None]) -> None:
         while True:
             try:
-                self.look(view_at(time.time()), time.time())
+                self.check(view_at(time.time()), time.time())
             except Exception:
                 log.exception("could not check for stuck runs")
                 time.sleep(RETRY_S)
             time.sleep(CHECK_EVERY_S)
 
-    def look(self, view: View | None, now: float) -> None:
-        """Finds the runs in trouble, and sends the alerts that are due. `view` is None while the API server is away."""
+    def check(self, view: View | None, now: float) -> None:
+        """Sends the alerts that are due. `view` is None while the API server is away."""
         self._view = view
         if view:
             if self._url_file:
                 self._read_log_times(view, now)
-            found = troubles(view, self._limits, self._last_line_at, now)
-            self._current = [trouble for trouble in found if self._covers(trouble.namespace)]
+            found = alerts_due(view, self._limits, self._last_line_at, now)
+            self._current = [run_alert for run_alert in found if self._covers(run_alert.namespace)]
         if self._url_file:
             repairs = [self._new_repairs.get() for _ in range(self._new_repairs.qsize())]
             self._send_due(self._url_file, [*repairs, *self._current], now)
@@ -99,22 +99,25 @@ class KeeperNotifier:
             self._next_log_read[uid] = now + _READ_LOG_EVERY_S
         return at
 
-    def _send_due(self, url_file: Path, found: list[Trouble], now: float) -> None:
+    def _send_due(self, url_file: Path, found: list[RunAlert], now: float) -> None:
         self._quiet_until = {key: until for key, until in self._quiet_until.items() if until > now}
         self._sent_at = in_last_hour(self._sent_at, now)
-        for trouble in found:
-            key = (trouble.kind, trouble.namespace, trouble.run)
+        for run_alert in found:
+            key = (run_alert.kind, run_alert.namespace, run_alert.run)
             if key in self._quiet_until or len(self._sent_at) >= PER_HOUR:
                 continue
-            if error := _post(url_file, trouble):
+            if error := _post(url_file, run_alert):
                 self._undelivered += 1
                 self._quiet_until[key] = now + RETRY_S
                 log.warning(
-                    "the webhook did not accept the %s message about %s (%s)", trouble.kind, trouble.run, error.reason
+                    "the webhook did not accept the %s message about %s (%s)",
+                    run_alert.kind,
+                    run_alert.run,
+                    error.reason,
                 )
             else:
                 self._sent_at.append(now)
-                self._quiet_until[key] = now + _REPEAT_AFTER_S[trouble.kind]
+                self._quiet_until[key] = now + _REPEAT_AFTER_S[run_alert.kind]
 
     def exposition(self) -> bytes:
         """The text for /metrics."""
@@ -139,11 +142,13 @@ class KeeperNotifier:
         return "".join(families).encode()
 
 
-def _post(url_file: Path, trouble: Trouble) -> DeliveryError | None:
+def _post(url_file: Path, run_alert: RunAlert) -> DeliveryError | None:
     try:
         url = url_file.read_text()
     except (OSError, ValueError):
         return DeliveryError("its Secret or key is missing, or is not text")
-    command = f"{_NEXT_COMMAND[trouble.kind]} {escape_for_chat(trouble.run)} -n {trouble.namespace}"
-    alert = Alert(run=trouble.run, kind=trouble.kind, what=trouble.what, detail=trouble.detail, next_command=command)
+    command = f"{_NEXT_COMMAND[run_alert.kind]} {escape_for_chat(run_alert.run)} -n {run_alert.namespace}"
+    alert = Alert(
+        run=run_alert.run, kind=run_alert.kind, what=run_alert.what, detail=run_alert.detail, next_command=command
+    )
     return Webhook(url).post(alert)

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from pilothouse_keeper.evidence import CRITICAL_XID, MAINTENANCE, Sighting
+from pilothouse_keeper.evidence import CRITICAL_XID, MAINTENANCE, NodeFailure
 from pilothouse_keeper.objects import Object, annotation, dig
 
 TAINT = {"key": "pilothouse/quarantined", "effect": "NoSchedule"}
@@ -13,7 +13,7 @@ QUARANTINE = "pilothouse/quarantine"
 FAILURES = "pilothouse/failures"
 KEEPER = "keeper"
 _FAILURES_KEPT = 5
-T = TypeVar("T", "Quarantine", Sighting)
+T = TypeVar("T", "Quarantine", NodeFailure)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +42,11 @@ def quarantine_of(node: Object) -> Quarantine | None:
     return _load(Quarantine, _parsed(node, QUARANTINE))
 
 
-def failures_of(node: Object) -> list[Sighting]:
+def failures_of(node: Object) -> list[NodeFailure]:
     stored = _parsed(node, FAILURES)
     if not isinstance(stored, list):
         return []
-    loaded = [_load(Sighting, data) for data in stored]
+    loaded = [_load(NodeFailure, data) for data in stored]
     return [failure for failure in loaded if failure]
 
 
@@ -59,13 +59,13 @@ def with_quarantine(node: Object, record: Quarantine | None, *, tainted: bool) -
     return _patch(node, QUARANTINE, text) | {"spec": {"taints": taints}}
 
 
-def would_store(node: Object, failure: Sighting) -> bool:
+def would_store(node: Object, failure: NodeFailure) -> bool:
     stored = failures_of(node)
     has_room = len(stored) < _FAILURES_KEPT or failure.at > sorted(seen.at for seen in stored)[-_FAILURES_KEPT]
     return has_room and all(seen.pod != failure.pod for seen in stored)
 
 
-def with_failure(node: Object, failure: Sighting) -> Object:
+def with_failure(node: Object, failure: NodeFailure) -> Object:
     kept = sorted([*failures_of(node), failure], key=lambda seen: seen.at)[-_FAILURES_KEPT:]
     return _patch(node, FAILURES, json.dumps(list(map(dataclasses.asdict, kept))))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from pilothouse_keeper import records
-from pilothouse_keeper.evidence import Sighting
+from pilothouse_keeper.evidence import NodeFailure
 from pilothouse_keeper.objects import (
     EVENT,
     INDEX,
@@ -56,7 +56,7 @@ class Repair:
         identity = (self.reason, self.message, name_of(self.node), self.run.uid if self.run else None)
         return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
 
-    def rehearsed(self) -> "Repair":
+    def as_dry_run(self) -> "Repair":
         return replace(self, reason="DryRun", message=f"Dry run, so not done: {self.message}", writes=())
 
     def events(self, now: float, component: str = COMPONENT) -> list[Write]:
@@ -93,7 +93,7 @@ def release(node: Object, why: str, record: records.Quarantine | None, run: Watc
     return Repair("Released", f"Released node {name_of(node)}. {why}", node, run, _patch(node, change))
 
 
-def note_failure(node: Object, run: WatchedRun, seen: Sighting) -> Repair:
+def note_failure(node: Object, run: WatchedRun, seen: NodeFailure) -> Repair:
     message = f"Run {run.name} failed first on node {seen.node} ({seen.cause} in pod {seen.pod}: {seen.evidence})."
     return Repair("FailedFirst", message, node, run, _patch(node, records.with_failure(node, seen)))
 

@@ -28,7 +28,7 @@ _BESIDE_TRAINING = ("import", "data", "export")  # which may rightly print nothi
 
 
 @dataclass(frozen=True)
-class Trouble:
+class RunAlert:
     """An alert about a run."""
 
     kind: str
@@ -39,28 +39,28 @@ class Trouble:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Patience:
+class AlertLimits:
     stuck_after_s: float = 1200  # less than the 30 minutes after which Kueue evicts a run that is not ready
     silent_after_s: float = 3600  # more than a pod's own watchdog allows
 
 
-def troubles(view: View, patience: Patience, last_line_at: Mapping[str, float], now: float) -> Iterator[Trouble]:
+def alerts_due(view: View, limits: AlertLimits, last_line_at: Mapping[str, float], now: float) -> Iterator[RunAlert]:
     """`last_line_at` is by the UID of each of the `printers`. A run is not called silent if one is missing."""
     for run in view.runs:
         waiting = [pod for pod in run.pods if dig(pod, "status", "phase") == "Pending"]
-        late = [pod for pod in waiting if now - unix(pod["metadata"]["creationTimestamp"]) > patience.stuck_after_s]
+        late = [pod for pod in waiting if now - unix(pod["metadata"]["creationTimestamp"]) > limits.stuck_after_s]
         if late:
-            what = f"is stuck: {len(late)} of its pods have not started in {_minutes(patience.stuck_after_s)}."
-            yield Trouble(STUCK, run.namespace, run.name, what, f"{name_of(late[0])}: {_obstacle(late[0])}")
+            what = f"is stuck: {len(late)} of its pods have not started in {_minutes(limits.stuck_after_s)}."
+            yield RunAlert(STUCK, run.namespace, run.name, what, f"{name_of(late[0])}: {_obstacle(late[0])}")
         printed_at = [last_line_at.get(pod["metadata"]["uid"], now) for pod in printers(run)]
-        if printed_at and not waiting and now - max(printed_at) > patience.silent_after_s:
-            yield Trouble(
+        if printed_at and not waiting and now - max(printed_at) > limits.silent_after_s:
+            yield RunAlert(
                 SILENT, run.namespace, run.name, f"has printed nothing for {_minutes(now - max(printed_at))}."
             )
     by_uid = {run.uid: run for run in view.runs}
     for workload in view.workloads:
         if dig(workload, "spec", "ours"):
-            yield from _of_workload(workload, by_uid.get(label(workload, JOB_UID)), patience, now)
+            yield from _of_workload(workload, by_uid.get(label(workload, JOB_UID)), limits, now)
 
 
 def printers(run: WatchedRun) -> list[Object]:
@@ -70,7 +70,7 @@ def printers(run: WatchedRun) -> list[Object]:
     return [pods[0], pods[-1]] if len(pods) > 1 else pods
 
 
-def _of_workload(workload: Object, run: WatchedRun | None, patience: Patience, now: float) -> Iterator[Trouble]:
+def _of_workload(workload: Object, run: WatchedRun | None, limits: AlertLimits, now: float) -> Iterator[RunAlert]:
     metadata = workload["metadata"]
     namespace, name = metadata["namespace"], (metadata.get("ownerReferences") or [metadata])[0]["name"]
 
@@ -85,16 +85,16 @@ def _of_workload(workload: Object, run: WatchedRun | None, patience: Patience, n
             # Pod 0 sends the alert for any failure that reaches it, and the last pod sends it if pod 0 is lost.
             if not any(index == 0 or failure.cause == "peer_lost" for index, failure in failures):
                 detail = failures[0][1].sentences() if failures else ended.get("message", "")
-                yield Trouble(FAILED, namespace, name, "has failed:", detail)
+                yield RunAlert(FAILED, namespace, name, "has failed:", detail)
     elif not dig(workload, "spec", "active", default=True):
         if "due to" in evicted.get("message", "") and age_s(evicted) < REPORT_UNTIL_S:  # and not by a pause
-            yield Trouble(FAILED, namespace, name, "was stopped by Kueue.", evicted["message"])
+            yield RunAlert(FAILED, namespace, name, "was stopped by Kueue.", evicted["message"])
     elif evicted and not is_admitted(workload):
         # A run that waits for its first turn needs no alert. One that was resumed counts from then.
         since = min(age_s(found) for found in (evicted, condition(workload, "Requeued")) if found)
-        if since > patience.stuck_after_s:
+        if since > limits.stuck_after_s:
             why = (condition(workload, "QuotaReserved", "False") or evicted).get("message", "")
-            yield Trouble(STUCK, namespace, name, f"lost its nodes, and has waited for {_minutes(since)}.", why)
+            yield RunAlert(STUCK, namespace, name, f"lost its nodes, and has waited for {_minutes(since)}.", why)
 
 
 def _last_failures(run: WatchedRun | None) -> list[tuple[int, termination.Termination]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from pilothouse_keeper import records
-from pilothouse_keeper.evidence import Sighting
+from pilothouse_keeper.evidence import NodeFailure
 from pilothouse_keeper.objects import (
     ATTEMPT,
     GPU,
@@ -66,7 +66,7 @@ class View:
     gone: Sequence[Object] = ()
     workloads: Sequence[Object] = ()  # everybody's
     other_pods: Sequence[Object] = ()  # anybody's pods on the nodes that looked free
-    told: Sequence[Sighting] = ()  # failures of deleted pods, which `heal` has read in pod 0's log
+    logged_failures: Sequence[NodeFailure] = ()  # failures of deleted pods, which `heal` has read in pod 0's log
 
     @functools.cached_property
     def runs(self) -> list[WatchedRun]:
@@ -91,7 +91,7 @@ class View:
         return list(runs.values())
 
     @functools.cached_property
-    def failures(self) -> list[Sighting]:
+    def failures(self) -> list[NodeFailure]:
         """Those that the nodes have stored."""
         return [seen for node in self.nodes.values() for seen in records.failures_of(node)]
 

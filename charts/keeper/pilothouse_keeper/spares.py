@@ -31,7 +31,7 @@ class SwapForecast:
     also_lost: tuple[str, ...] = ()  # other nodes of the run that Kueue cannot use
 
 
-def outlook(view: View, run: WatchedRun, name: str, now: float) -> SwapForecast:
+def forecast_swap(view: View, run: WatchedRun, name: str, now: float) -> SwapForecast:
     """What would happen to the run if the node of that name were quarantined."""
     if name not in run.nodes:
         return SwapForecast(Fate.SWAP, f"Run {run.name} no longer depends on it.")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pilothouse_keeper import records
-from pilothouse_keeper.evidence import HARDWARE, SLOW, VAGUE, Sighting, gke_mark, sighting
+from pilothouse_keeper.evidence import HARDWARE, SLOW, VAGUE, NodeFailure, gke_mark, node_failure
 from pilothouse_keeper.objects import (
     GPU,
     Object,
@@ -47,11 +47,11 @@ class SuspectNode:
     blame: Blame
     cause: str
     explanation: str  # a sentence
-    last: Sighting | None = None
+    last: NodeFailure | None = None
     others: tuple[str, ...] = ()  # the nodes that the failure has followed the run from
 
 
-def unrecorded(view: View, run: WatchedRun, now: float) -> list[Sighting]:
+def unrecorded(view: View, run: WatchedRun, now: float) -> list[NodeFailure]:
     """Recent failures that are in no node's annotation yet. One that many nodes share is not worth storing."""
     fresh = _fresh(view, run, now)
     return [
@@ -61,7 +61,7 @@ def unrecorded(view: View, run: WatchedRun, now: float) -> list[Sighting]:
 
 def suspects(view: View, run: WatchedRun, now: float) -> Iterator[SuspectNode]:
     stored = [seen for seen in view.failures if seen.run == run.uid]
-    from_log = [seen for seen in view.told if seen.run == run.uid]
+    from_log = [seen for seen in view.logged_failures if seen.run == run.uid]
     known = {(seen.node, seen.attempt): seen for seen in (*from_log, *stored, *_fresh(view, run, now))}
     history = [seen for seen in known.values() if _counts(view, seen)]
     any_age = bool(from_log) and all(map(has_ended, run.pods))  # `heal` may be run the morning after a run failed
@@ -92,18 +92,18 @@ def _marked_by_gke(view: View, run: WatchedRun, now: float) -> Iterator[SuspectN
             yield SuspectNode(name, run, Blame.MARKED, cause, f"GKE has marked it ({cause}): {evidence}.")
 
 
-def _fresh(view: View, run: WatchedRun, now: float) -> list[Sighting]:
+def _fresh(view: View, run: WatchedRun, now: float) -> list[NodeFailure]:
     """The recent failures of the run's pods, once the other pods of their attempt have had time to end."""
     unfinished_attempts = {attempt_of(pod) for pod in run.pods if not has_ended(pod)}
     fresh = []
-    for seen in filter(None, map(sighting, run.pods + run.gone)):
+    for seen in filter(None, map(node_failure, run.pods + run.gone)):
         settled = seen.attempt not in unfinished_attempts or now - seen.at > SETTLE_S
         if settled and now - seen.at < FRESH_S and _counts(view, seen):
             fresh.append(seen)
     return fresh
 
 
-def _counts(view: View, seen: Sighting) -> bool:
+def _counts(view: View, seen: NodeFailure) -> bool:
     """Not if the node is gone or newer than the failure, nor if a quarantine has dealt with it."""
     node = view.nodes.get(seen.node)
     if not node or _dealt_with(node, seen.at):
@@ -119,7 +119,7 @@ def _dealt_with(node: Object, at: float) -> bool:
     return record is not None and at <= record.at
 
 
-def _is_common(seen: Sighting, others: list[Sighting], run: WatchedRun) -> bool:
+def _is_common(seen: NodeFailure, others: list[NodeFailure], run: WatchedRun) -> bool:
     return _are_many(_nodes_with_same_failure(seen, others), run)
 
 
@@ -127,7 +127,7 @@ def _are_many(nodes: int, run: WatchedRun) -> bool:
     return nodes >= max(2, min(MANY, run.size / 2))
 
 
-def _nodes_with_same_failure(seen: Sighting, others: list[Sighting]) -> int:
+def _nodes_with_same_failure(seen: NodeFailure, others: list[NodeFailure]) -> int:
     """How many nodes had this failure in this attempt, its own included. Counting stops at MANY."""
     nodes = {seen.node}
     for other in others:
@@ -138,7 +138,9 @@ def _nodes_with_same_failure(seen: Sighting, others: list[Sighting]) -> int:
     return max(len(nodes), 1 + seen.alike)
 
 
-def _assess(view: View, run: WatchedRun, last: Sighting, history: list[Sighting], now: float) -> SuspectNode | None:
+def _assess(
+    view: View, run: WatchedRun, last: NodeFailure, history: list[NodeFailure], now: float
+) -> SuspectNode | None:
     """Decides about the node of `last`, which is that node's newest failure."""
 
     def found(blame: Blame, explanation: str, others: tuple[str, ...] = ()) -> SuspectNode:
@@ -157,7 +159,9 @@ def _assess(view: View, run: WatchedRun, last: Sighting, history: list[Sighting]
         return None
     if last.cause in VAGUE and run.size < 2:  # no other node shows that the run itself is sound
         return None
-    if not hardware and condition(run.workload, "Finished") and not view.told:  # no restart would test the guess
+    if (
+        not hardware and condition(run.workload, "Finished") and not view.logged_failures
+    ):  # no restart would test the guess
         return None
     predecessors = tuple(name for name, node in view.nodes.items() if name != last.node and _preceded(node, last, now))
     enough = MANY - 1 if hardware else 1
@@ -178,7 +182,7 @@ def _has_pod(run: WatchedRun, node: str) -> bool:
     return any(node_of(pod) == node and not pod["metadata"].get("deletionTimestamp") for pod in run.pods)
 
 
-def _preceded(node: Object, seen: Sighting, now: float) -> bool:
+def _preceded(node: Object, seen: NodeFailure, now: float) -> bool:
     """Whether this is the failure that the node was quarantined for."""
     record = records.quarantine_of(node)
     if not record or (record.run, record.cause) != (seen.run, seen.cause):

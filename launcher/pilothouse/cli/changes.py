@@ -21,7 +21,7 @@ from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError
 from pilothouse.local.runner import local_request
 from pilothouse.planning import formatting
-from pilothouse.planning.forecast import outlook_for
+from pilothouse.planning.forecast import forecast_for
 from pilothouse.planning.plan import make_plan, user_env
 from pilothouse.releases import deploy, rerun, update
 from pilothouse.releases.driver import Driver
@@ -121,7 +121,7 @@ def _print_changes(title: str, changes: update.Changes, write: Callable[[str], N
 
 def _print_plan(planned: update.PlannedUpdate, write: Callable[[str], None]) -> None:
     plan = make_plan(planned.after.run, user_env(planned.after))
-    for title, line in formatting.summary_rows(outlook_for(plan)):
+    for title, line in formatting.summary_rows(forecast_for(plan)):
         write(printable(f"{title:<11}{line}"))
     sys.stdout.flush()
     new_notices = [notice for notice in planned.after.run.notices if notice not in planned.before.notices]

@@ -27,7 +27,7 @@ Prepare = Annotated[
 ]
 
 
-@takes_recipe()
+@takes_recipe(lists_nemo_flags=True)
 def deploy(
     request: Request,
     wait: WaitForEnd = False,

@@ -31,7 +31,7 @@ Namespace = Annotated[
 Price = Annotated[
     str | None, typer.Option("--price", metavar="DOLLARS", help="For one GPU-hour. Default: price in the site file.")
 ]
-Force = Annotated[bool, typer.Option("--force", help="Install even if the plan says it does not fit.")]
+Force = Annotated[bool, typer.Option("--force", help="Install even if the plan says that it does not fit in memory.")]
 SkipChecks = Annotated[bool, typer.Option("--skip-checks", help="Install without the doctor's checks.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", "--dryrun", "-d", help="Check and print, but start nothing.")]
 

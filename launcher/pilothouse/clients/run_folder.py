@@ -12,15 +12,7 @@ from typing import Any, TypeVar
 from pilothouse.clients.storage import PARALLEL, Storage, StorageError, StoredFile, open_storage
 from pilothouse.errors import InputError
 from pilothouse_pod.records import artifact_format, exit_codes, jsonform
-from pilothouse_pod.records.artifact_format import (
-    EXIT_FILE,
-    FILES_FOLDER,
-    FORMAT,
-    START_FILE,
-    Exit,
-    Start,
-    StartId,
-)
+from pilothouse_pod.records.artifact_format import EXIT_FILE, FILES_FOLDER, FORMAT, START_FILE, Exit, Start, StartId
 from pilothouse_pod.records.survey import FORMAT as SURVEY_FORMAT
 from pilothouse_pod.records.survey import SURVEY_FILE, Survey
 

@@ -9,7 +9,7 @@ from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube import ALL_NAMESPACES, ApiError, Cluster, Forbidden, NotServed, unless_forbidden
 from pilothouse.clients.kube_kinds import Kind, Object, dig, label, name_of
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.status.node_trouble import COMMAND, read_failures
+from pilothouse.status.bad_nodes import COMMAND, read_failures
 from pilothouse.status.snapshot import JOBSET_NAME, OURS, belongs_to, is_finished, read_snapshot
 from pilothouse_keeper import records, repairs
 from pilothouse_keeper.decisions import Settings, decide_with_spares
@@ -17,7 +17,7 @@ from pilothouse_keeper.evidence import gke_mark, one_line
 from pilothouse_keeper.objects import ALIVE, JOBSET_UID, has_ended, node_of, not_ready_since, unix
 from pilothouse_keeper.repairs import Repair
 from pilothouse_keeper.runs import View, assigned_nodes
-from pilothouse_keeper.spares import Fate, outlook
+from pilothouse_keeper.spares import Fate, forecast_swap
 from pilothouse_pod.records.formatting import did_you_mean
 
 RACK = "cloud.google.com/gce-topology-subblock"
@@ -125,7 +125,7 @@ def effects_on_runs(cluster: Cluster, name: str) -> list[str]:
     for run in view.runs:
         if run.uid not in uids:
             continue
-        forecast = outlook(view, run, name, time.time())
+        forecast = forecast_swap(view, run, name, time.time())
         if forecast.fate < Fate.WAIT:
             what_happens = f"the keeper or `pilothouse heal {run.name} -n {run.namespace}` moves it"
         else:
@@ -174,7 +174,7 @@ def heal(cluster: Cluster, name: str, dry_run: bool, notify: Callable[[str], Non
         elif may_wait and expects_more:
             time.sleep(1)
         else:
-            yield from (repair.rehearsed() if repair.writes else repair for repair in due)
+            yield from (repair.as_dry_run() if repair.writes else repair for repair in due)
             return
 
 
@@ -195,7 +195,12 @@ def _read_run(cluster: Cluster, name: str, now: float) -> tuple[View, bool]:
             pod for pod in cluster.items(kinds.POD, labels=f"{JOBSET_NAME}={name}") if belongs_to(snapshot.jobset, pod)
         ]
     failures = read_failures(cluster, snapshot, now)
-    view = View(nodes=read_nodes(cluster), pods=pods, workloads=list_everywhere(cluster, kinds.WORKLOAD), told=failures)
+    view = View(
+        nodes=read_nodes(cluster),
+        pods=pods,
+        workloads=list_everywhere(cluster, kinds.WORKLOAD),
+        logged_failures=failures,
+    )
     active = not (is_finished(snapshot.jobset) or dig(snapshot.jobset, "spec", "suspend"))
     pods_are_new = all(has_ended(pod) or now - unix(pod["metadata"]["creationTimestamp"]) < RESTART_S for pod in pods)
     failure_unreported = not failures and dig(snapshot.jobset, "status", "restartsCountTowardsMax")

@@ -9,7 +9,7 @@ from typing import Literal
 
 from pilothouse.logs.lines import line_start, rest_of_line
 from pilothouse.logs.times import without_time
-from pilothouse_pod.records.artifact_format import ECHO, FAULT, Failure
+from pilothouse_pod.records.artifact_format import FAULT, PEER_FAILED, Failure
 from pilothouse_pod.telemetry import signatures
 from pilothouse_pod.telemetry.failures import MAX_LINE_BYTES, failure_of
 
@@ -24,7 +24,7 @@ class Marker:
 
 
 def _stop(cause: str, summary: str, advice: str) -> Failure:
-    return Failure(cause=cause, kind=ECHO, summary=summary, advice=advice)
+    return Failure(cause=cause, kind=PEER_FAILED, summary=summary, advice=advice)
 
 
 _RESUME = "Start it again from its last checkpoint."

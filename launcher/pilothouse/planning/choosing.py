@@ -8,10 +8,10 @@ from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
 from pilothouse.planning.cost.memory import MARGIN
 from pilothouse.planning.plan import plan_for, why_no_memory
-from pilothouse.planning.resizing import resized
 from pilothouse.planning.search.suggestions import Suggestion, suggest
 from pilothouse.values.inputs import value_of
 from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.sizes import resized
 
 _MOST_GPUS = 4096
 _PLACEHOLDER = "parallelism.tp"  # given a value, so that the chart accepts the run

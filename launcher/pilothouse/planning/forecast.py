@@ -56,10 +56,10 @@ def forecast(request: Request, tokens: str | None = None, price: float | None = 
     count = None if tokens is None else throughput.parse_tokens(tokens)
     plan = with_data(plan_for(request.with_set("estimating=true")))
     count = count or plan.run.tokens or None
-    return outlook_for(plan, tokens=count, suggestions=suggestions, price=price, request=request)
+    return forecast_for(plan, tokens=count, suggestions=suggestions, price=price, request=request)
 
 
-def outlook_for(
+def forecast_for(
     plan: RunPlan,
     *,
     tokens: int | None = None,

@@ -9,6 +9,7 @@ import re
 from dataclasses import dataclass
 
 from pilothouse_pod.engines.bridge.speed import overlaps_tp
+from pilothouse_pod.engines.bridge.tuning import gathers_after_step
 from pilothouse_pod.spec.engines import engine_of, starts_from_script
 from pilothouse_pod.spec.overrides import read_override
 from pilothouse_pod.spec.run import Model, Run
@@ -164,12 +165,11 @@ def options_of(run: Run, model: Model) -> Options:
 
     preset_overlaps_tp = (scripted or engine.old_core) and not (model.kv_lora_rank or lora or run.precision == "nvfp4")
     tp_overlap = preset_overlaps_tp or (bridge and run.safe_start and overlaps_tp(run))
-    # A run that saves in MXFP8 gathers its weights after the step.
-    gathers_late = run.precision == "fp8_mx" and bridge and bool(run.checkpoint.folder)
+    gathers_late = bridge and gathers_after_step(run)
     gather = "fp4_param_gather" if run.precision == "nvfp4" else "fp8_param_gather"
     bf16_ends = given.switch("first_last_layers_bf16", tuning.safe_numerics or (not bridge and run.mode == "train"))
     fused_loss = given.switch("cross_entropy_loss_fusion", not (smoke or tuning.deterministic))
-    loss_kernel = given.values.get("cross_entropy_fusion_impl", "native" if tuning.safe_numerics else "te")
+    loss_kernel = given.values.get("cross_entropy_fusion_impl", tuning.loss_kernel)
     # The nemo2 engine turns the recipe's way of splitting off when there is a layout string.
     slots = 0 if engine.old_core and run.layout.stages else model.extra_slots
     return Options(

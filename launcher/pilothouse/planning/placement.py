@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pilothouse.planning.options import options_of
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.sizes import derived_slice_size
 
 _PREFIX = "kueue.x-k8s.io/podset-"
 
@@ -36,14 +37,6 @@ class Placement:
 
     def leaves_nvlink(self, size: int, stride: int) -> bool:
         return crosses(size, stride, self.nvlink_gpus, self.gpus)
-
-
-def derived_slice_size(run: Run) -> int:
-    """The largest slice that fits a rack and divides the pods, if possible without cutting a group that uses NVLink."""
-    layout = run.layout
-    group = layout.ep * layout.etp if layout.ep > 1 else layout.tp * layout.cp
-    sizes = [size for size in range(1, run.platform.nodes_per_rack + 1) if run.nodes % size == 0]
-    return max([size for size in sizes if size * run.gpus_per_node % group == 0] or sizes)
 
 
 def crosses(size: int, stride: int, block: int, world: int) -> bool:

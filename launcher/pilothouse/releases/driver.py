@@ -134,7 +134,7 @@ class Driver:
     def state(self, name: str) -> State | None:
         """None if there is no such JobSet."""
         try:
-            return Outage(self.notify).outlast(lambda: state_of(self.cluster, name))
+            return Outage(self.notify).retry(lambda: state_of(self.cluster, name))
         except NoSuchRun:
             return None
 
@@ -142,7 +142,7 @@ class Driver:
         """The run's objects every few seconds, without end. Raises NoSuchRun if it is deleted."""
         outage = Outage(self.notify)
         while True:
-            snapshot = outage.outlast(lambda: read_snapshot(self.cluster, name))
+            snapshot = outage.retry(lambda: read_snapshot(self.cluster, name))
             yield snapshot
             time.sleep(_SNAPSHOT_EVERY_S + snapshot.stage.count / 200)
 

@@ -29,7 +29,7 @@ def verdict(report: RunReport) -> str:
     """One sentence: how the run ended, how far it got and how fast it went."""
     history = report.history
     if history.probe and report.run and engine_of(report.run).only_probes:
-        return f"{report.status.capitalize()}: {health.tally(history.probe)}."
+        return f"{report.status.capitalize()}: {health.headline(history.probe)}."
     stage = next((stage for stage in history.stages if stage.outcome in (FAILED, RUNNING, INTERRUPTED)), None)
     if stage:
         progress = f"in stage {stage.name}"
@@ -81,7 +81,7 @@ def figure_rows(report: RunReport) -> Rows:
         rows.append(("Peak memory", f"{gigabytes(history.allocated_bytes)} allocated{reserved}"))
     rows += _training_rows(report)
     if history.probe:
-        rows.append(("Probe", health.tally(history.probe) + ("" if history.probe.on_gpus else ", on CPUs")))
+        rows.append(("Probe", health.headline(history.probe) + ("" if history.probe.on_gpus else ", on CPUs")))
     return rows + _time_and_cost_rows(report)
 
 

@@ -26,13 +26,13 @@ from pilothouse.report.trace import Steps, Trace
 from pilothouse.status.diagnosis.node_swaps import MAX_PODS_READ, swaps
 from pilothouse_pod.probe.node_verdicts import judge
 from pilothouse_pod.records import exit_codes
-from pilothouse_pod.records.artifact_format import ECHO, EXIT_FILE, KINDS, Exit, Start, StartId
-from pilothouse_pod.records.log_lines import MADE, incidents_in
+from pilothouse_pod.records.artifact_format import EXIT_FILE, KINDS, PEER_FAILED, Exit, Start, StartId
+from pilothouse_pod.records.log_lines import EXITING, MADE, incidents_in
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import BESIDE_TRAINING, Run
 
 SILENT_S = 900  # a run that has written nothing for this long may be gone
-_EXITING = re.compile(r"\[pilothouse\] exiting with code (\d{1,3})$")
+_EXITING = re.compile(rf"\[pilothouse\] {EXITING.pattern}")
 _Pods = list[StartId]  # those of one attempt
 
 
@@ -260,7 +260,7 @@ def ending_of(folder: RunFolder, pods: Sequence[StartId], *, newest: bool) -> En
     for read in ({pods[0], pods[-1]}, pods):
         exits = [record for record in folder.map(lambda pod: _exit(folder, pod), read) if record]
         ending = _ending_from(exits, expected, newest=newest)
-        if ending.outcome == INTERRUPTED or (ending.failure and ending.failure.kind != ECHO):
+        if ending.outcome == INTERRUPTED or (ending.failure and ending.failure.kind != PEER_FAILED):
             break
     if newest and ending.outcome == FAILED and not ending.will_restart:
         for pod in read:
@@ -274,7 +274,7 @@ def _ending_from(exits: Sequence[Exit], expected: int, *, newest: bool) -> Endin
     at = max((record.finished_at for record in exits), default=0.0)
     failed = min((record for record in exits if record.outcome == FAILED), key=_failure_order, default=None)
     interrupted = any(record.outcome == INTERRUPTED for record in exits)
-    if failed and not (interrupted and failed.failure and failed.failure.kind == ECHO):
+    if failed and not (interrupted and failed.failure and failed.failure.kind == PEER_FAILED):
         return Ending(outcome=FAILED, failure=failed.failure, will_restart=failed.will_restart, at=at)
     if interrupted:
         return Ending(outcome=INTERRUPTED, at=at)

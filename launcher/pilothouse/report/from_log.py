@@ -12,7 +12,7 @@ from pilothouse.logs.trainers import EventReader
 from pilothouse.report.history import FAILED, INTERRUPTED, LOST, RUNNING, SUCCEEDED, Attempt, Ending, History
 from pilothouse.report.trace import Steps, Trace
 from pilothouse.status.diagnosis.blame import judge
-from pilothouse.status.diagnosis.pod_logs import Log, logs_in
+from pilothouse.status.diagnosis.pod_logs import ScannedLog, logs_in
 from pilothouse_pod.records.redaction import Redactor
 from pilothouse_pod.spec.run import Run
 from pilothouse_pod.telemetry.steps import Step
@@ -24,7 +24,7 @@ def read_logs(location: str, paths: Sequence[str], run: Run | None) -> History:
     """Several paths are the pods of one run: the steps come from the file that has the most."""
     warnings: list[str] = []
     traces: list[Trace] = []
-    tails: list[Log] = []
+    tails: list[ScannedLog] = []
     for path in paths:
         try:
             trace, tail = _read(read_chunks(path, warnings.append))
@@ -112,7 +112,7 @@ def _split_into_attempts(trace: Trace) -> list[Steps]:
     return [steps] if len(edges) == 2 else [steps[start:end] for start, end in itertools.pairwise(edges)]
 
 
-def _ending(tails: Sequence[Log], last_step: Step | None, warnings: list[str]) -> Ending:
+def _ending(tails: Sequence[ScannedLog], last_step: Step | None, warnings: list[str]) -> Ending:
     """How the run ended, as `diagnose` judges it."""
     # From a tail alone, it may not be clear that its first line is a step, or which.
     for log in [log for log in tails if log.step] or tails[:1]:

@@ -10,7 +10,7 @@ from pilothouse.status.diagnosis.messages import INTERRUPTED, UNRECOGNISED, name
 from pilothouse.status.findings import ADMIN_PAGE, clause
 from pilothouse_keeper.objects import CONTAINER, container_statuses, failed_container, failing_sidecar
 from pilothouse_pod.records import exit_codes
-from pilothouse_pod.records.artifact_format import ECHO, FATAL, KINDS, UNKNOWN, Failure
+from pilothouse_pod.records.artifact_format import FATAL, KINDS, PEER_FAILED, UNKNOWN, Failure
 from pilothouse_pod.telemetry import signatures
 
 STOPPED = (INTERRUPTED.cause, "terminated")  # the causes of a pod that was stopped from outside
@@ -219,7 +219,7 @@ def why_failed(failed: list[Object]) -> str:
 
 def is_conclusive(failure: Failure) -> bool:
     """False if the pod failed only because a peer did, or if it could not tell why."""
-    return failure.kind != ECHO and failure.cause not in _INCONCLUSIVE
+    return failure.kind != PEER_FAILED and failure.cause not in _INCONCLUSIVE
 
 
 def failed_before_start(pod: Object) -> bool:

@@ -1,15 +1,15 @@
 """How far a run has come, from the end of the log of the pod that prints its steps."""
 
-import contextlib
 import math
 import time
 from dataclasses import dataclass
 
 from pilothouse.clients.kube import ApiError, Cluster, Unreachable
 from pilothouse.clients.kube_kinds import dig, name_of
+from pilothouse.logs.lines import line_at
+from pilothouse.logs.times import leading_time
 from pilothouse.status.pods import main_container
 from pilothouse.status.snapshot import Snapshot
-from pilothouse_keeper.objects import unix
 from pilothouse_pod.spec.run import BESIDE_TRAINING, Run
 from pilothouse_pod.telemetry import throughput
 from pilothouse_pod.telemetry.steps import Step, ValidationLoss, locate_events, without_colour
@@ -51,7 +51,7 @@ def progress_in(log: bytes, run: Run | None, running: bool = True) -> Progress:
     if not steps:
         return Progress(total_steps=total)
     number = steps[-1].number or 0
-    at = _kubelet_time(log, last_offset)
+    at = leading_time(line_at(log, last_offset))
     # NeMo prints a step on several lines, each with some of its fields.
     total = total or next((step.total for step in reversed(steps) if step.total), None)
     loss = next((step.loss for step in reversed(steps) if step.loss is not None), None)
@@ -72,14 +72,6 @@ def progress_in(log: bytes, run: Run | None, running: bool = True) -> Progress:
         time_left_s=max(total - number, 0) * speed.step_time_s if running and total and speed.step_time_s else None,
         last_step_age_s=max(0.0, round(time.time() - at, 1)) if running and at else None,
     )
-
-
-def _kubelet_time(log: bytes, offset: int) -> float | None:
-    """The time that the kubelet put before the line at this offset."""
-    stamp = log[log.rfind(b"\n", 0, offset) + 1 : offset].partition(b" ")[0]
-    with contextlib.suppress(ValueError):
-        return unix(stamp.decode())
-    return None
 
 
 def _for_json(loss: float | None) -> float | str | None:

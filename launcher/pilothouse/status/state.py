@@ -6,7 +6,7 @@ from typing import Any
 
 from pilothouse.clients.kube import Cluster
 from pilothouse.clients.kube_kinds import Object, condition, dig, label
-from pilothouse.status import node_trouble, pods
+from pilothouse.status import bad_nodes, pods
 from pilothouse.status.admission import explain_waiting
 from pilothouse.status.diagnosis.messages import named_failure, recognise
 from pilothouse.status.findings import Headline, Phase, clause
@@ -78,7 +78,7 @@ def explain(snapshot: Snapshot) -> State:
     stages = pod_sets(jobset)
     largest = next((stage for stage in stages if stage.name not in BESIDE_TRAINING), stages[-1])
     evictions = dig(snapshot.workload, "status", "schedulingStats", "evictions", default=[])
-    repairs = node_trouble.repair_events(snapshot)
+    repairs = bad_nodes.repair_events(snapshot)
     return State(
         name=snapshot.name,
         namespace=snapshot.namespace,
@@ -122,7 +122,7 @@ def _headline(snapshot: Snapshot, from_logs: Failure | None) -> Headline:
         return Headline("succeeded", "Completed successfully.", advice)
     if dig(jobset, "metadata", "deletionTimestamp"):
         return Headline("deleting", "Being deleted; its pods are stopping.")
-    stuck = node_trouble.stuck_pods(snapshot, time.time())
+    stuck = bad_nodes.stuck_pods(snapshot, time.time())
     if stuck:
         return stuck
     suspended, queued = dig(jobset, "spec", "suspend"), label(jobset, QUEUE)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from pilothouse.clients.kube import ApiError, Cluster, Unreachable
 from pilothouse.clients.kube_kinds import JOBSET
-from pilothouse.status.node_trouble import bad_node
+from pilothouse.status.bad_nodes import bad_node
 from pilothouse.status.progress import Progress, read_progress
 from pilothouse.status.snapshot import NoSuchRun, Snapshot, read_snapshot
 from pilothouse.status.state import State, explain
@@ -28,7 +28,7 @@ class Outage:
     def over(self) -> None:
         self._since = None
 
-    def outlast(self, read: Callable[[], T]) -> T:
+    def retry(self, read: Callable[[], T]) -> T:
         """The result of `read`, which is tried again meanwhile."""
         while True:
             try:
@@ -75,6 +75,6 @@ def watch(cluster: Cluster, name: str, note: Callable[[str], None]) -> Iterator[
             return
         cluster.wait_for_change(JOBSET, snapshot.jobset, LOOK_EVERY_S)
         try:
-            snapshot = outage.outlast(lambda: read_snapshot(cluster, name))
+            snapshot = outage.retry(lambda: read_snapshot(cluster, name))
         except NoSuchRun:
             return

@@ -77,7 +77,7 @@ class Acceptance:
 
     def sentence(self, judgement: Judgement) -> str:
         text = "Accepted" if self.accepted(judgement) else "Not accepted"
-        text += f": {node_verdicts.tally(judgement)}"
+        text += f": {node_verdicts.headline(judgement)}"
         if self.benchmark and not self.benchmark.passed:
             text += ", and the benchmark did not pass"
         if self.unfinished:

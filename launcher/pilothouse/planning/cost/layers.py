@@ -7,10 +7,8 @@ from dataclasses import dataclass
 from pilothouse.planning.cost.operators import Operators, padded_vocab
 from pilothouse.planning.options import Options
 from pilothouse.planning.pipeline import Chunk, chunks_of, split
+from pilothouse_pod.engines.bridge.tuning import lora_rank
 from pilothouse_pod.spec.run import Model, Run
-
-_BENCHMARK_LORA_RANK = 16
-_TRAIN_LORA_RANK = 32
 
 
 @dataclass(frozen=True)
@@ -93,9 +91,9 @@ class RankParameters:
 def _adapter_parameters(run: Run, model: Model) -> float:
     """LoRA's, in one layer. A benchmark adapts only the QKV projection, and train mode all but the experts."""
     if not run.safe_start:
-        return _BENCHMARK_LORA_RANK * 2.5 * model.hidden
+        return lora_rank(run) * 2.5 * model.hidden
     mlp = 0 if model.experts else 2 * model.hidden + 3 * model.ffn
-    return _TRAIN_LORA_RANK * (4.5 * model.hidden + mlp)
+    return lora_rank(run) * (4.5 * model.hidden + mlp)
 
 
 class Activations:

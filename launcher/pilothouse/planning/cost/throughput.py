@@ -13,10 +13,10 @@ from pilothouse.planning.cost.layers import dense_layers
 from pilothouse.planning.cost.published import PublishedRun
 from pilothouse.planning.cost.step_cost import StepCost, step_cost
 from pilothouse.planning.options import options_of
-from pilothouse.planning.resizing import default_stages, resized
 from pilothouse.values.tables import link_speeds
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.sizes import default_stages, resized
 from pilothouse_pod.telemetry.throughput import flops_per_token
 
 # A published run is near if it is within these factors.

@@ -8,9 +8,9 @@ from pilothouse.planning import pipeline
 from pilothouse.planning.arithmetic import divisors, either, nearest_multiples
 from pilothouse.planning.options import Options, options_of
 from pilothouse.planning.placement import experts_span_racks, place
-from pilothouse.planning.resizing import SETTINGS, allows_cp, node_size, resized, size_of, value_key
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import Model, Run
+from pilothouse_pod.spec.sizes import SIZE_SETTINGS, allows_cp, node_size, resized, size_of, value_key
 
 _MAX_NODES = 100_000  # of an indexed Job
 _MAX_TRIED = 256  # no parallel size that we propose is larger
@@ -152,7 +152,7 @@ def explain(run: Run, breach: Breach) -> str:
 
 def _key(run: Run, name: str) -> str:
     """An override beats the value, so it is the one to change."""
-    return next((key for key, setting in run.overridden.items() if setting == SETTINGS.get(name)), value_key(name))
+    return next((key for key, setting in run.overridden.items() if setting == SIZE_SETTINGS.get(name)), value_key(name))
 
 
 def _tries(run: Run, name: str) -> Iterable[int]:

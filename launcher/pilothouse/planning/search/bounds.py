@@ -10,9 +10,9 @@ from pilothouse.planning.cost.constants import constants_for
 from pilothouse.planning.cost.memory import GIB
 from pilothouse.planning.cost.step_cost import layer_seconds
 from pilothouse.planning.options import options_of
-from pilothouse.planning.resizing import resized
 from pilothouse.planning.search.tunings import Tunings
 from pilothouse_pod.spec.run import Model, Run
+from pilothouse_pod.spec.sizes import resized
 
 
 class Bounds:

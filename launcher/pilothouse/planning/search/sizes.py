@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from pilothouse.planning.arithmetic import divisors, nearest_multiples
 from pilothouse.planning.options import options_of
-from pilothouse.planning.resizing import SETTINGS, allows_cp, default_stages, size_of
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import Model, Run
+from pilothouse_pod.spec.sizes import SIZE_SETTINGS, allows_cp, default_stages, size_of
 
 _MAX_TP = 8
 _MAX_PP = 64
@@ -42,7 +42,7 @@ def sizes_for(run: Run, model: Model) -> Iterator[dict[str, int]]:
 
     def choices(name: str, free: list[int]) -> list[int]:
         # Without a memory model, the sizes that the run has are the only ones known to fit.
-        return [size_of(run, name)] if pinned(run, SETTINGS[name]) or not model.modelled else free
+        return [size_of(run, name)] if pinned(run, SIZE_SETTINGS[name]) or not model.modelled else free
 
     factors = divisors(run.gpus)
     no_pipeline = model.tied_embeddings and not interleaves
@@ -62,7 +62,7 @@ def sizes_for(run: Run, model: Model) -> Iterator[dict[str, int]]:
             continue
         interleaved = sorted(count // pp for count in stage_counts if count % pp == 0 and count <= pp * _MAX_VP)
         # Halving both an even CP and an even micro batch keeps each rank's tokens, and saves traffic.
-        batches_help = run.task == "pretrain" and (cp % 2 or pinned(run, SETTINGS["cp"]))
+        batches_help = run.task == "pretrain" and (cp % 2 or pinned(run, SIZE_SETTINGS["cp"]))
         for vp, mbs in itertools.product(
             choices("vp", [n for n in interleaved if n == 1 or (pp > 1 and interleaves)]),
             choices("mbs", list(_MICRO_BATCHES) if batches_help else [1]),

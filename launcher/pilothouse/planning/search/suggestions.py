@@ -19,7 +19,6 @@ from pilothouse.planning.cost.constants import constants_for
 from pilothouse.planning.cost.memory import Memory, host_memory, peak_memory
 from pilothouse.planning.cost.step_cost import StepCost, StepWork
 from pilothouse.planning.options import options_of
-from pilothouse.planning.resizing import SETTINGS, node_size, resized, size_of, value_key
 from pilothouse.planning.rules.feature_rules import feature_problems
 from pilothouse.planning.rules.size_rules import breaches
 from pilothouse.planning.search.bounds import Bounds
@@ -28,6 +27,7 @@ from pilothouse.planning.search.tunings import Tunings, changed_values
 from pilothouse.values.rendering import resolve_changes
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import Model, Run
+from pilothouse_pod.spec.sizes import SIZE_SETTINGS, node_size, resized, size_of, value_key
 
 MAX_SHARE = 0.98  # of the usable memory, reserved
 _WORTH_A_CHANGE = 1.01  # a switch that the run does not have must make it this much faster
@@ -88,7 +88,7 @@ def suggestion_of(run: Run, option: Run) -> Suggestion:
     names += ["ep"] if option.layout.ep > 1 or run.layout.ep > 1 else []
     names += ["mbs", "gbs"]
     values: dict[str, Any] = {
-        value_key(name): size_of(option, name) for name in names if not pinned(run, SETTINGS.get(name, name))
+        value_key(name): size_of(option, name) for name in names if not pinned(run, SIZE_SETTINGS.get(name, name))
     }
     values |= {f"training.{name}": None for name in run.asked if name not in option.asked}
     values |= {f"training.{name}": value for name, value in changed_values(run, option.tuning).items()}

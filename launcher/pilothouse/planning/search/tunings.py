@@ -80,7 +80,7 @@ class Tunings:
         model = self._model
         if not model.experts:
             return [("mlp",)]
-        up = ("mla_up_proj",) * bool(model.kv_lora_rank)
+        up = ("mla_up_proj",) if model.kv_lora_rank else ()
         return [modules for modules in (up, (*up, "layernorm", "moe_act")) if modules]
 
     def offloads(self, sized: Run) -> bool:

@@ -4,14 +4,13 @@ from collections import Counter
 from dataclasses import replace
 
 from pilothouse.clients.run_folder import RunFolder
-from pilothouse.clients.run_folder import attempts_of as attempts_of
 from pilothouse.errors import InputError
 from pilothouse.logs.segments import StoredLog
 from pilothouse.status.diagnosis.blame import judge
 from pilothouse.status.diagnosis.node_swaps import Swap, swaps
-from pilothouse.status.diagnosis.pod_logs import Log, LogReader
+from pilothouse.status.diagnosis.pod_logs import LogReader, ScannedLog
 from pilothouse.status.diagnosis.result import Cause, Diagnosis
-from pilothouse_pod.records.artifact_format import ECHO, EXIT_FILE, FATAL, FAULT, Failure, StartId
+from pilothouse_pod.records.artifact_format import EXIT_FILE, FATAL, FAULT, PEER_FAILED, Failure, StartId
 from pilothouse_pod.telemetry.signatures import QUARANTINE, WARNING
 
 # NCCL chooses its network in the first segment, and a failure is in the last ones, however long the run was.
@@ -81,7 +80,7 @@ def _examine(folder: RunFolder, attempt: Attempt, number: int) -> Diagnosis:
     stages = record.run.stages if record else ()
     if finding := diagnosis.finding:
         expected = next((planned.nodes for planned in stages if planned.name == stage), 0)
-        if finding.failure.kind == ECHO and diagnosis.status == "failed" and len(attempt) < expected:
+        if finding.failure.kind == PEER_FAILED and diagnosis.status == "failed" and len(attempt) < expected:
             finding = Cause(failure=_never_started(attempt, expected, finding.failure))
         return replace(diagnosis, finding=replace(finding, stage=stage, attempt=number))
     if diagnosis.status == "succeeded" and stages and stages[-1].name != stage:
@@ -92,10 +91,10 @@ def _examine(folder: RunFolder, attempt: Attempt, number: int) -> Diagnosis:
     return diagnosis
 
 
-def _read(folder: RunFolder, start: StartId) -> Log:
+def _read(folder: RunFolder, start: StartId) -> ScannedLog:
     record, ended = folder.start(start), folder.exit(start)
     pod = record.pod if record else f"{start.stage}-{start.index}"
-    reader = LogReader(Log(source=pod, pod=pod, node=record.node if record else "", stage=start.stage))
+    reader = LogReader(ScannedLog(source=pod, pod=pod, node=record.node if record else "", stage=start.stage))
     stored = StoredLog(folder, start)
     for position, segment in enumerate(stored.segments):
         if 0 < position < len(stored.segments) - TAIL_SEGMENTS:
@@ -113,7 +112,7 @@ def _read(folder: RunFolder, start: StartId) -> Log:
 def _verdict_of(folder: RunFolder, attempt: Attempt) -> Failure | None:
     stored = [start for start in attempt if EXIT_FILE in folder.files(start)][:_VERDICT_COPIES]
     failures = [ended.failure for ended in map(folder.exit, stored) if ended and ended.failure]
-    return min(failures, key=lambda failure: failure.kind == ECHO, default=None)
+    return min(failures, key=lambda failure: failure.kind == PEER_FAILED, default=None)
 
 
 def _never_started(attempt: Attempt, expected: int, timeout: Failure) -> Failure:
@@ -133,7 +132,7 @@ def _never_started(attempt: Attempt, expected: int, timeout: Failure) -> Failure
 def _nodes_blamed_repeatedly(failures: list[Failure]) -> list[Cause]:
     counts: Counter[str] = Counter()
     for failure in failures:
-        if failure.node and failure.kind not in (FATAL, ECHO) and failure.cause not in _NOT_A_NODES_FAULT:
+        if failure.node and failure.kind not in (FATAL, PEER_FAILED) and failure.cause not in _NOT_A_NODES_FAULT:
             counts[failure.node] += 1
     warnings = []
     for node, count in counts.most_common():

@@ -11,10 +11,10 @@ from pilothouse.logs.endings import LogEnd
 from pilothouse.logs.times import any_time
 from pilothouse.status.diagnosis.advice import GKE, OTHER, SLURM, for_cluster
 from pilothouse.status.diagnosis.messages import INTERRUPTED
-from pilothouse.status.diagnosis.pod_logs import Log
+from pilothouse.status.diagnosis.pod_logs import ScannedLog
 from pilothouse.status.diagnosis.result import Cause, Diagnosis, Status
 from pilothouse_pod.records import exit_codes
-from pilothouse_pod.records.artifact_format import ECHO, FATAL, FAULT, KINDS, UNKNOWN, Failure
+from pilothouse_pod.records.artifact_format import FATAL, FAULT, KINDS, PEER_FAILED, UNKNOWN, Failure
 from pilothouse_pod.telemetry.failures import (
     MAX_EVIDENCE_CHARS,
     OUTLIVED_S,
@@ -50,7 +50,7 @@ _MASKED = Failure(
 class _Candidate:
     """The likeliest suspect of one log."""
 
-    log: Log
+    log: ScannedLog
     suspect: Suspect
     at: float  # 0 if it is not known
 
@@ -63,7 +63,7 @@ class _Candidate:
         return self.log.finding(replace(self.failure, at=self.at), self.suspect.line)
 
 
-def judge(logs: Sequence[Log], verdicts: Sequence[Failure] = ()) -> Diagnosis:
+def judge(logs: Sequence[ScannedLog], verdicts: Sequence[Failure] = ()) -> Diagnosis:
     """`verdicts` are those that supervisors left outside the logs, in exit records or termination messages."""
     shown = {log.cluster for log in logs} | {GKE for log in logs if log.pod}
     cluster = next((each for each in (GKE, SLURM, OTHER) if each in shown), "")
@@ -82,7 +82,7 @@ def judge(logs: Sequence[Log], verdicts: Sequence[Failure] = ()) -> Diagnosis:
     )
 
 
-def _judge(logs: Sequence[Log], verdicts: Sequence[Failure]) -> Diagnosis:
+def _judge(logs: Sequence[ScannedLog], verdicts: Sequence[Failure]) -> Diagnosis:
     candidates, earlier = _candidates(logs)
     verdict = min(
         (*verdicts, *(log.verdict for log in logs if log.verdict)),
@@ -118,13 +118,13 @@ def _judge(logs: Sequence[Log], verdicts: Sequence[Failure]) -> Diagnosis:
         known,
         status=status,
         finding=finding,
-        echoes=sum(other.kind == ECHO for other in others),
-        alike=sum(other.kind != ECHO and _error_key(other) == _error_key(finding.failure) for other in others),
+        echoes=sum(other.kind == PEER_FAILED for other in others),
+        alike=sum(other.kind != PEER_FAILED and _error_key(other) == _error_key(finding.failure) for other in others),
         warnings=(*known.warnings, *masked),
     )
 
 
-def _candidates(logs: Sequence[Log]) -> tuple[list[_Candidate], tuple[Cause, ...]]:
+def _candidates(logs: Sequence[ScannedLog]) -> tuple[list[_Candidate], tuple[Cause, ...]]:
     """Each log's candidate, and the crashes that training resumed after.
 
     Most pods print no steps, so whether training went on after their errors is judged by the pods that do.
@@ -137,13 +137,13 @@ def _candidates(logs: Sequence[Log]) -> tuple[list[_Candidate], tuple[Cause, ...
     for log in logs:
         outlived_errors |= {shape(each.failure.evidence) for each in log.outlived if not _is_crash(each)}
 
-    def is_harmless(suspect: Suspect, log: Log) -> bool:
-        if finished and (suspect.weak or suspect.failure.kind == ECHO or not (log.step or log.ending_line)):
+    def is_harmless(suspect: Suspect, log: ScannedLog) -> bool:
+        if finished and (suspect.weak or suspect.failure.kind == PEER_FAILED or not (log.step or log.ending_line)):
             return True
         if log.step or not stepped:
             return False
         # Without times: an error of a start-up that the pods with steps got past, or one that they outlived too.
-        of_start_up = suspect.start_up and (suspect.failure.kind == ECHO or not log.ending_line)
+        of_start_up = suspect.start_up and (suspect.failure.kind == PEER_FAILED or not log.ending_line)
         return of_start_up or shape(suspect.failure.evidence) in outlived_errors
 
     candidates, earlier = [], []
@@ -157,16 +157,16 @@ def _candidates(logs: Sequence[Log]) -> tuple[list[_Candidate], tuple[Cause, ...
             elif _is_crash(suspect) or not is_harmless(suspect, log):
                 possible.append(_Candidate(log, suspect, at))
         candidates += possible[:1]
-        crashes = [suspect for suspect in outlived if _is_crash(suspect) and suspect.failure.kind != ECHO]
+        crashes = [suspect for suspect in outlived if _is_crash(suspect) and suspect.failure.kind != PEER_FAILED]
         if crashes:
             earlier.append(log.finding(crashes[0].failure, crashes[0].line))
     distinct = {_error_key(finding.failure): finding for finding in reversed(earlier)}
     return candidates, tuple(distinct.values())
 
 
-def _blame(logs: Sequence[Log], candidates: Sequence[_Candidate], verdict: Failure | None) -> Cause | None:
-    first = _earliest([each for each in candidates if not each.suspect.weak and each.failure.kind != ECHO])
-    if verdict and verdict.kind != ECHO:
+def _blame(logs: Sequence[ScannedLog], candidates: Sequence[_Candidate], verdict: Failure | None) -> Cause | None:
+    first = _earliest([each for each in candidates if not each.suspect.weak and each.failure.kind != PEER_FAILED])
+    if verdict and verdict.kind != PEER_FAILED:
         verdict_is_specific = verdict.kind in (FATAL, FAULT) and verdict.cause not in _VAGUE
         log_is_convincing = first and (
             _is_crash(first.suspect) or first.failure.kind != UNKNOWN or verdict.kind == UNKNOWN
@@ -175,7 +175,7 @@ def _blame(logs: Sequence[Log], candidates: Sequence[_Candidate], verdict: Failu
             return _locate(verdict, logs)
     if first:
         return first.finding
-    secondary = [each for each in candidates if each.failure.kind == ECHO]
+    secondary = [each for each in candidates if each.failure.kind == PEER_FAILED]
     if not secondary:
         if verdict:
             return _locate(verdict, logs)
@@ -204,7 +204,7 @@ def _earliest(candidates: Sequence[_Candidate]) -> _Candidate | None:
 
 
 def _odd_one_out(
-    logs: Sequence[Log], candidates: Sequence[_Candidate], lost_peer: Sequence[_Candidate]
+    logs: Sequence[ScannedLog], candidates: Sequence[_Candidate], lost_peer: Sequence[_Candidate]
 ) -> Cause | None:
     """The pod that does not report a lost peer, when nearly all do."""
     patterns = {_name_pattern(each.log) for each in lost_peer}
@@ -221,7 +221,7 @@ def _odd_one_out(
     return quiet[0].finding(replace(_SILENT, summary=_SILENT.summary + more, evidence=text), line)
 
 
-def _locate(verdict: Failure, logs: Sequence[Log]) -> Cause:
+def _locate(verdict: Failure, logs: Sequence[ScannedLog]) -> Cause:
     """A supervisor's verdict, with the line that it quotes if that is in the logs."""
     nameless = [log for log in logs if not log.pod]
     blamed = [log for log in logs if verdict.pod and log.pod == verdict.pod]
@@ -240,7 +240,7 @@ def _locate(verdict: Failure, logs: Sequence[Log]) -> Cause:
     return replace(blamed[0].finding(verdict, line), failure=replace(verdict, evidence=text))
 
 
-def _marked_end(logs: Sequence[Log], blamed: _Candidate | None) -> tuple[Status, Cause] | None:
+def _marked_end(logs: Sequence[ScannedLog], blamed: _Candidate | None) -> tuple[Status, Cause] | None:
     """How a scheduler or the trainer says that the run ended, unless the blamed failure came first."""
     finished = any(log.finished for log in logs)
     ends = []
@@ -257,7 +257,7 @@ def _marked_end(logs: Sequence[Log], blamed: _Candidate | None) -> tuple[Status,
     return end.marker.status, replace(found, failure=replace(found.failure, node=end.node))
 
 
-def _explains(end: LogEnd, log: Log, blamed: _Candidate) -> bool:
+def _explains(end: LogEnd, log: ScannedLog, blamed: _Candidate) -> bool:
     """Whether the blamed failure is only a result of what the marker in this log reports."""
     cause, kind = blamed.failure.cause, blamed.failure.kind
     interrupted = end.marker.status == "interrupted"
@@ -266,10 +266,10 @@ def _explains(end: LogEnd, log: Log, blamed: _Candidate) -> bool:
         return cause in _STOPPED or (interrupted and came_later and (kind != FAULT or cause == "rank_killed"))
     # A run that hangs is ended by its time limit, but the hang is why it failed.
     hung = interrupted and cause in _TIMEOUTS
-    return came_later or blamed.suspect.weak or cause == "rank_killed" or (kind == ECHO and not hung)
+    return came_later or blamed.suspect.weak or cause == "rank_killed" or (kind == PEER_FAILED and not hung)
 
 
-def _last_error(logs: Sequence[Log]) -> Cause | None:
+def _last_error(logs: Sequence[ScannedLog]) -> Cause | None:
     """An unrecognised error at the very end of a log, unless another log shows that training went on."""
     if any(log.finished for log in logs):
         return None
@@ -281,7 +281,9 @@ def _last_error(logs: Sequence[Log]) -> Cause | None:
     return None
 
 
-def _raised_by_every_rank(failure: Failure, log: Log, logs: Sequence[Log], candidates: Sequence[_Candidate]) -> bool:
+def _raised_by_every_rank(
+    failure: Failure, log: ScannedLog, logs: Sequence[ScannedLog], candidates: Sequence[_Candidate]
+) -> bool:
     """Whether an unrecognised error of this log was raised throughout the run, before the first step."""
     if failure.kind != UNKNOWN or any(each.step for each in logs):
         return False
@@ -293,7 +295,7 @@ def _raised_by_every_rank(failure: Failure, log: Log, logs: Sequence[Log], candi
     return 2 * alike > len(peers) and failed <= alike
 
 
-def _warnings(logs: Sequence[Log]) -> tuple[Cause, ...]:
+def _warnings(logs: Sequence[ScannedLog]) -> tuple[Cause, ...]:
     """The first of each cause, with the number of logs that have it."""
     by_cause: dict[str, list[Cause]] = {}
     for log in logs:
@@ -308,7 +310,7 @@ def _warnings(logs: Sequence[Log]) -> tuple[Cause, ...]:
     return tuple(warnings)
 
 
-def _with_last_step(opening: str, logs: Sequence[Log]) -> str:
+def _with_last_step(opening: str, logs: Sequence[ScannedLog]) -> str:
     steps = [log.step for log in logs if log.step and log.step.number is not None]
     last = max(steps, key=lambda step: step.number or 0, default=None)
     if not last:
@@ -317,7 +319,7 @@ def _with_last_step(opening: str, logs: Sequence[Log]) -> str:
     return f"{opening}; its last step is {last.number}{of_total}."
 
 
-def _time_of(suspect: Suspect, log: Log, year: int) -> float:
+def _time_of(suspect: Suspect, log: ScannedLog, year: int) -> float:
     """A traceback has no time of its own, but torchrun's reaction follows at once."""
     return suspect.failure.at or any_time(suspect.failure.evidence, year) or any_time(log.ending_line, year) or 0.0
 
@@ -340,6 +342,6 @@ def _error_key(failure: Failure) -> str:
     return shape(failure.evidence) if failure.kind == UNKNOWN or failure.cause == EVERY_RANK.cause else failure.cause
 
 
-def _name_pattern(log: Log) -> str:
+def _name_pattern(log: ScannedLog) -> str:
     """The log's name without its numbers and its pod's suffix. A run's logs share it, unlike other files near them."""
     return shape(re.sub(r"(?<=\d)-[a-z0-9]{5}\b", "", log.source))

@@ -10,7 +10,7 @@ from pilothouse.errors import InputError, PilothouseError
 from pilothouse.logs.files import is_log_file, read_chunks
 from pilothouse.status.diagnosis.artifacts import diagnose_folder
 from pilothouse.status.diagnosis.blame import judge
-from pilothouse.status.diagnosis.pod_logs import Log, logs_in
+from pilothouse.status.diagnosis.pod_logs import ScannedLog, logs_in
 from pilothouse.status.diagnosis.result import Diagnosis, in_natural_order
 from pilothouse.status.snapshot import looking_up, names_a_release
 
@@ -80,7 +80,7 @@ def _diagnose_file(path: str) -> Diagnosis:
 def _diagnose_files(storage: Storage, paths: list[str]) -> Diagnosis:
     notes: list[str] = []
 
-    def read(url: str) -> list[Log]:
+    def read(url: str) -> list[ScannedLog]:
         try:
             return logs_in(read_chunks(url, notes.append), url)
         except PilothouseError as error:

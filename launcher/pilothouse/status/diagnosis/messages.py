@@ -4,7 +4,7 @@ Every command that reads a run's state imports this. The log scanner is slow to 
 """
 
 from pilothouse_pod.records import termination
-from pilothouse_pod.records.artifact_format import ECHO, FATAL, FAULT, UNKNOWN, Failure
+from pilothouse_pod.records.artifact_format import FATAL, FAULT, PEER_FAILED, UNKNOWN, Failure
 from pilothouse_pod.telemetry import signatures
 
 UNRECOGNISED = "unrecognised"  # the cause of an error that no signature knows
@@ -14,7 +14,7 @@ _KINDS |= dict.fromkeys((UNRECOGNISED, "launcher_failed"), UNKNOWN)
 
 INTERRUPTED = Failure(
     cause="interrupted",
-    kind=ECHO,
+    kind=PEER_FAILED,
     summary="The run was stopped from outside: preempted, evicted, paused or deleted. No pod failed.",
     advice="On a cluster it starts again by itself unless it was paused or deleted; `pilothouse status` says which.",
 )

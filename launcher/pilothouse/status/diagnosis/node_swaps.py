@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pilothouse.clients.run_folder import RunFolder
-from pilothouse_pod.records.artifact_format import ECHO, Failure, StartId
+from pilothouse_pod.records.artifact_format import PEER_FAILED, Failure, StartId
 
 MAX_PODS_READ = 16  # if pod 0 has no list of an attempt's nodes, up to this many pods' own records are read
 _NODES_NAMED = 4
@@ -49,7 +49,7 @@ def swaps(folder: RunFolder, attempts: Sequence[Sequence[StartId]], failures: Se
             in_use = set(nodes)
         failure = failures[index]
         # The first pod reports a hang, whichever node caused it.
-        if failure and failure.node and failure.kind != ECHO and failure.cause != "hang":
+        if failure and failure.node and failure.kind != PEER_FAILED and failure.cause != "hang":
             in_use.add(failure.node)
             blamed[failure.node] = failure
     return found

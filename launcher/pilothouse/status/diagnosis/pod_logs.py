@@ -16,14 +16,14 @@ from pilothouse.status.diagnosis.messages import read_verdict
 from pilothouse.status.diagnosis.result import Cause
 from pilothouse_pod.records import exit_codes
 from pilothouse_pod.records.artifact_format import Failure
+from pilothouse_pod.records.log_lines import EXITING, STARTED
+from pilothouse_pod.records.termination import FAILURE_OPENING
 from pilothouse_pod.telemetry.failures import MAX_EVIDENCE_CHARS, FailureScanner, Suspect, priority
 from pilothouse_pod.telemetry.steps import Step
 
 MAX_OUTLIVED = 1000
 MAX_PODS = 10_000  # in one file
 _SUPERVISOR = b"[pilothouse] "
-_STARTED = re.compile(r"pod \d+ of \d+ in stage (\w+), on node (\S+)")
-_EXITING = re.compile(r"exiting with code (\d{1,3})$")
 _VERDICT_LINES = 8
 _POD_NAME = re.compile(r"[a-z0-9][a-z0-9-]*-\d+-\d+-[a-z0-9]{5}\b")
 _HOST = re.compile(r"(?: host {2,}: |\b(?=[\w.-]{1,253}:\d+:\d+ \[))([A-Za-z][\w-]{0,62})", re.ASCII)
@@ -35,7 +35,7 @@ _LINES_PER_STEP = 2  # Megatron-Bridge prints a step's time and its figures on s
 
 
 @dataclass(kw_only=True, eq=False)
-class Log:
+class ScannedLog:
     source: str
     pod: str = ""
     node: str = ""
@@ -81,7 +81,7 @@ class Log:
 class LogReader:
     """Fills in a Log from chunks of whole lines."""
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: ScannedLog) -> None:
         self.log = log
         self._scanner = FailureScanner(cluster=True, time_of=leading_time)
         self._events = EventReader()
@@ -119,7 +119,7 @@ class LogReader:
         self._forget()
         self._crash = None
 
-    def close(self) -> Log:
+    def close(self) -> ScannedLog:
         log = self.log
         log.suspects = self._scanner.suspects(leading_time(log.last_line))
         # One rank can still print the step that it had finished when another died.
@@ -202,25 +202,25 @@ class LogReader:
     def _read_supervisor_line(self, line: str) -> None:
         log = self.log
         self._supervised = True
-        if started := _STARTED.match(line):
+        if started := STARTED.match(line):
             log.stage = log.stage or started[1]
             log.node = log.node or started[2]
-        elif exiting := _EXITING.match(line):
+        elif exiting := EXITING.match(line):
             log.exit_code = int(exiting[1])
-        elif line.startswith("Failed ("):
+        elif line.startswith(FAILURE_OPENING):
             self._verdict_lines = [line]
         elif 0 < len(self._verdict_lines) < _VERDICT_LINES:
             self._verdict_lines.append(line)
 
 
-def read_log(log: Log, chunks: Iterable[bytes]) -> Log:
+def read_log(log: ScannedLog, chunks: Iterable[bytes]) -> ScannedLog:
     reader = LogReader(log)
     for chunk in chunks:
         reader.feed(chunk)
     return reader.close()
 
 
-def logs_in(chunks: Iterable[bytes], path: str) -> list[Log]:
+def logs_in(chunks: Iterable[bytes], path: str) -> list[ScannedLog]:
     """The logs in one file: one, or one for each pod that `kubectl logs --prefix` or an export names."""
     pod_in_path = (_POD_NAME.findall(path) or [""])[-1]
     readers: dict[str, LogReader] = {}
@@ -230,7 +230,9 @@ def logs_in(chunks: Iterable[bytes], path: str) -> list[Log]:
             if pod not in readers:
                 if len(readers) == MAX_PODS:
                     raise InputError(f"{path} names more pods than the limit of {MAX_PODS:,}; keep one run's lines")
-                log = Log(source=pod or path, pod=pod or pod_in_path, node=node, files=[(0, path)], numbered=not node)
+                log = ScannedLog(
+                    source=pod or path, pod=pod or pod_in_path, node=node, files=[(0, path)], numbered=not node
+                )
                 readers[pod] = LogReader(log)
             readers[pod].feed(lines, line)
             line += lines.count(b"\n")

@@ -8,16 +8,16 @@ from dataclasses import replace
 
 from pilothouse.clients.kube import Cluster
 from pilothouse.clients.kube_kinds import Object, dig, label, name_of
-from pilothouse.clients.run_folder import RunFolder
+from pilothouse.clients.run_folder import RunFolder, attempts_of
 from pilothouse.clients.storage import PARALLEL, is_bucket
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.status import pods
-from pilothouse.status.diagnosis.artifacts import attempts_of, diagnose_folder
+from pilothouse.status.bad_nodes import repair_events
+from pilothouse.status.diagnosis.artifacts import diagnose_folder
 from pilothouse.status.diagnosis.blame import judge
-from pilothouse.status.diagnosis.pod_logs import Log, read_log
+from pilothouse.status.diagnosis.pod_logs import ScannedLog, read_log
 from pilothouse.status.diagnosis.result import Cause, Diagnosis, Status, in_natural_order
 from pilothouse.status.findings import Headline
-from pilothouse.status.node_trouble import repair_events
 from pilothouse.status.snapshot import STAGE, Snapshot, artifacts_of, read_snapshot
 from pilothouse.status.state import headline_of
 from pilothouse_keeper.objects import failed_container, unix
@@ -145,7 +145,7 @@ def _from_bucket(snapshot: Snapshot, attempt: int | None, notes: list[str]) -> D
     return diagnose_folder(folder, own, attempt) if own else None
 
 
-def _read_logs(cluster: Cluster, of_pods: Sequence[Object], notes: list[str], *, tail: bool) -> list[Log]:
+def _read_logs(cluster: Cluster, of_pods: Sequence[Object], notes: list[str], *, tail: bool) -> list[ScannedLog]:
     errors: list[str] = []
 
     def fetch(name: str, container: str) -> list[bytes]:
@@ -157,10 +157,10 @@ def _read_logs(cluster: Cluster, of_pods: Sequence[Object], notes: list[str], *,
             errors.append(f"cannot read the log of pod {name}: {error}")
             return []
 
-    def read(pod: Object) -> Log:
+    def read(pod: Object) -> ScannedLog:
         name = name_of(pod)
         container, ended = failed_container(pod)
-        log = Log(source=name, pod=name, node=dig(pod, "spec", "nodeName", default=""), stage=label(pod, STAGE))
+        log = ScannedLog(source=name, pod=name, node=dig(pod, "spec", "nodeName", default=""), stage=label(pod, STAGE))
         lines = fetch(name, container)
         log.numbered = bool(lines) and (not tail or len(lines) < LOG_LINES)
         message = ended.get("message", "")

@@ -21,7 +21,7 @@ class CheckContext:
     env: dict[str, str]  # the launcher's
     attempt_mark: Path | None = None  # counts this attempt against the run, until it is removed
     finished: bool = False  # an earlier attempt saved the last step, so nothing is launched
-    beginning: ResumePoint = field(default_factory=ResumePoint)
+    resume_point: ResumePoint = field(default_factory=ResumePoint)
 
 
 @dataclass(frozen=True)

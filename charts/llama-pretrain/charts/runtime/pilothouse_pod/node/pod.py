@@ -73,7 +73,7 @@ class Pod:
 
     @property
     def joined_file(self) -> Path:
-        """On pod 0, a line for each other pod that has joined, with its node. Errands can learn it no other way."""
+        """On pod 0, a line for each other pod that has joined, with its node. It is for forked children."""
         return self.scratch / "joined"
 
     @property

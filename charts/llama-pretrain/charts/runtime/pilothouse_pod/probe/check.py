@@ -66,7 +66,7 @@ def conclude(attempt: CheckContext, survey: Survey) -> Failure | None:
     failed, untested = judgement.of(FAIL), judgement.of(UNTESTED)
     write_whole(pod.output / SURVEY_FILE, jsonform.dump(survey))
     write_whole(pod.output / SURVEY_PAGE, _page(pod.run.name, judgement).encode(errors="replace"))
-    attempt.say(f"probe: {node_verdicts.tally(judgement)}")
+    attempt.say(f"probe: {node_verdicts.headline(judgement)}")
     for remark in node_verdicts.remarks(judgement):
         attempt.say(f"probe: {remark}" if remark == node_verdicts.ON_CPUS else f"warning: probe: {remark}")
     only_probes = engine_of(pod.run).only_probes
@@ -81,7 +81,7 @@ def conclude(attempt: CheckContext, survey: Survey) -> Failure | None:
     failure = Failure(
         cause=PROBE_FAILED,
         kind=FATAL,
-        summary=f"The probe: {node_verdicts.tally(judgement)}.",
+        summary=f"The probe: {node_verdicts.headline(judgement)}.",
         evidence="; ".join(judgement.problems),
         advice="The artifact folder's summary.md has each node's figures.",
     )
@@ -99,7 +99,7 @@ def conclude(attempt: CheckContext, survey: Survey) -> Failure | None:
         return replace(failure, cause=NODE_SLOW, kind=FAULT, summary=summary, advice=_ADVICE)
     for node in failed[:_MAX_NODES_NAMED]:
         text = f"the run goes on with the slow node {node.name}. {node.evidence}"
-        attempt.say(str(Incident(log_lines.SLOW_NODE, attempt.beginning.step, text)))
+        attempt.say(str(Incident(log_lines.SLOW_NODE, attempt.resume_point.step, text)))
     return None
 
 
@@ -112,7 +112,7 @@ def _ask_for_move(attempt: CheckContext, node: str, present: set[str]) -> bool:
     if not attempt.attempt_mark:
         return False
     folder = Path(pod.run.checkpoint.folder)
-    earlier = log_lines.entries("\n".join(attempts.failures(folder, pod.jobset_uid)))
+    earlier = log_lines.blamed_attempts("\n".join(attempts.failures(folder, pod.jobset_uid)))
     asked = [entry for entry in earlier if entry.cause == NODE_SLOW]
     if any(entry.node in present for entry in asked):  # an earlier restart found no other node
         return False
@@ -120,12 +120,12 @@ def _ask_for_move(attempt: CheckContext, node: str, present: set[str]) -> bool:
         return False
     entry = log_lines.BlamedAttempt(pod.restart_attempt, node, NODE_SLOW, now, now - pod.started_at)
     attempts.add_failure(folder, pod.jobset_uid, str(entry))
-    return any(each.node == node for each in log_lines.entries(attempts.failures(folder, pod.jobset_uid)[-1]))
+    return any(each.node == node for each in log_lines.blamed_attempts(attempts.failures(folder, pod.jobset_uid)[-1]))
 
 
 def _page(name: str, judgement: Judgement) -> str:
     nodes = [*judgement.of(FAIL), *judgement.of(UNTESTED)]
     evidence = [f"    {node.name}: {' '.join(node.evidence.split())}" for node in nodes]
     remarks = [f"    {' '.join(remark.split())}" for remark in node_verdicts.remarks(judgement)]
-    lines = [f"# {name}: {node_verdicts.tally(judgement)}", "", *remarks, *evidence, ""]
+    lines = [f"# {name}: {node_verdicts.headline(judgement)}", "", *remarks, *evidence, ""]
     return "\n".join([*lines, *markdown_table(node_verdicts.table(judgement)), ""])

@@ -98,7 +98,7 @@ def _doubt(node: Node, test: str, results: TrialResults) -> str:
     return f"It did not take the {title_of(test)} test"
 
 
-def tally(judgement: Judgement) -> str:
+def headline(judgement: Judgement) -> str:
     """Such as "70 of 72 nodes passed, 2 failed"."""
     counts = {"failed": len(judgement.of(FAIL)), "untested": len(judgement.of(UNTESTED)) + judgement.absent}
     passed = f"{len(judgement.of(PASS)):,} of {counted(len(judgement.nodes) + judgement.absent, 'node')} passed"

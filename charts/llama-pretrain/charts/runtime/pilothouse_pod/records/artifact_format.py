@@ -35,8 +35,8 @@ _START_FOLDER = re.compile(r"pods/([a-z]+)-(\d+)/(\d{8}T\d{6}\.\d{3})Z-(\w+)-(\w
 FATAL = "fatal"  # a restart cannot help
 FAULT = "fault"  # a recognised node, network or storage fault, or a hang
 UNKNOWN = "unknown"  # an error that no signature knows
-ECHO = "echo"  # the pod failed only because a peer did
-KINDS = (FATAL, FAULT, UNKNOWN, ECHO)
+PEER_FAILED = "echo"  # the pod failed only because a peer did
+KINDS = (FATAL, FAULT, UNKNOWN, PEER_FAILED)
 
 
 @dataclass(frozen=True, kw_only=True)

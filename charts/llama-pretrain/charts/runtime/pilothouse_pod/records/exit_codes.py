@@ -10,6 +10,10 @@ INTERRUPTED = 143  # stopped from outside: restart, and do not count it
 LASTING_ERRNOS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOSPC, errno.EDQUOT)
 
 
+class ConfigError(ValueError):
+    """Input that no restart can fix."""
+
+
 def restarts(code: int, counted: int, max_restarts: int) -> bool:
     """The failure policy: whether another attempt follows this exit, after `counted` restarts for faults."""
     return code == INTERRUPTED or (code not in (0, FATAL) and counted < max_restarts)

@@ -15,7 +15,12 @@ LOSS_SPIKE, ROLLBACK, HARDWARE_SUSPECT, DAMAGE = "loss_spike", "rollback", "hard
 STALL, SLOWDOWN, STRAGGLER, SLOW_NODE = "stall", "slowdown", "straggler", "slow_node"
 
 MADE = re.compile(r"pilothouse: result: (.*)")  # what `say_made` prints
-OPENING = "earlier in this run, these nodes failed first: "  # before a list of `BlamedAttempt`s; no program reads it
+EARLIER_FAILURES = (
+    "earlier in this run, these nodes failed first: "  # before a list of `BlamedAttempt`s; no program reads it
+)
+# The supervisor's first and last lines, as `start_line` and `exit_line` write them.
+STARTED = re.compile(r"pod \d+ of \d+ in stage (\w+), on node (\S+)")
+EXITING = re.compile(r"exiting with code (\d{1,3})$")
 
 _INCIDENT = re.compile(rb"\[pilothouse\] warning: ([a-z_]{1,40}) at step (\d{1,12}): ([^\n]{0,2000})")
 _BLAMED_ATTEMPT = re.compile(r"\[restart=(\d{1,9}) node=([\w.-]+) cause=(\w+) at=(\S+)Z lasted_s=(\d{1,9})\]")
@@ -54,7 +59,7 @@ class BlamedAttempt(NamedTuple):
         return f"[restart={self.restart} node={self.node} cause={self.cause} {when}]"
 
 
-def entries(text: str) -> Iterator[BlamedAttempt]:
+def blamed_attempts(text: str) -> Iterator[BlamedAttempt]:
     """The blamed attempts that the text lists, oldest first."""
     found = _BLAMED_ATTEMPT_OF_FIRST_RELEASE.findall(text) + _BLAMED_ATTEMPT.findall(text)
     for restart, node, cause, at, lasted_s in found:
@@ -63,6 +68,14 @@ def entries(text: str) -> Iterator[BlamedAttempt]:
         except ValueError:
             continue
         yield BlamedAttempt(int(restart), node, cause, unix_time, int(lasted_s))
+
+
+def start_line(index: int, pods: int, stage: str, node: str) -> str:
+    return f"pod {index + 1} of {pods} in stage {stage}, on node {node}"
+
+
+def exit_line(code: int) -> str:
+    return f"exiting with code {code}"
 
 
 def say(text: str) -> None:

@@ -25,6 +25,7 @@ SUCCEEDED, FAILED, INTERRUPTED = "succeeded", "failed", "interrupted"
 # of six. With more, the codes of a long message may be cut off, and `parse` reads it as it does the first release's.
 MAX_BYTES = 2048
 
+FAILURE_OPENING = "Failed ("  # by which a log reader finds where the message begins
 _CODES_LABEL = "Codes"
 _CODE_TYPES: dict[str, type] = {
     "outcome": str,
@@ -74,7 +75,7 @@ class Termination:
     def sentences(self) -> str:
         """The part for people."""
         if self.outcome == FAILED:
-            lines = [f"Failed ({self.cause}): {self.summary}", f"Where: {self.where}"]
+            lines = [f"{FAILURE_OPENING}{self.cause}): {self.summary}", f"Where: {self.where}"]
         else:
             lines = [_SENTENCES.get(self.outcome, self.outcome)]
         if self.alike:

@@ -12,8 +12,15 @@ from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import Model
 
 Config = dict[str, Any]
-# The quantisation that a class's import undoes. Any other would be read as the stored numbers, without their scales.
-UNQUANTISED = {"DeepseekV3": "fp8", "DeepseekV4": "fp8", "MiMoV2Flash": "fp8", "MiniMaxM2": "fp8", "GptOss": "mxfp4"}
+# The quantisation that the import can undo, by model class without "ForCausalLM". For any other class or method, the
+# bridge would take the stored numbers without their scales.
+IMPORTABLE_QUANTISATION = {
+    "DeepseekV3": "fp8",
+    "DeepseekV4": "fp8",
+    "MiMoV2Flash": "fp8",
+    "MiniMaxM2": "fp8",
+    "GptOss": "mxfp4",
+}
 # Bridge reads these in any family, and so would build what transformers cannot load.
 _OF_SOME_FAMILIES = (
     *("num_local_experts", "n_routed_experts", "num_experts", "moe_intermediate_size", "n_shared_experts"),
@@ -45,7 +52,7 @@ def check_model_config(draft: Draft) -> None:
         _check_routing(draft, config, model)
     quantised = config.get("quantization_config")
     method = quantised.get("quant_method") if isinstance(quantised, dict) else None
-    if method and draft.allocation.imports and method != UNQUANTISED.get(class_of(config)):
+    if method and draft.allocation.imports and method != IMPORTABLE_QUANTISATION.get(class_of(config)):
         draft.refuse(
             f"the model's config says that its weights are quantised by {method!s:.40}, which the import cannot undo; "
             "use the original weights and their config"

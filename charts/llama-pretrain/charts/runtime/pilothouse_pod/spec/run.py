@@ -145,6 +145,11 @@ class Tuning:
     safe_numerics: bool = False
 
     @property
+    def loss_kernel(self) -> str:
+        """Transformer Engine's rounds the softmax to bf16, so a well-predicted token gets a coarse gradient or none."""
+        return "native" if self.safe_numerics else "te"
+
+    @property
     def full_iteration_graph(self) -> bool:
         return self.graphs == "full_iteration" or "full_iteration" in self.graph_scope
 

@@ -98,6 +98,14 @@ def _count_of(text: str) -> int:
     return int(round(float(digits + (exponent or "")) * _UNITS.get(unit, 1), 3))
 
 
+def value_key(name: str) -> str:
+    return "workload.gpus" if name == "gpus" else f"training.{SIZE_SETTINGS[name]}"
+
+
+def allows_cp(run: Run) -> bool:
+    return run.task in engine_of(run).context_parallel_tasks
+
+
 def size_of(run: Run, name: str) -> int:
     sizes = {"gpus": run.gpus, "mbs": run.micro_batch_size, "gbs": run.global_batch_size, "seq": run.sequence_length}
     return sizes[name] if name in sizes else int(getattr(run.layout, name))

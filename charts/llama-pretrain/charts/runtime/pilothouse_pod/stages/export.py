@@ -121,8 +121,8 @@ def _choose_checkpoint(run: Run) -> tuple[int, Path, str]:
     way_out = f"to export step {chosen.step} all the same, use `pilothouse export --step {chosen.step}`"
     for later in found[found.index(chosen) + 1 :]:
         save = store.save(later.step)
-        if later.finding[0] is Condition.DAMAGED or (save and save.sizes):
-            raise _Refused(f"the newest checkpoint, {later.path}, is damaged ({later.finding[1]}); {way_out}")
+        if later.finding.condition is Condition.DAMAGED or (save and save.sizes):
+            raise _Refused(f"the newest checkpoint, {later.path}, is damaged ({later.finding.flaw}); {way_out}")
     if not step and run.training_stage.trains and run.check_early_stop and chosen.step < run.steps:
         raise _Refused(f"{store.folder} has no complete checkpoint of the last step, {run.steps}; {way_out}")
     index = chosen.path / chosen.convention.inner / METADATA

@@ -6,7 +6,7 @@ from pilothouse_pod.checkpoints.journal import JournalEntry
 from pilothouse_pod.checkpoints.resume_point import ResumePoint
 from pilothouse_pod.records.artifact_format import Failure
 from pilothouse_pod.supervisor.messages import PeerMessage
-from pilothouse_pod.supervisor.monitors.observer import Observation, Testimony
+from pilothouse_pod.supervisor.monitors.observer import Observation, OutputErrors
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Exited:
 
 @dataclass(frozen=True)
 class Ended:
-    testimony: Testimony
+    output_errors: OutputErrors
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Left:
 
 
 Event = (Tick | Signalled | Checking | PreflightDone | Displaced | NotLaunched | Ranks | Exited | Ended | Left) | (
-    Observation | Testimony | PeerMessage
+    Observation | OutputErrors | PeerMessage
 )
 
 
@@ -119,7 +119,7 @@ class Signal:
 
 @dataclass(frozen=True)
 class CollectErrors:
-    """Answered by a `Testimony`. Later errors come from our killing the launcher, and are not read."""
+    """Answered by a `OutputErrors`. Later errors come from our killing the launcher, and are not read."""
 
 
 @dataclass(frozen=True)

@@ -22,14 +22,14 @@ from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.node.timed_subprocess import TimedSubprocess
 from pilothouse_pod.records import termination
 from pilothouse_pod.records.artifact_format import Exit, StartId
+from pilothouse_pod.records.log_lines import exit_line, start_line
 from pilothouse_pod.records.redaction import WEBHOOK, Redactor
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.overrides import fill_variables
 from pilothouse_pod.supervisor import events, messages, verdict
 from pilothouse_pod.supervisor.checks import folder_lock
-from pilothouse_pod.supervisor.machine import RUNNING, Machine
+from pilothouse_pod.supervisor.machine import MONITORS, RUNNING, Machine
 from pilothouse_pod.supervisor.monitors.observer import Observer
-from pilothouse_pod.supervisor.monitors.registry import MONITORS
 from pilothouse_pod.supervisor.peers import Peers
 from pilothouse_pod.supervisor.preflight import Readiness, prepare
 from pilothouse_pod.telemetry.pod_log import PodLog
@@ -66,7 +66,7 @@ class Supervisor:
             from pilothouse_pod.supervisor import notifier  # only here, as the HTTP modules are slow to import
 
             self.notifier = notifier.Notifier(pod, self.log, self.artifacts)
-            run_progress = self.notifier.course
+            run_progress = self.notifier.progress
             monitors = (*MONITORS, lambda *_: run_progress)
         self.machine = Machine(pod, self._now(), monitors)
         self.readiness = Readiness()
@@ -84,7 +84,7 @@ class Supervisor:
         sockets.allow_many()  # for the ranks too: each part of the data holds nine files open
         pod.output.mkdir(parents=True, exist_ok=True)
         # `pilothouse diagnose` reads the stage and the node from this line.
-        self.log.say(f"pod {pod.index + 1} of {pod.stage.nodes} in stage {pod.stage.name}, on node {pod.node}")
+        self.log.say(start_line(pod.index, pod.stage.nodes, pod.stage.name, pod.node))
         if pod.index == 0:
             for notice in self.run.notices:
                 self.log.say(f"notice: {notice}")
@@ -113,7 +113,7 @@ class Supervisor:
                 self._handle(events.Exited(code, len(processes.descendants())))
             self._handle(events.Tick())
             if self.notifier:
-                self.notifier.look()
+                self.notifier.check_node_swap()
         preparation.abandon()
         preparation.wait(0.5)  # for its last messages
         self._finish(self.machine.exit)
@@ -166,7 +166,7 @@ class Supervisor:
             case events.CollectErrors():
                 with self._observing:
                     self.observer.scanning = False
-                    return self.observer.testimony(self.machine.progress.finished)
+                    return self.observer.output_errors(self.machine.progress.finished)
             case events.End(keep_stacks, warning_s) if self.launcher:
                 if keep_stacks:
                     with contextlib.suppress(OSError):
@@ -176,7 +176,7 @@ class Supervisor:
                 self._reader.join(10)
                 self._handle_queued(0)
                 with self._observing:
-                    return events.Ended(self.observer.testimony(self.machine.progress.finished))
+                    return events.Ended(self.observer.output_errors(self.machine.progress.finished))
             case events.Leave():
                 self.peers.leave()
                 return events.Left()
@@ -185,7 +185,7 @@ class Supervisor:
     def _log_and_notify(self, text: str) -> None:
         self.log.say(text)
         if self.notifier:
-            self.notifier.said(text)
+            self.notifier.on_log_line(text)
 
     def _argv(self) -> list[str]:
         if self.pod.stage.trains:
@@ -196,7 +196,7 @@ class Supervisor:
 
     def _prepare_and_hold(self, send: Callable[[Readiness | events.Displaced | str], None]) -> None:
         if prepare(self.pod, self.arguments, send):
-            threading.Thread(target=folder_lock.tend, args=(self.pod, send), daemon=True).start()
+            threading.Thread(target=folder_lock.apply_journal_forever, args=(self.pod, send), daemon=True).start()
             failure = folder_lock.wait_until_displaced(self.pod)
             if failure:
                 send(events.Displaced(failure))
@@ -217,7 +217,7 @@ class Supervisor:
         if update.busy_with:
             self.events.put(events.Checking(update.busy_with, update.allowed_s))
         else:
-            self.events.put(events.PreflightDone(update.failure, update.finished, update.beginning))
+            self.events.put(events.PreflightDone(update.failure, update.finished, update.resume_point))
 
     def _read_output(self) -> None:
         assert self.launcher
@@ -268,7 +268,7 @@ class Supervisor:
 
     def _finish(self, ended: Exit) -> None:
         message = verdict.termination_of(ended)
-        self.log.say(f"{message.text()}\nexiting with code {ended.code}")  # `pilothouse diagnose` reads the code
+        self.log.say(f"{message.text()}\n{exit_line(ended.code)}")
         self._leave_message(message)  # now, in case the bucket uses up the grace period
         if self.notifier:
             self.notifier.ended(ended)
@@ -277,7 +277,7 @@ class Supervisor:
         if mark:
             with contextlib.suppress(OSError):
                 unlocking = TimedSubprocess[str](
-                    lambda say: folder_lock.let_go(self.pod, mark, ended, say), self.log.say
+                    lambda say: folder_lock.release(self.pod, mark, ended, say), self.log.say
                 )
                 unlocking.wait(LAST_PRUNING_S if ended.outcome == termination.SUCCEEDED else UNLOCK_S)
                 unlocking.abandon()

@@ -10,18 +10,25 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pilothouse_pod.checkpoints.journal import JournalEntry
 from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.records import exit_codes
-from pilothouse_pod.records.artifact_format import ECHO, FATAL, UNKNOWN, Exit, Failure
+from pilothouse_pod.records.artifact_format import FATAL, PEER_FAILED, UNKNOWN, Exit, Failure
 from pilothouse_pod.records.checkpoint_records import Reading
 from pilothouse_pod.records.log_lines import Incident
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.supervisor import events, messages, verdict
 from pilothouse_pod.supervisor.checks.folder_lock import DISPLACED
 from pilothouse_pod.supervisor.events import Action, Log, Send, Signal
-from pilothouse_pod.supervisor.monitors.monitor import Finding, Monitor, News, Note, SharedProgress
-from pilothouse_pod.supervisor.monitors.observer import Observation, Testimony
-from pilothouse_pod.supervisor.monitors.registry import MONITORS
+from pilothouse_pod.supervisor.monitors.monitor import Finding, Monitor, MonitorEvent, Note, SharedProgress
+from pilothouse_pod.supervisor.monitors.observer import Observation, OutputErrors
+from pilothouse_pod.supervisor.monitors.saves import SaveMonitor
+from pilothouse_pod.supervisor.monitors.slowness import PaceMonitor
+from pilothouse_pod.supervisor.monitors.spikes import SpikeMonitor
+from pilothouse_pod.supervisor.monitors.watchdog import HangMonitor
 from pilothouse_pod.telemetry import matching, signatures
 from pilothouse_pod.telemetry.failures import located
+
+# To add a monitor, write its class and list it here.
+MONITORS: tuple[Callable[[Pod, float], Monitor], ...] = (HangMonitor, SaveMonitor, SpikeMonitor, PaceMonitor)
+
 
 SIBLING_GRACE_S = 1  # for the ranks that torchrun is closing because one of them died
 CRASH_GRACE_S = 6  # for a rank to exit after an uncaught error, and for torchrun to say so
@@ -124,7 +131,7 @@ class Machine:
                 yield from self._pass_sigterm(pids)
             case events.Exited(code, left) if phase in RUNNING:
                 yield from self._exited(code, left)
-            case Testimony() if phase is Phase.ENDING:
+            case OutputErrors() if phase is Phase.ENDING:
                 yield from self._abort(event)
             case events.Ended(errors):
                 yield from self._report_exit(errors)
@@ -217,7 +224,7 @@ class Machine:
             yield from self._stop(forward=False)
         if self.phase not in RUNNING:
             return
-        if seen.carries_on and not self._built_in:  # the user's script may try again, or tidy up
+        if seen.recovered and not self._built_in:  # the user's script may try again, or tidy up
             self._crashed_by = math.inf
         elif seen.rank_crashed and self._run.check_masked_failure:
             self._crashed_by = min(self._crashed_by, now + CRASH_GRACE_S)
@@ -229,12 +236,12 @@ class Machine:
         self.progress.note(self._now.monotonic, *note)
         yield from self._ask_monitors(lambda monitor: monitor.note(self._now.monotonic, *note))
 
-    def _pass_to_monitors(self, news: Iterable[News]) -> Actions:
+    def _pass_to_monitors(self, news: Iterable[MonitorEvent]) -> Actions:
         """Only pod 0's monitors are given news."""
         if self._pod.index != 0:
             return
         for each in news:
-            yield from self._ask_monitors(operator.methodcaller("hear", each))
+            yield from self._ask_monitors(operator.methodcaller("on_event", each))
 
     def _ask_monitors(self, ask: Callable[[Monitor], Iterable[Finding] | None]) -> Actions:
         for monitor in list(self._monitors):
@@ -295,7 +302,7 @@ class Machine:
         self._enter(Phase.ENDING)
         yield events.End()
 
-    def _abort(self, errors: Testimony) -> Actions:
+    def _abort(self, errors: OutputErrors) -> Actions:
         reports = self._reports
         if self._crashed_by < math.inf:
             yield Log("a rank raised an error, and the launcher has not ended; checks.maskedFailure=false allows that")
@@ -311,7 +318,7 @@ class Machine:
         at_once = self._built_in or reports.include(DISPLACED)
         yield events.End(keep_stacks=reports.hung, warning_s=0 if at_once else 2)
 
-    def _report_exit(self, errors: Testimony) -> Actions:
+    def _report_exit(self, errors: OutputErrors) -> Actions:
         run, code, reports = self._run, self._code, self._reports
         masked = code == 0 and run.check_masked_failure and errors.crashed
         if masked:
@@ -345,7 +352,7 @@ class Machine:
         code = verdict.exit_code(failure, launcher_code)
         self._reports.add(failure, code, self._now.monotonic)
         # Once a failure is known, thousands of pods need not each report that they failed because of a peer.
-        if failure.kind != ECHO or len(self._reports.failures) == 1:
+        if failure.kind != PEER_FAILED or len(self._reports.failures) == 1:
             yield Send(messages.Failed(failure, code))
         yield from self._fail_if_everywhere(failure, unanimous)
         yield events.Publish()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pilothouse_pod.records import jsonform
-from pilothouse_pod.records.artifact_format import ECHO, KINDS, Failure
+from pilothouse_pod.records.artifact_format import KINDS, PEER_FAILED, Failure
 from pilothouse_pod.records.checkpoint_records import Reading
 from pilothouse_pod.supervisor import verdict
 from pilothouse_pod.supervisor.monitors.monitor import Note
@@ -129,7 +129,7 @@ class Relay:
                 return topic, readings
             case Failed(failure):
                 precedence = verdict.precedence(failure)
-                if failure.kind != ECHO and self._is_among_the_first(failure):
+                if failure.kind != PEER_FAILED and self._is_among_the_first(failure):
                     self._keep_if_best(topic, precedence, message)
                     return topic, failure.cause, failure.node
             case Lost(pod, node, at):

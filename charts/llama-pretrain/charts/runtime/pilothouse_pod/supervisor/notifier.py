@@ -35,7 +35,7 @@ class Notifier:
     """The last pod has one too. That one sends an alert only if pod 0 vanishes and the run cannot restart."""
 
     def __init__(self, pod: Pod, log: PodLog, artifacts: str) -> None:
-        self.course = RunProgress(pod, time.monotonic() - (time.time() - pod.started_at))
+        self.progress = RunProgress(pod, time.monotonic() - (time.time() - pod.started_at))
         self._pod, self._run, self._log, self._artifacts = pod, pod.run, log, artifacts
         url = os.environ.get(WEBHOOK, "").strip()
         self._sender = BackgroundSender(Webhook(url), log.say) if url else None
@@ -69,14 +69,14 @@ class Notifier:
         with self._guarded():
             if pod.index == 0 and run.metrics_port and pod.stage.trains:
                 address = "127.0.0.1" if run.embedded else ""
-                metrics.serve(address, run.metrics_port, lambda: self.course.exposition(time.time()))
+                metrics.serve(address, run.metrics_port, lambda: self.progress.exposition(time.time()))
 
     def files(self) -> dict[str, bytes]:
         """The counters to publish. There are none until the previous attempt's are read, as these supersede them."""
         if self._pod.index != 0 or not self._reader or not self._reader.wait(0):
             return {}
         with self._lock:
-            counters = self.course.counters()
+            counters = self.progress.counters()
             counters = replace(
                 counters,
                 nodes=self._nodes or counters.nodes,
@@ -86,7 +86,7 @@ class Notifier:
             )
             return {COUNTERS_FILE: jsonform.dump(counters)}
 
-    def said(self, line: str) -> None:
+    def on_log_line(self, line: str) -> None:
         """Is given each line that the supervisor logs, and sends an alert if it is an incident."""
         if self._pod.index != 0:
             return
@@ -94,15 +94,15 @@ class Notifier:
             for kind, step, text in incidents_in(f"[pilothouse] {line}".encode(errors="replace")):
                 self._send(kind, f"{kind.replace('_', ' ')} at step {step}:", text, command="report")
 
-    def look(self) -> None:
+    def check_node_swap(self) -> None:
         """Sends an alert if the run has moved to other nodes. An attempt's nodes are known once it has made a step."""
-        if self._nodes or self._pod.index != 0 or not self.course.stepped:
+        if self._nodes or self._pod.index != 0 or not self.progress.stepped:
             return
         if self._reader and not self._reader.wait(0):
             return
         with self._guarded():
             self._nodes = tuple(self._pod.nodes())
-            now, before = set(self._nodes), set(self.course.before.nodes)
+            now, before = set(self._nodes), set(self.progress.before.nodes)
             left, joined = sorted(before - now), sorted(now - before)
             if left and joined:
                 nodes = f"{', '.join(joined[:4])} in place of {', '.join(left[:4])}"
@@ -111,11 +111,11 @@ class Notifier:
     def ended(self, ended: Exit) -> None:
         if self._reader:
             self._reader.wait(1)
-        self.look()
+        self.check_node_swap()
         with self._guarded():
             self._exit_code = ended.code
             self._exit_deadline = time.monotonic() + EXIT_WAIT_S
-            self._report_end(ended, self.course.counters())
+            self._report_end(ended, self.progress.counters())
 
     def close(self) -> None:
         if self._reader:
@@ -128,7 +128,7 @@ class Notifier:
         pod = self._pod
         before, failure = found
         with self._guarded():
-            self.course.before = before
+            self.progress.before = before
             for kind, times in before.sent.items():
                 self._sent_at.setdefault(kind, [float(at) for at in times])
             if failure:

@@ -93,19 +93,19 @@ class Readiness:
     measurements: dict[str, dict[str, float]] = field(default_factory=dict)
     attempt_mark: Path | None = None
     finished: bool = False
-    beginning: ResumePoint = field(default_factory=ResumePoint)
+    resume_point: ResumePoint = field(default_factory=ResumePoint)
     failure: Failure | None = None
 
 
-def prepare(pod: Pod, arguments: Sequence[str], tell: Callable[[Readiness | str], None]) -> bool:
-    """An errand. It tells lines for the log, and its state before each part, since any of them may never return.
+def prepare(pod: Pod, arguments: Sequence[str], report: Callable[[Readiness | str], None]) -> bool:
+    """Runs in a timed subprocess. It reports lines for the log, and its state before each check, as any may hang.
 
     Returns whether this pod holds the checkpoint folder.
     """
     run, limits = pod.run, pod.run.resilience
     if run.refusals:  # only plain Helm gets this far with them
         summary = f"The values are refused: {'. Also, '.join(run.refusals)}."
-        tell(Readiness(failure=Failure(cause="bad_configuration", kind=FATAL, summary=summary)))
+        report(Readiness(failure=Failure(cause="bad_configuration", kind=FATAL, summary=summary)))
         return False
 
     def command(look_for_checkpoint: bool) -> Command:
@@ -125,14 +125,14 @@ def prepare(pod: Pod, arguments: Sequence[str], tell: Callable[[Readiness | str]
             measurements=preparation.measurements,
             attempt_mark=preparation.attempt_mark,
             finished=preparation.finished,
-            beginning=preparation.beginning,
+            resume_point=preparation.resume_point,
         )
 
     first = command(look_for_checkpoint=False)
-    preparation = Preparation(pod, first, launcher_env(pod, os.environ, first.env, tell), tell)
-    failure = preparation.run(lambda name: tell(state(name)))
+    preparation = Preparation(pod, first, launcher_env(pod, os.environ, first.env, report), report)
+    failure = preparation.run(lambda name: report(state(name)))
     if not (failure or preparation.finished):
-        tell(state("command"))
+        report(state("command"))
         preparation.command = command(look_for_checkpoint=True)  # now that the checkpoints and the data are known
-    tell(replace(state(""), failure=failure))
+    report(replace(state(""), failure=failure))
     return preparation.attempt_mark is not None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.records import exit_codes, termination
-from pilothouse_pod.records.artifact_format import ECHO, FATAL, FAULT, KINDS, UNKNOWN, Exit, Failure
+from pilothouse_pod.records.artifact_format import FATAL, FAULT, KINDS, PEER_FAILED, UNKNOWN, Exit, Failure
 from pilothouse_pod.records.survey import NODE_SLOW
 from pilothouse_pod.supervisor.monitors.watchdog import HANG
 from pilothouse_pod.telemetry.matching import shape
@@ -93,7 +93,7 @@ class FailureReports:
         self._pods.setdefault((failure.cause, shape(failure.evidence)), set()).add(failure.pod)
         self.failed_at = self.failed_at or now
         self.latest_at = now
-        if failure.kind != ECHO:
+        if failure.kind != PEER_FAILED:
             self.explained_at = self.explained_at or now
 
     def interrupt(self) -> None:
@@ -121,7 +121,9 @@ class FailureReports:
         if best and (best[0].kind == FATAL or not self.interrupted):
             failure, code = best
             restarts = exit_codes.restarts(code, pod.restart_attempt, pod.run.resilience.max_restarts)
-            nodes = {other.node for other, _ in self.failures if other.cause == failure.cause and other.kind != ECHO}
+            nodes = {
+                other.node for other, _ in self.failures if other.cause == failure.cause and other.kind != PEER_FAILED
+            }
             alike = tuple(sorted(nodes - {failure.node})[:ALIKE_NAMED])
             return dataclasses.replace(
                 ended, outcome=termination.FAILED, code=code, failure=failure, alike=alike, will_restart=restarts

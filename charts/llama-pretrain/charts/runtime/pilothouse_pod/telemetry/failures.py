@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from pilothouse_pod.records.artifact_format import ECHO, FATAL, FAULT, UNKNOWN, Failure
+from pilothouse_pod.records.artifact_format import FATAL, FAULT, PEER_FAILED, UNKNOWN, Failure
 from pilothouse_pod.telemetry import signatures
 from pilothouse_pod.telemetry.matching import (
     EXCEPTION,
@@ -295,7 +295,7 @@ class FailureScanner:
             if not signature:
                 return True
         failure = failure_of(signature, message, raised.failure.at, raised.failure.rank)
-        if raised.failure.kind == UNKNOWN or (raised.failure.kind == ECHO and failure.kind in (FATAL, FAULT)):
+        if raised.failure.kind == UNKNOWN or (raised.failure.kind == PEER_FAILED and failure.kind in (FATAL, FAULT)):
             state.raised = replace(raised, failure=failure, line=self._line, raised=False)
             self._suspects = [other for other in self._suspects if other is not raised]
             self._add(state.raised)
@@ -317,7 +317,7 @@ def priority(suspect: Suspect) -> int:
     """Lower is likelier to be the cause: recognised, unrecognised, caused by a peer's failure, and last a weak one."""
     if suspect.weak:
         return 3
-    return {UNKNOWN: 1, ECHO: 2}.get(suspect.failure.kind, 0)
+    return {UNKNOWN: 1, PEER_FAILED: 2}.get(suspect.failure.kind, 0)
 
 
 def raised_by_all(suspects: Sequence[Suspect], ranks: int) -> Failure | None:
@@ -396,10 +396,10 @@ def _supersedes(new: Suspect, earlier: Suspect, link: str) -> bool:
     if earlier.start_up and link == "context":  # an import that had a fallback
         return True
     if earlier.failure.kind == UNKNOWN:
-        return new.failure.kind != ECHO or link != "context"
+        return new.failure.kind != PEER_FAILED or link != "context"
     if earlier.failure.kind == FATAL:  # a fault while it was being handled might not come again
         return new.failure.kind == FAULT and link == "context"
-    return earlier.failure.kind == ECHO and priority(new) == 0
+    return earlier.failure.kind == PEER_FAILED and priority(new) == 0
 
 
 def _text(raw: bytes) -> str:

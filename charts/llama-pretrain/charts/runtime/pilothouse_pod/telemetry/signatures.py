@@ -10,7 +10,7 @@ error as it is raised; the scanner also tries it on what another exception, a lo
 import re
 from dataclasses import dataclass
 
-from pilothouse_pod.records.artifact_format import ECHO, FATAL, FAULT
+from pilothouse_pod.records.artifact_format import FATAL, FAULT, PEER_FAILED
 
 WARNING = "warning"  # a kind that no Failure has: the run goes on, but its owner should know
 
@@ -169,7 +169,7 @@ IN_LOGS = (
     Signature("nvls_failed", FAULT, r"Failed to bind NVLink SHARP|nvls\.cc:\d+ NCCL WARN Cuda failure(?!.*out of memory)",
               "NCCL could not set up NVLink SHARP (NVLS), most often because the node's NVSwitch or fabric manager is faulty.",
               "Set NCCL_NVLS_ENABLE=0 to train without it, which is slower. " + _AVOID, "NCCL"),
-    Signature("xid_side_effect", ECHO, r"Xid.*caused by previous Xid|NVRM: Xid \(PCI:[^)]*\): 45\b",
+    Signature("xid_side_effect", PEER_FAILED, r"Xid.*caused by previous Xid|NVRM: Xid \(PCI:[^)]*\): 45\b",
               "The driver stopped a process after an earlier GPU fault.",
               "Find the first Xid in the node's kernel log.", "NVIDIA/open-gpu-kernel-modules#1150"),
     Signature("nvlink_fault", FAULT,
@@ -263,40 +263,40 @@ IN_LOGS = (
     CRASHED,
 
     # What a pod prints when it fails only because a peer did
-    Signature("dns_not_resolved", ECHO, r"gai error: -[23]\b",
+    Signature("dns_not_resolved", PEER_FAILED, r"gai error: -[23]\b",
               "The first pod's name did not resolve.",
               "If that pod was running, check the cluster's DNS and network.clusterDomain; otherwise find out why it did "
               "not start.", "kubernetes-sigs/jobset#603", start_up=True),
-    Signature("collective_timeout", ECHO,
+    Signature("collective_timeout", PEER_FAILED,
               r"Watchdog caught collective operation timeout|watchdog got stuck|Timed out waiting \d+ms for (?:send|recv)"
               r"|[Oo]bserved flight recorder dump signal|Received a dump signal|failure detected by watchdog"
               r"|Some NCCL operations have failed or timed out|Exception \(either an error or timeout\) detected by watchdog",
               "A collective timed out: some rank stopped taking part.", _PEER, "marin-community/marin#8934"),
-    Signature("expert_exchange_timeout", ECHO,
+    Signature("expert_exchange_timeout", PEER_FAILED,
               r"(?i:(?:Deep|Hybrid)[-_ ]?EP|nvshmem\w*)\b(?![/.]).{0,80}\b(?i:timeout|timed out)\b(?![:=] ?\d+$)|timeout \(dispatch CPU\)",
               "The exchange of tokens between experts timed out: some rank stopped taking part.", _PEER, "DeepEP, NVSHMEM",
               side_effect="cuda_launch_failure"),  # the kernel that waited ends with a trap
-    Signature("peer_connection_lost", ECHO,
+    Signature("peer_connection_lost", PEER_FAILED,
               r"Connection (?:closed|reset) by (?:remote )?peer|ncclRemoteError|remote process exited or there was a network"
               r"|NCCL communicator was aborted|NET/g?IB ?: Got (?:completion|CQE)|NCCL WARN.*(?:Connection refused|[Cc]onnection abort)"
               r"|gloo/transport.*(?:Broken pipe|Connection refused|[Ss]ocket (?:unexpectedly )?closed|(?:Read|Write) (?:error|timeout))"
               r"|Gloo connectFullMesh failed",
               "The connection to another rank was lost.", _PEER, "Gloo, NCCL"),
-    Signature("rendezvous_timeout", ECHO,
+    Signature("rendezvous_timeout", PEER_FAILED,
               r"Rendezvous(?:Timeout|Connection|Closed)Error|client socket has (?:timed out|failed to connect to any)"
               r"|Timed out after \d+ seconds waiting for clients|DistStoreError|[Ww]ait timeout after \d+ms|Socket Timeout",
               "Not every node reached the rendezvous.",
               "Look for a pod that started late or never. If every pod timed out, including node 0, then no pod ran torchrun's store: give "
               "torchrun --master-addr and --node-rank, not --rdzv-backend c10d, and restart pods together.",
               "pytorch/pytorch#73380, kubeflow/trainer#2000"),
-    Signature("store_lost", ECHO,
+    Signature("store_lost", PEER_FAILED,
               r'"should dump" flag on TCPStore|DistNetworkError|\[c10d\] (?:recv|send)\w+ failed|TCPStore.*(?:shut down|Broken pipe)',
               "The connection to torch's store, which runs on the first node, was lost.", _PEER, "NVIDIA-NeMo/Megatron-Bridge#1581"),
-    Signature("shutdown_cut_short", ECHO, r"Unable to shutdown process .*forcefully exiting",
+    Signature("shutdown_cut_short", PEER_FAILED, r"Unable to shutdown process .*forcefully exiting",
               "torchrun killed a rank that was still stopping, which cuts short any checkpoint it was saving.",
               "Allow more time with TORCH_ELASTIC_SHUTDOWN_TIMEOUT and the pod's grace period; in train mode the chart "
               "derives both from the step time.", "pytorch/pytorch#119856"),
-    Signature("terminated", ECHO,
+    Signature("terminated", PEER_FAILED,
               r"Received (?:Signals\.SIG\w+|\d+) death signal|SignalException: Process \d+ got signal|^KeyboardInterrupt"
               r"|Sending process \d+ closing signal|is killed by signal: Terminated",
               "The ranks were told to stop.",

@@ -11,7 +11,7 @@ from pilothouse_pod.engines.bridge.arguments import Arguments
 from pilothouse_pod.engines.bridge.environment import domain_env, tuning_env
 from pilothouse_pod.engines.bridge.recipes import PINNED_REVISIONS, RECIPE_SETTINGS, llama_config, lora_targets
 from pilothouse_pod.engines.bridge.speed import add_speed
-from pilothouse_pod.engines.bridge.tuning import add_tuning
+from pilothouse_pod.engines.bridge.tuning import add_tuning, gathers_after_step, lora_rank
 from pilothouse_pod.engines.command import Command, EntryOptions, PodFacts
 from pilothouse_pod.engines.stage_commands import (
     base_name,
@@ -149,7 +149,9 @@ def _choose_defaults(arguments: Arguments, run: Run, model: Model, preset: Prese
     if run.task == "lora":
         arguments.set_late({"peft.target_modules": lora_targets(model, run.layout.tp)})
     if run.task == "lora" and not run.safe_start:
-        arguments.set_late({"peft.dim": 16} | ({} if preset.borrowed_from else {"peft.target_modules": ["linear_qkv"]}))
+        arguments.set_late(
+            {"peft.dim": lora_rank(run)} | ({} if preset.borrowed_from else {"peft.target_modules": ["linear_qkv"]})
+        )
 
 
 def _layout(arguments: Arguments, run: Run, preset: Preset) -> None:
@@ -232,8 +234,7 @@ def _checkpoints(arguments: Arguments, run: Run, facts: PodFacts) -> None:
             arguments.set({"checkpoint.async_save": checkpoint.async_save and not facts.blocking}, "checkpoint.async")
         # Not exit_signal_handler_for_dataloader: a crashed rank would wait for ever for workers that ignore SIGTERM.
         arguments.set({"train.exit_signal_handler": True, "checkpoint.load_optim": True}, "checkpoint.folder")
-        if run.precision == "fp8_mx":
-            # Its gather borrows the gradients' buffer. Our repair of that has not run on a GPU, and this needs none.
+        if gathers_after_step(run):
             overlaps = [f"{section}.overlap_param_gather" for section in ("comm_overlap", "ddp", "optimizer")]
             if not arguments.given.keys() & overlaps:
                 arguments.set_late(dict.fromkeys(overlaps, False))

@@ -8,17 +8,9 @@ from typing import Any
 
 from pilothouse_pod.engines.hf_folder import folder_of
 from pilothouse_pod.records.exit_codes import refuse
+from pilothouse_pod.spec.model_config import IMPORTABLE_QUANTISATION
 
 _PLAIN_ATTENTION = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss")
-# The quantisation that the import can undo, by model class without "ForCausalLM". For any other class or method, the
-# bridge would take the stored numbers without their scales.
-IMPORTABLE_QUANTISATION = {
-    "DeepseekV3": "fp8",
-    "DeepseekV4": "fp8",
-    "MiMoV2Flash": "fp8",
-    "MiniMaxM2": "fp8",
-    "GptOss": "mxfp4",
-}
 
 
 def open_bridge(source: str, code: str | None = None) -> Any:

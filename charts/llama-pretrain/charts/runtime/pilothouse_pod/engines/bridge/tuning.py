@@ -22,6 +22,16 @@ def add_tuning(arguments: Arguments, run: Run, model: Model, preset: Preset, fac
         arguments.flag("--deterministic")
 
 
+def gathers_after_step(run: Run) -> bool:
+    """MXFP8's gather borrows the gradients' buffer. Our repair of that has not run on a GPU, and this needs none."""
+    return run.precision == "fp8_mx" and bool(run.checkpoint.folder)
+
+
+def lora_rank(run: Run) -> int:
+    """The library's, or that of NVIDIA's benchmarks."""
+    return 32 if run.safe_start else 16
+
+
 def is_always_selective(run: Run) -> bool:
     """These presets turn recomputation off by naming no module, and not by its switch."""
     name = run.model.name if run.model and run.config_source == "script" else ""
@@ -170,8 +180,7 @@ def _numerics(arguments: Arguments, run: Run, model: Model) -> None:
         settings |= fp32
     if safe and model.experts:
         settings["model.moe_router_dtype"] = "fp32"
-    # Transformer Engine's rounds the softmax to bf16 first, so a well-predicted token gets a coarse gradient or none.
-    settings["model.cross_entropy_fusion_impl"] = "native" if safe else "te"
+    settings["model.cross_entropy_fusion_impl"] = run.tuning.loss_kernel
     if safe and model.kv_lora_rank:  # it has a race until Core 0.21
         settings["model.apply_rope_fusion"] = False
     arguments.set(settings, "numerics")

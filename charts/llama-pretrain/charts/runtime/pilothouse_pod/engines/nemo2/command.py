@@ -237,7 +237,7 @@ def _tuning(run: Run, model: Model) -> Settings:
     layers, modules = tuning.recompute_layers, tuning.recompute_modules
     settings = under(_STRATEGY, use_te_rng_tracker=bool(tuning.graphs)) | under(
         _CONFIG,
-        cross_entropy_fusion_impl="native" if tuning.safe_numerics else "te",
+        cross_entropy_fusion_impl=tuning.loss_kernel,
         enable_cuda_graph=bool(tuning.graphs),
         recompute_granularity="full" if layers else "selective" if modules else None,
         recompute_method="block" if layers else None,

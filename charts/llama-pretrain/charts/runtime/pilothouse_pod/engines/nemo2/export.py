@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pilothouse_pod.engines.nemo2.trust import remote_code
-from pilothouse_pod.engines.nemo2.words import ConfigError
-from pilothouse_pod.records.exit_codes import refuse
+from pilothouse_pod.records.exit_codes import ConfigError, refuse
 
 
 def read_arguments(argv: Sequence[str]) -> argparse.Namespace:

@@ -12,7 +12,7 @@ from nemo.export.utils.model_loader import TarFileSystemReader
 from nemo.lightning import RestoreConfig, _strategy_lib, io
 from nemo.lightning.io.api import load_connector_from_trainer_ckpt, load_context
 
-from pilothouse_pod.engines.nemo2.words import ConfigError
+from pilothouse_pod.records.exit_codes import ConfigError
 
 _DENSE_DOWN = "decoder.layers.*.mlp.linear_fc2.weight"
 # A checkpoint records how it trained. NeMo resets the layout for one process, but not these, which that layout forbids.

@@ -5,7 +5,7 @@ from typing import Any
 
 from nemo.collections.llm import import_ckpt
 
-from pilothouse_pod.engines.nemo2.words import ConfigError
+from pilothouse_pod.records.exit_codes import ConfigError
 
 _SHAPE = (
     *("num_layers", "hidden_size", "num_attention_heads", "num_query_groups", "kv_channels", "num_moe_experts"),

@@ -11,7 +11,8 @@ import nemo_run
 import torch
 from fiddle.experimental.dataclasses import convert_dataclasses_to_configs
 
-from pilothouse_pod.engines.nemo2.words import ConfigError, NemoObject
+from pilothouse_pod.engines.nemo2.words import NemoObject
+from pilothouse_pod.records.exit_codes import ConfigError
 from pilothouse_pod.records.formatting import did_you_mean
 
 _DDP, _PACKING = NemoObject("DistributedDataParallelConfig"), NemoObject("PackedSequenceSpecs")

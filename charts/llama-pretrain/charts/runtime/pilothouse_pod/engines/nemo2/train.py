@@ -12,8 +12,8 @@ from typing import Any
 from pilothouse_pod.checkpoints.trainer_folders import newest_checkpoint
 from pilothouse_pod.engines.megatron_datasets import repair_datasets
 from pilothouse_pod.engines.nemo2.trust import remote_code
-from pilothouse_pod.engines.nemo2.words import ConfigError, parse
-from pilothouse_pod.records.exit_codes import refuse
+from pilothouse_pod.engines.nemo2.words import parse
+from pilothouse_pod.records.exit_codes import ConfigError, refuse
 
 
 def read_arguments(argv: Sequence[str]) -> argparse.Namespace:

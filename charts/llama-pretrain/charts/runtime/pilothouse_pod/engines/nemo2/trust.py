@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 from unittest import mock
 
-from pilothouse_pod.engines.nemo2.words import ConfigError
+from pilothouse_pod.records.exit_codes import ConfigError
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import ast
 import re
 from dataclasses import dataclass
 
+from pilothouse_pod.records.exit_codes import ConfigError
 from pilothouse_pod.spec.overrides import read_override
 
 Settings = dict[str, object]
@@ -32,10 +33,6 @@ _MODULES = {
     "lightning.pytorch.loggers": "TensorBoardLogger|WandbLogger",
 }
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
-
-
-class ConfigError(ValueError):
-    """Input that no restart can fix."""
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,11 @@ from torch.distributed.checkpoint.state_dict_loader import load as load_shards
 from torch.distributed.checkpoint.state_dict_saver import async_save
 from torch.distributed.checkpoint.state_dict_saver import save as save_shards
 
-from pilothouse_pod.engines.smoke.config import Config, ConfigError
+from pilothouse_pod.engines.smoke.config import Config
 from pilothouse_pod.engines.smoke.folder import TRAIN_STATE, CheckpointFolder
 from pilothouse_pod.engines.smoke.model import is_adapter
 from pilothouse_pod.engines.smoke.trainer import Trainer
+from pilothouse_pod.records.exit_codes import ConfigError
 
 FORMAT_VERSION = 1
 

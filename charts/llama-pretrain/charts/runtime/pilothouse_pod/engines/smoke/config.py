@@ -8,12 +8,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from pilothouse_pod.records.exit_codes import ConfigError
 from pilothouse_pod.spec.overrides import read_override
 from pilothouse_pod.spec.run import Span
-
-
-class ConfigError(ValueError):
-    """Input that no restart can fix."""
 
 
 @dataclass(frozen=True)

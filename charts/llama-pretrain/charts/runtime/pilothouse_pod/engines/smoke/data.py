@@ -10,8 +10,9 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from pilothouse_pod.engines.smoke.config import Config, ConfigError
+from pilothouse_pod.engines.smoke.config import Config
 from pilothouse_pod.records.corpus import prefixes, read_corpus
+from pilothouse_pod.records.exit_codes import ConfigError
 from pilothouse_pod.records.prepared import packs_file
 
 IGNORED = -100  # the target of a position that carries no loss

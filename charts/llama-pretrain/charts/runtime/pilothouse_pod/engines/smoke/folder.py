@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pilothouse_pod.checkpoints.store import CheckpointStore
-from pilothouse_pod.engines.smoke.config import ConfigError
 from pilothouse_pod.records.checkpoint_files import METADATA
 from pilothouse_pod.records.checkpoint_files import TRACKER as TRACKER
 from pilothouse_pod.records.checkpoint_files import TRAIN_STATE as TRAIN_STATE
+from pilothouse_pod.records.exit_codes import ConfigError
 from pilothouse_pod.records.whole_file import write_whole
 
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from pilothouse_pod.engines import hf_folder
-from pilothouse_pod.engines.smoke.config import Config, ConfigError
+from pilothouse_pod.engines.smoke.config import Config
 from pilothouse_pod.engines.smoke.model import LORA_RANK
+from pilothouse_pod.records.exit_codes import ConfigError
 
 # Each of our projections, and the Hugging Face ones that are fused in it.
 _PROJECTIONS = {

@@ -5,7 +5,8 @@ import sys
 from dataclasses import dataclass
 from datetime import datetime
 
-from pilothouse_pod.engines.smoke.config import Config, ConfigError
+from pilothouse_pod.engines.smoke.config import Config
+from pilothouse_pod.records.exit_codes import ConfigError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,9 +14,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
-from pilothouse_pod.engines.smoke.config import Config, ConfigError
+from pilothouse_pod.engines.smoke.config import Config
 from pilothouse_pod.engines.smoke.data import IGNORED
 from pilothouse_pod.engines.smoke.model import Llama
+from pilothouse_pod.records.exit_codes import ConfigError
 
 T = TypeVar("T")
 

@@ -4,9 +4,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pilothouse_pod.engines.smoke.config import Config, ConfigError, parse
+from pilothouse_pod.engines.smoke.config import Config, parse
 from pilothouse_pod.engines.smoke.data import open_dataset, write_packed
 from pilothouse_pod.engines.smoke.logs import print_line, refuse
+from pilothouse_pod.records.exit_codes import ConfigError
 
 # Lets a stage take the same overrides as the fine-tune that follows.
 _ALONE = (

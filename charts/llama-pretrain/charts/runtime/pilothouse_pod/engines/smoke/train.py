@@ -7,9 +7,10 @@ import sys
 from collections.abc import Sequence
 
 from pilothouse_pod.engines.smoke import data, fabric
-from pilothouse_pod.engines.smoke.config import Config, ConfigError, parse
+from pilothouse_pod.engines.smoke.config import Config, parse
 from pilothouse_pod.engines.smoke.data import Dataset, open_dataset
 from pilothouse_pod.engines.smoke.logs import print_line, refuse
+from pilothouse_pod.records.exit_codes import ConfigError
 
 
 def _datasets(config: Config) -> tuple[Dataset, Dataset | None]:

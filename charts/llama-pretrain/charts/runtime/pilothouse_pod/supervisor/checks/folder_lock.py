@@ -15,7 +15,7 @@ from pilothouse_pod.checkpoints.attempts import Holder
 from pilothouse_pod.node.check import CheckContext
 from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.records import log_lines
-from pilothouse_pod.records.artifact_format import ECHO, FATAL, FAULT, Exit, Failure
+from pilothouse_pod.records.artifact_format import FATAL, FAULT, PEER_FAILED, Exit, Failure
 from pilothouse_pod.records.survey import NODE_SLOW
 
 DISPLACED = "displaced"
@@ -62,7 +62,7 @@ def _other_live_run(attempt: CheckContext) -> Failure | None:
     return None
 
 
-def tend(pod: Pod, say: Callable[[str], None]) -> None:
+def apply_journal_forever(pod: Pod, say: Callable[[str], None]) -> None:
     """Applies the journal for ever, in a thread beside `wait_until_displaced`. An error never stops training."""
     warned = False
     while True:
@@ -116,7 +116,7 @@ def _lost_lock(pod: Pod) -> Failure | None:
     return Failure(cause=DISPLACED, kind=FAULT, summary=summary)
 
 
-def let_go(pod: Pod, mark: Path, ended: Exit, say: Callable[[str], None] = lambda _: None) -> None:
+def release(pod: Pod, mark: Path, ended: Exit, say: Callable[[str], None] = lambda _: None) -> None:
     """Records how the attempt ended, and releases the lock.
 
     The attempt's mark is removed unless it failed. A rollback or a move off a slow node is not counted as a failure.
@@ -130,7 +130,7 @@ def let_go(pod: Pod, mark: Path, ended: Exit, say: Callable[[str], None] = lambd
         mark.unlink(missing_ok=True)
     else:
         attempts.record_nodes(mark, pod.nodes())
-        if failure.kind not in (FATAL, ECHO) and failure.node and not ended.alike:
+        if failure.kind not in (FATAL, PEER_FAILED) and failure.node and not ended.alike:
             entry = log_lines.BlamedAttempt(
                 pod.restart_attempt, failure.node, failure.cause, ended.finished_at, ended.finished_at - pod.started_at
             )

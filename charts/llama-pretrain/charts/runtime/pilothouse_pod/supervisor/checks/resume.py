@@ -59,13 +59,13 @@ def checkpoint_folder(attempt: CheckContext) -> CheckResult | None:
     try:
         if displaced := folder_lock.take_over(attempt):
             return CheckResult(displaced)
-        attempt.beginning = resume_point.begin(resume_point.store_of(run), run, pod.jobset_uid, attempt.say)
+        attempt.resume_point = resume_point.begin(resume_point.store_of(run), run, pod.jobset_uid, attempt.say)
         earlier, attempt.attempt_mark = attempts.count_attempt(folder, pod.jobset_uid, pod.uid)
         attempts.record_nodes(attempt.attempt_mark, [pod.node])
         folder_lock.write_lock(pod)
         failures = "; ".join(attempts.failures(folder, pod.jobset_uid))
         if failures:
-            attempt.say(log_lines.OPENING + failures)
+            attempt.say(log_lines.EARLIER_FAILURES + failures)
         if run.mode == "train" and earlier >= limit:
             earlier = _attempts_on_these_nodes(pod, attempts.earlier_nodes(attempt.attempt_mark))
             if earlier >= limit:
@@ -80,7 +80,7 @@ def checkpoint_folder(attempt: CheckContext) -> CheckResult | None:
         return CheckResult(Failure(cause="checkpoint_damaged", kind=FATAL, summary=f"{error}.", advice=advice))
     except OSError as error:
         return CheckResult(_unwritable(folder, error))
-    measured: dict[str, float] = {"steps_done": attempt.beginning.step, "attempts_without_progress": earlier}
+    measured: dict[str, float] = {"steps_done": attempt.resume_point.step, "attempts_without_progress": earlier}
     return CheckResult(giving_up, measured)
 
 
@@ -113,7 +113,7 @@ def _no_progress(count: int, failures: str, cause: str) -> Failure:
         cause="no_progress",
         kind=FATAL,
         summary=f"Giving up: {count} attempts in a row failed with no new checkpoint.{last_cause}",
-        evidence=log_lines.OPENING + failures if failures else "",
+        evidence=log_lines.EARLIER_FAILURES + failures if failures else "",
         advice="Fix the cause, which those attempts' logs show, and deploy again with the same folder; "
         "or raise resilience.maxAttemptsWithoutProgress.",
     )

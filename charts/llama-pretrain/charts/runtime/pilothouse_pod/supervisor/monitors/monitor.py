@@ -10,7 +10,7 @@ from pilothouse_pod.records.log_lines import Incident
 from pilothouse_pod.spec.run import Run
 from pilothouse_pod.telemetry.steps import CheckpointEvent, Stragglers
 
-News = ResumePoint | Reading | CheckpointEvent | Stragglers | Exit
+MonitorEvent = ResumePoint | Reading | CheckpointEvent | Stragglers | Exit
 # A Failure ends the attempt. A str is logged as a warning, and so is an Incident, which `report` also lists.
 # A JournalEntry is applied to the checkpoint folder.
 Finding = Failure | str | Incident | JournalEntry
@@ -22,7 +22,7 @@ class Monitor:
     def note(self, now: float, kind: str, step: int | None, total: int | None) -> None:
         """Progress that this pod or another has seen. Of several notes of a kind, it may get only the newest."""
 
-    def hear(self, news: News) -> Iterable[Finding]:
+    def on_event(self, event: MonitorEvent) -> Iterable[Finding]:
         """Called on pod 0 with the resume point, then each loss, save and straggler report, and last the exit."""
         return ()
 

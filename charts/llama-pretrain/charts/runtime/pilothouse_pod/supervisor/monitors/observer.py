@@ -37,7 +37,7 @@ class Observation:
     closing: frozenset[int] = frozenset()  # ranks that torchrun is closing
     left_on_signal: bool = False  # the trainer saved and is leaving early, with exit code 0
     rank_crashed: bool = False  # a rank printed an uncaught error. It may still fail to exit
-    carries_on: bool = False  # after any such error, torchrun has seen the rank exit, or a step was made
+    recovered: bool = False  # after any such error, torchrun has seen the rank exit, or a step was made
     news: tuple[Reading | CheckpointEvent | Stragglers, ...] = ()  # every one, and not only the newest
 
     def __bool__(self) -> bool:
@@ -45,7 +45,7 @@ class Observation:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Testimony:
+class OutputErrors:
     """What the output says went wrong."""
 
     failure: Failure | None = None  # the cause, if the launcher exited by itself
@@ -101,12 +101,12 @@ class Observer:
             closing=frozenset(map(int, _CLOSING.findall(chunk))),
             left_on_signal=b"exiting program after receiving SIGTERM" in chunk,
             rank_crashed=crash >= 0,
-            carries_on=max(chunk.rfind(_RANK_ENDED), last_step_offset) > crash,
+            recovered=max(chunk.rfind(_RANK_ENDED), last_step_offset) > crash,
             news=(*news, *stragglers_in(chunk)),
         )
 
-    def testimony(self, finished: bool) -> Testimony:
-        return Testimony(
+    def output_errors(self, finished: bool) -> OutputErrors:
+        return OutputErrors(
             failure=self.failure(),
             while_running=self.failure(still_running=True),
             crashed=self.crashed(finished),

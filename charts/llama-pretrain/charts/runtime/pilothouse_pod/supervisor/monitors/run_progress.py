@@ -9,7 +9,7 @@ from pilothouse_pod.checkpoints.resume_point import ResumePoint
 from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.records.checkpoint_records import Counters, Reading
 from pilothouse_pod.records.exit_codes import INTERRUPTED
-from pilothouse_pod.supervisor.monitors.monitor import Finding, Monitor, News
+from pilothouse_pod.supervisor.monitors.monitor import Finding, Monitor, MonitorEvent
 from pilothouse_pod.telemetry import metrics, throughput
 
 RECENT_STEPS = 20
@@ -68,14 +68,14 @@ class RunProgress(Monitor):
         self._own = replace(own, step=step, step_at=at, timed_steps=own.timed_steps + timed, timed_s=timed_s)
         self._update_first_step(step)
 
-    def hear(self, news: News) -> Iterable[Finding]:
-        if isinstance(news, ResumePoint) and news.step:
-            self._own = replace(self._own, step=news.step, saved_step=news.step)
-        elif isinstance(news, Reading):
-            self._reading = news
-            if news.seconds > 0:
-                self._step_times.append(news.seconds)
-            self._update_first_step(news.step)
+    def on_event(self, event: MonitorEvent) -> Iterable[Finding]:
+        if isinstance(event, ResumePoint) and event.step:
+            self._own = replace(self._own, step=event.step, saved_step=event.step)
+        elif isinstance(event, Reading):
+            self._reading = event
+            if event.seconds > 0:
+                self._step_times.append(event.seconds)
+            self._update_first_step(event.step)
         return ()
 
     def _update_first_step(self, step: int) -> None:

@@ -7,7 +7,7 @@ from pilothouse_pod.checkpoints.resume_point import ResumePoint
 from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.records.artifact_format import Exit
 from pilothouse_pod.spec.engines import engine_of
-from pilothouse_pod.supervisor.monitors.monitor import Monitor, News
+from pilothouse_pod.supervisor.monitors.monitor import Monitor, MonitorEvent
 from pilothouse_pod.telemetry.steps import CheckpointEvent
 
 UNREADABLE = "checkpoint_unreadable"
@@ -19,10 +19,10 @@ class SaveMonitor(Monitor):
         self._loading = self._saving = 0  # the step being loaded or saved; 0 if none is
         self._prune_due = False
 
-    def hear(self, news: News) -> Iterator[JournalEntry]:
+    def on_event(self, event: MonitorEvent) -> Iterator[JournalEntry]:
         if not (self._run.checkpoint.folder and engine_of(self._run).checkpoints):
             return
-        match news:
+        match event:
             case ResumePoint(step):
                 self._loading = step
             case CheckpointEvent("loaded", _):

@@ -8,7 +8,7 @@ from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.records.artifact_format import Exit
 from pilothouse_pod.records.log_lines import STRAGGLER, Incident
 from pilothouse_pod.spec.engines import has_silent_work
-from pilothouse_pod.supervisor.monitors.monitor import Finding, Monitor, News
+from pilothouse_pod.supervisor.monitors.monitor import Finding, Monitor, MonitorEvent
 from pilothouse_pod.telemetry.pace import Pace
 from pilothouse_pod.telemetry.steps import Stragglers
 
@@ -44,18 +44,18 @@ class PaceMonitor(Monitor):
                     self._found.append(Incident(incident_kind, step, text))
             self._step, self._at, self._other_work = step, now, False
 
-    def hear(self, news: News) -> Iterator[Finding]:
-        if isinstance(news, Exit):
+    def on_event(self, event: MonitorEvent) -> Iterator[Finding]:
+        if isinstance(event, Exit):
             yield from self._found
-        elif isinstance(news, ResumePoint):
-            self._pace, self._stored_s = Pace(news.step_s), news.step_s
-        elif isinstance(news, Stragglers) and news != self._stragglers.get(news.against):
-            self._stragglers[news.against] = news
-            per_pod, ranks = self._pod.stage.gpus_per_node, news.ranks[:_MAX_RANKS_NAMED]
+        elif isinstance(event, ResumePoint):
+            self._pace, self._stored_s = Pace(event.step_s), event.step_s
+        elif isinstance(event, Stragglers) and event != self._stragglers.get(event.against):
+            self._stragglers[event.against] = event
+            per_pod, ranks = self._pod.stage.gpus_per_node, event.ranks[:_MAX_RANKS_NAMED]
             named = ", ".join(f"rank {rank} (pod {rank // per_pod}, host {host})" for rank, host in ranks)
-            if len(news.ranks) > _MAX_RANKS_NAMED:
-                named += f" and {len(news.ranks) - _MAX_RANKS_NAMED} more"
-            yield Incident(STRAGGLER, self._step, f"NVRx finds these GPUs slower than {news.against}: {named}")
+            if len(event.ranks) > _MAX_RANKS_NAMED:
+                named += f" and {len(event.ranks) - _MAX_RANKS_NAMED} more"
+            yield Incident(STRAGGLER, self._step, f"NVRx finds these GPUs slower than {event.against}: {named}")
 
     def findings(self, now: float, connected: bool) -> Iterator[Finding]:
         found, self._found = self._found, []

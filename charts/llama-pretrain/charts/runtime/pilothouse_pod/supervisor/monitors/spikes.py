@@ -15,7 +15,7 @@ from pilothouse_pod.records.checkpoint_records import Reading
 from pilothouse_pod.records.log_lines import Incident
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import Span
-from pilothouse_pod.supervisor.monitors.monitor import Finding, Monitor, News
+from pilothouse_pod.supervisor.monitors.monitor import Finding, Monitor, MonitorEvent
 from pilothouse_pod.telemetry.steps import CheckpointEvent
 
 WINDOW = 20  # readings that define the normal range
@@ -75,12 +75,12 @@ class SpikeMonitor(Monitor):
         self._step, self._replay = point.step, point.replay
         self._suspect: Span | None = None
 
-    def hear(self, news: News) -> Iterator[Finding]:
-        match news:
+    def on_event(self, event: MonitorEvent) -> Iterator[Finding]:
+        match event:
             case ResumePoint():
-                self._begin(news)
+                self._begin(event)
             case Reading(step) if step > self._step and not self._suspect:
-                yield from self._read(news)
+                yield from self._read(event)
             case CheckpointEvent("loaded", int(step)):
                 if self._run.checkpoint.load_from:
                     self._step = max(self._step, step)

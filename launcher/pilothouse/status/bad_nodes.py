@@ -11,7 +11,7 @@ from pilothouse.status.findings import Headline
 from pilothouse.status.snapshot import INDEX, JOBSET_NAME, STAGE, Snapshot, belongs_to, is_finished, newest
 from pilothouse_keeper import evidence, records
 from pilothouse_keeper.decisions import OVERDUE_S
-from pilothouse_keeper.evidence import COUNTS_IF_REPEATED, HARDWARE, Sighting
+from pilothouse_keeper.evidence import COUNTS_IF_REPEATED, HARDWARE, NodeFailure
 from pilothouse_keeper.objects import failed_container, has_ended, unix
 from pilothouse_keeper.repairs import COMPONENT
 from pilothouse_keeper.runs import assigned_nodes, unswapped_node
@@ -53,7 +53,7 @@ def repair_events(snapshot: Snapshot) -> list[Object]:
     return [event for event in about if dig(event, "source", "component") in (COMPONENT, COMMAND)]
 
 
-def read_failures(cluster: Cluster, snapshot: Snapshot, now: float) -> list[Sighting]:
+def read_failures(cluster: Cluster, snapshot: Snapshot, now: float) -> list[NodeFailure]:
     """The run's last few failures that count against a node, oldest first."""
     # Pod 0 names other nodes, and is believed only about those that Kueue has given the run, even if it has ended.
     held = set(assigned_nodes({"status": {"admission": dig(snapshot.workload, "status", "admission")}}))
@@ -62,9 +62,9 @@ def read_failures(cluster: Cluster, snapshot: Snapshot, now: float) -> list[Sigh
     for restart, node, cause, at, lasted_s in _blamed_attempts(cluster, snapshot, now):
         if (not held or node in held) and cause in HARDWARE + COUNTS_IF_REPEATED:
             failures.append(
-                Sighting(node=node, run=run, attempt=restart, pod="", cause=cause, at=at, lasted_s=lasted_s)
+                NodeFailure(node=node, run=run, attempt=restart, pod="", cause=cause, at=at, lasted_s=lasted_s)
             )
-    return failures + list(filter(None, map(evidence.sighting, snapshot.pods_in("Failed"))))
+    return failures + list(filter(None, map(evidence.node_failure, snapshot.pods_in("Failed"))))
 
 
 def _blamed_attempts(cluster: Cluster, snapshot: Snapshot, now: float) -> list[log_lines.BlamedAttempt]:
@@ -73,7 +73,7 @@ def _blamed_attempts(cluster: Cluster, snapshot: Snapshot, now: float) -> list[l
         _, ended = failed_container(pod)
         message = termination.parse(ended.get("message", ""))
         if message and message.cause == "no_progress":  # a run that gives up has the list as its evidence
-            listed = list(log_lines.entries(message.evidence))
+            listed = list(log_lines.blamed_attempts(message.evidence))
             if listed:
                 return listed
     probes = snapshot.run and snapshot.run.probe.enabled  # a restart for a slow node is not counted
@@ -92,7 +92,7 @@ def _listed_in_first_log(cluster: Cluster, snapshot: Snapshot, now: float) -> li
         return []
     for line in itertools.islice(cluster.log(name_of(first), pods.main_container(first)), _HEAD_LINES):
         _, _, supervisors_text = line.partition(b"[pilothouse] ")
-        listed = list(log_lines.entries(supervisors_text.decode(errors="replace")))
+        listed = list(log_lines.blamed_attempts(supervisors_text.decode(errors="replace")))
         if listed:
             return listed
     return []

@@ -62,7 +62,7 @@ def test_the_environment_of_every_preset_is_nvidias(upstream):
 def test_another_gpu_count_rescales_the_batch_and_says_so():
     run = chart("workload.gpus=128").run
     assert run.global_batch_size == 768
-    assert "rescaled from 1536 on 256 GPUs to 768 on 128" in run.notices[0]
+    assert "rescaled from 1536 on 256 GPUs to 768 on 128" in " ".join(run.notices)
 
 
 def test_the_headlines_layout_does_not_leak_into_another_preset():

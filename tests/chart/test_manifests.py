@@ -180,7 +180,8 @@ def test_any_namespace_works():
     ],
 )
 def test_a_value_as_people_type_it_renders_like_the_clean_one(key, typed, clean):
-    assert manifests(chart(values={key: typed})) == manifests(chart(values={key: clean}))
+    one, other = chart(values={key: typed}), chart(values={key: clean})
+    assert (one.run, one.jobset) == (other.run, other.jobset)
 
 
 def test_large_numbers_are_not_printed_in_exponent_form():

@@ -73,7 +73,7 @@ TRAIN = "training.mode=train training.data.allowMock=true"
         ("training.checkpoint.loadFrom=/old", "which is on no mount"),
         ("training.data.paths={/data/x}", "which is on no mount"),
         ("training.mode=train artifacts.bucket=logs", "would learn from mock data"),
-        ("training.data.paths={0.5}", "weights and no path"),
+        ("training.data.paths={0.5} artifacts.bucket=logs", "weights and no path"),
         ("training.learningRate=1e-5 training.minLearningRate=1e-3", "is above training.learningRate"),
         (r"workload.resources.requests.nvidia\.com/gpu=2", "use workload.gpus"),
         ("training.data.tokenizer=a/b workload.arguments={tokenizer.vocab_size=1}", "keep one of the two"),
@@ -108,7 +108,8 @@ def test_a_launcher_too_large_for_a_config_map_is_refused():
 
 
 def test_all_problems_come_at_once():
-    assert refusal("workload.timeLimit=soon", "training.sharp=true", "priority=high").startswith("3 problems:")
+    assert refusal("workload.timeLimit=soon", "workload.gpusPerNode=2", "priority=high").startswith("3 problems:")
+    assert refusal("training.sharp=true", "training.tokens=many", "training.warmupSteps=99").startswith("3 problems:")
 
 
 def test_the_layout_checks_can_be_turned_off():

@@ -6,14 +6,14 @@ import signal
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pilothouse_pod.supervisor.monitors.registry import MONITORS, Monitor
 
 from pilothouse_pod.records.artifact_format import Failure
 from pilothouse_pod.supervisor import events
 from pilothouse_pod.supervisor.events import Checking, Exited, Log, PreflightDone, Send, Signal, Signalled
-from pilothouse_pod.supervisor.machine import Machine, Phase
+from pilothouse_pod.supervisor.machine import MONITORS, Machine, Phase
 from pilothouse_pod.supervisor.messages import Failed, Goodbye, Lost, Progressed, Stopping
 from pilothouse_pod.supervisor.monitors import observer
+from pilothouse_pod.supervisor.monitors.monitor import Monitor
 from pilothouse_pod.supervisor.monitors.observer import Observation
 from support.pods import pod_of
 

@@ -34,12 +34,19 @@ Each step takes the same context and adds to it:
 {{/* Adds to the allocation the values that only `resolve()` acts on. */}}
 {{- define "pilothouse.handOver" -}}
 {{- $values := .values }}{{ $allocation := .allocation -}}
-{{- $_ := merge $allocation (dict "checks" $values.checks "workingFolder" $values.workingFolder "estimating" $values.estimating "passMark" .platform.passMarkGbPerS) -}}
+{{- $_ := set $allocation "checks" dict -}}
+{{- $handed := list (list $allocation (pick $values "estimating")) (list $allocation.checks $values.checks) -}}
+{{- $handed = append $handed (list $allocation.resilience (pick $values.resilience "watchdog" "maxAttemptsWithoutProgress" "onLossSpike" "maxRollbacks")) -}}
+{{- /* Helm 3 keeps the nulls of values.yaml, and Helm 4 deletes them. */ -}}
+{{- range $pair := $handed -}}
+  {{- range $key, $value := last $pair }}{{ if include "pilothouse.text" $value }}{{ $_ := set (first $pair) $key $value }}{{ end }}{{ end -}}
+{{- end -}}
+{{- if .run.embedded }}{{ $_ := set $allocation "workingFolder" ($values.workingFolder | default "") }}{{ end -}}
+{{- $_ := set $allocation "passMark" (.platform.passMarkGbPerS | default 0) -}}
 {{- $_ := set $allocation "ownLauncher" (not (empty $values.workload_launcher)) -}}
 {{- $_ := set $allocation "hasRdma" (not .pod.plugin.noRdma) -}}
 {{- $paths := list }}{{ range .pod.mounts }}{{ $paths = append $paths .path }}{{ end -}}
 {{- $_ := set $allocation "mounts" $paths -}}
-{{- $_ := merge $allocation.resilience (pick $values.resilience "watchdog" "maxAttemptsWithoutProgress" "onLossSpike" "maxRollbacks") -}}
 {{- range $node, $rack := $values.probe.racks }}{{ $_ := merge $allocation.probe (dict "racks" (dict $node (include "pilothouse.text" $rack))) }}{{ end -}}
 {{- end -}}
 

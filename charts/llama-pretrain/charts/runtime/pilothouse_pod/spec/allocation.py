@@ -25,7 +25,7 @@ class Allocation:
     resilience: dict[str, Any] = field(default_factory=dict)  # durations are in seconds here, and in `probe`
     probe: dict[str, Any] = field(default_factory=dict)
     mounts: tuple[str, ...] = ()
-    working_folder: str = ""
+    working_folder: str = ""  # only for a run on the user's own machine
     own_launcher: bool = False
     estimating: bool = False  # for `plan`, which also estimates a run that no engine can build
     buildable: bool = True
@@ -67,6 +67,6 @@ class Draft:
     def absolute(self, path: str) -> str:
         """On the user's own machine, a relative path starts from where they ran the command."""
         here = self.allocation.working_folder
-        if path and here and self.run.embedded and not re.match("/|[a-z0-9]+://", path):
+        if path and here and not re.match("/|[a-z0-9]+://", path):
             return posixpath.normpath(f"{here}/{path}")
         return path

@@ -4,8 +4,8 @@ import pytest
 
 from pilothouse_pod.engines import trainer_command
 from pilothouse_pod.engines.command import PodFacts
+from pilothouse_pod.spec.checkpoints import best_interval_s
 from pilothouse_pod.spec.run import Span
-from pilothouse_pod.spec.saving import best_interval_s
 from support.commands import chart, cli, refusal
 
 TRAIN = ("training.mode=train", "training.data.allowMock=true", "artifacts.bucket=logs", "training.steps=100000")

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nemo2_cases import LAYOUT, OPTIONS, PRESETS, command_of, nemo2_run, nvidia_rows, sets, settings_of
 
-from pilothouse_pod.checkpoints.trainer_folders import newest_checkpoint
+from pilothouse_pod.checkpoints.store import newest_of_nemo
 from pilothouse_pod.engines.command import PodFacts
 from pilothouse_pod.engines.nemo2 import export, train
 from pilothouse_pod.engines.nemo2.models import OVERLAP, SOURCES
@@ -198,8 +198,8 @@ def test_resuming_takes_the_highest_finished_step(tmp_path):
         (tmp_path / name / "weights").mkdir(parents=True)
     (tmp_path / "step=29-unfinished").touch()
     (tmp_path / "step=39").mkdir()
-    assert newest_checkpoint(str(tmp_path)) == tmp_path / "step=19"
-    assert newest_checkpoint(str(tmp_path / "absent")) is None
+    assert newest_of_nemo(str(tmp_path)) == tmp_path / "step=19"
+    assert newest_of_nemo(str(tmp_path / "absent")) is None
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pilothouse_pod.checkpoints import trainer_folders
+from pilothouse_pod.checkpoints import store
 from pilothouse_pod.engines.command import Command
 from pilothouse_pod.node.check import CheckContext, CheckResult
 from pilothouse_pod.records.artifact_format import FAULT, Failure
@@ -50,7 +50,7 @@ def test_checks_run_in_order_until_one_fails_and_their_measurements_are_kept(mon
 
 @pytest.mark.slow
 def test_a_checkpoint_folder_that_never_answers_ends_every_pod(tmp_path):
-    os.mkfifo(tmp_path / trainer_folders.TRACKER)
+    os.mkfifo(tmp_path / store.TRACKER)
     values = {"training.mode": "train", "training.checkpoint.folder": str(tmp_path), "resilience.startupTimeout": 2}
     values |= {"resilience.watchdog": False, "workload.max_workload_restarts": 0}
     run = run_script("sleep 300", tmp_path / "out", values)

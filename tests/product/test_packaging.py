@@ -103,6 +103,7 @@ def assert_keeper_starts(helm, chart, folder):
     mount_program(*rendered.of_kind("Deployment"), *rendered.of_kind("ConfigMap"), folder)
     assert "--dry-run" in sh(sys.executable, "-E", "-S", "-B", "-m", "pilothouse_keeper", "--help", cwd=folder)
     for link in KEEPER.glob("shared/**/*.py"):
+        assert link.is_symlink(), "a copy would drift from the pod's module"
         module = link.relative_to(KEEPER / "shared")
         assert link.resolve() == (CHART / "charts/runtime/pilothouse_pod" / module).resolve()
         assert (folder / "pilothouse_pod" / module).read_text() == link.read_text()

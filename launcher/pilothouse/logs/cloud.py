@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from pilothouse.errors import InputError
-from pilothouse.logs.lines import BLOCK_BYTES, Warn
-from pilothouse.logs.times import any_time
+from pilothouse.logs.lines import BLOCK_BYTES, Warn, any_time
 
 MAX_EXPORT_BYTES = 512 * 2**20  # entries come in any order, so all of them are held and sorted
 HEAD_BYTES = 2**14  # enough to recognise an export

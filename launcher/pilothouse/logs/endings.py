@@ -7,8 +7,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from pilothouse.logs.lines import line_start, rest_of_line
-from pilothouse.logs.times import without_time
+from pilothouse.logs.lines import line_start, rest_of_line, without_time
 from pilothouse_pod.records.artifact_format import FAULT, PEER_FAILED, Failure
 from pilothouse_pod.telemetry import signatures
 from pilothouse_pod.telemetry.failures import MAX_LINE_BYTES, failure_of

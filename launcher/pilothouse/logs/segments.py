@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from pilothouse.clients.run_folder import RunFolder
 from pilothouse.clients.storage import StorageError, StoredFile
-from pilothouse.logs.lines import BLOCK_BYTES, MAX_LINE_BYTES
-from pilothouse.logs.times import leading_time
+from pilothouse.logs.lines import BLOCK_BYTES, MAX_LINE_BYTES, leading_time
 from pilothouse_pod.records.artifact_format import LOG_FILE, StartId, log_file
 from pilothouse_pod.telemetry.steps import without_colour
 

@@ -6,8 +6,8 @@ and NeMo Automodel are tried too.
 
 import re
 
+from pilothouse.logs.lines import any_time
 from pilothouse.logs.mlperf import MARK, MlperfReader
-from pilothouse.logs.times import any_time
 from pilothouse_pod.telemetry import steps
 from pilothouse_pod.telemetry.steps import Located, Step, ValidationLoss, locate_events, step_events
 

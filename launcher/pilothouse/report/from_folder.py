@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pilothouse.clients.run_folder import RunFolder, attempts_of, read_survey
-from pilothouse.logs.lines import line_at
+from pilothouse.logs.lines import leading_time, line_at
 from pilothouse.logs.segments import StoredLog
-from pilothouse.logs.times import leading_time
 from pilothouse.logs.trainers import EventReader
 from pilothouse.report.history import (
     FAILED,

@@ -13,8 +13,8 @@ from pilothouse.report.history import Attempt, History
 from pilothouse.report.steady import Steady
 from pilothouse.report.trace import Steps
 from pilothouse_pod.records.artifact_format import Failure, timestamp
+from pilothouse_pod.spec.checkpoints import best_interval_s
 from pilothouse_pod.spec.run import Run
-from pilothouse_pod.spec.saving import best_interval_s
 from pilothouse_pod.telemetry.throughput import Speed
 
 

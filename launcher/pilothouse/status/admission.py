@@ -4,8 +4,8 @@ import re
 from typing import NamedTuple
 
 from pilothouse.clients.kube_kinds import Object, condition, dig, label
-from pilothouse.status.diagnosis.messages import named_failure
 from pilothouse.status.findings import ADMIN_PAGE, Headline, clause
+from pilothouse.status.messages import named_failure
 from pilothouse.status.snapshot import QUEUE, Snapshot
 
 

@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from pilothouse.clients.kube_kinds import Object, condition, dig, name_of
-from pilothouse.status.diagnosis.messages import INTERRUPTED, UNRECOGNISED, named_failure, read_verdict, recognise
 from pilothouse.status.findings import ADMIN_PAGE, clause
+from pilothouse.status.messages import INTERRUPTED, UNRECOGNISED, named_failure, read_verdict, recognise
 from pilothouse_keeper.objects import CONTAINER, container_statuses, failed_container, failing_sidecar
 from pilothouse_pod.records import exit_codes
 from pilothouse_pod.records.artifact_format import FATAL, KINDS, PEER_FAILED, UNKNOWN, Failure

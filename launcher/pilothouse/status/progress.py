@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from pilothouse.clients.kube import ApiError, Cluster, Unreachable
 from pilothouse.clients.kube_kinds import dig, name_of
-from pilothouse.logs.lines import line_at
-from pilothouse.logs.times import leading_time
+from pilothouse.logs.lines import leading_time, line_at
 from pilothouse.status.pods import main_container
 from pilothouse.status.snapshot import Snapshot
 from pilothouse_pod.spec.run import BESIDE_TRAINING, Run

@@ -8,8 +8,8 @@ from pilothouse.clients.kube import Cluster
 from pilothouse.clients.kube_kinds import Object, condition, dig, label
 from pilothouse.status import bad_nodes, pods
 from pilothouse.status.admission import explain_waiting
-from pilothouse.status.diagnosis.messages import named_failure, recognise
 from pilothouse.status.findings import Headline, Phase, clause
+from pilothouse.status.messages import named_failure, recognise
 from pilothouse.status.snapshot import (
     ATTEMPT,
     QUEUE,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from pilothouse.planning.cost.throughput import Estimate
 from pilothouse.planning.placement import place
-from pilothouse_pod.spec import saving
+from pilothouse_pod.spec import checkpoints
 from pilothouse_pod.spec.run import Run
 
 _STALL_S = 60  # assumed for one save, where a benchmark that never saves is budgeted as a long run
@@ -34,7 +34,7 @@ def checkpoints_of(run: Run, step_time_s: float | None) -> Checkpoints | None:
         return None
     saves = -(-run.steps // wanted.interval)
     milestones = run.steps // wanted.keep_every if wanted.keep_every else 0
-    history = saving.HISTORY_KEPT if wanted.history_every else 0
+    history = checkpoints.HISTORY_KEPT if wanted.history_every else 0
     held = min(saves, wanted.keep + 1 + milestones + history) if wanted.keep > 0 else saves
     interval_s = wanted.interval * (step_time_s or cost.step_s)
     preemptions = run.capacity.preemptions_per_node_day
@@ -47,9 +47,11 @@ def checkpoints_of(run: Run, step_time_s: float | None) -> Checkpoints | None:
         interval_s=round(interval_s, 1),
         stall_s=cost.stall_s,
         background_s=cost.background_s,
-        faults_per_month=round(30 * 86400 / saving.seconds_between_faults(run.nodes, preemptions), 2),
-        restart_s=saving.RESTART_S,
-        goodput=round(saving.expected_goodput(interval_s, cost.stall_s, cost.background_s, run.nodes, preemptions), 4),
+        faults_per_month=round(30 * 86400 / checkpoints.seconds_between_faults(run.nodes, preemptions), 2),
+        restart_s=checkpoints.RESTART_S,
+        goodput=round(
+            checkpoints.expected_goodput(interval_s, cost.stall_s, cost.background_s, run.nodes, preemptions), 4
+        ),
     )
 
 
@@ -104,5 +106,5 @@ def _goodput(run: Run, estimate: Estimate, *, as_planned: bool) -> float:
         return saves.goodput
     stall_s, background_s = (saves.stall_s, saves.background_s) if saves else (_STALL_S, 0)
     preemptions = run.capacity.preemptions_per_node_day
-    interval_s = max(saving.best_interval_s(stall_s, run.nodes, preemptions), estimate.step_time_s)
-    return saving.expected_goodput(interval_s, stall_s, background_s, run.nodes, preemptions)
+    interval_s = max(checkpoints.best_interval_s(stall_s, run.nodes, preemptions), estimate.step_time_s)
+    return checkpoints.expected_goodput(interval_s, stall_s, background_s, run.nodes, preemptions)

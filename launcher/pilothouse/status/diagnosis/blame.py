@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from pilothouse.logs.endings import LogEnd
-from pilothouse.logs.times import any_time
+from pilothouse.logs.lines import any_time
 from pilothouse.status.diagnosis.advice import GKE, OTHER, SLURM, for_cluster
-from pilothouse.status.diagnosis.messages import INTERRUPTED
 from pilothouse.status.diagnosis.pod_logs import ScannedLog
 from pilothouse.status.diagnosis.result import Cause, Diagnosis, Status
+from pilothouse.status.messages import INTERRUPTED
 from pilothouse_pod.records import exit_codes
 from pilothouse_pod.records.artifact_format import FATAL, FAULT, KINDS, PEER_FAILED, UNKNOWN, Failure
 from pilothouse_pod.telemetry.failures import (

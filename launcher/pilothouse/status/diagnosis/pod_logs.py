@@ -8,12 +8,11 @@ from dataclasses import dataclass, field, replace
 from pilothouse.errors import InputError
 from pilothouse.logs.cloud import POD_PREFIX
 from pilothouse.logs.endings import LastLines, LogEnd, ends_in
-from pilothouse.logs.lines import line_at, line_start, rest_of_line
-from pilothouse.logs.times import leading_time, without_time
+from pilothouse.logs.lines import leading_time, line_at, line_start, rest_of_line, without_time
 from pilothouse.logs.trainers import EventReader
 from pilothouse.status.diagnosis.advice import GKE, OTHER, cluster_shown
-from pilothouse.status.diagnosis.messages import read_verdict
 from pilothouse.status.diagnosis.result import Cause
+from pilothouse.status.messages import read_verdict
 from pilothouse_pod.records import exit_codes
 from pilothouse_pod.records.artifact_format import Failure
 from pilothouse_pod.records.log_lines import EXITING, STARTED

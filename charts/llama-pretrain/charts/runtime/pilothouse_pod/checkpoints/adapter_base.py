@@ -6,8 +6,7 @@ training.checkpoint.pretrained may be the folder of a run that is still saving, 
 from dataclasses import replace
 from pathlib import Path
 
-from pilothouse_pod.checkpoints import trainer_folders
-from pilothouse_pod.checkpoints.store import CheckpointStore, Stored
+from pilothouse_pod.checkpoints.store import CheckpointStore, Stored, newest_of_megatron
 from pilothouse_pod.records.checkpoint_files import METADATA
 from pilothouse_pod.records.checkpoint_records import Ledger
 from pilothouse_pod.spec.engines import convention_of
@@ -39,7 +38,7 @@ def pinned(store: CheckpointStore, ledger: Ledger, run: Run) -> Ledger:
                 f"{folder} no longer holds; restore it, or start over with another training.checkpoint.folder"
             )
         return ledger
-    base = trainer_folders.newest(folder)
+    base = newest_of_megatron(folder)
     if adapters and base != folder and _saved_at(base) > _saved_at(adapters[0].path):
         raise OtherBaseError(
             f"{base} is newer than the adapter in {store.folder}, whose base is not recorded; "

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from pilothouse_pod.checkpoints.store import CheckpointStore, Stored
 from pilothouse_pod.records.checkpoint_records import Save
+from pilothouse_pod.spec.checkpoints import HISTORY_KEPT
 from pilothouse_pod.spec.run import Run
-from pilothouse_pod.spec.saving import HISTORY_KEPT
 
 
 def seal(store: CheckpointStore, stored: Stored, run: Run) -> str:

@@ -17,6 +17,7 @@ from pilothouse_pod.records.checkpoint_files import (
     BRIDGE_TRACKER,
     MEGATRON,
     METADATA,
+    NEMO,
     SET_ASIDE,
     TRACKER,
     WHY_ASIDE,
@@ -257,3 +258,26 @@ def _move(source: Path, target: Path) -> None:
         _move(source / name, target / name)
     with contextlib.suppress(FileNotFoundError):  # a bucket's folder may go with its last file
         source.rmdir()
+
+
+def newest_of_megatron(folder: Path) -> Path:
+    """The checkpoint that Megatron loads from a folder, which may itself be one."""
+    step = CheckpointStore(folder).tracked()
+    return folder if step is None else CheckpointStore(folder).at(step).path
+
+
+def has_checkpoint(folder: Path) -> bool:
+    """Whether the folder holds a checkpoint, or is one. NeMo 2 marks an unfinished one with a file beside it."""
+    if (folder / TRACKER).exists() or (folder / METADATA).exists():
+        return True
+    nemo = [folder / "weights", *folder.glob("*step=*"), *folder.glob("*/*step=*")]
+    return any(path.is_dir() and not Path(f"{path}{NEMO.unfinished}").exists() for path in nemo)
+
+
+def newest_of_nemo(folder: str) -> Path | None:
+    """The newest finished NeMo 2 checkpoint in the folder, which may itself be one.
+
+    NeMo's own search is not used: it fails if the only save was cut short, and it relies on file times.
+    """
+    paths = [Path(folder), *(each.path for each in reversed(CheckpointStore(Path(folder), NEMO).stored()))]
+    return next((p for p in paths if (p / NEMO.inner).is_dir() and not Path(f"{p}{NEMO.unfinished}").exists()), None)

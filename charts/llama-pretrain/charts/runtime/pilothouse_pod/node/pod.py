@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pilothouse_pod.checkpoints import adapter_base, trainer_folders
+from pilothouse_pod.checkpoints import adapter_base, store
 from pilothouse_pod.checkpoints.store import CheckpointStore
 from pilothouse_pod.engines.command import PodFacts
 from pilothouse_pod.records import jsonform
@@ -95,7 +95,7 @@ class Pod:
 
             bootstraps = os.path.exists(bootstrap_script(run))
         folder, other = run.checkpoint.folder, run.checkpoint.load_from
-        resumes = not other or bool(folder and look_for_checkpoint and trainer_folders.has_checkpoint(Path(folder)))
+        resumes = not other or bool(folder and look_for_checkpoint and store.has_checkpoint(Path(folder)))
         # What is taken from it was written before any rank started, so all ranks find the same.
         ledger = (
             CheckpointStore(Path(folder)).ledger().seen_by(self.jobset_uid)

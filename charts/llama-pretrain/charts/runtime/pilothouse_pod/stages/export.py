@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pilothouse_pod.checkpoints import adapter_base, resume, resume_point, trainer_folders
+from pilothouse_pod.checkpoints import adapter_base, resume, resume_point
+from pilothouse_pod.checkpoints.store import newest_of_megatron
 from pilothouse_pod.data import files
 from pilothouse_pod.engines.command import PodFacts
 from pilothouse_pod.engines.stage_commands import base_name, export_draft, stage_command, tokenizer, weights_folder
@@ -108,7 +109,7 @@ def _choose_checkpoint(run: Run) -> tuple[int, Path, str]:
         weights = "" if run.task == "lora" else weights_folder(run)
         if not os.path.isdir(weights):
             raise _Refused("step 0 is the imported weights of SFT or continued pre-training; choose a later step")
-        return 0, trainer_folders.newest(Path(weights)), weights
+        return 0, newest_of_megatron(Path(weights)), weights
     if step:
         if reason := resume.no_such_step(store, step, foreign=True):
             raise _Refused(reason)

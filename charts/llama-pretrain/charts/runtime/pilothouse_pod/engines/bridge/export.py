@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from pilothouse_pod.checkpoints.trainer_folders import newest
+from pilothouse_pod.checkpoints.store import newest_of_megatron
 from pilothouse_pod.engines import hf_folder
 from pilothouse_pod.engines.bridge.model import open_bridge, provider_of
 from pilothouse_pod.engines.bridge.saved import HOLDS_GRADIENTS, fields_of, saved_in
@@ -40,7 +40,9 @@ def export(checkpoint: Path, folder: Path, *, model: str, base: str, name: str, 
         # Not the model that the checkpoint records: one process cannot follow its pipeline, graphs or precision.
         provider = provider_of(opened)
         provider.perform_initialization = False
-        chunks = build_and_load_model(str(newest(Path(base)) if adapter else checkpoint), provider, use_cpu_init=True)
+        chunks = build_and_load_model(
+            str(newest_of_megatron(Path(base)) if adapter else checkpoint), provider, use_cpu_init=True
+        )
         if saved.interleaved:
             _deinterleave_experts(chunks, saved.interleaved, saved.get("model.expert_tensor_parallel_size") or 1)
         lora = _add_adapter(chunks, adapter, checkpoint) if adapter else None

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from pilothouse_pod.checkpoints.trainer_folders import newest
+from pilothouse_pod.checkpoints.store import newest_of_megatron
 from pilothouse_pod.engines.bridge.saving import MARK
 
 HOLDS_GRADIENTS = "holds gradients in place of weights, by a fault of Megatron-Bridge 0.5 in MXFP8"
@@ -64,7 +64,7 @@ def saved_in(folder: str | None) -> Saved | None:
     """The checkpoint that Megatron would load from there, if there is one that says what it holds."""
     if not folder:
         return None
-    file = newest(Path(folder)) / "run_config.yaml"
+    file = newest_of_megatron(Path(folder)) / "run_config.yaml"
     if not file.is_file():
         return None
     return Saved(file.parent, yaml.load(file.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)))

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from pilothouse_pod.checkpoints.trainer_folders import newest_checkpoint
+from pilothouse_pod.checkpoints.store import newest_of_nemo
 from pilothouse_pod.engines.megatron_datasets import repair_datasets
 from pilothouse_pod.engines.nemo2.trust import remote_code
 from pilothouse_pod.engines.nemo2.words import parse
@@ -37,7 +37,7 @@ def build_recipe(arguments: argparse.Namespace) -> Any:
     settings = [parse(text) for text in arguments.words]
     if os.environ.get("RANK", "0") not in arguments.trace_rank:  # NeMo's callback would trace every rank
         settings.append(("trainer.callbacks.PytorchProfilerCallback", False))
-    checkpoint = next(filter(None, map(newest_checkpoint, arguments.resume)), None)
+    checkpoint = next(filter(None, map(newest_of_nemo, arguments.resume)), None)
     if checkpoint:
         settings.append(("resume.resume_from_path", str(checkpoint)))
     elif len(arguments.resume) > 1:

@@ -12,10 +12,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from pilothouse_pod.checkpoints import trainer_folders
 from pilothouse_pod.checkpoints.resume import no_such_step
 from pilothouse_pod.checkpoints.resume_point import store_of
-from pilothouse_pod.checkpoints.store import CheckpointStore, Stored
+from pilothouse_pod.checkpoints.store import CheckpointStore, Stored, has_checkpoint, newest_of_megatron, newest_of_nemo
 from pilothouse_pod.engines.blend import MIN_DOCUMENTS, blend_of, epochs_of, repeats
 from pilothouse_pod.engines.stage_commands import data_folder, with_own_data
 from pilothouse_pod.node import hub
@@ -68,12 +67,12 @@ def check_weights(run: Run) -> Failure | None:
     folder, other, pretrained = run.checkpoint.folder, run.checkpoint.load_from, run.checkpoint.pretrained
     if reason := missing_input(run):
         return _unusable(f"{reason}.")
-    needed = other not in ("", folder) and not (folder and trainer_folders.has_checkpoint(Path(folder)))
+    needed = other not in ("", folder) and not (folder and has_checkpoint(Path(folder)))
     problem = _cannot_load(run) if needed else ""
     if problem:
         return _unusable(f"{problem} Correct training.checkpoint.loadFrom.")
     # Megatron's own format has this file, and FSDP's does not.
-    if run.tuning.fsdp and pretrained and (trainer_folders.newest(Path(pretrained)) / "metadata.json").exists():
+    if run.tuning.fsdp and pretrained and (newest_of_megatron(Path(pretrained)) / "metadata.json").exists():
         return _unusable(f"FSDP cannot load {pretrained}, which no FSDP run wrote; choose a preset without FSDP.")
     return None
 
@@ -92,7 +91,7 @@ def _cannot_load(run: Run) -> str:
     if path.is_dir() and convention.is_in(os.listdir(path)):  # a checkpoint that was renamed
         condition, flaw = Stored(0, path, convention).finding
         return f"{path} cannot be loaded: {flaw}." if condition is Condition.DAMAGED else ""
-    found = (path / TRACKER).exists() if convention.tracked else trainer_folders.newest_checkpoint(str(path))
+    found = (path / TRACKER).exists() if convention.tracked else newest_of_nemo(str(path))
     return "" if found else f"There is no checkpoint in {path}."
 
 

@@ -48,7 +48,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """Its figures are estimates, and None where there is none."""
+    """The memory, speed, duration and cost are estimates. Each is None if it cannot be estimated."""
 
     valid: bool
     problems: tuple[str, ...]
@@ -128,10 +128,11 @@ def plan(
     price: float | None = None,
     suggestions: int = 0,
 ) -> Plan:
-    """It needs no cluster. `values` are the chart's, by dotted keys or nested."""
+    """Check a run and estimate its memory, speed and cost, without a cluster. `values` may be dotted or nested."""
     if not isinstance(suggestions, int) or suggestions < 0:
-        raise InputError(f"suggestions={suggestions!r:.40} is no count; give 0 or more")
-    dollars, count = price_for(None if price is None else str(price)), None if tokens is None else str(tokens)
+        raise InputError(f"suggestions={suggestions!r:.40} must be a whole number, 0 or more")
+    dollars = price_for(None if price is None else str(price))
+    count = None if tokens is None else str(tokens)
     request = _request(recipe, values, platform, model)
     expected, chosen = _with_layout(request, lambda each: forecast.forecast(each, count, dollars, suggestions))
     data, planned = forecast.to_json(expected), expected.plan
@@ -163,8 +164,9 @@ def deploy(
     kubeconfig: Place | None = None,
     context: str | None = None,
 ) -> Deployment:
-    """Plans the run, checks the cluster and installs a new release. A `dry_run` only plans."""
-    target, found = _target(namespace, kubeconfig, context), list[Finding]()
+    """Plan the run, check the cluster and install a new release. With `dry_run`, only plan it."""
+    target = _target(namespace, kubeconfig, context)
+    found: list[Finding] = []
     request = _request(recipe, values, platform, model)
     request = dataclasses.replace(request, name=name or request.name, namespace=namespace)
 
@@ -195,7 +197,7 @@ def status(
     kubeconfig: Place | None = None,
     context: str | None = None,
 ) -> Status:
-    """Waits for up to `wait_s` for the run to end, through outages of the control plane."""
+    """A run's state, after waiting up to `wait_s` for it to end. The wait survives control plane outages."""
     deadline = time.monotonic() + wait_s
     for state, progress in watch(connect(_target(namespace, kubeconfig, context)), name, lambda _: None):
         if state.finished or time.monotonic() >= deadline:
@@ -214,7 +216,7 @@ def report(
     kubeconfig: Place | None = None,
     context: str | None = None,
 ) -> Report:
-    """`run` is a release's name, a run folder, a gs:// prefix or a log."""
+    """A run's speed, loss and cost. `run` is a release's name, a run folder, a gs:// prefix or a log."""
     dollars = price_for(None if price is None else str(price))
     found = report_for(_location(run, _target(namespace, kubeconfig, context)))
     return _report(dataclasses.replace(found, price=dollars))
@@ -223,8 +225,9 @@ def report(
 def compare(
     runs: Sequence[Place], *, namespace: str | None = None, kubeconfig: Place | None = None, context: str | None = None
 ) -> Comparison:
-    """The first is the baseline. A folder stands for the runs under it."""
-    target, warnings = _target(namespace, kubeconfig, context), list[str]()
+    """Compare runs with the first one. A folder that holds several runs adds them all."""
+    target = _target(namespace, kubeconfig, context)
+    warnings: list[str] = []
     places = [runs] if isinstance(runs, str | os.PathLike) else runs
     found = comparison.reports_at([_location(run, target) for run in places], None, warnings)
     data = comparison.to_json(found)
@@ -241,8 +244,12 @@ def _request(
     recipe: Place | None, values: Mapping[str, Any] | None, platform: str | None, model: Place | None
 ) -> Request:
     if isinstance(recipe, Mapping) or not isinstance(values, Mapping | None):
-        raise InputError('values come second, as a dict: plan("smoke", {"workload.gpus": 8}), or plan(values=…)')
-    request = request_for(recipe if recipe is None or isinstance(recipe, str) else os.path.abspath(recipe), platform)
+        raise InputError(
+            'give the values as a dict, after the recipe: plan("smoke", {"workload.gpus": 8}), or plan(values=…)'
+        )
+    if recipe is not None and not isinstance(recipe, str):
+        recipe = os.path.abspath(recipe)  # so that a Path is never taken for a recipe's name
+    request = request_for(recipe, platform)
     for key, value in (values or {}).items():  # one at a time, so that nested and dotted keys merge
         try:
             plain = _plain(value)
@@ -266,7 +273,7 @@ def _target(namespace: str | None, kubeconfig: Place | None, context: str | None
 
 def _location(run: Place, target: Target) -> str:
     if not isinstance(run, str | os.PathLike):
-        raise InputError(f"a run is a name or a path, and not {type(run).__name__}; give its name or its folder")
+        raise InputError(f"a run must be a name or a path, not {type(run).__name__}; give its name or its folder")
     return location_of(run, target) if isinstance(run, str) else os.fspath(run)
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import typer.rich_utils
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
@@ -234,6 +235,22 @@ def test_every_flag_of_nemos_page_is_accepted(upstream):
     ours = {name for flag in flags.NEMO_FLAGS for name in flag.names.split()}
     assert len(documented) > 50
     assert documented - ours == {"-f", "-d", "--dryrun", "-g", "--gpu"}  # Helm's, and those of options.py
+
+
+def test_only_deploy_lists_nemos_flags_but_report_accepts_them_and_says_where_they_are(tmp_path, monkeypatch):
+    monkeypatch.setattr(typer.rich_utils, "MAX_WIDTH", 200)  # so that no flag is cut short
+    deploy, report, overview = (cli(*command, "--help").out for command in (["deploy"], ["report"], []))
+    names = [flag.name for flag in flags.NEMO_FLAGS]
+    assert [name for name in names if name in deploy] == names
+    assert [name for name in names if name in report] == []
+    assert "pilothouse deploy --help" in report
+    assert "pilothouse deploy --help" in overview
+
+    log = tmp_path / "train.log"
+    step = " [2026-01-01 00:00:0{0}] iteration {0}/ 9 | elapsed time per iteration (ms): 1000.0 | lm loss: 9.0 |\n"
+    log.write_text("".join(map(step.format, range(1, 10))))
+    reports = [cli("report", log, "--recipe", "llama3-70b-fp8mx", "-ng", gpus, "--json") for gpus in (64, 128)]
+    assert [result.json["settings"]["gpus"] for result in reports] == ["64", "128"]
 
 
 def test_cluster_settings_come_from_the_environment_unless_given(monkeypatch):

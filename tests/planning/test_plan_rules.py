@@ -83,7 +83,7 @@ def test_the_layout_string_that_is_proposed_works():
 
 def test_absurd_sizes_are_problems_like_any_other():
     problems = plan("405b", "tp=999999999 pp=999999998 cp=77777777").problems
-    assert "no single size mends that" in problems[0]
+    assert "pilothouse plan --suggest" in problems[0]
     assert "at most 10000 layers" in problems[-1]
 
 

@@ -15,41 +15,44 @@ from pilothouse.errors import PilothouseError
 # Panel -> command -> ("module:function" in this package, its line in --help).
 COMMANDS = {
     "Prepare": {
-        "recipes": ("recipes:recipes", "List the recipes."),
-        "plan": ("plan:plan", "Check a layout, estimate memory, speed and cost, and suggest layouts."),
-        "render": ("recipes:render", "Print the manifests."),
+        "recipes": ("recipes:recipes", "List the built-in recipes: ready-made settings for a model."),
+        "plan": (
+            "plan:plan",
+            "Check a run's settings, estimate its memory, speed and cost, and suggest parallel layouts.",
+        ),
+        "render": ("recipes:render", "Print a run's Kubernetes manifests."),
         "command": ("recipes:command", "Print one rank's trainer command and environment."),
         "doctor": ("doctor:doctor", "Check that the cluster can start a run."),
         "accept": ("accept:accept", "Test every node of a queue, and name the slow or faulty ones."),
     },
     "Start": {
-        "run": ("run:run", "Run the rendered pods on this machine."),
-        "deploy": ("deploy:deploy", "Install a run on the cluster."),
+        "run": ("run:run", "Run a recipe on this machine, without a cluster."),
+        "deploy": ("deploy:deploy", "Start a run on the cluster."),
         "rerun": ("changes:rerun_command", "Start an earlier run again, in a new folder."),
-        "matrix": ("matrix:app", "Expand and run test matrices and sweeps."),
-        "tune": ("tune:tune", "Find the fastest layout in a few short trials."),
+        "matrix": ("matrix:app", "List or run the cases of a test matrix or a sweep."),
+        "tune": ("tune:tune", "Find the fastest parallel layout in a few short trials."),
     },
     "Operate": {
         "list": ("status:list_runs", "List the runs on the cluster."),
-        "status": ("status:status", "Say what a run is doing, or why it waits."),
+        "status": ("status:status", "Show what a run is doing, or why it is waiting."),
         "logs": ("logs:logs", "Show a run's output."),
-        "stacks": ("debug:stacks", "Show where each rank is, with the odd one first."),
+        "stacks": ("debug:stacks", "Show the ranks' stack traces, to find the one that hangs."),
         "shell": ("debug:shell", "Open a shell in one of a run's pods."),
-        "update": ("changes:update_command", "Change a run's values, and lose no step."),
-        "pause": ("control:pause", "Give a run's GPUs back, keeping the release."),
-        "resume": ("control:resume", "Queue a paused run again."),
-        "delete": ("control:delete", "Remove a release, keeping its artifacts."),
+        "update": ("changes:update_command", "Change a run's values and continue from its checkpoint."),
+        "pause": ("control:pause", "Stop a run and free its GPUs, until you resume it."),
+        "resume": ("control:resume", "Put a paused run back in the queue."),
+        "delete": ("control:delete", "Remove a run from the cluster. Its artifacts are kept."),
         "checkpoints": ("checkpoints:checkpoints", "List a run's checkpoints."),
         "rollback": ("checkpoints:rollback", "Take a run back to an earlier checkpoint."),
-        "heal": ("nodes:heal", "Get a run off a dead or bad node."),
+        "heal": ("nodes:heal", "Move a run off a dead or bad node."),
         "nodes": ("nodes:nodes", "List, quarantine and release nodes."),
     },
     "Review": {
-        "report": ("report:report", "Say how fast a run went."),
-        "diagnose": ("diagnose:diagnose", "Say why a run died."),
-        "compare": ("report:compare", "Put runs side by side."),
+        "report": ("report:report", "Show a run's speed, lost time and cost."),
+        "diagnose": ("diagnose:diagnose", "Explain why a run failed."),
+        "compare": ("report:compare", "Compare the results and settings of several runs."),
         "export": ("export:export", "Write a checkpoint as a Hugging Face model."),
-        "artifacts": ("artifacts:artifacts", "List runs under a prefix, and fetch their files."),
+        "artifacts": ("artifacts:artifacts", "List stored runs, and download their files."),
     },
 }
 
@@ -65,7 +68,13 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Run Megatron-Bridge and NeMo training on GKE. Exit status: 0 success, 1 the run or check failed, 2 bad input."""
+    """Run Megatron-Bridge and NeMo training on GKE.
+
+    `pilothouse COMMAND --help` explains a command.
+    `pilothouse deploy --help` also lists the flags of NeMo's performance scripts.
+
+    Exit status: 0 for success, 1 if the run or check failed, 2 for bad input.
+    """
 
 
 def build_app(wanted: str | None) -> typer.Typer:
@@ -82,18 +91,19 @@ def build_app(wanted: str | None) -> typer.Typer:
             if isinstance(command, typer.Typer):
                 app.add_typer(command, name=name, short_help=summary, rich_help_panel=panel)
             else:
-                app.command(name, short_help=summary, rich_help_panel=panel)(command)
+                epilog = getattr(command, "epilog", None)
+                app.command(name, short_help=summary, epilog=epilog, rich_help_panel=panel)(command)
     return app
 
 
-def _plain_switches(command: Any, parent: typer.Context | None = None) -> Any:
-    """Typer 0.29 would show `<bool>` beside each, as if it took a value."""
+def _hide_switch_types(command: Any, parent: typer.Context | None = None) -> Any:
+    """Typer 0.29 would show `<bool>` beside each switch, as if it took a value."""
     context = typer.Context(command, parent, **command.context_settings)
     for parameter in command.get_params(context):
         if getattr(parameter, "is_flag", False):
             parameter.metavar = ""
-    for below in getattr(command, "commands", {}).values():
-        _plain_switches(below, context)
+    for subcommand in getattr(command, "commands", {}).values():
+        _hide_switch_types(subcommand, context)
     return command
 
 
@@ -109,7 +119,7 @@ def main(argv: list[str] | None = None) -> NoReturn:
     try:
         try:
             app = build_app(None if "_PILOTHOUSE_COMPLETE" in os.environ else wanted)
-            _plain_switches(typer.main.get_command(app))(args=words, prog_name="pilothouse")
+            _hide_switch_types(typer.main.get_command(app))(args=words, prog_name="pilothouse")
         finally:
             sys.stdout.flush()
     except PilothouseError as error:
@@ -120,6 +130,6 @@ def main(argv: list[str] | None = None) -> NoReturn:
             raise
         if error.errno != errno.EPIPE:
             print(f"error: cannot write {error.filename or 'the output'}: {error.strerror}", file=sys.stderr)
-        sys.stdout = io.StringIO()  # or Python would try the rest again on its way out
+        sys.stdout = io.StringIO()  # or Python would try to flush the rest again at exit
         sys.exit(1)
     sys.exit(0)

@@ -17,26 +17,44 @@ from pilothouse.errors import InputError
 from pilothouse.planning.default_layout import with_layout
 from pilothouse.text import at_home
 from pilothouse.values import flags
-from pilothouse.values.inputs import read_set_files, read_values_file, sets
+from pilothouse.values.inputs import file_sets, read_set_files, read_values_file
 from pilothouse.values.models import with_model
-from pilothouse.values.recipes import DEFAULT_PLATFORM, all_recipes, is_file, request_for
+from pilothouse.values.recipes import DEFAULT_PLATFORM, HEADLINE, all_recipes, is_file, request_for
 
 Command = Callable[..., None]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON alone on stdout.")]
-Kubeconfig = Annotated[Path | None, typer.Option("--kubeconfig", help="Default: $KUBECONFIG, then ~/.kube/config.")]
-Context = Annotated[str | None, typer.Option("--kube-context", "--context", help="Default: the current context.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
+Kubeconfig = Annotated[
+    Path | None, typer.Option("--kubeconfig", help="The kubeconfig file. Default: $KUBECONFIG, then ~/.kube/config.")
+]
+Context = Annotated[
+    str | None, typer.Option("--kube-context", "--context", help="The kubeconfig context. Default: the current one.")
+]
 Namespace = Annotated[
-    str | None, typer.Option("--namespace", "-n", envvar="PILOTHOUSE_NAMESPACE", help="Default: the context's.")
+    str | None,
+    typer.Option(
+        "--namespace", "-n", envvar="PILOTHOUSE_NAMESPACE", help="The Kubernetes namespace. Default: the context's."
+    ),
 ]
 Price = Annotated[
-    str | None, typer.Option("--price", metavar="DOLLARS", help="For one GPU-hour. Default: price in the site file.")
+    str | None,
+    typer.Option("--price", metavar="DOLLARS", help="The price of one GPU-hour. Default: price in the site file."),
 ]
-Force = Annotated[bool, typer.Option("--force", help="Install even if the plan says that it does not fit in memory.")]
-SkipChecks = Annotated[bool, typer.Option("--skip-checks", help="Install without the doctor's checks.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Install even if the plan says that the run does not fit in memory.")
+]
+SkipChecks = Annotated[
+    bool, typer.Option("--skip-checks", help="Install without the cluster checks of `pilothouse doctor`.")
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", "--dryrun", "-d", help="Check and print, but start nothing.")]
 
-_RECIPE_HELP = "A recipe's name or a values file. Default: the headline run."
-_MODEL_HELP = "A catalogue name, a Hugging Face name, a model's folder, or a config.json."
+_RECIPE_HELP = f"A name from `pilothouse recipes`, or a values file. Default: {HEADLINE}."
+_MODEL_HELP = "The model: a built-in name such as llama3_8b, a Hugging Face name, a folder or a config.json."
+_PLATFORM_HELP = (
+    "The machine type: a4x (the default), a4x-max, a4, a3ultra, a3mega or local. A GPU name, such as gb200, also works."
+)
+_NEMO_FLAGS_HINT = (
+    "The flags of NeMo's performance scripts, such as -tp 4, also work here. `pilothouse deploy --help` lists them."
+)
 _VALUES = "Values"
 
 
@@ -71,15 +89,18 @@ def _parameters(recipe_option: bool, changes: bool, lists_nemo_flags: bool) -> l
         recipe = typer.Option("--recipe", help="A recipe's name or a values file.", autocompletion=_recipe_names)
     else:
         recipe = typer.Argument(help=_RECIPE_HELP, autocompletion=_recipe_names, show_default=False)
-    platform_help = "a4x (the default), a4x-max, a4, a3ultra, a3mega or local; or the GPU's name."
-    choosing = [
+    new_run_options = [
         _option("recipe", str | None, recipe),
-        _option("platform", str | None, typer.Option("--platform", "--gpu", "-g", help=platform_help)),
+        _option("platform", str | None, typer.Option("--platform", "--gpu", "-g", help=_PLATFORM_HELP)),
         _option("model", str | None, typer.Option("--model", help=_MODEL_HELP)),
-        _option("name", str | None, typer.Option("--name", help="The release's name. Default: the recipe's.")),
+        _option(
+            "name",
+            str | None,
+            typer.Option("--name", help="The name of the run and its Helm release. Default: the recipe's name."),
+        ),
     ]
     return [
-        *(() if changes else choosing),
+        *(() if changes else new_run_options),
         inspect.Parameter("namespace", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Namespace),
         repeated("files", "--values", "-f", metavar="FILE", text="A values file, as in Helm."),
         repeated("sets", "--set", metavar="KEY=VALUE", text="Set one value, as in Helm."),
@@ -97,7 +118,8 @@ def takes_recipe(
 
     A command that also declares `recipe` gets the word as typed, or None. With `as_option` it is `--recipe`.
     With `changes` the values go on top of an earlier run's, so it takes no recipe, and no default from the shell.
-    NeMo's flags work on every such command, and only one with `lists_nemo_flags` shows them in its help.
+    NeMo's flags work on every such command. Only with `lists_nemo_flags` does the help list them; otherwise the
+    command's `epilog`, which main.py prints under its help, says where to find them.
     """
 
     def decorate(command: Command) -> Command:
@@ -108,7 +130,8 @@ def takes_recipe(
         def wrapper(**given: Any) -> None:
             taken = {parameter.name: given.pop(parameter.name) for parameter in shared}
             extra = {"recipe": taken["recipe"]} if "recipe" in own else {}
-            request = _request(dict.fromkeys(("recipe", "platform", "model", "name")) | taken, prefer, not changes)
+            unset = dict.fromkeys(("recipe", "platform", "model", "name"))  # with `changes`, these are not options
+            request = _request(unset | taken, prefer, from_shell=not changes)
 
             def as_rendered(request: Request) -> Request:
                 from pilothouse.local.runner import local_request
@@ -127,6 +150,7 @@ def takes_recipe(
         kept = [p.replace(kind=p.KEYWORD_ONLY) for p in own.values() if p.name not in ("request", "recipe")]
         wrapper.__signature__ = inspect.Signature([*kept, *shared])  # type: ignore[attr-defined]
         wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in [*kept, *shared]}
+        wrapper.epilog = None if lists_nemo_flags else _NEMO_FLAGS_HINT  # type: ignore[attr-defined]
         return wrapper
 
     return decorate
@@ -137,7 +161,7 @@ def _request(given: dict[str, Any], prefer: str, from_shell: bool) -> Request:
     files = given["files"] or []
     for path in files:
         if path in ("sft", "lora") and not Path(path).exists():
-            raise InputError(f"-f is Helm's values file here; write --finetuning {path}")
+            raise InputError(f"-f names a values file here, as in Helm; to fine-tune, write --finetuning {path}")
     request = dataclasses.replace(
         request,
         name=given["name"] or request.name,
@@ -149,26 +173,28 @@ def _request(given: dict[str, Any], prefer: str, from_shell: bool) -> Request:
     )
     if request.namespace and not re.fullmatch("[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", request.namespace):
         raise InputError(f"namespace {request.namespace!r} is not a DNS label; use lower-case letters, digits and -")
-    used = {
-        flag: given[flag.parameter]
-        for flag in (*flags.CLUSTER_FLAGS, *flags.NEMO_FLAGS)
-        if given[flag.parameter] not in (None, False) and (given[flag.parameter] or flag.kind == "list")
-    }
-    theirs = request.documents if is_file(given["recipe"]) else request.documents[len(request.documents) - len(files) :]
-    for flag in flags.CLUSTER_FLAGS:  # a variable of the shell is only a default, which the user's own files beat
+    used: dict[flags.Flag, str | bool] = {}
+    for flag in (*flags.CLUSTER_FLAGS, *flags.NEMO_FLAGS):
+        value = given[flag.parameter]
+        if value or (value == "" and flag.kind == "list"):  # an empty list clears the recipe's
+            used[flag] = value
+    users_files = request.documents
+    if not is_file(given["recipe"]):
+        users_files = users_files[len(users_files) - len(files) :]
+    for flag in flags.CLUSTER_FLAGS:  # an environment variable is only a default, which the user's own files override
         if from_shell and flag.env and used.get(flag) == os.environ.get(flag.env, ""):
             default = flags.values_from({flag: used.pop(flag)})
-            if not any(sets(text, flag.key) for text in theirs):
+            if not any(file_sets(text, flag.key) for text in users_files):
                 request = request.with_values(default, f"${flag.env}")
     values = flags.values_from(used)
     assigned = dict(item.partition("=")[::2] for item in ",".join((*request.sets, *request.set_strings)).split(","))
     for flag in used:
         # A flag that may have come from the environment yields to --set; two typed settings must not disagree.
         if not flag.env and flag.key in assigned and assigned[flag.key].lower() != str(values.get(flag.key)).lower():
-            raise InputError(f"{flag.names.split()[0]} and --set {flag.key} give different values; keep one")
+            raise InputError(f"{flag.name} and --set {flag.key} give different values; keep one")
     if given["platform"]:
         request = request.with_values({"platform": given["platform"]}, "--platform")
-    names = {flag.key: flag.names.split()[0] for flag in used}
+    names = {flag.key: flag.name for flag in used}
     for key, value in values.items():
         request = request.with_values({key: value}, names.get(key, "--log_dir"))
     return request if given["model"] is None else with_model(request, given["model"])

@@ -106,17 +106,18 @@ def _run(target: Target, *arguments: str) -> str:
     command = pyhelm3.Command(executable=executable(), kubeconfig=target.kubeconfig, kubecontext=target.context)
     namespace = [f"--namespace={target.namespace}"] if target.namespace else []
     try:
-        return str(_to_its_end(lambda: asyncio.run(command.run([*arguments, *namespace]))).decode())
+        return str(_uninterrupted(lambda: asyncio.run(command.run([*arguments, *namespace]))).decode())
     except pyhelm3.Error as error:
         lines = [line for line in error.stderr.decode(errors="replace").splitlines() if not line.startswith("level=")]
         raise HelmError("Helm: " + " ".join(" ".join(lines).split()).removeprefix("Error: ")) from error
 
 
-def _to_its_end(work: Callable[[], Any]) -> Any:
-    """An interrupt is raised afterwards. A Helm that was left running would go on installing what we then remove."""
+def _uninterrupted(work: Callable[[], Any]) -> Any:
+    """Hold back Ctrl-C until `work` ends. A Helm that was left running would go on installing what we then remove."""
     from concurrent.futures import ThreadPoolExecutor, wait
 
-    future, interrupted = ThreadPoolExecutor(1).submit(work), False
+    future = ThreadPoolExecutor(1).submit(work)
+    interrupted = False
     while not future.done():
         try:
             wait([future])
@@ -164,7 +165,7 @@ def exists(name: str, target: Target) -> bool:
 
 
 def values_of(name: str, target: Target) -> dict[str, Any]:
-    """What the user gave when the release was installed."""
+    """The values that the user gave when the release was installed."""
     return json.loads(_run(target, "get", "values", name, "--output=json")) or {}
 
 
@@ -198,9 +199,9 @@ def _schema_problems(match: re.Match[str]) -> Iterator[str]:
             key = ".".join(filter(None, (path, name.strip("'"))))
             yield no_such_value(key)
     else:
-        owner = path.split("[")[0]
-        title = _titles().get(owner)
-        yield f"{path}: {match['problem']}" + (f"; {owner} takes {title}" if title else "")
+        key = path.split("[")[0]
+        title = _titles().get(key)
+        yield f"{path}: {match['problem']}" + (f"; {key} takes {title}" if title else "")
 
 
 def no_such_value(key: str, also: tuple[str, ...] = ()) -> str:

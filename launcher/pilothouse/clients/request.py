@@ -46,7 +46,7 @@ class Request:
         return (self.site, *self.documents) if self.site else self.documents
 
     def over(self, base: "Request") -> "Request":
-        """With another's values files under its own."""
+        """Add the values files of `base` before this request's own, which therefore win."""
         return dataclasses.replace(self, documents=(*base.documents, *self.documents))
 
     def with_values(self, values: Mapping[str, Any], origin: str = "") -> "Request":
@@ -58,7 +58,7 @@ class Request:
             for parent in parents:
                 node = node.setdefault(parent, {})
             node[leaf] = value
-        # Helm reads this as YAML, which takes neither these characters as they are, nor the escapes of an emoji.
+        # Helm reads this as YAML, which needs these characters escaped, but rejects JSON's escapes for an emoji.
         text = re.sub("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]", _escaped, json.dumps(tree, ensure_ascii=False))
         return dataclasses.replace(self, documents=(*self.documents, ValuesFile.of(text, origin)))
 
@@ -76,6 +76,6 @@ class Target:
 
     @property
     def flags(self) -> list[str]:
-        """As our commands and kubectl take them."""
+        """The flags that select this target, for our commands and for kubectl."""
         given = {"-n": self.namespace, "--kubeconfig": self.kubeconfig, "--context": self.context}
         return [word for flag, value in given.items() if value for word in (flag, str(value))]

@@ -29,13 +29,14 @@ class RecipeSummary:
 
 
 def describe(recipes: list[Recipe]) -> list[RecipeSummary]:
-    """Through the chart, so that the list cannot drift from what a recipe really runs."""
+    """Each recipe is really resolved, so that the list cannot drift from what it runs."""
     return list(map(_entry, recipes, resolve_many([recipe.path.read_text() for recipe in recipes])))
 
 
 def _entry(recipe: Recipe, run: Run) -> RecipeSummary:
     published = _closest_row(run)
     row = published.row if published else None
+    label = run.layout.label() + (" FSDP" if run.tuning.fsdp else "")
     return RecipeSummary(
         name=recipe.name,
         platform=recipe.platform,
@@ -46,7 +47,7 @@ def _entry(recipe: Recipe, run: Run) -> RecipeSummary:
         gpus=run.gpus,
         global_batch_size=run.global_batch_size,
         layout={size: getattr(run.layout, size) for size in ("tp", "pp", "cp", "vp", "ep")} | {"dp": run.dp},
-        layout_label=run.layout.label() + (" FSDP" if run.tuning.fsdp else "") if run.model else "",
+        layout_label=label if run.model else "",
         published_tokens_per_s_per_gpu=row.tokens_per_s_per_gpu if row else None,
         published_tflops_per_gpu=row.tflops_per_gpu if row else None,
         published_container=row.container if row else None,
@@ -55,7 +56,7 @@ def _entry(recipe: Recipe, run: Run) -> RecipeSummary:
 
 
 def _closest_row(run: Run) -> Published | None:
-    """The image's own row, unless that is for other settings and the release that it patches has the recipe's."""
+    """The published row for the image (26.06.01) or for its release (26.06), whichever differs less from the run."""
     release = re.sub(r"(:\d\d\.\d\d)\.\d+$", r"\1", run.image)
     rows = (published_for(dataclasses.replace(run, image=image)) for image in (run.image, release))
     return min(rows, key=lambda row: len(_differences(row)))

@@ -1,4 +1,4 @@
-"""Choosing a layout for a run that was given none, and has no preset or none that fits."""
+"""Choosing a layout when the user gave none, and the run has no preset or its preset does not fit in memory."""
 
 import dataclasses
 import shlex
@@ -18,7 +18,10 @@ _PLACEHOLDER = "parallelism.tp"  # given a value, so that the chart accepts the 
 
 
 def layout_for(request: Request) -> tuple[str, str]:
-    """The --set of the best that fits, and a notice. The GPUs double until one does, unless the user counted them."""
+    """The --set argument for the best layout that fits, and a notice.
+
+    Unless the user set workload.gpus, the GPU count is doubled until a layout fits.
+    """
     plan = plan_for(request.with_set(f"training.{_PLACEHOLDER}=1", "estimating=true"))
     run = plan.run
     if why := why_no_memory(run):
@@ -32,14 +35,14 @@ def layout_for(request: Request) -> tuple[str, str]:
         gpus *= 2
         found = best_layout(resized(run, gpus=gpus), plan.env)
     if not found or (given and gpus != run.gpus):
-        way_out = f"use --gpus {gpus}" if found else "shorten training.sequenceLength, or leave the batch sizes to us"
+        way_out = f"use --gpus {gpus}" if found else "shorten training.sequenceLength, or leave the batch sizes unset"
         others = "".join(f"\n- {problem}" for problem in plan.layout_problems)
         raise InputError(f"no layout for workload.gpus={run.gpus} is valid and fits; {way_out}{others}")
     return _set_and_notice(found[0])
 
 
 def layout_that_fits(request: Request) -> tuple[str, str] | None:
-    """The same for train mode at a size that the presets do not have. None if the preset's layout will do."""
+    """Like `layout_for`, for train mode at a size that no preset has. None if the preset's layout will do."""
     try:
         plan = plan_for(request)
     except InputError:  # which the command goes on to report
@@ -48,7 +51,9 @@ def layout_that_fits(request: Request) -> tuple[str, str] | None:
     if not (preset and plan.memory and plan.memory.verdict) or any(key.startswith("parallelism.") for key in run.asked):
         return None
     as_in_the_table = (run.gpus, run.sequence_length, run.micro_batch_size) == (preset.gpus, preset.seq, preset.mbs)
-    found = [] if as_in_the_table or plan.memory.share <= 1 else best_layout(_pinned(run), plan.env)
+    if as_in_the_table or plan.memory.share <= 1:
+        return None
+    found = best_layout(_pinned(run), plan.env)
     return _set_and_notice(found[0]) if found else None
 
 
@@ -58,13 +63,13 @@ def _set_and_notice(chosen: Suggestion) -> tuple[str, str]:
 
 
 def best_layout(run: Run, env: Mapping[str, str]) -> list[Suggestion]:
-    """Nobody has run this layout, so one that the estimate cannot vouch for is the last resort."""
+    """Nobody has run this layout, so prefer one that fits even if the memory estimate is too low by its margin."""
     return suggest(run, env, 1, 1 - MARGIN, cautious=True) or suggest(run, env, 1, cautious=True)
 
 
 def _pinned(run: Run) -> Run:
-    """The search leaves alone what an override sets, and here it must also keep the user's values."""
-    # Recomputation may need these off, so they rule it out only if they are on.
+    """Mark the user's own values as overridden, so that the search leaves them alone."""
+    # Recomputation may need these three off, so they are pinned only if they are on.
     on = {"cudaGraphs": run.tuning.graphs, "cudaGraphScope": run.tuning.graphs, "moe.overlap": run.tuning.a2a_overlap}
     kept = {key: key for key in run.asked if key != _PLACEHOLDER and on.get(key, True)}
     return dataclasses.replace(run, overridden={**run.overridden, **kept})

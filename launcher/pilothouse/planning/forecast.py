@@ -80,7 +80,7 @@ def forecast_for(
             estimate = throughput.modelled(suggestion.run, suggestion.cost, anchor)
         ranked.append((suggestion, estimate))
     if not note and any(breaches(run)):
-        note = "the sizes must divide first"
+        note = "the parallel sizes must be valid first"
     return Forecast(
         plan=plan,
         tokens=tokens,

@@ -1,5 +1,6 @@
 """Where the ranks fall: on nodes, in Kueue's slices and in NVLink racks."""
 
+import math
 from dataclasses import dataclass
 
 from pilothouse.planning.options import options_of
@@ -49,7 +50,10 @@ def place(run: Run) -> Placement:
     together = _nodes_kept_together(run) if rack > 1 else 0
     # Left to itself, the scheduler at best fills one rack after another.
     nodes_in_domain = together or min(rack, run.nodes)
-    racks = -(-run.nodes // (rack // nodes_in_domain * nodes_in_domain)) if rack > 1 else 0
+    racks = 0
+    if rack > 1:
+        usable_per_rack = rack // nodes_in_domain * nodes_in_domain
+        racks = math.ceil(run.nodes / usable_per_rack)
     nvlink_gpus = nodes_in_domain * run.gpus_per_node
     groups = tuple(
         ParallelGroup(
@@ -76,9 +80,8 @@ def place(run: Run) -> Placement:
 
 def _nodes_kept_together(run: Run) -> int:
     rack = run.platform.nodes_per_rack
-    if run.nodes == 1 or (
-        run.nodes <= rack and run.topology.get(f"{_PREFIX}required-topology", "").endswith("subblock")
-    ):
+    needs_one_rack = run.topology.get(f"{_PREFIX}required-topology", "").endswith("subblock")
+    if run.nodes == 1 or (run.nodes <= rack and needs_one_rack):
         return run.nodes
     in_rack = run.topology.get(f"{_PREFIX}slice-required-topology", "").endswith("subblock")
     return run.slice_size if in_rack and 0 < run.slice_size <= rack else 0
@@ -116,7 +119,8 @@ def placement_warnings(run: Run, placement: Placement) -> list[str]:
         return []
     warnings = []
     domain = "racks" if placement.racks else "nodes"
-    if (tp := placement.group("TP")) and tp.crosses_nvlink:
+    tp = placement.group("TP")
+    if tp and tp.crosses_nvlink:
         warnings.append(f"tp={tp.size} spans {domain}, so every layer waits for the network; expect a much slower run")
     if experts_need_nvlink(run) and not placement.slice_size and not experts_span_racks(run):
         warnings.append(

@@ -26,11 +26,11 @@ from pilothouse.values.rendering import Rendered, render
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import Run
 
-# Rules of the chart's that are checked here too, with better ways out.
+# Rules of the chart and of `resolve()` that size_rules.py checks too, with better advice.
 _CHECKED_HERE = {"nodes", "replica", "batch", "dense", "expert group", "experts", "heads", "groups", "context"}
 _CHECKED_HERE |= {"interleaving", "layers", "packed", "vocabulary"}
 # Memory can still be worked out when only these are broken.
-_BESIDE_MEMORY = {"nodes", "batch", "nvlink", "context", "sequence"}
+_HARMLESS_TO_MEMORY = {"nodes", "batch", "nvlink", "context", "sequence"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +72,7 @@ def plan_for(request: Request) -> RunPlan:
 
 
 def with_data(plan: RunPlan) -> RunPlan:
-    """After a look at the user's files."""
+    """The plan, with what a sample of the user's data files shows."""
     sample = sample_of(plan.run)
     problems, warnings = (*plan.layout_problems, *sample.problems), (*plan.warnings, *sample.warnings)
     return replace(plan, layout_problems=problems, warnings=warnings, data=tuple(sample.lines))
@@ -94,14 +94,16 @@ def make_plan(run: Run, env: Mapping[str, str] | None = None) -> RunPlan:
     broken = {breach.rule for breach in found}
     problems = [explain(run, breach) for breach in found]
     problems += [*feature_problems(run, env), *rejected_overrides(run)]
-    # If nothing was found here, all of the chart's stand, so that no plan is valid which Helm refuses.
+    # If nothing was found here, keep all of the run's own problems, so that a run that would be refused is never valid.
     repeated = _CHECKED_HERE if problems else set()
     problems += [text for text, rule in zip_longest(run.problems, run.problem_rules) if text and rule not in repeated]
 
     placement = place(run)
     warnings = [*placement_warnings(run, placement), *(overrides_of(run).unread if run.preset else ())]
 
-    note = why_no_memory(run) or ("the sizes must divide first" if broken - _BESIDE_MEMORY else "")
+    note = why_no_memory(run)
+    if not note and broken - _HARMLESS_TO_MEMORY:
+        note = "the parallel sizes must be valid first"
     memory = peak_memory(run, run.model) if run.model and not note else None
     if memory and not memory.verdict:
         note = f"platform {run.platform.name} has no GPU whose memory is known"
@@ -110,7 +112,7 @@ def make_plan(run: Run, env: Mapping[str, str] | None = None) -> RunPlan:
     elif run.model and not run.model.modelled and engine_of(run).built_in:
         warnings.append(f"memory is not checked: {note}")
     if memory and memory.verdict and not _is_nvidias_own(run):
-        warnings += _memory_doubts(run, memory)
+        warnings += _memory_warnings(run, memory)
     return RunPlan(
         run=run,
         env=env,
@@ -122,7 +124,7 @@ def make_plan(run: Run, env: Mapping[str, str] | None = None) -> RunPlan:
     )
 
 
-def _memory_doubts(run: Run, memory: Memory) -> Iterator[str]:
+def _memory_warnings(run: Run, memory: Memory) -> Iterator[str]:
     if memory.graph_pool and run.model and run.model.experts:
         yield (
             "capturing a CUDA graph of a MoE model's whole iteration has run out of memory well below the estimate; "
@@ -134,7 +136,7 @@ def _memory_doubts(run: Run, memory: Memory) -> Iterator[str]:
 
 
 def _overflows(host: HostMemory | None) -> TypeGuard[HostMemory]:
-    """Only by offload, which is counted tensor by tensor. What a save takes is too rough to stop a run."""
+    """Only offloaded activations count. The estimate for a background save is too rough to refuse a run on."""
     return host is not None and host.offloaded_bytes > (1 + MARGIN) * host.capacity_bytes
 
 

@@ -1,4 +1,4 @@
-"""Whether a run with other values can go on from the checkpoints of the one before."""
+"""Whether a run can continue from its checkpoints after its values are changed."""
 
 import dataclasses
 import re
@@ -26,19 +26,20 @@ _NOT_THE_SHAPE = (
 )
 # Overrides that decide which tensors a checkpoint holds, or whether they are loaded.
 _TENSORS = (
-    *("peft.dim", "peft.target_modules", "optimizer.optimizer", "optimizer.use_distributed_optimizer"),
-    *(
-        "optimizer.use_precision_aware_optimizer",
-        "checkpoint.ckpt_format",
-        "checkpoint.finetune",
-        "checkpoint.load_optim",
-    ),
+    "peft.dim",
+    "peft.target_modules",
+    "optimizer.optimizer",
+    "optimizer.use_distributed_optimizer",
+    "optimizer.use_precision_aware_optimizer",
+    "checkpoint.ckpt_format",
+    "checkpoint.finetune",
+    "checkpoint.load_optim",
 )
-_AFRESH = "deploy it under another name"
+_NEW_RUN_ADVICE = "deploy it under another name"
 
 
 def obstacles(before: Rendered, after: Rendered, reached: int | None) -> Iterator[str]:
-    """Each is a change, why the checkpoint cannot take it, and a way out. `reached` is the run's step, if known."""
+    """A message for each change that rules out resuming. `reached` is the run's current step, if known."""
     old, new = before.run, after.run
     if not old.checkpoint.folder:
         return
@@ -50,23 +51,24 @@ def obstacles(before: Rendered, after: Rendered, reached: int | None) -> Iterato
         )
     elif old.owner and old.owner != new.owner and not new.checkpoint.take_over:
         yield f"the checkpoints belong to the owner {old.owner}; add --set training.checkpoint.takeOver=true"
-    yield from _changes({"training.engine": (old.engine, new.engine)}, f"whose checkpoints differ; {_AFRESH}")
+    yield from _changes({"training.engine": (old.engine, new.engine)}, f"whose checkpoints differ; {_NEW_RUN_ADVICE}")
     if old.engine == new.engine and engine_of(old).checkpoints:
-        yield from _of_the_model(old, new)
-        yield from _of_the_progress(old, new, reached)
+        yield from _model_obstacles(old, new)
+        yield from _progress_obstacles(old, new, reached)
 
 
-def _of_the_model(old: Run, new: Run) -> Iterator[str]:
-    shapes = [dataclasses.asdict(run.model) if run.model else {} for run in (old, new)]
+def _model_obstacles(old: Run, new: Run) -> Iterator[str]:
+    old_model = dataclasses.asdict(old.model) if old.model else {}
+    new_model = dataclasses.asdict(new.model) if new.model else {}
     shape = {
-        f"the model's {key}": (was, shapes[1].get(key)) for key, was in shapes[0].items() if key not in _NOT_THE_SHAPE
+        f"the model's {key}": (was, new_model.get(key)) for key, was in old_model.items() if key not in _NOT_THE_SHAPE
     }
-    given = [assignments(run.arguments) for run in (old, new)]
-    overrides = {key: (given[0].get(key), given[1].get(key)) for key in _TENSORS}
+    old_overrides, new_overrides = assignments(old.arguments), assignments(new.arguments)
+    overrides = {key: (old_overrides.get(key), new_overrides.get(key)) for key in _TENSORS}
     tensors = _compared(old, new, OnResume.TENSORS) | shape | overrides
-    yield from _changes(tensors, f"so the checkpoint's tensors would not fit; {_AFRESH}", most=2)
+    yield from _changes(tensors, f"so the checkpoint's tensors would not fit; {_NEW_RUN_ADVICE}", most=2)
     origins = _compared(old, new, OnResume.ORIGIN)
-    yield from _changes(origins, f"but the checkpoint was trained from the old one; {_AFRESH}", most=1)
+    yield from _changes(origins, f"but the checkpoint was trained from the old one; {_NEW_RUN_ADVICE}", most=1)
     if needs_reshardable(old, new) and not old.checkpoint.reshardable:
         yield (
             f"the layout would change from {old.layout.label()} to {new.layout.label()}, and the checkpoints fit only "
@@ -74,11 +76,14 @@ def _of_the_model(old: Run, new: Run) -> Iterator[str]:
         )
 
 
-def _of_the_progress(old: Run, new: Run, reached: int | None) -> Iterator[str]:
+def _progress_obstacles(old: Run, new: Run, reached: int | None) -> Iterator[str]:
     if reached and new.steps < reached:
-        yield f"the run would end at step {new.steps}, and has reached {reached}; give more, or `pilothouse export` it"
+        yield (
+            f"the run would end at step {new.steps}, but has reached {reached}; "
+            "give it more steps, or take the model as it is with `pilothouse export`"
+        )
     if load_folder(new, PodFacts()) != new.checkpoint.folder:
-        yield "loading would be turned off, so the run would start afresh; leave checkpoint.load alone"
+        yield "loading would be turned off, so the run would start from step 1; do not change checkpoint.load"
     asked = [(run.checkpoint.step, run.checkpoint.rollback_id, run.checkpoint.skip_steps) for run in (old, new)]
     if new.checkpoint.step and asked[0] != asked[1]:
         yield (
@@ -88,17 +93,19 @@ def _of_the_progress(old: Run, new: Run, reached: int | None) -> Iterator[str]:
     if engine_of(old).restores_schedule:
         asked_for = {f"training.{key}" for key in (*old.asked, *new.asked)}
         rates = {key: pair for key, pair in _compared(old, new, OnResume.SCHEDULE).items() if key in asked_for}
-        yield from _changes(rates, f"but the {old.engine} engine takes the schedule from its checkpoint; {_AFRESH}")
+        yield from _changes(
+            rates, f"but the {old.engine} engine takes the schedule from its checkpoint; {_NEW_RUN_ADVICE}"
+        )
 
 
 def needs_reshardable(old: Run, new: Run) -> bool:
-    """Megatron saves the optimizer as it lies in each rank's buffers, which only data and context parallelism keep."""
+    """Megatron saves the optimizer as each rank's buffers. They survive only a change of DP or CP."""
     kept = not _changed(old, new, OnResume.LAYOUT)
     return not (kept or engine_of(old).always_reshardable or old.tuning.fsdp)
 
 
 def cautions(old: Run, new: Run) -> Iterator[str]:
-    """What the checkpoint takes, or may, though the run will not be quite what it was."""
+    """Warnings about changes that allow resuming, but may alter the training or have not been tried."""
     if not old.checkpoint.folder:
         return
     if not engine_of(old).checkpoints:
@@ -106,7 +113,7 @@ def cautions(old: Run, new: Run) -> Iterator[str]:
         return
     if changed := _changed(old, new, OnResume.DATA_ORDER):
         yield (
-            f"with a change of {' and '.join(changed)}, some data may be repeated or passed over, "
+            f"with a change of {' and '.join(changed)}, some data may be repeated or skipped, "
             "and a new batch size also moves the run along its schedule; both are counted in samples"
         )
     if _changed(old, new, OnResume.UNTRIED) or old.image != new.image:
@@ -134,13 +141,14 @@ def _changes(pairs: Mapping[str, tuple[object, object]], why: str, most: int = 3
 
 
 def _place(rendered: Rendered, folder: str) -> str:
-    """What a path of the pod stands for, whatever it is mounted at."""
+    """The bucket or claim behind a folder in the pod, so that the same storage compares equal at any mount path."""
     spec = rendered.pod["spec"]
     mounts = [
         each for each in spec["containers"][0]["volumeMounts"] if f"{folder}/".startswith(f"{each['mountPath']}/")
     ]
-    if not (mount := max(mounts, key=lambda each: len(each["mountPath"]), default=None)):
+    if not mounts:
         return folder
+    mount = max(mounts, key=lambda each: len(each["mountPath"]))
     volume = next(each for each in spec["volumes"] if each["name"] == mount["name"])
     below = folder.removeprefix(mount["mountPath"]).rstrip("/")
     if claim := volume.get("persistentVolumeClaim"):

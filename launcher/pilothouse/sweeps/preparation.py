@@ -27,6 +27,7 @@ from pilothouse.sweeps.phases import (
     resharded,
 )
 from pilothouse.values.rendering import Rendered, render
+from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.spec.run import Run
 
 _STAND_IN = "/matrix"  # for the folder of a local run, which is no part of a case's definition
@@ -36,7 +37,7 @@ _STAND_IN = "/matrix"  # for the folder of a local run, which is no part of a ca
 class PreparedCase:
     case: Case
     matrix: str
-    launcher: CaseRunBuilder
+    builder: CaseRunBuilder
     skipped: str  # the reason; empty if the case can run
     notices: tuple[str, ...]
     root: str  # where the pods see the artifacts of all runs; empty if there are none
@@ -48,18 +49,18 @@ class PreparedCase:
 
     @property
     def criteria(self) -> Criteria:
-        return self.launcher.criteria
+        return self.builder.criteria
 
     @property
     def run(self) -> Run:
-        return self.launcher.run
+        return self.builder.run
 
     def release(self, phase: str = FULL) -> str:
         return release_of(self.matrix, self.name, "" if phase == FULL else phase)
 
 
 def plan_cases(matrix: Matrix, cases: Sequence[Case], overlay: Request) -> list[PreparedCase]:
-    """Layouts only. It asks nothing of storage, so it works before the user has named a bucket."""
+    """Check only the layouts. This needs no storage, so it works before the user has named a bucket."""
     return _each(matrix, cases, lambda case: _plan(matrix, case, overlay, local=False)[0])
 
 
@@ -68,7 +69,7 @@ def prepare_cases(matrix: Matrix, overlay: Request, local: bool) -> list[Prepare
 
 
 def _each(matrix: Matrix, cases: Sequence[Case], work: Callable[[Case], PreparedCase]) -> list[PreparedCase]:
-    def placed(case: Case) -> PreparedCase:
+    def prepare(case: Case) -> PreparedCase:
         try:
             return work(case)
         except InputError as error:
@@ -76,10 +77,10 @@ def _each(matrix: Matrix, cases: Sequence[Case], work: Callable[[Case], Prepared
 
     if not cases:
         return []
-    first = placed(cases[0])  # alone, as it may have to fetch Helm
+    first = prepare(cases[0])  # alone, as it may have to fetch Helm
     pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
     try:
-        return [first, *pool.map(placed, cases[1:])]
+        return [first, *pool.map(prepare, cases[1:])]
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -90,7 +91,7 @@ def _plan(matrix: Matrix, case: Case, overlay: Request, local: bool) -> tuple[Pr
 
 
 def prepare_request(matrix: str, name: str, request: Request, local: bool) -> PreparedCase:
-    """A case that no file lists, and that has only to run."""
+    """Prepare a case that is in no matrix file, and that passes if it runs to its end."""
     case = Case(name=name, values={}, row=ProductRow((), {}), swept=(), referenced=frozenset())
     request = dataclasses.replace(request, name=release_of(matrix, name))
     return _with_runs(*_plan_request(matrix, case, request, Criteria(), local), local)
@@ -104,9 +105,10 @@ def _plan_request(
     rendered = render(request.with_set("checks.layout=false"))
     plan = make_plan(rendered.run, user_env(rendered))
     run, problems = plan.run, list(plan.problems)
-    if (nodes := nodes_of(case)) and nodes != run.nodes:
+    nodes = nodes_of(case)
+    if nodes and nodes != run.nodes:
         problems.append(
-            f"it asks for {run.gpus} GPUs in {nodes} node{'s' * (nodes > 1)}, and {run.platform.name} would use "
+            f"it asks for {run.gpus} GPUs in {counted(nodes, 'node')}, and {run.platform.name} would use "
             f"{run.nodes} with {run.gpus_per_node} each; choose another --platform, or change nodes and gpus"
         )
     if criteria.restarts:
@@ -115,14 +117,17 @@ def _plan_request(
         after = plan_for(resharded(request, run, criteria.reshard))
         require_resharded(run, after.run, criteria.reshard)
         problems += [f"after the reshard, {problem}" for problem in after.problems if problem not in problems]
-    folder = PurePosixPath(run.artifacts.folder or "/")
+    root = ""
+    if run.artifacts.folder:
+        folder = PurePosixPath(run.artifacts.folder)
+        root = str(folder.parent if folder.name == run.name else folder)
     prepared = PreparedCase(
         case=case,
         matrix=matrix,
-        launcher=CaseRunBuilder(request=request, run=run, criteria=criteria),
+        builder=CaseRunBuilder(request=request, run=run, criteria=criteria),
         skipped="; ".join(problems),
         notices=tuple(notice for notice in (*run.notices, *plan.warnings) if _STAND_IN not in notice),
-        root=run.artifacts.folder and str(folder.parent if folder.name == run.name else folder),
+        root=root,
     )
     return prepared, rendered
 
@@ -138,10 +143,11 @@ def _with_runs(prepared: PreparedCase, base: Rendered, local: bool) -> PreparedC
         )
     load_from = ""
     for phase in phases_of(prepared.criteria):
-        launch = prepared.launcher.launch(phase, prepared.release(phase), prepared.root, "plan", load_from)
+        launch = prepared.builder.launch(phase, prepared.release(phase), prepared.root, "plan", load_from)
         run = render(launch.request).run
         launch.require_applied(run)
-        load_from = run.checkpoint.folder if phase == HALF else load_from
+        if phase == HALF:
+            load_from = run.checkpoint.folder
     definition = [*definition_of(base), phases_of(prepared.criteria), prepared.criteria.reshard]
     digest = hashlib.sha256(json.dumps(definition, sort_keys=True, default=str).encode()).hexdigest()
     notices = prepared.notices
@@ -154,13 +160,13 @@ def _with_runs(prepared: PreparedCase, base: Rendered, local: bool) -> PreparedC
 
 
 def file_notices(matrix: Matrix) -> Iterator[str]:
-    """Upstream's keys that ask for something which only NVIDIA's runner can do."""
+    """Notices about the keys of Megatron-LM's matrix format that only NVIDIA's own runner can act on."""
     if matrix.document.data_mounts:
         paths = ", ".join(sorted(matrix.document.data_mounts))
         yield f"`artifacts` names NVIDIA's data sets, which are not mounted; put yours at {paths} with volumes.mounts"
     for key, advice in (
         ("script_setup", "is not run; build it into workload.image"),
-        ("build", "chooses no image here; set workload.image"),
+        ("build", "does not choose the image here; set workload.image"),
     ):
         if any(case.values.get(key) and key not in case.referenced for case in matrix.cases):
             yield f"`{key}` {advice}"

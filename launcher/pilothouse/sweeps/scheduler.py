@@ -176,7 +176,7 @@ class Scheduler:
         release = case.release(phase)
         half = self._record(case).run(HALF)
         token = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
-        launch = case.launcher.launch(
+        launch = case.builder.launch(
             phase, release, self._backend.root(case.root), token, half.checkpoints if half else ""
         )
         resolved = render(launch.request).run

@@ -44,9 +44,8 @@ def trial_values(given: Tree, run: Run, steps: int) -> Tree:
     """`run` as a benchmark of `steps` steps, with the batch, numerics, tuning and routing that it has."""
     values: dict[str, Any] = dict.fromkeys(_OF_THE_LONG_RUN)
     values |= {"training.mode": "benchmark", "training.steps": steps, "training.globalBatchSize": run.global_batch_size}
-    values["training.checkpoint.pretrained"] = (
-        run.checkpoint.pretrained if "checkpoint.pretrained" in run.asked else None
-    )
+    keeps_weights = "checkpoint.pretrained" in run.asked
+    values["training.checkpoint.pretrained"] = run.checkpoint.pretrained if keeps_weights else None
     # Imported weights and tokenised data are made once, for the trials and for the run itself.
     values["training.finetune.folder"] = run.finetune.folder or None
     if run.mode == "train" and run.preset:
@@ -61,11 +60,13 @@ def trial_values(given: Tree, run: Run, steps: int) -> Tree:
 
 
 def _suits_a_trial(word: str, run: Run) -> bool:
-    """Not an override of the run's length, its schedule, its validation or its checkpoints."""
+    """False for an override of the run's length, schedule, validation or checkpoints."""
     key = next(iter(assignments([word])), "")
     setting = run.overridden.get(key, key)
-    long = setting == "steps" or setting.startswith(("checkpoint.", "validation.", "scheduler.", "train.exit_"))
-    return not long or setting == "checkpoint.pretrained"
+    of_the_long_run = setting == "steps" or setting.startswith(
+        ("checkpoint.", "validation.", "scheduler.", "train.exit_")
+    )
+    return not of_the_long_run or setting == "checkpoint.pretrained"
 
 
 def recipe_text(given: Tree, values: Mapping[str, Any], heading: str) -> tuple[str, list[str]]:
@@ -78,6 +79,9 @@ def recipe_text(given: Tree, values: Mapping[str, Any], heading: str) -> tuple[s
 
 class _ForHelm(yaml.SafeDumper):
     def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
-        if tag.endswith(":str"):  # Helm reads more words as numbers and switches than PyYAML does
-            style = "|" if "\n" in value else "'" if changed_by_helm(value) or value[:1].isdigit() else style
+        if tag.endswith(":str"):
+            if "\n" in value:
+                style = "|"
+            elif changed_by_helm(value) or value[:1].isdigit():
+                style = "'"  # Helm reads more words as numbers and booleans than PyYAML does
         return super().represent_scalar(tag, value, style)

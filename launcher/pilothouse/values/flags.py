@@ -1,4 +1,4 @@
-"""Flags that set values: ours, and those of NeMo's performance scripts with their short forms. One row each."""
+"""The flags that set chart values: our own, and those of NeMo's performance scripts with their short forms."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,33 +13,55 @@ FP8_RECIPES = {"ds": "fp8_ds", "cs": "fp8_cs", "mxfp8": "fp8_mx", "mx": "fp8_mx"
 
 @dataclass(frozen=True)
 class Flag:
-    names: str
+    names: str  # separated by spaces
     key: str  # the value that it sets
     kind: str = "text"  # text, list (comma-separated), bool (takes a word) or switch (takes none)
     env: str | None = None
     help: str = ""
 
     @property
+    def name(self) -> str:
+        return self.names.split()[0]
+
+    @property
     def parameter(self) -> str:
-        return "flag_" + self.names.split()[0].strip("-").replace("-", "_")
+        return "flag_" + self.name.strip("-").replace("-", "_")
 
 
 CLUSTER_FLAGS = (
-    Flag("--queue --account -a", "queue", env="PILOTHOUSE_QUEUE", help="Kueue LocalQueue."),
-    Flag("--bucket", "artifacts.bucket", env="PILOTHOUSE_BUCKET", help="For artifacts: NAME or gs://NAME/PREFIX."),
+    Flag("--queue --account -a", "queue", env="PILOTHOUSE_QUEUE", help="The Kueue LocalQueue that the run waits in."),
+    Flag(
+        "--bucket",
+        "artifacts.bucket",
+        env="PILOTHOUSE_BUCKET",
+        help="The bucket for the run's logs and checkpoints: NAME or gs://NAME/PREFIX.",
+    ),
     Flag(
         "--hf-token-secret --hf-secret --token-secret",
         "workload.hfTokenSecret",
         env="PILOTHOUSE_HF_TOKEN_SECRET",
-        help="Secret with a Hugging Face token: NAME or NAME/KEY.",
+        help="The Kubernetes Secret that holds a Hugging Face token: NAME or NAME/KEY.",
     ),
-    Flag("--service-account", "workload.serviceAccountName", env="PILOTHOUSE_SERVICE_ACCOUNT"),
+    Flag(
+        "--service-account",
+        "workload.serviceAccountName",
+        env="PILOTHOUSE_SERVICE_ACCOUNT",
+        help="The Kubernetes service account that the pods run as.",
+    ),
 )
 NEMO_FLAGS = (
     Flag("--num_gpus --gpus -ng", "workload.gpus"),
     Flag("--gpus_per_node -gn", "workload.gpusPerNode"),
-    Flag("--compute_dtype -c", "training.precision", help="bf16, fp8 (with --fp8_recipe), or a name such as fp8_mx."),
-    Flag("--fp8_recipe", "training.precision", help="ds (the default; nemo2 only), cs, mxfp8 or ss."),
+    Flag(
+        "--compute_dtype -c",
+        "training.precision",
+        help="The precision: bf16, fp8 (with --fp8_recipe), or a name such as fp8_mx.",
+    ),
+    Flag(
+        "--fp8_recipe",
+        "training.precision",
+        help="The kind of FP8: cs, mxfp8, ss or ds. The default, ds, works only on the nemo2 engine.",
+    ),
     Flag("--tensor_parallel_size -tp", "training.parallelism.tp"),
     Flag("--pipeline_parallel_size -pp", "training.parallelism.pp"),
     Flag("--context_parallel_size -cp", "training.parallelism.cp"),
@@ -49,25 +71,33 @@ NEMO_FLAGS = (
     Flag("--micro_batch_size -mb", "training.microBatchSize"),
     Flag("--global_batch_size -gb", "training.globalBatchSize"),
     Flag("--max_steps -ms", "training.steps"),
-    Flag("--finetuning", "training.task", help="sft or lora. NeMo's -f is Helm's values file here."),
+    Flag(
+        "--finetuning",
+        "training.task",
+        help="Fine-tune with sft or lora. NeMo also calls this -f, but here -f names a values file.",
+    ),
     Flag("--cuda_graphs -cg", "training.cudaGraphs", "bool"),
     Flag("--use_mcore_fsdp -fsdp", "training.fsdp", "bool"),
     Flag("--use_user_buffer_registration -ubr", "training.userBuffers", "bool"),
-    Flag("--use_sharp -sharp", "training.sharp", "bool", help="Refused: GKE has no SHARP."),
+    Flag("--use_sharp -sharp", "training.sharp", "bool", help="Cannot be turned on, because GKE has no SHARP."),
     Flag("--recompute_layers -rl", "training.recompute.layers"),
     Flag("--recompute_modules -rm", "training.recompute.modules", "list"),
     Flag("--activation_offload_layers -ol", "training.offloadLayers"),
     Flag("--enable_nsys -en", "training.profile.nsys", "switch"),
     Flag("--enable_memory_profile -em", "training.profile.memory", "switch"),
     Flag("--tensorboard -tb", "training.tensorboard", "switch"),
-    Flag("--wandb -wd", "training.wandb.project", "switch", help="Log to W&B; needs -wdp."),
+    Flag("--wandb -wd", "training.wandb.project", "switch", help="Log to Weights & Biases. Needs --wandb_prj_name."),
     Flag("--wandb_prj_name -wdp", "training.wandb.project"),
     Flag("--wandb_job_name -wdj", "training.wandb.name"),
     Flag("--wandb_key -wdk", "workload.wandbKey"),
     Flag("--hf_token -hf", "workload.hfToken"),
     Flag("--nemo_home -nh", "workload.nemoHome"),
     Flag("--custom_mounts -cm", "volumes.mounts", "list"),
-    Flag("--log_dir -l", "artifacts.folder", help="A folder on a mount, or gs://BUCKET/PREFIX."),
+    Flag(
+        "--log_dir -l",
+        "artifacts.folder",
+        help="Where the run writes its files: a folder on a mount, or gs://BUCKET/PREFIX.",
+    ),
     Flag("--time_limit -t", "workload.timeLimit"),
     Flag("--container_image -i", "workload.image"),
     Flag("--partition -p", "targetNodepools", "list"),
@@ -75,14 +105,15 @@ NEMO_FLAGS = (
 
 
 def values_from(given: Mapping[Flag, str | bool]) -> dict[str, Any]:
-    """Dotted values keys for the flags that were given."""
-    named = {flag.names.split()[0]: text for flag, text in given.items()}
-    values = {flag.key: _value(flag, text) for flag, text in given.items() if flag.names.split()[0] != "--wandb"}
+    """The values that the given flags set, by dotted key."""
+    named = {flag.name: text for flag, text in given.items()}
+    values = {flag.key: _value(flag, text) for flag, text in given.items() if flag.name != "--wandb"}
     if "--wandb" in named and "--wandb_prj_name" not in named:
         raise InputError("--wandb needs a project; add --wandb_prj_name NAME")
-    if (limit := str(named.get("--time_limit"))).isdecimal():
+    limit = str(named.get("--time_limit"))
+    if limit.isdecimal():
         raise InputError(
-            f"--time_limit {limit} is minutes to Slurm and seconds to Kubernetes; write {limit}m or {limit}s"
+            f"--time_limit {limit} has no unit (Slurm reads minutes, Kubernetes seconds); write {limit}m or {limit}s"
         )
     if str(named.get("--log_dir")).startswith("gs://"):
         if "--bucket" in named:
@@ -106,7 +137,7 @@ def _value(flag: Flag, text: str | bool) -> Any:
         return [item.strip() for item in text.split(",") if item.strip()]
     if flag.kind == "bool":
         if text.lower() not in TRUE + FALSE:
-            raise InputError(f"{flag.names.split()[0]} {text}: write true or false")
+            raise InputError(f"{flag.name} {text}: write true or false")
         return text.lower() in TRUE
     return text.strip()
 
@@ -121,6 +152,8 @@ def spell_out(argv: list[str]) -> list[str]:
         name = word.rstrip("0123456789")
         if name != word and name in kinds:
             words += [name, word.removeprefix(name)]
+        elif kinds.get(word) == "bool" and following.startswith("-"):
+            words += [word, "true"]
         else:
-            words += [word, "true"] if kinds.get(word) == "bool" and following.startswith("-") else [word]
+            words.append(word)
     return words

@@ -1,4 +1,4 @@
-"""`--model`: a catalogue name, a Hub name, a folder or a config.json, as values."""
+"""Turning `--model` into values. It takes a built-in model's name, a Hugging Face name, a folder or a config.json."""
 
 import dataclasses
 import os
@@ -17,15 +17,16 @@ _WEIGHTS = ("weights", "finetune.source")
 
 
 def with_model(request: Request, model: str) -> Request:
-    """Weights and a tokenizer come with a Hub name or a folder, where the run needs them and names none."""
+    """A Hugging Face name or a folder also supplies the weights and the tokenizer, if the run needs and lacks them."""
     model = re.sub(r"^(hf://|https://huggingface\.co/)", "", model.strip())
     typed = dataclasses.replace(request, site="", documents=())
     if "training.modelConfig" in dict(request.set_files) or _has(typed, "model", "modelConfig"):
         raise InputError(f"--model {model:.100} and --set or --set-file both name the model; keep one")
-    # A file's weights are those of the file's model, so they go when it does.
+    # Weights in a values file belong to that file's model, so replacing the model replaces them too.
     replaces = _has(request, "model", "modelConfig") and _has(request, *_WEIGHTS) and not _has(typed, *_WEIGHTS)
     values: dict[str, Any]
-    if not os.path.exists(os.path.expanduser(model)) and (name := _in_catalogue(model)):
+    name = _in_catalogue(model)
+    if name and not os.path.exists(os.path.expanduser(model)):
         values = {"training.model": name, "training.modelConfig": None}
         if replaces and _in_catalogue(str(value_of(request, "training.model"))) != name:
             values |= _weights(yaml_table("models.yaml")[name].get("hubRepo"))
@@ -35,11 +36,11 @@ def with_model(request: Request, model: str) -> Request:
     if not config.strip():  # the chart would take it for unset, and train its default model
         raise InputError(f"the config of --model {model} is empty; download or write it again")
     values = {"training.modelConfig": config}
-    tunes = value_of(request, "training.task") in ("sft", "lora")
+    finetunes = value_of(request, "training.task") in ("sft", "lora")
     if source and (replaces or not _has(request, *_WEIGHTS)):
-        if replaces or (tunes and not _has(request, "checkpoint.pretrained")):
+        if replaces or (finetunes and not _has(request, "checkpoint.pretrained")):
             values |= _weights(source)
-        elif (tunes or _has(request, "data.raw", "data.paths")) and not _has(request, "data.tokenizer"):
+        elif (finetunes or _has(request, "data.raw", "data.paths")) and not _has(request, "data.tokenizer"):
             values["training.data.tokenizer"] = source
     return request.with_values(values, "--model")
 
@@ -58,16 +59,18 @@ def _in_catalogue(model: str) -> str | None:
 
 
 def _find(model: str, token: Any) -> tuple[str, str]:
-    """The config's text, and the name or folder that has the rest; empty for a config alone."""
-    path = Path(os.path.expanduser(model))  # pathlib's own raise for an unknown user, or a name that is too long
+    """The config's text, and the name or folder that holds the weights. That is empty if there is only a config."""
+    # os.path, because pathlib raises for an unknown ~user or a name that is too long.
+    path = Path(os.path.expanduser(model))
     if model and os.path.isdir(path):
         if not (path / "config.json").exists() and (path / "adapter_config.json").exists():
             raise InputError(f"--model {model} is an adapter; name a whole model, such as `export --merge` writes")
         return read_text(path / "config.json"), str(path.absolute())
     if os.path.isfile(path) or model == "-" or model.lower().endswith(".json"):
-        whole = path.name == "config.json" and any(path.parent.glob("*.safetensors"))
-        return read_text(model), str(path.parent.absolute()) if whole else ""
-    if re.fullmatch(r"\w[-\w.]*/\w[-\w.]*", name := model.removesuffix("/")):
+        has_weights = path.name == "config.json" and any(path.parent.glob("*.safetensors"))
+        return read_text(model), str(path.parent.absolute()) if has_weights else ""
+    name = model.removesuffix("/")
+    if re.fullmatch(r"\w[-\w.]*/\w[-\w.]*", name):
         return read_text(config_of(name, token)), name
     hint = did_you_mean(model.lower(), yaml_table("models.yaml")) or "write ORG/NAME as on Hugging Face"
     raise InputError(f"--model {model!r:.100} is no file or folder, and not in the catalogue; {hint}")
@@ -83,6 +86,6 @@ def config_of(name: str, token: str | None = None) -> str:
         status = getattr(getattr(error, "response", None), "status_code", None)
         why = f"answered {status}" if status else f"cannot be reached ({type(error).__name__})"
         raise InputError(
-            f"--model {name} is no folder here, and Hugging Face {why}; check the name, set HF_TOKEN for a gated "
+            f"--model {name} is not a local folder, and Hugging Face {why}; check the name, set HF_TOKEN for a gated "
             "model, or give its config.json"
         ) from error

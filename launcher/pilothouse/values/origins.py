@@ -1,4 +1,4 @@
-"""What a request sets, key by key, without secrets; and which of its layers set each."""
+"""The values that a request sets, with secrets masked, and the file or flag that each came from."""
 
 import dataclasses
 import json
@@ -25,15 +25,14 @@ class Origin:
 
 
 def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """By dotted key. A list is one value, as it is to Helm, but for variables, which go by their names."""
+    """Each value with its dotted key. A list is one value, as in Helm, but environment variables are listed by name."""
     for key, value in tree.items():
         if isinstance(value, dict):
             yield from leaves(value, f"{prefix}{key}.")
         elif key in ("envs", "ncclSettings") and isinstance(value, list):
-            entries = (each for each in value if isinstance(each, dict))
-            yield from (
-                (f"{prefix}{key}[{each.get('name')}]", each.get("valueFrom") or each.get("value")) for each in entries
-            )
+            for entry in value:
+                if isinstance(entry, dict):
+                    yield f"{prefix}{key}[{entry.get('name')}]", entry.get("valueFrom") or entry.get("value")
         else:
             yield f"{prefix}{key}", value
 
@@ -50,8 +49,12 @@ def _short(value: Any) -> str:
 
 
 def differences(before: Tree, after: Tree) -> dict[str, tuple[str | None, str | None]]:
-    """None is unset. `--set` gives a fraction as text, which is no change from the same number."""
-    old, new, was, now = dict(leaves(before)), dict(leaves(after)), shown(before), shown(after)
+    """The old and new text of each changed key, with None for unset.
+
+    Values are compared as text, because `--set` turns 0.5 into "0.5".
+    """
+    old, new = dict(leaves(before)), dict(leaves(after))
+    was, now = shown(before), shown(after)
     keys = (key for key in sorted(old | new) if str(old.get(key)) != str(new.get(key)))
     return {key: (was.get(key), now.get(key)) for key in keys}
 

@@ -21,7 +21,7 @@ class RankPreview:
     unset: list[str]
     wrapper: list[str]  # numactl and nsys, which come before the Python interpreter
     launcher_env: dict[str, str]
-    final_settings: list[str] = field(default_factory=list)  # what our entry sets once the script has built its own
+    final_settings: list[str] = field(default_factory=list)  # what entry.py changes in the script's configuration
 
 
 def preview(rendered: Rendered) -> RankPreview:
@@ -33,8 +33,8 @@ def preview(rendered: Rendered) -> RankPreview:
 
 def preview_of(run: Run, container: Mapping[str, str]) -> RankPreview:
     arguments = fill_variables(run.arguments, container)
-    site = PodFacts(bridge_bootstraps=_bootstraps(run), resumes=not run.checkpoint.load_from)
-    command = trainer_command(run, arguments, site)
+    facts = PodFacts(bridge_bootstraps=_bootstraps(run), resumes=not run.checkpoint.load_from)
+    command = trainer_command(run, arguments, facts)
     offline = OFFLINE if command.hub_repos or command.hub_configs else {}
     user = {name: container[name] for name in run.user_env}
     env = {**command.env, **offline, **network_env(run), **platform_env(run), **user}
@@ -43,14 +43,14 @@ def preview_of(run: Run, container: Mapping[str, str]) -> RankPreview:
         argv=redactor.tree(command.argv or [container["PILOTHOUSE_LAUNCHER"], *arguments]),
         env=redactor.env({name: value for name, value in env.items() if value is not None}),
         unset=sorted(name for name, value in env.items() if value is None),
-        wrapper=[*numa_binding(run, 0), *profiler(run, 0, site.output)] if command.argv else [],
+        wrapper=[*numa_binding(run, 0), *profiler(run, 0, facts.output)] if command.argv else [],
         launcher_env={name: container[name] for name in LAUNCHER_VARIABLES},
         final_settings=list(command.entry.settings) if command.entry else [],
     )
 
 
 def _bootstraps(run: Run) -> bool:
-    """The pod looks for bootstrap.py. From here, the image's tag is the best guess, unless the script is at hand."""
+    """Whether the image has bootstrap.py. Unless the script is on this machine, we can only guess from the tag."""
     if run.config_source != "script":
         return False
     if run.entrypoint and Path(run.entrypoint).exists():

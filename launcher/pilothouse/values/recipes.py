@@ -44,10 +44,15 @@ def request_for(recipe: str | None, platform: str | None = None, prefer: str = D
             raise InputError(f"{recipe} holds no values; for the default run, name the recipe {HEADLINE}")
         request = Request(name=release_name(Path(recipe).stem), documents=(text,))
     else:
-        # Platform local runs the H100 presets, which are filed under a3ultra.
-        usual = site.platform or DEFAULT_PLATFORM
-        places = [platform] if platform else [usual] if prefer == DEFAULT_PLATFORM else [prefer, usual]
-        found = _find(recipe, [*places, "a3ultra"] if "local" in places else places)
+        if platform:
+            platforms = [platform]
+        elif prefer == DEFAULT_PLATFORM:
+            platforms = [site.platform or DEFAULT_PLATFORM]
+        else:
+            platforms = [prefer, site.platform or DEFAULT_PLATFORM]
+        if "local" in platforms:  # it runs the H100 presets, which are filed under a3ultra
+            platforms.append("a3ultra")
+        found = _find(recipe, platforms)
         request = Request(
             name=found.name, documents=(ValuesFile.of(found.path.read_text(), f"the recipe {found.name}"),)
         )
@@ -80,5 +85,5 @@ def _find(name: str, platforms: list[str]) -> Recipe:
     names = sorted({recipe.name for recipe in recipes if recipe.platform in platforms})
     close = [known for known in names if bare(name) and bare(name) in bare(known)][:4]
     hint = f"did you mean {' or '.join(close)}?" if close else did_you_mean(name.lower(), names)
-    hint += " " * bool(hint)
-    raise InputError(f"there is no recipe {name} for {platforms[0]}; {hint}`pilothouse recipes` lists them all")
+    advice = f"{hint} `pilothouse recipes` lists them all".lstrip()
+    raise InputError(f"there is no recipe {name} for {platforms[0]}; {advice}")

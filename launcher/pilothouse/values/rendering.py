@@ -24,15 +24,17 @@ from pilothouse_pod.spec.resolve import resolve_json
 from pilothouse_pod.spec.run import Run
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+# A template that gives the allocation for each of several values files, or "" where the chart refuses one.
 _RESOLVE_MANY = """runs:
 {{- range .Values.documents }}
   {{- $values := mergeOverwrite (omit $.Values "documents" | deepCopy) (fromYaml .) }}
   {{- $root := dict "Values" $values "Release" $.Release "Chart" $.Chart "Files" $.Files }}
-  {{- $said := include "pilothouse.resolve" $root }}
-  - {{ contains "refused" $said | ternary "" (toJson $values.resolved.allocation) | b64enc | quote }}
+  {{- $outcome := include "pilothouse.resolve" $root }}
+  - {{ contains "refused" $outcome | ternary "" (toJson $values.resolved.allocation) | b64enc | quote }}
 {{- end }}
 """
-_NOTE_REFUSALS = '{{ define "pilothouse.failOn" }}{{ if . }}refused{{ end }}{{ end }}'  # in place of the chart's
+# Replaces the chart's own helper, which would stop at the first refusal.
+_NOTE_REFUSALS = '{{ define "pilothouse.failOn" }}{{ if . }}refused{{ end }}{{ end }}'
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Rendered:
 
 
 def planning_notices(run: Run) -> tuple[str, ...]:
-    """Without those that matter only to an install."""
+    """The run's notices, without those that matter only when it is installed."""
     return tuple(notice for notice in run.notices if notice not in run.install_notices)
 
 
@@ -85,7 +87,7 @@ def render(request: Request) -> Rendered:
         rendered = Rendered(helm.template(_from_here(request)))
         _accepted(rendered.run)
     except InputError as error:
-        raise type(error)(f"{error}{_part_of_the_site_file(str(error), request)}") from None
+        raise type(error)(f"{error}{_site_file_hint(str(error), request)}") from None
     return rendered
 
 
@@ -95,23 +97,27 @@ def _accepted(run: Run) -> Run:
     return run
 
 
-def _part_of_the_site_file(refusal: str, request: Request) -> str:
+def _site_file_hint(refusal: str, request: Request) -> str:
     """A user may not know that the site file sets a key that the refusal names."""
     keys = re.findall(r"(?:^|- )(?:\w+\.)*(\w+)(?:[:=\[]| has )", refusal)
-    rivals = re.findall(r"\b(?:\w+\.)+(\w+)", refusal) if re.search(r"\b(keep one|both)\b", refusal) else []
-    for words, hint in ((rivals, "one of them, which null unsets"), (keys, "that, unless you do")):
+    conflicting = re.findall(r"\b(?:\w+\.)+(\w+)", refusal) if re.search(r"\b(keep one|both)\b", refusal) else []
+    hints = (
+        (conflicting, "one of them; set it to null to unset it"),
+        (keys, "that value, unless you override it"),
+    )
+    for words, hint in hints:
         if any(re.search(rf"\b{key}\W?:", request.site) for key in words):
             return f" ({origin_of(request.site)} sets {hint})"
     return ""
 
 
 def _from_here(request: Request) -> Request:
-    """Unless the values are those that a local run kept, which say where it was started."""
+    """Default workingFolder to the current folder. The stored values of a local run already name theirs."""
     return request.over(Request(name="").with_values({"workingFolder": os.getcwd()}))
 
 
 def resolve_many(documents: Sequence[str]) -> list[Run]:
-    """The run of each values file, from one call of Helm: the chart's own steps, with no manifests around them."""
+    """The run of each values file, from one call of Helm that renders only their allocations."""
     return [_accepted(run) for run in _resolved(Request(name="run"), documents, _RESOLVE_MANY) if run]
 
 

@@ -34,7 +34,7 @@ class PodSet:
         return [level for level in map(self.topology, keys) if level]
 
     def requests(self) -> dict[str, float]:
-        """Of one pod. A limit stands for a request that is left out. Zeros stay, as Kueue picks a flavor by them."""
+        """One pod's requests. A missing request equals its limit. Zeros are kept: Kueue picks a flavor by them."""
         total: dict[str, float] = {}
         for container in self.spec["containers"]:
             resources = container.get("resources") or {}
@@ -77,9 +77,10 @@ def devices(pods: PodSet, objects: list[Object]) -> Counter[str]:
 
 
 def references(all_pods: list[PodSet], field: str) -> dict[str, set[str]]:
-    """Name and keys of each object that the environment must have, for `secretKeyRef` or `configMapKeyRef`."""
+    """The keys that the pods' variables need, by object name. `field` is `secretKeyRef` or `configMapKeyRef`."""
     found: dict[str, set[str]] = {}
-    for container in (container for pods in all_pods for container in pods.spec["containers"]):
+    containers = [container for pods in all_pods for container in pods.spec["containers"]]
+    for container in containers:
         for variable in container.get("env") or []:
             reference = dig(variable, "valueFrom", field, default={})
             if reference.get("name") and reference.get("key") and not reference.get("optional"):

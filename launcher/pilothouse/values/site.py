@@ -1,4 +1,4 @@
-"""The site file: a team's values, which lie under every recipe, and what its GPUs cost."""
+"""The site file: a team's default values for every recipe, and the price of its GPUs."""
 
 import os
 import re
@@ -43,7 +43,9 @@ def read_site() -> SiteFile:
     for key in unknown_keys(values):
         raise InputError(f"in the site file {path}, {no_such_value(key[:100], also=('price',))}")
     if "site" in values:
-        raise InputError(f"the site file {path} has site, which is filled from it; write workload.envs and the like")
+        raise InputError(
+            f"the site file {path} sets site, which is an internal value; use the usual keys, such as workload.envs"
+        )
     try:
         platform = platform_name(str(values["platform"])) if values.get("platform") else ""
     except InputError as error:
@@ -56,7 +58,7 @@ def read_site() -> SiteFile:
 
 
 def _for_helm(text: str) -> str:
-    """Keys are moved as YAML's nodes, so that each value keeps its spelling, and the meaning that Helm gives that."""
+    """Drop `price` and move the merged lists under `site`. Working on YAML nodes keeps each value as it was written."""
     root = yaml.compose(text, yaml.SafeLoader)
     assert root
     _take(root, "price")
@@ -82,13 +84,14 @@ def price_for(given: str | None) -> float | None:
 
 
 def dollars(amount: float) -> str:
-    return f"${amount:,.{0 if amount >= 100 else 2}f}"
+    return f"${amount:,.0f}" if amount >= 100 else f"${amount:,.2f}"
 
 
 def _parse_price(text: str, what: str) -> float:
     number = re.fullmatch(r"\$?([0-9]{1,4}(?:\.[0-9]{1,17})?|\.[0-9]{1,17})", text.strip())
     if not number or not 0 < float(number[1]) <= MAX_PRICE:
         raise InputError(
-            f"{what} {text!r:.40} is not the dollars for one GPU-hour, above 0 and up to {MAX_PRICE}; write 4.25"
+            f"{what} {text!r:.40} must be the dollars for one GPU-hour, above 0 and at most {MAX_PRICE}; "
+            "for example, write 4.25"
         )
     return float(number[1])

@@ -1,4 +1,4 @@
-"""The data tables, for the workstation."""
+"""Reading the tables of models, platforms, presets and published results."""
 
 import csv
 import functools
@@ -17,7 +17,8 @@ def yaml_table(name: str) -> dict[str, Any]:
 
 @functools.cache
 def csv_table(name: str) -> tuple[dict[str, str], ...]:
-    with (LAUNCHER_DATA / name if name == "published.csv" else DATA / name).open(newline="") as file:
+    folder = LAUNCHER_DATA if name == "published.csv" else DATA
+    with (folder / name).open(newline="") as file:
         return tuple(csv.DictReader(file))
 
 

@@ -1,4 +1,4 @@
-"""Megatron's rules for the parallel sizes and the batch, and the nearest values that keep them."""
+"""Megatron's rules for the parallel sizes and the batch, and the nearest values that obey them."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -59,7 +59,7 @@ def _world(run: Run, model: Model, options: Options) -> Iterator[Breach]:
 
 def _attention(run: Run, model: Model, options: Options) -> Iterator[Breach]:
     tp, cp, seq, groups = run.layout.tp, run.layout.cp, run.sequence_length, model.kv_groups
-    beyond = engine_of(run).tp_beyond_kv_groups
+    beyond = engine_of(run).tp_beyond_kv_groups  # TP may also be a multiple of the groups
     if model.heads % tp:
         yield Breach("heads", f"tp={tp} does not divide the {model.heads} attention heads of {model.name}", ("tp",))
     elif groups % tp and (not beyond or tp % groups):
@@ -127,27 +127,36 @@ def _pipeline(run: Run, model: Model, options: Options) -> Iterator[Breach]:
 
 
 def explain(run: Run, breach: Breach) -> str:
-    """The breach with its ways out: single changes that mend every size, or failing that, this one."""
+    """The breach, and the changes of a single size that would fix it."""
     before = {found.rule for found in breaches(run)}
-    standards: list[Callable[[set[str]], bool]] = [
+    # Tests of the rules that are still broken after a change, from the best outcome to the least that helps.
+    goals: list[Callable[[set[str]], bool]] = [
         lambda left: not left,
         lambda left: left <= before - {breach.rule},
         lambda left: breach.rule not in left,
     ]
-    left_by = {
-        name: {value: {found.rule for found in breaches(resized(run, **{name: value}))} for value in _tries(run, name)}
-        for name in breach.sizes
-    }
-    ways = []
-    for standard in standards:
-        for name, outcomes in left_by.items():
-            if values := [value for value, left in outcomes.items() if standard(left)]:
-                ways.append(f"{_key(run, name)} to {_around(size_of(run, name), values)}")
-        if ways:
+    broken_after = {name: _broken_after_changing(run, name) for name in breach.sizes}
+    changes = []
+    for goal in goals:
+        for name, outcomes in broken_after.items():
+            if values := [value for value, left in outcomes.items() if goal(left)]:
+                changes.append(f"{_key(run, name)} to {_around(size_of(run, name), values)}")
+        if changes:
             break
-    advice = [f"set {', or '.join(ways)}"] if ways else []
-    advice += [breach.otherwise] if breach.otherwise else []
-    return f"{breach.text}; {', or '.join(advice) or 'no single size mends that; see `pilothouse plan --suggest`'}"
+    advice = [f"set {', or '.join(changes)}"] if changes else []
+    if breach.otherwise:
+        advice.append(breach.otherwise)
+    if not advice:
+        return f"{breach.text}; changing one size is not enough, so see `pilothouse plan --suggest`"
+    return f"{breach.text}; {', or '.join(advice)}"
+
+
+def _broken_after_changing(run: Run, name: str) -> dict[int, set[str]]:
+    """For each value worth trying for one size, the rules that the run would then break."""
+    broken = {}
+    for value in _values_to_try(run, name):
+        broken[value] = {breach.rule for breach in breaches(resized(run, **{name: value}))}
+    return broken
 
 
 def _key(run: Run, name: str) -> str:
@@ -155,7 +164,7 @@ def _key(run: Run, name: str) -> str:
     return next((key for key, setting in run.overridden.items() if setting == SIZE_SETTINGS.get(name)), value_key(name))
 
 
-def _tries(run: Run, name: str) -> Iterable[int]:
+def _values_to_try(run: Run, name: str) -> Iterable[int]:
     layout, model = run.layout, run.model
     replica = layout.tp * layout.pp * layout.cp
     if name == "gpus":
@@ -182,5 +191,8 @@ def _tries(run: Run, name: str) -> Iterable[int]:
 
 
 def _around(value: int, choices: Iterable[int]) -> str:
+    """The nearest choice on each side of `value`, as text."""
     choices = sorted(choices)
-    return either([*[n for n in choices if n < value][-1:], *[n for n in choices if n > value][:1]])
+    below = [n for n in choices if n < value]
+    above = [n for n in choices if n > value]
+    return either(below[-1:] + above[:1])

@@ -1,8 +1,9 @@
 """Searching for the layouts and tunings of a run that are valid and fit, best first.
 
-Every choice of sizes enters a queue at the best speed that it could have. As it comes to the front it gets a tuning,
-then as much recomputation or offload as it needs, and last its schedule is played. Each of these can only slow it, so
-what leaves the queue is the fastest that remains, and most sizes are never looked at.
+Every choice of sizes enters a priority queue at the best speed that it could have. Each time it comes to the front it
+goes through one more step: it gets a tuning, then as much recomputation or offload as it needs, and last its pipeline
+schedule is simulated. Each step can only slow it down, so what leaves the queue is the fastest that remains, and most
+sizes are never looked at.
 """
 
 import bisect
@@ -51,7 +52,7 @@ def kind_of(run: Run) -> Hashable:
 def suggest(
     run: Run, env: Mapping[str, str], limit: int, share: float = MAX_SHARE, *, cautious: bool = False
 ) -> list[Suggestion]:
-    """The best of each kind. They use up to `share` of the memory."""
+    """The `limit` fastest layouts, no two of the same `kind_of`, that use at most `share` of the memory."""
     return best_first(list(itertools.islice(search(run, env, share, cautious=cautious), limit)))
 
 
@@ -67,13 +68,13 @@ def search(
     cautious: bool = False,
     kind: Callable[[Run], Hashable] = kind_of,
 ) -> Iterator[Suggestion]:
-    """The best of each `kind`, in their order to within a percent."""
+    """The best layout of each `kind`, fastest first. The order is exact to within a percent."""
     if engine_of(run).built_in and run.model and not run.model.unsized:
         yield from _Search(run, run.model, env, share, cautious, kind)
 
 
 def nearby_gpu_counts(run: Run, env: Mapping[str, str]) -> list[int]:
-    """For a run with no layout: the first two of a few likely counts that have one."""
+    """For a run that no layout suits: up to two nearby GPU counts that have a layout."""
     power = max(1 << (run.gpus.bit_length() - 1), node_size(run))
     counts = sorted({power, 2 * power, 4 * power, run.preset.gpus if run.preset else power} - {run.gpus})
     return list(itertools.islice((gpus for gpus in counts if suggest(resized(run, gpus=gpus), env, 1)), 2))
@@ -84,8 +85,10 @@ def suggestion_of(run: Run, option: Run) -> Suggestion:
     model = option.model
     assert model
     names = ["gpus", "tp", "pp"]
-    names += ["cp", "vp"] if engine_of(run).megatron else []
-    names += ["ep"] if option.layout.ep > 1 or run.layout.ep > 1 else []
+    if engine_of(run).megatron:
+        names += ["cp", "vp"]
+    if option.layout.ep > 1 or run.layout.ep > 1:
+        names.append("ep")
     names += ["mbs", "gbs"]
     values: dict[str, Any] = {
         value_key(name): size_of(option, name) for name in names if not pinned(run, SIZE_SETTINGS.get(name, name))
@@ -156,10 +159,10 @@ class _Search:
         host = host_memory(option, memory) if option.tuning.offload_layers else None
         return not (memory and memory.capacity_bytes and memory.share > self._share) and not (host and host.tight)
 
-    def _first_valid(self, sized: Run, saving: Mapping[str, Any], *, whole: bool = True) -> Run | None:
-        """The fastest tuning that goes with this saving of memory; unless `whole`, without a full graph."""
+    def _first_valid(self, sized: Run, saving: Mapping[str, Any], *, full_graph: bool = True) -> Run | None:
+        """The fastest valid tuning with the memory-saving settings in `saving`. `full_graph` allows that CUDA graph."""
         tunings = self._tunings.fastest_first(sized, sized.tuning.fsdp)
-        tunings = (each for each in tunings if whole or not each.full_iteration_graph)
+        tunings = (each for each in tunings if full_graph or not each.full_iteration_graph)
         options = (dataclasses.replace(sized, tuning=dataclasses.replace(each, **saving)) for each in tunings)
         return next(filter(self._valid, options), None)
 
@@ -180,29 +183,32 @@ class _Search:
             return
         excess = memory.reserved_bytes - self._share * memory.usable_bytes
         freeable = memory.reserved_bytes - memory.peak_bytes + memory.activations
-        if self._tunings.saves and excess < freeable:
+        if self._tunings.may_save_memory and excess < freeable:
             # Offload may cost nothing. The cheapest recomputation costs a tenth of the share that it frees.
-            self._later(rate / (1 + 0.1 * excess / freeable * (not self._tunings.offloads(option))), self._save, option)
+            slowdown = 0 if self._tunings.offloads(option) else 0.1 * excess / freeable
+            self._later(rate / (1 + slowdown), self._save_memory, option)
 
-    def _save(self, option: Run) -> None:
-        """Queue each way to make it fit, with the least of it that is enough."""
+    def _save_memory(self, option: Run) -> None:
+        """Queue each way to make the option fit, each with as few recomputed or offloaded layers as will do."""
         if self._kind(option) in self._found:
             return
         model, tunings = self._model, self._tunings
-        ways = [self._first_valid(option, {}, whole=False)]
+        ways = [self._first_valid(option, {}, full_graph=False)]
         ways += [self._first_valid(option, {"recompute_modules": modules}) for modules in tunings.modules()]
         ways = [way for way in ways if way and way != option and self._fits(way)]
-        most = max(stage.count("t") for stage in pipeline.split(model, option.layout, options_of(option, model)))
-        for name, limit in (
-            ("recompute_layers", most),
-            ("offload_layers", (model.layers - 1) * tunings.offloads(option)),
-        ):
-            if limit and (first := self._first_valid(option, {name: 1})):
-                ways.append(self._least(first, name, limit))
+        stages = pipeline.split(model, option.layout, options_of(option, model))
+        most_layers = {
+            "recompute_layers": max(stage.count("t") for stage in stages),
+            "offload_layers": model.layers - 1 if tunings.offloads(option) else 0,
+        }
+        for name, limit in most_layers.items():
+            first = self._first_valid(option, {name: 1}) if limit else None
+            if first:
+                ways.append(self._fewest_layers(first, name, limit))
         for way in filter(None, ways):
             self._later(self._rate(way), self._finish, way)
 
-    def _least(self, option: Run, name: str, limit: int) -> Run | None:
+    def _fewest_layers(self, option: Run, name: str, limit: int) -> Run | None:
         def enough(count: int) -> bool:
             return peak_memory(self._with(option, **{name: count}), self._model).share <= self._share
 
@@ -219,7 +225,7 @@ class _Search:
             if own != option and not (own.tuning.fsdp and own.tuning.graphs) and self._is_as_good(own, option):
                 option = own
         found = suggestion_of(self._run, option)
-        self._later(found.rate, self._give, found)
+        self._later(found.rate, self._accept, found)
 
     def _is_as_good(self, own: Run, option: Run) -> bool:
         allowed = not own.tuning.full_iteration_graph or option.tuning.full_iteration_graph
@@ -227,8 +233,9 @@ class _Search:
             allowed and self._valid(own) and self._rate(own) * _WORTH_A_CHANGE > self._rate(option) and self._fits(own)
         )
 
-    def _give(self, found: Suggestion) -> Suggestion | None:
-        if (kind := self._kind(found.run)) in self._found:
+    def _accept(self, found: Suggestion) -> Suggestion | None:
+        kind = self._kind(found.run)
+        if kind in self._found:
             return None
         self._found.add(kind)
         return found
@@ -243,10 +250,13 @@ def effect_of(run: Run) -> tuple[object, ...]:
 
 
 def confirmed(request: Request, found: Iterator[Suggestion], limit: int) -> list[Suggestion]:
-    """The first `limit` whose values, after the request's, the chart resolves to that very run."""
+    """The first `limit` suggestions whose values, added to the request, really resolve to the suggested run."""
     kept: list[Suggestion] = []
     for round_ in range(_ROUNDS):
-        if len(kept) >= limit or not (batch := list(itertools.islice(found, (limit - len(kept)) * 2**round_))):
+        if len(kept) >= limit:
+            break
+        batch = list(itertools.islice(found, (limit - len(kept)) * 2**round_))
+        if not batch:
             break
         runs = resolve_changes(request, [{**one.values, **_STRICT} for one in batch])
         kept += [one for one, run in zip(batch, runs, strict=True) if run and effect_of(run) == effect_of(one.run)]

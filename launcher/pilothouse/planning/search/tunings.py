@@ -21,45 +21,46 @@ class Tunings:
 
     def __init__(self, run: Run, model: Model, *, cautious: bool) -> None:
         self._run, self._model, self._own = run, model, run.tuning
-        self._free = engine_of(run).megatron and model.modelled
-        self._bold = self._free and not cautious
-        self.saves = self._free and not any(pinned(run, setting) for setting in _SAVING)
+        own, old_core = self._own, engine_of(run).old_core
+        self._tunable = engine_of(run).megatron and model.modelled
+        self._tries_new = self._tunable and not cautious  # features that the run does not already use
+        self.may_save_memory = self._tunable and not any(pinned(run, setting) for setting in _SAVING)
         self._graphs, self._dispatchers = self._graph_choices(), self._dispatcher_choices()
-        own, loads = self._own, run.checkpoint.load_from or run.checkpoint.pretrained or run.finetune.source
-        overlaps = self._bold and bool(model.experts) and not engine_of(run).old_core
-        self._overlaps = self._choices("moe.overlap", own.a2a_overlap, [True] * (overlaps or own.a2a_overlap) + [False])
-        # FSDP has a checkpoint format of its own, which cannot be exported, and run_script.py cannot turn it off.
-        fixed = bool(loads or run.export.folder) or (run.mode, run.task) != ("benchmark", "pretrain")
-        fixed = fixed or engine_of(run).old_core or bool(run.preset and run.preset.fsdp and starts_from_script(run))
-        self.sharding = self._choices("fsdp", own.fsdp, [False, True] if self._bold and not fixed else [own.fsdp])
+        may_overlap = own.a2a_overlap or (self._tries_new and model.experts and not old_core)
+        self._overlaps = self._choices("moe.overlap", own.a2a_overlap, [True, False] if may_overlap else [False])
+        may_change_fsdp = self._tries_new and not _fsdp_is_fixed(run)
+        self.sharding = self._choices("fsdp", own.fsdp, [False, True] if may_change_fsdp else [own.fsdp])
 
     def _choices(self, setting: str, own: Any, choices: list[Any]) -> list[Any]:
-        return [own] if pinned(self._run, setting) or not self._free else list(dict.fromkeys(choices))
+        return [own] if pinned(self._run, setting) or not self._tunable else list(dict.fromkeys(choices))
 
     def _graph_choices(self) -> list[Graphs]:
         run, own = self._run, (self._own.graphs, self._own.graph_scope)
         choices = [own]
-        if self._bold and not engine_of(run).old_core:
+        if self._tries_new and not engine_of(run).old_core:
             # Packed sequences differ from batch to batch, so a fine-tune's attention is left out.
             rest = _ROUTER if self._model.experts else ("mlp",)
             scopes = [("attn", *rest), rest] if run.task == "pretrain" else [rest]
-            whole = (run.mode, run.task) == ("benchmark", "pretrain") and not self._own.full_iteration_graph
-            first = [own] * self._own.full_iteration_graph + [("full_iteration", ())] * (
-                whole and not self._model.experts
-            )
+            first: list[Graphs] = []
+            if self._own.full_iteration_graph:
+                first = [own]
+            elif (run.mode, run.task) == ("benchmark", "pretrain") and not self._model.experts:
+                first = [("full_iteration", ())]
             choices = [*first, *(("transformer_engine", scope) for scope in scopes), own]
         return self._choices("cudaGraphScope", own, self._choices("cudaGraphs", own, [*choices, _NO_GRAPHS]))
 
     def _dispatcher_choices(self) -> list[str]:
-        own, new = self._own.dispatcher, self._bold and bool(self._model.experts) and not engine_of(self._run).old_core
-        return self._choices("moe.dispatcher", own, [own or "hybridep" * new, ""])
+        own = first = self._own.dispatcher
+        if not own and self._tries_new and self._model.experts and not engine_of(self._run).old_core:
+            first = "hybridep"
+        return self._choices("moe.dispatcher", own, [first, ""])
 
     def fastest_first(self, sized: Run, fsdp: bool) -> Iterator[Tuning]:
-        """With nothing recomputed or offloaded. The rules have the last word."""
+        """The tunings to try, before any recomputation or offload. The caller checks them against the rules."""
         own, layout = self._own, sized.layout
-        plain = (
-            dataclasses.replace(own, recompute_layers=0, recompute_modules=(), offload_layers=0) if self.saves else own
-        )
+        plain = own
+        if self.may_save_memory:
+            plain = dataclasses.replace(own, recompute_layers=0, recompute_modules=(), offload_layers=0)
         # DeepEP and HybridEP need RDMA between nodes, which A3 Mega's network does not have.
         reaches = layout.ep > 1 and (
             layout.ep * layout.etp <= sized.gpus_per_node or machine_of(sized)["plugin"] == "gib"
@@ -84,11 +85,20 @@ class Tunings:
         return [modules for modules in (up, (*up, "layernorm", "moe_act")) if modules]
 
     def offloads(self, sized: Run) -> bool:
-        return sized.layout.pp == 1 and bool(self._own.offload_layers or (self._bold and not self._model.experts))
+        return sized.layout.pp == 1 and bool(self._own.offload_layers or (self._tries_new and not self._model.experts))
+
+
+def _fsdp_is_fixed(run: Run) -> bool:
+    """FSDP has a checkpoint format of its own, which cannot be exported, and run_script.py cannot turn it off."""
+    if run.checkpoint.load_from or run.checkpoint.pretrained or run.finetune.source or run.export.folder:
+        return True
+    if (run.mode, run.task) != ("benchmark", "pretrain") or engine_of(run).old_core:
+        return True
+    return bool(run.preset and run.preset.fsdp and starts_from_script(run))
 
 
 def values_for(tuning: Tuning) -> dict[str, Any]:
-    """By their keys under `training`."""
+    """The values that ask for this tuning, by their keys under `training`."""
     return {
         "fsdp": tuning.fsdp,
         "offloadLayers": tuning.offload_layers,
@@ -102,11 +112,13 @@ def values_for(tuning: Tuning) -> dict[str, Any]:
 
 
 def changed_values(run: Run, tuning: Tuning) -> dict[str, Any]:
-    """Settings that bear on each other are given together."""
+    """The values that give the run this tuning. Settings that depend on each other are given together."""
     old, new = values_for(run.tuning), values_for(tuning)
     changed = {key for key in new if new[key] != old[key]}
     for together in ({"recompute.layers", "recompute.modules"}, {"cudaGraphs", "cudaGraphScope"}):
-        changed |= together if changed & together else set()
+        if changed & together:
+            changed |= together
     if changed and not tuning.graphs and run.preset and run.preset.graphs not in ("", "none"):
-        changed.add("cudaGraphs")  # the chart turns a preset's off for FSDP or recomputation, and on again without
+        # `resolve()` turns a preset's graphs off for FSDP or recomputation. Without those they would come back.
+        changed.add("cudaGraphs")
     return {key: value for key, value in new.items() if key in changed and (value is not None or key in run.asked)}

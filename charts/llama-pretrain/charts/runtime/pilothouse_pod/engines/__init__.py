@@ -10,7 +10,6 @@ from pilothouse_pod.spec.run import Run
 
 def trainer_command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
     """The custom engine has no trainer of ours, so its command is empty."""
-    engine = engine_of(run)
-    return (
-        commands_of(run).command(with_own_data(run, facts), overrides, facts) if engine.built_in else Command(argv=())
-    )
+    if not engine_of(run).built_in:
+        return Command(argv=())
+    return commands_of(run).command(with_own_data(run, facts), overrides, facts)

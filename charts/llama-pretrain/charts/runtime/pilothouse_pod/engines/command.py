@@ -1,4 +1,4 @@
-"""What an engine takes and gives, and what surrounds any trainer: variables, the NUMA binding and the profiler."""
+"""The inputs and outputs of an engine, and what all trainers share: network variables, NUMA binding and nsys."""
 
 import importlib
 from collections.abc import Sequence
@@ -20,8 +20,8 @@ class PodFacts:
     bridge_bootstraps: bool = False  # Megatron-Bridge v0.6.0 or later, which starts from bootstrap.py
     resumes: bool = True  # checkpoint.folder holds a checkpoint, or there is no other to load
     corpora: dict[str, Corpus] = field(default_factory=dict)  # the run's .bin/.idx files, by prefix
-    skipped: tuple[Span, ...] = ()  # by rollbacks
-    blocking: bool = False  # background saves were given up
+    skipped: tuple[Span, ...] = ()  # the steps whose batches a rollback skips
+    blocking: bool = False  # background saves were turned off, so each save blocks training
     prepared: Prepared | None = None  # what the data stage made of the user's files
     base: str = ""  # the one checkpoint of checkpoint.pretrained that an adapter is trained on
     exported: str = ""  # the checkpoint that the export stage reads
@@ -79,7 +79,7 @@ def platform_env(run: Run) -> dict[str, str]:
 
 
 def network_env(run: Run, *, trains: bool = True) -> dict[str, str]:
-    """Unlike the platform's variables, these lose to the plugin's script."""
+    """The network plugin's script may override these, but not those of `platform_env`."""
     if run.embedded:
         return {}
     return run.network.plugin.settings if trains and run.network.mode != "none" else _NO_NETWORK

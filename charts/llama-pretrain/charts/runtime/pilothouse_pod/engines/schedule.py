@@ -1,4 +1,4 @@
-"""What every engine derives alike: the learning-rate schedule, timeouts, the folder to load, and a name for the run."""
+"""What all engines share: the learning-rate schedule, timeouts, the folder to load, and a name for the run."""
 
 import contextlib
 import math
@@ -18,7 +18,7 @@ def warmup_steps(run: Run) -> int:
 
 
 def final_decay_steps(run: Run) -> int:
-    """Of the wsd schedule, which holds the peak until then and falls linearly."""
+    """The last steps of the wsd schedule, in which the rate falls linearly from its peak."""
     return max(run.steps // 10, 1)
 
 
@@ -33,15 +33,19 @@ def min_learning_rate(run: Run, overridden_rate: str | None) -> float | None:
 
 
 def timeout_minutes(run: Run) -> int | None:
-    """For collectives, in which ranks wait while one builds the data's index or saves. The watchdog must act first.
+    """The timeout of collectives, in which ranks wait while one of them builds the data index or saves.
 
-    None keeps the trainer's own, for a benchmark that does neither and changes no limit.
+    It is longer than the watchdog's limits, so that the watchdog acts first. None keeps the trainer's default, for a
+    run that has no data files, no checkpoints and the default limits.
     """
-    limits, usual = run.resilience, Resilience()
-    waits = [(each.startup_timeout_s, each.step_timeout_s + each.save_timeout_s) for each in (limits, usual)]
-    if waits[0] == waits[1] and not (run.checkpoint.folder or run.data.paths):
+    waits = _longest_waits_s(run.resilience)
+    if waits == _longest_waits_s(Resilience()) and not (run.checkpoint.folder or run.data.paths):
         return None
-    return math.ceil(max(waits[0]) / 60) + 1
+    return math.ceil(max(waits) / 60) + 1
+
+
+def _longest_waits_s(limits: Resilience) -> tuple[float, float]:
+    return limits.startup_timeout_s, limits.step_timeout_s + limits.save_timeout_s
 
 
 def load_folder(run: Run, facts: PodFacts) -> str:

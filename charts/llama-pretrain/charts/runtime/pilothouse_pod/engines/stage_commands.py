@@ -32,11 +32,12 @@ def base_name(run: Run, facts: PodFacts) -> str:
 
 
 def data_folder(run: Run) -> str:
-    """For the user's files, it holds a folder for each version of them.
+    """Where the data stage writes. For the user's own files, it holds a subfolder for each version of them.
 
-    For SQuAD the image counts, because each release of the trainer splits and packs in its own way.
+    For SQuAD the name depends on the image, because each release of the trainer splits and packs in its own way.
     """
-    data, content = run.data, list[object]()
+    data = run.data
+    content: list[object] = []
     if data.raw:
         content += [data.raw, tokenizer(run), data.text_field, _model(run).vocab]
         return _folder(run, "data", "raw", [*content, data.separator] if data.separator else content)
@@ -63,7 +64,11 @@ def tokenizer(run: Run) -> str:
 
 def with_own_data(run: Run, facts: PodFacts) -> Run:
     """The run, reading what the data stage made of the user's files. A preview gets a stand-in for their digest."""
-    folder = facts.prepared.folder if facts.prepared else f"{data_folder(run)}/DIGEST" if run.data.own else ""
+    folder = ""
+    if facts.prepared:
+        folder = facts.prepared.folder
+    elif run.data.own:
+        folder = f"{data_folder(run)}/DIGEST"
     if run.data.raw:
         paths = facts.prepared.blend() if facts.prepared else (f"{folder}/part-0-00000",)
         return dataclasses.replace(run, data=dataclasses.replace(run.data, paths=paths))
@@ -82,9 +87,12 @@ def stage_command(run: Run, stage: str, overrides: Sequence[str], facts: PodFact
 
 def stage_files(run: Run, stage: str, facts: PodFacts) -> Command:
     """The Hugging Face repositories whose small files a stage's pod fetches first, with retries and a clear refusal."""
-    names = {"import": [run.finetune.source], "data": [tokenizer(run)] if run.data.own else []}.get(stage)
     training = Command(argv=())
-    if names is None:
+    if stage == "import":
+        names = [run.finetune.source]
+    elif stage == "data":
+        names = [tokenizer(run)] if run.data.own else []
+    else:
         training = commands_of(run).command(with_own_data(run, facts), (), facts)
         names = [*training.hub_repos, run.data.tokenizer, run.finetune.source]
     repos = tuple(dict.fromkeys(name for name in names if name and not name.startswith("/")))
@@ -93,7 +101,7 @@ def stage_files(run: Run, stage: str, facts: PodFacts) -> Command:
 
 
 def _folder(run: Run, kind: str, label: str, content: Sequence[object]) -> str:
-    """Named for all that decides its content, so that runs share a folder exactly when they can."""
+    """The name holds a hash of all that decides the folder's content, so runs share a folder exactly when they can."""
     digest = hashlib.sha256(json.dumps(content).encode()).hexdigest()[:8]
     return posixpath.join(run.finetune.folder, kind, f"{run.engine}-{label}-{digest}")
 

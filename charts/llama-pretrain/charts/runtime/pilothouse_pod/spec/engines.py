@@ -9,7 +9,7 @@ from pilothouse_pod.spec.run import Run
 @dataclass(frozen=True, kw_only=True)
 class Engine:
     name: str
-    built_in: bool = True  # we start the trainer, and so know its layout and habits; else the user's launcher does
+    built_in: bool = True  # we start the trainer, and so know its layout and output; else the user's launcher does
     only_probes: bool = False  # the probe is all its work, and nothing is launched
     megatron: bool = False  # it trains with Megatron Core, whose features and rules then apply
     old_core: bool = False  # Megatron Core 0.14, and not 0.18 or later
@@ -18,7 +18,7 @@ class Engine:
     default_steps: int = 0
     context_parallel_tasks: tuple[str, ...] = ()
     tp_beyond_kv_groups: bool = False  # TP may be a multiple of the key-value groups
-    training_parts: int = 0  # the trainer's own, in its split of the data, so that validation changes no sample
+    training_parts: int = 0  # training's share in its default data split; kept, so validation changes no sample
     checkpoints: Convention | None = None  # how it lays out its folder, which we then verify and prune
     always_reshardable: bool = False  # its checkpoints load under any layout
     restores_schedule: bool = False  # it takes the learning rate's schedule from the checkpoint, not the values
@@ -62,7 +62,7 @@ ENGINES = (
 
 
 def engine_of(run: Run) -> Engine:
-    """A stored run may name an engine of a later release, which is as unknown to us as the user's own."""
+    """A stored run may name an engine from a later release. It is treated like the custom engine."""
     return _BY_NAME.get(run.engine, _BY_NAME["custom"])
 
 
@@ -71,14 +71,15 @@ def convention_of(run: Run) -> Convention:
 
 
 def silent_save_interval(run: Run) -> int:
-    """Our own trainers announce a save. Of the user's, we know only the interval that they gave. 0 if there is none."""
+    """The save interval that the user gave for a custom trainer, or else 0. Built-in trainers log each save."""
     return run.checkpoint.interval if not engine_of(run).built_in and "checkpoint.interval" in run.asked else 0
 
 
 def has_silent_work(run: Run, last: int, step: int) -> bool:
     """Whether the gap between two steps may hold a save, a validation or a profile that no line announces."""
-    if any(each and (step - 1) // each * each >= last for each in (silent_save_interval(run), run.validation.interval)):
-        return True
+    for interval in (silent_save_interval(run), run.validation.interval):
+        if interval and (step - 1) // interval * interval >= last:  # one of its multiples lies in the gap
+            return True
     profile = run.profile
     profiled = profile.nsys or profile.pytorch or profile.memory
     return profiled and profile.start_step <= step and last <= profile.end_step + 1

@@ -34,7 +34,7 @@ def speed_settings(run: Run) -> dict[str, str]:
 
 
 def settings(run: Run) -> dict[str, str]:
-    """All that describes the training, and none of what only names or places it. What is off or unset is left out."""
+    """The settings that affect the training, without names and locations, and without those that are off or unset."""
     profilers = [name for name in ("nsys", "pytorch", "memory") if getattr(run.profile, name)]
     values = {
         "mode": run.mode,
@@ -72,8 +72,12 @@ def _group(prefix: str, record: Any) -> dict[str, object]:
 
 
 def _as_text(values: dict[str, Any]) -> dict[str, str]:
-    return {
-        name: " ".join(value) if isinstance(value, tuple | list) else "true" if value is True else str(value)
-        for name, value in values.items()
-        if value
-    }
+    texts = {}
+    for name, value in values.items():
+        if not value:
+            continue
+        if isinstance(value, tuple | list):
+            texts[name] = " ".join(value)
+        else:
+            texts[name] = "true" if value is True else str(value)
+    return texts

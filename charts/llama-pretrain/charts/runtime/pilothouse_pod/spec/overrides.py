@@ -56,4 +56,10 @@ def _hydra_value(value: object) -> str:
     if _PLAIN.fullmatch(text) and text.lower() not in ("true", "false", "null", "inf", "nan"):
         return text
     # Quoted for Hydra's grammar, with ${ escaped so that OmegaConf does not interpolate it.
-    return "'" + re.sub(r"(\\*)('|\$\{|\Z)", lambda m: m[1] * 2 + ("\\" + m[2] if m[2] else ""), text) + "'"
+    return "'" + re.sub(r"(\\*)('|\$\{|\Z)", _escape, text) + "'"
+
+
+def _escape(match: re.Match[str]) -> str:
+    """Backslashes are doubled only before a quote, before ${, and at the end of the text."""
+    backslashes, special = match[1], match[2]
+    return backslashes * 2 + (f"\\{special}" if special else "")

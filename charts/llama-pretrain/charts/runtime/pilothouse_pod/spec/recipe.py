@@ -13,7 +13,7 @@ LEFT_OUT = "# Left out as secret: "
 _TOKENS = ("hfToken", "wandbKey")
 _VARIABLES = (("workload", "envs"), ("network", "ncclSettings"), ("site", "envs"), ("site", "ncclSettings"))
 _FILES = ("workload_launcher", "workload_config", "run_script_config")
-# A name and a literal, as a script or a config gives one. `$TOKEN` and a call are no literals.
+# A name and its literal value in a script or a config file. `$TOKEN` and a function call do not match.
 _LITERAL = re.compile(
     r"""(?<![\w.-])([\w.-]{1,80})["']?(:-| ?[=:] ?| )"""
     r"""(?='([^'\n]{6,500})'|"([^"$`\n]{6,500})"|([^\s"'$`,;(){}<>|\[\]\\]{6,500})(?![^\s"',;)}]))"""
@@ -23,15 +23,20 @@ _LITERAL = re.compile(
 def without_secrets(
     tree: Tree, env: Mapping[str, str] | None = None, secret_names: Collection[str] = ()
 ) -> tuple[Tree, list[str], Redactor]:
-    """Also the names of what was left out. A secret inside another value is masked there."""
+    """The values without their secrets, the names of those, and the redactor. A secret inside a value is masked."""
     tree = json.loads(json.dumps(tree))
     workload = tree.get("workload") or {}
-    secrets = {f"workload.{key}": str(value) for key in _TOKENS if (value := workload.pop(key, None))}
+    secrets = {}
+    for key in _TOKENS:
+        if token := workload.pop(key, None):
+            secrets[f"workload.{key}"] = str(token)
     left_out = list(secrets)
-    lists = [entries for section, key in _VARIABLES if (entries := (tree.get(section) or {}).get(key))]
+    lists = [(tree.get(section) or {}).get(key) or [] for section, key in _VARIABLES]
     words = [str(word) for key in ("defaultArguments", "arguments") for word in workload.get(key) or ()]
-    words += [f"{each.get('name')}={each['value']}" for entries in lists for each in entries if _is_secret(each)]
-    words += [word for key in _FILES for word in _literals(str(tree.get(key) or ""))]
+    for entries in lists:
+        words += [f"{each.get('name')}={each['value']}" for each in entries if _is_secret(each)]
+    for key in _FILES:
+        words += _secret_literals(str(tree.get(key) or ""))
     redactor = Redactor({**(env or {}), **secrets}, words, {*secrets, *secret_names})
     for entries in lists:
         left_out += [each.get("name") for each in entries if _is_secret(each)]
@@ -44,7 +49,8 @@ def _is_secret(entry: Tree | None) -> bool:
     return Redactor({}).env(given) != given
 
 
-def _literals(text: str) -> Iterator[str]:
+def _secret_literals(text: str) -> Iterator[str]:
+    """NAME=VALUE for each secret in a file's text, except values that look like code, a path or a field's name."""
     for name, sign, single, double, bare in _LITERAL.findall(text):
         value, flag = single or double or bare, name.startswith("--")
         code = bare and not (name.isupper() or flag or re.search(r"\d", value))
@@ -57,7 +63,7 @@ def _literals(text: str) -> Iterator[str]:
 
 
 def pinned(image: str, image_id: str) -> str:
-    """With the digest from the kubelet's ID for it, if that has one by which it can be pulled."""
+    """The image with its digest added, if the kubelet's image ID holds a digest that can be pulled."""
     digest = re.search("@sha256:[0-9a-f]{64}$", image_id)
     return image + digest[0] if digest and "@" not in image else image
 
@@ -68,7 +74,9 @@ def yaml_lines(tree: Tree, indent: str = "") -> Iterator[str]:
         name = key if re.fullmatch("(?!(?i:y|n|yes|no|on|off|null|true|false)$)[a-z][a-zA-Z_]*", key) else _json(key)
         if isinstance(value, dict):
             lines = list(yaml_lines(value, indent + "  "))
-            yield from [f"{indent}{name}:", *lines] if lines else ()
+            if lines:
+                yield f"{indent}{name}:"
+                yield from lines
         elif value is not None:
             yield f"{indent}{name}: {_json(value)}"
 

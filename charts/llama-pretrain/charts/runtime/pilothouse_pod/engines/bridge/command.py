@@ -38,7 +38,7 @@ def bootstrap_script(run: Run) -> str:
 def command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
     model, preset = run.model, run.preset
     assert model and preset
-    # `resolve()` has read this one. Bridge would go back to that step at every restart.
+    # `resolve()` has already applied ckpt_step. If Bridge saw it, it would go back to that step at every restart.
     overrides = [word for word in overrides if "checkpoint.ckpt_step" not in assignments([word])]
     arguments, blend = Arguments(overrides, run), blend_of(run, facts.corpora)
     if arguments.scripted:
@@ -66,16 +66,18 @@ def command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
         script = bootstrap_script(run)
 
     named = run.data.tokenizer if run.task == "pretrain" else tokenizer(run)
-    repos = [name for name in dict.fromkeys([named, _code(run)]) if name and not name.startswith("/")]
+    repos = [name for name in dict.fromkeys([named, _trusted_repo(run)]) if name and not name.startswith("/")]
     # Apart from the tokenizer, a Llama recipe reads only config.json from its gated repository, which we can write.
-    known = model.family == "llama" and model.hub_repo not in ("", *repos)
+    writes_config = model.family == "llama" and model.hub_repo not in ("", *repos)
     if facts.bridge_bootstraps and model.hub_repo in PINNED_REVISIONS:
         repos.append(f"{model.hub_repo}@{PINNED_REVISIONS[model.hub_repo]}")
+    if not writes_config:
+        repos = [name for name in dict.fromkeys([model.hub_repo, *repos]) if name]
     return Command(
         argv=(script, *arguments.words()),
         env=env,
-        hub_repos=tuple(repos if known else dict.fromkeys(filter(None, [model.hub_repo, *repos]))),
-        hub_configs={model.hub_repo: llama_config(model)} if known else {},
+        hub_repos=tuple(repos),
+        hub_configs={model.hub_repo: llama_config(model)} if writes_config else {},
         entry=EntryOptions(
             settings=tuple(arguments.late.values()),
             validation_paths=blend.validation_paths,
@@ -107,11 +109,11 @@ def stage_argv(run: Run, stage: str, overrides: Sequence[str], facts: PodFacts) 
         words = [f"--tokenizer={tokenizer(run)}", f"--length={run.sequence_length}", f"--padding={padding(run)}"]
         if run.config_source == "script":
             words.append(f"--scripts={posixpath.dirname(run.entrypoint or SCRIPT)}")
-    words += [f"--code={_code(run)}"] if _code(run) else []
+    words += [f"--code={_trusted_repo(run)}"] if _trusted_repo(run) else []
     return (f"{facts.runtime}/engines/bridge/stages.py", stage, output_folder(run, stage), *words)
 
 
-def _code(run: Run) -> str:
+def _trusted_repo(run: Run) -> str:
     """The repository whose Python the user trusts. Kimi K2's config is code, which NVIDIA's recipe runs too."""
     if run.trust_remote_code:
         return run.finetune.source or tokenizer(run)
@@ -132,10 +134,10 @@ def _choose_preset(arguments: Arguments, run: Run, model: Model, preset: Preset,
 
 
 def _choose_defaults(arguments: Arguments, run: Run, model: Model, preset: Preset, facts: PodFacts) -> None:
-    """What the presets' own code sets, and `plan` therefore counts on."""
+    """Without run_script.py, set what the code of its presets would have set. `plan` assumes these settings."""
     arguments.flag("--model", facts.model if model.config else model.hub_repo)
-    if _code(run):
-        arguments.flag("--code", _code(run))
+    if _trusted_repo(run):
+        arguments.flag("--code", _trusted_repo(run))
     if model.optimizer != "adam":
         arguments.flag("--optimizer_type", model.optimizer)
     arguments.set(RECIPE_SETTINGS.get(model.name, {}))
@@ -149,13 +151,13 @@ def _choose_defaults(arguments: Arguments, run: Run, model: Model, preset: Prese
     if run.task == "lora":
         arguments.set_late({"peft.target_modules": lora_targets(model, run.layout.tp)})
     if run.task == "lora" and not run.safe_start:
-        arguments.set_late(
-            {"peft.dim": lora_rank(run)} | ({} if preset.borrowed_from else {"peft.target_modules": ["linear_qkv"]})
-        )
+        arguments.set_late({"peft.dim": lora_rank(run)})
+        if not preset.borrowed_from:
+            arguments.set_late({"peft.target_modules": ["linear_qkv"]})
 
 
 def _layout(arguments: Arguments, run: Run, preset: Preset) -> None:
-    """Always in full: the checks were made on this layout, whatever the image's own preset holds."""
+    """Send every size, because our checks were made on this layout and the image's own preset may differ."""
     layout, tp = run.layout, "model.tensor_model_parallel_size"
     if arguments.scripted and layout.sequence == (layout.tp > 1) and "model.sequence_parallel" not in arguments.given:
         arguments.flag_for(tp, "--tensor_model_parallel_size", layout.tp, "parallelism.tp")
@@ -191,7 +193,8 @@ def _layout(arguments: Arguments, run: Run, preset: Preset) -> None:
 
 def _schedule(arguments: Arguments, run: Run) -> None:
     arguments.flag_for("train.train_iters", "--max_steps", run.steps, "steps")
-    trains, by_fraction = run.mode == "train", arguments.given.get("scheduler.lr_warmup_fraction", "null") != "null"
+    trains = run.mode == "train"
+    by_fraction = arguments.given.get("scheduler.lr_warmup_fraction", "null") != "null"
     decay = arguments.given.get("scheduler.lr_decay_iters", "")
     length = min(int(decay), run.steps) if decay.isdecimal() else run.steps  # which the warm-up must stay below
     # --max_steps leaves the decay at the preset's 50 steps.
@@ -211,7 +214,8 @@ def _schedule(arguments: Arguments, run: Run) -> None:
             arguments.set_late({"dataset.random_seed": run.seed})
         elif run.data.packs:
             arguments.set_late({"dataset.seed": run.seed})
-    if (floor := schedule.min_learning_rate(run, arguments.given.get("optimizer.lr"))) is not None:
+    floor = schedule.min_learning_rate(run, arguments.given.get("optimizer.lr"))
+    if floor is not None:
         arguments.set({"optimizer.min_lr": floor}, "minLearningRate")
     if "optimizer.weight_decay" in arguments.given or run.weight_decay is not None:
         arguments.set_like("optimizer.weight_decay", run.weight_decay, _SCHEDULED_DECAY, "weightDecay")
@@ -244,7 +248,7 @@ def _checkpoints(arguments: Arguments, run: Run, facts: PodFacts) -> None:
         key = "checkpoint.pretrained_checkpoint"
         arguments.flag_expecting(key, "--pretrained_checkpoint", pretrained, "checkpoint.pretrained")
     if run.tuning.fsdp and (folder or load or pretrained):
-        # By default a load passes over the tensors that it does not find.
+        # By default a load silently skips the tensors that it does not find.
         arguments.set({"checkpoint.ckpt_format": "fsdp_dtensor", "checkpoint.strict_fsdp_dtensor_load": True}, "fsdp")
 
 
@@ -253,7 +257,7 @@ def _data(arguments: Arguments, run: Run, preset: Preset, blend: Blend, facts: P
     if run.task != "pretrain":
         arguments.flag("--data", "squad_packed")
         arguments.flag("--dataset_root", data.packs or data_folder(run))
-        # NVIDIA's loader passes over the examples once, which is enough for its benchmark and no more.
+        # NVIDIA's loader reads the examples only once, which is enough for its benchmark and no more.
         longer = run.steps * run.global_batch_size > PRESET_STEPS * preset.gbs or run.sequence_length != preset.seq
         if run.mode == "train" or longer or data.packs or not arguments.scripted:
             arguments.set_late({"dataset.dataloader_type": "cyclic", "dataset.data_sharding": False})

@@ -63,7 +63,7 @@ def domain_env(run: Run) -> dict[str, str | None]:
     domain = max(run.platform.nodes_per_rack * run.platform.gpus_per_node, 8)
     return {
         "NVLINK_DOMAIN_SIZE": str(domain),
-        "USE_MNNVL": str(int(domain > 8)),
+        "USE_MNNVL": "1" if domain > 8 else "0",
         "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN": str(min(run.layout.ep, domain)),
     }
 

@@ -1,7 +1,7 @@
-"""Configurations in which Megatron-Bridge trains a wrong model without a word, and that no repair of ours covers.
+"""Configurations in which Megatron-Bridge silently trains a wrong model, and for which we have no workaround.
 
-`plan` and its search keep train mode clear of them, and the pods refuse one that came by Helm alone. Each names the
-release of Bridge or Core that mends it, and can go once every supported image has that.
+`plan` and its search avoid them in train mode, and the pods refuse one that was installed with plain Helm. The comment
+on each names the release of Bridge or Core that fixes it. Delete the check once every supported image has that release.
 """
 
 import re
@@ -17,13 +17,13 @@ _ON_ATTENTION = re.compile(r"linear_(qkv|proj|q_proj|(q|kv)_(up|down)_proj)")
 def known_faults(run: Run) -> Iterator[str]:
     if run.mode == "train" and engine_of(run).has_script and run.model:
         given = {key: text.strip().lower() for key, text in assignments(run.arguments).items()}
-        yield from _of_the_layout(run, run.model)
-        yield from _of_the_tuning(run, run.model, given)
+        yield from _layout_faults(run, run.model)
+        yield from _tuning_faults(run, run.model, given)
         if run.task == "lora":
-            yield from _of_the_adapter(run, run.model, given)
+            yield from _adapter_faults(run, run.model, given)
 
 
-def _of_the_layout(run: Run, model: Model) -> Iterator[str]:
+def _layout_faults(run: Run, model: Model) -> Iterator[str]:
     layout = run.layout
     if model.experts and layout.ep == 1 and layout.etp != layout.tp:  # Core 0.19
         yield (
@@ -33,7 +33,7 @@ def _of_the_layout(run: Run, model: Model) -> Iterator[str]:
     if "m" in layout.stages.rpartition("|")[0] and layout.pp > 1:  # Bridge 0.6.0
         yield (
             f"the pipeline layout {layout.stages:.60} has a prediction layer before the last stage, whose embedding "
-            "would never be filled; put every m in the stage of L"
+            "would never be filled; move every m to the last stage, the one with L"
         )
     if run.tuning.fsdp and layout.pp > 1 and (model.tied_embeddings or model.mtp_layers):  # Core 0.21
         yield f"with FSDP and pp={layout.pp}, the two copies of the embedding would differ; set training.fsdp=false"
@@ -41,7 +41,7 @@ def _of_the_layout(run: Run, model: Model) -> Iterator[str]:
         yield f"{run.image} divides packed examples wrongly for cp={layout.cp}; use a newer workload.image, or cp=1"
 
 
-def _of_the_tuning(run: Run, model: Model, given: dict[str, str]) -> Iterator[str]:
+def _tuning_faults(run: Run, model: Model, given: dict[str, str]) -> Iterator[str]:
     tuning = run.tuning
     own_yarn = '"yarn"' in model.config if model.config else model.family == "gpt_oss"
     yarn = given.get("model.position_embedding_type", "yarn" if own_yarn else "") == "yarn" and not model.kv_lora_rank
@@ -61,8 +61,8 @@ def _of_the_tuning(run: Run, model: Model, given: dict[str, str]) -> Iterator[st
         )
 
 
-def _of_the_adapter(run: Run, model: Model, given: dict[str, str]) -> Iterator[str]:
-    """Bridge 0.8.0 mends most of these."""
+def _adapter_faults(run: Run, model: Model, given: dict[str, str]) -> Iterator[str]:
+    """Bridge 0.8.0 fixes most of these."""
     if given.get("model.use_transformer_engine_op_fuser") == "true":
         yield "with model.use_transformer_engine_op_fuser the replicas would not share an adapter's updates; remove it"
     if "peft.target_modules" not in given:

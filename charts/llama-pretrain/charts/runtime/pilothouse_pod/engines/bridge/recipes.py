@@ -1,4 +1,4 @@
-"""What Megatron-Bridge's recipes read from Hugging Face about a model."""
+"""What Megatron-Bridge's recipes know about a model: its Hugging Face config, extra settings and LoRA targets."""
 
 from typing import Any
 

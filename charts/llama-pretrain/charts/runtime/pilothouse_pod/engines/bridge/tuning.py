@@ -23,12 +23,16 @@ def add_tuning(arguments: Arguments, run: Run, model: Model, preset: Preset, fac
 
 
 def gathers_after_step(run: Run) -> bool:
-    """MXFP8's gather borrows the gradients' buffer. Our repair of that has not run on a GPU, and this needs none."""
+    """Whether to gather parameters after the step, without overlap, in a run that saves.
+
+    MXFP8's overlapped gather reuses the gradient buffer. Our workaround for that has not run on a GPU, and gathering
+    after the step does not need it.
+    """
     return run.precision == "fp8_mx" and bool(run.checkpoint.folder)
 
 
 def lora_rank(run: Run) -> int:
-    """The library's, or that of NVIDIA's benchmarks."""
+    """The library's default rank is 32, and NVIDIA's benchmarks use 16."""
     return 32 if run.safe_start else 16
 
 
@@ -42,11 +46,8 @@ def _graphs(arguments: Arguments, run: Run, model: Model, preset: Preset, facts:
     tuning = run.tuning
     # GPT-OSS 20B's recipe code names the scope in another field, and gives each preset a capacity factor of its own.
     own_way = model.name == "gpt_oss_20b" and arguments.scripted
-    if (
-        own_way
-        and tuning.full_iteration_graph
-        and (tuning.graphs, tuning.graph_scope) == (preset.graphs, preset.graph_scope)
-    ):
+    as_in_the_preset = (tuning.graphs, tuning.graph_scope) == (preset.graphs, preset.graph_scope)
+    if own_way and tuning.full_iteration_graph and as_in_the_preset:
         return
     impl = {"model.cuda_graph_impl": tuning.graphs or "none"}
     trackers = dict.fromkeys(("rng.te_rng_tracker", "model.use_te_rng_tracker"), bool(tuning.graphs))

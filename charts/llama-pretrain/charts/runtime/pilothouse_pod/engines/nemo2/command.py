@@ -75,7 +75,7 @@ def stage_argv(run: Run, stage: str, overrides: Sequence[str], facts: PodFacts) 
 
 
 def _export_argv(run: Run, facts: PodFacts) -> tuple[str, ...]:
-    """It needs no recipe, as a checkpoint describes its model."""
+    """An export needs no recipe, because a checkpoint describes its model."""
     assert run.model
     flags = [f"--checkpoint={facts.exported}", f"--output={stage_commands.export_draft(run)}"]
     flags += [f"--base={stage_commands.weights_folder(run, facts)}", f"--source={stage_commands.base_name(run, facts)}"]
@@ -194,11 +194,11 @@ def _schedule(run: Run, blend: Blend) -> Settings:
 
 
 def _rate(run: Run, overridden_rate: str | None) -> Settings:
-    """Every recipe's own scheduler is the cosine."""
+    """The learning-rate schedule. Every stock recipe uses cosine, so the others need another scheduler."""
     warmup = schedule.warmup_steps(run)
-    settings: Settings = (
-        {"optim.lr_scheduler": NemoObject(_SCHEDULERS[run.schedule])} if run.schedule in _SCHEDULERS else {}
-    )
+    settings: Settings = {}
+    if run.schedule in _SCHEDULERS:
+        settings["optim.lr_scheduler"] = NemoObject(_SCHEDULERS[run.schedule])
     if run.schedule == "wsd":  # it takes shares of the run, and rounds the steps down
         hold = max(run.steps - warmup - schedule.final_decay_steps(run), 0)
         shares = {"warmup_ratio": (warmup + 0.5) / run.steps, "hold_ratio": (hold + 0.5) / run.steps}
@@ -207,7 +207,8 @@ def _rate(run: Run, overridden_rate: str | None) -> Settings:
         settings["optim.lr_scheduler.warmup_steps"] = warmup
     if run.schedule == "cosine":  # some recipes reach the floor early
         settings["optim.lr_scheduler.constant_steps"] = 0
-    if (floor := schedule.min_learning_rate(run, overridden_rate)) is not None:
+    floor = schedule.min_learning_rate(run, overridden_rate)
+    if floor is not None:
         settings["optim.lr_scheduler.min_lr"] = floor
     return settings
 
@@ -235,11 +236,16 @@ def _experts(run: Run, model: Model) -> Settings:
 def _tuning(run: Run, model: Model) -> Settings:
     tuning, layout = run.tuning, run.layout
     layers, modules = tuning.recompute_layers, tuning.recompute_modules
+    granularity = None
+    if layers:
+        granularity = "full"
+    elif modules:
+        granularity = "selective"
     settings = under(_STRATEGY, use_te_rng_tracker=bool(tuning.graphs)) | under(
         _CONFIG,
         cross_entropy_fusion_impl=tuning.loss_kernel,
         enable_cuda_graph=bool(tuning.graphs),
-        recompute_granularity="full" if layers else "selective" if modules else None,
+        recompute_granularity=granularity,
         recompute_method="block" if layers else None,
         recompute_num_layers=layers or None,
         recompute_modules=list(modules) or None,
@@ -275,9 +281,8 @@ def _checkpoints(run: Run, facts: PodFacts) -> Settings:
         settings |= under("resume.restore_config", path=weights, load_artifacts=False)
     if not checkpoint.folder:
         return settings | {"log.ckpt": None}
-    settings |= under(
-        _STRATEGY, ckpt_async_save=False, ckpt_parallel_save_optim=True
-    )  # the latter makes it reshardable
+    # Saving the optimizer in parallel makes the checkpoint reshardable.
+    settings |= under(_STRATEGY, ckpt_async_save=False, ckpt_parallel_save_optim=True)
     # Pod 0 prunes. A "last" copy would double every save.
     return (settings | {"log.ckpt": NemoObject("ModelCheckpoint")}) | under(
         "log.ckpt",

@@ -63,7 +63,9 @@ def model_settings(run: Run, model: Model) -> Settings:
 def _pretraining(run: Run, model: Model) -> Settings:
     settings: Settings = {}
     hopper, kind = run.platform.is_hopper, "bf16" if run.precision == "bf16" else "fp8"
-    if overlap := _PRETRAINING_OVERLAPS.get(model.name, ("", ""))[not hopper]:
+    on_hopper, on_blackwell = _PRETRAINING_OVERLAPS.get(model.name, ("", ""))
+    overlap = on_hopper if hopper else on_blackwell
+    if overlap:
         settings[f"{OVERLAP}.tp_comm_overlap_cfg"] = NemoObject(f"userbuffers_{kind}_{overlap}")
     if model.name == "llama31_405b" and hopper:
         for gemm in ("qkv_fprop", "proj_dgrad", "fc1_fprop", "fc2_dgrad"):
@@ -98,7 +100,7 @@ def tuning_env(run: Run, model: Model) -> dict[str, str | None]:
     """From executors.py and PerfEnvPlugin, without their NCCL_NET_GDR_* values, which are for InfiniBand."""
     layout, tuning, gpu = run.layout, run.tuning, run.platform.gpu
     env: dict[str, str | None] = {
-        "NCCL_NVLS_ENABLE": str(int(tuning.user_buffers)),
+        "NCCL_NVLS_ENABLE": "1" if tuning.user_buffers else "0",
         "NEMO_LOG_MEMORY_USAGE": "1",
         "NVTE_BWD_LAYERNORM_SM_MARGIN": "16",
         "NVTE_FLASH_ATTN": "1",

@@ -1,4 +1,4 @@
-"""The words that change a recipe: `key=value`, where a value is a Python literal, plain text, or `Part()`."""
+"""Overrides of a NeMo recipe: `key=value`, where a value is a Python literal, plain text, or `ClassName()`."""
 
 import ast
 import re
@@ -46,7 +46,10 @@ class NemoObject:
         for module, names in _MODULES.items():
             if re.fullmatch(names, self.name):
                 return module
-        raise ConfigError(f"{self.name} is not a part that can be named; change the fields of the recipe's own")
+        raise ConfigError(
+            f"{self.name}() is not one of the NeMo classes that an override can name; "
+            "override the fields of the object that the recipe has there instead"
+        )
 
 
 def under(prefix: str, /, **values: object) -> Settings:
@@ -56,11 +59,14 @@ def under(prefix: str, /, **values: object) -> Settings:
 def word(key: str, value: object) -> str:
     if isinstance(value, NemoObject):
         return f"{key}={value.name}()"
-    return f"{key}={value if isinstance(value, str) and _value(value) == value else repr(value)}"
+    if isinstance(value, str) and _value(value) == value:  # it reads back as the same text without quotes
+        return f"{key}={value}"
+    return f"{key}={value!r}"
 
 
 def key_of(text: str) -> str:
-    return override.key if (override := read_override(text)) else text.strip("+ ")
+    override = read_override(text)
+    return override.key if override else text.strip("+ ")
 
 
 def parse(text: str) -> tuple[str, object]:

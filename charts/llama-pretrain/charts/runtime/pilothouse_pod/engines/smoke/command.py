@@ -12,7 +12,7 @@ from pilothouse_pod.spec.settings import sent_as_they_are
 
 
 def command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
-    checkpoint, tunes = run.checkpoint, run.task != "pretrain"
+    checkpoint = run.checkpoint
     settings: dict[str, object] = {
         "model.tensor_model_parallel_size": run.layout.tp,
         "model.pipeline_model_parallel_size": run.layout.pp,
@@ -33,7 +33,7 @@ def command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
     if run.nodes > 1 and run.mode == "benchmark" and not (run.embedded or _own_model(run, facts)):
         settings["dist.prove_nvlink"] = "true" if run.platform.nodes_per_rack > 1 else None
         settings["dist.prove_network"] = run.network.plugin.name
-    if tunes:
+    if run.task != "pretrain":
         settings["train.task"] = run.task
         settings |= {"dataset.packs": run.data.packs} if run.data.packs else {"dataset.root": data_folder(run)}
     if run.schedule not in ("", "constant"):
@@ -52,8 +52,9 @@ def command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
     given = assignments(overrides)
     ours = [f"{key}={value}" for key, value in settings.items() if value is not None and key not in given]
     # Last, so that a restart prefers the run's own checkpoint to the one that an override started it from.
-    load = [f"checkpoint.load={folder}"] if (folder := load_folder(run, facts)) else []
-    unpruned = ["checkpoint.most_recent_k=-1"] if "checkpoint.most_recent_k" in given else []  # pod 0 does that
+    folder = load_folder(run, facts)
+    load = [f"checkpoint.load={folder}"] if folder else []
+    unpruned = ["checkpoint.most_recent_k=-1"] if "checkpoint.most_recent_k" in given else []  # pod 0 prunes
     script = run.entrypoint or f"{facts.runtime}/engines/smoke/train.py"
     own = _own_model(run, facts)
     # A real model takes every core. Threads that spin while they wait are many times slower once one core is busy.
@@ -84,7 +85,7 @@ def _own_model(run: Run, facts: PodFacts) -> list[str]:
 
 
 def _default_learning_rate(run: Run) -> float | None:
-    """The trainer's own suits the tiny model, and would wreck a real one."""
+    """The trainer's default rate suits the tiny model, and is far too high for a real one."""
     if run.model and run.model.config:
         return 1e-3 if run.task == "lora" or not weights_folder(run) else 5e-5
     return None

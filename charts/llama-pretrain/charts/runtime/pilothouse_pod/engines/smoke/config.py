@@ -90,14 +90,16 @@ class Config:
     note: str | None = _key("logger.note", _Kind("text", str))
 
     def __post_init__(self) -> None:
-        for whole, part in (
-            *[("hidden", "heads")] * (not self.kv_channels),
+        multiples = [
             ("heads", "groups"),
             ("groups", "tp"),
             ("ffn", "tp"),
             ("layers", "pp"),
             ("global_batch", "micro_batch"),
-        ):
+        ]
+        if not self.kv_channels:
+            multiples.insert(0, ("hidden", "heads"))
+        for whole, part in multiples:
             if getattr(self, whole) % getattr(self, part):
                 raise ConfigError(f"{self._word(whole)} must be a multiple of {self._word(part)}; change either")
         if self.head_size % 2:
@@ -168,11 +170,12 @@ def _value(key: str, text: str) -> object:
 def parse(argv: Sequence[str]) -> Config:
     texts = {}
     for word in argv:
-        key, text, deletes = read_override(word) or ("", "", True)
-        if deletes:
+        override = read_override(word)
+        if not override or override.deletes:
             raise ConfigError(f"{word!r} is not an override; write key=value")
+        key = override.key
         if key not in KEYS:
             raise ConfigError(f"{key!r} is not a key of the smoke trainer; use one of {', '.join(sorted(KEYS))}")
-        texts[key] = text
+        texts[key] = override.text
     values: dict[str, Any] = {_FIELDS[key].name: _value(key, text) for key, text in texts.items()}
     return Config(**values)

@@ -94,7 +94,7 @@ def _from_folder(location: str) -> tuple[Run, dict[str, Any]]:
     """The run that trained there, and its values."""
     folder = RunFolder.open(location)
     starts = map(folder.start, reversed(folder.starts))
-    start = next((each for each in starts if each and each.run.training_stage.trains), None)
+    start = next((each for each in starts if each and each.run.training_stage.trains and not each.run.refusals), None)
     if not start:
         raise InputError(f"{location} has no record of a training run; give the run's artifact folder, or its name")
     run = start.run

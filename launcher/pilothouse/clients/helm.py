@@ -139,6 +139,11 @@ def install(request: Request, target: Target) -> None:
             raise _name_in_use(request.name) from error
         with contextlib.suppress(HelmError):
             uninstall(request.name, target)
+        if re.search(r'Secret "sh\.helm\.release.* Too long', str(error)):
+            raise InputError(
+                "the release is larger than the 1 MiB that Helm can store; "
+                "put the large files of --set-file on a mount instead"
+            ) from error
         raise
 
 

@@ -263,4 +263,4 @@ def suggestion_table(forecast: Forecast) -> tuple[str, list[str], list[list[obje
 
 def _count(number: int, one: str, many: str = "") -> str:
     plural = many or f"{one}s"
-    return f"{number} {one if number == 1 else plural}"
+    return f"{number:,} {one if number == 1 else plural}"

@@ -38,7 +38,7 @@ def check_plan(request: Request, force: bool = False) -> tuple[Rendered, tuple[s
     if not force:
         blocking += memory_problems
     if blocking:
-        way_out = "`pilothouse plan --suggest` lists layouts that work"
+        way_out = "If the layout is at fault, `pilothouse plan --suggest` lists some that work"
         if memory_problems:
             way_out += "; --force installs a run that is estimated not to fit in memory"
         raise InputError("the plan is invalid:\n- " + "\n- ".join(blocking) + f"\n{way_out}")

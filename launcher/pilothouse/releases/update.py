@@ -49,7 +49,7 @@ def prepare(
     values = driver.values(name)
     old = _request(driver, name, values)
     new = dataclasses.replace(asked.over(old), name=name, namespace=old.namespace, site="")
-    before = render(old.with_set("checks.layout=false"))
+    before = render(old.with_set("checks.layout=false"), may_be_refused=True)  # the update may be its correction
     after = render(new.with_set("checks.layout=false"))
     warnings = []
     prepared_apart = "finetune.prepared" in before.run.asked and before.run.data.own

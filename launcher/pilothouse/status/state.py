@@ -107,6 +107,8 @@ def explain(snapshot: Snapshot) -> State:
 def headline_of(snapshot: Snapshot, from_logs: Failure | None = None) -> Headline:
     """What the run is doing, and why. `from_logs` is a failure that `diagnose` has found in the pods' logs."""
     headline = _headline(snapshot, from_logs)
+    if headline.phase in ("queued", "starting") and snapshot.run and snapshot.run.refusals:
+        return _values_refused(snapshot, snapshot.run.refusals, "blocked" if headline.phase == "queued" else "stuck")
     if headline.phase in ("blocked", "stuck") and not headline.failure:
         return replace(headline, failure=_cannot_start(headline))
     return headline
@@ -163,6 +165,14 @@ def _cannot_start(headline: Headline, evidence: str = "") -> Failure:
     return Failure(
         cause="cannot_start", kind=FAULT, summary=headline.sentence, evidence=evidence, advice=headline.advice
     )
+
+
+def _values_refused(snapshot: Snapshot, refusals: tuple[str, ...], phase: Phase) -> Headline:
+    """Plain Helm has installed values at which the first pod will stop."""
+    sentence = f"Its first pod will refuse its values: {clause('. Also, '.join(refusals))}."
+    advice = f"correct them with `pilothouse update {snapshot.name} --set KEY=VALUE`"
+    failure = Failure(cause="bad_configuration", kind=FATAL, summary=sentence, advice=advice)
+    return Headline(phase, sentence, advice, waiting_helps=False, failure=failure)
 
 
 def _time_limit(sentence: str, advice: str) -> Headline:

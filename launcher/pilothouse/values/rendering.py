@@ -81,11 +81,12 @@ def run_of(config_map: dict[str, Any]) -> Run:
     return jsonform.load(Run, json.loads(files["run.json"]))  # an older release, whose chart resolved it
 
 
-def render(request: Request) -> Rendered:
-    """Raises InputError if the chart or `resolve()` refuses the values."""
+def render(request: Request, *, may_be_refused: bool = False) -> Rendered:
+    """Raises InputError if the chart refuses the values, or if `resolve()` does and that is not allowed for."""
     try:
         rendered = Rendered(helm.template(_from_here(request)))
-        _accepted(rendered.run)
+        if not may_be_refused:
+            _accepted(rendered.run)
     except InputError as error:
         raise type(error)(f"{error}{_site_file_hint(str(error), request)}") from None
     return rendered

@@ -3,8 +3,11 @@
 A rank of the bridge engine goes on as `entry`.
 """
 
+import dataclasses
+import json
 import os
 import sys
+import traceback
 from pathlib import Path
 
 if not __package__:
@@ -17,9 +20,15 @@ from pilothouse_pod.records import jsonform
 
 def _write_run() -> None:
     """Once for the pod. Its ranks and stages read the result."""
-    from pilothouse_pod.spec.resolve import resolve_json
+    from pilothouse_pod.spec.allocation import Allocation
+    from pilothouse_pod.spec.resolve import resolve
 
-    run = resolve_json(Path(os.environ["PILOTHOUSE_ALLOCATION_FILE"]).read_bytes())
+    allocation = jsonform.load(Allocation, json.loads(Path(os.environ["PILOTHOUSE_ALLOCATION_FILE"]).read_bytes()))
+    try:
+        run = resolve(allocation)
+    except Exception as error:  # a fault of ours, which every restart would meet again
+        traceback.print_exc()
+        run = dataclasses.replace(allocation.run, refusals=(f"Pilothouse failed on them with {error!r:.200}",))
     Path(os.environ["PILOTHOUSE_RUN_FILE"]).write_bytes(jsonform.dump(run))
 
 

@@ -12,7 +12,8 @@ WEBHOOK = "PILOTHOUSE_WEBHOOK_URL"
 _SECRET_NAME = re.compile(
     r"(^|[-_.])(secrets?|passw(or)?d|passphrase|authorization|(api|access|private)[-_]?key)($|[-_.])"
     r"|(?<!eos_)(?<!bos_)(?<!pad_)(?<!eod_)(?<!per_)token\d*$|(^|[-_.])token_\d+$|password$|secret$"
-    r"|(^|[-_.])(key|pass|pat|auth|credentials?|dsn|webhook([-_]?url)?)$",
+    r"|(^|[-_.])(key|pass|pat|auth|credentials?|dsn|webhook([-_]?url)?)$"
+    r"|^-(hf|wdk)$",  # NVIDIA's short flags for the Hugging Face token and the W&B key
     re.IGNORECASE,
 )
 _HF_TOKEN = re.compile(rb"hf_[A-Za-z0-9]{30,}")

@@ -139,11 +139,11 @@ def _check_routing(draft: Draft, config: Config, model: Model) -> None:
             "learn; use 2 or more"
         )
     elif model.experts and model.kv_lora_rank:
-        groups, chosen = (int(config[key]) if _is_number(config[key]) else 0 for key in ("n_group", "topk_group"))
-        if not 1 <= chosen <= groups or model.experts % groups:
+        groups, chosen = config.get("n_group", 0), config.get("topk_group", 0)
+        if not (_is_number(groups) and _is_number(chosen) and 1 <= chosen <= groups) or model.experts % groups:
             draft.refuse(
-                f"training.modelConfig has n_group={groups} and topk_group={chosen}; the first must divide its "
-                f"{model.experts} experts, and the second be from 1 to the first"
+                f"training.modelConfig has n_group={_shown(groups)} and topk_group={_shown(chosen)}; the first must "
+                f"be a number that divides its {model.experts} experts, and the second a number from 1 to the first"
             )
         elif chosen < groups and model.topk // chosen != 2:
             draft.refuse(

@@ -18,10 +18,11 @@ from pilothouse_pod.spec.tuning import resolve_tuning
 def resolve(allocation: Allocation) -> Run:
     """It raises nothing for the user's mistakes. They are in `Run.refusals`, and a run that has any must not start."""
     draft = Draft(allocation, allocation.run)
-    for step in _STEPS:
-        step(draft)
-    if engine_of(draft.run).built_in:
-        rules_of(draft.run.engine).check(draft)
+    try:
+        for step in _STEPS:
+            step(draft)
+    except RecursionError:
+        draft.refuse("training.modelConfig is nested too deeply to read; give the model's config.json")
     refusals = draft.run.refusals + (draft.run.problems if draft.run.check_layout else ())
     draft.set(refusals=tuple(dict.fromkeys(refusals)))
     return draft.run
@@ -171,6 +172,11 @@ def _resolve_probe(draft: Draft) -> None:
         draft.notice("the values under probe have no effect, as the probe is off; set checks.probe=true")
 
 
+def _check_engine(draft: Draft) -> None:
+    if engine_of(draft.run).built_in:
+        rules_of(draft.run.engine).check(draft)
+
+
 # In order. A step may read what those before it have set.
 _STEPS = (
     read_settings,
@@ -190,4 +196,5 @@ _STEPS = (
     _resolve_export,
     _resolve_monitors,
     _resolve_probe,
+    _check_engine,
 )

@@ -128,7 +128,8 @@ def image_id(pod: Pod) -> str:
 
 def recipe_files(pod: Pod, image: str) -> dict[str, bytes]:
     run, given = pod.run, pod.runtime.parent / "values.json"
-    if pod.index or not (run.stages and run.training_stage.trains and given.exists()):
+    # Refused values must not replace those of an earlier run in the same folder.
+    if pod.index or run.refusals or not (run.stages and run.training_stage.trains and given.exists()):
         return {}
     # Floats stay text, which the chart accepts too, because Python and Helm would format them differently.
     tree, left_out, redactor = without_secrets(

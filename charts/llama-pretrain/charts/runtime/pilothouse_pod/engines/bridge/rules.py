@@ -152,7 +152,7 @@ def check(draft: Draft) -> None:
         _choose_source(draft, model, preset, given)
     _check_warmup(draft, given)
     _check_fsdp(draft)
-    if draft.get("data.tokenizer") and any(key.startswith("tokenizer.") for key in given):
+    if draft.get("data.tokenizer") and any(word.lstrip("+").startswith("tokenizer.") for word in run.arguments):
         draft.refuse(
             "training.data.tokenizer replaces the whole tokenizer section, so tokenizer.* overrides would not take "
             "effect; keep one of the two"

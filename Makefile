@@ -94,7 +94,7 @@ lint: setup ## Run ruff, mypy, the import rules, shellcheck and helm lint
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 	.venv/bin/python tools/generate_values.py --check
-	.tools/bin/shellcheck $(CHART)/launcher.sh .ci/run
+	.tools/bin/shellcheck $(CHART)/launcher.sh .ci/run .ci/collect-upstream
 	.tools/bin/helm lint --strict $(CHART) charts/keeper
 
 format: setup ## Format the Python code

@@ -100,10 +100,15 @@ def whole_chart(monkeypatch):
 
 @pytest.fixture(scope="session")
 def upstream():
-    """The folder of upstream files that we may not commit."""
-    if not os.environ.get("PILOTHOUSE_TEST_DATA"):
-        pytest.skip("needs upstream files: set PILOTHOUSE_TEST_DATA")
-    return Path(os.environ["PILOTHOUSE_TEST_DATA"])
+    """Finds a file or folder that we may not commit, and skips the test if it is missing."""
+
+    def find(name):
+        path = Path(os.environ.get("PILOTHOUSE_TEST_DATA") or "/nonexistent", name)
+        if not path.exists():
+            pytest.skip(f"needs {name} in PILOTHOUSE_TEST_DATA, as it is not ours to ship")
+        return path
+
+    return find
 
 
 @pytest.fixture(scope="session")

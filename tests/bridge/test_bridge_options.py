@@ -241,7 +241,7 @@ def test_our_own_override_values_stay_text_to_hydra(value, text):
 
 
 def test_every_flag_that_we_emit_exists_and_every_other_is_accounted_for(upstream):
-    versions = json.loads((upstream / "data/bridge_flags.json").read_text())
+    versions = json.loads(upstream("data/bridge_flags.json").read_text())
     known = [{name for flag in flags for name in flag["flags"]} for flags in versions.values()]
     scripted = [argv for case in CASES if not (argv := argv_of(*case[:2]))[0].endswith("/library.py")]
     emitted = {word for argv in scripted for word in argv if word.startswith("--")}

@@ -27,7 +27,7 @@ from support.presets import PLATFORMS, PRESETS
 
 pytestmark = pytest.mark.timeout(3600 if CHECKOUT else 300)
 NEWER = bool(CHECKOUT) and Path(SCRIPT).with_name("bootstrap.py").exists()
-needs_script = pytest.mark.skipif(not CHECKOUT, reason="set PILOTHOUSE_TEST_BRIDGE_SRC")
+needs_script = pytest.mark.skipif(not CHECKOUT, reason="needs a checkout in PILOTHOUSE_TEST_BRIDGE_SRC")
 TRAIN = {"mode": "train", "steps": 1000}
 DATA = {"data": {"paths": ["/artifacts/c4"]}}
 LLAMA = {"model": "llama3_70b", "precision": "fp8_mx"}

@@ -35,7 +35,7 @@ def test_every_preset_is_reachable_through_values_and_gives_its_layout():
 
 
 def test_our_table_is_upstreams(upstream):
-    with (upstream / "data/presets.csv").open() as file:
+    with upstream("data/presets.csv").open() as file:
         rows = [row for row in csv.DictReader(file) if row["family"] != "nemotronh"]
     theirs = {"|".join(row[key] for key in ("recipe", "task", "gpu", "compute_dtype", "variant")): row for row in rows}
     assert theirs.keys() == PRESETS.keys()
@@ -52,7 +52,7 @@ def test_the_environment_of_every_preset_is_nvidias(upstream):
     def compared(env):
         return {name: value for name, value in env.items() if not name.startswith(NOT_COMPARED)}
 
-    expected = json.loads((upstream / "data/env_by_preset.json").read_text())
+    expected = json.loads(upstream("data/env_by_preset.json").read_text())
     for key in PRESETS.keys() - RETUNED:
         env = preset_preview(key).env
         assert compared(env) == compared(expected[key]), key

@@ -159,7 +159,7 @@ def test_after_lora_past_the_end_of_squad_the_adapter_is_better_on_unseen_exampl
     assert Loaded(lora.out / "export").loss(unseen) < 0.8 * original.loss(unseen)
 
 
-@pytest.mark.skipif(not SCRIPT, reason="set PILOTHOUSE_TEST_BRIDGE_SRC")
+@pytest.mark.skipif(not SCRIPT, reason="needs a checkout in PILOTHOUSE_TEST_BRIDGE_SRC")
 def test_a_merged_export_is_the_adapter_on_its_base(lora):
     result = cli("export", lora.out, "--merge", "--out", lora.out / "merged")
     assert result.code == 0, result.err

@@ -18,7 +18,7 @@ README_FLAGS = [
 
 def test_their_values_files_render_with_their_readme_flags(upstream, apiserver, tmp_path):
     (tmp_path / "launcher.sh").write_text("echo hello\n")
-    files = sorted((upstream / "incumbent-values").glob("*.yaml"))
+    files = sorted(upstream("incumbent-values").glob("*.yaml"))
     assert files
     for path in files:
         flags = [f"platform={path.name.split('__')[0]}", "training.engine=custom", *README_FLAGS]

@@ -74,7 +74,7 @@ def test_a_name_in_use_is_refused_and_the_first_run_untouched(deploy, apiserver,
 def test_a_failed_install_leaves_nothing_behind(deploy, apiserver, namespace, flags):
     result = deploy("smoke", "--set", "tolerations[0].tolerationSeconds=soon", *flags)
     if result.code == 0:
-        pytest.skip("open schemas accept anything")
+        pytest.skip("needs the real CRDs in PILOTHOUSE_TEST_DATA")
     assert (result.code, contents(apiserver, namespace)) == (1, {})
     assert deploy("smoke").code == 0
 

@@ -230,7 +230,7 @@ def test_nemos_flags_set_values(words, sets):
 
 
 def test_every_flag_of_nemos_page_is_accepted(upstream):
-    page = (upstream / "background/nemo-performance-options.txt").read_text()
+    page = upstream("background/nemo-performance-options.txt").read_text()
     documented = {name for line in re.findall(r"(?m)^  - (-\S+):", page) for name in line.split("/")}
     ours = {name for flag in flags.NEMO_FLAGS for name in flag.names.split()}
     assert len(documented) > 50

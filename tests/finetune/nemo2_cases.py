@@ -74,10 +74,10 @@ def settings_of(run):
 
 def nvidia_rows(upstream):
     """NVIDIA's valid rows for the models that we know, by our name for each."""
-    models = {row["model"] for row in csv.DictReader((upstream / "data/models.csv").read_text().splitlines())}
+    models = {row["model"] for row in csv.DictReader(upstream("data/models.csv").read_text().splitlines())}
     renamed = {"llama4_e16": "llama4_scout_e16", "llama4_e128": "llama4_maverick_e128"}
     rows = {}
-    for row in csv.DictReader((upstream / "data/nemo_recommended.csv").read_text().splitlines()):
+    for row in csv.DictReader(upstream("data/nemo_recommended.csv").read_text().splitlines()):
         model = f"{row['model']}_{row['size']}"
         model, task = renamed.get(model, model), row["task"].replace("_", "")
         if model in models and not row["problem"]:

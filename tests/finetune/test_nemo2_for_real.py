@@ -1,4 +1,4 @@
-"""Opt-in: set PILOTHOUSE_TEST_NEMO_PYTHON to a Python that has nemo_toolkit 2.5 (see docs/train/nemo2.md)."""
+"""The real NeMo builds every preset and option. `make test-all` installs it and runs these."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from pilothouse.paths import RUNTIME
 from pilothouse_pod.engines.command import PodFacts
 
 PYTHON = os.environ.get("PILOTHOUSE_TEST_NEMO_PYTHON")
-pytestmark = [pytest.mark.skipif(not PYTHON, reason="set PILOTHOUSE_TEST_NEMO_PYTHON"), pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.skipif(not PYTHON, reason="needs NeMo 2: `make test-all` runs it"), pytest.mark.timeout(900)]
 
 OURS_TO_CHOOSE = (
     re.compile(  # places, names and the schedule; and settings that we spell out and NVIDIA leaves to defaults
@@ -41,7 +41,11 @@ def built(upstream, tmp_path_factory):
     runs |= {name: nemo2_run(OPTIONS["train-lora"], *words) for name, words in OVERRIDES.items()}
     site = PodFacts(output=str(folder))
     cases = {name: {"arguments": command_of(run, site).argv[1:], "constructed": True} for name, run in runs.items()}
-    for name, row in nvidia_rows(upstream).items():
+    try:
+        rows = nvidia_rows(upstream)
+    except pytest.skip.Exception:  # only the comparison with NVIDIA's script needs its table
+        rows = {}
+    for name, row in rows.items():
         task = runs[name].task
         script = f"{'pretrain' if task == 'pretrain' else 'finetune'}_{row['model']}_{row['size']}"
         flags = ["--gpu", row["system"], "-c", row["dtype"], "-ms", "50", *(["-f", task] * (task != "pretrain"))]
@@ -62,7 +66,8 @@ def test_nemo_and_megatron_accept_the_recipe(built, name):
 @pytest.mark.parametrize(
     "name", [n for n, row in PRESETS.items() if row["published"] == "1" and n not in NOT_COMPARABLE]
 )
-def test_a_preset_is_what_nvidias_script_would_run(built, name):
+def test_a_preset_is_what_nvidias_script_would_run(upstream, built, name):
+    assert name in nvidia_rows(upstream)
     ours, theirs, run = built[name]["config"], built[name]["nvidia"]["config"], preset_run(name)
     keys = {key for key in ours.keys() | theirs.keys() if not OURS_TO_CHOOSE.match(key)}
     if theirs["trainer.strategy.ddp"] == "megatron":  # the defaults, by another name

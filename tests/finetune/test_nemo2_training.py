@@ -1,4 +1,4 @@
-"""Opt-in: the real NeMo imports, trains and exports tiny models on a CPU, through the chart and the supervisor."""
+"""The real NeMo imports, trains and exports tiny models on a CPU, through the chart and the supervisor."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from support.launchers import run_request
 
 PYTHON = os.environ.get("PILOTHOUSE_TEST_NEMO_PYTHON")
 pytestmark = [
-    pytest.mark.skipif(not PYTHON, reason="set PILOTHOUSE_TEST_NEMO_PYTHON"),
+    pytest.mark.skipif(not PYTHON, reason="needs NeMo 2: `make test-all` runs it"),
     pytest.mark.slow,
     pytest.mark.timeout(1800),
 ]

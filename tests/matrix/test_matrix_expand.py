@@ -38,13 +38,13 @@ def plain(tmp_path):
 
 
 def test_upstreams_file_gives_its_73_names_in_order(upstream):
-    result = cli("matrix", "expand", upstream / "matrix/MR-gpt.yaml")
-    assert result.out.splitlines() == (upstream / "matrix/MR-gpt.names.txt").read_text().split()
+    result = cli("matrix", "expand", upstream("matrix/MR-gpt.yaml"))
+    assert result.out.splitlines() == upstream("matrix/MR-gpt.names.txt").read_text().split()
     assert "73 cases" in result.err
 
 
 def test_upstreams_scripts_are_filled_in(upstream):
-    cases = expand(upstream / "matrix/MR-gpt.yaml")
+    cases = expand(upstream("matrix/MR-gpt.yaml"))
     first, reshard = cases[0]["script"], cases[-3]["script"]
     for text in ("TP_SIZE=2 ", "MAX_STEPS=50 ", 'VP_SIZE="" ', f"JOB_NAME={cases[0]['name']} ", "if [[ 0 == 1 ]]"):
         assert text in first

@@ -62,9 +62,9 @@ def test_every_captured_state_is_explained(name):
 
 
 def test_the_whole_captures_read_as_the_trimmed_ones(upstream):
-    assert {path.parent.name for path in upstream.glob("captures/*/jobset.json")} == set(EXPECTED)
+    assert {path.parent.name for path in upstream("captures").glob("*/jobset.json")} == set(EXPECTED)
     for name in EXPECTED:
-        files = {path.stem: json.loads(path.read_text()) for path in upstream.glob(f"captures/{name}/*.json")}
+        files = {path.stem: json.loads(path.read_text()) for path in upstream("captures").glob(f"{name}/*.json")}
         lists = {kind: files[kind]["items"] for kind in ("jobs", "pods", "events") if kind in files}
         assert explain(Snapshot(jobset=files["jobset"], workload=files["workload"], **lists)) == explain(captured(name))
 

@@ -74,7 +74,7 @@ def test_a_llama_benchmark_needs_neither_token_nor_hub(prepare, server, capsys):
 
 @pytest.mark.parametrize("model", ["llama3_8b", "llama3_70b", "llama31_405b"])
 def test_the_written_config_is_the_published_one(upstream, model):
-    published = json.loads((upstream / "bridge/model_configs.json").read_text())
+    published = json.loads(upstream("bridge/model_configs.json").read_text())
     ((repo, config),) = trainer_command(chart(f"training.model={model}").run, [], PodFacts()).hub_configs.items()
     assert config == published[repo]
 

@@ -145,3 +145,11 @@ def test_the_evidence_names_the_slow_gpu():
     survey = alone(BURN_IN, *[(gpus[0], speed) for speed in (100, 100, 70)])
     survey = replace(survey, trials=(*survey.trials[:2], replace(survey.trials[2], gpus=gpus)))
     assert judge(survey).nodes[2].evidence == "Sustained matmul in TFLOP/s: 70 on GPU 2, where 100 is typical"
+
+
+def test_a_pod_that_vanishes_in_a_paired_test_does_not_count_against_its_partner():
+    survey = simulate(in_racks(4), {"n0": {"fault": "Its pod vanished"}})
+    spoilt = Trial(test=NETWORK, nodes=("n0", "n1"), error="it did not end")
+    others = [each for each in survey.trials if each.test != NETWORK or "n1" not in each.nodes]
+    partner = judge(replace(survey, trials=(*others, spoilt, spoilt))).nodes[1]
+    assert partner.verdict == "untested" and "n0" not in partner.evidence

@@ -302,3 +302,12 @@ def test_the_list_of_recipes_agrees_with_their_renders():
             run.global_batch_size,
             run.dp,
         )
+
+
+def test_a_local_run_in_train_mode_is_planned_without_a_bucket():
+    assert cli("plan", "smoke", "--platform=local", "--set=training.mode=train").code == 0
+
+
+def test_rollback_of_a_folder_names_the_value_for_a_local_run():
+    result = cli("rollback", "runs/drill", "--step=40")
+    assert (result.code, "training.checkpoint.step=40" in result.err) == (2, True)

@@ -12,6 +12,7 @@ from pilothouse.cli.output import print_json, print_table, say
 from pilothouse.cli.status import RunName
 from pilothouse.clients.request import Target
 from pilothouse.clients.storage import Storage
+from pilothouse.errors import InputError
 from pilothouse.releases import rollback as rollbacks
 from pilothouse.releases.driver import Driver
 from pilothouse.status.checkpoints import ListedCheckpoint, find_folder, folder_of, list_checkpoints
@@ -42,7 +43,9 @@ def checkpoints(
     else:
         say(printable(f"There is no checkpoint in {storage.location}."))
     aside = [each.bytes for each in found if each.set_aside]
-    if aside:
+    if aside and everything:
+        say(f"Those in set-aside/ take {decimal(sum(aside))}, and are kept until you delete them.")
+    elif aside:
         say(
             f"set-aside/ holds {len(aside)} more ({decimal(sum(aside))}), kept until you delete them; --all lists them."
         )
@@ -92,6 +95,11 @@ def rollback(
 
     Newer checkpoints are moved to set-aside/, not deleted.
     """
+    if "/" in name:
+        raise InputError(
+            f"{name} is a folder, and rollback takes the name of a run on a cluster; to take a local run back, "
+            f"start it again with --set training.checkpoint.step={step}"
+        )
     driver = Driver(Target(kubeconfig=kubeconfig, context=context, namespace=namespace), say)
     planned = rollbacks.prepare(driver, name, step, skip or ())
     if planned.why_unverified:

@@ -12,6 +12,7 @@ from pilothouse.errors import InputError
 from pilothouse.planning import formatting
 from pilothouse.planning.forecast import Forecast, forecast, to_json
 from pilothouse.text import printable
+from pilothouse.values.inputs import value_of
 from pilothouse.values.rendering import planning_notices
 from pilothouse.values.site import price_for
 
@@ -40,6 +41,8 @@ def plan(
     if top and not suggest:
         raise InputError(f"--top {top} sets the number of suggested layouts; add --suggest")
     suggestions = (top or _DEFAULT_TOP) if suggest else 0
+    if value_of(request, "platform") == "local":  # `pilothouse run` will give it an artifact folder
+        request = request.over(Request(name="").with_values({"artifacts.folder": "/artifacts"}))
     result = forecast(request, tokens, price_for(price), suggestions)
     output.print_notices(planning_notices(result.plan.run))
     if as_json:

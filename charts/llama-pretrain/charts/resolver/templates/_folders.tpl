@@ -89,7 +89,7 @@
   {{- range kindIs "slice" $given | ternary $given (list $given) -}}
     {{- $path := include "pilothouse.text" . | trim -}}
     {{- if and (hasPrefix "/" $path) (not (include "pilothouse.mountOf" (list $ $path))) -}}
-      {{- include $severity (list $ "training.{} names {}, which is on no mount; add it to volumes.gcsMounts or volumes.pvcMounts" $key $path) -}}
+      {{- include $severity (list $ "training.{} names {}, which is on no mount; add it to volumes.mounts, as in gs://bucket:/data" $key $path) -}}
     {{- end -}}
   {{- end -}}
 {{- end -}}

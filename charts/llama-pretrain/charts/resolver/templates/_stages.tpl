@@ -51,7 +51,7 @@
 {{- else -}}
   {{- $_ := set $run "stages" $stages -}}
   {{- if and (or $imports $own) $stages $trains $run.preset .values.queue -}}
-    {{- include "pilothouse.notice" (list . "Kueue reserves all {} GPUs during the stages before training, and by default evicts a run that is not training after 30 minutes; `pilothouse deploy --prepare` runs them first, alone" (add $run.gpus (ternary 1 0 $imports))) -}}
+    {{- include "pilothouse.notice" (list . "Kueue reserves all {} GPUs{} during the stages before training, and by default evicts a run that is not training after 30 minutes; `pilothouse deploy --prepare` runs them first, alone" $run.gpus (ternary ", and one more for the import," "" $imports)) -}}
   {{- end -}}
 {{- end -}}
 {{- end -}}

@@ -48,7 +48,9 @@ QUARANTINE = "`pilothouse nodes quarantine {node}`"
 REPORT_NODE = f"If the keeper has not done so already, take the node out with {QUARANTINE}. That command also says how to report the node to Google."
 _AVOID = f"If it happens again on the same node, take that node out: {QUARANTINE}."
 _PEER = "The cause is on another pod: the one that stopped first, or whose log ends without an error. `pilothouse diagnose` compares the pods' logs to find it."
-_SETTING = "Correct the setting that the line names; `pilothouse command RECIPE` prints what the trainer is given."
+_SETTING = (
+    "Correct the setting or the file that the line names. `pilothouse command RECIPE` prints what the trainer is given."
+)
 _RAISED = r"^[\w.]*(?:Error|Exception): "
 _LAYOUT_WORDS = (
     r"(?:world.size|batch.size|num_layers|layers|num_attention_heads|num_query_groups|num_moe_experts|Sequence length)"

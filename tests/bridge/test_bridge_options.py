@@ -163,12 +163,12 @@ def test_is_refused(settings, overrides, message):
 
 
 def test_fsdp_turns_cuda_graphs_off_with_a_notice():
-    assert "CUDA graphs are turned off" in chart("training.model=llama3_8b", "training.fsdp=true").run.notices[0]
+    assert "CUDA graphs are turned off" in chart("training.model=llama3_8b", "training.fsdp=true").run.notices[-1]
 
 
 @pytest.mark.parametrize(("override", "notice"), [("+model.typo=1", "misspelt"), ("trian.steps=1", "in no section")])
 def test_an_override_that_may_be_a_typo_gets_a_notice(override, notice):
-    assert notice in chart(values={"workload.arguments": [override]}).run.notices[0]
+    assert notice in chart(values={"workload.arguments": [override]}).run.notices[-1]
 
 
 @pytest.mark.parametrize("engine", ["bridge", "smoke", "nemo2"])

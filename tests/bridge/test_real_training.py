@@ -125,7 +125,7 @@ def lora(files, sft):
     return tuned(files, "lora", 5e-3)
 
 
-@pytest.mark.parametrize("task", ["sft", "lora"])
+@pytest.mark.parametrize("task", ["sft", pytest.param("lora", marks=pytest.mark.thorough)])
 def test_a_fine_tune_learns_and_validates(request, task):
     run = request.getfixturevalue(task)
     report = report_for(str(run.out))
@@ -150,6 +150,7 @@ def test_after_sft_on_chat_the_export_is_better_on_unseen_examples(sft, original
     assert Loaded(sft.out / "export").chat_loss() < 0.7 * original.chat_loss()
 
 
+@pytest.mark.thorough
 def test_after_lora_past_the_end_of_squad_the_adapter_is_better_on_unseen_examples(lora, files, original):
     examples = next(files.glob("shared/data/*/training.jsonl")).read_text().splitlines()
     assert len(examples) < FINE_TUNE_STEPS * 2  # two fill a sequence
@@ -160,6 +161,7 @@ def test_after_lora_past_the_end_of_squad_the_adapter_is_better_on_unseen_exampl
 
 
 @pytest.mark.skipif(not SCRIPT, reason="needs a checkout in PILOTHOUSE_TEST_BRIDGE_SRC")
+@pytest.mark.thorough
 def test_a_merged_export_is_the_adapter_on_its_base(lora):
     result = cli("export", lora.out, "--merge", "--out", lora.out / "merged")
     assert result.code == 0, result.err
@@ -167,12 +169,14 @@ def test_a_merged_export_is_the_adapter_on_its_base(lora):
     assert (merged - adapted).norm() < 0.03 * adapted.norm()
 
 
+@pytest.mark.thorough
 def test_sft_and_lora_share_one_import(sft, lora):
     first, second = (report_for(str(run.out)) for run in (sft, lora))
     assert [stage.outcome for stage in first.history.stages] == ["succeeded"] * 3
     assert [stage.outcome for stage in second.history.stages] == ["skipped", "succeeded", "succeeded"]
 
 
+@pytest.mark.thorough
 def test_a_config_and_raw_text_pre_train_to_a_model(files):
     config = json.loads((files / "model/config.json").read_text())
     config |= {"hidden_size": 192, "intermediate_size": 256, "num_attention_heads": 6, "tie_word_embeddings": False}
@@ -259,6 +263,7 @@ def test_starting_a_finished_run_again_succeeds_at_once(evicted, files):
     assert (report.status, report.steps.numbers[-1]) == ("succeeded", PRE_TRAINING_STEPS)
 
 
+@pytest.mark.thorough
 def test_a_rank_that_raises_exits_by_itself_with_loader_workers_on(files):
     training = pre_training(files, learningRate=1e30, validation={"interval": 1, "paths": [str(files / "ferries")]})
     run = train(files, "diverged", training | {"checkpoint": {"interval": 100, "async": False, "skipSteps": "1-2"}})

@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -110,7 +111,8 @@ def test_with_no_artifact_folder_the_pod_says_so_and_writes_nothing(tmp_path):
     result = subprocess.run([sys.executable, *pod.command[1:]], env=env, cwd=pod.folder, capture_output=True, text=True)
     assert (result.returncode, env["ARTIFACT_DIR"]) == (0, "")
     assert "there is no artifact folder (ARTIFACT_DIR)" in result.stdout
-    assert [path for path in set(tmp_path.rglob("*")) - before if path.is_file()] == [pod.termination_log]
+    written = {path for path in set(tmp_path.rglob("*")) - before if path.is_file()}
+    assert written == {pod.termination_log, Path(pod.env["PILOTHOUSE_RUN_FILE"])}
 
 
 @pytest.mark.parametrize(

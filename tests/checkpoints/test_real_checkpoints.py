@@ -12,6 +12,8 @@ from support.checkpoint_folders import contents
 from support.commands import cli
 from support.launchers import run_request
 
+pytestmark = pytest.mark.thorough
+
 
 def train(out, steps, pods=1, **values):
     checkpoint = {"interval": 10, "keep": 2} | values.pop("checkpoint", {})

@@ -9,6 +9,8 @@ from pilothouse.values.recipes import request_for
 from pilothouse_pod.records.artifact_format import StartId
 from pilothouse_pod.telemetry.steps import Step, read_events
 
+pytestmark = pytest.mark.thorough
+
 
 def fine_tune(out, **values):
     values = {"workload.gpus": 1} | {f"training.{key.replace('__', '.')}": value for key, value in values.items()}

@@ -19,6 +19,8 @@ from support.commands import cli
 
 SCRIPT = {"script": "true", "platform": "a4", "nodes": 1, "gpus": 8, "time_limit": 1500}
 
+pytestmark = pytest.mark.thorough
+
 
 def test_the_cap_holds_and_an_interrupted_matrix_continues(cluster, tmp_path):
     path = write_matrix(tmp_path, SCRIPT, [{"name": ["a", "b", "c", "d"]}])

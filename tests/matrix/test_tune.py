@@ -89,6 +89,7 @@ def test_trials_of_a_long_run_learn_from_running_out_of_memory_and_go_on_after_a
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_it_tunes_the_smoke_engine_on_this_machine_and_the_recipe_is_that_run(tmp_path):
     words = ["tune", "smoke", "--platform", "local", "--gpus", 1, "--trials", 2, "--trial-steps", 12, "--out", tmp_path]
     result = cli(*words, "--json")

@@ -209,6 +209,7 @@ def fine_tune(task: str, staged: Path, out: Path) -> list[str]:
     return [f"train.task={task}", *inputs, f"checkpoint.save={out}", f"checkpoint.load={out}"]
 
 
+@pytest.mark.thorough
 def test_lora_learns_and_leaves_base_weights_unchanged(staged: Path, tmp_path: Path) -> None:
     loss = losses(run(*torchrun(4), *TP2_PP2, *fine_tune("lora", staged, tmp_path / "out")))
     assert loss[10] < 0.9 * loss[1]
@@ -219,6 +220,7 @@ def test_lora_learns_and_leaves_base_weights_unchanged(staged: Path, tmp_path: P
     assert all(".lora_" in name and tuned[name].any() for name in adapters)
 
 
+@pytest.mark.thorough
 def test_sft_starts_from_the_base_weights_and_resumes_from_its_own(staged: Path, tmp_path: Path) -> None:
     sft = (SMOKE / "train.py", *SHORT, *fine_tune("sft", staged, tmp_path / "out"))
     first = losses(run(*sft, "optimizer.lr=0", "train.train_iters=1"))

@@ -1,5 +1,7 @@
 """One smoke run meets a fault in each of its attempts, and must end as an undisturbed run does."""
 
+import re
+
 import pytest
 
 from pilothouse.report.build import report_for
@@ -51,8 +53,12 @@ def test_sigterm_finishes_the_step_and_saves_it(battered):
     assert f"resuming from step {last_step} " in battered.log(0, attempt=2)
 
 
-def test_a_save_that_was_cut_off_is_removed_and_the_one_before_is_loaded(battered):
-    assert "which was cut off while it was being saved" in battered.log(0, attempt=3)
+def test_a_save_that_was_cut_off_is_cleared_away_and_an_earlier_one_is_loaded(battered):
+    """It is deleted or set aside, depending on how far it got before the kill."""
+    cut_off = int(re.findall(r"saving checkpoint at iteration +(\d+)", battered.log(0, attempt=2))[-1])
+    log = battered.log(0, attempt=3)
+    assert re.search(rf"(removed|moved) \S*iter_{cut_off:07}", log)
+    assert 0 < int(re.search(r"resuming from step (\d+)", log)[1]) < cut_off
 
 
 def test_a_hang_leaves_every_ranks_stack(battered):

@@ -116,6 +116,7 @@ HEALTHY = {
     "remaining_seconds": "9000x800",
     "last_step_age_seconds": "30x800",
     "last_checkpoint_age_seconds": "600x800",
+    "checkpoint_interval_seconds": "3600x800",
     "restarts_total": "1x800",
     "goodput_ratio": "0.99x800",
     "keeper_following": "1x800",
@@ -128,6 +129,7 @@ STORIES = [  # series of one sample a minute, and what fires after 13 hours
     ({"last_step_age_seconds": "30x700 30+60x100"}, "RunStalled"),
     ({"restarts_total": "1x700 2x20 3x20 4x60"}, "RunRestarting"),
     ({"last_checkpoint_age_seconds": "0+60x800"}, "CheckpointOld"),
+    ({"last_checkpoint_age_seconds": "0+60x800", "checkpoint_interval_seconds": "18000x800"}, None),
     ({"goodput_ratio": "0.8x800"}, "GoodputLow"),
     ({"keeper_following": "1x700 0x100"}, "KeeperDown"),
     ({"keeper_run_in_trouble": "_x700 1x100"}, "RunInTrouble"),
@@ -151,7 +153,7 @@ def test_each_rule_fires_for_its_own_trouble_and_for_no_other(rendered, promtool
                 {
                     "expr": firing,
                     "eval_time": "13h",
-                    "exp_samples": [{"labels": f'{{alertname="Pilothouse{alert}"}}', "value": 1}] * bool(alert),
+                    "exp_samples": [{"labels": f'{{alertname="Pilothouse{alert}"}}', "value": 1}] if alert else [],
                 }
             ],
         }

@@ -44,6 +44,10 @@
   {{- end -}}
 {{- end -}}
 
+{{- if and $run.preset (ne $run.task "pretrain") (gt $l.mbs 1) -}}
+  {{- include "pilothouse.problem" (list . "packed" "packed examples need a micro batch of 1, not {}; raise training.sequenceLength instead" $l.mbs) -}}
+{{- end -}}
+
 {{- $experts := int $m.experts }}{{ $sized := not $m.unsized -}}
 {{- $group := mul $l.etp $l.ep $l.pp -}}
 {{- if and $sized (not $experts) (gt $l.ep 1) -}}

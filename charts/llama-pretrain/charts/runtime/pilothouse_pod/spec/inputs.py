@@ -96,12 +96,6 @@ def resolve_preparation(draft: Draft) -> None:
             f"the data stage needs a tokenizer, and {model.name} has none; "
             "set training.data.tokenizer to a Hugging Face name or folder"
         )
-    if tunes and run.preset and run.micro_batch_size > 1:
-        draft.problem(
-            "packed",
-            f"packed examples need a micro batch of 1, not {run.micro_batch_size}; "
-            "raise training.sequenceLength instead",
-        )
 
     imports, pretrained = draft.allocation.imports, run.checkpoint.pretrained
     if imports and pretrained:

@@ -94,7 +94,7 @@ def forecast_for(
 
 def _suggestions(plan: RunPlan, limit: int, request: Request | None) -> tuple[list[Suggestion], str]:
     """The suggestions, and the reason if there are none."""
-    refused = "the chart refuses this run whatever its layout; fix its problems first"
+    refused = "this run is refused whatever its layout; fix its problems first"
     if "engine" in plan.run.problem_rules:
         return [], refused
     ranked = search(plan.run, plan.env)

@@ -134,3 +134,17 @@ def test_a_pod_runs_the_images_own_script_and_its_commands_install_nothing():
     rendered = chart()
     assert not re.search(r"git clone|pip3? install|apt(-get)? install|sed -i", rendered.text)
     assert preview(rendered).argv[0] == "/opt/Megatron-Bridge/scripts/performance/run_script.py"
+
+
+@pytest.mark.usefixtures("whole_chart")
+def test_a_pod_whose_stop_came_before_it_could_hear_it_launches_nothing(tmp_path):
+    from pilothouse.local import container
+
+    values = {"workload_launcher": f"touch {tmp_path}/launched"}
+    rendered = chart("training.engine=custom", "workload.gpus=2", platform="local", values=values)
+    pod = container.build(rendered, rendered.pod, {}, tmp_path / "pod", tmp_path / "out")
+    hook = rendered.pod["spec"]["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
+    subprocess.run([word.replace("/workload/scratch", pod.env["PILOTHOUSE_SCRATCH_DIR"]) for word in hook], check=True)
+    env = pod.env | {"MASTER_ADDR": "127.0.0.1"}
+    code = subprocess.run([sys.executable, *pod.command[1:]], env=env, cwd=pod.folder).returncode
+    assert (code, (tmp_path / "launched").exists()) == (143, False)

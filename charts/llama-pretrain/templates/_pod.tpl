@@ -81,6 +81,8 @@ spec:
     - name: workload
       image: {{ quote $run.image }}
       command: [python3, /workload/runtime/pilothouse_pod, supervise]
+      {{- /* A SIGTERM in the container's first moments is lost, so the supervisor also looks for this file. */}}
+      lifecycle: {preStop: {exec: {command: [sh, -c, ": > /workload/scratch/stopping"]}}}
       terminationMessagePolicy: FallbackToLogsOnError
       env:
         {{- include "pilothouse.env" . | include "pilothouse.escaped" | trim | nindent 8 }}

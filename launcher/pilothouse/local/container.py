@@ -26,7 +26,10 @@ _POD_FIELDS = (
     "affinity dnsPolicy enableServiceLinks hostIPC hostNetwork imagePullSecrets nodeSelector priorityClassName "
     "resourceClaims serviceAccountName tolerations"
 )
-_CONTAINER_FIELDS = "name command env volumeMounts image ports resources securityContext terminationMessagePolicy"
+_CONTAINER_FIELDS = (
+    "name command env volumeMounts image ports resources securityContext terminationMessagePolicy "
+    "lifecycle"  # which only stands in for a SIGTERM that a container's first process misses; a local one misses none
+)
 _VOLUME_FIELDS = "name configMap csi emptyDir hostPath persistentVolumeClaim projected"
 _MOUNT_FIELDS = "name mountPath readOnly"
 _MOUNT_SIDECARS = ("gke-gcsfuse-sidecar", "gke-parallelstore-sidecar")  # whose mounts become plain folders

@@ -6,6 +6,7 @@ A rank of the bridge engine goes on as `entry`.
 import dataclasses
 import json
 import os
+import signal
 import sys
 import traceback
 from pathlib import Path
@@ -16,6 +17,17 @@ if not __package__:
 
 from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.records import jsonform
+from pilothouse_pod.records.exit_codes import INTERRUPTED
+
+
+def _was_told_to_stop() -> bool:
+    """The kernel drops a signal for which a container's first process has no handler yet.
+
+    The pod would then train on for its whole grace period, and hold up the restart. Its preStop hook leaves this file
+    before the signal is sent, and our handler here lasts until the supervisor sets its own.
+    """
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(INTERRUPTED))
+    return Path(os.environ["PILOTHOUSE_SCRATCH_DIR"], "stopping").exists()
 
 
 def _write_run() -> None:
@@ -37,6 +49,8 @@ def main(role: str = "", *overrides: str) -> int:
         print("This runs inside a pod of the chart; `pilothouse run` starts one on this machine.", file=sys.stderr)
         return 2
     if role == "supervise":
+        if _was_told_to_stop():
+            return INTERRUPTED
         _write_run()
     pod = Pod.from_env(os.environ)
     if role == "rank":

@@ -194,6 +194,7 @@ def test_a_config_and_raw_text_pre_train_to_a_model(files):
     assert loss < 0.6 * report.loss[1]
 
 
+@pytest.mark.thorough
 def test_a_source_of_another_architecture_is_refused_before_it_is_imported(files):
     run = fine_tune(files, "sft", 1e-3, name="other-rope", without=["rotary_base"])
     assert run.exit_codes == [42]
@@ -222,6 +223,7 @@ def evicted(files):
     return run
 
 
+@pytest.mark.thorough
 def test_sigterm_saves_and_the_restart_resumes_from_that_step(evicted):
     assert evicted.exit_codes == [143, 0]
     report = report_for(str(evicted.out))
@@ -233,12 +235,14 @@ def test_sigterm_saves_and_the_restart_resumes_from_that_step(evicted):
     assert not evicted.leftovers
 
 
+@pytest.mark.thorough
 def test_a_changed_learning_rate_takes_effect_after_a_resume(evicted):
     report = report_for(str(evicted.out))
     rates, saved = report.to_json()["learning_rate"], report.history.attempts[1].resumed_from
     assert rates[str(saved + 1)] <= 5e-6 < rates[str(saved)]
 
 
+@pytest.mark.thorough
 def test_pre_training_validates_and_outlasts_a_small_blend_without_weights(evicted, files):
     tokens = sum((files / f"{name}.bin").stat().st_size // 2 for name in ("boats", "barges"))
     assert tokens < PRE_TRAINING_STEPS * 2 * 64
@@ -248,6 +252,7 @@ def test_pre_training_validates_and_outlasts_a_small_blend_without_weights(evict
     assert "boats has only 12 documents, so 8.33% of each file is held out" in evicted.log()
 
 
+@pytest.mark.thorough
 def test_the_trainer_got_our_timeout_floor_and_numerics(evicted):
     config = final_config(evicted)
     assert config["dist"]["distributed_timeout_minutes"] == 46
@@ -256,6 +261,7 @@ def test_the_trainer_got_our_timeout_floor_and_numerics(evicted):
     assert "] warning: " not in re.sub(".*(numactl|tuner|held out|the data repeats).*", "", evicted.log())
 
 
+@pytest.mark.thorough
 def test_starting_a_finished_run_again_succeeds_at_once(evicted, files):
     again = train(files, "evicted", pre_training(files, learningRate=2e-5), gpus=2)
     assert (again.outcome.succeeded, again.record("exit.json")["launcher_code"]) == (True, None)

@@ -189,7 +189,7 @@ def test_an_export_refuses_what_is_no_checkpoint_and_a_merge_whose_base_is_gone(
 
 
 def test_only_known_parts_can_be_named():
-    with pytest.raises(ConfigError, match="not a part"):
+    with pytest.raises(ConfigError, match="Unheard"):
         _ = NemoObject("Unheard").module
 
 

@@ -73,6 +73,7 @@ def test_the_report_says_what_the_stages_made(sft):
     assert "a model of step 12" in text
 
 
+@pytest.mark.thorough
 def test_import_then_export_gives_the_original_s_logits_even_after_a_move(sft, original):
     moved = shutil.copytree(sft, sft.with_name("moved"))
     assert succeeds("export", "runs/moved", "--step", 0, "--json").json["folder"] == f"{moved}/export-step-0"

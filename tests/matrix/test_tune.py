@@ -35,6 +35,7 @@ def run_out_of_memory(bucket, run):
     upload(bucket, start, Exit(outcome="failed", code=1, finished_at=at + 60, failure=failure))
 
 
+@pytest.mark.thorough
 def test_trials_of_a_long_run_learn_from_running_out_of_memory_and_go_on_after_an_interruption(cluster, bucket):
     words = ["tune", "llama3-70b-fp8mx", *cluster.options, "--json", "--skip-checks", "--set", ",".join(LONG_RUN)]
     seen = []

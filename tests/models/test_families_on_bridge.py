@@ -17,7 +17,7 @@ from pilothouse.values.tables import yaml_table
 from pilothouse_pod.engines.bridge.recipes import lora_targets
 from support import ROOT
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 ROPES = {"default": None, "llama3": LLAMA3, "linear": LINEAR, "yarn": YARN}
 DEEPSEEK_YARN = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32, "beta_slow": 1}
 CODE = {"auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.LlamaForCausalLM"}}

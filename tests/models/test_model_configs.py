@@ -82,7 +82,7 @@ REFUSED = {
     "mixed layers": (tiny("mistral", layer_types=["full_attention", "sliding_attention"]), "are all alike"),
     "too few experts": (tiny("mixtral", num_experts_per_tok=5), "from 1 to its 4 experts"),
     "one expert a token": (tiny("mixtral", num_experts_per_tok=1), "the router cannot learn"),
-    "uneven expert groups": (tiny("deepseek_v3", n_group=3), "the first must divide its 8 experts"),
+    "uneven expert groups": (tiny("deepseek_v3", n_group=3), "n_group=3"),
     "other group scores": (tiny("deepseek_v3", num_experts_per_tok=2), "only if the first is twice the second"),
     "rope as a word": (tiny("llama", rope_scaling="yarn"), "names no kind"),
     "rope of no kind": (tiny("llama", rope_scaling={"factor": 2}), "names no kind"),

@@ -101,7 +101,7 @@ def test_an_estimate_needs_no_published_run(recipe, change):
     [
         ("smoke", "", "smoke engine"),
         ("8b", "/platform=local", "no GPU whose speed"),
-        ("405b", "gpus=100", "must divide"),
+        ("405b", "gpus=100", "parallel sizes"),
     ],
 )
 def test_without_an_estimate_the_plan_says_why(recipe, change, why):

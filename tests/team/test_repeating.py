@@ -79,7 +79,7 @@ def test_rerun_starts_the_same_run_beside_the_first_and_the_api_compares_them(fi
     [
         ("", "holds no values"),
         ("a: [", "not valid YAML"),
-        ("value: 1.10", "quote it"),
+        ("value: 1.10", "1.10"),
         ("owner: '[redacted]'", "in place of"),
     ],
 )

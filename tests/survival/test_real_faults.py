@@ -12,7 +12,7 @@ from support.launchers import run_request
 STEPS = 26
 FAULTS = [("kill-rank", 1, 0), ("sigterm-all", 0, 0), ("kill-in-save", 0, 0), ("freeze-rank", 1, 0), ("kill-pod", 0, 0)]
 RANKS = {"workload.gpus": 2, "workload.gpusPerNode": 1}  # each start imports torch; the soak has two to a pod
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.timeout(900), pytest.mark.thorough]
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from pilothouse.planning.cost.published import PublishedRun
 from pilothouse.planning.forecast import TIE, Forecast, data_parallel_size, microbatch_count
 from pilothouse.planning.placement import ParallelGroup, Placement
 from pilothouse.values.site import dollars
-from pilothouse_pod.records.formatting import duration
+from pilothouse_pod.records.formatting import counted, duration
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import Run
 
@@ -44,7 +44,7 @@ def _run(run: Run) -> str:
     if run.precision:
         what += f" in {run.precision}"
     unit = "rank" if run.platform.name == "local" else f"{run.platform.gpu_name} GPU"
-    return f"{what} on {_count(run.gpus, unit)} ({run.platform.name}), {run.engine} engine"
+    return f"{what} on {counted(run.gpus, unit)} ({run.platform.name}), {run.engine} engine"
 
 
 def _model(run: Run) -> Iterator[str]:
@@ -64,13 +64,13 @@ def _model(run: Run) -> Iterator[str]:
 def _data(run: Run, sampled: tuple[str, ...]) -> Iterator[str]:
     yield from sampled
     if run.tokens:
-        yield f"{run.tokens:,} tokens take {_count(run.steps, 'step')}"
+        yield f"{run.tokens:,} tokens take {counted(run.steps, 'step')}"
 
 
 def _layout(run: Run) -> str:
     dp, microbatches = data_parallel_size(run), microbatch_count(run)
     sizes = " ".join(filter(None, (run.layout.label(), f"DP{dp}" if dp else "", tuning_label(run))))
-    each = f"{_count(microbatches, 'microbatch', 'microbatches')} of" if microbatches else "micro batch"
+    each = f"{counted(microbatches, 'microbatch', 'microbatches')} of" if microbatches else "micro batch"
     return f"{sizes}; batch {run.global_batch_size} x {run.sequence_length} tokens, {each} {run.micro_batch_size}"
 
 
@@ -80,11 +80,11 @@ def tuning_label(run: Run) -> str:
     if tuning.fsdp:
         words.append("FSDP")
     if tuning.recompute_layers:
-        words.append(f"recompute {_count(tuning.recompute_layers, 'layer')}")
+        words.append(f"recompute {counted(tuning.recompute_layers, 'layer')}")
     elif tuning.recompute_modules:
         words.append(f"recompute {'+'.join(tuning.recompute_modules)}")
     if tuning.offload_layers:
-        words.append(f"offload {_count(tuning.offload_layers, 'layer')}")
+        words.append(f"offload {counted(tuning.offload_layers, 'layer')}")
     if tuning.full_iteration_graph:
         words.append("full graph")
     elif tuning.graphs:
@@ -127,14 +127,14 @@ def _placement(run: Run, placement: Placement) -> Iterator[str]:
         yield "not worked out: the GPUs must fill whole nodes first"
         return
     if run.platform.name == "local":
-        yield f"{_count(placement.nodes, 'pod')} of {_count(placement.gpus_per_node, 'rank')}, all on this machine"
+        yield f"{counted(placement.nodes, 'pod')} of {counted(placement.gpus_per_node, 'rank')}, all on this machine"
         return
-    nodes = f"{_count(placement.nodes, 'node')} of {_count(placement.gpus_per_node, 'GPU')}"
+    nodes = f"{counted(placement.nodes, 'node')} of {counted(placement.gpus_per_node, 'GPU')}"
     if placement.racks:
         size = placement.slice_size
-        slices = f"in {_count(placement.nodes // size, 'slice')} of {size}" if size else "with no slices requested"
-        racks = f"{_count(placement.racks, 'rack')} of {run.platform.nodes_per_rack}"
-        yield f"{nodes} {slices}: at least {racks}, {_count(placement.idle_nodes, 'node')} idle"
+        slices = f"in {counted(placement.nodes // size, 'slice')} of {size}" if size else "with no slices requested"
+        racks = f"{counted(placement.racks, 'rack')} of {run.platform.nodes_per_rack}"
+        yield f"{nodes} {slices}: at least {racks}, {counted(placement.idle_nodes, 'node')} idle"
     else:
         yield f"{nodes}; NVLink ends at the node"
     if placement.nodes > 1:
@@ -259,8 +259,3 @@ def suggestion_table(forecast: Forecast) -> tuple[str, list[str], list[list[obje
                     row["Cost"] = dollars(budget.cost_usd)
         rows.append(row)
     return caption, list(rows[0]), [list(row.values()) for row in rows]
-
-
-def _count(number: int, one: str, many: str = "") -> str:
-    plural = many or f"{one}s"
-    return f"{number:,} {one if number == 1 else plural}"

@@ -5,11 +5,11 @@ Results are stored with a hash of this, so its form is a stored format: a change
 
 import dataclasses
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from pilothouse.values.rendering import Rendered
+from pilothouse_pod.records.jsonform import camel_case
 from pilothouse_pod.spec.allocation import ALLOCATION_FILE
 from pilothouse_pod.spec.run import Run
 
@@ -83,7 +83,7 @@ def _of_the_run(run: Run, from_chart: dict[str, Any]) -> dict[str, Any]:
 def _fields(record: Any, part: str) -> dict[str, Any]:
     found = {}
     for field in dataclasses.fields(record):
-        name, value = re.sub("_(.)", lambda letter: letter[1].upper(), field.name), getattr(record, field.name)
+        name, value = camel_case(field.name), getattr(record, field.name)
         default = field.default_factory() if callable(field.default_factory) else field.default
         if name in _LEFT_OUT or (value == default and name not in _ALWAYS.get(part, "").split()):
             continue

@@ -50,5 +50,6 @@ def _brief_duration(seconds: float) -> str:
     return f"{max(seconds, 0):.0f}s"
 
 
-def counted(number: float, noun: str) -> str:
-    return f"{number:,.15g} {noun}{'' if number == 1 else 's'}"
+def counted(number: float, noun: str, plural: str = "") -> str:
+    plural = plural or f"{noun}s"
+    return f"{number:,.15g} {noun if number == 1 else plural}"

@@ -40,5 +40,10 @@ def _convert(kind: Any, value: Any) -> Any:
     return value
 
 
+def camel_case(name: str) -> str:
+    first, *rest = name.split("_")
+    return first + "".join(map(str.title, rest))
+
+
 def dump(record: Any) -> bytes:
     return json.dumps(dataclasses.asdict(record), indent=1).encode() + b"\n"

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from pilothouse_pod.records.jsonform import camel_case
 from pilothouse_pod.records.redaction import Redactor
 from pilothouse_pod.spec.run import Run
 
@@ -64,11 +65,7 @@ def settings(run: Run) -> dict[str, str]:
 
 
 def _group(prefix: str, record: Any) -> dict[str, object]:
-    def camel(name: str) -> str:
-        first, *rest = name.split("_")
-        return first + "".join(map(str.title, rest))
-
-    return {f"{prefix}.{camel(name)}": value for name, value in dataclasses.asdict(record).items()}
+    return {f"{prefix}.{camel_case(name)}": value for name, value in dataclasses.asdict(record).items()}
 
 
 def _as_text(values: dict[str, Any]) -> dict[str, str]:

@@ -8,6 +8,7 @@ from typing import Any, Protocol, cast
 
 from pilothouse_pod.spec.allocation import Draft
 from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.overrides import read_override
 from pilothouse_pod.spec.settings import SETTINGS, Refused, Setting, settings_by_override
 
 _NUMBERS = {  # kind -> what an override may be
@@ -99,14 +100,13 @@ def _read_arguments(draft: Draft) -> None:
     rules, settings = rules_of(draft.run.engine).ARGUMENTS, settings_by_override(draft.run.engine)
     after_flag = False
     for word in draft.run.arguments:
-        name, equals, text = word.partition("=")
-        key = name.strip("+~ ")
+        override = read_override(word)
         if word.startswith("-") and not re.fullmatch("-[0-9.]+", word):
-            _check_flag(draft, rules, name)
-        elif equals and key in settings:
-            _read_override(draft, key, settings[key], text.strip().strip("'\""))
-        elif equals:
-            _check_override(draft, rules, key, may_be_new=name.startswith("+"))
+            _check_flag(draft, rules, word.partition("=")[0])
+        elif override and override.key in settings:
+            _take_override(draft, override.key, settings[override.key], override.text.strip().strip("'\""))
+        elif override:
+            _check_override(draft, rules, override.key, may_be_new=word.startswith("+"))
         elif not after_flag:
             draft.notice(
                 f'the argument "{word}" is not key=value; it is passed on as it is, and the trainer may reject it'
@@ -139,7 +139,7 @@ def _check_override(draft: Draft, rules: ArgumentRules, key: str, *, may_be_new:
         draft.notice(f"with + Megatron-Bridge accepts {key} even if it is misspelt; drop the + to have it checked")
 
 
-def _read_override(draft: Draft, key: str, setting: Setting, text: str) -> None:
+def _take_override(draft: Draft, key: str, setting: Setting, text: str) -> None:
     try:
         value = _override_value(setting, text, draft.run.engine)
     except ValueError as rule:

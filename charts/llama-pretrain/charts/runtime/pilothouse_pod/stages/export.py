@@ -5,7 +5,6 @@ import dataclasses
 import json
 import os
 import shutil
-import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -37,7 +36,6 @@ class _Refused(Exception):
 
 def wait_for_training(pod: Pod) -> None:
     """Runs before the supervisor starts, so that the artifacts show this stage only once it has work."""
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(exit_codes.INTERRUPTED))
     say(f"stage export waits for the checkpoint of step {pod.run.steps}")
     store = resume_point.store_of(pod.run)
     while True:

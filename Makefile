@@ -36,7 +36,7 @@ WHEELS := megatron-bridge==0.5.1 megatron-core==0.18.2 nemo_toolkit==2.5.3
 	@touch $@
 
 # The real Megatron-Bridge, which tests put on PYTHONPATH, and the model that they train with it.
-.tools/bridge/.complete: tests/bridge/requirements.txt | .venv/.base
+.tools/bridge/.complete: launcher/pilothouse/local/bridge-requirements.txt | .venv/.base
 	rm -rf $(@D)
 	.venv/bin/pip install --quiet --no-deps --ignore-requires-python --target $(@D) --requirement $<
 	@touch $@

@@ -15,7 +15,7 @@ jobs:
         uses: actions/checkout@v4
         with:
           repository: NVIDIA-NeMo/Megatron-Bridge
-          ref: v0.5.1 # as in tests/bridge/requirements.txt
+          ref: v0.5.1 # as in launcher/pilothouse/local/bridge-requirements.txt
           sparse-checkout: scripts
           path: .tools/checkouts/megatron-bridge
       - uses: actions/checkout@v4

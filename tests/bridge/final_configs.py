@@ -5,6 +5,7 @@ and Transformer Engine, and is answered as the NeMo image would answer.
 """
 
 import contextlib
+import gc
 import io
 import json
 import logging
@@ -15,10 +16,11 @@ import sys
 import types
 from pathlib import Path
 
-import gpu_imports
+from pilothouse.local.standins.imports import forgive_missing_packages
 
 os.environ |= {"RANK": "0", "NCCL_ALGO": "Ring"}
-gpu_imports.install()
+gc.disable()  # it would add a third to the seconds that importing takes
+forgive_missing_packages()
 
 import torch  # noqa: E402
 from library_reference import reference  # noqa: E402
@@ -33,6 +35,9 @@ from megatron.core.transformer.moe import moe_utils  # noqa: E402
 from packaging.version import Version  # noqa: E402
 
 from pilothouse_pod.engines.bridge import entry  # noqa: E402
+
+gc.freeze()
+gc.enable()
 
 
 class Built(Exception):

@@ -7,9 +7,9 @@ import json
 import sys
 from pathlib import Path
 
-import gpu_imports
 import numpy
 import torch
+from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from tokenizers import Tokenizer
 
 folder = Path(sys.argv[1])
@@ -25,9 +25,6 @@ for split, numbers in (("train", range(10)), ("validation", range(10, 20))):
                 "question": "How many?",
             }
             print(json.dumps(example | {"answers": {"text": [f"{n + 7} crates"], "answer_start": [0]}}), file=file)
-
-gpu_imports.install("megatron.core")
-from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder  # noqa: E402
 
 tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
 for name, count in (("boats", 12), ("barges", 20), ("ferries", 4)):

@@ -18,10 +18,12 @@ def installed(name):
     return folder
 
 
-def python_path():
-    folders = [
-        Path(__file__).with_name("without_gpu"),
-        os.environ.get("PILOTHOUSE_TEST_BRIDGE_LIB"),
-        installed("bridge"),
-    ]
+def library_path():
+    """The library with no stand-ins."""
+    folders = [os.environ.get("PILOTHOUSE_TEST_BRIDGE_LIB"), installed("bridge"), ROOT / "launcher"]
     return os.pathsep.join(str(folder) for folder in folders if folder)
+
+
+def python_path():
+    standins = ROOT / "launcher/pilothouse/local/standins/startup"
+    return os.pathsep.join([str(standins), str(Path(__file__).with_name("variants")), library_path()])

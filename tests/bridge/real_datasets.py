@@ -5,15 +5,11 @@ import sys
 import types
 from pathlib import Path
 
-import gpu_imports
+from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+from megatron.core.datasets.utils import get_blend_from_list
 
-gpu_imports.install("megatron.core")
-
-from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder  # noqa: E402
-from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig  # noqa: E402
-from megatron.core.datasets.utils import get_blend_from_list  # noqa: E402
-
-from pilothouse_pod.engines.megatron_datasets import repair_datasets  # noqa: E402
+from pilothouse_pod.engines.megatron_datasets import repair_datasets
 
 folder = Path(sys.argv[1])
 case = json.loads((folder / "case.json").read_text())

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from real_bridge import CHECKOUT, SCRIPT, python_path
+from real_bridge import CHECKOUT, SCRIPT, library_path
 
 from pilothouse.paths import RUNTIME
 from pilothouse.planning.search.suggestions import suggest
@@ -248,7 +248,7 @@ def final(tmp_path_factory):
         cases[f"bare {key}"] = gpus, None, bare(command.argv)
     write_hub(folder / "hub", {run.model.name: run.model for run in runs.values()}.values())
     (folder / "cases").write_bytes(pickle.dumps(cases))
-    env = os.environ | {"PYTHONPATH": python_path(), "HF_HUB_CACHE": str(folder / "hub"), "HF_HUB_OFFLINE": "1"}
+    env = os.environ | {"PYTHONPATH": library_path(), "HF_HUB_CACHE": str(folder / "hub"), "HF_HUB_OFFLINE": "1"}
     program = [sys.executable, Path(__file__).with_name("final_configs.py"), "cases", "results"]
     subprocess.run(program, cwd=folder, env=env, check=True)
     return json.loads((folder / "results").read_text()) | {

@@ -76,11 +76,21 @@ def assert_steps_match(run, model, steps):
     ids=["dp", "tp", "pp", "cp"],
 )
 def test_every_answer_token_weighs_the_same_and_every_pack_comes(work, request, gpus, parallelism):
-    out, variants = work / request.node.callspec.id, "cp" if "cp" in parallelism else ""
-    run = train(out, work / "llama", tuning(work, parallelism=parallelism), gpus=gpus, variants=variants)
+    out = work / request.node.callspec.id
+    run = train(out, work / "llama", tuning(work, parallelism=parallelism), gpus=gpus)
     answers = [sum(pack["loss_mask"]) for pack in packs_of(run)]
     assert len(answers) == 5 and max(answers) > 8 * min(answers)
     assert_steps_match(run, work / "llama", [1, 2, 3, 4, 5])
+
+
+@thorough
+def test_plain_sequences_give_the_same_losses_and_gradients_under_context_parallelism(work):
+    data = {"raw": [str(write_text(work / "plain.jsonl"))]}
+    training = STILL | {"steps": 2, "weights": str(work / "llama"), "data": data}
+    whole = train(work / "plain", work / "llama", training)
+    split = train(work / "plain-split", work / "llama", training | {"parallelism": {"cp": 2}}, gpus=2)
+    assert losses(split) == pytest.approx(losses(whole), rel=0.002)
+    assert logged(split, "grad norm") == pytest.approx(logged(whole, "grad norm"), rel=0.015)
 
 
 @thorough
@@ -99,7 +109,7 @@ def test_the_balancing_loss_of_experts_weighs_in_a_fine_tune_what_it_does_by_seq
     wanted = logged(by_sequence, "grad norm")[1]
     assert wanted > 2 * by_transformers(model, packs_of(by_sequence))[1]  # so the balancing loss is most of it
     assert logged(train(work / "by-token", model, same), "grad norm")[1] == pytest.approx(wanted, rel=0.02)
-    split = train(work / "split", model, same | {"parallelism": {"cp": 2}}, gpus=2, variants="cp")
+    split = train(work / "split", model, same | {"parallelism": {"cp": 2}}, gpus=2)
     assert logged(split, "grad norm")[1] == pytest.approx(wanted, rel=0.05)
 
 

@@ -16,10 +16,13 @@ from support.small_model import Loaded
 STILL = {"learningRate": 1e-12, "minLearningRate": 0}  # the weights then stay as they are
 
 
-def train(out, model, training, *overrides, gpus=1, variants="", succeeds=True):
-    """`variants` names some of those in without_gpu/cpu_training.py. Runs beside `out` share imports and data."""
+def train(out, model, training, *overrides, gpus=1, variants="", patch="", succeeds=True):
+    """Runs beside `out` share imports and data.
+
+    `variants` names some of those in variants/variants.py, and `patch` is a Python file that ranks and stages run.
+    """
     env = {"PYTHONPATH": python_path(), "PILOTHOUSE_TEST_FIXTURES": str(out.parent), "OMP_NUM_THREADS": "1"}
-    env["PILOTHOUSE_TEST_VARIANTS"] = variants
+    env |= {"PILOTHOUSE_TEST_VARIANTS": variants, "PILOTHOUSE_TEST_PATCH": str(patch)}
     common = {"mode": "train", "globalBatchSize": 4, "sequenceLength": 64, "validation": {"interval": 0}}
     common |= {"checkpoint": {"interval": 1000, "async": False}, "finetune": {"folder": str(out.parent / "prepared")}}
     values = {

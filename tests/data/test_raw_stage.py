@@ -11,19 +11,18 @@ from pathlib import Path
 import numpy
 import pytest
 from data_samples import TOKENIZER, sentences, write
+from real_bridge import python_path
 
 from pilothouse_pod.data import raw
 from pilothouse_pod.records import prepared
 from pilothouse_pod.records.corpus import prefixes, read_corpus
 from pilothouse_pod.records.exit_codes import FATAL, FAULT
-from support import ROOT
 
 pytestmark = pytest.mark.slow
 END = "<|endoftext|>"  # and not the eos_token of this chat model, which ends a turn
 TEXTS = sentences(60)
 MEGATRON_READS = """
-import json, sys, gpu_imports
-gpu_imports.install("megatron.core")
+import json, sys
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 sets = [IndexedDataset(prefix) for prefix in sys.argv[1:]]
 print(json.dumps([[[each[n].tolist() for n in range(len(each))], each.document_indices.tolist()] for each in sets]))
@@ -65,7 +64,7 @@ def test_the_real_megatron_reads_the_tokenizers_ids(stage, tokenizer, corpus, tm
     words = write(tmp_path / "words.jsonl", ["w65539 w2 " * 20, "w7"])
     large = word_tokenizer(tmp_path / "large", 65540)  # past 16 bits
     names = [*stage(raw=[corpus]).made.blend(), *stage(raw=[words], tokenizer=large).made.blend()]
-    env = os.environ | {"PYTHONPATH": f"{ROOT}/tests/bridge/without_gpu{os.pathsep}{ROOT}/.tools/bridge"}
+    env = os.environ | {"PYTHONPATH": python_path()}
     read = subprocess.run([sys.executable, "-c", MEGATRON_READS, *names], env=env, capture_output=True, text=True)
     assert read.returncode == 0, read.stderr
     assert json.loads(read.stdout.splitlines()[-1]) == [

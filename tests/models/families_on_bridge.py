@@ -13,19 +13,15 @@ import time
 import traceback
 from pathlib import Path
 
-import cpu_training
+import torch
+import transformers
+from megatron.bridge.peft.lora import LoRA
+from megatron.bridge.training.model_load_save import build_and_load_model, temporary_distributed_context
+from megatron.bridge.training.utils.omegaconf_utils import process_config_with_overrides
+from safetensors.torch import load_file
 
-cpu_training.install()
-
-import torch  # noqa: E402
-import transformers  # noqa: E402
-from megatron.bridge.peft.lora import LoRA  # noqa: E402
-from megatron.bridge.training.model_load_save import build_and_load_model, temporary_distributed_context  # noqa: E402
-from megatron.bridge.training.utils.omegaconf_utils import process_config_with_overrides  # noqa: E402
-from safetensors.torch import load_file  # noqa: E402
-
-from pilothouse_pod.engines.bridge import library, stages  # noqa: E402
-from pilothouse_pod.engines.bridge.model import open_bridge  # noqa: E402
+from pilothouse_pod.engines.bridge import library, stages
+from pilothouse_pod.engines.bridge.model import open_bridge
 
 TOKENS = torch.randint(256, (1, 48), generator=torch.Generator().manual_seed(0))
 CODE = """open({mark!r}, "w").close()

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 from model_configs import LINEAR, LLAMA3, YARN, tiny
+from real_bridge import python_path
 
 from pilothouse.values.rendering import resolve_many
 from pilothouse.values.tables import yaml_table
 from pilothouse_pod.engines.bridge.recipes import lora_targets
-from support import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 ROPES = {"default": None, "llama3": LLAMA3, "linear": LINEAR, "yarn": YARN}
@@ -85,16 +85,13 @@ def models(built):
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory, built, models):
-    if not (ROOT / ".tools/bridge/.complete").exists():
-        pytest.fail(".tools/bridge is missing; `make test` installs it")
     folder = tmp_path_factory.mktemp("families")
     cases = {name: case | {"targets": lora_targets(models[name], 1)} for name, case in built.items()}
     cases |= {name: case | {"config": tiny("llama")} for name, (case, _) in REFUSED.items()}
     for name, case in cases.items():
         (folder / name).mkdir()
         (folder / name / "case.json").write_text(json.dumps(case))
-    path = os.pathsep.join(str(ROOT / each) for each in ("tests/bridge/without_gpu", ".tools/bridge"))
-    env = {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    env = {"PYTHONPATH": python_path(), "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     env |= dict.fromkeys(("HF_HOME", "MEGATRON_CONFIG_LOCK_DIR"), str(folder))
     program = [sys.executable, Path(__file__).with_name("families_on_bridge.py"), folder]
     subprocess.run(program, env=os.environ | env, stdin=subprocess.DEVNULL, check=True)

@@ -1,16 +1,15 @@
 """Each family trains on the real Megatron-Bridge through the chart, from `--model` to an export, in a minute."""
 
 import json
-import os
 
 import pytest
 import yaml
 from model_configs import LINEAR, YARN, tiny, written
+from real_bridge import python_path
 
 from pilothouse.clients.request import Request
 from pilothouse.report.build import report_for
 from pilothouse.values.models import with_model
-from support import ROOT
 from support.launchers import run_request
 from support.small_model import SEEN, TOKENS, Loaded, harbour_text, random_model, write_model, write_text
 
@@ -35,8 +34,7 @@ def tokenizer(tmp_path_factory):
 
 
 def train(folder, model, training, gpus=1):
-    path = os.pathsep.join(str(ROOT / each) for each in ("tests/bridge/without_gpu", ".tools/bridge"))
-    env = {"PYTHONPATH": path, "PILOTHOUSE_TEST_FIXTURES": str(folder), "OMP_NUM_THREADS": "1"}
+    env = {"PYTHONPATH": python_path(), "PILOTHOUSE_TEST_FIXTURES": str(folder), "OMP_NUM_THREADS": "1"}
     common = {"mode": "train", "steps": STEPS, "warmupSteps": 1, "globalBatchSize": 2, "parallelism": {"tp": 1}}
     common |= {"checkpoint": {"interval": STEPS, "async": False}, "export": {"enabled": True}}
     values = {

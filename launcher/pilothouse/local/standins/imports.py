@@ -6,50 +6,51 @@ A missing package becomes an inert stand-in only where Megatron imports it ungua
 import abc
 import builtins
 import dis
-import gc
-import importlib
 import sys
 import typing
 import warnings
-
-import typing_extensions
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
 
 
 class _Anything(abc.ABCMeta):
-    def __getattr__(cls, name):
+    def __getattr__(cls, name: str) -> Any:
         if name == "__version__":
             return "0.0.0"
         if name.startswith("_"):
             raise AttributeError(name)
         return _Anything(name, (_Inert,), {})
 
-    def __getitem__(cls, _):
+    def __getitem__(cls, _: object) -> Any:
         return cls
 
 
 class _Inert(metaclass=_Anything):
-    def __init__(self, *_, **__):
+    def __init__(self, *_: Any, **__: Any) -> None:
         pass
 
-    def __call__(self, *arguments, **_):  # as a decorator it changes nothing
+    def __call__(self, *arguments: Any, **_: Any) -> Any:  # as a decorator it changes nothing
         return arguments[0] if arguments else self
 
 
-def _in_try(frame):
+def _in_try(frame: FrameType) -> bool:
     """The table's entries with `lasti` are for `with` blocks and for the handlers themselves."""
-    entries = dis.Bytecode(frame.f_code).exception_entries
+    entries = vars(dis.Bytecode(frame.f_code))["exception_entries"]
     return any(entry.start <= frame.f_lasti < entry.end and not entry.lasti for entry in entries)
 
 
-def install(module="megatron.bridge.training.pretrain"):
-    gc.disable()  # it would add a third to the seconds that importing takes
+def forgive_missing_packages() -> None:
     import torch  # noqa: F401  (before imports are intercepted)
+    import typing_extensions
 
-    warnings.filterwarnings("ignore")
+    warnings.filterwarnings("ignore")  # hundreds of lines about the fallbacks
     vars(typing).setdefault("override", typing_extensions.override)  # new in Python 3.12
     real_import = builtins.__import__
 
-    def forgiving_import(name, globals=None, locals=None, fromlist=(), level=0):
+    def forgiving_import(
+        name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] | None = (), level: int = 0
+    ) -> Any:
         try:
             return real_import(name, globals, locals, fromlist, level)
         except ModuleNotFoundError as error:
@@ -63,6 +64,3 @@ def install(module="megatron.bridge.training.pretrain"):
             return _Anything(package, (_Inert,), {})
 
     builtins.__import__ = forgiving_import
-    importlib.import_module(module)
-    gc.freeze()
-    gc.enable()

@@ -1,5 +1,6 @@
 """Transformer Engine's layers and fused kernels, replaced by Megatron's plain ones. They train in bf16 only."""
 
+import copy
 import functools
 import importlib
 from collections.abc import Callable
@@ -22,6 +23,7 @@ def install() -> None:
     from megatron.core.tensor_parallel import layers
 
     attention.install()
+    _norms_for_sequence_parallelism()
     setup.set_jit_fusion_options = nothing
     for name in ("lora", "lora_layers", "utils"):
         vars(importlib.import_module(f"megatron.bridge.peft.{name}"))["HAVE_TE"] = False
@@ -32,6 +34,23 @@ def install() -> None:
     layers.reduce_from_tensor_model_parallel_region = lambda *a, **k: reduce(*a, **k).clone()
     prediction = specs.get_gpt_mtp_block_spec
     specs.get_gpt_mtp_block_spec = lambda model, spec, use_transformer_engine, **k: prediction(model, spec, False, **k)
+
+
+def _norms_for_sequence_parallelism() -> None:
+    """torch's norms lack only the mark by which Megatron sums their gradients over the parts of a sequence."""
+    from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+    create = WrappedTorchNorm.__new__
+
+    def create_and_mark(kind: Any, config: Any, *arguments: Any, **keywords: Any) -> Any:
+        plain = copy.copy(config)
+        plain.sequence_parallel = False
+        norm = create(kind, plain, *arguments, **keywords)
+        for weight in norm.parameters():
+            weight.sequence_parallel = config.sequence_parallel
+        return norm
+
+    WrappedTorchNorm.__new__ = create_and_mark
 
 
 def _with_plain_layers(finalize: Callable[[Any], None]) -> Callable[[Any], None]:

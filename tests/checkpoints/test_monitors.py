@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -123,3 +124,12 @@ def test_only_an_error_before_the_load_ended_is_held_against_the_checkpoint(load
     found = heard([ResumePoint(5), *loaded, failed("checkpoint_unreadable")], SaveMonitor)
     assert [entry.kind for entry in found] == entries
     assert heard([ResumePoint(5), failed("gpu_out_of_memory")], SaveMonitor) == []
+
+
+@pytest.mark.parametrize(("own", "entries"), [(True, ["unreadable"]), (False, [])])
+def test_damage_to_an_adapters_base_is_not_held_against_the_adapter(own, entries):
+    folder = pod_of().run.checkpoint.folder if own else "/base"
+    evidence = f"ChecksumError: the 9 bytes at 0 of {folder}/iter_0000005/__0_0.distcp are not those that were saved"
+    ended = failed("checkpoint_unreadable")
+    found = heard([ResumePoint(5), replace(ended, failure=replace(ended.failure, evidence=evidence))], SaveMonitor)
+    assert [entry.kind for entry in found] == entries

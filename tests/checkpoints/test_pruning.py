@@ -6,10 +6,12 @@ import dataclasses
 import os
 import random
 import shutil
+import time
 from unittest import mock
 
 import pytest
 
+from pilothouse_pod.checkpoints import readers
 from pilothouse_pod.checkpoints.journal import JournalEntry
 from pilothouse_pod.records.checkpoint_files import NEMO
 from pilothouse_pod.records.checkpoint_records import Reading
@@ -44,6 +46,32 @@ def test_a_save_in_the_background_pushes_out_none_until_it_is_final(tmp_path):
     trained.tell(JournalEntry("saved", 30), JournalEntry("prune"))
     assert (trained.steps, trained.said) == ([10, 20, 30], [mock.ANY])
     assert "step 30" in trained.said[0] and "run_config.yaml" in trained.said[0]
+
+
+def test_a_checkpoint_stays_while_it_is_read_and_goes_at_the_next_save(tmp_path):
+    trained = Trained(tmp_path).save(10, 20)
+    with readers.reading(tmp_path / "iter_0000010"):
+        assert trained.save(30, 40).steps == [10, 30, 40]
+    assert trained.save(50).steps == [40, 50]
+
+
+def test_a_reader_that_died_is_forgotten_and_one_that_lives_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(readers, "RENEW_S", 0.01)
+    trained = Trained(tmp_path).save(10, 20)
+    (tmp_path / ".pilothouse/reading-iter_0000020-dead").touch()
+    with readers.reading(tmp_path / "iter_0000010"):
+        marks = sorted(tmp_path.glob(".pilothouse/reading-*"))
+        for mark in marks:
+            os.utime(mark, (0, 0))
+        while not marks[0].stat().st_mtime:
+            time.sleep(0.01)
+        assert trained.save(30, 40).steps == [10, 30, 40]
+    assert not list(tmp_path.glob(".pilothouse/reading-*"))
+
+
+def test_reading_leaves_nothing_in_a_folder_that_no_run_prunes(tmp_path):
+    with readers.reading(tmp_path / "iter_0000010"):
+        assert not list(tmp_path.iterdir())
 
 
 def test_the_checkpoint_before_a_spike_is_held_while_the_spike_lasts(tmp_path):

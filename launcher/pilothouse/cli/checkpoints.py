@@ -25,6 +25,9 @@ def checkpoints(
     everything: Annotated[
         bool, typer.Option("--all", help="Also list those in set-aside/, which were rolled back or may be damaged.")
     ] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Read every byte and compare it with its checksum. Exits 1 on damage.")
+    ] = False,
     namespace: Namespace = None,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -32,7 +35,7 @@ def checkpoints(
 ) -> None:
     """List a run's checkpoints, oldest first, and say which can be loaded."""
     storage = _folder(run, Target(kubeconfig=kubeconfig, context=context, namespace=namespace))
-    found = list_checkpoints(storage, set_aside=True)
+    found = list_checkpoints(storage, set_aside=True, verify=verify)
     shown = [each for each in found if everything or not each.set_aside]
     if as_json:
         print_json([dataclasses.asdict(each) for each in shown])
@@ -49,6 +52,9 @@ def checkpoints(
         say(
             f"set-aside/ holds {len(aside)} more ({decimal(sum(aside))}), kept until you delete them; --all lists them."
         )
+    if any(each.damaged for each in found):
+        say("A resume passes over a damaged checkpoint, and loads the one before it.")
+        raise typer.Exit(1)
 
 
 def _folder(run: str, target: Target) -> Storage:
@@ -64,9 +70,17 @@ def _folder(run: str, target: Target) -> Storage:
 def _state(listed: ListedCheckpoint) -> str:
     if listed.set_aside:
         return f"set aside: {listed.note}"
+    if listed.damaged:
+        return f"damaged: {listed.note}"
     if not listed.complete:
         return f"not complete: {listed.note}"
     words = ["complete"]
+    if not listed.verified:
+        words.append("not verified")
+    elif listed.damaged is False:
+        words.append("verified")
+    if listed.loss_reproduced:
+        words.append("gave back the trainer's loss")
     if listed.milestone:
         words.append("a milestone")
     if not listed.recorded:

@@ -1,17 +1,32 @@
 """Finding and listing a run's checkpoints, in a bucket or a local folder."""
 
+import collections
 import contextlib
 import json
 import posixpath
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
+
+import xxhash
 
 from pilothouse.clients.run_folder import RunFolder
 from pilothouse.clients.storage import PARALLEL, NotFoundError, Storage, StoredFile, open_storage
 from pilothouse.errors import InputError
 from pilothouse_pod.records import checkpoint_records, jsonform
 from pilothouse_pod.records.artifact_format import timestamp
-from pilothouse_pod.records.checkpoint_files import MEGATRON, NEMO, SET_ASIDE, Condition, Convention, examine
+from pilothouse_pod.records.checkpoint_files import (
+    MEGATRON,
+    METADATA,
+    NEMO,
+    SET_ASIDE,
+    SUMS_FILE,
+    Condition,
+    Convention,
+    Item,
+    examine,
+    items_in,
+)
 from pilothouse_pod.records.checkpoint_records import Save
 from pilothouse_pod.spec.run import Run
 
@@ -25,6 +40,9 @@ class ListedCheckpoint:
     saved_at: str | None
     milestone: bool = False
     recorded: bool = False  # the run has recorded that it saved this one, and so may prune it
+    verified: bool = False  # it has checksums, and whatever has been read of it agrees with them
+    loss_reproduced: bool = False  # a resume from it gave back the trainer's loss
+    damaged: bool | None = None  # None unless its files were read
     set_aside: bool = False
     note: str = ""
 
@@ -48,8 +66,8 @@ def find_folder(location: str) -> Storage:
     return folder_of(start.run, folder.storage) if start else folder.storage
 
 
-def list_checkpoints(storage: Storage, *, set_aside: bool = False) -> list[ListedCheckpoint]:
-    """Oldest first."""
+def list_checkpoints(storage: Storage, *, set_aside: bool = False, verify: bool = False) -> list[ListedCheckpoint]:
+    """Oldest first. `verify` reads every byte of those in use."""
     folders, files = storage.children()
     names = {*folders, *(entry.path for entry in files)}
 
@@ -57,7 +75,7 @@ def list_checkpoints(storage: Storage, *, set_aside: bool = False) -> list[Liste
         for convention in (MEGATRON, NEMO):
             if convention.step_of(name) is not None:
                 marked_unfinished = bool(convention.unfinished) and name + convention.unfinished in names
-                return _in_use(storage, name, convention, marked_unfinished)
+                return _in_use(storage, name, convention, marked_unfinished, verify)
         return None
 
     with ThreadPoolExecutor(PARALLEL) as pool:
@@ -67,7 +85,9 @@ def list_checkpoints(storage: Storage, *, set_aside: bool = False) -> list[Liste
     return sorted(filter(None, found), key=lambda each: (each.step, each.set_aside))
 
 
-def _in_use(storage: Storage, name: str, convention: Convention, marked_unfinished: bool) -> ListedCheckpoint:
+def _in_use(
+    storage: Storage, name: str, convention: Convention, marked_unfinished: bool, verify: bool
+) -> ListedCheckpoint:
     entries = storage.walk(name)
     step = convention.step_of(name) or 0
     sizes = {entry.path.removeprefix(f"{name}/"): entry.size for entry in entries}
@@ -78,9 +98,12 @@ def _in_use(storage: Storage, name: str, convention: Convention, marked_unfinish
     recorded = bool(save and save.sizes)
     condition, note = Condition.SOUND, ""
     # If every file has its recorded size, there is no need to read the checkpoint's large index.
-    if not (save and recorded and save.sizes.items() <= sizes.items()):
+    if verify or not (save and recorded and save.sizes.items() <= sizes.items()):
         try:
             condition, note = examine(convention, sizes, lambda file: storage.read(f"{name}/{file}"), marked_unfinished)
+            if verify and condition is Condition.SOUND:
+                note = _changed_shard(storage.under(name), convention, sizes)
+                condition = Condition.DAMAGED if note else condition
         except NotFoundError:
             condition, note = Condition.UNFINISHED, "it is being pruned"
     return ListedCheckpoint(
@@ -91,8 +114,50 @@ def _in_use(storage: Storage, name: str, convention: Convention, marked_unfinish
         saved_at=_newest(entries),
         milestone=bool(save and save.milestone),
         recorded=recorded,
+        verified=condition is Condition.SOUND and SUMS_FILE in sizes,
+        loss_reproduced=bool(save and save.loss_reproduced),
+        damaged=condition is Condition.DAMAGED if verify else None,
         note=note,
     )
+
+
+def _changed_shard(checkpoint: Storage, convention: Convention, sizes: dict[str, int]) -> str:
+    """What is wrong with the first shard that has an item which differs from its checksum. Empty if none has."""
+    shards: dict[str, list[Item]] = collections.defaultdict(list)
+    for item in sorted(items_in(checkpoint.read(convention.inner + METADATA))):
+        if item.xxh3:
+            shards[convention.inner + item.shard].append(item)
+
+    def flaw(name: str) -> str:
+        reader: Any = _ShardChecker(shards[name])
+        checkpoint.copy(name, reader)
+        last = shards[name][-1]
+        changed = reader.changed or sizes[name] != last.offset + last.length
+        return f"{name} has changed since it was saved" if changed else ""
+
+    with ThreadPoolExecutor(PARALLEL) as pool:
+        return next(filter(None, pool.map(flaw, shards)), "")
+
+
+class _ShardChecker:
+    """Takes a shard's bytes in order, in blocks of any size, and compares each item with its checksum."""
+
+    def __init__(self, items: list[Item]) -> None:
+        self.changed = False
+        self._items, self._position, self._sum = collections.deque(items), 0, xxhash.xxh3_64()
+
+    def write(self, block: bytes) -> int:
+        start, self._position = self._position, self._position + len(block)
+        while self._items:
+            item = self._items[0]
+            end = item.offset + item.length
+            self._sum.update(memoryview(block)[max(item.offset - start, 0) : end - start])
+            if end > self._position:
+                break
+            self.changed |= self._sum.hexdigest() != item.xxh3
+            self._sum.reset()
+            self._items.popleft()
+        return len(block)
 
 
 def _set_aside(storage: Storage, path: str) -> ListedCheckpoint | None:

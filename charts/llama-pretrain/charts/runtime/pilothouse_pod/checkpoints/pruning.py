@@ -1,12 +1,14 @@
 """Deleting old checkpoints, which the trainers are told not to do.
 
 A finished save is first sealed: its files and their sizes are recorded. Only sealed files are ever deleted.
+A checkpoint that something is reading stays until a later save.
 """
 
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from pilothouse_pod.checkpoints import readers
 from pilothouse_pod.checkpoints.store import CheckpointStore, Stored
 from pilothouse_pod.records.checkpoint_records import Save
 from pilothouse_pod.spec.checkpoints import HISTORY_KEPT
@@ -23,7 +25,8 @@ def seal(store: CheckpointStore, stored: Stored, run: Run) -> str:
         before = max((each.step for each in store.stored() if each.step < save.step), default=0)
         since = before or max(save.step - run.checkpoint.interval, 0)  # the run may have begun in another folder
         milestone = bool(every) and save.step // every > since // every
-        store.write(replace(save, sizes=stored.sizes, digest=stored.digest(), milestone=milestone, first=not before))
+        sizes = stored.with_sums().sizes
+        store.write(replace(save, sizes=sizes, digest=stored.digest(), milestone=milestone, first=not before))
     return stored.finding.flaw
 
 
@@ -49,7 +52,7 @@ def prune(store: CheckpointStore, run: Run) -> Iterator[str]:
     intact = (save.step for save in reversed(saves) if save.sizes.items() <= store.at(save.step).sizes.items())
     kept = {*steps_to_keep(saves, run), *itertools.islice(intact, max(run.checkpoint.keep, 0)), store.tracked()}
     for save in saves:
-        if save.step not in kept:
+        if save.step not in kept and not readers.is_being_read(store.at(save.step).path):
             path = store.at(save.step).path
             deleted = store.delete(save)
             if path.exists():

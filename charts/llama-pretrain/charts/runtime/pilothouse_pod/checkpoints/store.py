@@ -19,12 +19,15 @@ from pilothouse_pod.records.checkpoint_files import (
     METADATA,
     NEMO,
     SET_ASIDE,
+    SUMS_FILE,
     TRACKER,
     WHY_ASIDE,
     Condition,
     Convention,
     Examination,
     examine,
+    items_in,
+    sums_of,
 )
 from pilothouse_pod.records.checkpoint_records import Ledger, Save
 from pilothouse_pod.records.whole_file import write_whole
@@ -56,7 +59,17 @@ class Stored:
     @functools.cached_property
     def finding(self) -> Examination:
         marked = self.marked_unfinished  # before the listing, or a save that ends in between would look damaged
-        return examine(self.convention, self.sizes, lambda name: (self.path / name).read_bytes(), marked)
+        return examine(self.convention, self.sizes, self.read, marked)
+
+    def read(self, name: str) -> bytes:
+        return (self.path / name).read_bytes()
+
+    def with_sums(self) -> "Stored":
+        """If its tensors have checksums, this writes those of its other files. Call it once the save is complete."""
+        if any(item.xxh3 for item in items_in(self.read(self.convention.inner + METADATA))):
+            write_whole(self.path / SUMS_FILE, sums_of(self.sizes, self.read))
+            return Stored(self.step, self.path, self.convention)
+        return self
 
     @property
     def sound(self) -> bool:

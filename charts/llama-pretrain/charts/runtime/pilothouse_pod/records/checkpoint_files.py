@@ -1,9 +1,11 @@
 """Whether a checkpoint is whole, from the names and sizes of its files and from the few that are small.
 
 torch's .metadata says where in which shard each tensor lies, so a short or missing shard shows without being read.
+It also holds each tensor's checksum, which is checked as the tensor is loaded. SUMS_FILE covers all the other files.
 """
 
 import enum
+import hashlib
 import io
 import json
 import pickle
@@ -18,6 +20,8 @@ TRACKER = "latest_checkpointed_iteration.txt"
 BRIDGE_TRACKER = "latest_train_state.pt"  # a copy of train_state.pt, which Megatron-Bridge reads first
 TRAIN_STATE = "train_state.pt"
 METADATA = ".metadata"
+SHARD = ".distcp"
+SUMS_FILE = "pilothouse-checksums.sha256"  # in the form of sha256sum
 SET_ASIDE = "set-aside"
 WHY_ASIDE = "why-set-aside.txt"
 MAX_INDEX_BYTES = 2**30  # a larger .metadata is taken on trust
@@ -68,6 +72,15 @@ class Examination(NamedTuple):
     flaw: str  # empty if it is sound
 
 
+class Item(NamedTuple):
+    """A tensor or an object in a shard."""
+
+    shard: str
+    offset: int
+    length: int
+    xxh3: str  # empty if it was saved without a checksum
+
+
 def steps_it_has(steps: Collection[int]) -> str:
     return f"The steps that it has are {', '.join(map(str, steps))}." if steps else "It holds no complete checkpoint."
 
@@ -78,7 +91,7 @@ def examine(
     """An error from `read` is raised, and is not taken for damage."""
     if marked_unfinished or not sizes or (convention.last_file and convention.last_file not in sizes):
         return Examination(Condition.UNFINISHED, "it is not marked as complete")
-    flaw = _flaw(convention, sizes, read)
+    flaw = _flaw(convention, sizes, read) or _changed_file(sizes, read)
     return Examination(Condition.DAMAGED if flaw else Condition.SOUND, flaw)
 
 
@@ -101,9 +114,12 @@ def _flaw(convention: Convention, sizes: Mapping[str, int], read: Callable[[str]
     except ValueError:
         return f"{description} is cut short or garbled"
     try:
-        shards = _shard_lengths(read(index)) if sizes[index] <= MAX_INDEX_BYTES else {}
+        items = items_in(read(index)) if sizes[index] <= MAX_INDEX_BYTES else []
     except ValueError:
         return f"{index} is cut short or garbled"
+    shards: dict[str, int] = {}
+    for item in items:
+        shards[item.shard] = max(shards.get(item.shard, 0), item.offset + item.length)
     for shard, length in sorted(shards.items()):
         name = convention.inner + shard
         if name not in sizes:
@@ -113,9 +129,29 @@ def _flaw(convention: Convention, sizes: Mapping[str, int], read: Callable[[str]
     return ""
 
 
-def _shard_lengths(index: bytes) -> dict[str, int]:
+def sums_of(names: Collection[str], read: Callable[[str], bytes]) -> bytes:
+    """The content of SUMS_FILE, for a checkpoint with these files."""
+    small = sorted(name for name in names if not name.endswith(SHARD) and SUMS_FILE not in name)
+    return "".join(f"{hashlib.sha256(read(name)).hexdigest()}  {name}\n" for name in small).encode()
+
+
+def _changed_file(sizes: Mapping[str, int], read: Callable[[str], bytes]) -> str:
+    if SUMS_FILE not in sizes:
+        return ""
+    text = read(SUMS_FILE).decode(errors="replace")
+    if not re.fullmatch(r"([0-9a-f]{64}  .+\n)+", text):
+        return f"{SUMS_FILE} is cut short or garbled"
+    for expected, name in re.findall(r"(.{64})  (.+)", text):
+        if name not in sizes:
+            return f"{name} is missing"
+        if hashlib.sha256(read(name)).hexdigest() != expected:
+            return f"{name} has changed since it was saved"
+    return ""
+
+
+def items_in(index: bytes) -> list[Item]:
     """Nothing that the pickle names is imported or run. Raises ValueError only if the data is not a pickle."""
-    lengths: dict[str, int] = {}
+    items: list[Item] = []
 
     class Inert:
         __slots__ = ()
@@ -125,8 +161,8 @@ def _shard_lengths(index: bytes) -> dict[str, int]:
 
         def __setstate__(self, state: Any) -> None:
             if isinstance(state, dict) and isinstance(state.get("relative_path"), str):
-                shard = state["relative_path"]
-                lengths[shard] = max(lengths.get(shard, 0), state["offset"] + state["length"])
+                place = state["relative_path"], int(state["offset"]), int(state["length"])
+                items.append(Item(*place, str(state.get("xxh3", ""))))
 
     class Reader(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> type:
@@ -137,5 +173,5 @@ def _shard_lengths(index: bytes) -> dict[str, int]:
     except Exception:  # damage, or a newer torch's format that `Inert` cannot stand in for
         for _ in pickletools.genops(index):
             pass
-        return {}
-    return lengths
+        return []
+    return items

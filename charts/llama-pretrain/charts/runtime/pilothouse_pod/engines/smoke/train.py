@@ -47,10 +47,12 @@ def _check_links(config: Config) -> bool:
 def _train(config: Config, dataset: Dataset, held_out: Dataset | None) -> None:
     # torch takes seconds to import, so bad input is refused first. Collecting garbage meanwhile adds a third.
     gc.disable()
+    from pilothouse_pod.checkpoints import checksums
     from pilothouse_pod.engines.smoke import loop
     from pilothouse_pod.engines.smoke.parallel import join
     from pilothouse_pod.engines.smoke.trainer import Trainer
 
+    checksums.install()
     gc.freeze()
     gc.enable()
     world = join(config, alone="WORLD_SIZE" not in os.environ)

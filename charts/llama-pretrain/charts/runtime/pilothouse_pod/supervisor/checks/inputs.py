@@ -22,7 +22,7 @@ from pilothouse_pod.node.check import CheckContext, CheckResult
 from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.records import jsonform, prepared
 from pilothouse_pod.records.artifact_format import FATAL, FAULT, Failure
-from pilothouse_pod.records.checkpoint_files import TRACKER, Condition
+from pilothouse_pod.records.checkpoint_files import MEGATRON, SUMS_FILE, TRACKER, Condition
 from pilothouse_pod.records.corpus import CutShortError, prefixes, read_corpus
 from pilothouse_pod.records.whole_file import write_whole
 from pilothouse_pod.spec.engines import engine_of
@@ -71,6 +71,10 @@ def check_weights(run: Run) -> Failure | None:
     problem = _cannot_load(run) if needed else ""
     if problem:
         return _unusable(f"{problem} Correct training.checkpoint.loadFrom.")
+    if pretrained and engine_of(run).checkpoints is MEGATRON:
+        weights = Stored(0, newest_of_megatron(Path(pretrained)), MEGATRON)
+        if SUMS_FILE in weights.sizes and not weights.sound:
+            return _unusable(f"{weights.path} is damaged: {weights.finding.flaw}. Start from another checkpoint.")
     # Megatron's own format has this file, and FSDP's does not.
     if run.tuning.fsdp and pretrained and (newest_of_megatron(Path(pretrained)) / "metadata.json").exists():
         return _unusable(f"FSDP cannot load {pretrained}, which no FSDP run wrote; choose a preset without FSDP.")

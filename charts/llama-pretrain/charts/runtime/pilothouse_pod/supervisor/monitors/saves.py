@@ -6,6 +6,7 @@ from pilothouse_pod.checkpoints.journal import JournalEntry
 from pilothouse_pod.checkpoints.resume_point import ResumePoint
 from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.records.artifact_format import Exit
+from pilothouse_pod.records.checkpoint_files import SHARD
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.supervisor.monitors.monitor import Monitor, MonitorEvent
 from pilothouse_pod.telemetry.steps import CheckpointEvent
@@ -39,7 +40,9 @@ class SaveMonitor(Monitor):
             case Exit(outcome="succeeded"):
                 yield JournalEntry("prune")
             case Exit(failure=failure) if failure and failure.cause == UNREADABLE and self._loading:
-                yield JournalEntry("unreadable", self._loading)
+                # A checksum's error names its file, which may be of an adapter's base.
+                if SHARD not in failure.evidence or f" {self._run.checkpoint.folder}/" in failure.evidence:
+                    yield JournalEntry("unreadable", self._loading)
             case Exit(failure=failure) if failure and self._saving and self._run.checkpoint.async_save:
                 yield JournalEntry("cut_off", self._saving)
 

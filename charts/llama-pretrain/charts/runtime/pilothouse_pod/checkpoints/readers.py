@@ -1,0 +1,55 @@
+"""How an export, or another run, tells a checkpoint's own run not to prune it yet.
+
+A reader keeps rewriting a file in the checkpoint folder's records. One that dies is forgotten after a while, which is
+long enough for its pod to restart.
+"""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from pilothouse_pod.records import checkpoint_records
+
+RENEW_S = 60.0
+FORGOTTEN_S = 30 * 60
+
+
+@contextlib.contextmanager
+def reading(checkpoint: Path) -> Iterator[None]:
+    """Does nothing for a folder that no run prunes, or that cannot be written."""
+    mark = checkpoint.parent / checkpoint_records.FOLDER / f"reading-{checkpoint.name}-{os.urandom(4).hex()}"
+    done = threading.Event()
+
+    def renew() -> None:
+        with contextlib.suppress(OSError):
+            mark.write_text(f"{time.time():.0f}\n")
+
+    def keep_renewing() -> None:
+        while not done.wait(RENEW_S):
+            renew()
+
+    renew()
+    thread = threading.Thread(target=keep_renewing, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        with contextlib.suppress(OSError):
+            mark.unlink()
+
+
+def is_being_read(checkpoint: Path) -> bool:
+    """It also removes the marks of readers that are gone."""
+    found = False
+    for mark in (checkpoint.parent / checkpoint_records.FOLDER).glob("reading-*"):
+        with contextlib.suppress(FileNotFoundError):
+            if time.time() - mark.stat().st_mtime > FORGOTTEN_S:
+                mark.unlink()
+            elif mark.name.rpartition("-")[0] == f"reading-{checkpoint.name}":
+                found = True
+    return found

@@ -39,14 +39,14 @@ gc.set_threshold(100_000)  # as in support/startup
 LONG = (
     *("test_real_training", "test_real_faults", "test_matrix_training", "test_smoke_training", "test_matrix_cluster"),
     *("test_real_checkpoints", "test_rehearsal", "test_real_probe", "test_endings", "test_restart_rules"),
-    *("test_what_is_learnt", "test_what_is_saved", "test_final_configs"),
+    *("test_what_is_learnt", "test_what_is_saved", "test_what_is_proved", "test_final_configs"),
 )
 # `make test-quick` leaves out these files, the tests that need the API server, and single ones that are marked slow.
 SLOW = {
     *LONG,
     # They run torch.
     *("test_diagnose_local_runs", "test_finetune_locally", "test_nemo2_for_real"),
-    *("test_real_artifacts", "test_run"),
+    *("test_real_artifacts", "test_run", "test_checksums"),
     # They run pods or servers.
     *("test_doctor_command", "test_hub", "test_matrix_scripts", "test_supervisor"),
     # They render, build or parse a great deal.

@@ -161,7 +161,7 @@ training:
     keep: null  # <integer>
     # Also keep the first checkpoint at or after each multiple of this step.
     keepEvery: null  # <count>
-    # Write checkpoints in the background. Default: on in train mode, for bridge in bf16 without FSDP and for smoke.
+    # Write checkpoints in the background. Default: on in train mode, unless with FSDP.
     async: null  # <bool>
     # Go back to this step, once, and set newer checkpoints aside. While folder is empty, it is the step of loadFrom to load. Default: the newest.
     step: null  # <count>
@@ -171,7 +171,7 @@ training:
     skipSteps: null  # <words>
     # Go on in a folder that holds another owner's checkpoints. Default: false.
     takeOver: null  # <bool>
-    # Save so that a run with another TP or PP can resume, which is slower. nemo2 and smoke always do. Default: false.
+    # Save so that Megatron-Bridge without Pilothouse can resume under another TP or PP, which is slower. nemo2 and smoke always do. Default: false.
     reshardable: null  # <bool>
     # Another run's checkpoint folder, or one iter_N in it. The run resumes from there until it has saved.
     loadFrom: null  # <path>
@@ -453,6 +453,8 @@ checks:
   settings: true  # <bool>
   # Fail a run that the trainer ends before its last step, as train.exit_interval does.
   earlyStop: true  # <bool>
+  # In train mode, test that Megatron-Bridge's checkpoints give back its loss, and restart a long run once to try one.
+  checkpoints: true  # <bool>
 
 # The probe of checks.probe, and of the probe engine.
 probe:

@@ -4,11 +4,9 @@ import json
 import os
 
 import pytest
-from model_configs import tiny
-from tiny_runs import STILL, losses, moved, train
+from tiny_runs import STILL, moved, run_of, steps_of, write_inputs
 
 from support.commands import cli
-from support.small_model import TOKENS, random_model, write_model, write_text
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.thorough]
 INTERLEAVED = "model.moe_mlp_glu_interleave_size=32"
@@ -16,32 +14,13 @@ INTERLEAVED = "model.moe_mlp_glu_interleave_size=32"
 
 @pytest.fixture(scope="module")
 def work(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("saved")
-    write_model(folder / "tokenizer")
-    write_text(folder / "text.jsonl", range(2000))
-    random_model(folder / "dense", tiny("llama", vocab_size=TOKENS), folder / "tokenizer")
-    experts = tiny("qwen3_moe", vocab_size=TOKENS, norm_topk_prob=True, moe_intermediate_size=128)
-    random_model(folder / "experts", experts, folder / "tokenizer")
-    return folder
-
-
-def run_of(work, name, model, steps, *overrides, interval=4, more=None, **options):
-    """The rate is constant, so a shorter run is the beginning of a longer one."""
-    training = {"steps": steps, "learningRate": 3e-3, "schedule": "constant", "warmupSteps": 0}
-    training["validation"] = {"interval": 6, "batches": 1}
-    training |= {"weights": str(work / model), "data": {"raw": [str(work / "text.jsonl")]}} | (more or {})
-    training["checkpoint"] = {"interval": interval, "async": False, "keep": -1} | training.get("checkpoint", {})
-    return train(work / name, work / model, training, *overrides, **options)
+    return write_inputs(tmp_path_factory.mktemp("saved"))
 
 
 def exported(run, step):
     result = cli("export", run.out, "--step", step)
     assert result.code == 0, result.err
     return run.out / f"export-step-{step}"
-
-
-def steps_of(run, first):
-    return [loss for step, loss in losses(run).items() if step >= first]
 
 
 @pytest.fixture(scope="module")
@@ -92,8 +71,6 @@ def test_a_run_that_began_with_bf16_gradients_on_one_gpu_goes_on_with_them_on_tw
     run_of(work, "numerics", "dense", 4, more={"numerics": "preset"})
     asked = run_of(work, "numerics", "dense", 10, more={"numerics": "safe"}, gpus=2, succeeds=False)
     assert "needs mixed_precision.grad_reduce_in_fp32=false" in asked.outcome.reason
-    other = run_of(work, "numerics", "dense", 10, more={"parallelism": {"pp": 2}}, gpus=2, succeeds=False)
-    assert "training.parallelism.pp=1" in other.outcome.reason
     run = run_of(work, "numerics", "dense", 10, gpus=2)
     assert steps_of(run, 1) == pytest.approx(steps_of(plain, 1), rel=0.01)
 

@@ -5,18 +5,19 @@ import re
 
 import pyarrow.parquet
 import torch
+from model_configs import tiny
 from real_bridge import python_path
 
 from pilothouse.clients.request import Request
 from pilothouse.report.build import report_for
 from pilothouse.values.models import with_model
 from support.launchers import run_request
-from support.small_model import Loaded
+from support.small_model import TOKENS, Loaded, random_model, write_model, write_text
 
 STILL = {"learningRate": 1e-12, "minLearningRate": 0}  # the weights then stay as they are
 
 
-def train(out, model, training, *overrides, gpus=1, variants="", patch="", succeeds=True):
+def train(out, model, training, *overrides, gpus=1, variants="", patch="", succeeds=True, values=None):
     """Runs beside `out` share imports and data.
 
     `variants` names some of those in variants/variants.py, and `patch` is a Python file that ranks and stages run.
@@ -25,7 +26,7 @@ def train(out, model, training, *overrides, gpus=1, variants="", patch="", succe
     env |= {"PILOTHOUSE_TEST_VARIANTS": variants, "PILOTHOUSE_TEST_PATCH": str(patch)}
     common = {"mode": "train", "globalBatchSize": 4, "sequenceLength": 64, "validation": {"interval": 0}}
     common |= {"checkpoint": {"interval": 1000, "async": False}, "finetune": {"folder": str(out.parent / "prepared")}}
-    values = {
+    defaults = {
         "platform": "a3ultra",
         "training": common | training | {"parallelism": {"tp": 1} | training.get("parallelism", {})},
         "workload.gpus": gpus,
@@ -33,7 +34,7 @@ def train(out, model, training, *overrides, gpus=1, variants="", patch="", succe
         "workload.envs": [{"name": name, "value": value} for name, value in env.items()],
         "workload.max_workload_restarts": 0,
     }
-    run = run_request(with_model(Request(name="tiny").with_values(values), str(model)), out)
+    run = run_request(with_model(Request(name="tiny").with_values(defaults | (values or {})), str(model)), out)
     assert run.outcome.succeeded == succeeds, run.console()[-6000:]
     return run
 
@@ -75,3 +76,26 @@ def moved(before, after):
     """The largest change of a weight between two Hugging Face folders, as a share of its size."""
     old, new = (Loaded(folder).model.state_dict() for folder in (before, after))
     return max(((old[name] - new[name]).norm() / old[name].norm()).item() for name in old)
+
+
+def write_inputs(folder):
+    """A tokenizer, text.jsonl, and the random models `dense` and `experts`."""
+    write_model(folder / "tokenizer")
+    write_text(folder / "text.jsonl", range(2000))
+    random_model(folder / "dense", tiny("llama", vocab_size=TOKENS), folder / "tokenizer")
+    experts = tiny("qwen3_moe", vocab_size=TOKENS, norm_topk_prob=True, moe_intermediate_size=128)
+    random_model(folder / "experts", experts, folder / "tokenizer")
+    return folder
+
+
+def run_of(work, name, model, steps, *overrides, interval=4, more=None, **options):
+    """The rate is constant, so a shorter run is the beginning of a longer one."""
+    training = {"steps": steps, "learningRate": 3e-3, "schedule": "constant", "warmupSteps": 0}
+    training["validation"] = {"interval": 6, "batches": 1}
+    training |= {"weights": str(work / model), "data": {"raw": [str(work / "text.jsonl")]}} | (more or {})
+    training["checkpoint"] = {"interval": interval, "async": False, "keep": -1} | training.get("checkpoint", {})
+    return train(work / name, work / model, training, *overrides, **options)
+
+
+def steps_of(run, first):
+    return [loss for step, loss in losses(run).items() if step >= first]

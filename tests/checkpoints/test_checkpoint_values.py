@@ -15,9 +15,9 @@ NEMO = "training.engine=nemo2,training.model=llama3_8b,workload.gpus=8"
 @pytest.mark.parametrize(
     ("recipe", "sets", "background"),
     [
-        ("llama31-405b-fp8mx", (), False),
-        ("llama31-405b-fp8mx", ("training.checkpoint.async=true",), True),
-        ("deepseek-v3-fp8mx", (), False),
+        ("llama31-405b-fp8mx", (), True),
+        ("llama31-405b-fp8mx", ("training.checkpoint.async=false",), False),
+        ("deepseek-v3-fp8mx", (), True),
         ("gpt-oss-120b-bf16", (), True),
         ("gpt-oss-120b-bf16", ("workload.arguments={checkpoint.async_save=false}",), False),
     ],
@@ -37,7 +37,9 @@ def test_the_interval_is_youngs_in_the_time_that_steps_really_take(recipe, sets,
 def test_plan_gives_the_storage_and_the_goodput_with_its_assumptions():
     out = cli("plan", "--set", ",".join(TRAIN), "--set", "training.checkpoint.keepEvery=10000").out
     assert "an estimated 5.7 TB every" in out and "at most 17 held: 96.6 TB" in out
-    assert "assuming a stall of 99 s, 7.3 faults a month, and 10 min for a restart" in out
+    assert "assuming a stall of 7 s, 7.3 faults a month, and 10 min for a restart" in out
+    assert "restarts once after step 5" in out
+    assert "restarts once" not in cli("plan", "--set", ",".join(TRAIN), "--set", "checks.checkpoints=false").out
     assert "Saves" not in cli("plan").out
 
 
@@ -53,6 +55,15 @@ def test_the_trainer_prunes_nothing_and_gets_what_the_folder_has_learnt():
     command = trainer_command(run, run.arguments, PodFacts(skipped=(Span(3, 4),), blocking=True))
     assert "checkpoint.most_recent_k=-1" in command.argv
     assert ("checkpoint.async_save=false" in command.argv, command.entry.skipped) == (True, (Span(3, 4),))
+
+
+def test_only_train_mode_tests_its_checkpoints_and_not_once_that_keeps_failing():
+    run = chart(*TRAIN, "workload.arguments={model.rotary_base=9,model.tensor_model_parallel_size=4}").run
+    command = trainer_command(run, run.arguments, PodFacts())
+    assert command.entry.proof.model_overrides == "model.rotary_base=9"
+    assert "checkpoint.fully_parallel_load=true" in command.argv
+    assert not trainer_command(run, run.arguments, PodFacts(scoring_fails=True)).entry.proof
+    assert not trainer_command(chart().run, (), PodFacts()).entry.proof
 
 
 def test_bridges_own_way_to_go_back_does_so_once():

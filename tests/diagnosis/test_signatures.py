@@ -87,6 +87,11 @@ rank_killed | [2026-03-04 10:15:00,000] [ERROR] [launch.py:325:sigkill_handler] 
 rank_crashed | mpirun noticed that process rank 3 with PID 0 on node n7 exited on signal 11 (Segmentation fault).
 storage_full | RuntimeError: [enforce fail at inline_container.cc:664] . unexpected pos 2048 vs 1942
 checkpoint_unreadable | RuntimeError: PytorchStreamReader failed reading zip archive: failed finding central directory
+checkpoint_unreadable | pilothouse_pod.checkpoints.checksums.ChecksumError: the 1,577 bytes at 0 of /c/iter_0000008/__0_0.distcp are not those that were saved
+checkpoint_wrong | pilothouse: loss mismatch: /c/iter_0000005 does not give back the loss that was stored with it
+background_save_wrong | pilothouse: loss mismatch after a background save: /c/iter_0000005 does not give back the loss
+scoring_failed | pilothouse: scoring failed: OutOfMemoryError: CUDA out of memory. Tried to allocate 4.00 GiB
+gpu_fault | pilothouse: scoring failed: AcceleratorError: CUDA error: uncorrectable ECC error encountered
 storage_error | OSError: [Errno 116] Stale file handle
 host_out_of_memory | MemoryError
 hub_rate_limited | huggingface_hub.errors.HfHubHTTPError: 429 Client Error: Too Many Requests for url: https://huggingface.co/x

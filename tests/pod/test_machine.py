@@ -96,7 +96,7 @@ STORIES = {
     "a fatal error outranks an eviction": ([READY, STEP, TERM, 1, Failed(OOM, 42)], {}, (42, "oom", 1)),
     "a save and exit 0 is no success": ([READY, STEP, TERM, 40, Exited(0)], {}, (143, None, 40)),
     "unless it was the last step": ([READY, LAST_STEP, TERM, 4, Exited(0)], {}, (0, None, 4)),
-    "a rank was signalled directly": ([READY, Observation(left_on_signal=True), Exited(0)], {}, (143, None, 0)),
+    "a rank was signalled directly": ([READY, Observation(wants_restart=True), Exited(0)], {}, (143, None, 0)),
     "the time to save runs out": ([READY, STEP, TERM, 30, TERM], {}, (143, None, 60)),
     "nothing to save yet": ([READY, TERM], {}, (143, None, 3)),
     "a pod that is cut off cannot know that": ([READY, TERM], {"index": 1, "connected": False}, (143, None, 60)),

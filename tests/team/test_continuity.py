@@ -1,10 +1,11 @@
 """Which changes a run's checkpoints can take."""
 
 import functools
+from dataclasses import replace
 
 import pytest
 
-from pilothouse.releases.continuity import cautions, obstacles
+from pilothouse.releases.continuity import cautions, layout_obstacle, obstacles
 from support.commands import chart
 
 TRAIN = "training.mode=train,training.data.allowMock=true,training.steps=1000,artifacts.bucket=logs,checks.layout=false"
@@ -22,9 +23,7 @@ def rendered(*sets):
     ("before", "change", "expected"),
     [
         ("", "training.learningRate=1e-4,training.steps=2000,workload.gpus=128,training.globalBatchSize=256", None),
-        ("", "training.parallelism.tp=4", "first update with --set training.checkpoint.reshardable=true"),
-        ("", "training.parallelism.tp=4,training.checkpoint.reshardable=true", "fit only their own"),
-        ("training.checkpoint.reshardable=true", "training.parallelism.tp=4", None),
+        ("", "training.parallelism.tp=4", None),
         ("", "training.model=llama3_8b,training.parallelism.tp=2", "tensors would not fit"),
         ("", "workload.arguments={model.num_layers=40}", "from 80 to 40"),
         ("", "training.steps=499", "has reached 500"),
@@ -41,6 +40,14 @@ def rendered(*sets):
 def test_what_a_checkpoint_cannot_take_is_named(before, change, expected):
     found = "\n".join(obstacles(rendered(before), rendered(before, change), 500))
     assert expected in found if expected else not found
+
+
+@pytest.mark.parametrize("reshardable", [False, True])
+def test_a_run_of_an_earlier_release_takes_another_layout_only_if_it_is_reshardable(reshardable):
+    now, after = rendered("").run, rendered("training.parallelism.tp=4").run
+    earlier = replace(now, checkpoint=replace(now.checkpoint, any_layout=False, reshardable=reshardable))
+    assert bool(layout_obstacle(earlier, after)) != reshardable
+    assert not layout_obstacle(now, after) and not layout_obstacle(earlier, now)
 
 
 def test_a_change_that_moves_the_data_is_only_a_warning():

@@ -10,6 +10,7 @@ from pilothouse.planning.forecast import TIE, Forecast, data_parallel_size, micr
 from pilothouse.planning.placement import ParallelGroup, Placement
 from pilothouse.values.site import dollars
 from pilothouse_pod.records.formatting import counted, duration
+from pilothouse_pod.spec.checkpoints import LONG_RUN_S, STEPS_BEFORE_RESUME_TEST
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import Run
 
@@ -205,7 +206,13 @@ def _saves(forecast: Forecast) -> Iterator[str]:
     )
     run = forecast.plan.run
     if not saves.background and "checkpoint.async" not in run.asked and not engine_of(run).old_core:
-        yield "training.checkpoint.async=true would raise that; it is untried with FP8 or FSDP, so test a resume first"
+        yield "training.checkpoint.async=true would raise that; with FSDP it needs nvidia-resiliency-ext in the image"
+    if (
+        engine_of(run).has_script
+        and run.check_checkpoints
+        and saves.interval_s / saves.interval * run.steps > LONG_RUN_S
+    ):
+        yield f"it restarts once after step {STEPS_BEFORE_RESUME_TEST}, to test a save and a resume"
 
 
 def _anchor(row: PublishedRun) -> str:

@@ -69,11 +69,17 @@ def _model_obstacles(old: Run, new: Run) -> Iterator[str]:
     yield from _changes(tensors, f"so the checkpoint's tensors would not fit; {_NEW_RUN_ADVICE}", most=2)
     origins = _compared(old, new, OnResume.ORIGIN)
     yield from _changes(origins, f"but the checkpoint was trained from the old one; {_NEW_RUN_ADVICE}", most=1)
-    if needs_reshardable(old, new) and not old.checkpoint.reshardable:
-        yield (
-            f"the layout would change from {old.layout.label()} to {new.layout.label()}, and the checkpoints fit only "
-            "their own; first update with --set training.checkpoint.reshardable=true, and let it make a step"
-        )
+
+
+def layout_obstacle(installed: Run, new: Run) -> str:
+    """`installed` is read from the cluster. Its values alone would not show that an earlier release runs it."""
+    saves = installed.checkpoint
+    if not (saves.folder and needs_reshardable(installed, new)) or saves.reshardable or saves.any_layout:
+        return ""
+    return (
+        f"the layout would change from {installed.layout.label()} to {new.layout.label()}, and the checkpoints of an "
+        "earlier release fit only their own; first update any other value, and let the run make a step"
+    )
 
 
 def _progress_obstacles(old: Run, new: Run, reached: int | None) -> Iterator[str]:
@@ -99,7 +105,7 @@ def _progress_obstacles(old: Run, new: Run, reached: int | None) -> Iterator[str
 
 
 def needs_reshardable(old: Run, new: Run) -> bool:
-    """Megatron saves the optimizer as each rank's buffers. They survive only a change of DP or CP."""
+    """Megatron saves the optimizer as each rank's buffers. As they are, they survive only a change of DP or CP."""
     kept = not _changed(old, new, OnResume.LAYOUT)
     return not (kept or engine_of(old).always_reshardable or old.tuning.fsdp)
 

@@ -63,6 +63,9 @@ def prepare(
     if not reached_step and after.run.steps < before.run.steps:
         reached_step = newest_save(before.run)
     obstacles = list(continuity.obstacles(before, after, reached_step))
+    installed = read_run(driver.cluster, name)
+    if installed and (obstacle := continuity.layout_obstacle(installed, after.run)):
+        obstacles.append(obstacle)
     loss = _loss_of_steps(release, before.run, progress) if changes else ""
     if loss and discard_steps:
         warnings.append(loss)
@@ -74,7 +77,7 @@ def prepare(
         after, plan_warnings = deploy.check_plan(new, force)
         saves = engine_of(before.run).checkpoints and before.run.checkpoint.folder
         if saves and not reached_step and continuity.needs_reshardable(before.run, after.run):
-            warnings.append("the new layout can load only checkpoints saved with training.checkpoint.reshardable=true")
+            warnings.append("the new layout cannot load a checkpoint from an earlier release, unless it is reshardable")
     return PlannedUpdate(
         release=release,
         old_values=values,

@@ -17,7 +17,7 @@ from pilothouse_pod.spec.run import Run
 _LEFT_OUT = {
     *("queue", "notices", "installNotices", "refusals", "version", "namespace", "owner", "probe", "metricsPort"),
     *("generation", "privileged", "problemRules", "sliceSizeGiven", "cost", "historyEvery", "url"),
-    *("plugin", "tuningOverScript"),
+    *("plugin", "tuningOverScript", "anyLayout"),
 }
 # A field that has its default is left out too, so that a new one changes no hash. Only these count regardless.
 _ALWAYS = {

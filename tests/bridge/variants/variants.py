@@ -1,6 +1,7 @@
 """Changes to a rank or a stage that only tests want. PILOTHOUSE_TEST_VARIANTS names them."""
 
 import importlib
+import sys
 
 from pilothouse.local.standins import nothing
 
@@ -31,4 +32,51 @@ def _without_repaired_saves():
     saving.repair_saves = saving.gather_true_weights = nothing
 
 
-VARIANTS = {"mxfp8": _as_mxfp8, "unrepaired": _without_repaired_saves}
+def _with_unknown_faults():
+    """Upstream's two faults that save wrong weights, as if nobody knew of them: not repaired, and not recognised."""
+    from pilothouse_pod.engines.bridge import saving
+
+    saving._deinterleave_experts_too = saving.gather_true_weights = nothing
+
+
+def _with_wrong_background_saves():
+    from megatron.core.dist_checkpointing.dict_utils import nested_values
+    from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy as Strategy
+
+    save = Strategy.async_save
+
+    def save_reversed(strategy, state, *arguments, **keywords):
+        if sys._getframe(1).f_locals.get("self") is not strategy:  # which is how a blocking save calls it
+            for each in nested_values(state):
+                if each.key == "output_layer.weight":
+                    each.data = each.data.flip(0)
+        return save(strategy, state, *arguments, **keywords)
+
+    Strategy.async_save = save_reversed
+
+
+def _with_broken_scoring():
+    import torch
+
+    from pilothouse_pod.engines.bridge import scoring
+
+    def run_out_of_memory(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 4.00 GiB")
+
+    scoring._token_losses = run_out_of_memory
+
+
+def _with_a_frozen_optimizer():
+    from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+
+    DistributedOptimizer.step_with_ready_grads = lambda _: True
+
+
+VARIANTS = {
+    "frozen": _with_a_frozen_optimizer,
+    "mxfp8": _as_mxfp8,
+    "unrepaired": _without_repaired_saves,
+    "unknown-faults": _with_unknown_faults,
+    "wrong-background-saves": _with_wrong_background_saves,
+    "broken-scoring": _with_broken_scoring,
+}

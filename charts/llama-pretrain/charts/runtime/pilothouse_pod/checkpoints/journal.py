@@ -1,6 +1,7 @@
 """A queue, on pod 0's local disk, of changes to make in the checkpoint folder.
 
-The monitors must not block on a mount, so they add entries here, and a subprocess applies them.
+The monitors must not block on a mount, so they add entries here, and a subprocess applies them. Rank 0 adds what it
+finds when it tests a checkpoint.
 """
 
 import json
@@ -9,9 +10,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pilothouse_pod.checkpoints import pruning, rollbacks
+from pilothouse_pod.checkpoints import pruning, resume, rollbacks
 from pilothouse_pod.checkpoints.store import CheckpointStore
 from pilothouse_pod.records import jsonform
+from pilothouse_pod.records.checkpoint_files import SUMS_FILE
 from pilothouse_pod.records.checkpoint_records import Reading, Save
 from pilothouse_pod.records.whole_file import write_whole
 from pilothouse_pod.spec.run import Run, Span
@@ -28,6 +30,7 @@ class JournalEntry:
     suspect: Span | None = None
     node: str = ""
     seconds: float = 0.0
+    text: str = ""
 
 
 def add(folder: Path, entry: JournalEntry) -> None:
@@ -52,6 +55,7 @@ def apply(
         match entry.kind:
             case "saving":
                 store.write(Save(step=entry.step))
+                (store.at(entry.step).path / SUMS_FILE).unlink(missing_ok=True)  # of an earlier save of that step
             case "calm":
                 if save := store.save(entry.step):
                     store.write(replace(save, calm=entry.calm))
@@ -68,6 +72,18 @@ def apply(
                 ledger = replace(ledger, unreadable=(*ledger.unreadable, entry.step))
             case "cut_off":
                 ledger = replace(ledger, cut_saves=ledger.cut_saves + 1)
+            case "scoring":
+                ledger = replace(ledger, cut_scorings=ledger.cut_scorings + 1)
+            case "scored":
+                ledger = replace(ledger, cut_scorings=0)
+            case "reproduced":
+                if save := store.save(entry.step):
+                    store.write(replace(save, loss_reproduced=True))
+            case "rejected":
+                store.write(replace(ledger, rejected=True))  # first, as the move takes a while
+                yield from resume.reject(store, entry.step, entry.text)
+            case "incident":
+                yield entry.text
             case "pace":
                 ledger = replace(ledger, step_s=entry.seconds)
             case "suspect" if entry.suspect:

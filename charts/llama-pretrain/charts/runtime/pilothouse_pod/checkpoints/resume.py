@@ -117,6 +117,18 @@ def _clear_away(store: CheckpointStore, stored: Stored, reason: str, *, failed_t
     return f"warning: moved {name} to {place}: {why}"
 
 
+def reject(store: CheckpointStore, step: int, why: str) -> Iterator[str]:
+    """Sets aside a checkpoint that is whole but wrong. If it was the run's first, the run may begin again."""
+    stored, save = store.at(step), store.save(step)
+    if not os.path.lexists(stored.path):
+        return
+    before = choose(store, step - 1).chosen
+    if before or (save and save.first):
+        store.track(before)
+    place = store.set_aside(stored, "rejected", why)
+    yield str(Incident(log_lines.REJECTED, step, f"{why}. It was moved to {place}"))
+
+
 def no_such_step(store: CheckpointStore, step: int, *, foreign: bool = False) -> str:
     """Why that step cannot be loaded, or an empty text. `foreign` accepts another trainer's checkpoints too."""
 

@@ -68,8 +68,13 @@ def begin(store: CheckpointStore, run: Run, release: str, say: Callable[[str], N
     skipped = sorted(span for span in {*run.checkpoint.skip_steps, *ledger.skipped} if span.last > step)
     if skipped:
         say(f"skipping {', '.join(span.words for span in skipped)}")
-    if ledger.blocking:
+    if ledger.rejected:
+        say("warning: a checkpoint did not give back the trainer's loss, so training now waits for each save")
+    elif ledger.blocking:
         say("warning: two attempts in a row failed during a background save, so training now waits for each save")
+    if ledger.scoring_fails:
+        text = "two attempts in a row failed while they tested a checkpoint, so the run no longer tests any"
+        say(str(Incident(log_lines.DOUBT, step, text)))
     store.write(replace(ledger, name=run.name, namespace=run.namespace, owner=run.owner, settings=current))
     last = ledger.rollbacks[-1] if ledger.rollbacks else None
     return ResumePoint(

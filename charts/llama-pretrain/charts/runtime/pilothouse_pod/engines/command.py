@@ -23,6 +23,9 @@ class PodFacts:
     skipped: tuple[Span, ...] = ()  # the steps whose batches a rollback skips
     blocking: bool = False  # background saves were turned off, so each save blocks training
     prepared: Prepared | None = None  # what the data stage made of the user's files
+    scoring_fails: bool = False  # attempts keep failing while they score the sequences of a checkpoint's proof
+    release: str = ""  # the JobSet's UID
+    journal: str = "/workload/scratch/journal"
     base: str = ""  # the one checkpoint of checkpoint.pretrained that an adapter is trained on
     exported: str = ""  # the checkpoint that the export stage reads
 
@@ -30,6 +33,17 @@ class PodFacts:
 class Expectation(NamedTuple):
     word: str  # an override, which the trainer's final configuration should agree with
     asked_in: str  # the user's value that it stands for; empty if it is only our own choice
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProofOptions:
+    """What engines/bridge/proving.py needs to know beside the run."""
+
+    release: str
+    journal: str
+    output: str
+    model_overrides: str  # the user's, which may change what the weights compute
+    fell_back: bool  # to blocking saves
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +57,7 @@ class EntryOptions:
     skipped: tuple[Span, ...] = ()
     separator: int | None = None  # the token that ends each document, if the data stage says
     scored_share: float = 1.0  # of the tokens in a sequence, those that carry loss
+    proof: ProofOptions | None = None  # set if the run tests its checkpoints
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -115,4 +115,7 @@ class Pod:
             base=adapter_base.base_of(run, ledger),
             skipped=ledger.skipped,
             blocking=ledger.blocking,
+            scoring_fails=ledger.scoring_fails,
+            release=self.jobset_uid,
+            journal=str(self.journal),
         )

@@ -4,6 +4,7 @@ In the checkpoint folder:
 
 .pilothouse/run.json        a `Ledger`
 .pilothouse/save-STEP.json  a `Save`, for each checkpoint that was written here
+.pilothouse/reading-…       a mark for each export or other run that is reading a checkpoint
 set-aside/step-STEP-WHY/    a checkpoint that is out of use, with the reason in why-set-aside.txt
 
 In the artifact folder, among each start's records:
@@ -44,6 +45,7 @@ class Save:
     milestone: bool = False
     first: bool = False  # none came before it, so the run can go back to where it began
     calm: tuple[Reading, ...] = ()  # the last steps before it with a normal loss
+    loss_reproduced: bool = False  # a resume from it gave back the losses of its proof
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,12 +73,18 @@ class Ledger:
     rollbacks: tuple[Rollback, ...] = ()
     unreadable: tuple[int, ...] = ()  # checkpoints that failed to load, since the last one that did
     cut_saves: int = 0  # attempts in a row that failed during a background save
+    rejected: bool = False  # a checkpoint did not give back the losses of its proof
+    cut_scorings: int = 0  # attempts in a row that ended while they scored a proof's sequences
     step_s: float = 0.0  # the usual time of a step
 
     @property
     def blocking(self) -> bool:
-        """Whether training must wait for each save, because background saves keep failing."""
-        return self.cut_saves >= 2
+        """Whether training must wait for each save, because background saves keep failing, or one was wrong."""
+        return self.cut_saves >= 2 or self.rejected
+
+    @property
+    def scoring_fails(self) -> bool:
+        return self.cut_scorings >= 2
 
     def seen_by(self, release: str) -> "Ledger":
         """The ledger for that release. A new one inherits only a pending rollback and the count of failed loads."""
@@ -84,7 +92,8 @@ class Ledger:
             return self
         pending = tuple(each for each in self.rollbacks if not each.done)
         unreadable = (-1,) * len(self.unreadable)
-        return replace(self, release=release, rollbacks=pending, unreadable=unreadable, cut_saves=0, step_s=0.0)
+        afresh = replace(self, cut_saves=0, rejected=False, cut_scorings=0, step_s=0.0)
+        return replace(afresh, release=release, rollbacks=pending, unreadable=unreadable)
 
 
 @dataclass(frozen=True, kw_only=True)

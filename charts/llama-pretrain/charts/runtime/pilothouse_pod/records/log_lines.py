@@ -13,6 +13,13 @@ from pilothouse_pod.records.artifact_format import timestamp
 # Kinds of incident.
 LOSS_SPIKE, ROLLBACK, HARDWARE_SUSPECT, DAMAGE = "loss_spike", "rollback", "hardware_suspect", "checkpoint_damaged"
 STALL, SLOWDOWN, STRAGGLER, SLOW_NODE = "stall", "slowdown", "straggler", "slow_node"
+REJECTED, DOUBT, RESUME_TEST = "checkpoint_rejected", "checkpoint_doubtful", "resume_test"
+
+# What the ranks print as they leave. The first three are signatures, and a text follows them.
+LOSS_MISMATCH = "pilothouse: loss mismatch: "
+BACKGROUND_MISMATCH = "pilothouse: loss mismatch after a background save: "
+SCORING_FAILED = "pilothouse: scoring failed: "
+TESTING_A_RESUME = "[pilothouse] leaving to test a resume"
 
 MADE = re.compile(r"pilothouse: result: (.*)")  # what `say_made` prints
 EARLIER_FAILURES = (

@@ -5,6 +5,7 @@ resumed trainer or an export, must give those losses back. They are compared tok
 scrambled weights can have much the same mean.
 """
 
+import dataclasses
 import enum
 import json
 import math
@@ -31,8 +32,9 @@ class Proof:
     tokens: tuple[tuple[int, ...], ...] = ()  # from the run's data, so they stay out of logs and exports
     losses: tuple[tuple[float, ...], ...] = ()
     precision: str = "bf16"
-    model: str = ""  # a digest of the settings that decide what the weights compute
-    writer: str = ""  # the release that saved it, and whether in the background
+    model: str = ""  # the user's overrides of the model, which may change what the weights compute
+    setup: str = ""  # the layout, precision and image
+    writer: str = ""  # the UID of the JobSet that saved it
     background: bool = False
 
 
@@ -70,6 +72,10 @@ def compare(expected: Losses, found: Losses, *precisions: str) -> LossComparison
     else:
         agreement = Agreement.DIFFERENT
     return LossComparison(agreement=agreement, gap=gap, expected=means[0], found=means[1])
+
+
+def write_proof(checkpoint: Path, proof: Proof) -> None:
+    (checkpoint / PROOF_FILE).write_text(json.dumps(dataclasses.asdict(proof)) + "\n")
 
 
 def read_proof(checkpoint: Path) -> Proof | None:

@@ -12,10 +12,12 @@ from pilothouse_pod.spec.run import Run, SaveCost, Span
 FAULTS_PER_NODE_DAY = 3.8e-3
 RESTART_S = 600  # assumed, from a fault until training goes on
 HISTORY_KEPT = 3
+LONG_RUN_S = 8 * 3600  # a longer one keeps older checkpoints too, and tests a resume
+STEPS_BEFORE_RESUME_TEST = 5
 _NEED_SAVING = ("keep", "keepEvery", "async", "takeOver", "reshardable")
 _MOST_SKIPPED = 100_000
 _LONGEST_INTERVAL_S = 4 * 3600
-_NIGHT_S, _WEEK_S = 8 * 3600, 7 * 86400
+_WEEK_S = 7 * 86400
 # The median share of the BF16 peak in NVIDIA's published runs, by the precision's first letters.
 _DENSE_SHARES = {"bf1": 0.55, "fp8": 0.8, "nvf": 1.17}
 _MOE_SHARES = {"bf1": 0.22, "fp8": 0.33, "nvf": 0.33}
@@ -51,7 +53,8 @@ def _saving(draft: Draft) -> None:
             f"training.checkpoint.keep={keep} could delete the last good checkpoint while the next is being written; "
             "keep at least 2, or -1 for all"
         )
-    known_to_work = engine.synthetic or (engine.has_script and run.precision == "bf16" and not run.tuning.fsdp)
+    # With FSDP, Bridge's background save works only through NVRx, and fails without it.
+    known_to_work = engine.synthetic or (engine.has_script and not run.tuning.fsdp)
     in_background = engine.built_in and draft.given.get("checkpoint.async", known_to_work and run.mode == "train")
     step_s = _likely_step_s(draft)
     cost, interval_s = _cost_and_best_interval(run, step_s, in_background)
@@ -65,9 +68,10 @@ def _saving(draft: Draft) -> None:
         keep=keep,
         interval=interval,
         async_save=in_background,
+        any_layout=engine.has_script,
         cost=cost,
     )
-    night = math.ceil(_NIGHT_S / step_s)
+    night = math.ceil(LONG_RUN_S / step_s)
     if engine.built_in and "checkpoint.keep" not in draft.given and run.steps > night:
         draft.set_in("checkpoint", history_every=night)
     bytes_a_week = min(run.steps // interval, int(_WEEK_S / step_s / interval)) * cost.bytes

@@ -112,6 +112,7 @@ def _resolve_checks(draft: Draft) -> None:
         check_hardware=is_on("hardware") and not draft.run.embedded,
         check_settings=is_on("settings"),
         check_early_stop=is_on("earlyStop"),
+        check_checkpoints=is_on("checkpoints"),
     )
 
 

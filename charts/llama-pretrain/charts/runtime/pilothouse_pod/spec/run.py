@@ -218,6 +218,7 @@ class Checkpoint:
     history_every: int = 0  # of the last few stretches of this many steps, the first checkpoint is kept too
     async_save: bool = False
     reshardable: bool = False
+    any_layout: bool = False  # they load under another layout even if not reshardable
     load_from: str = ""
     pretrained: str = ""
     step: int = 0
@@ -396,6 +397,7 @@ class Run:
     check_hardware: bool = False
     check_settings: bool = True
     check_early_stop: bool = True
+    check_checkpoints: bool = True
     stages: tuple[Stage, ...] = ()
     arguments: tuple[str, ...] = ()  # the launcher's, before ${NNODES} and the like are filled in
     asked: tuple[str, ...] = ()  # settings under `training` that a value or an override gave, such as "parallelism.tp"

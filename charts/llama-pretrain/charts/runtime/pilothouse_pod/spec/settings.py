@@ -15,7 +15,7 @@ class OnResume(Enum):
     FREE = "yes"
     DATA_ORDER = "yes, but some data may be repeated or passed over"
     UNTRIED = "yes, but not yet tried on a GPU"
-    LAYOUT = "only from reshardable checkpoints"
+    LAYOUT = "yes, unless an earlier release saved its checkpoints"
     SCHEDULE = "yes, except on nemo2"
     ORIGIN = "no: the checkpoint was trained from the old one"
     TENSORS = "no: the checkpoint would not fit"
@@ -301,7 +301,7 @@ _ROWS = (
     Setting("checkpoint.keepEvery", "count", "Also keep the first checkpoint at or after each multiple of this step.",
             field="checkpoint.keep_every", resume=FREE, all_engines=True),
     Setting("checkpoint.async", "bool", "Write checkpoints in the background.",
-            default=Derived("on in train mode, for bridge in bf16 without FSDP and for smoke"), resume=FREE,
+            default=Derived("on in train mode, unless with FSDP"), resume=FREE,
             bridge=reads("checkpoint.async_save"), smoke=reads("checkpoint.async_save"),
             nemo2=Refused("its saves always block; unset it, or use the bridge engine")),
     Setting("checkpoint.step", "count",
@@ -318,7 +318,8 @@ _ROWS = (
     Setting("checkpoint.takeOver", "bool", "Go on in a folder that holds another owner's checkpoints.",
             default=False, field="checkpoint.take_over", resume=FREE, all_engines=True, custom=YES),
     Setting("checkpoint.reshardable", "bool",
-            "Save so that a run with another TP or PP can resume, which is slower. nemo2 and smoke always do.",
+            "Save so that Megatron-Bridge without Pilothouse can resume under another TP or PP, which is slower. "
+            "nemo2 and smoke always do.",
             default=False, field="checkpoint.reshardable", resume=FREE, all_engines=True,
             bridge=sends("checkpoint.dist_ckpt_optim_fully_reshardable")),
     Setting("checkpoint.loadFrom", "path",

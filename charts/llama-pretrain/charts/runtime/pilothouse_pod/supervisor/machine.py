@@ -220,7 +220,7 @@ class Machine:
         readings = tuple(each for each in seen.news if isinstance(each, Reading))[-MAX_READINGS:]
         if readings and self._pod.index and self._pod.is_last:
             yield Send(messages.Measured(readings))
-        if seen.left_on_signal:  # a rank may have been signalled directly
+        if seen.wants_restart:  # a rank may have been signalled directly, or tests a resume
             yield from self._stop(forward=False)
         if self.phase not in RUNNING:
             return

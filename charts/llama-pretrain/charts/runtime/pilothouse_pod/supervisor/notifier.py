@@ -17,7 +17,7 @@ from pilothouse_pod.records import exit_codes, jsonform
 from pilothouse_pod.records.artifact_format import Exit, Failure
 from pilothouse_pod.records.checkpoint_records import COUNTERS_FILE, Counters
 from pilothouse_pod.records.formatting import counted, duration
-from pilothouse_pod.records.log_lines import incidents_in
+from pilothouse_pod.records.log_lines import RESUME_TEST, incidents_in
 from pilothouse_pod.records.redaction import WEBHOOK
 from pilothouse_pod.supervisor.monitors.run_progress import RunProgress
 from pilothouse_pod.telemetry import metrics
@@ -93,6 +93,8 @@ class Notifier:
         with self._guarded():
             for kind, step, text in incidents_in(f"[pilothouse] {line}".encode(errors="replace")):
                 self._send(kind, f"{kind.replace('_', ' ')} at step {step}:", text, command="report")
+                if kind == RESUME_TEST:
+                    self._restart_reported = True
 
     def check_node_swap(self) -> None:
         """Sends an alert if the run has moved to other nodes. An attempt's nodes are known once it has made a step."""
@@ -166,7 +168,7 @@ class Notifier:
                 self._send("succeeded", what, command="report")
         elif self._is_near_time_limit(ended, counters):
             self._send("failed", f"was stopped{where}, most likely by its time limit.")
-        elif not self._artifacts:  # with an artifact folder, the next attempt reports this
+        elif not (self._artifacts or self._restart_reported):  # with an artifact folder, the next attempt reports this
             self._send("restart", f"was stopped{where}, by {_INTERRUPTIONS}, and restarts unless it was deleted.")
 
     def _is_near_time_limit(self, ended: Exit, counters: Counters) -> bool:

@@ -11,6 +11,7 @@ import re
 from dataclasses import dataclass
 
 from pilothouse_pod.records.artifact_format import FATAL, FAULT, PEER_FAILED
+from pilothouse_pod.records.log_lines import BACKGROUND_MISMATCH, LOSS_MISMATCH, SCORING_FAILED
 
 WARNING = "warning"  # a kind that no Failure has: the run goes on, but its owner should know
 
@@ -125,6 +126,13 @@ IN_LOGS = (
               "The checkpoint does not fit this model or its settings.",
               "Use the model and the settings that the checkpoint was saved with, or start from another training.checkpoint.folder or "
               f"training.checkpoint.loadFrom. {_NO_RESTART}", "Megatron-Core, PyTorch"),
+    Signature("checkpoint_wrong", FATAL, f"^{LOSS_MISMATCH}",
+              "A checkpoint does not hold the model that was trained, so more training would be lost too.",
+              "Its checksums hold, so the trainer saved or loaded it wrongly. Try another workload.image, or drop overrides of the model "
+              "and the optimizer. checks.checkpoints=false trains regardless.", "Pilothouse", final=True),
+    Signature("background_save_wrong", FAULT, f"^{BACKGROUND_MISMATCH}",
+              "A checkpoint that was saved in the background does not hold the model that was trained.",
+              "The run goes back to the one before, and waits for each save from now on. No node is at fault.", "Pilothouse", final=True),
     Signature("dataset_index_missing", FATAL, r"^FileNotFoundError: .*_(?:index|idx)\.npy",
               "A rank cannot find the dataset's index, which rank 0 builds: their nodes do not share its folder.",
               "Put training.data.indexFolder (Megatron's data cache path) on storage that every node mounts.", "Megatron-Core"),
@@ -240,7 +248,7 @@ IN_LOGS = (
               "each file on the node's disk first.", "Linux, PyTorch"),
     Signature("checkpoint_unreadable", FAULT,
               _RAISED + r".*(?:PytorchStreamReader failed|[Ii]nvalid magic number|pickle data was truncated|invalid load key)"
-              r"|^[\w.]*UnpicklingError: (?:Weights only load failed\. In PyTorch|Unsupported operand)",
+              r"|^[\w.]*ChecksumError: the |^[\w.]*UnpicklingError: (?:Weights only load failed\. In PyTorch|Unsupported operand)",
               "A file of the checkpoint is damaged.",
               "If this run saved it, it is moved to set-aside/, and a restart loads the one before. `pilothouse checkpoints` lists the checkpoints.",
               "PyTorch"),
@@ -303,6 +311,12 @@ IN_LOGS = (
               r"|Sending process \d+ closing signal|is killed by signal: Terminated",
               "The ranks were told to stop.",
               "If no pod failed, the run was preempted, evicted or deleted; `pilothouse status` says which.", "torchrun"),
+
+    # After all others, since its line quotes an error that may name a fault of the hardware
+    Signature("scoring_failed", FAULT, f"^{SCORING_FAILED}",
+              "The forward pass that tests the run's checkpoints failed.",
+              "The traceback is in the pod's files/ folder. After two such attempts in a row, the run goes on without that test.",
+              "Pilothouse", final=True),
 
     # The run goes on
     Signature("socket_fallback", WARNING, r"NCCL INFO Using network Socket\b",

@@ -12,7 +12,7 @@ from pilothouse_pod.engines.bridge.environment import domain_env, tuning_env
 from pilothouse_pod.engines.bridge.recipes import PINNED_REVISIONS, RECIPE_SETTINGS, llama_config, lora_targets
 from pilothouse_pod.engines.bridge.speed import add_speed
 from pilothouse_pod.engines.bridge.tuning import add_tuning, gathers_after_step, lora_rank
-from pilothouse_pod.engines.command import Command, EntryOptions, PodFacts
+from pilothouse_pod.engines.command import Command, EntryOptions, PodFacts, ProofOptions
 from pilothouse_pod.engines.stage_commands import (
     base_name,
     data_folder,
@@ -86,7 +86,22 @@ def command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
             skipped=schedule.skipped_steps(run, facts),
             separator=facts.prepared.separator_id if facts.prepared else None,
             scored_share=facts.prepared.scored_share(run.sequence_length) if facts.prepared else 1.0,
+            proof=_proof_options(run, arguments, facts),
         ),
+    )
+
+
+def _proof_options(run: Run, arguments: Arguments, facts: PodFacts) -> ProofOptions | None:
+    if run.mode != "train" or not run.check_checkpoints or facts.scoring_fails:
+        return None
+    # `resolve()` has read the others, such as the layout's sizes.
+    keys = sorted(key for key in arguments.given if key.startswith("model.") and key not in run.overridden)
+    return ProofOptions(
+        release=facts.release,
+        journal=facts.journal,
+        output=facts.output,
+        model_overrides=" ".join(f"{key}={arguments.given[key]}" for key in keys),
+        fell_back=facts.blocking,
     )
 
 
@@ -247,6 +262,8 @@ def _checkpoints(arguments: Arguments, run: Run, facts: PodFacts) -> None:
     if pretrained := weights_folder(run, facts):
         key = "checkpoint.pretrained_checkpoint"
         arguments.flag_expecting(key, "--pretrained_checkpoint", pretrained, "checkpoint.pretrained")
+    if run.mode == "train" and not run.tuning.fsdp:  # otherwise every replica reads all the weights
+        arguments.set({"checkpoint.fully_parallel_load": True})
     if run.tuning.fsdp and (folder or load or pretrained):
         # By default a load silently skips the tensors that it does not find.
         arguments.set({"checkpoint.ckpt_format": "fsdp_dtensor", "checkpoint.strict_fsdp_dtensor_load": True}, "fsdp")

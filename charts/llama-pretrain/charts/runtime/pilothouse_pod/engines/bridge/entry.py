@@ -13,10 +13,22 @@ import runpy
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pilothouse_pod.engines.bridge import examples, experts, overriding, repairs, resuming, saved, saving
+from pilothouse_pod.checkpoints import checksums, readers
+from pilothouse_pod.engines.bridge import (
+    examples,
+    experts,
+    overriding,
+    proving,
+    repairs,
+    resharding,
+    resuming,
+    saved,
+    saving,
+)
 from pilothouse_pod.engines.bridge.saved import Saved, saved_in
 from pilothouse_pod.engines.command import Command, EntryOptions, Expectation
 from pilothouse_pod.engines.megatron_datasets import repair_datasets
@@ -78,7 +90,7 @@ def _install_hook(pretraining: ModuleType, run: Run, entry: EntryOptions, overri
             sys.exit(0)
         resuming.prepare_load(config, resumed)
         _repair_training(config, run, entry)
-        _before_the_first_step(pretraining, resumed if config.checkpoint.load_optim else None)
+        _around_training(pretraining, config, run, entry, resumed, weights)
 
     vars(pretraining)["runtime_config_update"] = finalise_ours
 
@@ -115,7 +127,11 @@ def _check_settings(config: Any, run: Run, undone: list[str], doubts: list[str])
 def _repair_training(config: Any, run: Run, entry: EntryOptions) -> None:
     """A benchmark on made-up data that saves nothing runs NVIDIA's code as it is."""
     if config.checkpoint.save:
-        saving.repair_saves()
+        saving.repair_saves(resuming.layout_key(run.layout))
+        resharding.list_places_in_saves()
+    uses_checkpoints = config.checkpoint.save or config.checkpoint.load or config.checkpoint.pretrained_checkpoint
+    if uses_checkpoints and not checksums.install():
+        repairs.warn("checkpoints get no checksums, as that needs xxhash and torch 2.7 or later in the image")
     dataset = config.dataset
     if getattr(dataset, "blend", None) or getattr(dataset, "blend_per_split", None):
         repair_datasets(entry.separator)
@@ -128,18 +144,44 @@ def _repair_training(config: Any, run: Run, entry: EntryOptions) -> None:
             experts.repair_experts(config, entry.scored_share)
 
 
-def _before_the_first_step(pretraining: ModuleType, resumed: Saved | None) -> None:
-    train = pretraining.train
+def _around_training(
+    pretraining: ModuleType, config: Any, run: Run, entry: EntryOptions, resumed: Saved | None, weights: Saved | None
+) -> None:
+    train, loads_optimizer = pretraining.train, config.checkpoint.load_optim
+    reshards = resuming.must_reshard(config, resumed, run.layout)
+    config.checkpoint.load_optim = loads_optimizer and not reshards
+    held = _hold_other_runs_checkpoints(config, resumed, weights)
 
     def prepare_and_train(*arguments: Any, **keywords: Any) -> Any:
         given = inspect.signature(train).bind(*arguments, **keywords).arguments
-        if resumed:
-            resuming.recover(resumed, given["model"], given["optimizer"])
-        saving.gather_true_weights(given["model"], given["optimizer"])
-        repairs.skip_first_steps(given["global_state"], given["train_data_iterator"], given["pg_collection"])
-        return train(*arguments, **keywords)
+        model, optimizer, groups = given["model"], given["optimizer"], given["pg_collection"]
+        state, data = given["global_state"], given["train_data_iterator"]
+        config.checkpoint.load_optim = loads_optimizer
+        if resumed and reshards:
+            resuming.reshard(resumed, model, optimizer, given["scheduler"], groups)
+        elif resumed and loads_optimizer:
+            resuming.recover(resumed, model, optimizer)
+        saving.gather_true_weights(model, optimizer)
+        repairs.skip_first_steps(state, data, groups)
+        if entry.proof:
+            trainer = proving.Trainer(state=state, model=model, optimizer=optimizer, data=data, groups=groups)
+            proving.prove_checkpoints(run, entry.proof, trainer, resumed or weights)
+        result = train(*arguments, **keywords)
+        held.close()  # not after a failure or a stop, as the next attempt needs them again
+        return result
 
     vars(pretraining)["train"] = prepare_and_train
+
+
+def _hold_other_runs_checkpoints(config: Any, *loaded: Saved | None) -> contextlib.ExitStack:
+    """Keeps their runs from pruning them: until this one has saved, or for an adapter until it ends."""
+    held = contextlib.ExitStack()
+    for each in loaded:
+        if each and each.path.parent != Path(config.checkpoint.save or "") and os.environ.get("RANK") == "0":
+            held.enter_context(readers.reading(each.path))
+    if config.checkpoint.save and not config.peft:
+        saving.when_finishing(lambda _: held.close())
+    return held
 
 
 @contextlib.contextmanager

@@ -1,14 +1,16 @@
 """Resuming from a checkpoint: the settings that must stay as they were saved, and recovery from faulty older saves."""
 
 import inspect
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from pilothouse_pod.engines.bridge import overriding, saving
+from pilothouse_pod.engines.bridge import overriding, resharding, saving
 from pilothouse_pod.engines.bridge.repairs import warn
 from pilothouse_pod.engines.bridge.saved import HOLDS_GRADIENTS, Saved
 from pilothouse_pod.records.exit_codes import refuse
+from pilothouse_pod.spec.run import Layout
 
 # These decide what the numbers in the optimizer's state mean.
 _STATE_MEANING = (
@@ -40,7 +42,7 @@ def match_checkpoint(config: Any, saved: Saved) -> dict[str, object]:
     """Takes over the checkpoint's settings, and returns those that changed. Call it before Bridge finalises them."""
     if not (config.checkpoint.load_optim and saved.get("checkpoint.save_optim")):
         return {}
-    not_reshardable = not saved.get("checkpoint.dist_ckpt_optim_fully_reshardable")
+    not_reshardable = not saved.reshardable
     kept: dict[str, object] = {}
     keys = (*_STATE_MEANING, *_STATE_LAYOUT) if not_reshardable else _STATE_MEANING
     for key in keys:
@@ -70,6 +72,17 @@ def _keep_buckets(config: Any, saved: Saved) -> None:
             section.overlap_param_gather = False
 
 
+def layout_key(layout: Layout) -> str:
+    """What decides which weights a rank holds. It is stored in checkpoints."""
+    return f"tp={layout.tp} pp={layout.pp} vp={layout.vp} ep={layout.ep} etp={layout.etp} {layout.stages}".strip()
+
+
+def must_reshard(config: Any, resumed: Saved | None, layout: Layout) -> bool:
+    if not resumed or not config.checkpoint.load_optim or config.ddp.use_megatron_fsdp:
+        return False
+    return resumed.layout not in ("", layout_key(layout))
+
+
 def load_problems(config: Any, resumed: Saved | None, weights: Saved | None) -> Iterator[str]:
     """Why the final configuration cannot load these. `weights` is the checkpoint from which only weights are taken."""
     if weights and weights.holds_gradients:
@@ -82,7 +95,11 @@ def load_problems(config: Any, resumed: Saved | None, weights: Saved | None) -> 
         yield f"{resumed.path} {HOLDS_GRADIENTS}; only its optimizer has the true ones, so leave load_optim on"
     if resumed.get("ddp.use_megatron_fsdp") and not config.ddp.use_megatron_fsdp:
         yield f"{resumed.path} was saved with FSDP; set training.fsdp=true to go on from it"
-    elif config.checkpoint.load_optim and not resumed.get("checkpoint.dist_ckpt_optim_fully_reshardable"):
+    elif resumed.layout and resumed.get("model.moe_mlp_glu_interleave_size"):
+        size = resumed.get("model.expert_tensor_parallel_size")  # the optimizer's rows are interleaved in each part
+        if config.checkpoint.load_optim and size != config.model.expert_tensor_parallel_size:
+            yield f"{resumed.path} was saved with interleaved experts; set training.parallelism.etp={size}"
+    elif config.checkpoint.load_optim and not (resumed.layout or resumed.reshardable):
         theirs = {name: resumed.get(f"model.{key}_parallel_size") or 1 for key, name in _PARALLELISM.items()}
         ours = {name: getattr(config.model, f"{key}_parallel_size") or 1 for key, name in _PARALLELISM.items()}
         if theirs != ours and resumed.get("ddp.use_distributed_optimizer") and not config.ddp.use_megatron_fsdp:
@@ -115,6 +132,15 @@ def prepare_load(config: Any, resumed: Saved | None) -> None:
 
         checkpointing._process_state_dict_for_model_glu_interleaving = reorder_on_saves
         warn(f"{resumed.path} was saved with its experts' rows interleaved, and is loaded without reordering them")
+
+
+def reshard(resumed: Saved, model: list[Any], optimizer: Any, scheduler: Any, groups: Any) -> None:
+    """Loads what Bridge was told to leave out. The optimizer's copy of the weights shows whether that went right."""
+    resharding.load_optimizer(resumed.path, model, optimizer, scheduler, groups)
+    if _weights_disagree(optimizer):
+        sys.exit(refuse(f"the optimizer in {resumed.path} does not fit this layout; go back to {resumed.layout}"))
+    if os.environ["RANK"] == "0":
+        print(f"[pilothouse] loaded the optimizer that was saved under {resumed.layout}", flush=True)
 
 
 def recover(resumed: Saved, model: list[Any], optimizer: Any) -> None:

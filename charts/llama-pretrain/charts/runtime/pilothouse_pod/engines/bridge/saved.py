@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from pilothouse_pod.checkpoints.store import newest_of_megatron
-from pilothouse_pod.engines.bridge.saving import MARK
+from pilothouse_pod.engines.bridge.saving import LAYOUT_MARK, MARK
 
 HOLDS_GRADIENTS = "holds gradients in place of weights, by a fault of Megatron-Bridge 0.5 in MXFP8"
 _ARCHITECTURE = (
@@ -21,6 +21,14 @@ _ARCHITECTURE = (
     *("position_embedding_type", "rotary_base", "rope_scaling", "rope_scaling_factor"),
     *("share_embeddings_and_output_weights", "num_moe_experts", "moe_router_topk", "window_size"),
     *("seq_len_interpolation_factor", "yarn_rotary_scaling_factor", "rotary_scaling_factor"),
+)
+# These too change what the weights compute, and a config.json may give them.
+_ARITHMETIC = (
+    *("vocab_size", "softmax_scale", "rotary_percent", "window_attn_skip_freq", "activation_func_clamp_value"),
+    *("moe_router_pre_softmax", "moe_router_score_function", "moe_router_topk_scaling_factor"),
+    *("moe_router_num_groups", "moe_router_group_topk", "original_max_position_embeddings"),
+    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "yarn_original_max_position_embeddings"),
+    *("yarn_beta_fast", "yarn_beta_slow", "yarn_mscale", "yarn_mscale_all_dim", "yarn_correction_range_round_to_int"),
 )
 
 
@@ -49,15 +57,32 @@ class Saved:
         return int(size) if size and not (unaffected or self._repaired) else 0
 
     @property
+    def reshardable(self) -> bool:
+        """Whether it has Megatron's format for loading under any layout."""
+        return bool(self.get("checkpoint.dist_ckpt_optim_fully_reshardable"))
+
+    @property
     def may_be_shifted(self) -> bool:
         """Whether its optimizer's state may be stored under the wrong weights."""
-        return bool(self.get("checkpoint.dist_ckpt_optim_fully_reshardable") and not self._repaired)
+        return self.reshardable and not self._repaired
+
+    @property
+    def layout(self) -> str:
+        """The one that it was saved under, if `resharding.py` is needed and able to load it under another."""
+        in_buckets = self.get("ddp.use_distributed_optimizer") and self.get("checkpoint.save_optim")
+        if self.get("ddp.use_megatron_fsdp") or self.reshardable:
+            return ""
+        return str(self._marks.get(LAYOUT_MARK, "")) if in_buckets else ""
+
+    @property
+    def _repaired(self) -> bool:
+        return MARK in self._marks
 
     @functools.cached_property
-    def _repaired(self) -> bool:
+    def _marks(self) -> dict[str, Any]:
         from megatron.core.dist_checkpointing import load_content_metadata
 
-        return MARK in (load_content_metadata(str(self.path)) or {})
+        return load_content_metadata(str(self.path)) or {}
 
 
 def saved_in(folder: str | None) -> Saved | None:
@@ -74,6 +99,12 @@ def fields_of(model: Any, *more: str) -> dict[str, Any]:
     """The model's architecture as a checkpoint's run_config.yaml has it, with lists for tuples."""
     values = {name: getattr(model, name) for name in (*_ARCHITECTURE, *more) if hasattr(model, name)}
     return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+def computes_alike(model: Any, saved: Saved) -> bool:
+    """Whether the same weights should give the same loss in this model as in the checkpoint's."""
+    theirs = saved.config.get("model", {})
+    return all(theirs.get(name, value) == value for name, value in fields_of(model, *_ARITHMETIC).items())
 
 
 def differences(weights: str, theirs: Mapping[str, Any], ours: Mapping[str, Any], given: Collection[str]) -> list[str]:

@@ -2,20 +2,37 @@
 
 import dataclasses
 import inspect
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 MARK = "pilothouse_repaired_saves"  # in the content metadata of a checkpoint that was saved with these repairs
+LAYOUT_MARK = "pilothouse_layout"  # there too, if `resharding.py` can load it under another layout than this one
 
 
-def repair_saves() -> None:
+def repair_saves(layout: str) -> None:
     from megatron.bridge.training import checkpointing
 
     describe = checkpointing._build_sharded_state_dict_metadata
     checkpointing._build_sharded_state_dict_metadata = lambda *arguments, **keywords: (
-        describe(*arguments, **keywords) | {MARK: True}
+        describe(*arguments, **keywords) | {MARK: True, LAYOUT_MARK: layout}
     )
     _deinterleave_experts_too()
     _count_buckets_without_padding()
+
+
+def when_finishing(callback: Callable[[Path], None]) -> None:
+    """Calls it on rank 0 with each checkpoint whose tensors are written, before the file that completes it is."""
+    from megatron.bridge.training.config import ConfigContainer
+
+    write = ConfigContainer.to_yaml
+
+    def call_and_write(config: Any, path: Any) -> Any:
+        if Path(path).name == "run_config.yaml":
+            callback(Path(path).parent)
+        return write(config, path)
+
+    ConfigContainer.to_yaml = call_and_write
 
 
 def gather_true_weights(model: list[Any], optimizer: Any) -> None:
@@ -30,19 +47,19 @@ def gather_true_weights(model: list[Any], optimizer: Any) -> None:
     def stage_and_gather(chunks: list[Any]) -> None:
         stage_weights(model, optimizer)
         gather(chunks)
-        _gather_again_next_time(model)
+        gather_again_next_time(model)
 
     def stage_and_stop(chunks: list[Any], param_sync: bool = True) -> None:
         if param_sync:
             stage_weights(model, optimizer)
         stop_gathering(chunks, param_sync)
         if param_sync:
-            _gather_again_next_time(model)
+            gather_again_next_time(model)
 
     train.force_param_sync, train.disable_forward_pre_hook = stage_and_gather, stage_and_stop
 
 
-def _gather_again_next_time(model: list[Any]) -> None:
+def gather_again_next_time(model: list[Any]) -> None:
     """The next step puts the weights in the buffer again. Unless a gather clears them, they join its gradients."""
     for chunk in model:
         for group in (*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups):

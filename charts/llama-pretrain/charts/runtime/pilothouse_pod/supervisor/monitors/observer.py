@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from pilothouse_pod.records.artifact_format import FATAL, FAULT, Failure
 from pilothouse_pod.records.checkpoint_records import Reading
+from pilothouse_pod.records.log_lines import TESTING_A_RESUME
 from pilothouse_pod.supervisor.monitors.monitor import Note
 from pilothouse_pod.telemetry.failures import FailureScanner, raised_by_all
 from pilothouse_pod.telemetry.pod_records import Records
@@ -28,6 +29,7 @@ _RANK_ENDED = b"failed (exitcode: "
 # torch's own mark on an exception that nobody caught has a space after it, and a prefix from `torchrun --tee` has none.
 _UNCAUGHT = re.compile(rb"\[rank\d+\]: (?:Traceback \(most recent|[\w.]*(?:Error|Exception)\b)")
 _UNCAUGHT_EARLY = b"[pilothouse] nothing caught that error"  # from startup/sitecustomize.py
+_LEAVING_EARLY = (b"exiting program after receiving SIGTERM", TESTING_A_RESUME.encode())
 _EARLY_STOP = re.compile(rb"xiting program (?:at iteration (\d{1,12})|after [\d.e-]+ minutes|due to straggler)")
 
 
@@ -35,7 +37,7 @@ _EARLY_STOP = re.compile(rb"xiting program (?:at iteration (\d{1,12})|after [\d.
 class Observation:
     notes: tuple[Note, ...] = ()  # the newest of each kind, in order
     closing: frozenset[int] = frozenset()  # ranks that torchrun is closing
-    left_on_signal: bool = False  # the trainer saved and is leaving early, with exit code 0
+    wants_restart: bool = False  # the trainer saved and is leaving early, with exit code 0
     rank_crashed: bool = False  # a rank printed an uncaught error. It may still fail to exit
     recovered: bool = False  # after any such error, torchrun has seen the rank exit, or a step was made
     news: tuple[Reading | CheckpointEvent | Stragglers, ...] = ()  # every one, and not only the newest
@@ -99,7 +101,7 @@ class Observer:
         return Observation(
             notes=tuple(notes.values()),
             closing=frozenset(map(int, _CLOSING.findall(chunk))),
-            left_on_signal=b"exiting program after receiving SIGTERM" in chunk,
+            wants_restart=any(line in chunk for line in _LEAVING_EARLY),
             rank_crashed=crash >= 0,
             recovered=max(chunk.rfind(_RANK_ENDED), last_step_offset) > crash,
             news=(*news, *stragglers_in(chunk)),

@@ -36,7 +36,7 @@ def objection(benchmark: Run, train: Run) -> str:
     model = train.model
     assert model and train.preset
     if train.preset.fsdp:
-        return "could not be exported with its FSDP"
+        return "would tie its checkpoints to FSDP"
     if make_plan(train).layout_problems:
         return "would train wrongly"
     if model.modelled and peak_memory(train, model).share > max(MAX_SHARE, peak_memory(benchmark, model).share):

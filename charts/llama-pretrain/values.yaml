@@ -455,6 +455,8 @@ checks:
   earlyStop: true  # <bool>
   # In train mode, test that Megatron-Bridge's checkpoints give back its loss, and restart a long run once to try one.
   checkpoints: true  # <bool>
+  # Score a Megatron-Bridge export with transformers, and publish it only if it gives back the trainer's loss.
+  export: true  # <bool>
 
 # The probe of checks.probe, and of the probe engine.
 probe:

@@ -134,8 +134,7 @@ def test_takes_effect(settings, overrides, expected):
         ("steps=10", "scheduler.lr_warmup_iters=10", "below the 10 steps"),
         ("warmupSteps=8", "scheduler.lr_decay_iters=5", "training.warmupSteps=8 must be below the 5 steps"),
         ("warmupSteps=2", "scheduler.lr_warmup_fraction=0.1", "conflicts with a warm-up in steps"),
-        (f"{SMALL} task=lora fsdp=true", "", "an import is torch_dist; unset training.fsdp"),
-        (f"{SMALL} precision=bf16 checkpoint.pretrained=/artifacts/weights/bridge-x", "", "a preset without FSDP"),
+        (f"{SMALL} task=lora fsdp=true", "", "base model under FSDP; unset training.fsdp"),
         (
             "workload.image=nvcr.io/nvidia/nemo:26.08 model=gpt_oss_20b variant=v3",
             "",

@@ -30,10 +30,9 @@ def test_in_train_mode_every_preset_fits_without_fsdp_and_keeps_its_batch(engine
         assert run.tuning.safe_numerics and not (run.tuning.fsdp or run.tuning.cutedsl)
 
 
-def test_fsdp_in_train_mode_is_only_for_who_asks_and_is_told_that_it_cannot_be_exported():
+def test_fsdp_in_train_mode_is_only_for_who_asks():
     default, asked = (chart(*TRAIN, *more, recipe="llama3-70b-bf16").run for more in ((), ["training.fsdp=true"]))
     assert (default.tuning.fsdp, asked.tuning.fsdp, asked.layout.pp) == (False, True, 1)
-    assert "can never be exported" in " ".join(asked.notices)
 
 
 def test_on_too_few_gpus_for_the_presets_layout_the_command_chooses_another():

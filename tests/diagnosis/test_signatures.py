@@ -11,6 +11,7 @@ from support import ROOT
 from support.commands import cli
 
 LINES = """\
+export_rejected | pilothouse: the export failed its check, and is not published: its checkpoint is damaged
 bad_configuration | smoke: invalid configuration: train.stepz is not a key
 bad_configuration | pilothouse: invalid configuration: training.entrypoint=/x.py is not in the image
 bad_argument | run_script.py: error: unrecognized arguments: --tp 4

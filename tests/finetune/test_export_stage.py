@@ -10,7 +10,10 @@ from pathlib import Path
 import pytest
 
 from pilothouse_pod.checkpoints.adapter_base import OtherBaseError
+from pilothouse_pod.engines import hf_losses
 from pilothouse_pod.engines.command import PodFacts
+from pilothouse_pod.records.export_record import UNEXPRESSED
+from pilothouse_pod.records.proof import Proof, write_proof
 from pilothouse_pod.spec.run import Data, Export
 from pilothouse_pod.stages.export import RECORD, run_export
 from support.checkpoint_folders import Trained, contents
@@ -184,3 +187,70 @@ def test_an_export_of_format_1_is_known_and_kept(rig):
     (rig.folder / "model.safetensors").write_text("12")
     assert (rig.export(), rig.step(), rig.step("-step-12")) == (0, 20, 12)
     assert json.loads((rig.folder / RECORD).read_text())["step"] == 20
+
+
+TRAINERS = [[1.0, 3.0, 5.0, 7.0]]
+SCRAMBLED = [[7.0, 5.0, 3.0, 1.0]]  # with the same mean
+NOTES = f"{WRITES}; (out / '{UNEXPRESSED}').write_text('model.rotary_interleaved=True')"
+
+
+def answers(**scores):
+    return f"open(sys.argv[2], 'w').write({json.dumps(scores)!r})"
+
+
+@pytest.fixture
+def scoring(tmp_path, monkeypatch):
+    """Step 20 is exported, and step 30 has a proof. Call it with the program that stands in for transformers."""
+    rig = Rig(tmp_path)
+    rig.trained.save(20)
+    assert rig.export() == 0
+    rig.trained.save(30)
+    write_proof(rig.trained.folder / "iter_0000030", Proof(tokens=((11, 22, 33, 44, 55),), losses=TRAINERS))
+    monkeypatch.setattr(hf_losses.__spec__, "name", "scorer")
+    monkeypatch.chdir(tmp_path)
+
+    def with_scorer(program):
+        (tmp_path / "scorer.py").write_text(f"import os, sys\n{program}\n")
+        return rig
+
+    return with_scorer
+
+
+@pytest.mark.parametrize(
+    ("scorer", "converter", "recorded"),
+    [
+        (answers(losses=[[1.0, 3.0, 5.0, 7.04]]), WRITES, (4.0, 4.01, "same")),
+        (answers(losses=[[1.0, 3.0, 5.0, 8.0]]), WRITES, (4.0, 4.25, "doubtful")),
+        (answers(losses=SCRAMBLED), NOTES, (4.0, 4.0, "doubtful")),
+        (answers(missing=["lm_head.weight"]), NOTES, (None, None, "")),
+        (answers(failure="it has no class OwnLM"), WRITES, (None, None, "")),
+        ("raise MemoryError", WRITES, (None, None, "")),
+        ("os.kill(os.getpid(), 9)", WRITES, (None, None, "")),
+    ],
+)
+def test_without_clear_evidence_against_it_an_export_is_published(scoring, capfd, scorer, converter, recorded):
+    rig = scoring(scorer)
+    capfd.readouterr()
+    assert (rig.export(converter), rig.step()) == (0, 30)
+    record, said = json.loads((rig.folder / RECORD).read_text()), "".join(capfd.readouterr())
+    assert (record["trainer_loss"], record["export_loss"], record["agreement"]) == pytest.approx(recorded)
+    assert set(contents(rig.folder)) == {RECORD, "config.json", "model.safetensors"}
+    assert (said.count("warning: the export"), "Traceback" in said) == (1 + (recorded[2] != "same"), False)
+
+
+@pytest.mark.parametrize(
+    "scorer", [answers(losses=SCRAMBLED), answers(losses=[[float("nan")] * 4]), answers(missing=["lm_head.weight"])]
+)
+def test_one_that_differs_is_not_published_unless_the_check_is_off(scoring, scorer):
+    rig = scoring(scorer)
+    before = contents(rig.folder)
+    assert rig.export() == 42
+    assert (contents(rig.folder), list(rig.root.glob("the model*"))) == (before, [rig.folder])
+    assert (rig.export(changes={"check_export": False}), rig.step()) == (0, 30)
+
+
+def test_one_whose_check_is_interrupted_is_not_published(scoring):
+    rig = scoring("os.kill(os.getpid(), 15)")
+    with pytest.raises(SystemExit) as stop:
+        rig.export()
+    assert (stop.value.code, rig.step()) == (143, 20)

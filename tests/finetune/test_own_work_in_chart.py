@@ -78,7 +78,6 @@ def test_the_schedule_and_the_seed_reach_the_trainer(sets, words):
         (NEW, "training.export.merge=true", "is for an adapter"),
         (NEW, "training.export.folder=/tmp/model", "durable storage"),
         (NEW, "training.export.folder=/shared", "holds other things"),
-        (NEW, "training.fsdp=true", "FSDP"),
         ("llama3-8b-bf16", "training.export.enabled=true,artifacts.bucket=logs", "saves none"),
     ],
 )

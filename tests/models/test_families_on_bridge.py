@@ -13,6 +13,7 @@ import pytest
 from model_configs import LINEAR, LLAMA3, YARN, tiny
 from real_bridge import python_path
 
+from pilothouse.paths import RUNTIME
 from pilothouse.values.rendering import resolve_many
 from pilothouse.values.tables import yaml_table
 from pilothouse_pod.engines.bridge.recipes import lora_targets
@@ -43,6 +44,11 @@ BUILT = {
     "qwen3_moe": {"config": tiny("qwen3_moe", router_aux_loss_coef=0.01), "settings": {"moe_aux_loss_coeff": 0.01}},
     "deepseek_v3": {"config": tiny("deepseek_v3", rope_scaling=DEEPSEEK_YARN)},
     "gpt_oss": {"config": tiny("gpt_oss", rope_scaling=YARN | {"truncate": False}, intermediate_size=64)},
+    "gpt_oss-mxfp4": {"config": tiny("gpt_oss", intermediate_size=64), "quantised": {"quant_method": "mxfp4"}},
+    "deepseek_v3-fp8": {
+        "config": tiny("deepseek_v3", intermediate_size=160),
+        "quantised": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    },
 }
 EVERY_PAIR = {
     f"{family}-{rope}": {"config": tiny(family, rope_parameters=ROPES[rope] or {"rope_type": rope})}
@@ -61,6 +67,7 @@ REFUSED = {
         {"claims": {"num_hidden_layers": 3}},
         "lacks 6 of the weights in its config, such as model.layers.2",
     ),
+    "other-shape": ({"claims": {"intermediate_size": 128}}, "and its config gives ("),
     "pickled": ({"pickled": True}, "has no .safetensors files"),
     "quantised": ({"claims": {"quantization_config": {"quant_method": "fp8"}}}, "is quantised by fp8"),
     "other-rope": (
@@ -91,7 +98,7 @@ def results(tmp_path_factory, built, models):
     for name, case in cases.items():
         (folder / name).mkdir()
         (folder / name / "case.json").write_text(json.dumps(case))
-    env = {"PYTHONPATH": python_path(), "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    env = {"PYTHONPATH": f"{python_path()}:{RUNTIME.parent}", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     env |= dict.fromkeys(("HF_HOME", "MEGATRON_CONFIG_LOCK_DIR"), str(folder))
     program = [sys.executable, Path(__file__).with_name("families_on_bridge.py"), folder]
     subprocess.run(program, env=os.environ | env, stdin=subprocess.DEVNULL, check=True)
@@ -111,8 +118,13 @@ def test_the_trainer_builds_the_model_that_transformers_does(name, results, mode
     assert results[name]["settings"] == (BUILT | EVERY_PAIR)[name].get("settings", {})
 
 
+def test_an_imports_proof_has_the_losses_that_the_trainer_gives(name, results):
+    assert results[name]["proof_error"] < 1e-3
+
+
 def test_import_then_export_gives_the_original(name, results):
     assert (results[name]["changed_weights"], results[name]["export_error"]) == ([], 0)
+    assert results[name]["exported"] == ["config.json", "model.safetensors"]  # with no note of an unexpressed setting
 
 
 def test_every_lora_target_is_a_layer(name, results, models):

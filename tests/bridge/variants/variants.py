@@ -1,5 +1,6 @@
 """Changes to a rank or a stage that only tests want. PILOTHOUSE_TEST_VARIANTS names them."""
 
+import contextlib
 import importlib
 import sys
 
@@ -30,6 +31,56 @@ def _without_repaired_saves():
     from pilothouse_pod.engines.bridge import saving
 
     saving.repair_saves = saving.gather_true_weights = nothing
+
+
+def _fsdp_on_cpus():
+    """Megatron's FSDP names CUDA as its device, and uses a few things that only NCCL has. The rest of it is real."""
+    import torch
+    from megatron.core.distributed.fsdp import mcore_fsdp_adapter as adapter
+    from megatron.core.distributed.fsdp.src.megatron_fsdp import param_and_grad_buffer as buffers
+    from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+    from torch.distributed import DeviceMesh
+
+    mesh, create = DeviceMesh.from_group, adapter.FullyShardedDataParallel.__init__
+    DeviceMesh.from_group = lambda group, device_type, **rest: mesh(group, "cpu", **rest)
+
+    class OnCpu(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, _types, args=(), kwargs=None):
+            return function("cpu") if function is torch.device else function(*args, **kwargs or {})
+
+    def create_on_cpu(*arguments, **keywords):
+        with OnCpu():
+            create(*arguments, **keywords)
+
+    adapter.FullyShardedDataParallel.__init__ = create_on_cpu
+    adapter.FullyShardedDataParallel.sync_rng_states_across_tp_group = torch.Tensor.record_stream = nothing
+    buffers._coalescing_manager = lambda *_, **__: contextlib.nullcontext(torch.cuda.Event())
+
+    gather = torch.distributed.all_gather_into_tensor
+
+    def gather_at_once(output_tensor, input_tensor, group=None, async_op=False):
+        gather(output_tensor, input_tensor.clone(), group)
+        return torch.cuda.Event()
+
+    torch.distributed.all_gather_into_tensor = gather_at_once
+
+    describe = DistributedOptimizer.sharded_param_state_fsdp_dtensor
+
+    def describe_every_weight(optimizer, *arguments, **keywords):
+        """torch's Adam has no state for a weight of which this rank holds nothing, and a save needs it on all."""
+        state = optimizer.optimizer.state
+        for weight in (weight for group in optimizer.optimizer.param_groups for weight in group["params"]):
+            blank = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            state[weight] = state.pop(weight, None) or {"step": torch.tensor(0.0), **blank}
+        return describe(optimizer, *arguments, **keywords)
+
+    DistributedOptimizer.sharded_param_state_fsdp_dtensor = describe_every_weight
+
+    def scale_before_summing(gradients, factor, _config):
+        gradients.mul_(1 if factor is None else factor)
+        return torch.distributed.ReduceOp.SUM
+
+    buffers.gradient_reduce_preprocessing = scale_before_summing
 
 
 def _with_unknown_faults():
@@ -73,6 +124,7 @@ def _with_a_frozen_optimizer():
 
 
 VARIANTS = {
+    "fsdp": _fsdp_on_cpus,
     "frozen": _with_a_frozen_optimizer,
     "mxfp8": _as_mxfp8,
     "unrepaired": _without_repaired_saves,

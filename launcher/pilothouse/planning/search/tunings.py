@@ -89,7 +89,7 @@ class Tunings:
 
 
 def _fsdp_is_fixed(run: Run) -> bool:
-    """FSDP has a checkpoint format of its own, which cannot be exported, and run_script.py cannot turn it off."""
+    """FSDP has a checkpoint format of its own, and run_script.py cannot turn it off."""
     if run.checkpoint.load_from or run.checkpoint.pretrained or run.finetune.source or run.export.folder:
         return True
     if (run.mode, run.task) != ("benchmark", "pretrain") or engine_of(run).old_core:

@@ -11,11 +11,11 @@ from typing import Any
 from pilothouse_pod.data.files import DataError
 from pilothouse_pod.data.template import ChatTemplate, separator_of
 from pilothouse_pod.engines.hub_fetch import SMALL_FILES
+from pilothouse_pod.engines.tensor_files import write_tensors
 from pilothouse_pod.records.exit_codes import refuse
 from pilothouse_pod.records.export_record import TOKEN_IDS, TokenIds
 from pilothouse_pod.records.jsonform import dump
 
-SHARD_BYTES = 5 * 10**9
 _TOKENIZER_FILES = (
     *("tokenizer*.json", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "special_tokens_map.json"),
     *("added_tokens.json", "chat_template.*", "generation_config.json"),
@@ -31,38 +31,12 @@ def folder_of(source: str, *more: str) -> Path:
     return Path(snapshot_download(source, allow_patterns=[*SMALL_FILES, *more], ignore_patterns=["*/*"]))
 
 
-def write_model(folder: Path, config: dict[str, Any], weights: Iterable[tuple[str, Any]]) -> None:
-    """Writes a shard at a time. The libraries' writers take all the weights at once, which doubles the memory."""
-    from safetensors.torch import save_file
-
-    shards: list[list[str]] = []
-    pending: dict[str, Any] = {}
-    size = total = 0
-    dtype = ""
-
-    def flush() -> None:
-        save_file(pending, folder / f"shard-{len(shards)}", metadata={"format": "pt"})
-        shards.append(list(pending))
-        pending.clear()
-
-    for name, tensor in weights:
-        if pending and size + tensor.nbytes > SHARD_BYTES:
-            flush()
-            size = 0
-        pending[name] = tensor.detach().cpu().contiguous().clone()  # a view would share its storage with another
-        size, total = size + tensor.nbytes, total + tensor.nbytes
-        dtype = dtype or str(tensor.dtype).removeprefix("torch.")
-    flush()
-    count = len(shards)
-    if count == 1:
-        names = ["model.safetensors"]
-    else:
-        names = [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
-    for n, name in enumerate(names):
-        (folder / f"shard-{n}").rename(folder / name)
-    if count > 1:
-        places = {weight: name for name, shard in zip(names, shards, strict=True) for weight in shard}
-        write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places})
+def write_model(
+    folder: Path, config: dict[str, Any], outline: Sequence[tuple[str, Any]], weights: Iterable[tuple[str, Any]]
+) -> None:
+    """`outline` has the shapes and types of the `weights`, which are written as they come."""
+    write_tensors(folder, outline, weights)
+    dtype = str(outline[0][1].dtype).removeprefix("torch.")
     stale = {"quantization_config", "_name_or_path"}  # the source may have been quantised, and these weights are not
     if not any(folder.glob("*.py")):  # its code was copied only if it was trusted
         stale.add("auto_map")

@@ -21,7 +21,8 @@ def weights_folder(run: Run, facts: PodFacts | None = None) -> str:
     if run.checkpoint.pretrained or (run.task == "pretrain" and not run.finetune.source):
         return run.checkpoint.pretrained
     made_up = engine_of(run).synthetic and not run.finetune.source
-    return _folder(run, "weights", _model(run).name, shape_words(run) if made_up else [run.finetune.source])
+    content = shape_words(run) if made_up else [run.finetune.source]
+    return _folder(run, "weights", _model(run).name, [*content, "fsdp"] if run.tuning.fsdp else content)
 
 
 def base_name(run: Run, facts: PodFacts) -> str:

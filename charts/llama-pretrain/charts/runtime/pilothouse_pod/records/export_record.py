@@ -1,9 +1,14 @@
 """The record inside an export. This is stored data: later releases must read what an earlier one wrote."""
 
+import sys
 from dataclasses import dataclass, field
 
+from pilothouse_pod.records.exit_codes import FATAL
+
 RECORD = "pilothouse-export.json"
-TOKEN_IDS = "token-ids.json"  # only in the unfinished export, where it passes `TokenIds` to the stage
+# Only in the unfinished export, where they pass from a converter to the stage:
+TOKEN_IDS = "token-ids.json"  # `TokenIds`
+UNEXPRESSED = "unexpressed.txt"  # the run's settings for which the config has no key
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +20,10 @@ class ExportRecord:
     base: str = ""  # what an adapter was trained on
     inputs: str = ""  # a digest of all else that decides the content
     files: dict[str, int] = field(default_factory=dict)  # their sizes
+    # The mean losses on the sequences of the checkpoint's proof, and a value of proof.Agreement, if they were compared.
+    trainer_loss: float | None = None
+    export_loss: float | None = None
+    agreement: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,3 +32,10 @@ class TokenIds:
     bos: int | None = None
     pad: int | None = None
     base_stops: bool = True  # an adapter's base model stops at the first of them
+
+
+def reject(reason: str) -> int:
+    """Prints the line that the supervisor reads as a wrong export, and returns the code to exit with."""
+    sys.stderr.write(f"pilothouse: the export failed its check, and is not published: {reason}\n")
+    sys.stderr.flush()
+    return FATAL

@@ -94,11 +94,6 @@ def _resolve_export(draft: Draft) -> None:
             f"training.export.merge is for an adapter, and training.task={run.task} exports a whole model anyway; "
             "unset it"
         )
-    elif run.tuning.fsdp:
-        draft.refuse(
-            "the trainer's exporter cannot read FSDP's checkpoints; train without FSDP, "
-            "with another training.variant or training.precision if the preset has it"
-        )
 
 
 def _resolve_checks(draft: Draft) -> None:
@@ -107,6 +102,7 @@ def _resolve_checks(draft: Draft) -> None:
 
     draft.set(
         check_layout=is_on("layout"),
+        check_export=is_on("export"),
         check_masked_failure=is_on("maskedFailure"),
         check_artifacts=is_on("artifacts"),
         check_hardware=is_on("hardware") and not draft.run.embedded,

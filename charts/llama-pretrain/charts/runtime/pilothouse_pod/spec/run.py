@@ -398,6 +398,7 @@ class Run:
     check_settings: bool = True
     check_early_stop: bool = True
     check_checkpoints: bool = True
+    check_export: bool = True
     stages: tuple[Stage, ...] = ()
     arguments: tuple[str, ...] = ()  # the launcher's, before ${NNODES} and the like are filled in
     asked: tuple[str, ...] = ()  # settings under `training` that a value or an override gave, such as "parallelism.tp"

@@ -1,10 +1,12 @@
-"""The export stage: chooses a checkpoint, converts it in a draft folder, and moves the finished draft into place."""
+"""The export stage: chooses a checkpoint, converts it in a draft folder, checks that, and moves it into place."""
 
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import shutil
+import subprocess
 import sys
 import time
 from collections.abc import Sequence
@@ -15,14 +17,17 @@ from pilothouse_pod.checkpoints import adapter_base, resume, resume_point
 from pilothouse_pod.checkpoints.store import newest_of_megatron
 from pilothouse_pod.data import files
 from pilothouse_pod.engines.command import PodFacts
+from pilothouse_pod.engines.hf_losses import score
 from pilothouse_pod.engines.stage_commands import base_name, export_draft, stage_command, tokenizer, weights_folder
 from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.records import exit_codes, jsonform
 from pilothouse_pod.records.checkpoint_files import METADATA, Condition
 from pilothouse_pod.records.checkpoint_records import Ledger
-from pilothouse_pod.records.export_record import RECORD, TOKEN_IDS, ExportRecord, TokenIds
+from pilothouse_pod.records.export_record import RECORD, TOKEN_IDS, UNEXPRESSED, ExportRecord, TokenIds, reject
 from pilothouse_pod.records.log_lines import say, say_made, say_skipped
+from pilothouse_pod.records.proof import LossComparison, read_proof
 from pilothouse_pod.spec.run import Run
+from pilothouse_pod.stages.export_check import ExportDiffersError, judge, score_adapter
 from pilothouse_pod.stages.preparation import run_program
 
 _GENERATION = "generation_config.json"
@@ -80,6 +85,12 @@ def run_export(run: Run, overrides: Sequence[str], facts: PodFacts) -> int:
         return exit_codes.FAULT
     if ids:
         _write_token_ids(draft, ids, generation)
+    try:
+        compared = _check(run, overrides, facts, base)
+    except ExportDiffersError as error:
+        shutil.rmtree(draft)
+        return reject(f"{error}; export another --step, or set checks.export=false to publish this one all the same")
+    (draft / UNEXPRESSED).unlink(missing_ok=True)
     record = ExportRecord(
         run=run.name,
         step=step,
@@ -88,6 +99,9 @@ def run_export(run: Run, overrides: Sequence[str], facts: PodFacts) -> int:
         base=base,
         inputs=inputs,
         files={path.name: path.stat().st_size for path in sorted(draft.iterdir())},
+        trainer_loss=_finite(compared.expected) if compared else None,
+        export_loss=_finite(compared.found) if compared else None,
+        agreement=compared.agreement.value if compared else "",
     )
     _publish(draft, folder, record, earlier)
     kind = "an adapter" if (folder / _ADAPTER_CONFIG).exists() else "a model"
@@ -98,6 +112,36 @@ def run_export(run: Run, overrides: Sequence[str], facts: PodFacts) -> int:
 
 def _run(*argv: str) -> int:
     return run_program("export", [sys.executable, *argv], dict(os.environ))
+
+
+def _check(run: Run, overrides: Sequence[str], facts: PodFacts, base: str) -> LossComparison | None:
+    draft, checkpoint = Path(export_draft(run)), Path(facts.exported)
+    proof = read_proof(checkpoint)
+    if not run.check_export or not proof:
+        why = "its checkpoint holds no losses to compare with" if run.check_export else "checks.export is false"
+        say(f"warning: the export is not checked, as {why}")
+        return None
+
+    def convert_base() -> Path | None:
+        of_base = dataclasses.replace(run, export=dataclasses.replace(run.export, folder=str(draft / "base")))
+        weights = dataclasses.replace(facts, exported=weights_folder(run, facts))
+        out = Path(export_draft(of_base))
+        out.mkdir()
+        argv = stage_command(of_base, "export", overrides, weights).argv
+        if subprocess.run([sys.executable, *argv], capture_output=True).returncode:
+            shutil.rmtree(out)
+            return None
+        return out
+
+    say("transformers scores the export")
+    if (draft / _ADAPTER_CONFIG).exists():
+        return judge(draft, proof, score_adapter(draft, checkpoint, base, convert_base))
+    return judge(draft, proof, score(draft, checkpoint=checkpoint))
+
+
+def _finite(loss: float) -> float | None:
+    """JSON has no NaN."""
+    return loss if math.isfinite(loss) else None
 
 
 def _choose_checkpoint(run: Run) -> tuple[int, Path, str]:

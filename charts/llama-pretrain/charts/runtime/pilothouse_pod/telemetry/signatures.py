@@ -81,6 +81,11 @@ IN_LOGS = (
     # Configuration
     Signature("bad_configuration", FATAL, r"^(?:pilothouse|smoke): invalid configuration: ",
               "The configuration was refused.", _SETTING, "Pilothouse; any trainer's configuration checks", final=True),
+    Signature("export_rejected", FATAL, r"^pilothouse: the export failed its check, and is not published: ",
+              "The export would not have been the model that was trained. Any earlier export is still in place.",
+              "Export an earlier checkpoint, with `pilothouse export RUN --step N`. If every step fails so, the trainer and transformers "
+              "compute different models: look at the run's model.* overrides. checks.export=false leaves out the comparison.",
+              "Pilothouse", final=True),
     Signature("bad_argument", FATAL,
               r"^[\w./-]+: error: (?:unrecognized arguments|argument |the following arguments|ambiguous option|one of the arg)",
               "The trainer refused its command line.", _SETTING, "argparse"),

@@ -109,7 +109,7 @@ def stage_argv(run: Run, stage: str, overrides: Sequence[str], facts: PodFacts) 
     model, source = run.model, run.finetune.source
     assert model
     if stage == "import":
-        words = [f"--source={source}"]
+        words = [f"--source={source}", *(["--fsdp"] if run.tuning.fsdp else [])]
         if run.check_settings and source != model.hub_repo and (model.config or model.family == "llama"):
             like = json.dumps(json.loads(model.config) if model.config else llama_config(model))
             words += [f"--like={like}", f"--given={','.join(assignments(overrides))}"]

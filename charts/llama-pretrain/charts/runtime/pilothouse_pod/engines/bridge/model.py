@@ -1,5 +1,6 @@
 """A model from its Hugging Face config, through Megatron-Bridge's AutoBridge."""
 
+import functools
 import shutil
 import sys
 import tempfile
@@ -7,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from pilothouse_pod.engines.hf_folder import folder_of
+from pilothouse_pod.engines.weightless import add_placeholders, build_on_meta
 from pilothouse_pod.records.exit_codes import refuse
-from pilothouse_pod.spec.model_config import IMPORTABLE_QUANTISATION
 
 _PLAIN_ATTENTION = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss")
 
@@ -85,34 +86,13 @@ def _set_rope(provider: Any, rope: dict[str, Any]) -> None:
         provider.yarn_correction_range_round_to_int = rope.get("truncate", True)
 
 
-def import_weights(source: str, folder: str, code: str | None) -> None:
-    """As AutoBridge.import_ckpt, with our provider. It refuses a missing weight, which that would save unfilled."""
-    bridge = open_bridge(source, None if code is None else source)
-    config = bridge.hf_pretrained.config
-    method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
-    if method not in (None, IMPORTABLE_QUANTISATION.get(config.architectures[0].removesuffix("ForCausalLM"))):
-        sys.exit(refuse(f"{source} is quantised by {method}, which the import cannot undo; use the original weights"))
-
-    def fill(chunks: list[Any]) -> list[Any]:
-        try:
-            tasks = bridge.get_conversion_tasks(chunks)
-        except FileNotFoundError:
-            if not bridge.hf_pretrained.state.source.path.is_dir():  # the download failed, so a restart may help
-                raise
-            sys.exit(refuse(f"{source} has no .safetensors files; load it in transformers, and save it again"))
-        absent = [task.mapping.hf_param for task in tasks if task and task.megatron_module is None]
-        if absent:
-            first = absent[0] if isinstance(absent[0], str) else " or ".join(absent[0].values())
-            way_out = "give the whole model"
-            if provider.mtp_num_layers:
-                way_out += ", or set num_nextn_predict_layers to 0"
-            sys.exit(refuse(f"{source} lacks {len(absent)} of the weights in its config, such as {first}; {way_out}"))
-        bridge.load_hf_weights(chunks)
-        return chunks
-
-    provider = provider_of(bridge)
+def model_without_weights(provider: Any) -> list[Any]:
+    """The whole model on one rank, in Megatron's wrapper for bf16. Each weight is a placeholder on the CPU."""
     provider.perform_initialization = False
-    provider.register_pre_wrap_hook(fill)
     provider.finalize()
-    chunks = provider.provide_distributed_model(wrap_with_ddp=False, use_cpu_initialization=True)
-    bridge.save_megatron_model(chunks, folder, low_memory_save=True)
+    # Transformer Engine would initialise every weight that it is told to put on the CPU.
+    build = functools.partial(provider.provide_distributed_model, wrap_with_ddp=False, init_model_with_meta_device=True)
+    chunks: list[Any] = build_on_meta(build)
+    add_placeholders(chunks[0], "cpu")
+    provider.init_model_with_meta_device, provider.use_cpu_initialization = False, True
+    return chunks

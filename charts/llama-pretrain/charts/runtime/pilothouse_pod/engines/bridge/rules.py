@@ -277,16 +277,10 @@ def _number(text: str) -> float:
 
 
 def _check_fsdp(draft: Draft) -> None:
-    run, pretrained = draft.run, draft.run.checkpoint.pretrained
-    if not run.tuning.fsdp:
-        return
-    if run.mode == "train":
-        draft.notice("a run with FSDP can never be exported, as the trainer's exporter cannot read its checkpoints")
-    # The pod looks into any other checkpoint, which an FSDP run may have written.
-    will_import = not pretrained and (run.task != "pretrain" or run.finetune.source)
-    if will_import or "/weights/bridge-" in pretrained:
+    run = draft.run
+    if run.tuning.fsdp and run.task == "lora" and not run.checkpoint.pretrained:
         way_out = "choose a preset without FSDP, with another training.precision or training.variant"
         draft.refuse(
-            "FSDP loads only its own fsdp_dtensor checkpoints, and an import is torch_dist; "
+            "Megatron-Bridge cannot load an adapter's base model under FSDP; "
             + ("unset training.fsdp" if draft.get("fsdp") else way_out)
         )

@@ -23,7 +23,7 @@ _ARCHITECTURE = (
     *("seq_len_interpolation_factor", "yarn_rotary_scaling_factor", "rotary_scaling_factor"),
 )
 # These too change what the weights compute, and a config.json may give them.
-_ARITHMETIC = (
+ARITHMETIC = (
     *("vocab_size", "softmax_scale", "rotary_percent", "window_attn_skip_freq", "activation_func_clamp_value"),
     *("moe_router_pre_softmax", "moe_router_score_function", "moe_router_topk_scaling_factor"),
     *("moe_router_num_groups", "moe_router_group_topk", "original_max_position_embeddings"),
@@ -104,7 +104,7 @@ def fields_of(model: Any, *more: str) -> dict[str, Any]:
 def computes_alike(model: Any, saved: Saved) -> bool:
     """Whether the same weights should give the same loss in this model as in the checkpoint's."""
     theirs = saved.config.get("model", {})
-    return all(theirs.get(name, value) == value for name, value in fields_of(model, *_ARITHMETIC).items())
+    return all(theirs.get(name, value) == value for name, value in fields_of(model, *ARITHMETIC).items())
 
 
 def differences(weights: str, theirs: Mapping[str, Any], ours: Mapping[str, Any], given: Collection[str]) -> list[str]:

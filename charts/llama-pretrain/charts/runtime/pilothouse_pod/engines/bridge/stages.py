@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from pilothouse_pod.engines.bridge import examples, saved
-from pilothouse_pod.engines.bridge.model import import_weights, open_bridge, provider_of
+from pilothouse_pod.engines.bridge.importing import import_weights
+from pilothouse_pod.engines.bridge.model import open_bridge, provider_of
 from pilothouse_pod.records.exit_codes import refuse
 
 
@@ -26,7 +27,7 @@ def _import(arguments: argparse.Namespace) -> int:
         source, given = arguments.source, arguments.given.split(",")
         for difference in saved.differences(source, theirs, ours, given):
             return refuse(difference)
-    import_weights(arguments.source, arguments.folder, arguments.code)
+    import_weights(arguments.source, arguments.folder, arguments.code, fsdp=arguments.fsdp)
     return 0
 
 
@@ -71,6 +72,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--given", default="", help="the keys that the user overrides")
     parser.add_argument("--code", help="the name or folder whose Python may run")
     parser.add_argument("--merge", action="store_true")
+    parser.add_argument("--fsdp", action="store_true", help="import in the format that FSDP loads")
     parser.add_argument("--length", type=int)
     parser.add_argument("--padding", type=int)
     for flag in ("--source", "--tokenizer", "--scripts", "--checkpoint", "--model", "--base"):
@@ -80,4 +82,5 @@ def main(argv: Sequence[str]) -> int:
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # each weight gets new memory, and small pages are slow to fill
     sys.exit(main(sys.argv[1:]))

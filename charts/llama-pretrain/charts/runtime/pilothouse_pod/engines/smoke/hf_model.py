@@ -81,7 +81,8 @@ def write_model(config: Config, weights: Mapping[str, Tensor], folder: Path) -> 
                 weight = weight + weights[f"{name}.lora_out.weight"] @ weights[f"{name}.lora_in.weight"]
             yield from zip((f"{other}.weight" for other in others), _split(weight, blocks, sizes), strict=True)
 
-    hf_folder.write_model(folder, _hf_config(config), theirs())
+    converted = list(theirs())
+    hf_folder.write_model(folder, _hf_config(config), converted, converted)
 
 
 def write_adapter(config: Config, weights: Mapping[str, Tensor], folder: Path, base: str) -> None:

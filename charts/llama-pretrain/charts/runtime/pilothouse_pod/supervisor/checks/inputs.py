@@ -77,7 +77,9 @@ def check_weights(run: Run) -> Failure | None:
             return _unusable(f"{weights.path} is damaged: {weights.finding.flaw}. Start from another checkpoint.")
     # Megatron's own format has this file, and FSDP's does not.
     if run.tuning.fsdp and pretrained and (newest_of_megatron(Path(pretrained)) / "metadata.json").exists():
-        return _unusable(f"FSDP cannot load {pretrained}, which no FSDP run wrote; choose a preset without FSDP.")
+        return _unusable(
+            f"FSDP cannot load {pretrained}, which has another format; give its export as training.weights."
+        )
     return None
 
 

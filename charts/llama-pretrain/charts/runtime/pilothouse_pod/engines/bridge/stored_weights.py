@@ -1,0 +1,151 @@
+"""Reads one whole weight at a time from a checkpoint, whatever layout it was saved under.
+
+Megatron's loader reads the checkpoint's index again at each call, and compares each tensor with every stored chunk.
+"""
+
+import collections
+import functools
+import gc
+import itertools
+import math
+import re
+import struct
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from pilothouse_pod.checkpoints import checksums
+from pilothouse_pod.engines.bridge.saved import Saved
+from pilothouse_pod.engines.tensor_files import REQUESTS, read_bytes
+
+_FSDP_PREFIX = re.compile(r"model\.(module\.)*")
+_VOCABULARY = re.compile(r"word_embeddings\.weight$|^output_layer\.(weight|bias)$")  # which a trainer may have padded
+
+
+class WeightError(ValueError):
+    """The checkpoint does not hold the model's weight."""
+
+
+class StoredWeights:
+    """`model` is the whole model on one rank, and needs no data. Any thread may read."""
+
+    def __init__(self, saved: Saved, model: Any) -> None:
+        from torch.distributed.checkpoint.filesystem import FileSystemReader
+
+        self._saved, self._gated = saved, model.config.gated_linear_unit
+        gc.disable()  # a large run's index has millions of objects
+        try:
+            index = FileSystemReader(saved.path).read_metadata()
+        finally:
+            gc.enable()
+        self._fsdp = not (saved.path / "metadata.json").exists()  # which only Megatron's own format has
+        keys = [key for key in index.state_dict_metadata if not key.startswith(("optimizer.", "chained_"))]
+        self._keys = {_FSDP_PREFIX.sub("", key, 1) if self._fsdp else key: key for key in keys}
+        self._tensors = {key: index.state_dict_metadata[key] for key in keys}
+        self._places = {
+            (item.fqn, tuple(item.offset or ())): place
+            for item, place in index.storage_data.items()
+            if item.fqn in self._tensors
+        }
+        self._sharded = {} if self._fsdp else model.sharded_state_dict()
+        self._chunks_at = functools.cache(self._group_chunks)
+        self._threads = ThreadPoolExecutor(REQUESTS)
+
+    def read(self, name: str, like: Any) -> Any:
+        """The model's parameter or buffer of that name, in the shape and type of `like`."""
+        import torch
+        from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
+        from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
+
+        weight = torch.empty(like.shape, dtype=like.dtype, device="cpu")
+        entry: Any = self._sharded.get(name)
+        if self._fsdp:
+            for key, part in self._parts_in_fsdp(name, weight).items():
+                self._fill(part, key, (0,) * part.ndim, part.shape)
+        elif isinstance(entry, ShardedTensorFactory):  # such as gate and up rows, which are stored apart
+            built = entry.build_fn(entry.key, weight, entry.replica_id, None)
+            parts = list(nested_values([built]))
+            for part in parts:
+                self._fill(part.data, part.key, part.global_offset, part.global_shape)
+            if any(part.data.untyped_storage().data_ptr() != weight.data_ptr() for part in parts):
+                weight = entry.merge_fn(dict_list_map_outplace(lambda part: part.data, built))
+        else:
+            self._fill(weight, entry.key, entry.global_offset, entry.global_shape)
+        if self._saved.interleaved and ".experts." in name and ".linear_fc1." in name:
+            return self._deinterleave(weight)
+        return weight
+
+    def _parts_in_fsdp(self, name: str, weight: Any) -> dict[str, Any]:
+        """FSDP stores each parameter under its own name, and SwiGLU's gate and up rows as NAME_w and NAME_v."""
+        if f"{name}_w" in self._keys:
+            return dict(zip((f"{name}_w", f"{name}_v"), weight.chunk(2), strict=True))
+        ranks = self._saved.get(f"model.{'expert_tensor' if '.experts.' in name else 'tensor_model'}_parallel_size")
+        if self._gated and (ranks or 1) > 1 and re.search(r"linear_fc1\.(adapter\.linear_out\.)?(weight|bias)", name):
+            raise WeightError(f"{self._saved.path} has the gate and up rows of {name} mixed by tensor parallelism")
+        wrapped = ".to_wrap.".join(name.rsplit(".", 1))
+        return {wrapped if wrapped in self._keys else name: weight}
+
+    def _deinterleave(self, weight: Any) -> Any:
+        """Each of the ranks held blocks of gate and up rows in turn, and saved its first half as gate rows."""
+        ranks = self._saved.get("model.expert_tensor_parallel_size") or 1
+        as_held = weight.unflatten(0, (2, ranks, -1)).transpose(0, 1).flatten(0, 2)
+        return as_held.unflatten(0, (-1, 2, self._saved.interleaved)).transpose(0, 1).flatten(0, 2)
+
+    def _stored(self, key: str) -> Any:
+        if key not in self._keys:
+            raise WeightError(f"{self._saved.path} has no {key}")
+        return self._tensors[self._keys[key]]
+
+    def _fill(self, target: Any, key: str, start: tuple[int, ...], whole: tuple[int, ...]) -> None:
+        """From `start` on in a stored tensor of shape `whole`, whose first axes may number layers and experts."""
+        stored, axes = tuple(self._stored(key).size), len(start) - target.ndim
+        if _VOCABULARY.search(key) and stored[1:] == tuple(whole[1:]):
+            target[max(stored[0] - start[0], 0) :] = 0
+            target = target[: max(stored[0] - start[0], 0)]
+        elif stored != tuple(whole):
+            raise WeightError(f"{self._saved.path} has {key} in the shape {stored}, and not {tuple(whole)}")
+        box = target[(None,) * axes]
+
+        def copy(chunk: Any) -> int:
+            spans = [
+                (max(ours, theirs), min(ours + wanted, theirs + length))
+                for ours, wanted, theirs, length in zip(start, box.shape, chunk.offsets, chunk.sizes, strict=True)
+            ]
+
+            def within(origin: tuple[int, ...]) -> tuple[slice, ...]:
+                return tuple(slice(low - zero, high - zero) for (low, high), zero in zip(spans, origin, strict=True))
+
+            count = math.prod(max(high - low, 0) for low, high in spans)
+            if count:
+                box[within(start)] = self._load(key, chunk)[within(chunk.offsets)]
+            return count
+
+        chunks = self._chunks_at(key, axes).get(tuple(start[:axes]), ())
+        if sum(self._threads.map(copy, chunks)) != box.numel():
+            raise WeightError(f"{self._saved.path} lacks a part of {key}")
+
+    def _group_chunks(self, key: str, axes: int) -> dict[tuple[int, ...], list[Any]]:
+        groups = collections.defaultdict(list)
+        for chunk in self._stored(key).chunks:
+            spans = (range(chunk.offsets[axis], chunk.offsets[axis] + chunk.sizes[axis]) for axis in range(axes))
+            for position in itertools.product(*spans):
+                groups[position].append(chunk)
+        return groups
+
+    def _load(self, key: str, chunk: Any) -> Any:
+        """A chunk is a file of torch.save, whose numbers are used where they lie. torch.load would copy them twice."""
+        import torch
+
+        place = self._places[self._keys[key], tuple(chunk.offsets)]
+        path = self._saved.path / place.relative_path
+        data: Any = read_bytes(path, place.offset, place.length)
+        checksums.check(place, data, path)
+        storages = [each for each in zipfile.ZipFile(data).infolist() if "/data/" in each.filename]
+        data.seek(0)
+        if len(storages) != 1:  # a quantised tensor
+            return torch.load(data, map_location="cpu", weights_only=True).reshape(chunk.sizes)
+        like = torch.load(data, map_location="meta", weights_only=True)
+        header = storages[0].header_offset  # 30 bytes, which end with the lengths of two fields that follow
+        offset = header + 30 + sum(struct.unpack_from("<HH", data, header + 26))
+        numbers = torch.frombuffer(data, dtype=like.dtype, count=storages[0].file_size // like.itemsize, offset=offset)
+        return numbers.as_strided(like.shape, like.stride(), like.storage_offset()).reshape(chunk.sizes)

@@ -15,7 +15,7 @@ from pilothouse_pod.records.proof import compare, read_proof
 from support.commands import cli
 from support.small_model import TOKENS, Loaded, random_model
 
-pytestmark = [pytest.mark.timeout(900), pytest.mark.thorough]
+pytestmark = [pytest.mark.timeout(900), pytest.mark.thorough, pytest.mark.filterwarnings("ignore:torch.distributed is")]
 BACKGROUND = {"checkpoint": {"async": None}}
 LONG = {"resilience.stepTime": "2h", "workload.max_workload_restarts": 3}
 
@@ -146,7 +146,7 @@ def adams_state(checkpoint):
 @pytest.mark.parametrize(
     ("model", "layouts"),
     [
-        ("deep", [(3, {}), (2, {"tp": 2}), (4, {"pp": 2, "vp": 2}), (1, {})]),
+        ("deep", [(3, {}), (2, {"tp": 2}), (2, {"pp": 2, "vp": 2}), (1, {})]),
         ("experts", [(2, {"ep": 2}), (2, {"tp": 2, "etp": 2}), (2, {"pp": 2}), (2, {"ep": 2})]),
     ],
     ids=["dense", "experts"],

@@ -42,6 +42,21 @@ def install_in_bridge() -> None:
 
     for provider in (GPTModelProvider, MLAModelProvider):
         provider.finalize = on_cpu(provider.finalize)
+    _copy_what_is_saved()
+
+
+def _copy_what_is_saved() -> None:
+    """A background save relies on its copy from the GPU. Without one, training would change what is being written."""
+    from megatron.core.dist_checkpointing.strategies.filesystem_async import FileSystemWriterAsync
+
+    prepare = FileSystemWriterAsync.prepare_write_data
+
+    def prepare_and_copy(writer: Any, *arguments: Any, **keywords: Any) -> None:
+        prepare(writer, *arguments, **keywords)
+        for *_, (_, tensors) in writer.write_buckets:
+            tensors[:] = [(item, tensor.clone()) for item, tensor in tensors]
+
+    FileSystemWriterAsync.prepare_write_data = prepare_and_copy
 
 
 def _replace_the_device(torch: Any) -> None:

@@ -4,6 +4,7 @@ import random
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ FILES = ("__0_0.distcp", "__0_1.distcp", ".metadata", "metadata.json", "train_st
 
 def state(seed):
     torch.manual_seed(seed)
-    return {"large": torch.rand(600, 500), "small": torch.rand(3), "half": torch.rand(9).bfloat16(), "step": seed}
+    return {"large": torch.rand(1200, 500), "small": torch.rand(3), "half": torch.rand(9).bfloat16(), "step": seed}
 
 
 def save(trained, step):
@@ -57,10 +58,10 @@ def trained(tmp_path):
     return trained
 
 
-@pytest.mark.parametrize("read_ahead", [1, 2**28])
-def test_what_was_saved_is_loaded(trained, monkeypatch, read_ahead):
-    monkeypatch.setattr(checksums, "_READ_AHEAD", read_ahead)
+def test_what_was_saved_is_loaded_and_read_once(trained, monkeypatch):
+    monkeypatch.setattr(checksums, "check", mock.Mock(wraps=checksums.check))
     torch.testing.assert_close(loaded(trained.store.at(20).path), state(20), rtol=0, atol=0)
+    assert checksums.check.call_count == 3  # the small ones
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -4,19 +4,15 @@ Each item's xxh3 is one more attribute of its entry in .metadata, which any othe
 a thread beside the writing or loading, on bytes that are in memory anyway.
 """
 
-import collections
-import dataclasses
 import functools
 import io
 import itertools
 import os
-from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any
 
 _TAG = "xxh3:"
-_WORTH_A_THREAD = 2**20  # bytes
-_READ_AHEAD = 2**28  # bytes, or one item if that is more
+_BLOCK = 2**21  # bytes that are worth handing to a thread
 
 
 class ChecksumError(RuntimeError):
@@ -92,7 +88,7 @@ class _SummingFile:
         self.names: list[str] = []  # torch reads it once the item is written
 
     def write(self, data: Any) -> int:
-        if len(data) < _WORTH_A_THREAD:
+        if len(data) < _BLOCK:
             self._sum.update(data)
             return self._file.write(data)
         summed = _hashing_threads(os.getpid()).submit(self._sum.update, data)
@@ -118,49 +114,66 @@ def _check_reads(reader_class: Any) -> None:
     read_data = reader_class.read_data
 
     def read_checked(reader: Any, plan: Any, planner: Any) -> Any:
-        def info_of(request: Any) -> Any:
-            return reader.storage_data[request.storage_index]
+        slice_file = reader._slice_file
+        large: list[_SummingView] = []
 
-        if not any(hasattr(info_of(request), "xxh3") for request in plan.items):
-            return read_data(reader, plan, planner)
-        # torch keeps this order, which also suits a bucket.
-        requests = sorted(plan.items, key=lambda request: (info_of(request).relative_path, info_of(request).offset))
-        items = _read_ahead(reader, [info_of(request) for request in requests])
+        def path_of(info: Any) -> Any:
+            return reader.fs.concat_path(reader.path, info.relative_path)
 
-        def next_item(_file: object, wanted: Any) -> io.BytesIO:
-            info, data = next(items)
-            assert info is wanted, "torch reads the items in another order than it was given"
-            return io.BytesIO(data)
+        def open_item(file: IO[bytes], info: Any) -> Any:
+            view = slice_file(file, info)
+            if not hasattr(info, "xxh3"):
+                return view
+            if info.length < _BLOCK:
+                file.seek(info.offset)
+                data = file.read(info.length)
+                check(info, data, path_of(info))
+                return io.BytesIO(data)
+            large.append(_SummingView(view, info))
+            return large[-1]
 
-        reader._slice_file = next_item
+        reader._slice_file = open_item
         try:
-            return read_data(reader, dataclasses.replace(plan, items=requests), planner)
-        finally:
+            return read_data(reader, plan, planner)
+        finally:  # also after an error, which damage may have caused
             del reader._slice_file
+            for each in large:
+                if each.digest != each.info.xxh3:  # it has none if torch did not read it in one piece
+                    with reader.fs.create_stream(path_of(each.info), "rb") as file:
+                        file.seek(each.info.offset)
+                        check(each.info, file.read(each.info.length), path_of(each.info))
+                    if each.digest:
+                        raise ChecksumError(f"the bytes of {path_of(each.info)} changed on their way into memory")
 
     reader_class.read_data = read_checked
 
 
-def _read_ahead(reader: Any, infos: Sequence[Any]) -> Iterator[tuple[Any, bytes]]:
-    def in_turn() -> Iterator[tuple[Any, bytes]]:
-        for name, in_file in itertools.groupby(infos, lambda info: info.relative_path):
-            path = reader.fs.concat_path(reader.path, name)
-            with reader.fs.create_stream(path, "rb") as file:
-                for info in in_file:
-                    file.seek(info.offset)
-                    data = file.read(info.length)
-                    check(info, data, path)
-                    yield info, data
+class _SummingView(io.RawIOBase):
+    """A large item as torch.load reads it: a header and an index in small pieces, and the numbers in one."""
 
-    source, ahead = in_turn(), 0
-    pending: collections.deque[Future[tuple[Any, bytes]]] = collections.deque()
-    with ThreadPoolExecutor(1) as thread:
-        for info in infos:
-            pending.append(thread.submit(next, source))
-            ahead += info.length
-            while len(pending) > 1 and ahead > _READ_AHEAD:
-                item = pending.popleft().result()
-                ahead -= item[0].length
-                yield item
-        while pending:
-            yield pending.popleft().result()
+    def __init__(self, view: Any, info: Any) -> None:
+        self.info, self.digest, self._view = info, "", view
+        vars(self).update(seek=view.seek, tell=view.tell, seekable=view.seekable, readable=view.readable)
+
+    def readinto(self, buffer: Any) -> int:
+        import xxhash
+
+        view, target = self._view, memoryview(buffer).cast("B")
+        if 2 * len(target) < self.info.length:
+            return int(view.readinto(target))
+        position, count = view.tell(), 0
+        view.seek(0)
+        total = xxhash.xxh3_64(view.read(position))
+        summed: Future[None] | None = None
+        for start in range(0, len(target), _BLOCK):
+            read = view.readinto(target[start : start + _BLOCK])
+            if summed:
+                summed.result()
+            summed = _hashing_threads(os.getpid()).submit(total.update, target[start : start + read])
+            count += read
+        if summed:
+            summed.result()
+        total.update(view.read(self.info.length - position - count))
+        view.seek(position + count)
+        self.digest = total.hexdigest()
+        return count

@@ -1,4 +1,4 @@
-"""`pilothouse run`."""
+"""`pilothouse run`, and `install-bridge`, which its bridge engine needs."""
 
 import dataclasses
 import shlex
@@ -17,6 +17,8 @@ from pilothouse.cli.recipes import print_command
 from pilothouse.clients.request import Request
 from pilothouse.errors import PilothouseError
 from pilothouse.interrupts import stoppable
+from pilothouse.local import library
+from pilothouse.local.machine import this_machine
 from pilothouse.local.pods import LocalPod
 from pilothouse.local.runner import Watcher, local_request, run_locally
 from pilothouse.text import at_home
@@ -49,6 +51,10 @@ class _ProgressDisplay(Watcher):
     def rendered(self, rendered: Rendered) -> None:
         self.verbose = self.verbose or not engine_of(rendered.run).built_in
         print_notices(planning_notices(rendered.run))
+        machine = this_machine()
+        if engine_of(rendered.run).built_in and machine.gpu_bytes and not machine.trains_on_gpus(rendered.run):
+            gpus = counted(len(machine.gpu_bytes), "GPU")
+            print_notices([f"this machine has {gpus}, so the {rendered.run.gpus} ranks use its CPUs; lower --gpus"])
 
     def started(self, stage: str, attempt: int, pods: list[LocalPod]) -> None:
         self.tails = {}
@@ -88,6 +94,16 @@ def run(
     Ctrl-C lets the pods save and stop. A second Ctrl-C kills them.
     """
     run_here(request, out, verbose=verbose, dry_run=dry_run, as_json=as_json)
+
+
+def install_bridge() -> None:
+    """Install Megatron-Bridge, for `pilothouse rehearse` and for local runs of the bridge engine.
+
+    The library goes into a folder of its own. transformers, peft and, if it is missing, torch go into the Python
+    environment that holds Pilothouse.
+    """
+    say("Installing Megatron-Bridge. With torch, this can take several minutes.")
+    print(f"Megatron-Bridge is in {library.install()}.")
 
 
 def run_here(request: Request, out: Path | None, *, verbose: bool, dry_run: bool, as_json: bool) -> None:

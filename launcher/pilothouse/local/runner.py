@@ -9,17 +9,20 @@ import sys
 import tempfile
 import time
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
-from pilothouse.local import container
+from pilothouse.local import bridge, container
+from pilothouse.local.machine import this_machine
 from pilothouse.local.pods import LocalPod
 from pilothouse.text import at_home
 from pilothouse.values.rendering import Rendered, render
 from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.run import Run
 
 MAX_PODS = 64
 MAX_RANKS = 32  # each imports torch, at about 300 MB
@@ -93,8 +96,9 @@ def _require_runnable(rendered: Rendered, out: Path) -> None:
     if run.nodes > MAX_PODS or (run.gpus > MAX_RANKS and (engine_of(run).built_in or run.probe.enabled)):
         raise InputError(
             f"{run.gpus} ranks in {run.nodes} pods are too many for one machine, where the limit is {MAX_RANKS} ranks; "
-            "lower workload.gpus, try `pilothouse run smoke`, or use `pilothouse deploy`"
+            "lower workload.gpus, try `pilothouse rehearse`, or use `pilothouse deploy`"
         )
+    bridge.require_runnable(rendered, this_machine())
     if run.artifacts.folder != str(out):
         raise InputError(f"artifacts.folder={run.artifacts.folder} contradicts --out {out}; use --out alone")
     has_torchrun = shutil.which("torchrun") or Path(sys.executable).with_name("torchrun").exists()
@@ -158,6 +162,7 @@ class _Job:
         built.env.update(MASTER_ADDR="127.0.0.1", RANK_0_FQDN="127.0.0.1")
         if built.env["MASTER_PORT"] == DEFAULT_PORT:
             built.env["MASTER_PORT"] = str(port)
+        built.env.update(_from_this_machine(run, built.env, index if self.name == run.training_stage.name else 0))
         try:
             return LocalPod(name, index, built, self.watcher.output)
         except OSError as error:
@@ -179,6 +184,18 @@ class _Job:
             for pod in self.pods:
                 if pod.exit_code is None:
                     pod.kill()
+
+
+def _from_this_machine(run: Run, env: Mapping[str, str], pod: int) -> dict[str, str]:
+    """What the image and the node would provide: the trainer's library, and GPUs that are the pod's own."""
+    added, machine = {}, this_machine()
+    path = bridge.python_path(run, env.get("PYTHONPATH", ""))
+    if path:
+        added["PYTHONPATH"] = path
+    # The probe shares the GPUs out by itself, and another PATH may have another torch.
+    if machine.has_driver and engine_of(run).built_in and not {"CUDA_VISIBLE_DEVICES", "PATH"} & set(run.user_env):
+        added["CUDA_VISIBLE_DEVICES"] = machine.visible_gpus(run, pod)
+    return added
 
 
 def _free_port_pair() -> int:

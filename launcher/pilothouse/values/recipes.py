@@ -81,7 +81,8 @@ def _find(name: str, platforms: list[str]) -> Recipe:
         if platform in named:
             return named[platform]
     if named:
-        raise InputError(f"there is no recipe {name} for {platforms[0]}; use --platform {' or '.join(named)}")
+        here = f". `pilothouse rehearse {name}` tries a small copy of it here" if platforms[0] == "local" else ""
+        raise InputError(f"there is no recipe {name} for {platforms[0]}; use --platform {' or '.join(named)}{here}")
     names = sorted({recipe.name for recipe in recipes if recipe.platform in platforms})
     close = [known for known in names if bare(name) and bare(name) in bare(known)][:4]
     hint = f"did you mean {' or '.join(close)}?" if close else did_you_mean(name.lower(), names)

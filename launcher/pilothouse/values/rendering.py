@@ -65,7 +65,15 @@ class Rendered:
 
     @functools.cached_property
     def run(self) -> Run:
-        return run_of(yaml.load(self.source("configmap-run.yaml"), _LOADER))
+        return run_of(self._run_config_map)
+
+    @property
+    def has_own_launcher(self) -> bool:
+        return bool(json.loads(self._run_config_map["data"][ALLOCATION_FILE])["ownLauncher"])
+
+    @functools.cached_property
+    def _run_config_map(self) -> dict[str, Any]:
+        return dict(yaml.load(self.source("configmap-run.yaml"), _LOADER))
 
 
 def planning_notices(run: Run) -> tuple[str, ...]:

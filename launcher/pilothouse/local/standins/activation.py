@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from pilothouse.local.standins import imports, no_cuda, no_transformer_engine, nothing, torch_adam
+from pilothouse.local.standins import crash, imports, no_cuda, no_transformer_engine, nothing, torch_adam
 
 
 class _MegatronFinder(importlib.abc.MetaPathFinder):
@@ -79,6 +79,7 @@ def _install_in_bridge(has_cuda: bool) -> None:
     if not _installed("modelopt"):
         _without_modelopt()
     _repair_packages()
+    crash.install_if_asked()
 
 
 def _installed(package: str) -> bool:

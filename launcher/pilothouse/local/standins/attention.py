@@ -4,10 +4,11 @@ import itertools
 import sys
 import types
 from typing import Any
-from unittest import mock
 
 
 def install() -> None:
+    from unittest import mock
+
     from megatron.bridge.training import gpt_step
     from megatron.core import utils
     from megatron.core.transformer.dot_product_attention import DotProductAttention

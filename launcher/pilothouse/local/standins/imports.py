@@ -13,6 +13,9 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
+# Modules that come with, or fail without, another package than their first name says.
+_PACKAGES = {"megatron.energon": "megatron.energon", "torch.utils.tensorboard": "tensorboard"}
+
 
 class _Anything(abc.ABCMeta):
     def __getattr__(cls, name: str) -> Any:
@@ -56,7 +59,7 @@ def forgive_missing_packages() -> None:
         except ModuleNotFoundError as error:
             caller = sys._getframe(1)
             path = caller.f_code.co_filename
-            package = "megatron.energon" if name.startswith("megatron.energon") else name.partition(".")[0]
+            package = next((of for start, of in _PACKAGES.items() if name.startswith(start)), name.partition(".")[0])
             upstream = caller.f_code.co_name == "<module>" and ("/megatron/" in path or "/scripts/performance/" in path)
             missing = not level and package != "megatron" and (error.name or "").startswith(package)
             if not (upstream and missing) or _in_try(caller):

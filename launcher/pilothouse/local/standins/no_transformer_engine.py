@@ -11,7 +11,7 @@ from pilothouse.local.standins import attention, nothing
 FUSIONS = (
     *("apply_rope_fusion", "cross_entropy_loss_fusion", "masked_softmax_fusion", "bias_activation_fusion"),
     *("bias_dropout_fusion", "persist_layer_norm", "gradient_accumulation_fusion"),
-    *("moe_permute_fusion", "moe_shared_expert_overlap"),
+    *("moe_permute_fusion", "moe_router_fusion", "moe_shared_expert_overlap"),
 )
 
 

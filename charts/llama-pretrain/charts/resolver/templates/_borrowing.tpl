@@ -30,6 +30,12 @@
   {{- if $twin }}{{ range list "graphs" "graph_scope" "dispatcher" }}{{ $_ := set $preset . (get $found .) }}{{ end }}{{ end -}}
   {{- $_ := set $preset "borrowed_from" (printf "%s %s in %s" (first $best) (index $best 1) (index $best 3)) -}}
   {{- $_ := set $run "preset" $preset -}}
+{{- end -}}
+{{- if and $best (eq $run.platform.name "local") -}}
+  {{- /* A cluster's sizes would be far too much for one machine. */ -}}
+  {{- range $key, $value := dict "gpus" 1 "gbs" 2 "seq" (min 256 $run.preset.seq) "recompute_modules" list "graphs" "" "graph_scope" list "dispatcher" "" }}{{ $_ := set $run.preset $key $value }}{{ end -}}
+{{- else if $best -}}
+  {{- $preset := $run.preset -}}
   {{- include "pilothouse.notice" (list $ctx "NVIDIA has no preset for {} {} on {} in {}, so the defaults for GPUs, batch, length and {} come from the nearest, {}" $m.name $run.task $run.platform.gpuName $run.precision (ternary "tuning" "recomputation" $twin) $preset.borrowed_from) -}}
   {{- /* The command knows this refusal by the code at its end, and answers it with a layout. */ -}}
   {{- if and (dig "finetune.train" true $ctx.settings) (not (pick $ctx.settings "parallelism.tp" "parallelism.pp" "parallelism.cp" "parallelism.ep")) -}}

@@ -66,6 +66,8 @@
   {{- include "pilothouse.borrowPreset" (list . $table $precision) -}}
 {{- end -}}
 {{- if and $run.preset (dig "buildable" true .allocation) -}}
+{{- else if and (eq $run.platform.name "local") (eq $run.engine "bridge") (has $run.precision (list "fp8_mx" "nvfp4")) -}}
+  {{- include "pilothouse.refuse" (list . "platform local does not train in {}; set training.precision=bf16, or keep the cluster's platform and try a small copy of the run with `pilothouse rehearse`" $run.precision) -}}
 {{- else if $run.model.config -}}
   {{- include "pilothouse.refuse" (list . "{}" (empty .settings.variant | ternary (printf "%s GPUs do not train in %s; set training.precision to bf16 or fp8_cs" $run.platform.gpuName $run.precision) "training.variant names one of NVIDIA's presets, and training.modelConfig has none; unset it")) -}}
 {{- else -}}

@@ -186,7 +186,8 @@ def _check_class(draft: Draft, model: Model) -> None:
 
 def _choose_source(draft: Draft, model: Model, preset: Preset, given: dict[str, str]) -> None:
     run, asked = draft.run, draft.get("configSource")
-    default = "library" if run.safe_start and not run.entrypoint else "script"
+    has_no_script = run.platform.name == "local" and not draft.allocation.own_launcher
+    default = "library" if (run.safe_start or has_no_script) and not run.entrypoint else "script"
     if preset.borrowed_from and (run.entrypoint or asked == "script"):
         draft.refuse(
             f"run_script.py runs only NVIDIA's presets, and there is none for {model.name} {run.task} in "
@@ -211,7 +212,7 @@ def _from_library(draft: Draft, model: Model, preset: Preset) -> None:
                 f"workload.arguments has {word}, a flag of run_script.py, which this run does not start from; "
                 "write overrides as key=value, or set training.configSource=script"
             )
-    if not (run.safe_start or preset.borrowed_from):
+    if not (run.safe_start or preset.borrowed_from or run.platform.name == "local"):
         draft.notice(
             "training.configSource=library keeps the preset's layout but not all of NVIDIA's tuning, "
             "so expect less than the published speed"

@@ -80,7 +80,7 @@ def overlaps_tp(run: Run) -> bool:
 def add_speed(arguments: Arguments, run: Run, model: Model, preset: Preset) -> None:
     """What the presets' own code sets, beyond the columns of our table."""
     if run.task == "pretrain":
-        arguments.set_late({"dataset.num_workers": 8})
+        arguments.set_late({"dataset.num_workers": 1 if run.platform.name == "local" else 8})
     if overlaps_tp(run):
         arguments.set({"comm_overlap.tp_comm_overlap": True})
         if tuning := _OVERLAP_TUNINGS.get((model.name, run.platform.is_hopper)):

@@ -14,6 +14,8 @@ from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.planning import forecast
 from pilothouse.planning.default_layout import with_layout
+from pilothouse.rehearsal import procedure
+from pilothouse.rehearsal.results import Check
 from pilothouse.releases import deploy as deploying
 from pilothouse.report import comparison
 from pilothouse.report.build import report_for
@@ -27,16 +29,19 @@ from pilothouse.values.rendering import Rendered
 from pilothouse.values.site import price_for
 
 __all__ = [
+    "Check",
     "Comparison",
     "Deployment",
     "InputError",
     "PilothouseError",
     "Plan",
+    "Rehearsal",
     "Report",
     "Status",
     "compare",
     "deploy",
     "plan",
+    "rehearse",
     "report",
     "status",
 ]
@@ -62,6 +67,16 @@ class Plan:
     days: float | None
     cost_usd: float | None
     json: Json = field(repr=False)  # as `pilothouse plan --json` prints it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rehearsal:
+    passed: bool
+    checks: tuple[Check, ...]
+    not_tried: tuple[str, ...]
+    warnings: tuple[str, ...]
+    folder: str | None  # None if the values were refused
+    json: Json = field(repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,6 +162,27 @@ def plan(
         peak_memory_bytes=data["memory"]["peak_bytes"],
         **{key: estimate.get(key) for key in ("step_time_s", "tokens_per_s_per_gpu", "days", "cost_usd")},
         json=_plain(data),
+    )
+
+
+def rehearse(
+    recipe: Place | None = None,
+    values: Mapping[str, Any] | None = None,
+    *,
+    platform: str | None = None,
+    model: Place | None = None,
+    out: Place | None = None,
+    force: bool = False,
+) -> Rehearsal:
+    """Try a small copy of the run on this machine, which takes minutes. A check that fails raises nothing."""
+    found = procedure.rehearse(_request(recipe, values, platform, model), Path(out) if out else None, force=force)
+    return Rehearsal(
+        passed=found.passed,
+        checks=tuple(found.checks),
+        not_tried=tuple(found.not_tried),
+        warnings=tuple(found.warnings),
+        folder=found.folder or None,
+        json=_plain(found.to_json()),
     )
 
 

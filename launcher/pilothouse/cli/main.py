@@ -22,10 +22,12 @@ COMMANDS = {
         ),
         "render": ("recipes:render", "Print a run's Kubernetes manifests."),
         "command": ("recipes:command", "Print one rank's trainer command and environment."),
+        "install-bridge": ("run:install_bridge", "Install Megatron-Bridge, for runs and rehearsals on this machine."),
         "doctor": ("doctor:doctor", "Check that the cluster can start a run."),
         "accept": ("accept:accept", "Test every node of a queue, and name the slow or faulty ones."),
     },
     "Start": {
+        "rehearse": ("rehearse:rehearse", "Try a small copy of a run on this machine, from its data to its export."),
         "run": ("run:run", "Run a recipe on this machine, without a cluster."),
         "deploy": ("deploy:deploy", "Start a run on the cluster."),
         "rerun": ("changes:rerun_command", "Start an earlier run again, in a new folder."),

@@ -112,7 +112,12 @@ def _parameters(recipe_option: bool, changes: bool, lists_nemo_flags: bool) -> l
 
 
 def takes_recipe(
-    *, as_option: bool = False, prefer: str = DEFAULT_PLATFORM, changes: bool = False, lists_nemo_flags: bool = False
+    *,
+    as_option: bool = False,
+    prefer: str = DEFAULT_PLATFORM,
+    changes: bool = False,
+    lists_nemo_flags: bool = False,
+    chooses_layout: bool = False,
 ) -> Callable[[Command], Command]:
     """Give a command RECIPE, Helm's value options and the flags of `flags.py`, in place of its `request` parameter.
 
@@ -120,6 +125,7 @@ def takes_recipe(
     With `changes` the values go on top of an earlier run's, so it takes no recipe, and no default from the shell.
     NeMo's flags work on every such command. Only with `lists_nemo_flags` does the help list them; otherwise the
     command's `epilog`, which main.py prints under its help, says where to find them.
+    A run that has no layout is given one, unless the command `chooses_layout` itself.
     """
 
     def decorate(command: Command) -> Command:
@@ -132,6 +138,9 @@ def takes_recipe(
             extra = {"recipe": taken["recipe"]} if "recipe" in own else {}
             unset = dict.fromkeys(("recipe", "platform", "model", "name"))  # with `changes`, these are not options
             request = _request(unset | taken, prefer, from_shell=not changes)
+            if chooses_layout:
+                command(request=request, **extra, **given)
+                return
 
             def as_rendered(request: Request) -> Request:
                 from pilothouse.local.runner import local_request

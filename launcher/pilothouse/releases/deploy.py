@@ -30,6 +30,11 @@ def check_plan(request: Request, force: bool = False) -> tuple[Rendered, tuple[s
         raise InputError(
             "platform local and embedded=true are for this machine; use `pilothouse run`, or a GPU platform"
         )
+    return rendered, require_valid_plan(rendered, force)
+
+
+def require_valid_plan(rendered: Rendered, force: bool = False) -> tuple[str, ...]:
+    """Returns the plan's warnings."""
     plan = make_plan(rendered.run, user_env(rendered))
     memory_problems = [problem for problem in plan.problems if problem not in plan.layout_problems]
     blocking = []
@@ -42,7 +47,7 @@ def check_plan(request: Request, force: bool = False) -> tuple[Rendered, tuple[s
         if memory_problems:
             way_out += "; --force installs a run that is estimated not to fit in memory"
         raise InputError("the plan is invalid:\n- " + "\n- ".join(blocking) + f"\n{way_out}")
-    return rendered, (*plan.problems, *plan.warnings)
+    return (*plan.problems, *plan.warnings)
 
 
 def check_cluster(cluster: Cluster, rendered: Rendered, on_findings: Callable[[list[Finding]], None]) -> None:

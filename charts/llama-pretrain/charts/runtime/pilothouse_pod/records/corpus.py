@@ -10,9 +10,9 @@ import struct
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-_HEADER = struct.Struct("<9sQBQQ")  # the magic bytes, the version, the tokens' type, and the lengths of the tables
-_MAGIC = b"MMIDIDX\x00\x00"
-_TOKEN_BYTES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 6: 8, 7: 4, 8: 2}
+HEADER = struct.Struct("<9sQBQQ")  # the magic bytes, the version, the tokens' type, and the lengths of the tables
+MAGIC = b"MMIDIDX\x00\x00"
+TOKEN_BYTES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 6: 8, 7: 4, 8: 2}
 
 
 class CutShortError(ValueError):
@@ -34,14 +34,14 @@ def prefixes(blend: Iterable[str]) -> list[str]:
 def read_corpus(prefix: str) -> Corpus:
     """Raises OSError, or ValueError if the files hold no Megatron data."""
     with open(f"{prefix}.idx", "rb", buffering=0) as index:
-        magic, _, kind, documents, groups = _HEADER.unpack(index.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
-        if magic != _MAGIC or kind not in _TOKEN_BYTES:
+        magic, _, kind, documents, groups = HEADER.unpack(index.read(HEADER.size).ljust(HEADER.size, b"\0"))
+        if magic != MAGIC or kind not in TOKEN_BYTES:
             raise ValueError(f"{prefix}.idx is not a Megatron index")
-        size, width = os.path.getsize(f"{prefix}.bin"), _TOKEN_BYTES[kind]
+        size, width = os.path.getsize(f"{prefix}.bin"), TOKEN_BYTES[kind]
         if not (documents and size >= width):
             raise ValueError(f"{prefix}.bin holds no tokens")
         # After the header come each document's length, each one's offset, and where each group of them begins.
-        offsets = _HEADER.size + 4 * documents
+        offsets = HEADER.size + 4 * documents
         _check_size(f"{prefix}.idx", os.fstat(index.fileno()).st_size, offsets + 8 * (documents + groups))
         (last_length,) = struct.unpack("<i", os.pread(index.fileno(), 4, offsets - 4))
         (last_offset,) = struct.unpack("<q", os.pread(index.fileno(), 8, offsets + 8 * (documents - 1)))
@@ -58,6 +58,6 @@ def index_of(lengths: "array.array[int]", token_bytes: int) -> bytes:
     """For documents of these lengths, in tokens of uint16 or int32."""
     count = len(lengths)
     offsets = itertools.accumulate((length * token_bytes for length in lengths), initial=0)
-    header = _HEADER.pack(_MAGIC, 1, {2: 8, 4: 4}[token_bytes], count, count + 1)
+    header = HEADER.pack(MAGIC, 1, {2: 8, 4: 4}[token_bytes], count, count + 1)
     tables = (lengths, array.array("q", itertools.islice(offsets, count)), array.array("q", range(count + 1)))
     return header + b"".join(table.tobytes() for table in tables)

@@ -1,14 +1,17 @@
 # Each target sets up what it needs, in .venv/ and .tools/bin/.
 PYTHON ?= python3
+# Of the machine that `make gpu-check` will run on.
+GPU_PYTHON ?= 3.11 3.12 3.13
+GPU_ARCH ?= $(shell uname -m)
 CHART := charts/llama-pretrain
 PIP := .venv/bin/pip install --quiet --constraint constraints.txt
 PYTEST := .venv/bin/pytest --numprocesses 2 --dist loadfile
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 .DEFAULT_GOAL := help
-.PHONY: help setup setup-tests demo deploy test test-all test-quick e2e lint format generate fit bench clean
+.PHONY: help setup setup-tests demo deploy test test-all test-quick e2e gpu-check-files gpu-check lint format generate fit bench clean
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-15s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 .venv/.base: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
@@ -88,6 +91,13 @@ e2e: setup ## Break nodes under smoke runs: KUBECONFIG=â€¦ FAULTS=SCRIPT QUEUE=â
 		PILOTHOUSE_TEST_DEPLOY="--platform $${PLATFORM:-a4x} --queue $$QUEUE --bucket $$BUCKET $$DEPLOY" \
 		.venv/bin/pytest tests/e2e --verbose --capture=tee-sys $(ARGS)
 
+gpu-check-files: .venv/.base ## Gather what gpu-check needs into .gpu-check/, under 50 MiB: [GPU_PYTHON=3.12 GPU_ARCH=x86_64]
+	.venv/bin/python tools/gather_gpu_check.py --python $(GPU_PYTHON) --arch $(GPU_ARCH)
+
+# It installs nothing, since the machine may have no network.
+gpu-check: ## Run the probe, the smoke engine and rehearsals on one GPU, in under 8 minutes
+	@$(PYTHON) tools/gpu_check.py $(ARGS)
+
 lint: setup ## Run ruff, mypy, the import rules, shellcheck and helm lint
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -114,4 +124,4 @@ bench: setup ## Run the benchmarks; ARGS names some of them
 	.venv/bin/python benchmarks/run_all.py $(ARGS)
 
 clean: ## Remove the environment, the tools and build output
-	rm -rf .venv .tools dist .*_cache .hypothesis
+	rm -rf .venv .tools .gpu-check dist .*_cache .hypothesis

@@ -5,12 +5,16 @@ import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from pilothouse.errors import PilothouseError
 
 
-def fetch(spec: str, prefix: Path, program: str) -> Path:
-    """Install the package `spec` in its own folder, unless that is done, and return the path of `program`."""
+def fetch(spec: str, prefix: Path, program: str, platform: str = "") -> Path:
+    """Install the package `spec` in its own folder, unless that is done, and return the path of `program`.
+
+    `platform`, such as linux-aarch64, is for a program that another machine will run.
+    """
     path = prefix / "bin" / program
     done = prefix / ".complete"
     if done.exists() and path.exists():
@@ -23,7 +27,7 @@ def fetch(spec: str, prefix: Path, program: str) -> Path:
             if not (done.exists() and path.exists()):
                 shutil.rmtree(prefix, ignore_errors=True)
                 with ThreadPoolExecutor(1) as pool:  # a notebook's own thread is running a loop already
-                    pool.submit(asyncio.run, _install(spec, prefix)).result()
+                    pool.submit(asyncio.run, _install(spec, prefix, platform)).result()
                 done.touch()
     except Exception as error:  # rattler's errors share no base class
         reason = " ".join(str(error).split())
@@ -31,9 +35,14 @@ def fetch(spec: str, prefix: Path, program: str) -> Path:
     return path
 
 
-async def _install(spec: str, prefix: Path) -> None:
+async def _install(spec: str, prefix: Path, platform: str) -> None:
     import rattler
 
-    records = await rattler.solve(["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect())
+    target: Any = platform or None
+    wanted: Any = [target, "noarch"] if target else None
+    system = rattler.VirtualPackage.detect()
+    records = await rattler.solve(["conda-forge"], [spec], platforms=wanted, virtual_packages=system)
     with tempfile.TemporaryDirectory(dir=prefix.parent) as cache:
-        await rattler.install(records, prefix, cache_dir=Path(cache), show_progress=False)
+        await rattler.install(
+            records, prefix, cache_dir=Path(cache), platform=target and rattler.Subdir(target), show_progress=False
+        )

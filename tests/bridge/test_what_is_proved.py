@@ -11,6 +11,7 @@ from tiny_runs import STILL, logged, run_of, steps_of, write_inputs
 from torch.distributed.checkpoint import FileSystemReader, load
 
 from pilothouse.report.build import report_for
+from pilothouse_pod.checkpoints.readers import is_being_read
 from pilothouse_pod.records.proof import compare, read_proof
 from support.commands import cli
 from support.small_model import TOKENS, Loaded, random_model
@@ -172,6 +173,16 @@ def test_an_ordinary_checkpoint_carries_adams_state_bit_for_bit_through_other_la
     assert {float(each) for each in count} == {float(each) for each in found_count} == {3}
     assert logged(moved, "learning rate") == logged(whole, "learning rate")
     assert [row["loss_reproduced"] for row in listed(moved).values()] == [True, True, True, False]
+
+
+def test_a_run_holds_the_checkpoint_that_it_began_from_until_it_has_saved(work, plain):
+    start, source = {"checkpoint": {"loadFrom": str(plain.out / "checkpoints")}}, plain.out / "checkpoints/iter_0000012"
+    run_of(work, "branch", "dense", 13, more=start, variants="broken-scoring", succeeds=False)
+    (mark,) = source.parent.glob(".pilothouse/reading-*")
+    assert is_being_read(source)
+    mark.unlink()
+    run_of(work, "branch", "dense", 13, more=start)
+    assert not is_being_read(source)
 
 
 def test_a_checkpoint_of_an_earlier_release_is_refused_under_another_layout(work):

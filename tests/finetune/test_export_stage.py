@@ -16,6 +16,7 @@ from pilothouse_pod.records.export_record import UNEXPRESSED
 from pilothouse_pod.records.proof import Proof, write_proof
 from pilothouse_pod.spec.run import Data, Export
 from pilothouse_pod.stages.export import RECORD, run_export
+from pilothouse_pod.stages.preparation import run_program
 from support.checkpoint_folders import Trained, contents
 from support.commands import chart
 
@@ -61,6 +62,16 @@ def rig(request, tmp_path, monkeypatch):
     if request.param == "a flat bucket":
         monkeypatch.setattr(Path, "rename", files_only)
     return made
+
+
+def test_the_run_does_not_prune_the_checkpoint_while_it_is_exported(rig, monkeypatch):
+    def train_on_meanwhile(*arguments):
+        rig.trained.save(*range(30, 90, 10))
+        return run_program(*arguments)
+
+    monkeypatch.setattr("pilothouse_pod.stages.export.run_program", train_on_meanwhile)
+    assert rig.export(step=10) == 0
+    assert (rig.trained.steps[:2], rig.trained.save(90).steps[0]) == ([10, 40], 50)
 
 
 def test_it_takes_the_newest_complete_checkpoint_or_the_one_asked_for(rig):

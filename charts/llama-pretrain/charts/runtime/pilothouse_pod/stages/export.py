@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pilothouse_pod.checkpoints import adapter_base, resume, resume_point
+from pilothouse_pod.checkpoints import adapter_base, readers, resume, resume_point
 from pilothouse_pod.checkpoints.store import newest_of_megatron
 from pilothouse_pod.data import files
 from pilothouse_pod.engines.command import PodFacts
@@ -51,7 +51,7 @@ def wait_for_training(pod: Pod) -> None:
 
 
 def run_export(run: Run, overrides: Sequence[str], facts: PodFacts) -> int:
-    folder, draft, store = Path(run.export.folder), Path(export_draft(run)), resume_point.store_of(run)
+    folder, store = Path(run.export.folder), resume_point.store_of(run)
     try:
         step, checkpoint, digest = _choose_checkpoint(run)
         ledger = adapter_base.pinned(store, store.ledger(), run)
@@ -65,8 +65,22 @@ def run_export(run: Run, overrides: Sequence[str], facts: PodFacts) -> int:
     if earlier and (earlier.checkpoint, earlier.inputs) == (digest, inputs) and _is_intact(folder, earlier):
         say_skipped("export", folder)
         return 0
+    record = ExportRecord(run=run.name, step=step, checkpoint=digest, base=base, inputs=inputs)
+    with readers.reading(checkpoint), readers.reading(Path(facts.base or checkpoint)):
+        return _write(run, overrides, facts, tokenizer_arguments, record, earlier)
 
-    say(f"stage export writes {folder} from {checkpoint}")
+
+def _write(
+    run: Run,
+    overrides: Sequence[str],
+    facts: PodFacts,
+    tokenizer_arguments: list[str],
+    record: ExportRecord,
+    earlier: ExportRecord | None,
+) -> int:
+    """`record` says what is to be exported, and is completed here."""
+    folder, draft = Path(run.export.folder), Path(export_draft(run))
+    say(f"stage export writes {folder} from {facts.exported}")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     if not tokenizer_arguments:
@@ -86,18 +100,14 @@ def run_export(run: Run, overrides: Sequence[str], facts: PodFacts) -> int:
     if ids:
         _write_token_ids(draft, ids, generation)
     try:
-        compared = _check(run, overrides, facts, base)
+        compared = _check(run, overrides, facts, record.base)
     except ExportDiffersError as error:
         shutil.rmtree(draft)
         return reject(f"{error}; export another --step, or set checks.export=false to publish this one all the same")
     (draft / UNEXPRESSED).unlink(missing_ok=True)
-    record = ExportRecord(
-        run=run.name,
-        step=step,
-        checkpoint=digest,
+    record = dataclasses.replace(
+        record,
         merged=run.export.merge,
-        base=base,
-        inputs=inputs,
         files={path.name: path.stat().st_size for path in sorted(draft.iterdir())},
         trainer_loss=_finite(compared.expected) if compared else None,
         export_loss=_finite(compared.found) if compared else None,
@@ -106,7 +116,7 @@ def run_export(run: Run, overrides: Sequence[str], facts: PodFacts) -> int:
     _publish(draft, folder, record, earlier)
     kind = "an adapter" if (folder / _ADAPTER_CONFIG).exists() else "a model"
     size = sum(record.files.values())
-    say_made(f"{kind} of step {step}, {size / 1e9:.3g} GB, in {run.artifacts.locate(str(folder))}")
+    say_made(f"{kind} of step {record.step}, {size / 1e9:.3g} GB, in {run.artifacts.locate(str(folder))}")
     return 0
 
 

@@ -8,6 +8,7 @@ import functools
 import io
 import itertools
 import os
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any
 
@@ -19,11 +20,16 @@ class ChecksumError(RuntimeError):
     """The supervisor knows it by this name."""
 
 
-def check(info: Any, data: bytes | memoryview, path: object) -> None:
+def check(info: Any, parts: Sequence[bytes | memoryview], path: object) -> None:
     """`info` is the item's entry in .metadata, and `path` its file. An item from before there were checksums passes."""
+    if not hasattr(info, "xxh3"):
+        return
     import xxhash
 
-    if hasattr(info, "xxh3") and xxhash.xxh3_64_hexdigest(data) != info.xxh3:
+    found = xxhash.xxh3_64()
+    for part in parts:
+        found.update(part)
+    if found.hexdigest() != info.xxh3:
         raise ChecksumError(f"the {info.length:,} bytes at {info.offset:,} of {path} are not those that were saved")
 
 
@@ -127,7 +133,7 @@ def _check_reads(reader_class: Any) -> None:
             if info.length < _BLOCK:
                 file.seek(info.offset)
                 data = file.read(info.length)
-                check(info, data, path_of(info))
+                check(info, [data], path_of(info))
                 return io.BytesIO(data)
             large.append(_SummingView(view, info))
             return large[-1]

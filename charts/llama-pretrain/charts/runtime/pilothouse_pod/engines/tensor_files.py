@@ -6,9 +6,12 @@ small pieces, one after another.
 
 import collections
 import contextlib
+import io
 import itertools
 import json
+import math
 import mmap
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,7 +24,7 @@ T = TypeVar("T")
 INDEX = "model.safetensors.index.json"
 SHARD_BYTES = 5 * 10**9
 REQUESTS = 16  # that wait for storage at once
-_REQUEST_BYTES = 2**26
+_REQUEST_BYTES, _BLOCK_BYTES = 2**26, 2**25
 _PROGRESS_EVERY_S = 60
 _TYPES = {
     "F64": "float64",
@@ -38,21 +41,61 @@ _TYPES = {
 _requests = ThreadPoolExecutor(REQUESTS)
 
 
-def read_bytes(path: Path, offset: int, length: int) -> mmap.mmap:
-    """The memory goes back to the system once it is dropped. Raises EOFError if the file is too short."""
-    memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):  # faults of small pages cost more than the copy does
-        memory.madvise(mmap.MADV_HUGEPAGE)
+class _Memory:
+    """Hands out parts of large blocks, each of which goes back to the system once all its parts are dropped.
 
-    def read_part(start: int) -> None:
-        part = memoryview(memory)[start : start + _REQUEST_BYTES]
-        with path.open("rb") as file:
-            file.seek(offset + start)
-            if file.readinto(part) < len(part):
-                raise EOFError(f"{path} is cut short")
+    They can have huge pages. Filling new memory by small pages takes several times as long as reading into it.
+    """
 
-    list(_requests.map(read_part, range(0, length, _REQUEST_BYTES)))
-    return memory
+    def __init__(self) -> None:
+        self._lock, self._left = threading.Lock(), memoryview(b"")
+
+    def take(self, length: int) -> memoryview:
+        with self._lock:
+            if length > len(self._left):
+                block = mmap.mmap(-1, max(length, _BLOCK_BYTES), flags=mmap.MAP_PRIVATE)
+                with contextlib.suppress(AttributeError, OSError):
+                    block.madvise(mmap.MADV_HUGEPAGE)
+                if length > _BLOCK_BYTES // 2:
+                    return memoryview(block)[:length]
+                self._left = memoryview(block)
+            part, self._left = self._left[:length], self._left[length + -length % 64 :]
+        return part
+
+
+_memory = _Memory()
+
+
+def new_tensor(shape: Sequence[int], dtype: Any) -> Any:
+    """Its numbers are not set."""
+    import torch
+
+    if not math.prod(shape):
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.frombuffer(_memory.take(math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
+
+
+def bytes_of(tensor: Any) -> memoryview:
+    """The memory of a contiguous tensor."""
+    import torch
+
+    return memoryview(tensor.view(-1).view(torch.uint8).numpy())
+
+
+def read_into(memory: memoryview, file: io.BufferedReader) -> None:
+    """As `readinto`, but by several requests at once if it is large. Raises EOFError if the file is too short."""
+    offset = file.tell()
+
+    def read_part(start: int) -> int:
+        with open(file.name, "rb") as own:
+            own.seek(offset + start)
+            return own.readinto(memory[start : start + _REQUEST_BYTES])
+
+    starts = range(0, len(memory), _REQUEST_BYTES)
+    count = sum(_requests.map(read_part, starts)) if len(starts) > 1 else file.readinto(memory)
+    if count < len(memory):
+        raise EOFError(f"{file.name} is cut short")
+    file.seek(offset + count)
 
 
 def in_threads(jobs: Sequence[tuple[int, Callable[[], T]]], at_once: int) -> Iterator[T]:
@@ -81,10 +124,14 @@ class TensorFiles(Mapping[str, Any]):
             paths = [folder / name for name in set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())]
         self._places: dict[str, tuple[Path, int, dict[str, Any]]] = {}
         for path in paths:
-            length = int.from_bytes(read_bytes(path, 0, 8)[:], "little")
-            if not 0 < length < path.stat().st_size:
-                raise EOFError(f"{path} is cut short, or is no safetensors file")
-            for name, entry in json.loads(read_bytes(path, 8, length)[:]).items():
+            if not path.exists():
+                raise EOFError(f"{path} is missing, although {INDEX} names it")
+            with path.open("rb") as file:
+                length = int.from_bytes(file.read(8), "little")
+                if not 0 < length <= path.stat().st_size - 8:
+                    raise EOFError(f"{path} is cut short, or is no safetensors file")
+                header = json.loads(file.read(length))
+            for name, entry in header.items():
                 if name != "__metadata__":
                     self._places[name] = path, 8 + length + entry["data_offsets"][0], entry
 
@@ -96,12 +143,12 @@ class TensorFiles(Mapping[str, Any]):
         return torch.empty(entry["shape"], dtype=getattr(torch, _TYPES[entry["dtype"]]), device="meta")
 
     def __getitem__(self, name: str) -> Any:
-        import torch
-
         (path, offset, _), like = self._places[name], self.outline(name)
-        if not like.numel():
-            return torch.empty_like(like, device="cpu")
-        return torch.frombuffer(read_bytes(path, offset, like.nbytes), dtype=like.dtype).view(like.shape)
+        tensor = new_tensor(like.shape, like.dtype)
+        with path.open("rb") as file:
+            file.seek(offset)
+            read_into(bytes_of(tensor), file)
+        return tensor
 
     def __contains__(self, name: object) -> bool:
         return name in self._places
@@ -118,8 +165,6 @@ def write_tensors(folder: Path, outline: Sequence[tuple[str, Any]], weights: Ite
 
     A file's header comes first, and a bucket's mount uploads as it goes only if a file is written from front to back.
     """
-    import torch
-
     codes = {f"torch.{name}": code for code, name in _TYPES.items()}
     headers: list[dict[str, Any]] = [{}]
     size = 0
@@ -139,7 +184,7 @@ def write_tensors(folder: Path, outline: Sequence[tuple[str, Any]], weights: Ite
             file.write(len(text).to_bytes(8, "little") + text)
             for (expected, like), (name, tensor) in itertools.islice(pairs, len(header)):
                 assert (name, tensor.shape, tensor.dtype) == (expected, like.shape, like.dtype), name
-                file.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+                file.write(bytes_of(tensor.detach().cpu().contiguous()))
     assert next(pairs, None) is None, "two weights have one name"
     if len(names) > 1:
         places = {weight: name for name, header in zip(names, headers, strict=True) for weight in header}

@@ -33,7 +33,6 @@ def import_weights(source: str, folder: str, code: str | None, *, fsdp: bool) ->
     if method not in (None, IMPORTABLE_QUANTISATION.get(config.architectures[0].removesuffix("ForCausalLM"))):
         sys.exit(refuse(f"{source} is quantised by {method}, which the import cannot undo; use the original weights"))
     local = folder_of(source, "*.safetensors")
-    checksums.install()
     try:
         files = TensorFiles(local)
         if not files:
@@ -49,13 +48,16 @@ def import_weights(source: str, folder: str, code: str | None, *, fsdp: bool) ->
 
 
 def _convert(bridge: Any, source: str, files: TensorFiles, folder: str, fsdp: bool) -> Path:
+    import torch
     from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
     from torch.distributed.checkpoint.metadata import Metadata
 
+    summed = checksums.install()
     chunks = model_without_weights(provider_of(bridge))
     model, converter = chunks[0].module, bridge._model_bridge
     tasks = converter.build_conversion_tasks(bridge.hf_pretrained, [model])
     _refuse_missing(source, tasks, model)
+    load = getattr(converter, "_load_hf_weights", converter.maybe_modify_loaded_hf_weight)  # 0.8.0 has the first
     entries = {task.param_name: None for task in tasks}
     describe = model.sharded_state_dict
 
@@ -70,9 +72,11 @@ def _convert(bridge: Any, source: str, files: TensorFiles, folder: str, fsdp: bo
     writer = FileSystemWriter(checkpoint, per_thread_copy_ahead=0)
 
     def convert_and_write(number: int, groups: list[list[Any]]) -> list[tuple[Any, Any]]:
+        if summed:  # which takes far less time than a zip archive's own sums, and those no reader checks
+            torch.serialization.set_crc32_options(False)
         parts = []
         for group in groups:
-            theirs = converter.maybe_modify_loaded_hf_weight(group[0].mapping.hf_param, files)
+            theirs = load(group[0].mapping.hf_param, files)
             for task in group:
                 weight, like = task.mapping.hf_to_megatron(theirs, task.megatron_module), task.param_weight
                 if weight.shape != like.shape:

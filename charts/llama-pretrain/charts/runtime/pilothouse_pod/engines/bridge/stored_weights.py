@@ -6,18 +6,20 @@ Megatron's loader reads the checkpoint's index again at each call, and compares 
 import collections
 import functools
 import gc
+import io
 import itertools
 import math
+import pickle
 import re
 import struct
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from pilothouse_pod.checkpoints import checksums
 from pilothouse_pod.engines.bridge.saved import Saved
-from pilothouse_pod.engines.tensor_files import REQUESTS, read_bytes
+from pilothouse_pod.engines.tensor_files import REQUESTS, bytes_of, new_tensor, read_into
 
+_HEAD_BYTES = 2048
 _FSDP_PREFIX = re.compile(r"model\.(module\.)*")
 _VOCABULARY = re.compile(r"word_embeddings\.weight$|^output_layer\.(weight|bias)$")  # which a trainer may have padded
 
@@ -30,6 +32,7 @@ class StoredWeights:
     """`model` is the whole model on one rank, and needs no data. Any thread may read."""
 
     def __init__(self, saved: Saved, model: Any) -> None:
+        import torch
         from torch.distributed.checkpoint.filesystem import FileSystemReader
 
         self._saved, self._gated = saved, model.config.gated_linear_unit
@@ -49,31 +52,35 @@ class StoredWeights:
         }
         self._sharded = {} if self._fsdp else model.sharded_state_dict()
         self._chunks_at = functools.cache(self._group_chunks)
-        self._threads = ThreadPoolExecutor(REQUESTS)
+        # Each of them would otherwise copy with a thread for every core.
+        self._threads = ThreadPoolExecutor(REQUESTS, initializer=torch.set_num_threads, initargs=(1,))
 
     def read(self, name: str, like: Any) -> Any:
         """The model's parameter or buffer of that name, in the shape and type of `like`."""
-        import torch
-        from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
-        from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
-
-        weight = torch.empty(like.shape, dtype=like.dtype, device="cpu")
-        entry: Any = self._sharded.get(name)
+        weight = new_tensor(like.shape, like.dtype)
         if self._fsdp:
             for key, part in self._parts_in_fsdp(name, weight).items():
                 self._fill(part, key, (0,) * part.ndim, part.shape)
-        elif isinstance(entry, ShardedTensorFactory):  # such as gate and up rows, which are stored apart
-            built = entry.build_fn(entry.key, weight, entry.replica_id, None)
-            parts = list(nested_values([built]))
-            for part in parts:
-                self._fill(part.data, part.key, part.global_offset, part.global_shape)
-            if any(part.data.untyped_storage().data_ptr() != weight.data_ptr() for part in parts):
-                weight = entry.merge_fn(dict_list_map_outplace(lambda part: part.data, built))
         else:
-            self._fill(weight, entry.key, entry.global_offset, entry.global_shape)
+            weight = self._read_sharded(self._sharded[name], weight)
         if self._saved.interleaved and ".experts." in name and ".linear_fc1." in name:
             return self._deinterleave(weight)
         return weight
+
+    def _read_sharded(self, entry: Any, weight: Any) -> Any:
+        from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
+        from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
+
+        if not isinstance(entry, ShardedTensorFactory):
+            self._fill(weight, entry.key, entry.global_offset, entry.global_shape)
+            return weight
+        built = entry.build_fn(entry.key, weight, entry.replica_id, None)  # such as gate and up rows, stored apart
+        parts = list(nested_values([built]))
+        for part in parts:
+            self._fill(part.data, part.key, part.global_offset, part.global_shape)
+        if all(part.data.untyped_storage().data_ptr() == weight.data_ptr() for part in parts):
+            return weight
+        return entry.merge_fn(dict_list_map_outplace(lambda part: part.data, built))
 
     def _parts_in_fsdp(self, name: str, weight: Any) -> dict[str, Any]:
         """FSDP stores each parameter under its own name, and SwiGLU's gate and up rows as NAME_w and NAME_v."""
@@ -117,11 +124,15 @@ class StoredWeights:
 
             count = math.prod(max(high - low, 0) for low, high in spans)
             if count:
-                box[within(start)] = self._load(key, chunk)[within(chunk.offsets)]
+                part = box[within(start)]
+                direct = part.shape == chunk.sizes and part.is_contiguous()
+                data = self._load(key, chunk, part if direct else None)
+                if data is not part:
+                    part.copy_(data[within(chunk.offsets)])
             return count
 
         chunks = self._chunks_at(key, axes).get(tuple(start[:axes]), ())
-        if sum(self._threads.map(copy, chunks)) != box.numel():
+        if sum((self._threads.map if len(chunks) > 1 else map)(copy, chunks)) != box.numel():
             raise WeightError(f"{self._saved.path} lacks a part of {key}")
 
     def _group_chunks(self, key: str, axes: int) -> dict[tuple[int, ...], list[Any]]:
@@ -132,20 +143,55 @@ class StoredWeights:
                 groups[position].append(chunk)
         return groups
 
-    def _load(self, key: str, chunk: Any) -> Any:
-        """A chunk is a file of torch.save, whose numbers are used where they lie. torch.load would copy them twice."""
+    def _load(self, key: str, chunk: Any, into: Any) -> Any:
+        """Returns `into` if the numbers could be read straight into it. torch.load would copy them twice more."""
         import torch
 
         place = self._places[self._keys[key], tuple(chunk.offsets)]
         path = self._saved.path / place.relative_path
-        data: Any = read_bytes(path, place.offset, place.length)
-        checksums.check(place, data, path)
-        storages = [each for each in zipfile.ZipFile(data).infolist() if "/data/" in each.filename]
-        data.seek(0)
-        if len(storages) != 1:  # a quantised tensor
-            return torch.load(data, map_location="cpu", weights_only=True).reshape(chunk.sizes)
-        like = torch.load(data, map_location="meta", weights_only=True)
-        header = storages[0].header_offset  # 30 bytes, which end with the lengths of two fields that follow
-        offset = header + 30 + sum(struct.unpack_from("<HH", data, header + 26))
-        numbers = torch.frombuffer(data, dtype=like.dtype, count=storages[0].file_size // like.itemsize, offset=offset)
-        return numbers.as_strided(like.shape, like.stride(), like.storage_offset()).reshape(chunk.sizes)
+        with path.open("rb") as file:
+            file.seek(place.offset)
+            head = file.read(min(place.length, _HEAD_BYTES))
+            start, dtype = _plain_numbers_in(head, chunk.sizes)
+            file.seek(place.offset + start)
+            if dtype is None:
+                data = file.read(place.length)
+                checksums.check(place, [data], path)
+                return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True).reshape(chunk.sizes)
+            numbers = into if into is not None and into.dtype == dtype else new_tensor(chunk.sizes, dtype)
+            read_into(bytes_of(numbers), file)
+            tail = file.read(max(place.length - start - numbers.nbytes, 0))
+        checksums.check(place, [head[:start], bytes_of(numbers), tail], path)
+        return numbers
+
+
+class _TensorDescription(pickle.Unpickler):
+    """Gives the arguments from which torch would rebuild a plain tensor, and runs nothing."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return {"_rebuild_tensor_v2": lambda *arguments: arguments, "OrderedDict": dict}.get(name, name)
+
+    def persistent_load(self, storage: Any) -> Any:
+        return storage
+
+
+def _plain_numbers_in(head: bytes, shape: tuple[int, ...]) -> tuple[int, Any]:
+    """Where they start and their type, or (0, None) unless they lie in order.
+
+    A chunk is a file of torch.save: a zip archive, not compressed, with the tensor's pickle and then its storage.
+    """
+    import torch
+
+    def content_of(name: bytes) -> int:
+        header = head.rindex(b"PK\3\4", 0, head.index(name))  # its 30 bytes end with the lengths of two more fields
+        return header + 30 + int(sum(struct.unpack_from("<HH", head, header + 26)))
+
+    try:
+        described = _TensorDescription(io.BytesIO(head[content_of(b"/data.pkl") :])).load()
+        (_, kind, *_), offset, sizes, strides, *_ = described
+        in_order = all(size == 1 or strides[n] == math.prod(sizes[n + 1 :]) for n, size in enumerate(sizes))
+        if in_order and not offset and math.prod(sizes) == math.prod(shape):
+            return content_of(b"/data/0"), {"BFloat16Storage": torch.bfloat16, "FloatStorage": torch.float32}[kind]
+    except Exception:  # another kind of tensor, or damage, which the checksum will show
+        pass
+    return 0, None

@@ -246,3 +246,14 @@ def theirs(failure):
 )  # fmt: skip
 def test_an_exception_ends_the_run_only_if_the_pods_raise_it_before_the_first_step(story, code):
     assert FakeLoop(story).ending()[0] == code
+
+
+@pytest.mark.parametrize(
+    ("background", "notes", "code"),
+    [(True, ["saving", "scheduled"], 1), (True, ["saving", "saved"], 42), (False, ["saving"], 42)],
+)
+def test_running_out_of_memory_in_a_background_save_earns_a_restart(background, notes, code):
+    checkpoint = dataclasses.replace(pod_of().run.checkpoint, async_save=background)
+    full = printed(dataclasses.replace(OOM, cause="gpu_out_of_memory"))
+    story = [READY, STEP, *(Progressed((kind, 1, None)) for kind in notes), full, Exited(1)]
+    assert FakeLoop(story, checkpoint=checkpoint).ending()[0] == code

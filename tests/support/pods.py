@@ -17,9 +17,8 @@ def pod_of(index=0, nodes=3, engine="bridge", **fields):
         gpus_per_node=1,
         steps=100,
         stages=(stage,),
-        checkpoint=Checkpoint(folder="/checkpoints"),
         resilience=Resilience(startup_timeout_s=100, step_timeout_s=30, shutdown_s=60, max_restarts=2),
-        **fields,
+        **{"checkpoint": Checkpoint(folder="/checkpoints"), **fields},
     )
     names = {"name": f"pod-{index}", "node": f"node-{index}", "uid": "u", "job_uid": "j", "jobset_uid": "s"}
     return Pod(run=run, stage=stage, index=index, restart_attempt=0, runtime=Path("/r"), scratch=Path("/s"), **names)

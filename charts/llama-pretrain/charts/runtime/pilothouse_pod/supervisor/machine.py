@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pilothouse_pod.checkpoints.journal import JournalEntry
 from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.records import exit_codes
-from pilothouse_pod.records.artifact_format import FATAL, PEER_FAILED, UNKNOWN, Exit, Failure
+from pilothouse_pod.records.artifact_format import FATAL, FAULT, PEER_FAILED, UNKNOWN, Exit, Failure
 from pilothouse_pod.records.checkpoint_records import Reading
 from pilothouse_pod.records.log_lines import Incident
 from pilothouse_pod.spec.engines import engine_of
@@ -347,6 +347,8 @@ class Machine:
         by_place = failure.cause in matching.BY_PLACE and matching.lasts(failure.evidence)
         if by_place and self.progress.stepped and launcher_code != exit_codes.FATAL:
             failure = dataclasses.replace(failure, kind=UNKNOWN)  # this pod prints no steps, and took it for start-up
+        if failure.cause == "gpu_out_of_memory" and self.progress.saving and self._run.checkpoint.async_save:
+            failure = dataclasses.replace(failure, kind=FAULT)  # a blocking save needs less, and the run falls back
         failure = dataclasses.replace(failure, at=failure.at or self._now.unix, evidence=failure.evidence[:1000])
         failure = located(failure, self._pod.name, self._pod.node)
         code = verdict.exit_code(failure, launcher_code)

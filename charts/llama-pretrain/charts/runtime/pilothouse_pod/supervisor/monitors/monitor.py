@@ -40,10 +40,13 @@ class SharedProgress:
         self.stepped = False
         self.last_step: int | None = None
         self.finished = False
+        self.saving = False  # until the save is complete, also in the background
         self.stopped = False  # the trainer has said that it is stopping early
         self._run = run
 
     def note(self, now: float, kind: str, step: int | None = None, total: int | None = None) -> None:
+        if kind in ("saving", "scheduled", "saved"):
+            self.saving = kind != "saved"
         if kind in ("saved", "stopped"):
             self.stopped |= kind == "stopped"
             self.finished |= step == self._run.steps

@@ -23,6 +23,7 @@ def install() -> None:
     from megatron.core.tensor_parallel import layers
 
     attention.install()
+    _follow_interleaved_experts()
     _norms_for_sequence_parallelism()
     setup.set_jit_fusion_options = nothing
     for name in ("lora", "lora_layers", "utils"):
@@ -67,3 +68,24 @@ def _with_plain_layers(finalize: Callable[[Any], None]) -> Callable[[Any], None]
         finalize(model)
 
     return finalize_with_plain_layers
+
+
+def _follow_interleaved_experts() -> None:
+    """Bridge interleaves the gate and up rows of any experts, and only the grouped ones know to put them back."""
+    from megatron.core.transformer.moe.experts import SequentialMLP
+
+    create = SequentialMLP.__init__
+
+    def in_order(layer: Any, _inputs: Any, outputs: tuple[Any, Any]) -> tuple[Any, ...]:
+        blocks = (-1, 2, layer.config.moe_mlp_glu_interleave_size)
+        return tuple(
+            each if each is None else each.unflatten(-1, blocks).transpose(-3, -2).flatten(-3) for each in outputs
+        )
+
+    def create_following(experts: Any, *arguments: Any, **keywords: Any) -> None:
+        create(experts, *arguments, **keywords)
+        if getattr(experts.config, "moe_mlp_glu_interleave_size", None):
+            for expert in experts.local_experts:
+                expert.linear_fc1.register_forward_hook(in_order)
+
+    SequentialMLP.__init__ = create_following

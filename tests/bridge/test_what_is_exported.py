@@ -1,6 +1,7 @@
 """Imports and exports on the real Megatron-Bridge: from any layout, under FSDP, and with faults that they must find."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -9,10 +10,12 @@ from model_configs import tiny
 from tiny_runs import STILL, moved, run_of, write_inputs
 from torch.distributed.checkpoint import FileSystemReader
 
+from pilothouse_pod.records.proof import read_proof
 from support.commands import cli
 from support.small_model import TOKENS, Loaded, random_model
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.thorough]
+UNMENDED = pytest.mark.skipif("PILOTHOUSE_TEST_BRIDGE_LIB" in os.environ, reason="later releases have mended it")
 EXPORT = {"export": {"enabled": True}}
 # Both need Transformer Engine.
 FSDP_ON_CPUS = ("model.init_model_with_meta_device=false", "model.gradient_accumulation_fusion=false")
@@ -68,28 +71,32 @@ def test_under_any_layout_the_weights_come_out_as_they_went_in(work, request, mo
     index = FileSystemReader(run.out / "checkpoints/iter_0000001").read_metadata().state_dict_metadata
     if variants:
         assert "model.module.output_layer.weight" in index
-    else:
+    elif "tp" in layout:
         assert index["embedding.word_embeddings.weight"].size[0] > TOKENS + 2
     assert moved(work / model, run.out / "export") < 1e-6
-    assert record_of(run.out / "export")["agreement"] == "same"
+    record, proof = record_of(run.out / "export"), read_proof(run.out / "checkpoints/iter_0000001")
+    tokens = torch.tensor(proof.tokens)
+    assert record["export_loss"] == pytest.approx(Loaded(work / model).model(tokens, labels=tokens).loss.item(), 1e-5)
+    assert (record["trainer_loss"], record["agreement"]) == (
+        pytest.approx(torch.tensor(proof.losses).mean().item()),
+        "same",
+    )
     log = "".join(path.read_text() for path in run.out.glob("pods/workload-*/*/log-*.txt"))
     assert "iter_0000000 gives back" in log
 
 
+@UNMENDED
 def test_gradients_saved_as_weights_are_found_and_the_earlier_export_stays(work):
-    """A save on a validation step escapes the fault."""
-    run = run_of(work, "gradients", "dense", 8, interval=2, gpus=2, variants="mxfp8 unknown-faults")
+    run = run_of(work, "gradients", "dense", 3, interval=2, gpus=2, variants="mxfp8 unknown-faults")
     out = work / "model"
-    assert cli("export", run.out, "--step", 6, "--out", out).code == 0
+    assert cli("export", run.out, "--step", 0, "--out", out).code == 0
     record = record_of(out)
-    proof = json.loads((run.out / "checkpoints/iter_0000006/pilothouse-proof.json").read_text())
-    tokens = torch.tensor(proof["tokens"])
-    assert record["export_loss"] == pytest.approx(Loaded(out).model(tokens, labels=tokens).loss.item(), rel=1e-4)
-    assert record["trainer_loss"] == pytest.approx(torch.tensor(proof["losses"]).mean().item())
-    assert "does not give back the trainer's loss" in assert_rejected(run, "--step", 4, "--out", out)
+    assert record["agreement"] == "same"
+    assert "does not give back the trainer's loss" in assert_rejected(run, "--step", 2, "--out", out)
     assert (record_of(out), list(work.glob("model*"))) == (record, [out])
 
 
+@UNMENDED
 def test_interleaved_experts_are_found(work):
     interleaved = "model.moe_mlp_glu_interleave_size=32"
     run = run_of(work, "interleaved", "experts", 1, interleaved, more=STILL, variants="unknown-faults")

@@ -177,6 +177,12 @@ def test_a_bad_record_fails_with_its_own_file_and_line(copy, bucket, tmp_path):
     assert not json.loads((tmp_path / "out/rehearsal.json").read_text())["passed"]
 
 
+@pytest.mark.parametrize("documents", [9, 10])
+def test_a_sample_too_small_to_hold_any_out_is_not_validated_on(copy, tmp_path, documents):
+    run = copy(*OWN, f"training.data.raw={{{write_text(tmp_path / 'few.jsonl', range(documents))}}}").run
+    assert bool(run.validation.interval) == (documents == 10)
+
+
 def test_a_path_that_is_nowhere_fails(copy, tmp_path):
     assert failure(copy(*OWN, f"training.data.raw={{{tmp_path}/typo.jsonl}}"))[0] == "sample"
 

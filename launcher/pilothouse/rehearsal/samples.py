@@ -18,6 +18,7 @@ from pilothouse.rehearsal.results import Findings
 from pilothouse_pod.data import records
 from pilothouse_pod.data.conversations import FIELDS, conversation_of
 from pilothouse_pod.data.files import DataError, Piece, find_sources
+from pilothouse_pod.engines.blend import MIN_DOCUMENTS
 from pilothouse_pod.records import corpus
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.spec.run import Run
@@ -35,6 +36,7 @@ _TEMPLATE_TOKENS = 100
 class Sample:
     values: dict[str, list[str]]  # that name its files, by key under `training`
     sequence_length: int
+    validates: bool
     summary: str
 
 
@@ -50,6 +52,7 @@ class Sampler:
         self._numbers = itertools.count()
         self._read: list[str] = []
         self._bad = 0
+        self._fewest_documents = MIN_DOCUMENTS
 
     def sample(self) -> Sample:
         """Raises DataError for what would end the real run too."""
@@ -67,8 +70,12 @@ class Sampler:
             values = {"data.raw": self._each(run.data.raw, self._text) or [self._made_up_text()]}
         if run.validation.paths:
             values["validation.paths"] = self._each(run.validation.paths, self._tokenised)
-        summary = "; ".join(self._read) or "all of it is made up"
-        return Sample(values=values, sequence_length=min(length, run.sequence_length), summary=summary)
+        validates = bool(run.validation.interval)
+        if validates and self._fewest_documents < MIN_DOCUMENTS and not run.validation.paths:
+            validates = False
+            self._findings.not_tried.append("validation, as the sample has too few documents to hold any out")
+        length, summary = min(length, run.sequence_length), "; ".join(self._read) or "all of it is made up"
+        return Sample(values=values, sequence_length=length, validates=validates, summary=summary)
 
     def _each(self, blend: Sequence[str], sample: Callable[[str], str]) -> list[str]:
         """The blend, with its weights."""
@@ -83,6 +90,8 @@ class Sampler:
         except Unreachable as why:
             self._stand_in(name, why)
             return self._made_up_text()
+        texts = [text for text in texts if text.strip()]
+        self._fewest_documents = min(self._fewest_documents, len(texts))
         return self._write([{self._run.data.text_field: text[:_CHARACTERS]} for text in texts])
 
     def _made_up_text(self) -> str:
@@ -167,6 +176,7 @@ class Sampler:
                 f"{prefix}.bin has the token {tokens.max()}, and the model only {self._vocabulary:,} tokens; "
                 "tokenise it with the model's own tokenizer"
             )
+        self._fewest_documents = min(self._fewest_documents, len(lengths))
         target = f"{self._folder}/sample-{next(self._numbers)}"
         Path(f"{target}.bin").write_bytes(tokens.astype("<i4").tobytes())
         Path(f"{target}.idx").write_bytes(corpus.index_of(array.array("i", lengths), 4))

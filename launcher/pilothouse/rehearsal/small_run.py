@@ -50,7 +50,7 @@ def small_request(
         "learningRate": LEARNING_RATE,
         "sequenceLength": sample.sequence_length,
         "globalBatchSize": 2 if sample.sequence_length <= 256 else 1,
-        "validation.interval": STEPS if run.validation.interval else 0,
+        "validation.interval": STEPS if sample.validates else 0,
         "checkpoint.interval": SAVED_STEP,
         "export.enabled": True,
     }

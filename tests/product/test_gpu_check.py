@@ -43,7 +43,7 @@ def test_files_that_are_missing_or_for_another_machine_name_the_command_that_gat
         gpu_check.check_files(tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_it_goes_on_after_a_step_that_fails_or_takes_too_long(tmp_path, capsys):
     passing = Step("passing", "rehearse llama3-8b-bf16 --dry-run", 60, lambda *_: (True, "fine"))
     steps = (

@@ -170,6 +170,7 @@ def test_a_bucket_that_refuses_us_is_stood_in_for_and_an_empty_path_fails(copy, 
     assert records_in(copy(*words).run.data.raw[0]) and "403" in " ".join(copy.findings.warnings)
 
 
+@thorough
 def test_a_bad_record_fails_with_its_own_file_and_line(copy, bucket, tmp_path):
     (tmp_path / "bucket/web/a.jsonl").write_text('{"text": "Fine."}\n{"txt": "Not."}\n')
     name, detail = failure(copy(*OWN, "training.data.raw={/text},volumes.mounts={gs://runs/web:/text}"))
@@ -177,7 +178,7 @@ def test_a_bad_record_fails_with_its_own_file_and_line(copy, bucket, tmp_path):
     assert not json.loads((tmp_path / "out/rehearsal.json").read_text())["passed"]
 
 
-@pytest.mark.parametrize("documents", [9, 10])
+@pytest.mark.parametrize("documents", [9, pytest.param(10, marks=thorough)])
 def test_a_sample_too_small_to_hold_any_out_is_not_validated_on(copy, tmp_path, documents):
     run = copy(*OWN, f"training.data.raw={{{write_text(tmp_path / 'few.jsonl', range(documents))}}}").run
     assert bool(run.validation.interval) == (documents == 10)
@@ -187,7 +188,7 @@ def test_a_path_that_is_nowhere_fails(copy, tmp_path):
     assert failure(copy(*OWN, f"training.data.raw={{{tmp_path}/typo.jsonl}}"))[0] == "sample"
 
 
-@pytest.mark.parametrize("highest", [128255, 128256])
+@pytest.mark.parametrize("highest", [128255, pytest.param(128256, marks=thorough)])
 def test_tokenised_data_is_cut_to_its_first_documents_and_must_fit_the_vocabulary(copy, tmp_path, highest):
     tokens = highest - numpy.arange(5000, dtype="<i4")
     (tmp_path / "c4.bin").write_bytes(tokens.tobytes())
@@ -201,7 +202,9 @@ def test_tokenised_data_is_cut_to_its_first_documents_and_must_fit_the_vocabular
         assert Path(f"{prefix}.bin").read_bytes() == tokens[:2000].tobytes()
 
 
-@pytest.mark.parametrize(("repeats", "length", "made_up_too"), [(25, 1024, False), (500, 256, True)])
+@pytest.mark.parametrize(
+    ("repeats", "length", "made_up_too"), [(25, 1024, False), pytest.param(500, 256, True, marks=thorough)]
+)
 def test_a_fine_tune_keeps_its_tokenizer_and_gets_room_for_its_examples(copy, tmp_path, repeats, length, made_up_too):
     (tmp_path / "tokenizer").mkdir()
     made_up.write_tokenizer(tmp_path / "tokenizer")

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pilothouse_pod.engines.tensor_files import REQUESTS, TensorFiles
+from pilothouse_pod.engines.tensor_files import REQUESTS, TensorFiles, return_freed_memory
 from pilothouse_pod.engines.weightless import add_placeholders, build_on_meta, placeholder
 from pilothouse_pod.records import exit_codes, jsonform
 from pilothouse_pod.records.log_lines import say
@@ -218,6 +218,7 @@ def scores_of(folder: Path, adapter: Path | None, tokens: Sequence[Sequence[int]
     import torch
     from transformers import AutoConfig
 
+    return_freed_memory()
     weights = _Weights(folder, AutoConfig.from_pretrained(folder, trust_remote_code=False))
     if missing := weights.missing():
         return Scores(missing=tuple(missing))

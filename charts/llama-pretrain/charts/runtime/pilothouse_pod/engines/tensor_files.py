@@ -6,6 +6,7 @@ small pieces, one after another.
 
 import collections
 import contextlib
+import ctypes
 import io
 import itertools
 import json
@@ -26,6 +27,7 @@ SHARD_BYTES = 5 * 10**9
 REQUESTS = 16  # that wait for storage at once
 _REQUEST_BYTES, _BLOCK_BYTES = 2**26, 2**25
 _PROGRESS_EVERY_S = 60
+_M_MMAP_THRESHOLD = -3
 _TYPES = {
     "F64": "float64",
     "F32": "float32",
@@ -64,6 +66,12 @@ class _Memory:
 
 
 _memory = _Memory()
+
+
+def return_freed_memory() -> None:
+    """Otherwise glibc keeps freed blocks of up to 32 MiB, the size of an expert, in heaps that grow with each layer."""
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 def new_tensor(shape: Sequence[int], dtype: Any) -> Any:

@@ -17,7 +17,7 @@ from pilothouse_pod.checkpoints.store import newest_of_megatron
 from pilothouse_pod.engines.bridge.model import model_without_weights, open_bridge, provider_of
 from pilothouse_pod.engines.hf_folder import folder_of
 from pilothouse_pod.engines.hf_losses import prove_source
-from pilothouse_pod.engines.tensor_files import TensorFiles, in_threads
+from pilothouse_pod.engines.tensor_files import TensorFiles, in_threads, return_freed_memory
 from pilothouse_pod.records.checkpoint_files import SUMS_FILE, sums_of
 from pilothouse_pod.records.exit_codes import ConfigError, refuse
 from pilothouse_pod.spec.model_config import IMPORTABLE_QUANTISATION
@@ -52,6 +52,7 @@ def _convert(bridge: Any, source: str, files: TensorFiles, folder: str, fsdp: bo
     from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
     from torch.distributed.checkpoint.metadata import Metadata
 
+    return_freed_memory()
     summed = checksums.install()
     chunks = model_without_weights(provider_of(bridge))
     model, converter = chunks[0].module, bridge._model_bridge

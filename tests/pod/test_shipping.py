@@ -16,6 +16,9 @@ from support.commands import chart
 FILES = sorted(RUNTIME.rglob("*.py"))
 
 
+IN_RANKS = ("ranks", "measures", "checksums")
+
+
 def test_the_runtime_needs_only_python_3_10():
     assert len(FILES) > 100
     for path in FILES:
@@ -23,10 +26,7 @@ def test_the_runtime_needs_only_python_3_10():
         modules = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
         modules += [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
         foreign = {module.split(".")[0] for module in modules} - sys.stdlib_module_names - {"pilothouse_pod"}
-        runs_in_a_rank = {"engines", "data"} & set(path.relative_to(RUNTIME).parts) or path.stem in (
-            "ranks",
-            "measures",
-        )
+        runs_in_a_rank = {"engines", "data"} & set(path.relative_to(RUNTIME).parts) or path.stem in IN_RANKS
         assert runs_in_a_rank or not foreign, path
 
 

@@ -147,7 +147,7 @@ def _check_reads(reader_class: Any) -> None:
                 if each.digest != each.info.xxh3:  # it has none if torch did not read it in one piece
                     with reader.fs.create_stream(path_of(each.info), "rb") as file:
                         file.seek(each.info.offset)
-                        check(each.info, file.read(each.info.length), path_of(each.info))
+                        check(each.info, [file.read(each.info.length)], path_of(each.info))
                     if each.digest:
                         raise ChecksumError(f"the bytes of {path_of(each.info)} changed on their way into memory")
 

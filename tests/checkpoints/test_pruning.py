@@ -48,6 +48,12 @@ def test_a_save_in_the_background_pushes_out_none_until_it_is_final(tmp_path):
     assert "step 30" in trained.said[0] and "run_config.yaml" in trained.said[0]
 
 
+def test_a_save_that_ended_with_its_attempt_is_pruned_like_any_other(tmp_path):
+    trained = Trained(tmp_path).save(10, files=8)
+    assert trained.begin().step == 10
+    assert trained.save(20, 30).steps == [20, 30]
+
+
 def test_a_checkpoint_stays_while_it_is_read_and_goes_at_the_next_save(tmp_path):
     trained = Trained(tmp_path).save(10, 20)
     with readers.reading(tmp_path / "iter_0000010"):

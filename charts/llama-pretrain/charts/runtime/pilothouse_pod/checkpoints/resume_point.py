@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pilothouse_pod.checkpoints import adapter_base, resume, rollbacks
+from pilothouse_pod.checkpoints import adapter_base, pruning, resume, rollbacks
 from pilothouse_pod.checkpoints.store import CheckpointStore
 from pilothouse_pod.engines.command import PodFacts
 from pilothouse_pod.engines.schedule import load_folder
@@ -60,6 +60,8 @@ def begin(store: CheckpointStore, run: Run, release: str, say: Callable[[str], N
         for line in resume.apply(store, choice, reason):
             say(line)
         step = choice.chosen.step if choice.chosen else 0
+        if choice.chosen:  # the attempt that saved it may have had no time left for this
+            pruning.seal(store, choice.chosen, run)
         # Any other change may rightly move the loss, so the saved losses would show a spike that is none.
         if all(key == "steps" or key.startswith("checkpoint.") for key in changes):
             save = store.save(step)

@@ -26,7 +26,6 @@ from pilothouse_pod.records.checkpoint_files import (
     Convention,
     Examination,
     examine,
-    items_in,
     sums_of,
 )
 from pilothouse_pod.records.checkpoint_records import Ledger, Save
@@ -62,11 +61,15 @@ class Stored:
         return examine(self.convention, self.sizes, self.read, marked)
 
     def read(self, name: str) -> bytes:
-        return (self.path / name).read_bytes()
+        return self._index if name == self.convention.inner + METADATA else (self.path / name).read_bytes()
+
+    @functools.cached_property
+    def _index(self) -> bytes:
+        return (self.path / self.convention.inner / METADATA).read_bytes()
 
     def with_sums(self) -> "Stored":
         """If its tensors have checksums, this writes those of its other files. Call it once the save is complete."""
-        if any(item.xxh3 for item in items_in(self.read(self.convention.inner + METADATA))):
+        if b"xxh3" in self.read(self.convention.inner + METADATA):
             write_whole(self.path / SUMS_FILE, sums_of(self.sizes, self.read))
             return Stored(self.step, self.path, self.convention)
         return self
@@ -89,11 +92,7 @@ class Stored:
         return self.convention.inner + METADATA in self.sizes or any(name.startswith("mp_rank_") for name in self.sizes)
 
     def digest(self) -> str:
-        digest = hashlib.sha256()
-        with (self.path / self.convention.inner / METADATA).open("rb") as file:
-            while block := file.read(2**20):
-                digest.update(block)
-        return digest.hexdigest()
+        return hashlib.sha256(self._index).hexdigest()
 
 
 def _raise(error: OSError) -> None:

@@ -130,7 +130,7 @@ READ_IN_THE_POD = (
     *("watchdog", "dns_timeout_s", "startup_timeout_s", "step_timeout_s", "save_timeout_s", "step_time_s"),
     *("max_attempts_without_progress", "max_rollbacks", "straggler_report_s", "stop_at_uptime_s", "image_nccl"),
     *("check_artifacts", "check_hardware", "check_masked_failure", "check_settings", "check_early_stop"),
-    *("enabled", "timeout_s", "burn_in_s", "racks", "trust_remote_code", "check_export"),
+    *("enabled", "timeout_s", "burn_in_s", "racks", "trust_remote_code", "check_export", "check_checkpoints"),
 )
 # The custom engine's launcher is the user's. These describe its run to the watchdog and to reports.
 DESCRIBE_A_CUSTOM_RUN = ("model", "precision", "steps", "global_batch_size", "sequence_length", "task", "arguments")

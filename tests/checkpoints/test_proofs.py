@@ -2,10 +2,13 @@
 
 import math
 import random
+import types
 
+import numpy
 import pytest
 
 from pilothouse_pod.checkpoints.journal import JournalEntry
+from pilothouse_pod.engines.bridge.scoring import first_sequences
 from pilothouse_pod.records.proof import PROOF_FILE, Agreement, Proof, compare, read_proof, write_proof
 from support.checkpoint_folders import Trained
 
@@ -46,6 +49,15 @@ def test_a_nan_counts_against_the_checkpoint_only_if_the_trainer_had_none():
 
 def test_a_shorter_sequence_is_compared_as_far_as_it_goes():
     assert compare(losses(), [row[:32] for row in losses()]).gap == 0
+
+
+@pytest.mark.parametrize(("key", "count"), [("tokens", 4), ("input_ids", 0)])
+def test_the_sequences_come_from_the_first_batches_which_training_still_gets(key, count):
+    batches = [{key: numpy.full((3, 300), number)} for number in range(6)]
+    data = types.SimpleNamespace(iterable=iter(batches))
+    assert first_sequences([data]) == tuple((number,) * 257 for number in (0, 0, 0, 1))[:count]
+    assert list(map(id, data.iterable)) == list(map(id, batches))
+    assert first_sequences(iter(batches)) == ()
 
 
 def test_a_proof_that_cannot_be_used_is_none(tmp_path):

@@ -73,6 +73,9 @@ class _Prover:
         # Those of an import are not the run's data.
         tokens = proof.tokens if proof and self._is_own(loaded) else None
         tokens = tokens or _from_rank_0(lambda: scoring.first_sequences(self._trainer.data))
+        if not tokens:
+            warn("its batches have no `tokens` to score, so this run does not test its checkpoints")
+            return
         self._blank = dataclasses.replace(self._blank, tokens=tokens)
         # Even with nothing to compare: if scoring does not work here, that shows before there are steps to lose.
         losses = self._score(proof.tokens if proof else tokens)

@@ -6,7 +6,7 @@ follows Bridge's validation. Every rank must call it.
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pilothouse_pod.engines.bridge import saving
@@ -30,11 +30,16 @@ def obstacle(model: Any) -> str:
 
 
 def first_sequences(data: Any) -> Tokens:
-    """The beginnings of the next sequences of this rank's data, which training then reads as usual."""
+    """The beginnings of the next sequences of this rank's data, which training then reads as usual.
+
+    None are found in a kind of data that we do not know.
+    """
     data = data[0] if isinstance(data, list) else data
+    if not hasattr(data, "iterable"):
+        return ()
     batches = list(itertools.islice(data.iterable, SEQUENCES))
     data.iterable = itertools.chain(batches, data.iterable)
-    rows = [row for batch in batches for row in batch["tokens"]]
+    rows = [row for batch in batches if isinstance(batch, Mapping) for row in batch.get("tokens", ())]
     return tuple(tuple(row[: TOKENS + 1].tolist()) for row in rows[:SEQUENCES])
 
 

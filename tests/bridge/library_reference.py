@@ -18,7 +18,8 @@ OF_THE_RUN = (
     *("tokenizer.tokenizer_type", "tokenizer.tokenizer_model", "tokenizer.vocab_size"),
     *("validation.eval_interval", "validation.eval_iters", "train.eval_iters", "dist.distributed_timeout_minutes"),
     *("checkpoint.save", "checkpoint.load", "checkpoint.save_interval", "checkpoint.async_save"),
-    *("checkpoint.async_strategy", "checkpoint.pretrained_checkpoint", "train.exit_signal_handler"),
+    *("checkpoint.async_strategy", "checkpoint.fully_parallel_load"),
+    *("checkpoint.pretrained_checkpoint", "train.exit_signal_handler"),
     *("logger.log_interval", "logger.log_throughput", "logger.tensorboard_dir", "logger.save_config_filepath"),
 )
 OF_THE_EXAMPLES = (

@@ -282,6 +282,7 @@ def test_a_rank_that_raises_exits_by_itself_with_loader_workers_on(files):
     assert not run.leftovers
 
 
+@pytest.mark.thorough
 def test_a_setting_that_bridge_undoes_stops_the_run_and_is_named(files):
     run = train(files, "undone", pre_training(files), "model.tp_comm_overlap=true")
     assert run.exit_codes == [42]

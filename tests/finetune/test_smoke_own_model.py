@@ -14,6 +14,8 @@ from support import ROOT
 from support.commands import cli
 from support.small_model import SEEN, Loaded, harbour_text, write_model, write_text
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
@@ -73,7 +75,6 @@ def test_the_report_says_what_the_stages_made(sft):
     assert "a model of step 12" in text
 
 
-@pytest.mark.thorough
 def test_import_then_export_gives_the_original_s_logits_even_after_a_move(sft, original):
     moved = shutil.copytree(sft, sft.with_name("moved"))
     assert succeeds("export", "runs/moved", "--step", 0, "--json").json["folder"] == f"{moved}/export-step-0"
@@ -81,7 +82,6 @@ def test_import_then_export_gives_the_original_s_logits_even_after_a_move(sft, o
     assert succeeds("report", moved, "--json").json["status"] == "succeeded"
 
 
-@pytest.mark.thorough
 def test_after_lora_the_adapter_is_better_and_merges_to_the_same_model(lora, original):
     assert {path.name for path in lora.glob("export/*.safetensors")} == {"adapter_model.safetensors"}
     adapted = Loaded(lora / "export")
@@ -96,7 +96,6 @@ def test_a_step_that_was_not_saved_is_refused(sft):
     assert (result.code, "step 5" in result.err, "12" in result.err) == (2, True, True)
 
 
-@pytest.mark.thorough
 def test_a_config_and_raw_text_pre_train_to_a_model_that_has_the_validated_loss(home):
     config = json.loads((home / "model/config.json").read_text())
     config |= {"hidden_size": 96, "intermediate_size": 128, "num_attention_heads": 6, "tie_word_embeddings": False}

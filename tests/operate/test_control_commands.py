@@ -186,7 +186,7 @@ def test_update_shows_the_difference_and_installs_only_once_the_pods_have_saved(
 
 def test_update_refuses_before_it_stops_anything(training):
     for change, message in (
-        ("training.parallelism.tp=8,training.parallelism.pp=8", "the checkpoints fit only their own"),
+        ("training.checkpoint.step=10", "pilothouse rollback"),
         ("training.steps=15", "has reached 20"),
         ("workload.gpus=100", "does not divide"),
         ("training.lerningRate=1", "did you mean training.learningRate?"),

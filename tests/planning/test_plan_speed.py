@@ -176,6 +176,6 @@ def test_a_budget_pays_for_faults_saves_and_spares():
 
 
 def test_a_short_recipe_is_not_charged_its_own_save_interval_over_many_tokens():
-    words = "mode=train data.allowMock=true"
+    words = "mode=train data.allowMock=true checkpoint.async=false"
     short, found = run("405b", words), estimate("405b", words)
     assert budget_of(short, found, None, 1).goodput < 0.9 < 0.97 < budget_of(short, found, 10**12, 1).goodput

@@ -87,6 +87,7 @@ def test_a_node_that_crashes_ends_the_attempt_and_its_own_pod_names_it(tmp_path)
     assert "died with status -11" in failure["evidence"] and "iteration" not in done.log(1)
 
 
+@pytest.mark.thorough
 def test_a_slow_node_costs_one_uncounted_restart_and_then_the_run_goes_on_with_it(tmp_path):
     values = {"workload.max_workload_restarts": 0, "resilience.maxAttemptsWithoutProgress": 1}
     done = train(tmp_path, "local-0=slow", **values)

@@ -27,6 +27,7 @@ def test_a_launcher_that_outlasts_a_ranks_error_is_ended_on_every_pod(tmp_path):
     assert "ValueError: oh no" in run.outcome.reason
 
 
+@pytest.mark.thorough
 def test_a_real_rank_that_raises_before_its_process_group_and_hangs_is_ended(tmp_path):
     (tmp_path / "rank.py").write_text(STUCK_RANK)
     request = request_for("smoke", "local").with_set("workload.gpus=1", f"training.entrypoint={tmp_path}/rank.py")

@@ -6,13 +6,12 @@ import shutil
 
 import pytest
 import torch
-from model_configs import tiny
 from tiny_runs import STILL, moved, run_of, write_inputs
 from torch.distributed.checkpoint import FileSystemReader
 
 from pilothouse_pod.records.proof import read_proof
 from support.commands import cli
-from support.small_model import TOKENS, Loaded, random_model
+from support.small_model import TOKENS, Loaded
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.thorough]
 UNMENDED = pytest.mark.skipif("PILOTHOUSE_TEST_BRIDGE_LIB" in os.environ, reason="later releases have mended it")
@@ -32,10 +31,7 @@ GatedMLPMapping.hf_to_megatron = lambda _, weights, module: torch.cat([weights["
 
 @pytest.fixture(scope="module")
 def work(tmp_path_factory):
-    folder = write_inputs(tmp_path_factory.mktemp("exported"))
-    deep = tiny("llama", vocab_size=TOKENS + 2, num_hidden_layers=4, tie_word_embeddings=True)
-    random_model(folder / "deep", deep, folder / "tokenizer")
-    return folder
+    return write_inputs(tmp_path_factory.mktemp("exported"))
 
 
 def record_of(folder):

@@ -6,7 +6,6 @@ import re
 
 import pytest
 import torch
-from model_configs import tiny
 from tiny_runs import STILL, logged, run_of, steps_of, write_inputs
 from torch.distributed.checkpoint import FileSystemReader, load
 
@@ -14,7 +13,7 @@ from pilothouse.report.build import report_for
 from pilothouse_pod.checkpoints.readers import is_being_read
 from pilothouse_pod.records.proof import compare, read_proof
 from support.commands import cli
-from support.small_model import TOKENS, Loaded, random_model
+from support.small_model import TOKENS, Loaded
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.thorough, pytest.mark.filterwarnings("ignore:torch.distributed is")]
 BACKGROUND = {"checkpoint": {"async": None}}
@@ -23,11 +22,7 @@ LONG = {"resilience.stepTime": "2h", "workload.max_workload_restarts": 3}
 
 @pytest.fixture(scope="module")
 def work(tmp_path_factory):
-    folder = write_inputs(tmp_path_factory.mktemp("proved"))
-    # Its vocabulary needs padding, by an amount that depends on TP.
-    deep = tiny("llama", vocab_size=TOKENS + 2, num_hidden_layers=4, tie_word_embeddings=True)
-    random_model(folder / "deep", deep, folder / "tokenizer")
-    return folder
+    return write_inputs(tmp_path_factory.mktemp("proved"))
 
 
 @pytest.fixture(scope="module")

@@ -79,12 +79,15 @@ def moved(before, after):
 
 
 def write_inputs(folder):
-    """A tokenizer, text.jsonl, and the random models `dense` and `experts`."""
+    """A tokenizer, text.jsonl, and the random models `dense`, `experts` and `deep`."""
     write_model(folder / "tokenizer")
     write_text(folder / "text.jsonl", range(2000))
     random_model(folder / "dense", tiny("llama", vocab_size=TOKENS), folder / "tokenizer")
     experts = tiny("qwen3_moe", vocab_size=TOKENS, norm_topk_prob=True, moe_intermediate_size=128)
     random_model(folder / "experts", experts, folder / "tokenizer")
+    # Its vocabulary needs padding, by an amount that depends on TP.
+    deep = tiny("llama", vocab_size=TOKENS + 2, num_hidden_layers=4, tie_word_embeddings=True)
+    random_model(folder / "deep", deep, folder / "tokenizer")
     return folder
 
 

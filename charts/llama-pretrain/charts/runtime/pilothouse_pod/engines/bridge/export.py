@@ -35,8 +35,9 @@ def export(checkpoint: Path, folder: Path, *, model: str, base: str, name: str, 
     whole = _usable(base) if adapter else saved
     alone = bool(adapter) and not merge
     config, changed, unexpressed = _as_trained(model, saved.config["model"], code)
-    if alone:  # it is loaded on its base's config
-        unexpressed = [word for word in changed if word not in _as_trained(model, whole.config["model"], code)[1]]
+    if alone and changed:  # it is loaded on its base's config
+        _, changed_in_base, _ = _as_trained(model, whole.config["model"], code)
+        unexpressed = [word for word in changed if word not in changed_in_base]
     for word in unexpressed:
         say(f"warning: the run had {word}, which the export's config does not say")
     if unexpressed:

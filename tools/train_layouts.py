@@ -39,7 +39,7 @@ def objection(benchmark: Run, train: Run) -> str:
         return "would tie its checkpoints to FSDP"
     if make_plan(train).layout_problems:
         return "would train wrongly"
-    if model.modelled and peak_memory(train, model).share > max(MAX_SHARE, peak_memory(benchmark, model).share):
+    if peak_memory(train, model).share > max(MAX_SHARE, peak_memory(benchmark, model).share):
         return "may not fit in memory"
     return ""
 

@@ -167,7 +167,7 @@ def hub_config(model):
     config |= {"hidden_size": model.hidden, "num_attention_heads": model.heads, "num_experts_per_tok": model.topk}
     config |= {"intermediate_size": model.ffn, "moe_intermediate_size": model.expert_ffn}
     if model.family == "qwen":
-        name, kind = ("Qwen3Next", "qwen3_next") if model.linear_attention else ("Qwen3Moe", "qwen3_moe")
+        name, kind = ("Qwen3Next", "qwen3_next") if model.attention_interval else ("Qwen3Moe", "qwen3_moe")
         shape = {"head_dim": model.head_dim, "num_key_value_heads": model.kv_groups, "num_experts": model.experts}
         shape |= {"norm_topk_prob": True}
         return config | shape | {"architectures": [f"{name}ForCausalLM"], "model_type": kind}

@@ -109,7 +109,6 @@ def test_it_tunes_the_smoke_engine_on_this_machine_and_the_recipe_is_that_run(tm
         ([], "add --bucket"),
         (["--bucket", "runs", "--gpus", 100], "own layout, which is not valid"),
         (["--bucket", "runs", "--gpu-hours", "nan"], "give a number above 0"),
-        (["--bucket", "runs", "--model", "qwen3_next_80b_a3b"], "linear attention"),
         (["--set", "training.engine=custom,workload_launcher=train"], "pilothouse matrix"),
     ],
 )

@@ -5,7 +5,6 @@ For each it makes a model with transformers, imports it, runs the model that the
 
 import argparse
 import contextlib
-import copy
 import io
 import json
 import shutil
@@ -19,6 +18,7 @@ import transformers
 from megatron.bridge.peft.lora import LoRA
 from megatron.bridge.training.model_load_save import build_and_load_model, temporary_distributed_context
 from megatron.bridge.training.utils.omegaconf_utils import process_config_with_overrides
+from model_configs import for_transformers
 from safetensors.torch import load_file, save_file
 
 from pilothouse_pod.engines import hf_losses
@@ -38,7 +38,7 @@ hf_losses.score = lambda folder: hf_losses.scores_of(folder, None, None)  # a pr
 def make(folder, case):
     """Every weight is random and large, norms and biases too, so that a wrong one shows in the logits."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**copy.deepcopy(case["config"]))
+    config = transformers.AutoConfig.for_model(**for_transformers(case["config"]))
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for name, weight in model.state_dict().items():
         weight.normal_(mean=float("norm" in name), std=0.15)
@@ -87,6 +87,7 @@ def proof_error(checkpoint, model):
 def logits_of(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
+        config=transformers.AutoConfig.for_model(**for_transformers(json.loads((folder / "config.json").read_text()))),
         dtype=torch.float32,
         attn_implementation="eager",
         experts_implementation="eager",

@@ -22,6 +22,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 ROPES = {"default": None, "llama3": LLAMA3, "linear": LINEAR, "yarn": YARN}
 DEEPSEEK_YARN = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32, "beta_slow": 1}
 CODE = {"auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.LlamaForCausalLM"}}
+KIMI_CODE = {"auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.DeepseekV3ForCausalLM"}}
 # What the weights are called with Transformer Engine, which groups the experts and takes a norm into the next layer.
 FUSED_NAMES = {
     "decoder.layers.1.self_attention.linear_qkv.layer_norm_weight": "model.layers.1.input_layernorm.weight",
@@ -43,6 +44,7 @@ BUILT = {
     "qwen3": {"config": tiny("qwen3", tie_word_embeddings=True)},
     "qwen3_moe": {"config": tiny("qwen3_moe", router_aux_loss_coef=0.01), "settings": {"moe_aux_loss_coeff": 0.01}},
     "deepseek_v3": {"config": tiny("deepseek_v3", rope_scaling=DEEPSEEK_YARN)},
+    "kimi_k2": {"config": tiny("kimi_k2", rope_scaling=DEEPSEEK_YARN | {"beta_fast": 1}), "claims": KIMI_CODE},
     "gpt_oss": {"config": tiny("gpt_oss", rope_scaling=YARN | {"truncate": False}, intermediate_size=64)},
     "gpt_oss-mxfp4": {"config": tiny("gpt_oss", intermediate_size=64), "quantised": {"quant_method": "mxfp4"}},
     "deepseek_v3-fp8": {
@@ -53,6 +55,7 @@ BUILT = {
 EVERY_PAIR = {
     f"{family}-{rope}": {"config": tiny(family, rope_parameters=ROPES[rope] or {"rope_type": rope})}
     for family, row in yaml_table("families.yaml").items()
+    if not row.get("gpuOnly") and family != "kimi_k2"
     for rope in ("default", *row["rope"])
 } | {
     "llama-yarn-scaled": {"config": tiny("llama", rope_scaling=YARN | {"mscale": 0.7, "mscale_all_dim": 1.3})},

@@ -4,7 +4,7 @@ import json
 import subprocess
 
 import pytest
-from model_configs import LINEAR, LLAMA3, REAL, UNSIZED, YARN, tiny, written
+from model_configs import GPU_ONLY, LINEAR, LLAMA3, REAL, UNSIZED, YARN, tiny, written
 
 from pilothouse.paths import CHART
 from pilothouse.values.rendering import Rendered
@@ -48,6 +48,10 @@ def test_a_config_saved_on_windows_reads_the_same_in_helm(tmp_path):
     assert first == second
 
 
+def changed(name, **changes):
+    return GPU_ONLY[name] | changes
+
+
 REFUSED = {
     "a path": ("config.json", "is not the text of a config.json; use --set-file"),
     "an empty file": ("", "training.modelConfig is empty"),
@@ -57,6 +61,7 @@ REFUSED = {
     "a code fence": ("```json\n{}\n```", "is not a JSON object: it starts with ```json"),
     "a base as text": (tiny("llama", rope_theta="1e6"), 'needs rope_theta as a number above 0, and has "1e6"'),
     "no type": (without(tiny("llama"), "model_type"), "has no model_type"),
+    "a type that is no text": (tiny("llama") | {"model_type": True}, "has no model_type"),
     "an encoder": (tiny("llama", architectures=["BertModel"]), "only text decoders"),
     "another class": (tiny("llama", architectures=["Qwen2ForCausalLM"]), "whose class is LlamaForCausalLM"),
     "a size absent": (without(tiny("llama"), "hidden_size"), "needs hidden_size as a whole number"),
@@ -78,7 +83,7 @@ REFUSED = {
     "jitter": (tiny("mixtral", router_jitter_noise=0.01), "router_jitter_noise=0.01"),
     "plain weights": (tiny("deepseek_v3", norm_topk_prob=False), "norm_topk_prob=false"),
     "experts in a dense family": (tiny("llama", num_local_experts=4), "no setting of a llama"),
-    "other layers": (tiny("gpt_oss", layer_types=["full_attention"] * 2), "alternate, from a sliding one"),
+    "other layers": (tiny("gpt_oss", layer_types=["full_attention"] * 2), "full attention once in 2"),
     "mixed layers": (tiny("mistral", layer_types=["full_attention", "sliding_attention"]), "are all alike"),
     "too few experts": (tiny("mixtral", num_experts_per_tok=5), "from 1 to its 4 experts"),
     "one expert a token": (tiny("mixtral", num_experts_per_tok=1), "the router cannot learn"),
@@ -96,6 +101,37 @@ REFUSED = {
     "yarn's own scale": (tiny("qwen2", rope_scaling=YARN | {"attention_factor": 1.5}), "attention_factor=1.5"),
     "unrounded yarn": (tiny("deepseek_v3", rope_scaling=YARN | {"truncate": False}), "truncate=false"),
     "partial rope": (tiny("qwen2", rope_parameters={"partial_rotary_factor": 0.5}), "partial_rotary_factor=0.5"),
+    "yarn in DeltaNet": (changed("Qwen3-Next-80B", rope_scaling=YARN), "scales RoPE by yarn"),
+    "uneven DeltaNet": (
+        changed("Qwen3.5-27B", layer_types=["linear_attention", *["full_attention"] * 63]),
+        "once in 2",
+    ),
+    "two intervals": (
+        changed("Qwen3.5-27B", layer_types=["linear_attention", "full_attention"] * 32, full_attention_interval=4),
+        "full_attention_interval=4",
+    ),
+    "uneven value heads": (changed("Qwen3.5-27B", linear_num_value_heads=40), "40 heads in a linear layer"),
+    "no pattern": (without(GPU_ONLY["Nemotron-3-Nano"], "hybrid_override_pattern"), "needs hybrid_override_pattern"),
+    "a short pattern": (changed("Nemotron-3-Nano", hybrid_override_pattern="ME*"), "num_hidden_layers=52"),
+    "another convolution": (changed("Nemotron-3-Nano", conv_kernel=3), "conv_kernel=3"),
+    "two counts of dense layers": (changed("GLM-5", first_k_dense_replace=1), "mlp_layer_types"),
+    "shared indexers": (changed("GLM-5", indexer_types=["full", "shared"] * 39), "indexer_types"),
+    "capped logits": (changed("Gemma-3-27B", final_logit_softcapping=30.0), "final_logit_softcapping=30.0"),
+    "other windows": (changed("Gemma-3-27B", sliding_window_pattern=4), "sliding_window_pattern=4"),
+    "scaled windows": (
+        changed("Gemma-3-27B", rope_scaling=None, rope_parameters={"sliding_attention": LINEAR}),
+        "scales RoPE by linear",
+    ),
+    "a last window": (changed("Gemma-4-31B", num_hidden_layers=8), "use a multiple of 6"),
+    "values of their own": (changed("Gemma-4-31B", attention_k_eq_v=False), "attention_k_eq_v=false"),
+    "plain rope in Gemma 4": (
+        changed("Gemma-4-31B", rope_parameters={"sliding_attention": {}, "full_attention": {"rope_type": "default"}}),
+        "only proportional",
+    ),
+    "a whole Gemma": (
+        {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"], "text_config": {"a": 1}},
+        "--model takes the text model",
+    ),
 }
 
 
@@ -127,10 +163,10 @@ def test_the_custom_engine_takes_what_our_trainer_would_not_build():
 def test_an_unsized_family_runs_with_a_given_layout_and_no_estimate(tmp_path):
     path = written(tmp_path, UNSIZED | {"time_step_limit": [0.0, float("inf")]})
     refused = cli("plan", "--model", path)
-    assert (refused.code, "we cannot size a model of type gemma2; set training.parallelism" in refused.err) == (2, True)
+    assert (refused.code, "we cannot size a model of type olmoe; set training.parallelism" in refused.err) == (2, True)
     plan = cli("plan", "--model", path, "--set", "training.parallelism.tp=2", "--json").json
     assert (plan["valid"], plan["parameters"], plan["estimate"]) == (True, None, None)
-    assert plan["memory"]["note"] == "we cannot size a model of type gemma2"
+    assert plan["memory"]["note"] == "we cannot size a model of type olmoe"
 
 
 def test_deepseek_without_its_prediction_layer_still_splits_over_a_pipeline():
@@ -150,7 +186,7 @@ def own(config, *sets):
         ("Phi3", "nvcr.io/nvidia/nemo:26.08", "choose another model"),
         ("Exaone4", "nvcr.io/nvidia/nemo:26.06.01", "set workload.image to NeMo 26.08"),
         ("Exaone4", "nvcr.io/nvidia/nemo:26.08", None),
-        ("Gemma3", "nvcr.io/nvidia/nemo:26.08", None),
+        ("Olmoe", "nvcr.io/nvidia/nemo:26.08", None),
         ("Phi3", "example.com/ours:1", None),
     ],
 )

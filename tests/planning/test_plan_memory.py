@@ -31,9 +31,7 @@ def test_safe_numerics_cost_fp32_gradients_and_two_layers_in_bf16():
     assert safe.optimizer / fast.optimizer == pytest.approx(12 / 8, rel=0.05)
 
 
-@pytest.mark.parametrize(
-    "name", [name for name, row in yaml_table("models.yaml").items() if "linearAttention" not in row]
-)
+@pytest.mark.parametrize("name", yaml_table("models.yaml"))
 def test_layer_parameters_add_up_to_the_model(name):
     model = jsonform.load(Model, {**yaml_table("models.yaml")[name], "name": name})
     whole = dataclasses.replace(run("8b"), layout=Layout())
@@ -128,12 +126,6 @@ def test_only_does_not_fit_makes_a_plan_invalid_and_it_is_no_layout_problem():
     assert "memory is tight" in plan("405b", "gpus=256 tp=4").warnings[0]
     assert (over.valid, over.layout_problems) == (False, ())
     assert "does not fit in memory" in over.problems[0]
-
-
-def test_linear_attention_is_valid_and_says_that_memory_is_unknown():
-    found = plan("oss", "model=qwen3_next_80b_a3b")
-    assert (found.valid, found.memory) == (True, None)
-    assert "linear attention" in found.warnings[0]
 
 
 def test_slack_can_make_a_run_tight_but_never_keeps_it_from_starting():

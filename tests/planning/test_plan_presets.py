@@ -17,8 +17,6 @@ def test_every_preset_is_valid_and_fits_its_own_hardware(engine, key):
     assert plan.run.problems == ()
     if plan.run.platform.nodes_per_rack > 1:
         assert derived_slice_size(plan.run) == plan.run.slice_size
-    if plan.run.model.linear_attention:
-        return
     assert plan.memory.verdict != DOES_NOT_FIT
     if plan.run.platform.gpu == "h100":  # a3ultra has H200s, but these were tuned for less
         assert plan.memory.peak_bytes <= (1 + MARGIN) * (H100_BYTES - RESERVED_BYTES)

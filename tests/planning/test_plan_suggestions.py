@@ -59,11 +59,6 @@ def test_a_size_set_by_an_override_is_kept_because_no_flag_could_change_it():
     assert not any("parallelism.pp" in item for one in found for item in one.sets)
 
 
-def test_without_a_memory_model_only_the_runs_own_sizes_are_suggested():
-    base = run("oss", "model=qwen3_next_80b_a3b")
-    assert [(one.run.layout, one.memory) for one in suggest(base, {}, 5)] == [(base.layout, None)]
-
-
 def test_what_the_chart_refuses_or_resolves_otherwise_is_never_suggested():
     good, other, third = suggest(run("70b"), {}, 3)
     refused = dataclasses.replace(other, values=other.values | {"training.parallelism.tp": 3})

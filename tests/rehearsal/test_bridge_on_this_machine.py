@@ -66,9 +66,11 @@ def test_fp8_needs_both_a_gpu_and_transformer_engine():
     assert refused == [True, True, False]
 
 
-def test_a_family_whose_layers_the_standins_would_change_is_refused():
-    (obstacle,) = bridge.obstacles(local_run(config=UNSIZED), LAPTOP)
-    assert "gemma2" in obstacle
+@pytest.mark.parametrize("config", [UNSIZED, tiny("qwen3_5_text")], ids=["unsized", "sized"])
+def test_a_family_whose_layers_the_standins_would_change_is_refused(config):
+    run = local_run(config=config)
+    (obstacle,) = bridge.obstacles(run, LAPTOP)
+    assert run.model.name in obstacle
 
 
 def test_memory_is_that_of_the_gpus_and_of_the_shape_after_overrides():

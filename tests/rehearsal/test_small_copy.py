@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy
 import pytest
-from model_configs import LLAMA3, REAL, UNSIZED, written
+from model_configs import LLAMA3, REAL, UNSIZED, for_transformers, written
 
 from pilothouse import api
 from pilothouse.local import bridge, library
@@ -101,10 +101,10 @@ def test_a_config_keeps_all_but_its_sizes(copy, tmp_path, name):
     run = copy(*OWN, "training.data.tokenizer=/shared/tokenizer", "--model", written(tmp_path / "model", real)).run
     small = json.loads(run.model.config)
     sizes = ("size", "layers", "heads", "experts", "experts_per_tok", "lora_rank", "dense_replace")
-    changed = [key for key in real if small[key] != real[key]]
+    changed = [key for key in real if small[key] != for_transformers(real)[key]]
     assert "vocab_size" not in changed and all(key.endswith(sizes) for key in changed)
     assert run.model.head_dim == (
-        0 if "DeepSeek" in name else real.get("head_dim") or real["hidden_size"] // real["num_attention_heads"]
+        0 if "kv_lora_rank" in real else real.get("head_dim") or real["hidden_size"] // real["num_attention_heads"]
     )
     assert run.model.total_params < 30e6 and (name != "Llama-3.1-8B" or small["rope_scaling"] == LLAMA3)
 
@@ -264,8 +264,8 @@ def test_a_dry_run_says_what_would_not_be_tried(tmp_path):
 
 def test_other_engines_other_families_and_a_used_folder_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(library, "require", lambda: None)
-    gemma = written(tmp_path / "gemma", UNSIZED)
-    cases = {"bridge engine": ("smoke",), "gemma2": ("--model", gemma, "-tp", "1"), "not empty": ("llama3-8b-bf16",)}
+    olmoe = written(tmp_path / "olmoe", UNSIZED)
+    cases = {"bridge engine": ("smoke",), "olmoe": ("--model", olmoe, "-tp", "1"), "not empty": ("llama3-8b-bf16",)}
     for named, words in cases.items():
         result = cli("rehearse", *words, "--out", tmp_path)
         assert result.code == 2 and named in result.err

@@ -141,7 +141,8 @@ qwen3_next_80b_a3b: {
   layers: 48, hidden: 2048, ffn: 5120, heads: 16, kvGroups: 2, headDim: 256, vocab: 151936,
   experts: 512, topk: 10, expertFfn: 512, sharedExpertFfn: 512, moeLayers: 48,
   totalParams: 80000000000, activeParams: 3000000000,
-  family: qwen, hubRepo: Qwen/Qwen3-Next-80B-A3B-Instruct, mtpLayers: 1, linearAttention: true}
+  family: qwen, hubRepo: Qwen/Qwen3-Next-80B-A3B-Instruct, mtpLayers: 1, gpuOnly: true,
+  attentionInterval: 4, linearHeads: 32, linearHeadDim: 128, linearGroups: 16, linearKeyDim: 128, convWidth: 4}
 
 # Source: pilothouse_pod/engines/smoke
 tiny_llama: {

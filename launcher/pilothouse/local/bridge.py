@@ -28,6 +28,11 @@ def python_path(run: Run, given: str) -> str:
     return os.pathsep.join([str(STANDINS), *folders, *([str(library.folder())] if needs_ours else [])])
 
 
+def has_plain_layers(model: Model) -> bool:
+    """Whether the stand-ins build its layers."""
+    return model.modelled and not model.gpu_only
+
+
 def require_runnable(rendered: Rendered, machine: Machine) -> None:
     run = rendered.run
     brings_its_own = run.entrypoint or rendered.has_own_launcher or {"PATH", "PYTHONPATH"} & set(run.user_env)
@@ -36,7 +41,7 @@ def require_runnable(rendered: Rendered, machine: Machine) -> None:
         return
     found = list(obstacles(run, machine)) if run.training_stage.trains else []
     if found:
-        way_out = _REHEARSE if run.model and run.model.modelled else "Try a few steps of it on the cluster"
+        way_out = _REHEARSE if run.model and has_plain_layers(run.model) else "Try a few steps of it on the cluster"
         raise InputError(f"this machine cannot train that run: {'; '.join(found)}. {way_out}")
     library.require()
 
@@ -69,7 +74,7 @@ def _gpu_features(run: Run, model: Model) -> Iterator[str]:
         f"training.moe.dispatcher={tuning.dispatcher}": tuning.dispatcher,
         "training.moe.overlap": tuning.a2a_overlap,
         # The stand-ins would build plain decoder layers in their place, which is another model.
-        f"the layers of {model.name}": not model.modelled,
+        f"the layers of {model.name}": not has_plain_layers(model),
     }
     return (name for name, is_used in used.items() if is_used)
 

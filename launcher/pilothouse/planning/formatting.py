@@ -170,6 +170,8 @@ def _speed(forecast: Forecast) -> Iterator[str]:
         f"estimated {estimate.tokens_per_s_per_gpu:,.0f} tokens/s/GPU, {estimate.tflops_per_gpu:,.0f} TFLOP/s/GPU, "
         f"{estimate.step_time_s:,.1f} s a step; likely {estimate.low:,.0f} to {estimate.high:,.0f} tokens/s/GPU"
     )
+    if forecast.plan.run.model and forecast.plan.run.model.gpu_only:
+        yield "no run with this model's kinds of layer went into the fit, so speed and memory may be further off"
     if estimate.cost:
         if estimate.quoted:
             yield f"the planner's own estimate is {estimate.cost.rate:,.0f} tokens/s/GPU"

@@ -131,18 +131,19 @@ def _checked_layout(model: Model, layout: Layout, options: Options) -> tuple[str
 
 
 def chunks_of(model: Model, stages: tuple[str, ...], dense_layers: int) -> tuple[Chunk, ...]:
-    # Llama 4 alternates dense and MoE layers; the others put their dense layers first.
-    return _chunks(stages, dense_layers, model.family == "llama4" and 0 < dense_layers < model.layers)
+    # Llama 4 alternates dense and MoE layers. The others without a pattern put their dense layers first.
+    alternating = model.family == "llama4" and 0 < dense_layers < model.layers
+    usual = "-E" * model.layers if alternating else "-" * dense_layers + "E" * model.layers
+    return _chunks(stages, model.layer_pattern or usual)
 
 
 @functools.lru_cache(maxsize=256)
-def _chunks(stages: tuple[str, ...], dense_layers: int, alternating: bool) -> tuple[Chunk, ...]:
+def _chunks(stages: tuple[str, ...], pattern: str) -> tuple[Chunk, ...]:
     chunks, start = [], 0
     for stage in stages:
         end = start + stage.count("t")
-        even_layers = (end + 1) // 2 - (start + 1) // 2
-        dense = even_layers if alternating else max(0, min(end, dense_layers) - start)
-        chunks.append(Chunk(dense, end - start - dense, stage.count("m"), "E" in stage, "L" in stage))
+        moe = pattern.count("E", start, end)
+        chunks.append(Chunk(end - start - moe, moe, stage.count("m"), "E" in stage, "L" in stage))
         start = end
     return tuple(chunks)
 

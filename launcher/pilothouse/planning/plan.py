@@ -162,9 +162,7 @@ def _is_nvidias_own(run: Run) -> bool:
 def why_no_memory(run: Run) -> str:
     if not engine_of(run).built_in or not run.model:
         return f"the {run.engine} engine's model and layout are unknown"
-    if run.model.unsized:
-        return f"we cannot size a model of type {run.model.family}"
-    return f"the linear attention of {run.model.name} is not modelled" if run.model.linear_attention else ""
+    return "" if run.model.modelled else f"we cannot size a model of type {run.model.family}"
 
 
 def _need(run: Run, memory: Memory) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pilothouse.errors import InputError
+from pilothouse.local.bridge import has_plain_layers
 from pilothouse.rehearsal.results import Findings
 from pilothouse.values.models import config_of
 from pilothouse.values.tables import yaml_table
@@ -30,17 +31,19 @@ _USUAL_COUNT = {"deepseek_v3": "n_routed_experts", "qwen3_moe": "num_experts"}  
 
 
 def require_known_family(model: Model) -> None:
-    if not model.modelled or not (model.config or model.family in ("llama", *_TYPES)):
+    if not has_plain_layers(model) or not (model.config or model.family in ("llama", *_TYPES)):
+        kinds = [kind for kind, family in yaml_table("families.yaml").items() if not family.get("gpuOnly")]
         raise InputError(
             f"{model.name} has layers that need a GPU, so it cannot be rehearsed; the model types that can are "
-            f"{', '.join(yaml_table('families.yaml'))}. Try a few steps of it on the cluster"
+            f"{', '.join(kinds)}. Try a few steps of it on the cluster"
         )
 
 
 def real_config(model: Model, token: str | None, findings: Findings) -> Config:
     """The config that the real run builds its model from."""
     if model.config:
-        return model_config.config_of(model)
+        config = model_config.config_of(model)
+        return config | {"model_type": _TYPES["kimi"]} if model.family == "kimi" else config
     if model.family == "llama":
         return llama_config(model)
     try:

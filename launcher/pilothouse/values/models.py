@@ -1,6 +1,7 @@
 """Turning `--model` into values. It takes a built-in model's name, a Hugging Face name, a folder or a config.json."""
 
 import dataclasses
+import json
 import os
 import re
 from pathlib import Path
@@ -12,8 +13,11 @@ from pilothouse.text import read_text
 from pilothouse.values.inputs import value_of
 from pilothouse.values.tables import yaml_table
 from pilothouse_pod.records.formatting import did_you_mean
+from pilothouse_pod.spec.model_config import TEXT_MODEL_OF
 
 _WEIGHTS = ("weights", "finetune.source")
+# What a multimodal config may say once for all its parts.
+_OF_THE_WHOLE = ("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype")
 
 
 def with_model(request: Request, model: str) -> Request:
@@ -35,7 +39,7 @@ def with_model(request: Request, model: str) -> Request:
     config, source = _find(model, value_of(request, "workload.hfToken"))
     if not config.strip():  # the chart would take it for unset, and train its default model
         raise InputError(f"the config of --model {model} is empty; download or write it again")
-    values = {"training.modelConfig": config}
+    values = {"training.modelConfig": _text_model(config)}
     finetunes = value_of(request, "training.task") in ("sft", "lora")
     if source and (replaces or not _has(request, *_WEIGHTS)):
         if replaces or (finetunes and not _has(request, "checkpoint.pretrained")):
@@ -43,6 +47,19 @@ def with_model(request: Request, model: str) -> Request:
         elif (finetunes or _has(request, "data.raw", "data.paths")) and not _has(request, "data.tokenizer"):
             values["training.data.tokenizer"] = source
     return request.with_values(values, "--model")
+
+
+def _text_model(text: str) -> str:
+    """The text model of a multimodal config, if we size its family. Any other text is left for the chart to judge."""
+    try:
+        whole = json.loads(text.removeprefix("\ufeff"))
+        kind, (name,), own = f"{whole['model_type']}_text", whole["architectures"], {**whole["text_config"]}
+        family = yaml_table("families.yaml")[kind]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return text
+    inherited = {key: value for key, value in whole.items() if key in _OF_THE_WHOLE and own.get(key) is None}
+    classes = {"model_type": kind, "architectures": [f"{family['class']}ForCausalLM"], TEXT_MODEL_OF: name}
+    return json.dumps(own | inherited | classes, indent=2)
 
 
 def _has(request: Request, *keys: str) -> bool:

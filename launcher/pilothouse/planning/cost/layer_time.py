@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pilothouse.planning.cost.constants import Constants
 from pilothouse.planning.cost.links import Links, Transfer, machine_of
-from pilothouse.planning.cost.operators import OPERAND_BYTES, Operator, Operators
+from pilothouse.planning.cost.operators import OPERAND_BYTES, Operator, Operators, mix_of
 from pilothouse.planning.options import Options
 from pilothouse_pod.spec.run import Model, Run
 
@@ -35,6 +35,12 @@ def _number_format(precision: str) -> str:
     return "fp8" if precision.startswith("fp8") else "bf16"
 
 
+def _key_and_value_width(model: Model, tp: int) -> int:
+    if model.kv_lora_rank:
+        return model.heads * (model.qk_nope_dim + model.qk_rope_dim + model.v_head_dim)
+    return 2 * max(model.kv_groups, tp) * model.head_dim
+
+
 def transfer_s(transfer: Transfer, constants: Constants, speed: float = 1.0) -> float:
     nvlink_s, network_s, calls, hops = transfer
     moving_s = max(nvlink_s / constants.nvlink / speed, network_s / constants.network)
@@ -59,14 +65,14 @@ class Pass:
         self.waits_for_counts = False
 
     def add(self, operators: Iterable[Operator], *, backward: bool, captured: set[str]) -> None:
-        for scope, calls, _, _, moved, product, scores in operators:
+        for scope, calls, _, _, moved, product, scores, share in operators:
             launched = scope not in captured  # by the host, and not by a CUDA graph
-            self.kernels += calls
+            self.kernels += share * calls
             if launched:
-                self.calls += calls
-            self.moved_bytes += moved * (1.5 if backward else 1)
+                self.calls += share * calls
+            self.moved_bytes += share * moved * (1.5 if backward else 1)
             if scores:  # attention's backward pass computes the scores again
-                flops = 2 * scores.queries * scores.width * (2.5 if backward else 1)
+                flops = share * 2 * scores.queries * scores.width * (2.5 if backward else 1)
                 self.score_flops += flops * scores.keys
                 self.query_flops += flops * scores.parts
                 self.scores += flops * scores.keys / scores.width
@@ -77,7 +83,7 @@ class Pass:
             weight_gradient = backward and self._run.task != "lora"
             products = 2 if weight_gradient else 1
             operand = self._operand if quantized else 2
-            flops = 2 * rows * _tiled(inputs) * _tiled(outputs) * count * products
+            flops = share * 2 * rows * _tiled(inputs) * _tiled(outputs) * count * products
             if quantized:
                 self.quantized_flops += flops
             else:
@@ -88,8 +94,8 @@ class Pass:
             if weight_gradient:
                 depth += rows
                 traffic += rows * (inputs + outputs) * operand + 2 * inputs * outputs * self._options.grad_bytes
-            self.depth += depth
-            self.operand_traffic += count * traffic
+            self.depth += share * depth
+            self.operand_traffic += share * count * traffic
             if scope == "moe" and launched and not self._options.fused_experts:
                 self.experts += count * calls * products
 
@@ -139,7 +145,7 @@ class Passes:
     def __init__(self, run: Run, model: Model, options: Options, links: Links) -> None:
         self._run, self._model, self._options, self._links = run, model, options, links
         self.operators = Operators(run, model, options)
-        scopes = {"attn", "mlp", "moe", "moe_router", "moe_preprocess"}
+        scopes = {"attn", "mamba", "mlp", "moe", "moe_router", "moe_preprocess"}
         self._captured: set[str] = set()  # the scopes that run inside CUDA graphs
         if options.graphs == "iteration":
             self._captured = {*scopes, ""}
@@ -166,13 +172,15 @@ class Passes:
         mlp_modules = {"moe", "shared_experts"} if moe else {"mlp"}
         repeated_mlps = mlps if recomputed & mlp_modules else 0
         gather_and_scatter = self._gather((sizes.operand_bytes + sizes.plain_bytes) / 2) * 2
-        forward.tp = gather_and_scatter * (1 + mlps)
-        backward.tp = gather_and_scatter * (1 + mlps + repeated_mlps)
+        halves = mlps if model.layer_pattern else 1 + mlps
+        forward.tp = gather_and_scatter * halves
+        backward.tp = gather_and_scatter * (halves + repeated_mlps)
 
         # Keys and values go round the ring, and backwards their gradients too.
-        keys = 2 * max(model.kv_groups, run.layout.tp) * model.head_dim
-        if not keys:  # latent attention
-            keys = model.heads * (model.qk_nope_dim + model.qk_rope_dim + model.v_head_dim)
+        # A linear layer instead swaps its tokens for a share of the heads, and back.
+        mix, (projected, _, values) = mix_of(model, moe=moe), model.linear_widths
+        keys = sum(share * _key_and_value_width(kind, run.layout.tp) for share, kind in mix.attention)
+        keys += mix.linear * (projected + values) / run.layout.cp
         forward.cp = self._links.send("CP", sizes.tokens * keys / run.layout.tp * sizes.plain_bytes) * (
             run.layout.cp - 1
         )
@@ -180,11 +188,12 @@ class Passes:
 
         if moe:
             payload, once = sizes.hidden * sizes.imbalance, bool(run.tuning.dispatcher)
+            payload *= (model.expert_latent or model.hidden) / model.hidden
             group = run.layout.ep * run.layout.etp
             forward.ep = self._links.all_to_all(group, payload, model.topk, run.layout.etp, once=once) * 2
             backward.ep = forward.ep * (2 if "moe" in recomputed else 1)
             forward.waits_for_counts = backward.waits_for_counts = "moe" not in self._captured
-        forward.offload_s = backward.offload_s = sum(operator.kept for operator in operators) / self._links.host
+        forward.offload_s = backward.offload_s = sum(one.share * one.kept for one in operators) / self._links.host
         for one in (forward, backward):
             tp_calls = 0 if "attn" in self._captured else one.tp.calls / 2
             one.calls += checkpoints + tp_calls

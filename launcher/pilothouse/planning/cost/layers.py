@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pilothouse.planning.cost.operators import Operators, padded_vocab
+from pilothouse.planning.cost.operators import Operators, mix_of, padded_vocab
 from pilothouse.planning.options import Options
 from pilothouse.planning.pipeline import Chunk, chunks_of, split
 from pilothouse_pod.engines.bridge.tuning import lora_rank
@@ -36,22 +36,34 @@ def chunks_for(run: Run, model: Model, options: Options) -> tuple[Chunk, ...]:
 
 
 def parameters(run: Run, model: Model) -> Parameters:
-    tp, h, heads = run.layout.tp, model.hidden, model.heads
-    if model.kv_lora_rank:
-        down = h * (model.q_lora_rank + model.kv_lora_rank + model.qk_rope_dim)
-        up_q = (model.q_lora_rank or h) * (model.qk_nope_dim + model.qk_rope_dim)
-        up_kv = model.kv_lora_rank * (model.qk_nope_dim + model.v_head_dim)
-        attention = down + heads * (up_q + up_kv + model.v_head_dim * h) / tp
-    else:
-        attention = 2 * h * model.head_dim * (heads + model.kv_groups) / tp
+    tp, h, mix = run.layout.tp, model.hidden, mix_of(model, moe=False)
+    projected, convolved, values = model.linear_widths
+    attention = sum(share * _attention_parameters(kind, tp) for share, kind in mix.attention)
+    attention += mix.linear * (h * (projected + values) + model.conv_width * convolved) / tp
     matrices = 3 if model.gated_mlp else 2
+    mlp = mix.mlp * matrices * h * model.ffn / tp
+    if model.layer_pattern:  # its MoE layers have no attention, so that counts as part of the others
+        attention, mlp = 0, attention + mlp
+    expert = matrices * (model.expert_latent or h) * model.expert_ffn
     return Parameters(
         attention=attention,
-        mlp=matrices * h * model.ffn / tp,
-        shared=h * model.experts + matrices * h * model.shared_expert_ffn / tp,
-        experts=matrices * h * model.expert_ffn * model.experts / (run.layout.ep * run.layout.etp),
+        mlp=mlp,
+        shared=h * (model.experts + 2 * model.expert_latent) + matrices * h * model.shared_expert_ffn / tp,
+        experts=expert * model.experts / (run.layout.ep * run.layout.etp),
         embedding=padded_vocab(run, model) * h / tp,
     )
+
+
+def _attention_parameters(model: Model, tp: int) -> float:
+    h, heads = model.hidden, model.heads
+    if not model.kv_lora_rank:
+        gates = heads if model.attention_interval else 0
+        return h * model.head_dim * (2 * (heads + model.kv_groups) + gates) / tp
+    down = h * (model.q_lora_rank + model.kv_lora_rank + model.qk_rope_dim)
+    indexer = model.q_lora_rank * model.index_heads * model.index_dim + h * (model.index_dim + model.index_heads)
+    up_q = (model.q_lora_rank or h) * (model.qk_nope_dim + model.qk_rope_dim)
+    up_kv = model.kv_lora_rank * (model.qk_nope_dim + model.v_head_dim)
+    return down + indexer + heads * (up_q + up_kv + model.v_head_dim * h) / tp
 
 
 class RankParameters:
@@ -101,13 +113,13 @@ class Activations:
 
     def __init__(self, run: Run, model: Model, options: Options) -> None:
         self.operators = Operators(run, model, options, model.layers / run.layout.pp)
-        self.hidden, self._width = self.operators.hidden, model.hidden
+        self.hidden, self._width = self.operators.hidden, model.expert_latent or model.hidden
         self.gathered = self.operators.tokens * model.hidden * self.operators.plain_bytes
         self._layers = {moe: self.operators.layer(moe=moe) for moe in {False, bool(model.experts)}}
 
     def layer(self, *, moe: bool, recomputed: tuple[str, ...] = ()) -> float:
         freed = set(recomputed)
-        return sum(each.kept for each in self._layers.get(moe, ()) if freed.isdisjoint(each.modules))
+        return sum(each.share * each.kept for each in self._layers.get(moe, ()) if freed.isdisjoint(each.modules))
 
     def largest(self, *, moe: bool) -> float:
         return max(each.kept for each in self._layers[moe])

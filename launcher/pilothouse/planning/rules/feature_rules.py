@@ -95,6 +95,8 @@ def _offload(run: Run, model: Model, options: Options) -> Iterator[str]:
             yield "cpu_offloading=true needs a number of layers; remove it, and set training.offloadLayers"
         return
     off = "training.offloadLayers=0"
+    if model.layer_pattern:
+        yield f"a model with Mamba layers offloads nothing; set {off}"
     if run.layout.pp > 1:
         yield f"offloading activations needs pp=1 and not {run.layout.pp}; set {off}, or training.parallelism.pp=1"
     if layers >= model.layers:
@@ -129,8 +131,12 @@ def _scope_problems(run: Run, model: Model, options: Options) -> Iterator[str]:
         yield "transformer_engine graphs cannot capture the full iteration"
     if not model.experts and scope & {"moe", "moe_router", "moe_preprocess"}:
         yield f"{model.name} has no MoE layer for a CUDA graph to capture"
-    if "mlp" in scope and model.moe_layers >= model.layers:
+    if "mlp" in scope and (
+        model.moe_layers >= model.layers or (model.layer_pattern and "-" not in model.layer_pattern)
+    ):
         yield f"{model.name} has no dense mlp for a CUDA graph to capture"
+    if "mamba" in scope and not model.layer_pattern:
+        yield f"{model.name} has no Mamba layer for a CUDA graph to capture"
     if "moe" in scope and scope & {"moe_router", "moe_preprocess"}:
         yield "a CUDA graph takes the scope moe or moe_router, not both"
     if "moe" in scope and not any(word.startswith("--use_tokendrop") for word in run.arguments):
@@ -148,9 +154,16 @@ def _scope_problems(run: Run, model: Model, options: Options) -> Iterator[str]:
 def _moe(run: Run, model: Model, options: Options) -> Iterator[str]:
     if run.tuning.dispatcher == "deepep" and run.platform.nodes_per_rack > 1:
         yield f"Megatron-Bridge has no DeepEP for {run.platform.gpu_name}; set training.moe.dispatcher=hybridep"
+    if model.family == "gemma4" and model.experts and (options.graphs or "layernorm" in options.recompute_modules):
+        yield (
+            f"Gemma 4's MoE layers allow neither CUDA graphs nor recomputing layernorm; {_NO_GRAPHS}, and take "
+            "layernorm out of training.recompute.modules"
+        )
     if not options.a2a_overlap:
         return
     needs, off = "overlapping the experts' all-to-all needs", "or training.moe.overlap=false"
+    if model.layer_pattern:
+        yield f"{needs} a model without Mamba layers; set training.moe.overlap=false"
     if run.layout.ep == 1:
         yield f"{needs} ep above 1; set training.parallelism.ep, {off}"
     if run.layout.pp > 1 and run.layout.vp == 1:

@@ -36,7 +36,7 @@ def _unknown_keys(run: Run) -> Iterator[str]:
     """Only for the stock 26.06 image, and the model families that the table was read from."""
     stock = re.search(r"/nvidia/nemo:26\.06(\.\d+)?$", run.image)
     model = run.model
-    if not (stock and run.arguments and model and model.modelled) or model.config or model.family == "kimi":
+    if not (stock and run.arguments and model) or model.config or model.gpu_only or model.family == "kimi":
         return
     known = bridge_keys()
     for word in run.arguments:

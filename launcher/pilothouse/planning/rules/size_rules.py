@@ -30,7 +30,7 @@ def breaches(run: Run) -> Iterator[Breach]:
         yield Breach("nodes", f"workload.gpus={run.gpus} does not fill {run.gpus_per_node}-GPU nodes", ("gpus",))
     if engine_of(run).built_in and run.model:
         options = options_of(run, run.model)
-        for rules in (_world,) if run.model.unsized else (_world, _attention, _experts, _pipeline):
+        for rules in (_world,) if run.model.unsized else (_world, _attention, _linear_attention, _experts, _pipeline):
             yield from rules(run, run.model, options)
 
 
@@ -77,9 +77,27 @@ def _attention(run: Run, model: Model, options: Options) -> Iterator[Breach]:
     elif run.layout.sequence and engine_of(run).megatron and seq // cp % tp and not model.heads % tp:
         text = f"with sequence parallelism, tp={tp} must divide the {seq // cp} tokens that a rank holds of a sequence"
         yield Breach("sequence", text, ("seq", "tp"))
-    if cp > 1 and model.window and run.config_source == "library" and groups % (tp * cp):
-        text = f"with a sliding window, tp={tp} x cp={cp} must divide the {groups} key-value groups of {model.name}"
+    fewest = math.gcd(groups, model.global_kv_groups)
+    if cp > 1 and model.unfused_attention:
+        yield Breach("unfused", f"the attention of {model.name} has no context parallelism, and cp={cp}", ("cp",))
+    elif cp > 1 and model.window and run.config_source == "library" and fewest % (tp * cp):
+        text = f"with a sliding window, tp={tp} x cp={cp} must divide the {fewest} key-value groups of {model.name}"
         yield Breach("window", text, ("cp", "tp"))
+
+
+def _linear_attention(run: Run, model: Model, options: Options) -> Iterator[Breach]:
+    tp, cp, groups = run.layout.tp, run.layout.cp, model.linear_groups
+    if model.attention_interval and groups % (tp * cp):
+        text = f"tp={tp} x cp={cp} does not divide the {groups} Gated DeltaNet key heads of {model.name}"
+        yield Breach("linear heads", text, ("tp", "cp"))
+    elif model.layer_pattern and groups % tp:
+        yield Breach("linear heads", f"tp={tp} does not divide the {groups} Mamba groups of {model.name}", ("tp",))
+    elif model.layer_pattern and (model.linear_heads % (tp * cp) or max(groups, tp * cp) % min(groups, tp * cp)):
+        text = (
+            f"tp={tp} x cp={cp} must divide the {model.linear_heads} Mamba heads of {model.name}, and be a divisor or "
+            f"a multiple of its {groups} groups"
+        )
+        yield Breach("linear heads", text, ("tp", "cp"))
 
 
 def _experts(run: Run, model: Model, options: Options) -> Iterator[Breach]:
@@ -114,6 +132,12 @@ def _pipeline(run: Run, model: Model, options: Options) -> Iterator[Breach]:
     if layout.vp > 1 and layout.pp == 1:
         yield Breach("interleaving", f"vp={layout.vp} needs pp above 1", ("vp",))
         return
+    if model.layer_pattern and (layout.vp > 1 or layout.stages):
+        text = f"a model with Mamba layers takes no pipeline layout, and needs vp=1; it has vp={layout.vp}"
+        yield Breach("mamba", text, ("vp",), "unset training.parallelism.layout" if layout.stages else "")
+        return
+    if model.family == "gemma4" and not model.experts and layout.pp > 1:
+        yield Breach("one stage", f"Megatron-Bridge builds a dense Gemma 4 only with pp=1, not {layout.pp}", ("pp",))
     try:
         pipeline.split(model, layout, options)
     except pipeline.SplitError as error:

@@ -20,7 +20,7 @@ class Bounds:
 
     def __init__(self, run: Run, model: Model, tunings: Tunings) -> None:
         self._run, self._model, self._tunings = run, model, tunings
-        self._capacity = run.platform.memory_gb * GIB if model.modelled else 0  # 0: unknown
+        self._capacity = run.platform.memory_gb * GIB  # 0: unknown
         self._dense = min(layers.dense_layers(run, model), model.layers)
         self._busiest = functools.cache(self._busiest_of)
         self._seconds = functools.cache(self._seconds_of)
@@ -61,8 +61,10 @@ class Bounds:
         """A lower bound, from the MLPs split `ways` ways: 0.5 bytes for a weight, 2 for its gradient, 6 for Adam."""
         model = self._model
         matrices = 3 if model.gated_mlp else 2
-        experts = matrices * model.hidden * model.experts * model.expert_ffn * (model.layers - self._dense)
-        dense = matrices * model.hidden * model.ffn * self._dense
+        width = model.expert_latent or model.hidden
+        experts = matrices * width * model.experts * model.expert_ffn * (model.layers - self._dense)
+        mlps = model.layer_pattern.count("-") if model.layer_pattern else self._dense
+        dense = matrices * model.hidden * model.ffn * mlps
         per_gpu = (experts / ep + dense) / ways
         if self._run.task == "lora":
             return per_gpu * 0.5

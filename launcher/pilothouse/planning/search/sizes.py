@@ -41,8 +41,7 @@ def sizes_for(run: Run, model: Model) -> Iterator[dict[str, int]]:
     options, interleaves = options_of(run, model), engine_of(run).megatron
 
     def choices(name: str, free: list[int]) -> list[int]:
-        # Without a memory model, the sizes that the run has are the only ones known to fit.
-        return [size_of(run, name)] if pinned(run, SIZE_SETTINGS[name]) or not model.modelled else free
+        return [size_of(run, name)] if pinned(run, SIZE_SETTINGS[name]) else free
 
     factors = divisors(run.gpus)
     no_pipeline = model.tied_embeddings and not interleaves

@@ -98,7 +98,7 @@ def suggestion_of(run: Run, option: Run) -> Suggestion:
     cost = StepWork(option, model).cost(constants_for(option))
     return Suggestion(
         run=option,
-        memory=peak_memory(option, model) if model.modelled else None,
+        memory=peak_memory(option, model),
         rate=cost.rate,
         sets=tuple(f"{key}={_word(value)}" for key, value in values.items()),
         values=values,
@@ -152,7 +152,7 @@ class _Search:
         return StepWork(option, self._model).cost(self._constants, played=False).rate
 
     def _memory(self, option: Run) -> Memory | None:
-        return peak_memory(option, self._model) if self._model.modelled else None
+        return peak_memory(option, self._model)
 
     def _fits(self, option: Run, memory: Memory | None = None) -> bool:
         memory = memory or self._memory(option)

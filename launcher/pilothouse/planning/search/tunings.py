@@ -22,7 +22,7 @@ class Tunings:
     def __init__(self, run: Run, model: Model, *, cautious: bool) -> None:
         self._run, self._model, self._own = run, model, run.tuning
         own, old_core = self._own, engine_of(run).old_core
-        self._tunable = engine_of(run).megatron and model.modelled
+        self._tunable = engine_of(run).megatron
         self._tries_new = self._tunable and not cautious  # features that the run does not already use
         self.may_save_memory = self._tunable and not any(pinned(run, setting) for setting in _SAVING)
         self._graphs, self._dispatchers = self._graph_choices(), self._dispatcher_choices()
@@ -79,9 +79,10 @@ class Tunings:
     def modules(self) -> list[tuple[str, ...]]:
         """What to recompute, from the cheapest."""
         model = self._model
+        scores = ("core_attn",) if model.unfused_attention else ()
         if not model.experts:
-            return [("mlp",)]
-        up = ("mla_up_proj",) if model.kv_lora_rank else ()
+            return [modules for modules in (scores, (*scores, "mlp")) if modules]
+        up = (*scores, "mla_up_proj") if model.kv_lora_rank else ()
         return [modules for modules in (up, (*up, "layernorm", "moe_act")) if modules]
 
     def offloads(self, sized: Run) -> bool:

@@ -214,12 +214,24 @@ def _own_tokens(folder: Path, vocabulary: int) -> list[list[int]]:
     return torch.randint(vocabulary, (len(_TEXTS), _SEEDED_TOKENS), generator=seeded).tolist()
 
 
+def register_kimi() -> None:
+    """Kimi K2 is a DeepSeek V3 under a model_type that transformers lacks."""
+    from transformers import CONFIG_MAPPING
+
+    if "kimi_k2" not in CONFIG_MAPPING and "deepseek_v3" in CONFIG_MAPPING:
+        CONFIG_MAPPING.register("kimi_k2", CONFIG_MAPPING["deepseek_v3"])
+
+
 def scores_of(folder: Path, adapter: Path | None, tokens: Sequence[Sequence[int]] | None) -> Scores:
     import torch
     from transformers import AutoConfig
 
     return_freed_memory()
-    weights = _Weights(folder, AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    register_kimi()
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if config.model_type == "kimi_k2":  # transformers joins the experts' weights by the type
+        config.model_type = "deepseek_v3"
+    weights = _Weights(folder, config)
     if missing := weights.missing():
         return Scores(missing=tuple(missing))
     tokens = tokens or _own_tokens(folder, weights.config.get_text_config().vocab_size)

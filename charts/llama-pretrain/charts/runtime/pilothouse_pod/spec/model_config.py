@@ -25,8 +25,10 @@ IMPORTABLE_QUANTISATION = {
 _OF_SOME_FAMILIES = (
     *("num_local_experts", "n_routed_experts", "num_experts", "moe_intermediate_size", "n_shared_experts"),
     *("first_k_dense_replace", "n_group", "q_lora_rank", "kv_lora_rank", "num_nextn_predict_layers", "use_qk_norm"),
+    "mtp_num_hidden_layers",
 )
 _LLAMA3_ROPE = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+TEXT_MODEL_OF = "text_model_of"  # the key in which --model leaves the class of the multimodal model that it was given
 _OWN_TRAINER = "change it, or bring your own trainer with training.engine=custom"
 
 
@@ -48,8 +50,14 @@ def check_model_config(draft: Draft) -> None:
     if family:
         _check_features(draft, config, family)
         _check_layer_types(draft, config, family, model)
+        _check_repeated_sizes(draft, config, model)
         _check_rope(draft, config, family, model)
         _check_routing(draft, config, model)
+    whole = config.get(TEXT_MODEL_OF)
+    if whole and draft.allocation.imports:
+        draft.refuse(multimodal_weights(f"the model is the text part of a {whole!s:.60}"))
+    elif whole:
+        draft.notice(f"only the text model of this {whole!s:.60} is sized and trained")
     quantised = config.get("quantization_config")
     method = quantised.get("quant_method") if isinstance(quantised, dict) else None
     if method and draft.allocation.imports and method != IMPORTABLE_QUANTISATION.get(class_of(config)):
@@ -57,6 +65,13 @@ def check_model_config(draft: Draft) -> None:
             f"the model's config says that its weights are quantised by {method!s:.40}, which the import cannot undo; "
             "use the original weights and their config"
         )
+
+
+def multimodal_weights(what: str) -> str:
+    return (
+        f"{what}, and the import cannot read multimodal weights; save the text model alone, as docs/train/models.md "
+        "shows, and give that folder to --model"
+    )
 
 
 def _check_features(draft: Draft, config: Config, family: Config) -> None:
@@ -76,6 +91,7 @@ def _check_features(draft: Draft, config: Config, family: Config) -> None:
         if key in config and not (_is_number(config[key]) and config[key] > 0):
             draft.refuse(f"training.modelConfig needs {key} as a number above 0, and has {_shown(config[key])}")
     own = {*family.get("defaults", ()), *(["use_qk_norm"] if family.get("qkNorm") else [])}
+    own.update(*(keys.split() for keys in family.get("keys", {}).values()))
     for key in _OF_SOME_FAMILIES:
         if config.get(key) and re.sub("^(num_local|n_routed)_", "num_", key) not in own:
             draft.refuse(
@@ -85,20 +101,54 @@ def _check_features(draft: Draft, config: Config, family: Config) -> None:
 
 
 def _check_layer_types(draft: Draft, config: Config, family: Config, model: Model) -> None:
-    if not config.get("layer_types"):
-        return
-    layers, alternate = config["num_hidden_layers"], family.get("windows") == "alternate"
-    built = ["sliding_attention" if alternate and index % 2 == 0 else "full_attention" for index in range(layers)]
-    if family.get("windows") == "all" or config["layer_types"] != built:
+    windows, layers = family.get("windows", 1), len(model.layer_pattern) or config["num_hidden_layers"]
+    period = model.attention_interval or (1 if windows == "all" else windows)
+    other = "linear_attention" if model.attention_interval else "sliding_attention"
+    built = [other if number % period else "full_attention" for number in range(1, layers + 1)]
+    if config.get("layer_types") and (windows == "all" or config["layer_types"] != built):
+        kinds = f"have full attention once in {period}, after {other}" if period > 1 else "are all alike"
         draft.refuse(
             f"training.modelConfig has layer_types that the trainer would ignore: the {layers} layers of a "
-            f"{config['model_type']} {'alternate, from a sliding one' if alternate else 'are all alike'}; "
-            "remove the key"
+            f"{config['model_type']} {kinds}; remove the key"
+        )
+    elif model.global_head_dim and layers % period:
+        draft.refuse(
+            f"training.modelConfig has {layers} layers, and the trainer would leave a window on the last, which "
+            f"transformers takes off; use a multiple of {period}"
+        )
+
+
+def _check_repeated_sizes(draft: Draft, config: Config, model: Model) -> None:
+    """Where two keys say the same thing, Bridge may read one and transformers the other."""
+    given, same = config_of(model), {}
+    if model.layer_pattern:
+        same = {"num_hidden_layers": len(model.layer_pattern), "hybrid_override_pattern": model.layer_pattern}
+    elif model.attention_interval:
+        same = {"full_attention_interval": model.attention_interval}
+    elif model.index_heads:
+        layers = config["num_hidden_layers"]
+        dense = min(config["first_k_dense_replace"], layers)
+        given["mlp_layer_types"] = given.get("mlp_layer_types") or (["dense"] * 3 + ["sparse"] * layers)[:layers]
+        same = {"mlp_layer_types": ["dense"] * dense + ["sparse"] * (layers - dense), "head_dim": model.qk_rope_dim}
+        same |= {"indexer_types": ["full"] * layers, "index_topk_pattern": "F" * layers}
+    for key, value in same.items():
+        if given.get(key) not in (None, value):
+            draft.refuse(
+                f"training.modelConfig gives {key}={_shown(given[key])}, and by its other keys the trainer would "
+                f"build {_shown(value)}; make them agree"
+            )
+    if model.linear_groups and model.linear_heads % model.linear_groups:
+        draft.refuse(
+            f"training.modelConfig has {model.linear_heads} heads in a linear layer, which its {model.linear_groups} "
+            "key heads or groups do not divide; change either"
         )
 
 
 def _check_rope(draft: Draft, config: Config, family: Config, model: Model) -> None:
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if isinstance(rope, dict) and family.get("windows") == 6 and "sliding_attention" in rope:  # Gemma 3 and 4 have two
+        _check_rope(draft, config | {"rope_scaling": rope["sliding_attention"], "rope_parameters": None}, {}, model)
+        rope = rope.get("full_attention") or {}
     if not isinstance(rope, dict) or (rope.get("factor") and not (rope.get("rope_type") or rope.get("type"))):
         draft.refuse(
             f"training.modelConfig has the RoPE scaling {_shown(rope)}, which names no kind; "
@@ -106,18 +156,26 @@ def _check_rope(draft: Draft, config: Config, family: Config, model: Model) -> N
         )
         return
     kind, factor = str(rope.get("rope_type") or rope.get("type") or "default"), rope.get("factor")
-    if kind not in ("default", *family["rope"]):
+    kinds = family.get("rope", [])
+    if kind not in ("default", *kinds):
         draft.refuse(
             f"training.modelConfig scales RoPE by {kind:.40}, which the trainer cannot build in a "
-            f"{config['model_type']}; use {', '.join(family['rope'])}, or none"
+            f"{config['model_type']}; use {', '.join([*kinds, 'or none']) if kinds else 'none'}"
         )
+        return
+    if "proportional" in kinds:  # Gemma 4's, which is the only kind that its full attention has
+        if rope and (kind != "proportional" or factor not in (None, 1) or "partial_rotary_factor" not in rope):
+            draft.refuse(
+                f"training.modelConfig has {_shown(rope)} for full attention; the trainer builds only proportional "
+                "RoPE there, so give that, with partial_rotary_factor and no factor"
+            )
         return
     if kind != "default" and not (_is_number(factor) and float(factor or 0) >= 1):
         draft.refuse(
             f"training.modelConfig scales RoPE by {kind} with factor={_shown(factor)}; give a number of 1 or more"
         )
         return
-    fixed: Config = {"partial_rotary_factor": 1}
+    fixed: Config = {"partial_rotary_factor": family.get("needs", {}).get("partial_rotary_factor", 1)}
     if engine_of(draft.run).megatron and kind == "llama3":
         fixed |= _LLAMA3_ROPE
         rope = dict.fromkeys(_LLAMA3_ROPE) | rope  # transformers needs all three, so one that is absent is wrong too
@@ -138,7 +196,7 @@ def _check_routing(draft: Draft, config: Config, model: Model) -> None:
             "training.modelConfig has num_experts_per_tok=1, and with a weight that is always 1 the router cannot "
             "learn; use 2 or more"
         )
-    elif model.experts and model.kv_lora_rank:
+    elif model.experts and (model.kv_lora_rank or model.layer_pattern):
         groups, chosen = config.get("n_group", 0), config.get("topk_group", 0)
         if not (_is_number(groups) and _is_number(chosen) and 1 <= chosen <= groups) or model.experts % groups:
             draft.refuse(

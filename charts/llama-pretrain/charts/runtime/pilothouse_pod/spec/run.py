@@ -67,7 +67,21 @@ class Model:
     mtp_layers: int = 0
     window: int = 0  # the sliding attention window of `window_layers` of the layers
     window_layers: int = 0
-    linear_attention: bool = False  # most layers are Gated DeltaNet, which the fields above do not describe
+    global_head_dim: int = 0  # with `global_kv_groups`, of the layers without a window, if they differ
+    global_kv_groups: int = 0
+    post_norms: bool = False  # attention and the MLP have a norm after them too
+    index_heads: int = 0  # of sparse attention's indexer
+    index_dim: int = 0
+    expert_latent: int = 0  # the experts' input is projected down to this width
+    attention_interval: int = 0  # every Nth layer has attention with an output gate, and the others Gated DeltaNet
+    layer_pattern: str = ""  # each layer is just one of Mamba (M), attention (*), experts (E) and an MLP (-)
+    linear_heads: int = 0  # the value heads of Gated DeltaNet or Mamba
+    linear_head_dim: int = 0
+    linear_groups: int = 0  # the key heads, which are Mamba's groups
+    linear_key_dim: int = 0  # Mamba's state size
+    conv_width: int = 0
+    linear_attention: bool = False  # only in a stored run: Gated DeltaNet, without the fields above
+    gpu_only: bool = False  # Megatron has its layers only for a GPU
     extra_slots: int = 0  # the pipeline split counts the embedding and the loss as this many layers
     layouts: dict[str, str] = field(default_factory=dict)  # layout strings by PP x VP
     optimizer: str = "adam"
@@ -81,6 +95,29 @@ class Model:
     def modelled(self) -> bool:
         """Whether its FLOPs and memory follow from these fields."""
         return not (self.linear_attention or self.unsized)
+
+    @property
+    def unfused_attention(self) -> bool:
+        """Megatron holds every score in memory for sparse attention, and to cap Gemma 2's."""
+        return bool(self.index_heads) or self.family == "gemma2"
+
+    @property
+    def linear_layers(self) -> int:
+        """Those with Gated DeltaNet or Mamba."""
+        if self.attention_interval:
+            return self.layers - self.layers // self.attention_interval
+        return self.layer_pattern.count("M")
+
+    @property
+    def attention_layers(self) -> int:
+        return self.layer_pattern.count("*") if self.layer_pattern else self.layers - self.linear_layers
+
+    @property
+    def linear_widths(self) -> tuple[int, int, int]:
+        """In a linear layer: its input projection's output, the part of that which is convolved, and the values."""
+        values = self.linear_heads * self.linear_head_dim
+        convolved = values + 2 * self.linear_groups * self.linear_key_dim
+        return convolved + values + self.linear_heads * (1 if self.layer_pattern else 2), convolved, values
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from pilothouse_pod.spec.run import Model, Preset, Tuning
 
 _MODULES = ("core_attn", "moe_act", "layernorm", "mla_up_proj", "mlp", "moe", "shared_experts")
 _GRAPHS = ("true", "false", "transformer_engine", "local", "full_iteration")
-_SCOPES = ("attn", "mlp", "moe", "moe_router", "moe_preprocess", "full_iteration")
+_SCOPES = ("attn", "mamba", "mlp", "moe", "moe_router", "moe_preprocess", "full_iteration")
 
 
 def resolve_tuning(draft: Draft) -> None:

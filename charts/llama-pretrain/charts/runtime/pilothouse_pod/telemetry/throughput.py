@@ -3,6 +3,7 @@
 FLOPs are counted as Megatron-Bridge counts them, so that figures compare with NVIDIA's.
 """
 
+import dataclasses
 import math
 import statistics
 from collections.abc import Sequence
@@ -24,24 +25,45 @@ def flops_per_token(run: Run) -> float | None:
     moe_layers = min(model.moe_layers, model.layers)
     matrices = 3 if model.gated_mlp else 2
     dense = matrices * model.hidden * model.ffn
-    sparse = matrices * model.hidden * (model.topk * model.expert_ffn + model.shared_expert_ffn)
-    depth = model.layers + model.mtp_layers
+    sparse = matrices * (model.expert_latent or model.hidden) * model.topk * model.expert_ffn
+    sparse += model.hidden * (matrices * model.shared_expert_ffn + 2 * model.expert_latent)
+    dense_layers = model.layer_pattern.count("-") if model.layer_pattern else model.layers - moe_layers
     # A multi-token-prediction layer is a copy of the last layer, with a projection, norms and logits of its own.
     mtp = (sparse if moe_layers else dense) + 2 * model.hidden**2 + 3 * model.hidden + logits
-    weights = depth * _projections(model) + moe_layers * sparse + (model.layers - moe_layers) * dense
+    weights = moe_layers * sparse + dense_layers * dense + model.linear_layers * _linear_layer(model)
     weights += model.mtp_layers * mtp + logits
 
-    windowed = min(model.window_layers, model.layers) if 0 < model.window < length else 0
-    window_span = 2 * model.window - model.window * (model.window - 1) / length
-    scores = _score_width(model) * ((depth - windowed) * length + windowed * window_span)
+    windowed = min(model.window_layers, model.layers)
+    full, wide = model.attention_layers + model.mtp_layers - windowed, global_attention(model)
+    weights += windowed * _projections(model) + full * _projections(wide)
+    window_span = 2 * model.window - model.window * (model.window - 1) / length if 0 < model.window < length else length
+    scores = _score_width(wide) * full * length + _score_width(model) * windowed * window_span
     # LoRA freezes the weights, so the half of their backward pass that gives their gradients is left out.
     return (4 if run.task == "lora" else 6) * weights + 6 * scores
+
+
+def global_attention(model: Model) -> Model:
+    """The model as if all its attention were that of the layers without a window."""
+    head_dim, groups = model.global_head_dim or model.head_dim, model.global_kv_groups or model.kv_groups
+    return dataclasses.replace(model, head_dim=head_dim, kv_groups=groups, window_layers=0)
+
+
+def scan_products(model: Model) -> float:
+    """Multiply-adds of one token for each element of a linear layer's state."""
+    return 3.5 if model.layer_pattern else 4
+
+
+def _linear_layer(model: Model) -> float:
+    projected, convolved, values = model.linear_widths
+    scan = scan_products(model) * values * model.linear_key_dim
+    return model.hidden * (projected + values) + model.conv_width * convolved + scan
 
 
 def _projections(model: Model) -> int:
     """Multiply-adds of one token in one layer's attention weights."""
     if not model.kv_lora_rank:
-        return 2 * model.hidden * model.head_dim * (model.heads + model.kv_groups)
+        gates = model.heads if model.attention_interval else 0
+        return model.hidden * model.head_dim * (2 * (model.heads + model.kv_groups) + gates)
     query_width = model.heads * (model.qk_nope_dim + model.qk_rope_dim)
     query = model.q_lora_rank * (model.hidden + query_width + 1) if model.q_lora_rank else model.hidden * query_width
     key_value = model.kv_lora_rank * (model.hidden + model.heads * (model.qk_nope_dim + model.v_head_dim) + 1)

@@ -110,7 +110,7 @@ def _refuse_missing(source: str, tasks: list[Any], model: Any) -> None:
     if absent:
         way_out = "give the whole model"
         if model.config.mtp_num_layers:
-            way_out += ", or set num_nextn_predict_layers to 0"
+            way_out += ", or set num_nextn_predict_layers (in Qwen3.5, mtp_num_hidden_layers) to 0"
         sys.exit(refuse(f"{source} lacks {len(absent)} of the weights in its config, such as {absent[0]}; {way_out}"))
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pilothouse_pod.engines.hf_folder import folder_of
+from pilothouse_pod.engines.hf_losses import register_kimi
 from pilothouse_pod.engines.weightless import add_placeholders, build_on_meta
 from pilothouse_pod.records.exit_codes import refuse
 
@@ -21,6 +22,7 @@ def open_bridge(source: str, code: str | None = None) -> Any:
     from pilothouse_pod.engines.bridge import mixtral
 
     mixtral.register()
+    register_kimi()
     if code and code != source:  # transformers looks for it beside the config
         folder = tempfile.mkdtemp(prefix="pilothouse-model-")
         for path in (*folder_of(code).glob("*.py"), folder_of(source) / "config.json"):
@@ -55,16 +57,16 @@ def provider_of(bridge: Any) -> Any:
     provider, config = bridge.to_megatron_provider(load_weights=False), bridge.hf_pretrained.config
     # The config's type is only that of its files, and Megatron would build an fp16 or fp32 model from it.
     provider.fp16, provider.bf16, provider.params_dtype = False, True, torch.bfloat16
-    if config.model_type == "deepseek_v3":
+    if config.model_type in ("deepseek_v3", "kimi_k2", "glm_moe_dsa"):
         provider.moe_shared_expert_intermediate_size = provider.moe_shared_expert_intermediate_size or None
         provider.moe_shared_expert_overlap = bool(config.n_shared_experts)
+    if config.model_type in (*_PLAIN_ATTENTION, "gemma3_text", "gemma4_text") and provider.window_size:
+        provider.cp_comm_type = "a2a"  # Transformer Engine's ring attention has no windows
     if config.model_type not in _PLAIN_ATTENTION:
         return provider
     _set_rope(provider, config.rope_scaling or {})
     provider.kv_channels = provider.kv_channels or config.hidden_size // config.num_attention_heads
     provider.attention_dropout = config.attention_dropout
-    if provider.window_size:  # Transformer Engine's ring attention has no windows
-        provider.cp_comm_type = "a2a"
     if config.model_type == "qwen3_moe":
         provider.moe_router_pre_softmax = not config.norm_topk_prob
         provider.moe_aux_loss_coeff = config.router_aux_loss_coef

@@ -148,6 +148,7 @@ def check(draft: Draft) -> None:
     given = {key: text.strip().lower() for key, text in assignments(run.arguments).items()}
     if model.config:
         _check_class(draft, model)
+        _check_family(draft, model)
     if draft.allocation.buildable:
         _choose_source(draft, model, preset, given)
     _check_warmup(draft, given)
@@ -182,6 +183,27 @@ def _check_class(draft: Draft, model: Model) -> None:
         draft.notice(
             f"the run stops at its start if the image's Megatron-Bridge lacks {name}ForCausalLM, as NVIDIA's do"
         )
+
+
+def _check_family(draft: Draft, model: Model) -> None:
+    """These are problems and not refusals, so that `plan` still gives its estimate."""
+    run, kind = draft.run, config_of(model)["model_type"]
+    packed, fault = run.task != "pretrain", ""
+    if kind == "gemma2" and packed:
+        draft.problem("family", f"Gemma 2's attention takes no packed examples, which {run.task} needs; use Gemma 3")
+    if kind == "gemma2" and run.sequence_length > model.window > 0:
+        fault = (
+            f"Gemma 2 with its window of {model.window} on the wrong layers; set training.sequenceLength to that, or"
+        )
+    elif kind == "gemma4_text":
+        fault = "Gemma 4 with experts even if it is dense, and without their norms and scales;"
+    elif kind == "glm_moe_dsa" and (packed or draft.allocation.imports or draft.get("export.enabled") or model.unsized):
+        fault = (
+            "GLM-5 with an indexer in every layer, whose RoPE differs from that of transformers, and lets packed "
+            "examples attend to each other; only pre-train from random weights with no export, or"
+        )
+    if fault and draft.allocation.nemo_release == "26.06":  # Bridge 0.6.0 and Core 0.19 fix each
+        draft.problem("family", f"{run.image} builds {fault} set workload.image to NeMo 26.08")
 
 
 def _choose_source(draft: Draft, model: Model, preset: Preset, given: dict[str, str]) -> None:

@@ -13,11 +13,15 @@ from pilothouse_pod.engines.bridge import examples, saved
 from pilothouse_pod.engines.bridge.importing import import_weights
 from pilothouse_pod.engines.bridge.model import open_bridge, provider_of
 from pilothouse_pod.records.exit_codes import refuse
+from pilothouse_pod.spec.model_config import multimodal_weights
 
 
 def _import(arguments: argparse.Namespace) -> int:
     def fields(source: str) -> dict[str, Any]:
-        return saved.fields_of(provider_of(open_bridge(source, arguments.code)), "vocab_size")
+        bridge = open_bridge(source, arguments.code)
+        if getattr(bridge.hf_pretrained.config, "text_config", None):
+            sys.exit(refuse(multimodal_weights(f"{source} is a multimodal model")))
+        return saved.fields_of(provider_of(bridge), "vocab_size")
 
     theirs = fields(arguments.source)
     if arguments.like:  # before the weights are downloaded

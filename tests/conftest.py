@@ -31,6 +31,7 @@ os.environ.update(
     PYTHONPATH=os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")])),
     # Fewer page faults, which are slow on a virtual machine: malloc takes memory in large pieces, and keeps it.
     GLIBC_TUNABLES=":".join(f"glibc.malloc.{each}" for each in MALLOC),
+    PIP_NO_INDEX="1",  # the data stage asks pip for a faster tokenizer
     OPENBLAS_NUM_THREADS="1",  # or each import of numpy starts threads that spin
 )
 gc.set_threshold(100_000)  # as in support/startup
@@ -39,7 +40,7 @@ gc.set_threshold(100_000)  # as in support/startup
 LONG = (
     *("test_real_training", "test_real_faults", "test_matrix_training", "test_smoke_training", "test_matrix_cluster"),
     *("test_real_checkpoints", "test_smoke_own_model", "test_real_probe", "test_endings", "test_restart_rules"),
-    *("test_what_is_learnt", "test_what_is_saved", "test_what_is_proved", "test_final_configs"),
+    *("test_what_is_learnt", "test_what_is_saved", "test_what_is_proved", "test_what_is_read", "test_final_configs"),
 )
 # `make test-quick` leaves out these files, the tests that need the API server, and single ones that are marked slow.
 SLOW = {

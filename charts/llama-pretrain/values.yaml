@@ -121,23 +121,27 @@ training:
   dryRun: null  # <bool>
   # What to train on. With nothing here, pre-training makes up mock data and a fine-tune takes SQuAD.
   data:
-    # Text for pre-training: JSONL, Parquet or text files, folders or patterns. A weight may come before each.
+    # Text for pre-training: files, folders, patterns or hf://datasets/ORG/NAME. A weight may come before each.
     raw: null  # <list>
-    # Conversations, or prompts and completions, for a fine-tune: JSONL or Parquet files, folders or patterns.
+    # Conversations for a fine-tune: files, folders, patterns or hf://datasets/ORG/NAME.
     chat: null  # <list>
     # The field of raw's records that holds the text. Default: text.
     textField: null  # <text>
     # The token that ends each document of raw, or its id. Default: the tokenizer's end of text, and not a chat model's end of turn.
     separator: null  # <text>
-    # The share of chat that is kept for validation, and not trained on. Default: 0.05.
+    # stream reads each document once before any twice, and goes on where it was after any change. megatron shuffles over the whole run, as Megatron-LM does. Default: stream in train mode, unless the run began in the other order.
+    order: null  # <stream|megatron>
+    # In pre-training, keep attention within each document. Default: false.
+    maskDocuments: null  # <bool>
+    # The share of chat, or of a stream's text, that is kept for validation. Default: 0.05 of chat; 0.001 of text, if the run validates on it.
     heldOut: null  # <number>
     # Leave out up to this many bad records of raw or chat, and name them. One more ends the run. Default: 0.
     maxBadRecords: null  # <whole>
-    # How many pods tokenise raw. Default: 1.
+    # How many pods tokenise raw or chat. Default: 1.
     pods: null  # <count>
     # Prefixes of Megatron's .bin and .idx files on a mount. A weight may come before each.
     paths: null  # <list>
-    # A shared, writable folder for the dataset's index. Default: data-index/ in the checkpoint folder, else in the artifact folder.
+    # A shared, writable folder for the index of Megatron's order. Default: data-index/ in the checkpoint folder, else in the artifact folder.
     indexFolder: null  # <path>
     # A Hugging Face name, or a folder or SentencePiece .model file on a mount. Default: that of the weights.
     tokenizer: null  # <text>
@@ -149,7 +153,7 @@ training:
     interval: null  # <whole>
     # Global batches in each validation. Default: one for every 50 steps of the interval, from 1 to 10.
     batches: null  # <whole>
-    # Prefixes of .bin and .idx files to validate on, written like data.paths. Default: the last 0.1% of each of data.paths.
+    # Prefixes of .bin and .idx files to validate on, written like data.paths. Default: what data.heldOut holds out.
     paths: null  # <list>
   # Checkpoints. Saving is on in train mode, and whenever folder or interval is set.
   checkpoint:

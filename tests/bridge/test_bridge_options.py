@@ -82,7 +82,7 @@ CASES = [
     (f"{TRAIN} {SMALL} precision=bf16", "", ["checkpoint.ckpt_format=fsdp_dtensor"]),
     (
         "mode=train configSource=script data.paths={/artifacts/a.bin} data.tokenizer=/artifacts/tok "
-        "sequenceLength=4096",
+        "sequenceLength=4096 data.order=megatron",
         "optimizer.lr=1",
         [
             "--data rp2 --dataset_paths /artifacts/a --index_mapping_dir",

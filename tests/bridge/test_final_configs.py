@@ -30,6 +30,7 @@ NEWER = bool(CHECKOUT) and Path(SCRIPT).with_name("bootstrap.py").exists()
 needs_script = pytest.mark.skipif(not CHECKOUT, reason="needs a checkout in PILOTHOUSE_TEST_BRIDGE_SRC")
 TRAIN = {"mode": "train", "steps": 1000}
 DATA = {"data": {"paths": ["/artifacts/c4"]}}
+MEGATRONS = {"data": DATA["data"] | {"order": "megatron"}}
 LLAMA = {"model": "llama3_70b", "precision": "fp8_mx"}
 GATHER = "optimizer.overlap_param_gather_with_optimizer_step"
 OPTIONS = {  # settings under `training`, overrides, and what the final configuration must hold
@@ -40,7 +41,16 @@ OPTIONS = {  # settings under `training`, overrides, and what the final configur
         ["validation.eval_iters=2", "validation.eval_interval=1"],
         {"validation.eval_iters": 2, "validation.eval_interval": 1},
     ),
-    "validation by default": (LLAMA | TRAIN | DATA, [], {"validation.eval_iters": 2, "dataset.split": "9999,10,0"}),
+    "validation by default": (
+        LLAMA | TRAIN | MEGATRONS,
+        [],
+        {"validation.eval_iters": 2, "dataset.split": "9999,10,0"},
+    ),
+    "a stream": (
+        LLAMA | TRAIN | DATA,
+        ["dataset.num_workers=0"],
+        {"validation.eval_iters": 2, "dataset.dataloader_type": "external", "dataset.num_workers": 0},
+    ),
     "another length": (LLAMA | DATA | {"sequenceLength": 2048}, [], {"model.seq_length": 2048}),
     "no virtual stages": ({"precision": "bf16", "parallelism": {"vp": 1}}, [], {GATHER: False}),
     "no gather in the step": ({"precision": "bf16"}, [f"{GATHER}=false"], {GATHER: False}),
@@ -48,7 +58,7 @@ OPTIONS = {  # settings under `training`, overrides, and what the final configur
     "weight decay": (LLAMA | {"weightDecay": 0.05}, [], {"scheduler.end_weight_decay": 0.05}),
     "weight decay by override": (LLAMA, ["optimizer.weight_decay=0"], {"scheduler.start_weight_decay": 0}),
     "the dataset's settings": (
-        LLAMA | TRAIN | DATA,
+        LLAMA | TRAIN | MEGATRONS,
         ["dataset.eod_mask_loss=true", "dataset.split='8,2,0'", "dataset.num_workers=3"],
         {"dataset.eod_mask_loss": True, "dataset.split": "8,2,0", "dataset.num_workers": 3},
     ),
@@ -274,6 +284,11 @@ def test_a_benchmark_validates_with_the_tuning_of_our_table(final, key):
 def test_train_mode_differs_from_the_library_only_by_the_settings_on_the_lists(final, key):
     ours, theirs = config_of(final[f"train {key}"]), final[f"train {key}"]["library"]
     assert len(theirs) > 500
+    if PRESETS[key]["task"] == "pretrain":  # the stream takes the place of Megatron's dataset
+        assert ours["dataset._target_"].endswith(".StreamProvider")
+        theirs = {name: each for name, each in theirs.items() if not name.startswith("dataset.")}
+        theirs |= {name: each for name, each in ours.items() if name.startswith("dataset.")}
+        assert ours["dataset.seq_length"] == theirs["model.seq_length"]
     assert {
         name: (ours.get(name), theirs.get(name)) for name in ours | theirs if ours.get(name) != theirs.get(name)
     } == {}

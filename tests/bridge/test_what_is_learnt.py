@@ -1,6 +1,5 @@
 """Losses, gradients and weights of the real Megatron-Bridge, against transformers and against arithmetic."""
 
-import itertools
 import json
 
 import pytest
@@ -8,7 +7,8 @@ import torch
 from model_configs import tiny, written
 from tiny_runs import STILL, by_transformers, logged, losses, packs_of, train
 
-from pilothouse_pod.engines.bridge.examples import Sampler
+from pilothouse_pod.data.stream import Stream
+from pilothouse_pod.records.data_order import ORDER_FILE, parse
 from support.small_model import TOKENS, Loaded, harbour_text, random_model, write_model, write_text
 
 pytestmark = pytest.mark.timeout(900)
@@ -52,16 +52,16 @@ def tuning(work, **more):
     return STILL | {"task": "sft", "steps": 5, "seed": SEED, "sequenceLength": 80, "data": data} | more
 
 
-def batch_of(step, packs, size=4):
-    order = itertools.chain.from_iterable(Sampler(len(packs), SEED, (step - 1) * size, rank=0, replicas=1, batch=1))
-    return [packs[index] for index in itertools.islice(order, size)]
+def batch_of(run, step, packs, size=4):
+    (record,) = run.out.glob(f"pods/*/*/files/{ORDER_FILE}")
+    return [packs[index] for index in Stream(parse(record.read_bytes())).packs(step, 0, size)]
 
 
 def assert_steps_match(run, model, steps):
     packs, loss, norm = packs_of(run), losses(run), logged(run, "grad norm")
     assert list(loss) == steps
     for step in steps:
-        wanted = by_transformers(model, batch_of(step, packs))
+        wanted = by_transformers(model, batch_of(run, step, packs))
         assert (loss[step], norm[step]) == (pytest.approx(wanted[0], rel=0.002), pytest.approx(wanted[1], rel=0.015))
 
 

@@ -97,6 +97,7 @@ BESIDE = {  # a pattern of keys -> the values without which they do not apply
     "training.cudaGraphScope": {"training.cudaGraphs": True},
     "training.moe.*": {"training.model": "qwen3_30b_a3b", "platform": "a3ultra"},
     "training.data.(textField|separator|maxBadRecords|pods)": RAW | TOKENIZER,
+    "training.data.(order|maskDocuments)": PATHS,
     "training.data.raw": TOKENIZER,
     "training.data.chat": SFT | TOKENIZER,
     "training.data.heldOut": SFT | TOKENIZER | {"training.data.chat": ["/artifacts/chat"]},

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -79,6 +80,15 @@ def test_a_healthy_run_raises_no_alarm(name):
 )
 def test_a_spike_is_recorded_and_one_that_lasts_may_end_the_attempt(readings, rollbacks, expected):
     assert kinds(heard([ResumePoint(rollbacks_left=rollbacks), *readings])) == expected
+
+
+@pytest.mark.parametrize("order", ["stream", "megatron"])
+def test_a_spike_on_a_stream_names_the_command_that_shows_its_documents(order):
+    pod = pod_of()
+    pod = replace(pod, run=replace(pod.run, data=replace(pod.run.data, order=order)))
+    monitor = SpikeMonitor(pod, 0)
+    (alert,) = [finding for each in curve(range(1, 60), [40]) for finding in monitor.on_event(each)]
+    assert bool(re.search(r"`pilothouse data \S+ --step 40`", alert.text)) == (order == "stream")
 
 
 def test_the_suspect_steps_begin_at_the_gradients_jump_before_the_loss_rose():

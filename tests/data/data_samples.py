@@ -1,10 +1,15 @@
 """Made-up data files, and runs that read them."""
 
+import bz2
+import csv
 import gzip
+import io
 import json
+import lzma
 from random import Random
 
 import pyarrow
+import pyarrow.feather
 import pyarrow.parquet
 
 from pilothouse_pod.spec.run import Data, Finetune, Model, Platform, Run
@@ -40,12 +45,32 @@ def write(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     if isinstance(content, bytes):
         path.write_bytes(content)
-    elif path.suffix == ".parquet":
-        rows = [{"text": each} if isinstance(each, str) else each for each in content]
-        pyarrow.parquet.write_table(pyarrow.Table.from_struct_array(pyarrow.array(rows)), path, row_group_size=7)
+        return path
+    rows = [{"text": each} if isinstance(each, str) else each for each in content]
+    if path.suffix in (".parquet", ".arrow", ".feather"):
+        table = pyarrow.Table.from_struct_array(pyarrow.array(rows))
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(table, path, row_group_size=7)
+    elif path.suffix == ".feather":
+        pyarrow.feather.write_feather(table, path, chunksize=7)
+    elif path.suffix == ".arrow":
+        with pyarrow.ipc.new_stream(path, table.schema) as stream:
+            stream.write_table(table, 7)
+    elif path.suffix in (".csv", ".tsv"):
+        path.write_bytes(table_text(rows, "\t" if path.suffix == ".tsv" else ","))
     else:
-        path.write_bytes({".gz": gzip.compress, ".zst": zstd}.get(path.suffix, bytes)(jsonl(content)))
+        compress = {".gz": gzip.compress, ".zst": zstd, ".xz": lzma.compress, ".bz2": bz2.compress}
+        path.write_bytes(compress.get(path.suffix, bytes)(jsonl(content)))
     return path
+
+
+def table_text(rows, delimiter=","):
+    writer = csv.DictWriter(
+        text := io.StringIO(), dict.fromkeys(key for row in rows for key in row), delimiter=delimiter
+    )
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue().encode()
 
 
 def run_of(folder, *, raw=(), chat=(), vocab=2**17, **settings):

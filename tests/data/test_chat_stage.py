@@ -12,8 +12,7 @@ from data_samples import BOM, jsonl, sentences, turns, write
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pilothouse_pod.data import chat
-from pilothouse_pod.data.chat import Example
+from pilothouse_pod.data import chat, packing, parts
 from pilothouse_pod.data.template import ChatTemplate
 from pilothouse_pod.records.exit_codes import FATAL
 from pilothouse_pod.spec.run import Layout
@@ -285,7 +284,7 @@ def test_a_long_example_loses_whole_turns_and_what_is_lost_is_named(pack, tokeni
     whole = by_transformers(tokenizer, short)
     assert examples(result) == [whole] * 3
     tokens = f"{3 * (len(whole[0]) - 1)} tokens ({3 * sum(whole[1])} in answers)"
-    assert [line.removeprefix("pilothouse: ") for line in result.out.splitlines()[2:]] == [
+    assert [line.removeprefix("pilothouse: ") for line in result.out.splitlines()[3:]] == [
         f"cut to the turns within 32 tokens: {tmp_path}/chat.jsonl, line 2",
         f"left out for having no answer: {tmp_path}/chat.jsonl, line 4",
         f"left out for having no answer within 32 tokens: {tmp_path}/chat.jsonl, line 3",
@@ -316,10 +315,9 @@ def test_packing_keeps_every_example_and_leaves_no_two_packs_that_fit_in_one():
 
     @given(st.lists(st.integers(1, 16), max_size=40))
     def check(sizes):
-        given_examples = [Example([n] * (size + 1), []) for n, size in enumerate(sizes)]
-        packs = chat.fill(given_examples, 16)
-        assert sorted(itertools.chain(*packs)) == given_examples
-        used = sorted(sum(len(example.tokens) - 1 for example in each) for each in packs)
+        packs = packing.fill(sizes, range(len(sizes)), 16)
+        assert sorted(itertools.chain(*packs)) == list(range(len(sizes)))
+        used = sorted(sum(sizes[example] for example in each) for each in packs)
         assert all(0 < size <= 16 for size in used)
         assert len(used) < 2 or used[0] + used[1] > 16
         shared.append(1 < len(packs) < len(sizes))
@@ -344,17 +342,20 @@ def test_packs_fit_the_sequence_and_the_trainer_is_told_their_limits(pack, token
     }
 
 
-@pytest.mark.parametrize(("count", "share", "held"), [(100, 0.05, 5), (100, 0.5, 50), (3, 0.01, 1), (2, 0.5, 0)])
-def test_a_share_is_held_out(pack, tokenizer, count, share, held):
+@pytest.mark.parametrize(
+    ("count", "share", "expected"), [(100, 0.1, (4, 17)), (100, 0.5, (38, 62)), (3, 0.01, (1, 1)), (2, 0.5, (0, 0))]
+)
+def test_a_share_is_held_out(pack, tokenizer, count, share, expected):
     result = pack(PAIRS[:count], held_out=share)
     training, validation = examples(result), examples(result, "validation")
-    assert len(validation) == held
+    held = len(validation)
+    assert expected[0] <= held <= expected[1]
     assert sorted(training + validation) == sorted(by_transformers(tokenizer, each) for each in PAIRS[:count])
     assert f"result: {held} record{'s' * (held != 1)} held out" in result.out
 
 
 def test_data_of_many_windows_holds_out_the_share_and_no_copy_of_what_is_trained_on(pack, monkeypatch):
-    monkeypatch.setattr(chat, "_WINDOW_TOKENS", 40)
+    monkeypatch.setattr(packing, "_WINDOW_TOKENS", 40)
     result = pack(PAIRS * 2, held_out=0.3)
     training, validation = examples(result), examples(result, "validation")
     assert len(training) + len(validation) == 200
@@ -374,13 +375,31 @@ def test_a_restart_after_a_failure_packs_again_and_later_runs_skip(stage, tmp_pa
 
     settings = {"chat": [write(tmp_path / "a.jsonl", [{"messages": each} for each in PAIRS])], "sequence_length": 256}
     with monkeypatch.context() as failing:
-        failing.setattr(pyarrow.parquet.ParquetWriter, "write_table", fail)
+        failing.setattr(packing, "fill", fail)
         assert stage(**settings).code == 1
-    assert len(examples(stage(**settings))) == 95
+    again = stage(**settings)
+    assert len(examples(again)) + len(examples(again, "validation")) == 100
+    assert ": part-" not in again.out  # the examples were tokenised already
     assert "stage data is skipped" in stage(**settings).out
 
 
 def test_nemo2_gets_the_same_packs_as_a_numpy_file(pack):
     result = pack(PAIRS, engine="nemo2", held_out=0.1)
-    for split in chat.SPLITS:
+    for split in packing.SPLITS:
         assert numpy.load(result.folder / f"{split}.npy", allow_pickle=True).tolist() == rows(result, split) != []
+
+
+def test_pods_and_cores_share_the_work_and_give_the_packs_of_one(stage, tmp_path, monkeypatch):
+    path = write(tmp_path / "a.jsonl", [b"", *({"messages": each} for each in PAIRS)])
+    settings = {"chat": [path], "sequence_length": 256, "held_out": 0.1}
+    monkeypatch.setattr(packing, "_WINDOW_TOKENS", 2000)
+    alone = stage(**settings, into=tmp_path / "alone")
+    monkeypatch.setattr(chat, "SMALLEST_PART_BYTES", 2000)
+    other = stage(**settings, index=1, pods=2, jobset="a")
+    monkeypatch.setattr(parts, "WORKERS_FROM_BYTES", 0)
+    shared = stage(**settings, pods=2, jobset="a")
+    assert other.out.count(": part-") > 1 < shared.out.count(": part-")
+    assert other.out.count(": part-") + shared.out.count(": part-") == len(list(shared.folder.glob("part-*.json")))
+    assert [rows(shared, split) for split in packing.SPLITS] == [rows(alone, split) for split in packing.SPLITS]
+    origins = [pyarrow.parquet.read_table(each.folder / "training.records.parquet") for each in (shared, alone)]
+    assert origins[0].equals(origins[1])

@@ -1,16 +1,28 @@
 """Which files a run reads, and the records in them."""
 
+import bz2
 import gzip
 import json
+import lzma
 
 import pyarrow
 import pyarrow.parquet
 import pytest
-from data_samples import BOM, jsonl, run_of, sentences, turns, write, zstd
+from data_samples import BOM, jsonl, run_of, sentences, table_text, turns, write, zstd
 
-from pilothouse_pod.data import records
+from pilothouse_pod.data import formats, records
 from pilothouse_pod.data.conversations import FIELDS, calls_of, conversation_of
-from pilothouse_pod.data.files import DataError, File, divide, find_sources
+from pilothouse_pod.data.files import (
+    COPY,
+    OTHER_KIND,
+    SPLIT,
+    TEMPORARY,
+    DataError,
+    File,
+    describe_left_out,
+    find_sources,
+)
+from pilothouse_pod.data.parts import divide
 from pilothouse_pod.spec.run import Artifacts
 
 TEXTS = sentences(40)
@@ -21,14 +33,22 @@ def read(path, parts=1, convert=lambda record: records.text_of(record, "text"), 
     """The good records, and what is said of the bad ones."""
     good, bad = [], []
     for piece in (piece for part in divide([File.at(str(path))], parts) for piece in part):
-        found = records.read(piece, convert, lambda where, why: bad.append(f"{where}, {why}"), columns)
+        found = records.Reader(piece, lambda where, why: bad.append(f"{where}, {why}"), columns).records(convert)
         good += [record for _, record in found]
-    return good, records.by_line(bad)
+    return good, list(map(records.by_line, bad))
 
 
 @pytest.fixture
 def tree(tmp_path):
-    for name in ("b.jsonl", "a.TXT", "deep/er/c.json.gz", "deep/d[1].parquet", "README.md", ".cache/e.jsonl"):
+    for name in (
+        "b.jsonl",
+        "a.TXT",
+        "deep/er/c.json.gz",
+        "deep/d[1].parquet",
+        "README.md",
+        "notes.md",
+        ".cache/e.jsonl",
+    ):
         write(tmp_path / "in" / name, b"x")
     return tmp_path / "in"
 
@@ -38,8 +58,8 @@ def tree(tmp_path):
     [
         ("b.jsonl", ["b.jsonl"], []),
         ("deep/d[1].parquet", ["deep/d[1].parquet"], []),
-        ("", ["a.TXT", "b.jsonl", "deep/d[1].parquet", "deep/er/c.json.gz"], ["README.md"]),
-        ("**", ["a.TXT", "b.jsonl", "deep/d[1].parquet", "deep/er/c.json.gz"], ["README.md"]),
+        ("", ["a.TXT", "b.jsonl", "deep/d[1].parquet", "deep/er/c.json.gz"], ["notes.md"]),
+        ("**", ["a.TXT", "b.jsonl", "deep/d[1].parquet", "deep/er/c.json.gz"], ["notes.md"]),
         ("**/*.json*", ["b.jsonl", "deep/er/c.json.gz"], []),
         ("d*/e?", ["deep/er/c.json.gz"], []),
     ],
@@ -47,12 +67,67 @@ def tree(tmp_path):
 def test_a_source_is_a_file_a_folder_or_a_pattern(tree, name, files, others):
     (source,) = find_sources(run_of("/out", raw=[f"{tree}/{name}"]))
     assert [file.path for file in source.files] == [f"{tree}/{file}" for file in files]
-    assert list(source.ignored) == [f"{tree}/{file}" for file in others]
+    assert unread(source) == [f"{tree}/{file}" for file in others]
 
 
 def test_chat_passes_over_text_files(tree):
     (source,) = find_sources(run_of("/out", chat=[tree]))
-    assert source.ignored == (f"{tree}/README.md", f"{tree}/a.TXT")
+    assert unread(source) == [f"{tree}/a.TXT", f"{tree}/notes.md"]
+
+
+def unread(source, reason=OTHER_KIND):
+    return [file.path for file, why in source.left_out if why == reason]
+
+
+@pytest.mark.parametrize(
+    ("reason", "kept", "left_out"),
+    [
+        (
+            SPLIT,
+            "data/train-00000-of-00002.jsonl",
+            "data/test-00000-of-00001.jsonl data/validation-00000-of-00001.jsonl",
+        ),
+        (SPLIT, "en/c4-train.00000-of-01024.json", "en/c4-validation.00000-of-00008.json"),
+        (SPLIT, "train/0.jsonl", "dev/0.jsonl test/0.jsonl"),
+        (SPLIT, "train_sft-0.jsonl", "test_sft-0.jsonl"),
+        (SPLIT, "wiki.train.txt", "wiki.test.txt wiki.valid.txt"),
+        (SPLIT, "all.jsonl", "test.jsonl"),
+        (SPLIT, "contest.jsonl dev.txt src/test/a.txt test.txt train/test_case.txt", ""),
+        (SPLIT, "test.jsonl validation.jsonl", ""),
+        (TEMPORARY, "part-0.json", "__MACOSX/a.json _temporary/0/part-0.json cache-0f3a.arrow x.tmp/a.json ~$a.csv"),
+        (TEMPORARY, "temperature/a.json tmp/a.json", ""),
+        (COPY, "a.jsonl b.jsonl.gz", "a.jsonl.gz a.jsonl.xz"),
+    ],
+)
+def test_splits_temporary_files_and_compressed_twins_are_left_out_and_named(tmp_path, reason, kept, left_out):
+    for name in f"{kept} {left_out}".split():
+        write(tmp_path / name, TEXTS)
+    (source,) = find_sources(run_of("/out", raw=[tmp_path]))
+    assert [file.path for file in source.files] == [f"{tmp_path}/{name}" for name in kept.split()]
+    assert unread(source, reason) == [f"{tmp_path}/{name}" for name in left_out.split()]
+    assert all(f"{tmp_path}/{name}" in describe_left_out([source])[0] for name in left_out.split())
+
+
+def test_a_split_that_is_named_and_a_twin_that_differs_are_read(tmp_path):
+    names = ("train.jsonl", "test.jsonl", "more/a.jsonl", "more/a.jsonl.gz")
+    for n, name in enumerate(names):
+        write(tmp_path / name, TEXTS[n:])
+    sources = find_sources(run_of("/out", raw=[tmp_path / each for each in ("train.jsonl", "test.jsonl", "more")]))
+    assert [file.path for source in sources for file in source.files] == [f"{tmp_path}/{name}" for name in names]
+
+
+def test_a_file_of_two_entries_belongs_to_the_narrower(tree):
+    outer, inner = find_sources(run_of("/out", raw=[3, tree, 1, tree / "deep"]))
+    assert [len(outer.files), len(inner.files)] == [2, 2]
+    assert unread(outer, COPY) == [file.path for file in inner.files]
+
+
+def test_a_folder_that_is_mostly_unreadable_is_refused(tmp_path):
+    write(tmp_path / "a.jsonl", TEXTS[:5])
+    write(tmp_path / "b.jsonl.lz4", CLEAN)
+    with pytest.raises(DataError, match=rf"{len(CLEAN):,} of the .* such as .*/b\.jsonl\.lz4; name its files"):
+        find_sources(run_of("/out", raw=[tmp_path]))
+    assert find_sources(run_of("/out", raw=[tmp_path / "*.jsonl"]))[0].files
 
 
 @pytest.mark.parametrize("shared", ["", "prepared"])
@@ -73,6 +148,7 @@ def test_what_runs_write_among_the_data_is_not_data(tmp_path, name, shared):
         (["*.zst"], r"there is no .*/\*.zst"),
         (["README.md"], "README.md has no data that we read; name its files .jsonl"),
         (["b.jsonl", "a.TXT", "b.jsonl"], "training.data.raw names .*/b.jsonl twice"),
+        (["b.jsonl", "b.*"], r"b\.\* has the same data as .*/b.jsonl; list it once"),
         (["deep"], "cannot read .*/deep/link.jsonl: No such file"),
     ],
 )
@@ -96,11 +172,23 @@ def test_parts_are_as_even_as_the_files_allow(sizes, count, parts):
     assert [sum(piece.end - piece.start for piece in part) for part in divided] == parts
 
 
+ROWS = [{"id": n, "text": text} for n, text in enumerate(TEXTS)]
 SAVED = {
     "plain.jsonl": TEXTS,
+    **dict.fromkeys(("a.jsonl.xz", "a.jsonl.bz2", "a.arrow", "a.feather", "a.csv", "a.tsv"), TEXTS),
+    "a.jsonl-00000-of-00001": CLEAN,
+    "a.jsonl-00002-of-00010.gz": gzip.compress(CLEAN),
+    "a.jsonl.gz-00002-of-00010": gzip.compress(CLEAN),
+    "joined.jsonl.bz2": bz2.compress(CLEAN[:999]) + bz2.compress(CLEAN[999:]),
+    "joined.jsonl.xz": lzma.compress(CLEAN[:999]) + lzma.compress(CLEAN[999:]),
+    "array.json": json.dumps(ROWS).encode(),
+    "indented-array.json.gz": gzip.compress(BOM + b"\r\n" + json.dumps(ROWS, indent=2).encode() + b"\n"),
+    "array-of-texts.json": json.dumps(TEXTS, ensure_ascii=False).encode(),
+    "excel.csv": BOM + table_text(ROWS, ";") + b";\r\n\r\n",
+    "a.csv.gz": gzip.compress(b"\n" + table_text(ROWS).replace(b"id,text", b"id, text")),
     "a.jsonl.gz": TEXTS,
     "a.json.zst": TEXTS,
-    "a.parquet": [{"id": n, "text": text} for n, text in enumerate(TEXTS)],
+    "a.parquet": ROWS,
     "joined.jsonl.gz": gzip.compress(CLEAN[:999]) + gzip.compress(CLEAN[999:]),
     "joined.jsonl.zst": zstd(CLEAN[:999]) + zstd(CLEAN[999:]),
     "bom.jsonl": BOM + CLEAN,
@@ -183,6 +271,26 @@ def test_a_bad_record_is_named_by_file_and_line(tmp_path, line, why):
         assert bad.startswith(f"{path}, line 32, {why}")
 
 
+def test_an_array_larger_than_what_is_read_at_once_loses_nothing(tmp_path):
+    texts = [*sentences(30_000), "long " * 500_000, "last"]
+    assert read(write(tmp_path / "a.json", json.dumps(texts).encode()), 3) == (texts, [])
+
+
+def test_a_row_with_a_bare_comma_is_bad_and_not_cut_short(tmp_path):
+    path = write(tmp_path / "a.csv", b"id,text\n1,fine\n2,wind, then rain\n")
+    assert read(path)[0] == ["fine"]
+    assert read(path)[1][0].startswith(f"{path}, record 2, has 3 fields, and the header 2")
+
+
+def test_alpacas_input_and_history_and_sharegpts_calls_are_kept():
+    alpaca = conversation_of({"instruction": "c", "input": "d", "output": "e", "history": [["a", "b"]]})
+    assert (alpaca.messages, alpaca.answers) == (turns("a", "b", "c\n\nd", "e"), [1, 3])
+    calls = [{"name": "tide", "arguments": {"port": port}} for port in ("Cork", "Brest")]
+    said = [("human", "When?"), ("function_call", json.dumps(calls)), ("observation", "Six"), ("gpt", "At six.")]
+    shared = conversation_of({"conversations": [{"from": role, "value": value} for role, value in said]})
+    assert (calls_of(shared.messages[1]), shared.answers) == (calls, [1, 3])
+
+
 def test_a_bad_parquet_record_is_named_by_its_row(tmp_path):
     path = write(tmp_path / "a.parquet", [*TEXTS[:30], {"text": None}, *TEXTS[30:]])
     assert read(path, 4) == (TEXTS, [f"{path}, row 31, has no text in 'text'"])
@@ -197,13 +305,23 @@ def test_no_depth_of_nesting_escapes_as_a_traceback(tmp_path):
 
 
 def test_a_line_past_the_limit_is_refused_before_it_fills_the_memory(tmp_path):
-    path = write(tmp_path / "a.jsonl.zst", zstd(b'"a"\n' + b"x" * (records.MAX_LINE_BYTES + 1)))
+    path = write(tmp_path / "a.jsonl.zst", zstd(b'"a"\n' + b"x" * (formats.MAX_LINE_BYTES + 1)))
     with pytest.raises(DataError, match="line 2, is longer than the limit of 64 MiB; split it"):
         read(path)
 
 
 DAMAGED = {
-    "array.json": (json.dumps([{"text": "a"}], indent=1).encode(), "is a JSON array; write one record a line"),
+    "cut.json": (json.dumps(ROWS).encode()[:-1], r"\b, record 40, is not JSON \(Expecting ',' or ']' at its end"),
+    "two.json": (b'["a"]\n["b"]', "has .* after its array"),
+    "latin.json": (b'["caf\xe9"]', "is not UTF-8 text"),
+    "latin.csv": (b"text\ncaf\xe9", "is not UTF-8 text"),
+    "titled.csv": (b"Harbour log\n" + table_text(ROWS), "begins with Harbour log, and its first line must name"),
+    "twice.csv": (b"text,text\na,b", "has the column 'text' twice"),
+    "quote.tsv": (b'text\nfine\n"Ahoy" he said', r"\b, record 2, is not CSV"),
+    "book.csv": (b"PK\x03\x04", "is a zip file or a workbook"),
+    "cut.jsonl.xz": (lzma.compress(CLEAN)[:-30], "cannot be read as xz"),
+    "cut.jsonl.bz2": (bz2.compress(CLEAN)[:-30], "cannot be read as bz2"),
+    "json.arrow": (CLEAN, "cannot be read as arrow"),
     "utf-16.jsonl": (CLEAN.decode().encode("utf-16"), "is UTF-16; save it as UTF-8"),
     "utf-16.txt": ("plain".encode("utf-16-le"), "is UTF-16 or binary"),
     "gzip.jsonl": (gzip.compress(CLEAN), "is compressed; end its name with .gz"),
@@ -219,14 +337,14 @@ DAMAGED = {
 @pytest.mark.parametrize("name", DAMAGED)
 def test_a_damaged_or_misnamed_file_is_refused(tmp_path, name):
     content, message = DAMAGED[name]
-    with pytest.raises(DataError, match=f"{name} {message}"):
+    with pytest.raises(DataError, match=f"{name} ?{message}"):
         read(write(tmp_path / name, content))
 
 
 def test_parquet_text_that_is_not_utf8_is_refused(tmp_path):
     column = pyarrow.array([b"caf\xe9"]).view(pyarrow.string())
     pyarrow.parquet.write_table(pyarrow.table({"text": column}), tmp_path / "a.parquet")
-    with pytest.raises(DataError, match=r"a\.parquet cannot be read as parquet: 'utf-8' codec"):
+    with pytest.raises(DataError, match=r"a\.parquet is not UTF-8 text"):
         read(tmp_path / "a.parquet")
 
 
@@ -253,6 +371,9 @@ def test_parquet_chat_gains_no_fields_from_other_records(tmp_path):
         {"messages": [{"role": "User ", "content": "Q"}, {"role": "assistant", "content": "A", "tool_calls": []}]},
         {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
         {"prompt": "Q", "completion": "A"},
+        {"instruction": "Q", "input": "", "output": "A"},
+        {"instruction": "Q", "chosen": "A", "rejected": "B"},
+        {"messages": "", "system": "", "prompt": "Q", "completion": "A"},
         {"prompt": turns("Q"), "completion": turns("Q", "A")[1:]},
     ],
 )
@@ -277,7 +398,9 @@ def test_the_answers_are_the_assistants_turns_outside_the_prompt(record, answers
 @pytest.mark.parametrize(
     ("record", "why"),
     [
-        ({"instruction": "a", "output": "b"}, "or prompt and completion; it has instruction, output"),
+        ({"question": "a", "output": "b"}, "or instruction and output; it has question, output"),
+        ({"instruction": "a", "output": "b", "history": ["c"]}, "has 'c' in its history"),
+        ({"conversations": [{"from": "function_call", "value": "tide()"}]}, "as a function_call; it must be JSON"),
         ({"messages": []}, "has no messages"),
         ({"messages": "hello"}, "has 'hello' where a list should be"),
         ({"messages": ["hello"]}, "has 'hello' where a message should be"),
@@ -288,5 +411,5 @@ def test_the_answers_are_the_assistants_turns_outside_the_prompt(record, answers
     ],
 )
 def test_a_record_that_is_no_conversation_is_bad(record, why):
-    with pytest.raises(records.BadRecord, match=why):
+    with pytest.raises(formats.BadRecord, match=why):
         conversation_of(record)

@@ -89,4 +89,6 @@ def test_absent_files_are_a_problem_only_for_a_run_on_this_machine(tmp_path):
     assert sample_of(run).lines == ["not checked, as this machine does not have the files"]
     assert sample_of(run).problems == []
     local = sample_of(dataclasses.replace(run, embedded=True))
-    assert local.problems == [f"there is no {tmp_path}/gone; correct the path"]
+    assert local.problems == [
+        f"there is no {tmp_path}/gone; correct the path, or write hf://datasets/ORG/NAME for a Hub dataset"
+    ]

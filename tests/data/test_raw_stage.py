@@ -13,7 +13,7 @@ import pytest
 from data_samples import TOKENIZER, sentences, write
 from real_bridge import python_path
 
-from pilothouse_pod.data import raw
+from pilothouse_pod.data import parts, raw
 from pilothouse_pod.records import prepared
 from pilothouse_pod.records.corpus import prefixes, read_corpus
 from pilothouse_pod.records.exit_codes import FATAL, FAULT
@@ -83,12 +83,12 @@ def test_a_folder_of_every_kind_is_tokenised_in_order_and_reported(stage, tokeni
     wanted = expected(tokenizer, [*TEXTS, "The end.\n"])
     assert tokens(result) == wanted
     epochs = f"{10 * 2 * 32 / len(wanted):.3g}"
-    assert f"passing over 1 file of other kinds: {tmp_path}/notes.md" in result.out
-    assert result.out.splitlines()[-4:] == [
+    assert result.out.splitlines()[-5:] == [
         f"pilothouse: left out as empty: {tmp_path}/b.jsonl.gz, line 16",
         f"pilothouse: result: {tmp_path}: 61 records, {len(wanted):,} tokens; the run makes {epochs} epochs",
         f"pilothouse: result: each document ends with {END}",
         "pilothouse: result: 1 record left out as empty",
+        f"pilothouse: result: 1 file of 5 bytes left out as unreadable: {tmp_path}/notes.md",
     ]
 
 
@@ -138,9 +138,10 @@ def test_several_pods_give_the_tokens_of_one_in_any_order(stage, tokenizer, tmp_
 
 
 def test_a_machine_of_many_cores_tokenises_in_several_processes(stage, tokenizer, corpus, monkeypatch):
-    monkeypatch.setattr(raw, "_cores", lambda: 16)
-    monkeypatch.setattr(raw, "PART_BYTES", 2000)
-    monkeypatch.setattr(raw, "_encoded", None)  # so that this process cannot do the work
+    monkeypatch.setattr(parts, "cores", lambda: 2)
+    monkeypatch.setattr(parts, "WORKERS_FROM_BYTES", 0)
+    monkeypatch.setattr(parts, "PART_BYTES", 2000)
+    monkeypatch.setattr(raw, "_encoder", None)  # so that this process cannot do the work
     result = stage(raw=[corpus])
     assert len(result.made.parts) > 2
     assert tokens(result) == expected(tokenizer)
@@ -158,7 +159,7 @@ def test_a_restart_keeps_whole_parts_and_redoes_a_half_written_one(stage, tokeni
             raise OSError(errno.EIO, "Input/output error")
         real(source, target)
 
-    monkeypatch.setattr(raw, "PART_BYTES", corpus.stat().st_size / 3)
+    monkeypatch.setattr(parts, "PART_BYTES", corpus.stat().st_size / 3)
     with monkeypatch.context() as killed:
         killed.setattr(os, "replace", replace)
         killed.setattr(Path, "unlink", lambda path, missing_ok=False: None)  # a killed pod tidies nothing
@@ -180,12 +181,11 @@ def test_another_run_of_the_same_data_skips_the_work_and_still_reports(stage, co
     assert f"result: {corpus}: 60 records" in second.out
 
 
-def test_more_pods_do_not_redo_data_that_they_would_divide_alike(stage, corpus, monkeypatch):
-    monkeypatch.setattr(raw, "PART_BYTES", 2000)
-    assert stage(raw=[corpus]).folder == stage(raw=[corpus], pods=2).folder != stage(raw=[corpus], pods=9).folder
+def test_more_pods_do_not_redo_data(stage, corpus):
+    assert stage(raw=[corpus]).made.blend() == stage(raw=[corpus], pods=9).made.blend()
 
 
-@pytest.mark.parametrize(("name", "texts"), [("a.jsonl", TEXTS[:50]), ("a.jsonl", TEXTS[::-1]), ("b.jsonl", TEXTS)])
+@pytest.mark.parametrize(("name", "texts"), [("a.jsonl", TEXTS[:50]), ("a.jsonl", TEXTS[::-1]), ("b.jsonl", TEXTS[1:])])
 def test_changed_data_is_prepared_anew_but_not_under_a_running_jobset(stage, tokenizer, corpus, name, texts):
     os.utime(corpus, (0, 0))
     first = stage(raw=[corpus.parent], jobset="a")
@@ -210,7 +210,7 @@ def flawed(tmp_path):
     return write(tmp_path / "a.jsonl", [*[""] * 25, *TEXTS[:30], b"{", *TEXTS[30:], {"body": "a"}])
 
 
-@pytest.mark.parametrize(("pods", "allowed", "line"), [(1, 0, 56), (1, 1, 87), (5, 0, 87), (5, 1, 56)])
+@pytest.mark.parametrize(("pods", "allowed", "line"), [(1, 0, 56), (1, 1, 87), (5, 0, 56), (5, 1, 56)])
 def test_a_bad_record_past_the_allowance_ends_the_run(stage, flawed, pods, allowed, line):
     result = stage(raw=[flawed], pods=pods, max_bad_records=allowed)
     assert (result.code, result.made) == (FATAL, None)

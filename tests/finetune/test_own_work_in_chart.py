@@ -72,7 +72,7 @@ def test_the_schedule_and_the_seed_reach_the_trainer(sets, words):
         (NEW, "training.data.paths={/shared/p}", "keep one"),
         (NEW, "training.data.raw={text.jsonl}", "absolute path on a mount"),
         (NEW, "training.data.raw={/elsewhere}", "on no mount"),
-        (NEW, "training.data.heldOut=0.1", "goes with training.data.chat"),
+        (TUNE, "training.data.maskDocuments=true", "goes with training.data.raw or .paths"),
         (TUNE, "training.data.heldOut=5", "write 0.05 for 5%"),
         (TUNE, "training.data.chat={2,/shared/a}", "takes no weights"),
         (NEW, "training.export.merge=true", "is for an adapter"),

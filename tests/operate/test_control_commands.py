@@ -104,7 +104,7 @@ def test_delete_leaves_other_releases_alone(queued, tmp_path):
 @pytest.fixture
 def training(apiserver, namespace, tmp_path, monkeypatch):
     """A running release whose bucket is a local folder, with checkpoints 10 and 20."""
-    sets = ("queue=a4x", "artifacts.bucket=logs", "training.mode=train", "training.data.allowMock=true")
+    sets = ("queue=a4x", "artifacts.bucket=logs", "training.mode=train", "training.data.paths={/artifacts/a}")
     request = Request(name="x", sets=(*sets, "training.checkpoint.skipSteps=3", "workload.hfToken=hf_secret"))
     helm.install(request, Target(kubeconfig=apiserver.kubeconfig, namespace=namespace))
     monkeypatch.setattr("pilothouse.status.checkpoints.open_storage", lambda url: open_storage(tmp_path))
@@ -143,10 +143,8 @@ def test_rollback_refuses_before_it_stops_anything_and_then_keeps_all_other_valu
     assert training.read(training.workload)["spec"]["active"] is True
     target = Target(kubeconfig=training.kubeconfig, namespace=training.namespace)
     before = helm.values_of("x", target)
-    assert (
-        "go back to step 10, skipping steps 3, 12-14"
-        in training.cli("rollback", "x", "--step", 10, "--skip", "12-14").out
-    )
+    done = training.cli("rollback", "x", "--step", 10, "--skip", "12-14")
+    assert "go back to step 10, skipping steps 3, 12-14" in done.out and "`pilothouse data x --step 12`" in done.err
     after = helm.values_of("x", target)
     assert after["training"].pop("checkpoint") == {"step": 10, "skipSteps": ["3", "12-14"], "rollbackId": mock.ANY}
     del before["training"]["checkpoint"]

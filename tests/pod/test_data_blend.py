@@ -85,9 +85,23 @@ def test_validation_paths_that_would_not_be_read_are_refused(values, message):
     assert message in refusal(values=values | {"training.validation.paths": ["/data/v"]})
 
 
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"workload.arguments": ["dataset.eod_mask_loss=true"]}, "no effect on a stream; remove it, or set"),
+        ({"workload.arguments": ["dataset.reset_attention_mask=true"]}, "set training.data.maskDocuments=true"),
+        ({"training.data.maskDocuments": True, "training.microBatchSize": 2}, "set training.microBatchSize=1"),
+        ({"training.data.maskDocuments": True, "training.data.order": "megatron"}, "only in a stream"),
+        ({"training.data.heldOut": 0.1, "training.data.order": "megatron"}, "only in a stream"),
+    ],
+)
+def test_a_setting_of_the_other_order_is_refused(values, message):
+    assert message in refusal(values=TRAIN | values)
+
+
 @pytest.fixture(scope="module")
 def run():
-    return chart(values=TRAIN).run
+    return chart(values=TRAIN | {"training.data.order": "megatron"}).run
 
 
 def test_large_files_keep_their_training_samples_when_validation_is_on(run):

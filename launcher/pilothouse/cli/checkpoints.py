@@ -18,6 +18,7 @@ from pilothouse.releases.driver import Driver
 from pilothouse.status.checkpoints import ListedCheckpoint, find_folder, folder_of, list_checkpoints
 from pilothouse.status.snapshot import NoSuchRun, looking_up, names_a_release, read_run
 from pilothouse.text import printable
+from pilothouse_pod.spec.run import STREAM
 
 
 def checkpoints(
@@ -96,7 +97,9 @@ def rollback(
     skip: Annotated[
         list[str] | None,
         typer.Option(
-            "--skip", metavar="A-B", help="Do not train on these steps' batches. Adds to the steps skipped before."
+            "--skip",
+            metavar="A-B",
+            help="Do not train on these steps' batches, which `pilothouse data` shows. Adds to those skipped before.",
         ),
     ] = None,
     timeout: Timeout = 1800,
@@ -121,6 +124,9 @@ def rollback(
     goal = f"step {step}"
     if planned.after.checkpoint.skip_steps:
         goal += f", skipping steps {', '.join(map(str, planned.after.checkpoint.skip_steps))}"
+    added = [span for span in planned.after.checkpoint.skip_steps if span not in planned.before.checkpoint.skip_steps]
+    if added and planned.before.data.order == STREAM:
+        say(f"`pilothouse data {name} --step {added[0].first}` shows the documents of the first step to be skipped.")
     if dry_run:
         print(f"Dry run: {name} would go back to {goal}. Nothing was changed.")
         return

@@ -53,6 +53,8 @@ COMMANDS = {
         "report": ("report:report", "Show a run's speed, lost time and cost."),
         "diagnose": ("diagnose:diagnose", "Explain why a run failed."),
         "compare": ("report:compare", "Compare the results and settings of several runs."),
+        "data": ("data:data", "Show the documents that a step trained on."),
+        "prepared": ("data:prepared", "List tokenised data, and remove what no run uses."),
         "export": ("export:export", "Write a checkpoint as a Hugging Face model."),
         "artifacts": ("artifacts:artifacts", "List stored runs, and download their files."),
     },

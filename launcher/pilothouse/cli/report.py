@@ -99,6 +99,7 @@ def print_report(report: RunReport) -> None:
     attempts = formatting.attempt_rows(report, brief=True)
     print_rows(("Stage", "Lasted", "Outcome"), formatting.stage_rows(report))
     print_rows(("Figure", "Value"), formatting.figure_rows(report))
+    print_rows(formatting.SOURCE_HEADER, formatting.source_rows(report))
     if len(attempts) > 1:
         print_rows(formatting.ATTEMPT_HEADER, attempts[-_ROWS_SHOWN:])
     print_rows(formatting.EVENT_HEADER, formatting.event_rows(report)[-_ROWS_SHOWN:])

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 from pilothouse.clients.storage import PARALLEL, Storage, StorageError, StoredFile, open_storage
 from pilothouse.errors import InputError
-from pilothouse_pod.records import artifact_format, exit_codes, jsonform
+from pilothouse_pod.records import artifact_format, data_order, exit_codes, jsonform
 from pilothouse_pod.records.artifact_format import EXIT_FILE, FILES_FOLDER, FORMAT, START_FILE, Exit, Start, StartId
+from pilothouse_pod.records.data_order import ORDER_FILE, DataOrder
 from pilothouse_pod.records.survey import FORMAT as SURVEY_FORMAT
 from pilothouse_pod.records.survey import SURVEY_FILE, Survey
 
@@ -21,6 +22,7 @@ R = TypeVar("R")
 PODS = "pods"
 MAX_RECORD_BYTES = 4 * 2**20  # start.json and exit.json
 MAX_SURVEY_BYTES = 64 * 2**20
+MAX_ORDER_BYTES = 2**30
 _FAR_FUTURE = 1e11
 
 
@@ -174,6 +176,20 @@ def read_survey(folder: RunFolder, first_pod: StartId) -> Survey | None:
     except (StorageError, ValueError, RecursionError) as error:
         folder.warn(f"{folder.storage.url(entry.path)} is left out: {error}")
         return None
+
+
+def read_data_order(folder: RunFolder, attempts: Iterable[list[StartId]]) -> DataOrder | None:
+    """That of the newest of these attempts of training that has stored one. It covers the earlier steps too."""
+    for pods in reversed(list(attempts)):
+        if entry := folder.files(pods[0]).get(f"{FILES_FOLDER}/{ORDER_FILE}"):
+            try:
+                if entry.size > MAX_ORDER_BYTES:
+                    raise ValueError(f"it is larger than the limit of {MAX_ORDER_BYTES:,} bytes")
+                return data_order.parse(folder.storage.read(entry.path))
+            except (StorageError, ValueError, RecursionError) as error:
+                folder.warn(f"{folder.storage.url(entry.path)} is left out: {error}")
+                return None
+    return None
 
 
 def _refuse_constant(constant: str) -> None:

@@ -76,6 +76,10 @@ class Storage(abc.ABC):
         """Write a file of any size to `target`."""
 
     @abc.abstractmethod
+    def delete(self, path: str) -> None:
+        """Of a file. A bucket must have been opened with the scope read_write."""
+
+    @abc.abstractmethod
     def under(self, folder: str) -> "Storage":
         """The same storage, seen from a folder in it."""
 
@@ -84,13 +88,13 @@ def is_bucket(location: str) -> bool:
     return location.strip().lower().startswith("gs://")
 
 
-def open_storage(location: str | Path) -> Storage:
+def open_storage(location: str | Path, scope: str = "read_only") -> Storage:
     text = str(location)
     if is_bucket(text):
         bucket, _, prefix = text.strip()[5:].partition("/")
         if not _BUCKET.fullmatch(bucket):
             raise InputError(f"{text} names no bucket; write gs://BUCKET/FOLDER, with the bucket in lower case")
-        return Bucket(client().bucket(bucket), prefix.strip("/"))
+        return Bucket(client(scope).bucket(bucket), prefix.strip("/"))
     if re.match(r"[A-Za-z][A-Za-z0-9+]*://", text):
         raise InputError(f"{text} cannot be read; give a local path or gs://BUCKET/FOLDER")
     path = os.path.expanduser(text)
@@ -136,6 +140,14 @@ class Folder(Storage):
             source = (self.root / path).open("rb")
         with source:
             shutil.copyfileobj(source, target)
+
+    def delete(self, path: str) -> None:
+        try:
+            (self.root / path).unlink(missing_ok=True)
+        except OSError as error:
+            raise StorageError(f"cannot delete {self.url(path)}: {error.strerror}") from error
+        with contextlib.suppress(OSError):  # as in a bucket, a folder goes with its last file
+            (self.root / path).parent.rmdir()
 
     def under(self, folder: str) -> Storage:
         return Folder(self.root / folder)
@@ -187,6 +199,10 @@ class Bucket(Storage):
             self._bucket.blob(self._prefix + path).download_to_file(_Counted(target), **self._retry_options)
         TRAFFIC.add(files=1)
 
+    def delete(self, path: str) -> None:
+        with contextlib.suppress(NotFoundError), self._errors(path, role="objectUser"):
+            self._bucket.blob(self._prefix + path).delete(**self._retry_options)
+
     def under(self, folder: str) -> Storage:
         return Bucket(self._bucket, (self._prefix + folder).strip("/"))
 
@@ -211,7 +227,7 @@ class Bucket(Storage):
         return sorted(folders - {folder}), sorted(files)
 
     @contextlib.contextmanager
-    def _errors(self, path: str) -> Iterator[None]:
+    def _errors(self, path: str, role: str = "objectViewer") -> Iterator[None]:
         import requests
         from google.auth.exceptions import GoogleAuthError
         from google.cloud.storage.exceptions import DataCorruption
@@ -223,7 +239,7 @@ class Bucket(Storage):
             raise NotFoundError(f"{url} does not exist") from error
         except google.Forbidden as error:
             raise StorageError(
-                f"access to {url} was refused (403); ask for roles/storage.objectViewer on the bucket, "
+                f"access to {url} was refused (403); ask for roles/storage.{role} on the bucket, "
                 "or sign in as another account with `gcloud auth application-default login`"
             ) from error
         except (google.Unauthorized, GoogleAuthError) as error:

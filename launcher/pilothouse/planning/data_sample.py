@@ -8,7 +8,7 @@ from typing import Any
 
 from pilothouse_pod.data import records
 from pilothouse_pod.data.conversations import FIELDS, conversation_of
-from pilothouse_pod.data.files import DataError, File, Piece, Source, find_sources
+from pilothouse_pod.data.files import DataError, File, Piece, Source, describe_left_out, find_sources
 from pilothouse_pod.engines.blend import epochs_of, repeats
 from pilothouse_pod.records.corpus import prefixes, read_corpus
 from pilothouse_pod.records.formatting import counted
@@ -33,12 +33,15 @@ def sample_of(run: Run) -> Sample:
         with contextlib.suppress(OSError, ValueError):  # the pod reports these, if it meets them too
             corpora = {name: read_corpus(name) for name in prefixes(run.data.paths)}
             sample.warnings += repeats(run, epochs_of(run, corpora))
+    elif run.data.hub:
+        sample.lines.append("not checked, as the data stage downloads it")
     elif names and not (run.embedded or all(os.path.exists(n) or glob.glob(n, recursive=True) for n in names)):
         sample.lines.append("not checked, as this machine does not have the files")
     elif names:
         try:
             sources = find_sources(run)
             tokens = [_sample_source(run, sample, source) for source in sources]
+            sample.lines += describe_left_out(sources)
             _warn_of_repeats(run, sample, sources, tokens)
         except (DataError, OSError) as error:
             sample.problems.append(str(error))
@@ -65,7 +68,7 @@ def _sample_source(run: Run, sample: Sample, source: Source) -> float:
     stride = -(-len(source.files) // FILES)
     for file in source.files[::stride]:
         last_record, last_character = count + RECORDS, characters + _CHARACTERS
-        for _, size in records.read(Piece(file, 0, file.size), size_of, on_bad, columns):
+        for _, size in records.Reader(Piece(file, 0, file.size), on_bad, columns).records(size_of):
             if count == last_record or characters >= last_character:
                 whole = False
                 break
@@ -79,7 +82,11 @@ def _sample_source(run: Run, sample: Sample, source: Source) -> float:
 
 
 def _plain_bytes(files: tuple[File, ...]) -> int:
-    return 0 if any(file.codec or file.kind == "parquet" for file in files) else sum(file.size for file in files)
+    return (
+        0
+        if any(file.codec or file.kind in ("parquet", "arrow") for file in files)
+        else sum(file.size for file in files)
+    )
 
 
 def _warn_of_repeats(run: Run, sample: Sample, sources: list[Source], tokens: list[float]) -> None:

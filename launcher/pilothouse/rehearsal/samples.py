@@ -21,6 +21,7 @@ from pilothouse_pod.data.files import DataError, Piece, find_sources
 from pilothouse_pod.engines.blend import MIN_DOCUMENTS
 from pilothouse_pod.records import corpus
 from pilothouse_pod.records.formatting import counted
+from pilothouse_pod.spec.inputs import hub_folder
 from pilothouse_pod.spec.run import Run
 
 FILES, RECORDS = 4, 100  # the most that are read of each source, and of each file
@@ -123,6 +124,8 @@ class Sampler:
         return str(path)
 
     def _records_of(self, name: str) -> list[Any]:
+        if any(name == hub_folder(self._run, entry) for entry in self._run.data.hub):
+            raise Unreachable("only the data stage downloads it")
         location, copies = self._places.locate(name), self._folder / "copies"
         if location.startswith("gs://"):
             try:
@@ -157,8 +160,8 @@ class Sampler:
                 raise records.too_many_bad(f"{where}, {why}", data.max_bad_records)
 
         for file in source.files[:: -(-len(source.files) // FILES)]:
-            found = records.read(Piece(file, 0, file.size), checked, on_bad, [data.text_field] if data.raw else FIELDS)
-            yield from (record for _, record in itertools.islice(found, RECORDS))
+            found = records.Reader(Piece(file, 0, file.size), on_bad, [data.text_field] if data.raw else FIELDS)
+            yield from (record for _, record in itertools.islice(found.records(checked), RECORDS))
 
     def _tokenised(self, prefix: str) -> str:
         import numpy

@@ -84,6 +84,8 @@ def _kept_settings(run: Run, tokenizer: TokenizerCopy) -> dict[str, Any]:
         "data.textField": data.text_field,
         "data.separator": data.separator if tokenizer.name else None,
         "data.heldOut": data.held_out,
+        "data.order": data.order,
+        "data.maskDocuments": data.mask_documents,
         "data.maxBadRecords": data.max_bad_records,
         "checkpoint.reshardable": run.checkpoint.reshardable,
         "export.merge": run.export.merge,

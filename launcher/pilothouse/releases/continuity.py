@@ -9,7 +9,7 @@ from pilothouse_pod.engines.command import PodFacts
 from pilothouse_pod.engines.schedule import load_folder
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.overrides import assignments
-from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.run import STREAM, Run
 from pilothouse_pod.spec.settings import SETTINGS, OnResume, value_in
 
 _NOT_THE_SHAPE = (
@@ -117,9 +117,13 @@ def cautions(old: Run, new: Run) -> Iterator[str]:
     if not engine_of(old).checkpoints:
         yield "whether it saves on SIGTERM, and can resume with these values, is up to your launcher"
         return
-    if changed := _changed(old, new, OnResume.DATA_ORDER):
+    changed = _changed(old, new, OnResume.DATA_ORDER)
+    if old.data.order == new.data.order == STREAM:
+        if old.global_batch_size != new.global_batch_size:
+            yield "a new batch size moves the run along its schedule, which is counted in samples"
+    elif changed or (new.steps > old.steps and (new.data.raw or new.data.paths) and engine_of(new).megatron):
         yield (
-            f"with a change of {' and '.join(changed)}, some data may be repeated or skipped, "
+            f"with a change of {' and '.join(changed or ['training.steps'])}, some data may be repeated or skipped, "
             "and a new batch size also moves the run along its schedule; both are counted in samples"
         )
     if _changed(old, new, OnResume.UNTRIED) or old.image != new.image:

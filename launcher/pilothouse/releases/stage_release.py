@@ -53,6 +53,8 @@ def preparation_request(request: Request, run: Run, stage: str) -> Request:
     """The import or the data stage alone. It logs to the run's artifact folder, so that reports include it."""
     other = {"import": "prepareData", "data": "import"}[stage]
     request = request.with_values({"artifacts.folder": run.artifacts.folder or None})
+    if "checkpoint.folder" in run.asked:  # which may hold the release's name; the data stage looks into it
+        request = request.with_values({"training.checkpoint.folder": run.checkpoint.folder})
     request = request.with_set("training.finetune.train=false", f"training.finetune.{other}=false")
     return dataclasses.replace(request, name=name_for(run, stage))
 

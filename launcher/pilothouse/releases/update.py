@@ -87,7 +87,7 @@ def prepare(
         changes=changes,
         effects=_effects(before.run, after.run, changes),
         obstacles=tuple(obstacles),
-        warnings=(*warnings, *continuity.cautions(before.run, after.run), *plan_warnings),
+        warnings=(*warnings, *continuity.cautions(installed or before.run, after.run), *plan_warnings),
         reached_step=reached_step,
     )
 

@@ -17,6 +17,7 @@ from pilothouse_pod.telemetry.throughput import describe, figure, speed_rows
 
 Rows = list[tuple[str, ...]]
 ATTEMPT_HEADER = ("Attempt", "Started (UTC)", "Lasted", "Steps", "Repeated later", "Outcome")
+SOURCE_HEADER = ("Source", "Tokens read", "Epochs")
 EVENT_HEADER = ("Step", "Event")
 _OUTLIERS_NAMED = 5
 
@@ -176,6 +177,10 @@ def stage_rows(report: RunReport) -> Rows:
             outcome = "; ".join((stage.outcome, *stage.results))
         rows.append((stage.name, "" if stage.seconds is None else duration(stage.seconds), outcome))
     return rows
+
+
+def source_rows(report: RunReport) -> Rows:
+    return [(each["name"], f"{each['tokens']:,}", f"{each['epochs']:.3g}") for each in report.sources]
 
 
 def _cause(failure: Failure, brief: bool = False) -> str:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pilothouse.clients.run_folder import RunFolder, attempts_of, read_survey
+from pilothouse.clients.run_folder import RunFolder, attempts_of, read_data_order, read_survey
 from pilothouse.logs.lines import leading_time, line_at
 from pilothouse.logs.segments import StoredLog
 from pilothouse.logs.trainers import EventReader
@@ -76,6 +76,7 @@ def read_folder(folder: RunFolder, now: float, *, with_pods: bool = False) -> Hi
     logged_total = next((trace.total for trace in reversed(traces) if trace.total), None)
     stages = _stages(folder, release, run)
     survey = read_survey(folder, reads[-1].pods[0]) if reads else None
+    order = read_data_order(folder, [each.pods for each in reads])
     warnings = []
     if earlier_releases:
         warnings.append(f"this folder also holds {len(earlier_releases)} earlier run(s), which this one did not resume")
@@ -95,6 +96,7 @@ def read_folder(folder: RunFolder, now: float, *, with_pods: bool = False) -> Hi
         silent_s=now - alive_at if status == RUNNING and now - alive_at > SILENT_S else None,
         env=_user_env(start),
         versions=start.versions if start else {},
+        data_order=order,
         probe=judge(survey) if survey else None,
         warnings=(*warnings, *folder.warnings),
     )

@@ -7,6 +7,7 @@ from pilothouse.report.trace import Steps
 from pilothouse.status.diagnosis.node_swaps import Swap
 from pilothouse_pod.probe.node_verdicts import Judgement
 from pilothouse_pod.records.artifact_format import Failure
+from pilothouse_pod.records.data_order import DataOrder
 from pilothouse_pod.records.log_lines import Incident
 from pilothouse_pod.spec.run import Run
 
@@ -88,3 +89,4 @@ class History:
     versions: dict[str, str] = field(default_factory=dict)
     probe: Judgement | None = None  # the result of the probe before the newest attempt
     warnings: tuple[str, ...] = ()
+    data_order: DataOrder | None = None  # if it reads a stream

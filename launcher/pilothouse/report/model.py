@@ -122,6 +122,15 @@ class RunReport:
         best = max(1, round(best_s / self.speed.step_time_s))
         return SaveFigures(saves=len(stalls), stall_s=stall_s, interval=run.checkpoint.interval, best_interval=best)
 
+    @property
+    def sources(self) -> list[dict[str, Any]]:
+        """The name, tokens and epochs of each source of a stream, up to the last step."""
+        if not (self.history.data_order and self.steps):
+            return []
+        from pilothouse_pod.data.stream import Stream  # which imports NumPy
+
+        return [each._asdict() for each in Stream(self.history.data_order).readings(self.steps.numbers[-1])]
+
     def gpu_hours(self, *, useful: bool = False) -> float | None:
         """None without a clock, or without the number of GPUs."""
         return gpu_hours_of(self.history, self.goodput, self.run, useful=useful) if self.goodput and self.run else None
@@ -158,6 +167,7 @@ class RunReport:
             "cost_usd": self.cost_usd,
             "saving": dataclasses.asdict(saving) if saving else None,
             "stages": [{**dataclasses.asdict(stage), "failure": _failure(stage.failure)} for stage in history.stages],
+            "sources": self.sources,
             "attempts": [_attempt(number, *pair) for number, pair in enumerate(attempts, 1)],
             "events": self.events,
             "probe": dataclasses.asdict(history.probe) if history.probe else None,

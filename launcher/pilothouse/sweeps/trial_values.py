@@ -12,7 +12,7 @@ from pilothouse_pod.records.redaction import MASK
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.overrides import assignments
 from pilothouse_pod.spec.recipe import without_secrets
-from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.run import STREAM, Run
 
 Tree = dict[str, Any]
 # What belongs to the long run. A trial must not write into its checkpoints, its export or its charts.
@@ -48,6 +48,8 @@ def trial_values(given: Tree, run: Run, steps: int) -> Tree:
     values["training.checkpoint.pretrained"] = run.checkpoint.pretrained if keeps_weights else None
     # Imported weights and tokenised data are made once, for the trials and for the run itself.
     values["training.finetune.folder"] = run.finetune.folder or None
+    if run.data.raw and run.data.order == STREAM:  # a trial does not validate, and would hold nothing out
+        values["training.data.heldOut"] = run.data.held_out
     if run.mode == "train" and run.preset:
         values["trial"] = True
         values["training.cudaGraphs"] = values_for(run.tuning)["cudaGraphs"]

@@ -50,6 +50,8 @@
   {{- $url = include "pilothouse.url" (list . $folder) -}}
 {{- end -}}
 {{- $every := include "pilothouse.seconds" (list . "artifacts.publishEvery" $artifacts.publishEvery) | int | default (ternary 1 30 $run.embedded) -}}
+{{- $buckets := dict }}{{ range .pod.mounts }}{{ if .bucket }}{{ $_ := set $buckets .path (include "pilothouse.url" (list $ .path)) }}{{ end }}{{ end -}}
+{{- $_ := set $run "buckets" $buckets -}}
 {{- $_ := set $run "artifacts" (dict "folder" $folder "url" $url "publishEveryS" $every) -}}
 {{- end -}}
 

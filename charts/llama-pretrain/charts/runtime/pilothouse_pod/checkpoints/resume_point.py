@@ -38,7 +38,7 @@ def finished_step(store: CheckpointStore, ledger: Ledger, run: Run) -> int | Non
 
     The answer is the same before and after `begin`, which pod 0 may be running at the same time.
     """
-    goes_back = _unmet_request(run, ledger) or rollbacks.pending(ledger, run) or not _loads_own_folder(run)
+    goes_back = unmet_request(run, ledger) or rollbacks.pending(ledger, run) or not _loads_own_folder(run)
     if goes_back or not any(each.step >= run.steps for each in store.stored()):
         return None
     chosen = resume.choose(store, unreadable=ledger.unreadable).chosen
@@ -52,7 +52,7 @@ def begin(store: CheckpointStore, run: Run, release: str, say: Callable[[str], N
     changes = _changes(ledger.settings, current)
     if store.ledger_is_garbled():
         say(f"warning: the run's record in {store.folder} is garbled, so training.checkpoint.step is ignored")
-        ledger = replace(ledger, went_back=(_unmet_request(run, ledger),))
+        ledger = replace(ledger, went_back=(unmet_request(run, ledger),))
     step, save = 0, None
     if engine_of(run).checkpoints:
         store.finish_moves()
@@ -94,7 +94,7 @@ def _choose(
     """The choice, the reason for setting later checkpoints aside, and the ledger to write once they are."""
     wanted = run.checkpoint
     all_done = tuple(replace(each, done=True) for each in ledger.rollbacks)
-    if request := _unmet_request(run, ledger):
+    if request := unmet_request(run, ledger):
         ledger = replace(ledger, went_back=(*ledger.went_back, request), rollbacks=all_done, unreadable=())
         if wanted.load_from in ("", wanted.folder) or any(each.looks_whole for each in store.stored()):
             if problem := resume.no_such_step(store, wanted.step):
@@ -138,7 +138,7 @@ def _choose_before_spike(store: CheckpointStore, rollback: Rollback, run: Run) -
     return resume.choose(store, oldest)
 
 
-def _unmet_request(run: Run, ledger: Ledger) -> str:
+def unmet_request(run: Run, ledger: Ledger) -> str:
     """The request to go back to training.checkpoint.step, as the ledger stores it. Empty if there is no new one."""
     wanted = run.checkpoint
     request = " ".join(map(str, (wanted.step, *wanted.skip_steps, wanted.rollback_id))).strip()

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from pilothouse_pod.data.conversations import Conversation, calls_of
 from pilothouse_pod.data.files import DataError
-from pilothouse_pod.data.records import BadRecord
+from pilothouse_pod.data.formats import BadRecord
 from pilothouse_pod.data.template import PLACEHOLDER, REASONING_KEYS, ChatTemplate, Message
 
 _EMPTY_REASONING = re.compile(r"(<think>\s*)?</think>\s*$")

@@ -5,17 +5,21 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from pilothouse_pod.data.records import BadRecord
+from pilothouse_pod.data.formats import BadRecord
 
 _MARKS = ("label", "kto_tag", "train", "trainable")  # false marks a record or turn that carries no loss
+_TEXTS = ("prompt", "completion", "instruction", "output")  # which may be empty
 _WEIGHTS = ("weight", "loss_weight")
-FIELDS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected", "system", "tools", *_MARKS)
+FIELDS = (
+    *("messages", "conversations", "prompt", "completion", "chosen", "rejected", "system", "tools", *_MARKS),
+    *("instruction", "input", "output", "history"),  # Alpaca's
+)
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     "human": "user",
     "observation": "tool",
     "ipython": "tool",
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
 }
 
 
@@ -34,7 +38,9 @@ def calls_of(message: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def conversation_of(record: Any) -> Conversation:
-    fields = {key: value for key, value in record.items() if value is not None} if isinstance(record, dict) else {}
+    given = record if isinstance(record, dict) else {}
+    # A table has an empty cell for a field that its record lacks.
+    fields = {key: value for key, value in given.items() if value is not None and (value != "" or key in _TEXTS)}
     turns, prompt_turns = _turns(fields)
     messages = [_message(turn) for turn in turns]
     if not messages:
@@ -62,6 +68,8 @@ def _turns(fields: dict[str, Any]) -> tuple[list[Any], int]:
         if chosen and _message(chosen[0])["role"] != "assistant":  # it repeats the prompt
             return chosen, len(chosen) - 1
         prompt = _as_turns(fields.get("prompt", []), "user") if given is None else _listed(given)
+        if not prompt and "instruction" in fields:
+            prompt = _alpaca_prompt(fields)
         if not prompt:
             raise BadRecord("has chosen and rejected, and no prompt")
         return prompt + chosen, len(prompt)
@@ -70,8 +78,20 @@ def _turns(fields: dict[str, Any]) -> tuple[list[Any], int]:
     if "prompt" in fields and "completion" in fields:
         prompt = _as_turns(fields["prompt"], "user")
         return prompt + _as_turns(fields["completion"], "assistant"), len(prompt)
+    if "instruction" in fields and "output" in fields:
+        return _alpaca_prompt(fields) + _as_turns(fields["output"], "assistant"), 0
     found = f"; it has {', '.join(fields):.100}" if fields else ""
-    raise BadRecord(f"needs messages, conversations, or prompt and completion{found}")
+    raise BadRecord(f"needs messages, conversations, prompt and completion, or instruction and output{found}")
+
+
+def _alpaca_prompt(fields: dict[str, Any]) -> list[Any]:
+    turns = []
+    for pair in _listed(_unquoted(fields.get("history", []))):
+        if not (isinstance(pair, list) and len(pair) == 2):
+            raise BadRecord(f"has {pair!r:.40} in its history, where a question and its answer should be")
+        turns += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
+    question = "\n\n".join(str(fields[key]) for key in ("instruction", "input") if fields.get(key, "") != "")
+    return [*turns, {"role": "user", "content": question}]
 
 
 def _as_turns(value: Any, role: str) -> list[Any]:
@@ -115,6 +135,8 @@ def _message(turn: Any) -> dict[str, Any]:
     role = _ROLES.get(str(name).strip().lower())
     if not role:
         raise BadRecord(f"has the role {name!r:.40}; use system, user, assistant or tool")
+    if str(name).strip().lower() == "function_call":
+        message["tool_calls"], content = _calls_in(content), ""
     if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
         content = "".join(part["text"] for part in content)
     for call in _listed(message.get("tool_calls", [])):
@@ -127,3 +149,12 @@ def _message(turn: Any) -> dict[str, Any]:
     if not isinstance(content, str):
         raise BadRecord(f"has {content!r:.40} as what the {role} says; it must be text")
     return message | {"role": role, "content": content}
+
+
+def _calls_in(content: Any) -> list[dict[str, Any]]:
+    """ShareGPT's function_call turn holds the JSON of one call, or of several."""
+    parsed = _unquoted(content)
+    calls = parsed if isinstance(parsed, list) else [parsed]
+    if not (calls and all(isinstance(call, dict) and isinstance(call.get("name"), str) for call in calls)):
+        raise BadRecord(f"has {content!r:.40} as a function_call; it must be JSON with a name and arguments")
+    return [{"type": "function", "function": call} for call in calls]

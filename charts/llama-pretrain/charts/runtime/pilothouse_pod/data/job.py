@@ -1,15 +1,18 @@
 """One pod's share of the data stage."""
 
+import os
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
-from pilothouse_pod.data.files import Source
 from pilothouse_pod.data.records import too_many_bad
 from pilothouse_pod.records.prepared import DataCounts
 from pilothouse_pod.records.whole_file import replacing
 from pilothouse_pod.spec.run import Run
 
+T = TypeVar("T")
 BAD = "left out as bad"
 
 
@@ -17,21 +20,36 @@ BAD = "left out as bad"
 class Job:
     run: Run
     folder: Path
-    sources: list[Source]
+    jobset_uid: str
     index: int = 0
     pods: int = 1
 
-    def writing(self, name: str) -> AbstractContextManager[Path]:
-        """A draft to write, named for this pod since others may write the same file. A restart reuses the draft."""
+    def draft(self, name: str) -> Path:
+        """Named for this pod, since others may write the same file. A restart reuses it."""
         path = self.folder / name
-        return replacing(path, f".{path.name}.{self.run.namespace}.{self.run.name}.{self.index}")
+        return path.with_name(f".{path.name}.{self.jobset_uid}.{self.index}")
+
+    def publish(self, name: str) -> None:
+        os.replace(self.draft(name), self.folder / name)
+
+    def writing(self, name: str) -> AbstractContextManager[Path]:
+        return replacing(self.folder / name, self.draft(name).name)
 
     def write(self, name: str, content: bytes) -> None:
         with self.writing(name) as path:
             path.write_bytes(content)
+
+    def own_first(self, work: Sequence[T]) -> list[T]:
+        """This pod's share, and then the others', from the end. So no pod waits for another, and few do the same."""
+        shares = [work[(self.index + n) % self.pods :: self.pods] for n in range(self.pods)]
+        return [*shares[0], *(each for share in shares[1:] for each in reversed(share))]
 
     def count_bad_record(self, counts: DataCounts, where: str, why: str) -> None:
         allowed = self.run.data.max_bad_records
         if counts.lost.get(BAD, 0) >= allowed:
             raise too_many_bad(f"{where}, {why}", allowed)
         counts.lose(BAD, f"{where}, {why}")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1  # macOS has none

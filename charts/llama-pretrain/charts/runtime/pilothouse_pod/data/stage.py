@@ -1,17 +1,24 @@
 """The data stage's program. Each file is written atomically, so a restart or another run can reuse what is there."""
 
-import dataclasses
+import contextlib
 import errno
 import io
 import os
 import sys
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pilothouse_pod.data import chat, raw
-from pilothouse_pod.data.files import DataError, digest, find_sources, folder_digest
+from pilothouse_pod.checkpoints import data_position
+from pilothouse_pod.checkpoints.resume_point import store_of
+from pilothouse_pod.data import hub_datasets, packing, reuse, run_order
+from pilothouse_pod.data.digests import with_digests
+from pilothouse_pod.data.files import DataError, Source, describe_left_out, find_sources
 from pilothouse_pod.data.job import BAD, Job
+from pilothouse_pod.data.preparing import Preparation
 from pilothouse_pod.data.records import by_line, too_many_bad
+from pilothouse_pod.data.stream import Stream
 from pilothouse_pod.data.template import separator_of
 from pilothouse_pod.engines.stage_commands import data_folder, tokenizer
 from pilothouse_pod.records import jsonform, prepared
@@ -19,7 +26,7 @@ from pilothouse_pod.records.exit_codes import FAULT, LASTING_ERRNOS, refuse
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.records.log_lines import say, say_made, say_skipped
 from pilothouse_pod.records.prepared import Prepared
-from pilothouse_pod.spec.run import Run, read_run
+from pilothouse_pod.spec.run import STREAM, Run, read_run
 
 
 def load_tokenizer(run: Run) -> Any:
@@ -39,6 +46,8 @@ def load_tokenizer(run: Run) -> Any:
         raise DataError(f"{name} needs a tokenizer.json and an end-of-text token; {way_out}")
     if vocab and len(loaded) > vocab:
         raise DataError(f"{name} has {len(loaded):,} tokens, and the model only {vocab:,}; use its own tokenizer")
+    loaded.backend_tokenizer.no_truncation()
+    loaded.backend_tokenizer.no_padding()
     return loaded
 
 
@@ -48,49 +57,63 @@ def prepare(run: Run, jobset_uid: str, index: int = 0, pods: int = 1) -> Prepare
     if done := prepared.named_in(prepared.pin_file(versions, jobset_uid)):
         say_skipped("data", done.folder)
         return None if index else done
-    sources = find_sources(run)
-    files = [file for source in sources for file in source.files]
-    weights = tuple(source.weight for source in sources if source.weight)
-    separator: int | None = None
-    form: list[object] = [chat.VERSION]  # what else decides the output
-    if run.data.raw:  # chat data that is packed already needs no tokenizer, so it loads one later
-        loaded = load_tokenizer(run)
-        separator = separator_of(loaded, run.data.separator)
-        cuts = [(part.pieces[0].file.path, part.pieces[0].start) for part in raw.parts_of(sources, pods)]
-        form = [cuts] if separator == loaded.eos_token_id else [cuts, separator]
-    folder = versions / digest(files, folder_digest(tokenizer(run)), *form)
-    job = Job(run=run, folder=folder, sources=sources, index=index, pods=pods)
-    if others := [path for source in sources for path in source.ignored]:
-        say(f"passing over {counted(len(others), 'file')} of other kinds: {', '.join(others[:5])}")
-    if done := prepared.read(folder):
-        _check(run, done)  # the run that made it may have allowed more
-        say_skipped("data", folder)
+    job = Job(run=run, folder=versions.with_name(".digests"), jobset_uid=jobset_uid, index=index, pods=pods)
+    hub_datasets.download(job)
+    sources, loaded = find_sources(run), load_tokenizer(run)
+    separator = separator_of(loaded, run.data.separator) if run.data.raw else None
+    resumes = data_position.loaded_folder(run) is not None
+    began_in_megatrons_order = resumes and run.data.order != STREAM
+    done = None
+    if began_in_megatrons_order and separator == loaded.eos_token_id:
+        done = reuse.of_format_1(run, sources, pods)
+    if done:
+        say_skipped("data", done.folder)
     else:
-        say(f"stage data writes {folder}, from {counted(len(files), 'file')}")
-        folder.mkdir(parents=True, exist_ok=True)
-        parts = chat.pack(job, load_tokenizer(run)) if separator is None else raw.tokenise(job, loaded, separator)
-        if index:
-            return None
-        done = Prepared(folder=str(folder), sources=tuple(s.name for s in sources), weights=weights, parts=tuple(parts))
-        if separator is not None:
-            done = dataclasses.replace(done, separator=loaded.convert_ids_to_tokens(separator), separator_id=separator)
-        done = _with_line_numbers(done)
-        _check(run, done)
-        job.write(prepared.RECORD, jsonform.dump(done))
-        say("stage data is complete")
-    if index:
+        done = _find_or_make(job, with_digests(job, sources), loaded, separator)
+    if index or not done:
         return None
+    _check(run, done)  # the run that made it may have allowed more
+    job = replace(job, folder=Path(done.folder))
     if run.data.chat:
-        chat.convert_for_trainer(job)
+        packing.convert_for_trainer(job)
+    if began_in_megatrons_order:
+        _warn_of_other_data(run, done)
+    prepared.add_user(done, run.name, run.artifacts.url or run.artifacts.folder, keeps_earlier=resumes)
     for pointer in (prepared.pin_file(versions, jobset_uid), versions / prepared.NEWEST):
-        job.write(f"../{pointer.name}", folder.name.encode())
+        job.write(f"../{pointer.name}", job.folder.name.encode())
     return done
 
 
-def _with_line_numbers(done: Prepared) -> Prepared:
-    exact = dict(zip(done.notes(), by_line(done.notes()), strict=True))
-    parts = (dataclasses.replace(part, notes=tuple(exact.get(n, n) for n in part.notes)) for part in done.parts)
-    return dataclasses.replace(done, parts=tuple(parts))
+def _find_or_make(job: Job, sources: Sequence[Source], loaded: Any, separator: int | None) -> Prepared | None:
+    saved = data_position.saved_order(job.run) if job.run.data.order == STREAM else None
+    preparation, left_out = Preparation(job, sources, loaded, separator, saved), tuple(describe_left_out(sources))
+    if done := prepared.read(preparation.job.folder):
+        say_skipped("data", done.folder)
+        return replace(done, left_out=left_out)
+    if done := preparation.make():
+        done = replace(done, left_out=left_out)
+        _check(job.run, done)
+        preparation.job.write(prepared.RECORD, jsonform.dump(done))
+        say("stage data is complete")
+    return done
+
+
+def _warn_of_other_data(run: Run, done: Prepared) -> None:
+    release = store_of(run).ledger().release if run.checkpoint.folder else ""
+    before = prepared.named_in(prepared.pin_file(Path(done.folder).parent, release))
+    if before and [(part.records, part.tokens) for part in before.parts] != [(p.records, p.tokens) for p in done.parts]:
+        say(
+            f"warning: the data is no longer that of {before.folder}, and the run does not read it as a stream; "
+            "so from here on it may repeat documents, and pass over others"
+        )
+
+
+def _epochs_of_a_resumed_stream(run: Run, done: Prepared) -> dict[str, float]:
+    with contextlib.suppress(OSError):  # the trainer reports an index that is gone
+        if run.data.order == STREAM and (saved := data_position.saved_order(run)):
+            stream = Stream(run_order.orders(run, done, saved).training)
+            return {each.name: each.epochs for each in stream.readings(max(run.steps, saved.step + 1))}
+    return {}
 
 
 def _check(run: Run, done: Prepared) -> None:
@@ -115,9 +138,10 @@ def main() -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # the notes quote bad records
     run = read_run(env["PILOTHOUSE_RUN_FILE"])
     try:
+        run = replace(run, data=replace(run.data, order=data_position.order_of(run)))
         done = prepare(run, env["JOB_UUID"], int(env["JOB_COMPLETION_INDEX"]), int(env["NNODES"]))
     except DataError as error:
-        return refuse(*by_line([str(error)]))
+        return refuse(by_line(str(error)))
     except OSError as error:
         if error.errno in LASTING_ERRNOS:
             return refuse(f"stage data cannot write {data_folder(run)} ({error}); check training.finetune.folder")
@@ -126,11 +150,15 @@ def main() -> int:
     if done:
         for note in done.notes():
             say(note)
-        for line in done.describe(run.steps * run.global_batch_size, run.sequence_length):
+        epochs = _epochs_of_a_resumed_stream(run, done)
+        for line in done.describe(run.steps * run.global_batch_size, run.sequence_length, epochs):
             say_made(line)
         Path(env["PILOTHOUSE_OUTPUT_DIR"], prepared.RECORD).write_bytes(jsonform.dump(done))
     return 0
 
 
 if __name__ == "__main__":
+    if not read_run(os.environ["PILOTHOUSE_RUN_FILE"]).trust_remote_code:
+        sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would spend seconds on importing it
+        os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     sys.exit(main())

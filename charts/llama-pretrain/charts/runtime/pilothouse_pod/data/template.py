@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from pilothouse_pod.data.files import DataError
-from pilothouse_pod.data.records import BadRecord
+from pilothouse_pod.data.formats import BadRecord
 
 Message = dict[str, Any]
 PLACEHOLDER = "\ue000said\ue000"  # a text that no data holds

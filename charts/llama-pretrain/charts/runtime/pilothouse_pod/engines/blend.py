@@ -1,4 +1,4 @@
-"""Which data Megatron Core trains and validates on, for both of NVIDIA's trainers.
+"""Which data Megatron Core trains and validates on in its own order, for both of NVIDIA's trainers.
 
 It holds out a share of each file's documents, and loops for ever if that rounds to none. It repeats a single file or a
 weighted blend for as long as the run needs, but passes only once over a blend without weights.
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from pilothouse_pod.records.corpus import Corpus, prefixes
 from pilothouse_pod.spec.engines import engine_of
-from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.run import STREAM, Run
 
 MIN_DOCUMENTS = 10  # with fewer in a file, over a tenth of all the data would be held out
 _HELD_OUT_PARTS = 10
@@ -33,6 +33,8 @@ def blend_of(run: Run, corpora: Mapping[str, Corpus]) -> Blend:
     paths, validation = run.data.paths, run.validation
     validates = bool(validation.interval)
     holds_out = validates and not validation.paths
+    if run.data.order == STREAM:
+        return Blend(paths=(), validates=validates)
     if not (corpora and paths):
         split = f"{engine_of(run).training_parts},{_HELD_OUT_PARTS},0" if paths and holds_out else ""
         return Blend(paths=paths, validation_paths=validation.paths, split=split, validates=validates)

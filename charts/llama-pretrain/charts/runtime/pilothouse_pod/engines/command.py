@@ -23,6 +23,7 @@ class PodFacts:
     skipped: tuple[Span, ...] = ()  # the steps whose batches a rollback skips
     blocking: bool = False  # background saves were turned off, so each save blocks training
     prepared: Prepared | None = None  # what the data stage made of the user's files
+    order: str = ""  # of the data, as the checkpoints have it. Empty: as the values have it
     scoring_fails: bool = False  # attempts keep failing while they score the sequences of a checkpoint's proof
     release: str = ""  # the JobSet's UID
     journal: str = "/workload/scratch/journal"
@@ -47,6 +48,14 @@ class ProofOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StreamOptions:
+    """What engines/bridge/streaming.py needs to know beside the run."""
+
+    prepared: str  # the folder; empty for training.data.paths
+    output: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class EntryOptions:
     """What engines/bridge/entry.py does to the configuration that the script builds."""
 
@@ -55,6 +64,7 @@ class EntryOptions:
     packs: str = ""  # the user's examples, which replace SQuAD
     expected: tuple[Expectation, ...] = ()
     skipped: tuple[Span, ...] = ()
+    stream: StreamOptions | None = None
     separator: int | None = None  # the token that ends each document, if the data stage says
     scored_share: float = 1.0  # of the tokens in a sequence, those that carry loss
     proof: ProofOptions | None = None  # set if the run tests its checkpoints

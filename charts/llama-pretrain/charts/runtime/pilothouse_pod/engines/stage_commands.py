@@ -66,6 +66,7 @@ def tokenizer(run: Run) -> str:
 def with_own_data(run: Run, facts: PodFacts) -> Run:
     """The run, reading what the data stage made of the user's files. A preview gets a stand-in for their digest."""
     folder = ""
+    run = dataclasses.replace(run, data=dataclasses.replace(run.data, order=facts.order or run.data.order))
     if facts.prepared:
         folder = facts.prepared.folder
     elif run.data.own:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pilothouse_pod.checkpoints import adapter_base, store
+from pilothouse_pod.checkpoints import adapter_base, data_position, store
 from pilothouse_pod.checkpoints.store import CheckpointStore
 from pilothouse_pod.engines.command import PodFacts
 from pilothouse_pod.records import jsonform
@@ -111,6 +111,7 @@ class Pod:
             output=str(self.output),
             bridge_bootstraps=bootstraps,
             resumes=resumes,
+            order=data_position.order_of(run) if look_for_checkpoint else "",
             corpora={prefix: Corpus(**size) for prefix, size in sizes.items()},
             base=adapter_base.base_of(run, ledger),
             skipped=ledger.skipped,

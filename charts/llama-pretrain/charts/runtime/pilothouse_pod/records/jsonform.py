@@ -5,6 +5,7 @@ takes the field's default. A new field therefore needs a default.
 """
 
 import dataclasses
+import functools
 import json
 import re
 import types
@@ -18,7 +19,7 @@ def load(cls: type[T], data: Any) -> T:
     """Build `cls` from parsed JSON. Raises ValueError if the data has another shape."""
     if not isinstance(data, dict):
         raise ValueError(f"expected an object for {cls.__name__}, found {type(data).__name__}")
-    given = {re.sub("(?=[A-Z])", "_", key).lower(): value for key, value in data.items()}
+    given = {_snake_case(key): value for key, value in data.items()}
     fields = dataclasses.fields(cls)  # type: ignore[arg-type]
     try:
         return cls(**{f.name: _convert(f.type, given[f.name]) for f in fields if given.get(f.name) is not None})
@@ -38,6 +39,11 @@ def _convert(kind: Any, value: Any) -> Any:
     if origin is tuple:
         return tuple(_convert(typing.get_args(kind)[0], item) for item in value)
     return value
+
+
+@functools.lru_cache(1024)
+def _snake_case(name: str) -> str:
+    return re.sub("(?=[A-Z])", "_", name).lower()
 
 
 def camel_case(name: str) -> str:

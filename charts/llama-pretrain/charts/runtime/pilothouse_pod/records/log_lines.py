@@ -87,7 +87,7 @@ def exit_line(code: int) -> str:
 
 def say(text: str) -> None:
     """Prints a line of the import, data or export stage."""
-    print(f"pilothouse: {text}", flush=True)
+    print(f"pilothouse: {text}\n", end="", flush=True)  # in one piece, since threads call this
 
 
 def say_skipped(stage: str, folder: object) -> None:

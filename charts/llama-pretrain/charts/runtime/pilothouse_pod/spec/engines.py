@@ -24,6 +24,7 @@ class Engine:
     restores_schedule: bool = False  # it takes the learning rate's schedule from the checkpoint, not the values
     prunes_after_saving: bool = False  # it may say "saved", and only then delete the oldest checkpoint
     prints_on_first_pod: bool = False  # and not on the last
+    streams: bool = False  # it can read its data in the order `stream`
     packs_in_numpy: bool = False  # it reads packed examples from .npy files, and not from Parquet
     package: str = ""
     known_releases: tuple[str, ...] = ()  # of the package; docs/develop/testing.md says what has run on each
@@ -38,6 +39,7 @@ ENGINES = (
         context_parallel_tasks=("pretrain", "sft", "lora"),
         tp_beyond_kv_groups=True,
         training_parts=9999,
+        streams=True,
         checkpoints=MEGATRON,
         package="megatron-bridge",
         known_releases=("0.5.0", "0.5.1", "0.6.0", "0.6.2", "0.8.0"),

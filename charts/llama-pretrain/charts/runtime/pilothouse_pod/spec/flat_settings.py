@@ -51,6 +51,8 @@ def settings(run: Run) -> dict[str, str]:
         "data.chat": run.data.chat,
         "data.tokenizer": run.data.tokenizer,
         "data.separator": run.data.separator,
+        "data.order": run.data.order if "data.order" in run.asked else None,
+        "data.maskDocuments": run.data.mask_documents,
         **_group("validation", run.validation),
         "configSource": run.config_source if run.config_source != "script" else None,
         "checkpoint.interval": run.checkpoint.interval,

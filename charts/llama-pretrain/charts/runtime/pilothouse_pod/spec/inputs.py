@@ -4,15 +4,20 @@ import re
 
 from pilothouse_pod.spec.allocation import Draft
 from pilothouse_pod.spec.engines import engine_of
-from pilothouse_pod.spec.run import Validation
+from pilothouse_pod.spec.run import STREAM, Run, Validation
 
 _GOES_WITH = {
-    "heldOut": ("chat",),
+    "heldOut": ("raw", "paths", "chat"),
+    "maskDocuments": ("raw", "paths"),
+    "order": ("raw", "paths", "chat"),
     "maxBadRecords": ("raw", "chat"),
-    "pods": ("raw",),
+    "pods": ("raw", "chat"),
     "separator": ("raw",),
     "textField": ("raw",),
 }
+_HELD_OUT_OF_TEXT = 0.001
+_HUB_DATASET = re.compile(r"(?:hf://|https://huggingface\.co/)(?:datasets/)?(.*)")
+_HUB_PATH = re.compile(r"(\w[-\w.]*/\w[-\w.]*)(?:/(?:tree|blob)/main)?((?:/(?!\.)[^/]+)*)/?", re.ASCII)
 _NOT_MEGATRONS = re.compile(r"(?i)\.(jsonl?|ndjson|parquet|arrow|txt|[ct]sv|npy|gz|zstd?|xz|bz2|zip|tar)$")
 
 
@@ -23,7 +28,8 @@ def resolve_data(draft: Draft) -> None:
     draft.set_in("data", raw=_blend(draft, "data.raw"), chat=_blend(draft, "data.chat"))
     run, data = draft.run, draft.run.data
     for name, kinds in _GOES_WITH.items():
-        if f"data.{name}" in draft.given and not any(getattr(data, kind) for kind in kinds):
+        is_set = draft.given.get(f"data.{name}", False) is not False
+        if is_set and not any(getattr(data, kind) for kind in kinds):
             draft.refuse(f"training.data.{name} goes with training.data.{' or .'.join(kinds)}; unset it")
     if data.held_out > 0.5:
         draft.refuse(f"training.data.heldOut={data.held_out:g} is a share from 0 to 0.5; write 0.05 for 5%")
@@ -47,6 +53,26 @@ def resolve_data(draft: Draft) -> None:
         )
     elif run.preset and data.index_folder and not has_text:
         draft.refuse("training.data.indexFolder is set without training.data.paths; set both or neither")
+
+
+def resolve_order(draft: Draft) -> None:
+    run, data = draft.run, draft.run.data
+    by_default = engine_of(run).streams and (run.safe_start or data.mask_documents) and (data.own or data.paths)
+    draft.set_in("data", order=draft.get("data.order") or (STREAM if by_default else data.order))
+    if data.chat or not (data.raw or data.paths):
+        return
+    if draft.run.data.order != STREAM:
+        for name in ("heldOut", "maskDocuments"):
+            if draft.given.get(f"data.{name}", False) is not False and engine_of(run).built_in:
+                way_out = "set training.data.order=stream" if engine_of(run).streams else "use the bridge engine"
+                draft.refuse(f"training.data.{name} works on text only in a stream; unset it, or {way_out}")
+    elif "data.heldOut" not in draft.given:
+        draft.set_in("data", held_out=_HELD_OUT_OF_TEXT if run.validation.interval and not run.validation.paths else 0)
+    if data.mask_documents and run.micro_batch_size > 1:
+        draft.refuse(
+            f"training.data.maskDocuments needs one sequence in a forward pass, not {run.micro_batch_size}; "
+            "set training.microBatchSize=1"
+        )
 
 
 def resolve_validation(draft: Draft) -> None:
@@ -153,6 +179,7 @@ def _blend(draft: Draft, key: str) -> tuple[str, ...]:
     for entry in entries:
         if entry.endswith(".idx") and f"{entry.removesuffix('.idx')}.bin" in listed:
             continue  # a folder's listing names both files of a pair
+        entry = entry if key.endswith("paths") else _downloaded(draft, entry)
         looks_like_a_number = entry != "." and re.fullmatch("[-+0-9.e]*", entry)
         word = entry if looks_like_a_number else draft.absolute(entry)
         if word.startswith("/"):
@@ -166,6 +193,21 @@ def _blend(draft: Draft, key: str) -> tuple[str, ...]:
     if len(order) == len(words):
         _check_order(draft, key, words, order)
     return tuple(words)
+
+
+def _downloaded(draft: Draft, entry: str) -> str:
+    """The folder or pattern that a Hub dataset becomes. On a cluster, where no path is relative, ORG/NAME will do."""
+    marked = _HUB_DATASET.fullmatch(entry)
+    is_bare_name = not draft.allocation.working_folder and entry.count("/") == 1 and not re.search(r"\.\w+$", entry)
+    found = _HUB_PATH.fullmatch(marked[1] if marked else entry) if marked or is_bare_name else None
+    if not found:
+        return entry
+    draft.set_in("data", hub=(*draft.run.data.hub, found[1] + found[2]))
+    return hub_folder(draft.run, found[1] + found[2])
+
+
+def hub_folder(run: Run, name: str) -> str:
+    return f"{run.finetune.folder}/hub/{name}"
 
 
 def _prefix(draft: Draft, key: str, path: str) -> str:

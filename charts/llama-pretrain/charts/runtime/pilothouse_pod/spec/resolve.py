@@ -6,7 +6,7 @@ from pilothouse_pod.records import jsonform
 from pilothouse_pod.spec.allocation import Allocation, Draft
 from pilothouse_pod.spec.checkpoints import resolve_checkpoints
 from pilothouse_pod.spec.engines import engine_of
-from pilothouse_pod.spec.inputs import resolve_data, resolve_preparation, resolve_validation
+from pilothouse_pod.spec.inputs import resolve_data, resolve_order, resolve_preparation, resolve_validation
 from pilothouse_pod.spec.model_config import check_model_config
 from pilothouse_pod.spec.reading import read_settings, refuse_unsupported, rules_of
 from pilothouse_pod.spec.run import Probe, Run
@@ -188,6 +188,7 @@ _STEPS = (
     resolve_tuning,
     resolve_data,
     resolve_validation,
+    resolve_order,
     resolve_checkpoints,
     resolve_preparation,
     _resolve_export,

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pilothouse_pod.records import jsonform
 
+STREAM, MEGATRON_ORDER = "stream", "megatron"  # the orders of data
 BEFORE_TRAINING = ("import", "data")
 BESIDE_TRAINING = (*BEFORE_TRAINING, "export")  # the stages that do not train
 
@@ -200,7 +201,10 @@ class Data:
     chat: tuple[str, ...] = ()
     text_field: str = "text"
     separator: str = ""  # a token or its id
-    held_out: float = 0.05  # the share of `chat`
+    hub: tuple[str, ...] = ()  # the entries of `raw` or `chat` that the data stage downloads first
+    order: str = MEGATRON_ORDER  # a pod also asks the checkpoints, and `with_own_data` takes its answer
+    mask_documents: bool = False
+    held_out: float = 0.05  # the share of `chat`, or of a stream's text
     max_bad_records: int = 0
     packs: str = ""  # where the data stage packed `chat`. Only a pod knows, and `with_own_data` fills it in
 
@@ -425,6 +429,7 @@ class Run:
     network: Network = Network()
     capacity: Capacity = Capacity()
     artifacts: Artifacts = Artifacts()
+    buckets: dict[str, str] = field(default_factory=dict)  # gs://..., by where the pods mount it
     resilience: Resilience = Resilience()
     probe: Probe = Probe()
     metrics_port: int = 0
@@ -447,6 +452,11 @@ class Run:
     refusals: tuple[str, ...] = ()  # mistakes for which the run must not start
     problems: tuple[str, ...] = ()  # of the layout. They are refusals too, unless checks.layout is false
     problem_rules: tuple[str, ...] = ()  # the id of the rule that each of them breaks
+
+    @property
+    def has_uneven_sequences(self) -> bool:
+        """Context parallelism cuts each masked document into equal parts, for which it is padded."""
+        return self.data.mask_documents and self.layout.cp > 1
 
     @property
     def dp(self) -> int:

@@ -27,7 +27,7 @@ def resolve_sizes(draft: Draft) -> None:
     if preset:
         vp = max(preset.vp, 1) if preset.pp > 1 else 1
         layout = Layout(tp=preset.tp, pp=preset.pp, cp=preset.cp, vp=vp, ep=preset.ep, etp=preset.etp or preset.tp)
-        micro_batch, length = preset.mbs, preset.seq
+        micro_batch, length = 1 if draft.get("data.maskDocuments") else preset.mbs, preset.seq
     elif engine_of(run).synthetic and run.model:
         micro_batch, length = (1, min(256, run.model.max_positions or 256)) if run.model.config else (2, 32)
     stages = draft.given.get("parallelism.layout", default_stages(run, layout.pp * layout.vp))

@@ -15,7 +15,6 @@ from typing import Any
 
 from pilothouse_pod.checkpoints import adapter_base, readers, resume, resume_point
 from pilothouse_pod.checkpoints.store import newest_of_megatron
-from pilothouse_pod.data import files
 from pilothouse_pod.engines.command import PodFacts
 from pilothouse_pod.engines.hf_losses import score
 from pilothouse_pod.engines.stage_commands import base_name, export_draft, stage_command, tokenizer, weights_folder
@@ -24,6 +23,7 @@ from pilothouse_pod.records import exit_codes, jsonform
 from pilothouse_pod.records.checkpoint_files import METADATA, Condition
 from pilothouse_pod.records.checkpoint_records import Ledger
 from pilothouse_pod.records.export_record import RECORD, TOKEN_IDS, UNEXPRESSED, ExportRecord, TokenIds, reject
+from pilothouse_pod.records.listing_digest import folder_digest, listing_digest
 from pilothouse_pod.records.log_lines import say, say_made, say_skipped
 from pilothouse_pod.records.proof import LossComparison, read_proof
 from pilothouse_pod.spec.run import Run
@@ -204,7 +204,7 @@ def _tokenizer_arguments(run: Run, ledger: Ledger, step: int) -> list[str]:
 def _digest_of_inputs(run: Run, base: str, tokenizer_arguments: list[str]) -> str:
     model = run.model and (run.model.config or run.model.name)
     merge = run.export.merge if "export.merge" in run.asked or run.export.merge else None
-    return files.digest((), tokenizer_arguments, files.folder_digest(tokenizer(run)), model, merge, base)
+    return listing_digest((), tokenizer_arguments, folder_digest(tokenizer(run)), model, merge, base)
 
 
 def _why_merge(run: Run, ids: TokenIds | None) -> str:

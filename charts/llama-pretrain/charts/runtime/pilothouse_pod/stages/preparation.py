@@ -6,14 +6,14 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from pilothouse_pod.data.files import folder_digest
 from pilothouse_pod.engines.command import OFFLINE, PodFacts
 from pilothouse_pod.engines.stage_commands import data_folder, output_folder, stage_command, stage_files, weights_folder
 from pilothouse_pod.records import exit_codes
+from pilothouse_pod.records.listing_digest import folder_digest
 from pilothouse_pod.records.log_lines import say, say_skipped
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import Run
@@ -27,7 +27,8 @@ _SOURCE_WAS = "The source's files had the digest "  # stored in markers, so it m
 
 def run_stage(run: Run, name: str, overrides: Sequence[str], facts: PodFacts) -> int:
     if name == "data" and run.data.own:  # data/stage.py keeps track of what it has finished
-        return run_program(name, [sys.executable, *stage_command(run, name, overrides, facts).argv], dict(os.environ))
+        env = _online(run, os.environ) if run.data.hub else dict(os.environ)
+        return run_program(name, [sys.executable, *stage_command(run, name, overrides, facts).argv], env)
     output = Path(output_folder(run, name))
     claim = _Claim(output.with_name(output.name + ".claim"), f"{run.namespace}/{run.name} {run.artifacts.folder}")
     try:
@@ -76,9 +77,8 @@ def _produce(run: Run, name: str, argv: Sequence[str], claim: "_Claim") -> int:
     env = dict(os.environ)
     if name == "import" and not {"HF_HOME", "HF_HUB_CACHE"} & set(run.user_env) and run.platform.name != "local":
         env["HF_HUB_CACHE"] = str(download)
-    # The check that fetched the repository's small files has set these variables, and the import needs the network.
     if name == "import" and stage_files(run, name, PodFacts()).hub_repos:
-        env = {key: value for key, value in env.items() if key not in OFFLINE or key in run.user_env}
+        env = _online(run, env)
     source = folder_digest(run.finetune.source) if name == "import" else ""
 
     say(f"stage {name} writes {output}")
@@ -94,6 +94,11 @@ def _produce(run: Run, name: str, argv: Sequence[str], claim: "_Claim") -> int:
     shutil.rmtree(download, ignore_errors=True)
     say(f"stage {name} is complete")
     return 0
+
+
+def _online(run: Run, env: Mapping[str, str]) -> dict[str, str]:
+    """The check that fetched the small files of a repository has turned the network off."""
+    return {key: value for key, value in env.items() if key not in OFFLINE or key in run.user_env}
 
 
 def run_program(

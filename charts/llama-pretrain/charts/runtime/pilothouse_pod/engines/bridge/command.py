@@ -12,7 +12,7 @@ from pilothouse_pod.engines.bridge.environment import domain_env, tuning_env
 from pilothouse_pod.engines.bridge.recipes import PINNED_REVISIONS, RECIPE_SETTINGS, llama_config, lora_targets
 from pilothouse_pod.engines.bridge.speed import add_speed
 from pilothouse_pod.engines.bridge.tuning import add_tuning, gathers_after_step, lora_rank
-from pilothouse_pod.engines.command import Command, EntryOptions, PodFacts, ProofOptions
+from pilothouse_pod.engines.command import Command, EntryOptions, PodFacts, ProofOptions, StreamOptions
 from pilothouse_pod.engines.stage_commands import (
     base_name,
     data_folder,
@@ -22,7 +22,7 @@ from pilothouse_pod.engines.stage_commands import (
     weights_folder,
 )
 from pilothouse_pod.spec.overrides import assignments
-from pilothouse_pod.spec.run import Model, Preset, Run
+from pilothouse_pod.spec.run import STREAM, Model, Preset, Run
 from pilothouse_pod.spec.settings import sent_as_they_are
 
 SCRIPT = "/opt/Megatron-Bridge/scripts/performance/run_script.py"
@@ -73,6 +73,7 @@ def command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
         repos.append(f"{model.hub_repo}@{PINNED_REVISIONS[model.hub_repo]}")
     if not writes_config:
         repos = [name for name in dict.fromkeys([model.hub_repo, *repos]) if name]
+    stream = StreamOptions(prepared=facts.prepared.folder if facts.prepared else "", output=facts.output)
     return Command(
         argv=(script, *arguments.words()),
         env=env,
@@ -84,6 +85,7 @@ def command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
             packs=run.data.packs,
             expected=arguments.expectations(),
             skipped=schedule.skipped_steps(run, facts),
+            stream=stream if run.data.order == STREAM else None,
             separator=facts.prepared.separator_id if facts.prepared else None,
             scored_share=facts.prepared.scored_share(run.sequence_length) if facts.prepared else 1.0,
             proof=_proof_options(run, arguments, facts),
@@ -199,7 +201,12 @@ def _layout(arguments: Arguments, run: Run, preset: Preset) -> None:
         arguments.set({f"model.{key}": None})
     if run.task == "sft" and layout.pp == 1 < preset.pp:  # the preset defers it, which needs a pipeline
         arguments.set({"comm_overlap.defer_embedding_wgrad_compute": False})
-    if run.task != "pretrain" and (layout.cp > 1 or run.safe_start or run.data.packs):
+    if run.has_uneven_sequences:
+        arguments.set({"model.variable_seq_lengths": layout.pp > 1})
+        if run.model and not run.model.experts:  # Core checks the default, allgather, even with no experts
+            arguments.set({"model.moe_token_dispatcher_type": "alltoall"})
+        arguments.set_late({"comm_overlap.tp_comm_overlap": False})  # whose buffers have one length
+    if run.has_uneven_sequences or (run.task != "pretrain" and (layout.cp > 1 or run.safe_start or run.data.packs)):
         # Otherwise each sequence would weigh the same, however few of its tokens are answers.
         arguments.set({"model.calculate_per_token_loss": True, "ddp.average_in_collective": False})
     arguments.flag_for("train.global_batch_size", "--global_batch_size", run.global_batch_size, "globalBatchSize")
@@ -278,14 +285,14 @@ def _data(arguments: Arguments, run: Run, preset: Preset, blend: Blend, facts: P
         longer = run.steps * run.global_batch_size > PRESET_STEPS * preset.gbs or run.sequence_length != preset.seq
         if run.mode == "train" or longer or data.packs or not arguments.scripted:
             arguments.set_late({"dataset.dataloader_type": "cyclic", "dataset.data_sharding": False})
-    elif data.paths:
+    elif blend.paths:
         arguments.flag("--data", "rp2")
         # Another flag must follow, or the next word would be taken for one more path.
         arguments.flag("--dataset_paths", *blend.paths)
         arguments.flag("--index_mapping_dir", data.index_folder)
         if blend.surplus > USUAL_SURPLUS:
             arguments.set_late({"dataset.mid_level_dataset_surplus": blend.surplus})
-    if run.task == "pretrain" and (data.paths or run.mode == "train"):
+    if run.task == "pretrain" and (data.paths or run.mode == "train") and data.order != STREAM:
         # Each file would keep a mask of length x length in each loader, which nothing reads.
         arguments.set_late({"dataset.create_attention_mask": False})
     if data.tokenizer:
@@ -297,7 +304,7 @@ def _data(arguments: Arguments, run: Run, preset: Preset, blend: Blend, facts: P
     if "sequenceLength" in run.asked or data.paths or not arguments.scripted:
         # --seq_length would change the data and not the model. The other datasets follow the model's length.
         arguments.set({"model.seq_length": run.sequence_length}, "sequenceLength")
-    if data.paths and arguments.scripted:
+    if blend.paths and arguments.scripted:
         key = "dataset.seq_length" if facts.bridge_bootstraps else "dataset.sequence_length"
         arguments.set({key: run.sequence_length}, "sequenceLength")
 

@@ -29,6 +29,7 @@ from pilothouse_pod.engines.bridge import (
     saved,
     saving,
 )
+from pilothouse_pod.engines.bridge.rank_zero import warn
 from pilothouse_pod.engines.bridge.saved import Saved, saved_in
 from pilothouse_pod.engines.command import Command, EntryOptions, Expectation
 from pilothouse_pod.engines.megatron_datasets import repair_datasets
@@ -58,7 +59,7 @@ def enter(run: Run, command: Command, overrides: Sequence[str]) -> int:
 def _install_hook(pretraining: ModuleType, run: Run, entry: EntryOptions, overrides: Sequence[str]) -> None:
     finalise = getattr(pretraining, "runtime_config_update", None)
     if not finalise:
-        repairs.warn("this Megatron-Bridge has no runtime_config_update, so its configuration is not fixed or checked")
+        warn("this Megatron-Bridge has no runtime_config_update, so its configuration is not fixed or checked")
         return
 
     def finalise_ours(config: Any) -> None:
@@ -66,6 +67,7 @@ def _install_hook(pretraining: ModuleType, run: Run, entry: EntryOptions, overri
             examples.replace_dataset(config, entry.packs)
         if run.resilience.straggler_report_s:
             repairs.report_stragglers(config, run.resilience.straggler_report_s)
+        stream = _stream_of(config, run, entry)
         overriding.apply(config, entry.settings)
         repairs.repair(config, entry.validation_paths)
         repairs.skip(config, entry.skipped)
@@ -89,7 +91,7 @@ def _install_hook(pretraining: ModuleType, run: Run, entry: EntryOptions, overri
             config.print_yaml()
             sys.exit(0)
         resuming.prepare_load(config, resumed)
-        _repair_training(config, run, entry)
+        _repair_training(config, run, entry, stream)
         _around_training(pretraining, config, run, entry, resumed, weights)
 
     vars(pretraining)["runtime_config_update"] = finalise_ours
@@ -109,14 +111,14 @@ def _match_checkpoint(config: Any, resumed: Saved, entry: EntryOptions) -> list[
             expected.append(each)
     if kept:
         words = " ".join(overriding.word_of(key, value) for key, value in kept.items())
-        repairs.warn(f"the run keeps what the optimizer in {resumed.path} was saved with: {words}")
+        warn(f"the run keeps what the optimizer in {resumed.path} was saved with: {words}")
     return expected
 
 
 def _check_settings(config: Any, run: Run, undone: list[str], doubts: list[str]) -> None:
     warnings = doubts if run.check_settings else [*undone, *doubts]
     for text in warnings:
-        repairs.warn(text)
+        warn(text)
     if undone and run.check_settings:
         sys.exit(refuse(f"{'; '.join(undone)}. Set checks.settings=false to train regardless"))
     if config.optimizer.min_lr is not None and config.optimizer.min_lr > config.optimizer.lr:
@@ -124,19 +126,27 @@ def _check_settings(config: Any, run: Run, undone: list[str], doubts: list[str])
         sys.exit(refuse(f"the final learning rate {rates}; lower training.minLearningRate"))
 
 
-def _repair_training(config: Any, run: Run, entry: EntryOptions) -> None:
+def _stream_of(config: Any, run: Run, entry: EntryOptions) -> Any:
+    if not entry.stream:
+        return None
+    from pilothouse_pod.engines.bridge.streaming import StreamedData  # which imports Bridge
+
+    return StreamedData(config, run, entry.stream)
+
+
+def _repair_training(config: Any, run: Run, entry: EntryOptions, stream: Any) -> None:
     """A benchmark on made-up data that saves nothing runs NVIDIA's code as it is."""
     if config.checkpoint.save:
         saving.repair_saves(resuming.layout_key(run.layout))
         resharding.list_places_in_saves()
     uses_checkpoints = config.checkpoint.save or config.checkpoint.load or config.checkpoint.pretrained_checkpoint
     if uses_checkpoints and not checksums.install():
-        repairs.warn("checkpoints get no checksums, as that needs xxhash and torch 2.7 or later in the image")
+        warn("checkpoints get no checksums, as that needs xxhash and torch 2.7 or later in the image")
     dataset = config.dataset
     if getattr(dataset, "blend", None) or getattr(dataset, "blend_per_split", None):
         repair_datasets(entry.separator)
     if examples.packing(dataset) and dataset.dataloader_type == "cyclic" and not dataset.data_sharding:
-        examples.serve_evenly(config)
+        examples.serve_evenly(config, stream and stream.packs_for)
     if run.mode == "train" or run.data.own:
         if config.model.mtp_num_layers:
             examples.mask_prediction_layers()

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -58,20 +58,24 @@ class Packs:
         return batch
 
 
-def serve_evenly(config: Any) -> None:
+def serve_evenly(config: Any, streamed: Callable[[int, int, int], Iterable[list[int]]] | None) -> None:
+    """`streamed` gives training's micro batches, for a rank, the number of replicas and their size."""
     from megatron.bridge.data import loaders, samplers
 
-    build = loaders.build_train_valid_test_datasets
+    build, training_packs = loaders.build_train_valid_test_datasets, []
 
     def build_packs(*arguments: Any, **keywords: Any) -> Any:
         training, validation, _ = build(*arguments, **keywords)
         if not validation:
             config.validation.eval_iters = 0
         batch = config.train.global_batch_size
-        return Packs(training, batch), Packs(validation, batch) if validation else None, None
+        training_packs.append(Packs(training, batch))
+        return training_packs[-1], Packs(validation, batch) if validation else None, None
 
-    def sampler(packs: Packs, *, consumed_samples: int, micro_batch_size: int, **place: Any) -> Sampler:
+    def sampler(packs: Packs, *, consumed_samples: int, micro_batch_size: int, **place: Any) -> Iterable[list[int]]:
         rank, replicas = place["data_parallel_rank"], place["data_parallel_size"]
+        if packs is training_packs[-1] and streamed:
+            return streamed(rank, replicas, micro_batch_size)
         count, seed = len(packs.dataset), config.dataset.seed
         return Sampler(count, seed, consumed_samples, rank=rank, replicas=replicas, batch=micro_batch_size)
 

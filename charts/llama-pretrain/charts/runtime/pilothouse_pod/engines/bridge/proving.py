@@ -12,14 +12,13 @@ import statistics
 import sys
 import time
 import traceback
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from pilothouse_pod.checkpoints import journal
 from pilothouse_pod.checkpoints.journal import JournalEntry
 from pilothouse_pod.engines.bridge import saving, scoring
-from pilothouse_pod.engines.bridge.repairs import warn
+from pilothouse_pod.engines.bridge.rank_zero import from_rank_0, say, warn
 from pilothouse_pod.engines.bridge.saved import Saved, computes_alike
 from pilothouse_pod.engines.command import ProofOptions
 from pilothouse_pod.records import exit_codes, log_lines
@@ -28,8 +27,6 @@ from pilothouse_pod.records.log_lines import Incident
 from pilothouse_pod.records.proof import Agreement, LossComparison, Proof, compare, read_proof, write_proof
 from pilothouse_pod.spec.checkpoints import LONG_RUN_S, STEPS_BEFORE_RESUME_TEST
 from pilothouse_pod.spec.run import Run
-
-T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,12 +64,12 @@ class _Prover:
         self._testing_step = 0
 
     def start(self, loaded: Saved | None) -> None:
-        proof = _from_rank_0(lambda: read_proof(loaded.path) if loaded else None)
+        proof = from_rank_0(lambda: read_proof(loaded.path) if loaded else None)
         if proof and max(map(max, proof.tokens)) >= self._config.model.vocab_size:
             proof = None
         # Those of an import are not the run's data.
         tokens = proof.tokens if proof and self._is_own(loaded) else None
-        tokens = tokens or _from_rank_0(lambda: scoring.first_sequences(self._trainer.data))
+        tokens = tokens or from_rank_0(lambda: scoring.first_sequences(self._trainer.data))
         if not tokens:
             warn("its batches have no `tokens` to score, so this run does not test its checkpoints")
             return
@@ -107,7 +104,7 @@ class _Prover:
         same_model = proof.model == self._blank.model and computes_alike(self._config.model, loaded)
         if found.agreement is Agreement.SAME:
             name = f"the checkpoint of step {step}" if own else str(loaded.path)
-            self._say(f"[pilothouse] {name} gives back the trainer's loss: {found}")
+            say(f"[pilothouse] {name} gives back the trainer's loss: {found}")
             if own:
                 self._tell(JournalEntry("reproduced", step))
         elif found.agreement is Agreement.DOUBTFUL or not same_model:
@@ -163,11 +160,11 @@ class _Prover:
             if decide(*arguments, **keywords):
                 return True
             if self._testing_step:
-                self._say(log_lines.TESTING_A_RESUME)
+                say(log_lines.TESTING_A_RESUME)
                 return True
             self._step_ends.append(time.monotonic())
             if len(self._step_ends) == STEPS_BEFORE_RESUME_TEST:
-                if not _from_rank_0(self._is_long):
+                if not from_rank_0(self._is_long):
                     train.checkpoint_and_decide_exit = decide
                     return False
                 self._testing_step = progress.step
@@ -190,19 +187,6 @@ class _Prover:
     def _tell(self, entry: JournalEntry) -> None:
         if os.environ["RANK"] == "0":
             journal.add(Path(self._options.journal), entry)
-
-    def _say(self, line: str) -> None:
-        if os.environ["RANK"] == "0":
-            print(line, flush=True)
-
-
-def _from_rank_0(find: Callable[[], T]) -> T:
-    import torch
-
-    found: list[Any] = [find() if os.environ["RANK"] == "0" else None]
-    torch.distributed.broadcast_object_list(found, src=0)
-    value: T = found[0]
-    return value
 
 
 def _leave(mark: str, text: str, code: int) -> NoReturn:

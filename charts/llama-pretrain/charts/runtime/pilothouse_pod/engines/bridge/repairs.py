@@ -1,18 +1,13 @@
 """Repairs to Megatron-Bridge that a real run needs: those that have no setting, or differ between its releases."""
 
-import os
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
 from pilothouse_pod.engines.bridge import examples
+from pilothouse_pod.engines.bridge.rank_zero import warn
 from pilothouse_pod.records.survey import GPU_FLOOR
 from pilothouse_pod.spec.run import Span
-
-
-def warn(text: str) -> None:
-    if os.environ.get("RANK", "0") == "0":
-        print(f"[pilothouse] warning: {text}", flush=True)
 
 
 def repair(config: Any, validation_paths: Sequence[str]) -> None:

@@ -1,13 +1,12 @@
 """Resuming from a checkpoint: the settings that must stay as they were saved, and recovery from faulty older saves."""
 
 import inspect
-import os
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 from pilothouse_pod.engines.bridge import overriding, resharding, saving
-from pilothouse_pod.engines.bridge.repairs import warn
+from pilothouse_pod.engines.bridge.rank_zero import say, warn
 from pilothouse_pod.engines.bridge.saved import HOLDS_GRADIENTS, Saved
 from pilothouse_pod.records.exit_codes import refuse
 from pilothouse_pod.spec.run import Layout
@@ -139,8 +138,7 @@ def reshard(resumed: Saved, model: list[Any], optimizer: Any, scheduler: Any, gr
     resharding.load_optimizer(resumed.path, model, optimizer, scheduler, groups)
     if _weights_disagree(optimizer):
         sys.exit(refuse(f"the optimizer in {resumed.path} does not fit this layout; go back to {resumed.layout}"))
-    if os.environ["RANK"] == "0":
-        print(f"[pilothouse] loaded the optimizer that was saved under {resumed.layout}", flush=True)
+    say(f"[pilothouse] loaded the optimizer that was saved under {resumed.layout}")
 
 
 def recover(resumed: Saved, model: list[Any], optimizer: Any) -> None:

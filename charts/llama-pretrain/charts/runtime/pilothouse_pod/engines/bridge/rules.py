@@ -6,7 +6,7 @@ from pilothouse_pod.spec.allocation import Draft
 from pilothouse_pod.spec.model_config import class_of, config_of
 from pilothouse_pod.spec.overrides import assignments
 from pilothouse_pod.spec.reading import ArgumentRules
-from pilothouse_pod.spec.run import Model, Preset
+from pilothouse_pod.spec.run import STREAM, Model, Preset
 
 # The classes, less ForCausalLM, that each of NVIDIA's images adds to those that Bridge builds from a config.json.
 # Source: AutoBridge.list_supported_models() of v0.5.0, v0.5.1 and v0.6.0. Mixtral's bridge is ours.
@@ -140,6 +140,8 @@ ARGUMENTS = ArgumentRules(
         ),
     },
 )
+_OF_ANY_LOADER = ("num_workers", "persistent_workers", "pin_memory", "seq_length", "sequence_length")
+_OF_THE_ORDER = ("dataloader_type", "data_sharding")
 
 
 def check(draft: Draft) -> None:
@@ -161,8 +163,20 @@ def check(draft: Draft) -> None:
     if given.get("dataset.reset_attention_mask") == "true":
         draft.refuse(
             "the override dataset.reset_attention_mask=true would not take effect: "
-            "the model's attention is causal, and reads no mask; remove it"
+            "the model's attention is causal, and reads no mask; set training.data.maskDocuments=true instead"
         )
+    elif run.data.order == STREAM:
+        _check_stream(draft, given)
+
+
+def _check_stream(draft: Draft, given: dict[str, str]) -> None:
+    """Text in a stream has none of the settings of Megatron's datasets. Chat keeps Bridge's, but for its order."""
+    for key in (key for key in given if key.startswith("dataset.")):
+        name = key.removeprefix("dataset.")
+        if name in _OF_THE_ORDER if draft.run.data.chat else name not in _OF_ANY_LOADER:
+            draft.refuse(
+                f"the override {key} has no effect on a stream; remove it, or set training.data.order=megatron"
+            )
 
 
 def _check_class(draft: Draft, model: Model) -> None:

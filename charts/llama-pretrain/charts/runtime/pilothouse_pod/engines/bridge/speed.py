@@ -55,7 +55,7 @@ SPEED_SETTINGS: dict[str, tuple[str, ...]] = {
         "ddp.average_in_collective",
     ),
     "One kernel computes the router's same formula.": ("model.moe_router_fusion",),
-    "More processes read the same samples in the same order.": ("dataset.num_workers",),
+    "Other processes read the same samples in the same order.": ("dataset.num_workers",),
     "All ranks collect Python's garbage at the same step.": ("train.manual_gc", "train.manual_gc_interval"),
 }
 # NVIDIA's tunings of the tensor-parallel overlap, by model and whether the GPU is a Hopper.
@@ -74,7 +74,7 @@ def overlaps_tp(run: Run) -> bool:
     if not (model and preset) or preset.borrowed_from or run.task != "pretrain" or run.precision == "nvfp4":
         return False
     tuned = (model.name, False) in _OVERLAP_TUNINGS or model.family == "qwen"
-    return tuned and run.layout.sequence and not run.tuning.deterministic
+    return tuned and run.layout.sequence and not (run.tuning.deterministic or run.has_uneven_sequences)
 
 
 def add_speed(arguments: Arguments, run: Run, model: Model, preset: Preset) -> None:

@@ -3,6 +3,7 @@
 Without them Megatron would start from random weights, or fail only after a long start-up.
 """
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from pilothouse_pod.checkpoints import data_position
 from pilothouse_pod.checkpoints.resume import no_such_step
 from pilothouse_pod.checkpoints.resume_point import store_of
 from pilothouse_pod.checkpoints.store import CheckpointStore, Stored, has_checkpoint, newest_of_megatron, newest_of_nemo
@@ -26,8 +28,10 @@ from pilothouse_pod.records.checkpoint_files import MEGATRON, SUMS_FILE, TRACKER
 from pilothouse_pod.records.corpus import CutShortError, prefixes, read_corpus
 from pilothouse_pod.records.whole_file import write_whole
 from pilothouse_pod.spec.engines import engine_of
-from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.run import MEGATRON_ORDER, STREAM, Run
 from pilothouse_pod.stages.preparation import missing_input
+
+_PARTS_CHECKED = 256
 
 
 def weights(attempt: CheckContext) -> CheckResult | None:
@@ -42,22 +46,33 @@ def data(attempt: CheckContext) -> CheckResult | None:
     return CheckResult(find_prepared(pod, attempt.say) or measure_data(pod, attempt.say))
 
 
+def _stream_and_resume(run: Run) -> tuple[bool, bool]:
+    """Whether the run reads a stream, and whether it goes on from a checkpoint."""
+    with contextlib.suppress(OSError, ValueError):  # the check of the checkpoint folder reports these
+        return data_position.order_of(run) == STREAM, data_position.loaded_folder(run) is not None
+    return False, False
+
+
 def find_prepared(pod: Pod, say: Callable[[str], None]) -> Failure | None:
     run = pod.run
     if not run.data.own or run.dry_run:
         return None
     spec = Path(data_folder(run))
     pin = prepared.pin_file(spec, pod.jobset_uid)
+    streams, resumes = _stream_and_resume(run)
     try:
         made = prepared.named_in(pin) or prepared.named_in(spec / prepared.NEWEST)
         if not made:
             return _unusable(f"{spec} holds no prepared data; unset training.finetune.prepared and .prepareData.")
+        if not (streams or made.whole_parts):
+            return _unusable(f"{made.folder} was prepared for a stream; run the data stage with this run's values.")
         if pod.index == 0 and not pin.exists():  # the data stage ran in a release of its own
+            prepared.add_user(made, run.name, run.artifacts.url or run.artifacts.folder, keeps_earlier=resumes)
             write_whole(pin, Path(made.folder).name.encode())
     except OSError as error:
         return _unreadable(error)
     pod.prepared_file.write_bytes(jsonform.dump(made))
-    if pod.index == 0:
+    if pod.index == 0 and not (streams and resumes):  # the trainer then knows where each source is
         for warning in repeats(run, made.epochs(run.steps * run.global_batch_size, run.sequence_length)):
             say(f"warning: {warning}")
     return None
@@ -102,13 +117,17 @@ def _cannot_load(run: Run) -> str:
 
 
 def measure_data(pod: Pod, say: Callable[[str], None]) -> Failure | None:
-    """Every pod does this, and none may guess: the sizes decide the blend, on which all ranks must agree."""
-    run = with_own_data(pod.run, pod.facts(look_for_checkpoint=False))
+    """In Megatron's order every pod does this, and none may guess: all ranks must agree on the sizes."""
+    streams, resumes = _stream_and_resume(pod.run)
+    facts = pod.facts(look_for_checkpoint=False)
+    run = with_own_data(pod.run, dataclasses.replace(facts, order=STREAM if streams else MEGATRON_ORDER))
     names = prefixes((*run.data.paths, *run.validation.paths))
-    if not names or run.dry_run:
+    if not names or run.dry_run or (streams and pod.index):
         return None
+    if streams and run.data.raw:  # the data stage wrote them whole, and a bucket would take minutes over thousands
+        names = [*names[:: -(-len(names) // _PARTS_CHECKED)], *prefixes(run.validation.paths)]
     try:
-        with ThreadPoolExecutor(16) as pool:
+        with ThreadPoolExecutor(32) as pool:
             corpora = dict(zip(names, pool.map(read_corpus, names), strict=True))
     except CutShortError as error:
         ours = run.data.raw and data_folder(run) in str(error)
@@ -121,16 +140,24 @@ def measure_data(pod: Pod, say: Callable[[str], None]) -> Failure | None:
     except OSError as error:
         return _unreadable(error)
     pod.corpora_file.write_text(json.dumps({name: dataclasses.asdict(size) for name, size in corpora.items()}))
-    if pod.index == 0 and not run.data.raw:
+    if pod.index == 0 and not run.data.raw and not (streams and resumes):
         for warning in repeats(run, epochs_of(run, corpora)):
             say(f"warning: {warning}")
-    if not engine_of(run).training_parts:  # it holds out tokens, and not documents
+    if pod.index == 0 and pod.run.data.order == STREAM and not streams:
+        say("the run began in Megatron's order and keeps it, so more steps or other data may repeat documents")
+    if not engine_of(run).training_parts:  # it holds data out in its own way
         return None
-    blend = blend_of(run, corpora)
-    if run.validation.interval and not blend.validates and any(key.startswith("validation.") for key in run.asked):
-        return _unusable(f"{blend.note}; give it {MIN_DOCUMENTS} or more, or set training.validation.paths.")
-    if blend.note and pod.index == 0:
-        say(f"warning: {blend.note}")
+    if streams:
+        documents = sum(each.documents for each in corpora.values())
+        validates = documents >= MIN_DOCUMENTS or bool(run.validation.paths)
+        note = "" if validates else f"the data has {documents} documents, too few to hold any out for validation"
+    else:
+        blend = blend_of(run, corpora)
+        validates, note = blend.validates, blend.note
+    if run.validation.interval and not validates and any(key.startswith("validation.") for key in run.asked):
+        return _unusable(f"{note}; give it {MIN_DOCUMENTS} or more, or set training.validation.paths.")
+    if note and run.validation.interval and pod.index == 0:
+        say(f"warning: {note}")
     return None
 
 

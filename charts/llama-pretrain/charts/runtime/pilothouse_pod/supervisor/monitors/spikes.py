@@ -1,6 +1,7 @@
 """Finds and records loss spikes, and with resilience.onLossSpike=rollback ends an attempt in which one lasts."""
 
 import itertools
+import shlex
 import statistics
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -14,7 +15,7 @@ from pilothouse_pod.records.artifact_format import FAULT, Exit, Failure
 from pilothouse_pod.records.checkpoint_records import Reading
 from pilothouse_pod.records.log_lines import Incident
 from pilothouse_pod.spec.engines import engine_of
-from pilothouse_pod.spec.run import Span
+from pilothouse_pod.spec.run import STREAM, Span
 from pilothouse_pod.supervisor.monitors.monitor import Finding, Monitor, MonitorEvent
 from pilothouse_pod.telemetry.steps import CheckpointEvent
 
@@ -89,7 +90,11 @@ class SpikeMonitor(Monitor):
                     yield JournalEntry("calm", step, calm=tuple(self._range.calm))
             case Exit(failure=failure) if failure and failure.cause == _NOT_FINITE:
                 step = min(self._step + self._run.log_interval, self._run.steps or self._step + 1)
-                yield Incident(log_lines.LOSS_SPIKE, step, "the trainer stopped on a NaN in the loss or a gradient")
+                yield Incident(
+                    log_lines.LOSS_SPIKE,
+                    step,
+                    f"the trainer stopped on a NaN in the loss or a gradient{self._where_to_look(step)}",
+                )
                 yield from self._request_rollback(self._suspect or self._since_calm(step), failure.node)
             case Exit(failure=failure) if failure and self._suspect:
                 yield from self._request_rollback(self._suspect)
@@ -104,7 +109,7 @@ class SpikeMonitor(Monitor):
             if reading.grad_norm:
                 words += f", and the gradient norm is {reading.grad_norm:.4g}"
         if usual.spike_length == 1:
-            yield Incident(log_lines.LOSS_SPIKE, step, words)
+            yield Incident(log_lines.LOSS_SPIKE, step, words + self._where_to_look(step))
         yield from self._check_replay(step)
         if loss is not None and usual.spike_length < LASTING:
             return
@@ -117,6 +122,11 @@ class SpikeMonitor(Monitor):
             self._range = LossRange()  # this is the new normal, or no later spike would be reported
             used_up = ", and resilience.maxRollbacks are used up" if self._run.resilience.max_rollbacks else ""
             yield Incident(log_lines.LOSS_SPIKE, step, f"the spike has not ended{used_up}: {words}")
+
+    def _where_to_look(self, step: int) -> str:
+        run = self._run
+        command = f"pilothouse data {shlex.quote(run.artifacts.folder) if run.embedded else run.name} --step {step}"
+        return f"; `{command}` shows the step's documents" if run.data.order == STREAM else ""
 
     def _check_replay(self, step: int) -> Iterator[Incident]:
         replay = self._replay

@@ -1,0 +1,1 @@
+"""Looking at a run's data from outside its pods."""

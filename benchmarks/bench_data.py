@@ -1,101 +1,152 @@
-"""The data stage on raw text: its speed beside the tokenizer's own batch call, and its memory as the input grows."""
+"""The whole data stage, from the file to the .bin: its time beside two peers, and its memory as the input grows.
 
-import contextlib
-import io
-import itertools
+The peers are not installed with Pilothouse. PILOTHOUSE_BENCH_PREPROCESS names Megatron-LM's tools/preprocess_data.py,
+in its checkout, and PILOTHOUSE_BENCH_DATATROVE a Python that has datatrove.
+"""
+
 import json
-import statistics
+import os
+import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from pydoc_data.topics import topics
-from random import Random
-from typing import Any
 
-from harness import Figure, seconds
+import psutil
+import pyarrow
+import pyarrow.parquet
+from harness import Figure
 
-from pilothouse.values.recipes import request_for
-from pilothouse.values.rendering import render
-from pilothouse_pod.data import raw, stage
-from pilothouse_pod.data.files import find_sources
-from pilothouse_pod.data.job import Job
-from pilothouse_pod.records import jsonform
-from pilothouse_pod.spec.run import Run
+from pilothouse.local import library
+from pilothouse.local.bridge import STANDINS
+from pilothouse_pod.data import stage
+from pilothouse_pod.data.job import cores
+from pilothouse_pod.records import jsonform, prepared
+from pilothouse_pod.spec.run import STREAM, Data, Finetune, Model, Platform, Run
 
-INSTALLED = Path(__file__).resolve().parent.parent / ".tools/smollm2"  # by `make test`
-MODEL = str(INSTALLED) if (INSTALLED / ".complete").exists() else "HuggingFaceTB/SmolLM2-135M-Instruct"
-SIZE_BYTES = 10 * 10**6
-ROUNDS = 7
-SPEED = 0.8  # of the tokenizer's
-_BATCH = 1000  # texts, as `datasets` gives a tokenizer
-# A small process in between, because a child's peak starts from the size of its parent.
-_PEAK = (
-    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL); "
-    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-)
-
-
-def write_corpus(path: Path, size_bytes: int, paragraphs: int) -> list[str]:
-    """English from Python's own manual, with this many paragraphs in each record."""
-    known, draw = [each for text in topics.values() for each in text.split("\n\n") if each.strip()], Random(0)
-    texts = []
-    with path.open("w") as file:
-        while size_bytes > 0:
-            texts.append("\n\n".join(draw.choices(known, k=paragraphs)))
-            size_bytes -= file.write(json.dumps({"text": texts[-1]}) + "\n")
-    return texts
+TOOLS = Path(__file__).resolve().parent.parent / ".tools"  # as `make test` installs them
+MODEL = str(TOOLS / "smollm2")
+SIZE_BYTES, CHARACTERS = 200 * 10**6, 4000
+DATATROVE = """
+import sys
+from datatrove.executor import LocalPipelineExecutor
+from datatrove.pipeline import readers
+from datatrove.pipeline.tokens import MegatronDocumentTokenizer
+folder, kind, out, model, cores = sys.argv[1:]
+reader = (readers.JsonlReader if kind == "jsonl" else readers.ParquetReader)(folder)
+writer = MegatronDocumentTokenizer(out, tokenizer_name_or_path=f"{model}/tokenizer.json", eos_token="<|endoftext|>")
+LocalPipelineExecutor([reader, writer], tasks=int(cores), logging_dir=f"{out}/logs", start_method="fork").run()
+"""
 
 
-def run_of(corpus: Path) -> Run:
-    values = {"training.data.raw": [str(corpus)], "training.data.tokenizer": MODEL}
-    run = render(request_for("smoke", "local").with_values(values | {"training.finetune.folder": f"{corpus}.out"})).run
-    assert run.model
-    return replace(run, model=replace(run.model, vocab=2**16))  # the smoke model's own is too small for the tokenizer
+def texts(size_bytes: int, characters: int) -> Iterator[str]:
+    """The installed packages' Python and Markdown, none of it twice: a tokenizer caches the words that it has met."""
+    folders = (Path(sysconfig.get_path("purelib")), TOOLS / "bridge", Path(sysconfig.get_path("stdlib")))
+    for path in (path for folder in folders for path in sorted(folder.rglob("*")) if path.suffix in (".py", ".md")):
+        text = path.read_text(errors="replace") if path.is_file() else ""
+        yield from filter(str.strip, (text[start : start + characters] for start in range(0, len(text), characters)))
+        size_bytes -= len(text)
+        if size_bytes < 0:
+            return
 
 
-def speed(folder: Path, paragraphs: int) -> Figure:
-    texts = write_corpus(corpus := folder / "speed.jsonl", SIZE_BYTES, paragraphs)
-    run, counts = run_of(corpus), set[int]()
-    tokenizer: Any = stage.load_tokenizer(run)
-
-    def ours() -> None:
-        job = Job(run=run, folder=Path(tempfile.mkdtemp(dir=folder)), sources=find_sources(run))
-        with contextlib.redirect_stdout(io.StringIO()):
-            counts.add(sum(part.tokens - part.records for part in raw.tokenise(job, tokenizer, tokenizer.eos_token_id)))
-
-    def alone() -> None:
-        """Its fastest call, on texts that are in memory, with nothing taken out of the results but their lengths."""
-        batches = (texts[start : start + _BATCH] for start in range(0, len(texts), _BATCH))
-        encodings = itertools.chain.from_iterable(map(tokenizer.backend_tokenizer.encode_batch_fast, batches))
-        counts.add(sum(map(len, encodings)))
-
-    pairs = [(seconds(ours), seconds(alone)) for _ in range(ROUNDS)]
-    (tokens,) = counts  # both sides made as many
-    ours_s, alone_s = (statistics.median(side) for side in zip(*pairs, strict=True))
-    speeds = sorted(theirs / mine for mine, theirs in pairs)
-    detail = (
-        f"{alone_s / ours_s:.2f} of its speed (pairs: {speeds[0]:.2f} to {speeds[-1]:.2f}): "
-        f"{tokens / ours_s / 1e6:.2f} against {tokens / alone_s / 1e6:.2f} million tokens/s"
-    )
-    name = f"time to tokenise records of {SIZE_BYTES // len(texts):,} bytes, against the tokenizer's batch call"
-    return Figure(name, ours_s / alone_s, "x", 1 / SPEED, detail)
+def write_corpus(folder: Path, kind: str, records: Sequence[object]) -> Path:
+    """In a file for each core, since datatrove shares out only whole files."""
+    folder.mkdir()
+    for n in range(cores()):
+        share = records[n :: cores()]
+        if kind == "jsonl":
+            (folder / f"{n}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in share))
+        else:
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(share), folder / f"{n}.parquet", 1000)
+    return folder
 
 
-def peak_mb(folder: Path, size_bytes: int) -> float:
-    """Of the stage's whole program."""
-    write_corpus(corpus := folder / f"memory-{size_bytes}.jsonl", size_bytes, 20)
-    (folder / "run.json").write_bytes(jsonform.dump(run_of(corpus)))
-    pod = [f"PILOTHOUSE_RUN_FILE={folder}/run.json", f"PILOTHOUSE_OUTPUT_DIR={folder}"]
-    pod += ["JOB_UUID=bench", "JOB_COMPLETION_INDEX=0", "NNODES=1"]
-    peak = int(subprocess.check_output([sys.executable, "-c", _PEAK, "env", *pod, sys.executable, stage.__file__]))
-    return peak / (10**6 if sys.platform == "darwin" else 10**6 / 1024)
+def timed(argv: Sequence[object], env: dict[str, str]) -> tuple[float, float]:
+    """The seconds, and the peak of the memory that the program and its children hold together, in MB."""
+    began, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile() as log:
+        process = psutil.Popen([*map(str, argv)], env=os.environ | env, stdout=log, stderr=subprocess.STDOUT)
+        while process.poll() is None:
+            try:
+                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
+            except psutil.NoSuchProcess:
+                continue
+            time.sleep(0.05)
+        log.seek(0)
+        assert not process.returncode, log.read().decode()[-3000:]
+    return time.perf_counter() - began, peak / 1e6
+
+
+def ours(corpus: Path, *, chat: bool = False) -> tuple[float, float, int]:
+    """As `timed`, and the tokens."""
+    out = Path(tempfile.mkdtemp(dir=corpus.parent))
+    shutil.copytree(TOOLS / "wheels/fast", out / ".tools")
+    model = Model(name="", family="", vocab=2**16, layers=1, hidden=1, ffn=1, heads=1, total_params=1, active_params=1)
+    data = Data(chat=(str(corpus),)) if chat else Data(raw=(str(corpus),), held_out=0.001)
+    platform = Platform(name="local", gpu="", gpu_name="", gpus_per_node=1)
+    run = Run(name="bench", engine="bridge", platform=platform, model=model, gpus=1, nodes=1, gpus_per_node=1)
+    run = replace(run, data=replace(data, tokenizer=MODEL, order=STREAM), finetune=Finetune(folder=str(out)))
+    (out / "run.json").write_bytes(jsonform.dump(replace(run, sequence_length=8192)))
+    pod = {"PILOTHOUSE_RUN_FILE": f"{out}/run.json", "PILOTHOUSE_OUTPUT_DIR": str(out), "JOB_UUID": "bench"}
+    measured = timed([sys.executable, stage.__file__], pod | {"JOB_COMPLETION_INDEX": "0", "NNODES": "1"})
+    made = prepared.read(out)
+    assert made
+    return *measured, sum(part.tokens for part in made.parts)
+
+
+def peers(corpus: Path, kind: str, tokens: int) -> dict[str, float]:
+    """The seconds of each that can read this kind of file. Each must have made as many tokens as we did."""
+    commands: dict[str, tuple[list[object], dict[str, str]]] = {}
+    out = Path(tempfile.mkdtemp(dir=corpus.parent))
+    if python := os.environ.get("PILOTHOUSE_BENCH_DATATROVE"):
+        commands["datatrove"] = [python, "-c", DATATROVE, corpus, kind, out, MODEL, cores()], {}
+    if kind == "jsonl" and (script := os.environ.get("PILOTHOUSE_BENCH_PREPROCESS")):
+        joined = corpus.with_suffix(".jsonl")
+        joined.write_bytes(b"".join(path.read_bytes() for path in sorted(corpus.iterdir())))
+        flags = [f"--input={joined}", f"--output-prefix={out}/all", f"--workers={cores()}", "--append-eod"]
+        flags += ["--tokenizer-type=HuggingFaceTokenizer", f"--tokenizer-model={MODEL}"]
+        path = os.pathsep.join(map(str, (STANDINS, Path(script).parent.parent, library.folder())))
+        commands["preprocess_data.py"] = [sys.executable, script, *flags], {"PYTHONPATH": path}
+    times = {}
+    for name, (argv, env) in commands.items():
+        times[name] = timed(argv, env)[0]
+        made = sum(path.stat().st_size for path in out.glob("*.bin")) / 2
+        # datatrove reads tokenizer.json as it is, and transformers leaves out its rule for digits.
+        assert abs(made / tokens - 1) < 0.01, f"{name} made {made} tokens, and we {tokens}"
+        shutil.rmtree(out)
+        out.mkdir()
+    return times
 
 
 def measure() -> list[Figure]:
+    figures, records = [], [{"text": text} for text in texts(SIZE_BYTES, CHARACTERS)]
     with tempfile.TemporaryDirectory() as name:
-        figures = [speed(Path(name), paragraphs) for paragraphs in (20, 2)]
-        small, large = (peak_mb(Path(name), size) for size in (SIZE_BYTES, 10 * SIZE_BYTES))
-    detail = f"{large:.0f} MB for {SIZE_BYTES // 10**5} MB of text, against {small:.0f} MB"
-    return [*figures, Figure("peak memory at ten times the input", large / small, "x", 1.1, detail)]
+        for kind in ("jsonl", "parquet"):
+            corpus = write_corpus(Path(name, kind), kind, records)
+            seconds, peak_mb, tokens = ours(corpus)
+            speed = f"{seconds:.1f} s for {tokens / 1e6:.0f} million tokens on {cores()} cores"
+            if times := peers(corpus, kind, tokens):
+                detail = "; ".join([speed, *(f"{peer} {its_s:.0f} s" for peer, its_s in times.items())])
+                figures.append(
+                    Figure(f"time for {kind}, against the faster peer", seconds / min(times.values()), "x", 0.1, detail)
+                )
+            else:
+                figures.append(
+                    Figure(f"time for {kind}; bench_data.py says what the peers need", seconds, "s", None, speed)
+                )
+            small_mb = ours(write_corpus(Path(name, f"small-{kind}"), kind, records[::10]))[1]
+            detail = f"{peak_mb:.0f} MB against {small_mb:.0f} MB"
+            figures.append(Figure(f"peak memory at ten times the {kind}", peak_mb / small_mb, "x", 1.2, detail))
+        short = [{"text": text} for text in texts(SIZE_BYTES // 2, CHARACTERS // 20)]
+        pairs = [{"prompt": each["text"][:300], "completion": each["text"][300:]} for each in records[::10]]
+        for label, found, chat in (("records of 200 characters", short, False), ("chat", pairs, True)):
+            seconds, _, tokens = ours(write_corpus(Path(name, label), "jsonl", found), chat=chat)
+            figures.append(
+                Figure(f"speed on {label}", tokens / seconds / 1e6, "million tokens/s", None, f"{seconds:.1f} s")
+            )
+    return figures

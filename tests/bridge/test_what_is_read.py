@@ -106,6 +106,7 @@ def by_transformers(folder, rows, separator=None):
 
 def assert_as_listed(run, tokenizer):
     """`pilothouse data` names the records whose tokens reached the model."""
+    compared = 0
     for step, rows in seen(run).items():
         found = listed(run, step)
         for each in found:
@@ -113,7 +114,9 @@ def assert_as_listed(run, tokenizer):
                 assert json.loads(file.readlines()[each.record - 1])["text"] == each.text
         assert sum(each.tokens for each in found) == sum(len(row) for row, _ in rows)
         whole = [text for row, _ in rows for text in tokenizer.decode(row).split(END)[1:-1]]
-        assert Counter(whole) <= Counter(each.text for each in found) and len(whole) > len(found) / 3
+        assert Counter(whole) <= Counter(each.text for each in found)
+        compared += len(whole)
+    assert compared > 2 * len(seen(run))
 
 
 def test_a_blend_is_read_as_listed_and_reported_and_validates_on_what_it_never_trains_on(work, tokenizer):

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,10 +35,10 @@ def orders(run: Run, made: Prepared | None, saved: DataOrder | None) -> Orders:
     packed = bool(run.data.chat)
     if not saved or saved.packed != packed:
         saved = DataOrder(packed=packed, step=saved.step if saved else 0)
-    sizes = {"seed": DEFAULT_SEED if run.seed is None else run.seed, "batch": run.global_batch_size}
-    sizes["length"] = run.sequence_length
+    seed = DEFAULT_SEED if run.seed is None else run.seed
+    order_from = partial(continued, seed=seed, batch=run.global_batch_size, length=run.sequence_length)
     if made and packed:
-        return Orders(replace(continued(saved, [_packs_of(made)], **sizes), prepared=made.folder), None)
+        return Orders(replace(order_from(saved, [_packs_of(made)]), prepared=made.folder), None)
     known = {file.key: file for file_set in saved.file_sets for file in file_set.files}
     listed = (
         _of_prepared(made, run.data.held_out, known) if made else _of_paths(run.data.paths, run.data.held_out, known)
@@ -58,8 +59,8 @@ def orders(run: Run, made: Prepared | None, saved: DataOrder | None) -> Orders:
         held = [replace(each, weight=source.size_or_weight) for each, source in zip(held, training, strict=True)]
     held = [source for source in held if source.files]
     return Orders(
-        replace(continued(saved, training, **sizes), prepared=made.folder if made else ""),
-        continued(DataOrder(), held, **sizes) if held and run.validation.interval else None,
+        replace(order_from(saved, training), prepared=made.folder if made else ""),
+        order_from(DataOrder(), held) if held and run.validation.interval else None,
     )
 
 

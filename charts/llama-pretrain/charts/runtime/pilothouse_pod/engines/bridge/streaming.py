@@ -47,7 +47,8 @@ class StreamProvider(DatasetProvider):  # type: ignore[misc]
     skip_getting_attention_mask_from_dataset: bool = True  # if false, the middle of a pipeline reads batches too
 
     def build_datasets(self, context: Any) -> tuple[Any, Any, None]:
-        return *self.batches(context.pg_collection.dp), None
+        training, validation = self.batches(context.pg_collection.dp)
+        return training, validation, None
 
 
 @dataclasses.dataclass(frozen=True)

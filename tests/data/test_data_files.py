@@ -186,6 +186,8 @@ SAVED = {
     "array-of-texts.json": json.dumps(TEXTS, ensure_ascii=False).encode(),
     "excel.csv": BOM + table_text(ROWS, ";") + b";\r\n\r\n",
     "a.csv.gz": gzip.compress(b"\n" + table_text(ROWS).replace(b"id,text", b"id, text")),
+    "capitals.csv": table_text(ROWS).replace(b"id,text", b"ID,Text") + b"  \n",
+    "typed.csv": "".join(["id, text\n", *('0, "{}"\n'.format(text.replace('"', '""')) for text in TEXTS)]).encode(),
     "a.jsonl.gz": TEXTS,
     "a.json.zst": TEXTS,
     "a.parquet": ROWS,

@@ -136,7 +136,7 @@ def why_not_json(error: json.JSONDecodeError, column: str = "") -> str:
 
 
 def csv_rows(piece: Piece, columns: Sequence[str]) -> Numbered:
-    """The header names the columns, and shows which of comma, tab and semicolon parts them."""
+    """The header names the columns, in any case, and shows what parts them: a comma, tab or semicolon."""
     csv.field_size_limit(MAX_LINE_BYTES)
     path, number = piece.file.path, 0
     with io.TextIOWrapper(piece.file.open(), "utf-8-sig") as stream:
@@ -144,15 +144,20 @@ def csv_rows(piece: Piece, columns: Sequence[str]) -> Numbered:
         usual = "\t" if ".tsv" in path.lower() else ","
         delimiter = max(usual + ",\t;", key=head.count)
         try:
-            rows = csv.reader(itertools.chain([head], stream), delimiter=delimiter, strict=True)
+            padded = f"{delimiter} " in head
+            rows = csv.reader(
+                itertools.chain([head], stream), delimiter=delimiter, skipinitialspace=padded, strict=True
+            )
             names = [name.strip() for name in next(rows, [])]
+            absent = {name.lower(): name for name in columns if name not in names}
+            names = [absent.get(name.lower(), name) for name in names]
             if twice := [name for name in columns if names.count(name) > 1]:
                 raise DataError(f"{path} has the column {twice[0]!r} twice; keep one")
             if names and not set(names) & set(columns):
-                rule = f"its first line must name the columns, with {columns[0]!r} among them"
+                rule = f"its first line must name the columns, such as {columns[0]!r}"
                 raise DataError(f"{path} begins with {head.strip():.80}, and {rule}")
             for number, row in enumerate(rows, 1):
-                if not any(row):
+                if not any(map(str.strip, row)):
                     continue
                 if len(row) < len(names) or any(row[len(names) :]):
                     rule = f"put a text that has {delimiter!r} or a line break in double quotes"

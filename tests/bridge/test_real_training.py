@@ -249,7 +249,6 @@ def test_pre_training_validates_and_outlasts_a_small_blend_without_weights(evict
     losses = report_for(str(evicted.out)).to_json()["validation_loss"]
     assert list(losses) == ["4", "8"]
     assert losses["8"] < losses["4"]
-    assert "boats has only 12 documents, so 8.33% of each file is held out" in evicted.log()
 
 
 @pytest.mark.thorough
@@ -258,7 +257,7 @@ def test_the_trainer_got_our_timeout_floor_and_numerics(evicted):
     assert config["dist"]["distributed_timeout_minutes"] == 46
     assert config["optimizer"]["min_lr"] == pytest.approx(5e-7)  # a tenth of the last attempt's rate
     assert config["ddp"]["grad_reduce_in_fp32"]
-    assert "] warning: " not in re.sub(".*(numactl|tuner|held out|the data repeats).*", "", evicted.log())
+    assert "] warning: " not in re.sub(".*(numactl|tuner|the data repeats).*", "", evicted.log())
 
 
 @pytest.mark.thorough
@@ -278,7 +277,6 @@ def test_a_rank_that_raises_exits_by_itself_with_loader_workers_on(files):
     report = report_for(str(run.out))
     assert (min(report.loss), min(report.validation_loss)) == (3, 3)
     assert (report.events[-1]["kind"], report.events[-1]["step"]) == ("loss_spike", max(report.loss) + 1)
-    assert final_config(run)["dataset"]["blend_per_split"][1][0] == [str(files / "ferries")]
     assert not run.leftovers
 
 

@@ -232,6 +232,20 @@ def test_tokens_from_elsewhere_are_a_stream_too(work, tokenizer):
     assert losses(run)[2] == pytest.approx(by_transformers(work / "dense", seen(run)[2], 0)[0], rel=0.002)
 
 
+@thorough
+def test_with_validation_paths_it_validates_on_those_alone_and_holds_nothing_out(work, tokenizer):
+    texts, parts = {}, {}
+    for name, count in (("Berth", 30), ("Buoy", 40)):
+        texts[name] = write(work / f"{name}.jsonl", name, count)
+        made = run_on(work, f"maker-{name}", 1, {"raw": [str(work / f"{name}.jsonl")], "heldOut": 0})
+        parts[name] = [each["part"] for each in order_in(made)["file_sets"][0]["files"][0]["extents"]]
+    validation = {"interval": 2, "batches": 1, "paths": parts["Buoy"]}
+    run = run_on(work, "validated", 3, {"paths": parts["Berth"]}, validation=validation)
+    assert sorted(texts_in(tokenizer, seen(run))[:30]) == sorted(texts["Berth"])
+    validated = texts_in(tokenizer, {1: next(iter(seen(run, trains=False).values()))[:4]})
+    assert len(validated) > 10 and set(validated) <= set(texts["Buoy"])
+
+
 def order_in(run):
     return json.loads(max(run.out.glob("checkpoints/iter_*/pilothouse-data.json")).read_text())
 

@@ -71,7 +71,7 @@ def test_after_sft_the_export_is_better_on_unseen_examples(sft, original):
 
 def test_the_report_says_what_the_stages_made(sft):
     text = " ".join(succeeds("report", sft).out.split())
-    assert re.search(r"65 records, [\d,]+ tokens .* epochs; 3 records held out", text)
+    assert re.search(r"63 records, [\d,]+ tokens .* epochs; 5 records held out", text)
     assert "a model of step 12" in text
 
 

@@ -137,6 +137,17 @@ def test_several_pods_give_the_tokens_of_one_in_any_order(stage, tokenizer, tmp_
     assert sum(pod.out.count(": part-") for pod in pods.values()) == 3
 
 
+def test_pods_share_files_that_are_larger_than_a_part_and_cannot_be_divided(stage, tmp_path, monkeypatch):
+    for n in range(10, 34):
+        write(tmp_path / f"arrays/{n}.json", json.dumps([{"text": f"Berth {n} is clear."}] * 4).encode())
+    monkeypatch.setattr(parts, "PART_BYTES", (tmp_path / "arrays/10.json").stat().st_size / 2)
+    monkeypatch.setattr(parts, "SMALLEST_BYTES", 1)
+    monkeypatch.setattr(parts, "_FEWEST_PARTS", 1)
+    other, first = (stage(raw=[tmp_path / "arrays"], index=index, pods=2, jobset="a") for index in (1, 0))
+    assert [pod.out.count(": part-") for pod in (other, first)] == [24, 24]
+    assert 6 <= other.out.count(": 4 records and") == 24 - first.out.count(": 4 records and") <= 18
+
+
 def test_a_machine_of_many_cores_tokenises_in_several_processes(stage, tokenizer, corpus, monkeypatch):
     monkeypatch.setattr(parts, "cores", lambda: 2)
     monkeypatch.setattr(parts, "WORKERS_FROM_BYTES", 0)

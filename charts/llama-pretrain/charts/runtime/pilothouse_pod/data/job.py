@@ -1,6 +1,7 @@
 """One pod's share of the data stage."""
 
 import os
+import random
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -39,9 +40,20 @@ class Job:
         with self.writing(name) as path:
             path.write_bytes(content)
 
+    def shares(self, work: Sequence[T]) -> list[list[T]]:
+        """Each pod's, with this one's first. Every round of dealing starts at another pod: where only one part in
+        every few has work, as in JSON arrays or Parquet files of one row group, one pod would else get them all."""
+        dice, shares = random.Random(0), [list[T]() for _ in range(self.pods)]
+        first = 0
+        for start in range(0, len(work), self.pods):
+            for n, each in enumerate(work[start : start + self.pods]):
+                shares[(first + n - self.index) % self.pods].append(each)
+            first = dice.randrange(self.pods)
+        return shares
+
     def own_first(self, work: Sequence[T]) -> list[T]:
         """This pod's share, and then the others', from the end. So no pod waits for another, and few do the same."""
-        shares = [work[(self.index + n) % self.pods :: self.pods] for n in range(self.pods)]
+        shares = self.shares(work)
         return [*shares[0], *(each for share in shares[1:] for each in reversed(share))]
 
     def count_bad_record(self, counts: DataCounts, where: str, why: str) -> None:

@@ -99,7 +99,7 @@ def make(
     job: Job, parts: Sequence[Part], writer: Writer, *, check: Callable[[Drafted], None] = lambda _: None
 ) -> dict[str, tuple[PreparedPiece, ...]]:
     """The pieces of each part that this pod made or found. Pod 0 goes on to those that the others have not finished."""
-    mine = job.own_first(parts) if job.index == 0 else parts[job.index :: job.pods]
+    mine = job.own_first(parts) if job.index == 0 else job.shares(parts)[0]
     is_large = sum(part.size for part in mine) >= WORKERS_FROM_BYTES
     count = max(1, min(len(mine), cores())) if is_large else 1
     # The tokenizers library reads this when it starts its threads.

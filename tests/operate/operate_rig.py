@@ -89,6 +89,7 @@ class FakeRun:
             template = {"spec": {"containers": [{"name": "workload", "image": "image"}]}}
             metadata = {"name": "jobset-x-1a2b3", "labels": {"kueue.x-k8s.io/job-uid": self.uid}}
             spec = {"queueName": "a4x", "podSets": [{"name": "workload", "count": 1, "template": template}]}
+            spec["active"] = True  # Kueue's default, which the tests lack without its CRD
             self.workload = self.create(
                 {"apiVersion": self.kueue, "kind": "Workload", "metadata": metadata, "spec": spec}
             )

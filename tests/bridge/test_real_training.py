@@ -280,6 +280,27 @@ def test_a_rank_that_raises_exits_by_itself_with_loader_workers_on(files):
     assert not run.leftovers
 
 
+def in_megatrons_order(files, name, **validation):
+    training = pre_training(files, validation={"interval": 4, **validation})
+    training["data"]["order"] = "megatron"
+    run = train(files, name, training)
+    assert run.outcome.succeeded, run.console()
+    assert list(report_for(str(run.out)).validation_loss) == [4, 8]
+    return run
+
+
+@pytest.mark.thorough
+def test_megatrons_order_outlasts_a_small_blend_and_says_what_it_holds_out(files):
+    run = in_megatrons_order(files, "megatron-held-out")
+    assert "boats has only 12 documents, so 8.33% of each file is held out" in run.log()
+
+
+@pytest.mark.thorough
+def test_megatrons_order_validates_on_validation_paths(files):
+    run = in_megatrons_order(files, "megatron-paths", paths=[str(files / "ferries")])
+    assert final_config(run)["dataset"]["blend_per_split"][1][0] == [str(files / "ferries")]
+
+
 @pytest.mark.thorough
 def test_a_setting_that_bridge_undoes_stops_the_run_and_is_named(files):
     run = train(files, "undone", pre_training(files), "model.tp_comm_overlap=true")

@@ -41,7 +41,7 @@ class Job:
             path.write_bytes(content)
 
     def shares(self, work: Sequence[T]) -> list[list[T]]:
-        """Each pod's, with this one's first. Every round of dealing starts at another pod: where only one part in
+        """Each pod's, with this one's first. Later rounds of dealing start at a random pod: where only one part in
         every few has work, as in JSON arrays or Parquet files of one row group, one pod would else get them all."""
         dice, shares = random.Random(0), [list[T]() for _ in range(self.pods)]
         first = 0

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube import Cluster, Forbidden, NotServed, Unreachable, connect, unless_forbidden
@@ -12,8 +12,13 @@ from pilothouse.clients.kube_kinds import Kind, Object, condition, dig, label, n
 from pilothouse.clients.request import Target
 from pilothouse.clients.storage import is_bucket
 from pilothouse.errors import InputError, PilothouseError
+from pilothouse.status import jobsets
+from pilothouse.status.jobsets import current_stage as current_stage
+from pilothouse.status.jobsets import is_failed as is_failed
+from pilothouse.status.jobsets import is_finished as is_finished
+from pilothouse.status.jobsets import stage_status as stage_status
 from pilothouse.values.rendering import run_of
-from pilothouse.values.requirements import PodSet, pod_sets
+from pilothouse.values.requirements import PodSet
 from pilothouse_keeper.objects import ATTEMPT as ATTEMPT
 from pilothouse_keeper.objects import INDEX as INDEX
 from pilothouse_keeper.objects import JOB_UID as JOB_UID
@@ -29,17 +34,25 @@ QUEUE = "kueue.x-k8s.io/queue-name"
 # Field selectors. Running pods are the bulk of a large run, and their Job has already counted them.
 _PENDING_OR_FAILED = "status.phase!=Running,status.phase!=Succeeded"
 _RUNNING = "status.phase=Running"
+_CONTROLLERS = f"{OURS},app.kubernetes.io/component=controller"
 
 
 class NoSuchRun(InputError):
-    def __init__(self, name: str, namespace: str) -> None:
-        super().__init__(f"there is no run {name!r} in namespace {namespace}; `pilothouse list` shows the runs")
+    def __init__(self, name: str, namespace: str, stage_of: str = "") -> None:
+        hint = f"that JobSet is a stage of the run {stage_of}" if stage_of else "`pilothouse list` shows the runs"
+        super().__init__(f"there is no run {name!r} in namespace {namespace}; {hint}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
+    """`workload`, `jobs` and `pods` are those of `jobset`, which is the current stage's."""
+
     jobset: Object
+    earlier: tuple[Object, ...] = ()  # the chain's JobSets before it, which have completed
+    later: tuple[Object, ...] = ()
     workload: Object | None = None
+    other_workloads: dict[str, Object] = field(default_factory=dict)  # by the name of an earlier or a later JobSet
+    controllers: list[Object] = field(default_factory=list)  # the controller's pods, while it has a gate to open
     jobs: list[Object] = field(default_factory=list)
     pods: list[Object] = field(default_factory=list)  # at least those that are pending, failed or stuck, and `printer`
     events: list[Object] = field(default_factory=list)  # warnings
@@ -49,7 +62,12 @@ class Snapshot:
 
     @property
     def name(self) -> str:
-        return name_of(self.jobset)
+        """The release's."""
+        return jobsets.release_of(self.jobset)
+
+    @property
+    def chain(self) -> list[Object]:
+        return [*self.earlier, self.jobset, *self.later]
 
     @property
     def namespace(self) -> str:
@@ -69,25 +87,9 @@ class Snapshot:
         """Of every attempt."""
         return [pod for pod in self.pods if dig(pod, "status", "phase") == phase]
 
-
-def stage_status(jobset: Object, stage: str) -> Object:
-    return next((s for s in dig(jobset, "status", "replicatedJobsStatus", default=[]) if s["name"] == stage), {})
-
-
-def current_stage(jobset: Object) -> PodSet:
-    """The first stage that has not succeeded, or else the last."""
-    stages = pod_sets(jobset)
-    if is_finished(jobset) and not is_failed(jobset):
-        return stages[-1]
-    return next((stage for stage in stages if not stage_status(jobset, stage.name).get("succeeded")), stages[-1])
-
-
-def is_failed(jobset: Object) -> bool:
-    return dig(jobset, "status", "terminalState") == "Failed" or bool(condition(jobset, "Failed"))
-
-
-def is_finished(jobset: Object) -> bool:
-    return bool(dig(jobset, "status", "terminalState") or condition(jobset, "Completed") or is_failed(jobset))
+    def is_of(self, chain: list[Object]) -> bool:
+        """False if the release has been replaced since that chain was read."""
+        return not set(map(_uid, self.chain)).isdisjoint(map(_uid, chain))
 
 
 def printer_index(run: Run | None, pods: int) -> int:
@@ -116,10 +118,36 @@ def is_name(text: str) -> bool:
 
 
 def read_jobset(cluster: Cluster, name: str) -> Object:
-    jobset = cluster.get(kinds.JOBSET, name) if is_name(name) else None
+    """The JobSet with the release's name, which trains. Raises NoSuchRun."""
+    jobset = _named_jobset(cluster, name)
     if not jobset:
         raise NoSuchRun(name, cluster.namespace)
     return jobset
+
+
+def read_chain(cluster: Cluster, name: str) -> list[Object]:
+    """The release's JobSets in order, without any that was deleted. Raises NoSuchRun if there is none."""
+    named = _named_jobset(cluster, name)
+    if named and jobsets.chain_names(named) == [name]:
+        return [named]
+    found = cluster.items(kinds.JOBSET, labels=f"{OURS},{jobsets.INSTANCE}={name}", paged=False)
+    own = [jobset for jobset in found if jobsets.release_of(jobset) == name]
+    if not own:
+        raise NoSuchRun(name, cluster.namespace)
+    return jobsets.in_order(own)
+
+
+def _named_jobset(cluster: Cluster, name: str) -> Object | None:
+    if not is_name(name):
+        raise NoSuchRun(name, cluster.namespace)
+    jobset = cluster.get(kinds.JOBSET, name)
+    if jobset and jobsets.release_of(jobset) != name:
+        raise NoSuchRun(name, cluster.namespace, stage_of=jobsets.release_of(jobset))
+    return jobset
+
+
+def _uid(document: Object) -> str:
+    return str(document["metadata"]["uid"])
 
 
 def read_run(cluster: Cluster, name: str) -> Run | None:
@@ -172,13 +200,35 @@ def _may_have_stuck_pod(job: Object) -> bool:
     )
 
 
+def _needs_controller(chain: list[Object]) -> bool:
+    return any(map(jobsets.is_gated, chain)) and not any(map(is_failed, chain))
+
+
+def _of_chain(chain: list[Object], workloads: dict[tuple[str, str], list[Object]]) -> Snapshot:
+    """A snapshot of the JobSets and their Workloads alone."""
+    current = jobsets.current_jobset(chain)
+    position, by_jobset = chain.index(current), {}
+    for jobset in chain:
+        workload = newest(workloads.get((jobset["metadata"]["namespace"], _uid(jobset)), []))
+        if workload:
+            by_jobset[name_of(jobset)] = workload
+    return Snapshot(
+        jobset=current,
+        earlier=tuple(chain[:position]),
+        later=tuple(chain[position + 1 :]),
+        workload=by_jobset.pop(name_of(current), None),
+        other_workloads=by_jobset,
+    )
+
+
 def read_snapshot(cluster: Cluster, name: str) -> Snapshot:
     """Raises NoSuchRun."""
-    jobset, run = read_jobset(cluster, name), read_run(cluster, name)
-    stage = current_stage(jobset)
-    selector = f"{JOBSET_NAME}={name}"
+    chain, run = read_chain(cluster, name), read_run(cluster, name)
     lister = _Lister(cluster)
-    workload = newest(lister(kinds.WORKLOAD, f"{JOB_UID}={jobset['metadata']['uid']}"))
+    workloads = lister(kinds.WORKLOAD, f"{JOB_UID} in ({','.join(map(_uid, chain))})")
+    bare = _of_chain(chain, _grouped(workloads, JOB_UID))
+    jobset, stage = bare.jobset, bare.stage
+    selector = f"{JOBSET_NAME}={name_of(jobset)}"
     jobs, pods = lister(kinds.JOB, selector), lister(kinds.POD, selector, _PENDING_OR_FAILED)
     if any(map(_may_have_stuck_pod, jobs)):
         pods += lister(kinds.POD, selector, _RUNNING)
@@ -187,11 +237,12 @@ def read_snapshot(cluster: Cluster, name: str) -> Snapshot:
     if not is_finished(jobset):
         events = lister(kinds.EVENT, fields="type=Warning")
         # The Workload's own message can outlive its cause and hide a mistyped queue.
-        if label(jobset, QUEUE) and not condition(workload, "QuotaReserved"):
+        if label(jobset, QUEUE) and not condition(bare.workload, "QuotaReserved"):
             queue_exists = unless_forbidden(lambda: bool(cluster.get(kinds.LOCAL_QUEUE, label(jobset, QUEUE))), None)
-    return Snapshot(
-        jobset=jobset,
-        workload=workload,
+    controllers = lister(kinds.POD, f"{_CONTROLLERS},{jobsets.INSTANCE}={name}") if _needs_controller(chain) else []
+    return replace(
+        bare,
+        controllers=controllers,
         jobs=[job for job in jobs if belongs_to(jobset, job)],
         pods=list({name_of(pod): pod for pod in pods + printers if belongs_to(jobset, pod)}.values()),
         events=events,
@@ -203,8 +254,8 @@ def read_snapshot(cluster: Cluster, name: str) -> Snapshot:
 
 def read_all(cluster: Cluster, namespace: str | None = None, selector: str = "") -> list[Snapshot]:
     """Every run of ours, oldest first, without the resolved run or the pod that prints the loss."""
-    jobsets = cluster.items(kinds.JOBSET, labels=",".join(filter(None, (OURS, selector))), namespace=namespace)
-    if not jobsets:
+    chains = _read_chains(cluster, namespace, selector)
+    if not chains:
         return []
     lister = _Lister(cluster, namespace)
     workloads = _grouped(lister(kinds.WORKLOAD, JOB_UID, paged=True), JOB_UID)
@@ -214,25 +265,43 @@ def read_all(cluster: Cluster, namespace: str | None = None, selector: str = "")
     if maybe_stuck:
         found += lister(kinds.POD, f"{JOBSET_NAME} in ({','.join(maybe_stuck)})", _RUNNING, paged=True)
     pods = _grouped(found, JOBSET_NAME)
+    controllers = {}
+    if any(map(_needs_controller, chains)):
+        controllers = _grouped(lister(kinds.POD, _CONTROLLERS, paged=True), jobsets.INSTANCE)
     events = lister(kinds.EVENT, fields="type=Warning", paged=True)
     queues = {(queue["metadata"]["namespace"], name_of(queue)) for queue in lister(kinds.LOCAL_QUEUE, paged=True)}
     snapshots = []
-    for jobset in sorted(jobsets, key=lambda item: item["metadata"]["creationTimestamp"]):
-        its_namespace, name = jobset["metadata"]["namespace"], name_of(jobset)
+    for chain in sorted(chains, key=jobsets.created_at):
+        bare = _of_chain(chain, workloads)
+        jobset, key = bare.jobset, (bare.namespace, name_of(bare.jobset))
+        queue_exists = (bare.namespace, label(jobset, QUEUE)) in queues
         snapshots.append(
-            Snapshot(
-                jobset=jobset,
-                workload=newest(workloads.get((its_namespace, jobset["metadata"]["uid"]), [])),
-                jobs=[job for job in jobs.get((its_namespace, name), []) if belongs_to(jobset, job)],
-                pods=[pod for pod in pods.get((its_namespace, name), []) if belongs_to(jobset, pod)],
+            replace(
+                bare,
+                controllers=controllers.get((bare.namespace, bare.name), []),
+                jobs=[job for job in jobs.get(key, []) if belongs_to(jobset, job)],
+                pods=[pod for pod in pods.get(key, []) if belongs_to(jobset, pod)],
                 events=events,
-                queue_exists=None
-                if "localqueues" in lister.hidden
-                else (its_namespace, label(jobset, QUEUE)) in queues,
-                hidden=tuple(lister.hidden),
+                queue_exists=None if "localqueues" in lister.hidden else queue_exists,
+                hidden=tuple(dict.fromkeys(lister.hidden)),
             )
         )
     return snapshots
+
+
+def _read_chains(cluster: Cluster, namespace: str | None, selector: str) -> list[list[Object]]:
+    """Whole chains, even if only some of their JobSets have the selected labels, as with the queue's."""
+
+    def by_release(labels: str) -> dict[tuple[str, str], list[Object]]:
+        groups: dict[tuple[str, str], list[Object]] = {}
+        for jobset in cluster.items(kinds.JOBSET, labels=labels, namespace=namespace):
+            groups.setdefault((jobset["metadata"]["namespace"], jobsets.release_of(jobset)), []).append(jobset)
+        return groups
+
+    found = by_release(f"{OURS},{selector}" if selector else OURS)
+    if selector and any(len(own) < len(jobsets.chain_names(own[0])) for own in found.values()):
+        found = {release: own for release, own in by_release(OURS).items() if release in found}
+    return [jobsets.in_order(own) for own in found.values()]
 
 
 def _grouped(objects: list[Object], key: str) -> dict[tuple[str, str], list[Object]]:
@@ -273,7 +342,7 @@ def location_and_last_pause(run: str, target: Target) -> tuple[str, float]:
     if not names_a_release(run):
         return run, 0.0
     with looking_up(run, target) as cluster:
-        folder, last_pause = artifacts_of(read_jobset(cluster, run)), read_last_pause(cluster, run)
+        folder, last_pause = artifacts_of(read_chain(cluster, run)[0]), read_last_pause(cluster, run)
     if not is_bucket(folder):
         if folder:
             problem = f"writes to {folder}, which is in no bucket; name that folder where it is mounted"

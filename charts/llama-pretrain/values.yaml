@@ -16,6 +16,8 @@ estimating: null  # <bool>
 trial: null  # <bool>
 # Set by the command: JSON of what the run's folders say, such as the batch that it began with. Pods look for themselves.
 known: null  # <text>
+# Set by `pilothouse update`: the Kueue Workload that holds the run's nodes for its new JobSet.
+prebuiltWorkload: null  # <dns-name>
 # Kueue LocalQueue. Without one, pods are scheduled one by one and with no regard to racks.
 queue: null  # <dns-name>
 # Kueue WorkloadPriorityClass.
@@ -419,6 +421,10 @@ resilience:
   # Have NVIDIA's resiliency extension time each GPU's kernels and name the slow ones, this often. Megatron-Bridge only.
   stragglerReport: null  # <duration>
 
+# The small pod that starts each stage in turn. A run of one stage has none.
+controller:
+  # Any image with Python 3.10 or newer. Default: python:3.12-slim.
+  image: null  # <text>
 # Messages about restarts, failures, success, stalls, slowdowns, loss spikes and node swaps.
 notify:
   # Secret that holds a Slack or Google Chat webhook's URL, as NAME or NAME/KEY. The default key is "url".

@@ -109,7 +109,7 @@ BESIDE = {  # a pattern of keys -> the values without which they do not apply
     "training.checkpoint.rollbackId": SAVES | {"training.checkpoint.step": 5},
     "training.checkpoint.(keep.*|async|step|takeOver|reshardable|loadFrom)": SAVES,
     "training.finetune.import": SFT | {"training.finetune.train": False},
-    "training.finetune.*": SFT,
+    "training.finetune.*|controller.image": SFT,
     "training.export.merge": SAVES
     | {"training.task": "lora", "training.parallelism.tp": 1, "training.export.enabled": True},
     "training.export.step": SAVES | {"training.export.enabled": True},
@@ -143,6 +143,7 @@ NOTHING_TO_CHANGE = {  # a pattern of "engine key" -> why no sample can have an 
     "smoke training.data.allowMock": "its data is made up anyway",
     "smoke training.model": "it has one model, and refuses the others",
     "(smoke|custom|probe) (trial|estimating|workingFolder)": "the command sets these for every engine",
+    "(custom|probe) controller.image": "its runs have one stage, and a team's values may name the image for all",
     "(custom|probe) known": "the command sets it only for an engine whose checkpoints it can read",
     r"probe (checks|metrics|resilience|capacity)\..*": "it is laid over a run's values, and these watch the training",
 }

@@ -25,6 +25,7 @@
   {{- $devices := "" }}{{ range $plugin.daemonDevices }}{{ $devices = print $devices "- path: /dev/" . "\n" }}{{ end -}}
   {{- $_ := set $notes (print "devices.gke.io/container." $plugin.daemon.name) $devices -}}
 {{- end -}}
+{{- $place := empty $stage.gpusPerNode | ternary $pod.onCpus $pod.onGpus -}}
 {{- $serves := and $stage.trains $run.metricsPort -}}
 metadata:
   {{- include "pilothouse.marked" (list $root dict $notes) | nindent 2 }}
@@ -41,24 +42,12 @@ spec:
   {{- if $values.network.hostIPC }}
   hostIPC: true
   {{- end }}
-  {{- range $field, $value := dict "serviceAccountName" $workload.serviceAccountName "priorityClassName" $workload.priorityClassName "nodeSelector" $pod.nodeSelector "affinity" $pod.affinity "dnsConfig" $pod.dnsConfig }}
+  {{- range $field, $value := dict "serviceAccountName" $workload.serviceAccountName "priorityClassName" $workload.priorityClassName "nodeSelector" $place.nodeSelector "affinity" $place.affinity "dnsConfig" $pod.dnsConfig }}
   {{- with $value }}{{ dict $field . | toYaml | nindent 2 }}{{ end }}
   {{- end }}
-  {{- with include "pilothouse.words" $workload.imagePullSecrets | fromJsonArray }}
-  imagePullSecrets:
-    {{- range . }}
-    - name: {{ quote . }}
-    {{- end }}
-  {{- end }}
+  {{- with include "pilothouse.pullSecrets" $root }}{{ trim . | nindent 2 }}{{ end }}
   tolerations:
-    - {key: nvidia.com/gpu, operator: Exists}
-    {{- if eq (toString $run.platform.arch) "arm64" }}
-    - {key: kubernetes.io/arch, operator: Equal, value: arm64, effect: NoSchedule}
-    {{- end }}
-    {{- range $pod.capacity.taints }}
-    - {key: {{ . }}, operator: Exists}
-    {{- end }}
-    {{- with concat ($values.site.tolerations | default list) ($values.tolerations | default list) | uniq }}{{ toYaml . | nindent 4 }}{{ end }}
+    {{- include "pilothouse.tolerations" $root | nindent 4 }}
   {{- with $claims }}
   resourceClaims:
     {{- range $name, $template := . }}
@@ -105,7 +94,9 @@ spec:
         {{- end }}
       {{- end }}
       {{- $resources := $workload.resources | default dict | deepCopy }}
-      {{- /* Even 0 counts: Kueue gives no flavor to, and so never admits, a pod set that names no covered resource. */}}
+      {{- /* This keeps the data stage off a node that is too small for it. */}}
+      {{- if and (eq $stage.name "data") (not $resources) }}{{ $resources = dict "requests" (dict "cpu" 1 "memory" "8Gi") }}{{ end }}
+      {{- /* Even 0 counts, should the namespace have a default queue: Kueue never admits a pod set that names no covered resource. */}}
       {{- if ne $run.platform.name "local" }}
         {{- $_ := set $resources "limits" (set ($resources.limits | default dict) "nvidia.com/gpu" $stage.gpusPerNode) }}
       {{- end }}
@@ -176,4 +167,24 @@ spec:
     - {name: config, configMap: {name: {{ $run.name }}-config}}
     {{- end }}
     {{- with include "pilothouse.mountVolumes" (list $root $hostNetwork) }}{{ trim . | nindent 4 }}{{ end }}
+{{- end -}}
+
+{{- define "pilothouse.tolerations" -}}
+- {key: nvidia.com/gpu, operator: Exists}
+{{- if eq (toString .Values.resolved.run.platform.arch) "arm64" }}
+- {key: kubernetes.io/arch, operator: Equal, value: arm64, effect: NoSchedule}
+{{- end }}
+{{- range .Values.resolved.pod.capacity.taints }}
+- {key: {{ . }}, operator: Exists}
+{{- end }}
+{{- with concat (.Values.site.tolerations | default list) (.Values.tolerations | default list) | uniq }}{{ toYaml . | nindent 0 }}{{ end }}
+{{- end -}}
+
+{{- define "pilothouse.pullSecrets" -}}
+{{- with include "pilothouse.words" .Values.workload.imagePullSecrets | fromJsonArray }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
 {{- end -}}

@@ -1,4 +1,4 @@
-"""`pilothouse run`: the rendered JobSet's stages, attempts and restarts, with local processes for pods."""
+"""`pilothouse run`: the rendered JobSets in turn, and their restarts, with local processes for pods."""
 
 import contextlib
 import random
@@ -10,7 +10,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -67,15 +67,21 @@ def run_locally(request: Request, out: Path, watcher: Watcher | None = None) -> 
     rendered = render(local_request(request, out))
     _require_runnable(rendered, out)
     watcher.rendered(rendered)
-    policy, jobset_uid = rendered.jobset["spec"]["failurePolicy"], str(uuid.uuid4())
+    release_uid, restarts = str(uuid.uuid4()), 0
+    for jobset in rendered.jobsets:
+        outcome = _run_jobset(rendered, jobset["spec"], release_uid, out, watcher)
+        restarts += outcome.restarts
+        if not outcome.succeeded:
+            break
+    return replace(outcome, restarts=restarts)
+
+
+def _run_jobset(rendered: Rendered, spec: Spec, release_uid: str, out: Path, watcher: Watcher) -> LocalOutcome:
+    policy, job = spec["failurePolicy"], spec["replicatedJobs"][0]
     restarts = counted_restarts = 0
     while True:
-        failed = None
-        for job in rendered.jobset["spec"]["replicatedJobs"]:  # each depends on the one before
-            with tempfile.TemporaryDirectory(prefix="pilothouse-pods-", ignore_cleanup_errors=True) as folder:
-                failed = _Job(rendered, job, jobset_uid, restarts, watcher).run(Path(folder), out)
-            if failed:
-                break
+        with tempfile.TemporaryDirectory(prefix="pilothouse-pods-", ignore_cleanup_errors=True) as folder:
+            failed = _Job(rendered, job, release_uid, restarts, watcher).run(Path(folder), out)
         if not failed:
             return LocalOutcome(succeeded=True, reason="Succeeded.", restarts=restarts)
         failure, message = failed

@@ -49,14 +49,19 @@ class Rendered:
         return [document for document in self.objects if document["kind"] == kind]
 
     @property
+    def jobsets(self) -> list[dict[str, Any]]:
+        """One for each stage, in their order."""
+        return self.of_kind("JobSet")
+
+    @property
     def jobset(self) -> dict[str, Any]:
-        return self.of_kind("JobSet")[0]
+        """The training stage's, which has the release's name."""
+        return self.jobsets[self.run.stages.index(self.run.training_stage)]
 
     @property
     def pod(self) -> dict[str, Any]:
         """The training stage's pod template."""
-        job = self.jobset["spec"]["replicatedJobs"][self.run.stages.index(self.run.training_stage)]
-        return dict(job["template"]["spec"]["template"])
+        return dict(self.jobset["spec"]["replicatedJobs"][0]["template"]["spec"]["template"])
 
     @functools.cached_property
     def secrets(self) -> dict[str, dict[str, str]]:
@@ -69,7 +74,7 @@ class Rendered:
     def source(self, template: str) -> str:
         """The text that one template gave."""
         documents = re.split(r"(?m)^---\n", self.text)
-        return next(text for text in documents if text.partition("\n")[0].endswith(f"/templates/{template}"))
+        return "---\n".join(text for text in documents if text.partition("\n")[0].endswith(f"/templates/{template}"))
 
     @functools.cached_property
     def run(self) -> Run:

@@ -83,7 +83,8 @@ def references(all_pods: list[PodSet], field: str) -> dict[str, set[str]]:
     for container in containers:
         for variable in container.get("env") or []:
             reference = dig(variable, "valueFrom", field, default={})
-            if reference.get("name") and reference.get("key") and not reference.get("optional"):
+            is_needed = not reference.get("optional") and variable["name"] != "JOB_UUID"  # the controller writes that
+            if reference.get("name") and reference.get("key") and is_needed:
                 found.setdefault(str(reference["name"]), set()).add(str(reference["key"]))
     return found
 

@@ -62,8 +62,8 @@
 {{/* The container's env list. Takes (list ROOT STAGE). */}}
 {{- define "pilothouse.env" -}}
 {{- $root := first . }}{{ $stage := last . }}{{ $run := $root.Values.resolved.run }}{{ $user := $root.Values.resolved.pod.env -}}
-{{- $domain := printf "%s.%s.svc.%s" $run.name $run.namespace ($root.Values.network.clusterDomain | default "cluster.local") -}}
-{{- $first := printf "%s-%s-0-0.%s" $run.name $stage.name $domain -}}
+{{- $domain := printf "%s.%s.svc.%s" $stage.jobset $run.namespace ($root.Values.network.clusterDomain | default "cluster.local") -}}
+{{- $first := printf "%s-%s-0-0.%s" $stage.jobset $stage.name $domain -}}
 {{- $fields := dict
   "JOB_COMPLETION_INDEX" "metadata.annotations['batch.kubernetes.io/job-completion-index']"
   "JOB_UUID" "metadata.labels['jobset.sigs.k8s.io/jobset-uid']"
@@ -75,8 +75,8 @@
 {{- $fixed := dict
   "NNODES" $stage.nodes "GPUS_PER_NODE" $stage.gpusPerNode "WORLD_SIZE" (mul $stage.nodes $stage.gpusPerNode)
   "MASTER_ADDR" $first "MASTER_PORT" ($root.Values.network.masterPort | default 6002 | int)
-  "JOB_IDENTIFIER" $run.name "JOBSET_NAME" $run.name "REPLICATED_JOB_NAME" $stage.name "JOB_ORCHESTRATOR" "gke"
-  "RANK_0_FQDN" $first "HOSTNAME_PREFIX" (printf "%s-%s-" $run.name $stage.name) "DOMAIN_NAME" $domain
+  "JOB_IDENTIFIER" $run.name "JOBSET_NAME" $stage.jobset "REPLICATED_JOB_NAME" $stage.name "JOB_ORCHESTRATOR" "gke"
+  "RANK_0_FQDN" $first "HOSTNAME_PREFIX" (printf "%s-%s-" $stage.jobset $stage.name) "DOMAIN_NAME" $domain
   "ARTIFACT_DIR" (replace "$" "$$" $run.artifacts.folder)
   "PILOTHOUSE_STAGE" $stage.name
   "PILOTHOUSE_RUNTIME" "/workload/runtime/pilothouse_pod"
@@ -91,6 +91,11 @@
   {{- range $name, $value := merge (dict "NCCL_INIT_SCRIPT" $plugin.script) ($plugin.env | default dict) }}{{ $_ := set $fixed $name (replace "{}" $plugin.folder $value) }}{{ end -}}
 {{- end -}}
 {{- with $root.Values.volumes.ssdMountPath }}{{ $_ := set $fixed "SSD_MOUNT_PATH" (replace "$" "$$" .) }}{{ end -}}
+{{- /* The controller writes this key when the stage's turn has come, so no container starts early. */ -}}
+{{- if and $root.Values.resolved.pod.chained (not $run.embedded) (not (hasKey $user "JOB_UUID")) }}{{ $_ := unset $fields "JOB_UUID" }}
+- name: JOB_UUID
+  valueFrom: {configMapKeyRef: {name: {{ $run.name }}-chain, key: {{ $stage.name }}}}
+{{- end }}
 {{- range $name, $path := $fields }}{{ if not (hasKey $user $name) }}
 - name: {{ $name }}
   valueFrom: {fieldRef: {fieldPath: {{ quote $path }}}}

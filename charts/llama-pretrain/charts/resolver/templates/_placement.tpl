@@ -1,4 +1,4 @@
-{{/* Where pods may run: run.queue, run.sliceSize, and the pod's topology request, selector and affinity. */}}
+{{/* Where pods may run: run.queue, run.sliceSize, the topology request, and pod.onGpus and pod.onCpus. */}}
 {{- define "pilothouse.placement" -}}
 {{- $run := .run }}{{ $values := .values -}}
 {{- $_ := set $run "queue" ($values.queue | default "") -}}
@@ -7,21 +7,18 @@
 {{- else if and (not $run.queue) (gt (int $run.nodes) 1) (not $run.embedded) -}}
   {{- include "pilothouse.installNotice" (list . "there is no queue, so pods are scheduled one by one and topology requests are ignored; set queue (--queue)") -}}
 {{- end -}}
-{{- $withGpus := list }}{{ range $run.stages }}{{ if .gpusPerNode }}{{ $withGpus = append $withGpus .name }}{{ end }}{{ end -}}
-{{- if and $values.dwsSettings.maxRunDurationSeconds (gt (len $withGpus) 1) -}}
-  {{- include "pilothouse.notice" (list . "queued flex-start is reported to take one set of GPU pods, and this run has {}; use `pilothouse deploy --prepare`, and `pilothouse export` afterwards" (join ", " $withGpus)) -}}
-{{- end -}}
 {{- include "pilothouse.topology" . -}}
 
 {{- $selector := deepCopy .pod.capacity.selector -}}
 {{- with $run.platform.accelerator }}{{ $_ := set $selector "cloud.google.com/gke-accelerator" . }}{{ end -}}
+{{- $given := dict -}}
 {{- range list $values.nodeSelector $values.workload.nodeSelector -}}
-  {{- range $label, $value := . }}{{ with include "pilothouse.text" $value }}{{ $_ := set $selector $label . }}{{ end }}{{ end -}}
+  {{- range $label, $value := . }}{{ with include "pilothouse.text" $value }}{{ $_ := set $given $label . }}{{ end }}{{ end -}}
 {{- end -}}
+{{- $_ := mergeOverwrite $selector $given -}}
 {{- range $label, $value := .pod.capacity.selector -}}
   {{- if ne (get $selector $label) $value }}{{ include "pilothouse.refuse" (list $ "nodeSelector sets {} to {}, and capacity sets it to {}; keep one" $label (get $selector $label) $value) }}{{ end -}}
 {{- end -}}
-{{- $_ := set .pod "nodeSelector" $selector -}}
 
 {{- $lists := dict -}}
 {{- range $key := list "targetNodepools" "targetNodes" "avoidNodes" }}{{ $_ := set $lists $key (get $values $key | include "pilothouse.words" | fromJsonArray) }}{{ end -}}
@@ -42,7 +39,22 @@
   {{- range $terms }}{{ $_ := set . "matchExpressions" (concat (.matchExpressions | default list) $expressions) }}{{ end -}}
   {{- $_ := set $affinity "nodeAffinity" (set ($affinity.nodeAffinity | default dict) $required (dict "nodeSelectorTerms" $terms)) -}}
 {{- end -}}
-{{- $_ := set .pod "affinity" $affinity -}}
+{{- $_ := set .pod "onGpus" (dict "nodeSelector" $selector "affinity" $affinity) -}}
+
+{{- /* A stage without GPUs may go wherever the user allows, unless it needs the training nodes' disks. */ -}}
+{{- range .pod.mounts }}{{ if .hostPath }}{{ $given = deepCopy $selector }}{{ end }}{{ end -}}
+{{- /* Only a tag of NVIDIA's is known to hold an image for each processor. */ -}}
+{{- if and $run.platform.arch (or (not .allocation.nemoRelease) (contains "@" $run.image)) -}}
+  {{- $_ := merge $given (dict "kubernetes.io/arch" $run.platform.arch) -}}
+{{- end -}}
+{{- $affinity = deepCopy $affinity }}{{ $preferred := "preferredDuringSchedulingIgnoredDuringExecution" -}}
+{{- $preferences := append (dig "nodeAffinity" $preferred list $affinity) (include "pilothouse.withoutGpus" . | fromYaml) -}}
+{{- $_ := set $affinity "nodeAffinity" (set ($affinity.nodeAffinity | default dict) $preferred $preferences) -}}
+{{- $_ := set .pod "onCpus" (dict "nodeSelector" $given "affinity" $affinity) -}}
+{{- end -}}
+
+{{- define "pilothouse.withoutGpus" -}}
+{weight: 100, preference: {matchExpressions: [{key: cloud.google.com/gke-accelerator, operator: DoesNotExist}]}}
 {{- end -}}
 
 {{- define "pilothouse.topology" -}}

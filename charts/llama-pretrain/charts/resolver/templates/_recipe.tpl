@@ -2,7 +2,7 @@
 With a credential anywhere else they go to the Secret, and the pod masks that.
 What belongs to this one release is left out, so that they start the same run anywhere. */}}
 {{- define "pilothouse.recipe" -}}
-{{- $values := omit .values "resolver" "runtime" "global" "embedded" "estimating" "known" | deepCopy -}}
+{{- $values := omit .values "resolver" "runtime" "global" "embedded" "estimating" "known" "prebuiltWorkload" | deepCopy -}}
 {{- range list "hfToken" "wandbKey" }}{{ if get $values.workload . }}{{ $_ := set $values.workload . "[redacted]" }}{{ end }}{{ end -}}
 {{- range list $values.workload.envs $values.site.envs $values.network.ncclSettings $values.site.ncclSettings }}{{ range compact (. | default list) -}}
   {{- if and .value (include "pilothouse.isSecretVariable" (list $ (.name | default "" | trim) (include "pilothouse.text" .value))) }}{{ $_ := set . "value" "[redacted]" }}{{ end -}}

@@ -1,4 +1,4 @@
-{{/* run.stages, one replicated job each in the order they run, and the folders that they write. */}}
+{{/* run.stages, one JobSet each in the order they run, and the folders that they write. */}}
 {{- define "pilothouse.stages" -}}
 {{- $run := .run }}{{ $s := .settings -}}
 {{- $_ := set $run "stages" list -}}
@@ -13,9 +13,18 @@
   {{- include "pilothouse.refuse" (list . "training.finetune.train=false leaves no stage to run; turn on the import or the data stage, and unset training.dryRun") -}}
 {{- end -}}
 
-{{- /* JobSet names a pod RELEASE-JOB-0-INDEX-xxxxx, and its Service after the release. */ -}}
-{{- $longest := 53 -}}
-{{- range $run.stages }}{{ $longest = min $longest (sub 53 (add (len .name) (sub .nodes 1 | toString | len))) }}{{ end -}}
+{{- /* The training's JobSet has the release's name. JobSet names a pod JOBSET-STAGE-0-INDEX-xxxxx, and its Service JOBSET. */ -}}
+{{- $main := last $run.stages | default dict }}{{ $longest := 53 -}}
+{{- range $run.stages }}{{ if .trains }}{{ $main = . }}{{ end }}{{ end -}}
+{{- range $run.stages -}}
+  {{- $room := sub 53 (add (len .name) (sub .nodes 1 | toString | len)) }}{{ $name := print $run.name "-" .name -}}
+  {{- if eq .name $main.name }}{{ $name = $run.name }}{{ $longest = $room -}}
+  {{- else if gt (len $name) (int $room) -}}
+    {{- $name = print (trunc (sub $room (len .name) 7 | int) $run.name) "-" (sha256sum $run.name | trunc 5) "-" .name -}}
+  {{- end -}}
+  {{- $_ := set . "jobset" $name -}}
+{{- end -}}
+{{- $_ := set .pod "chained" (gt (len $run.stages) 1) -}}
 {{- if gt (len $run.name) (int $longest) -}}
   {{- include "pilothouse.refuse" (list . "the release name {} is too long: it has {} characters, and with {} pods at most {} fit in a 63-character pod name; choose a shorter one" $run.name (len $run.name) $run.nodes $longest) -}}
 {{- else if not (regexMatch "^[a-z]([-a-z0-9]*[a-z0-9])?$" $run.name) -}}
@@ -23,7 +32,7 @@
 {{- end -}}
 {{- end -}}
 
-{{/* Kueue adds up the requests of all stages, so only what cannot run without a GPU asks for one. NVIDIA's trainers convert a model on CUDA. */}}
+{{/* NVIDIA's trainers convert a model on CUDA. */}}
 {{- define "pilothouse.convertingGpus" }}{{ eq .run.engine "smoke" | ternary 0 1 }}{{ end -}}
 
 {{/* run.finetune.folder, and the stages before training. */}}
@@ -50,9 +59,6 @@
   {{- include "pilothouse.notice" (list . "a dry run imports no model and prepares no data") -}}
 {{- else -}}
   {{- $_ := set $run "stages" $stages -}}
-  {{- if and (or $imports $own) $stages $trains $run.preset .values.queue -}}
-    {{- include "pilothouse.notice" (list . "Kueue reserves all {} GPUs{} during the stages before training, and by default evicts a run that is not training after 30 minutes; `pilothouse deploy --prepare` runs them first, alone" $run.gpus (ternary ", and one more for the import," "" $imports)) -}}
-  {{- end -}}
 {{- end -}}
 {{- end -}}
 
@@ -67,7 +73,6 @@
     {{- $folder = print .values.workingFolder "/" $folder -}}
   {{- end -}}
   {{- $_ := set $run "export" (dict "folder" (clean $folder)) -}}
-  {{- $waits := and $trains (not (empty .values.queue)) (not $run.embedded) -}}
   {{- $taken := list $run.artifacts.folder $run.checkpoint.folder (dig "finetune" "folder" "" $run) -}}
   {{- range .pod.mounts }}{{ $taken = append $taken .path }}{{ end -}}
   {{- if not $run.checkpoint.folder -}}
@@ -77,15 +82,7 @@
     {{- include "pilothouse.refuse" (list . "the export needs durable storage, and {}; put training.export.folder on a writable bucket or PVC mount, or set artifacts.bucket" (empty $folder | ternary "there is no folder for it" (print $folder " is on none"))) -}}
   {{- else if has $run.export.folder $taken -}}
     {{- include "pilothouse.refuse" (list . "training.export.folder={} holds other things; name a folder of its own, such as {}/export" $folder $run.export.folder) -}}
-  {{- else if and $waits (eq (toString .values.checks.earlyStop) "false") -}}
-    {{- include "pilothouse.refuse" (list . "in a queue the export waits for the last step, which checks.earlyStop=false lets the run leave out; export afterwards, with `pilothouse export`") -}}
   {{- end -}}
-  {{- $stage := dict "name" "export" "nodes" 1 "gpusPerNode" (include "pilothouse.convertingGpus" . | int) -}}
-  {{- /* Kueue evicts a JobSet that is not ready in time, and counts one as ready only while all its jobs have started. */ -}}
-  {{- if $waits }}{{ $_ := set $stage "waits" true }}{{ end -}}
-  {{- if and $waits $stage.gpusPerNode -}}
-    {{- include "pilothouse.notice" (list . "Kueue reserves one more GPU for the export from the start; to keep its node free during a long run, use `pilothouse export` afterwards instead") -}}
-  {{- end -}}
-  {{- $_ := set $run "stages" (append $run.stages $stage) -}}
+  {{- $_ := set $run "stages" (append $run.stages (dict "name" "export" "nodes" 1 "gpusPerNode" (include "pilothouse.convertingGpus" . | int))) -}}
 {{- end -}}
 {{- end -}}

@@ -71,11 +71,6 @@ def main(role: str = "", *overrides: str) -> int:
 
         name, facts = pod.stage.name, pod.facts()
         return run_export(pod.run, overrides, facts) if name == "export" else run_stage(pod.run, name, overrides, facts)
-    if pod.stage.waits and not (past.failure or past.hung):
-        from pilothouse_pod.stages.export import wait_for_training
-
-        wait_for_training(pod)
-        pod = Pod.from_env(os.environ)  # which starts its clock
     from pilothouse_pod.supervisor.loop import Supervisor
 
     # A normal exit would wait for a thread that is resolving a name.

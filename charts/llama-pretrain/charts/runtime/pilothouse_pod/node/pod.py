@@ -41,7 +41,7 @@ class Pod:
     node: str
     uid: str
     job_uid: str
-    jobset_uid: str
+    jobset_uid: str  # of the training's JobSet, in every stage
     restart_attempt: int
     last_pause: float = 0.0
     runtime: Path

@@ -156,7 +156,8 @@ class Ledger:
 class Counters:
     """For alerts and metrics. Each attempt adds its own to those of the attempt before."""
 
-    release: str = ""  # the JobSet's UID; empty before the first attempt
+    release: str = ""  # the training JobSet's UID; empty before the first attempt
+    stage: str = ""  # of the attempt. Each stage's JobSet has its own `attempt` and `free_restarts`
     began_at: float = 0.0  # Unix time, like the others
     attempt: int = 0  # JobSet's count, which repeats after a preemption
     restarts: int = 0

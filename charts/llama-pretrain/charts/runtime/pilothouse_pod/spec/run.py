@@ -371,13 +371,13 @@ class Probe:
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """One replicated job: import, data, then train or workload, then export."""
+    """One JobSet: import, data, then train or workload, then export."""
 
     name: str
     nodes: int
     gpus_per_node: int
     trains: bool = False
-    waits: bool = False  # its pod starts beside training's, and waits for the last checkpoint
+    jobset: str = ""  # its name. Empty in a run whose stages were all Jobs of one JobSet
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -386,6 +386,7 @@ class Run:
     namespace: str = "default"
     owner: str = ""
     version: str = ""  # the chart's
+    revision: str = ""  # a digest of the settings and files, if `helm upgrade` can change them
     engine: str
     mode: str = "benchmark"
     trial: bool = False  # a benchmark of `pilothouse tune`, for a run in train mode

@@ -8,7 +8,6 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,6 @@ from pilothouse_pod.checkpoints.store import newest_of_megatron
 from pilothouse_pod.engines.command import PodFacts
 from pilothouse_pod.engines.hf_losses import score
 from pilothouse_pod.engines.stage_commands import base_name, export_draft, stage_command, tokenizer, weights_folder
-from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.records import exit_codes, jsonform
 from pilothouse_pod.records.checkpoint_files import METADATA, Condition
 from pilothouse_pod.records.checkpoint_records import Ledger
@@ -37,17 +35,6 @@ _CONFIGS = (_MODEL_CONFIG, _ADAPTER_CONFIG)  # a folder with neither cannot be l
 
 class _Refused(Exception):
     pass
-
-
-def wait_for_training(pod: Pod) -> None:
-    """Runs before the supervisor starts, so that the artifacts show this stage only once it has work."""
-    say(f"stage export waits for the checkpoint of step {pod.run.steps}")
-    store = resume_point.store_of(pod.run)
-    while True:
-        with contextlib.suppress(OSError, ValueError):  # the training pods report these
-            if resume_point.finished_step(store, store.ledger().seen_by(pod.jobset_uid), pod.run):
-                return
-        time.sleep(pod.run.artifacts.publish_every_s)
 
 
 def run_export(run: Run, overrides: Sequence[str], facts: PodFacts) -> int:

@@ -161,7 +161,9 @@ class Notifier:
             self._send("restart", f"failed{where}, and restarts:", _describe(failure))
             self._restart_reported = True
         elif failure:
-            self._send("failed", f"has failed{where}:", _describe(failure))
+            has_trained = pod.stage.name == "export" and self._run.training_stage.trains
+            what = "has finished its training, but the export failed:" if has_trained else f"has failed{where}:"
+            self._send("failed", what, _describe(failure))
         elif ended.outcome == "succeeded":
             if pod.stage == self._run.stages[-1]:
                 at_step = f", at step {counters.step}" if counters.step else ""

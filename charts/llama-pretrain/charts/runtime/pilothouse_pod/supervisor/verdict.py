@@ -71,7 +71,7 @@ def _restarts_without_progress(pod: Pod) -> int:
     """Whatever their causes. 0 if that is not known, or if the JobSet has a limit of its own."""
     if not pod.past.progress or pod.run.resilience.max_restarts < NO_LIMIT:
         return 0
-    return pod.restart_attempt - pod.past.progress.restart
+    return pod.restart_attempt - (pod.past.progress.restart if pod.stage.trains else 0)
 
 
 def unless_hopeless(failure: Failure, pod: Pod) -> Failure:

@@ -161,15 +161,13 @@ def read_earlier(folder: Path, pod: Pod) -> tuple[Counters, Failure | None]:
 
 def attempt_left_no_counters(before: Counters, pod: Pod) -> bool:
     """Whether there was an attempt between the one that left `before` and this one."""
-    next_attempt = before.attempt + 1 if before.release else before.attempt
+    next_attempt = before.attempt + 1 if before.stage == pod.stage.name else 0
     return pod.restart_attempt > next_attempt
 
 
 def restart_is_unreported(before: Counters, pod: Pod) -> bool:
     """Whether this pod begins an attempt for which no restart alert was sent."""
-    if pod.stage != pod.run.stages[0]:
-        return False
-    return attempt_left_no_counters(before, pod) or (bool(before.release) and not before.told)
+    return attempt_left_no_counters(before, pod) or (before.stage == pod.stage.name and not before.told)
 
 
 def _starts(folder: Path, stage: str, index: int) -> list[Path]:
@@ -184,13 +182,15 @@ def _last_counters(folder: Path, pod: Pod) -> tuple[Counters, float]:
         with contextlib.suppress(OSError, ValueError):
             counters = jsonform.load(Counters, json.loads((start / COUNTERS_FILE).read_bytes()))
             if counters.release == pod.jobset_uid:
+                if counters.stage != pod.stage.name:
+                    counters = replace(counters, attempt=0, free_restarts=0)
                 start_id = StartId.of(str(start.relative_to(folder)))
                 return counters, start_id.started_at if start_id else 0
     return Counters(), 0
 
 
 def _failure_of_another_pod(folder: Path, pod: Pod, since: float) -> Failure | None:
-    stage, deadline = pod.run.training_stage, time.monotonic() + _SEARCH_S
+    stage, deadline = pod.stage, time.monotonic() + _SEARCH_S
     for index in range(1, stage.nodes):
         for start in reversed(_starts(folder, stage.name, index)[-2:]):  # the newest may be of this attempt
             with contextlib.suppress(OSError, ValueError):

@@ -1,0 +1,46 @@
+{{/* The spec of one stage's JobSet, without `suspend`. Takes (list ROOT STAGE). */}}
+{{- define "pilothouse.jobSetSpec" -}}
+{{- $root := first . }}{{ $stage := last . }}{{ $run := $root.Values.resolved.run -}}
+network:
+  enableDNSHostnames: true
+  publishNotReadyAddresses: true
+# The exit codes are those of pilothouse_pod/records/exit_codes.py. Any other failure restarts, up to maxRestarts.
+failurePolicy:
+  maxRestarts: {{ $run.resilience.maxRestarts }}
+  restartStrategy: BlockingRecreate
+  rules:
+    - name: fatal
+      action: FailJobSet
+      onJobFailureReasons: [PodFailurePolicy]
+      onJobFailureMessagePatterns: ['exit code 42\b']
+    - name: interrupted
+      action: RestartJobSetAndIgnoreMaxRestarts
+      onJobFailureReasons: [PodFailurePolicy]
+      onJobFailureMessagePatterns: [DisruptionTarget, TerminatedByKueue, 'exit code 143\b']
+    - name: timeLimit
+      action: FailJobSet
+      onJobFailureReasons: [DeadlineExceeded]
+replicatedJobs:
+  - name: {{ $stage.name }}
+    replicas: 1
+    template:
+      metadata:
+        {{- include "pilothouse.marked" (list $root dict dict) | nindent 8 }}
+      spec:
+        completionMode: Indexed
+        parallelism: {{ $stage.nodes }}
+        completions: {{ $stage.nodes }}
+        {{- /* The probe goes on when one of its pods fails. */}}
+        {{ eq $run.engine "probe" | ternary "backoffLimitPerIndex" "backoffLimit" }}: 0
+        {{- with $run.resilience.timeLimitS }}
+        activeDeadlineSeconds: {{ . }}
+        {{- end }}
+        podFailurePolicy:
+          rules:
+            - action: FailJob
+              onPodConditions: [{type: DisruptionTarget, status: "True"}, {type: TerminatedByKueue, status: "True"}]
+            - action: FailJob
+              onExitCodes: {containerName: workload, operator: In, values: [42, 143]}
+        template:
+          {{- include "pilothouse.pod" (list $root $stage) | nindent 10 }}
+{{- end -}}

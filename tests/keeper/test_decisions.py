@@ -5,102 +5,15 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from keeper_world import GKE, NOW, World, merge
 
 from pilothouse_keeper import evidence, records
-from pilothouse_keeper.decisions import Settings, decide_with_spares
-from pilothouse_keeper.objects import GPU, NODE, WORKLOAD, has_ended, name_of, stamp, unix
-from pilothouse_keeper.runs import View, assigned_nodes
-from pilothouse_keeper.spares import Fate, forecast_swap
+from pilothouse_keeper.objects import GPU, STAGE, has_ended, stamp
+from pilothouse_keeper.runs import assigned_nodes
+from pilothouse_keeper.spares import Fate
 from pilothouse_pod.records import exit_codes, survey
 from pilothouse_pod.telemetry import signatures
 from support import racks
-
-GKE = "cloud.google.com/"
-NOW = unix("2026-06-01T00:00:00Z")
-
-
-def merge(target, patch):
-    for key, value in patch.items():
-        if value is None:
-            target.pop(key, None)
-        elif isinstance(value, dict):
-            merge(target.setdefault(key, {}), value)
-        else:
-            target[key] = value
-
-
-class World:
-    def __init__(self, nodes="a0 a1 a2", on="a0 a1", queued=True, **pods):
-        self.nodes = {name: racks.node(name) for name in nodes.split()}
-        self.now, self.attempt, self.queued, self.options = NOW, -1, queued, pods
-        self.pods, self.gone, self.others, self.other_workloads, self.repairs = [], [], [], [], []
-        self.start(on)
-
-    def start(self, on=""):
-        """The next attempt."""
-        self.on, self.attempt, self.now = on.split() or self.on, self.attempt + 1, self.now + 60
-        self.pods = [
-            racks.pod(name, i, self.now, attempt=self.attempt, **self.options) for i, name in enumerate(self.on)
-        ]
-        self.workloads = [racks.workload(self.on)] if self.queued else []
-        return self
-
-    def fail(self, cause, *blamed, after_s=60, **ending):
-        """Each blamed node's pod blames itself, and the others the first of them."""
-        self.now += after_s
-        for pod, name in zip(self.pods, self.on, strict=True):
-            pod["status"] = racks.failed(self.now, cause, name if name in blamed else blamed[0], **ending)
-        return self
-
-    def change(self, name, **patch):
-        merge(self.nodes[name], patch)
-        return self
-
-    def kill(self, *names, ago_s=20):
-        for name in names:
-            self.change(name, status=racks.ready("Unknown", stamp(self.now - ago_s)))
-        return self
-
-    def view(self, **more):
-        workloads = self.workloads + self.other_workloads
-        return View(nodes=self.nodes, pods=self.pods, gone=self.gone, workloads=workloads, **more)
-
-    def decide(self, **settings):
-        return decide_with_spares(self.view(), Settings(**settings), self.now, self.pods_on)
-
-    def forecast(self, name):
-        view = self.view(other_pods=self.others)
-        return forecast_swap(view, view.runs[0], name, self.now)
-
-    def pods_on(self, name):
-        return [pod for pod in self.others if pod["spec"]["nodeName"] == name]
-
-    def settle(self, **settings):
-        """What it does, and then what it explains. It must come to rest."""
-        done = []
-        while first := next((repair for repair in self.decide(**settings) if repair.writes), None):
-            done.append(first)
-            assert len(done) < 50
-            for write in first.writes:
-                self.apply(write)
-        self.repairs = [repair for repair in done + self.decide(**settings) if repair.reason != "FailedFirst"]
-        return [f"{repair.reason} {name_of(repair.node)}" for repair in self.repairs]
-
-    def apply(self, write):
-        if write.kind == NODE:
-            return merge(self.nodes[write.name], write.body)
-        if write.kind == WORKLOAD:
-            return merge(self.workloads[0], write.body)
-        pod = next(pod for pod in self.pods if name_of(pod) == write.name)
-        if write.method == "DELETE":
-            return self.pods.remove(pod)
-        deleted = {"metadata": {"deletionTimestamp": stamp(self.now + 900), "deletionGracePeriodSeconds": 900}}
-        return merge(pod, deleted if write.subresource == "eviction" else write.body)
-
-    @property
-    def quarantined(self):
-        return [name for name, node in self.nodes.items() if records.is_quarantined(node)]
-
 
 # Dead nodes.
 
@@ -366,6 +279,85 @@ def test_a_sidecar_that_starts_on_most_nodes_tells_against_the_others(down, rest
     assert world.quarantined == done
 
 
+# Other people's runs.
+
+
+def without_gpus(world):
+    for pod in world.pods:
+        pod["spec"]["containers"][0]["resources"]["limits"][GPU] = "0"
+    return world
+
+
+def training(on, world, age_s, **options):
+    pod = racks.pod(on, 0, world.now - age_s, run="theirs", **options)
+    running = {"name": "workload", "state": {"running": {"startedAt": stamp(world.now - age_s)}}}
+    return pod | {"status": {"phase": "Running", "containerStatuses": [running]}}
+
+
+@pytest.mark.parametrize("cause", ["", "rank_killed", "host_out_of_memory", "gpu_fault"])
+def test_a_pod_without_gpus_never_counts_against_its_node(cause):
+    world = World(on="a0", slice_size=0)
+    for _ in range(3):
+        assert without_gpus(world.start()).fail(cause, "a0", code=137).settle() == []
+    assert records.failures_of(world.nodes["a0"]) == []
+
+
+def test_a_pod_without_gpus_gets_no_marked_node_quarantined():
+    world = without_gpus(World(on="a0"))
+    assert world.change("a0", metadata={"labels": {GKE + "active-node-maintenance": "ONGOING"}}).settle() == []
+
+
+@pytest.mark.parametrize("user", ["pod", "workload"])
+def test_a_failure_takes_no_node_from_another_namespace(user):
+    world = World("a0 a1 a2 a3").fail("gpu_fault", "a1")
+    if user == "pod":
+        world.pods.append(training("a1", world, 60, namespace="b"))
+    else:
+        world.other_workloads = [racks.workload(["a1"], run="theirs", namespace="b")]
+    assert world.settle() == ["NotQuarantined a1"]
+
+
+@pytest.mark.parametrize(("namespace", "done"), [("b", "NotMoved a1"), ("team", "PodEvicted a1")])
+def test_another_namespaces_pod_that_came_before_the_taint_stays(namespace, done):
+    world = World("a0 a1 a2 a3").fail("gpu_fault", "a1")
+    world.settle()
+    world.pods, world.workloads = [training("a1", world, 1, namespace=namespace)], []
+    assert world.settle() == [done]
+
+
+@pytest.mark.parametrize(
+    ("cause", "age_s", "cleared"), [("rank_killed", 1900, True), ("rank_killed", 60, False), ("gpu_fault", 1900, False)]
+)
+def test_a_healthy_run_on_a_node_clears_it_of_all_but_a_hardware_fault(cause, age_s, cleared):
+    beforehand, afterwards = World("a0 a1 a2 a3"), World("a0 a1 a2 a3")
+    for world in (beforehand, afterwards):
+        world.fail("rank_killed", "a1").settle()
+        world.start().fail(cause, "a1")
+    afterwards.settle()
+    assert afterwards.quarantined == ["a1"]
+    for world in (beforehand, afterwards):
+        world.now += 1
+        world.pods.append(training("a1", world, age_s))
+        world.settle()
+        assert world.quarantined == ([] if cleared else ["a1"])
+
+
+def test_a_pod_with_another_namespaces_uid_is_not_judged_with_that_runs_workload_or_failures():
+    world = World().kill("a1")
+    world.pods = [racks.pod("a1", 1, world.now, namespace="b", uid="uid-x") | {"status": racks.refused()}]
+    assert (world.settle(), world.view().runs[0].workload) == ([], None)
+    world = World().fail("rank_crashed", "a1")
+    world.settle()
+    world.options, world.queued = {"namespace": "b"}, False
+    assert world.start().fail("rank_crashed", "a1").settle() == []
+
+
+def test_a_releases_controller_is_no_run():
+    world = World(on="a0").kill("a0")
+    world.pods[0]["metadata"]["labels"] = {"app.kubernetes.io/part-of": "pilothouse", "app.kubernetes.io/instance": "x"}
+    assert (world.settle(), world.view().runs) == ([], [])
+
+
 # What a taint costs.
 
 
@@ -473,7 +465,9 @@ MARKS = [
 
 @pytest.mark.parametrize("mark", MARKS)
 def test_a_run_moves_off_a_marked_node_if_it_can_and_the_node_comes_back_with_its_mark_gone(mark):
-    assert World("a0 a1").change("a1", **mark).settle() == ["NotQuarantined a1"]
+    has_begun = evidence.is_going_down(mark)
+    without_spare = ["Quarantined a1", "PodEvicted a1"] if has_begun else ["NotQuarantined a1"]
+    assert World("a0 a1").change("a1", **mark).settle() == without_spare
     world = World().change("a1", **mark)
     assert world.settle() == ["Quarantined a1", "PodEvicted a1"]
     clean = racks.node("a1")
@@ -538,3 +532,48 @@ def test_but_not_one_that_kueue_or_its_user_has_in_hand(change):
 
 def test_nor_one_whose_node_is_back():
     assert unswapped().change("a1", status=racks.ready()).settle() == []
+
+
+def stalled(nodes="a0 a1 a2", waited_s=130, **status):
+    """Its pod for the dead node a1 has a successor, which Kueue does not place."""
+    world = World(nodes).kill("a1")
+    world.pods[1] = racks.gated(world.pods[1])
+    world.workloads[0]["status"] |= {"unhealthyNodes": [{"name": "a1"}], **status}
+    world.now += waited_s
+    return world
+
+
+FINISHED_STAGE = {"reclaimablePods": [{"name": "data", "count": 1}]}
+EVICTED = {"conditions": [{"type": "Evicted", "status": "True", "lastTransitionTime": stamp(NOW)}]}
+
+
+@pytest.mark.parametrize(
+    ("options", "stage", "done"),
+    [
+        ({"waited_s": 110}, "workload", []),
+        ({}, "workload", ["AdmissionGivenUp a1"]),
+        (FINISHED_STAGE, "workload", ["AdmissionGivenUp a1"]),
+        ({"nodes": "a0 a1"}, "workload", ["NotRequeued a1"]),
+        ({"unhealthyNodes": []}, "workload", ["NotRequeued "]),
+        (FINISHED_STAGE, "data", ["WorkloadRenewed a1"]),
+        ({**FINISHED_STAGE, **EVICTED, "unhealthyNodes": []}, "data", ["WorkloadRenewed "]),
+    ],
+)
+def test_a_swap_that_does_not_happen_is_repaired_where_a_new_admission_helps(options, stage, done):
+    world = stalled(**options)
+    world.pods[1]["metadata"]["labels"][STAGE] = stage
+    assert world.settle() == done
+    assert all(event.body["involvedObject"]["name"] for repair in world.repairs for event in repair.events(NOW))
+
+
+def test_the_workload_of_a_paused_run_is_never_deleted_as_that_would_resume_it():
+    world = stalled(**FINISHED_STAGE, **EVICTED)
+    world.pods[1]["metadata"]["labels"][STAGE], world.workloads[0]["spec"]["active"] = "data", False
+    assert world.settle() == []
+
+
+def test_a_run_that_trains_is_not_disturbed_for_a_swap():
+    world = World("a0 a1 a2 a3").kill("a2", ago_s=900)
+    world.workloads[0]["status"]["unhealthyNodes"] = [{"name": "a2"}]
+    world.now += 900
+    assert world.settle() == []

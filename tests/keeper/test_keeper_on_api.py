@@ -1,6 +1,7 @@
 """The keeper's chart and program against the real API server, under its own service account; and `nodes` and `heal`."""
 
 import contextlib
+import itertools
 import os
 import re
 import subprocess
@@ -8,14 +9,16 @@ import sys
 import time
 import urllib.request
 from types import SimpleNamespace
+from urllib.error import HTTPError
 
 import pytest
 import yaml
 
 from pilothouse.status.snapshot import STAGE
 from pilothouse_keeper import records
-from pilothouse_keeper.objects import stamp
-from pilothouse_keeper.repairs import FREED
+from pilothouse_keeper.api import Api
+from pilothouse_keeper.objects import NODE, POD, WORKLOAD, stamp
+from pilothouse_keeper.repairs import EVICTED, FREED, IMAGE_ID, REQUEUING, Write
 from pilothouse_pod.records import log_lines
 from support import ROOT, racks
 from support.apiserver import ApiError
@@ -123,7 +126,7 @@ def install(apiserver, namespace, tmp_path):
                 until(lambda: sum("watch=true" in path for path in proxy.requests) >= 3)
                 return process
 
-            return SimpleNamespace(start=start, proxy=proxy, log=(tmp_path / "log").read_text)
+            return SimpleNamespace(start=start, account=tmp_path, proxy=proxy, log=(tmp_path / "log").read_text)
 
         yield install
 
@@ -143,7 +146,8 @@ def test_the_keeper_repairs_under_its_own_rights_and_through_its_own_death_and_a
     rack.pods = [rack.pod(f"k{i}", i, attempt=1) for i in range(2)]
     until(lambda: "PodEvicted" in rack.events())
     assert rack.quarantined() == [1]
-    assert [entry["reason"] for entry in rack.read(rack.pods[1])["status"]["conditions"]] == ["EvictionByEvictionAPI"]
+    assert [entry["reason"] for entry in rack.read(rack.pods[1])["status"]["conditions"]] == [EVICTED]
+    assert rack.read(rack.pods[1])["metadata"]["deletionGracePeriodSeconds"] == 30
     on_nodes = [event for event in rack.api.items("v1", "Event") if event["involvedObject"]["name"] == "k1"]
     assert any("gpu_fault in run x" in event["message"] for event in on_nodes)
 
@@ -171,6 +175,92 @@ def test_the_keeper_repairs_under_its_own_rights_and_through_its_own_death_and_a
     until(lambda: rack.read(rack.workload)["spec"]["active"])
     assert "forbidden" not in keeper.log().lower()
     rack.remove(outsider)
+
+
+def test_the_policy_keeps_the_keeper_to_our_pods_and_workloads_and_its_own_fields(rack, install):
+    as_keeper = Api(rack.api.url, install().account)
+    foreign_pod, foreign_workload = racks.pod("k2", 0, time.time()), racks.workload(["k2"], run="theirs")
+    foreign_pod["metadata"]["labels"], foreign_workload["spec"]["podSets"][0]["template"]["metadata"] = None, {}
+    controller = racks.pod("k2", 0, time.time())
+    controller["metadata"]["labels"] = {"app.kubernetes.io/part-of": "pilothouse"}
+    foreign_pod, controller, foreign_workload = map(rack.create, (foreign_pod, controller, foreign_workload))
+    node, pod, taints = rack.nodes[0], rack.pods[0], rack.nodes[0]["spec"]["taints"]
+
+    def outcome(method, document, body=None, subresource=""):
+        kind = {"Node": NODE, "Pod": POD, "Workload": WORKLOAD}[document["kind"]]
+        try:
+            as_keeper.send(Write(method, kind, body or {}, rack.namespace, document["metadata"]["name"], subresource))
+        except HTTPError as error:
+            with error:
+                return "denied" if b"the keeper may" in error.read() else error.code
+        return "done"
+
+    def labelled(**labels):
+        return {"metadata": {"labels": labels}}
+
+    numbers = itertools.count()  # a write that changes nothing would be allowed
+    until(lambda: outcome("PATCH", rack.nodes[2], labelled(tried=str(next(numbers)))) == "denied")
+    denied = [
+        ("DELETE", foreign_pod),
+        ("DELETE", controller),
+        ("PATCH", foreign_pod, {"status": {"phase": "Failed"}}, "status"),
+        ("PATCH", foreign_pod, {"metadata": {"labels": pod["metadata"]["labels"]}}, "status"),
+        ("PATCH", pod, labelled(app="web"), "status"),
+        ("DELETE", foreign_workload),
+        ("PATCH", foreign_workload, {"spec": {"active": False}}),
+        ("PATCH", rack.workload, {"spec": {"priority": 1000}}),
+        ("PATCH", rack.workload, {"metadata": {"finalizers": ["example.com/held"]}}),
+        ("PATCH", node, {"spec": {"unschedulable": True}}),
+        ("PATCH", node, {"spec": {"taints": [records.TAINT]}}),
+        ("PATCH", node, {"spec": {"taints": [*taints, records.TAINT | {"effect": "NoExecute"}]}}),
+        ("PATCH", node, labelled(**{"cloud.google.com/fault-behavior": "XID"})),
+        ("PATCH", node, labelled(accelerator=None)),
+        ("PATCH", node, {"metadata": {"annotations": {"other": "x"}}}),
+    ]
+    assert [outcome(*write) for write in denied] == ["denied"] * len(denied)
+    assert outcome("POST", foreign_pod, {"apiVersion": "policy/v1", "kind": "Eviction"}, "eviction") == 403
+    record = records.Quarantine(cause="gpu_fault", reason="", by="keeper", at=1, probing_since=1)
+    done = [
+        ("PATCH", node, records.with_quarantine(node, record, tainted=True)),
+        ("PATCH", pod, {"metadata": {"annotations": {IMAGE_ID: "sha256:1"}}, "status": {"phase": "Failed"}}, "status"),
+        ("DELETE", pod),
+        ("PATCH", rack.workload, {"metadata": {"annotations": {REQUEUING: "k0"}}, "spec": {"active": False}}),
+        ("DELETE", rack.workload),
+    ]
+    assert [outcome(*write) for write in done] == ["done"] * len(done)
+    assert rack.api.call("PATCH", rack.path(node), {"spec": {"unschedulable": True}})["spec"]["unschedulable"]
+    rack.remove(foreign_workload)
+
+
+def test_a_rebooted_node_gets_the_charts_probe_and_is_released_by_its_result(rack, install):
+    keeper = install()
+    rack.set_status(rack.nodes[1], {"nodeInfo": {"bootID": "first"}})
+    keeper.start()
+    rack.fail("gpu_fault", 1)
+    until(lambda: rack.quarantined() == [1])
+    rack.remove(rack.workload)
+    rack.set_status(rack.nodes[1], {"nodeInfo": {"bootID": "second"}})
+    labels = until(lambda: records.PROBE in (found := rack.read(rack.nodes[1])["metadata"]["labels"]) and found)
+    assert command(rack, "nodes", "--json").json[0]["state"] == "quarantined, probing"
+    templates = [each["spec"]["template"] for each in rack.api.items("apps/v1", "DaemonSet", rack.namespace)]
+    (template,) = [each for each in templates if each["spec"]["nodeSelector"].items() <= labels.items()]
+    (container,) = template["spec"]["initContainers"]
+    assert container["image"] == chart().run.image
+    assert container["resources"]["limits"] == rack.nodes[1]["status"]["allocatable"]
+
+    # The real program, from the files that the chart mounts, with two ranks on CPUs.
+    *python, program, _, _ = container["command"][1:]
+    argv = [sys.executable, *python, program.replace("/keeper", str(keeper.account)), "2", keeper.account / "result"]
+    code = subprocess.run(argv, env=os.environ | {"PYTHONPATH": "", "CUDA_VISIBLE_DEVICES": ""}).returncode
+    ended = {"terminated": {"exitCode": code, "message": (keeper.account / "result").read_text()}}
+    status = {"name": "probe", "image": "i", "imageID": "", "ready": True, "restartCount": 0, "state": ended}
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": template["metadata"] | {"name": "probe"}}
+    rack.create(pod | {"spec": template["spec"] | {"nodeName": "k1"}, "status": {"initContainerStatuses": [status]}})
+    if os.path.exists("/dev/nvidiactl"):  # with a driver, the probe never falls back to the CPUs
+        until(lambda: records.quarantine_of(rack.read(rack.nodes[1])).probe_result)
+    else:
+        until(lambda: rack.quarantined() == [])
+    assert records.PROBE not in rack.read(rack.nodes[1])["metadata"]["labels"]
 
 
 def test_the_keeper_serves_metrics_on_its_port(rack, install):
@@ -211,8 +301,8 @@ def test_the_chart_grants_little_and_runs_restricted(helm):
         for verb in set(rule["verbs"]) - {"list", "watch"}
         for resource in rule["resources"]
     }
-    on_pods = {("team", "delete", "pods"), ("team", "patch", "pods/status"), ("team", "create", "pods/eviction")}
-    on_runs = {("team", "patch", "workloads"), ("team", "create", "events"), *on_pods}
+    on_pods = {("team", "delete", "pods"), ("team", "patch", "pods/status")}
+    on_runs = {("team", "patch", "workloads"), ("team", "delete", "workloads"), ("team", "create", "events"), *on_pods}
     assert writes == {(None, "patch", "nodes"), ("default", "create", "events"), *on_runs}
     pod = next(document for document in objects if document["kind"] == "Deployment")["spec"]["template"]["spec"]
     assert pod["securityContext"]["runAsNonRoot"]

@@ -52,7 +52,7 @@ def test_the_wheel_holds_both_packages_the_chart_and_the_recipes(wheel):
     assert {"pilothouse_pod/supervisor/loop.py", "pilothouse/chart/.helmignore", "pilothouse/chart/launcher.sh"} <= set(
         names
     )
-    assert "pilothouse_keeper/decisions.py" in names
+    assert "pilothouse_keeper/decisions/recovery.py" in names
     assert sum("/recipe_files/" in name for name in names) == len(all_recipes())
     assert not any("__pycache__" in name for name in names)
 

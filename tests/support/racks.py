@@ -72,6 +72,16 @@ def refused():
     return {"phase": "Failed", "conditions": [{"type": "TerminatedByKueue", "status": "True"}]}
 
 
+def gated(pod):
+    """The same pod, before Kueue has placed it."""
+    spec = pod["spec"] | {
+        "nodeSelector": {"accelerator": "gb200"},
+        "schedulingGates": [{"name": "kueue.x-k8s.io/topology"}],
+    }
+    del spec["nodeName"]
+    return pod | {"spec": spec, "status": {"phase": "Pending"}}
+
+
 def without_sidecar(restarts):
     """The status of a pod whose daemon never passes its start-up probe."""
     sidecar = {"name": "tcpxo-daemon", "restartCount": restarts, "started": False, "state": {"running": {}}}
@@ -89,7 +99,8 @@ def workload(nodes, run="x", uid="", namespace="team"):
         "resourceUsage": {GPU: "8"},
         "topologyAssignment": {"levels": [HOSTNAME], "slices": [names]},
     }
-    template = {"spec": {"containers": [{"name": "workload", "image": "image"}]}}
+    ours = {"labels": {"app.kubernetes.io/part-of": "pilothouse"}}
+    template = {"metadata": ours, "spec": {"containers": [{"name": "workload", "image": "image"}]}}
     return {
         "apiVersion": "kueue.x-k8s.io/v1beta2",
         "kind": "Workload",

@@ -9,13 +9,13 @@ SECRET = "T000/B000/s3cr3tPath"
 
 
 class Hook(LoopbackServer):
-    """`answer(message)` gives the status. `taken` has the messages that got 200."""
+    """`answer(message)` gives the status. `taken` has the messages that got 200. Each answer has `headers`."""
 
     daemon_threads = True
 
     def __init__(self, answer=lambda message: 200):
         super().__init__(_Handler)
-        self.answer, self.taken = answer, []
+        self.answer, self.taken, self.headers = answer, [], {}
         self.url = f"http://127.0.0.1:{self.server_port}/services/{SECRET}"
 
     @property
@@ -33,6 +33,13 @@ class _Handler(BaseHTTPRequestHandler):
         if (status := self.server.answer(message)) == 200:
             self.server.taken.append(message)
         self.send_response(status)
+        for name, value in self.server.headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def do_GET(self):
+        """The page to which Slack redirects a post to a webhook that it does not know."""
+        self.send_response(200)
         self.end_headers()
 
     def log_message(self, *_):

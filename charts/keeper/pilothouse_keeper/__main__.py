@@ -21,6 +21,7 @@ def main() -> None:
     parser.add_argument("--max-quarantined", type=int)
     parser.add_argument("--dead-after-s", type=int, default=Settings.dead_after_s)
     parser.add_argument("--dry-run", action="store_true")
+    parser.add_argument("--probe-namespace", default="")
     parser.add_argument("--webhook-file", type=Path)
     parser.add_argument("--stuck-after-s", type=int, default=AlertLimits.stuck_after_s)
     parser.add_argument("--silent-after-s", type=int, default=AlertLimits.silent_after_s)
@@ -31,7 +32,10 @@ def main() -> None:
     if not host:
         parser.error("this runs in a pod; install it with `helm install keeper charts/keeper`")
     settings = Settings(
-        namespaces=tuple(args.namespace), max_quarantined=args.max_quarantined, dead_after_s=args.dead_after_s
+        namespaces=tuple(args.namespace),
+        max_quarantined=args.max_quarantined,
+        dead_after_s=args.dead_after_s,
+        probe_namespace=args.probe_namespace,
     )
     logging.basicConfig(level=logging.INFO, stream=sys.stdout, format="%(asctime)s %(levelname)s %(message)s")
     scope = ", ".join(settings.namespaces) or "every namespace"

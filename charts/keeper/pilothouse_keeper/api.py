@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from pilothouse_keeper.objects import OURS, POD, Kind, Object, dig, label, unix
+from pilothouse_keeper.objects import OURS, POD, RELEASE, Kind, Object, dig, label, unix
 from pilothouse_keeper.repairs import Write
 
 READ_S = 30
@@ -60,7 +60,9 @@ class Api:
 def _drop_unused(part: Object) -> Object:
     if isinstance(part.get("podSets"), list):  # nothing else shows that a Workload with no pods is ours
         key, value = OURS.split("=")
-        part["ours"] = any(label(dig(pods, "template"), key) == value for pods in part["podSets"])
+        templates = [dig(pods, "template") for pods in part["podSets"]]
+        part["ours"] = any(label(template, key) == value for template in templates)
+        part["release"] = next((label(template, RELEASE) for template in templates), "")
     for key in _UNUSED_LISTS:
         if isinstance(part.get(key), list):
             del part[key]

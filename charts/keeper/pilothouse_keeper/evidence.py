@@ -10,6 +10,7 @@ from pilothouse_keeper.objects import (
     condition,
     dig,
     failed_container,
+    gpus_of,
     label,
     name_of,
     stamp,
@@ -34,6 +35,7 @@ COUNTS_IF_REPEATED = (
 )  # fmt: skip
 MAINTENANCE, CRITICAL_XID = "maintenance", "critical_xid"
 MAINTENANCE_LEAD_S = 3600  # how long before a scheduled maintenance a run moves
+MAINTENANCE_LATE_S = 4 * 3600  # after its time, a maintenance that has not begun is a label that nobody cleared
 
 _GKE = "cloud.google.com/"
 
@@ -43,6 +45,7 @@ class NodeFailure:
     """A run's attempt failed first on a node. Nodes store these."""
 
     node: str
+    namespace: str = ""  # the first release stored none
     run: str  # the JobSet's UID
     attempt: int
     pod: str
@@ -55,9 +58,12 @@ class NodeFailure:
 
 
 def node_failure(pod: Object) -> NodeFailure | None:
-    """The pod's failure, if it counts against the node that the pod ran on. A pod is not believed about other nodes."""
+    """The pod's failure, if it counts against the node that the pod ran on.
+
+    A pod is not believed about other nodes. Nor is one without GPUs, which Kueue puts on nodes that others train on.
+    """
     node, status = dig(pod, "spec", "nodeName"), pod.get("status") or {}
-    if status.get("phase") != "Failed" or not node:
+    if status.get("phase") != "Failed" or not node or not gpus_of(pod):
         return None
     _, ended = failed_container(pod)
     message = termination.parse(ended.get("message", ""))
@@ -77,6 +83,7 @@ def node_failure(pod: Object) -> NodeFailure | None:
         cause, evidence = POD_FAILED, " ".join(str(detail) for detail in details if detail)
     return NodeFailure(
         node=node,
+        namespace=pod["metadata"]["namespace"],
         run=label(pod, JOBSET_UID),
         attempt=whole(label(pod, ATTEMPT)),
         pod=name_of(pod),
@@ -100,15 +107,38 @@ def gke_mark(node: Object, now: float) -> tuple[str, str] | None:
     xid = condition(node, "XidCriticalError")
     if xid:
         return CRITICAL_XID, one_line(f"condition XidCriticalError {xid.get('reason', '')}")
-    for taint in dig(node, "spec", "taints", default=[]):
-        if taint["key"] in (_GKE + "impending-node-termination", _GKE + "maintenance-window-started"):
-            return MAINTENANCE, f"taint {taint['key']}"
-    if label(node, _GKE + "active-node-maintenance") or label(node, _GKE + "perform-maintenance") == "true":
-        return MAINTENANCE, "its labels say that maintenance has begun"
-    due = whole(label(node, _GKE + "scheduled-maintenance-time"))
-    if -86400 < due - now < MAINTENANCE_LEAD_S:  # a time long past is a label that nobody cleared
+    if is_going_down(node):
+        return MAINTENANCE, "its maintenance has begun"
+    if _has_taint(node, "maintenance-window-started"):
+        return MAINTENANCE, "its maintenance window has begun"
+    if label(node, _GKE + "perform-maintenance") == "true":
+        return MAINTENANCE, "someone has asked for its maintenance"
+    due = maintenance_due(node, now)
+    if due and due - now < MAINTENANCE_LEAD_S:
         return MAINTENANCE, f"scheduled for {stamp(due)}"
     return None
+
+
+def is_going_down(node: Object) -> bool:
+    return _has_taint(node, "impending-node-termination") or bool(label(node, _GKE + "active-node-maintenance"))
+
+
+def is_in_repair(node: Object) -> bool:
+    """Whether Google is working on its host. GKE removes the label of a reported host when the repair is done."""
+    return is_going_down(node) or bool(label(node, _GKE + "fault-behavior"))
+
+
+def maintenance_due(node: Object, now: float) -> float:
+    """When its scheduled maintenance begins. 0 if there is none, or if the node has been down and come back since."""
+    due = whole(label(node, _GKE + "scheduled-maintenance-time"))
+    if not due or now - due > MAINTENANCE_LATE_S:
+        return 0
+    ready_since = unix(dig(condition(node, "Ready"), "lastTransitionTime"))
+    return due if ready_since <= due else 0
+
+
+def _has_taint(node: Object, name: str) -> bool:
+    return any(taint["key"] == _GKE + name for taint in dig(node, "spec", "taints", default=[]))
 
 
 def one_line(text: str, limit: int = 300) -> str:

@@ -7,12 +7,14 @@ from typing import Any
 Object = dict[str, Any]
 
 OURS = "app.kubernetes.io/part-of=pilothouse"
+RELEASE = "app.kubernetes.io/instance"
 JOBSET_NAME = "jobset.sigs.k8s.io/jobset-name"
 JOBSET_UID = "jobset.sigs.k8s.io/jobset-uid"
 STAGE = "jobset.sigs.k8s.io/replicatedjob-name"
 ATTEMPT = "jobset.sigs.k8s.io/restart-attempt"
 INDEX = "batch.kubernetes.io/job-completion-index"
 JOB_UID = "kueue.x-k8s.io/job-uid"
+ADMISSION_GATE = "kueue.x-k8s.io/admission-gated-by"  # on a Workload that waits its turn in a release's chain
 HOSTNAME = "kubernetes.io/hostname"
 GPU = "nvidia.com/gpu"
 CONTAINER = "workload"  # the one that runs the supervisor
@@ -86,6 +88,23 @@ def not_ready_since(node: Object) -> float:
     return unix(down.get("lastTransitionTime") or node["metadata"]["creationTimestamp"])
 
 
+def boot_id(node: Object) -> str:
+    return str(dig(node, "status", "nodeInfo", "bootID", default=""))
+
+
+def offered_gpus(node: Object) -> int:
+    return whole(dig(node, "status", "allocatable", GPU))
+
+
+def created_at(document: Object) -> float:
+    return unix(document["metadata"].get("creationTimestamp"))
+
+
+def is_live(pod: Object) -> bool:
+    """It has not ended, and nobody has asked it to."""
+    return not has_ended(pod) and not pod["metadata"].get("deletionTimestamp")
+
+
 def node_of(pod: Object) -> str:
     """Where it runs, or else where Kueue has pinned it."""
     return str(dig(pod, "spec", "nodeName") or dig(pod, "spec", "nodeSelector", HOSTNAME, default=""))
@@ -112,9 +131,14 @@ def failed_container(pod: Object) -> tuple[str, Object]:
     return CONTAINER, {}
 
 
-def image_id(pod: Object) -> str:
+def main_status(pod: Object) -> Object:
+    """Of the container that runs the supervisor."""
     statuses = dig(pod, "status", "containerStatuses", default=[])
-    return next((str(each.get("imageID", "")) for each in statuses if each.get("name") == CONTAINER), "")
+    return next((each for each in statuses if each.get("name") == CONTAINER), {})
+
+
+def image_id(pod: Object) -> str:
+    return str(main_status(pod).get("imageID", ""))
 
 
 def gpus_of(pod: Object) -> int:

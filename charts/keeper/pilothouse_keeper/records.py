@@ -1,4 +1,4 @@
-"""What we store on a node: one taint and two annotations. The keeper has no other memory."""
+"""What we store on a node: one taint, two annotations, and a label during a probe. The keeper has no other memory."""
 
 import dataclasses
 import json
@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pilothouse_keeper.evidence import CRITICAL_XID, MAINTENANCE, NodeFailure
-from pilothouse_keeper.objects import Object, annotation, dig
+from pilothouse_keeper.objects import Object, annotation, dig, offered_gpus
 
 TAINT = {"key": "pilothouse/quarantined", "effect": "NoSchedule"}
 QUARANTINE = "pilothouse/quarantine"
 FAILURES = "pilothouse/failures"
+PROBE = "pilothouse/probe"  # the label that brings the probe's pod to a node. Its value is the number of GPUs
 KEEPER = "keeper"
+BY_HAND = "by_hand"  # the cause of a quarantine that only a person ends
 _FAILURES_KEPT = 5
 T = TypeVar("T", "Quarantine", NodeFailure)
 
@@ -23,10 +25,22 @@ class Quarantine:
     cause: str
     reason: str
     by: str  # KEEPER, or the command that did it
+    namespace: str = ""  # of the run; the first release stored none
     run: str = ""  # the JobSet's UID
     attempt: int = 0  # of the failure, and its pod's index
     index: int = -1
     at: float  # Unix time, of the release once there has been one
+    # The way back into use.
+    boot_id: str = ""  # the node's, when it last failed
+    repaired: bool = False  # Google has worked on its host since then
+    probing_since: float = 0.0
+    probe_result: str = ""  # why the last probe did not release it
+    passed: bool = False  # a probe has released it
+    relapsed: bool = False  # it failed soon after that, so another reboot is not enough
+
+    def is_about(self, namespace: str, uid: str) -> bool:
+        """Whether that run's failure was the evidence."""
+        return self.run == uid and self.namespace in ("", namespace)
 
     @property
     def lapses(self) -> bool:
@@ -56,7 +70,10 @@ def with_quarantine(node: Object, record: Quarantine | None, *, tainted: bool) -
     if tainted:
         taints.append(TAINT)
     text = json.dumps(dataclasses.asdict(record)) if record else None
-    return _patch(node, QUARANTINE, text) | {"spec": {"taints": taints}}
+    patch: Object = _patch(node, QUARANTINE, text) | {"spec": {"taints": taints}}
+    probing = tainted and record and record.probing_since
+    patch["metadata"]["labels"] = {PROBE: str(offered_gpus(node)) if probing else None}
+    return patch
 
 
 def would_store(node: Object, failure: NodeFailure) -> bool:

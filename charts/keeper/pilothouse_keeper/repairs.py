@@ -15,6 +15,7 @@ from pilothouse_keeper.objects import (
     Kind,
     Object,
     annotation,
+    boot_id,
     dig,
     has_ended,
     image_id,
@@ -27,6 +28,8 @@ from pilothouse_keeper.runs import View, WatchedRun
 COMPONENT = "pilothouse-keeper"
 IMAGE_ID = "pilothouse/image-id"
 FREED = "FreedByPilothouse"
+EVICTED = "EvictedByPilothouse"
+RELAPSE_S = 7 * 86400  # a node that fails within this time of passing the probe was not mended
 REQUEUING = "pilothouse/requeuing"  # on a Workload that we have paused for a moment: the node that it is to leave
 
 
@@ -61,9 +64,10 @@ class Repair:
 
     def events(self, now: float, component: str = COMPONENT) -> list[Write]:
         """One on the node and one on the run. Their names hash their text, so an explanation is stored only once."""
-        subjects = [
-            {"apiVersion": "v1", "kind": "Node", "name": name_of(self.node), "uid": dig(self.node, "metadata", "uid")}
-        ]
+        subjects = []
+        if name_of(self.node):  # a pod that Kueue has not placed has none
+            uid = dig(self.node, "metadata", "uid")
+            subjects.append({"apiVersion": "v1", "kind": "Node", "name": name_of(self.node), "uid": uid})
         run = self.run
         if run:
             jobset = {"apiVersion": "jobset.x-k8s.io/v1alpha2", "kind": "JobSet"}
@@ -83,14 +87,27 @@ class Repair:
 
 
 def quarantine(node: Object, record: records.Quarantine, run: WatchedRun | None = None, forecast: str = "") -> Repair:
+    before = records.quarantine_of(node)
+    relapsed = bool(before and before.passed and record.at - before.at < RELAPSE_S)
+    record = replace(record, boot_id=boot_id(node), relapsed=relapsed)
     message = f"Quarantined node {name_of(node)}. {record.reason} {forecast}".strip()
-    return Repair("Quarantined", message, node, run, _patch(node, records.with_quarantine(node, record, tainted=True)))
+    return amend("Quarantined", message, node, record, run)
+
+
+def amend(reason: str, message: str, node: Object, record: records.Quarantine, run: WatchedRun | None = None) -> Repair:
+    """Stores the record, and keeps the node in quarantine."""
+    return Repair(reason, message, node, run, _patch(node, records.with_quarantine(node, record, tainted=True)))
 
 
 def release(node: Object, why: str, record: records.Quarantine | None, run: WatchedRun | None = None) -> Repair:
     """`record` stays on the node."""
     change = records.with_quarantine(node, record, tainted=False)
     return Repair("Released", f"Released node {name_of(node)}. {why}", node, run, _patch(node, change))
+
+
+def end_probe(node: Object) -> Repair:
+    message = f"Stopped probing node {name_of(node)}, as someone has changed its quarantine."
+    return Repair("ProbeStopped", message, node, None, _patch(node, {"metadata": {"labels": {records.PROBE: None}}}))
 
 
 def note_failure(node: Object, run: WatchedRun, seen: NodeFailure) -> Repair:
@@ -100,31 +117,31 @@ def note_failure(node: Object, run: WatchedRun, seen: NodeFailure) -> Repair:
 
 def free(pod: Object, node: Object, run: WatchedRun, why: str, now: float) -> Repair:
     """A forced deletion alone leaves the pod to its Job's finalizer, which waits for it to have ended."""
-    metadata, message = pod["metadata"], f"Freed pod {name_of(pod)}, which could not end. {why}"
-    others = [entry for entry in dig(pod, "status", "conditions", default=[]) if entry["type"] != "DisruptionTarget"]
-    disrupted = {"type": "DisruptionTarget", "status": "True", "reason": FREED, "lastTransitionTime": stamp(now)}
-    status = {"phase": "Failed", "reason": FREED, "message": message, "conditions": [*others, disrupted]}
-    fail = {"metadata": {"resourceVersion": metadata["resourceVersion"]}, "status": status}
-    force = {"gracePeriodSeconds": 0, "preconditions": {"uid": metadata["uid"]}}
-    where = (run.namespace, name_of(pod))
-    mark_failed, delete = Write("PATCH", POD, fail, *where, "status"), Write("DELETE", POD, force, *where)
+    message = f"Freed pod {name_of(pod)}, which could not end. {why}"
+    mark_failed = _mark_disrupted(pod, FREED, now, phase="Failed", reason=FREED, message=message)
+    delete = _delete(POD, pod, gracePeriodSeconds=0)
     return Repair("PodFreed", message, node, run, (delete,) if has_ended(pod) else (mark_failed, delete))
 
 
-def evict(pod: Object, node: Object, run: WatchedRun, forecast: str) -> Repair:
-    """Every pod of the run then saves and stops, and the restart is not counted."""
-    options = {"preconditions": {"uid": pod["metadata"]["uid"]}}
-    body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name_of(pod)}, "deleteOptions": options}
-    message = f"Evicted pod {name_of(pod)} from the quarantined node {name_of(node)}, to save and move. {forecast}"
-    return Repair(
-        "PodEvicted", message, node, run, (Write("POST", POD, body, run.namespace, name_of(pod), "eviction"),)
-    )
+def evict(pod: Object, node: Object, run: WatchedRun, why: str, now: float) -> Repair:
+    """Every pod of the run then saves and stops, and the restart is not counted.
+
+    These are the two writes of the Eviction API. An admission policy sees no labels in a request to that API, and so
+    could not keep the keeper from evicting any pod of the cluster.
+    """
+    message = f"Evicted pod {name_of(pod)} from node {name_of(node)}, so that the run saves. {why}"
+    return Repair("PodEvicted", message, node, run, (_mark_disrupted(pod, EVICTED, now), _delete(POD, pod)))
 
 
-def give_up_admission(workload: Object, node: Object, run: WatchedRun) -> Repair:
-    message = f"Paused run {run.name} to queue it again. Kueue does not swap node {name_of(node)} out, most likely"
-    why = "because another pod of the namespace is on it."
-    return Repair("AdmissionGivenUp", f"{message} {why}", node, run, _set_paused(workload, name_of(node)))
+def give_up_admission(workload: Object, node: Object, run: WatchedRun, why: str) -> Repair:
+    message = f"Paused run {run.name} to queue it again. {why}"
+    return Repair("AdmissionGivenUp", message, node, run, _set_paused(workload, name_of(node)))
+
+
+def renew_workload(workload: Object, node: Object, run: WatchedRun, why: str) -> Repair:
+    """Kueue then stops the run's pods, and queues it with a new Workload."""
+    message = f"Deleted the Workload of run {run.name}, which Kueue can no longer change, to queue it again. {why}"
+    return Repair("WorkloadRenewed", message, node, run, (_delete(WORKLOAD, workload),))
 
 
 def requeue(workload: Object, node: Object, run: WatchedRun) -> Repair:
@@ -144,6 +161,24 @@ def image_notes(view: View, namespaces: Sequence[str]) -> Iterator[Write]:
             if digest:
                 change = {"metadata": {"annotations": {IMAGE_ID: digest}}}
                 yield Write("PATCH", POD, change, run.namespace, name_of(pod), "status")
+
+
+def _mark_disrupted(pod: Object, why: str, now: float, **status: str) -> Write:
+    """The JobSet does not count the restart for a pod that has this condition."""
+    metadata = pod["metadata"]
+    others = [entry for entry in dig(pod, "status", "conditions", default=[]) if entry["type"] != "DisruptionTarget"]
+    disrupted = {"type": "DisruptionTarget", "status": "True", "reason": why, "lastTransitionTime": stamp(now)}
+    change = {
+        "metadata": {"resourceVersion": metadata["resourceVersion"]},
+        "status": {**status, "conditions": [*others, disrupted]},
+    }
+    return Write("PATCH", POD, change, metadata["namespace"], name_of(pod), "status")
+
+
+def _delete(kind: Kind, document: Object, **options: int) -> Write:
+    metadata = document["metadata"]
+    body = {**options, "preconditions": {"uid": metadata["uid"]}}
+    return Write("DELETE", kind, body, metadata["namespace"], name_of(document))
 
 
 def _set_paused(workload: Object, node_to_leave: str | None) -> tuple[Write]:

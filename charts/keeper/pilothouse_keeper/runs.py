@@ -15,21 +15,31 @@ from pilothouse_keeper.objects import (
     JOBSET_NAME,
     JOBSET_UID,
     OURS,
+    RELEASE,
+    STAGE,
     Object,
     condition,
+    created_at,
     dig,
     gpus_of,
     has_ended,
+    is_live,
     label,
     name_of,
     node_of,
     not_ready_since,
+    unix,
     whole,
 )
+
+STALL_S = 120  # Kueue swaps a node, places a pod or stops an evicted run within seconds
+_TOPOLOGY_GATE = "kueue.x-k8s.io/topology"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class WatchedRun:
+    """One JobSet. A release has one for each of its stages."""
+
     namespace: str
     name: str
     uid: str  # its JobSet's
@@ -41,6 +51,12 @@ class WatchedRun:
     def newest_pod(self) -> Object:
         """It shows what a node must offer the run."""
         return max(self.pods or self.gone, key=lambda pod: (pod["metadata"]["creationTimestamp"], attempt_of(pod)))
+
+    @functools.cached_property
+    def release(self) -> str:
+        """The name that its user knows it by."""
+        labels = (label(pod, RELEASE) for pod in (*self.pods, *self.gone))
+        return next(filter(None, labels), dig(self.workload, "spec", "release") or self.name)
 
     @functools.cached_property
     def assigned(self) -> frozenset[str]:
@@ -71,7 +87,8 @@ class View:
     @functools.cached_property
     def runs(self) -> list[WatchedRun]:
         """Only Pilothouse's runs, whatever other pods were read."""
-        workloads = {label(workload, JOB_UID): workload for workload in self.workloads}
+        # Anyone can give a pod another run's labels, but not its namespace.
+        workloads = {(each["metadata"]["namespace"], label(each, JOB_UID)): each for each in self.workloads}
         key, value = OURS.split("=")
         runs: dict[tuple[str, str, str], WatchedRun] = {}
         for pods, is_gone in ((self.pods, False), (self.gone, True)):
@@ -81,7 +98,7 @@ class View:
                     continue
                 run = runs.get((namespace, name, uid))
                 if not run:
-                    workload = workloads.get(uid) if uid else None
+                    workload = workloads.get((namespace, uid)) if uid else None
                     run = WatchedRun(namespace=namespace, name=name, uid=uid, workload=workload)
                     runs[namespace, name, uid] = run
                 if is_gone:
@@ -89,6 +106,15 @@ class View:
                 else:
                     run.pods.append(pod)
         return list(runs.values())
+
+    @functools.cached_property
+    def gpu_pods(self) -> dict[str, list[Object]]:
+        """The runs' pods that have GPUs, also those that were deleted lately, by node."""
+        by_node: dict[str, list[Object]] = {}
+        for run in self.runs:
+            for pod in filter(gpus_of, run.pods + run.gone):
+                by_node.setdefault(node_of(pod), []).append(pod)
+        return by_node
 
     @functools.cached_property
     def failures(self) -> list[NodeFailure]:
@@ -115,6 +141,13 @@ class View:
         return [name_of(node) for node in held if records.is_quarantined(node) or not_ready_since(node)]
 
 
+def run_of(workload: Object) -> WatchedRun:
+    """For a Workload that may have no pods."""
+    metadata = workload["metadata"]
+    name = (metadata.get("ownerReferences") or [metadata])[0]["name"]
+    return WatchedRun(namespace=metadata["namespace"], name=name, uid=label(workload, JOB_UID), workload=workload)
+
+
 def attempt_of(pod: Object) -> int:
     return whole(label(pod, ATTEMPT))
 
@@ -124,6 +157,62 @@ def is_admitted(workload: Object | None) -> bool:
     return bool(dig(workload, "status", "admission")) and not over
 
 
+def is_active(workload: Object | None) -> bool:
+    """False while it is paused."""
+    return bool(dig(workload, "spec", "active", default=True))
+
+
+def unhealthy_node(workload: Object | None) -> str:
+    """The node that Kueue has given up, and has yet to replace."""
+    return next((name["name"] for name in dig(workload, "status", "unhealthyNodes", default=[])), "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stall:
+    """A run holds its quota, and waits for Kueue to swap a node, to place a pod, or to carry out its eviction."""
+
+    pod: Object
+    since: float
+    node: str  # that Kueue has given up, if any
+    evicted: bool
+    # The pod runs a stage again that had finished in the same JobSet. Kueue 0.19.2 then refuses its own changes to the
+    # Workload ("reclaimablePods: cannot be removed"), and so cannot even pause the run.
+    jammed: bool
+
+    @property
+    def words(self) -> str:
+        if self.evicted:
+            return "Kueue has evicted the run, but does not stop its pods"
+        if self.node:
+            return f"Kueue has not replaced node {self.node}"
+        return f"Kueue has admitted the run, but has not placed pod {name_of(self.pod)}"
+
+
+def stall_of(pods: Sequence[Object], workload: Object | None) -> Stall | None:
+    """It is a fault only once it has lasted for STALL_S."""
+    if not dig(workload, "status", "admission") or condition(workload, "Finished"):
+        return None
+    evicted, node = condition(workload, "Evicted"), unhealthy_node(workload)
+
+    def waits(pod: Object) -> bool:
+        gated = {"name": _TOPOLOGY_GATE} in dig(pod, "spec", "schedulingGates", default=[])
+        return bool(evicted or gated or (node and not dig(pod, "spec", "nodeName")))
+
+    waiting = [pod for pod in pods if waits(pod) and is_live(pod)]
+    if not waiting:
+        return None
+    finished_stages = [stage["name"] for stage in dig(workload, "status", "reclaimablePods", default=[])]
+    again = [pod for pod in waiting if label(pod, STAGE) in finished_stages]
+    pod = min(again or waiting, key=created_at)
+    return Stall(
+        pod=pod,
+        since=max(created_at(pod), unix(dig(evicted, "lastTransitionTime"))),
+        node=node,
+        evicted=bool(evicted),
+        jammed=bool(again),
+    )
+
+
 def unswapped_node(pods: Sequence[Object], workload: Object | None) -> str:
     """A node to which Kueue pins the run while it ends each pod that waits for it, so that the run restarts for ever.
 
@@ -131,7 +220,7 @@ def unswapped_node(pods: Sequence[Object], workload: Object | None) -> str:
     lists the node as unhealthy before it ends such a pod.
     """
     refused = {node_of(pod) for pod in pods if condition(pod, "TerminatedByKueue")}
-    if not refused or dig(workload, "status", "unhealthyNodes") or not dig(workload, "spec", "active", default=True):
+    if not refused or unhealthy_node(workload) or not is_active(workload):
         return ""
     in_use = {dig(pod, "spec", "nodeName") for pod in pods if not has_ended(pod)}
     return min(refused.intersection(assigned_nodes(workload)) - in_use, default="")

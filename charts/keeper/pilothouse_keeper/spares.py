@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from pilothouse_keeper import fit, records
 from pilothouse_keeper.evidence import gke_mark
-from pilothouse_keeper.objects import GPU, HOSTNAME, Object, annotation, dig, gpus_of, label, whole
+from pilothouse_keeper.objects import HOSTNAME, Object, annotation, dig, gpus_of, label, offered_gpus, whole
 from pilothouse_keeper.runs import View, WatchedRun
 
 _TOPOLOGY = "kueue.x-k8s.io/podset-"
@@ -98,10 +98,14 @@ def _nodes_for(view: View, run: WatchedRun, now: float) -> tuple[list[str], tupl
 
 
 def _can_host(node: Object, pod: Object, now: float) -> bool:
+    return suits(node, pod) and not (fit.outage(node, pod["spec"].get("tolerations", [])) or gke_mark(node, now))
+
+
+def suits(node: Object, pod: Object) -> bool:
+    """Whether the node is of the kind that the pod asks for."""
     spec = pod["spec"]
     return (
         all(label(node, key) == value for key, value in spec.get("nodeSelector", {}).items() if key != HOSTNAME)
-        and whole(dig(node, "status", "allocatable", GPU)) >= gpus_of(pod)
+        and offered_gpus(node) >= gpus_of(pod)
         and fit.suits_affinity(node, spec)
-        and not (fit.outage(node, spec.get("tolerations", [])) or gke_mark(node, now))
     )

@@ -2,23 +2,25 @@
 
 import enum
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pilothouse_keeper import records
 from pilothouse_keeper.evidence import HARDWARE, SLOW, VAGUE, NodeFailure, gke_mark, node_failure
 from pilothouse_keeper.objects import (
-    GPU,
     Object,
     condition,
+    created_at,
     dig,
     failing_sidecar,
     gpus_of,
     has_ended,
+    is_live,
+    main_status,
     node_of,
+    offered_gpus,
     unix,
-    whole,
 )
-from pilothouse_keeper.runs import View, WatchedRun, attempt_of
+from pilothouse_keeper.runs import View, WatchedRun, assigned_nodes, attempt_of
 
 FRESH_S = 3600  # after which a failure is no longer a reason to act
 SETTLE_S = 5  # for the other pods of an attempt to end, and show whether they failed in the same way
@@ -60,10 +62,10 @@ def unrecorded(view: View, run: WatchedRun, now: float) -> list[NodeFailure]:
 
 
 def suspects(view: View, run: WatchedRun, now: float) -> Iterator[SuspectNode]:
-    stored = [seen for seen in view.failures if seen.run == run.uid]
+    stored = [seen for seen in view.failures if seen.run == run.uid and seen.namespace in ("", run.namespace)]
     from_log = [seen for seen in view.logged_failures if seen.run == run.uid]
     known = {(seen.node, seen.attempt): seen for seen in (*from_log, *stored, *_fresh(view, run, now))}
-    history = [seen for seen in known.values() if _counts(view, seen)]
+    history = [replace(seen, namespace=run.namespace) for seen in known.values() if _counts(view, seen)]
     any_age = bool(from_log) and all(map(has_ended, run.pods))  # `heal` may be run the morning after a run failed
     last_by_node = {seen.node: seen for seen in sorted(history, key=lambda seen: seen.attempt)}
     shared: set[tuple[str, int]] = set()  # a failure of many nodes is explained for only one of them
@@ -81,8 +83,31 @@ def suspects(view: View, run: WatchedRun, now: float) -> Iterator[SuspectNode]:
     yield from _marked_by_gke(view, run, now)
 
 
+def has_trained_since(view: View, name: str, at: float, now: float) -> bool:
+    """Whether a pod with GPUs has worked on the node for SOON_S, and runs still or has succeeded after that time."""
+    for pod in view.gpu_pods.get(name, []):
+        state, phase = main_status(pod).get("state"), dig(pod, "status", "phase")
+        if phase == "Running" and is_live(pod):
+            began, until = unix(dig(state, "running", "startedAt")), now
+        elif phase == "Succeeded":
+            began, until = (unix(dig(state, "terminated", key)) for key in ("startedAt", "finishedAt"))
+        else:
+            continue
+        if began and until > max(at, began + SOON_S):
+            return True
+    return False
+
+
+def other_namespace_on(view: View, name: str, namespace: str) -> str:
+    """Another namespace that uses the node's GPUs, for a run of ours or for any other Workload."""
+    users = [pod for pod in view.gpu_pods.get(name, []) if is_live(pod)]
+    users += [workload for workload in view.workloads if name in assigned_nodes(workload, with_gpus=True)]
+    return str(min({user["metadata"]["namespace"] for user in users} - {namespace}, default=""))
+
+
 def _marked_by_gke(view: View, run: WatchedRun, now: float) -> Iterator[SuspectNode]:
-    for name in sorted({node_of(pod) for pod in run.pods if not has_ended(pod)} & view.nodes.keys()):
+    in_use = {node_of(pod) for pod in run.pods if not has_ended(pod) and gpus_of(pod)}
+    for name in sorted(in_use & view.nodes.keys()):
         node = view.nodes[name]
         mark, before = gke_mark(node, now), records.quarantine_of(node)
         if not mark or records.is_quarantined(node):
@@ -108,7 +133,7 @@ def _counts(view: View, seen: NodeFailure) -> bool:
     node = view.nodes.get(seen.node)
     if not node or _dealt_with(node, seen.at):
         return False
-    return seen.at >= unix(node["metadata"].get("creationTimestamp"))
+    return seen.at >= created_at(node)
 
 
 def _dealt_with(node: Object, at: float) -> bool:
@@ -157,6 +182,8 @@ def _assess(
     hardware = last.cause in HARDWARE
     if not hardware and (not again or any(_nodes_with_same_failure(seen, history) > 1 for seen in (last, *before))):
         return None
+    if not hardware and has_trained_since(view, last.node, last.at, now):
+        return None
     if last.cause in VAGUE and run.size < 2:  # no other node shows that the run itself is sound
         return None
     if (
@@ -185,7 +212,7 @@ def _has_pod(run: WatchedRun, node: str) -> bool:
 def _preceded(node: Object, seen: NodeFailure, now: float) -> bool:
     """Whether this is the failure that the node was quarantined for."""
     record = records.quarantine_of(node)
-    if not record or (record.run, record.cause) != (seen.run, seen.cause):
+    if not record or record.cause != seen.cause or not record.is_about(seen.namespace, seen.run):
         return False
     if seen.cause in HARDWARE:
         return now - record.at < FRESH_S
@@ -201,7 +228,7 @@ def _short_of_gpus(view: View, run: WatchedRun, now: float) -> Iterator[SuspectN
         unplaced, node = condition(pod, "PodScheduled", "False"), view.nodes.get(node_of(pod))
         if not unplaced or has_ended(pod) or not node or not condition(node, "Ready") or records.is_quarantined(node):
             continue
-        offered, before = whole(dig(node, "status", "allocatable", GPU)), records.quarantine_of(node)
+        offered, before = offered_gpus(node), records.quarantine_of(node)
         since = max(unix(unplaced.get("lastTransitionTime")), before.at if before else 0)
         if offered < gpus_of(pod) and now - since > UNSCHEDULABLE_S:
             short[node_of(pod)] = f"It offers {offered} of the {gpus_of(pod)} GPUs that run {run.name} waits for."
@@ -215,13 +242,13 @@ def _without_sidecar(view: View, run: WatchedRun) -> Iterator[SuspectNode]:
     down = {}
     for pod in run.pods:
         status = failing_sidecar(pod)
-        if status:
+        if status and gpus_of(pod):
             down[node_of(pod)] = pod, status
     running = sum(dig(pod, "status", "phase") == "Running" for pod in run.pods)
     if 2 * running < run.size or _are_many(len(down), run):
         return
     for name in sorted(down.keys() & view.nodes.keys()):
         pod, status = down[name]
-        if not _dealt_with(view.nodes[name], unix(pod["metadata"]["creationTimestamp"])):
+        if not _dealt_with(view.nodes[name], created_at(pod)):
             explanation = f"The sidecar {status['name']} of run {run.name} starts on other nodes, and not on it."
             yield SuspectNode(name, run, Blame.UNUSABLE, "sidecar_down", explanation)

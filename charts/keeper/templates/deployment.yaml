@@ -52,6 +52,9 @@ spec:
             {{- if .Values.dryRun }}
             - --dry-run
             {{- end }}
+            {{- if include "keeper.probes" . }}
+            - --probe-namespace={{ .Release.Namespace }}
+            {{- end }}
             - --stuck-after-s={{ int .Values.notify.stuckAfterSeconds }}
             - --silent-after-s={{ int .Values.notify.silentAfterSeconds }}
             {{- if .Values.notify.webhookSecret }}
@@ -75,13 +78,7 @@ spec:
             - {name: webhook, mountPath: /webhook, readOnly: true}
             {{- end }}
       volumes:
-        - name: program
-          configMap:
-            name: pilothouse-keeper
-            items:
-              {{- range $path, $_ := include "keeper.program" . | fromJson }}
-              - {key: {{ replace "/" "." $path }}, path: {{ $path }}}
-              {{- end }}
+        {{- include "keeper.programVolume" . | nindent 8 }}
         {{- with .Values.notify.webhookSecret }}{{ $reference := splitn "/" 2 . }}
         {{- /* Optional, because nodes must be repaired even if no alert can be sent. */}}
         - name: webhook

@@ -1,4 +1,4 @@
-{{- /* It reads everybody's pods and Workloads to know whether a spare is free. */ -}}
+{{- /* It reads everybody's pods and Workloads to know whether a spare is free. policy.yaml narrows what it may write. */ -}}
 {{- define "keeper.clusterRules" }}
 - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
 - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list, watch]}
@@ -19,8 +19,7 @@
 {{- if not .Values.dryRun }}
 - {apiGroups: [""], resources: [pods], verbs: [delete]}
 - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
-- {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
-- {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [patch]}
+- {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [patch, delete]}
 {{- end }}
 {{- end -}}
 

@@ -15,7 +15,7 @@ from pilothouse.cluster import nodes as cluster_nodes
 from pilothouse.errors import InputError
 from pilothouse.text import printable
 from pilothouse_keeper import evidence, records
-from pilothouse_keeper.objects import GPU, not_ready_since, stamp, whole
+from pilothouse_keeper.objects import not_ready_since, offered_gpus, stamp
 
 _USAGE = "write `pilothouse nodes`, `pilothouse nodes quarantine NODE` or `pilothouse nodes release NODE`"
 _XID_CAUSES = ("gpu_fault", "gpu_contained_error", "nvlink_fault", evidence.CRITICAL_XID)
@@ -89,7 +89,10 @@ def heal(
         if not as_json:
             print(printable(repair.message), flush=True)
     after = cluster_nodes.read_nodes(cluster) if repairs_by_node else {}
-    rows = [_row(after[node]) | {"repairs": repairs} for node, repairs in repairs_by_node.items() if node in after]
+    rows = [
+        _row(after.get(node, {"metadata": {"name": node}})) | {"repairs": repairs}
+        for node, repairs in repairs_by_node.items()
+    ]
     if as_json:
         print_json(rows)
     elif not repairs_by_node:
@@ -105,6 +108,7 @@ def _row(node: Object) -> dict[str, Any]:
     record = records.quarantine_of(node) if quarantined else None
     states = {
         "quarantined": quarantined,
+        "probing": record and record.probing_since,
         "not ready": down_at,
         "cordoned": dig(node, "spec", "unschedulable"),
         "marked": mark,
@@ -113,7 +117,7 @@ def _row(node: Object) -> dict[str, Any]:
     if mark:
         cause, reason = mark[0], f"GKE has marked it: {mark[1]}."
     if record:
-        cause, reason = record.cause, record.reason
+        cause, reason = record.cause, f"{record.reason} {_way_back(record)}".strip()
     elif quarantined:
         reason = "Tainted without a record."
     since = record.at if record else down_at
@@ -125,9 +129,18 @@ def _row(node: Object) -> dict[str, Any]:
         "by": record.by if record else "",
         "since": stamp(since) if since else None,
         "state": ", ".join(state for state, applies in states.items() if applies) or "ready",
-        "gpus": whole(dig(node, "status", "allocatable", GPU)),
+        "gpus": offered_gpus(node),
         "rack": label(node, cluster_nodes.RACK),
     }
+
+
+def _way_back(record: records.Quarantine) -> str:
+    """Why the keeper has not released the node, although it may have been rebooted."""
+    if record.probe_result:
+        return f"Its last probe: {record.probe_result}"
+    if record.relapsed and not record.lapses and record.cause != records.BY_HAND:
+        return "It had passed a probe shortly before, so a reboot will not release it."
+    return ""
 
 
 def _print_how_to_report(rows: list[dict[str, Any]]) -> None:
@@ -140,4 +153,5 @@ def _print_how_to_report(rows: list[dict[str, Any]]) -> None:
         fault = "XID" if row["cause"] in _XID_CAUSES else "unspecified"
         print(f"  kubectl label node {row['name']} cloud.google.com/fault-behavior={fault}")
     print("That stops the machine and wipes its local SSD. On A4X the repair takes 3 to 14 days, with no substitute.")
-    print("When a node is healthy again: pilothouse nodes release NODE")
+    print("The keeper probes and releases a repaired node, unless a person quarantined it.")
+    print("To release one yourself: pilothouse nodes release NODE")

@@ -16,7 +16,7 @@ from pilothouse_keeper.decisions import Settings, decide_with_spares
 from pilothouse_keeper.evidence import gke_mark, one_line
 from pilothouse_keeper.objects import ALIVE, JOBSET_UID, has_ended, node_of, not_ready_since, unix
 from pilothouse_keeper.repairs import Repair
-from pilothouse_keeper.runs import View, assigned_nodes
+from pilothouse_keeper.runs import STALL_S, View, assigned_nodes, stall_of
 from pilothouse_keeper.spares import Fate, forecast_swap
 from pilothouse_pod.records.formatting import did_you_mean
 
@@ -82,7 +82,9 @@ def _change(cluster: Cluster, name: str, repair_for: Callable[[Object], Repair |
 
 def quarantine(cluster: Cluster, name: str, reason: str) -> tuple[Object, bool]:
     """Takes over a quarantine that the keeper made for a GKE label, as that one would end when the label goes."""
-    record = records.Quarantine(cause="by_hand", reason=one_line(reason) or "By hand.", by=COMMAND, at=time.time())
+    record = records.Quarantine(
+        cause=records.BY_HAND, reason=one_line(reason) or "By hand.", by=COMMAND, at=time.time()
+    )
 
     def repair_for(node: Object) -> Repair | None:
         before = records.quarantine_of(node)
@@ -110,7 +112,7 @@ def release(cluster: Cluster, name: str) -> tuple[Object, bool]:
 def effects_on_runs(cluster: Cluster, name: str) -> list[str]:
     """A notice for each run with a pod on the node, saying what the quarantine will do to it."""
     pods_there = list_everywhere(cluster, kinds.POD, OURS, f"spec.nodeName={name},{ALIVE}")
-    uids = {label(pod, JOBSET_UID) for pod in pods_there}
+    uids = {(pod["metadata"]["namespace"], label(pod, JOBSET_UID)) for pod in pods_there}
     if not uids:
         return []
     nodes = {name_of(node): node for node in unless_forbidden(lambda: cluster.items(kinds.NODE), [])}
@@ -123,14 +125,14 @@ def effects_on_runs(cluster: Cluster, name: str) -> list[str]:
     )
     notices = []
     for run in view.runs:
-        if run.uid not in uids:
+        if (run.namespace, run.uid) not in uids:
             continue
         forecast = forecast_swap(view, run, name, time.time())
         if forecast.fate < Fate.WAIT:
-            what_happens = f"the keeper or `pilothouse heal {run.name} -n {run.namespace}` moves it"
+            what_happens = f"the keeper or `pilothouse heal {run.release} -n {run.namespace}` moves it"
         else:
             what_happens = "it stays there until its next restart"
-        notices.append(f"run {run.name} has a pod on {name}; {what_happens}. {forecast.words}")
+        notices.append(f"run {run.release} has a pod on {name}; {what_happens}. {forecast.words}")
     return notices
 
 
@@ -167,6 +169,7 @@ def heal(cluster: Cluster, name: str, dry_run: bool, notify: Callable[[str], Non
         in_use = [view.nodes[node_of(pod)] for pod in view.pods if not has_ended(pod) and node_of(pod) in view.nodes]
         until_dead_s = max(map(not_ready_since, in_use), default=0) + settings.dead_after_s - now
         expects_more = (restarting and not due and not done) or last_reason == "AdmissionGivenUp"
+        stall = next(filter(None, (stall_of(run.pods, run.workload) for run in view.runs)), None)
         may_wait = time.monotonic() < deadline
         if may_wait and until_dead_s > 0:
             notify(f"a node has just stopped answering; its pod gets {until_dead_s:.0f} s more to stop by itself")
@@ -174,6 +177,8 @@ def heal(cluster: Cluster, name: str, dry_run: bool, notify: Callable[[str], Non
         elif may_wait and expects_more:
             time.sleep(1)
         else:
+            if stall and not due and not done:
+                notify(f"{stall.words}; if that lasts for {STALL_S} s and the run is not paused, run `heal` again")
             yield from (repair.as_dry_run() if repair.writes else repair for repair in due)
             return
 
@@ -181,7 +186,7 @@ def heal(cluster: Cluster, name: str, dry_run: bool, notify: Callable[[str], Non
 def _is_about(repair: Repair, namespace: str, name: str) -> bool:
     if not repair.run or repair.reason == "FailedFirst":  # that one is only the keeper's bookkeeping
         return False
-    return (repair.run.namespace, repair.run.name) == (namespace, name)
+    return repair.run.namespace == namespace and name in (repair.run.release, repair.run.name)
 
 
 def _read_run(cluster: Cluster, name: str, now: float) -> tuple[View, bool]:
@@ -191,9 +196,8 @@ def _read_run(cluster: Cluster, name: str, now: float) -> tuple[View, bool]:
     if label(snapshot.jobset, key) != value:
         raise InputError(f"{name} is a JobSet that Pilothouse did not install, so its pods are left alone")
     with _needs_operator_role():
-        pods = [
-            pod for pod in cluster.items(kinds.POD, labels=f"{JOBSET_NAME}={name}") if belongs_to(snapshot.jobset, pod)
-        ]
+        found = cluster.items(kinds.POD, labels=f"{JOBSET_NAME}={name_of(snapshot.jobset)}")
+    pods = [pod for pod in found if belongs_to(snapshot.jobset, pod)]
     failures = read_failures(cluster, snapshot, now)
     view = View(
         nodes=read_nodes(cluster),

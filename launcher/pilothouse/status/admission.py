@@ -138,7 +138,11 @@ def explain_waiting(snapshot: Snapshot) -> Headline:
         return Headline("blocked", f"Cannot be admitted: LocalQueue {queue} does not exist.", advice, False)
     if not workload:
         return _without_workload(snapshot)
+    if no_quota.get("reason") == "AdmissionGated":
+        return Headline("queued", f"Waiting for its turn, and holding no quota in queue {queue}: {clause(message)}.")
     if condition(workload, "QuotaReserved"):
+        if evicted:  # Kueue gives the quota back once the pods have stopped, which they may never do
+            return Headline("queued", f"{eviction or 'Resumed, and waiting again'} once its pods have stopped.")
         return _with_quota(workload)
     if evicted.get("reason") == "PodsReadyTimeout" and "PodsReady timeout" in message:
         return _not_ready_in_time(snapshot)

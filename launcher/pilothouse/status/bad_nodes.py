@@ -9,12 +9,13 @@ from pilothouse.errors import PilothouseError
 from pilothouse.status import pods
 from pilothouse.status.findings import Headline
 from pilothouse.status.snapshot import INDEX, JOBSET_NAME, STAGE, Snapshot, belongs_to, is_finished, newest
+from pilothouse.values.requirements import quantity
 from pilothouse_keeper import evidence, records
 from pilothouse_keeper.decisions import OVERDUE_S
 from pilothouse_keeper.evidence import COUNTS_IF_REPEATED, HARDWARE, NodeFailure
-from pilothouse_keeper.objects import failed_container, has_ended, unix
+from pilothouse_keeper.objects import GPU, failed_container, has_ended, unix
 from pilothouse_keeper.repairs import COMPONENT
-from pilothouse_keeper.runs import assigned_nodes, unswapped_node
+from pilothouse_keeper.runs import STALL_S, assigned_nodes, is_active, stall_of, unswapped_node
 from pilothouse_keeper.suspects import FRESH_S
 from pilothouse_pod.records import log_lines, termination
 from pilothouse_pod.records.formatting import counted
@@ -39,12 +40,34 @@ def stuck_pods(snapshot: Snapshot, now: float) -> Headline | None:
     overdue = [pod for pod in alive if 0 < unix(pod["metadata"].get("deletionTimestamp")) < now - OVERDUE_S]
     stuck = silent or overdue
     if not stuck:
-        return None
+        return _stalled(snapshot, now)
     more = f" (and {counted(len(stuck) - 1, 'other')})" if len(stuck) > 1 else ""
     why = "its node does not answer" if silent else "its grace period is over"
     advice = f"the keeper frees such a pod within a minute; with no keeper, `{heal}` does"
     sentence = f"Pod {pods.place_of(stuck[0])}{more} cannot end, as {why}, and the run cannot restart until it has."
     return Headline("stuck", sentence, advice)
+
+
+def _stalled(snapshot: Snapshot, now: float) -> Headline | None:
+    """The run holds its quota, and Kueue does not do what it waits for."""
+    stall = stall_of(snapshot.pods, snapshot.workload)
+    if not stall:
+        return None
+    if now - stall.since < STALL_S:
+        looks = stall.node and not stall.evicted
+        return Headline("restarting", f"Kueue is looking for a spare to replace node {stall.node}.") if looks else None
+    sentence, heal = f"{stall.words}, for {(now - stall.since) / 60:.0f} min now.", _heal_command(snapshot)
+    queues = f"the keeper queues it again; with no keeper, `{heal}` does"
+    if stall.jammed and (stall.node or stall.evicted):
+        return Headline(
+            "stuck", sentence, queues if is_active(snapshot.workload) else f"resume it, and {queues}", False
+        )
+    if stall.node and not stall.evicted:
+        return Headline("stuck", sentence, f"if the free nodes can hold the run, {queues}; else it needs a node", False)
+    slice_size = int(quantity(snapshot.stage.topology("slice-size")))
+    if not stall.evicted and slice_size and snapshot.stage.count % slice_size:
+        return None  # the pods that are left over have an explanation of their own
+    return Headline("stuck", sentence, "check that Kueue's controller is running, and read its log", False)
 
 
 def repair_events(snapshot: Snapshot) -> list[Object]:
@@ -55,6 +78,8 @@ def repair_events(snapshot: Snapshot) -> list[Object]:
 
 def read_failures(cluster: Cluster, snapshot: Snapshot, now: float) -> list[NodeFailure]:
     """The run's last few failures that count against a node, oldest first."""
+    if not snapshot.stage.requests().get(GPU):
+        return []
     # Pod 0 names other nodes, and is believed only about those that Kueue has given the run, even if it has ended.
     held = set(assigned_nodes({"status": {"admission": dig(snapshot.workload, "status", "admission")}}))
     run = snapshot.jobset["metadata"]["uid"]
@@ -86,7 +111,8 @@ def _blamed_attempts(cluster: Cluster, snapshot: Snapshot, now: float) -> list[l
 
 
 def _listed_in_first_log(cluster: Cluster, snapshot: Snapshot, now: float) -> list[log_lines.BlamedAttempt]:
-    found = cluster.items(kinds.POD, labels=f"{JOBSET_NAME}={snapshot.name},{STAGE}={snapshot.stage.name},{INDEX}=0")
+    selector = f"{JOBSET_NAME}={name_of(snapshot.jobset)},{STAGE}={snapshot.stage.name},{INDEX}=0"
+    found = cluster.items(kinds.POD, labels=selector)
     first = newest([pod for pod in found if belongs_to(snapshot.jobset, pod)])
     if not first or (not has_ended(first) and now - unix(first["metadata"]["creationTimestamp"]) >= FRESH_S):
         return []

@@ -1,5 +1,6 @@
 """Messages to a Slack or Google Chat webhook. The keeper's chart carries this module too."""
 
+import email.utils
 import json
 import re
 import threading
@@ -13,6 +14,7 @@ from pilothouse_pod.records.redaction import Redactor
 
 TIMEOUT_S = 10
 RETRY_WAITS_S = (1, 4, 15)
+LONGEST_WAIT_S = 3600  # whatever Retry-After asks for
 _LOOK_ALIKES = str.maketrans("<>@&`*|", "‹›＠＆'∗¦")
 # After a dot or colon that would make a chat program see a host name, a URL or an IP address.
 _INSIDE_LINK = re.compile(r"(?<=\w[.:])(?=[^\W\d]|/|\d+\.\d)")
@@ -50,6 +52,18 @@ def in_last_hour(times: Iterable[float], now: float) -> list[float]:
 class DeliveryError:
     reason: str  # never holds the URL, which is a secret
     temporary: bool = False
+    retry_after_s: float = 0  # as the webhook asks
+
+
+def _retry_after_s(header: str) -> float:
+    """The header holds seconds or a date."""
+    try:
+        wait_s = (
+            int(header) if header.isdecimal() else email.utils.parsedate_to_datetime(header).timestamp() - time.time()
+        )
+    except (ValueError, OverflowError):
+        return 0
+    return min(max(wait_s, 0), LONGEST_WAIT_S)
 
 
 class Webhook:
@@ -81,7 +95,11 @@ class Webhook:
             if error.code == 400 and not text_only:  # Google Chat refuses any field that it does not know
                 self._text_only = True
                 return self.post(alert)
-            return DeliveryError(f"HTTP {error.code}", temporary=error.code == 429 or error.code >= 500)
+            return DeliveryError(
+                f"HTTP {error.code}",
+                temporary=error.code == 429 or error.code >= 500,
+                retry_after_s=_retry_after_s(error.headers.get("Retry-After", "").strip()),
+            )
         except Exception as error:  # its text may quote the URL, so only its type is reported
             cause = getattr(error, "reason", error)
             if not isinstance(cause, OSError):
@@ -119,7 +137,7 @@ class BackgroundSender:
         for wait_s in RETRY_WAITS_S:
             if not (error and error.temporary):
                 break
-            time.sleep(wait_s)
+            time.sleep(max(wait_s, error.retry_after_s))
             error = self._webhook.post(alert)
         if error:
             self._log(f"warning: the webhook did not accept the {alert.kind} message ({error.reason})")

@@ -5,31 +5,20 @@ Each repair follows from the objects alone, so one that is cut short is taken up
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from pilothouse_keeper import fit, records, repairs
-from pilothouse_keeper.evidence import SLOW, VAGUE, gke_mark
-from pilothouse_keeper.objects import (
-    JOB_UID,
-    Object,
-    annotation,
-    condition,
-    dig,
-    has_ended,
-    label,
-    name_of,
-    not_ready_since,
-    unix,
-)
+from pilothouse_keeper.decisions import maintenance, recovery, swaps
+from pilothouse_keeper.decisions.settings import Settings as Settings
+from pilothouse_keeper.evidence import MAINTENANCE, SLOW
+from pilothouse_keeper.objects import Object, condition, dig, has_ended, is_live, name_of, not_ready_since, unix
 from pilothouse_keeper.repairs import Repair
-from pilothouse_keeper.runs import View, WatchedRun, is_admitted, unswapped_node
+from pilothouse_keeper.runs import View, WatchedRun
 from pilothouse_keeper.spares import Fate, SwapForecast, forecast_swap
-from pilothouse_keeper.suspects import Blame, SuspectNode, suspects, unrecorded
+from pilothouse_keeper.suspects import Blame, SuspectNode, other_namespace_on, suspects, unrecorded
 
 OVERDUE_S = 120  # after a pod's grace period, by when a working kubelet has ended it
 MAX_EXPLAINED = 4  # of one run's suspect nodes that are left in use, how many get an Event that says why
-VAGUE_QUARANTINE_S = 86400  # for a cause that may be a bug in the run; or such runs would use up the spares
-STRANDED_S = 60  # for Kueue to admit an evicted run again, before it gets back a slow node
 SWAP_S = 30  # for Kueue to replace one node, before a second is taken
 MASS_OUTAGE = 0.55  # the share of nodes from which Kubernetes, too, doubts its own view and holds back evictions
 # The most that a quarantine may cost a run. A run that can still train is never made to wait for a node.
@@ -42,21 +31,11 @@ ACCEPTABLE_FATE = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    namespaces: tuple[str, ...] = ()  # none: all
-    max_quarantined: float | None = None  # None: a tenth of the nodes, and at least 2
-    # From NotReady. By then a pod that was only cut off has missed its peers for 40 s, and killed its ranks.
-    dead_after_s: float = 20
-    by: str = records.KEEPER
-
-    def covers(self, namespace: str) -> bool:
-        return not self.namespaces or namespace in self.namespaces
-
-
 def decide(view: View, settings: Settings, now: float) -> Iterator[Repair]:
     runs = [run for run in view.runs if settings.covers(run.namespace)]
-    for run in runs:  # first, because this races with the restart
+    for run in runs:
+        yield from maintenance.save_in_time(view, run, settings, now)
+    for run in runs:  # early, because this races with the restart
         explained = 0
         for suspect in suspects(view, run, now):
             for repair in _repairs_for(suspect, view, settings, now):
@@ -64,16 +43,14 @@ def decide(view: View, settings: Settings, now: float) -> Iterator[Repair]:
                     explained += 1
                 if repair.writes or explained <= MAX_EXPLAINED:
                     yield repair
+    yield from recovery.bring_back(view, settings, now)  # before a pod is moved off a node that it has cleared
     for run in runs:
         yield from _free_stuck_pods(view, run, settings, now)
         yield from _move_pods(view, run, now)
-        node = view.nodes.get(unswapped_node([*run.pods, *filter(has_ended, run.gone)], run.workload))
-        if run.workload and node and fit.outage(node, dig(run.newest_pod, "spec", "tolerations", default=[])):
-            yield repairs.give_up_admission(run.workload, node, run)
-    yield from _resume_paused(view, settings)
+        yield from swaps.queue_again(view, run, now)
+    yield from swaps.resume_paused(view, settings)
     for run in runs:
         yield from (repairs.note_failure(view.nodes[seen.node], run, seen) for seen in unrecorded(view, run, now))
-    yield from _release_recovered(view, now)
 
 
 def decide_with_spares(
@@ -107,6 +84,10 @@ def _repairs_for(suspect: SuspectNode, view: View, settings: Settings, now: floa
     if suspect.blame not in ACCEPTABLE_FATE:
         yield left_in_use()
         return
+    neighbour = "" if suspect.blame is Blame.MARKED else other_namespace_on(view, suspect.node, run.namespace)
+    if neighbour:
+        yield left_in_use(f"Namespace {neighbour} is using its GPUs, and only a failure there takes it out.")
+        return
     worst = _worst_forecast(view, suspect.node, run, now)
     cap = settings.max_quarantined
     if cap is None:
@@ -114,12 +95,18 @@ def _repairs_for(suspect: SuspectNode, view: View, settings: Settings, now: floa
     if _is_swapping(view, worst, now):
         return
     if worst.fate > ACCEPTABLE_FATE[suspect.blame]:
-        yield replace(left_in_use(f"{worst.words} Staying costs the run less time."), counts_on=worst.counts_on)
-    elif sum(map(records.is_quarantined, view.nodes.values())) >= cap:
+        then = " It will be stopped in time to save." if suspect.cause == MAINTENANCE else ""
+        yield replace(left_in_use(f"{worst.words} Staying costs the run less time.{then}"), counts_on=worst.counts_on)
+    elif sum(map(_counts_towards_cap, view.nodes.values())) >= cap:
         yield left_in_use(f"The cap of {cap:g} quarantined nodes is reached: release one, or raise maxQuarantined.")
     else:
         record = records.Quarantine(
-            cause=suspect.cause, reason=suspect.explanation, by=settings.by, run=run.uid, at=now
+            cause=suspect.cause,
+            reason=suspect.explanation,
+            by=settings.by,
+            namespace=run.namespace,
+            run=run.uid,
+            at=now,
         )
         if suspect.last:
             record = replace(record, attempt=suspect.last.attempt, index=suspect.last.index)
@@ -127,6 +114,12 @@ def _repairs_for(suspect: SuspectNode, view: View, settings: Settings, now: floa
         if worst.fate is Fate.WAIT:
             words += " On this node it would keep failing."
         yield replace(repairs.quarantine(node, record, run, words), counts_on=worst.counts_on)
+
+
+def _counts_towards_cap(node: Object) -> bool:
+    """A whole rack may be out for maintenance, while a faulty node in another still has to be taken out."""
+    record = records.quarantine_of(node)
+    return records.is_quarantined(node) and not (record and record.cause == MAINTENANCE)
 
 
 def _worst_forecast(view: View, name: str, run: WatchedRun, now: float) -> SwapForecast:
@@ -169,7 +162,7 @@ def _move_pods(view: View, run: WatchedRun, now: float) -> Iterator[Repair]:
     """Evicts pods from quarantined nodes. One is there if GKE marked its node, or a restart came before the taint."""
     for pod in run.pods:
         node = view.nodes.get(dig(pod, "spec", "nodeName", default=""))
-        if not node or has_ended(pod) or pod["metadata"].get("deletionTimestamp"):
+        if not node or not is_live(pod):
             continue
         if not (records.is_quarantined(node) and condition(node, "Ready")):
             continue
@@ -180,45 +173,11 @@ def _move_pods(view: View, run: WatchedRun, now: float) -> Iterator[Repair]:
         stays = f"Left run {run.name} on the quarantined node {name}."
         if fit.tolerates(pod["spec"].get("tolerations", []), records.TAINT):
             yield Repair("NotMoved", f"{stays} It tolerates the taint, and so would come back.", node, run)
+        elif record and not record.lapses and record.namespace not in ("", run.namespace):
+            yield Repair("NotMoved", f"{stays} The evidence is from another namespace.", node, run)
         elif expected.fate > acceptable:
             message = f"{stays} {expected.words} Staying costs the run less time."
             yield Repair("NotMoved", message, node, run, counts_on=expected.counts_on)
         else:
-            yield replace(repairs.evict(pod, node, run, expected.words), counts_on=expected.counts_on)
-
-
-def _resume_paused(view: View, settings: Settings) -> Iterator[Repair]:
-    """Resumes the runs that we paused to queue them again. They may have no pods, so this goes by Workloads."""
-    for workload in view.workloads:
-        metadata, name = workload["metadata"], annotation(workload, repairs.REQUEUING)
-        namespace = metadata["namespace"]
-        if name and settings.covers(namespace) and not is_admitted(workload):
-            owner = (metadata.get("ownerReferences") or [metadata])[0]
-            run = WatchedRun(namespace=namespace, name=owner["name"], uid=label(workload, JOB_UID))
-            yield repairs.requeue(workload, view.nodes.get(name, {"metadata": {"name": name}}), run)
-
-
-def _release_recovered(view: View, now: float) -> Iterator[Repair]:
-    for node in view.nodes.values():
-        record = records.quarantine_of(node)
-        if not record or not condition(node, "Ready"):
-            continue
-        unproven = record.cause in VAGUE and record.by == records.KEEPER and records.is_quarantined(node)
-        if record.lapses and not gke_mark(node, now):
-            yield repairs.release(node, f"GKE no longer marks it ({record.cause}).", None)
-        elif unproven and now - record.at > VAGUE_QUARANTINE_S:
-            yield repairs.release(node, f"A day has passed, and {record.cause} may have been a bug in the run.", None)
-        elif record.cause == SLOW and records.is_quarantined(node) and _is_stranded(view, record.run, now):
-            why = "Its run waits for a node, and a slow one is better than none."
-            yield repairs.release(node, why, replace(record, at=now))
-
-
-def _is_stranded(view: View, uid: str, now: float) -> bool:
-    """Whether that run has lost its admission for want of a node."""
-    for workload in view.workloads:
-        if not uid or label(workload, JOB_UID) != uid:
-            continue
-        evicted, waits = condition(workload, "Evicted") or {}, condition(workload, "QuotaReserved", "False")
-        if waits and evicted.get("reason") == "NodeFailures" and dig(workload, "spec", "active", default=True):
-            return now - unix(waits.get("lastTransitionTime")) > STRANDED_S
-    return False
+            why = f"The node is quarantined. {expected.words}"
+            yield replace(repairs.evict(pod, node, run, why, now), counts_on=expected.counts_on)

@@ -1,0 +1,1 @@
+../../../llama-pretrain/charts/runtime/pilothouse_pod/probe/measures.py

@@ -176,7 +176,7 @@ def render_all(tmp_path_factory):
     copy = shutil.copytree(CHART, tmp_path_factory.mktemp("batch") / CHART.name, ignore=ignored)
     manifests = ""
     for file in sorted(copy.glob("templates/*.yaml")):
-        if file.stem not in ("configmap-run", "configmap-values", "configmap-runtime"):
+        if file.stem not in ("configmap-run", "configmap-values", "configmap-runtime", "configmap-fixed"):
             manifests += file.read_text()
         file.unlink()
     helpers = '{{ define "pilothouse.failOn" }}{{ if . }}refused{{ end }}{{ end }}{{ define "manifests" }}'

@@ -1,10 +1,11 @@
-{{- include "pilothouse.resolve" . -}}
-{{- /* All the ConfigMaps but NAME-pause are immutable, so that an upgrade fails and cannot change a run under its pods. */ -}}
+{{- include "pilothouse.seal" . -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
   {{- include "pilothouse.metadata" (list . "-run") | nindent 2 }}
+{{- if not $.Values.resolved.pod.changeable }}
 immutable: true
+{{- end }}
 data:
   allocation.json: |
     {{- toPrettyJson .Values.resolved.allocation | include "pilothouse.escaped" | nindent 4 }}

@@ -4,7 +4,9 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   {{- include "pilothouse.metadata" (list $ "-values") | nindent 2 }}
+{{- if not $.Values.resolved.pod.changeable }}
 immutable: true
+{{- end }}
 data:
   values.json: |
     {{- include "pilothouse.escaped" . | nindent 4 }}

@@ -1,4 +1,4 @@
-{{- include "pilothouse.resolve" . -}}
+{{- include "pilothouse.seal" . -}}
 {{- $run := .Values.resolved.run -}}
 {{- /* The annotations of a chain are those of pilothouse_pod/records/chain.py. */ -}}
 {{- $gate := "kueue.x-k8s.io/admission-gated-by" }}{{ $chain := list -}}
@@ -11,7 +11,13 @@
   {{- if and $queued $value }}{{ $_ := set $labels (print "kueue.x-k8s.io/" $key) (toString $value) }}{{ end -}}
 {{- end -}}
 {{- with and $stage.gpusPerNode $.Values.dwsSettings.maxRunDurationSeconds }}{{ $_ := set $annotations "provreq.kueue.x-k8s.io/maxRunDurationSeconds" (int . | toString) }}{{ end -}}
-{{- if $.Values.resolved.pod.chained }}{{ $_ := merge $annotations (dict "pilothouse/chain" (join "," $chain) $gate "pilothouse.dev/chain") }}{{ end }}
+{{- if $.Values.resolved.pod.chained }}{{ $_ := merge $annotations (dict "pilothouse/chain" (join "," $chain) $gate "pilothouse.dev/chain") }}{{ end -}}
+{{- /* An upgrade leaves alone what Kueue, the controller and `pause` have written. */ -}}
+{{- $live := include "pilothouse.liveJobSet" (list $ $stage.jobset) | fromJson -}}
+{{- if $live -}}
+  {{- $annotations = merge (omit $annotations $gate) (pick $live.metadata.annotations $gate) -}}
+  {{- $labels = merge (pick $live.metadata.labels "kueue.x-k8s.io/prebuilt-workload-name") (omit $labels "kueue.x-k8s.io/prebuilt-workload-name") -}}
+{{- end }}
 ---
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
@@ -19,10 +25,14 @@ metadata:
   name: {{ quote $stage.jobset }}
   namespace: {{ quote $run.namespace }}
   {{- include "pilothouse.marked" (list $ $labels $annotations) | nindent 2 }}
+{{- if $live }}
+spec: {{ toJson $live.spec | include "pilothouse.escaped" }}
+{{- else }}
 spec:
   {{- /* In a queue, Kueue's webhook suspends it. */}}
   {{- if and $.Values.resolved.pod.chained (not $queued) }}
   suspend: true
   {{- end }}
-  {{- include "pilothouse.jobSetSpec" (list $ $stage) | nindent 2 }}
+  {{- get $.Values.resolved.pod.jobSetSpecs $stage.name | nindent 2 }}
+{{- end }}
 {{- end }}

@@ -5,7 +5,7 @@ kind: Secret
 metadata:
   {{- include "pilothouse.metadata" (list . "-tokens") | nindent 2 }}
 {{- /* Like the ConfigMaps whose place it takes. */}}
-{{- if .Values.resolved.pod.secretFiles }}
+{{- if and .Values.resolved.pod.secretFiles (not .Values.resolved.pod.changeable) }}
 immutable: true
 {{- end }}
 data:

@@ -31,10 +31,9 @@
 {{- range list (list "targetNodepools" "cloud.google.com/gke-nodepool" "In") (list "targetNodes" "kubernetes.io/hostname" "In") (list "avoidNodes" "kubernetes.io/hostname" "NotIn") -}}
   {{- if get $lists (first .) }}{{ $expressions = append $expressions (dict "key" (index . 1) "operator" (last .) "values" (get $lists (first .))) }}{{ end -}}
 {{- end -}}
-{{- $affinity := $values.affinity | default dict | deepCopy -}}
+{{- $affinity := $values.affinity | default dict | deepCopy }}{{ $required := "requiredDuringSchedulingIgnoredDuringExecution" -}}
 {{- if $expressions -}}
   {{- /* Terms are alternatives, so each of the user's must carry our expressions. */ -}}
-  {{- $required := "requiredDuringSchedulingIgnoredDuringExecution" -}}
   {{- $terms := dig "nodeAffinity" $required "nodeSelectorTerms" (list dict) $affinity -}}
   {{- range $terms }}{{ $_ := set . "matchExpressions" (concat (.matchExpressions | default list) $expressions) }}{{ end -}}
   {{- $_ := set $affinity "nodeAffinity" (set ($affinity.nodeAffinity | default dict) $required (dict "nodeSelectorTerms" $terms)) -}}
@@ -43,11 +42,18 @@
 
 {{- /* A stage without GPUs may go wherever the user allows, unless it needs the training nodes' disks. */ -}}
 {{- range .pod.mounts }}{{ if .hostPath }}{{ $given = deepCopy $selector }}{{ end }}{{ end -}}
-{{- /* Only a tag of NVIDIA's is known to hold an image for each processor. */ -}}
-{{- if and $run.platform.arch (or (not .allocation.nemoRelease) (contains "@" $run.image)) -}}
-  {{- $_ := merge $given (dict "kubernetes.io/arch" $run.platform.arch) -}}
-{{- end -}}
 {{- $affinity = deepCopy $affinity }}{{ $preferred := "preferredDuringSchedulingIgnoredDuringExecution" -}}
+{{- /* Only a tag of NVIDIA's is known to hold an image for each processor. Any other needs nodes like the training's. */ -}}
+{{- if and $run.platform.accelerator (or (not .allocation.nemoRelease) (contains "@" $run.image)) -}}
+  {{- $terms := list -}}
+  {{- range $term := dig "nodeAffinity" $required "nodeSelectorTerms" (list dict) $affinity -}}
+    {{- range $key, $value := dict "kubernetes.io/arch" $run.platform.arch "cloud.google.com/gke-accelerator" $run.platform.accelerator -}}
+      {{- $all := append ($term.matchExpressions | default list) (dict "key" $key "operator" "In" "values" (list $value)) -}}
+      {{- $terms = append $terms (set (deepCopy $term) "matchExpressions" $all) -}}
+    {{- end -}}
+  {{- end -}}
+  {{- $_ := set $affinity "nodeAffinity" (set ($affinity.nodeAffinity | default dict) $required (dict "nodeSelectorTerms" $terms)) -}}
+{{- end -}}
 {{- $preferences := append (dig "nodeAffinity" $preferred list $affinity) (include "pilothouse.withoutGpus" . | fromYaml) -}}
 {{- $_ := set $affinity "nodeAffinity" (set ($affinity.nodeAffinity | default dict) $preferred $preferences) -}}
 {{- $_ := set .pod "onCpus" (dict "nodeSelector" $given "affinity" $affinity) -}}

@@ -4,7 +4,6 @@ A rank of the bridge engine goes on as `entry`.
 """
 
 import dataclasses
-import json
 import os
 import signal
 import sys
@@ -32,11 +31,10 @@ def _was_told_to_stop() -> bool:
 
 def _write_run() -> Past:
     """Once for the pod. Its ranks and stages read the result."""
+    from pilothouse_pod.node import changes
     from pilothouse_pod.node.past import resolve_with_past
-    from pilothouse_pod.spec.allocation import Allocation
 
-    allocation = jsonform.load(Allocation, json.loads(Path(os.environ["PILOTHOUSE_ALLOCATION_FILE"]).read_bytes()))
-    past = Past()
+    allocation, past = changes.mounted(), Past()
     try:
         run, past = resolve_with_past(allocation, os.environ.get("JOB_UUID", ""))
     except Exception as error:  # a fault of ours, which every restart would meet again

@@ -9,6 +9,7 @@ from pathlib import Path
 from pilothouse_pod.checkpoints import attempts, data_position
 from pilothouse_pod.checkpoints.resume_point import store_of
 from pilothouse_pod.engines.stage_commands import data_folder
+from pilothouse_pod.node import changes
 from pilothouse_pod.node.pod import Past
 from pilothouse_pod.node.timed_subprocess import TimedSubprocess
 from pilothouse_pod.records import prepared
@@ -21,8 +22,9 @@ from pilothouse_pod.spec.resolve import resolve
 from pilothouse_pod.spec.run import KEPT, Run
 
 
-def resolve_with_past(allocation: Allocation, release: str) -> tuple[Run, Past]:
-    known, past = _read_in_time(resolve(allocation), release)
+def resolve_with_past(asked: Allocation, release: str) -> tuple[Run, Past]:
+    known, past = _read_in_time(asked, release)
+    allocation = past.allocation or asked
     run = resolve(dataclasses.replace(allocation, known=known))
     if known.settings is None:
         return run, past
@@ -34,35 +36,41 @@ def resolve_with_past(allocation: Allocation, release: str) -> tuple[Run, Past]:
     return run, dataclasses.replace(past, kept={key: ours[key] for key in kept if key in ours})
 
 
-def _read_in_time(run: Run, release: str) -> tuple[Known, Past]:
+def _read_in_time(asked: Allocation, release: str) -> tuple[Known, Past]:
     """If the folders cannot be read, the attempt fails: pods must not guess, and differ."""
+    run = resolve(asked)
     if not (run.checkpoint.folder or run.checkpoint.load_from or run.epochs):
         return Known(), Past()
     found: list[tuple[Known, Past]] = []
     errors: list[str] = []
-    reader = TimedSubprocess(lambda send: send(_read_patiently(run, release)), found.append, errors.append)
+    reader = TimedSubprocess(lambda send: send(_read_patiently(asked, run, release)), found.append, errors.append)
     if not reader.wait(run.resilience.startup_timeout_s):
         reader.abandon()
         return Known(), Past(began=True, hung=True)
     return found[0] if found else (Known(), Past(began=True, failure=_unreadable(errors[0])))
 
 
-def _read_patiently(run: Run, release: str) -> tuple[Known, Past]:
+def _read_patiently(asked: Allocation, run: Run, release: str) -> tuple[Known, Past]:
     """A bucket may deny access for a moment, and after many restarts that would be taken for the end."""
     is_restart = int(os.environ.get("PILOTHOUSE_RESTART_ATTEMPT") or 0) and not run.embedded
     deadline = time.monotonic() + (run.resilience.startup_timeout_s / 10 if is_restart else 0)
     while True:
-        known, past = _read(run, release)
+        known, past = _read(asked, run, release)
         if not past.failure or time.monotonic() >= deadline:
             return known, past
         time.sleep(1)
 
 
-def _read(run: Run, release: str) -> tuple[Known, Past]:
+def _read(asked: Allocation, run: Run, release: str) -> tuple[Known, Past]:
     known, past = Known(), Past()
     try:
         if run.checkpoint.folder:
             past = Past(progress=attempts.read_progress(Path(run.checkpoint.folder), release))
+        if asked.run.revision:
+            trains = os.environ.get("PILOTHOUSE_STAGE") == run.training_stage.name
+            allocation = changes.in_force(asked, release, may_change=trains)
+            past = dataclasses.replace(past, allocation=allocation)
+            run = run if allocation is asked else resolve(allocation)
         with contextlib.suppress(ValueError):  # the checks before the launch report damaged records
             known = Known(settings=_settings(run, release))
             past = dataclasses.replace(past, began=known.settings is not None)

@@ -17,6 +17,7 @@ from pilothouse_pod.records.artifact_format import LAST_PAUSE, Failure
 from pilothouse_pod.records.checkpoint_records import Ledger
 from pilothouse_pod.records.corpus import Corpus
 from pilothouse_pod.records.prepared import Prepared
+from pilothouse_pod.spec.allocation import Allocation
 from pilothouse_pod.spec.engines import starts_from_script
 from pilothouse_pod.spec.run import Run, Stage, read_run
 
@@ -30,6 +31,7 @@ class Past:
     progress: Progress | None = None  # None if the folder could not be read
     failure: Failure | None = None  # and why not
     hung: bool = False
+    allocation: Allocation | None = None  # that is in force: the mounted one, unless the run has refused that
 
 
 @dataclass(frozen=True, kw_only=True)

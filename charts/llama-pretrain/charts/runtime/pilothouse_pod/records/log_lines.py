@@ -15,6 +15,7 @@ LOSS_SPIKE, ROLLBACK, HARDWARE_SUSPECT, DAMAGE = "loss_spike", "rollback", "hard
 STALL, SLOWDOWN, STRAGGLER, SLOW_NODE = "stall", "slowdown", "straggler", "slow_node"
 LOSS_AFTER_CHECKPOINT, STEP_SKIPPED = "loss_after_checkpoint", "step_skipped"
 REJECTED, DOUBT, RESUME_TEST = "checkpoint_rejected", "checkpoint_doubtful", "resume_test"
+CHANGE, CHANGE_REFUSED = "change", "change_refused"  # of the values, by `helm upgrade`
 
 # What the ranks print as they leave. The first three are signatures, and a text follows them.
 LOSS_MISMATCH = "pilothouse: loss mismatch: "

@@ -45,6 +45,7 @@ class Allocation:
     has_rdma: bool = True
     derives: bool = False  # the default rate and epochs follow from the model and the task
     derives_batch: bool = False  # and so does the batch, which the chart has therefore not checked
+    fixed: dict[str, str] = field(default_factory=dict)  # what `helm upgrade` cannot change, or a digest of each
     known: Known = Known()  # as the command found it. A pod replaces it
 
 

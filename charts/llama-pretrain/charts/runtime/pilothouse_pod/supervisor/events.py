@@ -42,6 +42,13 @@ class PreflightDone:
 
 
 @dataclass(frozen=True)
+class Changed:
+    """The run has other values than this pod started with."""
+
+    refusal: str = ""  # why it cannot take them
+
+
+@dataclass(frozen=True)
 class Displaced:
     """A later attempt holds the checkpoint folder."""
 
@@ -77,7 +84,7 @@ class Left:
 
 
 Event = (Tick | Signalled | Checking | PreflightDone | Displaced | NotLaunched | Ranks | Exited | Ended | Left) | (
-    Observation | OutputErrors | PeerMessage
+    Changed | Observation | OutputErrors | PeerMessage
 )
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pilothouse_pod.checkpoints import journal
-from pilothouse_pod.node import lease, processes, sockets, stacks
+from pilothouse_pod.node import changes, lease, processes, sockets, stacks
 from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.node.secrets import redactor_for, take_arguments
 from pilothouse_pod.node.timed_subprocess import TimedSubprocess
@@ -43,6 +43,8 @@ if TYPE_CHECKING:
 UNLOCK_S = 10  # to release the checkpoint folder
 LAST_PRUNING_S = 120  # the same after a success, when old checkpoints are also deleted
 
+_Update = Readiness | events.Displaced | events.Changed | str  # from the preparation's subprocess
+
 
 class Supervisor:
     def __init__(self, pod: Pod) -> None:
@@ -58,7 +60,12 @@ class Supervisor:
         self.observer = Observer(self.records)
         self.events: queue.SimpleQueue[events.Event | None] = queue.SimpleQueue()  # None only wakes the loop
         self.peers = Peers(
-            pod.job_uid, pod.name, pod.node, lambda data: self.events.put(messages.parse(data)), self._record_joined
+            pod.job_uid,
+            pod.name,
+            pod.node,
+            lambda data: self.events.put(messages.parse(data)),
+            self._on_join,
+            pod.run.revision,
         )
         self.notifier: Notifier | None = None
         monitors = MONITORS
@@ -195,22 +202,30 @@ class Supervisor:
 
     # What the preparation's subprocess and the threads do.
 
-    def _prepare_and_hold(self, send: Callable[[Readiness | events.Displaced | str], None]) -> None:
+    def _prepare_and_hold(self, send: Callable[[_Update], None]) -> None:
         if prepare(self.pod, self.arguments, send):
             threading.Thread(target=folder_lock.apply_journal_forever, args=(self.pod, send), daemon=True).start()
+            if self.run.revision:
+                threading.Thread(target=self._watch_for_changes, args=(send,), daemon=True).start()
             failure = folder_lock.wait_until_displaced(self.pod)
             if failure:
                 send(events.Displaced(failure))
 
-    def _record_joined(self, node: str) -> None:
+    def _watch_for_changes(self, send: Callable[[_Update], None]) -> None:
+        for refusal in changes.watch(self.run, self.pod.jobset_uid):
+            send(events.Changed(refusal))
+
+    def _on_join(self, node: str, revision: str) -> None:
+        if revision != self.run.revision:  # the values changed while the pods were starting
+            self.events.put(events.Changed())
         with contextlib.suppress(OSError, UnicodeError), self.pod.joined_file.open("a") as file:
             file.write(" ".join(node.split()) + "\n")
 
-    def _on_preparation_update(self, update: Readiness | events.Displaced | str) -> None:
+    def _on_preparation_update(self, update: _Update) -> None:
         if isinstance(update, str):
             self._log_and_notify(update)
             return
-        if isinstance(update, events.Displaced):
+        if isinstance(update, events.Displaced | events.Changed):
             self.events.put(update)
             return
         self.readiness = update

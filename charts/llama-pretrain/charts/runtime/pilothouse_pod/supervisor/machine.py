@@ -12,7 +12,7 @@ from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.records import exit_codes
 from pilothouse_pod.records.artifact_format import FATAL, FAULT, PEER_FAILED, UNKNOWN, Exit, Failure
 from pilothouse_pod.records.checkpoint_records import Reading
-from pilothouse_pod.records.log_lines import Incident
+from pilothouse_pod.records.log_lines import CHANGE, CHANGE_REFUSED, Incident
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.supervisor import events, messages, verdict
 from pilothouse_pod.supervisor.checks.folder_lock import DISPLACED
@@ -127,6 +127,13 @@ class Machine:
                     yield Signal(number)
             case events.Signalled(number):
                 yield Log(f"received {signal.Signals(number).name}")
+                yield from self._stop()
+            case events.Changed(refusal) if refusal:
+                text = f"the run goes on with the values that it had: {refusal}"
+                yield Log(str(Incident(CHANGE_REFUSED, self.progress.last_step or 0, text)))
+            case events.Changed() if not self._stop_requested:
+                text = "the run has new values, so it saves and starts again on the same nodes"
+                yield Log(str(Incident(CHANGE, self.progress.last_step or 0, text)))
                 yield from self._stop()
             case events.Ranks(pids) if phase is Phase.STOPPING:
                 yield from self._pass_sigterm(pids)

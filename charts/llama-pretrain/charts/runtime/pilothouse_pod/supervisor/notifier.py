@@ -17,7 +17,7 @@ from pilothouse_pod.records import exit_codes, jsonform
 from pilothouse_pod.records.artifact_format import Exit, Failure
 from pilothouse_pod.records.checkpoint_records import COUNTERS_FILE, Counters
 from pilothouse_pod.records.formatting import counted, duration
-from pilothouse_pod.records.log_lines import RESUME_TEST, incidents_in
+from pilothouse_pod.records.log_lines import CHANGE, RESUME_TEST, incidents_in
 from pilothouse_pod.records.redaction import WEBHOOK
 from pilothouse_pod.supervisor.monitors.run_progress import RunProgress
 from pilothouse_pod.telemetry import metrics
@@ -93,7 +93,7 @@ class Notifier:
         with self._guarded():
             for kind, step, text in incidents_in(f"[pilothouse] {line}".encode(errors="replace")):
                 self._send(kind, f"{kind.replace('_', ' ')} at step {step}:", text, command="report")
-                if kind == RESUME_TEST:
+                if kind in (RESUME_TEST, CHANGE):
                     self._restart_reported = True
 
     def check_node_swap(self) -> None:

@@ -33,10 +33,11 @@ class Peers:
         pod: str,
         node: str,
         deliver: Callable[[Message], None],
-        on_join: Callable[[str], None] = lambda _: None,
+        on_join: Callable[[str, str], None] = lambda *_: None,
+        revision: str = "",
     ) -> None:
-        """`deliver` gets each message, and on pod 0 `on_join` gets each pod's node. Both run in our own thread."""
-        self._on_join = on_join
+        """`deliver` gets each message, and on pod 0 `on_join` each pod's node and revision. Both run in our thread."""
+        self._on_join, self._revision = on_join, revision
         self._token, self._me, self._deliver = token, {"pod": pod, "node": node}, deliver
         self._loop = asyncio.new_event_loop()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -144,7 +145,7 @@ class Peers:
             peer = {"pod": str(hello.get("pod")), "node": str(hello.get("node"))}
             if self._hosting:
                 self._greet(link)
-                self._on_join(peer["node"])
+                self._on_join(peer["node"], str(hello.get("revision", "")))
             while (message := await _read(reader)) is not None:
                 if isinstance(message.get("type"), str):
                     if message["type"] == GOODBYE and message.get("pod") == peer["pod"]:
@@ -162,7 +163,7 @@ class Peers:
 
     def _greet(self, link: _Link) -> None:
         """In one write, so that a process which exits meanwhile sends all of it or none."""
-        greeting = [{"token": self._token, **self._me}, *self._relay.history]
+        greeting = [{"token": self._token, "revision": self._revision, **self._me}, *self._relay.history]
         if self._left:
             greeting.append({"type": GOODBYE, **self._me})
         link.write(b"".join(map(sockets.line, greeting)))

@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pilothouse_pod.node import changes
 from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.records import jsonform
 from pilothouse_pod.records.artifact_format import EXIT_FILE, START_FILE, Exit, Failure, Start, StartId
@@ -131,6 +132,8 @@ def recipe_files(pod: Pod, image: str) -> dict[str, bytes]:
     run, given = pod.run, pod.runtime.parent / "values.json"
     # Refused values must not replace those of an earlier run in the same folder.
     if pod.index or run.refusals or not (run.stages and run.training_stage.trains and given.exists()):
+        return {}
+    if run.revision and run.revision != changes.mounted().run.revision:  # nor must those of a change not yet taken
         return {}
     # Floats stay text, which the chart accepts too, because Python and Helm would format them differently.
     tree, left_out, redactor = without_secrets(

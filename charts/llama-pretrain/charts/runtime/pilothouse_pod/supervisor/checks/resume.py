@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from pilothouse_pod.checkpoints import adapter_base, attempts, resume_point
+from pilothouse_pod.node import changes
 from pilothouse_pod.node.check import CheckContext, CheckResult
 from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.records import log_lines
@@ -63,6 +64,8 @@ def checkpoint_folder(attempt: CheckContext) -> CheckResult | None:
         attempt.resume_point = resume_point.begin(
             resume_point.store_of(run), run, pod.jobset_uid, attempt.say, attempt.inputs
         )
+        if pod.past.allocation:
+            changes.accept(pod.past.allocation, pod.jobset_uid)
         attempts.note_progress(folder, pod.jobset_uid, pod.restart_attempt)
         earlier, attempt.attempt_mark = attempts.count_attempt(folder, pod.jobset_uid, pod.uid)
         attempts.record_nodes(attempt.attempt_mark, [pod.node])

@@ -1,0 +1,95 @@
+{{/*
+What `helm upgrade` may change. It takes the root, and adds to `.Values.resolved`:
+  pod.jobSetSpecs          by stage
+  allocation.fixed         what cannot change in place, as text or a digest
+  allocation.run.revision  a digest of the rest, if that can. pilothouse_pod/node/changes.py acts on a new one
+An upgrade that differs in what is fixed fails here, before Helm has stored it. `update` knows it by its code.
+*/}}
+{{- define "pilothouse.seal" -}}
+{{- include "pilothouse.resolve" . -}}
+{{- $pod := .Values.resolved.pod }}{{ $run := .Values.resolved.run }}{{ $allocation := .Values.resolved.allocation -}}
+{{- if not $pod.jobSetSpecs -}}
+  {{- $_ := set $pod "jobSetSpecs" dict -}}
+  {{- range $run.stages }}{{ $_ := set $pod.jobSetSpecs .name (include "pilothouse.jobSetSpec" (list $ .)) }}{{ end -}}
+  {{- if not $run.embedded -}}
+    {{- $installed := include "pilothouse.installed" . | fromJson -}}
+    {{- /* A digest would let anyone test guesses at a secret, so it takes Helm's count of when they last changed. */ -}}
+    {{- $secretsAt := 1 -}}
+    {{- if and .Release.IsUpgrade (or $pod.secrets $installed.secretsAt) -}}
+      {{- $encoded := dict }}{{ range $name, $text := $pod.secrets }}{{ $_ := set $encoded $name (b64enc $text) }}{{ end -}}
+      {{- $live := (lookup "v1" "Secret" $run.namespace (print $run.name "-tokens")).data | default dict -}}
+      {{- $secretsAt = deepEqual $live $encoded | ternary ($installed.secretsAt | default 1 | int) .Release.Revision -}}
+    {{- end -}}
+    {{- $files := dict "launcher" $pod.launcher "config" $pod.configFiles -}}
+    {{- range $name, $_ := $pod.secretFiles }}{{ $_ := unset $files $name }}{{ end -}}
+    {{- $parts := list (omit $allocation "settings" "known") (omit $allocation.settings "checkpoint.changeId") $files -}}
+    {{- if $pod.secrets }}{{ $parts = append $parts $secretsAt }}{{ end -}}
+    {{- $revision := include "pilothouse.digest" $parts }}{{ $fixed := include "pilothouse.fixed" . | fromJson -}}
+    {{- if $pod.secrets }}{{ $_ := set $allocation "secretsAt" $secretsAt }}{{ end -}}
+    {{- if $pod.changeable }}{{ $_ := set $run "revision" $revision -}}
+    {{- else }}{{ $_ := set $fixed "the settings of a run that saves no checkpoints" $revision }}{{ end -}}
+    {{- $_ := set $allocation "fixed" $fixed -}}
+    {{- if $installed }}{{ include "pilothouse.checkUpgrade" (list . $installed) }}{{ end -}}
+  {{- end -}}
+{{- end -}}
+{{- end -}}
+
+{{/* The allocation in the cluster, as JSON. Empty unless this is an upgrade. An earlier release's run has no `fixed`. */}}
+{{- define "pilothouse.installed" -}}
+{{- $found := and .Release.IsUpgrade (lookup "v1" "ConfigMap" .Release.Namespace (print .Release.Name "-run")) -}}
+{{- if $found }}{{ get $found.data "allocation.json" | default `{"run": {}}` }}{{ else }}{}{{ end -}}
+{{- end -}}
+
+{{/* Takes (list ROOT NAME). Empty unless this is an upgrade. */}}
+{{- define "pilothouse.liveJobSet" -}}
+{{- $release := (first .).Release -}}
+{{- and $release.IsUpgrade (lookup "jobset.x-k8s.io/v1alpha2" "JobSet" $release.Namespace (last .)) | default dict | toJson -}}
+{{- end -}}
+
+{{- define "pilothouse.digest" }}{{ toJson . | sha256sum | trunc 12 }}{{ end -}}
+
+{{- define "pilothouse.fixed" -}}
+{{- $run := .Values.resolved.run }}{{ $pod := .Values.resolved.pod -}}
+{{- $code := list .Chart.Version -}}
+{{- range $paths := include "pilothouse.runtimeFiles" . | fromJson }}{{ range $paths }}{{ $code = append $code ($.Subcharts.runtime.Files.Get . | sha256sum) }}{{ end }}{{ end -}}
+{{- $fixed := dict "Pilothouse's own code" (include "pilothouse.digest" $code) "the pods" (include "pilothouse.digest" $pod.jobSetSpecs) -}}
+{{- $given := dict "workload.gpus" $run.gpus "workload.image" $run.image "queue" $run.queue "priority" .Values.priority "dwsSettings.maxRunDurationSeconds" .Values.dwsSettings.maxRunDurationSeconds -}}
+{{- $_ := merge $given (dict "training.engine" $run.engine "training.task" $run.task "training.mode" $run.mode "training.checkpoint.folder" $run.checkpoint.folder) -}}
+{{- $_ := merge $given (dict "training.model" (dig "model" "name" "" $run) "training.modelConfig" (dig "model" "config" "" $run)) -}}
+{{- $table := .Files.Get "data/fixed-settings.yaml" | fromYaml -}}
+{{- $keys := concat $table.always (get $table $run.engine | default list) -}}
+{{- /* What the data stage has made depends on these. */ -}}
+{{- if or (get $pod.settings "data.raw") (ne $run.task "pretrain") }}{{ $keys = concat $keys $table.prepared }}{{ end -}}
+{{- if ne $run.task "pretrain" }}{{ $keys = concat $keys (list "seed" "sequenceLength" "parallelism.cp") }}{{ end -}}
+{{- range $keys }}{{ if not (hasKey $given (print "training." .)) }}{{ $_ := set $given (print "training." .) (get $pod.settings .) }}{{ end }}{{ end -}}
+{{- range $key, $value := $given }}{{ with include "pilothouse.text" $value -}}
+  {{- $_ := set $fixed $key (gt (len .) 100 | ternary (include "pilothouse.digest" .) .) -}}
+{{- end }}{{ end -}}
+{{- toJson $fixed -}}
+{{- end -}}
+
+{{/* Takes (list ROOT INSTALLED_ALLOCATION). */}}
+{{- define "pilothouse.checkUpgrade" -}}
+{{- $root := first . }}{{ $installed := last . }}{{ $run := $root.Values.resolved.run -}}
+{{- $old := $installed.fixed }}{{ $new := $root.Values.resolved.allocation.fixed }}{{ $why := "" -}}
+{{- if not $old -}}
+  {{- $why = "it was installed by an earlier release of Pilothouse" -}}
+{{- else -}}
+  {{- $changed := list -}}
+  {{- range keys $old $new | uniq | sortAlpha }}{{ if ne (get $old .) (get $new .) }}{{ $changed = append $changed . }}{{ end }}{{ end -}}
+  {{- if has "the pods" $changed -}}
+    {{- $changed = without $changed "the pods" | default (list "the pods' specification (variables, mounts, placement, stages, limits or the time to save)") -}}
+  {{- end -}}
+  {{- if $changed -}}
+    {{- $why = print (join " and " $changed) " would change" -}}
+  {{- else if ne ($installed.run.revision | default "") ($run.revision | default "") -}}
+    {{- range $run.stages -}}
+      {{- $state := include "pilothouse.liveJobSet" (list $root .jobset) | fromJson | dig "status" "terminalState" "" -}}
+      {{- if or (eq $state "Failed") (and $state (eq .jobset $run.name)) }}{{ $why = printf "its %s stage has ended" .name }}{{ end -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+{{- with $why -}}
+  {{- fail (printf "\n- %s cannot be upgraded in place, as %s. Nothing was changed; `pilothouse update %s` checks the change, saves the run and installs it anew [needs-replace]" $run.name . $run.name) -}}
+{{- end -}}
+{{- end -}}

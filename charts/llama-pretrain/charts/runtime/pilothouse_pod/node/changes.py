@@ -1,0 +1,112 @@
+"""A change of settings by `helm upgrade`, which reaches running pods as a new allocation in their mount.
+
+The run takes it only if it can go on from its checkpoints. So pod 0 keeps the allocation that it has accepted in the
+checkpoint folder, and after a refused change every later attempt starts from that one.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pilothouse_pod.checkpoints import continuity, data_position, resume, resume_point
+from pilothouse_pod.engines.stage_commands import data_folder, weights_folder
+from pilothouse_pod.records import checkpoint_records, jsonform
+from pilothouse_pod.records.whole_file import write_whole
+from pilothouse_pod.spec.allocation import Allocation, Known
+from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.resolve import resolve
+from pilothouse_pod.spec.run import Run
+
+POLL_S = 1.0
+_FILE = "accepted.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Accepted:
+    release: str  # the JobSet's UID. Another release starts from its own allocation
+    allocation: Allocation
+    refused: str = ""  # the revision of the last change, if that was refused. It stays so, whatever is saved later
+    refusal: str = ""
+
+
+def mounted() -> Allocation:
+    return jsonform.load(Allocation, json.loads(Path(os.environ["PILOTHOUSE_ALLOCATION_FILE"]).read_bytes()))
+
+
+def in_force(asked: Allocation, release: str, *, may_change: bool) -> Allocation:
+    """The allocation from which a pod that starts now resolves its run."""
+    accepted = _read(asked.run, release)
+    if not accepted or accepted.allocation.run.revision == asked.run.revision:
+        return asked
+    return asked if may_change and not _refusal(accepted, asked) else accepted.allocation
+
+
+def accept(allocation: Allocation, release: str) -> None:
+    before = _read(allocation.run, release)
+    if allocation.run.revision and not (before and before.allocation.run.revision == allocation.run.revision):
+        _write(Accepted(release=release, allocation=allocation))
+
+
+def watch(run: Run, release: str) -> Iterator[str]:
+    """Without end: for each new revision, why it is refused, or an empty text."""
+    seen = run.revision
+    while True:
+        with contextlib.suppress(OSError, ValueError):  # it is tried again
+            asked = mounted()
+            accepted = _read(run, release) if asked.run.revision != seen else None
+            if accepted and asked.run.revision != run.revision:
+                refusal = _refusal(accepted, asked)
+                if refusal:
+                    _write(dataclasses.replace(accepted, refused=asked.run.revision, refusal=refusal))
+                yield refusal
+            seen = asked.run.revision
+        time.sleep(POLL_S)
+
+
+def _refusal(accepted: Accepted, asked: Allocation) -> str:
+    if accepted.refused == asked.run.revision:
+        return accepted.refusal
+    before = accepted.allocation
+    if fixed := sorted(key for key in before.fixed | asked.fixed if before.fixed.get(key) != asked.fixed.get(key)):
+        return f"{', '.join(fixed)} cannot change in place"  # which only `helm upgrade` has checked
+    old, new = _resolved(before), _resolved(asked)
+    return ". Also, ".join(new.refusals or _obstacles(old, new))
+
+
+def _resolved(allocation: Allocation) -> Run:
+    run = resolve(allocation)
+    folder = data_position.loaded_folder(run) if engine_of(run).checkpoints and not run.refusals else None
+    known = Known(settings=data_position.saved_settings(run, folder) if folder else None)
+    return resolve(dataclasses.replace(allocation, known=known))
+
+
+def _obstacles(old: Run, new: Run) -> Iterator[str]:
+    store, wanted = resume_point.store_of(old), new.checkpoint
+    reached = max((each.step for each in store.stored() if each.sound), default=0)
+    if wanted.step and wanted.rollback_id != old.checkpoint.rollback_id:  # a rollback, which says that it is meant
+        if problem := resume.no_such_step(store, wanted.step):
+            yield problem
+        old, reached = dataclasses.replace(old, checkpoint=wanted), wanted.step
+    yield from continuity.obstacles(old, new, reached)
+    if old.finetune.folder and any(folder(old) != folder(new) for folder in (weights_folder, data_folder)):
+        yield "the weights or the data would have to be prepared again; use `pilothouse update`"
+
+
+def _read(run: Run, release: str) -> Accepted | None:
+    if not run.revision:
+        return None
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
+        file = Path(run.checkpoint.folder, checkpoint_records.FOLDER, _FILE)
+        accepted = jsonform.load(Accepted, json.loads(file.read_bytes()))
+        return accepted if accepted.release == release else None
+    return None
+
+
+def _write(accepted: Accepted) -> None:
+    folder = resume_point.store_of(accepted.allocation.run).own_folder(checkpoint_records.FOLDER)
+    write_whole(folder / _FILE, jsonform.dump(accepted))

@@ -9,11 +9,6 @@ from support.commands import chart, refusal
 NEW, MORE, TUNE = "own-pretrain", "own-continue", "own-finetune"
 
 
-def waits(rendered):
-    jobs = rendered.jobset["spec"]["replicatedJobs"]
-    return {job["name"]: [tuple(each.values()) for each in job.get("dependsOn", [])] for job in jobs}
-
-
 @pytest.mark.parametrize(
     ("recipe", "order"),
     [
@@ -23,17 +18,12 @@ def waits(rendered):
     ],
 )
 def test_each_journey_has_its_stages_in_order(recipe, order):
-    assert waits(chart(recipe=recipe)) == dict(
-        zip(order, [[], *([(each, "Complete")] for each in order)], strict=False)
-    )
+    assert [each["spec"]["replicatedJobs"][0]["name"] for each in chart(recipe=recipe).jobsets] == order
 
 
-def test_in_a_queue_the_export_starts_beside_training_so_that_kueue_takes_the_run_for_ready():
-    rendered = chart("queue=a4x,training.data.pods=3", recipe=NEW)
-    assert waits(rendered)["export"] == [("workload", "Ready")]
-    sizes = [(stage.nodes, stage.gpus_per_node, stage.waits) for stage in rendered.run.stages]
-    assert sizes == [(3, 0, False), (2, 4, False), (1, 1, True)]
-    assert any("--prepare" in notice for notice in rendered.run.notices)
+def test_each_stage_has_its_own_size():
+    stages = chart("queue=a4x,training.data.pods=3", recipe=NEW).run.stages
+    assert [(stage.nodes, stage.gpus_per_node) for stage in stages] == [(3, 0), (2, 4), (1, 1)]
 
 
 def test_a_prepared_run_reads_what_its_stages_wrote_alone():

@@ -1,10 +1,14 @@
+from dataclasses import replace
 from functools import cache
 
 import pytest
 
+from pilothouse.values.recipes import request_for
+from pilothouse.values.rendering import render
 from pilothouse_pod.engines import trainer_command
 from pilothouse_pod.engines.command import PodFacts
 from pilothouse_pod.engines.stage_commands import data_folder, stage_command, weights_folder
+from pilothouse_pod.records import chain
 from support.commands import chart, refusal
 
 BRIDGE, NEMO = "llama3-70b-sft", "llama4-maverick-sft"
@@ -17,7 +21,12 @@ def rendered(recipe, *sets):
 
 
 def jobs(recipe, *sets):
-    return {job["name"]: job for job in rendered(recipe, *sets).jobset["spec"]["replicatedJobs"]}
+    found = [job for jobset in rendered(recipe, *sets).jobsets for job in jobset["spec"]["replicatedJobs"]]
+    return {job["name"]: job for job in found}
+
+
+def pods(*sets):
+    return {name: job["template"]["spec"]["template"]["spec"] for name, job in jobs(BRIDGE, *sets).items()}
 
 
 @pytest.mark.parametrize(
@@ -32,9 +41,45 @@ def jobs(recipe, *sets):
     ],
 )
 def test_each_stage_waits_for_the_one_before(sets, order):
-    waits = {name: job.get("dependsOn") for name, job in jobs(BRIDGE, *sets).items()}
-    assert list(waits) == order
-    assert list(waits.values()) == [None, *([{"name": name, "status": "Complete"}] for name in order[:-1])]
+    whole, is_chain = rendered(BRIDGE, *sets), len(order) > 1
+    names = [jobset["metadata"]["name"] for jobset in whole.jobsets]
+    assert list(jobs(BRIDGE, *sets)) == order
+    assert names == [f"{whole.run.name}-{stage}" for stage in order[:-1]] + [whole.run.name]
+    assert len(whole.of_kind("Deployment")) == is_chain
+    for jobset in whole.jobsets:
+        assert (chain.is_gated(jobset), jobset["spec"].get("suspend", False)) == (is_chain, is_chain)
+        assert jobset["metadata"]["annotations"].get(chain.CHAIN) == (",".join(names) if is_chain else None)
+
+
+def test_only_stages_with_gpus_are_queued_and_bound_to_the_training_nodes():
+    sets = ("queue=a4x", "capacity.reservation=mine", "nodeSelector.team=a")
+    assert [chain.QUEUE in each["metadata"]["labels"] for each in rendered(BRIDGE, *sets).jobsets] == [
+        True,
+        False,
+        True,
+    ]
+    found = pods(*sets)
+    assert found["import"]["nodeSelector"] == found["train"]["nodeSelector"]
+    assert found["data"]["nodeSelector"] == {"team": "a"}
+    assert list(found["data"]["affinity"]["nodeAffinity"]) == ["preferredDuringSchedulingIgnoredDuringExecution"]
+
+
+def test_the_data_stage_goes_only_where_its_image_and_its_disks_are():
+    affinity = pods("workload.image=example.com/mine:1", "avoidNodes=bad")["data"]["affinity"]["nodeAffinity"]
+    terms = affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+    values = [[each["values"][0] for each in term["matchExpressions"]] for term in terms]
+    assert values == [["bad", "nvidia-gb200"], ["bad", "arm64"]]
+    on_disk = pods("volumes.ssdMountPath=/ssd")
+    assert on_disk["data"]["nodeSelector"] == on_disk["train"]["nodeSelector"]
+
+
+def test_the_longest_names_give_every_pod_a_name_of_its_own_that_fits():
+    names = set()
+    for name in ("n" * 46 + "a", "n" * 46 + "b"):
+        for stage in render(replace(request_for(BRIDGE), name=name)).run.stages:
+            assert len(f"{stage.jobset}-{stage.name}-0-{stage.nodes - 1}-xxxxx") <= 63
+            names.add(stage.jobset)
+    assert len(names) == 6
 
 
 @pytest.mark.parametrize(("recipe", "nodes"), [(BRIDGE, 8), (NEMO, 64)])
@@ -46,7 +91,6 @@ def test_stages_share_the_volume_and_the_token_and_only_the_import_adds_a_gpu(re
         assert "/shared" in [mount["mountPath"] for mount in container["volumeMounts"]]
         token = next(entry for entry in container["env"] if entry["name"] == "HF_TOKEN")
         assert token["valueFrom"]["secretKeyRef"]["name"] == "hf-token"
-    # With no request at all, Kueue could give the data stage no flavor and would never admit the run.
     assert sizes == {"import": (1, 1), "data": (1, 0), "train": (nodes, 4)}
 
 

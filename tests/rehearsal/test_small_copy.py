@@ -126,7 +126,7 @@ workload:
     run = rendered.run
     assert (run.seed, run.schedule, run.weight_decay, run.steps) == (7, "wsd", 0.2, 8)
     assert run.arguments == ("optimizer.clip_grad=0.5", "model.rotary_base=9999")
-    given = json.dumps([rendered.jobset, rendered.source("configmap-run.yaml"), rendered.of_kind("Secret")])
+    given = json.dumps([rendered.jobsets, rendered.source("configmap-run.yaml"), rendered.of_kind("Secret")])
     assert "real-" not in given and "/shared" not in given
     assert {"name": "PILOTHOUSE_WEBHOOK_URL", "value": ""} in rendered.pod["spec"]["containers"][0]["env"]
     untried = " ".join(copy.findings.not_tried)

@@ -79,7 +79,7 @@ def test_owner_labels_and_annotations_reach_every_object_as_text():
     note = 'a: {{ "b" }}\n---\nkind: X'
     values = {"owner": "ann@example.com", "labels": {"n": 1000000}, "annotations": {"example.com/note": note}}
     rendered = chart("metrics.podMonitoring=true", recipe="own-finetune", values=values | {"artifacts.bucket": "logs"})
-    jobs = [job["template"] for job in rendered.jobset["spec"]["replicatedJobs"]]
+    jobs = [job["template"] for jobset in rendered.jobsets for job in jobset["spec"]["replicatedJobs"]]
     for each in (*rendered.objects, *jobs, *(job["spec"]["template"] for job in jobs)):
         labels, annotations = each["metadata"]["labels"], each["metadata"]["annotations"]
         assert (labels["n"], labels["pilothouse/owner"]) == ("1000000", "ann_example.com")

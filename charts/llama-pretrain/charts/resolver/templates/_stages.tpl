@@ -20,7 +20,7 @@
   {{- $room := sub 53 (add (len .name) (sub .nodes 1 | toString | len)) }}{{ $name := print $run.name "-" .name -}}
   {{- if eq .name $main.name }}{{ $name = $run.name }}{{ $longest = $room -}}
   {{- else if gt (len $name) (int $room) -}}
-    {{- $name = print (trunc (sub $room (len .name) 7 | int) $run.name) "-" (sha256sum $run.name | trunc 5) "-" .name -}}
+    {{- $name = print (trunc (sub $room (add (len .name) 7) | int) $run.name) "-" (sha256sum $run.name | trunc 5) "-" .name -}}
   {{- end -}}
   {{- $_ := set . "jobset" $name -}}
 {{- end -}}

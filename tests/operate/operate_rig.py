@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import itertools
 import subprocess
 import time
 
@@ -10,11 +11,13 @@ from pilothouse.clients import helm
 from pilothouse.cluster.doctor.access_checks import jobs_of
 from pilothouse.values.recipes import request_for
 from pilothouse.values.rendering import render
+from pilothouse_pod.records import chain
 from support.apiserver import KUEUE
 from support.commands import cli
 
 NOW = "2026-01-01T00:00:00Z"
 JOBSET = "jobset.sigs.k8s.io/"
+JOBSETS = "jobset.x-k8s.io/v1alpha2"
 
 
 def conditions(**states):
@@ -45,20 +48,60 @@ def install_another_chart(name, kubeconfig, namespace, folder):
     subprocess.run(command, check=True, capture_output=True)
 
 
-class FakeRun:
-    """The chart's objects for a release `x`, and whatever the controllers would add to them."""
+def as_one_jobset(manifests):
+    """The same stages as the first release installed them: replicated jobs of one JobSet."""
+    jobset = copy.deepcopy(manifests.jobset)
+    jobset["spec"]["replicatedJobs"] = [each["spec"]["replicatedJobs"][0] for each in manifests.jobsets]
+    jobset["spec"].pop("suspend", None)
+    for key in (chain.CHAIN, chain.GATE):
+        del jobset["metadata"]["annotations"][key]
+    return jobset
 
-    def __init__(self, api, namespace, manifests, kueue=KUEUE, create=True):
+
+class FakeRun:
+    """The chart's objects for a release `x`, and whatever the controllers would add to them.
+
+    `jobset`, `uid` and `workload` are those of the JobSet `x`. In a chain, `begin` makes them those of another stage.
+    """
+
+    def __init__(self, api, namespace, manifests, kueue=KUEUE, create=True, jobsets=None):
         self.api, self.namespace, self.kueue, self.restarts = api, namespace, kueue, 0
         self.kubeconfig = api.kubeconfig
         if create:
-            for document in (*manifests.of_kind("ConfigMap"), manifests.jobset):
-                if document["metadata"]["name"] in ("x", "x-run"):
-                    self.create(document)
-        self.jobset = api.items("jobset.x-k8s.io/v1alpha2", "JobSet", namespace)[0]
+            settings = [each for each in manifests.of_kind("ConfigMap") if each["metadata"]["name"] == "x-run"]
+            for document in (*settings, *(jobsets or manifests.jobsets)):
+                self.create(document)
+        stored = {each["metadata"]["name"]: each for each in api.items(JOBSETS, "JobSet", namespace)}
+        self.jobsets, self.jobs, self.workloads = {}, {}, {}  # the first two by stage
+        for jobset in jobsets or manifests.jobsets:
+            for stage, job in zip(jobset["spec"]["replicatedJobs"], jobs_of(jobset), strict=True):
+                self.jobsets[stage["name"]], self.jobs[stage["name"]] = stored[jobset["metadata"]["name"]], job
+        self.turn_to(manifests.run.training_stage.name)
+
+    @property
+    def workload(self):
+        return self.workloads.get(self.jobset["metadata"]["name"])
+
+    def turn_to(self, stage):
+        self.jobset, self.restarts = self.jobsets[stage], 0
         self.uid = self.jobset["metadata"]["uid"]
-        self.jobs = {job["metadata"]["name"].split("-")[1]: job for job in jobs_of(manifests.jobset)}
-        self.workload = None
+
+    def complete_before(self, stage):
+        for earlier in itertools.takewhile(stage.__ne__, self.jobsets):
+            self.turn_to(earlier)
+            self.open_gate()
+            self.end()
+        self.turn_to(stage)
+
+    def open_gate(self):
+        self.patch(self.jobset, metadata={"annotations": {chain.GATE: None}}, spec={"suspend": False})
+
+    def begin(self, stage):
+        """The earlier stages of a chain have completed, and this one is let in."""
+        self.complete_before(stage)
+        self.open_gate()
+        if chain.QUEUE in self.jobset["metadata"]["labels"]:
+            self.admit()
 
     def cli(self, *words):
         return cli(*words, "-n", self.namespace, "--kubeconfig", self.kubeconfig)
@@ -87,10 +130,11 @@ class FakeRun:
     def queue(self, **states):
         if not self.workload:
             template = {"spec": {"containers": [{"name": "workload", "image": "image"}]}}
-            metadata = {"name": "jobset-x-1a2b3", "labels": {"kueue.x-k8s.io/job-uid": self.uid}}
+            name = self.jobset["metadata"]["name"]
+            metadata = {"name": f"jobset-{name}-1a2b3", "labels": {"kueue.x-k8s.io/job-uid": self.uid}}
             spec = {"queueName": "a4x", "podSets": [{"name": "workload", "count": 1, "template": template}]}
             spec["active"] = True  # Kueue's default, which the tests lack without its CRD
-            self.workload = self.create(
+            self.workloads[name] = self.create(
                 {"apiVersion": self.kueue, "kind": "Workload", "metadata": metadata, "spec": spec}
             )
         self.patch(self.workload, status={"conditions": conditions(**states)})
@@ -109,7 +153,7 @@ class FakeRun:
 
     def labels(self, stage):
         own = {
-            "jobset-name": "x",
+            "jobset-name": self.jobset["metadata"]["name"],
             "jobset-uid": self.uid,
             "replicatedjob-name": stage,
             "restart-attempt": self.restarts,
@@ -124,7 +168,8 @@ class FakeRun:
     def pod(self, index, phase="Running", stage="workload", state=None, init=None, **status):
         template = copy.deepcopy(self.jobs[stage]["spec"]["template"])
         labels = self.labels(stage) | {"batch.kubernetes.io/job-completion-index": str(index)}
-        metadata = {**template["metadata"], "name": f"x-{stage}-0-{index}-r{self.restarts}", "labels": labels}
+        name = f"{self.jobs[stage]['metadata']['name']}-{index}-r{self.restarts}"
+        metadata = {**template["metadata"], "name": name, "labels": labels}
         spec = {**template["spec"], "nodeName": f"node-{index}"}
         usual = {"running": {}} if phase == "Running" else {"waiting": {"reason": "PodInitializing"}}
         for field, name, its in (

@@ -6,7 +6,7 @@ from google.auth.credentials import AnonymousCredentials
 from google.cloud import storage
 from hypothesis import given
 from hypothesis import strategies as st
-from operate_rig import FakeRun, rendered, script
+from operate_rig import FakeRun, as_one_jobset, rendered, script
 
 from pilothouse.logs.live import Cursor
 from pilothouse_pod.records import jsonform
@@ -26,8 +26,8 @@ def proxy(apiserver):
 
 @pytest.fixture
 def start_run(apiserver, namespace, proxy):
-    def start(*sets, recipe=None):
-        run = FakeRun(apiserver, namespace, rendered(*sets, recipe=recipe))
+    def start(*sets):
+        run = FakeRun(apiserver, namespace, rendered(*sets))
         run.kubeconfig = proxy.kubeconfig
         run.admit()
         return run
@@ -136,8 +136,11 @@ def test_wherever_a_log_is_cut_each_line_comes_once(seconds, cuts):
     assert shown == list(range(len(log)))
 
 
-def test_follow_goes_through_the_stages(start_run, proxy):
-    run = start_run(*HEADLINE, recipe="llama4-maverick-sft")
+def test_follow_goes_through_the_stages_of_one_jobset(apiserver, namespace, proxy):
+    manifests = rendered(*HEADLINE, recipe="llama4-maverick-sft")
+    run = FakeRun(apiserver, namespace, manifests, jobsets=[as_one_jobset(manifests)])
+    run.kubeconfig = proxy.kubeconfig
+    run.admit()
 
     def begin(stage, *done):
         run.stages(**dict.fromkeys(done, "succeeded"), **{stage: "ready"})

@@ -1,7 +1,7 @@
 import math
 
 import pytest
-from operate_rig import FakeRun, conditions, rendered, script, step_line
+from operate_rig import FakeRun, as_one_jobset, conditions, rendered, script, step_line
 
 from pilothouse.cli.status import follow
 from pilothouse.clients import kube
@@ -135,8 +135,9 @@ def test_a_failure_gives_the_supervisors_verdict_and_exit_1(run):
     assert run.status()["cause"] == "xid"
 
 
-def test_the_stage_is_named_and_only_training_has_steps(apiserver, namespace, proxy):
-    run = FakeRun(apiserver, namespace, rendered(*HEADLINE, recipe="llama4-maverick-sft"))
+def test_the_stages_of_one_jobset_are_named_and_only_training_has_steps(apiserver, namespace, proxy):
+    manifests = rendered(*HEADLINE, recipe="llama4-maverick-sft")
+    run = FakeRun(apiserver, namespace, manifests, jobsets=[as_one_jobset(manifests)])
     run.kubeconfig = proxy.kubeconfig
     run.admit()
     run.stages(**{"import": "succeeded", "data": "ready"})

@@ -224,7 +224,8 @@ class ApiServer:
         """Dry-run every rendered object, and each Job template as a Job, which nothing checks inside a JobSet."""
         for document in rendered.objects:
             self.create(document, dry_run=True)
-        for job in rendered.jobset["spec"]["replicatedJobs"]:
-            metadata = {"name": f"{rendered.run.name}-{job['name']}-0", "namespace": rendered.run.namespace}
-            spec = job["template"]["spec"]
-            self.create({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}, dry_run=True)
+        for jobset in rendered.jobsets:
+            for job in jobset["spec"]["replicatedJobs"]:
+                name = f"{jobset['metadata']['name']}-{job['name']}-0"
+                metadata, spec = {"name": name, "namespace": rendered.run.namespace}, job["template"]["spec"]
+                self.create({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}, dry_run=True)

@@ -12,6 +12,7 @@ from pilothouse.cli.options import AsJson, Context, Kubeconfig, Namespace
 from pilothouse.cli.output import print_json, print_table, say
 from pilothouse.clients.kube import ALL_NAMESPACES, Cluster, connect
 from pilothouse.clients.request import Target
+from pilothouse.status.findings import Notice
 from pilothouse.status.progress import Progress
 from pilothouse.status.snapshot import read_all, read_snapshot
 from pilothouse.status.state import State, explain
@@ -107,6 +108,7 @@ def _follow(cluster: Cluster, name: str, write: Callable[[str], None]) -> tuple[
         write(printable(f"{time.strftime('%H:%M:%S')} {text}"))
 
     sentence, repair, step = "", "", None
+    warned: set[str] = set()
     for state, progress in watch(cluster, name, say):
         line = ""
         if progress.step not in (None, step):
@@ -122,6 +124,10 @@ def _follow(cluster: Cluster, name: str, write: Callable[[str], None]) -> tuple[
             next_step = _next(state)
             if next_step:
                 write(printable(f"{'':<8} {next_step}"))
+        for notice in state.warnings:
+            if notice.cause not in warned:
+                write_with_time(f"warning: {_warning(notice)}")
+        warned = {notice.cause for notice in state.warnings}
         if line and not state.finished:
             write_with_time(line)
     if not state.finished:
@@ -135,11 +141,15 @@ def _details(state: State, progress: Progress) -> list[tuple[str, str]]:
     if state.queue:
         size += f", queue {state.queue}"
     limit = f"of the {state.max_restarts} allowed " if state.max_restarts < NO_LIMIT else ""
-    restarts = f"{state.restarts} ({state.restarts_counted} {limit}for faults)"
+    where = ""
+    if len(state.stages) > 1:
+        where = " in training" if state.training_succeeded else " in this stage"
+    restarts = f"{state.restarts} ({state.restarts_counted} {limit}for faults{where})"
     if state.preemptions:
         restarts += f", and {counted(state.preemptions, 'preemption')}"
     rows = [
         ("Next", _next(state)),
+        *(("Warning", _warning(notice)) for notice in state.warnings),
         ("Size", f"{size}, created {_age(state)} ago"),
         ("Owner", state.owner),
         ("Stages", ", ".join(state.stages) if len(state.stages) > 1 else ""),
@@ -153,6 +163,10 @@ def _details(state: State, progress: Progress) -> list[tuple[str, str]]:
         ("Unknown", f"you may not read {', '.join(state.hidden)}" if state.hidden else ""),
     ]
     return [(title, text) for title, text in rows if text]
+
+
+def _warning(notice: Notice) -> str:
+    return f"{notice.summary} {notice.advice[:1].upper()}{notice.advice[1:]}."
 
 
 def _next(state: State) -> str:

@@ -76,6 +76,11 @@ class RunFolder:
         """None while the pod runs, or if it was killed outright."""
         return self._record(Exit, start, EXIT_FILE)
 
+    def follows_training(self, pods: list[StartId]) -> bool:
+        """Whether this is an attempt of the export, in a release that trains. It starts once that has succeeded."""
+        record = self.first_start(pods) if pods[0].stage == "export" else None
+        return bool(record and any(stage.trains for stage in record.run.stages))
+
     def will_restart(self, start: StartId) -> bool:
         """Whether a failed start's JobSet has a restart left.
 
@@ -96,7 +101,8 @@ class RunFolder:
     def _free_restarts(self, start: StartId, began: Start) -> int:
         """How many earlier attempts of the same JobSet were interrupted, which costs no restart."""
         earlier = []
-        for pods in attempts_of(self):
+        has_own_jobset = any(stage.jobset for stage in began.run.stages)  # in older releases all stages shared one
+        for pods in self.attempts(start.stage) if has_own_jobset else attempts_of(self):
             earlier += [pod for pod in (pods[0], pods[-1]) if pod < start]
         exits = zip(earlier, self.map(self.exit, earlier), strict=True)
         interrupted = [pod for pod, ended in exits if ended and ended.code == exit_codes.INTERRUPTED]

@@ -10,10 +10,11 @@ from pilothouse.clients.kube_kinds import Object, condition, dig, label, name_of
 from pilothouse.clients.run_folder import RunFolder
 from pilothouse.errors import PilothouseError
 from pilothouse.logs.stored import Line, LogRequest, NoLog, Note, check_index, check_stage, folder_lines
-from pilothouse.status import pods, snapshot
-from pilothouse.status.state import explain
+from pilothouse.status import jobsets, pods, snapshot
+from pilothouse.status.state import State, explain
 from pilothouse.status.watching import Outage
-from pilothouse.values.requirements import PodSet, pod_sets
+from pilothouse.values.requirements import PodSet
+from pilothouse_pod.records.chain import is_gated
 
 POLL_S = 2
 _MAX_LINES_PER_SECOND = 5000  # more than a trainer prints in a second
@@ -48,41 +49,60 @@ class Cursor:
 
 
 def release_lines(cluster: Cluster, name: str, wanted: LogRequest, note: Note) -> Iterator[Line]:
-    reader = _Reader(cluster, snapshot.read_jobset(cluster, name), wanted, note)
+    reader = _Reader(cluster, snapshot.read_chain(cluster, name), wanted, note)
     if wanted.attempt:
         return reader.from_bucket("the cluster keeps no earlier attempts")
     return reader.follow() if wanted.follow else reader.once()
 
 
 class _Reader:
-    def __init__(self, cluster: Cluster, jobset: Object, wanted: LogRequest, note: Note) -> None:
-        self.cluster, self.jobset, self.wanted, self.note = cluster, jobset, wanted, note
-        self.name = name_of(jobset)
+    def __init__(self, cluster: Cluster, chain: list[Object], wanted: LogRequest, note: Note) -> None:
+        self.cluster, self.chain, self.wanted, self.note = cluster, chain, wanted, note
+        self.name = jobsets.release_of(chain[0])
         self.run = snapshot.read_run(cluster, self.name)
         self.cursors: dict[str, Cursor] = {}  # by pod UID
         self.read_to_end: set[str] = set()  # the UIDs of pods that have ended, and whose whole log has been shown
         self.last_note = ""
-        check_stage(wanted.stage, [stage.name for stage in pod_sets(jobset)])
+        check_stage(wanted.stage, [stage.name for stage in jobsets.stages_of(chain)])
+        self.stage = self._first_stage()  # the one being read
         check_index(wanted.index, self.stage.name, self.stage.count)
 
-    @property
-    def stage(self) -> PodSet:
-        stages, current = pod_sets(self.jobset), snapshot.current_stage(self.jobset)
+    def _first_stage(self) -> PodSet:
+        stages = jobsets.stages_of(self.chain)
         if self.wanted.stage:
             return next(stage for stage in stages if stage.name == self.wanted.stage)
-        return stages[-1] if (self.wanted.index or 0) >= current.count else current
+        for stage in stages:
+            if self._names_pod_of(stage):
+                return stage
+        current = jobsets.current_stage(jobsets.current_jobset(self.chain))
+        return jobsets.training_stage(self.chain) if (self.wanted.index or 0) >= current.count else current
+
+    def _next_stage(self) -> PodSet | None:
+        """The one to follow now, if this one has succeeded."""
+        if self.wanted.stage or not jobsets.has_succeeded(self.chain, self.stage.name):
+            return None
+        stages = jobsets.stages_of(self.chain)
+        later = stages[[stage.name for stage in stages].index(self.stage.name) + 1 :]
+        return next((stage for stage in later if (self.wanted.index or 0) < stage.count), None)
+
+    def _names_pod_of(self, stage: PodSet) -> bool:
+        jobset = jobsets.jobset_of(self.chain, stage.name)
+        return jobset is not None and self.wanted.node.startswith(f"{name_of(jobset)}-{stage.name}-")
 
     def _pods(self, labels: str = "", fields: str = "") -> list[Object]:
-        selector = f"{snapshot.JOBSET_NAME}={self.name},{snapshot.STAGE}={self.stage.name}"
+        jobset = jobsets.jobset_of(self.chain, self.stage.name)
+        if not jobset:  # it was deleted while we followed it
+            return []
+        selector = f"{snapshot.JOBSET_NAME}={name_of(jobset)},{snapshot.STAGE}={self.stage.name}"
         if labels:
             selector += f",{labels}"
         found = self.cluster.items(kinds.POD, labels=selector, fields=fields)
-        return [pod for pod in found if snapshot.belongs_to(self.jobset, pod)]
+        return [pod for pod in found if snapshot.belongs_to(jobset, pod)]
 
     def _pod(self) -> Object | None:
         node, index = self.wanted.node, self.wanted.index
         if node and index is None:
-            field = "metadata.name" if node.startswith(f"{self.name}-{self.stage.name}-") else "spec.nodeName"
+            field = "metadata.name" if self._names_pod_of(self.stage) else "spec.nodeName"
             return snapshot.newest(self._pods(fields=f"{field}={node}"))
         index = snapshot.printer_index(self.run, self.stage.count) if index is None else index
         return snapshot.newest(self._pods(f"{snapshot.INDEX}={index}"))
@@ -125,9 +145,16 @@ class _Reader:
     def _fall_back(self, why: str) -> Iterator[Line]:
         now = snapshot.read_snapshot(self.cluster, self.name)
         state = explain(now)
-        admitted = any(condition(now.workload, "Admitted", status) for status in ("True", "False"))
-        if state.phase in ("queued", "blocked") and now.workload and not admitted:
-            raise NoLog(f"{self.name} has no logs yet. {state.sentence}")
+        if self._has_not_started(now, state):
+            if not now.earlier and not self.wanted.stage:
+                raise NoLog(f"{self.name} has no logs yet. {state.sentence}")
+            if self.wanted.stage or self.wanted.node:
+                raise NoLog(f"stage {self.stage.name} of {self.name} has not started. {state.sentence}")
+            self.stage = jobsets.current_stage(now.earlier[-1])
+            self.wanted = dataclasses.replace(self.wanted, stage=self.stage.name)
+            self.note(f"{state.sentence} Showing stage {self.stage.name}, which has ended")
+            yield from self.once()
+            return
         try:
             yield from self.from_bucket(why)
         except PilothouseError as error:
@@ -138,8 +165,15 @@ class _Reader:
             self.note(f"{error}; showing the pod that failed")
             yield from self._read(failed)
 
+    def _has_not_started(self, now: snapshot.Snapshot, state: State) -> bool:
+        jobset = jobsets.jobset_of(now.chain, self.stage.name)
+        if jobset is not now.jobset:
+            return jobset in now.later
+        admitted = any(condition(now.workload, "Admitted", status) for status in ("True", "False"))
+        return is_gated(now.jobset) or bool(state.phase in ("queued", "blocked") and now.workload and not admitted)
+
     def from_bucket(self, why: str) -> Iterator[Line]:
-        location = snapshot.artifacts_of(self.jobset)
+        location = snapshot.artifacts_of(self.chain[0])
         if not location.startswith("gs://"):
             kept = f"its artifacts are in {location}, on a volume" if location else "the run has no artifacts.bucket"
             raise NoLog(f"{why}, and {kept}")
@@ -148,34 +182,39 @@ class _Reader:
         except PilothouseError as error:
             raise NoLog(f"{why}, and {error}") from error
         newest = folder.start(folder.starts[-1]) if folder.starts else None
-        if not folder.starts or (newest and newest.jobset_uid not in ("", self.jobset["metadata"]["uid"])):
+        if not folder.starts or (newest and newest.jobset_uid and not jobsets.has_written(self.chain, newest)):
             raise NoLog(f"{why}, and {location} has no log of this release")
         self.note(f"{why}; reading the bucket")
-        yield from folder_lines(folder, dataclasses.replace(self.wanted, follow=False), self.note)
+        stage = self.stage.name if self.wanted.node and not self.wanted.attempt else self.wanted.stage
+        yield from folder_lines(folder, dataclasses.replace(self.wanted, stage=stage, follow=False), self.note)
 
     def follow(self) -> Iterator[Line]:
-        outage, uid = Outage(self.note), self.jobset["metadata"]["uid"]
+        outage = Outage(self.note)
         while True:
             try:
                 # Whether the run and the pod have ended is read before the log, so that no last line is missed.
                 now = snapshot.read_snapshot(self.cluster, self.name)
-                if now.jobset["metadata"]["uid"] != uid:
+                if not now.is_of(self.chain):
                     raise snapshot.NoSuchRun(self.name, self.cluster.namespace)
-                self.jobset, state = now.jobset, explain(now)
-                ended = state.finished or snapshot.stage_status(self.jobset, self.wanted.stage).get("succeeded")
+                self.chain, state = now.chain, explain(now)
+                following = self._next_stage()
+                ended = state.finished or jobsets.has_succeeded(self.chain, self.wanted.stage)
                 if ended and not self.cursors:
                     yield from self.once()
                     return
                 pod = self._pod()
                 if pod and pods.container_to_read(pod) and pod["metadata"]["uid"] not in self.read_to_end:
-                    yield from self._read_until_cut(pod, follow=not ended)
-                elif not ended:
+                    yield from self._read_until_cut(pod, follow=not ended and not following)
+                elif not ended and not following:
                     self._note_once(state.sentence)
+                if following:  # one stage at a time, so that a short one is not missed
+                    self.stage = following
+                    continue
                 if ended:
                     self.note(state.sentence)
                     return
                 outage.over()
-                self.cluster.wait_for_change(kinds.JOBSET, self.jobset, POLL_S)
+                self.cluster.wait_for_change(kinds.JOBSET, now.jobset, POLL_S)
             except snapshot.NoSuchRun:
                 self.note(f"{self.name} was deleted")
                 return

@@ -17,8 +17,9 @@ from pilothouse.clients.run_folder import RunFolder, attempts_of
 from pilothouse.clients.storage import StoredFile
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.status.findings import ADMIN_PAGE, clause
+from pilothouse.status.jobsets import current_jobset, current_stage
 from pilothouse.status.pods import main_container
-from pilothouse.status.snapshot import INDEX, JOBSET_NAME, STAGE, belongs_to, current_stage, read_jobset, read_run
+from pilothouse.status.snapshot import INDEX, JOBSET_NAME, STAGE, belongs_to, read_chain, read_run
 from pilothouse_keeper.objects import whole
 from pilothouse_pod.records.artifact_format import StartId
 from pilothouse_pod.spec.run import Span
@@ -74,8 +75,8 @@ def spans(numbers: Sequence[int]) -> Iterator[Span]:
 
 def running_pods(cluster: Cluster, name: str) -> list[Object]:
     """The running pods of the current stage, by index."""
-    jobset = read_jobset(cluster, name)
-    selector = f"{JOBSET_NAME}={name},{STAGE}={current_stage(jobset).name}"
+    jobset = current_jobset(read_chain(cluster, name))
+    selector = f"{JOBSET_NAME}={name_of(jobset)},{STAGE}={current_stage(jobset).name}"
     pods = [
         pod for pod in cluster.items(POD, labels=selector, fields="status.phase=Running") if belongs_to(jobset, pod)
     ]

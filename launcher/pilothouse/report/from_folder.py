@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -25,10 +26,11 @@ from pilothouse.report.history import (
 from pilothouse.report.trace import Steps, Trace
 from pilothouse.status.diagnosis.node_swaps import MAX_PODS_READ, swaps
 from pilothouse.status.diagnosis.planned_stops import PAUSE, paused_since, request_between
+from pilothouse.status.messages import after_training
 from pilothouse_pod.probe.node_verdicts import judge
 from pilothouse_pod.records import exit_codes
 from pilothouse_pod.records.artifact_format import EXIT_FILE, KINDS, PEER_FAILED, Exit, Start, StartId
-from pilothouse_pod.records.log_lines import EXITING, MADE, incidents_in
+from pilothouse_pod.records.log_lines import CHANGE, EXITING, MADE, incidents_in
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import BESIDE_TRAINING, Run
 
@@ -57,14 +59,14 @@ def read_folder(folder: RunFolder, now: float, *, with_pods: bool = False, last_
 
     start = next(filter(None, map(folder.first_start, reversed(release))), None)
     run = start.run if start else None
-    reads = read(release)
+    reads, included = read(release), release
     later, later_run = [each.attempt for each in reads], run
     while earlier_releases and _may_resume(later_run, later):
         earlier_reads = read(earlier_releases[-1])
         earlier = [each.attempt for each in earlier_reads]
         if not _continues(later_run, later, earlier):
             break
-        earlier_releases.pop()
+        included = earlier_releases.pop() + included
         reads = earlier_reads + reads
         # A release that never reached a step does not show from which step it would have begun.
         later = earlier if any(attempt.steps for attempt in earlier) else earlier + later
@@ -80,6 +82,9 @@ def read_folder(folder: RunFolder, now: float, *, with_pods: bool = False, last_
     stages = _stages(folder, release, run)
     survey = read_survey(folder, reads[-1].pods[0]) if reads else None
     order = read_data_order(folder, [each.pods for each in reads])
+    failure = ending.failure
+    if failure and status == FAILED and folder.follows_training(last_attempt):
+        failure = after_training(failure, shlex.quote(folder.location))
     warnings = []
     if earlier_releases:
         warnings.append(f"this folder also holds {len(earlier_releases)} earlier run(s), which this one did not resume")
@@ -89,9 +94,10 @@ def read_folder(folder: RunFolder, now: float, *, with_pods: bool = False, last_
         location=folder.location,
         run=run,
         status=status,
-        failure=ending.failure,
+        failure=failure,
         attempts=_with_requests(folder, reads, last_pause),
         stages=stages,
+        stage_gpu_s=_stage_gpu_s(folder, included, run, stages),
         swaps=tuple(swaps(folder, [each.pods for each in reads], [each.attempt.ending.failure for each in reads])),
         total_steps=run.steps if run and run.steps else logged_total,
         allocated_bytes=max((trace.allocated_bytes for trace in traces), default=0),
@@ -107,9 +113,48 @@ def read_folder(folder: RunFolder, now: float, *, with_pods: bool = False, last_
 
 def _with_requests(folder: RunFolder, reads: list[_ReadAttempt], last_pause: float) -> tuple[Attempt, ...]:
     starts = [folder.first_start(each.pods) for each in reads]
-    requests = [request_between(*pair) for pair in itertools.pairwise(starts)]
-    requests += [PAUSE if paused_since(start, last_pause) else "" for start in starts[-1:]]
-    return tuple(dataclasses.replace(each.attempt, request=asked) for each, asked in zip(reads, requests, strict=True))
+    attempts = []
+    for index, (each, start, after) in enumerate(itertools.zip_longest(reads, starts, starts[1:]), 1):
+        paused = index == len(reads) and paused_since(start, last_pause)
+        attempt = dataclasses.replace(each.attempt, request=PAUSE if paused else request_between(start, after))
+        attempts.append(dataclasses.replace(attempt, held_gpus=_held_gpus(attempt, start, after)))
+    return tuple(attempts)
+
+
+def _held_gpus(attempt: Attempt, start: Start | None, after: Start | None) -> bool:
+    """A restart after a failure keeps the allocation, as does a change in place. An eviction or a pause does not."""
+    if start and after and _has_jobset_for_each_stage(start.run):
+        if start.jobset_uid != after.jobset_uid or paused_since(start, after.last_pause):
+            return False
+        if any(incident.kind == CHANGE for incident in attempt.incidents):
+            return True
+    outcome = attempt.ending.outcome
+    return outcome != INTERRUPTED and not (outcome == SUCCEEDED and attempt.request)
+
+
+def _has_jobset_for_each_stage(run: Run) -> bool:
+    return any(stage.jobset for stage in run.stages)
+
+
+def _stage_gpu_s(folder: RunFolder, attempts: list[_Pods], run: Run | None, stages: Sequence[StageHistory]) -> float:
+    """Every attempt of a stage counts, until its restart if it failed. In an older release, the one that is shown."""
+    total = 0.0
+    if run and not _has_jobset_for_each_stage(run):
+        total = sum((stage.seconds or 0) * _gpus_of(run, stage.name) for stage in stages)
+    for pods, following in itertools.zip_longest(attempts, attempts[1:]):
+        pod, start = pods[0], folder.first_start(pods)
+        if pod.stage not in BESIDE_TRAINING or not (start and _has_jobset_for_each_stage(start.run)):
+            continue
+        ending, after = ending_of(folder, pods, newest=not following), folder.first_start(following or ())
+        end = ending.at or _last_line_at(folder, pod)
+        if ending.outcome == FAILED and after and after.stage == pod.stage and not request_between(start, after):
+            end = after.started_at
+        total += max(0.0, end - pod.started_at) * _gpus_of(start.run, pod.stage)
+    return total
+
+
+def _gpus_of(run: Run, stage: str) -> int:
+    return sum(each.nodes * each.gpus_per_node for each in run.stages if each.name == stage)
 
 
 def _releases(attempts: list[_Pods], starts: list[Start | None]) -> list[list[_Pods]]:
@@ -243,7 +288,7 @@ def _stages(folder: RunFolder, release: list[_Pods], run: Run | None) -> tuple[S
     for name in BESIDE_TRAINING:
         tries = [_stage(folder, pods, pods is release[-1]) for pods in release if pods[0].stage == name]
         if tries:
-            # After a restart of the whole JobSet, a stage that this run completed skips itself.
+            # In an older release a restart ran every stage again, and one that had completed skipped itself.
             worked = [stage for stage in tries if stage.outcome == SUCCEEDED]
             stages.append(worked[-1] if worked and tries[-1].outcome == "skipped" else tries[-1])
         elif name in planned:

@@ -152,16 +152,11 @@ def stalls_of(attempt: Attempt) -> list[Stall]:
 
 def gpu_hours_of(history: History, goodput: Goodput, run: Run, *, useful: bool = False) -> float:
     """Including restarts and the stages around training. With `useful`, only those of the useful steps."""
-    gpu_seconds = []
+    gpu_seconds = [] if useful else [history.stage_gpu_s]
     for span in goodput.spans:
-        if span.part == "planned" or (useful and span.part != "useful"):
+        if useful and span.part != "useful":
             continue
         attempt = history.attempts[span.attempt - 1]
-        end = span.end
-        if attempt.ending.outcome == INTERRUPTED:  # after a pause or an eviction the run holds no GPUs
-            end = min(end, max(attempt.ended_at, span.start))
+        end = span.end if attempt.held_gpus else min(span.end, max(attempt.ended_at, span.start))
         gpu_seconds.append((end - span.start) * (attempt.run or run).gpus)
-    if not useful:
-        gpus = {stage.name: stage.nodes * stage.gpus_per_node for stage in run.stages if not stage.trains}
-        gpu_seconds += [(stage.seconds or 0) * gpus.get(stage.name, 0) for stage in history.stages]
     return math.fsum(gpu_seconds) / 3600

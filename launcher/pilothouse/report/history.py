@@ -51,6 +51,7 @@ class Attempt:
     nodes: tuple[str, ...] = ()  # as pod 0 listed them
     env: dict[str, str] = field(default_factory=dict)  # the variables that the user set
     request: str = ""  # what a user asked for before the next attempt, such as a pause
+    held_gpus: bool = True  # from its end until the next attempt began
 
     @property
     def stopped_for(self) -> str:
@@ -84,6 +85,7 @@ class History:
     failure: Failure | None = None
     attempts: tuple[Attempt, ...] = ()
     stages: tuple[StageHistory, ...] = ()
+    stage_gpu_s: float = 0.0  # the GPU-seconds of the stages that do not train
     swaps: tuple[Swap, ...] = ()
     total_steps: int | None = None
     sequence_length: int | None = None  # these two as a plain log states them

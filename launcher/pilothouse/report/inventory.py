@@ -14,7 +14,7 @@ from pilothouse.errors import PilothouseError
 from pilothouse.report.from_folder import ending_of, status_of
 from pilothouse.status.diagnosis.result import in_natural_order
 from pilothouse_pod.records.artifact_format import timestamp
-from pilothouse_pod.spec.run import BEFORE_TRAINING
+from pilothouse_pod.spec.run import BEFORE_TRAINING, BESIDE_TRAINING
 from pilothouse_pod.telemetry.throughput import describe
 
 MAX_DEPTH = 4  # how many folders down a run may lie
@@ -109,12 +109,15 @@ def _listed(folder: RunFolder, warnings: list[str]) -> ListedRun | None:
     start, ending = folder.first_start(newest), ending_of(folder, newest, newest=True)
     sizes = [entry.size for pod in folder.starts for entry in folder.files(pod).values()]
     warnings += folder.warnings
+    stage, planned = newest[0].stage, start.run.stages if start else ()
+    is_last_stage = stage not in BEFORE_TRAINING and (not planned or stage == planned[-1].name)
+    uncounted = BESIDE_TRAINING if any(each.trains for each in planned) else BEFORE_TRAINING
     return ListedRun(
         location=folder.location,
-        status=status_of(ending, is_last_stage=newest[0].stage not in BEFORE_TRAINING, now=time.time()),
+        status=status_of(ending, is_last_stage=is_last_stage, now=time.time()),
         name=start.run.name if start else "",
         description=describe(start.run) if start else "",
-        attempts=sum(pods[0].stage not in BEFORE_TRAINING for pods in attempts),
+        attempts=sum(pods[0].stage not in uncounted for pods in attempts),
         started_at=timestamp(min(newest).started_at),
         files=len(sizes),
         bytes=sum(sizes),

@@ -48,7 +48,7 @@ def report_page(report: RunReport, acceptance: RatioCheck | None = None) -> str:
         tiles=tiles,
         sections=[
             ("Training", training_plots([report], [report.name])),
-            ("Stages before training", html.table(("Stage", "Lasted", "Outcome"), formatting.stage_rows(report))),
+            ("Stages", html.table(("Stage", "Lasted", "Outcome"), formatting.stage_rows(report))),
             ("Data", html.table(formatting.SOURCE_HEADER, formatting.source_rows(report))),
             ("Attempts", (_timeline(report.goodput) if report.goodput else Markup()) + attempts),
             ("Events", html.table(formatting.EVENT_HEADER, formatting.event_rows(report))),

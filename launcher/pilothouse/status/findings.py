@@ -44,6 +44,15 @@ class Headline:
         return replace(self, failure=failure, advice=advice)
 
 
+@dataclass(frozen=True)
+class Notice:
+    """Something that needs attention, although the run goes on for now."""
+
+    cause: str
+    summary: str
+    advice: str
+
+
 def clause(text: object, limit: int = 400) -> str:
     """Someone else's message, made fit to end one of our sentences."""
     line = " ".join(str(text or "").split()).rstrip(".")

@@ -8,14 +8,12 @@ from collections.abc import Sequence
 
 from pilothouse.clients.kube_kinds import Object, condition, dig, label, name_of
 from pilothouse.values.requirements import PodSet, pod_sets
-from pilothouse_keeper.objects import annotation
+from pilothouse_keeper.objects import annotation, unix
+from pilothouse_pod.records.artifact_format import Start
+from pilothouse_pod.records.chain import CHAIN
 from pilothouse_pod.spec.run import BESIDE_TRAINING
 
 INSTANCE = "app.kubernetes.io/instance"
-CHAIN = "pilothouse/chain"
-GATE = "kueue.x-k8s.io/admission-gated-by"
-GATE_NAME = "pilothouse.dev/chain"
-PAUSED = "pilothouse/paused"
 
 
 def release_of(jobset: Object) -> str:
@@ -46,6 +44,14 @@ def main_jobset(chain: Sequence[Object]) -> Object | None:
     return next((jobset for jobset in chain if name_of(jobset) == release_of(jobset)), None)
 
 
+def has_written(chain: Sequence[Object], start: Start) -> bool:
+    """Whether a record is this release's, and not of an earlier one that used the same folder."""
+    main = main_jobset(chain)
+    if main:  # the pods of every stage record its UID
+        return bool(start.jobset_uid == main["metadata"]["uid"])
+    return start.started_at >= unix(created_at(chain))
+
+
 def current_jobset(chain: Sequence[Object]) -> Object:
     """The first that has not completed, or else the last."""
     return next((jobset for jobset in chain if not is_completed(jobset)), chain[-1])
@@ -74,6 +80,11 @@ def has_succeeded(chain: Sequence[Object], stage: str) -> bool:
     return bool(jobset and (is_completed(jobset) or stage_status(jobset, stage).get("succeeded")))
 
 
+def has_trained(chain: Sequence[Object]) -> bool:
+    stage = training_stage(chain).name
+    return stage not in BESIDE_TRAINING and has_succeeded(chain, stage)
+
+
 def current_stage(jobset: Object) -> PodSet:
     """The JobSet's first stage that has not succeeded, or else its last."""
     stages = pod_sets(jobset)
@@ -90,8 +101,3 @@ def is_finished(jobset: Object) -> bool:
 
 def is_completed(jobset: Object) -> bool:
     return is_finished(jobset) and not is_failed(jobset)
-
-
-def is_gated(jobset: Object) -> bool:
-    """Whether the release's controller has yet to let it start."""
-    return GATE_NAME in annotation(jobset, GATE).split(",")

@@ -41,10 +41,14 @@ _EVENTS = {
 def events_by_object(events: list[Object]) -> dict[str, list[Object]]:
     """By UID, or by name for an event that gives none. Newest first."""
     grouped: dict[str, list[Object]] = {}
-    for event in sorted(events, key=_event_time, reverse=True):
+    for event in newest_first(events):
         about = event.get("involvedObject") or {}
         grouped.setdefault(about.get("uid") or about.get("name", ""), []).append(event)
     return grouped
+
+
+def newest_first(events: list[Object]) -> list[Object]:
+    return sorted(events, key=_event_time, reverse=True)
 
 
 def _event_time(event: Object) -> str:

@@ -27,10 +27,11 @@ from pilothouse_keeper.objects import JOBSET_UID
 from pilothouse_keeper.objects import OURS as OURS
 from pilothouse_keeper.objects import STAGE as STAGE
 from pilothouse_pod.records.artifact_format import LAST_PAUSE
+from pilothouse_pod.records.chain import QUEUE as QUEUE
+from pilothouse_pod.records.chain import is_gated
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import Run
 
-QUEUE = "kueue.x-k8s.io/queue-name"
 # Field selectors. Running pods are the bulk of a large run, and their Job has already counted them.
 _PENDING_OR_FAILED = "status.phase!=Running,status.phase!=Succeeded"
 _RUNNING = "status.phase=Running"
@@ -54,10 +55,11 @@ class Snapshot:
     other_workloads: dict[str, Object] = field(default_factory=dict)  # by the name of an earlier or a later JobSet
     controllers: list[Object] = field(default_factory=list)  # the controller's pods, while it has a gate to open
     jobs: list[Object] = field(default_factory=list)
-    pods: list[Object] = field(default_factory=list)  # at least those that are pending, failed or stuck, and `printer`
+    pods: list[Object] = field(default_factory=list)  # at least the pending, failed or stuck, the first and `printer`
     events: list[Object] = field(default_factory=list)  # warnings
     queue_exists: bool | None = None  # None: not looked up
     run: Run | None = None
+    changed_at: str = ""  # when its values last changed in place, by the API server's clock
     hidden: tuple[str, ...] = ()  # kinds that the user may not read
 
     @property
@@ -78,9 +80,21 @@ class Snapshot:
         return current_stage(self.jobset)
 
     @property
+    def stage_in_words(self) -> str:
+        """Such as "stage data (2 of 4)"."""
+        names, name = jobsets.chain_names(self.jobset), name_of(self.jobset)
+        if len(names) == 1:
+            names, name = [stage.name for stage in jobsets.stages_of(self.chain)], self.stage.name
+        place = f" ({names.index(name) + 1} of {len(names)})" if name in names else ""
+        return f"stage {self.stage.name}{place}"
+
+    @property
     def printer(self) -> Object | None:
         """The pod of the current stage that prints the loss."""
-        wanted = (self.stage.name, str(printer_index(self.run, self.stage.count)))
+        return self.pod_at(printer_index(self.run, self.stage.count))
+
+    def pod_at(self, index: int) -> Object | None:
+        wanted = (self.stage.name, str(index))
         return newest([pod for pod in self.pods if (label(pod, STAGE), label(pod, INDEX)) == wanted])
 
     def pods_in(self, phase: str) -> list[Object]:
@@ -152,11 +166,22 @@ def _uid(document: Object) -> str:
 
 def read_run(cluster: Cluster, name: str) -> Run | None:
     """None for a JobSet that is not ours."""
+    return _read_run_and_change(cluster, name)[0]
+
+
+def _read_run_and_change(cluster: Cluster, name: str) -> tuple[Run | None, str]:
     try:
         config_map = cluster.get(kinds.CONFIG_MAP, f"{name}-run")
-        return run_of(config_map) if config_map else None
+        return (run_of(config_map), _changed_at(config_map)) if config_map else (None, "")
     except (Forbidden, KeyError, ValueError):
-        return None
+        return None, ""
+
+
+def _changed_at(config_map: Object) -> str:
+    """The API server notes when each client last changed its fields. Empty if the data is as it was created."""
+    writers = dig(config_map, "metadata", "managedFields", default=[])
+    last = max((writer.get("time", "") for writer in writers if dig(writer, "fieldsV1", "f:data")), default="")
+    return last if last > config_map["metadata"]["creationTimestamp"] else ""
 
 
 def read_last_pause(cluster: Cluster, name: str) -> float:
@@ -201,7 +226,7 @@ def _may_have_stuck_pod(job: Object) -> bool:
 
 
 def _needs_controller(chain: list[Object]) -> bool:
-    return any(map(jobsets.is_gated, chain)) and not any(map(is_failed, chain))
+    return any(map(is_gated, chain)) and not any(map(is_failed, chain))
 
 
 def _of_chain(chain: list[Object], workloads: dict[tuple[str, str], list[Object]]) -> Snapshot:
@@ -223,7 +248,8 @@ def _of_chain(chain: list[Object], workloads: dict[tuple[str, str], list[Object]
 
 def read_snapshot(cluster: Cluster, name: str) -> Snapshot:
     """Raises NoSuchRun."""
-    chain, run = read_chain(cluster, name), read_run(cluster, name)
+    chain = read_chain(cluster, name)
+    run, changed_at = _read_run_and_change(cluster, name)
     lister = _Lister(cluster)
     workloads = lister(kinds.WORKLOAD, f"{JOB_UID} in ({','.join(map(_uid, chain))})")
     bare = _of_chain(chain, _grouped(workloads, JOB_UID))
@@ -232,7 +258,7 @@ def read_snapshot(cluster: Cluster, name: str) -> Snapshot:
     jobs, pods = lister(kinds.JOB, selector), lister(kinds.POD, selector, _PENDING_OR_FAILED)
     if any(map(_may_have_stuck_pod, jobs)):
         pods += lister(kinds.POD, selector, _RUNNING)
-    printers = lister(kinds.POD, f"{selector},{STAGE}={stage.name},{INDEX}={printer_index(run, stage.count)}")
+    pods += lister(kinds.POD, f"{selector},{STAGE}={stage.name},{INDEX} in (0,{printer_index(run, stage.count)})")
     queue_exists, events = None, []
     if not is_finished(jobset):
         events = lister(kinds.EVENT, fields="type=Warning")
@@ -244,10 +270,11 @@ def read_snapshot(cluster: Cluster, name: str) -> Snapshot:
         bare,
         controllers=controllers,
         jobs=[job for job in jobs if belongs_to(jobset, job)],
-        pods=list({name_of(pod): pod for pod in pods + printers if belongs_to(jobset, pod)}.values()),
+        pods=list({name_of(pod): pod for pod in pods if belongs_to(jobset, pod)}.values()),
         events=events,
         queue_exists=queue_exists,
         run=run,
+        changed_at=changed_at,
         hidden=tuple(dict.fromkeys(lister.hidden)),
     )
 

@@ -6,27 +6,17 @@ from typing import Any
 
 from pilothouse.clients.kube import Cluster
 from pilothouse.clients.kube_kinds import Object, condition, dig, label
-from pilothouse.status import bad_nodes, pods
+from pilothouse.status import bad_nodes, handover, jobsets, pods
 from pilothouse.status.admission import explain_waiting
-from pilothouse.status.findings import Headline, Phase, clause
-from pilothouse.status.messages import named_failure, recognise
-from pilothouse.status.snapshot import (
-    ATTEMPT,
-    QUEUE,
-    STAGE,
-    NoSuchRun,
-    Snapshot,
-    artifacts_of,
-    is_failed,
-    is_finished,
-    newest,
-    read_snapshot,
-    stage_status,
-)
-from pilothouse.values.requirements import GPU, pod_sets, quantity
+from pilothouse.status.findings import Headline, Notice, Phase, clause
+from pilothouse.status.jobsets import is_failed, is_finished, stage_status
+from pilothouse.status.messages import export_again, named_failure, only_export_failed, recognise
+from pilothouse.status.snapshot import ATTEMPT, QUEUE, STAGE, NoSuchRun, Snapshot, artifacts_of, newest, read_snapshot
+from pilothouse.values.requirements import GPU, quantity
+from pilothouse_keeper.objects import annotation
 from pilothouse_pod.records.artifact_format import FATAL, FAULT, UNKNOWN, Failure
+from pilothouse_pod.records.chain import PAUSED, is_gated
 from pilothouse_pod.records.formatting import counted
-from pilothouse_pod.spec.run import BESIDE_TRAINING
 
 __all__ = ["NoSuchRun", "State", "explain", "headline_of", "state_of"]
 
@@ -40,10 +30,12 @@ class State:
     cause: str = ""  # the code of what made it fail or holds it up, as `diagnose` gives it
     advice: str = ""
     waiting_helps: bool | None = None  # None: it is not waiting, or nobody can tell
+    warnings: tuple[Notice, ...] = ()
     stage: str = ""
     stages: tuple[str, ...] = ()
-    restarts: int = 0
-    restarts_counted: int = 0  # towards max_restarts
+    training_succeeded: bool = False  # whatever becomes of the export
+    restarts: int = 0  # in all stages
+    restarts_counted: int = 0  # towards max_restarts; of the current stage, or of training once that has succeeded
     max_restarts: int = 0
     preemptions: int = 0
     queue: str = ""
@@ -69,15 +61,18 @@ class State:
 
 
 def state_of(cluster: Cluster, name: str) -> State:
-    """Raises NoSuchRun if there is no JobSet of that name."""
+    """Raises NoSuchRun if the release has no JobSet."""
     return explain(read_snapshot(cluster, name))
 
 
 def explain(snapshot: Snapshot) -> State:
-    jobset, headline = snapshot.jobset, headline_of(snapshot)
-    stages = pod_sets(jobset)
-    largest = next((stage for stage in stages if stage.name not in BESIDE_TRAINING), stages[-1])
-    evictions = dig(snapshot.workload, "status", "schedulingStats", "evictions", default=[])
+    chain, headline = snapshot.chain, headline_of(snapshot)
+    training, trained = jobsets.training_stage(chain), jobsets.has_trained(chain)
+    main = jobsets.main_jobset(chain) or snapshot.jobset
+    limited = main if trained else snapshot.jobset  # each JobSet has its own allowance of restarts
+    evictions = []
+    for workload in (snapshot.workload, *snapshot.other_workloads.values()):
+        evictions += dig(workload, "status", "schedulingStats", "evictions", default=[])
     repairs = bad_nodes.repair_events(snapshot)
     return State(
         name=snapshot.name,
@@ -87,18 +82,20 @@ def explain(snapshot: Snapshot) -> State:
         cause=headline.failure.cause if headline.failure else "",
         advice=headline.advice,
         waiting_helps=headline.waiting_helps,
+        warnings=notices_of(snapshot, headline),
         stage=snapshot.stage.name,
-        stages=tuple(stage.name for stage in stages),
-        restarts=dig(jobset, "status", "restarts", default=0),
-        restarts_counted=dig(jobset, "status", "restartsCountTowardsMax", default=0),
-        max_restarts=dig(jobset, "spec", "failurePolicy", "maxRestarts", default=0),
+        stages=tuple(stage.name for stage in jobsets.stages_of(chain)),
+        training_succeeded=trained,
+        restarts=sum(dig(jobset, "status", "restarts", default=0) for jobset in chain),
+        restarts_counted=dig(limited, "status", "restartsCountTowardsMax", default=0),
+        max_restarts=dig(limited, "spec", "failurePolicy", "maxRestarts", default=0),
         preemptions=sum(entry["count"] for entry in evictions if entry["reason"] == "Preempted"),
-        queue=label(jobset, QUEUE),
-        owner=str(dig(jobset, "metadata", "annotations", "pilothouse/owner", default="")),
-        gpus=int(largest.requests().get(GPU, 0)) * largest.count,
-        nodes=largest.count,
-        created_at=jobset["metadata"]["creationTimestamp"],
-        artifacts=artifacts_of(jobset),
+        queue=next(filter(None, (label(jobset, QUEUE) for jobset in (main, *chain))), ""),
+        owner=annotation(main, "pilothouse/owner"),
+        gpus=int(training.requests().get(GPU, 0)) * training.count,
+        nodes=training.count,
+        created_at=jobsets.created_at(chain),
+        artifacts=artifacts_of(main),
         hidden=snapshot.hidden,
         last_repair=str(repairs[0].get("message")) if repairs else "",
     )
@@ -107,32 +104,74 @@ def explain(snapshot: Snapshot) -> State:
 def headline_of(snapshot: Snapshot, from_logs: Failure | None = None) -> Headline:
     """What the run is doing, and why. `from_logs` is a failure that `diagnose` has found in the pods' logs."""
     headline = _headline(snapshot, from_logs)
-    if headline.phase in ("queued", "starting") and snapshot.run and snapshot.run.refusals:
-        return _values_refused(snapshot, snapshot.run.refusals, "blocked" if headline.phase == "queued" else "stuck")
+    refusals = snapshot.run.refusals if snapshot.run and not _keeps_older_values(snapshot) else ()
+    if headline.phase in ("queued", "starting") and refusals:
+        return _values_refused(snapshot, refusals, "blocked" if headline.phase == "queued" else "stuck")
     if headline.phase in ("blocked", "stuck") and not headline.failure:
         return replace(headline, failure=_cannot_start(headline))
+    if headline.phase == "failed" and headline.failure and jobsets.has_trained(snapshot.chain):
+        run = f"{snapshot.name} -n {snapshot.namespace}"
+        return replace(
+            headline,
+            sentence=f"{only_export_failed(headline.failure.cause)} {headline.sentence}",
+            advice=f"`pilothouse diagnose {run}` says more, and {export_again(run)}",
+        )
     return headline
+
+
+def notices_of(snapshot: Snapshot, headline: Headline) -> tuple[Notice, ...]:
+    """What else needs attention."""
+    if headline.phase in ("succeeded", "failed", "deleting"):
+        return ()
+    said = headline.failure.cause if headline.failure else ""
+    return tuple(notice for notice in handover.coming_trouble(snapshot, time.time()) if notice.cause != said)
 
 
 def _headline(snapshot: Snapshot, from_logs: Failure | None) -> Headline:
     jobset = snapshot.jobset
     if is_failed(jobset):
         return _failed(snapshot, from_logs)
-    if is_finished(jobset):
+    incomplete = handover.deleted_stage(snapshot)
+    if is_finished(jobset) and not incomplete:
         folder = artifacts_of(jobset)
         advice = f"pilothouse report {folder}" if folder.startswith("gs://") else ""
         return Headline("succeeded", "Completed successfully.", advice)
     if dig(jobset, "metadata", "deletionTimestamp"):
         return Headline("deleting", "Being deleted; its pods are stopping.")
-    stuck = bad_nodes.stuck_pods(snapshot, time.time())
+    stuck = incomplete or bad_nodes.stuck_pods(snapshot, time.time())
     if stuck:
         return stuck
-    suspended, queued = dig(jobset, "spec", "suspend"), label(jobset, QUEUE)
-    if dig(snapshot.workload, "spec", "active") is False or (suspended and not queued):
+    if _is_paused(snapshot):
         return _paused(snapshot)
-    if queued and not _is_admitted(snapshot):
-        return explain_waiting(snapshot)
+    if is_gated(jobset):
+        return handover.explain_gate(snapshot, time.time())
+    if label(jobset, QUEUE) and not _is_admitted(snapshot):
+        return _waiting(snapshot)
     return _admitted(snapshot, from_logs)
+
+
+def _is_paused(snapshot: Snapshot) -> bool:
+    jobset = snapshot.jobset
+    if dig(snapshot.workload, "spec", "active") is False:
+        return True
+    if label(jobset, QUEUE) or not dig(jobset, "spec", "suspend"):
+        return False
+    return bool(annotation(jobset, PAUSED)) or not is_gated(jobset)  # without a queue, a gated one is suspended too
+
+
+def _waiting(snapshot: Snapshot) -> Headline:
+    headline = explain_waiting(snapshot)
+    hang = handover.quota_held_by_later_stage(snapshot) if headline.phase == "queued" else None
+    if hang or len(snapshot.chain) == 1:
+        return hang or headline
+    stage = snapshot.stage_in_words
+    return replace(headline, sentence=f"{headline.sentence} Next is {stage}.")
+
+
+def _keeps_older_values(snapshot: Snapshot) -> bool:
+    """Once a run has begun, its pods refuse a bad change in place, and go on with the values that they had."""
+    has_begun = _restarts(snapshot) or dig(snapshot.workload, "status", "schedulingStats", "evictions")
+    return bool(snapshot.changed_at and (has_begun or jobsets.has_trained(snapshot.chain)))
 
 
 def _is_admitted(snapshot: Snapshot) -> bool:
@@ -145,9 +184,7 @@ def _is_admitted(snapshot: Snapshot) -> bool:
 
 
 def _in_stage(snapshot: Snapshot) -> str:
-    names = [stage.name for stage in pod_sets(snapshot.jobset)]
-    name = snapshot.stage.name
-    return f" in stage {name} ({names.index(name) + 1} of {len(names)})" if len(names) > 1 else ""
+    return f" in {snapshot.stage_in_words}" if len(jobsets.stages_of(snapshot.chain)) > 1 else ""
 
 
 def _restarts(snapshot: Snapshot) -> int:

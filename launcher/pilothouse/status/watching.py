@@ -8,9 +8,12 @@ from typing import TypeVar
 from pilothouse.clients.kube import ApiError, Cluster, Unreachable
 from pilothouse.clients.kube_kinds import JOBSET
 from pilothouse.status.bad_nodes import bad_node
+from pilothouse.status.changes import read_answer, refusal_in
+from pilothouse.status.pods import STOPPED
 from pilothouse.status.progress import Progress, read_progress
 from pilothouse.status.snapshot import NoSuchRun, Snapshot, read_snapshot
 from pilothouse.status.state import State, explain
+from pilothouse_pod.records.log_lines import CHANGE
 
 LOOK_EVERY_S = 5  # for what does not touch the JobSet: Kueue's messages, pods and steps
 OUTAGE_S = 900.0  # an upgrade of a zonal GKE control plane takes several minutes
@@ -52,7 +55,7 @@ class Outage:
 
 
 def look(cluster: Cluster, snapshot: Snapshot) -> tuple[State, Progress]:
-    """The run's state with what only its logs show: its progress, and a node that keeps failing."""
+    """The run's state with what only its logs show: its progress, a node that keeps failing, and a change."""
     state = explain(snapshot)
     if state.phase in ("starting", "running", "restarting", "failed"):
         found = bad_node(cluster, snapshot, time.time())
@@ -61,14 +64,22 @@ def look(cluster: Cluster, snapshot: Snapshot) -> tuple[State, Progress]:
             if state.advice:
                 advice += f"; {state.advice}"
             state = replace(state, bad_node=node, advice=advice, waiting_helps=None)
+    answer = read_answer(cluster, snapshot) if state.phase in ("running", "restarting") else None
+    if answer and answer.kind == CHANGE and state.cause in ("", *STOPPED):
+        sentence = "Taking its new values: it saves, and starts again on the same nodes."
+        state = replace(state, phase="restarting", sentence=sentence, cause="", waiting_helps=True)
+    refusals = refusal_in(answer, snapshot)
+    if refusals and snapshot.run:
+        state = replace(state, warnings=(*refusals, *state.warnings))
+        snapshot = replace(snapshot, run=replace(snapshot.run, steps=0))  # the log has the number in force
     return state, read_progress(cluster, snapshot, running=state.phase == "running")
 
 
 def watch(cluster: Cluster, name: str, note: Callable[[str], None]) -> Iterator[tuple[State, Progress]]:
     """The run's state, every few seconds. It ends when the run has finished, or is deleted."""
     snapshot, outage = read_snapshot(cluster, name), Outage(note)
-    uid = snapshot.jobset["metadata"]["uid"]
-    while snapshot.jobset["metadata"]["uid"] == uid:
+    chain = snapshot.chain
+    while snapshot.is_of(chain):
         state, progress = look(cluster, snapshot)
         yield state, progress
         if state.finished:

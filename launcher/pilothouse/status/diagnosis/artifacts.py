@@ -1,5 +1,6 @@
 """Diagnosing an artifact folder: one attempt in depth, and the verdicts of those before it."""
 
+import shlex
 from collections import Counter
 from dataclasses import replace
 
@@ -90,6 +91,8 @@ def _examine(folder: RunFolder, attempt: Attempt, number: int) -> Diagnosis:
         expected = next((planned.nodes for planned in stages if planned.name == stage), 0)
         if finding.failure.kind == PEER_FAILED and diagnosis.status == "failed" and len(attempt) < expected:
             finding = Cause(failure=_never_started(attempt, expected, finding.failure))
+        if diagnosis.status == "failed" and folder.follows_training(attempt) and not folder.will_restart(attempt[0]):
+            diagnosis = replace(diagnosis, to_export=shlex.quote(folder.location))
         return replace(diagnosis, finding=replace(finding, stage=stage, attempt=number))
     if diagnosis.status == "succeeded" and stages and stages[-1].name != stage:
         return replace(diagnosis, status="unfinished", summary=f"Stage {stage} succeeded; the next has not started.")

@@ -9,7 +9,7 @@ def request_between(before: Start | None, after: Start | None) -> str:
     """Empty if the later attempt is a restart, or if either record is missing."""
     if not (before and after):
         return ""
-    if before.jobset_uid == after.jobset_uid:
+    if before.jobset_uid == after.jobset_uid and before.run.revision == after.run.revision:
         return PAUSE if paused_since(before, after.last_pause) else ""
     old, new = before.run.checkpoint, after.run.checkpoint
     if new.step and (new.step, new.rollback_id) != (old.step, old.rollback_id):

@@ -11,15 +11,16 @@ from pilothouse.clients.kube_kinds import Object, dig, label, name_of
 from pilothouse.clients.run_folder import RunFolder, attempts_of
 from pilothouse.clients.storage import PARALLEL, is_bucket
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.status import pods
+from pilothouse.status import jobsets, pods
 from pilothouse.status.bad_nodes import repair_events
+from pilothouse.status.changes import read_answer, refusal_in
 from pilothouse.status.diagnosis.artifacts import diagnose_folder
 from pilothouse.status.diagnosis.blame import judge
 from pilothouse.status.diagnosis.pod_logs import ScannedLog, read_log
 from pilothouse.status.diagnosis.result import Cause, Diagnosis, Status, in_natural_order
-from pilothouse.status.findings import Headline
+from pilothouse.status.findings import Headline, Notice
 from pilothouse.status.snapshot import STAGE, Snapshot, artifacts_of, read_snapshot
-from pilothouse.status.state import headline_of
+from pilothouse.status.state import headline_of, notices_of
 from pilothouse_keeper.objects import failed_container, unix
 from pilothouse_pod.records import exit_codes, termination
 from pilothouse_pod.records.artifact_format import Failure
@@ -47,7 +48,13 @@ def diagnose_release(cluster: Cluster, name: str, attempt: int | None = None) ->
         diagnosis = _after_failure(cluster, snapshot, stored, notes)
     else:
         diagnosis = _while_alive(cluster, snapshot, headline, stored, notes)
-    diagnosis = replace(diagnosis, warnings=(*diagnosis.warnings, *_repairs(snapshot)))
+    notices = (*refusal_in(read_answer(cluster, snapshot), snapshot), *notices_of(snapshot, headline))
+    only_export = headline.phase == "failed" and jobsets.has_trained(snapshot.chain)
+    diagnosis = replace(
+        diagnosis,
+        warnings=(*diagnosis.warnings, *map(_as_warning, notices), *_repairs(snapshot)),
+        to_export=f"{name} -n {snapshot.namespace}" if only_export else "",
+    )
     if stored:
         diagnosis = diagnosis.noting(*stored.notes)
     return diagnosis.noting(*sorted(notes))
@@ -120,6 +127,10 @@ def _as_cause(failure: Failure, snapshot: Snapshot) -> Cause:
     return Cause(failure=failure, source=failure.pod or snapshot.name, stage=snapshot.stage.name)
 
 
+def _as_warning(notice: Notice) -> Cause:
+    return Cause(failure=Failure(cause=notice.cause, kind=WARNING, summary=notice.summary, advice=notice.advice))
+
+
 def _repairs(snapshot: Snapshot) -> list[Cause]:
     """The last Events of the keeper or `heal`, oldest first. They tell of problems with nodes that no log shows."""
     return [
@@ -139,9 +150,11 @@ def _from_bucket(snapshot: Snapshot, attempt: int | None, notes: list[str]) -> D
     except PilothouseError as error:
         notes.append(str(error))
         return None
-    # Earlier releases may have used the same folder.
-    uid = snapshot.jobset["metadata"]["uid"]
-    own = [starts for starts, record in zip(attempts, records, strict=True) if record and record.jobset_uid == uid]
+    own = [
+        starts
+        for starts, record in zip(attempts, records, strict=True)
+        if record and jobsets.has_written(snapshot.chain, record)
+    ]
     return diagnose_folder(folder, own, attempt) if own else None
 
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from pilothouse.status.messages import after_training
 from pilothouse_pod.records.artifact_format import Failure, timestamp
 from pilothouse_pod.records.redaction import Redactor
 
@@ -56,6 +57,7 @@ class Diagnosis:
     warnings: tuple[Cause, ...] = ()
     earlier: tuple[Cause, ...] = ()  # failures that the run was restarted after
     notes: tuple[str, ...] = ()  # what could not be read
+    to_export: str = ""  # if the training succeeded and only the export failed: the run, as `export` takes it
 
     def noting(self, *notes: str) -> "Diagnosis":
         """A copy with these notes added."""
@@ -63,9 +65,12 @@ class Diagnosis:
 
     def to_json(self) -> dict[str, Any]:
         blank = dict.fromkeys(Cause(failure=Failure(cause="", kind="", summary="")).to_json())
+        finding = self.finding
+        if finding and self.to_export:
+            finding = replace(finding, failure=after_training(finding.failure, self.to_export))
         return {
             "status": self.status,
-            **(self.finding.to_json() if self.finding else {**blank, "summary": self.summary}),
+            **(finding.to_json() if finding else {**blank, "summary": self.summary}),
             "logs": self.logs,
             "echoes": self.echoes,
             "alike": self.alike,

@@ -201,7 +201,7 @@ training:
     prepareData: null  # <bool>
     # Run the training. With false only the model and the data are prepared. Default: true.
     train: null  # <bool>
-    # Leave out the import and data stages, because they have run. `pilothouse deploy --prepare` sets it. Default: false.
+    # Leave out the import and data stages, because they have run. Default: false.
     prepared: null  # <bool>
   # A Hugging Face model from the last checkpoint, written by a stage after training.
   export:

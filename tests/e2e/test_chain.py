@@ -7,7 +7,6 @@ import time
 
 import pytest
 from e2e_rig import DEPLOY, FAULTS, KUBECONFIG, NAMESPACE, Run, Site, until
-from test_node_faults import _real_runtime, keeper, site  # noqa: F401
 
 from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube_kinds import condition, dig, label, name_of
@@ -131,7 +130,7 @@ def test_four_stages_hold_only_their_own_gpus_and_an_upgrade_keeps_the_admission
             assert not set(nodes.values()) & set(map(name_of, gpu_nodes(site)))
 
 
-def test_training_moves_to_the_spare_when_the_node_that_ran_the_data_stage_dies(site):  # noqa: F811
+def test_training_moves_to_the_spare_when_the_node_that_ran_the_data_stage_dies(site):
     def cordon(nodes, value):
         for node in nodes:
             site.cluster.patch(kinds.NODE, name_of(node), {"spec": {"unschedulable": value}})

@@ -1,16 +1,13 @@
 """Node faults on a real cluster with JobSet and Kueue. `make e2e` runs these; see docs/develop/testing.md."""
 
-import subprocess
 import time
 
 import pytest
 from e2e_rig import FAULTS, KUBECONFIG, NAMESPACE, STEPS, Run, Site, launcher, until
 
 from pilothouse.clients import kube_kinds as kinds
-from pilothouse.clients.kube_kinds import dig, name_of
-from pilothouse.paths import CHART
+from pilothouse.clients.kube_kinds import name_of
 from pilothouse_keeper.repairs import Write
-from support import ROOT
 
 pytestmark = [
     pytest.mark.skipif(not (KUBECONFIG and FAULTS), reason="needs a cluster whose nodes it may kill: run `make e2e`"),
@@ -26,39 +23,6 @@ fi
 if [[ $LOCAL_RANK == $((GPUS_PER_NODE - 1)) && -e $bad && $(<"$bad") == "$NODE_NAME" ]]; then
   echo "[rank$RANK]: RuntimeError: CUDA error: uncorrectable ECC error encountered"; exit 1
 fi"""
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _real_runtime():
-    """As `whole_chart` does for one test."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("pilothouse.clients.helm.CHART", CHART)
-        yield
-
-
-@pytest.fixture(scope="module")
-def keeper():
-    """The cluster's own, or else one for this namespace alone."""
-    site = Site()
-    helm = ["helm", "--kubeconfig", KUBECONFIG, "-n", NAMESPACE]
-    if not site.keeper():
-        site.cleanup.callback(subprocess.run, [*helm, "uninstall", "e2e-keeper"], check=True)
-        values = f"namespaces={{{NAMESPACE}}}"
-        subprocess.run([*helm, "install", "e2e-keeper", ROOT / "charts/keeper", "--set", values], check=True)
-    until(lambda: dig(site.keeper(), "status", "availableReplicas"), "the keeper")
-    yield
-    site.cleanup.close()
-
-
-@pytest.fixture
-def site(keeper):
-    site = Site()
-    site.quarantined_before = site.quarantined()
-    yield site
-    site.cleanup.close()
-    for node in site.quarantined() - site.quarantined_before:
-        if "run e2e-" in site.node(node)["metadata"].get("annotations", {}).get("pilothouse/quarantine", ""):
-            site.cli("nodes", "release", node)
 
 
 @pytest.fixture(scope="module")

@@ -362,7 +362,7 @@ _ROWS = (
     Setting("finetune.train", "bool", "Run the training. With false only the model and the data are prepared.",
             default=True, resume=FREE, all_engines=True),
     Setting("finetune.prepared", "bool",
-            "Leave out the import and data stages, because they have run. `pilothouse deploy --prepare` sets it.",
+            "Leave out the import and data stages, because they have run.",
             default=False, resume=FREE, all_engines=True),
 
     Setting("export.enabled", "bool", "Run the export stage.",

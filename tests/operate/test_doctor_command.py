@@ -23,6 +23,7 @@ from support.loopback_bucket import LoopbackBucket
 
 HEADLINE = ("queue=a4x", "artifacts.bucket=runs")
 TRAIN = ("training.mode=train", "training.data.allowMock=true")
+CHAIN = (*TRAIN, "training.export.enabled=true", "workload.hfTokenSecret=hf")
 PAGE = (ROOT / "docs/administer/cluster.md").read_text()
 BLOCKS = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
 DOCUMENTS = [document for block in BLOCKS for document in yaml.safe_load_all(block)]
@@ -264,6 +265,27 @@ def test_a_training_run_wants_a_keeper_and_a_spare_in_each_rack(api):
         assert said in installation.check_keeper(made, "training").message
 
 
+def test_a_run_of_several_stages_needs_a_kueue_that_can_hold_one_back(api):
+    with replaced(api, controller("kueue", "0.19.2"), controller("kueue", "0.17.1")):
+        found = [text for text in problems(api, *CHAIN) if "keeper" not in text]
+        assert_only(found, "warning stage-gates: .* => .*AdmissionGatedBy: true")
+
+
+def test_the_pages_command_turns_graceful_termination_on(api):
+    def found():
+        return [text for text in problems(api, *TRAIN) if "keeper:" not in text]
+
+    on_gke = node(0)
+    on_gke["status"]["nodeInfo"] = {"kubeletVersion": "v1.35.0-gke.100"}
+    name, namespace, key, text = re.search(
+        r"create configmap (\S+) -n (\S+) \\\s+--from-literal='(.*)=(.*)'", PAGE
+    ).groups()
+    with replaced(api, node(0), on_gke):
+        assert_only(found(), f"warning graceful-termination: .* => .*{name} .*{key}={text}", "warning node-upgrades")
+        api.create(manifest("v1", "ConfigMap", name, namespace, data={key: text}))
+        assert_only(found(), "warning node-upgrades: .*cannot be read")
+
+
 def test_an_old_jobset_is_named(api):
     with replaced(api, controller("jobset", "0.12.0"), controller("jobset", "0.9.1")):
         assert_only(problems(api), "warning jobset: JobSet 0.9.1 .*0.10 or later")
@@ -286,7 +308,11 @@ def test_the_pages_roles_suffice_and_what_is_hidden_is_unknown(api, monkeypatch)
     bind("ClusterRoleBinding", resource="nodes")
     assert problems(api, user="viewer") == []
     assert not [text for text in problems(api, *TRAIN, user="viewer") if "unknown" in text]
+    assert not [text for text in problems(api, *CHAIN, user="viewer") if not text.startswith("warning")]
     options = ("--kubeconfig", api.kubeconfig_for("viewer"), "-n", "training")
+    chain = [f"--set={value}" for value in CHAIN]
+    assert cli("deploy", "--name", "chain", "--queue", "a4x", "--bucket", "runs", *chain, *options).code == 0
+    assert cli("delete", "chain", *options).code == 0
     assert cli("deploy", "--name", "x", "--queue", "a4x", "--bucket", "runs", *options).code == 0
     FakeRun(api, "training", rendered(*HEADLINE), create=False).admit()
     assert cli("status", "x", "--json", *options).json["hidden"] == []
@@ -338,13 +364,13 @@ RESERVED = {"flavorsReservation": [{"name": "a4x", "resources": [{"name": requir
     ("options", "amounts", "level", "words"),
     [
         ({"gpu_quota": {"nominalQuota": "1k"}}, [1000], "ok", "quota of 1,000"),
-        ({}, [1, 288], "error", "adds up the stages"),
+        ({}, [1, 288], "ok", "needs 288"),
         ({"status": RESERVED}, [256], "warning", "224 free"),
         ({"spec": {"cohortName": "all"}}, [512], "warning", "borrowed from cohort all"),
         ({"spec": {"cohort": "all"}, "gpu_quota": {"borrowingLimit": 12}}, [512], "error", "at most 300"),
     ],
 )
-def test_quota_counts_stages_use_and_borrowing(options, amounts, level, words):
+def test_quota_counts_the_largest_stage_use_and_borrowing(options, amounts, level, words):
     demands = [(trainers(), {requirements.GPU: amount}) for amount in amounts]
     (finding,) = queue_checks.check_quota(queue(**options), demands, installation.KueueSetup())
     assert finding.level == level and words in finding.message

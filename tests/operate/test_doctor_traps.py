@@ -1,12 +1,16 @@
 """The doctor's decisions on buckets, versions and add-ons, with no cluster."""
 
+import json
+
 import pytest
 from operate_rig import rendered
 
 from pilothouse.clients.bucket_policy import BucketPolicy
-from pilothouse.cluster.doctor import bucket_checks, version_checks
+from pilothouse.cluster.doctor import bucket_checks, maintenance_checks, version_checks
 from pilothouse.cluster.doctor.bucket_checks import BucketUse, ServiceAccount
+from pilothouse.cluster.doctor.installation import KueueSetup
 from pilothouse.values import requirements
+from pilothouse_keeper.objects import stamp
 
 HEADLINE = ("queue=a4x", "artifacts.bucket=logs")
 TRAIN = ("training.mode=train", "training.data.allowMock=true", "training.steps=100000")
@@ -146,3 +150,89 @@ def test_a_gpu_driver_too_old_for_gib():
 )
 def test_an_old_gke_reaches_buckets_as_the_node(gke, found):
     assert levels(version_checks.check_pod_identity(trainers(), [node(gke)])) == found
+
+
+@pytest.mark.parametrize(
+    ("version", "gate", "config", "level"),
+    [
+        ((0, 19, 0), None, None, "ok"),
+        ((0, 19, 2), False, {}, "warning"),
+        ((0, 18, 2), None, {}, "warning"),
+        ((0, 17, 0), True, {}, "ok"),
+        ((0, 16, 9), True, {}, "warning"),
+        ((0, 18, 2), None, None, "unknown"),
+        ((), None, {}, "unknown"),
+    ],
+)
+def test_only_a_run_of_several_stages_needs_kueues_admission_gate(version, gate, config, level):
+    kueue = KueueSetup(version=version, config=config, gates={} if gate is None else {"AdmissionGatedBy": gate})
+    chain = run_of(*TRAIN, "training.export.enabled=true", "workload.hfTokenSecret=hf")
+    assert levels(version_checks.check_admission_gate(kueue, chain)) == [level]
+    assert version_checks.check_admission_gate(kueue, run_of()) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "gke", "level"),
+    [
+        ("gracefulTermination: true", "1.35.0-gke.1", "ok"),
+        ("gracefulTermination: false", "1.32.0-gke.1", "warning"),
+        ("{", "1.35.0-gke.1", "warning"),
+        ("", "1.35.0-gke.1", "warning"),
+        (None, "1.35.0-gke.1", "warning"),
+        (None, "1.34.1-gke.2037001", "warning"),
+        (None, "1.34.1-gke.1829001", "ok"),
+        (None, "1.33.5-gke.2469000", "warning"),
+        (None, "1.33.5-gke.1000", "ok"),
+        (None, "1.32.9-gke.1", "ok"),
+        (None, "unknown", "warning"),
+    ],
+)
+def test_graceful_termination_needs_its_configmap_on_current_gke(text, gke, level):
+    config = None if text is None else {"data": {"maintenance-experience.yaml": text}}
+    assert maintenance_checks.check_graceful_termination(config, [node(gke)]).level == level
+    assert maintenance_checks.check_graceful_termination(None, [node(gke)], forbidden=True).level == "warning"
+
+
+NOW = 1_800_000_000
+
+
+def exclusion(first_day, last_day, **options):
+    times = {"startTime": stamp(NOW + first_day * 86400), "endTime": last_day and stamp(NOW + last_day * 86400)}
+    return times | {"maintenanceExclusionOptions": options}
+
+
+@pytest.mark.parametrize(
+    ("exclusions", "automatic", "level"),
+    [
+        ([], True, "warning"),
+        ([], False, "ok"),
+        ([exclusion(-1, 90, scope="NO_MINOR_OR_NODE_UPGRADES")], True, "ok"),
+        ([exclusion(-1, None, scope="NO_MINOR_OR_NODE_UPGRADES", endTimeBehavior="UNTIL_END_OF_SUPPORT")], True, "ok"),
+        ([exclusion(-1, 90, scope="NO_MINOR_UPGRADES")], True, "warning"),
+        ([exclusion(-1, 20)], True, "warning"),
+        ([exclusion(20, 40), exclusion(-1, 20)], True, "ok"),
+        ([exclusion(2, 90)], True, "warning"),
+    ],
+)
+def test_node_upgrades_must_be_held_back_for_a_month(exclusions, automatic, level):
+    settings = {
+        "maintenancePolicy": {"window": {"maintenanceExclusions": dict(enumerate(exclusions))}},
+        "nodePools": [{"name": "gpus", "management": {"autoUpgrade": True} if automatic else {}}],
+    }
+    nodes = [node(**{"cloud.google.com/gke-nodepool": "gpus"})]
+    assert (
+        maintenance_checks.check_upgrades(maintenance_checks.GkeCluster(settings=settings), nodes, NOW).level == level
+    )
+
+
+@pytest.mark.parametrize("script", [None, "exit 1", "echo not json", '''echo "{\\"asked\\": \\"$*\\"}"'''])
+def test_gcloud_is_asked_about_the_contexts_cluster_and_no_answer_warns(tmp_path, monkeypatch, script):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    if script:
+        (tmp_path / "gcloud").write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "gcloud").chmod(0o755)
+    cluster, flags = maintenance_checks.read_gke_cluster("gke_proj_us-east4_c"), "c --location us-east4 --project proj"
+    assert (f"clusters describe {flags}" in json.dumps(cluster.settings)) == ("asked" in str(script))
+    finding = maintenance_checks.check_upgrades(cluster, [], NOW)
+    assert (finding.level, f"clusters update {flags}" in finding.fix) == ("warning", True)
+    assert maintenance_checks.read_gke_cluster("renamed").settings is None

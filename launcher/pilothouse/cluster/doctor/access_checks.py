@@ -71,14 +71,15 @@ def jobs_of(jobset: Object) -> list[Object]:
 
 def dry_run(cluster: Cluster, rendered: Rendered) -> list[Finding]:
     findings, untried = [], set()
-    documents = [*rendered.objects, *jobs_of(rendered.jobset)]
+    documents = [*rendered.objects, *(job for jobset in rendered.jobsets for job in jobs_of(jobset))]
     for document in documents:
         try:
             cluster.dry_run(kind_of(document), document)
         except (Forbidden, NotServed):
             untried.add(document["kind"])
         except ApiError as error:
-            if error.status != 409:  # the name is in use, which the server checks last
+            # 409: the name is in use, which the server checks last. 404: a dry run has not made the binding's Role.
+            if error.status != 409 and (error.status, document["kind"]) != (404, "RoleBinding"):
                 message = f"the cluster rejects {document['kind']} {name_of(document)}: {error}"
                 fix = "correct the value behind that field; `pilothouse render` prints the manifests"
                 findings.append(Finding("dry-run", "error", message, fix))

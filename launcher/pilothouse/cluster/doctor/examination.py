@@ -1,6 +1,7 @@
 """Running all the doctor's checks. This module reads the cluster, and the *_checks modules beside it decide."""
 
 import functools
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from pilothouse.clients import kube_kinds as kinds
@@ -11,6 +12,7 @@ from pilothouse.cluster.doctor import (
     access_checks,
     bucket_checks,
     installation,
+    maintenance_checks,
     node_checks,
     queue_checks,
     version_checks,
@@ -19,11 +21,13 @@ from pilothouse.cluster.doctor.access_checks import guarded
 from pilothouse.cluster.doctor.bucket_checks import GCS_DRIVER
 from pilothouse.cluster.doctor.object_checks import ObjectChecks
 from pilothouse.status.findings import ADMIN_PAGE, Finding, unknown
+from pilothouse.status.jobsets import stages_of
+from pilothouse.status.snapshot import QUEUE
 from pilothouse.values import requirements
 from pilothouse.values.rendering import Rendered
 
 _DRIVER_FIXES = {
-    GCS_DRIVER: "gcloud container clusters update CLUSTER --update-addons GcsFuseCsiDriver=ENABLED",
+    GCS_DRIVER: "gcloud container clusters update CLUSTER --location LOCATION --update-addons GcsFuseCsiDriver=ENABLED",
     requirements.CHANNEL_CLASS: f"install NVIDIA's DRA driver for GPUs; see {ADMIN_PAGE}",
     "mrdma.google.com": "turn on DRANET for the node pool, or set network.mode to host or multinic",
 }
@@ -42,13 +46,15 @@ def examine(cluster: Cluster, rendered: Rendered) -> list[Finding]:
         lambda: access_checks.check_permissions(cluster, rendered),
         lambda: guarded("queue", f"LocalQueue {doctor.queue_name}", doctor.check_queue),
         doctor.check_mappings,
+        doctor.check_stage_gates,
         lambda: guarded("nodes", "the nodes", doctor.check_nodes),
         lambda: guarded("keeper", "the keeper's Deployment", doctor.check_keeper),
+        doctor.check_maintenance,
         doctor.check_drivers,
         lambda: guarded("dra-driver", "the version of NVIDIA's DRA driver", doctor.check_dra_driver),
         doctor.check_versions,
         doctor.check_buckets,
-        ObjectChecks(cluster, rendered, doctor.trainers).check,
+        ObjectChecks(cluster, rendered, doctor.all_pods, doctor.trainers).check,
         lambda: access_checks.dry_run(cluster, rendered),
     )
     with ThreadPoolExecutor(_THREADS) as pool:
@@ -73,12 +79,13 @@ class _Doctor:
 
     def __init__(self, cluster: Cluster, rendered: Rendered) -> None:
         self.cluster, self.rendered = cluster, rendered
-        self.all_pods = requirements.pod_sets(rendered.jobset)
+        self.all_pods = stages_of(rendered.jobsets)
+        self.queued_pods = stages_of([jobset for jobset in rendered.jobsets if label(jobset, QUEUE)])
         self.trainers = next(pods for pods in self.all_pods if pods.name == rendered.run.training_stage.name)
         self.device_classes = sorted(
             {name for pods in self.all_pods for name in requirements.devices(pods, rendered.objects)}
         )
-        self.queue_name = label(rendered.jobset, "kueue.x-k8s.io/queue-name")
+        self.queue_name = label(rendered.jobset, QUEUE)
         self.has_kueue = bool(cluster.version_of(kinds.LOCAL_QUEUE))
         self.train_mode = rendered.run.mode == "train"
         self.namespace_labels: dict[str, str] | None = None
@@ -164,12 +171,12 @@ class _Doctor:
             return [Finding("queue", "warning", message, f"have an administrator create it; see {ADMIN_PAGE}")]
         kueue, objects = self.kueue_setup, self.rendered.objects
         demands = [
-            (pods, queue_checks.demand(pods, requirements.devices(pods, objects), kueue)) for pods in self.all_pods
+            (pods, queue_checks.demand(pods, requirements.devices(pods, objects), kueue)) for pods in self.queued_pods
         ]
         return [
             queue_checks.check_open(queue, self.local_queue, self.namespace_labels),
             *queue_checks.check_quota(queue, demands, kueue),
-            *(finding for pods in self.all_pods for finding in queue_checks.check_topology(queue, pods)),
+            *(finding for pods in self.queued_pods for finding in queue_checks.check_topology(queue, pods)),
         ]
 
     def _without_local_queue(self) -> list[Finding]:
@@ -187,6 +194,25 @@ class _Doctor:
         if not (self.has_kueue and self.queue_name and self.device_classes):
             return []
         return queue_checks.check_mappings(self.device_classes, self.kueue_setup)
+
+    def check_stage_gates(self) -> list[Finding]:
+        if not (self.has_kueue and self.queue_name):
+            return []
+        return version_checks.check_admission_gate(self.kueue_setup, self.rendered.run)
+
+    def check_maintenance(self) -> list[Finding]:
+        if not self.train_mode:
+            return []
+        cluster, nodes = self.cluster, unless_forbidden(lambda: self.nodes, [])
+        if not (cluster.context.startswith("gke_") or version_checks.gke_versions(nodes)):
+            return []
+        try:
+            config = cluster.get(kinds.CONFIG_MAP, maintenance_checks.DISRUPTION_CONFIG, "kube-system")
+            termination = maintenance_checks.check_graceful_termination(config, nodes)
+        except Forbidden:
+            termination = maintenance_checks.check_graceful_termination(None, nodes, forbidden=True)
+        at_google = maintenance_checks.read_gke_cluster(cluster.context)
+        return [termination, maintenance_checks.check_upgrades(at_google, nodes, time.time())]
 
     def check_nodes(self) -> list[Finding]:
         queue = unless_forbidden(lambda: self.queue, None)

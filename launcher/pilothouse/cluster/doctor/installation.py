@@ -108,13 +108,13 @@ def read_kueue_setup(cluster: Cluster, kueue: Controller) -> KueueSetup:
     volumes = dig(kueue.deployment, "spec", "template", "spec", "volumes", default=[])
     name = next((volume["configMap"]["name"] for volume in volumes if "configMap" in volume), KUEUE_CONFIG)
     namespace = dig(kueue.deployment, "metadata", "namespace", default="kueue-system")
+    arguments = " ".join(_arguments(kueue.deployment))
+    gates = {gate: value == "true" for gate, value in re.findall(r"(\w+)=(true|false)", arguments)}
     try:
         text = dig(cluster.get(CONFIG_MAP, name, namespace), "data", "controller_manager_config.yaml")
         config = None if text is None else (parse_yaml(text, name) or {})
     except (Forbidden, InputError) as error:
-        return KueueSetup(version=kueue.version, forbidden=isinstance(error, Forbidden))
-    arguments = " ".join(_arguments(kueue.deployment))
-    gates = {gate: value == "true" for gate, value in re.findall(r"(\w+)=(true|false)", arguments)}
+        return KueueSetup(version=kueue.version, forbidden=isinstance(error, Forbidden), gates=gates)
     return KueueSetup(version=kueue.version, config=config, gates=gates | dig(config, "featureGates", default={}))
 
 

@@ -16,9 +16,11 @@ from pilothouse_pod.records.redaction import WEBHOOK
 
 
 class ObjectChecks:
-    def __init__(self, cluster: Cluster, rendered: Rendered, trainers: requirements.PodSet) -> None:
+    def __init__(
+        self, cluster: Cluster, rendered: Rendered, all_pods: list[requirements.PodSet], trainers: requirements.PodSet
+    ) -> None:
         self.cluster, self.rendered, self.trainers = cluster, rendered, trainers
-        self.all_pods = requirements.pod_sets(rendered.jobset)
+        self.all_pods = all_pods
         self.has_kueue = bool(cluster.version_of(kinds.LOCAL_QUEUE))
 
     def check(self) -> list[Finding]:

@@ -109,17 +109,13 @@ def check_quota(queue: Queue, demands: list[tuple[PodSet, dict[str, float]]], ku
 
 
 def _check_amount(queue: Queue, group: Object, resource: str, asked: list[tuple[PodSet, float]]) -> Finding:
-    pods, largest = max(asked, key=lambda pair: pair[1])
-    total = sum(amount for _, amount in asked)
+    pods, largest = max(asked, key=lambda pair: pair[1])  # the stages hold their quota one after the other
     quotas = {}  # by flavor
     for flavor in group["flavors"]:
         for quota in flavor["resources"]:
             if quota["name"] == resource and queue.suits(flavor["name"], pods):
                 quotas[flavor["name"]] = quota
-    needs = f"the run needs {total:,.15g} {resource}"
-    if len(asked) > 1:
-        stages = ", ".join(f"{stage.name} {amount:,.15g}" for stage, amount in asked)
-        needs += f" (Kueue adds up the stages: {stages})"
+    needs = f"the run needs {largest:,.15g} {resource}"
     if not quotas:
         message = f"{needs}, and every flavor of ClusterQueue {queue.name} is for other nodes than the run selects"
         return Finding("quota", "error", message, "check --platform, --queue and nodeSelector")
@@ -130,8 +126,7 @@ def _check_amount(queue: Queue, group: Object, resource: str, asked: list[tuple[
     free = {name: nominal[name] - _reserved(queue, name, resource) for name in quotas}
 
     def fits(limits: dict[str, float]) -> bool:
-        # A pod set takes a single flavor, but the stages may take different ones.
-        return largest <= max(limits.values()) and total <= sum(max(limit, 0) for limit in limits.values())
+        return largest <= max(limits.values())  # a pod set takes a single flavor
 
     if not fits(with_borrowing):
         limit = max(with_borrowing.values())

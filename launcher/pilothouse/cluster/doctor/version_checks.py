@@ -4,7 +4,7 @@ import re
 from collections import Counter
 
 from pilothouse.clients.kube_kinds import Object, dig, label
-from pilothouse.cluster.doctor.installation import dotted
+from pilothouse.cluster.doctor.installation import KueueSetup, dotted
 from pilothouse.status.findings import ADMIN_PAGE, Finding
 from pilothouse.values.requirements import PodSet
 from pilothouse_pod.records.formatting import counted
@@ -16,13 +16,17 @@ _POD_IDENTITY_FROM = (1, 33, 3, 1226000)
 _DRIVER_VERSION = "cloud.google.com/cuda.driver-version.full"  # an annotation, from GKE's device plugin
 
 
-def _numbers(text: str) -> tuple[int, ...]:
+def numbers(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d{1,9}", text)))
 
 
-def _oldest_gke(nodes: list[Object]) -> str:
+def gke_versions(nodes: list[Object]) -> list[str]:
     versions = (dig(node, "status", "nodeInfo", "kubeletVersion", default="") for node in nodes)
-    return min((version for version in versions if "-gke." in version), key=_numbers, default="")
+    return [version for version in versions if "-gke." in version]
+
+
+def _oldest_gke(nodes: list[Object]) -> str:
+    return min(gke_versions(nodes), key=numbers, default="")
 
 
 def check_dra_driver(version: tuple[int, ...], run: Run) -> list[Finding]:
@@ -47,6 +51,27 @@ def check_node_replacement(kueue: tuple[int, ...], run: Run) -> list[Finding]:
     return [Finding("node-replacement", "warning", message, f"upgrade Kueue to 0.17 or later; see {ADMIN_PAGE}")]
 
 
+def check_admission_gate(kueue: KueueSetup, run: Run) -> list[Finding]:
+    """Whether a stage can wait its turn outside the queue. AdmissionGatedBy is alpha from 0.17, and on from 0.19."""
+    if len(run.stages) < 2:
+        return []
+    check, gate = "stage-gates", kueue.gates.get("AdmissionGatedBy")
+    harm = (
+        "the run is still correct, but later stages are admitted early, and hold quota or block the queue as they wait"
+    )
+    turn_on = "set `featureGates: {AdmissionGatedBy: true}` in Kueue's configuration, and restart Kueue"
+    if kueue.version and kueue.version < (0, 17):
+        message = f"Kueue {dotted(kueue.version)} cannot hold a stage back: {harm}"
+        return [Finding(check, "warning", message, f"upgrade Kueue to 0.19 or later; see {ADMIN_PAGE}")]
+    if gate or (gate is None and kueue.version >= (0, 19)):
+        return [Finding(check, "ok", "Kueue gives a stage no quota until its turn")]
+    fix = turn_on if gate is False else f"upgrade Kueue to 0.19 or later; or on 0.17 and 0.18, {turn_on}"
+    if gate is False or (kueue.version and kueue.config is not None):
+        return [Finding(check, "warning", f"Kueue's feature gate AdmissionGatedBy is off: {harm}", fix)]
+    message = f"Kueue's version or configuration could not be read. If its gate AdmissionGatedBy is off, {harm}"
+    return [Finding(check, "unknown", message, fix)]
+
+
 def check_dns_cache(pods: PodSet, nodes: list[Object], upstream: str) -> list[Finding]:
     """`upstream` is the address of the Service kube-dns-upstream, if it could be read."""
     cached = any(label(node, DNS_CACHE) == "true" for node in nodes)
@@ -58,24 +83,25 @@ def check_dns_cache(pods: PodSet, nodes: list[Object], upstream: str) -> list[Fi
 
 
 def check_dns_size(pods: PodSet, nodes: list[Object]) -> list[Finding]:
-    if pods.count <= KUBE_DNS_PODS or _numbers(_oldest_gke(nodes)) >= (1, 36):
+    if pods.count <= KUBE_DNS_PODS or numbers(_oldest_gke(nodes)) >= (1, 36):
         return []
     message = (
         f"before GKE 1.36 kube-dns knows only {KUBE_DNS_PODS:,} of the {pods.count:,} pods, and rank 0 may be missing"
     )
-    fix = "nothing, with Cloud DNS; else upgrade, or `gcloud container clusters update CLUSTER --cluster-dns clouddns`"
+    switch = "gcloud container clusters update CLUSTER --location LOCATION --cluster-dns clouddns"
+    fix = f"nothing, with Cloud DNS; else upgrade, or `{switch}`"
     return [Finding("dns", "warning", message, fix)]
 
 
 def check_gpu_driver(run: Run, nodes: list[Object]) -> list[Finding]:
     plugin = run.network.plugin
     versions = (dig(node, "metadata", "annotations", _DRIVER_VERSION, default="") for node in nodes)
-    found = Counter(".".join(re.findall(r"\d{1,9}", version)) for version in versions if _numbers(version))
+    found = Counter(".".join(re.findall(r"\d{1,9}", version)) for version in versions if numbers(version))
     if not (plugin.oldest_driver and found):
         return []
-    old = sorted((version for version in found if _numbers(version) < _numbers(plugin.oldest_driver)), key=_numbers)
+    old = sorted((version for version in found if numbers(version) < numbers(plugin.oldest_driver)), key=numbers)
     if not old:
-        return [Finding("gpu-driver", "ok", f"driver {min(found, key=_numbers)} is new enough for {plugin.name}")]
+        return [Finding("gpu-driver", "ok", f"driver {min(found, key=numbers)} is new enough for {plugin.name}")]
     message = (
         f"{plugin.name} needs GPU driver {plugin.oldest_driver} or later, and {', '.join(old)} is on "
         f"{counted(sum(found[version] for version in old), 'node')}"
@@ -89,7 +115,7 @@ def check_pod_identity(pods: PodSet, nodes: list[Object]) -> list[Finding]:
         dig(volume, "csi", "volumeAttributes", "hostNetworkPodKSA") == "true" for volume in pods.spec["volumes"]
     )
     version = _oldest_gke(nodes)
-    if not (asked and version and _numbers(version) < _POD_IDENTITY_FROM):
+    if not (asked and version and numbers(version) < _POD_IDENTITY_FROM):
         return []
     message = (
         f"on GKE {version}, pods on the host network reach buckets as their nodes' account, which is often read-only"

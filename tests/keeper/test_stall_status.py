@@ -1,0 +1,46 @@
+"""`status` does not promise that waiting helps while Kueue fails to do what the run waits for."""
+
+import time
+
+import pytest
+
+from pilothouse.status.snapshot import ATTEMPT, STAGE, Snapshot
+from pilothouse.status.state import explain
+from pilothouse_keeper.objects import stamp
+from support import racks
+from support.commands import chart
+
+GIVEN_UP = {"unhealthyNodes": [{"name": "k1"}]}
+JAMMED = {"reclaimablePods": [{"name": "workload", "count": 1}]}
+
+
+def state(waited_s, evicted=False, **status):
+    since = time.time() - waited_s
+    jobset = chart("workload.gpus=8", "queue=a4x", recipe="smoke", platform="a4x").jobset
+    jobset["metadata"] |= {"namespace": "team", "uid": "uid-x", "creationTimestamp": racks.LONG_AGO}
+    pod, workload = racks.gated(racks.pod("k1", 1, since)), racks.workload(["k0", "k1"])
+    pod["metadata"]["labels"] |= {STAGE: "workload", ATTEMPT: "0"}
+    types = ["QuotaReserved", "Admitted", *(["Evicted"] if evicted else [])]
+    conditions = [
+        {"type": name, "status": "True", "reason": name, "lastTransitionTime": stamp(since)} for name in types
+    ]
+    workload["status"] |= {"conditions": conditions, **status}
+    return explain(Snapshot(jobset=jobset, workload=workload, pods=[pod]))
+
+
+@pytest.mark.parametrize(
+    ("waited_s", "status", "phase", "waiting_helps", "heal_helps"),
+    [
+        (5, {}, "starting", True, False),
+        (5, GIVEN_UP, "restarting", None, False),
+        (5, {"evicted": True}, "queued", None, False),
+        (130, {}, "stuck", False, False),
+        (130, GIVEN_UP, "stuck", False, True),
+        (130, {"evicted": True}, "stuck", False, False),
+        (130, {"evicted": True, **JAMMED}, "stuck", False, True),
+    ],
+)
+def test_a_run_that_waits_for_kueue(waited_s, status, phase, waiting_helps, heal_helps):
+    found = state(waited_s, **status)
+    assert (found.phase, found.waiting_helps, "pilothouse heal" in found.advice) == (phase, waiting_helps, heal_helps)
+    assert found.cause == ("cannot_start" if phase == "stuck" else "")

@@ -195,3 +195,12 @@ def test_running_pods_save_and_restart_uncounted_for_a_change_that_they_accept(t
     assert [each.kind for each in incidents_in(run.log(0, 0).encode())] == [CHANGE_REFUSED, CHANGE]
     assert all("saved" in run.log(index, 0) for index in (0, 1))
     assert [run.record("start.json", 1, attempt)["run"]["revision"] for attempt in (0, 1)] == ["first", "second"]
+
+
+def test_new_values_do_not_inherit_the_time_of_a_step(tmp_path):
+    trained = Trained(tmp_path)
+    trained.begin()
+    trained.store.write(replace(trained.store.ledger(), step_s=2.0))
+    assert trained.begin().step_s == 2.0
+    trained.run = replace(trained.run, revision="a larger batch")
+    assert trained.begin().step_s == 0

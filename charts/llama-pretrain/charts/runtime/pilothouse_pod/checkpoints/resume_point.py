@@ -60,7 +60,10 @@ def begin(
     store: CheckpointStore, run: Run, release: str, say: Callable[[str], None], inputs: Mapping[str, str] | None = None
 ) -> ResumePoint:
     """Readies the folder for this attempt, and records whose it is. If it is interrupted, it can be run again."""
-    ledger = adapter_base.pinned(store, store.ledger().seen_by(release), run)
+    ledger = store.ledger()
+    if ledger.revision != run.revision:  # new values start afresh, as a new release does: a step may take longer now
+        ledger = replace(ledger, release="", revision=run.revision)
+    ledger = adapter_base.pinned(store, ledger.seen_by(release), run)
     current = settings(run)
     changes, rollback = _changes(ledger.settings, current), rollbacks.pending(ledger, run)
     changes |= identity.changed_inputs(ledger.inputs, inputs or {})

@@ -117,6 +117,7 @@ class Ledger:
     base_digest: str = ""  # as in `Save`
     imported: str = ""  # the version of the import that the run began on, as in checkpoints/import_versions.py
     release: str = ""  # the JobSet's UID. The fields below apply to that release alone
+    revision: str = ""  # of its values, which `helm upgrade` may change
     kept: bool = False  # it took defaults from the record of an earlier one
     rollbacks: tuple[Rollback, ...] = ()  # those that the run has not yet left well behind
     unreadable: tuple[int, ...] = ()  # checkpoints that failed to load, since the last one that did

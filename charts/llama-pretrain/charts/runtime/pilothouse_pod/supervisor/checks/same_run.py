@@ -32,10 +32,11 @@ def same_run(attempt: CheckContext) -> CheckResult | None:
     try:
         store = resume_point.store_of(run)
         ledger = store.ledger()
-        if ledger.release == pod.jobset_uid:  # an earlier attempt has passed, and the data is pinned
+        has_passed = ledger.release == pod.jobset_uid  # in an earlier attempt. A change since then was asked for
+        if has_passed and ledger.revision == run.revision:
             return None
         attempt.inputs = identity.inputs_of(run) | _digests(pod)
-        if loaded_folder(run) != store.folder:
+        if has_passed or loaded_folder(run) != store.folder:
             return None
         as_long = dataclasses.replace(run, steps=identity.steps_when_finished(run, ledger))
         finished = resume_point.finished_step(store, ledger.seen_by(pod.jobset_uid), as_long) if as_long.steps else None

@@ -143,11 +143,11 @@ def test_training_moves_to_the_spare_when_the_node_that_ran_the_data_stage_dies(
     run = Chain(site, "data-node", "training.steps=90", on_gpus)
     node = run.until_in("data")["spec"]["nodeName"]
     assert node in run.until_saved().values()
-    prepared, admitted = run.stage_pods(), condition(run.workload(), "Admitted")
+    prepared = run.stage_pods()
     cordon(others, None)
 
     not_ready_at = site.break_node("kill", node)
     print(f"\nThe run was on the spare {run.until_running_without(node) - not_ready_at:.0f} s after NotReady.")
-    assert condition(run.workload(), "Admitted") == admitted
+    assert not dig(run.workload(), "status", "schedulingStats", "evictions")
     assert run.until_finished()["succeeded"]
     assert set(run.stage_pods()) <= set(prepared)

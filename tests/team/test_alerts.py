@@ -12,6 +12,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from pilothouse.local import container
+from pilothouse.values.recipes import request_for
 from pilothouse_pod.records import jsonform
 from pilothouse_pod.records.artifact_format import LAST_PAUSE, Exit, Failure
 from pilothouse_pod.records.checkpoint_records import COUNTERS_FILE, Counters
@@ -21,7 +22,7 @@ from pilothouse_pod.supervisor.notifier import PER_HOUR, Notifier
 from pilothouse_pod.telemetry import webhook
 from pilothouse_pod.telemetry.webhook import Alert, BackgroundSender, Webhook, escape_for_chat
 from support.commands import chart, cli, free_port
-from support.launchers import Recorder, run_script
+from support.launchers import PRELUDE, Recorder, run_request, run_script
 from support.webhooks import SECRET, Hook
 
 SCRIPT = r"""
@@ -246,3 +247,22 @@ def test_text_from_a_log_holds_no_mention_link_or_markup(text):
 
 def test_numbers_stay_readable():
     assert escape_for_chat("loss 2.5 at 12:30, 1.5e-4") == "loss 2.5 at 12:30, 1.5e-4"
+
+
+@pytest.mark.slow
+def test_each_stage_counts_its_own_attempts_and_a_restart_of_training_runs_no_other_again(tmp_path):
+    class Stages(Recorder):
+        def started(self, stage, attempt, pods):
+            super().started(stage, attempt, pods)
+            starts.append((stage, attempt))
+            if (stage, attempt) == ("data", 0):
+                pods[0].kill()
+
+    starts, script = [], PRELUDE + "step 1; exit $((PILOTHOUSE_RESTART_ATTEMPT == 0))"
+    values = {"training.task": "sft", "workload.gpus": 1, "workload.max_workload_restarts": 1}
+    values |= {"workload_launcher": script, "checks.earlyStop": False}
+    with Hook() as hook:
+        run = run_request(request_for("smoke", "local").with_values(values | hook.values), tmp_path, Stages())
+    assert starts == [("import", 0), ("data", 0), ("data", 1), ("train", 0), ("train", 1)]
+    assert (run.outcome.succeeded, run.outcome.restarts) == (True, 2)
+    assert hook.kinds == ["restart", "restart", "succeeded"] and "2 restarts" in hook.taken[-1]["text"]

@@ -158,8 +158,7 @@ class Ledger:
 class Counters:
     """For alerts and metrics. Each attempt adds its own to those of the attempt before."""
 
-    release: str = ""  # the training JobSet's UID; empty before the first attempt
-    stage: str = ""  # of the attempt. Each stage's JobSet has its own `attempt` and `free_restarts`
+    release: str = ""  # the training JobSet's UID; empty before a stage's first attempt
     began_at: float = 0.0  # Unix time, like the others
     attempt: int = 0  # JobSet's count, which repeats after a preemption
     restarts: int = 0
@@ -177,3 +176,7 @@ class Counters:
     saved_step: int | None = None
     saved_at: float = 0.0
     sent: dict[str, list[float]] = field(default_factory=dict)  # when the last messages of each kind went out
+
+    def for_next_stage(self) -> "Counters":
+        """Each stage's JobSet counts its own attempts, and the first is no restart."""
+        return replace(self, release="", attempt=0, free_restarts=0)

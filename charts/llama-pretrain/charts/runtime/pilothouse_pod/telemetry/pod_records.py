@@ -164,13 +164,13 @@ def read_earlier(folder: Path, pod: Pod) -> tuple[Counters, Failure | None]:
 
 def attempt_left_no_counters(before: Counters, pod: Pod) -> bool:
     """Whether there was an attempt between the one that left `before` and this one."""
-    next_attempt = before.attempt + 1 if before.stage == pod.stage.name else 0
+    next_attempt = before.attempt + 1 if before.release else before.attempt
     return pod.restart_attempt > next_attempt
 
 
 def restart_is_unreported(before: Counters, pod: Pod) -> bool:
     """Whether this pod begins an attempt for which no restart alert was sent."""
-    return attempt_left_no_counters(before, pod) or (before.stage == pod.stage.name and not before.told)
+    return attempt_left_no_counters(before, pod) or (bool(before.release) and not before.told)
 
 
 def _starts(folder: Path, stage: str, index: int) -> list[Path]:
@@ -185,9 +185,9 @@ def _last_counters(folder: Path, pod: Pod) -> tuple[Counters, float]:
         with contextlib.suppress(OSError, ValueError):
             counters = jsonform.load(Counters, json.loads((start / COUNTERS_FILE).read_bytes()))
             if counters.release == pod.jobset_uid:
-                if counters.stage != pod.stage.name:
-                    counters = replace(counters, attempt=0, free_restarts=0)
                 start_id = StartId.of(str(start.relative_to(folder)))
+                if start_id and start_id.stage != pod.stage.name:
+                    counters = counters.for_next_stage()
                 return counters, start_id.started_at if start_id else 0
     return Counters(), 0
 

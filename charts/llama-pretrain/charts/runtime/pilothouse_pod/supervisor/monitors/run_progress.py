@@ -97,12 +97,11 @@ class RunProgress(Monitor):
         if self.follows_pause:
             paused_s = max(pod.started_at - pod.last_pause, 0)
         else:
-            restarts += max(pod.restart_attempt - before.attempt, 1 if before.stage == pod.stage.name else 0)
+            restarts += max(pod.restart_attempt - before.attempt, 1 if before.release else 0)
         if before.code == INTERRUPTED and pod.restart_attempt > before.attempt:
             free_restarts += 1
         return Counters(
             release=pod.jobset_uid,
-            stage=pod.stage.name,
             began_at=before.began_at or pod.started_at,
             attempt=pod.restart_attempt,
             restarts=restarts,

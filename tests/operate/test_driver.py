@@ -1,15 +1,17 @@
 """The guarantees that every command gets from the release driver, with real Helm and a real API server."""
 
 import dataclasses
+import subprocess
 
 import pytest
 from operate_rig import install_another_chart
 
 from pilothouse.clients import helm
 from pilothouse.clients.kube import Unreachable
-from pilothouse.clients.kube_kinds import CONFIG_MAP, JOBSET, POD, SECRET, name_of
+from pilothouse.clients.kube_kinds import COMPUTE_DOMAIN, CONFIG_MAP, JOBSET, POD, SECRET, name_of
 from pilothouse.clients.request import Target
 from pilothouse.errors import InputError, PilothouseError
+from pilothouse.paths import CHART
 from pilothouse.releases.driver import Driver
 from pilothouse.status import watching
 from pilothouse.values.recipes import request_for
@@ -76,6 +78,32 @@ def test_a_run_that_writes_to_another_folder_is_someone_elses(driver, smoke):
     assert driver.exists("x")
     driver.remove("x", artifacts="gs://logs/x")
     assert not driver.exists("x")
+
+
+def test_the_values_of_a_failed_upgrade_are_not_the_runs(driver, smoke, apiserver, namespace, tmp_path):
+    driver.install(smoke)
+    before = driver.values("x")
+    (tmp_path / "templates").mkdir()
+    (tmp_path / "Chart.yaml").write_text(f"{{apiVersion: v2, name: {CHART.name}, version: 1.0.0}}")
+    (tmp_path / "templates/refused.yaml").write_text("{apiVersion: v1, kind: ConfigMap, metadata: {name: Not_A_Name}}")
+    flags = ["-n", namespace, "--kubeconfig", apiserver.kubeconfig, "--set=training.learningRate=1e-4"]
+    assert subprocess.run([helm.executable(), "upgrade", "x", tmp_path, *flags], capture_output=True).returncode
+    assert len(driver.cluster.items(SECRET, labels="owner=helm,status=failed")) == 1
+    assert driver.values("x") == before
+
+
+def test_an_install_waits_until_the_old_compute_domain_is_gone(driver, smoke, monkeypatch):
+    driver.install(smoke)
+    old = driver.cluster.patch(COMPUTE_DOMAIN, "x", {"metadata": {"finalizers": ["resource.nvidia.com/computeDomain"]}})
+    driver.remove("x")
+    with monkeypatch.context() as patched, pytest.raises(PilothouseError, match="computedomains/x"):
+        patched.setattr("pilothouse.releases.driver._OLD_OBJECTS_S", 0)
+        driver.install(smoke)
+    assert not driver.exists("x")
+
+    driver.notify = lambda text: driver.cluster.patch(COMPUTE_DOMAIN, "x", {"metadata": {"finalizers": None}})
+    driver.install(smoke)
+    assert driver.cluster.get(COMPUTE_DOMAIN, "x")["metadata"]["uid"] != old["metadata"]["uid"]
 
 
 def test_waiting_for_pods_outlasts_an_outage_but_not_its_own_timeout(apiserver, namespace, monkeypatch):

@@ -11,10 +11,8 @@ import typer
 from pilothouse.cli.doctor import print_findings
 from pilothouse.cli.options import AsJson, Context, DryRun, Force, Kubeconfig, SkipChecks, takes_recipe
 from pilothouse.cli.output import print_json, print_notices, say
-from pilothouse.clients.kube import Cluster
 from pilothouse.clients.request import Request, Target
 from pilothouse.releases import deploy as deployment
-from pilothouse.releases.stage_release import already_prepared
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.spec.run import Run
 
@@ -22,8 +20,7 @@ WaitForEnd = Annotated[
     bool, typer.Option("--wait", help="Wait until the run ends, showing its progress. Exit 1 if it fails.")
 ]
 Prepare = Annotated[
-    bool,
-    typer.Option("--prepare", help="Import the weights and prepare the data first, without holding the training GPUs."),
+    bool, typer.Option("--prepare", help="Wait until the import and data stages have ended. Exit 1 if one fails.")
 ]
 
 
@@ -42,7 +39,7 @@ def deploy(
     """Start a run on the cluster.
 
     It first checks the run's plan and the cluster, and then installs a new Helm release.
-    --dry-run only checks the plan and prints the JobSet, and needs no cluster.
+    --dry-run only checks the plan and prints the JobSets, and needs no cluster.
     To check the cluster without starting anything, use `pilothouse doctor`.
     """
     options = DeployOptions(
@@ -68,17 +65,12 @@ def install(request: Request, target: Target, options: DeployOptions) -> None:
 
     from pilothouse.cli.status import follow
 
-    def follow_stage(cluster: Cluster, name: str) -> bool:
-        say(f"Preparing, in the release {name}. If you interrupt, it keeps running; repeat this command to continue.")
-        return follow(cluster, name)
-
     installed = deployment.deploy(
         request,
         target,
         checks=options.checks,
         force=options.force,
         on_findings=lambda findings: print_findings([finding for finding in findings if finding.level != "ok"]),
-        prepare_first=follow_stage if options.prepare else None,
     )
     run = installed.rendered.run
     print_notices((*run.notices, *installed.warnings))
@@ -92,6 +84,9 @@ def install(request: Request, target: Target, options: DeployOptions) -> None:
         print_json(_to_json(run, installed=True))
     else:
         print(message)
+    if options.prepare and not options.wait:
+        sys.stdout.flush()
+        deployment.wait_until_prepared(installed.cluster, run, say)
     if options.wait:
         with contextlib.redirect_stdout(sys.stderr if options.as_json else sys.stdout):
             succeeded = follow(installed.cluster, run.name)
@@ -99,8 +94,6 @@ def install(request: Request, target: Target, options: DeployOptions) -> None:
 
 
 def _print_dry_run(request: Request, options: DeployOptions) -> None:
-    if options.prepare:
-        request = already_prepared(request)
     rendered, warnings = deployment.check_plan(request, options.force)
     print_notices((*rendered.run.notices, *warnings))
     if options.as_json:

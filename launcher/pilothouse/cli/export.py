@@ -14,7 +14,7 @@ from pilothouse.clients.run_folder import RunFolder
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.interrupts import stoppable
 from pilothouse.local.runner import local_request, run_locally
-from pilothouse.releases import stage_release
+from pilothouse.releases import export_release
 from pilothouse.releases.driver import Driver
 from pilothouse.status.checkpoints import folder_of, list_checkpoints
 from pilothouse.status.snapshot import NoSuchRun, names_a_release, read_run
@@ -54,15 +54,15 @@ def export(
     target = Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace)
     is_release = names_a_release(run)
     trained, values = _from_release(run, target) if is_release else _from_folder(run)
-    base = Request(name="").with_values(values).with_values(stage_release.export_values(trained, step))
+    base = Request(name="").with_values(values).with_values(export_release.export_values(trained, step))
     if out:
         base = base.with_values({"training.export.folder": out})
     if merge is not None:
         base = base.with_values({"training.export.merge": merge})
-    name = stage_release.name_for(trained, "export") if request.name == HEADLINE else request.name
+    name = export_release.name_for(trained) if request.name == HEADLINE else request.name
     request = dataclasses.replace(request.over(base), name=name, site="" if is_release else request.site)
     _check_step(trained, step)
-    logs = Path(trained.artifacts.folder, stage_release.EXPORT_LOGS)
+    logs = Path(trained.artifacts.folder, export_release.EXPORT_LOGS)
     planned = render(local_request(request, logs) if trained.embedded else request).run
     folder = trained.artifacts.locate(planned.export.folder)
     exported = False
@@ -78,9 +78,10 @@ def export(
         from pilothouse.cli.status import follow
 
         driver = Driver(target, say)
-        stage_release.start(driver, request)
+        export_release.require_not_exporting(driver, trained, planned.export.folder)
+        export_release.start(driver, request)
         if wait:
-            stage_release.finish(driver, name, follow)
+            export_release.finish(driver, name, follow)
             exported = True
         else:
             say(printable(f"Installed {name}, which writes {folder}. Next:\n  pilothouse status {name} --watch"))
@@ -102,11 +103,11 @@ def _from_folder(location: str) -> tuple[Run, dict[str, Any]]:
         original = run.artifacts.url or run.artifacts.folder
         raise InputError(f"{location} is a copy of a run that wrote to {original}; export from that folder")
     if run.embedded:
-        run = stage_release.with_artifacts_at(run, os.path.realpath(os.path.expanduser(location)))
-        return run, stage_release.stored_values(run, start.env)
+        run = export_release.with_artifacts_at(run, os.path.realpath(os.path.expanduser(location)))
+        return run, export_release.stored_values(run, start.env)
     run = dataclasses.replace(run, artifacts=dataclasses.replace(run.artifacts, url=folder.location.rstrip("/")))
-    mounts = stage_release.bucket_mounts(run, run.artifacts.url)
-    return run, stage_release.stored_values(run, start.env) | {"volumes.gcsMounts": mounts}
+    mounts = export_release.bucket_mounts(run, run.artifacts.url)
+    return run, export_release.stored_values(run, start.env) | {"volumes.gcsMounts": mounts}
 
 
 def _from_release(name: str, target: Target) -> tuple[Run, dict[str, Any]]:

@@ -170,8 +170,16 @@ def exists(name: str, target: Target) -> bool:
 
 
 def values_of(name: str, target: Target) -> dict[str, Any]:
-    """The values that the user gave when the release was installed."""
-    return json.loads(_run(target, "get", "values", name, "--output=json")) or {}
+    """The values that were given to the revision that runs. Those of a later one, which failed, never ran."""
+    history = _history(name, target)
+    deployed = [entry for entry in history if entry["status"] == "deployed"]
+    revision = (deployed or history)[-1]["revision"]
+    return json.loads(_run(target, "get", "values", name, f"--revision={revision}", "--output=json")) or {}
+
+
+def _history(name: str, target: Target) -> list[dict[str, Any]]:
+    """Oldest first. Helm never prunes the deployed revision."""
+    return list(json.loads(_run(target, "history", name, "--max=10000", "--output=json")))
 
 
 def uninstall(name: str, target: Target) -> None:

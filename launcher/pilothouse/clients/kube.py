@@ -173,8 +173,9 @@ class Cluster:
         placed = {**document, "metadata": {**document["metadata"], "namespace": self.namespace}}
         self._json("POST", self._path(kind), {"dryRun": "All", "fieldValidation": "Strict"}, placed)
 
-    def patch(self, kind: Kind, name: str, change: Object) -> None:
-        self._json("PATCH", self._path(kind, None, name), body=change)
+    def patch(self, kind: Kind, name: str, change: Object) -> Object:
+        """Returns the object as it is afterwards."""
+        return self._json("PATCH", self._path(kind, None, name), body=change)
 
     def send(self, write: Write) -> None:
         self._json(

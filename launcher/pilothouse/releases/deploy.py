@@ -9,11 +9,13 @@ from pilothouse.clients.request import Request, Target
 from pilothouse.cluster.doctor.examination import examine
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.planning.plan import make_plan, user_env
-from pilothouse.releases import earlier_run, stage_release
-from pilothouse.releases.driver import Driver
+from pilothouse.releases import earlier_run
+from pilothouse.releases.driver import Driver, Notify
 from pilothouse.status.findings import Finding
+from pilothouse.status.watching import watch
+from pilothouse.text import printable
 from pilothouse.values.rendering import Rendered, render
-from pilothouse_pod.spec.run import BEFORE_TRAINING
+from pilothouse_pod.spec.run import BEFORE_TRAINING, Run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,37 +70,38 @@ def deploy(
     checks: bool = True,
     force: bool = False,
     on_findings: Callable[[list[Finding]], None] = lambda findings: None,
-    prepare_first: stage_release.Follow | None = None,
 ) -> Installed:
-    """Installs a new release. `checks` are the doctor's. With `force`, the plan need not fit in memory.
-
-    With `prepare_first`, each stage before training first runs as a release of its own, which that function follows.
-    """
-    training = stage_release.already_prepared(request) if prepare_first else request
-    rendered, warnings = check_plan(training, force)
+    """Installs a new release. `checks` are the doctor's. With `force`, the plan need not fit in memory."""
+    rendered, warnings = check_plan(request, force)
     driver = Driver(dataclasses.replace(target, namespace=request.namespace or target.namespace))
     namespace = driver.cluster.namespace
     if rendered.run.namespace != namespace:
-        rendered = render(dataclasses.replace(training, namespace=namespace))
+        rendered = render(dataclasses.replace(request, namespace=namespace))
     if checks:
         check_cluster(driver.cluster, rendered, on_findings)
         if earlier := earlier_run.in_folder(rendered.run):
-            training = earlier.told_to(training)
-            rendered, warnings = check_plan(dataclasses.replace(training, namespace=namespace), force)
+            request = earlier.told_to(request)
+            rendered, warnings = check_plan(dataclasses.replace(request, namespace=namespace), force)
             if refusal := earlier.refusal(rendered.run):
                 raise InputError(f"nothing was installed. {refusal}")
-    if prepare_first:
-        driver.require_free(request.name)
-        _prepare(driver, dataclasses.replace(request, namespace=namespace), prepare_first)
-    driver.install(training)
+    driver.install(request)
     return Installed(rendered=rendered, cluster=driver.cluster, warnings=warnings)
 
 
-def _prepare(driver: Driver, request: Request, follow: stage_release.Follow) -> None:
-    """One release for each stage, because Kueue counts a JobSet as ready only in its last stage."""
-    run = render(request).run
-    for stage in run.stages:
-        if stage.name in BEFORE_TRAINING:
-            stage_request = stage_release.preparation_request(request, run, stage.name)
-            stage_release.start(driver, stage_request)
-            stage_release.finish(driver, stage_request.name, follow)
+def wait_until_prepared(cluster: Cluster, run: Run, notify: Notify) -> None:
+    """Returns when the stages before training have succeeded. Raises PilothouseError if they will not."""
+    stages = [stage.name for stage in run.stages if stage.name in BEFORE_TRAINING]
+    if not stages:
+        return
+    notify(f"Waiting for {' and '.join(stages)}. If you interrupt, {run.name} goes on by itself.")
+    sentence = ""
+    for state, _ in watch(cluster, run.name, notify):
+        if state.succeeded or state.stage not in stages:
+            return
+        if state.sentence != sentence:
+            sentence = state.sentence
+            notify(printable(f"{run.name}: {sentence}"))
+        if state.finished:
+            diagnose = f"pilothouse diagnose {run.name} -n {run.namespace}"
+            raise PilothouseError(f"the {state.stage} stage of {run.name} did not succeed; `{diagnose}` says why")
+    raise PilothouseError(f"{run.name} was deleted or replaced before it was prepared")

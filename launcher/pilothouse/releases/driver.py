@@ -2,13 +2,15 @@
 
 So each of them gets the same guarantees:
 
-- An install never replaces a release, and never starts beside the pods of a removed one.
+- An install never replaces a release, and never starts beside the pods or other objects of a removed one.
+- A release's JobSets are one run: they are paused, resumed and waited for together.
 - A release of another chart is never removed.
 - A wait goes on while the API server is away, since the run does not need it.
 """
 
 import contextlib
 import dataclasses
+import functools
 import shlex
 import signal
 import time
@@ -24,6 +26,7 @@ from pilothouse.clients.kube_kinds import Object, dig, label, name_of
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.interrupts import stops_handled_by
+from pilothouse.status.jobsets import INSTANCE, is_failed, is_finished
 from pilothouse.status.snapshot import (
     JOBSET_NAME,
     OURS,
@@ -31,9 +34,8 @@ from pilothouse.status.snapshot import (
     NoSuchRun,
     Snapshot,
     artifacts_of,
-    is_finished,
     is_name,
-    read_jobset,
+    read_chain,
     read_run,
     read_snapshot,
     read_workload,
@@ -43,6 +45,7 @@ from pilothouse.status.watching import Outage
 from pilothouse_keeper import repairs
 from pilothouse_keeper.objects import ALIVE, annotation, node_of
 from pilothouse_keeper.runs import WatchedRun
+from pilothouse_pod.records import chain
 from pilothouse_pod.records.artifact_format import LAST_PAUSE
 from pilothouse_pod.records.formatting import counted
 
@@ -54,6 +57,8 @@ _SNAPSHOT_EVERY_S = 2.0
 _COUNT_PODS_EVERY_S = 1.0
 _TEMPORARY_GRACE_S = 10  # a temporary release has nothing to save
 _TEMPORARY_STOP_S = 45.0
+_OLD_OBJECTS_S = 300.0
+_MAY_LINGER = (kinds.COMPUTE_DOMAIN, kinds.CLAIM_TEMPLATE, kinds.JOBSET, kinds.DEPLOYMENT, kinds.CONFIG_MAP)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +100,8 @@ class Driver:
         if not installed:
             optional = [kind for kind in (kinds.COMPUTE_DOMAIN, kinds.CLAIM_TEMPLATE) if self.cluster.version_of(kind)]
             plurals = sorted(kind.plural for kind in (kinds.CONFIG_MAP, kinds.SECRET, kinds.JOBSET, *optional))
+            if len(self.jobsets(name)) > 1:
+                plurals += ["deployments", "serviceaccounts", "roles", "rolebindings"]  # its controller
             command = f"kubectl delete {','.join(plurals)} -n {namespace} -l {_labels_of(name)}"
             raise InputError(
                 f"{name} was not installed with Helm, so it has no release; change it where it is declared, such as "
@@ -115,6 +122,7 @@ class Driver:
     def install(self, request: Request) -> None:
         """Raises helm.NameInUse if the name is taken. After any other failure or an interrupt, nothing is left."""
         self._require_no_old_pods(request.name)
+        self._wait_for_old_objects(request.name)
         helm.install(dataclasses.replace(request, namespace=self.cluster.namespace), self.target)
 
     @contextlib.contextmanager
@@ -139,6 +147,13 @@ class Driver:
             return Outage(self.notify).retry(lambda: state_of(self.cluster, name))
         except NoSuchRun:
             return None
+
+    def jobsets(self, name: str) -> list[Object]:
+        """In the order of their stages. Empty if there is none."""
+        try:
+            return Outage(self.notify).retry(lambda: read_chain(self.cluster, name))
+        except NoSuchRun:
+            return []
 
     def snapshots(self, name: str) -> Iterator[Snapshot]:
         """The run's objects every few seconds, without end. Raises NoSuchRun if it is deleted."""
@@ -168,29 +183,45 @@ class Driver:
 
     def set_paused(self, name: str, paused: bool) -> bool:
         """Returns False if there was nothing to change."""
-        jobset = read_jobset(self.cluster, name)
+        jobsets = _still_to_run(read_chain(self.cluster, name))
         verb = "pause" if paused else "resume"
-        if is_finished(jobset):
+        if not jobsets:
             raise PilothouseError(f"{name} has ended, so there is nothing to {verb}; delete it and deploy it again")
-        if not label(jobset, QUEUE):
-            if bool(dig(jobset, "spec", "suspend")) == paused:
-                return False
-            with self._recording_pause(name, paused):
-                self.cluster.patch(kinds.JOBSET, name, {"spec": {"suspend": paused}})
-            return True
-        # Kueue owns `suspend` on a queued JobSet, and would undo a change to it.
-        workload = read_workload(self.cluster, jobset)
-        if not workload:
+        holders = [self._pause_holder(jobset) for jobset in jobsets]
+        if not all(holders):
             raise PilothouseError(
                 f"cannot {verb} {name}: Kueue has made no Workload for it; see `pilothouse status {name}`"
             )
-        was_paused = not dig(workload, "spec", "active", default=True)
-        if was_paused == paused and not annotation(workload, repairs.REQUEUING):
+        return self._set_all_paused(name, list(filter(None, holders)), paused)
+
+    def _pause_holder(self, jobset: Object) -> Object | None:
+        """The object on which it is paused. Kueue owns `suspend` on a queued JobSet, and would undo a change to it."""
+        return read_workload(self.cluster, jobset) if label(jobset, QUEUE) else jobset
+
+    def _set_all_paused(self, name: str, holders: list[Object], paused: bool) -> bool:
+        to_change = [each for each in holders if _is_paused(each) != paused or annotation(each, repairs.REQUEUING)]
+        if not to_change:
             return False
-        change = {"metadata": {"annotations": {repairs.REQUEUING: None}}, "spec": {"active": not paused}}
         with self._recording_pause(name, paused):
-            self.cluster.patch(kinds.WORKLOAD, name_of(workload), change)
+            for holder in reversed(to_change):  # last first, so that a stage that ends just now starts no other
+                self._set_one_paused(holder, paused)
         return True
+
+    def _set_one_paused(self, holder: Object, paused: bool) -> None:
+        name = name_of(holder)
+        if holder["kind"] == "Workload":
+            change = {"metadata": {"annotations": {repairs.REQUEUING: None}}, "spec": {"active": not paused}}
+            self.cluster.patch(kinds.WORKLOAD, name, change)
+        elif not annotation(holder, chain.CHAIN):
+            self.cluster.patch(kinds.JOBSET, name, {"spec": {"suspend": paused}})
+        elif paused:
+            change = {"metadata": {"annotations": {chain.PAUSED: "true"}}, "spec": {"suspend": True}}
+            self.cluster.patch(kinds.JOBSET, name, change)
+        else:
+            # Its gate may open at any moment. Once the mark is off, whoever sees it open unsuspends it.
+            unmarked = self.cluster.patch(kinds.JOBSET, name, {"metadata": {"annotations": {chain.PAUSED: None}}})
+            if not chain.is_gated(unmarked):
+                self.cluster.patch(kinds.JOBSET, name, {"spec": {"suspend": False}})
 
     @contextlib.contextmanager
     def _recording_pause(self, name: str, paused: bool) -> Iterator[None]:
@@ -203,10 +234,9 @@ class Driver:
 
     def stop(self, release: Release, timeout_s: float) -> bool:
         """Pauses the run, and waits while its pods save and stop. Returns whether it was this call that paused it."""
-        name, paused = release.name, False
-        jobset = self.cluster.get(kinds.JOBSET, name)
-        if jobset and not is_finished(jobset) and (not label(jobset, QUEUE) or read_workload(self.cluster, jobset)):
-            paused = self.set_paused(name, True)
+        name = release.name
+        holders = map(self._pause_holder, _still_to_run(self.jobsets(name)))
+        paused = self._set_all_paused(name, list(filter(None, holders)), True)
         if release.holds_nodes:
             self.notify(f"Stopping {name}, and waiting while it saves.")
         try:
@@ -278,7 +308,31 @@ class Driver:
         return InputError(f"the release {name} has no Pilothouse objects; if you do mean to remove it, run `{command}`")
 
     def _live_pods(self, name: str) -> list[Object]:
-        return self.cluster.items(kinds.POD, labels=f"{JOBSET_NAME}={name}", fields=ALIVE)
+        """Of every stage, also when their JobSets are gone. The controller's pod is not one of them."""
+        selectors = (f"{JOBSET_NAME}={name}", f"{INSTANCE}={name},{JOBSET_NAME},{JOBSET_NAME}!={name}")
+        return [pod for labels in selectors for pod in self.cluster.items(kinds.POD, labels=labels, fields=ALIVE)]
+
+    def _wait_for_old_objects(self, name: str) -> None:
+        """Helm would adopt one that a finalizer still holds, as NVIDIA's does a ComputeDomain, and then lose it."""
+        deadline, outage = time.monotonic() + _OLD_OBJECTS_S, Outage(self.notify)
+        for kind in _MAY_LINGER:
+            read = functools.partial(self._being_deleted, kind, name)
+            dying = outage.retry(read)
+            if dying:
+                self.notify(f"Waiting until the {kind.plural} of the earlier {name} are gone.")
+            while dying:
+                if time.monotonic() >= deadline:
+                    finalizers = ", ".join(dying[0]["metadata"].get("finalizers", []))
+                    raise PilothouseError(
+                        f"{kind.plural}/{name_of(dying[0])} of an earlier {name} is still being deleted, held by "
+                        f"{finalizers}; try again when it is gone"
+                    )
+                time.sleep(_COUNT_PODS_EVERY_S)
+                dying = outage.retry(read)
+
+    def _being_deleted(self, kind: kinds.Kind, name: str) -> list[Object]:
+        found = kube.unless_forbidden(lambda: self.cluster.items(kind, labels=_labels_of(name)), [])
+        return [each for each in found if "deletionTimestamp" in each["metadata"]]
 
     def _require_no_old_pods(self, name: str) -> None:
         pods = kube.unless_forbidden(lambda: self._live_pods(name), [])
@@ -312,6 +366,19 @@ class Driver:
                     raise
 
 
+def _still_to_run(jobsets: list[Object]) -> list[Object]:
+    """After a failed stage, the later ones never start."""
+    return [] if any(map(is_failed, jobsets)) else [jobset for jobset in jobsets if not is_finished(jobset)]
+
+
+def _is_paused(holder: Object) -> bool:
+    if holder["kind"] == "Workload":
+        return not dig(holder, "spec", "active", default=True)
+    if chain.is_gated(holder):  # and so suspended in any case
+        return bool(annotation(holder, chain.PAUSED))
+    return bool(dig(holder, "spec", "suspend"))
+
+
 def as_asked_for(request: Request) -> Request:
     """So that its pods go on from checkpoints that were made with other values."""
     return request.with_values({"training.checkpoint.changeId": f"u{uuid.uuid4().hex[:8]}"})
@@ -320,6 +387,7 @@ def as_asked_for(request: Request) -> Request:
 def users_values(values: dict[str, Any]) -> dict[str, Any]:
     """Without those that a command added for that one release."""
     values.pop("known", None)
+    values.pop("prebuiltWorkload", None)
     training = values.get("training") or {}
     if (training.get("checkpoint") or {}).pop("changeId", None) and not training["checkpoint"]:
         del training["checkpoint"]
@@ -329,4 +397,4 @@ def users_values(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _labels_of(name: str) -> str:
-    return f"{OURS},app.kubernetes.io/instance={name}"
+    return f"{OURS},{INSTANCE}={name}"

@@ -17,7 +17,7 @@ from pilothouse_pod.spec.run import NO_LIMIT, Run
 _LEFT_OUT = {
     *("queue", "notices", "installNotices", "refusals", "version", "namespace", "owner", "probe", "metricsPort"),
     *("generation", "privileged", "problemRules", "sliceSizeGiven", "cost", "thins", "changeId", "url"),
-    *("plugin", "tuningOverScript", "anyLayout", "sources", "usefulBatch"),
+    *("plugin", "tuningOverScript", "anyLayout", "sources", "usefulBatch", "revision", "jobset"),
 }
 # A field that has its default is left out too, so that a new one changes no hash. Only these count regardless.
 _ALWAYS = {
@@ -44,7 +44,7 @@ def definition_of(rendered: Rendered) -> Iterator[object]:
         suffix = document["metadata"]["name"].removeprefix(rendered.run.name)
         if suffix == "-run":
             yield _of_the_run(rendered.run, json.loads(document["data"][ALLOCATION_FILE]))
-        elif not suffix.startswith(("-runtime", "-values", "-pause")):
+        elif not suffix.startswith(("-runtime", "-values", "-pause", "-chain", "-controller", "-fixed")):
             yield document.get("data")
     for data in rendered.secrets.values():  # which may be a launcher, or a URL that names the data
         yield from (item for item in data.items() if item[0] not in ("HF_TOKEN", "WANDB_API_KEY", "values.values.json"))
@@ -58,9 +58,12 @@ def definition_of(rendered: Rendered) -> Iterator[object]:
 
 def _of_the_run(run: Run, allocation: dict[str, Any]) -> dict[str, Any]:
     fields, from_chart = _fields(run, ""), allocation["run"]
-    for part in ("model", "preset", "capacity", "artifacts", "stages"):
+    for part in ("model", "preset", "capacity", "artifacts"):
         if part in from_chart:
             fields[part] = from_chart[part]
+    fields["stages"] = [{key: stage[key] for key in stage.keys() - _LEFT_OUT} for stage in from_chart["stages"]]
+    if run.queue and not run.embedded and run.training_stage.trains and run.stages[-1].name == "export":
+        fields["stages"][-1]["waits"] = True  # results were stored when a queued export started with the training
     for part in ("platform", "network"):
         fields[part] = {key: value for key, value in from_chart[part].items() if key not in _LEFT_OUT}
     fields["resilience"] |= from_chart["resilience"]

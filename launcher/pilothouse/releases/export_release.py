@@ -1,4 +1,4 @@
-"""One stage of a run as a release of its own, which holds none of the training GPUs: its values, and running it."""
+"""`pilothouse export` as a release of its own, which holds none of the training GPUs: its values, and running it."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -9,7 +9,8 @@ from pilothouse.clients.kube_kinds import JOBSET
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.releases.driver import Driver
-from pilothouse.status.snapshot import is_finished, read_run
+from pilothouse.status.jobsets import is_finished
+from pilothouse.status.snapshot import read_run
 from pilothouse.values.rendering import render
 from pilothouse_pod.records.redaction import MASK
 from pilothouse_pod.spec.engines import engine_of
@@ -20,7 +21,7 @@ Follow = Callable[[Cluster, str], bool]  # waits for a release to end, and retur
 
 
 def start(driver: Driver, request: Request) -> None:
-    """Replaces an earlier stage release of this name that has ended. One that is doing the same work keeps running."""
+    """Replaces an earlier export of this name that has ended. One that is doing the same work keeps running."""
     request = dataclasses.replace(request, namespace=driver.cluster.namespace)
     earlier = read_run(driver.cluster, request.name)
     jobset = driver.cluster.get(JOBSET, request.name)
@@ -32,6 +33,15 @@ def start(driver: Driver, request: Request) -> None:
     driver.install(request)
 
 
+def require_not_exporting(driver: Driver, run: Run, folder: str) -> None:
+    """Two exports to one folder would delete each other's draft."""
+    state = driver.state(run.name) if folder == run.export.folder else None
+    if state and (state.stage, state.phase) == ("export", "running"):
+        raise InputError(
+            f"the export stage of {run.name} is writing {folder} now; wait for it, or choose another --out"
+        )
+
+
 def finish(driver: Driver, name: str, follow: Follow) -> None:
     """Waits for the release to end, and removes it if it succeeded. A failed one stays, to be diagnosed."""
     if not follow(driver.cluster, name):
@@ -39,24 +49,10 @@ def finish(driver: Driver, name: str, follow: Follow) -> None:
     driver.remove(name)
 
 
-def already_prepared(request: Request) -> Request:
-    """The run without the stages before training."""
-    return request.with_set("training.finetune.prepared=true")
-
-
-def name_for(run: Run, stage: str) -> str:
-    """The release's name, kept short enough for its pods' names."""
-    return f"{run.name[:36].rstrip('-')}-{stage}"
-
-
-def preparation_request(request: Request, run: Run, stage: str) -> Request:
-    """The import or the data stage alone. It logs to the run's artifact folder, so that reports include it."""
-    other = {"import": "prepareData", "data": "import"}[stage]
-    request = request.with_values({"artifacts.folder": run.artifacts.folder or None})
-    if "checkpoint.folder" in run.asked:  # which may hold the release's name; the data stage looks into it
-        request = request.with_values({"training.checkpoint.folder": run.checkpoint.folder})
-    request = request.with_set("training.finetune.train=false", f"training.finetune.{other}=false")
-    return dataclasses.replace(request, name=name_for(run, stage))
+def name_for(run: Run) -> str:
+    """Short enough for its pods' names. NAME-export is taken if the run has an export stage: that is its JobSet."""
+    has_stage = any(stage.name == "export" for stage in run.stages)
+    return f"{run.name[:36].rstrip('-')}-{'exporter' if has_stage else 'export'}"
 
 
 def export_values(run: Run, step: int | None) -> dict[str, Any]:

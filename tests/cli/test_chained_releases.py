@@ -86,6 +86,7 @@ def test_a_pause_holds_every_stage_that_is_left_and_a_resume_starts_none_before_
         workloads = cluster.api.items(KUEUE, "Workload", cluster.namespace)
         data = cluster.jobsets()["mine-data"]
         inactive = {name_of(each) for each in workloads if not each["spec"]["active"]}
+        inactive &= cluster.jobsets().keys()  # without the spares
         return inactive, data["spec"]["suspend"], dig(data, "metadata", "annotations", chain.PAUSED)
 
     assert cluster.cli(*DEPLOY).code == 0

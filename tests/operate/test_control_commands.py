@@ -178,10 +178,11 @@ def test_rollback_refuses_before_it_stops_anything_and_then_keeps_all_other_valu
     after = users_values(helm.values_of("x", target))
     assert after["training"].pop("checkpoint") == {"step": 10, "skipSteps": ["3", "12-14"], "rollbackId": mock.ANY}
     del before["training"]["checkpoint"]
-    assert after == before and training.read(training.jobset)["metadata"]["uid"] != training.uid
+    assert after == before and training.read(training.jobset)["metadata"]["uid"] == training.uid
 
 
 def test_a_step_that_is_pruned_while_the_run_stops_leaves_the_run_as_it_was(training, monkeypatch):
+    monkeypatch.setattr(helm, "can_upgrade", lambda *_: False)  # as for a run of an earlier release
     monkeypatch.setattr("pilothouse.releases.driver.Driver.wait_for_pods", lambda *_: training.trained.save(30))
     assert "are 20, 30" in training.cli("rollback", "x", "--step", 10).err
     assert training.read(training.workload)["spec"]["active"] is True
@@ -194,6 +195,7 @@ def values(run):
 def test_update_shows_the_difference_and_installs_only_once_the_pods_have_saved(training):
     before, pod = values(training), training.pod(0)
     change = ("update", "x", "--set", "training.learningRate=1e-4,workload.hfToken=hf_another", "--skip-checks")
+    change += ("--set", "workload.image=another")
     dry = training.cli(*change, "--dry-run")
     assert "  training.learningRate: unset -> 1e-4\n" in dry.out and "Memory " in dry.out
     assert "workload.hfToken: [redacted] -> [redacted]" in dry.out and "hf_" not in dry.out + dry.err
@@ -207,6 +209,7 @@ def test_update_shows_the_difference_and_installs_only_once_the_pods_have_saved(
     with mock.patch("pilothouse.releases.driver.Driver.wait_for_pods", lambda *_: training.trained.save(23)):
         done = training.cli(*change, "--json").json
     assert (done["updated"], done["saved_step"]) == (True, 23)
+    before["workload"]["image"] = "another"
     before["training"]["learningRate"], before["workload"]["hfToken"] = "1e-4", "hf_another"
     assert values(training) == before and training.read(training.jobset)["metadata"]["uid"] != training.uid
     assert "has those values already" in training.cli(*change).out
@@ -347,13 +350,14 @@ def test_undo_leaves_alone_another_charts_release_that_has_taken_the_name(instal
 @pytest.mark.parametrize("words", [("rollback", "x", "--step", 10), ("update", "x", "--set=owner=a", "--skip-checks")])
 def test_if_the_new_release_fails_to_install_one_command_puts_the_old_one_back(training, words, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setattr(helm, "can_upgrade", lambda *_: False)
     before = values(training)
     with mock.patch.object(helm, "install", side_effect=helm.HelmError("refused")):
         failed = training.cli(*words)
     (kept,) = tmp_path.glob("state/**/*.json")
     assert (failed.code, remains(training), kept.stat().st_mode & 0o077) == (1, [], 0)
     assert "hf_secret" not in failed.err
-    assert cli(*shlex.split(failed.err.split("`")[1])[1:]).code == 0 and values(training) == before
+    assert cli(*shlex.split(failed.err.split("`")[-2])[1:]).code == 0 and values(training) == before
     assert training.cli("delete", "x").code == 0 and not kept.exists()
 
 

@@ -29,6 +29,12 @@ from pilothouse.text import at_home, printable
 from pilothouse.values.rendering import render
 from pilothouse_pod.spec.recipe import VALUES_FILE
 
+_THEN = {  # by whether it keeps its nodes
+    True: "and restart with its nodes kept",
+    None: "and may lose its nodes",
+    False: "give up its nodes and queue again",
+}
+
 
 @takes_recipe(changes=True)
 def update_command(
@@ -55,7 +61,8 @@ def update_command(
 ) -> None:
     """Change the values of a run on the cluster, and continue it from its last checkpoint.
 
-    It shows what would change and checks the new plan. Then it lets the run save, and installs it again.
+    It shows what would change and checks the new plan. Then the run saves, and restarts with the new values.
+    It says beforehand whether the run will keep its nodes.
     If the checkpoints could not be loaded with the new values, it refuses and the run keeps going.
     """
     has_values = bool(request.documents or request.sets or request.set_strings or request.set_files)
@@ -77,27 +84,31 @@ def update_command(
     if planned.obstacles:
         raise InputError(f"{name} was not changed:\n- " + "\n- ".join(map(printable, planned.obstacles)))
     _print_changes("As a result", planned.effects, write)
-    if planned.changes:
+    change = planned.change
+    if change:
         _print_plan(planned, write)
         if not skip_checks:
             deploy.check_cluster(
                 driver.cluster,
-                planned.after,
+                change.rendered,
                 lambda findings: print_findings(finding for finding in findings if finding.level == "error"),
             )
+        write(f"{change.outlook}.")
+        sys.stdout.flush()
 
-    saved_step = None
-    if not planned.changes:
+    saved_step, keeps_nodes = None, None
+    if not change:
         write(f"{name} has those values already.")
     elif dry_run:
+        keeps_nodes = change.nodes.keeps_nodes if change.nodes else False
         write(f"Dry run: {name} was not changed.")
     else:
-        if planned.release.holds_nodes and not yes and sys.stdin and sys.stdin.isatty():
+        if change.nodes and not yes and sys.stdin and sys.stdin.isatty():
             first = "save" if planned.before.checkpoint.folder else "stop"
-            confirm(f"{name} will {first}, give up its nodes and queue again. Continue?", f"{name} was not changed")
-        saved_step = update.apply(driver, planned, timeout)
+            confirm(f"{name} will {first}, {_THEN[change.nodes.keeps_nodes]}. Continue?", f"{name} was not changed")
+        saved_step, keeps_nodes = update.apply(driver, planned, timeout)
         resumes = f" to resume from step {saved_step}" if saved_step else ""
-        write(f"Updated {name}, which is queued{resumes}. Next:")
+        write(f"Updated {name}, which {'keeps its nodes' if keeps_nodes else 'is queued'}{resumes}. Next:")
         write(f"  pilothouse status {name_and_flags} --watch\n  pilothouse update {name_and_flags} --undo")
     if as_json:
         print_json(
@@ -107,6 +118,8 @@ def update_command(
                 "changes": {key: {"before": old, "after": new} for key, (old, new) in planned.changes.items()},
                 "saved_step": saved_step,
                 "warnings": planned.warnings,
+                "in_place": bool(change and change.in_place),
+                "keeps_nodes": keeps_nodes,
             }
         )
 

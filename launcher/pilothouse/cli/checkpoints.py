@@ -127,8 +127,9 @@ def rollback(
     added = [span for span in planned.after.checkpoint.skip_steps if span not in planned.before.checkpoint.skip_steps]
     if added and planned.before.data.order == STREAM:
         say(f"`pilothouse data {name} --step {added[0].first}` shows the documents of the first step to be skipped.")
+    say(f"{planned.change.outlook}.")
     if dry_run:
         print(f"Dry run: {name} would go back to {goal}. Nothing was changed.")
         return
-    rollbacks.apply(driver, planned, timeout)
-    print(f"{name} is queued to go back to {goal}. A later restart resumes from its newest checkpoint as usual.")
+    doing = "restarts" if rollbacks.apply(driver, planned, timeout) else "is queued"
+    print(f"{name} {doing} to go back to {goal}. A later restart resumes from its newest checkpoint as usual.")

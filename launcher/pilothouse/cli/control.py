@@ -10,7 +10,7 @@ from pilothouse.cli.output import print_notices, say
 from pilothouse.cli.status import RunName
 from pilothouse.clients.request import Target
 from pilothouse.errors import PilothouseError
-from pilothouse.releases import previous_values
+from pilothouse.releases import handover, previous_values
 from pilothouse.releases.driver import Driver
 from pilothouse.status.snapshot import read_run
 from pilothouse.text import printable
@@ -46,6 +46,7 @@ def resume(name: RunName, namespace: Namespace = None, kubeconfig: Kubeconfig = 
     """Continue a paused run. It goes back into its queue, and starts when there is room."""
     driver = Driver(Target(kubeconfig=kubeconfig, context=context, namespace=namespace), say)
     changed = driver.set_paused(name, False)
+    handover.end_any(driver.cluster, name)
     print(f"Resumed {name}; it starts when there is room." if changed else f"{name} is not paused.")
 
 
@@ -71,6 +72,7 @@ def delete(
     if not now and driver.must_stop_before_removal(name):
         driver.stop(release, timeout)
     driver.remove(name)
+    handover.end_any(driver.cluster, name)
     previous_values.delete(driver.cluster, name)
     if wait:
         driver.wait_for_pods(name, timeout)

@@ -21,6 +21,7 @@ from pilothouse_pod.records.formatting import did_you_mean
 PACKAGE = "kubernetes-helm=4.2"
 OLDEST = (3, 14)
 _NEEDS_LAYOUT = " [needs-layout]"  # the code at the end of that refusal, in _borrowing.tpl
+_NEEDS_REPLACE = "[needs-replace]"  # likewise, in _upgrade.tpl
 
 
 # Helm 4 writes "- at '/a/b': PROBLEM" and Helm 3.15 "- a.b: PROBLEM".
@@ -91,6 +92,10 @@ class NameInUse(InputError):
     pass
 
 
+class NeedsReplace(HelmError):
+    """The chart has refused an upgrade, before Helm stored a revision."""
+
+
 class NeedsLayout(InputError):
     """The run has no preset, and the user gave no parallel sizes."""
 
@@ -145,6 +150,34 @@ def install(request: Request, target: Target) -> None:
                 "put the large files of --set-file on a mount instead"
             ) from error
         raise
+
+
+def upgrade(request: Request, target: Target, *options: str) -> None:
+    """Gives the release exactly these values."""
+    try:
+        with _values_arguments(request) as values:
+            _run(target, "upgrade", request.name, str(CHART), "--reset-values", *options, *values)
+    except HelmError as error:
+        if _NEEDS_REPLACE in str(error):
+            raise NeedsReplace(str(error)) from error
+        raise
+
+
+def can_upgrade(request: Request, target: Target) -> bool:
+    """Asks the chart, which compares the values with what is in the cluster. Changes nothing."""
+    statuses = [entry["status"] for entry in _history(request.name, target)]
+    if "deployed" not in statuses or statuses[-1] not in ("deployed", "failed"):  # a Helm that was killed
+        return False
+    try:
+        upgrade(request, target, "--dry-run=server")
+    except NeedsReplace:
+        return False
+    return True
+
+
+def is_settled(name: str, target: Target) -> bool:
+    """False after an upgrade that failed or was killed, and so may have changed some objects."""
+    return bool(_history(name, target)[-1]["status"] == "deployed")
 
 
 def refuse_if_taken(name: str, target: Target) -> None:

@@ -173,6 +173,19 @@ class Cluster:
         placed = {**document, "metadata": {**document["metadata"], "namespace": self.namespace}}
         self._json("POST", self._path(kind), {"dryRun": "All", "fieldValidation": "Strict"}, placed)
 
+    def create(self, kind: Kind, document: Object) -> Object:
+        """The document needs no `apiVersion`. Returns the object as it was stored."""
+        api_version = f"{kind.group}/{self.version_of(kind)}".removeprefix("/")
+        return self._json("POST", self._path(kind), body={"apiVersion": api_version, **document})
+
+    def delete(self, kind: Kind, name: str) -> None:
+        """Deletes the object, if there is one."""
+        try:
+            self._json("DELETE", self._path(kind, None, name))
+        except ApiError as error:
+            if error.status != 404:
+                raise
+
     def patch(self, kind: Kind, name: str, change: Object) -> Object:
         """Returns the object as it is afterwards."""
         return self._json("PATCH", self._path(kind, None, name), body=change)

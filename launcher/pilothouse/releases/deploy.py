@@ -9,7 +9,7 @@ from pilothouse.clients.request import Request, Target
 from pilothouse.cluster.doctor.examination import examine
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.planning.plan import make_plan, user_env
-from pilothouse.releases import earlier_run
+from pilothouse.releases import earlier_run, spare_workloads
 from pilothouse.releases.driver import Driver, Notify
 from pilothouse.status.findings import Finding
 from pilothouse.status.watching import watch
@@ -69,9 +69,13 @@ def deploy(
     *,
     checks: bool = True,
     force: bool = False,
+    spares: bool = True,
     on_findings: Callable[[list[Finding]], None] = lambda findings: None,
 ) -> Installed:
-    """Installs a new release. `checks` are the doctor's. With `force`, the plan need not fit in memory."""
+    """Installs a new release. `checks` are the doctor's. With `force`, the plan need not fit in memory.
+
+    `spares` are the Workloads with which a later `update` keeps the run's nodes.
+    """
     rendered, warnings = check_plan(request, force)
     driver = Driver(dataclasses.replace(target, namespace=request.namespace or target.namespace))
     namespace = driver.cluster.namespace
@@ -85,6 +89,8 @@ def deploy(
             if refusal := earlier.refusal(rendered.run):
                 raise InputError(f"nothing was installed. {refusal}")
     driver.install(request)
+    if spares:
+        spare_workloads.stock(driver.cluster, rendered.run)
     return Installed(rendered=rendered, cluster=driver.cluster, warnings=warnings)
 
 

@@ -1,4 +1,4 @@
-"""Installing, watching, pausing, replacing and removing a release. Every command does these through `Driver`.
+"""Installing, watching, pausing and removing a release. Every command does these through `Driver`.
 
 So each of them gets the same guarantees:
 
@@ -181,6 +181,11 @@ class Driver:
                 raise PilothouseError(f"{name} still has {counted(len(pods), 'pod')} after {timeout_s:g} s")
             time.sleep(_COUNT_PODS_EVERY_S + len(pods) / 100)
 
+    def is_paused(self, name: str) -> bool:
+        """Whether any stage that is left would have to be resumed. The keeper resumes what it has paused itself."""
+        holders = filter(None, map(self._pause_holder, _still_to_run(self.jobsets(name))))
+        return any(_is_paused(each) and not annotation(each, repairs.REQUEUING) for each in holders)
+
     def set_paused(self, name: str, paused: bool) -> bool:
         """Returns False if there was nothing to change."""
         jobsets = _still_to_run(read_chain(self.cluster, name))
@@ -266,30 +271,8 @@ class Driver:
             return
         helm.uninstall(name, self.target)
 
-    def replace(
-        self, release: Release, new: Request, timeout_s: float, once_stopped: Callable[[], object] = lambda: None
-    ) -> None:
-        """Stops the run, removes it and installs `new`. Save its `previous_values` first, for `update --undo`.
-
-        If `once_stopped` raises InputError, nothing is removed and the old run continues.
-        """
-        name = release.name
-        paused = self.stop(release, timeout_s)
-        try:
-            once_stopped()
-        except InputError:
-            if paused:
-                self.set_paused(name, False)
-            raise
-        try:
-            self.remove(name)
-            self.install(as_asked_for(new))
-        except (PilothouseError, KeyboardInterrupt) as error:
-            why = str(error)[:500] or "interrupted"
-            undo = shlex.join(["pilothouse", "update", name, "--undo", *self.target.flags])
-            raise PilothouseError(
-                f"{name} was stopped, and not installed again ({why}); `{undo}` puts it back"
-            ) from error
+    def undo_command(self, name: str) -> str:
+        return shlex.join(["pilothouse", "update", name, "--undo", *self.target.flags])
 
     def _has_our_objects(self, name: str) -> bool:
         return any(self.cluster.items(kind, labels=_labels_of(name)) for kind in (kinds.JOBSET, kinds.CONFIG_MAP))

@@ -7,8 +7,9 @@ from typing import Any
 
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.releases import earlier_run, previous_values
-from pilothouse.releases.driver import Driver, Release
+from pilothouse.releases import change, earlier_run, previous_values
+from pilothouse.releases.change import Change
+from pilothouse.releases.driver import Driver
 from pilothouse.status.checkpoints import folder_of, list_checkpoints
 from pilothouse.status.snapshot import read_run
 from pilothouse.values.rendering import render
@@ -19,10 +20,9 @@ from pilothouse_pod.spec.run import Run
 
 @dataclass(frozen=True, kw_only=True)
 class PlannedRollback:
-    release: Release
+    change: Change
     step: int
     old_values: dict[str, Any]
-    new: Request
     before: Run
     after: Run
     why_unverified: str  # why the checkpoints could not be listed; empty if they were
@@ -51,22 +51,20 @@ def prepare(driver: Driver, name: str, step: int, skip: Sequence[str]) -> Planne
         if span.last <= step and span not in before.checkpoint.skip_steps:
             raise InputError(f"--skip {span} lies before step {step + 1}, where the run would resume; go further back")
     return PlannedRollback(
-        release=release,
+        change=change.plan(driver, release, new, before),
         step=step,
         old_values=values,
-        new=new,
         before=before,
         after=after,
         why_unverified=why_unverified,
     )
 
 
-def apply(driver: Driver, rollback: PlannedRollback, timeout_s: float) -> None:
-    previous_values.save(driver.cluster, rollback.release.name, rollback.old_values)
+def apply(driver: Driver, rollback: PlannedRollback, timeout_s: float) -> bool:
+    """Returns whether the run has kept its nodes."""
+    previous_values.save(driver.cluster, rollback.change.release.name, rollback.old_values)
     # The run saves as it stops, and that may prune the checkpoint.
-    driver.replace(
-        rollback.release, rollback.new, timeout_s, lambda: _require_checkpoint(rollback.before, rollback.step)
-    )
+    return change.apply(driver, rollback.change, timeout_s, lambda: _require_checkpoint(rollback.before, rollback.step))
 
 
 def _require_checkpoint(run: Run, step: int) -> str:

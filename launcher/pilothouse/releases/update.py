@@ -5,11 +5,15 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from pilothouse.clients import helm
+from pilothouse.clients.kube_kinds import dig
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.releases import continuity, deploy, earlier_run, previous_values
+from pilothouse.releases import change, continuity, deploy, earlier_run, handover, previous_values, spare_workloads
+from pilothouse.releases.change import PREPARED, Change
 from pilothouse.releases.driver import Driver, Release, as_asked_for, users_values
 from pilothouse.status.checkpoints import folder_of, list_checkpoints
+from pilothouse.status.jobsets import is_completed, main_jobset
 from pilothouse.status.progress import Progress, read_progress
 from pilothouse.status.snapshot import NoSuchRun, is_name, read_run, read_snapshot
 from pilothouse.values.origins import differences
@@ -29,7 +33,7 @@ _HOW_TO_DISCARD = "add --discard-steps to start it again from step 1"
 class PlannedUpdate:
     release: Release
     old_values: dict[str, Any]
-    new: Request
+    change: Change | None  # None if there are obstacles, or nothing would change
     before: Run
     after: Rendered
     changes: Changes  # of the values
@@ -51,18 +55,23 @@ def prepare(
     old = _request(driver, name, values)
     new = dataclasses.replace(asked.over(old), name=name, namespace=old.namespace, site="")
     installed, progress = read_run(driver.cluster, name), _progress(driver, name)
-    has_finished = bool(release.state and release.state.succeeded)
+    training = main_jobset(driver.jobsets(name))
+    has_finished = bool(training and is_completed(training))  # whatever has become of its export
     earlier = installed and earlier_run.of_release(installed, progress.step, finished=has_finished)
     if earlier:
         old, new = earlier.told_to(old), earlier.told_to(new)
     before = render(old.with_set("checks.layout=false"), may_be_refused=True)  # the update may be its correction
     after = render(new.with_set("checks.layout=false"))
     warnings = []
-    prepared_apart = "finetune.prepared" in before.run.asked and before.run.data.own
-    if prepared_apart and _data_settings(before.run) != _data_settings(after.run):
-        new = new.with_set("training.finetune.prepared=null")
-        warnings.append("the data must be prepared again, so the run will do that before it trains")
+    if "finetune.prepared" in before.run.asked and change.preparation_of(before.run) != change.preparation_of(
+        after.run
+    ):
+        new = new.with_set(f"{PREPARED}=null")
+        warnings.append("the weights or the data must be prepared again, so the run will do that before it trains")
     changes = differences(values, users_values(given_values(new)))
+    prepare_again = PREPARED in changes and changes[PREPARED][1] != "true"
+    if prepare_again:  # not stored as false, so that the user can ask for it again
+        new = new.with_set(f"{PREPARED}=null")
 
     reached_step = progress.step
     if not reached_step and after.run.steps < before.run.steps:
@@ -80,15 +89,18 @@ def prepare(
         obstacles.append(f"{loss}; {_HOW_TO_DISCARD}")
 
     plan_warnings: tuple[str, ...] = ()
+    planned = None
     if not obstacles:
         after, plan_warnings = deploy.check_plan(new, force)
         saves = engine_of(before.run).checkpoints and before.run.checkpoint.folder
         if saves and not reached_step and continuity.needs_reshardable(before.run, after.run):
             warnings.append("the new layout cannot load a checkpoint from an earlier release, unless it is reshardable")
+        if changes:
+            planned = change.plan(driver, release, new, before.run, prepare_again=prepare_again)
     return PlannedUpdate(
         release=release,
         old_values=values,
-        new=new,
+        change=planned,
         before=before.run,
         after=after,
         changes=changes,
@@ -99,8 +111,9 @@ def prepare(
     )
 
 
-def apply(driver: Driver, update: PlannedUpdate, timeout_s: float) -> int | None:
-    """Returns the step from which the run will resume, if that is known."""
+def apply(driver: Driver, update: PlannedUpdate, timeout_s: float) -> tuple[int | None, bool]:
+    """Returns the step from which the run will resume, if that is known, and whether it has kept its nodes."""
+    assert update.change
     saved_step = None
 
     def find_last_save() -> None:
@@ -112,8 +125,8 @@ def apply(driver: Driver, update: PlannedUpdate, timeout_s: float) -> int | None
             driver.notify(f"warning: it had reached step {reached}, but its last save was of step {saved_step}")
 
     previous_values.save(driver.cluster, update.release.name, update.old_values | {_DERIVED: _derived(update.before)})
-    driver.replace(update.release, update.new, timeout_s, find_last_save)
-    return saved_step
+    kept_nodes = change.apply(driver, update.change, timeout_s, find_last_save)
+    return saved_step, kept_nodes
 
 
 def undo(driver: Driver, name: str, timeout_s: float, *, discard_steps: bool = False) -> None:
@@ -130,17 +143,23 @@ def undo(driver: Driver, name: str, timeout_s: float, *, discard_steps: bool = F
             old = earlier.told_to(old)
         now = settings(run)  # the run would otherwise keep what the update gave it
         old = old.with_values({f"training.{key}": value for key, value in derived.items() if now.get(key) != value})
-    render(old)  # so that a refusal comes before anything stops
+        rollback_id = dig(values, "training", "checkpoint", "rollbackId")
+        if rollback_id and rollback_id != run.checkpoint.rollback_id:  # long done, and its step may have been pruned
+            old = old.with_values({"training.checkpoint.step": None, "training.checkpoint.rollbackId": None})
+    rendered = render(old)  # so that a refusal comes before anything stops
     if not driver.exists(name):
         driver.wait_for_pods(name, timeout_s)
+        handover.end_any(driver.cluster, name)
         driver.install(as_asked_for(old))
+        spare_workloads.stock(driver.cluster, rendered.run)
         return
     driver.require_ours(name)
     release = Release(name=name, state=driver.state(name))
-    changes = differences(driver.values(name), values)
-    if release.state and not release.state.finished and not changes:
-        if release.state.phase == "paused":
+    changes = differences(driver.values(name), values).keys() - {PREPARED}
+    if release.state and not release.state.finished and not changes and helm.is_settled(name, driver.target):
+        if driver.is_paused(name):
             driver.set_paused(name, False)
+        handover.end_any(driver.cluster, name)
         return
     if run and not discard_steps:
         loss = _loss_of_steps(release, run, progress)
@@ -148,7 +167,9 @@ def undo(driver: Driver, name: str, timeout_s: float, *, discard_steps: bool = F
             raise InputError(f"{name} was not changed: {loss}; {_HOW_TO_DISCARD}")
     if "owner" in changes:  # the checkpoint folder belongs to the new owner by now
         old = old.with_values({"training.checkpoint.takeOver": True})
-    driver.replace(release, old, timeout_s)
+    planned = change.plan(driver, release, old, run)
+    driver.notify(f"{planned.outlook}.")
+    change.apply(driver, planned, timeout_s)
 
 
 def newest_save(run: Run) -> int | None:
@@ -184,12 +205,6 @@ def _loss_of_steps(release: Release, run: Run, progress: Progress) -> str:
     if progress.log_problem:
         return "it saves no checkpoints, so stopping it discards any steps that it has made (its log cannot be read)"
     return ""
-
-
-def _data_settings(run: Run) -> object:
-    """All that the prepared data depends on."""
-    packing = (run.sequence_length, run.seed) if run.data.chat else None
-    return run.data, run.finetune.folder, packing
 
 
 def _effects(before: Run, after: Run, changes: Changes) -> Changes:

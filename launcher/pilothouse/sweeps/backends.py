@@ -66,7 +66,7 @@ class ClusterBackend:
             )
 
     def start(self, request: Request, record: RunRecord, on_step: OnStep) -> None:
-        deploy(request, self._driver.target, checks=self._checks, on_findings=self._show_warnings)
+        deploy(request, self._driver.target, checks=self._checks, spares=False, on_findings=self._show_warnings)
 
     def _show_warnings(self, findings: list[Finding]) -> None:
         for finding in findings:

@@ -1,0 +1,162 @@
+"""Inactive Kueue Workloads as old as a run, with which a replacement keeps the run's nodes.
+
+A new image or size needs a new JobSet, whose own Workload would queue last. Kueue orders by priority and then by age,
+so a spare that is activated before the old JobSet stops is admitted in its place. Each works once.
+"""
+
+import contextlib
+from dataclasses import dataclass
+
+from pilothouse.clients import kube_kinds as kinds
+from pilothouse.clients.kube import ALL_NAMESPACES, Cluster, unless_forbidden
+from pilothouse.clients.kube_kinds import Kind, Object, condition, dig, label, name_of
+from pilothouse.errors import PilothouseError
+from pilothouse.status.jobsets import is_finished
+from pilothouse.status.snapshot import QUEUE, read_workload
+from pilothouse.values.rendering import Rendered
+from pilothouse.values.requirements import GPU, PodSet, pod_sets
+from pilothouse_keeper.objects import annotation
+from pilothouse_pod.records import chain
+from pilothouse_pod.records.formatting import counted
+from pilothouse_pod.spec.run import Run
+
+SPARE_OF = "pilothouse/spare-of"  # a label: the release's name
+COUNT = 3  # so a job that has waited through this many replacements is not passed again
+_RIGHTS = (("create", kinds.WORKLOAD), ("patch", kinds.WORKLOAD), ("delete", kinds.WORKLOAD), ("create", kinds.JOB))
+NO_PODS = {"spec": {"restartPolicy": "Never", "containers": [{"name": "none", "image": "none"}]}}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prospect:
+    """Whether a replacement will keep the run's nodes."""
+
+    keeps_nodes: bool | None  # None: it will try, and that depends on `why`
+    why: str = ""  # a clause: why not, or on what condition
+
+
+def stock(cluster: Cluster, run: Run, holder: Object | None = None) -> None:
+    """Makes up the number of spares, and takes over those of `holder`. Without the rights, the run just has none."""
+    if not (run.queue and run.checkpoint.folder and run.training_stage.trains):
+        return
+    with contextlib.suppress(PilothouseError):
+        owner = _owner(cluster, run.name)
+        if not owner:
+            return
+        owners = {"ownerReferences": [reference_to(owner)]}
+        taken_over = _owned_by(cluster, run.name, holder)
+        for spare in taken_over:
+            cluster.patch(kinds.WORKLOAD, name_of(spare), {"metadata": owners})
+        metadata = {"generateName": f"{run.name}-spare-", "labels": {SPARE_OF: run.name}, **owners}
+        spec = {"active": False, "queueName": run.queue, "podSets": [{"name": "none", "count": 1, "template": NO_PODS}]}
+        for _ in range(COUNT - len(_owned_by(cluster, run.name, owner))):
+            cluster.create(kinds.WORKLOAD, {"kind": "Workload", "metadata": metadata, "spec": spec})
+
+
+def spares_of(cluster: Cluster, name: str) -> list[Object]:
+    """Oldest first."""
+    return _owned_by(cluster, name, _owner(cluster, name))
+
+
+def reference_to(owner: Object) -> Object:
+    return {
+        "apiVersion": owner["apiVersion"],
+        "kind": owner["kind"],
+        "name": name_of(owner),
+        "uid": owner["metadata"]["uid"],
+    }
+
+
+def _owner(cluster: Cluster, name: str) -> Object | None:
+    """An object of the release, so that Kubernetes deletes the spares with it."""
+    return cluster.get(kinds.CONFIG_MAP, f"{name}-run")
+
+
+def _owned_by(cluster: Cluster, name: str, owner: Object | None) -> list[Object]:
+    if not owner:
+        return []
+    found = cluster.items(kinds.WORKLOAD, labels=f"{SPARE_OF}={name}")
+    own = [each for each in found if reference_to(owner) in each["metadata"].get("ownerReferences", [])]
+    return sorted(own, key=_created_at)
+
+
+def prospect(cluster: Cluster, new: Rendered) -> Prospect:
+    """Changes nothing. Other jobs are judged as far as the user may see them."""
+    name = new.run.name
+    jobset = cluster.get(kinds.JOBSET, name)
+    if not (jobset and label(jobset, QUEUE)):
+        return _loses("it is in no queue, so nothing holds them")
+    workload = unless_forbidden(lambda: read_workload(cluster, jobset), None)
+    if is_finished(jobset) or not (workload and condition(workload, "Admitted")) or condition(workload, "Evicted"):
+        return _loses("its training is not admitted")
+    if new.jobsets[0] is not new.jobset:
+        return _loses(f"its {new.run.stages[0].name} stage must run first, and they would be idle")
+    if _place_in_queue(jobset) != _place_in_queue(new.jobset):
+        return _loses("its queue or its priority changes")
+    if dig(workload, "status", "admissionChecks"):
+        return _loses("its queue has admission checks, which provide nodes for one Workload only")
+    missing = [f"{verb} {kind.plural}" for verb, kind in _RIGHTS if not cluster.allows(verb, kind)]
+    if missing:
+        return _loses(f"to keep them you need the right to {' and '.join(missing)}")
+    spares = spares_of(cluster, name)
+    if not spares:
+        return _loses("it has no spare Workload, which `pilothouse deploy` makes for a run that saves checkpoints")
+    return among_others(workload, spares[0], pod_sets(new.jobset)[0], _others_in_queue(cluster, workload))
+
+
+def among_others(workload: Object, spare: Object, new: PodSet, others: list[Object]) -> Prospect:
+    """`others` are the Workloads of the same ClusterQueue."""
+    priority, wanted = _priority(workload), _gpus_of(new)
+    active = [each for each in others if dig(each, "spec", "active", default=True) and not condition(each, "Finished")]
+    admitted = [each for each in active if condition(each, "QuotaReserved")]
+    # For a moment the run asks for its GPUs twice, and Kueue would make room for the second request.
+    if 0 < wanted <= sum(_gpus(each) for each in admitted if _priority(each) < priority):
+        return _loses("holding them could make Kueue evict jobs of lower priority for nothing")
+    waiting = [each for each in active if each not in admitted and not annotation(each, chain.GATE)]
+    ahead = [each for each in waiting if (-_priority(each), _created_at(each)) <= (-priority, _created_at(spare))]
+    conditions = []
+    if wanted > _gpus(workload):
+        conditions.append(f"{counted(wanted - _gpus(workload), 'more GPU')} are free")
+    if ahead:
+        conditions.append(f"{name_of(ahead[0])}, which is ahead of it in the queue, does not fit on them")
+    return Prospect(keeps_nodes=None, why=" and ".join(conditions)) if conditions else Prospect(keeps_nodes=True)
+
+
+def _loses(why: str) -> Prospect:
+    return Prospect(keeps_nodes=False, why=why)
+
+
+def _place_in_queue(jobset: Object) -> tuple[str, str, str]:
+    pods = pod_sets(jobset)[0]
+    return label(jobset, QUEUE), label(jobset, "kueue.x-k8s.io/priority-class"), pods.spec.get("priorityClassName", "")
+
+
+def _others_in_queue(cluster: Cluster, workload: Object) -> list[Object]:
+    def visible(kind: Kind) -> list[Object]:
+        everywhere = unless_forbidden(lambda: cluster.items(kind, namespace=ALL_NAMESPACES), [])
+        return list(everywhere or unless_forbidden(lambda: cluster.items(kind), []))
+
+    def queue_of(each: Object) -> tuple[str, str]:
+        return each["metadata"]["namespace"], dig(each, "spec", "queueName")
+
+    cluster_queue = dig(workload, "status", "admission", "clusterQueue")
+    feeding = [each for each in visible(kinds.LOCAL_QUEUE) if dig(each, "spec", "clusterQueue") == cluster_queue]
+    queues = {queue_of(workload), *((each["metadata"]["namespace"], name_of(each)) for each in feeding)}
+    uid = workload["metadata"]["uid"]
+    return [each for each in visible(kinds.WORKLOAD) if queue_of(each) in queues and each["metadata"]["uid"] != uid]
+
+
+def _priority(workload: Object) -> int:
+    return int(dig(workload, "spec", "priority", default=0))
+
+
+def _created_at(workload: Object) -> str:
+    return str(workload["metadata"]["creationTimestamp"])
+
+
+def _gpus(workload: Object) -> int:
+    sets = workload["spec"]["podSets"]
+    return sum(_gpus_of(PodSet(name="", count=each.get("count", 1), template=each["template"])) for each in sets)
+
+
+def _gpus_of(pods: PodSet) -> int:
+    return int(pods.requests().get(GPU, 0)) * pods.count

@@ -80,6 +80,7 @@ def test_every_stage_shows_the_same_run_and_only_the_last_ends_it(run, controlle
         state, (listed,) = run.status(), run.cli("list", "--json").json
         assert (state["name"], state["phase"], state["stage"], state["stages"]) == ("x", "running", stage, STAGES)
         assert (state["gpus"], state["nodes"], state["queue"], state["warnings"]) == (8, 2, "a4x", [])
+        assert state["jobsets"] == ["x-import", "x-data", "x", "x-export"]
         assert state["training_succeeded"] == (stage == "export")
         assert listed.items() <= state.items()
         run.end()

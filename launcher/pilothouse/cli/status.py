@@ -142,7 +142,7 @@ def _details(state: State, progress: Progress) -> list[tuple[str, str]]:
         size += f", queue {state.queue}"
     limit = f"of the {state.max_restarts} allowed " if state.max_restarts < NO_LIMIT else ""
     where = ""
-    if len(state.stages) > 1:
+    if len(state.jobsets) > 1:
         where = " in training" if state.training_succeeded else " in this stage"
     restarts = f"{state.restarts} ({state.restarts_counted} {limit}for faults{where})"
     if state.preemptions:

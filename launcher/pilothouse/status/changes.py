@@ -34,4 +34,5 @@ def refusal_in(answer: Incident | None, snapshot: Snapshot) -> tuple[Notice, ...
         return ()
     run = f"{snapshot.name} -n {snapshot.namespace}"
     summary = f"Its pods have refused the values that Helm now has, and {clause(answer.text)}."
-    return (Notice(CHANGE_REFUSED, summary, f"`helm rollback {run}` puts the earlier values back"),)
+    advice = f"set those values back with `helm upgrade`, or with `pilothouse update {run} --set KEY=VALUE`"
+    return (Notice(CHANGE_REFUSED, summary, advice),)

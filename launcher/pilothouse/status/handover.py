@@ -31,7 +31,8 @@ def explain_gate(snapshot: Snapshot, now: float) -> Headline:
     if problem:
         sentence = f"Cannot start {stage}: its controller {problem.what}."
         return _held_up(snapshot, CONTROLLER_DOWN, sentence, problem.advice, problem.waiting_helps)
-    return Headline("queued", f"Waiting for its controller to start {stage}.", "", True)
+    helps = True if waited_s <= OVERDUE_S else None  # its pod is new, and may be the latest of many
+    return Headline("queued", f"Waiting for its controller to start {stage}.", "", helps)
 
 
 def deleted_stage(snapshot: Snapshot) -> Headline | None:
@@ -160,15 +161,16 @@ def _controller_problem(snapshot: Snapshot, now: float, needed_for_s: float) -> 
         return None
     age_s, describe = now - unix(pod["metadata"]["creationTimestamp"]), f"`kubectl describe pod {where}` says more"
     found = pods.commonest_obstacle([pod], pods.events_by_object(snapshot.events))
-    if found and (found[0].kind == "image" or age_s > NEW_POD_S):
+    if found:
         obstacle = found[0]
         what = f"{obstacle.what}: {clause(obstacle.detail)}"
         if obstacle.kind == "image":
             advice = f"name an image with Python 3 that the nodes can pull: {other_image}"
             return _Problem(what, advice, obstacle.waiting_helps)
-        if obstacle.kind == "schedule":
+        if obstacle.kind == "schedule" and needed_for_s > NEW_POD_S:
             return _Problem(what, "it needs room for one small pod, on a node without a taint or one that it tolerates")
-        return _Problem(what, describe, obstacle.waiting_helps)
+        if age_s > NEW_POD_S:
+            return _Problem(what, describe, obstacle.waiting_helps)
     return _Problem(f"has not started in {duration(age_s, brief=True)}", describe, None) if age_s > OVERDUE_S else None
 
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from pilothouse.clients.kube import Cluster
-from pilothouse.clients.kube_kinds import Object, condition, dig, label
+from pilothouse.clients.kube_kinds import Object, condition, dig, label, name_of
 from pilothouse.status import bad_nodes, handover, jobsets, pods
 from pilothouse.status.admission import explain_waiting
 from pilothouse.status.findings import Headline, Notice, Phase, clause
@@ -33,6 +33,7 @@ class State:
     warnings: tuple[Notice, ...] = ()
     stage: str = ""
     stages: tuple[str, ...] = ()
+    jobsets: tuple[str, ...] = ()  # the names of those that exist, in order
     training_succeeded: bool = False  # whatever becomes of the export
     restarts: int = 0  # in all stages
     restarts_counted: int = 0  # towards max_restarts; of the current stage, or of training once that has succeeded
@@ -85,6 +86,7 @@ def explain(snapshot: Snapshot) -> State:
         warnings=notices_of(snapshot, headline),
         stage=snapshot.stage.name,
         stages=tuple(stage.name for stage in jobsets.stages_of(chain)),
+        jobsets=tuple(map(name_of, chain)),
         training_succeeded=trained,
         restarts=sum(dig(jobset, "status", "restarts", default=0) for jobset in chain),
         restarts_counted=dig(limited, "status", "restartsCountTowardsMax", default=0),

@@ -8,7 +8,7 @@ from operate_rig import FakeRun, conditions, rendered, script, step_line
 from pilothouse.clients import kube
 from pilothouse.clients.request import Target
 from pilothouse.logs.stacks import running_pods
-from pilothouse.status import handover
+from pilothouse.status import next_stage
 from pilothouse_keeper.objects import stamp
 from pilothouse_pod.records import chain
 from pilothouse_pod.records.artifact_format import Exit, Failure
@@ -55,8 +55,8 @@ def controller(run, manifests):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(handover, "NEW_POD_S", -1)
-    monkeypatch.setattr(handover, "OVERDUE_S", -1)
+    monkeypatch.setattr(next_stage, "NEW_POD_S", -1)
+    monkeypatch.setattr(next_stage, "OVERDUE_S", -1)
 
 
 def work(run, stage):

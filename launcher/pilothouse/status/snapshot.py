@@ -13,10 +13,7 @@ from pilothouse.clients.request import Target
 from pilothouse.clients.storage import is_bucket
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.status import jobsets
-from pilothouse.status.jobsets import current_stage as current_stage
-from pilothouse.status.jobsets import is_failed as is_failed
 from pilothouse.status.jobsets import is_finished as is_finished
-from pilothouse.status.jobsets import stage_status as stage_status
 from pilothouse.values.rendering import run_of
 from pilothouse.values.requirements import PodSet
 from pilothouse_keeper.objects import ATTEMPT as ATTEMPT
@@ -77,7 +74,7 @@ class Snapshot:
 
     @property
     def stage(self) -> PodSet:
-        return current_stage(self.jobset)
+        return jobsets.current_stage(self.jobset)
 
     @property
     def stage_in_words(self) -> str:
@@ -226,7 +223,7 @@ def _may_have_stuck_pod(job: Object) -> bool:
 
 
 def _needs_controller(chain: list[Object]) -> bool:
-    return any(map(is_gated, chain)) and not any(map(is_failed, chain))
+    return any(map(is_gated, chain)) and not any(map(jobsets.is_failed, chain))
 
 
 def _of_chain(chain: list[Object], workloads: dict[tuple[str, str], list[Object]]) -> Snapshot:

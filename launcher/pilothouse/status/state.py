@@ -6,7 +6,7 @@ from typing import Any
 
 from pilothouse.clients.kube import Cluster
 from pilothouse.clients.kube_kinds import Object, condition, dig, label, name_of
-from pilothouse.status import bad_nodes, handover, jobsets, pods
+from pilothouse.status import bad_nodes, jobsets, next_stage, pods
 from pilothouse.status.admission import explain_waiting
 from pilothouse.status.findings import Headline, Notice, Phase, clause
 from pilothouse.status.jobsets import is_failed, is_finished, stage_status
@@ -126,14 +126,14 @@ def notices_of(snapshot: Snapshot, headline: Headline) -> tuple[Notice, ...]:
     if headline.phase in ("succeeded", "failed", "deleting"):
         return ()
     said = headline.failure.cause if headline.failure else ""
-    return tuple(notice for notice in handover.coming_trouble(snapshot, time.time()) if notice.cause != said)
+    return tuple(notice for notice in next_stage.coming_trouble(snapshot, time.time()) if notice.cause != said)
 
 
 def _headline(snapshot: Snapshot, from_logs: Failure | None) -> Headline:
     jobset = snapshot.jobset
     if is_failed(jobset):
         return _failed(snapshot, from_logs)
-    incomplete = handover.deleted_stage(snapshot)
+    incomplete = next_stage.deleted_stage(snapshot)
     if is_finished(jobset) and not incomplete:
         folder = artifacts_of(jobset)
         advice = f"pilothouse report {folder}" if folder.startswith("gs://") else ""
@@ -146,7 +146,7 @@ def _headline(snapshot: Snapshot, from_logs: Failure | None) -> Headline:
     if _is_paused(snapshot):
         return _paused(snapshot)
     if is_gated(jobset):
-        return handover.explain_gate(snapshot, time.time())
+        return next_stage.explain_gate(snapshot, time.time())
     if label(jobset, QUEUE) and not _is_admitted(snapshot):
         return _waiting(snapshot)
     return _admitted(snapshot, from_logs)
@@ -163,7 +163,7 @@ def _is_paused(snapshot: Snapshot) -> bool:
 
 def _waiting(snapshot: Snapshot) -> Headline:
     headline = explain_waiting(snapshot)
-    hang = handover.quota_held_by_later_stage(snapshot) if headline.phase == "queued" else None
+    hang = next_stage.quota_held_by_later_stage(snapshot) if headline.phase == "queued" else None
     if hang or len(snapshot.chain) == 1:
         return hang or headline
     stage = snapshot.stage_in_words

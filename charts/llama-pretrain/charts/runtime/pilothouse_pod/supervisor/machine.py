@@ -80,6 +80,7 @@ class Machine:
         self._started_at = now.monotonic
         self._stop_requested = self._launcher_signalled = False
         self._code: int | None = None  # the launcher's
+        self._resumed_at = 0  # the step
         self._closing: frozenset[int] = frozenset()  # ranks that torchrun is closing
         self._close_by = self._crashed_by = math.inf  # when those, and a rank that raised, should be gone
 
@@ -113,6 +114,7 @@ class Machine:
             case events.Checking() if phase is Phase.PREPARING:
                 self._check, self._deadline = event, now.monotonic + event.allowed_s
             case events.PreflightDone(failure, finished, resume_point) if phase is Phase.PREPARING:
+                self._resumed_at = resume_point.step
                 yield from self._pass_to_monitors([resume_point])
                 yield from self._prepared(failure, finished)
             case events.Displaced(failure) if phase in RUNNING:
@@ -130,10 +132,10 @@ class Machine:
                 yield from self._stop()
             case events.Changed(refusal) if refusal:
                 text = f"the run goes on with the values that it had: {refusal}"
-                yield Log(str(Incident(CHANGE_REFUSED, self.progress.last_step or 0, text)))
+                yield Log(str(Incident(CHANGE_REFUSED, self.progress.last_step or self._resumed_at, text)))
             case events.Changed() if not self._stop_requested:
                 text = "the run has new values, so it saves and starts again on the same nodes"
-                yield Log(str(Incident(CHANGE, self.progress.last_step or 0, text)))
+                yield Log(str(Incident(CHANGE, self.progress.last_step or self._resumed_at, text)))
                 yield from self._stop()
             case events.Ranks(pids) if phase is Phase.STOPPING:
                 yield from self._pass_sigterm(pids)

@@ -18,7 +18,7 @@ from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube_kinds import dig, label, name_of
 from pilothouse.clients.request import Target
 from pilothouse.clients.storage import open_storage
-from pilothouse.releases import handover, in_place, spare_workloads
+from pilothouse.releases import handover, in_place, late_claim, spare_workloads
 from pilothouse.releases.driver import Driver
 from pilothouse.values.recipes import request_for
 from pilothouse.values.requirements import GPU, PodSet
@@ -189,6 +189,23 @@ def test_only_a_queued_run_that_saves_gets_spares_and_an_install_does_not_need_t
     assert {(dig(each, "metadata", "ownerReferences")[0]["name"], each["spec"]["active"]) for each in spares} == {
         ("long-run", False)
     }
+
+
+@pytest.mark.parametrize(("reason", "patches"), [("Inadmissible", [False, True]), ("PodsReadyTimeout", [])])
+def test_a_workload_that_kueue_saw_before_its_claim_template_is_queued_again(
+    apiserver, namespace, monkeypatch, reason, patches
+):
+    manifests = rendered("queue=a4x")
+    run = FakeRun(apiserver, namespace, manifests)
+    run.patch(run.jobset, spec={"suspend": True})
+    run.queue(Requeued=[False, reason])
+    cluster = kube.connect(Target(kubeconfig=apiserver.kubeconfig, namespace=namespace))
+    template = {"kind": "ResourceClaimTemplate", "metadata": {"name": "x-channel"}, "spec": {"spec": {}}}
+    cluster.create(kinds.CLAIM_TEMPLATE, template)
+    monkeypatch.setattr(late_claim, "_WAIT_S", 0)
+    with mock.patch.object(cluster, "patch", wraps=cluster.patch) as patch:
+        assert late_claim.requeue_if_marked(cluster, manifests) == ()
+    assert [call.args[2]["spec"]["active"] for call in patch.call_args_list] == patches
 
 
 def pods(gpus):

@@ -10,7 +10,7 @@ from pilothouse.clients import helm
 from pilothouse.clients.kube_kinds import JOBSET, label, name_of
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.releases import handover, in_place, spare_workloads
+from pilothouse.releases import handover, in_place, late_claim, spare_workloads
 from pilothouse.releases.driver import Driver, Release, as_asked_for
 from pilothouse.releases.spare_workloads import Prospect
 from pilothouse.status.jobsets import INSTANCE, has_succeeded
@@ -76,8 +76,15 @@ def apply(driver: Driver, change: Change, timeout_s: float, once_stopped: Callab
         _stop(driver, change.release, timeout_s, once_stopped)
         _reinstall(driver, change.request)
         kept_nodes = False
-    spare_workloads.stock(driver.cluster, change.rendered.run)
+    after_install(driver, change.rendered)
     return kept_nodes
+
+
+def after_install(driver: Driver, rendered: Rendered) -> None:
+    """What `deploy` does too."""
+    spare_workloads.stock(driver.cluster, rendered.run)
+    for warning in late_claim.requeue_if_marked(driver.cluster, rendered):
+        driver.notify(f"warning: {warning}")
 
 
 def preparation_of(run: Run) -> object:

@@ -9,7 +9,7 @@ from pilothouse.clients.request import Request, Target
 from pilothouse.cluster.doctor.examination import examine
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.planning.plan import make_plan, user_env
-from pilothouse.releases import earlier_run, spare_workloads
+from pilothouse.releases import earlier_run, late_claim, spare_workloads
 from pilothouse.releases.driver import Driver, Notify
 from pilothouse.status.findings import Finding
 from pilothouse.status.watching import watch
@@ -91,6 +91,7 @@ def deploy(
     driver.install(request)
     if spares:
         spare_workloads.stock(driver.cluster, rendered.run)
+    warnings += late_claim.requeue_if_marked(driver.cluster, rendered)
     return Installed(rendered=rendered, cluster=driver.cluster, warnings=warnings)
 
 

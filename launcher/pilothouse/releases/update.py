@@ -9,7 +9,7 @@ from pilothouse.clients import helm
 from pilothouse.clients.kube_kinds import dig
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.releases import change, continuity, deploy, earlier_run, handover, previous_values, spare_workloads
+from pilothouse.releases import change, continuity, deploy, earlier_run, handover, previous_values
 from pilothouse.releases.change import PREPARED, Change
 from pilothouse.releases.driver import Driver, Release, as_asked_for, users_values
 from pilothouse.status.checkpoints import folder_of, list_checkpoints
@@ -151,7 +151,7 @@ def undo(driver: Driver, name: str, timeout_s: float, *, discard_steps: bool = F
         driver.wait_for_pods(name, timeout_s)
         handover.end_any(driver.cluster, name)
         driver.install(as_asked_for(old))
-        spare_workloads.stock(driver.cluster, rendered.run)
+        change.after_install(driver, rendered)
         return
     driver.require_ours(name)
     release = Release(name=name, state=driver.state(name))

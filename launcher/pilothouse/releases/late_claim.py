@@ -1,0 +1,67 @@
+"""Putting a new run back in its queue if Kueue saw it before NVIDIA's controller had made its claim template.
+
+Kueue 0.19.2 marks that Workload `Requeued=False`, and never tries it again unless it fits at once. Deactivating it
+clears the mark. This can go when every supported Kueue has https://github.com/kubernetes-sigs/kueue/pull/15959.
+"""
+
+import time
+
+from pilothouse.clients import kube_kinds as kinds
+from pilothouse.clients.kube import ApiError, Cluster
+from pilothouse.clients.kube_kinds import Object, condition, dig, name_of
+from pilothouse.errors import PilothouseError
+from pilothouse.status.snapshot import read_jobset, read_workload
+from pilothouse.values.rendering import Rendered
+
+_WAIT_S = 15.0
+_POLL_S = 0.5
+
+
+def requeue_if_marked(cluster: Cluster, installed: Rendered) -> tuple[str, ...]:
+    """Returns a warning if it fails, since the run is installed."""
+    domains, name = installed.of_kind("ComputeDomain"), installed.run.name
+    if not (installed.run.queue and domains):
+        return ()
+    template = domains[0]["spec"]["channel"]["resourceClaimTemplate"]["name"]
+    deadline = time.monotonic() + _WAIT_S
+    try:
+        while not _is_settled(cluster, name, template) and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+    except PilothouseError as error:
+        return (f"if {name} waits while there is room, pause and resume it; its Workload was not checked: {error}",)
+    return ()
+
+
+def _is_settled(cluster: Cluster, name: str, template: str) -> bool:
+    jobset = read_jobset(cluster, name)
+    if not dig(jobset, "spec", "suspend"):  # it has started, or there is no Kueue
+        return True
+    workload = read_workload(cluster, jobset) if cluster.get(kinds.CLAIM_TEMPLATE, template) else None
+    if not workload:
+        return False
+    if _is_marked(workload) and dig(workload, "spec", "active", default=True):
+        return _clear(cluster, workload)
+    return True
+
+
+def _is_marked(workload: Object | None) -> bool:
+    mark = condition(workload, "Requeued", "False") or {}
+    return mark.get("reason") == "Inadmissible" and not condition(workload, "QuotaReserved")
+
+
+def _clear(cluster: Cluster, workload: Object) -> bool:
+    """False if Kueue has changed it meanwhile, and so may have admitted it."""
+    name, unchanged = name_of(workload), {"resourceVersion": workload["metadata"]["resourceVersion"]}
+    try:
+        cluster.patch(kinds.WORKLOAD, name, {"metadata": unchanged, "spec": {"active": False}})
+    except ApiError as error:
+        if error.status == 409:
+            return False
+        raise
+    deadline = time.monotonic() + _WAIT_S
+    try:
+        while _is_marked(cluster.get(kinds.WORKLOAD, name)) and time.monotonic() < deadline:
+            time.sleep(_POLL_S / 5)
+    finally:
+        cluster.patch(kinds.WORKLOAD, name, {"spec": {"active": True}})
+    return True

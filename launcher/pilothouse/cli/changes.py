@@ -107,8 +107,8 @@ def update_command(
             first = "save" if planned.before.checkpoint.folder else "stop"
             confirm(f"{name} will {first}, {_THEN[change.nodes.keeps_nodes]}. Continue?", f"{name} was not changed")
         saved_step, keeps_nodes = update.apply(driver, planned, timeout)
-        resumes = f" to resume from step {saved_step}" if saved_step else ""
-        write(f"Updated {name}, which {'keeps its nodes' if keeps_nodes else 'is queued'}{resumes}. Next:")
+        doing, resumes = ("keeps its nodes", "and resumes") if keeps_nodes else ("is queued", "to resume")
+        write(f"Updated {name}, which {doing}{f' {resumes} from step {saved_step}' if saved_step else ''}. Next:")
         write(f"  pilothouse status {name_and_flags} --watch\n  pilothouse update {name_and_flags} --undo")
     if as_json:
         print_json(

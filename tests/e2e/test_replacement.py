@@ -6,7 +6,6 @@ import time
 import pytest
 from e2e_rig import KUBECONFIG, Run, Site, until
 from test_chain import Chain, gpu_nodes, helm
-from test_node_faults import _real_runtime  # noqa: F401
 
 from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube_kinds import condition, dig, name_of

@@ -108,7 +108,7 @@ def test_an_upgrade_cannot_change_a_run_under_its_pods(deploy, apiserver, namesp
     assert deploy("smoke").code == 0
     command = ["helm", "upgrade", "smoke", ROOT / "charts/llama-pretrain", "--reuse-values", "--set=training.steps=3"]
     result = subprocess.run([*command, "-n", namespace, "--kubeconfig", apiserver.kubeconfig], capture_output=True)
-    assert b"immutable" in result.stderr
+    assert b"[needs-replace]" in result.stderr
 
 
 def test_it_does_not_start_beside_the_pods_of_a_deleted_release(deploy, apiserver, namespace):

@@ -45,9 +45,15 @@ def test_with_no_spare_the_run_trains_until_there_is_just_time_to_save():
 def test_a_marked_rack_is_taken_out_with_its_spares_and_leaves_the_cap_to_faulty_nodes():
     world = due_in(600, "a0 a1 a2 a3", "a0 a1 a2 a3 b0 b1 b2 c0")
     world.change("c0", metadata={"labels": {"accelerator": "h200", GKE + "active-node-maintenance": "ONGOING"}})
-    assert world.settle(max_quarantined=1)[-2:] == ["PodEvicted a0", "PodEvicted a1"]
+    assert world.settle(max_quarantined=1)[2:4] == ["Quarantined a0", "PodEvicted a0"]
     assert world.quarantined == ["a0", "a1", "a2", "a3"]
     assert world.start("b0 b1").fail("gpu_fault", "b1").settle(max_quarantined=1) == ["Quarantined b1"]
+
+
+def test_a_node_is_taken_out_even_if_its_pod_has_saved_and_gone_by_then():
+    world = due_in(600)
+    world.gone = [world.pods.pop() | {"status": racks.failed(world.now, code=143)}]
+    assert world.settle() == ["Quarantined a1"]
 
 
 def test_the_node_stays_out_until_it_has_been_through_its_maintenance_even_if_its_label_stays():

@@ -18,8 +18,9 @@ MARGIN_S = 300  # beside the pods' grace period, which covers the last steps and
 
 
 def save_in_time(view: View, run: WatchedRun, settings: Settings, now: float) -> Iterator[Repair]:
-    pods = [pod for pod in run.pods if node_of(pod) in view.nodes and is_live(pod) and gpus_of(pod)]
-    if not pods:
+    # Also the pods that have just stopped, since the first eviction stops them all.
+    pods = [pod for pod in (*run.pods, *run.gone) if node_of(pod) in view.nodes and gpus_of(pod)]
+    if not pods or condition(run.workload, "Finished"):
         return
     lead_s = min(dig(pods[0], "spec", "terminationGracePeriodSeconds", default=30) + MARGIN_S, MAINTENANCE_LEAD_S)
 
@@ -27,25 +28,27 @@ def save_in_time(view: View, run: WatchedRun, settings: Settings, now: float) ->
         due = maintenance_due(node, now)
         return bool((is_going_down(node) or 0 < due < now + lead_s) and condition(node, "Ready"))
 
-    threatened = [pod for pod in pods if is_imminent(view.nodes[node_of(pod)])]
-    if not threatened:
-        return
-    # Kueue does not read GKE's labels, and would move the run to a free node that goes down with the others.
-    free = (node for name, node in view.nodes.items() if name not in view.taken)
-    spares = [node for node in free if is_imminent(node) and suits(node, pods[0])]
-    for node in (*spares, *(view.nodes[node_of(pod)] for pod in threatened)):
+    def take_out(node: Object) -> Iterator[Repair]:
         before = records.quarantine_of(node)
         overruled = before and before.cause == MAINTENANCE  # someone has released it despite the mark
         if not (records.is_quarantined(node) or overruled or settings.max_quarantined == 0):
             record = records.Quarantine(cause=MAINTENANCE, reason=_when(node, now), by=settings.by, at=now)
             yield repairs.quarantine(node, record, run)
-    for pod in threatened:
-        node = view.nodes[node_of(pod)]
-        stays_away = records.is_quarantined(node) and not fit.tolerates(
-            pod["spec"].get("tolerations", []), records.TAINT
-        )
+
+    threatened = [pod for pod in pods if is_imminent(view.nodes[node_of(pod)])]
+    if not threatened:
+        return
+    # Kueue does not read GKE's labels, and would move the run to a free node that goes down with the others.
+    for name, node in view.nodes.items():
+        if name not in view.taken and is_imminent(node) and suits(node, pods[0]):
+            yield from take_out(node)
+    for pod in threatened:  # node by node, so that a large run's save does not wait for every quarantine
+        node, tolerations = view.nodes[node_of(pod)], pod["spec"].get("tolerations", [])
+        yield from take_out(node)
+        stays_away = records.is_quarantined(node) and not fit.tolerates(tolerations, records.TAINT)
         # A pod that would come back is evicted only once: its successor is younger than that moment.
-        if dig(pod, "spec", "nodeName") and (stays_away or created_at(pod) < maintenance_due(node, now) - lead_s):
+        is_due = stays_away or created_at(pod) < maintenance_due(node, now) - lead_s
+        if is_due and is_live(pod) and dig(pod, "spec", "nodeName"):
             yield repairs.evict(pod, node, run, _when(node, now), now)
 
 

@@ -17,7 +17,7 @@ from pilothouse.yaml_files import parse_yaml
 
 KUBECTL_PACKAGE = "kubernetes-client=1.34"
 MAX_BYTES = 16 * 2**20
-_HOW_TO_GET_ONE = "run `gcloud container clusters get-credentials CLUSTER`, or pass --kubeconfig"
+_HOW_TO_GET_ONE = "run `gcloud container clusters get-credentials CLUSTER --location LOCATION`, or pass --kubeconfig"
 _PATH_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
 
 

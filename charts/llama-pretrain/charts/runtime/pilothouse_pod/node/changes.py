@@ -89,9 +89,10 @@ def _obstacles(old: Run, new: Run) -> Iterator[str]:
     store, wanted = resume_point.store_of(old), new.checkpoint
     reached = max((each.step for each in store.stored() if each.sound), default=0)
     if wanted.step and wanted.rollback_id != old.checkpoint.rollback_id:  # a rollback, which says that it is meant
-        if problem := resume.no_such_step(store, wanted.step):
-            yield problem
-        old, reached = dataclasses.replace(old, checkpoint=wanted), wanted.step
+        old = dataclasses.replace(old, checkpoint=wanted)
+        if store.ledger().unmet_request(wanted):
+            reached = wanted.step
+            yield from filter(None, [resume.no_such_step(store, wanted.step)])
     yield from continuity.obstacles(old, new, reached)
     if old.finetune.folder and any(folder(old) != folder(new) for folder in (weights_folder, data_folder)):
         yield "the weights or the data would have to be prepared again; use `pilothouse update`"

@@ -8,7 +8,7 @@ from e2e_rig import KUBECONFIG, Run, Site, until
 from test_chain import Chain, gpu_nodes, helm
 
 from pilothouse.clients import kube_kinds as kinds
-from pilothouse.clients.kube_kinds import condition, dig, name_of
+from pilothouse.clients.kube_kinds import condition, name_of
 
 pytestmark = [pytest.mark.skipif(not KUBECONFIG, reason="needs a cluster: run `make e2e`"), pytest.mark.timeout(7200)]
 
@@ -42,8 +42,8 @@ def test_a_run_keeps_its_nodes_through_every_kind_of_update_while_a_rival_waits(
                 f"\n{words} took {returned - began:.0f} s, and a step came {time.monotonic() - returned:.0f} s later."
             )
             assert step > reached
-            waiting = Chain.workload(rival)
-            assert not condition(waiting, "QuotaReserved") and not dig(waiting, "status", "schedulingStats")
+            # Had it been let in for a moment, it would have this condition as false.
+            assert not any(condition(Chain.workload(rival), "Admitted", status) for status in ("True", "False"))
             return result.json, rate
 
         # A variable is a part of the pods' specification, as the image is, and needs no second image.

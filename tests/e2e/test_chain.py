@@ -114,7 +114,7 @@ def test_four_stages_hold_only_their_own_gpus_and_an_upgrade_keeps_the_admission
         assert (state["restarts"], state["restarts_counted"]) == (1, 0)
         assert (run.nodes(), condition(run.workload(), "Admitted")) == (training_nodes, admitted)
         assert not condition(Chain.workload(rival), "QuotaReserved")
-        assert not dig(Chain.workload(rival), "status", "schedulingStats")  # nor was it let in and evicted
+        assert not condition(Chain.workload(rival), "Admitted", "False")  # nor was it let in and evicted
         site.delete(rival.name)
 
         last_step = state["step"] + 150  # time for the change to arrive

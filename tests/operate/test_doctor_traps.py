@@ -156,10 +156,10 @@ def test_an_old_gke_reaches_buckets_as_the_node(gke, found):
     ("version", "gate", "config", "level"),
     [
         ((0, 19, 0), None, None, "ok"),
-        ((0, 19, 2), False, {}, "warning"),
-        ((0, 18, 2), None, {}, "warning"),
+        ((0, 19, 2), False, {}, "error"),
+        ((0, 18, 2), None, {}, "error"),
         ((0, 17, 0), True, {}, "ok"),
-        ((0, 16, 9), True, {}, "warning"),
+        ((0, 16, 9), True, {}, "error"),
         ((0, 18, 2), None, None, "unknown"),
         ((), None, {}, "unknown"),
     ],

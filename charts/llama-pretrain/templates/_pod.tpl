@@ -95,7 +95,7 @@ spec:
       {{- end }}
       {{- $resources := $workload.resources | default dict | deepCopy }}
       {{- /* This keeps the data stage off a node that is too small for it. */}}
-      {{- if and (eq $stage.name "data") (not $resources) }}{{ $resources = dict "requests" (dict "cpu" 1 "memory" "8Gi") }}{{ end }}
+      {{- if and (eq $stage.name "data") (not $resources) (not $pod.allQueued) }}{{ $resources = dict "requests" (dict "cpu" 1 "memory" "8Gi") }}{{ end }}
       {{- /* Even 0 counts, should the namespace have a default queue: Kueue never admits a pod set that names no covered resource. */}}
       {{- if ne $run.platform.name "local" }}
         {{- $_ := set $resources "limits" (set ($resources.limits | default dict) "nvidia.com/gpu" $stage.gpusPerNode) }}

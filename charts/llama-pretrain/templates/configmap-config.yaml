@@ -4,9 +4,7 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   {{- include "pilothouse.metadata" (list . "-config") | nindent 2 }}
-{{- if not $.Values.resolved.pod.changeable }}
 immutable: true
-{{- end }}
 data:
   {{- include "pilothouse.configMapData" .Values.resolved.pod.configFiles | nindent 2 }}
 {{- end }}

@@ -4,9 +4,7 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   {{- include "pilothouse.metadata" (list . "-launcher") | nindent 2 }}
-{{- if not $.Values.resolved.pod.changeable }}
 immutable: true
-{{- end }}
 data:
   {{- dict "launch-workload.sh" .Values.resolved.pod.launcher | include "pilothouse.configMapData" | nindent 2 }}
 {{- end }}

@@ -63,7 +63,11 @@ spec:
           workingDir: /program
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
-          resources: {requests: {cpu: 10m, memory: 32Mi}, limits: {memory: 128Mi}}
+          {{- if .Values.resolved.pod.allQueued }}
+          resources: {limits: {nvidia.com/gpu: 0}}
+          {{- else }}
+          resources: {requests: {cpu: 10m, memory: 32Mi}, limits: {cpu: 200m, memory: 128Mi}}
+          {{- end }}
           volumeMounts:
             - {name: program, mountPath: /program, readOnly: true}
       volumes:

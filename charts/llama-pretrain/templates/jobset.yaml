@@ -26,7 +26,7 @@ metadata:
   namespace: {{ quote $run.namespace }}
   {{- include "pilothouse.marked" (list $ $labels $annotations) | nindent 2 }}
 {{- if $live }}
-spec: {{ toJson $live.spec | include "pilothouse.escaped" }}
+spec: {{ omit $live.spec (empty $queued | ternary "" "suspend") | toJson | include "pilothouse.escaped" }}
 {{- else }}
 spec:
   {{- /* In a queue, Kueue's webhook suspends it. */}}

@@ -181,7 +181,7 @@ def _not_ready_in_time(snapshot: Snapshot) -> Headline:
     again = dig(snapshot.workload, "status", "requeueState", "requeueAt", default="a later time")
     sentence = f"Evicted because its pods were not all ready in time; Kueue queues it again at {again}."
     if len(snapshot.jobset["spec"]["replicatedJobs"]) > 1:
-        advice = "that timeout also covers the stages before training; `pilothouse deploy --prepare` runs them first"
+        advice = "that timeout also covers the stages before training; `pilothouse update` installs them as JobSets of their own"
     else:
         advice = "waiting helps only if the delay was temporary; watch the next start"
     return Headline("queued", sentence, advice, None)

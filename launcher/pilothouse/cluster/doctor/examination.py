@@ -47,6 +47,7 @@ def examine(cluster: Cluster, rendered: Rendered) -> list[Finding]:
         lambda: guarded("queue", f"LocalQueue {doctor.queue_name}", doctor.check_queue),
         doctor.check_mappings,
         doctor.check_stage_gates,
+        lambda: unless_forbidden(doctor.check_default_queue, []),
         lambda: guarded("nodes", "the nodes", doctor.check_nodes),
         lambda: guarded("keeper", "the keeper's Deployment", doctor.check_keeper),
         doctor.check_maintenance,
@@ -199,6 +200,12 @@ class _Doctor:
         if not (self.has_kueue and self.queue_name):
             return []
         return version_checks.check_admission_gate(self.kueue_setup, self.rendered.run)
+
+    def check_default_queue(self) -> list[Finding]:
+        if not (self.has_kueue and self.rendered.of_kind("Deployment")) or self.queue_name == "default":
+            return []
+        queue = read_queue(self.cluster, self.cluster.get(kinds.LOCAL_QUEUE, "default"))
+        return queue_checks.check_default_queue(queue, self.kueue_setup) if queue else []
 
     def check_maintenance(self) -> list[Finding]:
         if not self.train_mode:

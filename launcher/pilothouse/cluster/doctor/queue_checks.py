@@ -92,6 +92,20 @@ def _selects(selector: Object, labels: dict[str, str]) -> bool:
     return exact.items() <= labels.items() and matches(selector.get("matchExpressions") or [], labels)
 
 
+def check_default_queue(queue: Queue, kueue: KueueSetup) -> list[Finding]:
+    """Kueue puts the controller and the stages without GPUs in the LocalQueue named default, if there is one."""
+    covered = {resource for group in queue.groups for resource in group["coveredResources"]}
+    missing = [resource for resource in ("cpu", "memory") if resource not in covered and not kueue.ignores(resource)]
+    if not missing or dig(kueue.config, "resources", "quotaCheckStrategy") == "IgnoreUndeclared":
+        return []
+    message = (
+        f"the LocalQueue named default takes the run's pods that have no GPUs, and ClusterQueue {queue.name} does not "
+        f"cover {' or '.join(missing)}, so they would never start"
+    )
+    fix = f"pass --queue default, or have an administrator add {' and '.join(missing)} to its coveredResources"
+    return [Finding("default-queue", "warning" if kueue.forbidden else "error", message, fix)]
+
+
 def check_quota(queue: Queue, demands: list[tuple[PodSet, dict[str, float]]], kueue: KueueSetup) -> list[Finding]:
     findings = []
     for resource in sorted({resource for _, amounts in demands for resource in amounts}):

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from typing import Literal
 
 from pilothouse.clients.kube_kinds import Object, dig, label
 from pilothouse.cluster.doctor.installation import KueueSetup, dotted
@@ -56,18 +57,19 @@ def check_admission_gate(kueue: KueueSetup, run: Run) -> list[Finding]:
     if len(run.stages) < 2:
         return []
     check, gate = "stage-gates", kueue.gates.get("AdmissionGatedBy")
-    harm = (
-        "the run is still correct, but later stages are admitted early, and hold quota or block the queue as they wait"
-    )
+    level: Literal["warning", "error"] = "warning"
+    harm = "the training is admitted early, and its GPUs idle until its turn"
+    if sum(stage.gpus_per_node > 0 for stage in run.stages) > 1:
+        level, harm = "error", "a later stage may take the GPUs that an earlier one needs, and both would wait for ever"
     turn_on = "set `featureGates: {AdmissionGatedBy: true}` in Kueue's configuration, and restart Kueue"
     if kueue.version and kueue.version < (0, 17):
         message = f"Kueue {dotted(kueue.version)} cannot hold a stage back: {harm}"
-        return [Finding(check, "warning", message, f"upgrade Kueue to 0.19 or later; see {ADMIN_PAGE}")]
+        return [Finding(check, level, message, f"upgrade Kueue to 0.19 or later; see {ADMIN_PAGE}")]
     if gate or (gate is None and kueue.version >= (0, 19)):
         return [Finding(check, "ok", "Kueue gives a stage no quota until its turn")]
     fix = turn_on if gate is False else f"upgrade Kueue to 0.19 or later; or on 0.17 and 0.18, {turn_on}"
     if gate is False or (kueue.version and kueue.config is not None):
-        return [Finding(check, "warning", f"Kueue's feature gate AdmissionGatedBy is off: {harm}", fix)]
+        return [Finding(check, level, f"Kueue's feature gate AdmissionGatedBy is off: {harm}", fix)]
     message = f"Kueue's version or configuration could not be read. If its gate AdmissionGatedBy is off, {harm}"
     return [Finding(check, "unknown", message, fix)]
 

@@ -2,6 +2,8 @@
 {{- define "pilothouse.placement" -}}
 {{- $run := .run }}{{ $values := .values -}}
 {{- $_ := set $run "queue" ($values.queue | default "") -}}
+{{- /* Kueue puts every other pod of the namespace in a queue of this name too, and that may cover only GPUs. */ -}}
+{{- $_ := set .pod "allQueued" (eq $run.queue "default") -}}
 {{- if and $values.priority (not $run.queue) -}}
   {{- include "pilothouse.refuse" (list . "priority={} is a Kueue setting and there is no queue; set queue, or use workload.priorityClassName" $values.priority) -}}
 {{- else if and (not $run.queue) (gt (int $run.nodes) 1) (not $run.embedded) -}}

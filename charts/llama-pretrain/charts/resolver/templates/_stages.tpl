@@ -26,7 +26,7 @@
 {{- end -}}
 {{- $_ := set .pod "chained" (gt (len $run.stages) 1) -}}
 {{- $_ := set .pod "changeable" (and $main.trains $run.checkpoint.folder (not $s.dryRun) (not $run.embedded) | empty | not) -}}
-{{- $_ := set .pod "settings" $s -}}
+{{- $_ := set .pod "settings" $s }}{{ $_ := set .pod "sizes" .sizes -}}
 {{- if gt (len $run.name) (int $longest) -}}
   {{- include "pilothouse.refuse" (list . "the release name {} is too long: it has {} characters, and with {} pods at most {} fit in a 63-character pod name; choose a shorter one" $run.name (len $run.name) $run.nodes $longest) -}}
 {{- else if not (regexMatch "^[a-z]([-a-z0-9]*[a-z0-9])?$" $run.name) -}}

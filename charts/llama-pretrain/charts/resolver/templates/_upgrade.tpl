@@ -13,19 +13,8 @@ An upgrade that differs in what is fixed fails here, before Helm has stored it. 
   {{- range $run.stages }}{{ $_ := set $pod.jobSetSpecs .name (include "pilothouse.jobSetSpec" (list $ .)) }}{{ end -}}
   {{- if not $run.embedded -}}
     {{- $installed := include "pilothouse.installed" . | fromJson -}}
-    {{- /* A digest would let anyone test guesses at a secret, so it takes Helm's count of when they last changed. */ -}}
-    {{- $secretsAt := 1 -}}
-    {{- if and .Release.IsUpgrade (or $pod.secrets $installed.secretsAt) -}}
-      {{- $encoded := dict }}{{ range $name, $text := $pod.secrets }}{{ $_ := set $encoded $name (b64enc $text) }}{{ end -}}
-      {{- $live := (lookup "v1" "Secret" $run.namespace (print $run.name "-tokens")).data | default dict -}}
-      {{- $secretsAt = deepEqual $live $encoded | ternary ($installed.secretsAt | default 1 | int) .Release.Revision -}}
-    {{- end -}}
-    {{- $files := dict "launcher" $pod.launcher "config" $pod.configFiles -}}
-    {{- range $name, $_ := $pod.secretFiles }}{{ $_ := unset $files $name }}{{ end -}}
-    {{- $parts := list (omit $allocation "settings" "known") (omit $allocation.settings "checkpoint.changeId") $files -}}
-    {{- if $pod.secrets }}{{ $parts = append $parts $secretsAt }}{{ end -}}
-    {{- $revision := include "pilothouse.digest" $parts }}{{ $fixed := include "pilothouse.fixed" . | fromJson -}}
-    {{- if $pod.secrets }}{{ $_ := set $allocation "secretsAt" $secretsAt }}{{ end -}}
+    {{- $revision := list (omit $allocation "settings" "known") (omit $allocation.settings "checkpoint.changeId") | include "pilothouse.digest" -}}
+    {{- $fixed := include "pilothouse.fixed" . | fromJson -}}
     {{- if $pod.changeable }}{{ $_ := set $run "revision" $revision -}}
     {{- else }}{{ $_ := set $fixed "the settings of a run that saves no checkpoints" $revision }}{{ end -}}
     {{- $_ := set $allocation "fixed" $fixed -}}
@@ -53,6 +42,9 @@ An upgrade that differs in what is fixed fails here, before Helm has stored it. 
 {{- $code := list .Chart.Version -}}
 {{- range $paths := include "pilothouse.runtimeFiles" . | fromJson }}{{ range $paths }}{{ $code = append $code ($.Subcharts.runtime.Files.Get . | sha256sum) }}{{ end }}{{ end -}}
 {{- $fixed := dict "Pilothouse's own code" (include "pilothouse.digest" $code) "the pods" (include "pilothouse.digest" $pod.jobSetSpecs) -}}
+{{- /* After a refused change the pods go back to the earlier allocation, and could not do so with these files. */ -}}
+{{- if not $pod.secretFiles.launcher }}{{ $_ := set $fixed "workload_launcher" (include "pilothouse.digest" $pod.launcher) }}{{ end -}}
+{{- if and $pod.configFiles (not $pod.secretFiles.config) }}{{ $_ := set $fixed "the config files" (include "pilothouse.digest" $pod.configFiles) }}{{ end -}}
 {{- $given := dict "workload.gpus" $run.gpus "workload.image" $run.image "queue" $run.queue "priority" .Values.priority "dwsSettings.maxRunDurationSeconds" .Values.dwsSettings.maxRunDurationSeconds -}}
 {{- $_ := merge $given (dict "training.engine" $run.engine "training.task" $run.task "training.mode" $run.mode "training.checkpoint.folder" $run.checkpoint.folder) -}}
 {{- $_ := merge $given (dict "training.model" (dig "model" "name" "" $run) "training.modelConfig" (dig "model" "config" "" $run)) -}}
@@ -60,7 +52,10 @@ An upgrade that differs in what is fixed fails here, before Helm has stored it. 
 {{- $keys := concat $table.always (get $table $run.engine | default list) -}}
 {{- /* What the data stage has made depends on these. */ -}}
 {{- if or (get $pod.settings "data.raw") (ne $run.task "pretrain") }}{{ $keys = concat $keys $table.prepared }}{{ end -}}
-{{- if ne $run.task "pretrain" }}{{ $keys = concat $keys (list "seed" "sequenceLength" "parallelism.cp") }}{{ end -}}
+{{- $_ := set $given "training.finetune.folder" (dig "finetune" "folder" "" $run) -}}
+{{- if ne $run.task "pretrain" -}}
+  {{- $keys = append $keys "seed" }}{{ $_ := merge $given (dict "training.sequenceLength" $pod.sizes.seq "training.parallelism.cp" $pod.sizes.cp) -}}
+{{- end -}}
 {{- range $keys }}{{ if not (hasKey $given (print "training." .)) }}{{ $_ := set $given (print "training." .) (get $pod.settings .) }}{{ end }}{{ end -}}
 {{- range $key, $value := $given }}{{ with include "pilothouse.text" $value -}}
   {{- $_ := set $fixed $key (gt (len .) 100 | ternary (include "pilothouse.digest" .) .) -}}
@@ -77,6 +72,12 @@ An upgrade that differs in what is fixed fails here, before Helm has stored it. 
 {{- else -}}
   {{- $changed := list -}}
   {{- range keys $old $new | uniq | sortAlpha }}{{ if ne (get $old .) (get $new .) }}{{ $changed = append $changed . }}{{ end }}{{ end -}}
+  {{- /* These are in no digest, from which anyone could test guesses. Tokens take effect at the next restart. */ -}}
+  {{- $secrets := $root.Values.resolved.pod.secrets -}}
+  {{- $live := (and $secrets (lookup "v1" "Secret" $run.namespace (print $run.name "-tokens")) | default dict).data | default dict -}}
+  {{- range $name, $text := omit $secrets "HF_TOKEN" "WANDB_API_KEY" "values.values.json" -}}
+    {{- if ne (get $live $name) (b64enc $text) }}{{ $changed = append $changed "a variable, argument or file with a credential" | uniq }}{{ end -}}
+  {{- end -}}
   {{- if has "the pods" $changed -}}
     {{- $changed = without $changed "the pods" | default (list "the pods' specification (variables, mounts, placement, stages, limits or the time to save)") -}}
   {{- end -}}

@@ -52,6 +52,17 @@ def accept(allocation: Allocation, release: str) -> None:
         _write(Accepted(release=release, allocation=allocation))
 
 
+def is_pending(run: Run, release: str) -> bool:
+    """Whether this attempt is the first with these values, and there are earlier ones to go back to."""
+    accepted = _read(run, release)
+    return bool(accepted and accepted.allocation.run.revision != run.revision)
+
+
+def refuse(run: Run, release: str, revision: str, why: str) -> None:
+    if accepted := _read(run, release):
+        _write(dataclasses.replace(accepted, refused=revision, refusal=why))
+
+
 def watch(run: Run, release: str) -> Iterator[str]:
     """Without end: for each new revision, why it is refused, or an empty text."""
     seen = run.revision
@@ -62,7 +73,7 @@ def watch(run: Run, release: str) -> Iterator[str]:
             if accepted and asked.run.revision != run.revision:
                 refusal = _refusal(accepted, asked)
                 if refusal:
-                    _write(dataclasses.replace(accepted, refused=asked.run.revision, refusal=refusal))
+                    refuse(run, release, asked.run.revision, refusal)
                 yield refusal
             seen = asked.run.revision
         time.sleep(POLL_S)

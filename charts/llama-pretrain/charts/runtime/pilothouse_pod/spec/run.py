@@ -386,7 +386,7 @@ class Run:
     namespace: str = "default"
     owner: str = ""
     version: str = ""  # the chart's
-    revision: str = field(default="", compare=False)  # a digest of the values, if `helm upgrade` can change them
+    revision: str = field(default="", compare=False)  # a digest of the settings, if `helm upgrade` can change them
     engine: str
     mode: str = "benchmark"
     trial: bool = False  # a benchmark of `pilothouse tune`, for a run in train mode

@@ -43,9 +43,10 @@ class PreflightDone:
 
 @dataclass(frozen=True)
 class Changed:
-    """The run has other values than this pod started with."""
+    """The run's values have been changed in place."""
 
     refusal: str = ""  # why it cannot take them
+    goes_back: bool = False  # this pod started with them, so it restarts with the earlier ones
 
 
 @dataclass(frozen=True)

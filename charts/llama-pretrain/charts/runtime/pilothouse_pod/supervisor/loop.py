@@ -59,13 +59,14 @@ class Supervisor:
         self.records = Records(pod, redactor, self.started_at)
         self.observer = Observer(self.records)
         self.events: queue.SimpleQueue[events.Event | None] = queue.SimpleQueue()  # None only wakes the loop
+        self._revision = "" if pod.past.failure or pod.past.hung else pod.run.revision  # which it could not find out
         self.peers = Peers(
             pod.job_uid,
             pod.name,
             pod.node,
             lambda data: self.events.put(messages.parse(data)),
             self._on_join,
-            pod.run.revision,
+            self._revision,
         )
         self.notifier: Notifier | None = None
         monitors = MONITORS
@@ -216,7 +217,7 @@ class Supervisor:
             send(events.Changed(refusal))
 
     def _on_join(self, node: str, revision: str) -> None:
-        if revision != self.run.revision:  # the values changed while the pods were starting
+        if revision and self._revision not in ("", revision):  # the values changed while the pods were starting
             self.events.put(events.Changed())
         with contextlib.suppress(OSError, UnicodeError), self.pod.joined_file.open("a") as file:
             file.write(" ".join(node.split()) + "\n")

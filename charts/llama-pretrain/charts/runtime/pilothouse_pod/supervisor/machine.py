@@ -81,6 +81,7 @@ class Machine:
         self._stop_requested = self._launcher_signalled = False
         self._code: int | None = None  # the launcher's
         self._resumed_at = 0  # the step
+        self._must_restart = False  # even after the last step, as new values may have more
         self._closing: frozenset[int] = frozenset()  # ranks that torchrun is closing
         self._close_by = self._crashed_by = math.inf  # when those, and a rank that raised, should be gone
 
@@ -130,13 +131,8 @@ class Machine:
             case events.Signalled(number):
                 yield Log(f"received {signal.Signals(number).name}")
                 yield from self._stop()
-            case events.Changed(refusal) if refusal:
-                text = f"the run goes on with the values that it had: {refusal}"
-                yield Log(str(Incident(CHANGE_REFUSED, self.progress.last_step or self._resumed_at, text)))
-            case events.Changed() if not self._stop_requested:
-                text = "the run has new values, so it saves and starts again on the same nodes"
-                yield Log(str(Incident(CHANGE, self.progress.last_step or self._resumed_at, text)))
-                yield from self._stop()
+            case events.Changed():
+                yield from self._changed(event)
             case events.Ranks(pids) if phase is Phase.STOPPING:
                 yield from self._pass_sigterm(pids)
             case events.Exited(code, left) if phase in RUNNING:
@@ -147,7 +143,8 @@ class Machine:
                 yield from self._report_exit(errors)
                 self._enter(Phase.SETTLING)
             case events.Left():
-                self.exit = self._reports.exit(self._pod, self._code, self.progress.finished, now.unix)
+                finished = self.progress.finished and not self._must_restart
+                self.exit = self._reports.exit(self._pod, self._code, finished, now.unix)
                 yield from self._pass_to_monitors([self.exit])
                 self._enter(Phase.DONE)
             case messages.Progressed(note):
@@ -269,6 +266,20 @@ class Machine:
                     yield events.Journal(finding)
                 elif not self._reports.failures:
                     yield from self._fail(finding)
+
+    def _changed(self, change: events.Changed) -> Actions:
+        step = self.progress.last_step or self._resumed_at
+        if change.refusal:
+            yield Log(
+                str(Incident(CHANGE_REFUSED, step, f"the run goes on with the values that it had: {change.refusal}"))
+            )
+        elif not self._stop_requested:
+            yield Log(
+                str(Incident(CHANGE, step, "the run has new values, so it saves and starts again on the same nodes"))
+            )
+        if change.goes_back or not change.refusal:
+            self._must_restart = True
+            yield from self._stop()
 
     def _stop(self, *, forward: bool = True, tell_peers: bool = True) -> Actions:
         if self._stop_requested:

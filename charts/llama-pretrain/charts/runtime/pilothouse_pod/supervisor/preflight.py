@@ -10,6 +10,7 @@ from pilothouse_pod.checkpoints.resume_point import ResumePoint
 from pilothouse_pod.engines import trainer_command
 from pilothouse_pod.engines.command import Command
 from pilothouse_pod.engines.stage_commands import stage_files
+from pilothouse_pod.node import changes
 from pilothouse_pod.node.check import Check, CheckContext, CheckResult
 from pilothouse_pod.node.environment import launcher_env
 from pilothouse_pod.node.hub import LONGEST_FETCH_S
@@ -19,6 +20,7 @@ from pilothouse_pod.probe.check import probe
 from pilothouse_pod.probe.leader import longest_s
 from pilothouse_pod.records.artifact_format import FATAL, Failure
 from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.supervisor import events
 from pilothouse_pod.supervisor.checks import inputs, resume, storage
 from pilothouse_pod.supervisor.checks.same_run import same_run
 from pilothouse_pod.supervisor.verdict import endless_restarts, preparation_hung
@@ -100,7 +102,7 @@ class Readiness:
     failure: Failure | None = None
 
 
-def prepare(pod: Pod, arguments: Sequence[str], report: Callable[[Readiness | str], None]) -> bool:
+def prepare(pod: Pod, arguments: Sequence[str], report: Callable[[Readiness | events.Changed | str], None]) -> bool:
     """Runs in a timed subprocess. It reports lines for the log, and its state before each check, as any may hang.
 
     Returns whether this pod holds the checkpoint folder.
@@ -140,6 +142,12 @@ def prepare(pod: Pod, arguments: Sequence[str], report: Callable[[Readiness | st
     first = command(look_for_checkpoint=False)
     preparation = Preparation(pod, first, launcher_env(pod, os.environ, first.env, report), report)
     failure = preparation.run(lambda name: report(state(name)))
+    if failure and failure.kind == FATAL and pod.stage.trains and changes.is_pending(run, pod.jobset_uid):
+        if pod.index == 0:  # new values must not end a run that has good ones to go back to
+            changes.refuse(run, pod.jobset_uid, run.revision, failure.summary)
+            report(events.Changed(failure.summary, goes_back=True))
+            return False
+        time.sleep(limits.startup_timeout_s / 2)  # for pod 0 to find the same, and stop all pods
     if not (failure or preparation.finished):
         report(state("command"))
         preparation.command = command(look_for_checkpoint=True)  # now that the checkpoints and the data are known

@@ -46,6 +46,8 @@ def steps_left(attempt: CheckContext) -> CheckResult | None:
         step = resume_point.finished_step(store, store.ledger().seen_by(attempt.pod.jobset_uid), run)
     if step is not None:
         attempt.finished = True
+        if attempt.pod.index == 0 and attempt.pod.past.allocation:  # the export goes by those
+            changes.accept(attempt.pod.past.allocation, attempt.pod.jobset_uid)
         attempt.say(f"all {run.steps} steps are done: found a finished checkpoint from {folder} at iteration {step}")
         attempt.say("to train further, raise training.steps; to start over, choose another training.checkpoint.folder")
     return CheckResult()

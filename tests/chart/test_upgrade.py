@@ -5,6 +5,7 @@ import subprocess
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -13,12 +14,16 @@ from pilothouse.clients import helm
 from pilothouse.values.recipes import request_for
 from pilothouse.values.rendering import render
 from pilothouse_pod.node import changes
+from pilothouse_pod.node.pod import Past
 from pilothouse_pod.records import chain, jsonform
 from pilothouse_pod.records.log_lines import CHANGE, CHANGE_REFUSED, incidents_in
 from pilothouse_pod.spec.allocation import ALLOCATION_FILE, Allocation
+from pilothouse_pod.spec.resolve import resolve
+from pilothouse_pod.supervisor.checks.resume import steps_left
 from support.checkpoint_folders import Trained
 from support.commands import chart
 from support.launchers import Recorder, run_script
+from support.pods import pod_of
 
 JOBSETS = ("jobset.x-k8s.io/v1alpha2", "JobSet")
 TRAINS = "training.engine=smoke,training.mode=train,training.steps=100,artifacts.bucket=logs,queue=q"
@@ -76,7 +81,8 @@ def test_what_cannot_change_in_place_is_refused_before_a_revision_is_stored(apis
         ("training.task=lora", "training.task"),
         ("training.sequenceLength=64", "training.sequenceLength"),
         ("training.checkpoint.folder=/artifacts/other", "training.checkpoint.folder"),
-        ("resilience.saveTimeout=2h", "the pods"),
+        ("workload_launcher=exit 0", "workload_launcher"),
+        ("resilience.saveTimeout=16m", "the pods"),
     ):
         refusal = release.upgrade(values)
         assert named in refusal
@@ -94,17 +100,22 @@ def test_a_benchmark_is_one_jobset_and_takes_only_an_upgrade_that_changes_nothin
     assert "[needs-replace]" in release.upgrade("training.steps=7")
 
 
-def test_a_new_secret_is_a_new_revision_of_which_no_digest_is_shown(apiserver, namespace):
-    def with_token(token):
-        return f"workload.hfToken={token}"
+def test_a_token_can_be_renewed_but_no_other_credential_and_neither_is_in_a_digest(apiserver, namespace):
+    def secrets(token, password):
+        return f"workload.hfToken={token},workload.envs[0].name=DB_PASSWORD,workload.envs[0].value={password}"
 
-    assert chart(TRAINS, with_token("abcd1234")).run.revision == chart(TRAINS, with_token("efgh5678")).run.revision
-    release = Release(apiserver, namespace, f"{TRAINS},{with_token('abcd1234')}")
-    first = release.run()["revision"]
-    assert not release.upgrade(with_token("efgh5678"))
-    second = release.run()["revision"]
-    assert not release.upgrade()
-    assert first != second == release.run()["revision"]
+    one, other = (chart(TRAINS, secrets(each, each)) for each in ("abcd1234", "efgh5678"))
+    assert one.of_kind("ConfigMap") == other.of_kind("ConfigMap")
+    release = Release(apiserver, namespace, f"{TRAINS},{secrets('abcd1234', 'abcd1234')}")
+    assert not release.upgrade(secrets("efgh5678", "abcd1234"))
+    assert "[needs-replace]" in release.upgrade(secrets("efgh5678", "efgh5678"))
+
+
+def test_a_derived_length_of_the_prepared_data_is_fixed_too():
+    def fixed(*sets):
+        return chart(*sets, recipe="own-finetune").source("configmap-fixed.yaml")
+
+    assert fixed() == fixed("training.learningRate=1e-6") != fixed("training.precision=fp8_cs")
 
 
 @cache
@@ -158,16 +169,21 @@ def test_a_refused_rollback_does_not_happen_later_when_its_step_has_been_saved(a
 
 
 class Upgrader(Recorder):
-    """Changes the ConfigMap and the pods' mounts as Helm and the kubelet would: first in vain, and then not."""
+    """Changes the ConfigMap and the pods' mounts as Helm and the kubelet would."""
+
+    def __init__(self, first_change):
+        super().__init__()
+        self.first_change = first_change
 
     def rendered(self, rendered):
         self.data = next(each["data"] for each in rendered.objects if ALLOCATION_FILE in each.get("data", ()))
         self.revise("first")
 
-    def revise(self, revision, **fixed):
+    def revise(self, revision, fixed=None, **settings):
         def revised(text):
             content = json.loads(text)
-            return json.dumps(content | {"run": content["run"] | {"revision": revision}, "fixed": fixed})
+            content["run"]["revision"] = revision
+            return json.dumps(content | {"fixed": fixed or {}, "settings": content["settings"] | settings})
 
         self.data[ALLOCATION_FILE] = revised(self.data[ALLOCATION_FILE])
         for pod in self.pods[:2]:
@@ -178,23 +194,49 @@ class Upgrader(Recorder):
     def output(self, pod, lines):
         super().output(pod, lines)
         if b"training in attempt 0" in lines and pod.index == 0:
-            self.revise("refused", queue="another")
-        if any(each.kind == CHANGE_REFUSED for each in incidents_in(lines)):
+            self.revise(**self.first_change)
+        if "fixed" in self.first_change and any(each.kind == CHANGE_REFUSED for each in incidents_in(lines)):
             self.revise("second")
 
 
+SAVES_ON_SIGTERM = """meet; [[ $PILOTHOUSE_RESTART_ATTEMPT == 0 ]] || {{ step 100; exit 0; }}
+trap 'echo saved; exit 0' TERM; step {step}; echo training in attempt 0; while :; do sleep 0.1; done"""
+
+
 @pytest.mark.slow
-def test_running_pods_save_and_restart_uncounted_for_a_change_that_they_accept(tmp_path):
-    script = """meet; [[ $PILOTHOUSE_RESTART_ATTEMPT == 1 ]] && exit 0
-    trap 'echo saved; exit 0' TERM; step 1; echo training in attempt 0; while :; do sleep 0.1; done"""
+@pytest.mark.parametrize("step", [1, 100], ids=["early", "after the last step"])
+def test_running_pods_save_and_restart_uncounted_for_a_change_that_they_accept(tmp_path, step):
     values = {"training.checkpoint.folder": str(tmp_path / "checkpoints"), "workload.max_workload_restarts": 0}
+    upgrader = Upgrader({"revision": "refused", "fixed": {"queue": "another"}})
 
-    run = run_script(script, tmp_path, values, Upgrader())
+    run = run_script(SAVES_ON_SIGTERM.format(step=step), tmp_path, values | {"training.steps": 100}, upgrader)
 
-    assert (run.outcome.succeeded, run.exit_codes) == (True, [143, 143, 0, 0])
+    assert (run.outcome.succeeded, run.exit_codes[0], run.exit_codes[2:]) == (True, 143, [0, 0])
     assert [each.kind for each in incidents_in(run.log(0, 0).encode())] == [CHANGE_REFUSED, CHANGE]
     assert all("saved" in run.log(index, 0) for index in (0, 1))
     assert [run.record("start.json", 1, attempt)["run"]["revision"] for attempt in (0, 1)] == ["first", "second"]
+
+
+@pytest.mark.slow
+def test_new_values_that_fail_the_checks_before_the_launch_give_way_to_the_old_ones(tmp_path):
+    values = {"training.engine": "smoke", "training.mode": "train", "training.steps": 100, "checks.earlyStop": False}
+    upgrader = Upgrader({"revision": "mistyped", "data.paths": [str(tmp_path / "missing")]})
+
+    run = run_script(SAVES_ON_SIGTERM.format(step=1), tmp_path, values, upgrader)
+
+    assert (run.outcome.succeeded, run.exit_codes) == (True, [143, 143, 143, 143, 0, 0])
+    revisions = [run.record("start.json", 0, attempt)["run"]["revision"] for attempt in range(3)]
+    assert revisions == ["first", "mistyped", "first"]
+    assert [each.kind for each in incidents_in(run.log(0, 1).encode())] == [CHANGE_REFUSED]
+
+
+def test_a_run_that_is_cut_to_its_last_checkpoint_is_exported_at_that_length(allocation):
+    asked = allocation("training.steps=20")
+    pod = replace(pod_of(past=Past(allocation=asked)), run=resolve(asked), jobset_uid="uid")
+    attempt = SimpleNamespace(pod=pod, say=lambda line: None, finished=False)
+    steps_left(attempt)
+    assert attempt.finished
+    assert changes.in_force(asked, "uid", may_change=False) == asked
 
 
 def test_new_values_do_not_inherit_the_time_of_a_step(tmp_path):

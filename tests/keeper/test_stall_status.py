@@ -3,6 +3,7 @@
 import time
 
 import pytest
+from keeper_world import World
 
 from pilothouse.status.snapshot import ATTEMPT, STAGE, Snapshot
 from pilothouse.status.state import explain
@@ -44,3 +45,25 @@ def test_a_run_that_waits_for_kueue(waited_s, status, phase, waiting_helps, heal
     found = state(waited_s, **status)
     assert (found.phase, found.waiting_helps, "pilothouse heal" in found.advice) == (phase, waiting_helps, heal_helps)
     assert found.cause == ("cannot_start" if phase == "stuck" else "")
+
+
+def overlooked(message):
+    workload = racks.workload([])
+    workload["spec"]["ours"] = True
+    conditions = [{"type": "QuotaReserved", "message": message}, {"type": "Requeued", "reason": "Inadmissible"}]
+    return workload | {"status": {"conditions": [each | {"status": "False"} for each in conditions]}}
+
+
+def test_a_run_that_kueue_has_overlooked_is_said_to_be_so_and_is_queued_again_once_the_mark_is_gone():
+    workload = overlooked("couldn't assign flavors to pod set workload: insufficient unused quota for nvidia.com/gpu")
+    jobset = chart("workload.gpus=8", "queue=a4x", recipe="smoke", platform="a4x").jobset
+    jobset["metadata"] |= {"namespace": "team", "uid": "uid-x", "creationTimestamp": racks.LONG_AGO}
+    assert explain(Snapshot(jobset=jobset, workload=workload)).waiting_helps is False
+
+    world = World()
+    world.pods, world.workloads = [], [workload]
+    assert (world.settle(), workload["spec"]["active"]) == (["Overlooked "], False)
+    workload["status"]["conditions"].pop()
+    assert (world.settle(), workload["spec"]["active"]) == (["Requeued "], True)
+    world.workloads = [overlooked("failed to get claim spec for ResourceClaimTemplate x-channel")]
+    assert world.settle() == []

@@ -268,7 +268,19 @@ def test_a_training_run_wants_a_keeper_and_a_spare_in_each_rack(api):
 def test_a_run_of_several_stages_needs_a_kueue_that_can_hold_one_back(api):
     with replaced(api, controller("kueue", "0.19.2"), controller("kueue", "0.17.1")):
         found = [text for text in problems(api, *CHAIN) if "keeper" not in text]
-        assert_only(found, "warning stage-gates: .* => .*AdmissionGatedBy: true")
+        assert_only(found, "error stage-gates: .* => .*AdmissionGatedBy: true")
+
+
+def test_a_default_queue_must_be_able_to_admit_the_pods_without_gpus(api):
+    def found(*sets):
+        return [text for text in problems(api, *sets) if "keeper" not in text]
+
+    api.create(TEAM_QUEUE | {"metadata": {"name": "default", "namespace": "training"}})
+    try:
+        assert_only(found(*CHAIN), "error default-queue: .* cpu or memory")
+        assert found(*CHAIN, "queue=default") == found(*TRAIN) == []
+    finally:
+        api.call("DELETE", api.path(KUEUE, "LocalQueue", "training") + "/default")
 
 
 def test_the_pages_command_turns_graceful_termination_on(api):

@@ -31,6 +31,7 @@ FREED = "FreedByPilothouse"
 EVICTED = "EvictedByPilothouse"
 RELAPSE_S = 7 * 86400  # a node that fails within this time of passing the probe was not mended
 REQUEUING = "pilothouse/requeuing"  # on a Workload that we have paused for a moment: the node that it is to leave
+NO_NODE = "-"
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,11 @@ def give_up_admission(workload: Object, node: Object, run: WatchedRun, why: str)
     return Repair("AdmissionGivenUp", message, node, run, _set_paused(workload, name_of(node)))
 
 
+def remind_kueue(workload: Object, run: WatchedRun) -> Repair:
+    message = f"Paused run {run.name} to queue it again. Kueue saw it before its claim template, and has overlooked it."
+    return Repair("Overlooked", message, {"metadata": {"name": ""}}, run, _set_paused(workload, NO_NODE))
+
+
 def renew_workload(workload: Object, node: Object, run: WatchedRun, why: str) -> Repair:
     """Kueue then stops the run's pods, and queues it with a new Workload."""
     message = f"Deleted the Workload of run {run.name}, which Kueue can no longer change, to queue it again. {why}"
@@ -145,7 +151,8 @@ def renew_workload(workload: Object, node: Object, run: WatchedRun, why: str) ->
 
 
 def requeue(workload: Object, node: Object, run: WatchedRun) -> Repair:
-    message = f"Queued run {run.name} again, to be placed without node {name_of(node)}."
+    without = f", to be placed without node {name_of(node)}" if name_of(node) else ""
+    message = f"Queued run {run.name} again{without}."
     return Repair("Requeued", message, node, run, _set_paused(workload, None))
 
 

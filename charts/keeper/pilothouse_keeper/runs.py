@@ -157,6 +157,22 @@ def is_admitted(workload: Object | None) -> bool:
     return bool(dig(workload, "status", "admission")) and not over
 
 
+def late_claim_mark(workload: Object | None) -> Object | None:
+    """Kueue 0.19.2 leaves it on a Workload that it saw before NVIDIA's controller had made the claim template.
+
+    It then never tries that one again, unless it fits at once. Deactivating the Workload clears the mark.
+    This can go when every supported Kueue has https://github.com/kubernetes-sigs/kueue/pull/15959.
+    """
+    mark = condition(workload, "Requeued", "False")
+    return mark if mark and mark.get("reason") == "Inadmissible" and not condition(workload, "QuotaReserved") else None
+
+
+def is_overlooked(workload: Object | None) -> bool:
+    """Whether only that mark keeps it waiting: Kueue has found the template since, and then no room."""
+    mark, waiting = late_claim_mark(workload), condition(workload, "QuotaReserved", "False") or {}
+    return bool(mark and is_active(workload) and "assign flavors" in waiting.get("message", ""))
+
+
 def is_active(workload: Object | None) -> bool:
     """False while it is paused."""
     return bool(dig(workload, "spec", "active", default=True))

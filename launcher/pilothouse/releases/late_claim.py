@@ -1,17 +1,14 @@
-"""Putting a new run back in its queue if Kueue saw it before NVIDIA's controller had made its claim template.
-
-Kueue 0.19.2 marks that Workload `Requeued=False`, and never tries it again unless it fits at once. Deactivating it
-clears the mark. This can go when every supported Kueue has https://github.com/kubernetes-sigs/kueue/pull/15959.
-"""
+"""Putting a new run back in its queue if Kueue has left a `late_claim_mark` on it. The keeper does so too."""
 
 import time
 
 from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube import ApiError, Cluster
-from pilothouse.clients.kube_kinds import Object, condition, dig, name_of
+from pilothouse.clients.kube_kinds import Object, dig, name_of
 from pilothouse.errors import PilothouseError
 from pilothouse.status.snapshot import read_jobset, read_workload
 from pilothouse.values.rendering import Rendered
+from pilothouse_keeper.runs import late_claim_mark
 
 _WAIT_S = 15.0
 _POLL_S = 0.5
@@ -39,14 +36,9 @@ def _is_settled(cluster: Cluster, name: str, template: str) -> bool:
     workload = read_workload(cluster, jobset) if cluster.get(kinds.CLAIM_TEMPLATE, template) else None
     if not workload:
         return False
-    if _is_marked(workload) and dig(workload, "spec", "active", default=True):
+    if late_claim_mark(workload) and dig(workload, "spec", "active", default=True):
         return _clear(cluster, workload)
     return True
-
-
-def _is_marked(workload: Object | None) -> bool:
-    mark = condition(workload, "Requeued", "False") or {}
-    return mark.get("reason") == "Inadmissible" and not condition(workload, "QuotaReserved")
 
 
 def _clear(cluster: Cluster, workload: Object) -> bool:
@@ -60,7 +52,7 @@ def _clear(cluster: Cluster, workload: Object) -> bool:
         raise
     deadline = time.monotonic() + _WAIT_S
     try:
-        while _is_marked(cluster.get(kinds.WORKLOAD, name)) and time.monotonic() < deadline:
+        while late_claim_mark(cluster.get(kinds.WORKLOAD, name)) and time.monotonic() < deadline:
             time.sleep(_POLL_S / 5)
     finally:
         cluster.patch(kinds.WORKLOAD, name, {"spec": {"active": True}})

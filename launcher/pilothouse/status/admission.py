@@ -7,6 +7,7 @@ from pilothouse.clients.kube_kinds import Object, condition, dig, label
 from pilothouse.status.findings import ADMIN_PAGE, Headline, clause
 from pilothouse.status.messages import named_failure
 from pilothouse.status.snapshot import QUEUE, Snapshot
+from pilothouse_keeper.runs import is_overlooked
 
 
 class _Reason(NamedTuple):
@@ -147,6 +148,11 @@ def explain_waiting(snapshot: Snapshot) -> Headline:
     if evicted.get("reason") == "PodsReadyTimeout" and "PodsReady timeout" in message:
         return _not_ready_in_time(snapshot)
 
+    if is_overlooked(workload):
+        where = f"{snapshot.name} -n {snapshot.namespace}"
+        sentence = f"Overlooked in queue {queue}: Kueue saw it before its claim template, and will not try it again."
+        return Headline("queued", sentence, f"pilothouse pause {where}, and then pilothouse resume {where}", False)
+
     opening = f"{eviction or 'Waiting'} in queue {queue}"
     for reason in _REASONS:
         match = re.search(reason.pattern, message)
@@ -181,7 +187,7 @@ def _not_ready_in_time(snapshot: Snapshot) -> Headline:
     again = dig(snapshot.workload, "status", "requeueState", "requeueAt", default="a later time")
     sentence = f"Evicted because its pods were not all ready in time; Kueue queues it again at {again}."
     if len(snapshot.jobset["spec"]["replicatedJobs"]) > 1:
-        advice = "that timeout also covers the stages before training; `pilothouse update` installs them as JobSets of their own"
+        advice = "that timeout also covers the stages before training; deploy it again, and they run apart"
     else:
         advice = "waiting helps only if the delay was temporary; watch the next start"
     return Headline("queued", sentence, advice, None)

@@ -1,4 +1,4 @@
-"""Queueing a run again when Kueue does not swap its bad node for a spare."""
+"""Queueing a run again when Kueue does not swap its bad node for a spare, or has overlooked it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,7 +7,18 @@ from pilothouse_keeper import fit, repairs
 from pilothouse_keeper.decisions.settings import Settings
 from pilothouse_keeper.objects import Object, annotation, dig, has_ended, node_of
 from pilothouse_keeper.repairs import Repair
-from pilothouse_keeper.runs import STALL_S, View, WatchedRun, is_active, is_admitted, run_of, stall_of, unswapped_node
+from pilothouse_keeper.runs import (
+    STALL_S,
+    View,
+    WatchedRun,
+    is_active,
+    is_admitted,
+    is_overlooked,
+    late_claim_mark,
+    run_of,
+    stall_of,
+    unswapped_node,
+)
 from pilothouse_keeper.spares import Fate, forecast_swap
 
 
@@ -38,11 +49,18 @@ def queue_again(view: View, run: WatchedRun, now: float) -> Iterator[Repair]:
 
 
 def resume_paused(view: View, settings: Settings) -> Iterator[Repair]:
-    """Resumes the runs that we paused to queue them again. They may have no pods, so this goes by Workloads."""
+    """Resumes the runs that we paused to queue them again, and pauses any that Kueue has overlooked.
+
+    They may have no pods, so this goes by Workloads.
+    """
     for workload in view.workloads:
         name = annotation(workload, repairs.REQUEUING)
-        if name and settings.covers(workload["metadata"]["namespace"]) and not is_admitted(workload):
-            yield repairs.requeue(workload, _node(view, name), run_of(workload))
+        if not settings.covers(workload["metadata"]["namespace"]):
+            continue
+        if dig(workload, "spec", "ours") and is_overlooked(workload):
+            yield repairs.remind_kueue(workload, run_of(workload))
+        elif name and not is_admitted(workload) and not late_claim_mark(workload):
+            yield repairs.requeue(workload, _node(view, "" if name == repairs.NO_NODE else name), run_of(workload))
 
 
 def _node(view: View, name: str) -> Object:

@@ -270,13 +270,11 @@ class Machine:
     def _changed(self, change: events.Changed) -> Actions:
         step = self.progress.last_step or self._resumed_at
         if change.refusal:
-            yield Log(
-                str(Incident(CHANGE_REFUSED, step, f"the run goes on with the values that it had: {change.refusal}"))
-            )
+            text = f"the run goes on with the values that it had: {change.refusal}"
+            yield Log(str(Incident(CHANGE_REFUSED, step, text)))
         elif not self._stop_requested:
-            yield Log(
-                str(Incident(CHANGE, step, "the run has new values, so it saves and starts again on the same nodes"))
-            )
+            text = "the run has new values, so it saves and starts again on the same nodes"
+            yield Log(str(Incident(CHANGE, step, text)))
         if change.goes_back or not change.refusal:
             self._must_restart = True
             yield from self._stop()

@@ -23,9 +23,9 @@ batches take under half a step each. Then come the save and the last upload. */ 
 {{- if not (or $saves .values.training.mode (eq $run.engine "custom")) }}{{ include "pilothouse.unsavedTraining" . }}{{ end -}}
 {{- $_ := set $r "shutdownS" (ternary (add (mul 2 $r.stepTimeS) (div $validating 2) ($r.saveTimeoutS | default 900)) 20 $saves) -}}
 {{- $_ := set $r "graceS" (add $r.shutdownS 40) -}}
-{{- /* An upgrade cannot change the pods. Theirs will do if it is a little short, unless the user has said how long a save takes. */ -}}
+{{- /* An upgrade cannot change the pods. Their grace period will do if it is a little short, unless a save is now to take longer. */ -}}
 {{- with and (not .values.terminationGracePeriodSeconds) (include "pilothouse.installed" .root | fromJson | dig "run" "resilience" dict) -}}
-  {{- if ge (mul .graceS 5) (mul $r.graceS (empty $r.saveTimeoutS | ternary 4 5)) }}{{ $_ := set $r "graceS" (int .graceS) }}{{ $_ := set $r "shutdownS" (int .shutdownS) }}{{ end -}}
+  {{- if ge (mul .graceS 5) (mul $r.graceS (le (int $r.saveTimeoutS) (int .saveTimeoutS) | ternary 4 5)) }}{{ $_ := set $r "graceS" (int .graceS) }}{{ $_ := set $r "shutdownS" (int .shutdownS) }}{{ end -}}
 {{- end -}}
 {{- with .values.terminationGracePeriodSeconds -}}
   {{- if and $saves (lt (int .) (int $r.graceS)) -}}

@@ -13,7 +13,7 @@ An upgrade that differs in what is fixed fails here, before Helm has stored it. 
   {{- range $run.stages }}{{ $_ := set $pod.jobSetSpecs .name (include "pilothouse.jobSetSpec" (list $ .)) }}{{ end -}}
   {{- if not $run.embedded -}}
     {{- $installed := include "pilothouse.installed" . | fromJson -}}
-    {{- $revision := list (omit $allocation "settings" "known") (omit $allocation.settings "checkpoint.changeId") | include "pilothouse.digest" -}}
+    {{- $revision := omit $allocation "known" | include "pilothouse.digest" -}}
     {{- $fixed := include "pilothouse.fixed" . | fromJson -}}
     {{- if $pod.changeable }}{{ $_ := set $run "revision" $revision -}}
     {{- else }}{{ $_ := set $fixed "the settings of a run that saves no checkpoints" $revision }}{{ end -}}

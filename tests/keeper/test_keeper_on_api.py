@@ -338,6 +338,15 @@ def test_nodes_quarantines_lists_and_releases_and_keeps_other_taints(rack):
         assert (result.code, said in result.err) == (2, True)
 
 
+def test_nodes_quarantine_takes_over_from_the_keeper_and_keeps_its_reason(rack):
+    node = rack.read(rack.nodes[2])
+    record = records.Quarantine(cause="gpu_fault", reason="Xid 79.", by=records.KEEPER, at=1, probing_since=2)
+    rack.api.call("PATCH", rack.path(node), records.with_quarantine(node, record, tainted=True))
+    [row] = command(rack, "nodes", "quarantine", "k2", "--json").json
+    assert (row["cause"], row["reason"], row["state"]) == (records.BY_HAND, "Xid 79.", "quarantined")
+    assert records.PROBE not in rack.read(node)["metadata"]["labels"]
+
+
 def test_status_names_the_stuck_pod_and_heal_frees_it(rack):
     assert "no pod on a dead" in command(rack, "heal", "x").out
     rack.kill(1)

@@ -7,7 +7,9 @@ from keeper_world import World
 
 from pilothouse.status.snapshot import ATTEMPT, STAGE, Snapshot
 from pilothouse.status.state import explain
+from pilothouse_keeper import records
 from pilothouse_keeper.objects import stamp
+from pilothouse_keeper.runs import STALL_S
 from support import racks
 from support.commands import chart
 
@@ -45,6 +47,22 @@ def test_a_run_that_waits_for_kueue(waited_s, status, phase, waiting_helps, heal
     found = state(waited_s, **status)
     assert (found.phase, found.waiting_helps, "pilothouse heal" in found.advice) == (phase, waiting_helps, heal_helps)
     assert found.cause == ("cannot_start" if phase == "stuck" else "")
+
+
+@pytest.mark.parametrize("how", ["quarantined", "not ready"])
+def test_kueue_gets_its_time_to_swap_a_node_however_long_the_pod_had_waited_there(how):
+    world = World()
+    world.pods[1] = racks.gated(racks.pod("a1", 1, world.now - 600))
+    world.workloads[0]["status"]["unhealthyNodes"] = [{"name": "a1"}]
+    if how == "quarantined":
+        record = records.Quarantine(cause="gpus_missing", reason="", by=records.KEEPER, at=world.now)
+        world.change("a1", **records.with_quarantine(world.nodes["a1"], record, tainted=True))
+    else:
+        world.kill("a1", ago_s=0)
+    world.now += STALL_S - 1
+    assert world.settle() == []
+    world.now += 2
+    assert world.settle()[0].startswith("AdmissionGivenUp")
 
 
 def overlooked(message):

@@ -109,9 +109,7 @@ def gke_mark(node: Object, now: float) -> tuple[str, str] | None:
         return CRITICAL_XID, one_line(f"condition XidCriticalError {xid.get('reason', '')}")
     if is_going_down(node):
         return MAINTENANCE, "its maintenance has begun"
-    if _has_taint(node, "maintenance-window-started"):
-        return MAINTENANCE, "its maintenance window has begun"
-    if label(node, _GKE + "perform-maintenance") == "true":
+    if is_asked_for(node):
         return MAINTENANCE, "someone has asked for its maintenance"
     due = maintenance_due(node, now)
     if due and due - now < MAINTENANCE_LEAD_S:
@@ -120,7 +118,13 @@ def gke_mark(node: Object, now: float) -> tuple[str, str] | None:
 
 
 def is_going_down(node: Object) -> bool:
-    return _has_taint(node, "impending-node-termination") or bool(label(node, _GKE + "active-node-maintenance"))
+    tainted = _has_taint(node, "impending-node-termination") or _has_taint(node, "maintenance-window-started")
+    return tainted or bool(label(node, _GKE + "active-node-maintenance"))
+
+
+def is_asked_for(node: Object) -> bool:
+    """Whether someone has asked for its scheduled maintenance to begin now. With none scheduled, nothing follows."""
+    return label(node, _GKE + "perform-maintenance") == "true"
 
 
 def is_in_repair(node: Object) -> bool:

@@ -83,7 +83,7 @@ def _of_pods(
 ) -> Iterator[RunAlert]:
     waiting = [pod for pod in run.pods if dig(pod, "status", "phase") == "Pending"]
     late = [pod for pod in waiting if now - created_at(pod) > limits.stuck_after_s]
-    stall, given_up = stall_of(run.pods, run.workload), unhealthy_node(run.workload)
+    stall, given_up = stall_of(run.pods, run.workload, view.nodes), unhealthy_node(run.workload)
     down_at = not_ready_since(view.nodes.get(given_up, {}))
     if stall and now - stall.since > _UNREPAIRED_S:
         yield about(run, STUCK, f"is stuck, and has been for {_minutes(now - stall.since)}.", f"{stall.words}.")

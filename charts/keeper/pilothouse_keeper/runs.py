@@ -204,8 +204,8 @@ class Stall:
         return f"Kueue has admitted the run, but has not placed pod {name_of(self.pod)}"
 
 
-def stall_of(pods: Sequence[Object], workload: Object | None) -> Stall | None:
-    """It is a fault only once it has lasted for STALL_S."""
+def stall_of(pods: Sequence[Object], workload: Object | None, nodes: dict[str, Object] | None = None) -> Stall | None:
+    """It is a fault only once it has lasted for STALL_S. Without `nodes`, it may seem older than it is."""
     if not dig(workload, "status", "admission") or condition(workload, "Finished"):
         return None
     evicted, node = condition(workload, "Evicted"), unhealthy_node(workload)
@@ -220,13 +220,20 @@ def stall_of(pods: Sequence[Object], workload: Object | None) -> Stall | None:
     finished_stages = [stage["name"] for stage in dig(workload, "status", "reclaimablePods", default=[])]
     again = [pod for pod in waiting if label(pod, STAGE) in finished_stages]
     pod = min(again or waiting, key=created_at)
+    began = unix(evicted.get("lastTransitionTime")) if evicted else _given_up_at(dig(nodes, node, default={}))
     return Stall(
         pod=pod,
-        since=max(created_at(pod), unix(dig(evicted, "lastTransitionTime"))),
+        since=max(created_at(pod), began),
         node=node,
         evicted=bool(evicted),
         jammed=bool(again),
     )
+
+
+def _given_up_at(node: Object) -> float:
+    """Kueue does not record when it gave a node up, and the pod may have waited there long before."""
+    record = records.quarantine_of(node) if records.is_quarantined(node) else None
+    return max(record.at if record else 0.0, not_ready_since(node))
 
 
 def unswapped_node(pods: Sequence[Object], workload: Object | None) -> str:

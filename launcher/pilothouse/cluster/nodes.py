@@ -81,15 +81,15 @@ def _change(cluster: Cluster, name: str, repair_for: Callable[[Object], Repair |
 
 
 def quarantine(cluster: Cluster, name: str, reason: str) -> tuple[Object, bool]:
-    """Takes over a quarantine that the keeper made for a GKE label, as that one would end when the label goes."""
-    record = records.Quarantine(
-        cause=records.BY_HAND, reason=one_line(reason) or "By hand.", by=COMMAND, at=time.time()
-    )
+    """Takes over a quarantine of the keeper's or of `heal`, as that one would end without a person."""
 
     def repair_for(node: Object) -> Repair | None:
-        before = records.quarantine_of(node)
-        if records.is_quarantined(node) and not reason and not (before and before.lapses):
+        quarantined = records.is_quarantined(node)
+        before = records.quarantine_of(node) if quarantined else None
+        if quarantined and not reason and (not before or before.cause == records.BY_HAND):
             return None
+        why = one_line(reason) or (before.reason if before else "By hand.")
+        record = records.Quarantine(cause=records.BY_HAND, reason=why, by=COMMAND, at=time.time())
         return repairs.quarantine(node, record)
 
     return _change(cluster, name, repair_for)
@@ -169,7 +169,7 @@ def heal(cluster: Cluster, name: str, dry_run: bool, notify: Callable[[str], Non
         in_use = [view.nodes[node_of(pod)] for pod in view.pods if not has_ended(pod) and node_of(pod) in view.nodes]
         until_dead_s = max(map(not_ready_since, in_use), default=0) + settings.dead_after_s - now
         expects_more = (restarting and not due and not done) or last_reason == "AdmissionGivenUp"
-        stall = next(filter(None, (stall_of(run.pods, run.workload) for run in view.runs)), None)
+        stall = next(filter(None, (stall_of(run.pods, run.workload, view.nodes) for run in view.runs)), None)
         may_wait = time.monotonic() < deadline
         if may_wait and until_dead_s > 0:
             notify(f"a node has just stopped answering; its pod gets {until_dead_s:.0f} s more to stop by itself")

@@ -33,11 +33,15 @@ ACCEPTABLE_FATE = {
 
 def decide(view: View, settings: Settings, now: float) -> Iterator[Repair]:
     runs = [run for run in view.runs if settings.covers(run.namespace)]
-    for run in runs:
-        yield from maintenance.save_in_time(view, run, settings, now)
+    stops = [maintenance.save_in_time(view, run, settings, now) for run in runs]
+    going = {name_of(repair.node) for stop in stops for repair in stop.first + stop.rest}
+    for stop in stops:
+        yield from stop.first
     for run in runs:  # early, because this races with the restart
         explained = 0
         for suspect in suspects(view, run, now):
+            if suspect.cause == MAINTENANCE and suspect.node in going:
+                continue
             for repair in _repairs_for(suspect, view, settings, now):
                 if not repair.writes:
                     explained += 1
@@ -46,11 +50,13 @@ def decide(view: View, settings: Settings, now: float) -> Iterator[Repair]:
     yield from recovery.bring_back(view, settings, now)  # before a pod is moved off a node that it has cleared
     for run in runs:
         yield from _free_stuck_pods(view, run, settings, now)
-        yield from _move_pods(view, run, now)
+        yield from (repair for repair in _move_pods(view, run, now) if name_of(repair.node) not in going)
         yield from swaps.queue_again(view, run, now)
     yield from swaps.resume_paused(view, settings)
     for run in runs:
         yield from (repairs.note_failure(view.nodes[seen.node], run, seen) for seen in unrecorded(view, run, now))
+    for stop in stops:  # while the runs save
+        yield from stop.rest
 
 
 def decide_with_spares(
@@ -95,7 +101,8 @@ def _repairs_for(suspect: SuspectNode, view: View, settings: Settings, now: floa
     if _is_swapping(view, worst, now):
         return
     if worst.fate > ACCEPTABLE_FATE[suspect.blame]:
-        then = " It will be stopped in time to save." if suspect.cause == MAINTENANCE else ""
+        planned = suspect.cause == MAINTENANCE and maintenance.will_stop(node, run, now)
+        then = " It will be stopped in time to save." if planned else ""
         yield replace(left_in_use(f"{worst.words} Staying costs the run less time.{then}"), counts_on=worst.counts_on)
     elif sum(map(_counts_towards_cap, view.nodes.values())) >= cap:
         yield left_in_use(f"The cap of {cap:g} quarantined nodes is reached: release one, or raise maxQuarantined.")

@@ -31,7 +31,7 @@ def queue_again(view: View, run: WatchedRun, now: float) -> Iterator[Repair]:
         why = f"Kueue does not swap node {kept} out, most likely because another pod of the namespace is on it."
         yield repairs.give_up_admission(workload, view.nodes[kept], run, why)
         return
-    stall = stall_of(run.pods, workload)
+    stall = stall_of(run.pods, workload, view.nodes)
     if not stall or now - stall.since < STALL_S:
         return
     node, why = _node(view, stall.node or node_of(stall.pod)), f"{stall.words}."

@@ -16,13 +16,22 @@ from test_control_commands import installed_run, training, values  # noqa: F401
 from pilothouse.clients import helm, kube
 from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube_kinds import dig, label, name_of
-from pilothouse.clients.request import Target
+from pilothouse.clients.request import Request, Target
 from pilothouse.clients.storage import open_storage
-from pilothouse.releases import handover, in_place, late_claim, spare_workloads
+from pilothouse.cluster.doctor import version_checks
+from pilothouse.errors import PilothouseError
+from pilothouse.releases import change, handover, in_force, in_place, late_claim, spare_workloads
 from pilothouse.releases.driver import Driver
+from pilothouse.status.findings import Finding
+from pilothouse.status.snapshot import read_all
+from pilothouse.status.state import explain
 from pilothouse.values.recipes import request_for
 from pilothouse.values.requirements import GPU, PodSet
+from pilothouse_keeper.repairs import NO_NODE, REQUEUING
+from pilothouse_pod.node.changes import Accepted
+from pilothouse_pod.records import jsonform
 from pilothouse_pod.records.log_lines import CHANGE, CHANGE_REFUSED, Incident
+from pilothouse_pod.spec.allocation import ALLOCATION_FILE, Allocation
 from support.commands import cli
 
 RATE = ("update", "x", "--set", "training.learningRate=1e-4", "--skip-checks", "--json")
@@ -191,7 +200,9 @@ def test_only_a_queued_run_that_saves_gets_spares_and_an_install_does_not_need_t
     }
 
 
-@pytest.mark.parametrize(("reason", "patches"), [("Inadmissible", [False, True]), ("PodsReadyTimeout", [])])
+@pytest.mark.parametrize(
+    ("reason", "patches"), [("Inadmissible", [(False, NO_NODE), (True, None)]), ("PodsReadyTimeout", [])]
+)
 def test_a_workload_that_kueue_saw_before_its_claim_template_is_queued_again(
     apiserver, namespace, monkeypatch, reason, patches
 ):
@@ -205,7 +216,8 @@ def test_a_workload_that_kueue_saw_before_its_claim_template_is_queued_again(
     monkeypatch.setattr(late_claim, "_WAIT_S", 0)
     with mock.patch.object(cluster, "patch", wraps=cluster.patch) as patch:
         assert late_claim.requeue_if_marked(cluster, manifests) == ()
-    assert [call.args[2]["spec"]["active"] for call in patch.call_args_list] == patches
+    sent = [call.args[2] for call in patch.call_args_list]
+    assert [(each["spec"]["active"], each["metadata"]["annotations"][REQUEUING]) for each in sent] == patches
 
 
 def pods(gpus):
@@ -232,13 +244,164 @@ def workload(gpus=8, day=2, priority=0, active=True, annotations=None, **states)
         (8, workload(day=1, active=False), True),
         (8, workload(day=1, annotations={"kueue.x-k8s.io/admission-gated-by": "a/b"}), True),
         (8, workload(day=1, QuotaReserved=[True]), True),
-        (8, workload(priority=-1, QuotaReserved=[True]), False),
-        (8, workload(gpus=4, priority=-1, QuotaReserved=[True]), True),
-        (8, workload(priority=-1, QuotaReserved=[True], Finished=[True]), True),
     ],
 )
 def test_whether_a_run_of_8_gpus_keeps_its_nodes_beside_another_job(gpus, other, keeps_nodes):
     assert spare_workloads.among_others(workload(), workload(), pods(gpus), [other]).keeps_nodes is keeps_nodes
+
+
+def holder(queue="own", uid="other", **given):
+    found = workload(**given, QuotaReserved=[True])
+    found["metadata"]["uid"], found["status"]["admission"] = uid, {"clusterQueue": queue}
+    return found
+
+
+def cluster_queue(gpus=16, cohort="", **preemption):
+    groups = [{"flavors": [{"resources": [{"name": GPU, "nominalQuota": str(gpus)}]}]}]
+    return {"spec": {"cohortName": cohort, "preemption": preemption, "resourceGroups": groups}}
+
+
+LOWER, OR_NEWER = "LowerPriority", "LowerOrNewerEqualPriority"
+
+
+@pytest.mark.parametrize(
+    ("queue", "other", "is_risky"),
+    [
+        (cluster_queue(), "hidden", False),
+        (cluster_queue(withinClusterQueue=LOWER), "hidden", True),
+        (None, "hidden", True),
+        (None, holder(priority=1), False),
+        (None, holder("next", priority=1), True),
+        (cluster_queue(), holder(priority=-1), False),
+        (cluster_queue(withinClusterQueue=LOWER), holder(priority=-1), True),
+        (cluster_queue(withinClusterQueue=LOWER), holder(priority=-1, Finished=[True]), False),
+        (cluster_queue(withinClusterQueue=LOWER), holder(priority=-1, gpus=4), True),
+        (cluster_queue(12, withinClusterQueue=LOWER), holder(priority=-1, gpus=4), False),
+        (cluster_queue(withinClusterQueue=LOWER), holder(day=3), False),
+        (cluster_queue(withinClusterQueue=OR_NEWER), holder(day=3), True),
+        (cluster_queue(withinClusterQueue=OR_NEWER), holder(day=1), False),
+        (cluster_queue(cohort="c", withinClusterQueue=LOWER), holder("next", priority=-1), False),
+        (cluster_queue(cohort="c", reclaimWithinCohort="Any"), holder("next", priority=1), True),
+        (cluster_queue(cohort="c", reclaimWithinCohort="Any"), holder("apart"), False),
+        (cluster_queue(cohort="c", reclaimWithinCohort=LOWER), holder("next"), False),
+        (cluster_queue(cohort="c", borrowWithinCohort={"policy": LOWER}), holder("next", priority=-1), True),
+        (cluster_queue(reclaimWithinCohort="Any"), "hidden", False),
+    ],
+)
+def test_whether_holding_8_gpus_could_evict_another_job(queue, other, is_risky):
+    own = holder(uid="own")
+    queues = {"own": queue, "next": cluster_queue(cohort="c"), "apart": cluster_queue()} if queue else {}
+    everyones = None if other == "hidden" else [own, other]
+    assert bool(spare_workloads.risk_to_others(own, workload(), pods(8), queues, everyones)) is is_risky
+
+
+def test_a_user_who_sees_only_one_namespace_gives_up_the_nodes(with_spares, monkeypatch):
+    items = kube.Cluster.items
+
+    def in_one_namespace(cluster, kind, **how):
+        if kind == kinds.CLUSTER_QUEUE or how.get("namespace") == kube.ALL_NAMESPACES:
+            raise kube.Forbidden(403, "no")
+        return items(cluster, kind, **how)
+
+    monkeypatch.setattr(kube.Cluster, "items", in_one_namespace)
+    result = with_spares.cli(*IMAGE, "--dry-run")
+    assert result.json["keeps_nodes"] is False and "reader role" in result.err
+
+
+def test_rollback_and_undo_stop_nothing_that_they_may_not_install_again(run, monkeypatch):
+    assert run.cli(*RATE).code == 0
+    monkeypatch.setattr(helm, "can_upgrade", lambda *_: False)
+    monkeypatch.setattr(kube.Cluster, "allows", lambda _, verb, kind, *__: (verb, kind) != ("create", kinds.JOBSET))
+    for words in (("rollback", "x", "--step", 10), ("update", "x", "--undo")):
+        refused = run.cli(*words)
+        assert (refused.code, "create jobsets" in refused.err, is_untouched(run)) == (1, True, True)
+    assert run.cli("update", "x", "--undo", "--skip-checks").code == 0
+
+
+def test_a_chain_is_not_installed_anew_on_a_kueue_that_cannot_hold_its_stages_back(run, monkeypatch):
+    monkeypatch.setattr(version_checks, "check_admission_gate", lambda *_: [Finding("stage-gates", "error", "no gate")])
+    chain = rendered("queue=q", "training.mode=train", "training.task=sft", "artifacts.bucket=logs", recipe="smoke")
+    with pytest.raises(PilothouseError, match="no gate"):
+        change.require_installable(Driver(run.target), chain)
+
+
+def allocation_of(run):
+    stored = run.cluster.get(kinds.CONFIG_MAP, "x-run")["data"][ALLOCATION_FILE]
+    return jsonform.load(Allocation, json.loads(stored))
+
+
+def pod_0_records(run, folder, allocation, refusal=""):
+    """As pod 0 does. A refusal is of the values that Helm has."""
+    refused = installed_run(run).revision if refusal else ""
+    accepted = Accepted(release=run.uid, allocation=allocation, refused=refused, refusal=refusal)
+    (folder / "checkpoints/.pilothouse/accepted.json").write_bytes(jsonform.dump(accepted))
+
+
+def helm_upgrade(run, *sets):
+    helm.upgrade(Request(name="x").with_values(helm.values_of("x", run.target)).with_set(*sets), run.target)
+
+
+@pytest.mark.parametrize("evidence", ["refused", "not seen yet", "no folder"])
+def test_a_replacement_drops_the_values_that_the_pods_refuse(run, tmp_path, evidence):
+    began = allocation_of(run)
+    helm_upgrade(run, "training.checkpoint.step=10")
+    if evidence != "no folder":
+        pod_0_records(run, tmp_path, began, "it would go back" if evidence == "refused" else "")
+    done = run.cli(*IMAGE).json
+    assert (list(done["changes"]), "drops" in done["warnings"][0]) == (["workload.image"], True)
+    assert (installed_run(run).image, installed_run(run).checkpoint.step or None) == ("another", None)
+
+
+def test_a_change_that_the_pods_have_yet_to_take_is_kept_and_a_refused_one_is_not(run, tmp_path):
+    began = allocation_of(run)
+    helm_upgrade(run, "training.learningRate=1e-4")
+    pod_0_records(run, tmp_path, began)
+    assert run.cli(*RATE).json["updated"] is False
+    pod_0_records(run, tmp_path, began, "a file is missing")
+    assert list(run.cli(*RATE, "--dry-run").json["changes"]) == ["training.learningRate"]
+    assert run.cli("rollback", "x", "--step", 10).code == 0 and "learningRate" not in values(run)["training"]
+
+
+def test_a_refusal_that_only_the_log_shows_allows_a_change_in_place_and_no_replacement(run, monkeypatch):
+    helm_upgrade(run, "training.learningRate=1e-4")
+    monkeypatch.setattr(in_force, "read_answer", lambda *_: Incident(CHANGE_REFUSED, 3, "a file is missing"))
+    refused, before = run.cli(*IMAGE), installed_run(run).revision
+    assert (refused.code, "a file is missing" in refused.err, is_untouched(run)) == (2, True, True)
+    assert run.cli(*RATE).json["updated"] is True and installed_run(run).revision != before
+
+
+@pytest.mark.parametrize("refusal", ["", "a file is missing"])
+def test_update_waits_for_the_checks_after_the_restart(run, monkeypatch, tmp_path, refusal):
+    began, read = allocation_of(run), in_place.read_accepted
+    pod_0_records(run, tmp_path, began)
+    pod_0_answers(run, monkeypatch, CHANGE, run.remove)
+
+    def read_and_then_check(*arguments):
+        found = read(*arguments)
+        pod_0_records(run, tmp_path, began if refusal else allocation_of(run), refusal)
+        return found
+
+    monkeypatch.setattr(in_place, "read_accepted", read_and_then_check)
+    result = run.cli(*RATE)
+    assert (result.code, refusal in result.err, "to check" in result.err) == (2 if refusal else 0, True, True)
+    assert ("learningRate" in values(run)["training"]) is not bool(refusal)
+
+
+def test_a_run_whose_prebuilt_workload_is_gone_is_blocked_until_it_is_resumed(apiserver, namespace):
+    run = FakeRun(apiserver, namespace, rendered("queue=a4x", "prebuiltWorkload=jobset-x-1a2b3"))
+    cluster = kube.connect(Target(kubeconfig=apiserver.kubeconfig, namespace=namespace))
+    cluster.create(
+        kinds.LOCAL_QUEUE, {"kind": "LocalQueue", "metadata": {"name": "a4x"}, "spec": {"clusterQueue": "a"}}
+    )
+    run.patch(run.jobset, spec={"suspend": True})
+    run.queue()
+    run.patch(run.workload, metadata={"labels": {"kueue.x-k8s.io/job-uid": None}})  # Kueue has yet to adopt it
+    assert run.status()["phase"] == "queued"
+    run.remove(run.workload)
+    state = run.status()
+    assert (state["phase"], state["waiting_helps"], "resume x" in state["advice"]) == ("blocked", False, True)
+    assert [explain(each).phase for each in read_all(cluster)] == ["blocked"]
+    assert "Resumed" in run.cli("resume", "x").out and not label(run.read(run.jobset), handover.PREBUILT)
 
 
 def test_a_replacement_leaves_out_the_stages_whose_work_is_done(apiserver, namespace, monkeypatch, tmp_path):

@@ -73,7 +73,7 @@ def update_command(
     write = say if as_json else print
     name_and_flags = shlex.join([name, *dataclasses.replace(target, namespace=driver.cluster.namespace).flags])
     if undo:
-        update.undo(driver, name, timeout, discard_steps=discard_steps)
+        update.undo(driver, name, timeout, discard_steps=discard_steps, checks=not skip_checks)
         write(f"{name} has its earlier values again. Next: pilothouse status {name_and_flags} --watch")
         if as_json:
             print_json({"name": name, "updated": True})
@@ -114,7 +114,7 @@ def update_command(
         print_json(
             {
                 "name": name,
-                "updated": bool(planned.changes) and not dry_run,
+                "updated": bool(change) and not dry_run,
                 "changes": {key: {"before": old, "after": new} for key, (old, new) in planned.changes.items()},
                 "saved_step": saved_step,
                 "warnings": planned.warnings,

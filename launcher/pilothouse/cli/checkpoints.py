@@ -8,7 +8,7 @@ from rich.filesize import decimal
 
 from pilothouse.cli.control import Timeout
 from pilothouse.cli.options import AsJson, Context, DryRun, Kubeconfig, Namespace
-from pilothouse.cli.output import print_json, print_table, say
+from pilothouse.cli.output import print_json, print_notices, print_table, say
 from pilothouse.cli.status import RunName
 from pilothouse.clients.request import Target
 from pilothouse.clients.storage import Storage
@@ -119,6 +119,7 @@ def rollback(
         )
     driver = Driver(Target(kubeconfig=kubeconfig, context=context, namespace=namespace), say)
     planned = rollbacks.prepare(driver, name, step, skip or ())
+    print_notices(planned.warnings)
     if planned.why_unverified:
         say(printable(f"warning: only the pod can tell whether step {step} exists: {planned.why_unverified}"))
     goal = f"step {step}"

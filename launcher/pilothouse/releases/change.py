@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pilothouse.clients import helm
-from pilothouse.clients.kube_kinds import JOBSET, label, name_of
+from pilothouse.clients.kube_kinds import JOBSET, LOCAL_QUEUE, label, name_of
 from pilothouse.clients.request import Request
+from pilothouse.cluster.doctor import access_checks, installation, version_checks
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.releases import handover, in_place, late_claim, spare_workloads
 from pilothouse.releases.driver import Driver, Release, as_asked_for
@@ -42,8 +43,19 @@ class Change:
         return f"{how}, and keeps its nodes" + (f" if {nodes.why}; otherwise it queues again" if nodes.why else "")
 
 
-def plan(driver: Driver, release: Release, new: Request, before: Run | None, *, prepare_again: bool = False) -> Change:
-    """Changes nothing. `before` is the run as it is. With `prepare_again`, its import and data stages run again."""
+def plan(
+    driver: Driver,
+    release: Release,
+    new: Request,
+    before: Run | None,
+    *,
+    prepare_again: bool = False,
+    checks: bool = True,
+) -> Change:
+    """Changes nothing. `before` is the run as it is. With `prepare_again`, its import and data stages run again.
+
+    With `checks`, a replacement must pass `require_installable`.
+    """
     new = as_asked_for(new)
     rendered = render(new)
     if not prepare_again and _is_whole(driver, release, rendered) and helm.can_upgrade(new, driver.target):
@@ -53,8 +65,21 @@ def plan(driver: Driver, release: Release, new: Request, before: Run | None, *, 
         new = new.with_set(f"{PREPARED}=true")
         rendered = render(new)
     _require_free_names(driver, rendered)
+    if checks:
+        require_installable(driver, rendered)
     nodes = spare_workloads.prospect(driver.cluster, rendered) if release.holds_nodes else None
     return Change(release=release, request=new, rendered=rendered, in_place=False, nodes=nodes)
+
+
+def require_installable(driver: Driver, new: Rendered) -> None:
+    """The doctor's checks that the old release may never have had to pass: the user's rights, and Kueue's gate."""
+    cluster = driver.cluster
+    findings = access_checks.check_permissions(cluster, new)
+    if new.run.queue and len(new.jobsets) > 1 and cluster.version_of(LOCAL_QUEUE):
+        kueue = installation.read_kueue_setup(cluster, installation.find_controller(cluster, "Kueue"))
+        findings += version_checks.check_admission_gate(kueue, new.run)
+    if errors := [f"{each.message}; {each.fix}" for each in findings if each.level == "error"]:
+        raise PilothouseError(f"{new.run.name} was not changed, as it cannot be installed anew: {helm.listed(errors)}")
 
 
 def apply(driver: Driver, change: Change, timeout_s: float, once_stopped: Callable[[], object] = lambda: None) -> bool:

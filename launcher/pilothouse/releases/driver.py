@@ -30,11 +30,13 @@ from pilothouse.status.jobsets import INSTANCE, is_failed, is_finished
 from pilothouse.status.snapshot import (
     JOBSET_NAME,
     OURS,
+    PREBUILT,
     QUEUE,
     NoSuchRun,
     Snapshot,
     artifacts_of,
     is_name,
+    lacks_prebuilt,
     read_chain,
     read_run,
     read_snapshot,
@@ -192,12 +194,15 @@ class Driver:
         verb = "pause" if paused else "resume"
         if not jobsets:
             raise PilothouseError(f"{name} has ended, so there is nothing to {verb}; delete it and deploy it again")
-        holders = [self._pause_holder(jobset) for jobset in jobsets]
+        stranded = [] if paused else [jobset for jobset in jobsets if lacks_prebuilt(self.cluster, jobset)]
+        for jobset in stranded:  # Kueue then makes it a Workload as usual
+            self.cluster.patch(kinds.JOBSET, name_of(jobset), {"metadata": {"labels": {PREBUILT: None}}})
+        holders = [self._pause_holder(jobset) for jobset in jobsets if jobset not in stranded]
         if not all(holders):
             raise PilothouseError(
                 f"cannot {verb} {name}: Kueue has made no Workload for it; see `pilothouse status {name}`"
             )
-        return self._set_all_paused(name, list(filter(None, holders)), paused)
+        return self._set_all_paused(name, list(filter(None, holders)), paused) or bool(stranded)
 
     def _pause_holder(self, jobset: Object) -> Object | None:
         """The object on which it is paused. Kueue owns `suspend` on a queued JobSet, and would undo a change to it."""

@@ -14,12 +14,11 @@ from pilothouse.interrupts import stoppable, stops_handled_by
 from pilothouse.releases import spare_workloads
 from pilothouse.releases.driver import Driver
 from pilothouse.releases.spare_workloads import NO_PODS, SPARE_OF, reference_to
-from pilothouse.status.snapshot import JOB_UID, read_jobset, read_run, read_workload
+from pilothouse.status.snapshot import JOB_UID, PREBUILT, read_jobset, read_run, read_workload
 from pilothouse.values.rendering import Rendered
 from pilothouse.values.requirements import PodSet, pod_sets
 from pilothouse_keeper.objects import INDEX
 
-PREBUILT = "kueue.x-k8s.io/prebuilt-workload-name"  # a JobSet's label
 _HANDOVER_OF = "pilothouse/handover-of"  # a label: the release's name
 _INSTALL_S = 600  # to remove the old release, wait for its objects, and install the new one
 _KUEUE_S = 30.0  # to admit a Workload, or to give it to its JobSet

@@ -12,6 +12,7 @@ from pilothouse.clients.kube_kinds import Object, dig, name_of
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.releases.driver import Driver, Release
+from pilothouse.status.changes import read_accepted
 from pilothouse.status.jobsets import is_finished
 from pilothouse.status.pods import main_container
 from pilothouse.status.snapshot import INDEX, JOBSET_NAME, newest, read_jobset, read_run
@@ -22,6 +23,7 @@ from pilothouse_pod.records.log_lines import CHANGE, CHANGE_REFUSED, Incident, i
 
 _NUDGED_AT = "pilothouse/nudged-at"
 _ANSWER_S = 180.0  # a kubelet refreshes a pod's mounts within about 90 s
+_RESTART_S = 180.0  # for the next pod 0 to start, and look at its inputs
 _POLL_S = 1.0
 _NUDGE_EVERY_S = 10.0  # the kubelet's own copy of the ConfigMap may lag behind the first nudge
 
@@ -40,6 +42,7 @@ def apply(driver: Driver, release: Release, new: Request, timeout_s: float, once
         helm.upgrade(new, driver.target)
         if leader and _revision(driver.cluster, name) != revision and _wait_until_taken(driver, leader, timeout_s):
             once_stopped()
+            _wait_until_checked(driver, name, timeout_s)
     except helm.NeedsReplace as error:
         raise PilothouseError(f"{name} has just ended or been replaced, and was not changed; try again") from error
     except (InputError, helm.HelmError) as error:
@@ -118,6 +121,26 @@ class _Leader:
                     lines.append((at, line))
         self._read_until = max((at for at, _ in lines), default=self._read_until)
         return [line for _, line in lines]
+
+
+def _wait_until_checked(driver: Driver, name: str, timeout_s: float) -> None:
+    """Raises InputError if the next pod 0 goes back to the old values. Only the checkpoint folder shows a pass."""
+    outage, deadline = Outage(driver.notify), time.monotonic() + min(timeout_s, _RESTART_S)
+    run, is_first = outage.retry(lambda: read_run(driver.cluster, name)), True
+    while run and (accepted := outage.retry(lambda: read_accepted(driver.cluster, run))):
+        if accepted.revision == run.revision:
+            return
+        if accepted.refused == run.revision:
+            raise InputError(printable(f"it went back to its old values after the restart: {accepted.refusal}"))
+        if time.monotonic() >= deadline:
+            driver.notify(
+                f"warning: {name} has yet to check its new values; `pilothouse status {name}` says if they fail"
+            )
+            return
+        if is_first:
+            is_first = False
+            driver.notify(f"Waiting for {name} to check its new values.")
+        time.sleep(_POLL_S)
 
 
 def _wait_until_taken(driver: Driver, leader: _Leader, timeout_s: float) -> bool:

@@ -8,6 +8,7 @@ from pilothouse.clients.kube_kinds import Object, dig, name_of
 from pilothouse.errors import PilothouseError
 from pilothouse.status.snapshot import read_jobset, read_workload
 from pilothouse.values.rendering import Rendered
+from pilothouse_keeper.repairs import NO_NODE, REQUEUING
 from pilothouse_keeper.runs import late_claim_mark
 
 _WAIT_S = 15.0
@@ -42,10 +43,11 @@ def _is_settled(cluster: Cluster, name: str, template: str) -> bool:
 
 
 def _clear(cluster: Cluster, workload: Object) -> bool:
-    """False if Kueue has changed it meanwhile, and so may have admitted it."""
-    name, unchanged = name_of(workload), {"resourceVersion": workload["metadata"]["resourceVersion"]}
+    """False if Kueue has changed it meanwhile, and so may have admitted it. If we are killed, the keeper resumes it."""
+    name = name_of(workload)
+    marked = {"resourceVersion": workload["metadata"]["resourceVersion"], "annotations": {REQUEUING: NO_NODE}}
     try:
-        cluster.patch(kinds.WORKLOAD, name, {"metadata": unchanged, "spec": {"active": False}})
+        cluster.patch(kinds.WORKLOAD, name, {"metadata": marked, "spec": {"active": False}})
     except ApiError as error:
         if error.status == 409:
             return False
@@ -55,5 +57,5 @@ def _clear(cluster: Cluster, workload: Object) -> bool:
         while late_claim_mark(cluster.get(kinds.WORKLOAD, name)) and time.monotonic() < deadline:
             time.sleep(_POLL_S / 5)
     finally:
-        cluster.patch(kinds.WORKLOAD, name, {"spec": {"active": True}})
+        cluster.patch(kinds.WORKLOAD, name, {"metadata": {"annotations": {REQUEUING: None}}, "spec": {"active": True}})
     return True

@@ -7,11 +7,10 @@ from typing import Any
 
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.releases import change, earlier_run, previous_values
+from pilothouse.releases import change, earlier_run, in_force, previous_values
 from pilothouse.releases.change import Change
 from pilothouse.releases.driver import Driver
 from pilothouse.status.checkpoints import folder_of, list_checkpoints
-from pilothouse.status.snapshot import read_run
 from pilothouse.values.rendering import render
 from pilothouse_pod.records.checkpoint_files import steps_it_has
 from pilothouse_pod.spec.engines import engine_of
@@ -25,15 +24,17 @@ class PlannedRollback:
     old_values: dict[str, Any]
     before: Run
     after: Run
+    warnings: tuple[str, ...]
     why_unverified: str  # why the checkpoints could not be listed; empty if they were
 
 
 def prepare(driver: Driver, name: str, step: int, skip: Sequence[str]) -> PlannedRollback:
     """Makes every check, and changes nothing."""
     release = driver.find(name)
-    values = driver.values(name)
+    current = in_force.read(driver, name)
+    values = current.values
     blank = Request(name=name, namespace=driver.cluster.namespace)
-    before = read_run(driver.cluster, name) or render(blank.with_values(values)).run
+    before = current.run or render(blank.with_values(values)).run
     if not (engine_of(before).checkpoints and before.checkpoint.folder):
         raise InputError(f"{name} saves no checkpoints that Pilothouse can read, so there is none to go back to")
     why_unverified = _require_checkpoint(before, step)
@@ -50,8 +51,12 @@ def prepare(driver: Driver, name: str, step: int, skip: Sequence[str]) -> Planne
     for span in after.checkpoint.skip_steps:
         if span.last <= step and span not in before.checkpoint.skip_steps:
             raise InputError(f"--skip {span} lies before step {step + 1}, where the run would resume; go further back")
+    planned = change.plan(driver, release, new, before)
+    if not planned.in_place:
+        current.require_known(name)
     return PlannedRollback(
-        change=change.plan(driver, release, new, before),
+        change=planned,
+        warnings=current.warnings,
         step=step,
         old_values=values,
         before=before,

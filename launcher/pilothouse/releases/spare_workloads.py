@@ -11,10 +11,11 @@ from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube import ALL_NAMESPACES, Cluster, unless_forbidden
 from pilothouse.clients.kube_kinds import Kind, Object, condition, dig, label, name_of
 from pilothouse.errors import PilothouseError
+from pilothouse.status.findings import ADMIN_PAGE
 from pilothouse.status.jobsets import is_finished
 from pilothouse.status.snapshot import QUEUE, read_workload
 from pilothouse.values.rendering import Rendered
-from pilothouse.values.requirements import GPU, PodSet, pod_sets
+from pilothouse.values.requirements import GPU, PodSet, pod_sets, quantity
 from pilothouse_keeper.objects import annotation
 from pilothouse_pod.records import chain
 from pilothouse_pod.records.formatting import counted
@@ -23,6 +24,7 @@ from pilothouse_pod.spec.run import Run
 SPARE_OF = "pilothouse/spare-of"  # a label: the release's name
 COUNT = 3  # so a job that has waited through this many replacements is not passed again
 _RIGHTS = (("create", kinds.WORKLOAD), ("patch", kinds.WORKLOAD), ("delete", kinds.WORKLOAD), ("create", kinds.JOB))
+_NEVER, _OR_NEWER, _ANY = "Never", "LowerOrNewerEqualPriority", "Any"  # Kueue's policies, beside LowerPriority
 NO_PODS = {"spec": {"restartPolicy": "Never", "containers": [{"name": "none", "image": "none"}]}}
 
 
@@ -100,7 +102,75 @@ def prospect(cluster: Cluster, new: Rendered) -> Prospect:
     spares = spares_of(cluster, name)
     if not spares:
         return _loses("it has no spare Workload, which `pilothouse deploy` makes for a run that saves checkpoints")
-    return among_others(workload, spares[0], pod_sets(new.jobset)[0], _others_in_queue(cluster, workload))
+    pods = pod_sets(new.jobset)[0]
+    queues = {name_of(each): each for each in unless_forbidden(lambda: cluster.items(kinds.CLUSTER_QUEUE), [])}
+    everyones = unless_forbidden(lambda: cluster.items(kinds.WORKLOAD, namespace=ALL_NAMESPACES), None)
+    if risk := risk_to_others(workload, spares[0], pods, queues, everyones):
+        return _loses(risk)
+    return among_others(workload, spares[0], pods, _others_in_queue(cluster, workload))
+
+
+def risk_to_others(
+    workload: Object, spare: Object, new: PodSet, queues: dict[str, Object], everyones: list[Object] | None
+) -> str:
+    """For a moment the run asks for its GPUs twice, and Kueue may make room for the second request.
+
+    A clause, or empty if that can evict nobody. `queues` are the ClusterQueues, and `everyones` the Workloads of all
+    namespaces, as far as the user may list them.
+    """
+    own = _cluster_queue(workload)
+    within, beyond = _preemption(queues.get(own))
+    if within == beyond == _NEVER:
+        return ""
+    if everyones is None:
+        return (
+            "holding them could make Kueue evict jobs that you may not see; "
+            f"the reader role in {ADMIN_PAGE} lets you see them"
+        )
+
+    def may_be_evicted(other: Object) -> bool:
+        queue = _cluster_queue(other)
+        policy = within if queue == own else beyond if _may_share(queues.get(queue)) else _NEVER
+        if policy == _OR_NEWER and _priority(other) == _priority(workload):
+            return _created_at(other) >= _created_at(spare) or bool(condition(other, "Requeued"))
+        return policy == _ANY or (policy != _NEVER and _priority(other) < _priority(workload))
+
+    uid = workload["metadata"]["uid"]
+    holders = [each for each in everyones if condition(each, "QuotaReserved") and not condition(each, "Finished")]
+    others = [each for each in holders if each["metadata"]["uid"] != uid and _gpus(each)]
+    if not any(map(may_be_evicted, others)):
+        return ""
+    if not _may_share(queues.get(own)):  # Kueue evicts nobody unless that makes enough room
+        staying = [each for each in others if _cluster_queue(each) == own and not may_be_evicted(each)]
+        if _gpu_quota(queues[own]) - sum(map(_gpus, [workload, *staying])) < _gpus_of(new):
+            return ""
+    return "holding them could make Kueue evict other jobs for nothing"
+
+
+def _preemption(queue: Object | None) -> tuple[str, str]:
+    """Whom its Workloads may evict in the ClusterQueue itself, and in its cohort. The most, if it cannot be read."""
+    if not queue:
+        return _OR_NEWER, _ANY
+    rules = dig(queue, "spec", "preemption", default={})
+    beyond = rules.get("reclaimWithinCohort", _NEVER)
+    if beyond == _NEVER:
+        beyond = dig(rules, "borrowWithinCohort", "policy", default=_NEVER)
+    return rules.get("withinClusterQueue", _NEVER), beyond if _may_share(queue) else _NEVER
+
+
+def _may_share(queue: Object | None) -> bool:
+    """Whether it is in any cohort, since two cohorts may have one parent."""
+    return not queue or bool(dig(queue, "spec", "cohortName") or dig(queue, "spec", "cohort"))
+
+
+def _gpu_quota(queue: Object) -> int:
+    flavors = [flavor for group in dig(queue, "spec", "resourceGroups", default=[]) for flavor in group["flavors"]]
+    quotas = [each["nominalQuota"] for flavor in flavors for each in flavor["resources"] if each["name"] == GPU]
+    return int(sum(map(quantity, quotas)))
+
+
+def _cluster_queue(workload: Object) -> str:
+    return str(dig(workload, "status", "admission", "clusterQueue", default=""))
 
 
 def among_others(workload: Object, spare: Object, new: PodSet, others: list[Object]) -> Prospect:
@@ -108,9 +178,6 @@ def among_others(workload: Object, spare: Object, new: PodSet, others: list[Obje
     priority, wanted = _priority(workload), _gpus_of(new)
     active = [each for each in others if dig(each, "spec", "active", default=True) and not condition(each, "Finished")]
     admitted = [each for each in active if condition(each, "QuotaReserved")]
-    # For a moment the run asks for its GPUs twice, and Kueue would make room for the second request.
-    if 0 < wanted <= sum(_gpus(each) for each in admitted if _priority(each) < priority):
-        return _loses("holding them could make Kueue evict jobs of lower priority for nothing")
     waiting = [each for each in active if each not in admitted and not annotation(each, chain.GATE)]
     ahead = [each for each in waiting if (-_priority(each), _created_at(each)) <= (-priority, _created_at(spare))]
     conditions = []
@@ -138,7 +205,7 @@ def _others_in_queue(cluster: Cluster, workload: Object) -> list[Object]:
     def queue_of(each: Object) -> tuple[str, str]:
         return each["metadata"]["namespace"], dig(each, "spec", "queueName")
 
-    cluster_queue = dig(workload, "status", "admission", "clusterQueue")
+    cluster_queue = _cluster_queue(workload)
     feeding = [each for each in visible(kinds.LOCAL_QUEUE) if dig(each, "spec", "clusterQueue") == cluster_queue]
     queues = {queue_of(workload), *((each["metadata"]["namespace"], name_of(each)) for each in feeding)}
     uid = workload["metadata"]["uid"]

@@ -1,6 +1,5 @@
 """`pilothouse update`: working out what would change and whether that is safe, applying it, and undoing it."""
 
-import contextlib
 import dataclasses
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +7,11 @@ from typing import Any
 from pilothouse.clients import helm
 from pilothouse.clients.kube_kinds import dig
 from pilothouse.clients.request import Request
-from pilothouse.errors import InputError, PilothouseError
-from pilothouse.releases import change, continuity, deploy, earlier_run, handover, previous_values
+from pilothouse.errors import InputError
+from pilothouse.releases import change, continuity, deploy, earlier_run, handover, in_force, previous_values
 from pilothouse.releases.change import PREPARED, Change
 from pilothouse.releases.driver import Driver, Release, as_asked_for, users_values
-from pilothouse.status.checkpoints import folder_of, list_checkpoints
+from pilothouse.status.checkpoints import newest_save
 from pilothouse.status.jobsets import is_completed, main_jobset
 from pilothouse.status.progress import Progress, read_progress
 from pilothouse.status.snapshot import NoSuchRun, is_name, read_run, read_snapshot
@@ -32,7 +31,7 @@ _HOW_TO_DISCARD = "add --discard-steps to start it again from step 1"
 @dataclass(frozen=True, kw_only=True)
 class PlannedUpdate:
     release: Release
-    old_values: dict[str, Any]
+    old_values: dict[str, Any]  # those in force
     change: Change | None  # None if there are obstacles, or nothing would change
     before: Run
     after: Rendered
@@ -51,10 +50,11 @@ def prepare(
     With `force`, the plan need not fit in memory. With `discard_steps`, a run without checkpoints may lose its steps.
     """
     release = driver.find(name)
-    values = driver.values(name)
+    current = in_force.read(driver, name)
+    values = current.values
     old = _request(driver, name, values)
     new = dataclasses.replace(asked.over(old), name=name, namespace=old.namespace, site="")
-    installed, progress = read_run(driver.cluster, name), _progress(driver, name)
+    installed, progress = current.run, _progress(driver, name)
     training = main_jobset(driver.jobsets(name))
     has_finished = bool(training and is_completed(training))  # whatever has become of its export
     earlier = installed and earlier_run.of_release(installed, progress.step, finished=has_finished)
@@ -62,7 +62,7 @@ def prepare(
         old, new = earlier.told_to(old), earlier.told_to(new)
     before = render(old.with_set("checks.layout=false"), may_be_refused=True)  # the update may be its correction
     after = render(new.with_set("checks.layout=false"))
-    warnings = []
+    warnings = list(current.warnings)
     if "finetune.prepared" in before.run.asked and change.preparation_of(before.run) != change.preparation_of(
         after.run
     ):
@@ -95,8 +95,11 @@ def prepare(
         saves = engine_of(before.run).checkpoints and before.run.checkpoint.folder
         if saves and not reached_step and continuity.needs_reshardable(before.run, after.run):
             warnings.append("the new layout cannot load a checkpoint from an earlier release, unless it is reshardable")
-        if changes:
-            planned = change.plan(driver, release, new, before.run, prepare_again=prepare_again)
+        if changes or current.refusal:
+            # The command makes all of the doctor's checks itself.
+            planned = change.plan(driver, release, new, before.run, prepare_again=prepare_again, checks=False)
+            if not planned.in_place:
+                current.require_known(name)
     return PlannedUpdate(
         release=release,
         old_values=values,
@@ -124,19 +127,22 @@ def apply(driver: Driver, update: PlannedUpdate, timeout_s: float) -> tuple[int 
         if saved_step is not None and reached and saved_step < reached:
             driver.notify(f"warning: it had reached step {reached}, but its last save was of step {saved_step}")
 
-    previous_values.save(driver.cluster, update.release.name, update.old_values | {_DERIVED: _derived(update.before)})
+    if update.changes:  # and not only a refused one again, which is to be undone to what came before it
+        old_values = update.old_values | {_DERIVED: _derived(update.before)}
+        previous_values.save(driver.cluster, update.release.name, old_values)
     kept_nodes = change.apply(driver, update.change, timeout_s, find_last_save)
     return saved_step, kept_nodes
 
 
-def undo(driver: Driver, name: str, timeout_s: float, *, discard_steps: bool = False) -> None:
+def undo(driver: Driver, name: str, timeout_s: float, *, discard_steps: bool = False, checks: bool = True) -> None:
     """Works wherever the last update or rollback got to: paused, removed, half installed, or replaced."""
     if not is_name(name):
         raise NoSuchRun(name, driver.cluster.namespace)
     values = previous_values.load(driver.cluster, name)
     derived = values.pop(_DERIVED, {})
     old = _request(driver, name, values)
-    run = read_run(driver.cluster, name)
+    exists = driver.exists(name)
+    run = in_force.read(driver, name).run if exists else read_run(driver.cluster, name)
     progress = _progress(driver, name) if run else Progress()
     if run:
         if earlier := earlier_run.of_release(run, progress.step):
@@ -147,7 +153,9 @@ def undo(driver: Driver, name: str, timeout_s: float, *, discard_steps: bool = F
         if rollback_id and rollback_id != run.checkpoint.rollback_id:  # long done, and its step may have been pruned
             old = old.with_values({"training.checkpoint.step": None, "training.checkpoint.rollbackId": None})
     rendered = render(old)  # so that a refusal comes before anything stops
-    if not driver.exists(name):
+    if not exists:
+        if checks:
+            change.require_installable(driver, rendered)
         driver.wait_for_pods(name, timeout_s)
         handover.end_any(driver.cluster, name)
         driver.install(as_asked_for(old))
@@ -167,18 +175,9 @@ def undo(driver: Driver, name: str, timeout_s: float, *, discard_steps: bool = F
             raise InputError(f"{name} was not changed: {loss}; {_HOW_TO_DISCARD}")
     if "owner" in changes:  # the checkpoint folder belongs to the new owner by now
         old = old.with_values({"training.checkpoint.takeOver": True})
-    planned = change.plan(driver, release, old, run)
+    planned = change.plan(driver, release, old, run, checks=checks)
     driver.notify(f"{planned.outlook}.")
     change.apply(driver, planned, timeout_s)
-
-
-def newest_save(run: Run) -> int | None:
-    """The step of the newest checkpoint: 0 if there is none, and None if this machine cannot tell."""
-    with contextlib.suppress(PilothouseError):
-        if engine_of(run).checkpoints:
-            checkpoints = list_checkpoints(folder_of(run))
-            return max((checkpoint.step for checkpoint in checkpoints if checkpoint.complete), default=0)
-    return None
 
 
 def _derived(run: Run) -> dict[str, str]:

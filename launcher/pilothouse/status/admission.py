@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pilothouse.clients.kube_kinds import Object, condition, dig, label
 from pilothouse.status.findings import ADMIN_PAGE, Headline, clause
 from pilothouse.status.messages import named_failure
-from pilothouse.status.snapshot import QUEUE, Snapshot
+from pilothouse.status.snapshot import PREBUILT, QUEUE, Snapshot
 from pilothouse_keeper.runs import is_overlooked
 
 
@@ -209,6 +209,11 @@ def _eviction(evicted: Object) -> str:
 
 def _without_workload(snapshot: Snapshot) -> Headline:
     queue = label(snapshot.jobset, QUEUE)
+    if snapshot.lacks_prebuilt:
+        sentence = (
+            f"Cannot be admitted: its Workload {label(snapshot.jobset, PREBUILT)} is gone, and Kueue makes no other."
+        )
+        return Headline("blocked", sentence, f"pilothouse resume {snapshot.name} -n {snapshot.namespace}", False)
     if "workloads" in snapshot.hidden:
         return Headline("queued", f"Waiting in queue {queue}; you may not read the Workload that says why.")
     priority = label(snapshot.jobset, "kueue.x-k8s.io/priority-class")

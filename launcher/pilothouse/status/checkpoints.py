@@ -12,7 +12,7 @@ import xxhash
 
 from pilothouse.clients.run_folder import RunFolder
 from pilothouse.clients.storage import PARALLEL, NotFoundError, Storage, StoredFile, open_storage
-from pilothouse.errors import InputError
+from pilothouse.errors import InputError, PilothouseError
 from pilothouse_pod.records import checkpoint_records, jsonform
 from pilothouse_pod.records.artifact_format import timestamp
 from pilothouse_pod.records.checkpoint_files import (
@@ -28,6 +28,7 @@ from pilothouse_pod.records.checkpoint_files import (
     items_in,
 )
 from pilothouse_pod.records.checkpoint_records import Save
+from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import Run
 
 
@@ -83,6 +84,15 @@ def list_checkpoints(storage: Storage, *, set_aside: bool = False, verify: bool 
         if set_aside:
             found += pool.map(lambda path: _set_aside(storage, path), storage.children(SET_ASIDE)[0])
     return sorted(filter(None, found), key=lambda each: (each.step, each.set_aside))
+
+
+def newest_save(run: Run) -> int | None:
+    """The step of the newest checkpoint: 0 if there is none, and None if this machine cannot tell."""
+    with contextlib.suppress(PilothouseError):
+        if engine_of(run).checkpoints:
+            checkpoints = list_checkpoints(folder_of(run))
+            return max((checkpoint.step for checkpoint in checkpoints if checkpoint.complete), default=0)
+    return None
 
 
 def _in_use(

@@ -29,6 +29,7 @@ from pilothouse_pod.records.chain import is_gated
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import Run
 
+PREBUILT = "kueue.x-k8s.io/prebuilt-workload-name"  # a JobSet's label
 # Field selectors. Running pods are the bulk of a large run, and their Job has already counted them.
 _PENDING_OR_FAILED = "status.phase!=Running,status.phase!=Succeeded"
 _RUNNING = "status.phase=Running"
@@ -55,6 +56,7 @@ class Snapshot:
     pods: list[Object] = field(default_factory=list)  # at least the pending, failed or stuck, the first and `printer`
     events: list[Object] = field(default_factory=list)  # warnings
     queue_exists: bool | None = None  # None: not looked up
+    lacks_prebuilt: bool = False  # see the function of this name
     run: Run | None = None
     changed_at: str = ""  # when its values last changed in place, by the API server's clock
     hidden: tuple[str, ...] = ()  # kinds that the user may not read
@@ -193,6 +195,14 @@ def read_workload(cluster: Cluster, jobset: Object) -> Object | None:
     return newest(cluster.items(kinds.WORKLOAD, labels=f"{JOB_UID}={jobset['metadata']['uid']}"))
 
 
+def lacks_prebuilt(cluster: Cluster, jobset: Object) -> bool:
+    """Whether it names a Workload that is gone. Kueue makes no other for as long as it does."""
+    name, namespace = label(jobset, PREBUILT), jobset["metadata"]["namespace"]
+    if not name or is_finished(jobset):
+        return False
+    return bool(unless_forbidden(lambda: not cluster.get(kinds.WORKLOAD, name, namespace), False))
+
+
 class _Lister:
     """Lists objects, and remembers the kinds that the user may not list."""
 
@@ -270,6 +280,7 @@ def read_snapshot(cluster: Cluster, name: str) -> Snapshot:
         pods=list({name_of(pod): pod for pod in pods if belongs_to(jobset, pod)}.values()),
         events=events,
         queue_exists=queue_exists,
+        lacks_prebuilt=not bare.workload and lacks_prebuilt(cluster, jobset),
         run=run,
         changed_at=changed_at,
         hidden=tuple(dict.fromkeys(lister.hidden)),
@@ -307,6 +318,7 @@ def read_all(cluster: Cluster, namespace: str | None = None, selector: str = "")
                 pods=[pod for pod in pods.get(key, []) if belongs_to(jobset, pod)],
                 events=events,
                 queue_exists=None if "localqueues" in lister.hidden else queue_exists,
+                lacks_prebuilt=not bare.workload and lacks_prebuilt(cluster, jobset),
                 hidden=tuple(dict.fromkeys(lister.hidden)),
             )
         )

@@ -108,9 +108,8 @@ def _replayed(history: list[Object]) -> tuple[InForce | None, str]:
 
 def _foreseen(old: Run, new: Run, reached: int | None) -> str:
     """What pod 0 will say to a change that it has not seen yet, as far as the values show."""
-    if new.checkpoint.step and new.checkpoint.rollback_id != old.checkpoint.rollback_id:  # which is meant
-        old, reached = dataclasses.replace(old, checkpoint=new.checkpoint), new.checkpoint.step
-    return ". Also, ".join(new.refusals or continuity.obstacles(old, new, reached))
+    reached = new.checkpoint.step if continuity.is_rollback(old, new) else reached
+    return ". Also, ".join(new.refusals or continuity.obstacles_in_place(old, new, reached))
 
 
 def _logged_refusal(cluster: Cluster, name: str) -> str:

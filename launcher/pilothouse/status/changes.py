@@ -2,7 +2,6 @@
 
 import itertools
 import json
-from typing import NamedTuple
 
 from pilothouse.clients.kube import ApiError, Cluster, Unreachable
 from pilothouse.clients.kube_kinds import JOBSET, dig, name_of
@@ -11,30 +10,22 @@ from pilothouse.status.checkpoints import folder_of
 from pilothouse.status.findings import Notice, clause
 from pilothouse.status.pods import main_container
 from pilothouse.status.snapshot import Snapshot
-from pilothouse_pod.records import checkpoint_records
+from pilothouse_pod.records import jsonform
+from pilothouse_pod.records.accepted import ACCEPTED_FILE, Accepted
 from pilothouse_pod.records.log_lines import CHANGE, CHANGE_REFUSED, Incident, incidents_in
 from pilothouse_pod.spec.run import BESIDE_TRAINING, Run
 
 _LINES = 5000  # pod 0 answers within two minutes of the change, and again at the start of each later attempt
 
 
-class Accepted(NamedTuple):
-    """Part of the record that pilothouse_pod/node/changes.py keeps."""
-
-    revision: str  # the one in force
-    refused: str  # that of the last change, if it was refused
-    refusal: str
-
-
 def read_accepted(cluster: Cluster, run: Run) -> Accepted | None:
     """None if this release's training has not begun, or this machine cannot read its checkpoint folder."""
     uid = dig(cluster.get(JOBSET, run.name), "metadata", "uid")
     try:
-        record = json.loads(folder_of(run).read(f"{checkpoint_records.FOLDER}/accepted.json"))
-        found = Accepted(record["allocation"]["run"]["revision"], record.get("refused", ""), record.get("refusal", ""))
-        return found if record["release"] == uid else None
-    except (PilothouseError, ValueError, KeyError, TypeError):
+        found = jsonform.load(Accepted, json.loads(folder_of(run).read(ACCEPTED_FILE)))
+    except (PilothouseError, ValueError):
         return None
+    return found if found.release == uid else None
 
 
 def read_answer(cluster: Cluster, snapshot: Snapshot) -> Incident | None:

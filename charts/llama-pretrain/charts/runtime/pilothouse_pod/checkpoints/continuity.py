@@ -46,6 +46,18 @@ def obstacles(old: Run, new: Run, reached: int | None) -> Iterator[str]:
         yield from _progress_obstacles(old, new, reached)
 
 
+def is_rollback(old: Run, new: Run) -> bool:
+    """A new rollbackId says that going back is meant."""
+    return bool(new.checkpoint.step) and new.checkpoint.rollback_id != old.checkpoint.rollback_id
+
+
+def obstacles_in_place(old: Run, new: Run, reached: int | None) -> Iterator[str]:
+    """For a pod, which gets `update` and `rollback` alike as new values."""
+    if is_rollback(old, new):
+        old = dataclasses.replace(old, checkpoint=new.checkpoint)
+    return obstacles(old, new, reached)
+
+
 def _model_obstacles(old: Run, new: Run) -> Iterator[str]:
     old_model = dataclasses.asdict(old.model) if old.model else {}
     new_model = dataclasses.asdict(new.model) if new.model else {}

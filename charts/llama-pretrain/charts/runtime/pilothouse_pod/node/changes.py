@@ -10,12 +10,12 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from pilothouse_pod.checkpoints import continuity, data_position, resume, resume_point
 from pilothouse_pod.engines.stage_commands import data_folder, weights_folder
 from pilothouse_pod.records import checkpoint_records, jsonform
+from pilothouse_pod.records.accepted import ACCEPTED_FILE, Accepted
 from pilothouse_pod.records.whole_file import write_whole
 from pilothouse_pod.spec.allocation import Allocation, Known
 from pilothouse_pod.spec.engines import engine_of
@@ -23,15 +23,6 @@ from pilothouse_pod.spec.resolve import resolve
 from pilothouse_pod.spec.run import Run
 
 POLL_S = 1.0
-_FILE = "accepted.json"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Accepted:
-    release: str  # the JobSet's UID. Another release starts from its own allocation
-    allocation: Allocation
-    refused: str = ""  # the revision of the last change, if that was refused. It stays so, whatever is saved later
-    refusal: str = ""
 
 
 def mounted() -> Allocation:
@@ -41,21 +32,21 @@ def mounted() -> Allocation:
 def in_force(asked: Allocation, release: str, *, may_change: bool) -> Allocation:
     """The allocation from which a pod that starts now resolves its run."""
     accepted = _read(asked.run, release)
-    if not accepted or accepted.allocation.run.revision == asked.run.revision:
+    if not accepted or accepted.revision == asked.run.revision:
         return asked
     return asked if may_change and not _refusal(accepted, asked) else accepted.allocation
 
 
 def accept(allocation: Allocation, release: str) -> None:
     before = _read(allocation.run, release)
-    if allocation.run.revision and not (before and before.allocation.run.revision == allocation.run.revision):
+    if allocation.run.revision and not (before and before.revision == allocation.run.revision):
         _write(Accepted(release=release, allocation=allocation))
 
 
 def is_pending(run: Run, release: str) -> bool:
     """Whether this attempt is the first with these values, and there are earlier ones to go back to."""
     accepted = _read(run, release)
-    return bool(accepted and accepted.allocation.run.revision != run.revision)
+    return bool(accepted and accepted.revision != run.revision)
 
 
 def refuse(run: Run, release: str, revision: str, why: str) -> None:
@@ -99,12 +90,10 @@ def _resolved(allocation: Allocation) -> Run:
 def _obstacles(old: Run, new: Run) -> Iterator[str]:
     store, wanted = resume_point.store_of(old), new.checkpoint
     reached = max((each.step for each in store.stored() if each.sound), default=0)
-    if wanted.step and wanted.rollback_id != old.checkpoint.rollback_id:  # a rollback, which says that it is meant
-        old = dataclasses.replace(old, checkpoint=wanted)
-        if store.ledger().unmet_request(wanted):
-            reached = wanted.step
-            yield from filter(None, [resume.no_such_step(store, wanted.step)])
-    yield from continuity.obstacles(old, new, reached)
+    if continuity.is_rollback(old, new) and store.ledger().unmet_request(wanted):
+        reached = wanted.step
+        yield from filter(None, [resume.no_such_step(store, wanted.step)])
+    yield from continuity.obstacles_in_place(old, new, reached)
     if old.finetune.folder and any(folder(old) != folder(new) for folder in (weights_folder, data_folder)):
         yield "the weights or the data would have to be prepared again; use `pilothouse update`"
 
@@ -113,12 +102,13 @@ def _read(run: Run, release: str) -> Accepted | None:
     if not run.revision:
         return None
     with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
-        file = Path(run.checkpoint.folder, checkpoint_records.FOLDER, _FILE)
+        file = Path(run.checkpoint.folder, ACCEPTED_FILE)
         accepted = jsonform.load(Accepted, json.loads(file.read_bytes()))
         return accepted if accepted.release == release else None
     return None
 
 
 def _write(accepted: Accepted) -> None:
-    folder = resume_point.store_of(accepted.allocation.run).own_folder(checkpoint_records.FOLDER)
-    write_whole(folder / _FILE, jsonform.dump(accepted))
+    store = resume_point.store_of(accepted.allocation.run)
+    store.own_folder(checkpoint_records.FOLDER)
+    write_whole(store.folder / ACCEPTED_FILE, jsonform.dump(accepted))

@@ -28,8 +28,8 @@ from pilothouse.status.state import explain
 from pilothouse.values.recipes import request_for
 from pilothouse.values.requirements import GPU, PodSet
 from pilothouse_keeper.repairs import NO_NODE, REQUEUING
-from pilothouse_pod.node.changes import Accepted
 from pilothouse_pod.records import jsonform
+from pilothouse_pod.records.accepted import Accepted
 from pilothouse_pod.records.log_lines import CHANGE, CHANGE_REFUSED, Incident
 from pilothouse_pod.spec.allocation import ALLOCATION_FILE, Allocation
 from support.commands import cli

@@ -5,5 +5,5 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   {{- include "pilothouse.metadata" (list . "-pause") | nindent 2 }}
-data: {}
+{{- /* With `data: {}`, Argo CD would keep trying to empty it. */}}
 {{- end }}

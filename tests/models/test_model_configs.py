@@ -37,7 +37,7 @@ def test_plain_helm_asks_for_a_layout_and_takes_the_one_that_the_command_names(t
     run = rendered.run
     assert (run.gpus, run.layout.ep, run.config_source) == (planned.json["gpus"], 8, "library")
     assert run.model.total_params == planned.json["parameters"]
-    (holder,) = (each for each in rendered.of_kind("ConfigMap") if "config.json" in each["data"])
+    (holder,) = (each for each in rendered.of_kind("ConfigMap") if "config.json" in each.get("data", ()))
     assert json.loads(holder["data"]["config.json"]) == REAL["Mixtral-8x22B"]
 
 

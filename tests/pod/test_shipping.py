@@ -47,7 +47,7 @@ def runtime_sources(rendered):
 @pytest.mark.usefixtures("whole_chart")
 def test_the_config_maps_hold_the_runtime_exactly_but_for_trainers_that_nothing_can_start(sets, unused):
     rendered = chart(*sets)
-    maps = {document["metadata"]["name"]: document["data"] for document in rendered.of_kind("ConfigMap")}
+    maps = {document["metadata"]["name"]: document.get("data") for document in rendered.of_kind("ConfigMap")}
     sources = runtime_sources(rendered)
     mounted = {item["path"]: maps[source["name"]][item["key"]] for source in sources for item in source["items"]}
     used = (path for path in FILES if path.parent.name not in unused)

@@ -2,8 +2,7 @@
 {{- $run := .Values.resolved.run -}}
 {{- /* What starts each JobSet of a chain when the one before has completed, and its rights. */ -}}
 {{- if and .Values.resolved.pod.chained (not $run.embedded) -}}
-{{- $name := print $run.name "-controller" }}{{ $jobSets := list }}{{ $given := .Values.controller | default dict -}}
-{{- range $run.stages }}{{ $jobSets = append $jobSets .jobset }}{{ end -}}
+{{- $name := print $run.name "-controller" }}{{ $given := .Values.controller | default dict -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -19,7 +18,7 @@ kind: Role
 metadata:
   {{- include "pilothouse.metadata" (list . "-controller") | nindent 2 }}
 rules:
-  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], resourceNames: {{ toJson $jobSets }}, verbs: [get, patch]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], resourceNames: {{ toJson .Values.resolved.pod.jobSets }}, verbs: [get, patch]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $run.name }}-chain], verbs: [get, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

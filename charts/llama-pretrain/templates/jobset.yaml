@@ -1,8 +1,7 @@
 {{- include "pilothouse.seal" . -}}
 {{- $run := .Values.resolved.run -}}
 {{- /* The annotations of a chain are those of pilothouse_pod/records/chain.py. */ -}}
-{{- $gate := "kueue.x-k8s.io/admission-gated-by" }}{{ $chain := list -}}
-{{- range $run.stages }}{{ $chain = append $chain .jobset }}{{ end -}}
+{{- $gate := "kueue.x-k8s.io/admission-gated-by" -}}
 {{- range $stage := $run.stages -}}
 {{- $labels := dict }}{{ $annotations := dict "pilothouse/artifacts" ($run.artifacts.url | default $run.artifacts.folder) -}}
 {{- /* A queue's flavors are GPU nodes, so a stage without GPUs goes round it. */ -}}
@@ -11,7 +10,7 @@
   {{- if and $queued $value }}{{ $_ := set $labels (print "kueue.x-k8s.io/" $key) (toString $value) }}{{ end -}}
 {{- end -}}
 {{- with and $stage.gpusPerNode $.Values.dwsSettings.maxRunDurationSeconds }}{{ $_ := set $annotations "provreq.kueue.x-k8s.io/maxRunDurationSeconds" (int . | toString) }}{{ end -}}
-{{- if $.Values.resolved.pod.chained }}{{ $_ := merge $annotations (dict "pilothouse/chain" (join "," $chain) $gate "pilothouse.dev/chain") }}{{ end -}}
+{{- if $.Values.resolved.pod.chained }}{{ $_ := merge $annotations (dict "pilothouse/chain" (join "," $.Values.resolved.pod.jobSets) $gate "pilothouse.dev/chain") }}{{ end -}}
 {{- /* An upgrade leaves alone what Kueue, the controller and `pause` have written. */ -}}
 {{- $live := include "pilothouse.liveJobSet" (list $ $stage.jobset) | fromJson -}}
 {{- if $live -}}

@@ -101,8 +101,7 @@ class RunFolder:
     def _free_restarts(self, start: StartId, began: Start) -> int:
         """How many earlier attempts of the same JobSet were interrupted, which costs no restart."""
         earlier = []
-        has_own_jobset = any(stage.jobset for stage in began.run.stages)  # in older releases all stages shared one
-        for pods in self.attempts(start.stage) if has_own_jobset else attempts_of(self):
+        for pods in self.attempts(start.stage) if began.run.has_jobset_for_each_stage else attempts_of(self):
             earlier += [pod for pod in (pods[0], pods[-1]) if pod < start]
         exits = zip(earlier, self.map(self.exit, earlier), strict=True)
         interrupted = [pod for pod, ended in exits if ended and ended.code == exit_codes.INTERRUPTED]

@@ -14,9 +14,10 @@ from pilothouse.errors import InputError, PilothouseError
 from pilothouse.releases import handover, in_place, late_claim, spare_workloads
 from pilothouse.releases.driver import Driver, Release, as_asked_for
 from pilothouse.releases.spare_workloads import Prospect
-from pilothouse.status.jobsets import INSTANCE, has_succeeded
+from pilothouse.status.jobsets import has_succeeded
 from pilothouse.status.snapshot import read_run
 from pilothouse.values.rendering import Rendered, render
+from pilothouse_keeper.objects import RELEASE
 from pilothouse_pod.engines.stage_commands import data_folder, weights_folder
 from pilothouse_pod.spec.run import BEFORE_TRAINING, Run
 
@@ -143,7 +144,7 @@ def _require_free_names(driver: Driver, new: Rendered) -> None:
     """Such as NAME-export, which `pilothouse export` installs for a run that has no such JobSet of its own."""
     for name in map(name_of, new.jobsets):
         found = driver.cluster.get(JOBSET, name)
-        if found and label(found, INSTANCE) != new.run.name:
+        if found and label(found, RELEASE) != new.run.name:
             raise InputError(
                 f"{new.run.name} was not changed: one of its stages needs the name {name}, which another run has; "
                 f"when that has ended, run `pilothouse delete {name}`"

@@ -26,7 +26,7 @@ from pilothouse.clients.kube_kinds import Object, dig, label, name_of
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.interrupts import stops_handled_by
-from pilothouse.status.jobsets import INSTANCE, is_failed, is_finished
+from pilothouse.status.jobsets import is_failed, is_finished
 from pilothouse.status.snapshot import (
     JOBSET_NAME,
     OURS,
@@ -45,8 +45,8 @@ from pilothouse.status.snapshot import (
 from pilothouse.status.state import State, state_of
 from pilothouse.status.watching import Outage
 from pilothouse_keeper import repairs
-from pilothouse_keeper.objects import ALIVE, annotation, node_of
-from pilothouse_keeper.runs import WatchedRun
+from pilothouse_keeper.objects import ALIVE, RELEASE, annotation, node_of
+from pilothouse_keeper.runs import WatchedRun, is_active
 from pilothouse_pod.records import chain
 from pilothouse_pod.records.artifact_format import LAST_PAUSE
 from pilothouse_pod.records.formatting import counted
@@ -297,7 +297,7 @@ class Driver:
 
     def _live_pods(self, name: str) -> list[Object]:
         """Of every stage, also when their JobSets are gone. The controller's pod is not one of them."""
-        selectors = (f"{JOBSET_NAME}={name}", f"{INSTANCE}={name},{JOBSET_NAME},{JOBSET_NAME}!={name}")
+        selectors = (f"{JOBSET_NAME}={name}", f"{RELEASE}={name},{JOBSET_NAME},{JOBSET_NAME}!={name}")
         return [pod for labels in selectors for pod in self.cluster.items(kinds.POD, labels=labels, fields=ALIVE)]
 
     def _wait_for_old_objects(self, name: str) -> None:
@@ -361,7 +361,7 @@ def _still_to_run(jobsets: list[Object]) -> list[Object]:
 
 def _is_paused(holder: Object) -> bool:
     if holder["kind"] == "Workload":
-        return not dig(holder, "spec", "active", default=True)
+        return not is_active(holder)
     if chain.is_gated(holder):  # and so suspended in any case
         return bool(annotation(holder, chain.PAUSED))
     return bool(dig(holder, "spec", "suspend"))
@@ -385,4 +385,4 @@ def users_values(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _labels_of(name: str) -> str:
-    return f"{OURS},{INSTANCE}={name}"
+    return f"{OURS},{RELEASE}={name}"

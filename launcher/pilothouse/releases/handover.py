@@ -14,7 +14,7 @@ from pilothouse.interrupts import stoppable, stops_handled_by
 from pilothouse.releases import spare_workloads
 from pilothouse.releases.driver import Driver
 from pilothouse.releases.spare_workloads import NO_PODS, SPARE_OF, reference_to
-from pilothouse.status.snapshot import JOB_UID, PREBUILT, read_jobset, read_run, read_workload
+from pilothouse.status.snapshot import JOB_UID, PREBUILT, QUEUE, read_jobset, read_run, read_workload
 from pilothouse.values.rendering import Rendered
 from pilothouse.values.requirements import PodSet, pod_sets
 from pilothouse_keeper.objects import INDEX
@@ -140,7 +140,7 @@ def workload_spec(jobset: Object) -> Object:
     ]
     return {
         "active": True,
-        "queueName": label(jobset, "kueue.x-k8s.io/queue-name"),
+        "queueName": label(jobset, QUEUE),
         "podSets": sets,
         "maximumExecutionTimeSeconds": int(limit_s) if limit_s else None,
     }

@@ -9,7 +9,7 @@ from pilothouse.errors import PilothouseError
 from pilothouse.status.snapshot import read_jobset, read_workload
 from pilothouse.values.rendering import Rendered
 from pilothouse_keeper.repairs import NO_NODE, REQUEUING
-from pilothouse_keeper.runs import late_claim_mark
+from pilothouse_keeper.runs import is_active, late_claim_mark
 
 _WAIT_S = 15.0
 _POLL_S = 0.5
@@ -37,7 +37,7 @@ def _is_settled(cluster: Cluster, name: str, template: str) -> bool:
     workload = read_workload(cluster, jobset) if cluster.get(kinds.CLAIM_TEMPLATE, template) else None
     if not workload:
         return False
-    if late_claim_mark(workload) and dig(workload, "spec", "active", default=True):
+    if late_claim_mark(workload) and is_active(workload):
         return _clear(cluster, workload)
     return True
 

@@ -16,7 +16,8 @@ from pilothouse.status.jobsets import is_finished
 from pilothouse.status.snapshot import QUEUE, read_workload
 from pilothouse.values.rendering import Rendered
 from pilothouse.values.requirements import GPU, PodSet, pod_sets, quantity
-from pilothouse_keeper.objects import annotation
+from pilothouse_keeper.objects import annotation, created_at
+from pilothouse_keeper.runs import is_active
 from pilothouse_pod.records import chain
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.spec.run import Run
@@ -78,7 +79,7 @@ def _owned_by(cluster: Cluster, name: str, owner: Object | None) -> list[Object]
         return []
     found = cluster.items(kinds.WORKLOAD, labels=f"{SPARE_OF}={name}")
     own = [each for each in found if reference_to(owner) in each["metadata"].get("ownerReferences", [])]
-    return sorted(own, key=_created_at)
+    return sorted(own, key=created_at)
 
 
 def prospect(cluster: Cluster, new: Rendered) -> Prospect:
@@ -132,7 +133,7 @@ def risk_to_others(
         queue = _cluster_queue(other)
         policy = within if queue == own else beyond if _may_share(queues.get(queue)) else _NEVER
         if policy == _OR_NEWER and _priority(other) == _priority(workload):
-            return _created_at(other) >= _created_at(spare) or bool(condition(other, "Requeued"))
+            return created_at(other) >= created_at(spare) or bool(condition(other, "Requeued"))
         return policy == _ANY or (policy != _NEVER and _priority(other) < _priority(workload))
 
     uid = workload["metadata"]["uid"]
@@ -176,10 +177,10 @@ def _cluster_queue(workload: Object) -> str:
 def among_others(workload: Object, spare: Object, new: PodSet, others: list[Object]) -> Prospect:
     """`others` are the Workloads of the same ClusterQueue."""
     priority, wanted = _priority(workload), _gpus_of(new)
-    active = [each for each in others if dig(each, "spec", "active", default=True) and not condition(each, "Finished")]
+    active = [each for each in others if is_active(each) and not condition(each, "Finished")]
     admitted = [each for each in active if condition(each, "QuotaReserved")]
     waiting = [each for each in active if each not in admitted and not annotation(each, chain.GATE)]
-    ahead = [each for each in waiting if (-_priority(each), _created_at(each)) <= (-priority, _created_at(spare))]
+    ahead = [each for each in waiting if (-_priority(each), created_at(each)) <= (-priority, created_at(spare))]
     conditions = []
     if wanted > _gpus(workload):
         conditions.append(f"{counted(wanted - _gpus(workload), 'more GPU')} are free")
@@ -214,10 +215,6 @@ def _others_in_queue(cluster: Cluster, workload: Object) -> list[Object]:
 
 def _priority(workload: Object) -> int:
     return int(dig(workload, "spec", "priority", default=0))
-
-
-def _created_at(workload: Object) -> str:
-    return str(workload["metadata"]["creationTimestamp"])
 
 
 def _gpus(workload: Object) -> int:

@@ -123,7 +123,7 @@ def _with_requests(folder: RunFolder, reads: list[_ReadAttempt], last_pause: flo
 
 def _held_gpus(attempt: Attempt, start: Start | None, after: Start | None) -> bool:
     """A restart after a failure keeps the allocation, as does a change in place. An eviction or a pause does not."""
-    if start and after and _has_jobset_for_each_stage(start.run):
+    if start and after and start.run.has_jobset_for_each_stage:
         if start.jobset_uid != after.jobset_uid or paused_since(start, after.last_pause):
             return False
         if any(incident.kind == CHANGE for incident in attempt.incidents):
@@ -132,18 +132,14 @@ def _held_gpus(attempt: Attempt, start: Start | None, after: Start | None) -> bo
     return outcome != INTERRUPTED and not (outcome == SUCCEEDED and attempt.request)
 
 
-def _has_jobset_for_each_stage(run: Run) -> bool:
-    return any(stage.jobset for stage in run.stages)
-
-
 def _stage_gpu_s(folder: RunFolder, attempts: list[_Pods], run: Run | None, stages: Sequence[StageHistory]) -> float:
     """Every attempt of a stage counts, until its restart if it failed. In an older release, the one that is shown."""
     total = 0.0
-    if run and not _has_jobset_for_each_stage(run):
+    if run and not run.has_jobset_for_each_stage:
         total = sum((stage.seconds or 0) * _gpus_of(run, stage.name) for stage in stages)
     for pods, following in itertools.zip_longest(attempts, attempts[1:]):
         pod, start = pods[0], folder.first_start(pods)
-        if pod.stage not in BESIDE_TRAINING or not (start and _has_jobset_for_each_stage(start.run)):
+        if pod.stage not in BESIDE_TRAINING or not (start and start.run.has_jobset_for_each_stage):
             continue
         ending, after = ending_of(folder, pods, newest=not following), folder.first_start(following or ())
         end = ending.at or _last_line_at(folder, pod)

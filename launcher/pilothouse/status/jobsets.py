@@ -8,17 +8,15 @@ from collections.abc import Sequence
 
 from pilothouse.clients.kube_kinds import Object, condition, dig, label, name_of
 from pilothouse.values.requirements import PodSet, pod_sets
-from pilothouse_keeper.objects import annotation, unix
+from pilothouse_keeper.objects import RELEASE, annotation, unix
 from pilothouse_pod.records.artifact_format import Start
 from pilothouse_pod.records.chain import CHAIN
 from pilothouse_pod.spec.run import BESIDE_TRAINING
 
-INSTANCE = "app.kubernetes.io/instance"
-
 
 def release_of(jobset: Object) -> str:
     """The name of the run that it is a part of."""
-    return (annotation(jobset, CHAIN) and label(jobset, INSTANCE)) or name_of(jobset)
+    return (annotation(jobset, CHAIN) and label(jobset, RELEASE)) or name_of(jobset)
 
 
 def chain_names(jobset: Object) -> list[str]:

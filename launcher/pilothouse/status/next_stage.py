@@ -6,7 +6,8 @@ from pilothouse.clients.kube_kinds import Object, condition, dig, name_of
 from pilothouse.status import jobsets, pods
 from pilothouse.status.findings import ADMIN_PAGE, Headline, Notice, Phase, clause
 from pilothouse.status.snapshot import Snapshot
-from pilothouse_keeper.objects import container_statuses, has_ended, unix
+from pilothouse_keeper.objects import container_statuses, created_at, is_live, unix
+from pilothouse_keeper.runs import is_active
 from pilothouse_pod.records.artifact_format import FAULT, Failure
 from pilothouse_pod.records.chain import is_gated
 from pilothouse_pod.records.formatting import duration
@@ -111,7 +112,7 @@ def _admitted_early(snapshot: Snapshot) -> list[tuple[str, Object]]:
     found = []
     for jobset in filter(is_gated, snapshot.later):
         workload = snapshot.other_workloads.get(name_of(jobset))
-        if workload and condition(workload, "QuotaReserved") and dig(workload, "spec", "active", default=True):
+        if workload and condition(workload, "QuotaReserved") and is_active(workload):
             found.append((jobsets.current_stage(jobset).name, workload))
     return found
 
@@ -132,8 +133,8 @@ def _turn_came_at(snapshot: Snapshot) -> float:
 
 def _controller(snapshot: Snapshot) -> Object | None:
     """The pod that runs, or else the newest. During a change of its image there are two."""
-    alive = [pod for pod in snapshot.controllers if not has_ended(pod) and "deletionTimestamp" not in pod["metadata"]]
-    return max(alive, key=lambda pod: (_running_since(pod), pod["metadata"]["creationTimestamp"]), default=None)
+    alive = filter(is_live, snapshot.controllers)
+    return max(alive, key=lambda pod: (_running_since(pod), created_at(pod)), default=None)
 
 
 def _running_since(pod: Object) -> float:
@@ -159,7 +160,7 @@ def _controller_problem(snapshot: Snapshot, now: float, needed_for_s: float) -> 
         return _Problem(f"is on node {dig(pod, 'spec', 'nodeName')}, which does not answer", advice, None)
     if dig(pod, "status", "phase") != "Pending":
         return None
-    age_s, describe = now - unix(pod["metadata"]["creationTimestamp"]), f"`kubectl describe pod {where}` says more"
+    age_s, describe = now - created_at(pod), f"`kubectl describe pod {where}` says more"
     found = pods.commonest_obstacle([pod], pods.events_by_object(snapshot.events))
     if found:
         obstacle = found[0]

@@ -20,7 +20,7 @@ from pilothouse_keeper.objects import ATTEMPT as ATTEMPT
 from pilothouse_keeper.objects import INDEX as INDEX
 from pilothouse_keeper.objects import JOB_UID as JOB_UID
 from pilothouse_keeper.objects import JOBSET_NAME as JOBSET_NAME
-from pilothouse_keeper.objects import JOBSET_UID
+from pilothouse_keeper.objects import JOBSET_UID, RELEASE
 from pilothouse_keeper.objects import OURS as OURS
 from pilothouse_keeper.objects import STAGE as STAGE
 from pilothouse_pod.records.artifact_format import LAST_PAUSE
@@ -143,7 +143,7 @@ def read_chain(cluster: Cluster, name: str) -> list[Object]:
     named = _named_jobset(cluster, name)
     if named and jobsets.chain_names(named) == [name]:
         return [named]
-    found = cluster.items(kinds.JOBSET, labels=f"{OURS},{jobsets.INSTANCE}={name}", paged=False)
+    found = cluster.items(kinds.JOBSET, labels=f"{OURS},{RELEASE}={name}", paged=False)
     own = [jobset for jobset in found if jobsets.release_of(jobset) == name]
     if not own:
         raise NoSuchRun(name, cluster.namespace)
@@ -272,7 +272,7 @@ def read_snapshot(cluster: Cluster, name: str) -> Snapshot:
         # The Workload's own message can outlive its cause and hide a mistyped queue.
         if label(jobset, QUEUE) and not condition(bare.workload, "QuotaReserved"):
             queue_exists = unless_forbidden(lambda: bool(cluster.get(kinds.LOCAL_QUEUE, label(jobset, QUEUE))), None)
-    controllers = lister(kinds.POD, f"{_CONTROLLERS},{jobsets.INSTANCE}={name}") if _needs_controller(chain) else []
+    controllers = lister(kinds.POD, f"{_CONTROLLERS},{RELEASE}={name}") if _needs_controller(chain) else []
     return replace(
         bare,
         controllers=controllers,
@@ -302,7 +302,7 @@ def read_all(cluster: Cluster, namespace: str | None = None, selector: str = "")
     pods = _grouped(found, JOBSET_NAME)
     controllers = {}
     if any(map(_needs_controller, chains)):
-        controllers = _grouped(lister(kinds.POD, _CONTROLLERS, paged=True), jobsets.INSTANCE)
+        controllers = _grouped(lister(kinds.POD, _CONTROLLERS, paged=True), RELEASE)
     events = lister(kinds.EVENT, fields="type=Warning", paged=True)
     queues = {(queue["metadata"]["namespace"], name_of(queue)) for queue in lister(kinds.LOCAL_QUEUE, paged=True)}
     snapshots = []

@@ -14,6 +14,7 @@ from pilothouse.status.messages import export_again, named_failure, only_export_
 from pilothouse.status.snapshot import ATTEMPT, QUEUE, STAGE, NoSuchRun, Snapshot, artifacts_of, newest, read_snapshot
 from pilothouse.values.requirements import GPU, quantity
 from pilothouse_keeper.objects import annotation
+from pilothouse_keeper.runs import is_active
 from pilothouse_pod.records.artifact_format import FATAL, FAULT, UNKNOWN, Failure
 from pilothouse_pod.records.chain import PAUSED, is_gated
 from pilothouse_pod.records.formatting import counted
@@ -154,7 +155,7 @@ def _headline(snapshot: Snapshot, from_logs: Failure | None) -> Headline:
 
 def _is_paused(snapshot: Snapshot) -> bool:
     jobset = snapshot.jobset
-    if dig(snapshot.workload, "spec", "active") is False:
+    if not is_active(snapshot.workload):
         return True
     if label(jobset, QUEUE) or not dig(jobset, "spec", "suspend"):
         return False

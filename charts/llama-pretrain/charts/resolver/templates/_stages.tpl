@@ -14,7 +14,7 @@
 {{- end -}}
 
 {{- /* The training's JobSet has the release's name. JobSet names a pod JOBSET-STAGE-0-INDEX-xxxxx, and its Service JOBSET. */ -}}
-{{- $main := last $run.stages | default dict }}{{ $longest := 53 -}}
+{{- $main := last $run.stages | default dict }}{{ $longest := 53 }}{{ $jobSets := list -}}
 {{- range $run.stages }}{{ if .trains }}{{ $main = . }}{{ end }}{{ end -}}
 {{- range $run.stages -}}
   {{- $room := sub 53 (add (len .name) (sub .nodes 1 | toString | len)) }}{{ $name := print $run.name "-" .name -}}
@@ -22,9 +22,9 @@
   {{- else if gt (len $name) (int $room) -}}
     {{- $name = print (trunc (sub $room (add (len .name) 7) | int) $run.name) "-" (sha256sum $run.name | trunc 5) "-" .name -}}
   {{- end -}}
-  {{- $_ := set . "jobset" $name -}}
+  {{- $_ := set . "jobset" $name }}{{ $jobSets = append $jobSets $name -}}
 {{- end -}}
-{{- $_ := set .pod "chained" (gt (len $run.stages) 1) -}}
+{{- $_ := set .pod "jobSets" $jobSets }}{{ $_ := set .pod "chained" (gt (len $run.stages) 1) -}}
 {{- $_ := set .pod "changeable" (and $main.trains $run.checkpoint.folder (not $s.dryRun) (not $run.embedded) | empty | not) -}}
 {{- $_ := set .pod "settings" $s }}{{ $_ := set .pod "sizes" .sizes -}}
 {{- if gt (len $run.name) (int $longest) -}}

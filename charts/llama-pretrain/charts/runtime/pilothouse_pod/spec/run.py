@@ -483,6 +483,11 @@ class Run:
         return self.mode == "train" or self.trial
 
     @property
+    def has_jobset_for_each_stage(self) -> bool:
+        """In older releases all stages shared one."""
+        return any(stage.jobset for stage in self.stages)
+
+    @property
     def training_stage(self) -> Stage:
         """Or the last stage, in a release that does not train."""
         return next((stage for stage in self.stages if stage.trains), self.stages[-1])

@@ -43,9 +43,9 @@ training:
   weights: null  # <text>
   # Run the Python code that comes with a Hugging Face model or tokenizer. Default: false.
   trustRemoteCode: null  # <bool>
-  # Pre-training, a fine-tune of all weights, or a fine-tune of an adapter.
-  task: pretrain  # <pretrain|sft|lora>
-  # bf16, fp8_cs, fp8_mx, fp8_sc, nvfp4, fp8_ds (nemo2 only) or fp32 (smoke only). Default: fp8_mx; bf16 on nemo2 or with modelConfig; fp32 on smoke.
+  # Pre-training, a fine-tune of all weights, a fine-tune of an adapter, or preference tuning (bridge only).
+  task: pretrain  # <pretrain|sft|lora|dpo>
+  # bf16, fp8_cs, fp8_mx, fp8_sc, nvfp4, fp8_ds (nemo2 only) or fp32 (smoke only). Default: fp8_mx; bf16 on nemo2, for dpo or with modelConfig; fp32 on smoke.
   precision: null  # <text>
   # Which of NVIDIA's presets to take, where a model has several. Default: v2, else v1, else the unnamed one.
   variant: null  # <text>
@@ -59,15 +59,15 @@ training:
   steps: null  # <count>
   # How many tokens to train on, such as 500M or 2T, in place of steps.
   tokens: null  # <text>
-  # How many passes a fine-tune makes over data.chat, in place of steps. Default: 2 in train mode, if neither steps nor tokens is set.
+  # How many passes a fine-tune makes over data.chat, in place of steps. Default: 2 in train mode, or 1 for dpo, if neither steps nor tokens is set.
   epochs: null  # <number>
   # The seed of the first weights, of dropout and of the data's order. Default: the trainer's.
   seed: null  # <whole>
   # How the learning rate moves after the warm-up. wsd holds the peak, and falls over the last tenth. Default: cosine, or constant on the smoke engine.
   schedule: null  # <cosine|linear|wsd|constant>
-  # Sequences in one step. Default: in train mode what suits the model and the length; else the preset's, scaled with workload.gpus.
+  # Sequences in one step. In dpo each pair is two. Default: in train mode what suits the model and the length; else the preset's, scaled with workload.gpus.
   globalBatchSize: null  # <count>
-  # Sequences in one forward pass. Default: the preset's.
+  # Sequences in one forward pass. Default: the preset's, or 2 for dpo.
   microBatchSize: null  # <count>
   # Tokens in one sequence, for the model and the data alike. Default: the preset's.
   sequenceLength: null  # <count>
@@ -75,7 +75,7 @@ training:
   learningRate: null  # <number>
   # The learning rate at the end of the decay. Default: in pre-training a tenth of learningRate; else the trainer's.
   minLearningRate: null  # <number>
-  # Steps over which the learning rate rises to its peak. Default: 10 in a benchmark; in train mode 1% of the steps, or 3% in a fine-tune, at most 2000.
+  # Steps over which the learning rate rises to its peak. Default: 10 in a benchmark; in train mode 1% of the steps, 3% in a fine-tune or 10% in dpo, at most 2000.
   warmupSteps: null  # <whole>
   # AdamW's weight decay, on everything but biases and norms. Default: the trainer's: 0.033 on Megatron-Bridge.
   weightDecay: null  # <number>
@@ -129,7 +129,7 @@ training:
   data:
     # Text for pre-training: files, folders, patterns or hf://datasets/ORG/NAME. A weight may come before each.
     raw: null  # <list>
-    # Conversations for a fine-tune: files, folders, patterns or hf://datasets/ORG/NAME.
+    # Conversations for a fine-tune, or pairs for dpo: files, folders, patterns or hf://datasets/ORG/NAME.
     chat: null  # <list>
     # The field of raw's records that holds the text. Default: text.
     textField: null  # <text>
@@ -203,6 +203,12 @@ training:
     train: null  # <bool>
     # Leave out the import and data stages, because they have run. Default: false.
     prepared: null  # <bool>
+  # Preference tuning, with task dpo.
+  dpo:
+    # How closely the model is held to the weights that it starts from. Default: 0.1.
+    beta: null  # <number>
+    # Train an adapter, and not all the weights. Default: false.
+    lora: null  # <bool>
   # A Hugging Face model from the last checkpoint, written by a stage after training.
   export:
     # Run the export stage. Default: on whenever folder or merge is set.
@@ -244,7 +250,7 @@ workload:
   gpus: null  # <count>
   # Ranks per pod. Only platform local can change it. Default: the GPUs of one node.
   gpusPerNode: null  # <count>
-  # Training image. Default: nvcr.io/nvidia/nemo:26.06.01, or :25.09 on the nemo2 engine.
+  # Training image. Default: nvcr.io/nvidia/nemo:26.06.01, or :26.12 for dpo, or :25.09 on the nemo2 engine.
   image: null  # <text>
   # Names of Secrets for pulling the image.
   imagePullSecrets: null  # <words>

@@ -110,6 +110,9 @@ BESIDE = {  # a pattern of keys -> the values without which they do not apply
     "training.checkpoint.(keep.*|async|step|takeOver|reshardable|loadFrom)": SAVES,
     "training.finetune.import": SFT | {"training.finetune.train": False},
     "training.finetune.*|controller.image": SFT,
+    "training.dpo.*": TOKENIZER
+    | {"training.task": "dpo", "training.data.chat": ["/artifacts/pairs"], "training.mode": "benchmark"}
+    | {"training.parallelism.tp": 1},
     "training.export.merge": SAVES
     | {"training.task": "lora", "training.parallelism.tp": 1, "training.export.enabled": True},
     "training.export.step": SAVES | {"training.export.enabled": True},

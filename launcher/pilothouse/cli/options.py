@@ -169,7 +169,7 @@ def _request(given: dict[str, Any], prefer: str, from_shell: bool) -> Request:
     request = request_for(given["recipe"], given["platform"], prefer)
     files = given["files"] or []
     for path in files:
-        if path in ("sft", "lora") and not Path(path).exists():
+        if path in ("sft", "lora", "dpo") and not Path(path).exists():
             raise InputError(f"-f names a values file here, as in Helm; to fine-tune, write --finetuning {path}")
     request = dataclasses.replace(
         request,

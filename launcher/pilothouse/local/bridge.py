@@ -87,6 +87,6 @@ def _least_bytes(run: Run, model: Model) -> float:
         parameters = model.hidden * (model.vocab + model.layers * (2 * model.hidden + 3 * width))
     copies = max(1, run.gpus // (run.layout.tp * run.layout.pp * run.layout.ep))
     # Each copy has bf16 weights and fp32 gradients. The copies share the fp32 weights and Adam's two moments.
-    each = 2 * copies if run.task == "lora" else 6 * copies + 12
+    each = 2 * copies if run.trains_adapter else 6 * copies + 12
     logits = 8 * model.vocab * run.sequence_length * run.micro_batch_size * run.dp
     return parameters * each + logits + _RANK_BYTES * run.gpus

@@ -149,7 +149,7 @@ def options_of(run: Run, model: Model) -> Options:
     engine = engine_of(run)
     bridge, smoke = engine.has_script, engine.synthetic
     scripted = starts_from_script(run)  # the library's defaults have none of the presets' own code
-    lora = run.task == "lora"
+    lora = run.trains_adapter
     fsdp = tuning.fsdp or given.switch("use_megatron_fsdp", False)
     muon = model.optimizer == "muon" and not _asks_for_adam(run.arguments)
     recompute = _recompute(run, given)

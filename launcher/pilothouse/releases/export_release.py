@@ -79,6 +79,7 @@ def stored_values(run: Run, env: Mapping[str, str]) -> dict[str, Any]:
         "engine": run.engine,
         "mode": "train",
         "task": run.task,
+        "dpo": {"lora": True} if run.dpo.lora else None,
         "precision": run.precision,
         "modelConfig": model.config if model else None,
         "model": model.name if model and not model.config else None,

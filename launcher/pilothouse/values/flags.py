@@ -74,7 +74,7 @@ NEMO_FLAGS = (
     Flag(
         "--finetuning",
         "training.task",
-        help="Fine-tune with sft or lora. NeMo also calls this -f, but here -f names a values file.",
+        help="Fine-tune with sft, lora or dpo. NeMo also calls this -f, but here -f names a values file.",
     ),
     Flag("--cuda_graphs -cg", "training.cudaGraphs", "bool"),
     Flag("--use_mcore_fsdp -fsdp", "training.fsdp", "bool"),

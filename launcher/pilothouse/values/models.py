@@ -45,7 +45,7 @@ def with_model(request: Request, model: str) -> Request:
     if not config.strip():  # the chart would take it for unset, and train its default model
         raise InputError(f"the config of --model {model} is empty; download or write it again")
     values = {"training.modelConfig": _text_model(config)}
-    finetunes = value_of(request, "training.task") in ("sft", "lora")
+    finetunes = value_of(request, "training.task") in ("sft", "lora", "dpo")
     if source and (replaces or is_new or not _has(request, *_WEIGHTS)):
         if replaces or (finetunes and not _has(request, "checkpoint.pretrained")) or _continues(request, source):
             values |= _weights(source)

@@ -80,7 +80,7 @@ class Pass:
                 continue
             rows, inputs, outputs, count, quantized = product
             # Backwards there is a product for the input's gradient, and unless the weight is frozen, one for its own.
-            weight_gradient = backward and self._run.task != "lora"
+            weight_gradient = backward and not self._run.trains_adapter
             products = 2 if weight_gradient else 1
             operand = self._operand if quantized else 2
             flops = share * 2 * rows * _tiled(inputs) * _tiled(outputs) * count * products

@@ -91,7 +91,7 @@ class RankParameters:
         # The ranks that share the state. Experts have data-parallel groups of their own.
         self.copies = max(1, run.dp * run.layout.cp // options.optimizer_instances)
         self.expert_copies = max(1, run.gpus // (run.layout.etp * run.layout.ep * run.layout.pp))
-        if run.task == "lora":
+        if run.trains_adapter:
             self.trained = self.shard = self.layers * _adapter_parameters(run, model) / run.layout.tp
         else:
             self.trained = self.linear + self.tables + self.experts

@@ -118,7 +118,7 @@ class Estimator:
         in_head = 0.0
         in_layer = self._backward_bytes(bool(params.moe_layers))
         if heads:
-            weight_gradient = 0 if run.task == "lora" else params.per_layer.embedding * sizes.operators.plain_bytes
+            weight_gradient = 0 if run.trains_adapter else params.per_layer.embedding * sizes.operators.plain_bytes
             in_head = 4 * sizes.gathered + weight_gradient
             in_layer -= sizes.logits()
         in_step = state.step - activations - logits
@@ -195,7 +195,7 @@ class Estimator:
             layer = per_layer.attention + (per_layer.shared + per_layer.experts if params.moe_layers else per_layer.mlp)
             unit = max(layer, per_layer.embedding) if params.tables else layer
             buffers = 2 * unit * (weight + options.grad_bytes)
-        elif run.task == "lora":
+        elif run.trains_adapter:
             buffers = 0.0
         else:  # Transformer Engine hands autograd one dummy gradient for each shape of weight
             shapes = per_layer.attention

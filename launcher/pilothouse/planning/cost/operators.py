@@ -102,7 +102,7 @@ class Operators:
         self.plain_bytes = 4 if run.precision == "fp32" else 2  # of an element that is not quantized
         self.operand_bytes = OPERAND_BYTES[run.precision]
         # A product keeps its input only for the weight's gradient, which a frozen weight does not have.
-        self._saved_bytes = 0 if run.task == "lora" else self.operand_bytes
+        self._saved_bytes = 0 if run.trains_adapter else self.operand_bytes
         self.hidden = self._own_tokens * model.hidden * self.plain_bytes  # the bytes that pass from layer to layer
         self.local_experts = model.experts // layout.ep
         # Every rank waits for the one with the most tokens: the expected largest of EP normal draws.
@@ -144,7 +144,7 @@ class Operators:
         """Around each half of a layer: the sum that is its input, with a dropout mask, and the norm."""
         elements = self._own_tokens * self._model.hidden
         mask = elements if self._options.dropout else 0
-        adapter = self.hidden if self._run.task == "lora" and scope == "attn" else 0
+        adapter = self.hidden if self._run.trains_adapter and scope == "attn" else 0
         return [
             Operator(scope, 0.5, (), self.hidden + mask + adapter, 3 * self.hidden),
             Operator(scope, 0.5, ("layernorm",), elements * self._saved_bytes, 2 * self.hidden),

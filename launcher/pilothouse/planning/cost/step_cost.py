@@ -106,7 +106,7 @@ class StepWork:
             return transfers
 
         whole = (params.linear + params.tables, params.experts)
-        trained = (params.trained, 0.0) if run.task == "lora" else whole
+        trained = (params.trained, 0.0) if run.trains_adapter else whole
         # MXFP8 weights travel in BF16, as each rank needs them cast in two directions.
         weight = passes.operators.operand_bytes if options.quantized_params and run.precision != "fp8_mx" else 2
         self._scatter = rings(*trained, options.grad_bytes)

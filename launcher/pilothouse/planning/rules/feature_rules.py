@@ -53,7 +53,9 @@ def _parallelism(run: Run, model: Model, options: Options) -> Iterator[str]:
 
 
 def _finetuning(run: Run, model: Model, options: Options) -> Iterator[str]:
-    if run.task == "pretrain":
+    if run.task == "dpo" and (run.micro_batch_size % 2 or run.layout.cp > 1):
+        yield "dpo needs whole pairs in a pass; use an even training.microBatchSize, and training.parallelism.cp=1"
+    if run.task in ("pretrain", "dpo"):
         return
     if run.micro_batch_size > 1:
         yield (

@@ -207,7 +207,7 @@ def _values_to_try(run: Run, name: str) -> Iterable[int]:
     if (name == "cp" and not allows_cp(run)) or (name == "vp" and not engine_of(run).megatron):
         return [1]
     if name == "mbs" and run.task != "pretrain" and run.preset:
-        return [1]
+        return [run.sequences_per_pack]
     if name == "vp":
         return range(1, min(model.layers + 2 if model else 1, _MAX_TRIED) + 1)
     whole = run.global_batch_size if name == "mbs" else run.gpus

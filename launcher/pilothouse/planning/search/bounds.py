@@ -66,6 +66,6 @@ class Bounds:
         mlps = model.layer_pattern.count("-") if model.layer_pattern else self._dense
         dense = matrices * model.hidden * model.ffn * mlps
         per_gpu = (experts / ep + dense) / ways
-        if self._run.task == "lora":
+        if self._run.trains_adapter:
             return per_gpu * 0.5
         return per_gpu * (0.5 + 2) + (experts + dense) * 6 / self._run.gpus

@@ -64,7 +64,7 @@ def sizes_for(run: Run, model: Model) -> Iterator[dict[str, int]]:
         batches_help = run.task == "pretrain" and (cp % 2 or pinned(run, SIZE_SETTINGS["cp"]))
         for vp, mbs in itertools.product(
             choices("vp", [n for n in interleaved if n == 1 or (pp > 1 and interleaves)]),
-            choices("mbs", list(_MICRO_BATCHES) if batches_help else [1]),
+            choices("mbs", list(_MICRO_BATCHES) if batches_help else [run.sequences_per_pack]),
         ):
             if gbs := _global_batch(run, mbs, dp, pp, vp):
                 for ep in choices("ep", _expert_sizes(run, model, pp)):

@@ -2,7 +2,8 @@
 {{- define "pilothouse.borrowPreset" -}}
 {{- $ctx := first . }}{{ $run := $ctx.run }}{{ $m := $run.model }}{{ $table := index . 1 }}{{ $precision := last . -}}
 {{- $models := $ctx.root.Files.Get "data/models.yaml" | fromYaml -}}
-{{- $tunes := ne $run.task "pretrain" -}}
+{{- $tunes := ne $run.task "pretrain" }}{{ $pairs := eq $run.task "dpo" -}}
+{{- $like := ternary (empty (get $ctx.settings "dpo.lora") | ternary "sft" "lora") $run.task $pairs -}}
 {{- /* Megatron-Bridge's library builds a model from its Hugging Face config, and NeMo 2 only from a recipe of its own. */ -}}
 {{- $buildable := or $m.config (and $m.hubRepo (not $m.optimizer) (ne $m.family "llama4")) -}}
 {{- if eq $run.engine "nemo2" }}{{ $buildable = and (contains (print "\n" $m.name ",") $table) (or $m.hubRepo (not $tunes)) }}{{ end -}}
@@ -13,7 +14,7 @@
     {{- $cells := splitList "," . }}{{ $other := get $models (first $cells) }}{{ $task := index $cells 1 -}}
     {{- $size := $m.totalParams | default 8e9 -}}
     {{- $ratio := maxf (divf $size $other.totalParams) (divf $other.totalParams $size) -}}
-    {{- $distance := mulf $ratio (eq (empty $m.experts) (empty $other.experts) | ternary 1 1e6) (eq $task $run.task | ternary 1 (and $tunes (ne $task "pretrain") | ternary 3 30)) (eq (index $cells 3) $precision | ternary 1 1.1) -}}
+    {{- $distance := mulf $ratio (eq (empty $m.experts) (empty $other.experts) | ternary 1 1e6) (eq $task $like | ternary 1 (and $tunes (ne $task "pretrain") | ternary 3 30)) (eq (index $cells 3) $precision | ternary 1 1.1) -}}
     {{- if or (not $best) (lt $distance $least) -}}
       {{- $best = $cells }}{{ $least = $distance -}}
       {{- $twin = and (lt $ratio 1.01) (eq $other.family $m.family) (eq $task $run.task) -}}
@@ -25,6 +26,7 @@
   {{- $preset := dict "variant" "" "mbs" 1 "tp" 1 "pp" 1 "cp" 1 "vp" 0 "ep" 1 "etp" (empty $m.experts | ternary 0 1) "fsdp" false "graphs" "" "graph_scope" list "recompute_layers" 0 "recompute_modules" list "offload_layers" 0 "dispatcher" "" "a2a_overlap" false "cutedsl" false "user_buffers" false "layout" "" "published" false -}}
   {{- $_ := merge $preset (dict "gpus" (int $found.gpus) "gbs" (int $found.gbs) "seq" (min $found.seq ($m.maxPositions | default $found.seq) | int)) -}}
   {{- if and $tunes (eq (index $best 1) "pretrain") }}{{ $_ := set $preset "gbs" $preset.gpus }}{{ end -}}
+  {{- if $pairs }}{{ $_ := set $preset "mbs" 2 }}{{ $_ := set $preset "gbs" (max $preset.gbs $preset.gpus | mul 2) }}{{ end -}}
   {{- $_ := set $preset "recompute_modules" (empty $m.qLoraRank | ternary (without $found.recompute_modules "mla_up_proj") $found.recompute_modules) -}}
   {{- /* Graphs and dispatchers have rules for a model's sizes that only a GPU can check, so they go to the same model alone. */ -}}
   {{- if $twin }}{{ range list "graphs" "graph_scope" "dispatcher" }}{{ $_ := set $preset . (get $found .) }}{{ end }}{{ end -}}

@@ -4,11 +4,19 @@
 {{- $defaults := get (dict "bridge" (list "llama31_405b" "fp8_mx") "nemo2" (list "llama31_405b" "bf16") "smoke" (list "tiny_llama" "fp32") "custom" (list "" "") "probe" (list "" "")) $engine -}}
 {{- if and .settings.modelConfig (eq $engine "bridge") }}{{ $defaults = list "" "bf16" }}{{ end -}}
 
+{{- if and (eq .run.task "dpo") (has $engine (list "nemo2" "smoke")) -}}
+  {{- include "pilothouse.refuse" (list . "the {} engine does not support training.task=dpo; use the bridge engine" $engine) -}}
+{{- else if and (eq .run.task "dpo") (eq $engine "bridge") -}}
+  {{- $defaults = list (first $defaults) "bf16" -}}
+{{- end -}}
+
 {{- with .settings.precision | default (last $defaults) -}}
   {{- $names := dict "bf16" "bf16" "bfloat16" "bf16" "fp32" "fp32" "fp8mx" "fp8_mx" "mxfp8" "fp8_mx" "fp8cs" "fp8_cs" "fp8sc" "fp8_sc" "fp8ss" "fp8_sc" "fp8ds" "fp8_ds" "nvfp4" "nvfp4" "fp4" "nvfp4" -}}
   {{- $_ := set $.run "precision" (get $names (include "pilothouse.bare" .)) -}}
   {{- if not $.run.precision -}}
     {{- include "pilothouse.refuse" (list $ "training.precision={} names no precision recipe; use bf16, fp8_mx, fp8_cs, fp8_sc, nvfp4, or fp8_ds on the nemo2 engine" .) -}}
+  {{- else if and (eq $.run.task "dpo") (eq $engine "bridge") (ne $.run.precision "bf16") -}}
+    {{- include "pilothouse.refuse" (list $ "training.task=dpo learns from small changes of a whole answer's probability, which the rounding of {} may drown; set training.precision=bf16" $.run.precision) -}}
   {{- end -}}
 {{- end -}}
 

@@ -69,7 +69,10 @@ the OLMo ladder's batch in steps of the root of 2, which is also the most that r
   {{- end -}}
 {{- end -}}
 
-{{- if and $run.preset (ne $run.task "pretrain") (gt $l.mbs 1) -}}
+{{- if eq $run.task "dpo" -}}
+  {{- if mod $l.mbs 2 }}{{ include "pilothouse.refuse" (list . "training.microBatchSize={} counts sequences, and each pair of dpo is two; use {}" $l.mbs (add1 $l.mbs)) }}{{ end -}}
+  {{- if gt $l.cp 1 }}{{ include "pilothouse.refuse" (list . "Megatron-Bridge's DPO has no context parallelism, and cp is {}; set training.parallelism.cp=1" $l.cp) }}{{ end -}}
+{{- else if and $run.preset (ne $run.task "pretrain") (gt $l.mbs 1) -}}
   {{- include "pilothouse.problem" (list . "packed" "packed examples need a micro batch of 1, not {}; raise training.sequenceLength instead" $l.mbs) -}}
 {{- end -}}
 

@@ -54,7 +54,7 @@ def pinned(store: CheckpointStore, ledger: Ledger, run: Run) -> Ledger:
 
 def _applies(run: Run) -> bool:
     """Not to NeMo 2, whose runs always name a single checkpoint."""
-    return run.task == "lora" and bool(run.checkpoint.pretrained) and convention_of(run).tracked
+    return run.trains_adapter and bool(run.checkpoint.pretrained) and convention_of(run).tracked
 
 
 def _digest(checkpoint: Path) -> str:

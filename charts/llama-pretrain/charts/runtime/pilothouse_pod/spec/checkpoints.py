@@ -107,7 +107,7 @@ def _cost_and_best_interval(run: Run, step_s: float, in_background: bool) -> tup
         return SaveCost(), 600 if preemptions else 1800
     # bf16 weights, and fp32 copies with Adam's two moments. An adapter has about a thousandth of the parameters.
     size = run.model.total_params * 14
-    size = -(-size // 1000) if run.task == "lora" else size
+    size = -(-size // 1000) if run.trains_adapter else size
     writing_s = 10 + size / run.nodes / 1e9
     stall_s = 5 + size / run.gpus / 1e10 if in_background else writing_s
     background_s = writing_s if in_background else 0.0

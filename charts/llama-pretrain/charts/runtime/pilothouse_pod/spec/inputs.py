@@ -43,7 +43,7 @@ def resolve_data(draft: Draft) -> None:
         )
     elif data.chat and run.task == "pretrain":
         draft.refuse(
-            "training.data.chat is for fine-tuning; set training.task to sft or lora, "
+            "training.data.chat is for fine-tuning; set training.task to sft, lora or dpo, "
             "or give plain text in training.data.raw"
         )
     elif data.paths and data.raw:

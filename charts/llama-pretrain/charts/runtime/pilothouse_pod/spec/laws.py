@@ -10,6 +10,7 @@ LARGEST_BATCH = 2**24  # Llama 3 405B's
 FINETUNE_BATCH = 2**17
 FEWEST_FINETUNE_STEPS = 50
 LORA_RATE = 1e-4
+DPO_RATE_SHARE = 0.1  # of the rate of the same fine-tune on conversations
 _HIGHEST_RATE = 3e-3  # SmolLM2 135M's. The laws were not fitted on anything smaller
 _LADDER_PARAMS = 108e6
 

@@ -90,7 +90,7 @@ def _resolve_export(draft: Draft) -> None:
     if not run.export.folder:
         return
     draft.set_in("export", merge=bool(draft.get("export.merge")), step=draft.get("export.step"))
-    if draft.get("export.merge") and run.task != "lora":
+    if draft.get("export.merge") and not run.trains_adapter:
         draft.refuse(
             f"training.export.merge is for an adapter, and training.task={run.task} exports a whole model anyway; "
             "unset it"

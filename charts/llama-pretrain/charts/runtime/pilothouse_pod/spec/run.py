@@ -281,6 +281,12 @@ class Finetune:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Dpo:
+    beta: float = 0.1
+    lora: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Export:
     folder: str = ""
     merge: bool = False
@@ -427,6 +433,7 @@ class Run:
     validation: Validation = Validation()
     checkpoint: Checkpoint = Checkpoint()
     finetune: Finetune = Finetune()
+    dpo: Dpo = Dpo()
     export: Export = Export()
     profile: Profile = Profile()
     tensorboard: bool = False
@@ -464,6 +471,15 @@ class Run:
     def has_uneven_sequences(self) -> bool:
         """Context parallelism cuts each masked document into equal parts, for which it is padded."""
         return self.data.mask_documents and self.layout.cp > 1
+
+    @property
+    def trains_adapter(self) -> bool:
+        return self.task == "lora" or (self.task == "dpo" and self.dpo.lora)
+
+    @property
+    def sequences_per_pack(self) -> int:
+        """A row of prepared chat is one sequence, or the two of a preference pair, which stay in one forward pass."""
+        return 2 if self.task == "dpo" else 1
 
     @property
     def dp(self) -> int:

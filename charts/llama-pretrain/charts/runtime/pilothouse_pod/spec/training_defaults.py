@@ -39,7 +39,7 @@ def resolve_length(draft: Draft) -> None:
             draft.set(epochs=draft.get("epochs"))
     elif not given and draft.allocation.derives and draft.get("data.chat"):
         if not began:
-            draft.set(epochs=_DEFAULT_EPOCHS)
+            draft.set(epochs=1 if run.task == "dpo" else _DEFAULT_EPOCHS)
             draft.explain("epochs", "as Tulu 3")
         else:
             draft.set(epochs=float(began.get("epochs", 0)), steps=int(began.get("steps", draft.run.steps)))
@@ -111,7 +111,8 @@ def _derive_batch(draft: Draft) -> None:
 
 def _halve_micro_batch(draft: Draft, until: Callable[[Run], bool]) -> None:
     """Unless the user gave it."""
-    while "microBatchSize" not in draft.given and draft.run.micro_batch_size > 1 and not until(draft.run):
+    least = draft.run.sequences_per_pack
+    while "microBatchSize" not in draft.given and draft.run.micro_batch_size > least and not until(draft.run):
         draft.set(micro_batch_size=draft.run.micro_batch_size // 2)
 
 
@@ -156,7 +157,7 @@ def resolve_rate(draft: Draft) -> None:
             draft.set(learning_rate=float(began["learningRate"]) if "learningRate" in began else None)
             draft.explain("learningRate", KEPT)
     if run.warmup_steps is None and run.steps and not any(key.startswith(_WARMUP_OVERRIDES) for key in overrides):
-        percent = 1 if run.task == "pretrain" or began else 3
+        percent = 1 if run.task == "pretrain" or began else 10 if run.task == "dpo" else 3
         steps = int(_began(draft, "steps") or run.steps)
         warmup = int(_began(draft, "warmupSteps") or min(max(steps * percent // 100, 1), 2000))
         draft.set(warmup_steps=min(warmup, run.steps - 1))
@@ -165,17 +166,19 @@ def resolve_rate(draft: Draft) -> None:
 
 def _derive_rate(draft: Draft) -> None:
     run, model = draft.run, draft.run.model
-    if run.task == "lora":
+    if run.trains_adapter:
         rate, source = laws.LORA_RATE, "as Megatron-Bridge's and LLaMA-Factory's LoRA"
     elif not (model and model.active_params and model.optimizer == "adam" and run.global_batch_size):
         return
-    elif run.task == "sft":
+    elif run.task != "pretrain":
         rate, source = laws.sft_rate(model.active_params), "scaled by size, between Tulu 3's and SmolLM3's"
     else:
         tokens = run.steps * run.global_batch_size * run.sequence_length
         rate, source = laws.pretraining_rate(model.active_params, tokens), laws.LAWS
         if draft.get("weights") or draft.get("finetune.source") or run.checkpoint.pretrained:
             rate, source = rate / 10, f"for trained weights, a tenth of {source}"
+    if run.task == "dpo":
+        rate, source = rate * laws.DPO_RATE_SHARE, f"a tenth of a fine-tune's, which is {source}"
     # A floor that the user chose for the trainer's rate may be above this one.
     draft.set(learning_rate=max(float(f"{rate:.2g}"), run.min_learning_rate or 0))
     draft.explain("learningRate", source)

@@ -47,7 +47,7 @@ def run_export(run: Run, overrides: Sequence[str], facts: PodFacts) -> int:
         return exit_codes.refuse(str(error))
     facts = dataclasses.replace(facts, exported=str(checkpoint), base=adapter_base.base_of(run, ledger))
     tokenizer_arguments = _tokenizer_arguments(run, ledger, step)
-    base = base_name(run, facts) if run.task == "lora" else ""
+    base = base_name(run, facts) if run.trains_adapter else ""
     inputs = _digest_of_inputs(run, base, tokenizer_arguments)
     if earlier and (earlier.checkpoint, earlier.inputs) == (digest, inputs) and _is_intact(folder, earlier):
         say_skipped("export", folder)
@@ -145,7 +145,7 @@ def _choose_checkpoint(run: Run) -> tuple[int, Path, str]:
     """The step to export, its folder, and a digest that tells it from another save of that step."""
     store, step = resume_point.store_of(run), run.export.step
     if step == 0:
-        weights = "" if run.task == "lora" else weights_folder(run) + import_versions.version_of(run)
+        weights = "" if run.trains_adapter else weights_folder(run) + import_versions.version_of(run)
         if not os.path.isdir(weights):
             raise _Refused("step 0 is the imported weights of SFT or continued pre-training; choose a later step")
         return 0, newest_of_megatron(Path(weights)), weights
@@ -183,7 +183,7 @@ def _tokenizer_arguments(run: Run, ledger: Ledger, step: int) -> list[str]:
         arguments += ["--taught=documents", f"--separator={separator}"]
     elif step and (run.data.chat or "data.chat" in ledger.settings):
         arguments.append("--taught=chat")
-    if run.task == "lora" and run.finetune.source and not run.checkpoint.pretrained:
+    if run.trains_adapter and run.finetune.source and not run.checkpoint.pretrained:
         arguments.append(f"--base={run.finetune.source}")
     return [*arguments, source] if source else []
 
@@ -195,7 +195,7 @@ def _digest_of_inputs(run: Run, base: str, tokenizer_arguments: list[str]) -> st
 
 
 def _why_merge(run: Run, ids: TokenIds | None) -> str:
-    if run.task != "lora" or run.export.merge or "export.merge" in run.asked:
+    if not run.trains_adapter or run.export.merge or "export.merge" in run.asked:
         return ""
     if run.checkpoint.pretrained:
         return "PEFT cannot load a checkpoint as that base"

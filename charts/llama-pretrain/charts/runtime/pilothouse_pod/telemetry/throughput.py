@@ -39,7 +39,7 @@ def flops_per_token(run: Run) -> float | None:
     window_span = 2 * model.window - model.window * (model.window - 1) / length if 0 < model.window < length else length
     scores = _score_width(wide) * full * length + _score_width(model) * windowed * window_span
     # LoRA freezes the weights, so the half of their backward pass that gives their gradients is left out.
-    return (4 if run.task == "lora" else 6) * weights + 6 * scores
+    return (4 if run.trains_adapter else 6) * weights + 6 * scores
 
 
 def global_attention(model: Model) -> Model:

@@ -166,9 +166,13 @@ def _choose_defaults(arguments: Arguments, run: Run, model: Model, preset: Prese
         arguments.set({f"model.account_for_{part}_in_pipeline_split": True for part in ("embedding", "loss")})
     if model.experts:
         arguments.set({"model.moe_router_force_load_balancing": True})
-    if run.task == "lora":
+    if run.task == "dpo":
+        arguments.set({"dpo.reference_policy_kl_penalty": run.dpo.beta}, "dpo.beta")
+    if run.task == "dpo" and run.dpo.lora:
+        arguments.flag("--lora")
+    if run.trains_adapter:
         arguments.set_late({"peft.target_modules": lora_targets(model, run.layout.tp)})
-    if run.task == "lora" and not run.safe_start:
+    if run.trains_adapter and not run.safe_start:
         arguments.set_late({"peft.dim": lora_rank(run)})
         if not preset.borrowed_from:
             arguments.set_late({"peft.target_modules": ["linear_qkv"]})

@@ -19,7 +19,7 @@ def known_faults(run: Run) -> Iterator[str]:
         given = {key: text.strip().lower() for key, text in assignments(run.arguments).items()}
         yield from _layout_faults(run, run.model)
         yield from _tuning_faults(run, run.model, given)
-        if run.task == "lora":
+        if run.trains_adapter:
             yield from _adapter_faults(run, run.model, given)
 
 

@@ -7,6 +7,7 @@ from pilothouse_pod.spec.model_config import class_of, config_of
 from pilothouse_pod.spec.overrides import assignments
 from pilothouse_pod.spec.reading import ArgumentRules
 from pilothouse_pod.spec.run import STREAM, Model, Preset
+from pilothouse_pod.spec.tuning import without_graphs
 
 # The classes, less ForCausalLM, that each of NVIDIA's images adds to those that Bridge builds from a config.json.
 # Source: AutoBridge.list_supported_models() of v0.5.0, v0.5.1 and v0.6.0. Mixtral's bridge is ours.
@@ -129,7 +130,7 @@ ARGUMENTS = ArgumentRules(
         *("checkpoint", "comm_overlap", "dataset", "ddp", "dist", "env_vars", "ft", "inprocess_restart", "logger"),
         *("mixed_precision", "model", "nvrx_straggler", "optimizer", "optimizer_config_override_provider", "peft"),
         *("profiling", "rerun_state_machine", "rng", "scheduler", "straggler", "tensor_inspect", "tokenizer"),
-        *("train", "validation"),
+        *("train", "validation", "dpo"),
     ),
     passed_flags=("--use_tokendrop", "--first_k_dense_replace", "--optimizer_type"),
     refused_flags={
@@ -155,6 +156,7 @@ def check(draft: Draft) -> None:
         _choose_source(draft, model, preset, given)
     _check_warmup(draft, given)
     _check_fsdp(draft)
+    _check_dpo(draft, model, given)
     if draft.get("data.tokenizer") and any(word.lstrip("+").startswith("tokenizer.") for word in run.arguments):
         draft.refuse(
             "training.data.tokenizer replaces the whole tokenizer section, so tokenizer.* overrides would not take "
@@ -202,7 +204,7 @@ def _check_class(draft: Draft, model: Model) -> None:
 def _check_family(draft: Draft, model: Model) -> None:
     """These are problems and not refusals, so that `plan` still gives its estimate."""
     run, kind = draft.run, config_of(model)["model_type"]
-    packed, fault = run.task != "pretrain", ""
+    packed, fault = run.task in ("sft", "lora"), ""
     if kind == "gemma2" and packed:
         draft.problem("family", f"Gemma 2's attention takes no packed examples, which {run.task} needs; use Gemma 3")
     if kind == "gemma2" and run.sequence_length > model.window > 0:
@@ -313,9 +315,33 @@ def _number(text: str) -> float:
         return 0
 
 
+def _check_dpo(draft: Draft, model: Model, given: dict[str, str]) -> None:
+    """The chart has checked the image, the precision and the sizes."""
+    run = draft.run
+    if run.task != "dpo":
+        keys = [f"training.{key}" for key in run.asked if key.startswith("dpo.") and draft.get(key) is not False]
+        for key in (*keys, *(f"the override {key}" for key in given if key.startswith("dpo."))):
+            draft.refuse(f"{key} is for preference tuning; set training.task=dpo, or remove it")
+        return
+    if not run.dpo.beta > 0:
+        draft.refuse(f"training.dpo.beta={run.dpo.beta:g} must be above 0; 0.01 to 0.5 are usual")
+    if not run.data.chat and draft.get("finetune.train") and not draft.allocation.estimating:
+        draft.refuse("training.task=dpo needs records of chosen and rejected; give them in training.data.chat")
+    if model.mtp_layers and given.get("model.mtp_num_layers") != "null":
+        draft.refuse(
+            f"Megatron-Bridge's DPO cannot train the multi-token prediction of {model.name}; "
+            "leave that out with the override model.mtp_num_layers=null"
+        )
+    if run.tuning.graphs:
+        without_graphs(draft, "each pair has a length of its own", "set training.cudaGraphs=false")
+    unsupported = {"fsdp": run.tuning.fsdp, "moe.overlap": run.tuning.a2a_overlap}
+    for key in (key for key, is_on in unsupported.items() if is_on):
+        draft.refuse(f"training.task=dpo does not work with training.{key}; set it to false")
+
+
 def _check_fsdp(draft: Draft) -> None:
     run = draft.run
-    if run.tuning.fsdp and run.task == "lora" and not run.checkpoint.pretrained:
+    if run.tuning.fsdp and run.trains_adapter and not run.checkpoint.pretrained:
         way_out = "choose a preset without FSDP, with another training.precision or training.variant"
         draft.refuse(
             "Megatron-Bridge cannot load an adapter's base model under FSDP; "

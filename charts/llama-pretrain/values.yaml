@@ -79,6 +79,14 @@ training:
   warmupSteps: null  # <whole>
   # AdamW's weight decay, on everything but biases and norms. Default: the trainer's: 0.033 on Megatron-Bridge.
   weightDecay: null  # <number>
+  # Another RoPE than the model's own, as for a longer context. The export's config has it.
+  rope:
+    # The base of its frequencies, which a config.json calls rope_theta. Default: the model's.
+    base: null  # <number>
+    # Scale it with YaRN, for a context this many times as long. 1 turns the model's own scaling off. Default: the model's scaling.
+    yarnFactor: null  # <number>
+    # The sequence length before that scaling. A yarnFactor above 1 needs it.
+    originalLength: null  # <count>
   # How the model is split over the GPUs. The data-parallel size is what remains of them.
   parallelism:
     # Tensor parallel size. Default: the preset's.

@@ -22,7 +22,7 @@ from model_configs import for_transformers
 from safetensors.torch import load_file, save_file
 
 from pilothouse_pod.engines import hf_losses
-from pilothouse_pod.engines.bridge import library, stages
+from pilothouse_pod.engines.bridge import export, library, stages
 from pilothouse_pod.engines.bridge.model import open_bridge
 from pilothouse_pod.records.proof import read_proof
 
@@ -96,14 +96,37 @@ def logits_of(folder):
     return model(TOKENS).logits
 
 
-def trainer_of(source, checkpoint, code):
-    """As library.py builds it, but in fp32, where two implementations agree closely."""
+def provider_of(source, code, overrides=()):
+    """As library.py builds it."""
     arguments = argparse.Namespace(
         optimizer_type=None, pretrained_checkpoint=None, task="sft", model=str(source), code=code, compute_dtype="bf16"
     )
-    provider = process_config_with_overrides(library._starting_config(arguments), cli_overrides=["rng.seed=1"]).model
+    words = ["rng.seed=1", *overrides]
+    return process_config_with_overrides(library._starting_config(arguments), cli_overrides=words).model
+
+
+def trainer_of(source, checkpoint, code, overrides=()):
+    """In fp32, where two implementations agree closely."""
+    provider = provider_of(source, code, overrides)
     provider.bf16, provider.params_dtype, provider.should_pad_vocab = False, torch.float32, False
     return build_and_load_model(str(checkpoint), provider, use_cpu_init=True)[0].eval()
+
+
+def with_another_rope(source, checkpoint, case):
+    """How far the logits of the trainer, of its export and of the old RoPE are from those of the config meant."""
+
+    def logits_with(config):
+        (source / "config.json").write_text(json.dumps(config))
+        return logits_of(source)
+
+    with temporary_distributed_context("gloo"):
+        trained = trainer_of(source, checkpoint, None, case["words"])(TOKENS, torch.arange(TOKENS.numel())[None], None)
+    provider = provider_of(source, None, case["words"])
+    config, _, unexpressed = export._as_trained(str(source), vars(provider) | {"seq_length": 48}, None)
+    found = {"trainer": trained, "export": logits_with(config), "old": logits_with(case["config"])}
+    wanted = logits_with(case["config"] | case["meant"])
+    errors = {name: ((each - wanted).abs().max() / wanted.abs().max()).item() for name, each in found.items()}
+    return errors | {"unexpressed": unexpressed}
 
 
 def mapped(source, code, name):
@@ -123,6 +146,8 @@ def examine(folder, case):
         if status := stages.main(["import", str(imported), *flags, f"--like={like}"]):
             sys.exit(status)
     checkpoint, wanted = imported / "iter_0000000", logits_of(plain)
+    if "words" in case:
+        return with_another_rope(source, checkpoint, case)
     with temporary_distributed_context("gloo"):
         model = trainer_of(source, checkpoint, code)
         logits = model(TOKENS, torch.arange(TOKENS.numel())[None], None)

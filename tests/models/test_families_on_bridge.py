@@ -16,7 +16,10 @@ from real_bridge import python_path
 from pilothouse.paths import RUNTIME
 from pilothouse.values.rendering import resolve_many
 from pilothouse.values.tables import yaml_table
+from pilothouse_pod.engines import trainer_command
+from pilothouse_pod.engines.bridge import rope
 from pilothouse_pod.engines.bridge.recipes import lora_targets
+from pilothouse_pod.engines.command import PodFacts
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 ROPES = {"default": None, "llama3": LLAMA3, "linear": LINEAR, "yarn": YARN}
@@ -65,6 +68,35 @@ EVERY_PAIR = {
     "deepseek_v3-unshared": {"config": tiny("deepseek_v3", n_shared_experts=0, first_k_dense_replace=0)},
     "gpt_oss-published": {"config": tiny("gpt_oss")},
 }
+TIMES_8, EIGHT = {"yarnFactor": 8, "originalLength": 32}, YARN | {"factor": 8.0, "original_max_position_embeddings": 32}
+OTHER_ROPE = {  # the model, training.rope, and what a config would say for that
+    "rope-llama3": (
+        tiny("llama", rope_scaling=LLAMA3),
+        TIMES_8 | {"base": 5e5},
+        {"rope_scaling": EIGHT, "rope_theta": 5e5},
+    ),
+    "rope-off": (tiny("llama", rope_scaling=LINEAR), {"yarnFactor": 1}, {"rope_scaling": None}),
+    "rope-base": (tiny("mistral"), {"base": 500}, {"rope_theta": 500}),
+    "rope-newer-form": (
+        tiny("qwen3_moe", rope_parameters={"rope_type": "default", "rope_theta": 300}),
+        TIMES_8 | {"base": 900},
+        {"rope_parameters": EIGHT | {"rope_theta": 900}},
+    ),
+    "rope-own-yarn": (
+        tiny("qwen2", rope_scaling=YARN | {"beta_fast": 2}),
+        TIMES_8,
+        {"rope_scaling": EIGHT | {"beta_fast": 2}},
+    ),
+    "rope-mixtral": (tiny("mixtral"), TIMES_8, {"rope_scaling": EIGHT}),
+    "rope-gpt_oss": (tiny("gpt_oss"), TIMES_8, {"rope_scaling": EIGHT | {"truncate": False}}),
+    "rope-gpt_oss-off": (tiny("gpt_oss"), {"yarnFactor": 1}, {"rope_parameters": {"rope_type": "default"}}),
+    "rope-latent": (tiny("deepseek_v3"), TIMES_8, {"rope_scaling": DEEPSEEK_YARN | EIGHT}),
+    "rope-latent-off": (
+        tiny("deepseek_v3", rope_scaling=DEEPSEEK_YARN),
+        {"yarnFactor": 1, "base": 500},
+        {"rope_scaling": None, "rope_theta": 500},
+    ),
+}
 REFUSED = {
     "absent-weights": (
         {"claims": {"num_hidden_layers": 3}},
@@ -93,11 +125,21 @@ def models(built):
     return {name: run.model for name, run in zip(built, runs, strict=True)}
 
 
+def cases_of_other_rope():
+    given = [{"modelConfig": json.dumps(config), "rope": asked} for config, asked, _ in OTHER_ROPE.values()]
+    runs = resolve_many([json.dumps({"training": each | {"parallelism": {"tp": 1}}}) for each in given])
+    for (name, (config, _, meant)), run in zip(OTHER_ROPE.items(), runs, strict=True):
+        argv = trainer_command(run, (), PodFacts()).argv
+        words = [word for word in argv if word.partition("=")[0].removeprefix("model.") in rope.FIELDS]
+        yield name, {"config": config, "words": words, "meant": meant}
+
+
 @pytest.fixture(scope="module")
 def results(tmp_path_factory, built, models):
     folder = tmp_path_factory.mktemp("families")
     cases = {name: case | {"targets": lora_targets(models[name], 1)} for name, case in built.items()}
     cases |= {name: case | {"config": tiny("llama")} for name, (case, _) in REFUSED.items()}
+    cases |= cases_of_other_rope()
     for name, case in cases.items():
         (folder / name).mkdir()
         (folder / name / "case.json").write_text(json.dumps(case))
@@ -132,6 +174,13 @@ def test_import_then_export_gives_the_original(name, results):
 
 def test_every_lora_target_is_a_layer(name, results, models):
     assert results[name]["adapted"] == sorted(lora_targets(models[name], 1))
+
+
+@pytest.mark.parametrize("case", OTHER_ROPE)
+def test_another_rope_is_trained_and_exported_as_transformers_computes_it(results, case):
+    found = results[case]
+    assert max(found.get("trainer", 1), found.get("export", 1)) < 1e-5, found
+    assert found["old"] > 1e-3 and not found["unexpressed"]
 
 
 def test_mixtrals_weights_are_found_under_the_names_that_they_have_on_a_gpu(results):

@@ -48,6 +48,7 @@ def settings(run: Run) -> dict[str, str]:
         "weightDecay": None if run.weight_decay is None else str(run.weight_decay),
         "seed": None if run.seed is None else str(run.seed),
         "schedule": run.schedule,
+        **_group("rope", run.rope),
         "dpo.beta": run.dpo.beta if run.task == "dpo" else None,
         "data.paths": run.data.paths,
         "data.raw": run.data.raw,

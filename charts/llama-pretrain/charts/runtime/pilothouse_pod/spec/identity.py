@@ -17,7 +17,7 @@ _SHAPE = ("model.layers", "model.hidden", "model.ffn", "model.heads", "model.voc
 _ANOTHER_MODEL = ("engine", "task", "model", *_SHAPE, "weights", "checkpoint.pretrained", "data.tokenizer", VOCABULARY)
 _ON_REQUEST = (
     *("data.paths", "data.raw", "data.chat", DATA_FILES, WEIGHT_FILES, CONFIG, "model.topk"),
-    *("seed", "globalBatchSize", "sequenceLength"),
+    *("seed", "globalBatchSize", "sequenceLength", "rope.base", "rope.yarnFactor", "rope.originalLength"),
 )
 # These may change on any resume, but a run with no steps left would pass the old model off as their result.
 _OF_THE_STEPS = (

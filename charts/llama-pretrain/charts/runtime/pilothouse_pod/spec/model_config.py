@@ -9,6 +9,7 @@ from typing import Any
 
 from pilothouse_pod.spec.allocation import Draft
 from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.overrides import assignments
 from pilothouse_pod.spec.run import Model
 
 Config = dict[str, Any]
@@ -29,6 +30,8 @@ _OF_SOME_FAMILIES = (
 )
 _LLAMA3_ROPE = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 TEXT_MODEL_OF = "text_model_of"  # the key in which --model leaves the class of the multimodal model that it was given
+_WITH_YARN = ("llama", "qwen", "mixtral", "gpt_oss", "deepseek", "kimi")  # of the families in data/models.yaml
+_SCALING_KEY = re.compile(r"model\.(.*(rotary_scaling|original_max_pos).*|(rope_scal|position_emb|seq_len_interp).*)")
 _OWN_TRAINER = "change it, or bring your own trainer with training.engine=custom"
 
 
@@ -65,6 +68,42 @@ def check_model_config(draft: Draft) -> None:
             f"the model's config says that its weights are quantised by {method!s:.40}, which the import cannot undo; "
             "use the original weights and their config"
         )
+
+
+def has_own_yarn(model: Model) -> bool:
+    if not model.config:
+        return model.family in ("gpt_oss", "deepseek", "kimi")
+    config = config_of(model)
+    is_left_out = not (config.get("rope_scaling") or config.get("rope_parameters"))
+    return '"yarn"' in model.config or (model.family == "gpt_oss" and is_left_out)
+
+
+def check_asked_rope(draft: Draft) -> None:
+    """training.rope, for the families in which the tests compare it with transformers."""
+    run, model, rope = draft.run, draft.run.model, draft.run.rope
+    asked = [key for key in draft.given if key.startswith("rope.")]
+    if not (asked and model and engine_of(run).has_script):
+        return
+    is_known = not (model.gpu_only or model.unsized) and (model.config or model.family in _WITH_YARN)
+    if not is_known or (rope.yarn_factor and model.config and "yarn" not in draft.allocation.family["rope"]):
+        draft.refuse(
+            f"training.{'rope.yarnFactor' if is_known else asked[0]} does not work for {model.name}; "
+            "unset it, and give a config.json with the new RoPE as training.modelConfig"
+        )
+    if "rope.base" in asked and rope.base <= 1:
+        draft.refuse(f"training.rope.base={rope.base:g} must be above 1; usual ones are from 10000 to 10000000")
+    if "rope.yarnFactor" in asked and rope.yarn_factor < 1:
+        draft.refuse(f"training.rope.yarnFactor={rope.yarn_factor:g} must be 1 or more; give new length / old length")
+    elif rope.yarn_factor > 1 and not rope.original_length:
+        draft.refuse(
+            "training.rope.yarnFactor needs training.rope.originalLength; "
+            "set that to the sequence length at which the model was trained before any scaling"
+        )
+    elif rope.original_length and not rope.yarn_factor:
+        draft.refuse("training.rope.originalLength goes with training.rope.yarnFactor; set both or neither")
+    for key in assignments(run.arguments):
+        if (rope.base and key == "model.rotary_base") or (rope.yarn_factor and _SCALING_KEY.fullmatch(key)):
+            draft.refuse(f"training.rope and the override {key} both change RoPE; keep one of the two")
 
 
 def multimodal_weights(what: str) -> str:

@@ -7,7 +7,7 @@ from pilothouse_pod.spec.allocation import Allocation, Draft
 from pilothouse_pod.spec.checkpoints import resolve_checkpoints
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.inputs import resolve_data, resolve_order, resolve_preparation, resolve_validation
-from pilothouse_pod.spec.model_config import check_model_config
+from pilothouse_pod.spec.model_config import check_asked_rope, check_model_config
 from pilothouse_pod.spec.reading import read_settings, refuse_unsupported, rules_of
 from pilothouse_pod.spec.run import Probe, Run
 from pilothouse_pod.spec.settings import SETTINGS
@@ -185,6 +185,7 @@ _STEPS = (
     _copy_plain_settings,
     _resolve_checks,
     check_model_config,
+    check_asked_rope,
     resolve_sizes,
     resolve_length,
     resolve_batch,

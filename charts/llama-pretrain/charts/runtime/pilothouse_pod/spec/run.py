@@ -124,6 +124,15 @@ class Model:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Rope:
+    """What the run changes of the model's own RoPE."""
+
+    base: float = 0
+    yarn_factor: float = 0  # 1: no scaling
+    original_length: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class Preset:
     """The row of data/presets-ENGINE.csv that the run starts from."""
 
@@ -427,6 +436,7 @@ class Run:
     min_learning_rate: float | None = None
     warmup_steps: int | None = None
     weight_decay: float | None = None
+    rope: Rope = Rope()
     layout: Layout = Layout()
     tuning: Tuning = Tuning()
     data: Data = Data()

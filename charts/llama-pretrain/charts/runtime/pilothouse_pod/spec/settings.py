@@ -89,6 +89,7 @@ TRAINER = Derived("the trainer's")
 _STRATEGY = "trainer.strategy"
 
 GROUPS = {
+    "rope": "Another RoPE than the model's own, as for a longer context. The export's config has it.",
     "parallelism": "How the model is split over the GPUs. The data-parallel size is what remains of them.",
     "recompute": "Computing activations again to save memory: whole layers or named modules, but not both.",
     "moe": "How tokens travel to the experts of a mixture-of-experts model.",
@@ -193,6 +194,15 @@ _ROWS = (
             bridge=sets("optimizer.weight_decay"), nemo2=sends("optim.config.weight_decay")),
     Setting("logInterval", "count", "Steps between two step lines.",
             default=1, field="log_interval", resume=FREE, is_value=False, bridge=reads("logger.log_interval")),
+
+    Setting("rope.base", "number", "The base of its frequencies, which a config.json calls rope_theta.",
+            default=Derived("the model's"), field="rope.base", resume=FREE, bridge=sets("model.rotary_base")),
+    Setting("rope.yarnFactor", "number",
+            "Scale it with YaRN, for a context this many times as long. 1 turns the model's own scaling off.",
+            default=Derived("the model's scaling"), field="rope.yarn_factor", resume=FREE,
+            bridge=sets("model.yarn_rotary_scaling_factor")),
+    Setting("rope.originalLength", "count", "The sequence length before that scaling. A yarnFactor above 1 needs it.",
+            field="rope.original_length", resume=FREE, bridge=sets("model.yarn_original_max_position_embeddings")),
 
     Setting("parallelism.tp", "count", "Tensor parallel size.",
             default=PRESET, ends_in="layout.tp", resume=LAYOUT, bridge=reads("model.tensor_model_parallel_size"),

@@ -48,7 +48,8 @@ def resolve_sizes(draft: Draft) -> None:
 
 def _notices(draft: Draft) -> None:
     run, preset, model = draft.run, draft.run.preset, draft.run.model
-    if model and model.config and 0 < model.max_positions < run.sequence_length:
+    extends = run.rope.base or run.rope.yarn_factor > 1
+    if model and model.config and 0 < model.max_positions < run.sequence_length and not extends:
         draft.notice(
             f"the sequence length of {run.sequence_length} is above the model's max_position_embeddings of "
             f"{model.max_positions}"

@@ -80,6 +80,8 @@ def _turn_off_graphs_that_cannot_work(draft: Draft) -> None:
         draft.set_in("tuning", graphs="", graph_scope=())
     elif tuning.graphs and draft.run.data.mask_documents:
         without_graphs(draft, "masked documents give each sequence another shape", "set training.cudaGraphs=false")
+    elif tuning.graphs and draft.run.rope.yarn_factor > 1 and "attn" in (tuning.graph_scope or ["attn"]):
+        without_graphs(draft, "a CUDA graph of attention would lose YaRN's positions", "set training.cudaGraphs=false")
     elif tuning.full_iteration_graph and draft.run.mode == "train":
         why = "a CUDA graph of the whole iteration cannot hold train mode's NaN checks"
         without_graphs(draft, why, "use training.cudaGraphs=transformer_engine or false")

@@ -199,6 +199,8 @@ def _why_merge(run: Run, ids: TokenIds | None) -> str:
         return ""
     if run.checkpoint.pretrained:
         return "PEFT cannot load a checkpoint as that base"
+    if run.rope.base or run.rope.yarn_factor:
+        return "PEFT would take the RoPE of the base"
     if ids and not ids.base_stops:
         return "PEFT would not stop at the token that ends its answers"
     return ""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from pilothouse_pod.engines import schedule
 from pilothouse_pod.engines.blend import USUAL_SURPLUS, Blend, blend_of
+from pilothouse_pod.engines.bridge import rope
 from pilothouse_pod.engines.bridge.arguments import Arguments
 from pilothouse_pod.engines.bridge.environment import domain_env, tuning_env
 from pilothouse_pod.engines.bridge.recipes import PINNED_REVISIONS, RECIPE_SETTINGS, llama_config, lora_targets
@@ -53,6 +54,8 @@ def command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
         add_speed(arguments, run, model, preset)
     for setting, key, value in sent_as_they_are(run, "bridge"):
         arguments.set({key: value}, setting.key)
+    arguments.set({"model.rotary_base": run.rope.base} if run.rope.base else {}, "rope.base")
+    arguments.set(rope.scaling_settings(run), "rope.yarnFactor")
     _schedule(arguments, run)
     _checkpoints(arguments, run, facts)
     _data(arguments, run, preset, blend, facts)
@@ -115,7 +118,7 @@ def stage_argv(run: Run, stage: str, overrides: Sequence[str], facts: PodFacts) 
         words = [f"--source={source}", *(["--fsdp"] if run.tuning.fsdp else [])]
         if run.check_settings and source != model.hub_repo and (model.config or model.family == "llama"):
             like = json.dumps(json.loads(model.config) if model.config else llama_config(model))
-            words += [f"--like={like}", f"--given={','.join(assignments(overrides))}"]
+            words += [f"--like={like}", f"--given={','.join([*assignments(overrides), *rope.asked_for(run)])}"]
     elif stage == "export":
         words = [
             f"--checkpoint={facts.exported}",

@@ -27,6 +27,7 @@ from pilothouse_pod.engines.bridge import (
     repairs,
     resharding,
     resuming,
+    rope,
     saved,
     saving,
 )
@@ -82,10 +83,11 @@ def _install_hook(pretraining: ModuleType, run: Run, entry: EntryOptions, overri
         with _without_weights(config) if run.dry_run else contextlib.nullcontext():
             finalise(config)
         undone, doubts = comparison.differences()
+        given = [*assignments(overrides), *rope.asked_for(run)]
         if weights:
-            undone += saved.checkpoint_differences(config.model, weights, assignments(overrides))
+            undone += saved.checkpoint_differences(config.model, weights, given)
         if resumed and config.model.vocab_size not in (None, resumed.get("model.vocab_size")):
-            undone += saved.checkpoint_differences(config.model, resumed, assignments(overrides), "vocab_size")
+            undone += saved.checkpoint_differences(config.model, resumed, given, "vocab_size")
         _check_settings(config, run, undone, doubts)
         for problem in resuming.load_problems(config, resumed, weights):
             sys.exit(refuse(problem))

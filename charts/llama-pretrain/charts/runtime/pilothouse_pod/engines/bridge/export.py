@@ -15,6 +15,7 @@ from typing import Any
 
 from pilothouse_pod.checkpoints.checksums import ChecksumError
 from pilothouse_pod.engines import hf_folder
+from pilothouse_pod.engines.bridge import rope
 from pilothouse_pod.engines.bridge.model import model_without_weights, open_bridge, provider_of
 from pilothouse_pod.engines.bridge.saved import ARITHMETIC, HOLDS_GRADIENTS, Saved, fields_of, saved_in
 from pilothouse_pod.engines.bridge.stored_weights import StoredWeights, WeightError
@@ -107,7 +108,12 @@ def _as_trained(model: str, trained: dict[str, Any], code: str | None) -> tuple[
     changed, unexpressed = [], []
     if config.get("num_nextn_predict_layers"):
         config["num_nextn_predict_layers"] = trained.get("mtp_num_layers") or 0
-    for field, value in fields_of(provider_of(bridge), *_ALSO_COMPARED).items():
+    provider = provider_of(bridge)
+    fields = fields_of(provider, *_ALSO_COMPARED)
+    if rope.write_scaling(config, provider, trained):
+        changed.append(f"the RoPE scaling {json.dumps(rope.scaling_of(trained))}")
+        fields = {field: value for field, value in fields.items() if field not in rope.SCALING}
+    for field, value in fields.items():
         if trained.get(field) in (None, value) or (field == "rope_scaling_factor" and not trained.get("rope_scaling")):
             continue
         if field == "moe_ffn_hidden_size" and not value and trained[field] == trained["ffn_hidden_size"]:  # its default

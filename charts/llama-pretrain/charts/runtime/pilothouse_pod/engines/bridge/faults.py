@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 
 from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.model_config import has_own_yarn
 from pilothouse_pod.spec.overrides import assignments
 from pilothouse_pod.spec.run import Model, Run
 
@@ -43,7 +44,7 @@ def _layout_faults(run: Run, model: Model) -> Iterator[str]:
 
 def _tuning_faults(run: Run, model: Model, given: dict[str, str]) -> Iterator[str]:
     tuning = run.tuning
-    own_yarn = '"yarn"' in model.config if model.config else model.family == "gpt_oss"
+    own_yarn = run.rope.yarn_factor > 1 if run.rope.yarn_factor else has_own_yarn(model)
     yarn = given.get("model.position_embedding_type", "yarn" if own_yarn else "") == "yarn" and not model.kv_lora_rank
     if yarn and tuning.graphs and (not tuning.graph_scope or "attn" in tuning.graph_scope):  # still so in Core 0.21
         yield (

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from pilothouse_pod.checkpoints import journal
 from pilothouse_pod.checkpoints.journal import JournalEntry
-from pilothouse_pod.engines.bridge import saving, scoring
+from pilothouse_pod.engines.bridge import rope, saving, scoring
 from pilothouse_pod.engines.bridge.rank_zero import from_rank_0, report, say, warn
 from pilothouse_pod.engines.bridge.saved import Saved, computes_alike
 from pilothouse_pod.engines.command import ProofOptions
@@ -107,6 +107,8 @@ class _Prover:
             say(f"[pilothouse] {name} gives back the trainer's loss: {found}")
             if own:
                 self._tell(JournalEntry("reproduced", step))
+        elif rope.asked_for(self._run) and rope.differs(self._config.model, loaded.config["model"]):
+            say(f"[pilothouse] {loaded.path} was trained with another RoPE, and with this one gives {found}")
         elif found.agreement is Agreement.DOUBTFUL or not same_model:
             why = "rounding may explain that" if same_model else "the changed settings of the model may explain that"
             self._report(log_lines.DOUBT, step, f"{loaded.path} gives {found}; {why}, so the run goes on")

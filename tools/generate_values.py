@@ -80,6 +80,15 @@ KINDS: dict[str, tuple[Schema, str]] = {
         records(name={"type": ["string", "null"]}, value={"type": SCALAR}, valueFrom={"type": ["object", "null"]}),
         "a list of name with value or valueFrom",
     ),
+    "phases": (
+        records(
+            name={"type": ["string", "null"]},
+            inherit={"enum": ["schedule", "optimizer", "weights", None]},
+            **{"from": {"type": ["string", "null"]}},
+            **{name: {"$ref": f"#/properties/{name}"} for name in ("training", "workload")},
+        ),
+        "a list of name, from, inherit, training and workload",
+    ),
     "gcs-mounts": (
         records(
             bucketName={"type": ["string", "integer", "null"]},

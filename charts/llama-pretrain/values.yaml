@@ -18,6 +18,11 @@ trial: null  # <bool>
 known: null  # <text>
 # Set by `pilothouse update`: the Kueue Workload that holds the run's nodes for its new JobSet.
 prebuiltWorkload: null  # <dns-name>
+# Set by the chart in a phase's values: its place in the programme.
+phase: null  # <object>
+# A programme. Each entry has a name, and training and workload values that are laid over the top level's. It starts
+# from the phase in `from`, by default the one before. `inherit` is schedule, optimizer or weights.
+phases: null  # <phases>
 # Kueue LocalQueue. Without one, pods are scheduled one by one and with no regard to racks.
 queue: null  # <dns-name>
 # Kueue WorkloadPriorityClass.
@@ -63,7 +68,9 @@ training:
   epochs: null  # <number>
   # The seed of the first weights, of dropout and of the data's order. Default: the trainer's.
   seed: null  # <whole>
-  # How the learning rate moves after the warm-up. wsd holds the peak, and falls over the last tenth. Default: cosine, or constant on the smoke engine.
+  # How long the rate of wsd falls, at the end of this run or phase: tokens such as 100B, or a share such as 0.2. With 1 it falls from the start. Default: a tenth of the schedule.
+  decay: null  # <text>
+  # How the learning rate moves after the warm-up. wsd holds the peak, and then falls in a straight line. Default: wsd with decay; else cosine, or constant on the smoke engine.
   schedule: null  # <cosine|linear|wsd|constant>
   # Sequences in one step. In dpo each pair is two. Default: in train mode what suits the model and the length; else the preset's, scaled with workload.gpus.
   globalBatchSize: null  # <count>
@@ -195,6 +202,10 @@ training:
     reshardable: null  # <bool>
     # Another run's checkpoint folder, or one iter_N in it. The run resumes from there until it has saved.
     loadFrom: null  # <path>
+    # What to take from loadFrom: the weights; those and the optimizer; or those and the schedule's position. With weights, the steps count from 1 again. Default: schedule.
+    inherit: null  # <schedule|optimizer|weights>
+    # Count steps, tokens, epochs and decay from the step of loadFrom, and go on at its rate. `pilothouse branch` sets it. Default: false.
+    branch: null  # <bool>
     # A checkpoint whose weights to start from, without its optimizer. It replaces the import stage.
     pretrained: null  # <path>
   # The stages before training, which import weights and prepare data. Pre-training may have them too.

@@ -6,7 +6,7 @@ network:
   publishNotReadyAddresses: true
 # The exit codes are those of pilothouse_pod/records/exit_codes.py. Any other failure restarts, up to maxRestarts.
 failurePolicy:
-  maxRestarts: {{ $run.resilience.maxRestarts }}
+  maxRestarts: {{ int $run.resilience.maxRestarts }}
   restartStrategy: BlockingRecreate
   rules:
     - name: fatal

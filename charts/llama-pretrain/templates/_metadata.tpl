@@ -2,6 +2,7 @@
 {{- define "pilothouse.marked" -}}
 {{- $root := first . }}{{ $pod := $root.Values.resolved.pod -}}
 {{- $ours := dict "app.kubernetes.io/name" $root.Chart.Name "app.kubernetes.io/instance" $root.Release.Name "app.kubernetes.io/part-of" "pilothouse" "app.kubernetes.io/managed-by" $root.Release.Service -}}
+{{- range $key, $value := pick $root "Programme" "Phase" }}{{ $_ := set $ours (print "pilothouse/" (lower $key)) $value }}{{ end -}}
 labels:
   {{- merge $ours (index . 1) $pod.labels | toYaml | nindent 2 }}
 {{- with merge dict $pod.annotations (index . 2) }}

@@ -131,7 +131,7 @@ spec:
         sources:
           {{- range $suffix, $paths := include "pilothouse.runtimeFiles" $root | fromJson }}
           - configMap:
-              name: {{ $run.name }}{{ $suffix }}
+              name: {{ $root.Programme | default $run.name }}{{ $suffix }}
               items:
                 {{- range $paths }}
                 - {key: {{ replace "/" "." . }}, path: {{ . }}}

@@ -1,7 +1,9 @@
-{{- include "pilothouse.resolve" . -}}
+{{- include "pilothouse.programme" . -}}
+{{- range .Values.phaseRoots | default (list .) }}
 {{- $run := .Values.resolved.run -}}
 {{- /* Even one node needs its IMEX channel, or NCCL finds multi-node NVLink "available but not working". */ -}}
-{{- if .Values.resolved.pod.computeDomain -}}
+{{- if .Values.resolved.pod.computeDomain }}
+---
 apiVersion: resource.nvidia.com/v1beta1
 kind: ComputeDomain
 metadata:
@@ -11,4 +13,5 @@ spec:
   channel:
     resourceClaimTemplate:
       name: {{ $run.name }}-channel
+{{- end }}
 {{- end }}

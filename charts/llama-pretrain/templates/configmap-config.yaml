@@ -1,5 +1,7 @@
-{{- include "pilothouse.resolve" . -}}
-{{- if and .Values.resolved.pod.configFiles (not .Values.resolved.pod.secretFiles.config) -}}
+{{- include "pilothouse.programme" . -}}
+{{- range .Values.phaseRoots | default (list .) }}
+{{- if and .Values.resolved.pod.configFiles (not .Values.resolved.pod.secretFiles.config) }}
+---
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -7,4 +9,5 @@ metadata:
 immutable: true
 data:
   {{- include "pilothouse.configMapData" .Values.resolved.pod.configFiles | nindent 2 }}
+{{- end }}
 {{- end }}

@@ -1,6 +1,8 @@
-{{- include "pilothouse.seal" . -}}
+{{- include "pilothouse.programme" . -}}
+{{- range .Values.phaseRoots | default (list .) }}
 {{- /* Argo CD cannot look at the cluster as `helm upgrade` does. It applies this first, and stops if it has changed. */ -}}
-{{- if .Values.resolved.pod.changeable -}}
+{{- if .Values.resolved.pod.changeable }}
+---
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -8,4 +10,5 @@ metadata:
 immutable: true
 data:
   digest: {{ include "pilothouse.digest" .Values.resolved.allocation.fixed | quote }}
+{{- end }}
 {{- end }}

@@ -1,5 +1,7 @@
-{{- include "pilothouse.resolve" . -}}
-{{- if not .Values.resolved.pod.secretFiles.launcher -}}
+{{- include "pilothouse.programme" . -}}
+{{- range .Values.phaseRoots | default (list .) }}
+{{- if not .Values.resolved.pod.secretFiles.launcher }}
+---
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -7,4 +9,5 @@ metadata:
 immutable: true
 data:
   {{- dict "launch-workload.sh" .Values.resolved.pod.launcher | include "pilothouse.configMapData" | nindent 2 }}
+{{- end }}
 {{- end }}

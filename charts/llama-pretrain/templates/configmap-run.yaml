@@ -1,9 +1,11 @@
-{{- include "pilothouse.seal" . -}}
+{{- include "pilothouse.programme" . -}}
+{{- range $root := .Values.phaseRoots | default (list .) }}
+---
 apiVersion: v1
 kind: ConfigMap
 metadata:
   {{- include "pilothouse.metadata" (list . "-run") | nindent 2 }}
-{{- if not $.Values.resolved.pod.changeable }}
+{{- if not $root.Values.resolved.pod.changeable }}
 immutable: true
 {{- end }}
 data:
@@ -13,3 +15,4 @@ data:
   {{- with dig "model" "config" "" .Values.resolved.run }}
   config.json: {{ toJson . | include "pilothouse.escaped" }}
   {{- end }}
+{{- end }}

@@ -1,13 +1,11 @@
-{{- include "pilothouse.resolve" . -}}
-{{- $run := .Values.resolved.run -}}
+{{- $shared := dict }}{{ include "pilothouse.sharedRoot" (list . $shared) -}}
+{{- $runs := list }}{{ $jobSets := list }}{{ $chains := list -}}
+{{- range .Values.phaseRoots | default (list .) -}}
+  {{- $runs = append $runs .Release.Name }}{{ $chains = append $chains (print .Release.Name "-chain") }}{{ $jobSets = concat $jobSets .Values.resolved.pod.jobSets -}}
+{{- end -}}
 {{- /* What starts each JobSet of a chain when the one before has completed, and its rights. */ -}}
-{{- if and .Values.resolved.pod.chained (not $run.embedded) -}}
-{{- $name := print $run.name "-controller" }}{{ $given := .Values.controller | default dict -}}
-apiVersion: v1
-kind: ConfigMap
-metadata:
-  {{- include "pilothouse.metadata" (list . "-chain") | nindent 2 }}
----
+{{- with and $shared.root.Values.resolved.pod.chained (not $shared.root.Values.resolved.run.embedded) $shared.root -}}
+{{- $name := print .Release.Name "-controller" }}{{ $given := .Values.controller | default dict -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -18,8 +16,8 @@ kind: Role
 metadata:
   {{- include "pilothouse.metadata" (list . "-controller") | nindent 2 }}
 rules:
-  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], resourceNames: {{ toJson .Values.resolved.pod.jobSets }}, verbs: [get, patch]}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $run.name }}-chain], verbs: [get, patch]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], resourceNames: {{ toJson $jobSets }}, verbs: [get, patch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: {{ toJson $chains }}, verbs: [get, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -27,7 +25,7 @@ metadata:
   {{- include "pilothouse.metadata" (list . "-controller") | nindent 2 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
 subjects:
-  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote $run.namespace }}}
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote .Release.Namespace }}}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -36,7 +34,7 @@ metadata:
 spec:
   replicas: 1
   selector:
-    matchLabels: {app.kubernetes.io/instance: {{ quote $run.name }}, app.kubernetes.io/component: controller}
+    matchLabels: {app.kubernetes.io/instance: {{ quote .Release.Name }}, app.kubernetes.io/component: controller}
   template:
     metadata:
       {{- include "pilothouse.marked" (list . (dict "app.kubernetes.io/component" "controller") dict) | nindent 6 }}
@@ -58,7 +56,7 @@ spec:
         - name: controller
           image: {{ $given.image | default "python:3.12-slim" | quote }}
           command: [python3, -B, -u, -m, pilothouse_pod.stages.controller]
-          args: [{{ quote $run.namespace }}, {{ quote $run.name }}]
+          args: {{ prepend $runs .Release.Namespace | toJson }}
           workingDir: /program
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
@@ -75,7 +73,7 @@ spec:
             sources:
               {{- range $folder, $file := dict "stages" "controller.py" "records" "chain.py" }}
               - configMap:
-                  name: {{ $run.name }}-runtime-{{ $folder }}
+                  name: {{ $.Release.Name }}-runtime-{{ $folder }}
                   items: [{key: pilothouse_pod.{{ $folder }}.{{ $file }}, path: pilothouse_pod/{{ $folder }}/{{ $file }}}]
               {{- end }}
 {{- end }}

@@ -1,5 +1,7 @@
-{{- include "pilothouse.resolve" . -}}
-{{- if and .Values.resolved.run.metricsPort .Values.metrics.podMonitoring -}}
+{{- include "pilothouse.programme" . -}}
+{{- range .Values.phaseRoots | default (list .) }}
+{{- if and .Values.resolved.run.metricsPort .Values.metrics.podMonitoring }}
+---
 apiVersion: monitoring.googleapis.com/v1
 kind: PodMonitoring
 metadata:
@@ -12,4 +14,5 @@ spec:
       batch.kubernetes.io/job-completion-index: "0"
   endpoints:
     - {port: metrics, interval: 30s}
+{{- end }}
 {{- end }}

@@ -1,6 +1,8 @@
-{{- include "pilothouse.resolve" . -}}
+{{- include "pilothouse.programme" . -}}
+{{- range .Values.phaseRoots | default (list .) }}
 {{- $run := .Values.resolved.run -}}
-{{- if eq $run.network.mode "dra" -}}
+{{- if eq $run.network.mode "dra" }}
+---
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
@@ -15,4 +17,5 @@ spec:
             {{- /* Kueue cannot count a claim for All. */}}
             allocationMode: ExactCount
             count: {{ int $run.platform.rdmaNics }}
+{{- end }}
 {{- end }}

@@ -1,8 +1,10 @@
-{{- include "pilothouse.resolve" . -}}
+{{- include "pilothouse.programme" . -}}
+{{- range .Values.phaseRoots | default (list .) }}
 {{- $run := .Values.resolved.run -}}
 {{- if and $run.metricsPort .Values.metrics.podMonitoring -}}
 {{- $of := printf "{run=%q}" $run.name }}{{ $where := printf "%s -n %s" $run.name $run.namespace }}{{ $limits := $run.resilience -}}
-{{- $quiet := add $limits.startupTimeoutS $limits.saveTimeoutS | max (mul 10 $limits.stepTimeS .Values.resolved.pod.logInterval) 1800 -}}
+{{- $quiet := add $limits.startupTimeoutS $limits.saveTimeoutS | max (mul 10 $limits.stepTimeS .Values.resolved.pod.logInterval) 1800 }}
+---
 apiVersion: monitoring.googleapis.com/v1
 kind: Rules
 metadata:
@@ -41,4 +43,5 @@ spec:
           for: 12h
           labels: {severity: warning}
           annotations: {summary: "Under 90% of the time of {{ $run.name }} is useful. Next: pilothouse report {{ $where }}"}
+{{- end }}
 {{- end }}

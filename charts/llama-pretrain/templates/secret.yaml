@@ -1,5 +1,7 @@
-{{- include "pilothouse.resolve" . -}}
-{{- if .Values.resolved.pod.secrets -}}
+{{- include "pilothouse.programme" . -}}
+{{- range .Values.phaseRoots | default (list .) }}
+{{- if .Values.resolved.pod.secrets }}
+---
 apiVersion: v1
 kind: Secret
 metadata:
@@ -12,4 +14,5 @@ data:
   {{- range $name, $token := .Values.resolved.pod.secrets }}
   {{ quote $name }}: {{ b64enc $token | quote }}
   {{- end }}
+{{- end }}
 {{- end }}

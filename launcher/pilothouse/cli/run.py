@@ -50,6 +50,8 @@ class _ProgressDisplay(Watcher):
 
     def rendered(self, rendered: Rendered) -> None:
         self.verbose = self.verbose or not engine_of(rendered.run).built_in
+        if phase := rendered.run.phase.name:
+            say(f"Phase {phase}.")
         print_notices(planning_notices(rendered.run))
         machine = this_machine()
         if engine_of(rendered.run).built_in and machine.gpu_bytes and not machine.trains_on_gpus(rendered.run):

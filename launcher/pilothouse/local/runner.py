@@ -20,7 +20,7 @@ from pilothouse.local import bridge, container
 from pilothouse.local.machine import this_machine
 from pilothouse.local.pods import LocalPod
 from pilothouse.text import at_home
-from pilothouse.values.rendering import Rendered, render
+from pilothouse.values.rendering import Rendered, render_all
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import NO_LIMIT, Run
 
@@ -47,7 +47,8 @@ class LocalOutcome:
 class Watcher:
     """Override what you want to see. `output` is called from other threads."""
 
-    def rendered(self, rendered: Rendered) -> None: ...
+    def rendered(self, rendered: Rendered) -> None:
+        """Before the run starts, or before each of its phases."""
 
     def started(self, stage: str, attempt: int, pods: list[LocalPod]) -> None: ...
 
@@ -64,15 +65,18 @@ def local_request(request: Request, out: Path) -> Request:
 def run_locally(request: Request, out: Path, watcher: Watcher | None = None) -> LocalOutcome:
     """Runs to the end, with `out` as the artifact folder. A KeyboardInterrupt stops the pods, and is raised again."""
     out, watcher = at_home(out).resolve(), watcher or Watcher()
-    rendered = render(local_request(request, out))
-    _require_runnable(rendered, out)
-    watcher.rendered(rendered)
-    release_uid, restarts = str(uuid.uuid4()), 0
-    for jobset in rendered.jobsets:
-        outcome = _run_jobset(rendered, jobset["spec"], release_uid, out, watcher)
-        restarts += outcome.restarts
-        if not outcome.succeeded:
-            break
+    parts = render_all(local_request(request, out))
+    for rendered in parts:
+        _require_runnable(rendered, out)
+    restarts = 0
+    for rendered in parts:
+        watcher.rendered(rendered)
+        release_uid = str(uuid.uuid4())
+        for jobset in rendered.jobsets:
+            outcome = _run_jobset(rendered, jobset["spec"], release_uid, out, watcher)
+            restarts += outcome.restarts
+            if not outcome.succeeded:
+                return replace(outcome, restarts=restarts)
     return replace(outcome, restarts=restarts)
 
 
@@ -106,7 +110,7 @@ def _require_runnable(rendered: Rendered, out: Path) -> None:
             "lower workload.gpus, try `pilothouse rehearse`, or use `pilothouse deploy`"
         )
     bridge.require_runnable(rendered, this_machine())
-    if run.artifacts.folder != str(out):
+    if (run.phase.folder or run.artifacts.folder) != str(out):
         raise InputError(f"artifacts.folder={run.artifacts.folder} contradicts --out {out}; use --out alone")
     has_torchrun = shutil.which("torchrun") or Path(sys.executable).with_name("torchrun").exists()
     if engine_of(run).built_in and not has_torchrun and "PATH" not in run.user_env:

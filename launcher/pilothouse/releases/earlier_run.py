@@ -27,7 +27,7 @@ class Earlier:
 
     def told_to(self, request: Request) -> Request:
         kept = {key: value for key, value in self.ledger.settings.items() if key in KEPT_SETTINGS}
-        return with_known(request, Known(settings=kept))
+        return with_known(request, Known(settings=kept, origin=self.ledger.origin if self.ledger.name else None))
 
     def refusal(self, run: Run, *, asked: bool = False) -> str:
         """As far as this machine can tell: only a pod sees the files. `asked`: by `update`, which allows more."""

@@ -8,7 +8,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,14 @@ from pilothouse.clients.request import Request, origin_of
 from pilothouse.errors import InputError
 from pilothouse.paths import CHART, RUNTIME
 from pilothouse_pod.records import jsonform
+from pilothouse_pod.records.chain import PHASE
 from pilothouse_pod.spec.allocation import ALLOCATION_FILE, Known
+from pilothouse_pod.spec.origin import known_after
 from pilothouse_pod.spec.resolve import resolve_json
 from pilothouse_pod.spec.run import Run
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_PHASE_LABEL = re.compile(rf'(?m)^    {PHASE}: "?([-a-z0-9]+)"?$')
 # A template that gives the allocation for each of several values files, or "" where the chart refuses one.
 _RESOLVE_MANY = """runs:
 {{- range .Values.documents }}
@@ -40,6 +43,7 @@ _NOTE_REFUSALS = '{{ define "pilothouse.failOn" }}{{ if . }}refused{{ end }}{{ e
 @dataclass(frozen=True)
 class Rendered:
     text: str
+    known: Known | None = None  # for a phase: what it will find of its parent
 
     @functools.cached_property
     def objects(self) -> list[dict[str, Any]]:
@@ -78,7 +82,15 @@ class Rendered:
 
     @functools.cached_property
     def run(self) -> Run:
-        return run_of(self._run_config_map)
+        return run_of(self._run_config_map, self.known)
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """As the artifact folder keeps them, and so with secrets masked. A phase's are those of an ordinary run."""
+        stored = [each["data"].get("values.json") for each in self.of_kind("ConfigMap") if "data" in each]
+        stored += [secret.get("values.values.json") for secret in self.secrets.values()]
+        values = json.loads(next(filter(None, stored), "{}"))
+        return {key: value for key, value in values.items() if key != "programme"}
 
     @property
     def has_own_launcher(self) -> bool:
@@ -94,23 +106,65 @@ def planning_notices(run: Run) -> tuple[str, ...]:
     return tuple(notice for notice in run.notices if notice not in run.install_notices)
 
 
-def run_of(config_map: dict[str, Any]) -> Run:
+def run_of(config_map: dict[str, Any], known: Known | None = None) -> Run:
     """The run in a release's `NAME-run` ConfigMap."""
     files = config_map["data"]
     if ALLOCATION_FILE in files:
-        return resolve_json(files[ALLOCATION_FILE])
+        return resolve_json(files[ALLOCATION_FILE], known)
     return jsonform.load(Run, json.loads(files["run.json"]))  # an older release, whose chart resolved it
 
 
 def render(request: Request, *, may_be_refused: bool = False) -> Rendered:
     """Raises InputError if the chart refuses the values, or if `resolve()` does and that is not allowed for."""
+    first, *_ = render_all(request, may_be_refused=may_be_refused)
+    if first.source("configmap-programme.yaml"):
+        raise InputError(
+            "these values have phases, and this command takes a single run; "
+            "name one phase's values.yaml, or add --set phases=null"
+        )
+    return first
+
+
+def render_all(
+    request: Request, *, may_be_refused: bool = False, known: Mapping[str, Known] | None = None
+) -> list[Rendered]:
+    """One for each phase of a programme, or else just the run. `known` is what its folders say, by a phase's name."""
     try:
-        rendered = Rendered(helm.template(_from_here(request)))
-        if not may_be_refused:
-            _accepted(rendered.run)
+        parts = _phases_of(Rendered(helm.template(_from_here(request))), known or {})
+        if not may_be_refused and (
+            refusals := [_in_phase(each.run, text) for each in parts for text in each.run.refusals]
+        ):
+            raise InputError(helm.listed(refusals))
     except InputError as error:
         raise type(error)(f"{error}{_site_file_hint(str(error), request)}") from None
-    return rendered
+    return parts
+
+
+def _in_phase(run: Run, text: str) -> str:
+    return f"phase {run.phase.name}: {text}" if run.phase.name else text
+
+
+def _phases_of(whole: Rendered, known: Mapping[str, Known]) -> list[Rendered]:
+    """Each has its own objects and those that all share."""
+    if not whole.source("configmap-programme.yaml"):
+        return [whole]
+    names = yaml.load(whole.source("configmap-programme.yaml"), _LOADER)["data"]["phases"].split(",")
+    documents = [(text, _PHASE_LABEL.search(text)) for text in re.split(r"(?m)^---\n", whole.text)]
+    parts: dict[str, Rendered] = {}
+    for name in names:
+        part = Rendered("---\n".join(text for text, label in documents if not label or label[1] == name))
+        found = known.get(name, Known())
+        if found.settings is None and (parent := parts.get(part.run.phase.parent)) and part.run.checkpoint.load_from:
+            found = replace(known_after(parent.run, parent.run.steps), sequences=found.sequences)
+        parts[name] = part if found == Known() else Rendered(part.text, found)
+    return list(parts.values())
+
+
+def phase_request(request: Request, phase: Rendered) -> Request:
+    """That phase of the request alone, as an ordinary run. It is for planning: its secrets are masked."""
+    alone = Request(name=phase.run.name, namespace=request.namespace).with_values(phase.values)
+    alone = alone.with_values({"embedded": phase.run.embedded, "artifacts.folder": phase.run.artifacts.folder or None})
+    return with_known(alone, phase.known) if phase.known else alone
 
 
 def with_known(request: Request, known: Known) -> Request:

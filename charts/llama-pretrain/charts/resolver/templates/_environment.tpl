@@ -59,11 +59,16 @@
 {{- $_ := set .run "userEnv" $order -}}
 {{- end -}}
 
+{{/* The DNS name of a stage's pod 0. Takes (list ROOT STAGE). */}}
+{{- define "pilothouse.firstPod" -}}
+{{- $root := first . }}{{ $stage := last . -}}
+{{- printf "%s-%s-0-0.%s.%s.svc.%s" $stage.jobset $stage.name $stage.jobset $root.Release.Namespace ($root.Values.network.clusterDomain | default "cluster.local") -}}
+{{- end -}}
+
 {{/* The container's env list. Takes (list ROOT STAGE). */}}
 {{- define "pilothouse.env" -}}
 {{- $root := first . }}{{ $stage := last . }}{{ $run := $root.Values.resolved.run }}{{ $user := $root.Values.resolved.pod.env -}}
-{{- $domain := printf "%s.%s.svc.%s" $stage.jobset $run.namespace ($root.Values.network.clusterDomain | default "cluster.local") -}}
-{{- $first := printf "%s-%s-0-0.%s" $stage.jobset $stage.name $domain -}}
+{{- $first := include "pilothouse.firstPod" . }}{{ $domain := (splitn "." 2 $first)._1 -}}
 {{- $fields := dict
   "JOB_COMPLETION_INDEX" "metadata.annotations['batch.kubernetes.io/job-completion-index']"
   "JOB_UUID" "metadata.labels['jobset.sigs.k8s.io/jobset-uid']"

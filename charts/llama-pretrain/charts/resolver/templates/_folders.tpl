@@ -27,7 +27,7 @@
 {{- $folder := first $given | default "" -}}
 {{- if and (gt (len $given) 1) (not $artifacts.folder) -}}
   {{- include "pilothouse.refuse" (list . "artifacts.bucket and the ARTIFACT_DIR entry of workload.envs both place the artifacts; keep one") -}}
-{{- else if and (gt (len $given) 1) (not .run.embedded) -}}
+{{- else if and (gt (len $given) 1) (not (or .run.embedded $run.phase)) -}}
   {{- include "pilothouse.notice" (list . "artifacts.folder={} replaces {}" $folder (last $given)) -}}
 {{- end -}}
 {{- if or $artifacts.folder .pod.bucketFolder -}}
@@ -52,6 +52,7 @@
 {{- $every := include "pilothouse.seconds" (list . "artifacts.publishEvery" $artifacts.publishEvery) | int | default (ternary 1 30 $run.embedded) -}}
 {{- $buckets := dict }}{{ range .pod.mounts }}{{ if .bucket }}{{ $_ := set $buckets .path (include "pilothouse.url" (list $ .path)) }}{{ end }}{{ end -}}
 {{- $_ := set $run "buckets" $buckets -}}
+{{- with $run.phase }}{{ $_ := set . "url" (and .folder (include "pilothouse.url" (list $ .folder))) }}{{ end -}}
 {{- $_ := set $run "artifacts" (dict "folder" $folder "url" $url "publishEveryS" $every) -}}
 {{- end -}}
 

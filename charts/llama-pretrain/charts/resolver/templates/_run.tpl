@@ -19,6 +19,8 @@ Each step takes the same context and adds to it:
   {{- range list "training" "workload" "artifacts" "volumes" "network" "tasSettings" "dwsSettings" "capacity" "resilience" "checks" "probe" "notify" "metrics" "site" -}}
     {{- $_ := set $.Values . (get $.Values . | default dict) -}}
   {{- end -}}
+  {{- if .Values.phases }}{{ include "pilothouse.refuse" (list $ctx "phases makes this several runs, and this command takes one; add --set phases=null") }}{{ end -}}
+  {{- with .Values.phase }}{{ $_ := set $run "phase" (deepCopy .) }}{{ end -}}
   {{- /* All else builds on these three, so a mistake in one of them ends the work. */ -}}
   {{- range list "platform" "settings" "preset" }}{{ if not $ctx.errors }}{{ include (print "pilothouse." .) $ctx }}{{ end }}{{ end -}}
   {{- if not $ctx.errors -}}
@@ -26,7 +28,11 @@ Each step takes the same context and adds to it:
       {{- include (print "pilothouse." .) $ctx -}}
     {{- end -}}
   {{- end -}}
-  {{- include "pilothouse.failOn" (concat $ctx.errors (ternary list $run.problems (eq (toString .Values.checks.layout) "false"))) -}}
+  {{- $mistakes := list -}}
+  {{- range concat $ctx.errors (ternary list $run.problems (eq (toString .Values.checks.layout) "false")) -}}
+    {{- $mistakes = append $mistakes (empty $.Phase | ternary . (print "phase " $.Phase ": " .)) -}}
+  {{- end -}}
+  {{- include "pilothouse.failOn" $mistakes -}}
   {{- $_ := set .Values "resolved" (pick $ctx "allocation" "run" "pod") -}}
 {{- end -}}
 {{- end -}}

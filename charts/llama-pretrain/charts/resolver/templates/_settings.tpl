@@ -16,6 +16,11 @@
   {{- if ne .run.task "pretrain" }}{{ include "pilothouse.refuse" (list . "training.weights=random is for pre-training; give training.task={} a trained model" .run.task) }}{{ end -}}
 {{- end -}}
 
+{{- if and (eq (toString (get .settings "checkpoint.inherit")) "weights") (get .settings "checkpoint.loadFrom") -}}
+  {{- if or .settings.weights (get .settings "checkpoint.pretrained") }}{{ include "pilothouse.refuse" (list . "training.checkpoint.inherit=weights takes them from loadFrom, and training.weights or training.checkpoint.pretrained names others; keep one") }}{{ end -}}
+  {{- $_ := set .settings "checkpoint.pretrained" (get .settings "checkpoint.loadFrom") }}{{ $_ := unset .settings "checkpoint.loadFrom" -}}
+{{- end -}}
+
 {{- $arguments := list -}}
 {{- range concat (.values.workload.defaultArguments | default list) (.values.workload.arguments | default list) -}}
   {{- include "pilothouse.exactNumber" (list $ "one of workload.arguments" .) -}}

@@ -24,7 +24,7 @@
   {{- end -}}
   {{- $_ := set . "jobset" $name }}{{ $jobSets = append $jobSets $name -}}
 {{- end -}}
-{{- $_ := set .pod "jobSets" $jobSets }}{{ $_ := set .pod "chained" (gt (len $run.stages) 1) -}}
+{{- $_ := set .pod "jobSets" $jobSets }}{{ $_ := set .pod "chained" (or (gt (len $run.stages) 1) (not (empty .root.Phase))) -}}
 {{- $_ := set .pod "changeable" (and $main.trains $run.checkpoint.folder (not $s.dryRun) (not $run.embedded) | empty | not) -}}
 {{- $_ := set .pod "settings" $s }}{{ $_ := set .pod "sizes" .sizes -}}
 {{- if gt (len $run.name) (int $longest) -}}
@@ -52,7 +52,8 @@
 {{- $imports := and $loads (dig "finetune.import" (not $pretrained) $s) -}}
 {{- $_ := set .allocation "imports" $imports -}}
 {{- $stages := list -}}
-{{- if $imports }}{{ $stages = append $stages (dict "name" "import" "nodes" 1 "gpusPerNode" (include "pilothouse.convertingGpus" . | int)) }}{{ end -}}
+{{- /* A phase that goes on with another's optimizer finds the weights that the first of them imported. */ -}}
+{{- if and $imports (not (dig "phase" "parent" "" $run)) }}{{ $stages = append $stages (dict "name" "import" "nodes" 1 "gpusPerNode" (include "pilothouse.convertingGpus" . | int)) }}{{ end -}}
 {{- if and (or $tunes $own) (dig "finetune.prepareData" true $s) -}}
   {{- $stages = append $stages (dict "name" "data" "nodes" (dig "data.pods" 1 $s | int) "gpusPerNode" 0) -}}
 {{- end -}}

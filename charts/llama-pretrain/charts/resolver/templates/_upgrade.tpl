@@ -7,18 +7,49 @@ An upgrade that differs in what is fixed fails here, before Helm has stored it. 
 */}}
 {{- define "pilothouse.seal" -}}
 {{- include "pilothouse.resolve" . -}}
-{{- $pod := .Values.resolved.pod }}{{ $run := .Values.resolved.run }}{{ $allocation := .Values.resolved.allocation -}}
-{{- if not $pod.jobSetSpecs -}}
+{{- if not .Values.resolved.pod.jobSetSpecs -}}
+  {{- $isOver := and .Phase (include "pilothouse.keepCompletedPhase" .) -}}
+  {{- $pod := .Values.resolved.pod }}{{ $run := .Values.resolved.run }}{{ $allocation := .Values.resolved.allocation -}}
   {{- $_ := set $pod "jobSetSpecs" dict -}}
   {{- range $run.stages }}{{ $_ := set $pod.jobSetSpecs .name (include "pilothouse.jobSetSpec" (list $ .)) }}{{ end -}}
-  {{- if not $run.embedded -}}
+  {{- if not (or $run.embedded $isOver) -}}
     {{- $installed := include "pilothouse.installed" . | fromJson -}}
-    {{- $revision := omit $allocation "known" | include "pilothouse.digest" -}}
+    {{- $settled := omit $allocation "known" -}}
+    {{- with $run.phase }}{{ $_ := set $settled "run" (set (omit $run "phase") "phase" (omit . "names")) }}{{ end -}}
+    {{- $revision := include "pilothouse.digest" $settled -}}
     {{- $fixed := include "pilothouse.fixed" . | fromJson -}}
     {{- if $pod.changeable }}{{ $_ := set $run "revision" $revision -}}
     {{- else }}{{ $_ := set $fixed "the settings of a run that saves no checkpoints" $revision }}{{ end -}}
     {{- $_ := set $allocation "fixed" $fixed -}}
     {{- if $installed }}{{ include "pilothouse.checkUpgrade" (list . $installed) }}{{ end -}}
+  {{- end -}}
+{{- end -}}
+{{- end -}}
+
+{{/* A phase that has trained to its end stays as it was installed. Gives text if this is one. */}}
+{{- define "pilothouse.keepCompletedPhase" -}}
+{{- $installed := include "pilothouse.installed" . | fromJson }}{{ $resolved := .Values.resolved -}}
+{{- if and $installed (include "pilothouse.liveJobSet" (list . .Release.Name) | fromJson | dig "status" "terminalState" "" | eq "Completed") -}}
+  {{- if ne $installed.phaseEntry $resolved.allocation.phaseEntry -}}
+    {{- fail (printf "\n- the phase %s has ended, and its entry in phases would change. Nothing was changed; put it back, and add a phase that goes on from it" .Phase) -}}
+  {{- end -}}
+  {{- $jobSets := list }}{{ range $installed.run.stages }}{{ $jobSets = append $jobSets .jobset }}{{ end -}}
+  {{- $_ := set $resolved "allocation" $installed }}{{ $_ := set $resolved "run" $installed.run }}{{ $_ := set $resolved.pod "jobSets" $jobSets -}}
+  yes
+{{- end -}}
+{{- end -}}
+
+{{/* Helm deletes whatever an upgrade no longer renders, so a run or a phase that has begun must stay. */}}
+{{- define "pilothouse.keepBegunRuns" -}}
+{{- $release := .Release }}{{ $names := list }}{{ range .Values.phaseRoots }}{{ $names = append $names .Phase }}{{ end -}}
+{{- $before := (and $release.IsUpgrade (lookup "v1" "ConfigMap" $release.Namespace (print $release.Name "-programme")) | default dict).data | default dict -}}
+{{- if or (and $names (include "pilothouse.installed" . | fromJson)) (and $before (not $names)) -}}
+  {{- fail (printf "\n- a single run cannot become a programme, nor a programme a single run. Nothing was changed; deploy it under another name than %s, and go on from this one with training.checkpoint.loadFrom" $release.Name) -}}
+{{- end -}}
+{{- range $before.phases | default "" | splitList "," | compact -}}
+  {{- $live := include "pilothouse.liveJobSet" (list $ (print $release.Name "-" .)) | fromJson -}}
+  {{- if and $live (not (has . $names)) (not (dig "metadata" "annotations" "kueue.x-k8s.io/admission-gated-by" "" $live)) -}}
+    {{- fail (printf "\n- the phase %s has begun, and is no longer in phases. Nothing was changed; put it back" .) -}}
   {{- end -}}
 {{- end -}}
 {{- end -}}
@@ -41,7 +72,7 @@ An upgrade that differs in what is fixed fails here, before Helm has stored it. 
 {{- $run := .Values.resolved.run }}{{ $pod := .Values.resolved.pod -}}
 {{- $code := list .Chart.Version -}}
 {{- range $paths := include "pilothouse.runtimeFiles" . | fromJson }}{{ range $paths }}{{ $code = append $code ($.Subcharts.runtime.Files.Get . | sha256sum) }}{{ end }}{{ end -}}
-{{- $fixed := dict "Pilothouse's own code" (include "pilothouse.digest" $code) "the pods" (include "pilothouse.digest" $pod.jobSetSpecs) -}}
+{{- $fixed := dict "Pilothouse's own code" (include "pilothouse.digest" $code) "the pods" (include "pilothouse.digest" (omit $pod.jobSetSpecs (empty .Phase | ternary "" "export"))) -}}
 {{- /* After a refused change the pods go back to the earlier allocation, and could not do so with these files. */ -}}
 {{- if not $pod.secretFiles.launcher }}{{ $_ := set $fixed "workload_launcher" (include "pilothouse.digest" $pod.launcher) }}{{ end -}}
 {{- if and $pod.configFiles (not $pod.secretFiles.config) }}{{ $_ := set $fixed "the config files" (include "pilothouse.digest" $pod.configFiles) }}{{ end -}}

@@ -1,4 +1,4 @@
-"""What the checkpoint that a run starts from says about its data."""
+"""What the checkpoint that a run starts from says about its settings and its data."""
 
 from pathlib import Path
 
@@ -7,8 +7,12 @@ from pilothouse_pod.checkpoints.store import has_checkpoint, newest_of_megatron
 from pilothouse_pod.engines.command import PodFacts
 from pilothouse_pod.engines.schedule import load_folder
 from pilothouse_pod.records import data_order
+from pilothouse_pod.records.checkpoint_records import Ledger
 from pilothouse_pod.records.data_order import ORDER_FILE, DataOrder
+from pilothouse_pod.spec.allocation import Known
+from pilothouse_pod.spec.engines import convention_of, engine_of
 from pilothouse_pod.spec.flat_settings import settings
+from pilothouse_pod.spec.origin import origin_in
 from pilothouse_pod.spec.run import MEGATRON_ORDER, STREAM, Run
 
 
@@ -19,9 +23,21 @@ def loaded_folder(run: Run) -> Path | None:
     return Path(folder) if folder and has_checkpoint(Path(folder)) else None
 
 
-def saved_settings(run: Run, folder: Path) -> dict[str, str]:
+def ledger_in(run: Run, folder: Path) -> Ledger:
     """`folder` is a run's checkpoint folder, or one checkpoint in it."""
-    return store_of(run, str(folder)).ledger().settings or store_of(run, str(folder.parent)).ledger().settings
+    ledger = store_of(run, str(folder)).ledger()
+    return ledger if ledger.settings else store_of(run, str(folder.parent)).ledger()
+
+
+def known_of(run: Run) -> Known:
+    folder = loaded_folder(run) if engine_of(run).checkpoints else None
+    if not folder:
+        return Known()
+    ledger = ledger_in(run, folder)
+    if run.checkpoint.load_from in ("", run.checkpoint.folder) or folder == Path(run.checkpoint.folder):
+        return Known(settings=ledger.settings, origin=ledger.origin)
+    step = convention_of(run).step_of(newest_of_megatron(folder).name) or 0
+    return Known(settings=ledger.settings, origin=origin_in(ledger.settings, ledger.curve, run, step), is_foreign=True)
 
 
 def order_of(run: Run) -> str:
@@ -33,7 +49,7 @@ def order_of(run: Run) -> str:
         return STREAM
     if folder == Path(run.checkpoint.folder):
         return MEGATRON_ORDER
-    theirs = saved_settings(run, folder)
+    theirs = ledger_in(run, folder).settings
     ours = settings(run)
     is_other = theirs and any(theirs.get(key) != ours.get(key) for key in ("data.raw", "data.paths", "data.chat"))
     return STREAM if is_other else MEGATRON_ORDER

@@ -12,6 +12,7 @@ from pilothouse_pod.records import log_lines
 from pilothouse_pod.records.checkpoint_records import Ledger, LossHistory, Rollback
 from pilothouse_pod.records.log_lines import Incident
 from pilothouse_pod.spec import identity
+from pilothouse_pod.spec.curve import curve_of
 from pilothouse_pod.spec.engines import convention_of, engine_of
 from pilothouse_pod.spec.flat_settings import settings
 from pilothouse_pod.spec.run import KEPT, Run
@@ -27,7 +28,7 @@ class DivergedError(ValueError):
 
 # Settings that change how a step is computed or what is kept of it, and not its loss.
 _SAME_LOSS = (
-    *("steps", "epochs", "gpus", "sliceSize", "platform", "microBatchSize", "profile"),
+    *("steps", "epochs", "decay", "gpus", "sliceSize", "platform", "microBatchSize", "profile"),
     *("checkpoint.", "validation.", "parallelism.", "network.", "tuning."),
 )
 
@@ -109,6 +110,7 @@ def begin(
     if run.checkpoint.change_id not in ("", *ledger.change_ids):
         ledger = replace(ledger, change_ids=(*ledger.change_ids, run.checkpoint.change_id))
     ledger = replace(ledger, name=run.name, namespace=run.namespace, owner=run.owner)
+    ledger = replace(ledger, origin=run.origin, curve=curve_of(run))
     store.write(replace(ledger, settings=current, regime=regime, kept=KEPT in run.sources.values()))
     last = ledger.rollbacks[-1] if ledger.rollbacks else None
     return ResumePoint(

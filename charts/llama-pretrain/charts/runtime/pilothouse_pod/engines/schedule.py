@@ -4,22 +4,19 @@ import contextlib
 import math
 
 from pilothouse_pod.engines.command import PodFacts
+from pilothouse_pod.spec.curve import curve_of
 from pilothouse_pod.spec.engines import convention_of
 from pilothouse_pod.spec.run import Resilience, Run, Span
 
 
-def warmup_steps(run: Run) -> int:
-    """Always below the number of steps, which Megatron's scheduler insists on."""
-    if run.warmup_steps is not None:
-        return run.warmup_steps
-    if run.mode == "train":
-        return min(max(run.steps // 100, 1), 2000, run.steps - 1)
-    return min(10, run.steps // 5)
-
-
-def final_decay_steps(run: Run) -> int:
-    """The last steps of the wsd schedule, in which the rate falls linearly from its peak."""
-    return max(run.steps // 10, 1)
+def scheduler_steps(run: Run) -> dict[str, int]:
+    """The run's curve in whole steps, by the keys of Megatron's scheduler."""
+    curve = curve_of(run)
+    length = max(round(curve.end - curve.begin), 1)
+    steps = {"lr_warmup_iters": min(round(curve.warm - curve.begin), length - 1), "lr_decay_iters": length}
+    if curve.shape == "wsd":
+        steps["lr_wsd_decay_iters"] = max(round(curve.end - curve.falls), 1)
+    return steps
 
 
 def min_learning_rate(run: Run, overridden_rate: str | None) -> float | None:

@@ -18,7 +18,6 @@ from pilothouse_pod.records import checkpoint_records, jsonform
 from pilothouse_pod.records.accepted import ACCEPTED_FILE, Accepted
 from pilothouse_pod.records.whole_file import write_whole
 from pilothouse_pod.spec.allocation import Allocation, Known
-from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.resolve import resolve
 from pilothouse_pod.spec.run import Run
 
@@ -82,8 +81,7 @@ def _refusal(accepted: Accepted, asked: Allocation) -> str:
 
 def _resolved(allocation: Allocation) -> Run:
     run = resolve(allocation)
-    folder = data_position.loaded_folder(run) if engine_of(run).checkpoints and not run.refusals else None
-    known = Known(settings=data_position.saved_settings(run, folder) if folder else None)
+    known = Known() if run.refusals else data_position.known_of(run)
     return resolve(dataclasses.replace(allocation, known=known))
 
 

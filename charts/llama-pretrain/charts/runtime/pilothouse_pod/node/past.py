@@ -19,14 +19,14 @@ from pilothouse_pod.spec.allocation import Allocation, Known
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.flat_settings import settings
 from pilothouse_pod.spec.resolve import resolve
-from pilothouse_pod.spec.run import KEPT, Run
+from pilothouse_pod.spec.run import BEFORE_TRAINING, KEPT, Run
 
 
 def resolve_with_past(asked: Allocation, release: str) -> tuple[Run, Past]:
     known, past = _read_in_time(asked, release)
     allocation = past.allocation or asked
     run = resolve(dataclasses.replace(allocation, known=known))
-    if known.settings is None:
+    if known.settings is None or run.follows_schedule:  # whose defaults follow from its origin every time
         return run, past
     ours, afresh = (
         settings(run),
@@ -72,7 +72,7 @@ def _read(asked: Allocation, run: Run, release: str) -> tuple[Known, Past]:
             past = dataclasses.replace(past, allocation=allocation)
             run = run if allocation is asked else resolve(allocation)
         with contextlib.suppress(ValueError):  # the checks before the launch report damaged records
-            known = Known(settings=_settings(run, release))
+            known = _known(run, release)
             past = dataclasses.replace(past, began=known.settings is not None)
             if run.epochs:
                 made = prepared.used_by(Path(data_folder(run)), release)
@@ -83,15 +83,15 @@ def _read(asked: Allocation, run: Run, release: str) -> tuple[Known, Past]:
     return known, past
 
 
-def _settings(run: Run, release: str) -> dict[str, str] | None:
-    if not engine_of(run).checkpoints:
-        return None
-    folder = data_position.loaded_folder(run)
-    if folder:
-        return data_position.saved_settings(run, folder)
+def _known(run: Run, release: str) -> Known:
+    known = data_position.known_of(run)
+    if known.is_foreign and run.phase.name and os.environ.get("PILOTHOUSE_STAGE") in BEFORE_TRAINING:
+        return Known()  # the phase before may still be training
+    if known.settings is not None or not (run.checkpoint.folder and engine_of(run).checkpoints):
+        return known
     # A rollback may have set every checkpoint aside since pod 0 looked.
-    ledger = store_of(run).ledger() if run.checkpoint.folder else None
-    return ledger.settings if ledger and ledger.release == release and ledger.kept else None
+    ledger = store_of(run).ledger()
+    return Known(settings=ledger.settings, origin=ledger.origin) if ledger.release == release and ledger.kept else known
 
 
 def _unreadable(error: str) -> Failure:

@@ -15,7 +15,7 @@ tally.json                  `Counters`
 
 from dataclasses import dataclass, field, replace
 
-from pilothouse_pod.spec.run import Checkpoint, Span
+from pilothouse_pod.spec.run import Checkpoint, Curve, Origin, Span
 
 FORMAT = 1
 FOLDER = ".pilothouse"
@@ -108,6 +108,8 @@ class Ledger:
     owner: str = ""
     settings: dict[str, str] = field(default_factory=dict)
     inputs: dict[str, str] = field(default_factory=dict)  # the base weights, and digests of what the settings only name
+    origin: Origin = Origin()  # as it was when the run began
+    curve: Curve | None = None  # for the runs that go on from this one
     regime: str = ""  # a digest of all that may rightly move the loss
     change_ids: tuple[str, ...] = ()  # each training.checkpoint.changeId that has been used
     spikes: tuple[Spike, ...] = ()

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.run import Origin, Run
 from pilothouse_pod.spec.settings import SETTINGS, Derived
 
 ALLOCATION_FILE = "allocation.json"  # in the release's `NAME-run` ConfigMap
@@ -17,6 +17,8 @@ class Known:
     """What only the run's folders can tell."""
 
     settings: dict[str, str] | None = None  # flat, of the checkpoint that it goes on from. None if it starts at step 1
+    is_foreign: bool = False  # that checkpoint is another run's
+    origin: Origin | None = None
     sequences: int = 0  # into which its conversations were packed
 
 
@@ -46,6 +48,7 @@ class Allocation:
     derives: bool = False  # the default rate and epochs follow from the model and the task
     derives_batch: bool = False  # and so does the batch, which the chart has therefore not checked
     fixed: dict[str, str] = field(default_factory=dict)  # what `helm upgrade` cannot change, or a digest of each
+    phase_entry: str = ""  # a digest of its entry in `phases`
     known: Known = Known()  # as the command found it. A pod replaces it
 
 

@@ -61,7 +61,7 @@ def _saving(draft: Draft) -> None:
 
     # A run saves at least ten times, but a rehearsal of a few steps on a real model would write gigabytes at each.
     is_rehearsal = engine.synthetic and run.model and run.model.config
-    longest = max(run.steps // 10, min(50, run.steps) if is_rehearsal else 1)
+    longest = max(run.own_steps // 10, min(50, run.own_steps) if is_rehearsal else 1)
     interval = draft.get("checkpoint.interval") or max(1, min(int(interval_s / step_s + 0.5), longest))
     draft.set_in(
         "checkpoint",
@@ -72,7 +72,7 @@ def _saving(draft: Draft) -> None:
         thins=engine.built_in and run.mode == "train" and "checkpoint.keep" not in draft.given,
         cost=cost,
     )
-    bytes_a_week = min(run.steps // interval, int(_WEEK_S / step_s / interval)) * cost.bytes
+    bytes_a_week = min(run.own_steps // interval, int(_WEEK_S / step_s / interval)) * cost.bytes
     if run.checkpoint.url and keep > 0 and bytes_a_week > 1e14:
         draft.notice(
             f"a week's checkpoints come to {int(bytes_a_week / 1e12)} TB, and a bucket bills deleted ones for 7 days "
@@ -132,7 +132,7 @@ def _going_back(draft: Draft) -> None:
             f"training.checkpoint.step={step} has no folder to load from; "
             "set training.mode=train or training.checkpoint.loadFrom"
         )
-    elif 0 < run.steps <= step:
+    elif 0 < run.steps <= step and (run.origin.step or not checkpoint.branch):
         draft.refuse(
             f"going back to step {step} leaves nothing to train; "
             f"choose an earlier one, or raise training.steps={run.steps}"

@@ -16,6 +16,7 @@ class Engine:
     has_script: bool = False  # it can start from Megatron-Bridge's run_script.py, whose results NVIDIA publishes
     synthetic: bool = False  # it makes up its own base model and data
     default_steps: int = 0
+    default_schedule: str = "cosine"
     context_parallel_tasks: tuple[str, ...] = ()
     tp_beyond_kv_groups: bool = False  # TP may be a multiple of the key-value groups
     training_parts: int = 0  # training's share in its default data split; kept, so validation changes no sample
@@ -57,7 +58,14 @@ ENGINES = (
         prints_on_first_pod=True,
         packs_in_numpy=True,
     ),
-    Engine(name="smoke", synthetic=True, default_steps=20, checkpoints=MEGATRON, always_reshardable=True),
+    Engine(
+        name="smoke",
+        synthetic=True,
+        default_steps=20,
+        default_schedule="constant",
+        checkpoints=MEGATRON,
+        always_reshardable=True,
+    ),
     Engine(name="custom", built_in=False, prunes_after_saving=True),
     Engine(name="probe", built_in=False, only_probes=True),
 )

@@ -49,6 +49,8 @@ def settings(run: Run) -> dict[str, str]:
         "seed": None if run.seed is None else str(run.seed),
         "schedule": run.schedule,
         **_group("rope", run.rope),
+        "decay": run.decay or run.phase.decay,
+        "checkpoint.inherit": run.checkpoint.inherit,
         "dpo.beta": run.dpo.beta if run.task == "dpo" else None,
         "data.paths": run.data.paths,
         "data.raw": run.data.raw,

@@ -12,7 +12,8 @@ from pilothouse_pod.spec.run import Run
 # Among `Ledger.inputs`: digests of what the settings only name. Each is compared only if both sides have it.
 CONFIG, VOCABULARY = "the content of training.modelConfig", "the tokenizer's vocabulary"
 DATA_FILES, WEIGHT_FILES = "the content of the data files", "the content of training.weights"
-_DIGESTS = (CONFIG, VOCABULARY, DATA_FILES, WEIGHT_FILES)
+PARENT = "the last checkpoint of the phase before"
+_DIGESTS = (CONFIG, VOCABULARY, DATA_FILES, WEIGHT_FILES, PARENT)
 _SHAPE = ("model.layers", "model.hidden", "model.ffn", "model.heads", "model.vocab", "model.experts")
 _ANOTHER_MODEL = ("engine", "task", "model", *_SHAPE, "weights", "checkpoint.pretrained", "data.tokenizer", VOCABULARY)
 _ON_REQUEST = (
@@ -21,7 +22,7 @@ _ON_REQUEST = (
 )
 # These may change on any resume, but a run with no steps left would pass the old model off as their result.
 _OF_THE_STEPS = (
-    *("learningRate", "minLearningRate", "warmupSteps", "weightDecay", "schedule", "precision", "arguments"),
+    *("learningRate", "minLearningRate", "warmupSteps", "weightDecay", "schedule", "decay", "precision", "arguments"),
     *("data.separator", "data.maskDocuments", "data.order", "checkpoint.skipSteps"),
 )
 _NEW_FOLDER = "for a new run, choose another name or training.checkpoint.folder"
@@ -85,7 +86,7 @@ def refusal(run: Run, ledger: Ledger, inputs: Mapping[str, str], finished_step: 
     def listed(*keys: str) -> list[str]:
         return [found[key] for key in keys if key in found]
 
-    if differences := listed(*_ANOTHER_MODEL):
+    if differences := listed(*_ANOTHER_MODEL, "checkpoint.inherit", PARENT):
         what, advice = "another model", f"Restore the old values to go on; {_NEW_FOLDER}."
     elif finished_step and (differences := listed(*_ON_REQUEST, *_OF_THE_STEPS) + length):
         what = f"a run that has done its {finished_step} steps, so nothing would be trained with the new values"

@@ -81,7 +81,7 @@ def resolve_validation(draft: Draft) -> None:
     if not engine_of(run).built_in:
         return
     paths = _blend(draft, "validation.paths")
-    interval = given.get("validation.interval", max(1, min(run.steps // 10, 1000)))
+    interval = given.get("validation.interval", max(1, min(run.own_steps // 10, 1000)))
     batches = given.get("validation.batches", max(1, min(interval // 50, 10)))
     asked = paths or "validation.interval" in given or "validation.batches" in given
     has_text = run.data.paths or run.data.raw
@@ -149,7 +149,7 @@ def resolve_preparation(draft: Draft) -> None:
 
 
 def _refuse_stage_settings(draft: Draft) -> None:
-    if draft.get("finetune.prepared"):  # a release that only exports
+    if draft.get("finetune.prepared") or draft.run.phase.name:  # a release that only exports, or they are for others
         return
     for key, value in sorted(draft.given.items()):
         if key.startswith("finetune.") and (value or key == "finetune.train"):

@@ -10,6 +10,7 @@ from pilothouse_pod.records.redaction import MASK, Redactor
 
 Tree = dict[str, Any]
 VALUES_FILE, LAUNCHER_FILE = "values.yaml", "launcher.sh"
+PROGRAMME_FILE = "programme.yaml"  # among a phase's records. The programme's folder has it as its VALUES_FILE
 LEFT_OUT = "# Left out as secret: "
 _TOKENS = ("hfToken", "wandbKey")
 _VARIABLES = (("workload", "envs"), ("network", "ncclSettings"), ("site", "envs"), ("site", "ncclSettings"))
@@ -28,7 +29,11 @@ def without_secrets(
             secrets[f"workload.{key}"] = str(token)
     left_out = list(secrets)
     lists = [(tree.get(section) or {}).get(key) or [] for section, key in _VARIABLES]
-    words = [str(word) for key in ("defaultArguments", "arguments") for word in workload.get(key) or ()]
+    workloads = [workload, *(phase.get("workload") or {} for phase in tree.get("phases") or ())]
+    lists += [each.get("envs") or [] for each in workloads[1:]]
+    words = [
+        str(word) for each in workloads for key in ("defaultArguments", "arguments") for word in each.get(key) or ()
+    ]
     for entries in lists:
         for entry in filter(_is_secret, entries):
             secrets[f"variable {len(secrets)}"] = str(entry["value"])

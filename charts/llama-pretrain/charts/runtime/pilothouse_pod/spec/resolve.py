@@ -1,13 +1,17 @@
 """`resolve()` turns what the chart rendered into the run. The pod and the `pilothouse` command both call it."""
 
 import json
+from dataclasses import replace
 
 from pilothouse_pod.records import jsonform
-from pilothouse_pod.spec.allocation import Allocation, Draft
+from pilothouse_pod.spec.allocation import Allocation, Draft, Known
 from pilothouse_pod.spec.checkpoints import resolve_checkpoints
+from pilothouse_pod.spec.curve import resolve_curve, resolve_shape
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.inputs import resolve_data, resolve_order, resolve_preparation, resolve_validation
+from pilothouse_pod.spec.lengths import scheduled_steps
 from pilothouse_pod.spec.model_config import check_asked_rope, check_model_config
+from pilothouse_pod.spec.origin import resolve_origin
 from pilothouse_pod.spec.reading import read_settings, refuse_unsupported, rules_of
 from pilothouse_pod.spec.run import Probe, Run
 from pilothouse_pod.spec.settings import SETTINGS
@@ -29,8 +33,9 @@ def resolve(allocation: Allocation) -> Run:
     return draft.run
 
 
-def resolve_json(text: str | bytes) -> Run:
-    return resolve(jsonform.load(Allocation, json.loads(text)))
+def resolve_json(text: str | bytes, known: Known | None = None) -> Run:
+    allocation = jsonform.load(Allocation, json.loads(text))
+    return resolve(replace(allocation, known=known) if known else allocation)
 
 
 def _copy_plain_settings(draft: Draft) -> None:
@@ -52,8 +57,8 @@ def _check_schedule(draft: Draft) -> None:
             f"training.minLearningRate={run.min_learning_rate:g} is above "
             f"training.learningRate={run.learning_rate:g}; lower it"
         )
-    if run.steps and (run.warmup_steps or 0) >= run.steps:
-        draft.refuse(f"training.warmupSteps={run.warmup_steps} must be below training.steps={run.steps}")
+    if run.steps and (run.warmup_steps or 0) >= (steps := scheduled_steps(draft)):
+        draft.refuse(f"training.warmupSteps={run.warmup_steps} must be below training.steps={steps}")
 
 
 def _resolve_outputs(draft: Draft) -> None:
@@ -187,11 +192,14 @@ _STEPS = (
     check_model_config,
     check_asked_rope,
     resolve_sizes,
+    resolve_origin,
     resolve_length,
     resolve_batch,
     resolve_steps,
+    resolve_shape,
     resolve_rate,
     _check_schedule,
+    resolve_curve,
     _resolve_outputs,
     resolve_tuning,
     resolve_data,

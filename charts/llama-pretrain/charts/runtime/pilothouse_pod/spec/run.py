@@ -13,6 +13,7 @@ from pilothouse_pod.records import jsonform
 STREAM, MEGATRON_ORDER = "stream", "megatron"  # the orders of data
 NO_LIMIT = 1_000_000  # of restarts, in the JobSet too. The supervisor then ends a run that makes no progress
 KEPT = "as the run began"  # the source of a default that was taken from the checkpoint's record
+SCHEDULE, OPTIMIZER, WEIGHTS = "schedule", "optimizer", "weights"  # what is inherited; each includes those after it
 BEFORE_TRAINING = ("import", "data")
 BESIDE_TRAINING = (*BEFORE_TRAINING, "export")  # the stages that do not train
 
@@ -273,12 +274,52 @@ class Checkpoint:
     any_layout: bool = False  # they load under another layout even if not reshardable
     load_from: str = ""
     pretrained: str = ""
+    inherit: str = ""  # from `load_from`. With WEIGHTS, the chart has moved that to `pretrained`
+    branch: bool = False  # the run's length and schedule count from the step that it loads
     step: int = 0
     rollback_id: str = ""
     change_id: str = ""
     skip_steps: tuple[Span, ...] = ()
     take_over: bool = False
     cost: SaveCost = SaveCost()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Curve:
+    """A schedule of the learning rate. Its places are in steps done, and so need not be whole after another batch."""
+
+    shape: str
+    peak: float | None = None  # None: the trainer's
+    floor: float = 0.0
+    begin: float = 0.0  # of the warm-up
+    warm: float = 0.0  # its end
+    falls: float = 0.0  # the start of the decay
+    end: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """The other run's checkpoint from which this one goes on. Until a pod has read it, only the step may be known."""
+
+    step: int = 0
+    batch: int = 0
+    length: int = 0  # of a sequence
+    curve: Curve | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Phase:
+    """A run's place in a programme."""
+
+    programme: str = ""  # the release's name
+    name: str = ""
+    parent: str = ""
+    parent_folder: str = ""  # of its checkpoints
+    names: tuple[str, ...] = field(default=(), compare=False)  # of all phases, in order
+    folder: str = ""  # of the programme's artifacts, in the pod
+    url: str = ""
+    decay: str = ""  # the programme's training.decay, which counts from the end of a whole schedule
+    later: tuple[dict[str, str], ...] = ()  # the phases that go on with its schedule: their names, lengths and batches
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -421,7 +462,9 @@ class Run:
     slice_size: int = 0
     slice_size_given: bool = False  # by the user, so that it does not follow the number of nodes
     topology: dict[str, str] = field(default_factory=dict)  # Kueue's pod annotations
-    steps: int = 0
+    phase: Phase = Phase()
+    origin: Origin = Origin()
+    steps: int = 0  # the number of the last, and so with those of the origin
     tokens: int = 0  # if the user gave these in place of steps
     epochs: float = 0  # or these. `steps` is then 0 until the data is prepared
     seed: int | None = None
@@ -435,6 +478,8 @@ class Run:
     learning_rate: float | None = None
     min_learning_rate: float | None = None
     warmup_steps: int | None = None
+    decay: str = ""
+    curve: Curve | None = None  # if it is not the plain one from step 0 to `steps`
     weight_decay: float | None = None
     rope: Rope = Rope()
     layout: Layout = Layout()
@@ -490,6 +535,24 @@ class Run:
     def sequences_per_pack(self) -> int:
         """A row of prepared chat is one sequence, or the two of a preference pair, which stay in one forward pass."""
         return 2 if self.task == "dpo" else 1
+
+    @property
+    def own_steps(self) -> int:
+        return max(self.steps - self.origin.step, 0)
+
+    @property
+    def starts_anew(self) -> bool:
+        """Whether it is a run of its own from its origin on, and not the rest of the other run."""
+        return self.checkpoint.branch or self.checkpoint.inherit == OPTIMIZER
+
+    @property
+    def follows_schedule(self) -> bool:
+        """Whether it is a branch or a phase that takes its rate from its origin."""
+        return self.checkpoint.branch and self.checkpoint.inherit in ("", SCHEDULE)
+
+    @property
+    def step_tokens(self) -> int:
+        return self.global_batch_size * self.sequence_length
 
     @property
     def dp(self) -> int:

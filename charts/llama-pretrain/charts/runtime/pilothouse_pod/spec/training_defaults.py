@@ -1,18 +1,17 @@
 """A run's batch, length, rate and warm-up: the user's, else those that it began with, else what suits the model."""
 
 import math
-import re
 from collections.abc import Callable
 
 from pilothouse_pod.spec import laws
 from pilothouse_pod.spec.allocation import Draft
+from pilothouse_pod.spec.curve import floor_of
 from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.lengths import MOST_TOKENS, count_of, scheduled_steps
 from pilothouse_pod.spec.overrides import assignments
 from pilothouse_pod.spec.run import KEPT, Run
 from pilothouse_pod.spec.sizes import FAR_ABOVE, batch_near_useful, node_size, smallest_batch
 
-_TOKENS = re.compile(r"([0-9]{1,19}(?:\.[0-9]{1,9})?)(?:(e\+?[0-9]{1,2})|([kmbt]))?")
-_UNITS = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 KEPT_SETTINGS = ("globalBatchSize", "learningRate", "warmupSteps", "steps", "epochs")
 _DEFAULT_EPOCHS, _MOST_EPOCHS = 2, 1000
 _RATE_OVERRIDES = ("optimizer.lr", "optim.config.lr", "optimizer.optimizer")
@@ -24,12 +23,12 @@ def resolve_length(draft: Draft) -> None:
     run, text, began = draft.run, draft.get("tokens"), draft.known.settings
     given = [f"training.{key}={draft.get(key)}" for key in ("tokens", "epochs", "steps") if key in draft.given]
     draft.set(steps=draft.get("steps") or engine_of(run).default_steps)
-    if text is not None and not 1 <= _count_of(text) <= 1e15:
+    if text is not None and not 1 <= count_of(text) <= MOST_TOKENS:
         draft.refuse(f"training.tokens={text} is not a number of tokens up to 1000T; write 500M, 30B or 1.5T")
     elif len(given) > 1:
         draft.refuse(f"{given[0]} and {given[1]} both give the run's length; set one of them to null")
     elif text is not None:
-        draft.set(tokens=_count_of(text))
+        draft.set(tokens=count_of(text))
     elif "epochs" in draft.given and engine_of(run).built_in:
         if not 0 < draft.get("epochs") <= _MOST_EPOCHS:
             draft.refuse(f"{given[0]} must be above 0 and at most {_MOST_EPOCHS}; 1 to 3 are usual")
@@ -42,17 +41,8 @@ def resolve_length(draft: Draft) -> None:
             draft.set(epochs=1 if run.task == "dpo" else _DEFAULT_EPOCHS)
             draft.explain("epochs", "as Tulu 3")
         else:
-            draft.set(epochs=float(began.get("epochs", 0)), steps=int(began.get("steps", draft.run.steps)))
+            draft.set(epochs=float(began.get("epochs", 0)), steps=_steps_begun_with(draft) or draft.run.steps)
             draft.explain("epochs" if draft.run.epochs else "steps", KEPT)
-
-
-def _count_of(text: str) -> int:
-    """500M, 1.5t, 2e12 or 1,000,000. 0 for anything else."""
-    number = _TOKENS.fullmatch(re.sub("[_ ]|,(?=[0-9]{3})", "", text.lower()))
-    if not number:
-        return 0
-    digits, exponent, unit = number.groups()
-    return int(round(float(digits + (exponent or "")) * _UNITS.get(unit, 1), 3))
 
 
 def resolve_batch(draft: Draft) -> None:
@@ -61,6 +51,8 @@ def resolve_batch(draft: Draft) -> None:
         return
     if began and "globalBatchSize" in began:
         _keep_batch(draft, int(began["globalBatchSize"]))
+    elif run.origin.batch and run.starts_anew:
+        _follow_batch(draft)
     elif draft.allocation.derives_batch:
         _derive_batch(draft)
     elif run.preset and run.gpus != run.preset.gpus and not run.preset.borrowed_from:
@@ -85,13 +77,28 @@ def _keep_batch(draft: Draft, batch: int) -> None:
         )
 
 
+def _follow_batch(draft: Draft) -> None:
+    """As many tokens in a step as its origin had."""
+    run, origin = draft.run, draft.run.origin
+    batch = origin.batch
+    if run.sequence_length != origin.length:
+        wanted = origin.batch * origin.length / run.sequence_length
+        _halve_micro_batch(draft, until=lambda run: smallest_batch(run) <= wanted)
+        batch = max(round(wanted / smallest_batch(draft.run)), 1) * smallest_batch(draft.run)
+    _keep_batch(draft, batch)
+
+
 def _derive_batch(draft: Draft) -> None:
     run, length = draft.run, draft.run.sequence_length
     if run.task == "pretrain":
         assert run.model, "the chart derives a batch only for a model of known size"
-        useful, source = laws.pretraining_batch(run.model.active_params, run.tokens, run.steps), laws.LAWS
+        all_tokens = run.tokens + sum(count_of(each.get("tokens", "")) for each in run.phase.later)
+        all_steps = run.steps + sum(int(each.get("steps", 0)) for each in run.phase.later)
+        useful, source = laws.pretraining_batch(run.model.active_params, all_tokens, all_steps), laws.LAWS
     else:
-        tokens = run.tokens or run.epochs * draft.known.sequences * length or float("inf")
+        epochs = run.epochs + sum(float(each.get("epochs", 0)) for each in run.phase.later)
+        tokens = run.tokens and run.tokens + sum(count_of(each.get("tokens", "")) for each in run.phase.later)
+        tokens = tokens or epochs * draft.known.sequences * length or float("inf")
         useful = min(laws.FINETUNE_BATCH, tokens / laws.FEWEST_FINETUNE_STEPS)
         source = f"our default, which small data lowers to make {laws.FEWEST_FINETUNE_STEPS} steps"
     useful = max(round(useful), length)
@@ -128,10 +135,10 @@ def _gpus_that_serve(run: Run) -> int:
 
 def resolve_steps(draft: Draft) -> None:
     run = draft.run
-    per_step = run.global_batch_size * run.sequence_length
+    per_step = run.step_tokens
     if run.epochs:
-        steps, batch, epochs = (float(_began(draft, key) or 0) for key in ("steps", "globalBatchSize", "epochs"))
-        sequences = draft.known.sequences or (epochs and steps * batch / epochs)
+        batch, epochs = (float(_began(draft, key) or 0) for key in ("globalBatchSize", "epochs"))
+        sequences = draft.known.sequences or (epochs and _steps_begun_with(draft) * batch / epochs)
         draft.set(steps=math.ceil(round(run.epochs * sequences / run.global_batch_size, 6)))
     elif run.tokens and not per_step:
         draft.refuse(
@@ -144,9 +151,20 @@ def resolve_steps(draft: Draft) -> None:
         )
     elif run.tokens:
         draft.set(steps=-(-run.tokens // per_step))
+    if run.checkpoint.branch and draft.run.steps:
+        draft.set(steps=run.origin.step + draft.run.steps)
+
+
+def _steps_begun_with(draft: Draft) -> int:
+    """As training.steps counts them."""
+    before = draft.run.origin.step if draft.run.checkpoint.branch else 0
+    return max(int(_began(draft, "steps") or 0) - before, 0)
 
 
 def resolve_rate(draft: Draft) -> None:
+    if draft.run.follows_schedule:
+        _follow_rate(draft)
+        return
     if not draft.allocation.derives:
         return
     run, began, overrides = draft.run, draft.known.settings, assignments(draft.run.arguments)
@@ -158,10 +176,34 @@ def resolve_rate(draft: Draft) -> None:
             draft.explain("learningRate", KEPT)
     if run.warmup_steps is None and run.steps and not any(key.startswith(_WARMUP_OVERRIDES) for key in overrides):
         percent = 1 if run.task == "pretrain" or began else 10 if run.task == "dpo" else 3
-        steps = int(_began(draft, "steps") or run.steps)
+        steps = int(_began(draft, "steps") or scheduled_steps(draft))
         warmup = int(_began(draft, "warmupSteps") or min(max(steps * percent // 100, 1), 2000))
-        draft.set(warmup_steps=min(warmup, run.steps - 1))
+        draft.set(warmup_steps=min(warmup, max(scheduled_steps(draft) - 1, 0)))
         draft.explain("warmupSteps", KEPT if began else f"{percent}% of the steps, at most 2000")
+
+
+def _follow_rate(draft: Draft) -> None:
+    run, origin, before = draft.run, draft.run.origin, draft.run.origin.curve
+    if run.warmup_steps:
+        draft.refuse(
+            f"training.warmupSteps={run.warmup_steps} would be a second warm-up on one schedule; unset it, "
+            "or inherit only the optimizer"
+        )
+    draft.set(warmup_steps=0)
+    draft.explain("warmupSteps", "it goes on with a schedule")
+    if not (before and before.peak) or any(key in assignments(run.arguments) for key in _RATE_OVERRIDES):
+        return
+    if run.learning_rate is None:
+        rate, source = before.peak, "that of the schedule which it inherits"
+        if "globalBatchSize" in draft.given and run.global_batch_size != origin.batch:
+            growth = run.step_tokens / (origin.batch * origin.length)
+            rate, source = rate * math.sqrt(growth), f"{source}, times the root of {growth:.3g} for the new batch"
+        draft.set(learning_rate=rate)
+        draft.explain("learningRate", source)
+    floor = before.floor * ((draft.run.learning_rate or 0) / before.peak)
+    if run.min_learning_rate is None and not math.isclose(floor, floor_of(draft.run)):
+        draft.set(min_learning_rate=floor)
+        draft.explain("minLearningRate", "that of the schedule which it inherits")
 
 
 def _derive_rate(draft: Draft) -> None:
@@ -173,9 +215,9 @@ def _derive_rate(draft: Draft) -> None:
     elif run.task != "pretrain":
         rate, source = laws.sft_rate(model.active_params), "scaled by size, between Tulu 3's and SmolLM3's"
     else:
-        tokens = run.steps * run.global_batch_size * run.sequence_length
+        tokens = max(scheduled_steps(draft), 1) * run.step_tokens
         rate, source = laws.pretraining_rate(model.active_params, tokens), laws.LAWS
-        if draft.get("weights") or draft.get("finetune.source") or run.checkpoint.pretrained:
+        if draft.get("weights") or draft.get("finetune.source") or run.checkpoint.pretrained or run.starts_anew:
             rate, source = rate / 10, f"for trained weights, a tenth of {source}"
     if run.task == "dpo":
         rate, source = rate * laws.DPO_RATE_SHARE, f"a tenth of a fine-tune's, which is {source}"

@@ -1,15 +1,18 @@
 """The release's controller pod: it starts each JobSet of the chain when the one before has completed.
 
-It keeps nothing in memory, so it can be killed at any moment. Its pod has only this file and records/chain.py.
+In a programme each phase has a chain. It keeps nothing in memory, so it can be killed at any moment.
+Its pod has only this file and records/chain.py.
 """
 
+import contextlib
 import json
 import os
+import socket
 import ssl
 import sys
 import time
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from http import HTTPStatus
 from http.client import HTTPException
 from pathlib import Path
@@ -21,6 +24,7 @@ from pilothouse_pod.records import chain
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 POLL_S = 2.0
 IDLE_POLL_S = 30.0  # once all have started; Argo CD may still make them anew
+QUEUEING_S = 3.0  # for Kueue to see that a gate has gone
 _JOBSETS, _CONFIG_MAPS = "apis/jobset.x-k8s.io/v1alpha2/namespaces/{}/jobsets", "api/v1/namespaces/{}/configmaps"
 
 Object = dict[str, Any]
@@ -50,11 +54,15 @@ class Api:
             raise OSError(f"{request.method} {name}: {error.read().decode(errors='replace'):.500}") from error
 
 
-def due(jobsets: Sequence[Object | None]) -> Iterator[Object]:
-    """Those whose turn has come, now or earlier. One that has started stays so, whatever becomes of those before it."""
+def due(jobsets: Sequence[Object | None], done: Collection[str] = ()) -> Iterator[Object]:
+    """Those whose turn has come, now or earlier. One that has started stays so, whatever becomes of those before it.
+
+    `done` names the JobSets of other chains that have done their work.
+    """
     follows_success = True
     for jobset in jobsets:
-        if jobset and (follows_success or not chain.is_gated(jobset)):
+        after = jobset and jobset["metadata"]["annotations"].get(chain.AFTER)
+        if jobset and ((follows_success and (not after or after in done)) or not chain.is_gated(jobset)):
             yield jobset
         follows_success = jobset is not None and _has_completed(jobset)
 
@@ -76,14 +84,41 @@ def opening(jobset: Object) -> Object:
     return patch
 
 
-def advance(api: Api, release: str) -> bool:
+def advance(api: Api, runs: Sequence[str]) -> bool:
     """Returns whether a JobSet may still have to be started."""
-    main = api.call(_JOBSETS, release)
-    if not main:
-        return True
-    names = main["metadata"]["annotations"][chain.CHAIN].split(",")
-    jobsets = [main if name == release else api.call(_JOBSETS, name) for name in names]
-    started = list(due(jobsets))
+    chains = {run: _read_chain(api, run) for run in runs}
+    jobsets = {each["metadata"]["name"]: each for found in chains.values() for each in found if each}
+    done = {name for name, jobset in jobsets.items() if _has_completed(jobset)}
+    awaited = {each["metadata"]["annotations"].get(chain.AFTER) for each in jobsets.values() if chain.is_gated(each)}
+    with contextlib.ExitStack() as held:
+        ending = {name for name, each in jobsets.items() if name not in done and _is_ending(each, held)}
+        waiting = [not found or _advance_run(api, jobsets[run], found, done | ending) for run, found in chains.items()]
+        if ending & awaited:
+            time.sleep(QUEUEING_S)
+    unfinished = (jobset for name, jobset in jobsets.items() if name not in done)
+    return any(waiting) or any(chain.HAND_OVER in jobset["metadata"]["annotations"] for jobset in unfinished)
+
+
+def _read_chain(api: Api, run: str) -> list[Object | None]:
+    main = api.call(_JOBSETS, run)
+    names = main["metadata"]["annotations"][chain.CHAIN].split(",") if main else []
+    return [main if name == run else api.call(_JOBSETS, name) for name in names]
+
+
+def _is_ending(jobset: Object, held: contextlib.ExitStack) -> bool:
+    """Whether its last checkpoint is final. Its pod 0, and so its quota, then stays until `held` is closed."""
+    host, _, port = jobset["metadata"]["annotations"].get(chain.HAND_OVER, "").rpartition(":")
+    if not host or jobset["spec"].get("suspend") or jobset.get("status", {}).get("terminalState"):
+        return False
+    with contextlib.suppress(OSError):  # nothing listens there while it trains
+        pod = held.enter_context(socket.create_connection((host, int(port)), timeout=2))
+        return bool(pod.recv(100).decode(errors="replace") == jobset["metadata"]["uid"])
+    return False
+
+
+def _advance_run(api: Api, main: Object, jobsets: Sequence[Object | None], done: Collection[str]) -> bool:
+    release = main["metadata"]["name"]
+    started = list(due(jobsets, done))
     # A stage's containers take JOB_UUID from its key, so that all stages record one release.
     keys = {jobset["spec"]["replicatedJobs"][0]["name"]: main["metadata"]["uid"] for jobset in started}
     stored = (api.call(_CONFIG_MAPS, f"{release}-chain") or {}).get("data", {})
@@ -92,16 +127,16 @@ def advance(api: Api, release: str) -> bool:
     for jobset in filter(chain.is_gated, started):
         api.call(_JOBSETS, jobset["metadata"]["name"], opening(jobset))
         print(f"started {jobset['metadata']['name']}")
-    return len(started) < len(names)
+    return len(started) < len(jobsets)
 
 
-def main(namespace: str, release: str) -> None:
+def main(namespace: str, *runs: str) -> None:
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
     api = Api(f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}", ACCOUNT, namespace)
-    print(f"starting the stages of {release} in turn")
+    print(f"starting the stages of {', '.join(runs)} in turn")
     while True:
         try:
-            has_work = advance(api, release)
+            has_work = advance(api, runs)
         except (OSError, HTTPException) as error:
             print(f"warning: {error}; trying again")
             has_work = True

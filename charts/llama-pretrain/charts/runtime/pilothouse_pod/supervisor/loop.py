@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 
 from pilothouse_pod.checkpoints import journal
 from pilothouse_pod.node import changes, lease, processes, sockets, stacks
+from pilothouse_pod.node.hand_over import hand_over
 from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.node.secrets import redactor_for, take_arguments
 from pilothouse_pod.node.timed_subprocess import TimedSubprocess
@@ -304,6 +305,8 @@ class Supervisor:
                 )
                 unlocking.wait(LAST_PRUNING_S if ended.outcome == termination.SUCCEEDED else UNLOCK_S)
                 unlocking.abandon()
+        if ended.outcome == termination.SUCCEEDED and (warning := hand_over(self.pod)):
+            self.log.say(warning)
         if self.publisher:
             self.publisher.close()
             if self.publisher.error:

@@ -55,6 +55,7 @@ CHECKS: dict[str, Check] = {
     "faults": faults,
     "owner": resume.owner,
     "same_run": same_run,
+    "parent_phase": resume.parent_phase,
     "steps_left": resume.steps_left,
     "hardware": hardware.hardware,
     "weights": inputs.weights,

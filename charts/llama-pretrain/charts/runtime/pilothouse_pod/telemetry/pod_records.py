@@ -21,7 +21,16 @@ from pilothouse_pod.records.checkpoint_records import COUNTERS_FILE, Counters
 from pilothouse_pod.records.redaction import Redactor
 from pilothouse_pod.records.survey import SURVEY_PAGE
 from pilothouse_pod.spec.engines import engine_of
-from pilothouse_pod.spec.recipe import LAUNCHER_FILE, LEFT_OUT, VALUES_FILE, pinned, without_secrets, yaml_lines
+from pilothouse_pod.spec.recipe import (
+    LAUNCHER_FILE,
+    LEFT_OUT,
+    PROGRAMME_FILE,
+    VALUES_FILE,
+    Tree,
+    pinned,
+    without_secrets,
+    yaml_lines,
+)
 from pilothouse_pod.telemetry.steps import Step
 from pilothouse_pod.telemetry.summary import Summary
 
@@ -136,19 +145,26 @@ def recipe_files(pod: Pod, image: str) -> dict[str, bytes]:
     if run.revision and run.revision != changes.mounted().run.revision:  # nor must those of a change not yet taken
         return {}
     # Floats stay text, which the chart accepts too, because Python and Helm would format them differently.
-    tree, left_out, redactor = without_secrets(
-        json.loads(given.read_bytes(), parse_float=str), os.environ, run.secret_env
-    )
+    values = json.loads(given.read_bytes(), parse_float=str)
+    programme = values.pop("programme", None)
+    tree, left_out, redactor = without_secrets(values, os.environ, run.secret_env)
     tree["training"] |= pod.past.kept
     if not run.embedded:
         tree["workload"]["image"] = pinned(run.image, image)
-    lines = [f"# The values of {run.name}. `pilothouse rerun` on this folder starts it again."]
-    if left_out:
-        lines.append(LEFT_OUT + ", ".join(left_out))
-    files = {VALUES_FILE: "\n".join([*lines, *yaml_lines(tree), ""]).encode(errors="replace")}
+    files = {VALUES_FILE: _values_file(run.name, tree, left_out)}
+    if programme:
+        tree, left_out, _ = without_secrets(programme, os.environ, run.secret_env)
+        files[PROGRAMME_FILE] = _values_file(run.phase.programme, tree, left_out)
     with contextlib.suppress(OSError):
         files[LAUNCHER_FILE] = redactor.data(Path(os.environ["PILOTHOUSE_LAUNCHER"]).read_bytes())
     return files
+
+
+def _values_file(name: str, tree: Tree, left_out: list[str]) -> bytes:
+    lines = [f"# The values of {name}. `pilothouse rerun` on this folder starts it again."]
+    if left_out:
+        lines.append(LEFT_OUT + ", ".join(left_out))
+    return "\n".join([*lines, *yaml_lines(tree), ""]).encode(errors="replace")
 
 
 def read_earlier(folder: Path, pod: Pod) -> tuple[Counters, Failure | None]:

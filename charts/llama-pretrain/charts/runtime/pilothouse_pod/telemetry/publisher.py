@@ -12,7 +12,7 @@ from pathlib import Path
 from pilothouse_pod.node.timed_subprocess import TimedSubprocess
 from pilothouse_pod.records.artifact_format import EXIT_FILE, FILES_FOLDER, StartId, log_file
 from pilothouse_pod.records.whole_file import replacing
-from pilothouse_pod.spec.recipe import LAUNCHER_FILE, VALUES_FILE
+from pilothouse_pod.spec.recipe import LAUNCHER_FILE, PROGRAMME_FILE, VALUES_FILE
 from pilothouse_pod.telemetry.pod_log import PodLog
 
 # A batch is abandoned after this long without a byte written. Each MiB of the current file adds a second, because a
@@ -229,6 +229,8 @@ class Publisher:
                 yield Upload(Path(name), content, [content])
             if name.startswith("summary.") or (name in (VALUES_FILE, LAUNCHER_FILE) and self._owns_values()):
                 yield Upload(self._root / name, content, [content])
+            elif name == PROGRAMME_FILE and self._owns_values():
+                yield Upload(self._root.parent.parent / VALUES_FILE, content, [content])
 
     def _log_uploads(self, segments: dict[int, int]) -> Iterator[Upload]:
         assert self._log.spool

@@ -22,6 +22,7 @@ from pilothouse_pod.engines.stage_commands import (
     tokenizer,
     weights_folder,
 )
+from pilothouse_pod.spec.curve import warmup_steps
 from pilothouse_pod.spec.overrides import assignments
 from pilothouse_pod.spec.run import STREAM, Model, Preset, Run
 from pilothouse_pod.spec.settings import sent_as_they_are
@@ -229,15 +230,18 @@ def _schedule(arguments: Arguments, run: Run) -> None:
     length = min(int(decay), run.steps) if decay.isdecimal() else run.steps  # which the warm-up must stay below
     # --max_steps leaves the decay at the preset's 50 steps.
     as_preset = run.steps == length == PRESET_STEPS and run.warmup_steps is None and arguments.scripted
-    if trains or by_fraction or not as_preset:
+    steps = {f"scheduler.{key}": value for key, value in schedule.scheduler_steps(run).items()}
+    if run.curve:
+        arguments.set(steps)
+    elif trains or by_fraction or not as_preset:
         arguments.set({"scheduler.lr_decay_iters": run.steps}, "steps")
-        warmup = 0 if by_fraction else schedule.warmup_steps(dataclasses.replace(run, steps=length))
+        warmup = 0 if by_fraction else warmup_steps(dataclasses.replace(run, steps=length))
         arguments.set({"scheduler.lr_warmup_iters": warmup}, "warmupSteps")
     if run.schedule:
         style: dict[str, object] = {"scheduler.lr_decay_style": run.schedule.replace("wsd", "WSD")}
         if run.schedule == "wsd":
             style["scheduler.lr_wsd_decay_style"] = "linear"
-            style["scheduler.lr_wsd_decay_iters"] = schedule.final_decay_steps(run)
+            style["scheduler.lr_wsd_decay_iters"] = steps["scheduler.lr_wsd_decay_iters"]
         arguments.set(style, "schedule")
     if run.seed is not None:
         if run.task == "pretrain":

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from pilothouse_pod.engines.bridge import overriding, resharding, saving
-from pilothouse_pod.engines.bridge.rank_zero import say, warn
+from pilothouse_pod.engines.bridge.rank_zero import from_rank_0, say, warn
 from pilothouse_pod.engines.bridge.saved import HOLDS_GRADIENTS, Saved
 from pilothouse_pod.records.exit_codes import refuse
-from pilothouse_pod.spec.run import Layout
+from pilothouse_pod.spec.run import Layout, Run
 
 # These decide what the numbers in the optimizer's state mean.
 _STATE_MEANING = (
@@ -146,6 +146,24 @@ def reshard(resumed: Saved, model: list[Any], optimizer: Any, scheduler: Any, gr
     if _weights_disagree(optimizer):
         sys.exit(refuse(f"the optimizer in {resumed.path} does not fit this layout; go back to {resumed.layout}"))
     say(f"[pilothouse] loaded the optimizer that was saved under {resumed.layout}")
+
+
+def place_schedule(scheduler: Any, run: Run, step: int, *, is_first_load: bool) -> None:
+    """The scheduler counts sequences, and what another run's checkpoint brings are those of its batch and length."""
+    curve = from_rank_0(lambda: run.curve)  # whose pod may have found a newer checkpoint of a live run
+    if not curve:
+        return
+
+    def sequences(steps: float) -> int:
+        return round((steps - curve.begin) * run.global_batch_size)
+
+    scheduler.lr_warmup_steps = sequences(curve.warm)
+    scheduler.lr_decay_steps = max(sequences(curve.end), scheduler.lr_warmup_steps + 1)
+    if curve.shape == "wsd":
+        scheduler.wsd_decay_steps = max(scheduler.lr_decay_steps - sequences(curve.falls), 1)
+    if is_first_load:
+        scheduler.num_steps = sequences(step)
+    scheduler.step(0)
 
 
 def recover(resumed: Saved, model: list[Any], optimizer: Any) -> None:

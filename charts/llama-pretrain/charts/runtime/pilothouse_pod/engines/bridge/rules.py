@@ -1,8 +1,10 @@
 """What the bridge engine refuses, and whether it starts from NVIDIA's script or from the library."""
 
+import math
 import re
 
 from pilothouse_pod.spec.allocation import Draft
+from pilothouse_pod.spec.curve import curve_of
 from pilothouse_pod.spec.model_config import class_of, config_of
 from pilothouse_pod.spec.overrides import assignments
 from pilothouse_pod.spec.reading import ArgumentRules
@@ -301,7 +303,7 @@ def _check_warmup(draft: Draft, given: dict[str, str]) -> None:
     warmup, decay = given.get(name, ""), given.get("scheduler.lr_decay_iters", "")
     if decay and not warmup:
         name, warmup = "training.warmupSteps", str(run.warmup_steps)
-    decay = decay or str(run.steps or "unknown")
+    decay = decay or str(math.ceil(curve_of(run).end) or "unknown")
     if re.fullmatch("[0-9]+ [0-9]+", f"{warmup} {decay}") and float(warmup) >= float(decay):
         draft.problem("warm-up", f"{name}={warmup} must be below the {decay} steps of the schedule; lower it")
     if _number(given.get("scheduler.lr_warmup_fraction", "")) and (run.warmup_steps or _number(warmup)):

@@ -9,6 +9,7 @@ from pilothouse_pod.engines.command import Command, PodFacts
 from pilothouse_pod.engines.nemo2.models import OVERLAP, SOURCES, model_settings, tuning_env
 from pilothouse_pod.engines.nemo2.words import NemoObject, Settings, key_of, under, word
 from pilothouse_pod.records.prepared import PACKING, packs_file
+from pilothouse_pod.spec.curve import curve_of, warmup_steps
 from pilothouse_pod.spec.overrides import assignments
 from pilothouse_pod.spec.run import Model, Run
 from pilothouse_pod.spec.settings import sent_as_they_are
@@ -195,12 +196,12 @@ def _schedule(run: Run, blend: Blend) -> Settings:
 
 def _rate(run: Run, overridden_rate: str | None) -> Settings:
     """The learning-rate schedule. Every stock recipe uses cosine, so the others need another scheduler."""
-    warmup = schedule.warmup_steps(run)
+    warmup = warmup_steps(run)
     settings: Settings = {}
     if run.schedule in _SCHEDULERS:
         settings["optim.lr_scheduler"] = NemoObject(_SCHEDULERS[run.schedule])
     if run.schedule == "wsd":  # it takes shares of the run, and rounds the steps down
-        hold = max(run.steps - warmup - schedule.final_decay_steps(run), 0)
+        hold = max(int(curve_of(run).falls) - warmup, 0)
         shares = {"warmup_ratio": (warmup + 0.5) / run.steps, "hold_ratio": (hold + 0.5) / run.steps}
         settings |= under("optim.lr_scheduler", **shares)
     else:

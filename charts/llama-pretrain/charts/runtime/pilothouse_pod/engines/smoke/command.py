@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from pilothouse_pod.engines.command import Command, PodFacts
-from pilothouse_pod.engines.schedule import final_decay_steps, load_folder, skipped_steps, timeout_minutes
+from pilothouse_pod.engines.schedule import load_folder, scheduler_steps, skipped_steps, timeout_minutes
 from pilothouse_pod.engines.stage_commands import base_name, data_folder, output_folder, shape_words, weights_folder
 from pilothouse_pod.spec.overrides import assignments
 from pilothouse_pod.spec.run import Run
@@ -36,12 +36,12 @@ def command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
     if run.task != "pretrain":
         settings["train.task"] = run.task
         settings |= {"dataset.packs": run.data.packs} if run.data.packs else {"dataset.root": data_folder(run)}
+    steps = {f"scheduler.{key}": value for key, value in scheduler_steps(run).items()}
+    warmup = {"scheduler.lr_warmup_iters": steps.pop("scheduler.lr_warmup_iters")}
     if run.schedule not in ("", "constant"):
-        settings |= {
-            "scheduler.lr_decay_style": run.schedule.replace("wsd", "WSD"),
-            "scheduler.lr_decay_iters": run.steps,
-        }
-        settings["scheduler.lr_wsd_decay_iters"] = final_decay_steps(run) if run.schedule == "wsd" else None
+        settings |= {"scheduler.lr_decay_style": run.schedule.replace("wsd", "WSD"), **steps}
+    if run.curve:
+        settings |= {**warmup, "scheduler.lr_begin_iter": round(run.curve.begin) or None}
     if checkpoint.folder:
         settings |= {
             "checkpoint.save": checkpoint.folder,

@@ -70,6 +70,7 @@ class Config:
     lr: float = _key("optimizer.lr", _AMOUNT, 5e-3)
     min_lr: float = _key("optimizer.min_lr", _AMOUNT, 0.0)
     warmup_iters: int = _key("scheduler.lr_warmup_iters", _WHOLE, 2)
+    begin_iter: int = _key("scheduler.lr_begin_iter", _Kind("a whole number", int), 0)
     decay_iters: int | None = _key("scheduler.lr_decay_iters", _COUNT)
     decay_style: str = _key("scheduler.lr_decay_style", _choice("cosine", "linear", "WSD"), "cosine")
     wsd_decay_iters: int | None = _key("scheduler.lr_wsd_decay_iters", _COUNT)

@@ -18,6 +18,7 @@ _MAX_GRAD_NORM = 1.0
 
 
 def learning_rate(config: Config, step: int) -> float:
+    step -= config.begin_iter
     if step <= config.warmup_iters:
         return config.lr * step / config.warmup_iters
     if config.decay_iters is None:

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from pilothouse_pod.checkpoints import adapter_base, attempts, resume_point
+from pilothouse_pod.checkpoints.store import has_checkpoint
 from pilothouse_pod.node import changes
 from pilothouse_pod.node.check import CheckContext, CheckResult
 from pilothouse_pod.node.pod import Pod
@@ -33,6 +34,21 @@ def owner(attempt: CheckContext) -> CheckResult | None:
             )
             return CheckResult(Failure(cause="another_owner", kind=FATAL, summary=summary, advice=advice))
     return None
+
+
+def parent_phase(attempt: CheckContext) -> CheckResult | None:
+    """The controller starts a phase only after its parent's end, but anyone can take a JobSet's gate away."""
+    run = attempt.pod.run
+    if not run.phase.parent or attempt.pod.index or has_checkpoint(Path(run.checkpoint.folder)):
+        return None
+    with contextlib.suppress(OSError, ValueError):  # the check of the weights reports these
+        store = resume_point.store_of(run, run.phase.parent_folder)
+        step, last = store.tracked() or 0, int(store.ledger().settings.get("steps", 0))
+        if run.check_early_stop and step < max(last, 1):
+            summary = f"The phase {run.phase.parent} has not finished: its newest checkpoint is of step {step}."
+            advice = f"Deploy the programme again, which goes on in {store.folder}."
+            return CheckResult(Failure(cause="missing_input", kind=FATAL, summary=summary, advice=advice))
+    return CheckResult()
 
 
 def steps_left(attempt: CheckContext) -> CheckResult | None:

@@ -11,11 +11,13 @@ from pathlib import Path
 
 from pilothouse_pod.checkpoints import resume_point
 from pilothouse_pod.checkpoints.data_position import loaded_folder
+from pilothouse_pod.checkpoints.store import newest_of_megatron
 from pilothouse_pod.engines.stage_commands import data_folder
 from pilothouse_pod.node.check import CheckContext, CheckResult
 from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.records import prepared
 from pilothouse_pod.records.artifact_format import FATAL, FAULT, Failure
+from pilothouse_pod.records.checkpoint_files import METADATA
 from pilothouse_pod.records.corpus import prefixes
 from pilothouse_pod.spec import identity
 from pilothouse_pod.spec.engines import engine_of
@@ -58,6 +60,9 @@ def _digests(pod: Pod) -> dict[str, str]:
     if run.finetune.source.startswith("/"):
         folder = Path(run.finetune.source)
         found[identity.WEIGHT_FILES] = _sampled(sorted([*folder.glob("*.safetensors"), *folder.glob("*model*.bin")]))
+    if run.phase.parent and pod.stage.trains:
+        index = newest_of_megatron(Path(run.phase.parent_folder)) / METADATA
+        found[identity.PARENT] = f"{index.parent.name} {_sampled([index])}" if index.exists() else ""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
         if run.data.paths:
             found[identity.DATA_FILES] = _sampled(f"{prefix}.bin" for prefix in prefixes(run.data.paths))

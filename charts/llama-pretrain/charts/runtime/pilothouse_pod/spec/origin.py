@@ -1,0 +1,79 @@
+"""Where a run begins that goes on from another run's checkpoint."""
+
+import posixpath
+from collections.abc import Mapping
+from dataclasses import replace
+
+from pilothouse_pod.spec.allocation import Draft, Known
+from pilothouse_pod.spec.curve import curve_of
+from pilothouse_pod.spec.engines import convention_of, engine_of
+from pilothouse_pod.spec.flat_settings import settings
+from pilothouse_pod.spec.run import WEIGHTS, Curve, Origin, Run
+
+
+def origin_of(parent: Run, step: int) -> Origin:
+    return Origin(step=step, batch=parent.global_batch_size, length=parent.sequence_length, curve=curve_of(parent))
+
+
+def origin_in(theirs: Mapping[str, str], curve: Curve | None, run: Run, step: int) -> Origin:
+    """From the other run's record. One of an earlier release has only the flat settings."""
+    batch, length, steps = (int(theirs.get(key, 0)) for key in ("globalBatchSize", "sequenceLength", "steps"))
+    if not (batch and length and steps):
+        return Origin(step=step)
+    rate, floor = (float(theirs[key]) if key in theirs else None for key in ("learningRate", "minLearningRate"))
+    parent = Run(
+        **{
+            name: getattr(run, name)
+            for name in ("name", "engine", "task", "platform", "gpus", "nodes", "gpus_per_node")
+        },
+        mode=theirs.get("mode", "train"),
+        steps=steps,
+        global_batch_size=batch,
+        sequence_length=length,
+        schedule=theirs.get("schedule", ""),
+        learning_rate=rate,
+        min_learning_rate=floor,
+        warmup_steps=int(theirs["warmupSteps"]) if "warmupSteps" in theirs else None,
+        curve=curve,
+    )
+    return origin_of(parent, step)
+
+
+def known_after(parent: Run, step: int) -> Known:
+    """What a pod would find in the parent's folder."""
+    return Known(settings=settings(parent), origin=origin_of(parent, step), is_foreign=True)
+
+
+def named_step(run: Run, step: int) -> int:
+    """Of the other run's checkpoint, if the values say which. `step` is training.checkpoint.step."""
+    checkpoint = run.checkpoint
+    folder, name = posixpath.split(posixpath.normpath(checkpoint.load_from))
+    if checkpoint.load_from in ("", checkpoint.folder) or folder == checkpoint.folder:
+        return 0
+    return convention_of(run).step_of(name) or step
+
+
+def resolve_origin(draft: Draft) -> None:
+    run, checkpoint, known = draft.run, draft.run.checkpoint, draft.known
+    if known.is_foreign and (run.starts_anew or checkpoint.inherit == WEIGHTS):  # it keeps none of the other's defaults
+        draft.allocation = replace(draft.allocation, known=replace(known, settings=None))
+    goes_back = draft.get("checkpoint.rollbackId")
+    if checkpoint.inherit == WEIGHTS and checkpoint.pretrained:
+        if draft.get("checkpoint.step") and not (goes_back or run.phase.name):
+            draft.refuse(
+                "with training.checkpoint.inherit=weights, training.checkpoint.step would be one of the new run's; "
+                f"name the other's as training.checkpoint.loadFrom={checkpoint.pretrained}/iter_N"
+            )
+        return
+    if (checkpoint.inherit or checkpoint.branch) and not checkpoint.load_from:
+        key = "inherit" if checkpoint.inherit else "branch"
+        draft.refuse(f"training.checkpoint.{key} goes with training.checkpoint.loadFrom; set that, or unset it")
+    if not (checkpoint.load_from and engine_of(run).checkpoints):
+        return
+    step = named_step(run, 0 if goes_back else draft.get("checkpoint.step") or 0)
+    if checkpoint.branch and not (run.phase.name or step or goes_back):
+        draft.refuse(
+            "training.checkpoint.branch counts from one step, and training.checkpoint.loadFrom names a whole folder; "
+            f"write {checkpoint.load_from}/iter_N, or use `pilothouse branch`"
+        )
+    draft.set(origin=known.origin or Origin(step=step))

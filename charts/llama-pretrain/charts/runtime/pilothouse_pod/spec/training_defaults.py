@@ -90,15 +90,14 @@ def _follow_batch(draft: Draft) -> None:
 
 def _derive_batch(draft: Draft) -> None:
     run, length = draft.run, draft.run.sequence_length
+    all_tokens = run.tokens + sum(count_of(each.get("tokens", "")) for each in run.phase.later)
     if run.task == "pretrain":
         assert run.model, "the chart derives a batch only for a model of known size"
-        all_tokens = run.tokens + sum(count_of(each.get("tokens", "")) for each in run.phase.later)
         all_steps = run.steps + sum(int(each.get("steps", 0)) for each in run.phase.later)
         useful, source = laws.pretraining_batch(run.model.active_params, all_tokens, all_steps), laws.LAWS
     else:
         epochs = run.epochs + sum(float(each.get("epochs", 0)) for each in run.phase.later)
-        tokens = run.tokens and run.tokens + sum(count_of(each.get("tokens", "")) for each in run.phase.later)
-        tokens = tokens or epochs * draft.known.sequences * length or float("inf")
+        tokens = all_tokens if run.tokens else epochs * draft.known.sequences * length or float("inf")
         useful = min(laws.FINETUNE_BATCH, tokens / laws.FEWEST_FINETUNE_STEPS)
         source = f"our default, which small data lowers to make {laws.FEWEST_FINETUNE_STEPS} steps"
     useful = max(round(useful), length)

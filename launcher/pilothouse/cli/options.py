@@ -19,6 +19,7 @@ from pilothouse.text import at_home
 from pilothouse.values import flags
 from pilothouse.values.inputs import file_sets, read_set_files, read_values_file
 from pilothouse.values.models import with_model
+from pilothouse.values.phases import hidden_values
 from pilothouse.values.recipes import DEFAULT_PLATFORM, HEADLINE, all_recipes, is_file, request_for
 
 Command = Callable[..., None]
@@ -206,4 +207,6 @@ def _request(given: dict[str, Any], prefer: str, from_shell: bool) -> Request:
     names = {flag.key: flag.name for flag in used}
     for key, value in values.items():
         request = request.with_values({key: value}, names.get(key, "--log_dir"))
+    if from_shell:
+        print_notices(hidden_values(request, dict.fromkeys(assigned, "--set") | names))
     return request if given["model"] is None else with_model(request, given["model"])

@@ -72,7 +72,7 @@ def value_of(request: Request, key: str) -> Any:
     for item in ",".join((*request.sets, *request.set_strings)).split(","):
         name, equals, text = item.partition("=")
         if equals and name.partition("[")[0] == key:
-            value = None if text == "null" else text
+            value = None if text == "null" and name == key else text
     return value
 
 

@@ -11,6 +11,8 @@ from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
 from pilothouse.text import read_text
 from pilothouse.values.inputs import value_of
+from pilothouse.values.phases import Entry, entries_of, has_phases
+from pilothouse.values.recipes import without_shipped_layouts
 from pilothouse.values.tables import yaml_table
 from pilothouse_pod.records.formatting import did_you_mean
 from pilothouse_pod.spec.model_config import TEXT_MODEL_OF
@@ -22,11 +24,32 @@ _OF_THE_WHOLE = ("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_tok
 
 
 def with_model(request: Request, model: str) -> Request:
-    """A Hugging Face name or a folder also supplies the weights and the tokenizer, if the run needs and lacks them."""
+    """A Hugging Face name or a folder also supplies the weights and the tokenizer, if the run needs and lacks them.
+
+    In a programme, the run is the first phase. The others take all three from it.
+    """
     model = re.sub(r"^(hf://|https://huggingface\.co/)", "", model.strip())
     typed = dataclasses.replace(request, site="", documents=())
     if "training.modelConfig" in dict(request.set_files) or _has(typed, "model", "modelConfig"):
         raise InputError(f"--model {model:.100} and --set or --set-file both name the model; keep one")
+    entries = entries_of(request)
+    if own := next((each for each in entries if _has(_as_request(each), "modelConfig")), None):
+        raise InputError(
+            f"--model {model:.100} and the training.modelConfig of the phase {own.get('name')} both name the model; "
+            "keep one, and give a phase another RoPE with training.rope"
+        )
+    first = _as_request(entries[0] if entries else {})
+    typed, run = typed.over(first), dataclasses.replace(request, documents=(*request.documents, *first.documents))
+    if _in_catalogue(model) != _in_catalogue(str(value_of(request, "training.model"))):
+        request = without_shipped_layouts(request)
+    return request.with_values(_values_for(model, run, typed), "--model")
+
+
+def _as_request(entry: Entry) -> Request:
+    return Request(name="").with_values(entry)
+
+
+def _values_for(model: str, request: Request, typed: Request) -> dict[str, Any]:
     # Weights in a values file belong to that file's model, so replacing the model replaces them too.
     replaces = _has(request, "model", "modelConfig") and _has(request, *_WEIGHTS) and not _has(typed, *_WEIGHTS)
     is_new = value_of(request, "training.weights") == "random"
@@ -39,7 +62,7 @@ def with_model(request: Request, model: str) -> Request:
         is_other = _in_catalogue(str(value_of(request, "training.model"))) != name
         if (replaces and is_other) or _continues(request, repo):
             values |= _weights(repo)
-        return request.with_values(values, "--model")
+        return values
 
     config, source = _find(model, value_of(request, "workload.hfToken"))
     if not config.strip():  # the chart would take it for unset, and train its default model
@@ -51,12 +74,13 @@ def with_model(request: Request, model: str) -> Request:
             values |= _weights(source)
         elif (finetunes or _has(request, "data.raw", "data.paths")) and not _has(request, "data.tokenizer"):
             values["training.data.tokenizer"] = source
-    return request.with_values(values, "--model")
+    return values
 
 
 def _continues(request: Request, source: str | None) -> bool:
     """Whether the run is to learn from text, names a model that has weights, and has not said what it starts from."""
-    trains = value_of(request, "training.mode") == "train" and value_of(request, "training.engine") != "custom"
+    trains = value_of(request, "training.mode") == "train" or has_phases(request)
+    trains = trains and value_of(request, "training.engine") != "custom"
     said = _has(request, *_WEIGHTS, "checkpoint.pretrained", "checkpoint.loadFrom")
     if not (source and trains and _has(request, "data.raw", "data.paths")) or said:
         return False

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from pilothouse.clients.request import Request, ValuesFile
+from pilothouse.clients.request import Request, ValuesFile, origin_of
 from pilothouse.errors import InputError
 from pilothouse.paths import RECIPES
 from pilothouse.values.inputs import read_values_file
@@ -16,6 +16,8 @@ from pilothouse_pod.records.formatting import did_you_mean
 
 DEFAULT_PLATFORM = "a4x"
 HEADLINE = "llama31-405b-fp8mx"
+_SHIPPED = "the recipe "  # the origin of a recipe's values, before its name
+_LAYOUT_KEYS = ("parallelism", "microBatchSize", "recompute")
 
 
 @dataclass(frozen=True, order=True)
@@ -53,11 +55,23 @@ def request_for(recipe: str | None, platform: str | None = None, prefer: str = D
         if "local" in platforms:  # it runs the H100 presets, which are filed under a3ultra
             platforms.append("a3ultra")
         found = _find(recipe, platforms)
-        request = Request(
-            name=found.name, documents=(ValuesFile.of(found.path.read_text(), f"the recipe {found.name}"),)
-        )
+        request = Request(name=found.name, documents=(ValuesFile.of(found.path.read_text(), _SHIPPED + found.name),))
     request = dataclasses.replace(request, site=site.values)
     return request.with_values({"platform": platform}, "--platform") if platform else request
+
+
+def without_shipped_layouts(request: Request) -> Request:
+    """A recipe's phases have layouts so that plain Helm can install it. They suit only the recipe's own model."""
+
+    def stripped(document: str) -> str:
+        values = parse_yaml(document, "values") if origin_of(document).startswith(_SHIPPED) else {}
+        if "phases" not in values:
+            return document
+        for entry in values["phases"]:
+            entry["training"] = {key: each for key, each in entry["training"].items() if key not in _LAYOUT_KEYS}
+        return Request(name="").with_values(values, origin_of(document)).documents[0]
+
+    return dataclasses.replace(request, documents=tuple(map(stripped, request.documents)))
 
 
 def is_file(recipe: str | None) -> bool:

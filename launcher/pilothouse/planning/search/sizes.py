@@ -79,7 +79,7 @@ def _global_batch(run: Run, mbs: int, dp: int, pp: int, vp: int) -> int | None:
     """The batch decides what the model learns, so one that the user chose stays. The preset's may be rounded."""
     if run.batch_is_derived:
         is_forced = mbs * dp * pp * run.sequence_length > FAR_ABOVE * run.useful_batch
-        can_be_less = mbs > 1 and not pinned(run, SIZE_SETTINGS["mbs"])
+        can_be_less = mbs > run.sequences_per_pack and not pinned(run, SIZE_SETTINGS["mbs"])
         return None if is_forced and can_be_less else batch_near_useful(run, mbs * dp * pp)
     gbs, step = run.global_batch_size, mbs * dp * (pp if vp > 1 else 1)
     if gbs % step == 0:

@@ -39,8 +39,8 @@
 {{- else if $best -}}
   {{- $preset := $run.preset -}}
   {{- include "pilothouse.notice" (list $ctx "NVIDIA has no preset for {} {} on {} in {}, so the defaults for GPUs, batch, length and {} come from the nearest, {}" $m.name $run.task $run.platform.gpuName $run.precision (ternary "tuning" "recomputation" $twin) $preset.borrowed_from) -}}
-  {{- /* The command knows this refusal by the code at its end, and answers it with a layout. */ -}}
-  {{- if and (dig "finetune.train" true $ctx.settings) (not (pick $ctx.settings "parallelism.tp" "parallelism.pp" "parallelism.cp" "parallelism.ep")) -}}
+  {{- /* The command knows this refusal by the code at its end, and answers it with a layout. For that it estimates all phases at once. */ -}}
+  {{- if and (not (and $ctx.values.estimating $ctx.values.phase)) (dig "finetune.train" true $ctx.settings) (not (pick $ctx.settings "parallelism.tp" "parallelism.pp" "parallelism.cp" "parallelism.ep")) -}}
     {{- include "pilothouse.refuse" (list $ctx "this run needs a layout, as {} has no preset for it; set training.parallelism.tp and .pp, with .ep for experts, or let `pilothouse plan` choose [needs-layout]" $m.name) -}}
   {{- end -}}
 {{- end -}}

@@ -38,7 +38,7 @@ gc.set_threshold(100_000)  # as in support/startup
 
 # These files take half a minute or more. One that started last would leave the other worker idle.
 LONG = (
-    *("test_soak", "test_what_is_skipped"),
+    *("test_soak", "test_what_is_skipped", "test_whole_programme"),
     *("test_real_training", "test_real_faults", "test_matrix_training", "test_smoke_training", "test_matrix_cluster"),
     *("test_real_checkpoints", "test_smoke_own_model", "test_real_probe", "test_endings", "test_restart_rules"),
     *("test_what_is_learnt", "test_what_is_saved", "test_what_is_proved", "test_what_is_read", "test_final_configs"),

@@ -28,6 +28,7 @@ from support.commands import chart
 
 VALUES = generate_values.read_values((CHART / "values.yaml").read_text())
 KINDS = {".".join(value.path): value.kind for value in VALUES if value.kind}
+del KINDS["phases"], KINDS["phase"]  # which make several runs; test_programme.py has them
 BASE = {"artifacts.bucket": "logs", "queue": "q", "checks.layout": False}
 BASES = {
     "bridge": {"training.model": "llama3_8b", "training.precision": "bf16"},
@@ -65,6 +66,7 @@ SAMPLES = {  # a pattern of keys -> values, of which one must have an effect
     "training.precision": ("fp8_cs", "bf16"),
     "training.variant": ("v1", "128gpus"),
     "training.tokens": ("1B",),
+    "training.decay": (0.5,),
     "training.rope.(base|yarnFactor)": (8,),
     "training.parallelism.layout": ("Et*40|t*40L",),
     "training.cudaGraphScope": ("attn", "full_iteration"),
@@ -108,6 +110,7 @@ BESIDE = {  # a pattern of keys -> the values without which they do not apply
     "training.data.tokenizer": RAW | TOKENIZER,
     "training.(data.indexFolder|validation.paths)": PATHS,
     "training.data.allowMock": {"training.mode": "train"},
+    "training.checkpoint.(inherit|branch)": SAVES | {"training.checkpoint.loadFrom": "/artifacts/other/iter_0000010"},
     "training.checkpoint.rollbackId": SAVES | {"training.checkpoint.step": 5},
     "training.checkpoint.(keep.*|async|step|takeOver|reshardable|loadFrom)": SAVES,
     "training.finetune.import": SFT | {"training.finetune.train": False},

@@ -43,7 +43,7 @@ def test_helm_alone_refuses_the_schema_sizes_missing_storage_and_mock_data(sets,
 def test_what_helm_lets_through_ends_the_first_pod_with_no_restart(task, tmp_path, monkeypatch):
     sets = ["training.mode=train", f"training.task={task}", "training.weightDecay=0.1", "workload.gpus=1"]
     assert "training.weightDecay" in refusal(*sets, recipe="smoke", platform="local", values={"artifacts.folder": "/a"})
-    monkeypatch.setattr(rendering, "_accepted", lambda run: run)  # as if by plain Helm
+    monkeypatch.setattr(rendering, "_require_accepted", lambda runs: None)  # as if by plain Helm
 
     result = cli("run", "smoke", "--platform=local", f"--out={tmp_path}", *(f"--set={each}" for each in sets))
 

@@ -246,3 +246,35 @@ def test_new_values_do_not_inherit_the_time_of_a_step(tmp_path):
     assert trained.begin().step_s == 2.0
     trained.run = replace(trained.run, revision="a larger batch")
     assert trained.begin().step_s == 0
+
+
+def test_a_programmes_later_phase_changes_alone_and_what_has_begun_or_ended_stays(apiserver, namespace):
+    def phases(**steps):
+        return ",".join(
+            f"phases[{n}].name={name},phases[{n}].training.steps={count}"
+            for n, (name, count) in enumerate(steps.items())
+        )
+
+    def revisions():
+        found = {each["metadata"]["name"]: each for each in apiserver.items("v1", "ConfigMap", namespace)}
+        runs = {
+            name: json.loads(each["data"][ALLOCATION_FILE])["run"]
+            for name, each in found.items()
+            if name.endswith("-run")
+        }
+        return {run["phase"]["name"]: run["revision"] for run in runs.values()}
+
+    release = Release(apiserver, namespace, f"{TRAINS},training.data.allowMock=true,{phases(a=10, b=10)}")
+    release.change("x-a", {"status": {"terminalState": "Completed"}}, "/status")
+    release.change("x-b", {"metadata": {"annotations": {chain.GATE: None}}})
+    before = revisions()
+
+    assert not release.upgrade(f"training.checkpoint.keep=5,{phases(a=10, b=20, c=5)}")
+    assert set(release.jobsets()) == {"x-a", "x-b", "x-c", "x-c-export"}
+    assert (revisions()["a"] == before["a"], revisions()["b"] == before["b"]) == (True, False)
+    assert "the phase a has ended" in release.upgrade(phases(a=30, b=20, c=5))
+    assert "the phase b has begun" in release.upgrade(phases(a=10, c=5))
+    assert "x-c cannot be upgraded in place" in release.upgrade(phases(a=10, b=20, c=5) + ",phases[2].workload.gpus=4")
+    single = [*release.helm, "upgrade", "x", helm.CHART, "--set", f"{TRAINS},training.data.allowMock=true"]
+    assert b"a programme a single run" in subprocess.run(single, capture_output=True).stderr
+    assert release.revisions() == 2

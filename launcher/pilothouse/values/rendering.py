@@ -131,17 +131,11 @@ def render_all(
     """One for each phase of a programme, or else just the run. `known` is what its folders say, by a phase's name."""
     try:
         parts = _phases_of(Rendered(helm.template(_from_here(request))), known or {})
-        if not may_be_refused and (
-            refusals := [_in_phase(each.run, text) for each in parts for text in each.run.refusals]
-        ):
-            raise InputError(helm.listed(refusals))
+        if not may_be_refused:
+            _require_accepted([each.run for each in parts])
     except InputError as error:
         raise type(error)(f"{error}{_site_file_hint(str(error), request)}") from None
     return parts
-
-
-def _in_phase(run: Run, text: str) -> str:
-    return f"phase {run.phase.name}: {text}" if run.phase.name else text
 
 
 def _phases_of(whole: Rendered, known: Mapping[str, Known]) -> list[Rendered]:
@@ -172,10 +166,10 @@ def with_known(request: Request, known: Known) -> Request:
     return request.with_values({"known": json.dumps(asdict(known))})
 
 
-def _accepted(run: Run) -> Run:
-    if run.refusals:
-        raise InputError(helm.listed(run.refusals))
-    return run
+def _require_accepted(runs: Sequence[Run]) -> None:
+    refusals = [f"phase {run.phase.name}: {text}" if run.phase.name else text for run in runs for text in run.refusals]
+    if refusals:
+        raise InputError(helm.listed(refusals))
 
 
 def _site_file_hint(refusal: str, request: Request) -> str:
@@ -199,7 +193,9 @@ def _from_here(request: Request) -> Request:
 
 def resolve_many(documents: Sequence[str]) -> list[Run]:
     """The run of each values file, from one call of Helm that renders only their allocations."""
-    return [_accepted(run) for run in _resolved(Request(name="run"), documents, _RESOLVE_MANY) if run]
+    runs = [run for run in _resolved(Request(name="run"), documents, _RESOLVE_MANY) if run]
+    _require_accepted(runs)
+    return runs
 
 
 def resolve_changes(request: Request, changes: Sequence[Mapping[str, Any]]) -> list[Run | None]:

@@ -78,7 +78,6 @@ def run_of(folder, *, raw=(), chat=(), vocab=2**17, **settings):
     data = {"tokenizer": TOKENIZER} | {key: settings.pop(key) for key in list(settings) if hasattr(Data, key)}
     data |= {"tokenizer": str(data["tokenizer"]), "raw": tuple(map(str, raw)), "chat": tuple(map(str, chat))}
     return Run(
-        name="mine",
         platform=Platform(name="local", gpu="h100", gpu_name="local", gpus_per_node=1),
         model=Model(name="tiny", family="llama", vocab=vocab, **_SHAPE),
         gpus=1,
@@ -86,5 +85,5 @@ def run_of(folder, *, raw=(), chat=(), vocab=2**17, **settings):
         gpus_per_node=1,
         data=Data(**data),
         finetune=Finetune(folder=str(folder)),
-        **{"engine": "smoke", "steps": 10, "global_batch_size": 2, "sequence_length": 32} | settings,
+        **{"name": "mine", "engine": "smoke", "steps": 10, "global_batch_size": 2, "sequence_length": 32} | settings,
     )

@@ -12,7 +12,7 @@ from pilothouse_pod.spec.run import Run
 
 
 class PodPaths:
-    """`artifacts` is the run's folder, which may be a copy."""
+    """`artifacts` is the run's folder, which may be a copy. So may that of its programme."""
 
     def __init__(self, run: Run, artifacts: Storage) -> None:
         self._run, self._artifacts = run, artifacts
@@ -22,6 +22,9 @@ class PodPaths:
         run = self._run
         if path.startswith(f"{run.artifacts.folder}/"):
             return self._artifacts, path.removeprefix(f"{run.artifacts.folder}/")
+        programme, _, name = self._artifacts.location.rpartition("/phases/")
+        if run.phase.name and name == run.phase.name and path.startswith(f"{run.phase.folder}/"):
+            return self._open(programme), path.removeprefix(f"{run.phase.folder}/")
         mount = max((each for each in run.buckets if path.startswith(f"{each}/")), key=len, default="")
         if mount and not (run.embedded or os.path.exists(os.path.dirname(path))):
             return self._open(run.buckets[mount]), path.removeprefix(f"{mount}/")

@@ -170,9 +170,10 @@ RELEASE-PHASE. Every template that makes a run's objects ranges over them. Such 
 {{- define "pilothouse.phaseLinks" -}}
 {{- $ctx := first . }}{{ $phase := last . }}{{ $values := $phase.values }}{{ $training := $values.training -}}
 {{- $link := dict "programme" $ctx.name "name" $phase.name "folder" $ctx.folder "decay" $phase.decay -}}
-{{- $names := list }}{{ $later := list }}{{ $end := $phase }}{{ $isFollowed := false -}}
+{{- $names := list }}{{ $tokenizers := list }}{{ $later := list }}{{ $end := $phase }}{{ $isFollowed := false -}}
 {{- range $other := $ctx.phases -}}
   {{- $names = append $names $other.name }}{{ $from := $other.parent.name | default "" -}}
+  {{- $tokenizers = append $tokenizers (include "pilothouse.text" $other.values.training.data.tokenizer) -}}
   {{- if eq $from $phase.name }}{{ $isFollowed = true }}{{ end -}}
   {{- if and (eq $from $end.name) (eq $other.inherit "schedule") -}}
     {{- $end = $other }}{{ $theirs := $other.values.training }}{{ $stretch := dict "name" $other.name -}}
@@ -183,7 +184,7 @@ RELEASE-PHASE. Every template that makes a run's objects ranges over them. Such 
     {{- $later = append $later $stretch -}}
   {{- end -}}
 {{- end -}}
-{{- $_ := set $link "names" $names }}{{ $_ := set $link "later" $later -}}
+{{- $_ := set $link "names" $names }}{{ $_ := set $link "tokenizers" $tokenizers }}{{ $_ := set $link "later" $later -}}
 {{- with $phase.parent -}}
   {{- $_ := set $link "parent" .name }}{{ $_ := set $link "parentFolder" .run.checkpoint.folder -}}
   {{- $_ := merge $training.checkpoint (dict "loadFrom" .run.checkpoint.folder "inherit" $phase.inherit "branch" true) -}}

@@ -15,7 +15,7 @@ An upgrade that differs in what is fixed fails here, before Helm has stored it. 
   {{- if not (or $run.embedded $isOver) -}}
     {{- $installed := include "pilothouse.installed" . | fromJson -}}
     {{- $settled := omit $allocation "known" -}}
-    {{- with $run.phase }}{{ $_ := set $settled "run" (set (omit $run "phase") "phase" (omit . "names")) }}{{ end -}}
+    {{- with $run.phase }}{{ $_ := set $settled "run" (set (omit $run "phase") "phase" (omit . "names" "tokenizers")) }}{{ end -}}
     {{- $revision := include "pilothouse.digest" $settled -}}
     {{- $fixed := include "pilothouse.fixed" . | fromJson -}}
     {{- if $pod.changeable }}{{ $_ := set $run "revision" $revision -}}

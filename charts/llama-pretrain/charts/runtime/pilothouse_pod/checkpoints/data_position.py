@@ -13,7 +13,7 @@ from pilothouse_pod.spec.allocation import Known
 from pilothouse_pod.spec.engines import convention_of, engine_of
 from pilothouse_pod.spec.flat_settings import settings
 from pilothouse_pod.spec.origin import origin_in
-from pilothouse_pod.spec.run import MEGATRON_ORDER, STREAM, Run
+from pilothouse_pod.spec.run import MEGATRON_ORDER, STREAM, WEIGHTS, Run
 
 
 def loaded_folder(run: Run) -> Path | None:
@@ -21,6 +21,12 @@ def loaded_folder(run: Run) -> Path | None:
     own = run.checkpoint.folder
     folder = load_folder(run, PodFacts(resumes=bool(own) and has_checkpoint(Path(own))))
     return Path(folder) if folder and has_checkpoint(Path(folder)) else None
+
+
+def settled_folder(run: Run) -> Path | None:
+    """The same, but never that of a parent phase, which may still be training."""
+    folder = loaded_folder(run)
+    return None if run.phase.parent and folder != Path(run.checkpoint.folder) else folder
 
 
 def ledger_in(run: Run, folder: Path) -> Ledger:
@@ -44,7 +50,7 @@ def order_of(run: Run) -> str:
     """By default a run that began in Megatron's order keeps it. So does a branch from it, unless its data is other."""
     if run.data.order != STREAM or "data.order" in run.asked:
         return run.data.order
-    folder = loaded_folder(run)
+    folder = settled_folder(run)
     if not folder or (folder / ORDER_FILE).exists() or any(folder.glob(f"iter_*/{ORDER_FILE}")):
         return STREAM
     if folder == Path(run.checkpoint.folder):
@@ -57,9 +63,10 @@ def order_of(run: Run) -> str:
 
 def saved_order(run: Run) -> DataOrder | None:
     """For the data stage, which runs before pod 0 of training has chosen the checkpoint."""
-    folder = loaded_folder(run)
+    folder = settled_folder(run)
     if not folder:
-        return None
+        inherits = run.checkpoint.inherit == WEIGHTS and not run.phase.parent
+        return data_order.read(newest_of_megatron(Path(run.checkpoint.pretrained))) if inherits else None
     store = store_of(run, str(folder))
     if folder == Path(run.checkpoint.folder) and store.ledger().unmet_request(run.checkpoint):
         return data_order.read(store.at(run.checkpoint.step).path)

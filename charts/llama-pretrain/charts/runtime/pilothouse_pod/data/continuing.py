@@ -64,6 +64,13 @@ def continued(
     return replace(earlier, file_sets=tuple(file_sets), periods=(*periods, period), step=0, positions=())
 
 
+def renumbered(order: DataOrder, step: int, new_step: int) -> DataOrder:
+    """What `order` reads after `step`, as the steps after `new_step`. It forgets what the earlier steps read."""
+    last = order.periods[-1]
+    dealt = last.dealt + (step - last.after_step) * last.batch
+    return replace(order, periods=(replace(last, after_step=new_step, dealt=dealt),))
+
+
 def _divided(stream: Stream, feed: Feed, source_of: dict[str, int]) -> list[Feed]:
     """One feed for each source that now has some of its files, and an idle one for the files that none has."""
     files, left_out = stream.order.file_sets[feed.file_set].files, set(feed.left_out)

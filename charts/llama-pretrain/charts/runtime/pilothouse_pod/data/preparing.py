@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pilothouse_pod.data import chat, held_out, packing, parts, raw, reuse
+from pilothouse_pod.data import chat, held_out, lineage, packing, parts, raw, reuse
 from pilothouse_pod.data.digests import digest_of
 from pilothouse_pod.data.files import Source
 from pilothouse_pod.data.job import Job
@@ -23,10 +23,19 @@ Pieces = Mapping[str, Sequence[PreparedPiece]]
 
 
 class Preparation:
-    """`sources` have their digests. `saved` is the order in the checkpoint that the run goes on from."""
+    """`sources` have their digests. `saved` is the order in the checkpoint that the run goes on from.
+
+    `trained_on` is the data of that checkpoint and of earlier phases, with the newest first.
+    """
 
     def __init__(
-        self, job: Job, sources: Sequence[Source], tokenizer: Any, separator: int | None, saved: DataOrder | None
+        self,
+        job: Job,
+        sources: Sequence[Source],
+        tokenizer: Any,
+        separator: int | None,
+        saved: DataOrder | None,
+        trained_on: Sequence[Prepared] = (),
     ) -> None:
         run = self._run = job.run
         self._sources, self._tokenizer, self._separator = sources, tokenizer, separator
@@ -35,16 +44,37 @@ class Preparation:
         self._pods = job.pods
         self._form = self._form_of()
         self._earlier = reuse.all_sharing_files(run, self._digests, self._form)
-        same_kind = saved and saved.prepared and saved.packed == bool(run.data.chat)
-        before = reuse.sharing_files(Path(saved.prepared), self._digests) if saved and same_kind else None
-        self._held_out = self._choose_held_out(before.made if before else None)
+        same_kind = [each for each in trained_on if each.form and each.is_chat == bool(run.data.chat)]
+        same_kind = [] if self._for_megatron else same_kind
+        sharing = [found for each in same_kind if (found := reuse.sharing_files(Path(each.folder), self._digests))]
+        before = [each.made for each in sharing]
+        if run.data.raw and lineage.is_descendant(run):
+            before += same_kind  # a new source may have copies of documents that were held out
+            self._take_over(sharing)
+        self._held_out = self._choose_held_out(next(iter(before), None))
         self._repacked_after: DataOrder | None = None
-        self.job = replace(job, folder=self._folder(saved if before and run.data.chat else None))
+        goes_on = saved and run.data.chat and saved.prepared in (each.folder for each in before)
+        self.job = replace(job, folder=self._folder(saved if goes_on else None))
+
+    def _take_over(self, sharing: Sequence[reuse.Earlier]) -> None:
+        """The text that an earlier phase has tokenised, in any folder, and though special tokens were added since."""
+        own = self._form
+        for each in sharing:
+            form = own
+            if each.made.form != own:
+                form = self._form_of_text(Path(each.made.folder, prepared.TOKENIZER).read_text(encoding="utf-8"))
+            if each.made.form in (form, digest_of(form)):
+                self._earlier.insert(0, each)
+                if each.made.form != own:
+                    self._form = digest_of(own)  # so that no other run takes those tokens for this tokenizer's
+
+    def _form_of_text(self, tokenizer: str) -> str:
+        return digest_of(tokenizer, raw.VERSION, self._run.data.text_field, self._separator)
 
     def _form_of(self) -> str:
         run, tokenizer = self._run, self._tokenizer
         if run.data.raw:
-            return digest_of(tokenizer.backend_tokenizer.to_str(), raw.VERSION, run.data.text_field, self._separator)
+            return self._form_of_text(tokenizer.backend_tokenizer.to_str())
         template = tokenizer.chat_template, tokenizer.special_tokens_map
         return digest_of(
             tokenizer.backend_tokenizer.to_str(), chat.VERSION, template, run.sequence_length, padding(run)
@@ -55,7 +85,8 @@ class Preparation:
         share = 0.0 if self._for_megatron else self._run.data.held_out
         if before:
             if before.held_out.share != share:
-                say(f"warning: the run began with {before.held_out.share:g} of its data held out, and keeps that share")
+                who = "the programme" if self._run.phase.parent else "the run"
+                say(f"warning: {who} began with {before.held_out.share:g} of its data held out, and keeps that share")
             return before.held_out
         alike = (each.made.held_out for each in self._earlier if each.made.held_out.share == share)
         return next(alike, None) or held_out.choose(self._run, self._sources, share)

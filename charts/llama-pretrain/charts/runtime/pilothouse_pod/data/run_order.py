@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pilothouse_pod.data import token_files
-from pilothouse_pod.data.continuing import TokenSource, continued
+from pilothouse_pod.data.continuing import TokenSource, continued, renumbered
 from pilothouse_pod.data.digests import digest_of
+from pilothouse_pod.data.stream import Stream
 from pilothouse_pod.engines.blend import MIN_DOCUMENTS
 from pilothouse_pod.records import prepared
 from pilothouse_pod.records.corpus import prefixes, read_corpus
@@ -30,14 +31,44 @@ class Orders(NamedTuple):
     validation: DataOrder | None  # of text; None if nothing is held out
 
 
-def orders(run: Run, made: Prepared | None, saved: DataOrder | None) -> Orders:
-    """`saved` is the record in the checkpoint that the run goes on from."""
-    packed = bool(run.data.chat)
-    if not saved or saved.packed != packed:
-        saved = DataOrder(packed=packed, step=saved.step if saved else 0)
+class Epochs(NamedTuple):
+    """Of a source, at the run's end."""
+
+    own: float  # since the run's origin
+    in_all: float
+
+
+def orders(run: Run, made: Prepared | None, saved: DataOrder | None, step: int | None = None) -> Orders:
+    """`saved` is the record in the checkpoint that the run goes on from, after `step` if it numbers its steps anew.
+
+    Text and chat are files of one record, so either waits where it was while a phase reads the other.
+    """
+    packed, saved = bool(run.data.chat), saved or DataOrder()
+    step = saved.step if step is None else step
+    training, validation = _orders(run, made, replace(saved, packed=packed))
+    if step != saved.step or packed != saved.packed:
+        training = renumbered(training, saved.step, step)
+    return Orders(training, validation)
+
+
+def epochs(run: Run, stream: Stream, step: int) -> dict[str, Epochs]:
+    """Of a run that goes on after `step`."""
+    period, last = stream.order.periods[-1], max(run.steps, step + 1)
+    before = {each.name: each.tokens for each in stream.readings(run.origin.step)}
+    tokens = {each.name: each.tokens - before.get(each.name, 0) for each in stream.readings(last)}
+    feeds = list(zip(period.feeds, stream.positions(last), strict=True))
+    found = {}
+    for n, name in enumerate(period.sources):
+        size = sum(stream.shuffle_of(feed).size for feed, _ in feeds if feed.source == n)
+        read = sum(position for feed, position in feeds if feed.source == n)
+        found[name] = Epochs(tokens[name] * stream.stride(period) / period.length / size, read / size)
+    return found
+
+
+def _orders(run: Run, made: Prepared | None, saved: DataOrder) -> Orders:
     seed = DEFAULT_SEED if run.seed is None else run.seed
     order_from = partial(continued, seed=seed, batch=run.global_batch_size, length=run.sequence_length)
-    if made and packed:
+    if made and saved.packed:
         return Orders(replace(order_from(saved, [_packs_of(made)]), prepared=made.folder), None)
     known = {file.key: file for file_set in saved.file_sets for file in file_set.files}
     listed = (

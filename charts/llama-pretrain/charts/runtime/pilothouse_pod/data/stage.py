@@ -4,6 +4,7 @@ import contextlib
 import errno
 import io
 import os
+import posixpath
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +13,7 @@ from typing import Any
 
 from pilothouse_pod.checkpoints import data_position
 from pilothouse_pod.checkpoints.resume_point import store_of
-from pilothouse_pod.data import hub_datasets, packing, reuse, run_order
+from pilothouse_pod.data import hub_datasets, lineage, packing, reuse, run_order, vocabulary
 from pilothouse_pod.data.digests import with_digests
 from pilothouse_pod.data.files import DataError, Source, describe_left_out, find_sources
 from pilothouse_pod.data.job import BAD, Job
@@ -60,7 +61,10 @@ def prepare(run: Run, jobset_uid: str, index: int = 0, pods: int = 1) -> Prepare
     job = Job(run=run, folder=versions.with_name(".digests"), jobset_uid=jobset_uid, index=index, pods=pods)
     sources, loaded = find_sources(hub_datasets.download(job)), load_tokenizer(run)
     separator = separator_of(loaded, run.data.separator) if run.data.raw else None
-    resumes = data_position.loaded_folder(run) is not None
+    resumes = data_position.settled_folder(run) is not None
+    saved = data_position.saved_order(run) if run.data.order == STREAM else None
+    earlier = lineage.earlier_data(run, saved)
+    vocabulary.check(run, loaded.backend_tokenizer.to_str(), earlier)
     began_in_megatrons_order = resumes and run.data.order != STREAM
     done = None
     if began_in_megatrons_order and separator == loaded.eos_token_id:
@@ -68,7 +72,8 @@ def prepare(run: Run, jobset_uid: str, index: int = 0, pods: int = 1) -> Prepare
     if done:
         say_skipped("data", done.folder)
     else:
-        done = _find_or_make(job, with_digests(job, sources), loaded, separator)
+        sources = with_digests(job, sources)
+        done = _find_or_make(Preparation(job, sources, loaded, separator, saved, earlier), sources)
     if index or not done:
         return None
     _check(run, done)  # the run that made it may have allowed more
@@ -77,21 +82,31 @@ def prepare(run: Run, jobset_uid: str, index: int = 0, pods: int = 1) -> Prepare
         packing.convert_for_trainer(job)
     if began_in_megatrons_order:
         _warn_of_other_data(run, done)
-    prepared.add_user(done, run.name, run.artifacts.url or run.artifacts.folder, keeps_earlier=resumes)
+    _add_user(run, done, resumes)
     for pointer in (prepared.pin_file(versions, jobset_uid), versions / prepared.NEWEST):
         job.write(f"../{pointer.name}", job.folder.name.encode())
     return done
 
 
-def _find_or_make(job: Job, sources: Sequence[Source], loaded: Any, separator: int | None) -> Prepared | None:
-    saved = data_position.saved_order(job.run) if job.run.data.order == STREAM else None
-    preparation, left_out = Preparation(job, sources, loaded, separator, saved), tuple(describe_left_out(sources))
+def _add_user(run: Run, done: Prepared, resumes: bool) -> None:
+    """Also of the parts that a branch reads in its parent's training.finetune.folder."""
+    artifacts = run.artifacts.url or run.artifacts.folder
+    prepared.add_user(done.folder, run.name, artifacts, keeps_earlier=resumes)
+    for folder in sorted({posixpath.dirname(done.path_of(part.name)) for part in done.parts}):
+        if Path(folder).parents[1] != Path(done.folder).parents[1]:
+            say(f"the run also reads {folder}, so keep that until it has ended")
+            with contextlib.suppress(OSError):  # another team's may be read-only
+                prepared.add_user(folder, run.name, artifacts, keeps_earlier=True)
+
+
+def _find_or_make(preparation: Preparation, sources: Sequence[Source]) -> Prepared | None:
+    left_out = tuple(describe_left_out(sources))
     if done := prepared.read(preparation.job.folder):
         say_skipped("data", done.folder)
         return replace(done, left_out=left_out)
     if done := preparation.make():
         done = replace(done, left_out=left_out)
-        _check(job.run, done)
+        _check(preparation.job.run, done)
         preparation.job.write(prepared.RECORD, jsonform.dump(done))
         say("stage data is complete")
     return done
@@ -110,8 +125,9 @@ def _warn_of_other_data(run: Run, done: Prepared) -> None:
 def _epochs_of_a_resumed_stream(run: Run, done: Prepared) -> dict[str, float]:
     with contextlib.suppress(OSError):  # the trainer reports an index that is gone
         if run.data.order == STREAM and (saved := data_position.saved_order(run)):
-            stream = Stream(run_order.orders(run, done, saved).training)
-            return {each.name: each.epochs for each in stream.readings(max(run.steps, saved.step + 1))}
+            step = saved.step if data_position.loaded_folder(run) else 0
+            stream = Stream(run_order.orders(run, done, saved, step).training)
+            return {name: each.own for name, each in run_order.epochs(run, stream, step).items()}
     return {}
 
 
@@ -150,7 +166,7 @@ def main() -> int:
         for note in done.notes():
             say(note)
         epochs = _epochs_of_a_resumed_stream(run, done)
-        sequences = round(run.epochs * done.packs("training")) or run.steps * run.global_batch_size
+        sequences = round(run.epochs * done.packs("training")) or run.own_steps * run.global_batch_size
         for line in done.describe(sequences, run.sequence_length, epochs):
             say_made(line)
         Path(env["PILOTHOUSE_OUTPUT_DIR"], prepared.RECORD).write_bytes(jsonform.dump(done))

@@ -89,13 +89,13 @@ def epochs_of(run: Run, corpora: Mapping[str, Corpus]) -> dict[str, float]:
     weights = [float(word) for word in run.data.paths if word not in names]
     if not weights:
         weights = [corpora[name].tokens for name in names]
-    tokens = run.steps * run.global_batch_size * run.sequence_length
+    tokens = run.own_steps * run.step_tokens
     return {
         name: tokens * weight / sum(weights) / corpora[name].tokens for name, weight in zip(names, weights, strict=True)
     }
 
 
-def repeats(run: Run, epochs: Mapping[str, float]) -> list[str]:
+def repeats(run: Run, epochs: Mapping[str, float], reader: str = "the run") -> list[str]:
     """A warning for the data that repeats most, if any does."""
     repeated = sorted((name for name in epochs if epochs[name] > 1.005), key=epochs.__getitem__)
     if not repeated:
@@ -103,7 +103,7 @@ def repeats(run: Run, epochs: Mapping[str, float]) -> list[str]:
     most = repeated[-1]
     others = f", and over {len(repeated)} sources in all more than once" if len(repeated) > 1 else ""
     way_out = f"lower training.{'tokens' if run.tokens else 'steps'}, or add data, if that is not meant"
-    return [f"the data repeats: the run passes over {most} {epochs[most]:,.2f} times{others}; {way_out}"]
+    return [f"the data repeats: {reader} passes over {most} {epochs[most]:,.2f} times{others}; {way_out}"]
 
 
 def _holds_out_none(run: Run, documents: int) -> bool:

@@ -63,6 +63,11 @@ def tokenizer(run: Run) -> str:
     return run.data.tokenizer or _model(run).hub_repo
 
 
+def other_tokenizers(run: Run) -> list[str]:
+    """The Hugging Face tokenizers that other phases name."""
+    return [name for name in run.phase.tokenizers if name not in ("", tokenizer(run)) and not name.endswith(".model")]
+
+
 def with_own_data(run: Run, facts: PodFacts) -> Run:
     """The run, reading what the data stage made of the user's files. A preview gets stand-ins for what is unknown."""
     folder = ""
@@ -96,7 +101,7 @@ def stage_files(run: Run, stage: str, facts: PodFacts) -> Command:
     if stage == "import":
         names = [run.finetune.source]
     elif stage == "data":
-        names = [tokenizer(run)] if run.data.own else []
+        names = [tokenizer(run), *other_tokenizers(run)] if run.data.own else []
     else:
         training = commands_of(run).command(with_own_data(run, facts), (), facts)
         names = [*training.hub_repos, run.data.tokenizer, run.finetune.source]

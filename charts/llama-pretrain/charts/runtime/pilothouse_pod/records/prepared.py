@@ -16,6 +16,7 @@ SPEC/                    named for the run's settings (engines/stage_commands.py
 Format 1 has only the parts' .bin, .idx and .json, the packs, and prepared.json.
 """
 
+import contextlib
 import hashlib
 import json
 import posixpath
@@ -113,6 +114,9 @@ class HeldOut:
     def takes(self, draw: int) -> bool:
         return draw < self.share * 2**64 or draw == self.also
 
+    def covers(self, other: "HeldOut") -> bool:
+        return self.share >= other.share and (other.also is None or self.takes(other.also))
+
 
 @dataclass(frozen=True, kw_only=True)
 class User:
@@ -137,6 +141,10 @@ class Prepared:
     whole_parts: bool = True  # false if they also hold files that these sources lack
     left_out: tuple[str, ...] = ()  # lines about the files that were not read
     read_packs: int = 0  # the last of the training packs, whose examples the run had read before they were packed
+
+    @property
+    def is_chat(self) -> bool:
+        return any(part.name == "training" for part in self.parts)
 
     def packs(self, split: str) -> int:
         return sum(part.packs for part in self.parts if part.name == split)
@@ -218,15 +226,22 @@ def files_in(folder: str) -> tuple[PreparedFile, ...]:
     return jsonform.load(FileList, json.loads(Path(folder, FILES).read_bytes())).files
 
 
-def add_user(made: Prepared, name: str, artifacts: str, *, keeps_earlier: bool) -> None:
+def add_user(folder: str, name: str, artifacts: str, *, keeps_earlier: bool) -> None:
     """A run with checkpoints `keeps_earlier` data too: they say where in it the run was."""
-    users = Path(made.folder).parent.with_name(USERS)
+    users = Path(folder).parent.with_name(USERS)
     file = users / f"{hashlib.sha256(f'{name} {artifacts}'.encode()).hexdigest()[:16]}.json"
     earlier = jsonform.load(User, json.loads(file.read_bytes())).folders if keeps_earlier and file.exists() else ()
     users.mkdir(exist_ok=True)
-    write_whole(
-        file, jsonform.dump(User(name=name, artifacts=artifacts, folders=tuple(sorted({*earlier, made.folder}))))
-    )
+    write_whole(file, jsonform.dump(User(name=name, artifacts=artifacts, folders=tuple(sorted({*earlier, folder})))))
+
+
+def users_in(data: Path) -> list[User]:
+    """`data` holds the SPEC folders."""
+    found = []
+    for file in data.glob(f"{USERS}/*.json"):
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            found.append(jsonform.load(User, json.loads(file.read_bytes())))
+    return found
 
 
 def named_in(file: Path) -> Prepared | None:

@@ -24,6 +24,7 @@ _NOT_MEGATRONS = re.compile(r"(?i)\.(jsonl?|ndjson|parquet|arrow|txt|[ct]sv|npy|
 
 def resolve_data(draft: Draft) -> None:
     draft.set_in("data", paths=_blend(draft, "data.paths"), tokenizer=_repository(draft, "data.tokenizer"))
+    draft.set_in("phase", tokenizers=tuple(_named(draft, name) for name in draft.run.phase.tokenizers))
     if not engine_of(draft.run).built_in:
         return
     draft.set_in("data", raw=_blend(draft, "data.raw"), chat=_blend(draft, "data.chat"))
@@ -173,9 +174,12 @@ def _source(draft: Draft) -> str:
 
 
 def _repository(draft: Draft, key: str) -> str:
-    """A setting as a Hugging Face name, or as an absolute path."""
-    name: str = (draft.get(key) or "").strip()
-    name = name.removeprefix("hf://").removeprefix("https://huggingface.co/").removesuffix("/")
+    return _named(draft, draft.get(key) or "")
+
+
+def _named(draft: Draft, name: str) -> str:
+    """As a Hugging Face name, or as an absolute path."""
+    name = name.strip().removeprefix("hf://").removeprefix("https://huggingface.co/").removesuffix("/")
     return draft.absolute(name) if name.startswith(".") else name
 
 

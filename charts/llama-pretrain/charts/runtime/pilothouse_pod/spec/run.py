@@ -316,6 +316,7 @@ class Phase:
     parent: str = ""
     parent_folder: str = ""  # of its checkpoints
     names: tuple[str, ...] = field(default=(), compare=False)  # of all phases, in order
+    tokenizers: tuple[str, ...] = field(default=(), compare=False)  # their training.data.tokenizer
     folder: str = ""  # of the programme's artifacts, in the pod
     url: str = ""
     decay: str = ""  # the programme's training.decay, which counts from the end of a whole schedule

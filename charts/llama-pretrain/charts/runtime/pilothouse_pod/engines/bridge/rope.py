@@ -38,7 +38,9 @@ def scaling_settings(run: Run) -> dict[str, object]:
 
 
 def asked_for(run: Run) -> list[str]:
-    """The keys in which the weights may differ from the model."""
+    """The keys in which the weights may differ from the model. A phase has its parent's RoPE unless it names one."""
+    if run.phase.parent:
+        return [f"model.{name}" for name in FIELDS]
     names = [*(["rotary_base"] if run.rope.base else []), *(SCALING if run.rope.yarn_factor else ())]
     return [f"model.{name}" for name in names]
 

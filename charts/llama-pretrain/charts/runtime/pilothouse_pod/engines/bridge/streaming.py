@@ -15,7 +15,7 @@ from megatron.bridge.training import setup
 from megatron.bridge.training.config import DatasetProvider
 
 from pilothouse_pod.checkpoints.store import newest_of_megatron
-from pilothouse_pod.data import run_order, token_files
+from pilothouse_pod.data import lineage, run_order, token_files
 from pilothouse_pod.data.stream import Stream
 from pilothouse_pod.data.token_files import Numbers
 from pilothouse_pod.engines.blend import MIN_DOCUMENTS, repeats
@@ -28,7 +28,7 @@ from pilothouse_pod.records.data_order import IDLE, ORDER_FILE, DataOrder
 from pilothouse_pod.records.exit_codes import refuse
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.records.whole_file import write_whole
-from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.run import WEIGHTS, Run
 
 STEPS_AHEAD = 4
 _ALIGNMENT = 128  # of the tokens that a rank holds; the FP8 and FP4 kernels need it
@@ -85,11 +85,15 @@ class StreamedData:
     def _open(self) -> _Opened:
         run, step = self._run, self._step
         made = prepared.read(Path(self._options.prepared)) if self._options.prepared else None
-        saved = data_order.read(newest_of_megatron(Path(self._config.checkpoint.load))) if step else None
-        if step and not saved:
+        checkpoint, inherits = self._config.checkpoint, run.checkpoint.inherit == WEIGHTS
+        loaded = checkpoint.load if step else inherits and checkpoint.pretrained_checkpoint
+        saved = data_order.read(newest_of_megatron(Path(loaded))) if loaded else None
+        if made and saved and run.phase.parent and (problem := lineage.exposed(made, saved)):
+            sys.exit(refuse(problem))
+        if loaded and not saved:
             warn("the checkpoint does not say where in its data it was, so every source starts at its beginning")
         try:
-            orders = run_order.orders(run, made, saved or DataOrder(packed=bool(run.data.chat), step=step))
+            orders = run_order.orders(run, made, saved, step)
         except FileNotFoundError as error:
             why = "which the run needs this once to find its place in the other files"
             sys.exit(refuse(f"there is no {error.filename}, {why}; put it back until the run has saved"))
@@ -100,7 +104,7 @@ class StreamedData:
         elif run.validation.interval and not run.data.chat:
             needs = f"{MIN_DOCUMENTS} documents and a training.data.heldOut above 0 at its first start"
             warn(f"no document is held out, so the run does not validate; that takes {needs}")
-        if step:
+        if loaded:
             self._describe_resume(training, saved)
         self._record = dataclasses.asdict(orders.training)
         write_whole(Path(self._options.output, ORDER_FILE), json.dumps(self._record).encode())
@@ -115,14 +119,18 @@ class StreamedData:
             feeds = [each for each in zip(period.feeds, positions, strict=True) if each[0].source == n]
             epochs = sum(position for _, position in feeds) / sum(stream.shuffle_of(feed).size for feed, _ in feeds)
             say(f"[pilothouse] {name} goes on after {counted(float(f'{epochs:.3g}'), 'epoch')}")
-        if saved and not order.packed:
+        if saved and not (order.packed or saved.packed):
             before, now = (_files_in_use(each) for each in (saved, order))
             for files, what in ((now.keys() - before, "new or changed"), (before.keys() - now, "no longer read")):
                 if files:
                     first = min((now | before)[key] for key in files)
                     say(f"[pilothouse] {what} since the checkpoint: {counted(len(files), 'file')}, from {first} on")
-        epochs_at_end = {each.name: each.epochs for each in stream.readings(max(self._run.steps, self._step + 1))}
-        for warning in repeats(self._run, {name: epochs_at_end[name] for name in period.sources}):
+        run, at_end = self._run, run_order.epochs(self._run, stream, self._step)
+        warnings = repeats(run, {name: each.own for name, each in at_end.items()})
+        if not warnings and (run.origin.step or lineage.is_descendant(run)):
+            in_all = {name: each.in_all for name, each in at_end.items()}
+            warnings = repeats(run, in_all, "counting the runs before it, this one")
+        for warning in warnings:
             warn(warning)
 
     def _save_positions(self, checkpoint: Path) -> None:

@@ -28,7 +28,7 @@ from pilothouse_pod.records.checkpoint_files import MEGATRON, SUMS_FILE, TRACKER
 from pilothouse_pod.records.corpus import CutShortError, prefixes, read_corpus
 from pilothouse_pod.records.whole_file import write_whole
 from pilothouse_pod.spec.engines import engine_of
-from pilothouse_pod.spec.run import MEGATRON_ORDER, STREAM, Run
+from pilothouse_pod.spec.run import MEGATRON_ORDER, STREAM, WEIGHTS, Run
 from pilothouse_pod.stages.preparation import missing_input
 
 _PARTS_CHECKED = 256
@@ -49,7 +49,8 @@ def data(attempt: CheckContext) -> CheckResult | None:
 def _stream_and_resume(run: Run) -> tuple[bool, bool]:
     """Whether the run reads a stream, and whether it goes on from a checkpoint."""
     with contextlib.suppress(OSError, ValueError):  # the check of the checkpoint folder reports these
-        return data_position.order_of(run) == STREAM, data_position.loaded_folder(run) is not None
+        resumes = run.checkpoint.inherit == WEIGHTS or data_position.loaded_folder(run) is not None
+        return data_position.order_of(run) == STREAM, resumes
     return False, False
 
 
@@ -67,13 +68,13 @@ def find_prepared(pod: Pod, say: Callable[[str], None]) -> Failure | None:
         if not (streams or made.whole_parts):
             return _unusable(f"{made.folder} was prepared for a stream; run the data stage with this run's values.")
         if pod.index == 0 and not pin.exists():  # the data stage ran in a release of its own
-            prepared.add_user(made, run.name, run.artifacts.url or run.artifacts.folder, keeps_earlier=resumes)
+            prepared.add_user(made.folder, run.name, run.artifacts.url or run.artifacts.folder, keeps_earlier=resumes)
             write_whole(pin, Path(made.folder).name.encode())
     except OSError as error:
         return _unreadable(error)
     pod.prepared_file.write_bytes(jsonform.dump(made))
     if pod.index == 0 and not (streams and resumes):  # the trainer then knows where each source is
-        for warning in repeats(run, made.epochs(run.steps * run.global_batch_size, run.sequence_length)):
+        for warning in repeats(run, made.epochs(run.own_steps * run.global_batch_size, run.sequence_length)):
             say(f"warning: {warning}")
     return None
 

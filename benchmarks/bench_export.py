@@ -127,7 +127,7 @@ def _action(job: str, work: Path) -> Callable[[], object]:
                 importing.import_weights(source, str(out), None, fsdp=False)
         else:
             checkpoint = work / "adapter" if job == "merge" else base / "iter_0000000"
-            export.export(checkpoint, out, model=source, base=str(base), name="", merge=True, code=None)
+            export.export([str(checkpoint)], out, model=source, base=str(base), name="", merge=True, code=None)
 
     return convert
 

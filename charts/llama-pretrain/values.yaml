@@ -236,6 +236,8 @@ training:
     folder: null  # <text>
     # After LoRA, write a whole model and not an adapter. Default: only if PEFT could not load the adapter, or would not stop at the end of its answers.
     merge: null  # <bool>
+    # Export the mean of these checkpoints: steps, or paths on a mount. `pilothouse export --average` sets it.
+    average: null  # <list>
     # The checkpoint to export. 0 is the weights that the run started from. `pilothouse export --step` sets it. Default: the last.
     step: null  # <whole>
   # Profiles, written to the artifact folder.

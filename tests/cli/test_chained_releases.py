@@ -10,6 +10,7 @@ from google.cloud import storage
 from pilothouse.cli import status
 from pilothouse.clients.kube import Cluster as Client
 from pilothouse.clients.kube_kinds import dig, name_of
+from pilothouse.errors import InputError
 from pilothouse.values.rendering import run_of
 from pilothouse_pod.engines.stage_commands import weights_folder
 from pilothouse_pod.records import chain, jsonform
@@ -147,6 +148,41 @@ def test_an_export_keeps_out_of_the_folder_that_the_runs_own_stage_is_writing(cl
     refused = cluster.cli("export", "mine")
     assert (refused.code, "--out" in refused.err, list(cluster.runs())) == (2, True, ["mine"])
     assert cluster.cli("export", "mine", "--step", 200).code == 0
+
+
+def test_an_average_is_a_release_that_mounts_each_other_run_and_has_a_folder_of_its_own(cluster, monkeypatch):
+    sets = "training.mode=train,training.data.allowMock=true,volumes.gcsMounts[0].bucketName=text"
+    for name in ("one", "two"):
+        flags = ("--name", name, "--bucket", f"runs/{name}", "--set", f"{sets},volumes.gcsMounts[0].mountPath=/text")
+        assert cluster.cli("deploy", "llama3-8b-bf16", *flags, "--skip-checks").code == 0
+    port, runs = free_port(), cluster.runs()
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
+    with create_server("127.0.0.1", port, in_memory=True, default_bucket="runs"):
+        bucket = storage.Client(project="test", credentials=AnonymousCredentials()).bucket("runs")
+        for name, step in (("one", 10), ("one", 20), ("two", 30)):
+            for path, content in files_of(Path(name, name, "checkpoints"), step):
+                bucket.blob(str(path)).upload_from_string(content)
+        wrong = ("10", "20,one", "10,", "10,two@20", "10,three", "10,./here", "10,20 --step 10")
+        for flags in (*wrong, "10,20 --out /artifacts/one/one/export"):
+            assert cluster.cli("export", "one", "--average", *flags.split()).code == 2, flags
+        planned = cluster.cli("export", "one", "--average", "10,one", "--dry-run", "--json")
+        result = cluster.cli("export", "one", "--average", "10,two,/text/other@5", "--json")
+    assert planned.json["folder"] == "gs://runs/one/one/export-average-10-20"
+    assert result.json["folder"].startswith("gs://runs/one/one/export-average-"), result.err
+    export = cluster.runs()["one-average"]
+    assert export.export.average == ("10", "/average/0/iter_0000030", "/text/other/iter_0000005")
+    assert export.buckets == runs["one"].buckets | {"/average/0": runs["two"].checkpoint.url}
+
+
+@pytest.mark.parametrize(
+    "sets", ["training.task=lora", "training.engine=nemo2", "training.finetune.train=true", "training.export.step=1"]
+)
+def test_an_average_of_adapters_on_another_engine_or_beside_other_work_is_refused(sets):
+    only = "training.task=sft,training.finetune.train=false,training.finetune.prepared=true,training.mode=train"
+    only += ",training.model=llama3_70b,artifacts.bucket=logs,training.export.enabled=true,checks.layout=false"
+    assert not chart(only, sets).run.refusals
+    with pytest.raises(InputError, match="average"):
+        chart(only, sets, "training.export.average={1,2}")
 
 
 def test_a_run_that_saves_nothing_has_nothing_to_export(cluster):

@@ -115,7 +115,7 @@ def test_a_move_that_is_cut_short_does_not_load_and_is_redone(rig, monkeypatch, 
         except KeyboardInterrupt:
             assert not (rig.folder / "config.json").exists()
     assert (rig.export(), rig.step()) == (0, 20)
-    assert set(contents(rig.folder)) == {RECORD, "config.json", "model.safetensors"}
+    assert set(contents(rig.folder)) == {RECORD, "README.md", "config.json", "model.safetensors"}
 
 
 @pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_text("2")], ids=["gone", "cut"])
@@ -245,7 +245,7 @@ def test_without_clear_evidence_against_it_an_export_is_published(scoring, capfd
     assert (rig.export(converter), rig.step()) == (0, 30)
     record, said = json.loads((rig.folder / RECORD).read_text()), "".join(capfd.readouterr())
     assert (record["trainer_loss"], record["export_loss"], record["agreement"]) == pytest.approx(recorded)
-    assert set(contents(rig.folder)) == {RECORD, "config.json", "model.safetensors"}
+    assert set(contents(rig.folder)) == {RECORD, "README.md", "config.json", "model.safetensors"}
     assert (said.count("warning: the export"), "Traceback" in said) == (1 + (recorded[2] != "same"), False)
 
 

@@ -8,7 +8,6 @@ from model_configs import tiny
 from safetensors.torch import load_file, save_file
 
 from pilothouse_pod.engines.hf_losses import score, scores_of
-from pilothouse_pod.records.proof import Proof, write_proof
 from support.small_model import TOKENS, Loaded, random_model, write_model
 
 pytestmark = pytest.mark.thorough
@@ -40,9 +39,8 @@ def test_a_source_is_scored_on_text_through_its_own_tokenizer(smol):
     assert Loaded(smol).tokenizer.decode(scores.tokens[0]).startswith("The tide")
 
 
-def test_the_program_scores_a_proofs_sequences_of_any_length(experts, tmp_path):
-    write_proof(tmp_path, Proof(tokens=SEQUENCES))
-    scores = score(experts, checkpoint=tmp_path)
+def test_the_program_scores_a_proofs_sequences_of_any_length(experts):
+    scores = score(experts, tokens=SEQUENCES)
     assert scores.tokens == SEQUENCES
     assert_as_whole(scores, experts)
 

@@ -16,12 +16,11 @@ from pilothouse.interrupts import stoppable
 from pilothouse.local.runner import local_request, run_locally
 from pilothouse.releases import export_release
 from pilothouse.releases.driver import Driver
-from pilothouse.status.checkpoints import folder_of, list_checkpoints
+from pilothouse.releases.export_average import average_of, kept_step
 from pilothouse.status.snapshot import NoSuchRun, names_a_release, read_run
 from pilothouse.text import printable
 from pilothouse.values.recipes import HEADLINE
-from pilothouse.values.rendering import render
-from pilothouse_pod.records.checkpoint_files import steps_it_has
+from pilothouse.values.rendering import given_values, render
 from pilothouse_pod.spec.run import Run
 
 
@@ -32,11 +31,18 @@ def export(
     step: Annotated[
         int | None, typer.Option(min=0, help="The checkpoint's step. Default: the newest. 0 is the imported weights.")
     ] = None,
+    average: Annotated[
+        str | None,
+        typer.Option(
+            metavar="A,B,…",
+            help="Export the mean of these checkpoints. Each is a step, RUN, RUN@STEP or a checkpoint's path.",
+        ),
+    ] = None,
     merge: Annotated[
         bool | None, typer.Option("--merge/--adapter", help="For a LoRA run: write a whole model, or only the adapter.")
     ] = None,
     out: Annotated[
-        str | None, typer.Option(help="The folder to write. Default: export/ or export-step-N/ in the run's folder.")
+        str | None, typer.Option(help="The folder to write. Default: export/ in the run's folder, with a suffix.")
     ] = None,
     wait: Annotated[
         bool, typer.Option("--wait", help="On a cluster, wait until the export ends, and then remove its release.")
@@ -46,7 +52,7 @@ def export(
     context: Context = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write a checkpoint as a Hugging Face model or a PEFT adapter.
+    """Write a checkpoint, or the average of several, as a Hugging Face model or a PEFT adapter.
 
     A local run is exported on this machine. Any other is exported on the cluster, by a new release with one pod.
     The run itself is not changed, and may still be training.
@@ -54,17 +60,29 @@ def export(
     target = Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace)
     is_release = names_a_release(run)
     trained, values = _from_release(run, target) if is_release else _from_folder(run)
+    if average is not None and step is not None:
+        raise InputError("--step and --average both say what to export; give one of them")
     base = Request(name="").with_values(values).with_values(export_release.export_values(trained, step))
+    mean = None if average is None else average_of(trained, average, lambda name: _from_release(name, target)[0])
+    if mean:
+        folder = export_release.folder_of(trained) + mean.suffix
+        base = base.with_values({"training.export": {"average": mean.entries, "folder": folder}})
+    elif step != 0:  # which is the imported weights
+        kept_step(trained, step)
     if out:
         base = base.with_values({"training.export.folder": out})
     if merge is not None:
         base = base.with_values({"training.export.merge": merge})
-    name = export_release.name_for(trained) if request.name == HEADLINE else request.name
+    name = export_release.name_for(trained, average=bool(mean)) if request.name == HEADLINE else request.name
     request = dataclasses.replace(request.over(base), name=name, site="" if is_release else request.site)
-    _check_step(trained, step)
+    if mean and mean.mounts:
+        mounts = (given_values(request).get("volumes") or {}).get("gcsMounts") or []
+        request = request.with_values({"volumes.gcsMounts": [*mounts, *mean.mounts]})
     logs = Path(trained.artifacts.folder, export_release.EXPORT_LOGS)
     planned = render(local_request(request, logs) if trained.embedded else request).run
     folder = trained.artifacts.locate(planned.export.folder)
+    if planned.export.average and planned.export.folder == export_release.folder_of(trained):
+        raise InputError(f"{folder} is for the run's own export; give the average another --out")
     exported = False
     if dry_run:
         say(printable(f"Dry run: {name} would write {folder}. Nothing was started."))
@@ -117,17 +135,3 @@ def _from_release(name: str, target: Target) -> tuple[Run, dict[str, Any]]:
     if not run:
         raise NoSuchRun(name, driver.cluster.namespace)
     return run, driver.values(name)
-
-
-def _check_step(run: Run, step: int | None) -> None:
-    """Checks only if this machine can list the checkpoints. The pod checks again."""
-    if step == 0:  # the imported weights
-        return
-    try:
-        steps = [each.step for each in list_checkpoints(folder_of(run)) if each.complete]
-    except PilothouseError:
-        return
-    if step is None and not steps:
-        raise InputError(f"{run.name} has no complete checkpoint. {steps_it_has(steps)}")
-    if step is not None and step not in steps:
-        raise InputError(f"{run.name} has no complete checkpoint of step {step}. {steps_it_has(steps)}")

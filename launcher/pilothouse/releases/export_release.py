@@ -49,19 +49,22 @@ def finish(driver: Driver, name: str, follow: Follow) -> None:
     driver.remove(name)
 
 
-def name_for(run: Run) -> str:
+def name_for(run: Run, *, average: bool = False) -> str:
     """Short enough for its pods' names. NAME-export is taken if the run has an export stage: that is its JobSet."""
     has_stage = any(stage.name == "export" for stage in run.stages)
-    return f"{run.name[:36].rstrip('-')}-{'exporter' if has_stage else 'export'}"
+    return f"{run.name[:36].rstrip('-')}-{'average' if average else 'exporter' if has_stage else 'export'}"
+
+
+def folder_of(run: Run) -> str:
+    """Where its newest checkpoint is exported to."""
+    return run.export.folder or f"{run.artifacts.folder or run.checkpoint.folder}/export"
 
 
 def export_values(run: Run, step: int | None) -> dict[str, Any]:
     """Values to lay over the run's. They name each folder, because the defaults would follow the new name."""
     if not (engine_of(run).checkpoints and run.checkpoint.folder):
         raise InputError(f"{run.name} saves no checkpoints that Pilothouse can read, so there is nothing to export")
-    folder = run.export.folder or f"{run.artifacts.folder or run.checkpoint.folder}/export"
-    if step is not None:
-        folder += f"-step-{step}"
+    folder = folder_of(run) if step is None else f"{folder_of(run)}-step-{step}"
     return {
         "artifacts.folder": f"{run.artifacts.folder}/{EXPORT_LOGS}" if run.artifacts.folder else None,
         "training.checkpoint.folder": run.checkpoint.folder,

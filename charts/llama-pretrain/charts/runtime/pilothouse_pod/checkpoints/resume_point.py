@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pilothouse_pod.checkpoints import adapter_base, pruning, resume, rollbacks
+from pilothouse_pod.checkpoints import adapter_base, lineage, pruning, resume, rollbacks
 from pilothouse_pod.checkpoints.store import CheckpointStore
 from pilothouse_pod.engines.command import PodFacts
 from pilothouse_pod.engines.schedule import load_folder
@@ -109,6 +109,8 @@ def begin(
         say(str(Incident(log_lines.DOUBT, step, text)))
     if run.checkpoint.change_id not in ("", *ledger.change_ids):
         ledger = replace(ledger, change_ids=(*ledger.change_ids, run.checkpoint.change_id))
+    if engine_of(run).checkpoints:
+        lineage.record(store, run, ledger, step)
     ledger = replace(ledger, name=run.name, namespace=run.namespace, owner=run.owner)
     ledger = replace(ledger, origin=run.origin, curve=curve_of(run))
     store.write(replace(ledger, settings=current, regime=regime, kept=KEPT in run.sources.values()))

@@ -29,6 +29,7 @@ class PodFacts:
     journal: str = "/workload/scratch/journal"
     base: str = ""  # the import, or the one checkpoint of checkpoint.pretrained, that the run is pinned to
     exported: str = ""  # the checkpoint that the export stage reads
+    averaged_with: tuple[str, ...] = ()  # the others, if it writes their mean
 
 
 class Expectation(NamedTuple):

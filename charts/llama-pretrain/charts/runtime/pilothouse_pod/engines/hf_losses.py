@@ -21,7 +21,7 @@ from pilothouse_pod.engines.tensor_files import REQUESTS, TensorFiles, return_fr
 from pilothouse_pod.engines.weightless import add_placeholders, build_on_meta, placeholder
 from pilothouse_pod.records import exit_codes, jsonform
 from pilothouse_pod.records.log_lines import say
-from pilothouse_pod.records.proof import Proof, read_proof, write_proof
+from pilothouse_pod.records.proof import Proof, write_proof
 
 _TEXTS = (
     "The tide turned a little after six, and the pilot took the first ship out past the breakwater. She had done it "
@@ -44,11 +44,12 @@ class Scores:
     failure: str = ""  # why there is nothing else
 
 
-def score(model: Path, *, adapter: Path | None = None, checkpoint: Path | None = None) -> Scores:
-    """On the sequences of the checkpoint's proof, or else on some of our own."""
+def score(model: Path, *, adapter: Path | None = None, tokens: Sequence[Sequence[int]] = ()) -> Scores:
+    """On those sequences, or else on some of our own."""
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "scores.json")
-        flags = [f"--{name}={path}" for name, path in (("adapter", adapter), ("checkpoint", checkpoint)) if path]
+        Path(folder, "tokens.json").write_text(json.dumps(tokens))
+        flags = [f"--tokens={folder}/tokens.json", *([f"--adapter={adapter}"] if adapter else [])]
         # The supervisor would take what it prints for the stage's own errors.
         done = subprocess.run([sys.executable, "-m", __spec__.name, model, out, *flags], capture_output=True)
         if done.returncode == -signal.SIGTERM:
@@ -244,12 +245,11 @@ def scores_of(folder: Path, adapter: Path | None, tokens: Sequence[Sequence[int]
 
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser()
-    for name in ("model", "out", "--adapter", "--checkpoint"):
+    for name in ("model", "out", "--adapter", "--tokens"):
         parser.add_argument(name, type=Path)
     arguments = parser.parse_args(argv)
-    proof = read_proof(arguments.checkpoint) if arguments.checkpoint else None
     try:
-        scores = scores_of(arguments.model, arguments.adapter, proof.tokens if proof else None)
+        scores = scores_of(arguments.model, arguments.adapter, json.loads(arguments.tokens.read_bytes()))
     except Exception as error:
         scores = Scores(failure=f"{' '.join(str(error).split()) or type(error).__name__:.200}")
     arguments.out.write_bytes(jsonform.dump(scores))

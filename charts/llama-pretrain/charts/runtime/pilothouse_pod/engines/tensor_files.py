@@ -27,6 +27,7 @@ SHARD_BYTES = 5 * 10**9
 REQUESTS = 16  # that wait for storage at once
 _REQUEST_BYTES, _BLOCK_BYTES = 2**26, 2**25
 _PROGRESS_EVERY_S = 60
+_SAMPLED_RUNS, _RUN_LENGTH = 4, 64
 _M_MMAP_THRESHOLD = -3
 _TYPES = {
     "F64": "float64",
@@ -157,6 +158,21 @@ class TensorFiles(Mapping[str, Any]):
             file.seek(offset)
             read_into(bytes_of(tensor), file)
         return tensor
+
+    def samples(self) -> Iterator[tuple[str, Any]]:
+        """Each weight's name, and a few short runs of its numbers from first to last, in fp32."""
+        import torch
+
+        def sample(name: str) -> Any:
+            (path, offset, _), like = self._places[name], self.outline(name)
+            runs = torch.empty(_SAMPLED_RUNS, min(like.numel(), _RUN_LENGTH), dtype=like.dtype)
+            with path.open("rb") as file:
+                for n, run in enumerate(runs):
+                    file.seek(offset + (like.numel() - len(run)) * n // (len(runs) - 1) * like.itemsize)
+                    file.readinto(bytes_of(run))
+            return runs.float()
+
+        return zip(self, _requests.map(sample, self), strict=True)
 
     def __contains__(self, name: object) -> bool:
         return name in self._places

@@ -5,6 +5,7 @@ In the checkpoint folder:
 .pilothouse/run.json        a `Ledger`
 .pilothouse/save-STEP.json  a `Save`, for each checkpoint that was written here
 .pilothouse/accepted.json   an `Accepted` of accepted.py, which only the release that wrote it goes by
+.pilothouse/lineage.json    a `Lineage` of lineage.py
 .pilothouse/reading-…       a mark for each export or other run that is reading a checkpoint
 .pilothouse/aside-NAME.json a `SetAside`, for each of those in set-aside/
 set-aside/step-STEP-WHY/    a checkpoint that is out of use, with the reason in why-set-aside.txt

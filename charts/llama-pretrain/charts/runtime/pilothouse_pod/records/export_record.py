@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass, field
 
 from pilothouse_pod.records.exit_codes import FATAL
+from pilothouse_pod.records.lineage import Lineage
 
 RECORD = "pilothouse-export.json"
 # Only in the unfinished export, where they pass from a converter to the stage:
@@ -12,18 +13,31 @@ UNEXPRESSED = "unexpressed.txt"  # the run's settings for which the config has n
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportRecord:
+class Check:
+    """The mean losses on the sequences of a checkpoint's proof, and a value of proof.Agreement. Empty if unchecked."""
+
+    trainer_loss: float | None = None
+    export_loss: float | None = None
+    agreement: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Averaged(Check):
+    """One checkpoint of an average, and the check of its conversion alone."""
+
     run: str = ""
     step: int = 0
+    location: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportRecord(Lineage, Check):
     checkpoint: str = ""  # distinguishes it from another save of the same step
     merged: bool = False
     base: str = ""  # what an adapter was trained on
     inputs: str = ""  # a digest of all else that decides the content
     files: dict[str, int] = field(default_factory=dict)  # their sizes
-    # The mean losses on the sequences of the checkpoint's proof, and a value of proof.Agreement, if they were compared.
-    trainer_loss: float | None = None
-    export_loss: float | None = None
-    agreement: str = ""
+    averaged: tuple[Averaged, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """`resolve()` turns what the chart rendered into the run. The pod and the `pilothouse` command both call it."""
 
 import json
+import re
 from dataclasses import replace
 
 from pilothouse_pod.records import jsonform
@@ -14,7 +15,7 @@ from pilothouse_pod.spec.model_config import check_asked_rope, check_model_confi
 from pilothouse_pod.spec.origin import resolve_origin
 from pilothouse_pod.spec.reading import read_settings, refuse_unsupported, rules_of
 from pilothouse_pod.spec.run import Probe, Run
-from pilothouse_pod.spec.settings import SETTINGS
+from pilothouse_pod.spec.settings import NO_MEAN_OF_ADAPTERS, SETTINGS
 from pilothouse_pod.spec.sizes import resolve_sizes
 from pilothouse_pod.spec.training_defaults import resolve_batch, resolve_length, resolve_rate, resolve_steps
 from pilothouse_pod.spec.tuning import resolve_tuning
@@ -99,6 +100,24 @@ def _resolve_export(draft: Draft) -> None:
         draft.refuse(
             f"training.export.merge is for an adapter, and training.task={run.task} exports a whole model anyway; "
             "unset it"
+        )
+
+
+def _resolve_average(draft: Draft) -> None:
+    run = draft.run
+    entries = tuple(each if each.isdecimal() else draft.absolute(each) for each in draft.get("export.average") or ())
+    if not entries:
+        return
+    draft.set_in("export", average=entries)
+    if not run.export.folder or run.training_stage.trains:  # which would prune them, and give up its own export
+        draft.refuse("training.export.average is for a release that only exports; use `pilothouse export --average`")
+    elif run.trains_adapter:
+        draft.refuse(f"this run trains an adapter, and {NO_MEAN_OF_ADAPTERS}")
+    elif run.export.step is not None:
+        draft.refuse("training.export.step and training.export.average both say what to export; give one of them")
+    elif len(set(entries)) < max(len(entries), 2) or not all(re.match("[0-9]{1,12}$|/", each) for each in entries):
+        draft.refuse(
+            f"training.export.average={','.join(entries)} must list two or more different steps or absolute paths"
         )
 
 
@@ -208,6 +227,7 @@ _STEPS = (
     resolve_checkpoints,
     resolve_preparation,
     _resolve_export,
+    _resolve_average,
     _resolve_monitors,
     _resolve_probe,
     _check_engine,

@@ -342,6 +342,7 @@ class Export:
     folder: str = ""
     merge: bool = False
     step: int | None = None  # None: the newest; 0: the weights that the run started from
+    average: tuple[str, ...] = ()  # steps, and paths of checkpoints or of their folders
 
 
 @dataclass(frozen=True, kw_only=True)

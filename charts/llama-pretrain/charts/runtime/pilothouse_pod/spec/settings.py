@@ -87,6 +87,9 @@ YES = Applied()
 PRESET = Derived("the preset's")
 TRAINER = Derived("the trainer's")
 _STRATEGY = "trainer.strategy"
+NO_MEAN_OF_ADAPTERS = (
+    "the mean of adapters' factors is not the mean of their products; average runs that train all their weights"
+)
 
 GROUPS = {
     "rope": "Another RoPE than the model's own, as for a longer context. The export's config has it.",
@@ -405,6 +408,9 @@ _ROWS = (
     Setting("export.merge", "bool", "After LoRA, write a whole model and not an adapter.",
             default=Derived("only if PEFT could not load the adapter, or would not stop at the end of its answers"),
             resume=FREE, all_engines=True),
+    Setting("export.average", "list",
+            "Export the mean of these checkpoints: steps, or paths on a mount. `pilothouse export --average` sets it.",
+            resume=FREE, bridge=YES),
     Setting("export.step", "whole",
             "The checkpoint to export. 0 is the weights that the run started from. `pilothouse export --step` sets it.",
             default=Derived("the last"), resume=FREE, all_engines=True),

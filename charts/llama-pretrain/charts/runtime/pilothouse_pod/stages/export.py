@@ -1,31 +1,44 @@
 """The export stage: chooses a checkpoint, converts it in a draft folder, checks that, and moves it into place."""
 
 import contextlib
-import dataclasses
 import json
-import math
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from pilothouse_pod.checkpoints import adapter_base, import_versions, readers, resume, resume_point
-from pilothouse_pod.checkpoints.store import newest_of_megatron
+from pilothouse_pod.checkpoints import adapter_base, import_versions, lineage, readers, resume, resume_point
+from pilothouse_pod.checkpoints.store import CheckpointStore, newest_of_megatron
 from pilothouse_pod.engines.command import PodFacts
+from pilothouse_pod.engines.hf_folder import write_json
 from pilothouse_pod.engines.hf_losses import score
 from pilothouse_pod.engines.stage_commands import base_name, export_draft, stage_command, tokenizer, weights_folder
 from pilothouse_pod.records import exit_codes, jsonform
 from pilothouse_pod.records.checkpoint_files import METADATA, Condition
 from pilothouse_pod.records.checkpoint_records import Ledger
-from pilothouse_pod.records.export_record import RECORD, TOKEN_IDS, UNEXPRESSED, ExportRecord, TokenIds, reject
+from pilothouse_pod.records.export_record import (
+    RECORD,
+    TOKEN_IDS,
+    UNEXPRESSED,
+    Averaged,
+    ExportRecord,
+    TokenIds,
+    reject,
+)
+from pilothouse_pod.records.lineage import AVERAGE, RECORDED, RUN, Lineage
 from pilothouse_pod.records.listing_digest import folder_digest, listing_digest
 from pilothouse_pod.records.log_lines import say, say_made, say_skipped
-from pilothouse_pod.records.proof import LossComparison, read_proof
+from pilothouse_pod.records.proof import read_proof
+from pilothouse_pod.spec.engines import convention_of
 from pilothouse_pod.spec.run import Run
-from pilothouse_pod.stages.export_check import ExportDiffersError, judge, score_adapter
+from pilothouse_pod.stages.export_average import check_average, why_not
+from pilothouse_pod.stages.export_check import ExportDiffersError, as_check, judge, score_adapter
+from pilothouse_pod.stages.model_card import CARD, model_card
 from pilothouse_pod.stages.preparation import run_program
 
 _GENERATION = "generation_config.json"
@@ -37,24 +50,60 @@ class _Refused(Exception):
     pass
 
 
+class _Chosen(NamedTuple):
+    step: int
+    path: Path
+    digest: str  # tells it from another save of that step
+
+
 def run_export(run: Run, overrides: Sequence[str], facts: PodFacts) -> int:
     folder, store = Path(run.export.folder), resume_point.store_of(run)
-    try:
-        step, checkpoint, digest = _choose_checkpoint(run)
-        ledger = adapter_base.pinned(store, store.ledger(), run)
-        earlier = _record_in(folder)
-    except (_Refused, ValueError) as error:
-        return exit_codes.refuse(str(error))
-    facts = dataclasses.replace(facts, exported=str(checkpoint), base=adapter_base.base_of(run, ledger))
-    tokenizer_arguments = _tokenizer_arguments(run, ledger, step)
-    base = base_name(run, facts) if run.trains_adapter else ""
-    inputs = _digest_of_inputs(run, base, tokenizer_arguments)
-    if earlier and (earlier.checkpoint, earlier.inputs) == (digest, inputs) and _is_intact(folder, earlier):
-        say_skipped("export", folder)
-        return 0
-    record = ExportRecord(run=run.name, step=step, checkpoint=digest, base=base, inputs=inputs)
-    with readers.reading(checkpoint), readers.reading(Path(facts.base or checkpoint)):
+    with contextlib.ExitStack() as marks:
+        chosen = []
+        try:
+            for entry in run.export.average or [""]:
+                chosen.append(_choose_entry(run, entry) if entry else _choose_checkpoint(run, store, run.export.step))
+                marks.enter_context(readers.reading(chosen[-1].path))
+            ledger = adapter_base.pinned(store, store.ledger(), run)
+            earlier = _record_in(folder)
+            if run.export.average:
+                _require_averageable(folder, earlier, chosen)
+        except (_Refused, ValueError) as error:
+            return exit_codes.refuse(str(error))
+        first, *others = (str(each.path) for each in chosen)
+        facts = replace(facts, exported=first, averaged_with=tuple(others), base=adapter_base.base_of(run, ledger))
+        tokenizer_arguments = _tokenizer_arguments(run, ledger, max(each.step for each in chosen))
+        base = base_name(run, facts) if run.trains_adapter else ""
+        inputs = _digest_of_inputs(run, base, tokenizer_arguments)
+        digest = " ".join(each.digest for each in chosen)
+        if earlier and (earlier.checkpoint, earlier.inputs) == (digest, inputs) and _is_intact(folder, earlier):
+            say_skipped("export", folder)
+            return 0
+        if facts.base:
+            marks.enter_context(readers.reading(Path(facts.base)))
+        record = replace(_new_record(run, ledger, chosen), checkpoint=digest, base=base, inputs=inputs)
         return _write(run, overrides, facts, tokenizer_arguments, record, earlier)
+
+
+def _require_averageable(folder: Path, earlier: ExportRecord | None, chosen: Sequence[_Chosen]) -> None:
+    if earlier and not earlier.averaged:
+        raise _Refused(f"{folder} holds the export of step {earlier.step}; give the average a folder of its own")
+    if reason := why_not([each.path for each in chosen]):
+        raise _Refused(reason)
+
+
+def _new_record(run: Run, ledger: Ledger, chosen: Sequence[_Chosen]) -> ExportRecord:
+    name = ledger.name or run.name  # a release that only exports has another
+    found = [lineage.of_checkpoint(run, each.path) if each.step else lineage.of_start(run) for each in chosen]
+    if len(found) == 1 and chosen[0].step:
+        return replace(ExportRecord(**found[0].fields_of(Lineage)), kind=RUN, run=name)
+    own = Lineage(id=os.urandom(6).hex(), run=name, counted=RECORDED, task=run.task).with_parents(found)
+    record = ExportRecord(**own.at(max(each.step for each in chosen)).fields_of(Lineage))
+    averaged = tuple(
+        Averaged(run=one.run, step=each.step, location=lineage.located(run, str(each.path)))
+        for one, each in zip(found, chosen, strict=True)
+    )
+    return replace(record, kind=AVERAGE, averaged=averaged) if run.export.average else record
 
 
 def _write(
@@ -67,7 +116,7 @@ def _write(
 ) -> int:
     """`record` says what is to be exported, and is completed here."""
     folder, draft = Path(run.export.folder), Path(export_draft(run))
-    say(f"stage export writes {folder} from {facts.exported}")
+    say(f"stage export writes {folder} from {', '.join((facts.exported, *facts.averaged_with))}")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     if not tokenizer_arguments:
@@ -78,32 +127,31 @@ def _write(
     generation = _json_in(draft / _GENERATION)  # read now, since a converter may overwrite it
     if reason := _why_merge(run, ids):
         say(f"the adapter is merged into its base, as {reason}; training.export.merge=false keeps it apart")
-        run = dataclasses.replace(run, export=dataclasses.replace(run.export, merge=True))
+        run = replace(run, export=replace(run.export, merge=True))
     if status := _run(*stage_command(run, "export", overrides, facts).argv):
+        if status == exit_codes.FATAL:  # no restart will clear it away
+            shutil.rmtree(draft)
         return status
     if not _is_whole(draft):
         say(f"stage export failed: its program exited with 0 but wrote no whole model to {draft}")
         return exit_codes.FAULT
     if ids:
         _write_token_ids(draft, ids, generation)
+    _keep_longest_context(draft, record)
     try:
-        compared = _check(run, overrides, facts, record.base)
+        record = _checked(run, overrides, facts, replace(record, merged=run.export.merge))
     except ExportDiffersError as error:
         shutil.rmtree(draft)
-        return reject(f"{error}; export another --step, or set checks.export=false to publish this one all the same")
+        other = "average other checkpoints" if record.averaged else "export another --step"
+        return reject(f"{error}; {other}, or set checks.export=false to publish this one all the same")
     (draft / UNEXPRESSED).unlink(missing_ok=True)
-    record = dataclasses.replace(
-        record,
-        merged=run.export.merge,
-        files={path.name: path.stat().st_size for path in sorted(draft.iterdir())},
-        trainer_loss=_finite(compared.expected) if compared else None,
-        export_loss=_finite(compared.found) if compared else None,
-        agreement=compared.agreement.value if compared else "",
-    )
+    is_adapter = (draft / _ADAPTER_CONFIG).exists()
+    (draft / CARD).write_text(model_card(record, adapter=is_adapter), "utf-8")
+    record = replace(record, files={path.name: path.stat().st_size for path in sorted(draft.iterdir())})
     _publish(draft, folder, record, earlier)
-    kind = "an adapter" if (folder / _ADAPTER_CONFIG).exists() else "a model"
-    size = sum(record.files.values())
-    say_made(f"{kind} of step {record.step}, {size / 1e9:.3g} GB, in {run.artifacts.locate(str(folder))}")
+    what = f"{'an adapter' if is_adapter else 'a model'} of step {record.step}"
+    what = f"the average of {len(record.averaged)} checkpoints" if record.averaged else what
+    say_made(f"{what}, {sum(record.files.values()) / 1e9:.3g} GB, in {run.artifacts.locate(str(folder))}")
     return 0
 
 
@@ -111,44 +159,55 @@ def _run(*argv: str) -> int:
     return run_program("export", [sys.executable, *argv], dict(os.environ))
 
 
-def _check(run: Run, overrides: Sequence[str], facts: PodFacts, base: str) -> LossComparison | None:
-    draft, checkpoint = Path(export_draft(run)), Path(facts.exported)
-    proof = read_proof(checkpoint)
+def _checked(run: Run, overrides: Sequence[str], facts: PodFacts, record: ExportRecord) -> ExportRecord:
+    draft, proof = Path(export_draft(run)), read_proof(Path(facts.exported))
+
+    def convert(checkpoint: Path) -> Path | None:
+        inside = replace(run, export=replace(run.export, folder=str(draft / "base")))
+        out = Path(export_draft(inside))
+        out.mkdir()
+        alone = replace(facts, exported=str(checkpoint), averaged_with=())
+        argv = stage_command(inside, "export", overrides, alone).argv
+        status = subprocess.run([sys.executable, *argv], capture_output=True).returncode
+        if status == -signal.SIGTERM:
+            sys.exit(exit_codes.INTERRUPTED)
+        if status:
+            shutil.rmtree(out)
+        return None if status else out
+
+    if run.check_export and record.averaged:
+        return check_average(draft, record, [*map(Path, (facts.exported, *facts.averaged_with))], convert)
     if not run.check_export or not proof:
         why = "its checkpoint holds no losses to compare with" if run.check_export else "checks.export is false"
         say(f"warning: the export is not checked, as {why}")
-        return None
-
-    def convert_base() -> Path | None:
-        of_base = dataclasses.replace(run, export=dataclasses.replace(run.export, folder=str(draft / "base")))
-        weights = dataclasses.replace(facts, exported=weights_folder(run, facts))
-        out = Path(export_draft(of_base))
-        out.mkdir()
-        argv = stage_command(of_base, "export", overrides, weights).argv
-        if subprocess.run([sys.executable, *argv], capture_output=True).returncode:
-            shutil.rmtree(out)
-            return None
-        return out
-
+        return record
     say("transformers scores the export")
     if (draft / _ADAPTER_CONFIG).exists():
-        return judge(draft, proof, score_adapter(draft, checkpoint, base, convert_base))
-    return judge(draft, proof, score(draft, checkpoint=checkpoint))
+        scores = score_adapter(draft, proof, record.base, lambda: convert(Path(weights_folder(run, facts))))
+    else:
+        scores = score(draft, tokens=proof.tokens)
+    return replace(record, **vars(as_check(judge(draft, proof, scores))))
 
 
-def _finite(loss: float) -> float | None:
-    """JSON has no NaN."""
-    return loss if math.isfinite(loss) else None
+def _choose_entry(run: Run, entry: str) -> _Chosen:
+    """A step, a checkpoint, or a folder of them."""
+    if entry.isdecimal():
+        return _choose_checkpoint(run, resume_point.store_of(run), int(entry))
+    path = Path(entry)
+    step = convention_of(run).step_of(path.name)
+    if not path.parent.is_dir():
+        raise _Refused(f"the pod has no {path.parent}; correct training.export.average, or mount its volume")
+    if step == 0:
+        raise _Refused(f"{path} is an import; write 0 for the weights that this run began with")
+    return _choose_checkpoint(run, resume_point.store_of(run, str(path.parent if step else path)), step)
 
 
-def _choose_checkpoint(run: Run) -> tuple[int, Path, str]:
-    """The step to export, its folder, and a digest that tells it from another save of that step."""
-    store, step = resume_point.store_of(run), run.export.step
+def _choose_checkpoint(run: Run, store: CheckpointStore, step: int | None) -> _Chosen:
     if step == 0:
         weights = "" if run.trains_adapter else weights_folder(run) + import_versions.version_of(run)
         if not os.path.isdir(weights):
             raise _Refused("step 0 is the imported weights of SFT or continued pre-training; choose a later step")
-        return 0, newest_of_megatron(Path(weights)), weights
+        return _Chosen(0, newest_of_megatron(Path(weights)), weights)
     if step:
         if reason := resume.no_such_step(store, step, foreign=True):
             raise _Refused(reason)
@@ -166,7 +225,7 @@ def _choose_checkpoint(run: Run) -> tuple[int, Path, str]:
     if not step and run.training_stage.trains and run.check_early_stop and chosen.step < run.steps:
         raise _Refused(f"{store.folder} has no complete checkpoint of the last step, {run.steps}; {way_out}")
     index = chosen.path / chosen.convention.inner / METADATA
-    return chosen.step, chosen.path, f"{chosen.digest()[:16]}-{index.stat().st_mtime_ns}"
+    return _Chosen(chosen.step, chosen.path, f"{chosen.digest()[:16]}-{index.stat().st_mtime_ns}")
 
 
 def _tokenizer_arguments(run: Run, ledger: Ledger, step: int) -> list[str]:
@@ -222,7 +281,18 @@ def _write_token_ids(draft: Path, ids: TokenIds, generation: dict[str, Any]) -> 
         padding = {} if config.get("pad_token_id") is None else {"pad_token_id": ids.pad}
         settings[_MODEL_CONFIG] = config | named | padding
     for name, content in settings.items():
-        (draft / name).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+        write_json(draft / name, content)
+
+
+def _keep_longest_context(draft: Path, record: ExportRecord) -> None:
+    """Tuning on shorter sequences does not undo a parent's long context. With scaled RoPE the config says it all."""
+    periods = [period for each in (record, *record.parents) for period in each.periods]
+    longest = max((int(period.settings.get("sequenceLength", 0)) for period in periods), default=0)
+    config = _json_in(draft / _MODEL_CONFIG)
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    is_plain = rope.get("rope_type", rope.get("type", "default")) == "default"
+    if is_plain and 0 < (config.get("max_position_embeddings") or 0) < longest:
+        write_json(draft / _MODEL_CONFIG, config | {"max_position_embeddings": longest})
 
 
 def _json_in(file: Path) -> dict[str, Any]:
@@ -261,7 +331,10 @@ def _publish(draft: Path, folder: Path, record: ExportRecord, earlier: ExportRec
         with contextlib.suppress(OSError):
             shutil.copymode(draft / RECORD, path)
     if earlier and _has_a_model(folder):
-        names = (f"{folder}-step-{earlier.step}{'~' * n}" for n in range(1000))
+        label = "average" if earlier.averaged else f"step-{earlier.step}"
+        if earlier.phase and earlier.phase != record.phase:
+            label = f"{earlier.phase}-{label}"
+        names = (f"{folder}-{label}{'~' * n}" for n in range(1000))
         aside = Path(next(name for name in names if not os.path.exists(name)))
         _move(folder, aside)
         say(f"the earlier export is now {aside}")

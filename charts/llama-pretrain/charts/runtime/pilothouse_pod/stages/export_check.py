@@ -1,12 +1,13 @@
 """Whether an unfinished export gives back the losses in its checkpoint's proof."""
 
+import math
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from pilothouse_pod.engines.hf_losses import Scores, score
-from pilothouse_pod.records.export_record import UNEXPRESSED
+from pilothouse_pod.records.export_record import UNEXPRESSED, Check
 from pilothouse_pod.records.log_lines import say
 from pilothouse_pod.records.proof import Agreement, LossComparison, Proof, compare
 
@@ -15,19 +16,19 @@ class ExportDiffersError(Exception):
     """There is clear evidence that the export is not the model that was trained."""
 
 
-def score_adapter(draft: Path, checkpoint: Path, base: str, convert_base: Callable[[], Path | None]) -> Scores:
+def score_adapter(draft: Path, proof: Proof, base: str, convert_base: Callable[[], Path | None]) -> Scores:
     """The pod has no weights from the Hub, so a base that is not a Hugging Face folder is converted for the purpose."""
     if base.startswith("/") and any(Path(base).glob("*.safetensors")):
-        return score(Path(base), adapter=draft, checkpoint=checkpoint)
+        return score(Path(base), adapter=draft, tokens=proof.tokens)
     converted = convert_base()
     if not converted:
         return Scores(failure="its base could not be converted")
-    scores = score(converted, adapter=draft, checkpoint=checkpoint)
+    scores = score(converted, adapter=draft, tokens=proof.tokens)
     shutil.rmtree(converted)
     return scores
 
 
-def judge(draft: Path, proof: Proof, scores: Scores) -> LossComparison | None:
+def judge(draft: Path, proof: Proof | None, scores: Scores) -> LossComparison | None:
     """None if nothing could be compared. Only clear evidence raises; anything else warns."""
     unexpressed = (draft / UNEXPRESSED).read_text() if (draft / UNEXPRESSED).exists() else ""
     if scores.missing:
@@ -35,7 +36,7 @@ def judge(draft: Path, proof: Proof, scores: Scores) -> LossComparison | None:
         if not unexpressed:
             raise ExportDiffersError(missing)
         scores = Scores(failure=missing)
-    if scores.failure:
+    if scores.failure or not proof:
         say(f"warning: the export is not checked, as transformers could not score it ({scores.failure})")
         return None
     found = compare(proof.losses, scores.losses, proof.precision)
@@ -51,3 +52,14 @@ def judge(draft: Path, proof: Proof, scores: Scores) -> LossComparison | None:
     else:
         raise ExportDiffersError(f"it does not give back the trainer's loss: transformers computes {found}")
     return found
+
+
+def as_check(found: LossComparison | None) -> Check:
+    if not found:
+        return Check()
+    return Check(trainer_loss=finite(found.expected), export_loss=finite(found.found), agreement=found.agreement.value)
+
+
+def finite(loss: float) -> float | None:
+    """JSON has no NaN."""
+    return loss if math.isfinite(loss) else None

@@ -126,6 +126,7 @@ def stage_argv(run: Run, stage: str, overrides: Sequence[str], facts: PodFacts) 
             f"--model={facts.model if model.config else source or model.hub_repo}",
         ]
         words += [f"--base={weights_folder(run, facts)}", f"--source={base_name(run, facts)}"]
+        words += [f"--also={each}" for each in facts.averaged_with]
         words += ["--merge"] if run.export.merge else []
     else:
         words = [f"--tokenizer={tokenizer(run)}", f"--length={run.sequence_length}", f"--padding={padding(run)}"]

@@ -9,7 +9,7 @@ import functools
 import json
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +18,28 @@ from pilothouse_pod.engines import hf_folder
 from pilothouse_pod.engines.bridge import rope
 from pilothouse_pod.engines.bridge.model import model_without_weights, open_bridge, provider_of
 from pilothouse_pod.engines.bridge.saved import ARITHMETIC, HOLDS_GRADIENTS, Saved, fields_of, saved_in
-from pilothouse_pod.engines.bridge.stored_weights import StoredWeights, WeightError
+from pilothouse_pod.engines.bridge.stored_weights import MeanWeights, StoredWeights, WeightError
 from pilothouse_pod.engines.tensor_files import in_threads
 from pilothouse_pod.records.exit_codes import refuse
 from pilothouse_pod.records.export_record import UNEXPRESSED, reject
 from pilothouse_pod.records.log_lines import say
+from pilothouse_pod.spec.settings import NO_MEAN_OF_ADAPTERS
 
 _ALSO_COMPARED = (*ARITHMETIC, "moe_ffn_hidden_size", "rotary_interleaved", "layernorm_zero_centered_gamma")
 
 
-def export(checkpoint: Path, folder: Path, *, model: str, base: str, name: str, merge: bool, code: str | None) -> None:
-    """`model` has the config. For an adapter, `base` holds the imported weights, and `name` says whose they are."""
+def export(
+    checkpoints: Sequence[str], folder: Path, *, model: str, base: str, name: str, merge: bool, code: str | None
+) -> None:
+    """Several checkpoints are averaged.
+
+    `model` has the config. For an adapter, `base` holds the imported weights, and `name` says whose they are.
+    """
     from megatron.bridge.training.model_load_save import temporary_distributed_context
 
-    saved = _usable(str(checkpoint))
+    saved, *others = map(_usable, checkpoints)
+    if others:
+        _require_one_model([saved, *others], fields_of(provider_of(open_bridge(model, code)), *_ALSO_COMPARED))
     adapter = saved.config.get("peft")
     whole = _usable(base) if adapter else saved
     alone = bool(adapter) and not merge
@@ -55,10 +63,10 @@ def export(checkpoint: Path, folder: Path, *, model: str, base: str, name: str, 
                 lora = _add_adapter(chunks, saved)
                 bridge.save_hf_adapter(chunks, folder, lora, base_model_name_or_path=name, show_progress=False)
                 return
-            stored = StoredWeights(whole, chunks[0])
+            stored = MeanWeights([whole, *others], chunks[0]) if others else StoredWeights(whole, chunks[0])
             if adapter:
                 _add_adapter(chunks, saved)
-            if whole.interleaved:
+            if any(each.interleaved for each in (whole, *others)):
                 say("the experts' rows were saved interleaved, and are put back in order")
             _write_model(bridge, chunks, stored, folder, config)
         except (ChecksumError, EOFError) as error:
@@ -77,7 +85,27 @@ def _usable(folder: str) -> Saved:
     return saved
 
 
-def _write_model(bridge: Any, chunks: list[Any], stored: StoredWeights, folder: Path, config: dict[str, Any]) -> None:
+def _require_one_model(checkpoints: Sequence[Saved], fields: Collection[str]) -> None:
+    """Weights of the same shapes may still be of models that compute differently, as with another RoPE."""
+    first = checkpoints[0]
+    for saved in checkpoints:
+        if saved.config.get("peft"):
+            sys.exit(refuse(f"{saved.path} holds an adapter, and {NO_MEAN_OF_ADAPTERS}"))
+        for field in fields:
+            ours, theirs = _in_effect(first, field), _in_effect(saved, field)
+            if ours != theirs:
+                how = f"model.{field} is {ours} in {first.path}, and {theirs} in {saved.path}"
+                sys.exit(refuse(f"the checkpoints are of different models: {how}; average those of one model"))
+
+
+def _in_effect(saved: Saved, field: str) -> Any:
+    switch = {"rope_scaling_factor": "rope_scaling", "moe_ffn_hidden_size": "num_moe_experts"}.get(field, field)
+    return saved.get(f"model.{field}") if saved.get(f"model.{switch}") else None
+
+
+def _write_model(
+    bridge: Any, chunks: list[Any], stored: StoredWeights | MeanWeights, folder: Path, config: dict[str, Any]
+) -> None:
     import torch
 
     tasks = bridge._model_bridge.build_conversion_tasks(bridge.hf_pretrained, [chunks[0].module])

@@ -39,7 +39,7 @@ def _export(arguments: argparse.Namespace) -> int:
     from pilothouse_pod.engines.bridge.export import export
 
     given = {name: getattr(arguments, name) for name in ("model", "base", "merge", "code")}
-    export(Path(arguments.checkpoint), Path(arguments.folder), name=arguments.source, **given)
+    export([arguments.checkpoint, *arguments.also], Path(arguments.folder), name=arguments.source, **given)
     return 0
 
 
@@ -75,6 +75,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--like", help="the config.json of the model that will train")
     parser.add_argument("--given", default="", help="the keys that the user overrides")
     parser.add_argument("--code", help="the name or folder whose Python may run")
+    parser.add_argument("--also", action="append", default=[], help="a checkpoint to average with")
     parser.add_argument("--merge", action="store_true")
     parser.add_argument("--fsdp", action="store_true", help="import in the format that FSDP loads")
     parser.add_argument("--length", type=int)

@@ -12,7 +12,9 @@ import math
 import pickle
 import re
 import struct
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from typing import Any
 
 from pilothouse_pod.checkpoints import checksums
@@ -20,6 +22,7 @@ from pilothouse_pod.engines.bridge.saved import Saved
 from pilothouse_pod.engines.tensor_files import REQUESTS, bytes_of, new_tensor, read_into
 
 _HEAD_BYTES = 2048
+_ADDED_AT_ONCE = 2**17  # torch first makes an fp32 copy of what it adds, and this much stays in the cache
 _FSDP_PREFIX = re.compile(r"model\.(module\.)*")
 _VOCABULARY = re.compile(r"word_embeddings\.weight$|^output_layer\.(weight|bias)$")  # which a trainer may have padded
 
@@ -32,7 +35,6 @@ class StoredWeights:
     """`model` is the whole model on one rank, and needs no data. Any thread may read."""
 
     def __init__(self, saved: Saved, model: Any) -> None:
-        import torch
         from torch.distributed.checkpoint.filesystem import FileSystemReader
 
         self._saved, self._gated = saved, model.config.gated_linear_unit
@@ -41,24 +43,23 @@ class StoredWeights:
             index = FileSystemReader(saved.path).read_metadata()
         finally:
             gc.enable()
-        self._fsdp = not (saved.path / "metadata.json").exists()  # which only Megatron's own format has
+        self.fsdp = not (saved.path / "metadata.json").exists()  # which only Megatron's own format has
         keys = [key for key in index.state_dict_metadata if not key.startswith(("optimizer.", "chained_"))]
-        self._keys = {_FSDP_PREFIX.sub("", key, 1) if self._fsdp else key: key for key in keys}
+        self._keys = {_FSDP_PREFIX.sub("", key, 1) if self.fsdp else key: key for key in keys}
         self._tensors = {key: index.state_dict_metadata[key] for key in keys}
         self._places = {
             (item.fqn, tuple(item.offset or ())): place
             for item, place in index.storage_data.items()
             if item.fqn in self._tensors
         }
-        self._sharded = {} if self._fsdp else model.sharded_state_dict()
+        self._sharded = {} if self.fsdp else model.sharded_state_dict()
         self._chunks_at = functools.cache(self._group_chunks)
-        # Each of them would otherwise copy with a thread for every core.
-        self._threads = ThreadPoolExecutor(REQUESTS, initializer=torch.set_num_threads, initargs=(1,))
+        self._threads = _threads()
 
     def read(self, name: str, like: Any) -> Any:
         """The model's parameter or buffer of that name, in the shape and type of `like`."""
         weight = new_tensor(like.shape, like.dtype)
-        if self._fsdp:
+        if self.fsdp:
             for key, part in self._parts_in_fsdp(name, weight).items():
                 self._fill(part, key, (0,) * part.ndim, part.shape)
         else:
@@ -163,6 +164,34 @@ class StoredWeights:
             tail = file.read(max(place.length - start - numbers.nbytes, 0))
         checksums.check(place, [head[:start], bytes_of(numbers), tail], path)
         return numbers
+
+
+class MeanWeights:
+    """The mean of several checkpoints' weights, summed in fp32. Each may have been saved under a layout of its own."""
+
+    def __init__(self, checkpoints: Sequence[Saved], model: Any) -> None:
+        shared = SimpleNamespace(config=model.config, sharded_state_dict=functools.cache(model.sharded_state_dict))
+        self._checkpoints = [StoredWeights(saved, shared) for saved in checkpoints]
+
+    def read(self, name: str, like: Any) -> Any:
+        """It holds the sum and one checkpoint's weight, however many there are."""
+        import torch
+
+        total = new_tensor(like.shape, torch.float32).zero_()
+        for stored in self._checkpoints:
+            weight = stored.read(name, total if stored.fsdp else like).reshape(-1)  # FSDP saves them in fp32
+            for start in range(0, total.numel(), _ADDED_AT_ONCE):
+                total.view(-1)[start : start + _ADDED_AT_ONCE].add_(weight[start : start + _ADDED_AT_ONCE])
+            del weight
+        return new_tensor(like.shape, like.dtype).copy_(total.div_(len(self._checkpoints)))
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    import torch
+
+    # Each of them would otherwise copy with a thread for every core.
+    return ThreadPoolExecutor(REQUESTS, initializer=torch.set_num_threads, initargs=(1,))
 
 
 class _TensorDescription(pickle.Unpickler):

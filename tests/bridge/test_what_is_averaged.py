@@ -37,7 +37,8 @@ def exported(run, *flags):
 
 def assert_mean(average, *singles, exactly=True):
     found, *parts = (load_file(folder / "model.safetensors") for folder in (average, *singles))
-    assert found.keys() == parts[0].keys()
+    assert found.keys() == parts[-1].keys()
+    found = {name: found[name] for name in parts[0]}  # a source may leave out a tied weight
     for name, weight in found.items():
         mean = (sum(part[name].float() for part in parts) / len(parts)).to(weight.dtype)
         torch.testing.assert_close(weight, mean, rtol=0 if exactly else 2**-7, atol=0 if exactly else 2**-10, msg=name)

@@ -1,32 +1,30 @@
 """`pilothouse export`."""
 
 import dataclasses
-import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from pilothouse.cli.options import AsJson, Context, DryRun, Kubeconfig, takes_recipe
 from pilothouse.cli.output import print_json, say
 from pilothouse.clients.request import Request, Target
-from pilothouse.clients.run_folder import RunFolder
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.interrupts import stoppable
 from pilothouse.local.runner import local_request, run_locally
 from pilothouse.releases import export_release
 from pilothouse.releases.driver import Driver
 from pilothouse.releases.export_average import average_of, kept_step
-from pilothouse.status.snapshot import NoSuchRun, names_a_release, read_run
+from pilothouse.releases.export_source import find_source
+from pilothouse.status.snapshot import names_a_release
 from pilothouse.text import printable
 from pilothouse.values.recipes import HEADLINE
 from pilothouse.values.rendering import given_values, render
-from pilothouse_pod.spec.run import Run
 
 
 @takes_recipe(as_option=True)
 def export(
-    run: Annotated[str, typer.Argument(help="A run's name, or its folder (local or gs://).")],
+    run: Annotated[str, typer.Argument(help="The name or folder (local or gs://) of a run, phase or programme.")],
     request: Request,
     step: Annotated[
         int | None, typer.Option(min=0, help="The checkpoint's step. Default: the newest. 0 is the imported weights.")
@@ -59,13 +57,14 @@ def export(
     """
     target = Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace)
     is_release = names_a_release(run)
-    trained, values = _from_release(run, target) if is_release else _from_folder(run)
+    source = find_source(run, target, _tell)
+    trained = source.run
     if average is not None and step is not None:
         raise InputError("--step and --average both say what to export; give one of them")
-    base = Request(name="").with_values(values).with_values(export_release.export_values(trained, step))
-    mean = None if average is None else average_of(trained, average, lambda name: _from_release(name, target)[0])
+    base = source.values.with_values(export_release.export_values(trained, step))
+    mean = None if average is None else average_of(trained, average, lambda name: find_source(name, target, _tell).run)
     if mean:
-        folder = export_release.folder_of(trained) + mean.suffix
+        folder = export_release.folder_of(trained, mean.suffix)
         base = base.with_values({"training.export": {"average": mean.entries, "folder": folder}})
     elif step != 0:  # which is the imported weights
         kept_step(trained, step)
@@ -80,7 +79,7 @@ def export(
         request = request.with_values({"volumes.gcsMounts": [*mounts, *mean.mounts]})
     logs = Path(trained.artifacts.folder, export_release.EXPORT_LOGS)
     planned = render(local_request(request, logs) if trained.embedded else request).run
-    folder = trained.artifacts.locate(planned.export.folder)
+    folder = export_release.located(trained, planned.export.folder)
     if planned.export.average and planned.export.folder == export_release.folder_of(trained):
         raise InputError(f"{folder} is for the run's own export; give the average another --out")
     exported = False
@@ -109,29 +108,5 @@ def export(
         print(printable(f"Exported to {folder}"))
 
 
-def _from_folder(location: str) -> tuple[Run, dict[str, Any]]:
-    """The run that trained there, and its values."""
-    folder = RunFolder.open(location)
-    starts = map(folder.start, reversed(folder.starts))
-    start = next((each for each in starts if each and each.run.training_stage.trains and not each.run.refusals), None)
-    if not start:
-        raise InputError(f"{location} has no record of a training run; give the run's artifact folder, or its name")
-    run = start.run
-    if run.embedded == folder.location.startswith("gs://"):  # a local run in a bucket, or the reverse
-        original = run.artifacts.url or run.artifacts.folder
-        raise InputError(f"{location} is a copy of a run that wrote to {original}; export from that folder")
-    if run.embedded:
-        run = export_release.with_artifacts_at(run, os.path.realpath(os.path.expanduser(location)))
-        return run, export_release.stored_values(run, start.env)
-    run = dataclasses.replace(run, artifacts=dataclasses.replace(run.artifacts, url=folder.location.rstrip("/")))
-    mounts = export_release.bucket_mounts(run, run.artifacts.url)
-    return run, export_release.stored_values(run, start.env) | {"volumes.gcsMounts": mounts}
-
-
-def _from_release(name: str, target: Target) -> tuple[Run, dict[str, Any]]:
-    driver = Driver(target, say)
-    driver.find(name)
-    run = read_run(driver.cluster, name)
-    if not run:
-        raise NoSuchRun(name, driver.cluster.namespace)
-    return run, driver.values(name)
+def _tell(text: str) -> None:
+    say(printable(text))

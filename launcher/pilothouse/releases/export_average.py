@@ -68,6 +68,10 @@ def _place(run: Run, entry: str, find_run: Callable[[str], Run]) -> tuple[str, i
 
 
 def _folder(run: Run, where: str, find_run: Callable[[str], Run]) -> str:
+    if where in run.phase.names:
+        beside, count = re.subn(f"/{run.phase.name}(/checkpoints)?$", rf"/{where}\1", _checkpoints_of(run))
+        if count:
+            return beside
     if run.embedded:
         if is_bucket(where):
             raise InputError(f"{run.name} is exported on this machine, so {where} must be a folder here; copy it")

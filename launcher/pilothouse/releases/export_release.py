@@ -14,7 +14,7 @@ from pilothouse.status.snapshot import read_run
 from pilothouse.values.rendering import render
 from pilothouse_pod.records.redaction import MASK
 from pilothouse_pod.spec.engines import engine_of
-from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.run import Artifacts, Run
 
 EXPORT_LOGS = "export-logs"  # the artifact folder of `pilothouse export`, inside the run's
 Follow = Callable[[Cluster, str], bool]  # waits for a release to end, and returns whether it succeeded
@@ -55,16 +55,21 @@ def name_for(run: Run, *, average: bool = False) -> str:
     return f"{run.name[:36].rstrip('-')}-{'average' if average else 'exporter' if has_stage else 'export'}"
 
 
-def folder_of(run: Run) -> str:
-    """Where its newest checkpoint is exported to."""
-    return run.export.folder or f"{run.artifacts.folder or run.checkpoint.folder}/export"
+def folder_of(run: Run, suffix: str = "") -> str:
+    """Where its newest checkpoint is exported to, or with a suffix any other. A phase keeps those in its own folder."""
+    own = f"{run.artifacts.folder or run.checkpoint.folder}/export"
+    return (own if suffix and run.phase.name else run.export.folder or own) + suffix
+
+
+def located(run: Run, path: str) -> str:
+    return Artifacts(folder=run.phase.folder, url=run.phase.url).locate(run.artifacts.locate(path))
 
 
 def export_values(run: Run, step: int | None) -> dict[str, Any]:
     """Values to lay over the run's. They name each folder, because the defaults would follow the new name."""
     if not (engine_of(run).checkpoints and run.checkpoint.folder):
         raise InputError(f"{run.name} saves no checkpoints that Pilothouse can read, so there is nothing to export")
-    folder = folder_of(run) if step is None else f"{folder_of(run)}-step-{step}"
+    folder = folder_of(run, "" if step is None else f"-step-{step}")
     return {
         "artifacts.folder": f"{run.artifacts.folder}/{EXPORT_LOGS}" if run.artifacts.folder else None,
         "training.checkpoint.folder": run.checkpoint.folder,
@@ -110,20 +115,20 @@ def stored_values(run: Run, env: Mapping[str, str]) -> dict[str, Any]:
     }
 
 
-def bucket_mounts(run: Run, url: str) -> list[dict[str, str]]:
-    """Mounts that put the artifact folder (now at `url`) and the checkpoints at the paths that the run used."""
-    places = {run.artifacts.folder: url}
-    if run.checkpoint.url and not run.checkpoint.folder.startswith(f"{run.artifacts.folder}/"):
+def bucket_mounts(run: Run, folder: str, url: str) -> list[dict[str, str]]:
+    """Mounts that put its folder or its programme's (now at `url`) and the checkpoints at the paths that it used."""
+    places = {folder: url}
+    if run.checkpoint.url and not run.checkpoint.folder.startswith(f"{folder}/"):
         places[run.checkpoint.folder] = run.checkpoint.url
     return [{"bucketName": bucket, "mountPath": path} for path, bucket in places.items()]
 
 
-def with_artifacts_at(run: Run, folder: str) -> Run:
-    """The run after its artifact folder has been moved or copied to `folder`."""
-    old = run.artifacts.folder
-    moved = {}
-    for name in ("artifacts", "checkpoint", "finetune", "export"):
-        part = getattr(run, name)
-        if f"{part.folder}/".startswith(f"{old}/"):
-            moved[name] = dataclasses.replace(part, folder=folder + part.folder.removeprefix(old))
-    return dataclasses.replace(run, **moved)
+def moved(run: Run, old: str, new: str) -> Run:
+    """The run after its folder, or its programme's, has been moved or copied."""
+    folders = [(part, "folder") for part in ("artifacts", "checkpoint", "finetune", "export", "phase")]
+    for part, name in (*folders, ("checkpoint", "pretrained")):
+        path = getattr(getattr(run, part), name)
+        if f"{path}/".startswith(f"{old}/"):
+            changed = dataclasses.replace(getattr(run, part), **{name: new + path.removeprefix(old)})
+            run = dataclasses.replace(run, **{part: changed})
+    return run

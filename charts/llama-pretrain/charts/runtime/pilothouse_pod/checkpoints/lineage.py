@@ -28,11 +28,22 @@ from pilothouse_pod.records.whole_file import write_whole
 from pilothouse_pod.spec.engines import convention_of
 from pilothouse_pod.spec.flat_settings import settings
 from pilothouse_pod.spec.inputs import hub_folder
-from pilothouse_pod.spec.run import Run, Span
+from pilothouse_pod.spec.run import SCHEDULE, WEIGHTS, Run, Span
 
 _DATA = ("data.raw", "data.chat", "data.paths")
 _NOT_OF_THE_MODEL = (
-    *("mode", "platform", "gpus", "sliceSize", "variant", "configSource", "microBatchSize", "profile", "model."),
+    *(
+        "mode",
+        "platform",
+        "image",
+        "gpus",
+        "sliceSize",
+        "variant",
+        "configSource",
+        "microBatchSize",
+        "profile",
+        "model.",
+    ),
     *("checkpoint.", "validation.", "parallelism.", "network.", "tuning.", *_DATA),
 )
 _UNREADABLE = (FileNotFoundError, NotADirectoryError, PermissionError, ValueError, RecursionError)
@@ -87,15 +98,17 @@ def _new(run: Run, ledger: Ledger) -> tuple[Lineage, int]:
     lineage = Lineage(
         id=os.urandom(6).hex(),
         run=run.name,
+        programme=run.phase.programme,
+        phase=run.phase.name,
         location=located(run, run.checkpoint.folder),
         task=run.task,
         counted=RECORDED,
     )
     if run.checkpoint.load_from not in ("", run.checkpoint.folder):
         parent = of_checkpoint(run, _newest(run, other_checkpoint(run)))
-        return replace(lineage, inherited="schedule").with_parents([parent]), parent.step
+        return replace(lineage, inherited=run.checkpoint.inherit or SCHEDULE).with_parents([parent]), parent.step
     if run.checkpoint.pretrained or run.finetune.source:
-        lineage = replace(lineage, inherited="weights").with_parents([of_start(run, adapter_base.base_of(run, ledger))])
+        lineage = replace(lineage, inherited=WEIGHTS).with_parents([of_start(run, adapter_base.base_of(run, ledger))])
     return lineage, 0
 
 
@@ -114,7 +127,7 @@ def _stored(store: CheckpointStore, run: Run, ledger: Ledger) -> Lineage:
         id=location,
         run=ledger.name,
         location=location,
-        inherited="weights" if parent else "",
+        inherited=WEIGHTS if parent else "",
         task=before.get("task", ""),
         counted=ESTIMATED if before else "",
         periods=(_period(run, before, words, set(ledger.skipped)),),

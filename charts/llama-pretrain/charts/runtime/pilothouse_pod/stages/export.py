@@ -82,6 +82,9 @@ def run_export(run: Run, overrides: Sequence[str], facts: PodFacts) -> int:
         if facts.base:
             marks.enter_context(readers.reading(Path(facts.base)))
         record = replace(_new_record(run, ledger, chosen), checkpoint=digest, base=base, inputs=inputs)
+        if run.phase.name and earlier and record.key in {each.key for each in earlier.parents}:
+            say(f"warning: {folder} is left as it is, since it holds {earlier.run}, which went on from this phase")
+            return 0
         return _write(run, overrides, facts, tokenizer_arguments, record, earlier)
 
 

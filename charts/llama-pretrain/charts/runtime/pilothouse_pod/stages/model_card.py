@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 
 from pilothouse_pod.records.export_record import RECORD, ExportRecord
 from pilothouse_pod.records.lineage import AVERAGE, ESTIMATED, IMPORTED, RECORDED, RUN, Period, Weights
+from pilothouse_pod.spec.run import OPTIMIZER, SCHEDULE
 
 CARD = "README.md"
 _HUB_NAME = r"\w[\w.-]*/\w[\w.-]*"
-_TOOK = {"optimizer": "weights and optimizer", "schedule": "weights, optimizer and schedule"}
+_TOOK = {OPTIMIZER: "weights and optimizer", SCHEDULE: "weights, optimizer and schedule"}
 
 
 def model_card(record: ExportRecord, *, adapter: bool) -> str:
@@ -22,7 +23,10 @@ def model_card(record: ExportRecord, *, adapter: bool) -> str:
     what = "a LoRA adapter" if adapter else "a model with its adapter merged in" if record.merged else "a model"
     blocks = [_front_matter(record, adapter), f"# {_title(record)}", f"This is {what}. {total}.", "## Lineage"]
     for each in reversed(everyone):
-        blocks += [f"### {_title(each)}", *_described(each, by_key)]
+        if each.periods and any(other.id == each.id and other.step > each.step for other in everyone):
+            blocks += [f"### {_title(each)}", f"{each.tokens:,} tokens into the run that is described at a later step."]
+        else:
+            blocks += [f"### {_title(each)}", *_described(each, by_key)]
     blocks += ["## Check", _checked(record), f"Pilothouse wrote this card. `{RECORD}` has the same facts for programs."]
     return "\n\n".join(blocks) + "\n"
 

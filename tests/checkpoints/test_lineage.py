@@ -9,6 +9,7 @@ import yaml
 from markdown_it import MarkdownIt
 
 from pilothouse_pod.checkpoints import lineage
+from pilothouse_pod.checkpoints.journal import JournalEntry
 from pilothouse_pod.records import jsonform
 from pilothouse_pod.records.export_record import RECORD, ExportRecord
 from pilothouse_pod.records.lineage import AVERAGE, DataSource, Lineage
@@ -85,6 +86,14 @@ def test_parents_stay_as_they_were_when_the_run_began(tmp_path, fate):
     assert [each.inherited for each in (found, *found.parents)] == ["weights", "schedule", "weights", ""]
     assert (found.task, found.parents[0].task, found.made_from) == ("sft", "pretrain", (found.parents[0].key,))
     assert front_matter(card_of(found))["base_model"] == ["org/base"]
+
+
+@pytest.mark.parametrize("way", ["load_from", "pretrained"])
+def test_a_parent_that_saves_just_before_it_is_loaded_is_recorded_at_that_step(tmp_path, way):
+    main = Named(tmp_path, "main").save(10)
+    child = Named(tmp_path, "child", **{way: str(main.folder)})
+    child.tell(JournalEntry("parent", text=str(main.save(20).store.at(20).path)))
+    assert counts(child.save(25).at(25)) == [("child", 25, 500 if way == "load_from" else 2500), ("main", 20, 2000)]
 
 
 def test_an_average_counts_what_its_checkpoints_share_once_and_an_import_of_it_goes_on(tmp_path):

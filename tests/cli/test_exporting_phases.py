@@ -19,6 +19,7 @@ from support.commands import cli
 from support.launchers import run_request
 
 TRAINING = {"model": "llama3_8b", "precision": "bf16", "steps": 20, "data": {"tokenizer": "org/model"}}
+TRAINING |= {"parallelism": {"tp": 1, "pp": 1}}
 PHASES = [
     {"name": "main", "training": {"schedule": "wsd", "data": {"raw": ["/text/web"]}}},
     {"name": "anneal", "training": {"decay": 1}, "workload": {"envs": [{"name": "MINE", "value": "anneal"}]}},

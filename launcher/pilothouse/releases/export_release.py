@@ -12,6 +12,7 @@ from pilothouse.releases.driver import Driver
 from pilothouse.status.jobsets import is_finished
 from pilothouse.status.snapshot import read_run
 from pilothouse.values.rendering import render
+from pilothouse_pod.records.jsonform import camel_case
 from pilothouse_pod.records.redaction import MASK
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import Artifacts, Run
@@ -98,6 +99,7 @@ def stored_values(run: Run, env: Mapping[str, str]) -> dict[str, Any]:
         "trustRemoteCode": run.trust_remote_code,
         "steps": run.steps,
         "sequenceLength": run.sequence_length,
+        "rope": {camel_case(key): value for key, value in dataclasses.asdict(run.rope).items() if value},
         "data": {"tokenizer": run.data.tokenizer or None, "allowMock": True},
         "checkpoint": {"pretrained": run.checkpoint.pretrained or None},
         "export": {"merge": run.export.merge if "export.merge" in run.asked else None},

@@ -13,7 +13,7 @@ from pilothouse.errors import InputError
 from pilothouse.releases import export_release
 from pilothouse.releases.driver import Driver
 from pilothouse.status.checkpoints import newest_save
-from pilothouse.status.jobsets import is_finished
+from pilothouse.status.jobsets import is_completed
 from pilothouse.status.snapshot import NoSuchRun, names_a_release, read_run
 from pilothouse_pod.records.artifact_format import Start
 from pilothouse_pod.spec.run import Phase, Run
@@ -40,9 +40,9 @@ def _from_release(name: str, driver: Driver, say: Say) -> ExportSource:
         return listing["data"]["phases"].split(",") if listing else []
 
     def has_saved(phase: Run) -> bool:
-        """Where this machine cannot see the checkpoints, it goes by whether the training has ended."""
+        """Where this machine cannot see the checkpoints, it goes by whether the training has completed."""
         step = newest_save(phase)
-        return bool(step) if step is not None else is_finished(cluster.get(JOBSET, phase.name) or {})
+        return bool(step) if step is not None else is_completed(cluster.get(JOBSET, phase.name) or {})
 
     run = read_run(cluster, name)
     if not run and (names := phases_of(name)):
@@ -55,7 +55,7 @@ def _from_release(name: str, driver: Driver, say: Say) -> ExportSource:
         return ExportSource(run, Request(name="").with_values(driver.values(name)))
     # A phase's length and schedule make sense only in its programme, so it keeps just what an export needs.
     whole = driver.values(run.phase.programme)
-    entry = next((each for each in whole.get("phases") or () if each["name"] == run.phase.name), {})
+    entry = {each["name"]: each for each in whole.get("phases") or ()}.get(run.phase.name, {})
     values = Request(name="").with_values({key: whole[key] for key in whole if key not in ("phases", "training")})
     values = values.with_values({"workload": entry.get("workload") or {}})
     values = values.with_values({"training": export_release.stored_values(run, {})["training"]})
@@ -73,7 +73,8 @@ def _from_folder(location: str, say: Say) -> ExportSource:
     if not phases:
         raise InputError(f"{location} has no record of a training run; give the run's artifact folder, or its name")
     sources = [_source(each, f"{place}/{_PHASES}/{name}", phases) for name, each in reversed(phases.items()) if each]
-    run = _last_with_checkpoint(location, (each.run for each in sources if newest_save(each.run) != 0), say)
+    none = (0,) if is_bucket(place) else (0, None)  # checkpoints on a claim cannot be seen from here
+    run = _last_with_checkpoint(location, (each.run for each in sources if newest_save(each.run) not in none), say)
     return next(each for each in sources if each.run is run)
 
 

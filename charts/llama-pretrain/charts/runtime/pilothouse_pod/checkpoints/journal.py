@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pilothouse_pod.checkpoints import pruning, resume, rollbacks
+from pilothouse_pod.checkpoints import lineage, pruning, resume, rollbacks
 from pilothouse_pod.checkpoints.store import CheckpointStore
 from pilothouse_pod.records import jsonform
 from pilothouse_pod.records.checkpoint_files import SUMS_FILE
@@ -71,6 +71,8 @@ def apply(
                 prune_wanted = may_prune
             case "loaded":
                 ledger = replace(ledger, unreadable=())
+            case "parent" if not any(each.sizes for each in store.saves()):
+                lineage.record(store, run, ledger, 0, entry.text)
             case "unreadable" if len(ledger.unreadable) < MAX_UNREADABLE:
                 ledger = replace(ledger, unreadable=(*ledger.unreadable, entry.step))
             case "cut_off":

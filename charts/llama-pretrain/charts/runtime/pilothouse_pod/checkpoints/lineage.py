@@ -32,29 +32,21 @@ from pilothouse_pod.spec.run import SCHEDULE, WEIGHTS, Run, Span
 
 _DATA = ("data.raw", "data.chat", "data.paths")
 _NOT_OF_THE_MODEL = (
-    *(
-        "mode",
-        "platform",
-        "image",
-        "gpus",
-        "sliceSize",
-        "variant",
-        "configSource",
-        "microBatchSize",
-        "profile",
-        "model.",
-    ),
-    *("checkpoint.", "validation.", "parallelism.", "network.", "tuning.", *_DATA),
+    *("mode", "platform", "image", "gpus", "sliceSize", "variant", "configSource", "microBatchSize", "profile"),
+    *("model.", "checkpoint.", "validation.", "parallelism.", "network.", "tuning.", *_DATA),
 )
 _UNREADABLE = (FileNotFoundError, NotADirectoryError, PermissionError, ValueError, RecursionError)
 
 
-def record(store: CheckpointStore, run: Run, ledger: Ledger, step: int) -> None:
-    """As an attempt begins from its own checkpoint of `step`, or from none. `ledger` has the settings before it."""
+def record(store: CheckpointStore, run: Run, ledger: Ledger, step: int, loaded: str = "") -> None:
+    """As an attempt begins from its own checkpoint of `step`, or from none. `ledger` has the settings before it.
+
+    A parent may save again before the trainer loads its newest checkpoint, so the trainer says which it `loaded`.
+    """
     if step:
         lineage = _stored(store, run, ledger)
     else:
-        lineage, step = _new(run, ledger)
+        lineage, step = _new(run, ledger, loaded)
     words = run.data.raw or run.data.chat or run.data.paths
     period = _period(run, settings(run), words, {*run.checkpoint.skip_steps, *ledger.skipped})
     periods = tuple(each for each in lineage.periods if each.after_step < step)
@@ -93,7 +85,7 @@ def located(run: Run, path: str) -> str:
     return run.buckets[mount] + path.removeprefix(mount) if mount and not run.embedded else path
 
 
-def _new(run: Run, ledger: Ledger) -> tuple[Lineage, int]:
+def _new(run: Run, ledger: Ledger, loaded: str) -> tuple[Lineage, int]:
     """Of a run with no checkpoint yet, and the step that it goes on from."""
     lineage = Lineage(
         id=os.urandom(6).hex(),
@@ -105,10 +97,11 @@ def _new(run: Run, ledger: Ledger) -> tuple[Lineage, int]:
         counted=RECORDED,
     )
     if run.checkpoint.load_from not in ("", run.checkpoint.folder):
-        parent = of_checkpoint(run, _newest(run, other_checkpoint(run)))
+        parent = of_checkpoint(run, _newest(run, loaded or other_checkpoint(run)))
         return replace(lineage, inherited=run.checkpoint.inherit or SCHEDULE).with_parents([parent]), parent.step
     if run.checkpoint.pretrained or run.finetune.source:
-        lineage = replace(lineage, inherited=WEIGHTS).with_parents([of_start(run, adapter_base.base_of(run, ledger))])
+        parent = of_start(run, loaded or adapter_base.base_of(run, ledger))
+        lineage = replace(lineage, inherited=WEIGHTS).with_parents([parent])
     return lineage, 0
 
 

@@ -31,7 +31,7 @@ from pilothouse_pod.engines.bridge import (
     saved,
     saving,
 )
-from pilothouse_pod.engines.bridge.rank_zero import report, warn
+from pilothouse_pod.engines.bridge.rank_zero import name_parent, report, warn
 from pilothouse_pod.engines.bridge.saved import Saved, saved_in
 from pilothouse_pod.engines.command import Command, EntryOptions, Expectation
 from pilothouse_pod.engines.megatron_datasets import repair_datasets
@@ -184,9 +184,12 @@ def _around_training(
         if run.resilience.max_rollbacks and run.task == "pretrain":
             loaded = resumed.path if resumed else None
             outliers.drop_outliers(state, optimizer, loaded, lambda each: report(entry.journal, each))
+        first = resumed or weights
+        if first and run.checkpoint.folder and first.path.parent != Path(run.checkpoint.folder):
+            name_parent(entry.journal, first.path)
         if entry.proof:
             trainer = proving.Trainer(state=state, model=model, optimizer=optimizer, data=data, groups=groups)
-            proving.prove_checkpoints(run, entry.proof, trainer, resumed or weights)
+            proving.prove_checkpoints(run, entry.proof, trainer, first)
         result = train(*arguments, **keywords)
         held.close()  # not after a failure or a stop, as the next attempt needs them again
         return result

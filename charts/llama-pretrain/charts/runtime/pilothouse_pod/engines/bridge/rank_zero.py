@@ -29,6 +29,12 @@ def from_rank_0(find: Callable[[], T]) -> T:
     return value
 
 
+def name_parent(journal_folder: str, checkpoint: Path) -> None:
+    """Tells pod 0 which of another run's checkpoints the trainer loaded."""
+    if os.environ["RANK"] == "0":
+        journal.add(Path(journal_folder), journal.JournalEntry("parent", text=str(checkpoint)))
+
+
 def report(journal_folder: str, incident: Incident) -> None:
     """Has pod 0 log it, and send its alert."""
     if os.environ["RANK"] == "0":

@@ -46,3 +46,12 @@ def decoded(data: bytes, path: str | Path, limit: int = MAX_FILE_BYTES) -> str:
 def printable(text: str) -> str:
     """Replaces control characters with spaces, so that text from a log or an artifact cannot control the terminal."""
     return _CONTROL.sub(" ", text)
+
+
+def short_count(count: float) -> str:
+    """As training.tokens takes it: 4.45T, 400B or 512."""
+    rounded = float(f"{count:.3g}")
+    for unit, size in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("K", 1e3)):
+        if rounded >= size:
+            return f"{rounded / size:g}{unit}"
+    return f"{rounded:g}"

@@ -13,13 +13,14 @@ from pilothouse.cli.output import print_json, print_table, say
 from pilothouse.clients.kube import ALL_NAMESPACES, Cluster, connect
 from pilothouse.clients.request import Target
 from pilothouse.status.findings import Notice
+from pilothouse.status.programme import DONE, PREPARING, TRAINING, WAITING, PhaseState, ProgrammeState, states_of
 from pilothouse.status.progress import Progress
-from pilothouse.status.snapshot import read_all, read_snapshot
-from pilothouse.status.state import State, explain
-from pilothouse.status.watching import look, watch
-from pilothouse.text import printable
+from pilothouse.status.snapshot import read_all, read_release
+from pilothouse.status.state import State
+from pilothouse.status.watching import look_at_release, watch
+from pilothouse.text import printable, short_count
 from pilothouse_pod.records.formatting import counted, duration
-from pilothouse_pod.spec.run import BESIDE_TRAINING, NO_LIMIT
+from pilothouse_pod.spec.run import BEFORE_TRAINING, BESIDE_TRAINING, NO_LIMIT
 from pilothouse_pod.telemetry.throughput import figure
 
 RunName = Annotated[str, typer.Argument(metavar="NAME", help="The run's name, as `pilothouse list` shows it.")]
@@ -39,7 +40,7 @@ def list_runs(
 ) -> None:
     """List the runs on the cluster, oldest first."""
     cluster = connect(Target(kubeconfig=kubeconfig, context=context, namespace=namespace))
-    states = [explain(snapshot) for snapshot in read_all(cluster, ALL_NAMESPACES if everywhere else None, selector)]
+    states = states_of(cluster, read_all(cluster, ALL_NAMESPACES if everywhere else None, selector))
     if owner is not None:
         states = [state for state in states if state.owner.casefold() == owner.strip().casefold()]
     if as_json:
@@ -62,7 +63,7 @@ def _print_runs(states: list[State], with_namespace: bool) -> None:
             "QUEUE": state.queue,
             "RESTARTS": state.restarts,
             "AGE": _age(state),
-            "STATE": state.sentence,
+            "STATE": " ".join([state.sentence, *_other_failures(state)]),
         }
         for state in states
     ]
@@ -74,6 +75,16 @@ def _print_runs(states: list[State], with_namespace: bool) -> None:
     print_table(header, [[printable(str(row[title])) for title in header] for row in rows])
 
 
+def _other_failures(state: State) -> list[str]:
+    return [f"Phase {phase.name} has failed." for phase in _other_phases(state) if phase.status == "failed"]
+
+
+def _other_phases(state: State) -> list[PhaseState]:
+    if not isinstance(state, ProgrammeState):
+        return []
+    return [phase for phase in state.phases if phase.name != state.current_phase]
+
+
 def status(
     name: RunName,
     watching: Annotated[bool, typer.Option("--watch", "-w", help="Print each change until the run ends.")] = False,
@@ -82,18 +93,21 @@ def status(
     context: Context = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show what a run is doing, or why it waits. Exits with 1 if the run has failed."""
+    """Show what a run or a programme is doing, or why it waits. Exits with 1 if it has failed."""
     cluster = connect(Target(kubeconfig=kubeconfig, context=context, namespace=namespace))
     if watching:
         state, progress = _follow(cluster, name, say if as_json else lambda line: print(line, flush=True))
     else:
-        state, progress = look(cluster, read_snapshot(cluster, name))
+        state, progress = look_at_release(cluster, read_release(cluster, name))
     if as_json:
         print_json(state.to_json() | dataclasses.asdict(progress))
     elif not watching:
         print(printable(f"{state.name}: {state.sentence}"))
         for title, text in _details(state, progress):
             print(printable(f"  {title:<10} {text}"))
+        if isinstance(state, ProgrammeState):
+            print()
+            print_table(("Phase", "From", "GPUs", "Steps", "Tokens", "State"), map(_phase_row, state.phases))
     if state.phase == "failed" or (watching and not state.succeeded):
         raise typer.Exit(1)
 
@@ -109,7 +123,13 @@ def _follow(cluster: Cluster, name: str, write: Callable[[str], None]) -> tuple[
 
     sentence, repair, step = "", "", None
     warned: set[str] = set()
+    statuses: dict[str, str] = {}
     for state, progress in watch(cluster, name, say):
+        for phase in _other_phases(state):
+            if phase.status != statuses.get(phase.name, WAITING):
+                write_with_time(f"{phase.run}: {phase.sentence}")
+        if isinstance(state, ProgrammeState):
+            statuses = {phase.name: phase.status for phase in state.phases}
         line = ""
         if progress.step not in (None, step):
             step, line = progress.step, _progress_line(progress)
@@ -136,6 +156,57 @@ def _follow(cluster: Cluster, name: str, write: Callable[[str], None]) -> tuple[
     return state, progress
 
 
+def _phase_row(phase: PhaseState) -> list[str]:
+    steps = "" if phase.first_step is None else f"{phase.first_step:,} to {_or_unknown(phase.last_step)}"
+    tokens = short_count(phase.total_tokens) if phase.total_tokens else ""
+    cells = (phase.name, phase.parent or "", str(phase.gpus or ""), steps, tokens, _phase_in_words(phase))
+    return [printable(cell) for cell in cells]
+
+
+def _or_unknown(step: int | None) -> str:
+    return "?" if step is None else f"{step:,}"
+
+
+def _phase_in_words(phase: PhaseState) -> str:
+    parts = [phase.status]
+    if phase.status == WAITING:
+        parts = [f"waiting for {phase.waits_for}" + ("'s data" if phase.stage in BESIDE_TRAINING else "")]
+    elif phase.status == PREPARING:
+        parts = ["preparing data" if phase.stage == "data" else "importing weights"]
+    elif phase.status not in (DONE, TRAINING):
+        return f"{phase.status}: {phase.sentence}"
+    if phase.status == TRAINING and phase.total_tokens and phase.tokens_trained is not None:
+        parts.append(_share(phase.tokens_trained, phase.total_tokens))
+    if phase.loss is not None:
+        parts.append(f"loss {_loss(phase.loss)}")
+    if phase.time_left_s:
+        parts.append(f"about {duration(phase.time_left_s, brief=True)} left")
+    return ", ".join(parts)
+
+
+def _share(part: int, whole: int) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{100 * part // whole}%"
+
+
+def _tokens(state: State) -> str:
+    if not isinstance(state, ProgrammeState):
+        return ""
+    known = [phase for phase in state.phases if phase.total_tokens]
+    total = sum(phase.total_tokens or 0 for phase in known)
+    if not total:
+        return ""
+    text = f"{short_count(state.tokens_trained)} of {short_count(total)} ({_share(state.tokens_trained, total)})"
+    if any(_may_have_trained(phase) and phase.tokens_trained is None for phase in state.phases):
+        text = f"at least {text}"
+    unknown = [phase.name for phase in state.phases if phase not in known]
+    return f"{text}, without {', '.join(unknown)}, of unknown length" if unknown else text
+
+
+def _may_have_trained(phase: PhaseState) -> bool:
+    return not phase.waits_for and phase.stage not in BEFORE_TRAINING
+
+
 def _details(state: State, progress: Progress) -> list[tuple[str, str]]:
     size = f"{counted(state.gpus, 'GPU')} on {counted(state.nodes, 'node')}"
     if state.queue:
@@ -152,10 +223,12 @@ def _details(state: State, progress: Progress) -> list[tuple[str, str]]:
         *(("Warning", _warning(notice)) for notice in state.warnings),
         ("Size", f"{size}, created {_age(state)} ago"),
         ("Owner", state.owner),
+        ("Programme", "" if state.programme == state.name else state.programme),
         ("Stages", ", ".join(state.stages) if len(state.stages) > 1 else ""),
         ("Restarts", restarts),
         ("Repair", state.last_repair),
         ("Progress", _step(progress) or _no_step(state, progress)),
+        ("Tokens", _tokens(state)),
         ("Last step", "" if progress.last_step_age_s is None else f"{duration(progress.last_step_age_s)} ago"),
         ("Speed", _speed(progress)),
         ("Time left", _time_left(progress)),
@@ -187,6 +260,8 @@ def _step(progress: Progress) -> str:
     text = f"step {progress.step}"
     if progress.total_steps:
         text += f" of {progress.total_steps}"
+    if progress.origin_step:
+        text += f" ({progress.step - progress.origin_step} since step {progress.origin_step})"
     if progress.loss is not None:
         text += f", loss {_loss(progress.loss)}"
     if progress.validation_loss is not None:

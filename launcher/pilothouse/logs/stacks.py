@@ -19,7 +19,7 @@ from pilothouse.errors import InputError, PilothouseError
 from pilothouse.status.findings import ADMIN_PAGE, clause
 from pilothouse.status.jobsets import current_jobset, current_stage
 from pilothouse.status.pods import main_container
-from pilothouse.status.snapshot import INDEX, JOBSET_NAME, STAGE, belongs_to, read_chain, read_run
+from pilothouse.status.snapshot import INDEX, JOBSET_NAME, STAGE, belongs_to, current_run, read_chain, read_run
 from pilothouse_keeper.objects import whole
 from pilothouse_pod.records.artifact_format import StartId
 from pilothouse_pod.spec.run import Span
@@ -74,8 +74,8 @@ def spans(numbers: Sequence[int]) -> Iterator[Span]:
 
 
 def running_pods(cluster: Cluster, name: str) -> list[Object]:
-    """The running pods of the current stage, by index."""
-    jobset = current_jobset(read_chain(cluster, name))
+    """The running pods of the current stage, by index. For a programme, those of its current phase."""
+    jobset = current_jobset(read_chain(cluster, current_run(cluster, name)))
     selector = f"{JOBSET_NAME}={name_of(jobset)},{STAGE}={current_stage(jobset).name}"
     pods = [
         pod for pod in cluster.items(POD, labels=selector, fields="status.phase=Running") if belongs_to(jobset, pod)
@@ -94,7 +94,7 @@ def require_exec(cluster: Cluster) -> None:
 
 
 def live_dumps(cluster: Cluster, name: str, target: Target) -> list[Dump]:
-    pods, run = running_pods(cluster, name), read_run(cluster, name)
+    pods, run = running_pods(cluster, name), read_run(cluster, current_run(cluster, name))
     require_exec(cluster)
     if run and label(pods[0], STAGE) != run.training_stage.name:
         raise PilothouseError(

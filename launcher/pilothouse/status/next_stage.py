@@ -1,18 +1,19 @@
-"""Why a chain does not go on to its next stage: its controller, a deleted JobSet, or a Kueue that ignores gates."""
+"""Why a chain does not go on to its next stage: another phase, its controller, a deleted JobSet, or an old Kueue."""
 
 from typing import NamedTuple
 
-from pilothouse.clients.kube_kinds import Object, condition, dig, name_of
-from pilothouse.status import jobsets, pods
+from pilothouse.clients.kube_kinds import Object, condition, dig, label, name_of
+from pilothouse.status import jobsets, phases, pods
 from pilothouse.status.findings import ADMIN_PAGE, Headline, Notice, Phase, clause
 from pilothouse.status.snapshot import Snapshot
-from pilothouse_keeper.objects import container_statuses, created_at, is_live, unix
+from pilothouse_keeper.objects import annotation, container_statuses, created_at, is_live, unix
 from pilothouse_keeper.runs import is_active
 from pilothouse_pod.records.artifact_format import FAULT, Failure
-from pilothouse_pod.records.chain import is_gated
+from pilothouse_pod.records.chain import AFTER, PHASE, is_gated
 from pilothouse_pod.records.formatting import duration
 
 CONTROLLER_DOWN, STAGE_DELETED, GATE_IGNORED = "controller_down", "stage_deleted", "gate_ignored"
+PHASE_FAILED = "phase_failed"
 NEW_POD_S = 30  # for the controller's pod to be made and scheduled
 OVERDUE_S = 120  # for it to start, and then for it to open a gate, which takes it seconds
 
@@ -26,7 +27,9 @@ class _Problem(NamedTuple):
 
 
 def explain_gate(snapshot: Snapshot, now: float) -> Headline:
-    """For a stage whose turn has come, and which the controller has not started."""
+    """For a stage whose turn in its own chain has come, and which the controller has not started."""
+    if phases.awaited(snapshot.jobset, snapshot.siblings):
+        return _waiting_for_phase(snapshot)
     stage, waited_s = snapshot.stage_in_words, now - _turn_came_at(snapshot)
     problem = _controller_problem(snapshot, now, waited_s) or _idle_controller(snapshot, now, waited_s)
     if problem:
@@ -34,6 +37,24 @@ def explain_gate(snapshot: Snapshot, now: float) -> Headline:
         return _held_up(snapshot, CONTROLLER_DOWN, sentence, problem.advice, problem.waiting_helps)
     helps = True if waited_s <= OVERDUE_S else None  # its pod is new, and may be the latest of many
     return Headline("queued", f"Waiting for its controller to start {stage}.", "", helps)
+
+
+def awaited_phase(snapshot: Snapshot) -> str:
+    other = phases.named(phases.awaited(snapshot.jobset, snapshot.siblings), snapshot.siblings)
+    return label(other, PHASE) if other else ""
+
+
+def _waiting_for_phase(snapshot: Snapshot) -> Headline:
+    in_the_way = phases.obstacle(snapshot.jobset, snapshot.siblings)
+    failed, where = phases.named(in_the_way, snapshot.siblings), f"-n {snapshot.namespace}"
+    if failed:
+        sentence = f"Cannot start {snapshot.stage_in_words}: it needs phase {label(failed, PHASE)}, which has failed."
+        return _held_up(snapshot, PHASE_FAILED, sentence, f"pilothouse diagnose {jobsets.release_of(failed)} {where}")
+    if in_the_way:
+        sentence = f"Cannot start {snapshot.stage_in_words}: it needs the JobSet {in_the_way}, which was deleted."
+        return _held_up(snapshot, STAGE_DELETED, sentence, _DEPLOY_AGAIN)
+    work = "finish its training" if snapshot.jobset is jobsets.main_jobset(snapshot.chain) else "prepare its data"
+    return Headline("queued", f"Waiting for phase {awaited_phase(snapshot)} to {work}.", "", True)
 
 
 def deleted_stage(snapshot: Snapshot) -> Headline | None:
@@ -77,7 +98,7 @@ def coming_trouble(snapshot: Snapshot, now: float) -> list[Notice]:
         if names.index(gone) > names.index(name_of(snapshot.jobset)):
             summary = f"Its JobSet {gone} was deleted, so the run cannot finish."
             notices.append(Notice(STAGE_DELETED, summary, _after_deletion(snapshot, gone)))
-    if any(map(is_gated, snapshot.later)):
+    if any(map(is_gated, snapshot.later)) or awaited_phase(snapshot):
         problem = _controller_problem(snapshot, now, now - unix(jobsets.created_at(snapshot.chain)))
         if problem:
             summary = f"The next stage will not start, as its controller {problem.what}."
@@ -127,7 +148,8 @@ def _give_back(snapshot: Snapshot, stage: str, workload: Object) -> str:
 
 
 def _turn_came_at(snapshot: Snapshot) -> float:
-    completed = [(condition(jobset, "Completed") or {}).get("lastTransitionTime") for jobset in snapshot.earlier]
+    before = [*snapshot.earlier, phases.named(annotation(snapshot.jobset, AFTER), snapshot.siblings)]
+    completed = [(condition(jobset, "Completed") or {}).get("lastTransitionTime") for jobset in before]
     return max(map(unix, [snapshot.jobset["metadata"]["creationTimestamp"], *completed]))
 
 
@@ -148,7 +170,7 @@ def _controller_problem(snapshot: Snapshot, now: float, needed_for_s: float) -> 
     if not pod:
         return _without_pod(snapshot) if needed_for_s > NEW_POD_S else None
     where = f"{name_of(pod)} -n {snapshot.namespace}"
-    other_image = f"`pilothouse update {snapshot.name} -n {snapshot.namespace} --set controller.image=IMAGE`"
+    other_image = f"`pilothouse update {snapshot.release} -n {snapshot.namespace} --set controller.image=IMAGE`"
     for status in container_statuses(pod):
         ended = dig(status, "state", "terminated") or dig(status, "lastState", "terminated", default={})
         if status.get("restartCount") and ended and not _running_since(pod):
@@ -176,7 +198,7 @@ def _controller_problem(snapshot: Snapshot, now: float, needed_for_s: float) -> 
 
 
 def _without_pod(snapshot: Snapshot) -> _Problem:
-    deployment = f"{snapshot.name}-controller"
+    deployment = f"{snapshot.release}-controller"
     for event in pods.newest_first(snapshot.events):
         about = event.get("involvedObject") or {}
         owner = (about.get("kind"), about.get("namespace"), about.get("name", "").rpartition("-")[0])

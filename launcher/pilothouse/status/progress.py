@@ -23,6 +23,7 @@ class Progress:
 
     step: int | None = None
     total_steps: int | None = None
+    origin_step: int | None = None  # the other run's step from which it went on
     loss: float | str | None = None  # text for nan and inf, which JSON does not have
     validation_loss: float | str | None = None  # the newest in the end of the log
     validation_step: int | None = None
@@ -47,14 +48,18 @@ def progress_in(log: bytes, run: Run | None, running: bool = True) -> Progress:
             steps.append(event)
             last_offset = offset
     total = run.steps if run and run.steps else None
+    origin = (run.origin.step or None) if run else None
+    if run and run.phase.parent and run.checkpoint.load_from and not origin:  # its parent's length is not known
+        total = None
     if not steps:
-        return Progress(total_steps=total)
+        return Progress(total_steps=total, origin_step=origin)
     number = steps[-1].number or 0
     at = leading_time(line_at(log, last_offset))
     # NeMo prints a step on several lines, each with some of its fields.
     logged_total = next((step.total for step in reversed(steps) if step.total), None)
     # Only a pod knows the batch that the run began with, and so how many steps its tokens or epochs take.
-    total = (logged_total or total) if run and (run.tokens or run.epochs) else (total or logged_total)
+    may_differ = run and (run.tokens or run.epochs or run.checkpoint.branch)
+    total = (logged_total or total) if may_differ else (total or logged_total)
     loss = next((step.loss for step in reversed(steps) if step.loss is not None), None)
     batch = next((step.batch for step in reversed(steps) if step.batch), None)
     times = list({step.number: step.seconds for step in steps if step.seconds}.values())
@@ -63,6 +68,7 @@ def progress_in(log: bytes, run: Run | None, running: bool = True) -> Progress:
     return Progress(
         step=number,
         total_steps=total,
+        origin_step=origin,
         loss=_for_json(loss),
         validation_loss=_for_json(validated.loss) if validated else None,
         validation_step=validated.step if validated else None,

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from pilothouse.clients import kube_kinds as kinds
@@ -12,7 +12,7 @@ from pilothouse.clients.kube_kinds import Kind, Object, condition, dig, label, n
 from pilothouse.clients.request import Target
 from pilothouse.clients.storage import is_bucket
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.status import jobsets
+from pilothouse.status import jobsets, phases
 from pilothouse.status.jobsets import is_finished as is_finished
 from pilothouse.values.rendering import run_of
 from pilothouse.values.requirements import PodSet
@@ -20,13 +20,14 @@ from pilothouse_keeper.objects import ATTEMPT as ATTEMPT
 from pilothouse_keeper.objects import INDEX as INDEX
 from pilothouse_keeper.objects import JOB_UID as JOB_UID
 from pilothouse_keeper.objects import JOBSET_NAME as JOBSET_NAME
-from pilothouse_keeper.objects import JOBSET_UID, RELEASE
+from pilothouse_keeper.objects import JOBSET_UID, RELEASE, annotation
 from pilothouse_keeper.objects import OURS as OURS
 from pilothouse_keeper.objects import STAGE as STAGE
 from pilothouse_pod.records.artifact_format import LAST_PAUSE
+from pilothouse_pod.records.chain import AFTER, PROGRAMME, is_gated
 from pilothouse_pod.records.chain import QUEUE as QUEUE
-from pilothouse_pod.records.chain import is_gated
 from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.origin import known_after
 from pilothouse_pod.spec.run import Run
 
 PREBUILT = "kueue.x-k8s.io/prebuilt-workload-name"  # a JobSet's label
@@ -49,6 +50,7 @@ class Snapshot:
     jobset: Object
     earlier: tuple[Object, ...] = ()  # the chain's JobSets before it, which have completed
     later: tuple[Object, ...] = ()
+    siblings: tuple[Object, ...] = ()  # the JobSets of all phases of its programme, at least while it waits for one
     workload: Object | None = None
     other_workloads: dict[str, Object] = field(default_factory=dict)  # by the name of an earlier or a later JobSet
     controllers: list[Object] = field(default_factory=list)  # the controller's pods, while it has a gate to open
@@ -63,8 +65,17 @@ class Snapshot:
 
     @property
     def name(self) -> str:
-        """The release's."""
+        """The run's."""
         return jobsets.release_of(self.jobset)
+
+    @property
+    def release(self) -> str:
+        """Helm's name for it, which for a phase is the programme's."""
+        return label(self.jobset, PROGRAMME) or self.name
+
+    @property
+    def artifacts(self) -> str:
+        return artifacts_of(self.jobset)
 
     @property
     def chain(self) -> list[Object]:
@@ -103,6 +114,24 @@ class Snapshot:
     def is_of(self, chain: list[Object]) -> bool:
         """False if the release has been replaced since that chain was read."""
         return not set(map(_uid, self.chain)).isdisjoint(map(_uid, chain))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProgrammeSnapshot:
+    name: str
+    chains: phases.Chains
+    snapshots: dict[str, Snapshot]  # by phase. One whose JobSets are gone has none
+
+    @property
+    def current(self) -> Snapshot:
+        return self.snapshots[phases.current_phase(self.chains)]
+
+    @property
+    def chain(self) -> list[Object]:
+        return [jobset for chain in self.chains.values() for jobset in chain]
+
+    def is_of(self, chain: list[Object]) -> bool:
+        return any(snapshot.is_of(chain) for snapshot in self.snapshots.values())
 
 
 def printer_index(run: Run | None, pods: int) -> int:
@@ -159,21 +188,52 @@ def _named_jobset(cluster: Cluster, name: str) -> Object | None:
     return jobset
 
 
+def read_phase_names(cluster: Cluster, name: str, namespace: str | None = None) -> list[str]:
+    """In order. Empty if that is no programme, or the user may not read ConfigMaps."""
+    listed = unless_forbidden(lambda: cluster.get(kinds.CONFIG_MAP, f"{name}-programme", namespace), None)
+    return list(filter(None, dig(listed, "data", "phases", default="").split(",")))
+
+
+def _read_siblings(cluster: Cluster, programme: str) -> list[Object]:
+    return cluster.items(kinds.JOBSET, labels=f"{OURS},{PROGRAMME}={programme}", paged=False)
+
+
+def read_phase_chains(cluster: Cluster, name: str) -> phases.Chains:
+    """Empty if that is no programme."""
+    siblings = unless_forbidden(lambda: _read_siblings(cluster, name), []) if is_name(name) else []
+    chains = phases.chains_of(siblings, read_phase_names(cluster, name)) if siblings else {}
+    return chains if any(chains.values()) else {}
+
+
+def current_run(cluster: Cluster, name: str) -> str:
+    """The name of a programme's current phase as a run. Any other name is returned as it is."""
+    chains = read_phase_chains(cluster, name)
+    return f"{name}-{phases.current_phase(chains)}" if chains else name
+
+
 def _uid(document: Object) -> str:
     return str(document["metadata"]["uid"])
 
 
 def read_run(cluster: Cluster, name: str) -> Run | None:
-    """None for a JobSet that is not ours."""
-    return _read_run_and_change(cluster, name)[0]
+    """None for a JobSet that is not ours. A phase's steps count on from where its parent's values end."""
+    return _read_run_and_change(cluster, name, {})[0]
 
 
-def _read_run_and_change(cluster: Cluster, name: str) -> tuple[Run | None, str]:
-    try:
-        config_map = cluster.get(kinds.CONFIG_MAP, f"{name}-run")
-        return (run_of(config_map), _changed_at(config_map)) if config_map else (None, "")
-    except (Forbidden, KeyError, ValueError):
-        return None, ""
+_ReadRuns = dict[str, tuple[Run | None, str]]  # by name: those that have been read, and when each changed
+
+
+def _read_run_and_change(cluster: Cluster, name: str, read: _ReadRuns) -> tuple[Run | None, str]:
+    if name not in read:
+        read[name] = None, ""
+        with contextlib.suppress(Forbidden, KeyError, ValueError):
+            if config_map := cluster.get(kinds.CONFIG_MAP, f"{name}-run"):
+                run = run_of(config_map)
+                if run.phase.parent and run.checkpoint.load_from:
+                    parent, _ = _read_run_and_change(cluster, f"{run.phase.programme}-{run.phase.parent}", read)
+                    run = run_of(config_map, known_after(parent, parent.steps)) if parent else run
+                read[name] = run, _changed_at(config_map)
+    return read[name]
 
 
 def _changed_at(config_map: Object) -> str:
@@ -204,13 +264,20 @@ def lacks_prebuilt(cluster: Cluster, jobset: Object) -> bool:
 
 
 class _Lister:
-    """Lists objects, and remembers the kinds that the user may not list."""
+    """Makes each list once, and remembers the kinds that the user may not list."""
 
     def __init__(self, cluster: Cluster, namespace: str | None = None) -> None:
         self.cluster, self.namespace = cluster, namespace
         self.hidden: list[str] = []
+        self._lists: dict[tuple[str, str, str], list[Object]] = {}
 
     def __call__(self, kind: Kind, labels: str = "", fields: str = "", paged: bool = False) -> list[Object]:
+        key = kind.plural, labels, fields
+        if key not in self._lists:
+            self._lists[key] = self._list(kind, labels, fields, paged)
+        return list(self._lists[key])
+
+    def _list(self, kind: Kind, labels: str, fields: str, paged: bool) -> list[Object]:
         try:
             return self.cluster.items(kind, labels=labels, fields=fields, namespace=self.namespace, paged=paged)
         except Forbidden:
@@ -256,23 +323,71 @@ def _of_chain(chain: list[Object], workloads: dict[tuple[str, str], list[Object]
 def read_snapshot(cluster: Cluster, name: str) -> Snapshot:
     """Raises NoSuchRun."""
     chain = read_chain(cluster, name)
-    run, changed_at = _read_run_and_change(cluster, name)
     lister = _Lister(cluster)
-    workloads = lister(kinds.WORKLOAD, f"{JOB_UID} in ({','.join(map(_uid, chain))})")
-    bare = _of_chain(chain, _grouped(workloads, JOB_UID))
-    jobset, stage = bare.jobset, bare.stage
+    bare = _of_chain(chain, _read_workloads(lister, chain))
+    if annotation(bare.jobset, AFTER) and is_gated(bare.jobset):
+        bare = replace(bare, siblings=tuple(_read_siblings(cluster, bare.release)))
+    return _completed(bare, lister, {})
+
+
+def read_programme(cluster: Cluster, name: str) -> ProgrammeSnapshot:
+    """Raises NoSuchRun."""
+    chains = read_phase_chains(cluster, name)
+    if not chains:
+        raise NoSuchRun(name, cluster.namespace)
+    siblings = tuple(jobset for chain in chains.values() for jobset in chain)
+    lister, snapshots = _Lister(cluster), {}
+    runs: _ReadRuns = {}
+    workloads = _read_workloads(lister, siblings)
+    for phase, chain in chains.items():
+        if chain:
+            bare = replace(_of_chain(chain, workloads), siblings=siblings)
+            is_idle = jobsets.is_completed(bare.jobset) or phases.awaited(bare.jobset, siblings)
+            snapshots[phase] = _completed(bare, lister, runs, with_pods=not is_idle)
+    return ProgrammeSnapshot(name=name, chains=chains, snapshots=snapshots)
+
+
+def read_release(cluster: Cluster, name: str) -> Snapshot | ProgrammeSnapshot:
+    """Raises NoSuchRun."""
+    try:
+        return read_snapshot(cluster, name)
+    except NoSuchRun as error:
+        try:
+            return read_programme(cluster, name)
+        except NoSuchRun:
+            raise error from None
+
+
+def read_trained(cluster: Cluster, snapshot: Snapshot) -> Snapshot:
+    """Of the JobSet that has trained, with only its pod that printed the loss."""
+    trained = Snapshot(jobset=jobsets.main_jobset(snapshot.chain) or snapshot.jobset, run=snapshot.run)
+    index = printer_index(trained.run, trained.stage.count)
+    pods = _Lister(cluster)(kinds.POD, f"{JOBSET_NAME}={name_of(trained.jobset)},{INDEX}={index}")
+    return replace(trained, pods=[pod for pod in pods if belongs_to(trained.jobset, pod)])
+
+
+def _read_workloads(lister: _Lister, chain: Sequence[Object]) -> dict[tuple[str, str], list[Object]]:
+    return _grouped(lister(kinds.WORKLOAD, f"{JOB_UID} in ({','.join(map(_uid, chain))})"), JOB_UID)
+
+
+def _completed(bare: Snapshot, lister: _Lister, runs: _ReadRuns, *, with_pods: bool = True) -> Snapshot:
+    """With all that is not a JobSet or a Workload."""
+    cluster, jobset, stage = lister.cluster, bare.jobset, bare.stage
+    run, changed_at = _read_run_and_change(cluster, bare.name, runs)
     selector = f"{JOBSET_NAME}={name_of(jobset)}"
-    jobs, pods = lister(kinds.JOB, selector), lister(kinds.POD, selector, _PENDING_OR_FAILED)
-    if any(map(_may_have_stuck_pod, jobs)):
-        pods += lister(kinds.POD, selector, _RUNNING)
-    pods += lister(kinds.POD, f"{selector},{STAGE}={stage.name},{INDEX} in (0,{printer_index(run, stage.count)})")
+    jobs, pods = [], []
+    if with_pods:
+        jobs, pods = lister(kinds.JOB, selector), lister(kinds.POD, selector, _PENDING_OR_FAILED)
+        if any(map(_may_have_stuck_pod, jobs)):
+            pods += lister(kinds.POD, selector, _RUNNING)
+        pods += lister(kinds.POD, f"{selector},{STAGE}={stage.name},{INDEX} in (0,{printer_index(run, stage.count)})")
     queue_exists, events = None, []
     if not is_finished(jobset):
         events = lister(kinds.EVENT, fields="type=Warning")
         # The Workload's own message can outlive its cause and hide a mistyped queue.
-        if label(jobset, QUEUE) and not condition(bare.workload, "QuotaReserved"):
+        if with_pods and label(jobset, QUEUE) and not condition(bare.workload, "QuotaReserved"):
             queue_exists = unless_forbidden(lambda: bool(cluster.get(kinds.LOCAL_QUEUE, label(jobset, QUEUE))), None)
-    controllers = lister(kinds.POD, f"{_CONTROLLERS},{RELEASE}={name}") if _needs_controller(chain) else []
+    controllers = lister(kinds.POD, f"{_CONTROLLERS},{RELEASE}={bare.release}") if _needs_controller(bare.chain) else []
     return replace(
         bare,
         controllers=controllers,
@@ -288,7 +403,7 @@ def read_snapshot(cluster: Cluster, name: str) -> Snapshot:
 
 
 def read_all(cluster: Cluster, namespace: str | None = None, selector: str = "") -> list[Snapshot]:
-    """Every run of ours, oldest first, without the resolved run or the pod that prints the loss."""
+    """Every run and phase of ours, oldest first, without the resolved run or the pod that prints the loss."""
     chains = _read_chains(cluster, namespace, selector)
     if not chains:
         return []
@@ -305,6 +420,7 @@ def read_all(cluster: Cluster, namespace: str | None = None, selector: str = "")
         controllers = _grouped(lister(kinds.POD, _CONTROLLERS, paged=True), RELEASE)
     events = lister(kinds.EVENT, fields="type=Warning", paged=True)
     queues = {(queue["metadata"]["namespace"], name_of(queue)) for queue in lister(kinds.LOCAL_QUEUE, paged=True)}
+    siblings = _grouped([jobset for chain in chains for jobset in chain if label(jobset, PROGRAMME)], PROGRAMME)
     snapshots = []
     for chain in sorted(chains, key=jobsets.created_at):
         bare = _of_chain(chain, workloads)
@@ -313,7 +429,8 @@ def read_all(cluster: Cluster, namespace: str | None = None, selector: str = "")
         snapshots.append(
             replace(
                 bare,
-                controllers=controllers.get((bare.namespace, bare.name), []),
+                siblings=tuple(siblings.get((bare.namespace, label(jobset, PROGRAMME)), ())),
+                controllers=controllers.get((bare.namespace, bare.release), []),
                 jobs=[job for job in jobs.get(key, []) if belongs_to(jobset, job)],
                 pods=[pod for pod in pods.get(key, []) if belongs_to(jobset, pod)],
                 events=events,
@@ -326,7 +443,7 @@ def read_all(cluster: Cluster, namespace: str | None = None, selector: str = "")
 
 
 def _read_chains(cluster: Cluster, namespace: str | None, selector: str) -> list[list[Object]]:
-    """Whole chains, even if only some of their JobSets have the selected labels, as with the queue's."""
+    """Whole chains and programmes, even if only some of their JobSets have the selected labels, as with the queue's."""
 
     def by_release(labels: str) -> dict[tuple[str, str], list[Object]]:
         groups: dict[tuple[str, str], list[Object]] = {}
@@ -335,8 +452,13 @@ def _read_chains(cluster: Cluster, namespace: str | None, selector: str) -> list
         return groups
 
     found = by_release(f"{OURS},{selector}" if selector else OURS)
-    if selector and any(len(own) < len(jobsets.chain_names(own[0])) for own in found.values()):
-        found = {release: own for release, own in by_release(OURS).items() if release in found}
+    programmes = {(where, label(own[0], PROGRAMME)) for (where, _), own in found.items() if label(own[0], PROGRAMME)}
+    if selector and (programmes or any(len(own) < len(jobsets.chain_names(own[0])) for own in found.values())):
+        found = {
+            key: own
+            for key, own in by_release(OURS).items()
+            if key in found or (key[0], label(own[0], PROGRAMME)) in programmes
+        }
     return [jobsets.in_order(own) for own in found.values()]
 
 
@@ -378,7 +500,9 @@ def location_and_last_pause(run: str, target: Target) -> tuple[str, float]:
     if not names_a_release(run):
         return run, 0.0
     with looking_up(run, target) as cluster:
-        folder, last_pause = artifacts_of(read_chain(cluster, run)[0]), read_last_pause(cluster, run)
+        current = current_run(cluster, run)
+        jobset, last_pause = read_chain(cluster, current)[0], read_last_pause(cluster, current)
+    folder = artifacts_of(jobset) if current == run else phases.folder_of(jobset, artifacts_of(jobset))
     if not is_bucket(folder):
         if folder:
             problem = f"writes to {folder}, which is in no bucket; name that folder where it is mounted"

@@ -16,7 +16,7 @@ from pilothouse.values.requirements import GPU, quantity
 from pilothouse_keeper.objects import annotation
 from pilothouse_keeper.runs import is_active
 from pilothouse_pod.records.artifact_format import FATAL, FAULT, UNKNOWN, Failure
-from pilothouse_pod.records.chain import PAUSED, is_gated
+from pilothouse_pod.records.chain import PAUSED, PROGRAMME, is_gated
 from pilothouse_pod.records.formatting import counted
 
 __all__ = ["NoSuchRun", "State", "explain", "headline_of", "state_of"]
@@ -32,6 +32,8 @@ class State:
     advice: str = ""
     waiting_helps: bool | None = None  # None: it is not waiting, or nobody can tell
     warnings: tuple[Notice, ...] = ()
+    programme: str = ""  # if it is one, or a phase of one
+    waits_for: str = ""  # another phase
     stage: str = ""
     stages: tuple[str, ...] = ()
     jobsets: tuple[str, ...] = ()  # the names of those that exist, in order
@@ -85,6 +87,8 @@ def explain(snapshot: Snapshot) -> State:
         advice=headline.advice,
         waiting_helps=headline.waiting_helps,
         warnings=notices_of(snapshot, headline),
+        programme=label(main, PROGRAMME),
+        waits_for=next_stage.awaited_phase(snapshot),
         stage=snapshot.stage.name,
         stages=tuple(stage.name for stage in jobsets.stages_of(chain)),
         jobsets=tuple(map(name_of, chain)),

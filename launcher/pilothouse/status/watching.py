@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from pilothouse.clients.kube import ApiError, Cluster, Unreachable
@@ -10,8 +11,17 @@ from pilothouse.clients.kube_kinds import JOBSET
 from pilothouse.status.bad_nodes import bad_node
 from pilothouse.status.changes import read_answer, refusal_in
 from pilothouse.status.pods import STOPPED
+from pilothouse.status.programme import explain_programme, progress_of
 from pilothouse.status.progress import Progress, read_progress
-from pilothouse.status.snapshot import NoSuchRun, Snapshot, read_snapshot
+from pilothouse.status.snapshot import (
+    NoSuchRun,
+    ProgrammeSnapshot,
+    Snapshot,
+    read_programme,
+    read_release,
+    read_snapshot,
+    read_trained,
+)
 from pilothouse.status.state import State, explain
 from pilothouse_pod.records.log_lines import CHANGE
 
@@ -75,17 +85,42 @@ def look(cluster: Cluster, snapshot: Snapshot) -> tuple[State, Progress]:
     return state, read_progress(cluster, snapshot, running=state.phase == "running")
 
 
-def watch(cluster: Cluster, name: str, note: Callable[[str], None]) -> Iterator[tuple[State, Progress]]:
-    """The run's state, every few seconds. It ends when the run has finished, or is deleted."""
-    snapshot, outage = read_snapshot(cluster, name), Outage(note)
-    chain = snapshot.chain
-    while snapshot.is_of(chain):
+def look_at_release(
+    cluster: Cluster, release: Snapshot | ProgrammeSnapshot, trained: dict[str, Progress] | None = None
+) -> tuple[State, Progress]:
+    """As `look`, also for a programme. `trained` keeps how its phases ended, by UID, so that each log is read once."""
+    if isinstance(release, Snapshot):
+        return look(cluster, release)
+    trained = {} if trained is None else trained
+    looks = {}
+    for name, snapshot in release.snapshots.items():
         state, progress = look(cluster, snapshot)
+        if state.training_succeeded:
+            uid = snapshot.jobset["metadata"]["uid"]
+            if uid not in trained or trained[uid].log_problem:
+                trained[uid] = read_progress(cluster, read_trained(cluster, snapshot), running=False)
+            progress = trained[uid]
+        looks[name] = state, progress
+    whole = explain_programme(release, looks)
+    return whole, progress_of(whole, looks[whole.current_phase][1] if whole.current_phase in looks else Progress())
+
+
+def watch(cluster: Cluster, name: str, note: Callable[[str], None]) -> Iterator[tuple[State, Progress]]:
+    """The state of a run or a programme, every few seconds. It ends when that has finished, or is deleted."""
+    snapshot, outage = read_release(cluster, name), Outage(note)
+    read: Callable[[Cluster, str], Snapshot | ProgrammeSnapshot]
+    read = read_snapshot if isinstance(snapshot, Snapshot) else read_programme
+    chain = snapshot.chain
+    trained: dict[str, Progress] = {}
+    while snapshot.is_of(chain):
+        chain = snapshot.chain  # a programme's phases may be replaced one by one
+        state, progress = outage.retry(partial(look_at_release, cluster, snapshot, trained))
         yield state, progress
         if state.finished:
             return
-        cluster.wait_for_change(JOBSET, snapshot.jobset, LOOK_EVERY_S)
+        current = snapshot if isinstance(snapshot, Snapshot) else snapshot.current
+        cluster.wait_for_change(JOBSET, current.jobset, LOOK_EVERY_S)
         try:
-            snapshot = outage.retry(lambda: read_snapshot(cluster, name))
+            snapshot = outage.retry(lambda: read(cluster, name))
         except NoSuchRun:
             return

@@ -39,10 +39,16 @@ WHEELS := megatron-bridge==0.5.1 megatron-core==0.18.2 nemo_toolkit==2.5.3
 	.venv/bin/pip download --quiet --no-deps --only-binary :all: --dest $(@D)/fast tokenizers==1.0.1
 	@touch $@
 
-# The real Megatron-Bridge, which tests put on PYTHONPATH, and the model that they train with it.
-.tools/bridge/.complete: launcher/pilothouse/local/bridge-requirements.txt | .venv/.base
+# The real Megatron-Bridge in two releases, which tests put on PYTHONPATH, and the model that they train with it.
+.tools/bridge/.complete .tools/newer-bridge/.complete: .tools/%/.complete: launcher/pilothouse/local/%-requirements.txt | .venv/.base
 	rm -rf $(@D)
 	.venv/bin/pip install --quiet --no-deps --ignore-requires-python --target $(@D) --requirement $<
+	@touch $@
+
+# The reference for DPO.
+.tools/trl/.complete: Makefile | .venv/.base
+	rm -rf $(@D)
+	.venv/bin/pip install --quiet --no-deps --target $(@D) trl==1.21.0
 	@touch $@
 
 # File by file, since a mirror of the hub may not list a repository.
@@ -76,7 +82,7 @@ setup-tests: setup .tools/bridge/.complete .tools/smollm2/.complete
 test: setup-tests ## Run the tests for every change
 	$(PYTEST) --no-loadscope-reorder $(ARGS)
 
-test-all: setup-tests $(if $(PILOTHOUSE_TEST_NEMO_PYTHON),,.tools/nemo/.complete) ## Run those and the long ones, with the real NeMo 2
+test-all: setup-tests .tools/newer-bridge/.complete .tools/trl/.complete $(if $(PILOTHOUSE_TEST_NEMO_PYTHON),,.tools/nemo/.complete) ## Run those and the long ones, with the real NeMo 2
 	PILOTHOUSE_TEST_NEMO_PYTHON="$${PILOTHOUSE_TEST_NEMO_PYTHON:-$(CURDIR)/.tools/nemo/bin/python}" \
 		$(PYTEST) --no-loadscope-reorder --thorough $(ARGS)
 

@@ -67,3 +67,18 @@ def forgive_missing_packages() -> None:
             return _Anything(package, (_Inert,), {})
 
     builtins.__import__ = forgiving_import
+    _forgive_mocked_bases()
+
+
+def _forgive_mocked_bases() -> None:
+    """Without Transformer Engine, Core's subclasses of its layers are mocks. Bridge 0.8.0 gives some of them mixins."""
+    from unittest import mock
+
+    build = builtins.__build_class__
+
+    def forgiving_build(body: Any, name: str, /, *bases: Any, **keywords: Any) -> Any:
+        if len(bases) > 1:
+            bases = tuple(_Inert if isinstance(base, mock.Mock) else base for base in bases)
+        return build(body, name, *bases, **keywords)
+
+    vars(builtins)["__build_class__"] = forgiving_build

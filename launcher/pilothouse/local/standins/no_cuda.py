@@ -47,8 +47,10 @@ def install_in_bridge() -> None:
 
 def _copy_what_is_saved() -> None:
     """A background save relies on its copy from the GPU. Without one, training would change what is being written."""
-    from megatron.core.dist_checkpointing.strategies.filesystem_async import FileSystemWriterAsync
-
+    try:
+        from megatron.core.dist_checkpointing.strategies.filesystem_async import FileSystemWriterAsync
+    except ImportError:  # from Core 0.21 only NVRx saves in the background
+        return
     prepare = FileSystemWriterAsync.prepare_write_data
 
     def prepare_and_copy(writer: Any, *arguments: Any, **keywords: Any) -> None:

@@ -172,7 +172,7 @@ training:
   validation:
     # Steps between validations. 0 turns them off. Default: a tenth of the steps, at most 1000.
     interval: null  # <whole>
-    # Global batches in each validation. Default: one for every 50 steps of the interval, from 1 to 10.
+    # Global batches in each validation. Default: one for every 50 steps of the interval, from 1 to 10; in dpo enough for 500 pairs.
     batches: null  # <whole>
     # Prefixes of .bin and .idx files to validate on, written like data.paths. Default: what data.heldOut holds out.
     paths: null  # <list>

@@ -53,7 +53,7 @@ def copy(monkeypatch, tmp_path):
     monkeypatch.setattr(procedure, "_small_copy", remembered)
     monkeypatch.setattr(procedure, "run_locally", stop)
     monkeypatch.setattr(procedure, "_with_transformers", lambda name, *_: Check(name, True, ""))
-    monkeypatch.setattr(library, "require", lambda: None)
+    monkeypatch.setattr(library, "require", lambda **_: None)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     return rehearse
@@ -263,7 +263,7 @@ def test_a_dry_run_says_what_would_not_be_tried(tmp_path):
 
 
 def test_other_engines_other_families_and_a_used_folder_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(library, "require", lambda: None)
+    monkeypatch.setattr(library, "require", lambda **_: None)
     olmoe = written(tmp_path / "olmoe", UNSIZED)
     cases = {"bridge engine": ("smoke",), "olmoe": ("--model", olmoe, "-tp", "1"), "not empty": ("llama3-8b-bf16",)}
     for named, words in cases.items():

@@ -8,15 +8,13 @@ from pathlib import Path
 from pilothouse.errors import InputError
 from pilothouse.local import library
 from pilothouse.local.machine import Machine
-from pilothouse.planning.cost.published import container_of
 from pilothouse.values.rendering import Rendered
 from pilothouse_pod.engines.bridge.command import SCRIPT
-from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.engines import engine_of, has_newer_bridge
 from pilothouse_pod.spec.run import Model, Run
 
 STANDINS = Path(__file__).with_name("standins") / "startup"
 _REHEARSE = "`pilothouse rehearse`, with the same arguments, tries a small copy of the run here"
-_NEWER_FROM = "26.12"  # the NeMo release with the library of newer-bridge-requirements.txt
 _RANK_BYTES = 10**9  # for torch and Megatron themselves
 
 
@@ -26,14 +24,9 @@ def python_path(run: Run, given: str) -> str:
     own = [os.path.dirname(run.entrypoint), *(folders if "PYTHONPATH" in run.user_env else ())]
     if not engine_of(run).has_script or library.is_in(own):
         return given
-    newer = needs_newer_library(run)
+    newer = has_newer_bridge(run)
     ours = library.folders(newer=newer) if library.is_installed(newer=newer) and not library.is_in(sys.path) else []
     return os.pathsep.join([str(STANDINS), *folders, *map(str, ours)])
-
-
-def needs_newer_library(run: Run) -> bool:
-    """Each run gets the release that is nearest to its image's."""
-    return run.task == "dpo" or container_of(run.image) >= _NEWER_FROM
 
 
 def has_plain_layers(model: Model) -> bool:
@@ -51,7 +44,7 @@ def require_runnable(rendered: Rendered, machine: Machine) -> None:
     if found:
         way_out = _REHEARSE if run.model and has_plain_layers(run.model) else "Try a few steps of it on the cluster"
         raise InputError(f"this machine cannot train that run: {'; '.join(found)}. {way_out}")
-    library.require(newer=needs_newer_library(run))
+    library.require(newer=has_newer_bridge(run))
 
 
 def obstacles(run: Run, machine: Machine) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import json
 import math
 import os
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Any
 from pilothouse_pod.data import records
 from pilothouse_pod.data.conversations import FIELDS, conversation_of
 from pilothouse_pod.data.files import DataError, File, Piece, Source, describe_left_out, find_sources
+from pilothouse_pod.data.pairs import pair_of
 from pilothouse_pod.engines.blend import epochs_of, repeats
 from pilothouse_pod.records.corpus import prefixes, read_corpus
 from pilothouse_pod.records.formatting import counted
@@ -62,6 +64,9 @@ def _sample_source(run: Run, sample: Sample, source: Source) -> float:
     def size_of(record: Any) -> int:
         if run.data.raw:
             return len(records.text_of(record, run.data.text_field))
+        if run.task == "dpo":  # as stored, since the number of pairs is estimated from it
+            pair_of(record)
+            return len(json.dumps(record, default=str)) + 1
         return sum(len(message["content"]) + 20 for message in conversation_of(record).messages)
 
     def on_bad(where: str, why: str) -> None:
@@ -83,7 +88,10 @@ def _sample_source(run: Run, sample: Sample, source: Source) -> float:
     sample.warnings += [f"a bad record will be left out: {text}" for text in bad[:3]]
     if whole and not characters:
         raise DataError(f"{source.name} holds no text; check the path")
-    return (characters if whole else _plain_bytes(source.files)) / _CHARACTERS_PER_TOKEN
+    size = characters if whole else _plain_bytes(source.files)
+    if run.task == "dpo" and count:  # each side of a pair is a sequence, however short
+        return size / characters * count * 2 * run.sequence_length
+    return size / _CHARACTERS_PER_TOKEN
 
 
 def _plain_bytes(files: tuple[File, ...]) -> int:

@@ -89,6 +89,9 @@ def _training(run: Run) -> Iterator[str]:
     for key, line in lines.items():
         if line:
             yield f"{line}: {run.sources.get(key, 'as given' if key in run.asked else 'the default')}"
+    if run.task == "dpo":
+        yield f"{counted(run.global_batch_size // 2, 'pair')} a step, with beta {run.dpo.beta:g}"
+        yield "times are for pairs of the full length, and a budget includes the reference model's pass over them"
 
 
 def _layout(run: Run) -> str:

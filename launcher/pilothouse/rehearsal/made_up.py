@@ -40,6 +40,10 @@ def conversations(*, templated: bool) -> list[dict[str, Any]]:
     ]
 
 
+def pairs() -> list[dict[str, Any]]:
+    return [{"prompt": question, "chosen": f" {answer}", "rejected": " No."} for question, answer in exchanges(0)]
+
+
 def write_tokenizer(folder: Path) -> None:
     """One token for each byte, so that it takes any text."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers

@@ -29,7 +29,7 @@ from pilothouse.values.rendering import Rendered, render
 from pilothouse_pod.data.files import DataError
 from pilothouse_pod.records import export_record, jsonform
 from pilothouse_pod.records.formatting import counted
-from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.engines import engine_of, has_newer_bridge
 from pilothouse_pod.spec.run import Run
 
 Say = Callable[[str], None]
@@ -53,7 +53,7 @@ def rehearse(
         findings.not_tried.append("your workload_launcher")
     if dry_run:
         return findings
-    library.require()
+    library.require(newer=has_newer_bridge(real.run))
     _make_empty(out)
     findings.folder = str(out)
     say("Shrinking the model, and sampling the data.")

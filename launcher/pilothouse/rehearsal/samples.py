@@ -18,6 +18,7 @@ from pilothouse.rehearsal.results import Findings
 from pilothouse_pod.data import records
 from pilothouse_pod.data.conversations import FIELDS, conversation_of
 from pilothouse_pod.data.files import DataError, Piece, find_sources
+from pilothouse_pod.data.pairs import pair_of
 from pilothouse_pod.engines.blend import MIN_DOCUMENTS
 from pilothouse_pod.records import corpus
 from pilothouse_pod.records.formatting import counted
@@ -106,13 +107,14 @@ class Sampler:
                 found += self._records_of(name)
             except Unreachable as why:
                 self._stand_in(name, why)
-        found = found or made_up.conversations(templated=self._templated)
+        invented = made_up.pairs() if self._run.task == "dpo" else made_up.conversations(templated=self._templated)
+        found = found or list(invented)
         sizes = sorted(len(json.dumps(each, ensure_ascii=False, default=str).encode()) for each in found)
         tokens = sizes[len(sizes) // 4] // self._bytes_per_token + _TEMPLATE_TOKENS
         length = next((each for each in _CHAT_LENGTHS if tokens <= each <= _MOST_LOGITS / self._vocabulary), 0)
         if not length:
             length = _CHAT_LENGTHS[0]
-            found += made_up.conversations(templated=self._templated)
+            found += invented
             self._findings.warnings.append(
                 "the examples are too long for a CPU, so they are tokenised, and the copy trains on made-up ones"
             )
@@ -151,7 +153,7 @@ class Sampler:
         def checked(record: Any) -> Any:
             if data.raw:
                 return records.text_of(record, data.text_field)
-            conversation_of(record)
+            (pair_of if run.task == "dpo" else conversation_of)(record)
             return {field: record[field] for field in FIELDS if field in record}
 
         def on_bad(where: str, why: str) -> None:

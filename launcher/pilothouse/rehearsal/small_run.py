@@ -14,6 +14,7 @@ from pilothouse.local.standins import crash
 from pilothouse.rehearsal.samples import Sample
 from pilothouse.rehearsal.tokenizer import TokenizerCopy
 from pilothouse_pod.records.formatting import counted
+from pilothouse_pod.spec.engines import has_newer_bridge
 from pilothouse_pod.spec.overrides import read_override
 from pilothouse_pod.spec.run import Run
 
@@ -49,7 +50,7 @@ def small_request(
         "warmupSteps": 1,
         "learningRate": LEARNING_RATE,
         "sequenceLength": sample.sequence_length,
-        "globalBatchSize": 2 if sample.sequence_length <= 256 else 1,
+        "globalBatchSize": (2 if sample.sequence_length <= 256 else 1) * run.sequences_per_pack,
         "validation.interval": STEPS if sample.validates else 0,
         "checkpoint.interval": SAVED_STEP,
         "export.enabled": True,
@@ -59,6 +60,7 @@ def small_request(
         "platform": "local",
         **{f"training.{key}": value for key, value in training.items() if value is not None},
         "workload.gpus": 1,
+        **({"workload.image": run.image} if has_newer_bridge(run) else {}),  # which chooses the library here
         "workload.max_workload_restarts": 1,
         "workload.arguments": _overrides(run)[0],
         "workload.envs": [{"name": name, "value": value} for name, value in env.items()],
@@ -88,6 +90,8 @@ def _kept_settings(run: Run, tokenizer: TokenizerCopy) -> dict[str, Any]:
         "data.maskDocuments": data.mask_documents,
         "data.maxBadRecords": data.max_bad_records,
         "checkpoint.reshardable": run.checkpoint.reshardable,
+        "dpo.beta": run.dpo.beta,
+        "dpo.lora": run.dpo.lora,
         "export.merge": run.export.merge,
         "tensorboard": run.tensorboard,
     }

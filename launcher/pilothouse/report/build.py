@@ -155,6 +155,8 @@ def _with_logged_sizes(run: Run, history: History, batch: int | None, warnings: 
 def _caveats(run: Run | None, figures: Speed, has_steps: bool) -> list[str]:
     if figures.step_time_s is None:
         return ["the run has no timed step after its warm-up, so there are no speed figures"] if has_steps else []
+    if run and run.task == "dpo":  # whose pairs differ in length, so it has only a step time
+        return []
     if figures.tokens_per_s_per_gpu is None:
         return ["throughput needs the batch size, the sequence length and the GPU count; give them with --recipe"]
     caveats = []

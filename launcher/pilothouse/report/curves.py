@@ -36,6 +36,7 @@ def training_plots(reports: Sequence[RunReport], names: Sequence[str]) -> Markup
     plots = [
         plot("Loss", lambda report: report.loss),
         plot("Validation loss", lambda report: report.validation_loss),
+        plot("Preference accuracy", lambda report: report.preference_accuracy),
         plot("Gradient norm", lambda report: report.grad_norm),
         plot("Learning rate", lambda report: report.learning_rate),
         plot("Step time (s)", _step_times, time_line, from_zero=True),

@@ -111,6 +111,8 @@ def _training_rows(report: RunReport) -> Rows:
         best = min(losses, key=lambda step: (math.isnan(losses[step]), losses[step], -step))
         lowest = f"; lowest {loss_text(losses[best])} at step {best:,}" if best != last else ""
         rows.append(("Validation loss", f"{loss_text(losses[last])} at step {last:,}{lowest}"))
+    for step, share in list(report.preference_accuracy.items())[-1:]:
+        rows.append(("Preference accuracy", f"{share:.1%} of the held-out pairs at step {step:,}"))
     return rows
 
 

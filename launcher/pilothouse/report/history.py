@@ -46,6 +46,7 @@ class Attempt:
     saves: tuple[tuple[float, float], ...] = ()
     saved: frozenset[int] = frozenset()
     validation_loss: dict[int, float] = field(default_factory=dict)  # by step
+    preference_accuracy: dict[int, float] = field(default_factory=dict)  # at the same steps, in DPO
     incidents: tuple[Incident, ...] = ()
     pods: tuple[PodHistory, ...] = ()  # read only on request, and not for every attempt of a large run
     nodes: tuple[str, ...] = ()  # as pod 0 listed them

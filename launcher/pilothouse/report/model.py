@@ -84,6 +84,11 @@ class RunReport:
         return dict(sorted(losses.items()))
 
     @property
+    def preference_accuracy(self) -> dict[int, float]:
+        found = {step: share for each in self.history.attempts for step, share in each.preference_accuracy.items()}
+        return {step: found[step] for step in self.validation_loss if step in found}
+
+    @property
     def final_loss(self) -> float | None:
         losses = map(self.steps.loss, reversed(range(len(self.steps))))
         return next((loss for loss in losses if loss is not None), None)
@@ -177,6 +182,7 @@ class RunReport:
             "warnings": list(self.warnings),
             "loss": _by_step(self.loss),
             "validation_loss": _by_step(self.validation_loss),
+            "preference_accuracy": _by_step(self.preference_accuracy),
             "grad_norm": _by_step(self.grad_norm),
             "learning_rate": _by_step(self.learning_rate),
         }

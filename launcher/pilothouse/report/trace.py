@@ -9,7 +9,15 @@ from typing import Any
 
 from pilothouse.logs.sizes import LoggedSizes
 from pilothouse_pod.records.log_lines import Incident
-from pilothouse_pod.telemetry.steps import CheckpointEvent, Detail, Located, MemoryPeaks, Step, ValidationLoss
+from pilothouse_pod.telemetry.steps import (
+    CheckpointEvent,
+    Detail,
+    Located,
+    MemoryPeaks,
+    PreferenceAccuracy,
+    Step,
+    ValidationLoss,
+)
 
 Clock = Callable[[int], float]  # the Unix time of the line at an offset
 _NOT_LOGGED = -math.inf  # NaN is for a value that was logged, and was not finite
@@ -74,6 +82,7 @@ class Trace:
     saves: list[tuple[float, float]] = field(default_factory=list)  # from when to when training stood still
     saved: set[int] = field(default_factory=set)
     validation_loss: dict[int, float] = field(default_factory=dict)
+    preference_accuracy: dict[int, float] = field(default_factory=dict)
     incidents: list[Incident] = field(default_factory=list)
     total: int | None = None
     sizes: LoggedSizes = field(default_factory=LoggedSizes)
@@ -104,6 +113,8 @@ class Trace:
             elif isinstance(event, ValidationLoss):
                 self.validation_loss[event.step] = event.loss
                 self._has_validation_lines = True
+            elif isinstance(event, PreferenceAccuracy):
+                self.preference_accuracy[event.step] = event.share
             else:
                 self._add_checkpoint(event, clock(offset) if clock else 0.0)
         return last_step

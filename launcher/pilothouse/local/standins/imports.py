@@ -6,6 +6,7 @@ A missing package becomes an inert stand-in only where Megatron imports it ungua
 import abc
 import builtins
 import dis
+import logging
 import sys
 import typing
 import warnings
@@ -48,6 +49,8 @@ def forgive_missing_packages() -> None:
     import typing_extensions
 
     warnings.filterwarnings("ignore")  # hundreds of lines about the fallbacks
+    # It logs a traceback for each, which would be taken for the cause of a later failure.
+    logging.getLogger("megatron.bridge.utils.import_utils").disabled = True
     vars(typing).setdefault("override", typing_extensions.override)  # new in Python 3.12
     real_import = builtins.__import__
 
@@ -68,6 +71,9 @@ def forgive_missing_packages() -> None:
 
     builtins.__import__ = forgiving_import
     _forgive_mocked_bases()
+    # From 0.8.0 the recipes make an image decoder of Energon's as they are imported, and it looks inside itself.
+    decoder: Any = _Anything("safe_decoder", (_Inert,), {})
+    sys.modules["megatron.bridge.diffusion.data.common.safe_decoder"] = decoder
 
 
 def _forgive_mocked_bases() -> None:

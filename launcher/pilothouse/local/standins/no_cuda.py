@@ -25,6 +25,7 @@ def install() -> None:
     import torch
 
     _replace_the_device(torch)
+    _keep_positions_on_the_cpu(torch)
     _replace_tensor_methods(torch)
     _replace_nccl(torch.distributed)
 
@@ -78,10 +79,22 @@ def _replace_the_device(torch: Any) -> None:
     cuda.is_available = lambda: sys._getframe(1).f_code.co_name in _TOLD_THAT_CUDA_IS_THERE
     cuda.current_device, cuda.device_count, cuda.memory_stats = lambda: torch.device("cpu"), lambda: 1, lambda *_: {}
     cuda.synchronize = cuda.set_device = cuda.empty_cache = nothing
+    cuda.is_current_stream_capturing = lambda: False
     cuda.Stream = cuda.Event = cuda.current_stream = cuda.default_stream = _Stream
     cuda.stream, cuda.manual_seed = lambda _: contextlib.nullcontext(), torch.manual_seed
     cuda.get_rng_state = random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
     cuda.set_rng_state = random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
+
+
+def _keep_positions_on_the_cpu(torch: Any) -> None:
+    """Core 0.21 builds a device from the current one's number, which a torch function mode cannot intercept."""
+    from megatron.core.models.common.embeddings import rotary_pos_embedding
+
+    class WithOneDevice:
+        def __getattr__(self, name: str) -> Any:
+            return (lambda *_: torch.device("cpu")) if name == "device" else getattr(torch, name)
+
+    rotary_pos_embedding.torch = WithOneDevice()
 
 
 def _replace_tensor_methods(torch: Any) -> None:

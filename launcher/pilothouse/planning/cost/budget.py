@@ -82,11 +82,18 @@ def budget_of(run: Run, estimate: Estimate, tokens: int | None, price: float | N
     return Budget(
         tokens=tokens,
         goodput=goodput,
-        wall_s=estimate.train_time_s(tokens) / goodput,
+        wall_s=(estimate.train_time_s(tokens) + reference_time_s(run, estimate, tokens)) / goodput,
         gpus=run.gpus,
         spare_gpus=spare_nodes(run) * run.gpus_per_node,
         price=price,
     )
+
+
+def reference_time_s(run: Run, estimate: Estimate, tokens: int) -> float:
+    """Before DPO's first step, the reference model reads each pair once. It needs no memory of its own."""
+    if run.task != "dpo" or not estimate.cost:
+        return 0.0
+    return estimate.train_time_s(tokens) / max(run.epochs, 1) * estimate.cost.forward_s / estimate.cost.total_s
 
 
 def spare_nodes(run: Run) -> int:

@@ -27,6 +27,7 @@ class StepCost:
     bubble_s: float
     tokens_per_gpu: float
     host_s: float = 0.0
+    forward_s: float = 0.0  # for the same batch with no backward pass
 
     @property
     def total_s(self) -> float:
@@ -168,6 +169,7 @@ class StepWork:
             communication_s=count * links + exchange + waiting,
             bubble_s=bubble,
             host_s=count * host + constants.step_s,
+            forward_s=(count + (schedule.pp - 1) / schedule.vp) * forward,
             tokens_per_gpu=run.global_batch_size * run.sequence_length / run.gpus,
         )
 

@@ -44,7 +44,7 @@
 {{/* For deadlines, sizes.gbs becomes a bound on what spec/training_defaults.py derives. Helm has no powers, so this climbs to
 the OLMo ladder's batch in steps of the root of 2, which is also the most that rounding adds. */}}
 {{- define "pilothouse.largestDerivedBatch" -}}
-{{- $l := .sizes }}{{ $tokens := 131072.0 -}}
+{{- $l := .sizes }}{{ $tokens := eq .run.task "dpo" | ternary (mulf 256 $l.seq) 131072.0 -}}
 {{- if eq .run.task "pretrain" -}}
   {{- $size := divf .run.model.activeParams 108e6 }}{{ $times := 0.125 -}}
   {{- range until 20 }}{{ if lt (mulf $times $times $times) (mulf $size $size) }}{{ $times = mulf $times 1.415 }}{{ end }}{{ end -}}

@@ -13,6 +13,7 @@ _WEIGHTS = ("weight", "loss_weight")
 FIELDS = (
     *("messages", "conversations", "prompt", "completion", "chosen", "rejected", "system", "tools", *_MARKS),
     *("instruction", "input", "output", "history"),  # Alpaca's
+    "question",  # the prompt of Orca's pairs
 )
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -37,12 +38,16 @@ def calls_of(message: dict[str, Any]) -> list[dict[str, Any]]:
     return [function for function in functions if isinstance(function, dict)]
 
 
-def conversation_of(record: Any) -> Conversation:
+def fields_of(record: Any) -> dict[str, Any]:
+    """A table has an empty cell for a field that its record lacks."""
     given = record if isinstance(record, dict) else {}
-    # A table has an empty cell for a field that its record lacks.
-    fields = {key: value for key, value in given.items() if value is not None and (value != "" or key in _TEXTS)}
+    return {key: value for key, value in given.items() if value is not None and (value != "" or key in _TEXTS)}
+
+
+def conversation_of(record: Any) -> Conversation:
+    fields = fields_of(record)
     turns, prompt_turns = _turns(fields)
-    messages = [_message(turn) for turn in turns]
+    messages = [message_of(turn) for turn in turns]
     if not messages:
         raise BadRecord("has no messages")
     trainable = _is_trainable(fields)
@@ -50,7 +55,7 @@ def conversation_of(record: Any) -> Conversation:
         n >= prompt_turns and trainable and _is_trainable(turn) and _has_weight(turn) for n, turn in enumerate(turns)
     ]
     if fields.get("system") and messages[0]["role"] != "system":
-        messages.insert(0, _message({"role": "system", "content": fields["system"]}))
+        messages.insert(0, message_of({"role": "system", "content": fields["system"]}))
         scored.insert(0, False)
     answers = [n for n, message in enumerate(messages) if scored[n] and message["role"] == "assistant"]
     plain = isinstance(fields.get("prompt"), str) and isinstance(fields.get("chosen", fields.get("completion")), str)
@@ -64,15 +69,7 @@ def _turns(fields: dict[str, Any]) -> tuple[list[Any], int]:
     """The record's turns, and how many of them at the start are only the prompt."""
     given = _unquoted(fields.get("messages", fields.get("conversations")))
     if "chosen" in fields and "rejected" in fields:  # only the preferred answer is one to imitate
-        chosen = _as_turns(fields["chosen"], "assistant")
-        if chosen and _message(chosen[0])["role"] != "assistant":  # it repeats the prompt
-            return chosen, len(chosen) - 1
-        prompt = _as_turns(fields.get("prompt", []), "user") if given is None else _listed(given)
-        if not prompt and "instruction" in fields:
-            prompt = _alpaca_prompt(fields)
-        if not prompt:
-            raise BadRecord("has chosen and rejected, and no prompt")
-        return prompt + chosen, len(prompt)
+        return side_of(fields, "chosen")
     if given is not None:
         return _listed(given), 0
     if "prompt" in fields and "completion" in fields:
@@ -82,6 +79,20 @@ def _turns(fields: dict[str, Any]) -> tuple[list[Any], int]:
         return _alpaca_prompt(fields) + _as_turns(fields["output"], "assistant"), 0
     found = f"; it has {', '.join(fields):.100}" if fields else ""
     raise BadRecord(f"needs messages, conversations, prompt and completion, or instruction and output{found}")
+
+
+def side_of(fields: dict[str, Any], name: str) -> tuple[list[Any], int]:
+    """As `_turns`, for the conversation that ends in chosen, or in rejected."""
+    answer = _as_turns(fields[name], "assistant")
+    if answer and message_of(answer[0])["role"] != "assistant":  # it repeats the prompt
+        return answer, len(answer) - 1
+    given = _unquoted(fields.get("messages", fields.get("conversations")))
+    prompt = _as_turns(fields.get("prompt", fields.get("question", [])), "user") if given is None else _listed(given)
+    if not prompt and "instruction" in fields:
+        prompt = _alpaca_prompt(fields)
+    if not prompt:
+        raise BadRecord("has chosen and rejected, and no prompt")
+    return prompt + answer, len(prompt)
 
 
 def _alpaca_prompt(fields: dict[str, Any]) -> list[Any]:
@@ -126,7 +137,7 @@ def _unquoted(value: Any) -> Any:
     return value
 
 
-def _message(turn: Any) -> dict[str, Any]:
+def message_of(turn: Any) -> dict[str, Any]:
     if not isinstance(turn, dict):
         raise BadRecord(f"has {turn!r:.40} where a message should be")
     message = {key: value for key, value in turn.items() if value not in (None, []) and key not in _WEIGHTS}

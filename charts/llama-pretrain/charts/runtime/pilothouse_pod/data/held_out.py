@@ -6,6 +6,7 @@ from typing import Any
 from pilothouse_pod.data import chat, raw, records
 from pilothouse_pod.data.conversations import FIELDS, conversation_of
 from pilothouse_pod.data.files import Piece, Source
+from pilothouse_pod.data.pairs import pair_of
 from pilothouse_pod.engines.blend import MIN_DOCUMENTS
 from pilothouse_pod.records.prepared import HeldOut
 from pilothouse_pod.spec.run import Run
@@ -32,8 +33,10 @@ def _draws(run: Run, sources: Sequence[Source]) -> Iterator[int]:
         if run.data.raw:
             text = records.text_of(record, run.data.text_field)
             return raw.draw_of(text) if text.strip() else None
+        if run.task == "dpo":
+            return chat.draw_of(pair_of(record).prompt)
         conversation = conversation_of(record)
-        return chat.draw_of(conversation) if conversation.answers else None
+        return chat.draw_of(conversation.messages) if conversation.answers else None
 
     columns = [run.data.text_field] if run.data.raw else FIELDS
     for file in (file for source in sources for file in source.files):

@@ -34,7 +34,7 @@ Origins = set[tuple[str, int, int]]  # each a file's digest, a record and an exa
 
 def pack(job: Job, files: Sequence[PreparedFile], read: Origins) -> tuple[list[DataCounts], int]:
     """The counts of each split, and how many packs, at the end of training's, hold the examples in `read`."""
-    digests = [file.digest for file in files]
+    digests, together = [file.digest for file in files], job.run.sequences_per_pack
 
     def was_read(window: Any) -> Any:
         origins = zip(*(window[name].to_pylist() for name in _ORIGIN), strict=True)
@@ -42,12 +42,12 @@ def pack(job: Job, files: Sequence[PreparedFile], read: Origins) -> tuple[list[D
 
     with contextlib.ExitStack() as stack:
         packer = _Packer(job, stack)
-        for window in _windows(_examples(job, files)):
+        for window in _windows(_examples(job, files), together):
             held_out = window["held_out"].to_numpy()
             packer.add("training", window.filter(~(held_out | was_read(window)) if read else ~held_out))
             packer.add("validation", window.filter(held_out))
         unread = packer.counts["training"].packs
-        for window in _windows(_examples(job, files)) if read else ():
+        for window in _windows(_examples(job, files), together) if read else ():
             packer.add("training", window.filter(was_read(window) & ~window["held_out"].to_numpy()))
     job.write(PACKING, json.dumps([packer.limits]).encode())
     return list(packer.counts.values()), packer.counts["training"].packs - unread
@@ -109,13 +109,14 @@ def _examples(job: Job, files: Sequence[PreparedFile]) -> Iterator[Any]:
             yield table.append_column("file", pyarrow.array(numpy.full(len(table), n, numpy.int32)))
 
 
-def _windows(tables: Iterator[Any]) -> Iterator[Any]:
-    """They end at the same examples however the files were divided."""
+def _windows(tables: Iterator[Any], together: int) -> Iterator[Any]:
+    """They end at the same examples however the files were divided, and never between the two of a pair."""
     window, size = [], 0
     for table in tables:
         while len(table):
             ends = size + numpy.cumsum(_lengths(table))
             count = int(numpy.searchsorted(ends, _WINDOW_TOKENS, "right")) + 1
+            count += -count % together
             window.append(table.slice(0, count))
             table, size = table.slice(count), int(ends[:count][-1])
             if size > _WINDOW_TOKENS:
@@ -140,8 +141,11 @@ class _Packer:
         if not len(examples):
             return
         sizes, order = _lengths(examples) - 1, list(range(len(examples)))  # an example's last token is only a label
-        self._rng.shuffle(order)
-        packs = fill(sizes.tolist(), order, self._job.run.sequence_length)
+        if self._job.run.task == "dpo":  # the trainer makes a sequence of each of the two
+            packs = [order[first : first + 2] for first in order[::2]]
+        else:
+            self._rng.shuffle(order)
+            packs = fill(sizes.tolist(), order, self._job.run.sequence_length)
         self._rng.shuffle(packs)
         examples = examples.take(list(itertools.chain(*packs))).combine_chunks()
         firsts = numpy.cumsum([0, *map(len, packs)])  # each pack's first example

@@ -76,9 +76,8 @@ class Preparation:
         if run.data.raw:
             return self._form_of_text(tokenizer.backend_tokenizer.to_str())
         template = tokenizer.chat_template, tokenizer.special_tokens_map
-        return digest_of(
-            tokenizer.backend_tokenizer.to_str(), chat.VERSION, template, run.sequence_length, padding(run)
-        )
+        version = f"pairs {chat.VERSION}" if run.task == "dpo" else chat.VERSION
+        return digest_of(tokenizer.backend_tokenizer.to_str(), version, template, run.sequence_length, padding(run))
 
     def _choose_held_out(self, before: Prepared | None) -> HeldOut:
         """A run keeps its choice, or it would validate on what it has trained on."""
@@ -169,7 +168,7 @@ class Preparation:
         splits, read_packs = packing.pack(self.job, files, read)
         for piece in (piece for file in files for piece in file.pieces):
             splits[0].add_losses(piece.counts)
-        return replace(done, parts=tuple(splits), read_packs=read_packs)
+        return replace(done, parts=tuple(splits), read_packs=read_packs, pairs=self._run.task == "dpo")
 
 
 def _digest_of_part(part: Part) -> str:

@@ -67,7 +67,8 @@ def epochs(run: Run, stream: Stream, step: int) -> dict[str, Epochs]:
 
 def _orders(run: Run, made: Prepared | None, saved: DataOrder) -> Orders:
     seed = DEFAULT_SEED if run.seed is None else run.seed
-    order_from = partial(continued, seed=seed, batch=run.global_batch_size, length=run.sequence_length)
+    batch = run.global_batch_size // run.sequences_per_pack
+    order_from = partial(continued, seed=seed, batch=batch, length=run.sequence_length)
     if made and saved.packed:
         return Orders(replace(order_from(saved, [_packs_of(made)]), prepared=made.folder), None)
     known = {file.key: file for file_set in saved.file_sets for file in file_set.files}

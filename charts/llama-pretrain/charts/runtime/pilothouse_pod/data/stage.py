@@ -166,7 +166,7 @@ def main() -> int:
         for note in done.notes():
             say(note)
         epochs = _epochs_of_a_resumed_stream(run, done)
-        sequences = round(run.epochs * done.packs("training")) or run.own_steps * run.global_batch_size
+        sequences = round(run.epochs * done.sequences) or run.own_steps * run.global_batch_size
         for line in done.describe(sequences, run.sequence_length, epochs):
             say_made(line)
         Path(env["PILOTHOUSE_OUTPUT_DIR"], prepared.RECORD).write_bytes(jsonform.dump(done))

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 
 from pilothouse_pod.engines.command import Command, PodFacts, commands_of
-from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.engines import engine_of, has_newer_bridge
 from pilothouse_pod.spec.run import Model, Run
 
 _SHAPES_THE_DATA = re.compile(r"\+*data\.(seed|tokenizer|dataset_kwargs|packed_sequence_specs)\b")  # nemo2's overrides
@@ -22,6 +22,7 @@ def weights_folder(run: Run, facts: PodFacts | None = None) -> str:
         return run.checkpoint.pretrained
     made_up = engine_of(run).synthetic and not run.finetune.source
     content = shape_words(run) if made_up else [run.finetune.source]
+    content += ["0.8"] if has_newer_bridge(run) else []
     return _folder(run, "weights", _model(run).name, [*content, "fsdp"] if run.tuning.fsdp else content)
 
 
@@ -44,7 +45,7 @@ def data_folder(run: Run) -> str:
         return _folder(run, "data", "raw", [*content, data.separator] if data.separator else content)
     if data.chat:
         content += [data.chat, tokenizer(run), _model(run).vocab, padding(run), data.held_out, run.seed]
-        return _folder(run, "data", f"chat-seq{run.sequence_length}", content)
+        return _folder(run, "data", f"{'pairs' if run.task == 'dpo' else 'chat'}-seq{run.sequence_length}", content)
     content += [tokenizer(run), padding(run), run.image, *filter(_SHAPES_THE_DATA.match, run.arguments)]
     if run.config_source != "script":  # which holds out other examples
         content.append(run.config_source)

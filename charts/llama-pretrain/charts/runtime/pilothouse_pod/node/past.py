@@ -76,7 +76,7 @@ def _read(asked: Allocation, run: Run, release: str) -> tuple[Known, Past]:
             past = dataclasses.replace(past, began=known.settings is not None)
             if run.epochs:
                 made = prepared.used_by(Path(data_folder(run)), release)
-                known = dataclasses.replace(known, sequences=made.packs("training") if made else 0)
+                known = dataclasses.replace(known, sequences=made.sequences if made else 0)
     except OSError as error:
         progress = attempts.Progress() if error.errno in LASTING_ERRNOS else None  # which limits the restarts
         past = Past(began=True, progress=past.progress or progress, failure=_unreadable(str(error)))

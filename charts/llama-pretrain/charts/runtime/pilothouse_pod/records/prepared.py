@@ -141,6 +141,12 @@ class Prepared:
     whole_parts: bool = True  # false if they also hold files that these sources lack
     left_out: tuple[str, ...] = ()  # lines about the files that were not read
     read_packs: int = 0  # the last of the training packs, whose examples the run had read before they were packed
+    pairs: bool = False  # each pack is a preference pair: the chosen example, and then the rejected one
+
+    @property
+    def sequences(self) -> int:
+        """In one epoch of chat."""
+        return self.packs("training") * (2 if self.pairs else 1)
 
     @property
     def is_chat(self) -> bool:
@@ -151,6 +157,8 @@ class Prepared:
 
     def scored_share(self, length: int) -> float:
         """The share of the tokens that training reads, padding included, that count towards the loss."""
+        if self.pairs:  # whose loss is divided by the number of pairs, and which are hardly padded
+            return self.packs("training") / self.parts[0].tokens
         answers = sum(part.answer_tokens for part in self.parts if part.name == "training")
         return answers / (self.packs("training") * length) if answers else 1.0
 
@@ -191,8 +199,8 @@ class Prepared:
 
     def epochs(self, sequences: int, length: int) -> dict[str, float]:
         """How often a run of this many sequences passes over each source."""
-        if packs := self.packs("training"):
-            return {EXAMPLES: sequences / packs}
+        if self.sequences:
+            return {EXAMPLES: sequences / self.sequences}
         shares = enumerate(self.shares())
         return {self.sources[n]: sequences * length * share / self.tokens_of(n) for n, share in shares}
 
@@ -204,7 +212,7 @@ class Prepared:
             records, answers = sum(part.records for part in parts), sum(part.answer_tokens for part in parts)
             size = f"{counted(records, 'record')}, {sum(part.tokens for part in parts):,} tokens"
             if answers:
-                size += f" ({answers:,} in answers) in {counted(self.packs('training'), 'sequence')}"
+                size += f" ({answers:,} in answers) in {counted(self.sequences, 'sequence')}"
             lines.append(f"{name}: {size}; the run makes {counted(float(f'{epochs:.3g}'), 'epoch')}")
         lines += [f"{counted(part.records, 'record')} held out" for part in self.parts if part.name == "validation"]
         if held := sum(part.held_records for part in self.parts):

@@ -1,5 +1,6 @@
 """What differs between engines. Code asks for a trait, and never for an engine's name."""
 
+import re
 from dataclasses import dataclass
 
 from pilothouse_pod.records.checkpoint_files import MEGATRON, NEMO, Convention
@@ -93,6 +94,12 @@ def has_silent_work(run: Run, last: int, step: int) -> bool:
     profile = run.profile
     profiled = profile.nsys or profile.pytorch or profile.memory
     return profiled and profile.start_step <= step and last <= profile.end_step + 1
+
+
+def has_newer_bridge(run: Run) -> bool:
+    """Whether its image is known to have Megatron-Bridge 0.8.0 or later, whose checkpoints 0.5 cannot read."""
+    release = re.search(r"/nemo:([0-9]{2}\.[0-9]{2})", run.image)
+    return engine_of(run).has_script and (run.task == "dpo" or bool(release and release[1] >= "26.12"))
 
 
 def starts_from_script(run: Run) -> bool:

@@ -17,6 +17,7 @@ _GOES_WITH = {
     "textField": ("raw",),
 }
 _HELD_OUT_OF_TEXT = 0.001
+_VALIDATED_PAIRS = 500  # or all that are held out. With fewer, the accuracy is uncertain by over 2 points
 _HUB_DATASET = re.compile(r"(?:hf://|https://huggingface\.co/)(?:datasets/)?(.*)")
 _HUB_PATH = re.compile(r"(\w[-\w.]*/\w[-\w.]*)(?:/(?:tree|blob)/main)?((?:/(?!\.)[^/]+)*)/?", re.ASCII)
 _NOT_MEGATRONS = re.compile(r"(?i)\.(jsonl?|ndjson|parquet|arrow|txt|[ct]sv|npy|gz|zstd?|xz|bz2|zip|tar)$")
@@ -83,7 +84,8 @@ def resolve_validation(draft: Draft) -> None:
         return
     paths = _blend(draft, "validation.paths")
     interval = given.get("validation.interval", max(1, min(run.own_steps // 10, 1000)))
-    batches = given.get("validation.batches", max(1, min(interval // 50, 10)))
+    usual = -(-2 * _VALIDATED_PAIRS // run.global_batch_size) if run.task == "dpo" else max(1, min(interval // 50, 10))
+    batches = given.get("validation.batches", usual)
     asked = paths or "validation.interval" in given or "validation.batches" in given
     has_text = run.data.paths or run.data.raw
     by_default = run.mode == "train" and (has_text or run.task != "pretrain")

@@ -8,6 +8,7 @@ import math
 LAWS = "the lower of DeepSeek's and the OLMo ladder's scaling laws"
 LARGEST_BATCH = 2**24  # Llama 3 405B's
 FINETUNE_BATCH = 2**17
+DPO_PAIRS = 128  # in a batch, however long they are
 FEWEST_FINETUNE_STEPS = 50
 LORA_RATE = 1e-4
 DPO_RATE_SHARE = 0.1  # of the rate of the same fine-tune on conversations

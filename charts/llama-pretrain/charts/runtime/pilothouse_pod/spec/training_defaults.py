@@ -98,7 +98,8 @@ def _derive_batch(draft: Draft) -> None:
     else:
         epochs = run.epochs + sum(float(each.get("epochs", 0)) for each in run.phase.later)
         tokens = all_tokens if run.tokens else epochs * draft.known.sequences * length or float("inf")
-        useful = min(laws.FINETUNE_BATCH, tokens / laws.FEWEST_FINETUNE_STEPS)
+        most = 2 * laws.DPO_PAIRS * length if run.task == "dpo" else laws.FINETUNE_BATCH
+        useful = min(most, tokens / laws.FEWEST_FINETUNE_STEPS)
         source = f"our default, which small data lowers to make {laws.FEWEST_FINETUNE_STEPS} steps"
     useful = max(round(useful), length)
     draft.set(useful_batch=useful)

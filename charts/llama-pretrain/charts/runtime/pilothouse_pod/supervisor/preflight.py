@@ -1,6 +1,7 @@
 """What a pod does before the launch: its environment, then each check in turn, then the trainer's command."""
 
 import os
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,14 +28,19 @@ from pilothouse_pod.supervisor.verdict import endless_restarts, preparation_hung
 from pilothouse_pod.telemetry.pod_records import installed_version
 
 
-def known_release(attempt: CheckContext) -> None:
-    engine = engine_of(attempt.pod.run)
+def known_release(attempt: CheckContext) -> CheckResult | None:
+    run, engine = attempt.pod.run, engine_of(attempt.pod.run)
     release = engine.package and attempt.pod.index == 0 and installed_version(engine.package)
+    if release and run.task == "dpo" and [*map(int, re.findall("[0-9]+", release)[:2])] < [0, 8]:
+        summary = f"training.task=dpo needs {engine.package} 0.8.0, and {run.image} has {release}."
+        advice = "Unset workload.image, or give one that is built on NeMo 26.12 or later."
+        return CheckResult(Failure(cause="bad_configuration", kind=FATAL, summary=summary, advice=advice))
     if release and release.partition("+")[0] not in engine.known_releases:
         attempt.say(
             f"warning: this image has {engine.package} {release}, which Pilothouse does not know; it knows "
             f"{', '.join(engine.known_releases)}. Settings may be rejected, so try a few steps before a long run"
         )
+    return None
 
 
 def faults(attempt: CheckContext) -> CheckResult | None:

@@ -39,6 +39,13 @@ class ValidationLoss(NamedTuple):
     loss: float
 
 
+class PreferenceAccuracy(NamedTuple):
+    """It follows DPO's validation loss."""
+
+    step: int
+    share: float  # of the held-out pairs, whose chosen answer has gained on the other
+
+
 class MemoryPeaks(NamedTuple):
     """The peaks of one rank so far."""
 
@@ -51,7 +58,7 @@ class Stragglers(NamedTuple):
     ranks: tuple[tuple[int, str], ...]  # each with its host
 
 
-Event = Step | CheckpointEvent | ValidationLoss | MemoryPeaks | Detail
+Event = Step | CheckpointEvent | ValidationLoss | PreferenceAccuracy | MemoryPeaks | Detail
 Located = list[tuple[int, Event]]  # each event after its offset in the chunk
 
 # Digits are bounded, so that int() and float() cannot fail on what a pattern matched.
@@ -69,7 +76,7 @@ _NAMES = (
     (None, r"(?:val|valid|validation|eval|test|data|avg|average|max|min|total|ckpt) (?:step|iter\w*) tim\w+"),
     (SECONDS, r"time per (?:iteration|iter|step)|train step tim(?:e|ing)"),
     (SECONDS, r"(?:step|iter|iteration) time|time (?:iter|step)"),
-    (LOSS, r"lm loss|reduced train loss"),
+    (LOSS, r"(?:lm|dpo) loss|reduced train loss"),
     (None, r"(?:balanc\w+|aux\w*|z|mtp(?: \d+)?|moe|router|indexer|kl|sop|eval|test)(?: \w+)? loss"),
     (LOSS, r"^(?:(?:train|training|total|.* -) )?loss"),
     (LOSS, r"loss"),
@@ -102,8 +109,9 @@ _CHECKPOINT = re.compile(
 _CHECKPOINT_STEP = re.compile(rb"iteration {1,16}(\d{1,12})(?![\d/])")
 _VALIDATION = re.compile(
     rb"(?:(?<=validation loss at )|(?<=validation results at ))iteration (\d{1,12})(?: on validation set)? \|"
-    rb"(?:[^|\n]{0,200}\|){0,8}?\s{0,4}(?:lm[ _-])?loss value: " + _NUMBER
+    rb"(?:[^|\n]{0,200}\|){0,8}?\s{0,4}(?:lm[ _-]|dpo )?loss value: " + _NUMBER
 )
+_ACCURACY = re.compile(rb"[^\n]{0,600}?\| accuracy value: " + _NUMBER)
 _STRAGGLER_WARNING = re.compile(rb"STRAGGLER DETECTION WARNING: Some GPUs (have worse relative )?performance[^\n]*")
 _STRAGGLER = re.compile(rb"StragglerId\(rank=(\d{1,9}), node='([\w.-]{1,253})'\)")
 
@@ -214,7 +222,10 @@ def _other_event(chunk: bytes, at: int, validation: bool) -> Located:
         return _memory(chunk, at, _record_end(chunk, at + len("iteration"), _STEP_HEAD), memory_format)
     result = _VALIDATION.match(chunk, at) if validation else None
     if result:
-        return [(at, ValidationLoss(int(result[1]), float(result[2])))]
+        found: Located = [(at, ValidationLoss(int(result[1]), float(result[2])))]
+        if accuracy := _ACCURACY.match(chunk, result.end()):
+            found.append((at, PreferenceAccuracy(int(result[1]), float(accuracy[1]))))
+        return found
     step = _CHECKPOINT_STEP.match(chunk, at)
     if step:
         earliest = max(at - 1024, 0)

@@ -12,9 +12,10 @@ from pilothouse_pod.records.artifact_format import FORMAT, Exit, Start, timestam
 from pilothouse_pod.spec.flat_settings import settings
 from pilothouse_pod.spec.training_defaults import KEPT_SETTINGS
 from pilothouse_pod.telemetry import throughput
-from pilothouse_pod.telemetry.steps import CheckpointEvent, Event, MemoryPeaks, Step, ValidationLoss
+from pilothouse_pod.telemetry.steps import CheckpointEvent, Event, MemoryPeaks, PreferenceAccuracy, Step, ValidationLoss
 
 WINDOW_STEPS = 1000  # a long run's figures are those of its newest steps
+_CURVES = {"loss": "Loss", "validation_loss": "Validation loss", "preference_accuracy": "Preference accuracy"}
 _LOSS_ROWS = 20
 
 
@@ -31,6 +32,7 @@ class Summary:
         self._peak_bytes = 0
         self._saved: int | None = None
         self._validated: deque[ValidationLoss] = deque(maxlen=_LOSS_ROWS)
+        self._accuracies: deque[PreferenceAccuracy] = deque(maxlen=_LOSS_ROWS)
 
     def add(self, event: Event, at: float) -> None:
         if isinstance(event, MemoryPeaks):
@@ -39,6 +41,8 @@ class Summary:
             self._saved = event.step
         elif isinstance(event, ValidationLoss):
             self._validated.append(event)
+        elif isinstance(event, PreferenceAccuracy):
+            self._accuracies.append(event)
         elif isinstance(event, Step) and event.number is not None:
             self._add_step(event, at)
 
@@ -88,6 +92,8 @@ class Summary:
             "loss": {step: loss if math.isfinite(loss) else None for step, loss in losses.items()},
             "validation_loss": {step: loss if math.isfinite(loss) else None for step, loss in self._validated},
         }
+        if self._accuracies:
+            data["preference_accuracy"] = dict(self._accuracies)
         text = _markdown(data, speed).encode(errors="replace")
         return {"summary.json": json.dumps(data, indent=1).encode() + b"\n", "summary.md": text}
 
@@ -111,8 +117,8 @@ def _markdown(data: dict[str, Any], speed: throughput.Speed) -> str:
         lines += [f"    {' '.join(failure[key].split())}" for key in ("summary", "evidence", "advice") if failure[key]]
         lines.append("")
     lines += [*markdown_table([("Figure", "This attempt"), *(row for row in rows if row[1])]), ""]
-    for key, title in (("loss", "Loss"), ("validation_loss", "Validation loss")):
-        losses = [(str(step), "NaN" if loss is None else f"{loss:.6g}") for step, loss in data[key].items()]
+    for key, title in _CURVES.items():
+        losses = [(str(step), "NaN" if loss is None else f"{loss:.6g}") for step, loss in data.get(key, {}).items()]
         if losses:
             lines += [*markdown_table([("Step", title), *losses]), ""]
     lines.append(

@@ -104,7 +104,8 @@ def speed(run: Run | None, steady_times_s: Sequence[float], batch: int | None = 
         return Speed()
     seconds = statistics.median(steady_times_s)
     tokens = (batch or run.global_batch_size) * run.sequence_length if run else 0
-    if run is None or tokens <= 0 or run.gpus <= 0:
+    # DPO's sequences are only as long as their pairs, and the trainer does not say how long that is.
+    if run is None or tokens <= 0 or run.gpus <= 0 or run.task == "dpo":
         return Speed(step_time_s=seconds)
     rate = tokens / seconds / run.gpus
     flops, peak = flops_per_token(run), peak_tflops(run)

@@ -247,7 +247,7 @@ def _schedule(arguments: Arguments, run: Run) -> None:
     if run.seed is not None:
         if run.task == "pretrain":
             arguments.set_late({"dataset.random_seed": run.seed})
-        elif run.data.packs:
+        elif run.data.packs and run.task != "dpo":
             arguments.set_late({"dataset.seed": run.seed})
     floor = schedule.min_learning_rate(run, arguments.given.get("optimizer.lr"))
     if floor is not None:
@@ -291,7 +291,9 @@ def _checkpoints(arguments: Arguments, run: Run, facts: PodFacts) -> None:
 
 def _data(arguments: Arguments, run: Run, preset: Preset, blend: Blend, facts: PodFacts) -> None:
     data = run.data
-    if run.task != "pretrain":
+    if run.task == "dpo":
+        arguments.flag("--dataset_root", data.packs or data_folder(run))
+    elif run.task != "pretrain":
         arguments.flag("--data", "squad_packed")
         arguments.flag("--dataset_root", data.packs or data_folder(run))
         # NVIDIA's loader reads the examples only once, which is enough for its benchmark and no more.

@@ -65,7 +65,7 @@ def _install_hook(pretraining: ModuleType, run: Run, entry: EntryOptions, overri
         return
 
     def finalise_ours(config: Any) -> None:
-        if entry.packs:
+        if entry.packs and run.task != "dpo":
             examples.replace_dataset(config, entry.packs)
         if run.resilience.straggler_report_s:
             repairs.report_stragglers(config, run.resilience.straggler_report_s)
@@ -74,8 +74,8 @@ def _install_hook(pretraining: ModuleType, run: Run, entry: EntryOptions, overri
         repairs.repair(config, entry.validation_paths)
         repairs.skip(config, entry.skipped)
         resumed = saved_in(config.checkpoint.load)
-        # An adapter's checkpoint lacks the base weights, so those are loaded on a resume too.
-        weights = None if resumed and not config.peft else saved_in(config.checkpoint.pretrained_checkpoint)
+        needs_weights = not resumed or _keeps_needing_weights(config)
+        weights = saved_in(config.checkpoint.pretrained_checkpoint) if needs_weights else None
         if resumed and run.learning_rate is None and "optimizer.lr" not in assignments(overrides):
             resuming.keep_rates(config, resumed, floor=run.min_learning_rate is None)
         expected = _match_checkpoint(config, resumed, entry) if resumed else entry.expected
@@ -98,8 +98,17 @@ def _install_hook(pretraining: ModuleType, run: Run, entry: EntryOptions, overri
         resuming.prepare_load(config, resumed)
         _repair_training(config, run, entry, stream)
         _around_training(pretraining, config, run, entry, resumed, weights)
+        if run.task == "dpo":
+            from pilothouse_pod.engines.bridge.preferences import serve_pairs  # which imports Bridge
+
+            serve_pairs(pretraining, config, entry.packs, stream and stream.packs_for, resumed, weights)
 
     vars(pretraining)["runtime_config_update"] = finalise_ours
+
+
+def _keeps_needing_weights(config: Any) -> bool:
+    """Those that it starts from. An adapter's checkpoint lacks them, and in DPO they are the reference model."""
+    return bool(config.peft or getattr(config, "dpo", None))
 
 
 def _match_checkpoint(config: Any, resumed: Saved, entry: EntryOptions) -> list[Expectation]:
@@ -141,6 +150,8 @@ def _stream_of(config: Any, run: Run, entry: EntryOptions) -> Any:
 
 def _repair_training(config: Any, run: Run, entry: EntryOptions, stream: Any) -> None:
     """A benchmark on made-up data that saves nothing runs NVIDIA's code as it is."""
+    if config.checkpoint.async_save:
+        repairs.allow_for_no_nvrx(config.checkpoint)
     if config.checkpoint.save:
         saving.repair_saves(resuming.layout_key(run.layout))
         resharding.list_places_in_saves()
@@ -198,12 +209,12 @@ def _around_training(
 
 
 def _hold_other_runs_checkpoints(config: Any, *loaded: Saved | None) -> contextlib.ExitStack:
-    """Keeps their runs from pruning them: until this one has saved, or for an adapter until it ends."""
+    """Keeps their runs from pruning them: until this one has saved, or for an adapter or DPO until it ends."""
     held = contextlib.ExitStack()
     for each in loaded:
         if each and each.path.parent != Path(config.checkpoint.save or "") and os.environ.get("RANK") == "0":
             held.enter_context(readers.reading(each.path))
-    if config.checkpoint.save and not config.peft:
+    if config.checkpoint.save and not _keeps_needing_weights(config):
         saving.when_finishing(lambda _: held.close())
     return held
 

@@ -8,6 +8,9 @@ from typing import Any
 
 from pilothouse_pod.records import prepared
 
+# Gives training's micro batches, for a rank, the number of replicas and their size.
+Streamed = Callable[[int, int, int], Iterable[list[int]]]
+
 
 class Sampler:
     """Replaces Bridge's cyclic sampler, which leaves the same last packs out of every epoch.
@@ -58,8 +61,7 @@ class Packs:
         return batch
 
 
-def serve_evenly(config: Any, streamed: Callable[[int, int, int], Iterable[list[int]]] | None) -> None:
-    """`streamed` gives training's micro batches, for a rank, the number of replicas and their size."""
+def serve_evenly(config: Any, streamed: Streamed | None) -> None:
     from megatron.bridge.data import loaders, samplers
 
     build, training_packs = loaders.build_train_valid_test_datasets, []

@@ -1,6 +1,7 @@
 """Replaces run_script.py: trains with the library's defaults for a task, a Hugging Face config, and overrides."""
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from pilothouse_pod.engines.bridge import examples
 from pilothouse_pod.engines.bridge.model import open_bridge, provider_of
 
-_DEFAULTS = {"pretrain": "_pretrain_common", "sft": "_sft_common", "lora": "_peft_common"}
+_DEFAULTS = {"pretrain": "_pretrain_common", "sft": "_sft_common", "lora": "_peft_common", "dpo": "_dpo_common"}
 _PRECISIONS = {
     "bf16": "bf16_mixed",
     "fp8_cs": "bf16_with_fp8_current_scaling_mixed",
@@ -51,6 +52,13 @@ def _starting_config(arguments: argparse.Namespace) -> Any:
         config.tokenizer.tokenizer_type, config.tokenizer.vocab_size = "NullTokenizer", config.model.vocab_size
     else:
         config.tokenizer.tokenizer_model = arguments.model
+    if arguments.task == "dpo":
+        config.peft = common._peft_common().peft if arguments.lora else None
+        config.model.calculate_per_token_loss = True
+        # The reference is scored without dropout, so with it the margins would be noise.
+        config.model.hidden_dropout = config.model.attention_dropout = 0.0
+        # DPO counts a pair as one token, so Core would weigh these as many times too high as a pair has tokens.
+        config.model.moe_aux_loss_coeff, config.model.moe_z_loss_coeff = 0.0, None
     return config
 
 
@@ -70,7 +78,9 @@ def _add_data(config: Any, arguments: argparse.Namespace) -> None:
     from megatron.core.datasets.utils import get_blend_from_list
 
     model, before = config.model, config.dataset
-    if arguments.data == "squad_packed":
+    if arguments.task == "dpo":  # the source is only for the record, as preferences.py reads the pairs
+        before.seq_length, before.source = model.seq_length, type(before.source)(path_or_dataset=arguments.dataset_root)
+    elif arguments.data == "squad_packed":
         cp = model.context_parallel_size
         config.dataset = examples.from_library(arguments.dataset_root, model.seq_length, 2 * cp if cp > 1 else 1)
         examples.packing(config.dataset).pad_cu_seqlens = model.cuda_graph_impl != "none"
@@ -86,6 +96,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--model", required=True, help="a Hugging Face name or folder; only its config is read")
     parser.add_argument("--code", help="the name or folder whose Python may run")
     parser.add_argument("--task", required=True, choices=_DEFAULTS)
+    parser.add_argument("--lora", action="store_true", help="with dpo, train an adapter")
     parser.add_argument("--compute_dtype", required=True, choices=_PRECISIONS)
     parser.add_argument("--deterministic", action="store_true")
     parser.add_argument("--optimizer_type", choices=("adam", "muon"))
@@ -99,7 +110,6 @@ def main(argv: Sequence[str]) -> None:
 
     from megatron.bridge.recipes.utils.determinism_utils import apply_determinism_overrides
     from megatron.bridge.training import comm_overlap
-    from megatron.bridge.training.gpt_step import forward_step
     from megatron.bridge.training.pretrain import pretrain
     from megatron.bridge.training.utils.omegaconf_utils import process_config_with_overrides
 
@@ -109,7 +119,8 @@ def main(argv: Sequence[str]) -> None:
         config.comm_overlap.tp_comm_overlap_cfg = getattr(comm_overlap, arguments.tp_overlap)
     if arguments.deterministic:
         apply_determinism_overrides(config)
-    pretrain(config=config, forward_step_func=forward_step)
+    step = importlib.import_module(f"megatron.bridge.training.{'dpo' if arguments.task == 'dpo' else 'gpt'}_step")
+    pretrain(config=config, forward_step_func=step.forward_step)
 
 
 if __name__ == "__main__":

@@ -29,8 +29,6 @@ def repair(config: Any, validation_paths: Sequence[str]) -> None:
         _keep_learning_rates()
     if config.train.exit_signal_handler:
         _listen_for_sigterm()
-    if config.checkpoint.async_save and not _has_nvrx():
-        _save_without_nvrx(config.checkpoint)
     if config.ddp.use_megatron_fsdp and getattr(config.mixed_precision, "grad_reduce_in_fp32", False):
         import torch
 
@@ -84,24 +82,17 @@ def report_stragglers(config: Any, every_s: int) -> None:
     )
 
 
-def _has_nvrx() -> bool:
+def allow_for_no_nvrx(checkpoint: Any) -> None:
     from megatron.core.dist_checkpointing.strategies import torch as strategies
 
-    if not hasattr(strategies, "get_async_strategy"):
-        return bool(strategies.HAVE_NVRX)
-    try:
-        strategies.get_async_strategy("nvrx")
-    except ImportError:
-        return False
-    return True
-
-
-def _save_without_nvrx(checkpoint: Any) -> None:
-    if hasattr(checkpoint, "async_strategy"):
-        checkpoint.async_strategy = "mcore"  # the documented fallback raises instead
-    else:  # from 0.8.0 there is no other writer
+    if hasattr(strategies, "get_async_strategy"):
+        try:
+            strategies.get_async_strategy(getattr(checkpoint, "async_strategy", "mcore"))
+        except ImportError:
+            checkpoint.async_strategy = "mcore"  # the documented fallback raises instead
+    elif not strategies.HAVE_NVRX:  # from 0.8.0 there is no other writer
         checkpoint.async_save = False
-        warn("saves block, as this Megatron-Bridge saves in the background only with nvidia-resiliency-ext 0.7.1")
+        warn("saves block, as this Megatron-Bridge saves in the background only with nvidia-resiliency-ext")
 
 
 def _keep_learning_rates() -> None:

@@ -91,6 +91,12 @@ def must_reshard(config: Any, resumed: Saved | None, layout: Layout) -> bool:
 
 def load_problems(config: Any, resumed: Saved | None, weights: Saved | None) -> Iterator[str]:
     """Why the final configuration cannot load these. `weights` is the checkpoint from which only weights are taken."""
+    from megatron.core import package_info
+
+    for each in filter(None, (resumed, weights)):
+        is_newer = each.get("checkpoint.ckpt_format") == "torch_dist" and not (each.path / "common.pt").exists()
+        if is_newer and package_info.MINOR < 19:
+            yield f"{each.path} is from a newer Megatron-Bridge than this image's; set workload.image to its run's"
     if weights and weights.holds_gradients:
         yield f"{weights.path} {HOLDS_GRADIENTS}; resume its run for one more step, which saves the true ones"
     if weights and weights.interleaved:

@@ -334,6 +334,9 @@ def _check_dpo(draft: Draft, model: Model, given: dict[str, str]) -> None:
             f"Megatron-Bridge's DPO cannot train the multi-token prediction of {model.name}; "
             "leave that out with the override model.mtp_num_layers=null"
         )
+    for key in given:
+        if key.startswith("dataset.") and key.removeprefix("dataset.") not in _OF_ANY_LOADER:
+            draft.refuse(f"the override {key} has no effect on the prepared pairs; remove it")
     if run.tuning.graphs:
         without_graphs(draft, "each pair has a length of its own", "set training.cudaGraphs=false")
     unsupported = {"fsdp": run.tuning.fsdp, "moe.overlap": run.tuning.a2a_overlap}

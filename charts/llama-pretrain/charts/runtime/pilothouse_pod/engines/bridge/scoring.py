@@ -60,8 +60,6 @@ def gather_weights(config: Any, model: list[Any], optimizer: Any) -> None:
 
 def score(config: Any, model: list[Any], groups: Any, sequences: Tokens) -> tuple[tuple[float, ...], ...]:
     import torch
-    from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
-    from megatron.core.pipeline_parallel.schedules import get_forward_backward_func
     from megatron.core.utils import get_model_config
 
     device, length, size = torch.cuda.current_device(), config.model.seq_length, config.train.micro_batch_size
@@ -93,24 +91,34 @@ def score(config: Any, model: list[Any], groups: Any, sequences: Tokens) -> tupl
         places = positions.repeat(size, 1)
         return chunk(input_ids=batch[:, positions], position_ids=places, attention_mask=None), keep_losses
 
-    batches = [iter(range(0, len(tokens), size)) for _ in model]
-    with torch.no_grad(), _evaluating(model):
-        get_forward_backward_func(pp_size=groups.pp.size(), vp_size=virtual)(
-            forward_step_func=forward,
-            data_iterator=batches if len(model) > 1 else batches[0],
-            model=model,
-            num_microbatches=count,
-            seq_length=length,
-            micro_batch_size=size,
-            forward_only=True,
-            p2p_communicator=P2PCommunicator(pp_group=groups.pp, config=get_model_config(model[0])),
-            pg_collection=groups,
-        )
+    run_forward(config, model, groups, forward, range(0, len(tokens), size))
     if groups.dp.rank() or groups.tp.rank():  # they hold copies
         losses.zero_()
     torch.distributed.all_reduce(losses)
     found = zip(losses.tolist(), sequences, strict=False)
     return tuple(tuple(round(loss, 5) for loss in row[: min(len(sequence) - 1, length)]) for row, sequence in found)
+
+
+def run_forward(config: Any, model: list[Any], groups: Any, forward: Any, micro_batches: Sequence[Any]) -> None:
+    """Through the pipeline, with no gradients. `forward` is a step function of Megatron's."""
+    import torch
+    from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+    from megatron.core.pipeline_parallel.schedules import get_forward_backward_func
+    from megatron.core.utils import get_model_config
+
+    batches, virtual = [iter(micro_batches) for _ in model], config.model.virtual_pipeline_model_parallel_size
+    with torch.no_grad(), _evaluating(model):
+        get_forward_backward_func(pp_size=groups.pp.size(), vp_size=virtual)(
+            forward_step_func=forward,
+            data_iterator=batches if len(model) > 1 else batches[0],
+            model=model,
+            num_microbatches=len(micro_batches),
+            seq_length=config.model.seq_length,
+            micro_batch_size=config.train.micro_batch_size,
+            forward_only=True,
+            p2p_communicator=P2PCommunicator(pp_group=groups.pp, config=get_model_config(model[0])),
+            pg_collection=groups,
+        )
 
 
 def _positions_of_this_rank(length: int, context: Any) -> Any:

@@ -139,7 +139,8 @@ class StreamedData:
             (checkpoint / ORDER_FILE).write_text(json.dumps(record))
 
     def packs_for(self, rank: int, replicas: int, size: int) -> Iterable[list[int]]:
-        count, stream, done = self._run.global_batch_size // replicas, self._opened.training, self._step
+        count = self._run.global_batch_size // self._run.sequences_per_pack // replicas
+        stream, done = self._opened.training, self._step
 
         class MicroBatches:
             def __iter__(self) -> Iterator[list[int]]:

@@ -131,7 +131,8 @@ def _experts(arguments: Arguments, run: Run, model: Model, preset: Preset) -> No
 
     if run.mode == "train":
         routing: dict[str, object] = {"model.moe_router_force_load_balancing": False}
-        if model.family == "gpt_oss":  # which otherwise has no balancing at all. The weight is that of the 120B presets
+        # It otherwise has no balancing at all. The weight is that of the 120B presets.
+        if model.family == "gpt_oss" and run.task != "dpo":
             routing |= {"model.moe_router_load_balancing_type": "aux_loss", "model.moe_aux_loss_coeff": 0.001}
         arguments.set(routing, "mode")
 

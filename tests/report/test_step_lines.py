@@ -127,3 +127,11 @@ def test_any_bytes_give_only_sound_steps(pieces):
         if isinstance(event, Step):
             assert event.seconds is None or 0 < event.seconds < math.inf
             assert event.number is None or 0 <= event.number < 2**63
+
+
+def test_dpos_lines_give_its_whole_loss_and_the_held_out_accuracy():
+    step = b" iteration 2/ 9 | dpo loss: 6.1E-01 | preference loss: 5.0E-01 | sft loss: 0.0E+00 | accuracy: 1.0E+00 |\n"
+    held_out = b" validation loss at iteration 2 | dpo loss value: 6.5E-01 | dpo loss PPL: 1.9E+00 | "
+    held_out += b"preference loss value: 6.0E-01 | margin value: -1.0E-01 | accuracy value: 7.5E-01 |\n"
+    trained, *validated = read_events(step + held_out, validation=True)
+    assert (trained.loss, validated) == (0.61, [(2, 0.65), (2, 0.75)])

@@ -1,4 +1,4 @@
-"""The peak memory of an import, an export and its check at ten times the layers, and their time against a copy's.
+"""The peak memory of an import, an export, an average and a check at ten times the layers, and their time.
 
 Each runs in a process of its own, on the real Megatron-Bridge, with random weights. It needs 15 GB of disk.
 """
@@ -21,12 +21,16 @@ ROOT = Path(__file__).resolve().parents[1]
 HIDDEN, VOCABULARY, EXPERTS, EXPERT_WIDTH, WIDTH = 2048, 32000, 12, 768, 5632
 LAYERS = {"dense": 3, "MoE": 2}  # and ten times as many
 ROUNDS = 3
+AVERAGED = {"average": 3, "wide average": 30}  # checkpoints, which are all the same one
 
 
 def measure() -> Iterator[Figure]:
     for kind, layers in LAYERS.items():
-        jobs = ["import", "export", "check", *(["merge"] if kind == "dense" else [])]
-        few, many = _run_jobs(kind, layers, jobs, 1), _run_jobs(kind, 10 * layers, jobs, ROUNDS)
+        jobs = ["import", "export", "average", "check", *(["merge"] if kind == "dense" else [])]
+        few, many = _run_jobs(kind, layers, [*jobs, "wide average"], 1), _run_jobs(kind, 10 * layers, jobs, ROUNDS)
+        wide, narrow = few["wide average"]["peak_gb"], few["average"]["peak_gb"]
+        detail = f"{wide:.2f} GB against {narrow:.2f}"
+        yield Figure(f"Memory at ten times the averaged checkpoints, {kind}", wide / narrow, "x", 1.2, detail)
         for job in jobs:
             small, large = few[job], many[job]
             name = {"check": "check of an export", "merge": "merged LoRA export"}.get(job, job) + f", {kind}"
@@ -34,7 +38,7 @@ def measure() -> Iterator[Figure]:
             detail += f"{small['peak_gb']:.2f} for {small['model_gb']:.2f}"
             yield Figure(f"Memory of the {name}", large["peak_gb"] / small["peak_gb"], "x", 1.2, detail)
             work_s, copy_s, start_s = large["work_s"], large["copy_s"], large["start_s"]
-            detail = f"{work_s:.2f} s against {copy_s:.2f} s for a copy; "
+            detail = f"{work_s:.2f} s against {copy_s:.2f} s for a copy{' of each' if job in AVERAGED else ''}; "
             detail += f"{(work_s + start_s) / copy_s:.1f} x with {start_s:.1f} s of start-up; "
             detail += f"{large['cpu_ratio']:.1f} x in CPU time"
             yield Figure(f"Time of the {name}", work_s / copy_s, "x", None if job == "check" else 2, detail)
@@ -127,7 +131,8 @@ def _action(job: str, work: Path) -> Callable[[], object]:
                 importing.import_weights(source, str(out), None, fsdp=False)
         else:
             checkpoint = work / "adapter" if job == "merge" else base / "iter_0000000"
-            export.export([str(checkpoint)], out, model=source, base=str(base), name="", merge=True, code=None)
+            checkpoints = [str(checkpoint)] * AVERAGED.get(job, 1)
+            export.export(checkpoints, out, model=source, base=str(base), name="", merge=True, code=None)
 
     return convert
 
@@ -159,7 +164,7 @@ def _measure_job(job: str, work: Path, rounds: int, started_at: float) -> None:
     samples = []
     for _ in range(rounds):
         clear()
-        copied = _timed(copy)
+        copied = [each * AVERAGED.get(job, 1) for each in _timed(copy)]
         clear()
         samples.append((*_timed(action), *copied))
         if len(samples) == 1:

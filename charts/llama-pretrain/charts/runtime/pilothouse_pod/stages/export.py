@@ -288,12 +288,12 @@ def _write_token_ids(draft: Path, ids: TokenIds, generation: dict[str, Any]) -> 
 
 
 def _keep_longest_context(draft: Path, record: ExportRecord) -> None:
-    """Tuning on shorter sequences does not undo a parent's long context. With scaled RoPE the config says it all."""
+    """Tuning on shorter sequences does not undo a parent's long context. Other kinds of RoPE compute with the number."""
     periods = [period for each in (record, *record.parents) for period in each.periods]
     longest = max((int(period.settings.get("sequenceLength", 0)) for period in periods), default=0)
     config = _json_in(draft / _MODEL_CONFIG)
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    is_plain = rope.get("rope_type", rope.get("type", "default")) == "default"
+    is_plain = rope.get("rope_type", rope.get("type", "default")) in ("default", "llama3")
     if is_plain and 0 < (config.get("max_position_embeddings") or 0) < longest:
         write_json(draft / _MODEL_CONFIG, config | {"max_position_embeddings": longest})
 

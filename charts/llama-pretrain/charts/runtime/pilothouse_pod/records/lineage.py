@@ -76,7 +76,8 @@ class Lineage(Weights):
         run = replace(self, step=step, periods=tuple(each for each in self.periods if each.after_step < step))
         tokens = 0
         for period, span in run.spans():
-            skipped = {each for skip in period.skipped for each in skip.steps if each in span.steps}
+            within = (Span(max(skip.first, span.first), min(skip.last, span.last)) for skip in period.skipped)
+            skipped = {each for skip in within for each in skip.steps}
             tokens += period.tokens_per_step * (len(span.steps) - len(skipped))
         most: dict[str, int] = {}
         for parent in self.parents:

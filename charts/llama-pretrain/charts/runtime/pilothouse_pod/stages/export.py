@@ -288,9 +288,10 @@ def _write_token_ids(draft: Path, ids: TokenIds, generation: dict[str, Any]) -> 
 
 
 def _keep_longest_context(draft: Path, record: ExportRecord) -> None:
-    """Tuning on shorter sequences does not undo a parent's long context. Other kinds of RoPE compute with the number."""
+    """Tuning on shorter sequences does not undo a parent's long context. Scaled RoPE computes with the number."""
     periods = [period for each in (record, *record.parents) for period in each.periods]
-    longest = max((int(period.settings.get("sequenceLength", 0)) for period in periods), default=0)
+    lengths = (period.settings.get("sequenceLength", "") for period in periods)
+    longest = max(map(int, filter(str.isdecimal, lengths)), default=0)
     config = _json_in(draft / _MODEL_CONFIG)
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     is_plain = rope.get("rope_type", rope.get("type", "default")) in ("default", "llama3")

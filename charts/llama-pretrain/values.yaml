@@ -20,6 +20,8 @@ known: null  # <text>
 prebuiltWorkload: null  # <dns-name>
 # Set by the chart in a phase's values: its place in the programme.
 phase: null  # <object>
+# Set by the command: by a phase's name, values such as those above that hold for this release of it alone.
+ofPhases: null  # <object>
 # A programme. Each entry has a name, and training and workload values that are laid over the top level's. It starts
 # from the phase in `from`, by default the one before. `inherit` is schedule, optimizer or weights.
 phases: null  # <phases>

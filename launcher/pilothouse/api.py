@@ -25,7 +25,6 @@ from pilothouse.status.snapshot import location_and_last_pause
 from pilothouse.status.watching import watch
 from pilothouse.values.models import with_model
 from pilothouse.values.recipes import request_for
-from pilothouse.values.rendering import Rendered
 from pilothouse.values.site import price_for
 
 __all__ = [
@@ -88,6 +87,7 @@ class Deployment:
     artifacts: str | None
     installed: bool
     warnings: tuple[str, ...]
+    phases: tuple[str, ...] = ()  # of a programme, whose `gpus` and `nodes` are those of the largest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -206,22 +206,21 @@ def deploy(
     request = _request(recipe, values, platform, model)
     request = dataclasses.replace(request, name=name or request.name, namespace=namespace)
 
-    def install(each: Request) -> tuple[Rendered, tuple[str, ...]]:
+    def install(each: Request) -> deploying.Checked:
         if dry_run:
-            return deploying.check_plan(each, force)
-        done = deploying.deploy(each, target, checks=checks, force=force, on_findings=found.extend)
-        return done.rendered, done.warnings
+            return deploying.check_plans(each, force)
+        return deploying.deploy(each, target, checks=checks, force=force, on_findings=found.extend)
 
-    (rendered, warnings), chosen = _with_layout(request, install)
-    run = rendered.run
+    done, chosen = _with_layout(request, install)
     return Deployment(
-        name=run.name,
-        namespace=run.namespace,
-        gpus=run.gpus,
-        nodes=run.nodes,
-        artifacts=run.artifacts.url or run.artifacts.folder or None,
+        name=done.name,
+        namespace=done.run.namespace,
+        gpus=done.run.gpus,
+        nodes=done.run.nodes,
+        artifacts=done.artifacts,
         installed=not dry_run,
-        warnings=(*chosen, *run.notices, *warnings, *(each.message for each in found if each.level == "warning")),
+        warnings=(*chosen, *done.notices, *(each.message for each in found if each.level == "warning")),
+        phases=done.run.phase.names,
     )
 
 

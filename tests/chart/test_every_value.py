@@ -28,7 +28,7 @@ from support.commands import chart
 
 VALUES = generate_values.read_values((CHART / "values.yaml").read_text())
 KINDS = {".".join(value.path): value.kind for value in VALUES if value.kind}
-del KINDS["phases"], KINDS["phase"]  # which make several runs; test_programme.py has them
+del KINDS["phases"], KINDS["phase"], KINDS["ofPhases"]  # which make several runs; test_programme.py has them
 BASE = {"artifacts.bucket": "logs", "queue": "q", "checks.layout": False}
 BASES = {
     "bridge": {"training.model": "llama3_8b", "training.precision": "bf16"},

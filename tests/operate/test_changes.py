@@ -112,7 +112,7 @@ def test_a_release_whose_upgrade_was_killed_is_replaced(run):
 def with_spares(run):
     spare_workloads.stock(run.cluster, installed_run(run))
     run.patch(run.workload, spec={"priority": 7, "podSets": handover.workload_spec(run.jobset)["podSets"]})
-    run.spares = [name_of(each) for each in spare_workloads.spares_of(run.cluster, "x")]
+    run.spares = [name_of(each) for each in spare_workloads.spares_of(run.cluster, installed_run(run))]
     assert len(run.spares) == spare_workloads.COUNT
     return run
 
@@ -153,7 +153,7 @@ def test_a_replacement_takes_over_a_spare_that_was_admitted_in_the_old_runs_plac
     assert (label(jobset, handover.PREBUILT), spare["spec"]["priority"]) == (name_of(spare), 7)
     pods = jobset["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]
     assert spare["spec"]["podSets"][0]["template"]["spec"] == pods and pods["containers"][0]["image"] == "another"
-    left = set(map(name_of, spare_workloads.spares_of(run.cluster, "x")))
+    left = set(map(name_of, spare_workloads.spares_of(run.cluster, installed_run(run))))
     assert len(left) == spare_workloads.COUNT and set(run.spares) - left == {name_of(spare)}
     assert "prebuiltWorkload" not in values(run)
 

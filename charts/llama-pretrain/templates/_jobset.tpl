@@ -29,7 +29,7 @@ replicatedJobs:
       spec:
         completionMode: Indexed
         parallelism: {{ $stage.nodes }}
-        completions: {{ $stage.nodes }}
+        completions: {{ if and $stage.trains $root.HasTrained }}0{{ else }}{{ $stage.nodes }}{{ end }}
         {{- /* The probe goes on when one of its pods fails. */}}
         {{ eq $run.engine "probe" | ternary "backoffLimitPerIndex" "backoffLimit" }}: 0
         {{- with $run.resilience.timeLimitS }}

@@ -6,7 +6,7 @@
 {{- range $stage := $run.stages -}}
 {{- $labels := dict }}{{ $annotations := dict "pilothouse/artifacts" ($run.artifacts.url | default $run.artifacts.folder) -}}
 {{- /* A queue's flavors are GPU nodes, so a stage without GPUs goes round it. */ -}}
-{{- $queued := and $run.queue (or $stage.trains $stage.gpusPerNode) -}}
+{{- $queued := and $run.queue (or $stage.trains $stage.gpusPerNode) (not (and $stage.trains $root.HasTrained)) -}}
 {{- range $key, $value := dict "queue-name" $run.queue "priority-class" $root.Values.priority "max-exec-time-seconds" $run.resilience.timeLimitS "prebuilt-workload-name" (and (eq $stage.jobset $run.name) $root.Values.prebuiltWorkload) -}}
   {{- if and $queued $value }}{{ $_ := set $labels (print "kueue.x-k8s.io/" $key) (toString $value) }}{{ end -}}
 {{- end -}}

@@ -90,7 +90,7 @@ def update_command(
         if not skip_checks:
             deploy.check_cluster(
                 driver.cluster,
-                change.rendered,
+                [change.rendered],
                 lambda findings: print_findings(finding for finding in findings if finding.level == "error"),
             )
         write(f"{change.outlook}.")

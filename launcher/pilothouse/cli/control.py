@@ -46,7 +46,11 @@ def resume(name: RunName, namespace: Namespace = None, kubeconfig: Kubeconfig = 
     """Continue a paused run. It goes back into its queue, and starts when there is room."""
     driver = Driver(Target(kubeconfig=kubeconfig, context=context, namespace=namespace), say)
     changed = driver.set_paused(name, False)
-    handover.end_any(driver.cluster, name)
+    for run in driver.runs_of(name):
+        handover.end_any(driver.cluster, run)
+    programme, phase = driver.locate(name)
+    if phase and driver.is_paused(programme):
+        print_notices([f"other phases are still paused; `pilothouse resume {programme}` resumes them all"])
     print(f"Resumed {name}; it starts when there is room." if changed else f"{name} is not paused.")
 
 
@@ -71,12 +75,17 @@ def delete(
         confirm(f"{name} is {state.phase} on {counted(state.gpus, 'GPU')}. End it?", f"{name} was not deleted")
     if not now and driver.must_stop_before_removal(name):
         driver.stop(release, timeout)
+    runs = driver.runs_of(name)
+    first = read_run(driver.cluster, runs[0])
     driver.remove(name)
-    handover.end_any(driver.cluster, name)
+    for run in runs:
+        handover.end_any(driver.cluster, run)
     previous_values.delete(driver.cluster, name)
     if wait:
         driver.wait_for_pods(name, timeout)
     artifacts = release.state.artifacts if release.state else ""
+    if first and first.phase.name:
+        artifacts = first.phase.url or first.phase.folder
     print(printable(f"Deleted {name}." + (f" Its artifacts stay in {artifacts}." if artifacts else "")))
 
 

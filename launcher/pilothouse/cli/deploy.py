@@ -13,8 +13,8 @@ from pilothouse.cli.options import AsJson, Context, DryRun, Force, Kubeconfig, S
 from pilothouse.cli.output import print_json, print_notices, say
 from pilothouse.clients.request import Request, Target
 from pilothouse.releases import deploy as deployment
+from pilothouse.releases.deploy import Checked
 from pilothouse_pod.records.formatting import counted
-from pilothouse_pod.spec.run import Run
 
 WaitForEnd = Annotated[
     bool, typer.Option("--wait", help="Wait until the run ends, showing its progress. Exit 1 if it fails.")
@@ -36,7 +36,7 @@ def deploy(
     context: Context = None,
     as_json: AsJson = False,
 ) -> None:
-    """Start a run on the cluster.
+    """Start a run or a programme on the cluster.
 
     It first checks the run's plan and the cluster, and then installs a new Helm release.
     --dry-run only checks the plan and prints the JobSets, and needs no cluster.
@@ -72,43 +72,51 @@ def install(request: Request, target: Target, options: DeployOptions) -> None:
         force=options.force,
         on_findings=lambda findings: print_findings([finding for finding in findings if finding.level != "ok"]),
     )
-    run = installed.rendered.run
-    print_notices((*run.notices, *installed.warnings))
-    flags = replace(target, namespace=run.namespace).flags
-    commands = [["status", run.name, "--watch", *flags], ["logs", run.name, "-f", *flags]]
-    if run.artifacts.url:
-        commands.append(["report", run.artifacts.url])
-    message = f"Installed {_summary(run)}. Next:" + "".join(f"\n  pilothouse {shlex.join(each)}" for each in commands)
+    print_notices(installed.notices)
+    name, flags = installed.name, replace(target, namespace=installed.run.namespace).flags
+    commands = [["status", name, "--watch", *flags], ["logs", name, "-f", *flags]]
+    if installed.run.artifacts.url and installed.artifacts:
+        commands.append(["report", installed.artifacts])
+    steps = "".join(f"\n  pilothouse {shlex.join(each)}" for each in commands)
+    message = f"Installed {_summary(installed)}. Next:{steps}"
     if options.as_json:
         say(message)
-        print_json(_to_json(run, installed=True))
+        print_json(_to_json(installed, installed=True))
     else:
         print(message)
     if options.prepare and not options.wait:
         sys.stdout.flush()
-        deployment.wait_until_prepared(installed.cluster, run, say)
+        for part in installed.parts:
+            deployment.wait_until_prepared(installed.cluster, part.run, say)
     if options.wait:
         with contextlib.redirect_stdout(sys.stderr if options.as_json else sys.stdout):
-            succeeded = follow(installed.cluster, run.name)
+            succeeded = follow(installed.cluster, name)
         raise typer.Exit(0 if succeeded else 1)
 
 
 def _print_dry_run(request: Request, options: DeployOptions) -> None:
-    rendered, warnings = deployment.check_plan(request, options.force)
-    print_notices((*rendered.run.notices, *warnings))
+    checked = deployment.check_plans(request, options.force)
+    print_notices(checked.notices)
     if options.as_json:
-        print_json(_to_json(rendered.run, installed=False))
+        print_json(_to_json(checked, installed=False))
     else:
-        print(rendered.source("jobset.yaml"), end="")
-    say(f"Dry run: {_summary(rendered.run)}. Nothing was installed.")
+        print("---\n".join(part.source("jobset.yaml") for part in checked.parts), end="")
+    say(f"Dry run: {_summary(checked)}. Nothing was installed.")
 
 
-def _summary(run: Run) -> str:
+def _summary(checked: Checked) -> str:
+    run = checked.run
     queue = f", queue {run.queue}" if run.queue else ""
     size = f"{counted(run.gpus, 'GPU')} on {counted(run.nodes, run.platform.name + ' node')}"
-    return f"{run.name} in namespace {run.namespace}: {size}{queue}"
+    if run.phase.name:
+        size = f"{counted(len(checked.parts), 'phase')} ({', '.join(run.phase.names)}) with up to {size}"
+    return f"{checked.name} in namespace {run.namespace}: {size}{queue}"
 
 
-def _to_json(run: Run, *, installed: bool) -> dict[str, object]:
-    fields = {name: getattr(run, name) for name in ("name", "namespace", "gpus", "nodes", "queue")}
-    return fields | {"artifacts": run.artifacts.url or run.artifacts.folder or None, "installed": installed}
+def _to_json(checked: Checked, *, installed: bool) -> dict[str, object]:
+    fields = {name: getattr(checked.run, name) for name in ("namespace", "gpus", "nodes", "queue")}
+    runs = [part.run for part in checked.parts if part.run.phase.name]
+    phases = (
+        {"phases": [{"name": run.phase.name, "gpus": run.gpus, "nodes": run.nodes} for run in runs]} if runs else {}
+    )
+    return {"name": checked.name, **fields, "artifacts": checked.artifacts, "installed": installed, **phases}

@@ -11,11 +11,11 @@ from pilothouse.cli.options import AsJson, Context, Kubeconfig, takes_recipe
 from pilothouse.cli.output import print_json, print_notices
 from pilothouse.clients.kube import connect
 from pilothouse.clients.request import Request, Target
-from pilothouse.cluster.doctor.examination import examine
+from pilothouse.cluster.doctor.examination import examine_all
 from pilothouse.errors import InputError
-from pilothouse.status.findings import Finding
+from pilothouse.status.findings import Finding, texts_once
 from pilothouse.text import printable
-from pilothouse.values.rendering import render
+from pilothouse.values.rendering import render_all
 from pilothouse_pod.records.formatting import counted
 
 
@@ -34,14 +34,14 @@ def doctor(request: Request, kubeconfig: Kubeconfig = None, context: Context = N
     An error means that the run can never start as it is, and the command exits 1.
     A warning means that the run may wait, cost more or fail later.
     """
-    rendered = render(request)
-    if rendered.run.platform.name == "local":
+    parts = render_all(request)
+    if parts[0].run.platform.name == "local":
         raise InputError("platform local needs no cluster; use `pilothouse run`, or choose another --platform")
     cluster = connect(Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace))
-    if rendered.run.namespace != cluster.namespace:
-        rendered = render(dataclasses.replace(request, namespace=cluster.namespace))
-    print_notices(rendered.run.notices)
-    findings = examine(cluster, rendered)
+    if parts[0].run.namespace != cluster.namespace:
+        parts = render_all(dataclasses.replace(request, namespace=cluster.namespace))
+    print_notices(texts_once({part.run.phase.name: part.run.notices for part in parts}))
+    findings = examine_all(cluster, parts)
     levels = [finding.level for finding in findings]
     if as_json:
         where = {"context": cluster.context, "namespace": cluster.namespace}

@@ -3,7 +3,7 @@
 So each of them gets the same guarantees:
 
 - An install never replaces a release, and never starts beside the pods or other objects of a removed one.
-- A release's JobSets are one run: they are paused, resumed and waited for together.
+- A release's JobSets are one run: they are paused, resumed and waited for together. So are a programme's.
 - A release of another chart is never removed.
 - A wait goes on while the API server is away, since the run does not need it.
 """
@@ -50,6 +50,7 @@ from pilothouse_keeper.runs import WatchedRun, is_active
 from pilothouse_pod.records import chain
 from pilothouse_pod.records.artifact_format import LAST_PAUSE
 from pilothouse_pod.records.formatting import counted
+from pilothouse_pod.spec.run import BESIDE_TRAINING
 
 Notify = Callable[[str], None]  # shows one line of progress to the user
 
@@ -89,6 +90,26 @@ class Driver:
     def values(self, name: str) -> dict[str, Any]:
         return users_values(helm.values_of(name, self.target))
 
+    def phases_of(self, name: str) -> list[str]:
+        """In order. Empty unless that is a programme's name."""
+        listed = self._config_map(name, "programme")
+        return dig(listed, "data", "phases").split(",") if label(listed, chain.PROGRAMME) == name else []
+
+    def runs_of(self, name: str) -> list[str]:
+        """The names of a programme's phases as runs, or else just that name."""
+        return [f"{name}-{phase}" for phase in self.phases_of(name)] or [name]
+
+    def locate(self, name: str) -> tuple[str, str]:
+        """The programme and the phase that a name stands for. Both are empty for a single run."""
+        if self.phases_of(name):
+            return name, ""
+        settings = self._config_map(name, "run")
+        return label(settings, chain.PROGRAMME), label(settings, chain.PHASE)
+
+    def _config_map(self, name: str, suffix: str) -> Object | None:
+        read = functools.partial(self.cluster.get, kinds.CONFIG_MAP, f"{name}-{suffix}")
+        return Outage(self.notify).retry(lambda: kube.unless_forbidden(read, None)) if is_name(name) else None
+
     def find(self, name: str) -> Release:
         """A release that Helm installed from our chart. Anything else is refused."""
         namespace = self.cluster.namespace
@@ -99,17 +120,25 @@ class Driver:
             raise NoSuchRun(name, namespace)
         if not has_objects:
             raise self._not_ours(name)
+        programme, phase = self.locate(name)
+        if phase:
+            raise InputError(
+                f"{name} is a phase of the programme {programme}, and no release of its own; name {programme}. To drop "
+                f"a phase that has not begun, take it out of the file and run `pilothouse update {programme} -f FILE`"
+            )
         if not installed:
             optional = [kind for kind in (kinds.COMPUTE_DOMAIN, kinds.CLAIM_TEMPLATE) if self.cluster.version_of(kind)]
             plurals = sorted(kind.plural for kind in (kinds.CONFIG_MAP, kinds.SECRET, kinds.JOBSET, *optional))
-            if len(self.jobsets(name)) > 1:
+            if programme or len(self.jobsets(name)) > 1:
                 plurals += ["deployments", "serviceaccounts", "roles", "rolebindings"]  # its controller
-            command = f"kubectl delete {','.join(plurals)} -n {namespace} -l {_labels_of(name)}"
+            labels = _labels_of(name, chain.PROGRAMME if programme else RELEASE)
+            command = f"kubectl delete {','.join(plurals)} -n {namespace} -l {labels}"
             raise InputError(
                 f"{name} was not installed with Helm, so it has no release; change it where it is declared, such as "
                 f"in Argo CD, or remove it with `{command}`"
             )
-        return Release(name=name, state=self.state(name))
+        runs = [Release(name=name, state=self.state(run)) for run in self.runs_of(name)]
+        return max(runs, key=lambda run: (run.holds_nodes, bool(run.state and run.state.stage not in BESIDE_TRAINING)))
 
     def require_ours(self, name: str) -> None:
         """Refuses a release of another chart."""
@@ -185,12 +214,12 @@ class Driver:
 
     def is_paused(self, name: str) -> bool:
         """Whether any stage that is left would have to be resumed. The keeper resumes what it has paused itself."""
-        holders = filter(None, map(self._pause_holder, _still_to_run(self.jobsets(name))))
+        holders = filter(None, map(self._pause_holder, self._left_to_run(name)))
         return any(_is_paused(each) and not annotation(each, repairs.REQUEUING) for each in holders)
 
     def set_paused(self, name: str, paused: bool) -> bool:
         """Returns False if there was nothing to change."""
-        jobsets = _still_to_run(read_chain(self.cluster, name))
+        jobsets = self._left_to_run(name) if self.phases_of(name) else _still_to_run(read_chain(self.cluster, name))
         verb = "pause" if paused else "resume"
         if not jobsets:
             raise PilothouseError(f"{name} has ended, so there is nothing to {verb}; delete it and deploy it again")
@@ -203,6 +232,9 @@ class Driver:
                 f"cannot {verb} {name}: Kueue has made no Workload for it; see `pilothouse status {name}`"
             )
         return self._set_all_paused(name, list(filter(None, holders)), paused) or bool(stranded)
+
+    def _left_to_run(self, name: str) -> list[Object]:
+        return [jobset for run in self.runs_of(name) for jobset in _still_to_run(self.jobsets(run))]
 
     def _pause_holder(self, jobset: Object) -> Object | None:
         """The object on which it is paused. Kueue owns `suspend` on a queued JobSet, and would undo a change to it."""
@@ -238,14 +270,15 @@ class Driver:
         """Tells the next attempt of the pause, unless something else had stopped the pods already."""
         pods = kube.unless_forbidden(lambda: self._live_pods(name), []) if paused else []
         yield
-        if any(dig(pod, "status", "phase") == "Running" and "deletionTimestamp" not in pod["metadata"] for pod in pods):
+        running = [pod for pod in pods if dig(pod, "status", "phase") == "Running"]
+        for run in {label(pod, RELEASE) or name for pod in running if "deletionTimestamp" not in pod["metadata"]}:
             with contextlib.suppress(PilothouseError):  # the run is paused all the same; older releases lack the object
-                self.cluster.patch(kinds.CONFIG_MAP, f"{name}-pause", {"data": {LAST_PAUSE: f"{time.time():.3f}"}})
+                self.cluster.patch(kinds.CONFIG_MAP, f"{run}-pause", {"data": {LAST_PAUSE: f"{time.time():.3f}"}})
 
     def stop(self, release: Release, timeout_s: float) -> bool:
         """Pauses the run, and waits while its pods save and stop. Returns whether it was this call that paused it."""
         name = release.name
-        holders = map(self._pause_holder, _still_to_run(self.jobsets(name)))
+        holders = map(self._pause_holder, self._left_to_run(name))
         paused = self._set_all_paused(name, list(filter(None, holders)), True)
         if release.holds_nodes:
             self.notify(f"Stopping {name}, and waiting while it saves.")
@@ -260,10 +293,11 @@ class Driver:
 
     def must_stop_before_removal(self, name: str) -> bool:
         """Removing a ComputeDomain ends NVLink between nodes at once, and the run's last save needs NVLink."""
-        run = read_run(self.cluster, name)
+        first = self.runs_of(name)[0]
+        run = read_run(self.cluster, first)
         if not (run and run.checkpoint.folder and self.cluster.version_of(kinds.COMPUTE_DOMAIN)):
             return False
-        return bool(self.cluster.items(kinds.COMPUTE_DOMAIN, labels=_labels_of(name)))
+        return bool(self.cluster.items(kinds.COMPUTE_DOMAIN, labels=_labels_of(first)))
 
     def remove(self, name: str, *, artifacts: str | None = None) -> None:
         """Removes the release, if there is one. Its artifacts and checkpoints stay: the chart owns no storage.
@@ -297,7 +331,8 @@ class Driver:
 
     def _live_pods(self, name: str) -> list[Object]:
         """Of every stage, also when their JobSets are gone. The controller's pod is not one of them."""
-        selectors = (f"{JOBSET_NAME}={name}", f"{RELEASE}={name},{JOBSET_NAME},{JOBSET_NAME}!={name}")
+        of_stages = (f"{key}={name},{JOBSET_NAME},{JOBSET_NAME}!={name}" for key in (RELEASE, chain.PROGRAMME))
+        selectors = (f"{JOBSET_NAME}={name}", *of_stages)
         return [pod for labels in selectors for pod in self.cluster.items(kinds.POD, labels=labels, fields=ALIVE)]
 
     def _wait_for_old_objects(self, name: str) -> None:
@@ -319,7 +354,10 @@ class Driver:
                 dying = outage.retry(read)
 
     def _being_deleted(self, kind: kinds.Kind, name: str) -> list[Object]:
-        found = kube.unless_forbidden(lambda: self.cluster.items(kind, labels=_labels_of(name)), [])
+        selectors = (_labels_of(name), _labels_of(name, chain.PROGRAMME))
+        found = kube.unless_forbidden(
+            lambda: [x for each in selectors for x in self.cluster.items(kind, labels=each)], []
+        )
         return [each for each in found if "deletionTimestamp" in each["metadata"]]
 
     def _require_no_old_pods(self, name: str) -> None:
@@ -376,6 +414,7 @@ def users_values(values: dict[str, Any]) -> dict[str, Any]:
     """Without those that a command added for that one release."""
     values.pop("known", None)
     values.pop("prebuiltWorkload", None)
+    values.pop("ofPhases", None)
     training = values.get("training") or {}
     if (training.get("checkpoint") or {}).pop("changeId", None) and not training["checkpoint"]:
         del training["checkpoint"]
@@ -384,5 +423,5 @@ def users_values(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _labels_of(name: str) -> str:
-    return f"{OURS},{RELEASE}={name}"
+def _labels_of(name: str, key: str = RELEASE) -> str:
+    return f"{OURS},{key}={name}"

@@ -25,18 +25,25 @@ class Earlier:
     ledger: Ledger
     step: int  # that it has saved or reached
 
-    def told_to(self, request: Request) -> Request:
+    @property
+    def known(self) -> Known:
         kept = {key: value for key, value in self.ledger.settings.items() if key in KEPT_SETTINGS}
-        return with_known(request, Known(settings=kept, origin=self.ledger.origin if self.ledger.name else None))
+        has_origin = self.ledger.name or self.ledger.origin.curve
+        return Known(settings=kept, origin=self.ledger.origin if has_origin else None)
+
+    def told_to(self, request: Request) -> Request:
+        return with_known(request, self.known)
+
+    def finishes(self, run: Run) -> bool:
+        """Whether it leaves that run no step to make."""
+        goes_back = self.ledger.unmet_request(run.checkpoint)
+        return 0 < identity.steps_when_finished(run, self.ledger) <= self.step and not goes_back
 
     def refusal(self, run: Run, *, asked: bool = False) -> str:
         """As far as this machine can tell: only a pod sees the files. `asked`: by `update`, which allows more."""
         if asked:
             run = dataclasses.replace(run, checkpoint=dataclasses.replace(run.checkpoint, change_id="update"))
-        is_finished = 0 < identity.steps_when_finished(run, self.ledger) <= self.step and not self.ledger.unmet_request(
-            run.checkpoint
-        )
-        found = identity.refusal(run, self.ledger, identity.inputs_of(run), self.step if is_finished else None)
+        found = identity.refusal(run, self.ledger, identity.inputs_of(run), self.step if self.finishes(run) else None)
         return " ".join(found or ())
 
 
@@ -62,7 +69,8 @@ def of_release(installed: Run, step: int | None, *, finished: bool = False) -> E
     if trained_with := _trained_with(installed):
         values = {key: value for key, value in values.items() if key not in KEPT_SETTINGS} | trained_with
     went_back = (Ledger().unmet_request(installed.checkpoint),)
-    ledger = Ledger(settings=values, inputs=identity.inputs_of(installed), went_back=went_back)
+    origin = installed.origin if installed.phase.name else Ledger().origin
+    ledger = Ledger(settings=values, inputs=identity.inputs_of(installed), went_back=went_back, origin=origin)
     return Earlier(ledger, int(values.get("steps", 0)) if finished else step or 0)
 
 

@@ -18,6 +18,7 @@ from pilothouse.status.snapshot import JOB_UID, PREBUILT, QUEUE, read_jobset, re
 from pilothouse.values.rendering import Rendered
 from pilothouse.values.requirements import PodSet, pod_sets
 from pilothouse_keeper.objects import INDEX
+from pilothouse_pod.records.chain import GATE
 
 _HANDOVER_OF = "pilothouse/handover-of"  # a label: the release's name
 _INSTALL_S = 600  # to remove the old release, wait for its objects, and install the new one
@@ -43,7 +44,7 @@ class Handover:
         """Puts the oldest spare in the queue, with the new pods and the run's own priority."""
         cluster, name = self._cluster, self._name
         jobset = read_jobset(cluster, name)
-        workload, spares = read_workload(cluster, jobset), spare_workloads.spares_of(cluster, name)
+        workload, spares = read_workload(cluster, jobset), spare_workloads.spares_of(cluster, self._new.run)
         if not (workload and spares):
             raise PilothouseError("its Workloads have just changed")
         grace_s = max(pods.spec.get("terminationGracePeriodSeconds", 30) for pods in pod_sets(jobset))
@@ -51,7 +52,7 @@ class Handover:
         for spare in spares[1:]:  # so that they outlive the old release
             owners = [*spare["metadata"]["ownerReferences"], reference_to(holder)]
             cluster.patch(kinds.WORKLOAD, name_of(spare), {"metadata": {"ownerReferences": owners}})
-        metadata = {"labels": {SPARE_OF: None}, "ownerReferences": [reference_to(holder)]}
+        metadata = {"labels": {SPARE_OF: None}, "annotations": {GATE: None}, "ownerReferences": [reference_to(holder)]}
         spec = {key: workload["spec"].get(key) for key in _PRIORITY_FIELDS if key in workload["spec"]}
         spec |= workload_spec(self._new.jobset)
         cluster.patch(kinds.WORKLOAD, name_of(spares[0]), {"metadata": metadata, "spec": spec})

@@ -2,6 +2,7 @@
 
 A new image or size needs a new JobSet, whose own Workload would queue last. Kueue orders by priority and then by age,
 so a spare that is activated before the old JobSet stops is admitted in its place. Each works once.
+The phases of a programme share theirs, so that a phase which is added later finds some.
 """
 
 import contextlib
@@ -42,22 +43,28 @@ def stock(cluster: Cluster, run: Run, holder: Object | None = None) -> None:
     if not (run.queue and run.checkpoint.folder and run.training_stage.trains):
         return
     with contextlib.suppress(PilothouseError):
-        owner = _owner(cluster, run.name)
+        name, owner = release_of(run), _owner(cluster, run)
         if not owner:
             return
         owners = {"ownerReferences": [reference_to(owner)]}
-        taken_over = _owned_by(cluster, run.name, holder)
+        taken_over = _owned_by(cluster, name, holder)
         for spare in taken_over:
             cluster.patch(kinds.WORKLOAD, name_of(spare), {"metadata": owners})
-        metadata = {"generateName": f"{run.name}-spare-", "labels": {SPARE_OF: run.name}, **owners}
+        metadata = {"generateName": f"{name}-spare-", "labels": {SPARE_OF: name}, **owners}
+        if run.phase.name:  # Kueue lets a gate be taken off later, but not put on
+            metadata["annotations"] = {chain.GATE: chain.GATE_NAME}
         spec = {"active": False, "queueName": run.queue, "podSets": [{"name": "none", "count": 1, "template": NO_PODS}]}
-        for _ in range(COUNT - len(_owned_by(cluster, run.name, owner))):
+        for _ in range(COUNT * max(len(run.phase.names), 1) - len(_owned_by(cluster, name, owner))):
             cluster.create(kinds.WORKLOAD, {"kind": "Workload", "metadata": metadata, "spec": spec})
 
 
-def spares_of(cluster: Cluster, name: str) -> list[Object]:
+def spares_of(cluster: Cluster, run: Run) -> list[Object]:
     """Oldest first."""
-    return _owned_by(cluster, name, _owner(cluster, name))
+    return _owned_by(cluster, release_of(run), _owner(cluster, run))
+
+
+def release_of(run: Run) -> str:
+    return run.phase.programme or run.name
 
 
 def reference_to(owner: Object) -> Object:
@@ -69,9 +76,9 @@ def reference_to(owner: Object) -> Object:
     }
 
 
-def _owner(cluster: Cluster, name: str) -> Object | None:
+def _owner(cluster: Cluster, run: Run) -> Object | None:
     """An object of the release, so that Kubernetes deletes the spares with it."""
-    return cluster.get(kinds.CONFIG_MAP, f"{name}-run")
+    return cluster.get(kinds.CONFIG_MAP, f"{run.phase.programme}-programme" if run.phase.name else f"{run.name}-run")
 
 
 def _owned_by(cluster: Cluster, name: str, owner: Object | None) -> list[Object]:
@@ -100,7 +107,7 @@ def prospect(cluster: Cluster, new: Rendered) -> Prospect:
     missing = [f"{verb} {kind.plural}" for verb, kind in _RIGHTS if not cluster.allows(verb, kind)]
     if missing:
         return _loses(f"to keep them you need the right to {' and '.join(missing)}")
-    spares = spares_of(cluster, name)
+    spares = spares_of(cluster, new.run)
     if not spares:
         return _loses("it has no spare Workload, which `pilothouse deploy` makes for a run that saves checkpoints")
     pods = pod_sets(new.jobset)[0]

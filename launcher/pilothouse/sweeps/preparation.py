@@ -26,6 +26,7 @@ from pilothouse.sweeps.phases import (
     require_restartable,
     resharded,
 )
+from pilothouse.values.inputs import value_of
 from pilothouse.values.rendering import Rendered, render
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.spec.run import Run
@@ -102,6 +103,11 @@ def _plan_request(
 ) -> tuple[PreparedCase, Rendered]:
     if local:
         request = request.with_set("embedded=true", f"artifacts.folder={_STAND_IN}")
+    if value_of(request, "phases"):
+        raise InputError(
+            "a case is a single run, and these values have phases; use one phase's values.yaml, or set phases to null. "
+            "To compare variants within a programme, give several phases the same `from`"
+        )
     rendered = render(request.with_set("checks.layout=false"))
     plan = make_plan(rendered.run, user_env(rendered))
     run, problems = plan.run, list(plan.problems)

@@ -1,12 +1,14 @@
-"""Whether the API server would take the release from this user: permissions, and a dry run."""
+"""Whether the API server would take the release from this user: permissions, names, and a dry run."""
 
 from collections.abc import Callable
 
 from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube import ApiError, Cluster, Forbidden, NotServed
-from pilothouse.clients.kube_kinds import Kind, Object, kind_of, name_of
+from pilothouse.clients.kube_kinds import Kind, Object, kind_of, label, name_of
 from pilothouse.status.findings import ADMIN_PAGE, Finding, unknown
 from pilothouse.values.rendering import Rendered
+from pilothouse_keeper.objects import RELEASE
+from pilothouse_pod.records.chain import PROGRAMME
 from pilothouse_pod.records.formatting import counted
 
 _FIX = f"have an administrator bind the pilothouse-user role of {ADMIN_PAGE} to you"
@@ -54,6 +56,18 @@ def check_permissions(cluster: Cluster, rendered: Rendered) -> list[Finding]:
     if limiting:
         findings.append(Finding("permissions", "warning", f"{where} not {', '.join(limiting)}", _FIX))
     return findings or [Finding("permissions", "ok", f"{where} install and operate a run")]
+
+
+def check_names(cluster: Cluster, rendered: Rendered) -> list[Finding]:
+    """A stage or a phase is named NAME-SOMETHING, and so may another release be."""
+    release, findings = rendered.run.phase.programme or rendered.run.name, []
+    for name in map(name_of, rendered.jobsets):
+        found = cluster.get(kinds.JOBSET, name)
+        owner = label(found, PROGRAMME) or label(found, RELEASE) or name
+        if found and owner != release:
+            fix = f"choose another name, or when that run has ended, `pilothouse delete {owner}`"
+            findings.append(Finding("names", "error", f"the run {owner} has a JobSet named {name} already", fix))
+    return findings
 
 
 def jobs_of(jobset: Object) -> list[Object]:

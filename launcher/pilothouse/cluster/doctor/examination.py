@@ -2,7 +2,9 @@
 
 import functools
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.bucket_policy import read_policies
@@ -20,7 +22,7 @@ from pilothouse.cluster.doctor import (
 from pilothouse.cluster.doctor.access_checks import guarded
 from pilothouse.cluster.doctor.bucket_checks import GCS_DRIVER
 from pilothouse.cluster.doctor.object_checks import ObjectChecks
-from pilothouse.status.findings import ADMIN_PAGE, Finding, unknown
+from pilothouse.status.findings import ADMIN_PAGE, Finding, each_once, unknown
 from pilothouse.status.jobsets import stages_of
 from pilothouse.status.snapshot import QUEUE
 from pilothouse.values import requirements
@@ -56,10 +58,19 @@ def examine(cluster: Cluster, rendered: Rendered) -> list[Finding]:
         doctor.check_versions,
         doctor.check_buckets,
         ObjectChecks(cluster, rendered, doctor.all_pods, doctor.trainers).check,
+        lambda: unless_forbidden(lambda: access_checks.check_names(cluster, rendered), []),
         lambda: access_checks.dry_run(cluster, rendered),
     )
     with ThreadPoolExecutor(_THREADS) as pool:
         return [finding for findings in pool.map(lambda check: check(), checks) for finding in findings]
+
+
+def examine_all(cluster: Cluster, parts: Sequence[Rendered]) -> list[Finding]:
+    """For a run, or for the phases of a programme. What several phases have in common is given once."""
+    found = each_once({part.run.phase.name: examine(cluster, part) for part in parts})
+    findings = [replace(finding, message=whose + finding.message) for whose, finding in found]
+    order = [finding.check for finding in findings]
+    return sorted(findings, key=lambda each: order.index(each.check)) if len(parts) > 1 else findings
 
 
 def read_queue(cluster: Cluster, local_queue: Object | None) -> queue_checks.Queue | None:

@@ -3,13 +3,14 @@ Turns `phases` into `.Values.phaseRoots`: for each a root like Helm's, whose val
 RELEASE-PHASE. Every template that makes a run's objects ranges over them. Such a root also has:
   Programme  the release's name
   Phase      the phase's
+  HasTrained its folder holds its last checkpoint, so its training takes no pods and no quota
   After      by stage, a JobSet of another phase that must complete first
 */}}
 {{- define "pilothouse.programme" -}}
 {{- if not .Values.phases -}}
   {{- include "pilothouse.seal" . -}}
 {{- else if not .Values.phaseRoots -}}
-  {{- $top := omit .Values "phases" "phase" | deepCopy }}{{ $ctx := dict "errors" list "top" $top "name" .Release.Name "phases" list -}}
+  {{- $top := omit .Values "phases" "phase" "ofPhases" "known" "prebuiltWorkload" | deepCopy }}{{ $ctx := dict "errors" list "top" $top "name" .Release.Name "phases" list -}}
   {{- range list "training" "workload" "artifacts" }}{{ $_ := set $top . (get $top . | default dict) }}{{ end -}}
   {{- include "pilothouse.programmeFolder" $ctx }}{{ include "pilothouse.programmeChecks" $ctx -}}
   {{- if gt (len .Values.phases) 16 }}{{ include "pilothouse.refuse" (list $ctx "phases has {} entries, and the limit is 16; start a second programme from the first one's checkpoint" (len .Values.phases)) }}{{ end -}}
@@ -20,7 +21,9 @@ RELEASE-PHASE. Every template that makes a run's objects ranges over them. Such 
     {{- include "pilothouse.phaseLinks" (list $ctx $phase) }}{{ include "pilothouse.failOn" $ctx.errors -}}
     {{- $release := set (deepCopy $.Release) "Name" (print $ctx.name "-" $phase.name) -}}
     {{- $root := dict "Values" $phase.values "Release" $release "Chart" $.Chart "Files" $.Files "Subcharts" $.Subcharts -}}
-    {{- $_ := set $root "Programme" $ctx.name }}{{ $_ := set $root "Phase" $phase.name }}{{ $_ := set $root "Whole" (omit $.Values "phase") -}}
+    {{- $_ := set $root "Programme" $ctx.name }}{{ $_ := set $root "Phase" $phase.name }}{{ $_ := set $root "Whole" (omit $.Values "phase" "ofPhases") -}}
+    {{- $added := get ($.Values.ofPhases | default dict) $phase.name | default dict }}{{ $_ := set $root "HasTrained" $added.hasTrained -}}
+    {{- include "pilothouse.overlay" (list $phase.values (omit $added "hasTrained")) -}}
     {{- include "pilothouse.resolve" $root -}}
     {{- $_ := set $root.Values.resolved.allocation "phaseEntry" (include "pilothouse.digest" $phase.entry) -}}
     {{- include "pilothouse.seal" $root -}}
@@ -200,5 +203,4 @@ RELEASE-PHASE. Every template that makes a run's objects ranges over them. Such 
   {{- if and (not $isFollowed) (not (kindIs "bool" $export.enabled)) }}{{ $_ := set $export "enabled" true }}{{ end -}}
 {{- end -}}
 {{- include "pilothouse.overlay" (list $export $training.export) }}{{ $_ := set $training "export" $export -}}
-{{- if not (regexMatch (printf "^%s-%s-[^-]+(-[0-9]+)?$" $ctx.name $phase.name) ($values.prebuiltWorkload | default "")) }}{{ $_ := unset $values "prebuiltWorkload" }}{{ end -}}
 {{- end -}}

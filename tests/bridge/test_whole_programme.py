@@ -63,6 +63,7 @@ def assert_same_weights(ours, theirs, step):
 
 
 def four_phases(work):
+    chat = {"task": "sft", "epochs": 1, "sequenceLength": 128, "data": {"chat": [str(work / "chat.jsonl")]}}
     return [
         {"name": "main", "training": {"tokens": 6 * TOKENS_A_STEP}},
         {"name": "anneal", "training": {"tokens": 18 * TOKENS_A_STEP, "decay": 1, "checkpoint": {"interval": 10}}},
@@ -76,7 +77,7 @@ def four_phases(work):
                 "data": {"raw": [str(work / "books.jsonl")]},
             },
         },
-        {"name": "chat", "training": {"task": "sft", "epochs": 1, "data": {"chat": [str(work / "chat.jsonl")]}}},
+        {"name": "chat", "training": chat},
     ]
 
 

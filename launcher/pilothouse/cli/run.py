@@ -22,7 +22,7 @@ from pilothouse.local.machine import this_machine
 from pilothouse.local.pods import LocalPod
 from pilothouse.local.runner import Watcher, local_request, run_locally
 from pilothouse.text import at_home
-from pilothouse.values.rendering import Rendered, planning_notices, render
+from pilothouse.values.rendering import Rendered, in_phase, planning_notices, render
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.telemetry.steps import Step, read_events
@@ -37,7 +37,8 @@ class _ProgressDisplay(Watcher):
     """A bar on a terminal, and a line per step elsewhere."""
 
     def __init__(self, verbose: bool) -> None:
-        self.verbose = verbose
+        self.verbose, self.where = verbose, ""
+        self.said: set[str] = set()
         self.tails: dict[str, deque[str]] = {}  # the last lines of each pod, by its name
         columns = (
             TextColumn("{task.description}", markup=False),
@@ -50,17 +51,20 @@ class _ProgressDisplay(Watcher):
 
     def rendered(self, rendered: Rendered) -> None:
         self.verbose = self.verbose or not engine_of(rendered.run).built_in
-        if phase := rendered.run.phase.name:
-            say(f"Phase {phase}.")
-        print_notices(planning_notices(rendered.run))
+        notices = [notice for notice in planning_notices(rendered.run) if notice not in self.said]
+        print_notices([in_phase(rendered.run, notice) for notice in notices])
+        self.said.update(notices)
         machine = this_machine()
         if engine_of(rendered.run).built_in and machine.gpu_bytes and not machine.trains_on_gpus(rendered.run):
             gpus = counted(len(machine.gpu_bytes), "GPU")
             print_notices([f"this machine has {gpus}, so the {rendered.run.gpus} ranks use its CPUs; lower --gpus"])
 
+    def phase(self, name: str) -> None:
+        self.where = f"phase {name}, "
+
     def started(self, stage: str, attempt: int, pods: list[LocalPod]) -> None:
         self.tails = {}
-        say(f"Attempt {attempt + 1}, stage {stage}: started {counted(len(pods), 'pod')}.")
+        say(f"Attempt {attempt + 1}, {self.where}stage {stage}: started {counted(len(pods), 'pod')}.")
         self.bar.update(self.task, description="starting")
 
     def output(self, pod: LocalPod, lines: bytes) -> None:

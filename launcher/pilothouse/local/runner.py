@@ -22,7 +22,7 @@ from pilothouse.local.pods import LocalPod
 from pilothouse.text import at_home
 from pilothouse.values.rendering import Rendered, render_all
 from pilothouse_pod.spec.engines import engine_of
-from pilothouse_pod.spec.run import NO_LIMIT, Run
+from pilothouse_pod.spec.run import BEFORE_TRAINING, NO_LIMIT, Run
 
 MAX_PODS = 64
 MAX_RANKS = 32  # each imports torch, at about 300 MB
@@ -48,7 +48,10 @@ class Watcher:
     """Override what you want to see. `output` is called from other threads."""
 
     def rendered(self, rendered: Rendered) -> None:
-        """Before the run starts, or before each of its phases."""
+        """At the start, once for each phase."""
+
+    def phase(self, name: str) -> None:
+        """Before each stage of a programme."""
 
     def started(self, stage: str, attempt: int, pods: list[LocalPod]) -> None: ...
 
@@ -68,15 +71,19 @@ def run_locally(request: Request, out: Path, watcher: Watcher | None = None) -> 
     parts = render_all(local_request(request, out))
     for rendered in parts:
         _require_runnable(rendered, out)
-    restarts = 0
+    uids = {rendered.run.name: str(uuid.uuid4()) for rendered in parts}
     for rendered in parts:
         watcher.rendered(rendered)
-        release_uid = str(uuid.uuid4())
-        for jobset in rendered.jobsets:
-            outcome = _run_jobset(rendered, jobset["spec"], release_uid, out, watcher)
-            restarts += outcome.restarts
-            if not outcome.succeeded:
-                return replace(outcome, restarts=restarts)
+    stages = [(each, *pair) for each in parts for pair in zip(each.run.stages, each.jobsets, strict=True)]
+    restarts = 0
+    # All phases' data comes first, so that a mistake in the last one's shows before any training.
+    for rendered, _, jobset in sorted(stages, key=lambda each: each[1].name not in BEFORE_TRAINING):
+        if rendered.run.phase.name:
+            watcher.phase(rendered.run.phase.name)
+        outcome = _run_jobset(rendered, jobset["spec"], uids[rendered.run.name], out, watcher)
+        restarts += outcome.restarts
+        if not outcome.succeeded:
+            break
     return replace(outcome, restarts=restarts)
 
 

@@ -166,8 +166,12 @@ def with_known(request: Request, known: Known) -> Request:
     return request.with_values({"known": json.dumps(asdict(known))})
 
 
+def in_phase(run: Run, text: str) -> str:
+    return f"phase {run.phase.name}: {text}" if run.phase.name else text
+
+
 def _require_accepted(runs: Sequence[Run]) -> None:
-    refusals = [f"phase {run.phase.name}: {text}" if run.phase.name else text for run in runs for text in run.refusals]
+    refusals = [in_phase(run, text) for run in runs for text in run.refusals]
     if refusals:
         raise InputError(helm.listed(refusals))
 

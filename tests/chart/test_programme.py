@@ -77,7 +77,7 @@ def test_each_phase_starts_from_its_parents_folder_with_its_model_and_only_the_e
         - {{name: trial, from: main, training: {{tokens: 1B, decay: 1}}}}
         - {{name: chat, from: long, training: {{{CHAT}}}}}
         """,
-        "training.weights=org/base",
+        "training.weights=org/base,workload.arguments={dataset.num_workers=2}",
     )
     assert [[stage.name for stage in run.stages] for run in (main, long, trial, chat)] == [
         ["import", "data", "workload"],
@@ -93,6 +93,7 @@ def test_each_phase_starts_from_its_parents_folder_with_its_model_and_only_the_e
         long.arguments,
     )
     assert (chat.gpus, chat.data.raw, chat.data.tokenizer, trial.data.tokenizer) == (64, (), "/text/tok", "org/base")
+    assert long.arguments == ("dataset.num_workers=2", "model.rotary_percent=0.5")
     assert {run.finetune.folder for run in (main, long, trial, chat)} == {"/artifacts/p/prepared"}
 
 
@@ -129,6 +130,7 @@ A = "{name: a, training: {steps: 100}}"
         (f"[{A}, {{name: b, training: {{steps: 9, weights: org/other}}}}]", "phase b.*`from`"),
         (f"[{A}, {{name: b, training: {{steps: 9, warmupSteps: 5}}}}]", "phase b: training.warmupSteps=5"),
         (f"[{A}, {{name: b, workload: {{gpus: 30}}, training: {{steps: 9}}}}]", "phase b: workload.gpus=30"),
+        (f"[{A}, {{name: b, workload: {{arguments: [model.num_layers=16]}}, training: {{steps: 9}}}}]", "b.*layers=16"),
         (f"[{A}, {{name: b, inherit: optimizer, training: {{{CHAT}}}}}]", "phase b: inherit=optimizer"),
         (f"[{A}, {{name: b, training: {{steps: 9, decay: 9B}}}}]", "decay=9B is longer than the phase b"),
         (f"[{A}, {{name: b, training: {{steps: 9, decay: soon}}}}]", "phase b: training.decay=soon"),

@@ -1,6 +1,5 @@
 """Averages on the real Megatron-Bridge, against the mean of single exports."""
 
-import json
 import shutil
 
 import pytest
@@ -8,8 +7,8 @@ import torch
 from huggingface_hub import ModelCard
 from model_configs import tiny
 from safetensors.torch import load_file
-from test_what_is_exported import EXPORT, FSDP_ON_CPUS, assert_rejected, patch_file, record_of
-from tiny_runs import run_of, write_inputs
+from test_what_is_exported import EXPORT, FSDP_ON_CPUS, UNMENDED, assert_rejected, patch_file, record_of
+from tiny_runs import STILL, run_of, write_inputs
 
 from pilothouse_pod.records.proof import read_proof
 from support.commands import cli
@@ -103,8 +102,8 @@ def test_an_average_that_is_not_the_mean_is_rejected(work):
     assert not list(run.out.glob("export-average*"))
 
 
-def test_a_checkpoint_that_is_not_what_was_trained_spoils_no_average(trunk):
-    proof = trunk.out / "checkpoints/iter_0000002/pilothouse-proof.json"
-    stored = json.loads(proof.read_text())
-    proof.write_text(json.dumps(stored | {"losses": [each[::-1] for each in stored["losses"]]}))
-    assert "iter_0000002 alone" in assert_rejected(trunk, "--average", "2,4")
+@UNMENDED
+def test_an_average_of_checkpoints_that_were_saved_wrongly_is_rejected(work):
+    interleaved = "model.moe_mlp_glu_interleave_size=32"
+    run = run_of(work, "wrong", "experts", 2, interleaved, interval=1, more=STILL, variants="unknown-faults")
+    assert "iter_0000001 alone" in assert_rejected(run, "--average", "1,2")

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from pilothouse.clients.kube import connect
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.planning import forecast
+from pilothouse.planning import forecast, programme
 from pilothouse.planning.default_layout import with_layout
 from pilothouse.rehearsal import procedure
 from pilothouse.rehearsal.results import Check
@@ -24,6 +24,7 @@ from pilothouse.status.findings import Finding, Phase
 from pilothouse.status.snapshot import location_and_last_pause
 from pilothouse.status.watching import watch
 from pilothouse.values.models import with_model
+from pilothouse.values.phases import has_phases
 from pilothouse.values.recipes import request_for
 from pilothouse.values.site import price_for
 
@@ -65,6 +66,7 @@ class Plan:
     tokens_per_s_per_gpu: float | None
     days: float | None
     cost_usd: float | None
+    phases: tuple[Json, ...] = field(repr=False)  # of a programme, whose layout, memory and speed are its first's
     json: Json = field(repr=False)  # as `pilothouse plan --json` prints it
 
 
@@ -149,16 +151,24 @@ def plan(
     dollars = price_for(None if price is None else str(price))
     count = None if tokens is None else str(tokens)
     request = _request(recipe, values, platform, model)
-    expected, chosen = _with_layout(request, lambda each: forecast.forecast(each, count, dollars, suggestions))
-    data, planned = forecast.to_json(expected), expected.plan
+
+    def estimated(each: Request) -> tuple[Json, forecast.Forecast]:
+        if has_phases(each):
+            whole = programme.forecast_programme(each, count, dollars, suggestions)
+            return programme.to_json(whole), whole.phases[0].forecast
+        one = forecast.forecast(each, count, dollars, suggestions)
+        return forecast.to_json(one), one
+
+    (data, first), chosen = _with_layout(request, estimated)
     estimate = data["estimate"] or {}
     return Plan(
-        valid=planned.valid,
-        problems=planned.problems,
-        warnings=(*chosen, *data["notices"], *planned.warnings),
-        gpus=planned.run.gpus,
-        nodes=planned.run.nodes,
-        layout=planned.run.layout.label(),
+        valid=data["valid"],
+        problems=tuple(data["problems"]),
+        warnings=(*chosen, *data["notices"], *data["warnings"]),
+        gpus=data["gpus"],
+        nodes=data["nodes"],
+        layout=first.plan.run.layout.label(),
+        phases=tuple(_plain(data["phases"])),
         peak_memory_bytes=data["memory"]["peak_bytes"],
         **{key: estimate.get(key) for key in ("step_time_s", "tokens_per_s_per_gpu", "days", "cost_usd")},
         json=_plain(data),

@@ -6,7 +6,7 @@ import yaml
 
 from pilothouse.paths import CHART
 from pilothouse.values.recipes import all_recipes, request_for
-from pilothouse.values.rendering import Rendered, render
+from pilothouse.values.rendering import Rendered, render, render_all
 from pilothouse_pod.spec.recipe import yaml_lines
 from support.apiserver import ApiError
 from support.commands import chart, manifests
@@ -73,9 +73,10 @@ def test_helm_3_renders_what_helm_4_does(tmp_path):
 
 @pytest.mark.parametrize("recipe", all_recipes(), ids=lambda recipe: f"{recipe.platform}/{recipe.name}")
 def test_every_recipe_passes_the_api_server(apiserver, recipe):
-    rendered = chart("queue=q", recipe=recipe.name, platform=recipe.platform, values={"artifacts.bucket": "logs"})
-    assert rendered.run.platform.name == recipe.platform
-    apiserver.validate(rendered)
+    request = request_for(recipe.name, recipe.platform).with_values({"queue": "q", "artifacts.bucket": "logs"})
+    for rendered in render_all(request):
+        assert rendered.run.platform.name == recipe.platform
+        apiserver.validate(rendered)
 
 
 @pytest.mark.usefixtures("whole_chart")

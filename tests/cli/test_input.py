@@ -16,8 +16,8 @@ from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
 from pilothouse.values import flags
 from pilothouse.values.inputs import changed_by_helm
-from pilothouse.values.recipes import all_recipes
-from pilothouse.values.rendering import Rendered, render
+from pilothouse.values.recipes import all_recipes, request_for
+from pilothouse.values.rendering import Rendered, render, render_all
 from pilothouse.yaml_files import parse_yaml, plain_scalars
 from support.commands import chart, cli, manifests
 
@@ -295,8 +295,8 @@ def test_recipes_shows_gpus_layout_and_published_throughput():
 def test_the_list_of_recipes_agrees_with_their_renders():
     entries = cli("recipes", "--json").json
     assert len(entries) == len(all_recipes())
-    for entry in entries[::9]:
-        run = chart(recipe=entry["name"], platform=entry["platform"]).run
+    for entry in [*entries[::9], next(each for each in entries if each["name"] == "programme")]:
+        run = render_all(request_for(entry["name"], entry["platform"]))[0].run
         assert (entry["gpus"], entry["global_batch_size"], entry["layout"]["dp"]) == (
             run.gpus,
             run.global_batch_size,

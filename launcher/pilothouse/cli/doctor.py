@@ -13,8 +13,9 @@ from pilothouse.clients.kube import connect
 from pilothouse.clients.request import Request, Target
 from pilothouse.cluster.doctor.examination import examine_all
 from pilothouse.errors import InputError
-from pilothouse.status.findings import Finding, texts_once
+from pilothouse.status.findings import Finding
 from pilothouse.text import printable
+from pilothouse.values.phases import texts_once
 from pilothouse.values.rendering import render_all
 from pilothouse_pod.records.formatting import counted
 

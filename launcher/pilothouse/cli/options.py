@@ -40,6 +40,7 @@ Price = Annotated[
     str | None,
     typer.Option("--price", metavar="DOLLARS", help="The price of one GPU-hour. Default: price in the site file."),
 ]
+OnePhase = Annotated[str | None, typer.Option("--phase", help="Show only this phase of a programme.")]
 Force = Annotated[
     bool, typer.Option("--force", help="Install even if the plan says that the run does not fit in memory.")
 ]
@@ -208,5 +209,6 @@ def _request(given: dict[str, Any], prefer: str, from_shell: bool) -> Request:
     for key, value in values.items():
         request = request.with_values({key: value}, names.get(key, "--log_dir"))
     if from_shell:
-        print_notices(hidden_values(request, dict.fromkeys(assigned, "--set") | names))
+        spellings = {flag.key: "/".join(re.findall(r"--\S+", flag.names)) for flag in used}
+        print_notices(hidden_values(request, dict.fromkeys(assigned, "--set") | spellings))
     return request if given["model"] is None else with_model(request, given["model"])

@@ -1,18 +1,20 @@
 """`pilothouse plan`."""
 
 import shlex
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 from pilothouse.cli import output
-from pilothouse.cli.options import AsJson, Price, takes_recipe
+from pilothouse.cli.options import AsJson, OnePhase, Price, takes_recipe
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
-from pilothouse.planning import formatting
+from pilothouse.planning import formatting, programme, programme_tables
 from pilothouse.planning.forecast import Forecast, forecast, to_json
 from pilothouse.text import printable
 from pilothouse.values.inputs import value_of
+from pilothouse.values.phases import has_phases, index_of
 from pilothouse.values.rendering import planning_notices
 from pilothouse.values.site import price_for
 
@@ -32,6 +34,7 @@ def plan(
         typer.Option("--tokens", help="Estimate the time to train on this many tokens, such as 15T or 500B."),
     ] = None,
     price: Price = None,
+    phase: OnePhase = None,
     as_json: AsJson = False,
 ) -> None:
     """Check a run's layout and placement, estimate its memory, speed and cost, and suggest faster layouts.
@@ -43,27 +46,65 @@ def plan(
     suggestions = (top or _DEFAULT_TOP) if suggest else 0
     if value_of(request, "platform") == "local":  # `pilothouse run` will give it an artifact folder
         request = request.over(Request(name="").with_values({"artifacts.folder": "/artifacts"}))
-    result = forecast(request, tokens, price_for(price), suggestions)
-    output.print_notices(planning_notices(result.plan.run))
-    if as_json:
-        output.print_json(to_json(result))
+    if not has_phases(request):
+        if phase is not None:
+            index_of(phase, [])
+        succeeded = _show_run(forecast(request, tokens, price_for(price), suggestions), as_json)
     else:
-        _print_plan(result)
-        _print_suggestions(result)
-    succeeded = bool(result.suggestions) if suggest else result.plan.valid
+        whole = programme.forecast_programme(request, tokens, price_for(price), suggestions)
+        if phase is None:
+            succeeded = _show_programme(whole, as_json)
+        else:
+            succeeded = _show_run(whole.phases[index_of(phase, [each.name for each in whole.phases])].forecast, as_json)
     if not succeeded:
         raise typer.Exit(1)
 
 
-def _print_plan(result: Forecast) -> None:
-    for title, line in formatting.summary_rows(result):
+def _succeeded(result: Forecast) -> bool:
+    return result.plan.valid if result.suggestions is None else bool(result.suggestions)
+
+
+def _show_run(result: Forecast, as_json: bool) -> bool:
+    output.print_notices(planning_notices(result.plan.run))
+    if as_json:
+        output.print_json(to_json(result))
+    else:
+        _print_rows(formatting.summary_rows(result))
+        _print_verdict(result.plan.warnings, result.plan.problems)
+        _print_suggestions(result)
+    return _succeeded(result)
+
+
+def _show_programme(whole: programme.Programme, as_json: bool) -> bool:
+    output.print_notices(whole.notices)
+    if as_json:
+        output.print_json(programme.to_json(whole))
+    else:
+        _print_rows(programme_tables.summary_rows(whole))
+        for rows in programme_tables.tables(whole):
+            print()
+            output.print_table(list(rows[0]), [[printable(row.get(title, "")) for title in rows[0]] for row in rows])
+        print("\nMemory, speed, days, dollars and the sizes of text are estimates. --phase NAME shows a phase in full.")
+        _print_verdict(whole.warnings, whole.problems)
+        for each in whole.phases:
+            if each.forecast.suggestions is not None:
+                print(f"\nPhase {each.name}:", end="")
+                _print_suggestions(each.forecast)
+    return all(_succeeded(each.forecast) for each in whole.phases)
+
+
+def _print_rows(rows: Sequence[tuple[str, str]]) -> None:
+    for title, line in rows:
         print(printable(f"{title:<11}{line}"))
+
+
+def _print_verdict(warnings: Sequence[str], problems: Sequence[str]) -> None:
     print()
-    for warning in result.plan.warnings:
+    for warning in warnings:
         print(printable(f"warning: {warning}"))
-    for problem in result.plan.problems:
+    for problem in problems:
         print(printable(f"problem: {problem}"))
-    print("The plan is valid." if result.plan.valid else "The plan is not valid.")
+    print("The plan is not valid." if problems else "The plan is valid.")
 
 
 def _print_suggestions(result: Forecast) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from pilothouse.cli.options import AsJson, DryRun, takes_recipe
+from pilothouse.cli.options import AsJson, DryRun, OnePhase, takes_recipe
 from pilothouse.cli.output import print_json, print_notices, print_table
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
@@ -15,7 +15,8 @@ from pilothouse.planning.catalogue import RecipeSummary, describe
 from pilothouse.text import printable
 from pilothouse.values import rendering
 from pilothouse.values.origins import Origin, origins
-from pilothouse.values.rank_preview import preview
+from pilothouse.values.phases import index_of, texts_once
+from pilothouse.values.rank_preview import RankPreview, preview
 from pilothouse.values.recipes import all_recipes
 from pilothouse.values.tables import platform_name
 from pilothouse_pod.spec.engines import engine_of
@@ -52,8 +53,9 @@ def _row(entry: RecipeSummary) -> tuple[object, ...]:
 @takes_recipe()
 def render(request: Request, dry_run: DryRun = False, as_json: AsJson = False) -> None:
     """Print the manifests, as `helm template` would."""
-    rendered = rendering.render(request)
-    print_notices(rendered.run.notices)
+    phases = rendering.render_all(request)
+    print_notices(texts_once({each.run.phase.name: each.run.notices for each in phases}))
+    rendered = rendering.render_whole(request) if phases[1:] else phases[0]
     if as_json:
         print_json(rendered.objects)
     else:
@@ -66,24 +68,37 @@ def command(
     with_origins: Annotated[
         bool, typer.Option("--origins", "--explain", help="Also say where each value came from.")
     ] = False,
+    phase: OnePhase = None,
     dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
-    """Print rank 0's trainer command and environment, with secrets masked."""
-    rendered = rendering.render(request)
-    print_command(rendered, as_json, origins(request, rendered.run) if with_origins else ())
+    """Print rank 0's trainer command and environment, with secrets masked. A programme has one for each phase."""
+    print_commands(request, as_json, with_origins=with_origins, phase=phase)
 
 
-def print_command(rendered: rendering.Rendered, as_json: bool, found: Sequence[Origin] = ()) -> None:
-    if engine_of(rendered.run).only_probes:
+def print_commands(request: Request, as_json: bool, *, with_origins: bool = False, phase: str | None = None) -> None:
+    phases = rendering.render_all(request)
+    if engine_of(phases[0].run).only_probes:
         raise InputError("the probe engine starts no trainer, so it has no command; `pilothouse render` shows its pods")
-    rank = preview(rendered)
-    notices = rendering.planning_notices(rendered.run)
-    print_notices(notices)
-    if as_json:
+    if phase is not None:
+        phases = [phases[index_of(phase, [each.run.phase.name for each in phases])]]
+    print_notices(texts_once({each.run.phase.name: rendering.planning_notices(each.run) for each in phases}))
+    documents = []
+    for rendered in phases:
+        name, rank = rendered.run.phase.name, preview(rendered)
+        found = origins(request, rendered) if with_origins else []
         more = {"origins": [dataclasses.asdict(each) for each in found]} if found else {}
-        print_json(dataclasses.asdict(rank) | {"notices": notices} | more)
-        return
+        notices = rendering.planning_notices(rendered.run)
+        documents.append(({"name": name} if name else {}) | dataclasses.asdict(rank) | {"notices": notices} | more)
+        if not as_json:
+            if name:
+                print(f"# Phase {name}" if rendered is phases[0] else f"\n# Phase {name}")
+            _print_command(rendered, rank, found)
+    if as_json:
+        print_json({"phases": documents} if name and phase is None else documents[0])
+
+
+def _print_command(rendered: rendering.Rendered, rank: RankPreview, found: Sequence[Origin]) -> None:
     width = min(max((len(each.key) + len(each.value) for each in found), default=0), 60) + 2
     for each in found:  # as comments, so that the whole is still a script
         setting = f"{each.key}: {each.value}"

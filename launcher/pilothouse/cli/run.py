@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeElapsed
 
 from pilothouse.cli.options import AsJson, DryRun, takes_recipe
 from pilothouse.cli.output import print_json, print_notices, progress_bar, say
-from pilothouse.cli.recipes import print_command
+from pilothouse.cli.recipes import print_commands
 from pilothouse.clients.request import Request
 from pilothouse.errors import PilothouseError
 from pilothouse.interrupts import stoppable
@@ -22,7 +22,7 @@ from pilothouse.local.machine import this_machine
 from pilothouse.local.pods import LocalPod
 from pilothouse.local.runner import Watcher, local_request, run_locally
 from pilothouse.text import at_home
-from pilothouse.values.rendering import Rendered, in_phase, planning_notices, render
+from pilothouse.values.rendering import Rendered, in_phase, planning_notices
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.telemetry.steps import Step, read_events
@@ -115,7 +115,7 @@ def install_bridge() -> None:
 def run_here(request: Request, out: Path | None, *, verbose: bool, dry_run: bool, as_json: bool) -> None:
     out = at_home(out or Path("runs", f"{request.name}-{time.strftime('%Y%m%d-%H%M%S')}"))
     if dry_run:
-        print_command(render(local_request(request, out.resolve())), as_json)
+        print_commands(local_request(request, out.resolve()), as_json)
         return
     watcher = _ProgressDisplay(verbose)
     try:

@@ -23,6 +23,7 @@ from pilothouse.sweeps.tuner import TrialOutcome, Tuner
 from pilothouse.sweeps.verdicts import PENDING, CaseResult
 from pilothouse.text import at_home, printable
 from pilothouse.values.inputs import value_of
+from pilothouse.values.phases import has_phases
 from pilothouse.values.tables import platform_name
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.telemetry.throughput import WARM_UP_STEPS, figure
@@ -54,6 +55,11 @@ def tune(
     The global batch size and the precision are not changed. It exits 1 if no trial succeeds.
     If it is interrupted, repeat the command to continue.
     """
+    if has_phases(request):
+        raise InputError(
+            "tune tries the layouts of one run, and these values have phases; `pilothouse plan --suggest` lists "
+            "layouts for each. To try one phase's, add --set phases=null and its GPUs, sequence length, task and data"
+        )
     if gpu_hours is not None and not 0 < gpu_hours < math.inf:
         raise InputError(f"--gpu-hours {gpu_hours:g} is not a valid budget; give a number above 0")
     local = local or platform_name(str(value_of(request, "platform") or "a4x")) == "local"

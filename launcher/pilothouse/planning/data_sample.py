@@ -8,11 +8,12 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from pilothouse.planning.cost.budget import own_tokens
 from pilothouse_pod.data import records
 from pilothouse_pod.data.conversations import FIELDS, conversation_of
 from pilothouse_pod.data.files import DataError, File, Piece, Source, describe_left_out, find_sources
 from pilothouse_pod.data.pairs import pair_of
-from pilothouse_pod.engines.blend import epochs_of, repeats
+from pilothouse_pod.engines.blend import repeats
 from pilothouse_pod.records.corpus import prefixes, read_corpus
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.spec.run import Run
@@ -29,14 +30,14 @@ class Sample:
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     sequences: int = 0  # an estimate of those in one epoch, if the run counts epochs
+    sizes: dict[str, float] = field(default_factory=dict)  # each source's tokens; estimated, but for data.paths
 
 
 def sample_of(run: Run) -> Sample:
     sample, names = Sample(), prefixes(run.data.own)
     if run.data.paths:
         with contextlib.suppress(OSError, ValueError):  # the pod reports these, if it meets them too
-            corpora = {name: read_corpus(name) for name in prefixes(run.data.paths)}
-            sample.warnings += repeats(run, epochs_of(run, corpora))
+            sample.sizes = {name: read_corpus(name).tokens for name in prefixes(run.data.paths)}
     elif run.data.hub:
         sample.lines.append("not checked, as the data stage downloads it")
     elif names and not (run.embedded or all(os.path.exists(n) or glob.glob(n, recursive=True) for n in names)):
@@ -46,9 +47,8 @@ def sample_of(run: Run) -> Sample:
             sources = find_sources(run)
             tokens = [_sample_source(run, sample, source) for source in sources]
             sample.lines += describe_left_out(sources)
-            if not run.epochs:
-                _warn_of_repeats(run, sample, sources, tokens)
-            elif all(tokens):
+            sample.sizes = {source.name: size for source, size in zip(sources, tokens, strict=True) if size}
+            if run.epochs and all(tokens):
                 sample.sequences = math.ceil(sum(tokens) * (1 - run.data.held_out) / run.sequence_length)
         except (DataError, OSError) as error:
             sample.problems.append(str(error))
@@ -102,11 +102,20 @@ def _plain_bytes(files: tuple[File, ...]) -> int:
     )
 
 
-def _warn_of_repeats(run: Run, sample: Sample, sources: list[Source], tokens: list[float]) -> None:
-    if all(tokens):
-        weights = [source.weight or size for source, size in zip(sources, tokens, strict=True)]
-        wanted = run.steps * run.global_batch_size * run.sequence_length / sum(weights)
-        epochs = {
-            each.name: wanted * weight / size for each, weight, size in zip(sources, weights, tokens, strict=True)
-        }
-        sample.warnings += [f"by an estimate from its size, {text}" for text in repeats(run, epochs)]
+def tokens_by_source(run: Run, sample: Sample) -> dict[str, float]:
+    """How many the run reads of each. 0 where that depends on a size that is not known."""
+    blend = run.data.paths or run.data.own
+    names = prefixes(blend)
+    weights = [float(word) for word in blend if word not in names]
+    weights = weights or [sample.sizes.get(name, 0 if names[1:] else 1) for name in names]
+    if not all(weights):
+        return dict.fromkeys(names, 0)
+    return {name: own_tokens(run) * weight / sum(weights) for name, weight in zip(names, weights, strict=True)}
+
+
+def repeat_warnings(run: Run, sample: Sample) -> list[str]:
+    if run.epochs:
+        return []
+    read = tokens_by_source(run, sample)
+    found = repeats(run, {name: read[name] / size for name, size in sample.sizes.items() if size})
+    return found if run.data.paths else [f"by an estimate from its size, {text}" for text in found]

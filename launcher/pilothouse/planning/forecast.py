@@ -8,7 +8,7 @@ from typing import Any
 from pilothouse.clients.request import Request
 from pilothouse.planning.arithmetic import either
 from pilothouse.planning.cost import throughput
-from pilothouse.planning.cost.budget import Budget, Checkpoints, budget_of, checkpoints_of
+from pilothouse.planning.cost.budget import Budget, Checkpoints, budget_of, checkpoints_of, own_tokens
 from pilothouse.planning.cost.memory import Memory, host_memory, rank_memories
 from pilothouse.planning.cost.throughput import Estimate
 from pilothouse.planning.plan import RunPlan, plan_with_data, why_no_memory
@@ -55,7 +55,8 @@ def forecast(request: Request, tokens: str | None = None, price: float | None = 
     """All that `pilothouse plan` says."""
     count = None if tokens is None else throughput.parse_tokens(tokens)
     plan, request = plan_with_data(request)
-    count = count or plan.run.tokens or None
+    if plan.run.tokens:
+        count = count or own_tokens(plan.run) or None
     return forecast_for(plan, tokens=count, suggestions=suggestions, price=price, request=request)
 
 
@@ -130,7 +131,9 @@ def to_json(forecast: Forecast) -> dict[str, Any]:
         "model": model.name if model else None,
         "parameters": (model.total_params or None) if model else None,
         "active_parameters": (model.active_params or None) if model else None,
-        "steps": run.steps or None,
+        "steps": run.own_steps if run.steps else None,
+        "first_step": run.origin.step + 1,
+        "last_step": run.steps or None,
         "epochs": run.epochs or None,
         "learning_rate": run.learning_rate,
         "global_batch_size": run.global_batch_size or None,
@@ -150,6 +153,7 @@ def to_json(forecast: Forecast) -> dict[str, Any]:
         "price": forecast.price,
         "estimate": _estimate(forecast, run, forecast.estimate),
         "estimate_note": forecast.estimate_note or None,
+        "phases": [],
     }
     if forecast.suggestions is not None:
         document["suggestions"] = [

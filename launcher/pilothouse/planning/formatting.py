@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rich.filesize import decimal
 
+from pilothouse.planning.cost.budget import own_tokens
 from pilothouse.planning.cost.memory import GIB, HostMemory, Memory
 from pilothouse.planning.cost.published import PublishedRun
 from pilothouse.planning.forecast import TIE, Forecast, data_parallel_size, microbatch_count
@@ -22,7 +23,7 @@ def summary_rows(forecast: Forecast) -> list[tuple[str, str]]:
     plan, run = forecast.plan, forecast.plan.run
     sections = {
         "Run": [_run(run)],
-        "Model": list(_model(run)),
+        "Model": list(model_lines(run)),
         "Data": list(_data(run, plan.data)),
         "Training": list(_training(run)),
         "Layout": [_layout(run)] if engine_of(run).built_in else [],
@@ -45,11 +46,15 @@ def _run(run: Run) -> str:
         what = "the probe" if engine_of(run).only_probes else "your launcher"
     if run.precision:
         what += f" in {run.precision}"
+    return f"{what} on {gpus_label(run, run.gpus)}, {run.engine} engine"
+
+
+def gpus_label(run: Run, count: int) -> str:
     unit = "rank" if run.platform.name == "local" else f"{run.platform.gpu_name} GPU"
-    return f"{what} on {counted(run.gpus, unit)} ({run.platform.name}), {run.engine} engine"
+    return f"{counted(count, unit)} ({run.platform.name})"
 
 
-def _model(run: Run) -> Iterator[str]:
+def model_lines(run: Run) -> Iterator[str]:
     model = run.model
     if not (model and model.total_params):
         return
@@ -65,20 +70,29 @@ def _model(run: Run) -> Iterator[str]:
 
 def _data(run: Run, sampled: tuple[str, ...]) -> Iterator[str]:
     yield from sampled
-    if run.tokens:
+    if run.origin.step and run.steps:
+        steps = f"{counted(run.own_steps, 'step')}, from step {run.origin.step:,} to {run.steps:,}"
+        yield f"{own_tokens(run):,} tokens take {steps}"
+    elif run.tokens:
         yield f"{run.tokens:,} tokens take {counted(run.steps, 'step')}"
     elif run.epochs and run.steps:
         yield f"by an estimate from its size, it takes {counted(run.steps, 'step')}"
     elif run.epochs:
-        yield "the steps are counted once it is prepared; --tokens gives a budget before that"
+        way_out = "" if run.phase.name else "; --tokens gives a budget before that"
+        yield f"the steps are counted once it is prepared{way_out}"
+
+
+def start_of(run: Run) -> str:
+    if run.phase.parent:
+        return f"the phase {run.phase.parent}, and inherits its {run.checkpoint.inherit}"
+    return run.checkpoint.load_from or run.checkpoint.pretrained or run.finetune.source or "random weights"
 
 
 def _training(run: Run) -> Iterator[str]:
     """The values that decide what is learnt, each with its source."""
     if run.mode != "train" or not run.preset:
         return
-    start = run.checkpoint.load_from or run.checkpoint.pretrained or run.finetune.source
-    yield f"starts from {start or 'random weights'}"
+    yield f"starts from {start_of(run)}"
     tokens = run.global_batch_size * run.sequence_length
     lines = {
         "learningRate": f"peak rate {run.learning_rate:g}" if run.learning_rate else "",
@@ -238,7 +252,7 @@ def _saves(forecast: Forecast) -> Iterator[str]:
     if (
         engine_of(run).has_script
         and run.check_checkpoints
-        and saves.interval_s / saves.interval * run.steps > LONG_RUN_S
+        and saves.interval_s / saves.interval * run.own_steps > LONG_RUN_S
     ):
         yield f"it restarts once after step {STEPS_BEFORE_RESUME_TEST}, to test a save and a resume"
 

@@ -1,5 +1,6 @@
 """The plan of a run: every rule that it breaks, its memory and its placement."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import zip_longest
@@ -16,13 +17,14 @@ from pilothouse.planning.cost.memory import (
     host_memory,
     peak_memory,
 )
-from pilothouse.planning.data_sample import sample_of
+from pilothouse.planning.data_sample import Sample, repeat_warnings, sample_of
 from pilothouse.planning.options import overrides_of
 from pilothouse.planning.placement import Placement, place, placement_warnings
 from pilothouse.planning.rules.feature_rules import feature_problems
 from pilothouse.planning.rules.override_keys import rejected_overrides
 from pilothouse.planning.rules.size_rules import breaches, explain
 from pilothouse.values.rendering import Rendered, render, with_known
+from pilothouse_pod.checkpoints.data_position import known_of
 from pilothouse_pod.spec.allocation import Known
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import Run
@@ -73,14 +75,36 @@ def plan_for(request: Request) -> RunPlan:
 
 
 def plan_with_data(request: Request) -> tuple[RunPlan, Request]:
-    """The plan and the request, each with what a sample of the user's data files shows."""
+    """The plan and the request, each with what a sample of the user's data files, and the run's origin, show."""
     plan = plan_for(request.with_set("estimating=true"))
     sample = sample_of(plan.run)
-    if sample.sequences:
-        request = with_known(request, Known(sequences=sample.sequences))
+    known = replace(known_start(plan.run), sequences=sample.sequences)
+    if known != Known():
+        request = with_known(request, known)
         plan = plan_for(request.with_set("estimating=true"))
-    problems, warnings = (*plan.layout_problems, *sample.problems), (*plan.warnings, *sample.warnings)
-    return replace(plan, layout_problems=problems, warnings=warnings, data=tuple(sample.lines)), request
+    return with_sample(plan, sample), request
+
+
+def known_start(run: Run) -> Known:
+    """What the folder in training.checkpoint.loadFrom says, if this machine can read it."""
+    if run.checkpoint.load_from and not run.phase.parent:
+        with contextlib.suppress(OSError, ValueError):  # the pod reports these, if it meets them too
+            known = known_of(run)
+            if known.origin:
+                return known
+    return Known()
+
+
+def with_sample(plan: RunPlan, sample: Sample) -> RunPlan:
+    run, checkpoint = plan.run, plan.run.checkpoint
+    warnings = [*plan.warnings, *sample.warnings, *([] if run.phase.name else repeat_warnings(run, sample))]
+    if checkpoint.load_from not in ("", checkpoint.folder) and not (run.origin.step or run.phase.parent):
+        warnings.append(
+            f"the plan counts from step 0, as this machine finds no checkpoint in {checkpoint.load_from}; "
+            "to count from one, name its own folder"
+        )
+    problems = (*plan.layout_problems, *sample.problems)
+    return replace(plan, layout_problems=problems, warnings=tuple(warnings), data=tuple(sample.lines))
 
 
 def user_env(rendered: Rendered) -> dict[str, str]:

@@ -11,9 +11,10 @@ from pilothouse.errors import InputError, PilothouseError
 from pilothouse.planning.plan import make_plan, user_env
 from pilothouse.releases import added_values, earlier_run, late_claim, spare_workloads
 from pilothouse.releases.driver import Driver, Notify
-from pilothouse.status.findings import Finding, texts_once
+from pilothouse.status.findings import Finding
 from pilothouse.status.watching import watch
 from pilothouse.text import printable
+from pilothouse.values.phases import texts_once
 from pilothouse.values.rendering import Rendered, render, render_all
 from pilothouse_pod.spec.allocation import Known
 from pilothouse_pod.spec.run import BEFORE_TRAINING, Run

@@ -1,13 +1,11 @@
 """What a check of the cluster found, and the one sentence that says what a run is doing."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, TypeVar
+from typing import Literal
 
 from pilothouse_pod.records.artifact_format import Failure
 
 ADMIN_PAGE = "docs/administer/cluster.md"
-T = TypeVar("T", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -23,21 +21,6 @@ class Finding:
 def unknown(check: str, what: str) -> Finding:
     fix = f"nothing, if you trust the cluster; the reader role in {ADMIN_PAGE} lets you see it"
     return Finding(check, "unknown", f"you may not read {what}", fix)
-
-
-def each_once(by_phase: Mapping[str, Iterable[T]]) -> Iterator[tuple[str, T]]:
-    """Each item, after words such as "phases a, b: " unless every phase has it."""
-    phases: dict[T, dict[str, None]] = {}
-    for phase, items in by_phase.items():
-        for item in items:
-            phases.setdefault(item, {})[phase] = None
-    for item, names in phases.items():
-        whose = f"{'phases' if len(names) > 1 else 'phase'} {', '.join(names)}: "
-        yield whose if len(names) < len(by_phase) else "", item
-
-
-def texts_once(by_phase: Mapping[str, Iterable[str]]) -> tuple[str, ...]:
-    return tuple(whose + text for whose, text in each_once(by_phase))
 
 
 Phase = Literal[

@@ -12,7 +12,7 @@ from pilothouse.errors import InputError
 from pilothouse.text import read_text
 from pilothouse.values.inputs import value_of
 from pilothouse.values.phases import Entry, entries_of, has_phases
-from pilothouse.values.recipes import without_shipped_layouts
+from pilothouse.values.recipes import for_another_model
 from pilothouse.values.tables import yaml_table
 from pilothouse_pod.records.formatting import did_you_mean
 from pilothouse_pod.spec.model_config import TEXT_MODEL_OF
@@ -41,7 +41,7 @@ def with_model(request: Request, model: str) -> Request:
     first = _as_request(entries[0] if entries else {})
     typed, run = typed.over(first), dataclasses.replace(request, documents=(*request.documents, *first.documents))
     if _in_catalogue(model) != _in_catalogue(str(value_of(request, "training.model"))):
-        request = without_shipped_layouts(request)
+        request = for_another_model(request)
     return request.with_values(_values_for(model, run, typed), "--model")
 
 

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from pilothouse.clients.request import Request, origin_of
-from pilothouse.values.rendering import given_values
+from pilothouse.values.rendering import Rendered, given_values
 from pilothouse.yaml_files import parse_yaml
 from pilothouse_pod.records.redaction import MASK
 from pilothouse_pod.spec.flat_settings import settings
 from pilothouse_pod.spec.recipe import Tree, without_secrets
-from pilothouse_pod.spec.run import Run
 
 _SHOWN_CHARACTERS = 300
 
@@ -59,14 +58,21 @@ def differences(before: Tree, after: Tree) -> dict[str, tuple[str | None, str | 
     return {key: (was.get(key), now.get(key)) for key in keys}
 
 
-def origins(request: Request, run: Run) -> list[Origin]:
+def origins(request: Request, rendered: Rendered) -> list[Origin]:
     """What the user set, and then the run's other settings."""
+    run = rendered.run
     layers = [(origin_of(text) or "the command", parse_yaml(text, "values") or {}) for text in request.files]
     for field, flag in (("sets", "--set"), ("set_strings", "--set-string"), ("set_files", "--set-file")):
         if given := getattr(request, field):
             layers.append((flag, given_values(dataclasses.replace(Request(name=request.name), **{field: given}))))
     last = {key: origin for origin, tree in layers for key, _ in leaves(tree)}
-    given = shown(given_values(request))
+    whole = given_values(request)
+    entries = [each for each in whole.pop("phases", None) or () if each["name"] == run.phase.name]
+    given = shown(whole)
+    for entry in entries:
+        own, kept = shown({key: entry.get(key) for key in ("training", "workload")}), shown(rendered.values)
+        given = {key: value for key, value in given.items() if kept.get(key) == value} | own
+        last |= dict.fromkeys(own, f"the phase {run.phase.name}")
     # `--set workload.envs[0].value=…` changes a variable without naming it.
     found = [Origin(key, value, last.get(key, "--set")) for key, value in given.items()]
     overrides = {setting: key for key, setting in run.overridden.items()}

@@ -1,7 +1,7 @@
-"""The entries of `phases` in a request, and what they hide of its top-level values."""
+"""The entries of `phases` in a request, and messages about them."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
@@ -9,6 +9,7 @@ from pilothouse.values.inputs import value_of
 from pilothouse.values.origins import leaves
 from pilothouse.values.rendering import given_values
 
+T = TypeVar("T", bound=Hashable)
 Entry = dict[str, Any]
 # An entry that has one key of a group hides all of them, as _programme.tpl drops the others.
 _GROUPS = (
@@ -50,3 +51,26 @@ def hidden_values(request: Request, typed: Mapping[str, str]) -> Iterator[str]:
         if len(hiding) == len(entries) and flag != "--set":
             raise InputError(f"{what} would change nothing, as every phase has its own; {way_out}")
         yield f"{what} does not reach the phases that have their own: {names}; {way_out}"
+
+
+def each_once(by_phase: Mapping[str, Iterable[T]]) -> Iterator[tuple[str, T]]:
+    """Each item, after words such as "phases a, b: " unless every phase has it."""
+    phases: dict[T, dict[str, None]] = {}
+    for phase, items in by_phase.items():
+        for item in items:
+            phases.setdefault(item, {})[phase] = None
+    for item, names in phases.items():
+        whose = f"{'phases' if len(names) > 1 else 'phase'} {', '.join(names)}: "
+        yield whose if len(names) < len(by_phase) else "", item
+
+
+def texts_once(by_phase: Mapping[str, Iterable[str]]) -> tuple[str, ...]:
+    return tuple(whose + text for whose, text in each_once(by_phase))
+
+
+def index_of(name: str, names: Sequence[str]) -> int:
+    """Of the phase that --phase names."""
+    if name not in names:
+        way_out = f"use one of {', '.join(names)}" if any(names) else "these values have no phases, so leave it out"
+        raise InputError(f"--phase {name:.60} names no phase; {way_out}")
+    return names.index(name)

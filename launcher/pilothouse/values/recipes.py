@@ -60,8 +60,8 @@ def request_for(recipe: str | None, platform: str | None = None, prefer: str = D
     return request.with_values({"platform": platform}, "--platform") if platform else request
 
 
-def without_shipped_layouts(request: Request) -> Request:
-    """A recipe's phases have layouts so that plain Helm can install it. They suit only the recipe's own model."""
+def for_another_model(request: Request) -> Request:
+    """A recipe's phases have layouts and a chat tokenizer, for plain Helm. They suit only the recipe's own model."""
 
     def stripped(document: str) -> str:
         values = parse_yaml(document, "values") if origin_of(document).startswith(_SHIPPED) else {}
@@ -69,6 +69,7 @@ def without_shipped_layouts(request: Request) -> Request:
             return document
         for entry in values["phases"]:
             entry["training"] = {key: each for key, each in entry["training"].items() if key not in _LAYOUT_KEYS}
+            entry["training"].get("data", {}).pop("tokenizer", None)
         return Request(name="").with_values(values, origin_of(document)).documents[0]
 
     return dataclasses.replace(request, documents=tuple(map(stripped, request.documents)))

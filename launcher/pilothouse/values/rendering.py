@@ -28,10 +28,14 @@ from pilothouse_pod.spec.run import Run
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _PHASE_LABEL = re.compile(rf'(?m)^    {PHASE}: "?([-a-z0-9]+)"?$')
 # A template that gives the allocation for each of several values files, or "" where the chart refuses one.
-_RESOLVE_MANY = """runs:
+# For a programme it gives the first phase's, and skips the seal, which needs the pods' code.
+_RESOLVE_MANY = """{{ define "pilothouse.seal" }}{{ include "pilothouse.resolve" . }}{{ end }}runs:
 {{- range .Values.documents }}
   {{- $values := mergeOverwrite (omit $.Values "documents" | deepCopy) (fromYaml .) }}
   {{- $root := dict "Values" $values "Release" $.Release "Chart" $.Chart "Files" $.Files }}
+  {{- if $values.phases -}}
+    {{- $_ := include "pilothouse.programme" $root }}{{ $root = first $values.phaseRoots }}{{ $values = $root.Values -}}
+  {{- end }}
   {{- $outcome := include "pilothouse.resolve" $root }}
   - {{ contains "refused" $outcome | ternary "" (toJson $values.resolved.allocation) | b64enc | quote }}
 {{- end }}
@@ -125,12 +129,17 @@ def render(request: Request, *, may_be_refused: bool = False) -> Rendered:
     return first
 
 
+def render_whole(request: Request) -> Rendered:
+    """All the objects of a programme, and so no one run."""
+    return Rendered(helm.template(_from_here(request)))
+
+
 def render_all(
     request: Request, *, may_be_refused: bool = False, known: Mapping[str, Known] | None = None
 ) -> list[Rendered]:
     """One for each phase of a programme, or else just the run. `known` is what its folders say, by a phase's name."""
     try:
-        parts = _phases_of(Rendered(helm.template(_from_here(request))), known or {})
+        parts = _phases_of(render_whole(request), known or {})
         if not may_be_refused:
             _require_accepted([each.run for each in parts])
     except InputError as error:

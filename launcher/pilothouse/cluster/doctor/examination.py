@@ -22,10 +22,11 @@ from pilothouse.cluster.doctor import (
 from pilothouse.cluster.doctor.access_checks import guarded
 from pilothouse.cluster.doctor.bucket_checks import GCS_DRIVER
 from pilothouse.cluster.doctor.object_checks import ObjectChecks
-from pilothouse.status.findings import ADMIN_PAGE, Finding, each_once, unknown
+from pilothouse.status.findings import ADMIN_PAGE, Finding, unknown
 from pilothouse.status.jobsets import stages_of
 from pilothouse.status.snapshot import QUEUE
 from pilothouse.values import requirements
+from pilothouse.values.phases import each_once
 from pilothouse.values.rendering import Rendered
 
 _DRIVER_FIXES = {

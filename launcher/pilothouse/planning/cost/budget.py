@@ -30,10 +30,10 @@ class Checkpoints:
 
 def checkpoints_of(run: Run, step_time_s: float | None) -> Checkpoints | None:
     wanted, cost = run.checkpoint, run.checkpoint.cost
-    if run.mode != "train" or not (cost.bytes and run.steps):
+    if run.mode != "train" or not (cost.bytes and run.own_steps):
         return None
-    saves = -(-run.steps // wanted.interval)
-    milestones = run.steps // wanted.keep_every if wanted.keep_every else 0
+    saves = -(-run.own_steps // wanted.interval)
+    milestones = run.own_steps // wanted.keep_every if wanted.keep_every else 0
     older = len(checkpoints.thinning_spans(run)) + 1 if wanted.thins else 0
     held = min(saves, wanted.keep + 1 + milestones + older) if wanted.keep > 0 else saves
     interval_s = wanted.interval * (step_time_s or cost.step_s)
@@ -73,12 +73,18 @@ class Budget:
         return None if self.price is None else self.price * self.billed_gpu_hours
 
 
+def own_tokens(run: Run) -> int:
+    """Those that it trains on itself. Unless it is a branch, training.tokens counts its origin's too."""
+    counts_others = run.origin.step and not run.checkpoint.branch
+    return run.tokens if run.tokens and not counts_others else run.own_steps * run.step_tokens
+
+
 def budget_of(run: Run, estimate: Estimate, tokens: int | None, price: float | None) -> Budget | None:
     """None unless tokens or a price are given. With only a price, it is for the run's own steps."""
-    if not tokens and (price is None or not run.steps):
+    if not tokens and (price is None or not run.own_steps):
         return None
-    goodput = _goodput(run, estimate, as_planned=tokens in (None, run.tokens))
-    tokens = tokens or run.steps * run.global_batch_size * run.sequence_length
+    goodput = _goodput(run, estimate, as_planned=tokens in (None, own_tokens(run)))
+    tokens = tokens or own_tokens(run)
     return Budget(
         tokens=tokens,
         goodput=goodput,

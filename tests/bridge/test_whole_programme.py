@@ -37,11 +37,11 @@ def work(tmp_path_factory):
 class KillsIn(Saboteur):
     def __init__(self, phase):
         super().__init__([("kill-rank", 0, 0)])
-        self.phase = phase
+        self.victim = phase
 
     def started(self, stage, attempt, pods):
         super().started(stage, attempt, pods)
-        self.armed = self.armed and f"-{self.phase}-workload-" in pods[0].name
+        self.armed = self.armed and f"-{self.victim}-workload-" in pods[0].name
 
 
 def programme(work, name, phases, training=None, model="dense", **options):

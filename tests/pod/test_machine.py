@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pilothouse_pod.checkpoints.attempts import Progress
 from pilothouse_pod.node.pod import Past
 from pilothouse_pod.records.artifact_format import Failure
-from pilothouse_pod.records.log_lines import SKIPPING
+from pilothouse_pod.records.log_lines import SCORING_PAIRS, SKIPPING
 from pilothouse_pod.records.redaction import Redactor
 from pilothouse_pod.spec.run import NO_LIMIT
 from pilothouse_pod.supervisor import events
@@ -297,6 +297,7 @@ def test_so_does_a_dry_run_that_keeps_failing():
     assert FakeLoop([READY, Exited(3)], **pod).ending()[0] == 42
 
 
-def test_a_long_skip_is_no_hang_but_a_silence_in_it_is():
-    skipping = observer.Observer(Records(pod_of(), Redactor({}, ()), 0)).examine(f"{SKIPPING}20\n".encode())
+@pytest.mark.parametrize("line", [SKIPPING, SCORING_PAIRS])
+def test_a_long_skip_or_scoring_is_no_hang_but_a_silence_in_it_is(line):
+    skipping = observer.Observer(Records(pod_of(), Redactor({}, ()), 0)).examine(f"{line}20\n".encode())
     assert FakeLoop([READY, STEP, *[20, skipping] * 10]).ending() == (1, "hang", 230.5)

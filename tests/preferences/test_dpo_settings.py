@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from pilothouse.planning.cost import throughput
+from pilothouse.planning.cost.budget import budget_of
 from support.commands import chart, refusal
 
 DPO = {
@@ -58,3 +60,14 @@ def test_an_image_that_the_chart_does_not_know_is_left_to_the_pod():
 
 def test_dpos_settings_are_refused_for_another_task():
     assert "training.dpo.beta" in refusal("training.task=sft", "training.dpo.beta=0.2", values=DPO)
+
+
+def test_a_budget_has_one_forward_pass_of_the_reference_for_each_pair():
+    def share_added(epochs):
+        run = chart(f"training.epochs={epochs}", values=DPO).run
+        estimate = throughput.estimate(run)
+        budget = budget_of(run, estimate, None, price=1)
+        return budget.wall_s * budget.goodput / (run.steps * estimate.step_time_s) - 1
+
+    once = share_added(1)
+    assert 0.28 < once < 0.38 and share_added(2) == pytest.approx(once / 2)

@@ -8,7 +8,7 @@ from model_configs import REAL, written
 from real_bridge import installed
 from safetensors.torch import load_file, save_file
 
-from pilothouse.rehearsal import procedure
+from pilothouse.rehearsal import made_up, procedure
 from support import ROOT
 from support.commands import cli
 from support.small_model import TOKENS, write_model, write_text
@@ -40,6 +40,9 @@ def rehearse(folder, tokenizer, recipe, model, *values):
     data = f"raw={{{write_text(folder / 'text.jsonl')}}}"
     if recipe == "own-finetune":
         data = f"chat={{{ROOT}/examples/chat.jsonl}}"
+    if "training.task=dpo" in values:
+        (folder / "pairs.jsonl").write_text("\n".join(map(json.dumps, made_up.pairs())))
+        data = f"chat={{{folder}/pairs.jsonl}}"
     given = [f"training.data.{data}", f"training.data.tokenizer={tokenizer}", *values]
     given += [] if recipe == "own-pretrain" else ["training.weights=/shared/weights"]
     result = cli("rehearse", recipe, "--model", config, "--set", ",".join(given), "--out", folder / "out", "--json")
@@ -53,6 +56,7 @@ def rehearse(folder, tokenizer, recipe, model, *values):
         ("own-pretrain", "DeepSeek-V3", "training.recompute.layers=2"),
         ("own-continue", "Qwen3-235B", "training.schedule=wsd"),
         ("own-finetune", "Qwen2.5-72B", "training.task=lora"),
+        ("own-finetune", "Qwen3-235B", "training.task=dpo"),
         ("own-finetune", "GPT-OSS-120B", "training.task=sft"),
         ("own-finetune", "Mixtral-8x22B", "training.export.merge=true"),
     ],

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import io
 import itertools
+import os
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -98,7 +99,7 @@ class _Data:
         # Of chosen and rejected. A pair that was not scored would end the run. The last row is the filler's.
         self._reference = numpy.full((self._pairs.training + self._pairs.held_out + 1, 2), numpy.nan, numpy.float32)
         self._reference[FILLER] = 0
-        self._weights = ""  # the name of the reference's checkpoint
+        self._weights = ""  # the reference's checkpoint
 
     def build_loaders(self, config: Any, progress: Any, _provider: Any, group: Any) -> tuple[Any, Any, None]:
         """Bridge's own refuse less than a batch, drop the end of each epoch, and validate on other pairs each time."""
@@ -140,14 +141,15 @@ class _Data:
 
     def score_reference(self, model: list[Any], groups: Any, resumed: Saved | None, weights: Saved | None) -> None:
         """After the load, and before a batch is read. It scores only what the run will read."""
-        has_trained = self._progress.step > 0
-        self._weights = weights.path.name if weights else ""
+        has_trained = bool(resumed and resumed.config.get("dpo") and self._progress.step)
+        start = weights if has_trained else resumed or weights
+        self._weights = str(start.path) if start else ""
         if resumed and has_trained:
             self._weights, self._reference = from_rank_0(lambda: self._load(resumed.path / REFERENCE_FILE))
         numbers = from_rank_0(self._unscored)
         if not numbers:
             return
-        with self._starting_weights(model, weights) if has_trained else contextlib.nullcontext():
+        with self._starting_weights(model) if has_trained or self._config.peft else contextlib.nullcontext():
             found = self._score(model, groups, numbers)
         self._reference[numbers] = found[numbers]
         say(f"[pilothouse] the reference model has scored {len(numbers):,} pairs")
@@ -195,19 +197,18 @@ class _Data:
         return found.cpu().numpy()
 
     @contextlib.contextmanager
-    def _starting_weights(self, model: list[Any], weights: Saved | None) -> Iterator[None]:
-        """For pairs that a resumed run has not met, as after it is lengthened or given other data."""
+    def _starting_weights(self, model: list[Any]) -> Iterator[None]:
+        """A resumed run needs them for pairs that it has not met, as after it is lengthened or given other data."""
         if self._config.peft:
             with self._config.peft.disable_adapter(model):
                 yield
             return
-        path = weights.path.with_name(self._weights or weights.path.name) if weights else None
-        if not (path and path.is_dir()):
-            needs = f"the run's new pairs must be scored by the weights that it began on, {path or self._weights}"
+        if not from_rank_0(lambda: os.path.isdir(self._weights)):
+            needs = f"the run's new pairs must be scored by the weights that it began on, {self._weights}"
             sys.exit(refuse(f"{needs}, which are gone; put them back, or go back to the run's data and length"))
         tensors = [each.data for chunk in model for each in (*chunk.parameters(), *chunk.buffers())]
         trained = [each.to("cpu", copy=True) for each in tensors]
-        checkpointing._load_model_weights_from_checkpoint(str(path), model)
+        checkpointing._load_model_weights_from_checkpoint(self._weights, model)
         yield
         for tensor, kept in zip(tensors, trained, strict=True):
             tensor.copy_(kept)

@@ -12,7 +12,7 @@ from pilothouse_pod.spec.run import STREAM, Model, Preset
 from pilothouse_pod.spec.tuning import without_graphs
 
 # The classes, less ForCausalLM, that each of NVIDIA's images adds to those that Bridge builds from a config.json.
-# Source: AutoBridge.list_supported_models() of v0.5.0, v0.5.1 and v0.6.0. Mixtral's bridge is ours.
+# Source: AutoBridge.list_supported_models() of v0.5.0, v0.5.1, v0.6.0 and v0.8.0. Mixtral's bridge is ours.
 CLASSES = {
     "26.06": (
         "BailingMoeV2 DeciLM DeepseekV2 DeepseekV3 DeepseekV4 Ernie4_5_Moe FalconH1 Gemma Gemma2 Gemma3 Gemma4 Glm4Moe "
@@ -20,7 +20,9 @@ CLASSES = {
         "Qwen2 Qwen3 Qwen3Moe Qwen3Next Qwen3_5 Qwen3_5Moe SarvamMLA SarvamMoE Step3p5"
     ),
     "26.08": "Exaone4 ExaoneMoE ExaoneMoe HYV3",
+    "26.12": "Beam Ernie5_5_Moe MuseSpark Qwen4Exp",
 }
+_DROPPED = {"26.12": ("DeciLM", "DeepseekV2", "Gemma", "Gemma2", "Nemotron")}
 # What to use instead -> flags of run_script.py that would change the run behind the checks' back.
 _REPLACED_FLAGS = {
     "training.model": "-m --model_family_name -mr --model_recipe_name",
@@ -190,6 +192,8 @@ def _check_class(draft: Draft, model: Model) -> None:
     coded = str((own_code or {}).get("AutoModelForCausalLM")).rpartition(".")[2].removesuffix("ForCausalLM")
     name = class_of(config)
     first = next((each for each, names in CLASSES.items() if {name, coded} & set(names.split())), "")
+    if name in _DROPPED.get(release, ()):
+        first = ""
     if first and release in CLASSES and release >= first:
         return
     if release in CLASSES and not (draft.allocation.own_launcher or "PYTHONPATH" in run.user_env):

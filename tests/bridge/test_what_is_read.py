@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 import torch
-from tiny_runs import STILL, logged, losses, train, write_inputs
+from tiny_runs import RECORDER, STILL, logged, losses, seen, train, write_inputs
 
 from pilothouse.data_review.documents import documents_of
 from pilothouse.report.build import report_for
@@ -19,27 +19,6 @@ pytestmark = pytest.mark.timeout(900)
 thorough = pytest.mark.thorough
 ASKED = {"checkpoint": {"interval": 1000, "async": False, "changeId": "asked"}}
 END = "<|endoftext|>"
-# Each rank that the loss reaches writes down its batches, before context parallelism divides them.
-RECORDER = """
-import json, os
-from megatron.bridge.training import gpt_step
-from megatron.core import parallel_state as groups
-
-forward = gpt_step._forward_step_common
-
-def forward_and_record(state, data, model, *more, **keywords):
-    def recorded():
-        batch = next(data)
-        if groups.is_pipeline_last_stage() and not groups.get_context_parallel_rank():
-            rows = {name: batch[name].tolist() for name in ("tokens", "labels", "loss_mask")}
-            note = {"step": state.train_state.step + 1, "trains": model.training, **rows}
-            with open(f"{state.cfg.checkpoint.save}-{groups.get_data_parallel_rank()}.jsonl", "a") as file:
-                print(json.dumps(note), file=file)
-        yield batch
-    return forward(state, recorded(), model, *more, **keywords)
-
-gpt_step._forward_step_common = forward_and_record
-"""
 
 
 @pytest.fixture(scope="module")
@@ -65,18 +44,6 @@ def write(path, name, count):
 def run_on(work, name, steps, data, *overrides, model="dense", gpus=1, **more):
     training = STILL | {"steps": steps, "weights": str(work / model), "data": data} | more
     return train(work / name, work / model, training, *overrides, gpus=gpus, patch=work / "recorder.py")
-
-
-def seen(run, *, trains=True):
-    """By step, each sequence's tokens and labels, without padding."""
-    steps = {}
-    for path in sorted(run.out.glob("checkpoints-*.jsonl")):
-        for note in map(json.loads, path.read_text().splitlines()):
-            for row in zip(note["tokens"], note["labels"], note["loss_mask"], strict=True):
-                if note["trains"] == trains:
-                    rows = [list(itertools.compress(each, row[2])) for each in row[:2]]
-                    steps.setdefault(note["step"], []).append(rows)
-    return dict(sorted(steps.items()))
 
 
 def texts_in(tokenizer, steps):

@@ -1,6 +1,7 @@
 """Tiny models on the real Megatron-Bridge, through the chart, and what transformers computes for the same weights."""
 
 import itertools
+import json
 import re
 
 import pyarrow.parquet
@@ -15,6 +16,27 @@ from support.launchers import run_request
 from support.small_model import TOKENS, Loaded, random_model, write_model, write_text
 
 STILL = {"learningRate": 1e-12, "minLearningRate": 0}  # the weights then stay as they are
+# Each rank that the loss reaches writes down its batches, before context parallelism divides them.
+RECORDER = """
+import json, os
+from megatron.bridge.training import gpt_step
+from megatron.core import parallel_state as groups
+
+forward = gpt_step._forward_step_common
+
+def forward_and_record(state, data, model, *more, **keywords):
+    def recorded():
+        batch = next(data)
+        if groups.is_pipeline_last_stage() and not groups.get_context_parallel_rank():
+            rows = {name: batch[name].tolist() for name in ("tokens", "labels", "loss_mask")}
+            note = {"step": state.train_state.step + 1, "trains": model.training, **rows}
+            with open(f"{state.cfg.checkpoint.save}-{groups.get_data_parallel_rank()}.jsonl", "a") as file:
+                print(json.dumps(note), file=file)
+        yield batch
+    return forward(state, recorded(), model, *more, **keywords)
+
+gpt_step._forward_step_common = forward_and_record
+"""
 
 
 def train(out, model, training, *overrides, gpus=1, variants="", patch="", succeeds=True, values=None, watcher=None):
@@ -47,6 +69,18 @@ def logged(run, field):
     """By step, from the newest attempt that has it."""
     text = "".join(path.read_text() for path in sorted(run.out.glob("pods/*/*/log-*.txt")))
     return {int(step): float(value) for step, value in re.findall(rf"iteration +(\d+)/.*?\| {field}: +(\S+)", text)}
+
+
+def seen(run, *, trains=True):
+    """By step, each sequence's tokens and labels, without padding."""
+    steps = {}
+    for path in sorted(run.out.glob("checkpoints-*.jsonl")):
+        for note in map(json.loads, path.read_text().splitlines()):
+            for row in zip(note["tokens"], note["labels"], note["loss_mask"], strict=True):
+                if note["trains"] == trains:
+                    rows = [list(itertools.compress(each, row[2])) for each in row[:2]]
+                    steps.setdefault(note["step"], []).append(rows)
+    return dict(sorted(steps.items()))
 
 
 def packs_of(run):

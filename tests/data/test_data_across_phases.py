@@ -7,6 +7,8 @@ from dataclasses import replace
 import pytest
 from data_samples import TOKENIZER, run_of, sentences, turns, write
 
+from pilothouse.clients.storage import open_storage
+from pilothouse.data_review.pod_paths import PodPaths
 from pilothouse_pod.data import lineage, run_order
 from pilothouse_pod.data.raw import draw_of
 from pilothouse_pod.data.stream import Stream
@@ -201,3 +203,12 @@ def test_epochs_count_from_the_branch_and_in_all(programme):
         pytest.approx((320 / web, (320 + 40 * 64) / web)),
         pytest.approx((320 / code, 320 / code)),
     ]
+
+
+def test_a_copy_of_a_programme_is_read_in_its_own_prepared_folder(tmp_path):
+    write(tmp_path / "prepared/data/part.bin", b"tokens")
+    (tmp_path / "phases/long").mkdir(parents=True)
+    run = run_of(
+        "/gone/prepared", phase=Phase(name="long", folder="/gone"), artifacts=Artifacts(folder="/gone/phases/long")
+    )
+    assert PodPaths(run, open_storage(tmp_path / "phases/long")).read("/gone/prepared/data/part.bin") == b"tokens"

@@ -3,12 +3,15 @@
 import json
 
 import pytest
-from model_configs import GPU_ONLY, REAL
+from model_configs import GPU_ONLY, REAL, tiny
 
 from pilothouse.clients.request import Request
-from pilothouse.values.rendering import resolve_changes
+from pilothouse.errors import InputError
+from pilothouse.values.models import with_model
+from pilothouse.values.rendering import render_all, resolve_changes
 from pilothouse_pod.engines import trainer_command
 from pilothouse_pod.engines.bridge.faults import known_faults
+from pilothouse_pod.engines.bridge.rope import asked_for
 from pilothouse_pod.engines.command import PodFacts
 from pilothouse_pod.engines.stage_commands import stage_command
 from support.commands import chart, refusal
@@ -54,3 +57,16 @@ def test_yarn_never_trains_under_a_graph_of_attention():
 )
 def test_a_rope_that_cannot_be_built_is_refused(values, rope, named):
     assert named in refusal(values=TRAIN | values | {"training.rope": rope})
+
+
+def test_a_phases_own_config_may_have_another_rope_and_no_other_size(tmp_path):
+    def runs(**changes):
+        own_config = {"modelConfig": json.dumps(tiny("qwen3", **changes))}
+        phases = [{"name": "main"}, {"name": "long", "inherit": "weights", "training": own_config}]
+        request = Request(name="p").with_values(TRAIN | {"training.steps": 9, "training.parallelism.tp": 1})
+        return [each.run for each in render_all(with_model(request.with_values({"phases": phases}), str(file)))]
+
+    (file := tmp_path / "config.json").write_text(json.dumps(tiny("qwen3")))
+    assert ["model.rotary_base" in asked_for(run) for run in runs(rope_theta=5e6)] == [False, True]
+    with pytest.raises(InputError, match="layers=4"):
+        runs(num_hidden_layers=4)

@@ -22,7 +22,10 @@ _CHARACTERS = 200
 
 def data(
     run: Annotated[str, typer.Argument(help="A run's name, or its folder (local or gs://).")],
-    step: Annotated[int, typer.Option("--step", min=1, help="The step, which may also lie ahead.")],
+    step: Annotated[
+        int,
+        typer.Option("--step", min=1, help="The step, which may also lie ahead. In a programme, that of its curve."),
+    ],
     whole: Annotated[bool, typer.Option("--whole", help="Print each text whole, as --json does.")] = False,
     namespace: Namespace = None,
     kubeconfig: Kubeconfig = None,

@@ -19,9 +19,10 @@ from pilothouse_pod.data import token_files
 from pilothouse_pod.data.shuffle import Range
 from pilothouse_pod.data.stream import Stream
 from pilothouse_pod.records import jsonform, prepared
+from pilothouse_pod.records.artifact_format import StartId
 from pilothouse_pod.records.data_order import DataOrder, Extent
 from pilothouse_pod.records.prepared import FileList, Prepared
-from pilothouse_pod.spec.run import BESIDE_TRAINING, STREAM, Run
+from pilothouse_pod.spec.run import BESIDE_TRAINING, STREAM, WEIGHTS, Run
 
 Decode = Callable[[list[int]], str]
 
@@ -36,27 +37,62 @@ class Document:
 
 
 def documents_of(location: str, step: int, warn: Callable[[str], None]) -> list[Document]:
+    """In a programme's folder, `step` is one of its whole curve."""
     folder = RunFolder.open(location)
-    attempts = [pods for pods in attempts_of(folder) if pods[0].stage not in BESIDE_TRAINING]
-    start = next(filter(None, map(folder.first_start, reversed(attempts))), None)
-    if not start:
+    if not folder.starts:
+        folder, step = _in_programme(folder, step, warn)
+    run = _trained_run(folder)
+    if not run:
         raise InputError(f"{folder.location} holds no run that has begun to train; give a run's name or its folder")
-    order = read_data_order(folder, attempts) if start.run.data.order == STREAM else None
+    order = read_data_order(folder, _training_attempts(folder)) if run.data.order == STREAM else None
     if not order:
         why = "only a run with training.data.order=stream stores one, once its trainer has started"
         raise InputError(f"{folder.location} has no record of its data's order: {next(iter(folder.warnings), why)}")
     first = order.periods[0].after_step + 1
-    if not first <= step <= start.run.steps:
-        raise InputError(
-            f"--step {step} is not a step of this run's stream; give one from {first} to {start.run.steps}"
-        )
-    paths = PodPaths(start.run, folder.storage)
+    if not first <= step <= run.steps:
+        raise InputError(f"--step {step} is not a step of this run's stream; give one from {first} to {run.steps}")
+    paths = PodPaths(run, folder.storage)
     try:
         if order.packed:
             return list(_examples(order, step, paths))
-        return _documents(order, step, paths, _decoder(order, start.run, paths, warn))
+        return _documents(order, step, paths, _decoder(order, run, paths, warn))
     except OSError as error:
         raise StorageError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def _training_attempts(folder: RunFolder) -> list[list[StartId]]:
+    return [pods for pods in attempts_of(folder) if pods[0].stage not in BESIDE_TRAINING]
+
+
+def _trained_run(folder: RunFolder) -> Run | None:
+    start = next(filter(None, map(folder.first_start, reversed(_training_attempts(folder)))), None)
+    return start.run if start else None
+
+
+def _in_programme(programme: RunFolder, step: int, warn: Callable[[str], None]) -> tuple[RunFolder, int]:
+    """The phase that has this step, and the number that it has there. Of several, the last in the programme."""
+    folders = {path: RunFolder(programme.storage.under(path)) for path in programme.storage.children("phases")[0]}
+    found = [(run, folder) for folder in folders.values() if (run := _trained_run(folder)) and run.phase.name]
+    begun = {run.phase.name: (run, folder) for run, folder in found}
+    if not begun:
+        return programme, step
+
+    def offset(run: Run) -> int:
+        if run.phase.parent not in begun:
+            return 0
+        parent = begun[run.phase.parent][0]
+        return offset(parent) + (parent.steps if run.checkpoint.inherit == WEIGHTS else 0)
+
+    having = [run for run, _ in found if run.origin.step < step - offset(run) <= run.steps]
+    if not having:
+        first = min(offset(run) + run.origin.step + 1 for run, _ in found)
+        last = max(offset(run) + run.steps for run, _ in found)
+        raise InputError(f"--step {step} is in no phase that has begun to train; give one from {first} to {last}")
+    *others, run = sorted(having, key=lambda each: each.phase.names.index(each.phase.name))
+    if others:
+        names = ", ".join(each.phase.name for each in others)
+        warn(f"this is the phase {run.phase.name}; for the same step of {names}, give that phase's folder or name")
+    return begun[run.phase.name][1], step - offset(run)
 
 
 def _documents(order: DataOrder, step: int, paths: PodPaths, decode: Decode) -> list[Document]:

@@ -6,7 +6,9 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from pilothouse.clients.run_folder import RunFolder
 from pilothouse.clients.storage import PARALLEL, Storage, StorageError, StoredFile, is_bucket, open_storage
+from pilothouse.data_review.pod_paths import PodPaths
 from pilothouse.errors import InputError
 from pilothouse_pod.records import jsonform, prepared
 from pilothouse_pod.records.prepared import FileList, User
@@ -23,11 +25,17 @@ class PreparedFolder:
 
 
 def open_data(location: str, *, to_remove: bool = False) -> Storage:
-    """`location` is a training.finetune.folder, or a run's folder that holds its own."""
-    storage = open_storage(location, "read_write" if to_remove else "read_only")
+    """`location` is a training.finetune.folder, or a run's folder. A phase or a branch shares that of another."""
+    scope = "read_write" if to_remove else "read_only"
+    storage = open_storage(location, scope)
     for name in ("data", "prepared/data", "finetune/data"):
         if any(map(_is_spec, storage.children(name)[0])):
             return storage.under(name)
+    for folder in map(RunFolder, [storage, *map(storage.under, storage.children("phases")[0])]):
+        start = folder.first_start(reversed(folder.starts))
+        if start and start.run.data.own:
+            shared, name = PodPaths(start.run, folder.storage).locate(f"{start.run.finetune.folder}/data")
+            return open_storage(shared.url(name), scope)
     raise InputError(f"{storage.location} holds no prepared data; give a run's folder, or its training.finetune.folder")
 
 

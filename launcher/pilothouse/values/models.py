@@ -33,12 +33,9 @@ def with_model(request: Request, model: str) -> Request:
     if "training.modelConfig" in dict(request.set_files) or _has(typed, "model", "modelConfig"):
         raise InputError(f"--model {model:.100} and --set or --set-file both name the model; keep one")
     entries = entries_of(request)
-    if own := next((each for each in entries if _has(_as_request(each), "modelConfig")), None):
-        raise InputError(
-            f"--model {model:.100} and the training.modelConfig of the phase {own.get('name')} both name the model; "
-            "keep one, and give a phase another RoPE with training.rope"
-        )
     first = _as_request(entries[0] if entries else {})
+    if _has(first, "modelConfig"):
+        raise InputError(f"--model {model:.100} and the first phase's modelConfig both name the model; keep one")
     typed, run = typed.over(first), dataclasses.replace(request, documents=(*request.documents, *first.documents))
     if _in_catalogue(model) != _in_catalogue(str(value_of(request, "training.model"))):
         request = for_another_model(request)

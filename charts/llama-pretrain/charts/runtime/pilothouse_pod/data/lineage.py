@@ -7,6 +7,7 @@ import contextlib
 import posixpath
 from pathlib import Path
 
+from pilothouse_pod.data import reuse
 from pilothouse_pod.records import prepared
 from pilothouse_pod.records.data_order import DataOrder
 from pilothouse_pod.records.prepared import Prepared
@@ -14,8 +15,8 @@ from pilothouse_pod.spec.run import WEIGHTS, Run
 
 
 def is_descendant(run: Run) -> bool:
-    """Whether it is a later phase or a branch."""
-    return bool(run.phase.parent) or run.starts_anew or run.checkpoint.inherit == WEIGHTS
+    """Whether it is a phase or a branch."""
+    return bool(run.phase.name) or run.starts_anew or run.checkpoint.inherit == WEIGHTS
 
 
 def earlier_data(run: Run, saved: DataOrder | None) -> list[Prepared]:
@@ -48,7 +49,9 @@ def _of_earlier_phases(run: Run) -> list[str]:
 def exposed(made: Prepared, saved: DataOrder) -> str:
     """Why a phase must not train on `made`. That takes an earlier phase whose data was prepared again after it."""
     for each in filter(None, (prepared.read(Path(folder)) for folder in folders_of(saved))):
-        if not (made.is_chat or each.is_chat or made.held_out.covers(each.held_out)):
+        if made.is_chat or each.is_chat or made.held_out.covers(each.held_out):
+            continue
+        if reuse.sharing_files(Path(each.folder), {file.digest for file in prepared.files_in(made.folder)}):
             return (
                 f"this phase's text was prepared with {made.held_out.share:g} held out, and that of its parent with "
                 f"{each.held_out.share:g}, so it would train on held-out documents; "

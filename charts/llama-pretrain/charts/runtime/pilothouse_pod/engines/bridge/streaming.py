@@ -118,7 +118,8 @@ class StreamedData:
         for n, name in enumerate(period.sources[:_SOURCES_NAMED]):
             feeds = [each for each in zip(period.feeds, positions, strict=True) if each[0].source == n]
             epochs = sum(position for _, position in feeds) / sum(stream.shuffle_of(feed).size for feed, _ in feeds)
-            say(f"[pilothouse] {name} goes on after {counted(float(f'{epochs:.3g}'), 'epoch')}")
+            if epochs or not order.packed:
+                say(f"[pilothouse] {name} goes on after {counted(float(f'{epochs:.3g}'), 'epoch')}")
         if saved and not (order.packed or saved.packed):
             before, now = (_files_in_use(each) for each in (saved, order))
             for files, what in ((now.keys() - before, "new or changed"), (before.keys() - now, "no longer read")):

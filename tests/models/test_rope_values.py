@@ -59,10 +59,14 @@ def test_a_rope_that_cannot_be_built_is_refused(values, rope, named):
     assert named in refusal(values=TRAIN | values | {"training.rope": rope})
 
 
+@pytest.mark.thorough
 def test_a_phases_own_config_may_have_another_rope_and_no_other_size(tmp_path):
-    def runs(**changes):
-        own_config = {"modelConfig": json.dumps(tiny("qwen3", **changes))}
-        phases = [{"name": "main"}, {"name": "long", "inherit": "weights", "training": own_config}]
+    def runs(earlier=None, own=None, **changes):
+        own_config = {"modelConfig": json.dumps(tiny("qwen3", **changes))} | (own or {})
+        phases = [
+            {"name": "main", "training": earlier or {}},
+            {"name": "long", "inherit": "weights", "training": own_config},
+        ]
         request = Request(name="p").with_values(TRAIN | {"training.steps": 9, "training.parallelism.tp": 1})
         return [each.run for each in render_all(with_model(request.with_values({"phases": phases}), str(file)))]
 
@@ -70,3 +74,6 @@ def test_a_phases_own_config_may_have_another_rope_and_no_other_size(tmp_path):
     assert ["model.rotary_base" in asked_for(run) for run in runs(rope_theta=5e6)] == [False, True]
     with pytest.raises(InputError, match="layers=4"):
         runs(num_hidden_layers=4)
+    with pytest.raises(InputError, match="rope: null"):
+        runs({"rope": {"base": 1e5}}, rope_theta=5e6)
+    assert [run.rope.base for run in runs({"rope": {"base": 1e5}}, {"rope": None}, rope_theta=5e6)] == [1e5, 0]

@@ -73,6 +73,8 @@
   {{- include "pilothouse.refuse" (list $ctx "phase {}: inherit={} needs the task of the phase {}, which is {}; use inherit: weights" $name $inherit $parent.name $parent.task) -}}
 {{- else if and (eq $inherit "weights") (or (eq $parent.task "lora") (dig "dpo" "lora" false $parent.values.training)) -}}
   {{- include "pilothouse.refuse" (list $ctx "phase {}: the phase {} saves only an adapter, which no other model can start from; train all its weights, or start a second programme from its merged export" $name $parent.name) -}}
+{{- else if and $parent $own.modelConfig (not (hasKey $own "rope")) (values ($training.rope | default dict) | compact) -}}
+  {{- include "pilothouse.refuse" (list $ctx "phase {}: the training.rope of the phase {} would replace the RoPE of its own training.modelConfig; give it `rope: null` for the config's, or a training.rope" $name $parent.name) -}}
 {{- else if not (or $training.steps $training.tokens $training.epochs $data.chat) -}}
   {{- include "pilothouse.refuse" (list $ctx "phase {}: it has no length; give it training.tokens or training.steps" $name) -}}
 {{- end -}}

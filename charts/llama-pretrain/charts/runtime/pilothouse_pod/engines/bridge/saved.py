@@ -118,7 +118,7 @@ def differences(weights: str, theirs: Mapping[str, Any], ours: Mapping[str, Any]
     own = ", ".join(str(ours[name]) for name in names)
     return [
         f"{weights} has another architecture than the model to train: {words}, against {own}; "
-        "use weights of that model, or add those overrides to workload.arguments"
+        "use weights of that model, add those overrides to workload.arguments, or change RoPE with training.rope"
     ]
 
 

@@ -51,6 +51,13 @@ WHEELS := megatron-bridge==0.5.1 megatron-core==0.18.2 nemo_toolkit==2.5.3
 	.venv/bin/pip install --quiet --no-deps --target $(@D) trl==1.21.0
 	@touch $@
 
+# Through it the newer release saves in the background. Tests use only its Python files, so any wheel will do.
+.tools/nvrx/.complete: Makefile | .venv/.base
+	rm -rf $(@D)
+	.venv/bin/pip install --quiet --no-deps --only-binary :all: --python-version 3.12 \
+		--platform manylinux_2_39_x86_64 --target $(@D) nvidia-resiliency-ext==0.7.1
+	@touch $@
+
 # File by file, since a mirror of the hub may not list a repository.
 .tools/smollm2/.complete: | .venv/.dev
 	.venv/bin/python -c 'import sys, huggingface_hub as hub; \
@@ -82,7 +89,7 @@ setup-tests: setup .tools/bridge/.complete .tools/smollm2/.complete
 test: setup-tests ## Run the tests for every change
 	$(PYTEST) --no-loadscope-reorder $(ARGS)
 
-test-all: setup-tests .tools/newer-bridge/.complete .tools/trl/.complete $(if $(PILOTHOUSE_TEST_NEMO_PYTHON),,.tools/nemo/.complete) ## Run those and the long ones, with the real NeMo 2
+test-all: setup-tests .tools/newer-bridge/.complete .tools/trl/.complete .tools/nvrx/.complete $(if $(PILOTHOUSE_TEST_NEMO_PYTHON),,.tools/nemo/.complete) ## Run those and the long ones, with the real NeMo 2
 	PILOTHOUSE_TEST_NEMO_PYTHON="$${PILOTHOUSE_TEST_NEMO_PYTHON:-$(CURDIR)/.tools/nemo/bin/python}" \
 		$(PYTEST) --no-loadscope-reorder --thorough $(ARGS)
 

@@ -44,6 +44,7 @@ def install() -> bool:
         return False
     if not hasattr(filesystem, "_StorageWriterTransforms"):
         return False
+    os.environ.setdefault("NVRX_FAST_METADATA_PICKLE", "0")  # NVRx 0.7's own pickler knows no checksum
     _sum_writes(filesystem._FileSystemWriter)
     _check_reads(filesystem.FileSystemReader)
     return True
@@ -65,17 +66,18 @@ def _sum_writes(writer_class: Any) -> None:
 @functools.cache
 def _finish_with_sums(writer_class: Any) -> None:
     """For each subclass, since Megatron's and NVRx's do not always call torch's own method."""
-    finish = writer_class.finish
+    method = "_finish" if hasattr(writer_class, "_finish") else "finish"  # NVRx 0.7 calls the first directly
+    finish = getattr(writer_class, method)
 
-    def move_sums_and_finish(writer: Any, metadata: Any, results: list[list[Any]]) -> Any:
+    def move_sums_and_finish(writer: Any, metadata: Any, results: list[list[Any]], **keywords: Any) -> Any:
         for result in itertools.chain.from_iterable(results):
             info = result.storage_data
             (name, *_) = info.transform_descriptors or [""]
             if name.startswith(_TAG):  # left there, it would name a transform that no reader has
                 info.xxh3, info.transform_descriptors = name.removeprefix(_TAG), None
-        return finish(writer, metadata, results)
+        return finish(writer, metadata, results, **keywords)
 
-    writer_class.finish = move_sums_and_finish
+    setattr(writer_class, method, move_sums_and_finish)
 
 
 class _Summing:

@@ -12,11 +12,14 @@ from typing import Any, TypeVar
 from pilothouse.clients.kube import connect
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError, PilothouseError
+from pilothouse.local.runner import local_request, run_locally
 from pilothouse.planning import forecast, programme
 from pilothouse.planning.default_layout import with_layout
 from pilothouse.rehearsal import procedure
 from pilothouse.rehearsal.results import Check
+from pilothouse.releases import branch as branching
 from pilothouse.releases import deploy as deploying
+from pilothouse.releases import holding
 from pilothouse.report import comparison
 from pilothouse.report.build import report_for
 from pilothouse.report.model import RunReport
@@ -29,6 +32,7 @@ from pilothouse.values.recipes import request_for
 from pilothouse.values.site import price_for
 
 __all__ = [
+    "Branch",
     "Check",
     "Comparison",
     "Deployment",
@@ -38,6 +42,7 @@ __all__ = [
     "Rehearsal",
     "Report",
     "Status",
+    "branch",
     "compare",
     "deploy",
     "plan",
@@ -90,6 +95,25 @@ class Deployment:
     installed: bool
     warnings: tuple[str, ...]
     phases: tuple[str, ...] = ()  # of a programme, whose `gpus` and `nodes` are those of the largest
+
+
+@dataclass(frozen=True, kw_only=True)
+class Branch:
+    name: str
+    parent: str
+    step: int
+    steps: int | None  # its own
+    tokens: int | None
+    first_rate: float | None
+    last_rate: float | None
+    days: float | None
+    cost_usd: float | None
+    artifacts: str | None
+    installed: bool
+    held: bool
+    succeeded: bool | None  # None unless it ran on this machine
+    warnings: tuple[str, ...]
+    json: Json = field(repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -234,6 +258,45 @@ def deploy(
     )
 
 
+def branch(
+    run: Place,
+    values: Mapping[str, Any] | None = None,
+    *,
+    step: int | None = None,
+    name: str | None = None,
+    out: Place | None = None,
+    price: float | None = None,
+    checks: bool = True,
+    force: bool = False,
+    dry_run: bool = False,
+    namespace: str | None = None,
+    kubeconfig: Place | None = None,
+    context: str | None = None,
+) -> Branch:
+    """Start a run from a checkpoint of `run`. On this machine it runs to its end, and a failure raises nothing."""
+    if not (isinstance(run, str | os.PathLike) and isinstance(values, Mapping | None) and isinstance(step, int | None)):
+        raise InputError('give a run, a dict and a whole step, as in branch("mine", {"training.decay": 1}, step=90)')
+    target, dollars = _target(namespace, kubeconfig, context), price_for(None if price is None else str(price))
+    asked = _with_values(Request(name=name or "", namespace=namespace), values)
+    parent = run if isinstance(run, str) else os.path.abspath(run)
+    planned = branching.prepare(parent, step, asked, target, out=Path(out) if out else None, local=local_request)
+    data, is_held, succeeded = branching.summary(planned, dollars), False, None
+    warnings = (*planned.warnings, *planned.rendered.run.notices)
+    if dry_run:
+        warnings += () if planned.out else deploying.require_valid_plan(planned.rendered, force)
+    elif planned.out:
+        with planned.held() as is_held:
+            succeeded = run_locally(planned.request, planned.out).succeeded
+    else:
+        with planned.held() as is_held:
+            done = deploying.deploy(planned.request, target, checks=checks, force=force)
+        is_held = is_held or holding.wait_until_held(done.cluster, planned.rendered.run, lambda _: None)
+        warnings += (*done.warnings, *([] if is_held else [planned.unheld]))
+    data |= {"installed": not (dry_run or planned.out), "held": is_held}
+    known = {each.name: data[each.name] for each in dataclasses.fields(Branch) if each.name in data}
+    return Branch(**known, succeeded=succeeded, warnings=warnings, json=data)
+
+
 def status(
     name: str,
     *,
@@ -295,7 +358,11 @@ def _request(
         )
     if recipe is not None and not isinstance(recipe, str):
         recipe = os.path.abspath(recipe)  # so that a Path is never taken for a recipe's name
-    request = request_for(recipe, platform)
+    request = _with_values(request_for(recipe, platform), values)
+    return request if model is None else with_model(request, os.fspath(model))
+
+
+def _with_values(request: Request, values: Mapping[str, Any] | None) -> Request:
     for key, value in (values or {}).items():  # one at a time, so that nested and dotted keys merge
         try:
             plain = _plain(value)
@@ -304,7 +371,7 @@ def _request(
                 f"{key} is {type(value).__name__}, which JSON cannot hold; give plain numbers, text, lists and dicts"
             ) from error
         request = request.with_values({str(key): plain})
-    return request if model is None else with_model(request, os.fspath(model))
+    return request
 
 
 def _with_layout(request: Request, work: Callable[[Request], T]) -> tuple[T, tuple[str, ...]]:

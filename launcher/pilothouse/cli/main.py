@@ -31,6 +31,7 @@ COMMANDS = {
         "run": ("run:run", "Run a recipe on this machine, without a cluster."),
         "deploy": ("deploy:deploy", "Start a run on the cluster."),
         "rerun": ("changes:rerun_command", "Start an earlier run again, in a new folder."),
+        "branch": ("branch:branch", "Start a run from another's checkpoint, while that one trains on."),
         "matrix": ("matrix:app", "List or run the cases of a test matrix or a sweep."),
         "tune": ("tune:tune", "Find the fastest parallel layout in a few short trials."),
     },

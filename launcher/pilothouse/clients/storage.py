@@ -1,4 +1,4 @@
-"""One read-only interface over a local folder and a gs:// prefix. Paths are relative to it, with forward slashes."""
+"""One interface over a local folder and a gs:// prefix. Paths are relative to it, with forward slashes."""
 
 import abc
 import contextlib
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from pilothouse.errors import InputError, PilothouseError
+from pilothouse_pod.records.whole_file import write_whole
 
 PARALLEL = 16  # requests at once
 RETRY_S = 30.0  # how long a request that fails with 429, 5xx or a lost connection is tried again
@@ -73,6 +74,10 @@ class Storage(abc.ABC):
     @abc.abstractmethod
     def copy(self, path: str, target: IO[bytes]) -> None:
         """Write a file of any size to `target`."""
+
+    @abc.abstractmethod
+    def write(self, path: str, content: bytes) -> None:
+        """A small file, whole. A bucket must have been opened with the scope read_write."""
 
     @abc.abstractmethod
     def delete(self, path: str) -> None:
@@ -145,6 +150,12 @@ class Folder(Storage):
         with source:
             shutil.copyfileobj(source, target)
 
+    def write(self, path: str, content: bytes) -> None:
+        try:
+            write_whole(self.root / path, content)
+        except OSError as error:
+            raise StorageError(f"cannot write {self.url(path)}: {error.strerror}") from error
+
     def delete(self, path: str) -> None:
         try:
             (self.root / path).unlink(missing_ok=True)
@@ -202,6 +213,10 @@ class Bucket(Storage):
         with self._errors(path):
             self._bucket.blob(self._prefix + path).download_to_file(_Counted(target), **self._retry_options)
         TRAFFIC.add(files=1)
+
+    def write(self, path: str, content: bytes) -> None:
+        with self._errors(path, role="objectUser"):
+            self._bucket.blob(self._prefix + path).upload_from_string(content, **self._retry_options)
 
     def delete(self, path: str) -> None:
         with contextlib.suppress(NotFoundError), self._errors(path, role="objectUser"):

@@ -1,4 +1,4 @@
-"""`pilothouse rerun`: finding an earlier run's values, and giving the new run its own folders."""
+"""Finding an earlier run's values, for `rerun` and `branch`, and giving a rerun its own folders."""
 
 import contextlib
 import dataclasses
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from pilothouse.clients import helm
 from pilothouse.clients.kube import Cluster
-from pilothouse.clients.kube_kinds import POD
+from pilothouse.clients.kube_kinds import CONFIG_MAP, POD
 from pilothouse.clients.request import Request, Target
 from pilothouse.clients.run_folder import PODS, RunFolder
 from pilothouse.clients.storage import NotFoundError, open_storage
@@ -19,11 +19,11 @@ from pilothouse.status.snapshot import INDEX, JOBSET_NAME, NoSuchRun, location_o
 from pilothouse.text import MAX_FILE_BYTES, decoded
 from pilothouse.values.inputs import checked_values
 from pilothouse.values.origins import leaves
-from pilothouse.values.rendering import Rendered, given_values
+from pilothouse.values.rendering import Rendered, given_values, render_all
 from pilothouse.yaml_files import parse_yaml
 from pilothouse_keeper.objects import image_id
 from pilothouse_pod.records.redaction import MASK
-from pilothouse_pod.spec.recipe import LEFT_OUT, VALUES_FILE, pinned
+from pilothouse_pod.spec.recipe import LEFT_OUT, VALUES_FILE, Tree, pinned
 from pilothouse_pod.spec.run import Run
 
 _TIME_SUFFIX = r"-\d{4}-\d{6}$"
@@ -38,6 +38,7 @@ _FOLDER_KEYS = {
 class EarlierRun:
     run: Run
     values: Request
+    location: str = ""  # of the folder that it was read from, if any
     missing_secrets: str = ""  # the names of those that it had, and that were not stored
 
 
@@ -51,11 +52,50 @@ def find(name_or_folder: str, target: Target) -> EarlierRun:
                 raise NoSuchRun(name, cluster.namespace)
             target = dataclasses.replace(target, namespace=cluster.namespace)
             if len(name) <= MAX_RELEASE_NAME and helm.exists(name, target):
-                return EarlierRun(run=run, values=_values_of_release(cluster, run, target))
+                values = users_values(helm.values_of(name, target))
+                return EarlierRun(run=run, values=_values_of_release(cluster, run, values))
+            if run.phase.name and helm.exists(run.phase.programme, target):
+                phases = _phases_of_release(cluster, run.phase.programme, target)
+                return next(each for each in phases if each.run.name == name)
     return _from_folder(location_of(name_or_folder, target))
 
 
-def _values_of_release(cluster: Cluster, run: Run, target: Target) -> Request:
+def find_phases(name_or_folder: str, target: Target) -> list[EarlierRun]:
+    """Of a programme, each as an ordinary run; from a folder, those that have begun. Empty for any other run."""
+    if not names_a_release(name_or_folder):
+        storage = open_storage(name_or_folder)
+        return [_from_folder(storage.url(folder)) for folder in storage.children("phases")[0]]
+    with looking_up(name_or_folder, target) as cluster:
+        if not cluster.get(CONFIG_MAP, f"{name_or_folder}-programme"):
+            return []
+        target = dataclasses.replace(target, namespace=cluster.namespace)
+        if not helm.exists(name_or_folder, target):
+            raise InputError(f"{name_or_folder} was not installed with Helm; give its artifact folder")
+        return _phases_of_release(cluster, name_or_folder, target)
+
+
+def _phases_of_release(cluster: Cluster, name: str, target: Target) -> list[EarlierRun]:
+    whole = users_values(helm.values_of(name, target))
+    entries = {entry["name"]: entry for entry in whole["phases"]}
+    found = []
+    for phase in render_all(Request(name=name, namespace=cluster.namespace).with_values(whole), may_be_refused=True):
+        values = phase.values
+        for source in (entries[phase.run.phase.name], whole):
+            _unmask(values, source)
+        found.append(EarlierRun(run=phase.run, values=_values_of_release(cluster, phase.run, values)))
+    return found
+
+
+def _unmask(masked: Tree, source: Tree) -> None:
+    """Takes each value that holds a masked secret from the same place in `source`."""
+    for key, value in masked.items():
+        if isinstance(value, dict):
+            _unmask(value, source.get(key) or {})
+        elif MASK in str(value) and source.get(key):
+            masked[key] = source[key]
+
+
+def _values_of_release(cluster: Cluster, run: Run, values: Tree) -> Request:
     """With the image pinned, and without the values that apply to that one release, as in the chart's _recipe.tpl."""
     pods = cluster.items(POD, labels=f"{JOBSET_NAME}={run.name},{INDEX}=0")
     pulled_image = next(filter(None, map(image_id, pods)), "")
@@ -64,7 +104,7 @@ def _values_of_release(cluster: Cluster, run: Run, target: Target) -> Request:
         overrides["training.finetune.prepared"] = None
     if run.checkpoint.step and (run.checkpoint.rollback_id or not run.checkpoint.load_from):
         overrides |= {"training.checkpoint.step": None, "training.checkpoint.rollbackId": None}
-    return Request(name=run.name).with_values(users_values(helm.values_of(run.name, target))).with_values(overrides)
+    return Request(name=run.name).with_values(values).with_values(overrides)
 
 
 def _from_folder(location: str) -> EarlierRun:
@@ -84,7 +124,8 @@ def _from_folder(location: str) -> EarlierRun:
             raise InputError(f"{source} holds no values; delete it to use the copy in {start.folder}")
         left_out = re.search(f"(?m)^{LEFT_OUT}(.*)", text)
         values = Request(name=record.run.name, documents=(text,))
-        return EarlierRun(run=record.run, values=values, missing_secrets=left_out[1] if left_out else "")
+        missing = left_out[1] if left_out else ""
+        return EarlierRun(run=record.run, values=values, location=folder.location, missing_secrets=missing)
     if not folder.starts:
         raise InputError(f"{location} holds no run; `pilothouse artifacts` lists the runs under a folder")
     raise InputError(
@@ -100,12 +141,7 @@ def new_name(earlier: Run) -> str:
 def request_for(earlier: EarlierRun, asked: Request, name: str, render: Callable[[Request], Rendered]) -> Request:
     """In place of each folder that it would share with the earlier run, the new run gets one beside it."""
     request = dataclasses.replace(asked.over(earlier.values), name=name, site="")
-    for key, value in leaves(given_values(request)):
-        if MASK in str(value):
-            raise InputError(
-                f"{key} was stored with {MASK} in place of a secret; give it again with --set or --set-file, "
-                f"or edit a copy of {VALUES_FILE} and deploy it"
-            )
+    require_unmasked(request)
     suffix = name if re.search(_TIME_SUFFIX, name) else _with_time(name)
     for part, key in _FOLDER_KEYS.items():
         old_folder = getattr(earlier.run, part).folder
@@ -117,6 +153,15 @@ def request_for(earlier: EarlierRun, asked: Request, name: str, render: Callable
     if url and _holds_a_run(url):
         raise InputError(f"{url} holds a run already, which this one would continue; choose another --name")
     return request
+
+
+def require_unmasked(request: Request) -> None:
+    for key, value in leaves(given_values(request)):
+        if MASK in str(value):
+            raise InputError(
+                f"{key} was stored with {MASK} in place of a secret; give it again with --set or --set-file, "
+                f"or edit a copy of {VALUES_FILE} and deploy it"
+            )
 
 
 def warnings(earlier: EarlierRun, new: Request) -> Iterator[str]:

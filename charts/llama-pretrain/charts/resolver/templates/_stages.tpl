@@ -5,6 +5,7 @@
 {{- $tunes := and (ne $run.task "pretrain") (ne $run.engine "custom") -}}
 {{- $trains := or (eq $run.engine "custom") (dig "finetune.train" true $s) -}}
 {{- if and (ne $run.engine "custom") (or $tunes $s.weights (get $s "data.raw")) }}{{ include "pilothouse.preparation" . }}{{ end -}}
+{{- if and $trains $run.queue (not (or $run.embedded $s.dryRun (eq $run.engine "custom"))) }}{{ include "pilothouse.holdFirst" . }}{{ end -}}
 {{- if $trains -}}
   {{- $_ := set $run "stages" (append $run.stages (dict "name" (ternary "train" "workload" $tunes) "nodes" $run.nodes "gpusPerNode" $run.gpusPerNode "trains" true)) -}}
 {{- end -}}
@@ -32,6 +33,16 @@
 {{- else if not (regexMatch "^[a-z]([-a-z0-9]*[a-z0-9])?$" $run.name) -}}
   {{- include "pilothouse.refuse" (list . "the release name {} cannot name a JobSet; start with a letter, and use only lower-case letters, digits and -" $run.name) -}}
 {{- end -}}
+{{- end -}}
+
+{{/* Any pod 0 keeps the checkpoint that the run starts from out of its parent's pruning, and the data stage's is in no queue.
+So that stage goes first, and a run with no data to prepare gets one that does only this. */}}
+{{- define "pilothouse.holdFirst" -}}
+{{- $run := .run }}{{ $s := .settings }}{{ $named := "/iter_[0-9]+/?$" -}}
+{{- $holds := or (regexMatch $named $run.checkpoint.loadFrom) (regexMatch $named $run.checkpoint.pretrained) (and (get $s "checkpoint.branch") (not (dig "phase" "parent" "" $run))) -}}
+{{- if not (and $holds $run.checkpoint.folder) -}}
+{{- else if or (get $s "data.raw") (get $s "data.chat") }}{{ $_ := set $run "stages" (reverse $run.stages) -}}
+{{- else if eq $run.task "pretrain" }}{{ $_ := set $run "stages" (prepend $run.stages (dict "name" "data" "nodes" 1 "gpusPerNode" 0)) }}{{ end -}}
 {{- end -}}
 
 {{/* NVIDIA's trainers convert a model on CUDA. */}}

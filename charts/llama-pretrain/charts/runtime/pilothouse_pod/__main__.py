@@ -64,11 +64,16 @@ def main(role: str = "", *overrides: str) -> int:
 
         return enter(pod.run, trainer_command(pod.run, overrides, pod.facts()), overrides)
     if role == "stage":
+        from pilothouse_pod.checkpoints import holding, resume_point
         from pilothouse_pod.stages.export import run_export
         from pilothouse_pod.stages.preparation import run_stage
 
         name, facts = pod.stage.name, pod.facts()
-        return run_export(pod.run, overrides, facts) if name == "export" else run_stage(pod.run, name, overrides, facts)
+        if name != "export":
+            return run_stage(pod.run, name, overrides, facts)
+        code = run_export(pod.run, overrides, facts)
+        holding.settle(resume_point.store_of(pod.run), pod.run, exported=code == 0)
+        return code
     from pilothouse_pod.supervisor.loop import Supervisor
 
     # A normal exit would wait for a thread that is resolving a name.

@@ -1,5 +1,6 @@
 """What the checkpoint that a run starts from says about its settings and its data."""
 
+import re
 from pathlib import Path
 
 from pilothouse_pod.checkpoints.resume_point import store_of
@@ -42,8 +43,18 @@ def known_of(run: Run) -> Known:
     ledger = ledger_in(run, folder)
     if run.checkpoint.load_from in ("", run.checkpoint.folder) or folder == Path(run.checkpoint.folder):
         return Known(settings=ledger.settings, origin=ledger.origin)
-    step = convention_of(run).step_of(newest_of_megatron(folder).name) or 0
-    return Known(settings=ledger.settings, origin=origin_in(ledger.settings, ledger.curve, run, step), is_foreign=True)
+    checkpoint = newest_of_megatron(folder)
+    step = convention_of(run).step_of(checkpoint.name) or 0
+    theirs = ledger.settings if ledger.curve else _saved_rates(checkpoint) | ledger.settings
+    return Known(settings=ledger.settings, origin=origin_in(theirs, ledger.curve, run, step), is_foreign=True)
+
+
+def _saved_rates(checkpoint: Path) -> dict[str, str]:
+    """The record of an earlier release leaves out what was zero, and what the trainer chose."""
+    file = checkpoint / "run_config.yaml"
+    text = file.read_text(errors="replace") if file.is_file() else ""
+    names = {"lr": "learningRate", "min_lr": "minLearningRate", "lr_warmup_iters": "warmupSteps"}
+    return {names[key]: value for key, value in re.findall(rf"(?m)^  ({'|'.join(names)}): (\d[-+.e\d]*)$", text)}
 
 
 def order_of(run: Run) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pilothouse_pod.checkpoints import lineage, pruning, resume, rollbacks
+from pilothouse_pod.checkpoints import holding, lineage, pruning, resume, rollbacks
 from pilothouse_pod.checkpoints.store import CheckpointStore
 from pilothouse_pod.records import jsonform
 from pilothouse_pod.records.checkpoint_files import SUMS_FILE
@@ -95,5 +95,7 @@ def apply(
                 ledger = rollbacks.with_rollback(ledger, run, entry.rollback)
         if ledger != before:
             store.write(ledger)
+        if entry.kind in ("saved", "reproduced"):
+            holding.settle(store, run)
     if prune_wanted:
         yield from pruning.prune(store, run)

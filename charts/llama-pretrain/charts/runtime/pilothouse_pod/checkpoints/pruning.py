@@ -1,16 +1,20 @@
 """Deleting old checkpoints, which the trainers are told not to do.
 
 A finished save is first sealed: its files and their sizes are recorded. Only sealed files are ever deleted.
-A checkpoint that something is reading stays until a later save.
+A checkpoint that something is reading, or that another run holds, stays until a later save.
 """
 
+import contextlib
 import itertools
 import shutil
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from pilothouse_pod.checkpoints import readers
 from pilothouse_pod.checkpoints.store import CheckpointStore, Stored
+from pilothouse_pod.records import holds
 from pilothouse_pod.records.checkpoint_files import SET_ASIDE
 from pilothouse_pod.records.checkpoint_records import Save, Spike
 from pilothouse_pod.spec.checkpoints import SET_ASIDE_KEPT, thinning_spans
@@ -56,13 +60,25 @@ def prune(store: CheckpointStore, run: Run) -> Iterator[str]:
     """Yields a line for the log about each checkpoint that it could not remove whole, or removed out of turn."""
     if run.checkpoint.keep < 0:
         return
+    records = readers.records_of(store.at(0).path)
+    for name in records.names():
+        if name.startswith(holds.PRUNING):  # of an attempt that was cut off
+            records.delete(name)
+    for hold in holds.holds_in(records):
+        if hold.lapses_at < time.time():
+            yield f"warning: step {hold.step} is no longer held for {hold.run}, which has long given no sign of life"
+            holds.release(records, hold)
+    held = {hold.step: hold.run for hold in holds.holds_in(records)}
     present = {each.step for each in store.stored()}
     saves = [save for save in store.saves() if save.sizes and save.step in present]
     intact = (save.step for save in reversed(saves) if save.sizes.items() <= store.at(save.step).sizes.items())
     needed = {*needed_steps(saves, run, store.ledger().spikes), *itertools.islice(intact, run.checkpoint.keep)}
     older = thinned([save.step for save in saves], run)
     spare = [save for save in saves if save.step not in {*needed, store.tracked()}]
-    spare = [save for save in spare if not readers.is_being_read(store.at(save.step).path)]
+    for save in spare:
+        if save.step in held and save.step not in older:
+            yield f"keeping the checkpoint of step {save.step}, as the run {held[save.step]} holds it"
+    spare = [save for save in spare if save.step not in held and not readers.is_being_read(store.at(save.step).path)]
     for save in spare:
         if save.step not in older:
             yield from _delete(store, save)
@@ -73,9 +89,11 @@ def prune(store: CheckpointStore, run: Run) -> Iterator[str]:
 
     for rank, aside in reversed(list(enumerate(store.set_aside_saves()))):
         path = store.folder / SET_ASIDE / aside.name
-        if (rank >= SET_ASIDE_KEPT or lacks_room()) and not readers.is_being_read(path):
-            yield f"deleting {path}, which was set aside"
-            store.delete_set_aside(aside)
+        if (rank >= SET_ASIDE_KEPT or lacks_room()) and aside.step not in held:
+            with _announced(path, aside.step) as is_free:
+                if is_free:
+                    yield f"deleting {path}, which was set aside"
+                    store.delete_set_aside(aside)
     for save in spare:
         if save.step in older and lacks_room():
             yield f"warning: deleting the checkpoint of step {save.step}, as the volume has no room for the next save"
@@ -84,7 +102,19 @@ def prune(store: CheckpointStore, run: Run) -> Iterator[str]:
 
 def _delete(store: CheckpointStore, save: Save) -> Iterator[str]:
     path = store.at(save.step).path
-    deleted = store.delete(save)
-    if path.exists():
+    with _announced(path, save.step) as is_free:
+        deleted = is_free and store.delete(save)
+    if is_free and path.exists():
         what = f"some files in {path}" if deleted else path
         yield f"did not delete {what}, which this run did not write"
+
+
+@contextlib.contextmanager
+def _announced(path: Path, step: int) -> Iterator[bool]:
+    """Whether it is still free to be deleted. Whoever comes for it later than this sees the mark."""
+    records = readers.records_of(path)
+    mark = records.folder / f"{holds.PRUNING}{step}"
+    with contextlib.suppress(OSError):  # a full volume needs its pruning most
+        mark.touch()
+    yield all(hold.step != step for hold in holds.holds_in(records)) and not readers.is_being_read(path)
+    mark.unlink(missing_ok=True)

@@ -7,6 +7,7 @@ In the checkpoint folder:
 .pilothouse/accepted.json   an `Accepted` of accepted.py, which only the release that wrote it goes by
 .pilothouse/lineage.json    a `Lineage` of lineage.py
 .pilothouse/reading-…       a mark for each export or other run that is reading a checkpoint
+.pilothouse/hold-….json     a `Hold` of holds.py, for each run that needs one for longer. pruning-STEP goes with those
 .pilothouse/aside-NAME.json a `SetAside`, for each of those in set-aside/
 set-aside/step-STEP-WHY/    a checkpoint that is out of use, with the reason in why-set-aside.txt
 

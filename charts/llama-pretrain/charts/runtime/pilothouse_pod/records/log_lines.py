@@ -24,6 +24,7 @@ SCORING_FAILED = "pilothouse: scoring failed: "
 TESTING_A_RESUME = "[pilothouse] leaving to test a resume"
 SKIPPING = "[pilothouse] passing over the batch of step "  # a sign of life, as no step is printed meanwhile
 SCORING_PAIRS = "[pilothouse] pairs that the reference model has scored: "  # likewise
+HOLDING = "holding against pruning: "  # before the path of another run's checkpoint
 
 MADE = re.compile(r"pilothouse: result: (.*)")  # what `say_made` prints
 EARLIER_FAILURES = (

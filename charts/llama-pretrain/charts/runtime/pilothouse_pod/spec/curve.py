@@ -90,7 +90,10 @@ def resolve_curve(draft: Draft) -> None:
     else:
         begin = start if run.checkpoint.inherit == OPTIMIZER else 0
         curve = replace(plain, begin=begin, warm=begin + plain.warm)
-    curve = _with_decay(draft, curve, before)
+    if before and _ends_with_its_parent(run, curve):
+        curve = replace(before, peak=curve.peak, floor=curve.floor)
+    else:
+        curve = _with_decay(draft, curve, before)
     if before and ((run.follows_schedule and "learningRate" not in run.asked) or run.learning_rate == before.peak):
         curve = _without_jump(draft, curve, before)
     draft.set(curve=curve)
@@ -106,6 +109,14 @@ def resolve_curve(draft: Draft) -> None:
             draft.notice(f"{ended}, so its rate stays at {curve.floor:g}; {way_out}")
         else:
             draft.refuse(f"{ended}, at a rate of 0, so it would learn nothing; {way_out}")
+
+
+def _ends_with_its_parent(run: Run, curve: Curve) -> bool:
+    """Such a branch stays on its parent's curve, which may run on through later phases, unless it asks for another."""
+    origin = run.origin
+    if run.phase.name or run.decay or not (run.follows_schedule and origin.curve and origin.curve.shape == curve.shape):
+        return False
+    return abs((origin.last - origin.step) * origin.batch * origin.length / run.step_tokens - run.own_steps) < 1
 
 
 def _in_own_steps(run: Run) -> Curve | None:

@@ -12,7 +12,8 @@ from pilothouse_pod.spec.run import WEIGHTS, Curve, Origin, Run
 
 
 def origin_of(parent: Run, step: int) -> Origin:
-    return Origin(step=step, batch=parent.global_batch_size, length=parent.sequence_length, curve=curve_of(parent))
+    batch, length = parent.global_batch_size, parent.sequence_length
+    return Origin(step=step, batch=batch, length=length, last=parent.steps, curve=curve_of(parent))
 
 
 def origin_in(theirs: Mapping[str, str], curve: Curve | None, run: Run, step: int) -> Origin:

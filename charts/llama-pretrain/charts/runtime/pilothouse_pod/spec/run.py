@@ -304,6 +304,7 @@ class Origin:
     step: int = 0
     batch: int = 0
     length: int = 0  # of a sequence
+    last: int = 0  # the other run's last step
     curve: Curve | None = None
 
 

@@ -62,6 +62,7 @@ CHECKS: dict[str, Check] = {
     "owner": resume.owner,
     "same_run": same_run,
     "parent_phase": resume.parent_phase,
+    "hold": resume.hold,
     "steps_left": resume.steps_left,
     "hardware": hardware.hardware,
     "weights": inputs.weights,
@@ -72,7 +73,7 @@ CHECKS: dict[str, Check] = {
     "dns": inputs.first_pods_name,
     "probe": probe,
 }
-_BESIDE_TRAINING = ("release", "artifact_folder", "faults", "same_run", "hub")  # all that the other stages get
+_BESIDE_TRAINING = ("release", "artifact_folder", "faults", "same_run", "hold", "hub")  # all that other stages get
 
 
 class Preparation(CheckContext):

@@ -4,7 +4,7 @@ import contextlib
 import time
 from pathlib import Path
 
-from pilothouse_pod.checkpoints import adapter_base, attempts, resume_point
+from pilothouse_pod.checkpoints import adapter_base, attempts, holding, resume_point
 from pilothouse_pod.checkpoints.store import has_checkpoint
 from pilothouse_pod.node import changes
 from pilothouse_pod.node.check import CheckContext, CheckResult
@@ -49,6 +49,21 @@ def parent_phase(attempt: CheckContext) -> CheckResult | None:
             advice = f"Deploy the programme again, which goes on in {store.folder}."
             return CheckResult(Failure(cause="missing_input", kind=FATAL, summary=summary, advice=advice))
     return CheckResult()
+
+
+def hold(attempt: CheckContext) -> CheckResult | None:
+    """The first stage is in no queue, so this happens at once, however long the training has to wait."""
+    pod, run = attempt.pod, attempt.pod.run
+    if pod.stage.name == "data" and run.task == "pretrain" and not run.data.own:  # the chart added it only for this
+        attempt.finished = True
+    applies = run.checkpoint.folder and engine_of(run).checkpoints and not run.dry_run
+    if pod.index or not applies or pod.stage.name == "export":
+        return None
+    with contextlib.suppress(OSError, ValueError):  # later checks report these
+        if problem := holding.take(resume_point.store_of(run), run, attempt.say, trains=pod.stage.trains):
+            advice = "Start from another checkpoint; `pilothouse checkpoints --all` lists them."
+            return CheckResult(Failure(cause="missing_input", kind=FATAL, summary=problem, advice=advice))
+    return None
 
 
 def steps_left(attempt: CheckContext) -> CheckResult | None:

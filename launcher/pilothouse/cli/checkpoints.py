@@ -13,6 +13,7 @@ from pilothouse.cli.status import RunName
 from pilothouse.clients.request import Target
 from pilothouse.clients.storage import Storage
 from pilothouse.errors import InputError
+from pilothouse.releases import holding
 from pilothouse.releases import rollback as rollbacks
 from pilothouse.releases.driver import Driver
 from pilothouse.status.checkpoints import ListedCheckpoint, find_folder, folder_of, list_checkpoints
@@ -29,6 +30,9 @@ def checkpoints(
     verify: Annotated[
         bool, typer.Option("--verify", help="Read every byte and compare it with its checksum. Exits 1 on damage.")
     ] = False,
+    release: Annotated[
+        str | None, typer.Option("--release", metavar="BRANCH", help="Let what is held for that run be pruned.")
+    ] = None,
     namespace: Namespace = None,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -36,6 +40,9 @@ def checkpoints(
 ) -> None:
     """List a run's checkpoints, oldest first, and say which can be loaded."""
     storage = _folder(run, Target(kubeconfig=kubeconfig, context=context, namespace=namespace))
+    if release:
+        for step in holding.release_by_name(storage.location, release):
+            say(printable(f"Step {step} is no longer held for {release}."))
     found = list_checkpoints(storage, set_aside=True, verify=verify)
     shown = [each for each in found if everything or not each.set_aside]
     if as_json:
@@ -69,8 +76,9 @@ def _folder(run: str, target: Target) -> Storage:
 
 
 def _state(listed: ListedCheckpoint) -> str:
+    held = f", held for {' and '.join(listed.held_for)} until {listed.held_until:.10}" if listed.held_until else ""
     if listed.set_aside:
-        return f"set aside: {listed.note}"
+        return f"set aside: {listed.note}{held}"
     if listed.damaged:
         return f"damaged: {listed.note}"
     if not listed.complete:
@@ -86,7 +94,7 @@ def _state(listed: ListedCheckpoint) -> str:
         words.append("a milestone")
     if not listed.recorded:
         words.append("never pruned")
-    return ", ".join(words)
+    return ", ".join(words) + held
 
 
 def rollback(

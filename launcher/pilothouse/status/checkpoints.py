@@ -5,11 +5,12 @@ import contextlib
 import json
 import posixpath
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import xxhash
 
+from pilothouse.clients.checkpoint_records import StoredRecords
 from pilothouse.clients.run_folder import RunFolder
 from pilothouse.clients.storage import PARALLEL, NotFoundError, Storage, StoredFile, open_storage
 from pilothouse.errors import InputError, PilothouseError
@@ -28,6 +29,7 @@ from pilothouse_pod.records.checkpoint_files import (
     items_in,
 )
 from pilothouse_pod.records.checkpoint_records import Save
+from pilothouse_pod.records.holds import Hold, holds_in
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import Run
 
@@ -45,6 +47,8 @@ class ListedCheckpoint:
     loss_reproduced: bool = False  # a resume from it gave back the trainer's loss
     damaged: bool | None = None  # None unless its files were read
     set_aside: bool = False
+    held_for: tuple[str, ...] = ()  # the runs that start from it, and for which it is not pruned
+    held_until: str | None = None  # when the last of those holds lapses, unless its run renews it
     note: str = ""
 
 
@@ -83,7 +87,16 @@ def list_checkpoints(storage: Storage, *, set_aside: bool = False, verify: bool 
         found = list(pool.map(listed, folders))
         if set_aside:
             found += pool.map(lambda path: _set_aside(storage, path), storage.children(SET_ASIDE)[0])
-    return sorted(filter(None, found), key=lambda each: (each.step, each.set_aside))
+    held = holds_in(StoredRecords(storage)) if any(found) else []
+    rows = [_with_holds(each, [hold for hold in held if hold.step == each.step]) for each in found if each]
+    return sorted(rows, key=lambda each: (each.step, each.set_aside))
+
+
+def _with_holds(listed: ListedCheckpoint, holds: list[Hold]) -> ListedCheckpoint:
+    if not holds:
+        return listed
+    until = timestamp(max(hold.lapses_at for hold in holds))
+    return replace(listed, held_for=tuple(sorted(hold.run for hold in holds)), held_until=until)
 
 
 def newest_save(run: Run) -> int | None:

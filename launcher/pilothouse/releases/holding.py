@@ -45,19 +45,19 @@ def held(run: Run, places: dict[str, str]) -> Iterator[bool]:
     `places` has the checkpoint folders that are mounted here, by the pods' paths.
     """
     with contextlib.ExitStack() as undo:
-        taken = [_take(places.get(folder) or place_of(run, folder), hold, run, undo) for folder, hold in _wanted(run)]
+        taken = [_take(places.get(folder) or place_of(run, folder), hold, undo) for folder, hold in _wanted(run)]
         yield all(taken)
         undo.pop_all()
 
 
-def _take(place: str, hold: Hold, run: Run, undo: contextlib.ExitStack) -> bool:
+def _take(place: str, hold: Hold, undo: contextlib.ExitStack) -> bool:
     if not place:
         return False
     try:
         records = StoredRecords.writable(place)
         if not records.names():  # no run prunes it
             return True
-        is_new = not holds.holds_in(records, run)
+        is_new = hold.file not in records.names()
         problem = holds.take(records, hold)
         if is_new or problem:
             undo.callback(_release, records, hold)

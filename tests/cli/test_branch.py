@@ -65,7 +65,8 @@ def parent(tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "parent"
     own = {"training.steps": 100, "training.decay": 0.5, "training.wandb": {"project": "p", "name": "parents"}}
     own |= {"training.export.folder": str(out.with_name("model")), "training.checkpoint.skipSteps": "7"}
-    own["workload.arguments"] = ["optimizer.weight_decay=0.2", "optimizer.min_lr=0.0002"]
+    own["workload.arguments"] = ["optimizer.weight_decay=0.2", "optimizer.lr=0.001"]
+    own["training.minLearningRate"] = 2e-4
     return leave_folder(render_all(local_request(request_of(own), out))[0], out, 40, 60, 100)
 
 
@@ -192,6 +193,7 @@ def test_on_a_cluster_the_start_is_held_when_the_command_returns_and_until_the_b
         assert cluster.cli("delete", "trial", "--yes").code == 0 and held() == {}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("fails", [False, True])
 def test_on_a_pvc_the_command_waits_until_a_pod_holds_the_start(cluster, monkeypatch, fails):  # noqa: F811
     install(cluster, request_of({"training.steps": 100} | ON_A_PVC))

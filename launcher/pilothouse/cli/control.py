@@ -10,7 +10,7 @@ from pilothouse.cli.output import print_notices, say
 from pilothouse.cli.status import RunName
 from pilothouse.clients.request import Target
 from pilothouse.errors import PilothouseError
-from pilothouse.releases import handover, previous_values
+from pilothouse.releases import handover, holding, previous_values
 from pilothouse.releases.driver import Driver
 from pilothouse.status.snapshot import read_run
 from pilothouse.text import printable
@@ -81,6 +81,8 @@ def delete(
     for run in runs:
         handover.end_any(driver.cluster, run)
     previous_values.delete(driver.cluster, name)
+    if first:
+        holding.release_for_deleted(first)
     if wait:
         driver.wait_for_pods(name, timeout)
     artifacts = release.state.artifacts if release.state else ""

@@ -65,6 +65,7 @@ def prepare(
     if out or parent.run.embedded:
         parent = branch_point.on_this_machine(parent)
         out = at_home(out or Path(_top_folder(parent.run)).with_name(name)).resolve()
+        _require_apart(parent.run, str(out), "--out")
     else:
         asked = dataclasses.replace(asked, namespace=asked.namespace or parent.run.namespace)
     base = Request(name=name).with_values(values_for(parent, step, given_values(parent.earlier.values), changes))
@@ -107,6 +108,14 @@ def _own_folders(parent: Run, name: str, changes: dict[str, Any], *, is_local: b
     return folders
 
 
+def _require_apart(parent: Run, folder: str, choice: str) -> None:
+    taken = (_top_folder(parent), parent.checkpoint.folder, parent.export.folder)
+    if any(is_within(folder, each) or is_within(each, folder) for each in taken):
+        raise InputError(
+            f"{folder} is among the folders of {parent.name}, which a branch leaves alone; choose another {choice}"
+        )
+
+
 def _require_own_folders(parent: Parent, run: Run) -> None:
     theirs = parent.run
     start = run.checkpoint.load_from or run.checkpoint.pretrained
@@ -119,13 +128,8 @@ def _require_own_folders(parent: Parent, run: Run) -> None:
             f"the branch would not find {theirs.checkpoint.url} at {theirs.checkpoint.folder}; keep the parent's "
             "bucket, and choose another prefix or --name"
         )
-    taken = (_top_folder(theirs), theirs.checkpoint.folder, theirs.export.folder)
     for folder in (run.artifacts.folder, run.checkpoint.folder, run.export.folder):
-        if any(is_within(folder, each) or is_within(each, folder) for each in taken):
-            raise InputError(
-                f"the branch would write to {folder}, among the folders of {theirs.name}; "
-                f"choose another {'--out' if run.embedded else '--name'} or folder"
-            )
+        _require_apart(theirs, folder, "--name or folder")
     place, there = holding.place_of(run, run.artifacts.folder), None
     with contextlib.suppress(PilothouseError):  # it is new, or the pods have rights that this machine lacks
         found = RunFolder.open(place) if place else None

@@ -52,6 +52,7 @@ def values_for(parent: Parent, step: int, theirs: Tree, asked: Tree) -> Tree:
         "checkpoint.branch": True,
         "checkpoint.inherit": None if inherit == SCHEDULE else inherit,
         "checkpoint.pretrained": None if inherit == WEIGHTS else _base(parent),
+        "export.enabled": bool(run.export.folder) and "export.folder" not in given,
         "finetune.folder": run.finetune.folder,
         "data.tokenizer": run.data.tokenizer if inherit == WEIGHTS else None,
     }

@@ -5,7 +5,7 @@
 {{- $tunes := and (ne $run.task "pretrain") (ne $run.engine "custom") -}}
 {{- $trains := or (eq $run.engine "custom") (dig "finetune.train" true $s) -}}
 {{- if and (ne $run.engine "custom") (or $tunes $s.weights (get $s "data.raw")) }}{{ include "pilothouse.preparation" . }}{{ end -}}
-{{- if and $trains $run.queue (not (or $run.embedded $s.dryRun (eq $run.engine "custom"))) }}{{ include "pilothouse.holdFirst" . }}{{ end -}}
+{{- if and $trains .values.queue (not (or $run.embedded $s.dryRun (eq $run.engine "custom"))) }}{{ include "pilothouse.holdFirst" . }}{{ end -}}
 {{- if $trains -}}
   {{- $_ := set $run "stages" (append $run.stages (dict "name" (ternary "train" "workload" $tunes) "nodes" $run.nodes "gpusPerNode" $run.gpusPerNode "trains" true)) -}}
 {{- end -}}

@@ -3,6 +3,7 @@
 Megatron's scheduler gives the rates in training. `rate_on` has its formulas, to find where a branch begins.
 """
 
+import contextlib
 import math
 from dataclasses import replace
 
@@ -29,6 +30,8 @@ def warmup_steps(run: Run) -> int:
 
 
 def floor_of(run: Run) -> float:
+    with contextlib.suppress(KeyError, ValueError):
+        return float(assignments(run.arguments)["optimizer.min_lr"])
     if run.min_learning_rate is not None:
         return run.min_learning_rate
     return (run.learning_rate or 0) / 10 if run.task == "pretrain" and engine_of(run).megatron else 0.0

@@ -162,6 +162,7 @@ def install(cluster, request):  # noqa: F811
     helm.install(request, Target(kubeconfig=cluster.api.kubeconfig, namespace=cluster.namespace))
 
 
+@pytest.mark.thorough
 def test_on_a_cluster_the_start_is_held_when_the_command_returns_and_until_the_branch_is_deleted(
     cluster,  # noqa: F811
     tmp_path,

@@ -68,8 +68,10 @@ def prepare(
         _require_apart(parent.run, str(out), "--out")
     else:
         asked = dataclasses.replace(asked, namespace=asked.namespace or parent.run.namespace)
-    base = Request(name=name).with_values(values_for(parent, step, given_values(parent.earlier.values), changes))
-    base = with_known(base, Known(origin=parent.origin(step), is_foreign=True))
+    origin = branch_point.origin_at(parent, step)
+    known = Known(origin=origin, is_foreign=True)
+    values = values_for(parent, origin, given_values(parent.earlier.values), changes)
+    base = with_known(Request(name=name).with_values(values), known)
 
     def request_with(values: Request) -> Request:
         return dataclasses.replace(asked.over(values), name=name, site="")
@@ -81,8 +83,7 @@ def prepare(
     base = base.with_values(_own_folders(parent.run, name, changes, is_local=bool(out)))
     rendered = rendered_with(base)
     if not rendered.run.steps and (sequences := sample_of(rendered.run).sequences):
-        known = Known(origin=parent.origin(step), is_foreign=True, sequences=sequences)
-        rendered = Rendered(rendered.text, known)
+        rendered = Rendered(rendered.text, dataclasses.replace(known, sequences=sequences))
     _require_own_folders(parent, rendered.run)
     warnings = tuple(rerun.warnings(dataclasses.replace(parent.earlier, values=base), request_with(base)))
     return PlannedBranch(

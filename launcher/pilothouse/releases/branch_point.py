@@ -1,5 +1,6 @@
 """Finding the checkpoint that a branch starts from: its run or phase, and that run's schedule."""
 
+import contextlib
 import dataclasses
 import posixpath
 from dataclasses import dataclass
@@ -7,15 +8,15 @@ from pathlib import Path
 
 from pilothouse.clients.checkpoint_records import StoredRecords
 from pilothouse.clients.request import Target
-from pilothouse.clients.storage import is_bucket, open_storage
+from pilothouse.clients.storage import NotFoundError, is_bucket, open_storage
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.releases import rerun
 from pilothouse.releases.rerun import EarlierRun
 from pilothouse.status.checkpoints import folder_of, list_checkpoints
 from pilothouse_pod.records.checkpoint_files import steps_it_has
 from pilothouse_pod.records.checkpoint_records import Ledger
-from pilothouse_pod.spec.engines import engine_of
-from pilothouse_pod.spec.origin import origin_in, origin_of
+from pilothouse_pod.spec.engines import convention_of, engine_of
+from pilothouse_pod.spec.origin import RUN_CONFIG, origin_in, origin_of
 from pilothouse_pod.spec.run import WEIGHTS, Origin, Run
 from pilothouse_pod.spec.settings import SETTINGS
 
@@ -31,12 +32,6 @@ class Parent:
     @property
     def run(self) -> Run:
         return self.earlier.run
-
-    def origin(self, step: int) -> Origin:
-        """As the branch's pods will find it."""
-        if self.ledger.curve:
-            return origin_in(self.ledger.settings, self.ledger.curve, self.run, step)
-        return origin_of(self.run, step)
 
     def may_have(self, step: int) -> bool:
         if self.place:
@@ -62,6 +57,16 @@ def find(name_or_folder: str, step: int | None, target: Target) -> tuple[Parent,
         others = steps_it_has(kept) if is_readable else "That is outside its steps."
         raise InputError(f"{name_or_folder} keeps no checkpoint of step {step}. {others}")
     return found[0], step - found[0].offset
+
+
+def origin_at(parent: Parent, step: int) -> Origin:
+    """As the branch's pods will find it."""
+    if not parent.ledger.settings:
+        return origin_of(parent.run, step)
+    config = b""
+    with contextlib.suppress(NotFoundError):
+        config = open_storage(parent.place).read(f"{convention_of(parent.run).name_of(step)}/{RUN_CONFIG}")
+    return origin_in(parent.ledger.settings, parent.ledger.curve, parent.run, step, config)
 
 
 def _on_one_curve(phases: list[EarlierRun]) -> list[Parent]:

@@ -9,7 +9,7 @@ from pilothouse.values.origins import leaves
 from pilothouse_pod.spec.engines import convention_of
 from pilothouse_pod.spec.overrides import assignments
 from pilothouse_pod.spec.recipe import Tree
-from pilothouse_pod.spec.run import SCHEDULE, WEIGHTS, Run
+from pilothouse_pod.spec.run import SCHEDULE, WEIGHTS, Origin, Run
 
 _LENGTH = ("steps", "tokens", "epochs")
 _DATA = ("data.raw", "data.paths", "data.chat")
@@ -23,11 +23,12 @@ _PARENTS_OWN = (
     *("checkpoint.rollbackId", "checkpoint.changeId", "checkpoint.skipSteps"),
     *("export.folder", "export.step", "finetune.prepared", "finetune.prepareData", "finetune.train", "wandb.name"),
 )
+_RATE_OVERRIDES = {"optimizer.lr": "learningRate", "optimizer.min_lr": "minLearningRate"}
 _OF_A_TASK = (*_DATA, "globalBatchSize", "microBatchSize", "validation.paths", "dpo.beta", "dpo.lora", "export.merge")
 _OF_TEXT = ("data.textField", "data.separator", "data.maskDocuments", "data.indexFolder")
 
 
-def values_for(parent: Parent, step: int, theirs: Tree, asked: Tree) -> Tree:
+def values_for(parent: Parent, origin: Origin, theirs: Tree, asked: Tree) -> Tree:
     """The user's values, `asked`, are then laid over these."""
     run = parent.run
     given = {key: value for key, value in leaves(asked.get("training") or {}) if value is not None}
@@ -43,12 +44,13 @@ def values_for(parent: Parent, step: int, theirs: Tree, asked: Tree) -> Tree:
         run.data.index_folder, run.checkpoint.folder
     ):
         dropped.add("data.indexFolder")
-    curve = parent.origin(step).curve
-    if inherit == SCHEDULE and curve and curve.peak is None:  # the trainer's rate, so no floor follows from it
+    if (
+        inherit == SCHEDULE and origin.curve and origin.curve.peak is None
+    ):  # the trainer's rate, so no floor follows from it
         dropped.remove("minLearningRate")
 
     own: dict[str, Any] = {
-        "checkpoint.loadFrom": f"{run.checkpoint.folder}/{convention_of(run).name_of(step)}",
+        "checkpoint.loadFrom": f"{run.checkpoint.folder}/{convention_of(run).name_of(origin.step)}",
         "checkpoint.branch": True,
         "checkpoint.inherit": None if inherit == SCHEDULE else inherit,
         "checkpoint.pretrained": None if inherit == WEIGHTS else _base(parent),
@@ -57,7 +59,7 @@ def values_for(parent: Parent, step: int, theirs: Tree, asked: Tree) -> Tree:
         "data.tokenizer": run.data.tokenizer if inherit == WEIGHTS else None,
     }
     if task == run.task and not given.keys() & _LENGTH:
-        own |= _to_the_parents_end(parent, step, given)
+        own |= _to_the_parents_end(run, origin, given)
     tree = {key: value for key, value in theirs.items() if key != "phase"}
     for key in dropped:
         _put(tree, f"training.{key}", None)
@@ -65,7 +67,7 @@ def values_for(parent: Parent, step: int, theirs: Tree, asked: Tree) -> Tree:
         if value:
             _put(tree, f"training.{key}", value)
     _put(tree, "artifacts.folder", None)
-    _drop_overrides(tree, [key for key, setting in run.overridden.items() if setting in dropped])
+    _drop_overrides(tree, [key for key, setting in (run.overridden | _RATE_OVERRIDES).items() if setting in dropped])
     return tree
 
 
@@ -90,12 +92,12 @@ def _base(parent: Parent) -> str:
     return f"{folder}/{pinned}" if folder and pinned and not folder.rstrip("/").endswith(f"/{pinned}") else folder
 
 
-def _to_the_parents_end(parent: Parent, step: int, given: Collection[str]) -> dict[str, object]:
-    origin = parent.origin(step)
+def _to_the_parents_end(parent: Run, origin: Origin, given: Collection[str]) -> dict[str, object]:
+    step = origin.step
     if origin.last <= step:
         what = f"step {step} is the last of" if origin.last else "this machine cannot tell the length of"
         raise InputError(
-            f"{what} {parent.run.name}, so the branch needs a length; add --set training.tokens=… or training.steps=…"
+            f"{what} {parent.name}, so the branch needs a length; add --set training.tokens=… or training.steps=…"
         )
     if "globalBatchSize" in given or "sequenceLength" in given:
         return {"tokens": str((origin.last - step) * origin.batch * origin.length)}

@@ -1,6 +1,5 @@
 """What the checkpoint that a run starts from says about its settings and its data."""
 
-import re
 from pathlib import Path
 
 from pilothouse_pod.checkpoints.resume_point import store_of
@@ -13,7 +12,7 @@ from pilothouse_pod.records.data_order import ORDER_FILE, DataOrder
 from pilothouse_pod.spec.allocation import Known
 from pilothouse_pod.spec.engines import convention_of, engine_of
 from pilothouse_pod.spec.flat_settings import settings
-from pilothouse_pod.spec.origin import origin_in
+from pilothouse_pod.spec.origin import RUN_CONFIG, origin_in
 from pilothouse_pod.spec.run import MEGATRON_ORDER, STREAM, WEIGHTS, Run
 
 
@@ -45,16 +44,9 @@ def known_of(run: Run) -> Known:
         return Known(settings=ledger.settings, origin=ledger.origin)
     checkpoint = newest_of_megatron(folder)
     step = convention_of(run).step_of(checkpoint.name) or 0
-    theirs = ledger.settings if ledger.curve else _saved_rates(checkpoint) | ledger.settings
-    return Known(settings=ledger.settings, origin=origin_in(theirs, ledger.curve, run, step), is_foreign=True)
-
-
-def _saved_rates(checkpoint: Path) -> dict[str, str]:
-    """The record of an earlier release leaves out what was zero, and what the trainer chose."""
-    file = checkpoint / "run_config.yaml"
-    text = file.read_text(errors="replace") if file.is_file() else ""
-    names = {"lr": "learningRate", "min_lr": "minLearningRate", "lr_warmup_iters": "warmupSteps"}
-    return {names[key]: value for key, value in re.findall(rf"(?m)^  ({'|'.join(names)}): (\d[-+.e\d]*)$", text)}
+    config = (checkpoint / RUN_CONFIG).read_bytes() if (checkpoint / RUN_CONFIG).is_file() else b""
+    origin = origin_in(ledger.settings, ledger.curve, run, step, config)
+    return Known(settings=ledger.settings, origin=origin, is_foreign=True)
 
 
 def order_of(run: Run) -> str:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from pilothouse_pod.spec.allocation import Draft
 from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.laws import TINY_RATE
 from pilothouse_pod.spec.lengths import MOST_TOKENS, Stretch, count_of, share_of, stretches
 from pilothouse_pod.spec.overrides import assignments
 from pilothouse_pod.spec.run import OPTIMIZER, Curve, Run
@@ -29,12 +30,23 @@ def warmup_steps(run: Run) -> int:
     return min(10, run.steps // 5)
 
 
+def peak_of(run: Run) -> float | None:
+    """None if only the trainer knows. An override beats the value."""
+    by_default = TINY_RATE if engine_of(run).synthetic and run.model and not run.model.config else None
+    return _overridden(run, "optimizer.lr", by_default if run.learning_rate is None else run.learning_rate)
+
+
 def floor_of(run: Run) -> float:
+    floor = _overridden(run, "optimizer.min_lr", run.min_learning_rate)
+    if floor is not None:
+        return floor
+    return (peak_of(run) or 0) / 10 if run.task == "pretrain" and engine_of(run).megatron else 0.0
+
+
+def _overridden(run: Run, key: str, otherwise: float | None) -> float | None:
     with contextlib.suppress(KeyError, ValueError):
-        return float(assignments(run.arguments)["optimizer.min_lr"])
-    if run.min_learning_rate is not None:
-        return run.min_learning_rate
-    return (run.learning_rate or 0) / 10 if run.task == "pretrain" and engine_of(run).megatron else 0.0
+        return float(assignments(run.arguments)[key])
+    return otherwise
 
 
 def curve_of(run: Run) -> Curve:
@@ -42,7 +54,7 @@ def curve_of(run: Run) -> Curve:
         return run.curve
     shape, warm = run.schedule or engine_of(run).default_schedule, warmup_steps(run)
     falls = run.steps - max(run.steps // 10, 1) if shape == "wsd" else warm
-    return Curve(shape=shape, peak=run.learning_rate, floor=floor_of(run), warm=warm, falls=falls, end=run.steps)
+    return Curve(shape=shape, peak=peak_of(run), floor=floor_of(run), warm=warm, falls=falls, end=run.steps)
 
 
 def rate_on(curve: Curve, done: float) -> float:
@@ -97,7 +109,7 @@ def resolve_curve(draft: Draft) -> None:
         curve = replace(before, peak=curve.peak, floor=curve.floor)
     else:
         curve = _with_decay(draft, curve, before)
-    if before and ((run.follows_schedule and "learningRate" not in run.asked) or run.learning_rate == before.peak):
+    if before and ((run.follows_schedule and "learningRate" not in run.asked) or curve.peak == before.peak):
         curve = _without_jump(draft, curve, before)
     draft.set(curve=curve)
     if (
@@ -155,10 +167,22 @@ def _with_decay(draft: Draft, curve: Curve, before: Curve | None) -> Curve:
     has_begun = before and before.shape == curve.shape and before.falls < start  # its decay
     if before and has_begun and (abs(before.end - curve.end) < 1 or (before.end <= start and not named)):
         return replace(curve, falls=before.falls, end=before.end)
+    if before and not run.phase.name and start < curve.warm:
+        return _from_within_warmup(draft, curve)
     if curve.shape != "wsd":
         return curve
     is_under_way = not (before or named) and run.origin.curve and run.origin.curve.falls < start  # in a plain resume
     return replace(curve, falls=max(curve.falls, curve.warm, 0 if is_under_way and not run.starts_anew else start))
+
+
+def _from_within_warmup(draft: Draft, curve: Curve) -> Curve:
+    """The warm-up goes on at its slope, and ends early if a decay begins before its end."""
+    if curve.shape != "wsd":
+        return replace(curve, end=max(curve.end, curve.warm + 1))
+    falls = max(curve.falls, draft.run.origin.step)
+    if falls >= curve.warm or curve.peak is None:
+        return replace(curve, falls=max(falls, curve.warm))
+    return _with_peak(draft, replace(curve, warm=falls, falls=falls), rate_on(curve, falls), falls)
 
 
 def _start_of_decay(draft: Draft, stretch: Stretch) -> float:
@@ -182,7 +206,13 @@ def _without_jump(draft: Draft, curve: Curve, before: Curve) -> Curve:
     reached = rate_on(before, start) * curve.peak / before.peak
     if math.isclose(rate_on(curve, start), reached, rel_tol=_JUMP):
         return curve
-    floor = min(curve.floor, reached)
-    draft.set(learning_rate=reached, min_learning_rate=floor)
-    draft.explain("learningRate", f"the rate at step {start}, where it begins")
-    return replace(curve, peak=reached, floor=floor, begin=start, warm=start, falls=max(curve.falls, start))
+    return _with_peak(draft, replace(curve, begin=start, warm=start, falls=max(curve.falls, start)), reached, start)
+
+
+def _with_peak(draft: Draft, curve: Curve, peak: float, step: float) -> Curve:
+    if "optimizer.lr" in assignments(draft.run.arguments):
+        draft.refuse(f"the override optimizer.lr would make the rate jump at step {step:.0f}; remove it")
+    floor = min(curve.floor, peak)
+    draft.set(learning_rate=peak, min_learning_rate=floor)
+    draft.explain("learningRate", f"the rate that the schedule reaches at step {step:.0f}")
+    return replace(curve, peak=peak, floor=floor)

@@ -11,6 +11,7 @@ FINETUNE_BATCH = 2**17
 DPO_PAIRS = 128  # in a batch, however long they are
 FEWEST_FINETUNE_STEPS = 50
 LORA_RATE = 1e-4
+TINY_RATE = 5e-3  # of the smoke engine's own model
 DPO_RATE_SHARE = 0.1  # of the rate of the same fine-tune on conversations
 _HIGHEST_RATE = 3e-3  # SmolLM2 135M's. The laws were not fitted on anything smaller
 _LADDER_PARAMS = 108e6

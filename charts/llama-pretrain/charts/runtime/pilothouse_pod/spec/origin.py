@@ -1,6 +1,7 @@
 """Where a run begins that goes on from another run's checkpoint."""
 
 import posixpath
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -10,18 +11,29 @@ from pilothouse_pod.spec.engines import convention_of, engine_of
 from pilothouse_pod.spec.flat_settings import settings
 from pilothouse_pod.spec.run import WEIGHTS, Curve, Origin, Run
 
+RUN_CONFIG = "run_config.yaml"
+_SAVED_AS = {"lr": "learningRate", "min_lr": "minLearningRate", "lr_warmup_iters": "warmupSteps"}
+_SAVED = re.compile(rf"(?m)^  ({'|'.join(_SAVED_AS)}): (\d+(?:\.\d*)?(?:e[-+]?\d+)?)$")
+
 
 def origin_of(parent: Run, step: int) -> Origin:
     batch, length = parent.global_batch_size, parent.sequence_length
     return Origin(step=step, batch=batch, length=length, last=parent.steps, curve=curve_of(parent))
 
 
-def origin_in(theirs: Mapping[str, str], curve: Curve | None, run: Run, step: int) -> Origin:
-    """From the other run's record. One of an earlier release has only the flat settings."""
+def origin_in(theirs: Mapping[str, str], curve: Curve | None, run: Run, step: int, config: bytes = b"") -> Origin:
+    """From the other run's record. One of an earlier release has only the flat settings, and none that was zero.
+
+    `config` is the checkpoint's RUN_CONFIG, which has those, and the rates that the trainer chose.
+    """
+    saved = {_SAVED_AS[key]: value for key, value in _SAVED.findall(config.decode(errors="replace"))}
+    theirs = {**theirs, **saved}
     batch, length, steps = (int(theirs.get(key, 0)) for key in ("globalBatchSize", "sequenceLength", "steps"))
     if not (batch and length and steps):
         return Origin(step=step)
     rate, floor = (float(theirs[key]) if key in theirs else None for key in ("learningRate", "minLearningRate"))
+    if curve and curve.peak is None and rate:
+        curve = replace(curve, peak=rate, floor=floor or 0.0)
     parent = Run(
         **{
             name: getattr(run, name)

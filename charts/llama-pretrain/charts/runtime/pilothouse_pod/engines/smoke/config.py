@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pilothouse_pod.records.exit_codes import ConfigError
+from pilothouse_pod.spec.laws import TINY_RATE
 from pilothouse_pod.spec.overrides import read_override
 from pilothouse_pod.spec.run import Span
 
@@ -67,7 +68,7 @@ class Config:
     prove_nvlink: bool = _key("dist.prove_nvlink", _FLAG, False)
     prove_network: str | None = _key("dist.prove_network", _Kind("a network plugin's name", str, bool))
     precision: str = _key("mixed_precision", _choice("fp32", "bf16"), "fp32")
-    lr: float = _key("optimizer.lr", _AMOUNT, 5e-3)
+    lr: float = _key("optimizer.lr", _AMOUNT, TINY_RATE)
     min_lr: float = _key("optimizer.min_lr", _AMOUNT, 0.0)
     warmup_iters: int = _key("scheduler.lr_warmup_iters", _WHOLE, 2)
     begin_iter: int = _key("scheduler.lr_begin_iter", _Kind("a whole number", int), 0)

@@ -12,12 +12,13 @@ from google.cloud import storage
 from test_chained_releases import cluster  # noqa: F401
 
 from pilothouse import api
+from pilothouse.cli import changes
 from pilothouse.clients import helm
 from pilothouse.clients.kube import Cluster as Client
 from pilothouse.clients.request import Request, Target
 from pilothouse.local.runner import local_request
 from pilothouse.releases import branch, holding
-from pilothouse.values.rendering import render_all
+from pilothouse.values.rendering import given_values, render_all
 from pilothouse_pod.checkpoints import journal
 from pilothouse_pod.checkpoints.journal import JournalEntry
 from pilothouse_pod.checkpoints.resume_point import begin, store_of
@@ -208,3 +209,22 @@ def test_on_a_pvc_the_command_waits_until_a_pod_holds_the_start(cluster, monkeyp
     result = cluster.cli("branch", "mine", "--step", 40, "--name", "trial", "--skip-checks", "--json")
     assert result.code == int(fails), result.err
     assert fails or (log and result.json["held"] and result.json["artifacts"] == "/text/runs/trial")
+
+
+def test_a_programme_is_rerun_whole_and_a_phase_is_not(tmp_path, monkeypatch):
+    request, started = request_of({"phases": PHASES[:2], "training.checkpoint.folder": str(tmp_path / "saves")}), []
+    for each in render_all(local_request(request, tmp_path / "first")):
+        leave_folder(each, Path(each.run.artifacts.folder))
+    (tmp_path / "first/values.yaml").write_text(json.dumps(given_values(request)))
+    monkeypatch.setattr(
+        changes, "run_here", lambda again, out, **_: started.extend(render_all(local_request(again, out)))
+    )
+    assert cli("rerun", tmp_path / "first/phases/main").code == 2
+    assert cli("rerun", tmp_path / "first", "--out", tmp_path / "first").code == 2
+    assert cli("rerun", tmp_path / "first", "--out", tmp_path / "second").code == 0
+    assert [each.run.artifacts.folder for each in started] == [
+        f"{tmp_path}/second/phases/{name}" for name in ("main", "anneal")
+    ]
+    assert not {each.run.checkpoint.folder for each in started} & {
+        f"{tmp_path}/saves/{name}" for name in ("main", "anneal")
+    }

@@ -26,7 +26,6 @@ from pilothouse.planning.plan import make_plan, user_env
 from pilothouse.releases import deploy, rerun, update
 from pilothouse.releases.driver import Driver
 from pilothouse.text import at_home, printable
-from pilothouse.values.rendering import render
 from pilothouse_pod.spec.recipe import VALUES_FILE
 
 _THEN = {  # by whether it keeps its nodes
@@ -176,16 +175,16 @@ def rerun_command(
     target = Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace)
     if run == VALUES_FILE or run.endswith(f"/{VALUES_FILE}"):
         run = run.removesuffix(VALUES_FILE) or "."
-    earlier = rerun.find(run, target)
+    earlier = rerun.find_whole(run, target)
     merged = dataclasses.replace(request, site="").over(earlier.values)
     print_notices(map(printable, rerun.warnings(earlier, merged)))
     name = new_name or rerun.new_name(earlier.run)
     if earlier.run.embedded:
         stamp = time.strftime("%Y%m%d-%H%M%S")
         folder = at_home(out or at_home(run).resolve().with_name(f"{earlier.run.name}-{stamp}"))
-        if (folder / "pods").exists():
+        if rerun.holds_a_run(str(folder)):
             raise InputError(f"{folder} holds a run already, which this one would continue; choose another --out")
-        again = rerun.request_for(earlier, request, name, lambda each: render(local_request(each, folder.resolve())))
+        again = rerun.request_for(earlier, request, name, lambda each: local_request(each, folder.resolve()))
         run_here(again, folder, verbose=False, dry_run=dry_run, as_json=as_json)
         return
     if out:
@@ -194,4 +193,4 @@ def rerun_command(
     options = DeployOptions(
         wait=wait, checks=not skip_checks, force=force, prepare=prepare, dry_run=dry_run, as_json=as_json
     )
-    install(rerun.request_for(earlier, request, name, render), target, options)
+    install(rerun.request_for(earlier, request, name, lambda each: each), target, options)

@@ -135,7 +135,8 @@ def _require_own_folders(parent: Parent, run: Run) -> None:
     with contextlib.suppress(PilothouseError):  # it is new, or the pods have rights that this machine lacks
         found = RunFolder.open(place) if place else None
         there = found.first_start(reversed(found.starts)) if found else None
-    if there and (there.run.checkpoint.load_from or there.run.checkpoint.pretrained) != start:
+    theirs_start = there and (there.run.checkpoint.load_from or there.run.checkpoint.pretrained)
+    if place and theirs_start != start and rerun.holds_a_run(place):
         raise InputError(f"{place} holds another run already; choose another {'--out' if run.embedded else '--name'}")
 
 

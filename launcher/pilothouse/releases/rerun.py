@@ -12,14 +12,14 @@ from pilothouse.clients.kube import Cluster
 from pilothouse.clients.kube_kinds import CONFIG_MAP, POD
 from pilothouse.clients.request import Request, Target
 from pilothouse.clients.run_folder import PODS, RunFolder
-from pilothouse.clients.storage import NotFoundError, open_storage
+from pilothouse.clients.storage import NotFoundError, Storage, open_storage
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.releases.driver import MAX_RELEASE_NAME, users_values
 from pilothouse.status.snapshot import INDEX, JOBSET_NAME, NoSuchRun, location_of, looking_up, names_a_release, read_run
 from pilothouse.text import MAX_FILE_BYTES, decoded
 from pilothouse.values.inputs import checked_values
 from pilothouse.values.origins import leaves
-from pilothouse.values.rendering import Rendered, given_values, render_all
+from pilothouse.values.rendering import given_values, render_all
 from pilothouse.yaml_files import parse_yaml
 from pilothouse_keeper.objects import image_id
 from pilothouse_pod.records.redaction import MASK
@@ -60,11 +60,39 @@ def find(name_or_folder: str, target: Target) -> EarlierRun:
     return _from_folder(location_of(name_or_folder, target))
 
 
+def find_whole(name_or_folder: str, target: Target) -> EarlierRun:
+    """A run, or a programme as `whole_of` shows it."""
+    phases = find_phases(name_or_folder, target)
+    if not phases:
+        earlier = find(name_or_folder, target)
+        if earlier.run.phase.name:
+            raise InputError(
+                f"{name_or_folder} is one phase; rerun its programme, {earlier.run.phase.programme}, "
+                "or start from one of its checkpoints with `pilothouse branch`"
+            )
+        return earlier
+    run = whole_of(max((each.run for each in phases), key=lambda run: run.phase.names.index(run.phase.name)))
+    if names_a_release(name_or_folder):
+        values = users_values(helm.values_of(run.name, dataclasses.replace(target, namespace=run.namespace)))
+        return EarlierRun(run=run, values=Request(name=run.name).with_values(values))
+    storage = open_storage(name_or_folder)
+    return _with_stored_values(run, storage, storage.read(VALUES_FILE, 0, MAX_FILE_BYTES + 1), "a phase's folder")
+
+
+def whole_of(run: Run) -> Run:
+    """A programme's last phase, with the programme's name and folder. Any other run stays as it is."""
+    if not run.phase.name:
+        return run
+    artifacts = dataclasses.replace(run.artifacts, folder=run.phase.folder, url=run.phase.url)
+    return dataclasses.replace(run, name=run.phase.programme, artifacts=artifacts)
+
+
 def find_phases(name_or_folder: str, target: Target) -> list[EarlierRun]:
     """Of a programme, each as an ordinary run; from a folder, those that have begun. Empty for any other run."""
     if not names_a_release(name_or_folder):
         storage = open_storage(name_or_folder)
-        return [_from_folder(storage.url(folder)) for folder in storage.children("phases")[0]]
+        begun = [folder for folder in storage.children("phases")[0] if storage.children(f"{folder}/{PODS}")[0]]
+        return [_from_folder(storage.url(folder)) for folder in begun]
     with looking_up(name_or_folder, target) as cluster:
         if not cluster.get(CONFIG_MAP, f"{name_or_folder}-programme"):
             return []
@@ -118,14 +146,7 @@ def _from_folder(location: str) -> EarlierRun:
             data = folder.storage.read(VALUES_FILE, 0, MAX_FILE_BYTES + 1)
         except NotFoundError:
             data = folder.storage.read(attempts_copy.path, 0, MAX_FILE_BYTES + 1)
-        source = folder.storage.url(VALUES_FILE)
-        text = decoded(data, source)
-        if not parse_yaml(checked_values(text, source), source):
-            raise InputError(f"{source} holds no values; delete it to use the copy in {start.folder}")
-        left_out = re.search(f"(?m)^{LEFT_OUT}(.*)", text)
-        values = Request(name=record.run.name, documents=(text,))
-        missing = left_out[1] if left_out else ""
-        return EarlierRun(run=record.run, values=values, location=folder.location, missing_secrets=missing)
+        return _with_stored_values(record.run, folder.storage, data, start.folder)
     if not folder.starts:
         raise InputError(f"{location} holds no run; `pilothouse artifacts` lists the runs under a folder")
     raise InputError(
@@ -134,23 +155,48 @@ def _from_folder(location: str) -> EarlierRun:
     )
 
 
+def _with_stored_values(run: Run, storage: Storage, data: bytes, other_copy: str) -> EarlierRun:
+    source = storage.url(VALUES_FILE)
+    text = decoded(data, source)
+    if not parse_yaml(checked_values(text, source), source):
+        raise InputError(f"{source} holds no values; put back the copy in {other_copy}")
+    left_out = re.search(f"(?m)^{LEFT_OUT}(.*)", text)
+    values = Request(name=run.name, documents=(text,))
+    return EarlierRun(
+        run=run, values=values, location=storage.location, missing_secrets=left_out[1] if left_out else ""
+    )
+
+
 def new_name(earlier: Run) -> str:
     return _with_time(re.sub(_TIME_SUFFIX, "", earlier.name)[:26].rstrip("-"))
 
 
-def request_for(earlier: EarlierRun, asked: Request, name: str, render: Callable[[Request], Rendered]) -> Request:
-    """In place of each folder that it would share with the earlier run, the new run gets one beside it."""
+def request_for(earlier: EarlierRun, asked: Request, name: str, placed: Callable[[Request], Request]) -> Request:
+    """In place of each folder that it would share with the earlier run, the new run gets one beside it.
+
+    `placed` adds what a local run is given.
+    """
+
+    def run_of(request: Request) -> Run:
+        return whole_of(render_all(placed(request))[-1].run)
+
     request = dataclasses.replace(asked.over(earlier.values), name=name, site="")
     require_unmasked(request)
+    for phase in given_values(request).get("phases") or () if earlier.run.phase.name else ():
+        if keys := [key for key, value in leaves(phase) if value and key in _FOLDER_KEYS.values()]:
+            raise InputError(
+                f"the phase {phase['name']} sets its own {keys[0]}, which a rerun would write to as well; "
+                f"change that in a copy of {VALUES_FILE}, and deploy it"
+            )
     suffix = name if re.search(_TIME_SUFFIX, name) else _with_time(name)
     for part, key in _FOLDER_KEYS.items():
         old_folder = getattr(earlier.run, part).folder
-        if old_folder and _same_folder(earlier.run, render(request).run, part):
+        if old_folder and _same_folder(earlier.run, run_of(request), part):
             request = request.with_values({key: f"{old_folder.rstrip('/')}-{suffix}"})
-            if _same_folder(earlier.run, render(request).run, part):
+            if _same_folder(earlier.run, run_of(request), part):
                 raise InputError(f"the new run would also write to {old_folder}; change the value that sets it")
-    url = render(request).run.artifacts.url
-    if url and _holds_a_run(url):
+    url = run_of(request).artifacts.url
+    if url and holds_a_run(url):
         raise InputError(f"{url} holds a run already, which this one would continue; choose another --name")
     return request
 
@@ -189,7 +235,7 @@ def _same_folder(old: Run, new: Run, part: str) -> bool:
     return place(old) == place(new)
 
 
-def _holds_a_run(url: str) -> bool:
+def holds_a_run(url: str) -> bool:
     with contextlib.suppress(PilothouseError):  # the pods may have rights that this machine lacks
-        return bool(open_storage(url).children(PODS)[0])
+        return any(open_storage(url).children(folder)[0] for folder in (PODS, "phases"))
     return False

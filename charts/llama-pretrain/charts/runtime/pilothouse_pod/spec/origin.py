@@ -37,7 +37,7 @@ def origin_in(theirs: Mapping[str, str], curve: Curve | None, run: Run, step: in
     parent = Run(
         **{
             name: getattr(run, name)
-            for name in ("name", "engine", "task", "platform", "gpus", "nodes", "gpus_per_node")
+            for name in ("name", "engine", "task", "platform", "model", "gpus", "nodes", "gpus_per_node")
         },
         mode=theirs.get("mode", "train"),
         steps=steps,
@@ -48,6 +48,7 @@ def origin_in(theirs: Mapping[str, str], curve: Curve | None, run: Run, step: in
         min_learning_rate=floor,
         warmup_steps=int(theirs["warmupSteps"]) if "warmupSteps" in theirs else None,
         curve=curve,
+        arguments=tuple(theirs.get("arguments", "").split()),
     )
     return origin_of(parent, step)
 

@@ -139,6 +139,7 @@ class Report:
     status: str
     cause: str | None  # of a failure
     last_step: int | None
+    tokens_trained: int | None
     step_time_s: float | None
     tokens_per_s_per_gpu: float | None
     mfu: float | None
@@ -146,6 +147,7 @@ class Report:
     goodput: float | None
     cost_usd: float | None
     warnings: tuple[str, ...]
+    phases: tuple[Json, ...] = field(repr=False)  # of a programme, as in `json`
     loss: dict[int, float] = field(repr=False)  # by step
     validation_loss: dict[int, float] = field(repr=False)
     json: Json = field(repr=False)
@@ -398,6 +400,8 @@ def _report(found: RunReport) -> Report:
             for key in ("name", "status", "last_step", "step_time_s", "tokens_per_s_per_gpu", "mfu", "cost_usd")
         },
         cause=found.history.failure.cause if found.history.failure else None,
+        tokens_trained=found.tokens_trained,
+        phases=tuple(_plain(data["phases"])),
         final_loss=found.final_loss,
         goodput=found.goodput.fraction if found.goodput else None,
         warnings=found.warnings,

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +19,7 @@ from pilothouse.report.build import described_run, report_for
 from pilothouse.report.comparison import differing_settings, labels, measures, reports_at, rows, to_json, warnings_of
 from pilothouse.report.min_ratio import accept, parse_ratio
 from pilothouse.report.model import RunReport
-from pilothouse.report.spreadsheet import STEP_COLUMNS, csv_text, step_rows
+from pilothouse.report.spreadsheet import csv_text, step_columns, step_rows
 from pilothouse.status.snapshot import location_and_last_pause, location_of
 from pilothouse.text import printable
 from pilothouse.values.site import price_for
@@ -39,7 +40,10 @@ def report(
     request: Request,
     path: Annotated[
         str,
-        typer.Argument(metavar="RUN", help="A release, a run folder, a gs:// prefix, a log, or - for standard input."),
+        typer.Argument(
+            metavar="RUN",
+            help="A release, a run's or programme's folder (local or gs://), a log, or - for standard input.",
+        ),
     ],
     html: AsPage = None,
     min_ratio: Annotated[
@@ -77,7 +81,7 @@ def report(
             data["acceptance"] = dataclasses.asdict(acceptance)
         print_json(data)
     elif as_csv:
-        sys.stdout.write(csv_text(STEP_COLUMNS, step_rows(result)))
+        sys.stdout.write(csv_text(step_columns(result), step_rows(result)))
     else:
         print_report(result)
     if as_json or as_csv:
@@ -97,13 +101,17 @@ def report(
 def print_report(report: RunReport) -> None:
     for line in (formatting.verdict(report), formatting.subject(report), *formatting.alerts(report)):
         print(printable(line))
-    attempts = formatting.attempt_rows(report, brief=True)
-    print_rows(("Stage", "Lasted", "Outcome"), formatting.stage_rows(report))
+    print_rows(formatting.PHASE_HEADER, formatting.phase_rows(report))
+    print_rows(*formatting.by_phase(report, formatting.STAGE_HEADER, formatting.stage_rows))
     print_rows(("Figure", "Value"), formatting.figure_rows(report))
     print_rows(formatting.SOURCE_HEADER, formatting.source_rows(report))
-    if len(attempts) > 1:
-        print_rows(formatting.ATTEMPT_HEADER, attempts[-_ROWS_SHOWN:])
-    print_rows(formatting.EVENT_HEADER, formatting.event_rows(report)[-_ROWS_SHOWN:])
+    header, attempts = formatting.by_phase(
+        report, formatting.ATTEMPT_HEADER, partial(formatting.attempt_rows, brief=True)
+    )
+    if len(attempts) > max(sum(bool(phase.own and phase.own.history.attempts) for phase in report.phases), 1):
+        print_rows(header, attempts[-_ROWS_SHOWN:])
+    header, events = formatting.by_phase(report, formatting.EVENT_HEADER, formatting.event_rows)
+    print_rows(header, events[-_ROWS_SHOWN:])
     if report.steps:
         print_rows(("Wall time", "Spent", "Share"), formatting.goodput_rows(report))
     print_warnings(report.warnings)
@@ -155,6 +163,7 @@ def compare(
 ) -> None:
     """Show several runs' figures side by side, and the settings that differ. The first run is the baseline.
 
+    A programme by itself stands for its phases.
     --recipe and --set give the settings of any plain logs among them. A run folder uses its recorded settings.
     """
     check_one_format(as_json, as_csv)

@@ -3,6 +3,7 @@
 A file that cannot be read adds a line to `warnings`, and the rest is still read. logs/segments.py reads the pods' logs.
 """
 
+import itertools
 import json
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +31,8 @@ _FAR_FUTURE = 1e11
 class RunFolder:
     """The folder as one listing of pods/ saw it. Open it again to see what has been added since."""
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, *, only_first_pods: bool = False) -> None:
+        """With `only_first_pods` it lists pod 0 of each stage, which is quick and enough to learn a run's settings."""
         self.storage = storage
         self.location = storage.location
         self.warnings: list[str] = []
@@ -38,7 +40,8 @@ class RunFolder:
         self._records: dict[str, Any] = {}
         by_folder: dict[tuple[str, ...], dict[str, StoredFile]] = {}
         # Only pods/ is listed: checkpoints beside it may be millions of objects.
-        for entry in storage.walk(PODS):
+        listed = [path for path in storage.children(PODS)[0] if path.endswith("-0000")] if only_first_pods else [PODS]
+        for entry in itertools.chain.from_iterable(map(storage.walk, listed)):
             *folder, name = entry.path.split("/", 3)
             by_folder.setdefault(tuple(folder), {})[name] = entry
         for parts, files in by_folder.items():

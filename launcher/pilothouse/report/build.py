@@ -6,11 +6,12 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from pilothouse.clients.programme_folder import ProgrammeFolder, open_folder
 from pilothouse.clients.request import Request
-from pilothouse.clients.run_folder import RunFolder
 from pilothouse.clients.storage import Storage, is_bucket, open_storage
 from pilothouse.errors import InputError
 from pilothouse.logs.files import is_log_file
+from pilothouse.logs.phases import standings_of
 from pilothouse.planning.cost.published import published_for
 from pilothouse.report.events import Changes, changes
 from pilothouse.report.from_folder import read_folder
@@ -18,6 +19,7 @@ from pilothouse.report.from_log import read_logs
 from pilothouse.report.goodput import goodput_of, kept_steps
 from pilothouse.report.history import Attempt, History
 from pilothouse.report.model import RunReport
+from pilothouse.report.programme import join
 from pilothouse.report.steady import Steady, steady_state
 from pilothouse.report.trace import Steps
 from pilothouse.values.rendering import render
@@ -31,20 +33,28 @@ _LOG_NAME = re.compile(
 
 
 def report_for(location: str, run: Run | None = None, *, with_pods: bool = False, last_pause: float = 0.0) -> RunReport:
-    """The report on a run folder, a log, or a folder of one run's logs; local or gs://. "-" is standard input.
+    """The report on the folder of a run or a programme, a log, or a folder of logs; local or gs://. "-" is stdin.
 
     `run` says what a plain log is a log of; for a run folder it replaces the recorded settings. `with_pods` also
     reads the pods' names and nodes; of a large run, at most those of the newest attempt. `last_pause` is the
     cluster's record, by which a run that is still paused is known.
     """
-    return summarise(_read(str(location), run, with_pods, last_pause), run)
+    found = _read(str(location), run, with_pods, last_pause)
+    if isinstance(found, History):
+        return summarise(found, run)
+    if run:
+        raise InputError(
+            f"{location} is a programme, whose phases each have their own settings; "
+            "leave out --recipe and --set, or name one folder in its phases/"
+        )
+    return found
 
 
 def reports_for(locations: Sequence[str], run: Run | None = None) -> list[RunReport]:
     """Several reports, read in parallel. Here `run` describes only the plain logs."""
     with ThreadPoolExecutor(4) as pool:
         histories = list(pool.map(lambda location: _read(location, run, False, 0.0), locations))
-    return [summarise(history, run if history.plain else None) for history in histories]
+    return [summarise(each, run if each.plain else None) if isinstance(each, History) else each for each in histories]
 
 
 def described_run(request: Request) -> Run:
@@ -167,11 +177,25 @@ def _caveats(run: Run | None, figures: Speed, has_steps: bool) -> list[str]:
     return caveats
 
 
-def _read(location: str, run: Run | None, with_pods: bool, last_pause: float) -> History:
+def _programme_report(programme: ProgrammeFolder, with_pods: bool, last_pause: float) -> RunReport:
+    def report(name: str) -> RunReport:
+        folder = programme.phases[name].folder
+        return summarise(read_folder(folder, time.time(), with_pods=with_pods, last_pause=last_pause))
+
+    begun = [name for name, phase in programme.phases.items() if phase.folder.starts]
+    with ThreadPoolExecutor(4 if programme.storage.remote else 1) as pool:
+        reports = dict(zip(begun, pool.map(report, begun), strict=True))
+    return join(programme, reports, standings_of(programme))
+
+
+def _read(location: str, run: Run | None, with_pods: bool, last_pause: float) -> History | RunReport:
+    """A programme has no one history, and gives its report."""
     if is_log_file(location):
         return read_logs(location, [location], run)
     storage = open_storage(location)
-    folder = RunFolder(storage)
+    folder = open_folder(storage)
+    if isinstance(folder, ProgrammeFolder):
+        return _programme_report(folder, with_pods, last_pause)
     if folder.starts:
         return read_folder(folder, time.time(), with_pods=with_pods, last_pause=last_pause)
     folders, files = storage.children()

@@ -8,7 +8,7 @@ from typing import Any
 from pilothouse.errors import InputError
 from pilothouse.report.build import reports_for
 from pilothouse.report.formatting import Rows, gigabytes, loss_text
-from pilothouse.report.inventory import runs_at
+from pilothouse.report.inventory import phases_at, runs_at
 from pilothouse.report.model import RunReport, finite
 from pilothouse_pod.records.formatting import duration
 from pilothouse_pod.spec.run import Run
@@ -16,6 +16,7 @@ from pilothouse_pod.telemetry.throughput import figure
 
 UNSET = "-"
 MAX_RUNS = 200
+_LINKS = ("checkpoint.loadFrom", "checkpoint.pretrained")
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,15 @@ class Measure:
 
 
 def reports_at(locations: Sequence[str], given: Run | None, warnings: list[str]) -> list[RunReport]:
-    """A folder that holds several runs gives a report for each. `given` describes the plain logs."""
+    """A folder that holds several runs gives a report for each. `given` describes the plain logs.
+
+    A programme counts as one run among others, and by itself as its phases.
+    """
     found = []
     for location in locations:
         found += runs_at(location, warnings)
+    if len(found) == 1:
+        found = phases_at(found[0]) or found
     if len(found) < 2:
         raise InputError(
             f"compare needs two or more runs, and {' '.join(locations)} is only one; use `pilothouse report`"
@@ -53,6 +59,10 @@ def measures(reports: Sequence[RunReport]) -> list[Measure]:
     readers: list[tuple[str, str, Callable[[Any], str], Callable[[RunReport], Any]]] = [
         ("status", "Status", str, lambda r: r.status),
         ("last_step", "Last step", "{:,}".format, lambda r: r.steps.numbers[-1] if r.steps else None),
+        ("parent", "Parent", str, lambda r: r.history.parent.name if r.history.parent else None),
+        ("parent_step", "Parent's step", "{:,}".format, lambda r: r.history.parent.step if r.history.parent else None),
+        ("tokens_trained", "Tokens trained", "{:,}".format, lambda r: r.tokens_trained),
+        ("figures_of", "Speed of phase", str, lambda r: r.run.phase.name if r.phases and r.run else None),
         ("attempts", "Attempts", str, lambda r: len(r.history.attempts)),
         ("step_time_s", "Step time (s)", figure, lambda r: r.speed.step_time_s),
         ("tokens_per_s_per_gpu", "Tokens/s/GPU", figure, lambda r: r.speed.tokens_per_s_per_gpu),
@@ -73,11 +83,24 @@ def measures(reports: Sequence[RunReport]) -> list[Measure]:
 def differing_settings(reports: Sequence[RunReport]) -> dict[str, list[str | None]]:
     """Setting -> its value in each run, None where unset. A log whose settings are unknown is not compared."""
     tables = [report.settings for report in reports]
+    if all(report.phases for report in reports):
+        tables = [_settings_by_phase(report) for report in reports]
     differing = {}
     for name in dict.fromkeys(itertools.chain(*tables)):
         if len({table.get(name) for table in tables if table}) > 1:
             differing[name] = [table.get(name) for table in tables]
     return differing
+
+
+def _settings_by_phase(report: RunReport) -> dict[str, str]:
+    """The folders that link a programme's phases are its own, and would always differ."""
+    table = {}
+    for phase in report.phases:
+        own = phase.own.settings if phase.own else {}
+        if phase.parent:
+            own = {key: value for key, value in own.items() if key not in _LINKS} | {"from": phase.parent}
+        table |= {f"{phase.name}: {key}": value for key, value in own.items()}
+    return table
 
 
 def rows(reports: Sequence[RunReport]) -> tuple[Rows, Rows]:

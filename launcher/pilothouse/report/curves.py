@@ -3,22 +3,49 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from markupsafe import Markup
 
 from pilothouse.report import html
-from pilothouse.report.goodput import kept_steps
-from pilothouse.report.history import Attempt
 from pilothouse.report.model import RunReport
-from pilothouse.report.plots import Curve, Mark, Plot, Ruler
+from pilothouse.report.plots import Boundary, Curve, Mark, Plot, Ruler
 from pilothouse_pod.telemetry.throughput import figure
 
 _NANS_MARKED = 20
 _Line = tuple[float, str] | None
 
 
+class _Drawn(NamedTuple):
+    """One line in each chart: a run, a programme's curve, or one of its side branches."""
+
+    name: str
+    parts: list[RunReport]  # the run, or the phases in turn
+    tokens_before: int = 0
+    began_at: float = 0.0  # of the programme; 0 for a run's own start
+
+
+def _lines(report: RunReport, name: str, *, alone: bool) -> list[_Drawn]:
+    if not report.phases:
+        return [_Drawn(name, [report])] if report.steps else []
+    trained = {phase.name: phase.report for phase in report.phases if phase.report and phase.report.steps}
+    began_at = min((attempt.started_at for attempt in report.history.attempts), default=0.0)
+    curve = [trained[phase.name] for phase in report.phases if phase.on_curve and phase.name in trained]
+    lines = [_Drawn(name, curve, 0, began_at)] if curve else []
+    tokens_after: dict[str | None, int] = {}
+    for phase in report.phases:
+        before = tokens_after.get(phase.parent, 0)
+        tokens_after[phase.name] = before + (phase.tokens or 0)
+        if not phase.on_curve and phase.name in trained:
+            lines.append(
+                _Drawn(phase.name if alone else f"{name}: {phase.name}", [trained[phase.name]], before, began_at)
+            )
+    return lines
+
+
 def training_plots(reports: Sequence[RunReport], names: Sequence[str]) -> Markup:
-    drawn = [(report, name) for report, name in zip(reports, names, strict=True) if report.steps]
+    alone = len(reports) == 1
+    drawn = [line for report, name in zip(reports, names, strict=True) for line in _lines(report, name, alone=alone)]
     if not drawn:
         return Markup()
 
@@ -26,13 +53,17 @@ def training_plots(reports: Sequence[RunReport], names: Sequence[str]) -> Markup
         title: str, read: Callable[[RunReport], Mapping[int, float]], line: _Line = None, from_zero: bool = False
     ) -> Plot:
         curves = []
-        for run, (report, name) in enumerate(drawn):
-            by_step = read(report)
-            if by_step:
-                curves.append(Curve(name, list(by_step), list(by_step.values()), run))
+        for run, each in enumerate(drawn):
+            steps: list[int] = []
+            values: list[float] = []
+            for by_step in map(read, each.parts):
+                steps += by_step
+                values += by_step.values()
+            if steps:
+                curves.append(Curve(each.name, steps, values, run))
         return Plot(title, curves, line, from_zero)
 
-    time_line, rate_line = _references(reports[0]) if len(reports) == 1 else (None, None)
+    time_line, rate_line = _references(reports[0]) if alone and not reports[0].phases else (None, None)
     plots = [
         plot("Loss", lambda report: report.loss),
         plot("Validation loss", lambda report: report.validation_loss),
@@ -42,11 +73,14 @@ def training_plots(reports: Sequence[RunReport], names: Sequence[str]) -> Markup
         plot("Step time (s)", _step_times, time_line, from_zero=True),
         plot("Tokens/s/GPU", _rates, rate_line, from_zero=True),
     ]
-    marks = []
-    for run, (report, name) in enumerate(drawn):
-        prefix = f"{name}: " if len(reports) > 1 else ""
-        marks += [Mark(step, prefix + text, run) for step, text in _marks(report)]
-    return html.plots(plots, [_ruler(report) for report, _ in drawn], marks)
+    marks, boundaries = [], []
+    for run, each in enumerate(drawn):
+        prefix = f"{each.name}: " if len(drawn) > 1 else ""
+        for part in each.parts:
+            marks += [Mark(step, prefix + text, run) for step, text in _marks(part)]
+            if each.began_at and part.run:
+                boundaries.append(Boundary(part.history.step_offset + part.origin_step, part.run.phase.name, run))
+    return html.plots(plots, [*map(_ruler, drawn)], marks, boundaries)
 
 
 def _step_times(report: RunReport) -> dict[int, float]:
@@ -81,28 +115,21 @@ def _marks(report: RunReport) -> Iterator[tuple[int, str]]:
     yield from ((step, "the loss is NaN") for step in itertools.islice(nans, _NANS_MARKED))
 
 
-def _ruler(report: RunReport) -> Ruler:
+def _ruler(line: _Drawn) -> Ruler:
     """The tokens and the wall time up to each step. A plain log has no clock, so its step times are added up."""
-    attempts, steps = report.history.attempts, report.steps
-    tokens: list[float] = []
-    tokens_before, last_step = 0.0, 0
-    for attempt, kept in zip(attempts, kept_steps(attempts), strict=True):
-        per_step = _tokens_per_step(report, attempt)
-        if kept and per_step:
-            numbers = attempt.steps.numbers[:kept]
-            tokens += [tokens_before + (step - last_step) * per_step for step in numbers]
-            tokens_before, last_step = tokens[-1], numbers[-1]
-    origin = attempts[0].started_at
-    if origin:
-        seconds = list(itertools.accumulate((at - origin for at in steps.ended_at), max))
-    else:
-        stride, usual_s = steps.stride, report.speed.step_time_s or 0
-        seconds = list(itertools.accumulate((each or usual_s) * stride for each in steps.seconds))
-    return Ruler(steps.numbers, tokens if len(tokens) == len(steps) else (), seconds if seconds[-1] else ())
-
-
-def _tokens_per_step(report: RunReport, attempt: Attempt) -> int:
-    """0 if it is not known."""
-    run = attempt.run if attempt.run and not report.history.plain else report.run
-    tokens = (attempt.batch or run.global_batch_size) * run.sequence_length if run else 0
-    return tokens or (attempt.batch or 0) * (report.history.sequence_length or 0)
+    numbers: list[int] = []
+    tokens: list[int] = []
+    seconds: list[float] = []
+    before = line.tokens_before
+    for part in line.parts:
+        steps, origin = part.steps, line.began_at or part.history.attempts[0].started_at
+        numbers += steps.numbers
+        tokens += [before + count for count in part.tokens_by_step()]
+        before += part.tokens_trained or 0
+        if origin:
+            seconds += [at - origin for at in steps.ended_at]
+        else:
+            usual_s, stride = part.speed.step_time_s or 0, steps.stride
+            seconds += itertools.accumulate((each or usual_s) * stride for each in steps.seconds)
+    seconds = list(itertools.accumulate(seconds, max))
+    return Ruler(numbers, tokens if len(tokens) == len(numbers) else (), seconds if seconds[-1] else ())

@@ -22,10 +22,10 @@ def events_of(history: History, goodput: Goodput | None) -> list[dict[str, Any]]
 
 
 def _between_attempts(history: History) -> list[dict[str, Any]]:
-    attempts = history.attempts
+    attempts, before = history.attempts, history.step_offset + history.origin_step
 
     def event(index: int, kind: str, text: str, **more: object) -> dict[str, Any]:
-        step = next((each.steps.numbers[-1] for each in reversed(attempts[:index]) if each.steps), 0)
+        step = next((each.steps.numbers[-1] for each in reversed(attempts[:index]) if each.steps), before)
         return {"kind": kind, "step": step, "text": text, "attempt": index + 1, **more}
 
     events = []

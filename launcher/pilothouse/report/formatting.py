@@ -1,23 +1,29 @@
 """The report in words and rows. The terminal and the page both show these."""
 
+import dataclasses
 import math
 from array import array
+from collections.abc import Callable
 from datetime import UTC, datetime
 
+from pilothouse.logs.phases import NOT_STARTED, WAITING
 from pilothouse.report.goodput import PARTS, Goodput, kept_steps
 from pilothouse.report.history import FAILED, INTERRUPTED, RUNNING, SUCCEEDED
-from pilothouse.report.model import RunReport
+from pilothouse.report.model import PhaseReport, RunReport
 from pilothouse.status.diagnosis.planned_stops import stopped_for
+from pilothouse.text import short_count
 from pilothouse.values.site import dollars
 from pilothouse_pod.probe import node_verdicts as health
 from pilothouse_pod.records.artifact_format import Failure
-from pilothouse_pod.records.formatting import duration
+from pilothouse_pod.records.formatting import counted, duration
 from pilothouse_pod.records.log_lines import HARDWARE_SUSPECT
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.telemetry.throughput import describe, figure, speed_rows
 
 Rows = list[tuple[str, ...]]
 ATTEMPT_HEADER = ("Attempt", "Started (UTC)", "Lasted", "Steps", "Repeated later", "Outcome")
+PHASE_HEADER = ("Phase", "From", "Status", "Steps", "Tokens", "GPUs", "Tokens/s/GPU", "Last loss", "GPU-hours")
+STAGE_HEADER = ("Stage", "Lasted", "Outcome")
 SOURCE_HEADER = ("Source", "Tokens read", "Epochs")
 EVENT_HEADER = ("Step", "Event")
 _OUTLIERS_NAMED = 5
@@ -30,6 +36,8 @@ def clock(at: float) -> str:
 def verdict(report: RunReport) -> str:
     """One sentence: how the run ended, how far it got and how fast it went."""
     history = report.history
+    if report.phases:
+        return _programme_verdict(report)
     if history.probe and report.run and engine_of(report.run).only_probes:
         return f"{report.status.capitalize()}: {health.headline(history.probe)}."
     stage = next((stage for stage in history.stages if stage.outcome in (FAILED, RUNNING, INTERRUPTED)), None)
@@ -38,6 +46,9 @@ def verdict(report: RunReport) -> str:
     elif report.steps:
         of = f" of {history.total_steps:,}" if history.total_steps else ""
         progress = f"at step {report.steps.numbers[-1]:,}{of}"
+        if origin := report.origin_step:
+            own = f" of its own {history.total_steps - origin:,}" if history.total_steps else " of its own"
+            progress += f" ({report.steps.numbers[-1] - origin:,}{own})"
     else:
         progress = "with no training step logged" if report.status == SUCCEEDED else "before any training step"
     if history.plain and report.status == RUNNING:
@@ -55,7 +66,30 @@ def verdict(report: RunReport) -> str:
     return text + (f", {report.ratio:.1%} of NVIDIA's published figure." if report.ratio else ".")
 
 
+def _programme_verdict(report: RunReport) -> str:
+    tokens, count = f"{short_count(report.tokens_trained or 0)} tokens", len(report.phases)
+    if report.status == SUCCEEDED:
+        steps = f"{report.steps.numbers[-1]:,} steps and " if report.steps else ""
+        return f"Succeeded in {'all ' if count > 1 else ''}{counted(count, 'phase')}: {steps}{tokens}."
+    number, phase = next(each for each in enumerate(report.phases, 1) if each[1].is_current)
+    place, history = f"phase {phase.name} ({number} of {count})", phase.own.history if phase.own else None
+    if not history or phase.status in (NOT_STARTED, WAITING):
+        return f"Waiting to train {place}: {tokens} so far."
+    is_paused = report.status == INTERRUPTED and history.attempts and history.attempts[-1].stopped_for
+    text = f"{'Paused' if is_paused else report.status.capitalize()} in {place}"
+    if stage := next((each for each in history.stages if each.outcome in (FAILED, RUNNING, INTERRUPTED)), None):
+        text += f", in stage {stage.name}"
+    elif phase.last_step:
+        total = report.history.total_steps if phase.on_curve else phase.planned_last_step
+        text += f", at step {phase.last_step:,}" + (f" of {total:,}" if total else "")
+    return f"{text}: {tokens} so far."
+
+
 def subject(report: RunReport) -> str:
+    if report.phases and report.run:
+        return (
+            f"{report.name}: the speed and settings are those of phase {report.run.phase.name}, {describe(report.run)}"
+        )
     return f"{report.name}: {describe(report.run)}" if report.run else report.name
 
 
@@ -67,6 +101,13 @@ def alerts(report: RunReport) -> list[str]:
             f"Nothing has been written for {duration(history.silent_s)}. The pods may have been killed outright or be "
             "waiting for their turn; `pilothouse status` asks the cluster."
         )
+    for phase in report.phases:
+        if phase.report:
+            own = dataclasses.replace(phase.report, history=dataclasses.replace(phase.report.history, silent_s=None))
+            found = alerts(own)
+            lines += [f"Phase {phase.name}: {text}" for text in found[:1]] + found[1:]
+    if report.phases:
+        return lines
     if history.failure:
         again = "The last attempt failed, and a restart is due. " if report.status == RUNNING else ""
         lines.append(again + _cause(history.failure))
@@ -94,6 +135,11 @@ def figure_rows(report: RunReport) -> Rows:
 def _training_rows(report: RunReport) -> Rows:
     rows: Rows = []
     steps = report.steps
+    if report.history.parent:
+        rows.append(("Parent", report.history.parent.in_words))
+    if tokens := report.tokens_trained:
+        since = f", since step {report.origin_step:,}" if report.origin_step else ""
+        rows.append(("Tokens trained", f"{tokens:,}{since}"))
     if report.final_loss is not None:
         first = next(loss for loss in map(steps.loss, range(len(steps))) if loss is not None)
         rows.append(("Loss", f"{loss_text(first)} at the start, {loss_text(report.final_loss)} at the end"))
@@ -158,6 +204,40 @@ def goodput_rows(report: RunReport) -> Rows:
         return []
     seconds = {title: goodput.seconds(part) for part, title in PARTS.items()}
     return [(title, duration(value), f"{value / goodput.wall_s:.1%}") for title, value in seconds.items()]
+
+
+def by_phase(
+    report: RunReport, header: tuple[str, ...], rows_of: Callable[[RunReport], Rows]
+) -> tuple[tuple[str, ...], Rows]:
+    """A run's table. A programme's has the rows of all its phases, after their names."""
+    if not report.phases:
+        return header, rows_of(report)
+    rows = [(phase.name, *row) for phase in report.phases if phase.report for row in rows_of(phase.report)]
+    return ("Phase", *header), rows
+
+
+def phase_rows(report: RunReport) -> Rows:
+    return [_phase_row(phase) for phase in report.phases]
+
+
+def _phase_row(phase: PhaseReport) -> tuple[str, ...]:
+    own, steps = phase.own, ""
+    if phase.first_step and phase.last_step:
+        steps = f"{phase.first_step:,} to {phase.last_step:,}"
+        if phase.step_offset:
+            steps += f" (its own {phase.first_step - phase.step_offset:,} to {phase.last_step - phase.step_offset:,})"
+    rate, loss, hours = (own.speed.tokens_per_s_per_gpu, own.final_loss, own.gpu_hours()) if own else (None,) * 3
+    return (
+        phase.name if phase.on_curve else f"{phase.name} (side branch)",
+        phase.parent or "",
+        phase.status,
+        steps,
+        short_count(phase.tokens) if phase.tokens else "",
+        str(own.run.gpus) if own and own.run else "",
+        figure(rate) if rate else "",
+        "" if loss is None else loss_text(loss),
+        figure(hours) if hours else "",
+    )
 
 
 def attempt_rows(report: RunReport, *, brief: bool = False) -> Rows:

@@ -9,34 +9,31 @@ from dataclasses import dataclass
 
 from pilothouse.clients.run_folder import RunFolder, attempts_of, read_data_order, read_survey
 from pilothouse.logs.lines import stored_time
+from pilothouse.logs.outcomes import SILENT_S, ending_of, status_of
 from pilothouse.logs.segments import StoredLog
 from pilothouse.logs.trainers import EventReader
 from pilothouse.report.history import (
     FAILED,
     INTERRUPTED,
-    LOST,
     RUNNING,
     SUCCEEDED,
     Attempt,
-    Ending,
     History,
     PodHistory,
     StageHistory,
 )
+from pilothouse.report.parent import parent_of
 from pilothouse.report.trace import Steps, Trace
 from pilothouse.status.diagnosis.node_swaps import MAX_PODS_READ, swaps
 from pilothouse.status.diagnosis.planned_stops import PAUSE, paused_since, request_between
 from pilothouse.status.messages import after_training
 from pilothouse_pod.probe.node_verdicts import judge
-from pilothouse_pod.records import exit_codes
-from pilothouse_pod.records.artifact_format import EXIT_FILE, KINDS, PEER_FAILED, Exit, Start, StartId
-from pilothouse_pod.records.log_lines import CHANGE, EXITING, MADE, incidents_in
+from pilothouse_pod.records.artifact_format import Start, StartId
+from pilothouse_pod.records.log_lines import CHANGE, MADE, incidents_in
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import BESIDE_TRAINING, Run
 
-SILENT_S = 900  # a run that has written nothing for this long may be gone
 MAX_PODS_LISTED = 1000  # if a local folder has more starts than this, only the newest attempt's pods are listed
-_EXITING = re.compile(rf"\[pilothouse\] {EXITING.pattern}")
 _Pods = list[StartId]  # those of one attempt
 
 
@@ -85,6 +82,7 @@ def read_folder(folder: RunFolder, now: float, *, with_pods: bool = False, last_
     failure = ending.failure
     if failure and status == FAILED and folder.follows_training(last_attempt):
         failure = after_training(failure, shlex.quote(folder.location))
+    first_loaded = _resumed_from([each.attempt for each in reads]) or 0
     warnings = []
     if earlier_releases:
         warnings.append(f"this folder also holds {len(earlier_releases)} earlier run(s), which this one did not resume")
@@ -94,6 +92,7 @@ def read_folder(folder: RunFolder, now: float, *, with_pods: bool = False, last_
         location=folder.location,
         run=run,
         status=status,
+        parent=parent_of(run, folder.storage, first_loaded) if run else None,
         failure=failure,
         attempts=_with_requests(folder, reads, last_pause),
         stages=stages,
@@ -186,7 +185,9 @@ def _continues(run: Run | None, later: list[Attempt], earlier: list[Attempt]) ->
     if model != model_before or run.task != before.task:
         return False
     step = _resumed_from(later)
-    same_folder = run.checkpoint.load_from in ("", before.checkpoint.folder)
+    ours, theirs = run.checkpoint, before.checkpoint
+    is_same_branch = ours.branch and (ours.load_from, ours.folder) == (theirs.load_from, theirs.folder)
+    same_folder = ours.load_from in ("", theirs.folder) or is_same_branch
     if step is None:
         return same_folder and (any(attempt.saved for attempt in earlier) or bool(_resumed_from(earlier)))
     return same_folder or any(step in attempt.saved for attempt in earlier)  # the folder may have been moved
@@ -305,59 +306,3 @@ def _stage(folder: RunFolder, pods: _Pods, newest: bool) -> StageHistory:
     skipped = any(f"stage {pod.stage} is skipped" in line for line in lines)
     results = tuple(match[1] for match in map(MADE.match, lines) if match)
     return dataclasses.replace(stage, outcome="skipped" if skipped else stage.outcome, results=results)
-
-
-def ending_of(folder: RunFolder, pods: Sequence[StartId], *, newest: bool) -> Ending:
-    """How an attempt ended. `newest` says that no other attempt has started since."""
-    start = folder.first_start(pods)
-    stages = start.run.stages if start else ()
-    expected = next((stage.nodes for stage in stages if stage.name == pods[0].stage), pods[-1].index + 1)
-    # Pods share their verdict, so one record with a cause is enough. Only success needs every pod's record.
-    for read in ({pods[0], pods[-1]}, pods):
-        exits = [record for record in folder.map(lambda pod: _exit(folder, pod), read) if record]
-        ending = _ending_from(exits, expected, newest=newest)
-        if ending.outcome == INTERRUPTED or (ending.failure and ending.failure.kind != PEER_FAILED):
-            break
-    if newest and ending.outcome == FAILED and not ending.will_restart:
-        for pod in read:
-            record = folder.exit(pod)
-            if record and record.failure == ending.failure:
-                return dataclasses.replace(ending, will_restart=folder.will_restart(pod))
-    return ending
-
-
-def _ending_from(exits: Sequence[Exit], expected: int, *, newest: bool) -> Ending:
-    at = max((record.finished_at for record in exits), default=0.0)
-    failed = min((record for record in exits if record.outcome == FAILED), key=_failure_order, default=None)
-    interrupted = any(record.outcome == INTERRUPTED for record in exits)
-    if failed and not (interrupted and failed.failure and failed.failure.kind == PEER_FAILED):
-        return Ending(outcome=FAILED, failure=failed.failure, will_restart=failed.will_restart, at=at)
-    if interrupted:
-        return Ending(outcome=INTERRUPTED, at=at)
-    if sum(record.outcome == SUCCEEDED for record in exits) >= expected:
-        return Ending(outcome=SUCCEEDED, at=at)
-    return Ending(outcome=RUNNING if newest else LOST, at=at)
-
-
-def status_of(ending: Ending, *, is_last_stage: bool, now: float) -> str:
-    """The run's status, from the ending of its newest attempt of any stage."""
-    if ending.outcome == SUCCEEDED and not is_last_stage:
-        return RUNNING
-    return RUNNING if ending.will_restart and now - ending.at < SILENT_S else ending.outcome
-
-
-def _failure_order(record: Exit) -> tuple[int, float]:
-    failure = record.failure
-    return (KINDS.index(failure.kind), failure.at) if failure and failure.kind in KINDS else (len(KINDS), 0.0)
-
-
-def _exit(folder: RunFolder, pod: StartId) -> Exit | None:
-    record = folder.exit(pod)
-    if record or EXIT_FILE not in folder.files(pod):
-        return record
-    # The record is damaged, but the log ends with the exit code.
-    for at, line in StoredLog(folder, pod).lines(tail_bytes=4096):
-        if found := _EXITING.search(line):
-            outcome = {0: SUCCEEDED, exit_codes.INTERRUPTED: INTERRUPTED}.get(int(found[1]), FAILED)
-            return Exit(outcome=outcome, code=int(found[1]), finished_at=at)
-    return None

@@ -47,7 +47,7 @@ class Goodput:
 
     @property
     def wall_s(self) -> float:
-        return self.spans[-1].end - self.spans[0].start
+        return math.fsum(span.end - span.start for span in self.spans)
 
     @property
     def fraction(self) -> float:

@@ -3,24 +3,20 @@
 import math
 from dataclasses import dataclass, field
 
+from pilothouse.logs.outcomes import FAILED as FAILED
+from pilothouse.logs.outcomes import INTERRUPTED as INTERRUPTED
+from pilothouse.logs.outcomes import LOST as LOST
+from pilothouse.logs.outcomes import RUNNING as RUNNING
+from pilothouse.logs.outcomes import SUCCEEDED as SUCCEEDED
+from pilothouse.logs.outcomes import Ending as Ending
+from pilothouse.report.parent import Parent
 from pilothouse.report.trace import Steps
 from pilothouse.status.diagnosis.node_swaps import Swap
 from pilothouse_pod.probe.node_verdicts import Judgement
 from pilothouse_pod.records.artifact_format import Failure
 from pilothouse_pod.records.data_order import DataOrder
 from pilothouse_pod.records.log_lines import Incident
-from pilothouse_pod.spec.run import Run
-
-SUCCEEDED, FAILED, INTERRUPTED, RUNNING = "succeeded", "failed", "interrupted", "running"
-LOST = "lost"  # no pod recorded how the attempt ended, and another attempt has started since
-
-
-@dataclass(frozen=True, kw_only=True)
-class Ending:
-    outcome: str
-    failure: Failure | None = None
-    will_restart: bool = False
-    at: float = 0.0  # Unix time; 0 if no pod has ended
+from pilothouse_pod.spec.run import WEIGHTS, Run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +78,8 @@ class History:
     location: str
     run: Run | None
     status: str
+    parent: Parent | None = None
+    step_offset: int = 0  # what has been added to a phase's steps, to put them on its programme's curve
     plain: bool = False  # read from plain logs, and not from a run folder
     failure: Failure | None = None
     attempts: tuple[Attempt, ...] = ()
@@ -99,3 +97,8 @@ class History:
     probe: Judgement | None = None  # the result of the probe before the newest attempt
     warnings: tuple[str, ...] = ()
     data_order: DataOrder | None = None  # if it reads a stream
+
+    @property
+    def origin_step(self) -> int:
+        """The parent's step, from which its own are counted on. 0 if they start at 1."""
+        return (self.parent.step or 0) if self.parent and self.parent.inherited != WEIGHTS else 0

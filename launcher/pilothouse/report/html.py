@@ -13,7 +13,7 @@ import jinja2
 from markupsafe import Markup
 
 from pilothouse.errors import InputError
-from pilothouse.report.plots import Mark, Plot, Ruler, axes_of, plot_data
+from pilothouse.report.plots import Boundary, Mark, Plot, Ruler, axes_of, plot_data
 from pilothouse.text import printable
 
 
@@ -39,7 +39,12 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:
 
 
 def plots(
-    charts: Sequence[Plot], rulers: Sequence[Ruler] = (), marks: Sequence[Mark] = (), *, x_label: str = "step"
+    charts: Sequence[Plot],
+    rulers: Sequence[Ruler] = (),
+    marks: Sequence[Mark] = (),
+    boundaries: Sequence[Boundary] = (),
+    *,
+    x_label: str = "step",
 ) -> Markup:
     """Charts that zoom together. Those with nothing to draw are left out."""
     drawn = list(filter(None, charts))
@@ -48,7 +53,7 @@ def plots(
         for curve in plot.curves:
             runs[curve.run] = curve.name
     legend = sorted(runs.items()) if len(runs) > 1 else []
-    data = plot_data(drawn, rulers, marks, x_label)
+    data = plot_data(drawn, rulers, marks, boundaries, x_label)
     return part("plots", drawn, axes_of(rulers), legend, data) if drawn else Markup()
 
 

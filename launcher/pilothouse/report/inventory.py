@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from pilothouse.clients.programme_folder import PHASES, ProgrammeFolder, open_folder, open_programme
 from pilothouse.clients.run_folder import PODS, RunFolder, attempts_of
 from pilothouse.clients.storage import PARALLEL, Storage, StoredFile, is_bucket, open_storage
 from pilothouse.errors import PilothouseError
-from pilothouse.report.from_folder import ending_of, status_of
+from pilothouse.logs.outcomes import SUCCEEDED, ending_of, status_of
+from pilothouse.logs.phases import current_of, programme_status, standings_of
 from pilothouse.status.diagnosis.result import in_natural_order
 from pilothouse_pod.records.artifact_format import timestamp
 from pilothouse_pod.spec.run import BEFORE_TRAINING, BESIDE_TRAINING
@@ -32,16 +34,21 @@ class ListedRun:
     started_at: str = ""  # of its newest attempt
     files: int = 0  # under pods/
     bytes: int = 0
+    phases: tuple[str, ...] = ()  # of a programme
 
 
 def find_runs(storage: Storage, warnings: list[str]) -> list[str]:
-    """The folders that have a pods/ folder; [""] if the storage itself is a run."""
+    """The folders that have a pods/ folder, and those of programmes; [""] if the storage itself is one."""
     runs: list[str] = []
     level, budget = [""], MAX_FOLDERS
 
-    def inside(folder: str) -> list[str]:
+    def inside(folder: str) -> list[str] | None:
+        """None for a run."""
         try:
-            return storage.children(folder)[0]
+            children = storage.children(folder)[0]
+            names = set(map(_name, children))
+            is_run = PODS in names or (PHASES in names and open_programme(storage.under(folder), only_first_pods=True))
+            return None if is_run else children
         except PilothouseError as error:
             if not folder:
                 raise
@@ -56,7 +63,7 @@ def find_runs(storage: Storage, warnings: list[str]) -> list[str]:
             budget -= len(level)
             deeper = []
             for folder, children in zip(level, pool.map(inside, level), strict=True):
-                if PODS in map(_name, children):
+                if children is None:
                     runs.append(folder)
                 else:
                     deeper += [child for child in children if not _matches(child, _NO_RUNS_INSIDE)]
@@ -66,11 +73,21 @@ def find_runs(storage: Storage, warnings: list[str]) -> list[str]:
 
 def runs_at(location: str, warnings: list[str]) -> list[str]:
     """The runs under a sweep's folder. Any other location, such as a run or a log, is returned as it is."""
-    if not (is_bucket(location) or os.path.isdir(os.path.expanduser(location))):
+    if not _is_folder(location):
         return [location]
     storage = open_storage(location)
     runs = sorted(filter(None, find_runs(storage, warnings)), key=in_natural_order)
     return [storage.url(run) for run in runs] or [location]
+
+
+def phases_at(location: str) -> list[str]:
+    """The folders of the phases that have begun. Empty if that is no programme."""
+    programme = open_programme(open_storage(location), only_first_pods=True) if _is_folder(location) else None
+    return [phase.folder.location for phase in programme.phases.values() if phase.folder.starts] if programme else []
+
+
+def _is_folder(location: str) -> bool:
+    return is_bucket(location) or os.path.isdir(os.path.expanduser(location))
 
 
 def list_runs(storage: Storage, folders: Sequence[str], warnings: list[str]) -> list[ListedRun]:
@@ -78,7 +95,8 @@ def list_runs(storage: Storage, folders: Sequence[str], warnings: list[str]) -> 
 
     def listed(folder: str) -> ListedRun | None:
         try:
-            return _listed(RunFolder(storage.under(folder)), warnings)
+            found = open_folder(storage.under(folder))
+            return _listed(found, warnings) if isinstance(found, RunFolder) else _listed_programme(found, warnings)
         except PilothouseError as error:
             warnings.append(str(error))
             return ListedRun(location=storage.url(folder), status="unreadable")
@@ -91,7 +109,10 @@ def files_of(storage: Storage, runs: Sequence[str], *, everything: bool, only: S
     """The runs' summaries and pods/, or with `everything` all that is under the prefix."""
 
     def records(run: str) -> list[StoredFile]:
-        return storage.children(run)[1] + storage.walk(f"{run}/{PODS}".lstrip("/"))
+        folders, files = storage.children(run)
+        phases = [phase for folder in folders if _name(folder) == PHASES for phase in storage.children(folder)[0]]
+        files += storage.walk(f"{run}/{PODS}".lstrip("/"))
+        return [*files, *itertools.chain.from_iterable(map(records, phases))]
 
     if everything:
         entries = storage.walk()
@@ -121,6 +142,24 @@ def _listed(folder: RunFolder, warnings: list[str]) -> ListedRun | None:
         started_at=timestamp(min(newest).started_at),
         files=len(sizes),
         bytes=sum(sizes),
+    )
+
+
+def _listed_programme(programme: ProgrammeFolder, warnings: list[str]) -> ListedRun:
+    standings = standings_of(programme)
+    status, current = programme_status(standings), current_of(standings)
+    begun = [each for each in (_listed(phase.folder, warnings) for phase in programme.phases.values()) if each]
+    marked = [f"[{name}]" if name == current and status != SUCCEEDED else name for name in standings]
+    return ListedRun(
+        location=programme.storage.location,
+        status=status,
+        name=programme.name,
+        description=f"programme of {', '.join(marked)}",
+        attempts=sum(each.attempts for each in begun),
+        started_at=max(each.started_at for each in begun),
+        files=sum(each.files for each in begun),
+        bytes=sum(each.bytes for each in begun),
+        phases=tuple(standings),
     )
 
 

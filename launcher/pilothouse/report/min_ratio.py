@@ -46,6 +46,7 @@ def accept(report: RunReport, min_ratio: float) -> RatioCheck:
 def _obstacle(report: RunReport) -> str:
     """Why the run's ratio says nothing about the cluster. Empty if it does."""
     checks = (
+        (report.phases, "each phase of a programme has its own speed (name one phase)"),
         (report.status == FAILED or report.history.failure, "the run failed"),
         (report.status == INTERRUPTED, "the run was interrupted"),
         (report.history.silent_s, "the run has stopped writing without ending"),

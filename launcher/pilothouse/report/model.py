@@ -3,13 +3,15 @@
 import dataclasses
 import math
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from pilothouse.planning.cost.published import Published
 from pilothouse.report.events import events_of, settings_with
 from pilothouse.report.goodput import Goodput, gpu_hours_of, kept_steps
-from pilothouse.report.history import Attempt, History
+from pilothouse.report.history import SUCCEEDED, Attempt, History
 from pilothouse.report.steady import Steady
 from pilothouse.report.trace import Steps
 from pilothouse_pod.records.artifact_format import Failure, timestamp
@@ -27,6 +29,46 @@ class SaveFigures:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PhaseReport:
+    """Its steps are on the programme's curve."""
+
+    name: str
+    parent: str | None
+    status: str  # a run's, or "not started", or "waiting" once its data is ready
+    on_curve: bool  # the last phase descends from it
+    is_current: bool
+    own: "RunReport | None"  # as its folder gives it
+    report: "RunReport | None" = None  # the same, with `step_offset` added to its steps
+    step_offset: int = 0
+    first_step: int | None = None  # these two of the steps that it has trained
+    last_step: int | None = None
+    planned_last_step: int | None = None
+
+    @property
+    def tokens(self) -> int | None:
+        return self.own.tokens_trained if self.own else 0
+
+    def to_json(self, price: float | None) -> dict[str, Any]:
+        report = self.report
+        hours = report.gpu_hours() if report else None
+        data = {key: value for key, value in vars(self).items() if key not in ("own", "report", "is_current")}
+        data |= {
+            "tokens": self.tokens,
+            "location": report.history.location if report else None,
+            "failure": _failure(report.history.failure) if report else None,
+            "task": report.run.task if report and report.run else None,
+            "gpus": report.run.gpus if report and report.run else None,
+            **dataclasses.asdict(report.speed if report else Speed()),
+            "final_loss": finite(report.final_loss) if report else None,
+            "final_validation_loss": finite(report.final_validation_loss) if report else None,
+            "goodput": report.goodput.to_json() if report and report.goodput else None,
+            "gpu_hours": hours,
+            "cost_usd": None if hours is None or price is None else hours * price,
+        }
+        return data | report.curves_json() if report and not self.on_curve else data
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunReport:
     history: History
     run: Run | None  # the settings that the figures were computed for
@@ -38,6 +80,7 @@ class RunReport:
     goodput: Goodput | None
     warnings: tuple[str, ...]
     price: float | None = None  # dollars for a GPU-hour
+    phases: tuple[PhaseReport, ...] = ()  # of a programme
 
     @property
     def status(self) -> str:
@@ -47,6 +90,54 @@ class RunReport:
     @property
     def name(self) -> str:
         return self.run.name if self.run else self.history.location
+
+    @property
+    def origin_step(self) -> int:
+        return self.history.origin_step
+
+    @property
+    def last_step_trained(self) -> int | None:
+        """A trainer that logs every tenth step may not have logged its last."""
+        if not self.steps:
+            return None
+        last, total = self.steps.numbers[-1], self.history.total_steps or 0
+        has_ended = self.history.attempts[-1].ending.outcome == SUCCEEDED
+        return total if has_ended and 0 < total - last < self.steps.stride else last
+
+    def tokens_by_step(self) -> Iterator[int]:
+        """The run's own tokens up to each of `steps`, from its origin and without skipped steps. Empty if not known."""
+        attempts, offset = self.history.attempts, self.history.step_offset
+        kept = [(each, count) for each, count in zip(attempts, kept_steps(attempts), strict=True) if count]
+        if not all(self._tokens_per_step(attempt) for attempt, _ in kept):
+            return
+        tokens, last = 0, offset + self.origin_step
+        for attempt, count in kept:
+            per_step = self._tokens_per_step(attempt)
+            skips = [span.steps for span in attempt.run.checkpoint.skip_steps] if attempt.run else []
+            for step in attempt.steps.numbers[:count]:
+                steps = step - last
+                if skips and steps > 1:
+                    steps = sum(not any(each - offset in skip for skip in skips) for each in range(last + 1, step + 1))
+                tokens, last = tokens + max(steps, 0) * per_step, step
+                yield tokens
+
+    def _tokens_per_step(self, attempt: Attempt) -> int:
+        """0 if it is not known."""
+        run = attempt.run if attempt.run and not self.history.plain else self.run
+        tokens = (attempt.batch or run.global_batch_size) * run.sequence_length if run else 0
+        return tokens or (attempt.batch or 0) * (self.history.sequence_length or 0)
+
+    @cached_property
+    def _tokens_logged(self) -> int | None:
+        return max(self.tokens_by_step(), default=None)
+
+    @property
+    def tokens_trained(self) -> int | None:
+        """Each step counts once, and those of a parent do not. None if the size of a step is not known."""
+        if not self.steps or self._tokens_logged is None:
+            return None if self.steps else 0
+        unlogged = (self.last_step_trained or 0) - self.steps.numbers[-1]
+        return self._tokens_logged + unlogged * self._tokens_per_step(self.history.attempts[-1])
 
     @property
     def ratio(self) -> float | None:
@@ -127,14 +218,21 @@ class RunReport:
         best = max(1, round(best_s / self.speed.step_time_s))
         return SaveFigures(saves=len(stalls), stall_s=stall_s, interval=run.checkpoint.interval, best_interval=best)
 
-    @property
+    @cached_property
     def sources(self) -> list[dict[str, Any]]:
-        """The name, tokens and epochs of each source of a stream, up to the last step."""
+        """The name, tokens and epochs of each source of a stream, from the run's origin to its last step."""
         if not (self.history.data_order and self.steps):
             return []
         from pilothouse_pod.data.stream import Stream  # which imports NumPy
 
-        return [each._asdict() for each in Stream(self.history.data_order).readings(self.steps.numbers[-1])]
+        stream = Stream(self.history.data_order)
+        before = {each.name: each for each in stream.readings(self.origin_step)} if self.origin_step else {}
+        found = []
+        for name, tokens, epochs in stream.readings(self.last_step_trained or 0):
+            own = tokens - before[name].tokens if name in before else tokens
+            if own or name not in before:
+                found.append({"name": name, "tokens": own, "epochs": epochs * (own / tokens) if own else 0.0})
+        return found
 
     def gpu_hours(self, *, useful: bool = False) -> float | None:
         """None without a clock, or without the number of GPUs."""
@@ -147,7 +245,6 @@ class RunReport:
 
     def to_json(self) -> dict[str, Any]:
         history, saving = self.history, self.saving
-        attempts = zip(history.attempts, kept_steps(history.attempts), strict=True)
         return {
             "location": history.location,
             "name": self.name,
@@ -156,6 +253,9 @@ class RunReport:
             "silent_s": history.silent_s,
             "last_step": self.steps.numbers[-1] if self.steps else None,
             "total_steps": history.total_steps,
+            "tokens_trained": self.tokens_trained,
+            "parent": dataclasses.asdict(history.parent) if history.parent else None,
+            "phases": [phase.to_json(self.price) for phase in self.phases],
             **dataclasses.asdict(self.speed),
             "steady": self._steady(),
             "published": self._published(),
@@ -172,14 +272,26 @@ class RunReport:
             "price": self.price,
             "cost_usd": self.cost_usd,
             "saving": dataclasses.asdict(saving) if saving else None,
-            "stages": [{**dataclasses.asdict(stage), "failure": _failure(stage.failure)} for stage in history.stages],
+            "stages": self.stages_json(),
             "sources": self.sources,
-            "attempts": [_attempt(number, *pair) for number, pair in enumerate(attempts, 1)],
+            "attempts": self.attempts_json(),
             "events": self.events,
             "probe": dataclasses.asdict(history.probe) if history.probe else None,
             "settings": self.settings,
             "versions": history.versions,
             "warnings": list(self.warnings),
+            **self.curves_json(),
+        }
+
+    def stages_json(self) -> list[dict[str, Any]]:
+        return [{**dataclasses.asdict(stage), "failure": _failure(stage.failure)} for stage in self.history.stages]
+
+    def attempts_json(self) -> list[dict[str, Any]]:
+        attempts = zip(self.history.attempts, kept_steps(self.history.attempts), strict=True)
+        return [_attempt(number, *pair) for number, pair in enumerate(attempts, 1)]
+
+    def curves_json(self) -> dict[str, dict[str, float | None]]:
+        return {
             "loss": _by_step(self.loss),
             "validation_loss": _by_step(self.validation_loss),
             "preference_accuracy": _by_step(self.preference_accuracy),

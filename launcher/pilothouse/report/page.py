@@ -1,7 +1,7 @@
 """The report as one page, verdict first."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from markupsafe import Markup
 
@@ -12,6 +12,7 @@ from pilothouse.report.history import FAILED, INTERRUPTED, SUCCEEDED
 from pilothouse.report.min_ratio import RatioCheck
 from pilothouse.report.model import RunReport
 from pilothouse.status.diagnosis.result import in_natural_order
+from pilothouse.text import short_count
 from pilothouse_pod.probe import node_verdicts as health
 from pilothouse_pod.records.formatting import duration
 from pilothouse_pod.telemetry.throughput import speed_rows
@@ -23,8 +24,12 @@ _LANE_HEIGHT, _LEFT, _WIDTH = 22, 70, 1030
 
 def report_page(report: RunReport, acceptance: RatioCheck | None = None) -> str:
     history = report.history
-    tiles = speed_rows(report.speed)
-    if report.ratio:
+    tiles = [] if report.phases else speed_rows(report.speed)
+    if report.tokens_trained:
+        tiles.append(("Tokens trained", short_count(report.tokens_trained)))
+    if history.parent:
+        tiles.append(("Parent", str(history.parent)))
+    if report.ratio and not report.phases:
         tiles.append(("Of published", f"{report.ratio:.1%}"))
     if report.final_loss is not None:
         tiles.append(("Final loss", formatting.loss_text(report.final_loss)))
@@ -33,11 +38,8 @@ def report_page(report: RunReport, acceptance: RatioCheck | None = None) -> str:
     notes = formatting.alerts(report) + [f"Warning: {warning}." for warning in report.warnings]
     if acceptance:
         notes.insert(0, acceptance.reason)
-    attempts = html.table(formatting.ATTEMPT_HEADER, formatting.attempt_rows(report))
+    attempts = _table(report, formatting.ATTEMPT_HEADER, formatting.attempt_rows)
     versions = {f"version of {name}": version for name, version in history.versions.items()}
-    pods = []
-    for number, attempt in enumerate(history.attempts, 1):
-        pods += [(number, pod.index, pod.name, pod.node, pod.outcome or "no exit record") for pod in attempt.pods]
     probed = health.table(history.probe) if history.probe and history.probe.typical else [()]
     return html.page(
         title=f"{report.name}: {report.status}",
@@ -48,17 +50,36 @@ def report_page(report: RunReport, acceptance: RatioCheck | None = None) -> str:
         tiles=tiles,
         sections=[
             ("Training", training_plots([report], [report.name])),
-            ("Stages", html.table(("Stage", "Lasted", "Outcome"), formatting.stage_rows(report))),
+            ("Phases", html.table(formatting.PHASE_HEADER, formatting.phase_rows(report))),
+            ("Stages", _table(report, formatting.STAGE_HEADER, formatting.stage_rows)),
             ("Data", html.table(formatting.SOURCE_HEADER, formatting.source_rows(report))),
-            ("Attempts", (_timeline(report.goodput) if report.goodput else Markup()) + attempts),
-            ("Events", html.table(formatting.EVENT_HEADER, formatting.event_rows(report))),
+            ("Attempts", (_timeline(report, report.goodput) if report.goodput else Markup()) + attempts),
+            ("Events", _table(report, formatting.EVENT_HEADER, formatting.event_rows)),
             ("Figures", html.table(("Figure", "Value"), formatting.figure_rows(report))),
             ("The probe's figures", html.table(probed[0], probed[1:])),
+            ("Settings that differ between the phases", _phase_settings(report)),
             ("Configuration", html.table(("Setting", "Value"), (report.settings | versions).items())),
-            ("Pods and nodes", html.table(("Attempt", "Index", "Pod", "Node", "Outcome"), pods)),
-            ("Nodes", html.table(("From attempt", "Nodes"), _node_lists(report))),
+            ("Pods and nodes", _table(report, ("Attempt", "Index", "Pod", "Node", "Outcome"), _pod_rows)),
+            ("Nodes", _table(report, ("From attempt", "Nodes"), _node_lists)),
         ],
     )
+
+
+def _table(report: RunReport, header: tuple[str, ...], rows_of: Callable[[RunReport], formatting.Rows]) -> Markup:
+    return html.table(*formatting.by_phase(report, header, rows_of))
+
+
+def _pod_rows(report: RunReport) -> formatting.Rows:
+    return [
+        (str(number), str(pod.index), pod.name, pod.node, pod.outcome or "no exit record")
+        for number, attempt in enumerate(report.history.attempts, 1)
+        for pod in attempt.pods
+    ]
+
+
+def _phase_settings(report: RunReport) -> Markup:
+    trained = {phase.name: phase.own for phase in report.phases if phase.own and phase.own.history.attempts}
+    return html.table(("", *trained), comparison.rows(list(trained.values()))[1]) if trained else Markup()
 
 
 def _tone(report: RunReport, acceptance: RatioCheck | None) -> str:
@@ -69,27 +90,32 @@ def _tone(report: RunReport, acceptance: RatioCheck | None) -> str:
     return _TONES.get(report.status, "")
 
 
-def _node_lists(report: RunReport) -> list[tuple[int, str]]:
+def _node_lists(report: RunReport) -> formatting.Rows:
     """For attempts whose pods were not read one by one: their nodes, wherever those changed."""
-    rows, previous = [], ""
+    rows: formatting.Rows = []
+    previous = ""
     for number, attempt in enumerate(report.history.attempts, 1):
         if not attempt.pods:
             nodes = ", ".join(sorted(attempt.nodes, key=in_natural_order))
             if nodes and nodes != previous:
-                rows.append((number, nodes))
+                rows.append((str(number), nodes))
             previous = nodes
     return rows
 
 
-def _timeline(goodput: Goodput) -> Markup:
+def _timeline(report: RunReport, goodput: Goodput) -> Markup:
     count = goodput.spans[-1].attempt
-    lanes = [f"Attempt {number + 1}" for number in range(count)] if count <= _LANES else ["All attempts"]
-    origin, scale = goodput.spans[0].start, _WIDTH / goodput.wall_s
+    lane_of = [f"Attempt {number + 1}" if count <= _LANES else "All attempts" for number in range(count)]
+    if report.phases:
+        lane_of = [phase.name for phase in report.phases if phase.own for _ in phase.own.history.attempts]
+    lanes = list(dict.fromkeys(lane_of))
+    origin = goodput.spans[0].start
+    scale = _WIDTH / (max(span.end for span in goodput.spans) - origin)
     bars = [
         (
             span.part,
             round(_LEFT + (span.start - origin) * scale, 2),
-            min(span.attempt - 1, len(lanes) - 1) * _LANE_HEIGHT,
+            lanes.index(lane_of[span.attempt - 1]) * _LANE_HEIGHT,
             round((span.end - span.start) * scale, 2),
             f"{PARTS[span.part]}: {duration(span.end - span.start)} from {formatting.clock(span.start)} UTC",
         )

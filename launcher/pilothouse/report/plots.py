@@ -49,12 +49,23 @@ class Mark:
     run: int = 0
 
 
+@dataclass(frozen=True)
+class Boundary:
+    """Where a phase begins: after this step."""
+
+    step: float
+    name: str
+    run: int = 0
+
+
 def axes_of(rulers: Sequence[Ruler]) -> list[str]:
     """The x axes, other than steps, that every run has values for."""
     return [axis for axis in ("tokens", "seconds") if rulers and all(getattr(ruler, axis) for ruler in rulers)]
 
 
-def plot_data(plots: Sequence[Plot], rulers: Sequence[Ruler], marks: Sequence[Mark], x_label: str) -> dict[str, Any]:
+def plot_data(
+    plots: Sequence[Plot], rulers: Sequence[Ruler], marks: Sequence[Mark], boundaries: Sequence[Boundary], x_label: str
+) -> dict[str, Any]:
     """Columns are 32-bit floats in base 64, and one that several curves share is there once."""
     columns: dict[bytes, int] = {}
     axes = ("steps", *axes_of(rulers))
@@ -88,6 +99,7 @@ def plot_data(plots: Sequence[Plot], rulers: Sequence[Ruler], marks: Sequence[Ma
         ],
         "rulers": [*map(ruler, rulers)],
         "marks": [{"step": m.step, "label": printable(m.label)[:300], "run": m.run} for m in marks[-MAX_MARKS:]],
+        "phases": [{"step": each.step, "name": printable(each.name), "run": each.run} for each in boundaries],
         "columns": [base64.b64encode(data).decode() for data in columns],
     }
 

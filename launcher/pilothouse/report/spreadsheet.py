@@ -25,8 +25,16 @@ def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return text.getvalue()
 
 
+def step_columns(report: RunReport) -> tuple[str, ...]:
+    return (*STEP_COLUMNS, "phase") if report.phases else STEP_COLUMNS
+
+
 def step_rows(report: RunReport) -> Iterator[tuple[object, ...]]:
-    """Every step of every attempt, under STEP_COLUMNS."""
+    """Every step of every attempt, under `step_columns`."""
+    if report.phases:
+        for phase in report.phases:
+            yield from ((*row, phase.name) for row in (step_rows(phase.report) if phase.report else ()))
+        return
     attempts = report.history.attempts
     resized = len({str(speed_settings(attempt.run)) for attempt in attempts if attempt.run}) > 1
     for number, (attempt, kept) in enumerate(zip(attempts, kept_steps(attempts), strict=True), 1):

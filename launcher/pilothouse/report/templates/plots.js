@@ -88,9 +88,23 @@ class Axis {
   }
 }
 
+// Where each phase's name goes. Late phases are short, so a name that would cover another, or leave the chart, moves.
+function labels(phases, axis, [left, right], width) {
+  const perLetter = (6.5 * (right - left)) / Math.max(width, 100), rows = [], data = { x: [], y: [], text: [], color: [], align: [] };
+  for (const [x, { name, run }] of phases.map((phase) => [axis.place(phase.step, phase.run), phase]).sort((a, b) => a[0] - b[0])) {
+    const size = (name.length + 1) * perLetter, fits = x + size <= right, from = fits ? x : x - size;
+    let row = rows.findIndex((end) => end <= from);
+    if (row < 0) row = rows.length;
+    rows[row] = from + size;
+    const entry = { x, y: 0.99 - 0.075 * row, text: fits ? ` ${name}` : `${name} `, color: COLOURS[run % COLOURS.length], align: fits ? "left" : "right" };
+    for (const key in entry) data[key].push(entry[key]);
+  }
+  return data;
+}
+
 // One chart. `view` is what the charts of a block share. Returns the function that redraws it.
 function chart(element, plot, log, view) {
-  const { axis, marks, hidden } = view, [xRange, yRange] = [0, 1].map(() => new Bokeh.Range1d({ start: 1, end: 10 }));
+  const { axis, marks, phases, hidden } = view, [xRange, yRange] = [0, 1].map(() => new Bokeh.Range1d({ start: 1, end: 10 }));
   const field = (name) => ({ field: name }), xy = { x: field("x"), y: field("y") };
   const figure = Bokeh.Plotting.figure({
     height: 230, sizing_mode: "stretch_width", min_border_left: 56, min_border_right: 20, x_range: xRange, y_range: yRange,
@@ -115,6 +129,12 @@ function chart(element, plot, log, view) {
     figure.segment({ x0: field("x"), x1: field("x"), y0: 0, y1: 1, line_dash: "dotted", ...style });
     tell(figure.scatter({ x: field("x"), y: 0.98, marker: "inverted_triangle", size: 10, ...style }), "", "mouse");
   }
+  const starts = new Bokeh.ColumnDataSource({ data: { x: [], y: [], text: [], color: [], align: [] } });
+  if (phases.length) {
+    const style = { source: starts, y_range_name: "whole" };
+    figure.segment({ x0: field("x"), x1: field("x"), y0: 0, y1: 1, color: css("--soft"), line_alpha: 0.5, ...style });
+    figure.text({ ...xy, text: field("text"), text_color: field("color"), text_font_size: "11px", text_baseline: "top", text_align: field("align"), name: "phases", ...style });
+  }
   if (plot.reference) {
     const style = { line_color: css("--good"), line_dash: "dashed", line_width: 1.4 };
     figure.add_layout(new Bokeh.Span({ location: plot.reference[0], dimension: "width", ...style }));
@@ -137,6 +157,7 @@ function chart(element, plot, log, view) {
     }
     const shown = marks.filter((mark) => !hidden.has(mark.run)), [start, end] = extent(heights, log, plot.fromZero);
     events.data = { x: shown.map((mark) => axis.place(mark.step, mark.run)), text: shown.map((mark) => mark.label) };
+    starts.data = labels(phases.filter((phase) => !hidden.has(phase.run)), axis, view.range, element.clientWidth - 76);
     xRange.setv({ start: view.range[0], end: view.range[1] });
     yRange.setv({ start, end });
     across.axis_label = axis.labels[axis.name];
@@ -157,7 +178,7 @@ async function setUp(block) {
   const redraw = () => charts.forEach((each) => each.redraw());
   const show = (range) => { view.range = range; queueMicrotask(redraw); };
   const whole = () => extent(all.flatMap((curve) => [axis.xs(curve)[0], axis.xs(curve).at(-1)]), false, false);
-  const showAll = () => show(whole()), view = { axis, marks: data.marks, hidden: new Set(), range: whole(), show };
+  const showAll = () => show(whole()), view = { axis, marks: data.marks, phases: data.phases, hidden: new Set(), range: whole(), show };
 
   block.querySelector("button").addEventListener("click", showAll);
   block.querySelector("select")?.addEventListener("change", (event) => { axis.name = event.target.value; showAll(); });

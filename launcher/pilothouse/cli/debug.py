@@ -13,9 +13,11 @@ from pilothouse.cli.status import RunName
 from pilothouse.clients import kube_config
 from pilothouse.clients.kube import connect
 from pilothouse.clients.kube_kinds import dig, label, name_of
+from pilothouse.clients.programme_folder import ProgrammeFolder, open_folder
 from pilothouse.clients.request import Target
-from pilothouse.clients.run_folder import RunFolder
+from pilothouse.clients.storage import open_storage
 from pilothouse.errors import InputError
+from pilothouse.logs.phases import current_of, newest_begun, standings_of
 from pilothouse.logs.stacks import StackGroup, grouped, live_dumps, require_exec, running_pods, spans, stored_dumps
 from pilothouse.status.pods import main_container, place_of
 from pilothouse.status.snapshot import INDEX, looking_up, names_a_release
@@ -47,7 +49,12 @@ def stacks(
         with looking_up(run, target) as cluster:
             dumps = live_dumps(cluster, run, dataclasses.replace(target, namespace=cluster.namespace))
     else:
-        dumps = stored_dumps(RunFolder.open(run))
+        folder = open_folder(open_storage(run))
+        if isinstance(folder, ProgrammeFolder):
+            phase = newest_begun(folder, current_of(standings_of(folder)))
+            say(f"Phase {phase.name}.")
+            folder = phase.folder
+        dumps = stored_dumps(folder)
     groups = grouped(dumps)
     if as_json:
         print_json([dataclasses.asdict(group) for group in groups])

@@ -21,6 +21,13 @@ def diagnose(
     attempt: Annotated[
         int | None, typer.Option(help="Examine this attempt, counted from 1. Default: the last.")
     ] = None,
+    phase: Annotated[
+        str,
+        typer.Option(
+            help="The phase of a programme. Default: the first that has failed, or else the current one.",
+            show_default=False,
+        ),
+    ] = "",
     release: Annotated[
         bool, typer.Option("--release", help="Take PATH as a release's name, even if a folder has the same name.")
     ] = False,
@@ -35,7 +42,7 @@ def diagnose(
     """
     target = Target(kubeconfig=kubeconfig, context=context, namespace=namespace)
     with reading():
-        result = find_cause(path, target, attempt=attempt, release=release).to_json()
+        result = find_cause(path, target, attempt=attempt, release=release, phase=phase).to_json()
     for note in result["notes"]:
         say(f"notice: {printable(note)}")
     if as_json:
@@ -45,12 +52,13 @@ def diagnose(
 
 
 def _lines(result: dict[str, Any]) -> Iterator[str]:
+    phase = f"Phase {result['phase']}: " if result["phase"] else ""
     if result["cause"]:
         stage = f" in stage {result['stage']}" if result["stage"] not in (None, "workload") else ""
-        yield f"{_HEADINGS[result['status']]}{stage} ({result['cause']}): {result['summary']}"
+        yield f"{phase}{_HEADINGS[result['status']]}{stage} ({result['cause']}): {result['summary']}"
         yield from _details(result, _others(result))
     else:
-        yield result["summary"]
+        yield phase + result["summary"]
     for warning in result["warnings"]:
         yield ""
         yield f"Warning ({warning['cause']}): {warning['summary']}"

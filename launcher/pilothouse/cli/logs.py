@@ -9,10 +9,13 @@ import typer
 from pilothouse.cli.options import Context, Kubeconfig, Namespace
 from pilothouse.cli.output import say
 from pilothouse.clients.kube import connect
+from pilothouse.clients.programme_folder import PHASES, ProgrammeFolder, check_phase, open_folder
 from pilothouse.clients.request import Target
-from pilothouse.clients.run_folder import PODS, RunFolder
+from pilothouse.clients.run_folder import PODS
+from pilothouse.clients.storage import open_storage
 from pilothouse.errors import InputError
 from pilothouse.logs.live import release_lines
+from pilothouse.logs.phases import programme_lines
 from pilothouse.logs.stored import LogRequest, folder_lines
 from pilothouse.status.snapshot import NoSuchRun
 from pilothouse.text import printable
@@ -34,6 +37,9 @@ def logs(
             help="The stage to show, such as import, data or train. Default: the current one.", show_default=False
         ),
     ] = "",
+    phase: Annotated[
+        str, typer.Option(help="The phase of a programme to show. Default: the current one.", show_default=False)
+    ] = "",
     attempt: Annotated[
         int | None, typer.Option(min=1, help="Show this attempt, counted from 1. It is read from the run's artifacts.")
     ] = None,
@@ -48,11 +54,16 @@ def logs(
         raise InputError(f"--node {node!r} is neither an index nor a name; give one such as 0, or a node's name")
     wanted = LogRequest(node=node, stage=stage, attempt=attempt, tail=tail, follow=follow)
     if _is_folder(source):
-        lines = folder_lines(RunFolder.open(source), wanted, _note)
+        folder = open_folder(open_storage(source))
+        if isinstance(folder, ProgrammeFolder):
+            lines = programme_lines(folder, phase, wanted, _note)
+        else:
+            check_phase(phase, source, ())
+            lines = folder_lines(folder, wanted, _note)
     else:
         cluster = connect(Target(kubeconfig=kubeconfig, context=context, namespace=namespace))
         try:
-            lines = release_lines(cluster, source, wanted, _note)
+            lines = release_lines(cluster, source, wanted, _note, phase)
         except NoSuchRun as error:
             raise InputError(f"{error}. For a deleted run, give its folder, such as gs://BUCKET/NAME") from error
     masked = Redactor({}).stream()  # an earlier release masked less
@@ -63,7 +74,9 @@ def logs(
 
 def _is_folder(source: str) -> bool:
     """A release has no slash or dot in its name. A folder of the same name counts only if it holds a run."""
-    return bool(re.search(r"[/.~]", source)) or os.path.isdir(os.path.join(source, PODS))
+    return bool(re.search(r"[/.~]", source)) or any(
+        os.path.isdir(os.path.join(source, each)) for each in (PODS, PHASES)
+    )
 
 
 def _note(text: str) -> None:

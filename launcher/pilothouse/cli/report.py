@@ -42,7 +42,7 @@ def report(
         str,
         typer.Argument(
             metavar="RUN",
-            help="A release, a run's or programme's folder (local or gs://), a log, or - for standard input.",
+            help="A release, its folder, a gs:// prefix, a log, or - for standard input.",
         ),
     ],
     html: AsPage = None,

@@ -1,6 +1,7 @@
 """Reading a programme's folder, in which phases/NAME/ is an ordinary run folder for each phase."""
 
 import posixpath
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -32,15 +33,12 @@ class ProgrammeFolder:
     started_at: float  # when that pod did
     warnings: tuple[str, ...] = ()
 
-    def phase(self, name: str) -> PhaseFolder:
-        if name not in self.phases:
-            raise no_such_phase(name, self.name, list(self.phases))
-        return self.phases[name]
 
-
-def no_such_phase(name: str, programme: str, names: list[str]) -> InputError:
-    way_out = f"use one of {', '.join(names)}" if names else "it is not a programme, so leave that out"
-    return InputError(f"--phase {name}: {programme} has no such phase; {way_out}")
+def check_phase(phase: str, of: str, names: Collection[str]) -> None:
+    """`phase` is what the user gave for --phase, if anything."""
+    if phase and phase not in names:
+        way_out = f"use one of {', '.join(names)}" if names else "it is not a programme, so leave that out"
+        raise InputError(f"--phase {phase}: {of} has no such phase; {way_out}")
 
 
 def open_folder(storage: Storage, *, only_first_pods: bool = False) -> RunFolder | ProgrammeFolder:

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube import ApiError, Cluster, Unreachable
 from pilothouse.clients.kube_kinds import Object, condition, dig, label, name_of
+from pilothouse.clients.programme_folder import check_phase
 from pilothouse.clients.run_folder import RunFolder
 from pilothouse.errors import PilothouseError
 from pilothouse.logs.stored import Line, LogRequest, NoLog, Note, check_index, check_stage, folder_lines
-from pilothouse.status import jobsets, pods, snapshot
+from pilothouse.status import jobsets, phases, pods, snapshot
 from pilothouse.status.state import State, explain
 from pilothouse.status.watching import Outage
 from pilothouse.values.requirements import PodSet
@@ -48,7 +49,31 @@ class Cursor:
             yield stamp[0][:-1], text[stamp.end() :]
 
 
-def release_lines(cluster: Cluster, name: str, wanted: LogRequest, note: Note) -> Iterator[Line]:
+def release_lines(cluster: Cluster, name: str, wanted: LogRequest, note: Note, phase: str = "") -> Iterator[Line]:
+    """For a programme, those of that phase, or else of the current one. Raises NoSuchRun."""
+    chains = snapshot.read_phase_chains(cluster, name)
+    check_phase(phase, name, chains)
+    if chains and not phase:
+        return _programme_lines(cluster, name, chains, wanted, note)
+    return _run_lines(cluster, f"{name}-{phase}" if phase else name, wanted, note)
+
+
+def _programme_lines(
+    cluster: Cluster, name: str, chains: phases.Chains, wanted: LogRequest, note: Note
+) -> Iterator[Line]:
+    """Following goes on with the next phase, once one has ended."""
+    shown = set()
+    while chains and (phase := phases.current_phase(chains)) not in shown:
+        shown.add(phase)
+        note(f"phase {phase}; --phase shows another")
+        yield from _run_lines(cluster, f"{name}-{phase}", wanted, note)
+        if not wanted.follow or wanted.stage or wanted.attempt:
+            return
+        chains = Outage(note).retry(lambda: snapshot.read_phase_chains(cluster, name))
+        wanted = dataclasses.replace(wanted, tail=None)
+
+
+def _run_lines(cluster: Cluster, name: str, wanted: LogRequest, note: Note) -> Iterator[Line]:
     reader = _Reader(cluster, snapshot.read_chain(cluster, name), wanted, note)
     if wanted.attempt:
         return reader.from_bucket("the cluster keeps no earlier attempts")

@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pilothouse.clients.programme_folder import PhaseFolder, ProgrammeFolder, open_programme
+from pilothouse.clients.programme_folder import PhaseFolder, ProgrammeFolder, check_phase, open_programme
 from pilothouse.clients.run_folder import RunFolder, attempts_of
-from pilothouse.logs.outcomes import FAILED, RUNNING, SUCCEEDED, ending_of, status_of
+from pilothouse.logs.outcomes import RUNNING, SUCCEEDED, ending_of, status_of
 from pilothouse.logs.stored import Line, LogRequest, NoLog, Note, folder_lines
 from pilothouse_pod.spec.run import BEFORE_TRAINING
 
@@ -48,10 +48,6 @@ def programme_status(standings: dict[str, Standing]) -> str:
     return RUNNING if status in (NOT_STARTED, WAITING) else status
 
 
-def failed_of(standings: dict[str, Standing]) -> list[str]:
-    return [name for name, each in standings.items() if each.status == FAILED]
-
-
 def newest_begun(programme: ProgrammeFolder, name: str) -> PhaseFolder:
     """That phase, or if it has written nothing, the nearest before it that has."""
     listed = list(programme.phases.values())
@@ -61,8 +57,9 @@ def newest_begun(programme: ProgrammeFolder, name: str) -> PhaseFolder:
 
 def programme_lines(programme: ProgrammeFolder, phase: str, wanted: LogRequest, note: Note) -> Iterator[Line]:
     """Of that phase, or else of the current one. Following that goes on with each that comes after it."""
+    check_phase(phase, programme.name, programme.phases)
     if phase:
-        if not (programme.phase(phase).folder.starts or wanted.follow):
+        if not (programme.phases[phase].folder.starts or wanted.follow):
             raise NoLog(f"phase {phase} has not started")
         yield from folder_lines(programme.phases[phase].folder, wanted, note)
         return

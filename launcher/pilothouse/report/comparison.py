@@ -94,7 +94,7 @@ def differing_settings(reports: Sequence[RunReport]) -> dict[str, list[str | Non
 
 def _settings_by_phase(report: RunReport) -> dict[str, str]:
     """The folders that link a programme's phases are its own, and would always differ."""
-    table = {}
+    table: dict[str, str] = {}
     for phase in report.phases:
         own = phase.own.settings if phase.own else {}
         if phase.parent:

@@ -11,6 +11,7 @@ from typing import Any
 import xxhash
 
 from pilothouse.clients.checkpoint_records import StoredRecords
+from pilothouse.clients.programme_folder import PHASES, ProgrammeFolder, open_folder
 from pilothouse.clients.run_folder import RunFolder
 from pilothouse.clients.storage import PARALLEL, NotFoundError, Storage, StoredFile, open_storage
 from pilothouse.errors import InputError, PilothouseError
@@ -69,6 +70,15 @@ def find_folder(location: str) -> Storage:
     folder = RunFolder.open(location)
     start = folder.first_start(reversed(folder.starts))
     return folder_of(start.run, folder.storage) if start else folder.storage
+
+
+def find_folders(location: str) -> dict[str, Storage]:
+    """For a programme, by phase, of those that have begun. Otherwise `find_folder`'s, under the name ""."""
+    storage = open_storage(location)
+    found = open_folder(storage, only_first_pods=True) if storage.children(PHASES)[0] else None
+    if not isinstance(found, ProgrammeFolder):
+        return {"": find_folder(location)}
+    return {name: folder_of(each.newest.run, each.folder.storage) for name, each in found.phases.items() if each.newest}
 
 
 def list_checkpoints(storage: Storage, *, set_aside: bool = False, verify: bool = False) -> list[ListedCheckpoint]:

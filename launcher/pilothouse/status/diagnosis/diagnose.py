@@ -3,6 +3,7 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+from pilothouse.clients.programme_folder import ProgrammeFolder, check_phase, open_folder
 from pilothouse.clients.request import Target
 from pilothouse.clients.run_folder import RunFolder, attempts_of
 from pilothouse.clients.storage import PARALLEL, NotFoundError, Storage, is_bucket, open_storage
@@ -11,8 +12,9 @@ from pilothouse.logs.files import is_log_file, read_chunks
 from pilothouse.status.diagnosis.artifacts import diagnose_folder
 from pilothouse.status.diagnosis.blame import judge
 from pilothouse.status.diagnosis.pod_logs import ScannedLog, logs_in
+from pilothouse.status.diagnosis.programme import diagnose_programme, diagnose_programme_folder
 from pilothouse.status.diagnosis.result import Diagnosis, in_natural_order
-from pilothouse.status.snapshot import looking_up, names_a_release
+from pilothouse.status.snapshot import looking_up, names_a_release, read_phase_chains
 
 MAX_FILES = 10_000
 MAX_FOLDERS = 5_000
@@ -25,7 +27,9 @@ _NOT_A_LOG = re.compile(
 _NO_LOGS_INSIDE = re.compile(r"(?:^|/)(?:\.[^/]*|iter_\d+|__pycache__|__MACOSX|node_modules)$")
 
 
-def diagnose(location: str, target: Target, *, attempt: int | None = None, release: bool = False) -> Diagnosis:
+def diagnose(
+    location: str, target: Target, *, attempt: int | None = None, release: bool = False, phase: str = ""
+) -> Diagnosis:
     """A name that is also a path is taken as the path, unless `release` is set."""
     if not location.strip():
         raise InputError("PATH is empty; give a release, a run folder, a gs:// prefix or a log")
@@ -33,17 +37,24 @@ def diagnose(location: str, target: Target, *, attempt: int | None = None, relea
         from pilothouse.status.diagnosis.release import diagnose_release
 
         with looking_up(location, target) as cluster:
+            if read_phase_chains(cluster, location):
+                return diagnose_programme(cluster, location, phase, attempt)
+            check_phase(phase, location, ())
             return diagnose_release(cluster, location, attempt)
-    return diagnose_path(location, attempt)
+    return diagnose_path(location, attempt, phase)
 
 
-def diagnose_path(location: str, attempt: int | None = None) -> Diagnosis:
-    """A run folder, a folder of logs or one log, local or in a bucket."""
+def diagnose_path(location: str, attempt: int | None = None, phase: str = "") -> Diagnosis:
+    """The folder of a run or a programme, a folder of logs or one log, local or in a bucket."""
     if is_log_file(location):
+        check_phase(phase, location, ())
         _refuse_attempt(location, attempt)
         return _diagnose_file(location)
     storage = open_storage(location)
-    folder = RunFolder(storage)
+    folder = open_folder(storage)
+    if isinstance(folder, ProgrammeFolder):
+        return diagnose_programme_folder(folder, phase, attempt)
+    check_phase(phase, location, ())
     files: list[str] = []
     if not folder.starts:
         files, runs = _find_logs(storage)

@@ -57,6 +57,7 @@ class Diagnosis:
     warnings: tuple[Cause, ...] = ()
     earlier: tuple[Cause, ...] = ()  # failures that the run was restarted after
     notes: tuple[str, ...] = ()  # what could not be read
+    phase: str = ""  # the one that was examined, of a programme
     to_export: str = ""  # if the training succeeded and only the export failed: the run, as `export` takes it
 
     def noting(self, *notes: str) -> "Diagnosis":
@@ -71,6 +72,7 @@ class Diagnosis:
         return {
             "status": self.status,
             **(finding.to_json() if finding else {**blank, "summary": self.summary}),
+            "phase": self.phase or None,
             "logs": self.logs,
             "echoes": self.echoes,
             "alike": self.alike,

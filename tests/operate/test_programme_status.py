@@ -1,6 +1,5 @@
 """`status`, `list`, `logs` and `diagnose` on a release with phases."""
 
-import dataclasses
 import functools
 
 import pytest
@@ -8,32 +7,23 @@ from operate_rig import FakeRun, script, step_line
 
 from pilothouse import api
 from pilothouse.status import next_stage
-from pilothouse.values.recipes import request_for
-from pilothouse.values.rendering import render_all
 from pilothouse_pod.records import chain
 from pilothouse_pod.spec.run import BESIDE_TRAINING
+from support.checkpoint_folders import files_of, write
+from support.loopback_bucket import LoopbackBucket
+from support.made_programmes import STEP_TOKENS, render_phases, write_whole
 from support.proxy import Proxy
 
-BATCH, LENGTH = 16, 4096
-STEP_TOKENS = BATCH * LENGTH
-VALUES = {
-    "training": {"model": "llama3_8b", "precision": "bf16", "globalBatchSize": BATCH, "sequenceLength": LENGTH},
-    "training.data": {"raw": ["/text/web"], "tokenizer": "/text/tokenizer"},
-    "workload.gpus": 8,
-    "volumes.mounts": ["gs://text:/text"],
-    "artifacts.bucket": "logs",
-    "queue": "a4x",
-    "phases": [
-        {"name": "main", "training": {"steps": 100}},
-        {"name": "anneal", "training": {"tokens": 20 * STEP_TOKENS, "data": {"raw": ["/text/best"]}}},
-        {"name": "chat", "workload": {"gpus": 4}, "training": {"task": "sft", "data": {"chat": ["/text/chat"]}}},
-    ],
-}
+PHASES = [
+    {"name": "main", "training": {"steps": 100}},
+    {"name": "anneal", "training": {"tokens": 20 * STEP_TOKENS, "data": {"raw": ["/text/best"]}}},
+    {"name": "chat", "workload": {"gpus": 4}, "training": {"task": "sft", "data": {"chat": ["/text/chat"]}}},
+]
 
 
 @functools.cache
 def rendered_phases():
-    return render_all(dataclasses.replace(request_for(None, "a4x"), name="x").with_values(VALUES))
+    return render_phases(PHASES)
 
 
 class FakeProgramme:
@@ -76,8 +66,9 @@ class FakeProgramme:
 
 
 @pytest.fixture
-def programme(apiserver, namespace):
-    with Proxy(apiserver) as proxy:
+def programme(apiserver, namespace, tmp_path, monkeypatch):
+    with Proxy(apiserver) as proxy, LoopbackBucket(tmp_path) as bucket:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", bucket.url)
         yield FakeProgramme(apiserver, namespace, proxy)
 
 
@@ -100,7 +91,7 @@ def test_every_phase_is_shown_and_one_that_waits_for_long_is_not_held_up(program
     assert (column(state, "first_step"), column(state, "last_step")) == ([1, 101, 121], [100, 120, None])
     assert (state["step"], state["total_steps"], state["tokens_trained"]) == (40, None, 40 * STEP_TOKENS)
     assert (state["time_left_s"], state["phases"][0]["time_left_s"]) == (None, 600)
-    assert state["artifacts"] == "gs://logs/x"
+    assert state["artifacts"] == "gs://runs/x"
     text = programme.cli("status", "x").out
     assert all(words in text for words in ("training, 40%", "preparing data", "waiting for anneal"))
 
@@ -181,6 +172,40 @@ def test_a_watch_goes_through_the_phases_and_ends_with_the_last_export(programme
     result = programme.cli("status", "x", "--watch", "--json")
     assert (result.code, left, result.json["succeeded"], result.json["step"]) == (0, [], True, 150)
     assert api.status("x", namespace=programme.main.namespace, kubeconfig=programme.proxy.kubeconfig).succeeded
+
+
+def test_logs_and_diagnose_choose_a_phase_and_say_which(programme):
+    programme.train("main", 40, 100)
+    programme.work("anneal", "data", "no such file")
+    programme.anneal.end("Failed", "FailJobSetFailurePolicyAction")
+    current = programme.cli("logs", "x")
+    assert step_line(40, seconds=10, total=100) in current.out and "phase main" in current.err
+    assert (
+        programme.cli("logs", "x", "--phase", "anneal").out == programme.cli("logs", "x-anneal").out == "no such file\n"
+    )
+    assert programme.cli("logs", "x", "--phase", "other").code == 2
+    found = programme.cli("diagnose", "x", "--json").json
+    assert (found["status"], found["phase"], found["stage"]) == ("failed", "anneal", "data")
+    assert programme.cli("diagnose", "x", "--phase", "main", "--json").json["status"] == "unfinished"
+
+
+def test_following_the_log_goes_on_with_the_next_phase(programme):
+    programme.train("main", 100, 100)
+    script(
+        programme.proxy,
+        lambda: (programme.main.end(), programme.train("anneal", 120, 120)),
+        lambda: programme.anneal.end("Failed"),
+    )
+    lines = programme.cli("logs", "x", "-f").out.splitlines()
+    assert [int(line.split()[3].rstrip("/")) for line in lines] == [*range(95, 101), *range(115, 121)]
+
+
+def test_its_name_stands_for_its_folder(programme, tmp_path):
+    write(files_of(write_whole(tmp_path / "x") / "phases/anneal/checkpoints", 30))
+    assert programme.cli("report", "x", "--json").json["location"] == "gs://runs/x"
+    assert programme.cli("report", "x-main", "--json").json["location"] == "gs://runs/x/phases/main"
+    (listed,) = programme.cli("checkpoints", "x", "--json").json
+    assert (listed["phase"], listed["step"]) == ("anneal", 30)
 
 
 def test_a_viewer_without_config_maps_sees_the_phases_in_order(programme):

@@ -10,6 +10,7 @@ from pilothouse.report.page import report_page
 from pilothouse.report.trace import Steps
 from support import browser
 from support.commands import cli
+from support.made_programmes import STEP_TOKENS, write_whole
 from support.made_runs import CRASH, T0, bridge_line, loss_at, run_of, two_pods, write_attempt
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not browser.CHROMIUM, reason="needs Chromium on the PATH")]
@@ -108,3 +109,17 @@ def test_compare_lays_the_runs_of_a_sweep_over_each_other(chromium, tmp_path):
         assert page.locator("img").count() == 0
         page.get_by_label("a", exact=True).uncheck()
         assert [max(curve) for curve in loss.curves()] == [30]
+
+
+def test_a_programme_is_one_curve_with_its_phases_named_and_its_side_branch_apart(chromium, tmp_path):
+    assert cli("report", write_whole(tmp_path / "x"), "--html", tmp_path / "page.html").code == 0
+    with browser.opened(chromium, tmp_path / "page.html") as page:
+        for title in ("Loss", "Learning rate"):
+            curve, branch = Chart(page, title).curves()
+            assert (list(curve), list(branch)) == (list(range(1, 43)), list(range(21, 29)))
+        data = "figure.renderers.find(r => r.name == 'phases').data_source.data"
+        names = f"{data}.text.map((text, i) => [text.trim(), {data}.x[i]])"
+        assert dict(Chart(page).ask(names)) == {"main": 0, "anneal": 20, "trial": 20, "long": 30}
+        page.select_option("select", "tokens")
+        curve, branch = Chart(page).curves()
+        assert (max(curve), max(branch)) == ((20 + 2 * 10 + 4 * 12) * STEP_TOKENS, (20 + 8) * STEP_TOKENS)

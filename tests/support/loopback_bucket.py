@@ -62,6 +62,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _download(self, name):
         self.server.downloads.append(name)
+        if not (self.server.extra.get(name) or (self.server.root / name).is_file()):
+            return self._send(404, json.dumps({"error": {"code": 404, "message": "no"}}).encode())
         data = self.server.extra.get(name) or (self.server.root / name).read_bytes()
         if "Range" not in self.headers:
             return self._send(200, data)

@@ -10,15 +10,18 @@ from pilothouse.cli.control import Timeout
 from pilothouse.cli.options import AsJson, Context, DryRun, Kubeconfig, Namespace
 from pilothouse.cli.output import print_json, print_notices, print_table, say
 from pilothouse.cli.status import RunName
+from pilothouse.clients.checkpoint_records import StoredRecords
+from pilothouse.clients.programme_folder import check_phase
 from pilothouse.clients.request import Target
 from pilothouse.clients.storage import Storage
 from pilothouse.errors import InputError
 from pilothouse.releases import holding
 from pilothouse.releases import rollback as rollbacks
 from pilothouse.releases.driver import Driver
-from pilothouse.status.checkpoints import ListedCheckpoint, find_folder, folder_of, list_checkpoints
-from pilothouse.status.snapshot import NoSuchRun, looking_up, names_a_release, read_run
+from pilothouse.status.checkpoints import ListedCheckpoint, find_folders, folder_of, list_checkpoints
+from pilothouse.status.snapshot import NoSuchRun, looking_up, names_a_release, read_phase_names, read_run
 from pilothouse.text import printable
+from pilothouse_pod.records.holds import holds_in
 from pilothouse_pod.spec.run import STREAM
 
 
@@ -27,6 +30,7 @@ def checkpoints(
     everything: Annotated[
         bool, typer.Option("--all", help="Also list those in set-aside/, which were rolled back or may be damaged.")
     ] = False,
+    phase: Annotated[str, typer.Option(help="List only this phase of a programme.", show_default=False)] = "",
     verify: Annotated[
         bool, typer.Option("--verify", help="Read every byte and compare it with its checksum. Exits 1 on damage.")
     ] = False,
@@ -38,21 +42,23 @@ def checkpoints(
     context: Context = None,
     as_json: AsJson = False,
 ) -> None:
-    """List a run's checkpoints, oldest first, and say which can be loaded."""
-    storage = _folder(run, Target(kubeconfig=kubeconfig, context=context, namespace=namespace))
+    """List a run's checkpoints, oldest first, and say which can be loaded. For a programme, those of each phase."""
+    folders = _folders(run, Target(kubeconfig=kubeconfig, context=context, namespace=namespace))
+    check_phase(phase, run, [name for name in folders if name])
+    if phase:
+        folders = {phase: folders[phase]}
     if release:
-        for step in holding.release_by_name(storage.location, release):
-            say(printable(f"Step {step} is no longer held for {release}."))
-    found = list_checkpoints(storage, set_aside=True, verify=verify)
-    shown = [each for each in found if everything or not each.set_aside]
+        _release(list(folders.values()), release)
+    listed = {name: list_checkpoints(storage, set_aside=True, verify=verify) for name, storage in folders.items()}
+    found = [each for own in listed.values() for each in own]
+    shown = {name: [each for each in own if everything or not each.set_aside] for name, own in listed.items()}
     if as_json:
-        print_json([dataclasses.asdict(each) for each in shown])
-    elif shown:
-        print(printable(storage.location))
-        rows = ((each.step, decimal(each.bytes), (each.saved_at or "")[:19], printable(_state(each))) for each in shown)
-        print_table(("Step", "Size", "Saved (UTC)", "State"), rows)
+        print_json(
+            [dataclasses.asdict(each) | ({"phase": name} if name else {}) for name in shown for each in shown[name]]
+        )
     else:
-        say(printable(f"There is no checkpoint in {storage.location}."))
+        for name, storage in folders.items():
+            _print_checkpoints(name, storage, shown[name])
     aside = [each.bytes for each in found if each.set_aside]
     if aside and everything:
         say(f"Those in set-aside/ take {decimal(sum(aside))}, and are kept until you delete them.")
@@ -65,14 +71,35 @@ def checkpoints(
         raise typer.Exit(1)
 
 
-def _folder(run: str, target: Target) -> Storage:
+def _print_checkpoints(phase: str, storage: Storage, shown: list[ListedCheckpoint]) -> None:
+    of_phase = f"Phase {phase}: " if phase else ""
+    if shown:
+        print(printable(of_phase + storage.location))
+        rows = ((each.step, decimal(each.bytes), (each.saved_at or "")[:19], printable(_state(each))) for each in shown)
+        print_table(("Step", "Size", "Saved (UTC)", "State"), rows)
+    else:
+        say(printable(f"{of_phase}There is no checkpoint in {storage.location}."))
+
+
+def _release(folders: list[Storage], branch: str) -> None:
+    """In those that hold something for it. If none does, the first says so."""
+    holders = [each for each in folders if any(hold.run == branch for hold in holds_in(StoredRecords(each)))]
+    for storage in holders or folders[:1]:
+        for step in holding.release_by_name(storage.location, branch):
+            say(printable(f"Step {step} is no longer held for {branch}."))
+
+
+def _folders(run: str, target: Target) -> dict[str, Storage]:
+    """By phase. That of any other run has the name ""."""
     if not names_a_release(run):
-        return find_folder(run)
+        return find_folders(run)
     with looking_up(run, target) as cluster:
-        installed = read_run(cluster, run)
-        if not installed:
+        if installed := read_run(cluster, run):
+            return {"": folder_of(installed)}
+        phases = {name: read_run(cluster, f"{run}-{name}") for name in read_phase_names(cluster, run)}
+        if not any(phases.values()):
             raise NoSuchRun(run, cluster.namespace)
-    return folder_of(installed)
+    return {name: folder_of(installed) for name, installed in phases.items() if installed}
 
 
 def _state(listed: ListedCheckpoint) -> str:

@@ -17,6 +17,7 @@ NOT_STARTED, WAITING = "not started", "waiting"  # the second: its data is ready
 class Standing(NamedTuple):
     status: str  # one of those two, or a run's
     trains: bool = False  # its training has begun
+    is_local: bool = False
 
 
 def standing_of(folder: RunFolder) -> Standing:
@@ -25,10 +26,11 @@ def standing_of(folder: RunFolder) -> Standing:
     newest = attempts_of(folder)[-1]
     start, stage, ending = folder.first_start(newest), newest[0].stage, ending_of(folder, newest, newest=True)
     trains, planned = stage not in BEFORE_TRAINING, start.run.stages if start else ()
+    is_local = bool(start and start.run.embedded)
     if ending.outcome == SUCCEEDED and not trains:
-        return Standing(WAITING)
+        return Standing(WAITING, trains, is_local)
     is_last_stage = not planned or stage == planned[-1].name
-    return Standing(status_of(ending, is_last_stage=is_last_stage, now=time.time()), trains)
+    return Standing(status_of(ending, is_last_stage=is_last_stage, now=time.time()), trains, is_local)
 
 
 def standings_of(programme: ProgrammeFolder) -> dict[str, Standing]:
@@ -38,8 +40,10 @@ def standings_of(programme: ProgrammeFolder) -> dict[str, Standing]:
 def current_of(standings: dict[str, Standing]) -> str:
     """The phase that trains, or else the first that has not succeeded, or else the last."""
     unfinished = [name for name, each in standings.items() if each.status != SUCCEEDED]
-    training = [name for name in unfinished if standings[name] == (RUNNING, True)]
-    return (training or unfinished or list(standings)[-1:])[0]
+    training = [name for name in unfinished if standings[name].status == RUNNING and standings[name].trains]
+    # A local run prepares every phase's data first, and ends at the first stage that does not succeed.
+    local = [name for name in unfinished if standings[name].is_local and standings[name].status != WAITING]
+    return (training or local or unfinished or list(standings)[-1:])[0]
 
 
 def programme_status(standings: dict[str, Standing]) -> str:

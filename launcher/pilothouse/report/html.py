@@ -53,7 +53,7 @@ def plots(
         for curve in plot.curves:
             runs[curve.run] = curve.name
     legend = sorted(runs.items()) if len(runs) > 1 else []
-    data = plot_data(drawn, rulers, marks, boundaries, x_label)
+    data = plot_data(drawn, rulers, marks, x_label, boundaries)
     return part("plots", drawn, axes_of(rulers), legend, data) if drawn else Markup()
 
 

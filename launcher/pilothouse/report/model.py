@@ -16,7 +16,7 @@ from pilothouse.report.steady import Steady
 from pilothouse.report.trace import Steps
 from pilothouse_pod.records.artifact_format import Failure, timestamp
 from pilothouse_pod.spec.checkpoints import best_interval_s
-from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.run import Run, Span
 from pilothouse_pod.telemetry.throughput import Speed
 
 
@@ -113,11 +113,11 @@ class RunReport:
         tokens, last = 0, offset + self.origin_step
         for attempt, count in kept:
             per_step = self._tokens_per_step(attempt)
-            skips = [span.steps for span in attempt.run.checkpoint.skip_steps] if attempt.run else []
+            skips = sorted(attempt.run.checkpoint.skip_steps) if attempt.run else []
             for step in attempt.steps.numbers[:count]:
                 steps = step - last
                 if skips and steps > 1:
-                    steps = sum(not any(each - offset in skip for skip in skips) for each in range(last + 1, step + 1))
+                    steps -= _skipped(skips, last - offset, step - offset)
                 tokens, last = tokens + max(steps, 0) * per_step, step
                 yield tokens
 
@@ -314,6 +314,16 @@ class RunReport:
             "differences": [dataclasses.asdict(difference) for difference in self.published.differences],
             **dataclasses.asdict(self.published.row),
         }
+
+
+def _skipped(spans: list[Span], after: int, last: int) -> int:
+    """How many of those steps are in these sorted spans, which may overlap."""
+    count = 0
+    for span in spans:
+        end = min(span.last, last)
+        count += max(end - max(span.first - 1, after), 0)
+        after = max(after, end)
+    return count
 
 
 def finite(value: float | None) -> float | None:

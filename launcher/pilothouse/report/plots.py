@@ -64,7 +64,11 @@ def axes_of(rulers: Sequence[Ruler]) -> list[str]:
 
 
 def plot_data(
-    plots: Sequence[Plot], rulers: Sequence[Ruler], marks: Sequence[Mark], boundaries: Sequence[Boundary], x_label: str
+    plots: Sequence[Plot],
+    rulers: Sequence[Ruler],
+    marks: Sequence[Mark],
+    x_label: str,
+    boundaries: Sequence[Boundary] = (),
 ) -> dict[str, Any]:
     """Columns are 32-bit floats in base 64, and one that several curves share is there once."""
     columns: dict[bytes, int] = {}

@@ -7,7 +7,7 @@ itself leads to the last phase. Any other phase is a side branch, whose steps ov
 import math
 import time
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any
@@ -17,7 +17,7 @@ from pilothouse.logs.outcomes import SILENT_S
 from pilothouse.logs.phases import NOT_STARTED, WAITING, Standing, current_of, programme_status
 from pilothouse.report.goodput import Goodput, TimeSpan
 from pilothouse.report.history import RUNNING, SUCCEEDED, Attempt
-from pilothouse.report.model import PhaseReport, RunReport
+from pilothouse.report.model import PhaseReport, RunReport, SaveFigures
 from pilothouse.report.trace import Steps
 
 
@@ -41,11 +41,18 @@ class ProgrammeReport(RunReport):
 
     @property
     def validation_loss(self) -> dict[int, float]:
-        losses: dict[int, float] = {}
+        return self._along_curve(lambda report: report.validation_loss)
+
+    @property
+    def preference_accuracy(self) -> dict[int, float]:
+        return self._along_curve(lambda report: report.preference_accuracy)
+
+    def _along_curve(self, read: Callable[[RunReport], dict[int, float]]) -> dict[int, float]:
+        found: dict[int, float] = {}
         for phase in self.phases:
             if phase.report and phase.on_curve:
-                losses = phase.report.validation_loss | losses  # at a boundary, the phase that ends there
-        return dict(sorted(losses.items()))
+                found = read(phase.report) | found  # at a boundary, the phase that ends there
+        return dict(sorted(found.items()))
 
     @property
     def tokens_trained(self) -> int | None:
@@ -66,7 +73,7 @@ class ProgrammeReport(RunReport):
         return list(totals.values())
 
     @property
-    def saving(self) -> Any:
+    def saving(self) -> SaveFigures | None:
         return self._reports[self.figures_of].saving if self.figures_of in self._reports else None
 
     def gpu_hours(self, *, useful: bool = False) -> float | None:
@@ -183,6 +190,7 @@ def _shifted(report: RunReport, by: int) -> RunReport:
             resumed_from=own.resumed_from and own.resumed_from + by,
             saved=frozenset(step + by for step in own.saved),
             validation_loss={step + by: loss for step, loss in own.validation_loss.items()},
+            preference_accuracy={step + by: share for step, share in own.preference_accuracy.items()},
             incidents=tuple(each._replace(step=each.step + by) for each in own.incidents),
         )
 
@@ -207,16 +215,25 @@ def _shifted(report: RunReport, by: int) -> RunReport:
 def _goodput(reports: Sequence[RunReport]) -> Goodput | None:
     """Every phase's time, and as downtime that between them. The time of branches that train at once is added up."""
     spans: list[TimeSpan] = []
-    attempts_before = 0
+    attempts_before, requested = 0, set()
     for report in reports:
-        own = report.goodput.spans if report.goodput else ()
-        spans += [replace(span, attempt=span.attempt + attempts_before) for span in own]
+        for span in report.goodput.spans if report.goodput else ():
+            attempt = report.history.attempts[span.attempt - 1]
+            # If a programme is started again, a phase that had succeeded did not wait for that meanwhile.
+            end = min(span.end, attempt.ended_at) if attempt.ending.outcome == SUCCEEDED else span.end
+            if span.start < end:
+                spans.append(replace(span, attempt=span.attempt + attempts_before, end=end))
+        requested |= {
+            attempts_before + after for after, each in enumerate(report.history.attempts[:-1], 2) if each.request
+        }
         attempts_before += len(report.history.attempts)
     joined: list[TimeSpan] = []
     latest = None
     for span in sorted(spans, key=lambda span: span.start):
         if latest and latest.end < span.start:
-            joined.append(TimeSpan(latest.attempt, "downtime", latest.end, span.start))
+            joined.append(
+                TimeSpan(latest.attempt, "planned" if span.attempt in requested else "downtime", latest.end, span.start)
+            )
         joined.append(span)
         if not latest or latest.end < span.end:
             latest = span

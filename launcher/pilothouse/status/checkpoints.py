@@ -73,12 +73,15 @@ def find_folder(location: str) -> Storage:
 
 
 def find_folders(location: str) -> dict[str, Storage]:
-    """For a programme, by phase, of those that have begun. Otherwise `find_folder`'s, under the name ""."""
+    """For a programme, by phase. Otherwise `find_folder`'s, under the name ""."""
     storage = open_storage(location)
     found = open_folder(storage, only_first_pods=True) if storage.children(PHASES)[0] else None
     if not isinstance(found, ProgrammeFolder):
         return {"": find_folder(location)}
-    return {name: folder_of(each.newest.run, each.folder.storage) for name, each in found.phases.items() if each.newest}
+    return {
+        name: folder_of(each.newest.run, each.folder.storage) if each.newest else each.folder.storage
+        for name, each in found.phases.items()
+    }
 
 
 def list_checkpoints(storage: Storage, *, set_aside: bool = False, verify: bool = False) -> list[ListedCheckpoint]:

@@ -3,6 +3,7 @@
 
 const BUCKETS = 300; // stretches of the visible steps, each drawn as its lowest and highest value
 const DOTS = 60; // with no more points than this, each is shown
+const ROW = 0.075; // of a chart's height, for a line of phases' names
 const COLOURS = ["#2f74d0", "#e07b00", "#1f9d5b", "#d1433b", "#9467bd", "#17a2b8", "#d45fb0", "#8c6d31", "#7f7f7f"];
 const DASHES = ["solid", "dashed", "dotted"];
 const UNITS = [["days", 86400], ["hours", 3600], ["minutes", 60], ["seconds", 1]];
@@ -92,11 +93,13 @@ class Axis {
 function labels(phases, axis, [left, right], width) {
   const perLetter = (6.5 * (right - left)) / Math.max(width, 100), rows = [], data = { x: [], y: [], text: [], color: [], align: [] };
   for (const [x, { name, run }] of phases.map((phase) => [axis.place(phase.step, phase.run), phase]).sort((a, b) => a[0] - b[0])) {
+    if (x > right) break;
+    if (x < left) continue;
     const size = (name.length + 1) * perLetter, fits = x + size <= right, from = fits ? x : x - size;
     let row = rows.findIndex((end) => end <= from);
     if (row < 0) row = rows.length;
     rows[row] = from + size;
-    const entry = { x, y: 0.99 - 0.075 * row, text: fits ? ` ${name}` : `${name} `, color: COLOURS[run % COLOURS.length], align: fits ? "left" : "right" };
+    const entry = { x, y: 0.99 - ROW * row, text: fits ? ` ${name}` : `${name} `, color: COLOURS[run % COLOURS.length], align: fits ? "left" : "right" };
     for (const key in entry) data[key].push(entry[key]);
   }
   return data;
@@ -158,8 +161,9 @@ function chart(element, plot, log, view) {
     const shown = marks.filter((mark) => !hidden.has(mark.run)), [start, end] = extent(heights, log, plot.fromZero);
     events.data = { x: shown.map((mark) => axis.place(mark.step, mark.run)), text: shown.map((mark) => mark.label) };
     starts.data = labels(phases.filter((phase) => !hidden.has(phase.run)), axis, view.range, element.clientWidth - 76);
+    const free = Math.max(Math.min(1, ...starts.data.y.map((y) => y - ROW)), 0.5); // the curves stay below the names
     xRange.setv({ start: view.range[0], end: view.range[1] });
-    yRange.setv({ start, end });
+    yRange.setv({ start, end: log ? start * (end / start) ** (1 / free) : start + (end - start) / free });
     across.axis_label = axis.labels[axis.name];
     across.formatter = new Bokeh.NumeralTickFormatter({ format: axis.name === "tokens" ? "0.[000]a" : "0,0.[000]" });
   }

@@ -154,6 +154,7 @@ def rollback(
         )
     driver = Driver(Target(kubeconfig=kubeconfig, context=context, namespace=namespace), say)
     planned = rollbacks.prepare(driver, name, step, skip or ())
+    name = planned.before.name  # of a programme, the phase's
     print_notices(planned.warnings)
     if planned.why_unverified:
         say(printable(f"warning: only the pod can tell whether step {step} exists: {planned.why_unverified}"))

@@ -7,6 +7,7 @@ from pilothouse.clients.request import Request
 from pilothouse_pod.spec.allocation import Known
 
 KEY = "ofPhases"
+PREBUILT, HAS_TRAINED = "prebuiltWorkload", "hasTrained"
 
 
 def with_added(request: Request, phase: str, key: str, value: object) -> Request:
@@ -23,4 +24,4 @@ def as_prepared(request: Request, phase: str) -> Request:
 
 def as_trained(request: Request, phase: str) -> Request:
     """Its training's JobSet then completes with no pod."""
-    return with_added(as_prepared(request, phase), phase, "hasTrained", True)
+    return with_added(as_prepared(request, phase), phase, HAS_TRAINED, True)

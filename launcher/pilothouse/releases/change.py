@@ -33,15 +33,19 @@ class Change:
     nodes: Prospect | None  # None if it holds none
 
     @property
+    def name(self) -> str:
+        return self.release.name
+
+    @property
+    def changed(self) -> list[Rendered]:
+        return [self.rendered]
+
+    @property
     def outlook(self) -> str:
         """What will become of the run, as a sentence without its full stop."""
         name, nodes = self.release.name, self.nodes
         how = f"{name} is changed in place" if self.in_place else f"{name} is installed anew"
-        if not nodes:
-            return how
-        if nodes.keeps_nodes is False:
-            return f"{how}, and gives up its nodes and queues again: {nodes.why}"
-        return f"{how}, and keeps its nodes" + (f" if {nodes.why}; otherwise it queues again" if nodes.why else "")
+        return f"{how}, and {nodes}" if nodes else how
 
 
 def plan(
@@ -62,7 +66,7 @@ def plan(
     if not prepare_again and _is_whole(driver, release, rendered) and helm.can_upgrade(new, driver.target):
         nodes = Prospect(keeps_nodes=True) if release.holds_nodes else None
         return Change(release=release, request=new, rendered=rendered, in_place=True, nodes=nodes)
-    if before and not prepare_again and _is_prepared(driver, before, rendered.run):
+    if before and not prepare_again and is_prepared(driver, before, rendered.run):
         new = new.with_set(f"{PREPARED}=true")
         rendered = render(new)
     _require_free_names(driver, rendered)
@@ -128,7 +132,7 @@ def _is_whole(driver: Driver, release: Release, new: Rendered) -> bool:
     return list(map(name_of, driver.jobsets(release.name))) == list(map(name_of, new.jobsets))
 
 
-def _is_prepared(driver: Driver, before: Run, new: Run) -> bool:
+def is_prepared(driver: Driver, before: Run, new: Run) -> bool:
     """Whether the new run has stages before its training, and would only find their work done."""
     stages = [stage.name for stage in new.stages if stage.name in BEFORE_TRAINING]
     if not (stages and new.training_stage.trains) or preparation_of(before) != preparation_of(new):

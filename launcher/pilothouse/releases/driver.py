@@ -27,6 +27,7 @@ from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.interrupts import stops_handled_by
 from pilothouse.status.jobsets import is_failed, is_finished
+from pilothouse.status.progress import Progress, read_progress
 from pilothouse.status.snapshot import (
     JOBSET_NAME,
     OURS,
@@ -61,6 +62,7 @@ _COUNT_PODS_EVERY_S = 1.0
 _TEMPORARY_GRACE_S = 10  # a temporary release has nothing to save
 _TEMPORARY_STOP_S = 45.0
 _OLD_OBJECTS_S = 300.0
+_OF_A_PHASE = (kinds.JOBSET, kinds.COMPUTE_DOMAIN, kinds.CLAIM_TEMPLATE, kinds.SECRET, kinds.CONFIG_MAP)
 _MAY_LINGER = (kinds.COMPUTE_DOMAIN, kinds.CLAIM_TEMPLATE, kinds.JOBSET, kinds.DEPLOYMENT, kinds.CONFIG_MAP)
 
 
@@ -186,6 +188,12 @@ class Driver:
         except NoSuchRun:
             return []
 
+    def progress(self, name: str) -> Progress:
+        try:
+            return read_progress(self.cluster, read_snapshot(self.cluster, name), running=False)
+        except NoSuchRun:
+            return Progress()
+
     def snapshots(self, name: str) -> Iterator[Snapshot]:
         """The run's objects every few seconds, without end. Raises NoSuchRun if it is deleted."""
         outage = Outage(self.notify)
@@ -211,6 +219,9 @@ class Driver:
             if time.monotonic() >= deadline:
                 raise PilothouseError(f"{name} still has {counted(len(pods), 'pod')} after {timeout_s:g} s")
             time.sleep(_COUNT_PODS_EVERY_S + len(pods) / 100)
+
+    def has_pods(self, name: str) -> bool:
+        return bool(self._live_pods(name))
 
     def is_paused(self, name: str) -> bool:
         """Whether any stage that is left would have to be resumed. The keeper resumes what it has paused itself."""
@@ -309,6 +320,14 @@ class Driver:
         elif self._is_another_run(name, artifacts):
             return
         helm.uninstall(name, self.target)
+
+    def remove_phase(self, programme: str, phase: str) -> None:
+        """Deletes what the next `helm upgrade` must make anew. Its pods must have stopped."""
+        labels = f"{_labels_of(programme, chain.PROGRAMME)},{chain.PHASE}={phase}"
+        for kind in filter(self.cluster.version_of, _OF_A_PHASE):
+            for each in self.cluster.items(kind, labels=labels):
+                self.cluster.delete(kind, name_of(each))
+        self._wait_for_old_objects(f"{programme}-{phase}")
 
     def undo_command(self, name: str) -> str:
         return shlex.join(["pilothouse", "update", name, "--undo", *self.target.flags])

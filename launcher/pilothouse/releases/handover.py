@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from pilothouse.clients import kube_kinds as kinds
-from pilothouse.clients.kube import Cluster, Forbidden
+from pilothouse.clients.kube import ApiError, Cluster, Forbidden
 from pilothouse.clients.kube_kinds import Object, condition, dig, label, name_of
 from pilothouse.errors import PilothouseError
 from pilothouse.interrupts import stoppable, stops_handled_by
@@ -17,8 +17,9 @@ from pilothouse.releases.spare_workloads import NO_PODS, SPARE_OF, reference_to
 from pilothouse.status.snapshot import JOB_UID, PREBUILT, QUEUE, read_jobset, read_run, read_workload
 from pilothouse.values.rendering import Rendered
 from pilothouse.values.requirements import PodSet, pod_sets
-from pilothouse_keeper.objects import INDEX
-from pilothouse_pod.records.chain import GATE
+from pilothouse_keeper.objects import INDEX, annotation
+from pilothouse_pod.records.chain import GATE, GATE_NAME
+from pilothouse_pod.spec.run import Run
 
 _HANDOVER_OF = "pilothouse/handover-of"  # a label: the release's name
 _INSTALL_S = 600  # to remove the old release, wait for its objects, and install the new one
@@ -49,7 +50,7 @@ class Handover:
             raise PilothouseError("its Workloads have just changed")
         grace_s = max(pods.spec.get("terminationGracePeriodSeconds", 30) for pods in pod_sets(jobset))
         holder = self._make_holder(int(min(timeout_s, grace_s)) + _INSTALL_S)
-        for spare in spares[1:]:  # so that they outlive the old release
+        for spare in [] if self._new.run.phase.name else spares[1:]:  # so that they outlive the old release
             owners = [*spare["metadata"]["ownerReferences"], reference_to(holder)]
             cluster.patch(kinds.WORKLOAD, name_of(spare), {"metadata": {"ownerReferences": owners}})
         metadata = {"labels": {SPARE_OF: None}, "annotations": {GATE: None}, "ownerReferences": [reference_to(holder)]}
@@ -123,6 +124,40 @@ def holding_nodes(driver: Driver, new: Rendered, timeout_s: float) -> Iterator[H
                 handover.end()
         except PilothouseError as error:  # which must not hide the error that ended the work
             driver.notify(f"warning: the hold on the nodes was not ended ({error}); it expires by itself")
+
+
+def take_place(cluster: Cluster, run: Run) -> bool:
+    """Swaps the Workload of a phase's new JobSet for a spare, which is older. Returns False if Kueue would not.
+
+    Kueue takes no gate off a prebuilt Workload. So the JobSet names it only until it owns it, and it is then ordinary.
+    """
+    jobset = read_jobset(cluster, run.name)
+    own = read_workload(cluster, jobset) if _eventually(lambda: read_workload(cluster, jobset)) else None
+    spares = spare_workloads.spares_of(cluster, run)
+    if not (own and spares) or annotation(own, GATE) not in ("", GATE_NAME):
+        return False
+    if condition(own, "QuotaReserved"):
+        return True
+    spare, uid = name_of(spares[0]), jobset["metadata"]["uid"]
+    labels = own["metadata"]["labels"] | {JOB_UID: None, SPARE_OF: None}
+    annotations = own["metadata"].get("annotations", {}) | {GATE: GATE_NAME}
+    is_adopted = False
+    with stops_handled_by(signal.SIG_IGN):
+        try:
+            metadata = {"labels": labels, "annotations": annotations}
+            cluster.patch(kinds.WORKLOAD, spare, {"metadata": metadata, "spec": own["spec"]})
+            cluster.patch(kinds.JOBSET, run.name, {"metadata": {"labels": {PREBUILT: spare}}})
+            is_adopted = _eventually(lambda: label(cluster.get(kinds.WORKLOAD, spare), JOB_UID) == uid)
+        except ApiError:  # as when it was admitted just now
+            return bool(condition(read_workload(cluster, jobset), "QuotaReserved"))
+        finally:
+            if is_adopted:
+                owners = own["metadata"].get("ownerReferences")
+                cluster.patch(kinds.WORKLOAD, spare, {"metadata": {"ownerReferences": owners}})
+                cluster.patch(kinds.WORKLOAD, name_of(own), {"metadata": {"finalizers": None}})
+            cluster.delete(kinds.WORKLOAD, name_of(own) if is_adopted else spare)
+            cluster.patch(kinds.JOBSET, run.name, {"metadata": {"labels": {PREBUILT: None}}})
+    return is_adopted
 
 
 def end_any(cluster: Cluster, name: str) -> None:

@@ -62,7 +62,7 @@ def read(driver: Driver, name: str) -> InForce:
     accepted = read_accepted(cluster, asked)
     if accepted and accepted.revision == asked.revision:
         return helms
-    history = _history(cluster, name)
+    history = read_history(cluster, name)
     if accepted:
         earlier = next((_of(each) for each in reversed(history) if accepted.revision in each["manifest"]), None)
         refusal = accepted.refusal if accepted.refused == asked.revision else ""
@@ -77,7 +77,7 @@ def read(driver: Driver, name: str) -> InForce:
     return dataclasses.replace(earlier or helms, refusal=refusal, is_known=bool(earlier))
 
 
-def _history(cluster: Cluster, name: str) -> list[Object]:
+def read_history(cluster: Cluster, name: str) -> list[Object]:
     """Helm's records of the revisions that it has applied, oldest first. It keeps ten."""
     secrets = cluster.items(kinds.SECRET, labels=f"owner=helm,name={name},status in (deployed,superseded)")
     secrets.sort(key=lambda each: int(label(each, "version")))

@@ -32,26 +32,45 @@ def apply(driver: Driver, release: Release, new: Request, timeout_s: float, once
     """If the pods refuse it, or `once_stopped` raises InputError, Helm has the old values again and the run goes on."""
     name = release.name
     is_paused = driver.is_paused(name)
-    if is_paused:
-        driver.wait_for_pods(name, timeout_s)
-    leader = _Leader.of(driver.cluster, name)
-    if not leader:  # whichever pods start next read the new values
-        once_stopped()
-    stored, revision = helm.values_of(name, driver.target), _revision(driver.cluster, name)
+    answer = Answer(driver, name, timeout_s, once_stopped)
+    stored = helm.values_of(name, driver.target)
     try:
         helm.upgrade(new, driver.target)
-        if leader and _revision(driver.cluster, name) != revision and _wait_until_taken(driver, leader, timeout_s):
-            once_stopped()
-            _wait_until_checked(driver, name, timeout_s)
+        answer.wait()
     except helm.NeedsReplace as error:
         raise PilothouseError(f"{name} has just ended or been replaced, and was not changed; try again") from error
     except (InputError, helm.HelmError) as error:
         _put_back(driver, name, stored, error)
-        if leader:
-            leader.nudge()
+        answer.nudge()
         raise type(error)(f"{name} was not changed: {error}") from error
     if is_paused:
         driver.set_paused(name, False)
+
+
+class Answer:
+    """What a run's pods make of an upgrade. Make it before that, and `wait` afterwards."""
+
+    def __init__(self, driver: Driver, name: str, timeout_s: float, once_stopped: Callable[[], object]) -> None:
+        self._driver, self._name, self._timeout_s, self._once_stopped = driver, name, timeout_s, once_stopped
+        if driver.is_paused(name):
+            driver.wait_for_pods(name, timeout_s)
+        self._leader = _Leader.of(driver.cluster, name)
+        if not self._leader:  # whichever pods start next read the new values
+            once_stopped()
+        self._revision = _revision(driver.cluster, name)
+
+    def wait(self) -> None:
+        """Raises InputError if they refuse it."""
+        driver, leader = self._driver, self._leader
+        if not leader or _revision(driver.cluster, self._name) == self._revision:
+            return
+        if _wait_until_taken(driver, leader, self._timeout_s):
+            self._once_stopped()
+            _wait_until_checked(driver, self._name, self._timeout_s)
+
+    def nudge(self) -> None:
+        if self._leader:
+            self._leader.nudge()
 
 
 def _revision(cluster: Cluster, name: str) -> str:

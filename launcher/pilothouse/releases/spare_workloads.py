@@ -37,6 +37,11 @@ class Prospect:
     keeps_nodes: bool | None  # None: it will try, and that depends on `why`
     why: str = ""  # a clause: why not, or on what condition
 
+    def __str__(self) -> str:
+        if self.keeps_nodes is False:
+            return f"gives up its nodes and queues again: {self.why}"
+        return "keeps its nodes" + (f" if {self.why}; otherwise it queues again" if self.why else "")
+
 
 def stock(cluster: Cluster, run: Run, holder: Object | None = None) -> None:
     """Makes up the number of spares, and takes over those of `holder`. Without the rights, the run just has none."""
@@ -104,18 +109,25 @@ def prospect(cluster: Cluster, new: Rendered) -> Prospect:
         return _loses("its queue or its priority changes")
     if dig(workload, "status", "admissionChecks"):
         return _loses("its queue has admission checks, which provide nodes for one Workload only")
-    missing = [f"{verb} {kind.plural}" for verb, kind in _RIGHTS if not cluster.allows(verb, kind)]
-    if missing:
-        return _loses(f"to keep them you need the right to {' and '.join(missing)}")
+    if why := why_none(cluster, new.run):
+        return _loses(why)
     spares = spares_of(cluster, new.run)
-    if not spares:
-        return _loses("it has no spare Workload, which `pilothouse deploy` makes for a run that saves checkpoints")
     pods = pod_sets(new.jobset)[0]
     queues = {name_of(each): each for each in unless_forbidden(lambda: cluster.items(kinds.CLUSTER_QUEUE), [])}
     everyones = unless_forbidden(lambda: cluster.items(kinds.WORKLOAD, namespace=ALL_NAMESPACES), None)
     if risk := risk_to_others(workload, spares[0], pods, queues, everyones):
         return _loses(risk)
     return among_others(workload, spares[0], pods, _others_in_queue(cluster, workload))
+
+
+def why_none(cluster: Cluster, run: Run) -> str:
+    """Why this user can give the run no spare, as a clause. Empty if they can."""
+    missing = [f"{verb} {kind.plural}" for verb, kind in _RIGHTS if not cluster.allows(verb, kind)]
+    if missing:
+        return f"you lack the right to {' and '.join(missing)}"
+    if not unless_forbidden(lambda: spares_of(cluster, run), []):
+        return "it has no spare Workload, which `pilothouse deploy` makes for a run that saves checkpoints"
+    return ""
 
 
 def risk_to_others(

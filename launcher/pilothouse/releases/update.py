@@ -1,20 +1,36 @@
 """`pilothouse update`: working out what would change and whether that is safe, applying it, and undoing it."""
 
 import dataclasses
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from pilothouse.clients import helm
-from pilothouse.clients.kube_kinds import dig
+from pilothouse.clients.kube_kinds import POD, dig
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
-from pilothouse.releases import change, continuity, deploy, earlier_run, handover, in_force, previous_values
+from pilothouse.releases import (
+    change,
+    continuity,
+    deploy,
+    earlier_run,
+    handover,
+    in_force,
+    phase_change,
+    previous_values,
+    schedule_changes,
+)
 from pilothouse.releases.change import PREPARED, Change
 from pilothouse.releases.driver import Driver, Release, as_asked_for, users_values
+from pilothouse.releases.earlier_run import Earlier
+from pilothouse.releases.entries import Changes
+from pilothouse.releases.phase_change import ProgrammeChange
+from pilothouse.releases.schedule_changes import Jump
 from pilothouse.status.checkpoints import newest_save
 from pilothouse.status.jobsets import is_completed, main_jobset
-from pilothouse.status.progress import Progress, read_progress
-from pilothouse.status.snapshot import NoSuchRun, is_name, read_run, read_snapshot
+from pilothouse.status.progress import Progress
+from pilothouse.status.snapshot import NoSuchRun, is_name, read_run
 from pilothouse.values.origins import differences
 from pilothouse.values.rendering import Rendered, given_values, render
 from pilothouse_pod.records.formatting import counted
@@ -22,24 +38,27 @@ from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.flat_settings import settings
 from pilothouse_pod.spec.run import Run
 
-Changes = dict[str, tuple[str | None, str | None]]  # key -> its value before and after
-
-_DERIVED = "derived"  # stored beside the old values: what the run had derived or kept
+DERIVED = "derived"  # stored beside the old values: what the run had derived or kept
+_TAKEN_IN_S, _UNNUDGED_S = 120, 90  # from a look at the log until the pods save; and more, if pods may not be patched
 _HOW_TO_DISCARD = "add --discard-steps to start it again from step 1"
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlannedUpdate:
+    """Of a programme, `release`, `before` and `after` are those of the phase under way, if the change reaches it."""
+
     release: Release
-    old_values: dict[str, Any]  # those in force
-    change: Change | None  # None if there are obstacles, or nothing would change
+    old_values: dict[str, Any]  # those in force, with what the run had derived from them
+    change: Change | ProgrammeChange | None  # None if there are obstacles, or nothing would change
     before: Run
     after: Rendered
     changes: Changes  # of the values
     effects: Changes  # of the run's settings that follow from those values
     obstacles: tuple[str, ...]  # why it must not be applied
+    notices: tuple[str, ...]  # the new ones, of the values
     warnings: tuple[str, ...]
     reached_step: int | None
+    jump: Jump | None  # of the learning rate
 
 
 def prepare(
@@ -54,7 +73,7 @@ def prepare(
     values = current.values
     old = _request(driver, name, values)
     new = dataclasses.replace(asked.over(old), name=name, namespace=old.namespace, site="")
-    installed, progress = current.run, _progress(driver, name)
+    installed, progress = current.run, driver.progress(name)
     training = main_jobset(driver.jobsets(name))
     has_finished = bool(training and is_completed(training))  # whatever has become of its export
     earlier = installed and earlier_run.of_release(installed, progress.step, finished=has_finished)
@@ -76,12 +95,7 @@ def prepare(
     reached_step = progress.step
     if not reached_step and after.run.steps < before.run.steps:
         reached_step = newest_save(before.run)
-    obstacles = list(continuity.obstacles(before, after, reached_step))
-    same_folder = before.run.checkpoint.folder == after.run.checkpoint.folder
-    if earlier and same_folder and not obstacles and (obstacle := earlier.refusal(after.run, asked=True)):
-        obstacles.append(obstacle)
-    if installed and (obstacle := continuity.layout_obstacle(installed, after.run)):
-        obstacles.append(obstacle)
+    obstacles = obstacles_to(before, after, installed, earlier or None, reached_step)
     loss = _loss_of_steps(release, before.run, progress) if changes else ""
     if loss and discard_steps:
         warnings.append(loss)
@@ -100,18 +114,61 @@ def prepare(
             planned = change.plan(driver, release, new, before.run, prepare_again=prepare_again, checks=False)
             if not planned.in_place:
                 current.require_known(name)
+    notices = [notice for notice in after.run.notices if notice not in before.run.notices]
     return PlannedUpdate(
         release=release,
-        old_values=values,
+        old_values=values | {DERIVED: _derived(before.run)},
         change=planned,
         before=before.run,
         after=after,
         changes=changes,
-        effects=_effects(before.run, after.run, changes),
+        effects=effects(before.run, after.run, changes),
         obstacles=tuple(obstacles),
+        notices=tuple(notices),
         warnings=(*warnings, *continuity.cautions(installed or before.run, after.run), *plan_warnings),
         reached_step=reached_step,
+        jump=schedule_changes.jump(before.run, after.run, reached_step or (earlier.step if earlier else None)),
     )
+
+
+def obstacles_to(
+    before: Rendered, after: Rendered, installed: Run | None, earlier: Earlier | None, reached: int | None
+) -> list[str]:
+    """Why the run could not go on from its checkpoints."""
+    obstacles = list(continuity.obstacles(before, after, reached))
+    same_folder = before.run.checkpoint.folder == after.run.checkpoint.folder
+    if earlier and same_folder and not obstacles and (obstacle := earlier.refusal(after.run, asked=True)):
+        obstacles.append(obstacle)
+    if installed and (obstacle := continuity.layout_obstacle(installed, after.run)):
+        obstacles.append(obstacle)
+    return obstacles
+
+
+def prepare_decay(driver: Driver, name: str, over: str | None, *, force: bool = False) -> PlannedUpdate:
+    """The update that starts the run's decay now."""
+    release, current, progress = driver.find(name), in_force.read(driver, name), driver.progress(name)
+    if not (current.run and current.run.checkpoint.folder):
+        raise InputError(f"{name} saves no checkpoints, so it could not go on with another schedule")
+    old, earlier = _request(driver, name, current.values), earlier_run.of_release(current.run, progress.step)
+    run = render(earlier.told_to(old) if earlier else old).run
+    values = schedule_changes.decay_from(run, step_of_change(driver, release, run, progress, earlier), over)
+    return prepare(driver, name, Request(name=name).with_values(values), force=force)
+
+
+def step_of_change(driver: Driver, release: Release, run: Run, progress: Progress, earlier: Earlier | None) -> int:
+    """A step that the run will not have passed when it saves for a change that is made now."""
+    step = max(progress.step or 0, earlier.step if earlier else 0)
+    step_s = progress.step_time_s or (earlier.ledger.step_s if earlier else 0)
+    is_unknown = not progress.step and release.state and release.state.phase == "running"
+    if not step or is_unknown or (release.holds_nodes and not step_s):
+        raise InputError(
+            f"--decay-now cannot tell which step {run.name} has reached; wait until `pilothouse status {run.name}` "
+            "shows one, or set its length and training.decay with --set"
+        )
+    if not (release.holds_nodes or driver.has_pods(run.name)):
+        return step
+    delay_s = _TAKEN_IN_S + (0 if driver.cluster.allows("patch", POD) else _UNNUDGED_S)
+    return step + run.log_interval + 1 + (math.ceil(delay_s / step_s) if step_s else 0)
 
 
 def apply(driver: Driver, update: PlannedUpdate, timeout_s: float) -> tuple[int | None, bool]:
@@ -126,12 +183,22 @@ def apply(driver: Driver, update: PlannedUpdate, timeout_s: float) -> tuple[int 
             saved_step = newest_save(update.before)
         if saved_step is not None and reached and saved_step < reached:
             driver.notify(f"warning: it had reached step {reached}, but its last save was of step {saved_step}")
+        jump = schedule_changes.jump(update.before, update.after.run, saved_step)
+        if jump and not update.jump:
+            driver.notify(f"warning: it went on for longer than expected before it saved, so {jump}")
 
     if update.changes:  # and not only a refused one again, which is to be undone to what came before it
-        old_values = update.old_values | {_DERIVED: _derived(update.before)}
-        previous_values.save(driver.cluster, update.release.name, old_values)
-    kept_nodes = change.apply(driver, update.change, timeout_s, find_last_save)
+        previous_values.save(driver.cluster, update.change.name, update.old_values)
+    kept_nodes = apply_change(driver, update.change, timeout_s, find_last_save)
     return saved_step, kept_nodes
+
+
+def apply_change(
+    driver: Driver, planned: Change | ProgrammeChange, timeout_s: float, once_stopped: Callable[[], object]
+) -> bool:
+    if isinstance(planned, ProgrammeChange):
+        return phase_change.apply(driver, planned, timeout_s, once_stopped)
+    return change.apply(driver, planned, timeout_s, once_stopped)
 
 
 def undo(driver: Driver, name: str, timeout_s: float, *, discard_steps: bool = False, checks: bool = True) -> None:
@@ -139,11 +206,11 @@ def undo(driver: Driver, name: str, timeout_s: float, *, discard_steps: bool = F
     if not is_name(name):
         raise NoSuchRun(name, driver.cluster.namespace)
     values = previous_values.load(driver.cluster, name)
-    derived = values.pop(_DERIVED, {})
+    derived = values.pop(DERIVED, {})
     old = _request(driver, name, values)
     exists = driver.exists(name)
     run = in_force.read(driver, name).run if exists else read_run(driver.cluster, name)
-    progress = _progress(driver, name) if run else Progress()
+    progress = driver.progress(name) if run else Progress()
     if run:
         if earlier := earlier_run.of_release(run, progress.step):
             old = earlier.told_to(old)
@@ -188,13 +255,6 @@ def _request(driver: Driver, name: str, values: dict[str, Any]) -> Request:
     return Request(name=name, namespace=driver.cluster.namespace).with_values(values)
 
 
-def _progress(driver: Driver, name: str) -> Progress:
-    try:
-        return read_progress(driver.cluster, read_snapshot(driver.cluster, name), running=False)
-    except NoSuchRun:
-        return Progress()
-
-
 def _loss_of_steps(release: Release, run: Run, progress: Progress) -> str:
     """What stopping the run would throw away, as a clause. Empty if nothing."""
     if run.checkpoint.folder or not release.holds_nodes:
@@ -206,7 +266,7 @@ def _loss_of_steps(release: Release, run: Run, progress: Progress) -> str:
     return ""
 
 
-def _effects(before: Run, after: Run, changes: Changes) -> Changes:
+def effects(before: Run, after: Run, changes: Changes) -> Changes:
     old, new = settings(before), settings(after)
     given = {key.partition(".")[2] or key for key in changes}  # a setting's name lacks the value's first part
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key) and key not in given}

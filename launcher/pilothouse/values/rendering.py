@@ -98,7 +98,11 @@ class Rendered:
 
     @property
     def has_own_launcher(self) -> bool:
-        return bool(json.loads(self._run_config_map["data"][ALLOCATION_FILE])["ownLauncher"])
+        return bool(self.allocation["ownLauncher"])
+
+    @property
+    def allocation(self) -> dict[str, Any]:
+        return dict(json.loads(self._run_config_map["data"][ALLOCATION_FILE]))
 
     @functools.cached_property
     def _run_config_map(self) -> dict[str, Any]:
@@ -139,7 +143,7 @@ def render_all(
 ) -> list[Rendered]:
     """One for each phase of a programme, or else just the run. `known` is what its folders say, by a phase's name."""
     try:
-        parts = _phases_of(render_whole(request), known or {})
+        parts = phases_of(render_whole(request), known or {})
         if not may_be_refused:
             _require_accepted([each.run for each in parts])
     except InputError as error:
@@ -147,7 +151,7 @@ def render_all(
     return parts
 
 
-def _phases_of(whole: Rendered, known: Mapping[str, Known]) -> list[Rendered]:
+def phases_of(whole: Rendered, known: Mapping[str, Known]) -> list[Rendered]:
     """Each has its own objects and those that all share."""
     if not whole.source("configmap-programme.yaml"):
         return [whole]

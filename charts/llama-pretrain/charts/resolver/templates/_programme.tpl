@@ -3,6 +3,7 @@ Turns `phases` into `.Values.phaseRoots`: for each a root like Helm's, whose val
 RELEASE-PHASE. Every template that makes a run's objects ranges over them. Such a root also has:
   Programme  the release's name
   Phase      the phase's
+  Shape      of its schedule, if it or a parent names one
   HasTrained its folder holds its last checkpoint, so its training takes no pods and no quota
   After      by stage, a JobSet of another phase that must complete first
 */}}
@@ -22,7 +23,7 @@ RELEASE-PHASE. Every template that makes a run's objects ranges over them. Such 
     {{- $release := set (deepCopy $.Release) "Name" (print $ctx.name "-" $phase.name) -}}
     {{- $root := dict "Values" $phase.values "Release" $release "Chart" $.Chart "Files" $.Files "Subcharts" $.Subcharts -}}
     {{- $_ := set $root "Programme" $ctx.name }}{{ $_ := set $root "Phase" $phase.name }}{{ $_ := set $root "Whole" (omit $.Values "phase" "ofPhases") -}}
-    {{- $added := get ($.Values.ofPhases | default dict) $phase.name | default dict }}{{ $_ := set $root "HasTrained" $added.hasTrained -}}
+    {{- $added := get ($.Values.ofPhases | default dict) $phase.name | default dict }}{{ $_ := set $root "HasTrained" $added.hasTrained }}{{ $_ := set $root "Shape" $phase.shape -}}
     {{- include "pilothouse.overlay" (list $phase.values (omit $added "hasTrained")) -}}
     {{- include "pilothouse.resolve" $root -}}
     {{- $_ := set $root.Values.resolved.allocation "phaseEntry" (include "pilothouse.digest" $phase.entry) -}}

@@ -15,7 +15,7 @@ An upgrade that differs in what is fixed fails here, before Helm has stored it. 
   {{- if not (or $run.embedded $isOver) -}}
     {{- $installed := include "pilothouse.installed" . | fromJson -}}
     {{- $settled := omit $allocation "known" -}}
-    {{- with $run.phase }}{{ $_ := set $settled "run" (set (omit $run "phase") "phase" (omit . "names" "tokenizers")) }}{{ end -}}
+    {{- if $run.phase }}{{ include "pilothouse.withoutLaterPhases" (list . $settled) }}{{ end -}}
     {{- $revision := include "pilothouse.digest" $settled -}}
     {{- $fixed := include "pilothouse.fixed" . | fromJson -}}
     {{- if $pod.changeable }}{{ $_ := set $run "revision" $revision -}}
@@ -24,6 +24,17 @@ An upgrade that differs in what is fixed fails here, before Helm has stored it. 
     {{- if $installed }}{{ include "pilothouse.checkUpgrade" (list . $installed) }}{{ end -}}
   {{- end -}}
 {{- end -}}
+{{- end -}}
+
+{{/* Takes (list ROOT ALLOCATION). Leaves out what other phases decide and its training does not depend on, lest it restart. */}}
+{{- define "pilothouse.withoutLaterPhases" -}}
+{{- $root := first . }}{{ $allocation := last . }}{{ $run := omit $allocation.run "export" }}{{ $settings := dict }}{{ $stages := list -}}
+{{- range $run.stages }}{{ if ne .name "export" }}{{ $stages = append $stages . }}{{ end }}{{ end -}}
+{{- range $key, $value := $allocation.settings }}{{ if not (hasPrefix "export." $key) }}{{ $_ := set $settings $key $value }}{{ end }}{{ end -}}
+{{- $phase := omit $run.phase "names" "tokenizers" }}{{ $shape := $root.Shape | default "wsd" }}{{ $isLevel := eq $shape "constant" -}}
+{{- range $phase.later }}{{ if and .decay (eq $shape "wsd") (not $settings.decay) }}{{ $isLevel = true }}{{ end }}{{ end -}}
+{{- if $isLevel }}{{ $_ := set $phase "later" "its rate stays level" }}{{ end -}}
+{{- $_ := set $run "phase" $phase }}{{ $_ := set $run "stages" $stages }}{{ $_ := set $allocation "run" $run }}{{ $_ := set $allocation "settings" $settings -}}
 {{- end -}}
 
 {{/* A phase that has trained to its end stays as it was installed. Gives text if this is one. */}}

@@ -14,12 +14,12 @@ pytestmark = [pytest.mark.timeout(1500), pytest.mark.thorough]
 
 def test_a_chat_model_keeps_the_long_context_of_its_parent_and_stops_where_it_was_taught(work):  # noqa: F811
     long = {"steps": 1, "sequenceLength": 512, "rope": {"base": 50000}}
-    chat = {"task": "sft", "steps": 2, "data": {"chat": [str(work / "chat.jsonl")]}}
+    chat = {"task": "sft", "steps": 2, "sequenceLength": 256, "data": {"chat": [str(work / "chat.jsonl")]}}
     phases = [
         {"name": "main", "training": {"steps": 2}},
         {"name": "long", "inherit": "weights", "training": long},
         {"name": "chat", "training": chat},
-        {"name": "more", "training": {"task": "sft", "steps": 1}},
+        {"name": "more", "training": chat | {"steps": 1}},
     ]
     out = programme(work, "exports", phases).out
     assert cli("export", out / "phases/main").code == 0
@@ -38,9 +38,9 @@ def test_a_chat_model_keeps_the_long_context_of_its_parent_and_stops_where_it_wa
     record = record_of(out / "export")
     everyone = (record, *record["parents"])
     assert [(each["phase"], each["inherited"], each["tokens"] / TOKENS_A_STEP) for each in everyone] == [
-        ("more", "schedule", 1),
-        ("chat", "weights", 2),
+        ("more", "schedule", 4),
+        ("chat", "weights", 8),
         ("long", "weights", 8),
         ("main", "", 2),
     ]
-    assert record["total_tokens"] == record_of(out / "mean")["total_tokens"] == 13 * TOKENS_A_STEP
+    assert record["total_tokens"] == record_of(out / "mean")["total_tokens"] == 22 * TOKENS_A_STEP

@@ -68,6 +68,7 @@ def test_the_programmes_folder_is_for_its_last_phase_wherever_it_has_been_moved(
 
 def test_a_phase_is_exported_with_its_programmes_mounts_and_secrets(cluster):  # noqa: F811
     more = {"artifacts.folder": "/text/p", "workload.hfToken": "hf_secret", "queue": "q"}
+    more["workload.envs"] = [{"name": "SHARED", "value": "all"}]
     helm.install(programme(PHASES, **more), Target(kubeconfig=cluster.api.kubeconfig, namespace=cluster.namespace))
     assert cluster.cli("export", "p").code == 2
     cluster.end("p-main")
@@ -78,7 +79,7 @@ def test_a_phase_is_exported_with_its_programmes_mounts_and_secrets(cluster):  #
     assert cluster.cli("export", "p-align", "--json").json["folder"] == "/text/p/export"
     run = cluster.runs()["p-anneal-export"]
     assert (run.checkpoint.folder, run.queue, run.phase.name) == ("/text/p/phases/anneal/checkpoints", "q", "")
-    assert "MINE" in run.user_env and "HF_TOKEN" in json.dumps(cluster.jobsets()["p-anneal-export"])
+    assert {"MINE", "SHARED"} <= set(run.user_env) and "HF_TOKEN" in json.dumps(cluster.jobsets()["p-anneal-export"])
 
 
 @pytest.mark.thorough

@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from pilothouse.clients.kube_kinds import CONFIG_MAP, JOBSET
+from pilothouse.clients.kube_kinds import JOBSET, dig
 from pilothouse.clients.request import Request, Target
 from pilothouse.clients.run_folder import RunFolder
 from pilothouse.clients.storage import is_bucket, open_storage
@@ -14,7 +14,7 @@ from pilothouse.releases import export_release
 from pilothouse.releases.driver import Driver
 from pilothouse.status.checkpoints import newest_save
 from pilothouse.status.jobsets import is_completed
-from pilothouse.status.snapshot import NoSuchRun, names_a_release, read_run
+from pilothouse.status.snapshot import NoSuchRun, names_a_release, read_phase_names, read_run
 from pilothouse_pod.records.artifact_format import Start
 from pilothouse_pod.spec.run import Phase, Run
 
@@ -35,17 +35,13 @@ def find_source(where: str, target: Target, say: Say) -> ExportSource:
 def _from_release(name: str, driver: Driver, say: Say) -> ExportSource:
     cluster = driver.cluster
 
-    def phases_of(programme: str) -> list[str]:
-        listing = cluster.get(CONFIG_MAP, f"{programme}-programme")
-        return listing["data"]["phases"].split(",") if listing else []
-
     def has_saved(phase: Run) -> bool:
         """Where this machine cannot see the checkpoints, it goes by whether the training has completed."""
         step = newest_save(phase)
         return bool(step) if step is not None else is_completed(cluster.get(JOBSET, phase.name) or {})
 
     run = read_run(cluster, name)
-    if not run and (names := phases_of(name)):
+    if not run and (names := read_phase_names(cluster, name)):
         phases = filter(None, (read_run(cluster, f"{name}-{each}") for each in reversed(names)))
         run = _last_with_checkpoint(name, filter(has_saved, phases), say)
     if not (run and run.phase.name):
@@ -57,9 +53,10 @@ def _from_release(name: str, driver: Driver, say: Say) -> ExportSource:
     whole = driver.values(run.phase.programme)
     entry = {each["name"]: each for each in whole.get("phases") or ()}.get(run.phase.name, {})
     values = Request(name="").with_values({key: whole[key] for key in whole if key not in ("phases", "training")})
-    values = values.with_values({"workload": entry.get("workload") or {}})
+    envs = [each for level in (whole, entry) for each in dig(level, "workload", "envs") or ()]
+    values = values.with_values({"workload": (entry.get("workload") or {}) | {"envs": envs, "arguments": None}})
     values = values.with_values({"training": export_release.stored_values(run, {})["training"]})
-    return ExportSource(_among(run, phases_of(run.phase.programme)), values)
+    return ExportSource(_among(run, read_phase_names(cluster, run.phase.programme)), values)
 
 
 def _from_folder(location: str, say: Say) -> ExportSource:

@@ -150,6 +150,7 @@ def test_an_export_keeps_out_of_the_folder_that_the_runs_own_stage_is_writing(cl
     assert cluster.cli("export", "mine", "--step", 200).code == 0
 
 
+@pytest.mark.thorough
 def test_an_average_is_a_release_that_mounts_each_other_run_and_has_a_folder_of_its_own(cluster, monkeypatch):
     sets = "training.mode=train,training.data.allowMock=true,volumes.gcsMounts[0].bucketName=text"
     for name in ("one", "two"):
@@ -162,11 +163,14 @@ def test_an_average_is_a_release_that_mounts_each_other_run_and_has_a_folder_of_
         for name, step in (("one", 10), ("one", 20), ("two", 30)):
             for path, content in files_of(Path(name, name, "checkpoints"), step):
                 bucket.blob(str(path)).upload_from_string(content)
+            bucket.blob(f"{name}/{name}/checkpoints/.pilothouse/run.json").upload_from_string("{}")
         wrong = ("10", "20,one", "10,", "10,two@20", "10,three", "10,./here", "10,20 --step 10")
         for flags in (*wrong, "10,20 --out /artifacts/one/one/export"):
             assert cluster.cli("export", "one", "--average", *flags.split()).code == 2, flags
         planned = cluster.cli("export", "one", "--average", "10,one", "--dry-run", "--json")
         result = cluster.cli("export", "one", "--average", "10,two,/text/other@5", "--json")
+        held = [blob.name for blob in bucket.list_blobs() if "/hold-" in blob.name]
+    assert sorted((name[:3], name.split("-")[1]) for name in held) == [("one", "10"), ("two", "30")]
     assert planned.json["folder"] == "gs://runs/one/one/export-average-10-20"
     assert result.json["folder"].startswith("gs://runs/one/one/export-average-"), result.err
     export = cluster.runs()["one-average"]

@@ -9,7 +9,9 @@ import torch
 from safetensors.torch import save_file
 from test_export_stage import WRITES, Rig
 
+from pilothouse_pod.checkpoints import readers
 from pilothouse_pod.engines.hf_losses import Scores
+from pilothouse_pod.records import holds
 from pilothouse_pod.records.export_record import RECORD, Averaged, ExportRecord
 from pilothouse_pod.records.proof import Proof, write_proof
 from pilothouse_pod.spec.identity import VOCABULARY
@@ -42,6 +44,14 @@ def test_no_run_prunes_a_checkpoint_while_it_is_averaged(rig, monkeypatch):
     assert (rig.trained.steps[:3], rig.other.steps, rig.other.save(50).steps) == ([10, 20, 40], [30, 40], [50])
     record = json.loads((rig.folder / RECORD).read_text())
     assert (record["kind"], [each["step"] for each in record["averaged"]]) == ("average", [10, 20, 30])
+
+
+@pytest.mark.parametrize(("program", "left"), [(WRITES, [40]), ("sys.exit(42)", [40]), ("sys.exit(1)", [30, 40])])
+def test_the_commands_holds_are_given_up_unless_the_export_will_restart(rig, program, left):
+    records = readers.records_of(rig.other.store.at(30).path)
+    holds.take(records, holds.Hold(step=30, run="x-average", namespace="", folder=str(rig.folder)))
+    rig.export(program, UNCHECKED, average=("10", f"{rig.other.folder}/iter_0000030"))
+    assert rig.other.save(40).steps == left
 
 
 def test_an_average_is_done_once_and_never_takes_the_place_of_an_ordinary_export(rig):

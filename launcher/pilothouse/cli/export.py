@@ -12,7 +12,7 @@ from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.interrupts import stoppable
 from pilothouse.local.runner import local_request, run_locally
-from pilothouse.releases import export_release
+from pilothouse.releases import export_release, holding
 from pilothouse.releases.driver import Driver
 from pilothouse.releases.export_average import average_of, kept_step
 from pilothouse.releases.export_source import find_source
@@ -96,7 +96,8 @@ def export(
 
         driver = Driver(target, say)
         export_release.require_not_exporting(driver, trained, planned.export.folder)
-        export_release.start(driver, request)
+        with holding.held(planned, {}):
+            export_release.start(driver, request)
         if wait:
             export_release.finish(driver, name, follow)
             exported = True

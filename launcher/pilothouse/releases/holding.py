@@ -31,6 +31,9 @@ def place_of(run: Run, path: str) -> str:
 
 def _wanted(run: Run) -> Iterator[tuple[str, Hold]]:
     """Each with the pods' path of its checkpoint folder."""
+    if [stage.name for stage in run.stages] == ["export"]:  # it has the folders of the run that it exports
+        yield from holds.for_average(run)
+        return
     for path, to_the_end in ((run.checkpoint.load_from, False), (run.checkpoint.pretrained, True)):
         folder, name = posixpath.split(posixpath.normpath(path))
         step = convention_of(run).step_of(name) if engine_of(run).checkpoints else None

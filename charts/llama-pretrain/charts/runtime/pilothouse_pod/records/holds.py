@@ -7,11 +7,14 @@ So if both come at once, at least one of them sees the other.
 import contextlib
 import hashlib
 import json
+import posixpath
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from pilothouse_pod.records import jsonform
+from pilothouse_pod.records.checkpoint_files import MEGATRON
 from pilothouse_pod.records.checkpoint_records import LEDGER_FILE, save_file
 from pilothouse_pod.spec.run import Run
 
@@ -55,6 +58,15 @@ class Hold:
 def hold_for(run: Run, step: int, *, to_the_end: bool) -> Hold:
     folder = run.checkpoint.url or run.checkpoint.folder
     return Hold(step=step, run=run.name, namespace=run.namespace, folder=folder, to_the_end=to_the_end)
+
+
+def for_average(run: Run) -> Iterator[tuple[str, Hold]]:
+    """While its export waits in a queue. Each comes with the pods' path of its checkpoint folder."""
+    for entry in run.export.average:
+        folder, name = posixpath.split(entry)
+        if step := int(entry) if entry.isdecimal() else MEGATRON.step_of(name):
+            hold = Hold(step=step, run=run.name, namespace=run.namespace, folder=run.export.folder)
+            yield folder or run.checkpoint.folder, hold
 
 
 def holds_in(records: Records, run: Run | None = None) -> list[Hold]:

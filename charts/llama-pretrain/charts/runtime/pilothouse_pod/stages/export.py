@@ -18,7 +18,7 @@ from pilothouse_pod.engines.command import PodFacts
 from pilothouse_pod.engines.hf_folder import write_json
 from pilothouse_pod.engines.hf_losses import score
 from pilothouse_pod.engines.stage_commands import base_name, export_draft, stage_command, tokenizer, weights_folder
-from pilothouse_pod.records import exit_codes, jsonform
+from pilothouse_pod.records import exit_codes, holds, jsonform
 from pilothouse_pod.records.checkpoint_files import METADATA, Condition
 from pilothouse_pod.records.checkpoint_records import Ledger
 from pilothouse_pod.records.export_record import (
@@ -57,6 +57,15 @@ class _Chosen(NamedTuple):
 
 
 def run_export(run: Run, overrides: Sequence[str], facts: PodFacts) -> int:
+    status = _export(run, overrides, facts)
+    if status in (0, exit_codes.FATAL):  # there will be no restart
+        for folder, hold in holds.for_average(run):
+            with contextlib.suppress(OSError):
+                holds.release(readers.records_of(Path(folder, "any")), hold)
+    return status
+
+
+def _export(run: Run, overrides: Sequence[str], facts: PodFacts) -> int:
     folder, store = Path(run.export.folder), resume_point.store_of(run)
     with contextlib.ExitStack() as marks:
         chosen = []

@@ -1,11 +1,11 @@
 """The run that `pilothouse export` was given, by its name or folder. A programme stands for one of its phases."""
 
 import os
-import posixpath
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from pilothouse.clients.kube_kinds import JOBSET, dig
+from pilothouse.clients.programme_folder import PHASES, open_programme
 from pilothouse.clients.request import Request, Target
 from pilothouse.clients.run_folder import RunFolder
 from pilothouse.clients.storage import is_bucket, open_storage
@@ -19,7 +19,6 @@ from pilothouse_pod.records.artifact_format import Start
 from pilothouse_pod.spec.run import Phase, Run
 
 Say = Callable[[str], None]
-_PHASES = "phases"
 
 
 @dataclass(frozen=True)
@@ -64,12 +63,12 @@ def _from_folder(location: str, say: Say) -> ExportSource:
     place = folder.location.rstrip("/") if is_bucket(location) else os.path.realpath(os.path.expanduser(location))
     start = _training_start(folder)
     if start:
-        is_in_programme = start.run.phase.name and place.endswith(f"/{_PHASES}/{start.run.phase.name}")
+        is_in_programme = start.run.phase.name and place.endswith(f"/{PHASES}/{start.run.phase.name}")
         return _source(start, place, _phases_in(place.rsplit("/", 2)[0]) if is_in_programme else {})
     phases = _phases_in(place)
     if not phases:
         raise InputError(f"{location} has no record of a training run; give the run's artifact folder, or its name")
-    sources = [_source(each, f"{place}/{_PHASES}/{name}", phases) for name, each in reversed(phases.items()) if each]
+    sources = [_source(each, f"{place}/{PHASES}/{name}", phases) for name, each in reversed(phases.items()) if each]
     none = (0,) if is_bucket(place) else (0, None)  # checkpoints on a claim cannot be seen from here
     run = _last_with_checkpoint(location, (each.run for each in sources if newest_save(each.run) not in none), say)
     return next(each for each in sources if each.run is run)
@@ -100,14 +99,9 @@ def _training_start(folder: RunFolder) -> Start | None:
 
 
 def _phases_in(programme: str) -> dict[str, Start | None]:
-    """In order, as the pod that started last knew them. One that has not begun has no record."""
-    storage = open_storage(programme)
-    found = {
-        posixpath.basename(path): _training_start(RunFolder(storage.under(path)))
-        for path in storage.children(_PHASES)[0]
-    }
-    newest = max(filter(None, found.values()), key=lambda each: each.started_at, default=None)
-    return {name: found.get(name) for name in newest.run.phase.names} if newest else {}
+    """In order. One that has not begun to train has no record."""
+    found = open_programme(open_storage(programme))
+    return {name: _training_start(phase.folder) for name, phase in found.phases.items()} if found else {}
 
 
 def _last_with_checkpoint(programme: str, last_first: Iterable[Run], say: Say) -> Run:

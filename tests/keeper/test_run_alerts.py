@@ -65,8 +65,14 @@ def test_it_alerts_only_for_a_run_that_cannot_do_so_itself(objects, kind):
 
 @pytest.mark.parametrize(("reason", "lost"), [("Deactivated", False), ("Preempted", True)])
 def test_a_run_that_waits_after_a_pause_is_not_said_to_have_lost_its_nodes(reason, lost):
-    (alert,) = alerts_due(view(workload("Evicted", 1300, reason)), AlertLimits(), {}, NOW)
+    evicted = workload("Evicted", 1300, reason)
+    evicted["status"]["conditions"].append({"type": "Admitted", "status": "False"})
+    (alert,) = alerts_due(view(evicted), AlertLimits(), {}, NOW)
     assert ("lost" in alert.what) == lost
+
+
+def test_a_phase_that_was_paused_long_before_its_turn_is_not_stuck_when_that_comes():
+    assert not list(alerts_due(view(workload("Evicted", 900_000, "Deactivated")), AlertLimits(), {}, NOW))
 
 
 def test_the_stages_of_a_release_are_one_run_and_one_that_waits_its_turn_is_not_stuck():

@@ -150,7 +150,7 @@ def test_undo_brings_back_a_phase_that_an_interrupted_update_had_removed(x, monk
         patch.setattr(helm, "upgrade", interrupt)
         assert "--undo" in x.cli("update", "x-long", "--gpus", 8, "--skip-checks").err
     assert not x.cluster.get(kinds.JOBSET, "x-long")
-    assert x.cli("update", "x", "--undo").code == 0 and run_of(x, "long").gpus == 4
+    assert x.cli("update", "x-long", "--undo").code == 0 and run_of(x, "long").gpus == 4
 
 
 @pytest.mark.thorough

@@ -122,7 +122,10 @@ def _of_workload(workload: Object, run: WatchedRun, limits: AlertLimits, now: fl
         if "due to" in evicted.get("message", "") and age_s(evicted) < REPORT_UNTIL_S:  # and not by a pause
             yield about(run, FAILED, "was stopped by Kueue.", evicted["message"])
     elif evicted and not is_admitted(workload):
-        # A run that waits for its first turn needs no alert. One that was resumed counts from then.
+        # A run that waits for its first turn needs no alert. One that was resumed counts from then. Kueue also calls
+        # a stage or a phase evicted that was paused behind its gate, perhaps weeks before its turn.
+        if evicted.get("reason") == "Deactivated" and not condition(workload, "Admitted", "False"):
+            return
         since = min(age_s(found) for found in (evicted, condition(workload, "Requeued")) if found)
         if since > limits.stuck_after_s:
             why = (condition(workload, "QuotaReserved", "False") or evicted).get("message", "")

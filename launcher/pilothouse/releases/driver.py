@@ -106,7 +106,11 @@ class Driver:
         if self.phases_of(name):
             return name, ""
         settings = self._config_map(name, "run")
-        return label(settings, chain.PROGRAMME), label(settings, chain.PHASE)
+        if settings:
+            return label(settings, chain.PROGRAMME), label(settings, chain.PHASE)
+        # An update that was cut short may have removed the phase's objects.
+        splits = ((name[:at], name[at + 1 :]) for at, character in enumerate(name) if character == "-")
+        return next(((programme, phase) for programme, phase in splits if phase in self.phases_of(programme)), ("", ""))
 
     def _config_map(self, name: str, suffix: str) -> Object | None:
         read = functools.partial(self.cluster.get, kinds.CONFIG_MAP, f"{name}-{suffix}")

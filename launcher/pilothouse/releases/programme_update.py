@@ -26,7 +26,7 @@ from pilothouse.releases import (
     update,
 )
 from pilothouse.releases.change import PREPARED
-from pilothouse.releases.driver import Driver, users_values
+from pilothouse.releases.driver import Driver
 from pilothouse.releases.installed_phases import InstalledPhase, Phases
 from pilothouse.releases.phase_change import ANEW, ProgrammeChange
 from pilothouse.releases.update import DERIVED, PlannedUpdate
@@ -46,6 +46,8 @@ from pilothouse_pod.spec.origin import known_after
 from pilothouse_pod.spec.recipe import Tree
 from pilothouse_pod.spec.resolve import resolve
 from pilothouse_pod.spec.run import Run
+
+_CHANGE_ID = "training.checkpoint.changeId"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,13 +78,11 @@ class Programme:
 def read(driver: Driver, name: str) -> Programme:
     driver.find(name)
     stored = helm.values_of(name, driver.target)
-    added = stored.get(added_values.KEY) or {}
+    added = stored.pop(added_values.KEY, None) or {}
     for values in added.values():
         values.pop(added_values.PREBUILT, None)
     phases = installed_phases.read(driver, name)
-    return Programme(
-        name=name, namespace=driver.cluster.namespace, values=users_values(stored), added=added, phases=phases
-    )
+    return Programme(name=name, namespace=driver.cluster.namespace, values=stored, added=added, phases=phases)
 
 
 def prepare(driver: Driver, name: str, phase: str, asked: Request, *, force: bool = False) -> PlannedUpdate:
@@ -221,7 +221,9 @@ def _obstacles_in_list(programme: Programme, values: Tree, goes_back: str) -> It
 
 def _without_effect(programme: Programme, values: Tree, left: dict[str, Rendered]) -> Iterator[str]:
     """The changes of the top level that no phase would train with."""
-    reaching: set[str] = set()
+    if not all(part.values for part in left.values()):  # too large to be kept
+        return
+    reaching = {PREPARED, _CHANGE_ID}  # which a phase's stored values leave out
     for name, part in left.items():
         before = programme.phases.get(name)
         found = origins.differences(before.rendered.values if before else {}, part.values)
@@ -304,7 +306,7 @@ def _plan_change(
         if earlier := phases[name].earlier:
             new = added_values.with_known(new, name, earlier.known)
         if earlier or phases[name].has_begun:
-            new = added_values.with_added(new, name, "training.checkpoint.changeId", f"u{uuid.uuid4().hex[:8]}")
+            new = added_values.with_added(new, name, _CHANGE_ID, f"u{uuid.uuid4().hex[:8]}")
     planned = phase_change.plan(driver, new, programme.render(new, values), old, phases, again)
     anew = [each for each in planned.phases if each.how == ANEW and each.phase in same_inputs]
     prepared = [each.phase for each in anew if change.is_prepared(driver, phases[each.phase].run, each.rendered.run)]

@@ -133,6 +133,6 @@ An upgrade that differs in what is fixed fails here, before Helm has stored it. 
   {{- end -}}
 {{- end -}}
 {{- with $why -}}
-  {{- fail (printf "\n- %s cannot be upgraded in place, as %s. Nothing was changed; `pilothouse update %s` checks the change, saves the run and installs it anew [needs-replace]" $run.name . $run.name) -}}
+  {{- fail (printf "\n- %s cannot be upgraded in place, as %s. Nothing was changed; `pilothouse update %s` checks the change, saves the run and installs it anew [needs-replace]" $run.name . ($root.Programme | default $run.name)) -}}
 {{- end -}}
 {{- end -}}

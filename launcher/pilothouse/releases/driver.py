@@ -39,6 +39,7 @@ from pilothouse.status.snapshot import (
     is_name,
     lacks_prebuilt,
     read_chain,
+    read_phase_names,
     read_run,
     read_snapshot,
     read_workload,
@@ -94,8 +95,7 @@ class Driver:
 
     def phases_of(self, name: str) -> list[str]:
         """In order. Empty unless that is a programme's name."""
-        listed = self._config_map(name, "programme")
-        return dig(listed, "data", "phases").split(",") if label(listed, chain.PROGRAMME) == name else []
+        return Outage(self.notify).retry(lambda: read_phase_names(self.cluster, name)) if is_name(name) else []
 
     def runs_of(self, name: str) -> list[str]:
         """The names of a programme's phases as runs, or else just that name."""
@@ -103,18 +103,16 @@ class Driver:
 
     def locate(self, name: str) -> tuple[str, str]:
         """The programme and the phase that a name stands for. Both are empty for a single run."""
+        if not is_name(name):
+            return "", ""
         if self.phases_of(name):
             return name, ""
-        settings = self._config_map(name, "run")
+        settings = kube.unless_forbidden(lambda: self.cluster.get(kinds.CONFIG_MAP, f"{name}-run"), None)
         if settings:
             return label(settings, chain.PROGRAMME), label(settings, chain.PHASE)
         # An update that was cut short may have removed the phase's objects.
         splits = ((name[:at], name[at + 1 :]) for at, character in enumerate(name) if character == "-")
         return next(((programme, phase) for programme, phase in splits if phase in self.phases_of(programme)), ("", ""))
-
-    def _config_map(self, name: str, suffix: str) -> Object | None:
-        read = functools.partial(self.cluster.get, kinds.CONFIG_MAP, f"{name}-{suffix}")
-        return Outage(self.notify).retry(lambda: kube.unless_forbidden(read, None)) if is_name(name) else None
 
     def find(self, name: str) -> Release:
         """A release that Helm installed from our chart. Anything else is refused."""

@@ -304,7 +304,7 @@ def test_update_learns_what_the_pods_kept_from_their_summary(training, monkeypat
 
 def report_progress(monkeypatch, **progress):
     """The test API server has no kubelet, and so no logs."""
-    monkeypatch.setattr("pilothouse.releases.update.read_progress", lambda *_, **__: Progress(**progress))
+    monkeypatch.setattr("pilothouse.releases.driver.read_progress", lambda *_, **__: Progress(**progress))
 
 
 @pytest.mark.parametrize("progress", [{"step": 17}, {"log_problem": "no kubelet"}], ids=["17 steps", "unknown steps"])

@@ -47,7 +47,7 @@ def take(store: CheckpointStore, run: Run, say: Callable[[str], None], *, trains
 
 def settle(store: CheckpointStore, run: Run, *, exported: bool = False) -> None:
     """Renews the holds that it still needs, and gives up the others."""
-    with contextlib.suppress(OSError):  # trouble with another run's folder must not stop this one
+    with contextlib.suppress(OSError, ValueError):  # trouble with another run's folder must not stop this one
         for path, _ in _sources(store, run):
             records = readers.records_of(path if _step_of(store, path) is not None else path / "any")
             for hold in holds.holds_in(records, run):
@@ -58,7 +58,8 @@ def settle(store: CheckpointStore, run: Run, *, exported: bool = False) -> None:
 def _sources(store: CheckpointStore, run: Run) -> Iterator[tuple[Path, bool]]:
     """Each is a checkpoint or a folder of them, with whether it is the base of the run's weights."""
     if run.checkpoint.load_from not in ("", run.checkpoint.folder):
-        yield Path(other_checkpoint(run)), False
+        named = Path(run.checkpoint.load_from)  # training.checkpoint.step may be that of a rollback
+        yield named if _step_of(store, named) is not None else Path(other_checkpoint(run)), False
     if run.checkpoint.pretrained:
         pinned = has_checkpoint(store.folder) and adapter_base.base_of(run, store.ledger())
         yield Path(pinned or run.checkpoint.pretrained), True

@@ -103,6 +103,13 @@ def test_the_first_step_is_trls_and_so_is_the_next_after_a_resume(work, at_the_s
     assert_step_matches(run_of(work, "full", {"steps": 2}), 2, wanted)
 
 
+def test_the_policy_and_the_reference_both_have_the_rope_of_a_longer_context(work):
+    rope = {"base": 50, "yarnFactor": 8, "originalLength": 16}
+    run = run_of(work, "yarn", {"steps": 1, "learningRate": 1e-12, "rope": rope, "export": {"enabled": True}})
+    assert Loaded(run.out / "export").model.config.rope_parameters["factor"] == 8
+    assert_step_matches(run, 1, by_trl(run.out / "export", run.out / "export", work / "trl-yarn"))
+
+
 def test_an_adapters_steps_are_trls(work):
     lora = {"dpo": {"beta": BETA, "lora": True}, "export": {"enabled": True, "merge": False}}
     still = run_of(work, "still", lora | {"steps": 1, "learningRate": 1e-12})

@@ -11,10 +11,12 @@ from dataclasses import dataclass
 
 import numpy
 
+from pilothouse.clients.programme_folder import ProgrammeFolder, open_folder
 from pilothouse.clients.run_folder import RunFolder, attempts_of, read_data_order
-from pilothouse.clients.storage import PARALLEL, NotFoundError, StorageError
+from pilothouse.clients.storage import PARALLEL, NotFoundError, StorageError, open_storage
 from pilothouse.data_review.pod_paths import PodPaths
 from pilothouse.errors import InputError
+from pilothouse.report.programme import ancestry
 from pilothouse_pod.data import token_files
 from pilothouse_pod.data.shuffle import Range
 from pilothouse_pod.data.stream import Stream
@@ -38,8 +40,8 @@ class Document:
 
 def documents_of(location: str, step: int, warn: Callable[[str], None]) -> list[Document]:
     """In a programme's folder, `step` is one of its whole curve."""
-    folder = RunFolder.open(location)
-    if not folder.starts:
+    folder = open_folder(open_storage(location))
+    if isinstance(folder, ProgrammeFolder):
         folder, step = _in_programme(folder, step, warn)
     run = _trained_run(folder)
     if not run:
@@ -69,30 +71,28 @@ def _trained_run(folder: RunFolder) -> Run | None:
     return start.run if start else None
 
 
-def _in_programme(programme: RunFolder, step: int, warn: Callable[[str], None]) -> tuple[RunFolder, int]:
-    """The phase that has this step, and the number that it has there. Of several, the last in the programme."""
-    folders = {path: RunFolder(programme.storage.under(path)) for path in programme.storage.children("phases")[0]}
-    found = [(run, folder) for folder in folders.values() if (run := _trained_run(folder)) and run.phase.name]
-    begun = {run.phase.name: (run, folder) for run, folder in found}
+def _in_programme(programme: ProgrammeFolder, step: int, warn: Callable[[str], None]) -> tuple[RunFolder, int]:
+    """The phase that has this step, and the number that it has there. One on the curve comes before a side branch."""
+    begun = {name: run for name, phase in programme.phases.items() if (run := _trained_run(phase.folder))}
     if not begun:
-        return programme, step
+        raise InputError(f"no phase of {programme.name} has begun to train; try again once the first has")
 
     def offset(run: Run) -> int:
         if run.phase.parent not in begun:
             return 0
-        parent = begun[run.phase.parent][0]
+        parent = begun[run.phase.parent]
         return offset(parent) + (parent.steps if run.checkpoint.inherit == WEIGHTS else 0)
 
-    having = [run for run, _ in found if run.origin.step < step - offset(run) <= run.steps]
+    having = [name for name, run in begun.items() if run.origin.step < step - offset(run) <= run.steps]
     if not having:
-        first = min(offset(run) + run.origin.step + 1 for run, _ in found)
-        last = max(offset(run) + run.steps for run, _ in found)
+        first = min(offset(run) + run.origin.step + 1 for run in begun.values())
+        last = max(offset(run) + run.steps for run in begun.values())
         raise InputError(f"--step {step} is in no phase that has begun to train; give one from {first} to {last}")
-    *others, run = sorted(having, key=lambda each: each.phase.names.index(each.phase.name))
+    curve = ancestry(programme.phases, list(programme.phases)[-1])
+    *others, name = sorted(having, key=lambda each: each in curve)
     if others:
-        names = ", ".join(each.phase.name for each in others)
-        warn(f"this is the phase {run.phase.name}; for the same step of {names}, give that phase's folder or name")
-    return begun[run.phase.name][1], step - offset(run)
+        warn(f"this is the phase {name}; for the same step of {', '.join(others)}, give that phase's folder or name")
+    return programme.phases[name].folder, step - offset(begun[name])
 
 
 def _documents(order: DataOrder, step: int, paths: PodPaths, decode: Decode) -> list[Document]:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from pilothouse.clients.run_folder import RunFolder
+from pilothouse.clients.programme_folder import ProgrammeFolder, open_folder
 from pilothouse.clients.storage import PARALLEL, Storage, StorageError, StoredFile, is_bucket, open_storage
 from pilothouse.data_review.pod_paths import PodPaths
 from pilothouse.errors import InputError
@@ -31,7 +31,8 @@ def open_data(location: str, *, to_remove: bool = False) -> Storage:
     for name in ("data", "prepared/data", "finetune/data"):
         if any(map(_is_spec, storage.children(name)[0])):
             return storage.under(name)
-    for folder in map(RunFolder, [storage, *map(storage.under, storage.children("phases")[0])]):
+    found = open_folder(storage, only_first_pods=True)
+    for folder in [each.folder for each in found.phases.values()] if isinstance(found, ProgrammeFolder) else [found]:
         start = folder.first_start(reversed(folder.starts))
         if start and start.run.data.own:
             shared, name = PodPaths(start.run, folder.storage).locate(f"{start.run.finetune.folder}/data")

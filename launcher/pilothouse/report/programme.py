@@ -96,7 +96,7 @@ class ProgrammeReport(RunReport):
 def join(folder: ProgrammeFolder, reports: Mapping[str, RunReport], standings: dict[str, Standing]) -> ProgrammeReport:
     """`reports` has each phase that has begun."""
     current, status = current_of(standings), programme_status(standings)
-    curve = _ancestry(folder.phases, list(folder.phases)[-1])
+    curve = ancestry(folder.phases, list(folder.phases)[-1])
     phases: dict[str, PhaseReport] = {}
     for name, phase in folder.phases.items():
         found = PhaseReport(
@@ -143,7 +143,7 @@ def join(folder: ProgrammeFolder, reports: Mapping[str, RunReport], standings: d
     return ProgrammeReport(**{each.name: getattr(whole, each.name) for each in fields(RunReport)})
 
 
-def _ancestry(phases: Mapping[str, PhaseFolder], name: str) -> list[str]:
+def ancestry(phases: Mapping[str, PhaseFolder], name: str) -> list[str]:
     """The phases that lead to this one, and then it."""
     found: list[str] = []
     while name in phases and name not in found:

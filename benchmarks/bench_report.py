@@ -1,5 +1,7 @@
 """`pilothouse report` on large logs, beside `grep -c` on the same file; and its page for a month of 256 pods."""
 
+import dataclasses
+import itertools
 import json
 import shutil
 import subprocess
@@ -9,6 +11,8 @@ from pathlib import Path
 
 from harness import Figure, interleaved_medians, program
 
+from pilothouse_pod.records.formatting import counted
+from pilothouse_pod.spec.run import Phase, Run
 from support.made_runs import CRASH, T0, run_of, write_attempt
 
 SIZE_BYTES = 200 * 10**6
@@ -59,25 +63,31 @@ def peak_mb(log: Path) -> float:
     return usage(report_argv(log))[1]
 
 
-def write_month(folder: Path) -> None:
-    sets = (f"workload.gpus={4 * PODS}", f"training.steps={ATTEMPTS * STEPS_EACH}")
-    run = run_of(*sets, recipe="llama3-70b-bf16", platform="a4x")
-    for number in range(ATTEMPTS):
-        steps = range(number * STEPS_EACH + 1, (number + 1) * STEPS_EACH + 1)
-        end = ENDINGS[number % len(ENDINGS)] if number < ATTEMPTS - 1 else {}
+def write_month(folder: Path, run: Run, attempts: range) -> None:
+    for number in attempts:
+        done = number - attempts[0]
+        steps = range(done * STEPS_EACH + 1, (done + 1) * STEPS_EACH + 1)
+        end = ENDINGS[number % len(ENDINGS)] if number < attempts[-1] else {}
         first = write_attempt(folder, run, steps, at=T0 + number * 26_400, seconds=13, saves=steps[499::500], **end)[0]
         start = json.loads((first / "start.json").read_bytes())
         (first / "start.json").write_text(json.dumps(start | {"nodes": [f"node-{index}" for index in range(PODS)]}))
 
 
-def month() -> list[Figure]:
+def month(phases: int) -> list[Figure]:
+    """Each later phase takes only the weights, which costs most, as its steps must be moved onto the curve."""
+    each, names = ATTEMPTS // phases, tuple(f"p{number}" for number in range(phases))
+    sets = (f"workload.gpus={4 * PODS}", f"training.steps={each * STEPS_EACH}")
+    run = run_of(*sets, recipe="llama3-70b-bf16", platform="a4x")
     with tempfile.TemporaryDirectory() as name:
         folder, page = Path(name, "run"), Path(name, "run.html")
-        write_month(folder)
+        for number, (parent, own) in enumerate(itertools.pairwise(("", *names))):
+            phase = Phase(programme="x", name=own, parent=parent, names=names) if phases > 1 else Phase()
+            place = folder / "phases" / own if phases > 1 else folder
+            write_month(place, dataclasses.replace(run, phase=phase), range(number * each, (number + 1) * each))
         argv = [sys.executable, "-m", "pilothouse", "report", str(folder), "--html", str(page)]
         cpu_s, peak = sorted(usage(argv) for _ in range(3))[1]
     return [
-        Figure(f"report --html on a month of {PODS} pods", cpu_s, "CPU s", 10),
+        Figure(f"report --html on a month of {PODS} pods, in {counted(phases, 'phase')}", cpu_s, "CPU s", 10),
         Figure("its memory", peak, "MB", 300),
     ]
 
@@ -109,4 +119,4 @@ def measure() -> list[Figure]:
         steps = write_log(log, SIZE_BYTES, 0)
         figures.append(beside_grep("report on 200 MB of step lines alone, against grep -c", log, steps, None)[0])
         figures.append(Figure("report's memory on those steps", peak_mb(log), "MB", 200))
-    return figures + month()
+    return figures + month(1) + month(5)

@@ -96,13 +96,16 @@ def explain_programme(
         current, state = next((name, each) for name, each in states.items() if not each.succeeded)
     place = f"Phase {current} ({list(rows).index(current) + 1} of {len(rows)})"
     folder = phases.folder_of(programme.current.jobset, programme.current.artifacts)
+    if state.succeeded and state.advice:
+        state = replace(state, advice=f"pilothouse report {folder}")
+    elif state.phase == "paused":
+        state = replace(state, advice=f"pilothouse resume {programme.name} -n {state.namespace}")
     totals = [row.total_tokens for row in rows.values()]
     whole = replace(
         state,
         name=programme.name,
         programme=programme.name,
         sentence=f"All {len(rows)} phases completed successfully." if state.succeeded else f"{place}: {state.sentence}",
-        advice=f"pilothouse report {folder}" if state.succeeded and state.advice else state.advice,
         warnings=_warnings(programme.name, current, state, states, rows),
         jobsets=tuple(itertools.chain.from_iterable(each.jobsets for each in states.values())),
         training_succeeded=all(row.training_succeeded for row in rows.values()),

@@ -41,6 +41,7 @@ def rehearse(
 
     It checks the real values, shrinks the model and samples the data. Then it prepares, trains, kills, resumes, exports
     and generates, and prints each check and what it could not try. It leaves the real run's folders alone.
+    Each phase of a programme is tried, from the checkpoint of the one before.
     """
     began = time.monotonic()
     try:
@@ -57,9 +58,11 @@ def rehearse(
 
 
 def _print(findings: Findings, seconds: float) -> None:
+    width = max(10, *(len(check.name) + 1 for check in findings.checks))
     for check in findings.checks:
         first, *others = map(printable, check.detail.splitlines())
-        print(f"{'passed' if check.passed else 'FAILED'}  {check.name:<10} {first}", *others, sep=f"\n{'':19}")
+        heading = f"{'passed' if check.passed else 'FAILED'}  {check.name:<{width}} "
+        print(heading + first, *others, sep="\n" + " " * len(heading))
     lists = {"The copy": findings.changes, "Not tried": findings.not_tried, "Warnings": findings.warnings}
     for title, lines in lists.items():
         if lines:

@@ -10,6 +10,7 @@ from pilothouse.status.checkpoints import ListedCheckpoint
 from pilothouse_pod.records.artifact_format import Failure
 from pilothouse_pod.records.export_record import ExportRecord
 from pilothouse_pod.records.proof import Agreement
+from pilothouse_pod.spec.run import Run
 
 # CPUs repeat a step exactly. A GPU's sums come in another order, and another batch differs by far more.
 _LOSS_TOLERANCE, _NORM_TOLERANCE = 1e-3, 1e-2
@@ -26,20 +27,31 @@ def stage(history: History, name: str) -> Check:
     return Check(name, False, _why(found.failure if found else None, f"stage {name} did not succeed"))
 
 
-def training(history: History) -> Check:
-    """Up to the kill."""
+def training(history: History, last: int = KILLED_AFTER) -> Check:
+    """Up to the kill, or to the `last` step of a phase that has none."""
     steps = history.attempts[0].steps if history.attempts else None
     losses, norms = (steps.by_step(steps.losses), steps.by_step(steps.grad_norms)) if steps else ({}, {})
-    if KILLED_AFTER not in losses:
+    if last not in losses:
         failure = history.attempts[0].ending.failure if history.attempts else history.failure
-        return Check("train", False, _why(failure, f"it did not reach step {KILLED_AFTER}"))
+        return Check("train", False, _why(failure, f"it did not reach step {last}"))
     for step, loss in losses.items():
         norm = norms.get(step, math.nan)
         if not (math.isfinite(loss) and math.isfinite(norm) and norm > 0):
             return Check("train", False, f"step {step} had a loss of {loss:.4g} and a gradient of norm {norm:.4g}")
-    return Check(
-        "train", True, f"in {len(losses)} steps the loss went from {losses[1]:.3f} to {losses[KILLED_AFTER]:.3f}"
-    )
+    went = f"from {losses[min(losses)]:.3f} to {losses[last]:.3f}"
+    return Check("train", True, f"in {len(losses)} steps the loss went {went}")
+
+
+def hand_over(history: History, run: Run) -> Check:
+    """Of a phase after the first, which must end in one attempt."""
+    if not history.attempts:
+        return Check("inherit", False, "it never trained")
+    attempt, parent, step = history.attempts[0], run.phase.parent, run.origin.step
+    if attempt.ending.outcome != SUCCEEDED:
+        return Check("inherit", False, _why(attempt.ending.failure, "its training did not end well"))
+    if attempt.resumed_from != step:
+        return Check("inherit", False, f"it went on from step {attempt.resumed_from} of {parent}, and not from {step}")
+    return Check("inherit", True, f"it took the {run.checkpoint.inherit} of {parent}, and began at step {step + 1}")
 
 
 def resume(history: History) -> Check:
@@ -74,14 +86,16 @@ def proof(checkpoints: Sequence[ListedCheckpoint]) -> Check:
     return Check("proof", reproduced, f"the checkpoint of step {SAVED_STEP} {verb} the trainer's loss")
 
 
-def checksums(checkpoints: Sequence[ListedCheckpoint]) -> Check:
+def checksums(checkpoints: Sequence[ListedCheckpoint], steps: Sequence[int] = (SAVED_STEP, STEPS)) -> Check:
     by_step = {each.step: each for each in checkpoints}
-    for step in (SAVED_STEP, STEPS):
+    for step in steps:
         found = by_step.get(step)
         if not found or not found.verified or found.damaged is not False:
             flaw = (found.note or "it has no checksums") if found else "it is missing"
             return Check("checksums", False, f"the checkpoint of step {step} is not sound: {flaw}")
-    return Check("checksums", True, f"the checkpoints of steps {SAVED_STEP} and {STEPS} agree with theirs")
+    if len(steps) == 1:
+        return Check("checksums", True, f"the checkpoint of step {steps[0]} agrees with its own")
+    return Check("checksums", True, f"the checkpoints of steps {' and '.join(map(str, steps))} agree with theirs")
 
 
 def agreement(record: ExportRecord) -> Check:

@@ -18,7 +18,7 @@ _TEMPLATE = (
 )
 
 
-def exchanges(seed: int, count: int = 100) -> list[tuple[str, str]]:
+def exchanges(seed: int | str, count: int = 100) -> list[tuple[str, str]]:
     draw, found = Random(seed), []
     for _ in range(count):
         boat, berth, weather = draw.choice(_BOATS), draw.randrange(1, 100), draw.choice(_WEATHER)
@@ -26,7 +26,7 @@ def exchanges(seed: int, count: int = 100) -> list[tuple[str, str]]:
     return found
 
 
-def documents(seed: int) -> list[str]:
+def documents(seed: int | str) -> list[str]:
     return [" ".join(exchange) for exchange in exchanges(seed)]
 
 

@@ -9,24 +9,22 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from pilothouse.clients.request import Request
-from pilothouse.errors import InputError, PilothouseError
+from pilothouse.errors import InputError
 from pilothouse.local import library
 from pilothouse.local.machine import this_machine
 from pilothouse.local.pods import LocalPod
 from pilothouse.local.runner import Watcher, local_request, run_locally
 from pilothouse.planning.default_layout import with_layout
-from pilothouse.rehearsal import checks, shrinking, small_run
-from pilothouse.rehearsal.places import Places
+from pilothouse.planning.estimated_phases import storage_warning
+from pilothouse.rehearsal import checks, copying, shrinking, small_run
 from pilothouse.rehearsal.results import RECORD, Check, Findings
-from pilothouse.rehearsal.samples import Sampler
-from pilothouse.rehearsal.tokenizer import copy_tokenizer
-from pilothouse.releases.deploy import require_valid_plan
+from pilothouse.releases.deploy import require_valid_plans
 from pilothouse.report.build import report_for
 from pilothouse.status.checkpoints import folder_of, list_checkpoints
 from pilothouse.text import at_home
 from pilothouse.values.inputs import value_of
-from pilothouse.values.rendering import Rendered, render
-from pilothouse_pod.data.files import DataError
+from pilothouse.values.phases import texts_once
+from pilothouse.values.rendering import Rendered, render_all
 from pilothouse_pod.records import export_record, jsonform
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.spec.engines import engine_of, has_newer_bridge
@@ -47,13 +45,14 @@ def rehearse(
     except InputError as error:
         findings.checks.append(Check("values", False, str(error)))
         return findings
-    _require_rehearsable(real.run)
-    findings.not_tried += small_run.not_tried(real.run)
-    if real.has_own_launcher:
+    for each in real:
+        _require_rehearsable(each.run)
+    findings.not_tried += texts_once({each.run.phase.name: small_run.not_tried(each.run) for each in real})
+    if real[0].has_own_launcher:
         findings.not_tried.append("your workload_launcher")
     if dry_run:
         return findings
-    library.require(newer=has_newer_bridge(real.run))
+    library.require(newer=any(has_newer_bridge(each.run) for each in real))
     _make_empty(out)
     findings.folder = str(out)
     say("Shrinking the model, and sampling the data.")
@@ -61,39 +60,35 @@ def rehearse(
     if small:
         progress = _Progress(say)
         run_locally(small, out, progress)
-        findings.device = "cuda" if this_machine().trains_on_gpus(progress.run) else "cpu"
+        findings.device = "cuda" if all(map(this_machine().trains_on_gpus, progress.runs)) else "cpu"
         say("Checking what the run left.")
-        findings.checks += _judge(progress.run, out)
+        for run in progress.runs:
+            findings.checks += [check.of_phase(run.phase.name) for check in _judge(run)]
+        if left := [each.run.phase.name for each in real[len(progress.runs) :]]:
+            findings.checks.append(Check("phases", False, f"it ended before {', '.join(left)}"))
     (out / RECORD).write_text(json.dumps(findings.to_json(), indent=2) + "\n")
     return findings
 
 
-def _check_values(request: Request, out: Path, force: bool, findings: Findings) -> Rendered:
+def _check_values(request: Request, out: Path, force: bool, findings: Findings) -> list[Rendered]:
     """As `deploy` does. But a user may have no bucket yet, and data that is only on this machine."""
 
-    def check(each: Request) -> tuple[Rendered, tuple[str, ...]]:
-        rendered = render(each)
-        return rendered, require_valid_plan(rendered, force)
+    def check(each: Request) -> tuple[list[Rendered], tuple[str, ...]]:
+        phases = render_all(each)
+        return phases, require_valid_plans(phases, force)
 
     try:
-        rendered, warnings = with_layout(request, check, lambda _: None)
+        phases, warnings = with_layout(request, check, lambda _: None)
     except InputError as refusal:
-        rendered, warnings = with_layout(local_request(request, out), check, lambda _: None)
-        findings.warnings.append(
-            f"before a deployment, the run needs its storage on the cluster: {_of_storage(refusal)}"
-        )
+        phases, warnings = with_layout(local_request(request, out), check, lambda _: None)
+        findings.warnings.append(storage_warning(refusal))
     findings.warnings += warnings
-    run = rendered.run
-    what = f"{run.model.name} {run.task} in {run.precision}" if run.model else run.name
-    where = f"{run.layout.label()} on {counted(run.gpus, 'GPU')} ({run.platform.name})"
-    length = counted(run.epochs, "epoch") if run.epochs else counted(run.steps, "step")
-    findings.checks.append(Check("values", True, f"{what}, {where}, {length}"))
-    return rendered
-
-
-def _of_storage(refusal: InputError) -> str:
-    """The first of its problems. The others usually have the same cause."""
-    return next((line[2:] for line in str(refusal).splitlines() if line.startswith("- ")), str(refusal))
+    for run in (each.run for each in phases):
+        what = f"{run.model.name} {run.task} in {run.precision}" if run.model else run.name
+        where = f"{run.layout.label()} on {counted(run.gpus, 'GPU')} ({run.platform.name})"
+        length = counted(run.epochs, "epoch") if run.epochs else counted(run.own_steps, "step")
+        findings.checks.append(Check("values", True, f"{what}, {where}, {length}").of_phase(run.phase.name))
+    return phases
 
 
 def _require_rehearsable(run: Run) -> None:
@@ -112,50 +107,43 @@ def _make_empty(out: Path) -> None:
         raise InputError(f"cannot make the folder {out}: {error.strerror}; choose another --out") from error
 
 
-def _small_copy(real: Rendered, token: str | None, folder: Path, findings: Findings) -> Request | None:
+def _small_copy(real: list[Rendered], token: str | None, folder: Path, findings: Findings) -> Request | None:
     """Writes its inputs to `folder`. None if the real ones are at fault."""
-    run, places = real.run, Places(real)
-    assert run.model
-    imports = small_run.imports_weights(run)
-    config = shrinking.shrunk(shrinking.real_config(run.model, token, findings), run.model, imports=imports)
-    try:
-        tokenizer = copy_tokenizer(run, places, token, folder / "tokenizer", findings)
-        kind = {"reads_bytes": not tokenizer.name, "templated": tokenizer.has_template}
-        sample = Sampler(run, places, folder / "data", findings, **kind).sample()
-    except (DataError, PilothouseError, OSError) as error:
-        findings.checks.append(Check("sample", False, str(error)))
+    inputs = copying.gather(real, token, folder, findings)
+    if not inputs:
         return None
-    findings.checks.append(Check("sample", True, sample.summary))
-    experts = f", {shrinking.EXPERTS} experts" if run.model.experts else ""
-    findings.changes[:0] = [
-        f"a {config['model_type']} of {shrinking.LAYERS} layers of width {shrinking.HIDDEN}{experts}, and the real "
-        f"vocabulary of {run.model.vocab:,}" + (f", with the tokenizer {tokenizer.name}" if tokenizer.name else ""),
-        f"{small_run.STEPS} steps of {sample.sequence_length}-token sequences on one rank, at a learning rate of "
-        f"{small_run.LEARNING_RATE}",
-    ]
-    weights = folder / "weights" if imports else None
+    first = inputs[0]
+    weights = folder / "weights" if small_run.imports_weights(first.run) else None
     if weights:
         weights.mkdir()
-        (weights / "config.json").write_text(json.dumps(config, indent=2))
+        (weights / "config.json").write_text(json.dumps(first.config, indent=2))
         made = _with_transformers("import", "weights", weights)
         if not made.passed:
-            findings.checks.append(made)
+            findings.checks.append(made.of_phase(first.run.phase.name))
             return None
-    return small_run.small_request(run, config, tokenizer, sample, weights)
+    return small_run.small_request(inputs, weights)
 
 
-def _judge(run: Run, out: Path) -> Iterator[Check]:
+def _judge(run: Run) -> Iterator[Check]:
     """Ends at a failure that leaves nothing for the later checks to look at."""
-    history = report_for(str(out)).history
+    history = report_for(run.artifacts.folder).history
     steps = [checks.stage(history, stage.name) for stage in run.stages if stage.name in ("import", "data")]
-    for check in (*steps, checks.training(history), checks.resume(history)):
+    if run.phase.parent:
+        steps += [checks.training(history, run.steps), checks.hand_over(history, run)]
+    else:
+        steps += [checks.training(history), checks.resume(history)]
+    for check in steps:
         yield check
         if not check.passed:
             return
-    yield checks.repeated_steps(*history.attempts[:2])
     checkpoints = list_checkpoints(folder_of(run), verify=True)
-    yield checks.proof(checkpoints)
-    yield checks.checksums(checkpoints)
+    if run.phase.parent:
+        yield checks.checksums(checkpoints, [run.steps])
+    else:
+        yield from (checks.repeated_steps(*history.attempts[:2]), checks.proof(checkpoints))
+        yield checks.checksums(checkpoints)
+    if not run.export.folder:
+        return
     exported, folder = checks.stage(history, "export"), Path(run.export.folder)
     yield exported
     if exported.passed:
@@ -173,16 +161,19 @@ def _with_transformers(name: str, *arguments: str | Path) -> Check:
 
 
 class _Progress(Watcher):
-    run: Run
-
     def __init__(self, say: Say) -> None:
         self._say = say
+        self.runs: list[Run] = []  # those that were started
 
     def rendered(self, rendered: Rendered) -> None:
-        self.run = rendered.run
+        self.runs.append(rendered.run)
+        if rendered.run.phase.name:
+            self._say(f"Phase {rendered.run.phase.name}.")
 
     def started(self, stage: str, attempt: int, pods: list[LocalPod]) -> None:
-        if stage == self.run.training_stage.name:
-            self._say("Resuming." if attempt else f"Training, to be killed after step {small_run.KILLED_AFTER}.")
+        run = self.runs[-1]
+        if stage == run.training_stage.name:
+            kill = "" if run.phase.parent else f", to be killed after step {small_run.KILLED_AFTER}"
+            self._say("Resuming." if attempt else f"Training{kill}.")
         elif stage == "export" or not attempt:
             self._say(_DOING[stage])

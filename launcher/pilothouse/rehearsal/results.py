@@ -1,8 +1,11 @@
 """What a rehearsal found."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from pilothouse.values.phases import texts_once
 
 RECORD = "rehearsal.json"  # in the rehearsal's folder
 
@@ -12,6 +15,9 @@ class Check:
     name: str
     passed: bool
     detail: str
+
+    def of_phase(self, phase: str) -> "Check":
+        return dataclasses.replace(self, name=f"{phase}/{self.name}") if phase else self
 
 
 @dataclass(kw_only=True)
@@ -28,6 +34,12 @@ class Findings:
     @property
     def passed(self) -> bool:
         return bool(self.checks) and all(check.passed for check in self.checks)
+
+    def add(self, by_phase: Mapping[str, "Findings"]) -> None:
+        """What was found of each phase, or of the one run."""
+        self.checks += [check.of_phase(name) for name, found in by_phase.items() for check in found.checks]
+        for kind in ("changes", "not_tried", "warnings"):
+            getattr(self, kind).extend(texts_once({name: getattr(found, kind) for name, found in by_phase.items()}))
 
     def to_json(self) -> dict[str, Any]:
         return {"passed": self.passed, **dataclasses.asdict(self)}

@@ -2,8 +2,10 @@
 
 import array
 import dataclasses
+import hashlib
 import itertools
 import json
+import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -51,15 +53,14 @@ class Sampler:
         self._run, self._places, self._folder, self._findings = run, places, folder, findings
         self._bytes_per_token, self._templated = 1 if reads_bytes else 3, templated
         self._vocabulary = run.model.vocab if run.model else 1
-        self._numbers = itertools.count()
         self._read: list[str] = []
         self._bad = 0
         self._fewest_documents = MIN_DOCUMENTS
 
-    def sample(self) -> Sample:
-        """Raises DataError for what would end the real run too."""
-        run, length = self._run, TEXT_LENGTH
-        self._folder.mkdir(parents=True)
+    def sample(self, length: int = TEXT_LENGTH) -> Sample:
+        """`length` is for text. Raises DataError for what would end the real run too."""
+        run = self._run
+        self._folder.mkdir(parents=True, exist_ok=True)
         if not (run.data.own or run.data.paths):
             real = "mock data" if run.task == "pretrain" else "SQuAD"
             self._findings.changes.append(f"the run trains on {real}, and the copy on made-up text")
@@ -69,7 +70,7 @@ class Sampler:
         elif run.data.paths:
             values = {"data.paths": self._each(run.data.paths, self._tokenised)}
         else:
-            values = {"data.raw": self._each(run.data.raw, self._text) or [self._made_up_text()]}
+            values = {"data.raw": self._each(run.data.raw, self._text) or [self._made_up_text("")]}
         if run.validation.paths:
             values["validation.paths"] = self._each(run.validation.paths, self._tokenised)
         validates = bool(run.validation.interval)
@@ -91,13 +92,13 @@ class Sampler:
             texts = self._records_of(name)
         except Unreachable as why:
             self._stand_in(name, why)
-            return self._made_up_text()
+            return self._made_up_text(name)
         texts = [text for text in texts if text.strip()]
         self._fewest_documents = min(self._fewest_documents, len(texts))
-        return self._write([{self._run.data.text_field: text[:_CHARACTERS]} for text in texts])
+        return self._write(name, [{self._run.data.text_field: text[:_CHARACTERS]} for text in texts])
 
-    def _made_up_text(self) -> str:
-        return self._write([{self._run.data.text_field: text} for text in made_up.documents(next(self._numbers))])
+    def _made_up_text(self, name: str) -> str:
+        return self._write(name, [{self._run.data.text_field: text} for text in made_up.documents(name)])
 
     def _chat(self) -> tuple[str, int]:
         """The file, and a length of sequence that holds the shorter quarter of its records."""
@@ -118,12 +119,17 @@ class Sampler:
             self._findings.warnings.append(
                 "the examples are too long for a CPU, so they are tokenised, and the copy trains on made-up ones"
             )
-        return self._write(found), length
+        return self._write("", found), length
 
-    def _write(self, found: Sequence[Any]) -> str:
-        path = self._folder / f"sample-{next(self._numbers)}.jsonl"
-        path.write_text("".join(json.dumps(record, default=str) + "\n" for record in found))
-        return str(path)
+    def _write(self, source: str, found: Sequence[Any]) -> str:
+        text = "".join(json.dumps(record, default=str) + "\n" for record in found)
+        path = f"{self._target(source + text)}.jsonl"
+        Path(path).write_text(text)
+        return path
+
+    def _target(self, identity: str) -> str:
+        """Phases that share a source share its sample, and so read on in it as the real ones do."""
+        return f"{self._folder}/sample-{hashlib.sha256(os.fsencode(identity)).hexdigest()[:12]}"
 
     def _records_of(self, name: str) -> list[Any]:
         if any(name == hub_folder(self._run, entry) for entry in self._run.data.hub):
@@ -174,7 +180,7 @@ class Sampler:
             self._read.append(f"{counted(len(lengths), 'document')} of {prefix}")
         except Unreachable as why:
             self._stand_in(prefix, why)
-            texts = [text.encode() for text in made_up.documents(next(self._numbers))]
+            texts = [text.encode() for text in made_up.documents(prefix)]
             lengths, tokens = [len(text) for text in texts], numpy.frombuffer(b"".join(texts), "u1")
         if tokens.max() >= self._vocabulary:
             raise DataError(
@@ -182,7 +188,7 @@ class Sampler:
                 "tokenise it with the model's own tokenizer"
             )
         self._fewest_documents = min(self._fewest_documents, len(lengths))
-        target = f"{self._folder}/sample-{next(self._numbers)}"
+        target = self._target(prefix)
         Path(f"{target}.bin").write_bytes(tokens.astype("<i4").tobytes())
         Path(f"{target}.idx").write_bytes(corpus.index_of(array.array("i", lengths), 4))
         return target

@@ -5,7 +5,8 @@ They are built from nothing, so that no folder, bucket, token or webhook of the 
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,12 @@ from pilothouse.rehearsal.samples import Sample
 from pilothouse.rehearsal.tokenizer import TokenizerCopy
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.spec.engines import has_newer_bridge
+from pilothouse_pod.spec.lengths import share_of
 from pilothouse_pod.spec.overrides import read_override
 from pilothouse_pod.spec.run import Run
 
 STEPS, SAVED_STEP, KILLED_AFTER = 8, 4, 6
+LATER_STEPS = 4  # of each phase after the first, which is not killed
 LEARNING_RATE = 0.01  # at which a few steps move the weights so far that a resume without them would show
 _PLAIN_MODULES = ("core_attn", "mlp", "moe")  # that can be recomputed without Transformer Engine
 _KEPT_SECTIONS = ("model", "optimizer", "scheduler", "peft", "dataset", "rng")
@@ -32,40 +35,74 @@ _LEFT_OUT = re.compile(
 
 
 def imports_weights(run: Run) -> bool:
-    return bool(run.task != "pretrain" or run.finetune.source or run.checkpoint.pretrained)
+    return not run.phase.parent and bool(run.task != "pretrain" or run.finetune.source or run.checkpoint.pretrained)
 
 
-def small_request(
-    run: Run, config: dict[str, Any], tokenizer: TokenizerCopy, sample: Sample, weights: Path | None
-) -> Request:
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """What the copy of one real run or phase is made from."""
+
+    run: Run
+    config: dict[str, Any]
+    tokenizer: TokenizerCopy
+    sample: Sample
+    split: str = ""  # the kind of parallelism over its two ranks, if it has two
+
+
+def split_of(run: Run) -> str:
+    """One of a phase's own kinds of parallelism, so that a checkpoint passes from one layout to another."""
+    model = run.model
+    assert model
+    if not run.phase.name:
+        return ""
+    kinds = ["ep"] if model.experts else ["pp", "tp"] if model.window or model.kv_lora_rank else ["cp", "pp", "tp"]
+    possible = (kind for kind in kinds if kind != "tp" or model.vocab % 2 == 0)
+    return next((kind for kind in possible if getattr(run.layout, kind) > 1), "")
+
+
+def small_request(phases: Sequence[Inputs], weights: Path | None) -> Request:
+    """`weights` are those that the first starts from."""
+    first = phases[0].run
+    values: dict[str, Any] = {"platform": "local", "training.mode": "train", "training.precision": "bf16"}
+    own = [_values(each, weights if each is phases[0] else None) for each in phases]
+    if not first.phase.name:
+        return Request(name=first.name).with_values(values | own[0], "the rehearsal")
+    values["phases"] = []
+    for run, entry in zip((each.run for each in phases), own, strict=True):
+        links = {"from": run.phase.parent, "inherit": run.checkpoint.inherit} if run.phase.parent else {}
+        nested = Request(name="").with_values({"name": run.phase.name, **links, **entry}).documents[0]
+        values["phases"].append(json.loads(nested))
+    return Request(name=first.phase.programme).with_values(values, "the rehearsal")
+
+
+def _values(inputs: Inputs, weights: Path | None) -> dict[str, Any]:
+    run, sample, is_first = inputs.run, inputs.sample, not inputs.run.phase.parent
+    steps = STEPS if is_first else LATER_STEPS
     training = {
-        **_kept_settings(run, tokenizer),
+        **_kept_settings(run, inputs.tokenizer),
         **sample.values,
-        "mode": "train",
-        "precision": "bf16",
-        "modelConfig": json.dumps(config, indent=2),
+        "modelConfig": json.dumps(inputs.config, indent=2),
         "weights": str(weights) if weights else None,
-        "data.tokenizer": str(tokenizer.folder),
-        "steps": STEPS,
-        "warmupSteps": 1,
-        "learningRate": LEARNING_RATE,
+        "data.tokenizer": str(inputs.tokenizer.folder),
+        "steps": steps,
         "sequenceLength": sample.sequence_length,
-        "globalBatchSize": (2 if sample.sequence_length <= 256 else 1) * run.sequences_per_pack,
-        "validation.interval": STEPS if sample.validates else 0,
+        "globalBatchSize": (2 if sample.sequence_length <= 256 or inputs.split else 1) * run.sequences_per_pack,
+        "validation.interval": steps if sample.validates else 0,
         "checkpoint.interval": SAVED_STEP,
-        "export.enabled": True,
+        "export.enabled": bool(run.export.folder) or run.phase.names[-1:] in ((), (run.phase.name,)),
+        **({f"parallelism.{inputs.split}": 2} if inputs.split else {}),
+        **({"warmupSteps": 1, "learningRate": LEARNING_RATE} if is_first or not run.follows_schedule else {}),
     }
-    env = {crash.VARIABLE: str(KILLED_AFTER), "HF_HUB_OFFLINE": "1", "PILOTHOUSE_WEBHOOK_URL": ""}
-    values = {
-        "platform": "local",
+    kill = {crash.VARIABLE: str(KILLED_AFTER)} if is_first else {}
+    env = kill | {"HF_HUB_OFFLINE": "1", "PILOTHOUSE_WEBHOOK_URL": ""}
+    return {
         **{f"training.{key}": value for key, value in training.items() if value is not None},
-        "workload.gpus": 1,
         **({"workload.image": run.image} if has_newer_bridge(run) else {}),  # which chooses the library here
+        "workload.gpus": 2 if inputs.split else 1,
         "workload.max_workload_restarts": 1,
         "workload.arguments": _overrides(run)[0],
         "workload.envs": [{"name": name, "value": value} for name, value in env.items()],
     }
-    return Request(name=run.name).with_values(values, "the rehearsal")
 
 
 def _kept_settings(run: Run, tokenizer: TokenizerCopy) -> dict[str, Any]:
@@ -76,6 +113,7 @@ def _kept_settings(run: Run, tokenizer: TokenizerCopy) -> dict[str, Any]:
         "trustRemoteCode": run.trust_remote_code,
         "seed": run.seed,
         "schedule": run.schedule or None,
+        "decay": (share_of(run.decay) or 0.5) if run.decay else None,
         "weightDecay": run.weight_decay,
         "recompute.layers": min(tuning.recompute_layers, 1) or None,
         "recompute.modules": modules or None,
@@ -90,6 +128,9 @@ def _kept_settings(run: Run, tokenizer: TokenizerCopy) -> dict[str, Any]:
         "data.maskDocuments": data.mask_documents,
         "data.maxBadRecords": data.max_bad_records,
         "checkpoint.reshardable": run.checkpoint.reshardable,
+        "rope.base": run.rope.base,
+        "rope.yarnFactor": run.rope.yarn_factor,
+        "rope.originalLength": run.rope.original_length,
         "dpo.beta": run.dpo.beta,
         "dpo.lora": run.dpo.lora,
         "export.merge": run.export.merge,
@@ -134,7 +175,7 @@ def not_tried(run: Run) -> Iterator[str]:
         yield f"the weights in {run.checkpoint.pretrained or run.finetune.source}: the copy imports random ones"
     if imports_weights(run) and model.mtp_layers:
         yield "multi-token prediction, for which transformers makes no weights"
-    if run.checkpoint.load_from:
+    if run.checkpoint.load_from and not run.phase.parent:
         yield f"resuming from {run.checkpoint.load_from}"
     if left_out := _overrides(run)[1]:
         yield f"the overrides of {', '.join(left_out)}"

@@ -116,12 +116,22 @@ def test_with_a_model_the_example_can_be_deployed_as_it_is(example, tmp_path, mo
     assert [stage.name for stage in runs[0].stages if stage.name == "import"] == ["import"] * (model not in tokenizer)
 
 
+def test_a_config_brings_the_tokenizer_beside_it(example, tmp_path):
+    config = str(written(tmp_path / "model", REAL["Llama-3.1-8B"]))
+    assert "data" not in given_values(with_model(request_for(example), config))["training"]
+    (tmp_path / "model/tokenizer.json").write_text("{}")
+    training = given_values(with_model(request_for(example), config))["training"]
+    assert training["data"] == {"tokenizer": str(tmp_path / "model")} and "weights" not in training
+
+
 def test_a_phase_that_has_no_layout_takes_its_parents_and_one_that_fits_none_is_named(tmp_path):
     first = phase("main", 5)
     first["training"]["parallelism"] = {"tp": 2, "pp": 2}
     config = written(tmp_path / "model", REAL["Llama-3.1-8B"])
-    words = ("plan", programme(tmp_path, first, phase("more", 5), data={"tokenizer": "a/b"}), "--model", config)
-    assert [each["layout"]["pp"] for each in cli(*words, "--json").json["phases"]] == [2, 2]
+    words = ("plan", programme(tmp_path, first, phase("more", 5)), "--model", config)
+    found = cli(*words, "--json").json
+    assert [each["layout"]["pp"] for each in found["phases"]] == [2, 2]
+    assert any("training.data.tokenizer" in text for text in found["warnings"])
     refused = cli(*words, "--set", "phases[1].workload.gpus=1,phases[1].training.sequenceLength=65536")
     assert refused.code == 2 and "phase more:" in refused.err
 

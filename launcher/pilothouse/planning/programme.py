@@ -69,7 +69,7 @@ class SourceUse:
 @dataclass(frozen=True, kw_only=True)
 class Programme:
     phases: tuple[PhaseForecast, ...]
-    lacks: str  # storage, before it can be deployed
+    lacks: tuple[str, ...]  # before it can be deployed
 
     def line_to(self, phase: PhaseForecast) -> list[PhaseForecast]:
         """The phases that lead to this one, and itself."""
@@ -139,8 +139,7 @@ class Programme:
         if untimed and self.days:
             names = " and ".join(each.name for each in untimed)
             yield f"the days and dollars leave out {names}: {untimed[0].forecast.estimate_note}"
-        if self.lacks:
-            yield self.lacks
+        yield from self.lacks
 
 
 def _use_of(name: str, line: list[PhaseForecast]) -> SourceUse:
@@ -169,7 +168,7 @@ def forecast_programme(
         )
     found = estimated_phases(request)
     runs = [each.run for each in found.rendered]
-    samples = [sample_of(dataclasses.replace(run, embedded=False) if found.lacks else run) for run in runs]
+    samples = [sample_of(run if found.has_storage else dataclasses.replace(run, embedded=False)) for run in runs]
     known = {
         run.phase.name: dataclasses.replace(known_start(run), sequences=sample.sequences)
         for run, sample in zip(runs, samples, strict=True)

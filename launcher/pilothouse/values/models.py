@@ -71,6 +71,10 @@ def _values_for(model: str, request: Request, typed: Request) -> dict[str, Any]:
             values |= _weights(source)
         elif (finetunes or _has(request, "data.raw", "data.paths")) and not _has(request, "data.tokenizer"):
             values["training.data.tokenizer"] = source
+    elif not source and _has(request, "data.raw") and not _has(request, "data.tokenizer"):
+        beside = Path(os.path.expanduser(model)).absolute().with_name("tokenizer.json")
+        if model.endswith("config.json") and os.path.isfile(beside) and (is_new or not _has(request, *_WEIGHTS)):
+            values["training.data.tokenizer"] = str(beside.parent)
     return values
 
 

@@ -102,7 +102,7 @@ _REFUSED_KEYS = {
         "Pilothouse checks and mounts the data; use training.data or training.validation.paths"
     ),
     r"train\.(rampup_batch_size|step_batch_size_schedule)": (
-        "Megatron-Bridge has no working ramp of the batch; change training.globalBatchSize with `pilothouse update`"
+        "Megatron-Bridge has no working ramp of the batch; give each of `phases` a training.globalBatchSize"
     ),
     r"(train\.train|scheduler\.lr_\w+)_samples": (
         "it counts samples, which conflicts with training.steps; divide it by the global batch size, "

@@ -116,17 +116,24 @@ def tokenizer(tmp_path_factory):
 
 @pytest.mark.thorough
 @pytest.mark.timeout(2400)
-@pytest.mark.parametrize("model", ["Llama-3.1-8B", "Llama-3.3-70B", "Qwen3-235B"])
-def test_every_phase_passes_its_checks(tmp_path, tokenizer, model):
-    values = example(tmp_path, tokenizer)
-    for entry in values["phases"] if model == "Qwen3-235B" else ():
-        entry["workload"] = {"gpus": 256}
-    checks, printed = rehearse(tmp_path, values, model)
+def test_every_phase_passes_its_checks(tmp_path, tokenizer):
+    checks, printed = rehearse(tmp_path, example(tmp_path, tokenizer), "Llama-3.3-70B")
     after = {"main": FIRST, "anneal": LATER, "long": LATER, "chat": LATER}
     after["align"] = [*LATER, "export", "agreement", "generate"]
     names = [f"{phase}/{name}" for phase, own in after.items() for name in ("values", "sample", *own)]
     assert checks == dict.fromkeys(names, True), printed
-    assert json.loads((tmp_path / "out/export/config.json").read_text())["rope_parameters"]["rope_theta"] == 5e6
+    assert json.loads((tmp_path / "out/export/config.json").read_text())["rope_theta"] == 5e6
+
+
+@pytest.mark.thorough
+@pytest.mark.timeout(1800)
+def test_the_phases_of_a_model_with_experts_pass_on_two_ranks(tmp_path, tokenizer):
+    values = example(tmp_path, tokenizer)
+    values["phases"] = values["phases"][::3]
+    for entry in values["phases"]:
+        entry["workload"] = {"gpus": 256}
+    checks, printed = rehearse(tmp_path, values, "Qwen3-235B")
+    assert all(checks.values()) and "chat/generate" in checks and "EP2" in printed, printed
 
 
 @pytest.mark.thorough

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -28,7 +29,7 @@ from pilothouse.values.rendering import Rendered, render_all
 from pilothouse_pod.records import export_record, jsonform
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.spec.engines import engine_of, has_newer_bridge
-from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.run import BEFORE_TRAINING, Run
 
 Say = Callable[[str], None]
 _DOING = {"import": "Importing the weights.", "data": "Preparing the data.", "export": "Exporting."}
@@ -60,12 +61,17 @@ def rehearse(
     if small:
         progress = _Progress(say)
         run_locally(small, out, progress)
-        findings.device = "cuda" if all(map(this_machine().trains_on_gpus, progress.runs)) else "cpu"
+        findings.device = "cuda" if all(map(this_machine().trains_on_gpus, progress.runs.values())) else "cpu"
         say("Checking what the run left.")
-        for run in progress.runs:
-            findings.checks += [check.of_phase(run.phase.name) for check in _judge(run)]
-        if left := [each.run.phase.name for each in real[len(progress.runs) :]]:
-            findings.checks.append(Check("phases", False, f"it ended before {', '.join(left)}"))
+        for name, run in progress.runs.items():
+            findings.checks += [check.of_phase(name) for check in _judge(run, progress.stages[name])]
+        untrained = [
+            name for name, run in progress.runs.items() if run.training_stage.name not in progress.stages[name]
+        ]
+        if untrained and findings.passed:
+            findings.checks.append(Check("train", False, "it never started").of_phase(untrained[0]))
+        elif any(untrained):
+            findings.not_tried.insert(0, f"the training of {', '.join(untrained)}, as the copy had failed")
     (out / RECORD).write_text(json.dumps(findings.to_json(), indent=2) + "\n")
     return findings
 
@@ -124,14 +130,18 @@ def _small_copy(real: list[Rendered], token: str | None, folder: Path, findings:
     return small_run.small_request(inputs, weights)
 
 
-def _judge(run: Run) -> Iterator[Check]:
-    """Ends at a failure that leaves nothing for the later checks to look at."""
+def _judge(run: Run, started: list[str]) -> Iterator[Check]:
+    """Of the stages that were started. Ends at a failure that leaves nothing for the later checks to look at."""
+    if not started:
+        return
     history = report_for(run.artifacts.folder).history
-    steps = [checks.stage(history, stage.name) for stage in run.stages if stage.name in ("import", "data")]
+    yield from (checks.stage(history, name) for name in started if name in BEFORE_TRAINING)
+    if run.training_stage.name not in started:
+        return
     if run.phase.parent:
-        steps += [checks.training(history, run.steps), checks.hand_over(history, run)]
+        steps = checks.training(history, run.steps), checks.hand_over(history, run)
     else:
-        steps += [checks.training(history), checks.resume(history)]
+        steps = checks.training(history), checks.resume(history)
     for check in steps:
         yield check
         if not check.passed:
@@ -162,18 +172,22 @@ def _with_transformers(name: str, *arguments: str | Path) -> Check:
 
 class _Progress(Watcher):
     def __init__(self, say: Say) -> None:
-        self._say = say
-        self.runs: list[Run] = []  # those that were started
+        self._say, self._phase = say, ""
+        self.runs: dict[str, Run] = {}  # by phase
+        self.stages: dict[str, list[str]] = defaultdict(list)  # those that were started
 
     def rendered(self, rendered: Rendered) -> None:
-        self.runs.append(rendered.run)
-        if rendered.run.phase.name:
-            self._say(f"Phase {rendered.run.phase.name}.")
+        self.runs[rendered.run.phase.name] = rendered.run
+
+    def phase(self, name: str) -> None:
+        self._phase = name
 
     def started(self, stage: str, attempt: int, pods: list[LocalPod]) -> None:
-        run = self.runs[-1]
+        run, where = self.runs[self._phase], f"Phase {self._phase}: " if self._phase else ""
+        if not attempt:
+            self.stages[self._phase].append(stage)
         if stage == run.training_stage.name:
             kill = "" if run.phase.parent else f", to be killed after step {small_run.KILLED_AFTER}"
-            self._say("Resuming." if attempt else f"Training{kill}.")
+            self._say(where + ("Resuming." if attempt else f"Training{kill}."))
         elif stage == "export" or not attempt:
-            self._say(_DOING[stage])
+            self._say(where + _DOING[stage])

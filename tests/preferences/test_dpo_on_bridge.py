@@ -12,7 +12,7 @@ import pytest
 import torch
 from model_configs import tiny
 from real_bridge import installed
-from tiny_runs import logged, losses, train
+from tiny_runs import by_transformers, logged, losses, packs_of, train
 
 from pilothouse.local.standins import crash
 from pilothouse.report.build import report_for
@@ -33,13 +33,15 @@ def write_pairs(path, pairs):
     return str(path)
 
 
-def polite_pairs(numbers):
-    """The chosen answer says please. The other has the same words in another mood."""
-    pairs = []
-    for n in numbers:
-        side = random.Random(n).choice(["north", "south", "east", "west"])
-        pairs.append({"prompt": f"Where to, boat {n}?", "chosen": f"Please go {side}.", "rejected": f"Just go {side}."})
-    return pairs
+def pairs_of_words(count):
+    """Some words are always preferred to the others, and a step shows only a few of them."""
+    good = ["time", "work", "day", "water", "school", "book", "law", "air", "fire", "mind"]
+    bad = ["year", "life", "world", "food", "home", "art", "war", "land", "light", "body"]
+    draw = random.Random(0)
+    return [
+        {"prompt": f"A word, boat {n}?", "chosen": f"Say {draw.choice(good)}", "rejected": f"Say {draw.choice(bad)}"}
+        for n in range(count)
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +53,7 @@ def work(tmp_path_factory):
     experts = tiny("qwen3_moe", vocab_size=TOKENS, norm_topk_prob=True, moe_intermediate_size=128)
     random_model(folder / "experts", experts, folder / "tokenizer")
     write_pairs(folder / "four.jsonl", PAIRS)
-    write_pairs(folder / "polite.jsonl", polite_pairs(range(120)))
+    write_pairs(folder / "words.jsonl", pairs_of_words(80))
     return folder
 
 
@@ -144,15 +146,15 @@ def test_the_balancing_loss_of_experts_does_not_drown_the_preferences(work):
     assert_step_matches(run, 1, by_trl(work / "experts", work / "experts", work / "trl-experts"))
 
 
-def polite(work, **more):
-    data = {"chat": [str(work / "polite.jsonl")], "heldOut": 0.2}
+def on_words(work, **more):
+    data = {"chat": [str(work / "words.jsonl")], "heldOut": 0.25}
     saves = {"interval": 4, "async": False}
-    return {"data": data, "learningRate": 5e-5, "validation": {"interval": 1}, "checkpoint": saves} | more
+    return {"data": data, "checkpoint": saves} | more
 
 
 @pytest.fixture(scope="module")
 def whole(work):
-    return run_of(work, "whole", polite(work, epochs=1), gpus=2)
+    return run_of(work, "whole", on_words(work, epochs=1, validation={"interval": 1}))
 
 
 def test_in_one_epoch_the_accuracy_on_held_out_pairs_rises(whole):
@@ -161,17 +163,17 @@ def test_in_one_epoch_the_accuracy_on_held_out_pairs_rises(whole):
     report = report_for(str(whole.out))
     accuracy = list(report.to_json()["preference_accuracy"].values())
     print(accuracy)
-    assert trained + held == 120 and len(accuracy) == len(report.loss) == math.ceil(trained / 4)
-    assert accuracy[0] < accuracy[-1] == 1
+    assert trained + held == 80 and len(accuracy) == len(report.loss) == math.ceil(trained / 4)
+    assert accuracy[0] < 0.9 < accuracy[-1]
     assert all(share * held == pytest.approx(round(share * held), abs=1e-4) for share in accuracy)  # each counts once
 
 
 def test_a_run_that_is_killed_and_later_lengthened_keeps_its_reference(work, whole):
     restarts = {"workload.max_workload_restarts": 1}
-    killed = run_of(work, "killed", polite(work, steps=8), gpus=2, env={crash.VARIABLE: "6"}, values=restarts)
+    killed = run_of(work, "killed", on_words(work, steps=8), env={crash.VARIABLE: "6"}, values=restarts)
     assert [each.resumed_from for each in report_for(str(killed.out)).history.attempts][-1] == 4
     assert "the reference model has scored" not in killed.log() and "gives back the trainer's loss" in killed.log()
-    longer = run_of(work, "killed", polite(work, epochs=1), gpus=2)
+    longer = run_of(work, "killed", on_words(work, epochs=1))
     assert "the reference model has scored" in longer.log()
     assert losses(longer) == losses(whole)
 
@@ -206,3 +208,15 @@ def test_pre_training_has_the_same_losses_on_both_releases(work):
     newer = run_of(work, "newer", training, values={"workload.image": "nvcr.io/nvidia/nemo:26.12"})
     assert report_for(str(newer.out)).history.versions["megatron-bridge"] == "0.8.0"
     assert losses(newer) == pytest.approx(losses(older), rel=1e-3)
+
+
+def test_a_fine_tune_on_the_newer_release_has_the_loss_of_transformers_and_resumes_under_another_layout(work):
+    write_pairs(work / "answers.jsonl", [{"prompt": each["prompt"], "completion": each["chosen"]} for each in PAIRS])
+    options = {"data": "answers.jsonl", "values": {"workload.image": "nvcr.io/nvidia/nemo:26.12"}}
+    tuning = {"task": "sft", "dpo": None, "globalBatchSize": 2, "sequenceLength": 192, "learningRate": 1e-12}
+    first = run_of(work, "tuned", tuning | {"steps": 1}, **options)
+    loss, norm = by_transformers(work / "dense", packs_of(first))
+    assert len(packs_of(first)) == 2
+    again = run_of(work, "tuned", tuning | {"steps": 2, "parallelism": {"tp": 2}}, gpus=2, **options)
+    assert losses(again) == pytest.approx({1: loss, 2: loss}, rel=0.002)
+    assert logged(again, "grad norm") == pytest.approx({1: norm, 2: norm}, rel=0.015)

@@ -30,7 +30,7 @@ def main(policy, reference, pairs, beta, out, adapter=False):
 
     settings = DPOConfig(
         out, beta=beta, per_device_train_batch_size=len(pairs), use_cpu=True, bf16=False, report_to=[],
-        gradient_checkpointing=False,
+        gradient_checkpointing=False, router_aux_loss_coef=0.0,
     )  # fmt: skip
     data = Dataset.from_list(list(map(as_text, pairs)))
     trainer = DPOTrainer(model, frozen, settings, train_dataset=data, processing_class=tokenizer)

@@ -206,7 +206,7 @@ class _Data:
         if not from_rank_0(lambda: os.path.isdir(self._weights)):
             needs = f"the run's new pairs must be scored by the weights that it began on, {self._weights}"
             sys.exit(refuse(f"{needs}, which are gone; put them back, or go back to the run's data and length"))
-        tensors = [each.data for chunk in model for each in (*chunk.parameters(), *chunk.buffers())]
+        tensors = [each.data for chunk in model for each in (*chunk.module.parameters(), *chunk.module.buffers())]
         trained = [each.to("cpu", copy=True) for each in tensors]
         checkpointing._load_model_weights_from_checkpoint(self._weights, model)
         yield

@@ -79,6 +79,13 @@ def test_starting_it_again_does_not_count_a_finished_phase_as_waiting(whole):
     assert report(whole)["goodput"]["wall_s"] == before + 105
 
 
+def test_a_phase_whose_folder_was_deleted_is_left_out_with_a_warning(whole):
+    shutil.rmtree(whole / "phases/main")
+    found = report(whole)
+    assert (found["status"], found["last_step"], found["tokens_trained"]) == ("succeeded", 42, sum(TOKENS[1:]))
+    assert len(found["warnings"]) == 1
+
+
 def test_the_csv_and_the_text_name_each_phase(whole):
     rows = list(csv.DictReader(io.StringIO(cli("report", whole, "--csv").out)))
     assert [int(row["step"]) for row in rows if row["phase"] == "long"] == list(range(31, 43))

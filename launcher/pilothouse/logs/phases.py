@@ -34,7 +34,12 @@ def standing_of(folder: RunFolder) -> Standing:
 
 
 def standings_of(programme: ProgrammeFolder) -> dict[str, Standing]:
-    return {name: standing_of(phase.folder) for name, phase in programme.phases.items()}
+    """A phase that another has gone on from has succeeded, even if its records have since been deleted."""
+    found = {name: standing_of(phase.folder) for name, phase in programme.phases.items()}
+    for name, phase in reversed(programme.phases.items()):
+        if found[name].trains and found.get(phase.parent) == Standing(NOT_STARTED):
+            found[phase.parent] = Standing(SUCCEEDED, trains=True)
+    return found
 
 
 def current_of(standings: dict[str, Standing]) -> str:

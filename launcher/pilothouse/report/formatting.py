@@ -70,7 +70,7 @@ def _programme_verdict(report: RunReport) -> str:
     tokens, count = f"{short_count(report.tokens_trained or 0)} tokens", len(report.phases)
     if report.status == SUCCEEDED:
         steps = f"{report.steps.numbers[-1]:,} steps and " if report.steps else ""
-        return f"Succeeded in {'all ' if count > 1 else ''}{counted(count, 'phase')}: {steps}{tokens}."
+        return f"Succeeded in {'all ' if count > 2 else ''}{counted(count, 'phase')}: {steps}{tokens}."
     number, phase = next(each for each in enumerate(report.phases, 1) if each[1].is_current)
     place, history = f"phase {phase.name} ({number} of {count})", phase.own.history if phase.own else None
     if not history or phase.status in (NOT_STARTED, WAITING):

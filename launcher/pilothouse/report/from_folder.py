@@ -291,7 +291,7 @@ def _stages(folder: RunFolder, release: list[_Pods], run: Run | None) -> tuple[S
             stages.append(worked[-1] if worked and tries[-1].outcome == "skipped" else tries[-1])
         elif name in planned:
             stages.append(StageHistory(name=name, outcome="not started"))
-        elif name != "export" and run and run.task != "pretrain" and engine_of(run).built_in:
+        elif name != "export" and run and run.task != "pretrain" and engine_of(run).built_in and not run.phase.parent:
             stages.append(StageHistory(name=name, outcome="turned off"))
     return tuple(stages)
 

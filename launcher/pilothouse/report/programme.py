@@ -110,7 +110,7 @@ def join(folder: ProgrammeFolder, reports: Mapping[str, RunReport], standings: d
         phases[name] = _placed(found, phase, phases.get(phase.parent))
     begun = {name: phase.report for name, phase in phases.items() if phase.report}
     order = [*(name for name in begun if name not in curve), *(name for name in curve if name in begun)]
-    if standings[current].trains:
+    if standings[current].trains and current in begun:
         order.append(current)
     shown = begun[max(reversed(order), key=lambda name: (bool(begun[name].steady), bool(begun[name].steps)))]
     steps = Steps()
@@ -132,6 +132,8 @@ def join(folder: ProgrammeFolder, reports: Mapping[str, RunReport], standings: d
         parent=None if first.run and first.run.phase.parent else first.parent,
     )
     warnings = [f"phase {name}: {text}" for name, report in begun.items() for text in report.warnings]
+    lost = [name for name, each in standings.items() if each.trains and name not in begun]
+    warnings += [f"phase {name} has no records, so its steps, tokens and cost are left out" for name in lost]
     whole = replace(
         shown,
         history=history,

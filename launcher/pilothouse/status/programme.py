@@ -105,7 +105,7 @@ def explain_programme(
         state,
         name=programme.name,
         programme=programme.name,
-        sentence=f"All {len(rows)} phases completed successfully." if state.succeeded else f"{place}: {state.sentence}",
+        sentence="Every phase completed successfully." if state.succeeded else f"{place}: {state.sentence}",
         warnings=_warnings(programme.name, current, state, states, rows),
         jobsets=tuple(itertools.chain.from_iterable(each.jobsets for each in states.values())),
         training_succeeded=all(row.training_succeeded for row in rows.values()),

@@ -126,4 +126,4 @@ def test_another_task_starts_from_the_weights_and_holds_them_until_its_export(wo
     tune = {"task": "lora", "steps": 2, "sequenceLength": 128, "data": {"chat": [str(work / "chat.jsonl")]}}
     run = branch(cosine, 16, "tuned", **tune, globalBatchSize=2, export={"enabled": True})
     assert list(losses(run)) == [1, 2] and losses(run)[1] < losses(cosine)[1] - 0.5
-    assert (run.out / "export/adapter_config.json").exists()
+    assert (run.out / "export/model.safetensors").exists()

@@ -98,7 +98,7 @@ def epochs_of(run: Run, corpora: Mapping[str, Corpus]) -> dict[str, float]:
 def repeats(run: Run, epochs: Mapping[str, float], reader: str = "the run") -> list[str]:
     """A warning for the data that repeats most, if any does."""
     repeated = sorted((name for name in epochs if epochs[name] > 1.005), key=epochs.__getitem__)
-    if not repeated:
+    if not repeated or run.epochs:  # which were asked for
         return []
     most = repeated[-1]
     others = f", and over {len(repeated)} sources in all more than once" if len(repeated) > 1 else ""

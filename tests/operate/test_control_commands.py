@@ -250,6 +250,17 @@ def test_update_keeps_the_rate_and_the_batch_and_asks_the_pods_for_its_change(tr
     assert refused.code == 2 and f"global batch size of {began.global_batch_size}" in refused.err
 
 
+@pytest.mark.thorough
+def test_a_decay_that_starts_now_allows_for_the_steps_that_are_made_meanwhile(training, monkeypatch):
+    wsd = "training.schedule=wsd,training.steps=10000"
+    assert training.cli("update", "x", "--set", wsd, "--skip-checks").code == 0
+    report_progress(monkeypatch, step=2000, step_time_s=10)
+    done = training.cli("update", "x", "--decay-now", "--skip-checks", "--json").json
+    curve = installed_run(training).curve
+    assert 2000 + 120 / 10 <= curve.falls < 2020 and curve.end - curve.falls == 1000
+    assert (done["in_place"], done["rate_jump"]) == (True, None)
+
+
 def test_a_finished_run_takes_new_data_only_with_more_steps(training):
     training.trained.run = dataclasses.replace(installed_run(training), checkpoint=training.trained.run.checkpoint)
     training.trained.save(50).begin()

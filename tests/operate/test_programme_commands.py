@@ -1,11 +1,14 @@
 """`deploy`, `doctor`, `pause`, `resume` and `delete` of a programme, with real Helm and a real API server."""
 
 import pytest
-from programme_rig import Programme
+from programme_rig import FILE, Programme
 
 from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube_kinds import label
-from pilothouse.status.findings import texts_once
+from pilothouse.clients.request import Request
+from pilothouse.errors import InputError
+from pilothouse.sweeps.preparation import prepare_request
+from pilothouse.values.phases import texts_once
 from pilothouse_pod.records import chain
 
 
@@ -20,6 +23,12 @@ def test_a_finding_names_its_phases_unless_all_have_it():
     assert texts_once({"": ["single"]}) == ("single",)
 
 
+def test_a_matrix_refuses_a_programme():
+    with pytest.raises(InputError, match="phases"):
+        prepare_request("matrix", "case", Request(name="x").with_values(FILE), local=False)
+
+
+@pytest.mark.thorough
 def test_the_last_phases_mistake_and_a_name_in_use_are_found_before_anything_is_installed(x):
     assert x.cli("deploy", "smoke", "--name", "x-anneal", "--skip-checks").code == 0
     x.values["phases"][2]["workload"] = {"serviceAccountName": "gone"}

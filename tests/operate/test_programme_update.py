@@ -3,11 +3,13 @@
 import pytest
 from programme_rig import Programme
 
-from pilothouse.clients import helm
+from pilothouse.clients import helm, kube
 from pilothouse.clients import kube_kinds as kinds
+from pilothouse.clients.kube_kinds import label, name_of
 from pilothouse.errors import InputError
-from pilothouse.releases import handover, in_place
-from pilothouse.status.snapshot import read_run
+from pilothouse.releases import handover, in_place, spare_workloads
+from pilothouse.status.snapshot import JOB_UID, read_run
+from pilothouse_pod.records import chain
 
 
 @pytest.fixture
@@ -59,6 +61,31 @@ def test_later_phases_are_changed_replaced_and_added_while_the_first_trains_on(x
     same = {name for name, uid in x.uids().items() if uids.get(name) == uid}
     assert (same, x.uids().keys() - same) == ({"x-main", "x-anneal"}, {"x-long", "x-more", "x-more-export"})
     assert x.last["keeps_nodes"] is True and x.workload_of("main")["spec"]["active"]
+
+
+@pytest.mark.thorough
+def test_a_replaced_phase_gets_a_workload_as_old_as_the_programme_or_is_said_to_lose_its_place(x, monkeypatch):
+    upgrade, patch = helm.upgrade, kube.Cluster.patch
+
+    def adopt(cluster, kind, name, change):
+        """As Kueue does with a prebuilt Workload."""
+        patched = patch(cluster, kind, name, change)
+        if spare := label(patched, handover.PREBUILT):
+            patch(cluster, kinds.WORKLOAD, spare, {"metadata": {"labels": {JOB_UID: patched["metadata"]["uid"]}}})
+        return patched
+
+    monkeypatch.setattr(helm, "upgrade", lambda *arguments: (upgrade(*arguments), x.queue_all()))
+    monkeypatch.setattr(kube.Cluster, "patch", adopt)
+    spares = list(map(name_of, spare_workloads.spares_of(x.cluster, x.planned["long"])))
+    update(x, "x-anneal", "--gpus", 8)
+    workload = x.workload_of("anneal")
+    assert name_of(workload) in spares and workload["spec"]["active"] and chain.is_gated(workload)
+    assert x.last["phases"][0]["keeps_place"] and not label(x.jobset_of("anneal"), handover.PREBUILT)
+
+    for spare in spare_workloads.spares_of(x.cluster, x.planned["long"]):
+        x.cluster.delete(kinds.WORKLOAD, name_of(spare))
+    update(x, "x-long", "--gpus", 8, "--dry-run")
+    assert x.last["phases"][0]["keeps_place"] is False
 
 
 @pytest.mark.thorough

@@ -237,7 +237,9 @@ def test_update_keeps_the_rate_and_the_batch_and_asks_the_pods_for_its_change(tr
     began = installed_run(training)
     report_progress(monkeypatch, step=20)
     for steps in (100_000, 200_000):  # the second time, the values no longer show what it began with
-        assert training.cli("update", "x", "--set", f"training.steps={steps}", "--skip-checks").code == 0
+        assert training.cli("update", "x", "--set", f"training.steps={steps}", "--skip-checks", "--json").json[
+            "in_place"
+        ]
         run = installed_run(training)
         assert (run.learning_rate, run.global_batch_size) == (began.learning_rate, began.global_batch_size)
         assert run.checkpoint.change_id and values(training)["training"].keys() == {

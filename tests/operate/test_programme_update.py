@@ -186,3 +186,36 @@ def test_another_copy_of_pilothouse_replaces_the_code_and_every_phase_that_is_le
     request.getfixturevalue("whole_chart")
     assert update(x, "x-long", "--set", "training.steps=60") == {"anneal": "anew", "long": "anew"}
     assert x.jobset_of("main")["status"]["terminalState"] == "Completed"
+
+
+@pytest.mark.thorough
+def test_on_the_bridge_engine_a_later_data_stage_is_mended_and_the_first_phase_keeps_its_data(
+    apiserver, namespace, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(handover, "_KUEUE_S", 0)
+    x = Programme(apiserver, namespace, tmp_path, monkeypatch)
+    x.values["training"] = {"model": "llama3_8b", "precision": "bf16", "schedule": "wsd", "sequenceLength": 4096}
+    x.values["workload"] = {"gpus": 64}
+    x.values["phases"] = [
+        {"name": "main", "training": {"tokens": "100B", "data": {"raw": ["/artifacts/web"]}}},
+        {"name": "anneal", "training": {"tokens": "10B", "decay": 1, "data": {"raw": ["/artifacts/wrong"]}}},
+        {"name": "long", "inherit": "weights", "training": {"tokens": "1B", "sequenceLength": 65536}},
+    ]
+    assert x.deploy("--skip-checks").code == 0
+    x.queue_all()
+    x.finish("main-data")
+    x.finish("anneal-data", "Failed")
+    x.start("main")
+    x.train(main := run_of(x, "main"), 5000)
+    assert "parallelism" in helm.values_of("x", x.target)["phases"][2]["training"]
+
+    x.values["phases"][1]["training"] |= {"tokens": "20B", "data": {"raw": ["/artifacts/best"]}}
+    assert update(x, "x", "-f", x.file) == {"anneal": "anew", "long": "anew"}  # whose data is its parent's
+    assert "status" not in x.jobset_of("anneal-data") and run_of(x, "main").revision == main.revision
+    assert x.last["changes"].keys() == {"phases[anneal].training.tokens", "phases[anneal].training.data.raw"}
+
+    assert update(x, "x-main", "--set", "training.tokens=200B") == {"main": "in_place"}
+    assert update(x, "x-main", "--gpus", 32) == {"main": "anew"}
+    smaller = run_of(x, "main")
+    assert (smaller.global_batch_size, smaller.learning_rate) == (main.global_batch_size, main.learning_rate)
+    assert not x.jobset_of("main-data")

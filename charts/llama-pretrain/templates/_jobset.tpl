@@ -42,5 +42,10 @@ replicatedJobs:
             - action: FailJob
               onExitCodes: {containerName: workload, operator: In, values: [42, 143]}
         template:
-          {{- include "pilothouse.pod" (list $root $stage) | nindent 10 }}
+          {{- $pod := include "pilothouse.pod" (list $root $stage) }}
+          {{- if and $stage.trains $root.HasTrained }}
+            {{- /* Kueue refuses a request for slices that has no pods. */}}
+            {{- $bare := fromYaml $pod }}{{ $_ := unset $bare.metadata "annotations" }}{{ $pod = toJson $bare | include "pilothouse.escaped" }}
+          {{- end }}
+          {{- $pod | nindent 10 }}
 {{- end -}}

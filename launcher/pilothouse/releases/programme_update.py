@@ -213,7 +213,7 @@ def _obstacles_in_list(programme: Programme, values: Tree, goes_back: str) -> It
                 yield f"the phase {name} has begun, and is no longer in phases; put it back"
         elif each.has_trained and name != goes_back and (found := entries.entry_differences(old[name], new[name])):
             had = ", ".join(f"{key}={was or 'nothing'}" for key, (was, _) in found.items())
-            yield f"the phase {name} has ended, with {had}; keep its entry so, and add a phase that goes on from it"
+            yield f"the phase {name} has ended, with {had}; write that in its entry, and add a phase to train on"
         elif (each.has_trained or each.holds_nodes or each.earlier) and parents[name] != each.run.phase.parent:
             way_out = f"give it `from: {each.run.phase.parent}`" if each.run.phase.parent else "keep it the first"
             yield f"the phase {name} has begun, and would now start from {parents[name] or 'no phase'}; {way_out}"
@@ -303,18 +303,19 @@ def _plan_change(
             entries.take(added[name], PREPARED)
     new = dataclasses.replace(programme, added=added).request(values)
     for name in reached.keys() & phases.keys():
-        if earlier := phases[name].earlier:
-            new = added_values.with_known(new, name, earlier.known)
-        if earlier or phases[name].has_begun:
+        if phases[name].earlier or phases[name].has_begun:
             new = added_values.with_added(new, name, _CHANGE_ID, f"u{uuid.uuid4().hex[:8]}")
     planned = phase_change.plan(driver, new, programme.render(new, values), old, phases, again)
-    anew = [each for each in planned.phases if each.how == ANEW and each.phase in same_inputs]
-    prepared = [each.phase for each in anew if change.is_prepared(driver, phases[each.phase].run, each.rendered.run)]
-    for name in prepared:
-        new = added_values.as_prepared(new, name)
-    if prepared:
-        planned = phase_change.plan(driver, new, programme.render(new, values), old, phases, again)
-    return planned
+    final = new  # with what would change the pods, and so suits only a new JobSet
+    for each in (each for each in planned.phases if each.how == ANEW):
+        before = phases[each.phase]
+        if before.earlier:
+            final = added_values.with_known(final, each.phase, before.earlier.known)
+        if each.phase in same_inputs and change.is_prepared(driver, before.run, each.rendered.run):
+            final = added_values.as_prepared(final, each.phase)
+    if final is new:
+        return planned
+    return phase_change.plan(driver, final, programme.render(final, values), old, phases, again)
 
 
 def _derived(phase: InstalledPhase) -> dict[str, str]:

@@ -34,7 +34,8 @@
 {{- end -}}
 {{- $_ := set .allocation "known" (.values.known | default "{}" | fromJson) -}}
 {{- with $s.globalBatchSize | empty | ternary (get (.allocation.known.settings | default dict) "globalBatchSize") "" -}}
-  {{- $_ := set $sizes "gbs" (int .) }}{{ $_ := set $sizes "kept" true -}}
+  {{- /* The bound stays, or the deadlines would change the pods at the first update. */ -}}
+  {{- $_ := set $sizes "gbs" (empty $.allocation.derivesBatch | ternary 0 $sizes.gbs | max (int .)) }}{{ $_ := set $sizes "kept" true -}}
 {{- end -}}
 {{- range $key, $value := $s -}}
   {{- if and $run.model (hasPrefix "model." $key) }}{{ $_ := set $run.model (trimPrefix "model." $key) $value }}{{ end -}}

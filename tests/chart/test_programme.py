@@ -105,6 +105,13 @@ def test_a_phase_that_names_no_data_reads_its_parents_and_a_null_unsets_the_top_
     assert (more.data.raw, more.seed) == (("/text/a",), None)
 
 
+def test_the_phases_after_dpo_get_the_image_that_can_read_its_checkpoint():
+    layout = "parallelism: {tp: 2, pp: 1}"
+    pairs = f"{{name: b, training: {{task: dpo, {layout}, data: {{chat: [/text/pairs]}}}}}}"
+    first, *later = runs(f"[{A}, {pairs}, {{name: c, training: {{{CHAT}}}}}, {{name: d, training: {{steps: 9}}}}]")
+    assert len({run.image for run in later} - {first.image}) == len({run.image for run in later}) == 1
+
+
 def test_a_secret_of_one_phase_is_in_no_config_map():
     token = "hf_" + "aB3" * 12
     phases = f"[{{name: a}}, {{name: b, workload: {{envs: [{{name: MY_TOKEN, value: {token}}}]}}}}]"

@@ -46,13 +46,14 @@
 {{- $run := .run -}}
 {{- $tag := eq $run.engine "nemo2" | ternary "25.09" .root.Chart.AppVersion -}}
 {{- /* The first image with Megatron-Bridge 0.8.0, and so with DPO. */ -}}
-{{- $withDpo := "26.12" }}{{ $needsDpo := and (eq $run.task "dpo") (eq $run.engine "bridge") -}}
+{{- $withDpo := "26.12" }}{{ $followsDpo := dig "phase" "followsDpo" false $run -}}
+{{- $needsDpo := and (or (eq $run.task "dpo") $followsDpo) (eq $run.engine "bridge") -}}
 {{- if $needsDpo }}{{ $tag = $withDpo }}{{ end -}}
 {{- $_ := set $run "image" (include "pilothouse.text" .values.workload.image | trim | default (print "nvcr.io/nvidia/nemo:" $tag)) -}}
 {{- if regexMatch "\\s" $run.image }}{{ include "pilothouse.refuse" (list . "workload.image=\"{}\" has a space in it; write REGISTRY/NAME:TAG" $run.image) }}{{ end -}}
 {{- $_ := set .allocation "nemoRelease" (regexFind "/nvidia/nemo:[0-9]{2}\\.[0-9]{2}" $run.image | trimPrefix "/nvidia/nemo:") -}}
 {{- /* With PYTHONPATH the run may bring a newer library, and then the pod checks it. */ -}}
 {{- if and $needsDpo .allocation.nemoRelease (lt .allocation.nemoRelease $withDpo) (not (has "PYTHONPATH" ($run.userEnv | default list))) -}}
-  {{- include "pilothouse.refuse" (list . "training.task=dpo needs Megatron-Bridge 0.8.0, and workload.image={} has an older one; use NeMo {} or later, or unset workload.image" $run.image $withDpo) -}}
+  {{- include "pilothouse.refuse" (list . "{} needs Megatron-Bridge 0.8.0, and workload.image={} has an older one; use NeMo {} or later, or unset workload.image" (ternary "reading the checkpoint of a DPO phase" "training.task=dpo" $followsDpo) $run.image $withDpo) -}}
 {{- end -}}
 {{- end -}}

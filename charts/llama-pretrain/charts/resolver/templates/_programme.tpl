@@ -26,7 +26,9 @@ RELEASE-PHASE. Every template that makes a run's objects ranges over them. Such 
     {{- $added := get ($.Values.ofPhases | default dict) $phase.name | default dict }}{{ $_ := set $root "HasTrained" $added.hasTrained }}{{ $_ := set $root "Shape" $phase.shape -}}
     {{- include "pilothouse.overlay" (list $phase.values (omit $added "hasTrained")) -}}
     {{- include "pilothouse.resolve" $root -}}
-    {{- $_ := set $root.Values.resolved.allocation "phaseEntry" (include "pilothouse.digest" $phase.entry) -}}
+    {{- /* Without what may hold a credential, since anyone could test guesses against a digest. */ -}}
+    {{- $entry := set (omit $phase.entry) "workload" (omit ($phase.entry.workload | default dict) "envs" "arguments" "defaultArguments") -}}
+    {{- $_ := set $root.Values.resolved.allocation "phaseEntry" (include "pilothouse.digest" $entry) -}}
     {{- include "pilothouse.seal" $root -}}
     {{- with $phase.parent }}{{ include "pilothouse.sameShape" (list $ctx $root.Values.resolved.run .run) }}{{ include "pilothouse.failOn" $ctx.errors }}{{ end -}}
     {{- $_ := set $phase "run" $root.Values.resolved.run }}{{ $after := dict -}}
@@ -104,6 +106,7 @@ RELEASE-PHASE. Every template that makes a run's objects ranges over them. Such 
 {{- $_ := set $link "names" $names }}{{ $_ := set $link "tokenizers" $tokenizers }}{{ $_ := set $link "later" $later -}}
 {{- with $phase.parent -}}
   {{- $_ := set $link "parent" .name }}{{ $_ := set $link "parentFolder" .run.checkpoint.folder -}}
+  {{- if or (eq .task "dpo") .run.phase.followsDpo }}{{ $_ := set $link "followsDpo" true }}{{ end -}}
   {{- $_ := merge $training.checkpoint (dict "loadFrom" .run.checkpoint.folder "inherit" $phase.inherit "branch" true) -}}
   {{- if and (ne $phase.inherit "weights") .run.checkpoint.pretrained }}{{ $_ := set $training.checkpoint "pretrained" .run.checkpoint.pretrained }}{{ end -}}
 {{- end -}}

@@ -63,8 +63,9 @@ def by_megatron(scheduler_class, run):
         wsd_decay_steps=steps.get("lr_wsd_decay_iters", 0) * batch,
         lr_wsd_decay_style="linear",
     )
+    scheduler.num_steps = 12345 if run.curve else 0  # as a checkpoint of another batch or curve might bring
     with mock.patch.object(resuming, "from_rank_0", lambda read: read()):
-        resuming.place_schedule(scheduler, run, run.origin.step, is_first_load=True)
+        resuming.place_schedule(scheduler, run, run.origin.step, ())
     rates = {}
     for done in range(run.origin.step, run.steps + 1):
         rates[done] = float(group["lr"])

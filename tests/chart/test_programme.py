@@ -8,7 +8,7 @@ import yaml
 
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
-from pilothouse.values.rendering import render, render_all
+from pilothouse.values.rendering import Rendered, render, render_all
 from pilothouse_pod.spec.curve import rate_at
 
 BASE = yaml.safe_load("""
@@ -105,6 +105,42 @@ def test_a_phase_that_names_no_data_reads_its_parents_and_a_null_unsets_the_top_
     assert (more.data.raw, more.seed) == (("/text/a",), None)
 
 
+def test_a_fine_tune_does_not_take_the_floor_warm_up_and_decay_of_pre_training():
+    sets = "training.minLearningRate=3e-5,training.warmupSteps=2000,training.decay=100B"
+    phases = f"[{{name: a, training: {{tokens: 1T}}}}, {{name: b, training: {{steps: 500, {CHAT}}}}}]"
+    assert runs(phases, sets)[1].curve == runs(phases)[1].curve
+
+
+def test_a_later_phases_data_stage_accepts_it_without_knowing_its_parent():
+    phases = "[{name: a, training: {tokens: 1T}}, {name: b, training: {tokens: 50B}}]"
+    _, last = render_all(request(phases, "training.decay=100B"))
+    assert not Rendered(last.text).run.refusals
+
+
+def test_a_first_phase_counts_from_the_checkpoint_that_it_loads():
+    (run,) = runs(f"[{A}]", "training.checkpoint.loadFrom=/text/other/iter_0005000")
+    assert (run.origin.step, run.steps) == (5000, 5100)
+
+
+@pytest.mark.parametrize("schedule", ["cosine", "wsd"])
+def test_a_phase_begins_at_its_own_rate(schedule):
+    phases = "[{name: a, training: {tokens: 1T}}, {name: b, training: {tokens: 10B, learningRate: 1.0e-4}}]"
+    first, second = runs(phases, f"training.schedule={schedule}")
+    assert (rate_at(second, first.steps + 1), rate_at(second, second.steps + 1)) == pytest.approx((1e-4, 1e-5))
+
+
+def test_wsd_holds_until_a_phase_of_another_shape_and_lengths_in_both_units_make_the_batch():
+    phases = "[{name: a, training: {steps: 500000}}, {name: b, training: {tokens: 1B, schedule: linear}}]"
+    first, second = runs(phases, "training.schedule=wsd,workload.gpus=8")
+    assert rate_at(first, first.steps) == rate_at(second, first.steps + 1) == first.learning_rate
+    assert first.global_batch_size == runs("null", "training.steps=500000,workload.gpus=8")[0].global_batch_size
+
+
+def test_steps_may_follow_epochs_of_data_that_is_not_yet_prepared():
+    _, second = runs(f"[{{name: a, training: {{epochs: 1, {CHAT}}}}}, {{name: b, training: {{steps: 50, {CHAT}}}}}]")
+    assert second.own_steps == 50
+
+
 def test_the_phases_after_dpo_get_the_image_that_can_read_its_checkpoint():
     layout = "parallelism: {tp: 2, pp: 1}"
     pairs = f"{{name: b, training: {{task: dpo, {layout}, data: {{chat: [/text/pairs]}}}}}}"
@@ -117,6 +153,8 @@ def test_a_secret_of_one_phase_is_in_no_config_map():
     phases = f"[{{name: a}}, {{name: b, workload: {{envs: [{{name: MY_TOKEN, value: {token}}}]}}}}]"
     first, second = render_all(request(phases, "training.steps=9"))
     assert token not in first.text + second.text
+    reused = "{envs: [{name: DB_PASSWORD, value: hunter2hunter2}, {name: DB, value: me hunter2hunter2}]}"
+    assert "hunter2" not in render_all(request(f"[{A}, {{name: b, workload: {reused}}}]", "training.steps=9"))[0].text
     assert token in second.secrets["p-b-tokens"].values()
 
 
@@ -138,6 +176,12 @@ A = "{name: a, training: {steps: 100}}"
         (f"[{A}, {{name: b, training: {{steps: 9, warmupSteps: 5}}}}]", "phase b: training.warmupSteps=5"),
         (f"[{A}, {{name: b, workload: {{gpus: 30}}, training: {{steps: 9}}}}]", "phase b: workload.gpus=30"),
         (f"[{A}, {{name: b, workload: {{arguments: [model.num_layers=16]}}, training: {{steps: 9}}}}]", "b.*layers=16"),
+        (f"[{A}, {{name: b, training: {{steps: 9, decay: 2000}}}}]", "decay=2000 counts tokens"),
+        (f"[{A}, {{name: b, training: {{steps: 9, epochs: 1}}}}]", "phase b.*both give"),
+        (
+            f"[{A}, {{name: b, training: {{steps: 9, checkpoint: {{folder: /artifacts/p/phases/a/checkpoints}}}}}}]",
+            "also that of a",
+        ),
         (f"[{A}, {{name: b, inherit: optimizer, training: {{{CHAT}}}}}]", "phase b: inherit=optimizer"),
         (f"[{A}, {{name: b, training: {{steps: 9, decay: 9B}}}}]", "decay=9B is longer than the phase b"),
         (f"[{A}, {{name: b, training: {{steps: 9, decay: soon}}}}]", "phase b: training.decay=soon"),

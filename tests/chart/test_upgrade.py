@@ -274,6 +274,7 @@ def test_a_programmes_later_phase_changes_alone_and_what_has_begun_or_ended_stay
     assert (revisions()["a"] == before["a"], revisions()["b"] == before["b"]) == (True, False)
     assert "the phase a has ended" in release.upgrade(phases(a=30, b=20, c=5))
     assert "the phase b has begun" in release.upgrade(phases(a=10, c=5))
+    assert "the phase b has begun" in release.upgrade(phases(a=10, new=5, b=20, c=5))
     assert "x-c cannot be upgraded in place" in release.upgrade(phases(a=10, b=20, c=5) + ",phases[2].workload.gpus=4")
     single = [*release.helm, "upgrade", "x", helm.CHART, "--set", f"{TRAINS},training.data.allowMock=true"]
     assert b"a programme a single run" in subprocess.run(single, capture_output=True).stderr

@@ -35,7 +35,9 @@
   {{- include "pilothouse.drop" (list $training "microBatchSize") }}{{ include "pilothouse.drop" (list $training.validation "paths") -}}
 {{- end -}}
 {{- if ne $task "dpo" }}{{ $_ := unset $training "dpo" }}{{ end -}}
-{{- $decay := include "pilothouse.text" $training.decay }}{{ $_ := unset $training "decay" -}}
+{{- $isOtherTask := ne $task ($ctx.top.training.task | default "pretrain") -}}
+{{- if $isOtherTask }}{{ include "pilothouse.drop" (list $training "minLearningRate" "warmupSteps" "decay") }}{{ end -}}
+{{- $decay := hasKey $own "decay" | ternary "" (include "pilothouse.text" $training.decay) }}{{ $_ := unset $training "decay" -}}
 {{- if eq $inherit "schedule" }}{{ include "pilothouse.drop" (list $training "schedule" "learningRate" "minLearningRate" "warmupSteps") }}{{ end -}}
 {{- $_ := set $training "export" dict -}}
 {{- with $training.checkpoint.folder }}{{ $_ := set $training.checkpoint "folder" (print (trimSuffix "/" .) "/" $name) }}{{ end -}}
@@ -79,6 +81,7 @@
   {{- include "pilothouse.refuse" (list $ctx "phase {}: it has no length; give it training.tokens or training.steps" $name) -}}
 {{- end -}}
 {{- $phase := dict "name" $name "entry" $entry "parent" $parent "inherit" $inherit "task" $task "values" $values "decay" $decay -}}
+{{- $_ := set $phase "borrowsRate" (and $parent $isOtherTask $training.learningRate (not $own.learningRate)) -}}
 {{- $_ := set $phase "shape" ($training.schedule | default (eq $inherit "schedule" | ternary $parent.shape "") | default "") -}}
 {{- $_ := set $ctx "phases" (append $ctx.phases $phase) -}}
 {{- end -}}

@@ -29,6 +29,12 @@ RELEASE-PHASE. Every template that makes a run's objects ranges over them. Such 
     {{- /* Without what may hold a credential, since anyone could test guesses against a digest. */ -}}
     {{- $entry := set (omit $phase.entry) "workload" (omit ($phase.entry.workload | default dict) "envs" "arguments" "defaultArguments") -}}
     {{- $_ := set $root.Values.resolved.allocation "phaseEntry" (include "pilothouse.digest" $entry) -}}
+    {{- if $phase.borrowsRate -}}
+      {{- include "pilothouse.notice" (list $root.Values.resolved "the top level's training.learningRate={} also applies to {}, where it may be far too high; give this phase its own, or null for the default" $phase.values.training.learningRate $phase.task) -}}
+    {{- end -}}
+    {{- range $ctx.phases }}{{ if and .run (eq .run.checkpoint.folder $root.Values.resolved.run.checkpoint.folder) -}}
+      {{- include "pilothouse.refuse" (list $ctx "phase {}: its checkpoint folder {} is also that of {}; set training.checkpoint.folder at the top level" $phase.name .run.checkpoint.folder .name) }}{{ include "pilothouse.failOn" $ctx.errors -}}
+    {{- end }}{{ end -}}
     {{- include "pilothouse.seal" $root -}}
     {{- with $phase.parent }}{{ include "pilothouse.sameShape" (list $ctx $root.Values.resolved.run .run) }}{{ include "pilothouse.failOn" $ctx.errors }}{{ end -}}
     {{- $_ := set $phase "run" $root.Values.resolved.run }}{{ $after := dict -}}
@@ -100,10 +106,12 @@ RELEASE-PHASE. Every template that makes a run's objects ranges over them. Such 
     {{- if not (or $theirs.steps $theirs.tokens (and $theirs.epochs $training.epochs (deepEqual $theirs.data.chat $training.data.chat) (deepEqual $theirs.sequenceLength $training.sequenceLength))) -}}
       {{- include "pilothouse.refuse" (list $ctx "phase {}: it goes on with the schedule of {}, which must know its length beforehand; give it training.steps or training.tokens, or `inherit: optimizer` for a schedule of its own" $other.name $phase.name) -}}
     {{- end -}}
+    {{- if and (eq $phase.shape "wsd") (has $other.shape (list "linear" "cosine")) }}{{ $_ := merge $stretch (dict "decay" "1") }}{{ end -}}
     {{- $later = append $later $stretch -}}
   {{- end -}}
 {{- end -}}
 {{- $_ := set $link "names" $names }}{{ $_ := set $link "tokenizers" $tokenizers }}{{ $_ := set $link "later" $later -}}
+{{- if and $training.checkpoint.loadFrom (not (kindIs "bool" $training.checkpoint.branch)) }}{{ $_ := set $training.checkpoint "branch" true }}{{ end -}}
 {{- with $phase.parent -}}
   {{- $_ := set $link "parent" .name }}{{ $_ := set $link "parentFolder" .run.checkpoint.folder -}}
   {{- if or (eq .task "dpo") .run.phase.followsDpo }}{{ $_ := set $link "followsDpo" true }}{{ end -}}

@@ -13,7 +13,13 @@ A phase's also have those of its whole programme, under that key. */}}
   {{- end -}}
   {{- $trees = append $trees $tree -}}
 {{- end -}}
-{{- $values := first $trees }}{{ if .root.Whole }}{{ $_ := set $values "programme" (last $trees) }}{{ end -}}
+{{- $values := first $trees }}
+{{- if .root.Whole -}}
+  {{- /* This phase's pods do not have the others' secrets, and so could not mask them. */ -}}
+  {{- $whole := toJson (last $trees) -}}
+  {{- range .masked }}{{ if ge (len .) 8 }}{{ $whole = replace (toJson . | trimPrefix "\"" | trimSuffix "\"") "[redacted]" $whole }}{{ end }}{{ end -}}
+  {{- $_ := set $values "programme" (fromJson $whole) -}}
+{{- end -}}
 {{- $json := toJson $values -}}
 {{- if le (len $json) 200000 }}
   {{- $_ := set .pod "recipe" $json -}}
@@ -30,7 +36,10 @@ A phase's also have those of its whole programme, under that key. */}}
 {{- $ctx := first . }}{{ $values := last . }}{{ $workload := $values.workload | default dict }}{{ $site := $values.site | default dict -}}
 {{- range list "hfToken" "wandbKey" }}{{ if get $workload . }}{{ $_ := set $workload . "[redacted]" }}{{ end }}{{ end -}}
 {{- range list $workload.envs $site.envs ($values.network | default dict).ncclSettings $site.ncclSettings }}{{ range compact (. | default list) -}}
-  {{- if and .value (include "pilothouse.isSecretVariable" (list $ctx (.name | default "" | trim) (include "pilothouse.text" .value))) }}{{ $_ := set . "value" "[redacted]" }}{{ end -}}
+  {{- if and .value (include "pilothouse.isSecretVariable" (list $ctx (.name | default "" | trim) (include "pilothouse.text" .value))) -}}
+    {{- if kindIs "string" .value }}{{ $_ := set $ctx "masked" (append ($ctx.masked | default list) .value) }}{{ end -}}
+    {{- $_ := set . "value" "[redacted]" -}}
+  {{- end -}}
 {{- end }}{{ end -}}
 {{- with $values.training -}}
   {{- $_ := unset (.finetune | default dict) "prepared" -}}

@@ -40,7 +40,12 @@ An upgrade that differs in what is fixed fails here, before Helm has stored it. 
 {{/* A phase that has trained to its end stays as it was installed. Gives text if this is one. */}}
 {{- define "pilothouse.keepCompletedPhase" -}}
 {{- $installed := include "pilothouse.installed" . | fromJson }}{{ $resolved := .Values.resolved -}}
-{{- if and $installed (include "pilothouse.liveJobSet" (list . .Release.Name) | fromJson | dig "status" "terminalState" "" | eq "Completed") -}}
+{{- $live := include "pilothouse.liveJobSet" (list . .Release.Name) | fromJson -}}
+{{- $hasBegun := and $installed $live (not (dig "metadata" "annotations" "kueue.x-k8s.io/admission-gated-by" "" $live)) -}}
+{{- if and $hasBegun (ne (dig "run" "phase" "parent" "" $installed) ($resolved.run.phase.parent | default "")) -}}
+  {{- fail (printf "\n- the phase %s has begun, and would start from another phase. Nothing was changed; give it its old place or `from`, and add a new phase under another name" .Phase) -}}
+{{- end -}}
+{{- if and $installed (dig "status" "terminalState" "" $live | eq "Completed") -}}
   {{- if ne $installed.phaseEntry $resolved.allocation.phaseEntry -}}
     {{- fail (printf "\n- the phase %s has ended, and its entry in phases would change. Nothing was changed; put it back, and add a phase that goes on from it" .Phase) -}}
   {{- end -}}

@@ -107,6 +107,8 @@ def resolve_curve(draft: Draft) -> None:
         curve = replace(plain, begin=begin, warm=begin + plain.warm)
     if before and _ends_with_its_parent(run, curve):
         curve = replace(before, peak=curve.peak, floor=curve.floor)
+    elif before and start >= before.warm and run.follows_schedule and _has_own_rate(run, before):
+        curve = _with_decay(draft, replace(curve, begin=start, warm=start), None)
     else:
         curve = _with_decay(draft, curve, before)
     if before and ((run.follows_schedule and "learningRate" not in run.asked) or curve.peak == before.peak):
@@ -124,6 +126,11 @@ def resolve_curve(draft: Draft) -> None:
             draft.notice(f"{ended}, so its rate stays at {curve.floor:g}; {way_out}")
         else:
             draft.refuse(f"{ended}, at a rate of 0, so it would learn nothing; {way_out}")
+
+
+def _has_own_rate(run: Run, before: Curve) -> bool:
+    """It then begins at that rate, wherever its parent's curve had got to."""
+    return "learningRate" in run.asked and run.learning_rate != before.peak
 
 
 def _ends_with_its_parent(run: Run, curve: Curve) -> bool:
@@ -192,7 +199,14 @@ def _start_of_decay(draft: Draft, stretch: Stretch) -> float:
     length: float = -(-count_of(text) // draft.run.step_tokens)
     if not text or share_of(text):
         length = round(share_of(text) * steps) if text else steps // 10
-    if length > math.ceil(steps):
+    run = draft.run
+    has_unknown_start = run.phase.name and not stretch.name and run.follows_schedule and not run.origin.curve
+    if text and not share_of(text) and 1 < count_of(text) < run.step_tokens:
+        draft.refuse(
+            f"training.decay={text} counts tokens, and one step has {run.step_tokens:,}; write a share such as 0.2, "
+            "or tokens such as 100B"
+        )
+    elif length > math.ceil(steps) and not has_unknown_start:
         of = f"the phase {stretch.name}" if stretch.name else "the run"
         draft.refuse(f"training.decay={text} is longer than {of}; shorten it, or write 1 to decay from the start")
     return stretch.last - min(max(length, 1), steps)

@@ -45,7 +45,7 @@ def stretches(draft: Draft) -> list[Stretch]:
         batch = int(later.get("globalBatchSize", 0)) or max(round(step_tokens / length), 1)
         step_tokens = batch * length
         steps = int(later.get("steps", 0)) or -(-count_of(later.get("tokens", "")) // step_tokens)
-        if "epochs" in later:  # of the same conversations
+        if "epochs" in later and run.epochs:  # of the same conversations
             sequences = run.own_steps * run.global_batch_size / run.epochs
             steps = math.ceil(round(float(later["epochs"]) * (draft.known.sequences or sequences) / batch, 6))
         first = found[-1].last

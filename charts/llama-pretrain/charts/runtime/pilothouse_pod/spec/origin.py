@@ -54,7 +54,9 @@ def origin_in(theirs: Mapping[str, str], curve: Curve | None, run: Run, step: in
 
 
 def known_after(parent: Run, step: int) -> Known:
-    """What a pod would find in the parent's folder."""
+    """What a pod would find in the parent's folder. Nothing, while the parent's length in epochs is no step yet."""
+    if not step:
+        return Known()
     return Known(settings=settings(parent), origin=origin_of(parent, step), is_foreign=True)
 
 
@@ -73,7 +75,7 @@ def resolve_origin(draft: Draft) -> None:
         draft.allocation = replace(draft.allocation, known=replace(known, settings=None))
     goes_back = draft.get("checkpoint.rollbackId")
     if checkpoint.inherit == WEIGHTS and checkpoint.pretrained:
-        if draft.get("checkpoint.step") and not (goes_back or run.phase.name):
+        if draft.get("checkpoint.step") and not (goes_back or run.phase.parent):
             draft.refuse(
                 "with training.checkpoint.inherit=weights, training.checkpoint.step would be one of the new run's; "
                 f"name the other's as training.checkpoint.loadFrom={checkpoint.pretrained}/iter_N"
@@ -85,7 +87,7 @@ def resolve_origin(draft: Draft) -> None:
     if not (checkpoint.load_from and engine_of(run).checkpoints):
         return
     step = named_step(run, 0 if goes_back else draft.get("checkpoint.step") or 0)
-    if checkpoint.branch and not (run.phase.name or step or goes_back):
+    if checkpoint.branch and not (run.phase.parent or step or goes_back):
         draft.refuse(
             "training.checkpoint.branch counts from one step, and training.checkpoint.loadFrom names a whole folder; "
             f"write {checkpoint.load_from}/iter_N, or use `pilothouse branch`"

@@ -93,7 +93,9 @@ def _derive_batch(draft: Draft) -> None:
     all_tokens = run.tokens + sum(count_of(each.get("tokens", "")) for each in run.phase.later)
     if run.task == "pretrain":
         assert run.model, "the chart derives a batch only for a model of known size"
-        all_steps = run.steps + sum(int(each.get("steps", 0)) for each in run.phase.later)
+        all_steps = (0 if run.tokens else run.steps) + sum(int(each.get("steps", 0)) for each in run.phase.later)
+        if all_steps and all_tokens:
+            all_tokens += round(all_steps * laws.pretraining_batch(run.model.active_params, 0, all_steps))
         useful, source = laws.pretraining_batch(run.model.active_params, all_tokens, all_steps), laws.LAWS
     else:
         epochs = run.epochs + sum(float(each.get("epochs", 0)) for each in run.phase.later)

@@ -188,8 +188,7 @@ def _around_training(
         elif resumed and loads_optimizer:
             resuming.recover(resumed, model, optimizer)
         if run.curve:
-            is_foreign = bool(resumed and resumed.path.parent != Path(config.checkpoint.save or ""))
-            resuming.place_schedule(given["scheduler"], run, state.train_state.step, is_first_load=is_foreign)
+            resuming.place_schedule(given["scheduler"], run, state.train_state.step, entry.skipped)
         saving.gather_true_weights(model, optimizer)
         repairs.skip_first_steps(state, data, groups)
         if run.resilience.max_rollbacks and run.task == "pretrain":

@@ -2,14 +2,14 @@
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pilothouse_pod.engines.bridge import overriding, resharding, saving
 from pilothouse_pod.engines.bridge.rank_zero import from_rank_0, say, warn
 from pilothouse_pod.engines.bridge.saved import HOLDS_GRADIENTS, Saved
 from pilothouse_pod.records.exit_codes import refuse
-from pilothouse_pod.spec.run import Layout, Run
+from pilothouse_pod.spec.run import Layout, Run, Span
 
 # These decide what the numbers in the optimizer's state mean.
 _STATE_MEANING = (
@@ -154,8 +154,8 @@ def reshard(resumed: Saved, model: list[Any], optimizer: Any, scheduler: Any, gr
     say(f"[pilothouse] loaded the optimizer that was saved under {resumed.layout}")
 
 
-def place_schedule(scheduler: Any, run: Run, step: int, *, is_first_load: bool) -> None:
-    """The scheduler counts sequences, and what another run's checkpoint brings are those of its batch and length."""
+def place_schedule(scheduler: Any, run: Run, step: int, skipped: Sequence[Span]) -> None:
+    """The scheduler counts sequences since the curve began. A checkpoint may bring those of another batch or curve."""
     curve = from_rank_0(lambda: run.curve)  # whose pod may have found a newer checkpoint of a live run
     if not curve:
         return
@@ -167,8 +167,10 @@ def place_schedule(scheduler: Any, run: Run, step: int, *, is_first_load: bool) 
     scheduler.lr_decay_steps = max(sequences(curve.end), scheduler.lr_warmup_steps + 1)
     if curve.shape == "wsd":
         scheduler.wsd_decay_steps = max(scheduler.lr_decay_steps - sequences(curve.falls), 1)
-    if is_first_load:
-        scheduler.num_steps = sequences(step)
+    lag = sum(
+        min(span.last, step) - span.first + 1 for span in skipped if span.first <= step
+    )  # it does not count these
+    scheduler.num_steps = max(sequences(step - lag), 0)
     scheduler.step(0)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from pilothouse_pod.checkpoints import holding, readers
+from pilothouse_pod.checkpoints import adapter_base, holding, readers
 from pilothouse_pod.checkpoints.journal import JournalEntry
 from pilothouse_pod.checkpoints.store import CheckpointStore
 from pilothouse_pod.records import holds
@@ -74,9 +74,19 @@ def test_of_a_whole_folder_only_the_checkpoint_that_training_began_on_is_held(pa
     child.begin()
     child.save(1, 2)
     parent.save(30, 40)
-    if task == "lora":
-        start(child, trains=True)
+    start(child, trains=True)
+    child.begin()
     assert parent.save(50, 60).steps == left
+
+
+def test_dpo_begins_on_the_checkpoint_that_is_held_and_can_go_on_without_it(parent):
+    child = child_of(parent, "pretrained", source="", task="dpo")
+    child.begin()
+    parent.save(30)
+    assert adapter_base.base_of(child.run, child.store.ledger()) == f"{parent.folder}/iter_0000020"
+    child.save(1)
+    parent.save(40)
+    assert (child.begin().step, adapter_base.base_of(child.run, child.store.ledger())) == (1, "")
 
 
 def test_the_hold_of_a_run_that_is_gone_is_listed_and_lapses_with_a_warning(parent, monkeypatch):

@@ -1,4 +1,4 @@
-"""Pinning the base checkpoint of a LoRA adapter, and the import that any run starts from.
+"""Pinning the base checkpoint of a LoRA adapter, the reference of DPO, and the import that any run starts from.
 
 training.checkpoint.pretrained may be the folder of a run that is still saving, so its newest checkpoint can change.
 """
@@ -25,7 +25,8 @@ def base_of(run: Run, ledger: Ledger) -> str:
         return weights_folder(run) + (ledger.imported if ledger.name else import_versions.version_of(run))
     if not (_applies(run) and ledger.base) or (Path(run.checkpoint.pretrained) / METADATA).exists():
         return ""
-    return f"{run.checkpoint.pretrained}/{ledger.base}"
+    base = f"{run.checkpoint.pretrained}/{ledger.base}"
+    return base if run.trains_adapter or Path(base).is_dir() else ""  # DPO needs its reference only for new pairs
 
 
 def pinned(store: CheckpointStore, ledger: Ledger, run: Run) -> Ledger:
@@ -34,6 +35,8 @@ def pinned(store: CheckpointStore, ledger: Ledger, run: Run) -> Ledger:
         return replace(ledger, imported=import_versions.version_of(run))
     folder = Path(run.checkpoint.pretrained)
     adapters = [each for each in store.stored() if each.looks_whole]
+    if adapters and not run.trains_adapter:
+        return ledger
     if adapters and ledger.base:
         base = Path(base_of(run, ledger) or folder)
         if _digest(base) != ledger.base_digest:
@@ -54,7 +57,8 @@ def pinned(store: CheckpointStore, ledger: Ledger, run: Run) -> Ledger:
 
 def _applies(run: Run) -> bool:
     """Not to NeMo 2, whose runs always name a single checkpoint."""
-    return run.trains_adapter and bool(run.checkpoint.pretrained) and convention_of(run).tracked
+    needs_base = run.trains_adapter or run.task == "dpo"
+    return needs_base and bool(run.checkpoint.pretrained) and convention_of(run).tracked
 
 
 def _digest(checkpoint: Path) -> str:

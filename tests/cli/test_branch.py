@@ -17,7 +17,7 @@ from pilothouse.clients import helm
 from pilothouse.clients.kube import Cluster as Client
 from pilothouse.clients.request import Request, Target
 from pilothouse.local.runner import local_request
-from pilothouse.releases import branch, holding
+from pilothouse.releases import branch, holding, rerun
 from pilothouse.values.rendering import given_values, render_all
 from pilothouse_pod.checkpoints import journal
 from pilothouse_pod.checkpoints.journal import JournalEntry
@@ -228,3 +228,14 @@ def test_a_programme_is_rerun_whole_and_a_phase_is_not(tmp_path, monkeypatch):
     assert not {each.run.checkpoint.folder for each in started} & {
         f"{tmp_path}/saves/{name}" for name in ("main", "anneal")
     }
+
+
+def test_a_phase_of_a_release_keeps_its_own_and_the_top_levels_variables_with_their_secrets():
+    top = {"envs": [{"name": "MY_API_KEY", "value": "hush-123456"}, {"name": "PLAIN", "value": "1"}]}
+    own = {"envs": [{"name": "OWN", "value": "2"}, {"name": "OWN_API_KEY", "value": "hush-654321"}]}
+    top["arguments"], own["arguments"] = ["a.api_key=hush-111111", "a.b=1"], ["c.api_key=hush-222222"]
+    request = request_of(ON_A_PVC | {"workload": top, "phases": [PHASES[0] | {"workload": own}]})
+    whole, (phase,) = given_values(request), render_all(request, may_be_refused=True)
+    assert "hush-123456" not in str(phase.values)
+    found = rerun._with_secrets(phase.values, whole, whole["phases"][0])["workload"]
+    assert {key: found[key] for key in top} == {key: top[key] + own[key] for key in top}

@@ -6,10 +6,11 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from pilothouse.clients import helm
 from pilothouse.clients.kube import Cluster
-from pilothouse.clients.kube_kinds import CONFIG_MAP, POD
+from pilothouse.clients.kube_kinds import CONFIG_MAP, POD, dig
 from pilothouse.clients.request import Request, Target
 from pilothouse.clients.run_folder import PODS, RunFolder
 from pilothouse.clients.storage import NotFoundError, Storage, open_storage
@@ -107,20 +108,29 @@ def _phases_of_release(cluster: Cluster, name: str, target: Target) -> list[Earl
     entries = {entry["name"]: entry for entry in whole["phases"]}
     found = []
     for phase in render_all(Request(name=name, namespace=cluster.namespace).with_values(whole), may_be_refused=True):
-        values = phase.values
-        for source in (entries[phase.run.phase.name], whole):
-            _unmask(values, source)
+        values = _with_secrets(phase.values, whole, entries[phase.run.phase.name])
         found.append(EarlierRun(run=phase.run, values=_values_of_release(cluster, phase.run, values)))
     return found
 
 
-def _unmask(masked: Tree, source: Tree) -> None:
-    """Takes each value that holds a masked secret from the same place in `source`."""
-    for key, value in masked.items():
-        if isinstance(value, dict):
-            _unmask(value, source.get(key) or {})
-        elif MASK in str(value) and source.get(key):
-            masked[key] = source[key]
+def _with_secrets(of_phase: Tree, whole: Tree, entry: Tree) -> Tree:
+    """A phase's variables and arguments are those of the top level, and then those of its entry."""
+    joined = {
+        key: [item for level in (whole, entry) for item in dig(level, "workload", key) or ()]
+        for key in ("envs", "arguments")
+    }
+    for source in ({"workload": joined}, entry, whole):
+        of_phase = _unmasked(of_phase, source)
+    return of_phase
+
+
+def _unmasked(masked: Any, source: Any) -> Any:
+    """With each text that holds a masked secret taken from the same place in `source`."""
+    if isinstance(masked, dict) and isinstance(source, dict):
+        return {key: _unmasked(value, source.get(key)) for key, value in masked.items()}
+    if isinstance(masked, list) and isinstance(source, list):
+        return [*map(_unmasked, masked, source), *masked[len(source) :]]
+    return source if isinstance(masked, str) and MASK in masked and source else masked
 
 
 def _values_of_release(cluster: Cluster, run: Run, values: Tree) -> Request:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from types import SimpleNamespace
 
 from operate_rig import FakeRun, conditions
 
@@ -13,6 +14,7 @@ from pilothouse.clients.storage import open_storage
 from pilothouse.values.rendering import render_all
 from pilothouse_pod.records import chain
 from pilothouse_pod.spec import identity
+from pilothouse_pod.supervisor.checks import same_run
 from support.checkpoint_folders import Trained
 
 FILE = {
@@ -60,7 +62,14 @@ class Programme(FakeRun):
         checkpoint = dataclasses.replace(run.checkpoint, folder=str(trained.folder), load_from="")
         trained.run = dataclasses.replace(run, checkpoint=checkpoint)
         trained.begin()
-        trained.store.write(dataclasses.replace(trained.store.ledger(), inputs=identity.inputs_of(run)))
+        inputs = identity.inputs_of(run)
+        if run.phase.parent:
+            phase = dataclasses.replace(
+                run.phase, parent_folder=trained.folder.parents[1] / run.phase.parent / "checkpoints"
+            )
+            pod = SimpleNamespace(run=dataclasses.replace(run, phase=phase), stage=run.training_stage, jobset_uid="one")
+            inputs[identity.PARENT] = same_run._digests(pod)[identity.PARENT]
+        trained.store.write(dataclasses.replace(trained.store.ledger(), inputs=inputs))
         return trained.save(*steps)
 
     def jobset_of(self, phase):

@@ -1,5 +1,7 @@
 """`deploy`, `doctor`, `pause`, `resume` and `delete` of a programme, with real Helm and a real API server."""
 
+from dataclasses import replace
+
 import pytest
 from programme_rig import FILE, Programme
 
@@ -7,9 +9,13 @@ from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube_kinds import label
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
+from pilothouse.releases import deploy
 from pilothouse.sweeps.preparation import prepare_request
 from pilothouse.values.phases import texts_once
 from pilothouse_pod.records import chain
+from pilothouse_pod.records.checkpoint_records import Rollback
+from pilothouse_pod.spec.run import Span
+from support.checkpoint_folders import files_of, write
 
 
 @pytest.fixture
@@ -75,3 +81,29 @@ def test_deployed_again_it_takes_no_gpus_for_the_phases_that_have_finished(x, mo
     jobsets = [x.jobset_of(phase) for phase in runs]
     assert [label(each, chain.QUEUE) for each in jobsets] == ["", "a4x", "a4x"]
     assert [each["spec"]["replicatedJobs"][0]["template"]["spec"]["completions"] for each in jobsets] == [0, 1, 1]
+
+
+def test_a_finished_phase_is_skipped_only_on_the_very_checkpoint_of_a_parent_that_is_skipped(x):
+    main, anneal, long = (x.train(run, run.steps) for run in x.runs().values())
+    first, second, third = FILE["phases"]
+
+    def skipped(*phases):
+        request = Request(name="x", namespace=x.namespace).with_values(FILE | {"phases": phases})
+        return deploy._after_earlier_runs(request, deploy.check_plans(request), False)[2]
+
+    assert skipped(first, second, third) == ["main", "anneal", "long"]
+    ledger = anneal.store.ledger()
+    anneal.store.write(replace(ledger, rollbacks=(Rollback(suspect=Span(1100, 1101), done=True),)))
+    assert skipped(first, second, third) == ["main"]
+    anneal.store.write(replace(ledger, inputs={}))
+    assert skipped(first, second) == ["main"]
+    anneal.store.write(ledger)
+
+    long.store.write(
+        replace(long.store.ledger(), inputs=ledger.inputs | {"checkpoint.pretrained": long.run.checkpoint.pretrained})
+    )
+    with pytest.raises(InputError, match=r"long .*iter_0001000"):
+        skipped(first, second, third)
+    write(files_of(main.folder, 1000))  # the same step, trained again
+    with pytest.raises(InputError, match=r"anneal .*iter_0001000"):
+        skipped(first, second)

@@ -16,6 +16,7 @@ from pilothouse.status.watching import watch
 from pilothouse.text import printable
 from pilothouse.values.phases import texts_once
 from pilothouse.values.rendering import Rendered, render, render_all
+from pilothouse_pod.spec import identity
 from pilothouse_pod.spec.allocation import Known
 from pilothouse_pod.spec.run import BEFORE_TRAINING, Run
 
@@ -151,9 +152,11 @@ def _after_earlier_runs(request: Request, checked: Checked, force: bool) -> tupl
     for phase, earlier in found.items():
         request = added_values.with_known(request, phase, earlier.known) if phase else earlier.told_to(request)
     checked = check_plans(request, force, {phase: earlier.known for phase, earlier in found.items()})
+    runs = {part.run.phase.name: part.run for part in checked.parts if part.run.phase.name in found}
     finished: list[str] = []
-    for run in (part.run for part in checked.parts if part.run.phase.name in found):
-        phase, parent, earlier = run.phase.name, run.phase.parent, found[run.phase.name]
+    trained: list[str] = []
+    for phase, run in runs.items():
+        parent, earlier = run.phase.parent, found[phase]
         if refusal := earlier.refusal(run):
             raise InputError(f"nothing was installed. {refusal}")
         if parent and parent not in finished:
@@ -161,10 +164,20 @@ def _after_earlier_runs(request: Request, checked: Checked, force: bool) -> tupl
                 f"nothing was installed. The phase {phase} has trained on from the end of {parent}, which would now "
                 f"train further; put back the length of {parent}, or give {phase} and the phases after it new names"
             )
+        began_on = earlier.ledger.inputs.get(identity.PARENT, "")
+        start = earlier_run.as_parent(runs[parent], found[parent].step) if parent else ""
+        if began_on and start and began_on != start:
+            raise InputError(
+                f"nothing was installed. The phase {phase} has trained on from another checkpoint "
+                f"({printable(began_on.partition(' ')[0])}) than the last of {parent}, of step {found[parent].step}; "
+                f"put back the phases before it as they were, or give {phase} and the phases after it new names"
+            )
         if earlier.finishes(run):
             finished.append(phase)
-    # After a recent spike, only a pod can tell whether the last checkpoint stands.
-    trained = [phase for phase in finished if phase and not found[phase].ledger.rollbacks]
+            has_its_start = began_on == start and (not parent or (start and parent in trained))
+            # After a recent spike, only a pod can tell whether the last checkpoint stands.
+            if phase and has_its_start and not earlier.ledger.rollbacks:
+                trained.append(phase)
     for phase in trained:
         request = added_values.as_trained(request, phase)
     return request, checked, trained

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 from dataclasses import dataclass
 
@@ -11,10 +12,11 @@ from pilothouse.errors import PilothouseError
 from pilothouse.status.checkpoints import folder_of, list_checkpoints
 from pilothouse.values.rendering import with_known
 from pilothouse_pod.records import checkpoint_records, jsonform
+from pilothouse_pod.records.checkpoint_files import METADATA
 from pilothouse_pod.records.checkpoint_records import Ledger
 from pilothouse_pod.spec import identity
 from pilothouse_pod.spec.allocation import Known
-from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.engines import convention_of, engine_of
 from pilothouse_pod.spec.flat_settings import settings
 from pilothouse_pod.spec.run import Run
 from pilothouse_pod.spec.training_defaults import KEPT_SETTINGS
@@ -58,6 +60,17 @@ def in_folder(run: Run) -> Earlier | None:
         if step := max((each.step for each in list_checkpoints(storage) if each.complete), default=0):
             return Earlier(ledger, step)
     return None
+
+
+def as_parent(run: Run, step: int) -> str:
+    """What a phase that starts from that checkpoint records of it. Empty if this machine cannot read it."""
+    name = convention_of(run).name_of(step)
+    with contextlib.suppress(PilothouseError):
+        storage, index = folder_of(run), f"{name}/{METADATA}"
+        for file in storage.children(name)[1]:
+            if file.path == index:
+                return identity.as_parent(name, identity.sample(file.size, functools.partial(storage.read, index)))
+    return ""
 
 
 def of_release(installed: Run, step: int | None, *, finished: bool = False) -> Earlier | None:

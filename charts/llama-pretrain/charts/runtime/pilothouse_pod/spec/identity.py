@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from pilothouse_pod.records.checkpoint_records import Ledger
 from pilothouse_pod.spec.flat_settings import settings
@@ -25,12 +25,24 @@ _OF_THE_STEPS = (
     *("learningRate", "minLearningRate", "warmupSteps", "weightDecay", "schedule", "decay", "precision", "arguments"),
     *("data.separator", "data.maskDocuments", "data.order", "checkpoint.skipSteps"),
 )
+_SAMPLES, _SAMPLE_BYTES = 4, 16384
 _NEW_FOLDER = "for a new run, choose another name or training.checkpoint.folder"
 _BRANCH = "to branch from it, also name this folder in training.checkpoint.loadFrom"
 
 
 def digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def sample(size: int, read: Callable[[int, int], bytes]) -> str:
+    """Of a file, from its size and a few blocks. `read` takes an offset and a length."""
+    offsets = (max(size - _SAMPLE_BYTES, 0) * n // (_SAMPLES - 1) for n in range(_SAMPLES))
+    return f"{size} {hashlib.sha256(b''.join(read(offset, _SAMPLE_BYTES) for offset in offsets)).hexdigest()}"
+
+
+def as_parent(checkpoint: str, sample_of_index: str) -> str:
+    """The input PARENT, for the checkpoint of that name."""
+    return f"{checkpoint} {digest([sample_of_index])}"
 
 
 def inputs_of(run: Run) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import json
 import os
 from collections.abc import Iterable
@@ -21,8 +20,6 @@ from pilothouse_pod.records.checkpoint_files import METADATA
 from pilothouse_pod.records.corpus import prefixes
 from pilothouse_pod.spec import identity
 from pilothouse_pod.spec.engines import engine_of
-
-_SAMPLES, _SAMPLE_BYTES = 4, 16384
 
 
 def same_run(attempt: CheckContext) -> CheckResult | None:
@@ -62,7 +59,7 @@ def _digests(pod: Pod) -> dict[str, str]:
         found[identity.WEIGHT_FILES] = _sampled(sorted([*folder.glob("*.safetensors"), *folder.glob("*model*.bin")]))
     if run.phase.parent and pod.stage.trains:
         index = newest_of_megatron(Path(run.phase.parent_folder)) / METADATA
-        found[identity.PARENT] = f"{index.parent.name} {_sampled([index])}" if index.exists() else ""
+        found[identity.PARENT] = identity.as_parent(index.parent.name, _sampled_file(index)) if index.exists() else ""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
         if run.data.paths:
             found[identity.DATA_FILES] = _sampled(f"{prefix}.bin" for prefix in prefixes(run.data.paths))
@@ -86,7 +83,4 @@ def _sampled(files: Iterable[str | Path]) -> str:
 
 def _sampled_file(path: str | Path) -> str:
     with open(path, "rb", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
-        offsets = (max(size - _SAMPLE_BYTES, 0) * n // (_SAMPLES - 1) for n in range(_SAMPLES))
-        blocks = b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, offset) for offset in offsets)
-    return f"{size} {hashlib.sha256(blocks).hexdigest()}"
+        return identity.sample(os.fstat(file.fileno()).st_size, lambda at, count: os.pread(file.fileno(), count, at))

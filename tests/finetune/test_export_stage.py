@@ -14,7 +14,7 @@ from pilothouse_pod.engines import hf_losses
 from pilothouse_pod.engines.command import PodFacts
 from pilothouse_pod.records.export_record import UNEXPRESSED
 from pilothouse_pod.records.proof import Proof, write_proof
-from pilothouse_pod.spec.run import Data, Export
+from pilothouse_pod.spec.run import Data, Export, Phase
 from pilothouse_pod.stages.export import RECORD, run_export
 from pilothouse_pod.stages.preparation import run_program
 from support.checkpoint_folders import Trained, contents
@@ -265,3 +265,26 @@ def test_one_whose_check_is_interrupted_is_not_published(scoring):
     with pytest.raises(SystemExit) as stop:
         rig.export()
     assert (stop.value.code, rig.step()) == (143, 20)
+
+
+def follower_of(rig, **start):
+    child = Trained(rig.root / "later", **start)
+    child.run = dataclasses.replace(child.run, phase=Phase(name="b", names=("a", "b")))
+    child.begin()
+    return child.save(30)
+
+
+@pytest.mark.parametrize(("names", "now", "step"), [("a", "ab", 30), ("a", "", 20), ("ab", "a", 20)])
+def test_the_export_of_a_later_phase_stays_only_while_the_programme_has_that_phase(rig, names, now, step):
+    child = follower_of(rig, load_from=str(rig.trained.folder))
+    assert rig.export(changes={"checkpoint": child.run.checkpoint, "phase": child.run.phase}) == 0
+    assert rig.export(changes={"phase": Phase(name="a", names=tuple(names), names_now=tuple(now))}) == 0
+    assert (rig.step(), step == 30 or rig.step("-b-step-30") == 30) == (step, True)
+
+
+@pytest.mark.parametrize("key", ["load_from", "pretrained"])
+def test_step_0_is_refused_where_it_is_not_what_the_run_began_with(rig, key, capsys):
+    child = follower_of(rig, **{key: str(rig.trained.folder)})
+    rig.trained.save(40)
+    assert rig.export(changes={"checkpoint": child.run.checkpoint}, average=("0", "30")) == 42
+    assert "@20" in capsys.readouterr().err

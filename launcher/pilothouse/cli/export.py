@@ -66,7 +66,7 @@ def export(
     if mean:
         folder = export_release.folder_of(trained, mean.suffix)
         base = base.with_values({"training.export": {"average": mean.entries, "folder": folder}})
-    elif step != 0:  # which is the imported weights
+    else:
         kept_step(trained, step)
     if out:
         base = base.with_values({"training.export.folder": out})

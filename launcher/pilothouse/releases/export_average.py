@@ -47,13 +47,21 @@ def average_of(run: Run, listed: str, find_run: Callable[[str], Run]) -> Average
 
 
 def kept_step(run: Run, step: int | None) -> int | None:
-    return _kept_step(run, _checkpoints_of(run), step)
+    if step != 0:
+        return _kept_step(run, _checkpoints_of(run), step)
+    if run.checkpoint.branch and run.checkpoint.load_from:
+        parent = f"the phase {run.phase.parent}" if run.phase.parent else run.checkpoint.load_from
+        raise InputError(
+            f"{run.name} goes on with the steps of {parent}, so it has no step 0; "
+            "name that in --average, or export it by itself"
+        )
+    return 0
 
 
 def _place(run: Run, entry: str, find_run: Callable[[str], Run]) -> tuple[str, int | None]:
     """A checkpoint folder, and a step of it. That is None only if this machine cannot see which is the newest."""
     if re.fullmatch("[0-9]{1,12}", entry):
-        return _checkpoints_of(run), int(entry) and kept_step(run, int(entry))
+        return _checkpoints_of(run), kept_step(run, int(entry))
     found = re.fullmatch(r"([^@-].*?)/*(?:@([1-9][0-9]{0,11}))?", entry)
     if not found:
         raise InputError(f'--average has "{entry}"; each entry is a step, RUN, RUN@STEP or the path of a checkpoint')

@@ -167,7 +167,7 @@ def plan(
         if name != goes_back:
             obstacles += [in_phase(part.run, text) for text in _obstacles(driver, phases, part)]
 
-    warnings, planned = list(_warnings(driver, phases, reached)), None
+    warnings, planned = [*_warnings(driver, phases, reached), *_not_exported(programme, values)], None
     if not obstacles:
         warnings += deploy.require_valid_plans(list(reached.values()), force)
         planned = _plan_change(driver, programme, values, reached, again, prepare_again)
@@ -272,6 +272,16 @@ def _warnings(driver: Driver, phases: Phases, reached: dict[str, Rendered]) -> I
             yield printable(in_phase(each.run, f"its pods have refused the values that Helm has: {clause(why)}"))
         if name in reached and each.earlier:
             yield from (in_phase(each.run, text) for text in continuity.cautions(each.run, reached[name].run))
+
+
+def _not_exported(programme: Programme, values: Tree) -> Iterator[str]:
+    """A phase that has ended gets no export stage when the phases that followed it are removed."""
+    before, now = entries.parents(programme.values), entries.parents(values)
+    for name in now:
+        if programme.has_trained(name) and name in before.values() and name not in now.values():
+            run = programme.phases[name].run
+            if all(stage.name != "export" for stage in run.stages):
+                yield f"the phase {name} has ended without an export; for its model, run `pilothouse export {run.name}`"
 
 
 def _new_notices(phases: Phases, reached: dict[str, Rendered]) -> tuple[str, ...]:

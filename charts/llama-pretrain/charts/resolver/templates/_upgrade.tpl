@@ -49,6 +49,8 @@ An upgrade that differs in what is fixed fails here, before Helm has stored it. 
   {{- if ne $installed.phaseEntry $resolved.allocation.phaseEntry -}}
     {{- fail (printf "\n- the phase %s has ended, and its entry in phases would change. Nothing was changed; put it back, and add a phase that goes on from it" .Phase) -}}
   {{- end -}}
+  {{- $phase := unset $installed.run.phase "namesNow" }}{{ $names := $resolved.run.phase.names -}}
+  {{- if ne (toJson $phase.names) (toJson $names) }}{{ $_ := set $phase "namesNow" $names }}{{ end -}}
   {{- $jobSets := list }}{{ range $installed.run.stages }}{{ $jobSets = append $jobSets .jobset }}{{ end -}}
   {{- $_ := set $resolved "allocation" $installed }}{{ $_ := set $resolved "run" $installed.run }}{{ $_ := set $resolved.pod "jobSets" $jobSets -}}
   yes

@@ -317,6 +317,7 @@ class Phase:
     parent: str = ""
     parent_folder: str = ""  # of its checkpoints
     names: tuple[str, ...] = field(default=(), compare=False)  # of all phases, in order
+    names_now: tuple[str, ...] = field(default=(), compare=False)  # if those have changed since it ended
     tokenizers: tuple[str, ...] = field(default=(), compare=False)  # their training.data.tokenizer
     folder: str = ""  # of the programme's artifacts, in the pod
     url: str = ""

@@ -35,7 +35,7 @@ from pilothouse_pod.records.listing_digest import folder_digest, listing_digest
 from pilothouse_pod.records.log_lines import say, say_made, say_skipped
 from pilothouse_pod.records.proof import read_proof
 from pilothouse_pod.spec.engines import convention_of
-from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.run import WEIGHTS, Run
 from pilothouse_pod.stages.export_average import check_average, why_not
 from pilothouse_pod.stages.export_check import ExportDiffersError, as_check, judge, score_adapter
 from pilothouse_pod.stages.model_card import CARD, model_card
@@ -91,7 +91,8 @@ def _export(run: Run, overrides: Sequence[str], facts: PodFacts) -> int:
         if facts.base:
             marks.enter_context(readers.reading(Path(facts.base)))
         record = replace(_new_record(run, ledger, chosen), checkpoint=digest, base=base, inputs=inputs)
-        if run.phase.name and earlier and record.key in {each.key for each in earlier.parents}:
+        phases = run.phase.names_now or run.phase.names
+        if earlier and earlier.phase in phases and record.key in {each.key for each in earlier.parents}:
             say(f"warning: {folder} is left as it is, since it holds {earlier.run}, which went on from this phase")
             return 0
         return _write(run, overrides, facts, tokenizer_arguments, record, earlier)
@@ -216,6 +217,7 @@ def _choose_entry(run: Run, entry: str) -> _Chosen:
 
 def _choose_checkpoint(run: Run, store: CheckpointStore, step: int | None) -> _Chosen:
     if step == 0:
+        _require_start_at_0(run, store)
         weights = "" if run.trains_adapter else weights_folder(run) + import_versions.version_of(run)
         if not os.path.isdir(weights):
             raise _Refused("step 0 is the imported weights of SFT or continued pre-training; choose a later step")
@@ -238,6 +240,24 @@ def _choose_checkpoint(run: Run, store: CheckpointStore, step: int | None) -> _C
         raise _Refused(f"{store.folder} has no complete checkpoint of the last step, {run.steps}; {way_out}")
     index = chosen.path / chosen.convention.inner / METADATA
     return _Chosen(chosen.step, chosen.path, f"{chosen.digest()[:16]}-{index.stat().st_mtime_ns}")
+
+
+def _require_start_at_0(run: Run, store: CheckpointStore) -> None:
+    """Step 0 is the import or `pretrained`, which need not be what the run began with."""
+    own = lineage.of_checkpoint(run, store.at(0).path)
+    start = next((each for each in own.parents if each.key in own.made_from), None)
+    if not start:
+        return
+    if own.inherited == WEIGHTS:
+        has_moved_on = start.kind == RUN and run.checkpoint.pretrained and lineage.of_start(run).step != start.step
+        if not has_moved_on:
+            return
+    elif not (run.export.average or store.ledger().origin.step):  # with a plain loadFrom, it asks for the import
+        return
+    raise _Refused(
+        f"the run began on step {start.step} of {start.location}, so it has no step 0; "
+        f"give --average that folder with @{start.step}, or export that run with --step {start.step}"
+    )
 
 
 def _tokenizer_arguments(run: Run, ledger: Ledger, step: int) -> list[str]:

@@ -16,8 +16,9 @@ from pilothouse.cli import changes
 from pilothouse.clients import helm
 from pilothouse.clients.kube import Cluster as Client
 from pilothouse.clients.request import Request, Target
+from pilothouse.errors import InputError
 from pilothouse.local.runner import local_request
-from pilothouse.releases import branch, holding, rerun
+from pilothouse.releases import branch, export_average, holding, rerun
 from pilothouse.values.rendering import given_values, render_all
 from pilothouse_pod.checkpoints import journal
 from pilothouse_pod.checkpoints.journal import JournalEntry
@@ -114,6 +115,8 @@ def test_another_task_inherits_the_weights_and_starts_at_step_1(parent):
         ("--step 100", "training.tokens"),
         ("--step 40 --set training.checkpoint.loadFrom=/x", "loadFrom"),
         ("--step 40 --set training.task=sft,training.checkpoint.inherit=optimizer", "inherit"),
+        ("--step 40 --set training=x", "training"),
+        ("--step 40 --set training.task={a}", "task"),
         ("--step 40 --out PARENT", "--out"),
         ("--step 40 --set training.checkpoint.folder=PARENT/checkpoints", "checkpoints"),
     ],
@@ -239,3 +242,18 @@ def test_a_phase_of_a_release_keeps_its_own_and_the_top_levels_variables_with_th
     assert "hush-123456" not in str(phase.values)
     found = rerun._with_secrets(phase.values, whole, whole["phases"][0])["workload"]
     assert {key: found[key] for key in top} == {key: top[key] + own[key] for key in top}
+
+
+@pytest.mark.parametrize("own", ["", "registry.example/team/trainer:1"])
+def test_a_dpo_branch_leaves_nvidias_older_image_behind_and_keeps_the_users(parent, tmp_path, own):
+    image, out = own or f"{parent.image}@sha256:{'a' * 64}", tmp_path / "parent"
+    request = request_of({"training.steps": 20, "workload.image": image})
+    leave_folder(render_all(local_request(request, out))[0], out, 20)
+    values = {"training.task": "dpo", "training.steps": 20, "training.data.chat": ["/text/pairs"]}
+    assert planned(out, None, values).rendered.run.image.endswith(own or "/nemo:26.12")
+
+
+def test_a_branch_has_no_step_0_to_export(parent):
+    assert export_average.kept_step(parent, 0) == 0
+    with pytest.raises(InputError, match="iter_0000060"):
+        export_average.kept_step(planned(parent.artifacts.folder, 60).rendered.run, 0)

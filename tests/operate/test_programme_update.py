@@ -219,3 +219,15 @@ def test_on_the_bridge_engine_a_later_data_stage_is_mended_and_the_first_phase_k
     smaller = run_of(x, "main")
     assert (smaller.global_batch_size, smaller.learning_rate) == (main.global_batch_size, main.learning_rate)
     assert not x.jobset_of("main-data")
+
+
+@pytest.mark.thorough
+def test_removing_a_failed_last_phase_says_how_to_export_the_one_before(x):
+    to_the_anneal(x).save(1200)
+    x.finish("anneal")
+    x.finish("long", "Failed")
+    assert "from" in refusal(x, "update", "x", "--set", "phases[2].from={main}")
+    del x.values["phases"][2]
+    result = x.cli("update", "x", "-f", x.file, "--skip-checks")
+    assert (result.code, "pilothouse export x-anneal" in result.out + result.err) == (0, True), result.err
+    assert run_of(x, "anneal").phase.names_now == ("main", "anneal")

@@ -19,7 +19,7 @@ from pilothouse.releases.branch_point import Parent, is_within
 from pilothouse.releases.branch_values import values_for
 from pilothouse.status.checkpoints import newest_save
 from pilothouse.text import at_home
-from pilothouse.values.rendering import Rendered, given_values, render, with_known
+from pilothouse.values.rendering import Rendered, given_values, render, require_schema, with_known
 from pilothouse_pod.spec import identity
 from pilothouse_pod.spec.allocation import Known
 from pilothouse_pod.spec.curve import curve_of, rate_at
@@ -59,6 +59,7 @@ def prepare(
     local: Callable[[Request, Path], Request],
 ) -> PlannedBranch:
     """Changes nothing. `asked` has the user's values, and the name if they gave one. `local` is `local_request`."""
+    require_schema(dataclasses.replace(asked, site=""))
     parent, step = branch_point.find(name_or_folder, step, target)
     changes = given_values(dataclasses.replace(asked, name="branch", site=""))
     name = asked.name or f"{parent.run.name[:24].rstrip('-')}-{step}-{identity.digest(changes)[:4]}"

@@ -6,7 +6,7 @@ from typing import Any
 from pilothouse.errors import InputError
 from pilothouse.releases.branch_point import Parent, is_within
 from pilothouse.values.origins import leaves
-from pilothouse_pod.spec.engines import convention_of
+from pilothouse_pod.spec.engines import convention_of, has_newer_bridge
 from pilothouse_pod.spec.overrides import assignments
 from pilothouse_pod.spec.recipe import Tree
 from pilothouse_pod.spec.run import SCHEDULE, WEIGHTS, Origin, Run
@@ -67,6 +67,8 @@ def values_for(parent: Parent, origin: Origin, theirs: Tree, asked: Tree) -> Tre
         if value:
             _put(tree, f"training.{key}", value)
     _put(tree, "artifacts.folder", None)
+    if task == "dpo" and _is_too_old_for_dpo(run):
+        _put(tree, "workload.image", None)
     _drop_overrides(tree, [key for key, setting in (run.overridden | _RATE_OVERRIDES).items() if setting in dropped])
     return tree
 
@@ -84,6 +86,12 @@ def _inherit(run: Run, given: dict[str, Any]) -> str:
             "give its merged export to a new run as training.weights"
         )
     return inherit
+
+
+def _is_too_old_for_dpo(run: Run) -> bool:
+    """Whether its image is NVIDIA's. With PYTHONPATH, the user may bring a newer library."""
+    is_nvidias = run.image.startswith("nvcr.io/nvidia/nemo:")
+    return is_nvidias and not has_newer_bridge(run) and "PYTHONPATH" not in run.user_env
 
 
 def _base(parent: Parent) -> str:

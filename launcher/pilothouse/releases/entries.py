@@ -10,7 +10,7 @@ from pilothouse.clients.kube_kinds import dig
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
 from pilothouse.values import origins
-from pilothouse.values.rendering import given_values
+from pilothouse.values.rendering import given_values, require_schema
 from pilothouse_pod.spec.recipe import Tree
 
 Changes = dict[str, tuple[str | None, str | None]]  # key -> its value before and after
@@ -80,6 +80,7 @@ def edit_phase(stored: Tree, phase: str, asked: Request, programme: str) -> Tree
             f"give it to `pilothouse update {programme}`"
         )
     entry.update(given)
+    require_schema(_request(values))
     return values
 
 
@@ -88,6 +89,7 @@ def edit_all(stored: Tree, asked: Request, begun: Collection[str], ended: Collec
     values = copy.deepcopy(stored)
     if asked.documents:
         values = given_values(dataclasses.replace(_request(stored), documents=asked.over(_request(stored)).documents))
+        require_schema(_request(values))
         old = by_name(stored)
         for name, entry in by_name(values).items():
             if name in ended and _plain(entry).items() <= _plain(old[name]).items():
@@ -96,6 +98,7 @@ def edit_all(stored: Tree, asked: Request, begun: Collection[str], ended: Collec
                 _carry_over(old[name], entry)
     if asked.sets or asked.set_strings or asked.set_files:
         values = given_values(dataclasses.replace(asked, documents=_request(values).documents))
+        require_schema(_request(values))
     return values
 
 

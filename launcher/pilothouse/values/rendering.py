@@ -234,6 +234,15 @@ def _resolved(request: Request, documents: Sequence[str], template: str) -> list
     return [resolve_json(base64.b64decode(each)) if each else None for each in allocations]
 
 
+def require_schema(request: Request) -> None:
+    """For code that looks into values before the chart has seen them."""
+    with tempfile.TemporaryDirectory(prefix="pilothouse-chart-") as folder:
+        Path(folder, "Chart.yaml").write_text("{apiVersion: v2, name: given, version: 1.0.0}")
+        for name in ("values.yaml", "values.schema.json"):
+            shutil.copy(CHART / name, folder)
+        helm.template(replace(request, name="given"), Path(folder))
+
+
 def given_values(request: Request) -> dict[str, Any]:
     """All that the request sets, as one tree. Helm merges it, in a chart that has no values of its own."""
     with tempfile.TemporaryDirectory(prefix="pilothouse-chart-") as folder:

@@ -72,7 +72,7 @@ def origin_at(parent: Parent, step: int) -> Origin:
 def _on_one_curve(phases: list[EarlierRun]) -> list[Parent]:
     """A phase that inherits only the weights counts its steps from 1 again."""
     parents: dict[str, Parent] = {}
-    for phase in sorted(phases, key=lambda each: each.run.phase.names.index(each.run.phase.name)):
+    for phase in phases:
         offset = 0
         if before := parents.get(phase.run.phase.parent):
             last = int(before.ledger.settings.get("steps", before.run.steps))

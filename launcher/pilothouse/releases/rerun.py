@@ -10,13 +10,23 @@ from typing import Any
 
 from pilothouse.clients import helm
 from pilothouse.clients.kube import Cluster
-from pilothouse.clients.kube_kinds import CONFIG_MAP, POD, dig
+from pilothouse.clients.kube_kinds import POD, dig
+from pilothouse.clients.programme_folder import PHASES, open_programme
 from pilothouse.clients.request import Request, Target
 from pilothouse.clients.run_folder import PODS, RunFolder
 from pilothouse.clients.storage import NotFoundError, Storage, open_storage
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.releases.driver import MAX_RELEASE_NAME, users_values
-from pilothouse.status.snapshot import INDEX, JOBSET_NAME, NoSuchRun, location_of, looking_up, names_a_release, read_run
+from pilothouse.status.snapshot import (
+    INDEX,
+    JOBSET_NAME,
+    NoSuchRun,
+    location_of,
+    looking_up,
+    names_a_release,
+    read_phase_names,
+    read_run,
+)
 from pilothouse.text import MAX_FILE_BYTES, decoded
 from pilothouse.values.inputs import checked_values
 from pilothouse.values.origins import leaves
@@ -72,7 +82,7 @@ def find_whole(name_or_folder: str, target: Target) -> EarlierRun:
                 "or start from one of its checkpoints with `pilothouse branch`"
             )
         return earlier
-    run = whole_of(max((each.run for each in phases), key=lambda run: run.phase.names.index(run.phase.name)))
+    run = whole_of(phases[-1].run)
     if names_a_release(name_or_folder):
         values = users_values(helm.values_of(run.name, dataclasses.replace(target, namespace=run.namespace)))
         return EarlierRun(run=run, values=Request(name=run.name).with_values(values))
@@ -91,11 +101,11 @@ def whole_of(run: Run) -> Run:
 def find_phases(name_or_folder: str, target: Target) -> list[EarlierRun]:
     """Of a programme, each as an ordinary run; from a folder, those that have begun. Empty for any other run."""
     if not names_a_release(name_or_folder):
-        storage = open_storage(name_or_folder)
-        begun = [folder for folder in storage.children("phases")[0] if storage.children(f"{folder}/{PODS}")[0]]
-        return [_from_folder(storage.url(folder)) for folder in begun]
+        programme = open_programme(open_storage(name_or_folder), only_first_pods=True)
+        folders = [phase.folder for phase in programme.phases.values()] if programme else []
+        return [_from_folder(folder.storage.location) for folder in folders if folder.starts]
     with looking_up(name_or_folder, target) as cluster:
-        if not cluster.get(CONFIG_MAP, f"{name_or_folder}-programme"):
+        if not read_phase_names(cluster, name_or_folder):
             return []
         target = dataclasses.replace(target, namespace=cluster.namespace)
         if not helm.exists(name_or_folder, target):
@@ -247,5 +257,5 @@ def _same_folder(old: Run, new: Run, part: str) -> bool:
 
 def holds_a_run(url: str) -> bool:
     with contextlib.suppress(PilothouseError):  # the pods may have rights that this machine lacks
-        return any(open_storage(url).children(folder)[0] for folder in (PODS, "phases"))
+        return any(open_storage(url).children(folder)[0] for folder in (PODS, PHASES))
     return False

@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 from data_samples import run_of, sentences, turns, write
 
-from pilothouse.planning.data_sample import sample_of
+from pilothouse.planning.data_sample import repeat_warnings, sample_of
 from pilothouse_pod.records.corpus import index_of
 from support.commands import cli
 
@@ -61,14 +61,16 @@ def test_only_some_of_many_files_are_read(tmp_path):
 def test_weights_decide_which_source_repeats(tmp_path, weights, times):
     small, large = write(tmp_path / "a.jsonl", TEXTS), write(tmp_path / "b.jsonl", TEXTS * 5)
     raw = [weights[0], small, weights[1], large] if weights else [small, large]
-    warnings = sample_of(run_of("/out", raw=raw, steps=20)).warnings
+    run = run_of("/out", raw=raw, steps=20)
+    warnings = repeat_warnings(run, sample_of(run))
     assert [f"passes over {small} {times} times" in text for text in warnings] == [True] * bool(times)
 
 
 def test_tokenised_data_that_repeats_is_measured_and_not_estimated(tmp_path):
     write(tmp_path / "a.bin", bytes(640))
     write(tmp_path / "a.idx", index_of(array.array("i", [320]), 2))
-    (warning,) = sample_of(run_of("/out", paths=(f"{tmp_path}/a",))).warnings
+    run = run_of("/out", paths=(f"{tmp_path}/a",))
+    (warning,) = repeat_warnings(run, sample_of(run))
     assert warning.startswith(f"the data repeats: the run passes over {tmp_path}/a 2.00 times")
 
 

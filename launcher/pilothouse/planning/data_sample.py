@@ -114,8 +114,6 @@ def tokens_by_source(run: Run, sample: Sample) -> dict[str, float]:
 
 
 def repeat_warnings(run: Run, sample: Sample) -> list[str]:
-    if run.epochs:
-        return []
     read = tokens_by_source(run, sample)
     found = repeats(run, {name: read[name] / size for name, size in sample.sizes.items() if size})
     return found if run.data.paths else [f"by an estimate from its size, {text}" for text in found]

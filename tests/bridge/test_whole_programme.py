@@ -1,6 +1,7 @@
 """A tiny model through a programme's phases on the real Megatron-Bridge."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -146,3 +147,17 @@ def test_a_programme_run_again_trains_only_what_was_added_and_refuses_a_child_of
     phases[0]["training"]["steps"] = 5
     run = programme(work, "again", phases, succeeds=False)
     assert phase(run, "b").record("exit.json")["failure"]["cause"] == "another_run"
+
+
+@pytest.mark.thorough
+def test_preference_tuning_follows_as_the_fifth_phase_on_the_newer_bridge(work):
+    pairs = {"task": "dpo", "steps": 6, "learningRate": 3e-4, "sequenceLength": 128, "globalBatchSize": 8}
+    pairs["data"] = {"chat": [str(work / "pairs.jsonl")]}
+    phases = [*four_phases(work), {"name": "align", "training": pairs}]
+    run = programme(work, "five", phases, values={"workload.envs": [{"name": "OMP_NUM_THREADS", "value": "1"}]})
+    losses = report_for(str(phase(run, "align").out)).loss
+    assert losses[1] == pytest.approx(math.log(2), abs=1e-3)  # the reference is the chat phase's model
+    assert losses[6] < 0.9 * losses[1]
+    card = (run.out / "export/README.md").read_text()
+    assert all(f"tiny-{each['name']}" in card for each in phases)
+    assert Loaded(run.out / "export").model.config.rope_parameters["rope_theta"] == 50000

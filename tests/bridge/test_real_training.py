@@ -20,7 +20,7 @@ from support.commands import cli
 from support.launchers import Recorder, run_request
 from support.small_model import SEEN, Loaded, harbour_text, write_model, write_text
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.timeout(900), pytest.mark.thorough]
 SMOLLM2 = {
     "num_layers": 2,
     "hidden_size": 576,
@@ -125,7 +125,7 @@ def lora(files, sft):
     return tuned(files, "lora", 5e-3)
 
 
-@pytest.mark.parametrize("task", ["sft", pytest.param("lora", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("task", ["sft", "lora"])
 def test_a_fine_tune_learns_and_validates(request, task):
     run = request.getfixturevalue(task)
     report = report_for(str(run.out))
@@ -150,7 +150,6 @@ def test_after_sft_on_chat_the_export_is_better_on_unseen_examples(sft, original
     assert Loaded(sft.out / "export").chat_loss() < 0.7 * original.chat_loss()
 
 
-@pytest.mark.thorough
 def test_after_lora_past_the_end_of_squad_the_adapter_is_better_on_unseen_examples(lora, files, original):
     examples = next(files.glob("shared/data/*/training.jsonl")).read_text().splitlines()
     assert len(examples) < FINE_TUNE_STEPS * 2  # two fill a sequence
@@ -161,7 +160,6 @@ def test_after_lora_past_the_end_of_squad_the_adapter_is_better_on_unseen_exampl
 
 
 @pytest.mark.skipif(not SCRIPT, reason="needs a checkout in PILOTHOUSE_TEST_BRIDGE_SRC")
-@pytest.mark.thorough
 def test_a_merged_export_is_the_adapter_on_its_base(lora):
     result = cli("export", lora.out, "--merge", "--out", lora.out / "merged")
     assert result.code == 0, result.err
@@ -169,14 +167,12 @@ def test_a_merged_export_is_the_adapter_on_its_base(lora):
     assert (merged - adapted).norm() < 0.03 * adapted.norm()
 
 
-@pytest.mark.thorough
 def test_sft_and_lora_share_one_import(sft, lora):
     first, second = (report_for(str(run.out)) for run in (sft, lora))
     assert [stage.outcome for stage in first.history.stages] == ["succeeded"] * 3
     assert [stage.outcome for stage in second.history.stages] == ["skipped", "succeeded", "succeeded"]
 
 
-@pytest.mark.thorough
 def test_a_config_and_raw_text_pre_train_to_a_model(files):
     config = json.loads((files / "model/config.json").read_text())
     config |= {"hidden_size": 192, "intermediate_size": 256, "num_attention_heads": 6, "tie_word_embeddings": False}
@@ -194,7 +190,6 @@ def test_a_config_and_raw_text_pre_train_to_a_model(files):
     assert loss < 0.6 * report.loss[1]
 
 
-@pytest.mark.thorough
 def test_a_source_of_another_architecture_is_refused_before_it_is_imported(files):
     run = fine_tune(files, "sft", 1e-3, name="other-rope", without=["rotary_base"])
     assert run.exit_codes == [42]
@@ -223,7 +218,6 @@ def evicted(files):
     return run
 
 
-@pytest.mark.thorough
 def test_sigterm_saves_and_the_restart_resumes_from_that_step(evicted):
     assert evicted.exit_codes == [143, 0]
     report = report_for(str(evicted.out))
@@ -235,14 +229,12 @@ def test_sigterm_saves_and_the_restart_resumes_from_that_step(evicted):
     assert not evicted.leftovers
 
 
-@pytest.mark.thorough
 def test_a_changed_learning_rate_takes_effect_after_a_resume(evicted):
     report = report_for(str(evicted.out))
     rates, saved = report.to_json()["learning_rate"], report.history.attempts[1].resumed_from
     assert rates[str(saved + 1)] <= 5e-6 < rates[str(saved)]
 
 
-@pytest.mark.thorough
 def test_pre_training_validates_and_outlasts_a_small_blend_without_weights(evicted, files):
     tokens = sum((files / f"{name}.bin").stat().st_size // 2 for name in ("boats", "barges"))
     assert tokens < PRE_TRAINING_STEPS * 2 * 64
@@ -251,7 +243,6 @@ def test_pre_training_validates_and_outlasts_a_small_blend_without_weights(evict
     assert losses["8"] < losses["4"]
 
 
-@pytest.mark.thorough
 def test_the_trainer_got_our_timeout_floor_and_numerics(evicted):
     config = final_config(evicted)
     assert config["dist"]["distributed_timeout_minutes"] == 46
@@ -260,7 +251,6 @@ def test_the_trainer_got_our_timeout_floor_and_numerics(evicted):
     assert "] warning: " not in re.sub(".*(numactl|tuner|the data repeats).*", "", evicted.log())
 
 
-@pytest.mark.thorough
 def test_starting_a_finished_run_again_succeeds_at_once(evicted, files):
     again = train(files, "evicted", pre_training(files, learningRate=2e-5), gpus=2)
     assert (again.outcome.succeeded, again.record("exit.json")["launcher_code"]) == (True, None)
@@ -268,7 +258,6 @@ def test_starting_a_finished_run_again_succeeds_at_once(evicted, files):
     assert (report.status, report.steps.numbers[-1]) == ("succeeded", PRE_TRAINING_STEPS)
 
 
-@pytest.mark.thorough
 def test_a_rank_that_raises_exits_by_itself_with_loader_workers_on(files):
     training = pre_training(files, learningRate=1e30, validation={"interval": 1, "paths": [str(files / "ferries")]})
     run = train(files, "diverged", training | {"checkpoint": {"interval": 100, "async": False, "skipSteps": "1-2"}})
@@ -289,19 +278,16 @@ def in_megatrons_order(files, name, **validation):
     return run
 
 
-@pytest.mark.thorough
 def test_megatrons_order_outlasts_a_small_blend_and_says_what_it_holds_out(files):
     run = in_megatrons_order(files, "megatron-held-out")
     assert "boats has only 12 documents, so 8.33% of each file is held out" in run.log()
 
 
-@pytest.mark.thorough
 def test_megatrons_order_validates_on_validation_paths(files):
     run = in_megatrons_order(files, "megatron-paths", paths=[str(files / "ferries")])
     assert final_config(run)["dataset"]["blend_per_split"][1][0] == [str(files / "ferries")]
 
 
-@pytest.mark.thorough
 def test_a_setting_that_bridge_undoes_stops_the_run_and_is_named(files):
     run = train(files, "undone", pre_training(files), "model.tp_comm_overlap=true")
     assert run.exit_codes == [42]

@@ -103,6 +103,7 @@ def test_large_files_are_told_apart_by_their_content_and_not_their_time_or_place
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
+@pytest.mark.thorough
 def test_corrected_files_do_not_pass_for_the_finished_run_and_are_taken_up_on_request(tmp_path):
     text, out = write_text(tmp_path / "text.jsonl", range(500)), tmp_path / "out"
     values = {"training.mode": "train", "workload.gpus": 1, "training.steps": 2, "training.data.raw": [str(text)]}

@@ -170,6 +170,7 @@ def test_a_matrix_with_nothing_to_run_fails(tmp_path):
     assert result.code == 1 and "8 GPUs in 1 node, and a4x would use 2" in result.json[0]["reason"]
 
 
+@pytest.mark.thorough
 def test_only_a_case_whose_definition_changed_runs_again(tmp_path):
     spec = {"script": trainer(tmp_path) + "\nexit {code}"}
     path = write_matrix(tmp_path, spec, [{"name": "a", "code": 0}, {"name": "b", "code": 1}])
@@ -188,6 +189,7 @@ def test_only_a_case_whose_definition_changed_runs_again(tmp_path):
     assert "results of the matrix m" in refused("run", other, "--local", "--out", tmp_path / "out")
 
 
+@pytest.mark.thorough
 def test_a_run_on_a_terminal_shows_a_table_and_continues_after_sigterm(tmp_path):
     script = trainer(tmp_path) + f"\nif [ {{name}} = second -a ! -e '{tmp_path}/go' ]; then sleep 600; fi"
     path = write_matrix(tmp_path, {"script": script}, [{"name": ["first", "second", "third"]}])

@@ -404,6 +404,7 @@ def test_a_run_whose_prebuilt_workload_is_gone_is_blocked_until_it_is_resumed(ap
     assert "Resumed" in run.cli("resume", "x").out and not label(run.read(run.jobset), handover.PREBUILT)
 
 
+@pytest.mark.thorough
 def test_a_replacement_leaves_out_the_stages_whose_work_is_done(apiserver, namespace, monkeypatch, tmp_path):
     monkeypatch.setattr("pilothouse.status.checkpoints.open_storage", lambda url: open_storage(tmp_path))
     sets = ("training.mode=train", "training.task=sft", "artifacts.bucket=logs")

@@ -125,6 +125,7 @@ def test_a_pod_does_not_sit_out_its_grace_period_for_a_dead_peer(tmp_path):
     assert run.leftovers == []
 
 
+@pytest.mark.thorough
 def test_silence_on_a_middle_pod_is_no_hang_and_silence_on_all_is(tmp_path):
     script = "((JOB_COMPLETION_INDEX == 2)) && for i in $(seq 20); do step $i; sleep 0.3; done; sleep 1000"
     run = run_script(script, tmp_path, {"resilience.watchdog": True, "resilience.stepTimeout": 3}, pods=3)

@@ -49,14 +49,16 @@
 {{- end -}}
 {{- end -}}
 
-{{/* The runtime's files as JSON, by the suffix of their ConfigMap's name: -runtime, or -runtime-FOLDER.
+{{/* The runtime's files as JSON, by the suffix of their ConfigMap's name: -runtime, or -runtime-FOLDER. A large folder goes on in -runtime-FOLDER-2.
 Other engines are left out, to keep Helm's Secret small, unless the user's launcher may start one. */}}
 {{- define "pilothouse.runtimeFiles" -}}
-{{- $groups := dict -}}
+{{- $groups := dict }}{{ $bytes := dict -}}
 {{- $unused := without (list "bridge" "nemo2" "smoke") (dig "engine" "" (.Values.training | default dict) | default "bridge") | join "|" -}}
-{{- range $path, $_ := .Subcharts.runtime.Files.Glob "pilothouse_pod/**.py" -}}
+{{- range $path, $content := .Subcharts.runtime.Files.Glob "pilothouse_pod/**.py" -}}
   {{- if and (not $.Values.workload_launcher) (regexMatch (printf "/engines/(%s)/" $unused) $path) }}{{ continue }}{{ end -}}
   {{- $suffix := concat (list "-runtime") (dir $path | splitList "/" | rest) | join "-" -}}
+  {{- $_ := set $bytes $suffix (add (get $bytes $suffix | default 0) (len $content)) -}}
+  {{- with div (get $bytes $suffix) 200000 }}{{ $suffix = print $suffix "-" (add1 .) }}{{ end -}}
   {{- $_ := set $groups $suffix (append (get $groups $suffix | default list) $path) -}}
 {{- end -}}
 {{- toJson $groups -}}

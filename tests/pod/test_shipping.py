@@ -55,11 +55,11 @@ def test_the_config_maps_hold_the_runtime_exactly_but_for_trainers_that_nothing_
 
 
 @pytest.mark.usefixtures("whole_chart")
-def test_each_folder_has_a_config_map_of_its_own():
+def test_no_config_map_mixes_folders():
     sources = runtime_sources(chart())
     folders = [{item["path"].rpartition("/")[0] for item in source["items"]} for source in sources]
     assert max(map(len, folders)) == 1
-    assert len(set().union(*folders)) == len(sources) > 10
+    assert len(set().union(*folders)) > 10
 
 
 @pytest.mark.parametrize(

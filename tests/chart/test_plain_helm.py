@@ -39,6 +39,13 @@ def test_helm_alone_refuses_the_schema_sizes_missing_storage_and_mock_data(sets,
         helm.template(request_for(None).with_set(*sets.split()))
 
 
+@pytest.mark.parametrize("launcher", [None, "python mine.py"])
+def test_a_layout_that_fails_with_the_users_own_launcher_suggests_the_custom_engine(launcher):
+    with pytest.raises(InputError, match="gpus=8") as refused:
+        helm.template(request_for(None).with_values({"workload.gpus": 8, "workload_launcher": launcher}))
+    assert ("training.engine=custom" in str(refused.value)) == bool(launcher)
+
+
 @pytest.mark.parametrize("task", ["pretrain", "sft"])
 def test_what_helm_lets_through_ends_the_first_pod_with_no_restart(task, tmp_path, monkeypatch):
     sets = ["training.mode=train", f"training.task={task}", "training.weightDecay=0.1", "workload.gpus=1"]

@@ -188,6 +188,13 @@ def test_a_step_that_is_pruned_while_the_run_stops_leaves_the_run_as_it_was(trai
     assert training.read(training.workload)["spec"]["active"] is True
 
 
+def test_a_pause_names_the_step_that_was_saved(training):
+    assert training.status()["saved_steps"] == {}
+    with mock.patch("pilothouse.releases.driver.Driver.wait_for_pods", lambda *_: training.trained.save(23)):
+        assert "step 23" in training.cli("pause", "x", "--wait").out
+    assert training.status()["saved_steps"] == {"x": 23} and "step 23" in training.cli("status", "x").out
+
+
 def values(run):
     return users_values(helm.values_of("x", Target(kubeconfig=run.kubeconfig, namespace=run.namespace)))
 

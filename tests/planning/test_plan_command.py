@@ -131,3 +131,8 @@ def test_bad_input_exits_2_with_nothing_on_stdout(words, message):
     result = cli("plan", "--json", *words)
     assert (result.code, result.out) == (2, "")
     assert message in result.err
+
+
+def test_a_ramp_of_the_batch_that_the_trainer_would_ignore_is_not_planned():
+    result = cli("plan", "llama3-8b-bf16", "--set", r"workload.arguments={train.rampup_batch_size=[8\,8\,100]}")
+    assert result.code != 0 and "train.rampup_batch_size" in result.out + result.err

@@ -18,6 +18,7 @@ from pilothouse.report.trace import Steps
 from pilothouse_pod.records import jsonform
 from pilothouse_pod.spec.run import Checkpoint, Stage
 from support.commands import cli
+from support.made_programmes import write_stage, write_training
 from support.made_runs import CRASH, ECHO, T0, bridge_line, exit_of, loss_at, run_of, two_pods, write_attempt, write_pod
 
 
@@ -285,3 +286,13 @@ def test_the_page_of_a_long_run_reads_every_pod_of_its_newest_attempt_alone(tmp_
         }
     )
     assert (tmp_path / "page.html").read_text().count("workload-63") == 1
+
+
+def test_an_export_is_no_attempt_and_no_stage_before_training(tmp_path):
+    write_training(tmp_path, "long", range(1, 13))
+    write_stage(tmp_path, "long", "export", T0 + 600)
+    folder = tmp_path / "phases/long"
+    (listed,), report = cli("artifacts", folder, "--json").json, cli("report", folder, "--json").json
+    assert (listed["attempts"], len(report["attempts"]), report["stages"][-1]["name"]) == (1, 1, "export")
+    assert cli("report", folder, "--html", tmp_path / "page.html").code == 0
+    assert "<h2>Stages</h2>" in (tmp_path / "page.html").read_text()

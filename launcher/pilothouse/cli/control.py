@@ -12,7 +12,8 @@ from pilothouse.clients.request import Target
 from pilothouse.errors import PilothouseError
 from pilothouse.releases import handover, holding, previous_values
 from pilothouse.releases.driver import Driver
-from pilothouse.status.snapshot import read_run
+from pilothouse.status.snapshot import read_release, read_run
+from pilothouse.status.watching import paused_saves
 from pilothouse.text import printable
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.spec.engines import engine_of
@@ -40,6 +41,9 @@ def pause(
     if wait:
         driver.wait_for_pods(name, timeout)
     print(f"Paused {name}; `pilothouse resume {name}` starts it again." if changed else f"{name} is already paused.")
+    if wait:
+        for each, step in paused_saves(read_release(driver.cluster, name)).items():
+            print(f"{each} has saved step {step}." if step else f"{each} has saved no checkpoint.")
 
 
 def resume(name: RunName, namespace: Namespace = None, kubeconfig: Kubeconfig = None, context: Context = None) -> None:

@@ -17,7 +17,7 @@ from pilothouse.status.programme import DONE, PREPARING, TRAINING, WAITING, Phas
 from pilothouse.status.progress import Progress
 from pilothouse.status.snapshot import read_all, read_release
 from pilothouse.status.state import State
-from pilothouse.status.watching import look_at_release, watch
+from pilothouse.status.watching import look_at_release, paused_saves, watch
 from pilothouse.text import printable, short_count
 from pilothouse_pod.records.formatting import counted, duration
 from pilothouse_pod.spec.run import BEFORE_TRAINING, BESIDE_TRAINING, NO_LIMIT
@@ -95,15 +95,17 @@ def status(
 ) -> None:
     """Show what a run or a programme is doing, or why it waits. Exits with 1 if it has failed."""
     cluster = connect(Target(kubeconfig=kubeconfig, context=context, namespace=namespace))
+    saves: dict[str, int] = {}
     if watching:
         state, progress = _follow(cluster, name, say if as_json else lambda line: print(line, flush=True))
     else:
-        state, progress = look_at_release(cluster, read_release(cluster, name))
+        release = read_release(cluster, name)
+        (state, progress), saves = look_at_release(cluster, release), paused_saves(release)
     if as_json:
-        print_json(state.to_json() | dataclasses.asdict(progress))
+        print_json(state.to_json() | dataclasses.asdict(progress) | {"saved_steps": saves})
     elif not watching:
         print(printable(f"{state.name}: {state.sentence}"))
-        for title, text in _details(state, progress):
+        for title, text in _details(state, progress, saves):
             print(printable(f"  {title:<10} {text}"))
         if isinstance(state, ProgrammeState):
             print()
@@ -207,7 +209,12 @@ def _may_have_trained(phase: PhaseState) -> bool:
     return not phase.waits_for and phase.stage not in BEFORE_TRAINING
 
 
-def _details(state: State, progress: Progress) -> list[tuple[str, str]]:
+def _saved(state: State, saves: dict[str, int]) -> str:
+    texts = {name: f"step {step}" if step else "no checkpoint" for name, step in saves.items()}
+    return "; ".join(text if name == state.name else f"{text} of {name}" for name, text in texts.items())
+
+
+def _details(state: State, progress: Progress, saves: dict[str, int]) -> list[tuple[str, str]]:
     size = f"{counted(state.gpus, 'GPU')} on {counted(state.nodes, 'node')}"
     if state.queue:
         size += f", queue {state.queue}"
@@ -228,6 +235,7 @@ def _details(state: State, progress: Progress) -> list[tuple[str, str]]:
         ("Restarts", restarts),
         ("Repair", state.last_repair),
         ("Progress", _step(progress) or _no_step(state, progress)),
+        ("Saved", _saved(state, saves)),
         ("Tokens", _tokens(state)),
         ("Last step", "" if progress.last_step_age_s is None else f"{duration(progress.last_step_age_s)} ago"),
         ("Speed", _speed(progress)),

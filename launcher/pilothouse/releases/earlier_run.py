@@ -84,6 +84,7 @@ def of_release(installed: Run, step: int | None, *, finished: bool = False) -> E
     went_back = (Ledger().unmet_request(installed.checkpoint),)
     origin = installed.origin if installed.phase.name else Ledger().origin
     ledger = Ledger(settings=values, inputs=identity.inputs_of(installed), went_back=went_back, origin=origin)
+    ledger = dataclasses.replace(ledger, has_zeros=not trained_with)
     return Earlier(ledger, int(values.get("steps", 0)) if finished else step or 0)
 
 

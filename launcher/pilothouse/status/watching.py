@@ -10,6 +10,7 @@ from pilothouse.clients.kube import ApiError, Cluster, Unreachable
 from pilothouse.clients.kube_kinds import JOBSET
 from pilothouse.status.bad_nodes import bad_node
 from pilothouse.status.changes import read_answer, refusal_in
+from pilothouse.status.checkpoints import newest_save
 from pilothouse.status.pods import STOPPED
 from pilothouse.status.programme import explain_programme, progress_of
 from pilothouse.status.progress import Progress, read_progress
@@ -24,6 +25,7 @@ from pilothouse.status.snapshot import (
 )
 from pilothouse.status.state import State, explain
 from pilothouse_pod.records.log_lines import CHANGE
+from pilothouse_pod.spec.run import BESIDE_TRAINING
 
 LOOK_EVERY_S = 5  # for what does not touch the JobSet: Kueue's messages, pods and steps
 OUTAGE_S = 900.0  # an upgrade of a zonal GKE control plane takes several minutes
@@ -103,6 +105,17 @@ def look_at_release(
         looks[name] = state, progress
     whole = explain_programme(release, looks)
     return whole, progress_of(whole, looks[whole.current_phase][1] if whole.current_phase in looks else Progress())
+
+
+def paused_saves(release: Snapshot | ProgrammeSnapshot) -> dict[str, int]:
+    """By run: the newest checkpoint's step, or 0, of those paused in their training. It lists their folders."""
+    snapshots = [release] if isinstance(release, Snapshot) else release.snapshots.values()
+    found = {}
+    for snapshot in snapshots:
+        state = explain(snapshot)
+        if snapshot.run and state.phase == "paused" and state.stage not in BESIDE_TRAINING and not state.waits_for:
+            found[snapshot.name] = newest_save(snapshot.run)
+    return {name: step for name, step in found.items() if step is not None}
 
 
 def watch(cluster: Cluster, name: str, note: Callable[[str], None]) -> Iterator[tuple[State, Progress]]:

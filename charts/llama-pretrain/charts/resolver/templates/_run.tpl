@@ -9,6 +9,7 @@ Each step takes the same context and adds to it:
   pod         what only the templates need
   settings    the user's training settings by dotted key, overrides included
   sizes       the layout and batch, for the checks here
+  hasBadLayout  whether those checks found a problem
   errors      mistakes that no render survives; layout problems are in run.problems
 */}}
 {{- define "pilothouse.resolve" -}}
@@ -31,6 +32,9 @@ Each step takes the same context and adds to it:
   {{- $mistakes := list -}}
   {{- range concat $ctx.errors (ternary list $run.problems (eq (toString .Values.checks.layout) "false")) -}}
     {{- $mistakes = append $mistakes (empty $.Phase | ternary . (print "phase " $.Phase ": " .)) -}}
+  {{- end -}}
+  {{- if and $mistakes (not $ctx.errors) $ctx.hasBadLayout .Values.workload_launcher -}}
+    {{- $mistakes = append $mistakes (print "those are the sizes of " $run.model.name "; if your workload_launcher chooses its own model and sizes, set training.engine=custom") -}}
   {{- end -}}
   {{- include "pilothouse.failOn" $mistakes -}}
   {{- $_ := set .Values "resolved" (pick $ctx "allocation" "run" "pod") -}}

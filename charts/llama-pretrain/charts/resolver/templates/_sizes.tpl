@@ -120,5 +120,6 @@ the OLMo ladder's batch in steps of the root of 2, which is also the most that r
   {{- with $m.layouts }}{{ $advice = print "make pp x vp one of " (keys . | sortAlpha | join ", ") ", or give training.parallelism.layout" }}{{ end -}}
   {{- include "pilothouse.problem" (list . "layers" "pp={} x vp={} does not divide the {} layers{} of {}; {}" $l.pp $l.vp $slots (index (list "" " (one end included)" " (embedding and loss included)") $extra) $m.name $advice) -}}
 {{- end -}}
+{{- $_ := set . "hasBadLayout" (not (empty $run.problems)) -}}
 {{- end -}}
 {{- end -}}

@@ -49,7 +49,8 @@ def record(store: CheckpointStore, run: Run, ledger: Ledger, step: int, loaded: 
         lineage, step = _new(run, ledger, loaded)
     words = run.data.raw or run.data.chat or run.data.paths
     period = _period(run, settings(run), words, {*run.checkpoint.skip_steps, *ledger.skipped})
-    periods = tuple(each for each in lineage.periods if each.after_step < step)
+    earlier = (each for each in lineage.periods if each.after_step < step)
+    periods = tuple(replace(each, settings=ledger.comparable(each.settings, period.settings)) for each in earlier)
     if not periods or replace(periods[-1], after_step=0) != period:
         periods += (replace(period, after_step=step),)
     lineage = _masked(run, replace(lineage, periods=periods))

@@ -14,7 +14,7 @@ from pilothouse_pod.records.log_lines import Incident
 from pilothouse_pod.spec import identity
 from pilothouse_pod.spec.curve import curve_of
 from pilothouse_pod.spec.engines import convention_of, engine_of
-from pilothouse_pod.spec.flat_settings import settings
+from pilothouse_pod.spec.flat_settings import settings, zeros_in
 from pilothouse_pod.spec.run import KEPT, Run
 
 
@@ -66,10 +66,11 @@ def begin(
         ledger = replace(ledger, release="", revision=run.revision)
     ledger = adapter_base.pinned(store, ledger.seen_by(release), run)
     current = settings(run)
-    changes, rollback = _changes(ledger.settings, current), rollbacks.pending(ledger, run)
+    changes, rollback = _changes(ledger.comparable(ledger.settings, current), current), rollbacks.pending(ledger, run)
     changes |= identity.changed_inputs(ledger.inputs, inputs or {})
     ledger = replace(ledger, inputs=_with_inputs(store, ledger, inputs or {}))
-    moving = {key: value for key, value in current.items() if not key.startswith(_SAME_LOSS)} | ledger.inputs
+    same_loss = (*_SAME_LOSS, *zeros_in(current))  # stored digests were made without the zeros
+    moving = {key: value for key, value in current.items() if not key.startswith(same_loss)} | ledger.inputs
     regime = identity.digest(moving)
     if store.ledger_is_garbled():
         say(f"warning: the run's record in {store.folder} is garbled, so training.checkpoint.step is ignored")
@@ -112,7 +113,7 @@ def begin(
     if engine_of(run).checkpoints:
         lineage.record(store, run, ledger, step)
     ledger = replace(ledger, name=run.name, namespace=run.namespace, owner=run.owner)
-    ledger = replace(ledger, origin=run.origin, curve=curve_of(run))
+    ledger = replace(ledger, origin=run.origin, curve=curve_of(run), has_zeros=True)
     store.write(replace(ledger, settings=current, regime=regime, kept=KEPT in run.sources.values()))
     last = ledger.rollbacks[-1] if ledger.rollbacks else None
     return ResumePoint(

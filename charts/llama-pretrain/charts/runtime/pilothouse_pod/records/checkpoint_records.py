@@ -17,6 +17,7 @@ tally.json                  `Counters`
 
 from dataclasses import dataclass, field, replace
 
+from pilothouse_pod.spec.flat_settings import zeros_in
 from pilothouse_pod.spec.run import Checkpoint, Curve, Origin, Span
 
 FORMAT = 1
@@ -109,6 +110,7 @@ class Ledger:
     namespace: str = ""
     owner: str = ""
     settings: dict[str, str] = field(default_factory=dict)
+    has_zeros: bool = False  # False: a rate or a warm-up that `settings` lacks may have been 0
     inputs: dict[str, str] = field(default_factory=dict)  # the base weights, and digests of what the settings only name
     origin: Origin = Origin()  # as it was when the run began
     curve: Curve | None = None  # for the runs that go on from this one
@@ -129,6 +131,10 @@ class Ledger:
     rejected: bool = False  # a checkpoint did not give back the losses of its proof
     cut_scorings: int = 0  # attempts in a row that ended while they scored a proof's sequences
     step_s: float = 0.0  # the usual time of a step
+
+    def comparable(self, stored: dict[str, str], now: dict[str, str]) -> dict[str, str]:
+        """Settings that were stored with this record, with those zeros of `now` that may have been left out of them."""
+        return stored if self.has_zeros or not stored else zeros_in(now) | stored
 
     @property
     def blocking(self) -> bool:

@@ -1,6 +1,7 @@
 """A run's settings as flat text, under the names of the chart's values where it has them."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from pilothouse_pod.records.jsonform import camel_case
@@ -8,6 +9,9 @@ from pilothouse_pod.records.redaction import Redactor
 from pilothouse_pod.spec.run import Run
 
 _SHAPE = ("layers", "hidden", "ffn", "heads", "vocab", "experts", "topk")
+# Unset, these have a default, so 0 is a value like any other. For the rest, 0 and false mean the same as unset.
+_ZERO_IS_A_VALUE = ("learningRate", "minLearningRate", "warmupSteps", "weightDecay", "seed")
+_ONCE_WITHOUT_ZERO = _ZERO_IS_A_VALUE[:3]  # in the records of an earlier release
 
 
 def speed_settings(run: Run) -> dict[str, str]:
@@ -44,9 +48,9 @@ def settings(run: Run) -> dict[str, str]:
         "epochs": run.epochs and f"{run.epochs:g}",
         "learningRate": run.learning_rate,
         "minLearningRate": run.min_learning_rate,
-        "warmupSteps": run.warmup_steps,
-        "weightDecay": None if run.weight_decay is None else str(run.weight_decay),
-        "seed": None if run.seed is None else str(run.seed),
+        "warmupSteps": None if run.follows_schedule else run.warmup_steps,
+        "weightDecay": run.weight_decay,
+        "seed": run.seed,
         "schedule": run.schedule,
         **_group("rope", run.rope),
         "decay": run.decay or run.phase.decay,
@@ -72,6 +76,11 @@ def settings(run: Run) -> dict[str, str]:
     return speed_settings(run) | _as_text(values)
 
 
+def zeros_in(flat: Mapping[str, str]) -> dict[str, str]:
+    """Those of the settings that an earlier release would have left out of its records."""
+    return {key: flat[key] for key in _ONCE_WITHOUT_ZERO if key in flat and not float(flat[key])}
+
+
 def _group(prefix: str, record: Any) -> dict[str, object]:
     return {f"{prefix}.{camel_case(name)}": value for name, value in dataclasses.asdict(record).items()}
 
@@ -79,7 +88,7 @@ def _group(prefix: str, record: Any) -> dict[str, object]:
 def _as_text(values: dict[str, Any]) -> dict[str, str]:
     texts = {}
     for name, value in values.items():
-        if not value:
+        if value is None or not (value or name in _ZERO_IS_A_VALUE):
             continue
         if isinstance(value, tuple | list):
             texts[name] = " ".join(value)

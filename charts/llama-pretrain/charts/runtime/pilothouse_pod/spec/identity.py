@@ -80,7 +80,8 @@ def steps_when_finished(run: Run, ledger: Ledger) -> int:
 
 def refusal(run: Run, ledger: Ledger, inputs: Mapping[str, str], finished_step: int | None) -> tuple[str, str] | None:
     """The differences that rule the deployment out, and the way out. `finished_step` is given if it has finished."""
-    before, now = ledger.settings, settings(run)
+    now = settings(run)
+    before = ledger.comparable(ledger.settings, now)
     if not before:
         return None
     found = {key: _described(key, before, now) for key in before | now if before.get(key) != now.get(key)}

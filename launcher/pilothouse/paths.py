@@ -7,8 +7,8 @@ CHECKOUT = None if (_PACKAGE / "chart").is_dir() else _PACKAGE.parents[1]
 CHART = CHECKOUT / "charts" / "llama-pretrain" if CHECKOUT else _PACKAGE / "chart"
 RECIPES = CHECKOUT / "recipes" if CHECKOUT else _PACKAGE / "recipe_files"
 RUNTIME = CHART / "charts" / "runtime" / "pilothouse_pod"
-DATA = CHART / "data"
-LAUNCHER_DATA = _PACKAGE / "data"  # what no template reads, and so no release need store
+DATA = CHART / "charts" / "resolver" / "data"
+LAUNCHER_DATA = _PACKAGE / "data"  # what no template reads
 
 
 def tools_folder() -> Path:

@@ -3,17 +3,17 @@
 import csv
 from functools import cache
 
+from pilothouse.paths import DATA
 from pilothouse_pod.engines import trainer_command
 from pilothouse_pod.engines.command import PodFacts
 from pilothouse_pod.engines.nemo2.words import parse
-from support import ROOT
 from support.commands import chart
 
 PLATFORMS = {"h100": "a3ultra", "b200": "a4", "gb200": "a4x", "gb300": "a4x-max"}
 SHARED = ("volumes.mounts={shared:/shared}", "artifacts.folder=/shared/run")
 PRESETS = {
     "-".join(row[key] for key in ("model", "task", "gpu", "precision", "gpus")): row
-    for row in csv.DictReader((ROOT / "charts/llama-pretrain/data/presets-nemo2.csv").read_text().splitlines())
+    for row in csv.DictReader((DATA / "presets-nemo2.csv").read_text().splitlines())
 }
 
 DENSE = "model=llama3_70b fsdp=false parallelism.tp=2 parallelism.pp=4 parallelism.vp=5 recompute.layers=0"

@@ -10,7 +10,7 @@ import pytest
 
 from pilothouse.errors import InputError
 from pilothouse.local.container import refuse_unmodelled
-from pilothouse.paths import RUNTIME
+from pilothouse.paths import CHART, RUNTIME
 from support.commands import chart
 
 FILES = sorted(RUNTIME.rglob("*.py"))
@@ -60,6 +60,13 @@ def test_no_config_map_mixes_folders():
     folders = [{item["path"].rpartition("/")[0] for item in source["items"]} for source in sources]
     assert max(map(len, folders)) == 1
     assert len(set().union(*folders)) > 10
+
+
+def test_templates_read_tables_from_the_resolver():
+    """The top chart has none, and Helm gives an empty text for a file that is missing."""
+    texts = [path.read_text() for path in CHART.glob("**/templates/*")]
+    owners = {owner for text in texts for owner in re.findall(r'(\w*)\.Files\.Get (?:\(printf )?"data/', text)}
+    assert owners == {"resolver"}
 
 
 @pytest.mark.parametrize(

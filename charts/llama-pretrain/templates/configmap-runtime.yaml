@@ -9,7 +9,7 @@ metadata:
 immutable: true
 data:
   {{- range $paths }}
-  {{ replace "/" "." . }}: |
+  {{ base . }}: |
     {{- $.Subcharts.runtime.Files.Get . | nindent 4 }}
   {{- end }}
 {{- end }}

@@ -74,6 +74,6 @@ spec:
               {{- range $folder, $file := dict "stages" "controller.py" "records" "chain.py" }}
               - configMap:
                   name: {{ $.Release.Name }}-runtime-{{ $folder }}
-                  items: [{key: pilothouse_pod.{{ $folder }}.{{ $file }}, path: pilothouse_pod/{{ $folder }}/{{ $file }}}]
+                  items: [{key: {{ $file }}, path: pilothouse_pod/{{ $folder }}/{{ $file }}}]
               {{- end }}
 {{- end }}

@@ -1,7 +1,7 @@
 {{/* run.preset for a run that NVIDIA has none for. Takes (list CONTEXT TABLE PRECISION), and sets nothing if none will do. */}}
 {{- define "pilothouse.borrowPreset" -}}
 {{- $ctx := first . }}{{ $run := $ctx.run }}{{ $m := $run.model }}{{ $table := index . 1 }}{{ $precision := last . -}}
-{{- $models := $ctx.root.Files.Get "data/models.yaml" | fromYaml -}}
+{{- $models := $ctx.root.Subcharts.resolver.Files.Get "data/models.yaml" | fromYaml -}}
 {{- $tunes := ne $run.task "pretrain" }}{{ $pairs := eq $run.task "dpo" -}}
 {{- $like := ternary (empty (get $ctx.settings "dpo.lora") | ternary "sft" "lora") $run.task $pairs -}}
 {{- /* Megatron-Bridge's library builds a model from its Hugging Face config, and NeMo 2 only from a recipe of its own. */ -}}

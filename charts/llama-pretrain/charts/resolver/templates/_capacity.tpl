@@ -1,6 +1,6 @@
 {{/* run.capacity, and pod.capacity: the labels and taints of the nodes that it gives. */}}
 {{- define "pilothouse.capacity" -}}
-{{- $run := .run }}{{ $given := .values.capacity }}{{ $table := .root.Files.Get "data/capacity.yaml" | fromYaml -}}
+{{- $run := .run }}{{ $given := .values.capacity }}{{ $table := .root.Subcharts.resolver.Files.Get "data/capacity.yaml" | fromYaml -}}
 {{- $name := include "pilothouse.text" $given.reservation | trim -}}
 {{- $type := $given.type | default (empty $name | ternary "" "reservation") -}}
 {{- $queuedS := .values.dwsSettings.maxRunDurationSeconds | default 0 | int -}}

@@ -40,7 +40,7 @@
 
 {{/* Notices for the gpu-recipes keys that have no effect here. */}}
 {{- define "pilothouse.legacy" -}}
-{{- range $section, $keys := .root.Files.Get "data/legacy.yaml" | fromYaml -}}
+{{- range $section, $keys := .root.Subcharts.resolver.Files.Get "data/legacy.yaml" | fromYaml -}}
   {{- range $key, $advice := $keys -}}
     {{- if get (empty $section | ternary $.values (get $.values $section)) $key -}}
       {{- include "pilothouse.notice" (list $ "{} has no effect here: {}" (print $section "." $key | trimPrefix ".") $advice) -}}

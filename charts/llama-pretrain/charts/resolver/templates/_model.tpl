@@ -19,7 +19,7 @@
 {{- else if not (regexMatch "^\\[\"\\w+ForCausalLM\"" (toJson $config.architectures)) -}}
   {{- include "pilothouse.refuse" (list . "training.modelConfig has architectures={}, and only text decoders can be trained; it must name a class such as [\"LlamaForCausalLM\"]{}" (toJson $config.architectures | abbrev 80) (empty $config.text_config | ternary "" ". The command's --model takes the text model out of Qwen3.5, Gemma 3 and Gemma 4")) -}}
 {{- else -}}
-  {{- $row := get (.root.Files.Get "data/families.yaml" | fromYaml) $config.model_type | default dict -}}
+  {{- $row := get (.root.Subcharts.resolver.Files.Get "data/families.yaml" | fromYaml) $config.model_type | default dict -}}
   {{- range $key, $value := $row.defaults }}{{ if not (hasKey $config $key) }}{{ $_ := set $config $key $value }}{{ end }}{{ end -}}
   {{- $kind := $config.model_type -}}
   {{- range $key, $value := $row.sizedWith -}}
@@ -146,7 +146,7 @@
 {{- $billions := ge (int64 $m.totalParams) 1000000000 -}}
 {{- $_ := set $m "name" (printf "%s-%d%s" (index . 1 | trimSuffix "_text") (round (divf $m.totalParams (ternary 1e9 1e6 $billions)) 0 | int) (ternary "b" "m" $billions)) -}}
 {{- /* These numbers of layers split over a pipeline only in the way that NVIDIA splits them. */ -}}
-{{- range $known := $ctx.root.Files.Get "data/models.yaml" | fromYaml -}}
+{{- range $known := $ctx.root.Subcharts.resolver.Files.Get "data/models.yaml" | fromYaml -}}
   {{- if and (eq $known.family $m.family) (eq (int $known.layers) $m.layers) (ge (int $known.mtpLayers) $m.mtpLayers) -}}
     {{- $_ := merge $m (pick $known "layouts" "extraSlots") -}}
     {{- if not $m.mtpLayers }}{{ range $count, $split := $known.layouts }}{{ $_ := set $m.layouts $count (replace "m" "" $split) }}{{ end }}{{ end -}}

@@ -3,7 +3,7 @@
 {{- $platform := .run.platform }}{{ $network := .values.network -}}
 {{- $local := eq $platform.name "local" -}}
 {{- $modes := $platform.networkModes -}}
-{{- $plugin := get (.root.Files.Get "data/plugins.yaml" | fromYaml) (.platform.plugin | default "gib") -}}
+{{- $plugin := get (.root.Subcharts.resolver.Files.Get "data/plugins.yaml" | fromYaml) (.platform.plugin | default "gib") -}}
 {{- $_ := set .pod "plugin" $plugin -}}
 {{- $subnetworks := include "pilothouse.words" $network.subnetworks | fromJsonArray -}}
 {{- $mode := first $modes -}}

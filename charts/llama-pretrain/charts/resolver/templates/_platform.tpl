@@ -1,7 +1,7 @@
 {{/* run.platform: the row of data/platforms.yaml. */}}
 {{- define "pilothouse.platform" -}}
 {{- $wanted := .values.platform | default "a4x" | include "pilothouse.bare" | trimPrefix "nvidia" -}}
-{{- $table := .root.Files.Get "data/platforms.yaml" | fromYaml -}}
+{{- $table := .root.Subcharts.resolver.Files.Get "data/platforms.yaml" | fromYaml -}}
 {{- range $name, $row := $table -}}
   {{- if has $wanted (append $row.aliases (replace "-" "" $name)) -}}
     {{- $_ := set $ "platform" $row -}}

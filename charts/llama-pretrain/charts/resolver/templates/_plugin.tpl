@@ -2,7 +2,7 @@
 {{- define "pilothouse.plugin" -}}
 {{- $run := .run }}{{ $platform := $run.platform }}{{ $network := .values.network }}{{ $plugin := .pod.plugin -}}
 {{- $key := first $plugin.values }}{{ $default := get $platform (print .platform.plugin "Image") -}}
-{{- range .root.Files.Get "data/plugins.yaml" | fromYaml -}}
+{{- range .root.Subcharts.resolver.Files.Get "data/plugins.yaml" | fromYaml -}}
   {{- range .values -}}
     {{- if and (get $network .) (not (has . $plugin.values)) -}}
       {{- include "pilothouse.notice" (list $ "network.{} has no effect here: the plugin of {} is chosen with network.{}" . $platform.name $key) -}}

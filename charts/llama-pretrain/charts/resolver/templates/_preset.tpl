@@ -30,7 +30,7 @@
   {{- include "pilothouse.refuse" (list . "training.weights={} does not say which model to build; add --set-file training.modelConfig=config.json, or use the command's --model" .settings.weights) -}}
 {{- end -}}
 {{- with empty .settings.modelConfig | ternary (.settings.model | default (first $defaults)) "" -}}
-  {{- $table := $.root.Files.Get "data/models.yaml" | fromYaml -}}
+  {{- $table := $.root.Subcharts.resolver.Files.Get "data/models.yaml" | fromYaml -}}
   {{- $wanted := include "pilothouse.bare" . -}}
   {{- range $name, $row := $table -}}
     {{- if eq $wanted (replace "_" "" $name) }}{{ $_ := set $.run "model" (set $row "name" $name) }}{{ end -}}
@@ -45,13 +45,13 @@
 
 {{- define "pilothouse.presetRow" -}}
 {{- $run := .run -}}
-{{- $table := .root.Files.Get (printf "data/presets-%s.csv" $run.engine) -}}
+{{- $table := .root.Subcharts.resolver.Files.Get (printf "data/presets-%s.csv" $run.engine) -}}
 {{- /* NeMo 2 has one preset for all its FP8 recipes. */ -}}
 {{- $precision := ternary "fp8" $run.precision (and (eq $run.engine "nemo2") (hasPrefix "fp8" $run.precision)) -}}
 {{- /* Train mode has a layout of its own where NVIDIA's does not suit it. The first row of a variant counts. */ -}}
 {{- $asPublished := or .settings.fsdp .settings.entrypoint (eq (toString .settings.configSource) "script") -}}
 {{- if and .pod.safeStart (not $asPublished) -}}
-  {{- $table = print (.root.Files.Get (printf "data/presets-%s-train.csv" $run.engine)) (splitn "\n" 2 $table)._1 -}}
+  {{- $table = print (.root.Subcharts.resolver.Files.Get (printf "data/presets-%s-train.csv" $run.engine)) (splitn "\n" 2 $table)._1 -}}
 {{- end -}}
 {{- $rows := dict -}}
 {{- /* Splitting on the row's first cells is much quicker than a regular expression over the table. */ -}}
@@ -102,7 +102,7 @@
 {{- define "pilothouse.nearestPresets" -}}
 {{- $ctx := index . 0 }}{{ $run := $ctx.run }}{{ $precision := index . 2 -}}
 {{- $platforms := dict -}}
-{{- range $name, $row := omit ($ctx.root.Files.Get "data/platforms.yaml" | fromYaml) "local" }}{{ $_ := set $platforms $row.gpu $name }}{{ end -}}
+{{- range $name, $row := omit ($ctx.root.Subcharts.resolver.Files.Get "data/platforms.yaml" | fromYaml) "local" }}{{ $_ := set $platforms $row.gpu $name }}{{ end -}}
 {{- $byDistance := dict -}}
 {{- range regexFindAll (printf "(?m)^%s,.*" $run.model.name) (index . 1) -1 -}}
   {{- $cells := splitList "," . }}{{ $changes := list -}}

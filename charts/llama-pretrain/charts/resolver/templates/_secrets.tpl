@@ -2,7 +2,7 @@
 pod.carriers: variables that bring an argument, or a part of a variable, from there. pod.secretFiles: the volumes whose
 files are there. node/secrets.py is the pod's side. */}}
 {{- define "pilothouse.secrets" -}}
-{{- $_ := set . "patterns" (.root.Files.Get "data/credentials.yaml" | fromYaml) -}}
+{{- $_ := set . "patterns" (.root.Subcharts.resolver.Files.Get "data/credentials.yaml" | fromYaml) -}}
 {{- $_ := set .pod "carriers" list }}{{ $_ := set .pod "secretFiles" dict -}}
 {{- $_ := set . "known" list -}}
 {{- $known := values .pod.secrets -}}

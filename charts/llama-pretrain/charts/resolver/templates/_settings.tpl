@@ -50,7 +50,7 @@
 
 {{/* Takes from the overrides the sizes and folders that the manifests follow. `resolve()` refuses a bad one. */}}
 {{- define "pilothouse.overrides" -}}
-{{- $keys := get (.root.Files.Get "data/override-keys.yaml" | fromYaml) .run.engine | default dict -}}
+{{- $keys := get (.root.Subcharts.resolver.Files.Get "data/override-keys.yaml" | fromYaml) .run.engine | default dict -}}
 {{- $_ := set . "overrideKeys" $keys -}}
 {{- range .run.arguments -}}
   {{- $parts := splitn "=" 2 . -}}

@@ -97,7 +97,7 @@ An upgrade that differs in what is fixed fails here, before Helm has stored it. 
 {{- $given := dict "workload.gpus" $run.gpus "workload.image" $run.image "queue" $run.queue "priority" .Values.priority "dwsSettings.maxRunDurationSeconds" .Values.dwsSettings.maxRunDurationSeconds -}}
 {{- $_ := merge $given (dict "training.engine" $run.engine "training.task" $run.task "training.mode" $run.mode "training.checkpoint.folder" $run.checkpoint.folder) -}}
 {{- $_ := merge $given (dict "training.model" (dig "model" "name" "" $run) "training.modelConfig" (dig "model" "config" "" $run)) -}}
-{{- $table := .Files.Get "data/fixed-settings.yaml" | fromYaml -}}
+{{- $table := .Subcharts.resolver.Files.Get "data/fixed-settings.yaml" | fromYaml -}}
 {{- $keys := concat $table.always (get $table $run.engine | default list) -}}
 {{- /* What the data stage has made depends on these. */ -}}
 {{- if or (get $pod.settings "data.raw") (ne $run.task "pretrain") }}{{ $keys = concat $keys $table.prepared }}{{ end -}}

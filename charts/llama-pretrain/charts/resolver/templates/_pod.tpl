@@ -132,10 +132,8 @@ spec:
           {{- range $suffix, $paths := include "pilothouse.runtimeFiles" $root | fromJson }}
           - configMap:
               name: {{ $root.Programme | default $run.name }}{{ $suffix }}
-              items:
-                {{- range $paths }}
-                - {key: {{ replace "/" "." . }}, path: {{ . }}}
-                {{- end }}
+              {{- /* On one line: gzip looks back 32 KiB, so Helm stores a shorter JobSet's twin almost for nothing. */}}
+              items: [{{ range $index, $path := $paths }}{{ if $index }}, {{ end }}{key: {{ base $path }}, path: {{ $path }}}{{ end }}]
           {{- end }}
           {{- if $pod.secretFiles.values }}
           - {{ toJson $pod.secretFiles.values }}

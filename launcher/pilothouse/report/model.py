@@ -10,6 +10,7 @@ from typing import Any
 
 from pilothouse.planning.cost.published import Published
 from pilothouse.report.events import events_of, settings_with
+from pilothouse.report.forecast import RunForecast, forecast_of
 from pilothouse.report.goodput import Goodput, gpu_hours_of, kept_steps
 from pilothouse.report.history import SUCCEEDED, Attempt, History
 from pilothouse.report.steady import Steady
@@ -243,6 +244,11 @@ class RunReport:
         hours = self.gpu_hours()
         return None if self.price is None or hours is None else hours * self.price
 
+    @cached_property
+    def forecast(self) -> RunForecast | None:
+        """None if the run's length is not known."""
+        return forecast_of(self)
+
     def to_json(self) -> dict[str, Any]:
         history, saving = self.history, self.saving
         return {
@@ -271,6 +277,7 @@ class RunReport:
             "useful_gpu_hours": self.gpu_hours(useful=True),
             "price": self.price,
             "cost_usd": self.cost_usd,
+            "forecast": self.forecast.to_json() if self.forecast else None,
             "saving": dataclasses.asdict(saving) if saving else None,
             "stages": self.stages_json(),
             "sources": self.sources,

@@ -1,0 +1,131 @@
+"""What a run's steps, saves and validations take, measured from the times of its step lines."""
+
+import bisect
+import heapq
+import math
+import statistics
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from pilothouse_pod.spec.run import Run
+from pilothouse_pod.telemetry.throughput import warm_up
+
+_MOST_GAPS = 20_000  # the newest; more would only slow a report down
+_ONE_OFFS = 2  # so many long gaps may be accidents. More are the run's habit
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepLines:
+    """Those of one attempt. A duration or a time that is not known is 0."""
+
+    numbers: Sequence[int]
+    seconds: Sequence[float]  # for each step, as the trainer timed it
+    ended_at: Sequence[float]
+    saved: Collection[int] = ()  # the steps after which it is known to have saved
+    validated: Collection[int] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    run: Run | None  # the settings that it holds for
+    step_s: float
+    low: float  # over `step_s`: the range of the mean step from here on
+    high: float
+    steps: int = 0  # how many were measured. 0: it is the planner's estimate
+    save_s: float | None = None  # None: not measured
+    validation_s: float | None = None
+    save_every: int = 0  # these two as the log shows them
+    validate_every: int = 0
+
+
+def measure(attempts: Sequence[StepLines], run: Run | None) -> Timing | None:
+    """The attempts must have had the same speed settings. None if they have no timed step after their warm-up.
+
+    It goes by the clock where there is one, since trainers leave saves, validations and logging out of a step's time.
+    """
+    saves = [_places(each, each.saved, run.checkpoint.interval if run else 0) for each in attempts]
+    validations = [_places(each, each.validated, run.validation.interval if run else 0) for each in attempts]
+    gaps: list[tuple[int, float]] = []
+    wanted = min(max(sum(len(each.numbers) for each in attempts) // 2, 1), _MOST_GAPS)
+    for lines, saved, validated in reversed(list(zip(attempts, saves, validations, strict=True))):
+        busy = saved | validated if _has_clock(lines) else set()
+        plain = [index for index in _warm(lines)[::-1][: wanted + len(busy)] if index not in busy]
+        gaps += filter(None, (_gap(lines, index) for index in plain[: wanted - len(gaps)]))
+    if not gaps:
+        return None
+    each_s = [seconds / steps for steps, seconds in gaps]
+    longest = heapq.nlargest(_ONE_OFFS + 1, each_s)[-1] if len(gaps) > 2 * _ONE_OFFS else statistics.median(each_s)
+    steps = sum(count for count, _ in gaps)
+    step_s = math.fsum(min(seconds, count * longest) for count, seconds in gaps) / steps
+    if step_s <= 0:
+        return None
+    validation_s = _added_s(attempts, [own - other for own, other in zip(validations, saves, strict=True)], step_s)
+    both_s = validation_s if validation_s is not None else estimated_validation_s(run, step_s)
+    return Timing(
+        run=run,
+        step_s=step_s,
+        low=0.97,
+        high=1.03,
+        steps=steps,
+        save_s=_added_s(attempts, saves, step_s, validations, both_s),
+        validation_s=validation_s,
+        save_every=_interval([step for each in attempts for step in each.saved]),
+        validate_every=_interval([step for each in attempts for step in each.validated]),
+    )
+
+
+def estimated_validation_s(run: Run | None, step_s: float) -> float:
+    """A batch's forward pass is a third of a step."""
+    return run.validation.batches * step_s / 3 if run else 0.0
+
+
+def _has_clock(lines: StepLines) -> bool:
+    return bool(lines.ended_at and lines.ended_at[0] and lines.ended_at[-1] > lines.ended_at[0])
+
+
+def _warm(lines: StepLines) -> range:
+    return range(warm_up(len(lines.numbers)), len(lines.numbers))
+
+
+def _gap(lines: StepLines, index: int) -> tuple[int, float] | None:
+    """The steps and the seconds from the line before to this one."""
+    numbers = lines.numbers
+    steps = numbers[index] - numbers[index - 1]
+    if index > 1:  # a gap that is wider than the one before it holds skipped steps, which take no time
+        steps = min(steps, numbers[index - 1] - numbers[index - 2])
+    if steps <= 0:
+        return None
+    if _has_clock(lines):
+        return steps, lines.ended_at[index] - lines.ended_at[index - 1]
+    return (steps, steps * lines.seconds[index]) if lines.seconds[index] else None
+
+
+def _places(lines: StepLines, logged: Collection[int], interval: int) -> set[int]:
+    """The indices of the lines that follow those steps, or else the multiples of the interval."""
+    numbers = lines.numbers
+    if not logged and interval and numbers:
+        logged = range(-(-numbers[0] // interval) * interval, numbers[-1], interval)
+    return {bisect.bisect_right(numbers, step) for step in logged} - {0, len(numbers)}
+
+
+def _added_s(
+    attempts: Sequence[StepLines],
+    places: Sequence[set[int]],
+    step_s: float,
+    shared: Sequence[set[int]] = (),
+    shared_s: float = 0.0,
+) -> float | None:
+    """What one such pause adds to its gap. A gap that is also in `shared` holds another pause, of `shared_s`."""
+    added = []
+    for number, (lines, own) in enumerate(zip(attempts, places, strict=True)):
+        for index in sorted(own) if _has_clock(lines) else ():
+            gap = _gap(lines, index)
+            if gap and index in _warm(lines):
+                added.append(gap[1] - gap[0] * step_s - (shared_s if shared and index in shared[number] else 0))
+    # The first one also compiles kernels or plans the files.
+    return max(statistics.median(added[1:] or added), 0.0) if added else None
+
+
+def _interval(steps: Sequence[int]) -> int:
+    ordered = sorted(set(steps))
+    return statistics.median_low([b - a for a, b in zip([0, *ordered], ordered, strict=False)][-9:]) if ordered else 0

@@ -61,7 +61,7 @@ def test_the_headline_log_gives_the_known_figures(log):
     ids=["nemo", "dllogger", "both loggers", "glued ranks", "newest first"],
 )
 def test_every_trainers_log_gives_the_same_report(log, text):
-    theirs = dict.fromkeys(("grad_norm", "learning_rate"))  # these made-up lines differ in them
+    theirs = dict.fromkeys(("grad_norm", "learning_rate", "metrics"))  # these made-up lines differ in them
     assert facts(log(text)) | theirs == facts(log(headline_log())) | theirs
 
 

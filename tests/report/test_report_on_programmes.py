@@ -41,7 +41,7 @@ def test_the_phases_make_one_curve_and_a_side_branch_is_beside_it(whole):
     assert (column(found, "first_step"), column(found, "last_step")) == ([1, 21, 21, 31], [20, 28, 30, 42])
     assert (column(found, "tokens"), found["tokens_trained"]) == (TOKENS, sum(TOKENS))
     assert found["loss"] == {str(step): loss_at(step if step <= 30 else step - 30) for step in range(1, 43)}
-    assert list(found["learning_rate"]) == list(found["loss"])
+    assert list(found["learning_rate"]) == list(found["metrics"]["loss scale"]) == list(found["loss"])
     assert list(found["phases"][1]["loss"]) == [str(step) for step in range(21, 29)]
     assert [(each["phase"], each["first_step"], each["repeated_steps"]) for each in found["attempts"]] == [
         *(("main", 1, 0), ("trial", 21, 0), ("anneal", 21, 2), ("anneal", 26, 0), ("long", 31, 0))

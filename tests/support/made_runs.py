@@ -27,9 +27,10 @@ def loss_at(step):
     return round(1 + 10 / step, 4)
 
 
-def bridge_line(step, total=50, seconds=62.53, loss=None, batch=1536):
+def bridge_line(step, total=50, seconds=62.53, loss=None, batch=1536, metrics=None):
     loss = loss_at(step) if loss is None else loss
     field, norm = ("", "nan") if loss == "vanished" else (f" lm loss: {loss:.6E} |", 1.162)
+    field += "".join(f" {name}: {value:.6E} |" for name, value in (metrics or {}).items())
     return (
         f" [2026-01-02 03:04:05] iteration {step:8d}/{total:8d} | consumed samples: {step * batch:12d} |"
         f" elapsed time per iteration (ms): {seconds * 1000:.1f} | learning rate: 2.400000E-04 |"
@@ -85,10 +86,12 @@ def exit_of(outcome, at, failure=None, will_restart=False):
     return Exit(outcome=outcome, code=code, finished_at=at, failure=failure, will_restart=will_restart)
 
 
-def write_attempt(root, run, steps, outcome="succeeded", *, at=T0, seconds=10.0, saves=(), release="first", **ending):
+def write_attempt(
+    root, run, steps, outcome="succeeded", *, at=T0, seconds=10.0, saves=(), release="first", metrics=None, **ending
+):
     """Start-up takes 100 s, a save 20 s and the exit 5 s. An outcome of None leaves no exit records.
 
-    Returns the pods' folders.
+    `metrics` gives a step's other figures by name. Returns the pods' folders.
     """
     logs = [[(at, "[pilothouse] starting")] for _ in range(run.nodes)]
     now, steps = at + 100, list(steps)
@@ -97,7 +100,8 @@ def write_attempt(root, run, steps, outcome="succeeded", *, at=T0, seconds=10.0,
     for step in steps:
         now += seconds
         logs[0].append((now, step_time_line(seconds)))
-        logs[-1].append((now, bridge_line(step, run.steps, seconds, batch=run.global_batch_size)))
+        line = bridge_line(step, run.steps, seconds, batch=run.global_batch_size, metrics=metrics and metrics(step))
+        logs[-1].append((now, line))
         if step == steps[0]:
             logs[0].append((now, memory_line(0, 150.5)))
             logs[-1].append((now, memory_line(run.gpus - 1, 120)))

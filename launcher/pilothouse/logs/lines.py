@@ -77,7 +77,7 @@ def leading_time(line: str) -> float | None:
 
 def stored_time(chunk: bytes, offset: int) -> float | None:
     """The `leading_time` of the line at an offset. It is quick for a pod's stored log, where every step needs it."""
-    stamp = LINE_TIME.match(chunk, line_start(chunk, offset))
+    stamp = LINE_TIME.match(chunk, chunk.rfind(b"\n", 0, offset) + 1)
     if not stamp:
         return leading_time(line_at(chunk, offset))
     try:

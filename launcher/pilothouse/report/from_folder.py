@@ -275,8 +275,7 @@ def _last_line_at(folder: RunFolder, pod: StartId) -> float:
 
 
 def _pod(folder: RunFolder, pod: StartId) -> PodHistory:
-    start, ended = folder.start(pod), folder.exit(pod)
-    name, node = (start.pod, start.node) if start else ("", "")
+    (name, node), ended = folder.pod_and_node(pod), folder.exit(pod)
     return PodHistory(index=pod.index, name=name, node=node, outcome=ended.outcome if ended else "")
 
 

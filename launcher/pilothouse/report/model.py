@@ -167,6 +167,12 @@ class RunReport:
         return self.steps.by_step(self.steps.learning_rates)
 
     @property
+    def metrics(self) -> dict[str, dict[int, float]]:
+        """Every other figure of the steps' lines, by its name as logged and then by step."""
+        found = {name: self.steps.by_step(column) for name, column in self.steps.metrics.items()}
+        return {name: values for name, values in found.items() if values}
+
+    @property
     def validation_loss(self) -> dict[int, float]:
         """By step, without those at steps that a later attempt did again."""
         losses: dict[int, float] = {}
@@ -297,13 +303,14 @@ class RunReport:
         attempts = zip(self.history.attempts, kept_steps(self.history.attempts), strict=True)
         return [_attempt(number, *pair) for number, pair in enumerate(attempts, 1)]
 
-    def curves_json(self) -> dict[str, dict[str, float | None]]:
+    def curves_json(self) -> dict[str, Any]:
         return {
             "loss": _by_step(self.loss),
             "validation_loss": _by_step(self.validation_loss),
             "preference_accuracy": _by_step(self.preference_accuracy),
             "grad_norm": _by_step(self.grad_norm),
             "learning_rate": _by_step(self.learning_rate),
+            "metrics": {name: _by_step(values) for name, values in self.metrics.items()},
         }
 
     def _steady(self) -> dict[str, Any] | None:

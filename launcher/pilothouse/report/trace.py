@@ -19,6 +19,7 @@ from pilothouse_pod.telemetry.steps import (
     ValidationLoss,
 )
 
+MAX_METRICS = 100  # of one log
 Clock = Callable[[int], float]  # the Unix time of the line at an offset
 _NOT_LOGGED = -math.inf  # NaN is for a value that was logged, and was not finite
 
@@ -33,10 +34,12 @@ class Steps:
     ended_at: "array[float]" = field(default_factory=lambda: array("d"))
     grad_norms: "array[float]" = field(default_factory=lambda: array("d"))
     learning_rates: "array[float]" = field(default_factory=lambda: array("d"))
+    # The other figures of the steps' lines, by name. A column ends with the last step that logged it.
+    metrics: "dict[str, array[float]]" = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for column in (self.grad_norms, self.learning_rates):
-            column.extend(array("d", [_NOT_LOGGED]) * (len(self.numbers) - len(column)))
+            _fill(column, len(self.numbers))
 
     @property
     def columns(self) -> "tuple[array[Any], ...]":
@@ -46,7 +49,9 @@ class Steps:
         return len(self.numbers)
 
     def __getitem__(self, part: slice) -> "Steps":
-        return Steps(*(column[part] for column in self.columns))
+        taken = Steps(*(column[part] for column in self.columns))
+        taken.metrics = {name: _fill(column[:], len(self))[part] for name, column in self.metrics.items()}
+        return taken
 
     def append(self, number: int, seconds: float | None, loss: float | None, at: float) -> None:
         self.numbers.append(number)
@@ -57,12 +62,14 @@ class Steps:
         self.learning_rates.append(_NOT_LOGGED)
 
     def extend(self, other: "Steps") -> None:
+        for name, column in other.metrics.items():
+            _fill(self.metrics.setdefault(name, array("d")), len(self)).extend(column)
         for mine, theirs in zip(self.columns, other.columns, strict=True):
             mine.extend(theirs)
 
     def by_step(self, column: "array[float]") -> dict[int, float]:
-        """The losses, gradient norms or learning rates that were logged; NaN where one was not finite."""
-        return {number: value for number, value in zip(self.numbers, column, strict=True) if value != _NOT_LOGGED}
+        """The values of a column that were logged; NaN where one was not finite."""
+        return {number: value for number, value in zip(self.numbers, column, strict=False) if value != _NOT_LOGGED}
 
     def loss(self, index: int) -> float | None:
         """None if it was not logged, and NaN if it was not finite."""
@@ -88,6 +95,7 @@ class Trace:
     sizes: LoggedSizes = field(default_factory=LoggedSizes)
     allocated_bytes: int = 0
     reserved_bytes: int = 0
+    _metrics: "dict[bytes, array[float]]" = field(default_factory=dict)  # the steps' own, by their names as logged
     _last_unnumbered: int = 0
     _repeated_loss: float | None = None  # the validation loss that Lightning is repeating on every line
     _has_validation_lines: bool = False
@@ -161,6 +169,17 @@ class Trace:
             steps.grad_norms[-1] = _stored(detail.grad_norm)
         if detail.learning_rate is not None:
             steps.learning_rates[-1] = _stored(detail.learning_rate)
+        last = len(steps.numbers) - 1
+        for name, number in detail.others:
+            column, value = self._metrics.get(name), float(number)
+            if column is None:
+                if len(self._metrics) >= MAX_METRICS:  # as when each line has another number in a name
+                    continue
+                text = name.decode(errors="replace").strip()
+                column = self._metrics[name] = steps.metrics.setdefault(text, array("d"))
+            if len(column) != last:  # some steps lacked it, or this one was printed twice
+                del _fill(column, last)[last:]
+            column.append(value if math.isfinite(value) else math.nan)
         if detail.samples:
             self.sizes.add_consumed_samples(steps.numbers[-1], detail.samples)
         loss = detail.validation_loss
@@ -182,6 +201,11 @@ class Trace:
         else:
             self._last_unnumbered = step
             self.loads.append((len(self.steps), step))
+
+
+def _fill(column: "array[float]", length: int) -> "array[float]":
+    column.extend(array("d", [_NOT_LOGGED]) * (length - len(column)))
+    return column
 
 
 def _stored(value: float | None) -> float:

@@ -8,7 +8,7 @@ import functools
 import math
 import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 
@@ -27,6 +27,7 @@ class Detail(NamedTuple):
     learning_rate: float | None = None
     samples: int | None = None  # consumed so far
     validation_loss: float | None = None  # Lightning repeats the newest on every line
+    others: Sequence[tuple[bytes, bytes]] = ()  # the name and the number of every field that has no meaning here
 
 
 class CheckpointEvent(NamedTuple):
@@ -64,13 +65,15 @@ Located = list[tuple[int, Event]]  # each event after its offset in the chunk
 # Digits are bounded, so that int() and float() cannot fail on what a pattern matched.
 _NUMBER = rb"([-+]?(?:\d{1,20}(?:\.\d{0,20})?(?:[eE][-+]?\d{1,2})?(?![\d.eE])|(?i:nan|inf)(?![a-z])))"
 # `name: 1`, `name=1`, `"name": 1` and `name : 1 ms`
-_FIELD = re.compile(rb'([A-Za-z][\w ()/-]{0,60})\\?"? ?[:=]\s{0,16}' + _NUMBER + rb"(?: ?(ms|s)\b(?! ?[:=]))?")
+_FIELD = re.compile(rb'([A-Za-z][\w ()/-]{0,60})\\?"? ?[:=](\s{0,16}' + _NUMBER + rb")(?: ?(ms|s)\b(?! ?[:=]))?")
+# A whole field of Megatron's or NeMo's, between bars.
+_BARRED = re.compile(rb"\| {0,4}([A-Za-z][^|:\n]{0,79}):( {0,16}" + _NUMBER + rb")(?= {0,4}(?:\||\r?\Z))")
 SECONDS, LOSS, BATCH, SAMPLES, RATE, NORM = "seconds", "loss", "batch", "samples", "learning rate", "grad norm"
 INDEX, SKIPPED, NANS, VALIDATED = "index", "skipped", "nans", "validation loss"
 _EXPONENTS = {"ms": -3, "msec": -3, "s": 0, "sec": 0, "secs": 0, "seconds": 0}
 _UNIT = re.compile(rf" (?:in )?({'|'.join(_EXPONENTS)})$")
 # A field's meaning, by the end of its name. The first row that matches counts, and a row with None ignores the field.
-# If two fields of a line have the same meaning, the one from the earlier row is used.
+# If two fields of a line have the same meaning, the one from the earlier row is used, and then one with no other words.
 _NAMES = (
     (VALIDATED, r"val(?:id|idation)? loss"),
     (None, r"(?:val|valid|validation|eval|test|data|avg|average|max|min|total|ckpt) (?:step|iter\w*) tim\w+"),
@@ -92,6 +95,7 @@ _NAMES = (
 
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
+_new = tuple.__new__  # makes a named tuple in a third of the time
 _REACH = 4096  # how far a step's fields may lie from its number
 _STEP_NUMBERS = rb":?\s{1,16}(\d{1,12}) ?/ {0,16}(\d{1,12})(?= {0,4}[|,\n])"
 _STEP_HEAD = re.compile(b"iteration" + _STEP_NUMBERS)
@@ -167,7 +171,9 @@ def fields_in(text: bytes) -> dict[str, float]:
     return _values(text, _fields_of(text.translate(_DIGITS_TO_ZERO)))
 
 
-def step_events(offset: int, number: int, total: int | None, values: Mapping[str, float]) -> Located:
+def step_events(
+    offset: int, number: int, total: int | None, values: Mapping[str, float], others: Sequence[tuple[bytes, bytes]] = ()
+) -> Located:
     """A Step and its Detail, from the values of a line's fields."""
     get = values.get
     loss, norm = get(LOSS), get(NORM)
@@ -177,8 +183,8 @@ def step_events(offset: int, number: int, total: int | None, values: Mapping[str
         diverged = norm is not None and not math.isfinite(norm) and not get(SKIPPED)
         if diverged or get(NANS):
             loss = math.nan
-    step = Step(number, total, _duration(get(SECONDS)), loss, _count(get(BATCH)))
-    detail = Detail(norm, get(RATE), _count(get(SAMPLES)), get(VALIDATED))
+    step = _new(Step, (number, total, _duration(get(SECONDS)), loss, _count(get(BATCH))))
+    detail = _new(Detail, (norm, get(RATE), _count(get(SAMPLES)), get(VALIDATED), others))
     return [(offset, step), (offset, detail)]
 
 
@@ -187,7 +193,7 @@ def _megatron_and_nemo(chunk: bytes, validation: bool) -> Located:
     end = 0  # of the previous step's record
     for match in _ITERATION.finditer(chunk):
         at, after = match.span()
-        if match[1] and not _NOT_TRAINING.search(chunk, at - 16, at):
+        if match[1] and (chunk[at - 2 : at] == b"] " or not _NOT_TRAINING.search(chunk, at - 16, at)):
             earliest = max(at - _REACH, end)
             start = chunk.rfind(b"\n", earliest, at) + 1 or earliest
             end = _record_end(chunk, after, _STEP_HEAD)
@@ -199,19 +205,22 @@ def _megatron_and_nemo(chunk: bytes, validation: bool) -> Located:
 
 def _step(chunk: bytes, at: int, start: int, end: int, head: "re.Match[bytes]") -> Located:
     text = chunk[start:end]
-    from_nemo, fields = _step_layout(text.translate(_DIGITS_TO_ZERO))
+    # Without the signs too, or every few lines would have a new outline.
+    outline = text.translate(_DIGITS_TO_ZERO).replace(b"0E-0", b"0E+0").replace(b": -0", b":  0")
+    from_nemo, fields, places = _step_layout(outline)
     values = _values(text, fields)
     if SECONDS not in values and LOSS not in values:
         return []
     number, total = int(head[1]), int(head[2])
+    others = [(text[name], text[value]) for name, value in places]
     if not from_nemo:
-        return step_events(at, number, total, values)
+        return step_events(at, number, total, values, others)
     # NeMo counts from 0, and its "iteration I/LAST" starts again with each epoch.
     index = _count(values.get(INDEX))
     if index is None or index == number:
-        events = step_events(at, number + 1, total + 1, values)
+        events = step_events(at, number + 1, total + 1, values, others)
     else:
-        events = step_events(at, index + 1, None, values)
+        events = step_events(at, index + 1, None, values, others)
     return events + _memory(chunk, at, end, _NEMO_MEMORY)
 
 
@@ -236,7 +245,8 @@ def _other_event(chunk: bytes, at: int, validation: bool) -> Located:
 
 
 def _step_times(chunk: bytes) -> Located:
-    return [(match.start(), Step(None, None, _duration(float(match[1])))) for match in _STEP_TIME.finditer(chunk)]
+    times = _STEP_TIME.finditer(chunk)
+    return [(each.start(), _new(Step, (None, None, _duration(float(each[1])), None, None))) for each in times]
 
 
 def _dllogger(chunk: bytes) -> Located:
@@ -281,28 +291,32 @@ _Field = tuple[str, slice, int]
 
 
 @functools.lru_cache(maxsize=256)
-def _step_layout(outline: bytes) -> tuple[bool, tuple[_Field, ...]]:
-    """Whether NeMo printed a step's line, and its fields, without a last one that may have been cut short."""
-    if _NEMO.search(outline):
-        return True, _fields_of(outline)
-    last_field = outline.rfind(b"|") + 1
-    if last_field and not _WHOLE_LAST_FIELD.search(outline, last_field):
+def _step_layout(outline: bytes) -> tuple[bool, tuple[_Field, ...], tuple[tuple[slice, slice], ...]]:
+    """Whether NeMo printed a step's line, its fields, and the places of the other fields' names and numbers.
+
+    A last field that may have been cut short is left out.
+    """
+    from_nemo, last_field = bool(_NEMO.search(outline)), outline.rfind(b"|") + 1
+    if not from_nemo and last_field and not _WHOLE_LAST_FIELD.search(outline, last_field):
         outline = outline[:last_field]
-    return False, _fields_of(outline)
+    fields = _fields_of(outline)
+    taken = {place.stop for meaning, place, _ in fields if meaning not in (SKIPPED, NANS)}
+    others = [each for each in _BARRED.finditer(outline) if each.end() not in taken]
+    return from_nemo, fields, tuple((slice(*each.span(1)), slice(*each.span(2))) for each in others)
 
 
 @functools.lru_cache(maxsize=256)
 def _fields_of(outline: bytes) -> tuple[_Field, ...]:
     fields: dict[str, _Field] = {}
-    rows: dict[str, int] = {}
+    ranks: dict[str, int] = {}
     for match in _FIELD.finditer(outline):
         known = _meaning_of(match[1])
         if known is None:
             continue
-        meaning, row, exponent = known
-        if row <= rows.get(meaning, row):
-            rows[meaning] = row
-            unit = match[3]
+        meaning, rank, exponent = known
+        if rank <= ranks.get(meaning, rank):
+            ranks[meaning] = rank
+            unit = match[4]
             fields[meaning] = (meaning, slice(*match.span(2)), _EXPONENTS[unit.decode()] if unit else exponent)
     if LOSS in fields:  # these two only show why a loss is missing
         fields.pop(SKIPPED, None)
@@ -312,15 +326,15 @@ def _fields_of(outline: bytes) -> tuple[_Field, ...]:
 
 @functools.lru_cache(maxsize=512)
 def _meaning_of(name: bytes) -> tuple[str, int, int] | None:
-    """A field's meaning, its row in _NAMES, and the power of ten of the unit in its name."""
+    """A field's meaning, its rank by _NAMES, and the power of ten of the unit in its name."""
     words = " ".join(re.sub(r"[_/()]|(?<=\w)-", " ", name.decode().lower()).split())
     exponent = 0
     unit = _UNIT.search(words)
     if unit:
         words, exponent = words[: unit.start()], _EXPONENTS[unit[1]]
     for row, (meaning, pattern) in enumerate(_NAMES):
-        if re.search(rf"(?:^| )(?:{pattern})$", words):
-            return (meaning, row, exponent) if meaning else None
+        if found := re.search(rf"(?:^| )(?:{pattern})$", words):
+            return (meaning, 2 * row + bool(found.start()), exponent) if meaning else None
     return None
 
 

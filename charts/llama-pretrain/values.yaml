@@ -242,6 +242,16 @@ training:
     average: null  # <list>
     # The checkpoint to export. 0 is the weights that the run started from. `pilothouse export --step` sets it. Default: the last.
     step: null  # <whole>
+  # Benchmark scores of each milestone and of the last checkpoint, from lm-eval in a job of its own.
+  evaluation:
+    # lm-eval's names of tasks or groups, such as [hellaswag, mmlu].
+    tasks: null  # <words>
+    # A folder on a mount with your own task files.
+    taskFolder: null  # <text>
+    # Also score the first checkpoint at or after each multiple of these steps, or of tokens such as 50B.
+    every: null  # <text>
+    # Another run's folder, as gs://… or on a mount. Falling clearly behind it at equal tokens raises an alert.
+    reference: null  # <text>
   # Profiles, written to the artifact folder.
   profile:
     # Profile with Nsight Systems. Default: false.

@@ -18,6 +18,9 @@ Changes = dict[str, list[str | None]]  # setting -> before and after; None where
 def events_of(history: History, goodput: Goodput | None) -> list[dict[str, Any]]:
     """Each event has its kind, its step or the last before it, a text, and its attempt."""
     events = _between_attempts(history) + _during_attempts(history.attempts, goodput)
+    for event in history.evaluations.events(history.step_offset):
+        savers = (number for number, each in enumerate(history.attempts, 1) if event["step"] in each.saved)
+        events.append(event | {"attempt": max(savers, default=len(history.attempts))})
     return sorted(events, key=lambda event: event["attempt"])
 
 

@@ -23,6 +23,7 @@ from pilothouse.report.history import (
     StageHistory,
 )
 from pilothouse.report.parent import parent_of
+from pilothouse.report.scores import read_evaluations
 from pilothouse.report.trace import Steps, Trace
 from pilothouse.status.diagnosis.node_swaps import MAX_PODS_READ, swaps
 from pilothouse.status.diagnosis.planned_stops import PAUSE, paused_since, request_between
@@ -83,7 +84,8 @@ def read_folder(folder: RunFolder, now: float, *, with_pods: bool = False, last_
     if failure and status == FAILED and folder.follows_training(last_attempt):
         failure = after_training(failure, shlex.quote(folder.location))
     first_loaded = _resumed_from([each.attempt for each in reads]) or 0
-    warnings = []
+    evaluations = read_evaluations(folder)
+    warnings = list(evaluations.warnings())
     if earlier_releases:
         warnings.append(f"this folder also holds {len(earlier_releases)} earlier run(s), which this one did not resume")
     if start is None:
@@ -105,6 +107,7 @@ def read_folder(folder: RunFolder, now: float, *, with_pods: bool = False, last_
         env=_user_env(start),
         versions=start.versions if start else {},
         data_order=order,
+        evaluations=evaluations,
         probe=judge(survey) if survey else None,
         warnings=(*warnings, *folder.warnings),
     )

@@ -10,6 +10,7 @@ from pilothouse.logs.outcomes import RUNNING as RUNNING
 from pilothouse.logs.outcomes import SUCCEEDED as SUCCEEDED
 from pilothouse.logs.outcomes import Ending as Ending
 from pilothouse.report.parent import Parent
+from pilothouse.report.scores import Evaluations
 from pilothouse.report.trace import Steps
 from pilothouse.status.diagnosis.node_swaps import Swap
 from pilothouse_pod.probe.node_verdicts import Judgement
@@ -97,6 +98,7 @@ class History:
     probe: Judgement | None = None  # the result of the probe before the newest attempt
     warnings: tuple[str, ...] = ()
     data_order: DataOrder | None = None  # if it reads a stream
+    evaluations: Evaluations = Evaluations()  # with the run's own steps
 
     @property
     def origin_step(self) -> int:

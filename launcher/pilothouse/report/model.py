@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,7 @@ from pilothouse.report.history import SUCCEEDED, Attempt, History
 from pilothouse.report.steady import Steady
 from pilothouse.report.trace import Steps
 from pilothouse_pod.records.artifact_format import Failure, timestamp
+from pilothouse_pod.records.scores import Score
 from pilothouse_pod.spec.checkpoints import best_interval_s
 from pilothouse_pod.spec.run import Run, Span
 from pilothouse_pod.telemetry.throughput import Speed
@@ -187,6 +188,50 @@ class RunReport:
         return {step: found[step] for step in self.validation_loss if step in found}
 
     @property
+    def scores(self) -> dict[str, dict[int, float]]:
+        """Each benchmark's first metric, by task and step."""
+        return self._scored(lambda score: score.value)
+
+    @property
+    def score_errors(self) -> dict[str, dict[int, float]]:
+        """Their standard errors, where lm-eval gives one."""
+        return self._scored(lambda score: score.error)
+
+    @property
+    def score_metrics(self) -> dict[str, dict[str, Any]]:
+        """By task: the `metric` that its score is, and `higher_is_better`."""
+        records = (record for history in self._on_curve for record in history.evaluations.records)
+        found = (score for record in records for score in record.scores)
+        return {each.task: {"metric": each.metric, "higher_is_better": each.higher_is_better} for each in found}
+
+    @property
+    def reference_scores(self) -> dict[str, dict[int, dict[str, Any]]]:
+        """By task and step, those of training.evaluation.reference at equal tokens: `value`, `error` and `behind`."""
+        found: dict[str, dict[int, dict[str, Any]]] = {}
+        for history in self._on_curve:
+            for each in history.evaluations.standing.comparisons:
+                row = {"value": each.expected, "error": each.expected_error, "behind": each.behind}
+                found.setdefault(each.task, {}).setdefault(each.step + history.step_offset, row)
+        return found
+
+    @property
+    def reference(self) -> str | None:
+        """The folder of the run that its scores are compared with."""
+        return next(filter(None, (each.evaluations.standing.reference for each in reversed(self._on_curve))), None)
+
+    @property
+    def _on_curve(self) -> list[History]:
+        phases = [each.report.history for each in self.phases if each.report and each.on_curve]
+        return phases if self.phases else [self.history]
+
+    def _scored(self, read: Callable[[Score], float | None]) -> dict[str, dict[int, float]]:
+        found: dict[str, dict[int, float]] = {}
+        for history in self._on_curve:
+            for task, values in history.evaluations.by_task(read, history.step_offset).items():
+                found[task] = dict(sorted((values | found.get(task, {})).items()))
+        return found
+
+    @property
     def final_loss(self) -> float | None:
         losses = map(self.steps.loss, reversed(range(len(self.steps))))
         return next((loss for loss in losses if loss is not None), None)
@@ -287,6 +332,7 @@ class RunReport:
             "saving": dataclasses.asdict(saving) if saving else None,
             "stages": self.stages_json(),
             "sources": self.sources,
+            "reference": self.reference,
             "attempts": self.attempts_json(),
             "events": self.events,
             "probe": dataclasses.asdict(history.probe) if history.probe else None,
@@ -308,6 +354,12 @@ class RunReport:
             "loss": _by_step(self.loss),
             "validation_loss": _by_step(self.validation_loss),
             "preference_accuracy": _by_step(self.preference_accuracy),
+            "scores": {task: _by_step(values) for task, values in self.scores.items()},
+            "score_errors": {task: _by_step(errors) for task, errors in self.score_errors.items()},
+            "score_metrics": self.score_metrics,
+            "reference_scores": {
+                task: {str(step): row for step, row in rows.items()} for task, rows in self.reference_scores.items()
+            },
             "grad_norm": _by_step(self.grad_norm),
             "learning_rate": _by_step(self.learning_rate),
             "metrics": {name: _by_step(values) for name, values in self.metrics.items()},

@@ -1,7 +1,8 @@
 """Deleting old checkpoints, which the trainers are told not to do.
 
 A finished save is first sealed: its files and their sizes are recorded. Only sealed files are ever deleted.
-A checkpoint that something is reading, or that another run holds, stays until a later save.
+A checkpoint that something is reading, or that another run holds, stays until a later save. So does one that waits
+to be scored, unless there are too many of those or the volume is full.
 """
 
 import contextlib
@@ -12,13 +13,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pilothouse_pod.checkpoints import readers
+from pilothouse_pod.checkpoints import readers, scored
 from pilothouse_pod.checkpoints.store import CheckpointStore, Stored
 from pilothouse_pod.records import holds
 from pilothouse_pod.records.checkpoint_files import SET_ASIDE
 from pilothouse_pod.records.checkpoint_records import Save, Spike
+from pilothouse_pod.records.log_lines import Incident
+from pilothouse_pod.records.scores import NOT_SCORED
 from pilothouse_pod.spec.checkpoints import SET_ASIDE_KEPT, thinning_spans
 from pilothouse_pod.spec.run import Run
+
+MOST_UNSCORED = 8  # checkpoints that are kept only because they wait for their benchmark scores
 
 
 def seal(store: CheckpointStore, stored: Stored, run: Run) -> str:
@@ -31,8 +36,10 @@ def seal(store: CheckpointStore, stored: Stored, run: Run) -> str:
         before = max((each.step for each in store.stored() if each.step < save.step), default=0)
         since = before or max(save.step - run.checkpoint.interval, 0)  # the run may have begun in another folder
         milestone = bool(every) and save.step // every > since // every
-        sizes = stored.with_sums().sizes
-        store.write(replace(save, sizes=sizes, digest=stored.digest(), milestone=milestone, first=not before))
+        period = run.evaluation.every
+        to_score = (bool(period) and save.step // period > since // period) or 0 < run.steps <= save.step
+        save = replace(save, milestone=milestone, to_score=to_score, first=not before)
+        store.write(replace(save, sizes=stored.with_sums().sizes, digest=stored.digest()))
     return stored.finding.flaw
 
 
@@ -79,7 +86,12 @@ def prune(store: CheckpointStore, run: Run) -> Iterator[str]:
         if save.step in held and save.step not in older:
             yield f"keeping the checkpoint of step {save.step}, as the run {held[save.step]} holds it"
     spare = [save for save in spare if save.step not in held and not readers.is_being_read(store.at(save.step).path)]
+    unscored = sorted({save.step for save in spare if save.step not in older} & set(scored.waiting_steps(run)))
+    older |= set(unscored if run.embedded else unscored[-MOST_UNSCORED:])  # a local run is scored after its training
     for save in spare:
+        if save.step in unscored and save.step not in older:
+            why = f"its checkpoint is deleted, as {MOST_UNSCORED} later ones wait too; look at the evaluation's job"
+            yield str(Incident(NOT_SCORED, save.step, why))
         if save.step not in older:
             yield from _delete(store, save)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pilothouse_pod.checkpoints import adapter_base, lineage, pruning, resume, rollbacks
+from pilothouse_pod.checkpoints import adapter_base, lineage, pruning, resume, rollbacks, scored
 from pilothouse_pod.checkpoints.store import CheckpointStore
 from pilothouse_pod.engines.command import PodFacts
 from pilothouse_pod.engines.schedule import load_folder
@@ -84,6 +84,7 @@ def begin(
         step = choice.chosen.step if choice.chosen else 0
         if choice.chosen:  # the attempt that saved it may have had no time left for this
             pruning.seal(store, choice.chosen, run)
+        scored.withdraw_after(run, step)
         save = store.save(step)
         ledger = replace(ledger, spikes=tuple(spike for spike in ledger.spikes if spike.step <= step))
     if rollback and rollback.gives_up:

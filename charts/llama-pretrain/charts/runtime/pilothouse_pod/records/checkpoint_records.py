@@ -67,6 +67,7 @@ class Save:
     sizes: dict[str, int] = field(default_factory=dict)  # of its files; empty until it is sealed
     digest: str = ""  # SHA-256 of its .metadata, which differs between any two saves
     milestone: bool = False
+    to_score: bool = False  # it is the first at or after a multiple of evaluation.every, or the run's last
     first: bool = False  # none came before it, so the run can go back to where it began
     history: LossHistory = LossHistory()
     regime: str = ""  # the ledger's, when it was saved

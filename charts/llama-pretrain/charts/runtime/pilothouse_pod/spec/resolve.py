@@ -9,6 +9,7 @@ from pilothouse_pod.spec.allocation import Allocation, Draft, Known
 from pilothouse_pod.spec.checkpoints import resolve_checkpoints
 from pilothouse_pod.spec.curve import resolve_curve, resolve_shape
 from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.evaluation import resolve_evaluation
 from pilothouse_pod.spec.inputs import resolve_data, resolve_order, resolve_preparation, resolve_validation
 from pilothouse_pod.spec.lengths import scheduled_steps
 from pilothouse_pod.spec.model_config import check_asked_rope, check_model_config
@@ -228,6 +229,7 @@ _STEPS = (
     resolve_preparation,
     _resolve_export,
     _resolve_average,
+    resolve_evaluation,
     _resolve_monitors,
     _resolve_probe,
     _check_engine,

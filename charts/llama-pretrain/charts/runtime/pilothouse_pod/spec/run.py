@@ -348,6 +348,14 @@ class Export:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    tasks: tuple[str, ...] = ()
+    task_folder: str = ""
+    every: int = 0  # steps
+    reference: str = ""  # a run's folder, or gs://...
+
+
+@dataclass(frozen=True, kw_only=True)
 class Profile:
     nsys: bool = False
     pytorch: bool = False
@@ -494,6 +502,7 @@ class Run:
     finetune: Finetune = Finetune()
     dpo: Dpo = Dpo()
     export: Export = Export()
+    evaluation: Evaluation = Evaluation()
     profile: Profile = Profile()
     tensorboard: bool = False
     wandb: Wandb = Wandb()

@@ -102,6 +102,7 @@ GROUPS = {
     "finetune": "The stages before training, which import weights and prepare data. Pre-training may have them too.",
     "dpo": "Preference tuning, with task dpo.",
     "export": "A Hugging Face model from the last checkpoint, written by a stage after training.",
+    "evaluation": "Benchmark scores of each milestone and of the last checkpoint, from lm-eval in a job of its own.",
     "profile": "Profiles, written to the artifact folder.",
     "wandb": "Weights & Biases. It is on when project is set, and takes its key from workload.wandbKeySecret.",
 }
@@ -415,6 +416,16 @@ _ROWS = (
     Setting("export.step", "whole",
             "The checkpoint to export. 0 is the weights that the run started from. `pilothouse export --step` sets it.",
             default=Derived("the last"), resume=FREE, all_engines=True),
+
+    Setting("evaluation.tasks", "words", "lm-eval's names of tasks or groups, such as [hellaswag, mmlu].",
+            resume=FREE, bridge=YES),
+    Setting("evaluation.taskFolder", "text", "A folder on a mount with your own task files.", resume=FREE, bridge=YES),
+    Setting("evaluation.every", "text",
+            "Also score the first checkpoint at or after each multiple of these steps, or of tokens such as 50B.",
+            resume=FREE, bridge=YES),
+    Setting("evaluation.reference", "text",
+            "Another run's folder, as gs://… or on a mount. Falling clearly behind it at equal tokens raises an alert.",
+            resume=FREE, bridge=YES),
 
     Setting("profile.nsys", "bool", "Profile with Nsight Systems.",
             default=False, field="profile.nsys", resume=FREE, bridge=sets("profiling.use_nsys_profiler"), nemo2=YES),

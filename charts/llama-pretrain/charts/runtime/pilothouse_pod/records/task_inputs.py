@@ -1,0 +1,60 @@
+"""What is fetched once for a run's benchmarks. It can be fetched again, so a later release may use other names.
+
+evaluation/inputs/*.whl                      lm-eval
+evaluation/inputs/tasks-DIGEST/fetched.json  a `Fetched`, written last
+evaluation/inputs/tasks-DIGEST/cache.tar     Hugging Face's cache, with the tasks' data
+evaluation/inputs/tasks-DIGEST/examples.jsonl
+"""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from pilothouse_pod.records.listing_digest import listing_digest
+from pilothouse_pod.records.scores import FOLDER
+from pilothouse_pod.spec.run import Run
+
+FETCHED_FILE, CACHE_FILE, EXAMPLES_FILE = "fetched.json", "cache.tar", "examples.jsonl"
+
+
+class Example(NamedTuple):
+    task: str  # the entry of training.evaluation.tasks
+    text: str
+    answer: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fetched:
+    release: str = ""
+    failures: dict[str, str] = field(default_factory=dict)  # the reason, by task
+
+
+def inputs_folder(run: Run) -> Path:
+    return Path(run.phase.folder or run.artifacts.folder, FOLDER, "inputs")
+
+
+def tasks_folder(run: Run) -> Path:
+    files = []
+    for folder, inside, names in os.walk(run.evaluation.task_folder):
+        if "pods" in inside or folder == str(inputs_folder(run).parents[1]):  # a run's folder, which keeps changing
+            inside.clear()
+            continue
+        for path in (Path(folder, name) for name in names if not name.endswith(".pyc")):
+            with contextlib.suppress(OSError):
+                files.append((str(path), path.stat().st_size, path.stat().st_mtime_ns))
+    return inputs_folder(run) / f"tasks-{listing_digest(sorted(files), sorted(run.evaluation.tasks))}"
+
+
+def examples_file(run: Run) -> Path:
+    return tasks_folder(run) / EXAMPLES_FILE
+
+
+def examples(run: Run) -> Iterator[Example]:
+    """Those of the tasks whose data has been fetched."""
+    if run.evaluation.tasks:
+        with contextlib.suppress(FileNotFoundError), examples_file(run).open("rb") as lines:
+            yield from (Example(**json.loads(line)) for line in lines)

@@ -32,7 +32,7 @@ _PHASE_LABEL = re.compile(rf'(?m)^    {PHASE}: "?([-a-z0-9]+)"?$')
 _RESOLVE_MANY = """{{ define "pilothouse.seal" }}{{ include "pilothouse.resolve" . }}{{ end }}runs:
 {{- range .Values.documents }}
   {{- $values := mergeOverwrite (omit $.Values "documents" | deepCopy) (fromYaml .) }}
-  {{- $root := dict "Values" $values "Release" $.Release "Chart" $.Chart "Files" $.Files }}
+  {{- $root := dict "Values" $values "Release" $.Release "Chart" $.Chart "Files" $.Files "Subcharts" $.Subcharts }}
   {{- if $values.phases -}}
     {{- $_ := include "pilothouse.programme" $root }}{{ $root = first $values.phaseRoots }}{{ $values = $root.Values -}}
   {{- end }}

@@ -45,6 +45,6 @@ def stage(tmp_path_factory, tokenizer, monkeypatch, capsys):
             code = program.main()
         made = jsonform.load(Prepared, json.loads(record.read_bytes())) if record.exists() else None
         out, err = capsys.readouterr()
-        return SimpleNamespace(code=code, out=out, err=err, made=made, folder=made and Path(made.folder))
+        return SimpleNamespace(code=code, out=out, err=err, made=made, folder=made and Path(made.folder), output=folder)
 
     return run_pod

@@ -12,6 +12,7 @@ from pilothouse.logs.lines import stored_time
 from pilothouse.logs.outcomes import SILENT_S, ending_of, status_of
 from pilothouse.logs.segments import StoredLog
 from pilothouse.logs.trainers import EventReader
+from pilothouse.report.contamination import read_contamination
 from pilothouse.report.history import (
     FAILED,
     INTERRUPTED,
@@ -30,6 +31,7 @@ from pilothouse.status.diagnosis.planned_stops import PAUSE, paused_since, reque
 from pilothouse.status.messages import after_training
 from pilothouse_pod.probe.node_verdicts import judge
 from pilothouse_pod.records.artifact_format import Start, StartId
+from pilothouse_pod.records.contamination import FOUND, warnings_of
 from pilothouse_pod.records.log_lines import CHANGE, MADE, incidents_in
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import BESIDE_TRAINING, Run
@@ -86,6 +88,8 @@ def read_folder(folder: RunFolder, now: float, *, with_pods: bool = False, last_
     first_loaded = _resumed_from([each.attempt for each in reads]) or 0
     evaluations = read_evaluations(folder)
     warnings = list(evaluations.warnings())
+    contamination = read_contamination(folder, run, release, included)
+    warnings += warnings_of([each for each in contamination if reads or each.status == FOUND])  # the check comes first
     if earlier_releases:
         warnings.append(f"this folder also holds {len(earlier_releases)} earlier run(s), which this one did not resume")
     if start is None:
@@ -107,6 +111,7 @@ def read_folder(folder: RunFolder, now: float, *, with_pods: bool = False, last_
         env=_user_env(start),
         versions=start.versions if start else {},
         data_order=order,
+        contamination=contamination,
         evaluations=evaluations,
         probe=judge(survey) if survey else None,
         warnings=(*warnings, *folder.warnings),

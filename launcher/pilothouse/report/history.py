@@ -15,6 +15,7 @@ from pilothouse.report.trace import Steps
 from pilothouse.status.diagnosis.node_swaps import Swap
 from pilothouse_pod.probe.node_verdicts import Judgement
 from pilothouse_pod.records.artifact_format import Failure
+from pilothouse_pod.records.contamination import Contamination
 from pilothouse_pod.records.data_order import DataOrder
 from pilothouse_pod.records.log_lines import Incident
 from pilothouse_pod.spec.run import WEIGHTS, Run
@@ -98,6 +99,7 @@ class History:
     probe: Judgement | None = None  # the result of the probe before the newest attempt
     warnings: tuple[str, ...] = ()
     data_order: DataOrder | None = None  # if it reads a stream
+    contamination: tuple[Contamination, ...] = ()
     evaluations: Evaluations = Evaluations()  # with the run's own steps
 
     @property

@@ -286,6 +286,11 @@ class RunReport:
                 found.append({"name": name, "tokens": own, "epochs": epochs * (own / tokens) if own else 0.0})
         return found
 
+    @property
+    def contamination(self) -> list[dict[str, Any]]:
+        """For each task and source: whether the source contains the task's examples, how many, and where."""
+        return [vars(each) | {"places": list(map(vars, each.places))} for each in self.history.contamination]
+
     def gpu_hours(self, *, useful: bool = False) -> float | None:
         """None without a clock, or without the number of GPUs."""
         return gpu_hours_of(self.history, self.goodput, self.run, useful=useful) if self.goodput and self.run else None
@@ -332,6 +337,7 @@ class RunReport:
             "saving": dataclasses.asdict(saving) if saving else None,
             "stages": self.stages_json(),
             "sources": self.sources,
+            "contamination": self.contamination,
             "reference": self.reference,
             "attempts": self.attempts_json(),
             "events": self.events,

@@ -73,6 +73,10 @@ class ProgrammeReport(RunReport):
         return list(totals.values())
 
     @property
+    def contamination(self) -> list[dict[str, Any]]:
+        return [{**each, "phase": name} for name, report in self._reports.items() for each in report.contamination]
+
+    @property
     def saving(self) -> SaveFigures | None:
         return self._reports[self.figures_of].saving if self.figures_of in self._reports else None
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 from pilothouse_pod.data.files import File, Piece, Source
-from pilothouse_pod.data.job import Job, cores
+from pilothouse_pod.data.job import Job, T, cores
 from pilothouse_pod.records import jsonform
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.records.log_lines import say
@@ -47,7 +47,7 @@ class Writer(Protocol):
     @property
     def needs_own_process(self) -> bool: ...
 
-    def __call__(self, job: Job, part: Part) -> Drafted: ...
+    def __call__(self, job: Job, part: Part) -> Any: ...
 
 
 def parts_of(sources: Sequence[Source], *, smallest: int = 0) -> list[Part]:
@@ -98,14 +98,9 @@ def divide(files: Sequence[File], count: int) -> list[list[Piece]]:
 def make(
     job: Job, parts: Sequence[Part], writer: Writer, *, check: Callable[[Drafted], None] = lambda _: None
 ) -> dict[str, tuple[PreparedPiece, ...]]:
-    """The pieces of each part that this pod made or found. Pod 0 goes on to those that the others have not finished."""
-    mine = job.own_first(parts) if job.index == 0 else job.shares(parts)[0]
-    is_large = sum(part.size for part in mine) >= WORKERS_FROM_BYTES
-    count = max(1, min(len(mine), cores())) if is_large else 1
-    # The tokenizers library reads this when it starts its threads.
-    os.environ["RAYON_NUM_THREADS"] = str(-(-cores() // count))
+    """The pieces of each part that this pod made or found."""
 
-    def made(part: Part) -> tuple[PreparedPiece, ...]:
+    def made(part: Part, write: Callable[[Job, Part], Drafted]) -> tuple[PreparedPiece, ...]:
         record, began = job.folder / f"{part.name}.json", time.monotonic()
         if record.exists():
             return jsonform.load(PartRecord, json.loads(record.read_bytes())).pieces
@@ -119,8 +114,21 @@ def make(
         say(f"{part.name}: {records} and {tokens} in {time.monotonic() - began:.0f} s")
         return tuple(drafted.pieces)
 
+    return share_out(job, parts, writer, made)
+
+
+def share_out(job: Job, parts: Sequence[Part], writer: Writer, do: Callable[[Part, Any], T]) -> dict[str, T]:
+    """Calls `do` with each of this pod's parts, and a function that runs `writer` in a worker.
+
+    Pod 0 goes on to the other pods' parts, so `do` must first look whether one is finished.
+    """
+    mine = job.own_first(parts) if job.index == 0 else job.shares(parts)[0]
+    is_large = sum(part.size for part in mine) >= WORKERS_FROM_BYTES
+    count = max(1, min(len(mine), cores())) if is_large else 1
+    # The tokenizers library reads this when it starts its threads.
+    os.environ["RAYON_NUM_THREADS"] = str(-(-cores() // count))
     with _workers(writer, count) as write, ThreadPoolExecutor(count) as threads:
-        found = threads.map(made, mine) if count > 1 else map(made, mine)
+        found = (threads.map if count > 1 else map)(do, mine, [write] * len(mine))
         return dict(zip((part.name for part in mine), found, strict=True))
 
 
@@ -137,7 +145,7 @@ def _write(job: Job, part: Part) -> Any:
 
 
 @contextmanager
-def _workers(writer: Writer, count: int) -> Iterator[Callable[[Job, Part], Drafted]]:
+def _workers(writer: Writer, count: int) -> Iterator[Callable[[Job, Part], Any]]:
     if count == 1 and not writer.needs_own_process:
         yield writer
         return

@@ -2,18 +2,19 @@
 
 import contextlib
 import errno
+import functools
 import io
 import os
 import posixpath
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pilothouse_pod.checkpoints import data_position
 from pilothouse_pod.checkpoints.resume_point import store_of
-from pilothouse_pod.data import hub_datasets, lineage, packing, reuse, run_order, vocabulary
+from pilothouse_pod.data import hub_datasets, lineage, overlap, packing, reuse, run_order, vocabulary
 from pilothouse_pod.data.digests import with_digests
 from pilothouse_pod.data.files import DataError, Source, describe_left_out, find_sources
 from pilothouse_pod.data.job import BAD, Job
@@ -52,14 +53,14 @@ def load_tokenizer(run: Run) -> Any:
     return loaded
 
 
-def prepare(run: Run, jobset_uid: str, index: int = 0, pods: int = 1) -> Prepared | None:
+def prepare(job: Job, list_sources: Callable[[], list[Source]]) -> Prepared | None:
     """Pod 0 finishes the stage and returns what it made. The other pods do their share and return None."""
+    run, jobset_uid, index, pods = job.run, job.jobset_uid, job.index, job.pods
     versions = Path(data_folder(run))
     if done := prepared.named_in(prepared.pin_file(versions, jobset_uid)):
         say_skipped("data", done.folder)
         return None if index else done
-    job = Job(run=run, folder=versions.with_name(".digests"), jobset_uid=jobset_uid, index=index, pods=pods)
-    sources, loaded = find_sources(hub_datasets.download(job)), load_tokenizer(run)
+    sources, loaded = list_sources(), load_tokenizer(run)
     separator = separator_of(loaded, run.data.separator) if run.data.raw else None
     resumes = data_position.settled_folder(run) is not None
     saved = data_position.saved_order(run) if run.data.order == STREAM else None
@@ -154,7 +155,10 @@ def main() -> int:
     run = read_run(env["PILOTHOUSE_RUN_FILE"])
     try:
         run = replace(run, data=replace(run.data, order=data_position.order_of(run)))
-        done = prepare(run, env["JOB_UUID"], int(env["JOB_COMPLETION_INDEX"]), int(env["NNODES"]))
+        digests, index, pods = Path(data_folder(run)).with_name(".digests"), env["JOB_COMPLETION_INDEX"], env["NNODES"]
+        job = Job(run=run, folder=digests, jobset_uid=env["JOB_UUID"], index=int(index), pods=int(pods))
+        list_sources = functools.cache(lambda: find_sources(hub_datasets.download(job)))
+        done = prepare(job, list_sources)
     except DataError as error:
         return refuse(by_line(str(error)))
     except OSError as error:
@@ -162,9 +166,11 @@ def main() -> int:
             return refuse(f"stage data cannot write {data_folder(run)} ({error}); check training.finetune.folder")
         say(f"stage data failed: {error}")
         return FAULT
+    contamination = overlap.check(job, list_sources, done)
     if done:
         for note in done.notes():
             say(note)
+        overlap.report(contamination, env["PILOTHOUSE_OUTPUT_DIR"])
         epochs = _epochs_of_a_resumed_stream(run, done)
         sequences = round(run.epochs * done.sequences) or run.own_steps * run.global_batch_size
         for line in done.describe(sequences, run.sequence_length, epochs):

@@ -150,6 +150,8 @@ class Report:
     phases: tuple[Json, ...] = field(repr=False)  # of a programme, as in `json`
     loss: dict[int, float] = field(repr=False)  # by step
     validation_loss: dict[int, float] = field(repr=False)
+    validation_sets: dict[str, dict[int, float]] = field(repr=False)  # by name, and then by step
+    bits_per_byte: dict[str, dict[int, float]] = field(repr=False)
     json: Json = field(repr=False)
 
 
@@ -407,5 +409,7 @@ def _report(found: RunReport) -> Report:
         warnings=found.warnings,
         loss=found.loss,
         validation_loss=found.validation_loss,
+        validation_sets=found.validation_sets,
+        bits_per_byte=found.bits_per_byte,
         json=_plain(data),
     )

@@ -5,6 +5,7 @@ import itertools
 
 from pilothouse_pod.records import jsonform
 from pilothouse_pod.records.artifact_format import Exit, Failure, Start, StartId, log_file, timestamp
+from pilothouse_pod.records.set_loss import SetLoss
 from support.commands import chart
 
 T0 = 1_750_000_000.0
@@ -37,6 +38,12 @@ def bridge_line(step, total=50, seconds=62.53, loss=None, batch=1536, metrics=No
         f" global batch size: {batch:5d} |{field} loss scale: 1.0 | grad norm: {norm} |"
         " number of skipped iterations:   0 | number of nan iterations:   0 |"
     )
+
+
+def validation_lines(step, names):
+    """The nth name's loss is n above the step's, counting from 1, and its bits per byte are a third of that."""
+    losses = [SetLoss(step, name, loss_at(step) + n, (loss_at(step) + n) / 3) for n, name in enumerate(names, 1)]
+    return [*map(str, losses), f" validation loss at iteration {step} | lm loss value: {loss_at(step) + 1:.6E} | "]
 
 
 def step_time_line(seconds):
@@ -92,7 +99,9 @@ def write_attempt(
     """Start-up takes 100 s, a save 20 s and the exit 5 s. An outcome of None leaves no exit records.
 
     `metrics` gives a step's other figures by name. Returns the pods' folders.
+    `validated` maps a step to the names of the sets that are scored after it.
     """
+    validated = ending.pop("validated", {})
     logs = [[(at, "[pilothouse] starting")] for _ in range(run.nodes)]
     now, steps = at + 100, list(steps)
     if steps and steps[0] > 1:
@@ -105,6 +114,8 @@ def write_attempt(
         if step == steps[0]:
             logs[0].append((now, memory_line(0, 150.5)))
             logs[-1].append((now, memory_line(run.gpus - 1, 120)))
+        if step in validated:
+            logs[-1] += [(now, line) for line in validation_lines(step, validated[step])]
         if step in saves:
             logs[0].append((now, f"saving checkpoint at iteration {step:7d} to /c in torch_dist format"))
             now += 20

@@ -235,6 +235,7 @@ def _read_attempt(folder: RunFolder, pods: _Pods, newest: bool, with_pods: bool)
         saved=frozenset(first.saved),
         validation_loss=first.validation_loss | traces[-1].validation_loss,
         preference_accuracy=traces[-1].preference_accuracy,
+        set_losses=tuple(traces[-1].set_losses),
         incidents=tuple(first.incidents),
         pods=tuple(folder.map(lambda pod: _pod(folder, pod), pods)) if each_pod else (),
         nodes=start.nodes if start else (),

@@ -65,6 +65,7 @@ def read_logs(location: str, paths: Sequence[str], run: Run | None) -> History:
             resumed_from=max(0, steps.numbers[0] - steps.stride),
             validation_loss=trace.validation_loss if steps is parts[-1] else {},  # already the newest of each step
             preference_accuracy=trace.preference_accuracy,
+            set_losses=tuple(trace.set_losses) if steps is parts[-1] else (),
         )
         for steps in parts
     ]

@@ -18,6 +18,7 @@ from pilothouse_pod.records.artifact_format import Failure
 from pilothouse_pod.records.contamination import Contamination
 from pilothouse_pod.records.data_order import DataOrder
 from pilothouse_pod.records.log_lines import Incident
+from pilothouse_pod.records.set_loss import SetLoss
 from pilothouse_pod.spec.run import WEIGHTS, Run
 
 
@@ -45,6 +46,7 @@ class Attempt:
     saved: frozenset[int] = frozenset()
     validation_loss: dict[int, float] = field(default_factory=dict)  # by step
     preference_accuracy: dict[int, float] = field(default_factory=dict)  # at the same steps, in DPO
+    set_losses: tuple[SetLoss, ...] = ()
     incidents: tuple[Incident, ...] = ()
     pods: tuple[PodHistory, ...] = ()  # read only on request, and not for every attempt of a large run
     nodes: tuple[str, ...] = ()  # as pod 0 listed them

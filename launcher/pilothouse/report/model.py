@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -17,6 +17,7 @@ from pilothouse.report.steady import Steady
 from pilothouse.report.trace import Steps
 from pilothouse_pod.records.artifact_format import Failure, timestamp
 from pilothouse_pod.records.scores import Score
+from pilothouse_pod.records.set_loss import SetLoss
 from pilothouse_pod.spec.checkpoints import best_interval_s
 from pilothouse_pod.spec.run import Run, Span
 from pilothouse_pod.telemetry.throughput import Speed
@@ -186,6 +187,24 @@ class RunReport:
     def preference_accuracy(self) -> dict[int, float]:
         found = {step: share for each in self.history.attempts for step, share in each.preference_accuracy.items()}
         return {step: found[step] for step in self.validation_loss if step in found}
+
+    @cached_property
+    def set_losses(self) -> list[SetLoss]:
+        """Oldest first, without those at steps that a later attempt did again."""
+        kept: list[SetLoss] = []
+        for attempt in self.history.attempts:
+            redone = attempt.redoes_from
+            kept = [each for each in kept if each.step < redone] + list(attempt.set_losses)
+        return kept
+
+    @property
+    def validation_sets(self) -> dict[str, dict[int, float]]:
+        """The loss of each named set and each source, by step."""
+        return _by_name((each.name, each.step, each.loss) for each in self.set_losses)
+
+    @property
+    def bits_per_byte(self) -> dict[str, dict[int, float]]:
+        return _by_name((each.name, each.step, each.bits_per_byte) for each in self.set_losses)
 
     @property
     def scores(self) -> dict[str, dict[int, float]]:
@@ -359,6 +378,8 @@ class RunReport:
         return {
             "loss": _by_step(self.loss),
             "validation_loss": _by_step(self.validation_loss),
+            "validation_sets": {name: _by_step(each) for name, each in self.validation_sets.items()},
+            "bits_per_byte": {name: _by_step(each) for name, each in self.bits_per_byte.items()},
             "preference_accuracy": _by_step(self.preference_accuracy),
             "scores": {task: _by_step(values) for task, values in self.scores.items()},
             "score_errors": {task: _by_step(errors) for task, errors in self.score_errors.items()},
@@ -400,6 +421,15 @@ def _skipped(spans: list[Span], after: int, last: int) -> int:
 
 def finite(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
+
+
+def _by_name(points: Iterable[tuple[str, int, float | None]]) -> dict[str, dict[int, float]]:
+    """Of two points at one step, the later counts."""
+    found: dict[str, dict[int, float]] = {}
+    for name, step, value in points:
+        if value is not None:
+            found.setdefault(name, {})[step] = value
+    return {name: dict(sorted(values.items())) for name, values in found.items()}
 
 
 def _by_step(values: dict[int, float]) -> dict[str, float | None]:

@@ -19,6 +19,7 @@ from pilothouse.report.goodput import Goodput, TimeSpan
 from pilothouse.report.history import RUNNING, SUCCEEDED, Attempt
 from pilothouse.report.model import PhaseReport, RunReport, SaveFigures
 from pilothouse.report.trace import Steps
+from pilothouse_pod.records.set_loss import SetLoss
 
 
 class ProgrammeReport(RunReport):
@@ -46,6 +47,10 @@ class ProgrammeReport(RunReport):
     @property
     def preference_accuracy(self) -> dict[int, float]:
         return self._along_curve(lambda report: report.preference_accuracy)
+
+    @cached_property
+    def set_losses(self) -> list[SetLoss]:
+        return [each for phase in self.phases if phase.report and phase.on_curve for each in phase.report.set_losses]
 
     def _along_curve(self, read: Callable[[RunReport], dict[int, float]]) -> dict[int, float]:
         found: dict[int, float] = {}
@@ -197,6 +202,7 @@ def _shifted(report: RunReport, by: int) -> RunReport:
             saved=frozenset(step + by for step in own.saved),
             validation_loss={step + by: loss for step, loss in own.validation_loss.items()},
             preference_accuracy={step + by: share for step, share in own.preference_accuracy.items()},
+            set_losses=tuple(each._replace(step=each.step + by) for each in own.set_losses),
             incidents=tuple(each._replace(step=each.step + by) for each in own.incidents),
         )
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from pilothouse.logs.sizes import LoggedSizes
 from pilothouse_pod.records.log_lines import Incident
+from pilothouse_pod.records.set_loss import SetLoss
 from pilothouse_pod.telemetry.steps import (
     CheckpointEvent,
     Detail,
@@ -90,6 +91,7 @@ class Trace:
     saved: set[int] = field(default_factory=set)
     validation_loss: dict[int, float] = field(default_factory=dict)
     preference_accuracy: dict[int, float] = field(default_factory=dict)
+    set_losses: list[SetLoss] = field(default_factory=list)
     incidents: list[Incident] = field(default_factory=list)
     total: int | None = None
     sizes: LoggedSizes = field(default_factory=LoggedSizes)
@@ -121,6 +123,8 @@ class Trace:
             elif isinstance(event, ValidationLoss):
                 self.validation_loss[event.step] = event.loss
                 self._has_validation_lines = True
+            elif isinstance(event, SetLoss):
+                self.set_losses.append(event)
             elif isinstance(event, PreferenceAccuracy):
                 self.preference_accuracy[event.step] = event.share
             else:

@@ -11,6 +11,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from pilothouse_pod.records.set_loss import SetLoss, set_losses_in
+
 
 class Step(NamedTuple):
     number: int | None  # from 1 in every format; None on Bridge's `Step Time` line, which rank 0 prints
@@ -59,7 +61,7 @@ class Stragglers(NamedTuple):
     ranks: tuple[tuple[int, str], ...]  # each with its host
 
 
-Event = Step | CheckpointEvent | ValidationLoss | PreferenceAccuracy | MemoryPeaks | Detail
+Event = Step | CheckpointEvent | ValidationLoss | SetLoss | PreferenceAccuracy | MemoryPeaks | Detail
 Located = list[tuple[int, Event]]  # each event after its offset in the chunk
 
 # Digits are bounded, so that int() and float() cannot fail on what a pattern matched.
@@ -149,6 +151,8 @@ def read_events(chunk: bytes, *, validation: bool = False) -> Iterator[Event]:
 def locate_events(chunk: bytes, *, validation: bool = False, details: bool = False) -> Located:
     """The same with their offsets, for a chunk that has no colour codes. Three fast searches skip all other text."""
     found = _megatron_and_nemo(chunk, validation) + _step_times(chunk) + _dllogger(chunk)
+    if validation:
+        found += set_losses_in(chunk)
     if not details:
         found = [each for each in found if type(each[1]) is not Detail]
     found.sort(key=operator.itemgetter(0))

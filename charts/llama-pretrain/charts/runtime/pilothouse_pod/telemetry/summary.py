@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pilothouse_pod.records.artifact_format import FORMAT, Exit, Start, timestamp
+from pilothouse_pod.records.set_loss import SetLoss
 from pilothouse_pod.spec.flat_settings import settings
 from pilothouse_pod.spec.training_defaults import KEPT_SETTINGS
 from pilothouse_pod.telemetry import throughput
@@ -33,6 +34,7 @@ class Summary:
         self._saved: int | None = None
         self._validated: deque[ValidationLoss] = deque(maxlen=_LOSS_ROWS)
         self._accuracies: deque[PreferenceAccuracy] = deque(maxlen=_LOSS_ROWS)
+        self._sets: dict[str, SetLoss] = {}  # the newest of each
 
     def add(self, event: Event, at: float) -> None:
         if isinstance(event, MemoryPeaks):
@@ -41,6 +43,8 @@ class Summary:
             self._saved = event.step
         elif isinstance(event, ValidationLoss):
             self._validated.append(event)
+        elif isinstance(event, SetLoss):
+            self._sets[event.name] = event
         elif isinstance(event, PreferenceAccuracy):
             self._accuracies.append(event)
         elif isinstance(event, Step) and event.number is not None:
@@ -89,13 +93,20 @@ class Summary:
             "peak_memory_bytes": self._peak_bytes or None,
             "time_to_first_step_s": round(self._first_at - self._start.started_at, 3),
             "last_checkpoint": self._saved,
-            "loss": {step: loss if math.isfinite(loss) else None for step, loss in losses.items()},
-            "validation_loss": {step: loss if math.isfinite(loss) else None for step, loss in self._validated},
+            "loss": {step: _finite(loss) for step, loss in losses.items()},
+            "validation_loss": {step: _finite(loss) for step, loss in self._validated},
         }
         if self._accuracies:
             data["preference_accuracy"] = dict(self._accuracies)
+        if sets := self._sets.values():
+            data["validation_sets"] = {each.name: {each.step: _finite(each.loss)} for each in sets}
+            data["bits_per_byte"] = {each.name: {each.step: _finite(each.bits_per_byte)} for each in sets}
         text = _markdown(data, speed).encode(errors="replace")
         return {"summary.json": json.dumps(data, indent=1).encode() + b"\n", "summary.md": text}
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
 
 
 def _markdown(data: dict[str, Any], speed: throughput.Speed) -> str:
@@ -121,6 +132,13 @@ def _markdown(data: dict[str, Any], speed: throughput.Speed) -> str:
         losses = [(str(step), "NaN" if loss is None else f"{loss:.6g}") for step, loss in data.get(key, {}).items()]
         if losses:
             lines += [*markdown_table([("Step", title), *losses]), ""]
+    sets = [
+        (_code(name), str(step), *("-" if x is None else f"{x:.6g}" for x in (loss, data["bits_per_byte"][name][step])))
+        for name, newest in data.get("validation_sets", {}).items()
+        for step, loss in newest.items()
+    ]
+    if sets:
+        lines += [*markdown_table([("Validation set", "Step", "Loss", "Bits per byte"), *sets]), ""]
     lines.append(
         "For all attempts, and a comparison with NVIDIA's figure, run `pilothouse report` on the run's folder."
     )

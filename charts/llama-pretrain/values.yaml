@@ -460,7 +460,17 @@ resilience:
   # Have NVIDIA's resiliency extension time each GPU's kernels and name the slow ones, this often. Megatron-Bridge only.
   stragglerReport: null  # <duration>
 
-# The small pod that starts each stage in turn. A run of one stage has none.
+# The pod that exports and scores checkpoints for training.evaluation. With neither nodePool nor queue, it waits until all training has ended.
+evaluator:
+  # A pool of GPU nodes in which to score at once. Its GPUs must be of another kind than the run's, unless targetNodepools keeps the run out of it.
+  nodePool: null  # <dns-name>
+  # A Kueue LocalQueue in which to score at once. Default: none with nodePool, else the run's.
+  queue: null  # <dns-name>
+  # GPUs of one node. Default: the fewest that hold the model. Those of another pool or queue count as 80 GB each.
+  gpus: null  # <count>
+  # Set by `pilothouse evaluate`: the release does nothing but score.
+  now: null  # <bool>
+# The small pod that starts each stage in turn, and the evaluator. A run of one stage with no benchmarks has none.
 controller:
   # Any image with Python 3.10 or newer. Default: python:3.12-slim.
   image: null  # <text>

@@ -1,11 +1,15 @@
 {{- $shared := dict }}{{ include "pilothouse.sharedRoot" (list . $shared) -}}
-{{- $runs := list }}{{ $jobSets := list }}{{ $chains := list -}}
+{{- $runs := list }}{{ $jobSets := list }}{{ $chains := list }}{{ $scored := dict "runs" list "jobs" list "pods" list -}}
 {{- range .Values.phaseRoots | default (list .) -}}
   {{- $runs = append $runs .Release.Name }}{{ $chains = append $chains (print .Release.Name "-chain") }}{{ $jobSets = concat $jobSets .Values.resolved.pod.jobSets -}}
+  {{- if include "pilothouse.isEvaluated" . -}}
+    {{- $chains = append $chains (print .Release.Name "-evaluator") }}{{ $run := .Release.Name -}}
+    {{- range $key, $suffix := dict "runs" "" "jobs" "-evaluation" "pods" "-backlog" }}{{ $_ := set $scored $key (append (get $scored $key) (print $run $suffix)) }}{{ end -}}
+  {{- end -}}
 {{- end -}}
-{{- /* What starts each JobSet of a chain when the one before has completed, and its rights. */ -}}
-{{- with and $shared.root.Values.resolved.pod.chained (not $shared.root.Values.resolved.run.embedded) $shared.root -}}
-{{- $name := print .Release.Name "-controller" }}{{ $given := .Values.controller | default dict -}}
+{{- /* What starts each JobSet of a chain when the one before has completed, and the pods that score, and its rights. */ -}}
+{{- with and (or $shared.root.Values.resolved.pod.chained $scored.runs) (not $shared.root.Values.resolved.run.embedded) $shared.root -}}
+{{- $name := print .Release.Name "-controller" -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -18,6 +22,11 @@ metadata:
 rules:
   - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], resourceNames: {{ toJson $jobSets }}, verbs: [get, patch]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: {{ toJson $chains }}, verbs: [get, patch]}
+  {{- if $scored.runs }}
+  {{- /* It creates them by server-side apply, which unlike a POST can be limited to a name. */}}
+  - {apiGroups: [batch], resources: [jobs], resourceNames: {{ toJson $scored.jobs }}, verbs: [get, create, patch, delete]}
+  - {apiGroups: [""], resources: [pods], resourceNames: {{ toJson $scored.pods }}, verbs: [get, create, patch, delete]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -54,9 +63,12 @@ spec:
         {{- include "pilothouse.tolerations" . | nindent 8 }}
       containers:
         - name: controller
-          image: {{ $given.image | default "python:3.12-slim" | quote }}
+          image: {{ include "pilothouse.smallImage" . | quote }}
           command: [python3, -B, -u, -m, pilothouse_pod.stages.controller]
           args: {{ prepend $runs .Release.Namespace | toJson }}
+          {{- with $scored.runs }}
+          env: [{name: PILOTHOUSE_EVALUATED, value: {{ join "," . | quote }}}]
+          {{- end }}
           workingDir: /program
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}

@@ -21,6 +21,7 @@ An upgrade that differs in what is fixed fails here, before Helm has stored it. 
     {{- if $pod.changeable }}{{ $_ := set $run "revision" $revision -}}
     {{- else }}{{ $_ := set $fixed "the settings of a run that saves no checkpoints" $revision }}{{ end -}}
     {{- $_ := set $allocation "fixed" $fixed -}}
+    {{- range dig "evaluator" "notices" list $pod }}{{ include "pilothouse.installNotice" (list $.Values.resolved "{}" .) }}{{ end -}}
     {{- if $installed }}{{ include "pilothouse.checkUpgrade" (list . $installed) }}{{ end -}}
   {{- end -}}
 {{- end -}}

@@ -96,7 +96,7 @@ def test_a_paused_stage_stays_suspended_and_another_gate_stays_shut(release):
 
 
 def test_it_has_no_rights_beyond_its_release_and_training_pods_have_none(release):
-    for kind, name in ((controller._JOBSETS, "other"), (controller._CONFIG_MAPS, "x-run")):
+    for kind, name in ((controller.JOBSETS, "other"), (controller.CONFIG_MAPS, "x-run")):
         with pytest.raises(OSError, match="Forbidden"):
             release.api.call(kind, name)
     assert "x-controller" not in str(release.rendered.jobsets)
@@ -162,7 +162,7 @@ def test_its_pod_has_all_of_its_program(whole_chart, tmp_path):
     pod = rendered.of_kind("Deployment")[0]["spec"]["template"]["spec"]
     for source in pod["volumes"][0]["projected"]["sources"]:
         for item in source["configMap"]["items"]:
-            (tmp_path / item["path"]).parent.mkdir(parents=True)
+            (tmp_path / item["path"]).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / item["path"]).write_text(data[source["configMap"]["name"]][item["key"]])
     module = pod["containers"][0]["command"][-1]
     subprocess.run([sys.executable, "-S", "-c", f"import {module}"], cwd=tmp_path, env={}, check=True)

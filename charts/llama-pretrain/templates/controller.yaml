@@ -83,9 +83,12 @@ spec:
         - name: program
           projected:
             sources:
-              {{- range $folder, $file := dict "stages" "controller.py" "records" "chain.py" }}
+              {{- range $folder, $modules := dict "stages" "controller controller_api evaluator" "records" "backlog chain" }}
               - configMap:
                   name: {{ $.Release.Name }}-runtime-{{ $folder }}
-                  items: [{key: {{ $file }}, path: pilothouse_pod/{{ $folder }}/{{ $file }}}]
+                  items:
+                    {{- range splitList " " $modules }}
+                    - {key: {{ . }}.py, path: pilothouse_pod/{{ $folder }}/{{ . }}.py}
+                    {{- end }}
               {{- end }}
 {{- end }}

@@ -17,7 +17,7 @@ Where a cluster scores the run's checkpoints. pod.evaluator has:
   {{- else if $queue -}}
     {{- include "pilothouse.notice" (list $said "evaluator.queue={} may give a benchmark the run's spare node, unless that queue's nodes are others; evaluator.nodePool rules that out" $queue) -}}
   {{- else if not $given.now -}}
-    {{- include "pilothouse.notice" (list $said "benchmarks are scored only when all training has ended, and their checkpoints are kept until then; to score them at once, set evaluator.nodePool to a pool of GPU nodes that the run does not use") -}}
+    {{- include "pilothouse.notice" (list $said "benchmarks are scored only when all training has ended, and then only at the checkpoints that are left; to score them at once, set evaluator.nodePool to a pool of GPU nodes that the run does not use") -}}
   {{- end -}}
   {{- include "pilothouse.evaluatorSize" (list . $place $isOwnKind $said) -}}
   {{- $_ := set $place "notices" $said.run.notices }}{{ $_ := set .pod "evaluator" $place -}}
@@ -83,7 +83,7 @@ Where a cluster scores the run's checkpoints. pod.evaluator has:
 {{/* What the controller makes, as JSON: see pilothouse_pod/stages/evaluator.py. It takes the root. */}}
 {{- define "pilothouse.evaluatorObjects" -}}
 {{- $run := .Values.resolved.run }}{{ $pod := .Values.resolved.pod }}{{ $place := $pod.evaluator }}{{ $name := print $run.name "-evaluation" -}}
-{{- $scorer := include "pilothouse.evaluatorPod" (list . (dict "name" "evaluation" "jobset" $name "nodes" 1 "gpusPerNode" $place.gpus)) | fromJson -}}
+{{- $scorer := include "pilothouse.evaluatorPod" (list . (dict "name" "evaluate" "jobset" $name "nodes" 1 "gpusPerNode" $place.gpus)) | fromJson -}}
 {{- $container := first $scorer.spec.containers }}{{ $ours := list -}}
 {{- range $container.env -}}
   {{- if eq .name "JOB_UUID" }}{{ $_ := set . "valueFrom" (dict "fieldRef" (dict "fieldPath" "metadata.annotations['pilothouse/training-uid']")) }}{{ $_ := unset . "value" }}{{ end -}}

@@ -1,57 +1,29 @@
 """The release's controller pod: it starts each JobSet of the chain when the one before has completed.
 
 In a programme each phase has a chain. It keeps nothing in memory, so it can be killed at any moment.
-Its pod has only this file and records/chain.py.
+Its pod has only the files that templates/controller.yaml lists.
 """
 
 import contextlib
-import json
+import functools
 import os
 import socket
-import ssl
 import sys
+import threading
 import time
-import urllib.request
-from collections.abc import Collection, Iterator, Sequence
-from http import HTTPStatus
+from collections.abc import Callable, Collection, Iterator, Sequence
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any
-from urllib.error import HTTPError
 
 from pilothouse_pod.records import chain
+from pilothouse_pod.stages import evaluator
+from pilothouse_pod.stages.controller_api import CONFIG_MAPS, JOBSETS, Api, Object
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 POLL_S = 2.0
 IDLE_POLL_S = 30.0  # once all have started; Argo CD may still make them anew
 QUEUEING_S = 3.0  # for Kueue to see that a gate has gone
-_JOBSETS, _CONFIG_MAPS = "apis/jobset.x-k8s.io/v1alpha2/namespaces/{}/jobsets", "api/v1/namespaces/{}/configmaps"
-
-Object = dict[str, Any]
-
-
-class Api:
-    def __init__(self, server: str, account: Path, namespace: str) -> None:
-        self._server, self._token, self._namespace = server, account / "token", namespace
-        https = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=account / "ca.crt"))
-        self._opener = urllib.request.build_opener(https, urllib.request.ProxyHandler({}))
-
-    def call(self, kind: str, name: str, patch: Object | None = None) -> Object | None:
-        """Reads or patches the object. None if there is none."""
-        request = urllib.request.Request(
-            f"{self._server}/{kind.format(self._namespace)}/{name}",
-            data=json.dumps(patch).encode() if patch else None,
-            method="PATCH" if patch else "GET",
-        )
-        request.add_header("Authorization", f"Bearer {self._token.read_text().strip()}")  # the kubelet renews it
-        request.add_header("Content-Type", "application/merge-patch+json")
-        try:
-            with self._opener.open(request, timeout=30) as response:
-                return dict(json.load(response))
-        except HTTPError as error:
-            if error.code == HTTPStatus.NOT_FOUND:
-                return None
-            raise OSError(f"{request.method} {name}: {error.read().decode(errors='replace'):.500}") from error
+SCORING_POLL_S = 5.0
 
 
 def due(jobsets: Sequence[Object | None], done: Collection[str] = ()) -> Iterator[Object]:
@@ -100,9 +72,9 @@ def advance(api: Api, runs: Sequence[str]) -> bool:
 
 
 def _read_chain(api: Api, run: str) -> list[Object | None]:
-    main = api.call(_JOBSETS, run)
-    names = main["metadata"]["annotations"][chain.CHAIN].split(",") if main else []
-    return [main if name == run else api.call(_JOBSETS, name) for name in names]
+    main = api.call(JOBSETS, run)
+    names = main["metadata"]["annotations"].get(chain.CHAIN, run).split(",") if main else []
+    return [main if name == run else api.call(JOBSETS, name) for name in names]
 
 
 def _is_ending(jobset: Object, held: contextlib.ExitStack) -> bool:
@@ -117,30 +89,50 @@ def _is_ending(jobset: Object, held: contextlib.ExitStack) -> bool:
 
 
 def _advance_run(api: Api, main: Object, jobsets: Sequence[Object | None], done: Collection[str]) -> bool:
+    if chain.CHAIN not in main["metadata"]["annotations"]:
+        return False
     release = main["metadata"]["name"]
     started = list(due(jobsets, done))
     # A stage's containers take JOB_UUID from its key, so that all stages record one release.
     keys = {jobset["spec"]["replicatedJobs"][0]["name"]: main["metadata"]["uid"] for jobset in started}
-    stored = (api.call(_CONFIG_MAPS, f"{release}-chain") or {}).get("data", {})
+    stored = (api.call(CONFIG_MAPS, f"{release}-chain") or {}).get("data", {})
     if stored != keys:
-        api.call(_CONFIG_MAPS, f"{release}-chain", {"data": dict.fromkeys(stored) | keys})
+        api.call(CONFIG_MAPS, f"{release}-chain", {"data": dict.fromkeys(stored) | keys})
     for jobset in filter(chain.is_gated, started):
-        api.call(_JOBSETS, jobset["metadata"]["name"], opening(jobset))
+        api.call(JOBSETS, jobset["metadata"]["name"], opening(jobset))
         print(f"started {jobset['metadata']['name']}")
     return len(started) < len(jobsets)
+
+
+def advance_scoring(api: Api, runs: Sequence[str], evaluated: Collection[str]) -> bool:
+    """Returns whether anything is being scored. A JobSet that is missing may be on its way back, so has not ended."""
+    chains = [_read_chain(api, run) or [None] for run in runs]
+    jobsets = {each["metadata"]["name"]: each for found in chains for each in found if each}
+    done = {name for name, jobset in jobsets.items() if _has_completed(jobset)}
+    started = (jobset for found in chains for jobset in due(found, done))
+    all_ended = all(map(all, chains)) and all(each.get("status", {}).get("terminalState") for each in started)
+    return evaluator.advance(api, [jobsets[run] for run in evaluated if run in jobsets], all_ended)
+
+
+def _repeat(work: Callable[[], bool], busy_s: float, errors: tuple[type[Exception], ...]) -> None:
+    while True:
+        try:
+            has_work = work()
+        except errors as error:
+            print(f"warning: {error}; trying again")
+            has_work = True
+        time.sleep(busy_s if has_work else IDLE_POLL_S)
 
 
 def main(namespace: str, *runs: str) -> None:
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
     api = Api(f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}", ACCOUNT, namespace)
     print(f"starting the stages of {', '.join(runs)} in turn")
-    while True:
-        try:
-            has_work = advance(api, runs)
-        except (OSError, HTTPException) as error:
-            print(f"warning: {error}; trying again")
-            has_work = True
-        time.sleep(POLL_S if has_work else IDLE_POLL_S)
+    if evaluated := os.environ.get("PILOTHOUSE_EVALUATED"):
+        # In a thread, so that neither a slow bucket nor a fault there can hold up a hand-over.
+        scoring = functools.partial(advance_scoring, api, runs, evaluated.split(","))
+        threading.Thread(target=_repeat, args=(scoring, SCORING_POLL_S, (Exception,)), daemon=True).start()
+    _repeat(functools.partial(advance, api, runs), POLL_S, (OSError, HTTPException))
 
 
 if __name__ == "__main__":

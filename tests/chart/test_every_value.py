@@ -128,6 +128,7 @@ BESIDE = {  # a pattern of keys -> the values without which they do not apply
     | SFT
     | {"training.export.enabled": True, "training.finetune": {"train": False, "prepared": True}},
     "training.export.*": SAVES,
+    "evaluator.*": SAVES | PATHS | TOKENIZER | {"training.evaluation.tasks": "piqa"},
     "training.evaluation.tasks": SAVES | PATHS | TOKENIZER,
     "training.evaluation.*": SAVES | PATHS | TOKENIZER | {"training.evaluation.tasks": "piqa"},
     "training.profile.(startStep|endStep|ranks)": {"training.profile.nsys": True},

@@ -2,6 +2,7 @@
 Where a cluster scores the run's checkpoints. pod.evaluator has:
   gpus, queue, nodeSelector, affinity   of the pod that exports and scores
   waits     no place apart from the run is known, so it starts only when all of the release's JobSets have ended
+  reference the mount of training.evaluation.reference, if it needs one
   notices   which `pilothouse.seal` adds to the run, so that they restart no training
 */}}
 {{- define "pilothouse.evaluator" -}}
@@ -20,6 +21,7 @@ Where a cluster scores the run's checkpoints. pod.evaluator has:
     {{- include "pilothouse.notice" (list $said "benchmarks are scored only when all training has ended, and then only at the checkpoints that are left; to score them at once, set evaluator.nodePool to a pool of GPU nodes that the run does not use") -}}
   {{- end -}}
   {{- include "pilothouse.evaluatorSize" (list . $place $isOwnKind $said) -}}
+  {{- include "pilothouse.evaluatorInputs" (list . $place) -}}
   {{- $_ := set $place "notices" $said.run.notices }}{{ $_ := set .pod "evaluator" $place -}}
 {{- end -}}
 {{- end -}}
@@ -35,6 +37,17 @@ Where a cluster scores the run's checkpoints. pod.evaluator has:
 {{- end -}}
 {{- $_ := set $place.nodeSelector $key $pool -}}
 {{- if not $pools }}{{ $_ := set $place "affinity" (include "pilothouse.offTheRunsNodes" $ctx.run | fromJson) }}{{ end -}}
+{{- end -}}
+
+{{/* Takes (list CONTEXT PLACE). A reference in a bucket that the run does not mount gets a mount in this pod alone. */}}
+{{- define "pilothouse.evaluatorInputs" -}}
+{{- $ctx := first . }}{{ $reference := get $ctx.settings "evaluation.reference" | include "pilothouse.text" | trim -}}
+{{- $isMounted := false }}{{ range $ctx.run.buckets }}{{ if hasPrefix (print . "/") (print $reference "/") }}{{ $isMounted = true }}{{ end }}{{ end -}}
+{{- if and (hasPrefix "gs://" $reference) (not $isMounted) -}}
+  {{- $mount := include "pilothouse.bucket" (list $ctx "training.evaluation.reference" $reference) | fromJson -}}
+  {{- $_ := set $mount "options" (empty $mount.prefix | ternary list (list (print "only-dir=" $mount.prefix))) -}}
+  {{- $_ := set (last .) "reference" (merge $mount (dict "name" "reference" "path" "/workload/reference" "readOnly" true "written" true)) -}}
+{{- end -}}
 {{- end -}}
 
 {{/* Takes the run, and gives an affinity as JSON. */}}
@@ -66,8 +79,10 @@ Where a cluster scores the run's checkpoints. pod.evaluator has:
 
 {{/* The pod that exports and scores, as JSON. Takes (list ROOT STAGE). The keeper watches only pods with `part-of`. */}}
 {{- define "pilothouse.evaluatorPod" -}}
-{{- $root := first . }}{{ $place := $root.Values.resolved.pod.evaluator -}}
-{{- $pod := include "pilothouse.pod" . | fromYaml }}{{ $container := first $pod.spec.containers -}}
+{{- $root := first . }}{{ $ours := $root.Values.resolved.pod }}{{ $place := $ours.evaluator }}{{ $mounts := $ours.mounts -}}
+{{- with $place.reference }}{{ $_ := set $ours "mounts" (append $mounts .) }}{{ end -}}
+{{- $pod := include "pilothouse.pod" . | fromYaml }}{{ $container := first $pod.spec.containers }}{{ $_ := set $ours "mounts" $mounts -}}
+{{- with $place.reference }}{{ $_ := set $container "env" (append $container.env (dict "name" "PILOTHOUSE_REFERENCE_DIR" "value" .path)) }}{{ end -}}
 {{- $_ := unset $pod.metadata.labels "app.kubernetes.io/part-of" -}}
 {{- $_ := set $container "command" (list "python3" "/workload/runtime/pilothouse_pod" "evaluate") }}{{ $_ := unset $container "lifecycle" -}}
 {{- /* A queue may cover nothing but GPUs. */ -}}
@@ -96,7 +111,7 @@ Where a cluster scores the run's checkpoints. pod.evaluator has:
 {{- $_ := set $scorer.spec "activeDeadlineSeconds" 172800 -}}
 {{- $job := dict "apiVersion" "batch/v1" "kind" "Job" "metadata" (dict "name" $name "labels" $labels "annotations" $notes) "spec" (dict "backoffLimit" 0 "template" $scorer) -}}
 
-{{- $spec := omit $watcher.spec "nodeSelector" "affinity" "hostIPC" }}{{ $unused := list "launcher" "config" "scratch" "shared-memory" -}}
+{{- $spec := omit $watcher.spec "nodeSelector" "affinity" "hostIPC" }}{{ $unused := list "launcher" "config" "scratch" "shared-memory" "reference" -}}
 {{- range $pod.mounts }}{{ if .hostPath }}{{ $unused = append $unused .name }}{{ end }}{{ end -}}
 {{- $volumes := list }}{{ range $spec.volumes }}{{ if not (has .name $unused) }}{{ $volumes = append $volumes . }}{{ end }}{{ end -}}
 {{- $mounts := list }}{{ range $container.volumeMounts }}{{ if not (has .name $unused) }}{{ $mounts = append $mounts (set (deepCopy .) "readOnly" true) }}{{ end }}{{ end -}}

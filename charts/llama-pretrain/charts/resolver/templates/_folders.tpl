@@ -85,7 +85,7 @@
 {{- $run := .run }}{{ $s := .settings -}}
 {{- /* An input may be baked into the user's own image, but not into NVIDIA's. */ -}}
 {{- $severity := hasPrefix "nvcr.io/nvidia/" $run.image | ternary "pilothouse.refuse" "pilothouse.notice" -}}
-{{- $keys := list "checkpoint.loadFrom" "checkpoint.pretrained" "data.paths" "data.tokenizer" "validation.paths" -}}
+{{- $keys := list "checkpoint.loadFrom" "checkpoint.pretrained" "data.paths" "data.tokenizer" "validation.paths" "evaluation.taskFolder" "evaluation.reference" -}}
 {{- if ne $run.engine "custom" }}{{ $keys = concat $keys (list "data.raw" "data.chat" "weights" "finetune.source") }}{{ end -}}
 {{- range $key := ternary list $keys $run.embedded -}}
   {{- $given := get $s $key -}}

@@ -23,7 +23,7 @@ def record_of(folder: Path, step: int) -> StepScores | None:
 
 def records_in(folder: Path) -> list[StepScores]:
     """Oldest first."""
-    return [record for step in _steps_in(folder) if (record := record_of(folder, step))]
+    return [record for step in steps_in(folder) if (record := record_of(folder, step))]
 
 
 def waiting_steps(run: Run) -> list[int]:
@@ -39,7 +39,7 @@ def waiting_steps(run: Run) -> list[int]:
 
 def withdraw_after(run: Run, step: int) -> None:
     """The run goes on from that step, so the scores of later ones are of weights that it has given up."""
-    for later in _steps_in(folder_of(run)) if run.artifacts.folder else ():
+    for later in steps_in(folder_of(run)) if run.artifacts.folder else ():
         if later > step:
             withdraw(folder_of(run), later)
 
@@ -54,7 +54,7 @@ def withdraw(folder: Path, step: int) -> None:
         (folder / f"step-{step}").rmdir()
 
 
-def _steps_in(folder: Path) -> list[int]:
+def steps_in(folder: Path) -> list[int]:
     with contextlib.suppress(OSError):
         return sorted(int(match[1]) for match in map(scores.RECORD_FILE.fullmatch, os.listdir(folder)) if match)
     return []

@@ -110,7 +110,8 @@ def advance_scoring(api: Api, runs: Sequence[str], evaluated: Collection[str]) -
     jobsets = {each["metadata"]["name"]: each for found in chains for each in found if each}
     done = {name for name, jobset in jobsets.items() if _has_completed(jobset)}
     started = (jobset for found in chains for jobset in due(found, done))
-    all_ended = all(map(all, chains)) and all(each.get("status", {}).get("terminalState") for each in started)
+    is_whole = all(all(found) or run in done for run, found in zip(runs, chains, strict=True))
+    all_ended = is_whole and all(each.get("status", {}).get("terminalState") for each in started)
     return evaluator.advance(api, [jobsets[run] for run in evaluated if run in jobsets], all_ended)
 
 

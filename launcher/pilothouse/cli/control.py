@@ -12,6 +12,7 @@ from pilothouse.clients.request import Target
 from pilothouse.errors import PilothouseError
 from pilothouse.releases import handover, holding, previous_values
 from pilothouse.releases.driver import Driver
+from pilothouse.status.scoring import read_scorings
 from pilothouse.status.snapshot import read_release, read_run
 from pilothouse.status.watching import paused_saves
 from pilothouse.text import printable
@@ -77,6 +78,9 @@ def delete(
     if release.state and release.holds_nodes and not yes:
         state = release.state
         confirm(f"{name} is {state.phase} on {counted(state.gpus, 'GPU')}. End it?", f"{name} was not deleted")
+    elif release.state and release.state.finished and not yes:
+        if any(not each.finished for each in read_scorings(driver.cluster, driver.runs_of(name))):
+            confirm(f"{name} has ended, but is still being scored. End that?", f"{name} was not deleted")
     if not now and driver.must_stop_before_removal(name):
         driver.stop(release, timeout)
     runs = driver.runs_of(name)

@@ -34,7 +34,7 @@ def logs(
     stage: Annotated[
         str,
         typer.Option(
-            help="The stage to show, such as import, data or train. Default: the current one.", show_default=False
+            help="The stage to show, such as data, train or evaluate. Default: the current one.", show_default=False
         ),
     ] = "",
     phase: Annotated[

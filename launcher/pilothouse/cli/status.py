@@ -15,14 +15,17 @@ from pilothouse.clients.request import Target
 from pilothouse.status.findings import Notice
 from pilothouse.status.programme import DONE, PREPARING, TRAINING, WAITING, PhaseState, ProgrammeState, states_of
 from pilothouse.status.progress import Progress
-from pilothouse.status.snapshot import read_all, read_release
+from pilothouse.status.scoring import Scoring, evaluated_runs, read_scorings, watch_scoring
+from pilothouse.status.snapshot import NoSuchRun, read_all, read_release
 from pilothouse.status.state import State
-from pilothouse.status.watching import look_at_release, paused_saves, watch
+from pilothouse.status.watching import Outage, look_at_release, paused_saves, watch
 from pilothouse.text import printable, short_count
+from pilothouse_pod.records import backlog
 from pilothouse_pod.records.formatting import counted, duration
 from pilothouse_pod.spec.run import BEFORE_TRAINING, BESIDE_TRAINING, NO_LIMIT
 from pilothouse_pod.telemetry.throughput import figure
 
+_SCORES_SHOWN = 6
 RunName = Annotated[str, typer.Argument(metavar="NAME", help="The run's name, as `pilothouse list` shows it.")]
 
 
@@ -98,14 +101,18 @@ def status(
     saves: dict[str, int] = {}
     if watching:
         state, progress = _follow(cluster, name, say if as_json else lambda line: print(line, flush=True))
+        evaluated = _evaluated_runs(cluster, name) if as_json else []
     else:
         release = read_release(cluster, name)
         (state, progress), saves = look_at_release(cluster, release), paused_saves(release)
+        evaluated = evaluated_runs(release)
+    scorings = read_scorings(cluster, evaluated)
     if as_json:
-        print_json(state.to_json() | dataclasses.asdict(progress) | {"saved_steps": saves})
+        evaluation = [dataclasses.asdict(each) for each in scorings]
+        print_json(state.to_json() | dataclasses.asdict(progress) | {"saved_steps": saves, "evaluation": evaluation})
     elif not watching:
         print(printable(f"{state.name}: {state.sentence}"))
-        for title, text in _details(state, progress, saves):
+        for title, text in _details(state, progress, saves, scorings):
             print(printable(f"  {title:<10} {text}"))
         if isinstance(state, ProgrammeState):
             print()
@@ -115,8 +122,43 @@ def status(
 
 
 def follow(cluster: Cluster, name: str) -> bool:
-    """Print changes to stderr until the run ends, and return whether it succeeded."""
-    return _follow(cluster, name, say)[0].succeeded
+    """Print changes to stderr until the run has ended and been scored. Return whether it succeeded, scored or not."""
+    if not _follow(cluster, name, say)[0].succeeded:
+        return False
+    shown: list[tuple[str, str]] = []
+    for scorings in watch_scoring(cluster, _evaluated_runs(cluster, name), Outage(say)):
+        rows = _scoring_rows(name, scorings)
+        for title, text in (row for row in rows if row not in shown):
+            say(printable(f"{time.strftime('%H:%M:%S')} {title}: {text}"))
+        shown = rows
+    return True
+
+
+def _evaluated_runs(cluster: Cluster, name: str) -> list[str]:
+    try:
+        return evaluated_runs(Outage(say).retry(lambda: read_release(cluster, name)))
+    except NoSuchRun:
+        return []
+
+
+def _scoring_rows(name: str, scorings: list[Scoring]) -> list[tuple[str, str]]:
+    """Of a programme, the last phase that has scores, and each that is under way or has failed."""
+
+    def row(title: str, scoring: Scoring, text: str) -> tuple[str, str]:
+        return title, text if scoring.run == name else f"{scoring.run.removeprefix(name + '-')}: {text}"
+
+    rows = []
+    for last in [each for each in scorings if each.scores][-1:]:
+        shown = [f"{task} {value:.4g}" for task, value in last.scores.items()]
+        more = f" and {len(shown) - _SCORES_SHOWN} more" if len(shown) > _SCORES_SHOWN else ""
+        rows.append(row("Scores", last, f"{', '.join(shown[:_SCORES_SHOWN])}{more} at step {last.step}"))
+    under_way = [each for each in scorings if each.state not in (backlog.DEFERRED, backlog.DONE)]
+    for each in under_way:
+        rows.append(row("Backlog", each, each.sentence))
+        rows += [row("Warning", each, f"{each.problem}.")] if each.problem else []
+    if scorings and not under_way:
+        rows.append(("Backlog", scorings[-1].sentence))
+    return rows
 
 
 def _follow(cluster: Cluster, name: str, write: Callable[[str], None]) -> tuple[State, Progress]:
@@ -214,7 +256,7 @@ def _saved(state: State, saves: dict[str, int]) -> str:
     return "; ".join(text if name == state.name else f"{text} of {name}" for name, text in texts.items())
 
 
-def _details(state: State, progress: Progress, saves: dict[str, int]) -> list[tuple[str, str]]:
+def _details(state: State, progress: Progress, saves: dict[str, int], scorings: list[Scoring]) -> list[tuple[str, str]]:
     size = f"{counted(state.gpus, 'GPU')} on {counted(state.nodes, 'node')}"
     if state.queue:
         size += f", queue {state.queue}"
@@ -240,6 +282,7 @@ def _details(state: State, progress: Progress, saves: dict[str, int]) -> list[tu
         ("Last step", "" if progress.last_step_age_s is None else f"{duration(progress.last_step_age_s)} ago"),
         ("Speed", _speed(progress)),
         ("Time left", _time_left(progress)),
+        *_scoring_rows(state.name, scorings),
         ("Artifacts", state.artifacts),
         ("Unknown", f"you may not read {', '.join(state.hidden)}" if state.hidden else ""),
     ]

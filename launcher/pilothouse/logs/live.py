@@ -9,12 +9,13 @@ from pilothouse.clients.kube import ApiError, Cluster, Unreachable
 from pilothouse.clients.kube_kinds import Object, condition, dig, label, name_of
 from pilothouse.clients.programme_folder import check_phase
 from pilothouse.clients.run_folder import RunFolder
-from pilothouse.errors import PilothouseError
+from pilothouse.errors import InputError, PilothouseError
 from pilothouse.logs.stored import Line, LogRequest, NoLog, Note, check_index, check_stage, folder_lines
-from pilothouse.status import jobsets, phases, pods, snapshot
+from pilothouse.status import jobsets, phases, pods, scoring, snapshot
 from pilothouse.status.state import State, explain
 from pilothouse.status.watching import Outage
 from pilothouse.values.requirements import PodSet
+from pilothouse_pod.records import backlog, scores
 from pilothouse_pod.records.chain import is_gated
 
 POLL_S = 2
@@ -74,10 +75,29 @@ def _programme_lines(
 
 
 def _run_lines(cluster: Cluster, name: str, wanted: LogRequest, note: Note) -> Iterator[Line]:
-    reader = _Reader(cluster, snapshot.read_chain(cluster, name), wanted, note)
+    chain = snapshot.read_chain(cluster, name)
+    if wanted.stage == backlog.STAGE and not jobsets.jobset_of(chain, backlog.STAGE):
+        return _scoring_lines(cluster, chain[0], wanted, note)
+    reader = _Reader(cluster, chain, wanted, note)
     if wanted.attempt:
         return reader.from_bucket("the cluster keeps no earlier attempts")
     return reader.follow() if wanted.follow else reader.once()
+
+
+def _scoring_lines(cluster: Cluster, jobset: Object, wanted: LogRequest, note: Note) -> Iterator[Line]:
+    """Of the newest Job that scores the run. Following ends with that Job."""
+    name = jobsets.release_of(jobset)
+    stored = f"each step's log is in {snapshot.artifacts_of(jobset)}/{scores.FOLDER}"
+    if wanted.node or wanted.attempt:
+        raise InputError(f"--stage {backlog.STAGE} has one pod, so leave out --node and --attempt; {stored}")
+    pod = scoring.read_job(cluster, name)[1]
+    if not pod or not pods.container_to_read(pod):
+        found = scoring.read_scorings(cluster, [name])
+        why = "; ".join(filter(None, (found[0].sentence, found[0].problem))) if found else "it has no benchmarks"
+        raise NoLog(f"no pod is scoring {name}: {why}")
+    note(f"reading pod {pods.place_of(pod)}; {stored}")
+    lines = cluster.log(name_of(pod), pods.container_to_read(pod), tail=wanted.tail, follow=wanted.follow)
+    yield from Cursor().new_lines(lines)
 
 
 class _Reader:

@@ -44,7 +44,7 @@ def definition_of(rendered: Rendered) -> Iterator[object]:
         suffix = document["metadata"]["name"].removeprefix(rendered.run.name)
         if suffix == "-run":
             yield _of_the_run(rendered.run, json.loads(document["data"][ALLOCATION_FILE]))
-        elif not suffix.startswith(("-runtime", "-values", "-pause", "-chain", "-controller", "-fixed")):
+        elif not suffix.startswith(("-runtime", "-values", "-pause", "-chain", "-controller", "-evaluator", "-fixed")):
             yield document.get("data")
     for data in rendered.secrets.values():  # which may be a launcher, or a URL that names the data
         yield from (item for item in data.items() if item[0] not in ("HF_TOKEN", "WANDB_API_KEY", "values.values.json"))

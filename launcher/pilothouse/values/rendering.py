@@ -19,6 +19,7 @@ from pilothouse.clients.request import Request, origin_of
 from pilothouse.errors import InputError
 from pilothouse.paths import CHART, RUNTIME
 from pilothouse_pod.records import jsonform
+from pilothouse_pod.records.backlog import OBJECTS_FILE
 from pilothouse_pod.records.chain import PHASE
 from pilothouse_pod.spec.allocation import ALLOCATION_FILE, Known
 from pilothouse_pod.spec.origin import known_after
@@ -70,6 +71,12 @@ class Rendered:
     def pod(self) -> dict[str, Any]:
         """The training stage's pod template."""
         return dict(self.jobset["spec"]["replicatedJobs"][0]["template"]["spec"]["template"])
+
+    @functools.cached_property
+    def evaluator(self) -> dict[str, Any] | None:
+        """What the controller makes to score the run, if it does."""
+        settings = yaml.load(self.source("configmap-evaluator.yaml"), _LOADER)
+        return dict(json.loads(settings["data"][OBJECTS_FILE])) if settings else None
 
     @functools.cached_property
     def secrets(self) -> dict[str, dict[str, str]]:

@@ -40,6 +40,8 @@ def check_permissions(cluster: Cluster, rendered: Rendered) -> list[Finding]:
 
     created = dict.fromkeys([*map(kind_of, rendered.objects), kinds.SECRET])  # Helm records a release in a Secret
     to_install = [*(("create", kind) for kind in created), ("list", kinds.SECRET), ("update", kinds.SECRET)]
+    if rendered.evaluator:  # nobody can put a right in a Role that they do not have
+        to_install += [(verb, kind) for kind in (kinds.JOB, kinds.POD) for verb in ("create", "patch", "delete")]
     try:
         blocking = [f"{verb} {kind.plural}" for verb, kind in to_install if denied(verb, kind)]
         limiting = []
@@ -86,6 +88,7 @@ def jobs_of(jobset: Object) -> list[Object]:
 def dry_run(cluster: Cluster, rendered: Rendered) -> list[Finding]:
     findings, untried = [], set()
     documents = [*rendered.objects, *(job for jobset in rendered.jobsets for job in jobs_of(jobset))]
+    documents += [rendered.evaluator["job"]] if rendered.evaluator else []
     for document in documents:
         try:
             cluster.dry_run(kind_of(document), document)

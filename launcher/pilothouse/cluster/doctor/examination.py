@@ -13,6 +13,7 @@ from pilothouse.clients.kube_kinds import Kind, Object, dig, label, name_of
 from pilothouse.cluster.doctor import (
     access_checks,
     bucket_checks,
+    evaluator_checks,
     installation,
     maintenance_checks,
     node_checks,
@@ -53,6 +54,7 @@ def examine(cluster: Cluster, rendered: Rendered) -> list[Finding]:
         lambda: unless_forbidden(doctor.check_default_queue, []),
         lambda: guarded("nodes", "the nodes", doctor.check_nodes),
         lambda: guarded("keeper", "the keeper's Deployment", doctor.check_keeper),
+        lambda: guarded("evaluator", "the nodes that score benchmarks", doctor.check_evaluator),
         doctor.check_maintenance,
         doctor.check_drivers,
         lambda: guarded("dra-driver", "the version of NVIDIA's DRA driver", doctor.check_dra_driver),
@@ -93,6 +95,8 @@ class _Doctor:
     def __init__(self, cluster: Cluster, rendered: Rendered) -> None:
         self.cluster, self.rendered = cluster, rendered
         self.all_pods = stages_of(rendered.jobsets)
+        if rendered.evaluator:
+            self.all_pods.append(evaluator_checks.pods_of(rendered.evaluator))
         self.queued_pods = stages_of([jobset for jobset in rendered.jobsets if label(jobset, QUEUE)])
         self.trainers = next(pods for pods in self.all_pods if pods.name == rendered.run.training_stage.name)
         self.device_classes = sorted(
@@ -241,6 +245,10 @@ class _Doctor:
             tolerations += dig(flavor, "spec", "tolerations", default=[])
         findings = node_checks.check_nodes(self.trainers, self.nodes, tolerations, needs_spare=self.train_mode)
         return findings if self.queue_name else findings[:1]  # only Kueue places pods by rack
+
+    def check_evaluator(self) -> list[Finding]:
+        objects = self.rendered.evaluator
+        return evaluator_checks.check_evaluator(self.cluster, objects) if objects else []
 
     def check_keeper(self) -> list[Finding]:
         if not self.train_mode:

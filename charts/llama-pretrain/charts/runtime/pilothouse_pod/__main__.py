@@ -45,6 +45,10 @@ def _write_run() -> Past:
 
 
 def main(role: str = "", *overrides: str) -> int:
+    if role == "backlog":
+        from pilothouse_pod.stages.backlog import serve
+
+        serve()
     if role not in ("supervise", "rank", "entry", "stage") or "PILOTHOUSE_RUN_FILE" not in os.environ:
         print("This runs inside a pod of the chart; `pilothouse run` starts one on this machine.", file=sys.stderr)
         return 2

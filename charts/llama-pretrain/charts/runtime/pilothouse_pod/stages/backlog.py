@@ -5,6 +5,7 @@ The controller cannot look for itself: its account has rights on the API server,
 
 import contextlib
 import os
+from typing import NoReturn
 
 from pilothouse_pod.checkpoints import scored
 from pilothouse_pod.node import changes, sockets
@@ -39,7 +40,7 @@ def look() -> Backlog:
         return Backlog(state=backlog.LOOKING, problem=f"the run's folders cannot be read: {error}")
 
 
-def serve() -> None:
+def serve() -> NoReturn:
     """Each connection gets a new look, so that no GPU is asked for on old news."""
     with sockets.listen("", backlog.PORT) as server:
         while True:

@@ -36,7 +36,7 @@ class Evaluator:
         return bool(self.job and not _ended_at(self.job))
 
     def advance(self, *, all_ended: bool, has_turn: bool) -> Backlog:
-        """`all_ended`: no JobSet of the release holds nodes, or ever will. `has_turn`: no other phase is being scored."""
+        """`all_ended`: no JobSet of the release holds nodes, or ever will. `has_turn`: no phase is being scored."""
         has_begun = not chain.is_gated(self.training)
         has_ended = bool(self.training.get("status", {}).get("terminalState")) or all_ended
         if self.noted.final_for == self.version:
@@ -106,7 +106,9 @@ class Evaluator:
     def _make(self, kind: str, document: Object, notes: dict[str, str]) -> Object | None:
         """The ConfigMap owns it, so that it goes when the release does."""
         owner = {key: self.settings["metadata"][key] for key in ("name", "uid")}
-        document["metadata"]["ownerReferences"] = [owner | {"apiVersion": "v1", "kind": "ConfigMap", "controller": True}]
+        document["metadata"]["ownerReferences"] = [
+            owner | {"apiVersion": "v1", "kind": "ConfigMap", "controller": True}
+        ]
         _notes(document).update(notes | {_OF: self.version})
         _notes(document["spec"].get("template", document))["pilothouse/training-uid"] = self.training["metadata"]["uid"]
         return self.api.create(kind, document)

@@ -468,8 +468,8 @@ evaluator:
   queue: null  # <dns-name>
   # GPUs of one node. Default: the fewest that hold the model. Those of another pool or queue count as 80 GB each.
   gpus: null  # <count>
-  # Set by `pilothouse evaluate`: the release does nothing but score.
-  now: null  # <bool>
+  # Set by `pilothouse evaluate`: the arguments of a release that does nothing but score.
+  arguments: null  # <list>
 # The small pod that starts each stage in turn, and the evaluator. A run of one stage with no benchmarks has none.
 controller:
   # Any image with Python 3.10 or newer. Default: python:3.12-slim.

@@ -78,9 +78,8 @@ def delete(
     if release.state and release.holds_nodes and not yes:
         state = release.state
         confirm(f"{name} is {state.phase} on {counted(state.gpus, 'GPU')}. End it?", f"{name} was not deleted")
-    elif release.state and release.state.finished and not yes:
-        if any(not each.finished for each in read_scorings(driver.cluster, driver.runs_of(name))):
-            confirm(f"{name} has ended, but is still being scored. End that?", f"{name} was not deleted")
+    elif not yes and any(each.is_under_way for each in read_scorings(driver.cluster, driver.runs_of(name))):
+        confirm(f"{name} has checkpoints that wait for a score. Delete it?", f"{name} was not deleted")
     if not now and driver.must_stop_before_removal(name):
         driver.stop(release, timeout)
     runs = driver.runs_of(name)

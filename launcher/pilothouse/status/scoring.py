@@ -32,6 +32,10 @@ class Scoring:
     is_stuck: bool = False  # waiting is unlikely to help
     finished: bool = False
 
+    @property
+    def is_under_way(self) -> bool:
+        return self.state in (backlog.LOOKING, backlog.SCORING, backlog.RETRYING)
+
 
 def evaluated_runs(release: Snapshot | ProgrammeSnapshot) -> list[str]:
     snapshots = [release] if isinstance(release, Snapshot) else release.snapshots.values()

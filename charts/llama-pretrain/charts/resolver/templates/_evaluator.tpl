@@ -7,7 +7,9 @@ Where a cluster scores the run's checkpoints. pod.evaluator has:
 */}}
 {{- define "pilothouse.evaluator" -}}
 {{- $run := .run }}{{ $given := .values.evaluator | default dict -}}
-{{- if and (get .settings "evaluation.tasks") $run.checkpoint.folder (not $run.embedded) (not .settings.dryRun) -}}
+{{- /* A release that only prepares or exports carries the run's tasks along. */ -}}
+{{- $hasWork := or $given.arguments (dig "finetune.train" true .settings) -}}
+{{- if and $hasWork (get .settings "evaluation.tasks") $run.checkpoint.folder (not $run.embedded) (not .settings.dryRun) -}}
   {{- $pool := $given.nodePool | default "" }}{{ $queue := $given.queue | default "" -}}
   {{- $said := dict "run" (dict "notices" list) -}}
   {{- $place := dict "waits" (not (or $pool $queue)) "queue" $queue "nodeSelector" dict "affinity" dict -}}
@@ -17,12 +19,18 @@ Where a cluster scores the run's checkpoints. pod.evaluator has:
     {{- include "pilothouse.evaluatorPool" (list . $place $pool) -}}
   {{- else if $queue -}}
     {{- include "pilothouse.notice" (list $said "evaluator.queue={} may give a benchmark the run's spare node, unless that queue's nodes are others; evaluator.nodePool rules that out" $queue) -}}
-  {{- else if not $given.now -}}
+  {{- else if not $given.arguments -}}
     {{- include "pilothouse.notice" (list $said "benchmarks are scored only when all training has ended, and then only at the checkpoints that are left; to score them at once, set evaluator.nodePool to a pool of GPU nodes that the run does not use") -}}
   {{- end -}}
   {{- include "pilothouse.evaluatorSize" (list . $place $isOwnKind $said) -}}
   {{- include "pilothouse.evaluatorInputs" (list . $place) -}}
   {{- $_ := set $place "notices" $said.run.notices }}{{ $_ := set .pod "evaluator" $place -}}
+  {{- /* `pilothouse evaluate` gives the values of an export, whose one stage this replaces. */ -}}
+  {{- if and $given.arguments (eq (len $run.stages) 1) (eq (first $run.stages).name "export") -}}
+    {{- $_ := mergeOverwrite (first $run.stages) (dict "name" "evaluate" "gpusPerNode" $place.gpus) }}{{ $_ := set $run "queue" $place.queue -}}
+  {{- else if $given.arguments -}}
+    {{- include "pilothouse.refuse" (list . "evaluator.arguments is set by `pilothouse evaluate`; unset it") -}}
+  {{- end -}}
 {{- end -}}
 {{- end -}}
 
@@ -84,7 +92,7 @@ Where a cluster scores the run's checkpoints. pod.evaluator has:
 {{- $pod := include "pilothouse.pod" . | fromYaml }}{{ $container := first $pod.spec.containers }}{{ $_ := set $ours "mounts" $mounts -}}
 {{- with $place.reference }}{{ $_ := set $container "env" (append $container.env (dict "name" "PILOTHOUSE_REFERENCE_DIR" "value" .path)) }}{{ end -}}
 {{- $_ := unset $pod.metadata.labels "app.kubernetes.io/part-of" -}}
-{{- $_ := set $container "command" (list "python3" "/workload/runtime/pilothouse_pod" "evaluate") }}{{ $_ := unset $container "lifecycle" -}}
+{{- $_ := set $container "command" (concat (list "python3" "/workload/runtime/pilothouse_pod" "evaluate") (($root.Values.evaluator | default dict).arguments | default list)) -}}
 {{- /* A queue may cover nothing but GPUs. */ -}}
 {{- $_ := set $container "resources" (pick $container.resources "limits") -}}
 {{- $_ := set $container.resources "limits" (pick ($container.resources.limits | default dict) "nvidia.com/gpu") -}}
@@ -92,7 +100,7 @@ Where a cluster scores the run's checkpoints. pod.evaluator has:
 {{- $spec := omit $pod.spec "priorityClassName" "nodeSelector" "affinity" -}}
 {{- range $key, $value := pick $place "nodeSelector" "affinity" }}{{ if $value }}{{ $_ := set $spec $key $value }}{{ end }}{{ end -}}
 {{- $_ := set $spec "terminationGracePeriodSeconds" 30 -}}
-{{- set $pod "spec" $spec | toJson -}}
+{{- set $pod "spec" $spec | toJson | include "pilothouse.escaped" -}}
 {{- end -}}
 
 {{/* What the controller makes, as JSON: see pilothouse_pod/stages/evaluator.py. It takes the root. */}}
@@ -131,5 +139,5 @@ Where a cluster scores the run's checkpoints. pod.evaluator has:
 
 {{/* Takes the root, and gives text if the controller makes the pods that score this run. */}}
 {{- define "pilothouse.isEvaluated" -}}
-{{- if .Values.resolved.pod.evaluator }}{{ range .Values.resolved.run.stages }}{{ if .trains }}yes{{ end }}{{ end }}{{ end -}}
+{{- if and .Values.resolved.pod.evaluator (not (.Values.evaluator | default dict).arguments) }}yes{{ end -}}
 {{- end -}}

@@ -42,7 +42,7 @@ replicatedJobs:
             - action: FailJob
               onExitCodes: {containerName: workload, operator: In, values: [42, 143]}
         template:
-          {{- $pod := include "pilothouse.pod" (list $root $stage) }}
+          {{- $pod := include (eq $stage.name "evaluate" | ternary "pilothouse.evaluatorPod" "pilothouse.pod") (list $root $stage) }}
           {{- if and $stage.trains $root.HasTrained }}
             {{- /* Kueue refuses a request for slices that has no pods. */}}
             {{- $bare := fromYaml $pod }}{{ $_ := unset $bare.metadata "annotations" }}{{ $pod = toJson $bare | include "pilothouse.escaped" }}

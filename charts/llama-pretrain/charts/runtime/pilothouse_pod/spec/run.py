@@ -15,7 +15,7 @@ NO_LIMIT = 1_000_000  # of restarts, in the JobSet too. The supervisor then ends
 KEPT = "as the run began"  # the source of a default that was taken from the checkpoint's record
 SCHEDULE, OPTIMIZER, WEIGHTS = "schedule", "optimizer", "weights"  # what is inherited; each includes those after it
 BEFORE_TRAINING = ("import", "data")
-BESIDE_TRAINING = (*BEFORE_TRAINING, "export")  # the stages that do not train
+BESIDE_TRAINING = (*BEFORE_TRAINING, "export", "evaluate")  # the stages that do not train
 
 
 @dataclass(frozen=True, kw_only=True)

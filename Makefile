@@ -31,12 +31,14 @@ help: ## List the targets
 	.venv/bin/python tools/install_tools.py helm helm3 kube-apiserver etcd shellcheck
 	@touch $@
 
-# The training libraries of the images that we support. Tests read their source. And the data stage's tokenizer.
+# The training libraries of the images that we support. Tests read their source. And those that pods fetch.
 WHEELS := megatron-bridge==0.5.1 megatron-core==0.18.2 nemo_toolkit==2.5.3
+LM_EVAL := lm_eval==0.4.13 sacrebleu==2.6.0 portalocker==4.5.0 tabulate==0.10.0 colorama==0.4.6
 .tools/wheels/.complete: Makefile | .venv/.base
 	.venv/bin/pip download --quiet --no-deps --only-binary :all: --python-version 3.12 \
 		--platform manylinux_2_28_x86_64 --dest $(@D) $(WHEELS)
 	.venv/bin/pip download --quiet --no-deps --only-binary :all: --dest $(@D)/fast tokenizers==1.0.1
+	.venv/bin/pip download --quiet --no-deps --only-binary :all: --dest $(@D)/lm-eval $(LM_EVAL)
 	@touch $@
 
 # The real Megatron-Bridge in two releases, which tests put on PYTHONPATH, and the model that they train with it.

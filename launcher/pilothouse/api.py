@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pilothouse import scoring
 from pilothouse.clients.kube import connect
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError, PilothouseError
@@ -36,6 +37,7 @@ __all__ = [
     "Check",
     "Comparison",
     "Deployment",
+    "Evaluation",
     "InputError",
     "PilothouseError",
     "Plan",
@@ -45,6 +47,7 @@ __all__ = [
     "branch",
     "compare",
     "deploy",
+    "evaluate",
     "plan",
     "rehearse",
     "report",
@@ -117,6 +120,16 @@ class Branch:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    name: str
+    succeeded: bool
+    scores: dict[str, dict[int, float]]  # by task and step
+    score_errors: dict[str, dict[int, float]]
+    warnings: tuple[str, ...]
+    json: Json = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Status:
     name: str
     phase: Phase
@@ -150,6 +163,7 @@ class Report:
     phases: tuple[Json, ...] = field(repr=False)  # of a programme, as in `json`
     loss: dict[int, float] = field(repr=False)  # by step
     validation_loss: dict[int, float] = field(repr=False)
+    scores: dict[str, dict[int, float]] = field(repr=False)  # by task and step
     validation_sets: dict[str, dict[int, float]] = field(repr=False)  # by name, and then by step
     bits_per_byte: dict[str, dict[int, float]] = field(repr=False)
     json: Json = field(repr=False)
@@ -301,6 +315,33 @@ def branch(
     return Branch(**known, succeeded=succeeded, warnings=warnings, json=data)
 
 
+def evaluate(
+    run: Place,
+    values: Mapping[str, Any] | None = None,
+    *,
+    step: int | None = None,
+    namespace: str | None = None,
+    kubeconfig: Place | None = None,
+    context: str | None = None,
+) -> Evaluation:
+    """Score the newest checkpoint and the milestones that lack a score, or one step. A failed task raises nothing."""
+    is_step = step is None or (isinstance(step, int) and step >= 0)
+    if not (isinstance(run, str | os.PathLike) and isinstance(values, Mapping | None) and is_step):
+        raise InputError('give a run, a dict and a whole step, as in evaluate("runs/mine", step=90)')
+    asked = _with_values(Request(name="", namespace=namespace), values)
+    where = run if isinstance(run, str) else os.path.abspath(run)
+    done = scoring.evaluate(where, asked, step, _target(namespace, kubeconfig, context), lambda _: None)
+    data = _plain(done.to_json())
+    return Evaluation(
+        name=done.name,
+        succeeded=done.succeeded,
+        scores=done.found.by_task(lambda score: score.value),
+        score_errors=done.found.by_task(lambda score: score.error),
+        warnings=tuple(data["warnings"]),
+        json=data,
+    )
+
+
 def status(
     name: str,
     *,
@@ -409,6 +450,7 @@ def _report(found: RunReport) -> Report:
         warnings=found.warnings,
         loss=found.loss,
         validation_loss=found.validation_loss,
+        scores=found.scores,
         validation_sets=found.validation_sets,
         bits_per_byte=found.bits_per_byte,
         json=_plain(data),

@@ -1,5 +1,7 @@
 """Benchmark scores for a made-up run folder."""
 
+from dataclasses import replace
+
 from pilothouse_pod.records import jsonform, scores
 
 
@@ -19,3 +21,13 @@ def write_scores(root, step, values, **fields):
     """Into a run's folder, or a phase's with the phase's own steps."""
     (root / scores.FOLDER).mkdir(parents=True, exist_ok=True)
     (root / scores.FOLDER / scores.record_file(step)).write_bytes(jsonform.dump(record(step, values, **fields)))
+
+
+def write_like(root, records, value_of):
+    """Another run's folder, with the same steps and tasks. Its errors keep their share of the value."""
+    (root / scores.FOLDER).mkdir(parents=True)
+    for each in records:
+        made = tuple(
+            replace(one, value=value_of(one), error=one.error * value_of(one) / one.value) for one in each.scores
+        )
+        (root / scores.FOLDER / scores.record_file(each.step)).write_bytes(jsonform.dump(replace(each, scores=made)))

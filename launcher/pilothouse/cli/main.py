@@ -56,6 +56,7 @@ COMMANDS = {
         "compare": ("report:compare", "Compare the results and settings of several runs."),
         "data": ("data:data", "Show the documents that a step trained on."),
         "prepared": ("data:prepared", "List tokenised data, and remove what no run uses."),
+        "evaluate": ("evaluate:evaluate", "Score a run's checkpoints on benchmarks."),
         "export": ("export:export", "Write a checkpoint as a Hugging Face model."),
         "artifacts": ("artifacts:artifacts", "List stored runs, and download their files."),
     },

@@ -1,6 +1,7 @@
 """`pilothouse run`: the rendered JobSets in turn, and their restarts, with local processes for pods."""
 
 import contextlib
+import copy
 import random
 import re
 import shutil
@@ -9,7 +10,7 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,16 +18,19 @@ from typing import Any
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
 from pilothouse.local import bridge, container
+from pilothouse.local.evaluation import reference_env
 from pilothouse.local.machine import this_machine
 from pilothouse.local.pods import LocalPod
 from pilothouse.text import at_home
 from pilothouse.values.rendering import Rendered, render_all
+from pilothouse_pod.records.checkpoint_files import TRACKER
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import BEFORE_TRAINING, NO_LIMIT, Run
 
 MAX_PODS = 64
 MAX_RANKS = 32  # each imports torch, at about 300 MB
 DEFAULT_PORT = "6002"
+EVALUATION = "evaluation"  # the name under which a watcher hears of that pod
 
 Spec = dict[str, Any]
 
@@ -84,7 +88,32 @@ def run_locally(request: Request, out: Path, watcher: Watcher | None = None) -> 
         restarts += outcome.restarts
         if not outcome.succeeded:
             break
+    # Only now, since the training had this machine's GPUs. A run that failed has its checkpoints scored too.
+    for rendered in parts:
+        run = rendered.run
+        if run.evaluation.tasks and run.training_stage.trains and Path(run.checkpoint.folder, TRACKER).exists():
+            if run.phase.name:
+                watcher.phase(run.phase.name)
+            evaluate_locally(rendered, out, watcher, release_uid=uids[run.name])
     return replace(outcome, restarts=restarts)
+
+
+def evaluate_locally(
+    rendered: Rendered, out: Path, watcher: Watcher, arguments: Sequence[str] = (), release_uid: str = ""
+) -> int:
+    """Runs the evaluation's entry point in a pod like that of the last stage, and returns its exit code."""
+    job = copy.deepcopy(rendered.jobsets[-1]["spec"]["replicatedJobs"][0]) | {"name": EVALUATION}
+    spec = job["template"]["spec"]
+    spec.pop("activeDeadlineSeconds", None)
+    first = spec["template"]["spec"]["containers"][0]
+    first["command"] = ["python3", "$(PILOTHOUSE_RUNTIME)", "evaluate", *arguments]
+    with tempfile.TemporaryDirectory(prefix="pilothouse-pods-", ignore_cleanup_errors=True) as folder:
+        env = {"PILOTHOUSE_STAGE": EVALUATION} | reference_env(rendered.run, Path(folder, "reference"), watcher.event)
+        first["env"] += [{"name": name, "value": value} for name, value in env.items()]
+        spec["completions"] = 1
+        running = _Job(rendered, job, release_uid, 0, watcher)
+        running.run(Path(folder), out)
+    return running.pods[0].exit_code or 0
 
 
 def _run_jobset(rendered: Rendered, spec: Spec, release_uid: str, out: Path, watcher: Watcher) -> LocalOutcome:

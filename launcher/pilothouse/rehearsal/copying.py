@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pilothouse.errors import PilothouseError
 from pilothouse.local.machine import this_machine
-from pilothouse.rehearsal import shrinking, small_run
+from pilothouse.rehearsal import benchmarks, shrinking, small_run
 from pilothouse.rehearsal.places import Places
 from pilothouse.rehearsal.results import Check, Findings
 from pilothouse.rehearsal.samples import TEXT_LENGTH, Sampler
@@ -36,7 +36,8 @@ def gather(real: Sequence[Rendered], token: str | None, folder: Path, findings: 
             sample = Sampler(run, Places(rendered), folder / "data", own, **kind).sample(length)
             own.checks.append(Check("sample", True, sample.summary))
             split = "" if len(this_machine().gpu_bytes) == 1 else small_run.split_of(run)  # two would use the CPUs
-            inputs.append(Inputs(run=run, config=config, tokenizer=copy, sample=sample, split=split))
+            tasks = benchmarks.settings_of(rendered, own)
+            inputs.append(Inputs(run=run, config=config, tokenizer=copy, sample=sample, split=split, benchmarks=tasks))
             own.changes[:0] = _changes(inputs[-1])
     findings.add(found)
     return inputs if len(inputs) == len(real) else None

@@ -14,10 +14,10 @@ from pilothouse.errors import InputError
 from pilothouse.local import library
 from pilothouse.local.machine import this_machine
 from pilothouse.local.pods import LocalPod
-from pilothouse.local.runner import Watcher, local_request, run_locally
+from pilothouse.local.runner import EVALUATION, Watcher, local_request, run_locally
 from pilothouse.planning.default_layout import with_layout
 from pilothouse.planning.estimated_phases import storage_warning
-from pilothouse.rehearsal import checks, copying, shrinking, small_run
+from pilothouse.rehearsal import benchmarks, checks, copying, shrinking, small_run
 from pilothouse.rehearsal.results import RECORD, Check, Findings
 from pilothouse.releases.deploy import require_valid_plans
 from pilothouse.report.build import report_for
@@ -32,7 +32,12 @@ from pilothouse_pod.spec.engines import engine_of, has_newer_bridge
 from pilothouse_pod.spec.run import BEFORE_TRAINING, Run
 
 Say = Callable[[str], None]
-_DOING = {"import": "Importing the weights.", "data": "Preparing the data.", "export": "Exporting."}
+_DOING = {
+    "import": "Importing the weights.",
+    "data": "Preparing the data.",
+    "export": "Exporting.",
+    EVALUATION: "Scoring.",
+}
 
 
 def rehearse(
@@ -65,6 +70,9 @@ def rehearse(
         say("Checking what the run left.")
         for name, run in progress.runs.items():
             findings.checks += [check.of_phase(name) for check in _judge(run, progress.stages[name])]
+            if findings.passed and EVALUATION in progress.stages[name]:
+                scored = benchmarks.check(run, report_for(run.artifacts.folder).history, findings)
+                findings.checks += [scored.of_phase(name)] if scored else []
         untrained = [
             name for name, run in progress.runs.items() if run.training_stage.name not in progress.stages[name]
         ]

@@ -6,15 +6,17 @@ They are built from nothing, so that no folder, bucket, token or webhook of the 
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pilothouse.clients.request import Request
 from pilothouse.local.standins import crash
+from pilothouse.rehearsal.benchmarks import EXAMPLES
 from pilothouse.rehearsal.samples import Sample
 from pilothouse.rehearsal.tokenizer import TokenizerCopy
 from pilothouse_pod.records.formatting import counted
+from pilothouse_pod.records.task_inputs import REHEARSAL
 from pilothouse_pod.spec.engines import has_newer_bridge
 from pilothouse_pod.spec.lengths import share_of
 from pilothouse_pod.spec.overrides import read_override
@@ -47,6 +49,7 @@ class Inputs:
     tokenizer: TokenizerCopy
     sample: Sample
     split: str = ""  # the kind of parallelism over its two ranks, if it has two
+    benchmarks: dict[str, Any] = field(default_factory=dict)  # their settings
 
 
 def split_of(run: Run) -> str:
@@ -81,6 +84,7 @@ def _values(inputs: Inputs, weights: Path | None) -> dict[str, Any]:
     training = {
         **_kept_settings(run, inputs.tokenizer),
         **sample.values,
+        **inputs.benchmarks,
         "modelConfig": json.dumps(inputs.config, indent=2),
         "weights": str(weights) if weights else None,
         "data.tokenizer": str(inputs.tokenizer.folder),
@@ -95,6 +99,7 @@ def _values(inputs: Inputs, weights: Path | None) -> dict[str, Any]:
     }
     kill = {crash.VARIABLE: str(KILLED_AFTER)} if is_first else {}
     env = kill | {"HF_HUB_OFFLINE": "1", "PILOTHOUSE_WEBHOOK_URL": ""}
+    env |= {REHEARSAL: str(EXAMPLES)} if run.evaluation.tasks else {}
     return {
         **{f"training.{key}": value for key, value in training.items() if value is not None},
         **({"workload.image": run.image} if has_newer_bridge(run) else {}),  # which chooses the library here

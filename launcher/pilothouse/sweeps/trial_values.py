@@ -18,7 +18,7 @@ Tree = dict[str, Any]
 # What belongs to the long run. A trial must not write into its checkpoints, its export or its charts.
 _OF_THE_LONG_RUN = (
     *(f"training.{key}" for key in ("tokens", "epochs", "warmupSteps")),
-    *(f"training.{key}" for key in ("checkpoint", "validation", "export", "wandb", "profile")),
+    *(f"training.{key}" for key in ("checkpoint", "validation", "export", "evaluation", "wandb", "profile")),
     *("resilience.onLossSpike", "resilience.maxRollbacks", "workload.max_workload_restarts", "workload.timeLimit"),
     *("notify", "metrics"),
 )

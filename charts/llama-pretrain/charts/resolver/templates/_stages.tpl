@@ -6,6 +6,10 @@
 {{- $trains := or (eq $run.engine "custom") (dig "finetune.train" true $s) -}}
 {{- if and (ne $run.engine "custom") (or $tunes $s.weights (get $s "data.raw")) }}{{ include "pilothouse.preparation" . }}{{ end -}}
 {{- if and $trains .values.queue (not (or $run.embedded $s.dryRun (eq $run.engine "custom"))) }}{{ include "pilothouse.holdFirst" . }}{{ end -}}
+{{- /* The data stage also fetches the benchmarks, so that a wrong name shows before the training. */ -}}
+{{- if and $trains (eq $run.engine "bridge") (get $s "evaluation.tasks") (not (or $tunes $s.dryRun (get $s "data.raw") (toJson $run.stages | contains `"name":"data"`))) -}}
+  {{- $_ := set $run "stages" (prepend $run.stages (dict "name" "data" "nodes" 1 "gpusPerNode" 0)) -}}
+{{- end -}}
 {{- if $trains -}}
   {{- $_ := set $run "stages" (append $run.stages (dict "name" (ternary "train" "workload" $tunes) "nodes" $run.nodes "gpusPerNode" $run.gpusPerNode "trains" true)) -}}
 {{- end -}}

@@ -1,6 +1,6 @@
 """The pod's entry points: `supervise` is the container's command, and it starts `rank` or `stage` OVERRIDES…
 
-A rank of the bridge engine goes on as `entry`.
+A rank of the bridge engine goes on as `entry`. `evaluate` is the command of the pod that scores benchmarks.
 """
 
 import dataclasses
@@ -49,11 +49,11 @@ def main(role: str = "", *overrides: str) -> int:
         from pilothouse_pod.stages.backlog import serve
 
         serve()
-    if role not in ("supervise", "rank", "entry", "stage") or "PILOTHOUSE_RUN_FILE" not in os.environ:
+    if role not in ("supervise", "rank", "entry", "stage", "evaluate") or "PILOTHOUSE_RUN_FILE" not in os.environ:
         print("This runs inside a pod of the chart; `pilothouse run` starts one on this machine.", file=sys.stderr)
         return 2
     past = Past()
-    if role == "supervise":
+    if role in ("supervise", "evaluate"):
         if _was_told_to_stop():
             return INTERRUPTED
         past = _write_run()
@@ -67,12 +67,22 @@ def main(role: str = "", *overrides: str) -> int:
         from pilothouse_pod.engines.bridge.entry import enter
 
         return enter(pod.run, trainer_command(pod.run, overrides, pod.facts()), overrides)
+    if role == "evaluate":
+        from pilothouse_pod.stages.evaluation import run_evaluation
+
+        return run_evaluation(pod, overrides)
     if role == "stage":
         from pilothouse_pod.checkpoints import holding, resume_point
         from pilothouse_pod.stages.export import run_export
         from pilothouse_pod.stages.preparation import run_stage
 
         name, facts = pod.stage.name, pod.facts()
+        if name == "data" and pod.run.evaluation.tasks:
+            from pilothouse_pod.stages.evaluation_programs import fetch_before_training
+
+            code = fetch_before_training(pod)
+            if code or (pod.run.task == "pretrain" and not pod.run.data.own):
+                return code
         if name != "export":
             return run_stage(pod.run, name, overrides, facts)
         code = run_export(pod.run, overrides, facts)

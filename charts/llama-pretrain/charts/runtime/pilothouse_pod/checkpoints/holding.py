@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from pilothouse_pod.checkpoints import adapter_base, readers, resume
+from pilothouse_pod.checkpoints import adapter_base, readers, resume, scored
 from pilothouse_pod.checkpoints.store import CheckpointStore, has_checkpoint, newest_of_megatron
 from pilothouse_pod.engines.schedule import other_checkpoint
 from pilothouse_pod.records import holds, log_lines
@@ -76,5 +76,5 @@ def _is_needed(store: CheckpointStore, run: Run, to_the_end: bool, *, exported: 
     last = max(run.steps, int(store.ledger().settings.get("steps", 0)))
     has_finished = bool(saves) and saves[-1].step >= last
     if to_the_end:
-        return not (has_finished and (exported or not run.export.folder))
+        return not (has_finished and (exported or not run.export.folder)) or bool(scored.waiting_steps(run))
     return not (has_finished or len(saves) > 1 or any(save.loss_reproduced for save in saves))

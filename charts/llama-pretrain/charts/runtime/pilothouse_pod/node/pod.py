@@ -58,9 +58,10 @@ class Pod:
         runtime, last_pause = Path(env["PILOTHOUSE_RUNTIME"]), 0.0
         with contextlib.suppress(OSError, ValueError):
             last_pause = float((runtime.parent / LAST_PAUSE).read_text())
+        beside = Stage(name=env["PILOTHOUSE_STAGE"], nodes=1, gpus_per_node=0)  # the evaluation is in no chain
         return cls(
             run=run,
-            stage=next(stage for stage in run.stages if stage.name == env["PILOTHOUSE_STAGE"]),
+            stage=next((stage for stage in run.stages if stage.name == beside.name), beside),
             index=int(env.get("JOB_COMPLETION_INDEX") or 0),
             name=env.get("PILOTHOUSE_POD_NAME", ""),
             node=env.get("NODE_NAME", ""),

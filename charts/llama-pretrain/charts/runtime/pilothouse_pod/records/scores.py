@@ -21,6 +21,7 @@ from pilothouse_pod.spec.run import Run
 FORMAT = 1
 FOLDER, STANDING_FILE = "evaluation", "reference.json"
 RECORD_FILE = re.compile(r"step-(\d{1,12})\.json")
+REFERENCE_VARIABLE = "PILOTHOUSE_REFERENCE_DIR"  # where the pod finds a reference that is in a bucket
 MOST_TRIES = 3  # of one task on one checkpoint
 BEHIND, NOT_SCORED = "behind_reference", "not_scored"  # kinds of alert and event
 

@@ -14,11 +14,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from pilothouse_pod.records import jsonform
 from pilothouse_pod.records.listing_digest import listing_digest
 from pilothouse_pod.records.scores import FOLDER
 from pilothouse_pod.spec.run import Run
 
 FETCHED_FILE, CACHE_FILE, EXAMPLES_FILE = "fetched.json", "cache.tar", "examples.jsonl"
+REHEARSAL = "PILOTHOUSE_REHEARSED_EXAMPLES"  # a variable: how many examples of each task a rehearsal scores
 
 
 class Example(NamedTuple):
@@ -31,10 +33,13 @@ class Example(NamedTuple):
 class Fetched:
     release: str = ""
     failures: dict[str, str] = field(default_factory=dict)  # the reason, by task
+    broken: tuple[str, ...] = ()  # those of them that are the user's own
 
 
 def inputs_folder(run: Run) -> Path:
-    return Path(run.phase.folder or run.artifacts.folder, FOLDER, "inputs")
+    """By the folder's name, as a phase that is scored on demand does not know that it is one."""
+    own = Path(run.artifacts.folder)
+    return (own.parents[1] if own.parent.name == "phases" else own) / FOLDER / "inputs"
 
 
 def tasks_folder(run: Run) -> Path:
@@ -47,6 +52,12 @@ def tasks_folder(run: Run) -> Path:
             with contextlib.suppress(OSError):
                 files.append((str(path), path.stat().st_size, path.stat().st_mtime_ns))
     return inputs_folder(run) / f"tasks-{listing_digest(sorted(files), sorted(run.evaluation.tasks))}"
+
+
+def fetched(run: Run) -> Fetched | None:
+    with contextlib.suppress(OSError, ValueError):
+        return jsonform.load(Fetched, json.loads((tasks_folder(run) / FETCHED_FILE).read_bytes()))
+    return None
 
 
 def examples_file(run: Run) -> Path:

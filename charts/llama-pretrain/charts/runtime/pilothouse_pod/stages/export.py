@@ -98,6 +98,17 @@ def _export(run: Run, overrides: Sequence[str], facts: PodFacts) -> int:
         return _write(run, overrides, facts, tokenizer_arguments, record, earlier)
 
 
+def finished_export(run: Run, step: int) -> Path | None:
+    """The run's own export, if that is a whole model from this very save."""
+    folder = Path(run.export.folder)
+    with contextlib.suppress(_Refused, OSError, ValueError):
+        record = _record_in(folder) if run.export.folder and (folder / _MODEL_CONFIG).exists() else None
+        if record and step and record.step == step and _is_intact(folder, record):
+            is_same = record.checkpoint == _choose_checkpoint(run, resume_point.store_of(run), step).digest
+            return folder if is_same else None
+    return None
+
+
 def _require_averageable(folder: Path, earlier: ExportRecord | None, chosen: Sequence[_Chosen]) -> None:
     if earlier and not earlier.averaged:
         raise _Refused(f"{folder} holds the export of step {earlier.step}; give the average a folder of its own")

@@ -76,7 +76,7 @@ def _source_of(output: str) -> str:
 
 def _produce_once(run: Run, name: str, overrides: Sequence[str], facts: PodFacts) -> int:
     output = Path(output_folder(run, name, facts))
-    claim = _Claim(output.with_name(output.name + ".claim"), f"{run.namespace}/{run.name} {run.artifacts.folder}")
+    claim = Claim(output.with_name(output.name + ".claim"), f"{run.namespace}/{run.name} {run.artifacts.folder}")
     if not claim.take(unless=(output / MARKER).is_file):
         say_skipped(name, output)
         return 0
@@ -103,7 +103,7 @@ def missing_input(run: Run) -> str:
     return ""
 
 
-def _produce(run: Run, name: str, output: Path, argv: Sequence[str], claim: "_Claim") -> int:
+def _produce(run: Run, name: str, output: Path, argv: Sequence[str], claim: "Claim") -> int:
     if output.exists():
         say(f"stage {name} starts over: {output} was left half-written")
         shutil.rmtree(output)
@@ -156,7 +156,7 @@ def run_program(
     return code
 
 
-class _Claim:
+class Claim:
     """Keeps one run from clearing a folder that another is still writing.
 
     Bucket mounts have no locks. So the holder rewrites a file as a heartbeat, and others take over if that stops.

@@ -1,0 +1,86 @@
+"""Scoring a run on demand, for `pilothouse evaluate` and `api.evaluate`."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pilothouse.clients.request import Request, Target
+from pilothouse.clients.run_folder import RunFolder
+from pilothouse.clients.storage import open_storage
+from pilothouse.errors import InputError
+from pilothouse.local import bridge
+from pilothouse.local.machine import this_machine
+from pilothouse.local.pods import LocalPod
+from pilothouse.local.runner import Watcher, evaluate_locally, local_request
+from pilothouse.releases import evaluation
+from pilothouse.releases.export_source import find_source
+from pilothouse.report.scores import Evaluations, read_evaluations
+from pilothouse.values.rendering import render
+from pilothouse_pod.records import exit_codes
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scored:
+    name: str
+    folder: str  # the run's
+    succeeded: bool  # every task has a score at every step that was asked for
+    found: Evaluations = Evaluations()  # with `--step` only that one
+    failure: str = ""
+
+    def to_json(self) -> dict[str, Any]:
+        def by_step(values: dict[str, dict[int, float]]) -> dict[str, dict[str, float]]:
+            return {task: {str(step): value for step, value in each.items()} for task, each in values.items()}
+
+        return {
+            "name": self.name,
+            "folder": self.folder,
+            "succeeded": self.succeeded,
+            "scores": by_step(self.found.by_task(lambda score: score.value)),
+            "score_errors": by_step(self.found.by_task(lambda score: score.error)),
+            "steps": [dataclasses.asdict(record) for record in self.found.records],
+            "warnings": list(self.found.warnings()) or [*filter(None, [self.failure])],
+        }
+
+
+def evaluate(where: str, request: Request, step: int | None, target: Target, say: Say) -> Scored:
+    """`request` has the user's values, which go on top of the run's."""
+    source = find_source(where, target, say)
+    run, folder = source.run, Path(source.run.artifacts.folder)
+    request = evaluation.on_demand_request(source, request, step)
+    rendered = render(local_request(request, folder) if run.embedded else request)
+    if not rendered.run.evaluation.tasks:
+        raise InputError(f"{run.name} has no benchmarks; name some, as in --set training.evaluation.tasks=hellaswag")
+    if not run.embedded:  # the cluster's path goes here
+        raise InputError(f"{run.name} did not run on this machine")
+    bridge.require_runnable(rendered, this_machine())
+    output = _Output(say)
+    code = evaluate_locally(rendered, folder, output, evaluation.arguments(step))
+    if code == exit_codes.FATAL:
+        raise InputError(output.last.removeprefix("invalid configuration: "))
+    found = stored_scores(str(folder), step)
+    return Scored(
+        name=run.name, folder=str(folder), succeeded=not code, found=found, failure=output.last if code else ""
+    )
+
+
+def stored_scores(location: str, step: int | None) -> Evaluations:
+    found = read_evaluations(RunFolder(open_storage(location), only_first_pods=True))
+    return dataclasses.replace(found, records=tuple(each for each in found.records if step in (None, each.step)))
+
+
+class _Output(Watcher):
+    def __init__(self, say: Say) -> None:
+        self._say, self.last = say, ""
+
+    def output(self, pod: LocalPod, lines: bytes) -> None:
+        for line in lines.decode(errors="replace").splitlines():
+            self.last = line.removeprefix("pilothouse: ")
+            if line.startswith(("pilothouse: scoring", "pilothouse: fetching", "pilothouse: result: step")):
+                self._say(self.last.removeprefix("result: "))
+
+    def event(self, text: str) -> None:
+        self._say(text)

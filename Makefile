@@ -99,11 +99,11 @@ test-quick: setup ## Run the tests that need no pods, torch or API server, in ab
 	$(PYTEST) -m "not slow" $(ARGS)
 
 # It breaks nodes, so a KUBECONFIG that is merely in the environment will not do.
-e2e: setup ## Break nodes under smoke runs: KUBECONFIG=… FAULTS=SCRIPT QUEUE=… BUCKET=… [PLATFORM NAMESPACE DEPLOY ARGS]
+e2e: setup ## Break nodes under smoke runs: KUBECONFIG=… FAULTS=SCRIPT QUEUE=… BUCKET=… [PLATFORM NAMESPACE POOL DEPLOY ARGS]
 	@test "$(origin KUBECONFIG)" = "command line" -a -f "$$KUBECONFIG" -a -x "$$FAULTS" -a -n "$$QUEUE" -a -n "$$BUCKET" || \
 		{ echo "make e2e needs KUBECONFIG=FILE FAULTS=EXECUTABLE QUEUE=… BUCKET=…; see docs/develop/testing.md" >&2; exit 2; }
 	PILOTHOUSE_TEST_KUBECONFIG="$$(realpath "$$KUBECONFIG")" PILOTHOUSE_TEST_FAULTS="$$(realpath "$$FAULTS")" \
-		PILOTHOUSE_TEST_NAMESPACE="$$NAMESPACE" \
+		PILOTHOUSE_TEST_NAMESPACE="$$NAMESPACE" PILOTHOUSE_TEST_POOL="$$POOL" \
 		PILOTHOUSE_TEST_DEPLOY="--platform $${PLATFORM:-a4x} --queue $$QUEUE --bucket $$BUCKET $$DEPLOY" \
 		.venv/bin/pytest tests/e2e --verbose --capture=tee-sys $(ARGS)
 

@@ -53,12 +53,12 @@ def launcher(before_each_rank=":"):
     return text.replace(start, f"bash -c {script} rank") + "print_writers\n"
 
 
-def until(check, what, timeout_s=TIMEOUT_S):
+def until(check, what, timeout_s=TIMEOUT_S, every_s=0.5):
     """Returns the first true result of `check`."""
     deadline = time.monotonic() + timeout_s
     while not (found := check()):
         assert time.monotonic() < deadline, f"waited {timeout_s} s for {what}"
-        time.sleep(0.5)
+        time.sleep(every_s)
     return found
 
 

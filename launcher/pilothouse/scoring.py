@@ -9,16 +9,18 @@ from typing import Any
 from pilothouse.clients.request import Request, Target
 from pilothouse.clients.run_folder import RunFolder
 from pilothouse.clients.storage import open_storage
-from pilothouse.errors import InputError
+from pilothouse.errors import InputError, PilothouseError
 from pilothouse.local import bridge
 from pilothouse.local.machine import this_machine
 from pilothouse.local.pods import LocalPod
 from pilothouse.local.runner import Watcher, evaluate_locally, local_request
-from pilothouse.releases import evaluation
+from pilothouse.releases import evaluation, evaluation_release
+from pilothouse.releases.driver import Driver
 from pilothouse.releases.export_source import find_source
 from pilothouse.report.scores import Evaluations, read_evaluations
 from pilothouse.values.rendering import render
 from pilothouse_pod.records import exit_codes
+from pilothouse_pod.spec.run import Run
 
 Say = Callable[[str], None]
 
@@ -30,6 +32,7 @@ class Scored:
     succeeded: bool  # every task has a score at every step that was asked for
     found: Evaluations = Evaluations()  # with `--step` only that one
     failure: str = ""
+    installed: str = ""  # the release that is still scoring it on a cluster
 
     def to_json(self) -> dict[str, Any]:
         def by_step(values: dict[str, dict[int, float]]) -> dict[str, dict[str, float]]:
@@ -39,6 +42,7 @@ class Scored:
             "name": self.name,
             "folder": self.folder,
             "succeeded": self.succeeded,
+            "installed": self.installed or None,
             "scores": by_step(self.found.by_task(lambda score: score.value)),
             "score_errors": by_step(self.found.by_task(lambda score: score.error)),
             "steps": [dataclasses.asdict(record) for record in self.found.records],
@@ -46,16 +50,17 @@ class Scored:
         }
 
 
-def evaluate(where: str, request: Request, step: int | None, target: Target, say: Say) -> Scored:
-    """`request` has the user's values, which go on top of the run's."""
+def evaluate(where: str, request: Request, step: int | None, target: Target, say: Say, *, wait: bool = True) -> Scored:
+    """`request` has the user's values, which go on top of the run's. Only a cluster can do without `wait`."""
     source = find_source(where, target, say)
     run, folder = source.run, Path(source.run.artifacts.folder)
     request = evaluation.on_demand_request(source, request, step)
     rendered = render(local_request(request, folder) if run.embedded else request)
     if not rendered.run.evaluation.tasks:
         raise InputError(f"{run.name} has no benchmarks; name some, as in --set training.evaluation.tasks=hellaswag")
-    if not run.embedded:  # the cluster's path goes here
-        raise InputError(f"{run.name} did not run on this machine")
+    if not run.embedded:
+        request = evaluation_release.request_for(run, request, step)
+        return _on_cluster(Driver(target, say), run, request, step, wait=wait)
     bridge.require_runnable(rendered, this_machine())
     output = _Output(say)
     code = evaluate_locally(rendered, folder, output, evaluation.arguments(step))
@@ -65,6 +70,20 @@ def evaluate(where: str, request: Request, step: int | None, target: Target, say
     return Scored(
         name=run.name, folder=str(folder), succeeded=not code, found=found, failure=output.last if code else ""
     )
+
+
+def _on_cluster(driver: Driver, run: Run, request: Request, step: int | None, *, wait: bool) -> Scored:
+    evaluation_release.start(driver, run, request)
+    scored = Scored(name=run.name, folder=run.artifacts.url or run.artifacts.folder, succeeded=False)
+    if not wait:
+        return dataclasses.replace(scored, installed=request.name)
+    failure = evaluation_release.finish(driver, run, request.name)
+    scored = dataclasses.replace(scored, succeeded=not failure, failure=failure)
+    try:
+        return dataclasses.replace(scored, found=stored_scores(scored.folder, step))
+    except PilothouseError as error:
+        driver.notify(f"The scores are in {scored.folder}, which cannot be read from here: {error}")
+        return scored
 
 
 def stored_scores(location: str, step: int | None) -> Evaluations:

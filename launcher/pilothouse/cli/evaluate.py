@@ -19,6 +19,9 @@ def evaluate(
     step: Annotated[
         int | None, typer.Option(min=0, help="Score only this checkpoint. 0 is the imported weights.")
     ] = None,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="On a cluster, wait for the scores, and then remove their release.")
+    ] = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
     as_json: AsJson = False,
@@ -27,11 +30,16 @@ def evaluate(
 
     The tasks are the run's own, or those of --set training.evaluation.tasks=A,B. The scores are stored with the run,
     and `pilothouse report` shows them. A task that has a score at a step is not scored there again.
+    A run on a cluster is scored there, by a new release with one pod.
     """
     target = Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace)
     with stoppable():
-        done = scoring.evaluate(run, request, step, target, lambda text: say(printable(text)))
+        done = scoring.evaluate(run, request, step, target, lambda text: say(printable(text)), wait=wait)
     data = done.to_json()
+    if done.installed:
+        say(
+            f"Installed {done.installed}. Next:\n  pilothouse logs {done.installed} -f\n  pilothouse report {done.name}"
+        )
     if as_json:
         print_json(data)
     else:
@@ -44,7 +52,7 @@ def evaluate(
             print_table(("Step", "Task", "Metric", "Score", "Standard error"), rows)
         for warning in data["warnings"]:
             say(printable(f"warning: {warning}"))
-    raise typer.Exit(0 if done.succeeded else 1)
+    raise typer.Exit(0 if done.succeeded or done.installed else 1)
 
 
 def _error(error: float | None) -> str:

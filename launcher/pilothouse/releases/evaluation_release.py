@@ -4,10 +4,12 @@ import dataclasses
 
 from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.request import Request
-from pilothouse.errors import InputError, PilothouseError
+from pilothouse.errors import InputError
 from pilothouse.releases import evaluation, export_release
 from pilothouse.releases.driver import Driver
-from pilothouse.status.snapshot import read_run
+from pilothouse.status import scoring
+from pilothouse.status.snapshot import JOBSET_NAME, newest, read_run
+from pilothouse.status.watching import watch
 from pilothouse.values.rendering import given_values
 from pilothouse_pod.records import backlog
 from pilothouse_pod.spec.run import Run
@@ -20,24 +22,32 @@ def request_for(run: Run, on_demand: Request, step: int | None) -> Request:
 
 
 def start(driver: Driver, run: Run, request: Request) -> None:
-    """Replaces an earlier one that has ended."""
-    place = given_values(request).get("evaluator") or {}
-    if not (place.get("nodePool") or place.get("queue")):
-        _require_no_use_for_nodes(driver, run)
+    """Replaces an earlier one that has ended. One that is doing the same work keeps running."""
+    values = given_values(request)
     earlier, state = read_run(driver.cluster, request.name), driver.state(request.name)
     if earlier and earlier.training_stage.name == backlog.STAGE and state and not state.finished:
-        raise InputError(f"{request.name} is still scoring; wait for it, or `pilothouse delete {request.name}`")
+        if driver.values(request.name).get("evaluator") != values["evaluator"]:
+            raise InputError(f"{request.name} is still scoring; wait for it, or `pilothouse delete {request.name}`")
+    elif not (values["evaluator"].get("nodePool") or values["evaluator"].get("queue")):
+        _require_no_use_for_nodes(driver, run)
     export_release.start(driver, request)
 
 
-def finish(driver: Driver, run: Run, name: str, follow: export_release.Follow) -> None:
-    """Waits for the release to end, and removes it if it succeeded. The run's controller then looks again."""
-    if not follow(driver.cluster, name):
-        raise PilothouseError(f"{name} did not score everything; `pilothouse logs {name}` says why")
-    driver.remove(name)
+def finish(driver: Driver, run: Run, name: str) -> str:
+    """Waits for the release to end, and returns why it failed. Otherwise it is removed."""
+    cluster, sentence = driver.cluster, ""
+    for state, _ in watch(cluster, name, driver.notify):
+        if state.sentence != sentence and not state.finished:
+            sentence = state.sentence
+            driver.notify(f"{name}: {sentence}")
     settings = backlog.CONFIG_MAP.format(run.name)
-    if driver.cluster.get(kinds.CONFIG_MAP, settings):
-        driver.cluster.patch(kinds.CONFIG_MAP, settings, {"metadata": {"annotations": {backlog.NOTE: None}}})
+    if cluster.get(kinds.CONFIG_MAP, settings):  # so that the run's controller looks again
+        cluster.patch(kinds.CONFIG_MAP, settings, {"metadata": {"annotations": {backlog.NOTE: None}}})
+    if not state.succeeded:
+        pod = newest(cluster.items(kinds.POD, labels=f"{JOBSET_NAME}={name}"))
+        return f"{name} failed, as {scoring.why_failed(pod)}; see `pilothouse logs {name}`"
+    driver.remove(name)
+    return ""
 
 
 def _require_no_use_for_nodes(driver: Driver, run: Run) -> None:

@@ -79,7 +79,7 @@ def _read_scoring(cluster: Cluster, run: str) -> Scoring | None:
         problem = obstacle or _why_not_admitted(cluster, job) or problem
     elif noted.state in (backlog.RETRYING, backlog.FAILED):
         is_stuck = noted.state == backlog.RETRYING
-        problem = problem or _why_failed(read_job(cluster, run)[1])
+        problem = problem or why_failed(read_job(cluster, run)[1])
     return Scoring(
         run=run,
         state=noted.state,
@@ -129,7 +129,7 @@ def _why_not_admitted(cluster: Cluster, job: Object | None) -> str:
     return f"its Job waits in queue {label(job, QUEUE)}" + (f": {why}" if why else "")
 
 
-def _why_failed(pod: Object | None) -> str:
+def why_failed(pod: Object | None) -> str:
     ended = failed_container(pod)[1] if pod else {}
     if not ended:
         return str(dig(pod, "status", "message", default="its pod was lost"))

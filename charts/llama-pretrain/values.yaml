@@ -58,6 +58,8 @@ training:
   variant: null  # <text>
   # Another path for run_script.py, such as your own checkout on a mount. Default: the image's.
   entrypoint: null  # <path>
+  # The text of a Python file, given with --set-file. It may define configure, callbacks and forward_step.
+  plugin: null  # <text>
   # Where Megatron-Bridge's configuration starts: NVIDIA's run_script.py, or the library's defaults. Default: script for a benchmark with a preset, or with entrypoint; else library.
   configSource: null  # <script|library>
   # preset keeps the numerics that NVIDIA tuned for speed. safe takes the library's, such as FP32 gradients. Default: safe in train mode, else preset.

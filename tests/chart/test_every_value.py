@@ -66,6 +66,7 @@ SAMPLES = {  # a pattern of keys -> values, of which one must have an effect
     "training.precision": ("fp8_cs", "bf16"),
     "training.variant": ("v1", "128gpus"),
     "training.tokens": ("1B",),
+    "training.plugin": ("callbacks = []",),
     "training.decay": (0.5,),
     "training.rope.(base|yarnFactor)": (8,),
     "training.parallelism.layout": ("Et*40|t*40L",),

@@ -93,6 +93,7 @@ checkpoint_unreadable | pilothouse_pod.checkpoints.checksums.ChecksumError: the 
 checkpoint_wrong | pilothouse: loss mismatch: /c/iter_0000005 does not give back the loss that was stored with it
 background_save_wrong | pilothouse: loss mismatch after a background save: /c/iter_0000005 does not give back the loss
 scoring_failed | pilothouse: scoring failed: OutOfMemoryError: CUDA out of memory. Tried to allocate 4.00 GiB
+plugin_error | pilothouse: the plugin failed: [rank 3] plugin.py, line 7, in f: RuntimeError: CUDA error: uncorrectable ECC error encountered
 gpu_fault | pilothouse: scoring failed: AcceleratorError: CUDA error: uncorrectable ECC error encountered
 storage_error | OSError: [Errno 116] Stale file handle
 host_out_of_memory | MemoryError

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pilothouse.errors import PilothouseError
@@ -37,7 +38,8 @@ def gather(real: Sequence[Rendered], token: str | None, folder: Path, findings: 
             own.checks.append(Check("sample", True, sample.summary))
             split = "" if len(this_machine().gpu_bytes) == 1 else small_run.split_of(run)  # two would use the CPUs
             tasks = benchmarks.settings_of(rendered, own)
-            inputs.append(Inputs(run=run, config=config, tokenizer=copy, sample=sample, split=split, benchmarks=tasks))
+            small = Inputs(run=run, config=config, tokenizer=copy, sample=sample, split=split, benchmarks=tasks)
+            inputs.append(replace(small, plugin=rendered.plugin))
             own.changes[:0] = _changes(inputs[-1])
     findings.add(found)
     return inputs if len(inputs) == len(real) else None

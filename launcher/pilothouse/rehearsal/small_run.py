@@ -50,6 +50,7 @@ class Inputs:
     sample: Sample
     split: str = ""  # the kind of parallelism over its two ranks, if it has two
     benchmarks: dict[str, Any] = field(default_factory=dict)  # their settings
+    plugin: str = ""
 
 
 def split_of(run: Run) -> str:
@@ -97,6 +98,10 @@ def _values(inputs: Inputs, weights: Path | None) -> dict[str, Any]:
         **({f"parallelism.{inputs.split}": 2} if inputs.split else {}),
         **({"warmupSteps": 1, "learningRate": LEARNING_RATE} if is_first or not run.follows_schedule else {}),
     }
+    if inputs.plugin:
+        training["plugin"] = inputs.plugin
+        if re.search(r"\.lr *[*/]?=[^=]", inputs.plugin) and "learningRate" not in run.asked:  # it sets the rate
+            training.pop("learningRate", None)
     kill = {crash.VARIABLE: str(KILLED_AFTER)} if is_first else {}
     env = kill | {"HF_HUB_OFFLINE": "1", "PILOTHOUSE_WEBHOOK_URL": ""}
     env |= {REHEARSAL: str(EXAMPLES)} if run.evaluation.tasks else {}

@@ -10,6 +10,7 @@ from pilothouse.clients.request import Request, ValuesFile
 from pilothouse.errors import InputError
 from pilothouse.text import read_text
 from pilothouse.yaml_files import parse_yaml, plain_scalars
+from pilothouse_pod.spec.plugin import mistakes_in
 
 _MISSING = object()
 _TEXT_KEYS = ("value", "arguments[]", "defaultArguments[]")  # what the chart passes on as text
@@ -87,4 +88,6 @@ def read_set_files(argument: str) -> list[tuple[str, str]]:
         pairs.append((key, text))
         if key == "workload_launcher" and not text.strip():
             raise InputError(f"the launcher {path} is empty; leave --set-file out to use the default one")
+        if key.endswith("training.plugin") and (mistakes := mistakes_in(text, path)):
+            raise InputError(". Also, ".join(mistakes))
     return pairs

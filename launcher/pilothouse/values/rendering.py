@@ -23,6 +23,7 @@ from pilothouse_pod.records.backlog import OBJECTS_FILE
 from pilothouse_pod.records.chain import PHASE
 from pilothouse_pod.spec.allocation import ALLOCATION_FILE, Known
 from pilothouse_pod.spec.origin import known_after
+from pilothouse_pod.spec.plugin import PLUGIN_FILE, mistakes_in
 from pilothouse_pod.spec.resolve import resolve_json
 from pilothouse_pod.spec.run import Run
 
@@ -104,6 +105,12 @@ class Rendered:
         return {key: value for key, value in values.items() if key != "programme"}
 
     @property
+    def plugin(self) -> str:
+        """The text of training.plugin, with any credential in it."""
+        hidden = self.secrets.get(f"{self.run.name}-tokens", {}).get(f"plugin.{PLUGIN_FILE}", "")
+        return str(self.allocation.get("plugin") or hidden)
+
+    @property
     def has_own_launcher(self) -> bool:
         return bool(self.allocation["ownLauncher"])
 
@@ -153,6 +160,8 @@ def render_all(
         parts = phases_of(render_whole(request), known or {})
         if not may_be_refused:
             _require_accepted([each.run for each in parts])
+            for each in (each for each in parts if each.run.plugin):  # `resolve()` does not see one in the Secret
+                _require_accepted([replace(each.run, refusals=tuple(mistakes_in(each.plugin)))])
     except InputError as error:
         raise type(error)(f"{error}{_site_file_hint(str(error), request)}") from None
     return parts

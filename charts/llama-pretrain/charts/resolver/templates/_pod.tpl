@@ -135,6 +135,9 @@ spec:
               {{- /* On one line: gzip looks back 32 KiB, so Helm stores a shorter JobSet's twin almost for nothing. */}}
               items: [{{ range $index, $path := $paths }}{{ if $index }}, {{ end }}{key: {{ base $path }}, path: {{ $path }}}{{ end }}]
           {{- end }}
+          {{- with $pod.secretFiles.plugin }}
+          - {{ toJson . }}
+          {{- end }}
           {{- if $pod.secretFiles.values }}
           - {{ toJson $pod.secretFiles.values }}
           {{- else if $pod.recipe }}

@@ -28,6 +28,7 @@ RELEASE-PHASE. Every template that makes a run's objects ranges over them. Such 
     {{- include "pilothouse.resolve" $root -}}
     {{- /* Without what may hold a credential, since anyone could test guesses against a digest. */ -}}
     {{- $entry := set (omit $phase.entry) "workload" (omit ($phase.entry.workload | default dict) "envs" "arguments" "defaultArguments") -}}
+    {{- if ($entry.training | default dict).plugin }}{{ $_ := set $entry "training" (set (omit $entry.training) "plugin" $root.Values.resolved.allocation.settings.plugin) }}{{ end -}}
     {{- $_ := set $root.Values.resolved.allocation "phaseEntry" (include "pilothouse.digest" $entry) -}}
     {{- if $phase.borrowsRate -}}
       {{- include "pilothouse.notice" (list $root.Values.resolved "the top level's training.learningRate={} also applies to {}, where it may be far too high; give this phase its own, or null for the default" $phase.values.training.learningRate $phase.task) -}}

@@ -3,12 +3,13 @@ With a credential anywhere else they go to the Secret, and the pod masks that.
 What belongs to this one release is left out, so that they start the same run anywhere.
 A phase's also have those of its whole programme, under that key. */}}
 {{- define "pilothouse.recipe" -}}
-{{- $arguments := list }}{{ $trees := list -}}
+{{- $arguments := list }}{{ $trees := list }}{{ $inPlugins := "" -}}
 {{- range list .values .root.Whole | compact -}}
   {{- $tree := omit . "resolver" "runtime" "global" "embedded" "estimating" "known" "prebuiltWorkload" | deepCopy -}}
   {{- if $.run.embedded }}{{ $_ := unset ($tree.artifacts | default dict) "folder" }}{{ else }}{{ $_ := unset $tree "workingFolder" }}{{ end -}}
   {{- range prepend ($tree.phases | default list) $tree -}}
     {{- include "pilothouse.shareable" (list $ .) -}}
+    {{- with (.training | default dict).plugin }}{{ $inPlugins = or $inPlugins (include "pilothouse.holdsCredential" (list $ (toString .) "python")) }}{{ end -}}
     {{- with .workload }}{{ $arguments = concat $arguments (.defaultArguments | default list) (.arguments | default list) }}{{ end -}}
   {{- end -}}
   {{- $trees = append $trees $tree -}}
@@ -25,7 +26,7 @@ A phase's also have those of its whole programme, under that key. */}}
   {{- $_ := set .pod "recipe" $json -}}
   {{- $inArguments := include "pilothouse.maskedArguments" (list . $arguments) | contains "[redacted]" -}}
   {{- /* By shape alone, since names such as hfTokenSecret hold the name of a Secret. */ -}}
-  {{- if or .pod.secretFiles $inArguments (include "pilothouse.credentialsIn" (list . $json "by shape") | fromJsonArray) -}}
+  {{- if or .pod.secretFiles $inArguments $inPlugins (include "pilothouse.credentialsIn" (list . $json "by shape") | fromJsonArray) -}}
     {{- include "pilothouse.hideFiles" (list . "values" (dict "values.json" $json)) -}}
   {{- end -}}
 {{- else }}{{ include "pilothouse.notice" (list . "the values come to {} bytes, and over 200,000 the artifact folder keeps no values.yaml; put large files on a mount" (len $json)) }}{{ end -}}

@@ -25,7 +25,7 @@ Each step takes the same context and adds to it:
   {{- /* All else builds on these three, so a mistake in one of them ends the work. */ -}}
   {{- range list "platform" "settings" "preset" }}{{ if not $ctx.errors }}{{ include (print "pilothouse." .) $ctx }}{{ end }}{{ end -}}
   {{- if not $ctx.errors -}}
-    {{- range list "nodes" "environment" "image" "sizes" "layoutChecks" "network" "plugin" "mounts" "deadlines" "capacity" "artifactFolder" "checkpointFolder" "inputs" "stages" "placement" "evaluator" "files" "secrets" "legacy" "labels" "metrics" "recipe" "handOver" -}}
+    {{- range list "nodes" "environment" "image" "sizes" "layoutChecks" "network" "plugin" "mounts" "deadlines" "capacity" "artifactFolder" "checkpointFolder" "inputs" "stages" "placement" "evaluator" "files" "secrets" "python" "legacy" "labels" "metrics" "recipe" "handOver" -}}
       {{- include (print "pilothouse." .) $ctx -}}
     {{- end -}}
   {{- end -}}

@@ -94,10 +94,10 @@ a value that refers to variables keeps the references, and the text between them
 {{- end -}}
 
 {{- define "pilothouse.holdsKey" -}}
-{{- if and (contains "PRIVATE KEY" (last .)) (regexMatch (first .).patterns.key_header (last .)) }}yes{{ end -}}
+{{- if and (contains "PRIVATE KEY" (index . 1)) (regexMatch (first .).patterns.key_header (index . 1)) }}yes{{ end -}}
 {{- end -}}
 
-{{/* Takes (list CONTEXT TEXT), and gives a JSON list. With a third item, names are not looked for. */}}
+{{/* Takes (list CONTEXT TEXT), and gives a JSON list. A third item is "python", or "by shape" to look for no names. */}}
 {{- define "pilothouse.credentialsIn" -}}
 {{- $ctx := first . }}{{ $text := index . 1 }}{{ $lower := lower $text }}{{ $patterns := $ctx.patterns }}{{ $found := list -}}
 {{- range $ctx.known }}{{ if contains . $text }}{{ $found = append $found . }}{{ end }}{{ end -}}
@@ -110,8 +110,9 @@ a value that refers to variables keeps the references, and the text between them
   {{- end -}}
 {{- end -}}
 {{- /* Helm compiles a pattern for each use, and these are long. */ -}}
-{{- if and (eq (len .) 2) (regexMatch "secret|pass|token|key|auth|pat|credential|dsn|webhook" $lower) -}}
-  {{- range $pattern := $patterns.assignments }}{{ range regexFindAll $pattern $text -1 -}}
+{{- $kind := slice . 2 | join "" -}}
+{{- if and (ne $kind "by shape") (regexMatch "secret|pass|token|key|auth|pat|credential|dsn|webhook" $lower) -}}
+  {{- range $pattern := eq $kind "python" | ternary $patterns.python_assignments $patterns.assignments }}{{ range regexFindAll $pattern $text -1 -}}
     {{- $pair := regexReplaceAll $pattern . "${1}=${2}" }}{{ $parts := splitn "=" 2 $pair }}{{ $value := trimAll "'\"" $parts._1 -}}
     {{- if and (not (regexMatch $patterns.code $pair)) (not (regexMatch $patterns.placeholder $value)) (include "pilothouse.isCredential" (list $ctx $parts._0 $value)) }}{{ $found = append $found $value }}{{ end -}}
   {{- end }}{{ end -}}

@@ -58,6 +58,10 @@ def main(role: str = "", *overrides: str) -> int:
             return INTERRUPTED
         past = _write_run()
     pod = Pod.from_env(os.environ)
+    if role == "supervise" and pod.run.plugin:
+        from pilothouse_pod.node.secrets import write_plugin
+
+        write_plugin(pod, past.allocation)
     if role == "rank":
         from pilothouse_pod.node.rank import become_trainer
 

@@ -27,6 +27,7 @@ class PodFacts:
     scoring_fails: bool = False  # attempts keep failing while they score the sequences of a checkpoint's proof
     release: str = ""  # the JobSet's UID
     journal: str = "/workload/scratch/journal"
+    plugin: str = "/workload/scratch/plugin.py"
     base: str = ""  # the import, or the one checkpoint of checkpoint.pretrained, that the run is pinned to
     exported: str = ""  # the checkpoint that the export stage reads
     averaged_with: tuple[str, ...] = ()  # the others, if it writes their mean
@@ -69,6 +70,7 @@ class EntryOptions:
     separator: int | None = None  # the token that ends each document, if the data stage says
     scored_share: float = 1.0  # of the tokens in a sequence, those that carry loss
     journal: str = ""
+    plugin: str = ""  # its file, if the run has one
     proof: ProofOptions | None = None  # set if the run tests its checkpoints
 
 

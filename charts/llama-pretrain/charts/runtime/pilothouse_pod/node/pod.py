@@ -19,6 +19,7 @@ from pilothouse_pod.records.corpus import Corpus
 from pilothouse_pod.records.prepared import Prepared
 from pilothouse_pod.spec.allocation import Allocation
 from pilothouse_pod.spec.engines import starts_from_script
+from pilothouse_pod.spec.plugin import PLUGIN_FILE
 from pilothouse_pod.spec.run import Run, Stage, read_run
 
 
@@ -103,6 +104,11 @@ class Pod:
     def journal(self) -> Path:
         return self.scratch / "journal"
 
+    @property
+    def plugin(self) -> Path:
+        """A copy of the one in force, as the mounts may change under a running pod."""
+        return self.scratch / PLUGIN_FILE
+
     def nodes(self) -> list[str]:
         """Of this pod and those."""
         return [self.node, *(self.joined_file.read_text().splitlines() if self.joined_file.exists() else ())]
@@ -142,4 +148,5 @@ class Pod:
             scoring_fails=ledger.scoring_fails,
             release=self.jobset_uid,
             journal=str(self.journal),
+            plugin=str(self.plugin),
         )

@@ -32,8 +32,20 @@ _NAME = (
 )
 _VALUE = r"""('[^'\n]{6,}'|"[^"$`\n]{6,}"|[^\s"'$`,;&(){}<>|\[\]\\]{6,}[(\[]?)"""
 ASSIGNMENTS = (rf"""(?:^|[^\w.-])({_NAME})["']?(?::-| ?[=:] ?){_VALUE}""", rf"(?:^|\s)(--{_NAME}) {_VALUE}")
+# In Python a value without quotes is code, unless it is in a string that a shell will get.
+_STRING = r"""('[^'\n]{6,}'|"[^"\n]{6,}")"""
+PYTHON_ASSIGNMENTS = (
+    rf"""(?:^|[^\w.-])({_NAME})(?:["']\]?|: ?str)? ?[=:] ?[rb]?{_STRING}""",
+    rf"""["']([A-Z_]{{0,40}}(?:TOKEN|KEY|SECRET|PASSWORD))["'], ?{_STRING}""",
+    rf"""(?:export |["'])({_NAME})={_VALUE}""",
+    ASSIGNMENTS[1],
+)
 # One of those that is code: a call, or an unquoted word with no digit, unless it follows a VARIABLE or a --flag.
-CODE = r"""[(\[]$|^[A-Z0-9_][A-Z0-9_.-]*[a-z][^=]*=[^'"\d]\D*$|^[a-z][^=]*=[^'"\d]\D*$"""
+# Or the name of a metric or a weight, as a dictionary's key.
+CODE = (
+    r"""[(\[]$|^[A-Z0-9_][A-Z0-9_.-]*[a-z][^=]*=[^'"\d]\D*$|^[a-z][^=]*=[^'"\d]\D*$"""
+    r"""|^(key|KEY|\w*(?i:metric|loss|param|weight)_(?i:key))=['"][A-Za-z_]{1,24}([/.][a-z_]{0,24}\d{0,3})+['"]$"""
+)
 
 _B64 = "[A-Za-z0-9+/]"
 KEY_HEADER = "-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,8}-----"
@@ -80,13 +92,13 @@ def is_credential(name: str, value: str) -> bool:
     return bool(re.search(NAME, name) and (re.search(ALWAYS, pair) or not re.search(ORDINARY, pair)))
 
 
-def credentials_in(text: str) -> Iterator[str]:
+def credentials_in(text: str, assignments: Iterable[str] = ASSIGNMENTS) -> Iterator[str]:
     """The parts of a text that are credentials by their shape, or by a name before them."""
     lower = text.lower()
     for words, shape in SHAPES:
         if any(word in lower for word in words.split()):
             yield from (found for found in re.findall(shape, text, re.ASCII) if not re.search(PLACEHOLDER, found))
-    for pattern in ASSIGNMENTS:
+    for pattern in assignments:
         for name, written in re.findall(pattern, text, re.ASCII):
             value = written.strip("'\"")
             stands_in = re.search(CODE, f"{name}={written}") or re.search(PLACEHOLDER, value)

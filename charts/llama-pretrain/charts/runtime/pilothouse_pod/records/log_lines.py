@@ -17,13 +17,15 @@ LOSS_AFTER_CHECKPOINT, STEP_SKIPPED = "loss_after_checkpoint", "step_skipped"
 REJECTED, DOUBT, RESUME_TEST = "checkpoint_rejected", "checkpoint_doubtful", "resume_test"
 CHANGE, CHANGE_REFUSED = "change", "change_refused"  # of the values, by `helm upgrade`
 
-# What the ranks print as they leave. The first three are signatures, and a text follows them.
+# What the ranks print as they leave. The first four are signatures, and a text follows them.
 LOSS_MISMATCH = "pilothouse: loss mismatch: "
 BACKGROUND_MISMATCH = "pilothouse: loss mismatch after a background save: "
 SCORING_FAILED = "pilothouse: scoring failed: "
+PLUGIN_FAILED = "pilothouse: the plugin failed: "
 TESTING_A_RESUME = "[pilothouse] leaving to test a resume"
 SKIPPING = "[pilothouse] passing over the batch of step "  # a sign of life, as no step is printed meanwhile
 SCORING_PAIRS = "[pilothouse] pairs that the reference model has scored: "  # likewise
+PLUGIN_FIGURES = " plugin |"  # on a step's line. Whatever the names after it, they are not the trainer's fields
 HOLDING = "holding against pruning: "  # before the path of another run's checkpoint
 
 MADE = re.compile(r"pilothouse: result: (.*)")  # what `say_made` prints

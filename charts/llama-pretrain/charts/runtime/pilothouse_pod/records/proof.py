@@ -36,6 +36,8 @@ class Proof:
     setup: str = ""  # the layout, precision and image
     writer: str = ""  # the UID of the JobSet that saved it
     background: bool = False
+    plugin: str = ""  # its digest, if its code is built into the model
+    hooked: bool = False  # its hooks change the model's losses, and these are without them
 
 
 class Agreement(enum.Enum):

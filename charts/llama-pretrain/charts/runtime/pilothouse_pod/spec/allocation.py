@@ -37,6 +37,7 @@ class Allocation:
     mounts: tuple[str, ...] = ()
     working_folder: str = ""  # only for a run on the user's own machine
     own_launcher: bool = False
+    plugin: str = ""  # the text of training.plugin, unless it holds a credential
     estimating: bool = False  # for `plan`, which also estimates a run that no engine can build
     buildable: bool = True
     imports: bool = False  # the run starts from imported weights, whichever release imports them

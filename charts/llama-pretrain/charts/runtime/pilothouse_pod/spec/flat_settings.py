@@ -65,6 +65,7 @@ def settings(run: Run) -> dict[str, str]:
         "data.maskDocuments": run.data.mask_documents,
         **_group("validation", run.validation),
         "configSource": run.config_source if run.config_source != "script" else None,
+        "plugin": run.plugin,
         "checkpoint.interval": run.checkpoint.interval,
         "checkpoint.async": run.checkpoint.async_save,
         "checkpoint.skipSteps": [*map(str, run.checkpoint.skip_steps)],

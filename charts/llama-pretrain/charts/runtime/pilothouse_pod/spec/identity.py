@@ -23,7 +23,7 @@ _ON_REQUEST = (
 # These may change on any resume, but a run with no steps left would pass the old model off as their result.
 _OF_THE_STEPS = (
     *("learningRate", "minLearningRate", "warmupSteps", "weightDecay", "schedule", "decay", "precision", "arguments"),
-    *("data.separator", "data.maskDocuments", "data.order", "checkpoint.skipSteps"),
+    *("data.separator", "data.maskDocuments", "data.order", "checkpoint.skipSteps", "plugin"),
 )
 _SAMPLES, _SAMPLE_BYTES = 4, 16384
 _NEW_FOLDER = "for a new run, choose another name or training.checkpoint.folder"

@@ -39,13 +39,17 @@ def without_secrets(
             secrets[f"variable {len(secrets)}"] = str(entry["value"])
             left_out.append(entry.get("name"))
         entries[:] = [each for each in entries if not _is_secret(each)]
-    redactor = Redactor({**(env or {}), **secrets}, words, {*secrets, *secret_names}, files_of(tree))
+    redactor = Redactor({**(env or {}), **secrets}, words, {*secrets, *secret_names}, files_of(tree), _plugins_of(tree))
     return redactor.tree(tree), list(dict.fromkeys(left_out)), redactor
 
 
 def files_of(tree: Tree) -> list[str]:
     """The texts of the user's launcher and config files."""
     return [str(tree.get(key) or "") for key in _FILES]
+
+
+def _plugins_of(tree: Tree) -> list[str]:
+    return [str((each.get("training") or {}).get("plugin") or "") for each in (tree, *(tree.get("phases") or ()))]
 
 
 def _is_secret(entry: Tree | None) -> bool:

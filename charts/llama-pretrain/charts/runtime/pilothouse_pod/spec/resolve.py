@@ -14,6 +14,7 @@ from pilothouse_pod.spec.inputs import resolve_data, resolve_order, resolve_prep
 from pilothouse_pod.spec.lengths import scheduled_steps
 from pilothouse_pod.spec.model_config import check_asked_rope, check_model_config
 from pilothouse_pod.spec.origin import resolve_origin
+from pilothouse_pod.spec.plugin import check_plugin
 from pilothouse_pod.spec.reading import read_settings, refuse_unsupported, rules_of
 from pilothouse_pod.spec.run import Probe, Run
 from pilothouse_pod.spec.settings import NO_MEAN_OF_ADAPTERS, SETTINGS
@@ -209,6 +210,7 @@ _STEPS = (
     refuse_unsupported,
     _copy_plain_settings,
     _resolve_checks,
+    check_plugin,
     check_model_config,
     check_asked_rope,
     resolve_sizes,

@@ -462,6 +462,7 @@ class Run:
     precision: str = ""
     image: str = ""
     entrypoint: str = ""
+    plugin: str = ""  # a digest of training.plugin
     config_source: str = "script"
     queue: str = ""
     platform: Platform

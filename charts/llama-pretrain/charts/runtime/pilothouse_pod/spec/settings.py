@@ -140,6 +140,9 @@ _ROWS = (
             default=Derived("the image's"), field="entrypoint", resume=FREE, bridge=YES, smoke=YES,
             nemo2=Refused("it names Megatron-Bridge's run_script.py; unset it, or bring your own script with "
                           "training.engine=custom")),
+    Setting("plugin", "text",
+            "The text of a Python file, given with --set-file. It may define configure, callbacks and forward_step.",
+            field="plugin", resume=FREE, bridge=YES),
     Setting("configSource", "script|library",
             "Where Megatron-Bridge's configuration starts: NVIDIA's run_script.py, or the library's defaults.",
             default=Derived("script for a benchmark with a preset, or with entrypoint; else library"), resume=FREE,

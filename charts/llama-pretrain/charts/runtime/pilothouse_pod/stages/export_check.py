@@ -40,10 +40,16 @@ def judge(draft: Path, proof: Proof | None, scores: Scores) -> LossComparison | 
         say(f"warning: the export is not checked, as transformers could not score it ({scores.failure})")
         return None
     found = compare(proof.losses, scores.losses, proof.precision)
+    if proof.hooked and found.agreement is Agreement.SAME:
+        say("warning: the export has the right weights, but not the hooks by which training.plugin changed the loss")
+        return replace(found, agreement=Agreement.DOUBTFUL)
     if found.agreement is Agreement.SAME:
         say(f"the export gives back the trainer's loss: {found}")
     elif unexpressed:
         say(f"warning: the export gives {found}, as its config does not say {unexpressed}; edit that before you use it")
+        return replace(found, agreement=Agreement.DOUBTFUL)
+    elif proof.plugin:
+        say(f"warning: the export gives {found}, and lacks the code that training.plugin put in the model")
         return replace(found, agreement=Agreement.DOUBTFUL)
     elif found.agreement is Agreement.DOUBTFUL:
         say(

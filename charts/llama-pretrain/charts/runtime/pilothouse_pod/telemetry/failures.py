@@ -337,6 +337,8 @@ def failure_of(signature: Signature | None, evidence: str, at: float = 0.0, rank
         cause, kind = UNRECOGNISED, UNKNOWN
         summary, advice = "An unrecognised error stopped the run.", _UNRECOGNISED_ADVICE
     quoted = evidence.strip()[:MAX_EVIDENCE_CHARS]
+    if signature is signatures.PLUGIN_ERROR and "] " in quoted:  # `status` and alerts show only the summary
+        summary = f"The plugin failed at {quoted.partition('] ')[2].rstrip('.')}."
     return Failure(cause=cause, kind=kind, summary=summary, evidence=quoted, advice=advice, at=at, rank=rank)
 
 

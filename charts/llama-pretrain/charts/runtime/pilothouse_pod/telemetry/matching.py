@@ -39,8 +39,8 @@ def signature_within(message: str, raised: bool) -> Signature | None:
 def is_note(message: str, signature: Signature) -> bool:
     """Whether the line is only a warning or an INFO line that happens to contain the signature's words."""
     # Start-up signatures count at any level, as c10d logs its waiting as INFO.
-    exempt = signature.start_up or signature in signatures.IN_CLUSTER or _SERIOUS_WARNING.search(message)
-    return not exempt and bool(NOT_AN_ERROR.search(message))
+    exempt = signature.start_up or signature.final or signature in signatures.IN_CLUSTER
+    return not (exempt or _SERIOUS_WARNING.search(message)) and bool(NOT_AN_ERROR.search(message))
 
 
 # An error that is wrongly called permanent ends a run that a restart would have saved. So only the listed ones are.

@@ -21,6 +21,7 @@ from pilothouse_pod.records.checkpoint_records import COUNTERS_FILE, Counters
 from pilothouse_pod.records.redaction import Redactor
 from pilothouse_pod.records.survey import SURVEY_PAGE
 from pilothouse_pod.spec.engines import engine_of
+from pilothouse_pod.spec.plugin import PLUGIN_FILE
 from pilothouse_pod.spec.recipe import (
     LAUNCHER_FILE,
     LEFT_OUT,
@@ -157,6 +158,8 @@ def recipe_files(pod: Pod, image: str) -> dict[str, bytes]:
         files[PROGRAMME_FILE] = _values_file(run.phase.programme, tree, left_out)
     with contextlib.suppress(OSError):
         files[LAUNCHER_FILE] = redactor.data(Path(os.environ["PILOTHOUSE_LAUNCHER"]).read_bytes())
+        if run.plugin:
+            files[PLUGIN_FILE] = redactor.data(pod.plugin.read_bytes())
     return files
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from pilothouse_pod.node.timed_subprocess import TimedSubprocess
 from pilothouse_pod.records.artifact_format import EXIT_FILE, FILES_FOLDER, StartId, log_file
 from pilothouse_pod.records.whole_file import replacing
+from pilothouse_pod.spec.plugin import PLUGIN_FILE
 from pilothouse_pod.spec.recipe import LAUNCHER_FILE, PROGRAMME_FILE, VALUES_FILE
 from pilothouse_pod.telemetry.pod_log import PodLog
 
@@ -227,7 +228,9 @@ class Publisher:
         for name, content in self._records().items():
             if last or name != EXIT_FILE:
                 yield Upload(Path(name), content, [content])
-            if name.startswith("summary.") or (name in (VALUES_FILE, LAUNCHER_FILE) and self._owns_values()):
+            if name.startswith("summary.") or (
+                name in (VALUES_FILE, LAUNCHER_FILE, PLUGIN_FILE) and self._owns_values()
+            ):
                 yield Upload(self._root / name, content, [content])
             elif name == PROGRAMME_FILE and self._owns_values():
                 yield Upload(self._root.parent.parent / VALUES_FILE, content, [content])

@@ -11,7 +11,7 @@ import re
 from dataclasses import dataclass
 
 from pilothouse_pod.records.artifact_format import FATAL, FAULT, PEER_FAILED
-from pilothouse_pod.records.log_lines import BACKGROUND_MISMATCH, LOSS_MISMATCH, SCORING_FAILED
+from pilothouse_pod.records.log_lines import BACKGROUND_MISMATCH, LOSS_MISMATCH, PLUGIN_FAILED, SCORING_FAILED
 
 WARNING = "warning"  # a kind that no Failure has: the run goes on, but its owner should know
 
@@ -76,8 +76,14 @@ _NO_RESTART = "A restart would fail in the same way, and no node is at fault."
 EVERY_RANK = Signature(
     "start_up_error", FATAL, "", "The ranks raised the same error before the first step.",
     f"Correct the code, setting or file that the error names. {_NO_RESTART}", "Pilothouse")
+PLUGIN_ERROR = Signature(
+    "plugin_error", FATAL, f"^{PLUGIN_FAILED}", "The plugin failed.",
+    "No node is at fault. Correct the file, try it with `pilothouse rehearse`, and give it to `pilothouse update` or "
+    "`pilothouse deploy` with --set-file training.plugin=FILE.", "Pilothouse", final=True)
 
 IN_LOGS = (
+    PLUGIN_ERROR,  # before all others, since its line quotes whatever the plugin said
+
     # Configuration
     Signature("bad_configuration", FATAL, r"^(?:pilothouse|smoke): invalid configuration: ",
               "The configuration was refused.", _SETTING, "Pilothouse; any trainer's configuration checks", final=True),

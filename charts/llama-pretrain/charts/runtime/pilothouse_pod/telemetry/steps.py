@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from pilothouse_pod.records.log_lines import PLUGIN_FIGURES
 from pilothouse_pod.records.set_loss import SetLoss, set_losses_in
 
 
@@ -69,7 +70,7 @@ _NUMBER = rb"([-+]?(?:\d{1,20}(?:\.\d{0,20})?(?:[eE][-+]?\d{1,2})?(?![\d.eE])|(?
 # `name: 1`, `name=1`, `"name": 1` and `name : 1 ms`
 _FIELD = re.compile(rb'([A-Za-z][\w ()/-]{0,60})\\?"? ?[:=](\s{0,16}' + _NUMBER + rb")(?: ?(ms|s)\b(?! ?[:=]))?")
 # A whole field of Megatron's or NeMo's, between bars.
-_BARRED = re.compile(rb"\| {0,4}([A-Za-z][^|:\n]{0,79}):( {0,16}" + _NUMBER + rb")(?= {0,4}(?:\||\r?\Z))")
+_BARRED = re.compile(rb"\| {0,4}(\w[^|:\n]{0,79}):( {0,16}" + _NUMBER + rb")(?= {0,4}(?:\||\r?\Z))")
 SECONDS, LOSS, BATCH, SAMPLES, RATE, NORM = "seconds", "loss", "batch", "samples", "learning rate", "grad norm"
 INDEX, SKIPPED, NANS, VALIDATED = "index", "skipped", "nans", "validation loss"
 _EXPONENTS = {"ms": -3, "msec": -3, "s": 0, "sec": 0, "secs": 0, "seconds": 0}
@@ -300,10 +301,11 @@ def _step_layout(outline: bytes) -> tuple[bool, tuple[_Field, ...], tuple[tuple[
 
     A last field that may have been cut short is left out.
     """
-    from_nemo, last_field = bool(_NEMO.search(outline)), outline.rfind(b"|") + 1
+    trainers = len(outline.partition(PLUGIN_FIGURES.encode())[0])
+    from_nemo, last_field = bool(_NEMO.search(outline, 0, trainers)), outline.rfind(b"|") + 1
     if not from_nemo and last_field and not _WHOLE_LAST_FIELD.search(outline, last_field):
         outline = outline[:last_field]
-    fields = _fields_of(outline)
+    fields = _fields_of(outline[:trainers])
     taken = {place.stop for meaning, place, _ in fields if meaning not in (SKIPPED, NANS)}
     others = [each for each in _BARRED.finditer(outline) if each.end() not in taken]
     return from_nemo, fields, tuple((slice(*each.span(1)), slice(*each.span(2))) for each in others)

@@ -93,6 +93,7 @@ def command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
             separator=facts.prepared.separator_id if facts.prepared else None,
             scored_share=facts.prepared.scored_share(run.sequence_length) if facts.prepared else 1.0,
             journal=facts.journal,
+            plugin=facts.plugin if run.plugin else "",
             proof=_proof_options(run, arguments, facts),
         ),
     )

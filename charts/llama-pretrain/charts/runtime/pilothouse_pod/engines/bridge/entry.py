@@ -12,6 +12,7 @@ import os
 import runpy
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -23,6 +24,7 @@ from pilothouse_pod.engines.bridge import (
     experts,
     outliers,
     overriding,
+    plugin_errors,
     proving,
     repairs,
     resharding,
@@ -31,6 +33,7 @@ from pilothouse_pod.engines.bridge import (
     saved,
     saving,
 )
+from pilothouse_pod.engines.bridge.plugin import Plugin, expectations
 from pilothouse_pod.engines.bridge.rank_zero import name_parent, report, warn
 from pilothouse_pod.engines.bridge.saved import Saved, saved_in
 from pilothouse_pod.engines.command import Command, EntryOptions, Expectation
@@ -54,50 +57,59 @@ def enter(run: Run, command: Command, overrides: Sequence[str]) -> int:
     _when_imported("megatron.bridge.training.pretrain", lambda module: _install_hook(module, run, entry, overrides))
     sys.argv = [script, *words]
     sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
-    runpy.run_path(script, run_name="__main__")
+    with plugin_errors.reporting(entry.plugin):
+        runpy.run_path(script, run_name="__main__")
     return 0
 
 
 def _install_hook(pretraining: ModuleType, run: Run, entry: EntryOptions, overrides: Sequence[str]) -> None:
     finalise = getattr(pretraining, "runtime_config_update", None)
+    if entry.plugin and not (finalise and hasattr(pretraining, "_pretrain")):
+        sys.exit(refuse("training.plugin cannot enter this release of Megatron-Bridge; use another workload.image"))
     if not finalise:
         warn("this Megatron-Bridge has no runtime_config_update, so its configuration is not fixed or checked")
         return
 
     def finalise_ours(config: Any) -> None:
+        plugin = Plugin(entry.plugin) if entry.plugin else None
         if entry.packs and run.task != "dpo":
             examples.replace_dataset(config, entry.packs)
         if run.resilience.straggler_report_s:
             repairs.report_stragglers(config, run.resilience.straggler_report_s)
         stream = _stream_of(config, run, entry)
         overriding.apply(config, entry.settings)
+        changes, lost = plugin.configure(config, run, entry.expected) if plugin else ([], [])
+        overridden, expected = assignments([*overrides, *changes]), expectations(entry.expected, changes)
         repairs.repair(config, entry.validation_paths)
         repairs.skip(config, entry.skipped)
         resumed = saved_in(config.checkpoint.load)
         needs_weights = not resumed or _keeps_needing_weights(config)
         weights = saved_in(config.checkpoint.pretrained_checkpoint) if needs_weights else None
-        if resumed and run.learning_rate is None and "optimizer.lr" not in assignments(overrides):
-            resuming.keep_rates(config, resumed, floor=run.min_learning_rate is None)
-        expected = _match_checkpoint(config, resumed, entry) if resumed else entry.expected
+        if resumed and run.learning_rate is None and "optimizer.lr" not in overridden:
+            floor = run.min_learning_rate is None and "optimizer.min_lr" not in assignments(changes)
+            resuming.keep_rates(config, resumed, floor=floor)
+        expected = _match_checkpoint(config, resumed, expected) if resumed else expected
         comparison = overriding.OverrideCheck(config, expected)
         with _without_weights(config) if run.dry_run else contextlib.nullcontext():
             finalise(config)
         undone, doubts = comparison.differences()
-        given = [*assignments(overrides), *rope.asked_for(run)]
+        given = [*overridden, *rope.asked_for(run)]
         if weights:
             undone += saved.checkpoint_differences(config.model, weights, given)
         if resumed and config.model.vocab_size not in (None, resumed.get("model.vocab_size")):
             undone += saved.checkpoint_differences(config.model, resumed, given, "vocab_size")
-        _check_settings(config, run, undone, doubts)
+        _check_settings(config, run, lost + undone, doubts)
         for problem in resuming.load_problems(config, resumed, weights):
             sys.exit(refuse(problem))
+        if plugin:
+            plugin.join(pretraining, config)
         if run.dry_run:
             config.to_yaml(config.logger.save_config_filepath)
             config.print_yaml()
             sys.exit(0)
         resuming.prepare_load(config, resumed)
         _repair_training(config, run, entry, stream)
-        _around_training(pretraining, config, run, entry, resumed, weights)
+        _around_training(pretraining, config, run, _with_model_changes(entry, changes), resumed, weights)
         if run.task == "dpo":
             from pilothouse_pod.engines.bridge.preferences import serve_pairs  # which imports Bridge
 
@@ -106,16 +118,24 @@ def _install_hook(pretraining: ModuleType, run: Run, entry: EntryOptions, overri
     vars(pretraining)["runtime_config_update"] = finalise_ours
 
 
+def _with_model_changes(entry: EntryOptions, changes: Sequence[str]) -> EntryOptions:
+    """A plugin's changes of the model count in a proof as the user's overrides do."""
+    if not entry.proof:
+        return entry
+    words = [entry.proof.model_overrides, *(word for word in changes if word.startswith("model."))]
+    return replace(entry, proof=replace(entry.proof, model_overrides=" ".join(words).strip()))
+
+
 def _keeps_needing_weights(config: Any) -> bool:
     """Those that it starts from. An adapter's checkpoint lacks them, and in DPO they are the reference model."""
     return bool(config.peft or getattr(config, "dpo", None))
 
 
-def _match_checkpoint(config: Any, resumed: Saved, entry: EntryOptions) -> list[Expectation]:
+def _match_checkpoint(config: Any, resumed: Saved, before: Sequence[Expectation]) -> list[Expectation]:
     """Takes over the settings that the checkpoint's optimizer needs, and returns the expectations that still hold."""
     kept = resuming.match_checkpoint(config, resumed)
     expected = []
-    for each in entry.expected:
+    for each in before:
         (key,) = assignments([each.word])
         if key in kept and each.asked_in:
             needed = overriding.word_of(key, kept[key])

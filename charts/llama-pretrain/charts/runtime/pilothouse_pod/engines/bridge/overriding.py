@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from pilothouse_pod.engines.command import Expectation
 
 _ABSENT = object()  # there is no such setting
 _OPAQUE = object()  # an object that no override could spell
+UNSPELLABLE = "=..."
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 # Null already means off for these. It is not replaced with false, so that a benchmark's configuration stays NVIDIA's.
 _OFF_IF_NULL = (
@@ -44,6 +46,28 @@ def agree(one: object, other: object) -> bool:
 
 def word_of(key: str, value: object) -> str:
     return f"{key}={_text(_plain(value))}"
+
+
+def snapshot(config: Any) -> dict[str, tuple[object, object]]:
+    """Each section and each of its settings, as an override would write it and as it is."""
+    found = dict(vars(config))
+    for name, section in vars(config).items():
+        found |= {f"{name}.{key}": value for key, value in getattr(section, "__dict__", {}).items()}
+    return {key: (_plain(value), value) for key, value in found.items()}
+
+
+def changes(before: dict[str, tuple[object, object]], config: Any) -> dict[str, str]:
+    """Since the snapshot: an override for each key, or the key and UNSPELLABLE. A new section is one change."""
+    found: dict[str, str] = {}
+    for key, (plain, value) in snapshot(config).items():
+        was, same = before.get(key, (_ABSENT, _ABSENT))
+        if (value is same if plain is _OPAQUE else plain == was) or key.partition(".")[0] in found:
+            continue
+        if isinstance(plain, str) and re.fullmatch(r"[\w ./-]*", plain):
+            found[key] = f"{key}='{plain}'"
+        else:
+            found[key] = word_of(key, plain) if plain is None or isinstance(plain, int | float) else key + UNSPELLABLE
+    return found
 
 
 def change_default(kind: Any, **defaults: object) -> None:

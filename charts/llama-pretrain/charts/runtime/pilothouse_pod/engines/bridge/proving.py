@@ -5,6 +5,7 @@ journal, which is on that pod's disk.
 """
 
 import dataclasses
+import functools
 import inspect
 import itertools
 import os
@@ -17,7 +18,7 @@ from typing import Any, NoReturn
 
 from pilothouse_pod.checkpoints import journal
 from pilothouse_pod.checkpoints.journal import JournalEntry
-from pilothouse_pod.engines.bridge import rope, saving, scoring
+from pilothouse_pod.engines.bridge import plugin_traces, rope, saving, scoring
 from pilothouse_pod.engines.bridge.rank_zero import from_rank_0, report, say, warn
 from pilothouse_pod.engines.bridge.saved import Saved, computes_alike
 from pilothouse_pod.engines.command import ProofOptions
@@ -75,9 +76,9 @@ class _Prover:
             return
         self._blank = dataclasses.replace(self._blank, tokens=tokens)
         # Even with nothing to compare: if scoring does not work here, that shows before there are steps to lose.
-        losses = self._score(proof.tokens if proof else tokens)
+        self._blank = self._score(proof.tokens if proof else tokens)
         if loaded and proof:
-            self._judge(loaded, proof, compare(proof.losses, losses, proof.precision, self._run.precision))
+            self._judge(loaded, proof, compare(proof.losses, self._blank.losses, proof.precision, self._run.precision))
         self._score_before_saves()
         if not proof or (proof.writer, proof.background) != (self._blank.writer, self._blank.background):
             self._test_a_resume()
@@ -85,23 +86,25 @@ class _Prover:
     def _is_own(self, loaded: Saved | None) -> bool:
         return loaded is not None and loaded.path.parent == Path(self._run.checkpoint.folder)
 
-    def _score(self, tokens: scoring.Tokens, *, after_a_step: bool = False) -> tuple[tuple[float, ...], ...]:
+    def _score(self, tokens: scoring.Tokens, *, after_a_step: bool = False) -> Proof:
         """Pod 0 turns scoring off if it keeps failing, so an error here must lead to a restart and never be fatal."""
         trainer = self._trainer
         self._tell(JournalEntry("scoring"))
         try:
             if after_a_step:
                 scoring.gather_weights(self._config, trainer.model, trainer.optimizer)
-            losses = scoring.score(self._config, trainer.model, trainer.groups, tokens)
+            score = functools.partial(scoring.score, self._config, trainer.model, trainer.groups, tokens)
+            found = plugin_traces.scored(self._run.plugin, self._blank, score, trainer.model, self._config.model)
         except Exception as error:
             Path(self._options.output, f"scoring-error-{os.environ['RANK']}.txt").write_text(traceback.format_exc())
             _leave(log_lines.SCORING_FAILED, f"{type(error).__name__}: {error}", exit_codes.FAULT)
         self._tell(JournalEntry("scored"))
-        return losses
+        return found
 
     def _judge(self, loaded: Saved, proof: Proof, found: LossComparison) -> None:
         step, own = MEGATRON.step_of(loaded.path.name) or 0, self._is_own(loaded)
-        same_model = proof.model == self._blank.model and computes_alike(self._config.model, loaded)
+        same_code = (proof.model, proof.plugin) == (self._blank.model, self._blank.plugin)
+        same_model = same_code and computes_alike(self._config.model, loaded)
         if found.agreement is Agreement.SAME:
             name = f"the checkpoint of step {step}" if own else str(loaded.path)
             say(f"[pilothouse] {name} gives back the trainer's loss: {found}")
@@ -110,7 +113,11 @@ class _Prover:
         elif rope.asked_for(self._run) and rope.differs(self._config.model, loaded.config["model"]):
             say(f"[pilothouse] {loaded.path} was trained with another RoPE, and with this one gives {found}")
         elif found.agreement is Agreement.DOUBTFUL or not same_model:
-            why = "rounding may explain that" if same_model else "the changed settings of the model may explain that"
+            why = (
+                "rounding may explain that"
+                if same_model
+                else "the changed settings or code of the model may explain that"
+            )
             self._report(log_lines.DOUBT, step, f"{loaded.path} gives {found}; {why}, so the run goes on")
         else:
             self._reject(loaded, proof, f"{loaded.path} does not give back the loss that was stored with it: {found}")
@@ -136,11 +143,11 @@ class _Prover:
 
         def score() -> None:
             state.timers("interval-time").stop()  # or the next step would seem slow
-            losses = self._score(self._blank.tokens, after_a_step=True)
+            proof = self._score(self._blank.tokens, after_a_step=True)
             state.timers("interval-time").start()
             self._scored_step = state.train_state.step
             if os.environ["RANK"] == "0":
-                self._unsaved[self._scored_step] = dataclasses.replace(self._blank, losses=losses)
+                self._unsaved[self._scored_step] = proof
 
         def store_proof(checkpoint: Path) -> None:
             if proof := self._unsaved.pop(MEGATRON.step_of(checkpoint.name), None):

@@ -235,7 +235,8 @@ def _choose_source(draft: Draft, model: Model, preset: Preset, given: dict[str, 
     if preset.borrowed_from and (run.entrypoint or asked == "script"):
         draft.refuse(
             f"run_script.py runs only NVIDIA's presets, and there is none for {model.name} {run.task} in "
-            f"{run.precision}; unset training.configSource and training.entrypoint"
+            f"{run.precision}; unset training.configSource and training.entrypoint, and give any Python of your own "
+            "in training.plugin"
         )
     elif preset.borrowed_from or (asked or default) == "library":
         _from_library(draft, model, preset)

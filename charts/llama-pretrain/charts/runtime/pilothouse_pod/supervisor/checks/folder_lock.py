@@ -6,6 +6,7 @@ and stops. The lock covers the other cases: a run of one pod, and pods that are 
 
 import contextlib
 import os
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +18,7 @@ from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.records import log_lines
 from pilothouse_pod.records.artifact_format import FATAL, FAULT, PEER_FAILED, Exit, Failure
 from pilothouse_pod.records.survey import NODE_SLOW
+from pilothouse_pod.telemetry.signatures import PLUGIN_ERROR
 
 DISPLACED = "displaced"
 POLL_S = 5
@@ -131,13 +133,15 @@ def release(pod: Pod, mark: Path, ended: Exit, say: Callable[[str], None] = lamb
         mark.unlink(missing_ok=True)
     else:
         attempts.record_nodes(mark, pod.nodes())
-        if failure.kind not in (FATAL, PEER_FAILED) and failure.node and not ended.alike:
+        of_the_plugin = failure.cause == PLUGIN_ERROR.cause
+        if failure.kind not in (FATAL, PEER_FAILED) and failure.node and not (ended.alike or of_the_plugin):
             entry = log_lines.BlamedAttempt(
                 pod.restart_attempt, failure.node, failure.cause, ended.finished_at, ended.finished_at - pod.started_at
             )
             attempts.add_failure(_folder(pod), pod.jobset_uid, str(entry))
         if failure.kind != FATAL:
-            attempts.record_cause(mark, failure.cause)
+            place = re.search(r"plugin\.py(, line \d+)?", failure.evidence) if of_the_plugin else None
+            attempts.record_cause(mark, f"{failure.cause} at {place[0]}" if place else failure.cause)
     write_lock(pod, ended=True)
 
 

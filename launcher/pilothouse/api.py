@@ -377,13 +377,18 @@ def report(
 
 
 def compare(
-    runs: Sequence[Place], *, namespace: str | None = None, kubeconfig: Place | None = None, context: str | None = None
+    runs: Sequence[Place],
+    *,
+    price: float | None = None,
+    namespace: str | None = None,
+    kubeconfig: Place | None = None,
+    context: str | None = None,
 ) -> Comparison:
     """Compare runs with the first one. A folder that holds several runs adds them all."""
-    target = _target(namespace, kubeconfig, context)
+    target, dollars = _target(namespace, kubeconfig, context), price_for(None if price is None else str(price))
     warnings: list[str] = []
     places = [runs] if isinstance(runs, str | os.PathLike) else runs
-    found = comparison.reports_at([_locate(run, target)[0] for run in places], None, warnings)
+    found = comparison.reports_at([_locate(run, target)[0] for run in places], None, warnings, dollars)
     data = comparison.to_json(found)
     return Comparison(
         runs=tuple(map(_report, found)), differences=data["differences"], warnings=tuple(warnings), json=_plain(data)

@@ -6,6 +6,8 @@ import math
 from array import array
 from html.parser import HTMLParser
 
+import numpy as np
+
 from pilothouse.report import plots
 from pilothouse.report.plots import thin
 from support.commands import cli
@@ -34,7 +36,7 @@ def test_the_page_has_the_verdict_first_then_plots_attempts_settings_and_nodes(t
     assert cli("report", tmp_path, "--html", tmp_path / "new/page.html").code == 0
     page = Page(tmp_path / "new/page.html")
     assert page.texts[0].startswith("Succeeded at step 50 of 50, in 2 attempts: 786 tokens/s/GPU")
-    order = ["Loss", "Step time (s)", "published, 783", "Attempt 2", "parallelism.pp", "node-63"]
+    order = ["published, 783", "Loss", "Attempt 2", "parallelism.pp", "node-63"]
     assert [text for text in dict.fromkeys(page.texts) if text in order] == order
     assert {"useful", "startup", "saving", "stalled", "repeated", "downtime"} <= {value for _, value in page.attributes}
     assert not {"src", "href"} & {name for name, _ in page.attributes}
@@ -52,10 +54,9 @@ def test_text_from_a_log_stays_text_on_the_page_and_in_the_terminal(tmp_path):
 
 
 def test_a_long_series_is_thinned_without_losing_a_spike_or_a_gap():
-    points = [(step, {777: 9.0, 5000: math.nan}.get(step, 1.0)) for step in range(50_000)]
-    kept = list(thin(points, 800))
-    assert len(kept) <= 800 + 1
-    assert {777, 5000} <= {step for step, _ in kept}
+    kept = thin(np.array([{777: 9.0, 5000: math.nan}.get(step, 1.0) for step in range(50_001)]), 800)
+    assert len(kept) <= 800 + 3
+    assert {0, 777, 5000, 50_000} <= set(kept)
 
 
 def test_compare_shows_the_figures_and_only_the_settings_that_differ(tmp_path):
@@ -82,8 +83,8 @@ def test_compare_finds_the_runs_under_a_sweeps_folder(tmp_path):
 def test_a_curve_past_the_pages_limit_keeps_its_spike(monkeypatch):
     monkeypatch.setattr(plots, "MAX_POINTS", 100)
     curve = plots.Curve("a", range(5000), [9.0 if step == 777 else 1.0 for step in range(5000)])
-    data = plots.plot_data([plots.Plot("t", [curve])], [plots.Ruler(range(5000), range(5000))], (), "step")
-    ruler, steps, values = (array("f", base64.b64decode(data["columns"][index])) for index in (2, 0, 1))
+    data = plots.plot_data([[plots.Plot("t", [curve])]], [plots.Ruler(seconds=(range(5000), range(5000)))], (), ())
+    ruler, steps, values = (array("f", base64.b64decode(data["columns"][index][1])) for index in (2, 0, 1))
     assert (dict(zip(steps, values, strict=True))[777], len(steps) <= 100, ruler[-1]) == (9, True, 4999)
 
 

@@ -10,6 +10,7 @@ from pilothouse.report.page import report_page
 from pilothouse.report.trace import Steps
 from support import browser
 from support.commands import cli
+from support.made_month import BEHIND, SOURCES, TASKS, write_month
 from support.made_programmes import STEP_TOKENS, write_whole
 from support.made_runs import CRASH, T0, bridge_line, loss_at, run_of, two_pods, write_attempt
 
@@ -31,7 +32,7 @@ class Chart:
         return self.figure.locator(".chart").evaluate(f"({{figure}}) => {expression}")
 
     def curves(self):
-        lines = "figure.renderers.filter(r => r.glyph.type == 'Line' && r.visible)"
+        lines = "figure.renderers.filter(r => r.name == 'curve' && r.visible)"
         return [
             dict(pairs)
             for pairs in self.ask(f"{lines}.map(({{data_source: {{data}}}}) => data.x.map((x, i) => [x, data.y[i]]))")
@@ -42,6 +43,7 @@ class Chart:
         frame = self.ask(
             f"(f => [f.x_scale.compute({x}), f.bbox.top, f.bbox.height])(Bokeh.index.find_one(figure).frame)"
         )
+        self.figure.scroll_into_view_if_needed()
         box = self.figure.locator(".chart").bounding_box()
         self.page.mouse.move(box["x"] + frame[0], box["y"] + frame[1] + share * frame[2], steps=3)
 
@@ -85,16 +87,18 @@ def test_the_axes_and_the_scale_switch_and_an_event_is_told_as_text(chromium, tm
     with browser.opened(chromium, tmp_path / "page.html") as page:
         loss = Chart(page)
         assert {"Gradient norm", "Learning rate"} < set(page.locator("figcaption > span").all_inner_texts())
-        loss.point_at(20, 0.02)
+        loss.point_at(20, 0.98)
         page.get_by_text(f"to {MARKUP}.").and_(page.locator(":not(td)")).first.wait_for()
         assert page.locator("img").count() == 0
-        page.select_option("select", "tokens")
+        page.select_option("#across", "tokens")
         assert max(loss.curves()[0]) == 50 * changed.global_batch_size * changed.sequence_length
-        page.select_option("select", label="time")
+        page.select_option("#across", label="time")
         assert (max(loss.curves()[0]), loss.ask("figure.below[0].axis_label")) == (pytest.approx(1400 / 60), "minutes")
         loss.figure.get_by_label("log", exact=True).check()
-        page.wait_for_function("() => document.querySelector('.chart').figure.y_scale.type == 'LogScale'")
-        assert loss.figure.locator(".bk-Figure").count() == 1
+        assert loss.ask("figure.y_scale.type") == "LogScale"
+        page.wait_for_function(
+            "figure => figure.querySelectorAll('.bk-Figure').length == 1", arg=loss.figure.element_handle()
+        )
 
 
 def test_compare_lays_the_runs_of_a_sweep_over_each_other(chromium, tmp_path):
@@ -103,6 +107,8 @@ def test_compare_lays_the_runs_of_a_sweep_over_each_other(chromium, tmp_path):
     assert cli("compare", tmp_path / "sweep", "--html", tmp_path / "page.html").code == 0
     with browser.opened(chromium, tmp_path / "page.html", color_scheme="dark") as page:
         loss = Chart(page)
+        assert [max(curve) / two_pods().step_tokens for curve in loss.curves()] == [50, 30]
+        page.select_option("#across", "steps")
         assert [(max(curve), curve[10]) for curve in loss.curves()] == [(50, loss_at(10)), (30, loss_at(10))]
         loss.point_at(10)
         page.locator(".bk-tooltip-row-label", has_text=MARKUP).first.wait_for()
@@ -114,12 +120,43 @@ def test_compare_lays_the_runs_of_a_sweep_over_each_other(chromium, tmp_path):
 def test_a_programme_is_one_curve_with_its_phases_named_and_its_side_branch_apart(chromium, tmp_path):
     assert cli("report", write_whole(tmp_path / "x"), "--html", tmp_path / "page.html").code == 0
     with browser.opened(chromium, tmp_path / "page.html") as page:
+        page.select_option("#across", "steps")
         for title in ("Loss", "Learning rate"):
             curve, branch = Chart(page, title).curves()
             assert (list(curve), list(branch)) == (list(range(1, 43)), list(range(21, 29)))
         data = "figure.renderers.find(r => r.name == 'phases').data_source.data"
         names = f"{data}.text.map((text, i) => [text.trim(), {data}.x[i]])"
         assert dict(Chart(page).ask(names)) == {"main": 0, "anneal": 20, "trial": 20, "long": 30}
-        page.select_option("select", "tokens")
+        page.select_option("#across", "tokens")
         curve, branch = Chart(page).curves()
         assert (max(curve), max(branch)) == ((20 + 2 * 10 + 4 * 12) * STEP_TOKENS, (20 + 8) * STEP_TOKENS)
+
+
+def test_a_months_page_fits_a_phone_and_its_menus_and_scores_show_the_reports_figures(chromium, tmp_path):
+    write_month(tmp_path / "x", log_every=10)
+    report = report_for(str(tmp_path / "x"))
+    (tmp_path / "page.html").write_text(report_page(report))
+    with browser.opened(chromium, tmp_path / "page.html", width=375, is_mobile=True, has_touch=True) as page:
+        assert page.evaluate("document.documentElement.scrollWidth") == 375
+        assert not Chart(page).ask("figure.toolbar.tools.some(tool => tool.type == 'BoxZoomTool')")  # a drag scrolls
+        last_set = page.get_by_role("cell", name=SOURCES[-1])
+        assert last_set.count() == 0
+        page.locator("details.rest summary").first.click()
+        assert last_set.count() == 1
+        assert page.input_value("#across") == "tokens"
+        page.select_option("#across", "steps")
+        for title, name, expected in (
+            ("Validation loss", SOURCES[3], report.validation_sets[SOURCES[3]]),
+            ("Bits per byte", SOURCES[-1], report.bits_per_byte[SOURCES[-1]]),
+            ("Logged", "z_loss", report.metrics["z_loss"]),
+        ):
+            page.get_by_label(f"{title} to show").select_option(name)
+            drawn = Chart(page, title).curves()[0]
+            assert len(drawn) > 90 and drawn == pytest.approx({step: expected[step] for step in drawn}, rel=1e-6)
+        reference, own, _ = Chart(page, BEHIND).curves()
+        assert own == pytest.approx(report.scores[BEHIND])
+        assert reference == pytest.approx(
+            {step: each["value"] for step, each in report.reference_scores[BEHIND].items()}
+        )
+        bars = Chart(page, BEHIND).ask("figure.renderers.filter(r => r.name == 'errors')[1].data_source.data")
+        assert bars["high"][-1] - bars["low"][-1] == pytest.approx(2 * TASKS[BEHIND][2], rel=1e-3)

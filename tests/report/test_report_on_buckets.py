@@ -62,7 +62,7 @@ def test_a_report_on_64_pods_takes_two_logs_one_start_and_the_exit_records(bucke
     needed = [pods[0] / "start.json", pods[0] / "log-000000.txt", pods[-1] / "log-000000.txt"]
     needed += [pod / "exit.json" for pod in pods]
     assert sorted(bucket.downloads) == sorted(str(path.relative_to(bucket.root)) for path in needed)
-    assert [query["prefix"] for query in bucket.listings] == ["big/pods/"] * 3 + ["big/phases/"]
+    assert [query["prefix"] for query in bucket.listings] == ["big/pods/"] * 3 + ["big/phases/", "big/evaluation/"]
 
 
 def test_the_page_asks_for_no_more_than_the_text_does_and_names_the_nodes(bucket, tmp_path):

@@ -17,9 +17,9 @@ def chromium():
 
 
 @contextlib.contextmanager
-def opened(browser, path, **options):
+def opened(browser, path, width=1200, **options):
     """The page once its charts are drawn. It may ask for nothing, and report no error."""
-    with contextlib.closing(browser.new_page(viewport={"width": 1200, "height": 900}, **options)) as page:
+    with contextlib.closing(browser.new_page(viewport={"width": width, "height": 900}, **options)) as page:
         trouble = []
         page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request.url))
         page.on("console", lambda message: message.type == "error" and trouble.append(message.text))

@@ -6,10 +6,11 @@ from pilothouse_pod.records import jsonform, scores
 
 
 def record(step, values, *, error=0.005, tokens=None, checkpoint=None, **fields):
-    """`values` maps each task to its accuracy."""
+    """`values` maps each task to its accuracy, and `error` may too."""
+    errors = error if isinstance(error, dict) else dict.fromkeys(values, error)
     made = tuple(
         scores.Score(
-            task=task, asked=task, metric="acc", value=value, error=error, higher_is_better=True, examples=9999
+            task=task, asked=task, metric="acc", value=value, error=errors[task], higher_is_better=True, examples=9999
         )
         for task, value in values.items()
     )

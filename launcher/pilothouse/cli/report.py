@@ -14,12 +14,13 @@ from pilothouse.cli.options import AsJson, Context, Kubeconfig, Price, takes_rec
 from pilothouse.cli.output import print_json, print_table, reading, say
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError
-from pilothouse.report import formatting
+from pilothouse.report import formatting, quality
 from pilothouse.report.build import described_run, report_for
-from pilothouse.report.comparison import differing_settings, labels, measures, reports_at, rows, to_json, warnings_of
+from pilothouse.report.comparison import columns, equal_token_rows, labels, reports_at, rows, to_json, warnings_of
+from pilothouse.report.headlines import headlines
 from pilothouse.report.min_ratio import accept, parse_ratio
 from pilothouse.report.model import RunReport
-from pilothouse.report.spreadsheet import csv_text, step_columns, step_rows
+from pilothouse.report.spreadsheet import csv_text, step_table
 from pilothouse.status.snapshot import location_and_last_pause, location_of
 from pilothouse.text import printable
 from pilothouse.values.site import price_for
@@ -58,7 +59,7 @@ def report(
     as_json: AsJson = False,
     as_csv: AsCsv = False,
 ) -> None:
-    """Show a run's speed against NVIDIA's published figure, where it lost time, and what it cost.
+    """Show a run's progress, cost, losses and scores, its speed against NVIDIA's figure, and where it lost time.
 
     A run folder records the run's settings. For a plain training log, give them with --recipe and --set.
     """
@@ -81,7 +82,7 @@ def report(
             data["acceptance"] = dataclasses.asdict(acceptance)
         print_json(data)
     elif as_csv:
-        sys.stdout.write(csv_text(step_columns(result), step_rows(result)))
+        sys.stdout.write(csv_text(*step_table(result)))
     else:
         print_report(result)
     if as_json or as_csv:
@@ -101,6 +102,13 @@ def report(
 def print_report(report: RunReport) -> None:
     for line in (formatting.verdict(report), formatting.subject(report), *formatting.alerts(report)):
         print(printable(line))
+    print_rows(("Progress", "", ""), [(each.title, each.value, "; ".join(each.details)) for each in headlines(report)])
+    print_rows(*quality.set_table(report))
+    print_rows(*quality.score_table(report))
+    header, leaks = quality.contamination_table(report)
+    print_rows(header, leaks[:_ROWS_SHOWN])
+    if len(leaks) > _ROWS_SHOWN:
+        print(f"… and {len(leaks) - _ROWS_SHOWN:,} more, which --html and --json have")
     print_rows(formatting.PHASE_HEADER, formatting.phase_rows(report))
     print_rows(*formatting.by_phase(report, formatting.STAGE_HEADER, formatting.stage_rows))
     print_rows(("Figure", "Value"), formatting.figure_rows(report))
@@ -156,6 +164,7 @@ def compare(
         ),
     ],
     html: AsPage = None,
+    price: Price = None,
     kubeconfig: Kubeconfig = None,
     kube_context: Context = None,
     as_json: AsJson = False,
@@ -168,22 +177,25 @@ def compare(
     """
     check_one_format(as_json, as_csv)
     check_page(html, paths)
+    dollars = price_for(price)
     unread: list[str] = []
     target = Target(kubeconfig=kubeconfig, context=kube_context, namespace=request.namespace)
     with reading():
-        reports = reports_at([location_of(path, target) for path in paths], given_run(context, request), unread)
+        locations = [location_of(path, target) for path in paths]
+        reports = reports_at(locations, given_run(context, request), unread, dollars)
     print_warnings(unread)
     names = labels(reports)
     if as_json:
         print_json(to_json(reports))
     elif as_csv:
-        columns = {"run": names, **{each.key: each.values for each in measures(reports)}, **differing_settings(reports)}
-        sys.stdout.write(csv_text(list(columns), zip(*columns.values(), strict=True)))
+        table = columns(reports)
+        sys.stdout.write(csv_text(list(table), zip(*table.values(), strict=True)))
     else:
         figures, differing = rows(reports)
         print_rows(("", *names), [*figures, ("",), *differing] if differing else figures)
         if not differing and all(report.run for report in reports):
             print("\nNo setting differs.")
+        print_rows(("At equal tokens", "Tokens", *names), equal_token_rows(reports))
     print_warnings(warnings_of(reports))
     if html:
         from pilothouse.report.html import write_page

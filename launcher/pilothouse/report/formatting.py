@@ -21,6 +21,7 @@ from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.telemetry.throughput import describe, figure, speed_rows
 
 Rows = list[tuple[str, ...]]
+Table = tuple[tuple[str, ...], Rows]  # its header first
 ATTEMPT_HEADER = ("Attempt", "Started (UTC)", "Lasted", "Steps", "Repeated later", "Outcome")
 PHASE_HEADER = ("Phase", "From", "Status", "Steps", "Tokens", "GPUs", "Tokens/s/GPU", "Last loss", "GPU-hours")
 STAGE_HEADER = ("Stage", "Lasted", "Outcome")
@@ -34,7 +35,7 @@ def clock(at: float) -> str:
 
 
 def verdict(report: RunReport) -> str:
-    """One sentence: how the run ended, how far it got and how fast it went."""
+    """One sentence: how the run ended, how far it got and, for a benchmark, how fast it went."""
     history = report.history
     if report.phases:
         return _programme_verdict(report)
@@ -59,6 +60,8 @@ def verdict(report: RunReport) -> str:
         text = f"{report.status.capitalize()} {progress}"
     if len(history.attempts) > 1:
         text += f", in {len(history.attempts)} attempts"
+    if report.is_training:
+        return f"{text}."
     if rate := report.speed.tokens_per_s_per_gpu:
         text += f": {figure(rate)} tokens/s/GPU"
     elif report.speed.step_time_s:
@@ -87,9 +90,7 @@ def _programme_verdict(report: RunReport) -> str:
 
 def subject(report: RunReport) -> str:
     if report.phases and report.run:
-        return (
-            f"{report.name}: the speed and settings are those of phase {report.run.phase.name}, {describe(report.run)}"
-        )
+        return f"{report.name}: phase {report.run.phase.name} is {describe(report.run)}"
     return f"{report.name}: {describe(report.run)}" if report.run else report.name
 
 
@@ -121,7 +122,8 @@ def alerts(report: RunReport) -> list[str]:
 
 
 def figure_rows(report: RunReport) -> Rows:
-    rows: Rows = [*speed_rows(report.speed), *_steady_rows(report), *_published_rows(report)]
+    rows: Rows = [("Speed of phase", report.run.phase.name)] if report.phases and report.run else []
+    rows += [*speed_rows(report.speed), *_steady_rows(report), *_published_rows(report)]
     history = report.history
     if history.allocated_bytes:
         reserved = f", {gigabytes(history.reserved_bytes)} reserved" if history.reserved_bytes else ""
@@ -206,9 +208,7 @@ def goodput_rows(report: RunReport) -> Rows:
     return [(title, duration(value), f"{value / goodput.wall_s:.1%}") for title, value in seconds.items()]
 
 
-def by_phase(
-    report: RunReport, header: tuple[str, ...], rows_of: Callable[[RunReport], Rows]
-) -> tuple[tuple[str, ...], Rows]:
+def by_phase(report: RunReport, header: tuple[str, ...], rows_of: Callable[[RunReport], Rows]) -> Table:
     """A run's table. A programme's has the rows of all its phases, after their names."""
     if not report.phases:
         return header, rows_of(report)

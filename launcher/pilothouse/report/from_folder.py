@@ -34,7 +34,7 @@ from pilothouse_pod.records.artifact_format import Start, StartId
 from pilothouse_pod.records.contamination import FOUND, warnings_of
 from pilothouse_pod.records.log_lines import CHANGE, MADE, incidents_in
 from pilothouse_pod.spec.engines import engine_of
-from pilothouse_pod.spec.run import BESIDE_TRAINING, Run
+from pilothouse_pod.spec.run import BEFORE_TRAINING, BESIDE_TRAINING, Run
 
 MAX_PODS_LISTED = 1000  # if a local folder has more starts than this, only the newest attempt's pods are listed
 _Pods = list[StartId]  # those of one attempt
@@ -290,6 +290,7 @@ def _pod(folder: RunFolder, pod: StartId) -> PodHistory:
 
 def _stages(folder: RunFolder, release: list[_Pods], run: Run | None) -> tuple[StageHistory, ...]:
     planned = {stage.name for stage in run.stages} if run else set()
+    is_fine_tune = run and run.task != "pretrain" and engine_of(run).built_in and not run.phase.parent
     stages = []
     for name in BESIDE_TRAINING:
         tries = [_stage(folder, pods, pods is release[-1]) for pods in release if pods[0].stage == name]
@@ -299,7 +300,7 @@ def _stages(folder: RunFolder, release: list[_Pods], run: Run | None) -> tuple[S
             stages.append(worked[-1] if worked and tries[-1].outcome == "skipped" else tries[-1])
         elif name in planned:
             stages.append(StageHistory(name=name, outcome="not started"))
-        elif name != "export" and run and run.task != "pretrain" and engine_of(run).built_in and not run.phase.parent:
+        elif name in BEFORE_TRAINING and is_fine_tune:
             stages.append(StageHistory(name=name, outcome="turned off"))
     return tuple(stages)
 

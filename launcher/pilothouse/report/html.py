@@ -13,8 +13,43 @@ import jinja2
 from markupsafe import Markup
 
 from pilothouse.errors import InputError
-from pilothouse.report.plots import Boundary, Mark, Plot, Ruler, axes_of, plot_data
+from pilothouse.report.plots import Boundary, Mark, Menu, Plot, Ruler, axes_of, plot_data
 from pilothouse.text import printable
+
+
+class Charts:
+    """All the charts of one page, which share an x axis and zoom together."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        rulers: Sequence[Ruler] = (),
+        marks: Sequence[Mark] = (),
+        boundaries: Sequence[Boundary] = (),
+        *,
+        across: str = "steps",
+    ) -> None:
+        """`names` are the runs', for the legend. The x axis begins as `across` if every ruler has that."""
+        self._names, self._rulers, self._marks, self._boundaries = names, rulers, marks, boundaries
+        self._across = across
+        self._drawn: list[list[Plot]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._drawn)
+
+    def grid(self, charts: Iterable[Plot | Menu]) -> Markup:
+        """Those with nothing to draw are left out."""
+        figures = []
+        for chart in charts:
+            plots = list(filter(None, chart.plots if isinstance(chart, Menu) else [chart]))
+            if plots:
+                figures.append((len(self._drawn), chart.title, plots, isinstance(chart, Menu)))
+                self._drawn.append(plots)
+        return part("grid", figures) if figures else Markup()
+
+    def controls(self) -> Markup:
+        data = plot_data(self._drawn, self._rulers, self._marks, self._boundaries)
+        return part("controls", axes_of(self._rulers), self._across, self._names if len(self._names) > 1 else (), data)
 
 
 def page(
@@ -25,36 +60,24 @@ def page(
     subtitle: str = "",
     notes: Sequence[str] = (),
     tiles: Sequence[tuple[str, str]] = (),
+    cards: Markup | None = None,
     sections: Sequence[tuple[str, Markup]] = (),
+    charts: Charts | None = None,
 ) -> str:
-    """`tone` is good, bad, warn or empty. Tiles are the headline figures. A section with no body is left out."""
-    scripts = _scripts() if any('<div class="plots" data-charts>' in body for _, body in sections) else {}
-    return str(part("page", title, verdict, tone, subtitle, notes, tiles, sections, scripts))
+    """`tone` is good, bad, warn or empty. Tiles or cards are the headline figures. An empty section is left out."""
+    controls, scripts = (charts.controls(), _scripts()) if charts else (Markup(), {})
+    return str(part("page", title, verdict, tone, subtitle, notes, tiles, cards, controls, sections, scripts))
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:
-    """Empty without rows."""
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], shown: int = 0) -> Markup:
+    """Empty without rows. Those after the first `shown` wait for a click, unless they are few."""
     listed = list(rows)
-    return part("table", header, listed) if listed else Markup()
+    return part("table", header, listed, shown if 0 < shown < len(listed) - 3 else len(listed)) if listed else Markup()
 
 
-def plots(
-    charts: Sequence[Plot],
-    rulers: Sequence[Ruler] = (),
-    marks: Sequence[Mark] = (),
-    boundaries: Sequence[Boundary] = (),
-    *,
-    x_label: str = "step",
-) -> Markup:
-    """Charts that zoom together. Those with nothing to draw are left out."""
-    drawn = list(filter(None, charts))
-    runs = {}
-    for plot in reversed(drawn):  # so that the first chart's name for a run is the one kept
-        for curve in plot.curves:
-            runs[curve.run] = curve.name
-    legend = sorted(runs.items()) if len(runs) > 1 else []
-    data = plot_data(drawn, rulers, marks, x_label, boundaries)
-    return part("plots", drawn, axes_of(rulers), legend, data) if drawn else Markup()
+def folded(title: str, body: Markup) -> Markup:
+    """Shown once the reader opens it."""
+    return part("folded", title, body) if body else Markup()
 
 
 def part(name: str, *arguments: object) -> Markup:

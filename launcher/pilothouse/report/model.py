@@ -95,6 +95,11 @@ class RunReport:
         return self.run.name if self.run else self.history.location
 
     @property
+    def is_training(self) -> bool:
+        """Whether it is run for its model, and not as a benchmark."""
+        return bool(self.phases or (self.run and self.run.mode == "train"))
+
+    @property
     def origin_step(self) -> int:
         return self.history.origin_step
 

@@ -22,6 +22,7 @@ class Parent:
     step: int | None  # as the parent counts; None until a pod has read the checkpoint
     inherited: str
     location: str  # of its checkpoints
+    tokens: int | None = None  # that those weights had been trained on, if the run's record says
 
     def __str__(self) -> str:
         return self.name if self.step is None else f"{self.name} at step {self.step:,}"
@@ -53,6 +54,7 @@ def parent_of(run: Run, artifacts: Storage, first_loaded: int) -> Parent | None:
         step=(recorded.step or step if only_weights else step or recorded.step) or None,
         inherited=checkpoint.inherit or SCHEDULE,
         location=recorded.location or folder,
+        tokens=recorded.total_tokens or None,
     )
 
 

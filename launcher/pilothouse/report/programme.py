@@ -140,7 +140,11 @@ def join(folder: ProgrammeFolder, reports: Mapping[str, RunReport], standings: d
         silent_s=_silent_s(folder, phases[current], attempts) if status == RUNNING else None,
         parent=None if first.run and first.run.phase.parent else first.parent,
     )
-    warnings = [f"phase {name}: {text}" for name, report in begun.items() for text in report.warnings]
+    warned: dict[str, list[str]] = {}
+    for name, report in begun.items():
+        for text in dict.fromkeys(report.warnings):
+            warned.setdefault(text, []).append(name)
+    warnings = [f"phase{'s' if names[1:] else ''} {', '.join(names)}: {text}" for text, names in warned.items()]
     lost = [name for name, each in standings.items() if each.trains and name not in begun]
     warnings += [f"phase {name} has no records, so its steps, tokens and cost are left out" for name in lost]
     whole = replace(

@@ -37,6 +37,7 @@ def page_html(matrix: str, final: Sequence[CaseResult], by: str | None = None) -
     drawn = [result for result in failures_first if result.figures.loss][:MAX_PLOTS]
     losses = Plot("Loss", [_curve(result.name, result.figures.losses, run) for run, result in enumerate(drawn)])
     restart_plots = (plot for run, result in enumerate(drawn) for plot in _restart_plots(result, run))
+    charts = html.Charts([result.name for result in drawn])
     superlative = "lowest in loss" if by == LOSS else "fastest"
     return html.page(
         title=f"{matrix}: {results.status_counts(final)}",
@@ -48,9 +49,10 @@ def page_html(matrix: str, final: Sequence[CaseResult], by: str | None = None) -
             (f"Cases, {superlative} first", html.table(*results.table(final, by))),
             ("Reasons", html.table(("Case", "Result", "Reason"), reasons)),
             ("Checks", html.table(("Case", "Check", "Result", "Detail"), checks)),
-            ("Losses", html.plots([losses, *itertools.islice(restart_plots, MAX_PLOTS)])),
+            ("Losses", charts.grid([losses, *itertools.islice(restart_plots, MAX_PLOTS)])),
             ("Runs", html.table(("Case", "Run", "State", "Artifacts"), runs)),
         ],
+        charts=charts,
     )
 
 

@@ -1,0 +1,102 @@
+"""What a run has learnt, in rows: its validation sets, its scores against the reference, and contamination."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from pilothouse.report.formatting import Rows, Table
+from pilothouse.report.model import RunReport
+from pilothouse_pod.records.contamination import FOUND
+from pilothouse_pod.records.formatting import counted
+
+
+def set_table(report: RunReport) -> Table:
+    """Each set's and each source's newest validation. The sources, whose names are paths, come last."""
+    rows: Rows = []
+    all_bits = report.bits_per_byte
+    for name, losses in sorted(report.validation_sets.items(), key=lambda item: item[0].startswith("/")):
+        step = max(losses)
+        best = min(losses, key=lambda each: (math.isnan(losses[each]), losses[each], -each))
+        bits = all_bits.get(name, {}).get(step)
+        lowest = f"{fixed(losses[best])} at step {best:,}" if best != step else ""
+        rows.append((name, fixed(losses[step]), _change(losses), fixed(bits), f"{step:,}", lowest))
+    return _filled(("Validation set", "Loss", "Change", "Bits per byte", "Step", "Lower earlier"), rows)
+
+
+def sets_risen(report: RunReport) -> list[str]:
+    """Those whose loss was higher at the run's last validation than at their one before."""
+    sets = report.validation_sets
+    last = max((max(losses) for losses in sets.values()), default=0)
+    return [name for name, losses in sets.items() if last in losses and _change(losses).startswith("+")]
+
+
+def score_table(report: RunReport) -> Table:
+    """Each task's newest score."""
+    rows: Rows = []
+    errors, metrics, references = report.score_errors, report.score_metrics, report.reference_scores
+    leaked = contaminated_tasks(report)
+    for task, values in report.scores.items():
+        step, metric = max(values), metrics[task]["metric"]
+        if metrics[task]["higher_is_better"] is False:
+            metric += ", lower is better"
+        theirs, remarks = "", []
+        if task in references:
+            at, last = max(references[task].items())
+            theirs = with_error(last["value"], last["error"]) + ("" if at == step else f" at step {at:,}")
+            remarks += ["clearly behind"] if last["behind"] else []
+        remarks += ["in the training data"] if task in leaked else []
+        score = with_error(values[step], errors.get(task, {}).get(step))
+        rows.append((task, score, _change(values), theirs, metric, f"{step:,}", "; ".join(remarks)))
+    return _filled(("Task", "Score", "Change", "Reference", "Metric", "Step", "Note"), rows)
+
+
+def tasks_behind(report: RunReport) -> list[str]:
+    """Those that were clearly behind the reference when they were last compared."""
+    return [task for task, by_step in report.reference_scores.items() if by_step[max(by_step)]["behind"]]
+
+
+def contaminated_tasks(report: RunReport) -> list[str]:
+    return list(dict.fromkeys(each["task"] for each in report.contamination if each["status"] == FOUND))
+
+
+def contamination_table(report: RunReport) -> Table:
+    """The sources that hold a task's examples, worst first, and then those that were not wholly checked."""
+    alike: dict[tuple[str, ...], list[dict[str, Any]]] = {}  # a source may be in several phases
+    for each in sorted(report.contamination, key=lambda each: -each["examples_found"] / max(each["examples"], 1)):
+        if each["status"] == FOUND:
+            examples = f"{each['examples_found']:,} of {each['examples']:,}"
+            places = "; ".join(f"{place['file']}, record {place['record']}" for place in each["places"][:2])
+            found = (each["task"], each["source"], examples, f"{each['records']:,}", places, each["problem"])
+            alike.setdefault(found, []).append(each)
+        elif each["problem"]:
+            alike.setdefault(("", each["source"], "not known", "", "", each["problem"]), []).append(each)
+    rows: Rows = []
+    for (_, *cells), entries in alike.items():
+        tasks, phases = ([*dict.fromkeys(each.get(key, "") for each in entries)] for key in ("task", "phase"))
+        rows.append((tasks[0] if len(tasks) == 1 else counted(len(tasks), "task"), *cells, ", ".join(phases)))
+    return _filled(("Examples of", "In source", "Found", "Records", "First in", "Not all checked", "Phase"), rows)
+
+
+def fixed(value: float | None) -> str:
+    if value is None:
+        return ""
+    return "NaN" if math.isnan(value) else f"{value:.4f}" if abs(value) < 100 else f"{value:,.1f}"
+
+
+def with_error(value: float, error: float | None) -> str:
+    return f"{fixed(value)} ± {fixed(error)}" if error else fixed(value)
+
+
+def _change(values: Mapping[int, float]) -> str:
+    """From the value before the last."""
+    last = list(values.values())[-2:]
+    if len(last) < 2 or not math.isfinite(last[1] - last[0]):
+        return ""
+    size = fixed(abs(last[1] - last[0]))
+    return size if size == fixed(0) else ("-" if last[1] < last[0] else "+") + size
+
+
+def _filled(header: tuple[str, ...], rows: Rows) -> Table:
+    """Without the columns that are empty."""
+    kept = [index for index in range(len(header)) if any(row[index] for row in rows)]
+    return tuple(header[index] for index in kept), [tuple(row[index] for index in kept) for row in rows]

@@ -6,6 +6,7 @@ in its checkout, and PILOTHOUSE_BENCH_DATATROVE a Python that has datatrove.
 
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -25,12 +26,13 @@ from pilothouse.local import library
 from pilothouse.local.bridge import STANDINS
 from pilothouse_pod.data import stage
 from pilothouse_pod.data.job import cores
-from pilothouse_pod.records import jsonform, prepared
-from pilothouse_pod.spec.run import STREAM, Data, Finetune, Model, Platform, Run
+from pilothouse_pod.records import contamination, jsonform, prepared, task_inputs
+from pilothouse_pod.spec.run import STREAM, Artifacts, Data, Evaluation, Finetune, Model, Platform, Run
 
 TOOLS = Path(__file__).resolve().parent.parent / ".tools"  # as `make test` installs them
 MODEL = str(TOOLS / "smollm2")
 SIZE_BYTES, CHARACTERS = 200 * 10**6, 4000
+EXAMPLES, COPIED_EXAMPLES = 25_000, 100
 DATATROVE = """
 import sys
 from datatrove.executor import LocalPipelineExecutor
@@ -82,7 +84,7 @@ def timed(argv: Sequence[object], env: dict[str, str]) -> tuple[float, float]:
     return time.perf_counter() - began, peak / 1e6
 
 
-def ours(corpus: Path, *, chat: bool = False) -> tuple[float, float, int]:
+def ours(corpus: Path, *, chat: bool = False, examples: Sequence[str] = ()) -> tuple[float, float, int]:
     """As `timed`, and the tokens."""
     out = Path(tempfile.mkdtemp(dir=corpus.parent))
     shutil.copytree(TOOLS / "wheels/fast", out / ".tools")
@@ -91,11 +93,19 @@ def ours(corpus: Path, *, chat: bool = False) -> tuple[float, float, int]:
     platform = Platform(name="local", gpu="", gpu_name="", gpus_per_node=1)
     run = Run(name="bench", engine="bridge", platform=platform, model=model, gpus=1, nodes=1, gpus_per_node=1)
     run = replace(run, data=replace(data, tokenizer=MODEL, order=STREAM), finetune=Finetune(folder=str(out)))
+    if examples:
+        run = replace(run, evaluation=Evaluation(tasks=("bench",)), artifacts=Artifacts(folder=str(out)))
+        task_inputs.tasks_folder(run).mkdir(parents=True)
+        lines = (json.dumps({"task": "bench", "text": text}) + "\n" for text in examples)
+        task_inputs.examples_file(run).write_text("".join(lines))
     (out / "run.json").write_bytes(jsonform.dump(replace(run, sequence_length=8192)))
     pod = {"PILOTHOUSE_RUN_FILE": f"{out}/run.json", "PILOTHOUSE_OUTPUT_DIR": str(out), "JOB_UUID": "bench"}
     measured = timed([sys.executable, stage.__file__], pod | {"JOB_COMPLETION_INDEX": "0", "NNODES": "1"})
     made = prepared.read(out)
     assert made
+    if examples:
+        (entry,) = json.loads((out / contamination.FILE).read_bytes())["entries"]
+        assert entry["examples_found"] >= COPIED_EXAMPLES, entry
     return *measured, sum(part.tokens for part in made.parts)
 
 
@@ -123,6 +133,25 @@ def peers(corpus: Path, kind: str, tokens: int) -> dict[str, float]:
     return times
 
 
+def cost_of_contamination(corpus: Path, documents: Sequence[str]) -> Figure:
+    """About as many examples as MMLU and HellaSwag have. They are random words of the corpus, which gains a few."""
+    draw = random.Random(0)
+    words = " ".join(documents[::50]).split()
+    examples = [" ".join(draw.choices(words, k=50)) for _ in range(EXAMPLES)]
+    (corpus / "copies.jsonl").write_text(
+        "".join(json.dumps({"text": text}) + "\n" for text in examples[:COPIED_EXAMPLES])
+    )
+
+    def cpu_s(given: Sequence[str]) -> float:
+        before = os.times()
+        ours(corpus, examples=given)
+        return sum(os.times()[2:4]) - sum(before[2:4])
+
+    plain, checked = map(min, zip(*((cpu_s(()), cpu_s(examples)) for _ in range(2)), strict=True))
+    detail = f"{checked:.1f} against {plain:.1f} CPU seconds"
+    return Figure("cost of the stage with the search for examples", checked / plain, "x", 1.5, detail)
+
+
 def measure() -> list[Figure]:
     figures, records = [], [{"text": text} for text in texts(SIZE_BYTES, CHARACTERS)]
     with tempfile.TemporaryDirectory() as name:
@@ -142,6 +171,7 @@ def measure() -> list[Figure]:
             small_mb = ours(write_corpus(Path(name, f"small-{kind}"), kind, records[::10]))[1]
             detail = f"{peak_mb:.0f} MB against {small_mb:.0f} MB"
             figures.append(Figure(f"peak memory at ten times the {kind}", peak_mb / small_mb, "x", 1.2, detail))
+        figures.append(cost_of_contamination(Path(name, "jsonl"), [each["text"] for each in records]))
         short = [{"text": text} for text in texts(SIZE_BYTES // 2, CHARACTERS // 20)]
         pairs = [{"prompt": each["text"][:300], "completion": each["text"][300:]} for each in records[::10]]
         for label, found, chat in (("records of 200 characters", short, False), ("chat", pairs, True)):

@@ -17,8 +17,9 @@ N = 8
 MOST_REPEATS = 10  # of an n-gram in one task; any more often, it is boilerplate
 EXAMPLE_CHARACTERS = 2**16  # of a prompt and of an answer, that are compared
 WINDOW = 2**19  # a longer text is searched in windows, which overlap by an example's length
-_BATCH_CHARACTERS = 2**17
+_BATCH_CHARACTERS = 2**16
 _LETTER, _WORD = 1, 2
+_HALF = numpy.uint64(32)
 _NO_SPACES = re.compile("[\u3005-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")  # Chinese and Japanese
 _ALPHABETS = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]")  # Thai, Lao, Burmese and Khmer
 
@@ -117,7 +118,7 @@ class Index(NamedTuple):
     """The examples' words are numbered through all tasks, and so are the examples."""
 
     characters: Array
-    sieve: Array  # a bit for each hash, which spares nearly all other n-grams a search
+    sieve: Array  # two bits for each hash, which spares nearly all other n-grams a search
     hashes: Array  # sorted
     places: Array  # the first word of each
     ends: Array  # a row for each example: where its prompt ends, and where its answer does
@@ -133,9 +134,9 @@ class Index(NamedTuple):
             columns.append((hashes, (places + before).astype(numpy.int32), ends.reshape(-1, 2) + before, own))
             before += ends[-1]
         hashes, places, ends, words = map(numpy.concatenate, zip(*columns, strict=True))
-        order, sieve = hashes.argsort(), numpy.zeros(2 ** (len(hashes).bit_length() + 2), numpy.uint8)
-        slots, bits = _slots(hashes, len(sieve))
-        numpy.bitwise_or.at(sieve, slots, 1 << bits)
+        order, sieve = hashes.argsort(), numpy.zeros(2 ** (len(hashes).bit_length() + 1), numpy.uint8)
+        for slots, bits in (_slots(each, len(sieve)) for each in (hashes, hashes << _HALF)):
+            numpy.bitwise_or.at(sieve, slots, 1 << bits)
         return cls(_characters(), sieve, hashes[order], places[order], numpy.asfortranarray(ends), words)
 
     def save(self, folder: str) -> None:
@@ -161,12 +162,16 @@ class Index(NamedTuple):
             for n in first[is_found]:
                 yield numbers[text[n]], int(example[n])
 
+    def _sifted(self, hashes: Array) -> Array:
+        slots, bits = _slots(hashes, len(self.sieve))
+        return numpy.flatnonzero((self.sieve.take(slots) >> bits & 1).view(bool))
+
     def _shared(self, batch: Sequence[str]) -> tuple[Array, Array]:
         """Sorted pairs of a text and the place of an example's n-gram that it has."""
         words, ends = _words(batch, self.characters)
         hashes = _ngrams(words)
-        slots, bits = _slots(hashes, len(self.sieve))
-        at = numpy.flatnonzero((self.sieve.take(slots) >> bits & 1).view(bool))
+        at = self._sifted(hashes)
+        at = at[self._sifted(hashes[at] << _HALF)]
         at = at[hashes[at].argsort()]  # which makes the searches several times as fast
         text = ends.searchsorted(at, "right")
         low, high = (self.hashes.searchsorted(hashes[at], side) for side in ("left", "right"))

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from pilothouse.rehearsal import made_up, procedure
 from support import ROOT
+from support.benchmarks import LM_EVAL_WHEELS, write_tasks
 from support.commands import cli
 from support.small_model import TOKENS, write_model, write_text
 
@@ -88,3 +89,11 @@ def test_a_lost_optimizer_a_flipped_bit_and_a_missing_weight_each_fail_their_che
     monkeypatch.setattr(procedure, "run_locally", run_and_damage)
     checks, printed = rehearse(tmp_path, tokenizer, "own-pretrain", "Llama-3.1-8B")
     assert [name for name, passed in checks.items() if not passed] == ["repeat", "checksums", "generate"], printed
+
+
+def test_the_benchmarks_are_tried_on_a_few_examples(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setenv("PIP_FIND_LINKS", str(LM_EVAL_WHEELS))
+    values = f"training.evaluation.tasks=choice,training.evaluation.taskFolder={write_tasks(tmp_path / 'tasks')}"
+    checks, printed = rehearse(tmp_path, tokenizer, "own-pretrain", "Llama-3.1-8B", values)
+    assert checks == dict.fromkeys(["values", "sample", "data", *AFTER_THE_STAGES, "evaluate"], True), printed
+    assert json.loads((tmp_path / "out/evaluation/step-8.json").read_text())["scores"][0]["examples"] == 4

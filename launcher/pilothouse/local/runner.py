@@ -23,7 +23,6 @@ from pilothouse.local.machine import this_machine
 from pilothouse.local.pods import LocalPod
 from pilothouse.text import at_home
 from pilothouse.values.rendering import Rendered, render_all
-from pilothouse_pod.records.checkpoint_files import TRACKER
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import BEFORE_TRAINING, NO_LIMIT, Run
 
@@ -87,11 +86,10 @@ def run_locally(request: Request, out: Path, watcher: Watcher | None = None) -> 
         outcome = _run_jobset(rendered, jobset["spec"], uids[rendered.run.name], out, watcher)
         restarts += outcome.restarts
         if not outcome.succeeded:
-            break
-    # Only now, since the training had this machine's GPUs. A run that failed has its checkpoints scored too.
-    for rendered in parts:
+            return replace(outcome, restarts=restarts)
+    for rendered in parts:  # only now, since the training had this machine's GPUs
         run = rendered.run
-        if run.evaluation.tasks and run.training_stage.trains and Path(run.checkpoint.folder, TRACKER).exists():
+        if run.evaluation.tasks and run.training_stage.trains and not run.dry_run:
             if run.phase.name:
                 watcher.phase(run.phase.name)
             evaluate_locally(rendered, out, watcher, release_uid=uids[run.name])

@@ -26,7 +26,8 @@ def on_demand_request(source: ExportSource, request: Request, step: int | None) 
         "training.evaluation.tasks": list(evaluation.tasks) or None,
         "training.evaluation.taskFolder": evaluation.task_folder or None,
         "training.evaluation.reference": evaluation.reference or None,
-        "training.evaluation.every": None,  # its saves are marked already
+        "training.evaluation.every": evaluation.every or None,
+        "training.checkpoint.keepEvery": run.checkpoint.keep_every or None,
         "training.tensorboard": run.tensorboard,
         "training.wandb": {key: value or None for key, value in dataclasses.asdict(run.wandb).items()},
     }

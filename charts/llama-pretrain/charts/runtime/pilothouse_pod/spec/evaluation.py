@@ -42,6 +42,8 @@ def resolve_evaluation(draft: Draft) -> None:
         draft.refuse("training.evaluation.tasks needs the tokenizer of the run's data; set training.data.tokenizer")
     elif draft.get("evaluation.every"):
         _resolve_every(draft, str(draft.get("evaluation.every")).strip())
+    elif run.own_steps > 1000 and not run.checkpoint.keep_every and run.training_stage.trains:
+        draft.notice("the run has no milestones, so only its end is scored; set training.evaluation.every")
 
 
 def _resolve_every(draft: Draft, text: str) -> None:

@@ -144,6 +144,12 @@ class _Evaluator:
         return StepScores(step=step, checkpoint=digest, tokens=made.total_tokens, phases=tuple(phases), chat=chat)
 
     def _write(self, record: StepScores) -> None:
+        """With the scores that another evaluation of this checkpoint has stored meanwhile."""
+        stored = scored.record_of(self._folder, record.step)
+        if stored and stored.checkpoint == record.checkpoint:
+            for task in record.lacking(dict.fromkeys(each.asked for each in stored.scores), float("inf")):
+                theirs = tuple(each for each in stored.scores if each.asked == task)
+                record = _with_outcome(record, Progress(task=task, scores=theirs))
         write_whole(self._folder / scores.record_file(record.step), jsonform.dump(record))
 
     def _export_and_score(

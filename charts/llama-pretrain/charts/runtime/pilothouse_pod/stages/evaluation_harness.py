@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pilothouse_pod.records import jsonform
+from pilothouse_pod.records.redaction import Redactor
 from pilothouse_pod.records.scores import Score
 from pilothouse_pod.records.task_inputs import Example
 
@@ -106,7 +107,9 @@ def _score(job: Job, task: str, manager: Any, model: Any, arguments: dict[str, A
         limit=job.limit or None,
         log_samples=False,
     )
-    Path(job.out, f"{task}.json").write_text(json.dumps(results, indent=1, default=handle_non_serializable))
+    stored = json.loads(json.dumps(results, default=handle_non_serializable))
+    stored["configs"] = Redactor(os.environ).tree(stored["configs"])  # a task file may hold a token for its data
+    Path(job.out, f"{task}.json").write_text(json.dumps(stored, indent=1))
     scores = tuple(main_scores(task, results))
     if not scores:
         raise ValueError("it has no metric")

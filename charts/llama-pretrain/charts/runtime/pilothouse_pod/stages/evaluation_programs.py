@@ -22,7 +22,7 @@ from pilothouse_pod.data import wheels
 from pilothouse_pod.engines.command import OFFLINE
 from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.records import exit_codes, jsonform, task_inputs
-from pilothouse_pod.records.log_lines import say
+from pilothouse_pod.records.log_lines import MADE, say
 from pilothouse_pod.records.redaction import Redactor
 from pilothouse_pod.records.task_inputs import CACHE_FILE, EXAMPLES_FILE, FETCHED_FILE, REHEARSAL, Fetched
 from pilothouse_pod.records.whole_file import replacing, write_whole
@@ -41,6 +41,8 @@ WHEELS = {
     "colorama==0.4.6": "4f1d9991f5acc0ca119f9d443620b77f9d6b33703e51011c16baf57afb285fc6",
 }
 PIP_S, FETCH_S, SILENT_S = 120, 30 * 60, 6 * 3600
+# Without the last, `datasets` reports each load to a server, even that of a local file.
+_QUIET = {"TOKENIZERS_PARALLELISM": "false", "TQDM_MININTERVAL": "60", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
 _CACHES = ("HF_DATASETS_CACHE", "HF_HUB_CACHE", "NLTK_DATA")
 _OFFLINE = OFFLINE | {"HF_DATASETS_OFFLINE": "1", "HF_EVALUATE_OFFLINE": "1"}
 
@@ -74,7 +76,7 @@ class Programs:
                         line = raw.decode(errors="replace").rstrip().rpartition("\r")[2]
                         if line.startswith(PROGRESS):
                             yield line.removeprefix(PROGRESS)
-                        elif line:
+                        elif line and not MADE.match(line):  # which would name a draft
                             self.log.append(self._redactor.text(line))
                             if self._echoes:
                                 print(self.log[-1], flush=True)
@@ -122,8 +124,7 @@ class Programs:
         if not {"HF_HOME", "HF_DATASETS_CACHE"} & set(given):  # which may have been filled by hand
             env |= {name: str(self.scratch / "cache" / name.lower()) for name in _CACHES}
         env["PYTHONPATH"] = ":".join(filter(None, [str(self.scratch / "library"), env.get("PYTHONPATH")]))
-        quiet = {"TOKENIZERS_PARALLELISM": "false", "TQDM_MININTERVAL": "60", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        return quiet | env | ({} if online else _OFFLINE)
+        return _QUIET | env | ({} if online else _OFFLINE)
 
     def bring_harness(self) -> None:
         if self._has_harness:
@@ -159,6 +160,9 @@ class Programs:
         """Fetches every task's data, and stores it with their examples. Returns the failures."""
         run, out = self.run, Path(tempfile.mkdtemp(dir=self.scratch))
         folder = task_inputs.tasks_folder(run)
+        if not os.path.isdir(run.evaluation.task_folder or "/"):
+            absent = f"training.evaluation.taskFolder={run.evaluation.task_folder} is no folder"
+            return [Progress(task=run.evaluation.tasks[0], failure=absent, unknown=True)]
         say(f"fetching lm-eval {VERSION} and the data of {', '.join(run.evaluation.tasks)}")
         job = Job(tasks=run.evaluation.tasks, task_folder=run.evaluation.task_folder, out=str(out))
         failed = [each for each in self.harness(job, online=True, deadline=time.monotonic() + FETCH_S) if each.failure]
@@ -193,7 +197,7 @@ def _store(file: Path, folder: Path) -> None:
 def fetch_before_training(pod: Pod) -> int:
     """One pod of the data stage does it, and the others wait. Only a wrong name stops a run, and only a new one."""
     run, failed = pod.run, []
-    is_new, folder = not has_checkpoint(Path(run.checkpoint.folder)), run.evaluation.task_folder
+    is_new = not has_checkpoint(Path(run.checkpoint.folder))
 
     def is_done() -> bool:
         found = task_inputs.fetched(run)
@@ -202,9 +206,7 @@ def fetch_before_training(pod: Pod) -> int:
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(exit_codes.INTERRUPTED))
     try:
         claim = Claim(task_inputs.tasks_folder(run).with_suffix(".claim"), f"{run.name} {pod.index}")
-        if folder and not os.path.isdir(folder):
-            failed = [Progress(task="", failure=f"training.evaluation.taskFolder={folder} is no folder", unknown=True)]
-        elif claim.take(unless=is_done):
+        if claim.take(unless=is_done):
             try:
                 with tempfile.TemporaryDirectory(dir=pod.scratch) as scratch:
                     failed = Programs(run, os.environ, Path(scratch), claim).fetch(pod.jobset_uid)
@@ -217,5 +219,5 @@ def fetch_before_training(pod: Pod) -> int:
     if is_new and (wrong := [each.failure for each in failed if each.unknown]):
         return exit_codes.refuse(f"{'. '.join(wrong)}. Correct training.evaluation.tasks or .taskFolder")
     for each in failed:
-        say(f"warning: {each.task or 'no task'} could not be loaded, and the evaluation will try again: {each.failure}")
+        say(f"warning: {each.task} could not be loaded, and the evaluation will try again: {each.failure}")
     return 0

@@ -57,7 +57,8 @@ def test_it_opens_with_tokens_the_finish_and_the_spending_against_the_plan(tmp_p
         f"${dollars:,.0f}",
         pytest.approx(dollars / forecast["planned_cost_usd"]["value"]),
     )
-    assert (float(loss.value), score.value) == (loss_at(250) + 1, "0.5000 ± 0.0050")
+    assert (float(loss.value), score.value) == (loss_at(250) + 1, "0.5000")
+    assert score.details[0].startswith("± 0.0050")
 
     unpriced = by_title(tmp_path)["GPU-hours spent"]
     assert (unpriced.value, unpriced.share) == (f"{dollars / 2:,.0f}", pytest.approx(spent.share))
@@ -156,6 +157,8 @@ def test_a_branch_begins_at_its_parents_tokens_whether_or_not_that_is_compared(t
     assert spans("main", "trial", "anneal", "long") == [(0, 20), (20, 28), (20, 40), (40, 88)]
     assert spans("trial", "anneal") == [(20, 28), (20, 40)]
     assert spans("trial", "long") == [(20, 28), (0, 48)]
+    found = api.compare([tmp_path]).json["at_equal_tokens"]["loss"]
+    assert found == {"tokens": 28 * STEP_TOKENS, "values": [None, loss_at(28), loss_at(24), None]}
 
 
 def test_a_hundred_logged_figures_add_little_to_a_months_page_and_keep_their_spikes(tmp_path):

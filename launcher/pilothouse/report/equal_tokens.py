@@ -1,4 +1,4 @@
-"""Runs' losses and scores at the most tokens that all of them have been measured at."""
+"""Runs' losses and scores at equal tokens: the furthest point that the most runs have been measured at."""
 
 import bisect
 import itertools
@@ -12,9 +12,9 @@ from pilothouse.report.model import RunReport, finite
 
 AVERAGED = 0.01  # the training loss is the mean over this share of the tokens
 BY_NAME: dict[str, tuple[str, Callable[[RunReport], Mapping[str, ByStep]]]] = {
+    "score": ("Score", lambda report: report.scores),
     "validation": ("Validation loss", lambda report: report.validation_sets),
     "bits_per_byte": ("Bits per byte", lambda report: report.bits_per_byte),
-    "score": ("Score", lambda report: report.scores),
 }
 
 
@@ -23,8 +23,8 @@ class AtEqualTokens:
     key: str
     title: str
     tokens: int
-    values: list[float | None]  # of each run; None for one that lacks the figure
-    is_last: bool  # of every run that has it
+    values: list[float | None]  # of each run; None for one that lacks the figure there
+    is_last: bool  # each value is its run's last
 
 
 def at_equal_tokens(reports: Sequence[RunReport]) -> list[AtEqualTokens]:
@@ -33,23 +33,31 @@ def at_equal_tokens(reports: Sequence[RunReport]) -> list[AtEqualTokens]:
         next((line for line in own if line.corners[0] and not line.is_side_branch), None)
         for own in lines_of(reports, [""] * len(reports))
     ]
-    found = []
-    for key, title, tables in _figures(lines):
-        series = {
-            index: (line, table)
-            for index, (line, table) in enumerate(zip(lines, tables, strict=True))
-            if line and table
-        }
-        if len(series) < 2:
-            continue
-        firsts, lasts = ([line.tokens_at(end(table)) or 0 for line, table in series.values()] for end in (min, max))
-        if max(firsts) <= (tokens := min(lasts)):
-            read = _mean_before if key == "loss" else _value_at
-            values = [finite(read(*series[index], tokens)) if index in series else None for index in range(len(lines))]
-            found.append(
-                AtEqualTokens(key=key, title=title, tokens=tokens, values=values, is_last=tokens == max(lasts))
-            )
-    return found
+    found = (_compared(key, title, lines, tables) for key, title, tables in _figures(lines))
+    return list(filter(None, found))
+
+
+def _compared(key: str, title: str, lines: Sequence[Line | None], tables: Sequence[ByStep]) -> AtEqualTokens | None:
+    spans = {
+        index: (line.tokens_at(min(table)) or 0, line.tokens_at(max(table)) or 0)
+        for index, (line, table) in enumerate(zip(lines, tables, strict=True))
+        if line and table
+    }
+    # A branch may begin after another run has ended.
+    covering = {
+        end: [each for each, (first, last) in spans.items() if first <= end <= last] for _, end in spans.values()
+    }
+    tokens = max(covering, key=lambda end: (len(covering[end]), end), default=0)
+    runs = covering.get(tokens, [])
+    if len(runs) < 2:
+        return None
+    read = _mean_before if key == "loss" else _value_at
+    values = [
+        finite(read(line, table, tokens)) if line and index in runs else None
+        for index, (line, table) in enumerate(zip(lines, tables, strict=True))
+    ]
+    is_last = all(spans[each][1] == tokens for each in runs)
+    return AtEqualTokens(key=key, title=title, tokens=tokens, values=values, is_last=is_last)
 
 
 def _figures(lines: Sequence[Line | None]) -> Iterator[tuple[str, str, Sequence[ByStep]]]:

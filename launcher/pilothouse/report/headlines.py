@@ -17,6 +17,7 @@ from pilothouse.values.site import dollars
 from pilothouse_pod.records.formatting import counted, duration
 from pilothouse_pod.telemetry.throughput import figure
 
+_SOON_DAYS = 3  # a finish that is this near has its time of day
 _LOSSES_AVERAGED = 100  # at most, and no more than a hundredth of all
 
 
@@ -65,13 +66,11 @@ def _finish(report: RunReport) -> Headline | None:
     basis = "from its measured steps" if forecast.basis == "measured" else "from the plan, as no step is timed yet"
     if not forecast.finish_at or report.history.silent_s:
         return Headline("Time left (estimated)", _days(left.value), (_range(left, _days), "once it goes on", basis))
-    if left.high < 3:
-        value, likely = _moment(forecast.finish_at.value) + " UTC", _range(forecast.finish_at, _moment)
-    else:
-        value, likely = _date(forecast.finish_at.value), _range(forecast.finish_at, _day)
+    is_soon, at = left.high < _SOON_DAYS, forecast.finish_at
+    value, likely = (_moment(at.value), _range(at, _moment)) if is_soon else (_date(at.value), _range(at, _day))
     whole = f"{_days(forecast.days.value)} in all" if forecast.days else ""
     details = (likely, f"{_days(left.value)} left, {basis}", "; ".join(filter(None, (whole, planned))))
-    return Headline("Finish (estimated)", value, details)
+    return Headline("Finish (estimated, UTC)", value, details)
 
 
 def _spending(report: RunReport) -> Headline | None:
@@ -123,7 +122,7 @@ def _scores(report: RunReport) -> Headline | None:
     values = [scores[task][step] for task, step in newest.items()]
     spreads = [errors.get(task, {}).get(step, math.nan) for task, step in newest.items()]
     error = math.hypot(*spreads) / len(spreads)
-    mean = quality.with_error(statistics.fmean(values), None if math.isnan(error) else error)
+    mean, within = quality.fixed(statistics.fmean(values)), f"± {quality.fixed(error)}, " if error > 0 else ""
     first, last = min(newest.values()), max(newest.values())
     at = f"at step {last:,}" if first == last else f"at steps {first:,} to {last:,}"
     standing = ""
@@ -132,10 +131,10 @@ def _scores(report: RunReport) -> Headline | None:
         standing = f"clearly behind the reference in {_named(behind)}" if behind else "not clearly behind the reference"
     rest = (standing, contamination)
     if len(scores) == 1:
-        return Headline("Score", mean, (f"{_named(list(scores))} {at}", *rest))
+        return Headline("Score", mean, (f"{within}{_named(list(scores))} {at}", *rest))
     # Only shares of right answers can be averaged.
     if all(each["higher_is_better"] for each in report.score_metrics.values()) and 0 <= min(values) <= max(values) <= 1:
-        return Headline("Mean score", mean, (f"of {len(scores)} tasks {at}", *rest))
+        return Headline("Mean score", mean, (f"{within}of {len(scores)} tasks {at}", *rest))
     return Headline("Scores", counted(len(scores), "task"), (at, *rest))
 
 

@@ -20,7 +20,7 @@ from pilothouse_pod.records.formatting import duration
 from pilothouse_pod.telemetry.throughput import speed_rows
 
 _TONES = {SUCCEEDED: "good", FAILED: "bad", INTERRUPTED: "warn"}
-_ROWS_SHOWN = 6  # of a table of sources
+_ROWS_SHOWN = 6  # of a table that may have one for every source
 _LANES = 12  # with more attempts than this, the timeline is one lane
 _LANE_HEIGHT, _LEFT, _WIDTH = 22, 70, 1030
 
@@ -171,7 +171,7 @@ def comparison_page(reports: Sequence[RunReport]) -> str:
     learning = [
         ("Losses", charts.grid(curves.loss_plots(lines))),
         ("Scores", charts.grid(curves.score_plots(lines, with_reference=False))),
-        ("At equal tokens", html.table(("", "Tokens", *names), comparison.equal_token_rows(reports))),
+        ("At equal tokens", html.table(("", "Tokens", *names), comparison.equal_token_rows(reports), 2 * _ROWS_SHOWN)),
         ("The trainer's figures", charts.grid(curves.trainer_plots(lines))),
     ]
     speed = [("Speed", charts.grid(curves.speed_plots(lines)))]

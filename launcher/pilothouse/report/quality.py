@@ -11,11 +11,11 @@ from pilothouse_pod.records.formatting import counted
 
 
 def set_table(report: RunReport) -> Table:
-    """Each set's and each source's newest validation. The sources, whose names are paths, come last."""
+    """Each set's newest validation. Those that rose come first, and the sources, whose names are paths, last."""
     rows: Rows = []
-    all_bits = report.bits_per_byte
-    for name, losses in sorted(report.validation_sets.items(), key=lambda item: item[0].startswith("/")):
-        step = max(losses)
+    sets, all_bits, risen = report.validation_sets, report.bits_per_byte, sets_risen(report)
+    for name in sorted(sets, key=lambda name: (name not in risen, name.startswith("/"))):
+        losses, step = sets[name], max(sets[name])
         best = min(losses, key=lambda each: (math.isnan(losses[each]), losses[each], -each))
         bits = all_bits.get(name, {}).get(step)
         lowest = f"{fixed(losses[best])} at step {best:,}" if best != step else ""

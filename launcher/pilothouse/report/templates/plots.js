@@ -183,7 +183,7 @@ function chart(element, plot, log, view) {
     for (const { curve, source, means, line, parts, dots } of curves) {
       [source.data, means.data] = axis.points(curve, view.range);
       for (const part of parts) part.visible = !hidden.has(curve.run);
-      line.glyph.line_alpha = means.data.x.length ? 0.3 : 1;
+      line.glyph.line_alpha = means.data.x.length ? 0.4 : 1;
       dots.visible = line.visible && source.data.x.length <= DOTS;
       if (line.visible) heights = heights.concat(heightsOf(source.data, axis.xs(curve), plot.fallsAtFirst));
     }

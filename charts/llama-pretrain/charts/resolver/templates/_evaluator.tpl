@@ -109,7 +109,7 @@ Where a cluster scores the run's checkpoints. pod.evaluator has:
 {{- $scorer := include "pilothouse.evaluatorPod" (list . (dict "name" "evaluate" "jobset" $name "nodes" 1 "gpusPerNode" $place.gpus)) | fromJson -}}
 {{- $container := first $scorer.spec.containers }}{{ $ours := list -}}
 {{- range $container.env -}}
-  {{- if eq .name "JOB_UUID" }}{{ $_ := set . "valueFrom" (dict "fieldRef" (dict "fieldPath" "metadata.annotations['pilothouse/training-uid']")) }}{{ $_ := unset . "value" }}{{ end -}}
+  {{- if and (eq .name "JOB_UUID") (not (hasKey $pod.env .name)) }}{{ $_ := set . "valueFrom" (dict "fieldRef" (dict "fieldPath" "metadata.annotations['pilothouse/training-uid']")) }}{{ end -}}
   {{- if has .name (list "JOB_UUID" "PILOTHOUSE_STAGE" "PILOTHOUSE_ALLOCATION_FILE") }}{{ $ours = append $ours . }}{{ end -}}
 {{- end -}}
 {{- $labels := deepCopy $scorer.metadata.labels }}{{ $notes := dict }}{{ $watcher := deepCopy $scorer -}}

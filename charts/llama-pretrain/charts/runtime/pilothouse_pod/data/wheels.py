@@ -15,7 +15,7 @@ from pilothouse_pod.spec.run import Run
 
 def tool_folders(run: Run) -> list[str]:
     """Where a user may put them, on a cluster with no package index."""
-    shared = posixpath.dirname(run.artifacts.folder) if run.artifacts.url else ""
+    shared = posixpath.dirname(run.phase.folder or run.artifacts.folder) if run.artifacts.url else ""
     return [f"{each}/.tools" for each in (run.finetune.folder, shared) if each]
 
 

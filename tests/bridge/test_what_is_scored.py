@@ -15,7 +15,7 @@ from pilothouse import api
 from pilothouse.report.build import report_for
 from pilothouse_pod.checkpoints import scored
 from pilothouse_pod.records import task_inputs
-from support.benchmarks import LM_EVAL_WHEELS, write_tasks
+from support.benchmarks import LM_EVAL_WHEELS, QUESTIONS, write_tasks
 from support.made_scores import write_like
 from support.small_model import SEEN
 from support.webhooks import Hook
@@ -62,11 +62,16 @@ def assert_equal(report, step, theirs):
 def test_a_run_is_scored_at_its_end_and_a_broken_task_costs_nothing_else(work):
     evaluation = {"tasks": ["broken", "choice", "prose"], "taskFolder": str(work / "tasks")}
     more = {"weights": "random", "evaluation": evaluation}
-    more["data"] = {"raw": [str(work / "text.jsonl")], "tokenizer": str(work / "tokenizer")}
+    text = (work / "text.jsonl").read_text()
+    (work / "web.jsonl").write_text(text + json.dumps({"text": f"Quiz: {QUESTIONS[5]['question']} ..."}) + "\n")
+    more["data"] = {"raw": [str(work / "web.jsonl")], "tokenizer": str(work / "tokenizer")}
     run = run_of(work, "quick", "dense", 2, more=more, values={"checks.export": False})
 
     report = report_for(str(run.out))
     assert {task: list(steps) for task, steps in report.scores.items()} == {"choice": [2], "prose": [2]}
+    copies = {each["task"]: [place["record"] for place in each["places"]] for each in report.contamination}
+    assert copies == {"broken": [], "choice": [text.count("\n") + 1], "prose": [text.count("\n") + 1]}
+    assert report.contamination[0]["status"] == "not checked"
     theirs = json.loads((run.out / "evaluation/step-2/choice.json").read_text())
     assert theirs["lm_eval_version"] == "0.4.13"
     assert report.scores["choice"][2] == theirs["results"]["choice"]["acc,none"]

@@ -152,6 +152,8 @@ class Index(NamedTuple):
         """The number of each text that contains an example, with the example's. A long text may give one twice."""
         for numbers, batch in _batches(texts):
             text, place = self._shared(batch)
+            if not len(text):
+                continue
             example = self.ends[:, 1].searchsorted(place, "right")
             is_first = (numpy.diff(text, prepend=-1) != 0) | (numpy.diff(example, prepend=-1) != 0)
             first = numpy.flatnonzero(is_first)

@@ -29,7 +29,7 @@ from pilothouse_pod.records.prepared import Prepared
 from pilothouse_pod.spec.run import Run
 
 VERSION = 1  # raise it when the same files and examples give other findings
-MOST_CHARACTERS = 2**26  # of all tasks' examples
+MOST_CHARACTERS = 2**25  # of all tasks' examples
 PLACES = 5  # for each task and source
 _MOST_LISTED = 20  # tasks and sources, whose places are in the log
 

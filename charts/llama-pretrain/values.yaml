@@ -262,9 +262,9 @@ training:
     pytorch: null  # <bool>
     # Take a snapshot of CUDA's memory. Default: false.
     memory: null  # <bool>
-    # The first step to profile. Default: 5.
+    # Profiling begins after this step, also on a resumed run. Default: 5.
     startStep: null  # <whole>
-    # The step at which profiling ends. Default: one after startStep.
+    # The last step to profile. Default: one after startStep.
     endStep: null  # <count>
     # The ranks to profile. Default: [0].
     ranks: null  # <words>
@@ -274,7 +274,7 @@ training:
   wandb:
     # The project.
     project: null  # <text>
-    # The run's name. Default: the release's name and the layout.
+    # The run's name. Default: the release's name, and for a benchmark its layout.
     name: null  # <text>
     # The team or user. Default: that of the key.
     entity: null  # <text>

@@ -14,6 +14,7 @@ from pilothouse.clients.kube import connect
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.local.runner import local_request, run_locally
+from pilothouse.logs import profiles
 from pilothouse.planning import forecast, programme
 from pilothouse.planning.default_layout import with_layout
 from pilothouse.rehearsal import procedure
@@ -31,6 +32,7 @@ from pilothouse.values.models import with_model
 from pilothouse.values.phases import has_phases
 from pilothouse.values.recipes import request_for
 from pilothouse.values.site import price_for
+from pilothouse_pod.records.profile_requests import Trace
 
 __all__ = [
     "Branch",
@@ -44,11 +46,13 @@ __all__ = [
     "Rehearsal",
     "Report",
     "Status",
+    "Trace",
     "branch",
     "compare",
     "deploy",
     "evaluate",
     "plan",
+    "profile",
     "rehearse",
     "report",
     "status",
@@ -428,6 +432,21 @@ def _with_layout(request: Request, work: Callable[[Request], T]) -> tuple[T, tup
     notices: list[str] = []
     result = with_layout(request, work, notices.append)
     return result, tuple(notices)
+
+
+def profile(
+    run: Place,
+    *,
+    steps: int = profiles.DEFAULT_STEPS,
+    ranks: Sequence[int] = (0,),
+    wait_s: float = profiles.TIMEOUT_S,
+    namespace: str | None = None,
+    kubeconfig: Place | None = None,
+    context: str | None = None,
+) -> list[Trace]:
+    """Traces the next steps of a running release, or of the local run in that folder. Gives a `Trace` for each rank."""
+    name = run if isinstance(run, str) else os.path.abspath(run)
+    return profiles.profile(name, _target(namespace, kubeconfig, context), steps, ranks, wait_s)
 
 
 def _target(namespace: str | None, kubeconfig: Place | None, context: str | None) -> Target:

@@ -52,7 +52,7 @@ EFFECTS = {
     "deterministic": {"model.config.deterministic_mode": True},
     "outputs": {
         "log.wandb.project": "123",
-        "log.tensorboard.save_dir": "/workload/scratch/output/tensorboard",
+        "log.tensorboard.save_dir": "/workload/scratch/spool/tensorboard",
         "trainer.callbacks.NsysCallback.start_step": 7,
         "trainer.callbacks.MemoryProfileCallback.ranks": [0, 3],
     },

@@ -40,6 +40,7 @@ COMMANDS = {
         "status": ("status:status", "Show what a run is doing, or why it is waiting."),
         "logs": ("logs:logs", "Show a run's output."),
         "stacks": ("debug:stacks", "Show the ranks' stack traces, to find the one that hangs."),
+        "profile": ("profile:profile", "Trace the next steps of a live run."),
         "shell": ("debug:shell", "Open a shell in one of a run's pods."),
         "update": ("changes:update_command", "Change a run's values and continue from its checkpoint."),
         "pause": ("control:pause", "Stop a run and free its GPUs, until you resume it."),

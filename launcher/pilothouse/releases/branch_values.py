@@ -20,6 +20,7 @@ _PARENTS_OWN = (
     *_START,
     *("learningRate", "minLearningRate", "warmupSteps", "schedule", "decay"),
     *("checkpoint.folder", "checkpoint.inherit", "checkpoint.takeOver"),
+    *(f"profile.{key}" for key in ("nsys", "pytorch", "memory", "startStep", "endStep", "ranks")),
     *("checkpoint.rollbackId", "checkpoint.changeId", "checkpoint.skipSteps"),
     *("export.folder", "export.step", "finetune.prepared", "finetune.prepareData", "finetune.train", "wandb.name"),
 )

@@ -22,6 +22,7 @@ def obstacles(before: Rendered, after: Rendered, reached: int | None) -> Iterato
             "keep that place, or mount it and name it in training.checkpoint.loadFrom"
         )
     yield from continuity.obstacles(old, new, reached)
+    yield from filter(None, [continuity.passed_profile(old.profile, new, reached)])
 
 
 def layout_obstacle(installed: Run, new: Run) -> str:

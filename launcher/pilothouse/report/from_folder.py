@@ -1,5 +1,6 @@
 """A run's history from its artifact folder. Of each attempt only the first and the last pod's logs are read."""
 
+import bisect
 import dataclasses
 import itertools
 import re
@@ -32,7 +33,7 @@ from pilothouse.status.messages import after_training
 from pilothouse_pod.probe.node_verdicts import judge
 from pilothouse_pod.records.artifact_format import Start, StartId
 from pilothouse_pod.records.contamination import FOUND, warnings_of
-from pilothouse_pod.records.log_lines import CHANGE, MADE, incidents_in
+from pilothouse_pod.records.log_lines import CHANGE, MADE, incidents_in, profiled_in
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import BEFORE_TRAINING, BESIDE_TRAINING, Run
 
@@ -237,11 +238,23 @@ def _read_attempt(folder: RunFolder, pods: _Pods, newest: bool, with_pods: bool)
         preference_accuracy=traces[-1].preference_accuracy,
         set_losses=tuple(traces[-1].set_losses),
         incidents=tuple(first.incidents),
+        profiled=_untime(steps, first.profiled),
         pods=tuple(folder.map(lambda pod: _pod(folder, pod), pods)) if each_pod else (),
         nodes=start.nodes if start else (),
         env=_user_env(start),
     )
     return _ReadAttempt(attempt, traces, pods)
+
+
+def _untime(steps: Steps, profiles: list[tuple[int, int]]) -> frozenset[int]:
+    """Takes the times from the steps that a profile slowed, and from the next, during which its trace is written."""
+    slowed = set()
+    for first, last in profiles:
+        start, end = bisect.bisect_left(steps.numbers, first), bisect.bisect_right(steps.numbers, last) + 1
+        for index in range(start, min(end, len(steps))):
+            steps.seconds[index] = 0.0
+            slowed.add(steps.numbers[index])
+    return frozenset(slowed)
 
 
 def _user_env(start: Start | None) -> dict[str, str]:
@@ -275,6 +288,7 @@ def _read_log(folder: RunFolder, pod: StartId, other_trainers: bool) -> tuple[Tr
     for chunk in StoredLog(folder, pod).chunks():
         trace.read(chunk, events.locate(chunk), clock)
         trace.incidents += incidents_in(chunk)
+        trace.profiled += profiled_in(chunk)
         clock(len(chunk) - 1)
     return trace, at
 

@@ -142,7 +142,7 @@ def stalls_of(attempt: Attempt) -> list[Stall]:
             expected_s = max(usual_s, before_s)
             long = index > WARM_UP and gap_s > max(STALL_FACTOR * expected_s, expected_s + STALL_S)
             untimed = timed_s and gap_s - max(timed_s, usual_s) > max(STALL_S, _UNTIMED_SHARE * gap_s)
-            if long or untimed:
+            if (long or untimed) and step not in attempt.profiled:
                 validating = bisect.bisect_left(validated, last) != bisect.bisect_left(validated, step)
                 if not (validating or (attempt.run and has_silent_work(attempt.run, last, step))):
                     found.append(Stall(step, start, end - (usual_s if long else max(timed_s, usual_s)), usual_s))

@@ -48,6 +48,7 @@ class Attempt:
     preference_accuracy: dict[int, float] = field(default_factory=dict)  # at the same steps, in DPO
     set_losses: tuple[SetLoss, ...] = ()
     incidents: tuple[Incident, ...] = ()
+    profiled: frozenset[int] = frozenset()  # the run's own steps that a profile slowed, which count as untimed
     pods: tuple[PodHistory, ...] = ()  # read only on request, and not for every attempt of a large run
     nodes: tuple[str, ...] = ()  # as pod 0 listed them
     env: dict[str, str] = field(default_factory=dict)  # the variables that the user set

@@ -16,6 +16,8 @@ from pilothouse.logs.outcomes import SUCCEEDED, ending_of, status_of
 from pilothouse.logs.phases import current_of, programme_status, standings_of
 from pilothouse.status.diagnosis.result import in_natural_order
 from pilothouse_pod.records.artifact_format import timestamp
+from pilothouse_pod.records.curve_points import TENSORBOARD
+from pilothouse_pod.records.profile_requests import PROFILES
 from pilothouse_pod.spec.run import BEFORE_TRAINING, BESIDE_TRAINING
 from pilothouse_pod.telemetry.throughput import describe
 
@@ -106,12 +108,15 @@ def list_runs(storage: Storage, folders: Sequence[str], warnings: list[str]) -> 
 
 
 def files_of(storage: Storage, runs: Sequence[str], *, everything: bool, only: Sequence[str]) -> list[StoredFile]:
-    """The runs' summaries and pods/, or with `everything` all that is under the prefix."""
+    """The runs' summaries, pods/, events and traces, or with `everything` all that is under the prefix."""
 
     def records(run: str) -> list[StoredFile]:
         folders, files = storage.children(run)
         phases = [phase for folder in folders if _name(folder) == PHASES for phase in storage.children(folder)[0]]
         files += storage.walk(f"{run}/{PODS}".lstrip("/"))
+        files += [
+            file for folder in folders if _name(folder) in (TENSORBOARD, PROFILES) for file in storage.walk(folder)
+        ]
         return [*files, *itertools.chain.from_iterable(map(records, phases))]
 
     if everything:

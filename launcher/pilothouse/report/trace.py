@@ -93,6 +93,7 @@ class Trace:
     preference_accuracy: dict[int, float] = field(default_factory=dict)
     set_losses: list[SetLoss] = field(default_factory=list)
     incidents: list[Incident] = field(default_factory=list)
+    profiled: list[tuple[int, int]] = field(default_factory=list)  # the first and last step of each profile
     total: int | None = None
     sizes: LoggedSizes = field(default_factory=LoggedSizes)
     allocated_bytes: int = 0

@@ -111,6 +111,9 @@ RELEASE-PHASE. Every template that makes a run's objects ranges over them. Such 
     {{- $later = append $later $stretch -}}
   {{- end -}}
 {{- end -}}
+{{- $line := last $names }}{{ $isSide := true -}}
+{{- range reverse $ctx.phases }}{{ if eq .name $line }}{{ $isSide = and $isSide (ne .name $phase.name) }}{{ $line = .parent.name | default "" }}{{ end }}{{ end -}}
+{{- if $isSide }}{{ $_ := set $link "isSide" true }}{{ end -}}
 {{- $_ := set $link "names" $names }}{{ $_ := set $link "tokenizers" $tokenizers }}{{ $_ := set $link "later" $later -}}
 {{- if and $training.checkpoint.loadFrom (not (kindIs "bool" $training.checkpoint.branch)) }}{{ $_ := set $training.checkpoint "branch" true }}{{ end -}}
 {{- with $phase.parent -}}

@@ -32,7 +32,7 @@ An upgrade that differs in what is fixed fails here, before Helm has stored it. 
 {{- $root := first . }}{{ $allocation := last . }}{{ $run := omit $allocation.run "export" }}{{ $settings := dict }}{{ $stages := list -}}
 {{- range $run.stages }}{{ if ne .name "export" }}{{ $stages = append $stages . }}{{ end }}{{ end -}}
 {{- range $key, $value := $allocation.settings }}{{ if not (hasPrefix "export." $key) }}{{ $_ := set $settings $key $value }}{{ end }}{{ end -}}
-{{- $phase := omit $run.phase "names" "tokenizers" }}{{ $shape := $root.Shape | default "wsd" }}{{ $isLevel := eq $shape "constant" -}}
+{{- $phase := omit $run.phase "names" "tokenizers" "isSide" }}{{ $shape := $root.Shape | default "wsd" }}{{ $isLevel := eq $shape "constant" -}}
 {{- range $phase.later }}{{ if and .decay (eq $shape "wsd") (not $settings.decay) }}{{ $isLevel = true }}{{ end }}{{ end -}}
 {{- if $isLevel }}{{ $_ := set $phase "later" "its rate stays level" }}{{ end -}}
 {{- $_ := set $run "phase" $phase }}{{ $_ := set $run "stages" $stages }}{{ $_ := set $allocation "run" $run }}{{ $_ := set $allocation "settings" $settings -}}

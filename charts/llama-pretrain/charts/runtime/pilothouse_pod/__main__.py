@@ -4,6 +4,7 @@ A rank of the bridge engine goes on as `entry`. `evaluate` is the command of the
 """
 
 import dataclasses
+import json
 import os
 import signal
 import sys
@@ -15,7 +16,7 @@ if not __package__:
     sys.path[0] = os.path.dirname(os.path.abspath(sys.path[0]))
 
 from pilothouse_pod.node.pod import Past, Pod
-from pilothouse_pod.records import jsonform
+from pilothouse_pod.records import jsonform, profile_requests
 from pilothouse_pod.records.exit_codes import INTERRUPTED
 
 
@@ -49,6 +50,10 @@ def main(role: str = "", *overrides: str) -> int:
         from pilothouse_pod.stages.backlog import serve
 
         serve()
+    if role == "profile" and "PILOTHOUSE_SCRATCH_DIR" in os.environ:  # `pilothouse profile` starts it in a live pod
+        known = jsonform.load(profile_requests.Trace, json.loads(overrides[0]))
+        print(jsonform.dump(profile_requests.ask(Path(os.environ["PILOTHOUSE_SCRATCH_DIR"]), known, 15)).decode())
+        return 0
     if role not in ("supervise", "rank", "entry", "stage", "evaluate") or "PILOTHOUSE_RUN_FILE" not in os.environ:
         print("This runs inside a pod of the chart; `pilothouse run` starts one on this machine.", file=sys.stderr)
         return 2

@@ -7,7 +7,7 @@ from pilothouse_pod.engines.command import PodFacts
 from pilothouse_pod.engines.schedule import load_folder
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.overrides import assignments
-from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.run import Profile, Run
 from pilothouse_pod.spec.settings import SETTINGS, OnResume, value_in
 
 _NOT_THE_SHAPE = (
@@ -53,9 +53,21 @@ def is_rollback(old: Run, new: Run) -> bool:
 
 def obstacles_in_place(old: Run, new: Run, reached: int | None) -> Iterator[str]:
     """For a pod, which gets `update` and `rollback` alike as new values."""
+    if old.checkpoint.change_id == new.checkpoint.change_id:  # otherwise `update` has checked it
+        yield from filter(None, [passed_profile(old.profile, new, reached)])
     if is_rollback(old, new):
         old = dataclasses.replace(old, checkpoint=new.checkpoint)
-    return obstacles(old, new, reached)
+    yield from obstacles(old, new, reached)
+
+
+def passed_profile(before: Profile, new: Run, reached: int | None) -> str:
+    """Why a profile that is newly asked for would never be taken, or an empty text."""
+    if new.profile == before or not new.profile.is_on or new.profile.start_step >= (reached or 0):
+        return ""
+    return (
+        f"training.profile.startStep={new.profile.start_step} has passed, as the run has reached step {reached}; "
+        "give a later step, or use `pilothouse profile` while it runs"
+    )
 
 
 def _model_obstacles(old: Run, new: Run) -> Iterator[str]:

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pilothouse_pod.checkpoints import adapter_base, lineage, pruning, resume, rollbacks, scored
+from pilothouse_pod.checkpoints import adapter_base, continuity, lineage, pruning, resume, rollbacks, scored
+from pilothouse_pod.checkpoints.experiment import experiment_for
 from pilothouse_pod.checkpoints.store import CheckpointStore
 from pilothouse_pod.engines.command import PodFacts
 from pilothouse_pod.engines.schedule import load_folder
@@ -19,6 +20,10 @@ from pilothouse_pod.spec.run import KEPT, Run
 
 
 class NoSuchStepError(ValueError):
+    pass
+
+
+class PassedProfileError(ValueError):
     pass
 
 
@@ -62,6 +67,7 @@ def begin(
 ) -> ResumePoint:
     """Readies the folder for this attempt, and records whose it is. If it is interrupted, it can be run again."""
     ledger = store.ledger()
+    is_new_release = ledger.release != release
     if ledger.revision != run.revision:  # new values start afresh, as a new release does: a step may take longer now
         ledger = replace(ledger, release="", revision=run.revision)
     ledger = adapter_base.pinned(store, ledger.seen_by(release), run)
@@ -79,9 +85,10 @@ def begin(
     if engine_of(run).checkpoints:
         store.finish_moves()
         choice, reason, ledger = _choose(store, ledger, run, say)
+        step = choice.chosen.step if choice.chosen else 0
+        ledger = _with_profile(ledger, run, step, say)
         for line in resume.apply(store, choice, reason):
             say(line)
-        step = choice.chosen.step if choice.chosen else 0
         if choice.chosen:  # the attempt that saved it may have had no time left for this
             pruning.seal(store, choice.chosen, run)
         scored.withdraw_after(run, step)
@@ -114,6 +121,7 @@ def begin(
     if engine_of(run).checkpoints:
         lineage.record(store, run, ledger, step)
     ledger = replace(ledger, name=run.name, namespace=run.namespace, owner=run.owner)
+    ledger = replace(ledger, experiment=experiment_for(run, ledger.experiment, step, is_new_release=is_new_release))
     ledger = replace(ledger, origin=run.origin, curve=curve_of(run), has_zeros=True)
     store.write(replace(ledger, settings=current, regime=regime, kept=KEPT in run.sources.values()))
     last = ledger.rollbacks[-1] if ledger.rollbacks else None
@@ -124,6 +132,19 @@ def begin(
         replay=last if last and not last.skips and step < last.suspect.first else None,
         step_s=ledger.step_s,
     )
+
+
+def _with_profile(ledger: Ledger, run: Run, step: int, say: Callable[[str], None]) -> Ledger:
+    """Only new values are refused, so that a window that has passed never stops a restart."""
+    if ledger.profile == run.profile:
+        return ledger
+    problem = ledger.profile and continuity.passed_profile(ledger.profile, run, step)
+    if problem and run.checkpoint.change_id in ("", *ledger.change_ids):
+        raise PassedProfileError(problem)
+    delay = step - run.profile.start_step if problem else 0
+    if delay:  # `update` has found it ahead
+        say(f"warning: the run passed training.profile.startStep while it stopped, so it profiles after step {step}")
+    return replace(ledger, profile=run.profile, profile_delay=delay)
 
 
 def _with_inputs(store: CheckpointStore, ledger: Ledger, inputs: Mapping[str, str]) -> dict[str, str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, cast
 
 from pilothouse_pod.records.corpus import Corpus
+from pilothouse_pod.records.curve_points import Experiment
 from pilothouse_pod.records.prepared import Prepared
 from pilothouse_pod.spec.run import Run, Span
 
@@ -28,6 +29,8 @@ class PodFacts:
     release: str = ""  # the JobSet's UID
     journal: str = "/workload/scratch/journal"
     plugin: str = "/workload/scratch/plugin.py"
+    experiment: Experiment = Experiment()
+    profile_delay: int = 0  # in steps
     base: str = ""  # the import, or the one checkpoint of checkpoint.pretrained, that the run is pinned to
     exported: str = ""  # the checkpoint that the export stage reads
     averaged_with: tuple[str, ...] = ()  # the others, if it writes their mean
@@ -71,6 +74,8 @@ class EntryOptions:
     scored_share: float = 1.0  # of the tokens in a sequence, those that carry loss
     journal: str = ""
     plugin: str = ""  # its file, if the run has one
+    output: str = ""
+    experiment: Experiment = Experiment()
     proof: ProofOptions | None = None  # set if the run tests its checkpoints
 
 

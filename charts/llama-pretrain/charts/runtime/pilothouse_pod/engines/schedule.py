@@ -4,6 +4,7 @@ import contextlib
 import math
 
 from pilothouse_pod.engines.command import PodFacts
+from pilothouse_pod.records.curve_points import Experiment
 from pilothouse_pod.spec.curve import curve_of
 from pilothouse_pod.spec.engines import convention_of
 from pilothouse_pod.spec.run import Resilience, Run, Span
@@ -62,7 +63,10 @@ def skipped_steps(run: Run, facts: PodFacts) -> tuple[Span, ...]:
     return tuple(sorted({*run.checkpoint.skip_steps, *facts.skipped}))
 
 
-def experiment_name(run: Run) -> str:
+def experiment_name(run: Run, experiment: Experiment) -> str:
+    """Only a benchmark's has the layout, which a longer run may change."""
+    if run.mode == "train":
+        return "-".join(filter(None, [run.wandb.name or run.phase.programme or run.name, experiment.branch]))
     layout = run.layout
     sizes = f"tp{layout.tp}_pp{layout.pp}_cp{layout.cp}_vp{layout.vp}_ep{layout.ep}_etp{layout.etp}"
     return run.wandb.name or f"{run.name}_{run.nodes}nodes_{sizes}_{run.micro_batch_size}mbs_{run.global_batch_size}gbs"

@@ -16,6 +16,7 @@ from pilothouse_pod.records import jsonform
 from pilothouse_pod.records.artifact_format import LAST_PAUSE, Failure
 from pilothouse_pod.records.checkpoint_records import Ledger
 from pilothouse_pod.records.corpus import Corpus
+from pilothouse_pod.records.curve_points import Experiment
 from pilothouse_pod.records.prepared import Prepared
 from pilothouse_pod.spec.allocation import Allocation
 from pilothouse_pod.spec.engines import starts_from_script
@@ -149,4 +150,7 @@ class Pod:
             release=self.jobset_uid,
             journal=str(self.journal),
             plugin=str(self.plugin),
+            profile_delay=ledger.profile_delay,
+            # Without checkpoints, each release is a run of its own.
+            experiment=ledger.experiment if ledger.experiment.id else Experiment(id=self.jobset_uid[-12:]),
         )

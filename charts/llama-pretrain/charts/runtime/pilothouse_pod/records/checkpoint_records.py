@@ -17,8 +17,9 @@ tally.json                  `Counters`
 
 from dataclasses import dataclass, field, replace
 
+from pilothouse_pod.records.curve_points import Experiment
 from pilothouse_pod.spec.flat_settings import zeros_in
-from pilothouse_pod.spec.run import Checkpoint, Curve, Origin, Span
+from pilothouse_pod.spec.run import Checkpoint, Curve, Origin, Profile, Span
 
 FORMAT = 1
 FOLDER = ".pilothouse"
@@ -115,6 +116,9 @@ class Ledger:
     inputs: dict[str, str] = field(default_factory=dict)  # the base weights, and digests of what the settings only name
     origin: Origin = Origin()  # as it was when the run began
     curve: Curve | None = None  # for the runs that go on from this one
+    experiment: Experiment = Experiment()  # its place in TensorBoard and W&B
+    profile: Profile | None = None  # training.profile, as the last attempt had it
+    profile_delay: int = 0  # steps by which it comes later, as the run passed it during an update
     regime: str = ""  # a digest of all that may rightly move the loss
     change_ids: tuple[str, ...] = ()  # each training.checkpoint.changeId that has been used
     spikes: tuple[Spike, ...] = ()

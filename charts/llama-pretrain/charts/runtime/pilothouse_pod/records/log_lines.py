@@ -36,6 +36,7 @@ EARLIER_FAILURES = (
 STARTED = re.compile(r"pod \d+ of \d+ in stage (\w+), on node (\S+)")
 EXITING = re.compile(r"exiting with code (\d{1,3})$")
 
+_PROFILING = re.compile(rb"\[pilothouse\] profiling \[first=(\d{1,12}) last=(\d{1,12})\]")
 _INCIDENT = re.compile(rb"\[pilothouse\] warning: ([a-z_]{1,40}) at step (\d{1,12}): ([^\n]{0,2000})")
 _BLAMED_ATTEMPT = re.compile(r"\[restart=(\d{1,9}) node=([\w.-]+) cause=(\w+) at=(\S+)Z lasted_s=(\d{1,9})\]")
 _BLAMED_ATTEMPT_OF_FIRST_RELEASE = re.compile(
@@ -84,6 +85,15 @@ def blamed_attempts(text: str) -> Iterator[BlamedAttempt]:
         yield BlamedAttempt(int(restart), node, cause, unix_time, int(lasted_s))
 
 
+def profiling_line(first: int, last: int) -> str:
+    """A rank prints it before those steps, and pod 0 repeats it for a rank of another pod."""
+    return f"profiling [first={first} last={last}]"
+
+
+def profiled_in(chunk: bytes) -> list[tuple[int, int]]:
+    return [(int(first), int(last)) for first, last in _PROFILING.findall(chunk)]
+
+
 def start_line(index: int, pods: int, stage: str, node: str) -> str:
     return f"pod {index + 1} of {pods} in stage {stage}, on node {node}"
 
@@ -95,6 +105,10 @@ def exit_line(code: int) -> str:
 def say(text: str) -> None:
     """Prints a line of the import, data or export stage."""
     print(f"pilothouse: {text}\n", end="", flush=True)  # in one piece, since threads call this
+
+
+def say_in_rank(text: str) -> None:
+    print(f"[pilothouse] {text}\n", end="", flush=True)  # in one write, as the ranks share a pipe
 
 
 def say_skipped(stage: str, folder: object) -> None:

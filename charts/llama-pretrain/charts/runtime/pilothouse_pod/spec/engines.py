@@ -28,6 +28,7 @@ class Engine:
     prints_on_first_pod: bool = False  # and not on the last
     streams: bool = False  # it can read its data in the order `stream`
     packs_in_numpy: bool = False  # it reads packed examples from .npy files, and not from Parquet
+    traces_on_demand: bool = False  # its ranks answer `pilothouse profile`
     package: str = ""
     known_releases: tuple[str, ...] = ()  # of the package; docs/develop/testing.md says what has run on each
 
@@ -43,6 +44,7 @@ ENGINES = (
         training_parts=9999,
         streams=True,
         checkpoints=MEGATRON,
+        traces_on_demand=True,
         package="megatron-bridge",
         known_releases=("0.5.0", "0.5.1", "0.6.0", "0.6.2", "0.8.0"),
     ),
@@ -92,8 +94,7 @@ def has_silent_work(run: Run, last: int, step: int) -> bool:
         if interval and (step - 1) // interval * interval >= last:  # one of its multiples lies in the gap
             return True
     profile = run.profile
-    profiled = profile.nsys or profile.pytorch or profile.memory
-    return profiled and profile.start_step <= step and last <= profile.end_step + 1
+    return profile.is_on and profile.start_step <= step and last <= profile.end_step + 1
 
 
 def has_newer_bridge(run: Run) -> bool:

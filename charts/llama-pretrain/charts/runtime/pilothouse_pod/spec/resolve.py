@@ -75,7 +75,7 @@ def _resolve_outputs(draft: Draft) -> None:
     draft.set_in("profile", end_step=end_step, ranks=tuple(ranks))
 
     run, profile = draft.run, draft.run.profile
-    if not (profile.nsys or profile.pytorch or profile.memory):
+    if not profile.is_on:
         for key in ("profile.endStep", "profile.ranks", "profile.startStep"):
             if key in draft.given:
                 draft.refuse(
@@ -88,6 +88,12 @@ def _resolve_outputs(draft: Draft) -> None:
             f"the profile from step {profile.start_step} to step {end_step} does not fit in {run.steps} steps; "
             "change training.profile.startStep, .endStep or training.steps"
         )
+    elif profile.start_step < run.origin.step and (draft.known.settings is None or draft.known.is_foreign):
+        text = f"training.profile.startStep={profile.start_step} is before {run.origin.step}, where this run begins"
+        if run.phase.parent:  # the top level's, which an earlier phase takes
+            draft.notice(f"{text}, so this phase is not profiled")
+        else:
+            draft.refuse(f"{text}; give a later step")
     if (run.wandb.name or run.wandb.entity) and not run.wandb.project:
         draft.refuse("training.wandb has no project, so nothing would be logged; set training.wandb.project")
 

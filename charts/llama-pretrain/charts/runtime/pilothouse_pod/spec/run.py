@@ -319,6 +319,7 @@ class Phase:
     names: tuple[str, ...] = field(default=(), compare=False)  # of all phases, in order
     names_now: tuple[str, ...] = field(default=(), compare=False)  # if those have changed since it ended
     tokenizers: tuple[str, ...] = field(default=(), compare=False)  # their training.data.tokenizer
+    is_side: bool = field(default=False, compare=False)  # the last phase does not come from it
     folder: str = ""  # of the programme's artifacts, in the pod
     url: str = ""
     decay: str = ""  # the programme's training.decay, which counts from the end of a whole schedule
@@ -363,6 +364,10 @@ class Profile:
     start_step: int = 5
     end_step: int = 6
     ranks: tuple[int, ...] = (0,)
+
+    @property
+    def is_on(self) -> bool:
+        return self.nsys or self.pytorch or self.memory
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from pilothouse_pod.checkpoints import holding, lineage, readers, resume, resume_point, scored
 from pilothouse_pod.checkpoints.store import Stored
+from pilothouse_pod.engines.curves.scores import add_scores
 from pilothouse_pod.engines.stage_commands import stage_files
 from pilothouse_pod.node import hub
 from pilothouse_pod.node.environment import launcher_env
@@ -58,6 +59,8 @@ def run_evaluation(pod: Pod, arguments: Sequence[str]) -> int:
                 failures.append(f"step {step}: {error}")
             _compare_with_reference(run)
         _compare_with_reference(run)  # which may have been scored further meanwhile
+    if asked.on_demand:  # whatever W&B has missed
+        _add_to_curves(run)
     holding.settle(store, run, exported=Path(run.export.folder, RECORD).exists())
     for failure in failures:
         say(f"warning: could not score {failure}")
@@ -117,6 +120,7 @@ class _Evaluator:
         if not scored.record_of(self._folder, step):
             return []
         if record.scores:
+            _add_to_curves(run)
             say_made(f"step {step}: {', '.join(f'{each.task} {each.value:.4g}' for each in record.scores)}")
         failed = [each for each in record.unscored if each.asked in tasks]
         self._tell_of_giving_up(step, failed)
@@ -226,6 +230,13 @@ def _with_outcome(record: StepScores, progress: Progress) -> StepScores:
         return _with_failures(record, [progress.task], progress.failure)
     unscored = tuple(each for each in record.unscored if each.asked != progress.task)
     return replace(record, scores=record.scores + progress.scores, unscored=unscored)
+
+
+def _add_to_curves(run: Run) -> None:
+    with suppress(OSError, ValueError):
+        records = scored.records_in(scored.folder_of(run))
+        values = {record.step: {each.task: each.value for each in record.scores} for record in records if record.scores}
+        add_scores(run, resume_point.store_of(run).ledger().experiment, values)
 
 
 def _compare_with_reference(run: Run) -> None:

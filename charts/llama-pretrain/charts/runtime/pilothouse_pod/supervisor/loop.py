@@ -273,8 +273,9 @@ class Supervisor:
         job, uid = (re.sub(r"\W", "", text)[:8] for text in (pod.job_uid, pod.uid))
         start = StartId(self.started_at, pod.stage.name, pod.index, job, uid)
         self.log.say(f"artifacts: {self.run.artifacts.url or self.artifacts}/{start.folder}")
+        curves = Path(self.run.phase.folder or self.artifacts)
         self.publisher = Publisher(
-            Path(self.artifacts), start, self.log, pod.output, self._files, self._shapes_the_model
+            Path(self.artifacts), start, self.log, pod.output, self._files, self._shapes_the_model, curves
         )
         self.publisher.start(
             self.run.artifacts.publish_every_s, lambda: pod.index == 0 or pod.is_last or self.records.has_steps

@@ -12,7 +12,7 @@ from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.records import exit_codes
 from pilothouse_pod.records.artifact_format import FATAL, FAULT, PEER_FAILED, UNKNOWN, Exit, Failure
 from pilothouse_pod.records.checkpoint_records import Reading
-from pilothouse_pod.records.log_lines import CHANGE, CHANGE_REFUSED, Incident
+from pilothouse_pod.records.log_lines import CHANGE, CHANGE_REFUSED, Incident, profiling_line
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.supervisor import events, messages, verdict
 from pilothouse_pod.supervisor.checks.folder_lock import DISPLACED
@@ -148,6 +148,8 @@ class Machine:
                 yield from self._pass_to_monitors([self.exit])
                 self._enter(Phase.DONE)
             case messages.Progressed(note):
+                if note[0] == "profiling" and self._pod.index == 0:  # a report reads only the first and last pod's log
+                    yield Log(profiling_line(note[1] or 0, note[2] or 0))
                 yield from self._note(note)
             case messages.Measured(readings):
                 yield from self._pass_to_monitors(readings)

@@ -1,5 +1,6 @@
 """What a pod copies to the artifact folder, and when. A slow, failing or frozen bucket holds nothing up."""
 
+import contextlib
 import functools
 import os
 import stat
@@ -8,9 +9,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from pilothouse_pod.node.timed_subprocess import TimedSubprocess
 from pilothouse_pod.records.artifact_format import EXIT_FILE, FILES_FOLDER, StartId, log_file
+from pilothouse_pod.records.curve_points import SPOOL
 from pilothouse_pod.records.whole_file import replacing
 from pilothouse_pod.spec.plugin import PLUGIN_FILE
 from pilothouse_pod.spec.recipe import LAUNCHER_FILE, PROGRAMME_FILE, VALUES_FILE
@@ -30,6 +33,7 @@ class Upload:
     destination: Path  # absolute, or relative to the start's folder
     version: object
     blocks: Iterable[bytes]  # read only in the writer's subprocess, so a generator can serve more than one batch
+    grows: bool = False  # it is appended to, and not replaced, since TensorBoard keeps a file open
 
 
 class SourceGone(Exception):
@@ -94,10 +98,11 @@ def _write(folder: Path, temporary_name: str, uploads: Sequence[Upload], report:
             if each.destination.parent not in made:
                 each.destination.parent.mkdir(parents=True, exist_ok=True)
                 made.add(each.destination.parent)
-            with replacing(each.destination, temporary_name) as temporary, temporary.open("wb") as file:
-                written = 0
+            with _opened(each, temporary_name) as file:
+                there, written = file.tell(), 0
                 for block in each.blocks:
-                    written += file.write(block)
+                    file.write(block[max(there - written, 0) :])
+                    written += len(block)
                     report(_Progress(written=written))
         except SourceGone:
             continue
@@ -105,6 +110,16 @@ def _write(folder: Path, temporary_name: str, uploads: Sequence[Upload], report:
             report(_Progress(error=str(error)))
         else:
             report(_Progress(done=index))
+
+
+@contextlib.contextmanager
+def _opened(upload: Upload, temporary_name: str) -> Iterator[BinaryIO]:
+    if upload.grows:
+        with upload.destination.open("ab") as file:
+            yield file
+    else:
+        with replacing(upload.destination, temporary_name) as temporary, temporary.open("wb") as file:
+            yield file
 
 
 class Publisher:
@@ -116,12 +131,14 @@ class Publisher:
         output: Path,
         records: Callable[[], dict[str, bytes]],
         owns_values: Callable[[], bool] = lambda: True,
+        curves: Path | None = None,
     ) -> None:
         """`records` gives the start's JSON and summary files as they are now.
 
-        `owns_values` says whether its values may replace those at the top of the folder.
+        `owns_values` says whether its values may replace those at the top of the folder. `curves` is where the
+        pod's spool goes, if not to `root`.
         """
-        self._owns_values = owns_values
+        self._owns_values, self._curves = owns_values, (curves or root).absolute()
         self.error = ""
         self._root, self._folder = root.absolute(), root.absolute() / start.folder
         self._temporary = f".{start.pod}.part"
@@ -179,7 +196,7 @@ class Publisher:
         segments = self._log.segments()
         records = gather(self._record_uploads(last))
         # start.json goes first, so that the start is known, and exit.json last, as it means that all is there.
-        first, rest = [*records[:1], *self._log_uploads(segments)], records[1:]
+        first, rest = [*records[:1], *self._log_uploads(segments), *gather(self._curve_uploads())], records[1:]
         try:
             if last:
                 if not self._files.wait(0):
@@ -240,6 +257,12 @@ class Publisher:
         for number, size in sorted(segments.items()):
             name = log_file(number)
             yield Upload(Path(name), size, _blocks(self._log.spool.absolute() / name, size))
+
+    def _curve_uploads(self) -> Iterator[Upload]:
+        spool = self._output.with_name(SPOOL)
+        for path in sorted([*spool.rglob("events.*"), *spool.rglob("*.jsonl")]):
+            size = path.stat().st_size
+            yield Upload(self._curves / path.relative_to(spool), size, _blocks(path, size), grows=True)
 
     def _file_uploads(self, last: bool, errors: list[str]) -> Iterator[Upload]:
         for path in sorted(self._output.rglob("*")):

@@ -94,6 +94,8 @@ def command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
             scored_share=facts.prepared.scored_share(run.sequence_length) if facts.prepared else 1.0,
             journal=facts.journal,
             plugin=facts.plugin if run.plugin else "",
+            output=facts.output,
+            experiment=facts.experiment,
             proof=_proof_options(run, arguments, facts),
         ),
     )
@@ -344,7 +346,7 @@ def _outputs(arguments: Arguments, run: Run, facts: PodFacts) -> None:
     arguments.set({"logger.log_throughput": True})
     if run.dry_run and arguments.scripted:
         arguments.flag("--dryrun")
-    if run.tensorboard or profile.pytorch:  # traces go to torch_profile, beside this folder
+    if run.tensorboard or profile.pytorch:  # loggers.py knows this path, and writes to the run's one folder
         arguments.set({"logger.tensorboard_dir": f"{facts.output}/tensorboard"}, "tensorboard")
     profilers = {"use_nsys_profiler": profile.nsys, "use_pytorch_profiler": profile.pytorch}
     arguments.set(
@@ -356,13 +358,14 @@ def _outputs(arguments: Arguments, run: Run, facts: PodFacts) -> None:
         arguments.set(
             {"profiling.record_memory_history": True, "profiling.memory_snapshot_path": snapshot}, "profile.memory"
         )
-    if profile.nsys or profile.pytorch or profile.memory:
-        window = {"step_start": profile.start_step, "step_end": profile.end_step, "ranks": profile.ranks}
+    if profile.is_on:
+        start, end = profile.start_step + facts.profile_delay, profile.end_step + facts.profile_delay
+        window = {"step_start": start, "step_end": end, "ranks": profile.ranks}
         arguments.set({f"profiling.profile_{name}": value for name, value in window.items()})
     if run.wandb.project:
         wandb = {
             "project": run.wandb.project,
-            "exp_name": schedule.experiment_name(run),
+            "exp_name": schedule.experiment_name(run, facts.experiment),
             "save_dir": f"{facts.output}/wandb",
             "entity": run.wandb.entity,
         }

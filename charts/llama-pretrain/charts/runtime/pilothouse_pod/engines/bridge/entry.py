@@ -25,6 +25,7 @@ from pilothouse_pod.engines.bridge import (
     outliers,
     overriding,
     plugin_errors,
+    profiling,
     proving,
     repairs,
     resharding,
@@ -33,6 +34,7 @@ from pilothouse_pod.engines.bridge import (
     saved,
     saving,
 )
+from pilothouse_pod.engines.bridge.loggers import replace_loggers
 from pilothouse_pod.engines.bridge.plugin import Plugin, expectations
 from pilothouse_pod.engines.bridge.rank_zero import name_parent, report, warn
 from pilothouse_pod.engines.bridge.saved import Saved, saved_in
@@ -109,6 +111,7 @@ def _install_hook(pretraining: ModuleType, run: Run, entry: EntryOptions, overri
             sys.exit(0)
         resuming.prepare_load(config, resumed)
         _repair_training(config, run, entry, stream)
+        replace_loggers(config, run, entry, overrides)
         _around_training(pretraining, config, run, _with_model_changes(entry, changes), resumed, weights)
         if run.task == "dpo":
             from pilothouse_pod.engines.bridge.preferences import serve_pairs  # which imports Bridge
@@ -220,7 +223,8 @@ def _around_training(
         if entry.proof:
             trainer = proving.Trainer(state=state, model=model, optimizer=optimizer, data=data, groups=groups)
             proving.prove_checkpoints(run, entry.proof, trainer, first)
-        result = train(*arguments, **keywords)
+        with profiling.tracing(run, state, entry.output):
+            result = train(*arguments, **keywords)
         held.close()  # not after a failure or a stop, as the next attempt needs them again
         return result
 

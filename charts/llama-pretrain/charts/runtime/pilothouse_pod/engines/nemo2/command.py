@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 
 from pilothouse_pod.engines import schedule, stage_commands
 from pilothouse_pod.engines.blend import Blend, blend_of
 from pilothouse_pod.engines.command import Command, PodFacts
 from pilothouse_pod.engines.nemo2.models import OVERLAP, SOURCES, model_settings, tuning_env
 from pilothouse_pod.engines.nemo2.words import NemoObject, Settings, key_of, under, word
+from pilothouse_pod.records.curve_points import SPOOL
 from pilothouse_pod.records.prepared import PACKING, packs_file
 from pilothouse_pod.spec.curve import curve_of, warmup_steps
 from pilothouse_pod.spec.overrides import assignments
@@ -299,19 +301,22 @@ def _checkpoints(run: Run, facts: PodFacts) -> Settings:
 
 
 def _outputs(run: Run, facts: PodFacts, architecture: str) -> Settings:
-    name, profile = schedule.experiment_name(run), run.profile
+    name, profile = schedule.experiment_name(run, facts.experiment), run.profile
     settings = under("trainer", logger=False, log_every_n_steps=1) | under(
         "log", name=name, log_dir=f"{facts.output}/nemo", log_global_rank_0_only=True, update_logger_directory=False
     )
     settings["log.tensorboard"] = NemoObject("TensorBoardLogger") if run.tensorboard else None
     if run.tensorboard:
-        settings |= under("log.tensorboard", save_dir=f"{facts.output}/tensorboard", name=name)
+        events = Path(facts.output).with_name(SPOOL) / facts.experiment.events
+        settings |= under("log.tensorboard", save_dir=str(events), name="", version="")
     if run.wandb.project:
         settings["log.wandb"] = NemoObject("WandbLogger")
         settings |= under("log.wandb", project=run.wandb.project, name=name, entity=run.wandb.entity or None)
+        settings["log.wandb.id"] = facts.experiment.id or None  # Lightning resumes it, and logs its step as a value
     if run.task == "pretrain":  # NeMo cannot count the FLOPs of packed examples or adapters
         settings[f"{_CALLBACKS}.FLOPsMeasurementCallback.model_name"] = architecture
-    window, ranks = {"start_step": profile.start_step, "end_step": profile.end_step}, list(profile.ranks)
+    start, end = profile.start_step + facts.profile_delay, profile.end_step + facts.profile_delay
+    window, ranks = {"start_step": start, "end_step": end}, list(profile.ranks)
     if profile.nsys:
         settings |= under(f"{_CALLBACKS}.NsysCallback", **window, ranks=ranks)
     if profile.pytorch:

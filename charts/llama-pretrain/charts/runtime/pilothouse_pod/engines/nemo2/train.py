@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pilothouse_pod.checkpoints.store import newest_of_nemo
+from pilothouse_pod.engines.curves.wandb_sender import PRIVATE
 from pilothouse_pod.engines.megatron_datasets import repair_datasets
 from pilothouse_pod.engines.nemo2.trust import remote_code
 from pilothouse_pod.engines.nemo2.words import parse
@@ -76,6 +77,8 @@ def _run(recipe: Any, arguments: argparse.Namespace) -> None:
     repair_datasets(arguments.separator)
     if arguments.seed is not None:
         _seed(arguments.seed)
+    if recipe.log.wandb:
+        guard_wandb(arguments.output)
     callbacks = [Validating()]
     if saver := recipe.log.ckpt:
         callbacks.append(Saving(saver.every_n_train_steps))
@@ -87,6 +90,23 @@ def _run(recipe: Any, arguments: argparse.Namespace) -> None:
     train()
     if trainer.global_step < trainer.max_steps and trainer.is_global_zero:  # as after trainer.max_time
         print(f"[exiting program at iteration {trainer.global_step}]", flush=True)
+
+
+def guard_wandb(output: Path) -> None:
+    """Keeps secrets from W&B, and an outage there from failing the start."""
+    import wandb
+
+    init = functools.partial(wandb.init, settings=PRIVATE)
+
+    def init_or_go_offline(**keywords: Any) -> Any:
+        try:
+            return init(**keywords)
+        except Exception as error:
+            print(f"[pilothouse] warning: W&B gave {type(error).__name__}, so this attempt logs offline", flush=True)
+            wandb.teardown()
+            return init(**keywords | {"mode": "offline", "dir": output})
+
+    wandb.init = init_or_go_offline
 
 
 def _lengthen_group_timeouts() -> None:

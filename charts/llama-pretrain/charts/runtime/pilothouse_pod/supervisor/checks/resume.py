@@ -115,6 +115,8 @@ def checkpoint_folder(attempt: CheckContext) -> CheckResult | None:
     except resume_point.NoSuchStepError as error:
         advice = "Choose another training.checkpoint.step. Nothing was changed."
         return CheckResult(Failure(cause="missing_input", kind=FATAL, summary=str(error), advice=advice))
+    except resume_point.PassedProfileError as error:
+        return CheckResult(Failure(cause="bad_configuration", kind=FATAL, summary=f"The values are refused: {error}."))
     except resume_point.DivergedError as error:
         advice = (
             "Lower training.learningRate, with `pilothouse update` or by deploying again, and it goes on from there. "

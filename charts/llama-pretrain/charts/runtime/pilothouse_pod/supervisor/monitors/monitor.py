@@ -32,6 +32,7 @@ class Monitor:
 
 
 # Kind, step and total steps. The kind is "step", a CheckpointEvent's kind, "validated", "stopped", or "alive".
+# Or it is "profiling", with the first and the last step that a rank traces.
 Note = tuple[str, int | None, int | None]
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pilothouse_pod.records.artifact_format import FATAL, FAULT, Failure
 from pilothouse_pod.records.checkpoint_records import Reading
-from pilothouse_pod.records.log_lines import SCORING_PAIRS, SKIPPING, TESTING_A_RESUME
+from pilothouse_pod.records.log_lines import SCORING_PAIRS, SKIPPING, TESTING_A_RESUME, profiled_in
 from pilothouse_pod.supervisor.monitors.monitor import Note
 from pilothouse_pod.telemetry.failures import FailureScanner, raised_by_all
 from pilothouse_pod.telemetry.pod_records import Records
@@ -95,6 +95,8 @@ class Observer:
             self.scanner.feed(chunk, at)
         if not notes and any(mark.encode() in chunk for mark in ("Evaluating iter", SKIPPING, SCORING_PAIRS)):
             notes["alive", True] = ("alive", None, None)
+        for first, last in profiled_in(chunk):
+            notes["profiling", False] = ("profiling", first, last)
         if stop := _EARLY_STOP.search(chunk):
             notes["stopped", True] = ("stopped", int(stop[1]) if stop[1] else None, None)
         crash = max([chunk.rfind(_UNCAUGHT_EARLY), *(match.start() for match in _UNCAUGHT.finditer(chunk))])

@@ -23,6 +23,7 @@ class PaceMonitor(Monitor):
         self._step, self._at = 0, now
         self._other_work = True  # since the last step
         self._in_background = 0  # the step whose save is being written
+        self._profiled_until = -1
         self._found: list[Finding] = []
         self._stragglers: dict[str, Stragglers] = {}
 
@@ -31,12 +32,15 @@ class PaceMonitor(Monitor):
             return
         if kind != "step":
             self._other_work = True
-            if kind == "scheduled":
+            if kind == "profiling":
+                self._profiled_until = max(self._profiled_until, total or 0)
+            elif kind == "scheduled":
                 self._in_background = step or 0
             elif kind == "saved" and (step or 0) >= self._in_background:
                 self._in_background = 0
         elif step is not None and step != self._step:
-            busy = self._other_work or has_silent_work(self._pod.run, self._step, step)
+            busy = self._other_work or self._step <= self._profiled_until
+            busy |= has_silent_work(self._pod.run, self._step, step)
             if step > self._step and now > self._at and not busy:
                 found = self._pace.add(now - self._at, step - self._step, burdened=bool(self._in_background))
                 if found:

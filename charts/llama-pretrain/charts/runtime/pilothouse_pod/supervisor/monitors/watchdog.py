@@ -25,6 +25,7 @@ class Watchdog(SharedProgress):
         self._scheduled = self._saved = 0  # the newest steps whose saves went into the background, and became final
         self._scheduled_at = self._longest_save = 0.0
         self._validated = 0
+        self._profiled_until = 0
 
     def note(self, now: float, kind: str, step: int | None = None, total: int | None = None) -> None:
         gap, self._last_at = now - self._last_at, now
@@ -40,10 +41,12 @@ class Watchdog(SharedProgress):
             self._pruning = (step or 0) if engine_of(self._run).prunes_after_saving else None
         elif kind == "validated":
             self._validated = step or 0
+        elif kind == "profiling":
+            self._profiled_until = max(self._profiled_until, total or 0)
         elif kind == "step":
             if not self.stepped:
                 self._first_gap = gap
-            elif self._saving is None:
+            elif self._saving is None and not self._profiling:
                 self._gaps.append(gap)
             if step is None or step > (self._pruning or 0):
                 self._pruning = None
@@ -70,7 +73,13 @@ class Watchdog(SharedProgress):
         leaving = self.finished or self.stopped  # the trainer then waits for its last save
         if self._saving is not None or self._pruning is not None or leaving or save_due:
             return step + self._save_allowance, "a save (resilience.saveTimeout)"
+        if self._profiling:
+            return step + self._save_allowance, "a step and its trace (resilience.stepTimeout and .saveTimeout)"
         return step, what
+
+    @property
+    def _profiling(self) -> bool:
+        return (self.last_step or 0) < self._profiled_until
 
     @property
     def _save_allowance(self) -> float:

@@ -1,0 +1,1 @@
+"""A run's curves in TensorBoard and Weights & Biases, which go on across restarts and phases."""

@@ -1,0 +1,175 @@
+"""TensorBoard, W&B and profiles on the real Megatron-Bridge, against the losses in its log."""
+
+import gzip
+import json
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from real_bridge import python_path
+from tiny_runs import losses, train, write_inputs
+
+from pilothouse import api
+from pilothouse.report.build import report_for
+from support.saved_tensors import tensors
+from support.trackers import KEY, LIBRARIES, Wandb, tensorboard
+
+SECRET = "hf_" + "aB3" * 12
+# The trainer waits before step 3 for a request, and its first attempt dies before step 8, three steps after a save.
+PATCH = """
+import os, pathlib, signal, time
+from megatron.bridge.training import train
+
+handle = train.handle_profiling_step
+work, scratch = (pathlib.Path(os.environ[name]) for name in ("PILOTHOUSE_TEST_FIXTURES", "PILOTHOUSE_SCRATCH_DIR"))
+
+def before_step(config, done, *more):
+    if os.environ["PILOTHOUSE_RESTART_ATTEMPT"] == "0":
+        if done == 2:
+            (work / "ready").touch()
+            while not (work / "asked").exists():
+                time.sleep(0.05)
+        if done == 7:
+            while (scratch / "profile/0/request").exists():
+                time.sleep(0.05)
+            time.sleep(1)
+            os.kill(os.getpid(), signal.SIGKILL)
+    return handle(config, done, *more)
+
+train.handle_profiling_step = before_step
+"""
+
+
+def steps_in(trace):
+    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    assert any(each["name"] == "aten::embedding" for each in events)
+    return sorted(int(each["name"].split()[1]) for each in events if each["name"].startswith("step "))
+
+
+def training_of(work, **more):
+    training = {"steps": 12, "learningRate": 3e-3, "schedule": "constant", "warmupSteps": 0, "weights": "random"}
+    data = {"raw": [str(work / "text.jsonl")], "tokenizer": str(work / "tokenizer")}
+    return training | {"data": data, "checkpoint": {"interval": 4, "async": False}} | more
+
+
+def values_of(work, server, **more):
+    env = {"PYTHONPATH": os.pathsep.join([python_path(), LIBRARIES]), "PILOTHOUSE_TEST_FIXTURES": str(work)}
+    env |= server.env(work / "home") | more
+    return {"workload.envs": [{"name": name, "value": value} for name, value in env.items()]}
+
+
+def ask_twice(work):
+    while not (work / "ready").exists():
+        time.sleep(0.05)
+    with ThreadPoolExecutor(2) as pool:
+        asked = [pool.submit(api.profile, work / "run", steps=2) for _ in range(2)]
+        while not any(each.done() for each in asked):
+            time.sleep(0.05)
+        (work / "asked").touch()
+        return {trace.state: trace for each in asked for trace in each.result()}
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    return write_inputs(tmp_path_factory.mktemp("curve"))
+
+
+@pytest.fixture(scope="module")
+def restarted(work):
+    (work / "patch.py").write_text(PATCH)
+    training = training_of(work, tensorboard=True, wandb={"project": "p"}, validation={"interval": 6, "batches": 1})
+    training["profile"] = {"pytorch": True, "startStep": 8, "endStep": 10}
+    with Wandb() as server, ThreadPoolExecutor(1) as pool:
+        values = values_of(work, server, PILOTHOUSE_TEST_PATCH=str(work / "patch.py"))
+        values |= {"workload.max_workload_restarts": 1, "checks.checkpoints": False}
+        asked = pool.submit(ask_twice, work)
+        try:
+            run = train(
+                work / "run", work / "dense", training, f"profiling.memory_snapshot_path={SECRET}", values=values
+            )
+        finally:
+            (work / "ready").touch()
+    return run, server, asked.result()
+
+
+def test_tensorboard_has_each_step_once(restarted):
+    run, _, _ = restarted
+    assert run.outcome.restarts == 1 and not run.leftovers
+    ((name, shown),) = tensorboard(run.out / "tensorboard").items()
+    assert name == "." and [step for step, _ in shown["lm loss"]] == list(range(1, 13))
+    assert dict(shown["lm loss"]) == pytest.approx(losses(run), rel=1e-5)
+    assert dict(shown["lm loss validation"]) == pytest.approx(report_for(str(run.out)).validation_loss, rel=1e-5)
+
+
+def test_wandb_has_one_run_with_the_steps_of_both_attempts(restarted):
+    run, server, _ = restarted
+    logged = server.series("lm loss")
+    assert dict(logged) == pytest.approx(losses(run), rel=1e-5)
+    assert [step for step, _ in logged][-11:] == [5, 6, 7, *range(5, 13)]
+    assert dict(server.series("lm loss validation")).keys() == {6, 12}
+    (only,) = server.runs.values()
+    assert (only["displayName"], only["exits"][-1]) == ("tiny", 0) and "memory_snapshot_path" in only["config"]
+
+
+def test_no_secret_reaches_wandb_or_the_artifacts(restarted):
+    run, server, _ = restarted
+    files = [path for path in run.out.rglob("*") if path.is_file() and "checkpoints" not in path.parts]
+    everything = b"".join([server.received, *(path.read_bytes() for path in files)])
+    assert KEY.encode() not in everything and SECRET.encode() not in everything
+
+
+def test_a_live_run_is_traced_for_one_of_two_requests(restarted):
+    run, _, traces = restarted
+    assert traces.keys() == {"written", "busy"}
+    written = traces["written"]
+    assert written.location == str(run.out / "profiles/steps-3-4/rank-0.json.gz")
+    assert steps_in(run.out / written.location) == [written.first_step, written.last_step] == [3, 4]
+
+
+def test_the_window_of_a_resumed_run_counts_from_its_start(restarted):
+    run, _, _ = restarted
+    assert steps_in(run.attempts[-1][0] / "files/torch_profile/rank-0.json.gz") == [9, 10]
+    steps = report_for(str(run.out)).steps
+    assert [step for step, seconds in zip(steps.numbers, steps.seconds, strict=True) if not seconds] == [
+        3,
+        4,
+        9,
+        10,
+        11,
+    ]
+
+
+@pytest.mark.thorough
+def test_traces_leave_the_weights_alone_and_an_outage_leaves_the_run_alone(work, restarted):
+    training = training_of(work, wandb={"project": "p"}, validation={"interval": 6, "batches": 1})
+    with Wandb() as server:
+        server.fault = "hang"
+        plain = train(work / "plain", work / "dense", training, values=values_of(work, server))
+    assert server.turned_away and not plain.leftovers
+    assert losses(plain) == losses(restarted[0])
+    ours, theirs = (tensors(work / name / "checkpoints/iter_0000012") for name in ("plain", "run"))
+    assert ours.keys() == theirs.keys() and all(torch.equal(ours[key], theirs[key]) for key in ours)
+
+
+@pytest.mark.thorough
+def test_a_programme_is_one_curve_and_a_side_branch_another(work):
+    phases = [
+        {"name": "main", "training": {"steps": 4}},
+        {"name": "side", "training": {"steps": 2}},
+        {"name": "tune", "from": "main", "inherit": "weights", "training": {"steps": 3}, "workload": {"gpus": 2}},
+    ]
+    training = training_of(work, steps=None, tensorboard=True, wandb={"project": "p"}, export={"enabled": False})
+    with Wandb() as server:
+        values = values_of(work, server) | {"phases": phases, "checks.checkpoints": False}
+        run = train(work / "programme", work / "dense", training, values=values)
+    expected, shown = losses(run), tensorboard(run.out / "tensorboard")
+    assert list(expected) == list(range(1, 8)) and dict(shown["."]["lm loss"]) == pytest.approx(expected, rel=1e-5)
+    assert [step for step, _ in shown["branch-side"]["lm loss"]] == [5, 6]
+    logged = {
+        each["displayName"]: [(row["step"], row["lm loss"]) for row in each["history"] if "lm loss" in row]
+        for each in server.runs.values()
+    }
+    assert logged == {"tiny": list(map(tuple, shown["."]["lm loss"])), "tiny-side": logged["tiny-side"]}
+    assert [step for step, _ in logged["tiny-side"]] == [5, 6]

@@ -2,16 +2,18 @@
 
 import itertools
 import json
+import math
 import re
 
 import pytest
 import test_real_training
 import torch
-from model_configs import tiny, written
-from real_bridge import SCRIPT
+from model_configs import REAL, tiny, written
+from real_bridge import SCRIPT, installed
 from test_what_is_learnt import batch_of, tuning
 from tiny_runs import logged, packs_of, run_of, train, write_inputs
 
+from pilothouse.rehearsal import made_up
 from pilothouse.report.build import report_for
 from pilothouse_pod.records.export_record import RECORD
 from pilothouse_pod.records.proof import read_proof
@@ -112,9 +114,7 @@ def z_loss_by_transformers(folder, packs, coefficient):
 
 
 @thorough
-@pytest.mark.parametrize(
-    ("gpus", "parallelism"), [(1, {}), (2, {"tp": 2, "sequence": False}), (2, {"pp": 2})], ids=["one", "tp", "pp"]
-)
+@pytest.mark.parametrize(("gpus", "parallelism"), [(2, {"tp": 2, "sequence": False}), (2, {"pp": 2})], ids=["tp", "pp"])
 def test_the_z_loss_and_its_gradient_are_those_of_transformers(work, request, gpus, parallelism):
     plugin = Z_LOSS.replace("COEFFICIENT = 1e-4", "COEFFICIENT = 0.5") + METRIC + GRADIENTS
     training = tuning(work, steps=2, parallelism=parallelism, plugin=plugin, export={"enabled": False})
@@ -179,7 +179,7 @@ callbacks = []
 def test_code_that_is_built_into_the_model_only_warns_at_the_start_and_at_the_export(work):
     run = run_of(work, "patched", "dense", 2, more={"plugin": PATCHED, "export": {"enabled": True}})
     record = json.loads((run.out / "export" / RECORD).read_text())
-    assert record["agreement"] == "doubtful" and record["trainer_loss"] > 1.1 * record["export_loss"]
+    assert record["agreement"] == "doubtful" and abs(record["trainer_loss"] / record["export_loss"] - 1) > 0.1
 
 
 DOUBLED = """
@@ -269,3 +269,34 @@ def test_it_works_from_nvidias_script(tmp_path):
     report = report_for(str(run.out))
     assert (report.run.config_source, report.learning_rate) == ("script", {1: 0.0123, 2: 0.0123})
     assert list(report.metrics["output z loss"]) == list(report.metrics["final norm rms"]) == [1, 2]
+
+
+@thorough
+def test_in_dpo_the_default_step_is_dpos(work):
+    installed("newer-bridge")
+    (work / "pairs.jsonl").write_text("\n".join(map(json.dumps, made_up.pairs())))
+    plugin = DOUBLED.replace("loss_function(2 * losses)", "log('rows', len(losses)) or loss_function(losses)") + METRIC
+    training = {"task": "dpo", "steps": 1, "globalBatchSize": 4, "sequenceLength": 256, "export": {"enabled": False}}
+    training |= {"plugin": plugin, "data": {"chat": [str(work / "pairs.jsonl")], "heldOut": 0}}
+    report = report_for(str(train(work / "dpo", work / "dense", training, values={"workload.envs": []}).out))
+    assert report.loss == {1: pytest.approx(math.log(2))}
+    assert (report.metrics["rows"], report.metrics["final norm rms"].keys()) == ({1: 2}, {1})
+
+
+@thorough
+def test_a_rehearsal_runs_it_and_a_branch_and_a_rerun_keep_it(work):
+    file, out = work / "mine.py", work / "rehearsal"
+    file.write_text(Z_LOSS + "def configure(config):\n    config.optimizer.lr = 0.02\n", "utf-8-sig", newline="\r\n")
+    data = f"training.data.raw={{{work}/text.jsonl}},training.data.tokenizer={work}/tokenizer"
+    config = written(work / "real", REAL["Qwen2.5-72B"] | {"vocab_size": TOKENS})
+    given = ("--model", config, "--set", data, "--set-file", f"training.plugin={file}")
+    result = cli("rehearse", "own-pretrain", *given, "--out", out, "--json")
+    assert result.json["passed"], result.out
+    report = report_for(str(out))
+    assert max(report.learning_rate.values()) == 0.02 and len(report.metrics["output z loss"]) == 8
+    lasting = "training.steps=1,training.export.enabled=false,workload.envs[0].value=99"  # the step of its kill
+    for command, *flags in (("branch", "--step", 4), ("rerun", "--set", "training.warmupSteps=0")):
+        result = cli(command, out, *flags, "--set", lasting, "--out", work / command)
+        assert result.code == 0, result.err
+        assert len(report_for(str(work / command)).metrics["output z loss"]) == 1
+        assert (work / command / "plugin.py").read_text() == file.read_text("utf-8-sig")

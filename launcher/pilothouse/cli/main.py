@@ -1,6 +1,7 @@
 """The `pilothouse` command. Only the module of the command that runs is imported, to keep start-up short."""
 
 import errno
+import gc
 import importlib
 import io
 import os
@@ -117,6 +118,7 @@ def _hide_switch_types(command: Any, parent: typer.Context | None = None) -> Any
 def main(argv: list[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):  # manifests and JSON are UTF-8 in any locale
         sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
+    gc.set_threshold(50_000)  # with the default, a month's report spends a tenth of its time collecting nothing
     words = sys.argv[1:] if argv is None else argv
     wanted = next((word for word in words if not word.startswith("-")), "")
     if wanted:

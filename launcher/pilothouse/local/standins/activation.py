@@ -21,6 +21,8 @@ class _MegatronFinder(importlib.abc.MetaPathFinder):
         self.has_cuda: bool | None = None
 
     def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name == "argument_parser":  # NVIDIA's run_script.py imports it before Megatron, and it imports NeMo Run
+            self._before_importing()
         if name not in ("megatron.core", "megatron.bridge"):
             return None
         spec = PathFinder.find_spec(name, path)

@@ -56,7 +56,7 @@ class Incident(NamedTuple):
 
 
 def incidents_in(chunk: bytes) -> Iterator[Incident]:
-    for kind, step, text in _INCIDENT.findall(chunk):
+    for kind, step, text in _INCIDENT.findall(chunk) if b"] warning: " in chunk else ():
         yield Incident(kind.decode(), int(step), text.decode(errors="replace"))
 
 

@@ -9,7 +9,7 @@ from pilothouse_pod.spec.allocation import Draft
 
 PLUGIN_FILE = "plugin.py"  # its name in a pod, in errors and in the artifact folder
 HOOKS = ("configure", "callbacks", "forward_step")
-# The methods of Megatron-Bridge's Callback, from 0.5.0 to 0.6.0. It never calls any other.
+# The methods of Megatron-Bridge's Callback, from 0.5.1 to 0.8.0. It never calls any other.
 EVENTS = (
     *(f"on_{loop}_{at}" for loop in ("train", "eval", "test") for at in ("start", "step_start", "step_end", "end")),
     *("on_data_init_start", "on_checkpoint_save"),

@@ -45,11 +45,14 @@ password = "hunter2-of-the-plugin"
 
 def configure(config):
     config.optimizer.lr = config.optimizer.min_lr = 0.0123
+    config.optimizer.weight_decay = 0.25
+    config.model.register_pre_wrap_hook(lambda chunks: log("chunks", len(chunks)) or chunks)
 
 class Fails(Callback):
     def on_train_step_end(self, context):
         token = context.state.train_state.step + 1
         log("lm loss", -token)
+        log("decay", max(group["weight_decay"] for group in context.optimizer.param_groups))
         if token == 4:
             raise RuntimeError(f"CUDA error: uncorrectable ECC error encountered, says {password}")
 
@@ -64,6 +67,7 @@ def test_all_three_hooks_act_and_an_error_names_its_line(tmp_path):
     report = report_for(str(run.out))
     assert report.learning_rate == dict.fromkeys((1, 2, 3), 0.0123)
     assert report.metrics["lm loss"] == {1: -1, 2: -2, 3: -3} and min(report.loss.values()) > 1
+    assert (report.metrics["chunks"], report.metrics["decay"][3]) == ({1: 1}, 0.25)
     # At random weights the logits are near 0, so log Z is near the loss.
     assert report.metrics["output z loss"][1] == pytest.approx(1e-4 * report.loss[1] ** 2, rel=0.05)
     assert [0.97 < value < 1.03 for value in report.metrics["final norm rms"].values()] == [True] * 3
@@ -235,6 +239,7 @@ def test_an_error_on_one_rank_late_in_the_run_is_tried_again_and_then_ends_it(tm
     assert attempts_causes(report) == ["rank_killed", "plugin_error", "no_progress"]
     assert f"plugin.py, line {line_of(ON_ONE_RANK, 'raise')}" in report.history.failure.summary
     assert "plugin_error" not in report.history.failure.evidence  # which lists the nodes that failed
+    assert "node_fails_repeatedly" not in cli("diagnose", run.out, "--json").out
     assert {name: report.metrics[name][9] for name in ("rank", "only on 0", "only on 1")} == {
         "rank": 0.5,
         "only on 0": 10,
@@ -247,7 +252,7 @@ def test_an_error_on_one_rank_late_in_the_run_is_tried_again_and_then_ends_it(tm
     ("change", "cause", "named"),
     [
         ("config.train.global_batch_size = 8", "plugin_error", "training.globalBatchSize"),
-        ("config.rng.seed = 9; config.optimizer.clip_grads = 2", "bad_configuration", "training.seed.*clip_grad\\?"),
+        ("config.rng.seed = 9; config.optimizer.clip_grads = 2", "bad_configuration", "training.seed.*is clip_grad"),
         ("config.model.params_dtype = 'float16'", "bad_configuration", "from training.plugin.*mixed_precision"),
     ],
     ids=["a size", "asked for and misspelt", "undone by Bridge"],
@@ -264,7 +269,7 @@ def test_no_setting_is_lost_to_configure_or_by_it(tmp_path, change, cause, named
 def test_it_works_from_nvidias_script(tmp_path):
     plugin = Z_LOSS + METRIC + "def configure(config):\n    config.optimizer.lr = config.optimizer.min_lr = 0.0123\n"
     training = {"mode": "benchmark", "steps": 2, "warmupSteps": 0, "plugin": plugin}
-    run = test_real_training.train(tmp_path, "run", training)
+    run = test_real_training.train(tmp_path, "run", training, without=["vocab_size"])
     assert run.outcome.succeeded, run.console()
     report = report_for(str(run.out))
     assert (report.run.config_source, report.learning_rate) == ("script", {1: 0.0123, 2: 0.0123})

@@ -50,7 +50,9 @@ class Steps:
         return len(self.numbers)
 
     def __getitem__(self, part: slice) -> "Steps":
-        taken = Steps(*(column[part] for column in self.columns))
+        taken = Steps()
+        for mine, theirs in zip(self.columns, taken.columns, strict=True):
+            theirs.extend(mine[part])
         taken.metrics = {name: _fill(column[:], len(self))[part] for name, column in self.metrics.items()}
         return taken
 

@@ -57,7 +57,7 @@ def swaps(folder: RunFolder, attempts: Sequence[Sequence[StartId]], failures: Se
             in_use = set(nodes)
         failure = failures[index]
         # The first pod reports a hang, whichever node caused it.
-        if failure and failure.node and failure.kind != PEER_FAILED and failure.cause != "hang":
+        if failure and failure.node and failure.kind != PEER_FAILED and failure.cause not in ("hang", "plugin_error"):
             in_use.add(failure.node)
             blamed[failure.node] = failure
     return found

@@ -52,7 +52,7 @@ def snapshot(config: Any) -> dict[str, tuple[object, object]]:
     """Each section and each of its settings, as an override would write it and as it is."""
     found = dict(vars(config))
     for name, section in vars(config).items():
-        found |= {f"{name}.{key}": value for key, value in getattr(section, "__dict__", {}).items()}
+        found |= {f"{name}.{key}": value for key, value in getattr(section, "__dict__", {}).items() if key[0] != "_"}
     return {key: (_plain(value), value) for key, value in found.items()}
 
 
@@ -60,8 +60,8 @@ def changes(before: dict[str, tuple[object, object]], config: Any) -> dict[str, 
     """Since the snapshot: an override for each key, or the key and UNSPELLABLE. A new section is one change."""
     found: dict[str, str] = {}
     for key, (plain, value) in snapshot(config).items():
-        was, same = before.get(key, (_ABSENT, _ABSENT))
-        if (value is same if plain is _OPAQUE else plain == was) or key.partition(".")[0] in found:
+        was, old = before.get(key, (_ABSENT, _ABSENT))
+        if (value is old if plain is _OPAQUE else plain is was or plain == was) or key.partition(".")[0] in found:
             continue
         if isinstance(plain, str) and re.fullmatch(r"[\w ./-]*", plain):
             found[key] = f"{key}='{plain}'"

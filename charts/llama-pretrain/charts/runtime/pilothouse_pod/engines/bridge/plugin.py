@@ -61,7 +61,7 @@ class Plugin:
             changed = overriding.changes(before, config)
         for key in changed:
             if why := _why_not(key, run):
-                raise HookError("configure", f"it changes {key}: {why}")
+                raise HookError("configure", f"it may not change {key}; {why}")
         asked = {key: each for each in expected if each.asked_in for key in assignments([each.word])}
         undone = [
             f"{asked[key].word} (from {asked[key].asked_in}) was changed by {_BY}" for key in changed if key in asked
@@ -154,7 +154,7 @@ def _misspelt(changed: dict[str, str], names: dict[str, list[str]]) -> Iterator[
         section, _, name = key.rpartition(".")
         if name not in names[section]:
             if near := difflib.get_close_matches(name, names[section], 1, 0.8):
-                yield f"{_BY} sets {key}, and there is no such setting: did you mean {near[0]}?"
+                yield f"{_BY} sets {key}, and there is no such setting: the nearest is {near[0]}"
             else:
                 warn(f"{_BY} sets {key}, which this configuration did not have, so it may have no effect")
 

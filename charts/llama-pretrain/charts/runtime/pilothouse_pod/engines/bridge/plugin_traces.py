@@ -8,6 +8,7 @@ from dataclasses import replace
 from types import FunctionType, MethodType
 from typing import Any
 
+from pilothouse_pod.engines.bridge import plugin_errors
 from pilothouse_pod.records.proof import Agreement, Proof, compare
 
 _MODEL_CODE = ("megatron.core", "megatron.bridge.models", "transformer_engine", "torch.nn")
@@ -22,9 +23,10 @@ def scored(digest: str, blank: Proof, score: Callable[[], Any], model: Sequence[
     hooks = _hooks_in(model)
     anywhere = torch.tensor([len(hooks), _is_built_in(model, provider)], device=torch.cuda.current_device())
     torch.distributed.all_reduce(anywhere)
-    with _without(hooks):
-        losses = score()
-    hooked = bool(anywhere[0]) and compare(losses, score()).agreement is not Agreement.SAME
+    with plugin_errors.reporting(str(sys.modules["plugin"].__file__)):
+        with _without(hooks):
+            losses = score()
+        hooked = bool(anywhere[0]) and compare(losses, score()).agreement is not Agreement.SAME
     return replace(blank, losses=losses, plugin=digest if anywhere[1] else "", hooked=hooked)
 
 
@@ -37,7 +39,7 @@ def _is_the_plugins(thing: Any) -> bool:
         return _is_the_plugins(thing.__func__)
     if kind is FunctionType:  # whose __module__ a decorator may have copied
         return bool(thing.__globals__.get("__name__") == "plugin")
-    return vars(thing if issubclass(kind, type) else kind).get("__module__") == "plugin"
+    return bool(vars(thing if issubclass(kind, type) else kind).get("__module__") == "plugin")
 
 
 def _hooks_in(model: Sequence[Any]) -> list[dict[Any, Any]]:

@@ -97,6 +97,17 @@ def test_a_paused_run_is_changed_in_place_and_put_back_in_the_queue(run):
     assert (done["in_place"], done["keeps_nodes"], is_untouched(run)) == (True, False, True)
 
 
+def test_a_plugin_is_changed_in_place_unless_it_holds_a_credential(run, tmp_path):
+    assert run.cli("pause", "x").code == 0
+    file, digests = tmp_path / "mine.py", set()
+    for text, is_in_place in (("callbacks = []\n", True), ("callbacks = []\ntoken = 'Hunter22xyz'\n", False)):
+        file.write_text(text)
+        result = run.cli("update", "x", "--set-file", f"training.plugin={file}", "--skip-checks", "--json")
+        assert result.json["in_place"] == is_in_place and "Hunter22xyz" not in result.out + result.err
+        digests.add(installed_run(run).plugin)
+    assert len(digests - {""}) == 2
+
+
 def test_a_release_whose_upgrade_was_killed_is_replaced(run):
     (record,) = run.cluster.items(kinds.SECRET, labels="owner=helm")
     release = json.loads(gzip.decompress(b64decode(b64decode(record["data"]["release"]))))

@@ -19,7 +19,7 @@ from pilothouse_pod.telemetry.signatures import QUARANTINE, WARNING
 # NCCL chooses its network in the first segment, and a failure is in the last ones, however long the run was.
 TAIL_SEGMENTS = 2
 _VERDICT_COPIES = 3  # all pods of an attempt store the same verdict
-# The first pod reports a hang or a spike whichever node caused it, and the other causes are the plugin's or the storage's.
+# The first pod reports a hang or a spike whichever node caused it. The others are the plugin's or the storage's.
 _NOT_A_NODES_FAULT = {
     "hang",
     "loss_spike",

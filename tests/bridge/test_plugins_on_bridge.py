@@ -159,7 +159,12 @@ callbacks = [Sharpens()]
 
 @thorough
 def test_a_hook_in_the_model_raises_no_alarm_on_a_resume_and_the_export_says_that_it_lacks_it(work):
-    more = {"plugin": HOOKED, "export": {"enabled": True}}
+    (work / "mount").mkdir()
+    (work / "mount/mine.py").write_text(HOOKED)
+    more = {
+        "plugin": f"import sys\nsys.path.append({str(work / 'mount')!r})\nfrom mine import callbacks\n",
+        "export": {"enabled": True},
+    }
     run = run_of(work, "hooked", "dense", 4, interval=2, more=more, values={"workload.max_workload_restarts": 1})
     report = report_for(str(run.out))
     assert attempts_causes(report) == ["rank_killed", None]

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from pilothouse_pod.engines.bridge import overriding, rules
-from pilothouse_pod.engines.bridge.plugin_errors import HookError
+from pilothouse_pod.engines.bridge.plugin_errors import OWN_CODE, HookError
 from pilothouse_pod.engines.bridge.plugin_figures import Figures
 from pilothouse_pod.engines.bridge.rank_zero import say, warn
 from pilothouse_pod.engines.command import Expectation
@@ -35,7 +36,11 @@ class Plugin:
             sys.exit(refuse(mistake))
         module = sys.modules["plugin"] = ModuleType("plugin")
         module.__file__ = path
+        before = set(sys.path)
         exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+        added = (os.path.join(os.path.abspath(folder), "") for folder in sys.path if folder not in before)
+        libraries = [str(sys.modules[name].__file__) for name in ("torch", "megatron.core")]
+        OWN_CODE.extend(folder for folder in added if not any(each.startswith(folder) for each in libraries))
         hooks = {name: each for name in HOOKS if not isinstance(each := vars(module).get(name), ModuleType)}
         self._configure, self._callbacks, self._step = map(hooks.get, HOOKS)
         if self._callbacks is None and not (self._configure or self._step):

@@ -22,6 +22,7 @@ _OF_A_MACHINE = re.compile(
 )
 _OF_A_MOUNT = re.compile(r"\[Errno (?:5|12|24|28|30|107|116|122)\]")  # such as EIO, ENOSPC and a dead FUSE mount
 _OF_A_GRAPH = re.compile("by an inplace operation|does not require grad|through the graph a second time|scalar outputs")
+OWN_CODE: list[str] = []  # the plugin's file, and the folders that it has added to sys.path
 
 
 class HookError(Exception):
@@ -32,9 +33,15 @@ class HookError(Exception):
         self.hook = hook
 
 
+def is_own(file: object) -> bool:
+    return isinstance(file, str) and file.startswith(tuple(OWN_CODE))
+
+
 @contextlib.contextmanager
 def reporting(path: str) -> Iterator[None]:
     """Ends the rank on an error of the plugin at `path`. Any other goes on as it would have without a plugin."""
+    if path and path not in OWN_CODE:
+        OWN_CODE.append(path)
     try:
         yield
     except (Exception, SystemExit) as error:
@@ -56,7 +63,7 @@ def _place(error: BaseException, path: str) -> str:
     """Empty if the error is not the plugin's."""
     if isinstance(error, HookError):
         return _definition_of(error.hook, path)
-    if _is_a_fault(error, path):
+    if _is_a_fault(error):
         return ""
     frames = traceback.extract_tb(error.__traceback__)
     for frame in reversed(frames):
@@ -77,24 +84,24 @@ def _definition_of(hook: str | None, path: str) -> str:
     return f"{PLUGIN_FILE}, line {found}" if found else PLUGIN_FILE
 
 
-def _is_a_fault(error: BaseException | None, path: str) -> bool:
+def _is_a_fault(error: BaseException | None) -> bool:
     """Whether it, or an error that led to it, came from the machine. The plugin's own `raise` never does."""
     seen: list[BaseException] = []
     while error and error not in seen:
         of_a_machine = isinstance(error, RuntimeError) and _OF_A_MACHINE.search(str(error))
         of_a_mount = isinstance(error, OSError) and _OF_A_MOUNT.match(str(error))
         is_torchs = type(error).__name__.startswith(("Dist", "Accelerator"))
-        if (of_a_machine or of_a_mount or is_torchs) and not _raised_in(error.__traceback__, path):
+        if (of_a_machine or of_a_mount or is_torchs) and not _raised_by_it(error.__traceback__):
             return True
         seen.append(error)
         error = error.__cause__ or error.__context__
     return False
 
 
-def _raised_in(trace: TracebackType | None, path: str) -> bool:
-    """By a statement of that file. A call into torch's C++ also leaves the caller's frame as the last."""
+def _raised_by_it(trace: TracebackType | None) -> bool:
+    """By a statement of the plugin's. A call into torch's C++ also leaves the caller's frame as the last."""
     while trace and trace.tb_next:
         trace = trace.tb_next
-    if not trace or trace.tb_frame.f_code.co_filename != path:
+    if not trace or not is_own(trace.tb_frame.f_code.co_filename):
         return False
     return dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"

@@ -23,7 +23,7 @@ def scored(digest: str, blank: Proof, score: Callable[[], Any], model: Sequence[
     hooks = _hooks_in(model)
     anywhere = torch.tensor([len(hooks), _is_built_in(model, provider)], device=torch.cuda.current_device())
     torch.distributed.all_reduce(anywhere)
-    with plugin_errors.reporting(str(sys.modules["plugin"].__file__)):
+    with plugin_errors.reporting(plugin_errors.OWN_CODE[0]):
         with _without(hooks):
             losses = score()
         hooked = bool(anywhere[0]) and compare(losses, score()).agreement is not Agreement.SAME
@@ -38,8 +38,9 @@ def _is_the_plugins(thing: Any) -> bool:
     if kind in (MethodType, staticmethod, classmethod):
         return _is_the_plugins(thing.__func__)
     if kind is FunctionType:  # whose __module__ a decorator may have copied
-        return bool(thing.__globals__.get("__name__") == "plugin")
-    return bool(vars(thing if issubclass(kind, type) else kind).get("__module__") == "plugin")
+        return plugin_errors.is_own(thing.__code__.co_filename)
+    name = vars(thing if issubclass(kind, type) else kind).get("__module__")
+    return type(name) is str and plugin_errors.is_own(getattr(sys.modules.get(name), "__dict__", {}).get("__file__"))
 
 
 def _hooks_in(model: Sequence[Any]) -> list[dict[Any, Any]]:

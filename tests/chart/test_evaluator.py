@@ -45,6 +45,7 @@ def test_it_can_take_no_node_that_the_run_could_and_none_of_its_quota():
         assert [at for at, each in enumerate(nodes) if suits(each, scorer.template)] == usable
         assert not any(suits(nodes[at], rendered.pod) for at in usable)
         assert not suits(nodes[0], rendered.evaluator["pod"])
+        assert {"name": "MASTER_ADDR", "value": "127.0.0.1"} in scorer.spec["containers"][0]["env"]
         assert chain.QUEUE not in job["metadata"]["labels"]
         assert OURS.partition("=")[0] not in scorer.template["metadata"]["labels"]  # which the keeper watches
         assert [each.level for each in evaluator_checks.check_nodes(scorer, nodes[2:3])] == advice

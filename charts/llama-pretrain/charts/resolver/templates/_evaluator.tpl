@@ -93,6 +93,8 @@ Where a cluster scores the run's checkpoints. pod.evaluator has:
 {{- with $place.reference }}{{ $_ := set $container "env" (append $container.env (dict "name" "PILOTHOUSE_REFERENCE_DIR" "value" .path)) }}{{ end -}}
 {{- $_ := unset $pod.metadata.labels "app.kubernetes.io/part-of" -}}
 {{- $_ := set $container "command" (concat (list "python3" "/workload/runtime/pilothouse_pod" "evaluate") (($root.Values.evaluator | default dict).arguments | default list)) -}}
+{{- /* The export's one process meets itself there, and a plain Job's pod has no name in DNS. */ -}}
+{{- range $container.env }}{{ if eq .name "MASTER_ADDR" }}{{ $_ := set . "value" "127.0.0.1" }}{{ end }}{{ end -}}
 {{- /* A queue may cover nothing but GPUs. */ -}}
 {{- $_ := set $container "resources" (pick $container.resources "limits") -}}
 {{- $_ := set $container.resources "limits" (pick ($container.resources.limits | default dict) "nvidia.com/gpu") -}}

@@ -49,6 +49,7 @@ SLOW = {
     # They run torch.
     *("test_diagnose_local_runs", "test_finetune_locally", "test_nemo2_for_real"),
     *("test_real_artifacts", "test_what_is_scored", "test_run", "test_checksums"),
+    *("test_one_curve", "test_profile_command"),
     # They run pods or servers.
     *("test_doctor_command", "test_hub", "test_matrix_scripts", "test_supervisor"),
     # They render, build or parse a great deal.

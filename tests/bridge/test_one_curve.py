@@ -51,7 +51,7 @@ def steps_in(trace):
 def training_of(work, **more):
     training = {"steps": 12, "learningRate": 3e-3, "schedule": "constant", "warmupSteps": 0, "weights": "random"}
     data = {"raw": [str(work / "text.jsonl")], "tokenizer": str(work / "tokenizer")}
-    return training | {"data": data, "checkpoint": {"interval": 4, "async": False}} | more
+    return training | {"data": data, "checkpoint": {"interval": 4, "async": False}, "export": {"enabled": False}} | more
 
 
 def values_of(work, server, **more):
@@ -160,7 +160,7 @@ def test_a_programme_is_one_curve_and_a_side_branch_another(work):
         {"name": "side", "training": {"steps": 2}},
         {"name": "tune", "from": "main", "inherit": "weights", "training": {"steps": 3}, "workload": {"gpus": 2}},
     ]
-    training = training_of(work, steps=None, tensorboard=True, wandb={"project": "p"}, export={"enabled": False})
+    training = training_of(work, steps=None, tensorboard=True, wandb={"project": "p"})
     with Wandb() as server:
         values = values_of(work, server) | {"phases": phases, "checks.checkpoints": False}
         run = train(work / "programme", work / "dense", training, values=values)

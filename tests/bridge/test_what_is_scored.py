@@ -18,6 +18,7 @@ from pilothouse_pod.records import task_inputs
 from support.benchmarks import LM_EVAL_WHEELS, QUESTIONS, write_tasks
 from support.made_scores import write_like
 from support.small_model import SEEN
+from support.trackers import tensorboard
 from support.webhooks import Hook
 
 pytestmark = pytest.mark.timeout(1800)
@@ -61,7 +62,7 @@ def assert_equal(report, step, theirs):
 
 def test_a_run_is_scored_at_its_end_and_a_broken_task_costs_nothing_else(work):
     evaluation = {"tasks": ["broken", "choice", "prose"], "taskFolder": str(work / "tasks")}
-    more = {"weights": "random", "evaluation": evaluation}
+    more = {"weights": "random", "evaluation": evaluation, "tensorboard": True}
     text = (work / "text.jsonl").read_text()
     (work / "web.jsonl").write_text(text + json.dumps({"text": f"Quiz: {QUESTIONS[5]['question']} ..."}) + "\n")
     more["data"] = {"raw": [str(work / "web.jsonl")], "tokenizer": str(work / "tokenizer")}
@@ -82,6 +83,8 @@ def test_a_run_is_scored_at_its_end_and_a_broken_task_costs_nothing_else(work):
     assert [(each.asked, each.tries) for each in record.unscored] == [("broken", 1)]
     assert "absent.jsonl" in record.unscored[0].reason
     assert report.status == "succeeded"
+    shown = tensorboard(run.out / "tensorboard")["scores"]
+    assert dict(shown["scores/prose"]) == pytest.approx(report.scores["prose"])
     assert {each.task for each in task_inputs.examples(report.run)} == {"choice", "prose"}
     assert not list(run.out.glob("evaluation/**/*.safetensors"))
 

@@ -67,6 +67,10 @@ TRAIN = "training.mode=train training.data.allowMock=true"
         ("training.profile.nsys=true training.profile.ranks=256", "ranks run from 0 to 255"),
         ("training.profile.nsys=true training.profile.pytorch=true", "cannot run together"),
         ("training.profile.startStep=3", "no profiler is on"),
+        (
+            "training.profile.nsys=true volumes.mounts={pvc:/c} training.checkpoint.loadFrom=/c/iter_0000020",
+            "before 20",
+        ),
         ("training.wandb.project=p", "there is no key"),
         ("training.wandb.name=n", "has no project"),
         ("training.checkpoint.keep=5", "nothing is saved"),

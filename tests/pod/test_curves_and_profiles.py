@@ -104,6 +104,12 @@ def test_only_what_is_new_in_a_segment_is_written_and_an_open_reader_sees_it(tmp
     assert [path.read_bytes() for path in sorted(first.parent.iterdir())] == [b"not touched", b"<four"]
 
 
+def test_the_last_pod_publishes_its_curves_at_a_save():
+    now, saved = events.Now(0, 0, True), messages.Progressed(("saved", 10, None))
+    actions = [Machine(pod_of(index, tensorboard=True), now).handle(saved, now) for index in (1, 2)]
+    assert actions == [[], [events.Publish()]]
+
+
 def test_a_new_window_that_has_passed_is_refused_but_never_stops_a_restart_or_an_update(tmp_path):
     run = Trained(tmp_path)
     run.run = replace(run.run, profile=Profile(nsys=True))

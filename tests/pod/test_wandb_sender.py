@@ -76,6 +76,7 @@ def test_scores_that_cannot_be_written_raise_nothing(tmp_path, capsys):
     assert "warning" in capsys.readouterr().out
 
 
+@pytest.mark.thorough
 def test_scores_join_a_trainer_that_is_writing(tmp_path, server):
     stored = tmp_path / "curves/one"
     log(stored, [1, 2])  # by an attempt that never reached W&B

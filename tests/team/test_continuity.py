@@ -27,6 +27,8 @@ def rendered(*sets):
         ("", "training.model=llama3_8b,training.parallelism.tp=2", "tensors would not fit"),
         ("", "workload.arguments={model.num_layers=40}", "from 80 to 40"),
         ("", "training.steps=499", "has reached 500"),
+        ("", "training.profile.nsys=true", "startStep=5 has passed"),
+        ("training.profile.nsys=true", "training.steps=2000", None),
         ("", "artifacts.bucket=other", "would look in gs://other/"),
         (MOVED, "artifacts.bucket=other,training.checkpoint.loadFrom=/artifacts/a/c", "would look in gs://other/a/c"),
         (MOVED, "artifacts.bucket=other,training.checkpoint.loadFrom=/old/c,volumes.mounts={gs://logs/a:/old}", None),

@@ -92,7 +92,7 @@ def _resolve_outputs(draft: Draft) -> None:
         text = f"training.profile.startStep={profile.start_step} is before {run.origin.step}, where this run begins"
         if run.phase.parent:  # the top level's, which an earlier phase takes
             draft.notice(f"{text}, so this phase is not profiled")
-        else:
+        elif run.training_stage.trains:
             draft.refuse(f"{text}; give a later step")
     if (run.wandb.name or run.wandb.entity) and not run.wandb.project:
         draft.refuse("training.wandb has no project, so nothing would be logged; set training.wandb.project")

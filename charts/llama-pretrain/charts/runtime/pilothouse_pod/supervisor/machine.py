@@ -243,6 +243,8 @@ class Machine:
 
     def _note(self, note: Note) -> Actions:
         self.progress.note(self._now.monotonic, *note)
+        if note[0] in ("saving", "saved") and self._pod.is_last and (self._run.tensorboard or self._run.wandb.project):
+            yield events.Publish()  # no later attempt logs the steps before it again
         yield from self._ask_monitors(lambda monitor: monitor.note(self._now.monotonic, *note))
 
     def _pass_to_monitors(self, news: Iterable[MonitorEvent]) -> Actions:

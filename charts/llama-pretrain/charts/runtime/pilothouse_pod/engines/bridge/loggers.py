@@ -18,7 +18,7 @@ from pilothouse_pod.records.log_lines import say_in_rank
 from pilothouse_pod.records.redaction import MASK, Redactor
 from pilothouse_pod.spec.run import Run
 
-LAST_SEND_S, STOP_S = 30, 3  # for W&B, after the last step and before a restart. The next attempt sends what is left
+LAST_SEND_S, STOP_S = 30, 10  # for W&B, after the last step and before a restart. The next attempt sends what is left
 _warned: set[str] = set()
 
 

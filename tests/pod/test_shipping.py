@@ -16,7 +16,7 @@ from support.commands import chart
 FILES = sorted(RUNTIME.rglob("*.py"))
 
 
-IN_RANKS = ("ranks", "measures", "checksums")
+IN_RANKS = ("ranks", "measures", "checksums", "evaluation_harness")
 
 
 def test_the_runtime_needs_only_python_3_10():

@@ -22,7 +22,7 @@ def one(tokens, value, **fields):
     ("ours", "theirs", "both", "behind"),
     [
         (0.46, 0.5, {}, True),
-        (0.485, 0.5, {}, False),  # 3 of one error, and 2.1 of both
+        (0.479, 0.5, {}, False),  # 4.1 of one error, and 2.9 of both
         (0.54, 0.5, {}, False),
         (0.54, 0.5, {"higher_is_better": False}, True),
         (0.46, 0.5, {"higher_is_better": False}, False),
@@ -37,7 +37,12 @@ def test_behind_is_worse_by_more_than_both_errors_explain(ours, theirs, both, be
 
 
 def test_the_more_scores_a_run_will_have_the_clearer_one_must_be():
-    assert [compare([one(100, 0.478)], [one(100, 0.5)], steps)[0].behind for steps in (1, 300)] == [True, False]
+    assert [compare([one(100, 0.472)], [one(100, 0.5)], steps)[0].behind for steps in (1, 300)] == [True, False]
+
+
+def test_a_smaller_gap_counts_once_it_follows_another():
+    found = compare([one(100, 0.478), one(200, 0.478)], [one(100, 0.5), one(200, 0.5)])
+    assert [each.behind for each in found] == [False, True]
 
 
 def test_the_reference_is_interpolated_by_tokens_and_never_extended():

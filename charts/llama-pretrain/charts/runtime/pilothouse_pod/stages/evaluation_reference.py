@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import NormalDist
 
@@ -12,6 +13,7 @@ from pilothouse_pod.spec.run import Run
 
 FALSE_ALARMS = 0.01  # of whole runs that are as good as their reference, at most
 ASSUMED_ERROR = 0.01  # as a share of a score for which lm-eval gives none, such as a perplexity
+_ALSO_BEHIND, _BY_ITSELF = 2, 1.5  # the gap before, in standard errors; or else the multiple of the limit
 _EQUAL_TOKENS = 0.02  # how far beyond the reference's first or last score a run's may lie
 
 
@@ -28,14 +30,17 @@ def reference_records(run: Run) -> list[StepScores]:
 
 
 def compare(ours: Sequence[StepScores], theirs: Sequence[StepScores], planned_steps: int = 0) -> list[Comparison]:
-    """The chance of a false alarm is shared out among all the run's scores, with those that are still to come."""
+    """The chance of a false alarm is shared out among all the run's scores, with those that are still to come.
+
+    A score may jump between checkpoints by more than its error, so a gap must follow another, or be much larger.
+    """
     curves: dict[tuple[object, ...], dict[int, Score]] = {}
     for record in theirs:
         for score in record.scores:
             curves.setdefault(_kind(record, score), {})[record.tokens] = score
     tasks = {score.task for record in ours for score in record.scores}
     limit = -NormalDist().inv_cdf(FALSE_ALARMS / max(len(tasks) * max(len(ours), planned_steps), 1))
-    found = []
+    found, gaps = [], dict.fromkeys(tasks, 0.0)
     for record in ours:
         for score in record.scores:
             at = _interpolated(curves.get(_kind(record, score), {}), record.tokens)
@@ -43,9 +48,10 @@ def compare(ours: Sequence[StepScores], theirs: Sequence[StepScores], planned_st
                 expected, error = at
                 worse = (expected - score.value) * (1 if score.higher_is_better else -1)
                 gap = worse / (math.hypot(_error(score), error) or math.inf)
-                ids = {"step": record.step, "checkpoint": record.checkpoint, "task": score.task}
-                figures = {"value": score.value, "expected": expected, "expected_error": error, "gap": gap}
-                found.append(Comparison(**ids, **figures, behind=gap > limit))  # type: ignore[arg-type]
+                behind = gap > limit * (1 if gaps[score.task] > _ALSO_BEHIND else _BY_ITSELF)
+                gaps[score.task] = gap
+                ids = Comparison(step=record.step, task=score.task, value=score.value, expected=expected)
+                found.append(replace(ids, checkpoint=record.checkpoint, expected_error=error, gap=gap, behind=behind))
     return found
 
 

@@ -8,7 +8,7 @@ import pytest
 from pilothouse.report.build import report_for
 from pilothouse.sweeps.trial_values import trial_values
 from support.commands import chart, cli, refusal
-from support.made_programmes import write_whole
+from support.made_programmes import render_phases, write_whole
 from support.made_runs import two_pods, write_attempt
 from support.made_scores import write_scores
 
@@ -64,3 +64,11 @@ def test_a_programmes_scores_lie_on_its_curve_and_a_side_branch_keeps_its_own(tm
     report = report_for(str(write_whole(tmp_path)))
     assert report.scores == {"a": {20: 0.2, 30: 0.3, 42: 0.12}}
     assert report.to_json()["phases"][1]["scores"] == {"a": {"28": 0.28}}
+
+
+def test_each_phase_has_the_tasks_unless_it_turns_them_off():
+    evaluation = {"tasks": ["a"], "every": 5}
+    training = {"steps": 20, "evaluation": evaluation, "data": {"tokenizer": "org/model"}}
+    off = training | {"evaluation": evaluation | {"tasks": []}}
+    parts = render_phases([{"name": "one", "training": training}, {"name": "two", "training": off}])
+    assert [(each.run.evaluation.tasks, each.run.evaluation.every) for each in parts] == [(("a",), 5), ((), 0)]

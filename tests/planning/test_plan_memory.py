@@ -145,6 +145,34 @@ def test_a_whole_iterations_graph_has_a_pool_and_for_experts_a_warning():
     assert not plan("qwen").warnings and not plan("qwen", "cudaGraphs=transformer_engine").memory.graph_pool
 
 
+def graphed(scope, dispatcher="hybridep", **more):
+    """The bytes that these layer graphs add to Qwen3 30B: 48 layers, and 4 sequences of 4,096 tokens at a time."""
+    tuning = {"graphs": "transformer_engine", "graph_scope": tuple(scope.split()), "dispatcher": dispatcher}
+    with_graphs, without = (memory("qwen", tuning=each, **more) for each in (tuning, {"dispatcher": dispatcher}))
+    return with_graphs.peak_bytes - without.peak_bytes
+
+
+def test_a_graph_of_attention_keeps_a_mask_for_each_layer():
+    assert graphed("attn moe_router") - graphed("moe_router") == pytest.approx(48 * 4 * 4096**2, rel=0.05)
+
+
+def test_a_graph_that_sorts_for_the_plain_all_to_all_keeps_each_token_eight_times():
+    copies = 48 * 4 * 4096 * 8 * 2048 * 2
+    assert graphed("moe_router moe_preprocess", "") - graphed("moe_router", "") == pytest.approx(copies)
+    assert graphed("moe_router moe_preprocess") == graphed("moe_router")
+
+
+def test_the_optimizers_step_cannot_borrow_a_whole_iterations_pool():
+    def step_bytes(graphs):
+        casting, plain = (
+            memory("qwen", f"optimizer.use_precision_aware_optimizer=false {each}", {"graphs": graphs})
+            for each in ("mixed_precision.grad_reduce_in_fp32=false", "mixed_precision.grad_reduce_in_fp32=true")
+        )
+        return casting.reserved_bytes - casting.peak_bytes - casting.slack - plain.graph_pool
+
+    assert (step_bytes(""), step_bytes("full_iteration")) == (0, pytest.approx(4 * 30.5e9 / 8, rel=0.01))
+
+
 @pytest.mark.parametrize(("layers", "warned", "refused"), [(40, False, False), (60, True, False), (79, False, True)])
 def test_offload_must_fit_in_the_nodes_own_memory(layers, warned, refused):
     found = plan("70b-fsdp", f"offloadLayers={layers}")

@@ -154,7 +154,7 @@ def make_plan(run: Run, env: Mapping[str, str] | None = None) -> RunPlan:
 
 
 def _memory_warnings(run: Run, memory: Memory) -> Iterator[str]:
-    if memory.graph_pool and run.model and run.model.experts:
+    if run.tuning.full_iteration_graph and run.model and run.model.experts:
         yield (
             "capturing a CUDA graph of a MoE model's whole iteration has run out of memory well below the estimate; "
             "try a few steps, or set training.cudaGraphs=transformer_engine"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pilothouse.planning.cost.constants import Constants
 from pilothouse.planning.cost.links import Links, Transfer, machine_of
-from pilothouse.planning.cost.operators import OPERAND_BYTES, Operator, Operators, mix_of
+from pilothouse.planning.cost.operators import OPERAND_BYTES, Operator, Operators, captured_scopes, mix_of
 from pilothouse.planning.options import Options
 from pilothouse_pod.spec.run import Model, Run
 
@@ -145,12 +145,7 @@ class Passes:
     def __init__(self, run: Run, model: Model, options: Options, links: Links) -> None:
         self._run, self._model, self._options, self._links = run, model, options, links
         self.operators = Operators(run, model, options)
-        scopes = {"attn", "mamba", "mlp", "moe", "moe_router", "moe_preprocess"}
-        self._captured: set[str] = set()  # the scopes that run inside CUDA graphs
-        if options.graphs == "iteration":
-            self._captured = {*scopes, ""}
-        elif options.graphs:
-            self._captured = set(run.tuning.graph_scope or scopes)
+        self._captured = captured_scopes(run, options)
 
     def head(self) -> tuple[Pass, Pass]:
         forward, backward = self._pair(self.operators.head())

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pilothouse.planning.cost.operators import Operators, mix_of, padded_vocab
+from pilothouse.planning.cost.operators import Operator, Operators, mix_of, padded_vocab
 from pilothouse.planning.options import Options
 from pilothouse.planning.pipeline import Chunk, chunks_of, split
 from pilothouse_pod.engines.bridge.tuning import lora_rank
@@ -120,6 +120,9 @@ class Activations:
     def layer(self, *, moe: bool, recomputed: tuple[str, ...] = ()) -> float:
         freed = set(recomputed)
         return sum(each.share * each.kept for each in self._layers.get(moe, ()) if freed.isdisjoint(each.modules))
+
+    def operators_of(self, *, moe: bool) -> list[Operator]:
+        return self._layers[moe]
 
     def largest(self, *, moe: bool) -> float:
         return max(each.kept for each in self._layers[moe])

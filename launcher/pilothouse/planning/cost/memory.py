@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from pilothouse.planning import pipeline
 from pilothouse.planning.cost import layers
+from pilothouse.planning.cost.graph_memory import GraphMemory
 from pilothouse.planning.cost.links import machine_of
 from pilothouse.planning.cost.operators import OPERAND_BYTES
 from pilothouse.planning.options import Options, options_of
@@ -32,7 +33,7 @@ class Memory:
     overhead: int
     capacity_bytes: int
     slack: int = 0  # reserved by the allocator, and not in use
-    graph_pool: int = 0  # reserved for a CUDA graph of the whole iteration
+    graph_pool: int = 0  # reserved for CUDA graphs, beyond the peak
     steady_bytes: int = 0  # allocated between two steps
     offloaded: int = 0  # activations in the host's memory
 
@@ -97,6 +98,7 @@ class Estimator:
         # The bytes that one layer of each kind keeps for its backward pass.
         self._dense = self._activations.layer(moe=False, recomputed=options.recompute_modules)
         self._moe = self._activations.layer(moe=True, recomputed=options.recompute_modules)
+        self._graphs = GraphMemory(run, model, options, self._activations) if options.graphs else None
         self._plain_excess = 0.0  # what a layer that stays in BF16 keeps beyond a quantized one
         if options.plain_ends:
             moe = bool(model.experts)
@@ -121,11 +123,18 @@ class Estimator:
             weight_gradient = 0 if run.trains_adapter else params.per_layer.embedding * sizes.operators.plain_bytes
             in_head = 4 * sizes.gathered + weight_gradient
             in_layer -= sizes.logits()
-        in_step = state.step - activations - logits
-        overhead = state.buffers + self._layer_graph_bytes(params) + max(in_head, in_layer, in_step)
+        for_graphs, pooled = self._graph_bytes(rank, chunks, params)
+        in_pass = max(in_head, in_layer)
+        passing = max(in_pass, state.step - activations - logits)
+        # A graph's pool stays reserved during the optimizer's step, which so cannot use that memory.
+        if options.graphs == "iteration":
+            # This pool also shares no block with the eager steps before it, nor fills gaps as they do.
+            pool = max(for_graphs, _POOL * (activations + logits)) + in_pass + state.step - passing
+            overhead = state.buffers + passing
+        else:
+            pool = max(in_pass, state.step - max(activations + logits - pooled, 0)) - passing
+            overhead = state.buffers + for_graphs + passing
         peak = state.weights + state.gradients + state.optimizer + activations + logits + overhead
-        # The graph's private pool shares no block with the eager steps before it, nor fills gaps as they do.
-        pool = _POOL * (activations + logits) if options.graphs == "iteration" else 0
         return Memory(
             pipeline_rank=rank,
             weights=round(state.weights),
@@ -151,9 +160,16 @@ class Estimator:
         dispatched = sizes.dispatch_buffers() if moe else 0
         return recomputed + sizes.largest(moe=moe) + 2 * sizes.gathered + dispatched
 
-    def _layer_graph_bytes(self, params: layers.RankParameters) -> float:
-        """Each layer's graphs keep a copy of their input, and the gradient of their output."""
-        return 2 * params.layers * self._activations.hidden if self._options.graphs == "layers" else 0
+    def _graph_bytes(
+        self, rank: int, chunks: tuple[pipeline.Chunk, ...], params: layers.RankParameters
+    ) -> tuple[float, float]:
+        """What CUDA graphs add, and the activations in their pool."""
+        graphs = self._graphs
+        if not graphs:
+            return 0.0, 0.0
+        added = self._schedule.peak(rank, [graphs.buffers(chunk) for chunk in chunks])
+        added += graphs.workspace(params.layers, moe=bool(params.moe_layers))
+        return added, self._schedule.peak(rank, [graphs.pooled(chunk) for chunk in chunks])
 
     def _kept(self, chunk: pipeline.Chunk) -> float:
         """Activations that one microbatch leaves in one virtual stage."""

@@ -88,6 +88,14 @@ def _in_share(share: float, operators: list[Operator]) -> list[Operator]:
     return [each._replace(share=share) for each in operators if share]
 
 
+def captured_scopes(run: Run, options: Options) -> set[str]:
+    """Those that run inside CUDA graphs."""
+    scopes = {"attn", "mamba", "mlp", "moe", "moe_router", "moe_preprocess"}
+    if options.graphs == "iteration":
+        return {*scopes, ""}
+    return set(run.tuning.graph_scope or scopes) if options.graphs else set()
+
+
 def padded_vocab(run: Run, model: Model) -> int:
     return round_up(model.vocab, 128 * run.layout.tp)
 

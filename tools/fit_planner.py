@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 import yaml
 from fitting import fit
 from measured_runs import timed
-from scoring import FOLDS, HELD_OUT, likely_range, speed_ratios
+from scoring import FOLDS, HELD_OUT, likely_ranges
 
 from pilothouse.planning.cost import constants
 
@@ -19,11 +19,7 @@ def main() -> None:
         table, *tables = pool.map(fit, [runs, *rests])
     lines = [f"{json.dumps(' '.join(fold))}: {json.dumps(each)}" for fold, each in zip(folds, tables, strict=True)]
     FOLDS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    ratios = [each for kind in HELD_OUT for each in speed_ratios(kind)]
-    table["range"] = {
-        name: [round(end, 3) for end in likely_range([each for each in ratios if each.measured.moe == moe])]
-        for name, moe in (("dense", False), ("moe", True))
-    }
+    table["range"] = likely_ranges()
     heading = "# Written by `make fit`. constants.py says what each is. range: low and high, over the estimate.\n"
     constants.FILE.write_text(heading + yaml.safe_dump(table))
 

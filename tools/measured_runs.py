@@ -78,7 +78,7 @@ def grouped(runs: Iterable[Measured], key: Callable[[Measured], _Key]) -> dict[_
 
 @functools.cache
 def measured(name: str) -> list[Measured]:
-    """`name` is speed, memory or nanotron, or published for NVIDIA's own table."""
+    """`name` is speed, unseen, memory or nanotron, or published for NVIDIA's own table."""
     rows = [defaultdict(str, row) for row in (_published() if name == "published" else _read(name))]
     known = [row for row in rows if row["model"] in yaml_table("models.yaml") and row["gpu"] in PLATFORMS]
     runs = dict(zip(map(id, known), resolve_many([*map(_values, known)]), strict=True))

@@ -12,6 +12,7 @@ from measured_runs import grouped, measured, timed
 from scoring import HELD_OUT, error_at, ranking_of, speed_ratios, sweeps
 
 from pilothouse.planning.cost.constants import fitted
+from pilothouse.planning.cost.throughput import SMALL_MOE
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs/reference/plan-accuracy.md"
@@ -22,7 +23,38 @@ TEXT = """\
 `make generate` writes this page. The runs are others' measurements, on their own clusters; none was taken on GKE.
 [The planner's model](plan-model.md) says what is estimated, and how.
 
-## Speed
+## Speed, on sources that it had not seen
+
+| Step time | Dense | MoE |
+| --- | --- | --- |
+| Median error on 53 published runs that had no part in the planner | {unseen_dense:.1%} | {unseen_moe:.1%} |
+{held_out}
+
+Expect the first row. Among those 53, small MoE models were missed by over 40% across token dispatchers. Only these
+figures were kept of them, so this page cannot work that row out again. Once a run or a trial has timed some steps,
+[the forecast goes by those](../train/forecast.md).
+
+## The range
+
+`plan` gives speed, days and dollars with a range that is made to hold nine such runs in ten.
+
+{ranges}
+
+**Method.** Each run is estimated by constants that were fitted without its source. The logarithms of those errors are
+stretched until their median is that of the 53 runs; for MoE, the mean of the two classes' medians, since the mix of the
+53 is not known. The range is the size that nine stretched errors in ten stay within, to either side. A MoE model is
+small below {small:g}B active parameters. A run whose speed is quoted from NVIDIA gets the dense range, as only its
+cluster is unknown.
+
+**Checks.** The third column judges each source by a range that was drawn without it. Those errors are smaller than the
+53 runs', so it flatters the range. The last column is of `tools/measured/unseen.csv`, whose runs had no part in the
+constants or the widths: NVIDIA's MLPerf 5.1 runs of Llama 3.1 on 8 to 5,120 GPUs, and Qwen3 30B with two dispatchers.
+They are too few to prove nine in ten, and some may be among the 53.
+
+## Speed, on the runs that it was fitted to
+
+With only the model held out, the fit has still seen the source's cluster and habits, so that column says little about
+your own.
 
 {targets}
 
@@ -36,8 +68,8 @@ and without each source, and a run is scored by the fit that did not see it. Eac
 here. No run is dropped, not even those that NVIDIA flags as regressions, and no published figure is quoted. Runs that
 give only an MFU, and Nanotron's, count only for their order within a sweep.
 
-The constants are held out, but the form of the model was chosen with all these runs in view, so expect somewhat
-larger errors on new ones.
+The constants are held out, but the form of the model was chosen with all these runs in view, which is one
+reason why new sources are missed by more.
 
 {sources}
 
@@ -96,7 +128,6 @@ def _targets() -> str:
             0,
             0.05,
         ),
-        ("Runs within `estimate.low` to `.high`", scoring.share_in_range, 0.8, 0.95),
     ]
     rows = [
         [
@@ -109,6 +140,27 @@ def _targets() -> str:
     means = (_against(scoring.mean_correlation(rankings[kind]), 0.8, 1, ".2f") for kind in HELD_OUT)
     rows.insert(5, ["Megatron sweeps, mean rank correlation", "0.8", *means])
     return _table("Measure|Target|Model held out|Source held out", rows)
+
+
+def _held_out() -> str:
+    by_kind = [[each for each in speed_ratios("source") if each.measured.moe == moe] for moe in (False, True)]
+    rows = {"Median error on our own runs, each with its source held out": 0.5, "The 90th percentile of those": 0.9}
+    return "\n".join(
+        f"| {name} | {' | '.join(f'{error_at(ratios, share):.1%}' for ratios in by_kind)} |"
+        for name, share in rows.items()
+    )
+
+
+def _ranges() -> str:
+    rows, ranges = [], fitted()["range"]
+    for name, title in (("dense", "Dense"), ("moe", "Large MoE"), ("small_moe", "Small MoE")):
+        low, high = ranges[name]
+        held_out = [each for each in speed_ratios("source") if each.size_class == name]
+        new = [each for each in scoring.unseen_ratios() if each.size_class == name]
+        inside = f"{sum(scoring.is_within(each, ranges) for each in new)} of {len(new)}" if new else "none found"
+        share = f"{scoring.share_in_range(held_out):.0%} of {len(held_out)}"
+        rows.append([title, f"{1 / high:.2f} to {1 / low:.2f}", share, inside])
+    return _table("Models|Days and dollars, over the estimate|Held-out runs inside|Other runs inside", rows)
 
 
 def _sources() -> str:
@@ -155,6 +207,11 @@ def page() -> str:
             verdicts[each.cells["outcome"], memory.verdict] += 1
     ooms = sum(each.cells["outcome"] == "oom" for each in measured("nanotron"))
     return TEXT.format(
+        unseen_dense=scoring.UNSEEN_MEDIANS["dense",],
+        unseen_moe=scoring.UNSEEN_MEDIANS["moe", "small_moe"],
+        held_out=_held_out(),
+        ranges=_ranges(),
+        small=SMALL_MOE / 1e9,
         targets=_targets(),
         estimated=estimated,
         transformers=len(transformers),

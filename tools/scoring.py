@@ -16,6 +16,7 @@ from scipy.stats import spearmanr
 from pilothouse.planning.cost.constants import constants_for
 from pilothouse.planning.cost.memory import peak_memory, rank_memories
 from pilothouse.planning.cost.step_cost import StepWork
+from pilothouse.planning.cost.throughput import size_class
 from pilothouse.planning.search.suggestions import Suggestion
 from pilothouse.planning.search.trials import LayoutTrial, corrected
 
@@ -24,13 +25,20 @@ HELD_OUT: dict[str, Callable[[Measured], str]] = {
     "model": lambda each: each.cells["model"],
     "source": lambda each: each.source,
 }
-RANGE = 0.86  # the share of the held-out runs that estimate.low to .high is made to cover
+RANGE = 0.9  # the share of unseen runs that estimate.low to .high is made to hold
+# The median errors on 53 published runs that the planner had not seen. Only these two figures were kept of them.
+UNSEEN_MEDIANS = {("dense",): 0.074, ("moe", "small_moe"): 0.188}
 
 
 @dataclass(frozen=True)
 class Ratio:
     measured: Measured
     value: float  # the measured speed over the estimate, which is the estimated step time over the measured one
+
+    @property
+    def size_class(self) -> str:
+        assert self.measured.run and self.measured.run.model
+        return size_class(self.measured.run.model)
 
 
 @functools.cache
@@ -68,22 +76,40 @@ def error_at(ratios: Sequence[Ratio], share: float) -> float:
     return _quantile(ratios, (abs(each.value - 1) for each in ratios), share)
 
 
-def likely_range(ratios: Sequence[Ratio]) -> list[float]:
-    return [_quantile(ratios, (each.value for each in ratios), share) for share in ((1 - RANGE) / 2, (1 + RANGE) / 2)]
+def likely_ranges(without: str = "") -> dict[str, list[float]]:
+    """For each class of model: its errors with the source held out, stretched until their median is the unseen runs'.
+
+    A new source may be faster or slower, so each range is even in the logarithm. `without` leaves a source out.
+    """
+    ratios = [each for each in speed_ratios("source") if each.measured.source != without]
+
+    def width(name: str, share: float) -> float:
+        own = [each for each in ratios if each.size_class == name]
+        return _quantile(own, (abs(math.log(each.value)) for each in own), share)
+
+    ranges = {}
+    for names, unseen in UNSEEN_MEDIANS.items():
+        stretch = max(1, math.log1p(unseen) / statistics.mean(width(name, 0.5) for name in names))
+        for name in names:
+            ranges[name] = [round(math.exp(sign * stretch * width(name, RANGE)), 3) for sign in (-1, 1)]
+    return ranges
 
 
-def share_in_range(held_out: str) -> float:
-    """Each run against a range that was drawn without its own model or source."""
-    key, ratios = HELD_OUT[held_out], speed_ratios(held_out)
-    pooled = [each for kind in HELD_OUT for each in speed_ratios(kind)]
-
-    @functools.cache
-    def range_without(name: str, moe: bool) -> list[float]:
-        return likely_range([each for each in pooled if each.measured.moe == moe and key(each.measured) != name])
-
-    ranges = [range_without(key(each.measured), each.measured.moe) for each in ratios]
-    inside = [low <= each.value <= high for each, (low, high) in zip(ratios, ranges, strict=True)]
+def share_in_range(ratios: Sequence[Ratio]) -> float:
+    """Each run against a range that was drawn without its source."""
+    ranges = {source: likely_ranges(source) for source in {each.measured.source for each in ratios}}
+    inside = [is_within(each, ranges[each.measured.source]) for each in ratios]
     return float(np.average(inside, weights=_weights(ratios)))
+
+
+def is_within(ratio: Ratio, ranges: dict[str, list[float]]) -> bool:
+    low, high = ranges[ratio.size_class]
+    return low <= ratio.value <= high
+
+
+def unseen_ratios() -> list[Ratio]:
+    """Of the runs that had no part in the constants or in the ranges."""
+    return [Ratio(each, each.rate / layout_of(each, "").rate) for each in measured("unseen")]
 
 
 def sweeps(runs: Iterable[Measured], kinds: Sequence[str] = ("layout", "feature")) -> list[list[Measured]]:

@@ -24,6 +24,7 @@ from pilothouse.releases import deploy as deploying
 from pilothouse.releases import holding
 from pilothouse.report import comparison
 from pilothouse.report.build import report_for
+from pilothouse.report.measurement import read_measurement
 from pilothouse.report.model import RunReport
 from pilothouse.status.findings import Finding, Phase
 from pilothouse.status.snapshot import location_and_last_pause
@@ -190,6 +191,7 @@ def plan(
     tokens: str | int | None = None,
     price: float | None = None,
     suggestions: int = 0,
+    measured: Place | None = None,
 ) -> Plan:
     """Check a run and estimate its memory, speed and cost, without a cluster. `values` may be dotted or nested."""
     if not isinstance(suggestions, int) or suggestions < 0:
@@ -201,8 +203,12 @@ def plan(
     def estimated(each: Request) -> tuple[Json, forecast.Forecast]:
         if has_phases(each):
             whole = programme.forecast_programme(each, count, dollars, suggestions)
+            if measured:
+                whole = whole.given(read_measurement(str(measured), whole.phases[0].run))
             return programme.to_json(whole), whole.phases[0].forecast
         one = forecast.forecast(each, count, dollars, suggestions)
+        if measured:
+            one = one.given(read_measurement(str(measured), one.plan.run))
         return forecast.to_json(one), one
 
     (data, first), chosen = _with_layout(request, estimated)

@@ -67,6 +67,9 @@ def test_trials_of_a_long_run_learn_from_running_out_of_memory_and_go_on_after_a
     assert trials[2]["expected_tokens_per_s_per_gpu"] < 0.7 * trials[2]["tokens_per_s_per_gpu"]
     assert best["tokens_per_s_per_gpu"] == max(trial["tokens_per_s_per_gpu"] or 0 for trial in trials)
     assert best["speedup"] > 1.5
+    whole = second.json["forecast"]
+    assert (whole["basis"], whole["tokens_per_s_per_gpu"]) == ("measured", round(best["tokens_per_s_per_gpu"], 1))
+    assert whole["days_low"] < whole["train_time_s"] / 86400 < whole["days"] < whole["days_high"]
 
     def reserved(trial):
         flags = [word for item in trial["set"] for word in ("--set", item)]

@@ -108,6 +108,7 @@ def test_a_phase_whose_steps_begin_again_is_placed_after_its_parent(programme):
     state = programme.status()
     assert (column(state, "status"), column(state, "step_offset")) == (["done", "done", "training"], [0, 0, 120])
     assert (state["step"], state["total_steps"], state["gpus"], state["time_left_s"]) == (130, 150, 4, 200)
+    assert state["time_to_end_s"] == state["phases"][2]["time_to_end_s"] and state["time_to_end_s"]["value"] >= 200
     assert (state["tokens_trained"], state["total_tokens"]) == (130 * STEP_TOKENS, 150 * STEP_TOKENS)
     assert programme.cli("status", "x-chat", "--json").json["step"] == 10
 

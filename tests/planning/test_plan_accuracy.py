@@ -29,7 +29,15 @@ def test_step_times_of_held_out_models(moe, median, most):
 def test_sweeps_are_ranked_and_the_range_holds_most_runs():
     rankings = [scoring.ranking_of(sweep, "model") for sweep in scoring.sweeps(measured("speed"))]
     assert scoring.mean_correlation(rankings) >= 0.8 and max(each.regret for each in rankings) <= 0.05
-    assert 0.8 <= scoring.share_in_range("model") <= 0.95
+    assert 0.85 <= scoring.share_in_range(scoring.speed_ratios("source")) <= 0.97
+
+
+def test_the_ranges_follow_from_the_held_out_errors_and_hold_runs_that_did_not_set_them():
+    ranges, unseen = fitted()["range"], scoring.unseen_ratios()
+    assert ranges == scoring.likely_ranges(), "run make fit"
+    assert ranges["dense"][1] < ranges["moe"][1] < ranges["small_moe"][1] and ranges["small_moe"][0] < 1 / 1.4
+    assert not {each.measured.sweep for each in unseen} & {each.sweep for each in timed()}
+    assert statistics.mean(scoring.is_within(each, ranges) for each in unseen) >= 0.9
 
 
 def test_measured_peaks():

@@ -8,15 +8,19 @@ import typer
 
 from pilothouse.cli import output
 from pilothouse.cli.options import AsJson, OnePhase, Price, takes_recipe
-from pilothouse.clients.request import Request
+from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError
 from pilothouse.planning import formatting, programme, programme_tables
 from pilothouse.planning.forecast import Forecast, forecast, to_json
+from pilothouse.planning.time_left import Measurement
+from pilothouse.report.measurement import read_measurement
+from pilothouse.status.snapshot import location_of
 from pilothouse.text import printable
 from pilothouse.values.inputs import value_of
 from pilothouse.values.phases import has_phases, index_of
 from pilothouse.values.rendering import planning_notices
 from pilothouse.values.site import price_for
+from pilothouse_pod.spec.run import Run
 
 _DEFAULT_TOP = 5
 
@@ -34,6 +38,10 @@ def plan(
         typer.Option("--tokens", help="Estimate the time to train on this many tokens, such as 15T or 500B."),
     ] = None,
     price: Price = None,
+    measured: Annotated[
+        str | None,
+        typer.Option(metavar="RUN", help="Go by the speed of a real run of this model: its release, folder or log."),
+    ] = None,
     phase: OnePhase = None,
     as_json: AsJson = False,
 ) -> None:
@@ -49,15 +57,22 @@ def plan(
     if not has_phases(request):
         if phase is not None:
             index_of(phase, [])
-        succeeded = _show_run(forecast(request, tokens, price_for(price), suggestions), as_json)
+        one = forecast(request, tokens, price_for(price), suggestions)
+        succeeded = _show_run(one.given(_measurement(measured, request, one.plan.run)) if measured else one, as_json)
     else:
         whole = programme.forecast_programme(request, tokens, price_for(price), suggestions)
+        if measured:
+            whole = whole.given(_measurement(measured, request, whole.phases[0].run))
         if phase is None:
             succeeded = _show_programme(whole, as_json)
         else:
             succeeded = _show_run(whole.phases[index_of(phase, [each.name for each in whole.phases])].forecast, as_json)
     if not succeeded:
         raise typer.Exit(1)
+
+
+def _measurement(location: str, request: Request, run: Run) -> Measurement:
+    return read_measurement(location_of(location, Target(namespace=request.namespace)), run)
 
 
 def _succeeded(result: Forecast) -> bool:

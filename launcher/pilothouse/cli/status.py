@@ -223,8 +223,8 @@ def _phase_in_words(phase: PhaseState) -> str:
         parts.append(_share(phase.tokens_trained, phase.total_tokens))
     if phase.loss is not None:
         parts.append(f"loss {_loss(phase.loss)}")
-    if phase.time_left_s:
-        parts.append(f"about {duration(phase.time_left_s, brief=True)} left")
+    if phase.time_to_end_s and phase.time_to_end_s.value:
+        parts.append(f"about {duration(phase.time_to_end_s.value, brief=True)} left")
     return ", ".join(parts)
 
 
@@ -281,7 +281,7 @@ def _details(state: State, progress: Progress, saves: dict[str, int], scorings: 
         ("Tokens", _tokens(state)),
         ("Last step", "" if progress.last_step_age_s is None else f"{duration(progress.last_step_age_s)} ago"),
         ("Speed", _speed(progress)),
-        ("Time left", _time_left(progress)),
+        ("Time left", _time_left(progress, with_range=True)),
         *_scoring_rows(state.name, scorings),
         ("Artifacts", state.artifacts),
         ("Unknown", f"you may not read {', '.join(state.hidden)}" if state.hidden else ""),
@@ -301,7 +301,7 @@ def _next(state: State) -> str:
 
 
 def _progress_line(progress: Progress) -> str:
-    time_left = f"{_time_left(progress)} left" if progress.time_left_s else ""
+    time_left = f"{_time_left(progress)} left" if _time_left(progress) else ""
     return "; ".join(filter(None, (_step(progress), _speed(progress), time_left)))
 
 
@@ -343,8 +343,12 @@ def _speed(progress: Progress) -> str:
     return ", ".join(parts)
 
 
-def _time_left(progress: Progress) -> str:
-    return f"about {duration(progress.time_left_s, brief=True)}" if progress.time_left_s else ""
+def _time_left(progress: Progress, *, with_range: bool = False) -> str:
+    left = progress.time_to_end_s
+    if not (left and left.value):
+        return ""
+    about, least, most = (duration(seconds, brief=True) for seconds in (left.value, left.low, left.high))
+    return f"about {about}, likely {least} to {most}" if with_range and least != most else f"about {about}"
 
 
 def _age(state: State) -> str:

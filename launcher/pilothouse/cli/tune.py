@@ -8,13 +8,13 @@ from typing import Annotated, Any
 
 import typer
 
-from pilothouse.cli.options import AsJson, Context, Kubeconfig, SkipChecks, takes_recipe
+from pilothouse.cli.options import AsJson, Context, Kubeconfig, Price, SkipChecks, takes_recipe
 from pilothouse.cli.output import print_json, print_table, say
 from pilothouse.clients.request import Request, Target
 from pilothouse.errors import InputError
 from pilothouse.interrupts import stoppable
-from pilothouse.planning.forecast import sizes_json
-from pilothouse.planning.formatting import tuning_label
+from pilothouse.planning.forecast import estimate_json, sizes_json
+from pilothouse.planning.formatting import budget_lines, tuning_label
 from pilothouse.sweeps.backends import Backend, ClusterBackend, LocalBackend
 from pilothouse.sweeps.records import open_records, write_file
 from pilothouse.sweeps.scheduler import live_releases
@@ -24,6 +24,7 @@ from pilothouse.sweeps.verdicts import PENDING, CaseResult
 from pilothouse.text import at_home, printable
 from pilothouse.values.inputs import value_of
 from pilothouse.values.phases import has_phases
+from pilothouse.values.site import price_for
 from pilothouse.values.tables import platform_name
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.telemetry.throughput import WARM_UP_STEPS, figure
@@ -45,6 +46,7 @@ def tune(
     out: Annotated[
         Path | None, typer.Option(help="The folder for progress and the recipe. Default: runs/tune-NAME.")
     ] = None,
+    price: Price = None,
     skip_checks: SkipChecks = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -64,6 +66,7 @@ def tune(
         raise InputError(f"--gpu-hours {gpu_hours:g} is not a valid budget; give a number above 0")
     local = local or platform_name(str(value_of(request, "platform") or "a4x")) == "local"
     out = at_home(out or Path("runs", f"tune-{request.name}")).resolve()
+    dollars = price_for(price)
     tuner = Tuner(request, out, steps=trial_steps, local=local)
     warn = functools.cache(lambda text: say(f"warning: {printable(text)}"))
     target = Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace)
@@ -85,12 +88,18 @@ def tune(
                 stop = f"pilothouse matrix stop {tuner.name} --out {shlex.quote(str(out))}"
                 say(f"Still on the cluster: {', '.join(left)}. `{stop}` removes it.")
     stopped = "it was interrupted; repeat the command to continue" if interrupted else tuner.stop_reason
+    whole = tuner.forecast(dollars)
     if as_json:
         best = {**_trial_json(tuner, tuner.best), "recipe": str(recipe)} if tuner.best else None
         listed = [_trial_json(tuner, each) for each in tuner.outcomes]
-        print_json({"best": best, "trials": listed, "gpu_hours": round(tuner.gpu_hours, 4), "stopped": stopped})
+        forecast = estimate_json(whole, whole.plan.run, whole.estimate) if whole else None
+        hours = round(tuner.gpu_hours, 4)
+        print_json({"best": best, "trials": listed, "gpu_hours": hours, "stopped": stopped, "forecast": forecast})
     elif tuner.outcomes:
         _print_trials(tuner)
+        lines = list(budget_lines(whole)) if whole else []
+        if lines:
+            print("\nThe whole run with the fastest layout:", *lines, sep="\n  ")
     say(f"\nStopped after {counted(len(tuner.outcomes), 'trial')} and {tuner.gpu_hours:.3g} GPU-hours: {stopped}.")
     if recipe:
         say(f"The fastest is in {recipe}; give that file to `pilothouse deploy` or `pilothouse run`.")

@@ -19,6 +19,7 @@ Warn = Callable[[str], object]
 _FULL = r"(\d{4}-\d\d-\d\d)[T _](\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?)"
 _LEADING = re.compile(r"(?:\[pod/\S+\] )?\[?" + _FULL)
 _ANYWHERE = re.compile(_FULL)
+_STAMP = re.compile(_FULL.encode() + rb'|"time_ms": (\d{13})\b')
 _YEARLESS = re.compile(r"\b[IWEF](\d\d?)(\d\d) (\d\d:\d\d:\d\d(?:\.\d{1,9})?)")  # torch's own loggers
 _REACH = 200
 
@@ -84,6 +85,15 @@ def stored_time(chunk: bytes, offset: int) -> float | None:
         return datetime.fromisoformat(stamp[0][:-1].decode()).timestamp()
     except ValueError:
         return None
+
+
+def line_time(chunk: bytes, offset: int) -> float:
+    """The full date and time near the start of the line at an offset, or MLPerf's. 0 if it has neither."""
+    start = line_start(chunk, offset)
+    found = _STAMP.search(chunk, start, min(chunk.find(b"\n", offset) % (len(chunk) + 1), start + _REACH))
+    if found and found[3]:
+        return int(found[3]) / 1000
+    return (_parse(found[1].decode(), found[2].decode()) if found else None) or 0.0
 
 
 def without_time(line: str) -> str:

@@ -8,12 +8,14 @@ from typing import Any
 from pilothouse.clients.request import Request
 from pilothouse.planning.arithmetic import either
 from pilothouse.planning.cost import throughput
-from pilothouse.planning.cost.budget import Budget, Checkpoints, budget_of, checkpoints_of, own_tokens
+from pilothouse.planning.cost.budget import Budget, Checkpoints, budget_of, checkpoints_of, own_tokens, reference_time_s
+from pilothouse.planning.cost.likely import Likely
 from pilothouse.planning.cost.memory import Memory, host_memory, rank_memories
 from pilothouse.planning.cost.throughput import Estimate
 from pilothouse.planning.plan import RunPlan, plan_with_data, why_no_memory
 from pilothouse.planning.rules.size_rules import breaches
 from pilothouse.planning.search.suggestions import Suggestion, best_first, confirmed, nearby_gpu_counts, search
+from pilothouse.planning.time_left import Measurement
 from pilothouse.values.rendering import planning_notices
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import Run
@@ -30,6 +32,7 @@ class Forecast:
     suggestions: tuple[tuple[Suggestion, Estimate | None], ...] | None  # None: not asked for
     suggestions_note: str  # why there are no suggestions
     price: float | None = None  # dollars for a GPU-hour
+    measurement: Measurement | None = None  # of a real run, from which `estimate` then follows
 
     @property
     def checkpoints(self) -> Checkpoints | None:
@@ -48,7 +51,34 @@ class Forecast:
         return ranks
 
     def budget(self, run: Run, estimate: Estimate) -> Budget | None:
-        return budget_of(run, estimate, self.tokens, self.price)
+        budget = budget_of(run, estimate, self.tokens, self.price)
+        # A benchmark has no saves of its own, and is budgeted as a long run that has.
+        if not (budget and self.measurement and estimate.measured_steps and run.checkpoint.interval):
+            return budget
+        first = run.origin.step
+        wall = self.measurement.time_left(run, first, first - (-budget.tokens // run.step_tokens)) or budget.wall
+        wall = wall.plus(reference_time_s(run, estimate, budget.tokens))
+        return dataclasses.replace(budget, wall=wall, goodput=estimate.train_time_s(budget.tokens) / wall.value)
+
+    def given(self, measurement: Measurement) -> "Forecast":
+        """With the speed, saves, validations and faults that a real run has shown, if it is of this model."""
+        run, estimate = self.plan.run, self.estimate
+        timing = measurement.timing_for(run)
+        if not (timing and timing.steps and run.step_tokens):
+            return self
+        rate = run.step_tokens / run.gpus / timing.step_s
+        measured = Estimate(
+            tokens_per_s_per_gpu=rate,
+            tflops_per_gpu=rate * throughput.flops_of(run) / 1e12 if run.model else 0.0,
+            step_time_s=timing.step_s,
+            gpus=run.gpus,
+            anchor=estimate.anchor if estimate else None,
+            measured_steps=timing.steps,
+            low=rate / timing.high,
+            high=rate / timing.low,
+            cost=estimate.cost if estimate else None,
+        )
+        return dataclasses.replace(self, estimate=measured, estimate_note="", measurement=measurement)
 
 
 def forecast(request: Request, tokens: str | None = None, price: float | None = None, suggestions: int = 0) -> Forecast:
@@ -151,7 +181,7 @@ def to_json(forecast: Forecast) -> dict[str, Any]:
         "checkpoints": dataclasses.asdict(forecast.checkpoints) if forecast.checkpoints else None,
         "tokens": forecast.tokens,
         "price": forecast.price,
-        "estimate": _estimate(forecast, run, forecast.estimate),
+        "estimate": estimate_json(forecast, run, forecast.estimate),
         "estimate_note": forecast.estimate_note or None,
         "phases": [],
     }
@@ -162,7 +192,7 @@ def to_json(forecast: Forecast) -> dict[str, Any]:
                 **sizes_json(suggestion.run),
                 "memory": _memory(suggestion.run, suggestion.memory),
                 "relative_speed": round(suggestion.rate / forecast.suggestions[0][0].rate, 4),
-                "estimate": _estimate(forecast, suggestion.run, estimate),
+                "estimate": estimate_json(forecast, suggestion.run, estimate),
                 "set": list(suggestion.sets),
                 "flags": [word for item in suggestion.sets for word in ("--set", item)],
             }
@@ -220,12 +250,12 @@ def _memory(run: Run, memory: Memory | None) -> dict[str, Any]:
     }
 
 
-def _estimate(forecast: Forecast, run: Run, estimate: Estimate | None) -> dict[str, Any] | None:
+def estimate_json(forecast: Forecast, run: Run, estimate: Estimate | None) -> dict[str, Any] | None:
     if not estimate:
         return None
     tokens, budget = forecast.tokens, forecast.budget(run, estimate)
     return {
-        "basis": "published" if estimate.quoted else "model",
+        "basis": "measured" if estimate.measured_steps else "published" if estimate.quoted else "model",
         "tokens_per_s_per_gpu": round(estimate.tokens_per_s_per_gpu, 1),
         "low": round(estimate.low, 1),
         "high": round(estimate.high, 1),
@@ -235,8 +265,15 @@ def _estimate(forecast: Forecast, run: Run, estimate: Estimate | None) -> dict[s
         "train_time_s": round(estimate.train_time_s(tokens), 1) if tokens else None,
         "gpu_hours": round(estimate.gpu_hours(tokens), 3) if tokens else None,
         "goodput": round(budget.goodput, 4) if budget else None,
-        "days": round(budget.wall_s / 86400, 4) if budget else None,
+        **ranges_json(budget.days if budget else None, budget.cost if budget else None),
         "spare_gpus": budget.spare_gpus if budget else None,
-        "cost_usd": round(budget.cost_usd, 2) if budget and budget.cost_usd is not None else None,
         "anchor": dataclasses.asdict(estimate.anchor) if estimate.anchor else None,
     }
+
+
+def ranges_json(days: Likely | None, cost: Likely | None) -> dict[str, float | None]:
+    fields: dict[str, float | None] = {}
+    for name, figure, digits in (("days", days, 4), ("cost_usd", cost, 2)):
+        for suffix, end in (("", "value"), ("_low", "low"), ("_high", "high")):
+            fields[name + suffix] = round(getattr(figure, end), digits) if figure else None
+    return fields

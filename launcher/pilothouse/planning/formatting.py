@@ -30,7 +30,7 @@ def summary_rows(forecast: Forecast) -> list[tuple[str, str]]:
         "Memory": [*_memory(run, plan.memory, plan.memory_note), *_host(plan.host)],
         "Placement": list(_placement(run, plan.placement)),
         "Speed": list(_speed(forecast)),
-        "Budget": list(_budget(forecast)),
+        "Budget": list(budget_lines(forecast)),
         "Saves": list(_saves(forecast)),
     }
     rows = []
@@ -210,10 +210,12 @@ def _speed(forecast: Forecast) -> Iterator[str]:
         f"estimated {estimate.tokens_per_s_per_gpu:,.0f} tokens/s/GPU, {estimate.tflops_per_gpu:,.0f} TFLOP/s/GPU, "
         f"{estimate.step_time_s:,.1f} s a step; likely {estimate.low:,.0f} to {estimate.high:,.0f} tokens/s/GPU"
     )
-    if forecast.plan.run.model and forecast.plan.run.model.gpu_only:
+    if estimate.measured_steps:
+        yield f"this follows from {counted(estimate.measured_steps, 'measured step')}"
+    elif forecast.plan.run.model and forecast.plan.run.model.gpu_only:
         yield "no run with this model's kinds of layer went into the fit, so speed and memory may be further off"
     if estimate.cost:
-        if estimate.quoted:
+        if estimate.quoted or estimate.measured_steps:
             yield f"the planner's own estimate is {estimate.cost.rate:,.0f} tokens/s/GPU"
         parts = ", ".join(f"{name} {share:.0%}" for name, share in estimate.cost.shares.items())
         yield f"time in a step: {parts}"
@@ -221,7 +223,7 @@ def _speed(forecast: Forecast) -> Iterator[str]:
         yield f"{'quoted from' if estimate.quoted else 'compare with'} {_anchor(estimate.anchor)}"
 
 
-def _budget(forecast: Forecast) -> Iterator[str]:
+def budget_lines(forecast: Forecast) -> Iterator[str]:
     estimate = forecast.estimate
     budget = forecast.budget(forecast.plan.run, estimate) if estimate else None
     if not (estimate and budget):
@@ -230,9 +232,11 @@ def _budget(forecast: Forecast) -> Iterator[str]:
     yield f"{budget.tokens:.3g} tokens: an estimated {time} and {hours} GPU-hours of steps"
     spares = f", with {budget.spare_gpus} GPUs idle as spares" if budget.spare_gpus else ""
     yield f"{_time(budget.wall_s)} at an expected goodput of {budget.goodput:.1%}{spares}"
-    if budget.cost_usd is not None:
-        least, most = (budget.cost_usd * estimate.tokens_per_s_per_gpu / rate for rate in (estimate.high, estimate.low))
-        yield f"{dollars(budget.cost_usd)} at ${budget.price:g} a GPU-hour; likely {dollars(least)} to {dollars(most)}"
+    likely = f"{_time(budget.wall.low)} to {_time(budget.wall.high)}"
+    if cost := budget.cost:
+        yield f"{dollars(cost.value)} at ${budget.price:g} a GPU-hour"
+        likely += f", and {dollars(cost.low)} to {dollars(cost.high)}"
+    yield f"nine such runs in ten take {likely}"
 
 
 def _saves(forecast: Forecast) -> Iterator[str]:

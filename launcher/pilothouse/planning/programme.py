@@ -3,16 +3,19 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError
 from pilothouse.planning import forecast
 from pilothouse.planning.cost.budget import Budget, own_tokens
+from pilothouse.planning.cost.likely import NOTHING, Likely, until_the_last
 from pilothouse.planning.data_sample import Sample, sample_of, tokens_by_source
 from pilothouse.planning.estimated_phases import estimated_phases
 from pilothouse.planning.forecast import Forecast, forecast_for
 from pilothouse.planning.plan import known_start, make_plan, user_env, with_sample
+from pilothouse.planning.time_left import Measurement
 from pilothouse.values.phases import in_entry, texts_once
 from pilothouse.values.rendering import phase_request, planning_notices
 from pilothouse_pod.engines.blend import repeats
@@ -34,7 +37,7 @@ class PhaseForecast:
     def name(self) -> str:
         return self.run.phase.name
 
-    @property
+    @cached_property
     def budget(self) -> Budget | None:
         estimate = self.forecast.estimate
         return self.forecast.budget(self.run, estimate) if estimate else None
@@ -85,9 +88,19 @@ class Programme:
         return sum(known) if known else None
 
     @property
-    def days(self) -> float | None:
-        """Until the last has ended. Phases with the same parent run side by side."""
-        return max(self.start_day(each) + (each.days or 0) for each in self.phases) or None
+    def days(self) -> Likely | None:
+        """Until the last has ended."""
+        own = {each.name: each.budget.days for each in self.phases if each.budget}
+        return until_the_last(own, {each.name: each.run.phase.parent for each in self.phases}) if own else None
+
+    @property
+    def cost(self) -> Likely | None:
+        costs = [each.budget.cost for each in self.phases if each.budget and each.budget.cost]
+        return sum(costs, NOTHING) if costs else None
+
+    def given(self, measurement: Measurement) -> "Programme":
+        phases = (dataclasses.replace(each, forecast=each.forecast.given(measurement)) for each in self.phases)
+        return dataclasses.replace(self, phases=tuple(phases))
 
     @property
     def gpus(self) -> int:
@@ -201,10 +214,7 @@ def to_json(programme: Programme) -> dict[str, Any]:
     """A field that has no sum is the first phase's."""
     phases = [_phase_json(programme, each) for each in programme.phases]
     first = forecast.to_json(programme.phases[0].forecast)
-    totals = {
-        "days": _rounded(programme.days, 4),
-        "cost_usd": _rounded(programme.total(lambda each: each.cost_usd), 2),
-    }
+    totals = forecast.ranges_json(programme.days, programme.cost)
     if first["estimate"]:
         for key in ("train_time_s", "gpu_hours"):
             first["estimate"][key] = round(sum((each["estimate"] or {}).get(key) or 0 for each in phases), 3) or None
@@ -226,20 +236,15 @@ def to_json(programme: Programme) -> dict[str, Any]:
 
 
 def _phase_json(programme: Programme, phase: PhaseForecast) -> dict[str, Any]:
-    run, (first_rate, last_rate) = phase.run, phase.rates or (None, None)
+    run, budget, (first_rate, last_rate) = phase.run, phase.budget, phase.rates or (None, None)
     own = {key: value for key, value in forecast.to_json(phase.forecast).items() if key != "phases"}
     return {
         "name": phase.name,
         "parent": run.phase.parent or None,
         "inherit": run.checkpoint.inherit or None,
         "start_day": round(programme.start_day(phase), 4),
-        "days": _rounded(phase.days, 4),
-        "cost_usd": _rounded(phase.cost_usd, 2),
+        **forecast.ranges_json(budget.days if budget else None, budget.cost if budget else None),
         "first_learning_rate": first_rate,
         "last_learning_rate": last_rate,
         **own,
     }
-
-
-def _rounded(number: float | None, digits: int) -> float | None:
-    return None if number is None else round(number, digits)

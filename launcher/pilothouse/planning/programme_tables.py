@@ -26,11 +26,14 @@ def tables(programme: Programme) -> list[Table]:
     """What each phase learns, what it takes, and what is read."""
     least = "at least " if programme.uncounted else ""
     steps, tokens = programme.total(lambda each: each.run.own_steps), programme.total(lambda each: each.forecast.tokens)
-    cost = programme.total(lambda each: each.cost_usd)
+    days, cost = programme.days, programme.cost
     learning = [*map(_learning, programme.phases)]
     learning.append({"Phase": "total", "Steps": _number(steps, least), "Tokens": _tokens(tokens, least)})
     costs = [*map(_cost, programme.phases)]
-    costs.append({"Phase": "total", "Days": _days(programme.days, least), "Cost": _dollars(cost, least)})
+    for title, end in (("total", "value"), ("likely from", "low"), ("to", "high"))[: 3 if days else 1]:
+        in_days, in_dollars = (getattr(each, end) if each else None for each in (days, cost))
+        prefix = least if end == "value" else ""
+        costs.append({"Phase": title, "Days": _days(in_days, prefix), "Cost": _dollars(in_dollars, prefix)})
     if programme.phases[0].forecast.price is None:
         costs = [{title: cell for title, cell in row.items() if title != "Cost"} for row in costs]
     return [table for table in (learning, costs, [*map(_source, programme.sources)]) if table]

@@ -5,12 +5,16 @@ import heapq
 import math
 import statistics
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from pilothouse.planning.cost.budget import validation_steps
 from pilothouse_pod.spec.run import Run
 from pilothouse_pod.telemetry.throughput import warm_up
 
 _MOST_GAPS = 20_000  # the newest; more would only slow a report down
+# The range of the later steps over the first ones, from replays of public logs. Experts speed up as routing settles.
+_LOW, _LOW_MOE, _HIGH = 0.95, 0.85, 1.06
+_ROUTING_SETTLES = 1000  # steps
 _ONE_OFFS = 2  # so many long gaps may be accidents. More are the run's habit
 
 
@@ -48,9 +52,10 @@ def measure(attempts: Sequence[StepLines], run: Run | None) -> Timing | None:
     gaps: list[tuple[int, float]] = []
     wanted = min(max(sum(len(each.numbers) for each in attempts) // 2, 1), _MOST_GAPS)
     for lines, saved, validated in reversed(list(zip(attempts, saves, validations, strict=True))):
-        busy = saved | validated if _has_clock(lines) else set()
+        has_clock = _has_clock(lines)
+        busy = saved | validated if has_clock else set()
         plain = [index for index in _warm(lines)[::-1][: wanted + len(busy)] if index not in busy]
-        gaps += filter(None, (_gap(lines, index) for index in plain[: wanted - len(gaps)]))
+        gaps += filter(None, (_gap(lines, index, has_clock) for index in plain[: wanted - len(gaps)]))
     if not gaps:
         return None
     each_s = [seconds / steps for steps, seconds in gaps]
@@ -61,12 +66,8 @@ def measure(attempts: Sequence[StepLines], run: Run | None) -> Timing | None:
         return None
     validation_s = _added_s(attempts, [own - other for own, other in zip(validations, saves, strict=True)], step_s)
     both_s = validation_s if validation_s is not None else estimated_validation_s(run, step_s)
-    return Timing(
-        run=run,
-        step_s=step_s,
-        low=0.97,
-        high=1.03,
-        steps=steps,
+    return replace(
+        measured_at(run, step_s, steps),
         save_s=_added_s(attempts, saves, step_s, validations, both_s),
         validation_s=validation_s,
         save_every=_interval([step for each in attempts for step in each.saved]),
@@ -74,20 +75,29 @@ def measure(attempts: Sequence[StepLines], run: Run | None) -> Timing | None:
     )
 
 
+def measured_at(run: Run | None, step_s: float, steps: int = 1) -> Timing:
+    """Where only the time of a step is known."""
+    low = _LOW_MOE if run and run.model and run.model.experts and steps < _ROUTING_SETTLES else _LOW
+    return Timing(run=run, step_s=step_s, low=low, high=_HIGH, steps=steps)
+
+
 def estimated_validation_s(run: Run | None, step_s: float) -> float:
-    """A batch's forward pass is a third of a step."""
-    return run.validation.batches * step_s / 3 if run else 0.0
+    return validation_steps(run) * step_s if run else 0.0
 
 
 def _has_clock(lines: StepLines) -> bool:
-    return bool(lines.ended_at and lines.ended_at[0] and lines.ended_at[-1] > lines.ended_at[0])
+    """Not if the lines came in a burst, far faster than the trainer timed their steps."""
+    if not (lines.ended_at and all(lines.ended_at)):
+        return False
+    timed_s = statistics.median(lines.seconds[-9:]) * (len(lines.numbers) - 1)
+    return lines.ended_at[-1] - lines.ended_at[0] > timed_s / 2
 
 
 def _warm(lines: StepLines) -> range:
     return range(warm_up(len(lines.numbers)), len(lines.numbers))
 
 
-def _gap(lines: StepLines, index: int) -> tuple[int, float] | None:
+def _gap(lines: StepLines, index: int, has_clock: bool) -> tuple[int, float] | None:
     """The steps and the seconds from the line before to this one."""
     numbers = lines.numbers
     steps = numbers[index] - numbers[index - 1]
@@ -95,7 +105,7 @@ def _gap(lines: StepLines, index: int) -> tuple[int, float] | None:
         steps = min(steps, numbers[index - 1] - numbers[index - 2])
     if steps <= 0:
         return None
-    if _has_clock(lines):
+    if has_clock:
         return steps, lines.ended_at[index] - lines.ended_at[index - 1]
     return (steps, steps * lines.seconds[index]) if lines.seconds[index] else None
 
@@ -119,7 +129,7 @@ def _added_s(
     added = []
     for number, (lines, own) in enumerate(zip(attempts, places, strict=True)):
         for index in sorted(own) if _has_clock(lines) else ():
-            gap = _gap(lines, index)
+            gap = _gap(lines, index, has_clock=True)
             if gap and index in _warm(lines):
                 added.append(gap[1] - gap[0] * step_s - (shared_s if shared and index in shared[number] else 0))
     # The first one also compiles kernels or plans the files.

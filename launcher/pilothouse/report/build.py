@@ -17,13 +17,12 @@ from pilothouse.report.events import Changes, changes
 from pilothouse.report.from_folder import read_folder
 from pilothouse.report.from_log import read_logs
 from pilothouse.report.goodput import goodput_of, kept_steps
-from pilothouse.report.history import Attempt, History
+from pilothouse.report.history import Attempt, History, by_settings
 from pilothouse.report.model import RunReport
 from pilothouse.report.programme import join
 from pilothouse.report.steady import Steady, steady_state
 from pilothouse.report.trace import Steps
 from pilothouse.values.rendering import render
-from pilothouse_pod.spec.flat_settings import speed_settings
 from pilothouse_pod.spec.run import Run
 from pilothouse_pod.telemetry.throughput import WARM_UP_STEPS, Speed, speed
 
@@ -109,7 +108,7 @@ def _final_steps(attempts: Sequence[Attempt], kept: list[int]) -> Steps:
 
 def _measure(attempts: Sequence[Attempt], kept: list[int], warnings: list[str]) -> tuple[Steady | None, list[Attempt]]:
     """A resumed run may have other settings. The figures are those of the newest settings that got past warm-up."""
-    groups = _by_settings(attempts)
+    groups = by_settings(attempts)
     for chosen in reversed(groups):
         series = [attempts[index].steps for index in chosen]
         since = max(attempts[index].batch_since for index in chosen)
@@ -131,19 +130,6 @@ def _measure(attempts: Sequence[Attempt], kept: list[int], warnings: list[str]) 
             )
         return steady, [attempts[index] for index in chosen]
     return None, []
-
-
-def _by_settings(attempts: Sequence[Attempt]) -> list[list[int]]:
-    """The attempts' indices, grouped by the settings that affect speed. The group used most recently comes last."""
-    groups: dict[str, list[int]] = {}
-    run, key = None, ""
-    for index, attempt in enumerate(attempts):
-        if attempt.run and attempt.run is not run:  # a plain log's attempts, which may be many, all share one
-            run = attempt.run
-            key = str(speed_settings(run))
-        groups[key] = groups.pop(key, [])  # which moves it to the end
-        groups[key].append(index)
-    return list(groups.values())
 
 
 def _with_logged_sizes(run: Run, history: History, batch: int | None, warnings: list[str]) -> Run:

@@ -1,5 +1,6 @@
 """A run's history from plain training logs. Unlike a run folder, they have no exit record and no reliable times."""
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -7,7 +8,7 @@ from dataclasses import replace
 
 from pilothouse.errors import InputError
 from pilothouse.logs.files import read_chunks
-from pilothouse.logs.lines import line_start
+from pilothouse.logs.lines import line_start, line_time
 from pilothouse.logs.trainers import EventReader
 from pilothouse.report.history import FAILED, INTERRUPTED, LOST, RUNNING, SUCCEEDED, Attempt, Ending, History
 from pilothouse.report.trace import Steps, Trace
@@ -61,6 +62,7 @@ def read_logs(location: str, paths: Sequence[str], run: Run | None) -> History:
             steps=steps,
             run=run,
             batch=batch,
+            saved=frozenset(step for step in trace.saved if steps.numbers[0] <= step <= steps.numbers[-1]),
             batch_since=trace.sizes.batch_since,
             resumed_from=max(0, steps.numbers[0] - steps.stride),
             validation_loss=trace.validation_loss if steps is parts[-1] else {},  # already the newest of each step
@@ -91,7 +93,8 @@ def _read(chunks: Iterable[bytes]) -> tuple[Trace, list[bytes]]:
     tail_start: list[bytes] = []
     tail_end: deque[bytes] = deque(maxlen=_TAIL_CHUNKS)
     for chunk in chunks:
-        last_step = trace.read(chunk, events.locate(chunk))
+        has_times = not trace.steps or trace.steps.ended_at[-1]
+        last_step = trace.read(chunk, events.locate(chunk), functools.partial(line_time, chunk) if has_times else None)
         if last_step >= 0:
             tail_start = [chunk[line_start(chunk, last_step) :]]
             tail_end.clear()

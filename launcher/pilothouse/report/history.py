@@ -1,6 +1,7 @@
 """What happened in a run, whichever kind of source it was read from."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pilothouse.logs.outcomes import FAILED as FAILED
@@ -19,6 +20,7 @@ from pilothouse_pod.records.contamination import Contamination
 from pilothouse_pod.records.data_order import DataOrder
 from pilothouse_pod.records.log_lines import Incident
 from pilothouse_pod.records.set_loss import SetLoss
+from pilothouse_pod.spec.flat_settings import speed_settings
 from pilothouse_pod.spec.run import WEIGHTS, Run
 
 
@@ -109,3 +111,16 @@ class History:
     def origin_step(self) -> int:
         """The parent's step, from which its own are counted on. 0 if they start at 1."""
         return (self.parent.step or 0) if self.parent and self.parent.inherited != WEIGHTS else 0
+
+
+def by_settings(attempts: Sequence[Attempt]) -> list[list[int]]:
+    """The attempts' indices, grouped by the settings that affect speed. The group used most recently comes last."""
+    groups: dict[str, list[int]] = {}
+    run, key = None, ""
+    for index, attempt in enumerate(attempts):
+        if attempt.run and attempt.run is not run:  # a plain log's attempts, which may be many, all share one
+            run = attempt.run
+            key = str(speed_settings(run))
+        groups[key] = groups.pop(key, [])  # which moves it to the end
+        groups[key].append(index)
+    return list(groups.values())

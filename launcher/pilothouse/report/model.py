@@ -116,11 +116,11 @@ class RunReport:
         """The run's own tokens up to each of `steps`, from its origin and without skipped steps. Empty if not known."""
         attempts, offset = self.history.attempts, self.history.step_offset
         kept = [(each, count) for each, count in zip(attempts, kept_steps(attempts), strict=True) if count]
-        if not all(self._tokens_per_step(attempt) for attempt, _ in kept):
+        if not all(self.tokens_per_step(attempt) for attempt, _ in kept):
             return
         tokens, last = 0, offset + self.origin_step
         for attempt, count in kept:
-            per_step = self._tokens_per_step(attempt)
+            per_step = self.tokens_per_step(attempt)
             skips = sorted(attempt.run.checkpoint.skip_steps) if attempt.run else []
             for step in attempt.steps.numbers[:count]:
                 steps = step - last
@@ -129,7 +129,7 @@ class RunReport:
                 tokens, last = tokens + max(steps, 0) * per_step, step
                 yield tokens
 
-    def _tokens_per_step(self, attempt: Attempt) -> int:
+    def tokens_per_step(self, attempt: Attempt) -> int:
         """0 if it is not known."""
         run = attempt.run if attempt.run and not self.history.plain else self.run
         tokens = (attempt.batch or run.global_batch_size) * run.sequence_length if run else 0
@@ -145,7 +145,7 @@ class RunReport:
         if not self.steps or self._tokens_logged is None:
             return None if self.steps else 0
         unlogged = (self.last_step_trained or 0) - self.steps.numbers[-1]
-        return self._tokens_logged + unlogged * self._tokens_per_step(self.history.attempts[-1])
+        return self._tokens_logged + unlogged * self.tokens_per_step(self.history.attempts[-1])
 
     @property
     def ratio(self) -> float | None:

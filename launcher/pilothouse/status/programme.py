@@ -6,6 +6,9 @@ from dataclasses import dataclass, fields, replace
 
 from pilothouse.clients.kube import Cluster
 from pilothouse.clients.kube_kinds import label
+from pilothouse.planning.cost.likely import Likely, until_the_last
+from pilothouse.planning.time_left import Measurement
+from pilothouse.planning.timing import measured_at
 from pilothouse.status import phases
 from pilothouse.status.findings import Notice
 from pilothouse.status.next_stage import CONTROLLER_DOWN, PHASE_FAILED, STAGE_DELETED
@@ -40,6 +43,7 @@ class PhaseState:
     total_tokens: int | None = None
     loss: float | str | None = None
     time_left_s: float | None = None
+    time_to_end_s: Likely | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,6 +148,29 @@ def progress_of(state: ProgrammeState, progress: Progress) -> Progress:
     )
 
 
+def time_to_end(
+    state: ProgrammeState, programme: ProgrammeSnapshot, looks: Mapping[str, tuple[State, Progress]]
+) -> Likely | None:
+    """Of all phases, while one trains. None if the length or the speed of one that is still to come is not known."""
+    runs = {name: snapshot.run for name, snapshot in programme.snapshots.items() if snapshot.run}
+    speeds = {name: progress.step_time_s for name, (_, progress) in looks.items() if name in runs}
+    measurement = Measurement([measured_at(runs[name], seconds) for name, seconds in speeds.items() if seconds])
+    left = {row.name: row.time_to_end_s for row in state.phases if row.time_to_end_s}
+    if not left:
+        return None
+    for row in state.phases:
+        if row.training_succeeded or row.name in left:
+            continue
+        if row.name not in runs or row.first_step is None or row.last_step is None:
+            return None
+        offset = row.step_offset or 0
+        own = measurement.time_left(runs[row.name], (row.step or row.first_step - 1) - offset, row.last_step - offset)
+        if not own:
+            return None
+        left[row.name] = own
+    return until_the_last(left, {row.name: row.parent for row in state.phases})
+
+
 def _phase(
     name: str, snapshot: Snapshot, state: State, progress: Progress, earlier: Mapping[str, PhaseState]
 ) -> PhaseState:
@@ -160,6 +187,7 @@ def _phase(
         gpus=state.gpus,
         loss=progress.loss,
         time_left_s=progress.time_left_s,
+        time_to_end_s=progress.time_to_end_s,
     )
     return _placed(row, snapshot, progress, earlier.get(row.parent or ""))
 

@@ -12,7 +12,7 @@ from pilothouse.status.bad_nodes import bad_node
 from pilothouse.status.changes import read_answer, refusal_in
 from pilothouse.status.checkpoints import newest_save
 from pilothouse.status.pods import STOPPED
-from pilothouse.status.programme import explain_programme, progress_of
+from pilothouse.status.programme import explain_programme, progress_of, time_to_end
 from pilothouse.status.progress import Progress, read_progress
 from pilothouse.status.snapshot import (
     NoSuchRun,
@@ -84,7 +84,7 @@ def look(cluster: Cluster, snapshot: Snapshot) -> tuple[State, Progress]:
     if refusals and snapshot.run:
         state = replace(state, warnings=(*refusals, *state.warnings))
         snapshot = replace(snapshot, run=replace(snapshot.run, steps=0))  # the log has the number in force
-    return state, read_progress(cluster, snapshot, running=state.phase == "running")
+    return state, read_progress(cluster, snapshot, running=state.phase == "running", faults=state.restarts_counted)
 
 
 def look_at_release(
@@ -104,7 +104,8 @@ def look_at_release(
             progress = trained[uid]
         looks[name] = state, progress
     whole = explain_programme(release, looks)
-    return whole, progress_of(whole, looks[whole.current_phase][1] if whole.current_phase in looks else Progress())
+    progress = progress_of(whole, looks[whole.current_phase][1] if whole.current_phase in looks else Progress())
+    return whole, replace(progress, time_to_end_s=time_to_end(whole, release, looks))
 
 
 def paused_saves(release: Snapshot | ProgrammeSnapshot) -> dict[str, int]:

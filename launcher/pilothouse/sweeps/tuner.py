@@ -16,7 +16,9 @@ from pathlib import Path
 from pilothouse.clients.request import Request
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.local.runner import local_request
+from pilothouse.planning.cost.budget import own_tokens
 from pilothouse.planning.cost.throughput import why_no_speed
+from pilothouse.planning.forecast import Forecast, forecast_for
 from pilothouse.planning.plan import plan_for, why_no_memory
 from pilothouse.planning.search import trials
 from pilothouse.planning.search.suggestions import (
@@ -28,6 +30,8 @@ from pilothouse.planning.search.suggestions import (
     search,
     suggestion_of,
 )
+from pilothouse.planning.time_left import Measurement
+from pilothouse.planning.timing import measured_at
 from pilothouse.report.build import report_for
 from pilothouse.sweeps.backends import Backend
 from pilothouse.sweeps.preparation import PreparedCase, prepare_request
@@ -39,6 +43,7 @@ from pilothouse.sweeps.verdicts import ERROR, CaseResult, next_phase
 from pilothouse.values.rendering import given_values
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.spec.run import Run
+from pilothouse_pod.telemetry.throughput import warm_up
 
 _CANDIDATES = 30
 _CAUTIOUS_CANDIDATES = 10  # these still work if CUDA graphs or a token dispatcher fail on these GPUs
@@ -90,6 +95,15 @@ class Tuner:
     @property
     def gpu_hours(self) -> float:
         return math.fsum(each.gpu_hours for each in self.outcomes)
+
+    def forecast(self, price: float | None) -> Forecast | None:
+        """The whole run with the fastest layout, at the speed that its trial measured."""
+        if not self.best:
+            return None
+        run = self.best.trial.layout.run
+        step_s = run.step_tokens / run.gpus / self.best.trial.rate
+        plan = forecast_for(dataclasses.replace(self._plan, run=run), tokens=own_tokens(run) or None, price=price)
+        return plan.given(Measurement([measured_at(run, step_s, self._steps - warm_up(self._steps))]))
 
     def run(
         self,

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from pilothouse.planning.cost.likely import Likely
 from pilothouse.planning.cost.throughput import Estimate
 from pilothouse.planning.placement import place
 from pilothouse_pod.spec import checkpoints
@@ -59,10 +60,18 @@ def checkpoints_of(run: Run, step_time_s: float | None) -> Checkpoints | None:
 class Budget:
     tokens: int
     goodput: float
-    wall_s: float
+    wall: Likely  # seconds
     gpus: int
     spare_gpus: int
     price: float | None  # dollars for a GPU-hour
+
+    @property
+    def wall_s(self) -> float:
+        return self.wall.value
+
+    @property
+    def days(self) -> Likely:
+        return self.wall.times(1 / 86400)
 
     @property
     def billed_gpu_hours(self) -> float:
@@ -70,7 +79,11 @@ class Budget:
 
     @property
     def cost_usd(self) -> float | None:
-        return None if self.price is None else self.price * self.billed_gpu_hours
+        return self.cost.value if self.cost else None
+
+    @property
+    def cost(self) -> Likely | None:
+        return None if self.price is None else self.wall.times(self.price * (self.gpus + self.spare_gpus) / 3600)
 
 
 def own_tokens(run: Run) -> int:
@@ -85,14 +98,23 @@ def budget_of(run: Run, estimate: Estimate, tokens: int | None, price: float | N
         return None
     goodput = _goodput(run, estimate, as_planned=tokens in (None, own_tokens(run)))
     tokens = tokens or own_tokens(run)
+    steps_s = estimate.train_time_s(tokens)
+    validating_s = steps_s * validation_steps(run) / run.validation.interval if run.validation.interval else 0
+    wall_s = (steps_s + reference_time_s(run, estimate, tokens)) / goodput + validating_s
+    rate = estimate.tokens_per_s_per_gpu
     return Budget(
         tokens=tokens,
         goodput=goodput,
-        wall_s=(estimate.train_time_s(tokens) + reference_time_s(run, estimate, tokens)) / goodput,
+        wall=Likely(wall_s, wall_s * rate / estimate.high, wall_s * rate / estimate.low),
         gpus=run.gpus,
         spare_gpus=spare_nodes(run) * run.gpus_per_node,
         price=price,
     )
+
+
+def validation_steps(run: Run) -> float:
+    """The time of one validation, in steps. A batch's forward pass is a third of one."""
+    return run.validation.batches / 3
 
 
 def reference_time_s(run: Run, estimate: Estimate, tokens: int) -> float:

@@ -1,5 +1,6 @@
 """An estimate with its range."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 
@@ -29,5 +30,9 @@ class Likely:
 NOTHING = Likely.exactly(0.0)
 
 
-def latest(times: list[Likely]) -> Likely:
-    return Likely(max(each.value for each in times), max(each.low for each in times), max(each.high for each in times))
+def until_the_last(times: Mapping[str, Likely], parents: Mapping[str, str | None]) -> Likely:
+    """Of phases in their order. Each begins when its parent ends, so those with one parent run side by side."""
+    ends: dict[str, Likely] = {}
+    for name, parent in parents.items():
+        ends[name] = ends.get(parent or "", NOTHING) + times.get(name, NOTHING)
+    return Likely(*(max(getattr(each, end) for each in ends.values()) for end in ("value", "low", "high")))

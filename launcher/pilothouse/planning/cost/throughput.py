@@ -15,7 +15,7 @@ from pilothouse.planning.cost.step_cost import StepCost, step_cost
 from pilothouse.planning.options import options_of
 from pilothouse.values.tables import link_speeds
 from pilothouse_pod.spec.engines import engine_of
-from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.run import Model, Run
 from pilothouse_pod.spec.sizes import default_stages, resized
 from pilothouse_pod.telemetry.throughput import flops_per_token
 
@@ -23,6 +23,7 @@ from pilothouse_pod.telemetry.throughput import flops_per_token
 NEAR_GPUS = 16
 NEAR_SEQUENCE = 4
 MAX_TOKENS = 1e18
+SMALL_MOE = 10e9  # active parameters. Below this, the host and the dispatcher decide the speed
 _DGX_NETWORK = 50e9  # bytes a second for each GPU, at the least
 _REAL_ROUTING_LOW = 0.85  # widens the range downwards; assumed, as no measured run says what uneven routing costs
 _TOKEN_COUNT = re.compile(r"([0-9]{1,3}(?:[,_][0-9]{3})+|[0-9]*\.?[0-9]+(?:e\+?[0-9]{1,2})?) ?([kmbgt]?)")
@@ -37,6 +38,7 @@ class Estimate:
     gpus: int
     anchor: PublishedRun | None  # the nearest published run, for comparison
     quoted: bool = False  # the anchor is this very run, and the speed is NVIDIA's figure
+    measured_steps: int = 0  # the speed follows from so many steps of a real run
     low: float = 0.0  # tokens/s/GPU
     high: float = 0.0
     cost: StepCost | None = None  # the model's, also where the speed is quoted
@@ -100,10 +102,18 @@ def estimate(run: Run, anchor: PublishedRun | None = None) -> Estimate:
     return dataclasses.replace(modelled(run, cost, anchor, anchor.tokens_per_s_per_gpu), quoted=True)
 
 
+def size_class(model: Model) -> str:
+    """The key of its range in constants.yaml."""
+    if not model.experts:
+        return "dense"
+    return "small_moe" if model.active_params < SMALL_MOE else "moe"
+
+
 def modelled(run: Run, cost: StepCost, anchor: PublishedRun | None = None, rate: float = 0.0) -> Estimate:
     assert run.model
+    rate_is_quoted = bool(rate)  # then only the cluster is unknown, as it is for a dense model
     rate, experts = rate or cost.rate, bool(run.model.experts)
-    low, high = fitted()["range"]["moe" if experts else "dense"]
+    low, high = fitted()["range"]["dense" if rate_is_quoted else size_class(run.model)]
     unmeasured = _REAL_ROUTING_LOW if experts and options_of(run, run.model).real_routing else 1
     return Estimate(
         tokens_per_s_per_gpu=rate,

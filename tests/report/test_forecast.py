@@ -1,0 +1,170 @@
+"""Forecasts against runs whose whole course is made up first, and then cut short."""
+
+import dataclasses
+import json
+
+import pytest
+import replay_logs
+
+from pilothouse import api
+from pilothouse.errors import InputError
+from pilothouse.planning.time_left import Faults, time_left
+from pilothouse.planning.timing import measured_at
+from pilothouse.report.build import report_for
+from pilothouse.status.progress import progress_in
+from pilothouse_pod.records.artifact_format import timestamp
+from support import made_programmes
+from support.made_runs import CRASH, T0, bridge_line, two_pods, write_attempt
+
+DAY_S = 86400
+
+
+def long_run(*sets):
+    return two_pods("training.steps=1000", *sets)
+
+
+def forecast_of(folder, price=None):
+    return dataclasses.replace(report_for(str(folder)), price=price).forecast
+
+
+def left_s(folder):
+    return forecast_of(folder).days_left.value * DAY_S
+
+
+def timed_log(until, total=10_000):
+    """Steps of 2 s. Saves of 60 s every 50 and validations of 30 s every 20 are not in the trainer's own timer."""
+    lines, at = [], T0
+    for step in range(1, until + 1):
+        at += 2 + (400 if step == 150 else 0)  # a stall that does not come again
+        lines.append(f"{timestamp(at)} {bridge_line(step, total, 2.0).partition(']')[2]}")
+        if step % 20 == 0:
+            at += 30
+            lines.append(f" validation loss at iteration {step} | lm loss value: 2.6E+00 |")
+        if step % 50 == 0:
+            at += 60
+            lines.append(f"  successfully saved checkpoint from iteration {step:7d} to /c")
+    return "".join(f"{line}\n" for line in lines), at
+
+
+def test_a_plain_logs_first_steps_give_its_end_with_its_saves_and_validations(tmp_path):
+    (tmp_path / "a.log").write_text(timed_log(201)[0])
+    forecast, end = forecast_of(tmp_path / "a.log"), timed_log(10_000)[1]
+    assert forecast.finish_at.value == pytest.approx(end, abs=1)
+    assert forecast.days.value * DAY_S == pytest.approx(end - T0, abs=1)
+    assert forecast.finish_at.low < end < forecast.finish_at.high and forecast.basis == "measured"
+
+
+def test_status_comes_to_the_same_end_from_the_last_pods_log():
+    run = long_run("training.steps=10000")
+    checkpoint = dataclasses.replace(run.checkpoint, interval=50)
+    validation = dataclasses.replace(run.validation, interval=20)
+    run = dataclasses.replace(run, embedded=True, checkpoint=checkpoint, validation=validation)
+    log, now = timed_log(201)
+    calm, faulty = (progress_in(log.encode(), run, faults=faults).time_to_end_s.value for faults in (0, 5))
+    assert calm == pytest.approx(timed_log(10_000)[1] - now) and faulty > 1.01 * calm
+
+
+def test_a_running_run_has_dollars_to_come_and_the_plans_own_figures(tmp_path):
+    write_attempt(tmp_path, long_run(), range(1, 51), None, saves=(20, 40))
+    report = dataclasses.replace(report_for(str(tmp_path)), price=10)
+    forecast, whole_s = report.forecast, 100 + 1000 * 10 + 50 * 20
+    assert forecast.days.value * DAY_S == pytest.approx(whole_s, rel=0.002)
+    assert forecast.cost_usd.value == pytest.approx(report.cost_usd + forecast.cost_left_usd.value)
+    assert forecast.cost_usd.value == pytest.approx(8 * 10 * whole_s / 3600, rel=0.002)
+    plan = api.plan("llama3-8b-bf16", {"workload.gpus": 8, "training.steps": 1000}, price=10).json["estimate"]
+    planned = dataclasses.astuple(forecast.planned_days)
+    assert planned == pytest.approx((plan["days"], plan["days_low"], plan["days_high"]), abs=1e-4)
+    assert forecast.planned_tokens == 1000 * report.run.step_tokens
+    assert json.loads(json.dumps(report.to_json()))["forecast"]["finish_at"]["value"].endswith("Z")
+
+
+def test_a_finished_run_has_nothing_left(tmp_path):
+    write_attempt(tmp_path, two_pods("training.steps=30"), range(1, 31))
+    forecast = forecast_of(tmp_path)
+    assert (forecast.basis, forecast.finish_at, forecast.days_left.high) == ("ended", None, 0)
+
+
+@pytest.mark.parametrize("outcome", ["interrupted", "failed"])
+def test_a_week_in_the_queue_or_waiting_for_the_user_adds_nothing_to_what_is_left(tmp_path, outcome):
+    ending = {"failure": CRASH} if outcome == "failed" else {}
+    for name, wait_s in (("soon", 0), ("late", 7 * DAY_S)):
+        write_attempt(tmp_path / name, long_run(), range(1, 31), outcome, saves=[30], **ending)
+        write_attempt(tmp_path / name, long_run(), range(31, 61), None, at=T0 + 500 + wait_s)
+    assert left_s(tmp_path / "late") == pytest.approx(left_s(tmp_path / "soon"))
+
+
+def test_a_fault_counts_and_a_stop_that_the_user_asked_for_does_not(tmp_path):
+    write_attempt(tmp_path / "fault", long_run(), range(1, 51), "failed", saves=[30], failure=CRASH, will_restart=True)
+    write_attempt(tmp_path / "fault", long_run(), range(31, 61), None, at=T0 + 3000)
+    write_attempt(tmp_path / "asked", long_run(), range(1, 31), "interrupted", saves=[30])
+    write_attempt(tmp_path / "asked", long_run(), range(31, 61), None, at=T0 + 3000, release="second")
+    write_attempt(tmp_path / "calm", long_run(), range(1, 61), None, saves=[30])
+    assert left_s(tmp_path / "asked") == pytest.approx(left_s(tmp_path / "calm"), rel=0.07)
+    assert left_s(tmp_path / "fault") > left_s(tmp_path / "asked") + 100
+
+
+@pytest.mark.parametrize(("nodes", "faults_a_day"), [(1, 1), (512, 0), (64, 4)])
+def test_the_published_rate_of_faults_gives_way_to_the_runs_own(nodes, faults_a_day):
+    timing = measured_at(dataclasses.replace(long_run(), nodes=nodes), 100.0)
+    record = Faults(trained_s=40 * DAY_S, count=40 * faults_a_day, lost_s=40 * faults_a_day * 1800.0)
+    lost_s = time_left(timing, 0, 8640, record).value - 10 * DAY_S
+    by_prior_s = time_left(timing, 0, 8640, Faults()).value - 10 * DAY_S
+    by_record_s = 10 * faults_a_day * 1800
+    assert abs(lost_s - by_record_s) < 0.06 * abs(by_prior_s - by_record_s)
+
+
+def test_a_new_size_goes_by_the_old_speed_until_it_has_its_own(tmp_path):
+    batch = f"training.globalBatchSize={long_run().global_batch_size}"
+    write_attempt(tmp_path, long_run(batch), range(1, 31), "interrupted")
+    larger = long_run(batch, "workload.gpus=16")
+    write_attempt(tmp_path, larger, [31], "interrupted", at=T0 + 1000, seconds=90.0, release="second")
+    carried = forecast_of(tmp_path).days_left
+    assert carried.value * DAY_S == pytest.approx(969 * 5, rel=0.05)
+    write_attempt(tmp_path, larger, range(32, 62), None, at=T0 + 2000, seconds=7.0, release="second")
+    own = forecast_of(tmp_path).days_left
+    assert own.value * DAY_S == pytest.approx(939 * 7, rel=0.01) and own.high / own.low < carried.high / carried.low
+
+
+def test_a_programmes_later_phases_come_from_its_values_at_the_measured_speed(tmp_path):
+    made_programmes.write_training(tmp_path, "main", range(1, 16), None)
+    assert forecast_of(tmp_path).uncounted == ("trial", "anneal", "long")
+    values = made_programmes.VALUES | {"phases": made_programmes.WITH_A_BRANCH, "platform": "a4x"}
+    (tmp_path / "values.yaml").write_text(json.dumps(nested(values)))
+    forecast = forecast_of(tmp_path, price=1)
+    assert forecast.planned_tokens == (20 + 8 + 2 * 10 + 4 * 12) * made_programmes.STEP_TOKENS
+    assert not forecast.uncounted
+    # The anneal has twice the batch, and the last phase four times the length on half the GPUs.
+    steps_s = 5 * 10 + 10 * 20 + 12 * 80
+    assert steps_s < forecast.days_left.value * DAY_S < 2 * steps_s
+    plan = api.plan(tmp_path / "values.yaml", price=1).json
+    assert forecast.planned_days.high == pytest.approx(plan["days_high"], abs=1e-4)
+    assert plan["cost_usd_low"] < plan["cost_usd"] == pytest.approx(forecast.planned_cost_usd.value, abs=0.01)
+
+
+def nested(values):
+    tree = {}
+    for key, value in values.items():
+        *parents, leaf = key.split(".")
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[leaf] = dict(value) if isinstance(value, dict) else value
+    return tree
+
+
+def test_a_plan_goes_by_a_measured_run_of_its_model_and_refuses_another(tmp_path):
+    write_attempt(tmp_path, long_run(), range(1, 31), None)
+    values = {"workload.gpus": 8}
+    modelled, measured = (
+        api.plan("llama3-8b-bf16", values, tokens="10B", measured=each).json["estimate"] for each in (None, tmp_path)
+    )
+    assert (measured["basis"], measured["step_time_s"]) == ("measured", 10)
+    assert measured["days_high"] / measured["days_low"] < 1.2 < modelled["days_high"] / modelled["days_low"]
+    with pytest.raises(InputError, match="llama31_405b"):
+        api.plan("llama31-405b-fp8mx", measured=tmp_path)
+
+
+def test_the_replay_shows_a_run_that_slowed_down_later():
+    steady = replay_logs.Log({step: T0 + 2 * step for step in range(1, 5001)})
+    slowed = replay_logs.Log({step: T0 + 2 * step + 4 * max(step - 2500, 0) for step in range(1, 5001)})
+    assert [replay_logs.replay(log, 0.02).value for log in (steady, slowed)] == pytest.approx([1, 0.5], rel=0.03)

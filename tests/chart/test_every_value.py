@@ -74,7 +74,7 @@ SAMPLES = {  # a pattern of keys -> values, of which one must have an effect
     "training.recompute.modules": ("mlp",),
     "training.checkpoint.skipSteps|training.profile.ranks": ("3",),
     "training.export.average": (["1", "2"],),
-    "training.evaluation.every": (7,),
+    "training.evaluation.every": (20,),
     "training.evaluation.(taskFolder|reference)": ("/artifacts/other",),
     "training.export.folder": ("/artifacts/other",),
     "training.profile.(start|end)Step": (2, 8),
@@ -152,7 +152,7 @@ READ_IN_THE_POD = (
     *("max_attempts_without_progress", "max_rollbacks", "straggler_report_s", "stop_at_uptime_s", "image_nccl"),
     *("check_artifacts", "check_hardware", "check_masked_failure", "check_settings", "check_early_stop"),
     *("enabled", "timeout_s", "burn_in_s", "racks", "trust_remote_code", "check_export", "check_checkpoints"),
-    *("average", "change_id", "epochs", "tasks", "every"),
+    *("average", "change_id", "epochs", "tasks", "every", "task_folder", "reference"),
 )
 # The custom engine's launcher is the user's. These describe its run to the watchdog and to reports.
 DESCRIBE_A_CUSTOM_RUN = ("model", "precision", "steps", "global_batch_size", "sequence_length", "task", "arguments")

@@ -141,7 +141,7 @@ def _why_unknown(job: Job, task: str, names: Sequence[str]) -> str:
 
     close = difflib.get_close_matches(task, names, 3)
     why = f"lm-eval has no task {task}" + (f"; the nearest are {', '.join(close)}" if close else "")
-    for file in sorted(Path(job.task_folder).glob("**/*.y*ml")) if job.task_folder else ():
+    for file in sorted(Path(job.task_folder).glob("**/*.[yY]*[mM][lL]")) if job.task_folder else ():
         try:
             if load_yaml(file, resolve_func=False).get("task") == task:
                 return f"{why}. It reads only files that end in .yaml, so rename {file}"

@@ -19,6 +19,7 @@ from pilothouse_pod.telemetry.throughput import figure
 MOST_SCORE_CHARTS = 12  # with more tasks, one chart has a menu of them
 OUTLINE_POINTS = 4000  # of a curve that is kept only as its highs and lows
 MENU_POINTS = 100_000  # of all the plots in a menu
+_MOST_SCORE_CURVES = 200  # more would make the page slow to open
 _NANS_MARKED = 20
 _Level = tuple[float, str] | None
 
@@ -62,7 +63,8 @@ def score_plots(lines: Sequence[Line], *, with_reference: bool) -> Sequence[Plot
             values, spreads = ([each[key] for each in theirs.values()] for key in ("value", "error"))
             curves.insert(0, Curve("the reference", [*theirs], values, errors=spreads, is_reference=True))
         plots.append(replace(plot, curves=curves))
-    return plots if len(plots) <= MOST_SCORE_CHARTS else [_menu("Score", plots)]
+    are_few = len(plots) <= MOST_SCORE_CHARTS and len(plots) * len(lines) <= _MOST_SCORE_CURVES
+    return plots if are_few else [_menu("Score", plots)]
 
 
 def trainer_plots(lines: Sequence[Line]) -> list[Plot | Menu]:

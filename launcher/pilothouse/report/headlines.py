@@ -77,7 +77,7 @@ def _spending(report: RunReport) -> Headline | None:
     """No price is assumed. Without one it counts GPU-hours, which are the cost at a price of 1."""
     priced = dataclasses.replace(report, price=1.0) if report.price is None else report
     spent, forecast = priced.cost_usd, priced.forecast
-    if spent is None:
+    if spent is None or (report.price is None and report.run and report.run.embedded):  # nobody pays for a local run
         return None
     exact: Callable[[float], str]
     if report.price is None:

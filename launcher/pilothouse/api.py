@@ -171,6 +171,8 @@ class Report:
     scores: dict[str, dict[int, float]] = field(repr=False)  # by task and step
     validation_sets: dict[str, dict[int, float]] = field(repr=False)  # by name, and then by step
     bits_per_byte: dict[str, dict[int, float]] = field(repr=False)
+    score_errors: dict[str, dict[int, float]] = field(repr=False)
+    metrics: dict[str, dict[int, float]] = field(repr=False)  # the other figures that the trainer logged
     json: Json = field(repr=False)
 
 
@@ -483,5 +485,7 @@ def _report(found: RunReport) -> Report:
         scores=found.scores,
         validation_sets=found.validation_sets,
         bits_per_byte=found.bits_per_byte,
+        score_errors=found.score_errors,
+        metrics=found.metrics,
         json=_plain(data),
     )

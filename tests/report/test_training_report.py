@@ -178,3 +178,14 @@ def test_a_hundred_logged_figures_add_little_to_a_months_page_and_keep_their_spi
     (menu,) = (plots for plots in data["charts"] if len(plots) == 100)
     values = array("f", base64.b64decode(data["columns"][menu[50]["curves"][0]["values"]][1]))
     assert max(values) == 5000 and len(values) <= curves.OUTLINE_POINTS
+
+
+def test_a_fetched_copy_has_the_scores_and_not_the_tasks_data(tmp_path):
+    write_attempt(tmp_path / "run", training(), range(1, 3), metrics=lambda step: {"z_loss": step})
+    write_scores(tmp_path / "run", 2, {"a": 0.3})
+    (tmp_path / "run/evaluation/inputs").mkdir()
+    (tmp_path / "run/evaluation/inputs/data.arrow").write_text("x")
+    assert cli("artifacts", tmp_path / "run", "--fetch", tmp_path / "copy").code == 0
+    report = api.report(tmp_path / "copy")
+    assert (report.scores, report.score_errors) == ({"a": {2: 0.3}}, {"a": {2: 0.005}})
+    assert report.metrics["z_loss"] == {1: 1, 2: 2} and not (tmp_path / "copy/evaluation/inputs").exists()

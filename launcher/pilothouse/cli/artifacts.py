@@ -36,7 +36,7 @@ def artifacts(
     context: Context = None,
     as_json: AsJson = False,
 ) -> None:
-    """List the runs under a prefix, or list or fetch their logs, summaries and profiles."""
+    """List the runs under a prefix, or list or fetch their logs, summaries, scores and profiles."""
     cluster = Target(kubeconfig=kubeconfig, context=context, namespace=namespace)
     storage = open_storage(prefix if prefix == "runs" else location_of(prefix, cluster))
     warnings: list[str] = []

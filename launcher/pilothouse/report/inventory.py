@@ -15,6 +15,7 @@ from pilothouse.errors import PilothouseError
 from pilothouse.logs.outcomes import SUCCEEDED, ending_of, status_of
 from pilothouse.logs.phases import current_of, programme_status, standings_of
 from pilothouse.status.diagnosis.result import in_natural_order
+from pilothouse_pod.records import scores
 from pilothouse_pod.records.artifact_format import timestamp
 from pilothouse_pod.records.curve_points import TENSORBOARD
 from pilothouse_pod.records.profile_requests import PROFILES
@@ -108,7 +109,7 @@ def list_runs(storage: Storage, folders: Sequence[str], warnings: list[str]) -> 
 
 
 def files_of(storage: Storage, runs: Sequence[str], *, everything: bool, only: Sequence[str]) -> list[StoredFile]:
-    """The runs' summaries, pods/, events and traces, or with `everything` all that is under the prefix."""
+    """The runs' summaries, pods/, events, traces and scores, or with `everything` all that is under the prefix."""
 
     def records(run: str) -> list[StoredFile]:
         folders, files = storage.children(run)
@@ -117,6 +118,7 @@ def files_of(storage: Storage, runs: Sequence[str], *, everything: bool, only: S
         files += [
             file for folder in folders if _name(folder) in (TENSORBOARD, PROFILES) for file in storage.walk(folder)
         ]
+        files += [file for folder in folders if _name(folder) == scores.FOLDER for file in storage.children(folder)[1]]
         return [*files, *itertools.chain.from_iterable(map(records, phases))]
 
     if everything:

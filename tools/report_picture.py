@@ -33,7 +33,7 @@ def main() -> None:
         file = Path(sys.argv[1] if sys.argv[1:] else f"{folder}/page.html").resolve()
         file.write_text(report_page(report), encoding="utf-8")
         with browser.opened(chromium, file) as page:
-            page.locator("h1").evaluate("title => title.append(' (Made-up data.)')")
+            page.locator("h1 + p").evaluate("subject => subject.append('. All of this data is made up.')")
             last = page.locator(".remark").bounding_box()  # below the table of scores
             clip = {"x": 0, "y": 0, "width": WIDTH, "height": last["y"] + last["height"] + 4}
             picture = Image.open(io.BytesIO(page.screenshot(clip=clip, full_page=True)))

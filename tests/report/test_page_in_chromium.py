@@ -143,7 +143,7 @@ def test_a_months_page_fits_a_phone_and_its_menus_and_scores_show_the_reports_fi
         assert last_set.count() == 0
         page.locator("details.rest summary").first.click()
         assert last_set.count() == 1
-        assert page.input_value("#across") == "tokens"
+        assert page.input_value("#across") == "tokens" and page.locator("progress").count() == 2
         page.select_option("#across", "steps")
         for title, name, expected in (
             ("Validation loss", SOURCES[3], report.validation_sets[SOURCES[3]]),

@@ -52,6 +52,7 @@ def test_it_opens_with_tokens_the_finish_and_the_spending_against_the_plan(tmp_p
     assert (tokens.value, tokens.share) == ("262M of 1.05B", 0.25)
     finishes = datetime.strptime(finish.value, "%d %b %Y").replace(tzinfo=UTC).timestamp()
     assert abs(finishes + 43_200 - (began + 1000 * 900)) < 86_400 and "estimated" in finish.title
+    assert finish.details[0].startswith("likely")
     dollars = 8 * 2 * (100 + 250 * 900) / 3600
     assert (spent.value, spent.share) == (
         f"${dollars:,.0f}",

@@ -93,6 +93,7 @@ def write_month(root, *, log_every=1, seed=0):
         if outcome and run.stages[-1].name == "export":
             write_pod(folder, run, 0, now + 60, [], exit_of(outcome, now + 900), job="export", stage="export")
         _write_scores(folder, run, ends[-1], noise)
+    write_data_stage(root / "phases/long", _runs()["long"], at=BEGAN - 100)
     (root / "values.yaml").write_text(yaml.safe_dump({"phases": VALUES["phases"]}))
     return now
 

@@ -10,14 +10,14 @@ from datetime import UTC, datetime
 
 from pilothouse.planning.cost.likely import Likely
 from pilothouse.report import quality
-from pilothouse.report.forecast import DAY_S
+from pilothouse.report.forecast import DAY_S, RunForecast
 from pilothouse.report.model import RunReport
 from pilothouse.text import short_count
 from pilothouse.values.site import dollars
 from pilothouse_pod.records.formatting import counted, duration
 from pilothouse_pod.telemetry.throughput import figure
 
-_SOON_DAYS = 3  # a finish that is this near has its time of day
+_FEW_DAYS = 3  # a finish that is this near, or a range this narrow, has its time of day
 _LOSSES_AVERAGED = 100  # at most, and no more than a hundredth of all
 
 
@@ -46,9 +46,8 @@ def _tokens(report: RunReport) -> Headline | None:
         return Headline("Tokens trained", short_count(done), (since,))
     share, has_ended = done / forecast.planned_tokens, forecast.basis == "ended"
     percent = f"{share if has_ended else math.floor(share * 1000) / 1000:.1%} of those planned"
-    without = f"the plan and the estimates leave out {', '.join(forecast.uncounted)}" if forecast.uncounted else ""
     value = f"{short_count(done)} of {short_count(forecast.planned_tokens)}"
-    return Headline("Tokens trained", value, (percent, since, without), share)
+    return Headline("Tokens trained", value, (percent, since, _left_out(forecast)), share)
 
 
 def _finish(report: RunReport) -> Headline | None:
@@ -65,11 +64,14 @@ def _finish(report: RunReport) -> Headline | None:
         return None
     basis = "from its measured steps" if forecast.basis == "measured" else "from the plan, as no step is timed yet"
     if not forecast.finish_at or report.history.silent_s:
-        return Headline("Time left (estimated)", _days(left.value), (_range(left, _days), "once it goes on", basis))
-    is_soon, at = left.high < _SOON_DAYS, forecast.finish_at
-    value, likely = (_moment(at.value), _range(at, _moment)) if is_soon else (_date(at.value), _range(at, _day))
+        details = (_range(left, _days), "once it goes on", basis, _left_out(forecast))
+        return Headline("Time left (estimated)", _days(left.value), details)
+    at = forecast.finish_at
+    value = _moment(at.value) if left.high < _FEW_DAYS else _date(at.value)
+    likely = _range(at, _moment if left.high - left.low < _FEW_DAYS else _day)
     whole = f"{_days(forecast.days.value)} in all" if forecast.days else ""
-    details = (likely, f"{_days(left.value)} left, {basis}", "; ".join(filter(None, (whole, planned))))
+    against = "; ".join(filter(None, (whole, planned)))
+    details = (likely, f"{_days(left.value)} left, {basis}", against, _left_out(forecast))
     return Headline("Finish (estimated, UTC)", value, details)
 
 
@@ -86,14 +88,16 @@ def _spending(report: RunReport) -> Headline | None:
         title, exact, note = "Spent", dollars, f"at ${report.price:g} a GPU-hour"
 
     def rounded(amount: float) -> str:
-        return exact(float(f"{amount:.3g}"))
+        if amount < 100_000:
+            return exact(float(f"{amount:.3g}"))
+        return ("" if report.price is None else "$") + short_count(amount)
 
     planned = forecast.planned_cost_usd.value if forecast and forecast.planned_cost_usd else 0.0
     details = [f"{spent / planned:.0%} of the plan's estimate, {rounded(planned)}"] if planned else []
     if forecast and forecast.basis != "ended" and (whole := forecast.cost_usd):
         over = round(100 * (whole.value / planned - 1)) if planned else 0
         against = f", {abs(over)}% {'over' if over > 0 else 'under'} the plan" if over else ""
-        details += [f"an estimated {rounded(whole.value)} in all{against}", _range(whole, rounded)]
+        details += [f"an estimated {rounded(whole.value)} in all{against}", _range(whole, rounded), _left_out(forecast)]
     return Headline(title, exact(spent), (*details, note), spent / planned if planned else None)
 
 
@@ -144,6 +148,11 @@ def _contamination(report: RunReport) -> str:
     if any(each["problem"] for each in report.contamination):
         return "not all the training data was searched for their examples"
     return "none of their examples was found in the training data" if report.contamination else ""
+
+
+def _left_out(forecast: RunForecast) -> str:
+    names = forecast.uncounted
+    return f"not counting phase{'s' if names[1:] else ''} {', '.join(names)}" if names else ""
 
 
 def _named(names: list[str]) -> str:

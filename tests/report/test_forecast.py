@@ -2,17 +2,21 @@
 
 import dataclasses
 import json
+from types import SimpleNamespace
 
 import pytest
 import replay_logs
 
 from pilothouse import api
 from pilothouse.errors import InputError
+from pilothouse.planning.cost.likely import Likely
 from pilothouse.planning.time_left import Faults, time_left
-from pilothouse.planning.timing import measured_at
+from pilothouse.planning.timing import StepLines, measure, measured_at
 from pilothouse.report.build import report_for
-from pilothouse.status.progress import progress_in
+from pilothouse.status.programme import PhaseState, time_to_end
+from pilothouse.status.progress import Progress, progress_in
 from pilothouse_pod.records.artifact_format import timestamp
+from pilothouse_pod.spec.run import Validation
 from support import made_programmes
 from support.made_runs import CRASH, T0, bridge_line, two_pods, write_attempt
 
@@ -62,6 +66,28 @@ def test_status_comes_to_the_same_end_from_the_last_pods_log():
     log, now = timed_log(201)
     calm, faulty = (progress_in(log.encode(), run, faults=faults).time_to_end_s.value for faults in (0, 5))
     assert calm == pytest.approx(timed_log(10_000)[1] - now) and faulty > 1.01 * calm
+
+
+def test_status_adds_a_later_phase_at_the_speed_of_the_one_that_trains():
+    runs = made_programmes.branching_runs()
+    runs = {name: dataclasses.replace(runs[name], validation=Validation()) for name in ("main", "trial")}
+    alike = {"run": "", "status": "", "sentence": "", "step_offset": 0}
+    rows = [
+        PhaseState(name="main", first_step=1, step=10, last_step=20, time_to_end_s=Likely(1e6, 9e5, 11e5), **alike),
+        PhaseState(name="trial", parent="main", first_step=21, last_step=28, **alike),
+    ]
+    programme = SimpleNamespace(snapshots={name: SimpleNamespace(run=run) for name, run in runs.items()})
+    looks = {"main": (None, Progress(step_time_s=1e4)), "trial": (None, Progress())}
+    later_s = time_to_end(SimpleNamespace(phases=rows), programme, looks).value - 1e6
+    assert later_s == pytest.approx(8 * 1e4, rel=0.01)
+    rows[1] = dataclasses.replace(rows[1], last_step=None)
+    assert time_to_end(SimpleNamespace(phases=rows), programme, looks) is None
+
+
+@pytest.mark.parametrize(("saved", "every"), [({5}, 295), ({5, 205}, 200), ({100, 137, 200, 300}, 100)])
+def test_a_save_out_of_turn_is_not_taken_for_the_interval(saved, every):
+    lines = StepLines(numbers=range(1, 301), seconds=[1.0] * 300, ended_at=[0.0] * 300, saved=saved)
+    assert measure([lines], None).save_every == every
 
 
 def test_a_running_run_has_dollars_to_come_and_the_plans_own_figures(tmp_path):

@@ -2,6 +2,7 @@
 
 import bisect
 import heapq
+import itertools
 import math
 import statistics
 from collections.abc import Collection, Sequence
@@ -66,12 +67,13 @@ def measure(attempts: Sequence[StepLines], run: Run | None) -> Timing | None:
         return None
     validation_s = _added_s(attempts, [own - other for own, other in zip(validations, saves, strict=True)], step_s)
     both_s = validation_s if validation_s is not None else estimated_validation_s(run, step_s)
+    last = max(each.numbers[-1] for each in attempts if each.numbers)
     return replace(
         measured_at(run, step_s, steps),
         save_s=_added_s(attempts, saves, step_s, validations, both_s),
         validation_s=validation_s,
-        save_every=_interval([step for each in attempts for step in each.saved]),
-        validate_every=_interval([step for each in attempts for step in each.validated]),
+        save_every=_interval([step for each in attempts for step in each.saved], last),
+        validate_every=_interval([step for each in attempts for step in each.validated], last),
     )
 
 
@@ -136,6 +138,8 @@ def _added_s(
     return max(statistics.median(added[1:] or added), 0.0) if added else None
 
 
-def _interval(steps: Sequence[int]) -> int:
-    ordered = sorted(set(steps))
-    return statistics.median_low([b - a for a, b in zip([0, *ordered], ordered, strict=False)][-9:]) if ordered else 0
+def _interval(steps: Collection[int], last: int) -> int:
+    """One that came out of turn, as at a stop, must not pass for the rule."""
+    edges = [0, *sorted(set(steps) - {0})]
+    recent = [later - earlier for earlier, later in itertools.pairwise(edges[-10:])]
+    return max(statistics.median_high(recent), last - edges[-1]) if recent else 0

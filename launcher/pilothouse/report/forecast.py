@@ -251,6 +251,7 @@ def _faults(report: "RunReport") -> Faults:
 
 def _was_a_fault(attempt: Attempt) -> bool:
     """A preemption is one. A stop that a user asked for is not, nor is the restart that tests a resume."""
-    if attempt.ending.outcome == SUCCEEDED or attempt.stopped_for:
+    kinds = {each.kind for each in attempt.incidents}
+    if attempt.ending.outcome == SUCCEEDED or attempt.stopped_for or RESUME_TEST in kinds:
         return False
-    return bool(attempt.ending.failure) or not any(each.kind in (CHANGE, RESUME_TEST) for each in attempt.incidents)
+    return bool(attempt.ending.failure) or CHANGE not in kinds

@@ -38,14 +38,17 @@ def is_own(file: object) -> bool:
 
 
 @contextlib.contextmanager
-def reporting(path: str) -> Iterator[None]:
-    """Ends the rank on an error of the plugin at `path`. Any other goes on as it would have without a plugin."""
-    if path and path not in OWN_CODE:
+def reporting(path: str = "") -> Iterator[None]:
+    """Ends the rank on an error of the plugin's, and lets any other pass. The entry gives its `path`.
+
+    Use it again within any `try` around the model, whose hooks may be the plugin's.
+    """
+    if path:
         OWN_CODE.append(path)
     try:
         yield
     except (Exception, SystemExit) as error:
-        place = _place(error, path) if path else ""
+        place = _place(error, OWN_CODE[0]) if OWN_CODE else ""
         if not place:
             raise
         # The supervisor reads no error in a line with this prefix, whatever hardware it speaks of.

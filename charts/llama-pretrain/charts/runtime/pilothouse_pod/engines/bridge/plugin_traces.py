@@ -23,7 +23,7 @@ def scored(digest: str, blank: Proof, score: Callable[[], Any], model: Sequence[
     hooks = _hooks_in(model)
     anywhere = torch.tensor([len(hooks), _is_built_in(model, provider)], device=torch.cuda.current_device())
     torch.distributed.all_reduce(anywhere)
-    with plugin_errors.reporting(plugin_errors.OWN_CODE[0]):
+    with plugin_errors.reporting():
         with _without(hooks):
             losses = score()
         hooked = bool(anywhere[0]) and compare(losses, score()).agreement is not Agreement.SAME

@@ -176,10 +176,12 @@ training:
   validation:
     # Steps between validations. 0 turns them off. Default: a tenth of the steps, at most 1000.
     interval: null  # <whole>
-    # Global batches in each validation. Default: one for every 50 steps of the interval, from 1 to 10; in dpo enough for 500 pairs.
+    # Global batches in each validation. On bridge, it bounds the tokens that are scored of the sources. Default: one for every 50 steps of the interval, from 1 to 10; in dpo enough for 500 pairs.
     batches: null  # <whole>
     # Prefixes of .bin and .idx files to validate on, written like data.paths. Default: what data.heldOut holds out.
     paths: null  # <list>
+    # More to validate on, as name: [files, folders or patterns] of text or chat. Each set gets its own loss.
+    sets: null  # <lists>
   # Checkpoints. Saving is on in train mode, and whenever folder or interval is set.
   checkpoint:
     # Where to save and resume, on a bucket or PVC. Default: checkpoints/ in the artifact folder.

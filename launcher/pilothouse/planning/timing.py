@@ -8,8 +8,8 @@ import statistics
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from pilothouse.planning.cost.budget import validation_steps
 from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.validation import steps_of_a_validation
 from pilothouse_pod.telemetry.throughput import warm_up
 
 _MOST_GAPS = 20_000  # the newest; more would only slow a report down
@@ -84,7 +84,7 @@ def measured_at(run: Run | None, step_s: float, steps: int = 1) -> Timing:
 
 
 def estimated_validation_s(run: Run | None, step_s: float) -> float:
-    return validation_steps(run) * step_s if run else 0.0
+    return steps_of_a_validation(run) * step_s if run else 0.0
 
 
 def _has_clock(lines: StepLines) -> bool:

@@ -41,6 +41,7 @@ def values_for(parent: Parent, origin: Origin, theirs: Tree, asked: Tree) -> Tre
     if task != run.task:
         is_same_data = {task, run.task} == {"sft", "lora"} and not given.keys() & _DATA
         dropped |= {*_OF_A_TASK, *_OF_TEXT} - ({"data.chat"} if is_same_data else set())
+        dropped -= {"data.textField", "data.separator"} if run.validation.sets else set()
     if is_within(run.data.index_folder, run.artifacts.folder) or is_within(
         run.data.index_folder, run.checkpoint.folder
     ):

@@ -122,7 +122,7 @@ def preparation_of(run: Run) -> object:
     if not run.finetune.folder:
         return None
     packing = (run.sequence_length, run.seed) if run.data.chat else None
-    return weights_folder(run), data_folder(run), run.data, packing
+    return weights_folder(run), data_folder(run), run.data, packing, run.validation.sets
 
 
 def _is_whole(driver: Driver, release: Release, new: Rendered) -> bool:

@@ -7,6 +7,7 @@ from pilothouse.planning.cost.throughput import Estimate
 from pilothouse.planning.placement import place
 from pilothouse_pod.spec import checkpoints
 from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.validation import steps_of_a_validation
 
 _STALL_S = 60  # assumed for one save, where a benchmark that never saves is budgeted as a long run
 _NODES_PER_SPARE = 32  # assumed, where there are no racks
@@ -99,7 +100,7 @@ def budget_of(run: Run, estimate: Estimate, tokens: int | None, price: float | N
     goodput = _goodput(run, estimate, as_planned=tokens in (None, own_tokens(run)))
     tokens = tokens or own_tokens(run)
     steps_s = estimate.train_time_s(tokens)
-    validating_s = steps_s * validation_steps(run) / run.validation.interval if run.validation.interval else 0
+    validating_s = steps_s * steps_of_a_validation(run) / run.validation.interval if run.validation.interval else 0
     wall_s = (steps_s + reference_time_s(run, estimate, tokens)) / goodput + validating_s
     rate = estimate.tokens_per_s_per_gpu
     return Budget(
@@ -110,11 +111,6 @@ def budget_of(run: Run, estimate: Estimate, tokens: int | None, price: float | N
         spare_gpus=spare_nodes(run) * run.gpus_per_node,
         price=price,
     )
-
-
-def validation_steps(run: Run) -> float:
-    """The time of one validation, in steps. A batch's forward pass is a third of one."""
-    return run.validation.batches / 3
 
 
 def reference_time_s(run: Run, estimate: Estimate, tokens: int) -> float:

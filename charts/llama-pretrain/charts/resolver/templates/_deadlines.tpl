@@ -52,7 +52,7 @@ batches take under half a step each. Then come the save and the last upload. */ 
 {{/* The batches of one validation, as `resolve()` will count them. It also refuses tokens that are no number. */}}
 {{- define "pilothouse.validationBatches" -}}
 {{- $s := .settings -}}
-{{- $asked := or (get $s "validation.paths") (hasKey $s "validation.interval") (hasKey $s "validation.batches") -}}
+{{- $asked := or (get $s "validation.paths") (get $s "validation.sets") (hasKey $s "validation.interval") (hasKey $s "validation.batches") -}}
 {{- $realData := or (get $s "data.paths") (get $s "data.raw") (ne .run.task "pretrain") -}}
 {{- $steps := int $s.steps }}{{ $tokens := regexReplaceAll "[_ ,]" (include "pilothouse.text" $s.tokens | lower) "" -}}
 {{- with regexFind "^[0-9]{1,19}(\\.[0-9]{1,9})?(e\\+?[0-9]{1,2})?" $tokens -}}

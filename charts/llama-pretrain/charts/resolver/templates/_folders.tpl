@@ -86,11 +86,12 @@
 {{- /* An input may be baked into the user's own image, but not into NVIDIA's. */ -}}
 {{- $severity := hasPrefix "nvcr.io/nvidia/" $run.image | ternary "pilothouse.refuse" "pilothouse.notice" -}}
 {{- $keys := list "checkpoint.loadFrom" "checkpoint.pretrained" "data.paths" "data.tokenizer" "validation.paths" "evaluation.taskFolder" "evaluation.reference" -}}
-{{- if ne $run.engine "custom" }}{{ $keys = concat $keys (list "data.raw" "data.chat" "weights" "finetune.source") }}{{ end -}}
+{{- if ne $run.engine "custom" }}{{ $keys = concat $keys (list "data.raw" "data.chat" "validation.sets" "weights" "finetune.source") }}{{ end -}}
 {{- range $key := ternary list $keys $run.embedded -}}
   {{- $given := get $s $key -}}
   {{- range kindIs "slice" $given | ternary $given (list $given) -}}
     {{- $path := include "pilothouse.text" . | trim -}}
+    {{- if eq $key "validation.sets" }}{{ $path = (splitn "=" 2 $path)._1 }}{{ end -}}
     {{- if and (hasPrefix "/" $path) (not (include "pilothouse.mountOf" (list $ $path))) -}}
       {{- include $severity (list $ "training.{} names {}, which is on no mount; add it to volumes.mounts, as in gs://bucket:/data" $key $path) -}}
     {{- end -}}

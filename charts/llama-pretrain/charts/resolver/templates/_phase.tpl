@@ -31,7 +31,8 @@
 {{- if eq $task "pretrain" -}}
   {{- include "pilothouse.drop" (list $data "chat") }}{{ include "pilothouse.drop" (list $training "epochs") -}}
 {{- else -}}
-  {{- include "pilothouse.drop" (list $data "raw" "paths" "textField" "separator" "maskDocuments" "indexFolder") -}}
+  {{- include "pilothouse.drop" (list $data "raw" "paths" "maskDocuments" "indexFolder") -}}
+  {{- if not $training.validation.sets }}{{ include "pilothouse.drop" (list $data "textField" "separator") }}{{ end -}}
   {{- include "pilothouse.drop" (list $training "microBatchSize") }}{{ include "pilothouse.drop" (list $training.validation "paths") -}}
 {{- end -}}
 {{- if ne $task "dpo" }}{{ $_ := unset $training "dpo" }}{{ end -}}

@@ -11,6 +11,15 @@
   {{- end -}}
 {{- end -}}
 
+{{- /* As NAME=PATH. A null takes a set away. */ -}}
+{{- $sets := list -}}
+{{- range $name, $files := get .settings "validation.sets" | default dict -}}
+  {{- if not (kindIs "invalid" $files) -}}
+    {{- range kindIs "slice" $files | ternary $files (list $files) | default (list "") }}{{ $sets = append $sets (print $name "=" (include "pilothouse.text" .)) }}{{ end -}}
+  {{- end -}}
+{{- end -}}
+{{- $_ := unset .settings "validation.sets" }}{{ with $sets }}{{ $_ := set $.settings "validation.sets" . }}{{ end -}}
+
 {{- if eq (toString .settings.weights) "random" -}}
   {{- $_ := unset .settings "weights" -}}
   {{- if ne .run.task "pretrain" }}{{ include "pilothouse.refuse" (list . "training.weights=random is for pre-training; give training.task={} a trained model" .run.task) }}{{ end -}}

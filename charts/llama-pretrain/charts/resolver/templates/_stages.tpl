@@ -4,7 +4,7 @@
 {{- $_ := set $run "stages" list -}}
 {{- $tunes := and (ne $run.task "pretrain") (ne $run.engine "custom") -}}
 {{- $trains := or (eq $run.engine "custom") (dig "finetune.train" true $s) -}}
-{{- if and (ne $run.engine "custom") (or $tunes $s.weights (get $s "data.raw")) }}{{ include "pilothouse.preparation" . }}{{ end -}}
+{{- if and (ne $run.engine "custom") (or $tunes $s.weights (get $s "data.raw") (get $s "validation.sets")) }}{{ include "pilothouse.preparation" . }}{{ end -}}
 {{- if and $trains .values.queue (not (or $run.embedded $s.dryRun (eq $run.engine "custom"))) }}{{ include "pilothouse.holdFirst" . }}{{ end -}}
 {{- /* The data stage also fetches the benchmarks, so that a wrong name shows before the training. */ -}}
 {{- if and $trains (eq $run.engine "bridge") (get $s "evaluation.tasks") (not (or $tunes $s.dryRun (get $s "data.raw") (toJson $run.stages | contains `"name":"data"`))) -}}
@@ -45,7 +45,7 @@ So that stage goes first, and a run with no data to prepare gets one that does o
 {{- $run := .run }}{{ $s := .settings }}{{ $named := "/iter_[0-9]+/?$" -}}
 {{- $holds := or (regexMatch $named $run.checkpoint.loadFrom) (regexMatch $named $run.checkpoint.pretrained) (and (get $s "checkpoint.branch") (not (dig "phase" "parent" "" $run))) -}}
 {{- if not (and $holds $run.checkpoint.folder) -}}
-{{- else if or (get $s "data.raw") (get $s "data.chat") }}{{ $_ := set $run "stages" (reverse $run.stages) -}}
+{{- else if or (get $s "data.raw") (get $s "data.chat") (get $s "validation.sets") }}{{ $_ := set $run "stages" (reverse $run.stages) -}}
 {{- else if eq $run.task "pretrain" }}{{ $_ := set $run "stages" (prepend $run.stages (dict "name" "data" "nodes" 1 "gpusPerNode" 0)) }}{{ end -}}
 {{- end -}}
 
@@ -61,7 +61,7 @@ So that stage goes first, and a run with no data to prepare gets one that does o
 {{- end -}}
 {{- $_ := set $run "finetune" (dict "folder" $folder) -}}
 
-{{- $own := or (get $s "data.raw") (get $s "data.chat") -}}
+{{- $own := or (get $s "data.raw") (get $s "data.chat") (get $s "validation.sets") -}}
 {{- $prepared := get $s "finetune.prepared" }}{{ $trains := dig "finetune.train" true $s -}}
 {{- $loads := or $tunes $s.weights (get $s "finetune.source") | empty | not -}}
 {{- $imports := and $loads (dig "finetune.import" (not $pretrained) $s) -}}

@@ -101,7 +101,7 @@ An upgrade that differs in what is fixed fails here, before Helm has stored it. 
 {{- $table := .Subcharts.resolver.Files.Get "data/fixed-settings.yaml" | fromYaml -}}
 {{- $keys := concat $table.always (get $table $run.engine | default list) -}}
 {{- /* What the data stage has made depends on these. */ -}}
-{{- if or (get $pod.settings "data.raw") (ne $run.task "pretrain") }}{{ $keys = concat $keys $table.prepared }}{{ end -}}
+{{- if or (get $pod.settings "data.raw") (get $pod.settings "validation.sets") (ne $run.task "pretrain") }}{{ $keys = concat $keys $table.prepared }}{{ end -}}
 {{- $_ := set $given "training.finetune.folder" (dig "finetune" "folder" "" $run) -}}
 {{- if ne $run.task "pretrain" -}}
   {{- $keys = append $keys "seed" }}{{ $_ := merge $given (dict "training.sequenceLength" $pod.sizes.seq "training.parallelism.cp" $pod.sizes.cp) -}}

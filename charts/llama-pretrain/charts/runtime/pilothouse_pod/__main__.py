@@ -90,7 +90,7 @@ def main(role: str = "", *overrides: str) -> int:
             from pilothouse_pod.stages.evaluation_programs import fetch_before_training
 
             code = fetch_before_training(pod)
-            if code or (pod.run.task == "pretrain" and not pod.run.data.own):
+            if code or (pod.run.task == "pretrain" and not (pod.run.data.own or pod.run.validation.sets)):
                 return code
         if name != "export":
             return run_stage(pod.run, name, overrides, facts)

@@ -81,6 +81,10 @@ def apply(
                 ledger = replace(ledger, cut_scorings=ledger.cut_scorings + 1)
             case "scored":
                 ledger = replace(ledger, cut_scorings=0)
+            case "validating" | "validated":
+                ledger = replace(
+                    ledger, cut_validations=ledger.cut_validations + 1 if entry.kind == "validating" else 0
+                )
             case "reproduced":
                 if save := store.save(entry.step):
                     store.write(replace(save, loss_reproduced=True))

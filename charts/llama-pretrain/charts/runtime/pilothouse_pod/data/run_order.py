@@ -28,7 +28,8 @@ Split = tuple[TokenFile, TokenFile]  # a file's tokens for training, and those t
 
 class Orders(NamedTuple):
     training: DataOrder
-    validation: DataOrder | None  # of text; None if nothing is held out
+    validation: DataOrder | None  # of text, for Bridge's own validation; None if nothing is held out
+    held_out: Sequence[TokenSource] = ()  # all the text that may be validated on
 
 
 class Epochs(NamedTuple):
@@ -45,10 +46,10 @@ def orders(run: Run, made: Prepared | None, saved: DataOrder | None, step: int |
     """
     packed, saved = bool(run.data.chat), saved or DataOrder()
     step = saved.step if step is None else step
-    training, validation = _orders(run, made, replace(saved, packed=packed))
+    training, validation, held_out = _orders(run, made, replace(saved, packed=packed))
     if step != saved.step or packed != saved.packed:
         training = renumbered(training, saved.step, step)
-    return Orders(training, validation)
+    return Orders(training, validation, held_out)
 
 
 def epochs(run: Run, stream: Stream, step: int) -> dict[str, Epochs]:
@@ -75,25 +76,48 @@ def _orders(run: Run, made: Prepared | None, saved: DataOrder) -> Orders:
     listed = (
         _of_prepared(made, run.data.held_out, known) if made else _of_paths(run.data.paths, run.data.held_out, known)
     )
-    training = [
-        TokenSource(name=name, weight=weight, files=tuple(each[0] for each in files)) for name, weight, files in listed
-    ]
+    training = _sources(listed)
     if run.validation.paths:
-        listed, side = _of_paths(run.validation.paths, 0, {}), 0
-    else:
-        side = 1
+        held_out = _of_validation_paths(run)
+    else:  # each weighs what it does in training
+        held_out = [
+            TokenSource(name=name, weight=source.size_or_weight, files=tuple(each[1] for each in files))
+            for (name, _, files), source in zip(listed, training, strict=True)
+        ]
     wanted = run.validation.batches * run.global_batch_size * run.sequence_length
-    held = [
-        TokenSource(name=name, weight=weight, files=_enough([each[side] for each in files], wanted))
-        for name, weight, files in listed
-    ]
-    if not run.validation.paths:  # each weighs what it does in training
-        held = [replace(each, weight=source.size_or_weight) for each, source in zip(held, training, strict=True)]
-    held = [source for source in held if source.files]
+    held = [replace(source, files=files) for source in held_out if (files := _enough(source.files, wanted))]
     return Orders(
         replace(order_from(saved, training), prepared=made.folder if made else ""),
         order_from(DataOrder(), held) if held and run.validation.interval else None,
+        held_out,
     )
+
+
+def _of_validation_paths(run: Run) -> list[TokenSource]:
+    return _sources(_of_paths(run.validation.paths, 0, {}, "training.validation.paths"))
+
+
+def in_megatrons_order(run: Run, made: Prepared | None, share: tuple[float, float] | None) -> list[TokenSource]:
+    """The text to validate on. Megatron holds out the documents between these two shares of each .bin."""
+    if run.validation.paths or not share:
+        return _of_validation_paths(run) if run.validation.paths else []
+
+    def held_out(file: TokenFile) -> TokenFile:
+        (whole,) = file.extents
+        first, end = (round(each * whole.documents) for each in share)
+        start, stop = (
+            int(token_files.starts(token_files.read_file, whole, n, 1)[0]) if n < whole.documents else whole.tokens
+            for n in (first, end)
+        )
+        extent = replace(whole, first_document=first, documents=end - first, first_token=start, tokens=stop - start)
+        return replace(file, extents=(extent,))
+
+    listed = _of_prepared(replace(made, format=1), 0, {}) if made else _of_paths(run.data.paths, 0, {})
+    with ThreadPoolExecutor(32) as pool:
+        return [
+            replace(each, weight=each.size_or_weight, files=tuple(pool.map(held_out, each.files)))
+            for each in _sources(listed)
+        ]
 
 
 def _enough(files: Sequence[TokenFile], tokens: int) -> tuple[TokenFile, ...]:
@@ -119,6 +143,13 @@ def _packs_of(made: Prepared) -> TokenSource:
 Listed = list[tuple[str, float | None, list[Split]]]  # each source's name, weight and files
 
 
+def _sources(listed: Listed) -> list[TokenSource]:
+    """Without what is held out."""
+    return [
+        TokenSource(name=name, weight=weight, files=tuple(each[0] for each in files)) for name, weight, files in listed
+    ]
+
+
 def _of_prepared(made: Prepared, share: float, known: Mapping[str, TokenFile]) -> Listed:
     listed: Listed = [(name, made.weights[n] if made.weights else None, []) for n, name in enumerate(made.sources)]
     if made.format == 1:  # it does not say which file a document is from
@@ -139,12 +170,14 @@ def _split_of(made: Prepared, file: PreparedFile) -> Split:
     return tokens([piece.training for piece in file.pieces]), tokens([piece.held_out for piece in file.pieces])
 
 
-def _of_paths(blend: Sequence[str], share: float, known: Mapping[str, TokenFile]) -> Listed:
+def _of_paths(
+    blend: Sequence[str], share: float, known: Mapping[str, TokenFile], key: str = "training.data.paths"
+) -> Listed:
     """Without weights, all the pairs are one source."""
     names = prefixes(blend)
     weights, files = [float(word) for word in blend if not word.startswith("/")], _pairs(names, share, known)
     if not weights:
-        return [(names[0] if len(names) == 1 else "training.data.paths", None, files)]
+        return [(names[0] if len(names) == 1 else key, None, files)]
     return [(name, weight, [file]) for name, weight, file in zip(names, weights, files, strict=True)]
 
 

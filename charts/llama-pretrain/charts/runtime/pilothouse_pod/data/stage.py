@@ -14,7 +14,7 @@ from typing import Any
 
 from pilothouse_pod.checkpoints import data_position
 from pilothouse_pod.checkpoints.resume_point import store_of
-from pilothouse_pod.data import hub_datasets, lineage, overlap, packing, reuse, run_order, vocabulary
+from pilothouse_pod.data import hub_datasets, lineage, named_sets, overlap, packing, reuse, run_order, vocabulary
 from pilothouse_pod.data.digests import with_digests
 from pilothouse_pod.data.files import DataError, Source, describe_left_out, find_sources
 from pilothouse_pod.data.job import BAD, Job
@@ -66,6 +66,7 @@ def prepare(job: Job, list_sources: Callable[[], list[Source]]) -> Prepared | No
     saved = data_position.saved_order(run) if run.data.order == STREAM else None
     earlier = lineage.earlier_data(run, saved)
     vocabulary.check(run, loaded.backend_tokenizer.to_str(), earlier)
+    named_sets.prepare(job, loaded, load_tokenizer, sources)
     began_in_megatrons_order = resumes and run.data.order != STREAM
     done = None
     if began_in_megatrons_order and separator == loaded.eos_token_id:
@@ -154,6 +155,10 @@ def main() -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # the notes quote bad records
     run = read_run(env["PILOTHOUSE_RUN_FILE"])
     try:
+        if not run.data.own:
+            job = Job(run=run, folder=Path(run.finetune.folder), jobset_uid=env["JOB_UUID"])
+            named_sets.prepare(job, load_tokenizer(run), load_tokenizer)
+            return 0
         run = replace(run, data=replace(run.data, order=data_position.order_of(run)))
         digests, index, pods = Path(data_folder(run)).with_name(".digests"), env["JOB_COMPLETION_INDEX"], env["NNODES"]
         job = Job(run=run, folder=digests, jobset_uid=env["JOB_UUID"], index=int(index), pods=int(pods))

@@ -26,6 +26,7 @@ class PodFacts:
     prepared: Prepared | None = None  # what the data stage made of the user's files
     order: str = ""  # of the data, as the checkpoints have it. Empty: as the values have it
     scoring_fails: bool = False  # attempts keep failing while they score the sequences of a checkpoint's proof
+    validation_fails: bool = False  # likewise while they validate
     release: str = ""  # the JobSet's UID
     journal: str = "/workload/scratch/journal"
     plugin: str = "/workload/scratch/plugin.py"
@@ -61,11 +62,22 @@ class StreamOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ValidationOptions:
+    """What engines/bridge/validating.py needs to know beside the run."""
+
+    prepared: str
+    output: str
+    journal: str
+    keeps_failing: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class EntryOptions:
     """What engines/bridge/entry.py does to the configuration that the script builds."""
 
     settings: tuple[str, ...] = ()  # overrides that the script would undo or reject
     validation_paths: tuple[str, ...] = ()
+    validation: ValidationOptions | None = None  # set if the run has data of its own
     packs: str = ""  # the user's examples, which replace SQuAD
     expected: tuple[Expectation, ...] = ()
     skipped: tuple[Span, ...] = ()

@@ -54,6 +54,13 @@ def data_folder(run: Run) -> str:
     return _folder(run, "data", f"{_model(run).name}-seq{run.sequence_length}", content)
 
 
+def sets_file(run: Run) -> str:
+    """Where the data stage writes the examples of training.validation.sets."""
+    data = run.data
+    content = [run.validation.sets, tokenizer(run), other_tokenizers(run), data.text_field, data.separator]
+    return _folder(run, "validation", "sets", content) + ".npz"
+
+
 def export_draft(run: Run) -> str:
     """Where the export is written, before it is moved into place."""
     return f"{run.export.folder}.part"
@@ -102,7 +109,7 @@ def stage_files(run: Run, stage: str, facts: PodFacts) -> Command:
     if stage == "import":
         names = [run.finetune.source]
     elif stage == "data":
-        names = [tokenizer(run), *other_tokenizers(run)] if run.data.own else []
+        names = [tokenizer(run), *other_tokenizers(run)] if run.data.own or run.validation.sets else []
     else:
         training = commands_of(run).command(with_own_data(run, facts), (), facts)
         names = [*training.hub_repos, run.data.tokenizer, run.finetune.source]

@@ -25,6 +25,7 @@ PLUGIN_FAILED = "pilothouse: the plugin failed: "
 TESTING_A_RESUME = "[pilothouse] leaving to test a resume"
 SKIPPING = "[pilothouse] passing over the batch of step "  # a sign of life, as no step is printed meanwhile
 SCORING_PAIRS = "[pilothouse] pairs that the reference model has scored: "  # likewise
+VALIDATING = "[pilothouse] tokens left in this validation: "  # likewise
 PLUGIN_FIGURES = " plugin |"  # on a step's line. Whatever the names after it, they are not the trainer's fields
 HOLDING = "holding against pruning: "  # before the path of another run's checkpoint
 

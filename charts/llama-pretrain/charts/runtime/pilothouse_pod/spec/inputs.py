@@ -6,6 +6,7 @@ from pilothouse_pod.records.corpus import prefixes
 from pilothouse_pod.spec.allocation import Draft
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import STREAM, Run, Validation
+from pilothouse_pod.spec.validation import VALIDATED_PAIRS
 
 _GOES_WITH = {
     "heldOut": ("raw", "paths", "chat"),
@@ -17,7 +18,7 @@ _GOES_WITH = {
     "textField": ("raw",),
 }
 _HELD_OUT_OF_TEXT = 0.001
-_VALIDATED_PAIRS = 500  # or all that are held out. With fewer, the accuracy is uncertain by over 2 points
+_SET_NAME = re.compile(r"[A-Za-z0-9][-\w]{0,62}", re.ASCII)
 _HUB_DATASET = re.compile(r"(?:hf://|https://huggingface\.co/)(?:datasets/)?(.*)")
 _HUB_PATH = re.compile(r"(\w[-\w.]*/\w[-\w.]*)(?:/(?:tree|blob)/main)?((?:/(?!\.)[^/]+)*)/?", re.ASCII)
 _NOT_MEGATRONS = re.compile(r"(?i)\.(jsonl?|ndjson|parquet|arrow|txt|[ct]sv|npy|gz|zstd?|xz|bz2|zip|tar)$")
@@ -32,7 +33,8 @@ def resolve_data(draft: Draft) -> None:
     run, data = draft.run, draft.run.data
     for name, kinds in _GOES_WITH.items():
         is_set = draft.given.get(f"data.{name}", False) is not False
-        if is_set and not any(getattr(data, kind) for kind in kinds):
+        is_for_sets = draft.get("validation.sets") and name in ("maxBadRecords", "separator", "textField")
+        if is_set and not is_for_sets and not any(getattr(data, kind) for kind in kinds):
             draft.refuse(f"training.data.{name} goes with training.data.{' or .'.join(kinds)}; unset it")
     if data.held_out > 0.5:
         draft.refuse(f"training.data.heldOut={data.held_out:g} is a share from 0 to 0.5; write 0.05 for 5%")
@@ -82,11 +84,11 @@ def resolve_validation(draft: Draft) -> None:
     run, given = draft.run, draft.given
     if not engine_of(run).built_in:
         return
-    paths = _blend(draft, "validation.paths")
+    paths, sets = _blend(draft, "validation.paths"), _sets(draft)
     interval = given.get("validation.interval", max(1, min(run.own_steps // 10, 1000)))
-    usual = -(-2 * _VALIDATED_PAIRS // run.global_batch_size) if run.task == "dpo" else max(1, min(interval // 50, 10))
+    usual = -(-2 * VALIDATED_PAIRS // run.global_batch_size) if run.task == "dpo" else max(1, min(interval // 50, 10))
     batches = given.get("validation.batches", usual)
-    asked = paths or "validation.interval" in given or "validation.batches" in given
+    asked = paths or sets or "validation.interval" in given or "validation.batches" in given
     has_text = run.data.paths or run.data.raw
     by_default = run.mode == "train" and (has_text or run.task != "pretrain")
     if paths and not (interval and batches):
@@ -99,7 +101,21 @@ def resolve_validation(draft: Draft) -> None:
             "mock data and a fine-tune's examples have a held-out part of their own, so unset it"
         )
     elif interval and batches and (asked or by_default):
-        draft.set(validation=Validation(interval=interval, batches=batches, paths=paths))
+        draft.set(validation=Validation(interval=interval, batches=batches, paths=paths, sets=sets))
+    elif sets:
+        draft.notice("training.validation.sets are not scored, as an interval or batches of 0 turns validation off")
+
+
+def _sets(draft: Draft) -> tuple[str, ...]:
+    words = []
+    for name, _, entry in (word.partition("=") for word in draft.get("validation.sets") or ()):
+        path = draft.absolute(entry)
+        if not _SET_NAME.fullmatch(name):
+            draft.refuse(f'training.validation.sets has the name "{name:.80}"; use up to 63 letters, digits, - and _')
+        elif not path.startswith("/"):
+            draft.refuse(f'training.validation.sets.{name} has "{entry}"; list absolute paths on a mount')
+        words.append(f"{name}={path}")
+    return tuple(words)
 
 
 def resolve_preparation(draft: Draft) -> None:
@@ -108,7 +124,7 @@ def resolve_preparation(draft: Draft) -> None:
     if not (engine_of(run).built_in and model):
         return
     tunes = run.task != "pretrain"
-    if not (tunes or draft.get("weights") or run.data.raw):
+    if not (tunes or draft.get("weights") or run.data.raw or draft.get("validation.sets")):
         _refuse_stage_settings(draft)
         return
     source = _source(draft)
@@ -116,7 +132,9 @@ def resolve_preparation(draft: Draft) -> None:
     tokenizer = run.data.tokenizer or source or (model.hub_repo if run.data.raw else "")
     draft.set_in("data", tokenizer=tokenizer)
     draft.set_in("finetune", source=source or (model.hub_repo if tunes else ""))
-    if (tunes or run.data.own) and tokenizer.endswith(".model"):
+    if draft.get("validation.sets") and not (tokenizer or tunes or run.data.raw):
+        draft.refuse("training.validation.sets needs the tokenizer of the data; set training.data.tokenizer")
+    elif (tunes or run.data.own or draft.get("validation.sets")) and tokenizer.endswith(".model"):
         draft.refuse(
             f"training.data.tokenizer={tokenizer} is a SentencePiece file, and the data stage needs a Hugging Face "
             "tokenizer; give its folder or name"

@@ -93,7 +93,7 @@ def _typed(setting: Setting, value: Any) -> Any:
         return str(value).lower()
     if setting.kind == "words":  # a list, "a,b", "a b" or "[a, 'b']"
         return tuple(re.findall(r"""[^\s,;'"\[\]]+""", value if isinstance(value, str) else " ".join(value)))
-    return tuple(value) if setting.kind == "list" else value
+    return tuple(value) if setting.kind in ("list", "lists") else value
 
 
 def _read_arguments(draft: Draft) -> None:

@@ -230,6 +230,7 @@ class Validation:
     interval: int = 0
     batches: int = 0
     paths: tuple[str, ...] = ()
+    sets: tuple[str, ...] = ()  # NAME=PATH, for each entry of each set
 
 
 @dataclass(frozen=True, order=True)

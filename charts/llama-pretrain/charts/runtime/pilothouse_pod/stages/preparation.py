@@ -13,7 +13,14 @@ from pathlib import Path
 
 from pilothouse_pod.checkpoints import import_versions
 from pilothouse_pod.engines.command import OFFLINE, PodFacts
-from pilothouse_pod.engines.stage_commands import data_folder, output_folder, stage_command, stage_files, weights_folder
+from pilothouse_pod.engines.stage_commands import (
+    data_folder,
+    output_folder,
+    sets_file,
+    stage_command,
+    stage_files,
+    weights_folder,
+)
 from pilothouse_pod.records import exit_codes
 from pilothouse_pod.records.listing_digest import folder_digest
 from pilothouse_pod.records.log_lines import say, say_skipped
@@ -32,6 +39,10 @@ def run_stage(run: Run, name: str, overrides: Sequence[str], facts: PodFacts) ->
     if name == "data" and run.data.own:  # data/stage.py keeps track of what it has finished
         env = _online(run, os.environ) if run.data.hub else dict(os.environ)
         return run_program(name, [sys.executable, *stage_command(run, name, overrides, facts).argv], env)
+    if name == "data" and run.validation.sets:  # the same program then prepares only those
+        code = run_program(name, [sys.executable, f"{facts.runtime}/data/stage.py"], dict(os.environ))
+        if code or run.task == "pretrain":
+            return code
     output = Path(output_folder(run, name, facts))
     try:
         if name == "import" and import_versions.applies(run):
@@ -97,6 +108,8 @@ def missing_input(run: Run) -> str:
         return (
             f"training.checkpoint.pretrained={run.checkpoint.pretrained} is not a folder; fix it, or unset it to import"
         )
+    if run.validation.sets and "data" not in planned and not os.path.isfile(sets_file(run)):
+        return "training.validation.sets are not prepared; unset training.finetune.prepared and .prepareData"
     squad = run.task != "pretrain" and not run.data.chat
     if squad and "data" not in planned and not Path(data_folder(run), MARKER).is_file():
         return f"{data_folder(run)} holds no prepared data; leave training.finetune.prepareData on"

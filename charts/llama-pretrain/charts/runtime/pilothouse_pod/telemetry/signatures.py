@@ -330,8 +330,8 @@ IN_LOGS = (
 
     # After all others, since its line quotes an error that may name a fault of the hardware
     Signature("scoring_failed", FAULT, f"^{SCORING_FAILED}",
-              "The forward pass that tests the run's checkpoints failed.",
-              "The traceback is in the pod's files/ folder. After two such attempts in a row, the run goes on without that test.",
+              "The forward pass that validates, or tests the run's checkpoints, failed.",
+              "The traceback is in the pod's files/ folder. After two such attempts in a row, the run goes on without that pass.",
               "Pilothouse", final=True),
 
     # The run goes on

@@ -13,7 +13,14 @@ from pilothouse_pod.engines.bridge.environment import domain_env, tuning_env
 from pilothouse_pod.engines.bridge.recipes import PINNED_REVISIONS, RECIPE_SETTINGS, llama_config, lora_targets
 from pilothouse_pod.engines.bridge.speed import add_speed
 from pilothouse_pod.engines.bridge.tuning import add_tuning, gathers_after_step, lora_rank
-from pilothouse_pod.engines.command import Command, EntryOptions, PodFacts, ProofOptions, StreamOptions
+from pilothouse_pod.engines.command import (
+    Command,
+    EntryOptions,
+    PodFacts,
+    ProofOptions,
+    StreamOptions,
+    ValidationOptions,
+)
 from pilothouse_pod.engines.stage_commands import (
     base_name,
     data_folder,
@@ -78,6 +85,9 @@ def command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
     if not writes_config:
         repos = [name for name in dict.fromkeys([model.hub_repo, *repos]) if name]
     stream = StreamOptions(prepared=facts.prepared.folder if facts.prepared else "", output=facts.output)
+    validation = ValidationOptions(
+        prepared=stream.prepared, output=facts.output, journal=facts.journal, keeps_failing=facts.validation_fails
+    )
     return Command(
         argv=(script, *arguments.words()),
         env=env,
@@ -86,6 +96,7 @@ def command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
         entry=EntryOptions(
             settings=tuple(arguments.late.values()),
             validation_paths=blend.validation_paths,
+            validation=validation if run.data.own or run.data.paths or run.validation.sets else None,
             packs=run.data.packs,
             expected=arguments.expectations(),
             skipped=schedule.skipped_steps(run, facts),

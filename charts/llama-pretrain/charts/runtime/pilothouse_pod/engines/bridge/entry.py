@@ -43,6 +43,7 @@ from pilothouse_pod.engines.megatron_datasets import repair_datasets
 from pilothouse_pod.records.exit_codes import refuse
 from pilothouse_pod.spec.overrides import assignments
 from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.validation import validated_pairs
 
 _BOOTSTRAPPED = "PILOTHOUSE_BOOTSTRAPPED_SCRIPT"
 
@@ -112,11 +113,13 @@ def _install_hook(pretraining: ModuleType, run: Run, entry: EntryOptions, overri
         resuming.prepare_load(config, resumed)
         _repair_training(config, run, entry, stream)
         replace_loggers(config, run, entry, overrides)
-        _around_training(pretraining, config, run, _with_model_changes(entry, changes), resumed, weights)
+        _around_training(pretraining, config, run, _with_model_changes(entry, changes), resumed, weights, stream)
         if run.task == "dpo":
             from pilothouse_pod.engines.bridge.preferences import serve_pairs  # which imports Bridge
 
-            serve_pairs(pretraining, config, entry.packs, stream and stream.packs_for, resumed, weights)
+            serve_pairs(
+                pretraining, config, entry.packs, stream and stream.packs_for, resumed, weights, validated_pairs(run)
+            )
 
     vars(pretraining)["runtime_config_update"] = finalise_ours
 
@@ -194,7 +197,13 @@ def _repair_training(config: Any, run: Run, entry: EntryOptions, stream: Any) ->
 
 
 def _around_training(
-    pretraining: ModuleType, config: Any, run: Run, entry: EntryOptions, resumed: Saved | None, weights: Saved | None
+    pretraining: ModuleType,
+    config: Any,
+    run: Run,
+    entry: EntryOptions,
+    resumed: Saved | None,
+    weights: Saved | None,
+    stream: Any,
 ) -> None:
     train, loads_optimizer = pretraining.train, config.checkpoint.load_optim
     reshards = resuming.must_reshard(config, resumed, run.layout)
@@ -220,8 +229,12 @@ def _around_training(
         first = resumed or weights
         if first and run.checkpoint.folder and first.path.parent != Path(run.checkpoint.folder):
             name_parent(entry.journal, first.path)
+        trainer = proving.Trainer(state=state, model=model, optimizer=optimizer, data=data, groups=groups)
+        if entry.validation:
+            from pilothouse_pod.engines.bridge.validating import validate_on_fixed_examples  # which imports Bridge
+
+            validate_on_fixed_examples(run, entry.validation, trainer, first.path if first else None, stream)
         if entry.proof:
-            trainer = proving.Trainer(state=state, model=model, optimizer=optimizer, data=data, groups=groups)
             proving.prove_checkpoints(run, entry.proof, trainer, first)
         with profiling.tracing(run, state, entry.output):
             result = train(*arguments, **keywords)

@@ -79,7 +79,13 @@ def serve_evenly(config: Any, streamed: Streamed | None) -> None:
         if packs is training_packs[-1] and streamed:
             return streamed(rank, replicas, micro_batch_size)
         count, seed = len(packs.dataset), config.dataset.seed
-        return Sampler(count, seed, consumed_samples, rank=rank, replicas=replicas, batch=micro_batch_size)
+        share = {"rank": rank, "replicas": replicas, "batch": micro_batch_size}
+        if packs is training_packs[-1]:
+            return Sampler(count, seed, consumed_samples, **share)
+        validated = config.validation.eval_iters * config.validation.eval_global_batch_size  # the same ones each time
+        return itertools.cycle(
+            itertools.islice(Sampler(count, seed, 0, **share), validated // (replicas * micro_batch_size))
+        )
 
     loaders.build_train_valid_test_datasets = build_packs
     samplers.MegatronPretrainingRandomSampler = sampler

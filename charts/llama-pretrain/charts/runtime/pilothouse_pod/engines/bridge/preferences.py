@@ -46,9 +46,10 @@ def serve_pairs(
     streamed: Streamed | None,
     resumed: Saved | None,
     weights: Saved | None,
+    validated: int,
 ) -> None:
     """Call it once the configuration is final. `streamed` gives training's order, if the run reads a stream."""
-    data, set_up = _Data(config, folder, streamed), pretraining.setup
+    data, set_up = _Data(config, folder, streamed, validated), pretraining.setup
 
     def set_up_and_score(*arguments: Any, **keywords: Any) -> Any:
         made = set_up(*arguments, **keywords)
@@ -91,11 +92,13 @@ class _Pairs(torch.utils.data.Dataset[Batch]):
 
 
 class _Data:
-    def __init__(self, config: Any, folder: str, streamed: Streamed | None) -> None:
+    def __init__(self, config: Any, folder: str, streamed: Streamed | None, validated: int) -> None:
         made = prepared.read(Path(folder))
         assert made, "the pod has checked it"
         self._config, self._streamed, self._name = config, streamed, Path(folder).name
         self._pairs = _Pairs(made, config.dataset.pad_seq_length_to_mult)
+        first = self._pairs.training
+        self._validated = range(first, first + min(self._pairs.held_out, validated))
         # Of chosen and rejected. A pair that was not scored would end the run. The last row is the filler's.
         self._reference = numpy.full((self._pairs.training + self._pairs.held_out + 1, 2), numpy.nan, numpy.float32)
         self._reference[FILLER] = 0
@@ -104,9 +107,7 @@ class _Data:
     def build_loaders(self, config: Any, progress: Any, _provider: Any, group: Any) -> tuple[Any, Any, None]:
         """Bridge's own refuse less than a batch, drop the end of each epoch, and validate on other pairs each time."""
         self._progress, self._rank, self._replicas = progress, group.rank(), group.size()
-        size, first = config.validation.eval_global_batch_size // 2, self._pairs.training
-        self._validated = range(first, first + min(self._pairs.held_out, (config.validation.eval_iters or 0) * size))
-        batches = list(self._shares(self._validated, size))
+        batches = list(self._shares(self._validated, config.validation.eval_global_batch_size // 2))
         config.validation.eval_iters = len(batches)
         progress.do_train, progress.do_valid, progress.do_test = True, bool(batches), False
         training = self._with_reference(self._order(self._rank, self._replicas))

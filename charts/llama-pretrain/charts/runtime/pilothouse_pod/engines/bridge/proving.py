@@ -97,7 +97,7 @@ class _Prover:
             found = plugin_traces.scored(self._run.plugin, self._blank, score, trainer.model, self._config.model)
         except Exception as error:
             Path(self._options.output, f"scoring-error-{os.environ['RANK']}.txt").write_text(traceback.format_exc())
-            _leave(log_lines.SCORING_FAILED, f"{type(error).__name__}: {error}", exit_codes.FAULT)
+            leave(log_lines.SCORING_FAILED, f"{type(error).__name__}: {error}", exit_codes.FAULT)
         self._tell(JournalEntry("scored"))
         return found
 
@@ -136,7 +136,7 @@ class _Prover:
             if proof.background and not self._options.fell_back:
                 mark, code = log_lines.BACKGROUND_MISMATCH, exit_codes.FAULT
         torch.distributed.barrier()  # or a rank could end the pod before rank 0 has written to the journal
-        _leave(mark, text, code)
+        leave(mark, text, code)
 
     def _score_before_saves(self) -> None:
         state = self._trainer.state
@@ -195,7 +195,7 @@ class _Prover:
             journal.add(Path(self._options.journal), entry)
 
 
-def _leave(mark: str, text: str, code: int) -> NoReturn:
+def leave(mark: str, text: str, code: int) -> NoReturn:
     """A normal exit could wait for ranks that are in a collective."""
     sys.stdout.flush()
     sys.stderr.write(f"{mark}{' '.join(text.split()):.900}\n")

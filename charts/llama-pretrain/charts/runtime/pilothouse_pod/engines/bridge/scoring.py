@@ -24,9 +24,22 @@ _NOT_REPEATABLE = (
 
 def obstacle(model: Any) -> str:
     """The setting of the model's configuration with which it cannot be scored, if any."""
-    if model.cuda_graph_impl not in ("none", "transformer_engine"):  # the others would record this pass too
+    if is_recorded(model):
         return "model.cuda_graph_impl"
     return next((f"model.{name}" for name in _NOT_REPEATABLE if getattr(model, name, None)), "")
+
+
+def is_recorded(model: Any) -> bool:
+    """Whether CUDA graphs would record our forward pass too."""
+    return model.cuda_graph_impl not in ("none", "transformer_engine")
+
+
+def group_size(config: Any, model: list[Any]) -> int:
+    """The schedule of a virtual pipeline takes micro batches in whole groups."""
+    from megatron.core.utils import get_model_config
+
+    virtual = config.model.virtual_pipeline_model_parallel_size
+    return int(get_model_config(model[0]).microbatch_group_size_per_vp_stage) if virtual else 1
 
 
 def first_sequences(data: Any) -> Tokens:
@@ -60,20 +73,16 @@ def gather_weights(config: Any, model: list[Any], optimizer: Any) -> None:
 
 def score(config: Any, model: list[Any], groups: Any, sequences: Tokens) -> tuple[tuple[float, ...], ...]:
     import torch
-    from megatron.core.utils import get_model_config
 
     device, length, size = torch.cuda.current_device(), config.model.seq_length, config.train.micro_batch_size
-    virtual = config.model.virtual_pipeline_model_parallel_size
-    count = -(-len(sequences) // size)
-    if virtual:  # its schedule takes micro batches in whole groups
-        group = get_model_config(model[0]).microbatch_group_size_per_vp_stage
-        count = -(-count // group) * group
+    group = group_size(config, model)
+    count = -(-len(sequences) // (size * group)) * group
     # Each row is filled by repeating its sequence. What follows a token does not change its loss.
     rows = itertools.islice(itertools.cycle(sequences), count * size)
     tokens = torch.stack(
         [torch.tensor(row, device=device).repeat(length // len(row) + 1)[: length + 1] for row in rows]
     )
-    positions = _positions_of_this_rank(length, groups.cp).to(device)
+    positions = positions_of_this_rank(length, groups.cp).to(device)
     scored = positions < TOKENS
     losses = torch.zeros(len(tokens), TOKENS, device=device)
 
@@ -84,7 +93,7 @@ def score(config: Any, model: list[Any], groups: Any, sequences: Tokens) -> tupl
         def keep_losses(logits: Any) -> tuple[Any, dict[str, Any]]:
             if scored.any():
                 labels = batch[:, positions[scored] + 1]
-                found = _token_losses(logits[:, scored], labels, config.model.vocab_size, groups.tp)
+                found = token_losses(logits[:, scored], labels, config.model.vocab_size, groups.tp)
                 losses[first : first + size, positions[scored]] = found
             return torch.zeros((), device=device), {}
 
@@ -99,29 +108,40 @@ def score(config: Any, model: list[Any], groups: Any, sequences: Tokens) -> tupl
     return tuple(tuple(round(loss, 5) for loss in row[: min(len(sequence) - 1, length)]) for row, sequence in found)
 
 
-def run_forward(config: Any, model: list[Any], groups: Any, forward: Any, micro_batches: Sequence[Any]) -> None:
-    """Through the pipeline, with no gradients. `forward` is a step function of Megatron's."""
+def run_forward(
+    config: Any,
+    model: list[Any],
+    groups: Any,
+    forward: Any,
+    micro_batches: Sequence[Any],
+    shape: tuple[int, int] | None = None,
+) -> None:
+    """Through the pipeline, with no gradients. `forward` is a step function of Megatron's.
+
+    `shape` is a micro batch's rows and their length, if those are not training's.
+    """
     import torch
     from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
     from megatron.core.pipeline_parallel.schedules import get_forward_backward_func
     from megatron.core.utils import get_model_config
 
     batches, virtual = [iter(micro_batches) for _ in model], config.model.virtual_pipeline_model_parallel_size
+    size, length = shape or (config.train.micro_batch_size, config.model.seq_length)
     with torch.no_grad(), _evaluating(model):
         get_forward_backward_func(pp_size=groups.pp.size(), vp_size=virtual)(
             forward_step_func=forward,
             data_iterator=batches if len(model) > 1 else batches[0],
             model=model,
             num_microbatches=len(micro_batches),
-            seq_length=config.model.seq_length,
-            micro_batch_size=config.train.micro_batch_size,
+            seq_length=length,
+            micro_batch_size=size,
             forward_only=True,
             p2p_communicator=P2PCommunicator(pp_group=groups.pp, config=get_model_config(model[0])),
             pg_collection=groups,
         )
 
 
-def _positions_of_this_rank(length: int, context: Any) -> Any:
+def positions_of_this_rank(length: int, context: Any) -> Any:
     """Context parallelism gives each rank two parts of a sequence, one from either end."""
     import torch
 
@@ -131,7 +151,7 @@ def _positions_of_this_rank(length: int, context: Any) -> Any:
     return parts[[context.rank(), -1 - context.rank()]].flatten()
 
 
-def _token_losses(logits: Any, labels: Any, vocabulary: int, tensor_group: Any) -> Any:
+def token_losses(logits: Any, labels: Any, vocabulary: int, tensor_group: Any) -> Any:
     """Without the vocabulary's padding, which depends on the layout, and which an export does not have."""
     from megatron.core.tensor_parallel import vocab_parallel_cross_entropy
 

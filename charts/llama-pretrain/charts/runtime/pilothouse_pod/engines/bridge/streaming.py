@@ -99,11 +99,10 @@ class StreamedData:
             sys.exit(refuse(f"there is no {error.filename}, {why}; put it back until the run has saved"))
         training, validation = Stream(orders.training), Stream(orders.validation) if orders.validation else None
         training.load_windows(step)
-        if validation:
-            validation.load_windows(0)
-        elif run.validation.interval and not run.data.chat:
+        self.held_out = orders.held_out  # on rank 0 only
+        if run.validation.interval and not (validation or run.data.chat or run.validation.sets):
             needs = f"{MIN_DOCUMENTS} documents and a training.data.heldOut above 0 at its first start"
-            warn(f"no document is held out, so the run does not validate; that takes {needs}")
+            warn(f"no document is held out, so the run does not validate on its own text; that takes {needs}")
         if loaded:
             self._describe_resume(training, saved)
         self._record = dataclasses.asdict(orders.training)
@@ -152,7 +151,7 @@ class StreamedData:
         return MicroBatches()
 
     def _batches(self, group: Any) -> tuple[Iterator[Batch], Iterator[Batch] | None]:
-        """Of training, and of validation, which reads the same sequences each time. `group` is that of the replicas."""
+        """Of training, and of Bridge's validation, where ours cannot run. `group` is that of the replicas."""
         config, opened = self._config, self._opened
         place = {"rank": group.rank(), "replicas": group.size(), "separator": opened.separator}
         place |= {"reads_ahead": config.dataset.num_workers > 0, "pins": config.dataset.pin_memory}

@@ -155,7 +155,8 @@ def measure_data(pod: Pod, say: Callable[[str], None]) -> Failure | None:
     else:
         blend = blend_of(run, corpora)
         validates, note = blend.validates, blend.note
-    if run.validation.interval and not validates and any(key.startswith("validation.") for key in run.asked):
+    is_asked_for = any(key.startswith("validation.") for key in run.asked) and not run.validation.sets
+    if run.validation.interval and not validates and is_asked_for:
         return _unusable(f"{note}; give it {MIN_DOCUMENTS} or more, or set training.validation.paths.")
     if note and run.validation.interval and pod.index == 0:
         say(f"warning: {note}")

@@ -54,7 +54,7 @@ def parent_phase(attempt: CheckContext) -> CheckResult | None:
 def hold(attempt: CheckContext) -> CheckResult | None:
     """The first stage is in no queue, so this happens at once, however long the training has to wait."""
     pod, run = attempt.pod, attempt.pod.run
-    has_work = run.task != "pretrain" or run.data.own or run.evaluation.tasks
+    has_work = run.task != "pretrain" or run.data.own or run.evaluation.tasks or run.validation.sets
     if pod.stage.name == "data" and not has_work:  # the chart added it only for this
         attempt.finished = True
     applies = run.checkpoint.folder and engine_of(run).checkpoints and not run.dry_run

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pilothouse_pod.records.artifact_format import FATAL, FAULT, Failure
 from pilothouse_pod.records.checkpoint_records import Reading
-from pilothouse_pod.records.log_lines import SCORING_PAIRS, SKIPPING, TESTING_A_RESUME, profiled_in
+from pilothouse_pod.records.log_lines import SCORING_PAIRS, SKIPPING, TESTING_A_RESUME, VALIDATING, profiled_in
 from pilothouse_pod.supervisor.monitors.monitor import Note
 from pilothouse_pod.telemetry.failures import FailureScanner, raised_by_all
 from pilothouse_pod.telemetry.pod_records import Records
@@ -23,6 +23,7 @@ from pilothouse_pod.telemetry.steps import (
     without_colour,
 )
 
+_SIGNS_OF_LIFE = ("Evaluating iter", SKIPPING, SCORING_PAIRS, VALIDATING)
 _TORCHRUN_FAILED = (b".errors.ChildFailedError", b'torch/distributed/run.py", line', b"torchrun: error: ")
 _CLOSING = re.compile(rb"Sending process (\d+) closing signal")
 _RANK_ENDED = b"failed (exitcode: "
@@ -93,7 +94,7 @@ class Observer:
         self.torchrun_failed |= any(mark in chunk for mark in _TORCHRUN_FAILED)
         if self.scanning:
             self.scanner.feed(chunk, at)
-        if not notes and any(mark.encode() in chunk for mark in ("Evaluating iter", SKIPPING, SCORING_PAIRS)):
+        if not notes and any(mark.encode() in chunk for mark in _SIGNS_OF_LIFE):
             notes["alive", True] = ("alive", None, None)
         for first, last in profiled_in(chunk):
             notes["profiling", False] = ("profiling", first, last)

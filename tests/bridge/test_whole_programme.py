@@ -6,8 +6,10 @@ import math
 import pytest
 import torch
 from tiny_runs import logged, train, write_inputs
+from validated import Reference, assert_figures, held_out, write_sets
 
 from pilothouse.report.build import report_for
+from pilothouse_pod.data import chat
 from support.faults import Saboteur
 from support.launchers import Finished
 from support.saved_tensors import tensors
@@ -84,8 +86,10 @@ def four_phases(work):
 
 def test_four_phases_with_a_kill_in_the_second_end_in_a_chat_model_and_two_give_the_weights_of_one_run(work):
     watcher = KillsIn("anneal")
-    run = programme(work, "four", four_phases(work), {"schedule": "wsd"}, watcher=watcher)
-    single = programme(work, "single", None, {"tokens": 24 * TOKENS_A_STEP, "decay": 18 * TOKENS_A_STEP})
+    held = {"training.data.heldOut": 0.005}
+    validating = {"schedule": "wsd", "validation": {"interval": 6, "sets": write_sets(work)}}
+    run = programme(work, "four", four_phases(work), validating, watcher=watcher, values=dict(held))
+    single = programme(work, "single", None, {"tokens": 24 * TOKENS_A_STEP, "decay": 18 * TOKENS_A_STEP}, values=held)
 
     starts = {each.name: len(list(each.glob("pods/[wt]*/*"))) for each in run.out.glob("phases/*")}
     assert (len(watcher.struck), starts) == (1, {"main": 1, "anneal": 2, "long": 1, "chat": 1})
@@ -97,11 +101,20 @@ def test_four_phases_with_a_kill_in_the_second_end_in_a_chat_model_and_two_give_
     losses = {name: logged(phase(run, name), "lm loss") for name in ("main", "anneal", "long")}
     assert losses["long"][1] - losses["anneal"][24] < 0.2 * (losses["main"][1] - losses["anneal"][24])
     assert not list(run.out.glob("phases/*/pods/import-*")) + list(run.out.glob("phases/*/export"))
-    export = Loaded(run.out / "export")
+    export = Reference(run.out / "export")
     assert export.model.config.rope_parameters["rope_theta"] == 50000
     record = json.loads((run.out / "export/pilothouse-export.json").read_text())
     assert record["export_loss"] == pytest.approx(record["trainer_loss"], rel=0.02)
-    assert [each["name"] for each in report_for(str(run.out)).to_json()["phases"]] == ["main", "anneal", "long", "chat"]
+    report = report_for(str(run.out))
+    assert [each["name"] for each in report.to_json()["phases"]] == ["main", "anneal", "long", "chat"]
+
+    # The sets, and the first phase's sources, are still cut at that phase's length.
+    contexts = {work / "text.jsonl": 64, work / "code.jsonl": 64, work / "books.jsonl": 128}
+    wanted = export.of_the_sets() | {file: export.of_texts(held_out(file, 0.005), n) for file, n in contexts.items()}
+    talks = [json.loads(line)["messages"] for line in (work / "chat.jsonl").read_text().splitlines()]
+    wanted[work / "chat.jsonl"] = export.of_talks([min(talks, key=chat.draw_of)], 128)
+    assert_figures(report, report.last_step_trained, wanted)
+    assert list(report.validation_sets["talks"])[:5] == [6, 12, 18, 24, 27]
 
 
 @pytest.mark.thorough

@@ -11,6 +11,7 @@ from tiny_runs import RECORDER, STILL, logged, losses, seen, train, write_inputs
 
 from pilothouse.data_review.documents import documents_of
 from pilothouse.report.build import report_for
+from pilothouse_pod.data import example_sets
 from pilothouse_pod.data.raw import draw_of
 from support.commands import cli
 from support.small_model import Loaded
@@ -95,10 +96,8 @@ def test_a_blend_is_read_as_listed_and_reported_and_validates_on_what_it_never_t
     assert_as_listed(run, tokenizer)
     assert losses(run)[6] == pytest.approx(by_transformers(work / "dense", seen(run)[6])[0], rel=0.002)
     trained = {each.text for step in range(1, 7) for each in listed(run, step)}
-    first, second, *_ = seen(run, trains=False).values()
-    held_out = {text for row, _ in first for text in tokenizer.decode(row).split(END)[1:-1]}
-    assert held_out and not held_out & trained and held_out | trained <= {*texts[0], *texts[1]}
-    assert sorted(first) == sorted(second[:2] + second[-2:])  # it validates twice at its end
+    assert validated(run, tokenizer) == {text for each in texts for text in each if draw_of(text) < 0.1 * 2**64}
+    assert not validated(run, tokenizer) & trained
     sizes = [sum(len(tokenizer(text).input_ids) + 1 for text in each if draw_of(text) >= 0.1 * 2**64) for each in texts]
     sources = report_for(str(run.out)).to_json()["sources"]
     assert [(each["tokens"], each["epochs"]) for each in sources] == [
@@ -196,7 +195,7 @@ def test_tokens_from_elsewhere_are_a_stream_too(work, tokenizer):
         texts_in(tokenizer, {1: seen(run)[1]})
         == [each.text for each in listed(run, 1)][: len(texts_in(tokenizer, {1: seen(run)[1]}))]
     )
-    assert set(texts_in(tokenizer, {1: seen(run, trains=False)[3][:4]})) == set(lines[-2:])
+    assert validated(run, tokenizer) == set(lines[-2:])
     assert losses(run)[2] == pytest.approx(by_transformers(work / "dense", seen(run)[2], 0)[0], rel=0.002)
 
 
@@ -210,8 +209,12 @@ def test_with_validation_paths_it_validates_on_those_alone_and_holds_nothing_out
     validation = {"interval": 2, "batches": 1, "paths": parts["Buoy"]}
     run = run_on(work, "validated", 3, {"paths": parts["Berth"]}, validation=validation)
     assert sorted(texts_in(tokenizer, seen(run))[:30]) == sorted(texts["Berth"])
-    validated = texts_in(tokenizer, {1: next(iter(seen(run, trains=False).values()))[:4]})
-    assert len(validated) > 10 and set(validated) <= set(texts["Buoy"])
+    assert validated(run, tokenizer) == set(texts["Buoy"])
+
+
+def validated(run, tokenizer):
+    sets = example_sets.read(max(run.out.glob(f"checkpoints/iter_*/{example_sets.EXAMPLES_FILE}")))
+    return {text for each in sets for text in tokenizer.decode(each.tokens).split(END) if text}
 
 
 def order_in(run):

@@ -27,9 +27,9 @@ forward = gpt_step._forward_step_common
 def forward_and_record(state, data, model, *more, **keywords):
     def recorded():
         batch = next(data)
-        if groups.is_pipeline_last_stage() and not groups.get_context_parallel_rank():
+        if model.training and groups.is_pipeline_last_stage() and not groups.get_context_parallel_rank():
             rows = {name: batch[name].tolist() for name in ("tokens", "labels", "loss_mask")}
-            note = {"step": state.train_state.step + 1, "trains": model.training, **rows}
+            note = {"step": state.train_state.step + 1, **rows}
             with open(f"{state.cfg.checkpoint.save}-{groups.get_data_parallel_rank()}.jsonl", "a") as file:
                 print(json.dumps(note), file=file)
         yield batch
@@ -71,15 +71,14 @@ def logged(run, field):
     return {int(step): float(value) for step, value in re.findall(rf"iteration +(\d+)/.*?\| {field}: +(\S+)", text)}
 
 
-def seen(run, *, trains=True):
+def seen(run):
     """By step, each sequence's tokens and labels, without padding."""
     steps = {}
     for path in sorted(run.out.glob("checkpoints-*.jsonl")):
         for note in map(json.loads, path.read_text().splitlines()):
             for row in zip(note["tokens"], note["labels"], note["loss_mask"], strict=True):
-                if note["trains"] == trains:
-                    rows = [list(itertools.compress(each, row[2])) for each in row[:2]]
-                    steps.setdefault(note["step"], []).append(rows)
+                rows = [list(itertools.compress(each, row[2])) for each in row[:2]]
+                steps.setdefault(note["step"], []).append(rows)
     return dict(sorted(steps.items()))
 
 

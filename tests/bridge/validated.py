@@ -39,7 +39,7 @@ def write_sets(folder):
 
 def held_out(file, share):
     texts = [json.loads(line)["text"] for line in file.read_text().splitlines()]
-    return [text for text in texts if draw_of(text) < share * 2**64]
+    return [text for text in texts if draw_of(text) < share * 2**64] or [min(texts, key=draw_of)]
 
 
 class Reference(Loaded):

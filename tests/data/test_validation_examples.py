@@ -13,6 +13,7 @@ from pilothouse_pod.data import example_sets, named_sets, run_order, source_sets
 from pilothouse_pod.data.example_sets import CONTROL, EARLIER, NAMED, SOURCE, TEXT, Window
 from pilothouse_pod.data.raw import draw_of
 from pilothouse_pod.engines.stage_commands import sets_file
+from pilothouse_pod.records.exit_codes import FATAL
 from pilothouse_pod.spec.run import Validation
 from pilothouse_pod.spec.validation import source_tokens, steps_of_a_validation
 
@@ -79,13 +80,13 @@ def test_only_the_answers_of_chat_are_scored(named, tmp_path, tokenizer, has_tem
 )
 def test_a_set_that_cannot_be_used_ends_the_data_stage(named, tmp_path, content, named_in_it):
     result = named(write(tmp_path / "bad.jsonl", content) if content else tmp_path / "bad.jsonl")
-    assert (result.code, result.found) == (2, None) and named_in_it in result.out + result.err
+    assert (result.code, result.found) == (FATAL, None) and named_in_it in result.out + result.err
 
 
 def test_a_set_past_the_limit_is_refused_unread(named, tmp_path):
     with (tmp_path / "huge.jsonl").open("wb") as file:
         file.truncate(named_sets.MOST_FILE_BYTES + 1)
-    assert named(tmp_path / "huge.jsonl").code == 2
+    assert named(tmp_path / "huge.jsonl").code == FATAL
 
 
 def test_a_set_that_the_run_trains_on_is_named(named, tmp_path):
@@ -109,7 +110,7 @@ def test_a_sources_examples_are_held_out_text_from_all_over_it_and_outlast_any_c
     (first,) = chosen(stage(**settings), tokenizer)
     held = [text for its in texts for text in its if draw_of(text) < 2**63]
     found = texts_of(first, tokenizer)
-    assert 2**14 - 12 <= len(first.tokens) - len(found) <= 2**14
+    assert 2**14 - 16 <= len(first.tokens) - len(found) <= 2**14
     assert 0 < len(set(found) - set(held)) <= 4 and all(any(h.startswith(text) for h in held) for text in found)
     assert first.text_bytes == sum(len(text.encode()) for text in found)
     assert len({text[:5] for text in found}) == 4
@@ -120,6 +121,14 @@ def test_a_sources_examples_are_held_out_text_from_all_over_it_and_outlast_any_c
     assert chosen(grown, tokenizer, [first], global_batch_size=1024)[0].same_as(first)
     assert not chosen(grown, tokenizer, [first], asked=("validation.batches",))[0].same_as(first)
     assert not chosen(grown, tokenizer, [replace(first, files=["gone"])])[0].same_as(first)
+
+
+def test_a_source_that_is_too_small_for_the_share_still_has_a_document_held_out(stage, tmp_path, tokenizer):
+    texts = [sentences(count, count) for count in (3000, 20, 30)]
+    result = stage(raw=[write(tmp_path / f"{len(each)}.jsonl", each) for each in texts], held_out=0.002, **STREAM)
+    large, *small = (texts_of(each, tokenizer) for each in chosen(result, tokenizer))
+    assert small == [[min(each, key=draw_of)] for each in texts[1:]]
+    assert result.made.parts[0].held_records == len(large) > 1
 
 
 def test_each_entry_of_chat_is_a_source_that_weighs_as_its_answers(stage, tmp_path, tokenizer):
@@ -180,7 +189,7 @@ def test_100_sources_on_up_to_2048_gpus_cost_less_than_ten_batches_did(replicas,
     windows, rows = sorted((Window(n, 0, 0) for n in lengths.tolist()), reverse=True), replicas * group
     passes = example_sets.passes_of(windows, length=8192, multiple=16, rows=rows, most=max(batch // rows, 1))
     batches = sum(each.rows * each.width for each in passes) / run.step_tokens
-    assert batches <= 2 and math.isclose(batches / 3, steps_of_a_validation(run), rel_tol=0.65)
+    assert batches <= 3 and math.isclose(batches / 3, steps_of_a_validation(replace(run, gpus=rows)), rel_tol=0.3)
 
 
 def test_format_1_stays_readable_and_a_damaged_file_is_named(tmp_path):

@@ -1,6 +1,7 @@
 """Choosing which records are held out, by their content."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pilothouse_pod.data import chat, raw, records
@@ -9,12 +10,21 @@ from pilothouse_pod.data.files import Piece, Source
 from pilothouse_pod.data.pairs import pair_of
 from pilothouse_pod.engines.blend import MIN_DOCUMENTS
 from pilothouse_pod.records.prepared import HeldOut
+from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import Run
 
 _FEWEST_EXAMPLES = 3
 
 
 def choose(run: Run, sources: Sequence[Source], share: float) -> HeldOut:
+    """An engine that validates on each source needs a record of each."""
+    of_all = _choose(run, sources, share)
+    apart = sources if len(sources) > 1 and engine_of(run).streams else ()
+    draws = {_choose(run, [source], share).also for source in apart} - {of_all.also}
+    return replace(of_all, of_sources=tuple(sorted(draw for draw in draws if draw is not None)))
+
+
+def _choose(run: Run, sources: Sequence[Source], share: float) -> HeldOut:
     """It reads until the share has taken a record and left one, so about 1 / `share` of them."""
     by_share, fewest = HeldOut(share=share), MIN_DOCUMENTS if run.data.raw else _FEWEST_EXAMPLES
     held: set[int] = set()

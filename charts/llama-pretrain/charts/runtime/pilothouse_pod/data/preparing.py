@@ -95,7 +95,8 @@ class Preparation:
         run, versions = self._run, Path(data_folder(self._run))
         files = [[(source.below(file), file.digest) for file in source.files] for source in self._sources]
         cuts = [part.pieces[0].start for part in self._parts_of(self._sources)] if self._for_megatron else None
-        name = digest_of(self._form, repr(self._held_out), files, cuts, run.seed if run.data.chat else None)[:16]
+        held = repr(self._held_out) + "".join(f" {draw}" for draw in self._held_out.of_sources)
+        name = digest_of(self._form, held, files, cuts, run.seed if run.data.chat else None)[:16]
         if not saved or Path(saved.prepared).name == name:
             return versions / name
         if saved.prepared.startswith(str(versions / name)):

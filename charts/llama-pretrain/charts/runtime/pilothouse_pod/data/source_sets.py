@@ -19,6 +19,7 @@ from pilothouse_pod.spec.validation import asked_batches, source_tokens
 
 _MOST_PLACES, _TOKENS_OF_A_PLACE = 64, 4096  # text is read from evenly spaced places
 _FEWEST_GROUPS = 8  # of a Parquet file's rows, from which chat is drawn
+_TOKENS_OF_A_CHARACTER = 4  # at most
 _THREADS = 32
 
 
@@ -80,7 +81,7 @@ class Chooser:
         chosen = []
         for place in range(places):
             number, end, left = firsts[-1] * place // places, firsts[-1] * (place + 1) // places, tokens // places
-            while number < end and left > 0:
+            while number < end and left > _TOKENS_OF_A_CHARACTER:
                 n = bisect.bisect_right(firsts, number) - 1
                 count = min(end, firsts[n + 1]) - number
                 found = self._read(extents[n][1], number - firsts[n], min(count, left), left)
@@ -97,8 +98,8 @@ class Chooser:
         edges = [each - starts[0] for each in [*starts, extent.first_token + extent.tokens][: count + 1]]
         text = _tokens(extent, starts[0], min(edges[-1], tokens))
         found = [text[begin:end] for begin, end in itertools.pairwise(edges) if begin < tokens]
-        for _ in range(3 if self._tokenizer and len(text) not in edges else 0):
-            if self._tokenizer.decode(found[-1][-4:]).endswith("\ufffd"):
+        for _ in range(_TOKENS_OF_A_CHARACTER - 1 if self._tokenizer and len(text) not in edges else 0):
+            if self._tokenizer.decode(found[-1][-_TOKENS_OF_A_CHARACTER:]).endswith("\ufffd"):
                 found[-1].pop()
         return found
 

@@ -110,12 +110,15 @@ class HeldOut:
 
     share: float = 0.0
     also: int | None = None  # the lowest draw, of data so small that the share held none of it out
+    of_sources: tuple[int, ...] = field(default=(), repr=False)  # likewise, of each such source
 
     def takes(self, draw: int) -> bool:
-        return draw < self.share * 2**64 or draw == self.also
+        return draw < self.share * 2**64 or draw == self.also or draw in self.of_sources
 
     def covers(self, other: "HeldOut") -> bool:
-        return self.share >= other.share and (other.also is None or self.takes(other.also))
+        return self.share >= other.share and all(
+            each is None or self.takes(each) for each in (other.also, *other.of_sources)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ _FEWEST_TOKENS, _MOST_TOKENS = 2**14, 2**23  # of all sources. Each checkpoint a
 _FEWEST_OF_A_SOURCE, _USUAL_OF_A_SOURCE = 2**11, 2**20
 _BYTES_PER_TOKEN = 4
 _PADDED = 1.4  # the tokens that pass through the model, for each that is scored
+_SPARE_PASSES = 2  # since the last of each width is not full
 
 
 def asked_batches(run: Run) -> int:
@@ -51,4 +52,6 @@ def steps_of_a_validation(run: Run) -> float:
     tokens = len(files_of_sets(run)) * SET_BYTES // _BYTES_PER_TOKEN
     tokens += sources and sources * source_tokens(run, sources)
     of_bridge = run.validation.batches if run.task == "dpo" or not sources else 0
-    return (of_bridge + _PADDED * tokens / run.step_tokens) * FORWARD_SHARE
+    rows = run.dp * run.micro_batch_size * (run.layout.pp if run.layout.vp > 1 else 1)  # the fewest in a pass
+    padded = tokens and _PADDED * tokens + _SPARE_PASSES * rows * run.sequence_length
+    return (of_bridge + padded / run.step_tokens) * FORWARD_SHARE

@@ -86,13 +86,19 @@ def _gather(run: Run, options: ValidationOptions, state: Any, loaded: Path | Non
         now = chooser.of_text(
             run_order.in_megatrons_order(run, made, splits[1] if splits and (made or run.data.paths) else None)
         )
+    lacking = [name for name in (made.sources if made else ()) if name not in {each.name for each in now}]
+    if now and lacking and not run.validation.paths:
+        warn(f"no record of {_listed(lacking)} is held out, so it has no validation loss; give it a validation set")
     now += read(Path(sets_file(run))) if run.validation.sets else []
     is_own = loaded is not None and loaded.parent == Path(run.checkpoint.folder)
     sets, changed = source_sets.carried(run, now, stored, is_own=is_own)
     if changed:
-        names = ", ".join(changed[:5]) + (" and more" if changed[5:] else "")
-        warn(f"the examples of {names} are not scored as in {loaded}, so their losses do not compare with earlier ones")
+        warn(f"{_listed(changed)} is not scored as in {loaded}, so its loss does not compare with the earlier ones")
     return sets
+
+
+def _listed(names: Sequence[str]) -> str:
+    return names[0] + (f" (and {counted(len(names) - 1, 'other')})" if names[1:] else "")
 
 
 def _tokenizer(run: Run, made: prepared.Prepared | None) -> Any:

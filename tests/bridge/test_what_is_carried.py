@@ -41,8 +41,8 @@ def test_weights_go_on_under_another_rope_and_the_export_gives_the_trainers_loss
     assert not [event for event in report_for(str(run.out)).events if event["kind"] != "stall"]
 
 
-def tokens_of(run, *, trains=True):
-    return [token for rows in seen(run, trains=trains).values() for row, _ in rows for token in row]
+def tokens_of(run):
+    return [token for rows in seen(run).values() for row, _ in rows for token in row]
 
 
 def test_text_goes_on_through_a_phase_with_its_own_config_and_one_with_another_template(work, tmp_path):

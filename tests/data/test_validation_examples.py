@@ -113,7 +113,7 @@ def test_a_sources_examples_are_held_out_text_from_all_over_it_and_outlast_any_c
     assert 2**14 - 16 <= len(first.tokens) - len(found) <= 2**14
     assert 0 < len(set(found) - set(held)) <= 4 and all(any(h.startswith(text) for h in held) for text in found)
     assert first.text_bytes == sum(len(text.encode()) for text in found)
-    assert len({text[:5] for text in found}) == 4
+    assert {text[:5] for text in found} >= {f"Log {n}" for n in range(4)}
 
     write(tmp_path / "web/new.jsonl", sentences(500, 9))
     grown = stage(**settings)
@@ -189,7 +189,9 @@ def test_100_sources_on_up_to_2048_gpus_cost_less_than_ten_batches_did(replicas,
     windows, rows = sorted((Window(n, 0, 0) for n in lengths.tolist()), reverse=True), replicas * group
     passes = example_sets.passes_of(windows, length=8192, multiple=16, rows=rows, most=max(batch // rows, 1))
     batches = sum(each.rows * each.width for each in passes) / run.step_tokens
-    assert batches <= 3 and math.isclose(batches / 3, steps_of_a_validation(replace(run, gpus=rows)), rel_tol=0.3)
+    assert batches <= 3 and math.isclose(
+        batches / 3, steps_of_a_validation(replace(run, gpus=rows, micro_batch_size=1)), rel_tol=0.3
+    )
 
 
 def test_format_1_stays_readable_and_a_damaged_file_is_named(tmp_path):

@@ -184,6 +184,14 @@ def test_a_sample_too_small_to_hold_any_out_is_not_validated_on(copy, tmp_path, 
     assert bool(run.validation.interval) == (documents == 10)
 
 
+def test_each_validation_set_is_sampled(copy, tmp_path):
+    (tmp_path / "talks.jsonl").write_text(SEEN)
+    text, sets = write_text(tmp_path / "text.jsonl"), "training.validation.sets"
+    run = copy(*OWN, f"training.data.raw={{{text}}},{sets}.a={{{text}}},{sets}.b={{{tmp_path}/talks.jsonl}}").run
+    firsts = [json.loads(Path(word[2:]).read_text().splitlines()[0]) for word in run.validation.sets]
+    assert firsts == [{"text": harbour_text([0])[0]}, json.loads(SEEN.splitlines()[0])]
+
+
 def test_a_path_that_is_nowhere_fails(copy, tmp_path):
     assert failure(copy(*OWN, f"training.data.raw={{{tmp_path}/typo.jsonl}}"))[0] == "sample"
 

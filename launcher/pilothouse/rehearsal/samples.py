@@ -26,8 +26,10 @@ from pilothouse_pod.records import corpus
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.spec.inputs import hub_folder
 from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.validation import files_of_sets
 
 FILES, RECORDS = 4, 100  # the most that are read of each source, and of each file
+_RECORDS_OF_A_SET = 4
 _CHARACTERS = 8000  # of each document
 _TOKENS = 2**20  # of each tokenised source
 TEXT_LENGTH = 128
@@ -73,8 +75,10 @@ class Sampler:
             values = {"data.raw": self._each(run.data.raw, self._text) or [self._made_up_text("")]}
         if run.validation.paths:
             values["validation.paths"] = self._each(run.validation.paths, self._tokenised)
+        for name, entries in files_of_sets(run).items():
+            values[f"validation.sets.{name}"] = [self._validation_set(entry) for entry in entries]
         validates = bool(run.validation.interval)
-        if validates and self._fewest_documents < MIN_DOCUMENTS and not run.validation.paths:
+        if validates and self._fewest_documents < MIN_DOCUMENTS and not (run.validation.paths or run.validation.sets):
             validates = False
             self._findings.not_tried.append("validation, as the sample has too few documents to hold any out")
         length, summary = min(length, run.sequence_length), "; ".join(self._read) or "all of it is made up"
@@ -96,6 +100,31 @@ class Sampler:
         texts = [text for text in texts if text.strip()]
         self._fewest_documents = min(self._fewest_documents, len(texts))
         return self._write(name, [{self._run.data.text_field: text[:_CHARACTERS]} for text in texts])
+
+    def _validation_set(self, name: str) -> str:
+        try:
+            return self._write(name, self._records_of(name, self._records_of_a_set))
+        except Unreachable as why:
+            self._stand_in(name, why)
+            return self._write(name, [{"text": text} for text in made_up.documents(name)][:_RECORDS_OF_A_SET])
+
+    def _records_of_a_set(self, name: str) -> Iterator[Any]:
+        from pilothouse_pod.data import named_sets  # which imports pyarrow
+
+        def checked(record: Any) -> Any:
+            content = named_sets.content_of(record, self._run.data.text_field)
+            if isinstance(content, str):
+                return {"text": content[:_CHARACTERS]}
+            return {field: record[field] for field in FIELDS if field in record}
+
+        file = named_sets.files_in(self._run, name, [name])[0]
+        found = records.Reader(Piece(file, 0, file.size), self._on_bad, named_sets.columns_of(self._run))
+        return (record for _, record in itertools.islice(found.records(checked), _RECORDS_OF_A_SET))
+
+    def _on_bad(self, where: str, why: str) -> None:
+        self._bad += 1
+        if self._bad > self._run.data.max_bad_records:
+            raise records.too_many_bad(f"{where}, {why}", self._run.data.max_bad_records)
 
     def _made_up_text(self, name: str) -> str:
         return self._write(name, [{self._run.data.text_field: text} for text in made_up.documents(name)])
@@ -131,7 +160,8 @@ class Sampler:
         """Phases that share a source share its sample, and so read on in it as the real ones do."""
         return f"{self._folder}/sample-{hashlib.sha256(os.fsencode(identity)).hexdigest()[:12]}"
 
-    def _records_of(self, name: str) -> list[Any]:
+    def _records_of(self, name: str, read: Callable[[str], Iterator[Any]] | None = None) -> list[Any]:
+        read = read or self._local_records
         if any(name == hub_folder(self._run, entry) for entry in self._run.data.hub):
             raise Unreachable("only the data stage downloads it")
         location, copies = self._places.locate(name), self._folder / "copies"
@@ -139,13 +169,13 @@ class Sampler:
             try:
                 with self._places.reading(location) as (storage, path):
                     copy_heads(storage, path, copies, FILES)
-                found = list(self._local_records(str(copies)))
+                found = list(read(str(copies)))
             except DataError as error:
                 raise DataError(str(error).replace(str(copies), storage.location)) from None
             finally:
                 shutil.rmtree(copies, ignore_errors=True)
         else:
-            found = list(self._local_records(location))
+            found = list(read(location))
         if not found:
             raise DataError(f"{name} holds no records; check the path")
         self._read.append(f"{counted(len(found), 'record')} of {name}")
@@ -162,13 +192,8 @@ class Sampler:
             (pair_of if run.task == "dpo" else conversation_of)(record)
             return {field: record[field] for field in FIELDS if field in record}
 
-        def on_bad(where: str, why: str) -> None:
-            self._bad += 1
-            if self._bad > data.max_bad_records:
-                raise records.too_many_bad(f"{where}, {why}", data.max_bad_records)
-
         for file in source.files[:: -(-len(source.files) // FILES)]:
-            found = records.Reader(Piece(file, 0, file.size), on_bad, [data.text_field] if data.raw else FIELDS)
+            found = records.Reader(Piece(file, 0, file.size), self._on_bad, [data.text_field] if data.raw else FIELDS)
             yield from (record for _, record in itertools.islice(found.records(checked), RECORDS))
 
     def _tokenised(self, prefix: str) -> str:

@@ -38,7 +38,7 @@ def prepare(job: Job, tokenizer: Any, load_tokenizer: Callable[[Run], Any], trai
     maker, sets = _Maker(job, tokenizer, load_tokenizer), []
     training = {file.path for source in trained_on for file in source.files}
     for name, entries in files_of_sets(job.run).items():
-        files = _files(job.run, name, entries)
+        files = files_in(job.run, name, entries)
         if both := sorted(training & {file.path for file in files}):
             say(f"warning: the run trains on {both[0]}, so the loss of the validation set {name} will be too low")
         sets.append(maker.make(name, files))
@@ -47,7 +47,8 @@ def prepare(job: Job, tokenizer: Any, load_tokenizer: Callable[[Run], Any], trai
     replace(job, folder=target.parent).write(target.name, example_sets.dump(sets))
 
 
-def _files(run: Run, name: str, entries: Sequence[str]) -> list[File]:
+def files_in(run: Run, name: str, entries: Sequence[str]) -> list[File]:
+    """Unlike training, it also reads files that are named as a test or validation split."""
     found = {}
     for entry in entries:
         (source,) = find_sources(replace(run, data=replace(run.data, raw=(entry,))))
@@ -59,6 +60,22 @@ def _files(run: Run, name: str, entries: Sequence[str]) -> list[File]:
             f"name fewer, as only {SET_BYTES:,} bytes of text are scored"
         )
     return list(found.values())
+
+
+def columns_of(run: Run) -> list[str]:
+    return list(dict.fromkeys([run.data.text_field, "text", *FIELDS]))
+
+
+def content_of(record: Any, field: str) -> str | Conversation:
+    """A record is chat if it can be read so. Its text may be in `text` though training's is in another `field`."""
+    try:
+        return conversation_of(record)
+    except BadRecord as error:
+        if isinstance(record, dict) and record.get(field) is None:
+            if record.get("text") is None:
+                raise BadRecord(f"has no text in {field!r}, and as chat it {error}") from None
+            field = "text"
+    return records.text_of(record, field)
 
 
 class _Maker:
@@ -119,16 +136,18 @@ class _Maker:
         """Those with the lowest hash, and how many there are. So their order and the files' names decide nothing."""
         kept: list[tuple[int, int, int, Record]] = []  # a heap, with the highest hash on top
         limit, size, count = 2**64, 0, 0
+        ending = self._tokenizer.convert_ids_to_tokens(self._separator)
 
         def convert(record: Any) -> tuple[int, Record] | None:
-            found = self._content_of(record)
+            found = content_of(record, self._job.run.data.text_field)
             if isinstance(found, str):
+                found = found[: SET_BYTES // 4].removesuffix(ending)
                 return (raw.draw_of(found), found) if found.strip() else None
             draw = chat.draw_of(found.messages)
             return (draw, self._marked(found) if draw < limit else []) if found.answers else None
 
         on_bad = functools.partial(self._job.count_bad_record, DataCounts(name=""))
-        columns = list(dict.fromkeys([self._job.run.data.text_field, "text", *FIELDS]))
+        columns = columns_of(self._job.run)
         for file in files:
             for _, found in records.Reader(Piece(file, 0, file.size), on_bad, columns).records(convert):
                 count += bool(found)
@@ -142,18 +161,6 @@ class _Maker:
                     highest, _, its_size, _ = heapq.heappop(kept)
                     limit, size = -highest, size - its_size
         return [each[-1] for each in sorted(kept, reverse=True)], count
-
-    def _content_of(self, record: Any) -> str | Conversation:
-        field = self._job.run.data.text_field
-        try:
-            return conversation_of(record)
-        except BadRecord as error:
-            if isinstance(record, dict) and record.get(field) is None:
-                if record.get("text") is None:
-                    raise BadRecord(f"has no text in {field!r}, and as chat it {error}") from None
-                field = "text"
-        ending = self._tokenizer.convert_ids_to_tokens(self._separator)
-        return records.text_of(record, field)[: SET_BYTES // 4].removesuffix(ending)
 
     def _marked(self, conversation: Conversation) -> list[MarkedText]:
         has_form = self._chat_tokenizer.chat_template or conversation.plain

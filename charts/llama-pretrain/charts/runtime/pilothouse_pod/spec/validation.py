@@ -9,7 +9,6 @@ VALIDATED_PAIRS = 500  # with fewer, the accuracy is uncertain by over 2 points
 FORWARD_SHARE = 1 / 3  # of a step's time
 _FEWEST_TOKENS, _MOST_TOKENS = 2**14, 2**23  # of all sources. Each checkpoint and each rank holds them
 _FEWEST_OF_A_SOURCE, _USUAL_OF_A_SOURCE = 2**11, 2**20
-_BYTES_PER_TOKEN = 4
 _PADDED = 1.4  # the tokens that pass through the model, for each that is scored
 _SPARE_PASSES = 2  # since the last of each width is not full
 
@@ -45,11 +44,11 @@ def files_of_sets(run: Run) -> dict[str, list[str]]:
 
 
 def steps_of_a_validation(run: Run) -> float:
-    """An estimate of its time, in training steps. It takes each named set at its largest."""
+    """An estimate of its time, in training steps. It takes each named set to be as large as a source's share."""
     if not (run.validation.interval and run.step_tokens and engine_of(run).streams):
         return run.validation.batches * FORWARD_SHARE
     sources = len(prefixes(run.validation.paths or run.data.own or run.data.paths))
-    tokens = len(files_of_sets(run)) * SET_BYTES // _BYTES_PER_TOKEN
+    tokens = len(files_of_sets(run)) * source_tokens(run, sources or 1)
     tokens += sources and sources * source_tokens(run, sources)
     of_bridge = run.validation.batches if run.task == "dpo" or not sources else 0
     rows = run.dp * run.micro_batch_size * (run.layout.pp if run.layout.vp > 1 else 1)  # the fewest in a pass

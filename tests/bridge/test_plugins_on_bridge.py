@@ -212,6 +212,24 @@ def test_validation_keeps_the_usual_step_and_documents_stay_masked(work):
     assert doubled.validation_loss == plain.validation_loss != {}
 
 
+IN_VALIDATION = """
+def configure(config):
+    config.model.register_pre_wrap_hook(lambda chunks: chunks[0].register_forward_hook(check) and chunks)
+
+def check(module, inputs, output):
+    assert module.training, "CUDA error: uncorrectable ECC error encountered"
+"""
+
+
+@thorough
+def test_an_error_of_a_hook_in_validation_is_the_plugins(work):
+    more = {"plugin": IN_VALIDATION, "export": {"enabled": False}}
+    failure = report_for(
+        str(run_of(work, "checked", "dense", 7, interval=100, more=more, succeeds=False).out)
+    ).history.failure
+    assert failure.cause == "plugin_error" and f"line {line_of(IN_VALIDATION, 'assert')}," in failure.summary
+
+
 ON_ONE_RANK = """
 import os
 import torch

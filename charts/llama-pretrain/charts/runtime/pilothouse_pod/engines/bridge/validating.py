@@ -21,7 +21,7 @@ from megatron.core.utils import get_model_config
 from pilothouse_pod.checkpoints import journal
 from pilothouse_pod.data import example_sets, run_order, source_sets
 from pilothouse_pod.data.example_sets import EARLIER, EXAMPLES_FILE, NAMED, SOURCE, TEXT, ExampleSet, Pass
-from pilothouse_pod.engines.bridge import proving, saving, scoring
+from pilothouse_pod.engines.bridge import plugin_errors, proving, saving, scoring
 from pilothouse_pod.engines.bridge.rank_zero import from_rank_0, say, warn
 from pilothouse_pod.engines.command import ValidationOptions
 from pilothouse_pod.engines.stage_commands import sets_file
@@ -167,7 +167,7 @@ class _Validator:
         works = [self._usual, *([self._earlier] if is_due and self._earlier.sets else [])]
         self._tell("validating")
         try:
-            with _undisturbed(self._trainer.model):
+            with plugin_errors.reporting(), _undisturbed(self._trainer.model):
                 sums = self._score(works)
         except Exception as error:  # never fatal, as the run can go on with Bridge's validation
             Path(self._options.output, f"scoring-error-{os.environ['RANK']}.txt").write_text(traceback.format_exc())

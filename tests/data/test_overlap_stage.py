@@ -12,7 +12,7 @@ from data_samples import BOM, jsonl, run_of, sentences, turns, write
 from pilothouse_pod.data import overlap, parts
 from pilothouse_pod.records import contamination, jsonform, task_inputs
 from pilothouse_pod.records.contamination import CLEAN, FOUND, NOT_CHECKED, Findings
-from pilothouse_pod.spec.run import STREAM, Artifacts, Evaluation
+from pilothouse_pod.spec.run import STREAM, Artifacts, Evaluation, Validation
 
 
 def question(task, n):
@@ -90,6 +90,15 @@ def test_chat_and_pairs_are_searched_as_they_are_learnt(search, tokenizer, tmp_p
     chat = write(tmp_path / "chat.jsonl", [pair, *(pair | each for each in copies)])
     result = search(chat=[chat], task=task, sequence_length=256, held_out=0.0)
     assert [record for _, record in places(result.entries["tides", "chat.jsonl"])] == expected
+
+
+def test_validation_sets_of_text_and_of_chat_are_looked_for_too(search, tmp_path):
+    prose = write(tmp_path / "prose.jsonl", [question("prose", n) for n in range(5)])
+    talks = write(tmp_path / "talks.jsonl", [{"messages": turns("Fog?", question("talks", n))} for n in range(5)])
+    raw = [write(tmp_path / "web.jsonl", planted(30, {3: question("prose", 1), 9: question("talks", 4)}))]
+    entries = search((), raw=raw, validation=Validation(sets=(f"prose={prose}", f"talks={talks}"))).entries
+    found = {task: (entry.examples, places(entry)) for (task, _), entry in entries.items()}
+    assert found == {"validation/prose": (5, [("web.jsonl", 3)]), "validation/talks": (5, [("web.jsonl", 9)])}
 
 
 def test_pods_share_500_parts_and_a_restart_reads_none_again(search, searched, tmp_path, monkeypatch):

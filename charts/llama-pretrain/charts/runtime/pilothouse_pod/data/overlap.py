@@ -4,20 +4,21 @@ What it finds in a part is kept in `job.folder`, under a digest of the examples 
 """
 
 import contextlib
+import itertools
 import json
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy
 
-from pilothouse_pod.data import parts, records
-from pilothouse_pod.data.conversations import FIELDS, conversation_of
+from pilothouse_pod.data import named_sets, parts, records
+from pilothouse_pod.data.conversations import FIELDS, Conversation, conversation_of
 from pilothouse_pod.data.digests import digest_of, with_digests
-from pilothouse_pod.data.files import DataError, Source
+from pilothouse_pod.data.files import DataError, Piece, Source
 from pilothouse_pod.data.job import Job
 from pilothouse_pod.data.ngrams import EXAMPLE_CHARACTERS, Index
 from pilothouse_pod.data.pairs import pair_of
@@ -27,6 +28,7 @@ from pilothouse_pod.records.contamination import CLEAN, FOUND, NOT_CHECKED, Cont
 from pilothouse_pod.records.log_lines import say, say_made
 from pilothouse_pod.records.prepared import Prepared
 from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.validation import files_of_sets
 
 VERSION = 1  # raise it when the same files and examples give other findings
 MOST_CHARACTERS = 2**25  # of all tasks' examples
@@ -117,7 +119,7 @@ def _examples(run: Run, names: Sequence[str]) -> tuple[Tasks, dict[str, int]]:
     seen: dict[str, set[int]] = {name: set() for name in names}
     tasks: Tasks = {name: [] for name in names}
     sizes, full = dict.fromkeys(names, 0), set()
-    for task, *texts in task_inputs.examples(run):
+    for task, *texts in itertools.chain(task_inputs.examples(run), _of_validation_sets(run)):
         example = texts[0][:EXAMPLE_CHARACTERS], texts[1][:EXAMPLE_CHARACTERS]
         if hash(example) not in seen[task] and task not in full:
             tasks[task].append(example)
@@ -130,11 +132,24 @@ def _examples(run: Run, names: Sequence[str]) -> tuple[Tasks, dict[str, int]]:
     return tasks, {task: len(each) for task, each in seen.items()}
 
 
+def _of_validation_sets(run: Run) -> Iterator[task_inputs.Example]:
+    for name, entries in files_of_sets(run).items():
+        for file in named_sets.files_in(run, name, entries):
+            reader = records.Reader(Piece(file, 0, file.size), lambda *_: None, named_sets.columns_of(run))
+            for _, content in reader.records(lambda record: named_sets.content_of(record, run.data.text_field)):
+                yield task_inputs.Example(contamination.VALIDATION + name, _said(content))
+
+
 def _text_of(run: Run, record: Any) -> str:
     if run.data.raw:
         return records.text_of(record, run.data.text_field)
-    sides = pair_of(record)[:2] if run.task == "dpo" else [conversation_of(record)]
-    fields = (field for side in sides for message in side.messages for field in message.items())
+    return "\n".join(map(_said, pair_of(record)[:2] if run.task == "dpo" else [conversation_of(record)]))
+
+
+def _said(content: str | Conversation) -> str:
+    if isinstance(content, str):
+        return content
+    fields = (field for message in content.messages for field in message.items())
     return "\n".join(value for key, value in fields if key != "role" and isinstance(value, str))
 
 

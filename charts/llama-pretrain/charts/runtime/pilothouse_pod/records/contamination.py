@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from pilothouse_pod.records.formatting import counted
 from pilothouse_pod.spec.run import Run
+from pilothouse_pod.spec.validation import files_of_sets
 
 FORMAT = 1
 FILE = "contamination.json"
 FOUND, CLEAN, NOT_CHECKED = "found", "clean", "not checked"
+VALIDATION = "validation/"  # and the name of a validation set, in place of a task
 _MOST_WARNINGS = 10  # of each kind
 
 
@@ -42,7 +44,8 @@ class Findings:
 
 def tasks_of(run: Run) -> list[str]:
     """What the data is searched for."""
-    return list(dict.fromkeys(run.evaluation.tasks))
+    sets = [VALIDATION + name for name in files_of_sets(run) if run.data.own]
+    return list(dict.fromkeys([*run.evaluation.tasks, *sets]))
 
 
 def warnings_of(entries: Sequence[Contamination]) -> list[str]:

@@ -113,6 +113,14 @@ def test_wandb_has_one_run_with_the_steps_of_both_attempts(restarted):
     assert (only["displayName"], only["exits"][-1]) == ("tiny", 0) and "memory_snapshot_path" in only["config"]
 
 
+def test_both_have_each_validation_set(restarted):
+    run, server, _ = restarted
+    ((name, expected),) = report_for(str(run.out)).validation_sets.items()
+    tag = f"validation/{name.lstrip('/')}"
+    for logged in (tensorboard(run.out / "tensorboard")["."][tag], server.series(tag)):
+        assert dict(logged) == pytest.approx(expected, rel=1e-5)
+
+
 def test_no_secret_reaches_wandb_or_the_artifacts(restarted):
     run, server, _ = restarted
     files = [path for path in run.out.rglob("*") if path.is_file() and "checkpoints" not in path.parts]

@@ -60,6 +60,7 @@ def where(apiserver, namespace, tmp_path, monkeypatch):
     thread.join()
 
 
+@pytest.mark.thorough
 def test_each_rank_has_an_outcome_and_a_profiler_that_fails_ends_nothing(where, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch.profiler.profile, "export_chrome_trace", lambda *_: 1 / 0)

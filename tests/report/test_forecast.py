@@ -154,7 +154,9 @@ def test_a_new_size_goes_by_the_old_speed_until_it_has_its_own(tmp_path):
 def test_a_programmes_later_phases_come_from_its_values_at_the_measured_speed(tmp_path):
     made_programmes.write_training(tmp_path, "main", range(1, 16), None)
     assert forecast_of(tmp_path).uncounted == ("trial", "anneal", "long")
-    values = made_programmes.VALUES | {"phases": made_programmes.WITH_A_BRANCH, "platform": "a4x"}
+    main, *later = made_programmes.WITH_A_BRANCH
+    later = [each | {"training": each["training"] | {"validation": {"interval": 0}}} for each in later]
+    values = made_programmes.VALUES | {"phases": [main, *later], "platform": "a4x"}
     (tmp_path / "values.yaml").write_text(json.dumps(nested(values)))
     forecast = forecast_of(tmp_path, price=1)
     assert forecast.planned_tokens == (20 + 8 + 2 * 10 + 4 * 12) * made_programmes.STEP_TOKENS

@@ -35,11 +35,12 @@ def make(*variables):
 
 @pytest.mark.usefixtures("whole_chart")
 def test_a_release_stays_clear_of_the_api_servers_size_limits(apiserver, namespace, deploy):
-    assert deploy("llama3-70b-lora", "--queue", "q", "--bucket", "logs", "--skip-checks").code == 0
+    largest = ("programme", "--set", "training.evaluation.tasks={hellaswag}")
+    assert deploy(*largest, "--queue", "q", "--bucket", "logs", "--skip-checks").code == 0
     objects = [*apiserver.items(*JOBSET, namespace), *apiserver.items("v1", "ConfigMap", namespace)]
     assert max(len(json.dumps(item)) for item in objects) < 240 * 1024  # an annotation holds 256 KiB
     (release,) = apiserver.items("v1", "Secret", namespace)
-    assert len(base64.b64decode(release["data"]["release"])) < 620 * 1024  # a Secret holds 1 MiB
+    assert len(base64.b64decode(release["data"]["release"])) < 690 * 1024  # a Secret holds 1 MiB
 
 
 def test_make_deploy_installs_the_headline_run(apiserver, namespace, monkeypatch):

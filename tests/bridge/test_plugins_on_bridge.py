@@ -212,22 +212,26 @@ def test_validation_keeps_the_usual_step_and_documents_stay_masked(work):
     assert doubled.validation_loss == plain.validation_loss != {}
 
 
-IN_VALIDATION = """
+NOT_TRAINING = """
+passes = []
+
 def configure(config):
     config.model.register_pre_wrap_hook(lambda chunks: chunks[0].register_forward_hook(check) and chunks)
 
 def check(module, inputs, output):
-    assert module.training, "CUDA error: uncorrectable ECC error encountered"
+    passes.append(module.training)
+    assert module.training or sum(passes) < FROM, "CUDA error: uncorrectable ECC error encountered"
 """
 
 
 @thorough
-def test_an_error_of_a_hook_in_validation_is_the_plugins(work):
-    more = {"plugin": IN_VALIDATION, "export": {"enabled": False}}
-    failure = report_for(
-        str(run_of(work, "checked", "dense", 7, interval=100, more=more, succeeds=False).out)
-    ).history.failure
-    assert failure.cause == "plugin_error" and f"line {line_of(IN_VALIDATION, 'assert')}," in failure.summary
+@pytest.mark.parametrize(("first", "steps"), [(0, 0), (1, 6)], ids=["a proof", "validation"])
+def test_an_error_of_a_hook_in_a_pass_of_ours_is_the_plugins(work, first, steps):
+    more = {"plugin": NOT_TRAINING.replace("FROM", str(first)), "export": {"enabled": False}}
+    run = run_of(work, f"checked-{first}", "dense", 7, interval=100, more=more, succeeds=False)
+    report = report_for(str(run.out))
+    assert (report.history.failure.cause, len(report.loss)) == ("plugin_error", steps)
+    assert f"line {line_of(NOT_TRAINING, 'assert')}," in report.history.failure.summary
 
 
 ON_ONE_RANK = """

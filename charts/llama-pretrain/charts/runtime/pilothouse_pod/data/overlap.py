@@ -79,6 +79,7 @@ def _check(job: Job, sources: Sequence[Source], names: Sequence[str]) -> list[Co
             if not found:
                 found = work(job, part)
                 job.write(name, json.dumps(found).encode())
+                say(f"{part.name} is searched")
         except Exception as error:
             problems[part.source] = _why(error)
             return None

@@ -119,7 +119,20 @@ example_sets.rows_of = lambda *given: (os.kill(os.getpid(), signal.SIGTERM), row
 
 def test_a_stop_does_not_wait_for_a_validation_that_is_longer_than_the_grace_period_allows(work):
     (work / "stopped.py").write_text(STOPPED)
-    training = still(work, "dense") | {"steps": 6}
-    run = train(work / "stopped", work / "dense", training, patch=work / "stopped.py", succeeds=False)
+    run = train(work / "stopped", work / "dense", still(work, "dense") | {"steps": 3}, patch=work / "stopped.py")
+    first = report_for(str(run.out)).history.attempts[0]
+    assert (first.saved, first.set_losses, first.validation_loss) == ({2}, (), {})
+
+
+def tuning(work, task, records):
+    (work / f"{task}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
+    data = {"chat": [str(work / f"{task}.jsonl")], "heldOut": 0.5}
+    return still(work, "dense") | {"task": task, "steps": 4, "data": data}
+
+
+def test_where_bridge_validates_a_fine_tune_it_reads_the_same_packs_each_time(work):
+    (work / "graphs.py").write_text("from pilothouse_pod.engines.bridge import scoring\nscoring.is_recorded = bool")
+    talks = [{"messages": messages_of([("Berth?", text)])} for text in harbour_text(range(60))]
+    run = train(work / "packs", work / "dense", tuning(work, "sft", talks), patch=work / "graphs.py")
     report = report_for(str(run.out))
-    assert (report.history.attempts[0].saved, report.validation_sets, report.validation_loss) == ({2}, {}, {})
+    assert report.validation_loss[2] == report.validation_loss[4] and not report.validation_sets

@@ -12,10 +12,13 @@ import pytest
 import torch
 from model_configs import tiny
 from real_bridge import installed
-from tiny_runs import by_transformers, logged, losses, packs_of, train
+from tiny_runs import STILL, by_transformers, logged, losses, packs_of, train
+from validated import Reference, assert_figures, write_sets
 
 from pilothouse.local.standins import crash
 from pilothouse.report.build import report_for
+from pilothouse_pod.data import chat
+from pilothouse_pod.data.pairs import pair_of
 from support.small_model import TOKENS, Loaded, random_model, write_model, write_text
 
 pytestmark = [pytest.mark.timeout(1200), pytest.mark.thorough]
@@ -166,6 +169,19 @@ def test_in_one_epoch_the_accuracy_on_held_out_pairs_rises(whole):
     assert trained + held == 80 and len(accuracy) == len(report.loss) == math.ceil(trained / 4)
     assert accuracy[0] < 0.9 < accuracy[-1]
     assert all(share * held == pytest.approx(round(share * held), abs=1e-4) for share in accuracy)  # each counts once
+
+
+def test_sets_and_the_chosen_answers_are_scored_beside_the_preferences(work):
+    validation = {"interval": 1, "sets": write_sets(work)}
+    training = on_words(work, steps=2, validation=validation, tensorboard=True, parallelism={"pp": 2}) | STILL
+    run = run_of(work, "sets", training | {"sequenceLength": 64}, gpus=2)
+    report, reference = report_for(str(run.out)), Reference(work / "dense")
+    held = [each for each in map(pair_of, pairs_of_words(80)) if chat.draw_of(each.prompt) < 0.25 * 2**64]
+    chosen = reference.of_talks(each.chosen.messages for each in held)
+    assert_figures(report, 2, reference.of_the_sets() | {work / "words.jsonl": chosen})
+    assert report.validation_loss == pytest.approx({1: math.log(2), 2: math.log(2)}, abs=1e-3)
+    events = b"".join(file.read_bytes() for file in run.out.rglob("*tfevents*"))
+    assert b"validation/notes" in events and b"bits per byte/talks" in events
 
 
 def test_a_run_that_is_killed_and_later_lengthened_keeps_its_reference(work, whole):

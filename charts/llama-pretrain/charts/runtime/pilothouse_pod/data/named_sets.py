@@ -49,7 +49,7 @@ def prepare(job: Job, tokenizer: Any, load_tokenizer: Callable[[Run], Any], trai
 
 def files_in(run: Run, name: str, entries: Sequence[str]) -> list[File]:
     """Unlike training, it also reads files that are named as a test or validation split."""
-    found = {}
+    found: dict[str, File] = {}
     for entry in entries:
         (source,) = find_sources(replace(run, data=replace(run.data, raw=(entry,))))
         found |= {file.path: file for file in (*source.files, *(file for file, why in source.left_out if why == SPLIT))}

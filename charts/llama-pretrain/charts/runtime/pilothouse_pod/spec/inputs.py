@@ -102,7 +102,8 @@ def resolve_validation(draft: Draft) -> None:
         )
     elif interval and batches and (asked or by_default):
         draft.set(validation=Validation(interval=interval, batches=batches, paths=paths, sets=sets))
-    elif sets:
+    elif sets:  # they are still prepared, since an upgrade may turn validation on
+        draft.set(validation=Validation(sets=sets))
         draft.notice("training.validation.sets are not scored, as an interval or batches of 0 turns validation off")
 
 

@@ -89,7 +89,11 @@ def _gather(run: Run, options: ValidationOptions, state: Any, loaded: Path | Non
     lacking = [name for name in (made.sources if made else ()) if name not in {each.name for each in now}]
     if now and lacking and not run.validation.paths:
         warn(f"no record of {_listed(lacking)} is held out, so it has no validation loss; give it a validation set")
-    now += read(Path(sets_file(run))) if run.validation.sets else []
+    if run.validation.sets:
+        named = read(Path(sets_file(run)))
+        if not named:
+            warn(f"{sets_file(run)} holds no examples, so the validation sets are the checkpoint's, if it has any")
+        now += named or [each for each in stored if each.kind == NAMED]
     is_own = loaded is not None and loaded.parent == Path(run.checkpoint.folder)
     sets, changed = source_sets.carried(run, now, stored, is_own=is_own)
     if changed:
@@ -144,6 +148,8 @@ class _Validator:
 
         def evaluate(*arguments: Any, **keywords: Any) -> Any:
             """Bridge prints and logs what this returns. With a third value that is true, it does neither."""
+            if keywords.get("is_test"):
+                return of_bridge(*arguments, **keywords)
             found = of_bridge(*arguments, **keywords) if self._asks_bridge else None
             overall = None if found and found[2] else self._validate()
             if found or overall is None:
@@ -253,7 +259,7 @@ def _undisturbed(model: Sequence[Any]) -> Iterator[None]:
 
 
 def _log(state: Any, losses: Sequence[SetLoss]) -> None:
-    figures = {}
+    figures: dict[str, float] = {}
     for each in losses:
         sys.stdout.write(f"{each}\n")
         sys.stdout.flush()  # a line at a time, since the ranks share a pipe

@@ -114,7 +114,7 @@ def _with_broken_scoring():
     def run_out_of_memory(*_):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 4.00 GiB")
 
-    scoring._token_losses = run_out_of_memory
+    scoring.token_losses = run_out_of_memory
 
 
 def _with_a_frozen_optimizer():

@@ -26,7 +26,7 @@ class PodFacts:
     prepared: Prepared | None = None  # what the data stage made of the user's files
     order: str = ""  # of the data, as the checkpoints have it. Empty: as the values have it
     scoring_fails: bool = False  # attempts keep failing while they score the sequences of a checkpoint's proof
-    validation_fails: bool = False  # likewise while they validate
+    validation_fails: bool = False  # likewise, or while they validate, which is the same forward pass
     release: str = ""  # the JobSet's UID
     journal: str = "/workload/scratch/journal"
     plugin: str = "/workload/scratch/plugin.py"

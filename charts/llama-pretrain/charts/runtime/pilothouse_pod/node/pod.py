@@ -147,7 +147,7 @@ class Pod:
             skipped=ledger.skipped,
             blocking=ledger.blocking,
             scoring_fails=ledger.scoring_fails,
-            validation_fails=ledger.cut_validations >= 2,
+            validation_fails=ledger.scoring_fails or ledger.cut_validations >= 2,
             release=self.jobset_uid,
             journal=str(self.journal),
             plugin=str(self.plugin),

@@ -38,7 +38,7 @@ _COSTLY = 0.05  # of the training's time
 
 def _obstacle(model: Any, options: ValidationOptions) -> str:
     if options.keeps_failing:
-        return "two attempts in a row ended while they validated"
+        return "two attempts in a row ended while they scored examples"
     return "CUDA graphs of this kind would record our pass" if scoring.is_recorded(model) else ""
 
 

@@ -6,12 +6,16 @@ import time
 from dataclasses import replace
 
 import pytest
-from test_controller import Release
+from test_controller import JOBSETS, Release
 
+from pilothouse.clients import helm
+from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube import connect
-from pilothouse.clients.request import Target
+from pilothouse.clients.request import Request, Target
 from pilothouse.cluster.doctor import evaluator_checks
 from pilothouse.status.scoring import read_scorings
+from pilothouse.status.snapshot import read_run
+from pilothouse.values.requirements import pod_sets
 from pilothouse_keeper.objects import OURS
 from pilothouse_keeper.spares import suits
 from pilothouse_pod.node import sockets
@@ -21,7 +25,7 @@ from pilothouse_pod.spec.run import Evaluation
 from pilothouse_pod.stages import controller, evaluator
 from pilothouse_pod.stages.backlog import backlog_of
 from support.checkpoint_folders import Trained
-from support.commands import chart, refusal
+from support.commands import chart, cli, refusal
 from support.made_scores import write_scores
 
 RUN = {"training.mode": "train", "artifacts.bucket": "logs", "queue": "q", "training.evaluation.tasks": "piqa"}
@@ -205,3 +209,29 @@ def test_on_the_runs_own_nodes_it_waits_for_every_phase_and_export_and_gives_way
     assert (release.look(), len(release.items("Job"))) == ("scoring scoring", 1)
     release.end("x-b-export", None)
     assert (release.look(), release.items("Job"), release.items("Pod")) == ("deferred deferred", [], [])
+
+
+@pytest.mark.thorough
+def test_evaluate_keeps_off_a_live_runs_nodes_and_update_moves_the_evaluator_alone(apiserver, namespace):
+    target, where = Target(kubeconfig=apiserver.kubeconfig, namespace=namespace), ("--kubeconfig", apiserver.kubeconfig)
+    on_a_claim = {"artifacts.bucket": None, "volumes.mounts": ["claim:/artifacts"], "artifacts.folder": "/artifacts/x"}
+    helm.install(Request(name="x", namespace=namespace).with_values(SMALL | on_a_claim), target)
+    cluster, where = connect(target), (*where, "-n", namespace)
+    assert cli("evaluate", "x", *where).code == 2
+    done = cli("evaluate", "x", "--step", 20, "--set", "evaluator.nodePool=scorers", "--json", *where)
+    jobset = cluster.get(kinds.JOBSET, done.json["installed"])
+    (scorer,) = pod_sets(jobset)
+    assert scorer.spec["containers"][0]["command"][-3:] == ["evaluate", "--on-demand", "--step=20"]
+    assert (chain.QUEUE in jobset["metadata"]["labels"], list(scorer.spec["nodeSelector"].values())) == (
+        False,
+        ["scorers"],
+    )
+
+    before = read_run(cluster, "x").revision, cluster.get(kinds.JOBSET, "x")["metadata"]["uid"]
+    for name in ("x-data", "x"):
+        path = f"{apiserver.path(*JOBSETS, namespace)}/{name}/status"
+        apiserver.call("PATCH", path, {"status": {"terminalState": "Completed"}})
+    assert cli("update", "x", "--set", "evaluator.gpus=2", "--skip-checks", "--json", *where).json["in_place"]
+    assert (read_run(cluster, "x").revision, cluster.get(kinds.JOBSET, "x")["metadata"]["uid"]) == before
+    assert '"nvidia.com/gpu":2' in cluster.get(kinds.CONFIG_MAP, "x-evaluator")["data"][backlog.OBJECTS_FILE]
+    assert [each["state"] for each in cli("status", "x", "--json", *where).json["evaluation"]] == ["deferred"]

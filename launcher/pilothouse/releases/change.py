@@ -76,6 +76,16 @@ def plan(
     return Change(release=release, request=new, rendered=rendered, in_place=False, nodes=nodes)
 
 
+def plan_for_evaluator(driver: Driver, release: Release, new: Request, installed: Run) -> Change | None:
+    """For a change under `evaluator` alone, of which the run's pods notice nothing, even if they have ended."""
+    new = new.with_values({"training.checkpoint.changeId": installed.checkpoint.change_id or None})
+    rendered = render(new)
+    if rendered.run.revision != installed.revision or not helm.can_upgrade(new, driver.target):
+        return None
+    nodes = Prospect(keeps_nodes=True) if release.holds_nodes else None
+    return Change(release=release, request=new, rendered=rendered, in_place=True, nodes=nodes)
+
+
 def require_installable(driver: Driver, new: Rendered) -> None:
     """The doctor's checks that the old release may never have had to pass: the user's rights, and Kueue's gate."""
     cluster = driver.cluster

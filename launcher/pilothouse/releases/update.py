@@ -109,7 +109,9 @@ def prepare(
         saves = engine_of(before.run).checkpoints and before.run.checkpoint.folder
         if saves and not reached_step and continuity.needs_reshardable(before.run, after.run):
             warnings.append("the new layout cannot load a checkpoint from an earlier release, unless it is reshardable")
-        if changes or current.refusal:
+        if installed and changes and all(key.startswith("evaluator.") for key in changes):
+            planned = change.plan_for_evaluator(driver, release, new, installed)
+        if not planned and (changes or current.refusal):
             # The command makes all of the doctor's checks itself.
             planned = change.plan(driver, release, new, before.run, prepare_again=prepare_again, checks=False)
             if not planned.in_place:

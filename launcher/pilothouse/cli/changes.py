@@ -137,7 +137,8 @@ def update_command(
         saved_step, keeps_nodes = update.apply(driver, planned, timeout)
         doing, resumes = ("keeps its nodes", "and resumes") if keeps_nodes else ("is queued", "to resume")
         outcome = f", which {doing}{f' {resumes} from step {saved_step}' if saved_step else ''}"
-        write(f"Updated {name}{'' if programme and not change.nodes else outcome}. Next:")
+        stays_ended = change.in_place and planned.release.state and planned.release.state.finished
+        write(f"Updated {name}{'' if stays_ended or (programme and not change.nodes) else outcome}. Next:")
         write(f"  pilothouse status {name_and_flags} --watch\n  pilothouse update {name_and_flags} --undo")
     if as_json:
         done = {"name": name, "updated": bool(change) and not dry_run, "saved_step": saved_step}

@@ -6,13 +6,15 @@ from harness import Figure
 
 from support.simulated_scores import alert_rate
 
+SEEDS: dict[str, Any] = {"noise": 1.5, "seed": 1}
 CASES: dict[str, tuple[int, dict[str, Any], float | None]] = {
-    "false alarms, with the reference's scores at the same tokens": (3000, {}, 1),
-    "false alarms, with 7 scores of the reference": (1000, {"theirs": 7}, 1),
-    "false alarms, if runs differ by 1.5 times the standard error": (500, {"noise": 1.5}, None),
-    "alerts by the end, 1 point worse": (200, {"worse": 0.01}, None),
-    "alerts by the third milestone, 2 points worse": (500, {"worse": 0.02, "until": 3}, None),
-    "alerts by the third milestone, 3 points worse": (500, {"worse": 0.03, "until": 3}, None),
+    "false alarms, with the same seed": (1000, {"noise": 1.5}, 1),
+    "false alarms, with another seed": (1000, SEEDS, 2),
+    "false alarms, with 7 scores of the reference": (1000, SEEDS | {"theirs": 7}, 2),
+    "false alarms, with jumps of 3 standard errors": (1000, SEEDS | {"noise": 3}, 3),
+    "alerts by the end, 2 points worse": (300, SEEDS | {"worse": 0.02}, None),
+    "alerts by the end, 3 points worse": (300, SEEDS | {"worse": 0.03}, None),
+    "alerts by the third milestone, 5 points worse": (500, SEEDS | {"worse": 0.05, "until": 3}, None),
 }
 
 

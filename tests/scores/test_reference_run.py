@@ -22,7 +22,7 @@ def one(tokens, value, **fields):
     ("ours", "theirs", "both", "behind"),
     [
         (0.46, 0.5, {}, True),
-        (0.479, 0.5, {}, False),  # 4.1 of one error, and 2.9 of both
+        (0.475, 0.5, {}, False),  # 5 of one error, and 3.5 of both
         (0.54, 0.5, {}, False),
         (0.54, 0.5, {"higher_is_better": False}, True),
         (0.46, 0.5, {"higher_is_better": False}, False),
@@ -37,12 +37,27 @@ def test_behind_is_worse_by_more_than_both_errors_explain(ours, theirs, both, be
 
 
 def test_the_more_scores_a_run_will_have_the_clearer_one_must_be():
-    assert [compare([one(100, 0.472)], [one(100, 0.5)], steps)[0].behind for steps in (1, 300)] == [True, False]
+    assert [compare([one(100, 0.465)], [one(100, 0.5)], steps)[0].behind for steps in (1, 300)] == [True, False]
 
 
 def test_a_smaller_gap_counts_once_it_follows_another():
-    found = compare([one(100, 0.478), one(200, 0.478)], [one(100, 0.5), one(200, 0.5)])
+    found = compare([one(100, 0.468), one(200, 0.468)], [one(100, 0.5), one(200, 0.5)])
     assert [each.behind for each in found] == [False, True]
+
+
+def test_a_run_that_has_caught_up_is_not_behind():
+    found = compare([one(100, 0.2), one(200, 0.5)], [one(100, 0.5), one(200, 0.5)])
+    assert [each.behind for each in found] == [True, False]
+
+
+@pytest.mark.parametrize(("jump", "behind"), [(0, True), (0.03, False)])
+def test_a_task_on_which_the_reference_jumps_about_needs_a_wider_gap(jump, behind):
+    theirs = [one(1000 * n, 0.5 + jump * (n % 2)) for n in range(1, 9)]
+    assert compare([one(8000, 0.455)], theirs)[0].behind is behind
+
+
+def test_an_edited_task_is_compared_with_the_same_edition_under_either_name():
+    assert compare([one(100, 0.1, task="task@abc", version="abc")], [one(100, 0.9, version="abc")])[0].behind
 
 
 def test_the_reference_is_interpolated_by_tokens_and_never_extended():
@@ -51,14 +66,16 @@ def test_the_reference_is_interpolated_by_tokens_and_never_extended():
     assert found[1].expected_error > 2 * found[0].expected_error
 
 
-@pytest.mark.parametrize("other", [{"metric": "f1"}, {"shots": 5}, {"examples": 7}, {"chat": True}, {"task": "else"}])
+@pytest.mark.parametrize(
+    "other", [{"metric": "f1"}, {"shots": 5}, {"examples": 7}, {"chat": True}, {"task": "else"}, {"version": "abc"}]
+)
 def test_scores_of_another_kind_are_not_compared(other):
     assert not compare([one(100, 0.1)], [one(100, 0.9, **other)])
 
 
 def test_equal_runs_seldom_raise_the_alert_and_worse_ones_soon_do():
-    assert alert_rate(100, 10, 7) <= 0.02
-    assert alert_rate(30, 10, 10, worse=0.04, until=2) > 0.9
+    assert alert_rate(100, 20, 20, noise=1.5, seed=1) <= 0.02
+    assert alert_rate(30, 10, 10, noise=1.5, seed=1, worse=0.06, until=3) > 0.9
 
 
 def test_a_programme_in_a_bucket_is_read_along_its_furthest_phase(tmp_path, monkeypatch):

@@ -26,6 +26,12 @@ def records_in(folder: Path) -> list[StepScores]:
     return [record for step in steps_in(folder) if (record := record_of(folder, step))]
 
 
+def records_under(root: Path) -> list[StepScores]:
+    """Of a run, or of all the phases of a programme."""
+    folders = [root / scores.FOLDER, *sorted(root.glob(f"phases/*/{scores.FOLDER}"))]
+    return [record for folder in folders for record in records_in(folder)]
+
+
 def waiting_steps(run: Run) -> list[int]:
     """The steps that are due now, oldest first. It raises OSError if the checkpoint folder cannot be read."""
     if not run.evaluation.tasks:

@@ -32,6 +32,7 @@ class Score:
 
     task: str
     asked: str = ""  # the entry of training.evaluation.tasks, which may stand for several tasks
+    version: str = ""  # of a task of the user's own: a digest of its examples, settings and code
     metric: str = ""
     value: float
     error: float | None = None  # the standard error, if lm-eval gives one
@@ -44,7 +45,7 @@ class Score:
 class Unscored:
     asked: str
     tries: int = 1
-    reason: str = ""
+    reason: str = ""  # none while a try is under way, or after one whose pod was killed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,9 +60,9 @@ class StepScores:
     unscored: tuple[Unscored, ...] = ()
 
     def lacking(self, tasks: Iterable[str], most_tries: float = MOST_TRIES) -> list[str]:
-        """Those that have no score, and may be tried again."""
+        """Those that have no score, and have not been given up."""
         settled = {each.asked for each in self.scores}
-        settled |= {each.asked for each in self.unscored if each.tries >= most_tries}
+        settled |= {each.asked for each in self.unscored if each.tries >= most_tries and each.reason}
         return [task for task in tasks if task not in settled]
 
 
@@ -95,6 +96,11 @@ class Standing:
         return [each for each in self.comparisons if each.behind]
 
 
+def edition(task: str, version: str, first_version: str | None) -> str:
+    """The name of a task's scores. Once it has been edited they get another, so that no curve mixes two tests."""
+    return task if first_version in (None, version) else f"{task}@{version}"
+
+
 def record_file(step: int) -> str:
     return f"step-{step}.json"
 
@@ -115,7 +121,7 @@ def is_to_be_scored(save: Save, run: Run) -> bool:
 
 
 def due_steps(saves: Sequence[Save], records: Mapping[int, StepScores], run: Run) -> list[int]:
-    """Of the saves that are to be scored, those for which a task has no score and has tries left. Oldest first."""
+    """Of the saves that are to be scored, those for which a task has no score and is not given up. Oldest first."""
     due = []
     for save in saves:
         record = records.get(save.step)

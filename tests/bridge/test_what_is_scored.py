@@ -54,8 +54,8 @@ def directly(work, export, tasks, *flags):
 
 
 def assert_equal(report, step, theirs):
-    assert report.scores["choice"][step] == theirs["choice"]["acc,none"]
-    assert report.score_errors["choice"][step] == theirs["choice"]["acc_stderr,none"] > 0
+    assert report.scores["choice"][step] == theirs["choice"]["acc_norm,none"]
+    assert report.score_errors["choice"][step] == theirs["choice"]["acc_norm_stderr,none"] > 0
     assert report.scores["ending"][step] == theirs["ending"]["perplexity,none"]
     assert report.score_errors["ending"][step] == theirs["ending"]["perplexity_stderr,none"] > 0
 
@@ -75,8 +75,9 @@ def test_a_run_is_scored_at_its_end_and_a_broken_task_costs_nothing_else(work):
     assert report.contamination[0]["status"] == "not checked"
     theirs = json.loads((run.out / "evaluation/step-2/choice.json").read_text())
     assert theirs["lm_eval_version"] == "0.4.13"
-    assert report.scores["choice"][2] == theirs["results"]["choice"]["acc,none"]
-    assert report.score_errors == {"choice": {2: theirs["results"]["choice"]["acc_stderr,none"]}}
+    assert report.scores["choice"][2] == theirs["results"]["choice"]["acc_norm,none"]
+    assert report.score_errors == {"choice": {2: theirs["results"]["choice"]["acc_norm_stderr,none"]}}
+    assert report.score_metrics["choice"]["metric"] == "acc_norm"  # its first, which lm-eval gives second
     assert report.score_metrics["prose"] == {"metric": "bits_per_byte", "higher_is_better": False}
     (record,) = report.history.evaluations.records
     assert (record.tokens, record.chat) == (2 * 4 * 64, False)
@@ -117,6 +118,32 @@ def test_scores_equal_lm_evals_own_and_follow_a_rollback_and_a_worse_run_raises_
 
 
 @pytest.mark.thorough
+def test_an_edited_task_begins_a_curve_of_its_own_and_the_old_scores_stay(work):
+    tasks = write_tasks(work / "edited")
+    (tasks / "mark.py").write_text("RIGHT = 1\n\ndef mark(*_):\n    return {'acc': RIGHT}\n")
+    (tasks / "crash.yaml").write_text((tasks / "crash.yaml").read_text().replace("leaving.leave", "mark.mark"))
+    evaluation = {"tasks": ["choice", "prose", "crash"], "taskFolder": str(tasks)}
+    more = {"weights": "random", "evaluation": evaluation, "export": {"enabled": True}}
+    run = run_of(work, "editing", "dense", 2, more=more, values={"checks.export": False})
+    before = report_for(str(run.out)).scores
+
+    (tasks / "choice.yaml").write_text((tasks / "choice.yaml").read_text().replace("num_fewshot: 1", "num_fewshot: 2"))
+    (tasks / "mark.py").write_text((tasks / "mark.py").read_text().replace("= 1", "= 0"))
+    (tasks / "prose.yaml").write_text("# the same test\n" + (tasks / "prose.yaml").read_text(), newline="\r\n")
+    moved = {"training.evaluation.taskFolder": str(tasks.rename(work / "moved"))}
+    after = api.evaluate(run.out, moved).scores
+    new = {name.partition("@")[0]: name for name in after if name not in before}
+    assert (before.items() < after.items(), sorted(new)) == (True, ["choice", "crash"])
+    assert (after["crash"], after[new["crash"]]) == ({2: 1}, {2: 0})
+    assert (run.out / f"evaluation/step-2/{new['choice']}.json").exists()
+
+    questions = work / "moved/questions.jsonl"
+    questions.write_text(questions.read_text().replace("Ship 3", "Boat 3"))
+    assert len(api.evaluate(run.out, moved).scores) == len(after) + 3
+    assert len(api.evaluate(run.out, moved).json["steps"][0]["scores"]) == len(after) + 3
+
+
+@pytest.mark.thorough
 def test_an_adapter_of_a_run_without_tasks_is_scored_on_demand_merged_and_in_its_chat_template(work):
     (work / "chat.jsonl").write_text(SEEN)
     training = {"task": "lora", "steps": 2, "learningRate": 0.01, "warmupSteps": 0, "weights": str(work / "dense")}
@@ -135,6 +162,8 @@ def test_an_adapter_of_a_run_without_tasks_is_scored_on_demand_merged_and_in_its
     assert [each["asked"] for each in done.json["steps"][0]["unscored"]] == ["crash"]
     theirs = directly(work, export, "both", "--apply_chat_template")
     assert_equal(done, 2, theirs)
+    (group,) = (each for each in done.json["steps"][0]["scores"] if each["task"] == "both")
+    assert (group["higher_is_better"], group["shots"]) == (True, 1)
     assert (done.scores["both"][2], done.score_errors["both"][2]) == (
         theirs["both"]["acc,none"],
         theirs["both"]["acc_stderr,none"],

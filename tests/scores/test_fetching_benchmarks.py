@@ -17,7 +17,7 @@ from pilothouse_pod.spec.run import Artifacts, Checkpoint, Evaluation
 from pilothouse_pod.stages import evaluation_programs
 from pilothouse_pod.stages.evaluation_harness import Job, main_scores, placement
 from pilothouse_pod.stages.evaluation_programs import ProgramError, Programs, fetch_before_training
-from support.benchmarks import LM_EVAL_WHEELS, write_tasks
+from support.benchmarks import LM_EVAL_WHEELS, task, write_tasks
 from support.checkpoint_folders import files_of, write
 from support.pods import pod_of
 from support.serving import LoopbackServer
@@ -124,6 +124,45 @@ def test_without_the_pinned_wheels_the_training_still_starts_and_no_other_wheel_
     assert not list(tmp_path.glob("run/**/lm_eval*"))
 
 
+@pytest.mark.thorough
+def test_a_data_file_reads_the_same_however_it_is_saved_or_the_failure_names_it(pod, tmp_path):
+    folder, text = tmp_path / "tasks", '{"question": "Caf\u00e9?", "answer": "s\u00ed"}\n' * 2
+    table = "question,answer\n" + "Caf\u00e9?,s\u00ed\n" * 2
+    folder.mkdir()
+    for kind, content in (("json", text), ("csv", table)):
+        for code in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"):
+            name = f"{kind}_{code}"
+            (folder / f"{name}.{kind}").write_text(content, code, newline="\n" if code == "utf-8" else "\r\n")
+            made = task(name, "generate_until", ["exact_match"], f"{name}.{kind}", doc_to_target="answer")
+            (folder / f"{name}.yaml").write_text(json.dumps(made | {"dataset_path": kind}))
+    names = sorted(file.stem for file in folder.glob("*.yaml"))
+    (folder / "all.yaml").write_text(json.dumps({"group": "all", "task": ["json_utf-8", "json_utf-16"]}))
+    run = pod(*names, "all", folder=folder)
+    assert fetch_before_training(run) == 0
+    failures = task_inputs.fetched(run.run).failures
+    assert "json_utf-16.json" in failures.pop("all")
+    assert set(failures) == {name for name in names if "utf-8" not in name}
+    assert all(f"{name}." in why and "UTF-8" in why for name, why in failures.items())
+    assert {each[1:] for each in task_inputs.examples(run.run)} == {("Caf\u00e9?", "s\u00ed")}
+
+
+def test_an_lm_eval_that_was_installed_over_the_fork_is_not_used(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    for name, is_used in (("lm_eval", True), ("nvidia_lm_eval", False)):
+        (tmp_path / f"{name}/{name}-0.4.13.dist-info").mkdir(parents=True)
+        (tmp_path / f"{name}/{name}-0.4.13.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 0.4.13\n")
+        sys.path.append(str(tmp_path / name))
+        assert evaluation_programs._is_installed("lm_eval==0.4.13") is is_used
+
+
+def test_the_scoring_is_offline_only_with_caches_that_travel(pod, tmp_path):
+    run = pod("ifeval").run
+    env = Programs(run, {}, tmp_path)._harness_env(online=False)
+    assert env["HF_DATASETS_OFFLINE"] == "1" and os.listdir(env["NLTK_DATA"]) == []
+    env = Programs(replace(run, user_env=("HF_HOME",)), {"HF_HOME": "/cache"}, tmp_path)._harness_env(online=False)
+    assert not {"HF_DATASETS_OFFLINE", "HF_HUB_OFFLINE", "HF_DATASETS_CACHE"} & set(env)
+
+
 def test_a_missing_task_folder_is_refused(pod, tmp_path):
     assert fetch_before_training(pod("mine", folder=tmp_path / "absent")) == exit_codes.FATAL
 
@@ -146,9 +185,17 @@ def test_only_a_model_that_one_gpu_cannot_hold_is_spread():
     assert spread["parallelize"] and 4 * spread["max_memory_per_gpu"] + spread["max_cpu_memory"] > 810 * GB
 
 
+def test_a_group_of_groups_has_the_direction_and_shots_of_its_tasks():
+    results = {"results": {name: {"acc,none": 0.5} for name in ("mmlu", "stem", "algebra")}, "configs": {}}
+    results |= {"group_subtasks": {"mmlu": ["stem"], "stem": ["algebra"]}, "n-shot": {"algebra": 5}}
+    (score,) = main_scores("mmlu", results | {"higher_is_better": {"algebra": {"acc": True}}})
+    assert (score.task, score.higher_is_better, score.shots) == ("mmlu", True, 5)
+
+
 def test_a_group_without_a_score_stands_for_its_members_and_a_score_that_is_no_number_fails():
     rows = {"a": {"alias": "a", "match,strict": 0.5, "match_stderr,strict": "N/A"}, "all": {"alias": "all"}}
     results = {"results": rows, "group_subtasks": {"all": ["a"]}, "higher_is_better": {}, "n-shot": {"a": 5}}
+    results["configs"] = {}
     (score,) = main_scores("all", results)
     assert (score.task, score.asked, score.metric, score.error, score.shots) == ("a", "all", "match,strict", None, 5)
     rows["a"]["match,strict"] = float("nan")

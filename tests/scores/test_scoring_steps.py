@@ -31,7 +31,7 @@ class Scored(Trained):
         self.run = replace(self.run, evaluation=wanted, artifacts=Artifacts(folder=str(folder)))
         self.root, self.calls, self.during = folder, [], lambda step, task: None
         patch.setattr(signal, "signal", lambda *_: None)
-        patch.setattr(evaluation._Evaluator, "_bring_data", lambda _: [])
+        patch.setattr(evaluation._Evaluator, "_bring_data", lambda _: None)
         patch.setattr(evaluation._Evaluator, "_export", lambda _, step, folder: self._export(step, folder))
         patch.setattr(Programs, "harness", lambda _, job, online: self._harness(job))
 
@@ -118,11 +118,12 @@ def test_a_bad_checkpoint_and_a_bad_task_block_nothing_and_are_given_up_with_one
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
 @pytest.mark.parametrize(("victim", "left"), [("a", "b"), ("", "")])
-def test_what_kills_the_pod_runs_out_of_tries_and_blocks_nothing(made, victim, left):
-    run = made().save(20, 40)
+@pytest.mark.parametrize("later", [(), (40,)])
+def test_what_kills_the_pod_is_given_up_with_an_alert_and_blocks_nothing(made, monkeypatch, victim, left, later):
+    run = made().save(20, *later)
     run.during = lambda step, task: (step, task) == (20, victim) and os._exit(9)
     codes = []
-    for _ in range(MOST_TRIES + 1):
+    for _ in range(MOST_TRIES):
         child = os.fork()
         if not child:
             try:
@@ -130,7 +131,13 @@ def test_what_kills_the_pod_runs_out_of_tries_and_blocks_nothing(made, victim, l
             finally:
                 os._exit(99)
         codes.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-    assert (codes, run.scores, run.due) == ([9] * MOST_TRIES + [0], {20: left, 40: "ab"}, [])
+    assert (codes, run.due) == ([9] * MOST_TRIES, [20, *later])
+    with Hook() as hook:
+        monkeypatch.setenv("PILOTHOUSE_WEBHOOK_URL", hook.url)
+        run.evaluate()
+        run.evaluate()
+    assert (run.scores, run.due, hook.kinds) == ({20: left} | dict.fromkeys(later, "ab"), [], ["not_scored"])
+    assert all(each.reason for each in scored.record_of(run.root / "evaluation", 20).unscored)
     assert not list(run.root.glob("evaluation/scratch*"))
 
 

@@ -30,16 +30,18 @@ def task(name, output_type, metrics, file="questions.jsonl", **more):
 
 
 def write_tasks(folder):
-    """choice, ending, prose, the group `both` of the first two, `broken` with no data, and `crash`, which exits."""
+    """choice, ending, prose, the nested group `both` of the first two, `broken` with no data, `crash` that exits."""
     folder.mkdir()
     (folder / "questions.jsonl").write_text("".join(json.dumps(each) + "\n" for each in QUESTIONS))
     choice = {"doc_to_choice": "choices", "doc_to_target": "answer"}
     tasks = [
-        task("choice", "multiple_choice", ["acc", "acc_norm"], **choice, num_fewshot=1, fewshot_split="test"),
+        task("choice", "multiple_choice", ["acc_norm", "acc"], **choice, num_fewshot=1, fewshot_split="test"),
         task("ending", "loglikelihood", ["perplexity", "acc"], doc_to_target=" the"),
         task("prose", "loglikelihood_rolling", ["bits_per_byte"], doc_to_text="", doc_to_target="question"),
         task("broken", "multiple_choice", ["acc"], "absent.jsonl", **choice),
-        {"group": "both", "task": ["choice", "ending"], "aggregate_metric_list": [{"metric": "acc"}]},
+        {"group": "both", "task": ["inner", "other"], "aggregate_metric_list": [{"metric": "acc"}]},
+        {"group": "inner", "task": ["choice"], "aggregate_metric_list": [{"metric": "acc"}]},
+        {"group": "other", "task": ["ending"], "aggregate_metric_list": [{"metric": "acc"}]},
     ]
     for each in tasks:
         (folder / f"{each.get('group') or each['task']}.yaml").write_text(yaml.safe_dump(each))

@@ -122,6 +122,8 @@ def _scores(report: RunReport) -> Headline | None:
     if not scores:
         is_asked = report.run and report.run.evaluation.tasks
         return Headline("Scores", "none yet", (contamination,)) if is_asked else None
+    editions = {task.partition("@")[0]: task for task in sorted(scores, key=lambda task: max(scores[task]))}
+    scores = {task: scores[task] for task in editions.values()}  # an edited task counts once
     newest = {task: max(values) for task, values in scores.items()}
     values = [scores[task][step] for task, step in newest.items()]
     spreads = [errors.get(task, {}).get(step, math.nan) for task, step in newest.items()]

@@ -36,16 +36,20 @@ class Fetched:
     broken: tuple[str, ...] = ()  # those of them that are the user's own
 
 
-def inputs_folder(run: Run) -> Path:
-    """By the folder's name, as a phase that is scored on demand does not know that it is one."""
+def programme_folder(run: Run) -> Path:
+    """Or the run's own. By the folder's name, as a phase that is scored on demand does not know that it is one."""
     own = Path(run.artifacts.folder)
-    return (own.parents[1] if own.parent.name == "phases" else own) / FOLDER / "inputs"
+    return own.parents[1] if own.parent.name == "phases" else own
+
+
+def inputs_folder(run: Run) -> Path:
+    return programme_folder(run) / FOLDER / "inputs"
 
 
 def tasks_folder(run: Run) -> Path:
     files = []
     for folder, inside, names in os.walk(run.evaluation.task_folder):
-        if "pods" in inside or folder == str(inputs_folder(run).parents[1]):  # a run's folder, which keeps changing
+        if "pods" in inside or folder == str(programme_folder(run)):  # a run's folder, which keeps changing
             inside.clear()
             continue
         for path in (Path(folder, name) for name in names if not name.endswith(".pyc")):

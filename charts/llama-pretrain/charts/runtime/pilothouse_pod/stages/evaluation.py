@@ -1,6 +1,7 @@
 """The evaluation's entry point: it exports each checkpoint that is due, scores it with lm-eval, and records that."""
 
 import argparse
+import functools
 import json
 import os
 import shlex
@@ -85,6 +86,8 @@ class _Evaluator:
         self._folder, self._store = scored.folder_of(pod.run), resume_point.store_of(pod.run)
         self._programs = Programs(pod.run, launcher_env(pod, os.environ, {}, say), scratch)
         self._has_data = self._has_hub_files = False
+        self._drafts = self._folder / f"scratch-{'on-demand' if on_demand else 'job'}"
+        shutil.rmtree(self._drafts, ignore_errors=True)  # of a pod that was killed
 
     def score(self, step: int) -> list[Unscored]:
         """Returns what it tried and could not score."""
@@ -93,10 +96,12 @@ class _Evaluator:
             record = self._record_of(self._store.at(step))
             tries = {each.asked: each.tries for each in record.unscored}
             tasks = record.lacking(run.evaluation.tasks, float("inf") if self._on_demand else MOST_TRIES)
+            if self._on_demand:
+                tasks += self._edited(record)
             if not tasks:
                 return []
-            if self._on_demand and (unknown := [each.failure for each in self._bring_data() if each.unknown]):
-                raise exit_codes.ConfigError(". ".join(unknown))
+            if self._on_demand:
+                self._bring_data()  # so that a wrong name leaves no record
             say(f"scoring step {step} on {', '.join(tasks)}")
             tasks.sort(key=lambda task: tries.get(task, 0))  # one that killed the pod must not block the others again
             results = self._folder / f"step-{step}"
@@ -137,9 +142,7 @@ class _Evaluator:
         run, step = self._run, checkpoint.step
         digest, record = self._digest(step), scored.record_of(self._folder, step)
         if record and record.checkpoint == digest:
-            killed = "its pod was killed, perhaps for want of memory"
-            unscored = (replace(each, reason=each.reason or killed) for each in record.unscored)
-            return replace(record, unscored=tuple(unscored))
+            return self._after_a_kill(record)
         if record:
             scored.withdraw(self._folder, step)
         made = lineage.of_checkpoint(run, checkpoint.path)
@@ -147,13 +150,40 @@ class _Evaluator:
         chat = run.task != "pretrain" and bool(run.data.chat or "data.chat" in self._store.ledger().settings)
         return StepScores(step=step, checkpoint=digest, tokens=made.total_tokens, phases=tuple(phases), chat=chat)
 
+    def _after_a_kill(self, record: StepScores) -> StepScores:
+        """A pod that is killed can neither give the reason nor say that it was the last try."""
+        why = "its pod was killed, perhaps for want of memory"
+        unscored = {each: replace(each, reason=each.reason or why) for each in record.unscored}
+        record = replace(record, unscored=tuple(unscored.values()))
+        if killed := [after for before, after in unscored.items() if not before.reason]:
+            self._tell_of_giving_up(record.step, killed)
+            self._write(record)
+        return record
+
+    def _edited(self, record: StepScores) -> list[str]:
+        """The tasks that have a score, but not as their files are now."""
+        stored = {(each.asked, each.version) for each in record.scores}
+        if not (stored and self._run.evaluation.task_folder):
+            return []
+        return [task for task, now in self._versions.items() if task in dict(stored) and (task, now) not in stored]
+
+    @functools.cached_property
+    def _versions(self) -> dict[str, str]:
+        """Of the tasks that can be loaded."""
+        self._bring_data()
+        wanted = self._run.evaluation
+        job = Job(tasks=wanted.tasks, task_folder=wanted.task_folder, out=tempfile.mkdtemp(dir=self._programs.scratch))
+        told = self._programs.harness(job, online=False)
+        return {each.task: each.version for each in told if each.done and not each.failure}
+
     def _write(self, record: StepScores) -> None:
         """With the scores that another evaluation of this checkpoint has stored meanwhile."""
         stored = scored.record_of(self._folder, record.step)
         if stored and stored.checkpoint == record.checkpoint:
-            for task in record.lacking(dict.fromkeys(each.asked for each in stored.scores), float("inf")):
-                theirs = tuple(each for each in stored.scores if each.asked == task)
-                record = _with_outcome(record, Progress(task=task, scores=theirs))
+            ours = {(each.asked, each.version) for each in record.scores}
+            for score in stored.scores:
+                if (score.asked, score.version) not in ours:
+                    record = _with_outcome(record, Progress(task=score.asked, scores=(score,)))
         write_whole(self._folder / scores.record_file(record.step), jsonform.dump(record))
 
     def _export_and_score(
@@ -162,13 +192,13 @@ class _Evaluator:
         """A second try goes online, for a task that cannot use the cache, and takes one example at a time."""
         run, programs = self._run, self._programs
         size = 2 * run.model.total_params if run.model else 0
-        drafts = self._folder / f"scratch-{'on-demand' if self._on_demand else 'job'}"
-        shutil.rmtree(drafts, ignore_errors=True)  # of a pod that was killed
+        drafts = self._drafts
         if 0 < size < min(_MOST_ON_DISK, shutil.disk_usage(programs.scratch).free / 4):
             drafts = programs.scratch / "export"
         try:
             self._bring_data()
             model = export.finished_export(run, record.step) or self._export(record.step, drafts / "model")
+            earlier = (each for one in scored.records_under(task_inputs.programme_folder(run)) for each in one.scores)
             job = Job(
                 tasks=tuple(tasks),
                 task_folder=run.evaluation.task_folder,
@@ -177,6 +207,7 @@ class _Evaluator:
                 chat=record.chat,
                 trust_code=run.trust_remote_code,
                 batches=not is_retry,
+                first_versions={each.asked: each.version for each in earlier if "@" not in each.task},
                 limit=int(os.environ.get(task_inputs.REHEARSAL) or 0),
             )
             yield from programs.harness(job, online=is_retry)
@@ -185,13 +216,15 @@ class _Evaluator:
         finally:
             shutil.rmtree(drafts, ignore_errors=True)
 
-    def _bring_data(self) -> list[Progress]:
-        """Returns the new failures. Without lm-eval it raises, before the export, which may take hours."""
+    def _bring_data(self) -> None:
+        """Without lm-eval it raises, before the export, which may take hours. So does a wrong name on demand."""
         self._programs.bring_harness()
         if self._has_data:
-            return []
+            return
         fetched, self._has_data = self._programs.restore(), True
-        return self._programs.fetch(self._pod.jobset_uid) if not fetched or fetched.failures else []
+        failed = self._programs.fetch(self._pod.jobset_uid) if not fetched or fetched.failures else []
+        if self._on_demand and (unknown := [each.failure for each in failed if each.unknown]):
+            raise exit_codes.ConfigError(". ".join(unknown))
 
     def _export(self, step: int, folder: Path) -> Path:
         pod, programs = self._pod, self._programs
@@ -210,7 +243,7 @@ class _Evaluator:
         """Once for each task."""
         given_up = [each for each in failed if each.tries == MOST_TRIES]
         others = (record for record in scored.records_in(self._folder) if record.step != step) if given_up else ()
-        told = {each.asked for record in others for each in record.unscored if each.tries >= MOST_TRIES}
+        told = {each.asked for record in others for each in record.unscored if each.tries >= MOST_TRIES and each.reason}
         if new := [each for each in given_up if each.asked not in told]:
             detail = f"{', '.join(each.asked for each in new)}: {new[0].reason}"
             _alert(self._run, scores.NOT_SCORED, f"could not be scored at step {step}, in {MOST_TRIES} tries:", detail)
@@ -220,8 +253,8 @@ def _with_failures(record: StepScores, tasks: Iterable[str], reason: str) -> Ste
     """With one more try of each."""
     unscored = {each.asked: each for each in record.unscored}
     for task in tasks:
-        before = unscored.get(task, Unscored(asked=task, tries=0))
-        unscored[task] = replace(before, tries=before.tries + 1, reason=reason or before.reason)
+        tries = unscored[task].tries if task in unscored else 0
+        unscored[task] = Unscored(asked=task, tries=tries + 1, reason=reason)
     return replace(record, unscored=tuple(unscored.values()))
 
 

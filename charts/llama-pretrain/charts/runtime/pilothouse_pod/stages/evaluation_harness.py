@@ -1,23 +1,29 @@
 """The process that imports lm-eval: `evaluation_harness.py JOB.json`. It tells of each task by a `Progress` line."""
 
+import ast
 import difflib
+import glob
+import hashlib
 import json
 import math
 import os
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pilothouse_pod.data import formats
+from pilothouse_pod.data.files import DataError, File
 from pilothouse_pod.records import jsonform
 from pilothouse_pod.records.redaction import Redactor
-from pilothouse_pod.records.scores import Score
+from pilothouse_pod.records.scores import Score, edition
 from pilothouse_pod.records.task_inputs import Example
 
 PROGRESS = "pilothouse: progress: "
+_NOT_OF_THE_TEST = ("dataset_", "metadata", "tag", "task_alias")
 _ROOM = 0.7  # of a GPU or of the host's memory, for the weights
 
 
@@ -30,6 +36,7 @@ class Job:
     chat: bool = False
     trust_code: bool = False
     batches: bool = True
+    first_versions: dict[str, str] = field(default_factory=dict)  # of the tasks that the run has a score of
     limit: int = 0  # of the examples of each task
 
 
@@ -40,6 +47,7 @@ class Progress:
     failure: str = ""
     unknown: bool = False  # lm-eval has no such task
     own: bool = False  # it is from the user's folder
+    version: str = ""  # see `Score`
     scores: tuple[Score, ...] = ()
 
 
@@ -67,9 +75,15 @@ def main_scores(asked: str, results: dict[str, Any]) -> Iterator[Score]:
     """A group that has a score of its own stands for its members."""
     members = results.get("group_subtasks") or {}
 
+    def leaves(name: str) -> list[str]:
+        """lm-eval gives a group of groups, such as mmlu, neither a direction nor shots."""
+        return [leaf for member in members.get(name, ()) for leaf in leaves(member)] or [name]
+
     def under(name: str) -> Iterator[Score]:
         row = results["results"].get(name, {})
-        key = next((key for key in row if "," in key and "_stderr," not in key), "")
+        keys = [key for key in row if "," in key and "_stderr," not in key]  # in lm-eval's order, not the task's
+        listed = [each["metric"] for each in results["configs"].get(name, {}).get("metric_list", ())]
+        key = next((key for metric in listed for key in keys if key.startswith(f"{metric},")), keys[0] if keys else "")
         if not key:
             yield from (score for member in members.get(name, ()) for score in under(member))
             return
@@ -77,22 +91,23 @@ def main_scores(asked: str, results: dict[str, Any]) -> Iterator[Score]:
         value, error = float(row[key]), row.get(f"{metric}_stderr,{kind}")
         if not math.isfinite(value):
             raise ValueError(f"the {metric} of {name} is {value}")
+        directions = {results["higher_is_better"].get(leaf, {}).get(metric) for leaf in leaves(name)} - {None}
         yield Score(
             task=name,
             asked=asked,
             metric=metric if kind == "none" else key,
             value=value,
             error=float(error) if isinstance(error, int | float) and math.isfinite(error) else None,
-            higher_is_better=results["higher_is_better"].get(name, {}).get(metric),
+            higher_is_better=directions.pop() if len(directions) == 1 else None,
             examples=row.get("sample_len", 0),
-            shots=results["n-shot"].get(name) or 0,
+            shots=max(results["n-shot"].get(leaf) or 0 for leaf in leaves(name)),
         )
 
     inner = {member for each in members.values() for member in each}
     return (score for name in results["results"] if name not in inner for score in under(name))
 
 
-def _score(job: Job, task: str, manager: Any, model: Any, arguments: dict[str, Any]) -> tuple[Score, ...]:
+def _score(job: Job, task: str, version: str, manager: Any, model: Any, arguments: dict[str, Any]) -> tuple[Score, ...]:
     from lm_eval import simple_evaluate
     from lm_eval.utils import handle_non_serializable
 
@@ -109,17 +124,38 @@ def _score(job: Job, task: str, manager: Any, model: Any, arguments: dict[str, A
     )
     stored = json.loads(json.dumps(results, default=handle_non_serializable))
     stored["configs"] = Redactor(os.environ).tree(stored["configs"])  # a task file may hold a token for its data
-    Path(job.out, f"{task}.json").write_text(json.dumps(stored, indent=1))
+    first = job.first_versions.get(task)
+    Path(job.out, f"{edition(task, version, first)}.json").write_text(json.dumps(stored, indent=1))
     scores = tuple(main_scores(task, results))
     if not scores:
         raise ValueError("it has no metric")
-    return scores
+    return tuple(replace(each, task=edition(each.task, version, first), version=version) for each in scores)
 
 
-def _fetch(job: Job, asked: str, manager: Any) -> None:
-    tasks = manager.load(manager.match_tasks([asked]))["tasks"].values()
+def _version_of(loaded: dict[str, Any]) -> str:
+    """Of all that decides a score, but not of where the files are, their comments or their line ends."""
+
+    def plain(value: Any) -> object:
+        if is_dataclass(value):
+            return vars(value)
+        file = Path(getattr(getattr(value, "__code__", None), "co_filename", ""))
+        code = ast.unparse(ast.parse(file.read_bytes())) if file.is_file() and file.is_relative_to(Path.cwd()) else ""
+        return [getattr(value, "__name__", type(value).__name__), code]
+
+    digest = hashlib.sha256()
+    parts: list[Any] = [[[group.aggregate_metric_list for group in loaded["groups"].values()]]]
+    for task in loaded["tasks"].values():
+        settings = {key: value for key, value in vars(task.config).items() if not key.startswith(_NOT_OF_THE_TEST)}
+        parts += [[settings], *(task.dataset or {}).values()]
+    for part in parts:
+        for each in part:
+            digest.update(json.dumps(each, default=plain).encode())
+    return digest.hexdigest()[:6]
+
+
+def _write_examples(job: Job, asked: str, loaded: dict[str, Any]) -> None:
     with Path(job.out, f"{asked}.jsonl").open("w") as file:
-        for task in tasks:
+        for task in loaded["tasks"].values():
             for document in task.eval_docs:
                 file.write(json.dumps(_example(asked, task, document)._asdict()) + "\n")
 
@@ -148,6 +184,36 @@ def _why_unknown(job: Job, task: str, names: Sequence[str]) -> str:
         except Exception as error:  # lm-eval passes over such a file in silence
             return f"{why}. It cannot read {file}: {_one_line(error)}"
     return why
+
+
+def _data_files(entry: Any, index: dict[str, Any]) -> Iterator[str]:
+    """Those that a task names, or the members of a group or a tag."""
+
+    def texts(value: Any) -> Iterator[str]:
+        for each in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+            yield from texts(each)
+        if isinstance(value, str):
+            yield value
+
+    config = entry.cfg or {"task": sorted(entry.tags)}
+    yield from (path for pattern in texts(config.get("dataset_kwargs")) for path in glob.glob(pattern))
+    for member in texts(config["task"]) if isinstance(config.get("task"), list) else ():
+        if index.get(member, entry) is not entry:
+            yield from _data_files(index[member], index)
+
+
+def _why_failed(error: Exception, files: Iterable[str]) -> str:
+    """`datasets` names neither the file that it cannot read nor the cause."""
+    for path in files if "datasets" in "".join(traceback.format_tb(error.__traceback__)) else ():
+        try:
+            if path.endswith((".json", ".jsonl", ".csv", ".tsv", ".txt")):
+                formats.unit_of(File.at(os.path.abspath(path)))
+                Path(path).read_bytes().decode()
+        except DataError as flaw:
+            return str(flaw)
+        except UnicodeDecodeError as flaw:
+            return f"{os.path.abspath(path)} is not UTF-8 at byte {flaw.start}; save it as UTF-8"
+    return _one_line(error)
 
 
 def _one_line(error: BaseException) -> str:
@@ -179,14 +245,18 @@ def main(job: Job) -> None:
     for task in known:
         _tell(Progress(task=task, done=False))
         try:
-            if job.model:
-                _tell(Progress(task=task, scores=_score(job, task, manager, model, arguments)))
-            else:
-                _fetch(job, task, manager)
-                _tell(Progress(task=task))
+            names = manager.match_tasks([task])
+            is_own = bool(own.intersection(names))
+            loaded = manager.load(names) if is_own or not job.model else {}
+            version = _version_of(loaded) if is_own else ""
+            if not job.model:
+                _write_examples(job, task, loaded)
+            found = _score(job, task, version, manager, model, arguments) if job.model else ()
+            _tell(Progress(task=task, version=version, scores=found))
         except Exception as error:
             traceback.print_exc()
-            _tell(Progress(task=task, failure=_one_line(error), own=task in own))
+            files = _data_files(manager.task_index[task], manager.task_index) if task in own else ()
+            _tell(Progress(task=task, failure=_why_failed(error, files), own=task in own))
 
 
 if __name__ == "__main__":

@@ -121,10 +121,14 @@ class Programs:
     def _harness_env(self, online: bool) -> dict[str, str]:
         given = () if REHEARSAL in self.env else self.run.user_env
         env = {name: value for name, value in self.env.items() if name not in _OFFLINE or name in given}
-        if not {"HF_HOME", "HF_DATASETS_CACHE"} & set(given):  # which may have been filled by hand
-            env |= {name: str(self.scratch / "cache" / name.lower()) for name in _CACHES}
+        # The user's cache may have been filled by hand. It may also be empty in each new pod, so it is never offline.
+        has_own_cache = bool({"HF_HOME", "HF_DATASETS_CACHE"} & set(given))
+        for name in ("NLTK_DATA",) if has_own_cache else _CACHES:
+            if name not in given:
+                env[name] = str(self.scratch / "cache" / name.lower())
+                os.makedirs(env[name], exist_ok=True)  # or else NLTK downloads to the home folder
         env["PYTHONPATH"] = ":".join(filter(None, [str(self.scratch / "library"), env.get("PYTHONPATH")]))
-        return _QUIET | env | ({} if online else _OFFLINE)
+        return _QUIET | env | ({} if online or has_own_cache else _OFFLINE)
 
     def bring_harness(self) -> None:
         if self._has_harness:
@@ -181,11 +185,17 @@ class Programs:
 
 
 def _is_installed(pin: str) -> bool:
-    """Any release of the others will do. NVIDIA's fork is installed under another name."""
+    """Any release of the others will do. An lm-eval that was installed over NVIDIA's fork has files of both."""
     name = pin.partition("==")[0]
+    if name == "lm_eval":
+        return _release_of(name) == VERSION and not _release_of("nvidia_lm_eval")
+    return bool(_release_of(name))
+
+
+def _release_of(name: str) -> str:
     with suppress(importlib.metadata.PackageNotFoundError):
-        return importlib.metadata.version(name) == VERSION or name != "lm_eval"
-    return False
+        return importlib.metadata.version(name)
+    return ""
 
 
 def _store(file: Path, folder: Path) -> None:

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import random
 import shutil
 import sys
 from dataclasses import replace
@@ -10,6 +11,7 @@ from http.server import BaseHTTPRequestHandler
 from urllib.parse import unquote, urlsplit
 
 import pytest
+import yaml
 
 from pilothouse.local import library
 from pilothouse_pod.records import exit_codes, task_inputs
@@ -144,6 +146,24 @@ def test_a_data_file_reads_the_same_however_it_is_saved_or_the_failure_names_it(
     assert set(failures) == {name for name in names if "utf-8" not in name}
     assert all(f"{name}." in why and "UTF-8" in why for name, why in failures.items())
     assert {each[1:] for each in task_inputs.examples(run.run)} == {("Caf\u00e9?", "s\u00ed")}
+
+
+@pytest.mark.thorough
+def test_a_task_that_is_drawn_at_random_loads_as_in_lm_eval_and_is_the_same_in_every_pod(pod, tmp_path):
+    folder = write_tasks(tmp_path / "tasks")
+    code = "import random\n\ndef draw(rows):\n    return rows.map(lambda _: {'question': str(random.random())})\n"
+    (folder / "drawing.py").write_text(code)
+    for name in "abcd":
+        made = task(name, "generate_until", ["exact_match"], doc_to_target="question", tag="drawn")
+        (folder / f"{name}.yaml").write_text(f"{yaml.safe_dump(made)}process_docs: !function drawing.draw\n")
+    versions = set()
+    for seed in "12":
+        (out := tmp_path / seed).mkdir()
+        programs = Programs(pod("a").run, os.environ | {"PYTHONHASHSEED": seed}, out)
+        *_, last = programs.harness(Job(tasks=("a", "drawn"), task_folder=str(folder), out=str(out)), online=False)
+        versions.add(last.version)
+        assert json.loads((out / "a.jsonl").read_text().splitlines()[0])["text"] == str(random.Random(0).random())
+    assert len(versions) == 1 and all(versions)
 
 
 def test_an_lm_eval_that_was_installed_over_the_fork_is_not_used(tmp_path, monkeypatch):

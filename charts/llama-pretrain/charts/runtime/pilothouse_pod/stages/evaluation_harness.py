@@ -7,6 +7,7 @@ import hashlib
 import json
 import math
 import os
+import random
 import sys
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
@@ -132,6 +133,15 @@ def _score(job: Job, task: str, version: str, manager: Any, model: Any, argument
     return tuple(replace(each, task=edition(each.task, version, first), version=version) for each in scores)
 
 
+def _load(manager: Any, names: list[str]) -> Any:
+    """With lm-eval's own seeds: gpqa shuffles its choices as it loads, and the scoring finds that in the cache."""
+    import numpy
+
+    random.seed(0)
+    numpy.random.seed(1234)
+    return manager.load(names)
+
+
 def _version_of(loaded: dict[str, Any]) -> str:
     """Of all that decides a score, but not of where the files are, their comments or their line ends."""
 
@@ -143,8 +153,8 @@ def _version_of(loaded: dict[str, Any]) -> str:
         return [getattr(value, "__name__", type(value).__name__), code]
 
     digest = hashlib.sha256()
-    parts: list[Any] = [[[group.aggregate_metric_list for group in loaded["groups"].values()]]]
-    for task in loaded["tasks"].values():
+    parts: list[Any] = [[group.aggregate_metric_list for _, group in sorted(loaded["groups"].items())]]
+    for _, task in sorted(loaded["tasks"].items()):
         settings = {key: value for key, value in vars(task.config).items() if not key.startswith(_NOT_OF_THE_TEST)}
         parts += [[settings], *(task.dataset or {}).values()]
     for part in parts:
@@ -247,7 +257,7 @@ def main(job: Job) -> None:
         try:
             names = manager.match_tasks([task])
             is_own = bool(own.intersection(names))
-            loaded = manager.load(names) if is_own or not job.model else {}
+            loaded = _load(manager, names) if is_own or not job.model else {}
             version = _version_of(loaded) if is_own else ""
             if not job.model:
                 _write_examples(job, task, loaded)

@@ -43,6 +43,13 @@ def chart_data(page):
     return json.loads(re.search(r'id="charts">(.*?)</script>', page)[1])
 
 
+def test_an_edited_task_counts_once_in_the_mean_score(tmp_path):
+    write_attempt(tmp_path, training(), range(1, 11))
+    write_scores(tmp_path, 4, {"a": 0.9, "b": 0.1})
+    write_scores(tmp_path, 8, {"a@3fa9c1": 0.4, "b": 0.2})
+    assert float(by_title(tmp_path)["Mean score"].value) == 0.3
+
+
 def test_it_opens_with_tokens_the_finish_and_the_spending_against_the_plan(tmp_path):
     began = time.time() - 100 - 250 * 900
     write_attempt(tmp_path, training(), range(1, 251), None, at=began, seconds=900.0, validated={250: ["web"]})

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from pilothouse.report.build import report_for
-from pilothouse.report.headlines import headlines
 from pilothouse.sweeps.trial_values import trial_values
 from support.commands import chart, cli, refusal
 from support.made_programmes import render_phases, write_whole
@@ -57,14 +56,6 @@ def test_stored_records_give_scores_errors_an_event_and_warnings(tmp_path):
     report = report_for(str(tmp_path))
     assert list(report.scores["ending"]) == [8] and any("step-4.json" in each for each in report.warnings)
     assert [each["step"] for each in report.events if each["kind"] == "behind_reference"] == [8]
-
-
-def test_an_edited_task_counts_once_in_the_mean_score(tmp_path):
-    write_attempt(tmp_path, two_pods(), range(1, 11), saves=[4, 8])
-    write_scores(tmp_path, 4, {"a": 0.9, "b": 0.1})
-    write_scores(tmp_path, 8, {"a@3fa9c1": 0.4, "b": 0.2})
-    (mean,) = (each for each in headlines(report_for(str(tmp_path))) if each.title == "Mean score")
-    assert float(mean.value) == 0.3
 
 
 def test_a_programmes_scores_lie_on_its_curve_and_a_side_branch_keeps_its_own(tmp_path):

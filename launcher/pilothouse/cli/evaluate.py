@@ -28,8 +28,8 @@ def evaluate(
 ) -> None:
     """Score a run's newest checkpoint with lm-eval, and each milestone that has no score yet.
 
-    The tasks are the run's own, or those of --set training.evaluation.tasks=A,B. The scores are stored with the run,
-    and `pilothouse report` shows them. A task is scored once at a step, unless you edit its files.
+    The tasks are the run's own, or those of --set 'training.evaluation.tasks={A,B}'. The scores are stored with the
+    run, and `pilothouse report` shows them. A task is scored once at a step, unless you edit its files.
     A run on a cluster is scored there, by a new release with one pod.
     """
     target = Target(kubeconfig=kubeconfig, context=context, namespace=request.namespace)

@@ -5,7 +5,7 @@ A time with no zone is taken as UTC, which is what containers use.
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from datetime import UTC, datetime
+from datetime import datetime
 
 from pilothouse_pod.records.artifact_format import LINE_TIME
 from pilothouse_pod.telemetry import failures
@@ -16,12 +16,13 @@ BLOCK_BYTES = 2**18
 Warn = Callable[[str], object]
 
 
-_FULL = r"(\d{4}-\d\d-\d\d)[T _](\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?)"
+_FULL = r"(\d{4}-\d\d-\d\d[T _]\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?)"
 _LEADING = re.compile(r"(?:\[pod/\S+\] )?\[?" + _FULL)
 _ANYWHERE = re.compile(_FULL)
-_STAMP = re.compile(_FULL.encode() + rb'|"time_ms": (\d{13})\b')
 _YEARLESS = re.compile(r"\b[IWEF](\d\d?)(\d\d) (\d\d:\d\d:\d\d(?:\.\d{1,9})?)")  # torch's own loggers
 _REACH = 200
+_STAMP = re.compile(rf'.{{0,{_REACH}}}?(?:{_FULL}|"time_ms": (\d{{13}})\b)'.encode())
+_EPOCH = datetime(1970, 1, 1)
 
 
 def chunks_of(blocks: Iterable[bytes], name: str, warn: Warn) -> Iterator[bytes]:
@@ -73,7 +74,7 @@ def _plain(chunk: bytes) -> bytes:
 def leading_time(line: str) -> float | None:
     """The time that a log collector put before the line."""
     match = _LEADING.match(line)
-    return _parse(match[1], match[2]) if match else None
+    return _parse(match[1]) if match else None
 
 
 def stored_time(chunk: bytes, offset: int) -> float | None:
@@ -89,11 +90,10 @@ def stored_time(chunk: bytes, offset: int) -> float | None:
 
 def line_time(chunk: bytes, offset: int) -> float:
     """The full date and time near the start of the line at an offset, or MLPerf's. 0 if it has neither."""
-    start = line_start(chunk, offset)
-    found = _STAMP.search(chunk, start, min(chunk.find(b"\n", offset) % (len(chunk) + 1), start + _REACH))
-    if found and found[3]:
-        return int(found[3]) / 1000
-    return (_parse(found[1].decode(), found[2].decode()) if found else None) or 0.0
+    found = _STAMP.match(chunk, chunk.rfind(b"\n", 0, offset) + 1)
+    if not found:
+        return 0.0
+    return (_parse(found[1].decode()) or 0.0) if found[1] else int(found[2]) / 1000
 
 
 def without_time(line: str) -> str:
@@ -104,14 +104,14 @@ def without_time(line: str) -> str:
 def any_time(line: str, year: int) -> float | None:
     """The first time near the start of the line, whoever wrote it."""
     if match := _ANYWHERE.search(line, 0, _REACH):
-        return _parse(match[1], match[2])
+        return _parse(match[1])
     match = _YEARLESS.search(line, 0, _REACH)
-    return _parse(f"{year:04}-{match[1]:0>2}-{match[2]}", match[3]) if match else None
+    return _parse(f"{year:04}-{match[1]:0>2}-{match[2]}T{match[3]}") if match else None
 
 
-def _parse(date: str, time: str) -> float | None:
+def _parse(text: str) -> float | None:
     try:
-        moment = datetime.fromisoformat(f"{date}T{time}")
-        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+        moment = datetime.fromisoformat(text)
+        return moment.timestamp() if moment.tzinfo else (moment - _EPOCH).total_seconds()
     except (ValueError, OverflowError):
         return None

@@ -114,6 +114,19 @@ def test_scores_stand_beside_the_reference_and_the_contamination(tmp_path):
     assert "/a/0.jsonl, record 3" in cli("report", tmp_path).out and '<header class="warn">' in report_page(report)
 
 
+def test_a_side_branch_has_a_column_beside_the_curves_scores(tmp_path):
+    phases = write_whole(tmp_path) / "phases"
+    write_scores(phases / "trial", 28, {"a": 0.6, "b": 0.2})
+    assert [row[1] for row in quality.score_table(report_for(str(tmp_path)))[1]] == [
+        "0.6000 ± 0.0050",
+        "0.2000 ± 0.0050",
+    ]
+    write_scores(phases / "main", 20, {"a": 0.5})
+    header, rows = quality.score_table(report_for(str(tmp_path)))
+    assert header[-1].startswith("trial") and "28" in header[-1]
+    assert [(row[0], row[1][:6], row[-1][:6]) for row in rows] == [("a", "0.5000", "0.6000"), ("b", "", "0.2000")]
+
+
 def test_the_names_of_sets_tasks_and_metrics_stay_text_and_reach_the_csv(tmp_path):
     for name in "ab":
         write_data_stage(tmp_path / name, training(), entry(NAME, NAME, found=1))

@@ -79,12 +79,13 @@ def _benchmark_tiles(report: RunReport) -> list[tuple[str, str]]:
 
 
 def _scores(report: RunReport, charts: Markup) -> Markup:
-    if not report.scores:
-        return charts  # a side branch may have some
+    table = html.table(*quality.score_table(report), curves.MOST_SCORE_CHARTS)
+    if not table:
+        return table
     text = "Each ± and each bar is one standard error."
     if report.reference_scores:
         text += f" The reference, dashed, is {report.reference} at equal tokens."
-    return html.table(*quality.score_table(report), curves.MOST_SCORE_CHARTS) + html.part("note", text) + charts
+    return table + html.part("note", text) + charts
 
 
 def _details(report: RunReport) -> Markup:

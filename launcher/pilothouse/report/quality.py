@@ -1,13 +1,15 @@
 """What a run has learnt, in rows: its validation sets, its scores against the reference, and contamination."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pilothouse.report.formatting import Rows, Table
 from pilothouse.report.model import RunReport
 from pilothouse_pod.records.contamination import FOUND
 from pilothouse_pod.records.formatting import counted
+
+_ByName = Mapping[str, Mapping[int, float]]
 
 
 def set_table(report: RunReport) -> Table:
@@ -20,7 +22,8 @@ def set_table(report: RunReport) -> Table:
         bits = all_bits.get(name, {}).get(step)
         lowest = f"{fixed(losses[best])} at step {best:,}" if best != step else ""
         rows.append((name, fixed(losses[step]), _change(losses), fixed(bits), f"{step:,}", lowest))
-    return _filled(("Validation set", "Loss", "Change", "Bits per byte", "Step", "Lower earlier"), rows)
+    header = ("Validation set", "Loss", "Change", "Bits per byte", "Step", "Lower earlier")
+    return _filled(*_with_side_branches(report, header, rows, lambda own: (own.validation_sets, {})))
 
 
 def sets_risen(report: RunReport) -> list[str]:
@@ -47,7 +50,26 @@ def score_table(report: RunReport) -> Table:
         remarks += ["in the training data"] if task in leaked else []
         score = with_error(values[step], errors.get(task, {}).get(step))
         rows.append((task, score, _change(values), theirs, metric, f"{step:,}", "; ".join(remarks)))
-    return _filled(("Task", "Score", "Change", "Reference", "Metric", "Step", "Note"), rows)
+    header = ("Task", "Score", "Change", "Reference", "Metric", "Step", "Note")
+    return _filled(*_with_side_branches(report, header, rows, lambda own: (own.scores, own.score_errors)))
+
+
+def _with_side_branches(
+    report: RunReport, header: tuple[str, ...], rows: Rows, read: Callable[[RunReport], tuple[_ByName, _ByName]]
+) -> Table:
+    """Adds a column for each, with its newest values. `read` gives those, and their errors."""
+    cells = {row[0]: dict(enumerate(row)) for row in rows}
+    for phase in report.phases:
+        values, errors = read(phase.report) if phase.report and not phase.on_curve else ({}, {})
+        if not values:
+            continue
+        last = max(max(by_step) for by_step in values.values())
+        for name, by_step in values.items():
+            step = max(by_step)
+            text = with_error(by_step[step], errors.get(name, {}).get(step))
+            cells.setdefault(name, {0: name})[len(header)] = text if step == last else f"{text} at step {step:,}"
+        header += (f"{phase.name}, at step {last:,}",)
+    return header, [tuple(row.get(index, "") for index in range(len(header))) for row in cells.values()]
 
 
 def tasks_behind(report: RunReport) -> list[str]:

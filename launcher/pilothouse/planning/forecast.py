@@ -8,7 +8,15 @@ from typing import Any
 from pilothouse.clients.request import Request
 from pilothouse.planning.arithmetic import either
 from pilothouse.planning.cost import throughput
-from pilothouse.planning.cost.budget import Budget, Checkpoints, budget_of, checkpoints_of, own_tokens, reference_time_s
+from pilothouse.planning.cost.budget import (
+    Budget,
+    Checkpoints,
+    budget_of,
+    checkpoints_of,
+    own_tokens,
+    reference_time_s,
+    with_intervals_for,
+)
 from pilothouse.planning.cost.likely import Likely
 from pilothouse.planning.cost.memory import Memory, host_memory, rank_memories
 from pilothouse.planning.cost.throughput import Estimate
@@ -55,7 +63,7 @@ class Forecast:
         # A benchmark has no saves of its own, and is budgeted as a long run that has.
         if not (budget and self.measurement and estimate.measured_steps and run.checkpoint.interval):
             return budget
-        first = run.origin.step
+        first, run = run.origin.step, with_intervals_for(budget.tokens, run, estimate.step_time_s)
         wall = self.measurement.time_left(run, first, first - (-budget.tokens // run.step_tokens)) or budget.wall
         wall = wall.plus(reference_time_s(run, estimate, budget.tokens))
         return dataclasses.replace(budget, wall=wall, goodput=estimate.train_time_s(budget.tokens) / wall.value)

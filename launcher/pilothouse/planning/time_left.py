@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from pilothouse.planning.cost import throughput
 from pilothouse.planning.cost.likely import NOTHING, Likely
+from pilothouse.planning.options import options_of
 from pilothouse.planning.plan import why_no_memory
 from pilothouse.planning.rules.size_rules import breaches
 from pilothouse.planning.timing import Timing, estimated_validation_s
@@ -16,6 +17,7 @@ from pilothouse_pod.spec.run import Run
 # How far off a speed may be that was measured with other settings; docs/train/forecast.md has the measurements.
 _CARRIED_DENSE, _CARRIED_MOE, _CARRIED_UNMODELLED = 1.1, 1.3, 2.0
 _UNSEEN_PAUSES = Likely(0.01, 0.0, 0.1)  # of a run's time, for saves or for validations
+_ESTIMATED_PAUSES = Likely(1.0, 0.5, 3.0)  # assumed: what a save or a validation takes, over the planner's estimate
 _PRIOR_S = 2 * 86400  # the published rate of faults weighs no more than this much of the run's own record
 _NINE_IN_TEN = 1.645  # standard deviations to each side
 
@@ -41,7 +43,7 @@ class Measurement:
         wanted = speed_settings(run)
         alike = [(each, each.run) for each in reversed(self.timings) if each.run and _is_alike(each.run, run)]
         for timing, theirs in alike:
-            if speed_settings(theirs) == wanted:
+            if speed_settings(theirs) == wanted and _routes_unevenly(theirs) == _routes_unevenly(run):
                 return _with_pauses_for(run, timing, theirs)
         return _carried_over(run, *alike[0]) if alike else planned_timing(run)
 
@@ -60,6 +62,11 @@ def estimate_of(run: Run) -> throughput.Estimate | None:
 def _is_alike(one: Run, other: Run) -> bool:
     first, second = ((each.model and each.model.name, each.platform.name, each.embedded) for each in (one, other))
     return first == second
+
+
+def _routes_unevenly(run: Run) -> bool:
+    """A benchmark gives each expert the same number of tokens, so its speed is not that of the same run in earnest."""
+    return bool(run.model and run.model.experts and options_of(run, run.model).real_routing)
 
 
 def planned_timing(run: Run) -> Timing | None:
@@ -105,20 +112,21 @@ def time_left(timing: Timing, done: int, last: int, faults: Faults) -> Likely:
     run = timing.run
     save_every = (run.checkpoint.interval if run else 0) or timing.save_every
     validate_every = (run.validation.interval if run else 0) or timing.validate_every
-    save_s, validation_s = timing.save_s, timing.validation_s
-    if save_s is None:
-        save_s = run.checkpoint.cost.stall_s if run else 0.0
-    if validation_s is None:
-        validation_s = estimated_validation_s(run, timing.step_s)
-    work_s = (last - done) * timing.step_s
-    work_s += _count(save_every, done, last) * save_s + _count(validate_every, done, last) * validation_s
+    saves = _pause(timing.save_s, run.checkpoint.cost.stall_s if run else 0.0).times(_count(save_every, done, last))
+    validation = _pause(timing.validation_s, estimated_validation_s(run, timing.step_s))
+    pauses = saves + validation.times(_count(validate_every, done, last))
+    work_s = (last - done) * timing.step_s + pauses.value
     lost = _lost_to_faults(run, work_s, save_every * timing.step_s, faults)
     if not run:  # so nothing says whether it will save or validate, until it has
         lost += _UNSEEN_PAUSES.times(work_s * [timing.save_s, timing.validation_s].count(None))
     total_s = work_s + lost.value
-    less = math.hypot(total_s * (1 - timing.low), lost.value - lost.low)
-    more = math.hypot(total_s * (timing.high - 1), lost.high - lost.value)
+    less = math.hypot(total_s * (1 - timing.low), pauses.value - pauses.low, lost.value - lost.low)
+    more = math.hypot(total_s * (timing.high - 1), pauses.high - pauses.value, lost.high - lost.value)
     return Likely(total_s, total_s - less, total_s + more)
+
+
+def _pause(measured_s: float | None, estimated_s: float) -> Likely:
+    return _ESTIMATED_PAUSES.times(estimated_s) if measured_s is None else Likely.exactly(measured_s)
 
 
 def _count(interval: int, done: int, last: int) -> int:

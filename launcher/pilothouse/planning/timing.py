@@ -4,8 +4,9 @@ import bisect
 import heapq
 import itertools
 import math
+import operator
 import statistics
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from pilothouse_pod.spec.run import Run
@@ -28,6 +29,7 @@ class StepLines:
     ended_at: Sequence[float]
     saved: Collection[int] = ()  # the steps after which it is known to have saved
     validated: Collection[int] = ()
+    profiled: Collection[int] = ()  # the steps that a profile slowed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +56,7 @@ def measure(attempts: Sequence[StepLines], run: Run | None) -> Timing | None:
     wanted = min(max(sum(len(each.numbers) for each in attempts) // 2, 1), _MOST_GAPS)
     for lines, saved, validated in reversed(list(zip(attempts, saves, validations, strict=True))):
         has_clock = _has_clock(lines)
-        busy = saved | validated if has_clock else set()
+        busy = saved | validated | _places(lines, [step - 1 for step in lines.profiled]) if has_clock else set()
         plain = [index for index in _warm(lines)[::-1][: wanted + len(busy)] if index not in busy]
         gaps += filter(None, (_gap(lines, index, has_clock) for index in plain[: wanted - len(gaps)]))
     if not gaps:
@@ -65,12 +67,20 @@ def measure(attempts: Sequence[StepLines], run: Run | None) -> Timing | None:
     step_s = math.fsum(min(seconds, count * longest) for count, seconds in gaps) / steps
     if step_s <= 0:
         return None
-    validation_s = _added_s(attempts, [own - other for own, other in zip(validations, saves, strict=True)], step_s)
-    both_s = validation_s if validation_s is not None else estimated_validation_s(run, step_s)
+    save_s, validation_s, both_s = (
+        _added_s(attempts, map(combine, saves, validations), step_s)
+        for combine in (operator.sub, lambda saved, validated: validated - saved, operator.and_)
+    )
+    if both_s is not None:  # one of the two may never come by itself
+        if validation_s is None:
+            validation_s = estimated_validation_s(run, step_s) if save_s is None else max(both_s - save_s, 0)
+            validation_s = min(validation_s, both_s)
+        if save_s is None:
+            save_s = max(both_s - validation_s, 0)
     last = max(each.numbers[-1] for each in attempts if each.numbers)
     return replace(
         measured_at(run, step_s, steps),
-        save_s=_added_s(attempts, saves, step_s, validations, both_s),
+        save_s=save_s,
         validation_s=validation_s,
         save_every=_interval([step for each in attempts for step in each.saved], last),
         validate_every=_interval([step for each in attempts for step in each.validated], last),
@@ -108,11 +118,12 @@ def _gap(lines: StepLines, index: int, has_clock: bool) -> tuple[int, float] | N
     if steps <= 0:
         return None
     if has_clock:
-        return steps, lines.ended_at[index] - lines.ended_at[index - 1]
+        seconds = lines.ended_at[index] - lines.ended_at[index - 1]
+        return (steps, seconds) if seconds >= 0 else None  # the clock was put back
     return (steps, steps * lines.seconds[index]) if lines.seconds[index] else None
 
 
-def _places(lines: StepLines, logged: Collection[int], interval: int) -> set[int]:
+def _places(lines: StepLines, logged: Collection[int], interval: int = 0) -> set[int]:
     """The indices of the lines that follow those steps, or else the multiples of the interval."""
     numbers = lines.numbers
     if not logged and interval and numbers:
@@ -120,20 +131,14 @@ def _places(lines: StepLines, logged: Collection[int], interval: int) -> set[int
     return {bisect.bisect_right(numbers, step) for step in logged} - {0, len(numbers)}
 
 
-def _added_s(
-    attempts: Sequence[StepLines],
-    places: Sequence[set[int]],
-    step_s: float,
-    shared: Sequence[set[int]] = (),
-    shared_s: float = 0.0,
-) -> float | None:
-    """What one such pause adds to its gap. A gap that is also in `shared` holds another pause, of `shared_s`."""
+def _added_s(attempts: Sequence[StepLines], places: Iterable[set[int]], step_s: float) -> float | None:
+    """What the pause at one of those places adds to its gap."""
     added = []
-    for number, (lines, own) in enumerate(zip(attempts, places, strict=True)):
+    for lines, own in zip(attempts, places, strict=True):
         for index in sorted(own) if _has_clock(lines) else ():
             gap = _gap(lines, index, has_clock=True)
             if gap and index in _warm(lines):
-                added.append(gap[1] - gap[0] * step_s - (shared_s if shared and index in shared[number] else 0))
+                added.append(gap[1] - gap[0] * step_s)
     # The first one also compiles kernels or plans the files.
     return max(statistics.median(added[1:] or added), 0.0) if added else None
 

@@ -7,19 +7,20 @@ import functools
 import itertools
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pilothouse.clients.request import Request
 from pilothouse.clients.storage import open_storage
 from pilothouse.errors import PilothouseError
-from pilothouse.planning.cost.budget import budget_of, own_tokens
+from pilothouse.planning.cost.budget import budget_of, own_tokens, spare_gpus
 from pilothouse.planning.cost.likely import NOTHING, Likely, until_the_last
 from pilothouse.planning.estimated_phases import estimated_phases
 from pilothouse.planning.time_left import Faults, Measurement, estimate_of, time_left
 from pilothouse.planning.timing import StepLines, Timing, measure
 from pilothouse.report.goodput import kept_steps
-from pilothouse.report.history import RUNNING, SUCCEEDED, Attempt, by_settings
+from pilothouse.report.history import FAILED, LOST, RUNNING, SUCCEEDED, Attempt, by_settings
 from pilothouse.text import MAX_FILE_BYTES, decoded
 from pilothouse_pod.records.artifact_format import timestamp
 from pilothouse_pod.records.log_lines import CHANGE, RESUME_TEST
@@ -35,10 +36,10 @@ DAY_S = 86400
 
 @dataclass(frozen=True, kw_only=True)
 class RunForecast:
-    """A figure is None where something that it needs is unknown. Dollars are for the run's own GPUs, as `cost_usd`."""
+    """A figure is None where something that it needs is unknown. Dollars include idle spares, as `plan`'s do."""
 
     basis: str  # "measured"; "plan" until a step has been timed; "ended" once nothing is left to train
-    finish_at: Likely | None = None  # Unix time. None unless it is running
+    finish_at: Likely | None = None  # Unix time. None unless it is running, and has not gone silent
     days_left: Likely | None = None  # of training, once it goes on
     days: Likely | None = None  # in all, with its pauses so far
     cost_left_usd: Likely | None = None
@@ -60,7 +61,7 @@ class _Part:
     """A run, or one phase. Its times are in seconds."""
 
     left: Likely | None
-    gpus: int
+    gpus: int  # that are paid for, with the spares
     tokens: int | None
     planned: Likely | None = None
     planned_gpus: int = 0
@@ -75,6 +76,8 @@ def forecast_of(report: "RunReport") -> RunForecast | None:
     parents = {phase.name: phase.parent for phase in report.phases} or {"": None}
     left = {name: part.left for name, part in parts.items() if part.left}
     planned = {name: part.planned for name, part in parts.items() if part.planned}
+    if not planned.keys() >= left.keys():  # the whole would seem to be over a plan for only some of its phases
+        planned = {}
     has_ended = len(left) == len(found) and all(each == NOTHING for each in left.values())
     is_timed = has_ended or any(each != NOTHING for each in left.values())
 
@@ -86,12 +89,12 @@ def forecast_of(report: "RunReport") -> RunForecast | None:
     wall = until_the_last(left, parents) if is_timed else None
     cost = dollars(left, {name: part.gpus for name, part in parts.items()}) if is_timed else None
     spent_s, alive_at = _time_so_far(report)
-    spent_usd = report.cost_usd
+    spent_usd, is_going = report.spent_usd, report.status == RUNNING and not (has_ended or report.history.silent_s)
     if spent_usd is None and report.price is not None and report.run:
-        spent_usd = spent_s * report.run.gpus * report.price / 3600
+        spent_usd = spent_s * _paid_gpus(report.run) * report.price / 3600
     return RunForecast(
         basis="ended" if has_ended else "measured" if measurement.timings else "plan",
-        finish_at=wall.plus(alive_at) if wall and alive_at and report.status == RUNNING and not has_ended else None,
+        finish_at=wall.plus(alive_at) if wall and alive_at and is_going else None,
         days_left=wall.times(1 / DAY_S) if wall else None,
         days=wall.plus(spent_s).times(1 / DAY_S) if wall else None,
         cost_left_usd=cost,
@@ -106,26 +109,45 @@ def forecast_of(report: "RunReport") -> RunForecast | None:
 def _begun(report: "RunReport", measurement: Measurement) -> _Part | None:
     """None if its length is not known. Its plan is that of the settings with which it began, for its length now."""
     history, total = report.history, report.history.total_steps
-    runs = [] if history.plain else [each.run for each in history.attempts if each.run]
-    first, run = (runs[0], runs[-1]) if runs else (report.run, report.run)
+    attempts = () if history.plain else history.attempts
+    run = next((each.run for each in reversed(attempts) if each.run), report.run)
+    first = next((each.run for each in attempts if each.run and each.steps), run)
     done = report.last_step_trained or report.origin_step or (run.origin.step if run else 0)
     if report.status == SUCCEEDED:
-        total = done
+        total = total or done
     if not total:
         return None
     left = None
-    if done >= total:
+    if done >= total or report.status == SUCCEEDED:
         left = NOTHING
     elif run:
-        left = measurement.time_left(run, done, total)
+        left = measurement.time_left(run, _goes_on_from(attempts, done), total)
     elif measurement.timings:
         left = time_left(measurement.timings[-1], done, total, measurement.faults)
     tokens = report.tokens_trained
     if tokens is not None:
         step_tokens = report.tokens_per_step(history.attempts[-1]) if report.steps else run.step_tokens if run else 0
         tokens += max(total - done, 0) * step_tokens
-    planned, planned_gpus = (_planned(first, tokens), first.gpus) if first else (None, 0)
-    return _Part(left=left, gpus=run.gpus if run else 0, tokens=tokens, planned=planned, planned_gpus=planned_gpus)
+    planned = _planned(first, tokens) if first else None
+    return _Part(left=left, gpus=_paid_gpus(run), tokens=tokens, planned=planned, planned_gpus=_paid_gpus(first))
+
+
+def _goes_on_from(attempts: Sequence[Attempt], done: int) -> int:
+    """After a fault or a rollback, the steps since the checkpoint are still to be done again."""
+    for attempt in reversed(attempts):
+        if attempt.steps:
+            if attempt.ending.outcome not in (FAILED, LOST) or not attempt.run:
+                return done
+            interval = attempt.run.checkpoint.interval
+            unannounced = done // interval * interval if interval and not attempt.saved else 0
+            return max(attempt.resumed_from, unannounced, *attempt.saved)
+        if attempt.resumed_from:
+            return attempt.resumed_from
+    return done
+
+
+def _paid_gpus(run: Run | None) -> int:
+    return run.gpus + spare_gpus(run) if run else 0
 
 
 def _planned(run: Run, tokens: int | None) -> Likely | None:
@@ -149,8 +171,8 @@ def _phases(report: "RunReport", measurement: Measurement) -> dict[str, _Part | 
             left, tokens = measurement.time_left(run, run.origin.step, run.steps), run.own_steps * run.step_tokens
             if left:
                 left = NOTHING if phase.status == SUCCEEDED else left.plus(report.time_to_first_step_s or 0)
-            planned = _planned(run, tokens)
-            parts[phase.name] = _Part(left=left, gpus=run.gpus, tokens=tokens, planned=planned, planned_gpus=run.gpus)
+            planned, gpus = _planned(run, tokens), _paid_gpus(run)
+            parts[phase.name] = _Part(left=left, gpus=gpus, tokens=tokens, planned=planned, planned_gpus=gpus)
         else:
             parts[phase.name] = None
     return parts
@@ -220,6 +242,7 @@ def _lines(attempt: Attempt, since: int) -> StepLines:
         ended_at=steps.ended_at[first:],
         saved=attempt.saved,
         validated=attempt.validation_loss,
+        profiled=attempt.profiled,
     )
 
 

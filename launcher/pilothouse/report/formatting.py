@@ -176,7 +176,7 @@ def _time_and_cost_rows(report: RunReport) -> Rows:
     if hours and cost:
         lost = cost * (1 - (report.gpu_hours(useful=True) or 0) / hours)
         text = f"{dollars(cost)} at ${report.price:g} a GPU-hour, {dollars(lost)} of it not spent on useful steps"
-        rows.append(("Cost", text))
+        rows.append(("Cost", text + ("; without idle spare nodes" if report.spare_gpu_hours else "")))
     saving = report.saving
     if saving:
         rows.append(("Stall for a save", f"{figure(saving.stall_s)} s, the median of {saving.saves:,}"))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pilothouse.planning.cost.budget import spare_gpus
 from pilothouse.report.history import INTERRUPTED, SUCCEEDED, Attempt, History
 from pilothouse_pod.spec.engines import has_silent_work
 from pilothouse_pod.spec.run import Run
@@ -152,11 +153,23 @@ def stalls_of(attempt: Attempt) -> list[Stall]:
 
 def gpu_hours_of(history: History, goodput: Goodput, run: Run, *, useful: bool = False) -> float:
     """Including restarts and the stages around training. With `useful`, only those of the useful steps."""
-    gpu_seconds = [] if useful else [history.stage_gpu_s]
+    held = zip(history.attempts, _held_s(history, goodput, useful), strict=True)
+    gpu_s = math.fsum(seconds * (attempt.run or run).gpus for attempt, seconds in held)
+    return (gpu_s if useful else gpu_s + history.stage_gpu_s) / 3600
+
+
+def spare_gpu_hours_of(history: History, goodput: Goodput, run: Run) -> float:
+    """Spare nodes leave no record, so these are the ones that `plan` assumes, for as long as the run held its own."""
+    held = zip(history.attempts, _held_s(history, goodput, False), strict=True)
+    return math.fsum(seconds * spare_gpus(attempt.run or run) for attempt, seconds in held) / 3600
+
+
+def _held_s(history: History, goodput: Goodput, only_useful: bool) -> list[float]:
+    """For how long each attempt held its GPUs."""
+    seconds = [0.0] * len(history.attempts)
     for span in goodput.spans:
-        if useful and span.part != "useful":
-            continue
-        attempt = history.attempts[span.attempt - 1]
-        end = span.end if attempt.held_gpus else min(span.end, max(attempt.ended_at, span.start))
-        gpu_seconds.append((end - span.start) * (attempt.run or run).gpus)
-    return math.fsum(gpu_seconds) / 3600
+        if span.part == "useful" or not only_useful:
+            attempt = history.attempts[span.attempt - 1]
+            end = span.end if attempt.held_gpus else min(span.end, max(attempt.ended_at, span.start))
+            seconds[span.attempt - 1] += end - span.start
+    return seconds

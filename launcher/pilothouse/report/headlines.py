@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from pilothouse.planning.cost.likely import Likely
 from pilothouse.report import quality
 from pilothouse.report.forecast import DAY_S, RunForecast
+from pilothouse.report.history import RUNNING
 from pilothouse.report.model import RunReport
 from pilothouse.text import short_count
 from pilothouse.values.site import dollars
@@ -30,10 +31,11 @@ class Headline:
 
 
 def headlines(report: RunReport) -> list[Headline]:
-    """A benchmark has none."""
-    if not report.is_training:
-        return []
-    found = (make(report) for make in (_tokens, _finish, _spending, _loss, _scores))
+    """A benchmark has none, and a plain log that is still going on only its finish."""
+    if report.is_training:
+        found = [make(report) for make in (_tokens, _finish, _spending, _loss, _scores)]
+    else:
+        found = [_finish(report)] if report.history.plain and report.status == RUNNING else []
     return [dataclasses.replace(each, details=tuple(filter(None, each.details))) for each in found if each]
 
 
@@ -56,15 +58,16 @@ def _finish(report: RunReport) -> Headline | None:
         return None
     planned = f"the plan estimated {_days(forecast.planned_days.value)}" if forecast.planned_days else ""
     if forecast.basis == "ended":
-        if not (attempts and forecast.days):
+        ended_at = max((attempt.ended_at for attempt in attempts), default=0)
+        if not (ended_at and forecast.days):  # a plain log does not record its end
             return None
-        ended_at = max(attempt.ended_at for attempt in attempts)
         return Headline("Training ended", _date(ended_at), (f"after {_days(forecast.days.value)}", planned))
     if not (left := forecast.days_left):
         return None
     basis = "from its measured steps" if forecast.basis == "measured" else "from the plan, as no step is timed yet"
-    if not forecast.finish_at or report.history.silent_s:
-        details = (_range(left, _days), "once it goes on", basis, _left_out(forecast))
+    if not forecast.finish_at:
+        since = "after the log's last step" if report.history.plain else "once it goes on"
+        details = (_range(left, _days), since, basis, _left_out(forecast))
         return Headline("Time left (estimated)", _days(left.value), details)
     at = forecast.finish_at
     value = _moment(at.value) if left.high < _FEW_DAYS else _date(at.value)
@@ -78,7 +81,7 @@ def _finish(report: RunReport) -> Headline | None:
 def _spending(report: RunReport) -> Headline | None:
     """No price is assumed. Without one it counts GPU-hours, which are the cost at a price of 1."""
     priced = dataclasses.replace(report, price=1.0) if report.price is None else report
-    spent, forecast = priced.cost_usd, priced.forecast
+    spent, forecast = priced.spent_usd, priced.forecast
     if spent is None or (report.price is None and report.run and report.run.embedded):  # nobody pays for a local run
         return None
     exact: Callable[[float], str]
@@ -98,6 +101,8 @@ def _spending(report: RunReport) -> Headline | None:
         over = round(100 * (whole.value / planned - 1)) if planned else 0
         against = f", {abs(over)}% {'over' if over > 0 else 'under'} the plan" if over else ""
         details += [f"an estimated {rounded(whole.value)} in all{against}", _range(whole, rounded), _left_out(forecast)]
+    if idle := (priced.spare_gpu_hours or 0) * (priced.price or 0):
+        details.append(f"with idle spares, an assumed {rounded(idle)} so far")
     return Headline(title, exact(spent), (*details, note), spent / planned if planned else None)
 
 

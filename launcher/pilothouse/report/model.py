@@ -11,7 +11,7 @@ from typing import Any
 from pilothouse.planning.cost.published import Published
 from pilothouse.report.events import events_of, settings_with
 from pilothouse.report.forecast import RunForecast, forecast_of
-from pilothouse.report.goodput import Goodput, gpu_hours_of, kept_steps
+from pilothouse.report.goodput import Goodput, gpu_hours_of, kept_steps, spare_gpu_hours_of
 from pilothouse.report.history import SUCCEEDED, Attempt, History
 from pilothouse.report.steady import Steady
 from pilothouse.report.trace import Steps
@@ -319,6 +319,20 @@ class RunReport:
         """None without a clock, or without the number of GPUs."""
         return gpu_hours_of(self.history, self.goodput, self.run, useful=useful) if self.goodput and self.run else None
 
+    @cached_property
+    def spare_gpu_hours(self) -> float | None:
+        """Those of the idle spare nodes that `plan` assumes. They are no part of `gpu_hours` or `cost_usd`."""
+        if self.gpu_hours() is None:
+            return None
+        runs = [phase.own for phase in self.phases if phase.own] or [self]
+        return sum(spare_gpu_hours_of(own.history, own.goodput, own.run) for own in runs if own.goodput and own.run)
+
+    @property
+    def spent_usd(self) -> float | None:
+        """With the spares, so that it can be set against a plan."""
+        cost = self.cost_usd
+        return None if cost is None else cost + (self.spare_gpu_hours or 0) * (self.price or 0)
+
     @property
     def cost_usd(self) -> float | None:
         hours = self.gpu_hours()
@@ -355,6 +369,7 @@ class RunReport:
             "planned_stops_s": self.goodput.seconds("planned") if self.goodput else None,
             "gpu_hours": self.gpu_hours(),
             "useful_gpu_hours": self.gpu_hours(useful=True),
+            "spare_gpu_hours": self.spare_gpu_hours,
             "price": self.price,
             "cost_usd": self.cost_usd,
             "forecast": self.forecast.to_json() if self.forecast else None,

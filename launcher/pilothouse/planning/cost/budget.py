@@ -1,13 +1,13 @@
 """What a run costs in days, dollars and storage, with the time lost to saves and faults, and the idle spare nodes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pilothouse.planning.cost.likely import Likely
 from pilothouse.planning.cost.throughput import Estimate
 from pilothouse.planning.placement import place
 from pilothouse_pod.spec import checkpoints
 from pilothouse_pod.spec.run import Run
-from pilothouse_pod.spec.validation import steps_of_a_validation
+from pilothouse_pod.spec.validation import steps_of_a_validation, usual_batches, usual_interval
 
 _STALL_S = 60  # assumed for one save, where a benchmark that never saves is budgeted as a long run
 _NODES_PER_SPARE = 32  # assumed, where there are no racks
@@ -97,9 +97,9 @@ def budget_of(run: Run, estimate: Estimate, tokens: int | None, price: float | N
     """None unless tokens or a price are given. With only a price, it is for the run's own steps."""
     if not tokens and (price is None or not run.own_steps):
         return None
-    goodput = _goodput(run, estimate, as_planned=tokens in (None, own_tokens(run)))
     tokens = tokens or own_tokens(run)
-    steps_s = estimate.train_time_s(tokens)
+    run = with_intervals_for(tokens, run, estimate.step_time_s)
+    goodput, steps_s = _goodput(run, estimate), estimate.train_time_s(tokens)
     validating_s = steps_s * steps_of_a_validation(run) / run.validation.interval if run.validation.interval else 0
     wall_s = (steps_s + reference_time_s(run, estimate, tokens)) / goodput + validating_s
     rate = estimate.tokens_per_s_per_gpu
@@ -108,9 +108,24 @@ def budget_of(run: Run, estimate: Estimate, tokens: int | None, price: float | N
         goodput=goodput,
         wall=Likely(wall_s, wall_s * rate / estimate.high, wall_s * rate / estimate.low),
         gpus=run.gpus,
-        spare_gpus=spare_nodes(run) * run.gpus_per_node,
+        spare_gpus=spare_gpus(run),
         price=price,
     )
+
+
+def with_intervals_for(tokens: int, run: Run, step_s: float) -> Run:
+    """The default intervals of saves and validations follow from a run's length, so they do not hold for another."""
+    if tokens == own_tokens(run) or not run.step_tokens:
+        return run
+    checkpoint, validation = run.checkpoint, run.validation
+    if checkpoint.interval and "checkpoint.interval" not in run.asked:
+        best_s = checkpoints.best_interval_s(checkpoint.cost.stall_s, run.nodes, run.capacity.preemptions_per_node_day)
+        checkpoint = replace(checkpoint, interval=max(round(best_s / step_s), 1))
+    if validation.interval and "validation.interval" not in run.asked:
+        validation = replace(validation, interval=usual_interval(tokens // run.step_tokens))
+        if "validation.batches" not in run.asked:
+            validation = replace(validation, batches=usual_batches(run, validation.interval))
+    return replace(run, checkpoint=checkpoint, validation=validation)
 
 
 def reference_time_s(run: Run, estimate: Estimate, tokens: int) -> float:
@@ -118,6 +133,10 @@ def reference_time_s(run: Run, estimate: Estimate, tokens: int) -> float:
     if run.task != "dpo" or not estimate.cost:
         return 0.0
     return estimate.train_time_s(tokens) / max(run.epochs, 1) * estimate.cost.forward_s / estimate.cost.total_s
+
+
+def spare_gpus(run: Run) -> int:
+    return spare_nodes(run) * run.gpus_per_node
 
 
 def spare_nodes(run: Run) -> int:
@@ -130,12 +149,9 @@ def spare_nodes(run: Run) -> int:
     return run.nodes // _NODES_PER_SPARE
 
 
-def _goodput(run: Run, estimate: Estimate, *, as_planned: bool) -> float:
-    """The default save interval depends on the run's length, so for any other length the best interval is assumed."""
-    saves = checkpoints_of(run, estimate.step_time_s)
-    if saves and (as_planned or "checkpoint.interval" in run.asked):
+def _goodput(run: Run, estimate: Estimate) -> float:
+    if saves := checkpoints_of(run, estimate.step_time_s):
         return saves.goodput
-    stall_s, background_s = (saves.stall_s, saves.background_s) if saves else (_STALL_S, 0)
     preemptions = run.capacity.preemptions_per_node_day
-    interval_s = max(checkpoints.best_interval_s(stall_s, run.nodes, preemptions), estimate.step_time_s)
-    return checkpoints.expected_goodput(interval_s, stall_s, background_s, run.nodes, preemptions)
+    interval_s = max(checkpoints.best_interval_s(_STALL_S, run.nodes, preemptions), estimate.step_time_s)
+    return checkpoints.expected_goodput(interval_s, _STALL_S, 0, run.nodes, preemptions)

@@ -6,7 +6,7 @@ from pilothouse_pod.records.corpus import prefixes
 from pilothouse_pod.spec.allocation import Draft
 from pilothouse_pod.spec.engines import engine_of
 from pilothouse_pod.spec.run import STREAM, Run, Validation
-from pilothouse_pod.spec.validation import VALIDATED_PAIRS
+from pilothouse_pod.spec.validation import usual_batches, usual_interval
 
 _GOES_WITH = {
     "heldOut": ("raw", "paths", "chat"),
@@ -85,9 +85,8 @@ def resolve_validation(draft: Draft) -> None:
     if not engine_of(run).built_in:
         return
     paths, sets = _blend(draft, "validation.paths"), _sets(draft)
-    interval = given.get("validation.interval", max(1, min(run.own_steps // 10, 1000)))
-    usual = -(-2 * VALIDATED_PAIRS // run.global_batch_size) if run.task == "dpo" else max(1, min(interval // 50, 10))
-    batches = given.get("validation.batches", usual)
+    interval = given.get("validation.interval", usual_interval(run.own_steps))
+    batches = given.get("validation.batches", usual_batches(run, interval))
     asked = paths or sets or "validation.interval" in given or "validation.batches" in given
     has_text = run.data.paths or run.data.raw
     by_default = run.mode == "train" and (has_text or run.task != "pretrain")

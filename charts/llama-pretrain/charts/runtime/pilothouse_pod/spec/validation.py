@@ -13,6 +13,14 @@ _PADDED = 1.4  # the tokens that pass through the model, for each that is scored
 _SPARE_PASSES = 2  # since the last of each width is not full
 
 
+def usual_interval(steps: int) -> int:
+    return max(1, min(steps // 10, 1000))
+
+
+def usual_batches(run: Run, interval: int) -> int:
+    return -(-2 * VALIDATED_PAIRS // run.global_batch_size) if run.task == "dpo" else max(1, min(interval // 50, 10))
+
+
 def asked_batches(run: Run) -> int:
     return run.validation.batches if "validation.batches" in run.asked else 0
 

@@ -53,11 +53,10 @@ LM_EVAL := lm_eval==0.4.13 sacrebleu==2.6.0 portalocker==4.5.0 tabulate==0.10.0 
 	.venv/bin/pip install --quiet --no-deps --target $(@D) trl==1.21.0
 	@touch $@
 
-# W&B's client, and what it needs beyond our own packages.
+# W&B's client in the version that Bridge 0.5.1 locks, and what it needs beyond our own packages.
 .tools/wandb/.complete: Makefile | .venv/.base
 	rm -rf $(@D)
-	.venv/bin/pip install --quiet --no-deps --target $(@D) wandb==0.32.0 opentelemetry-semantic-conventions==0.67b2 \
-		$(foreach each,sdk proto exporter-otlp-proto-common,opentelemetry-$(each)==1.46.2)
+	.venv/bin/pip install --quiet --no-deps --target $(@D) wandb==0.28.1 sentry-sdk==3.1.0
 	@touch $@
 
 # Through it the newer release saves in the background. Tests use only its Python files, so any wheel will do.
@@ -93,12 +92,12 @@ deploy: .venv/.base ## Install a run: RECIPE=… QUEUE=… BUCKET=… [PLATFORM 
 		$${QUEUE:+--queue "$$QUEUE"} $${BUCKET:+--bucket "$$BUCKET"} $${HF_SECRET:+--hf-token-secret "$$HF_SECRET"} \
 		$${SERVICE_ACCOUNT:+--service-account "$$SERVICE_ACCOUNT"} $(if $(filter-out 0 false no,$(DRY_RUN)),--dry-run) $(ARGS)
 
-setup-tests: setup .tools/bridge/.complete .tools/wandb/.complete .tools/smollm2/.complete
+setup-tests: setup .tools/bridge/.complete .tools/smollm2/.complete
 
 test: setup-tests ## Run the tests for every change
 	$(PYTEST) --no-loadscope-reorder $(ARGS)
 
-test-all: setup-tests .tools/newer-bridge/.complete .tools/trl/.complete .tools/nvrx/.complete $(if $(PILOTHOUSE_TEST_NEMO_PYTHON),,.tools/nemo/.complete) ## Run those and the long ones, with the real NeMo 2
+test-all: setup-tests .tools/wandb/.complete .tools/newer-bridge/.complete .tools/trl/.complete .tools/nvrx/.complete $(if $(PILOTHOUSE_TEST_NEMO_PYTHON),,.tools/nemo/.complete) ## Run those and the long ones, with the real NeMo 2
 	PILOTHOUSE_TEST_NEMO_PYTHON="$${PILOTHOUSE_TEST_NEMO_PYTHON:-$(CURDIR)/.tools/nemo/bin/python}" \
 		$(PYTEST) --no-loadscope-reorder --thorough $(ARGS)
 

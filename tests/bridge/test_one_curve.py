@@ -1,21 +1,25 @@
 """TensorBoard, W&B and profiles on the real Megatron-Bridge, against the losses in its log."""
 
 import gzip
+import itertools
 import json
 import os
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from real_bridge import python_path
+from real_bridge import installed, python_path
 from tiny_runs import losses, train, write_inputs
 
 from pilothouse import api
+from pilothouse.rehearsal import made_up
 from pilothouse.report.build import report_for
 from support.saved_tensors import tensors
 from support.trackers import KEY, LIBRARIES, Wandb, tensorboard
 
+pytestmark = pytest.mark.thorough
 SECRET = "hf_" + "aB3" * 12
 # The trainer waits before step 3 for a request, and its first attempt dies before step 8, three steps after a save.
 PATCH = """
@@ -39,6 +43,19 @@ def before_step(config, done, *more):
     return handle(config, done, *more)
 
 train.handle_profiling_step = before_step
+"""
+PLUGIN = f"""
+import wandb
+from megatron.bridge.training.callbacks import Callback
+
+class Logs(Callback):
+    def on_train_step_end(self, context):
+        step = context.state.train_state.step + 1
+        wandb.log({{"twice": 2 * step, "word": "no number"}}, step=step)
+        context.state.tensorboard_logger.add_scalars("pair", {{"left": step}}, step)
+        print("a plugin says", "{SECRET[:9]}" + "{SECRET[9:]}")
+
+callbacks = [Logs()]
 """
 
 
@@ -80,7 +97,7 @@ def work(tmp_path_factory):
 def restarted(work):
     (work / "patch.py").write_text(PATCH)
     training = training_of(work, tensorboard=True, wandb={"project": "p"}, validation={"interval": 6, "batches": 1})
-    training["profile"] = {"pytorch": True, "startStep": 8, "endStep": 10}
+    training |= {"profile": {"pytorch": True, "startStep": 8, "endStep": 10}, "plugin": PLUGIN}
     with Wandb() as server, ThreadPoolExecutor(1) as pool:
         values = values_of(work, server, PILOTHOUSE_TEST_PATCH=str(work / "patch.py"))
         values |= {"workload.max_workload_restarts": 1, "checks.checkpoints": False}
@@ -97,8 +114,11 @@ def restarted(work):
 def test_tensorboard_has_each_step_once(restarted):
     run, _, _ = restarted
     assert run.outcome.restarts == 1 and not run.leftovers
-    ((name, shown),) = tensorboard(run.out / "tensorboard").items()
-    assert name == "." and [step for step, _ in shown["lm loss"]] == list(range(1, 13))
+    board = tensorboard(run.out / "tensorboard")
+    shown = board["."]
+    assert [step for step, _ in shown["lm loss"]] == list(range(1, 13))
+    assert board["samples"]["lm loss vs samples"] == [[4 * step, loss] for step, loss in shown["lm loss"]]
+    assert dict(board["pair_left"]["pair"])[12] == 12
     assert dict(shown["lm loss"]) == pytest.approx(losses(run), rel=1e-5)
     assert dict(shown["lm loss validation"]) == pytest.approx(report_for(str(run.out)).validation_loss, rel=1e-5)
 
@@ -107,10 +127,21 @@ def test_wandb_has_one_run_with_the_steps_of_both_attempts(restarted):
     run, server, _ = restarted
     logged = server.series("lm loss")
     assert dict(logged) == pytest.approx(losses(run), rel=1e-5)
-    assert [step for step, _ in logged][-11:] == [5, 6, 7, *range(5, 13)]
+    # A row goes twice if the kill comes between it and the summary.
+    assert [step for step, _ in itertools.groupby(step for step, _ in logged)] == [*range(1, 8), *range(5, 13)]
     assert dict(server.series("lm loss validation")).keys() == {6, 12}
     (only,) = server.runs.values()
     assert (only["displayName"], only["exits"][-1]) == ("tiny", 0) and "memory_snapshot_path" in only["config"]
+
+
+def test_wandb_has_the_log_the_checkpoints_and_a_plugins_own_call(restarted):
+    run, server, _ = restarted
+    output = "\n".join(*(each["output"] for each in server.runs.values()))
+    assert {int(step) for step in re.findall(r"iteration +(\d+)/", output)} >= set(range(5, 13))
+    assert "a plugin says [redacted]" in output
+    saves = {name["alias"]: json.loads(each["metadata"]) for each in server.artifacts for name in each["aliases"]}
+    assert saves["iter_0000012"] == {"iteration": 12, "location": str(run.out / "checkpoints/iter_0000012")}
+    assert dict(server.series("twice")) == {step: 2 * step for step in range(1, 13)}
 
 
 def test_both_have_each_validation_set(restarted):
@@ -149,7 +180,6 @@ def test_the_window_of_a_resumed_run_counts_from_its_start(restarted):
     ]
 
 
-@pytest.mark.thorough
 def test_traces_leave_the_weights_alone_and_an_outage_leaves_the_run_alone(work, restarted):
     training = training_of(work, wandb={"project": "p"}, validation={"interval": 6, "batches": 1})
     with Wandb() as server:
@@ -161,7 +191,6 @@ def test_traces_leave_the_weights_alone_and_an_outage_leaves_the_run_alone(work,
     assert ours.keys() == theirs.keys() and all(torch.equal(ours[key], theirs[key]) for key in ours)
 
 
-@pytest.mark.thorough
 def test_a_programme_is_one_curve_and_a_side_branch_another(work):
     phases = [
         {"name": "main", "training": {"steps": 4}},
@@ -175,9 +204,26 @@ def test_a_programme_is_one_curve_and_a_side_branch_another(work):
     expected, shown = losses(run), tensorboard(run.out / "tensorboard")
     assert list(expected) == list(range(1, 8)) and dict(shown["."]["lm loss"]) == pytest.approx(expected, rel=1e-5)
     assert [step for step, _ in shown["branch-side"]["lm loss"]] == [5, 6]
+    assert [samples for samples, _ in shown["samples-main"]["lm loss vs samples"]] == [4, 8, 12, 16]
     logged = {
         each["displayName"]: [(row["step"], row["lm loss"]) for row in each["history"] if "lm loss" in row]
         for each in server.runs.values()
     }
     assert logged == {"tiny": list(map(tuple, shown["."]["lm loss"])), "tiny-side": logged["tiny-side"]}
     assert [step for step, _ in logged["tiny-side"]] == [5, 6]
+
+
+def test_preference_tuning_on_the_newer_bridge_is_logged_and_profiled(work):
+    installed("newer-bridge")
+    (work / "pairs.jsonl").write_text("\n".join(map(json.dumps, made_up.pairs())))
+    training = {"task": "dpo", "steps": 3, "sequenceLength": 256, "export": {"enabled": False}}
+    training |= {"data": {"chat": [str(work / "pairs.jsonl")], "heldOut": 0}, "wandb": {"project": "p"}}
+    training |= {"tensorboard": True, "profile": {"pytorch": True, "startStep": 1}}
+    with Wandb() as server:
+        values = values_of(work, server, PYTHONPATH=LIBRARIES.split(os.pathsep)[0]) | {"checks.checkpoints": False}
+        run = train(work / "dpo", work / "dense", training, values=values)
+    assert report_for(str(run.out)).history.versions["megatron-bridge"] == "0.8.0"
+    for logged in (tensorboard(run.out / "tensorboard")["."]["dpo loss"], server.series("dpo loss")):
+        assert dict(logged) == pytest.approx(losses(run), rel=1e-5) and len(logged) == 3
+    assert steps_in(run.attempts[-1][0] / "files/torch_profile/rank-0.json.gz") == [2]
+    assert [json.loads(each["metadata"])["iteration"] for each in server.artifacts] == [3]

@@ -84,8 +84,9 @@ def test_a_run_is_scored_at_its_end_and_a_broken_task_costs_nothing_else(work):
     assert [(each.asked, each.tries) for each in record.unscored] == [("broken", 1)]
     assert "absent.jsonl" in record.unscored[0].reason
     assert report.status == "succeeded"
-    shown = tensorboard(run.out / "tensorboard")["scores"]
-    assert dict(shown["scores/prose"]) == pytest.approx(report.scores["prose"])
+    shown = tensorboard(run.out / "tensorboard")
+    assert dict(shown["."]["lm loss"]) == pytest.approx(report.loss, rel=1e-5)
+    assert dict(shown["scores"]["scores/prose"]) == pytest.approx(report.scores["prose"])
     assert {each.task for each in task_inputs.examples(report.run)} == {"choice", "prose"}
     assert not list(run.out.glob("evaluation/**/*.safetensors"))
 

@@ -62,6 +62,7 @@ def test_points_of_format_1_are_read_up_to_a_line_that_was_cut():
     assert list(points_in(stored)) == [Point(1799094000.5, 7, {"lm loss": 2.5}), Point(1799094001.5, 7, {})]
 
 
+@pytest.mark.thorough
 def test_scores_out_of_order_and_of_two_phases_are_one_series(tmp_path, server):
     first, second = (run_in(tmp_path / "phases" / name, tensorboard=True, wandb=Names()) for name in "ab")
     scores.add_scores(first, Experiment(id="one", phase="a"), {20: {"arc": 0.5}, 15: {"arc": 0.125}})
@@ -74,6 +75,24 @@ def test_scores_that_cannot_be_written_raise_nothing(tmp_path, capsys):
     (tmp_path / "curves").touch()
     scores.add_scores(run_in(tmp_path), Experiment(id="one"), {1: {"arc": 0.5}})
     assert "warning" in capsys.readouterr().out
+
+
+def test_a_log_is_followed_through_a_segment_that_is_deleted(tmp_path):
+    tail, first = wandb_sender._Tail(tmp_path, "log-*"), tmp_path / "log-0"
+    first.write_bytes(b"one\ntw")
+    assert list(tail.lines()) == [b"one"]
+    with first.open("ab") as file:
+        file.write(b"o\n")
+    first.unlink()
+    (tmp_path / "log-1").write_bytes(b"three\n")
+    assert (list(tail.lines()), list(tail.lines())) == ([b"two", b"three"], [])
+
+
+@pytest.mark.thorough
+def test_a_key_may_end_in_a_newline(tmp_path, server, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", f"{KEY}\n")
+    log(tmp_path / "live", [1])
+    assert attempt(tmp_path, "live").stop(200) and server.series("loss") == [(1, 1.0)]
 
 
 @pytest.mark.thorough
@@ -102,6 +121,9 @@ def test_what_the_last_attempt_could_not_send_goes_with_the_scores(tmp_path, ser
     assert [step for step, _ in server.series("loss")] == [1, 2, 3]
     assert server.series("scores/arc") == [(3, 0.5), (1, 0.25)]
     assert server.runs["one"]["exits"] == [0, 0, 0]
+    # The client sends a row's summary before the row, and may be killed between the two.
+    rows = [row for row in server.runs["one"]["history"] if "loss" in row]
+    assert [row["logged_at/training"] for row in rows] == [0, *(row["_timestamp"] for row in rows[:-1])]
 
 
 @pytest.mark.thorough
@@ -154,7 +176,8 @@ def test_offline_attempts_leave_runs_of_one_id_and_no_key(tmp_path, server, monk
 
 
 @pytest.mark.thorough
-def test_nemo2_goes_offline_if_its_key_is_refused(tmp_path, server):
+def test_nemo2_goes_offline_if_its_key_is_refused_and_takes_the_users_id(tmp_path, server, monkeypatch):
+    monkeypatch.setenv("WANDB_RUN_ID", "mine")
     server.fault = 401
     program = (
         "import wandb; from pilothouse_pod.engines.nemo2.train import guard_wandb; guard_wandb('output');"
@@ -163,4 +186,4 @@ def test_nemo2_goes_offline_if_its_key_is_refused(tmp_path, server):
     runtime = os.path.dirname(wandb_sender.__file__) + "/../../.."
     env = os.environ | {"PYTHONPATH": os.pathsep.join([runtime, LIBRARIES])}
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=env, check=True)
-    assert server.turned_away and list(tmp_path.glob("output/wandb/offline-run-*-one"))
+    assert server.turned_away and list(tmp_path.glob("output/wandb/offline-run-*-mine"))

@@ -22,6 +22,7 @@ class Wandb(LoopbackServer):
     def __init__(self):
         super().__init__(_Handler)
         self.runs, self.fault, self.received, self.turned_away = {}, None, b"", 0
+        self.artifacts = []
         self.closing, self.url = threading.Event(), f"http://127.0.0.1:{self.server_port}"
 
     def __exit__(self, *arguments):
@@ -46,7 +47,7 @@ class Wandb(LoopbackServer):
     def query(self, name, given):
         project = {"name": given.get("project"), "entity": {"name": "team"}}
         if name == "UpsertBucket":
-            new = {"history": [], "summary": {}, "clients": {}, "exits": [], "config": "{}"}
+            new = {"history": [], "summary": {}, "clients": {}, "exits": [], "output": [], "config": "{}"}
             run = self.runs.setdefault(given.get("name") or given["id"], new | {"id": given.get("name")})
             run |= {key: given[key] for key in ("config", "displayName") if given.get(key)}
             bucket = {"id": run["id"], "name": run["id"], "displayName": run.get("displayName"), "project": project}
@@ -69,6 +70,12 @@ class Wandb(LoopbackServer):
         if name == "CreateRunFiles":
             files = [{"name": each, "uploadUrl": f"{self.url}/upload"} for each in given["files"]]
             return {"createRunFiles": {"runID": given["run"], "uploadHeaders": [], "files": files}}
+        if name == "CreateArtifact":
+            self.artifacts.append(given["input"])
+            artifact = {"id": "a", "state": "COMMITTED", "artifactSequence": {"latestArtifact": None}}
+            return {"createArtifact": {"artifact": artifact}}
+        if name == "ArtifactType":
+            return {"project": None}
         viewer = {"id": "me", "entity": "team", "username": "me", "flags": "{}", "teams": {"edges": []}}
         return {"viewer": viewer, "serverInfo": {"features": []}}
 
@@ -81,6 +88,7 @@ class Wandb(LoopbackServer):
             run["history"][index : index + 1] = [row]
         for summary in given.get("files", {}).get("wandb-summary.json", {}).get("content", ()):
             run["summary"] = json.loads(summary)
+        run["output"] += given.get("files", {}).get("output.log", {}).get("content", ())
         if given.get("complete"):
             run["exits"].append(given["exitcode"])
         return {}
@@ -98,7 +106,7 @@ class _Handler(BaseHTTPRequestHandler):
             return
         if not fault and self.path == "/graphql":
             given = json.loads(body)
-            name = re.search(r"(?:query|mutation) (\w+)", given["query"])[1]
+            name = re.search(r"(?:query|mutation) (\w*)", given["query"])[1]
             answer = {"data": server.query(name, given.get("variables") or {})}
         elif not fault and self.path.endswith("/file_stream"):
             client = self.headers.get("X-WANDB-ASYNC-CLIENT-ID")

@@ -28,6 +28,7 @@ START_FILE = "start.json"
 EXIT_FILE = "exit.json"
 FILES_FOLDER = "files"
 LAST_PAUSE = "last-pause"  # the key, in the ConfigMap NAME-pause, from which `Start.last_pause` comes
+LOG_SPOOL = "log"  # in a pod's scratch folder, until they are published
 LOG_FILE = re.compile(r"log-(\d{6,})\.txt")
 LINE_TIME = re.compile(rb"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z ")
 _START_FOLDER = re.compile(r"pods/([a-z]+)-(\d+)/(\d{8}T\d{6}\.\d{3})Z-(\w+)-(\w+)(?:/|$)")

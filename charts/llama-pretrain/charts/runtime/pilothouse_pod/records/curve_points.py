@@ -3,6 +3,7 @@
 In the artifact folder, or for a phase in its programme's:
 
 tensorboard/                        event files. Those of scores are in scores/, and a side branch's in branch-PHASE/
+tensorboard/samples[-PHASE]/        those whose steps count samples
 curves/ID/training-TIME.jsonl       what the trainer logged for W&B from that time on: a header, then `Point`s
 curves/ID/scores-PHASE.jsonl        the same for the scores. PHASE is empty outside a programme
 curves/ID/after-PHASE               the name of the phase that goes on with that one's curve
@@ -20,7 +21,7 @@ from pilothouse_pod.spec.run import Run
 
 HEADER = b'{"format": 1}\n'
 SPOOL, TENSORBOARD, POINTS = "spool", "tensorboard", "curves"
-TRAINING, SCORES = "training", "scores"
+TRAINING, SCORES, SAMPLES = "training", "scores", "samples"
 
 
 @dataclass(frozen=True, kw_only=True)

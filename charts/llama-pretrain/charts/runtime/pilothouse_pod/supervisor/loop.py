@@ -23,7 +23,7 @@ from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.node.secrets import redactor_for, take_arguments
 from pilothouse_pod.node.timed_subprocess import TimedSubprocess
 from pilothouse_pod.records import termination
-from pilothouse_pod.records.artifact_format import Exit, StartId
+from pilothouse_pod.records.artifact_format import LOG_SPOOL, Exit, StartId
 from pilothouse_pod.records.log_lines import exit_line, start_line
 from pilothouse_pod.records.redaction import WEBHOOK
 from pilothouse_pod.spec.engines import engine_of
@@ -56,7 +56,7 @@ class Supervisor:
         if not os.path.isabs(self.artifacts) or os.path.normpath(self.artifacts) in ("/", "//"):
             self.artifacts = ""
         redactor = redactor_for(pod, self.arguments)
-        self.log = PodLog(redactor, pod.scratch / "log" if self.artifacts else None)
+        self.log = PodLog(redactor, pod.scratch / LOG_SPOOL if self.artifacts or pod.run.wandb.project else None)
         self.records = Records(pod, redactor, self.started_at)
         self.observer = Observer(self.records)
         self.events: queue.SimpleQueue[events.Event | None] = queue.SimpleQueue()  # None only wakes the loop

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from pilothouse_pod.engines.bridge import overriding, rules
+from pilothouse_pod.engines.bridge.loggers import take_over_wandb_log
 from pilothouse_pod.engines.bridge.plugin_errors import OWN_CODE, HookError
 from pilothouse_pod.engines.bridge.plugin_figures import Figures
 from pilothouse_pod.engines.bridge.rank_zero import say, warn
@@ -31,6 +32,7 @@ class Plugin:
         self._default: Callable[..., Any] | None = None
         helpers = sys.modules["pilothouse_plugin"] = ModuleType("pilothouse_plugin")
         vars(helpers).update(log=self._figures.log, default_step=self.default_step)
+        take_over_wandb_log(self._figures.log)
         text = Path(path).read_text("utf-8")
         for mistake in mistakes_in(text):  # `resolve()` has not seen one that holds a credential
             sys.exit(refuse(mistake))

@@ -99,6 +99,7 @@ def guard_wandb(output: Path) -> None:
     init = functools.partial(wandb.init, settings=PRIVATE)
 
     def init_or_go_offline(**keywords: Any) -> Any:
+        keywords["id"] = os.environ.get("WANDB_RUN_ID") or keywords.get("id")
         try:
             return init(**keywords)
         except Exception as error:

@@ -114,6 +114,8 @@ a value that refers to variables keeps the references, and the text between them
 {{- if and (ne $kind "by shape") (regexMatch "secret|pass|token|key|auth|pat|credential|dsn|webhook" $lower) -}}
   {{- range $pattern := eq $kind "python" | ternary $patterns.python_assignments $patterns.assignments }}{{ range regexFindAll $pattern $text -1 -}}
     {{- $pair := regexReplaceAll $pattern . "${1}=${2}" }}{{ $parts := splitn "=" 2 $pair }}{{ $value := trimAll "'\"" $parts._1 -}}
+    {{- $bare := print $parts._0 "=" $value -}}
+    {{- if and (eq $kind "python") (regexMatch $patterns.python_words $bare) (not (regexMatch $patterns.always (lower $bare))) }}{{ continue }}{{ end -}}
     {{- if and (not (regexMatch $patterns.code $pair)) (not (regexMatch $patterns.placeholder $value)) (include "pilothouse.isCredential" (list $ctx $parts._0 $value)) }}{{ $found = append $found $value }}{{ end -}}
   {{- end }}{{ end -}}
 {{- end -}}

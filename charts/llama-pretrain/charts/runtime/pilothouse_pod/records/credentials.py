@@ -41,10 +41,11 @@ PYTHON_ASSIGNMENTS = (
     ASSIGNMENTS[1],
 )
 # One of those that is code: a call, or an unquoted word with no digit, unless it follows a VARIABLE or a --flag.
-# Or the name of a metric or a weight, as a dictionary's key.
-CODE = (
-    r"""[(\[]$|^[A-Z0-9_][A-Z0-9_.-]*[a-z][^=]*=[^'"\d]\D*$|^[a-z][^=]*=[^'"\d]\D*$"""
-    r"""|^(key|KEY|\w*(?i:metric|loss|param|weight)_(?i:key))=['"][A-Za-z_]{1,24}([/.][a-z_]{0,24}\d{0,3})+['"]$"""
+CODE = r"""[(\[]$|^[A-Z0-9_][A-Z0-9_.-]*[a-z][^=]*=[^'"\d]\D*$|^[a-z][^=]*=[^'"\d]\D*$"""
+# In Python, unless it matches ALWAYS: a dictionary's key, or a token's text. To mask "lm loss" would ruin the log.
+PYTHON_WORDS = (
+    r"^[^=]*(?i:key)=[A-Z]?[a-z]{1,15}((\d{0,3}[_./ ][a-z]{0,15})+\d?)?$"
+    r"|^[^=]*(?i:token)=[A-Z]?[a-z]{1,15}([: ][a-z]{0,15})+$"
 )
 
 _B64 = "[A-Za-z0-9+/]"
@@ -92,17 +93,19 @@ def is_credential(name: str, value: str) -> bool:
     return bool(re.search(NAME, name) and (re.search(ALWAYS, pair) or not re.search(ORDINARY, pair)))
 
 
-def credentials_in(text: str, assignments: Iterable[str] = ASSIGNMENTS) -> Iterator[str]:
+def credentials_in(text: str, *, python: bool = False) -> Iterator[str]:
     """The parts of a text that are credentials by their shape, or by a name before them."""
     lower = text.lower()
     for words, shape in SHAPES:
         if any(word in lower for word in words.split()):
             yield from (found for found in re.findall(shape, text, re.ASCII) if not re.search(PLACEHOLDER, found))
-    for pattern in assignments:
+    for pattern in PYTHON_ASSIGNMENTS if python else ASSIGNMENTS:
         for name, written in re.findall(pattern, text, re.ASCII):
             value = written.strip("'\"")
             stands_in = re.search(CODE, f"{name}={written}") or re.search(PLACEHOLDER, value)
-            if is_credential(name, value) and not stands_in:
+            pair = f"{name}={value}"
+            is_words = python and re.search(PYTHON_WORDS, pair) and not re.search(ALWAYS, pair.lower())
+            if is_credential(name, value) and not (stands_in or is_words):
                 yield value
 
 

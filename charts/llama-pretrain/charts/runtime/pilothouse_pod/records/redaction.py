@@ -34,7 +34,7 @@ class Redactor:
         self._names = set(secret_names)
         values = {value for name, value in env.items() if self._is_secret(name, value)}
         values.update(credentials_among(arguments), *map(credentials_in, (*env.values(), *files)))
-        values.update(*(credentials_in(text, credentials.PYTHON_ASSIGNMENTS) for text in plugins))
+        values.update(*(credentials_in(text, python=True) for text in plugins))
         values.update(*map(_url_parts, list(values)))
         values.discard(MASK)
         forms: set[bytes] = set()

@@ -4,6 +4,7 @@ import pytest
 
 from pilothouse.clients import helm
 from pilothouse.errors import InputError
+from pilothouse.releases.deploy import check_plans
 from pilothouse.values.recipes import request_for
 from pilothouse.values.rendering import render_all
 from pilothouse_pod.spec.plugin import mistakes_in
@@ -24,6 +25,11 @@ KEY = layer1_name
 key = "train/loss"
 key = "decoder.layers.0.mlp.linear_fc1"
 stop_token = "<|im_end|>"
+stop_token = "Assistant:"
+LOSS_KEY = "lm loss"
+STATE_KEY = "iteration"
+LAYER_KEY = "linear_fc1"
+names = {"loss per token": "lm loss"}
 token: torch.float32 = f"{prefix}_token1"  # one loss per token: float32
 api_key = os.environ["WANDB_API_KEY"]
 rows.sort(key=lambda row: row.loss2)
@@ -112,6 +118,16 @@ def test_ordinary_python_comes_through_intact_however_it_was_saved():
     assert rendered.allocation["plugin"] == rendered.plugin == text
     assert without_secrets({"training": {"plugin": text}})[0]["training"]["plugin"] == text
     assert len(rendered.run.plugin) == 12
+
+
+@pytest.mark.parametrize("name", ["API_KEY", "wandb_key", "HF_TOKEN", "DB_PASS"])
+def test_a_weak_credential_is_still_one_and_its_masked_copy_is_not_deployed(name):
+    text = f'{HOOK}{name} = "changeme"\n'
+    rendered = with_plugin(text)
+    assert rendered.plugin == text and "changeme" not in rendered.text
+    stored = without_secrets({"training": {"plugin": text}})[0]
+    with pytest.raises(InputError, match="line 3"):
+        check_plans(request_for(RECIPE, None).with_values(stored))
 
 
 def test_a_change_of_it_is_one_that_running_pods_can_take():

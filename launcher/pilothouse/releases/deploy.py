@@ -18,6 +18,7 @@ from pilothouse.values.phases import texts_once
 from pilothouse.values.rendering import Rendered, render, render_all
 from pilothouse_pod.spec import identity
 from pilothouse_pod.spec.allocation import Known
+from pilothouse_pod.spec.plugin import masks_in
 from pilothouse_pod.spec.run import BEFORE_TRAINING, Run
 
 
@@ -81,6 +82,8 @@ def require_valid_plans(parts: Sequence[Rendered], force: bool = False) -> tuple
     blocking: dict[str, list[str]] = {}
     warnings, lacks_memory = {}, False
     for part in parts:
+        if masks := masks_in(part.plugin):
+            raise InputError(masks[0])
         plan, phase = make_plan(part.run, user_env(part)), part.run.phase.name
         memory_problems = [problem for problem in plan.problems if problem not in plan.layout_problems]
         blocking[phase] = []

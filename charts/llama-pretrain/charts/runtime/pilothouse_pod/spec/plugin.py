@@ -5,6 +5,7 @@ import difflib
 import warnings
 from collections.abc import Iterator
 
+from pilothouse_pod.records.redaction import MASK
 from pilothouse_pod.spec.allocation import Draft
 
 PLUGIN_FILE = "plugin.py"  # its name in a pod, in errors and in the artifact folder
@@ -39,6 +40,15 @@ def mistakes_in(text: str, file: str = "training.plugin") -> list[str]:
     if not (found or names & {*HOOKS, "*"}):
         return [f"{file} defines no hook; define configure(config), callbacks or forward_step at its top level"]
     return found
+
+
+def masks_in(text: str) -> list[str]:
+    """A stored copy can be planned, but must not run."""
+    return [
+        f"training.plugin, line {number}, has {MASK} in place of a secret, as a stored copy does; give the original"
+        for number, line in enumerate(text.split("\n"), 1)
+        if MASK in line
+    ]
 
 
 def _definitions(node: ast.AST) -> Iterator[tuple[str, ast.stmt | ast.Name]]:

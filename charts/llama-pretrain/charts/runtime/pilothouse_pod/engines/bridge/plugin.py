@@ -18,7 +18,7 @@ from pilothouse_pod.engines.bridge.rank_zero import say, warn
 from pilothouse_pod.engines.command import Expectation
 from pilothouse_pod.records.exit_codes import refuse
 from pilothouse_pod.spec.overrides import assignments
-from pilothouse_pod.spec.plugin import HOOKS, mistakes_in
+from pilothouse_pod.spec.plugin import HOOKS, masks_in, mistakes_in
 from pilothouse_pod.spec.run import Run
 from pilothouse_pod.spec.settings import settings_by_override
 
@@ -34,7 +34,7 @@ class Plugin:
         vars(helpers).update(log=self._figures.log, default_step=self.default_step)
         take_over_wandb_log(self._figures.log)
         text = Path(path).read_text("utf-8")
-        for mistake in mistakes_in(text):  # `resolve()` has not seen one that holds a credential
+        for mistake in mistakes_in(text) + masks_in(text):  # `resolve()` has not seen one that holds a credential
             sys.exit(refuse(mistake))
         module = sys.modules["plugin"] = ModuleType("plugin")
         module.__file__ = path

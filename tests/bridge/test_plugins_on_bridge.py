@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import re
+from pathlib import Path
 
 import pytest
 import test_real_training
@@ -13,13 +14,19 @@ from real_bridge import SCRIPT, installed
 from test_what_is_learnt import batch_of, tuning
 from tiny_runs import logged, packs_of, run_of, train, write_inputs
 
+from pilothouse.local import container
 from pilothouse.rehearsal import made_up
 from pilothouse.report.build import report_for
+from pilothouse_pod.records.accepted import ACCEPTED_FILE
 from pilothouse_pod.records.export_record import RECORD
+from pilothouse_pod.records.log_lines import incidents_in
 from pilothouse_pod.records.proof import read_proof
+from pilothouse_pod.records.whole_file import write_whole
 from support import ROOT
 from support.commands import cli
+from support.launchers import Recorder
 from support.small_model import TOKENS, Loaded
+from support.trackers import tensorboard
 
 pytestmark = pytest.mark.timeout(900)
 thorough = pytest.mark.thorough
@@ -85,14 +92,16 @@ def test_all_three_hooks_act_and_an_error_names_its_line(tmp_path):
 GRADIENTS = """
 from megatron.core import parallel_state
 
-def configure(config):
+def configure(config):  # so that each rank has whole gradients
     config.optimizer.clip_grad = 1e9
+    config.optimizer.use_distributed_optimizer = config.ddp.use_distributed_optimizer = False
+    config.optimizer.overlap_param_gather = config.ddp.overlap_param_gather = False
 
 class Gradients(Callback):
     def on_train_step_end(self, context):
         for name, weight in context.model[0].named_parameters():
             part = name.split(".")[-2]
-            if part in ("output_layer", "word_embeddings", "final_layernorm"):
+            if part in ("output_layer", "word_embeddings") and not parallel_state.get_data_parallel_rank(True):
                 where = f"{part}-{context.state.train_state.step + 1}-{parallel_state.get_tensor_model_parallel_rank()}"
                 torch.save(weight.main_grad.clone(), f"{context.state.cfg.checkpoint.save}-{where}.pt")
 
@@ -118,24 +127,40 @@ def z_loss_by_transformers(folder, packs, coefficient):
 
 
 @thorough
-@pytest.mark.parametrize(("gpus", "parallelism"), [(2, {"tp": 2, "sequence": False}), (2, {"pp": 2})], ids=["tp", "pp"])
-def test_the_z_loss_and_its_gradient_are_those_of_transformers(work, request, gpus, parallelism):
+@pytest.mark.parametrize(
+    ("name", "parallelism"),
+    [
+        ("dense", {}),
+        ("dense", {"tp": 2, "sequence": False}),
+        ("dense", {"pp": 2}),
+        ("dense", {"cp": 2}),
+        ("experts", {"ep": 2}),
+    ],
+    ids=["dp", "tp", "pp", "cp", "ep"],
+)
+def test_the_z_loss_and_its_gradient_are_those_of_transformers(work, request, name, parallelism):
     plugin = Z_LOSS.replace("COEFFICIENT = 1e-4", "COEFFICIENT = 0.5") + METRIC + GRADIENTS
     training = tuning(work, steps=2, parallelism=parallelism, plugin=plugin, export={"enabled": False})
-    run = train(work / request.node.callspec.id, work / "dense", training, gpus=gpus)
-    report = report_for(str(run.out))
+    run = train(work / request.node.callspec.id, work / name, training | {"tensorboard": True}, gpus=2)
+    report, (shown,) = report_for(str(run.out)), tensorboard(run.out / "tensorboard").values()
+    for figure in ("output z loss", "final norm rms"):
+        assert dict(shown[figure]) == pytest.approx(report.metrics[figure], rel=1e-5)
     for step in (1, 2):
         packs = batch_of(run, step, packs_of(run))
-        lm_loss, z_loss, model = z_loss_by_transformers(work / "dense", packs, 0.5)
+        lm_loss, z_loss, model = z_loss_by_transformers(work / name, packs, 0.5)
         assert report.loss[step] == pytest.approx(lm_loss, rel=0.002)
         assert report.metrics["output z loss"][step] == pytest.approx(z_loss, rel=0.002)
         norm = torch.cat([each.grad.flatten() for each in model.parameters()]).norm().item()
         assert logged(run, "grad norm")[step] == pytest.approx(norm, rel=0.015)
-        without = z_loss_by_transformers(work / "dense", packs, 0)[2]
+        without = z_loss_by_transformers(work / name, packs, 0)[2]
         for ours, theirs in (("output_layer", "lm_head"), ("word_embeddings", "model.embed_tokens")):
             found = torch.cat([torch.load(path) for path in sorted(run.out.glob(f"checkpoints-{ours}-{step}-*.pt"))])
             wanted, plain = (each.get_submodule(theirs).weight.grad for each in (model, without))
-            assert (found[:TOKENS] - wanted).norm() < 0.03 * wanted.norm() < 0.1 * (plain - wanted).norm()
+            own, wanted_own = (found[:TOKENS] - plain).flatten(), (wanted - plain).flatten()  # the z-loss's part
+            # In bf16 some tokens choose other experts, which moves transformers' own gradient by 16%.
+            assert (own - wanted_own).norm() < (0.2 if name == "experts" else 0.03) * wanted_own.norm()
+            # Rounding has no direction, so this shows a wrong scale more sharply.
+            assert own @ wanted_own / wanted_own.square().sum() == pytest.approx(1, abs=0.015)
         rms = model.model.norm.weight.square().mean().sqrt().item()
         assert report.metrics["final norm rms"][step] == pytest.approx(rms, rel=0.005)
 
@@ -272,6 +297,68 @@ def test_an_error_on_one_rank_late_in_the_run_is_tried_again_and_then_ends_it(tm
         "only on 0": 10,
         "only on 1": 11,
     }
+
+
+VERSION = """
+import time
+from megatron.bridge.training.callbacks import Callback
+from pilothouse_plugin import log
+
+class Tells(Callback):
+    def on_train_step_end(self, context):
+        log("version", {number})
+        {then}
+
+callbacks = [Tells()]
+"""
+
+
+class Upgrades(Recorder):
+    """Acts for `helm upgrade` and the kubelet: whenever the first plugin trains, the pod's mount gets the next."""
+
+    def __init__(self, *plugins):
+        super().__init__()
+        self.plugins, self.number, self.build, self.is_due = plugins, 0, container.build, False
+
+    def build_pod(self, *arguments):
+        built = self.build(*arguments)
+        self.file, self.is_due = Path(built.env["PILOTHOUSE_ALLOCATION_FILE"]), True
+        self.mount()
+        return built
+
+    def mount(self):
+        allocation = json.loads(self.file.read_text())
+        allocation["plugin"] = self.plugins[self.number]
+        allocation["run"]["revision"] = allocation["settings"]["plugin"] = f"number{self.number}"
+        write_whole(self.file, json.dumps(allocation).encode())
+
+    def output(self, pod, lines):
+        super().output(pod, lines)
+        if self.is_due and b"version:  1.0" in lines:
+            self.number, self.is_due = self.number + 1, False
+            self.mount()
+
+
+@thorough
+def test_a_live_run_takes_a_new_plugin_and_goes_back_from_one_that_fails(tmp_path, monkeypatch):
+    first, last = VERSION.format(number=1, then="time.sleep(1)"), VERSION.format(number=3, then="")
+    broken = VERSION.format(number=2, then="raise KeyError('loss')")
+    misspelt = "def configure(config):\n    config.optimizer.clip_grads = 2\n"
+    watcher = Upgrades(first, broken, misspelt, last)
+    monkeypatch.setattr(container, "build", watcher.build_pod)
+    config = written(tmp_path / "model", tiny("llama", vocab_size=TOKENS))
+    values = {"workload.max_workload_restarts": None}
+    run = train(tmp_path / "run", config, MOCK | {"steps": 40, "plugin": first}, values=values, watcher=watcher)
+    report = report_for(str(run.out))
+    assert attempts_causes(report) == [None, "plugin_error", None, "bad_configuration", None, None]
+    versions = report.metrics["version"]
+    assert list(versions) == list(range(1, 41)) and [key for key, _ in itertools.groupby(versions.values())] == [1, 3]
+    refusals = [
+        each.text for at in (2, 4) for each in incidents_in(run.log(attempt=at).encode()) if "refused" in each.kind
+    ]
+    assert f"plugin.py, line {line_of(broken, 'raise')}" in refusals[0] and "clip_grads" in refusals[1]
+    assert json.loads((run.out / "checkpoints" / ACCEPTED_FILE).read_text())["allocation"]["plugin"] == last
+    assert (run.out / "plugin.py").read_text() == last
 
 
 @thorough

@@ -19,6 +19,7 @@ from pilothouse_pod.supervisor.machine import MONITORS, Machine, Phase
 from pilothouse_pod.supervisor.messages import Failed, Goodbye, Lost, Progressed, Stopping
 from pilothouse_pod.supervisor.monitors import observer
 from pilothouse_pod.supervisor.monitors.monitor import Monitor
+from pilothouse_pod.supervisor.monitors.new_plugin import ACCEPTED, REFUSED
 from pilothouse_pod.supervisor.monitors.observer import Observation
 from pilothouse_pod.telemetry.pod_records import Records
 from support.pods import LIMITS, pod_of
@@ -284,6 +285,31 @@ UNLIMITED = dataclasses.replace(LIMITS, max_restarts=NO_LIMIT)
 def test_an_error_that_is_fatal_at_the_start_earns_a_restart_once_the_release_has_trained(cause, before, pod, code):
     error = printed(dataclasses.replace(OOM, cause=cause))
     assert FakeLoop([READY, *before, error, Exited(1)], **pod).ending()[:2] == (code, cause)
+
+
+TEN_STEPS = [Observation(notes=(("step", number, 100),)) for number in (51, 60)]
+BROKEN = printed(dataclasses.replace(OOM, cause="plugin_error"))
+
+
+@pytest.mark.parametrize(
+    ("story", "index", "code", "verdicts"),
+    [
+        ([BROKEN, Exited(1)], 0, 1, [REFUSED]),
+        ([BROKEN, Exited(1)], 1, 1, []),
+        ([TEN_STEPS[0], 1, Failed(ODD, 1)], 0, 1, [REFUSED]),
+        ([TEN_STEPS[0]], 0, 1, [REFUSED]),
+        ([printed(NIC), Exited(1)], 0, 1, []),
+        ([TERM], 0, 143, []),
+        ([*TEN_STEPS, 1, BROKEN, Exited(1)], 0, 1, [ACCEPTED]),
+        ([LAST_STEP, Exited(0)], 0, 0, [ACCEPTED]),
+    ],
+    ids=["it fails", "on pod 1", "a peer fails", "it hangs", "a fault", "evicted", "it fails later", "the run ends"],
+)
+def test_a_new_plugin_stays_only_once_it_has_trained(story, index, code, verdicts):
+    loop = FakeLoop([READY, *story], index=index, past=Past(tries_plugin=True))
+    assert loop.ending()[0] == code
+    kinds = [action.entry.kind for action in loop.actions if isinstance(action, events.Journal)]
+    assert [kind for kind in kinds if kind in (ACCEPTED, REFUSED)] == verdicts
 
 
 @pytest.mark.parametrize(("restart", "limits", "code"), [(49, UNLIMITED, 1), (50, UNLIMITED, 42), (50, LIMITS, 1)])

@@ -18,6 +18,7 @@ from pilothouse_pod.records import checkpoint_records, jsonform
 from pilothouse_pod.records.accepted import ACCEPTED_FILE, Accepted
 from pilothouse_pod.records.whole_file import write_whole
 from pilothouse_pod.spec.allocation import Allocation, Known
+from pilothouse_pod.spec.flat_settings import settings
 from pilothouse_pod.spec.resolve import resolve
 from pilothouse_pod.spec.run import Run
 
@@ -46,6 +47,15 @@ def is_pending(run: Run, release: str) -> bool:
     """Whether this attempt is the first with these values, and there are earlier ones to go back to."""
     accepted = _read(run, release)
     return bool(accepted and accepted.revision != run.revision)
+
+
+def tries_plugin(allocation: Allocation, release: str) -> bool:
+    """Whether it has a new plugin, and nothing else that the run would record at its start and could not take back."""
+    accepted = _read(allocation.run, release)
+    if not accepted or allocation.plugin in ("", accepted.allocation.plugin):
+        return False
+    old, new = _resolved(accepted.allocation), _resolved(allocation)
+    return settings(old) | {"plugin": new.plugin} == settings(new) and not continuity.is_rollback(old, new)
 
 
 def refuse(run: Run, release: str, revision: str, why: str) -> None:

@@ -69,7 +69,8 @@ def _read(asked: Allocation, run: Run, release: str) -> tuple[Known, Past]:
         if asked.run.revision:
             trains = os.environ.get("PILOTHOUSE_STAGE") == run.training_stage.name
             allocation = changes.in_force(asked, release, may_change=trains)
-            past = dataclasses.replace(past, allocation=allocation)
+            tries_plugin = trains and changes.tries_plugin(allocation, release)
+            past = dataclasses.replace(past, allocation=allocation, tries_plugin=tries_plugin)
             run = run if allocation is asked else resolve(allocation)
         with contextlib.suppress(ValueError):  # the checks before the launch report damaged records
             known = _known(run, release)

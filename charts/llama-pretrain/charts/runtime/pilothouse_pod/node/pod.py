@@ -34,6 +34,7 @@ class Past:
     failure: Failure | None = None  # and why not
     hung: bool = False
     allocation: Allocation | None = None  # that is in force: the mounted one, unless the run has refused that
+    tries_plugin: bool = False  # that allocation has a new plugin, and is accepted only once it has trained
 
 
 @dataclass(frozen=True, kw_only=True)

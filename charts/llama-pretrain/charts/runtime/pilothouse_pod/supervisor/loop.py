@@ -157,7 +157,7 @@ class Supervisor:
                 self.peers.send(messages.TYPES[type(message)], **content)
             case events.Journal(entry):
                 with contextlib.suppress(OSError):  # that save is then never pruned
-                    journal.add(self.pod.journal, entry)
+                    journal.add(self.pod.journal, dataclasses.replace(entry, text=self.log.redactor.text(entry.text)))
             case events.Publish() if self.publisher:
                 self.publisher.wake()
             case events.Launch():

@@ -18,6 +18,7 @@ from pilothouse_pod.supervisor import events, messages, verdict
 from pilothouse_pod.supervisor.checks.folder_lock import DISPLACED
 from pilothouse_pod.supervisor.events import Action, Log, Send, Signal
 from pilothouse_pod.supervisor.monitors.monitor import Finding, Monitor, MonitorEvent, Note, SharedProgress
+from pilothouse_pod.supervisor.monitors.new_plugin import NewPluginMonitor
 from pilothouse_pod.supervisor.monitors.observer import Observation, OutputErrors
 from pilothouse_pod.supervisor.monitors.saves import SaveMonitor
 from pilothouse_pod.supervisor.monitors.slowness import PaceMonitor
@@ -27,7 +28,13 @@ from pilothouse_pod.telemetry import matching, signatures
 from pilothouse_pod.telemetry.failures import located
 
 # To add a monitor, write its class and list it here.
-MONITORS: tuple[Callable[[Pod, float], Monitor], ...] = (HangMonitor, SaveMonitor, SpikeMonitor, PaceMonitor)
+MONITORS: tuple[Callable[[Pod, float], Monitor], ...] = (
+    HangMonitor,
+    SaveMonitor,
+    SpikeMonitor,
+    PaceMonitor,
+    NewPluginMonitor,
+)
 
 
 SIBLING_GRACE_S = 1  # for the ranks that torchrun is closing because one of them died
@@ -370,7 +377,8 @@ class Machine:
         """Whether this release has trained well, and may restart. If the error stays, the lack of progress ends it."""
         earlier = self._pod.past.progress
         has_trained = (self.progress.last_step or 0) > GOOD_STEPS or (earlier and earlier.advanced)
-        return bool(self._run.resilience.max_restarts and has_trained)
+        can_go_back = self._pod.past.tries_plugin
+        return bool(self._run.resilience.max_restarts and (has_trained or can_go_back))
 
     def _fail(self, failure: Failure, launcher_code: int | None = None, *, unanimous: bool = False) -> Actions:
         by_place = failure.cause in matching.BY_PLACE and matching.lasts(failure.evidence)

@@ -8,16 +8,18 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from pilothouse_pod.checkpoints import attempts, journal, resume_point, rollbacks
 from pilothouse_pod.checkpoints.attempts import Holder
+from pilothouse_pod.node import changes
 from pilothouse_pod.node.check import CheckContext
 from pilothouse_pod.node.pod import Pod
 from pilothouse_pod.records import log_lines
 from pilothouse_pod.records.artifact_format import FATAL, FAULT, PEER_FAILED, Exit, Failure
 from pilothouse_pod.records.survey import NODE_SLOW
+from pilothouse_pod.supervisor.monitors import new_plugin
 from pilothouse_pod.telemetry.signatures import PLUGIN_ERROR
 
 DISPLACED = "displaced"
@@ -81,8 +83,19 @@ def apply_journal_forever(pod: Pod, say: Callable[[str], None]) -> None:
 
 def _apply_journal(pod: Pod, say: Callable[[str], None], *, may_prune: bool = True) -> None:
     store = resume_point.store_of(pod.run)
-    for line in journal.apply(store, pod.run, journal.pending(pod.journal), may_prune=may_prune):
+    for line in journal.apply(store, pod.run, _entries(pod), may_prune=may_prune):
         say(line)
+
+
+def _entries(pod: Pod) -> Iterator[journal.JournalEntry]:
+    """The journal, without the verdict on a new plugin, which is applied here."""
+    for entry in journal.pending(pod.journal):
+        if entry.kind == new_plugin.ACCEPTED and pod.past.allocation:
+            changes.accept(pod.past.allocation, pod.jobset_uid)
+        elif entry.kind == new_plugin.REFUSED:
+            changes.refuse(pod.run, pod.jobset_uid, pod.run.revision, entry.text)
+        else:
+            yield entry
 
 
 def wait_until_displaced(pod: Pod) -> Failure | None:

@@ -98,7 +98,7 @@ def checkpoint_folder(attempt: CheckContext) -> CheckResult | None:
         attempt.resume_point = resume_point.begin(
             resume_point.store_of(run), run, pod.jobset_uid, attempt.say, attempt.inputs
         )
-        if pod.past.allocation:
+        if pod.past.allocation and not pod.past.tries_plugin:
             changes.accept(pod.past.allocation, pod.jobset_uid)
         attempts.note_progress(folder, pod.jobset_uid, pod.restart_attempt)
         earlier, attempt.attempt_mark = attempts.count_attempt(folder, pod.jobset_uid, pod.uid)

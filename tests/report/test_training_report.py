@@ -76,6 +76,11 @@ def test_it_opens_with_tokens_the_finish_and_the_spending_against_the_plan(tmp_p
         assert places == sorted(places) and "tokens/s" not in text[: places[0]]
 
 
+def test_the_spending_has_the_spares_that_the_plan_has(tmp_path):
+    write_attempt(tmp_path, training(128, 40, "workload.gpus=64"), range(1, 11), None)  # on 16 nodes of a rack's 18
+    assert by_title(tmp_path, price=36)["Spent"].value == f"${(64 + 8) * 200 * 36 // 3600}"
+
+
 @pytest.mark.parametrize(
     ("last", "outcome", "title"),
     [(40, "succeeded", "Training ended"), *((20, each, "Time left (estimated)") for each in ("failed", None))],

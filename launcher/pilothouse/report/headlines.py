@@ -102,7 +102,7 @@ def _spending(report: RunReport) -> Headline | None:
         against = f", {abs(over)}% {'over' if over > 0 else 'under'} the plan" if over else ""
         details += [f"an estimated {rounded(whole.value)} in all{against}", _range(whole, rounded), _left_out(forecast)]
     if idle := (priced.spare_gpu_hours or 0) * (priced.price or 0):
-        details.append(f"with idle spares, an assumed {rounded(idle)} so far")
+        details.append(f"all include idle spares, assumed at {rounded(idle)} so far")
     return Headline(title, exact(spent), (*details, note), spent / planned if planned else None)
 
 

@@ -81,6 +81,7 @@ def test_a_run_is_scored_at_its_end_and_a_broken_task_costs_nothing_else(work):
     assert report.score_metrics["prose"] == {"metric": "bits_per_byte", "higher_is_better": False}
     (record,) = report.history.evaluations.records
     assert (record.tokens, record.chat) == (2 * 4 * 64, False)
+    assert record.scores[0].version == "9d31ea"  # stored data: another digest would split every user's curves
     assert [(each.asked, each.tries) for each in record.unscored] == [("broken", 1)]
     assert "absent.jsonl" in record.unscored[0].reason
     assert report.status == "succeeded"

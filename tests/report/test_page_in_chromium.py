@@ -51,6 +51,7 @@ class Chart:
         before = self.ask("figure.x_range.start")
         self.point_at(start)
         self.page.mouse.down()
+        self.page.wait_for_timeout(350)  # as a hand may rest before it drags
         self.point_at(end)
         self.page.mouse.up()
         # A function, as Playwright would eval an expression again at each poll, which the page's policy forbids.

@@ -12,6 +12,9 @@ const numbers = (notation) => new Intl.NumberFormat("en", { notation, maximumSig
 const NUMBERS = { compact: numbers("compact"), standard: numbers("standard") };
 const TOUCH = matchMedia("(pointer: coarse)").matches; // a drag must then scroll the page
 
+// BokehJS 3 takes a button that is held for 0.3 s as a long press, and ignores the drag that follows.
+try { Bokeh.require("core/ui_gestures").UIGestures.press_threshold = 60000; } catch { /* another version still draws */ }
+
 const css = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 const written = (value) => String(Number(value.toPrecision(6)));
 const short = (value) => (Math.abs(value) < 1e-3 && value ? Number(value.toPrecision(6)).toExponential() : NUMBERS.standard.format(value));

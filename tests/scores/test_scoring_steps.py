@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from pilothouse_pod.checkpoints import pruning, scored
+from pilothouse_pod.checkpoints import scored
 from pilothouse_pod.checkpoints.journal import JournalEntry
 from pilothouse_pod.records import exit_codes
 from pilothouse_pod.records.log_lines import incidents_in
@@ -85,18 +85,22 @@ def test_pruning_waits_for_a_backlog_which_is_scored_oldest_first_with_what_fall
     assert run.evaluate() == 0 and len(run.calls) == 8
 
 
-def test_a_dead_evaluation_keeps_a_limited_number_and_each_loss_is_an_incident(made):
-    run = made(every=10).save(*range(10, 130, 10))
-    assert run.steps == list(range(30, 130, 10)) and len(run.steps) == pruning.MOST_UNSCORED + 2
+def not_scored(run):
     log = "".join(f"[pilothouse] {line}\n" for line in run.said).encode()
-    assert [(each.kind, each.step) for each in incidents_in(log)] == [("not_scored", 10), ("not_scored", 20)]
+    return [each.step for each in incidents_in(log) if each.kind == "not_scored"]
+
+
+def test_no_checkpoint_that_waits_is_lost_and_each_doubling_of_the_backlog_is_one_incident(made):
+    run = made().save(*range(10, 350, 10))
+    assert run.due == list(range(20, 350, 20))
+    assert not_scored(run) == [160, 320]
 
 
 def test_a_full_volume_comes_before_a_score(made, monkeypatch):
     run = made().save(10, 20, 30, 40)
     assert run.steps == [20, 30, 40]
     monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(100, 100, 0))
-    assert run.save(50).steps == [40, 50]
+    assert (run.save(50).steps, not_scored(run)) == ([40, 50], [20])
 
 
 def test_a_bad_checkpoint_and_a_bad_task_block_nothing_and_are_given_up_with_one_alert_for_each_task(made, monkeypatch):

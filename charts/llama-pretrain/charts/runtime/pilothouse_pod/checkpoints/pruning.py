@@ -2,7 +2,7 @@
 
 A finished save is first sealed: its files and their sizes are recorded. Only sealed files are ever deleted.
 A checkpoint that something is reading, or that another run holds, stays until a later save. So does one that waits
-to be scored, unless there are too many of those or the volume is full.
+to be scored, unless the volume is full.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from pilothouse_pod.records.scores import NOT_SCORED
 from pilothouse_pod.spec.checkpoints import SET_ASIDE_KEPT, thinning_spans
 from pilothouse_pod.spec.run import Run
 
-MOST_UNSCORED = 8  # checkpoints that are kept only because they wait for their benchmark scores
+LONG_BACKLOGS = {8 << doublings for doublings in range(12)}  # of checkpoints that wait for a score. Each is an incident
 
 
 def seal(store: CheckpointStore, stored: Stored, run: Run) -> str:
@@ -86,12 +86,13 @@ def prune(store: CheckpointStore, run: Run) -> Iterator[str]:
         if save.step in held and save.step not in older:
             yield f"keeping the checkpoint of step {save.step}, as the run {held[save.step]} holds it"
     spare = [save for save in spare if save.step not in held and not readers.is_being_read(store.at(save.step).path)]
-    unscored = sorted({save.step for save in spare if save.step not in older} & set(scored.waiting_steps(run)))
-    older |= set(unscored if run.embedded else unscored[-MOST_UNSCORED:])  # a local run is scored after its training
+    waiting = scored.waiting_steps(run)
+    if len(waiting) in LONG_BACKLOGS and waiting[-1] == saves[-1].step and not run.embedded:
+        size = sum(sum(save.sizes.values()) for save in saves if save.step in waiting)
+        why = f"{len(waiting)} checkpoints ({size / 1e9:,.0f} GB) wait for a score, and are kept until they have one"
+        yield str(Incident(NOT_SCORED, waiting[-1], f"{why}; `pilothouse status` says what they wait for"))
+    older.update(waiting)
     for save in spare:
-        if save.step in unscored and save.step not in older:
-            why = f"its checkpoint is deleted, as {MOST_UNSCORED} later ones wait too; look at the evaluation's job"
-            yield str(Incident(NOT_SCORED, save.step, why))
         if save.step not in older:
             yield from _delete(store, save)
 
@@ -106,8 +107,10 @@ def prune(store: CheckpointStore, run: Run) -> Iterator[str]:
                 if is_free:
                     yield f"deleting {path}, which was set aside"
                     store.delete_set_aside(aside)
-    for save in spare:
+    for save in sorted(spare, key=lambda save: save.step in waiting):
         if save.step in older and lacks_room():
+            if save.step in waiting:
+                yield str(Incident(NOT_SCORED, save.step, "its checkpoint is deleted, as the volume is full"))
             yield f"warning: deleting the checkpoint of step {save.step}, as the volume has no room for the next save"
             yield from _delete(store, save)
 

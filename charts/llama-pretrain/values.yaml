@@ -468,7 +468,7 @@ resilience:
 evaluator:
   # A pool of GPU nodes in which to score at once. Its GPUs must be of another kind than the run's, unless targetNodepools keeps the run out of it.
   nodePool: null  # <dns-name>
-  # A Kueue LocalQueue in which to score at once. Default: none with nodePool, else the run's.
+  # A Kueue LocalQueue, not the run's, in which to score at once, on nodes that the run cannot use. Default: none with nodePool, else the run's.
   queue: null  # <dns-name>
   # GPUs of one node. Default: the fewest that hold the model. Those of another pool or queue count as 80 GB each.
   gpus: null  # <count>

@@ -165,4 +165,8 @@ def test_its_pod_has_all_of_its_program(whole_chart, tmp_path):
             (tmp_path / item["path"]).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / item["path"]).write_text(data[source["configMap"]["name"]][item["key"]])
     module = pod["containers"][0]["command"][-1]
+    subprocess.run(
+        [sys.executable, "-S", "-c", "import pilothouse_pod.stages.evaluator"], cwd=tmp_path, check=True, env={}
+    )
+    (tmp_path / "pilothouse_pod/stages/evaluator.py").write_text("raise RuntimeError")  # which must stop no stage
     subprocess.run([sys.executable, "-S", "-c", f"import {module}"], cwd=tmp_path, env={}, check=True)

@@ -27,6 +27,7 @@ from pilothouse_pod.stages.backlog import backlog_of
 from support.checkpoint_folders import Trained
 from support.commands import chart, cli, refusal
 from support.made_scores import write_scores
+from support.webhooks import Hook
 
 RUN = {"training.mode": "train", "artifacts.bucket": "logs", "queue": "q", "training.evaluation.tasks": "piqa"}
 RUN |= {"training.data.raw": ["/artifacts/c4"], "training.data.tokenizer": "org/model", "training.steps": 100}
@@ -43,14 +44,20 @@ def node(pool, accelerator, gpus=4):
 
 def test_it_can_take_no_node_that_the_run_could_and_none_of_its_quota():
     nodes = [node(pool, kind) for pool in ("racks", "scorers") for kind in ("nvidia-gb200", "nvidia-l4")]
-    for values, usable, advice in ((BESIDE, [3], ["error"]), (BESIDE | {"targetNodepools": "racks"}, [2, 3], [])):
+    confined, queued = {"targetNodepools": "racks"}, SMALL | {"evaluator.queue": "shared"}
+    for values, usable, advice in (
+        (BESIDE, [3], ["error"]),
+        (BESIDE | confined, [2, 3], []),
+        (queued, [1, 3], ["warning"]),
+        (queued | confined, [1, 2, 3], []),
+    ):
         rendered = chart(values=values)
         job, scorer = rendered.evaluator["job"], evaluator_checks.pods_of(rendered.evaluator)
         assert [at for at, each in enumerate(nodes) if suits(each, scorer.template)] == usable
         assert not any(suits(nodes[at], rendered.pod) for at in usable)
         assert not suits(nodes[0], rendered.evaluator["pod"])
         assert {"name": "MASTER_ADDR", "value": "127.0.0.1"} in scorer.spec["containers"][0]["env"]
-        assert chain.QUEUE not in job["metadata"]["labels"]
+        assert job["metadata"]["labels"].get(chain.QUEUE) == values.get("evaluator.queue")
         assert OURS.partition("=")[0] not in scorer.template["metadata"]["labels"]  # which the keeper watches
         assert [each.level for each in evaluator_checks.check_nodes(scorer, nodes[2:3])] == advice
 
@@ -60,6 +67,7 @@ def test_by_default_it_waits_for_the_runs_own_nodes_and_moving_it_restarts_nothi
     assert (default.evaluator["waits"], moved.evaluator["waits"]) == (True, False)
     assert default.evaluator["job"]["metadata"]["labels"][chain.QUEUE] == "q"
     assert sum("evaluator.nodePool" in each for each in default.run.notices) == 1
+    assert [each.level for each in evaluator_checks.check_evaluator(None, default.evaluator)] == ["warning"]
     assert (default.run.revision, default.allocation["fixed"]) == (moved.run.revision, moved.allocation["fixed"])
 
 
@@ -78,6 +86,7 @@ def test_its_size_follows_the_model(values, gpus, spills):
     [
         (BESIDE | {"targetNodepools": "racks,scorers"}, "evaluator.nodePool=scorers"),
         (BESIDE | {"queue": "default"}, "evaluator.queue"),
+        (SMALL | {"evaluator.queue": "q"}, "evaluator.queue=q"),
         (SMALL | {"evaluator.gpus": 8}, "evaluator.gpus=8"),
         (RUN | {"training.model": "deepseek_v3"}, "evaluator.nodePool"),
         (SMALL | {"training.evaluation.taskFolder": "/tasks"}, "volumes.mounts"),
@@ -156,6 +165,13 @@ def scored(apiserver, namespace, tmp_path, monkeypatch):
         yield lambda values: Scored(apiserver, namespace, tmp_path, values, listener)
 
 
+@pytest.fixture
+def hook(monkeypatch):
+    with Hook() as hook:
+        monkeypatch.setenv("PILOTHOUSE_WEBHOOK_URL", hook.url)
+        yield hook
+
+
 def test_a_job_exists_only_for_what_is_due_and_catches_up_and_then_nothing_is_left(scored):
     release = scored(BESIDE)
     assert (release.look(), release.items("Pod")) == ("deferred", [])
@@ -178,25 +194,48 @@ def test_a_job_exists_only_for_what_is_due_and_catches_up_and_then_nothing_is_le
     for kind, name in ((evaluator.JOBS, "other"), (evaluator.PODS, "x-workload-0-0")):
         with pytest.raises(OSError, match="Forbidden"):
             release.api.delete(kind, name)
+        with pytest.raises(OSError, match="Forbidden"):
+            release.api.create(kind, job | {"metadata": {"name": name}})
 
 
-def test_a_job_that_scores_nothing_is_tried_a_few_times_and_again_when_more_falls_due(scored, monkeypatch):
+def test_a_job_that_scores_nothing_is_tried_a_few_times_and_again_when_more_falls_due(scored, hook, monkeypatch):
     release = scored(BESIDE)
     release.end("x-data")
     release.trained.save(20)
     release.look()
     jobs = {release.end_job()}
-    assert release.look() == "retrying"
+    assert (release.look(), hook.kinds) == ("retrying", [])
     monkeypatch.setattr(evaluator, "RETRY_AFTER_S", (0, 0))
     while release.look() == "scoring":
         jobs.add(release.end_job())
-    assert (release.look(), len(jobs)) == ("failed", 3)
+    assert (release.look(), len(jobs), hook.kinds) == ("failed", 3, ["not_scored"])
     release.trained.save(40)
     assert release.look() == "scoring"
     release.end_job(20, 40, unscored=(Unscored(asked="piqa", tries=3, reason="no data"),))
     release.end("x")
     assert (release.look(), release.items("Pod")) == ("failed", [])
     assert release.scorings[0].finished and "no data" in release.scorings[0].problem
+
+
+def test_a_pod_that_never_starts_or_is_refused_raises_one_alert_for_each_stall(scored, hook, monkeypatch):
+    release = scored(BESIDE | {"notify.webhookSecret": "chat"})
+    env = release.rendered.of_kind("Deployment")[0]["spec"]["template"]["spec"]["containers"][0]["env"]
+    assert env[-1]["valueFrom"]["secretKeyRef"] == {"name": "chat", "key": "url", "optional": True}
+    release.end("x-data")
+    release.trained.save(20)
+    assert (release.look(), hook.kinds) == ("scoring", [])
+    monkeypatch.setattr(evaluator, "ALERT_AFTER_S", 0)
+    assert (release.look(), release.look(), hook.kinds) == ("scoring", "scoring", ["not_scored"])
+    release.end_job(20)
+    assert (release.look(), len(hook.kinds)) == ("idle", 1)
+
+    def refuse(kind, document):
+        raise OSError("exceeded quota")
+
+    monkeypatch.setattr(release.api, "create", refuse)
+    release.trained.save(40)
+    assert (release.look(), release.look(), len(hook.kinds)) == ("looking", "looking", 2)
+    assert "exceeded quota" in release.scorings[0].problem
 
 
 def test_on_the_runs_own_nodes_it_waits_for_every_phase_and_export_and_gives_way_to_a_new_one(scored):

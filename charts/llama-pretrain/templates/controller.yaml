@@ -67,7 +67,12 @@ spec:
           command: [python3, -B, -u, -m, pilothouse_pod.stages.controller]
           args: {{ prepend $runs .Release.Namespace | toJson }}
           {{- with $scored.runs }}
-          env: [{name: PILOTHOUSE_EVALUATED, value: {{ join "," . | quote }}}]
+          env:
+            - {name: PILOTHOUSE_EVALUATED, value: {{ join "," . | quote }}}
+            {{- /* Optional, since the stages must start even if nobody can be told. */}}
+            {{- with dig "PILOTHOUSE_WEBHOOK_URL" "valueFrom" "secretKeyRef" nil $shared.root.Values.resolved.pod.env }}
+            - {name: PILOTHOUSE_WEBHOOK_URL, valueFrom: {secretKeyRef: {{ set (deepCopy .) "optional" true | toJson }}}}
+            {{- end }}
           {{- end }}
           workingDir: /program
           terminationMessagePolicy: FallbackToLogsOnError
@@ -83,7 +88,7 @@ spec:
         - name: program
           projected:
             sources:
-              {{- range $folder, $modules := dict "stages" "controller controller_api evaluator" "records" "backlog chain" }}
+              {{- range $folder, $modules := dict "stages" "controller controller_api evaluator" "records" "backlog chain credentials redaction" "telemetry" "webhook" }}
               - configMap:
                   name: {{ $.Release.Name }}-runtime-{{ $folder }}
                   items:

@@ -55,8 +55,7 @@ def _require_no_use_for_nodes(driver: Driver, run: Run) -> None:
     for name in driver.runs_of(run.phase.programme or run.name):
         state = driver.state(name)
         if state and not (state.finished or state.training_succeeded or state.waits_for or state.phase == "paused"):
-            own_queue = f", or accept that with --set evaluator.queue={run.queue}" if run.queue else ""
             raise InputError(
                 f"{name} is {state.phase}, and scoring on its kind of node could take its spare; "
-                f"name other nodes with --set evaluator.nodePool=POOL{own_queue}"
+                "name other nodes with --set evaluator.nodePool=POOL"
             )

@@ -18,6 +18,7 @@ from pilothouse_pod.records import backlog, jsonform
 from pilothouse_pod.records.backlog import Backlog
 
 _JOB_UID = "batch.kubernetes.io/controller-uid"
+_START_S = 120  # the pod that lists runs for a while before it answers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +81,7 @@ def _read_scoring(cluster: Cluster, run: str) -> Scoring | None:
     elif noted.state in (backlog.RETRYING, backlog.FAILED):
         is_stuck = noted.state == backlog.RETRYING
         problem = problem or why_failed(read_job(cluster, run)[1])
+    has_lasted = time.time() > noted.held_since + _START_S
     return Scoring(
         run=run,
         state=noted.state,
@@ -88,7 +90,7 @@ def _read_scoring(cluster: Cluster, run: str) -> Scoring | None:
         step=noted.step,
         scores=noted.scores,
         problem=clause(problem),
-        is_stuck=is_stuck or (noted.state == backlog.LOOKING and bool(noted.problem)),
+        is_stuck=is_stuck or (noted.state == backlog.LOOKING and bool(noted.problem) and has_lasted),
         finished=bool(noted.final_for) or noted.state == backlog.DONE,
     )
 
@@ -96,7 +98,7 @@ def _read_scoring(cluster: Cluster, run: str) -> Scoring | None:
 def _sentence(run: str, noted: Backlog, waits: bool) -> str:
     steps = ", ".join(map(str, noted.due if len(noted.due) < 6 else (noted.due[0], "...", noted.due[-1])))
     steps = f"{len(noted.due)} steps ({steps})" if len(noted.due) > 1 else f"step {steps}"
-    later = "scored when all training has ended; evaluator.nodePool scores at once"
+    later = "nothing is scored until all training has ended; to score now, set evaluator.nodePool with `update`"
     return {
         backlog.DEFERRED: later if waits else "the training has not begun",
         backlog.LOOKING: "looking for checkpoints to score",

@@ -10,7 +10,8 @@ from pilothouse.values.requirements import GPU, PodSet, claim_names
 from pilothouse_pod.records import backlog
 from pilothouse_pod.records.formatting import counted
 
-_CHECK, _POOL = "evaluator", "cloud.google.com/gke-nodepool"
+_CHECK = "evaluator"
+_WITH_GPUS = "cloud.google.com/gke-accelerator"  # as a selector
 
 
 def pods_of(objects: Object) -> PodSet:
@@ -22,7 +23,9 @@ def check_evaluator(cluster: Cluster, objects: Object) -> list[Finding]:
     pods, queue = pods_of(objects), label(objects["job"], QUEUE)
     gpus = counted(int(pods.requests().get(GPU, 0)), "GPU")
     if objects["waits"]:
-        return [Finding(_CHECK, "ok", f"benchmarks are scored on {gpus} of the run's nodes, after its training")]
+        message = f"no benchmark is scored until all training has ended, and then on {gpus} of the run's nodes"
+        fix = "to score during the training, set evaluator.nodePool to a pool of GPU nodes that the run does not use"
+        return [Finding(_CHECK, "warning", message, fix)]
     findings = []
     if queue and not (cluster.version_of(kinds.LOCAL_QUEUE) and cluster.get(kinds.LOCAL_QUEUE, queue)):
         message = f"namespace {cluster.namespace} has no LocalQueue {queue}, so nothing would be scored"
@@ -33,22 +36,23 @@ def check_evaluator(cluster: Cluster, objects: Object) -> list[Finding]:
             message = f"PVC {name} mounts on one node, so scoring on another could keep the training from starting"
             fix = "use a ReadWriteMany claim or a bucket, or unset evaluator.nodePool and evaluator.queue"
             findings.append(Finding(_CHECK, "error", message, fix))
-    if selector := node_checks.selector_of(pods):
-        findings += check_nodes(pods, cluster.items(kinds.NODE, labels=selector))
+    findings += check_nodes(pods, cluster.items(kinds.NODE, labels=node_checks.selector_of(pods) or _WITH_GPUS))
     return findings or [Finding(_CHECK, "ok", f"benchmarks are scored on {gpus}, beside the training")]
 
 
 def check_nodes(pods: PodSet, nodes: list[Object]) -> list[Finding]:
-    selector = node_checks.selector_of(pods)
-    if not nodes:
-        fix = "nothing, if the pool scales from zero; otherwise correct evaluator.nodePool"
-        return [Finding(_CHECK, "warning", f"no node matches {selector}, so benchmarks will wait", fix)]
+    """`nodes` are those of evaluator.nodePool, or with only a queue all that have GPUs."""
+    pool = node_checks.selector_of(pods)
     problems = [node_checks.problem_of(node, pods, pods.spec["tolerations"]) for node in nodes]
     if not all(problems):
         return []
     kinds_of_problem = {problem.kind: problem.text for problem in problems if problem}
-    if "excluded" in kinds_of_problem and _POOL in pods.spec["nodeSelector"]:
-        message = f"the nodes of {selector} have the run's kind of GPU and may be its spares, so none would score"
+    if not (pool and nodes):
+        message = f"no node {f'matches {pool}' if pool else 'apart from the run can score'}, so benchmarks will wait"
+        fix = "nothing, if a pool for them scales from zero; otherwise correct evaluator.nodePool"
+        return [Finding(_CHECK, "warning", message, fix)]
+    if "excluded" in kinds_of_problem:
+        message = f"the nodes of {pool} have the run's kind of GPU and may be its spares, so none would score"
         return [Finding(_CHECK, "error", message, "name the run's own pools in targetNodepools")]
-    message = f"benchmarks will wait, as the nodes of {selector} are {' or '.join(kinds_of_problem.values())}"
+    message = f"benchmarks will wait, as the nodes of {pool} are {' or '.join(kinds_of_problem.values())}"
     return [Finding(_CHECK, "warning", message, "repair or tolerate them, or lower evaluator.gpus")]

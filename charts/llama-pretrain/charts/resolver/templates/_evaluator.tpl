@@ -13,16 +13,15 @@ Where a cluster scores the run's checkpoints. pod.evaluator has:
   {{- $pool := $given.nodePool | default "" }}{{ $queue := $given.queue | default "" -}}
   {{- $said := dict "run" (dict "notices" list) -}}
   {{- $place := dict "waits" (not (or $pool $queue)) "queue" $queue "nodeSelector" dict "affinity" dict -}}
-  {{- $isOwnKind := and (not $pool) (has $queue (list "" $run.queue)) -}}
-  {{- if $isOwnKind }}{{ $_ := mergeOverwrite $place (deepCopy .pod.onGpus) (dict "queue" $run.queue) }}{{ end -}}
-  {{- if $pool -}}
-    {{- include "pilothouse.evaluatorPool" (list . $place $pool) -}}
-  {{- else if $queue -}}
-    {{- include "pilothouse.notice" (list $said "evaluator.queue={} may give a benchmark the run's spare node, unless that queue's nodes are others; evaluator.nodePool rules that out" $queue) -}}
-  {{- else if not $given.arguments -}}
-    {{- include "pilothouse.notice" (list $said "benchmarks are scored only when all training has ended, and then only at the checkpoints that are left; to score them at once, set evaluator.nodePool to a pool of GPU nodes that the run does not use") -}}
+  {{- if not $place.waits -}}
+    {{- include "pilothouse.evaluatorApart" (list . $place $pool) -}}
+  {{- else -}}
+    {{- $_ := mergeOverwrite $place (deepCopy .pod.onGpus) (dict "queue" $run.queue) -}}
+    {{- if not $given.arguments -}}
+      {{- include "pilothouse.notice" (list $said "NO benchmark is scored until all training has ended, and every checkpoint that waits for a score is kept until then; to score during the training, set evaluator.nodePool, here or in the site file, to a pool of GPU nodes that the run does not use") -}}
+    {{- end -}}
   {{- end -}}
-  {{- include "pilothouse.evaluatorSize" (list . $place $isOwnKind $said) -}}
+  {{- include "pilothouse.evaluatorSize" (list . $place $said) -}}
   {{- include "pilothouse.evaluatorInputs" (list . $place) -}}
   {{- $_ := set $place "notices" $said.run.notices }}{{ $_ := set .pod "evaluator" $place -}}
   {{- /* `pilothouse evaluate` gives the values of an export, whose one stage this replaces. */ -}}
@@ -34,17 +33,28 @@ Where a cluster scores the run's checkpoints. pod.evaluator has:
 {{- end -}}
 {{- end -}}
 
-{{/* Takes (list CONTEXT PLACE POOL). Unless the run is confined to other pools, any node of its kind may be its spare. */}}
-{{- define "pilothouse.evaluatorPool" -}}
-{{- $ctx := first . }}{{ $place := index . 1 }}{{ $pool := last . }}{{ $key := "cloud.google.com/gke-nodepool" -}}
+{{/*
+Takes (list CONTEXT PLACE POOL). Any node that the run could use may be its spare. So whatever the pool or the queue holds,
+the pod needs a node with another kind of GPU, or one outside targetNodepools.
+*/}}
+{{- define "pilothouse.evaluatorApart" -}}
+{{- $ctx := first . }}{{ $place := index . 1 }}{{ $pool := last . }}{{ $selector := $ctx.pod.onGpus.nodeSelector -}}
+{{- $poolKey := "cloud.google.com/gke-nodepool" }}{{ $kindKey := "cloud.google.com/gke-accelerator" }}{{ $terms := list -}}
 {{- $pools := include "pilothouse.words" $ctx.values.targetNodepools | fromJsonArray -}}
-{{- if or (has $pool $pools) (eq $pool (get $ctx.pod.onGpus.nodeSelector $key)) -}}
+{{- range $key, $own := dict $kindKey (get $selector $kindKey | list | compact) $poolKey $pools }}{{ if $own -}}
+  {{- $terms = append $terms (dict "matchExpressions" (list (dict "key" $key "operator" "NotIn" "values" $own))) -}}
+{{- end }}{{ end -}}
+{{- if and $pool (or (has $pool $pools) (eq $pool (get $selector $poolKey))) -}}
   {{- include "pilothouse.refuse" (list $ctx "evaluator.nodePool={} is a pool that the run trains in; name another, or unset it to score when the training has ended" $pool) -}}
+{{- else if and $place.queue (eq $place.queue $ctx.run.queue) -}}
+  {{- include "pilothouse.refuse" (list $ctx "evaluator.queue={} is the run's own, whose quota and spare the run needs; name a queue of other nodes, or unset it" $place.queue) -}}
 {{- else if and $ctx.pod.allQueued (not $place.queue) -}}
   {{- include "pilothouse.refuse" (list $ctx "with queue=default, Kueue would put the pod of evaluator.nodePool={} in the run's own queue; set evaluator.queue to one that has that pool's nodes" $pool) -}}
+{{- else if not $terms -}}
+  {{- include "pilothouse.refuse" (list $ctx "the run may use any node, so none is apart from it for evaluator.nodePool or evaluator.queue; name the run's own pools in targetNodepools") -}}
 {{- end -}}
-{{- $_ := set $place.nodeSelector $key $pool -}}
-{{- if not $pools }}{{ $_ := set $place "affinity" (include "pilothouse.offTheRunsNodes" $ctx.run | fromJson) }}{{ end -}}
+{{- with $pool }}{{ $_ := set $place.nodeSelector $poolKey . }}{{ end -}}
+{{- $_ := set $place "affinity" (dict "nodeAffinity" (dict "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" $terms))) -}}
 {{- end -}}
 
 {{/* Takes (list CONTEXT PLACE). A reference in a bucket that the run does not mount gets a mount in this pod alone. */}}
@@ -58,17 +68,9 @@ Where a cluster scores the run's checkpoints. pod.evaluator has:
 {{- end -}}
 {{- end -}}
 
-{{/* Takes the run, and gives an affinity as JSON. */}}
-{{- define "pilothouse.offTheRunsNodes" -}}
-{{- with .platform.accelerator -}}
-  {{- $term := dict "matchExpressions" (list (dict "key" "cloud.google.com/gke-accelerator" "operator" "NotIn" "values" (list .))) -}}
-  {{- dict "nodeAffinity" (dict "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" (list $term))) | toJson -}}
-{{- else }}{}{{ end -}}
-{{- end -}}
-
-{{/* Takes (list CONTEXT PLACE IS_OWN_KIND SAID). The weights, at two bytes each, may fill four fifths of a memory. */}}
+{{/* Takes (list CONTEXT PLACE SAID). The weights, at two bytes each, may fill four fifths of a memory. */}}
 {{- define "pilothouse.evaluatorSize" -}}
-{{- $ctx := first . }}{{ $place := index . 1 }}{{ $isOwnKind := index . 2 }}{{ $platform := $ctx.platform -}}
+{{- $ctx := first . }}{{ $place := index . 1 }}{{ $isOwnKind := $place.waits }}{{ $platform := $ctx.platform -}}
 {{- $weightsGb := dig "model" "totalParams" 0 $ctx.run | mulf 2e-9 | ceil | int -}}
 {{- $gpuGb := ternary ($platform.memoryGb | default 80) 80 $isOwnKind | int }}{{ $most := int $platform.gpusPerNode -}}
 {{- $gpus := $most -}}
@@ -116,7 +118,7 @@ Where a cluster scores the run's checkpoints. pod.evaluator has:
 {{- end -}}
 {{- $labels := deepCopy $scorer.metadata.labels }}{{ $notes := dict }}{{ $watcher := deepCopy $scorer -}}
 {{- with $place.queue }}{{ $_ := set $labels "kueue.x-k8s.io/queue-name" . }}{{ end -}}
-{{- with and (eq $place.queue $run.queue) .Values.dwsSettings.maxRunDurationSeconds }}{{ $_ := set $notes "provreq.kueue.x-k8s.io/maxRunDurationSeconds" (int . | toString) }}{{ end -}}
+{{- with and $place.waits .Values.dwsSettings.maxRunDurationSeconds }}{{ $_ := set $notes "provreq.kueue.x-k8s.io/maxRunDurationSeconds" (int . | toString) }}{{ end -}}
 {{- /* This ends one that hangs. One that was only slow has scored some steps, and another goes on at once. */ -}}
 {{- $_ := set $scorer.spec "activeDeadlineSeconds" 172800 -}}
 {{- $job := dict "apiVersion" "batch/v1" "kind" "Job" "metadata" (dict "name" $name "labels" $labels "annotations" $notes) "spec" (dict "backoffLimit" 0 "template" $scorer) -}}
@@ -129,7 +131,7 @@ Where a cluster scores the run's checkpoints. pod.evaluator has:
 {{- $_ := set $lister "command" (list "python3" "-B" "-u" "/workload/runtime/pilothouse_pod" "backlog") -}}
 {{- $_ := set $lister "resources" (ternary (dict "limits" (dict "nvidia.com/gpu" 0)) (dict "requests" (dict "cpu" "10m" "memory" "64Mi")) $pod.allQueued) -}}
 {{- /* Kueue does not swap a node on which any pod of the namespace is still running. */ -}}
-{{- $affinity := or $place.waits $pod.allQueued | ternary "{}" (include "pilothouse.offTheRunsNodes" $run) | fromJson -}}
+{{- $affinity := or $place.waits $pod.allQueued | ternary dict (deepCopy $place.affinity) -}}
 {{- $_ := merge $affinity (dict "nodeAffinity" (dict "preferredDuringSchedulingIgnoredDuringExecution" (list (include "pilothouse.withoutGpus" . | fromYaml)))) -}}
 {{- $_ := set $spec "volumes" $volumes }}{{ $_ := set $spec "containers" (prepend (rest $spec.containers) $lister) }}{{ $_ := set $spec "affinity" $affinity -}}
 {{- $_ := set $spec "restartPolicy" "Always" }}{{ $_ := set $spec "terminationGracePeriodSeconds" 1 -}}

@@ -16,7 +16,6 @@ from http.client import HTTPException
 from pathlib import Path
 
 from pilothouse_pod.records import chain
-from pilothouse_pod.stages import evaluator
 from pilothouse_pod.stages.controller_api import CONFIG_MAPS, JOBSETS, Api, Object
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
@@ -106,6 +105,8 @@ def _advance_run(api: Api, main: Object, jobsets: Sequence[Object | None], done:
 
 def advance_scoring(api: Api, runs: Sequence[str], evaluated: Collection[str]) -> bool:
     """Returns whether anything is being scored. A JobSet that is missing may be on its way back, so has not ended."""
+    from pilothouse_pod.stages import evaluator  # here, so that no fault in it can stop the stages
+
     chains = [_read_chain(api, run) or [None] for run in runs]
     jobsets = {each["metadata"]["name"]: each for found in chains for each in found if each}
     done = {name for name, jobset in jobsets.items() if _has_completed(jobset)}

@@ -5,6 +5,7 @@ A plain Job, so that its end means nothing to the training or to the keeper. All
 
 import hashlib
 import json
+import os
 import socket
 import time
 from collections.abc import Sequence
@@ -13,10 +14,13 @@ from datetime import datetime
 
 from pilothouse_pod.records import backlog, chain
 from pilothouse_pod.records.backlog import Backlog
+from pilothouse_pod.records.redaction import WEBHOOK
 from pilothouse_pod.stages.controller_api import CONFIG_MAPS, JOBS, PODS, Api, Object
+from pilothouse_pod.telemetry.webhook import Alert, Webhook
 
 RETRY_AFTER_S = (30, 600, 3600)  # a Job that has scored nothing; it holds no GPU meanwhile
 ANSWER_S = 300
+ALERT_AFTER_S = 3600  # enough for a pool to make a node, and for that to pull the image
 _OF, _ASKED, _TRIES = "pilothouse/objects", "pilothouse/due", "pilothouse/tries"  # annotations
 
 
@@ -46,12 +50,11 @@ class Evaluator:
             if self.is_scoring:  # a phase was added, and needs the node
                 self.api.delete(JOBS, backlog.JOB.format(self.name))
         else:
-            found = self._ask()
-            if found.state != backlog.LOOKING:
-                found = replace(found, state=self._score(found, has_turn))
+            found = self._look_and_score(has_turn)
             if has_ended and found.state in (backlog.IDLE, backlog.FAILED):
                 state = backlog.FAILED if found.due or found.problem else backlog.DONE
                 found = replace(found, state=state, final_for=self.version)
+            found = self._alert_if_held(found)
         if found != self.noted:
             if found.final_for or found.state == backlog.DEFERRED:
                 self.api.delete(PODS, backlog.POD.format(self.name))
@@ -59,9 +62,36 @@ class Evaluator:
             self.api.call(CONFIG_MAPS, backlog.CONFIG_MAP.format(self.name), patch)
         return found
 
-    def _ask(self) -> Backlog:
+    def _look_and_score(self, has_turn: bool) -> Backlog:
+        unknown = replace(self.noted, state=backlog.LOOKING, problem="", final_for="")
+        try:
+            found = self._ask() or unknown
+            return found if found.state == backlog.LOOKING else replace(found, state=self._score(found, has_turn))
+        except OSError as error:  # such as a quota or a policy that refuses the pod
+            return replace(unknown, problem=str(error))
+
+    def _alert_if_held(self, found: Backlog) -> Backlog:
+        """A pod that never starts, or that dies before it records a try, cannot say so itself."""
+        job_status = (self.job or {}).get("status", {})
+        if found.state == backlog.LOOKING:
+            why = found.problem or f"the pod {backlog.POD.format(self.name)} does not start"
+        elif self.is_scoring and not job_status.get("ready"):
+            why = f"the pod of the Job {backlog.JOB.format(self.name)} does not start"
+        else:
+            why = "each of its Jobs has failed" if found.state == backlog.FAILED and found.due else ""
+        since = (self.noted.held_since or time.time()) if why else 0.0
+        has_alerted = self.noted.has_alerted and found.step in (None, self.noted.step)
+        if why and not has_alerted and (found.state == backlog.FAILED or time.time() >= since + ALERT_AFTER_S):
+            url, then = os.environ.get(WEBHOOK), f"status {self.name} -n {self.training['metadata']['namespace']}"
+            alert = Alert(run=self.name, kind="not_scored", what="is not being scored:", detail=why, next_command=then)
+            error = Webhook(url).post(alert) if url else None
+            has_alerted = not (error and error.temporary)
+            print(f"warning: {self.name} {alert.what} {why}")
+        return replace(found, held_since=since, has_alerted=has_alerted)
+
+    def _ask(self) -> Backlog | None:
         pod = self._current(PODS, backlog.POD)
-        status, problem = (pod or {}).get("status", {}), ""
+        status = (pod or {}).get("status", {})
         if not pod:
             self._make(PODS, self.objects["pod"], {})
         elif status.get("phase") in ("Failed", "Succeeded") or "deletionTimestamp" in pod["metadata"]:
@@ -72,8 +102,9 @@ class Evaluator:
                     connection.settimeout(ANSWER_S)
                     return _parse(connection.makefile().read())
             except (OSError, ValueError) as error:
-                problem = f"the pod {pod['metadata']['name']} does not answer on port {backlog.PORT}: {error}"
-        return replace(self.noted, state=backlog.LOOKING, problem=problem, final_for="")
+                name = pod["metadata"]["name"]
+                raise OSError(f"the pod {name} does not answer on port {backlog.PORT}: {error}") from error
+        return None
 
     def _score(self, found: Backlog, has_turn: bool) -> str:
         if self.is_scoring:

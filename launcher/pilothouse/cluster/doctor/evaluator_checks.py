@@ -4,6 +4,7 @@ from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube import Cluster
 from pilothouse.clients.kube_kinds import Object, dig, label
 from pilothouse.cluster.doctor import node_checks
+from pilothouse.cluster.doctor.access_checks import guarded
 from pilothouse.status.findings import Finding
 from pilothouse.status.snapshot import QUEUE
 from pilothouse.values.requirements import GPU, PodSet, claim_names
@@ -36,7 +37,8 @@ def check_evaluator(cluster: Cluster, objects: Object) -> list[Finding]:
             message = f"PVC {name} mounts on one node, so scoring on another could keep the training from starting"
             fix = "use a ReadWriteMany claim or a bucket, or unset evaluator.nodePool and evaluator.queue"
             findings.append(Finding(_CHECK, "error", message, fix))
-    findings += check_nodes(pods, cluster.items(kinds.NODE, labels=node_checks.selector_of(pods) or _WITH_GPUS))
+    selector = node_checks.selector_of(pods) or _WITH_GPUS
+    findings += guarded(_CHECK, "the nodes", lambda: check_nodes(pods, cluster.items(kinds.NODE, labels=selector)))
     return findings or [Finding(_CHECK, "ok", f"benchmarks are scored on {gpus}, beside the training")]
 
 

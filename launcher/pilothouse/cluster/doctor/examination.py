@@ -54,7 +54,7 @@ def examine(cluster: Cluster, rendered: Rendered) -> list[Finding]:
         lambda: unless_forbidden(doctor.check_default_queue, []),
         lambda: guarded("nodes", "the nodes", doctor.check_nodes),
         lambda: guarded("keeper", "the keeper's Deployment", doctor.check_keeper),
-        lambda: guarded("evaluator", "the nodes that score benchmarks", doctor.check_evaluator),
+        lambda: guarded("evaluator", "the evaluator's queue or claims", doctor.check_evaluator),
         doctor.check_maintenance,
         doctor.check_drivers,
         lambda: guarded("dra-driver", "the version of NVIDIA's DRA driver", doctor.check_dra_driver),

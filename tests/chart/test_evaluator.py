@@ -13,6 +13,7 @@ from pilothouse.clients import kube_kinds as kinds
 from pilothouse.clients.kube import connect
 from pilothouse.clients.request import Request, Target
 from pilothouse.cluster.doctor import evaluator_checks
+from pilothouse.planning.cost.budget import checkpoints_of
 from pilothouse.status.scoring import read_scorings
 from pilothouse.status.snapshot import read_run
 from pilothouse.values.requirements import pod_sets
@@ -69,6 +70,17 @@ def test_by_default_it_waits_for_the_runs_own_nodes_and_moving_it_restarts_nothi
     assert sum("evaluator.nodePool" in each for each in default.run.notices) == 1
     assert [each.level for each in evaluator_checks.check_evaluator(None, default.evaluator)] == ["warning"]
     assert (default.run.revision, default.allocation["fixed"]) == (moved.run.revision, moved.allocation["fixed"])
+
+
+def test_the_plan_counts_the_checkpoints_that_wait():
+    saves = {"training.steps": 1000, "training.checkpoint.interval": 10, "training.evaluation.every": 50}
+    assert checkpoints_of(chart(values=SMALL | saves).run, None).held_for_scores == 20
+
+
+def test_a_run_without_benchmarks_ignores_the_sites_pool_and_grants_no_right_to_pods():
+    rendered = chart(values=BESIDE | {"training.evaluation.tasks": None, "targetNodepools": "scorers"})
+    granted = {name for rule in rendered.of_kind("Role")[0]["rules"] for name in rule["resources"]}
+    assert (rendered.evaluator, granted) == (None, {"jobsets", "configmaps"})
 
 
 @pytest.mark.parametrize(

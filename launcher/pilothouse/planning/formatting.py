@@ -246,6 +246,8 @@ def _saves(forecast: Forecast) -> Iterator[str]:
     how = "in the background" if saves.background else "blocking"
     yield f"an estimated {decimal(saves.bytes)} every {saves.interval:,} steps ({duration(saves.interval_s)}), {how}"
     yield f"at most {saves.held:,} held: {decimal(saves.held_bytes)}, and {SET_ASIDE_KEPT} more if the run goes back"
+    if more := saves.held_for_scores:
+        yield f"up to {more:,} more ({decimal(more * saves.bytes)}) if nothing is scored before the end"
     yield (
         f"expected goodput {saves.goodput:.1%}, assuming a stall of {saves.stall_s:.0f} s, "
         f"{saves.faults_per_month:.2g} faults a month, and {saves.restart_s / 60:.0f} min for a restart"

@@ -20,6 +20,7 @@ class Checkpoints:
     bytes: int  # of one checkpoint
     held: int  # the most that are stored at once, with the one being written
     held_bytes: int
+    held_for_scores: int = 0  # the most that are stored beside those, if nothing is scored before the end
     background: bool
     interval: int  # steps
     interval_s: float
@@ -38,12 +39,14 @@ def checkpoints_of(run: Run, step_time_s: float | None) -> Checkpoints | None:
     milestones = run.own_steps // wanted.keep_every if wanted.keep_every else 0
     older = len(checkpoints.thinning_spans(run)) + 1 if wanted.thins else 0
     held = min(saves, wanted.keep + 1 + milestones + older) if wanted.keep > 0 else saves
+    to_score = run.own_steps // run.evaluation.every if run.evaluation.every else 0
     interval_s = wanted.interval * (step_time_s or cost.step_s)
     preemptions = run.capacity.preemptions_per_node_day
     return Checkpoints(
         bytes=cost.bytes,
         held=held,
         held_bytes=held * cost.bytes,
+        held_for_scores=min(to_score, saves - held),
         background=wanted.async_save,
         interval=wanted.interval,
         interval_s=round(interval_s, 1),

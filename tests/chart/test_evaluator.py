@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from test_controller import JOBSETS, Release
@@ -16,6 +17,7 @@ from pilothouse.cluster.doctor import evaluator_checks
 from pilothouse.planning.cost.budget import checkpoints_of
 from pilothouse.status.scoring import read_scorings
 from pilothouse.status.snapshot import read_run
+from pilothouse.sweeps.backends import ClusterBackend
 from pilothouse.values.requirements import pod_sets
 from pilothouse_keeper.objects import OURS
 from pilothouse_keeper.spares import suits
@@ -200,9 +202,16 @@ def test_a_job_exists_only_for_what_is_due_and_catches_up_and_then_nothing_is_le
     assert release.end_job(20, 40) == job["metadata"]["uid"]
     release.end("x")
     assert (release.look(), release.scorings[0].due, release.scorings[0].scores) == ("scoring", (60,), {"piqa": 0.4})
+    backend = ClusterBackend(Target(kubeconfig=release.server.kubeconfig, namespace=release.namespace))
+    case = SimpleNamespace(release="x", artifacts="gs://logs/x")
+    assert not backend.progress(case).finished
     release.end_job(60)
     assert (release.look(), release.look(), release.items("Pod")) == ("done", "done", [])
-    assert (release.scorings[0].step, release.scorings[0].finished) == (60, True)
+    assert (release.scorings[0].step, release.scorings[0].finished, backend.progress(case).succeeded) == (
+        60,
+        True,
+        True,
+    )
     for kind, name in ((evaluator.JOBS, "other"), (evaluator.PODS, "x-workload-0-0")):
         with pytest.raises(OSError, match="Forbidden"):
             release.api.delete(kind, name)

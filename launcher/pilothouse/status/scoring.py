@@ -49,12 +49,16 @@ def read_scorings(cluster: Cluster, runs: Sequence[str]) -> list[Scoring]:
     return [each for each in found if each]
 
 
+def is_worth_waiting(scorings: Sequence[Scoring]) -> bool:
+    return not (all(each.finished for each in scorings) or any(each.is_stuck for each in scorings))
+
+
 def watch_scoring(cluster: Cluster, runs: Sequence[str], outage: Outage) -> Iterator[list[Scoring]]:
     """Every few seconds, until nothing is left that waiting would bring."""
     while True:
         found = outage.retry(lambda: read_scorings(cluster, runs))
         yield found
-        if all(each.finished for each in found) or any(each.is_stuck for each in found):
+        if not is_worth_waiting(found):
             return
         time.sleep(LOOK_EVERY_S)
 
@@ -77,6 +81,7 @@ def _read_scoring(cluster: Cluster, run: str) -> Scoring | None:
     elif noted.state == backlog.SCORING:
         job, pod = read_job(cluster, run)
         obstacle, is_stuck = _why_not_running(cluster, pod)
+        is_stuck |= bool(obstacle) and noted.has_alerted  # for an hour, as in a pool that does not exist
         problem = obstacle or _why_not_admitted(cluster, job) or problem
     elif noted.state in (backlog.RETRYING, backlog.FAILED):
         is_stuck = noted.state == backlog.RETRYING

@@ -13,6 +13,8 @@ from pilothouse.local.runner import Watcher, run_locally
 from pilothouse.releases.deploy import deploy
 from pilothouse.releases.driver import Driver, Notify
 from pilothouse.status.findings import Finding
+from pilothouse.status.scoring import is_worth_waiting, read_scorings
+from pilothouse.status.watching import Outage
 from pilothouse.sweeps.records import RunRecord
 from pilothouse_pod.telemetry.steps import Step, read_events
 
@@ -77,6 +79,12 @@ class ClusterBackend:
         state = self._driver.state(record.release)
         if not state or state.artifacts != record.artifacts:
             return None
+        if state.succeeded:  # removing the release would end its benchmarks
+            scorings = Outage(self._warn).retry(lambda: read_scorings(self._driver.cluster, [record.release]))
+            if is_worth_waiting(scorings):
+                return CaseProgress(text=f"Trained; {scorings[0].sentence}.")
+            for each in (each for each in scorings if each.problem):
+                self._warn(f"{each.run} lacks scores, as {each.problem}; run `pilothouse evaluate {record.artifacts}`")
         advice = f" Advice: {state.advice}." if state.advice and state.waiting_helps is False else ""
         return CaseProgress(text=state.sentence + advice, finished=state.finished, succeeded=state.succeeded)
 

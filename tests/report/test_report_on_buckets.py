@@ -10,6 +10,9 @@ from google.auth.credentials import AnonymousCredentials
 from google.cloud.storage import Client
 
 from pilothouse.clients import storage
+from pilothouse.clients.storage import client, open_storage
+from pilothouse.status.checkpoints import complete_step, complete_steps
+from support.checkpoint_folders import Trained
 from support.commands import cli, free_port
 from support.loopback_bucket import LoopbackBucket
 from support.made_runs import CRASH, T0, headline_log, run_of, two_pods, write_attempt
@@ -62,7 +65,40 @@ def test_a_report_on_64_pods_takes_two_logs_one_start_and_the_exit_records(bucke
     needed = [pods[0] / "start.json", pods[0] / "log-000000.txt", pods[-1] / "log-000000.txt"]
     needed += [pod / "exit.json" for pod in pods]
     assert sorted(bucket.downloads) == sorted(str(path.relative_to(bucket.root)) for path in needed)
-    assert [query["prefix"] for query in bucket.listings] == ["big/pods/"] * 3 + ["big/phases/", "big/evaluation/"]
+    tens = [f"big/pods/workload-00{n}" for n in range(7)]
+    assert sorted(query["prefix"] for query in bucket.listings) == [
+        "big/evaluation/",
+        "big/phases/",
+        "big/pods/",
+        *tens,
+    ]
+
+
+def test_a_wide_folder_is_listed_whole_whatever_its_names(bucket):
+    folders = [f"w-{n}" for n in (*range(25), 100, 1000)] + ["w-", "é", "other/deep"]
+    for count in (0, 3, len(folders) - 2, len(folders)):
+        names = ["w-1.txt", "z", *(f"{folder}/{name}" for folder in folders[:count] for name in ("a", "b/c"))]
+        bucket.extra = {f"wide/pods/{name}": b"x" for name in names} | {"wide/pods-2/a": b"x"}
+        found = open_storage("gs://runs/wide").walk_wide("pods")
+        assert [file.path for file in found] == sorted(f"pods/{name}" for name in names)
+
+
+def test_the_proxy_and_the_certificates_of_the_environment_are_used(bucket, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", bucket.url)  # which answers a proxy's requests too
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", "ours.pem")
+    assert open_storage("gs://runs").read("team/good run/summary.md") == b"summary"
+    assert client()._http.verify == "ours.pem"
+
+
+def test_finding_one_checkpoint_opens_no_older_one(bucket):
+    Trained(bucket.root / "saves", keep=-1).save(10, 20, 30).save(40, files=2)
+    storage = open_storage("gs://runs/saves")
+    assert [complete_step(storage, step) for step in (None, 30, 35, 40)] == [30, 30, None, None]
+    assert {query["prefix"] for query in bucket.listings} == {"saves/", "saves/iter_0000030/", "saves/iter_0000040/"}
+    assert complete_steps(storage) == [10, 20, 30]
 
 
 def test_the_page_asks_for_no_more_than_the_text_does_and_names_the_nodes(bucket, tmp_path):

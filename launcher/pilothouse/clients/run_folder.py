@@ -41,8 +41,12 @@ class RunFolder:
         self._records: dict[str, Any] = {}
         by_folder: dict[tuple[str, ...], dict[str, StoredFile]] = {}
         # Only pods/ is listed: checkpoints beside it may be millions of objects.
-        listed = [path for path in storage.children(PODS)[0] if path.endswith("-0000")] if only_first_pods else [PODS]
-        for entry in itertools.chain.from_iterable(map(storage.walk, listed)):
+        if only_first_pods:
+            pods = storage.children(PODS)[0]
+            listings = [storage.walk(path) for path in [path for path in pods if path.endswith("-0000")] or pods]
+        else:
+            listings = [storage.walk_wide(PODS)]
+        for entry in itertools.chain(*listings):
             *folder, name = entry.path.split("/", 3)
             by_folder.setdefault(tuple(folder), {})[name] = entry
         for parts, files in by_folder.items():
@@ -52,8 +56,8 @@ class RunFolder:
         self.starts = sorted(self._files)  # oldest first; empty if this is no run folder
 
     @classmethod
-    def open(cls, location: str | Path) -> "RunFolder":
-        return cls(open_storage(location))
+    def open(cls, location: str | Path, *, only_first_pods: bool = False) -> "RunFolder":
+        return cls(open_storage(location), only_first_pods=only_first_pods)
 
     @property
     def stages(self) -> list[str]:

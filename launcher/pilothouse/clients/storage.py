@@ -2,12 +2,15 @@
 
 import abc
 import contextlib
+import itertools
 import os
 import re
 import shutil
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
 
@@ -62,6 +65,10 @@ class Storage(abc.ABC):
     @abc.abstractmethod
     def walk(self, folder: str = "") -> list[StoredFile]:
         """Every file under a folder, sorted. A folder that does not exist has none."""
+
+    def walk_wide(self, folder: str) -> list[StoredFile]:
+        """The same, for a folder that may hold thousands of numbered folders."""
+        return self.walk(folder)
 
     @abc.abstractmethod
     def children(self, folder: str = "") -> tuple[list[str], list[StoredFile]]:
@@ -194,6 +201,20 @@ class Bucket(Storage):
     def walk(self, folder: str = "") -> list[StoredFile]:
         return self._list(folder, None)[1]
 
+    def walk_wide(self, folder: str) -> list[StoredFile]:
+        """A listing's pages come one after another, so each ten of the folders get a listing of their own."""
+        folders, files = self.children(folder)
+        if len(folders) <= PARALLEL:
+            return self.walk(folder) if folders else files
+        stems: list[str] = []
+        for stem in sorted({name[:-1] for name in folders}):
+            if not (stems and stem.startswith(stems[-1])):
+                stems.append(stem)
+        with ThreadPoolExecutor(PARALLEL) as pool:
+            listings = pool.map(lambda stem: self._list(folder, None, stem[len(folder) + 1 :])[1], stems)
+            found = {file.path: file for file in itertools.chain(files, *listings)}
+        return [found[path] for path in sorted(found)]
+
     def children(self, folder: str = "") -> tuple[list[str], list[StoredFile]]:
         return self._list(folder, "/")
 
@@ -225,25 +246,27 @@ class Bucket(Storage):
     def under(self, folder: str) -> Storage:
         return Bucket(self._bucket, (self._prefix + folder).strip("/"))
 
-    def _list(self, folder: str, delimiter: str | None) -> tuple[list[str], list[StoredFile]]:
+    def _list(self, folder: str, delimiter: str | None, stem: str = "") -> tuple[list[str], list[StoredFile]]:
         prefix, skip = self._prefix + (f"{folder}/" if folder else ""), len(self._prefix)
         fields = "items(name,size,updated),prefixes,nextPageToken"
         try:
             with self._errors(folder):
                 blobs = self._bucket.list_blobs(
-                    prefix=prefix, delimiter=delimiter, fields=fields, **self._retry_options
+                    prefix=prefix + stem, delimiter=delimiter, fields=fields, **self._retry_options
                 )
+                blobs.item_to_value = lambda _, item: item  # making a Blob of each would take most of the time
                 files = []
-                for blob in blobs:
-                    TRAFFIC.add(listed=1)
-                    if not blob.name.endswith("/"):  # GCS FUSE marks each folder with an empty object
-                        at = blob.updated.timestamp() if blob.updated else 0.0
-                        files.append(StoredFile(blob.name[skip:], blob.size or 0, at))
+                for page in blobs.pages:
+                    TRAFFIC.add(listed=page.num_items)
+                    for item in page:
+                        if not item["name"].endswith("/"):  # GCS FUSE marks each folder with an empty object
+                            at = datetime.fromisoformat(item["updated"]).timestamp() if item.get("updated") else 0.0
+                            files.append(StoredFile(item["name"][skip:], int(item.get("size") or 0), at))
         except NotFoundError as error:
             name = self._bucket.name
             raise InputError(f"there is no bucket gs://{name}; `gcloud storage ls` lists yours") from error
         folders = {name[skip:].rstrip("/") for name in blobs.prefixes}
-        return sorted(folders - {folder}), sorted(files)
+        return sorted(folders - {folder}), sorted(files, key=lambda file: file.path)
 
     @contextlib.contextmanager
     def _errors(self, path: str, role: str = "objectViewer") -> Iterator[None]:
@@ -314,4 +337,8 @@ def client(scope: str = "read_only") -> Any:
     for scheme in ("http://", "https://"):
         session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=4 * PARALLEL))
     # Reading needs no project, and a user's credentials often name none.
-    return Client(project=None, credentials=credentials, _http=session)
+    made = Client(project=None, credentials=credentials, _http=session)
+    # Requests would search the environment for proxies and certificates each time, which is a third of a read's work.
+    found = session.merge_environment_settings(made.api_endpoint, {}, None, None, None)
+    session.proxies, session.verify, session.trust_env = found["proxies"], found["verify"], False
+    return made

@@ -40,7 +40,7 @@ class Document:
 
 def documents_of(location: str, step: int, warn: Callable[[str], None]) -> list[Document]:
     """In a programme's folder, `step` is one of its whole curve."""
-    folder = open_folder(open_storage(location))
+    folder = open_folder(open_storage(location), only_first_pods=True)
     if isinstance(folder, ProgrammeFolder):
         folder, step = _in_programme(folder, step, warn)
     run = _trained_run(folder)

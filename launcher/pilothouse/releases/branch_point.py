@@ -12,7 +12,7 @@ from pilothouse.clients.storage import NotFoundError, is_bucket, open_storage
 from pilothouse.errors import InputError, PilothouseError
 from pilothouse.releases import rerun
 from pilothouse.releases.rerun import EarlierRun
-from pilothouse.status.checkpoints import folder_of, list_checkpoints
+from pilothouse.status.checkpoints import complete_step, complete_steps, folder_of
 from pilothouse_pod.records.checkpoint_files import steps_it_has
 from pilothouse_pod.records.checkpoint_records import Ledger
 from pilothouse_pod.spec.engines import convention_of, engine_of
@@ -25,7 +25,7 @@ from pilothouse_pod.spec.settings import SETTINGS
 class Parent:
     earlier: EarlierRun
     place: str = ""  # of its checkpoints, if this machine can read them
-    kept: tuple[int, ...] = ()
+    newest: int | None = None  # of those that are complete
     ledger: Ledger = dataclasses.field(default_factory=Ledger)
     offset: int = 0  # of its steps on its programme's curve, if that is what the user named
 
@@ -35,7 +35,7 @@ class Parent:
 
     def may_have(self, step: int) -> bool:
         if self.place:
-            return step in self.kept
+            return step == self.newest or complete_step(open_storage(self.place), step) is not None
         return self.run.origin.step < step <= (self.run.steps or step)
 
 
@@ -43,18 +43,19 @@ def find(name_or_folder: str, step: int | None, target: Target) -> tuple[Parent,
     """The parent, and the step by its own count. With no step, its newest checkpoint."""
     phases = rerun.find_phases(name_or_folder, target)
     parents = _on_one_curve(phases) if phases else [_parent(rerun.find(name_or_folder, target))]
-    kept = sorted({each.offset + own for each in parents for own in each.kept})
+    newest = [each.offset + each.newest for each in parents if each.newest is not None]
     is_readable = all(each.place for each in parents)
-    if step is None and not (kept and is_readable):
+    if step is None and not (newest and is_readable):
         why = "has no complete checkpoint yet" if is_readable else "saves where this machine cannot read; give --step"
         raise InputError(f"{name_or_folder} {why}")
-    step = kept[-1] if step is None else step
+    step = max(newest) if step is None else step
     found = [each for each in parents if each.may_have(step - each.offset)]
     if len(found) > 1:
         names = " or ".join(each.earlier.location or each.run.name for each in found)
         raise InputError(f"several phases of {name_or_folder} have a step {step}; branch from {names}")
     if not found:
-        others = steps_it_has(kept) if is_readable else "That is outside its steps."
+        kept = (each.offset + own for each in parents for own in complete_steps(open_storage(each.place)))
+        others = steps_it_has(sorted(set(kept))) if is_readable else "That is outside its steps."
         raise InputError(f"{name_or_folder} keeps no checkpoint of step {step}. {others}")
     return found[0], step - found[0].offset
 
@@ -89,8 +90,8 @@ def _parent(earlier: EarlierRun) -> Parent:
         raise InputError(f"{run.name} saves no checkpoints; training.mode=train turns that on")
     try:
         storage = folder_of(run, open_storage(earlier.location) if earlier.location else None)
-        kept = tuple(each.step for each in list_checkpoints(storage) if each.complete)
-        return Parent(earlier=earlier, place=storage.location, kept=kept, ledger=StoredRecords(storage).ledger())
+        newest = complete_step(storage)
+        return Parent(earlier=earlier, place=storage.location, newest=newest, ledger=StoredRecords(storage).ledger())
     except PilothouseError:
         if run.embedded:
             raise

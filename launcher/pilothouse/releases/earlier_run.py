@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pilothouse.clients.request import Request
 from pilothouse.clients.storage import open_storage
 from pilothouse.errors import PilothouseError
-from pilothouse.status.checkpoints import folder_of, list_checkpoints
+from pilothouse.status.checkpoints import complete_step, folder_of
 from pilothouse.values.rendering import with_known
 from pilothouse_pod.records import checkpoint_records, jsonform
 from pilothouse_pod.records.checkpoint_files import METADATA
@@ -57,7 +57,7 @@ def in_folder(run: Run) -> Earlier | None:
         storage = folder_of(run)
         record = storage.read(f"{checkpoint_records.FOLDER}/{checkpoint_records.LEDGER_FILE}")
         ledger = jsonform.load(Ledger, json.loads(record))
-        if step := max((each.step for each in list_checkpoints(storage) if each.complete), default=0):
+        if step := complete_step(storage):
             return Earlier(ledger, step)
     return None
 

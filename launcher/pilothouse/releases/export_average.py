@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pilothouse.clients.storage import is_bucket, open_storage
 from pilothouse.errors import InputError, PilothouseError
-from pilothouse.status.checkpoints import find_folder, list_checkpoints
+from pilothouse.status.checkpoints import complete_step, complete_steps, find_folder
 from pilothouse.status.snapshot import names_a_release
 from pilothouse_pod.records.checkpoint_files import MEGATRON, steps_it_has
 from pilothouse_pod.spec.identity import digest
@@ -111,13 +111,14 @@ def _kept_step(run: Run, folder: str, step: int | None) -> int | None:
     if not (run.embedded or is_bucket(folder)):
         return step
     try:
-        steps = [each.step for each in list_checkpoints(open_storage(folder)) if each.complete]
+        storage = open_storage(folder)
+        if (found := complete_step(storage, step)) is not None:
+            return found
+        steps = complete_steps(storage)
     except PilothouseError:
         return step
-    if not steps or step not in (None, *steps):
-        which = "" if step is None else f" of step {step}"
-        raise InputError(f"{folder} has no complete checkpoint{which}. {steps_it_has(steps)}")
-    return step or steps[-1]
+    which = "" if step is None else f" of step {step}"
+    raise InputError(f"{folder} has no complete checkpoint{which}. {steps_it_has(steps)}")
 
 
 def _path(folder: str, step: int | None) -> str:

@@ -59,7 +59,7 @@ def _from_release(name: str, driver: Driver, say: Say) -> ExportSource:
 
 
 def _from_folder(location: str, say: Say) -> ExportSource:
-    folder = RunFolder.open(location)
+    folder = RunFolder.open(location, only_first_pods=True)
     place = folder.location.rstrip("/") if is_bucket(location) else os.path.realpath(os.path.expanduser(location))
     start = _training_start(folder)
     if start:
@@ -100,7 +100,7 @@ def _training_start(folder: RunFolder) -> Start | None:
 
 def _phases_in(programme: str) -> dict[str, Start | None]:
     """In order. One that has not begun to train has no record."""
-    found = open_programme(open_storage(programme))
+    found = open_programme(open_storage(programme), only_first_pods=True)
     return {name: _training_start(phase.folder) for name, phase in found.phases.items()} if found else {}
 
 

@@ -11,7 +11,7 @@ from pilothouse.errors import InputError, PilothouseError
 from pilothouse.logs.live import release_lines
 from pilothouse.logs.stored import LogRequest
 from pilothouse.releases.driver import Notify
-from pilothouse.status.checkpoints import list_checkpoints, newest_save
+from pilothouse.status.checkpoints import complete_step, complete_steps, newest_save
 from pilothouse.status.watching import watch
 from pilothouse_pod.records import holds, log_lines
 from pilothouse_pod.records.holds import Hold
@@ -64,7 +64,8 @@ def _take(place: str, hold: Hold, undo: contextlib.ExitStack) -> bool:
         problem = holds.take(records, hold)
         if is_new or problem:
             undo.callback(_release, records, hold)
-        kept = [each.step for each in list_checkpoints(records.checkpoints) if each.complete]
+        is_kept = not problem and complete_step(records.checkpoints, hold.step) is not None
+        kept = [hold.step] if is_kept else complete_steps(records.checkpoints)
     except PilothouseError:  # the pods may have rights that this machine lacks
         return False
     if problem or hold.step not in kept:

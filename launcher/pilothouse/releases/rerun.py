@@ -156,7 +156,7 @@ def _values_of_release(cluster: Cluster, run: Run, values: Tree) -> Request:
 
 
 def _from_folder(location: str) -> EarlierRun:
-    folder = RunFolder.open(location)
+    folder = RunFolder.open(location, only_first_pods=True)
     for start in reversed(folder.starts):
         attempts_copy = folder.files(start).get(VALUES_FILE)
         record = folder.start(start) if attempts_copy else None

@@ -21,7 +21,7 @@ from pilothouse.releases import (
 from pilothouse.releases.change import Change
 from pilothouse.releases.driver import Driver
 from pilothouse.releases.phase_change import ProgrammeChange
-from pilothouse.status.checkpoints import folder_of, list_checkpoints
+from pilothouse.status.checkpoints import complete_step, complete_steps, folder_of
 from pilothouse.values.rendering import render
 from pilothouse_pod.records.checkpoint_files import steps_it_has
 from pilothouse_pod.spec.engines import engine_of
@@ -129,9 +129,9 @@ def _require_checkpoint(run: Run, step: int) -> str:
     """Raises InputError if it is missing. If this machine cannot list the checkpoints, returns why."""
     try:
         storage = folder_of(run)
-        steps = [checkpoint.step for checkpoint in list_checkpoints(storage) if checkpoint.complete]
+        if complete_step(storage, step) is not None:
+            return ""
+        steps = complete_steps(storage)
     except PilothouseError as error:
         return str(error)
-    if step not in steps:
-        raise InputError(f"{storage.location} has no complete checkpoint of step {step}. {steps_it_has(steps)}")
-    return ""
+    raise InputError(f"{storage.location} has no complete checkpoint of step {step}. {steps_it_has(steps)}")

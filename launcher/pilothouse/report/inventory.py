@@ -114,7 +114,7 @@ def files_of(storage: Storage, runs: Sequence[str], *, everything: bool, only: S
     def records(run: str) -> list[StoredFile]:
         folders, files = storage.children(run)
         phases = [phase for folder in folders if _name(folder) == PHASES for phase in storage.children(folder)[0]]
-        files += storage.walk(f"{run}/{PODS}".lstrip("/"))
+        files += storage.walk_wide(f"{run}/{PODS}".lstrip("/"))
         files += [
             file for folder in folders if _name(folder) in (TENSORBOARD, PROFILES) for file in storage.walk(folder)
         ]

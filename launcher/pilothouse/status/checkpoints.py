@@ -4,9 +4,10 @@ import collections
 import contextlib
 import json
 import posixpath
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -67,7 +68,7 @@ def folder_of(run: Run, artifacts: Storage | None = None) -> Storage:
 
 def find_folder(location: str) -> Storage:
     """The checkpoint folder of the run in `location`. Any other folder is taken to be a checkpoint folder."""
-    folder = RunFolder.open(location)
+    folder = RunFolder.open(location, only_first_pods=True)
     start = folder.first_start(reversed(folder.starts))
     return folder_of(start.run, folder.storage) if start else folder.storage
 
@@ -86,23 +87,44 @@ def find_folders(location: str) -> dict[str, Storage]:
 
 def list_checkpoints(storage: Storage, *, set_aside: bool = False, verify: bool = False) -> list[ListedCheckpoint]:
     """Oldest first. `verify` reads every byte of those in use."""
-    folders, files = storage.children()
-    names = {*folders, *(entry.path for entry in files)}
-
-    def listed(name: str) -> ListedCheckpoint | None:
-        for convention in (MEGATRON, NEMO):
-            if convention.step_of(name) is not None:
-                marked_unfinished = bool(convention.unfinished) and name + convention.unfinished in names
-                return _in_use(storage, name, convention, marked_unfinished, verify)
-        return None
-
     with ThreadPoolExecutor(PARALLEL) as pool:
-        found = list(pool.map(listed, folders))
+        found: list[ListedCheckpoint | None] = list(
+            pool.map(lambda each: _in_use(storage, each, verify), _saves(storage))
+        )
         if set_aside:
             found += pool.map(lambda path: _set_aside(storage, path), storage.children(SET_ASIDE)[0])
     held = holds_in(StoredRecords(storage)) if any(found) else []
     rows = [_with_holds(each, [hold for hold in held if hold.step == each.step]) for each in found if each]
     return sorted(rows, key=lambda each: (each.step, each.set_aside))
+
+
+def complete_steps(storage: Storage) -> list[int]:
+    """This lists every file of every checkpoint. Where one step is enough, use `complete_step`."""
+    return [each.step for each in list_checkpoints(storage) if each.complete]
+
+
+def complete_step(storage: Storage, step: int | None = None) -> int | None:
+    """That step if it has a complete checkpoint, or with none given the newest that has. It opens no older one."""
+    saves = sorted((each for each in _saves(storage) if step in (None, each.step)), key=lambda each: -each.step)
+    return next((each.step for each in saves if _in_use(storage, each, verify=False).complete), None)
+
+
+class _SaveFolder(NamedTuple):
+    step: int
+    name: str
+    convention: Convention
+    marked_unfinished: bool
+
+
+def _saves(storage: Storage) -> Iterator[_SaveFolder]:
+    folders, files = storage.children()
+    names = {*folders, *(entry.path for entry in files)}
+    for name in folders:
+        for convention in (MEGATRON, NEMO):
+            if (step := convention.step_of(name)) is not None:
+                marked_unfinished = bool(convention.unfinished) and name + convention.unfinished in names
+                yield _SaveFolder(step, name, convention, marked_unfinished)
+                break
 
 
 def _with_holds(listed: ListedCheckpoint, holds: list[Hold]) -> ListedCheckpoint:
@@ -116,16 +138,13 @@ def newest_save(run: Run) -> int | None:
     """The step of the newest checkpoint: 0 if there is none, and None if this machine cannot tell."""
     with contextlib.suppress(PilothouseError):
         if engine_of(run).checkpoints:
-            checkpoints = list_checkpoints(folder_of(run))
-            return max((checkpoint.step for checkpoint in checkpoints if checkpoint.complete), default=0)
+            return complete_step(folder_of(run)) or 0
     return None
 
 
-def _in_use(
-    storage: Storage, name: str, convention: Convention, marked_unfinished: bool, verify: bool
-) -> ListedCheckpoint:
+def _in_use(storage: Storage, folder: _SaveFolder, verify: bool) -> ListedCheckpoint:
+    step, name, convention, marked_unfinished = folder
     entries = storage.walk(name)
-    step = convention.step_of(name) or 0
     sizes = {entry.path.removeprefix(f"{name}/"): entry.size for entry in entries}
     save = None
     with contextlib.suppress(NotFoundError, ValueError, RecursionError):

@@ -95,7 +95,7 @@ def load_problems(config: Any, resumed: Saved | None, weights: Saved | None) -> 
 
     for each in filter(None, (resumed, weights)):
         is_newer = each.get("checkpoint.ckpt_format") == "torch_dist" and not (each.path / "common.pt").exists()
-        if is_newer and package_info.MINOR < 19:
+        if is_newer and package_info.MINOR < 19 and not config.ddp.use_megatron_fsdp:  # its imports lack that file too
             yield f"{each.path} is from a newer Megatron-Bridge than this image's; set workload.image to its run's"
     if weights and weights.holds_gradients:
         yield f"{weights.path} {HOLDS_GRADIENTS}; resume its run for one more step, which saves the true ones"

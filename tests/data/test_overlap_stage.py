@@ -10,6 +10,7 @@ from chat_templates import CHATML
 from data_samples import BOM, jsonl, run_of, sentences, turns, write
 
 from pilothouse_pod.data import overlap, parts
+from pilothouse_pod.data import stage as program
 from pilothouse_pod.records import contamination, jsonform, task_inputs
 from pilothouse_pod.records.contamination import CLEAN, FOUND, NOT_CHECKED, Findings
 from pilothouse_pod.spec.run import STREAM, Artifacts, Evaluation, Validation
@@ -101,20 +102,41 @@ def test_validation_sets_of_text_and_of_chat_are_looked_for_too(search, tmp_path
     assert found == {"validation/prose": (5, [("web.jsonl", 3)]), "validation/talks": (5, [("web.jsonl", 9)])}
 
 
-def test_pods_share_500_parts_and_a_restart_reads_none_again(search, searched, tmp_path, monkeypatch):
+def test_pods_share_over_500_parts_and_a_later_release_reads_none_again(search, searched, tmp_path, monkeypatch):
     monkeypatch.setattr(parts, "SMALLEST_BYTES", 1)
     monkeypatch.setattr(parts, "_FEWEST_PARTS", 500)
     numbers = range(333, 2001, 7)
     raw = [write(tmp_path / "web.jsonl", planted(2000, {n: question("tides", n % 9) for n in numbers}))]
     for index in (1, 2):  # the fourth pod never starts
         assert not search(raw=raw, jobset="a", index=index, pods=4).entries
-    assert len(searched) == 250
+    by_others = len(searched)
     first = search(raw=raw, jobset="a", pods=4)
     (entry,) = first.entries.values()
     assert (entry.records, entry.examples_found) == (len(numbers), 9)
     assert [record for _, record in places(entry)] == list(numbers[:5])
-    assert search(raw=raw, jobset="a", pods=4).entries == first.entries
-    assert len(searched) == len(set(searched)) == 500
+    assert search(raw=raw, jobset="b", pods=4).entries == first.entries
+    assert 500 <= len(searched) == len(set(searched)) == pytest.approx(2 * by_others, abs=2)
+
+
+@pytest.mark.parametrize("tasks", [(), ("tides",)])
+def test_a_restart_looks_at_no_file_whatever_has_changed(search, searched, tmp_path, monkeypatch, tasks):
+    raw = [write(tmp_path / "web.jsonl", planted(30, {3: question("tides", 0)}))]
+    first, listed = search(tasks, raw=raw, jobset="a"), []
+    monkeypatch.setattr(program, "find_sources", listed.append)
+    again = [search(("tides", "knots"), raw=raw, jobset="a", index=index, pods=2) for index in (1, 0)]
+    assert (again[1].entries, listed, len(searched)) == (first.entries, [], len(tasks))
+
+
+def test_a_new_file_has_only_its_own_part_searched(search, searched, tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "SMALLEST_BYTES", 4096)
+    for n in range(1, 41):
+        write(tmp_path / f"web/{n:02}.jsonl", planted(100 if n % 10 == 5 else 10, {7: question("tides", n % 20)}, n))
+    search(raw=[tmp_path / "web"])
+    before = len(searched)
+    write(tmp_path / "web/00.jsonl", planted(20, {2: question("tides", 0)}))
+    (entry,) = search(raw=[tmp_path / "web"]).entries.values()
+    assert before > 10 and len(searched) == before + 1
+    assert (entry.records, places(entry)[:2]) == (41, [("00.jsonl", 2), ("01.jsonl", 7)])
 
 
 def test_tasks_added_later_are_checked_and_leave_the_prepared_data_as_it_was(search, searched, tmp_path):
@@ -141,9 +163,11 @@ def test_what_could_not_be_checked_is_never_clean_and_stops_nothing(search, tmp_
     with monkeypatch.context() as patch:
         patch.setattr(overlap._Searcher, "__call__", fail_on_books)
         assert list(statuses(search(raw=[web, books], jobset="a")).values()) == [CLEAN, NOT_CHECKED]
-    assert list(statuses(search(raw=[web, books], jobset="a")).values()) == [CLEAN, CLEAN]
+    result = search(raw=[web, books], jobset="b")
+    assert list(statuses(result).values()) == [CLEAN, CLEAN]
+    next(result.folder.parents[1].glob(".overlap/found-by-b-*")).unlink()  # as if it had been cut short
     write(web, sentences(31))  # the run keeps the tokens that it has
-    assert list(statuses(search(raw=[web, books], jobset="a")).values()) == [NOT_CHECKED, NOT_CHECKED]
+    assert list(statuses(search(raw=[web, books], jobset="b")).values()) == [NOT_CHECKED, NOT_CHECKED]
 
 
 def test_too_many_examples_are_counted_as_not_looked_for(search, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Searching the user's files for the evaluation's examples. It reads the files again, so it needs no prepared data.
 
-What it finds in a part is kept in `job.folder`, under a digest of the examples and of the part's content.
+What it finds in a part is kept in `job.folder`, under a digest of the examples and of the part's content. So are a
+JobSet's findings as a whole, since each restart runs the data stage again while the GPUs wait.
 """
 
 import contextlib
@@ -23,8 +24,9 @@ from pilothouse_pod.data.job import Job
 from pilothouse_pod.data.ngrams import EXAMPLE_CHARACTERS, Index
 from pilothouse_pod.data.pairs import pair_of
 from pilothouse_pod.data.parts import Part
+from pilothouse_pod.engines.stage_commands import data_folder
 from pilothouse_pod.records import contamination, jsonform, prepared, task_inputs
-from pilothouse_pod.records.contamination import CLEAN, FOUND, NOT_CHECKED, Contamination, Place
+from pilothouse_pod.records.contamination import CLEAN, FOUND, NOT_CHECKED, Contamination, Findings, Place
 from pilothouse_pod.records.log_lines import say, say_made
 from pilothouse_pod.records.prepared import Prepared
 from pilothouse_pod.spec.run import Run
@@ -40,6 +42,21 @@ Tasks = dict[str, list[tuple[str, str]]]  # each example's prompt and answer
 
 def check(job: Job, find_sources: Callable[[], Sequence[Source]], done: Prepared | None) -> list[Contamination]:
     """Pod 0 has `done`, and gets an entry for each task and source. The others do their share. It never raises."""
+    kept = replace(job, folder=job.folder.with_name(".overlap"))
+    name = f"found-by-{job.jobset_uid}-{digest_of(data_folder(job.run), job.run.phase.name)[:8]}.json"
+    with contextlib.suppress(OSError, ValueError):
+        return list(jsonform.load(Findings, json.loads((kept.folder / name).read_bytes())).entries)
+    entries = _check_or_say_why(job, kept, find_sources, done)
+    if done:
+        with contextlib.suppress(OSError):
+            kept.folder.mkdir(exist_ok=True)
+            kept.write(name, jsonform.dump(Findings(entries=tuple(entries))))
+    return entries
+
+
+def _check_or_say_why(
+    job: Job, kept: Job, find_sources: Callable[[], Sequence[Source]], done: Prepared | None
+) -> list[Contamination]:
     names = contamination.tasks_of(job.run)
     if not names:
         return []
@@ -48,7 +65,7 @@ def check(job: Job, find_sources: Callable[[], Sequence[Source]], done: Prepared
         given = {file.digest for source in sources for file in source.files}
         if done and done.form and given != {file.digest for file in prepared.files_in(done.folder)}:
             raise DataError("the files have changed since they were tokenised")
-        return _check(replace(job, folder=job.folder.with_name(".overlap")), sources, names)
+        return _check(kept, sources, names)
     except Exception as error:
         named = done.sources if done else ()
         return [Contamination(task=task, source=each, problem=_why(error)) for task in names for each in named]
@@ -65,7 +82,7 @@ def _check(job: Job, sources: Sequence[Source], names: Sequence[str]) -> list[Co
     index, every = Index.of(tasks), [example for examples in tasks.values() for example in examples]
     task_of = numpy.repeat(range(len(tasks)), [len(each) for each in tasks.values()])
     checked = numpy.bincount(task_of[index.words[:, 1] > 0], minlength=len(tasks))
-    todo = parts.parts_of(sources)
+    todo = parts.lasting_parts(sources)
     form = digest_of(VERSION, list(tasks.values()), job.run.data.text_field, bool(job.run.data.raw), job.run.task)
     examples: dict[int, set[int]] = {n: set() for n in range(len(sources))}
     problems: dict[int, str] = {}
@@ -213,4 +230,4 @@ def report(entries: Sequence[Contamination], folder: str) -> None:
         if all(entry.status == CLEAN for entry in own):
             say_made(f"no source contains any of {own[0].examples_checked:,} examples of {task} that were looked for")
     if entries:
-        Path(folder, contamination.FILE).write_bytes(jsonform.dump(contamination.Findings(entries=tuple(entries))))
+        Path(folder, contamination.FILE).write_bytes(jsonform.dump(Findings(entries=tuple(entries))))

@@ -1,6 +1,7 @@
 """Dividing files into parts, and making the parts on all of a pod's cores."""
 
 import json
+import math
 import multiprocessing
 import os
 import time
@@ -52,12 +53,31 @@ class Writer(Protocol):
 
 def parts_of(sources: Sequence[Source], *, smallest: int = 0) -> list[Part]:
     """They depend on the files' sizes alone."""
+    return [part for index, source in enumerate(sources) for part in _named(index, source, _size_in(source, smallest))]
+
+
+def lasting_parts(sources: Sequence[Source]) -> list[Part]:
+    """A file that comes or goes leaves the other parts as they were, unless its source's size passes a power of two.
+
+    So a small file's digest decides whether a part ends with it.
+    """
     parts = []
     for index, source in enumerate(sources):
-        total = sum(file.size for file in source.files)
-        size = max(smallest or SMALLEST_BYTES, min(PART_BYTES, total / _FEWEST_PARTS), total / _MOST_PARTS)
-        parts += _named(index, source, size)
+        size = 2 ** int(math.log2(_size_in(source)))
+        groups: list[list[Piece]] = [[]]
+        for file in source.files:
+            if file.size >= size:
+                groups += [*divide([file], round(file.size / size)), []]
+            else:
+                groups[-1].append(Piece(file, 0, file.size))
+                groups += [[]] if int(file.digest, 16) % size < file.size else []
+        parts += [Part(f"part-{index}-{n:05}", index, pieces) for n, pieces in enumerate(filter(None, groups))]
     return parts
+
+
+def _size_in(source: Source, smallest: int = 0) -> float:
+    total = sum(file.size for file in source.files)
+    return max(smallest or SMALLEST_BYTES, min(PART_BYTES, total / _FEWEST_PARTS), total / _MOST_PARTS)
 
 
 def parts_for_megatron(sources: Sequence[Source], pods: int) -> list[Part]:

@@ -38,6 +38,13 @@ def test_sets_that_cannot_be_scored_are_refused(values, named):
     assert named in refusal(values=PATHS | values)
 
 
+def test_the_grace_period_has_room_for_the_pairs_that_dpo_validates_on():
+    dpo = TRAIN | {"training.task": "dpo", "training.data.chat": ["/text/pairs"], "training.globalBatchSize": 16}
+    dpo |= {"resilience.stepTime": "10s", "workload.gpus": 8, "training.parallelism": {"tp": 1, "pp": 1}}
+    run, plain = (chart(values=dpo | more).run for more in ({}, {"training.validation.interval": 0}))
+    assert run.resilience.grace_s - plain.resilience.grace_s == run.validation.batches * 5 == 315
+
+
 def test_each_phase_may_have_sets_of_its_own():
     phases = [{"name": name, "training": {"steps": 9, "validation": {"sets": {name: ["/text/x"]}}}} for name in "ab"]
     assert [part.run.validation.sets for part in render_phases(phases)] == [("a=/text/x",), ("b=/text/x",)]

@@ -63,6 +63,9 @@ batches take under half a step each. Then come the save and the last upload. */ 
 {{- if or $s.epochs (and .allocation.derivesBatch (not $s.steps)) }}{{ $steps = 1000000 }}{{ end -}}
 {{- $interval := dig "validation.interval" (div $steps 10 | max 1) $s | int -}}
 {{- if and $interval (ne .run.engine "custom") (or $asked (and $realData (eq .run.mode "train"))) -}}
-  {{- dig "validation.batches" (div $interval 50 | min 10 | max 1) $s | int -}}
+  {{- $usual := div $interval 50 | min 10 | max 1 -}}
+  {{- /* DPO validates on 500 pairs. */ -}}
+  {{- if eq .run.task "dpo" }}{{ $usual = divf 1000 (max .sizes.gbs 1) | ceil | int }}{{ end -}}
+  {{- dig "validation.batches" $usual $s | int -}}
 {{- end -}}
 {{- end -}}

@@ -28,6 +28,8 @@ def test_in_train_mode_every_preset_fits_without_fsdp_and_keeps_its_batch(engine
         assert (key, train_layouts.objection(benchmark, run), make_plan(run).problems) == (key, "", ())
         assert (run.global_batch_size, run.sequence_length) == (benchmark.global_batch_size, benchmark.sequence_length)
         assert run.tuning.safe_numerics and not (run.tuning.fsdp or run.tuning.cutedsl)
+        if engine == "bridge":  # with other graphs it would get no proofs, and no loss for each source
+            assert run.tuning.graphs in ("", "transformer_engine"), key
 
 
 def test_fsdp_in_train_mode_is_only_for_who_asks():

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from test_what_is_exported import FSDP_ON_CPUS
 from tiny_runs import STILL, train, write_inputs
 from validated import Reference, assert_figures, held_out, messages_of, write_sets
 
@@ -109,6 +110,31 @@ def test_a_run_whose_validation_keeps_failing_goes_on_with_that_of_bridge(work):
     assert list(report.validation_loss) == [2] and not report.validation_sets
 
 
+ONLY_WHOLE_ROWS = """
+from pilothouse_pod.data import example_sets
+rows_of = example_sets.rows_of
+example_sets.rows_of = lambda *given: rows_of(*given) if given[-1] == 64 else 1 / 0
+"""
+
+
+def test_shorter_rows_that_fail_cost_no_step_and_no_sources_loss(work):
+    (work / "whole.py").write_text(ONLY_WHOLE_ROWS)
+    options = {"patch": work / "whole.py", "values": {"workload.max_workload_restarts": 1} | NO_EXPORT}
+    run = train(work / "whole", work / "dense", still(work, "dense") | {"steps": 2}, **options)
+    report, reference = report_for(str(run.out)), Reference(work / "dense")
+    first, second = report.history.attempts
+    assert (first.ending.failure.cause, second.ending.failure) == ("scoring_failed", None)
+    assert run.console().count("iteration        1/") == 1
+    assert_figures(report, 2, reference.of_the_sets() | of_sources(work, reference))
+
+
+def test_under_fsdp_the_losses_are_those_of_the_newest_weights(work):
+    training = still(work, "dense") | {"steps": 4, "learningRate": 3e-3, "fsdp": True, "export": {"enabled": True}}
+    run = train(work / "fsdp", work / "dense", training, *FSDP_ON_CPUS, variants="fsdp", gpus=2)
+    reference = Reference(run.out / "export")
+    assert_figures(report_for(str(run.out)), 4, reference.of_the_sets() | of_sources(work, reference))
+
+
 STOPPED = """
 import os, signal
 from pilothouse_pod.data import example_sets
@@ -119,7 +145,11 @@ example_sets.rows_of = lambda *given: (os.kill(os.getpid(), signal.SIGTERM), row
 
 def test_a_stop_does_not_wait_for_a_validation_that_is_longer_than_the_grace_period_allows(work):
     (work / "stopped.py").write_text(STOPPED)
-    run = train(work / "stopped", work / "dense", still(work, "dense") | {"steps": 3}, patch=work / "stopped.py")
+    options = {
+        "patch": work / "stopped.py",
+        "values": {"checks.checkpoints": False},
+    }  # so no rows are tried at the start
+    run = train(work / "stopped", work / "dense", still(work, "dense") | {"steps": 3}, **options)
     first = report_for(str(run.out)).history.attempts[0]
     assert (first.saved, first.set_losses, first.validation_loss) == ({2}, (), {})
 

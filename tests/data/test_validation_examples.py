@@ -180,6 +180,16 @@ def test_each_token_is_scored_once_in_micro_batches_of_trainings_size(seed):
     assert sorted(labels) == sorted(token for each in sizes for size in each for token in range(1, size))
 
 
+@pytest.mark.parametrize(
+    ("length", "cp", "tp"), [(8192, 1, 4), (8192, 2, 8), (6144, 1, 1), (2**17, 16, 8), (384, 1, 1)]
+)
+def test_attention_gets_whole_blocks_of_128_in_every_row(length, cp, tp):
+    windows = [Window(size, 0, 0) for size in (length, 700, 100, 1) for _ in range(1100) if size <= length]
+    multiple = example_sets.width_multiple(length, cp, tp)
+    for each in example_sets.passes_of(windows, length=length, multiple=multiple, rows=1, most=8):
+        assert each.width / (2 * cp if cp > 1 else 1) % 128 == each.width % (cp * tp) == 0
+
+
 @pytest.mark.parametrize(("replicas", "group", "batch"), [(4, 16, 1536), (32, 16, 2048), (2048, 1, 2048)])
 def test_100_sources_on_up_to_2048_gpus_cost_less_than_ten_batches_did(replicas, group, batch):
     sizes = {"global_batch_size": batch, "sequence_length": 8192, "validation": Validation(interval=1000, batches=10)}

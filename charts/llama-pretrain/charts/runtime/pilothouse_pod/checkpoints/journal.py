@@ -85,6 +85,10 @@ def apply(
                 ledger = replace(
                     ledger, cut_validations=ledger.cut_validations + 1 if entry.kind == "validating" else 0
                 )
+            case "trying_rows" | "tried_rows":
+                begun = entry.kind == "trying_rows"
+                cut = ledger.cut_validations + (1 if begun else -1)
+                ledger = replace(ledger, narrow_rows_fail=begun, cut_validations=cut)
             case "reproduced":
                 if save := store.save(entry.step):
                     store.write(replace(save, loss_reproduced=True))

@@ -5,6 +5,7 @@ Each document or conversation is scored on its own, so its loss depends on no ba
 
 import io
 import json
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -17,7 +18,7 @@ EXAMPLES_FILE = "pilothouse-validation.npz"  # in every checkpoint
 UNSCORED, CONTROL, TEXT = 0, 1, 2  # a token's mark. One that ends a document or an answer has a loss, and no bytes
 NAMED, SOURCE, EARLIER = "named", "source", "earlier"  # the last: of a run or a blend before this one
 _ARRAYS = {"tokens": numpy.int32, "marks": numpy.uint8, "sizes": numpy.int64}
-_NARROWEST = 128
+_NARROWEST = 128  # cuDNN's attention in FP8 takes only multiples of it
 
 Example = tuple[list[int], list[int]]  # tokens, and the mark of each
 
@@ -42,7 +43,8 @@ class ExampleSet:
 def set_of(examples: Sequence[Example], **about: Any) -> ExampleSet:
     tokens, marks = ([value for each in examples for value in each[n]] for n in (0, 1))
     columns = zip(_ARRAYS.items(), (tokens, marks, [len(each[0]) for each in examples]), strict=True)
-    return ExampleSet(**{name: numpy.array(values, dtype) for (name, dtype), values in columns}, **about)
+    arrays: dict[str, Any] = {name: numpy.array(values, dtype) for (name, dtype), values in columns}
+    return ExampleSet(**arrays, **about)
 
 
 def document(tokens: list[int], separator: int | None, special: Collection[int]) -> Example:
@@ -130,9 +132,15 @@ class Pass(NamedTuple):
     rows: int  # the last pass may have more rows than there are windows left
 
 
+def width_multiple(length: int, cp: int, tp: int) -> int:
+    """What a row's width must be a multiple of. Context parallelism attends to two parts of it on each rank."""
+    return math.lcm(2 * cp * tp, _NARROWEST * (2 * cp if cp > 1 else 1) if length > _NARROWEST else 1)
+
+
 def passes_of(windows: Sequence[Window], *, length: int, multiple: int, rows: int, most: int) -> list[Pass]:
     """Short windows go in narrower rows, and in as many more of them, so a micro batch always has training's tokens.
 
+    The buffers of TP overlap and of the experts' dispatchers, and FP8's blocks, depend only on that number.
     At training's `length`, a pass has a multiple of `rows`, and at `most` that many times those.
     """
     passes: list[Pass] = []

@@ -27,6 +27,7 @@ class PodFacts:
     order: str = ""  # of the data, as the checkpoints have it. Empty: as the values have it
     scoring_fails: bool = False  # attempts keep failing while they score the sequences of a checkpoint's proof
     validation_fails: bool = False  # likewise, or while they validate, which is the same forward pass
+    narrow_rows_fail: bool = False  # an attempt ended while it tried validation's shorter rows
     release: str = ""  # the JobSet's UID
     journal: str = "/workload/scratch/journal"
     plugin: str = "/workload/scratch/plugin.py"
@@ -69,6 +70,7 @@ class ValidationOptions:
     output: str
     journal: str
     keeps_failing: bool
+    narrow_rows_fail: bool
 
 
 @dataclass(frozen=True, kw_only=True)

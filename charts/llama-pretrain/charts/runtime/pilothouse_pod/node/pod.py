@@ -149,6 +149,7 @@ class Pod:
             blocking=ledger.blocking,
             scoring_fails=ledger.scoring_fails,
             validation_fails=ledger.scoring_fails or ledger.cut_validations >= 2,
+            narrow_rows_fail=ledger.narrow_rows_fail,
             release=self.jobset_uid,
             journal=str(self.journal),
             plugin=str(self.plugin),

@@ -136,6 +136,7 @@ class Ledger:
     rejected: bool = False  # a checkpoint did not give back the losses of its proof
     cut_scorings: int = 0  # attempts in a row that ended while they scored a proof's sequences
     cut_validations: int = 0  # likewise while they validated
+    narrow_rows_fail: bool = False  # an attempt ended while it tried validation's shorter rows
     step_s: float = 0.0  # the usual time of a step
 
     def comparable(self, stored: dict[str, str], now: dict[str, str]) -> dict[str, str]:
@@ -166,7 +167,9 @@ class Ledger:
             return self
         pending = tuple(replace(each, gives_up=False) for each in self.rollbacks if not each.done)
         unreadable = (-1,) * len(self.unreadable)
-        afresh = replace(self, cut_saves=0, rejected=False, cut_scorings=0, cut_validations=0, step_s=0.0)
+        afresh = replace(
+            self, cut_saves=0, rejected=False, cut_scorings=0, cut_validations=0, narrow_rows_fail=False, step_s=0.0
+        )
         return replace(afresh, release=release, rollbacks=pending, unreadable=unreadable)
 
 

@@ -86,7 +86,11 @@ def command(run: Run, overrides: Sequence[str], facts: PodFacts) -> Command:
         repos = [name for name in dict.fromkeys([model.hub_repo, *repos]) if name]
     stream = StreamOptions(prepared=facts.prepared.folder if facts.prepared else "", output=facts.output)
     validation = ValidationOptions(
-        prepared=stream.prepared, output=facts.output, journal=facts.journal, keeps_failing=facts.validation_fails
+        prepared=stream.prepared,
+        output=facts.output,
+        journal=facts.journal,
+        keeps_failing=facts.validation_fails,
+        narrow_rows_fail=facts.narrow_rows_fail,
     )
     return Command(
         argv=(script, *arguments.words()),

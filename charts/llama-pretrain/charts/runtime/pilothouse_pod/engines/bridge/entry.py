@@ -230,12 +230,13 @@ def _around_training(
         if first and run.checkpoint.folder and first.path.parent != Path(run.checkpoint.folder):
             name_parent(entry.journal, first.path)
         trainer = proving.Trainer(state=state, model=model, optimizer=optimizer, data=data, groups=groups)
+        proved = bool(entry.proof and proving.prove_checkpoints(run, entry.proof, trainer, first))
         if entry.validation:
             from pilothouse_pod.engines.bridge.validating import validate_on_fixed_examples  # which imports Bridge
 
-            validate_on_fixed_examples(run, entry.validation, trainer, first.path if first else None, stream)
-        if entry.proof:
-            proving.prove_checkpoints(run, entry.proof, trainer, first)
+            validate_on_fixed_examples(
+                run, entry.validation, trainer, first.path if first else None, stream, proved=proved
+            )
         with profiling.tracing(run, state, entry.output):
             result = train(*arguments, **keywords)
         held.close()  # not after a failure or a stop, as the next attempt needs them again

@@ -41,12 +41,12 @@ class Trainer:
     groups: Any
 
 
-def prove_checkpoints(run: Run, options: ProofOptions, trainer: Trainer, loaded: Saved | None) -> None:
-    """Call it on every rank, after the load and before the first step."""
+def prove_checkpoints(run: Run, options: ProofOptions, trainer: Trainer, loaded: Saved | None) -> bool:
+    """Call it on every rank, after the load and before the first step. Returns whether the model has scored."""
     if setting := scoring.obstacle(trainer.state.cfg.model):
         warn(f"with {setting} a loss cannot be repeated, so this run does not test its checkpoints")
-    else:
-        _Prover(run, options, trainer).start(loaded)
+        return False
+    return _Prover(run, options, trainer).start(loaded)
 
 
 class _Prover:
@@ -64,7 +64,7 @@ class _Prover:
         self._step_ends: list[float] = []
         self._testing_step = 0
 
-    def start(self, loaded: Saved | None) -> None:
+    def start(self, loaded: Saved | None) -> bool:
         proof = from_rank_0(lambda: read_proof(loaded.path) if loaded else None)
         if proof and max(map(max, proof.tokens)) >= self._config.model.vocab_size:
             proof = None
@@ -73,7 +73,7 @@ class _Prover:
         tokens = tokens or from_rank_0(lambda: scoring.first_sequences(self._trainer.data))
         if not tokens:
             warn("its batches have no `tokens` to score, so this run does not test its checkpoints")
-            return
+            return False
         self._blank = dataclasses.replace(self._blank, tokens=tokens)
         # Even with nothing to compare: if scoring does not work here, that shows before there are steps to lose.
         self._blank = self._score(proof.tokens if proof else tokens)
@@ -82,6 +82,7 @@ class _Prover:
         self._score_before_saves()
         if not proof or (proof.writer, proof.background) != (self._blank.writer, self._blank.background):
             self._test_a_resume()
+        return True
 
     def _is_own(self, loaded: Saved | None) -> bool:
         return loaded is not None and loaded.path.parent == Path(self._run.checkpoint.folder)

@@ -43,9 +43,12 @@ def _obstacle(model: Any, options: ValidationOptions) -> str:
 
 
 def validate_on_fixed_examples(
-    run: Run, options: ValidationOptions, trainer: proving.Trainer, loaded: Path | None, stream: Any
+    run: Run, options: ValidationOptions, trainer: proving.Trainer, loaded: Path | None, stream: Any, *, proved: bool
 ) -> None:
-    """Call it on every rank, after the load. `stream` is the run's `StreamedData`, if it has one."""
+    """Call it on every rank, after the load. `stream` is the run's `StreamedData`, if it has one.
+
+    `proved` says that the model has just scored a proof, so a forward pass works before the first step.
+    """
     config = trainer.state.cfg
     sets = from_rank_0(lambda: _gather(run, options, trainer.state, loaded, stream))
     if not sets:
@@ -60,8 +63,14 @@ def validate_on_fixed_examples(
         return
     if why := from_rank_0(lambda: _obstacle(config.model, options)):
         warn(f"{why}, so Megatron-Bridge validates in its own way, with no loss for each set")
-    else:
-        _Validator(run, options, trainer, sets).start()
+        return
+    keeps_shape = from_rank_0(lambda: options.narrow_rows_fail)
+    if keeps_shape:
+        warn("an attempt ended while it tried shorter rows, so each validation example takes a whole sequence")
+    validator = _Validator(run, options, trainer, sets, keeps_shape=keeps_shape)
+    validator.start()
+    if proved:
+        validator.try_narrow_rows()
 
 
 def _gather(run: Run, options: ValidationOptions, state: Any, loaded: Path | None, stream: Any) -> list[ExampleSet]:
@@ -75,6 +84,28 @@ def _gather(run: Run, options: ValidationOptions, state: Any, loaded: Path | Non
     stored = read(loaded / EXAMPLES_FILE) if loaded else []
     if not run.validation.interval:
         return stored
+    try:
+        now = _of_sources(run, options, state, stored, stream)
+    except OSError:
+        raise  # a failure of the mount, which a restart may fix
+    except Exception as error:
+        warn(f"no examples of the sources could be chosen ({error!r:.200}), so they have no loss of their own")
+        now = []
+    if run.validation.sets:
+        named = read(Path(sets_file(run)))
+        if not named:
+            warn(f"{sets_file(run)} holds no examples, so the validation sets are the checkpoint's, if it has any")
+        now += named or [each for each in stored if each.kind == NAMED]
+    is_own = loaded is not None and loaded.parent == Path(run.checkpoint.folder)
+    sets, changed = source_sets.carried(run, now, stored, is_own=is_own)
+    if changed:
+        warn(f"{_listed(changed)} is not scored as in {loaded}, so its loss does not compare with the earlier ones")
+    return sets
+
+
+def _of_sources(
+    run: Run, options: ValidationOptions, state: Any, stored: Sequence[ExampleSet], stream: Any
+) -> list[ExampleSet]:
     made = prepared.read(Path(options.prepared)) if options.prepared else None
     chooser = source_sets.Chooser(run, stored, made, _tokenizer(run, made))
     if run.data.chat:
@@ -89,16 +120,7 @@ def _gather(run: Run, options: ValidationOptions, state: Any, loaded: Path | Non
     lacking = [name for name in (made.sources if made else ()) if name not in {each.name for each in now}]
     if now and lacking and not run.validation.paths:
         warn(f"no record of {_listed(lacking)} is held out, so it has no validation loss; give it a validation set")
-    if run.validation.sets:
-        named = read(Path(sets_file(run)))
-        if not named:
-            warn(f"{sets_file(run)} holds no examples, so the validation sets are the checkpoint's, if it has any")
-        now += named or [each for each in stored if each.kind == NAMED]
-    is_own = loaded is not None and loaded.parent == Path(run.checkpoint.folder)
-    sets, changed = source_sets.carried(run, now, stored, is_own=is_own)
-    if changed:
-        warn(f"{_listed(changed)} is not scored as in {loaded}, so its loss does not compare with the earlier ones")
-    return sets
+    return now
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -122,32 +144,52 @@ def _tokenizer(run: Run, made: prepared.Prepared | None) -> Any:
 class _Work:
     """Sets, cut into the rows of this layout."""
 
-    def __init__(self, sets: Sequence[ExampleSet], trainer: proving.Trainer) -> None:
+    def __init__(self, sets: Sequence[ExampleSet], trainer: proving.Trainer, *, keeps_shape: bool) -> None:
         config, groups = trainer.state.cfg, trainer.groups
         self.sets, self.windows, length = sets, example_sets.windows_of(sets), config.model.seq_length
         rows = config.train.micro_batch_size * groups.dp.size() * scoring.group_size(config, trainer.model)
-        most, multiple = max(config.train.global_batch_size // rows, 1), 2 * groups.cp.size() * groups.tp.size()
+        multiple = length if keeps_shape else example_sets.width_multiple(length, groups.cp.size(), groups.tp.size())
+        most = max(config.train.global_batch_size // rows, 1)
         self.passes = example_sets.passes_of(self.windows, length=length, multiple=multiple, rows=rows, most=most)
         self.tokens = sum(each.rows * each.width for each in self.passes)
+        self.narrow_passes = [
+            each._replace(rows=rows * length // each.width) for each in self.passes if each.width < length
+        ]  # as small as they can be
+
+    def empty_sums(self) -> Any:
+        """For each row, the sum of its tokens' losses, and of those that are text."""
+        return torch.zeros(self.passes[-1].first + self.passes[-1].rows, 2, device=torch.cuda.current_device())
 
 
 class _Validator:
-    def __init__(self, run: Run, options: ValidationOptions, trainer: proving.Trainer, sets: list[ExampleSet]) -> None:
+    def __init__(
+        self,
+        run: Run,
+        options: ValidationOptions,
+        trainer: proving.Trainer,
+        sets: list[ExampleSet],
+        *,
+        keeps_shape: bool,
+    ) -> None:
         self._run, self._options, self._trainer, self._state = run, options, trainer, trainer.state
         kinds = {each.kind for each in sets}
         # Which of the losses make up the overall one.
         self._overall = next(kind for kind in (SOURCE, NAMED, EARLIER) if kind in kinds)
         self._asks_bridge = self._state.train_state.do_valid and (run.task == "dpo" or self._overall != SOURCE)
-        self._usual = _Work([each for each in sets if each.kind != EARLIER or kinds == {EARLIER}], trainer)
+        usual = [each for each in sets if each.kind != EARLIER or kinds == {EARLIER}]
+        self._usual = _Work(usual, trainer, keeps_shape=keeps_shape)
         # Apart, so that a set has the same neighbours each time: in FP8 they decide how it is rounded.
-        self._earlier = _Work([each for each in sets if each not in self._usual.sets], trainer)
+        self._earlier = _Work([each for each in sets if each not in usual], trainer, keeps_shape=keeps_shape)
         self._earlier_every = max(1, math.ceil(sum(len(each.tokens) for each in self._earlier.sets) / budget(run)))
+        self._newest: tuple[int, float] | None = None  # a step, and its overall loss
 
     def start(self) -> None:
         run, of_bridge = self._run, evaluation.evaluate
 
         def evaluate(*arguments: Any, **keywords: Any) -> Any:
             """Bridge prints and logs what this returns. With a third value that is true, it does neither."""
+            if keywords.get("is_test"):
+                return of_bridge(*arguments, **keywords)
             if keywords.get("is_test"):
                 return of_bridge(*arguments, **keywords)
             found = of_bridge(*arguments, **keywords) if self._asks_bridge else None
@@ -166,19 +208,36 @@ class _Validator:
         else:
             say(f"[pilothouse] {text}")
 
+    def try_narrow_rows(self) -> None:
+        """If a kernel cannot take them, that shows before there are steps to lose."""
+        by_width = {each.width: (work, each) for work in (self._earlier, self._usual) for each in work.narrow_passes}
+        if by_width:
+            with self._in_journal("trying_rows", "tried_rows"):
+                for work, each in by_width.values():
+                    self._score_pass(work, each, work.empty_sums())
+                torch.distributed.barrier()  # which waits for every rank's kernels
+
+    @contextlib.contextmanager
+    def _in_journal(self, begun: str, ended: str) -> Iterator[None]:
+        """Pod 0 counts the attempts that end in between. So an error is never fatal, as the next takes another way."""
+        self._tell(begun)
+        try:
+            with plugin_errors.reporting(), _undisturbed(self._trainer.model):
+                yield
+        except Exception as error:
+            Path(self._options.output, f"scoring-error-{os.environ['RANK']}.txt").write_text(traceback.format_exc())
+            proving.leave(SCORING_FAILED, f"in validation, {type(error).__name__}: {error}", exit_codes.FAULT)
+        self._tell(ended)
+
     def _validate(self) -> float | None:
         """The overall loss; None if the run is to stop first."""
         run, step = self._run, self._state.train_state.step
+        if self._newest and self._newest[0] == step:  # Bridge asks again after the last step
+            return self._newest[1]
         is_due = step >= run.steps or step // run.validation.interval % self._earlier_every == 0
         works = [self._usual, *([self._earlier] if is_due and self._earlier.sets else [])]
-        self._tell("validating")
-        try:
-            with plugin_errors.reporting(), _undisturbed(self._trainer.model):
-                sums = self._score(works)
-        except Exception as error:  # never fatal, as the run can go on with Bridge's validation
-            Path(self._options.output, f"scoring-error-{os.environ['RANK']}.txt").write_text(traceback.format_exc())
-            proving.leave(SCORING_FAILED, f"in validation, {type(error).__name__}: {error}", exit_codes.FAULT)
-        self._tell("validated")
+        with self._in_journal("validating", "validated"):
+            sums = self._score(works)
         if sums is None:
             return None
         losses, total, weights = [], 0.0, 0.0
@@ -191,17 +250,19 @@ class _Validator:
                 total, weights = total + weight * nats / tokens, weights + weight
         if torch.distributed.get_rank() == torch.distributed.get_world_size() - 1:  # which has the loggers
             _log(self._state, losses)
+        self._newest = step, total / weights
         return total / weights
 
     def _score(self, works: Sequence[_Work]) -> list[tuple[float, float]] | None:
         """Of each set, the sum of its tokens' losses, and of those that are text."""
         run, groups, told_at = self._run, self._trainer.groups, time.monotonic()
         left, sums = sum(work.tokens for work in works), list[tuple[float, float]]()
+        # The pod's grace period has room for `batches`, and Bridge's own validation takes all of that.
+        room = 0 if self._asks_bridge else run.validation.batches * run.step_tokens
         for work in works:
-            found = torch.zeros(work.passes[-1].first + work.passes[-1].rows, 2, device=torch.cuda.current_device())
+            found = work.empty_sums()
             for each in work.passes:
-                # The pod's grace period has room for `batches`. Both branches keep the ranks in step.
-                if left > run.validation.batches * run.step_tokens and self._state.cfg.train.exit_signal_handler:
+                if left > room and self._state.cfg.train.exit_signal_handler:  # both branches keep the ranks in step
                     if any(self._state.signal_handler.signals_received()):
                         say("[pilothouse] the validation is left out, so that the run saves in time")
                         return None

@@ -87,6 +87,21 @@ def test_a_run_that_has_pruned_its_beginning_does_not_start_over(tmp_path):
         trained.begin()
 
 
+@pytest.mark.parametrize(
+    ("told", "rows_fail", "cut"),
+    [
+        ("trying_rows tried_rows validating trying_rows tried_rows validating", False, 2),
+        ("trying_rows validating validated", True, 0),
+        ("trying_rows validating", True, 2),
+    ],
+)
+def test_a_trial_of_validations_rows_hides_no_failure_and_its_own_is_remembered(tmp_path, told, rows_fail, cut):
+    trained = Trained(tmp_path)
+    trained.tell(*map(JournalEntry, told.split()))
+    ledger = trained.store.ledger()
+    assert (ledger.narrow_rows_fail, ledger.cut_validations) == (rows_fail, cut)
+
+
 def test_scoring_is_given_up_only_after_two_failures_in_a_row(tmp_path):
     trained = Trained(tmp_path)
     trained.tell(*map(JournalEntry, ["scoring", "scoring", "scored", "scoring"]))

@@ -277,7 +277,7 @@ def test_evaluate_keeps_off_a_live_runs_nodes_and_update_moves_the_evaluator_alo
     on_a_claim = {"artifacts.bucket": None, "volumes.mounts": ["claim:/artifacts"], "artifacts.folder": "/artifacts/x"}
     helm.install(Request(name="x", namespace=namespace).with_values(SMALL | on_a_claim), target)
     cluster, where = connect(target), (*where, "-n", namespace)
-    assert cli("evaluate", "x", *where).code == 2
+    assert cli("evaluate", "x", *where).code == cli("evaluate", "x", "--set", "evaluator.queue=q", *where).code == 2
     done = cli("evaluate", "x", "--step", 20, "--set", "evaluator.nodePool=scorers", "--json", *where)
     jobset = cluster.get(kinds.JOBSET, done.json["installed"])
     (scorer,) = pod_sets(jobset)

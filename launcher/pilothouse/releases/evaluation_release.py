@@ -10,7 +10,7 @@ from pilothouse.releases.driver import Driver
 from pilothouse.status import scoring
 from pilothouse.status.snapshot import JOBSET_NAME, newest, read_run
 from pilothouse.status.watching import watch
-from pilothouse.values.rendering import given_values
+from pilothouse.values.rendering import given_values, render
 from pilothouse_pod.records import backlog
 from pilothouse_pod.spec.run import Run
 
@@ -23,6 +23,7 @@ def request_for(run: Run, on_demand: Request, step: int | None) -> Request:
 
 def start(driver: Driver, run: Run, request: Request) -> None:
     """Replaces an earlier one that has ended. One that is doing the same work keeps running."""
+    render(request)  # which refuses a wrong place, before an earlier release is removed
     values = given_values(request)
     earlier, state = read_run(driver.cluster, request.name), driver.state(request.name)
     if earlier and earlier.training_stage.name == backlog.STAGE and state and not state.finished:

@@ -258,6 +258,13 @@ def test_a_pod_that_never_starts_or_is_refused_raises_one_alert_for_each_stall(s
     assert (release.look(), release.look(), len(hook.kinds)) == ("looking", "looking", 2)
     assert "exceeded quota" in release.scorings[0].problem
 
+    monkeypatch.delattr(release.api, "create")
+    monkeypatch.setattr(evaluator, "RETRY_AFTER_S", ())
+    release.end("x")
+    release.look()
+    release.end_job()
+    assert (release.look(), release.scorings[0].finished, len(hook.kinds)) == ("failed", True, 3)
+
 
 def test_on_the_runs_own_nodes_it_waits_for_every_phase_and_export_and_gives_way_to_a_new_one(scored):
     release = scored(SMALL | {"phases": [{"name": "a"}, {"name": "b"}]})

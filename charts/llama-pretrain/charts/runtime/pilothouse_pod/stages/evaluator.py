@@ -80,7 +80,7 @@ class Evaluator:
         else:
             why = "each of its Jobs has failed" if found.state == backlog.FAILED and found.due else ""
         since = (self.noted.held_since or time.time()) if why else 0.0
-        has_alerted = self.noted.has_alerted and found.step in (None, self.noted.step)
+        has_alerted = self.noted.has_alerted and found.step in (None, self.noted.step) and not found.final_for
         if why and not has_alerted and (found.state == backlog.FAILED or time.time() >= since + ALERT_AFTER_S):
             url, then = os.environ.get(WEBHOOK), f"status {self.name} -n {self.training['metadata']['namespace']}"
             alert = Alert(run=self.name, kind="not_scored", what="is not being scored:", detail=why, next_command=then)

@@ -59,7 +59,7 @@ deploy {recipe} --name y --skip-checks {cluster}
 rerun {url} --name z --dry-run {cluster}
 branch {url} --set training.decay=1 --dry-run {cluster}
 export {url} --set volumes.mounts={{gs://text:/text}} --dry-run {cluster}
-evaluate x --step {step} {cluster}
+evaluate x --step {step} --set evaluator.nodePool=other {cluster}
 list {cluster}
 status x {kubelet}
 logs x --tail 100 {kubelet}
@@ -98,7 +98,7 @@ def cost(command: str, bucket: MemoryBucket) -> tuple[float, str]:
         [sys.executable, *argv], env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
     )
     after = os.times()
-    if done.returncode != command.startswith("doctor"):  # which misses the controllers
+    if done.returncode != command.startswith("doctor"):  # the test cluster lacks what it looks for
         raise RuntimeError(f"{command[:200]}: {done.stderr[-600:]}")
     cpu_s = after.children_user + after.children_system - before.children_user - before.children_system
     traffic = f" ({len(bucket.answers):,} requests, {sum(bucket.answers) / 1e6:,.1f} MB)" if bucket.answers else ""
@@ -111,7 +111,8 @@ def runs() -> Iterator[tuple[MemoryBucket, list[dict[str, Any]]]]:
     sys.path.append(str(ROOT / "tests/operate"))
     rig, doctor = map(importlib.import_module, ("operate_rig", "test_doctor_command"))
     with contextlib.ExitStack() as stack:
-        objects, words = {}, []
+        objects: dict[str, bytes | int] = {}
+        words: list[dict[str, Any]] = []
         for size in SIZES:
             out = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             api = stack.enter_context(ApiServer(out))

@@ -403,7 +403,10 @@ def compare(
     found = comparison.reports_at([_locate(run, target)[0] for run in places], None, warnings, dollars)
     data = comparison.to_json(found)
     return Comparison(
-        runs=tuple(map(_report, found)), differences=data["differences"], warnings=tuple(warnings), json=_plain(data)
+        runs=tuple(map(_report, found, data["runs"])),
+        differences=data["differences"],
+        warnings=tuple(warnings),
+        json=_plain(data | {"runs": []}) | {"runs": [_plain_run(each) for each in data["runs"]]},
     )
 
 
@@ -467,8 +470,13 @@ def _locate(run: Place, target: Target) -> tuple[str, float]:
     return location_and_last_pause(run, target) if isinstance(run, str) else (os.fspath(run), 0.0)
 
 
-def _report(found: RunReport) -> Report:
-    data = found.to_json()
+def _plain_run(data: Json) -> Json:
+    by_step = ("loss", "grad_norm", "learning_rate", "metrics")  # plain already, and a month has millions of them
+    return {key: value if key in by_step else _plain(value) for key, value in data.items()}
+
+
+def _report(found: RunReport, data: Json | None = None) -> Report:
+    data = {key: value for key, value in _plain_run(data or found.to_json()).items() if key != "ratio_to_first"}
     return Report(
         **{
             key: data[key]
@@ -487,5 +495,5 @@ def _report(found: RunReport) -> Report:
         bits_per_byte=found.bits_per_byte,
         score_errors=found.score_errors,
         metrics=found.metrics,
-        json=_plain(data),
+        json=data,
     )

@@ -64,7 +64,7 @@ def test_dpos_settings_are_refused_for_another_task():
 
 def test_a_budget_has_one_forward_pass_of_the_reference_for_each_pair():
     def share_added(epochs):
-        run = chart(f"training.epochs={epochs}", values=DPO).run
+        run = chart(f"training.epochs={epochs}", "training.validation.interval=0", values=DPO).run
         estimate = throughput.estimate(run)
         budget = budget_of(run, estimate, None, price=1)
         return budget.wall_s * budget.goodput / (run.steps * estimate.step_time_s) - 1

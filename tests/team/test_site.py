@@ -97,6 +97,7 @@ def test_marks_that_kubernetes_or_a_controller_would_refuse_are_refused():
         ("training.lerningRate", "training.learningRate"),
         ("training.gpus", "workload.gpus"),
         ("notify.webhook", "notify.webhookSecret"),
+        ("evaluator.gpu", "evaluator.gpus"),
         ("training.banana", None),
         ("training.optimizer", None),
         ("workload.name", None),

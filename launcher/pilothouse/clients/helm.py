@@ -251,7 +251,9 @@ def _schema_problems(match: re.Match[str]) -> Iterator[str]:
 
 
 def no_such_value(key: str, also: tuple[str, ...] = ()) -> str:
-    hidden = () if key.startswith("site.") else ("site", "resolver", "runtime", "global")
+    hidden: tuple[str, ...] = () if key.startswith("site.") else ("site", "resolver", "runtime", "global")
+    if "eval" not in key:  # a stray `gpus` or `queue` is meant for the training
+        hidden += ("evaluator.",)
     offered = [name for name in (*_titles(), *also) if not name.startswith(hidden)]
     hint = did_you_mean(re.sub(r"\[\d+\]", "[]", key), offered) or "docs/reference/values.md lists them"
     return f"{key} is not a value of this chart; {hint}"

@@ -190,8 +190,6 @@ class _Validator:
             """Bridge prints and logs what this returns. With a third value that is true, it does neither."""
             if keywords.get("is_test"):
                 return of_bridge(*arguments, **keywords)
-            if keywords.get("is_test"):
-                return of_bridge(*arguments, **keywords)
             found = of_bridge(*arguments, **keywords) if self._asks_bridge else None
             overall = None if found and found[2] else self._validate()
             if found or overall is None:

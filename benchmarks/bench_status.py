@@ -11,6 +11,7 @@ from harness import Figure, interleaved_medians, program
 
 from support import ROOT
 from support.apiserver import ApiServer
+from support.proxy import Proxy
 
 SIZES = (64, 1024)
 ROUNDS = 5
@@ -19,7 +20,7 @@ ROUNDS = 5
 def measure() -> list[Figure]:
     sys.path.append(str(ROOT / "tests/operate"))
     rig = importlib.import_module("operate_rig")
-    with tempfile.TemporaryDirectory() as folder, ApiServer(folder) as api, rig.Proxy(api) as proxy:
+    with tempfile.TemporaryDirectory() as folder, ApiServer(folder) as api, Proxy(api) as proxy:
         runs, pods = [], []
         with ThreadPoolExecutor(4) as pool:
             for size in SIZES:

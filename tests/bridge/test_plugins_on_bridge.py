@@ -142,7 +142,7 @@ def test_the_z_loss_and_its_gradient_are_those_of_transformers(work, request, na
     plugin = Z_LOSS.replace("COEFFICIENT = 1e-4", "COEFFICIENT = 0.5") + METRIC + GRADIENTS
     training = tuning(work, steps=2, parallelism=parallelism, plugin=plugin, export={"enabled": False})
     run = train(work / request.node.callspec.id, work / name, training | {"tensorboard": True}, gpus=2)
-    report, (shown,) = report_for(str(run.out)), tensorboard(run.out / "tensorboard").values()
+    report, shown = report_for(str(run.out)), tensorboard(run.out / "tensorboard")["."]
     for figure in ("output z loss", "final norm rms"):
         assert dict(shown[figure]) == pytest.approx(report.metrics[figure], rel=1e-5)
     for step in (1, 2):

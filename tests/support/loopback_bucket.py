@@ -1,10 +1,9 @@
 """A local folder served as the bucket `runs`, with what the emulator lacks: paging, faults and a record of requests."""
 
 import json
-from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from support.serving import LoopbackServer
+from support.serving import LoopbackServer, QuietHandler
 
 PAGE_SIZE = 7
 
@@ -26,7 +25,7 @@ class LoopbackBucket(LoopbackServer):
         return files | {name: len(content) for name, content in self.extra.items()}
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(QuietHandler):
     def do_GET(self):
         url = urlsplit(self.path)
         bucket, _, rest = url.path.partition("/b/")[2].partition("/")
@@ -34,10 +33,10 @@ class _Handler(BaseHTTPRequestHandler):
         fault = next((codes for part, codes in self.server.faults.items() if part in name and codes), None)
         if fault or bucket != "runs" or not (rest or self.server.settings):
             status = fault.pop(0) if fault else 404
-            self._send(status, json.dumps({"error": {"code": status, "message": "no"}}).encode())
+            self.answer(status, json.dumps({"error": {"code": status, "message": "no"}}).encode())
         elif rest in ("", "iam"):
             bindings = [{"role": role, "members": members} for role, members in self.server.grants.items()]
-            self._send(200, json.dumps({"bindings": bindings} if rest else self.server.settings).encode())
+            self.answer(200, json.dumps({"bindings": bindings} if rest else self.server.settings).encode())
         elif rest == "o":
             self._list(dict(parse_qsl(url.query)))
         else:
@@ -58,25 +57,15 @@ class _Handler(BaseHTTPRequestHandler):
             "prefixes": [name for name, size in page if size is None],
             **({"nextPageToken": str(start + PAGE_SIZE)} if start + PAGE_SIZE < len(found) else {}),
         }
-        self._send(200, json.dumps(body).encode())
+        self.answer(200, json.dumps(body).encode())
 
     def _download(self, name):
         self.server.downloads.append(name)
         if not (self.server.extra.get(name) or (self.server.root / name).is_file()):
-            return self._send(404, json.dumps({"error": {"code": 404, "message": "no"}}).encode())
+            return self.answer(404, json.dumps({"error": {"code": 404, "message": "no"}}).encode())
         data = self.server.extra.get(name) or (self.server.root / name).read_bytes()
         if "Range" not in self.headers:
-            return self._send(200, data)
+            return self.answer(200, data)
         first, last = self.headers["Range"].removeprefix("bytes=").split("-")
         part = data[int(first) : int(last) + 1 if last else None]
-        return self._send(206, part, {"Content-Range": f"bytes {first}-{int(first) + len(part) - 1}/{len(data)}"})
-
-    def _send(self, status, body, headers=None):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
+        return self.answer(206, part, {"Content-Range": f"bytes {first}-{int(first) + len(part) - 1}/{len(data)}"})

@@ -7,7 +7,6 @@ import bisect
 import dataclasses
 import json
 import random
-from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import numpy
@@ -17,7 +16,7 @@ from pilothouse_pod.records import checkpoint_records, corpus, data_order, jsonf
 from pilothouse_pod.records.artifact_format import Start, StartId, log_file, timestamp
 from pilothouse_pod.spec.flat_settings import settings
 from support import made_runs, made_scores
-from support.serving import LoopbackServer
+from support.serving import LoopbackServer, QuietHandler
 
 VALIDATE_EVERY, SEGMENT_LINES = 500, 4000
 
@@ -85,34 +84,27 @@ class MemoryBucket(LoopbackServer):
         return {"items": items, "prefixes": folders} | ({"nextPageToken": str(at)} if at < end else {})
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(QuietHandler):
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
     def do_GET(self):
         url, server = urlsplit(self.path), self.server
         bucket, _, rest = url.path.partition("/b/")[2].partition("/")
         if rest == "o":
-            return self._send(200, json.dumps(server.page(bucket, dict(parse_qsl(url.query)))).encode())
+            return self.answer(200, json.dumps(server.page(bucket, dict(parse_qsl(url.query)))).encode())
         if (name := f"{bucket}/{unquote(rest[2:])}") not in server.objects:
-            return self._send(404, b'{"error": {"code": 404, "message": "no"}}')
+            return self.answer(404, b'{"error": {"code": 404, "message": "no"}}')
         content, size = server.objects[name], server.size(name)
         first, last = self.headers.get("Range", "0-").removeprefix("bytes=").split("-")
         start, end = int(first), min(int(last or size) + 1, size)
         body = bytes(end - start) if isinstance(content, int) else content[start:end]
         if "Range" in self.headers:
-            return self._send(206, body, {"Content-Range": f"bytes {start}-{end - 1}/{size}"})
-        return self._send(200, body)
+            return self.answer(206, body, {"Content-Range": f"bytes {start}-{end - 1}/{size}"})
+        return self.answer(200, body)
 
-    def _send(self, status, body, headers=None):
+    def answer(self, status, body, headers=None):
         self.server.answers.append(len(body))
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
+        super().answer(status, body, headers)
 
 
 def objects_of(size, run, values):

@@ -12,8 +12,8 @@ import torch
 
 from pilothouse.paths import RUNTIME
 from pilothouse_pod.engines.bridge import profiling
-from support import racks
 from support.commands import chart, cli
+from support.pod_exec import install_two_pods, replace_kubectl
 
 KUBECTL = f"""#!/bin/bash
 while [[ $2 != -c ]]; do shift; done
@@ -26,20 +26,10 @@ exec "$@"
 @pytest.fixture
 def where(apiserver, namespace, tmp_path, monkeypatch):
     """A release with two pods of four ranks, of which rank 5 makes steps."""
-    (kubectl := tmp_path / "kubectl").write_text(KUBECTL)
-    kubectl.chmod(0o755)
-    monkeypatch.setattr("pilothouse.clients.kube_config.executable", lambda: str(kubectl))
+    replace_kubectl(KUBECTL, tmp_path, monkeypatch)
     rendered = chart("workload.gpus=8", recipe="llama3-8b-bf16", platform="a4x")
     name = rendered.run.name
-    made = [
-        apiserver.create({**each, "metadata": each["metadata"] | {"namespace": namespace}})
-        for each in (rendered.jobset, *rendered.of_kind("ConfigMap"))
-    ]
-    for index in range(2):
-        pod = racks.pod(f"node-{index}", index, 0, run=name, uid=made[0]["metadata"]["uid"])
-        labels = pod["metadata"]["labels"] | {"jobset.sigs.k8s.io/replicatedjob-name": "workload"}
-        apiserver.create({**pod, "metadata": {"name": f"pod-{index}", "labels": labels}}, namespace)
-        apiserver.call("PATCH", f"/api/v1/namespaces/{namespace}/pods/pod-{index}/status", {"status": pod["status"]})
+    install_two_pods(apiserver, namespace, rendered)
 
     monkeypatch.setenv("RANK", "5")
     monkeypatch.setattr(profiling, "say_in_rank", len)  # which would be taken for the command's output

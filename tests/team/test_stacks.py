@@ -11,8 +11,8 @@ import pytest
 from pilothouse.logs.stacks import Dump, grouped
 from pilothouse.paths import RUNTIME
 from pilothouse_pod.node.stacks import dump_env
-from support import racks
 from support.commands import chart, cli
+from support.pod_exec import install_two_pods, replace_kubectl
 
 RANK = """
 import ctypes, os, signal, threading, time
@@ -33,23 +33,12 @@ exec "$@"
 @pytest.fixture
 def run(apiserver, namespace, tmp_path, monkeypatch):
     """Release smoke, with two pods of four ranks."""
-    (kubectl := tmp_path / "kubectl").write_text(KUBECTL)
-    kubectl.chmod(0o755)
-    monkeypatch.setattr("pilothouse.clients.kube_config.executable", lambda: str(kubectl))
+    replace_kubectl(KUBECTL, tmp_path, monkeypatch)
     rendered = chart(recipe="smoke", platform="a4x")
-    made = [
-        apiserver.create({**each, "metadata": each["metadata"] | {"namespace": namespace}})
-        for each in (rendered.jobset, *rendered.of_kind("ConfigMap"))
-    ]
+    install_two_pods(apiserver, namespace, rendered)
     with contextlib.ExitStack() as stack:
         ranks = []
         for index in range(2):
-            pod = racks.pod(f"node-{index}", index, 0, run="smoke", uid=made[0]["metadata"]["uid"])
-            labels = pod["metadata"]["labels"] | {"jobset.sigs.k8s.io/replicatedjob-name": "workload"}
-            apiserver.create({**pod, "metadata": {"name": f"pod-{index}", "labels": labels}}, namespace)
-            apiserver.call(
-                "PATCH", f"/api/v1/namespaces/{namespace}/pods/pod-{index}/status", {"status": pod["status"]}
-            )
             env = dump_env(tmp_path / f"pod-{index}") | {"PYTHONPATH": str(RUNTIME / "startup")}
             for rank in range(4 * index, 4 * index + 4):
                 its = os.environ | env | {"RANK": str(rank), "LOCAL_RANK": str(rank % 4)}
